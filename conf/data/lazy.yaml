@@ -1,0 +1,43 @@
+# Every argument of LazyDataModule. The Python signature takes its defaults from this file.
+defaults:
+  - source: image_folder
+  - storage: memmap
+  - pipeline: auto
+  - _self_
+
+_target_: lightning_lazydata.LazyDataModule
+_recursive_: false
+
+split:                    # train, val, test: a fraction, a count, a key pattern or a list file
+  train: auto             # all that is left
+  val: auto               # 0.1, unless the source has its own
+  test: auto              # 0.1, unless the source has splits of its own or `folds` is set
+  seed: 0
+  stratify: true
+  group: null             # a regular expression on the key
+  stable: false
+  folds: null
+  fold: 0
+
+codec: raw                # raw, png, jpeg, float16, or {name: jpeg, quality: 90}
+cache_dir: null           # $LAZYDATA_CACHE, else the user's cache folder
+batch_size: 64
+eval_batch_size: null     # batch_size
+num_workers: auto
+seed: null                # seed_everything's, else 0
+shuffle: true             # true, false or shards
+drop_last: false
+balance: null             # classes, or a field of weights
+samples_per_epoch: null
+patches: null             # a window's size, or {size: [h, w], stride: [h, w]}
+as_dict: false
+channels_last: false
+on_error: raise           # or skip
+executor: null            # local processes
+collate_fn: null
+pin_memory: null          # on with a Trainer on CUDA
+persistent_workers: true
+prefetch_factor: 2
+timeout: 0
+multiprocessing_context: null
+worker_init_fn: null

@@ -1,0 +1,4 @@
+fixed: {}
+train: {}
+eval: {}
+normalize: unit

@@ -1,0 +1,4 @@
+name: image_folder
+root: ???
+classes: null
+color: rgb

@@ -1,0 +1,2 @@
+name: hdf5
+compression: null    # gzip or lzf

@@ -1,0 +1,37 @@
+"""A fast, cached, exactly resumable DataModule for PyTorch Lightning.
+
+Names are imported on first use: Hydra imports this package to find its configs, and `--help` must not wait for torch.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# Otherwise importing albumentations asks the network for a newer version, in every spawned worker too.
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+
+if TYPE_CHECKING:
+    from lightning_lazydata.datamodule import LazyDataModule
+    from lightning_lazydata.errors import LazyDataError, LazyDataWarning
+    from lightning_lazydata.pipeline.pipeline import Pipeline
+    from lightning_lazydata.pipeline.step import Views
+
+__all__ = ["LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Views"]
+
+_HOMES = {
+    "LazyDataError": "errors",
+    "LazyDataModule": "datamodule",
+    "LazyDataWarning": "errors",
+    "Pipeline": "pipeline.pipeline",
+    "Views": "pipeline.step",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,89 @@
+"""Files that appear whole or not at all, and arrays that are mapped from them."""
+
+import contextlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from lightning_lazydata.errors import CacheError
+
+_ALIGNMENT = 64
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(value, indent=1).encode())
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None if it is absent or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def map_file(path: Path) -> np.ndarray[Any, Any]:
+    """The file's bytes, read-only. Unlike `mmap`, torch keeps no descriptor open, so thousands can be mapped."""
+    import torch
+
+    size = os.path.getsize(path)
+    try:
+        data = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
+    except RuntimeError as error:
+        raise CacheError(f"{path} cannot be mapped into memory: {error}") from error
+    data.flags.writeable = False
+    return data
+
+
+def map_arrays(path: Path) -> list[np.ndarray[Any, Any]]:
+    """The `.npy` arrays that stand one after another in a file. Raises ValueError if it is cut short."""
+    data = map_file(path)
+    arrays: list[np.ndarray[Any, Any]] = []
+    with open(path, "rb") as file:
+        while file.tell() < len(data) or not arrays:
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            start = file.tell()
+            end = start + math.prod(shape) * dtype.itemsize
+            if dtype.hasobject or end > len(data):
+                raise ValueError(f"{path} is damaged")
+            arrays.append(data[start:end].view(dtype).reshape(shape))
+            file.seek(end + -end % _ALIGNMENT)
+    return arrays
+
+
+def save_bundle(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
+    """Writes a JSON header and then each array, all as `.npy` blocks that start at multiples of 64 bytes."""
+    header = np.frombuffer(json.dumps({**meta, "arrays": list(arrays)}).encode(), np.uint8)
+    with atomic_write(path) as file:
+        for array in (header, *arrays.values()):
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            np.save(file, np.ascontiguousarray(array), allow_pickle=False)
+
+
+def load_bundle(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray[Any, Any]]]:
+    """Raises OSError or ValueError if the file is absent or damaged."""
+    header, *arrays = map_arrays(path)
+    meta = json.loads(header.tobytes())
+    return meta, dict(zip(meta.pop("arrays"), arrays, strict=True))

@@ -1,0 +1,88 @@
+"""What was last seen of one source at one place. It is only a short cut: without it, files are read again."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from tqdm.auto import tqdm
+
+from lightning_lazydata.arrayfile import load_bundle, read_json, save_bundle, write_json
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.shards import DIGEST
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.index import Index, encode_text, mix
+from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
+from lightning_lazydata.sample import Array, digest
+
+_READERS, _ROWS_A_TASK = 4, 64
+
+
+class Memo:
+    """Each key's stamp and the digest of its content when it had that stamp, and the recipe last used."""
+
+    def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
+        self._path = cache_dir / "sources" / f"{xxhash.xxh3_64_hexdigest(encode_text(maker.source.place()))}.stamps"
+        self._names = mix(index.hashes, index.columns.get("_part", 0))
+        stamps = index.columns.get("_stamp", np.zeros(len(index), np.uint64))
+        # Other options, or other code, may read something else from the same file.
+        reading = int(hash_of(Describer()(maker.source.identity())), 16) if stamps.any() else 0
+        self._stamps = np.where(stamps == 0, np.uint64(0), mix(stamps, reading))
+        #: Each sample's digest when it was last seen, or empty if its key is new.
+        self.previous: Array = np.zeros(len(index), DIGEST)
+        self._settled = np.zeros(len(index), bool)
+        self._count = 0
+        with contextlib.suppress(OSError, ValueError):
+            old = load_bundle(self._path)[1]
+            at = np.minimum(np.searchsorted(old["names"], self._names), len(old["names"]) - 1)
+            known = old["names"][at] == self._names
+            self.previous[known] = old["digests"][at[known]]
+            self._settled = known & (old["stamps"][at] == self._stamps)
+            self._count = len(old["names"])
+
+    def digests(self) -> Array:
+        """The digests that the stamps vouch for; the others are empty."""
+        return np.asarray(np.where(self._settled & (self._stamps != 0), self.previous, b""), DIGEST)
+
+    def save(self, digests: Array) -> None:
+        if self._count == len(digests) and self._settled.all() and np.array_equal(digests, self.previous):
+            return
+        order = np.argsort(self._names)
+        arrays = {"names": self._names[order], "stamps": self._stamps[order], "digests": digests[order]}
+        with contextlib.suppress(OSError):
+            save_bundle(self._path, {"format": 1}, arrays)
+
+    def last_recipe(self) -> Any:
+        return read_json(self._path.with_suffix(".json"))
+
+    def save_recipe(self, recipe: Any) -> None:
+        if recipe != self.last_recipe():
+            with contextlib.suppress(OSError):
+                write_json(self._path.with_suffix(".json"), recipe)
+
+
+def read_digests(maker: Maker, index: Index, rows: Array) -> Array:
+    """Reads and hashes these samples. One that cannot be read gets an empty digest."""
+
+    def one(row: int) -> bytes:
+        try:
+            return digest(maker.read(index.row(row)))
+        except UnreadableError:
+            return b""
+
+    def several(first: int) -> Array:
+        return np.array([one(row) for row in rows[first : first + _ROWS_A_TASK].tolist()], DIGEST)
+
+    found = [np.zeros(0, DIGEST)]
+    threads = ThreadPoolExecutor(_READERS)
+    try:
+        with tqdm(total=len(rows), desc="checking", unit="sample", delay=2, leave=False) as bar:
+            run = threads.map if maker.source.thread_safe else map
+            for part in run(several, range(0, len(rows), _ROWS_A_TASK)):
+                found.append(part)
+                bar.update(len(part))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return np.concatenate(found)

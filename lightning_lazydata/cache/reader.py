@@ -1,0 +1,90 @@
+"""Reads records from a store's shards, with a bounded number of them open."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.arrayfile import map_arrays, map_file
+from lightning_lazydata.cache import shards
+from lightning_lazydata.errors import CacheError
+from lightning_lazydata.storage.base import Record, Shard, Storage
+
+# Mapped shards hold no descriptor, but each takes two of the 65,530 maps that Linux allows a process.
+MOST_MAPPED = 8192
+MOST_OPEN = 64
+
+# One registry for the process: lmdb refuses to open a file twice, even in a forked child that inherited it.
+_open: OrderedDict[tuple[int, ...], Shard] = OrderedDict()
+
+
+def close_shards() -> None:
+    while _open:
+        _open.popitem()[1].close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=close_shards)
+
+
+class Reader:
+    def __init__(self, folder: Path, names: Sequence[str], storage: Storage) -> None:
+        self._folder, self._names, self._storage = folder, names, storage
+        self._readers: dict[int, Callable[[int], Record]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self._folder, self._names, self._storage)
+
+    def read(self, shard: int, row: int) -> Record:
+        """The record's arrays, which may be read-only views of the shard."""
+        if (read := self._readers.get(shard)) is None:
+            if len(self._readers) >= MOST_MAPPED:
+                self._readers.popitem()
+            read = self._readers[shard] = self._attach(shard)
+        return read(row)
+
+    def table(self, shard: int) -> Any:
+        try:
+            return map_arrays(self._folder / f"{self._names[shard]}{shards.TABLE}")[0]
+        except (OSError, ValueError) as error:
+            raise _gone(self._folder / self._names[shard]) from error
+
+    def _attach(self, shard: int) -> Callable[[int], Record]:
+        name, storage = self._names[shard], self._storage
+        path = self._folder / f"{name}{storage.suffix}"
+        table = self.table(shard)
+        fields = [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
+        # Reading a map past the end of its file would kill the process with SIGBUS.
+        if not (path.is_dir() or shards.is_whole(path, name)):
+            raise _gone(path)
+        if all(f"{field}:offset" in table.dtype.names for field in fields):
+            data = map_file(path)
+            layout = [
+                (f, np.dtype(table[f"{f}:dtype"][0].decode()), table[f"{f}:shape"], table[f"{f}:offset"])
+                for f in fields
+            ]
+            return lambda row: {
+                field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
+                for field, dtype, shapes, offsets in layout
+            }
+        status = path.stat()
+        identity = status.st_dev, status.st_ino, hash(name)
+
+        def read(row: int) -> Record:
+            try:
+                if identity not in _open:
+                    if len(_open) >= MOST_OPEN:
+                        _open.popitem(last=False)[1].close()
+                    _open[identity] = storage.open(path)
+                return _open[identity].read(row, fields)
+            except (OSError, ValueError, TypeError) as error:
+                raise _gone(path) from error
+
+        return read
+
+
+def _gone(path: Path) -> CacheError:
+    return CacheError(f"The shard {path} was removed or damaged while in use. Run again, and it is rebuilt.")

@@ -1,0 +1,61 @@
+"""A recipe is all that decides a cached record, apart from the sample's own content."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import cv2
+import PIL
+
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.parse import name_of
+
+#: Raise this when a change in this package changes the pixels that it caches.
+PIXELS_VERSION = 1
+
+Recipe = dict[str, Any]
+
+
+def recipe_of(maker: Maker, storage: Storage) -> Recipe:
+    describe = Describer()
+
+    def part(value: Any) -> dict[str, Any]:
+        options = describe(value)
+        # The classes of this package go by their short names; a user's own keep the description of their code.
+        return {"name": name_of(value), **{k: v for k, v in options.items() if k != "class" or not isinstance(v, str)}}
+
+    def step(transform: Any, takes: str, box_limits: Any) -> dict[str, Any]:
+        description = describe(transform)
+        options = description if isinstance(description, dict) else {"function": description}
+        return {**options, "takes": takes, **({"box_limits": dict(box_limits)} if box_limits else {})}
+
+    recipe = {
+        "storage": part(storage) if maker.keeps_pixels else {"name": "none"},
+        "codec": part(maker.codec),
+        "source": describe(maker.source.decoding()),
+        "fixed": {s.name: step(s.transform, s.takes, s.box_limits) for s in maker.stage.steps},
+    }
+    libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
+    # A CPU build and a CUDA build of one release compute the same pixels.
+    versions = {name: version.partition("+")[0] for name, version in sorted(libraries.items())}
+    return {**recipe, "libraries": {**versions, "lazydata_pixels": PIXELS_VERSION}}
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """Each change between two recipes, such as `fixed.SmallestMaxSize.max_size 256 -> 320`."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield f"{path} changed" if path.endswith(".code") or len(f"{old}{new}") > 80 else f"{path} {old} -> {new}"
+        return
+    if path in ("storage", "codec") and old["name"] != new["name"]:
+        yield f"{path} {old['name']} -> {new['name']}"
+        return
+    if list(old) != list(new) and set(old) == set(new):
+        yield f"{path} reordered"
+    for key in {**old, **new}:
+        inner = f"{path}.{key}" if path else key
+        if key in old and key in new:
+            yield from differences(old[key], new[key], inner)
+        elif path != "libraries":
+            yield f"{inner} {'added' if key in new else 'removed'}"

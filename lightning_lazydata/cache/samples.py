@@ -1,0 +1,127 @@
+"""Samples after `fixed`, from the cache or, with no storage, made when they are asked for."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from lightning_lazydata import config
+from lightning_lazydata.cache.builder import Crew
+from lightning_lazydata.cache.estimate import trial
+from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.reader import Reader
+from lightning_lazydata.cache.update import Preflight, Update
+from lightning_lazydata.errors import UnreadableError, counted
+from lightning_lazydata.index import Index
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.memmap import Memmap
+
+# With no storage, a smaller index is not worth a file.
+_WORTH_SHARING_BYTES = 1 << 20
+_MOST_LISTED = 50
+
+
+def cache_folder(given: Any) -> Path:
+    default = os.environ.get("LAZYDATA_CACHE") or platformdirs.user_cache_dir("lightning-lazydata", appauthor=False)
+    return config.absolute(default if given is None else given, "data.cache_dir")
+
+
+class Samples(ABC):
+    """The rows of an index, as samples. Their arrays may be read-only views of the cache."""
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+
+    @abstractmethod
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        """`seed` is given in training, for samples that are themselves drawn at random."""
+
+    @property
+    def maps_images(self) -> bool:
+        """Whether an image is a view of its shard, so that only the part that is used is ever read."""
+        return False
+
+    @property
+    def unreadable(self) -> dict[int, str]:
+        return dict(self.index.meta.get("unreadable", ()))
+
+
+class CachedSamples(Samples):
+    def __init__(self, index: Index, cache_dir: Path, storage: Storage, codec: Codec) -> None:
+        super().__init__(index)
+        self.reader = Reader(cache_dir / index.meta["store"] / "shards", index.meta["shards"], storage)
+        self.codec = codec
+
+    @property
+    def maps_images(self) -> bool:
+        return not self.codec.lossy and "image:offset" in self.reader.table(0).dtype.names
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        columns = self.index.columns
+        return self.codec.to_sample(self.reader.read(columns["_shard"].item(row), columns["_row"].item(row)))
+
+
+class LiveSamples(Samples):
+    def __init__(self, index: Index, maker: Maker) -> None:
+        super().__init__(index)
+        self._maker = maker
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        try:
+            with naming(self.index.keys[row]):
+                return self._maker.transform(self._maker.decode(self._maker.read(self.index.row(row))))
+        except UnreadableError as error:
+            raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The arguments that say where and how samples are kept."""
+
+    folder: Path
+    storage: Storage | None
+    codec: Codec
+    crew: Crew
+    skip_unreadable: bool
+
+    def prepare(self, source: Source, fixed: Stage, index: Index, preflight: Preflight) -> Samples:
+        maker = Maker(source, fixed, self.codec)
+        if self.storage is not None:
+            index = Update(maker, self.storage, index, self.folder).run(self.crew, preflight)
+        else:
+            preflight(trial(Maker(source, fixed, Codec(), keeps_pixels=False), index, np.arange(len(index))).samples)
+            if self.skip_unreadable:
+                decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
+                index = Update(decoder, Memmap(), index, self.folder).run(self.crew, lambda samples: None)
+            elif index.nbytes > _WORTH_SHARING_BYTES:
+                index = Index.of_columns({k: v for k, v in index.columns.items() if k != "_stamp"}, index.meta)
+                index = index.shared(self.folder / "indexes")
+        samples = self.open(source, fixed, index)
+        if samples.unreadable and not self.skip_unreadable:
+            raise UnreadableError(
+                f"{list_unreadable(samples, source)}\n"
+                "The rest is cached. Mend or remove these, or set data.on_error=skip."
+            )
+        return samples
+
+    def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        """The samples of an index that `prepare` made, in this process or another."""
+        if self.storage is None:
+            return LiveSamples(index, Maker(source, fixed, self.codec))
+        return CachedSamples(index, self.folder, self.storage, self.codec)
+
+
+def list_unreadable(samples: Samples, source: Source) -> str:
+    reasons = list(samples.unreadable.items())
+    lines = [f"  {samples.index.keys[row]}: {reason}" for row, reason in reasons[:_MOST_LISTED]]
+    if len(reasons) > _MOST_LISTED:
+        lines.append(f"  and {len(reasons) - _MOST_LISTED:,} more; with on_error=skip, dm.skipped has them all")
+    return "\n".join([f"{counted(len(reasons), 'sample')} of {source.place()} cannot be read:", *lines])

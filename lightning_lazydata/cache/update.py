@@ -1,0 +1,158 @@
+"""Brings the cache up to date with a source, and says in one line what that took and why."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from lightning_lazydata.cache import shards
+from lightning_lazydata.cache.builder import Crew, Job, build
+from lightning_lazydata.cache.estimate import check_room, trial
+from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.memo import Memo, read_digests
+from lightning_lazydata.cache.reader import Reader, close_shards
+from lightning_lazydata.cache.recipe import differences, recipe_of
+from lightning_lazydata.cache.store import ABSENT, Located, Store
+from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
+from lightning_lazydata.index import Index
+from lightning_lazydata.pipeline import probe
+from lightning_lazydata.sample import Array, Sample, digest, same
+from lightning_lazydata.storage.base import Storage
+
+_SPOT_CHECKS = 3
+
+#: Gets a few samples after `fixed`, by their row, before the long work starts. It may raise to stop it.
+Preflight = Callable[[dict[int, Sample]], None]
+
+
+class Update:
+    """One look at a source. `run` returns its index, with the place of each sample's record."""
+
+    def __init__(self, maker: Maker, storage: Storage, index: Index, cache_dir: Path) -> None:
+        self._maker, self._index = maker, index
+        self._store = Store.newest(cache_dir, recipe_of(maker, storage), storage)
+        self._memo = Memo(cache_dir, maker, index)
+        self._digests = self._memo.digests()
+        self._unread = self._digests == b""
+        self._stamps_failed = False
+        self._reasons: list[str] = []
+
+    def run(self, crew: Crew, preflight: Preflight) -> Index:
+        found = self._checked(self._locate())
+        if len(found.missing()):
+            # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
+            with self._store.building(f"{int(self._index.hashes.sum()):016x}") as drafts:
+                found = self._complete(self._locate(), drafts, crew, preflight)
+        else:
+            log.info("reusing %s", self._held(found))
+        self._memo.save(self._digests)
+        self._memo.save_recipe(self._store.recipe)
+        columns = {name: column for name, column in self._index.columns.items() if name != "_stamp"}
+        meta = {
+            "store": self._store.folder.name,
+            "shards": found.names,
+            "unreadable": sorted([row, reason] for row, reason in found.unreadable.items()),
+        }
+        placed = Index.of_columns({**columns, "_shard": found.shard, "_row": found.row}, {**self._index.meta, **meta})
+        return placed.shared(self._store.folder / "indexes")
+
+    def _locate(self) -> Located:
+        # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
+        if self._unread.any() and not self._store.is_empty():
+            self._digests[self._unread] = read_digests(self._maker, self._index, np.flatnonzero(self._unread))
+            self._unread[:] = False
+        return self._store.locate(self._digests)
+
+    def _checked(self, found: Located) -> Located:
+        """Makes a few cached samples again, as a net under the fingerprint and the stamps, and acts on a difference."""
+        held = np.flatnonzero(found.shard != ABSENT)
+        reader = Reader(self._store.shard_folder, found.names, self._store.storage)
+        try:
+            for row in np.random.default_rng().choice(held, min(len(held), _SPOT_CHECKS), replace=False).tolist():
+                if self._disagrees(row, reader, found):
+                    return self._checked(self._locate())
+        finally:
+            close_shards()
+        return found
+
+    def _disagrees(self, row: int, reader: Reader, found: Located) -> bool:
+        key, name = self._index.keys[row], found.names[found.shard[row]]
+        with naming(key):
+            try:
+                raw = self._maker.read(self._index.row(row))
+            except UnreadableError:
+                raw = {}
+            if digest(raw).rstrip(b"\0") != self._digests[row]:
+                if self._stamps_failed:
+                    raise CacheError(
+                        f"{key} is different each time that it is read. Use data/storage=none for such data."
+                    )
+                self._stamps_failed = True
+                self._unread[:] = True
+                return True
+            fresh = self._maker.record(raw)
+        try:
+            if same(fresh, reader.read(int(found.shard[row]), int(found.row[row])), 1e-3):
+                return False
+        except Exception:
+            if shards.is_intact(self._store.shard_path(name), name):
+                raise
+        if shards.is_intact(self._store.shard_path(name), name):
+            with naming(key):
+                probe.check_by_running(self._maker.stage.steps, self._maker.decode(raw))
+            self._store = dataclasses.replace(self._store, generation=self._store.generation + 1)
+            self._reasons.append(
+                f"fixed now gives another result for {key}, through something outside its code and arguments"
+            )
+        else:
+            # Where one shard has rotted, others may have.
+            rotten = [other for other in found.names if not shards.is_intact(self._store.shard_path(other), other)]
+            for other in rotten:
+                self._store.discard(other)
+            self._reasons.append(f"{counted(len(rotten), 'shard')} failed the checksum")
+        return True
+
+    def _complete(self, found: Located, drafts: Path, crew: Crew, preflight: Preflight) -> Located:
+        missing = found.missing()
+        if not len(missing):
+            log.info("reusing %s", self._held(found))
+            return found
+        estimate = trial(self._maker, self._index, missing)
+        preflight(estimate.samples)
+        size = check_room(estimate, len(missing), len(self._index), self._store.folder)
+        estimate.samples.clear()
+        log.info("%s, about %s in %s", self._account(found, missing), byte_size(size), self._store.folder)
+        self._memo.save_recipe(self._store.recipe)
+        for name in found.damaged:
+            self._store.discard(name)
+        job = Job(self._maker, self._store.storage, drafts)
+        unreadable = build(job, self._store, self._index, missing, self._digests, estimate, crew)
+        found = self._store.locate(self._digests)
+        found.unreadable |= unreadable
+        if len(found.missing()):
+            raise CacheError(f"Shards were removed from {self._store.folder} during the build. Run again.")
+        return found
+
+    def _held(self, found: Located) -> str:
+        return counted(int((found.shard != ABSENT).sum()), "sample")
+
+    def _account(self, found: Located, missing: Array) -> str:
+        reasons = list(self._reasons)
+        if found.damaged:
+            reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
+        if not reasons and (last := self._memo.last_recipe()):
+            reasons += differences(last, self._store.recipe)
+        work = counted(len(missing), "sample")
+        previous = self._memo.previous[missing]
+        new, changed = (
+            int((previous == b"").sum()),
+            int(((previous != b"") & (previous != self._digests[missing])).sum()),
+        )
+        if reasons:
+            work = f"rebuilding: {some(reasons, 3)}; {work}"
+        elif (self._memo.previous != b"").any() and found.names and new + changed == len(missing):
+            work = ", ".join(f"{count:,} {kind}" for count, kind in ((new, "new"), (changed, "changed")) if count)
+        else:
+            work = f"building {work}"
+        return f"reusing {self._held(found)}; {work}" if found.names else work

@@ -1,0 +1,220 @@
+"""Lightning's hooks. This wires the rest together, and holds no logic of its own."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+
+from lightning_lazydata import config
+from lightning_lazydata.cache.builder import Crew
+from lightning_lazydata.cache.samples import Cache, cache_folder
+from lightning_lazydata.config import DEFAULTS
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.index import Selection
+from lightning_lazydata.loading import hparams, survey
+from lightning_lazydata.loading.clock import Clock
+from lightning_lazydata.loading.data import Data
+from lightning_lazydata.loading.dataset import SplitDataset
+from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.loading.loader import Loader
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.patches import Grid
+from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline
+from lightning_lazydata.sources.parse import parse_source
+from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.storage.parse import parse_storage
+
+_GROUPS = {
+    group: choice for entry in DEFAULTS["defaults"] if isinstance(entry, dict) for group, choice in entry.items()
+}
+
+
+class LazyDataModule(LightningDataModule):
+    """Train, validation, test and prediction loaders from a source, through a cache.
+
+    A source, storage or codec is a name, `{name: ..., options}`, `{_target_: ...}` or an object.
+
+    Args:
+        source: a source; a folder of class folders; a map-style Dataset; a list of these, joined end to end; or a
+            mapping of them under train, val, test and predict.
+        split: `train`, `val` and `test` as fractions, counts, key patterns or list files; and `seed`, `stratify`,
+            `group`, `stable`, `folds`, `fold`. By default a tenth each is held out for val and test.
+        pipeline: a preset's name, a Pipeline, or its config. By default, the source's preset.
+        storage: memmap, hdf5, lmdb, pt, webdataset, files, or none for no cache.
+        codec: raw, png, jpeg or float16.
+        cache_dir: by default $LAZYDATA_CACHE, else the user's cache folder.
+        batch_size: for each device.
+        eval_batch_size: by default, batch_size.
+        num_workers: a count, or auto to suit this rank's CPUs and the memory.
+        seed: for order and augmentation. By default seed_everything's, else 0.
+        shuffle: in training; `shards` keeps reads close together, for slow disks.
+        drop_last: in training.
+        balance: `classes`, or the name of a field of weights, to draw training samples by.
+        samples_per_epoch: how many training samples an epoch draws.
+        patches: a window size, or `{size, stride}`, to train on random windows and evaluate on a grid.
+        as_dict: gives dict batches, with every field and `index`.
+        channels_last: the memory order of images. Their shape is NCHW either way.
+        on_error: raise, or skip to leave unreadable samples out.
+        executor: where the cache is built: a number of local processes (0 for this one), or an Executor.
+        collate_fn: gets a list of the items that `dataset` gives, in the worker.
+        pin_memory: by default, on under a Trainer on CUDA.
+        persistent_workers: as in DataLoader.
+        prefetch_factor: as in DataLoader.
+        timeout: as in DataLoader.
+        multiprocessing_context: as in DataLoader; the cache's build uses it too.
+        worker_init_fn: as in DataLoader.
+    """
+
+    @config.suggests_arguments("data")
+    def __init__(
+        self,
+        source: Any,
+        *,
+        split: dict[str, Any] | None = None,
+        pipeline: Any = _GROUPS["pipeline"],
+        storage: Any = _GROUPS["storage"],
+        codec: Any = DEFAULTS["codec"],
+        cache_dir: str | Path | None = DEFAULTS["cache_dir"],
+        batch_size: int = DEFAULTS["batch_size"],
+        eval_batch_size: int | None = DEFAULTS["eval_batch_size"],
+        num_workers: int | str = DEFAULTS["num_workers"],
+        seed: int | None = DEFAULTS["seed"],
+        shuffle: bool | str = DEFAULTS["shuffle"],
+        drop_last: bool = DEFAULTS["drop_last"],
+        balance: str | None = DEFAULTS["balance"],
+        samples_per_epoch: int | None = DEFAULTS["samples_per_epoch"],
+        patches: Any = DEFAULTS["patches"],
+        as_dict: bool = DEFAULTS["as_dict"],
+        channels_last: bool = DEFAULTS["channels_last"],
+        on_error: str = DEFAULTS["on_error"],
+        executor: Any = DEFAULTS["executor"],
+        collate_fn: Callable[[list[Any]], Any] | None = DEFAULTS["collate_fn"],
+        pin_memory: bool | None = DEFAULTS["pin_memory"],
+        persistent_workers: bool = DEFAULTS["persistent_workers"],
+        prefetch_factor: int = DEFAULTS["prefetch_factor"],
+        timeout: float = DEFAULTS["timeout"],
+        multiprocessing_context: Any = DEFAULTS["multiprocessing_context"],
+        worker_init_fn: Callable[[int], None] | None = DEFAULTS["worker_init_fn"],
+    ) -> None:
+        given = {name: config.plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        hparams.check_restored(given)
+        # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
+        self.save_hyperparameters(hparams.storable(given), logger=False)
+        self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
+        self._batch_sizes()
+        options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
+        cache = Cache(
+            cache_folder(cache_dir),
+            *parse_storage(given["storage"], given["codec"]),
+            Crew.parse(given["executor"], multiprocessing_context),
+            skip_unreadable=config.one_of(on_error, ("raise", "skip"), "data.on_error") == "skip",
+        )
+        origin = parse_source(given["source"])
+        grid = None if patches is None else Grid.parse(given["patches"])
+        # A source's preset shrinks whole images, which is what patches are there to avoid.
+        self._preset = "plain" if grid else origin.preset
+        data = Data(
+            origin, SplitSpec.parse(given["split"]), parse_pipeline(given["pipeline"], self._preset), cache, grid
+        )
+        clock = Clock(self, None if seed is None else config.whole_number(seed, "data.seed", 0))
+        self._factory = Factory(data, options, clock)
+
+    def _batch_sizes(self) -> dict[str, int]:
+        train = config.whole_number(self.batch_size, "data.batch_size")
+        return {
+            "train": train,
+            "eval": train
+            if self.eval_batch_size is None
+            else config.whole_number(self.eval_batch_size, "data.eval_batch_size"),
+        }
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """Setting it, or `batch_size`, holds from the next loader on."""
+        return self._factory.data.pipeline
+
+    @pipeline.setter
+    def pipeline(self, pipeline: Any) -> None:
+        self._factory.set_pipeline(parse_pipeline(config.plain(pipeline), self._preset))
+        self.hparams.update(hparams.storable({"pipeline": config.plain(pipeline)}))
+
+    def prepare_data(self) -> None:
+        """Looks at the source, and builds what the cache lacks."""
+        self._factory.prepare(self._batch_sizes())
+
+    def setup(self, stage: str | None = None) -> None:
+        self._factory.setup(self._batch_sizes())
+
+    def train_dataloader(self) -> Loader:
+        return self.dataloader("train", "train")
+
+    def val_dataloader(self) -> Any:
+        return self._factory.loaders("val", self._batch_sizes())
+
+    def test_dataloader(self) -> Any:
+        return self._factory.loaders("test", self._batch_sizes())
+
+    def predict_dataloader(self) -> Any:
+        return self._factory.loaders("predict", self._batch_sizes())
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._factory.state(self.trainer)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._factory.load(state_dict)
+
+    def dataloader(self, split: str, stage: str = "eval") -> Loader:
+        """Any split through either live stage. All but the training loader keep the order of `keys(split)`."""
+        return self._factory.loader(split, stage, self._batch_sizes())
+
+    def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
+        """The split as a map-style Dataset, by default through its own stage."""
+        return self._factory.dataset(split, stage)
+
+    @property
+    def classes(self) -> list[str]:
+        return self._factory.data.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def class_weights(self) -> torch.Tensor:
+        """Inverse class frequencies of the training split, for a loss's `weight`."""
+        samples, splits = self._factory.data.listed()
+        return survey.class_weights(samples, splits["train"], self.num_classes)
+
+    @property
+    def fields(self) -> dict[str, survey.Field]:
+        """The shape, dtype and category count of each field of a training sample."""
+        return self._factory.fields()
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The keys that `on_error="skip"` left out, each with its reason."""
+        return self._factory.data.skipped
+
+    def keys(self, split: str | None = None) -> Sequence[str]:
+        """A split's keys in evaluation order. With no split, item i is the key of a batch's `index` value i."""
+        return self._column("key", split)
+
+    def labels(self, split: str | None = None) -> Sequence[Any]:
+        """The labels that go with `keys(split)`."""
+        return self._column("label", split)
+
+    def _column(self, name: str, split: str | None) -> Sequence[Any]:
+        samples, splits = self._factory.data.listed()
+        if name not in samples.index.columns:
+            raise ConfigError(
+                f"{self._factory.data.source.place()} has no {name}s for whole samples. Read them from a loader."
+            )
+        return Selection(samples.index.columns[name], range(len(samples.index)) if split is None else splits[split])
+
+    def save_split(self, folder: str | Path) -> dict[str, Any]:
+        """Writes train.txt, val.txt and test.txt, and returns the `split` argument that reads them back."""
+        return self._factory.data.save_split(config.absolute(folder, "folder"))

@@ -1,0 +1,93 @@
+"""What the package tells its user: errors, warnings and the log. An error names the cause and ends with the fix."""
+
+import difflib
+import logging
+import warnings
+from collections.abc import Iterable
+
+
+class LazyDataError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class ConfigError(LazyDataError, ValueError):
+    """An argument or config value cannot be used."""
+
+
+class RandomStepError(ConfigError):
+    """A step in `fixed` is random."""
+
+
+class SourceError(LazyDataError, ValueError):
+    """The data is not laid out as its source expects."""
+
+
+class MissingFileError(LazyDataError, FileNotFoundError):
+    """A file or folder that the user named is absent or empty."""
+
+
+class MissingExtraError(LazyDataError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class UnreadableError(LazyDataError, OSError):
+    """A sample cannot be read or decoded."""
+
+
+class StepError(LazyDataError, RuntimeError):
+    """A pipeline step failed on a sample."""
+
+
+class BatchError(LazyDataError, ValueError):
+    """Samples cannot be put into one batch."""
+
+
+class CacheError(LazyDataError, OSError):
+    """The cache cannot be written or read."""
+
+
+class WorkerError(LazyDataError, RuntimeError):
+    """A worker process died or did not answer."""
+
+
+class LazyDataWarning(UserWarning):
+    """The category of every warning that this package gives."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LazyDataWarning, stacklevel=2)
+
+
+def suggest(name: object, options: Iterable[str]) -> str:
+    """A sentence that offers the option nearest to a misspelt name, or else lists the options."""
+    by_folded = {option.lower(): option for option in options}
+    if nearest := difflib.get_close_matches(str(name).lower(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    return f"Choose from: {some(list(by_folded.values()), 25)}." if by_folded else "It takes none."
+
+
+def some(items: list[str], most: int = 5) -> str:
+    """The first few of a list, and how many more there are."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+log = logging.getLogger("lightning_lazydata")
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+# Lines reach the terminal by themselves only until the program sets up logging, as Hydra does.
+_terminal = logging.StreamHandler()
+_terminal.setFormatter(logging.Formatter("lazydata: %(message)s"))
+_terminal.addFilter(lambda record: not logging.getLogger().handlers)
+log.addHandler(_terminal)

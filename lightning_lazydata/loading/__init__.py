@@ -1,0 +1,1 @@
+"""From prepared samples to batches: order, workers, buffers and the loader."""

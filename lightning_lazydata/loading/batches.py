@@ -1,0 +1,230 @@
+"""Makes samples and batches, by kind of field, in the forms that models expect."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lazydata.cache.maker import naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.errors import BatchError, StepError
+from lightning_lazydata.index import Ragged
+from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.schedule import Draw
+from lightning_lazydata.pipeline.normalize import Normalization, write_image
+from lightning_lazydata.pipeline.seeding import globals_kept, sample_seeds, seed_globals
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
+from lightning_lazydata.system import Portable
+
+# For each field of a box, the column of the index that has it.
+_BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
+
+
+def unequal(field: str, keys: Sequence[str], forms: Sequence[object], stage: str) -> BatchError:
+    return BatchError(
+        f"Samples reach the batch with a different {field}: {keys[0]} has {forms[0]} and {keys[1]} has {forms[1]}. "
+        f"Make them alike in data.pipeline.{stage}, as with a crop or a resize."
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How images end up in a batch."""
+
+    normalization: Normalization | None
+    channels_last: bool
+    #: Whether uint8 images are left as they are, for the loader to finish on the device.
+    finish_later: bool = False
+
+    def allocate(self, memory: Memory, count: int, image: Array) -> Array:
+        """Room for images like this one, as (count, channels, height, width)."""
+        height, width, channels = image.shape
+        dtype = np.float32 if self._applied_to(image) else image.dtype
+        if self.channels_last or (self.finish_later and dtype == np.uint8):
+            return memory.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
+        return memory.empty((count, channels, height, width), dtype)
+
+    def write(self, image: Array, out: Array) -> None:
+        write_image(image, out, self._applied_to(image))
+
+    def _applied_to(self, image: Array) -> Normalization | None:
+        return None if self.finish_later and image.dtype == np.uint8 else self.normalization
+
+    def tensor(self, memory: Memory, image: Array) -> torch.Tensor:
+        out = self.allocate(memory, 1, image)[0]
+        self.write(image, out)
+        return torch.from_numpy(out)
+
+
+class _ImageStack:
+    """A batch of images that fills as they are made, so that each is written while it is still in the CPU's cache."""
+
+    def __init__(self, layout: Layout, memory: Memory, count: int, first: Array) -> None:
+        self._layout, self.form = layout, (first.shape, first.dtype)
+        self.array = layout.allocate(memory, count, first)
+        interleaved = self.array.transpose(0, 2, 3, 1)
+        self._direct = interleaved if interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 else None
+        self._scratch = np.empty(first.shape, np.uint8)
+        self._offered: Array | None = None
+
+    def offer(self, position: int) -> Array:
+        """Where the stage may leave the image: its final place, or else one array that is used again and again."""
+        self._offered = None if self._direct is None else self._direct[position]
+        return self._scratch if self._offered is None else self._offered
+
+    def put(self, position: int, image: Array) -> None:
+        if image is not self._offered:
+            self._layout.write(image, self.array[position])
+
+
+@dataclass(frozen=True)
+class BatchMaker(Portable):
+    """All that a worker needs."""
+
+    samples: Samples
+    stage: Stage
+    #: The index's columns that become fields.
+    columns: tuple[str, ...]
+    as_dict: bool
+    collate_fn: Callable[[list[Any]], Any] | None
+
+    def sample(self, row: int, seed: int, out: Array | None = None) -> Sample:
+        """The sample after the live stage. Call it inside `stage.isolated()`."""
+        index = self.samples.index
+        sample = self.samples.read(row, seed if self.stage.name == "train" else None)
+        for name in self.columns:
+            sample[name] = index.columns[name][row]
+        if (ids := sample.pop("box_ids", None)) is not None:
+            sample |= {
+                f: index.columns[column][row][ids] for f, column in _BOX_COLUMNS.items() if column in index.columns
+            }
+        try:
+            return self.stage(sample, seed, out)
+        except StepError:
+            with naming(index.keys[row]):
+                raise
+
+    def _seeds(self, draw: Draw) -> list[int]:
+        return sample_seeds(self.samples.index.hashes[draw.rows], draw.seed, draw.epoch, draw.repeats)
+
+    def items(self, draw: Draw, layout: Layout) -> list[Sample]:
+        """Each sample by itself, as tensors."""
+        with self.stage.isolated():
+            return [
+                {
+                    **{name: _tensors(name, value, layout, Memory()) for name, value in self.sample(row, seed).items()},
+                    "index": row,
+                }
+                for row, seed in zip(draw.rows.tolist(), self._seeds(draw), strict=True)
+            ]
+
+    def batch(self, draw: Draw, layout: Layout, memory: Memory) -> Any:
+        """The batch's fields, for `present`; or whatever the user's `collate_fn` makes."""
+        if self.collate_fn is not None:
+            items = [self.present(item) for item in self.items(draw, layout)]
+            with globals_kept():
+                seed_globals(self._seeds(draw)[0] ^ 1)
+                return self.collate_fn(items)
+        rows, samples = draw.rows.tolist(), []
+        stacks: list[_ImageStack] = []
+        with self.stage.isolated():
+            for position, (row, seed) in enumerate(zip(rows, self._seeds(draw), strict=True)):
+                sample = self.sample(row, seed, stacks[0].offer(position) if stacks else None)
+                if self.listed and "image" in sample:
+                    sample["image"] = _tensors("image", sample["image"], layout, memory)
+                elif "image" in sample:
+                    self._stack(sample, stacks, position, rows, layout, memory)
+                samples.append(sample)
+        fields = {name: self._column(name, samples, rows, layout, memory) for name in samples[0] if name != "image"}
+        if stacks:
+            views = [torch.from_numpy(stack.array) for stack in stacks]
+            fields = {"image": views if samples[0]["image"] else views[0], **fields}
+        elif "image" in samples[0]:
+            fields = {"image": [sample["image"] for sample in samples], **fields}
+        return {**fields, "index": torch.tensor(rows)} if self.as_dict else fields
+
+    @property
+    def listed(self) -> bool:
+        """Detection models take a list of images, which may differ in size."""
+        return "_box_labels" in self.samples.index.columns
+
+    def _stack(
+        self, sample: Sample, stacks: list[_ImageStack], position: int, rows: list[int], layout: Layout, memory: Memory
+    ) -> None:
+        """Moves the sample's image, or its views, into the batch, and leaves in its place whether it had views."""
+        has_views = type(sample["image"]) is list
+        views = sample["image"] if has_views else [sample["image"]]
+        sample["image"] = has_views
+        if not stacks:
+            stacks += [_ImageStack(layout, memory, len(rows), view) for view in views]
+        if len(views) != len(stacks):
+            raise self._unequal("number of views", rows, position, len(stacks), len(views))
+        for stack, view in zip(stacks, views, strict=True):
+            if (view.shape, view.dtype) != stack.form:
+                raise self._unequal(
+                    "image size", rows, position, describe_image(*stack.form), describe_image(view.shape, view.dtype)
+                )
+            stack.put(position, view)
+
+    def _unequal(self, what: str, rows: list[int], position: int, *forms: object) -> BatchError:
+        return unequal(what, [self.samples.index.keys[rows[at]] for at in (0, position)], forms, self.stage.name)
+
+    def _column(self, name: str, samples: list[Sample], rows: list[int], layout: Layout, memory: Memory) -> Any:
+        try:
+            values = [sample[name] for sample in samples]
+        except KeyError:
+            position = next(at for at, sample in enumerate(samples) if name not in sample)
+            raise self._unequal("set of fields", rows, position, repr(name), "none such") from None
+        if isinstance(values[0], np.number | np.bool_ | int | float):
+            return torch.from_numpy(np.array(values, np.float32 if type(values[0]) is float else None))
+        ragged = name == "boxes" or (name in BOX_FIELDS and "boxes" in samples[0])
+        if ragged or self.listed or isinstance(self.samples.index.columns.get(name), Ragged):
+            return [_tensors(name, value, layout, memory) for value in values]
+        if not isinstance(values[0], np.ndarray | torch.Tensor):
+            return values
+        first = np.asarray(values[0])
+        stacked = memory.empty((len(values), *first.shape), _dtype(name, first))
+        for position, value in enumerate(values):
+            if value.shape != first.shape:
+                raise self._unequal(f"shape of {name}", rows, position, first.shape, tuple(value.shape))
+            stacked[position] = value
+        return torch.from_numpy(stacked)
+
+    def present(self, fields: Sample) -> Any:
+        """A batch's or an item's fields, as the model takes them."""
+        given = fields.get("image", fields.get("features"))
+        if self.as_dict or given is None:
+            return fields
+        if "boxes" in fields:
+            target = {name: fields[name] for name in ("boxes", *BOX_FIELDS) if name in fields}
+            if isinstance(fields["boxes"], list):
+                return given, [dict(zip(target, values, strict=True)) for values in zip(*target.values(), strict=True)]
+            return given, target
+        target_name = next((name for name in ("mask", "label") if name in fields), None)
+        return (given, fields[target_name]) if target_name else given
+
+
+def describe_image(shape: tuple[int, ...], dtype: Any) -> str:
+    return f"{'x'.join(map(str, shape))} {dtype}"
+
+
+def _dtype(name: str, array: Array) -> Any:
+    return np.int64 if name in ("mask", "labels") and array.dtype.kind in "biu" else array.dtype.newbyteorder("=")
+
+
+def _tensors(name: str, value: Any, layout: Layout, memory: Memory) -> Any:
+    """One sample's field as the caller's own tensor. Class ids become ints, and text stays as it is."""
+    if name == "image":
+        return (
+            [layout.tensor(memory, view) for view in value] if isinstance(value, list) else layout.tensor(memory, value)
+        )
+    if isinstance(value, np.integer):
+        return int(value)
+    if not isinstance(value, np.ndarray | np.number | np.bool_):
+        return value
+    own = memory.empty(value.shape, _dtype(name, np.asarray(value)))
+    own[...] = value
+    return torch.from_numpy(own)

@@ -1,0 +1,171 @@
+"""Shared buffers that workers write batches into, again and again.
+
+Fresh shared memory costs over ten times as much to write as reused memory, so a worker keeps a few buffers and lends
+them. Only a buffer's number crosses the queue; the buffer returns when the last tensor on it is freed.
+"""
+
+import io
+import math
+import os
+import pickle
+import shutil
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lazydata.sample import Array
+
+_ALIGNMENT = 64
+# Smaller arrays are copied through the pipe, so that keeping a batch's labels keeps no buffer.
+_SMALL_BYTES = 16 << 10
+_SHM, _SHM_RESERVE = "/dev/shm", 4 << 20
+
+
+class Memory:
+    """Where a batch's arrays are made: here, in the process's own memory."""
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.empty(shape, dtype)
+
+
+@dataclass(frozen=True)
+class Loan:
+    """The buffers that a task wrote into."""
+
+    slots: list[int]
+    #: Those that the receiver has not seen yet.
+    fresh: dict[int, torch.Tensor]
+    #: Whether shared memory was too small for the task.
+    short: bool
+
+
+class Pool(Memory):
+    """A worker's buffers. `lent` has a byte for each slot of every worker; this worker's are `slots`."""
+
+    def __init__(self, lent: Any, slots: range, most_bytes: int) -> None:
+        self._lent, self._slots, self._most_bytes = lent, slots, most_bytes
+        self._buffers: dict[int, Array] = {}
+        self._largest_task = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self._taken: list[int] = []
+        self._fresh: dict[int, torch.Tensor] = {}
+        self._offset = self._task_bytes = 0
+        self._short = False
+
+    def end_task(self) -> Loan:
+        loan = Loan(self._taken, self._fresh, self._short)
+        self._largest_task = max(self._largest_task, self._task_bytes)
+        self._begin()
+        return loan
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _SMALL_BYTES:
+            return np.empty(shape, dtype)
+        padded = size + -size % _ALIGNMENT
+        # One buffer for the whole task if it is like those before it; else buffers that double in size.
+        wanted = max(padded, self._task_bytes, self._largest_task - self._task_bytes)
+        self._task_bytes += padded
+        fits = self._taken and self._offset + size <= len(self._buffers[self._taken[-1]])
+        if not (fits or self._take(wanted) or (wanted > padded and self._take(padded))):
+            return np.empty(shape, dtype)
+        self._offset += padded
+        return np.ndarray(shape, dtype, self._buffers[self._taken[-1]], self._offset - padded)
+
+    def _take(self, size: int) -> bool:
+        free = sorted(
+            (slot for slot in self._buffers if not self._lent[slot]), key=lambda slot: len(self._buffers[slot])
+        )
+        slot = next((slot for slot in free if len(self._buffers[slot]) >= size), None)
+        if slot is None:
+            slot = free[-1] if free else next((slot for slot in self._slots if slot not in self._buffers), None)
+            if slot is None or not self._allocate(slot, size + size // 8 if free else size):
+                return False
+        self._lent[slot], self._offset = 1, 0
+        self._taken.append(slot)
+        return True
+
+    def _allocate(self, slot: int, size: int) -> bool:
+        if sum(len(buffer) for other, buffer in self._buffers.items() if other != slot) + size > self._most_bytes:
+            return False
+        try:
+            if os.path.isdir(_SHM) and shutil.disk_usage(_SHM).free < size + _SHM_RESERVE:
+                raise RuntimeError("no room")
+            tensor = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]
+        except RuntimeError:
+            self._short = True
+            return False
+        self._fresh[slot], self._buffers[slot] = tensor, tensor.numpy()
+        return True
+
+    def _place(self, array: Array) -> tuple[Any, ...] | None:
+        for slot in self._taken:
+            if 0 <= (offset := array.ctypes.data - self._buffers[slot].ctypes.data) < len(self._buffers[slot]):
+                return slot, array.shape, array.dtype, offset, array.strides
+        return None
+
+    def dumps(self, batch: Any) -> bytes:
+        """The batch as bytes, in which a tensor is a place in a buffer or, failing that, its own values."""
+        file = io.BytesIO()
+        _Packer(file, self).dump(batch)
+        return file.getvalue()
+
+    def _reference(self, tensor: torch.Tensor) -> Any:
+        try:
+            array = tensor.numpy()
+        except (TypeError, RuntimeError):
+            return None
+        if place := self._place(array):
+            return place
+        # Made by the user's collate_fn. Sent as torch sends them, each such tensor would hold a file descriptor.
+        if array.flags.c_contiguous and (place := self._place(moved := self.empty(array.shape, array.dtype))):
+            moved[...] = array
+        return place or array
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, pool: Pool) -> None:
+        super().__init__(file, protocol=5)
+        self._pool = pool
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._pool._reference(value) if type(value) is torch.Tensor else None
+
+
+class Lease:
+    """The receiver's hold on a task's buffers, which go back to the worker when it is freed."""
+
+    def __init__(self, lent: Any, buffers: dict[int, Array]) -> None:
+        self._lent, self._buffers, self._pid = lent, buffers, os.getpid()
+
+    def loads(self, packed: bytes) -> Any:
+        return _Unpacker(packed, self).load()
+
+    def _tensor(
+        self, slot: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...]
+    ) -> torch.Tensor:
+        # Every view of the tensor keeps this array alive, and nothing else refers to it. A finalizer on the tensor
+        # itself would fire while a slice of it was still in use.
+        array = np.ndarray(shape, dtype, self._buffers[slot], offset, strides)
+        weakref.finalize(array, id, self).atexit = False
+        return torch.from_numpy(array)
+
+    def __del__(self, getpid: Any = os.getpid) -> None:
+        # A forked child has a copy of this object, but no say over the buffers.
+        if getpid() == self._pid:
+            for slot in self._buffers:
+                self._lent[slot] = 0
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: bytes, lease: Lease) -> None:
+        super().__init__(io.BytesIO(packed))
+        self._lease = lease
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        return self._lease._tensor(*reference) if isinstance(reference, tuple) else torch.from_numpy(reference)

@@ -1,0 +1,152 @@
+"""A source with its splits and its cache, as they stood when they were last looked at."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
+from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.index import Index, mix
+from lightning_lazydata.loading.patches import Grid, Patches
+from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.splits import Splits, SplitSpec, assign
+from lightning_lazydata.system import Portable
+
+#: Gets the index, its splits, and a few samples after `fixed` by their rows, before a build.
+Check = Callable[[Index, Splits, dict[int, Sample]], None]
+
+
+class Data(Portable):
+    """It is first only listed, which is enough to know the classes, and then prepared."""
+
+    def __init__(self, source: Source, split: SplitSpec, pipeline: Pipeline, cache: Cache, grid: Grid | None) -> None:
+        self.source, self.pipeline, self.cache, self.grid, self._split = source, pipeline, cache, grid, split
+        self._listing: tuple[Samples, Splits] | None = None
+        self._prepared: tuple[Samples, Splits] | None = None
+        self._whole: Samples | None = None
+        #: The classes that a checkpoint's model was trained on.
+        self._trained_on: list[str] = []
+
+    def stage(self, name: str) -> Stage:
+        return Stage(self.pipeline._stages[name], name)
+
+    def set_pipeline(self, pipeline: Pipeline) -> None:
+        if Describer()(pipeline._stages["fixed"]) != Describer()(self.pipeline._stages["fixed"]):
+            self._listing = self._prepared = self._whole = None
+        self.pipeline = pipeline
+
+    def _scan(self) -> tuple[Samples, Splits]:
+        index = self.source.scan()
+        self._check_classes(index.classes)
+        if not len(index):
+            raise ConfigError(f"{self.source.place()} has no samples. Check data.source.")
+        samples = LiveSamples(index, Maker(self.source, self.stage("fixed"), self.cache.codec))
+        return samples, assign(index, self._split, self.source.folder)
+
+    def listed(self) -> tuple[Samples, Splits]:
+        """The samples and splits, without a build unless they depend on one."""
+        if self._prepared or self.cache.skip_unreadable or self.grid:
+            return self.prepared()
+        self._listing = self._listing or self._scan()
+        return self._listing
+
+    def prepared(self) -> tuple[Samples, Splits]:
+        return self._prepared or self.prepare(lambda index, splits, samples: None)
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._prepared is not None
+
+    def prepare(self, check: Check) -> tuple[Samples, Splits]:
+        """Looks at the source anew, and brings the cache up to date."""
+        self._listing = self._prepared = self._whole = None
+        listing, splits = self._scan()
+        index = listing.index
+        samples = self.cache.prepare(self.source, self.stage("fixed"), index, lambda tried: check(index, splits, tried))
+        if samples.unreadable:
+            warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
+        return self._settle(samples, splits)
+
+    def _settle(self, samples: Samples, splits: Splits) -> tuple[Samples, Splits]:
+        self._whole = samples
+        if samples.unreadable:
+            splits = splits.without(np.array(list(samples.unreadable)))
+        if self.grid:
+            samples = Patches(samples, self.grid)
+            splits = samples.divided(splits)
+        self._listing, self._prepared = None, (samples, splits)
+        return self._prepared
+
+    def handle(self) -> tuple[Path | None, int]:
+        """What another rank needs to take up the same data: the index's file in the cache, and a hash of the splits."""
+        samples, splits = self.prepared()
+        path = self._whole.index.path if self._whole else None
+        hashes = (mix(samples.index.hashes[rows], number).sum() for number, rows in enumerate(splits.rows.values()))
+        return path and path.relative_to(self.cache.folder), sum(map(int, hashes))
+
+    def follow(self, handle: tuple[Path | None, int], check: Check) -> None:
+        """Takes up rank 0's data: by mapping its index, or where this node has no such file, by looking for itself."""
+        if self._prepared and self.handle() == handle:
+            return
+        index = None
+        with contextlib.suppress(OSError, ValueError):
+            index = Index.load(self.cache.folder / handle[0]) if handle[0] else None
+        if index is None:
+            self.prepare(check)
+        else:
+            self._settle(
+                self.cache.open(self.source, self.stage("fixed"), index), assign(index, self._split, self.source.folder)
+            )
+        if self.handle()[1] != handle[1]:
+            raise ConfigError(
+                f"This rank finds other samples or splits in {self.source.place()} than rank 0 does. Give every node "
+                "the same data, and every rank the same data.split."
+            )
+
+    def save_split(self, folder: Path) -> dict[str, Any]:
+        """Unreadable samples keep their places in the lists, and with patches the lists name whole images."""
+        index = self._whole.index if self._whole else self._scan()[0].index
+        return assign(index, self._split, self.source.folder).save(index, folder)
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        self.listed()
+        whole = self._whole
+        return {whole.index.keys[row]: reason for row, reason in whole.unreadable.items()} if whole else {}
+
+    @property
+    def known_classes(self) -> list[str]:
+        """The classes, as far as they are known without looking at the source."""
+        known = self._prepared or self._listing
+        return (known[0].index.classes if known else []) or list(self._trained_on)
+
+    @property
+    def classes(self) -> list[str]:
+        if not (self._prepared or self._listing):
+            self._listing = self._scan()
+        return self.known_classes
+
+    def expect_classes(self, classes: list[str]) -> None:
+        """Holds the data to the classes that a model was trained on."""
+        self._trained_on = list(classes)
+        self._check_classes(self.known_classes)
+
+    def _check_classes(self, classes: list[str]) -> None:
+        old = self._trained_on
+        if not old or not classes or classes == old:
+            return
+        gained, lost = ([name for name in one if name not in other] for one, other in ((classes, old), (old, classes)))
+        change = " and ".join(f"{verb} {names[:5]}" for verb, names in (("gained", gained), ("lost", lost)) if names)
+        raise ConfigError(
+            f"The classes are not those that the model was trained on: they have {change or 'another order'}, so "
+            "labels would mean other things. Restore the data, or set data.source.classes to the old names in their "
+            "order. To train on new classes, load only the model's weights, and make a new LazyDataModule."
+        )

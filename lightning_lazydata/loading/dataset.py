@@ -1,0 +1,30 @@
+"""A split as a plain map-style Dataset."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.schedule import Draw
+from lightning_lazydata.sample import Array
+
+
+class SplitDataset(Dataset[Any]):
+    """Item i is sample i of the split, with the pixels that the loader gives it in the same epoch."""
+
+    def __init__(self, maker: BatchMaker, rows: Array, layout: Layout, seed: int) -> None:
+        self.maker, self.rows, self.layout, self._seed = maker, rows, layout, seed
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch whose augmentation the `train` stage draws. Evaluation always draws as epoch 0."""
+        self._epoch = operator.index(epoch) if self.maker.stage.name == "train" else 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, position: int) -> Any:
+        draw = Draw(self.rows[[operator.index(position)]], np.zeros(1, np.int64), self._seed, self._epoch)
+        return self.maker.present(self.maker.items(draw, self.layout)[0])

@@ -1,0 +1,183 @@
+"""Makes the datasets and loaders of a DataModule, and keeps its checkpoint state."""
+
+import dataclasses
+from typing import Any
+
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
+from lightning_lazydata.index import Index
+from lightning_lazydata.loading import ranks, survey
+from lightning_lazydata.loading.batches import Layout
+from lightning_lazydata.loading.clock import Clock, Course
+from lightning_lazydata.loading.data import Data
+from lightning_lazydata.loading.dataset import SplitDataset
+from lightning_lazydata.loading.loader import Loader, Plan
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.order import Order
+from lightning_lazydata.pipeline.normalize import UNIT, Normalization
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.storage.parse import name_of
+
+STATE_FORMAT = 1
+
+#: The batch size of each live stage.
+Sizes = dict[str, int]
+
+
+class Factory:
+    def __init__(self, data: Data, options: Options, clock: Clock) -> None:
+        self.data, self.options, self.clock = data, options, clock
+        self._measured: Normalization | None = None
+        self._announced = ""
+
+    def set_pipeline(self, pipeline: Pipeline) -> None:
+        self.data.set_pipeline(pipeline)
+        # A model that is in training keeps the statistics that it started with.
+        if not self.clock.trainer:
+            self._measured = None
+
+    def prepare(self, sizes: Sizes) -> None:
+        trainer = self.clock.trainer
+        if trainer and trainer.state.fn != TrainerFn.FITTING:
+            # A model that was fitted on this module is about to be scored on it.
+            self.data.expect_classes(self.data.known_classes)
+        self.data.prepare(lambda index, splits, tried: self._check(index, splits, tried, sizes))
+
+    def _check(self, index: Index, splits: Splits, tried: dict[int, Sample], sizes: Sizes) -> None:
+        if "train" in splits.rows:
+            survey.training_order(index, splits["train"], self.options)
+        if self.data.grid:
+            return
+        trainer = self.clock.trainer
+        for stage in ("eval",) if trainer and not self.clock.fitting else ("train", "eval"):
+            stacked = sizes[stage] > 1 and self.options.collate_fn is None
+            try:
+                survey.rehearse(index, splits, tried, self.data.stage(stage), stacked)
+            except (BatchError, StepError) as error:
+                # Without a Trainer, there is no telling whether this stage will ever be batched.
+                if trainer and (stage == "train" or not self.clock.fitting or trainer.enable_validation):
+                    raise
+                warn(f"Loaders with the {stage} stage will fail. {error}")
+
+    def setup(self, sizes: Sizes) -> None:
+        trainer = self.clock.trainer
+        leads = trainer is None or trainer.is_global_zero
+        if leads and not self.data.is_prepared:
+            self.prepare(sizes)
+        if trainer:
+            self.clock.agree_on_seed()
+            if trainer.world_size > 1:
+                handle = ranks.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
+                self.data.follow(handle, lambda index, splits, tried: None)
+        if ranks.rank_and_world(trainer)[0] == 0 and (summary := self._summary(sizes)) != self._announced:
+            self._announced = summary
+            log.info("%s", summary)
+
+    def _summary(self, sizes: Sizes) -> str:
+        splits, cache = self.data.prepared()[1], self.data.cache
+        split = next(iter(splits.rows))
+        stage = _stage_of(split)
+        counts = ", ".join(f"{name} {len(rows):,}" for name, rows in splits.rows.items())
+        storage = f"storage {name_of(cache.storage)} ({name_of(cache.codec)})"
+        return f"{counts}; {storage}; {self.data.pipeline}; workers {self._workers(split, stage, sizes[stage])}"
+
+    def _layout(self, measured: bool = True) -> Layout:
+        setting = self.data.pipeline._normalize
+        if isinstance(setting, str):
+            setting = self._dataset_statistics() if measured else UNIT
+        return Layout(setting, self.options.channels_last)
+
+    def _dataset_statistics(self) -> Normalization:
+        if self._measured is None:
+            samples, splits = self.data.prepared()
+            if "train" not in splits.rows:
+                raise ConfigError(
+                    "data.pipeline.normalize=dataset is measured on the training split, and there is none. Pass the "
+                    "checkpoint as ckpt_path, or give {mean, std}."
+                )
+            self._measured = survey.measure(
+                survey.batch_maker(samples, splits["train"], self.data.stage("eval")), splits["train"]
+            )
+        return self._measured
+
+    def fields(self) -> dict[str, survey.Field]:
+        samples, splits = self.data.listed()
+        split, rows = next(iter(splits.rows.items()))
+        maker = survey.batch_maker(samples, rows, self.data.stage(_stage_of(split)))
+        return survey.fields(maker, rows, self._layout(measured=False), len(self.data.classes))
+
+    def dataset(self, split: str, stage: str | None) -> SplitDataset:
+        stage = config.one_of(stage or _stage_of(split), ("train", "eval"), "stage")
+        samples, splits = self.data.prepared()
+        maker = survey.batch_maker(
+            samples, splits[split], self.data.stage(stage), self.options.as_dict, self.options.collate_fn
+        )
+        return SplitDataset(maker, splits[split], self._layout(), self.clock.seed)
+
+    def _workers(self, split: str, stage: str, batch_size: int) -> int:
+        samples, splits = self.data.prepared()
+        rows, trainer = splits[split], self.clock.trainer
+
+        def batch_bytes() -> int:
+            maker = survey.batch_maker(samples, rows[:1], self.data.stage(stage))
+            return batch_size * survey.sample_bytes(maker, rows, self._layout(measured=False))
+
+        size = (split == stage == "train" and self.options.samples_per_epoch) or len(rows)
+        steps = -(-size // (batch_size * ranks.rank_and_world(trainer)[1]))
+        return self.options.workers(steps, batch_bytes, ranks.ranks_on_node(trainer))
+
+    def loader(self, split: str, stage: str, sizes: Sizes) -> Loader:
+        if not self.data.is_prepared:
+            self.prepare(sizes)
+        dataset = self.dataset(split, stage)
+        if split == stage == "train":
+            order, data = survey.training_order(dataset.maker.samples.index, dataset.rows, self.options)
+            course = Course(split, stage, order, sizes["train"], self.options.drop_last, data)
+        else:
+            course = Course(split, stage, Order(len(dataset), len(dataset)), sizes["eval"], False, "")
+        return Loader(dataset, Plan(course, self.clock, self.options, self._workers(split, stage, course.batch_size)))
+
+    def loaders(self, kind: str, sizes: Sizes) -> Loader | list[Loader]:
+        """The loader of val, test or predict, or a list of them if there are several sets."""
+        if not self.data.is_prepared:
+            self.prepare(sizes)
+        sets = self.data.prepared()[1].sets(kind)
+        if not sets and kind == "val" and self.clock.fitting:
+            self.clock.warn_once(
+                "There is no val split, so validation is skipped. To have one, set data.split.val=0.1."
+            )
+            return []
+        return (
+            [self.loader(name, "eval", sizes) for name in sets]
+            if len(sets) > 1
+            else self.loader((sets or [kind])[0], "eval", sizes)
+        )
+
+    def state(self, trainer: Any) -> dict[str, Any]:
+        """Plain values only, so that checkpoints load with `weights_only=True`."""
+        return {
+            "format": STATE_FORMAT,
+            "classes": self.data.known_classes,
+            "normalization": self._measured and dataclasses.asdict(self._measured),
+            "cursor": self.clock.cursor.state(trainer),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        if state["format"] > STATE_FORMAT:
+            raise ConfigError(
+                f"The checkpoint's data state has format {state['format']}, from a later release. Upgrade this package."
+            )
+        self.data.expect_classes(state["classes"])
+        if state["normalization"]:
+            self._measured = Normalization.of(**state["normalization"])
+        # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
+        if trainer := self.clock.fitting:
+            self.clock.cursor.load(trainer, state["cursor"])
+
+
+def _stage_of(split: str) -> str:
+    return "train" if split == "train" else "eval"

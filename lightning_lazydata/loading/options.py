@@ -1,0 +1,86 @@
+"""The arguments that shape loading, checked, and the choice of a worker count."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_lazydata import config, system
+from lightning_lazydata.errors import ConfigError
+
+_MOST_AUTO_WORKERS = 16
+_FORKED_WORKER_BYTES = 50 << 20
+
+
+@dataclass
+class Options(system.Portable):
+    """Each is the `LazyDataModule` argument of its name."""
+
+    num_workers: int | str
+    shuffle: bool | str
+    drop_last: bool
+    balance: str | None
+    samples_per_epoch: int | None
+    as_dict: bool
+    channels_last: bool
+    collate_fn: Callable[[list[Any]], Any] | None
+    pin_memory: bool | None
+    persistent_workers: bool
+    prefetch_factor: int
+    timeout: float
+    multiprocessing_context: Any
+    worker_init_fn: Callable[[int], None] | None
+
+    def __post_init__(self) -> None:
+        for name in ("persistent_workers", "prefetch_factor"):
+            if getattr(self, name) is None:
+                setattr(self, name, config.DEFAULTS[name])
+        for name in ("drop_last", "as_dict", "channels_last", "persistent_workers"):
+            config.flag(getattr(self, name), f"data.{name}")
+        for name in ("collate_fn", "worker_init_fn"):
+            setattr(self, name, config.function(getattr(self, name), f"data.{name}"))
+        config.one_of(self.shuffle, (True, False, "shards"), "data.shuffle")
+        config.one_of(self.pin_memory, (None, True, False), "data.pin_memory")
+        config.whole_number(self.prefetch_factor, "data.prefetch_factor")
+        if self.num_workers != "auto":
+            self.num_workers = config.whole_number(self.num_workers, "data.num_workers (auto, or a count)", 0)
+        if self.samples_per_epoch is not None:
+            self.samples_per_epoch = config.whole_number(self.samples_per_epoch, "data.samples_per_epoch")
+        if not isinstance(self.balance, str | None):
+            raise ConfigError(
+                f"data.balance cannot be {self.balance!r}. Give 'classes', or the name of a field of weights."
+            )
+        if not isinstance(self.timeout, numbers.Real) or self.timeout < 0:
+            raise ConfigError(f"data.timeout cannot be {self.timeout!r}. Give seconds, or 0 for none.")
+        if isinstance(self.multiprocessing_context, str):
+            config.one_of(
+                self.multiprocessing_context,
+                torch.multiprocessing.get_all_start_methods(),
+                "data.multiprocessing_context",
+            )
+
+    def workers(self, steps: int, batch_bytes: Callable[[], int], ranks_on_node: int) -> int:
+        if isinstance(self.num_workers, int):
+            return self.num_workers
+        if steps < 2 or not system.can_start_workers():
+            return 0
+        forked = system.process_context(self.multiprocessing_context).get_start_method() == "fork"
+        each = (_FORKED_WORKER_BYTES if forked else system.SPAWNED_WORKER_BYTES) + (
+            self.prefetch_factor + 2
+        ) * batch_bytes()
+        # A quarter of the memory for each of the training and validation loaders leaves half for the model.
+        affordable = system.usable_memory() // (4 * each * ranks_on_node)
+        return max(1, min(system.usable_cpus() // ranks_on_node, affordable, steps, _MOST_AUTO_WORKERS))
+
+    def for_dataloader(self, workers: int) -> dict[str, Any]:
+        """DataLoader refuses those that need workers when there are none."""
+        names = ("persistent_workers", "prefetch_factor", "timeout", "multiprocessing_context", "worker_init_fn")
+        needing_workers = {name: getattr(self, name) for name in names} if workers else {}
+        return {"num_workers": workers, "pin_memory": bool(self.pin_memory), **needing_workers}
+
+    def pins(self, device: torch.device | None) -> bool:
+        if self.pin_memory is None:
+            return device is not None and device.type == "cuda"
+        return self.pin_memory and torch.cuda.is_available()

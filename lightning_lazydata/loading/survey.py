@@ -1,0 +1,173 @@
+"""What can be learnt of the data by looking at some of it: fields, weights, statistics, and trouble ahead."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from lightning_lazydata.cache.estimate import spread
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.errors import ConfigError, suggest
+from lightning_lazydata.index import Index, Ragged
+from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.order import Order
+from lightning_lazydata.loading.schedule import Draw
+from lightning_lazydata.pipeline.normalize import UNIT, Normalization
+from lightning_lazydata.pipeline.seeding import sample_seeds
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sample import BOX_FIELDS, Array, Sample, as_bytes
+from lightning_lazydata.splits import Splits
+
+MEASURED_SAMPLES = 2048
+_LOOKED_AT = 8
+
+
+@dataclass(frozen=True)
+class Field:
+    """One field of a sample, as a batch has it less the batch's own dimension. None stands for a length that varies."""
+
+    shape: tuple[int | None, ...]
+    dtype: Any
+    #: For class ids, how many classes there are.
+    categories: int | None = None
+
+
+def batch_maker(
+    samples: Samples, rows: Array, stage: Stage, as_dict: bool = True, collate_fn: Any = None
+) -> BatchMaker:
+    index = samples.index
+    columns = [name for name in index.columns if name != "key" and not name.startswith("_")]
+    if "label" in columns and not index.labelled(rows).any():
+        columns.remove("label")
+    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn)
+
+
+def _draw(rows: Array) -> Draw:
+    return Draw(rows, np.zeros(len(rows), np.int64), 0, 0)
+
+
+def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
+    items = maker.items(_draw(spread(rows, _LOOKED_AT)), layout)
+    found = {}
+    for name, first in items[0].items():
+        if isinstance(first, str):
+            found[name] = Field((), str)
+        elif name != "index":
+            values = [torch.as_tensor(item[name][0] if isinstance(first, list) else item[name]) for item in items]
+            shape = [
+                lengths[0] if len(set(lengths)) == 1 else None
+                for lengths in zip(*(v.shape for v in values), strict=False)
+            ]
+            if "boxes" in items[0] and name in ("boxes", *BOX_FIELDS):
+                shape[0] = None
+            found[name] = Field(
+                tuple(shape), values[0].dtype, classes or None if name in ("label", "labels", "mask") else None
+            )
+    return found
+
+
+def sample_bytes(maker: BatchMaker, rows: Array, layout: Layout) -> int:
+    values = maker.items(_draw(rows[:1]), layout)[0].values()
+    tensors = (tensor for value in values for tensor in (value if isinstance(value, list) else [value]))
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
+
+
+def measure(maker: BatchMaker, rows: Array) -> Normalization:
+    """The mean and deviation of the images that evaluation would make of these rows, or of a fair part of them."""
+    hashes = maker.samples.index.hashes
+    rows = np.sort(rows[np.argsort(hashes[rows])[:MEASURED_SAMPLES]])
+    with maker.stage.isolated():
+        images = (
+            maker.sample(row, seed)["image"]
+            for row, seed in zip(rows.tolist(), sample_seeds(hashes[rows], 0, 0), strict=True)
+        )
+        return Normalization.measure(image[0] if isinstance(image, list) else image for image in images)
+
+
+def class_weights(samples: Samples, rows: Array, classes: int) -> torch.Tensor:
+    """Weights that give each class the same total, and average 1 over the labels. A class with none gets 0."""
+    index = samples.index
+    counts: Any
+    if "_box_labels" in index.columns:
+        counts = np.bincount(index.columns["_box_labels"].take(rows).values, minlength=classes)
+    elif (ids := index.class_ids) is not None and classes:
+        counts = np.bincount(ids[rows][ids[rows] >= 0], minlength=classes)
+    elif "label" in index.columns and classes:
+        counts = np.nansum(index.columns["label"][rows], axis=0)
+    elif classes and "mask" in samples.read(int(rows[0])):
+        masks = (samples.read(row)["mask"].ravel() for row in spread(rows, MEASURED_SAMPLES).tolist())
+        counts = sum(np.bincount(mask[(mask >= 0) & (mask < classes)], minlength=classes) for mask in masks)
+    else:
+        raise ConfigError("This data has no classes, so it has no class weights. Give the source labels.")
+    weights = np.divide(counts.sum() / np.count_nonzero(counts), counts, out=np.zeros(classes), where=counts > 0)
+    return torch.tensor(weights, dtype=torch.float32)
+
+
+def training_order(index: Index, rows: Array, options: Options) -> tuple[Order, str]:
+    """The order of training, and a hash of all that it depends on besides the seed."""
+    weights, strata = _weights(index, rows, options.balance) if options.balance else (None, None)
+    order = Order(len(rows), options.samples_per_epoch or len(rows), options.shuffle, weights, strata)
+    hasher = xxhash.xxh3_64(f"{order.size} {order.shuffle}".encode())
+    for first in range(0, len(rows), 1 << 16):
+        hasher.update(as_bytes(index.hashes[rows[first : first + (1 << 16)]]).data)
+    if weights is not None:
+        hasher.update(as_bytes(weights).data)
+    return order, hasher.hexdigest()
+
+
+def _weights(index: Index, rows: Array, balance: str) -> tuple[Array, Array | None]:
+    if balance == "classes":
+        if (ids := index.class_ids) is None:
+            raise ConfigError(
+                "data.balance=classes needs one class for each sample. Give a field of weights, or leave it out."
+            )
+        strata = ids[rows] + 1
+        return 1 / np.bincount(strata)[strata], strata
+    numeric = [
+        n for n, c in index.columns.items() if not n.startswith("_") and not isinstance(c, Ragged) and c.ndim == 1
+    ]
+    if balance not in numeric:
+        raise ConfigError(
+            f"data.balance={balance!r} is not a field of numbers. {suggest(balance, ['classes', *numeric])}"
+        )
+    weights = index.columns[balance][rows].astype(np.float64)
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any() or not weights.any():
+        row = int(bad.argmax())
+        raise ConfigError(
+            f"data.balance: {index.keys[rows[row]]} has the weight {weights[row]}. "
+            "Weights must be 0 or more, and not all 0."
+        )
+    return weights, None
+
+
+class _Tried(Samples):
+    def __init__(self, index: Index, samples: dict[int, Sample]) -> None:
+        super().__init__(index)
+        self._samples = samples
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        return dict(self._samples[row])
+
+
+def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stage, stacked: bool) -> None:
+    """Puts a few samples through a live stage and into a batch, to raise now what would be raised after the build."""
+    rows = np.array(list(tried), np.int64)
+    names = [name for name in splits.rows if (name == "train") == (stage.name == "train")]
+    # Splits that were carved from one pool are alike, so any of its samples can stand in for them.
+    carved = [
+        splits.rows[name] for name in splits.rows if name == "train" or name.partition("/")[0] not in splits.from_source
+    ]
+    pools = [splits.rows[name] for name in names if name != "train" and name.partition("/")[0] in splits.from_source]
+    if len(pools) < len(names):
+        pools.append(np.concatenate([part for part in carved if part is not splits.rows.get("predict")] or [rows[:0]]))
+    for pool in pools:
+        if len(among := rows[np.isin(rows, pool)]):
+            maker = batch_maker(_Tried(index, tried), among, stage)
+            if stacked:
+                maker.batch(_draw(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
+            else:
+                maker.items(_draw(among[:1]), Layout(None, channels_last=True))

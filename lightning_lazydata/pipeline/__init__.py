@@ -1,0 +1,1 @@
+"""The stages of a pipeline: parsing, seeding, fingerprints and fast paths."""

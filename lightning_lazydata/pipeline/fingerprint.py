@@ -1,0 +1,215 @@
+"""Describes any object, users' code included, as JSON that is the same in every process.
+
+Users' functions and classes are described by their bytecode and by all that it refers to, never by their file or line,
+so a notebook cell works and a comment changes nothing. Installed libraries are described by name and version.
+"""
+
+import dis
+import enum
+import functools
+import json
+import logging
+import math
+import os
+import random
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from lightning_lazydata.pipeline import albu
+from lightning_lazydata.sample import as_bytes
+
+_INSTALLED = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in (
+        *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+_OURS = __name__.partition(".")[0]
+# Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
+_RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
+_STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, logging.Logger)
+_LONGEST = 2000
+
+
+def hash_of(description: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(description).encode())
+
+
+def _package(value: Any) -> str:
+    module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+    return module if isinstance(module, str) else "builtins"
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return os.path.realpath(file).startswith(_INSTALLED)
+
+
+def _is_library(module_name: str) -> bool:
+    top = module_name.partition(".")[0]
+    if top in ("__main__", "__mp_main__"):
+        return False
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if isinstance(file, str) and top not in (_OURS, *_RELEASED):
+        return _is_installed(file)
+    return top in (_OURS, *_RELEASED) or top in sys.stdlib_module_names
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+class Describer:
+    """Call it on values. `libraries` gathers the versions of the packages that they lean on."""
+
+    def __init__(self) -> None:
+        self.libraries: dict[str, str] = {}
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if type(value) is float:
+            return value if math.isfinite(value) else repr(value)
+        if id(value) not in self._done:
+            # The value is kept beside its description, so that its id cannot be used again.
+            self._done[id(value)] = value, "(itself)"
+            description = self._describe(value)
+            if isinstance(description, list) and len(json.dumps(description)) > _LONGEST:
+                description = hash_of(description)
+            self._done[id(value)] = value, description
+        return self._done[id(value)][1]
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
+            return self(value.item())
+        if isinstance(value, bytes | bytearray):
+            return xxhash.xxh3_64_hexdigest(value)
+        if isinstance(value, torch.Tensor):
+            content = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+            return f"{value.dtype} {tuple(value.shape)} {xxhash.xxh3_64_hexdigest(content.data)}"
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.dtype} {value.shape} {xxhash.xxh3_64_hexdigest(as_bytes(value).data)}"
+        if isinstance(value, enum.Enum):
+            return f"{type(value).__name__}.{value.name}={self(value.value)}"
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(json.dumps(Describer()(item)) for item in value)
+        if isinstance(value, dict | types.MappingProxyType):
+            return {key if type(key) is str else json.dumps(self(key)): self(item) for key, item in value.items()}
+        if isinstance(value, _STATEFUL) or value is os.environ:
+            return type(value).__name__
+        return self._code_or_object(value)
+
+    def _code_or_object(self, value: Any) -> Any:
+        if isinstance(value, types.MethodType):
+            return {"method": self(value.__func__), "of": self(value.__self__)}
+        if isinstance(value, staticmethod | classmethod):
+            return self(value.__func__)
+        if isinstance(value, property | functools.cached_property):
+            return self(value.fget if isinstance(value, property) else value.func)
+        if isinstance(value, functools.partial):
+            return {"function": self(value.func), "args": self(value.args), **self(value.keywords)}
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.ModuleType | types.BuiltinFunctionType | np.ufunc):
+            return self._by_name(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if hasattr(type(value), "cache_info"):
+            return self(value.__wrapped__)
+        return self._object(value)
+
+    def _by_name(self, value: Any) -> str:
+        module = _package(value)
+        top = module.partition(".")[0]
+        name = (
+            module if isinstance(value, types.ModuleType) else f"{top}.{getattr(value, '__qualname__', value.__name__)}"
+        )
+        if top == _OURS or top in sys.stdlib_module_names or not _is_library(module):
+            return name
+        self.libraries[top] = str(getattr(sys.modules.get(top), "__version__", "unknown"))
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        return (
+            f"{name} {self(Path(file).read_bytes())}"
+            if top not in _RELEASED and file.endswith(".py") and os.path.isfile(file)
+            else name
+        )
+
+    def _function(self, function: types.FunctionType) -> Any:
+        cells = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                cells[name] = cell.cell_contents
+            except ValueError:
+                continue
+        cells.pop("__class__", None)
+        # A decorator copies `__module__` from what it wraps; the globals tell whose code this really is.
+        if _is_library(function.__globals__.get("__name__") or "__main__"):
+            return {"name": self._by_name(function), **self(cells)} if cells else self._by_name(function)
+        codes = list(_codes(function.__code__))
+        instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
+        names = sorted({name for code in codes for name in code.co_names})
+        loaded = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        reached = {name: function.__globals__[name] for name in sorted(loaded) if name in function.__globals__} | cells
+        bytecode = [(i.opname, None if isinstance(i.argval, types.CodeType) else self(i.argval)) for i in instructions]
+        return {
+            "code": hash_of(bytecode),
+            "defaults": self([function.__defaults__, function.__kwdefaults__]),
+            "uses": {name: self._through_module(value, names, ()) for name, value in reached.items()},
+        }
+
+    def _through_module(self, value: Any, names: list[str], trail: tuple[Any, ...]) -> Any:
+        """A user's own module stands for those of its members that the code names."""
+        if not isinstance(value, types.ModuleType) or _is_library(value.__name__) or value in trail:
+            return self(value)
+        return {
+            name: self._through_module(vars(value)[name], names, (*trail, value))
+            for name in names
+            if name in vars(value)
+        }
+
+    def _class(self, kind: type) -> Any:
+        if _is_library(kind.__module__):
+            return self._by_name(kind)
+        members = {
+            name: member
+            for name, member in sorted(vars(kind).items())
+            if isinstance(member, types.FunctionType) or not (name.startswith(("__", "_abc_")) or name == "InitSchema")
+        }
+        return {"bases": [self(base) for base in kind.__bases__], **self(members)}
+
+    def _object(self, value: Any) -> Any:
+        state: Any
+        if albu.is_transform(value):
+            state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
+        else:
+            try:
+                recipe = value.__reduce_ex__(4)
+            except Exception:
+                return {"class": self(type(value))}
+            if isinstance(recipe, str):
+                return recipe
+            _, args, state, items, pairs = (*recipe, None, None, None)[:5]
+            made_of = [[arg for arg in args or () if arg is not type(value)], list(items or ()), list(pairs or ())]
+            state = dict(state) if isinstance(state, Mapping) else {} if state is None else {"state": state}
+            if any(made_of):
+                state["made_of"] = made_of
+        return {"class": self(type(value)), **{str(name): self(state[name]) for name in sorted(state, key=str)}}

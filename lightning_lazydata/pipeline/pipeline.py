@@ -1,0 +1,118 @@
+"""`Pipeline`: the stages that a sample goes through, and how it is normalized."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, RandomStepError, StepError, log
+from lightning_lazydata.pipeline import presets, probe
+from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
+from lightning_lazydata.pipeline.parsing import parse_stage
+from lightning_lazydata.pipeline.step import Step
+
+
+class Pipeline:
+    """Steps are copied, never altered. An omitted stage is empty.
+
+    A step is an albumentations transform, a torchvision transform, a `Views`, or a function from the sample dict to a
+    sample dict. A stage is a list of steps, or a mapping as in a config.
+
+    Args:
+        fixed: runs once for each sample, and its result is cached. It may not be random.
+        train: runs in each worker, every epoch.
+        eval: runs in place of `train` for validation, test and prediction.
+        normalize: `unit` (floats in 0-1), `imagenet`, `dataset` (measured on the training split), `{mean, std}`, or
+            None to keep uint8. A Normalize step that closes the stages is taken as this setting.
+    """
+
+    @config.suggests_arguments("data.pipeline")
+    def __init__(self, *, fixed: Any = None, train: Any = None, eval: Any = None, normalize: Any = "unit") -> None:
+        given = {"fixed": fixed, "train": train, "eval": eval}
+        stages = {name: parse_stage(spec, f"data.pipeline.{name}") for name, spec in given.items()}
+        self._stages, self._normalize = take_closing(stages, parse_normalize(normalize))
+        probe.check_declared(self._stages["fixed"])
+        # The config that makes this pipeline again, if it was made from one.
+        self._config: dict[str, Any] | None = None
+
+    @classmethod
+    def preset(cls, name: str, **options: Any) -> Self:
+        """A shipped pipeline. `size` sets every crop, `stored_size` follows unless given; `normalize` may be set."""
+        config.check_keys(options, ("size", "stored_size", "normalize"), "data.pipeline")
+        return cls._from_config({"name": name, **config.plain(options)}, "plain")
+
+    @classmethod
+    def from_compose(cls, train: Any, eval: Any) -> Self:
+        """Takes two albumentations or torchvision Composes, and caches the fixed steps that both start with."""
+        live = [parse_stage(compose, f"data.pipeline.{name}") for name, compose in (("train", train), ("eval", eval))]
+        count = _fixed_prefix(*live)
+        pipeline = cls(fixed=live[0][:count], train=live[0][count:], eval=live[1][count:])
+        log.info("%s", pipeline)
+        return pipeline
+
+    @classmethod
+    def _from_config(cls, spec: dict[str, Any], source_preset: str) -> Self:
+        pipeline = cls(**presets.arguments(spec, source_preset))
+        pipeline._config = spec
+        return pipeline
+
+    @property
+    def fixed(self) -> list[Any]:
+        return [step.transform for step in self._stages["fixed"]]
+
+    @property
+    def train(self) -> list[Any]:
+        return [step.transform for step in self._stages["train"]]
+
+    @property
+    def eval(self) -> list[Any]:
+        return [step.transform for step in self._stages["eval"]]
+
+    @property
+    def normalize(self) -> str | dict[str, list[float]] | None:
+        if not isinstance(setting := self._normalize, Normalization):
+            return setting
+        return {UNIT: "unit", IMAGENET: "imagenet"}.get(setting, {"mean": list(setting.mean), "std": list(setting.std)})
+
+    def __repr__(self) -> str:
+        stages = (f"{name}=[{', '.join(step.name for step in steps)}]" for name, steps in self._stages.items())
+        return f"Pipeline({', '.join(stages)}, normalize={self.normalize!r})"
+
+
+def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
+    """The `pipeline` argument: a preset's name, a Pipeline, or its config."""
+    if isinstance(spec, str | None):
+        spec = {"name": spec or presets.AUTO}
+    if isinstance(spec, dict) and "_target_" in spec:
+        spec = config.instantiate(
+            {key: value for key, value in spec.items() if value not in (None, presets.AUTO)}, "data.pipeline"
+        )
+    if isinstance(spec, dict):
+        return Pipeline._from_config(spec, source_preset)
+    if not isinstance(spec, Pipeline):
+        raise ConfigError(
+            f"data.pipeline cannot be a {type(spec).__name__}. Give a preset's name, "
+            "Pipeline(train=[...], eval=[...]), or for existing Composes, Pipeline.from_compose(train, eval)."
+        )
+    return spec
+
+
+def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> int:
+    """How many steps both stages start with that are not random. Floats, at four times the size, stay live."""
+    noise = {"image": np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)}
+    count = 0
+    for step, other in zip(train, eval, strict=False):
+        if (
+            step.takes == "float"
+            or step.name.startswith(("Normalize", "ToFloat"))
+            or Describer()(step) != Describer()(other)
+        ):
+            break
+        try:
+            probe.check_declared([step])
+            noise = probe.check_by_running([step], noise)
+        except (RandomStepError, StepError):
+            break
+        count += 1
+    return count

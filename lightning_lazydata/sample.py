@@ -1,0 +1,91 @@
+"""A sample is a dict of fields. Everything past the source works on kinds of field, never on tasks.
+
+`image` is height x width x channels, also when it is grey; `mask` is height x width. `boxes` are rows of
+x0, y0, x1, y1 in pixels, and `keypoints` holds, for each box, rows of x, y and visibility.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+Array = npt.NDArray[Any]
+Sample = dict[str, Any]
+
+# From an image's height and width, the height, width and interpolation that it is about to be resized to.
+ResizePlan = Callable[[int, int], tuple[int, int, int]]
+
+
+@dataclass(frozen=True)
+class Encoded(ABC):
+    """A field as its file holds it. It identifies the content, and is decoded only if the cache lacks the result."""
+
+    data: bytes
+
+    @abstractmethod
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        """Raises UnreadableError for bad data. Given `resize`, it may return the image already resized."""
+
+
+def with_channels(image: Array) -> Array:
+    return image[:, :, None] if image.ndim == 2 else image
+
+
+def digest(sample: Sample) -> bytes:
+    """16 bytes that identify what a source read, wherever it was read from."""
+    hasher = xxhash.xxh3_128()
+    content: bytes | Array
+    for name, value in sorted(sample.items()):
+        if isinstance(value, Encoded):
+            options = {key: option for key, option in vars(value).items() if key != "data"}
+            form, content = f"{type(value).__name__} {options}", value.data
+        else:
+            array = np.asarray(value)
+            form, content = f"{array.dtype.str} {array.shape}", as_bytes(array)
+        hasher.update(f"{name} {form} {len(content)}".encode())
+        hasher.update(memoryview(content))  # type: ignore[arg-type]
+    return hasher.digest()
+
+
+def as_bytes(array: Array) -> Array:
+    """The array's bytes in C order, with no copy where they already lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
+    """Whether two samples hold equal arrays. Floats may differ by the tolerance."""
+
+    def equal(one: Array, other: Array) -> bool:
+        if one.shape != other.shape or one.dtype != other.dtype:
+            return False
+        if one.dtype.kind == "f":
+            return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance, equal_nan=True))
+        return bool(np.array_equal(one, other))
+
+    return first.keys() == second.keys() and all(equal(np.asarray(first[k]), np.asarray(second[k])) for k in first)
+
+
+#: Fields that have a row for each of the sample's `boxes`, and follow them through crops.
+BOX_FIELDS = ("labels", "box_ids", "iscrowd", "keypoints")
+
+
+def keep_boxes(sample: Sample, boxes: Array, rows: Array) -> Sample:
+    """The sample with new boxes, which came from these rows of its old ones. Those with no area are dropped."""
+    height, width = sample["image"].shape[:2]
+    boxes = np.clip(boxes, 0, [width, height, width, height]).astype(np.float32)
+    solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return {**sample, "boxes": boxes[solid], **{f: sample[f][rows[solid]] for f in BOX_FIELDS if f in sample}}
+
+
+def move_keypoints(sample: Sample, points: Array) -> Array:
+    """The sample's keypoints at new places. Those that left the image become (0, 0, 0), as COCO marks the absent."""
+    height, width = sample["image"].shape[:2]
+    keypoints = np.array(sample["keypoints"], np.float32)
+    keypoints[..., :2] = points.reshape(keypoints[..., :2].shape)
+    inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] <= (width, height))).all(axis=-1)
+    keypoints[~inside | (keypoints[..., 2] == 0)] = 0
+    return keypoints

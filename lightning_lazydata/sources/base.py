@@ -1,0 +1,112 @@
+"""The contract of a source."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some, suggest
+from lightning_lazydata.index import Index
+from lightning_lazydata.sample import Sample
+
+# Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
+_SETTLED_NS = 2_000_000_000
+
+
+class Source(ABC):
+    """What the user has. A source lists its samples and reads one; it is never written to.
+
+    It is pickled for workers, so it keeps options only: what `scan` learns of each sample goes into the index.
+    """
+
+    #: The pipeline that is used when none is given.
+    preset: str = "plain"
+    #: The file or folder that holds the data, if there is one.
+    root: Path | None = None
+    #: Whether `read` may be called from several threads at once, which hides a slow disk's latency.
+    thread_safe: bool = False
+
+    @abstractmethod
+    def scan(self) -> Index:
+        """Lists the samples, in an order that does not depend on the file system."""
+
+    @abstractmethod
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        """The fields of the sample with this row of the index (its `key` and its columns), less those in the index.
+
+        A field is an array, or an `ImageFile` that is decoded only when the cache lacks the result.
+        """
+
+    def decoding(self) -> dict[str, Any]:
+        """The options that change how files become pixels, to be named in the cache's recipe."""
+        return {}
+
+    def identity(self) -> Any:
+        """What must be unchanged for a stamp to vouch for a sample: by default, the source's options and code."""
+        return self
+
+    def place(self) -> str:
+        """Where the data is, for messages, and to find what was last built from it."""
+        return str(self.root or type(self).__name__)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where relative paths start."""
+        return self.root.parent if self.root is not None and self.root.is_file() else self.root
+
+
+def file_stamp(file: "str | os.PathLike[str] | os.DirEntry[str]") -> int:
+    """A number that changes whenever the file may have, or 0 if its time stamps cannot tell."""
+    try:
+        status = file.stat() if isinstance(file, os.DirEntry) else os.stat(file)
+    except OSError:
+        return 0
+    if abs(time.time_ns() - status.st_ctime_ns) < _SETTLED_NS:
+        return 0
+    # ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)) % 2**63 or 1
+
+
+def require(path: Path, where: str = "data.source.root") -> Path:
+    """The path, which must exist."""
+    if path.exists():
+        return path
+    siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggest(path.name, siblings) if siblings else ""
+    raise MissingFileError(f"{where}: {path} does not exist. {hint if hint.endswith('?') else 'Correct the path.'}")
+
+
+def class_names(classes: Iterable[Any] | None) -> list[str] | None:
+    """The `classes` argument, checked."""
+    if classes is None:
+        return None
+    names = config.plain(classes)
+    if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
+        raise ConfigError(f"data.source.classes cannot be {names!r}. Give a list of names.")
+    names = list(names)
+    if any(isinstance(name, bool | None) for name in names):
+        raise ConfigError(f"data.source.classes was read as {names}. Put quotes around names such as 'no' and 'on'.")
+    if twice := [name for name, count in Counter(map(str, names)).items() if count > 1]:
+        raise ConfigError(f"data.source.classes has {twice[0]!r} twice. List each class once.")
+    return [str(name) for name in names]
+
+
+def settle_classes(found: Mapping[str, Iterable[str]], given: Sequence[str] | None, place: object) -> list[str]:
+    """The classes in id order: those given, else the sorted ones of train. `found` has each split's classes."""
+    names = {split: set(classes) for split, classes in found.items()}
+    known = list(given) if given is not None else sorted(names.get("train") or set().union(*names.values()))
+    for split, classes in names.items():
+        if not (unknown := sorted(classes - set(known))):
+            continue
+        lacking = "train" if given is None else "data.source.classes"
+        hint = suggest(unknown[0], known)
+        raise SourceError(
+            f"{place}: {split} has the class {some([repr(name) for name in unknown])}, which {lacking} lacks. "
+            f"{hint + ' ' if hint.endswith('?') else ''}Rename or remove it, or list every class in "
+            "data.source.classes."
+        )
+    return known

@@ -1,0 +1,133 @@
+"""Image files to upright arrays. Pillow reads the header and most formats; OpenCV is faster on JPEG."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.sample import Array, Encoded, ResizePlan, with_channels
+
+COLORS = ("rgb", "gray", "unchanged")
+# HEIC is listed so that such photos are reported as unreadable, and not passed over in silence.
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
+)
+MAX_PIXELS = 500_000_000
+
+# A JPEG of this many pixels is decoded at 1/2, 1/4 or 1/8 scale, if that is still twice the size it is resized to.
+_REDUCE_FROM = 1_000_000
+_REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
+
+
+@dataclass(frozen=True)
+class ImageFile(Encoded):
+    """The bytes of an image file, in any format, to be decoded as `color` says: rgb, gray or unchanged."""
+
+    color: str = "rgb"
+
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        with opened(self.data) as image:
+            if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+                pixels = _jpeg(self.data, image, resize)
+            else:
+                pixels = _any_format(self.data, image, keep_depth=self.color == "unchanged")
+        return _in_color(with_channels(pixels), self.color)
+
+
+@contextlib.contextmanager
+def opened(data: bytes) -> Iterator[Image.Image]:
+    """The file with its header read. Whatever goes wrong in decoding it becomes an UnreadableError."""
+    if not data:
+        raise UnreadableError("the file is empty")
+    # Pillow's own limit is below what phones and scanners make; MAX_PIXELS stands in for it.
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            yield image
+    except (UnreadableError, MemoryError):
+        raise
+    except UnidentifiedImageError as error:
+        raise UnreadableError(f"not in an image format that can be read; it starts with {data[:16]!r}") from error
+    except Exception as error:
+        raise UnreadableError(f"truncated or damaged ({error})") from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, 1 to 8. One that is invalid or cannot be parsed means upright."""
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError):
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def upright(pixels: Array, turn: int) -> Array:
+    if turn == 1:
+        return pixels
+    pixels = pixels.swapaxes(0, 1) if turn > 4 else pixels
+    return np.ascontiguousarray(pixels[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1])
+
+
+def _jpeg(data: bytes, image: Image.Image, resize: ResizePlan | None) -> Array:
+    turn = orientation(image)
+    flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_COLOR_RGB if image.mode == "RGB" else cv2.IMREAD_GRAYSCALE)
+    height, width = image.size if turn > 4 else image.size[::-1]
+    target = resize(height, width) if resize and height * width >= _REDUCE_FROM else None
+    scale = target and next((s for s in _REDUCED if height >= 2 * s * target[0] and width >= 2 * s * target[1]), None)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags | (_REDUCED[scale] if scale else 0))
+    if pixels is None:
+        raise UnreadableError("truncated or damaged JPEG")
+    pixels = upright(pixels, turn)
+    # The size comes from the full dimensions: from the reduced ones it would often be a pixel off.
+    return np.asarray(cv2.resize(pixels, target[1::-1], interpolation=target[2]) if target and scale else pixels)
+
+
+def _any_format(data: bytes, image: Image.Image, keep_depth: bool) -> Array:
+    if keep_depth and image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF"):
+        # Pillow cuts 16-bit colour down to 8 bits without a word.
+        deep = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        if deep is not None and deep.dtype == np.uint16 and deep.ndim == 3:
+            deep = deep[:, :, [2, 1, 0, 3][: len(image.mode)]]
+            return upright(deep, 1 if image.format == "TIFF" else orientation(image))
+    image.load()
+    if orientation(image) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "1":
+        image = image.convert("L")
+    elif image.mode not in ("L", "LA", "RGB", "RGBA", "I", "F") and not image.mode.startswith("I;16"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    pixels = np.asarray(image)
+    if image.format == "PPM" and image.mode == "I":
+        return pixels.astype(np.uint16)
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _in_color(pixels: Array, color: str) -> Array:
+    if color == "unchanged":
+        return np.ascontiguousarray(pixels)
+    # Alpha is dropped, as torchvision's ImageFolder drops it.
+    pixels = _eight_bits(pixels[:, :, : 3 if pixels.shape[2] >= 3 else 1])
+    if pixels.shape[2] == (3 if color == "rgb" else 1):
+        return np.ascontiguousarray(pixels)
+    return with_channels(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if color == "rgb" else cv2.COLOR_RGB2GRAY))
+
+
+def _eight_bits(pixels: Array) -> Array:
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype == np.uint16:
+        return (pixels >> 8).astype(np.uint8)
+    if pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
+        return np.asarray(np.rint(pixels * 255), np.uint8)
+    raise UnreadableError(f"its {pixels.dtype} values have no known white point; set data.source.color=unchanged")

@@ -1,0 +1,145 @@
+"""Several sources as one: joined end to end, or each giving a split."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.errors import SourceError
+from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts
+from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sources.base import Source, settle_classes
+
+# Columns of class ids, which are renumbered so that classes match by name.
+_CLASS_COLUMNS = ("label", "_box_labels")
+
+
+class Joined(Source):
+    """Each part is a source and the split that it gives, or None if it keeps its own."""
+
+    def __init__(self, parts: Sequence[tuple[Source, str | None]]) -> None:
+        self.parts = list(parts)
+        self.preset = self.parts[0][0].preset
+        self.thread_safe = all(source.thread_safe for source, _ in self.parts)
+
+    def identity(self) -> Any:
+        return [source.identity() for source, _ in self.parts]
+
+    @property
+    def folder(self) -> Path | None:
+        return self.parts[0][0].folder
+
+    def place(self) -> str:
+        return " + ".join(source.place() for source, _ in self.parts)
+
+    def decoding(self) -> dict[str, Any]:
+        options = [source.decoding() for source, _ in self.parts]
+        merged: dict[str, Any] = {}
+        for name in {name: None for option in options for name in option}:
+            values = [option[name] for option in options if name in option]
+            merged[name] = values[0] if all(value == values[0] for value in values) else values
+        return merged
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        return self.parts[int(row["_part"])][0].read({**row, "key": row.get("_own_key") or row["key"]})
+
+    def scan(self) -> Index:
+        indexes = [source.scan() for source, _ in self.parts]
+        splits = [
+            self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
+        ]
+        classes = self._classes(indexes)
+        names = list({name: None for own in splits for name in own})
+        tables = []
+        for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
+            table = {name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
+                     for name, column in index.columns.items()}  # fmt: skip
+            table["_part"] = np.full(len(index), part, np.int16)
+            codes = np.array([names.index(name) for name in own], np.int16)
+            table["_split"] = codes[index.columns["_split"]] if len(own) > 1 else np.full(len(index), codes[0])
+            if any("_group" in other.columns for other in indexes):
+                table.setdefault("_group", index.hashes)
+            if any("_annotated" in other.columns for other in indexes):
+                table.setdefault("_annotated", index.labelled())
+            tables.append(table)
+        columns = {name: _concatenate(name, tables) for name in {name: None for table in tables for name in table}}
+        decided = any(split or index.meta["splits"] for index, (_, split) in zip(indexes, self.parts, strict=True))
+        _tell_keys_apart(columns)
+        return Index.of_columns(columns, {**indexes[0].meta, "classes": classes, "splits": names if decided else []})
+
+    @staticmethod
+    def _splits(index: Index, source: Source, split: str | None) -> list[str]:
+        own: list[str] = index.meta["splits"]
+        if split and len(own) > 1:
+            raise SourceError(
+                f"data.source.{split} is {source.place()}, which has splits of its own ({', '.join(own)}). "
+                "Point it at one of them, or give it as the whole source."
+            )
+        return [split] if split else own or ["train"]
+
+    def _classes(self, indexes: Sequence[Index]) -> list[str]:
+        """Train decides the classes. Their order is kept where the parts agree on it, and sorted otherwise."""
+        roles = [(index, split or "train") for index, (_, split) in zip(indexes, self.parts, strict=True)]
+        deciding = [index.classes for index, split in roles if split == "train" and index.classes]
+        deciding = deciding or [index.classes for index in indexes]
+        every = {name for classes in deciding for name in classes}
+        first = ["background"] if any("_box_labels" in index.columns for index in indexes) else []
+        known = next((c for c in deciding if set(c) == every), None) or first + sorted(every - set(first))
+        for index, split in roles:
+            settle_classes({"train": known, split: index.classes} if split != "train" else {}, None, self.place())
+        return known
+
+
+def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:
+    if isinstance(column, Ragged):
+        return Ragged(np.asarray(_renumbered(column.values, own, classes)), column.offsets)
+    if not own or own == classes:
+        return column
+    ids = {name: number for number, name in enumerate(classes)}
+    new_ids = np.array([*(ids[name] for name in own), NO_LABEL])
+    if column.ndim == 1:
+        return np.asarray(new_ids[column])
+    flags = np.zeros((len(column), len(classes)), column.dtype)
+    flags[:, new_ids[:-1]] = column
+    flags[np.isnan(column).all(axis=1)] = np.nan
+    return flags
+
+
+def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
+    """One column of all the parts. Parts that lack it get rows that are empty, or that mean `no value`."""
+
+    def form(column: Column) -> tuple[Any, ...]:
+        values = column.values if isinstance(column, Ragged) else column
+        return type(column), values.shape[1:], values.dtype.kind == "f" and name == "label"
+
+    present = [table[name] for table in tables if name in table]
+    if len({form(column) for column in present}) > 1:
+        raise SourceError(f"The sources differ in the kind or shape of {name!r}. Join only sources that agree on it.")
+    model = present[0]
+    if isinstance(model, Ragged):
+        ragged = [table.get(name) for table in tables]
+        lengths = [np.diff(c.offsets) if isinstance(c, Ragged) else np.zeros(len(t["key"]), int)
+                   for c, t in zip(ragged, tables, strict=True)]  # fmt: skip
+        values = np.concatenate([column.values for column in ragged if isinstance(column, Ragged)])
+        return model.of_lengths(values, np.concatenate(lengths))
+    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if name == "label" else 0
+    return np.concatenate(
+        [
+            np.asarray(t[name]) if name in t else np.full((len(t["key"]), *model.shape[1:]), blank, model.dtype)
+            for t in tables
+        ]
+    )
+
+
+def _tell_keys_apart(columns: dict[str, Any]) -> None:
+    """A key that an earlier part has in the same split gets its part's number in front, as in `1:cat/a.jpg`."""
+    pairs: Array = np.rec.fromarrays([columns["_split"], columns["_hash"]])
+    repeated = np.ones(len(pairs), bool)
+    repeated[np.unique(pairs, return_index=True)[1]] = False
+    if repeated.any():
+        own = columns["key"]
+        columns["_own_key"] = Texts.of(key if again else "" for key, again in zip(own, repeated, strict=True))
+        rows = zip(own, repeated, columns["_part"], strict=True)
+        columns["key"] = Texts.of(f"{part}:{key}" if again else key for key, again, part in rows)
+        columns["_hash"] = hash_texts(columns["key"])

@@ -1,0 +1,58 @@
+"""Finds the files under a folder, in an order that does not depend on the file system."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from lightning_lazydata.errors import SourceError
+from lightning_lazydata.sources.decode import EXTENSIONS
+
+SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+# What archivers, file servers and Windows leave among people's data.
+_LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
+
+
+def entries(
+    folder: str, extensions: tuple[str, ...] = EXTENSIONS
+) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:
+    """The wanted files and the subfolders directly in a folder, by name, less hidden ones and litter."""
+    files, folders = [], []
+    try:
+        with os.scandir(folder) as found:
+            for entry in found:
+                if entry.name.startswith("."):
+                    continue
+                name = entry.name.lower()
+                if entry.is_dir():
+                    if name not in _LITTER:
+                        folders.append(entry)
+                elif name.endswith(extensions):
+                    files.append(entry)
+    except OSError as error:
+        raise SourceError(f"{folder} cannot be listed ({error.strerror}). Mend it, or move it away.") from error
+    return sorted(files, key=lambda entry: entry.name), sorted(folders, key=lambda entry: entry.name)
+
+
+def walk(
+    folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each wanted file below a folder, with `prefix` plus its relative path. Links are followed, but not in circles."""
+
+    def below(folder: str, prefix: str, trail: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        files, folders = entries(folder, extensions)
+        for entry in files:
+            yield prefix + entry.name, entry
+        for entry in folders:
+            real = os.path.join(os.path.realpath(entry.path), "")
+            if not any(visited.startswith(real) for visited in trail):
+                yield from below(entry.path, f"{prefix}{entry.name}/", (*trail, real))
+
+    return below(folder, prefix, (os.path.join(os.path.realpath(folder), ""),))
+
+
+def holds_images(folder: str) -> bool:
+    # Usually the first entry answers, which spares listing a large folder twice.
+    with contextlib.suppress(OSError), os.scandir(folder) as found:
+        if any(e.name.lower().endswith(EXTENSIONS) and not e.name.startswith(".") and e.is_file() for e in found):
+            return True
+    return next(walk(folder), None) is not None

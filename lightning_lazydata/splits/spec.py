@@ -1,0 +1,85 @@
+"""The `split` argument, checked."""
+
+import numbers
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError
+
+AUTO = "auto"
+HELD_OUT = 0.1
+
+# A fraction, a count (0 for none), AUTO, a key pattern or list file, or the keys themselves.
+Share = float | int | str | tuple[str, ...]
+
+
+def _share(value: Any, where: str) -> Share:
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    if isinstance(value, list | tuple) and all(isinstance(key, str) for key in value):
+        return tuple(value)
+    if value is None or value is False:
+        return 0
+    if isinstance(value, numbers.Real) and value is not True:
+        if isinstance(value, numbers.Integral) and int(value) >= 0:
+            return int(value)
+        if 0 <= float(value) <= 1:
+            return float(value) or 0
+    raise ConfigError(f"{where} cannot be {value!r}. Give a fraction up to 1, a count, a key pattern or a list file.")
+
+
+@dataclass(frozen=True)
+class SplitSpec:
+    shares: dict[str, Share]
+    seed: int
+    stratify: bool
+    group: re.Pattern[str] | None
+    stable: bool
+    folds: int | None
+    fold: int
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        defaults = config.DEFAULTS["split"]
+        if not isinstance(given, dict | None):
+            raise ConfigError(f"data.split cannot be {given!r}. Give a mapping, such as {{val: 0.1, test: 0.1}}.")
+        config.check_keys(given or {}, defaults, "data.split")
+        options = {**defaults, **(given or {})}
+        try:
+            group = None if options["group"] is None else re.compile(options["group"])
+        except (re.error, TypeError) as error:
+            raise ConfigError(f"data.split.group is not a regular expression ({error}). Correct it.") from error
+        folds = None if options["folds"] is None else config.whole_number(options["folds"], "data.split.folds", 2)
+        if folds is None and options["fold"] != 0:
+            raise ConfigError("data.split.fold is set without data.split.folds. Say how many folds there are.")
+        spec = cls(
+            shares={name: _share(options[name], f"data.split.{name}") for name in ("train", "val", "test")},
+            seed=config.whole_number(options["seed"], "data.split.seed", 0),
+            stratify=config.flag(options["stratify"], "data.split.stratify"),
+            group=group,
+            stable=config.flag(options["stable"], "data.split.stable"),
+            folds=folds,
+            fold=config.whole_number(options["fold"], "data.split.fold", 0, (folds or 1) - 1),
+        )
+        if folds and spec.shares["val"] != AUTO:
+            raise ConfigError("data.split has both val and folds, but the fold is the validation set. Leave out val.")
+        if spec.stable and any(type(share) is int and share > 0 for share in spec.shares.values()):
+            raise ConfigError(
+                "data.split.stable places each sample by itself, so it cannot meet a count. Give fractions."
+            )
+        check_fractions(spec.shares)
+        return spec
+
+
+def check_fractions(shares: dict[str, Share]) -> float:
+    """The sum of the fractions. `train: 1.0` stands for all that is left, and is not counted."""
+    fractions = {name: share for name, share in shares.items() if isinstance(share, float)}
+    if fractions.get("train") == 1:
+        del fractions["train"]
+    if (total := sum(fractions.values())) > 1 + 1e-9:
+        listed = ", ".join(f"{name}={share:g}" for name, share in fractions.items())
+        raise ConfigError(f"The fractions of data.split add up to {total:g} ({listed}). Lower one, or set it to 0.")
+    return total

@@ -1,0 +1,111 @@
+"""How an image is held in a shard. Every other field, masks included, is stored as it is."""
+
+from typing import ClassVar
+
+import cv2
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import CacheError, ConfigError
+from lightning_lazydata.sample import Array, Sample, with_channels
+from lightning_lazydata.storage.base import Record
+
+
+class Codec:
+    """Holds the image's array as it is. Subclasses change `encode` and `decode`."""
+
+    #: The image's name in a record. With an extension, it holds the bytes of such a file.
+    field: ClassVar[str] = "image"
+    lossy: ClassVar[bool] = False
+
+    def encode(self, image: Array) -> Array:
+        return image
+
+    def decode(self, stored: Array) -> Array:
+        return stored
+
+    def to_record(self, sample: Sample) -> Record:
+        record = {}
+        for name, value in sample.items():
+            array = np.asarray(value)
+            if array.dtype.kind not in "biuf" or not (name.isascii() and name.isidentifier()):
+                raise ConfigError(
+                    f"The field {name!r} ({type(value).__name__}) cannot be cached. After data.pipeline.fixed, each "
+                    "field must be numbers, under a name of letters, digits and underscores."
+                )
+            array = array.astype(array.dtype.newbyteorder("="), copy=False)
+            record[self.field if name == "image" else name] = self.encode(array) if name == "image" else array
+        return record
+
+    def to_sample(self, record: Record) -> Sample:
+        """Takes the record over."""
+        if self.field in record:
+            record["image"] = self.decode(record.pop(self.field))
+        return record
+
+
+class _FileCodec(Codec):
+    dtypes: ClassVar[tuple[str, ...]]
+    channels: ClassVar[tuple[int, ...]]
+
+    def _options(self) -> list[int]:
+        return []
+
+    def encode(self, image: Array) -> Array:
+        if image.ndim == 3 and image.dtype.name in self.dtypes and image.shape[2] in self.channels:
+            done, data = cv2.imencode(f".{self.field.partition('.')[2]}", _swap_red_and_blue(image), self._options())
+            if done:
+                return np.asarray(data).reshape(-1)
+        raise ConfigError(
+            f"data.codec={type(self).__name__.lower()} cannot hold a {image.dtype} image of shape {image.shape}. It "
+            f"takes {' or '.join(self.dtypes)} with {' or '.join(map(str, self.channels))} channels. Use codec=raw."
+        )
+
+    def decode(self, stored: Array) -> Array:
+        image = cv2.imdecode(stored, cv2.IMREAD_UNCHANGED)
+        if image is None:
+            raise CacheError("A cached image is damaged. Delete its shard, and the next run rebuilds it.")
+        return _swap_red_and_blue(with_channels(image))
+
+
+def _swap_red_and_blue(image: Array) -> Array:
+    if image.shape[2] == 1:
+        return image
+    return np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2BGR if image.shape[2] == 3 else cv2.COLOR_RGBA2BGRA))
+
+
+class Png(_FileCodec):
+    field = "image.png"
+    dtypes = ("uint8", "uint16")
+    channels = (1, 3, 4)
+
+
+class Jpeg(_FileCodec):
+    field = "image.jpg"
+    lossy = True
+    dtypes = ("uint8",)
+    channels = (1, 3)
+
+    def __init__(self, quality: int = 90) -> None:
+        self.quality = config.whole_number(quality, "data.codec.quality", 1, 100)
+
+    def _options(self) -> list[int]:
+        return [cv2.IMWRITE_JPEG_QUALITY, self.quality]
+
+
+class Float16(Codec):
+    """Halves float images. Integer images are kept as they are, since it could only make them larger or worse."""
+
+    lossy = True
+
+    def encode(self, image: Array) -> Array:
+        if image.dtype.kind != "f":
+            return image
+        with np.errstate(over="ignore"):
+            halved = image.astype(np.float16)
+        if (np.isinf(halved) & np.isfinite(image)).any():
+            raise ConfigError("data.codec=float16 cannot hold values past 65,504. Scale them, or use codec=raw.")
+        return halved
+
+    def decode(self, stored: Array) -> Array:
+        return stored.astype(np.float32) if stored.dtype == np.float16 else stored

@@ -1,0 +1,38 @@
+"""A shard is a folder with a file for each field of each sample."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_lazydata.sample import as_bytes
+from lightning_lazydata.storage.base import Record, Shard, Storage, member_header, member_name, parse_member
+
+
+class Files(Storage):
+    suffix = ".files"
+
+    def write(self, path: Path, records: Sequence[Record]) -> None:
+        path.mkdir()
+        for row, record in enumerate(records):
+            for field, array in record.items():
+                with open(path / member_name(row, field), "wb") as file:
+                    file.write(member_header(field, array))
+                    file.write(as_bytes(array).data)
+
+    def open(self, path: Path) -> Shard:
+        return _Folder(path)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self._prefix = os.path.join(path, "")
+
+    def read(self, row: int, fields: Sequence[str]) -> Record:
+        record = {}
+        for field in fields:
+            with open(self._prefix + member_name(row, field), "rb", buffering=0) as file:
+                record[field] = parse_member(field, file.readall())
+        return record
+
+    def close(self) -> None:
+        """No file stays open between reads."""

@@ -1,0 +1,98 @@
+"""The machine and its processes: what this process may use, and how a worker starts and ends."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import cv2
+import psutil
+
+#: What a worker that imports torch anew costs. A forked one shares its parent's pages.
+SPAWNED_WORKER_BYTES = 500 << 20
+
+# A container's limits, in the files of cgroup v2 and of v1.
+_CGROUP = Path("/sys/fs/cgroup")
+_CPU_LIMITS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+_MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
+
+
+def _limits(*files: str) -> list[int]:
+    try:
+        return [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cpus() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _CPU_LIMITS:
+        if (limit := _limits(*files)) and limit[0] > 0:
+            count = min(count, math.ceil(limit[0] / limit[1]))
+    return count
+
+
+def usable_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *(limit for file in _MEMORY_LIMITS for limit in _limits(file))])
+
+
+def can_start_workers() -> bool:
+    """False in a daemon process, and where there are no semaphores, as on Linux without /dev/shm."""
+    try:
+        multiprocessing.Lock()
+    except (OSError, ImportError):
+        return False
+    return not multiprocessing.current_process().daemon
+
+
+def process_context(context: Any) -> Any:
+    return multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
+
+
+class Portable:
+    """A base for what must reach a spawned process even if it holds lambdas or classes from a notebook cell."""
+
+    def __getstate__(self) -> bytes:
+        return bytes(cloudpickle.dumps(self.__dict__))
+
+    def __setstate__(self, state: bytes) -> None:
+        self.__dict__.update(cloudpickle.loads(state))
+
+
+@contextlib.contextmanager
+def starting_workers() -> Iterator[None]:
+    """Keeps forked workers from inheriting the parent's freed heap, or copying its live one by collecting garbage."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    frozen_by_caller = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not frozen_by_caller:
+            gc.unfreeze()
+
+
+def become_worker(stopped: Callable[[], bool] = lambda: False) -> None:
+    """Limits this process to one thread, and ends it once its parent is gone or `stopped()` holds."""
+    # setNumThreads(1) hangs in a forked child whose parent has used OpenCV's thread pool; 0 does not.
+    cv2.setNumThreads(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    parent, first_ppid = multiprocessing.parent_process(), os.getppid()
+
+    def watch() -> None:
+        # Forked siblings hold the parent's pipe open, and under forkserver the ppid is the server's: ask both.
+        while parent is not None and parent.is_alive() and os.getppid() == first_ppid and not stopped():
+            parent.join(0.25)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ["MASTER_ADDR"] = "127.0.0.1"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from helpers import draw_photos
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_seed(tmp_path, monkeypatch):
+    """No test touches the user's cache, or inherits another test's seed_everything."""
+    monkeypatch.setenv("LAZYDATA_CACHE", str(tmp_path / "cache"))
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """60 small JPEGs of several sizes, 20 in each of the classes cat, dog and fox. Shared: do not change them."""
+    return draw_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("LAZYDATA_TEST_DATA", ""))
+    if not (folder / "flowers").is_dir():
+        pytest.skip("LAZYDATA_TEST_DATA does not point at the real data sets")
+    return folder.resolve()
