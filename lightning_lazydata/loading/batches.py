@@ -107,7 +107,7 @@ class BatchMaker(Portable):
             with naming(index.keys[row]):
                 raise
 
-    def _seeds(self, draw: Draw) -> list[int]:
+    def seeds(self, draw: Draw) -> list[int]:
         return sample_seeds(self.samples.index.hashes[draw.rows], draw.seed, draw.epoch, draw.repeats)
 
     def items(self, draw: Draw, layout: Layout) -> list[Sample]:
@@ -118,7 +118,7 @@ class BatchMaker(Portable):
                     **{name: _tensors(name, value, layout, Memory()) for name, value in self.sample(row, seed).items()},
                     "index": row,
                 }
-                for row, seed in zip(draw.rows.tolist(), self._seeds(draw), strict=True)
+                for row, seed in zip(draw.rows.tolist(), self.seeds(draw), strict=True)
             ]
 
     def batch(self, draw: Draw, layout: Layout, memory: Memory) -> Any:
@@ -126,12 +126,12 @@ class BatchMaker(Portable):
         if self.collate_fn is not None:
             items = [self.present(item) for item in self.items(draw, layout)]
             with globals_kept():
-                seed_globals(self._seeds(draw)[0] ^ 1)
+                seed_globals(self.seeds(draw)[0] ^ 1)
                 return self.collate_fn(items)
         rows, samples = draw.rows.tolist(), []
         stacks: list[_ImageStack] = []
         with self.stage.isolated():
-            for position, (row, seed) in enumerate(zip(rows, self._seeds(draw), strict=True)):
+            for position, (row, seed) in enumerate(zip(rows, self.seeds(draw), strict=True)):
                 sample = self.sample(row, seed, stacks[0].offer(position) if stacks else None)
                 if self.listed and "image" in sample:
                     sample["image"] = _tensors("image", sample["image"], layout, memory)

@@ -1,24 +1,22 @@
 """The loader: a DataLoader in the shape that Lightning and Fabric leave alone."""
 
-import dataclasses
-import functools
+import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lazydata.loading import ranks
-from lightning_lazydata.loading.batches import Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.dataset import SplitDataset
+from lightning_lazydata.loading.delivery import Delivery
 from lightning_lazydata.loading.feed import Feed, Route
 from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.schedule import Position, Schedule
+from lightning_lazydata.loading.schedule import Draw, Position, Schedule
+from lightning_lazydata.pipeline.batch import BatchStage
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class Plan:
     clock: Clock
     options: Options
     workers: int
+    batch_stage: BatchStage | None = None
 
 
 class _Sampler(DistributedSampler[int], SequentialSampler):
@@ -102,31 +101,27 @@ class Loader(DataLoader[Any]):
         schedule, position = self.sampler.last_pass = clock.begin(course, self._chosen_epoch, self.sampler.epoch)
         self._chosen_epoch = None
         device = ranks.accelerator(clock.trainer)
-        layout = dataclasses.replace(self.dataset.layout, finish_later=device is not None and maker.collate_fn is None)
-        pin = self.plan.options.pins(device)
+        stage = self.plan.batch_stage if course.trains else None
+        delivery = Delivery(maker, self.dataset.layout, stage, device, self.plan.options.pins(device))
+        route = Route(schedule, delivery.layout)
         recorded = None if isinstance(self.batch_sampler, _BatchSampler) else iter(self.batch_sampler or ())
+        made = (self._from_workers if self.num_workers else self._from_here)(route, position)
+        with contextlib.closing(made):
+            batches = delivery(made, self._draws(route, position))
+            for _ in range(schedule.pace.steps):
+                if recorded is not None:
+                    next(recorded)
+                yield next(batches)
 
-        def deliver(batch: Any) -> Any:
-            if recorded is not None:
-                next(recorded)
-            if pin:
-                batch = apply_to_collection(batch, torch.Tensor, torch.Tensor.pin_memory)
-            if maker.collate_fn is not None:
-                return batch
-            if device is not None and "image" in batch:
-                finish = functools.partial(_finish, layout=layout, device=device, pinned=pin)
-                batch["image"] = apply_to_collection(batch["image"], torch.Tensor, finish)
-            return maker.present(batch)
+    def _draws(self, route: Route, position: Position) -> Iterator[Draw]:
+        for _ in range(route.schedule.pace.steps):
+            yield route.draw(self.dataset.rows, position)
+            position = route.schedule.pace.after(position)
 
-        route = Route(schedule, layout)
-        if self.num_workers:
-            yield from self._from_workers(route, position, deliver)
-            return
-        for _ in range(schedule.pace.steps):
-            yield deliver(maker.batch(route.draw(self.dataset.rows, position), layout, Memory()))
-            position = schedule.pace.after(position)
+    def _from_here(self, route: Route, position: Position) -> Generator[Any, None, None]:
+        return (self.dataset.maker.batch(draw, route.layout, Memory()) for draw in self._draws(route, position))
 
-    def _from_workers(self, route: Route, position: Position, deliver: Any) -> Iterator[Any]:
+    def _from_workers(self, route: Route, position: Position) -> Generator[Any, None, None]:
         # An idle feed waits in `_iterator`, which Lightning clears to stop workers. A second live pass gets its own.
         idle = self._iterator
         clock, steps = self.plan.clock, route.schedule.pace.steps
@@ -139,7 +134,7 @@ class Loader(DataLoader[Any]):
         try:
             for _ in range(steps):
                 sound = False
-                batch = [deliver(feed.take())]
+                batch = [feed.take()]
                 sound = True
                 # Popped, so that this frame does not keep the batch's buffer from going back.
                 yield batch.pop()
@@ -148,11 +143,3 @@ class Loader(DataLoader[Any]):
                 self._iterator = feed
             else:
                 feed.close()
-
-
-def _finish(images: torch.Tensor, layout: Layout, device: torch.device, pinned: bool) -> torch.Tensor:
-    """Moves images to the device while they are uint8, a quarter of their final size, and finishes them there."""
-    images = images.to(device, non_blocking=pinned)
-    if not layout.channels_last:
-        images = images.contiguous()
-    return layout.normalization.on_device(images) if layout.normalization and images.dtype == torch.uint8 else images

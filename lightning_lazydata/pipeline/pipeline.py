@@ -7,6 +7,7 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError, log
 from lightning_lazydata.pipeline import presets, probe
+from lightning_lazydata.pipeline.batch import parse_batch
 from lightning_lazydata.pipeline.fingerprint import Describer
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
 from lightning_lazydata.pipeline.parsing import parse_stage
@@ -23,16 +24,21 @@ class Pipeline:
         fixed: runs once for each sample, and its result is cached. It may not be random.
         train: runs in each worker, every epoch.
         eval: runs in place of `train` for validation, test and prediction.
+        batch: runs after `train` on whole batches of floats in 0-1, on the Trainer's device. Its steps are
+            torchvision or Kornia modules, or functions of the batch dict.
         normalize: `unit` (floats in 0-1), `imagenet`, `dataset` (measured on the training split), `{mean, std}`, or
             None to keep uint8. A Normalize step that closes the stages is taken as this setting.
     """
 
     @config.suggests_arguments("data.pipeline")
-    def __init__(self, *, fixed: Any = None, train: Any = None, eval: Any = None, normalize: Any = "unit") -> None:
+    def __init__(
+        self, *, fixed: Any = None, train: Any = None, eval: Any = None, batch: Any = None, normalize: Any = "unit"
+    ) -> None:
         given = {"fixed": fixed, "train": train, "eval": eval}
         stages = {name: parse_stage(spec, f"data.pipeline.{name}") for name, spec in given.items()}
         self._stages, self._normalize = take_closing(stages, parse_normalize(normalize))
         probe.check_declared(self._stages["fixed"])
+        self._batch = parse_batch(batch)
         # The config that makes this pipeline again, if it was made from one.
         self._config: dict[str, Any] | None = None
 
@@ -70,13 +76,18 @@ class Pipeline:
         return [step.transform for step in self._stages["eval"]]
 
     @property
+    def batch(self) -> list[Any]:
+        return [step.transform for step in self._batch]
+
+    @property
     def normalize(self) -> str | dict[str, list[float]] | None:
         if not isinstance(setting := self._normalize, Normalization):
             return setting
         return {UNIT: "unit", IMAGENET: "imagenet"}.get(setting, {"mean": list(setting.mean), "std": list(setting.std)})
 
     def __repr__(self) -> str:
-        stages = (f"{name}=[{', '.join(step.name for step in steps)}]" for name, steps in self._stages.items())
+        shown = {**self._stages, "batch": self._batch} if self._batch else self._stages
+        stages = (f"{name}=[{', '.join(step.name for step in steps)}]" for name, steps in shown.items())
         return f"Pipeline({', '.join(stages)}, normalize={self.normalize!r})"
 
 

@@ -8,7 +8,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 
 AUTO = "auto"
-STAGES = ("fixed", "train", "eval")
+STAGES = ("fixed", "train", "eval", "batch")
 _SIZES = ("size", "stored_size")
 
 

@@ -1,0 +1,109 @@
+"""The last stretch of a batch, in the process that trains: to the device, through `batch`, and into its final form."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.schedule import Draw
+from lightning_lazydata.pipeline.batch import WHERE, BatchStage
+from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.sample import Sample
+
+
+class Delivery:
+    """For one pass. `device` is None where batches stay on the CPU."""
+
+    def __init__(
+        self, maker: BatchMaker, layout: Layout, stage: BatchStage | None, device: torch.device | None, pin: bool
+    ) -> None:
+        if stage and (maker.collate_fn is not None or maker.listed):
+            raise ConfigError(
+                f"{WHERE} needs images that are stacked into one tensor, which they are not with boxes or a "
+                "collate_fn. Move its steps to data.pipeline.train."
+            )
+        self._maker, self._final, self._stage, self._pin = maker, layout, stage, pin
+        self._device = device if maker.collate_fn is None else None
+        on_cuda = self._device is not None and self._device.type == "cuda"
+        self._copies: Any = torch.cuda.Stream(self._device) if on_cuda else None  # type: ignore[no-untyped-call]
+        #: What the workers make. uint8 images are a quarter of their final size, so they travel unfinished.
+        self.layout = dataclasses.replace(
+            layout,
+            normalization=layout.normalization and (UNIT if stage else layout.normalization),
+            finish_later=bool(stage or self._device),
+        )
+
+    def __call__(self, batches: Iterator[Any], draws: Iterator[Draw]) -> Iterator[Any]:
+        """`draws` are those of the batches. No batch that has been yielded is kept."""
+        sent = map(self._send, batches)
+        # One batch ahead, so that its copy runs while the device works on this one.
+        waiting = [next(sent)] if self._device else []
+        while True:
+            waiting.extend(itertools.islice(sent, 1))
+            if not waiting:
+                return
+            yield self._finish(*waiting.pop(0), draws)
+
+    def _send(self, batch: Any) -> tuple[Any, Any]:
+        """Starts the batch's way to the device. The event, if there is one, marks its arrival."""
+        if self._pin:
+            batch = apply_to_collection(batch, torch.Tensor, torch.Tensor.pin_memory)
+        if self._device is None:
+            return batch, None
+        if self._copies is None:
+            return apply_to_collection(batch, torch.Tensor, self._moved), None
+        with torch.cuda.stream(self._copies):
+            return apply_to_collection(batch, torch.Tensor, self._moved), self._copies.record_event()
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Apple's GPUs have no float64; Lightning casts such fields, or reports them, in its own transfer.
+        return tensor if tensor.dtype == torch.float64 else tensor.to(self._device, non_blocking=self._pin)
+
+    def _finish(self, batch: Any, arrived: Any, draws: Iterator[Draw]) -> Any:
+        if self._maker.collate_fn is not None:
+            return batch
+        if arrived is not None:
+            working = torch.cuda.current_stream(self._device)
+            working.wait_event(arrived)
+            # Or the allocator would hand this memory to the next copy while the step still reads it.
+            apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.is_cuda and tensor.record_stream(working))
+        if self._stage and "image" in batch:
+            batch = self._through_stage(batch, self._stage, self._maker.seeds(next(draws)))
+        elif self.layout.finish_later and "image" in batch:
+            batch["image"] = apply_to_collection(batch["image"], torch.Tensor, self._normalized)
+        return self._maker.present(batch)
+
+    def _in_order(self, images: torch.Tensor) -> torch.Tensor:
+        if not self._final.channels_last:
+            return images.contiguous()
+        return images.movedim(-3, -1).contiguous().movedim(-1, -3)
+
+    def _normalized(self, images: torch.Tensor) -> torch.Tensor:
+        images, normalization = self._in_order(images), self._final.normalization
+        return normalization.on_device(images) if normalization and images.dtype == torch.uint8 else images
+
+    def _through_stage(self, batch: Sample, stage: BatchStage, seeds: list[int]) -> Sample:
+        has_views = isinstance(batch["image"], list)
+        results = []
+        for number, images in enumerate(batch["image"] if has_views else [batch["image"]]):
+            white = UNIT.white(np.dtype(str(images.dtype).removeprefix("torch.")))
+            result = stage({**batch, "image": self._in_order(images).float() / white}, [s ^ number for s in seeds])
+            floats = self._in_order(result["image"])
+            if normalization := self._final.normalization:
+                mean, std = (
+                    floats.new_tensor(row)[:, None, None] for row in normalization.per_channel(floats.shape[1])
+                )
+                floats = floats * (white / normalization.scale) if normalization.scale else floats
+                result["image"] = (floats - mean).div_(std)
+            else:
+                result["image"] = (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(
+                    images.dtype
+                )
+            results.append(result)
+        return {**results[0], "image": [result["image"] for result in results]} if has_views else results[0]

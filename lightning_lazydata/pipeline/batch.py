@@ -1,0 +1,175 @@
+"""The `batch` stage: steps on a whole training batch of floats in 0-1, on the device that it is on."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
+from lightning_lazydata.pipeline import albu, vision
+from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
+from lightning_lazydata.pipeline.step import Step, Views
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.system import Portable
+
+WHERE = "data.pipeline.batch"
+
+
+def transform_class(name: str, where: str) -> Any:
+    """In this stage, a config key names one of torchvision's v2 transforms."""
+    kinds = {key: kind for key, kind in vars(v2).items() if isinstance(kind, type) and issubclass(kind, v2.Transform)}
+    if name not in kinds:
+        raise ConfigError(f"{where} is not a transform of torchvision.transforms.v2. {suggest(name, kinds)}")
+    return kinds[name]
+
+
+def parse_batch(spec: Any) -> tuple[Step, ...]:
+    steps = tuple(
+        Step(name, copy.deepcopy(transform), "float") for name, transform in _named(config.plain(spec), WHERE)
+    )
+    for step in steps:
+        where = f"{WHERE}.{step.name}"
+        if albu.is_transform(step.transform) or isinstance(step.transform, Views):
+            raise ConfigError(f"{where} works on one array at a time. Move it to data.pipeline.train.")
+        if isinstance(step.transform, type) or not callable(step.transform):
+            raise ConfigError(f"{where} cannot be {step.transform!r}. Give a module, or a function of the batch dict.")
+        if any(vision.stock_name(part) == "Normalize" for part in _parts(step.transform)):
+            raise ConfigError(f"{where} normalizes, which follows this stage anyway. Set data.pipeline.normalize.")
+        if any(type(part).__module__.startswith("kornia.augmentation._2d.mix") for part in _parts(step.transform)):
+            raise ConfigError(
+                f"{where} would mix images and not their labels. Use torchvision's v2.MixUp or v2.CutMix."
+            )
+    return steps
+
+
+def _named(spec: Any, where: str) -> Iterator[tuple[str, Any]]:
+    if vision.stock_name(spec) == "Compose":
+        spec = list(spec.transforms)
+    if isinstance(spec, list | tuple):
+        for item in spec:
+            yield from _named({item: {}} if isinstance(item, str) else item, where)
+    elif isinstance(spec, dict) and "_target_" not in spec:
+        for key, entry in spec.items():
+            if entry is not None:
+                yield key, _from_entry(key, entry, f"{where}.{key}")
+    elif spec is not None:
+        transform = config.function(spec, where) if isinstance(spec, dict) else spec
+        yield getattr(transform, "__name__", type(transform).__name__).strip("<>"), transform
+
+
+def _from_entry(key: str, entry: Any, where: str) -> Any:
+    if not isinstance(entry, dict) or "_target_" in entry:
+        return config.function(entry, where)
+    options = dict(entry)
+    if "transforms" in options:
+        options["transforms"] = [inner for _, inner in _named(options["transforms"], f"{where}.transforms")]
+    return config.call(transform_class(key.rstrip("0123456789").rstrip("_"), where), options, where)
+
+
+def _parts(transform: Any) -> Iterator[Any]:
+    yield transform
+    inside = transform.children() if isinstance(transform, torch.nn.Module) else ()
+    for inner in getattr(transform, "transforms", inside):
+        yield from _parts(inner)
+
+
+class BatchStage(Portable):
+    """Its draws depend only on the seeds of the batch's samples, so they repeat on resume."""
+
+    def __init__(self, steps: Sequence[Step], classes: int) -> None:
+        self._steps, self._classes = copy.deepcopy(tuple(steps)), classes
+
+    def __call__(self, batch: Sample, seeds: Sequence[int]) -> Sample:
+        device = batch["image"].device
+        with torch.no_grad(), _generators_kept(device):
+            for number, step in enumerate(self._steps):
+                own = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]
+                seed_globals(own[0])
+                if device.type != "cpu":
+                    torch.get_device_module(device).manual_seed(own[0])
+                try:
+                    batch = self._runner(step.transform, device)(batch, own)
+                except (LazyDataError, torch.OutOfMemoryError):
+                    raise
+                except Exception as error:
+                    raise StepError(
+                        f"{WHERE}.{step.name} failed on images of shape {tuple(batch['image'].shape)}: "
+                        f"{type(error).__name__}: {error}. Change the step."
+                    ) from error
+        return batch
+
+    def _runner(self, transform: Any, device: torch.device) -> Callable[[Sample, list[int]], Sample]:
+        if not isinstance(transform, torch.nn.Module) and not vision.is_transform(transform):
+            return functools.partial(_function, transform)
+        if isinstance(transform, torch.nn.Module):
+            transform.to(device)
+        if any(isinstance(part, v2.MixUp | v2.CutMix) for part in _parts(transform)):
+            return functools.partial(_mixing, transform, self._classes)
+        in_torchvision = any(map(vision.is_transform, _parts(transform)))
+        return functools.partial(_each_sample if in_torchvision else _whole, transform)
+
+
+@contextlib.contextmanager
+def _generators_kept(device: torch.device) -> Iterator[None]:
+    with globals_kept(), torch.random.fork_rng([device], enabled=device.type != "cpu", device_type=device.type):
+        yield
+
+
+def _function(function: Callable[[Sample], Any], batch: Sample, seeds: list[int]) -> Sample:
+    result = function(dict(batch))
+    if not isinstance(result, dict):
+        raise TypeError(f"it returned {type(result).__name__}, but a function must return the batch dict")
+    return result
+
+
+def _leaves_masks_behind() -> TypeError:
+    return TypeError("it sees only images, so masks would not follow; use torchvision's v2, Kornia or a function")
+
+
+def _whole(module: Any, batch: Sample, seeds: list[int]) -> Sample:
+    """Kornia draws for each sample by itself."""
+    if "mask" not in batch:
+        return {**batch, "image": module(batch["image"])}
+    if not type(module).__module__.startswith("kornia.augmentation"):
+        raise _leaves_masks_behind()
+    together = config.extra("kornia.augmentation", "kornia").AugmentationSequential
+    together = module if isinstance(module, together) else together(module)
+    images, masks = together(batch["image"], batch["mask"][:, None].float(), data_keys=["input", "mask"])
+    return {**batch, "image": images, "mask": masks[:, 0].long()}
+
+
+def _each_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:
+    """torchvision draws once for each call, so each sample gets a call."""
+    if "mask" in batch and not isinstance(transform, v2.Transform):
+        raise _leaves_masks_behind()
+    results = []
+    for position, seed in enumerate(seeds):
+        torch.default_generator.manual_seed(seed)
+        image = batch["image"][position]
+        results.append(
+            transform(image, tv_tensors.Mask(batch["mask"][position])) if "mask" in batch else [transform(image)]
+        )
+    return batch | {name: torch.stack(column) for name, column in zip(("image", "mask"), zip(*results), strict=False)}  # noqa: B905
+
+
+def _mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -> Sample:
+    """Each sample is mixed with the one before it, by its own draw. Class ids become rows of class shares."""
+    if "label" not in batch or "mask" in batch:
+        raise TypeError("mixing needs a label for each image, and no mask")
+    images, labels = batch["image"], batch["label"]
+    shares = labels if labels.is_floating_point() else torch.nn.functional.one_hot(labels, classes).float()
+    rows = shares.reshape(len(shares), -1)
+    images, rows = torch.cat([images[-1:], images]), torch.cat([rows[-1:], rows])
+    mixed_images, mixed_rows = [], []
+    for position, seed in enumerate(seeds):
+        torch.default_generator.manual_seed(seed)
+        pair = transform(images[position : position + 2], rows[position : position + 2])
+        mixed_images.append(pair[0][1])
+        mixed_rows.append(pair[1][1])
+    return {**batch, "image": torch.stack(mixed_images), "label": torch.stack(mixed_rows).reshape(shares.shape)}
