@@ -1,0 +1,7 @@
+# As detection, but with no flip, which would leave left and right keypoints under each other's names.
+defaults:
+  - detection
+  - _self_
+
+train:
+  HorizontalFlip: null

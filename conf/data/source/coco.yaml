@@ -1,0 +1,6 @@
+name: coco
+root: ???
+images: null              # {split}, images/{split} or images
+annotations: null         # annotations/instances_{split}.json
+classes: null
+color: rgb

@@ -1,0 +1,6 @@
+name: voc
+root: ???
+images: null              # JPEGImages
+annotations: null         # Annotations
+classes: null
+color: rgb

@@ -1,0 +1,196 @@
+"""What the sources of boxes share. Each parses its format into a `Listing`; the geometry then lives in the index."""
+
+import array
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.index import Index, Ragged
+from lightning_lazydata.sample import Array, Sample, as_bytes
+from lightning_lazydata.sources import layout
+from lightning_lazydata.sources.base import Source, class_names, file_stamp, settle_classes
+from lightning_lazydata.sources.decode import COLORS, ImageFile
+
+BACKGROUND = "background"
+#: In place of a size, for coordinates that are fractions of the image.
+FRACTIONS = (0, 0)
+# Wide enough that a fraction this small still has an area in float32 pixels.
+_LEAST_SIDE = 1e-6
+
+
+class Detection(Source):
+    """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`."""
+
+    preset = "detection"
+    thread_safe = True
+    root: Path
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        images: str | None = None,
+        annotations: str | None = None,
+        classes: Sequence[str] | None = None,
+        color: str = "rgb",
+    ) -> None:
+        self.root = config.absolute(root, "data.source.root")
+        self.images = layout.path_option(images, "images")
+        self.annotations = layout.path_option(annotations, "annotations")
+        self.classes = class_names(classes)
+        self.color = config.one_of(color, COLORS, "data.source.color")
+
+    @property
+    def folder(self) -> Path:
+        return self.root.parent if self.root.is_file() else self.root
+
+    def decoding(self) -> dict[str, Any]:
+        return {"color": self.color}
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        photo = layout.read_bytes(self.folder, row["key"])
+        sample: Sample = {"image": ImageFile(photo, self.color)}
+        if not row["_annotated"]:
+            return sample
+        frame, size = layout.Frame.of(photo), tuple(row["_size"].tolist())
+        corners = np.array(row["_boxes"], np.float32).reshape(-1, 2, 2)
+        if size == FRACTIONS:
+            turn, corners = 1, corners * np.array([frame.width, frame.height], np.float32)
+        else:
+            turn = frame.turn_for(size[0], size[1], "its annotations are for")
+        corners = np.sort(_turned(corners, turn, frame.width, frame.height), axis=1)
+        sample["boxes"] = corners.reshape(-1, 4)
+        if "_keypoints" in row:
+            # A joined source has this column if any of its parts has.
+            points = np.zeros((len(corners), *row["_keypoints"].shape[1:]), np.float32)
+            points[: len(row["_keypoints"])] = row["_keypoints"]
+            seen = points[..., 2] > 0
+            # A keypoint is a pixel's number, where a box's corner lies between pixels.
+            points[seen, :2] = _turned(points[seen, :2], turn, frame.width - 1, frame.height - 1)
+            sample["keypoints"] = points
+        return sample
+
+
+def _turned(points: Array, turn: int, right: int, bottom: int) -> Array:
+    """Points on a photo's stored pixels, moved as `decode.upright` moves those."""
+    x, y = np.moveaxis(points[..., ::-1] if turn > 4 else points, -1, 0)
+    return np.stack([right - x if turn in (2, 3, 6, 7) else x, bottom - y if turn in (3, 4, 7, 8) else y], axis=-1)
+
+
+class Listing:
+    """Gathers images and their boxes, and makes the index of them."""
+
+    def __init__(self, source: Detection) -> None:
+        self._source, self._folder = source, source.folder
+        self._keys: dict[str, str] = {}
+        self._names: dict[str, int] = {}
+        self._annotated, self._sizes, self._counts = array.array("B"), array.array("i"), array.array("q")
+        self._corners, self._codes, self._crowds = array.array("f"), array.array("q"), array.array("B")
+        self._points, self._point_boxes, self._point_counts = array.array("f"), array.array("q"), array.array("q")
+
+    def add_image(self, key: str, split: str, size: tuple[int, int] | None, annotated: bool = True) -> None:
+        """`size` is the width and height that its boxes were drawn at, or None if the annotations do not say."""
+        if key in self._keys:
+            where = f"in both {self._keys[key]} and {split}" if self._keys[key] != split else "listed twice"
+            raise SourceError(f"{self._source.root}: {key} is {where}. Keep one.")
+        self._keys[key] = split
+        self._annotated.append(annotated)
+        self._sizes.extend(size or (self._measure(key) if annotated else FRACTIONS))
+        self._counts.append(0)
+
+    def _measure(self, key: str) -> tuple[int, int]:
+        try:
+            return layout.Frame.of(layout.read_bytes(self._folder, key))[:2]
+        except OSError:
+            # It is reported when it is read, with the other unreadable samples.
+            return 2**31 - 1, 2**31 - 1
+
+    def add_box(self, name: str, corners: Iterable[float], crowd: bool = False, points: Sequence[float] = ()) -> None:
+        """A box of the image that was added last. `points` has x, y and visibility for each keypoint."""
+        if points:
+            self._points.extend(points)
+            self._point_boxes.append(len(self._codes))
+            self._point_counts.append(len(points) // 3)
+        self._corners.extend(corners)
+        self._codes.append(self._names.setdefault(name, len(self._names)))
+        self._crowds.append(crowd)
+        self._counts[-1] += 1
+
+    def index(self, declared: Sequence[str] | None = None, columns: Mapping[str, Any] | None = None) -> Index:
+        """`declared` are the classes that the format lists, in their order."""
+        keys, splits = list(self._keys), list(self._keys.values())
+        if not keys:
+            raise MissingFileError(f"{self._source.root} lists no images. Check data.source.images and annotations.")
+        sizes = np.asarray(self._sizes).reshape(-1, 2)
+        owners = np.repeat(np.arange(len(keys)), self._counts)
+        boxes = np.clip(np.asarray(self._corners).reshape(-1, 4), 0, np.tile(np.maximum(sizes, 1), 2)[owners])
+        solid = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
+        if not solid.all():
+            where = some([keys[row] for row in np.unique(owners[~solid])], 3)
+            count = counted(int((~solid).sum()), "annotation")
+            warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
+        classes = self._classes(declared, np.array(splits)[owners])
+        numbers = {name: number for number, name in enumerate(classes)}
+        ids = np.array([numbers[name] for name in self._names], np.int64)
+        counts = np.bincount(owners[solid], minlength=len(keys))
+        geometry = {"_boxes": Ragged.of_lengths(boxes[solid].astype(np.float32), counts)}
+        if self._points:
+            geometry["_keypoints"] = Ragged.of_lengths(self._keypoints(sizes[owners])[solid], counts)
+        annotated = np.asarray(self._annotated, bool)
+        stamps = layout.joint_stamps(
+            [file_stamp(f"{self._folder}/{key}") for key in keys],
+            *map(_hashes, geometry.values()),
+            *(sizes.T + 1),
+            annotated + 1,
+        )
+        return Index(
+            keys,
+            classes=classes,
+            splits=splits if any(splits) else None,
+            stamps=stamps,
+            columns={
+                **geometry,
+                "_size": sizes,
+                "_annotated": annotated,
+                "_box_labels": Ragged.of_lengths(ids[np.asarray(self._codes)[solid]], counts),
+                "_box_iscrowd": Ragged.of_lengths(np.asarray(self._crowds, np.int64)[solid], counts),
+                **(columns or {}),
+            },
+        )
+
+    def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> list[str]:
+        if BACKGROUND in self._names:
+            raise SourceError(
+                f"{self._source.root} has boxes of the class {BACKGROUND!r}, the name of label 0, which detectors keep "
+                "for no object. Rename that class, or remove its boxes."
+            )
+        names, codes = list(self._names), np.asarray(self._codes)
+        found = {
+            split or "the data": [names[code] for code in np.unique(codes[box_splits == split])]
+            for split in dict.fromkeys(self._keys.values())
+        }
+        given = self._source.classes if self._source.classes is not None else declared
+        return list(dict.fromkeys([BACKGROUND, *settle_classes(found, given, self._source.root)]))
+
+    def _keypoints(self, sizes: Array) -> Array:
+        """For each box, as many keypoints as any has. Those that are absent or off the image are (0, 0, 0)."""
+        counts = np.asarray(self._point_counts)
+        points = np.zeros((len(sizes), counts.max(), 3), np.float32)
+        places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        points[np.repeat(self._point_boxes, counts), places] = np.asarray(self._points).reshape(-1, 3)
+        inside = ((points[..., :2] >= 0) & (points[..., :2] <= sizes[:, None])).all(axis=-1)
+        points[~inside | (points[..., 2] <= 0)] = 0
+        return points
+
+
+def _hashes(column: Ragged) -> Array:
+    width = int(np.prod(column.values.shape[1:])) * column.values.itemsize
+    packed, bounds = as_bytes(column.values).data, (column.offsets * width).tolist()
+    hashes = (xxhash.xxh3_64_intdigest(packed[start:end], width) for start, end in itertools.pairwise(bounds))
+    return np.fromiter(hashes, np.uint64)

@@ -1,0 +1,141 @@
+"""What the sources with annotations share: where their files lie, and which way up their photos are."""
+
+import glob
+import io
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.index import mix
+from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.decode import opened, orientation
+
+SPLIT = "{split}"
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+#: A split as file and folder names spell it, such as `valid` or `train2017`.
+SPLIT_WORD = rf"(?i:({'|'.join(sorted(SPLIT_WORDS, key=len, reverse=True))})(?:[-_]?\d+)?)"
+
+
+def path_option(value: Any, name: str) -> str | None:
+    """An option that is a path from the root, with `/`."""
+    if value is None:
+        return None
+    if not isinstance(value, str | int | os.PathLike) or value in ("", config.MISSING):
+        raise ConfigError(
+            f"data.source.{name} cannot be {value!r}. Give a path; in YAML, put quotes around one that has braces."
+        )
+    return os.path.expanduser(str(value)).replace("\\", "/")
+
+
+def find_splits(folder: Path, template: str) -> dict[str, str]:
+    """For each split that has a file or folder like the template, the word that stands for `{split}` in its name.
+
+    A template without `{split}` gives the one entry `"": ""`, if it exists.
+    """
+    template = posixpath.normpath(template)
+    if SPLIT not in template:
+        return {"": ""} if (folder / template).exists() else {}
+    first, *rest = template.split(SPLIT)
+    pattern = re.compile(f"{re.escape(first)}({SPLIT_WORD})" + r"(?:\1)".join(map(re.escape, rest)))
+    words: dict[str, str] = {}
+    for path in sorted(glob.glob("*".join(map(glob.escape, [first, *rest])), root_dir=folder)):
+        if match := pattern.fullmatch(path.replace(os.sep, "/")):
+            split = SPLIT_WORDS[match[2].lower()]
+            if (other := words.setdefault(split, match[1])) != match[1]:
+                raise SourceError(
+                    f"{folder / template} fits both {other} and {match[1]}, which are one split. Write out what "
+                    "tells them apart, as in {split}2017, or move one away."
+                )
+    return {split: words[split] for split in ("train", "val", "test") if split in words}
+
+
+def first_found(folder: Path, templates: Iterable[str]) -> tuple[str, dict[str, str]] | None:
+    """The first of the templates that exists, and its splits."""
+    return next(((template, words) for template in templates if (words := find_splits(folder, template))), None)
+
+
+def located(folder: Path, path: str, word: str = "") -> Path:
+    return Path(os.path.normpath(folder / path.replace(SPLIT, word)))
+
+
+def key_prefix(folder: Path, below: Path) -> str:
+    """How the keys of the files in `below` begin."""
+    relative = os.path.relpath(below, folder).replace(os.sep, "/")
+    return "" if relative == "." else f"{relative}/"
+
+
+def tidy(path: str) -> str:
+    """One spelling for a path that a user's file gives, whichever system wrote it."""
+    return posixpath.normpath(path.replace("\\", "/"))
+
+
+def stem(path: str) -> str:
+    """The path of a file that has an extension, without it."""
+    return path.rpartition(".")[0]
+
+
+def read_bytes(folder: Path | None, path: str) -> bytes:
+    with open(os.path.normpath(os.path.join(folder or "", path)), "rb", buffering=0) as file:
+        return file.readall()
+
+
+def read_text(path: str | Path) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise SourceError(f"{path} cannot be read ({error.strerror}). Mend it.") from error
+
+
+def read_lines(path: str | Path) -> list[tuple[int, str]]:
+    """The lines that are neither blank nor comments, with their numbers."""
+    lines = enumerate(map(str.strip, io.StringIO(read_text(path), newline=None)), 1)
+    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def joint_stamps(first: Any, *others: Any) -> Array:
+    """One stamp for things that are read together. It is 0, for unknown, where any of theirs is."""
+    stamps = [np.asarray(part, np.uint64) for part in (first, *others)]
+    return np.where(np.all(stamps, axis=0), mix(np.zeros_like(stamps[0]), *stamps), np.uint64(0))
+
+
+class Frame(NamedTuple):
+    """A photo's size as it is shown, and the EXIF orientation that takes its stored pixels there."""
+
+    width: int
+    height: int
+    turn: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Frame":
+        with opened(data) as image:
+            # To look for EXIF in a PNG, Pillow decodes all of it.
+            plain = image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"exif", b"xmp"))
+            turn = 1 if plain else orientation(image)
+            # Only for TIFF does Pillow give the size as shown.
+            width, height = image.size[::-1] if turn > 4 and image.format != "TIFF" else image.size
+        return cls(width, height, turn)
+
+    def turn_for(self, width: int, height: int, what: str) -> int:
+        """The orientation to apply to annotations that were made at this size.
+
+        Tools that ignore EXIF annotate the stored pixels, which shows in the size if the photo lies on its side.
+        """
+        if (width, height) == (self.width, self.height):
+            return 1
+        if self.turn > 4 and (height, width) == (self.width, self.height):
+            return self.turn
+        raise UnreadableError(f"its image is {self.width}x{self.height}, but {what} {width}x{height}")

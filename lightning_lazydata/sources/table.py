@@ -1,0 +1,209 @@
+"""A table with a row for each sample."""
+
+import codecs
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, counted, log, some
+from lightning_lazydata.index import Index, Texts
+from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
+from lightning_lazydata.sources import layout
+from lightning_lazydata.sources.base import Source, class_names, file_stamp, require
+from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.masks import MaskOptions
+from lightning_lazydata.sources.table_file import LIST_COLUMNS, TableFile
+from lightning_lazydata.sources.table_paths import Template
+from lightning_lazydata.sources.table_values import LABEL_TYPES, Labeller, Values
+
+_RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
+_SPLITS = {**layout.SPLIT_WORDS, "predict": "predict"}
+
+
+class Table(Source):
+    """CSV, TSV, JSONL or Parquet, or a `path label` list. `image` and `mask` may be templates: `images/{id}.jpg`."""
+
+    thread_safe = True
+    root: Path
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        image: str | None = None,
+        mask: str | None = None,
+        label: str | Sequence[str] | None = None,
+        key: str | None = None,
+        group: str | None = None,
+        split: str | None = None,
+        extra: Sequence[str] = (),
+        label_type: str = "auto",
+        label_separator: str | None = None,
+        mask_values: Mapping[Any, int | str] | None = None,
+        ignore_index: int | None = None,
+        classes: Sequence[str] | None = None,
+        color: str = "rgb",
+        encoding: str = "utf-8",
+    ) -> None:
+        self.root = config.absolute(root, "data.source.root")
+        self.image, self.mask = _template(image, "image"), _template(mask, "mask")
+        self.label, self.several_labels = _names(label, "label"), isinstance(config.plain(label), list | tuple)
+        self.key, self.group, self.split = _name(key, "key"), _name(group, "group"), _name(split, "split")
+        self.extra = _names(extra, "extra")
+        if taken := [name for name in self.extra if name in _RESERVED or name.startswith("_")]:
+            raise ConfigError(
+                f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
+                "letter case, or rename the column."
+            )
+        self.classes = class_names(classes)
+        kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
+        if label_separator is not None and (
+            not isinstance(label_separator, str) or not label_separator or kind == "regression"
+        ):
+            raise ConfigError(
+                f"data.source.label_separator cannot be {label_separator!r} here. Give the text between classes."
+            )
+        self.labeller = Labeller(kind, label_separator, None if self.mask else self.classes, self.root)
+        self.meaning = MaskOptions(mask_values, ignore_index, self.classes)
+        if self.mask and self.label:
+            raise ConfigError("data.source has both mask and label. Move the label's column to data.source.extra.")
+        self.color = config.one_of(color, COLORS, "data.source.color")
+        try:
+            self.encoding = codecs.lookup(str(encoding)).name
+        except LookupError as error:
+            raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
+        self.preset = "segmentation" if self.mask else "imagenet"
+
+    def decoding(self) -> dict[str, Any]:
+        return {"color": self.color}
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        def content(path: str) -> bytes:
+            try:
+                return layout.read_bytes(self.root.parent, path)
+            except FileNotFoundError as error:
+                raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
+
+        photo = content(row["_image"])
+        sample: Sample = {"image": ImageFile(photo, self.color)}
+        if self.mask and row["_mask"]:
+            sample["mask"] = self.meaning.file(content(row["_mask"]), int(row["_mask_classes"]), photo)
+        return sample
+
+    def scan(self) -> Index:
+        lines, values, labels = self._read_columns()
+        splits = self._splits(values[self.split]) if self.split else np.full(len(lines), "")
+        images = (self.image or Template(LIST_COLUMNS[0], "image")).paths(self.root, values, lines)
+        stamps = [self._stamps(images)]
+        columns = {"_image": Texts.of(images), "_line": lines, **{name: values[name].field() for name in self.extra}}
+        targets, classes = None, list(self.classes or ())
+        if self.mask:
+            masks = self.mask.paths(self.root, values, lines, optional=True)
+            packed = Texts.of(masks)
+            read = functools.partial(layout.read_bytes, self.root.parent)
+            classes = self.meaning.find_classes(packed, read, self.root)
+            counts = np.full(len(lines), len(classes), np.int32)
+            columns |= {"_mask": packed, "_mask_classes": counts, "_annotated": np.diff(packed.offsets) > 0}
+            stamps += [self._stamps(masks), counts]
+        elif any(cell != "" for name in labels for cell in values[name].cells):
+            targets, classes = self.labeller([values[name] for name in labels], self.several_labels, splits)
+        index = Index(
+            self._unique(values[self.key].each_row() if self.key else images, lines),
+            labels=targets,
+            classes=classes,
+            splits=splits.tolist() if self.split else None,
+            groups=values[self.group].each_row() if self.group else None,
+            stamps=layout.joint_stamps(*stamps),
+            columns=columns,
+        )
+        annotated = index.columns.get("_annotated", index.labelled())
+        if annotated.any() and len(bare := lines[~annotated & ~np.isin(splits, ("test", "predict"))]):
+            what = f"{counted(len(bare), 'row')} with no {'mask' if self.mask else 'label'}"
+            log.warning("%s: %s, left for predict: %s", self.root, what, some(list(map(str, bare))))
+        return index
+
+    def _read_columns(self) -> tuple[Array, dict[str, Values], list[str]]:
+        """The rows' numbers, each column that an option names, and the names of the label columns."""
+        if not require(self.root).is_file():
+            raise SourceError(f"data.source.root: {self.root} is a folder. Give the table's file.")
+        options = {
+            "image": self.image.columns if self.image else [],
+            "mask": self.mask.columns if self.mask else [],
+            "label": self.label,
+            **{
+                option: [name]
+                for option, name in (("key", self.key), ("group", self.group), ("split", self.split))
+                if name
+            },
+            "extra": self.extra,
+        }
+        file = TableFile(
+            self.root, [name for names in options.values() for name in names] or LIST_COLUMNS[:1], self.encoding
+        )
+        if file.kind == "list":
+            options["image"] = options["image"] or [LIST_COLUMNS[0]]
+            options["label"] = self.label or ([] if self.mask else [LIST_COLUMNS[1]])
+        elif not self.image:
+            raise ConfigError(
+                f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
+                "one with the images' paths, or to a template such as 'images/{id}.jpg'."
+            )
+        for option, names in options.items():
+            for name in names:
+                file.position(name, f"data.source.{option}")
+        lines: list[int] = []
+        values = {
+            name: Values(name, lambda row: f"{self.root}, row {lines[row]}", decimal_comma=file.delimiter == ";")
+            for names in options.values()
+            for name in names
+        }
+        for chunk in file.chunks(values):
+            lines += chunk.rows
+            for name, column in values.items():
+                column.extend(chunk.cells[name])
+        if not lines:
+            raise SourceError(f"{self.root} has no rows below its header. Give a row for each sample.")
+        return np.array(lines), values, options["label"]
+
+    @staticmethod
+    def _splits(column: Values) -> Array:
+        for text in column.texts():
+            if text.lower() not in _SPLITS:
+                column.refuse(text, "Give train, val, test or predict.")
+        return np.array([_SPLITS[text.lower()] for text in column.texts()])[column.codes]
+
+    def _stamps(self, paths: Sequence[str]) -> list[int]:
+        folder = str(self.root.parent)
+        return [file_stamp(os.path.join(folder, path)) if path else 1 for path in paths]
+
+    def _unique(self, keys: list[str], lines: Array) -> list[str]:
+        seen: dict[str, int] = {}
+        for row, key in enumerate(keys):
+            if (first := seen.setdefault(key, row)) != row:
+                raise SourceError(
+                    f"{self.root}, rows {lines[first]} and {lines[row]}: both are {key!r}. Keep one row for each "
+                    "sample, or set data.source.key to a column that tells them apart."
+                )
+        return keys
+
+
+def _name(value: Any, option: str) -> str | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, str | int) or value == ""):
+        raise ConfigError(f"data.source.{option} cannot be {value!r}. Give a column's name; in YAML, put it in quotes.")
+    return None if value is None else str(value)
+
+
+def _names(value: Any, option: str) -> list[str]:
+    given = config.plain(value)
+    names = [_name(name, option) for name in (given if isinstance(given, list | tuple) else [given])]
+    return [name for name in names if name is not None]
+
+
+def _template(value: Any, option: str) -> Template | None:
+    name = _name(value, option)
+    return None if name is None else Template(name, option)

@@ -1,0 +1,239 @@
+"""Reads a table's file in chunks of text cells. It knows nothing of what the columns mean."""
+
+import codecs
+import contextlib
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import SourceError, some, suggest
+from lightning_lazydata.sources.decode import EXTENSIONS
+
+#: Text without the spaces around it, empty for no value; or, in JSONL and Parquet, a list of such.
+Cell = str | tuple[str, ...]
+#: The columns of a list that has no header.
+LIST_COLUMNS = ("path", "label")
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50
+_CHUNK_ROWS, _CHUNK_BYTES = 16384, 1 << 22
+_IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    #: Each row's number as an editor or a spreadsheet shows it.
+    rows: list[int]
+    cells: dict[str, list[Cell]]
+
+
+class TableFile:
+    """CSV, TSV, JSONL, Parquet, or a `path label` list. The wanted columns tell which line is the header."""
+
+    def __init__(self, path: Path, wanted: Sequence[str], encoding: str) -> None:
+        self.path, self._encoding = path, encoding
+        self.delimiter, self._header_row = "", 0
+        self.columns: list[str] = []
+        suffix = path.suffix.lower()
+        self.kind = {".parquet": "parquet", ".pq": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}.get(suffix, "csv")
+        if suffix in (".xlsx", ".xls", ".ods", ".json", ".gz", ".zip"):
+            raise SourceError(f"{path} cannot be read as a table. Save it as CSV, TSV, JSONL or Parquet.")
+        with self._explained():
+            if self.kind == "parquet":
+                self.columns = config.extra("pyarrow.parquet", "table").read_schema(path).names
+            elif self.kind == "jsonl":
+                self._find_keys(wanted)
+            else:
+                self._find_header(wanted)
+
+    def position(self, name: str, where: str = "data.source") -> int:
+        """The column of this name, or else the one that differs from it only in letter case and spaces."""
+        found = [at for at, column in enumerate(self.columns) if column == name]
+        found = found or [at for at, column in enumerate(self.columns) if _folded(column) == _folded(name)]
+        if len(found) > 1:
+            raise SourceError(f"{where}: {self.path} has {len(found)} columns named {name!r}. Rename all but one.")
+        if not found:
+            hint = suggest(name, self.columns)
+            raise SourceError(
+                f"{where}: {self.path} has no column {name!r}. Its columns are: {some(self.columns, 50) or 'none'}. "
+                f"{hint if hint.endswith('?') else 'Name one of them.'}"
+            )
+        return found[0]
+
+    def chunks(self, names: Iterable[str]) -> Iterator[Chunk]:
+        """These columns of each row that is not blank."""
+        positions = {name: self.position(name) for name in names}
+        read = {"csv": self._csv, "parquet": self._parquet, "jsonl": self._jsonl, "list": self._list}[self.kind]
+        with self._explained():
+            for rows, columns in read(list(positions.values())):
+                yield Chunk(rows, dict(zip(positions, columns, strict=True)))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except SourceError:
+            raise
+        except (ValueError, OSError, csv.Error) as error:
+            if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+                raise SourceError(
+                    f"{self.path} is not {self._encoding} text. Set data.source.encoding to its encoding, such as "
+                    "cp1252 for a CSV from Excel on Windows, or utf-16."
+                ) from error
+            raise SourceError(f"{self.path} cannot be read as a table ({error}). Mend it, or save it again.") from error
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
+        with open(self.path, encoding=encoding) as file:
+            yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
+
+    def _find_header(self, wanted: Sequence[str]) -> None:
+        top = list(itertools.islice(self._lines(), _HEADER_WITHIN))
+        if not top:
+            raise SourceError(f"{self.path} is empty. Give a table with a row for each sample.")
+        names = set(map(_folded, wanted))
+        readings = [
+            (
+                number,
+                delimiter,
+                [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+            )
+            for number, line in top
+            for delimiter in _DELIMITERS
+        ]
+
+        def fit(reading: tuple[int, str, list[str]]) -> tuple[int, int]:
+            found = len(names & set(map(_folded, reading[2])))
+            # With none of the names to go by, the first full line is what the error should list.
+            return found, sum(map(bool, reading[2])) if not found else len(reading[2]) > 1
+
+        self._header_row, self.delimiter, self.columns = best = max(readings, key=fit)
+        bare = self.path.suffix.lower() not in (".csv", ".tsv") or _IMAGE_FIRST.fullmatch(top[0][1].strip())
+        if not fit(best)[0] and names <= set(LIST_COLUMNS) and bare:
+            self.kind, self.columns = "list", list(LIST_COLUMNS)
+
+    def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+        arrow, reader = config.extra("pyarrow", "table"), config.extra("pyarrow.csv", "table")
+        compute = config.extra("pyarrow.compute", "table")
+        names = [str(position) for position in range(len(self.columns))]
+        uneven: dict[int, Any] = {}
+
+        def note(row: Any) -> str:
+            uneven[row.number] = row
+            return "skip"
+
+        options = {
+            "read_options": reader.ReadOptions(
+                use_threads=False,
+                block_size=_CHUNK_BYTES,
+                skip_rows=self._header_row,
+                column_names=names,
+                encoding=self._encoding,
+            ),
+            "parse_options": reader.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
+            ),
+            "convert_options": reader.ConvertOptions(column_types=dict.fromkeys(names, arrow.string())),
+        }
+        numbers = (number for number in itertools.count(self._header_row + 1) if number not in uneven)
+        if not any(number > self._header_row for number, _ in self._lines()):
+            return
+        last = ""
+        with reader.open_csv(str(self.path), **options) as batches:
+            for batch in batches:
+                self._check_even(uneven.values())
+                last = batch.columns[-1][-1].as_py() if len(batch) else last
+                columns = [compute.utf8_trim_whitespace(column) for column in batch.columns]
+                filled = compute.not_equal(compute.binary_join_element_wise(*columns, ""), "")
+                rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
+                yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
+        self._check_even(uneven.values())
+        # Arrow lets a quote that is never closed swallow the rest of the file.
+        if self.delimiter in last.partition("\n")[2] and self._open_quote():
+            raise SourceError(f"{self.path}, row {rows[-1]}: a quote is never closed. Close it, or remove it.")
+
+    def _open_quote(self) -> bool:
+        return sum(line.count('"') for number, line in self._lines() if number > self._header_row) % 2 == 1
+
+    def _check_even(self, rows: Iterable[Any]) -> None:
+        for row in list(rows):
+            if row.text.strip(f"{self.delimiter} \t\x1a"):
+                raise SourceError(
+                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {row.actual_columns} cells, where the "
+                    f"header has {row.expected_columns}. Give every row each cell, with quotes around any that holds "
+                    f"{self.delimiter!r}."
+                )
+
+    def _parquet(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+        names, first = [self.columns[position] for position in positions], 1
+        with config.extra("pyarrow.parquet", "table").ParquetFile(self.path) as file:
+            for batch in file.iter_batches(_CHUNK_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
+                rows = list(range(first, first := first + len(batch)))
+                yield rows, [self._cells(batch.column(name).to_pylist(), name) for name in names]
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        # Numbers stay as they are written, as in a CSV; Arrow would turn a text that looks like a date into one.
+        decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
+        for number, line in self._lines():
+            try:
+                record = decode(line)
+            except ValueError as error:
+                raise SourceError(f"{self.path}, row {number} is not JSON ({error}). Mend it.") from error
+            if not isinstance(record, dict):
+                raise SourceError(f"{self.path}, row {number} is not a JSON object. Put one on each line.")
+            yield number, record
+
+    def _find_keys(self, wanted: Sequence[str]) -> None:
+        """A record may leave out what it has no value for, so this reads on until each name has turned up."""
+        lacking, keys = set(map(_folded, wanted)), {}
+        for _, record in self._records():
+            keys |= dict.fromkeys(record)
+            if not (lacking := lacking - set(map(_folded, record))):
+                break
+        self.columns = list(keys)
+
+    def _jsonl(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+        names, records = [self.columns[position] for position in positions], self._records()
+        while part := list(itertools.islice(records, _CHUNK_ROWS)):
+            yield [number for number, _ in part], [self._cells([r.get(name) for _, r in part], name) for name in names]
+
+    def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+        lines = ((number, line.strip()) for number, line in self._lines() if not line.startswith("#"))
+        while part := list(itertools.islice(lines, _CHUNK_ROWS)):
+            pairs = [_path_and_label(line) for _, line in part]
+            yield [number for number, _ in part], [[pair[position] for pair in pairs] for position in positions]
+
+    def _cells(self, values: list[Any], name: str) -> list[Cell]:
+        def text(value: Any) -> str:
+            if isinstance(value, dict | list | bytes):
+                raise SourceError(
+                    f"{self.path}: the column {name!r} holds {type(value).__name__}. Give text or numbers."
+                )
+            # NaN is how pandas writes a missing value.
+            return (
+                ""
+                if value is None or value != value
+                else str(value).lower()
+                if isinstance(value, bool)
+                else str(value).strip()
+            )
+
+        return [tuple(map(text, value)) if isinstance(value, list) else text(value) for value in values]
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+def _path_and_label(line: str) -> tuple[str, str]:
+    """Either may hold spaces if the path has its extension. Otherwise the label is the last word."""
+    if match := _IMAGE_FIRST.fullmatch(line):
+        return match[1], (match[2] or "").strip('"')
+    path, *label = line.rsplit(maxsplit=1)
+    return path, "".join(label)
