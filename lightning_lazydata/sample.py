@@ -5,7 +5,7 @@ x0, y0, x1, y1 in pixels, and `keypoints` holds, for each box, rows of x, y and 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,11 +81,22 @@ def keep_boxes(sample: Sample, boxes: Array, rows: Array) -> Sample:
     return {**sample, "boxes": boxes[solid], **{f: sample[f][rows[solid]] for f in BOX_FIELDS if f in sample}}
 
 
+def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
+    """A dtype for a mask that also holds the values it may be padded with: in uint8, -100 would become a class."""
+    dtype = np.dtype(np.uint8 if dtype == np.bool_ else dtype)
+    if dtype.kind == "f":
+        return dtype
+    limits = np.iinfo(dtype)
+    fits = all(limits.min <= fill <= limits.max for fill in fills if isinstance(fill, int | float))
+    return dtype if fits else np.dtype(np.int32)
+
+
 def move_keypoints(sample: Sample, points: Array) -> Array:
     """The sample's keypoints at new places. Those that left the image become (0, 0, 0), as COCO marks the absent."""
     height, width = sample["image"].shape[:2]
     keypoints = np.array(sample["keypoints"], np.float32)
     keypoints[..., :2] = points.reshape(keypoints[..., :2].shape)
-    inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] <= (width, height))).all(axis=-1)
+    inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] < (width, height))).all(axis=-1)
+    keypoints[..., :2] = keypoints[..., :2].clip(0)
     keypoints[~inside | (keypoints[..., 2] == 0)] = 0
     return keypoints

@@ -1,8 +1,10 @@
 """All that this package knows of albumentations."""
 
 import copy
+import functools
+import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import albumentations as A
@@ -10,10 +12,10 @@ import cv2
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, suggest
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.seeding import Draws
 from lightning_lazydata.pipeline.step import Step
-from lightning_lazydata.sample import Sample, keep_boxes, move_keypoints, with_channels
+from lightning_lazydata.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 
 _BASES = (A.BasicTransform, A.BaseCompose)
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -21,7 +23,7 @@ _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_acc
 #: Attributes that a transform keeps for its own running, and that say nothing about its result.
 BOOKKEEPING = frozenset(
     {"params", "processors", "seed", "random_generator", "py_random", "invalid_args", "_key2func", "_available_keys"}
-    | {"_strict", "_additional_targets", "replay_mode", "save_applied_params", "_images_was_list", "_masks_was_list"}
+    | {"_strict", "replay_mode", "save_applied_params", "_images_was_list", "_masks_was_list"}
 )
 
 
@@ -35,11 +37,22 @@ def stock_name(transform: Any) -> str | None:
     return kind.__name__ if kind.__module__.startswith("albumentations.") else None
 
 
-def transform_class(name: str, where: str) -> Any:
-    kinds = {key: kind for key, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, _BASES)}
-    if name not in kinds:
-        raise ConfigError(f"{where} is not an albumentations transform. {suggest(name, [*kinds, 'Views'])}")
-    return kinds[name]
+@functools.cache
+def classes() -> dict[str, Any]:
+    return {name: kind for name, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, _BASES)}
+
+
+def make(name: str, options: dict[str, Any], where: str) -> Any:
+    """The transform that a config names."""
+    kind = classes()[name]
+    _check_arguments(kind, options, where)
+    return config.call(kind, options, where)
+
+
+def _check_arguments(kind: Any, given: Iterable[str], where: str) -> None:
+    if "always_apply" in given:
+        raise ConfigError(f"{where}.always_apply is gone from albumentations, which would ignore it. Set p=1.")
+    config.check_keys(given, list(inspect.signature(kind.__init__).parameters)[1:], where)
 
 
 def nested(transform: Any, where: str) -> Iterator[tuple[Any, str]]:
@@ -50,25 +63,40 @@ def nested(transform: Any, where: str) -> Iterator[tuple[Any, str]]:
             yield from nested(inner, f"{where}.{type(inner).__name__}")
 
 
-def unpack(transform: Any) -> tuple[list[Any], dict[str, float]] | None:
-    """For a Compose that always runs, its transforms and its limits on boxes."""
-    if type(transform) is not A.Compose or transform.p < 1:
-        return None
-    boxes = transform.processors.get("bboxes")
-    limits = {name: getattr(boxes.params, name) for name in _BOX_LIMITS} if boxes else {}
-    return list(transform.transforms), {name: limit for name, limit in limits.items() if limit}
+def unpack(transform: Any) -> list[Any] | None:
+    """The transforms of a Compose that always runs."""
+    return list(transform.transforms) if type(transform) is A.Compose and transform.p >= 1 else None
+
+
+def box_limits(transform: Any) -> dict[str, float]:
+    """The limits below which a Compose drops boxes."""
+    boxes = transform.processors.get("bboxes") if isinstance(transform, A.Compose) else None
+    return {name: limit for name in _BOX_LIMITS if boxes and (limit := getattr(boxes.params, name))}
 
 
 def adopt(transform: Any, where: str) -> None:
     """Checks our copy of a user's transform, and keeps it from interpolating masks."""
     for inner, place in nested(transform, where):
+        if isinstance(inner, A.Transform3D):
+            raise ConfigError(f"{place} works on volumes, and would leave an image as it is. Remove it.")
         # albumentations only warns of an unknown argument, and then runs at its default strength.
         if unknown := getattr(inner, "invalid_args", None):
-            config.check_keys(unknown, inner.get_transform_init_args_names(), place)
+            _check_arguments(type(inner), unknown, place)
         if getattr(inner, "mask_interpolation", None) not in (None, cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
             inner.mask_interpolation = cv2.INTER_NEAREST
         if getattr(inner, "area_for_downscale", None) == "image_mask":
             inner.area_for_downscale = "image"
+        # These describe boxes in the form of the user's old Dataset. The Runner brings its own.
+        inner.processors = {}
+        if isinstance(inner, A.BaseCompose):
+            inner.check_each_transform = ()
+
+
+def further_fields(transform: Any) -> set[str]:
+    """The fields besides image and mask that it works on: additional targets, and such as FDA's reference images."""
+    inside = [inner for inner, _ in nested(transform, "")] if is_transform(transform) else []
+    names = {name for t in inside for name in (*t._additional_targets, *getattr(t, "targets_as_params", ()))}
+    return names - {"image", "mask", "bboxes", "keypoints"}
 
 
 def runs_user_code(transform: Any) -> bool:
@@ -100,32 +128,41 @@ class Runner:
         # Each transform gets the same two generators. Seeding each alike would tie their decisions together.
         step.transform.set_random_state(draws.numpy, draws.python)
         self._composed: dict[bool, Any] = {}
+        self._fields = ("image", "mask", *sorted(further_fields(step.transform)))
+        self._mask_fills = [getattr(inner, "fill_mask", None) for inner, _ in nested(step.transform, "")]
+        self._leaves_boxes = isinstance(step.transform, A.ImageOnlyTransform) and not step.box_limits
 
     def __call__(self, sample: Sample) -> Sample:
-        data: Sample = {name: sample[name] for name in ("image", "mask") if name in sample}
-        if "boxes" not in sample:
-            return self._with_pixels(sample, self._step.transform(**data))
+        data: Sample = {name: sample[name] for name in self._fields if name in sample}
+        if "mask" in data:
+            data["mask"] = data["mask"].astype(mask_dtype(data["mask"].dtype, self._mask_fills), copy=False)
         with_points = "keypoints" in sample
+        if self._leaves_boxes or not ("boxes" in sample or with_points):
+            return self._with_pixels(sample, data, self._step.transform(**data))
         # A last column of row numbers tells which boxes and points come through.
-        data["bboxes"] = _numbered(sample["boxes"])
+        places = {"bboxes": _numbered(sample.get("boxes", np.empty((0, 4))))}
         if with_points:
-            data["keypoints"] = _numbered(sample["keypoints"].reshape(-1, 3)[:, :2])
-        result = self._compose(with_points)(force_apply=True, **data)
-        moved = self._with_pixels(sample, result)
+            places["keypoints"] = _numbered(sample["keypoints"].reshape(-1, 3)[:, :2])
+        result = self._compose(with_points)(force_apply=True, **data, **places)
+        moved = self._with_pixels(sample, data, result)
         if with_points:
-            points = np.full((sample["keypoints"][..., 0].size, 2), -1, np.float32)
-            kept = np.asarray(result["keypoints"], np.float32).reshape(-1, 3)[::-1]
-            points[kept[:, 2].astype(int)] = kept[:, :2]
+            # Until the boxes are settled, each point is known by its number.
+            moved["keypoints"] = np.arange(len(places["keypoints"])).reshape(sample["keypoints"].shape[:-1])
+        if "boxes" in sample:
+            boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+            moved = keep_boxes(moved, boxes[:, :4], boxes[:, 4].astype(int))
+        if with_points:
+            points = _find_points(moved, np.asarray(result["keypoints"], np.float32).reshape(-1, 3))
+            moved["keypoints"] = sample["keypoints"].reshape(-1, 3)[moved["keypoints"]]
             moved["keypoints"] = move_keypoints(moved, points)
-        boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-        return keep_boxes(moved, boxes[:, :4], boxes[:, 4].astype(int))
+        return moved
 
     @staticmethod
-    def _with_pixels(sample: Sample, result: dict[str, Any]) -> Sample:
-        changed = {**sample, "image": with_channels(result["image"])}
-        if "mask" in sample:
+    def _with_pixels(sample: Sample, given: Sample, result: dict[str, Any]) -> Sample:
+        changed = {**sample, **{name: result[name] for name in given}, "image": with_channels(result["image"])}
+        if "mask" in given:
             # Whether a mask keeps its dtype depends on which transforms fired.
-            changed["mask"] = result["mask"].astype(sample["mask"].dtype, copy=False)
+            changed["mask"] = result["mask"].astype(given["mask"].dtype, copy=False)
         return changed
 
     def _compose(self, with_points: bool) -> Any:
@@ -145,6 +182,33 @@ class Runner:
 
 def _numbered(rows: Any) -> Any:
     return np.column_stack([rows, np.arange(len(rows))]).astype(np.float32)
+
+
+def _find_points(sample: Sample, found: Array) -> Array:
+    """Where each of the sample's numbered points is among rows of x, y and number, or (-1, -1) if it is gone."""
+    numbers = sample["keypoints"]
+    height, width = sample["image"].shape[:2]
+    bounds = np.array([0, 0, width, height])
+    repeated = np.zeros(1, bool)
+    if "boxes" in sample and numbers.size:
+        # A reflecting border repeats objects. Each copy of a box takes only the copies of its points that it holds.
+        bounds = sample["boxes"][:, None]
+        repeated = np.bincount(numbers[:, 0])[numbers[:, :1]] > 1
+    found = np.concatenate([found[np.argsort(found[:, 2])], [[-1, -1, -1]]])
+    first, end = np.searchsorted(found[:-1, 2], [numbers, numbers + 1])
+    points = np.full((*numbers.shape, 2), -1, np.float32)
+    least = np.broadcast_to(np.where(repeated, 1.0, np.inf), numbers.shape).copy()
+    for nth in range(int((end - first).max(initial=0))):
+        copies = found[np.minimum(first + nth, end), :2]
+        outside = np.maximum(bounds[..., :2] - copies, copies - bounds[..., 2:]).max(axis=-1)
+        better = (first + nth < end) & (outside < least)
+        points[better], least[better] = copies[better], outside[better]
+    return points
+
+
+def box_filter() -> Any:
+    """A step that changes nothing, to carry limits on boxes."""
+    return A.NoOp(p=1)
 
 
 def in_turn(transforms: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """The `normalize` setting, and the last move of an image: from height x width x channels to its place in a batch."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline import albu, vision
-from lightning_lazydata.pipeline.step import Step, every_step
+from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.sample import Array
 
 WHERE = "data.pipeline.normalize"
@@ -34,7 +35,7 @@ class Normalization:
             raise ConfigError(
                 f"{WHERE} cannot use mean={mean!r}, std={std!r}. Give a number for each channel."
             ) from error
-        if not (len(means) and np.isfinite(means).all() and (stds > 0).all()):
+        if not (len(means) and np.isfinite([means, stds]).all() and (stds > 0).all()):
             raise ConfigError(f"{WHERE} cannot use mean={mean!r}, std={std!r}. Each std must be above 0.")
         return cls(tuple(means.tolist()), tuple(stds.tolist()), scale)
 
@@ -57,13 +58,21 @@ class Normalization:
         return self.scale or {"uint8": 255.0, "uint16": 65535.0}.get(np.dtype(dtype).name, 1.0)
 
     def per_channel(self, channels: int) -> tuple[Array, Array]:
-        own = _IMAGENET_GREY if self == IMAGENET and channels == 1 else self
+        own = _IMAGENET_GREY if dataclasses.replace(self, scale=None) == IMAGENET and channels == 1 else self
         if len(own.mean) not in (1, channels):
             raise ConfigError(
                 f"{WHERE} has {len(own.mean)} means, but the image has {channels} channels. "
                 "Give a mean and std for each, or use normalize=dataset."
             )
         return np.resize(np.array(own.mean, np.float32), channels), np.resize(np.array(own.std, np.float32), channels)
+
+    def for_uint8(self, channels: int) -> tuple[Array, Array]:
+        if self.white(np.uint8) == 255 and max(self.mean) > 1:
+            raise ConfigError(
+                f"{WHERE} has mean={list(self.mean)}, but uint8 images are scaled to 0-1 first. "
+                "Divide mean and std by 255."
+            )
+        return self.per_channel(channels)
 
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
         """Finishes uint8 images that are (..., channels, height, width), with the arithmetic of `write_image`."""
@@ -90,48 +99,76 @@ def parse_normalize(spec: Any) -> Setting:
     return named[config.one_of(spec, named, WHERE)]
 
 
-def _normalization(step: Step) -> Normalization | None:
-    transform = step.transform
+Stages = dict[str, tuple[Step, ...]]
+
+
+def _is_normalize(transform: Any) -> bool:
+    return "Normalize" in (albu.stock_name(transform), vision.stock_name(transform))
+
+
+def _normalizes(steps: Iterable[Step]) -> bool:
+    """Whether there is a Normalize among the steps, however deep."""
+    for step in every_step(list(steps)):
+        inside = (t for t, _ in albu.nested(step.transform, "")) if step.takes == "keywords" else None
+        if any(map(_is_normalize, inside or vision.nested(step.transform))):
+            return True
+    return False
+
+
+def _normalization(transform: Any, literally: bool) -> Normalization | None:
     if vision.stock_name(transform) == "Normalize":
         return Normalization.of(transform.mean, transform.std)
     if albu.stock_name(transform) == "Normalize" and transform.normalization == "standard" and transform.p >= 1:
         # Its default of 255 is meant as white, which for floats and uint16 it is not.
-        scale = None if transform.max_pixel_value == 255 else float(transform.max_pixel_value)
+        scale = None if transform.max_pixel_value == 255 and not literally else float(transform.max_pixel_value)
         return Normalization.of(transform.mean, transform.std, scale)
     return None
 
 
-def take_closing(
-    stages: Mapping[str, tuple[Step, ...]], setting: Setting
-) -> tuple[dict[str, tuple[Step, ...]], Setting]:
+def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[tuple[Step, ...], Normalization | None]:
+    """The steps less their only Normalize, and what it does, if it comes last: in a `Views`, last in every view."""
+    last = steps[-1].transform if steps else None
+    rest, found = steps[:-1], _normalization(last, literally)
+    if isinstance(last, Views):
+        branches, closing = zip(*(without_closing(branch, literally) for branch in last.transforms), strict=True)
+        rest += (dataclasses.replace(steps[-1], transform=Views(branches, last.count)),)
+        found = closing[0] if len(set(closing)) == 1 else None
+    return (rest, found) if found and not _normalizes(rest) else (steps, None)
+
+
+def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
     """Takes a Normalize that closes the stages as the setting. One that other steps follow stays a step."""
-    live = bool(stages["train"] or stages["eval"])
-    closing = {
-        name: steps[-1]
-        for name, steps in stages.items()
-        if steps and _normalization(steps[-1]) and live != (name == "fixed")
-    }
-    found = [step for steps in stages.values() for step in every_step(steps) if _normalization(step)]
-    taken = {_normalization(step) for step in found}
-    if len(taken) > 1 and len(found) == len(closing):
-        raise ConfigError("data.pipeline.train and eval close with different Normalize steps. Make them the same.")
-    if found and setting not in (UNIT, None) and (taken != {setting} or len(found) > len(closing)):
-        raise ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
-    if not found or len(found) > len(closing):
+    fixed = stages["fixed"]
+    ways = {name: fixed + stages[name] for name in ("train", "eval") if _normalizes(fixed + stages[name])}
+    if not ways:
         return dict(stages), setting
-    return {name: steps[:-1] if name in closing else steps for name, steps in stages.items()}, taken.pop()
+    closing = {without_closing(steps)[1] for steps in ways.values()}
+    if setting not in (UNIT, None) and closing != {setting}:
+        raise ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
+    if None not in closing:
+        if len(closing) > 1:
+            raise ConfigError("data.pipeline.train and eval close with different Normalize steps. Make them the same.")
+        taken = {name: without_closing(stages[name])[0] for name in ("fixed", "train", "eval")}
+        return {**stages, **taken}, closing.pop()
+    if len(ways) == 1:
+        (has,), (lacks,) = ways, {"train", "eval"} - set(ways)
+        raise ConfigError(
+            f"data.pipeline.{has} has a Normalize among its steps and {lacks} has none, so their images would differ "
+            f"in range. Add it to data.pipeline.{lacks}, or set {WHERE} in its place."
+        )
+    return dict(stages), setting
 
 
 @functools.lru_cache(maxsize=16)
 def _on(device: torch.device, normalization: Normalization, channels: int) -> list[torch.Tensor]:
     with torch.inference_mode(False):
-        return [torch.from_numpy(values)[:, None, None].to(device) for values in normalization.per_channel(channels)]
+        return [torch.from_numpy(values)[:, None, None].to(device) for values in normalization.for_uint8(channels)]
 
 
 @functools.lru_cache(maxsize=16)
 def _tables(normalization: Normalization, channels: int) -> tuple[list[Array], Array]:
     """What each uint8 value becomes: a table for each channel, and the same interleaved."""
-    mean, std = normalization.per_channel(channels)
+    mean, std = normalization.for_uint8(channels)
     table = (np.arange(256, dtype=np.float32)[:, None] / np.float32(normalization.white(np.uint8)) - mean) / std
     return list(np.ascontiguousarray(table.T)), table[None]
 
@@ -148,7 +185,8 @@ def write_image(image: Array, out: Array, normalization: Normalization | None) -
         if normalization is None:
             interleaved[...] = image
         else:
-            cv2.LUT(image, _tables(normalization, channels)[1], interleaved)
+            # With one channel, the view has a stride that OpenCV refuses.
+            cv2.LUT(image, _tables(normalization, channels)[1], interleaved.reshape(-1).reshape(image.shape))
     elif normalization is None:
         cv2.split(image, list(out))
     else:

@@ -1,17 +1,14 @@
 """`Pipeline`: the stages that a sample goes through, and how it is normalized."""
 
+import dataclasses
 from typing import Any, Self
 
-import numpy as np
-
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, RandomStepError, StepError, log
-from lightning_lazydata.pipeline import presets, probe
+from lightning_lazydata.errors import ConfigError, log
+from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.batch import parse_batch
-from lightning_lazydata.pipeline.fingerprint import Describer
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
-from lightning_lazydata.pipeline.parsing import parse_stage
-from lightning_lazydata.pipeline.step import Step
+from lightning_lazydata.pipeline.parsing import parse_with_form
 
 
 class Pipeline:
@@ -27,7 +24,7 @@ class Pipeline:
         batch: runs after `train` on whole batches of floats in 0-1, on the Trainer's device. Its steps are
             torchvision or Kornia modules, or functions of the batch dict.
         normalize: `unit` (floats in 0-1), `imagenet`, `dataset` (measured on the training split), `{mean, std}`, or
-            None to keep uint8. A Normalize step that closes the stages is taken as this setting.
+            None to keep uint8. A Normalize or ToTensor step that closes the stages is taken as this setting.
     """
 
     @config.suggests_arguments("data.pipeline")
@@ -35,8 +32,11 @@ class Pipeline:
         self, *, fixed: Any = None, train: Any = None, eval: Any = None, batch: Any = None, normalize: Any = "unit"
     ) -> None:
         given = {"fixed": fixed, "train": train, "eval": eval}
-        stages = {name: parse_stage(spec, f"data.pipeline.{name}") for name, spec in given.items()}
-        self._stages, self._normalize = take_closing(stages, parse_normalize(normalize))
+        parsed = {name: parse_with_form(spec, f"data.pipeline.{name}") for name, spec in given.items()}
+        setting = parse_normalize(normalize)
+        if setting is None and any(form == "float" for _, form in parsed.values()):
+            setting = UNIT
+        self._stages, self._normalize = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
         probe.check_declared(self._stages["fixed"])
         self._batch = parse_batch(batch)
         # The config that makes this pipeline again, if it was made from one.
@@ -46,14 +46,18 @@ class Pipeline:
     def preset(cls, name: str, **options: Any) -> Self:
         """A shipped pipeline. `size` sets every crop, `stored_size` follows unless given; `normalize` may be set."""
         config.check_keys(options, ("size", "stored_size", "normalize"), "data.pipeline")
+        presets.preset_config(name)
         return cls._from_config({"name": name, **config.plain(options)}, "plain")
 
     @classmethod
     def from_compose(cls, train: Any, eval: Any) -> Self:
-        """Takes two albumentations or torchvision Composes, and caches the fixed steps that both start with."""
-        live = [parse_stage(compose, f"data.pipeline.{name}") for name, compose in (("train", train), ("eval", eval))]
-        count = _fixed_prefix(*live)
-        pipeline = cls(fixed=live[0][:count], train=live[0][count:], eval=live[1][count:])
+        """Takes two albumentations or torchvision Composes, and gives what they give.
+
+        The fixed steps that both start with are cached, and the division is logged. As in torchvision, a function here
+        takes the image.
+        """
+        pipeline = cls()
+        pipeline._stages, pipeline._normalize = compose.divide(train, eval)
         log.info("%s", pipeline)
         return pipeline
 
@@ -83,6 +87,7 @@ class Pipeline:
     def normalize(self) -> str | dict[str, list[float]] | None:
         if not isinstance(setting := self._normalize, Normalization):
             return setting
+        setting = dataclasses.replace(setting, scale=None) if setting.scale == 255 else setting
         return {UNIT: "unit", IMAGENET: "imagenet"}.get(setting, {"mean": list(setting.mean), "std": list(setting.std)})
 
     def __repr__(self) -> str:
@@ -96,9 +101,12 @@ def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
     if isinstance(spec, str | None):
         spec = {"name": spec or presets.AUTO}
     if isinstance(spec, dict) and "_target_" in spec:
-        spec = config.instantiate(
-            {key: value for key, value in spec.items() if value not in (None, presets.AUTO)}, "data.pipeline"
-        )
+        # Hydra merges a user's `_target_` into the group `auto`, whose keys then stay behind.
+        spec = presets.without_unset(spec)
+        if config.locate(spec["_target_"], "data.pipeline") is Pipeline:
+            spec = {"fixed": None} | {key: value for key, value in spec.items() if not key.startswith("_")}
+        else:
+            spec = config.instantiate(spec, "data.pipeline")
     if isinstance(spec, dict):
         return Pipeline._from_config(spec, source_preset)
     if not isinstance(spec, Pipeline):
@@ -107,23 +115,3 @@ def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
             "Pipeline(train=[...], eval=[...]), or for existing Composes, Pipeline.from_compose(train, eval)."
         )
     return spec
-
-
-def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> int:
-    """How many steps both stages start with that are not random. Floats, at four times the size, stay live."""
-    noise = {"image": np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)}
-    count = 0
-    for step, other in zip(train, eval, strict=False):
-        if (
-            step.takes == "float"
-            or step.name.startswith(("Normalize", "ToFloat"))
-            or Describer()(step) != Describer()(other)
-        ):
-            break
-        try:
-            probe.check_declared([step])
-            noise = probe.check_by_running([step], noise)
-        except (RandomStepError, StepError):
-            break
-        count += 1
-    return count

@@ -1,14 +1,13 @@
 """Pipeline configs: the presets in `conf/data/pipeline`, and the words `$size` and `$stored_size` in any."""
 
+import functools
 from typing import Any
-
-from omegaconf import OmegaConf
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 
 AUTO = "auto"
-STAGES = ("fixed", "train", "eval", "batch")
+STAGES = ("fixed", "train", "eval")
 _SIZES = ("size", "stored_size")
 
 
@@ -16,16 +15,31 @@ def preset_config(name: str) -> dict[str, Any]:
     names = [known for known in config.shipped_names("pipeline") if known != AUTO]
     own = config.shipped(f"pipeline/{config.one_of(name, names, 'data.pipeline')}")
     bases = [preset_config(base) for base in own.pop("defaults", []) if base != "_self_"]
-    merged: dict[str, Any] = config.plain(OmegaConf.merge(*bases, own))
-    return merged
+    return functools.reduce(_merged, [*bases, own])
+
+
+def without_unset(spec: dict[str, Any]) -> dict[str, Any]:
+    """The config less the placeholders of the group `auto`."""
+    return {
+        key: value
+        for key, value in spec.items()
+        if not (key in _SIZES and value is None) and not (isinstance(value, str) and value == AUTO)
+    }
+
+
+def _merged(base: Any, edit: Any) -> Any:
+    """Mappings merge and all else replaces, as in Hydra. Unlike OmegaConf's merge, this takes any object."""
+    if not (isinstance(base, dict) and isinstance(edit, dict)) or "_target_" in edit:
+        return edit
+    return base | {key: _merged(base.get(key), value) for key, value in edit.items()}
 
 
 def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
-    """The arguments of `Pipeline` for a config. One with no stages edits a preset, by default the source's."""
-    config.check_keys(spec, (*STAGES, *_SIZES, "normalize", "name"), "data.pipeline")
-    spec = {key: value for key, value in spec.items() if not (key in _SIZES and value is None) and value != AUTO}
+    """The arguments of `Pipeline` for a config. It edits the preset that it names, or with no steps, the source's."""
+    config.check_keys(spec, (*STAGES, "batch", *_SIZES, "normalize", "name"), "data.pipeline")
+    spec = without_unset(spec)
     if "name" in spec or not any(stage in spec for stage in STAGES):
-        spec = preset_config(spec.pop("name", source_preset)) | spec
+        spec = _merged(preset_config(spec.pop("name", source_preset)), spec)
     given = {
         key: config.whole_number(size, f"data.pipeline.{key}")
         for key in _SIZES

@@ -1,7 +1,7 @@
 """Finds randomness in the `fixed` stage, which the cache would freeze."""
 
+import contextlib
 import pickle
-import random
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.errors import RandomStepError
-from lightning_lazydata.pipeline import albu
-from lightning_lazydata.pipeline.seeding import seed_globals
+from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
+from lightning_lazydata.pipeline import albu, vision
+from lightning_lazydata.pipeline.seeding import seed_globals, states
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step, Views
-from lightning_lazydata.sample import Sample, same
+from lightning_lazydata.sample import Array, Sample, same
 
 _WHERE = "data.pipeline.fixed"
-# A step that touches a generator may fire rarely, so it is tried more often, for as long as that stays quick.
-_FEW_TRIES, _MANY_TRIES, _PATIENCE_S = 3, 500, 2.0
+# A step may fire rarely, so it is tried many times, for as long as that stays quick. Users' code that moved no known
+# generator is tried too, though more briefly: it may make one of its own.
+_FEW_TRIES, _MANY_TRIES, _PATIENCE_S, _BRIEFLY_S = 3, 300, 2.0, 0.25
 _SEED = 0x9E3779B97F4A7C15
 
 
@@ -37,6 +38,8 @@ def check_declared(steps: Sequence[Step]) -> None:
             raise _refuse(where, "it draws several views", "remove it")
         if step.takes == "keywords" and (found := albu.chance(step.transform, where)):
             raise _refuse(found[0], f"p={found[1]:g}", "set p=1")
+        if (p := vision.chance(step.transform)) is not None:
+            raise _refuse(where, f"p={p:g}", "set p=1")
 
 
 def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
@@ -44,31 +47,59 @@ def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
     for step in steps:
         stage = Stage([step], "fixed", shortcuts=False)
         with stage.isolated():
-            first, numbers = stage(sample, _SEED), _numbers(stage)
-            deadline = time.monotonic() + _PATIENCE_S
-            tries = _MANY_TRIES if _has_drawn(stage) else _FEW_TRIES if stage.uses_globals else 0
-            for attempt in range(tries):
-                if attempt >= _FEW_TRIES and time.monotonic() > deadline:
-                    break
-                result = stage(sample, (attempt + 2) * _SEED % 2**64)
-                if not same(first, result, 1e-5) or _numbers(stage) != numbers:
-                    raise _refuse(f"{_WHERE}.{step.name}", "two runs on one sample differ", "give each range one value")
-        sample = first
+            result = stage(sample, _SEED)
+            if isinstance(result.get("image"), list):
+                raise ConfigError(
+                    f"{_WHERE}.{step.name} makes several images of one, and the cache keeps one. "
+                    "Move it to data.pipeline.train or eval."
+                )
+            drew, users = _has_drawn(stage), _is_users(step)
+            if drew or users:
+                _compare_runs(stage, sample, _PATIENCE_S if drew else _BRIEFLY_S)
+            if drew and not users and "image" in sample:
+                with contextlib.suppress(StepError):
+                    _compare_runs(stage, {"image": _larger_noise(sample["image"])}, _BRIEFLY_S)
+        sample = result
     return sample
 
 
-def _numbers(stage: Stage) -> list[float]:
+def _is_users(step: Step) -> bool:
+    if step.takes == "keywords":
+        return albu.runs_user_code(step.transform)
+    return any(map(vision.is_users, vision.nested(step.transform)))
+
+
+def _larger_noise(image: Array) -> Array:
+    """A blank image hides a rotation, one of the crop's size hides a random crop, and a tiny one hides much."""
+    height, width = (max(side + 8, 256) for side in image.shape[:2])
+    noise = np.random.default_rng(0).integers(0, 256, (height, width, image.shape[2]), np.uint8)
+    return (noise / 255 if image.dtype.kind == "f" else noise).astype(image.dtype)
+
+
+def _compare_runs(stage: Stage, sample: Sample, patience: float) -> None:
+    step, deadline = stage.steps[0], time.monotonic() + patience
+    first, numbers = stage(sample, _SEED), _numbers(step)
+    for attempt in range(_MANY_TRIES):
+        if attempt >= _FEW_TRIES and time.monotonic() > deadline:
+            return
+        if not same(first, stage(sample, (attempt + 2) * _SEED % 2**64), 1e-5) or _numbers(step) != numbers:
+            fix = "take the chance out of it" if _is_users(step) else "give each range one value"
+            raise _refuse(f"{_WHERE}.{step.name}", "two runs on one sample differ", fix)
+
+
+def _numbers(step: Step) -> list[float]:
     # CLAHE, for one, draws a strength that small images do not show.
-    return albu.drawn_numbers(stage.steps[0].transform) if stage.steps[0].takes == "keywords" else []
+    return albu.drawn_numbers(step.transform) if step.takes == "keywords" else []
 
 
 def _has_drawn(stage: Stage) -> bool:
-    def states() -> list[Any]:
-        own = [stage.draws.python.getstate(), stage.draws.numpy.bit_generator.state]
-        return [*own, random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()]
-
-    after = states()
+    generators = [stage.draws.python, stage.draws.numpy, *stage.held]
+    after = states(generators)
     stage.draws.reseed(_SEED, stage.uses_numpy)
     if stage.uses_globals:
-        seed_globals(_SEED)
-    return states() != after
+        seed_globals(_SEED, stage.held)
+    return _comparable(states(generators)) != _comparable(after)
+
+
+def _comparable(generator_states: list[Any]) -> bytes:
+    return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in generator_states])

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
 
 _SPREAD = 0x2360ED051FC65DA44385DF649FCCF645
+_GLOBALS = (random, np.random, torch.default_generator)
 
 
 def sample_seeds(key_hashes: Array, seed: int, epoch: int, repeats: Array | int = 0) -> list[int]:
@@ -37,20 +39,45 @@ class Draws:
             }
 
 
-def seed_globals(seed: int) -> None:
-    """Seeds the generators that torchvision and users' code draw from, each differently: all are Mersenne Twisters."""
+def seed_globals(seed: int, held: Sequence[Any] = ()) -> None:
+    """Seeds the generators that torchvision and users' code draw from, each differently so that none are tied."""
     random.seed(seed + 2**64)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 2])
     torch.default_generator.manual_seed(seed)
     cv2.setRNGSeed(seed >> 33)
+    if not held:
+        return
+    for generator, own in zip(held, mix(np.arange(len(held)), seed).tolist(), strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed([own & 0xFFFFFFFF, own >> 32, 3])
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own)
+
+
+def states(held: Sequence[Any] = ()) -> list[Any]:
+    """The state of each global generator, and then of each of these."""
+    return [_access(generator)[0]() for generator in (*_GLOBALS, *held)]
 
 
 @contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
-    python, numpy, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def globals_kept(held: Sequence[Any] = ()) -> Iterator[None]:
+    before = states(held)
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(torch_state)
+        for generator, state in zip((*_GLOBALS, *held), before, strict=True):
+            _access(generator)[1](state)
+
+
+def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The functions that get and set a generator's state."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state

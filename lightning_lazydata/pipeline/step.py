@@ -29,12 +29,17 @@ class Views:
     """
 
     def __init__(self, transforms: Any, count: int | Sequence[int] = 2) -> None:
-        several = isinstance(count, Sequence)
-        self.transforms = list(transforms) if several else [transforms]
-        self.count = [
-            config.whole_number(n, "Views.count") for n in (count if isinstance(count, Sequence) else [count])
-        ]
-        if len(self.count) != len(self.transforms):
+        several = isinstance(count, Sequence) and not isinstance(count, str)
+        transforms = config.plain(transforms)
+        if not several:
+            transforms = [transforms]
+        elif not isinstance(transforms, list | tuple | dict):
+            raise ConfigError("Views has a list of counts for one transform. Give one count, or a list of transforms.")
+        # In a config the lists have names, so that Hydra can edit them.
+        self.transforms = list(transforms.values() if isinstance(transforms, dict) else transforms)
+        counts: Any = count if several else [count]
+        self.count = [config.whole_number(number, "Views.count") for number in counts]
+        if not self.count or len(self.count) != len(self.transforms):
             raise ConfigError(
                 f"Views has {len(self.count)} counts for {len(self.transforms)} lists of steps. Give one each."
             )

@@ -1,0 +1,60 @@
+"""Divides two existing Composes into stages that give the same results."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.errors import ConfigError, StepError
+from lightning_lazydata.pipeline import albu, fast, probe
+from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, without_closing
+from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
+from lightning_lazydata.pipeline.step import Step
+
+# These leave every box in full view, so they can be cached whatever limits each Compose puts on boxes.
+_KEEP_BOXES = ("Resize", "SmallestMaxSize", "LongestMaxSize", "Pad", "PadIfNeeded")
+
+
+def divide(train: Any, eval: Any) -> tuple[Stages, Setting]:
+    given = {"train": train, "eval": eval}
+    parsed = [parse_with_form(compose, f"data.pipeline.{name}", on_image=True) for name, compose in given.items()]
+    live, forms = zip(*parsed, strict=True)
+    shorter, closing = zip(*(without_closing(steps, literally=True) for steps in live), strict=True)
+    # Without scaling, ToTensorV2 and PILToTensor give uint8.
+    setting: Setting = None if set(forms) == {"tensor"} else UNIT
+    if closing[0] and closing[0] == closing[1]:
+        live, setting = shorter, closing[0]
+    fixed = _fixed_prefix(*live)
+    rest = {name: _rest(steps, fixed) for name, steps in zip(given, live, strict=True)}
+    if fixed and fast.resize_plan(fixed[0].transform):
+        # Before a bare resize, a large JPEG is decoded at a reduced scale, which the Compose would never have seen.
+        fixed = (dataclasses.replace(fixed[0], transform=albu.in_turn([fixed[0].transform])), *fixed[1:])
+    return {"fixed": fixed, **rest}, setting
+
+
+def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step, ...]:
+    """The steps that both start with, while they are not random. Floats, at four times the size, stay live."""
+    sample = {"image": np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)}
+    prefix = []
+    for pair in zip(train, eval, strict=False):
+        if pair[0].box_limits != pair[1].box_limits and albu.stock_name(pair[0].transform) in _KEEP_BOXES:
+            pair = dataclasses.replace(pair[0], box_limits={}), dataclasses.replace(pair[1], box_limits={})
+        if Describer()(pair[0]) != Describer()(pair[1]) or albu.further_fields(pair[0].transform):
+            break
+        try:
+            probe.check_declared(pair[:1])
+            sample = probe.check_by_running(pair[:1], sample)
+        except (ConfigError, StepError):
+            break
+        if sample["image"].dtype != np.uint8:
+            break
+        prefix.append(pair[0])
+    return tuple(prefix)
+
+
+def _rest(steps: tuple[Step, ...], fixed: tuple[Step, ...]) -> tuple[Step, ...]:
+    """The steps after the fixed ones, led by a filter for any limits on the size of boxes that those left out."""
+    owed = [step.box_limits for step, shared in zip(steps, fixed, strict=False) if step.box_limits != shared.box_limits]
+    limits = {name: limit for name, limit in (owed[-1] if owed else {}).items() if name != "min_visibility"}
+    return numbered([Step("BboxParams", albu.box_filter(), "keywords", limits)] * bool(limits) + [*steps[len(fixed) :]])

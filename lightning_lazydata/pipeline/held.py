@@ -1,0 +1,82 @@
+"""Finds the generators that users' code keeps for itself, such as a module's `rng` or a wrapped Compose's."""
+
+import functools
+import random
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_OURS = "lightning_lazydata."
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# Their code draws only from the global generators, and from attributes of the objects that it is given.
+_LIBRARIES = frozenset({"albumentations", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"})
+# Beyond these limits lie a user's data and other people's packages, not augmentations.
+_DEPTH, _ITEMS = 12, 200
+
+
+def held_generators(transforms: Iterable[Any], but: Iterable[Any] = ()) -> list[Any]:
+    """The generators that the transforms can reach, in an order that is the same in every process."""
+    seen = {id(value): value for value in but}
+    found, level = [], list(transforms)
+    for _ in range(_DEPTH):
+        fresh = {id(value): value for value in level if id(value) not in seen}
+        seen |= fresh
+        found += [value for value in fresh.values() if _is_generator(value)]
+        level = [part for value in fresh.values() for part in _parts(value)]
+    return found
+
+
+def _is_generator(value: Any) -> bool:
+    return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def _is_library(module: Any) -> bool:
+    top = str(module).partition(".")[0]
+    return top in _LIBRARIES or top in sys.stdlib_module_names
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    # `type` and not `isinstance`, which would wake a lazy proxy.
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple):
+        return () if len(value) > _ITEMS else value.values() if issubclass(kind, dict) else value
+    if kind is types.FunctionType:
+        return _reached_by(value)
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if kind is types.BuiltinMethodType:
+        return (value.__self__,)
+    if kind is functools.partial:
+        return value.func, value.args, value.keywords
+    if kind in (staticmethod, classmethod):
+        return (value.__func__,)
+    if issubclass(kind, type):
+        return () if _is_library(value.__module__) else (*value.__bases__, *vars(value).values())
+    if issubclass(kind, types.ModuleType) or not kind.__dictoffset__ or str(kind.__module__).startswith(_OURS):
+        return ()
+    return kind, *vars(value).values()
+
+
+def _reached_by(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        if cell != types.CellType():
+            yield cell.cell_contents
+    if _is_library(function.__globals__.get("__name__")):
+        return
+    yield from (function.__defaults__, function.__kwdefaults__)
+    names = list(_names(function.__code__))
+    for value in (function.__globals__.get(name) for name in names):
+        if type(value) is types.ModuleType and not _is_library(value.__name__):
+            yield from (vars(value).get(name) for name in names)
+        yield value
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
