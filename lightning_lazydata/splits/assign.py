@@ -12,7 +12,7 @@ from lightning_lazydata.index import Index, hash_texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.splits import named
 from lightning_lazydata.splits.draw import Units
-from lightning_lazydata.splits.spec import AUTO, HELD_OUT, Share, SplitSpec, check_fractions
+from lightning_lazydata.splits.spec import AUTO, HELD_OUT, TOLERANCE, Share, SplitSpec, check_fractions
 
 NAMES = ("train", "val", "test", "predict")
 _HOLD_OUT, _FOLDS, _SUBSET = 1, 2, 3
@@ -62,19 +62,36 @@ def assign(index: Index, spec: SplitSpec, folder: Path | None = None) -> Splits:
     rows = {name: np.flatnonzero(index.columns["_split"] == code) for code, name in enumerate(index.meta["splits"])}
     from_source = tuple(name for name in NAMES if any(given.partition("/")[0] == name for given in rows))
     pool = rows.pop("train", np.arange(0)) if from_source else np.arange(len(index))
-    groups = _groups(index, spec.group)
+    groups, labelled = _groups(index, spec.group, rows.get("predict")), _has_target(index)
     if len(pool):
         shares = _shares(spec, from_source, len(pool))
         chosen, pool = _take_named(index, pool, shares, folder)
-        rows |= chosen | _take_drawn(index, pool, shares, spec, groups)
+        rows |= chosen | _take_drawn(index, _alike(pool, labelled), shares, spec, groups)
+    rows = {name: part if name == "predict" else _alike(part, labelled) for name, part in rows.items()}
+    _check_asked_for(spec, rows, from_source)
     if groups is not None:
         _check_groups(index, groups, rows)
-    if "predict" not in from_source and len(unlabelled := np.flatnonzero(~_has_target(index))):
+    if "predict" not in from_source and len(unlabelled := np.flatnonzero(~labelled)):
         rows["predict"] = unlabelled
     ordered = sorted(rows, key=lambda name: NAMES.index(name.partition("/")[0]))
     return Splits(
         {name: rows[name].astype(np.int32 if len(index) < 2**31 else np.int64) for name in ordered}, from_source
     )
+
+
+def _alike(rows: Array, labelled: Array) -> Array:
+    """Among labelled samples, one without a label could be neither trained on nor scored."""
+    return rows[labelled[rows]] if labelled[rows].any() else rows
+
+
+def _check_asked_for(spec: SplitSpec, rows: dict[str, Array], from_source: tuple[str, ...]) -> None:
+    for name, share in {**spec.shares, "folds": spec.folds}.items():
+        split = "val" if name == "folds" else name
+        if share and share != AUTO and split not in rows and split not in from_source:
+            cause = (
+                "the source has no train split" if from_source and "train" not in from_source else "the rest take all"
+            )
+            raise ConfigError(f"data.split.{name} finds no samples to take, because {cause}. Leave it out.")
 
 
 def _has_target(index: Index) -> Array:
@@ -97,10 +114,8 @@ def _shares(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> dict[st
         elif shares[name] == AUTO:
             carved = not spec.folds and pool >= 3 and (name == "val" or not from_source)
             shares[name] = HELD_OUT if carved else 0
-    if shares["train"] == AUTO or (isinstance(shares["train"], float) and check_fractions(shares) > 1 - 1e-9):
-        shares["train"] = 1.0
-    check_fractions(shares)
-    return shares
+    check_fractions(shares, [name for name, share in spec.shares.items() if share == AUTO])
+    return shares | {"train": 1.0} if shares["train"] == AUTO else shares
 
 
 def _take_named(
@@ -115,9 +130,9 @@ def _take_named(
     for name, share in names.items():
         where = f"data.split.{name}"
         if isinstance(share, tuple):
-            mask = named.listed(keys, share, where)
+            mask = named.listed(keys, share, folder, where)
         elif path := named.find_list(share, folder, where):
-            mask = named.listed(keys, named.read_list(path, where), f"{where}: {path}")
+            mask = named.listed(keys, named.read_list(path, where), folder, f"{where}: {path}")
         else:
             mask = named.matching(keys, share, where)
             if name == "train":
@@ -144,32 +159,40 @@ def _take_drawn(
     def count(share: float) -> int:
         return share if isinstance(share, int) else max(1, round(share * len(pool)))
 
+    # The part of the pool that is not held out, as it was asked for: rounding and groups make the real one differ.
+    left = 1.0
     # Test is taken from one end of the line and val from the other, so that neither moves when the other grows.
     turns = units.fractions(_HOLD_OUT)
     for name, line in (("test", turns), ("val", 1 - turns)):
         if isinstance(share := shares[name], int | float) and share:
             _check_count(name, share, int(units.sizes[free].sum()))
-            chosen[name] = free & (line < share) if spec.stable else units.exact(count(share), free, line, everything)
+            left -= share / len(pool) if isinstance(share, int) else share
+            target = count(share) if left > TOLERANCE else len(pool)
+            chosen[name] = free & (line < share) if spec.stable else units.exact(target, free, line, everything)
             free = free & ~chosen[name]
     if spec.folds:
         chosen["val"] = _fold(units, free, spec.folds, spec)
-        free = free & ~chosen["val"]
+        free, left = free & ~chosen["val"], left * (1 - 1 / spec.folds)
     share = shares["train"]
-    if isinstance(share, int | float) and share and not (isinstance(share, float) and share == 1):
+    if isinstance(share, float) and left + TOLERANCE < share < 1:
+        raise ConfigError(
+            f"data.split.train={share:g} is more than the {left:.3g} that val and test leave. "
+            "Lower it, or give 1.0 for all that is left."
+        )
+    if share and (isinstance(share, int) or (isinstance(share, float) and share < left - TOLERANCE)):
         _check_count("train", share, int(units.sizes[free].sum()))
         turns = units.fractions(_SUBSET)
-        if spec.stable:
-            held_out = sum(part for name, part in shares.items() if name != "train" and isinstance(part, float))
-            free = free & (turns * (1 - held_out) * (1 - 1 / spec.folds if spec.folds else 1) < share)
-        else:
-            free = units.nested(count(share), free, turns)
+        free = free & (turns * left < share) if spec.stable else units.nested(count(share), free, turns)
     everything_held_out = any(isinstance(part, float) and part == 1 for name, part in shares.items() if name != "train")
     if share and not everything_held_out:
         chosen["train"] = free
     for name, mask in chosen.items():
         if not mask.any():
             kind = "samples" if groups is None else "groups"
-            raise ConfigError(f"data.split leaves {name} empty, with {len(mask):,} {kind} to share. Change the shares.")
+            raise ConfigError(
+                f"data.split leaves {name} empty, with {len(mask):,} {kind} to share. "
+                f"Change the shares, or set data.split.{name}=0 to do without it."
+            )
     return {name: pool[mask[units.of_sample]] for name, mask in chosen.items()}
 
 
@@ -188,11 +211,11 @@ def _fold(units: Units, free: Array, folds: int, spec: SplitSpec) -> Array:
     for fold in range(spec.fold + 1):
         free = free & ~chosen
         target = round(units.sizes[free].sum() / (folds - fold))
-        chosen = units.exact(target, free, turns, spare=False) if free.any() else free
+        chosen = units.exact(target, free, turns, spare=False, leave=folds - fold - 1)
     return chosen
 
 
-def _groups(index: Index, pattern: re.Pattern[str] | None) -> Array | None:
+def _groups(index: Index, pattern: re.Pattern[str] | None, exempt: Array | None) -> Array | None:
     if pattern is None:
         return index.columns.get("_group")
 
@@ -201,7 +224,9 @@ def _groups(index: Index, pattern: re.Pattern[str] | None) -> Array | None:
             raise ConfigError(f"data.split.group={pattern.pattern!r} does not match {key!r}. It must match every key.")
         return "\0".join(match.groups("")) if pattern.groups else match[0]
 
-    return hash_texts(map(group, index.keys))
+    grouped = np.ones(len(index), bool)
+    grouped[[] if exempt is None else exempt] = False
+    return hash_texts(group(key) if wanted else key for key, wanted in zip(index.keys, grouped, strict=True))
 
 
 def _check_groups(index: Index, groups: Array, rows: dict[str, Array]) -> None:

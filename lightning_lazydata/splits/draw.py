@@ -32,16 +32,20 @@ class Units:
         """A number from 0 to 1 for each unit, which depends on nothing but the unit."""
         return np.asarray((mix(self.hashes, salt) >> np.uint64(11)) / 2**53)
 
-    def exact(self, target: int, free: Array, turns: Array, among: Array | None = None, spare: bool = True) -> Array:
+    def exact(
+        self, target: int, free: Array, turns: Array, among: Array | None = None, spare: bool = True, leave: int = 0
+    ) -> Array:
         """`target` samples of the free units, each stratum within one of its share of `among`.
 
         With `spare`, a stratum's last unit goes only when nothing else is left, so that training sees every class.
+        `leave` units stay free, whatever the target.
         """
         rows, before, last = self._queue(free, turns)
         among = free if among is None else among
         totals = np.bincount(self.strata[among], self.sizes[among], int(self.strata.max()) + 1)
         past_quota = before + self.sizes[rows] / 2 - (target * totals / totals.sum())[self.strata[rows]]
-        return self._first(target, rows[np.lexsort((self.hashes[rows], past_quota.round(9), last & spare))])
+        rows = rows[np.lexsort((self.hashes[rows], past_quota.round(9), last & spare))]
+        return self._first(target, rows[: len(rows) - leave])
 
     def nested(self, target: int, free: Array, turns: Array) -> Array:
         """As `exact`, but a larger target keeps all that a smaller one chose, and each stratum soon has a sample."""

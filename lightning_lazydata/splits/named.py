@@ -1,9 +1,11 @@
 """Splits that name their samples: key patterns and list files."""
 
 import fnmatch
+import functools
+import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +33,10 @@ def matching(keys: Texts, pattern: str, where: str) -> Array:
     if chosen.any():
         return chosen
     if not any(wildcard in pattern for wildcard in "*?["):
-        raise MissingFileError(f"{where}={pattern!r} is not a file. Give a list file, or a pattern such as 'dog/*'.")
+        raise MissingFileError(
+            f"{where}={pattern!r} is not a file, in the working folder or at the root. "
+            "Give a list file, a pattern such as 'dog/*', or a number such as 0.1."
+        )
     raise ConfigError(f"{where}={pattern!r} matches no key. Write it for keys such as {keys[0]!r}.")
 
 
@@ -46,20 +51,30 @@ def write_list(path: Path, keys: Iterable[str]) -> None:
     path.write_text("".join(f"{key}\n" for key in keys), encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
-def listed(keys: Texts, lines: Iterable[str], origin: str) -> Array:
-    """The keys that the lines name, each by the whole key or by a file name that only one key has."""
-    by_key: dict[str, int] = {}
-    by_name: dict[str, int] = {}
-    for row, key in enumerate(map(_tidy, keys)):
-        by_key[key] = row
-        name = key.rpartition("/")[2]
-        by_name[name] = _AMBIGUOUS if name in by_name else row
+def listed(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
+    """The keys that the lines name. `folder` is the root, which a line may have in front of its key."""
+
+    @functools.cache
+    def table(form: Callable[[str], str]) -> dict[str, int]:
+        rows: dict[str, int] = {}
+        for row, text in enumerate(map(form, keys)):
+            rows[text] = _AMBIGUOUS if text in rows else row
+        return rows
+
+    roots = [_tidy(os.path.join(root, "")) for root in _ways_to(folder)] if folder else []
+
+    def find(line: str) -> int | None:
+        if line in table(str):
+            return table(str)[line]
+        text = _tidy(line.strip().strip('"'))
+        spellings = (_tidy(line), text, *(text.removeprefix(root) for root in roots))
+        return next((table(form)[text] for form in _FORMS for text in spellings if text in table(form)), None)
+
     chosen = np.zeros(len(keys), bool)
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        spellings = (_tidy(line), _tidy(line.strip().strip('"')))
-        found = next((table[text] for text in spellings for table in (by_key, by_name) if text in table), None)
+        found = find(line)
         if found is None:
             raise ConfigError(
                 f"{origin}, line {number}: {line.strip()!r} is not a sample that this split can take. "
@@ -79,3 +94,21 @@ def _tidy(key: str) -> str:
     """One spelling for a path, whether Windows, macOS or `find` wrote it."""
     printable = key.encode("utf-8", "backslashreplace").decode()
     return unicodedata.normalize("NFC", printable).replace("\\", "/").removeprefix("./")
+
+
+def _name(key: str) -> str:
+    return _tidy(key).rpartition("/")[2]
+
+
+def _ways_to(folder: Path) -> list[str]:
+    start = config.absolute(".", "")
+    return [str(folder), *([str(folder.relative_to(start))] if folder.is_relative_to(start) else [])]
+
+
+# How a line may name a key, in order of precedence. Lists such as VOC's and Food-101's leave out the extension.
+_FORMS: tuple[Callable[[str], str], ...] = (
+    _tidy,
+    _name,
+    lambda key: os.path.splitext(_tidy(key))[0],
+    lambda key: os.path.splitext(_name(key))[0],
+)

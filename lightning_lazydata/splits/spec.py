@@ -3,6 +3,7 @@
 import numbers
 import os
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from lightning_lazydata.errors import ConfigError
 
 AUTO = "auto"
 HELD_OUT = 0.1
+TOLERANCE = 1e-9
 
 # A fraction, a count (0 for none), AUTO, a key pattern or list file, or the keys themselves.
 Share = float | int | str | tuple[str, ...]
@@ -19,7 +21,7 @@ Share = float | int | str | tuple[str, ...]
 def _share(value: Any, where: str) -> Share:
     if isinstance(value, str | os.PathLike):
         return str(value)
-    if isinstance(value, list | tuple) and all(isinstance(key, str) for key in value):
+    if isinstance(value, Sequence) and all(isinstance(key, str) for key in value):
         return tuple(value)
     if value is None or value is False:
         return 0
@@ -74,12 +76,13 @@ class SplitSpec:
         return spec
 
 
-def check_fractions(shares: dict[str, Share]) -> float:
-    """The sum of the fractions. `train: 1.0` stands for all that is left, and is not counted."""
+def check_fractions(shares: dict[str, Share], defaulted: Collection[str] = ()) -> None:
+    """`train: 1.0` stands for all that is left, and is not counted."""
     fractions = {name: share for name, share in shares.items() if isinstance(share, float)}
     if fractions.get("train") == 1:
         del fractions["train"]
-    if (total := sum(fractions.values())) > 1 + 1e-9:
-        listed = ", ".join(f"{name}={share:g}" for name, share in fractions.items())
+    if (total := sum(fractions.values())) > 1 + TOLERANCE:
+        listed = ", ".join(
+            f"{name}={share:g}{' by default' * (name in defaulted)}" for name, share in fractions.items()
+        )
         raise ConfigError(f"The fractions of data.split add up to {total:g} ({listed}). Lower one, or set it to 0.")
-    return total
