@@ -2,13 +2,15 @@
 
 import contextlib
 import io
+import struct
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.sample import Array, Encoded, ResizePlan, with_channels
@@ -24,6 +26,7 @@ MAX_PIXELS = 500_000_000
 # A JPEG of this many pixels is decoded at 1/2, 1/4 or 1/8 scale, if that is still twice the size it is resized to.
 _REDUCE_FROM = 1_000_000
 _REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
+_PNG_COLOR_TYPE, _GREY_WITH_ALPHA = 25, 4
 
 
 @dataclass(frozen=True)
@@ -41,33 +44,59 @@ class ImageFile(Encoded):
         return _in_color(with_channels(pixels), self.color)
 
 
+class _Lenient:
+    """Lifts Pillow's size limit, which is below what phones and scanners make, and its warnings about metadata.
+
+    Both are settings of the whole process, so the first thread in changes them and the last one out restores them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", module=r"PIL\.")
+                self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+                Image.MAX_IMAGE_PIXELS = None
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._undo.close()
+
+
+_lenient = _Lenient()
+
+
 @contextlib.contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
     """The file with its header read. Whatever goes wrong in decoding it becomes an UnreadableError."""
     if not data:
         raise UnreadableError("the file is empty")
-    # Pillow's own limit is below what phones and scanners make; MAX_PIXELS stands in for it.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
+        with _lenient, Image.open(io.BytesIO(data)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
             yield image
     except (UnreadableError, MemoryError):
         raise
     except UnidentifiedImageError as error:
+        if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+            raise UnreadableError("it is a HEIC photo; convert it to JPEG") from error
         raise UnreadableError(f"not in an image format that can be read; it starts with {data[:16]!r}") from error
     except Exception as error:
         raise UnreadableError(f"truncated or damaged ({error})") from error
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
 
 
 def orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 to 8. One that is invalid or cannot be parsed means upright."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, struct.error):
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
@@ -98,16 +127,17 @@ def _any_format(data: bytes, image: Image.Image, keep_depth: bool) -> Array:
         # Pillow cuts 16-bit colour down to 8 bits without a word.
         deep = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if deep is not None and deep.dtype == np.uint16 and deep.ndim == 3:
-            deep = deep[:, :, [2, 1, 0, 3][: len(image.mode)]]
+            grey = image.format == "PNG" and data[_PNG_COLOR_TYPE] == _GREY_WITH_ALPHA
+            deep = deep[:, :, [0, 3] if grey else [2, 1, 0, 3][: len(image.mode)]]
             return upright(deep, 1 if image.format == "TIFF" else orientation(image))
+    # Pillow turns a TIFF upright as it loads it, and then drops the tag.
     image.load()
-    if orientation(image) != 1:
-        image = ImageOps.exif_transpose(image)
+    turn = orientation(image)
     if image.mode == "1":
         image = image.convert("L")
     elif image.mode not in ("L", "LA", "RGB", "RGBA", "I", "F") and not image.mode.startswith("I;16"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    pixels = np.asarray(image)
+    pixels = upright(np.asarray(image), turn)
     if image.format == "PPM" and image.mode == "I":
         return pixels.astype(np.uint16)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)

@@ -3,6 +3,7 @@
 import array
 import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.walk import SPLIT_FOLDERS, entries, holds_images, walk
+
+_TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT_WORD = re.compile(r"(?<![a-z])(test(ing)?|e?val|valid(ation)?|dev)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass
@@ -87,21 +91,18 @@ class ImageFolder(Source):
 
     def _contents(self, prefix: str) -> tuple[int, list[str]]:
         """How many images lie directly in a folder, and its subfolders that hold any."""
+        here = (self.root / prefix).resolve()
         files, folders = entries(os.path.join(self.root, prefix))
-        return len(files), [folder.name for folder in folders if holds_images(folder.path)]
+        # A link back up the tree would make a class of every image.
+        inside = (entry for entry in folders if not (entry.is_symlink() and here.is_relative_to(Path(entry).resolve())))
+        return len(files), [entry.name for entry in inside if holds_images(entry.path)]
 
     def _split_folders(self) -> dict[str, str]:
         loose, folders = self._contents("")
         named = [name for name in folders if name.lower() in SPLIT_FOLDERS]
-        if others := [name for name in folders if name not in named]:
-            # `train` is also a vehicle, so among other folders these names are classes, unless classes lie below them.
-            below = [set(self._contents(name)[1]) for name in named]
-            if self.classes is None and len(named) > 1 and set.intersection(*below):
-                raise SourceError(
-                    f"{self.root} has the split folders {some(named)}, and also images in {some(others)}. Move those "
-                    "away, or name each split's folder: source={'train': ..., 'val': ...}. If all of them are "
-                    "classes, list them in data.source.classes."
-                )
+        if len(named) < len(folders):
+            if self.classes is None:
+                self._check_are_classes(folders, named)
             return {}
         if not named or (self.classes is not None and set(named) <= set(self.classes)):
             return {}
@@ -112,11 +113,30 @@ class ImageFolder(Source):
         self._pass_over(loose, "")
         return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
+    def _check_are_classes(self, folders: list[str], named: list[str]) -> None:
+        """`train` is also a vehicle, so beside other folders it is a class, unless they look like splits."""
+        likely = len(named) > 1
+        for train in (name for name in folders if _TRAIN_WORD.search(name)):
+            if len(classes := set(self._contents(train)[1])) > 1:
+                others = (name for name in folders if name != train)
+                likely |= any(_HELD_OUT_WORD.search(n) or len(classes & {*self._contents(n)[1]}) > 1 for n in others)
+        if likely:
+            raise SourceError(
+                f"The folders of {self.root} ({some(folders)}) look like splits, but are not only train, val and "
+                "test. Rename or move the others, or name each split's folder: source={'train': ..., 'val': ...}. "
+                "If they are classes, list them in data.source.classes."
+            )
+
     def _runs(self, split: str, prefix: str) -> list[_Run]:
         loose, names = self._contents(prefix)
         if not names:
             return [_Run(split, None, prefix)]
         self._pass_over(loose, prefix)
+        if len(names) == 1 and self.classes is None and len(below := self._contents(prefix + names[0])[1]) > 1:
+            warn(
+                f"{self.root / prefix} has the one class {names[0]!r}, with the folders {some(below)} in it. If those "
+                f"are the classes or splits, give {self.root / prefix / names[0]} as the root."
+            )
         return [_Run(split, name, f"{prefix}{name}/") for name in names]
 
     def _pass_over(self, loose: int, prefix: str) -> None:
