@@ -44,6 +44,12 @@ def shipped_names(group: str) -> list[str]:
 
 
 DEFAULTS = shipped("lazy")
+# Keys that are often given one level too high.
+_HOMES = {
+    **dict.fromkeys(DEFAULTS["split"], "split"),
+    **dict.fromkeys(("root", "classes", "color"), "source"),
+    **dict.fromkeys(("size", "stored_size", "normalize"), "pipeline"),
+}
 
 
 def absolute(path: Any, where: str) -> Path:
@@ -56,7 +62,9 @@ def absolute(path: Any, where: str) -> Path:
 def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None:
     for key in given:
         if key not in known:
-            raise ConfigError(f"{where}.{key} is not a known option. {suggest(key, known)}")
+            home = _HOMES.get(key) if where == "data" else None
+            hint = f"Did you mean data.{home}.{key}?" if home else suggest(key, known)
+            raise ConfigError(f"{where}.{key} is not a known option. {hint}")
 
 
 def one_of(value: T, options: Collection[Any], where: str) -> T:
@@ -158,8 +166,9 @@ def extra(module: str, name: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise MissingExtraError(
-            f"This needs the {module} package (the extra [{name}]). Install it with: pip install {module}"
+            f"This needs the {package} package (the extra [{name}]). Install it with: pip install {package}"
         ) from error
 
 
