@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -30,6 +30,8 @@ from lightning_lazydata.storage.parse import parse_storage
 _GROUPS = {
     group: choice for entry in DEFAULTS["defaults"] if isinstance(entry, dict) for group, choice in entry.items()
 }
+# LightningCLI takes dotted overrides, such as --data.pipeline.size=160, only for a type that names dict.
+_Spec: TypeAlias = dict[str, Any] | Any
 
 
 class LazyDataModule(LightningDataModule):
@@ -71,12 +73,12 @@ class LazyDataModule(LightningDataModule):
     @config.suggests_arguments("data")
     def __init__(
         self,
-        source: Any,
+        source: _Spec,
         *,
         split: dict[str, Any] | None = None,
-        pipeline: Any = _GROUPS["pipeline"],
-        storage: Any = _GROUPS["storage"],
-        codec: Any = DEFAULTS["codec"],
+        pipeline: _Spec = _GROUPS["pipeline"],
+        storage: _Spec = _GROUPS["storage"],
+        codec: _Spec = DEFAULTS["codec"],
         cache_dir: str | Path | None = DEFAULTS["cache_dir"],
         batch_size: int = DEFAULTS["batch_size"],
         eval_batch_size: int | None = DEFAULTS["eval_batch_size"],
@@ -86,11 +88,11 @@ class LazyDataModule(LightningDataModule):
         drop_last: bool = DEFAULTS["drop_last"],
         balance: str | None = DEFAULTS["balance"],
         samples_per_epoch: int | None = DEFAULTS["samples_per_epoch"],
-        patches: Any = DEFAULTS["patches"],
+        patches: _Spec = DEFAULTS["patches"],
         as_dict: bool = DEFAULTS["as_dict"],
         channels_last: bool = DEFAULTS["channels_last"],
         on_error: str = DEFAULTS["on_error"],
-        executor: Any = DEFAULTS["executor"],
+        executor: _Spec = DEFAULTS["executor"],
         collate_fn: Callable[[list[Any]], Any] | None = DEFAULTS["collate_fn"],
         pin_memory: bool | None = DEFAULTS["pin_memory"],
         persistent_workers: bool = DEFAULTS["persistent_workers"],
@@ -105,7 +107,6 @@ class LazyDataModule(LightningDataModule):
         # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
         self.save_hyperparameters(hparams.storable(given), logger=False)
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
-        self._batch_sizes()
         options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
         cache = Cache(
             cache_folder(cache_dir),
@@ -124,13 +125,24 @@ class LazyDataModule(LightningDataModule):
         self._factory = Factory(data, options, clock)
 
     def _batch_sizes(self) -> dict[str, int]:
-        train = config.whole_number(self.batch_size, "data.batch_size")
-        return {
-            "train": train,
-            "eval": train
-            if self.eval_batch_size is None
-            else config.whole_number(self.eval_batch_size, "data.eval_batch_size"),
-        }
+        return {"train": self.batch_size, "eval": self.eval_batch_size or self.batch_size}
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self._batch_size = self.hparams["batch_size"] = config.whole_number(size, "data.batch_size")
+
+    @property
+    def eval_batch_size(self) -> int | None:
+        return self._eval_batch_size
+
+    @eval_batch_size.setter
+    def eval_batch_size(self, size: int | None) -> None:
+        checked = None if size is None else config.whole_number(size, "data.eval_batch_size")
+        self._eval_batch_size = self.hparams["eval_batch_size"] = checked
 
     @property
     def pipeline(self) -> Pipeline:

@@ -45,7 +45,8 @@ class Clock:
     def __init__(self, owner: Owner, seed: int | None) -> None:
         self._owner, self._given_seed = owner, seed
         self._agreed_seed: int | None = None
-        self._next_epoch: Counter[str] = Counter()
+        #: For each split, the epoch of its next pass through the `train` stage outside a fit.
+        self.next_epoch: Counter[str] = Counter()
         self._warned: set[str] = set()
         self.cursor = Cursor()
 
@@ -95,8 +96,8 @@ class Clock:
             return schedule, self.cursor.start(trainer, pace, schedule.seed, course.data)
         if course.stage != "train":
             return schedule, Position()
-        epoch = max(self._next_epoch[course.split], at_least) if chosen is None else chosen
-        self._next_epoch[course.split] = epoch + 1
+        epoch = max(self.next_epoch[course.split], at_least) if chosen is None else chosen
+        self.next_epoch[course.split] = epoch + 1
         return schedule, Position(epoch)
 
     def warn_once(self, message: str) -> None:

@@ -49,6 +49,10 @@ class Cursor:
     def _mark_of(self, trainer: Trainer | None) -> Mark | None:
         return self._mark if trainer is not None and _progress(trainer) is self._progress else None
 
+    def _awaits_counter(self, mark: Mark) -> bool:
+        """Lightning restores its counter only after `on_fit_start`, where a model may already look at a batch."""
+        return self._restored and self._progress.total.processed < mark.processed
+
     def seed(self, trainer: Trainer | None) -> int | None:
         """The seed that this Trainer's run has been using."""
         mark = self._mark_of(trainer)
@@ -58,7 +62,9 @@ class Cursor:
         """The position of the Trainer's next batch."""
         progress = _progress(trainer)
         processed = int(progress.total.processed)
-        if old := self._mark_of(trainer):
+        if (old := self._mark_of(trainer)) and self._awaits_counter(old):
+            return pace.settled(old.position)
+        if old:
             position = self._carried_over(old.advanced(processed), pace, seed, data, trainer.is_global_zero)
         else:
             # Either a fresh run, or a checkpoint without our state, as one from a DataModule of another class name.
@@ -88,8 +94,9 @@ class Cursor:
         return pace.settled(position)
 
     def state(self, trainer: Trainer | None) -> dict[str, Any] | None:
-        mark = self._mark_of(trainer)
-        return dataclasses.asdict(mark.advanced(int(self._progress.total.processed))) if mark else None
+        if (mark := self._mark_of(trainer)) is None:
+            return None
+        return dataclasses.asdict(mark if self._awaits_counter(mark) else mark.advanced(self._progress.total.processed))
 
     def load(self, trainer: Trainer, state: dict[str, Any] | None) -> None:
         self._progress, self._restored = _progress(trainer), True

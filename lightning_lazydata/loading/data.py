@@ -59,13 +59,13 @@ class Data(Portable):
         return self._listing
 
     def prepared(self) -> tuple[Samples, Splits]:
-        return self._prepared or self.prepare(lambda index, splits, samples: None)
+        return self._prepared or self.prepare()
 
     @property
     def is_prepared(self) -> bool:
         return self._prepared is not None
 
-    def prepare(self, check: Check) -> tuple[Samples, Splits]:
+    def prepare(self, check: Check = lambda index, splits, tried: None) -> tuple[Samples, Splits]:
         """Looks at the source anew, and brings the cache up to date."""
         self._listing = self._prepared = self._whole = None
         listing, splits = self._scan()
@@ -92,15 +92,16 @@ class Data(Portable):
         hashes = (mix(samples.index.hashes[rows], number).sum() for number, rows in enumerate(splits.rows.values()))
         return path and path.relative_to(self.cache.folder), sum(map(int, hashes))
 
-    def follow(self, handle: tuple[Path | None, int], check: Check) -> None:
+    def follow(self, handle: tuple[Path | None, int]) -> None:
         """Takes up rank 0's data: by mapping its index, or where this node has no such file, by looking for itself."""
-        if self._prepared and self.handle() == handle:
+        # Only a file's name vouches for the labels too.
+        if handle[0] and self._prepared and self.handle() == handle:
             return
         index = None
         with contextlib.suppress(OSError, ValueError):
             index = Index.load(self.cache.folder / handle[0]) if handle[0] else None
         if index is None:
-            self.prepare(check)
+            self.prepare()
         else:
             self._settle(
                 self.cache.open(self.source, self.stage("fixed"), index), assign(index, self._split, self.source.folder)

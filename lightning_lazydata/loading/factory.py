@@ -16,6 +16,7 @@ from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.loader import Loader, Plan
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import Order
+from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sample import Sample
@@ -72,7 +73,8 @@ class Factory:
             self.clock.agree_on_seed()
             if trainer.world_size > 1:
                 handle = ranks.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
-                self.data.follow(handle, lambda index, splits, tried: None)
+                if not leads:
+                    self.data.follow(handle)
         if ranks.rank_and_world(trainer)[0] == 0 and (summary := self._summary(sizes)) != self._announced:
             self._announced = summary
             log.info("%s", summary)
@@ -139,7 +141,10 @@ class Factory:
             course = Course(split, stage, order, sizes["train"], self.options.drop_last, data)
         else:
             course = Course(split, stage, Order(len(dataset), len(dataset)), sizes["eval"], False, "")
-        return Loader(dataset, Plan(course, self.clock, self.options, self._workers(split, stage, course.batch_size)))
+        steps = self.data.pipeline._batch
+        batch_stage = BatchStage(steps, len(self.data.classes)) if steps else None
+        workers = self._workers(split, stage, course.batch_size)
+        return Loader(dataset, Plan(course, self.clock, self.options, workers, batch_stage))
 
     def loaders(self, kind: str, sizes: Sizes) -> Loader | list[Loader]:
         """The loader of val, test or predict, or a list of them if there are several sets."""
@@ -164,6 +169,7 @@ class Factory:
             "classes": self.data.known_classes,
             "normalization": self._measured and dataclasses.asdict(self._measured),
             "cursor": self.clock.cursor.state(trainer),
+            "next_epoch": self.clock.next_epoch["train"],
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -177,6 +183,8 @@ class Factory:
         # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
         if trainer := self.clock.fitting:
             self.clock.cursor.load(trainer, state["cursor"])
+        elif not self.clock.trainer:
+            self.clock.next_epoch["train"] = state["next_epoch"]
 
 
 def _stage_of(split: str) -> str:

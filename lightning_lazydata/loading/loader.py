@@ -33,7 +33,17 @@ class _Sampler(DistributedSampler[int], SequentialSampler):
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.epoch = plan, 0
+        self.chosen: int | None = None
+        self._ever_chosen = False
         self.last_pass: tuple[Schedule, Position] | None = None
+
+    def choose(self, epoch: int) -> None:
+        """Chooses the epoch of the next training pass. Inside `trainer.fit`, the Trainer's progress decides."""
+        self.chosen, self._ever_chosen = operator.index(epoch), True
+
+    def set_epoch(self, epoch: int) -> None:
+        """The least epoch of the next pass. Fabric calls this with a count of its own, which a choice overrules."""
+        self.epoch = 0 if self._ever_chosen else epoch
 
     def batches(self) -> Iterator[list[int]]:
         """The latest pass, as places in the loader's dataset."""
@@ -78,11 +88,8 @@ class Loader(DataLoader[Any]):
         # DataLoader refuses to have these set, and takes none of them beside a batch sampler.
         self.__dict__.update(sampler=batch_sampler.sampler, batch_size=course.batch_size, drop_last=course.drop_last)
         self.plan = plan
-        self._chosen_epoch: int | None = None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next training pass. Inside `trainer.fit`, the Trainer's progress decides."""
-        self._chosen_epoch = operator.index(epoch)
+        # An attribute, since Fabric's wrapper copies a loader's attributes but not its methods.
+        self.set_epoch = self.sampler.choose
 
     def state_dict(self) -> dict[str, Any]:
         """The position is in the DataModule's state. Without these two methods, Lightning warns that it is lost."""
@@ -98,8 +105,8 @@ class Loader(DataLoader[Any]):
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls iter() before
         # it has restored its progress.
         clock, course, maker = self.plan.clock, self.plan.course, self.dataset.maker
-        schedule, position = self.sampler.last_pass = clock.begin(course, self._chosen_epoch, self.sampler.epoch)
-        self._chosen_epoch = None
+        schedule, position = self.sampler.last_pass = clock.begin(course, self.sampler.chosen, self.sampler.epoch)
+        self.sampler.chosen = None
         device = ranks.accelerator(clock.trainer)
         stage = self.plan.batch_stage if course.trains else None
         delivery = Delivery(maker, self.dataset.layout, stage, device, self.plan.options.pins(device))

@@ -46,9 +46,12 @@ class Pace:
         return Position(position.epoch + 1) if over else position
 
     def after(self, position: Position, steps: int = 1) -> Position:
-        for _ in range(steps):
-            consumed = position.consumed + self.take(position.consumed)
-            position = self.settled(Position(position.epoch, consumed, position.step + 1))
+        while steps:
+            # Up to the tail or the limit, every step is a full one, so they are taken in one stride.
+            full = (self.size - position.consumed) // self.batch - 1
+            stride = max(1, min(steps, full, steps if self.limit is None else self.limit - position.step))
+            consumed = position.consumed + stride * self.take(position.consumed)
+            position, steps = self.settled(Position(position.epoch, consumed, position.step + stride)), steps - stride
         return position
 
 
