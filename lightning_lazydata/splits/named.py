@@ -92,8 +92,9 @@ def listed(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) 
 
 def _tidy(key: str) -> str:
     """One spelling for a path, whether Windows, macOS or `find` wrote it."""
-    printable = key.encode("utf-8", "backslashreplace").decode()
-    return unicodedata.normalize("NFC", printable).replace("\\", "/").removeprefix("./")
+    if not key.isascii():
+        key = unicodedata.normalize("NFC", key.encode("utf-8", "backslashreplace").decode())
+    return key.replace("\\", "/").removeprefix("./")
 
 
 def _name(key: str) -> str:

@@ -12,7 +12,8 @@ from lightning_lazydata.errors import ConfigError
 
 AUTO = "auto"
 HELD_OUT = 0.1
-TOLERANCE = 1e-9
+# Wide enough for fractions that were float32.
+TOLERANCE = 1e-6
 
 # A fraction, a count (0 for none), AUTO, a key pattern or list file, or the keys themselves.
 Share = float | int | str | tuple[str, ...]

@@ -137,6 +137,11 @@ data:
     assert_same(fit_and_test(app(yaml=OPT_IN + spelt_out)), fit_and_test(app("data/pipeline=imagenet")))
 
 
+def test_real_photos_give_the_same_batches_from_hdf5(app, real_data):
+    line = (f"data.source.root={real_data}/flowers/daisy", "data.pipeline.size=64")
+    assert_same(list(app(*line, "data/storage=hdf5").train_dataloader()), list(app(*line).train_dataloader()))
+
+
 def test_an_app_opts_in_from_the_command_line_alone(tmp_path):
     line = ["hydra.searchpath=[pkg://lightning_lazydata.conf]", "+data=lazy", "data.source.root=data/flowers"]
     assert from_hydra(tmp_path, *line, yaml="epochs: 1").classes == ["a", "b", "c"]

@@ -66,6 +66,8 @@ def test_fractions_are_exact_and_each_class_is_within_one_of_its_share(seed):
         ({"val": None, "test": 0}, {"train": 100}),
         ({"val": 0.001}, {"train": 89, "val": 1, "test": 10}),
         ({"train": 0.25}, {"train": 25, "val": 10, "test": 10}),
+        ({"train": np.float32(0.8), "val": np.int64(10)}, {"train": 80, "val": 10, "test": 10}),
+        ({"train": np.float32(0.8)}, {"train": 80, "val": 10, "test": 10}),
         ({"train": 1}, {"train": 1, "val": 10, "test": 10}),
         ({"train": 1.0}, {"train": 80, "val": 10, "test": 10}),
         ({"train": 0.7, "val": 0.2, "test": 0.1}, {"train": 70, "val": 20, "test": 10}),
