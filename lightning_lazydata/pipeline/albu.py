@@ -13,6 +13,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.pipeline.held import held_generators
 from lightning_lazydata.pipeline.seeding import Draws
 from lightning_lazydata.pipeline.step import Step
 from lightning_lazydata.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
@@ -167,9 +168,11 @@ class Runner:
 
     def _compose(self, with_points: bool) -> Any:
         if with_points not in self._composed:
+            # A Compose alters what it wraps, so it gets a copy, but one that shares the generators that are seeded.
+            shared = {id(generator): generator for generator in held_generators([self._step.transform])}
             with warnings.catch_warnings(action="ignore"):
                 composed = A.Compose(
-                    [copy.deepcopy(self._step.transform)],
+                    [copy.deepcopy(self._step.transform, shared)],
                     bbox_params=A.BboxParams(
                         "pascal_voc", clip=True, filter_invalid_bboxes=True, **self._step.box_limits
                     ),

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchvision.transforms as T
 from helpers import assert_same, noise
-from pipeline_helpers import noises, serve, through
+from pipeline_helpers import noises, scene, serve, through
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
@@ -93,6 +93,21 @@ def test_a_samples_pixels_depend_on_nothing_that_ran_before(steps):
             draw()
         backwards.append(int(dataset[position][0, 0, 0]))
     assert corners(steps, 24, batch_size=5) == backwards[::-1]
+
+
+class Shift(A.NoOp):
+    def __init__(self):
+        super().__init__(p=1)
+        self.rng = np.random.default_rng(0)
+
+    def apply_to_bboxes(self, boxes, **params):
+        return boxes + np.array([0, 0, self.rng.random() / 100, 0, 0])
+
+
+def test_a_transforms_own_generator_is_seeded_when_it_moves_boxes():
+    dataset = serve([scene(0)] * 2, Pipeline(train=[Shift()])).dataset("train")
+    first, other, again = (dataset[position][1]["boxes"].tolist() for position in (0, 1, 0))
+    assert first == again != other
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
