@@ -66,7 +66,9 @@ class _ImageStack:
         self._layout, self.form = layout, (first.shape, first.dtype)
         self.array = layout.allocate(memory, count, first)
         interleaved = self.array.transpose(0, 2, 3, 1)
-        self._direct = interleaved if interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 else None
+        direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8
+        # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
+        self._direct = interleaved.reshape(-1).reshape(interleaved.shape) if direct else None
         self._scratch = np.empty(first.shape, np.uint8)
         self._offered: Array | None = None
 
@@ -75,8 +77,20 @@ class _ImageStack:
         self._offered = None if self._direct is None else self._direct[position]
         return self._scratch if self._offered is None else self._offered
 
-    def put(self, position: int, image: Array) -> None:
+    def takes(self, position: int, sample: Sample) -> bool:
+        """Moves the sample's image into the batch if it is one like the first, and leaves False in its place."""
+        image = sample["image"]
         if image is not self._offered:
+            if type(image) is list or (image.shape, image.dtype) != self.form:
+                return False
+            self.put(position, image)
+        sample["image"] = False
+        return True
+
+    def put(self, position: int, image: Array) -> None:
+        if self._direct is not None:
+            self._direct[position] = image
+        else:
             self._layout.write(image, self.array[position])
 
 
@@ -91,11 +105,14 @@ class BatchMaker(Portable):
     as_dict: bool
     collate_fn: Callable[[list[Any]], Any] | None
 
-    def sample(self, row: int, seed: int, out: Array | None = None) -> Sample:
+    def sample(self, row: int, seed: int) -> Sample:
         """The sample after the live stage. Call it inside `stage.isolated()`."""
+        return self._sample(row, seed, self.columns, None)
+
+    def _sample(self, row: int, seed: int, columns: Sequence[str], out: Array | None) -> Sample:
         index = self.samples.index
         sample = self.samples.read(row, seed if self.stage.name == "train" else None)
-        for name in self.columns:
+        for name in columns:
             sample[name] = index.columns[name][row]
         if (ids := sample.pop("box_ids", None)) is not None:
             sample |= {
@@ -128,17 +145,22 @@ class BatchMaker(Portable):
             with globals_kept():
                 seed_globals(self.seeds(draw)[0] ^ 1)
                 return self.collate_fn(items)
-        rows, samples = draw.rows.tolist(), []
+        rows, samples, listed = draw.rows.tolist(), [], self.listed
         stacks: list[_ImageStack] = []
+        # Columns of numbers that no step looks at go from the index to the batch in one move.
+        columns = self.samples.index.columns
+        whole = [] if listed or self.stage.sees_every_field else [c for c in self.columns if _is_array(columns[c])]
+        by_row = [name for name in self.columns if name not in whole]
         with self.stage.isolated():
             for position, (row, seed) in enumerate(zip(rows, self.seeds(draw), strict=True)):
-                sample = self.sample(row, seed, stacks[0].offer(position) if stacks else None)
-                if self.listed and "image" in sample:
+                sample = self._sample(row, seed, by_row, stacks[0].offer(position) if stacks else None)
+                if listed and "image" in sample:
                     sample["image"] = _tensors("image", sample["image"], layout, memory)
-                elif "image" in sample:
+                elif "image" in sample and not (len(stacks) == 1 and stacks[0].takes(position, sample)):
                     self._stack(sample, stacks, position, rows, layout, memory)
                 samples.append(sample)
         fields = {name: self._column(name, samples, rows, layout, memory) for name in samples[0] if name != "image"}
+        fields |= {name: _tensors(name, columns[name][draw.rows], layout, memory) for name in whole}
         if stacks:
             views = [torch.from_numpy(stack.array) for stack in stacks]
             fields = {"image": views if samples[0]["image"] else views[0], **fields}
@@ -209,6 +231,10 @@ class BatchMaker(Portable):
 
 def describe_image(shape: tuple[int, ...], dtype: Any) -> str:
     return f"{'x'.join(map(str, shape))} {dtype}"
+
+
+def _is_array(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
 
 
 def _dtype(name: str, array: Array) -> Any:

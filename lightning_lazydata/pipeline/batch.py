@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
 from lightning_lazydata.pipeline import albu, vision
+from lightning_lazydata.pipeline.held import held_generators
 from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
 from lightning_lazydata.sample import Sample
@@ -84,13 +85,14 @@ class BatchStage(Portable):
 
     def __init__(self, steps: Sequence[Step], classes: int) -> None:
         self._steps, self._classes = copy.deepcopy(tuple(steps)), classes
+        self._held = held_generators(step.transform for step in self._steps)
 
     def __call__(self, batch: Sample, seeds: Sequence[int]) -> Sample:
         device = batch["image"].device
-        with torch.no_grad(), _generators_kept(device):
+        with torch.no_grad(), globals_kept(self._held), _generator_kept(device):
             for number, step in enumerate(self._steps):
                 own = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]
-                seed_globals(own[0])
+                seed_globals(own[0], self._held)
                 if device.type != "cpu":
                     torch.get_device_module(device).manual_seed(own[0])
                 try:
@@ -115,10 +117,10 @@ class BatchStage(Portable):
         return functools.partial(_each_sample if in_torchvision else _whole, transform)
 
 
-@contextlib.contextmanager
-def _generators_kept(device: torch.device) -> Iterator[None]:
-    with globals_kept(), torch.random.fork_rng([device], enabled=device.type != "cpu", device_type=device.type):
-        yield
+def _generator_kept(device: torch.device) -> Any:
+    return (
+        contextlib.nullcontext() if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
 
 
 def _function(function: Callable[[Sample], Any], batch: Sample, seeds: list[int]) -> Sample:

@@ -1,4 +1,4 @@
-"""Crops, resizes and flips that skip albumentations' copies, and write straight into the batch.
+"""Crops, resizes, pads and flips that skip albumentations' copies, and write straight into the batch.
 
 Each draws its parameters through the transform itself and makes the same OpenCV call, so no pixel can differ.
 """
@@ -11,10 +11,12 @@ import cv2
 import numpy as np
 
 from lightning_lazydata.pipeline import albu
-from lightning_lazydata.sample import Array, ResizePlan, with_channels
+from lightning_lazydata.sample import Array, ResizePlan, Sample, with_channels
 
 # Takes an image and perhaps its place in the batch, which it fills if its result has that shape.
 Shortcut = Callable[[Array, Array | None], Array]
+
+_UINT8, _MOVING = np.dtype(np.uint8), frozenset({"mask", "boxes", "keypoints"})
 
 
 def _draw(transform: Any, image: Array) -> dict[str, Any]:
@@ -22,16 +24,39 @@ def _draw(transform: Any, image: Array) -> dict[str, Any]:
     return params
 
 
+def _resized(image: Array, height: int, width: int, interpolation: int, out: Array | None) -> Array:
+    if image.shape[:2] == (height, width):
+        return image
+    if out is not None and (out.shape != (height, width, image.shape[2]) or np.may_share_memory(image, out)):
+        out = None
+    return with_channels(cv2.resize(image, (width, height), out, interpolation=interpolation))
+
+
 def _resized_crop(transform: Any, image: Array, out: Array | None) -> Array:
     left, top, right, bottom = _draw(transform, image)["crop_coords"]
     crop = image[top:bottom, left:right]
     height, width = transform.size
-    if crop.shape[:2] == (height, width):
-        return crop
-    if out is not None and (out.shape != (height, width, image.shape[2]) or np.may_share_memory(crop, out)):
-        out = None
-    interpolation = transform._get_interpolation_for_resize(crop.shape[:2], "image")
-    return with_channels(cv2.resize(crop, (width, height), out, interpolation=interpolation))
+    return _resized(crop, height, width, transform._get_interpolation_for_resize(crop.shape[:2], "image"), out)
+
+
+def _resize_target(transform: Any, height: int, width: int) -> tuple[int, int, int]:
+    if hasattr(transform, "max_size"):
+        scale = transform.get_params_dependent_on_data({"shape": (height, width)}, {})["scale"]
+        size, shrinks = (max(1, round(height * scale)), max(1, round(width * scale))), scale < 1
+    else:
+        size, shrinks = (transform.height, transform.width), transform.height < height or transform.width < width
+    return *size, cv2.INTER_AREA if shrinks and transform.area_for_downscale else transform.interpolation
+
+
+def _resize(transform: Any, image: Array, out: Array | None) -> Array:
+    return _resized(image, *_resize_target(transform, *image.shape[:2]), out)
+
+
+def _pad(transform: Any, image: Array, out: Array | None) -> Array:
+    pads, fill = _draw(transform, image), transform.fill
+    sides = pads["pad_top"], pads["pad_bottom"], pads["pad_left"], pads["pad_right"]
+    fill = (fill,) * image.shape[2] if isinstance(fill, float) else fill
+    return with_channels(cv2.copyMakeBorder(image, *sides, transform.border_mode, None, fill))
 
 
 def _crop(transform: Any, image: Array, out: Array | None) -> Array:
@@ -48,7 +73,11 @@ def _flip(axis: int, transform: Any, image: Array, out: Array | None) -> Array:
     return with_channels(cv2.flip(image, axis, out if out is not None and out.shape == image.shape else None))
 
 
+_RESIZES = ("Resize", "SmallestMaxSize", "LongestMaxSize")
 _SHORTCUTS: dict[str | None, Callable[..., Array]] = {
+    **dict.fromkeys(_RESIZES, _resize),
+    "Pad": _pad,
+    "PadIfNeeded": _pad,
     "RandomResizedCrop": _resized_crop,
     "RandomSizedCrop": _resized_crop,
     "RandomCrop": _crop,
@@ -61,28 +90,19 @@ _SHORTCUTS: dict[str | None, Callable[..., Array]] = {
 def shortcut(transform: Any) -> Shortcut | None:
     """The transform's fast form, if it has one. The caller decides whether the step fires."""
     known = _SHORTCUTS.get(albu.stock_name(transform))
-    return partial(known, transform) if known else None
+    return partial(known, transform) if known and not albu.further_fields(transform) else None
 
 
-def suits(image: Array) -> bool:
-    return image.dtype == np.uint8 and image.shape[2] <= 4
+def suits(sample: Sample) -> bool:
+    """Whether the sample has one plain image, and nothing that would have to move with it."""
+    image = sample.get("image")
+    return type(image) is np.ndarray and image.dtype == _UINT8 and image.shape[2] <= 4 and _MOVING.isdisjoint(sample)
 
 
 def resize_plan(transform: Any) -> ResizePlan | None:
     """For a plain resize, the size that it makes, so that a large JPEG can be decoded at a reduced scale."""
-    name = albu.stock_name(transform)
-    if name not in ("Resize", "SmallestMaxSize", "LongestMaxSize") or transform.p < 1:
+    if albu.stock_name(transform) not in _RESIZES or transform.p < 1:
         return None
-    interpolation = cv2.INTER_AREA if transform.area_for_downscale else transform.interpolation
-    if interpolation in (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
+    if not transform.area_for_downscale and transform.interpolation in (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
         return None
-    if name == "Resize":
-        return lambda height, width: (transform.height, transform.width, interpolation)
-    if not isinstance(transform.max_size, int):
-        return None
-
-    def plan(height: int, width: int) -> tuple[int, int, int]:
-        scale = transform.get_params_dependent_on_data({"shape": (height, width)}, {})["scale"]
-        return max(1, round(height * scale)), max(1, round(width * scale)), interpolation
-
-    return plan
+    return partial(_resize_target, transform) if isinstance(getattr(transform, "max_size", 0), int) else None

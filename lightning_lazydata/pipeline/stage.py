@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_lazydata.errors import LazyDataError, StepError
 from lightning_lazydata.pipeline import albu, fast, vision
+from lightning_lazydata.pipeline.held import held_generators
 from lightning_lazydata.pipeline.seeding import Draws, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample, with_channels
@@ -24,7 +25,13 @@ class Stage:
         self.draws = Draws()
         self._runners = [self._runner(step) for step in self.steps]
         inner = [step for step in every_step(self.steps) if not isinstance(step.transform, Views)]
-        self.uses_globals = any(step.takes != "keywords" or albu.runs_user_code(step.transform) for step in inner)
+        users = [step.transform for step in inner if step.takes != "keywords" or albu.runs_user_code(step.transform)]
+        self.uses_globals = bool(users)
+        self.held = held_generators(users, but=(self.draws.python, self.draws.numpy))
+        #: Whether a step may look at fields other than the image and what moves with it.
+        self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
+        quick = [(step, step.transform.should_apply, f) for step in self.steps if (f := self._shortcut(step))]
+        self._all_quick = quick if len(quick) == len(self.steps) else None
         self.uses_numpy = not all(fast.shortcut(step.transform) for step in inner)
         self.resize_plan = fast.resize_plan(self.steps[0].transform) if self.steps else None
 
@@ -33,15 +40,17 @@ class Stage:
 
     def isolated(self) -> contextlib.AbstractContextManager[None]:
         """Calls go inside this, which gives the caller's Python, NumPy and torch random state back afterwards."""
-        return globals_kept() if self.uses_globals else contextlib.nullcontext()
+        return globals_kept(self.held) if self.uses_globals else contextlib.nullcontext()
 
     def __call__(self, sample: Sample, seed: int, out: Array | None = None) -> Sample:
         """The result may be a view of the input. `out` is a uint8 array that the image is welcome to end up in."""
         if not self._runners:
             return sample
         self.draws.reseed(seed, self.uses_numpy)
+        if self._all_quick and fast.suits(sample):
+            return self._quickly(self._all_quick, sample, out)
         if self.uses_globals:
-            seed_globals(seed)
+            seed_globals(seed, self.held)
         for step, runner in zip(self.steps, self._runners, strict=True):
             try:
                 sample = _on_each_view(runner, sample, out)
@@ -50,6 +59,22 @@ class Stage:
             except Exception as error:
                 raise StepError(self._failure(step, sample, error)) from error
         return sample
+
+    def _quickly(self, steps: list[tuple[Step, Any, fast.Shortcut]], sample: Sample, out: Array | None) -> Sample:
+        """On small images, passing a sample from step to step would cost more than the steps."""
+        image = sample["image"]
+        for step, fires, shortcut in steps:
+            try:
+                if fires():
+                    image = shortcut(image, out)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise StepError(self._failure(step, {"image": image}, error)) from error
+        return {**sample, "image": image}
+
+    def _shortcut(self, step: Step) -> fast.Shortcut | None:
+        return fast.shortcut(step.transform) if self._shortcuts else None
 
     def _failure(self, step: Step, sample: Sample, error: Exception) -> str:
         image = sample.get("image")
@@ -65,13 +90,12 @@ class Stage:
         if step.takes == "sample":
             return lambda sample, out: _call_function(step.transform, sample)
         run = albu.Runner(step, self.draws) if step.takes == "keywords" else vision.Runner(step)
-        shortcut = fast.shortcut(step.transform) if self._shortcuts else None
-        if shortcut is None:
+        if (shortcut := self._shortcut(step)) is None:
             return lambda sample, out: run(sample)
         fires = step.transform.should_apply
 
         def run_fast(sample: Sample, out: Array | None) -> Sample:
-            if "mask" in sample or "boxes" in sample or not fast.suits(sample["image"]):
+            if not fast.suits(sample):
                 return run(sample)
             return {**sample, "image": shortcut(sample["image"], out)} if fires() else sample
 

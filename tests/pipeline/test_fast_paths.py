@@ -1,0 +1,102 @@
+"""A fast path may never change a pixel: each recipe also goes through albumentations' own Compose."""
+
+import copy
+import random
+
+import albumentations as A
+import cv2
+import numpy as np
+import pytest
+from helpers import assert_same, epoch, noise
+
+from lightning_lazydata import LazyDataError, Pipeline
+from lightning_lazydata.pipeline import fast
+from lightning_lazydata.pipeline.seeding import Draws
+from lightning_lazydata.pipeline.stage import Stage
+
+INTERPOLATIONS = [cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA, cv2.INTER_LANCZOS4]
+BORDERS = [cv2.BORDER_CONSTANT, cv2.BORDER_REFLECT, cv2.BORDER_REFLECT_101, cv2.BORDER_REPLICATE, cv2.BORDER_WRAP]
+
+
+def any_step(draw):
+    height, width = draw.choice([(24, 24), (draw.randint(8, 40), draw.randint(8, 40))])
+    p = draw.choice([1, 1, 0.5, 0])
+    resizing = {"interpolation": draw.choice(INTERPOLATIONS), "area_for_downscale": draw.choice([None, "image"])}
+    padding = {"border_mode": draw.choice(BORDERS), "fill": draw.choice([0, 77, (1, 2, 3)])}
+    return draw.choice(
+        [
+            lambda: A.RandomResizedCrop((height, width), p=p, **resizing),
+            lambda: A.RandomSizedCrop((4, 8), (height, width), p=p, **resizing),
+            lambda: A.Resize(height, width, p=p, **resizing),
+            lambda: A.SmallestMaxSize(draw.choice([height, [height, width]]), p=p, **resizing),
+            lambda: A.LongestMaxSize(max_size_hw=(height + 20, width + 20), p=p, **resizing),
+            lambda: A.RandomCrop(height, width, pad_if_needed=True, pad_position="random", p=p, **padding),
+            lambda: A.CenterCrop(height, width, pad_if_needed=True, p=p, **padding),
+            lambda: A.Pad(draw.choice([4, (1, 2), (0, 1, 2, 3)]), p=p, **padding),
+            lambda: A.PadIfNeeded(height, width, position=draw.choice(["center", "random"]), p=p, **padding),
+            lambda: A.HorizontalFlip(p=p),
+            lambda: A.VerticalFlip(p=p),
+            lambda: A.RandomBrightnessContrast(),
+            lambda: A.Affine(rotate=(-20, 20)),
+        ]
+    )()
+
+
+def through_compose(transforms, image, seed):
+    draws = Draws()
+    compose = A.Compose(copy.deepcopy(transforms))
+    compose.set_random_state(draws.numpy, draws.python)
+    draws.reseed(seed)
+    return compose(image=image, force_apply=True)["image"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
+    draw, recognized = random.Random(seed), set()
+    for _ in range(100):
+        transforms = [any_step(draw) for _ in range(draw.randint(1, 4))]
+        recognized |= {type(transform).__name__ for transform in transforms if fast.shortcut(transform)}
+        stage = Stage(Pipeline(train=transforms)._stages["train"], "train")
+        for sample_seed in (draw.getrandbits(64) for _ in range(3)):
+            image = noise(sample_seed, draw.randint(20, 60), draw.randint(20, 60), draw.choice([1, 3, 3, 4]))
+            image.flags.writeable = False
+            expected = through_compose(transforms, image, sample_seed)
+            for out in (None, np.zeros(expected.shape, np.uint8), np.zeros((24, 24, image.shape[2]), np.uint8)):
+                np.testing.assert_array_equal(
+                    stage({"image": image}, sample_seed, out)["image"], expected, str(stage.steps)
+                )
+    assert recognized == set(fast._SHORTCUTS)
+
+
+def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_data):
+    pipeline = Pipeline.preset("imagenet")
+    transforms = [*pipeline.fixed, *pipeline.train]
+    stage, out = Stage(Pipeline(train=transforms)._stages["train"], "train"), np.zeros((224, 224, 3), np.uint8)
+    for seed, path in enumerate(sorted((real_data / "flowers").glob("*/*.jpg"))[::6]):
+        photo = cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
+        assert stage({"image": photo}, seed, out)["image"] is out
+        np.testing.assert_array_equal(out, through_compose(transforms, photo, seed))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("preset", ["imagenet", "imagenet_strong", "cifar", "whole"])
+def test_batches_are_the_same_with_the_fast_paths_off(photos, preset, channels_last, monkeypatch):
+    arguments = {"pipeline": {"name": preset, "size": 28, "normalize": None}, "channels_last": channels_last}
+    quick = epoch(photos, storage="none", **arguments)
+    monkeypatch.setattr(fast, "shortcut", lambda transform: None)
+    assert_same(epoch(photos, storage="none", **arguments), quick)
+
+
+def test_a_subclass_of_a_recognized_step_runs_its_own_code(photos):
+    class Blank(A.HorizontalFlip):
+        def apply(self, image, **params):
+            return np.zeros_like(image)
+
+    images, _ = epoch(photos, pipeline=Pipeline(fixed=[A.Resize(8, 8)], train=[Blank(p=1)]))[0]
+    assert not images.any()
+
+
+def test_a_crop_larger_than_the_image_names_the_step():
+    stage = Stage(Pipeline(train=[A.RandomCrop(64, 64)])._stages["train"], "train")
+    with pytest.raises(LazyDataError, match=r"train\.RandomCrop failed on a uint8 image of shape \(40, 48, 3\)"):
+        stage({"image": noise(0)}, 0)
