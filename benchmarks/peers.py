@@ -1,24 +1,31 @@
-"""The loaders that people write today, each as well as it is usually written."""
+"""The loaders that people write by hand, each as well as it is usually written.
 
-import os
+A peer is a class: `write` stores the photos in its format, and `loader` opens them for training.
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+from typing import Any, ClassVar
 
 import albumentations as A
 import cv2
+import h5py
 import numpy as np
 import torch
+from recipes import BATCH, Recipe
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-BATCH, CROP, STORED = 128, 224, 256
+CROP, STORED = Recipe.size, Recipe.stored
+_SHARD = 256
 
 
-def _loader(dataset: Dataset[Any], workers: int) -> DataLoader[Any]:
-    return DataLoader(dataset, BATCH, shuffle=True, num_workers=workers, persistent_workers=True)
+def data_loader(dataset: Dataset[Any], workers: int, shuffle: bool = True) -> DataLoader[Any]:
+    cv2.setNumThreads(0)
+    return DataLoader(dataset, BATCH, shuffle, num_workers=workers, persistent_workers=True)
 
 
 def image_folder(root: Path, workers: int) -> DataLoader[Any]:
@@ -29,30 +36,153 @@ def image_folder(root: Path, workers: int) -> DataLoader[Any]:
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
-    return _loader(ImageFolder(root, transforms.Compose(steps)), workers)
+    return data_loader(ImageFolder(root, transforms.Compose(steps)), workers)
 
 
-class MemmapDataset(Dataset[tuple[torch.Tensor, int]]):
-    """Square photos in one .npy file, augmented by albumentations: uint8, channels last."""
+def jpeg(image: np.ndarray) -> bytes:
+    return cv2.imencode(".jpg", image[:, :, ::-1], [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
 
-    def __init__(self, root: Path, file: Path) -> None:
-        cv2.setNumThreads(0)
-        samples = ImageFolder(root).samples
-        self.labels = np.array([label for _, label in samples])
-        images = np.lib.format.open_memmap(file, "w+", np.uint8, (len(samples), STORED, STORED, 3))
-        for row, (path, _) in enumerate(samples):
-            photo = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-            images[row] = cv2.resize(photo, (STORED, STORED), interpolation=cv2.INTER_AREA)
-        images.flush()
-        self.images = np.load(file, mmap_mode="r")
-        self.augment = A.Compose([A.RandomResizedCrop((CROP, CROP)), A.HorizontalFlip()])
+
+def decode(data: bytes) -> np.ndarray:
+    return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+
+
+@dataclass
+class Peer:
+    recipe: Recipe
+    codec: str = "raw"
+    #: The module that it needs, if that may be missing.
+    needs: ClassVar[str] = "torch"
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        raise NotImplementedError
+
+
+class _Indexed(Peer, Dataset[Any]):
+    """A map-style Dataset that opens its files in the worker, and augments through albumentations."""
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        np.save(folder / "labels.npy", labels)
+        self.store(folder, images)
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        self.folder, self.labels, self.images = folder, np.load(folder / "labels.npy"), None
+        self.augment = A.Compose(self.recipe.steps())
+        return data_loader(self, workers)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
-        return torch.from_numpy(self.augment(image=self.images[row])["image"]), int(self.labels[row])
+        if self.images is None:
+            self.images = self.open()
+            # Or forked workers would all draw the same.
+            self.augment.set_random_seed(torch.initial_seed() % 2**32)
+        return torch.from_numpy(self.augment(image=self.read(row))["image"]), int(self.labels[row])
+
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def open(self) -> Any:
+        raise NotImplementedError
+
+    def read(self, row: int) -> np.ndarray:
+        return self.images[row]
 
 
-def memmap(root: Path, file: Path, workers: int) -> DataLoader[Any]:
-    return _loader(MemmapDataset(root, file), workers)
+class Memmap(_Indexed):
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        np.save(folder / "images.npy", images)
+
+    def open(self) -> Any:
+        return np.asarray(np.load(self.folder / "images.npy", mmap_mode="c"))
+
+
+class HDF5(_Indexed):
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        with h5py.File(folder / "images.h5", "w") as file:
+            file["images"] = images
+
+    def open(self) -> Any:
+        return h5py.File(self.folder / "images.h5")["images"]
+
+
+class Pt(_Indexed):
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        torch.save(torch.tensor(images), folder / "images.pt")
+
+    def open(self) -> Any:
+        return torch.load(self.folder / "images.pt", mmap=True).numpy()
+
+
+class LMDB(_Indexed):
+    needs = "lmdb"
+
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        import lmdb
+
+        with lmdb.open(str(folder), map_size=2 * images.nbytes + 2**24) as file, file.begin(write=True) as records:
+            for row, image in enumerate(images):
+                records.put(b"%d" % row, image.tobytes())
+
+    def open(self) -> Any:
+        import lmdb
+
+        return lmdb.open(str(self.folder), readonly=True, lock=False).begin(buffers=True)
+
+    def read(self, row: int) -> np.ndarray:
+        return np.frombuffer(self.images.get(b"%d" % row), np.uint8).reshape(self.recipe.stored, -1, 3)
+
+
+class Files(_Indexed):
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        for row, image in enumerate(images):
+            np.save(folder / f"{row}.npy", image)
+
+    def open(self) -> Any:
+        return self.folder
+
+    def read(self, row: int) -> np.ndarray:
+        return np.load(self.folder / f"{row}.npy")
+
+
+class JpegFolder(Peer):
+    """torchvision's ImageFolder on photos that were resized beforehand."""
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+            (folder / f"{label:03d}").mkdir(exist_ok=True)
+            (folder / f"{label:03d}" / f"{row}.jpg").write_bytes(jpeg(image))
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        steps = [transforms.RandomResizedCrop(self.recipe.size), transforms.RandomHorizontalFlip(), np.array]
+        return data_loader(ImageFolder(folder, transforms.Compose(steps)), workers)
+
+
+class WebDataset(Peer):
+    needs = "webdataset"
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        import webdataset
+
+        with webdataset.ShardWriter(str(folder / "%04d.tar"), maxcount=_SHARD, verbose=0) as shards:
+            for row in np.random.default_rng(0).permutation(len(images)):
+                image = {"jpg": jpeg(images[row])} if self.codec == "jpeg" else {"npy": np.array(images[row])}
+                shards.write({"__key__": str(row), "cls": int(labels[row]), **image})
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        import webdataset
+
+        augment = A.Compose(self.recipe.steps())
+
+        def samples(records: Iterable[dict[str, Any]]) -> Iterator[tuple[np.ndarray, int]]:
+            for record in records:
+                image = decode(record["jpg"]) if "jpg" in record else np.load(io.BytesIO(record["npy"]))
+                yield augment(image=image)["image"], int(record["cls"])
+
+        shards = sorted(map(str, folder.glob("*.tar")))
+        dataset = webdataset.WebDataset(shards, shardshuffle=len(shards)).shuffle(_SHARD).compose(samples)
+        return data_loader(dataset, workers, shuffle=False)

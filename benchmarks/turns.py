@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,12 @@ import psutil
 from PIL import Image
 
 MakeLoader = Callable[[], Iterable[Any]]
+Check = Callable[[Iterable[Any]], None]
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+# Contestants start from one process that has done the imports, which are no part of any figure.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["albumentations", "torchvision", "lightning_lazydata.datamodule"])
 
 
 @dataclass
@@ -22,6 +29,10 @@ class Result:
 
     rates: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
+    #: Seconds from making the loader to its first batch.
+    first_batch: float = 0
+    #: Bytes of anonymous and shared memory that the machine had gained after two epochs.
+    memory: int = 0
 
     @property
     def rate(self) -> float:
@@ -64,14 +75,26 @@ def _cpu_seconds() -> float:
     return sum(sum(member.cpu_times()[:4]) for member in (process, *process.children(recursive=True)))
 
 
-def _serve(make: MakeLoader, pipe: Connection, seconds: float) -> None:
+def _memory_in_use() -> int:
+    """Of the whole machine, so that pages which processes share count once. The page cache does not count."""
+    lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * (int(lines["AnonPages:"]) + int(lines["Shmem:"]))
+
+
+def _serve(make: MakeLoader, pipe: Connection, seconds: float, check: Check | None) -> None:
     multiprocessing.set_start_method(pipe.recv(), force=True)
+    memory, started = _memory_in_use(), time.perf_counter()
     loader = make()
+    arrivals = [time.perf_counter() for _ in loader]
 
     def one_epoch() -> int:
         return sum(len(batch[0]) for batch in loader)
 
-    pipe.send(one_epoch())
+    one_epoch()
+    memory = _memory_in_use() - memory
+    if check:
+        check(loader)
+    pipe.send((arrivals[0] - started, memory))
     while pipe.recv():
         # An untimed epoch first, so that batches that were made ahead, between turns, are not counted as free.
         one_epoch()
@@ -81,26 +104,40 @@ def _serve(make: MakeLoader, pipe: Connection, seconds: float) -> None:
         pipe.send((images / wall, (_cpu_seconds() - cpu) / images * 1e6))
 
 
-def take_turns(contestants: Mapping[str, MakeLoader], turns: int, seconds: float = 2.0) -> dict[str, Result]:
-    """Times whole warm epochs, for at least `seconds` a turn. The makers must be picklable."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for name, make in contestants.items():
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(make, theirs, seconds)))
-        processes[-1].start()
-        theirs.close()
-        pipes[name].send(multiprocessing.get_start_method())
-        pipes[name].recv()
+def take_turns(
+    contestants: Mapping[str, MakeLoader | list[MakeLoader]],
+    turns: int,
+    seconds: float = 2.0,
+    checks: Mapping[str, Check] | None = None,
+) -> dict[str, Result]:
+    """Times whole warm epochs, for at least `seconds` a turn. A list of makers runs at once, and its rates add up."""
     results = {name: Result() for name in contestants}
-    for _ in range(turns):
-        for name, pipe in pipes.items():
-            # Lets the last contestant's workers finish what they are making ahead.
-            time.sleep(seconds / 5)
-            pipe.send(True)
-            rate, cpu = pipe.recv()
-            results[name].rates.append(rate)
-            results[name].cpu.append(cpu)
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
-        process.join()
+    pipes: dict[str, list[Connection]] = {name: [] for name in contestants}
+    processes = []
+    try:
+        for name, makers in contestants.items():
+            for make in makers if isinstance(makers, list) else [makers]:
+                ours, theirs = CONTEXT.Pipe()
+                processes.append(CONTEXT.Process(target=_serve, args=(make, theirs, seconds, (checks or {}).get(name))))
+                processes[-1].start()
+                theirs.close()
+                pipes[name].append(ours)
+                ours.send(multiprocessing.get_start_method())
+                results[name].first_batch, memory = ours.recv()
+                results[name].memory += memory
+        for _ in range(turns):
+            for name, own in pipes.items():
+                # Lets the last contestant's workers finish what they are making ahead.
+                time.sleep(0.3)
+                for pipe in own:
+                    pipe.send(True)
+                rates, cpu = zip(*(pipe.recv() for pipe in own), strict=True)
+                results[name].rates.append(sum(rates))
+                results[name].cpu.append(statistics.mean(cpu))
+    except EOFError:
+        raise SystemExit(f"{name} failed, as shown above") from None
+    finally:
+        for process in filter(lambda process: process.is_alive(), processes):
+            for member in (*psutil.Process(process.pid).children(recursive=True), process):
+                member.kill()
     return results

@@ -1,0 +1,63 @@
+"""What every contestant is asked to do, and a check that it did."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import albumentations as A
+import cv2
+import numpy as np
+
+BATCH, PROBES, PROBE_LABEL = 128, 48, 0
+_PROBE_BLUE = 200
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`crop` is resized (a random resized crop), plain, or padded (by 4 pixels first). A flip follows."""
+
+    crop: str = "resized"
+    stored: int = 256
+    size: int = 224
+    flip: bool = True
+
+    def steps(self) -> list[Any]:
+        side = self.size
+        crop = A.RandomResizedCrop((side, side)) if self.crop == "resized" else A.RandomCrop(side, side)
+        return [A.Pad(4)] * (self.crop == "padded") + [crop] + [A.HorizontalFlip()] * self.flip
+
+
+def add_probes(root: Path) -> None:
+    """Adds a first class of pictures whose red is x and whose green is y, so that any crop tells where it is from."""
+    across, down = np.meshgrid(np.linspace(0, 255, 500), np.linspace(0, 255, 375))
+    picture = cv2.imencode(".jpg", np.dstack([np.full_like(down, _PROBE_BLUE), down, across]).astype(np.uint8))[1]
+    (root / "0-probes").mkdir()
+    for number in range(PROBES):
+        (root / "0-probes" / f"{number}.jpg").write_bytes(picture.tobytes() + b"%d" % number)
+
+
+def check(recipe: Recipe, counts: list[int], loader: Iterable[Any]) -> None:
+    """Fails unless an epoch has each class's count, shuffled, as RGB crops that move and flip, rightly labelled."""
+    labels, probes = [], []
+    for images, batch_labels in loader:
+        images, batch_labels = np.asarray(images), np.asarray(batch_labels).ravel()
+        if images.dtype == np.float32:
+            assert images.flags.c_contiguous
+            images = images[batch_labels == PROBE_LABEL].transpose(0, 2, 3, 1)
+            probes += list((images * (0.229, 0.224, 0.225) + (0.485, 0.456, 0.406)) * 255)
+        else:
+            images = images.transpose(0, 2, 3, 1) if images.shape[1] == 3 else images
+            assert images.dtype == np.uint8 and images.flags.c_contiguous
+            probes += list(images[batch_labels == PROBE_LABEL].astype(float))
+        labels += batch_labels.tolist()
+    assert np.bincount(labels).tolist() == counts, "not every sample came once"
+    assert np.count_nonzero(np.diff(labels)) > len(labels) / 10, "not shuffled"
+    assert {probe.shape for probe in probes} == {(recipe.size, recipe.size, 3)}
+    near, far = recipe.size // 4, recipe.size - recipe.size // 4
+    corners = np.array([[probe[near, near], probe[far, far]] for probe in probes])
+    assert np.abs(corners[:, :, 2] - _PROBE_BLUE).max() < 12, "wrong pixels, channels or labels"
+    width, height, _ = (corners[:, 1] - corners[:, 0]).T
+    assert height.min() > 20 and corners[:, 0, 1].std() > 4, "the crop does not move"
+    assert (height.std() > 6) == (recipe.crop == "resized"), "the crop has the wrong scale"
+    assert 0.2 < (width < 0).mean() < 0.8 if recipe.flip else (width > 0).all(), "the wrong share is flipped"
