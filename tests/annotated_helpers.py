@@ -3,7 +3,10 @@
 import json
 
 import numpy as np
-from helpers import noise, save_image
+from helpers import noise, ready, save_image
+from PIL import ExifTags, Image
+
+from lightning_lazydata import Pipeline
 
 NAMES = ("cat", "dog", "fox")
 
@@ -85,3 +88,38 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def unchanged(source, **arguments):
+    """A module that is set up, and serves each sample as the source read it."""
+    return ready(source, **({"pipeline": Pipeline(normalize=None), "storage": "none", "as_dict": True} | arguments))
+
+
+def whole(source, **arguments):
+    """The same, with nothing held out of train."""
+    return unchanged(source, split={"val": 0, "test": 0}, **arguments)
+
+
+def by_key(dm, split="train"):
+    dataset = dm.dataset(split, "eval")
+    return {key: dataset[position] for position, key in enumerate(dm.keys(split))}
+
+
+def save_turned(path, upright, orientation):
+    """Saves pixels as a camera would that marks them with this EXIF orientation."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return save_image(path, stored(upright, orientation), exif=exif)
+
+
+def stored(upright, orientation):
+    """Undoes what Pillow's `exif_transpose` does for the orientation."""
+    turn = Image.Transpose
+    undo = [None, None, turn.FLIP_LEFT_RIGHT, turn.ROTATE_180, turn.FLIP_TOP_BOTTOM]
+    undo += [turn.TRANSPOSE, turn.ROTATE_90, turn.TRANSVERSE, turn.ROTATE_270]
+    return upright if orientation == 1 else np.asarray(Image.fromarray(upright).transpose(undo[orientation]))
+
+
+def box_around(pixels):
+    rows, columns = np.nonzero(pixels)
+    return [int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1]

@@ -14,7 +14,7 @@ from lightning_lazydata.errors import MissingFileError, SourceError, counted, so
 from lightning_lazydata.index import Index, Ragged
 from lightning_lazydata.sample import Array, Sample, as_bytes
 from lightning_lazydata.sources import layout
-from lightning_lazydata.sources.base import Source, class_names, file_stamp, settle_classes
+from lightning_lazydata.sources.base import Source, file_stamp, settle_classes
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 
 BACKGROUND = "background"
@@ -43,7 +43,7 @@ class Detection(Source):
         self.root = config.absolute(root, "data.source.root")
         self.images = layout.path_option(images, "images")
         self.annotations = layout.path_option(annotations, "annotations")
-        self.classes = class_names(classes)
+        self.classes = layout.given_classes(classes)
         self.color = config.one_of(color, COLORS, "data.source.color")
 
     @property

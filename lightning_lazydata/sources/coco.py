@@ -34,7 +34,7 @@ class _Annotation(msgspec.Struct, gc=False):
     image_id: _Id
     category_id: _Id
     bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = False
+    iscrowd: bool | float | None = False
     keypoints: tuple[float, ...] | None = None
 
 
@@ -70,7 +70,7 @@ class Coco(Detection):
         for split, path in self._files().items():
             file = _parse(path)
             categories = sorted(file.categories, key=lambda category: (len(str(category.id)), str(category.id)))
-            names = {str(category.id): str(category.name).strip() for category in categories}
+            names = {str(category.id): layout.class_name(str(category.name)) for category in categories}
             if len(names) < len(categories):
                 raise SourceError(f"{path} gives two categories the same id. Give each its own.")
             classes += names.values()
@@ -144,7 +144,7 @@ class Coco(Detection):
 
 def _parse(path: Path) -> _File:
     try:
-        # Not strict: exporters write 640.0 and "640" for a width, and 0 for false.
+        # Not strict: exporters write 640.0 and "640" for a width.
         return msgspec.json.decode(layout.read_text(path), type=_File, strict=False)
     except msgspec.DecodeError as error:
         raise SourceError(f"{path} is not COCO JSON with boxes: {error}. Mend it, or export it again.") from error

@@ -14,7 +14,7 @@ from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError,
 from lightning_lazydata.index import Index, Texts
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.sources import layout
-from lightning_lazydata.sources.base import Source, class_names, file_stamp, require
+from lightning_lazydata.sources.base import Source, file_stamp, require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.masks import MaskOptions
 from lightning_lazydata.sources.table_file import LIST_COLUMNS, TableFile
@@ -60,7 +60,7 @@ class Table(Source):
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
                 "letter case, or rename the column."
             )
-        self.classes = class_names(classes)
+        self.classes = layout.given_classes(classes)
         kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         if label_separator is not None and (
             not isinstance(label_separator, str) or not label_separator or kind == "regression"
@@ -99,7 +99,7 @@ class Table(Source):
         lines, values, labels = self._read_columns()
         splits = self._splits(values[self.split]) if self.split else np.full(len(lines), "")
         images = (self.image or Template(LIST_COLUMNS[0], "image")).paths(self.root, values, lines)
-        stamps = [self._stamps(images)]
+        stamps: list[Any] = [self._stamps(images)]
         columns = {"_image": Texts.of(images), "_line": lines, **{name: values[name].field() for name in self.extra}}
         targets, classes = None, list(self.classes or ())
         if self.mask:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import csv
+import functools
 import itertools
 import json
 import re
@@ -47,6 +48,8 @@ class TableFile:
         with self._explained():
             if self.kind == "parquet":
                 self.columns = config.extra("pyarrow.parquet", "table").read_schema(path).names
+            elif not any(self._lines()):
+                raise SourceError(f"{path} is empty. Give a table with a row for each sample.")
             elif self.kind == "jsonl":
                 self._find_keys(wanted)
             else:
@@ -95,8 +98,6 @@ class TableFile:
 
     def _find_header(self, wanted: Sequence[str]) -> None:
         top = list(itertools.islice(self._lines(), _HEADER_WITHIN))
-        if not top:
-            raise SourceError(f"{self.path} is empty. Give a table with a row for each sample.")
         names = set(map(_folded, wanted))
         readings = [
             (
@@ -149,7 +150,9 @@ class TableFile:
             for batch in batches:
                 self._check_even(uneven.values())
                 last = batch.columns[-1][-1].as_py() if len(batch) else last
-                columns = [compute.utf8_trim_whitespace(column) for column in batch.columns]
+                # To Arrow, quotes are part of the text if a space was typed after the delimiter.
+                bare = (compute.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1") for column in batch.columns)
+                columns = [compute.utf8_trim_whitespace(column) for column in bare]
                 filled = compute.not_equal(compute.binary_join_element_wise(*columns, ""), "")
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
@@ -191,17 +194,20 @@ class TableFile:
 
     def _find_keys(self, wanted: Sequence[str]) -> None:
         """A record may leave out what it has no value for, so this reads on until each name has turned up."""
-        lacking, keys = set(map(_folded, wanted)), {}
+        names, seen = set(map(_folded, wanted)), set[str]()
         for _, record in self._records():
-            keys |= dict.fromkeys(record)
-            if not (lacking := lacking - set(map(_folded, record))):
+            self.columns += [key for key in record if _folded(key) not in seen]
+            seen.update(map(_folded, record))
+            if names <= seen:
                 break
-        self.columns = list(keys)
 
     def _jsonl(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         names, records = [self.columns[position] for position in positions], self._records()
         while part := list(itertools.islice(records, _CHUNK_ROWS)):
-            yield [number for number, _ in part], [self._cells([r.get(name) for _, r in part], name) for name in names]
+            yield (
+                [number for number, _ in part],
+                [self._cells([_value(r, name) for _, r in part], name) for name in names],
+            )
 
     def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         lines = ((number, line.strip()) for number, line in self._lines() if not line.startswith("#"))
@@ -227,6 +233,13 @@ class TableFile:
         return [tuple(map(text, value)) if isinstance(value, list) else text(value) for value in values]
 
 
+def _value(record: dict[str, Any], name: str) -> Any:
+    if name in record:
+        return record[name]
+    return next((value for key, value in record.items() if _folded(key) == _folded(name)), None)
+
+
+@functools.lru_cache(maxsize=4096)
 def _folded(name: str) -> str:
     return " ".join(name.replace("_", " ").split()).casefold()
 

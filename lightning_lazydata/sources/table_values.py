@@ -13,6 +13,7 @@ from lightning_lazydata.errors import SourceError, some, warn
 from lightning_lazydata.index import NO_LABEL, Column, Texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import settle_classes
+from lightning_lazydata.sources.layout import class_name
 from lightning_lazydata.sources.table_file import Cell
 
 LABEL_TYPES = ("auto", "class", "regression")
@@ -78,7 +79,7 @@ class Values:
         for cell, row in zip(self._distinct, rows, strict=True):
             if cell != "" and len(row) != width:
                 self.refuse(cell, f"Give {width} numbers, as other rows do.")
-        return np.array([row if len(row) == width else row * width for row in rows], np.float32)[self.codes]
+        return np.take(np.array([row if len(row) == width else row * width for row in rows], np.float32), self.codes, 0)
 
     def field(self) -> Column:
         """Whole numbers, real numbers or text: the first that suits every row."""
@@ -113,7 +114,7 @@ class Labeller:
             return column.numbers(f"{fix}, and for several in a cell data.source.label_separator."), []
         if self.separator or any(isinstance(cell, tuple) for cell in column.cells):
             return self._of_tags(column, splits)
-        texts = column.texts()
+        texts = list(map(class_name, column.texts()))
         classes = self._settled([[text] if text else [] for text in texts], column, splits)
         if self.kind == "auto" and self.classes is None and all(map(_WHOLE.fullmatch, classes)):
             self._mind_gaps(column.name, classes)
@@ -149,8 +150,8 @@ class Labeller:
 
     def _settled(self, names: Sequence[Sequence[str]], column: Values, splits: Array) -> list[str]:
         """`names` has the classes in each distinct cell."""
-        for cell, own in zip(column.cells, names, strict=True):
-            if any("\n" in name for name in own):
+        for cell in column.cells:
+            if any("\n" in text for text in _items(cell)):
                 column.refuse(cell, "Close the quote that was left open, or keep the label on one line.")
         found = {
             str(split) or "the table": {
@@ -167,7 +168,7 @@ class Labeller:
         def pieces(cell: Cell) -> Iterable[str]:
             return cell.split(self.separator) if isinstance(cell, str) and self.separator else _items(cell)
 
-        tags = [[tag for tag in map(str.strip, pieces(cell)) if tag] for cell in column.cells]
+        tags = [[tag for tag in map(class_name, pieces(cell)) if tag] for cell in column.cells]
         classes = self._settled(tags, column, splits)
         ids = {name: number for number, name in enumerate(classes)}
         flags = np.zeros((len(tags), len(classes)), np.float32)

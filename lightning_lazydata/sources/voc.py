@@ -104,7 +104,7 @@ def _add(listing: Listing, key: str, split: str, path: str) -> None:
     listing.add_image(key, split, (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None)
     # Only direct children: a person's <part>s have boxes of their own.
     for thing in top.findall("object"):
-        if not (name := (thing.findtext("name") or "").strip()):
+        if not (name := layout.class_name(thing.findtext("name") or "")):
             raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
         box = thing.find("bndbox")
         corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]

@@ -66,13 +66,13 @@ class Yolo(Detection):
         if not names:
             file = next((self.folder / name for name in _NAME_FILES if (self.folder / name).is_file()), None)
             if file:
-                return [line for _, line in layout.read_lines(file)] or None
+                return list(map(layout.class_name, filter(str.strip, layout.read_text(file).splitlines()))) or None
             return [name for name in self.classes or () if name != "background"] or None
         if isinstance(names, dict):
             names = [names.get(str(number)) for number in range(len(names))]
         if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
             raise SourceError(f"{path}: names must be a list of names, or give one for each id from 0 on. Correct it.")
-        return [name.strip() for name in names]
+        return list(map(layout.class_name, names))
 
     def _places(self, path: Path | None, settings: dict[str, Any]) -> dict[str, list[tuple[Path, str]]]:
         """Each split's folders and list files, with the word that `{split}` stands for."""
