@@ -4,7 +4,9 @@ import contextlib
 import json
 import math
 import os
+import sys
 import uuid
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -43,6 +45,23 @@ def read_json(path: Path) -> Any:
         return None
 
 
+def hold(path: Path, user: object) -> None:
+    """Marks a file as last used now, by its time stamp, and as in use while `user` lives, by a shared lock.
+
+    This is for whoever cleans the cache, so it does what the file system allows and never fails.
+    """
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(user, os.close, descriptor)
+        # On Windows, an open file cannot be deleted anyway.
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
 def map_file(path: Path) -> np.ndarray[Any, Any]:
     """The file's bytes, read-only. Unlike `mmap`, torch keeps no descriptor open, so thousands can be mapped."""
     import torch
@@ -73,13 +92,20 @@ def map_arrays(path: Path) -> list[np.ndarray[Any, Any]]:
     return arrays
 
 
+def write_array(file: IO[bytes], array: np.ndarray[Any, Any]) -> None:
+    """As `np.save`, which bypasses the file object and so can miss that the disk is full."""
+    array = np.ascontiguousarray(array)
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+    file.write(array.reshape(-1).view(np.uint8).data)
+
+
 def save_bundle(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
     """Writes a JSON header and then each array, all as `.npy` blocks that start at multiples of 64 bytes."""
     header = np.frombuffer(json.dumps({**meta, "arrays": list(arrays)}).encode(), np.uint8)
     with atomic_write(path) as file:
         for array in (header, *arrays.values()):
             file.write(bytes(-file.tell() % _ALIGNMENT))
-            np.save(file, np.ascontiguousarray(array), allow_pickle=False)
+            write_array(file, array)
 
 
 def load_bundle(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray[Any, Any]]]:

@@ -12,17 +12,17 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from tqdm.auto import tqdm
 
 from lightning_lazydata import config, system
 from lightning_lazydata.cache.estimate import Estimate
 from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.shards import Draft, write_draft
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, digest
-from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.base import Record, Storage, schema
 
 # A task is at most this much, and at most a sixteenth of a worker's share, so that a crash loses little.
 SHARD_BYTES, _TASK_SECONDS, _TASK_SAMPLES, _TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
@@ -47,7 +47,6 @@ class Job(system.Portable):
 
     def run(self, index: Index) -> Outcome:
         outcome = Outcome()
-        # The records of a shard agree in fields, dtypes and dimension counts.
         waiting: dict[Any, dict[bytes, Record]] = {}
         held = 0
         for position in range(len(index)):
@@ -61,10 +60,9 @@ class Job(system.Portable):
                 except UnreadableError as error:
                     outcome.unreadable[position] = str(error)
                     continue
-            schema = tuple((name, array.dtype, array.ndim) for name, array in record.items())
             # A small view would keep its whole decoded image alive.
             record = {name: np.array(array) if _is_part(array) else array for name, array in record.items()}
-            waiting.setdefault(schema, {})[outcome.digests[position]] = record
+            waiting.setdefault(schema(record), {})[outcome.digests[position]] = record
             if (held := held + sum(array.nbytes for array in record.values())) >= 2 * SHARD_BYTES:
                 self._flush(waiting, outcome)
                 held = 0
@@ -119,31 +117,41 @@ def build(
     )
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
-    with _submitter(job, crew, workers) as submit:
-        running: dict[Future[Outcome], Array] = {}
+    running: dict[Future[Outcome], Array] = {}
+    with _submitter(job, crew, workers) as submit, progress("caching", len(rows)) as advance:
 
         def start(count: int) -> None:
-            running.update({submit(index.take(task)): task for task in itertools.islice(tasks, count)})
+            for task in itertools.islice(tasks, count):
+                running[submit(index.take(task))] = task
 
-        start(workers + 1)
-        with tqdm(total=len(rows), desc="caching", unit="sample", leave=False, smoothing=0.05) as bar:
+        try:
+            start(workers + 1)
             while running:
-                for future in sorted(
-                    wait(running, return_when=FIRST_COMPLETED).done, key=lambda f: bool(f.exception())
-                ):
+                # What has succeeded is committed before a failure is raised.
+                for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=_failed):
                     task, outcome = running.pop(future), future.result()
-                    start(1 if workers else 0)
-                    for draft in outcome.drafts:
-                        store.commit(draft)
-                    if undecodable := {
-                        outcome.digests[at]: why for at, why in outcome.unreadable.items() if outcome.digests[at]
-                    }:
-                        store.commit_unreadable(undecodable)
+                    _commit(outcome, store)
                     digests[task] = outcome.digests
                     unreadable |= {int(task[at]): why for at, why in outcome.unreadable.items()}
-                    bar.update(len(task))
-                    start(0 if workers else 1)
+                    advance(len(task))
+                start(workers + 1 - len(running))
+        finally:
+            # A user's executor outlives the build. Our own pool is stopped instead.
+            for future in running if isinstance(crew.executor, Executor) else ():
+                future.cancel()
     return unreadable
+
+
+def _failed(future: Future[Outcome]) -> bool:
+    return future.exception() is not None
+
+
+def _commit(outcome: Outcome, store: Store) -> None:
+    for draft in outcome.drafts:
+        store.commit(draft)
+    # A file that could not be opened has no digest, and may open next time.
+    if undecodable := {outcome.digests[at]: why for at, why in outcome.unreadable.items() if outcome.digests[at]}:
+        store.commit_unreadable(undecodable)
 
 
 @contextlib.contextmanager

@@ -9,15 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata import system
+from lightning_lazydata.arrayfile import map_arrays
+from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.reader import attach, close_shards
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sample import Array, Sample, same
+from lightning_lazydata.storage.base import Record, Storage, schema
 from lightning_lazydata.storage.codecs import Jpeg
+from lightning_lazydata.storage.parse import name_of
 
 _SAMPLES, _PROBED, _PATIENCE_S, _MOST_KEPT_BYTES = 12, 2, 2.0, 128 << 20
-_TABLE_BYTES = 100
+_TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Estimate:
     decoded_bytes: float = 0
     #: The samples that were tried, after `fixed`, by their row in the index.
     samples: dict[int, Sample] = field(default_factory=dict)
+    #: A few of their records, which would fit in one shard.
+    records: list[Record] = field(default_factory=list)
 
 
 def spread(rows: Array, count: int) -> Array:
@@ -50,6 +57,10 @@ def trial(maker: Maker, index: Index, rows: Array) -> Estimate:
             record = maker.encode(sample)
             seconds.append(time.perf_counter() - started)
             sizes.append(sum(array.nbytes for array in record.values()))
+            if not estimate.records or (
+                sum(sizes) < _MOST_WRITTEN_BYTES and schema(record) == schema(estimate.records[0])
+            ):
+                estimate.records.append(record)
             estimate.decoded_bytes = max(estimate.decoded_bytes, sum(np.asarray(v).nbytes for v in decoded.values()))
             if len(sizes) <= _PROBED:
                 probe.check_by_running(maker.stage.steps, decoded)
@@ -58,15 +69,43 @@ def trial(maker: Maker, index: Index, rows: Array) -> Estimate:
     return estimate
 
 
-def check_room(estimate: Estimate, to_build: int, in_all: int, folder: Path) -> float:
+def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
+    """Checks that the storage gives records back as they were, and returns the disk space that it takes for a byte."""
+    if not (content := sum(array.nbytes for record in records for array in record.values())):
+        return 1.0
+    # The difference of two shards leaves out what a shard takes whatever it holds.
+    once, twice = (shards.write_draft(folder, storage, [b""] * len(held), held) for held in (records, 2 * records))
+    try:
+        read = attach(once.data, once.name, map_arrays(once.table)[0], storage)
+        if not all(same(record, read(row)) for row, record in enumerate(records)):
+            raise CacheError(
+                f"data.storage: {name_of(storage)} does not give back the arrays that it was given. Mend its offsets "
+                "or its open(), so that values, shapes and dtypes are kept."
+            )
+        return max(_space(twice.data) - _space(once.data), 0) / content or 1.0
+    finally:
+        close_shards()
+        for path in (once.data, once.table, twice.data, twice.table):
+            shards.remove(path)
+
+
+def _space(shard: Path) -> int:
+    sizes = [file.stat().st_size for file in shards.files_of(shard)]
+    return sum(size + -size % _BLOCK_BYTES for size in sizes) if shard.is_dir() else sizes[0]
+
+
+def check_room(estimate: Estimate, storage: Storage, to_build: int, in_all: int, drafts: Path) -> float:
     """The bytes that the build will write. It is refused if the disk cannot hold them."""
-    needed, free = to_build * (estimate.record_bytes + _TABLE_BYTES), shutil.disk_usage(folder).free
-    if needed > free:
+    each, free = estimate.record_bytes, shutil.disk_usage(drafts).free
+    if free > 4 * max(each, _MOST_WRITTEN_BYTES):
+        each *= try_storage(storage, estimate.records, drafts)
+    if (needed := to_build * (each + _TABLE_BYTES)) > free:
         raise CacheError(
-            f"The cache needs about {byte_size(needed)}, but {folder} has {byte_size(free)} free. Set data.cache_dir "
-            f"to a larger disk, or make images smaller in data.pipeline.fixed.{_as_jpeg(estimate, to_build)}"
+            f"The cache needs about {byte_size(needed)}, but {drafts.parent.parent} has {byte_size(free)} free. Set "
+            "data.cache_dir to a larger disk, or make images smaller in data.pipeline.fixed."
+            f"{_as_jpeg(estimate, to_build)}"
         )
-    if (whole := in_all * estimate.record_bytes) > (memory := system.usable_memory()):
+    if (whole := in_all * each) > (memory := system.usable_memory()):
         warn(
             f"The cache will take about {byte_size(whole)}, more than the {byte_size(memory)} of RAM here, so epochs "
             f"will read from the disk.{_as_jpeg(estimate, in_all)}"
@@ -75,6 +114,8 @@ def check_room(estimate: Estimate, to_build: int, in_all: int, folder: Path) -> 
 
 
 def _as_jpeg(estimate: Estimate, count: int) -> str:
+    if not estimate.samples:
+        return ""
     try:
         size = np.mean([sum(a.nbytes for a in Jpeg().to_record(s).values()) for s in estimate.samples.values()])
     except ConfigError:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from tqdm.auto import tqdm
 
 from lightning_lazydata.arrayfile import load_bundle, read_json, save_bundle, write_json
 from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.shards import DIGEST
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index, encode_text, mix
@@ -24,7 +24,8 @@ class Memo:
     """Each key's stamp and the digest of its content when it had that stamp, and the recipe last used."""
 
     def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
-        self._path = cache_dir / "sources" / f"{xxhash.xxh3_64_hexdigest(encode_text(maker.source.place()))}.stamps"
+        self._place = maker.source.place()
+        self._path = cache_dir / "sources" / f"{xxhash.xxh3_64_hexdigest(encode_text(self._place))}.stamps"
         self._names = mix(index.hashes, index.columns.get("_part", 0))
         stamps = index.columns.get("_stamp", np.zeros(len(index), np.uint64))
         # Other options, or other code, may read something else from the same file.
@@ -55,21 +56,23 @@ class Memo:
             save_bundle(self._path, {"format": 1}, arrays)
 
     def last_recipe(self) -> Any:
-        return read_json(self._path.with_suffix(".json"))
+        return (read_json(self._path.with_suffix(".json")) or {}).get("recipe")
 
     def save_recipe(self, recipe: Any) -> None:
         if recipe != self.last_recipe():
             with contextlib.suppress(OSError):
-                write_json(self._path.with_suffix(".json"), recipe)
+                write_json(self._path.with_suffix(".json"), {"format": 1, "place": self._place, "recipe": recipe})
 
 
-def read_digests(maker: Maker, index: Index, rows: Array) -> Array:
-    """Reads and hashes these samples. One that cannot be read gets an empty digest."""
+def read_digests(maker: Maker, index: Index, rows: Array) -> tuple[Array, dict[int, str]]:
+    """Reads and hashes these samples. One that cannot be read gets an empty digest, and a reason under its row."""
+    reasons: dict[int, str] = {}
 
     def one(row: int) -> bytes:
         try:
             return digest(maker.read(index.row(row)))
-        except UnreadableError:
+        except UnreadableError as error:
+            reasons[row] = str(error)
             return b""
 
     def several(first: int) -> Array:
@@ -78,11 +81,11 @@ def read_digests(maker: Maker, index: Index, rows: Array) -> Array:
     found = [np.zeros(0, DIGEST)]
     threads = ThreadPoolExecutor(_READERS)
     try:
-        with tqdm(total=len(rows), desc="checking", unit="sample", delay=2, leave=False) as bar:
+        with progress("checking", len(rows)) as advance:
             run = threads.map if maker.source.thread_safe else map
             for part in run(several, range(0, len(rows), _ROWS_A_TASK)):
                 found.append(part)
-                bar.update(len(part))
+                advance(len(part))
     finally:
         threads.shutdown(cancel_futures=True)
-    return np.concatenate(found)
+    return np.concatenate(found), reasons

@@ -15,7 +15,8 @@ from lightning_lazydata.storage.base import Record, Shard, Storage
 
 # Mapped shards hold no descriptor, but each takes two of the 65,530 maps that Linux allows a process.
 MOST_MAPPED = 8192
-MOST_OPEN = 64
+# The others may take a quarter of the descriptors.
+MOST_OPEN = min(256, os.sysconf("SC_OPEN_MAX") // 4) if hasattr(os, "sysconf") else 64
 
 # One registry for the process: lmdb refuses to open a file twice, even in a forked child that inherited it.
 _open: OrderedDict[tuple[int, ...], Shard] = OrderedDict()
@@ -53,37 +54,46 @@ class Reader:
             raise _gone(self._folder / self._names[shard]) from error
 
     def _attach(self, shard: int) -> Callable[[int], Record]:
-        name, storage = self._names[shard], self._storage
-        path = self._folder / f"{name}{storage.suffix}"
-        table = self.table(shard)
-        fields = [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
-        # Reading a map past the end of its file would kill the process with SIGBUS.
-        if not (path.is_dir() or shards.is_whole(path, name)):
-            raise _gone(path)
-        if all(f"{field}:offset" in table.dtype.names for field in fields):
-            data = map_file(path)
-            layout = [
-                (f, np.dtype(table[f"{f}:dtype"][0].decode()), table[f"{f}:shape"], table[f"{f}:offset"])
-                for f in fields
-            ]
-            return lambda row: {
-                field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
-                for field, dtype, shapes, offsets in layout
-            }
-        status = path.stat()
-        identity = status.st_dev, status.st_ino, hash(name)
+        name = self._names[shard]
+        return attach(self._folder / f"{name}{self._storage.suffix}", name, self.table(shard), self._storage)
 
-        def read(row: int) -> Record:
-            try:
-                if identity not in _open:
-                    if len(_open) >= MOST_OPEN:
-                        _open.popitem(last=False)[1].close()
-                    _open[identity] = storage.open(path)
-                return _open[identity].read(row, fields)
-            except (OSError, ValueError, TypeError) as error:
-                raise _gone(path) from error
 
-        return read
+def attach(path: Path, name: str, table: Any, storage: Storage) -> Callable[[int], Record]:
+    """The function that reads a row of this shard."""
+    fields = [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
+    if not fields:
+        return lambda row: {}
+    _check_whole(path, name)
+    if all(f"{field}:offset" in table.dtype.names for field in fields):
+        data = map_file(path)
+        layout = [
+            (f, np.dtype(table[f"{f}:dtype"][0].decode()), table[f"{f}:shape"], table[f"{f}:offset"]) for f in fields
+        ]
+        return lambda row: {
+            field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
+            for field, dtype, shapes, offsets in layout
+        }
+    status = path.stat()
+    identity = status.st_dev, status.st_ino, hash(name)
+
+    def read(row: int) -> Record:
+        try:
+            if identity not in _open:
+                if len(_open) >= MOST_OPEN:
+                    _open.popitem(last=False)[1].close()
+                _check_whole(path, name)
+                _open[identity] = storage.open(path)
+            return _open[identity].read(row, fields)
+        except (OSError, ValueError, TypeError) as error:
+            raise _gone(path) from error
+
+    return read
+
+
+def _check_whole(path: Path, name: str) -> None:
+    # Reading a map past the end of its file would kill the process with SIGBUS.
+    if not (path.is_dir() or shards.is_whole(path, name)):
+        raise _gone(path)
 
 
 def _gone(path: Path) -> CacheError:

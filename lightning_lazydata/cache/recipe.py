@@ -46,7 +46,11 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
     """Each change between two recipes, such as `fixed.SmallestMaxSize.max_size 256 -> 320`."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         if old != new:
-            yield f"{path} changed" if path.endswith(".code") or len(f"{old}{new}") > 80 else f"{path} {old} -> {new}"
+            yield (
+                f"{path} changed"
+                if path.endswith((".code", ".hash")) or len(f"{old}{new}") > 80
+                else f"{path} {old} -> {new}"
+            )
         return
     if path in ("storage", "codec") and old["name"] != new["name"]:
         yield f"{path} {old['name']} -> {new['name']}"

@@ -10,6 +10,7 @@ import numpy as np
 import platformdirs
 
 from lightning_lazydata import config
+from lightning_lazydata.arrayfile import hold
 from lightning_lazydata.cache.builder import Crew
 from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
@@ -62,7 +63,9 @@ class CachedSamples(Samples):
 
     @property
     def maps_images(self) -> bool:
-        return not self.codec.lossy and "image:offset" in self.reader.table(0).dtype.names
+        if self.codec.lossy or not self.index.meta["shards"]:
+            return False
+        return "image:offset" in self.reader.table(0).dtype.names
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         columns = self.index.columns
@@ -114,9 +117,14 @@ class Cache:
 
     def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """The samples of an index that `prepare` made, in this process or another."""
-        if self.storage is None:
-            return LiveSamples(index, Maker(source, fixed, self.codec))
-        return CachedSamples(index, self.folder, self.storage, self.codec)
+        samples = (
+            LiveSamples(index, Maker(source, fixed, self.codec))
+            if self.storage is None
+            else CachedSamples(index, self.folder, self.storage, self.codec)
+        )
+        if index.path:
+            hold(index.path, samples)
+        return samples
 
 
 def list_unreadable(samples: Samples, source: Source) -> str:

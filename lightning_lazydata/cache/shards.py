@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lightning_lazydata.arrayfile import write_array
 from lightning_lazydata.errors import CacheError, LazyDataError, byte_size
 from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.parse import STORAGES, name_of
 
 DIGEST = np.dtype("S16")
 TABLE = ".rows.npy"
@@ -45,16 +47,22 @@ def write_draft(folder: Path, storage: Storage, digests: Sequence[bytes], record
         table = np.zeros(len(records), [(name, column.dtype, column.shape[1:]) for name, column in columns.items()])
         for name, column in columns.items():
             table[name] = column
-        np.save(table_path, table, allow_pickle=False)
+        with open(table_path, "wb") as file:
+            write_array(file, table)
         return Draft(f"{table_hash(table)}-{size_of(data)}-{checksum(data)}", data, table_path)
     except (LazyDataError, MemoryError):
         raise
     except Exception as error:
-        raise write_failure(folder, error) from error
+        # torch and lmdb report a full disk as errors of their own.
+        if isinstance(error, OSError) or name_of(storage) in STORAGES:
+            raise write_failure(folder, error) from error
+        raise CacheError(
+            f"data.storage: {name_of(storage)}.write failed with {type(error).__name__}: {error}. Mend the class."
+        ) from error
 
 
 def write_failure(folder: Path, error: Exception) -> CacheError:
-    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    existing = next(place for place in (folder, *folder.parents) if os.path.exists(place))
     return CacheError(
         f"The cache cannot be written in {existing}, which has {byte_size(shutil.disk_usage(existing).free)} free: "
         f"{error}. Finished shards are kept. Free some space, or set data.cache_dir to a folder that can be written."

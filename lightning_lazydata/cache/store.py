@@ -1,7 +1,9 @@
 """A store is the folder of one recipe. Records are filed by the digest of their content, not by key or place."""
 
 import contextlib
+import importlib.metadata
 import os
+import platform
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +23,8 @@ from lightning_lazydata.storage.base import Storage
 
 FORMAT = 1
 ABSENT = -1
+_UNREADABLE = ".unreadable.json"
+_WRITERS = ("lightning-lazydata", "numpy", "torch", "h5py", "lmdb")
 _TABLE_NAME = re.compile(rf"([0-9a-f]{{16}}-\d+-[0-9a-f]{{16}}){re.escape(shards.TABLE)}")
 
 
@@ -96,7 +100,7 @@ class Store:
                 found.names.append(name)
         found.shard, found.row = found.shard[back], found.row[back]
         if len(absent := found.missing()):
-            lists = (read_json(self.shard_folder / file) or {} for file in listing if file.endswith(".unreadable.json"))
+            lists = (read_json(self.shard_folder / file) or {} for file in listing if file.endswith(_UNREADABLE))
             reasons = {bytes.fromhex(key).rstrip(b"\0"): reason for listed in lists for key, reason in listed.items()}
             known = absent[np.isin(digests[absent], np.array(list(reasons), shards.DIGEST))]
             found.unreadable = {row: reasons[digests[row]] for row in known.tolist()}
@@ -118,7 +122,8 @@ class Store:
                 work.mkdir(parents=True, exist_ok=True)
                 self.shard_folder.mkdir(exist_ok=True)
                 if not read_json(self.folder / "manifest.json"):
-                    write_json(self.folder / "manifest.json", {"format": FORMAT, "recipe": self.recipe})
+                    manifest = {"format": FORMAT, "recipe": self.recipe, "written_by": _versions()}
+                    write_json(self.folder / "manifest.json", manifest)
                 lock = filelock.FileLock(work / f"{job}.lock")
                 try:
                     stack.enter_context(lock.acquire(timeout=0.5))
@@ -148,9 +153,14 @@ class Store:
             for file in (*shards.files_of(draft.data), draft.table):
                 with open(file, "rb+", buffering=0) as written:
                     os.fsync(written.fileno())
-            if not shards.is_intact(target, draft.name):
+            if target.is_dir() and not shards.is_intact(target, draft.name):
                 shards.remove(target)
+            try:
                 os.replace(draft.data, target)
+            except OSError:
+                # A build of other data has made the same shard, and a folder or an open file cannot be replaced.
+                if not shards.is_intact(target, draft.name):
+                    raise
             os.replace(draft.table, self.shard_folder / f"{draft.name}{shards.TABLE}")
         except OSError as error:
             raise shards.write_failure(self.shard_folder, error) from error
@@ -158,13 +168,28 @@ class Store:
     def commit_unreadable(self, reasons: Mapping[bytes, str]) -> None:
         listed = {digest.hex(): reason for digest, reason in reasons.items()}
         try:
-            write_json(self.shard_folder / f"{hash_of(listed)}.unreadable.json", listed)
+            write_json(self.shard_folder / f"{hash_of(listed)}{_UNREADABLE}", listed)
         except OSError as error:
             raise shards.write_failure(self.shard_folder, error) from error
 
     def discard(self, name: str) -> None:
+        self._remove(self.shard_folder / f"{name}{shards.TABLE}", self.shard_path(name))
+
+    def forget_unreadable(self) -> None:
+        self._remove(*self.shard_folder.glob(f"*{_UNREADABLE}"))
+
+    def _remove(self, *paths: Path) -> None:
         try:
-            shards.remove(self.shard_folder / f"{name}{shards.TABLE}")
-            shards.remove(self.shard_path(name))
+            for path in paths:
+                shards.remove(path)
         except OSError as error:
             raise shards.write_failure(self.shard_folder, error) from error
+
+
+def _versions() -> dict[str, str]:
+    """For the record only: those that affect pixels are in the recipe."""
+    versions = {"python": platform.python_version()}
+    for name in _WRITERS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

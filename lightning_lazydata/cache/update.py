@@ -1,5 +1,6 @@
 """Brings the cache up to date with a source, and says in one line what that took and why."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,11 @@ _SPOT_CHECKS = 3
 Preflight = Callable[[dict[int, Sample]], None]
 
 
+def _few(rows: Array) -> list[int]:
+    """Other rows each time, so that in the end every sample is checked."""
+    return list(np.random.default_rng().choice(rows, min(len(rows), _SPOT_CHECKS), replace=False).tolist())
+
+
 class Update:
     """One look at a source. `run` returns its index, with the place of each sample's record."""
 
@@ -36,10 +42,12 @@ class Update:
         self._digests = self._memo.digests()
         self._unread = self._digests == b""
         self._stamps_failed = False
+        #: Why samples could not even be opened, by their rows.
+        self._unopened: dict[int, str] = {}
         self._reasons: list[str] = []
 
     def run(self, crew: Crew, preflight: Preflight) -> Index:
-        found = self._checked(self._locate())
+        found = self._retried(self._checked(self._locate()))
         if len(found.missing()):
             # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
             with self._store.building(f"{int(self._index.hashes.sum()):016x}") as drafts:
@@ -60,16 +68,28 @@ class Update:
     def _locate(self) -> Located:
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
-            self._digests[self._unread] = read_digests(self._maker, self._index, np.flatnonzero(self._unread))
+            rows = np.flatnonzero(self._unread)
+            self._digests[rows], self._unopened = read_digests(self._maker, self._index, rows)
             self._unread[:] = False
-        return self._store.locate(self._digests)
+        found = self._store.locate(self._digests)
+        found.unreadable |= self._unopened
+        return found
+
+    def _retried(self, found: Located) -> Located:
+        """Tries a few undecodable samples again: a decoder may have been installed, or memory freed, since."""
+        for row in _few(np.array([row for row in found.unreadable if row not in self._unopened], int)):
+            with contextlib.suppress(UnreadableError):
+                self._maker.decode(self._maker.read(self._index.row(row)))
+                self._store.forget_unreadable()
+                self._reasons.append(f"{self._index.keys[row]} can now be read")
+                return self._locate()
+        return found
 
     def _checked(self, found: Located) -> Located:
         """Makes a few cached samples again, as a net under the fingerprint and the stamps, and acts on a difference."""
-        held = np.flatnonzero(found.shard != ABSENT)
         reader = Reader(self._store.shard_folder, found.names, self._store.storage)
         try:
-            for row in np.random.default_rng().choice(held, min(len(held), _SPOT_CHECKS), replace=False).tolist():
+            for row in _few(np.flatnonzero(found.shard != ABSENT)):
                 if self._disagrees(row, reader, found):
                     return self._checked(self._locate())
         finally:
@@ -120,8 +140,8 @@ class Update:
             return found
         estimate = trial(self._maker, self._index, missing)
         preflight(estimate.samples)
-        size = check_room(estimate, len(missing), len(self._index), self._store.folder)
-        estimate.samples.clear()
+        size = check_room(estimate, self._store.storage, len(missing), len(self._index), drafts)
+        estimate.samples, estimate.records = {}, []
         log.info("%s, about %s in %s", self._account(found, missing), byte_size(size), self._store.folder)
         self._memo.save_recipe(self._store.recipe)
         for name in found.damaged:
@@ -129,7 +149,7 @@ class Update:
         job = Job(self._maker, self._store.storage, drafts)
         unreadable = build(job, self._store, self._index, missing, self._digests, estimate, crew)
         found = self._store.locate(self._digests)
-        found.unreadable |= unreadable
+        found.unreadable |= self._unopened | unreadable
         if len(found.missing()):
             raise CacheError(f"Shards were removed from {self._store.folder} during the build. Run again.")
         return found
@@ -141,7 +161,8 @@ class Update:
         reasons = list(self._reasons)
         if found.damaged:
             reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
-        if not reasons and (last := self._memo.last_recipe()):
+        # If this recipe has built some of the data, the last one used is only another pipeline beside it.
+        if not reasons and not found.names and (last := self._memo.last_recipe()):
             reasons += differences(last, self._store.recipe)
         work = counted(len(missing), "sample")
         previous = self._memo.previous[missing]
@@ -151,7 +172,7 @@ class Update:
         )
         if reasons:
             work = f"rebuilding: {some(reasons, 3)}; {work}"
-        elif (self._memo.previous != b"").any() and found.names and new + changed == len(missing):
+        elif (self._memo.previous != b"").any() and not self._unread.any() and new + changed == len(missing):
             work = ", ".join(f"{count:,} {kind}" for count, kind in ((new, "new"), (changed, "changed")) if count)
         else:
             work = f"building {work}"

@@ -4,7 +4,7 @@ Users' functions and classes are described by their bytecode and by all that it 
 so a notebook cell works and a comment changes nothing. Installed libraries are described by name and version.
 """
 
-import dis
+import copyreg
 import enum
 import functools
 import json
@@ -16,15 +16,17 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from lightning_lazydata.pipeline import albu
+from lightning_lazydata.pipeline import albu, bytecode
 from lightning_lazydata.sample import as_bytes
 
 _INSTALLED = tuple(
@@ -39,7 +41,8 @@ _OURS = __name__.partition(".")[0]
 # Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
 _RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
 _STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, logging.Logger)
-_LONGEST = 2000
+# Longer descriptions are hashed. Dicts get more room, since their keys say what has changed.
+_LONGEST = {list: 2_000, dict: 20_000}
 
 
 def hash_of(description: Any) -> str:
@@ -66,11 +69,8 @@ def _is_library(module_name: str) -> bool:
     return top in (_OURS, *_RELEASED) or top in sys.stdlib_module_names
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+def _is_library_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and _is_library(value.__name__)
 
 
 class Describer:
@@ -89,8 +89,8 @@ class Describer:
             # The value is kept beside its description, so that its id cannot be used again.
             self._done[id(value)] = value, "(itself)"
             description = self._describe(value)
-            if isinstance(description, list) and len(json.dumps(description)) > _LONGEST:
-                description = hash_of(description)
+            if type(description) in _LONGEST and len(json.dumps(description)) > _LONGEST[type(description)]:
+                description = {"hash": hash_of(description)}
             self._done[id(value)] = value, description
         return self._done[id(value)][1]
 
@@ -108,10 +108,18 @@ class Describer:
             return f"{type(value).__name__}.{value.name}={self(value.value)}"
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if isinstance(value, DictConfig | ListConfig):
+            # As an object, a part of a config would bring all the rest with it.
+            try:
+                return self(OmegaConf.to_container(value, resolve=True))
+            except OmegaConfBaseException:
+                return self(OmegaConf.to_container(value))
+        if not _is_library(type(value).__module__) and not isinstance(value, type):
+            return self._object(value)
         if isinstance(value, list | tuple):
             return [self(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(json.dumps(Describer()(item)) for item in value)
+            return sorted(json.dumps(self(item)) for item in value)
         if isinstance(value, dict | types.MappingProxyType):
             return {key if type(key) is str else json.dumps(self(key)): self(item) for key, item in value.items()}
         if isinstance(value, _STATEFUL) or value is os.environ:
@@ -126,9 +134,11 @@ class Describer:
         if isinstance(value, property | functools.cached_property):
             return self(value.fget if isinstance(value, property) else value.func)
         if isinstance(value, functools.partial):
-            return {"function": self(value.func), "args": self(value.args), **self(value.keywords)}
+            return {"function": self(value.func), "args": self(value.args), "keywords": self(value.keywords)}
         if isinstance(value, types.FunctionType):
             return self._function(value)
+        if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | None):
+            return {"method": value.__name__, "of": self(value.__self__)}
         if isinstance(value, types.ModuleType | types.BuiltinFunctionType | np.ufunc):
             return self._by_name(value)
         if isinstance(value, type):
@@ -154,24 +164,15 @@ class Describer:
         )
 
     def _function(self, function: types.FunctionType) -> Any:
-        cells = {}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                cells[name] = cell.cell_contents
-            except ValueError:
-                continue
-        cells.pop("__class__", None)
         # A decorator copies `__module__` from what it wraps; the globals tell whose code this really is.
         if _is_library(function.__globals__.get("__name__") or "__main__"):
+            cells = bytecode.cells(function)
             return {"name": self._by_name(function), **self(cells)} if cells else self._by_name(function)
-        codes = list(_codes(function.__code__))
-        instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
+        codes = list(bytecode.codes(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
-        loaded = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        reached = {name: function.__globals__[name] for name in sorted(loaded) if name in function.__globals__} | cells
-        bytecode = [(i.opname, None if isinstance(i.argval, types.CodeType) else self(i.argval)) for i in instructions]
+        reached = bytecode.reached(function, _is_library_module)
         return {
-            "code": hash_of(bytecode),
+            "code": hash_of([bytecode.listing(code, self) for code in codes]),
             "defaults": self([function.__defaults__, function.__kwdefaults__]),
             "uses": {name: self._through_module(value, names, ()) for name, value in reached.items()},
         }
@@ -192,7 +193,9 @@ class Describer:
         members = {
             name: member
             for name, member in sorted(vars(kind).items())
-            if isinstance(member, types.FunctionType) or not (name.startswith(("__", "_abc_")) or name == "InitSchema")
+            if isinstance(member, types.FunctionType)
+            or name == "__call__"
+            or not (name.startswith(("__", "_abc_")) or name == "InitSchema")
         }
         return {"bases": [self(base) for base in kind.__bases__], **self(members)}
 
@@ -202,9 +205,14 @@ class Describer:
             state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
         else:
             try:
-                recipe = value.__reduce_ex__(4)
+                reduce: Any = copyreg.dispatch_table.get(type(value))
+                recipe = reduce(value) if reduce else value.__reduce_ex__(4)
             except Exception:
-                return {"class": self(type(value))}
+                # TorchScript cannot be pickled; nor can a lock, an open file, or many objects of C libraries.
+                scripted = isinstance(value, torch.jit.ScriptModule)
+                recipe = None, (value.code, value.state_dict()) if scripted else (), None
+                if not _is_library(type(value).__module__):
+                    recipe = None, (), getattr(value, "__dict__", None)
             if isinstance(recipe, str):
                 return recipe
             _, args, state, items, pairs = (*recipe, None, None, None)[:5]

@@ -3,7 +3,7 @@
 import io
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -20,7 +20,8 @@ Offsets = dict[str, Sequence[int] | Array]
 class Shard(Protocol):
     """An open shard."""
 
-    def read(self, row: int, fields: Sequence[str]) -> Record: ...
+    def read(self, row: int, fields: Sequence[str]) -> Record:
+        """The arrays as they were written. They must outlive `close`."""
 
     def close(self) -> None: ...
 
@@ -33,7 +34,7 @@ class Storage(ABC):
     """
 
     #: How a shard's name ends.
-    suffix: str
+    suffix: str = ".shard"
 
     @abstractmethod
     def write(self, path: Path, records: Sequence[Record]) -> Offsets | None:
@@ -46,6 +47,11 @@ class Storage(ABC):
     def open(self, path: Path) -> Shard:
         """Opens a shard for which `write` returned no offsets."""
         raise NotImplementedError(f"{type(self).__name__}.write returned no offsets, so the class needs an open().")
+
+
+def schema(record: Record) -> Hashable:
+    """What the records of a shard agree in."""
+    return tuple((name, array.dtype, array.ndim) for name, array in record.items())
 
 
 def end_to_end(arrays: Sequence[Array]) -> dict[str, Array]:

@@ -1,0 +1,37 @@
+"""Tells the kernel which records a batch is about to read, while the cache is not in memory.
+
+Left to page faults, a worker waits for one record at a time, and the kernel reads neighbours that nobody wants.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterable
+
+from lightning_lazydata.sample import Array
+
+# Of a larger record, a crop may need only a small part.
+_MOST_BYTES = 4 << 20
+
+if sys.platform == "win32":
+
+    def will_need(arrays: Iterable[Array]) -> None:
+        """Windows has no such advice."""
+
+else:
+    import resource
+
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    _disk_reads = [-1]
+
+    def will_need(arrays: Iterable[Array]) -> None:
+        """The arrays are views of mapped files. They are not even listed unless the last batch went to the disk."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, _disk_reads[0] = _disk_reads[0], usage.ru_inblock + usage.ru_majflt
+        if before == _disk_reads[0]:
+            return
+        for array in arrays:
+            if array.nbytes <= _MOST_BYTES:
+                into_page = array.ctypes.data % mmap.PAGESIZE
+                _madvise(array.ctypes.data - into_page, array.nbytes + into_page, mmap.MADV_WILLNEED)
