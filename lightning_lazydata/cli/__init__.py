@@ -1,0 +1,106 @@
+"""The `lazydata` command.
+
+A subcommand is a line in COMMANDS and the file of that name, with `run(args)` and, if it has options,
+`add_arguments(parser)`. `run` returns a dataclass: its `str` is the text, and its fields are the JSON. If it has a true
+`failed`, the status is 1. The files import the library inside `run`, so that `--help` does not wait for torch.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import io
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_lazydata.errors import LazyDataError
+
+COMMANDS = {
+    "prepare": "Build or update the cache.",
+    "info": "Show the splits, classes, sizes, steps and cache.",
+    "preview": "Write a picture of samples, as they are cached and augmented.",
+    "audit": "Find unreadable files, duplicates and missing classes.",
+    "tune": "Time each step of loading, and find faster settings.",
+    "cache": "List, verify or clean the caches.",
+}
+_FOUND_FAULTS, _ERROR, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = _overview().parse_args(words[:1] or ["--help"]).command
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(f"lazydata {name}", description=COMMANDS[name], allow_abbrev=False)
+    if hasattr(command, "add_arguments"):
+        command.add_arguments(parser)
+    _add_shared_arguments(parser)
+    args = parser.parse_intermixed_args(words[1:])
+    try:
+        # Whatever a user's step prints must not end up in the JSON.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            report = command.run(args)
+        _show(json.dumps(report, default=_plain, indent=2) if args.json else str(report))
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return _INTERRUPTED
+    except Exception as error:
+        if args.traceback:
+            raise
+        expected = isinstance(error, LazyDataError | OSError)
+        _say(
+            f"error: {error}" if expected else f"error: {type(error).__name__}: {error}\nAdd --traceback to see where."
+        )
+        return _ERROR
+    return _FOUND_FAULTS if getattr(report, "failed", False) else 0
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "lazydata",
+        description="See your data, and learn why loading is slow. Commands take the Hydra overrides of training.",
+        epilog="example: lazydata info data/flowers data.pipeline.size=160",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="PATH|OVERRIDE",
+        help="Hydra overrides, such as data/storage=hdf5; a bare path is data.source.root",
+    )
+    parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="the folder of your own Hydra configs")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="your primary config (default: config)")
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _say(message: str) -> None:
+    print(f"lazydata: {message}", file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    # A file's name may hold what the terminal's encoding cannot.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,133 @@
+"""From a command's overrides and config options to the DataModule's arguments, and the DataModule."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, MissingFileError, suggest
+
+if TYPE_CHECKING:
+    from lightning_lazydata.datamodule import LazyDataModule
+
+_SHIPPED = "lightning_lazydata.conf"
+# `key=value` with its prefixes, or `~key`. A home folder, `~/photos`, is neither.
+_OVERRIDE = re.compile(r"(\+{0,2}|~)[A-Za-z_][\w./@-]*=.*|~[A-Za-z_][\w./@-]*", re.ASCII | re.DOTALL)
+
+
+def datamodule(args: argparse.Namespace) -> "LazyDataModule":
+    return build(compose(args))
+
+
+def build(data: dict[str, Any]) -> "LazyDataModule":
+    """The DataModule of a composed `data` node."""
+    source = data.get("source")
+    if isinstance(source, dict) and source.get("root") == config.MISSING:
+        raise ConfigError("No data was named. Give its path, as in: lazydata info data/photos")
+    # A project's `_target_`s are found from its folder, as they are by `python train.py`.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+    from lightning_lazydata.datamodule import LazyDataModule
+
+    target = config.locate(data.get("_target_", LazyDataModule), "data")
+    if isinstance(target, type) and not issubclass(target, LazyDataModule):
+        raise ConfigError(f"data._target_ is {data['_target_']}, not a LazyDataModule. Choose it with data=lazy.")
+    # Not Hydra's instantiate, which would bury the error's message and read a `${` in a path a second time.
+    module: LazyDataModule = target(**{key: value for key, value in data.items() if not re.fullmatch("_.+_", key)})
+    return module
+
+
+def compose(args: argparse.Namespace) -> dict[str, Any]:
+    """The `data` node that training would get, as plain values."""
+    paths = [word for word in args.overrides if _is_path(word)]
+    if len(paths) > 1:
+        raise ConfigError(
+            f"Both {paths[0]!r} and {paths[1]!r} were taken as the data's path. Give one path, in quotes if it has "
+            "spaces, and write overrides as key=value."
+        )
+    overrides = [word for word in args.overrides if word not in paths]
+    try:
+        whole = _compose(args.config_dir, args.config_name, overrides)
+        if not isinstance(whole.get("data"), DictConfig):
+            raise ConfigError("The config has no `data` node. Add `- data: lazy` to its defaults, or pass +data=lazy.")
+        if paths:
+            _set_root(whole, paths[0])
+        return _resolved(whole)
+    except OverrideParseException as error:
+        raise ConfigError(
+            f"Hydra cannot parse the override {error.override!r}. Put its value in inner quotes: \"key='value'\"."
+        ) from error
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise ConfigError(_explained(error)) from error
+
+
+def _is_path(word: str) -> bool:
+    return os.path.lexists(os.path.expanduser(word)) or not _OVERRIDE.fullmatch(word)
+
+
+def _compose(folder: str | None, name: str | None, overrides: list[str]) -> DictConfig:
+    if folder is None and name is None:
+        ConfigStore.instance().store("lazydata", {"defaults": [{"data": "lazy"}, "_self_"]})
+        with hydra.initialize_config_module(_SHIPPED, version_base="1.3"):
+            return hydra.compose("lazydata", overrides, return_hydra_config=True)
+    if folder is None:
+        folder, name = os.path.split(name or "")
+    place, name = config.absolute(folder or ".", "--config-dir"), (name or "config").removesuffix(".yaml")
+    file = place / f"{name}.yaml"
+    if not file.is_file():
+        there = sorted(path.stem for path in Path(place).glob("*.yaml"))
+        hint = suggest(name, there) if there else "That folder has no .yaml file."
+        raise MissingFileError(f"There is no config {file}. Check --config-dir and --config-name. {hint}")
+    # The shipped groups are on offer even to a project that has not opted in.
+    searched = [*OmegaConf.select(OmegaConf.load(file), "hydra.searchpath", default=[]), f"pkg://{_SHIPPED}"]
+    if len(searched) == 1 and not any(word.lstrip("+").startswith("hydra.searchpath=") for word in overrides):
+        overrides = [f"hydra.searchpath=[{searched[0]}]", *overrides]
+    with hydra.initialize_config_dir(str(place), version_base="1.3"):
+        return hydra.compose(name, overrides, return_hydra_config=True)
+
+
+def _set_root(whole: DictConfig, path: str) -> None:
+    """Set after composing, so that the path never meets Hydra's grammar."""
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
+    source = whole.data.get("source")
+    if not isinstance(source, DictConfig):
+        OmegaConf.update(whole, "data.source", literal, force_add=True)
+    elif any(key in source.keys() for key in ("root", "name", "_target_")):  # noqa: SIM118, `in` hides a ??? value
+        OmegaConf.update(whole, "data.source.root", literal, force_add=True)
+    else:
+        raise ConfigError(
+            f"The path {path!r} stands for data.source.root, but data.source has a source for each split. Say which "
+            "one it is, as in +data.source.train=PATH."
+        )
+
+
+def _resolved(whole: DictConfig) -> dict[str, Any]:
+    # `${hydra:runtime.cwd}` reads this global.
+    running = HydraConfig.instance()
+    before = running.cfg
+    running.set_config(whole)
+    try:
+        data: dict[str, Any] = config.plain(whole.data)
+        return data
+    finally:
+        running.cfg = before
+
+
+def _explained(error: Exception) -> str:
+    """Hydra's message, less its dump of the search path; for a misspelt argument, the nearest name."""
+    message = str(error).partition("Config search path:")[0].strip()
+    if unknown := re.match(r"Could not override 'data\.(\w+)'", message):
+        config.check_keys([unknown[1]], config.DEFAULTS.keys() - {"defaults"}, "data")
+    return f"{message}\n{error.__cause__}" if message.startswith("Error merging") and error.__cause__ else message
