@@ -1,5 +1,6 @@
 """Samples after `fixed`, from the cache or, with no storage, made when they are asked for."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import platformdirs
 
 from lightning_lazydata import config
 from lightning_lazydata.arrayfile import hold
+from lightning_lazydata.cache.advice import will_need
 from lightning_lazydata.cache.builder import Crew
 from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
@@ -19,7 +21,7 @@ from lightning_lazydata.cache.update import Preflight, Update
 from lightning_lazydata.errors import UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Sample
+from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
@@ -45,6 +47,9 @@ class Samples(ABC):
     def read(self, row: int, seed: int | None = None) -> Sample:
         """`seed` is given in training, for samples that are themselves drawn at random."""
 
+    def expect(self, rows: Array) -> None:  # noqa: B027
+        """These rows are about to be read."""
+
     @property
     def maps_images(self) -> bool:
         """Whether an image is a view of its shard, so that only the part that is used is ever read."""
@@ -61,11 +66,20 @@ class CachedSamples(Samples):
         self.reader = Reader(cache_dir / index.meta["store"] / "shards", index.meta["shards"], storage)
         self.codec = codec
 
+    @functools.cached_property
+    def _mapped_fields(self) -> list[str]:
+        columns = self.reader.table(0).dtype.names if self.index.meta["shards"] else ()
+        return [column.removesuffix(":offset") for column in columns if column.endswith(":offset")]
+
     @property
     def maps_images(self) -> bool:
-        if self.codec.lossy or not self.index.meta["shards"]:
-            return False
-        return "image:offset" in self.reader.table(0).dtype.names
+        return not self.codec.lossy and "image" in self._mapped_fields
+
+    def expect(self, rows: Array) -> None:
+        if self._mapped_fields:
+            columns = self.index.columns
+            places = zip(columns["_shard"][rows].tolist(), columns["_row"][rows].tolist(), strict=True)
+            will_need(array for place in places for array in self.reader.read(*place).values())
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         columns = self.index.columns
