@@ -114,7 +114,7 @@ class LazyDataModule(LightningDataModule):
             Crew.parse(given["executor"], multiprocessing_context),
             skip_unreadable=config.one_of(on_error, ("raise", "skip"), "data.on_error") == "skip",
         )
-        origin = parse_source(given["source"])
+        origin = parse_source(given["source"], cache.folder / "sources")
         grid = None if patches is None else Grid.parse(given["patches"])
         # A source's preset shrinks whole images, which is what patches are there to avoid.
         self._preset = "plain" if grid else origin.preset

@@ -93,7 +93,13 @@ class Clock:
             limit = trainer.num_training_batches
             pace = dataclasses.replace(schedule.pace, limit=int(limit) if 0 < limit < schedule.pace.steps else None)
             schedule = dataclasses.replace(schedule, pace=pace, same_samples=vars(trainer)["overfit_batches"] > 0)
-            return schedule, self.cursor.start(trainer, pace, schedule.seed, course.data)
+            position = self.cursor.start(trainer, pace, schedule.seed, course.data)
+            if not schedule.borrowed() and (repeats := schedule.borrowed(position.consumed)):
+                self.warn_once(
+                    f"What is left of the resumed pass does not go round {schedule.world} ranks, so it repeats "
+                    f"{counted(repeats, 'sample')}. Later passes repeat none."
+                )
+            return schedule, position
         if course.stage != "train":
             return schedule, Position()
         epoch = max(self.next_epoch[course.split], at_least) if chosen is None else chosen
@@ -107,9 +113,9 @@ class Clock:
 
     def _warn_of_unevenness(self, course: Course, schedule: Schedule) -> None:
         size, world = schedule.pace.size, schedule.world
-        if schedule.borrowed:
+        if repeats := schedule.borrowed():
             self.warn_once(
-                f"Each pass over {course.split} repeats {counted(schedule.borrowed, 'sample')}, so that all {world} "
+                f"Each pass over {course.split} repeats {counted(repeats, 'sample')}, so that all {world} "
                 "ranks have one at every step. To avoid it, use "
                 f"{'fewer ranks' if size < world else 'a batch size above 1'}."
             )

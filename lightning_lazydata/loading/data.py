@@ -43,7 +43,8 @@ class Data(Portable):
             self._listing = self._prepared = self._whole = None
         self.pipeline = pipeline
 
-    def _scan(self) -> tuple[Samples, Splits]:
+    def scan(self) -> tuple[Samples, Splits]:
+        """A fresh listing of whole samples, which builds nothing."""
         index = self.source.scan()
         self._check_classes(index.classes)
         if not len(index):
@@ -55,7 +56,7 @@ class Data(Portable):
         """The samples and splits, without a build unless they depend on one."""
         if self._prepared or self.cache.skip_unreadable or self.grid:
             return self.prepared()
-        self._listing = self._listing or self._scan()
+        self._listing = self._listing or self.scan()
         return self._listing
 
     def prepared(self) -> tuple[Samples, Splits]:
@@ -68,7 +69,7 @@ class Data(Portable):
     def prepare(self, check: Check = lambda index, splits, tried: None) -> tuple[Samples, Splits]:
         """Looks at the source anew, and brings the cache up to date."""
         self._listing = self._prepared = self._whole = None
-        listing, splits = self._scan()
+        listing, splits = self.scan()
         index = listing.index
         samples = self.cache.prepare(self.source, self.stage("fixed"), index, lambda tried: check(index, splits, tried))
         if samples.unreadable:
@@ -114,7 +115,7 @@ class Data(Portable):
 
     def save_split(self, folder: Path) -> dict[str, Any]:
         """Unreadable samples keep their places in the lists, and with patches the lists name whole images."""
-        index = self._whole.index if self._whole else self._scan()[0].index
+        index = self._whole.index if self._whole else self.scan()[0].index
         return assign(index, self._split, self.source.folder).save(index, folder)
 
     @property
@@ -132,7 +133,7 @@ class Data(Portable):
     @property
     def classes(self) -> list[str]:
         if not (self._prepared or self._listing):
-            self._listing = self._scan()
+            self._listing = self.scan()
         return self.known_classes
 
     def expect_classes(self, classes: list[str]) -> None:

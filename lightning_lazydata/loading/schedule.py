@@ -85,7 +85,7 @@ class Schedule:
         samples, repeats = self.order.at(self.seed, epoch, places % self.pace.size)
         return samples, repeats + (places >= position.consumed + taken) * (places + 1) * self.pace.size
 
-    @property
-    def borrowed(self) -> int:
-        """How many samples of an epoch are repeats, made so that every rank has one at every step."""
-        return 0 if self.pace.drop_last else max(0, self.world * self.pace.steps - self.pace.size)
+    def borrowed(self, consumed: int = 0) -> int:
+        """How many repeats the rest of an epoch has, made so that every rank has a sample at every step."""
+        rest = Pace(self.pace.size - consumed, self.pace.batch)
+        return 0 if self.pace.drop_last else max(0, self.world * rest.steps - rest.size)
