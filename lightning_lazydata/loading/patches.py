@@ -45,13 +45,19 @@ class Grid:
         return np.array([(top, left) for top in tops for left in lefts], np.int32)
 
 
+def _shape(sample: Sample) -> tuple[int, ...]:
+    if "image" not in sample:
+        raise ConfigError("data.patches is set, but the samples have no image to cut. Leave it out.")
+    return tuple(sample["image"].shape)
+
+
 class Patches(Samples):
     """Each window is a sample, with a key such as `slide.tif@512,1024`. Its `window` is its top and left."""
 
     def __init__(self, whole: Samples, grid: Grid) -> None:
         self._whole, self._size = whole, grid.size
         readable = np.setdiff1d(np.arange(len(whole.index)), list(whole.unreadable))
-        corners = [grid.corners(whole.read(row)["image"].shape, whole.index.keys[row]) for row in readable.tolist()]
+        corners = [grid.corners(_shape(whole.read(row)), whole.index.keys[row]) for row in readable.tolist()]
         if not whole.maps_images and max(map(len, corners)) >= _WORTH_A_WARNING:
             warn(
                 "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "

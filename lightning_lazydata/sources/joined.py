@@ -1,25 +1,37 @@
 """Several sources as one: joined end to end, or each giving a split."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.errors import SourceError
-from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts
+from lightning_lazydata.errors import LazyDataError, SourceError, some
+from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
 from lightning_lazydata.sample import Array, Sample
-from lightning_lazydata.sources.base import Source, settle_classes
+from lightning_lazydata.sources.base import Source
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels")
 
 
-class Joined(Source):
-    """Each part is a source and the split that it gives, or None if it keeps its own."""
+@contextlib.contextmanager
+def configured_at(where: str) -> Iterator[None]:
+    """A source's errors speak of `data.source`. For one among several, they get its own config key."""
+    try:
+        yield
+    except LazyDataError as error:
+        if where not in str(error):
+            error.args = (str(error).replace("data.source", where),)
+        raise
 
-    def __init__(self, parts: Sequence[tuple[Source, str | None]]) -> None:
-        self.parts = list(parts)
+
+class Joined(Source):
+    """Each part is a source and the split that it gives, or None if it keeps its own. `keys` are their config keys."""
+
+    def __init__(self, parts: Sequence[tuple[Source, str | None]], keys: Sequence[str]) -> None:
+        self.parts, self._keys = list(parts), list(keys)
         self.preset = self.parts[0][0].preset
         self.thread_safe = all(source.thread_safe for source, _ in self.parts)
 
@@ -45,7 +57,12 @@ class Joined(Source):
         return self.parts[int(row["_part"])][0].read({**row, "key": row.get("_own_key") or row["key"]})
 
     def scan(self) -> Index:
-        indexes = [source.scan() for source, _ in self.parts]
+        indexes = []
+        for (source, _), where in zip(self.parts, self._keys, strict=True):
+            with configured_at(where):
+                indexes.append(source.scan())
+            if not len(indexes[-1]):
+                raise SourceError(f"{where} ({source.place()}) has no samples. Correct it, or leave it out.")
         splits = [
             self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
         ]
@@ -59,7 +76,7 @@ class Joined(Source):
             codes = np.array([names.index(name) for name in own], np.int16)
             table["_split"] = codes[index.columns["_split"]] if len(own) > 1 else np.full(len(index), codes[0])
             if any("_group" in other.columns for other in indexes):
-                table.setdefault("_group", index.hashes)
+                table.setdefault("_group", mix(index.hashes, part))
             if any("_annotated" in other.columns for other in indexes):
                 table.setdefault("_annotated", index.labelled())
             tables.append(table)
@@ -85,10 +102,25 @@ class Joined(Source):
         deciding = deciding or [index.classes for index in indexes]
         every = {name for classes in deciding for name in classes}
         first = ["background"] if any("_box_labels" in index.columns for index in indexes) else []
-        known = next((c for c in deciding if set(c) == every), None) or first + sorted(every - set(first))
-        for index, split in roles:
-            settle_classes({"train": known, split: index.classes} if split != "train" else {}, None, self.place())
+        known = next((c for c in deciding if set(c) == every), None) or first + _sorted(every - set(first))
+        for index, where in zip(indexes, self._keys, strict=True):
+            if unknown := [repr(name) for name in index.classes if name not in every]:
+                raise SourceError(
+                    f"{where} has the class {some(unknown)}, which train lacks. Rename or remove it, or list every "
+                    "class in the `classes` of train's source."
+                )
+            # A mask's pixels are class ids, which cannot be renumbered as labels are.
+            if "_mask_classes" in index.columns and index.classes != known[: len(index.classes)]:
+                raise SourceError(
+                    f"{where} numbers the classes of its masks differently from the other sources. Give each the same "
+                    "`classes`, and `mask_values` where the masks differ."
+                )
         return known
+
+
+def _sorted(names: set[str]) -> list[str]:
+    numbers = all(name.isdecimal() and name == str(int(name)) for name in names)
+    return sorted(names, key=int) if numbers else sorted(names)
 
 
 def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:

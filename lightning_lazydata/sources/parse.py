@@ -1,51 +1,84 @@
 """The `source` argument, in each of its forms."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.sources.arrays import Arrays
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.coco import Coco
+from lightning_lazydata.sources.dataset import Dataset, is_dataset
 from lightning_lazydata.sources.image_folder import ImageFolder
-from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.sources.joined import Joined, configured_at
+from lightning_lazydata.sources.lmdb import LMDB
+from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.sources.segmentation import Segmentation
+from lightning_lazydata.sources.table import Table
+from lightning_lazydata.sources.voc import Voc
+from lightning_lazydata.sources.webdataset import WebDataset
+from lightning_lazydata.sources.yolo import Yolo
 
 KINDS: dict[str, Callable[..., Source]] = {
     "image_folder": ImageFolder,
+    "table": Table,
+    "segmentation": Segmentation,
+    "coco": Coco,
+    "voc": Voc,
+    "yolo": Yolo,
+    "arrays": Arrays,
+    "lmdb": LMDB,
+    "webdataset": WebDataset,
+    "dataset": Dataset,
 }
 _SPLITS = ("train", "val", "test", "predict")
+_WHERE = "data.source"
 
 
-def parse_source(spec: Any) -> Source:
-    where = "data.source"
+def parse_source(spec: Any, scratch: Path | None = None) -> Source:
+    """`scratch` is a folder for what sources work out from their files."""
+    parts, keys = [], []
+    for split, given, where in _by_split(spec):
+        for one, key in _listed(given, where):
+            with configured_at(key):
+                source = _one(one, key)
+            if scratch and isinstance(source, ScratchSource):
+                source = source.keeping_files_in(scratch)
+            parts.append((source, split))
+            keys.append(key)
+    if not parts:
+        raise ConfigError(f"{_WHERE} is empty. Give a source under train, val, test or predict.")
+    return parts[0][0] if len(parts) == 1 and parts[0][1] is None else Joined(parts, keys)
+
+
+def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
+    """Each split or named set, with what is given for it and its config key."""
     if not isinstance(spec, dict) or _is_one_source(spec):
-        parts: list[tuple[Source, str | None]] = [(source, None) for source in _listed(spec, where)]
-        return parts[0][0] if len(parts) == 1 else Joined(parts)
-    config.check_keys(spec, (*_SPLITS, "name", "root"), where)
-    parts = []
+        yield None, spec, _WHERE
+        return
+    config.check_keys(spec, (*_SPLITS, "name", "root"), _WHERE)
     for split in _SPLITS:
         given = spec.get(split)
         if split in ("val", "test") and isinstance(given, dict) and not _is_one_source(given):
-            sets = {f"{split}/{name}": one for name, one in given.items()}
-        else:
-            sets = {} if given is None else {split: given}
-        for name, one in sets.items():
-            parts += [(source, name) for source in _listed(one, f"{where}.{name.replace('/', '.')}")]
-    if not parts:
-        raise ConfigError(f"{where} is empty. Give a source under train, val, test or predict.")
-    return Joined(parts)
+            yield from (
+                (f"{split}/{name}", one, f"{_WHERE}.{split}.{name}") for name, one in given.items() if one is not None
+            )
+        elif given is not None:
+            yield split, given, f"{_WHERE}.{split}"
 
 
 def _is_one_source(spec: dict[str, Any]) -> bool:
     return any(key in spec for key in ("name", "_target_", "root"))
 
 
-def _listed(spec: Any, where: str) -> list[Source]:
+def _listed(spec: Any, where: str) -> list[tuple[Any, str]]:
     if not isinstance(spec, list | tuple):
-        return [_one(spec, where)]
+        return [(spec, where)]
     if not spec:
         raise ConfigError(f"{where} is an empty list. Give at least one source.")
-    return [source for position, item in enumerate(spec) for source in _listed(item, f"{where}.{position}")]
+    return [one for position, item in enumerate(spec) for one in _listed(item, f"{where}.{position}")]
 
 
 def _one(spec: Any, where: str) -> Source:
@@ -55,8 +88,18 @@ def _one(spec: Any, where: str) -> Source:
                 f"{where} is only the name {spec!r}. Choose it with data/source={spec}, and set its root."
             )
         spec = {"root": spec}
-    if isinstance(spec, dict) and "_target_" not in spec:
+    if isinstance(spec, dict) and "_target_" in spec:
+        # Hydra merges a user's `_target_` into the default group, whose name then stays behind.
+        options = {key: value for key, value in spec.items() if key != "name" or value not in KINDS}
+        target = config.locate(spec["_target_"], where)
+        # A Dataset may download when it is made, so that waits for `prepare_data`.
+        if isinstance(target, type) and not issubclass(target, Source) and hasattr(target, "__getitem__"):
+            return Dataset(options)
+        spec = config.instantiate(options, where)
+    elif isinstance(spec, dict):
         if "name" in spec and any(split in spec for split in _SPLITS):
             raise ConfigError(f"{where} has both a name and splits. In Hydra, start from data/source=splits.")
         spec = {"name": "image_folder", **spec}
+    if not isinstance(spec, Source) and is_dataset(spec):
+        return Dataset(spec)
     return config.build(spec, KINDS, Source, where)

@@ -1,0 +1,177 @@
+"""Arrays in HDF5, npy and npz files, read a row at a time. No file stays open or locked between reads."""
+
+import contextlib
+import functools
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from lightning_lazydata.errors import SourceError, suggest
+from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.sources.scratch import Scratch, file_version
+
+# The most that is held of an array whose chunks span many rows, and how far a run of reads is read ahead.
+_MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20
+_MOST_OPEN = 16
+_ZIP_HEADER = struct.Struct("<26xHH")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where an array is: an npy file, a name in an HDF5 or npz file, or bytes that the user had mapped."""
+
+    path: Path
+    name: str | None = None
+    #: For an `np.memmap`: its dtype, offset, shape and order.
+    layout: tuple[Any, ...] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}" if self.name else str(self.path)
+
+    def rows(self, scratch: Scratch) -> Any:
+        """The array, as something with a shape and a dtype that can be indexed by row."""
+        status = os.stat(self.path)
+        # A map of a file that has since been cut short would kill the process when it is read.
+        return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    def stamp(self, scratch: Scratch) -> int:
+        return 0 if getattr(self.rows(scratch), "elsewhere", False) else file_stamp(self.path)
+
+
+@functools.lru_cache(maxsize=_MOST_OPEN)
+def _opened(stored: Stored, scratch: Scratch, state: tuple[int, ...]) -> Any:
+    if stored.layout:
+        return _mapped(stored.path, stored, *stored.layout)
+    if stored.name is None:
+        return _npy(stored.path, 0, stored)
+    if h5py.is_hdf5(stored.path):
+        return _hdf5(stored)
+    if zipfile.is_zipfile(stored.path):
+        return _npz(stored, scratch)
+    raise SourceError(
+        f"{stored.path} is not a whole HDF5 or npz file, so it has no array {stored.name!r}. Correct data.source.root."
+    )
+
+
+def forget_open_arrays() -> None:
+    _opened.cache_clear()
+
+
+def _mapped(path: Path, stored: Stored, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if offset + size > os.path.getsize(path):
+        raise SourceError(f"{stored} is cut short. Fetch or save it again.")
+    return np.asarray(np.memmap(path, dtype, "r", offset, shape, order)) if size else np.empty(shape, dtype)
+
+
+def _npy(path: Path, start: int, stored: Stored) -> Array:
+    with open(path, "rb") as file:
+        file.seek(start)
+        try:
+            old = np.lib.format.read_magic(file) == (1, 0)
+            header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = header(file)
+        except ValueError as error:
+            raise SourceError(
+                f"{stored} is not an npy array. For HDF5 and npz, give the file as data.source.root and name the array."
+            ) from error
+        offset = file.tell()
+    if dtype.hasobject:
+        raise SourceError(f"{stored} holds pickled objects, which are never loaded. Save it as numbers or as str.")
+    return _mapped(path, stored, dtype, offset, shape, "F" if fortran else "C")
+
+
+def _absent(stored: Stored, names: list[str]) -> SourceError:
+    return SourceError(f"{stored.path} has no array {stored.name!r}. {suggest(stored.name, names)}")
+
+
+def _npz(stored: Stored, scratch: Scratch) -> Array:
+    with zipfile.ZipFile(stored.path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if stored.name not in members:
+            raise _absent(stored, list(members))
+        member = members[stored.name]
+        if member.compress_type != zipfile.ZIP_STORED:
+
+            def opener() -> IO[bytes]:
+                return archive.open(member)
+
+            return _npy(scratch.unpacked(str(stored), file_version(stored.path), opener), 0, stored)
+    with open(stored.path, "rb") as file:
+        file.seek(member.header_offset)
+        lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+    return _npy(stored.path, member.header_offset + _ZIP_HEADER.size + sum(lengths), stored)
+
+
+@contextlib.contextmanager
+def _hdf5_file(path: Path) -> Iterator[Any]:
+    try:
+        file = h5py.File(path, "r")
+    except OSError as error:
+        raise SourceError(f"{path} cannot be opened ({error}). Close what is writing it, or fetch it again.") from error
+    with file:
+        yield file
+
+
+def _hdf5_names(file: Any) -> list[str]:
+    names: list[str] = []
+    file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    return names
+
+
+def array_names(path: Path) -> list[str]:
+    """What an HDF5 or npz file, or a folder of npy files, holds."""
+    if require(path).is_dir():
+        return sorted(file.name for file in path.glob("*.npy"))
+    if h5py.is_hdf5(path):
+        with _hdf5_file(path) as file:
+            return _hdf5_names(file)
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+def _hdf5(stored: Stored) -> Any:
+    with _hdf5_file(stored.path) as file:
+        dataset = file.get(stored.name)
+        if not isinstance(dataset, h5py.Dataset):
+            raise _absent(stored, _hdf5_names(file))
+        elsewhere = bool(dataset.is_virtual or dataset.external or dataset.file != file)
+        offset = None if elsewhere or dataset.dtype.kind not in "biuf" else dataset.id.get_offset()
+        if offset is not None and not file.userblock_size:
+            return _mapped(stored.path, stored, dataset.dtype, offset, dataset.shape, "C")
+        return _Chunked(stored, dataset, elsewhere)
+
+
+class _Chunked:
+    """An HDF5 array that cannot be mapped. Rows that share chunks are read together, to inflate each chunk once."""
+
+    def __init__(self, stored: Stored, dataset: Any, elsewhere: bool) -> None:
+        self._stored, self.shape, self.dtype = stored, dataset.shape or (), dataset.dtype
+        #: Whether the values lie in other files, for which this one's stamp cannot vouch.
+        self.elsewhere = elsewhere
+        row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+        self._together = max(1, min(dataset.chunks[0] if dataset.chunks else 1, _MOST_BLOCK_BYTES // row_bytes))
+        self._ahead = self._together * max(1, _READ_AHEAD_BYTES // (row_bytes * self._together))
+        self._block: tuple[int, Array] = (-1, np.empty(0))
+
+    def __getitem__(self, row: int | slice) -> Any:
+        if isinstance(row, slice):
+            with _hdf5_file(self._stored.path) as file:
+                return file[self._stored.name][row]
+        first, block = self._block
+        if not first <= row < first + len(block):
+            count = self._ahead if row == first + len(block) else self._together
+            first = row - row % self._together
+            self._block = first, block = first, self[first : first + count]
+        return block[row - first]

@@ -1,0 +1,151 @@
+"""Arrays with a row for each sample: in HDF5, npz or npy files, or in memory."""
+
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, SourceError, some
+from lightning_lazydata.index import Index, Texts
+from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sources import conform
+from lightning_lazydata.sources.array_files import Stored, array_names, forget_open_arrays
+from lightning_lazydata.sources.base import class_names, require
+from lightning_lazydata.sources.scratch import ScratchSource
+
+# These are read a row at a time, with these many axes. The others are read whole, into the index.
+_READ = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
+
+
+class Arrays(ScratchSource):
+    """Each field is an array's name in the HDF5 or npz file at `root`, an npy file, or an array in memory.
+
+    `extra` maps the names of further fields to arrays. `channels` is first or last, for shapes that do not tell.
+    """
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        image: Any = None,
+        mask: Any = None,
+        features: Any = None,
+        label: Any = None,
+        group: Any = None,
+        extra: Mapping[str, Any] | Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
+        channels: str = "auto",
+    ) -> None:
+        self.root = None if root is None else config.absolute(root, "data.source.root")
+        self.classes = class_names(classes)
+        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+        if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
+            image = self.root
+        given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}
+        further = conform.extra_fields(extra, given)
+        self.arrays = {name: self._located(name, one) for name, one in (given | further).items() if one is not None}
+
+    def _located(self, field: str, given: Any) -> Stored | Array:
+        if isinstance(given, str | os.PathLike):
+            path = Path(given).expanduser()
+            if self.root is not None and path.suffix != ".npy" and not self.root.is_dir():
+                return Stored(self.root, str(given))
+            return Stored(self.folder / path if self.folder else config.absolute(path, f"data.source.{field}"))
+        # These two stand for files. Pickled for a worker, the first would fail and the second be copied whole.
+        if isinstance(given, h5py.Dataset):
+            return Stored(Path(given.file.filename).absolute(), given.name)
+        if isinstance(given, np.memmap) and isinstance(given.base, mmap.mmap) and given.mode == "r" and given.filename:
+            layout = given.dtype, given.offset, given.shape, "C" if given.flags.c_contiguous else "F"
+            return Stored(Path(given.filename), layout=layout)
+        try:
+            return conform.to_numpy(given)
+        except ValueError as error:
+            raise ConfigError(
+                f"The rows of data.source.{field} differ in shape. Give such data as a Dataset."
+            ) from error
+
+    def place(self) -> str:
+        first = next(iter(self.arrays.values()), self.root)
+        return str(first) if isinstance(first, Stored | Path) else "the data in memory"
+
+    def _rows(self, field: str) -> Any:
+        array = self.arrays[field]
+        return array.rows(self.scratch) if isinstance(array, Stored) else array
+
+    def _named(self, field: str) -> str:
+        return f"data.source.{field}" + (f" ({array})" if isinstance(array := self.arrays[field], Stored) else "")
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        number = int(row["key"])
+        return {
+            field: conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels)
+            for field in _READ
+            if field in self.arrays
+        }
+
+    def scan(self) -> Index:
+        forget_open_arrays()
+        count = self._checked_length()
+        whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in _READ}
+        labels, classes = None, self.classes or []
+        if "label" in whole:
+            labels, classes = conform.settle_labels(whole.pop("label"), self.classes, self._named("label"))
+        groups = conform.as_texts(whole.pop("group"), self._named("group")) if "group" in whole else None
+        columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
+        if "mask" in self.arrays:
+            columns |= conform.mask_columns(count, classes)
+        read = [self.arrays[field] for field in _READ if field in self.arrays]
+        stamps = tuple(array.stamp(self.scratch) if isinstance(array, Stored) else 0 for array in read)
+        stamp = hash(stamps) % 2**63 if all(stamps) else 0
+        return Index(
+            map(str, range(count)),
+            labels=labels,
+            classes=classes,
+            groups=groups,
+            stamps=np.full(count, stamp, np.uint64),
+            columns=columns,
+        )
+
+    def identity(self) -> object:
+        stored = {field: array for field, array in self.arrays.items() if field in _READ and isinstance(array, Stored)}
+        return type(self), stored, self.channels
+
+    def _column(self, field: str, values: Array) -> Any:
+        if values.dtype.kind in "biuf":
+            return conform.as_numbers(values, field)
+        return Texts.of(conform.as_texts(values, self._named(field)))
+
+    def _checked_length(self) -> int:
+        if "image" not in self.arrays and "features" not in self.arrays:
+            names = array_names(self.root) if self.root else []
+            hint = f" {self.root} has: {some(names, 25)}." if names else ""
+            raise ConfigError(f"data.source.image or data.source.features must name an array.{hint}")
+        lengths = {}
+        for field, array in self.arrays.items():
+            if isinstance(array, Stored) and require(array.path, f"data.source.{field}").is_dir():
+                raise SourceError(f"{self._named(field)} is a folder. Name an npy file.")
+            rows = self._rows(field)
+            if not rows.shape or (
+                field in _READ and (len(rows.shape) not in _READ[field] or rows.dtype.kind not in "biuf")
+            ):
+                raise SourceError(
+                    f"{self._named(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} for "
+                    "each sample along its first axis."
+                )
+            if field == "image" and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
+                raise SourceError(
+                    f"{self._named(field)} has the shape {rows.shape}, whose channels may come first or last. Set "
+                    "data.source.channels to first or last."
+                )
+            lengths[field] = int(rows.shape[0])
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{self._named(field)} has {length:,}" for field, length in lengths.items())
+            raise SourceError(f"The arrays differ in length: {found}. Name arrays with a row for each sample.")
+        return next(iter(lengths.values()))
