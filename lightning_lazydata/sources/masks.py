@@ -20,7 +20,7 @@ _MOST_CLASSES = 65536
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
 _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
-_STRIP_PIXELS = 1 << 20
+_STRIP_PIXELS = 1 << 16
 _STRAY = -(2**31)
 
 
@@ -82,15 +82,20 @@ class MaskFile(Encoded):
             )
         return red
 
+    def _mapped(self, values: Array) -> Array:
+        keys, targets = np.array(sorted(self.values), np.int32).T
+        at = np.minimum(np.searchsorted(keys, values), len(keys) - 1)
+        # A value that is not listed stays as it is, unless that would merge it with a class that is.
+        taken = self.by_color or np.isin(values, targets[targets != self.ignore_index])
+        return np.where(keys[at] == values, targets[at], np.where(taken, _STRAY, values))
+
     def _ids(self, values: Array) -> Array:
         ids = values
         if self.values:
-            keys, targets = np.array(sorted(self.values), np.int32).T
-            at = np.minimum(np.searchsorted(keys, values), len(keys) - 1)
-            # A value that is not listed stays as it is, unless that would merge it with a class that is.
-            taken = self.by_color or np.isin(values, targets[targets != self.ignore_index])
-            ids = np.where(keys[at] == values, targets[at], np.where(taken, _STRAY, values))
-        stray = ((ids < 0) | (ids >= self.classes)) & (ids != self.ignore_index)
+            # A look-up table is several times as fast, where the values are few enough for one.
+            few = values.min() >= 0 and (top := int(values.max())) < _MOST_CLASSES
+            ids = self._mapped(np.arange(top + 1, dtype=np.int32)).take(values) if few else self._mapped(values)
+        stray = ((ids < 0) | (ids >= self.classes)) & _counted(ids, self.ignore_index)
         if not stray.any():
             return ids
         found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[stray])])
@@ -158,7 +163,7 @@ class MaskOptions:
                 failures.append(f"{name}: {error}")
                 continue
             pixels += ids.size
-            top = int(ids.max(initial=0, where=ids != self.ignore_index))
+            top = int(ids.max(initial=0, where=_counted(ids, self.ignore_index)))
             if top in (255, 65535) and top > highest:
                 raise SourceError(
                     f"{place}: {name} has the value {top}. If that marks the object, set data.source.mask_values="
@@ -168,6 +173,11 @@ class MaskOptions:
         if failures and len(failures) == looked:
             raise SourceError(f"{place}: no mask can be used. {failures[0]}.")
         return [str(number) for number in range(highest + 1)]
+
+
+def _counted(ids: Array, ignore_index: int | None) -> Any:
+    # Compared with None, each pixel would become a Python object.
+    return True if ignore_index is None else ids != ignore_index
 
 
 def _key(key: Any) -> tuple[int, bool]:

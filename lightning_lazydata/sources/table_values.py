@@ -74,12 +74,13 @@ class Values:
 
         rows = [[parsed(text) for text in _items(cell)] for cell in self._distinct]
         if all(isinstance(cell, str) for cell in self._distinct):
-            return np.array(rows, np.float32)[self.codes, 0]
+            return np.array(rows, np.float32).ravel()[self.codes]
         width = max(map(len, rows))
         for cell, row in zip(self._distinct, rows, strict=True):
             if cell != "" and len(row) != width:
                 self.refuse(cell, f"Give {width} numbers, as other rows do.")
-        return np.take(np.array([row if len(row) == width else row * width for row in rows], np.float32), self.codes, 0)
+        vectors = np.array([row if len(row) == width else row * width for row in rows], np.float32)
+        return vectors[self.codes]
 
     def field(self) -> Column:
         """Whole numbers, real numbers or text: the first that suits every row."""

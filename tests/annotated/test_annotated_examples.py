@@ -3,10 +3,14 @@
 import inspect
 import re
 import runpy
+import shlex
 import sys
 
+import numpy as np
 import pytest
-from helpers import REPOSITORY
+from annotated_helpers import write
+from basics_helpers import from_hydra, manual
+from helpers import REPOSITORY, noise, save_image
 
 from lightning_lazydata import config, sources
 
@@ -37,3 +41,19 @@ def test_a_source_s_config_lists_each_argument_with_its_default(kind):
     parameters = inspect.signature(getattr(sources, kind)).parameters
     defaults = {name: [] if p.default == () else p.default for name, p in parameters.items()}
     assert config.shipped(f"source/{kind.lower()}") == {**defaults, "name": kind.lower(), "root": "???"}
+
+
+def test_the_manual_s_command_line_reads_a_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_image(tmp_path / "images/7.jpg", noise(0))
+    write(tmp_path / "train.csv", "id,species\n7,wren\n")
+    dm = from_hydra(tmp_path, *shlex.split(manual("sources.md", "sh")[0])[2:])
+    assert (dm.classes, list(dm.keys())) == (["wren"], ["images/7.jpg"])
+
+
+def test_a_value_map_can_be_given_on_the_command_line(tmp_path):
+    save_image(tmp_path / "images/a.png", noise(0))
+    save_image(tmp_path / "masks/a.png", np.full((40, 48), 255, np.uint8))
+    overrides = ["data/source=segmentation", f"data.source.root={tmp_path}", "data.source.mask_values={255: 1}"]
+    dm = from_hydra(tmp_path, *overrides, "data.pipeline.size=8")
+    assert dm.dataset("train")[0][1].tolist() == [[1] * 8] * 8

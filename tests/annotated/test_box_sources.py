@@ -363,3 +363,15 @@ def test_yolo_never_validates_on_its_training_images(tmp_path):
         dm = unchanged(source | {"root": tmp_path / "data.yaml"})
     assert (len(dm.keys("train")), len(dm.keys("val"))) == (18, 2)
     assert dm.classes == ["background", "0", "1", "2"]
+
+
+def test_joined_formats_match_their_classes_by_name(tmp_path):
+    parts, rows = [], [[("cow", 1, 1, 9, 9)], [("ant", 2, 2, 9, 9), ("cow", 3, 3, 9, 9)], [("bee", 4, 4, 9, 9)]]
+    for kind, own in zip(FORMATS, rows, strict=True):
+        save_image(tmp_path / kind / "images/a.png", noise(0))
+        parts.append(describe(tmp_path / kind, kind, {"a.png": (48, 40, own)}, {"a.png": [5, 5, 2]}))
+    dm = whole(parts, storage="memmap")
+    assert dm.classes == ["background", "ant", "bee", "cow"]
+    for sample, own in zip(by_key(dm).values(), rows, strict=True):
+        assert_objects(dm, sample, own)
+        assert sample["keypoints"].shape == (len(own), 1, 3)
