@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -66,7 +67,7 @@ class _ImageStack:
         self._layout, self.form = layout, (first.shape, first.dtype)
         self.array = layout.allocate(memory, count, first)
         interleaved = self.array.transpose(0, 2, 3, 1)
-        direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8
+        direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
         # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
         self._direct = interleaved.reshape(-1).reshape(interleaved.shape) if direct else None
         self._scratch = np.empty(first.shape, np.uint8)
@@ -89,7 +90,8 @@ class _ImageStack:
 
     def put(self, position: int, image: Array) -> None:
         if self._direct is not None:
-            self._direct[position] = image
+            # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
+            cv2.copyTo(image, None, self._direct[position])
         else:
             self._layout.write(image, self.array[position])
 
@@ -140,6 +142,7 @@ class BatchMaker(Portable):
 
     def batch(self, draw: Draw, layout: Layout, memory: Memory) -> Any:
         """The batch's fields, for `present`; or whatever the user's `collate_fn` makes."""
+        self.samples.expect(draw.rows)
         if self.collate_fn is not None:
             items = [self.present(item) for item in self.items(draw, layout)]
             with globals_kept():

@@ -70,7 +70,13 @@ def _crop(transform: Any, image: Array, out: Array | None) -> Array:
 
 
 def _flip(axis: int, transform: Any, image: Array, out: Array | None) -> Array:
-    return with_channels(cv2.flip(image, axis, out if out is not None and out.shape == image.shape else None))
+    if out is None or out.shape != image.shape:
+        return with_channels(cv2.flip(image, axis))
+    if image is not out:
+        # Memory is read fastest in order, and a flip in place then costs little.
+        cv2.copyTo(image, None, out)
+    cv2.flip(out, axis, out)
+    return out
 
 
 _RESIZES = ("Resize", "SmallestMaxSize", "LongestMaxSize")
