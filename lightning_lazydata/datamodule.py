@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from lightning.pytorch import LightningDataModule
+from PIL import Image
 
 from lightning_lazydata import config
 from lightning_lazydata.cache.builder import Crew
@@ -14,6 +15,7 @@ from lightning_lazydata.cache.samples import Cache, cache_folder
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.index import Selection
+from lightning_lazydata.inspection.preview import preview
 from lightning_lazydata.loading import hparams, survey
 from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.data import Data
@@ -230,3 +232,13 @@ class LazyDataModule(LightningDataModule):
     def save_split(self, folder: str | Path) -> dict[str, Any]:
         """Writes train.txt, val.txt and test.txt, and returns the `split` argument that reads them back."""
         return self._factory.data.save_split(config.absolute(folder, "folder"))
+
+    def preview(
+        self, split: str | None = None, samples: int | Sequence[str] = 6, augmentations: int = 3
+    ) -> Image.Image:
+        """A picture with a row for each sample: as in the source, as cached, in the first epochs of train, and in eval.
+
+        `samples` is a count, or keys. A notebook shows the result, and `.save("preview.png")` writes it. No cache is
+        built.
+        """
+        return preview(self._factory.data, self._factory.clock.seed, split, samples, augmentations)

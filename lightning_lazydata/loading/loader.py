@@ -147,6 +147,7 @@ class Loader(DataLoader[Any]):
                 yield batch.pop()
         finally:
             if sound and self.persistent_workers and self._iterator is None:
-                self._iterator = feed
+                # After an error in any loader hook, Lightning goes on recording setattr, which would keep the feed.
+                self.__dict__["_iterator"] = feed
             else:
                 feed.close()

@@ -1,5 +1,6 @@
 """The rest of Lightning: evaluation, prediction, debugging flags, the Tuner, the CLI and loaders that are reloaded."""
 
+import multiprocessing
 import sys
 from collections import Counter
 
@@ -108,6 +109,14 @@ def test_the_bias_of_sync_dist_is_reported_only_past_a_thousandth(monkeypatch, s
     with our_warnings() as messages:
         Clock(None, 0).begin(Course("val", "eval", Order(size, size), 4, False, ""), None, 0)
     assert ["too high" in message for message in messages] == [True] * warned
+
+
+def test_workers_end_with_the_fit_even_after_an_error_in_a_loader_hook(photos):
+    with pytest.raises(ConfigError):
+        quiet_trainer().predict(Recorder(), data(photos))
+    others, trainer = set(multiprocessing.active_children()), quiet_trainer(max_epochs=2)
+    trainer.fit(Recorder(), data(photos, num_workers=1))
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_fast_dev_run_has_the_first_batches(photos, whole):
