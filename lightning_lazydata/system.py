@@ -5,9 +5,11 @@ import ctypes
 import gc
 import math
 import multiprocessing
+import multiprocessing.context
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,9 @@ import psutil
 
 #: What a worker that imports torch anew costs. A forked one shares its parent's pages.
 SPAWNED_WORKER_BYTES = 500 << 20
+
+_FITS_A_PIPE_BYTES = 4 << 10
+_pickling = threading.local()
 
 # A container's limits, in the files of cgroup v2 and of v1.
 _CGROUP = Path("/sys/fs/cgroup")
@@ -60,11 +65,29 @@ def process_context(context: Any) -> Any:
 class Portable:
     """A base for what must reach a spawned process even if it holds lambdas or classes from a notebook cell."""
 
-    def __getstate__(self) -> bytes:
-        return bytes(cloudpickle.dumps(self.__dict__))
+    def __getstate__(self) -> Any:
+        nested, _pickling.active = getattr(_pickling, "active", False), True
+        try:
+            state = bytes(cloudpickle.dumps(self.__dict__))
+        finally:
+            _pickling.active = nested
+        starting = multiprocessing.context.get_spawning_popen()
+        if nested or starting is None or len(state) <= _FITS_A_PIPE_BYTES:
+            return state
+        # Python writes a new process's arguments itself, and waits for ever if they fill the pipe of one that died,
+        # as it does in a script with no `__main__` guard. A thread can afford that wait.
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        weakref.finalize(starting, reader.close)
+        threading.Thread(target=_send, args=(writer, state), daemon=True).start()
+        return reader
 
-    def __setstate__(self, state: bytes) -> None:
-        self.__dict__.update(cloudpickle.loads(state))
+    def __setstate__(self, state: Any) -> None:
+        self.__dict__.update(cloudpickle.loads(state if isinstance(state, bytes) else state.recv_bytes()))
+
+
+def _send(writer: Any, state: bytes) -> None:
+    with contextlib.suppress(OSError), writer:
+        writer.send_bytes(state)
 
 
 @contextlib.contextmanager

@@ -4,14 +4,18 @@ Fresh shared memory costs over ten times as much to write as reused memory, so a
 them. Only a buffer's number crosses the queue; the buffer returns when the last tensor on it is freed.
 """
 
+import contextlib
+import functools
 import io
 import math
 import os
 import pickle
 import shutil
+import sys
+import types
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +25,8 @@ from lightning_lazydata.sample import Array
 _ALIGNMENT = 64
 # Smaller arrays are copied through the pipe, so that keeping a batch's labels keeps no buffer.
 _SMALL_BYTES = 16 << 10
+# A tensor this many times smaller than its batch's largest is copied out on arrival, for the same reason.
+_SMALL_SHARE = 16
 _SHM, _SHM_RESERVE = "/dev/shm", 4 << 20
 
 
@@ -40,6 +46,13 @@ class Loan:
     fresh: dict[int, torch.Tensor]
     #: Whether shared memory was too small for the task.
     short: bool
+
+
+class Packed(NamedTuple):
+    """A batch on its way, and the bytes of its largest tensor."""
+
+    pickled: bytes
+    largest: int
 
 
 class Pool(Memory):
@@ -109,32 +122,59 @@ class Pool(Memory):
                 return slot, array.shape, array.dtype, offset, array.strides
         return None
 
-    def dumps(self, batch: Any) -> bytes:
+    def dumps(self, batch: Any) -> Packed:
         """The batch as bytes, in which a tensor is a place in a buffer or, failing that, its own values."""
         file = io.BytesIO()
-        _Packer(file, self).dump(batch)
-        return file.getvalue()
+        (packer := _Packer(file, self)).dump(batch)
+        return Packed(file.getvalue(), packer.largest)
 
-    def _reference(self, tensor: torch.Tensor) -> Any:
-        try:
-            array = tensor.numpy()
-        except (TypeError, RuntimeError):
-            return None
+    def _reference(self, array: Array) -> tuple[Any, ...]:
         if place := self._place(array):
             return place
-        # Made by the user's collate_fn. Sent as torch sends them, each such tensor would hold a file descriptor.
-        if array.flags.c_contiguous and (place := self._place(moved := self.empty(array.shape, array.dtype))):
-            moved[...] = array
-        return place or array
+        # Sent as torch sends it, each tensor would hold a file descriptor. Its axes go in memory order, which keeps
+        # channels-last images so.
+        axes = np.argsort([-stride for stride in array.strides], kind="stable")
+        dense, back = array.transpose(axes), np.argsort(axes).tolist()
+        if self._place(moved := self.empty(dense.shape, dense.dtype)):
+            moved[...] = dense
+            return self._reference(moved.transpose(back))
+        return np.asarray(dense, order="C"), back
+
+
+def _from_main(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
 class _Packer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, pool: Pool) -> None:
         super().__init__(file, protocol=5)
-        self._pool = pool
+        self._pool, self.largest = pool, 0
 
     def persistent_id(self, value: Any) -> Any:
-        return self._pool._reference(value) if type(value) is torch.Tensor else None
+        if type(value) is not torch.Tensor:
+            return None
+        try:
+            array = value.numpy()
+        except (TypeError, RuntimeError):
+            return None
+        self.largest = max(self.largest, array.nbytes)
+        return self._pool._reference(array)
+
+    def reducer_override(self, value: Any) -> Any:
+        # A spawned worker has only a copy of a class from a script or a notebook cell. The receiver has the original.
+        named = isinstance(value, type | types.FunctionType) and "<" not in value.__qualname__
+        if named and value.__module__ == "__main__":
+            return _from_main, (value.__qualname__,)
+        return NotImplemented
+
+
+def adopt(buffer: torch.Tensor) -> Array:
+    """A worker's buffer, mapped so that it holds no file descriptor for as long as a batch on it is kept."""
+    if sys.platform == "linux":
+        with contextlib.suppress(RuntimeError):
+            path = f"/proc/self/fd/{buffer.untyped_storage()._get_shared_fd()}"  # type: ignore[no-untyped-call]
+            return torch.from_file(path, shared=True, size=len(buffer), dtype=torch.uint8).numpy()
+    return buffer.numpy()
 
 
 class Lease:
@@ -143,7 +183,7 @@ class Lease:
     def __init__(self, lent: Any, buffers: dict[int, Array]) -> None:
         self._lent, self._buffers, self._pid = lent, buffers, os.getpid()
 
-    def loads(self, packed: bytes) -> Any:
+    def loads(self, packed: Packed) -> Any:
         return _Unpacker(packed, self).load()
 
     def _tensor(
@@ -163,9 +203,12 @@ class Lease:
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, packed: bytes, lease: Lease) -> None:
-        super().__init__(io.BytesIO(packed))
-        self._lease = lease
+    def __init__(self, packed: Packed, lease: Lease) -> None:
+        super().__init__(io.BytesIO(packed.pickled))
+        self._lease, self._largest = lease, packed.largest
 
-    def persistent_load(self, reference: Any) -> torch.Tensor:
-        return self._lease._tensor(*reference) if isinstance(reference, tuple) else torch.from_numpy(reference)
+    def persistent_load(self, reference: tuple[Any, ...]) -> torch.Tensor:
+        if isinstance(reference[0], np.ndarray):
+            return torch.from_numpy(reference[0].transpose(reference[1]))
+        tensor = self._lease._tensor(*reference)
+        return tensor.clone() if tensor.nbytes * _SMALL_SHARE < self._largest else tensor

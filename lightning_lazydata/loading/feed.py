@@ -4,22 +4,21 @@ The workers see one endless stream. So they can start on the next epoch before t
 pass left in flight is simply received and dropped: no buffer is reused while a worker may still be writing to it.
 """
 
-import pickle
+import contextlib
 import time
 import traceback
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_lazydata import system
 from lightning_lazydata.errors import LazyDataError, WorkerError
 from lightning_lazydata.loading.batches import BatchMaker, Layout
-from lightning_lazydata.loading.buffers import Lease, Loan, Pool
+from lightning_lazydata.loading.buffers import Lease, Loan, Packed, Pool, adopt
+from lightning_lazydata.loading.processes import Processes
 from lightning_lazydata.loading.schedule import Draw, Position, Schedule
 from lightning_lazydata.sample import Array
 
@@ -48,22 +47,24 @@ class Route:
 class _Failure:
     """An error waits in its batch's place, and is raised only if that batch is asked for."""
 
-    pickled: bytes
+    packed: Packed | None
     trace: str
 
-    def error(self) -> BaseException:
+    def error(self, lease: Lease) -> BaseException:
         try:
-            error: BaseException = pickle.loads(self.pickled)
+            assert self.packed
+            error: BaseException = lease.loads(self.packed)
         except Exception:
-            error = WorkerError("A data worker failed.")
-        if not isinstance(error, LazyDataError) or "direct cause" in self.trace or not self.pickled:
+            # An error that does not survive pickling still gets its words across.
+            return WorkerError(f"A data worker failed:\n{self.trace}")
+        if not isinstance(error, LazyDataError) or "direct cause" in self.trace:
             error.add_note(f"\nIn the worker:\n{self.trace}")
         return error
 
 
 @dataclass(frozen=True)
 class _Parcel:
-    batches: list[bytes | _Failure]
+    batches: list[Packed | _Failure]
     loan: Loan
     seconds: float
 
@@ -77,43 +78,34 @@ class _Worker(Dataset[_Parcel]):
     """The dataset that torch's workers hold: its keys are tasks."""
 
     def __init__(self, maker: BatchMaker, lent: Any, slots: int, most_bytes: int, on_start: _Callback) -> None:
-        self._maker, self._lent, self._slots, self._most_bytes, self._on_start = (
-            maker,
-            lent,
-            slots,
-            most_bytes,
-            on_start,
-        )
+        self._maker, self._on_start = maker, on_start
+        self._lent, self._slots, self._most_bytes = lent, slots, most_bytes
+        self._failed_start: _Failure | None = None
 
     def start(self, number: int) -> None:
-        system.become_worker()
         self._pool = Pool(self._lent, range(number * self._slots, (number + 1) * self._slots), self._most_bytes)
-        if self._on_start.function is not None:
-            self._on_start.function(number)
+        try:
+            if self._on_start.function is not None:
+                self._on_start.function(number)
+        except Exception as error:
+            self._failed_start = self._failure(error)
 
     def __getitem__(self, task: list[tuple[Draw, Layout]]) -> _Parcel:
         started = time.perf_counter()
-        batches = [self._batch(draw, layout) for draw, layout in task]
+        batches = [self._failed_start or self._batch(draw, layout) for draw, layout in task]
         return _Parcel(batches, self._pool.end_task(), time.perf_counter() - started)
 
-    def _batch(self, draw: Draw, layout: Layout) -> bytes | _Failure:
+    def _batch(self, draw: Draw, layout: Layout) -> Packed | _Failure:
         try:
             return self._pool.dumps(self._maker.batch(draw, layout, self._pool))
         except Exception as error:
-            trace = traceback.format_exc()
-            try:
-                return _Failure(pickle.dumps(error), trace)
-            except Exception:
-                return _Failure(b"", trace)
+            return self._failure(error)
 
-
-def _start_worker(number: int) -> None:
-    info: Any = torch.utils.data.get_worker_info()
-    info.dataset.start(number)
-
-
-def _as_it_is(parcel: Any) -> Any:
-    return parcel
+    def _failure(self, error: Exception) -> _Failure:
+        trace, packed = traceback.format_exc(), None
+        with contextlib.suppress(Exception):
+            packed = self._pool.dumps(error)
+        return _Failure(packed, trace)
 
 
 class _Tasks:
@@ -155,9 +147,9 @@ class Feed:
             "timeout": like.timeout,
             "multiprocessing_context": context,
         }
-        self._parcels: Any = None
+        self._processes: Processes | None = None
         self._buffers: dict[int, Array] = {}
-        self._ready: deque[tuple[bytes | _Failure, Lease]] = deque()
+        self._ready: deque[tuple[Packed | _Failure, Lease]] = deque()
         self._received = self._served = 0
         self._next: tuple[Route, Position] | None = None
 
@@ -177,21 +169,13 @@ class Feed:
         self._next, self._served = (route, route.schedule.pace.after(position)), self._served + 1
         packed, lease = self._ready.popleft()
         if isinstance(packed, _Failure):
-            raise packed.error()
+            raise packed.error(lease)
         return lease.loads(packed)
 
     def _receive(self) -> None:
-        if self._parcels is None:
-            self._parcels = self._start()
-        try:
-            parcel: _Parcel = next(self._parcels)
-        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-            raise WorkerError(
-                f"A data worker failed: {error} If it was killed, that is most often for lack of memory: lower "
-                "data.num_workers, data.prefetch_factor or data.batch_size. With data.num_workers=0, a crash shows "
-                "its cause."
-            ) from error
-        self._buffers |= {slot: tensor.numpy() for slot, tensor in parcel.loan.fresh.items()}
+        self._processes = self._processes or Processes(sampler=self._tasks, **self._options)
+        parcel: _Parcel = self._processes.receive()
+        self._buffers |= {slot: adopt(tensor) for slot, tensor in parcel.loan.fresh.items()}
         lease = Lease(self._lent, {slot: self._buffers[slot] for slot in parcel.loan.slots})
         self._ready.extend((packed, lease) for packed in parcel.batches[max(0, self._served - self._received) :])
         self._received += len(parcel.batches)
@@ -202,22 +186,10 @@ class Feed:
         if parcel.loan.short:
             self._warn(SHORT_OF_SHARED_MEMORY)
 
-    def _start(self) -> Any:
-        # The outer loader has given torch's advice on the worker count. A generator of its own spares the caller's.
-        with warnings.catch_warnings(), system.starting_workers():
-            warnings.filterwarnings("ignore", "This DataLoader will create")
-            loader = DataLoader(
-                batch_size=None,
-                sampler=self._tasks,
-                collate_fn=_as_it_is,
-                worker_init_fn=_start_worker,
-                generator=torch.Generator(),
-                **self._options,
-            )
-            return iter(loader)
-
     def close(self) -> None:
         """Ends the workers now: a traceback would keep them alive for as long as it is kept."""
-        if self._parcels is not None:
-            self._parcels._shutdown_workers()
-        self._parcels = None
+        if self._processes is not None:
+            self._processes.close()
+        self._processes = None
+        self._buffers.clear()
+        self._ready.clear()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_lazydata import config, system
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, warn
 
 _MOST_AUTO_WORKERS = 16
 _FORKED_WORKER_BYTES = 50 << 20
@@ -63,6 +63,12 @@ class Options(system.Portable):
 
     def workers(self, steps: int, batch_bytes: Callable[[], int], ranks_on_node: int) -> int:
         if isinstance(self.num_workers, int):
+            if self.num_workers and not system.can_start_workers():
+                warn(
+                    f"data.num_workers={self.num_workers} is passed over: workers cannot start in a daemon process, "
+                    "or on Linux without /dev/shm. Batches are the same, but made in this process."
+                )
+                return 0
             return self.num_workers
         if steps < 2 or not system.can_start_workers():
             return 0
