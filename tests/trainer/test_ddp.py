@@ -12,9 +12,10 @@ import ddp_scenarios
 import pytest
 from ddp_scenarios import BALANCED, Grow, Reporter, launch, ranked
 from helpers import REPOSITORY, noise, save_image
-from lightning_helpers import SaveEverywhere, Seen, fit, keys_of, our_warnings, quiet_trainer
+from lightning_helpers import SaveEverywhere, Seen, data, fit, keys_of, our_warnings, quiet_trainer
 
 from lightning_lazydata import LazyDataModule
+from lightning_lazydata.errors import ConfigError
 
 
 class Checks:
@@ -179,3 +180,13 @@ def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_pat
             ["b.png", 'light, "so"'],
             ["é.png", 'light, "so"'],
         ]
+
+
+@pytest.mark.parametrize("storage", ["memmap", "none"])
+def test_a_node_with_other_samples_than_rank_0_is_an_error(photos, tmp_path, storage):
+    copy = shutil.copytree(photos, tmp_path / "copy")
+    (copy / "cat" / "cat_000.jpg").unlink()
+    leader = data(photos, storage=storage)._factory.data
+    follower = data(copy, storage=storage, cache_dir=tmp_path / "own")._factory.data
+    with pytest.raises(ConfigError, match="other samples or splits"):
+        follower.follow(leader.handle())

@@ -1,8 +1,10 @@
 """After `fit(ckpt_path=...)`, the batches are those of a run that was never interrupted."""
 
+import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 
 import lightning
 import pytest
@@ -37,16 +39,17 @@ class Peeking(Recorder):
 
 
 class Stop(lightning.Callback):
-    """Sends this process a real SIGTERM during a batch, or raises there."""
+    """During a batch, raises, or has SIGTERM sent to this process and its workers, as a scheduler does."""
 
     def __init__(self, batch, how):
-        self.batch, self.how = batch, how
+        self.batch, self.how, self.others = batch, how, set(multiprocessing.active_children())
 
     def on_train_batch_start(self, trainer, model, *_):
         if len(model.steps["train"]) + 1 == self.batch:
             if self.how == "exception":
                 raise ZeroDivisionError
-            os.kill(os.getpid(), signal.SIGTERM)
+            workers = [child.pid for child in set(multiprocessing.active_children()) - self.others]
+            subprocess.run(["sh", "-c", 'kill -TERM "$@"', "sh", *map(str, [os.getpid(), *workers])], check=True)
 
 
 def stopped(dm, folder, batch, how, checkpoint=None, **settings):
