@@ -48,18 +48,18 @@ def read_json(path: Path) -> Any:
 def hold(path: Path, user: object) -> None:
     """Marks a file as last used now, by its time stamp, and as in use while `user` lives, by a shared lock.
 
-    This is for whoever cleans the cache, so it does what the file system allows and never fails.
+    This is for whoever cleans the cache, and waits for them. It does what the system allows, and never fails.
     """
     with contextlib.suppress(OSError):
         os.utime(path)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ImportError):
         descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(user, os.close, descriptor)
         # On Windows, an open file cannot be deleted anyway.
         if sys.platform != "win32":
             import fcntl
 
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 def map_file(path: Path) -> np.ndarray[Any, Any]:

@@ -13,7 +13,7 @@ import platformdirs
 from lightning_lazydata import config
 from lightning_lazydata.arrayfile import hold
 from lightning_lazydata.cache.advice import will_need
-from lightning_lazydata.cache.builder import Crew
+from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.reader import Reader
@@ -112,12 +112,15 @@ class Cache:
     def prepare(self, source: Source, fixed: Stage, index: Index, preflight: Preflight) -> Samples:
         maker = Maker(source, fixed, self.codec)
         if self.storage is not None:
-            index = Update(maker, self.storage, index, self.folder).run(self.crew, preflight)
+            # The name keeps the update, and so its hold on the store, until the samples hold their index.
+            update = Update(maker, self.storage, index, self.folder)
+            index = update.run(self.crew, preflight)
         else:
             preflight(trial(Maker(source, fixed, Codec(), keeps_pixels=False), index, np.arange(len(index))).samples)
             if self.skip_unreadable:
                 decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
-                index = Update(decoder, Memmap(), index, self.folder).run(self.crew, lambda samples: None)
+                update = Update(decoder, Memmap(), index, self.folder)
+                index = update.run(self.crew, lambda samples: None)
             elif index.nbytes > _WORTH_SHARING_BYTES:
                 index = Index.of_columns({k: v for k, v in index.columns.items() if k != "_stamp"}, index.meta)
                 index = index.shared(self.folder / "indexes")

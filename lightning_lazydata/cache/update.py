@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_lazydata.arrayfile import hold, read_json, write_json
 from lightning_lazydata.cache import shards
-from lightning_lazydata.cache.builder import Crew, Job, build
+from lightning_lazydata.cache.builder import Job, build
+from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import check_room, trial
 from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.memo import Memo, read_digests
@@ -18,6 +20,7 @@ from lightning_lazydata.cache.store import ABSENT, Located, Store
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 from lightning_lazydata.sample import Array, Sample, digest, same
 from lightning_lazydata.storage.base import Storage
 
@@ -47,10 +50,13 @@ class Update:
         self._reasons: list[str] = []
 
     def run(self, crew: Crew, preflight: Preflight) -> Index:
+        # Until an index is held, this keeps a cleaner away from the shards that are found.
+        hold(self._store.folder / "manifest.json", self)
         found = self._retried(self._checked(self._locate()))
         if len(found.missing()):
             # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
             with self._store.building(f"{int(self._index.hashes.sum()):016x}") as drafts:
+                hold(self._store.folder / "manifest.json", self)
                 found = self._complete(self._locate(), drafts, crew, preflight)
         else:
             log.info("reusing %s", self._held(found))
@@ -63,7 +69,25 @@ class Update:
             "unreadable": sorted([row, reason] for row, reason in found.unreadable.items()),
         }
         placed = Index.of_columns({**columns, "_shard": found.shard, "_row": found.row}, {**self._index.meta, **meta})
-        return placed.shared(self._store.folder / "indexes")
+        index = placed.shared(self._store.folder / "indexes")
+        if index.path:
+            self._note_current(index.path)
+        return index
+
+    def outlook(self) -> tuple[Store, Located, str]:
+        """What `run` would find, and its account of the work. Nothing is written."""
+        found = self._locate()
+        return self._store, found, self._account(found, found.missing())
+
+    def _note_current(self, index: Path) -> None:
+        """Tells a cleaner which index is this source's, and so which of its earlier ones are superseded."""
+        source = self._maker.source
+        # Data in memory has no place to tell it by, so no later index supersedes its own.
+        who = hash_of([source.place(), Describer()(source.identity())]) if source.folder else index.stem[:16]
+        note = {"format": 1, "place": source.place(), "index": index.name}
+        if read_json(file := self._store.folder / "sources" / f"{who}.json") != note:
+            with contextlib.suppress(OSError):
+                write_json(file, note)
 
     def _locate(self) -> Located:
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.

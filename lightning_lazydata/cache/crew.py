@@ -1,0 +1,135 @@
+"""Runs a function over parts of an index: in this process, in local ones, or on a user's executor."""
+
+import contextlib
+import itertools
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from lightning_lazydata import config, system
+from lightning_lazydata.errors import WorkerError
+from lightning_lazydata.index import Index
+from lightning_lazydata.sample import Array
+
+T = TypeVar("T")
+_Work = Callable[[Index], Any]
+_Submit = Callable[[Index], Future[Any]]
+
+# Shorter jobs run in this process: a spawned worker needs seconds to import torch.
+_WORTH_WORKERS_S = {"fork": 0.3, "forkserver": 15.0, "spawn": 15.0}
+
+
+@dataclass(frozen=True)
+class Crew:
+    """Where a build runs: the `executor` argument, and the start method of local processes."""
+
+    executor: Executor | int | None
+    context: Any
+
+    @classmethod
+    def parse(cls, executor: Any, context: Any) -> "Crew":
+        executor = config.instantiate(executor, "data.executor")
+        if not isinstance(executor, Executor | None):
+            executor = config.whole_number(executor, "data.executor (an Executor, or a number of processes)", 0)
+        return cls(executor, context)
+
+    def size(self, seconds: float, task_bytes: float) -> int:
+        """How many tasks run at once; 0 for none but this process."""
+        if isinstance(self.executor, Executor):
+            return max(system.usable_cpus(), int(getattr(self.executor, "_max_workers", 32)))
+        if self.executor is not None:
+            return self.executor
+        method = system.process_context(self.context).get_start_method()
+        if seconds < _WORTH_WORKERS_S[method] or not system.can_start_workers():
+            return 0
+        each = task_bytes + (0 if method == "fork" else system.SPAWNED_WORKER_BYTES)
+        return max(1, min(system.usable_cpus(), int(system.usable_memory() / 2 / each)))
+
+    def run(
+        self, work: Callable[[Index], T], index: Index, tasks: Iterable[Array], workers: int
+    ) -> Generator[tuple[Array, T], None, None]:
+        """Each task's rows, with what `work` made of them, as they finish. Closing it stops the workers.
+
+        `work` must be picklable, as a method of a Portable is.
+        """
+        waiting = iter(tasks)
+        running: dict[Future[T], Array] = {}
+        with self._submitter(work, workers) as submit:
+            try:
+                while True:
+                    for task in itertools.islice(waiting, workers + 1 - len(running)):
+                        running[submit(index.take(task))] = task
+                    if not running:
+                        return
+                    # What has succeeded is handed over before a failure is raised.
+                    for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=_failed):
+                        yield running.pop(future), future.result()
+            finally:
+                # A user's executor outlives the job. Our own pool is stopped instead.
+                for future in running if isinstance(self.executor, Executor) else ():
+                    future.cancel()
+
+    @contextlib.contextmanager
+    def _submitter(self, work: _Work, workers: int) -> Iterator[_Submit]:
+        try:
+            if isinstance(executor := self.executor, Executor):
+                packed = cloudpickle.dumps(work)
+                yield lambda index: executor.submit(_run_packed, packed, index)
+            elif workers:
+                with _local_pool(work, system.process_context(self.context), workers) as submit:
+                    yield submit
+            else:
+                yield lambda index: _finished(work(index))
+        except BrokenExecutor as error:
+            raise WorkerError(
+                "A process that was decoding samples died, most often for lack of memory. Finished shards are kept: "
+                "run again, if need be with fewer processes (data.executor=1). On Windows and macOS, a script must "
+                "start its work under `if __name__ == '__main__':`."
+            ) from error
+
+
+def _failed(future: Future[Any]) -> bool:
+    return future.exception() is not None
+
+
+@contextlib.contextmanager
+def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
+    stop = context.RawValue("b", 0)
+    with ProcessPoolExecutor(workers, context, _start_worker, (work, stop)) as pool:
+        try:
+            with system.starting_workers():
+                pool.submit(int)
+            yield lambda index: pool.submit(_run_in_worker, index)
+        except BaseException:
+            stop.value = 1
+            raise
+
+
+def _finished(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
+_worker_job: list[_Work] = []
+
+
+def _start_worker(work: _Work, stop: Any) -> None:
+    # On Ctrl-C the parent stops us; a handler inherited from a Trainer must not keep us alive.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    system.become_worker(lambda: bool(stop.value))
+    _worker_job[:] = [work]
+
+
+def _run_in_worker(index: Index) -> Any:
+    return _worker_job[0](index)
+
+
+def _run_packed(packed: bytes, index: Index) -> Any:
+    # Each task gets its own copy, because a stage's generators cannot be shared among threads.
+    return cloudpickle.loads(packed)(index)

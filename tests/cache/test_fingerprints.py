@@ -1,0 +1,142 @@
+"""Users' code is known by what it does: any change to that is seen, and nothing else is."""
+
+import importlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
+
+IMPORTS = """
+import argparse, dataclasses, enum, functools, random, re, typing
+import albumentations as A, cv2, numpy as np, omegaconf, torch
+"""
+
+# Each defines `step`, with one choice or the other in place of the @@.
+CHANGES = {
+    "constant": ("step = lambda s: s * @@", "2", "3"),
+    "int or float": ("step = lambda s: s * @@", "2", "2.0"),
+    "operator": ("step = lambda s: s @@ 2", "+", "-"),
+    "library function": ("step = lambda s: np.@@(s)", "fliplr", "flipud"),
+    "keyword": ("step = lambda s: cv2.resize(s, None, @@=2)", "fx", "fy"),
+    "argument order": ("def sub(@@): return a - b\nstep = lambda s: sub(s, 1)", "a, b", "b, a"),
+    "default": ("def step(s, k=@@): return s * k", "2", "3"),
+    "keyword default": ("def step(s, *, k=@@): return s * k", "2", "3"),
+    "closure": ("step = (lambda k: lambda s: s * k)(@@)", "2", "3"),
+    "global": ("K = @@\nstep = lambda s: [x * K for x in s]", "2", "3"),
+    "helper": ("def a(s): return s + @@\ndef b(s): return a(s)\nstep = lambda s: b(s)", "2", "3"),
+    "recursion": ("def step(s, n=3): return step(s + @@, n - 1) if n else s", "2", "3"),
+    "array": ("T = np.zeros(5000); T[2500] = @@\nstep = lambda s: T[s]", "2", "3"),
+    "bound builtin": ("take = np.full(3, @@).take\nstep = lambda s: take(s)", "2", "3"),
+    "method of a global": ("T = {1: @@}\nstep = lambda s: T.get(s)", "2", "3"),
+    "large dict": ("T = {n: n for n in range(9000)} | {7: @@}\nstep = lambda s: T[s]", "2", "3"),
+    "set": ("S = {'a', 'b', 'c', @@}\nstep = lambda s: s in S or s in {'x', 'y', 'z'}", "'d'", "'e'"),
+    "pattern": ("P = re.compile(@@)\nstep = lambda s: P.match(s)", "'a'", "'b'"),
+    "partial": ("step = functools.partial(np.rot90, k=@@)", "1", "2"),
+    "cached": ("f = functools.cache(lambda n: n * @@)\nstep = lambda s: f(s)", "2", "3"),
+    "decorated": ("step = torch.no_grad()(lambda s: s * @@)", "2", "3"),
+    "attribute": ("class C:\n def __call__(self, s): return s * self.k\nstep = C(); step.k = @@", "2", "3"),
+    "inherited": ("class B:\n def f(self): return @@\nclass C(B): pass\nstep = C()", "2", "3"),
+    "static call": ("class C:\n __call__ = staticmethod(lambda s: s * @@)\nstep = C()", "2", "3"),
+    "list subclass": ("class C(list):\n def __call__(self, s): return s * @@\nstep = C([1])", "2", "3"),
+    "slots": ("@dataclasses.dataclass(slots=True)\nclass C:\n k: int = 0\nstep = C(@@)", "2", "3"),
+    "named tuple": ("class C(typing.NamedTuple):\n k: int\nstep = C(@@)", "2", "3"),
+    "enum": ("E = enum.Enum('E', {'A': @@})\nstep = lambda s: s * E.A.value", "2", "3"),
+    "unpicklable": ("class C:\n def __reduce__(self): raise TypeError\nstep = C(); step.k = @@", "2", "3"),
+    "weights": ("step = torch.nn.Linear(1, 1, bias=False); step.weight.data.fill_(@@)", "2", "3"),
+    "member": ("a = argparse.Namespace(size=@@)\nstep = lambda s: s * a.size", "2", "3"),
+    "whole object": ("a = argparse.Namespace(size=1, k=@@)\nstep = lambda s: (a.size, vars(a))", "2", "3"),
+    "interpolation": ("c = omegaconf.OmegaConf.create({'n': @@, 'a': {'k': '${n}'}}).a\nstep = lambda s: c", "2", "3"),
+    "A.Lambda": ("def f(x, **_): return x * @@\nstep = A.Lambda(image=f)", "2", "3"),
+    "subclass": ("class C(A.ImageOnlyTransform):\n def apply(self, x, **_): return x * @@\nstep = C(p=1)", "2", "3"),
+    "subclass with a schema": (
+        "class C(A.Blur):\n class InitSchema(A.Blur.InitSchema): pass\n"
+        " def __init__(self, blur_limit=3, p=1): super().__init__(blur_limit, p); self.k = @@\nstep = C()",
+        "2",
+        "3",
+    ),
+}
+NO_CHANGES = {
+    "comment and place": ("@@def step(s):\n return s", "", "\n\n# note\n"),
+    "docstring": ("def step(s):\n @@\n return s * 2", "'One.'", "'Two.'"),
+    "unused global": ("K = @@\nstep = lambda s: s", "2", "3"),
+    "other argument": ("a = argparse.Namespace(size=2, lr=@@)\nstep = lambda s: s * a.size", "2", "3"),
+    "other key": ("c = {'size': 2, 'lr': @@}\nstep = lambda s: s * c['size']", "2", "3"),
+    "rest of a config": ("c = omegaconf.OmegaConf.create({'lr': @@, 'a': {'k': 1}}).a\nstep = lambda s: c", "2", "3"),
+    "model around a lambda": (
+        "class M(torch.nn.Linear):\n def step(self): return lambda s: s * self.in_features\n"
+        "m = M(2, 2); m.bias.data.fill_(@@); step = m.step()",
+        "2",
+        "3",
+    ),
+    "list that is only added to": ("seen = [0] * @@\nstep = lambda s: seen.append(1) or s", "2", "3"),
+    "generator's state": ("r = random.Random(@@)\nstep = lambda s: r.uniform(1, 1)", "2", "3"),
+}
+
+
+def in_a_cell(source, choice):
+    """As in a notebook: no file, and a new name for each cell."""
+    namespace = {"__name__": "__main__"}
+    exec(IMPORTS, namespace)
+    exec(compile(source.replace("@@", choice), f"<cell {os.urandom(4).hex()}>", "exec"), namespace)
+    return hash_of(Describer()(namespace["step"]))
+
+
+def all_fingerprints():
+    return {name: in_a_cell(source, one) for name, (source, one, _) in (CHANGES | NO_CHANGES).items()}
+
+
+@pytest.mark.parametrize(("source", "one", "other"), CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen(source, one, other):
+    assert in_a_cell(source, one) == in_a_cell(source, one) != in_a_cell(source, other)
+
+
+@pytest.mark.parametrize(("source", "one", "other"), NO_CHANGES.values(), ids=NO_CHANGES)
+def test_what_cannot_matter_is_not_seen(source, one, other):
+    assert in_a_cell(source, one) == in_a_cell(source, other)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import my_steps\nstep = lambda s: my_steps.scale(s)",
+        "import my_steps\nstep = lambda s, m=None: (m or my_steps).scale(s) if s else (my_steps, s.scale)",
+        "from my_steps import scale as step",
+        "def step(s):\n from my_steps import scale\n return scale(s)",
+        "def step(s):\n import my_steps\n return my_steps.scale(s)",
+    ],
+)
+def test_of_a_users_module_only_what_is_used_counts(source, tmp_path, monkeypatch):
+    def fingerprint(factor, unrelated):
+        (folder := tmp_path / f"{factor}{unrelated}").mkdir()
+        (folder / "my_steps.py").write_text(f"LR = {unrelated}\ndef scale(s): return s * {factor}")
+        monkeypatch.syspath_prepend(folder)
+        importlib.invalidate_caches()
+        try:
+            return in_a_cell(source, "")
+        finally:
+            del sys.modules["my_steps"]
+
+    assert fingerprint(2, 0) == fingerprint(2, 1) != fingerprint(3, 0)
+
+
+def test_the_libraries_that_code_leans_on_are_gathered():
+    def step(sample):
+        import scipy.ndimage
+
+        return scipy.ndimage.zoom(sample, 2)
+
+    (describe := Describer())(step)
+    assert describe.libraries == {"scipy": importlib.import_module("scipy").__version__}
+
+
+def test_fingerprints_are_the_same_in_another_process():
+    environment = os.environ | {"PYTHONHASHSEED": "12345"}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=True)
+    assert dict(line.split(": ") for line in done.stdout.splitlines()) == all_fingerprints()
+
+
+if __name__ == "__main__":
+    print("\n".join(f"{name}: {fingerprint}" for name, fingerprint in all_fingerprints().items()))

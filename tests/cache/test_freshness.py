@@ -1,0 +1,242 @@
+"""A cache is never stale, redoes only what changed, and says why."""
+
+import json
+import os
+import shutil
+
+import albumentations as A
+import cv2
+import numpy as np
+import pytest
+from cache_helpers import Tally, account, assert_samples, cache_dir, cached, records, snapshot, unsplit
+from helpers import draw_photos, module, noise, save_image
+
+from lightning_lazydata import Pipeline
+from lightning_lazydata.cache import progress, update
+from lightning_lazydata.errors import CacheError
+from lightning_lazydata.sources import ImageFolder, base
+
+SPOT_CHECKS = 3
+
+
+@pytest.fixture(autouse=True)
+def trusted_stamps(monkeypatch):
+    """Files count as old at once, as users' files are; the stamps of young ones are not trusted."""
+    monkeypatch.setattr(base, "_SETTLED_NS", 0)
+
+
+@pytest.fixture
+def root(tmp_path):
+    """Bitmaps, which all have one size."""
+    for number in range(12):
+        save_image(tmp_path / "data" / ("cat", "dog")[number % 2] / f"{number:02d}.bmp", noise(number, 16, 16))
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def tally(tmp_path):
+    return Tally(tmp_path / "tally")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    keys, read = [], ImageFolder.read
+    monkeypatch.setattr(ImageFolder, "read", lambda self, row: keys.append(row["key"]) or read(self, row))
+    return keys
+
+
+@pytest.fixture
+def no_net(monkeypatch):
+    """So that a spot check cannot cover for the mechanism under test."""
+    monkeypatch.setattr(update, "_SPOT_CHECKS", 0)
+
+
+def assert_fresh(dm, root):
+    assert_samples(cached(dm), cached(unsplit(root, storage="none")))
+
+
+def test_an_unchanged_source_is_reused_and_only_a_few_files_are_read(root, reads):
+    assert account(unsplit(root)).startswith("building 12 samples, about ")
+    before = snapshot()
+    reads.clear()
+    assert account(unsplit(root)) == "reusing 12 samples"
+    assert len(reads) == SPOT_CHECKS
+    assert snapshot() == before
+
+
+def test_added_and_edited_images_are_the_only_ones_redone(root, tally, reads, no_net):
+    account(unsplit(root, [tally]))
+    save_image(root / "cat/new.bmp", noise(20, 16, 16))
+    save_image(root / "dog/new.bmp", noise(21, 16, 16))
+    save_image(root / "cat/00.bmp", noise(22, 16, 16))
+    (root / "dog/01.bmp").unlink()
+    tally.take(), reads.clear()
+    dm = unsplit(root, [tally])
+    assert account(dm).startswith("reusing 10 samples; 2 new, 1 changed, about ")
+    assert set(reads) == {"cat/new.bmp", "dog/new.bmp", "cat/00.bmp"}
+    assert (tally.images(), records()) == (3, 15)
+    assert "dog/01.bmp" not in dm.keys()
+    assert_fresh(dm, root)
+
+
+def test_an_edit_that_keeps_size_and_time_is_noticed(root, no_net):
+    account(unsplit(root))
+    old = (file := root / "cat/00.bmp").stat()
+    save_image(file, noise(99, 16, 16))
+    os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert (file.stat().st_size, file.stat().st_ino) == (old.st_size, old.st_ino)
+    assert "1 changed" in account(dm := unsplit(root))
+    assert_fresh(dm, root)
+
+
+def test_an_older_file_put_in_place_is_noticed(root, tmp_path, no_net):
+    os.utime(backup := save_image(tmp_path / "backup.bmp", noise(99, 16, 16)), (1e9, 1e9))
+    account(unsplit(root))
+    backup.replace(root / "cat/00.bmp")
+    assert "1 changed" in account(dm := unsplit(root))
+    assert_fresh(dm, root)
+
+
+def test_young_files_are_hashed_since_their_stamps_may_not_move(root, reads, monkeypatch, no_net):
+    monkeypatch.setattr(base, "_SETTLED_NS", 10**15)
+    account(unsplit(root))
+    reads.clear()
+    assert account(unsplit(root)) == "reusing 12 samples"
+    assert len(reads) == 12
+
+
+def test_a_changed_target_of_a_linked_file_is_noticed(root, tmp_path, no_net):
+    (root / "cat/link.bmp").symlink_to(save_image(tmp_path / "target.bmp", noise(50, 16, 16)))
+    account(unsplit(root))
+    save_image(tmp_path / "target.bmp", noise(51, 16, 16))
+    assert "1 changed" in account(unsplit(root))
+
+
+@pytest.mark.parametrize("change", ["other class", "copied data", "symlink", "chdir", "copied cache", "lost memo"])
+def test_a_change_of_place_costs_no_pixels(change, root, tmp_path, tally, reads, monkeypatch, no_net):
+    account(unsplit(root, [tally]))
+    source, cache = root, cache_dir()
+    if change == "other class":
+        (root / "cat/00.bmp").rename(root / "dog/was_cat.bmp")
+    elif change == "copied data":
+        source = shutil.copytree(root, tmp_path / "scratch", copy_function=shutil.copyfile)
+    elif change == "symlink":
+        (source := tmp_path / "link").symlink_to(root)
+    elif change == "chdir":
+        monkeypatch.chdir(root / "cat")
+        source = ".."
+    elif change == "copied cache":
+        cache = shutil.copytree(cache, tmp_path / "moved", copy_function=shutil.copyfile)
+        shutil.rmtree(cache_dir())
+    else:
+        shutil.rmtree(cache / "sources")
+    tally.take(), reads.clear()
+    dm = unsplit(source, [tally], cache_dir=cache)
+    assert account(dm) == "reusing 12 samples"
+    assert (tally.images(), records(cache)) == (0, 12)
+    assert len(reads) == len(set(reads))
+    assert [dm.classes[label] for label in dm.labels()] == [key.split("/")[0] for key in dm.keys()]  # noqa: SIM118
+    assert_fresh(dm, root)
+    reads.clear()
+    account(unsplit(source, [tally], cache_dir=cache))
+    assert not reads
+
+
+def test_labels_split_seed_and_live_stages_redo_nothing(root):
+    account(unsplit(root, [A.SmallestMaxSize(8)]))
+    live = Pipeline(fixed=[A.SmallestMaxSize(8)], train=[A.HorizontalFlip()], normalize="imagenet")
+    source = {"name": "image_folder", "root": root, "classes": ["dog", "cat"]}
+    assert account(module(source, pipeline=live, seed=5, split={"val": 0.5, "test": 0})) == "reusing 12 samples"
+
+
+def test_two_pipelines_live_side_by_side(root):
+    account(unsplit(root, [A.SmallestMaxSize(256)]))
+    line = account(unsplit(root, [A.SmallestMaxSize(320)]))
+    assert line.startswith("rebuilding: fixed.SmallestMaxSize.max_size 256 -> 320; 12 samples, about 3.69 MB in ")
+    for size in (256, 320):
+        assert account(dm := unsplit(root, [A.SmallestMaxSize(size)])) == "reusing 12 samples"
+        assert cached(dm)[0]["image"].shape == (size, size, 3)
+    save_image(root / "cat/new.bmp", noise(20, 16, 16))
+    assert account(unsplit(root, [A.SmallestMaxSize(256)])).startswith("reusing 12 samples; 1 new")
+    assert account(unsplit(root, [A.SmallestMaxSize(320)])).startswith("reusing 12 samples; building 1 sample,")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"storage": "pt"}, "storage memmap -> pt"),
+        ({"codec": "png"}, "codec raw -> png"),
+        ({"fixed": [A.Resize(8, 8)]}, "fixed.Resize added"),
+        ({"color": "gray"}, "source.color rgb -> gray"),
+    ],
+)
+def test_the_line_names_what_changed(root, arguments, reason):
+    account(unsplit(root))
+    arguments = dict(arguments)
+    source = ImageFolder(root, color=arguments.pop("color", "rgb"))
+    assert account(unsplit(source, **arguments)).startswith(f"rebuilding: {reason}; 12 samples")
+
+
+def test_reordered_steps_are_rebuilt(root):
+    steps = [A.Resize(8, 8), A.Transpose(p=1)]
+    account(unsplit(root, steps))
+    assert account(unsplit(root, steps[::-1])).startswith("rebuilding: fixed reordered")
+
+
+def test_a_new_library_version_is_rebuilt(root, monkeypatch):
+    account(unsplit(root))
+    old = cv2.__version__
+    monkeypatch.setattr(cv2, "__version__", "99.0")
+    assert account(unsplit(root)).startswith(f"rebuilding: libraries.cv2 {old} -> 99.0")
+
+
+def test_edited_code_is_rebuilt(root, no_net):
+    account(unsplit(root, [lambda sample: {"image": sample["image"] // 2}]))
+    dm = unsplit(root, [lambda sample: {"image": sample["image"] // 4}])
+    assert ".code changed; 12 samples" in account(dm)
+    assert max(sample["image"].max() for sample in cached(dm)) == 63
+
+
+def test_the_spot_check_catches_what_no_fingerprint_can_see(root, tmp_path):
+    (setting := tmp_path / "divisor").write_text("2")
+
+    def divide(sample):
+        return {"image": sample["image"] // int(setting.read_text())}
+
+    reading = unsplit(root, [divide])
+    account(reading)
+    setting.write_text("4")
+    assert account(dm := unsplit(root, [divide])).startswith("rebuilding: fixed now gives another result for ")
+    assert [max(sample["image"].max() for sample in cached(one)) for one in (reading, dm)] == [127, 63]
+    assert account(unsplit(root, [divide])) == "reusing 12 samples"
+
+
+def test_the_spot_check_catches_stamps_that_lie(root, monkeypatch):
+    monkeypatch.setattr("lightning_lazydata.sources.image_folder.file_stamp", lambda file: 1)
+    account(unsplit(root))
+    for number, file in enumerate(root.rglob("*.bmp")):
+        save_image(file, noise(100 + number, 16, 16))
+    assert account(dm := unsplit(root)).startswith("12 changed")
+    assert_fresh(dm, root)
+
+
+def test_the_manifest_has_the_format_the_recipe_and_the_versions(root):
+    account(unsplit(root, [A.Resize(8, 9)], storage="hdf5"))
+    manifest = json.loads((file := next(cache_dir().glob("*/manifest.json"))).read_text())
+    assert manifest["format"] == 1
+    assert manifest["recipe"]["fixed"]["Resize"]["width"] == 9
+    assert manifest["recipe"]["storage"] == {"name": "hdf5", "compression": None}
+    assert manifest["recipe"]["libraries"].items() >= {"cv2": cv2.__version__, "albumentations": A.__version__}.items()
+    assert manifest["written_by"]["numpy"] == np.__version__
+    file.write_text(json.dumps(manifest | {"format": 2}))
+    with pytest.raises(CacheError, match="format 2, from a later release"):
+        unsplit(root, [A.Resize(8, 9)], storage="hdf5").prepare_data()
+
+
+def test_a_log_gets_timed_lines_and_no_bar(tmp_path, capfd, caplog, monkeypatch):
+    root = draw_photos(tmp_path / "photos", {"cat": 4})
+    unsplit(root, [lambda sample: __import__("time").sleep(0.15) or sample]).prepare_data()
+    assert "caching" not in capfd.readouterr().err + caplog.text
+    monkeypatch.setattr(progress, "_LINE_EVERY_S", 0)
+    unsplit(root).prepare_data()
+    assert "caching: 2 of 4 samples, about 00:" in caplog.text
