@@ -13,12 +13,14 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
+    from lightning_lazydata.monitor import DataMonitor
     from lightning_lazydata.pipeline.pipeline import Pipeline
     from lightning_lazydata.pipeline.step import Views
 
-__all__ = ["LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Views"]
+__all__ = ["DataMonitor", "LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Views"]
 
 _HOMES = {
+    "DataMonitor": "monitor",
     "LazyDataError": "errors",
     "LazyDataModule": "datamodule",
     "LazyDataWarning": "errors",

@@ -28,3 +28,8 @@ def lazydata(*words):
         except SystemExit as stop:
             status = stop.code
     return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def files_in(folder):
+    """The content of each file, by its path from the folder."""
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
 
 _SHIPPED = "lightning_lazydata.conf"
+_ARGUMENTS = ["source", "storage", "pipeline", *(key for key in config.DEFAULTS if key[0] != "_" and key != "defaults")]
 # `key=value` with its prefixes, or `~key`. A home folder, `~/photos`, is neither.
 _OVERRIDE = re.compile(r"(\+{0,2}|~)[A-Za-z_][\w./@-]*=.*|~[A-Za-z_][\w./@-]*", re.ASCII | re.DOTALL)
 
@@ -30,10 +31,14 @@ def datamodule(args: argparse.Namespace) -> "LazyDataModule":
     return build(compose(args))
 
 
+def names_data(data: dict[str, Any]) -> bool:
+    source = data.get("source")
+    return not (source == config.MISSING or (isinstance(source, dict) and source.get("root") == config.MISSING))
+
+
 def build(data: dict[str, Any]) -> "LazyDataModule":
     """The DataModule of a composed `data` node."""
-    source = data.get("source")
-    if isinstance(source, dict) and source.get("root") == config.MISSING:
+    if not names_data(data):
         raise ConfigError("No data was named. Give its path, as in: lazydata info data/photos")
     # A project's `_target_`s are found from its folder, as they are by `python train.py`.
     if os.getcwd() not in sys.path:
@@ -129,5 +134,5 @@ def _explained(error: Exception) -> str:
     """Hydra's message, less its dump of the search path; for a misspelt argument, the nearest name."""
     message = str(error).partition("Config search path:")[0].strip()
     if unknown := re.match(r"Could not override 'data\.(\w+)'", message):
-        config.check_keys([unknown[1]], config.DEFAULTS.keys() - {"defaults"}, "data")
+        config.check_keys([unknown[1]], _ARGUMENTS, "data")
     return f"{message}\n{error.__cause__}" if message.startswith("Error merging") and error.__cause__ else message

@@ -1,0 +1,45 @@
+import argparse
+import math
+
+_DAYS = 30.0
+_OPTIONS = {"repair": "verify", "dry_run": "clean", "older_than": "clean"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "All caches in data.cache_dir are meant, unless a path or your config names a source."
+    parser.add_argument("action", choices=("list", "verify", "clean"))
+    parser.add_argument("--repair", action="store_true", default=None, help="verify: remove damaged shards")
+    parser.add_argument("--dry-run", action="store_true", default=None, help="clean: only say what would go")
+    parser.add_argument(
+        "--older-than",
+        type=days,
+        metavar="DAYS",
+        help=f"clean: remove caches unused for so long; 0 for all that are not in use (default: {_DAYS:g})",
+    )
+
+
+def days(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def run(args: argparse.Namespace) -> object:
+    from lightning_lazydata.cli import settings
+    from lightning_lazydata.errors import ConfigError
+
+    for option, action in _OPTIONS.items():
+        if getattr(args, option) is not None and args.action != action:
+            raise ConfigError(f"--{option.replace('_', '-')} is an option of `cache {action}`. Leave it out.")
+    data = settings.compose(args)
+    place = settings.build(data)._factory.data.source.place() if settings.names_data(data) else None
+
+    from lightning_lazydata.cache.samples import cache_folder
+    from lightning_lazydata.inspection import upkeep
+
+    folder = cache_folder(data.get("cache_dir"))
+    if args.action == "list":
+        return upkeep.list_caches(folder, place)
+    if args.action == "verify":
+        return upkeep.verify(folder, place, bool(args.repair))
+    return upkeep.clean(folder, place, _DAYS if args.older_than is None else args.older_than, bool(args.dry_run))

@@ -1,0 +1,11 @@
+import argparse
+
+
+def run(args: argparse.Namespace) -> object:
+    from lightning_lazydata.cli.settings import datamodule
+
+    dm = datamodule(args)
+
+    from lightning_lazydata.inspection.summary import summarize
+
+    return summarize(dm._factory)

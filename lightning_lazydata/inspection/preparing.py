@@ -1,0 +1,152 @@
+"""How far the cache is from complete, what the rest would take, and the build itself."""
+
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_lazydata import system
+from lightning_lazydata.cache import shards
+from lightning_lazydata.cache.builder import SHARD_BYTES
+from lightning_lazydata.cache.estimate import _TABLE_BYTES, trial, try_storage
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.store import ABSENT
+from lightning_lazydata.cache.update import Update
+from lightning_lazydata.errors import byte_size, some
+from lightning_lazydata.index import Index
+from lightning_lazydata.inspection.text import duration
+from lightning_lazydata.loading.data import Data
+from lightning_lazydata.loading.factory import Factory, Sizes
+from lightning_lazydata.sample import Array
+from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.parse import name_of
+
+_NO_CACHE = "There is no cache: the storage is none."
+
+
+@dataclass(frozen=True)
+class CacheState:
+    storage: str
+    codec: str
+    folder: Path | None = None
+    #: complete, partial, not built, or none if there is no storage.
+    state: str = "none"
+    cached: int = 0
+    to_build: int = 0
+    unreadable: int = 0
+    #: Of the shards that hold this data.
+    bytes: int = 0
+
+    def __str__(self) -> str:
+        if self.folder is None:
+            return _NO_CACHE
+        counts = {"cached": self.cached, "to build": self.to_build, "unreadable": self.unreadable}
+        said = [f"{count:,} {what}" for what, count in counts.items() if count]
+        size = f", {byte_size(self.bytes)}" if self.bytes else ""
+        return f"Cache: {self.state} ({', '.join(said)}){size}, {self.storage} with {self.codec}, in {self.folder}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    cache: CacheState
+    work: str | None = None
+    #: Estimates from a few samples.
+    bytes: int = 0
+    seconds: float = 0.0
+    processes: int = 0
+    free_bytes: int | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.free_bytes is not None and self.bytes > self.free_bytes
+
+    def __str__(self) -> str:
+        if self.work is None:
+            return f"{self.cache}\nNothing to do."
+        room = "That does NOT fit in" if self.failed else "The disk has"
+        return (
+            f"{self.cache}\nTo do: {self.work}.\nAbout {byte_size(self.bytes)} and {duration(self.seconds)}, "
+            f"{self.processes} at a time. {room} {byte_size(self.free_bytes or 0)} free. Nothing was written."
+        )
+
+
+@dataclass(frozen=True)
+class Prepared:
+    cache: CacheState
+    seconds: float
+    #: The keys that `on_error=skip` left out, each with its reason.
+    skipped: dict[str, str]
+
+    def __str__(self) -> str:
+        skipped = f" Left out as unreadable: {some(list(self.skipped))}." if self.skipped else ""
+        return f"{self.cache}\nReady in {duration(self.seconds)}.{skipped}"
+
+
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if os.path.exists(place))).free
+
+
+def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> float:
+    """The disk space that a record takes in a large shard."""
+    with tempfile.TemporaryDirectory(prefix="lazydata-") as folder:
+        return record_bytes * try_storage(storage, like, Path(folder)) + _TABLE_BYTES
+
+
+def _maker(data: Data) -> Maker:
+    return Maker(data.source, data.stage("fixed"), data.cache.codec)
+
+
+def look(data: Data, index: Index) -> tuple[CacheState, Array, str]:
+    """The cache's state, the rows that it lacks, and why it lacks them. Nothing is written."""
+    cache = data.cache
+    if cache.storage is None:
+        return _state(data), index.hashes[:0], ""
+    store, found, work = Update(_maker(data), cache.storage, index, cache.folder).outlook()
+    missing = found.missing()
+    cached = int((found.shard != ABSENT).sum())
+    return _state(data, store.folder, found.names, cached, len(missing), len(found.unreadable)), missing, work
+
+
+def _state(
+    data: Data,
+    folder: Path | None = None,
+    names: list[str] | None = None,
+    cached: int = 0,
+    to_build: int = 0,
+    unreadable: int = 0,
+) -> CacheState:
+    storage, codec = data.cache.storage, name_of(data.cache.codec)
+    if storage is None or folder is None:
+        return CacheState(name_of(storage), codec)
+    suffixes = storage.suffix, shards.TABLE
+    size = sum(shards.size_of(folder / "shards" / f"{name}{suffix}") for name in names or () for suffix in suffixes)
+    state = "complete" if not to_build else "partial" if cached else "not built"
+    return CacheState(name_of(storage), codec, folder, state, cached, to_build, unreadable, size)
+
+
+def plan(data: Data) -> Plan:
+    index = data.scan()[0].index
+    state, missing, work = look(data, index)
+    if data.cache.storage is None or not len(missing):
+        return Plan(state)
+    estimate = trial(_maker(data), index, missing)
+    each = space_for_one(data.cache.storage, estimate.record_bytes, estimate.records)
+    seconds = estimate.seconds * len(missing)
+    crew = data.cache.crew
+    processes = max(1, crew.size(seconds, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes))
+    # More local processes than CPUs are no faster.
+    speedup = min(processes, system.usable_cpus()) if isinstance(crew.executor, int) else processes
+    size = round(len(missing) * each)
+    return Plan(state, work, size, seconds / speedup, processes, free_disk(data.cache.folder))
+
+
+def prepare(factory: Factory, sizes: Sizes) -> Prepared:
+    started, data = time.monotonic(), factory.data
+    factory.prepare(sizes)
+    assert data._whole is not None
+    index, skipped = data._whole.index, data.skipped
+    folder = data.cache.folder / index.meta["store"] if data.cache.storage else None
+    state = _state(data, folder, index.meta.get("shards"), len(index) - len(skipped), 0, len(skipped))
+    return Prepared(state, time.monotonic() - started, skipped)

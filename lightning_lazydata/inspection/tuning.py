@@ -1,0 +1,220 @@
+"""Finds out, on a sample and in a set time, where loading spends its time and which settings are faster."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from lightning_lazydata import system
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
+from lightning_lazydata.inspection import timing, verdict
+from lightning_lazydata.inspection.preparing import free_disk
+from lightning_lazydata.inspection.sampling import Part, at_random
+from lightning_lazydata.inspection.timing import StepTime
+from lightning_lazydata.inspection.trials import Bench
+from lightning_lazydata.inspection.verdict import Trial, Tuning
+from lightning_lazydata.loading import survey
+from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
+
+_MOST_SAMPLED, _MOST_SAMPLED_BYTES = 2048, 128 << 20
+# Parts of the time for making the sample once, and for one measurement.
+_SAMPLING_SHARE, _TRIAL_SHARE = 1 / 50, 1 / 40
+# A build also tries and probes its samples, so it makes about this many more.
+_EXTRA_MAKES = 20
+# The rest of the RAM is for the model and the workers.
+_CACHE_SHARE_OF_RAM = 0.8
+_NO_TIME = "for lack of time (raise --seconds)"
+
+
+def tune(factory: Factory, batch_size: int, seconds: float, listed: Collection[str]) -> Tuning:
+    """Neither reads nor writes the real cache. `listed` has the arguments in the user's config."""
+    with tempfile.TemporaryDirectory(prefix="lazydata-tune-") as folder:
+        tuner = _Tuner(factory, batch_size, seconds, Path(folder, "cache"))
+        log.info("measuring, for up to %g s", seconds)
+        with _hushed():
+            return tuner.run(listed)
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """What the trials' caches have to say is not about the user's."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore", category=LazyDataWarning):
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            yield
+    finally:
+        log.setLevel(level)
+
+
+class _Tuner:
+    def __init__(self, factory: Factory, batch_size: int, seconds: float, folder: Path) -> None:
+        self._deadline, self._slice = time.monotonic() + seconds, seconds * _TRIAL_SHARE
+        self._factory, self._cache, self._batch_size = factory, factory.data.cache, batch_size
+        self._left_out: dict[str, str] = {}
+        self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
+        self._receiving: list[float] = []
+        self._longest_trial = 0.0
+
+        data = factory.data
+        listing, splits = data.scan()
+        # Listing millions of files can take all of the time, and what was asked for is the measurement.
+        self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
+        split, rows = next(iter(splits.rows.items()))
+        self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
+        self._steps_an_epoch = math.inf if data.grid else math.ceil(len(rows) / batch_size)
+        maker, watch = Maker(data.source, data.stage("fixed"), Codec()), timing.Stopwatch()
+        taken, read_bytes, made_bytes = [], 0, 0
+        enough = time.monotonic() + seconds * _SAMPLING_SHARE
+        for row, raw, sample in timing.through_fixed(
+            maker, listing.index, at_random(listing.index, rows, _MOST_SAMPLED), watch
+        ):
+            taken.append(row)
+            read_bytes, made_bytes = read_bytes + timing.size_of(raw), made_bytes + timing.size_of(sample)
+            self._image = np.asarray(sample["image"]).dtype if "image" in sample else None
+            if time.monotonic() > enough or made_bytes > _MOST_SAMPLED_BYTES:
+                break
+        self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
+        self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
+        self._making = sum(step.microseconds for step in self._steps) / 1e6
+        self._bench = Bench(factory, Part(data.source, listing.index, taken), self._stage, folder)
+
+    def run(self, listed: Collection[str]) -> Tuning:
+        trials: list[Trial] = []
+        chosen: list[Trial] = []
+        if self._has_time(self._making * (self._sampled + _EXTRA_MAKES)):
+            trials = self._try_workers(self._time_live_steps())
+            [base] = self._confirmed(trials, 0, lambda: [verdict.with_best_workers(trials)])
+            at, first_format = trials.index(base), len(trials)
+            trials += self._try_formats(base.workers)
+            chosen = self._confirmed(trials, at, lambda: verdict.choices(trials[at], trials[first_format:]))
+        else:
+            self._left_out["the loader"] = _NO_TIME
+        if self._receiving:
+            self._steps.append(StepTime(timing.HAND_OVER, timing.EACH_EPOCH, 1e6 * min(self._receiving)))
+        steps = sorted(self._steps, key=lambda step: step.when == timing.ON_DEVICE)
+        advice = [verdict.advise(trials[0], trial, listed) for trial in chosen if trial is not trials[0]]
+        return Tuning(
+            self._count,
+            self._sampled,
+            self._batch_size,
+            steps,
+            verdict.bottleneck(steps),
+            trials,
+            self._left_out,
+            advice,
+        )
+
+    def _has_time(self, seconds: float) -> bool:
+        return time.monotonic() + seconds < self._deadline
+
+    def _time_live_steps(self) -> int:
+        """Returns the size of a batch."""
+        dataset = self._bench.use(self._cache.storage, self._cache.codec)
+        started = time.monotonic()
+        maker = dataclasses.replace(dataset.maker, collate_fn=None)
+        batch_bytes = self._batch_size * survey.sample_bytes(maker, dataset.rows, dataset.layout)
+        # A trial needs several batches, so where one would take seconds they are made smaller.
+        once = time.monotonic()
+        survey.sample_bytes(maker, dataset.rows, dataset.layout)
+        each = min(once - started, time.monotonic() - once)
+        self._batch_size = max(1, min(self._batch_size, int(self._slice / 4 / max(each, 1e-6))))
+        cached = self._cache.storage is not None
+        self._steps += timing.live_times(dataset, self._stage, cached, self._batch_size, self._slice)
+        if self._stage == "train":
+            self._steps += timing.batch_times(dataset, self._factory.data.pipeline._batch, self._batch_size)
+        return batch_bytes
+
+    def _try_workers(self, batch_bytes: int) -> list[Trial]:
+        options, cpus = self._factory.options, system.usable_cpus()
+        yours = options.workers(int(min(self._steps_an_epoch, cpus + 1)), lambda: batch_bytes, 1)
+        storage, codec = self._cache.storage, self._cache.codec
+        trials = [self._trial(yours, storage, codec)]
+        in_flight = (options.prefetch_factor + 2) * batch_bytes
+        forked = system.process_context(options.multiprocessing_context).get_start_method() == "fork"
+        counts = (
+            sorted({0, cpus, *(2**power for power in range(cpus.bit_length()))}) if system.can_start_workers() else []
+        )
+        for count in (count for count in counts if count != yours):
+            name = f"workers {count}"
+            if count * (in_flight + (0 if forked else system.SPAWNED_WORKER_BYTES)) > system.usable_memory() / 4:
+                self._left_out[name] = "as they would take over a quarter of the RAM"
+            elif os.path.isdir("/dev/shm") and count * in_flight > shutil.disk_usage("/dev/shm").free:
+                self._left_out[name] = "as their batches would not fit in /dev/shm"
+            elif not self._has_time(self._longest_trial):
+                self._left_out[name] = _NO_TIME
+            else:
+                trials.append(self._trial(count, storage, codec))
+        return trials
+
+    def _try_formats(self, workers: int) -> list[Trial]:
+        """Those that differ most come first, in case the time runs out."""
+        codecs = [] if self._image is None else ["float16"] if self._image.kind == "f" else ["jpeg", "png"]
+        lossy = name_of(self._cache.codec) if self._cache.codec.lossy else "raw"
+        names = [("memmap", "raw"), *(("memmap", codec) for codec in codecs), ("none", "raw")]
+        trials = []
+        for storage_name, codec_name in [*names, *((storage, lossy) for storage in STORAGES)]:
+            name = storage_name if codec_name == lossy else f"{storage_name} with {codec_name}"
+            if (storage_name, codec_name) in self._formats:
+                continue
+            making = self._making * (self._sampled + _EXTRA_MAKES + (storage_name == "none") * 5 * self._batch_size)
+            # Two more trials confirm the winner.
+            if not self._has_time(3 * self._longest_trial + making):
+                self._left_out[name] = _NO_TIME
+                continue
+            try:
+                own = codec_name == name_of(self._cache.codec) or codec_name not in CODECS
+                trials.append(
+                    self._trial(workers, *parse_storage(storage_name, self._cache.codec if own else codec_name))
+                )
+            except MissingExtraError:
+                self._left_out[name] = "as its package is not installed"
+            except ConfigError:
+                self._left_out[name] = "as it cannot hold these samples"
+        return trials
+
+    def _confirmed(self, trials: list[Trial], rival: int, choose: Callable[[], list[Trial]]) -> list[Trial]:
+        """The best of many short trials is often only the luckiest, so each choice and its rival are measured again."""
+        again: set[int] = set()
+        while winners := {trials.index(trial) for trial in choose()} - again - {rival}:
+            for position in sorted((winners | {rival}) - again):
+                old = trials[position]
+                if self._has_time(self._longest_trial):
+                    trials[position] = self._trial(old.workers, *self._formats[old.storage, old.codec])
+                again.add(position)
+        return choose()
+
+    def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
+        started = time.monotonic()
+        self._bench.use(storage, codec)
+        speed = self._bench.speed(workers, self._batch_size, self._slice)
+        self._longest_trial = max(self._longest_trial, time.monotonic() - started)
+        self._formats[name_of(storage), name_of(codec)] = storage, codec
+        yours = self._cache
+        if workers and storage is yours.storage:
+            self._receiving.append(speed.receiving_seconds)
+        size = round(self._count * (self._bench.bytes_a_sample() if storage else self._source_bytes))
+        obstacle = None
+        # The user's own may be on the disk already.
+        if storage and storage is not yours.storage and size > free_disk(yours.folder):
+            obstacle = verdict.TOO_LARGE_FOR_DISK
+        elif size > _CACHE_SHARE_OF_RAM * system.usable_memory():
+            obstacle = verdict.TOO_LARGE_FOR_RAM
+        changes_pixels = codec is not yours.codec and (codec.lossy or yours.codec.lossy)
+        return Trial(
+            workers, name_of(storage), name_of(codec), speed.samples_per_second, size, obstacle, changes_pixels
+        )

@@ -1,0 +1,233 @@
+"""Lists, verifies and cleans the caches in a folder. `place` limits each to the caches of one source."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from tqdm.auto import tqdm
+
+from lightning_lazydata.cache import shards
+from lightning_lazydata.errors import byte_size, counted, some
+from lightning_lazydata.index import encode_text
+from lightning_lazydata.inspection.inventory import INDEX, MEMO, PARTIAL, Stored, entries, last_changed, size, unused
+from lightning_lazydata.inspection.text import duration, table
+
+_DAY_S = 86400
+# No lock guards a write outside the stores, but none takes this long.
+_ABANDONED_S = 3600
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    sources: list[str]
+    storage: str
+    codec: str
+    fixed: list[str]
+    bytes: int
+    #: The part of `bytes` that no source needs any more.
+    dead_bytes: int
+    last_used: datetime.datetime
+    in_use: bool
+
+
+@dataclass(frozen=True)
+class Listing:
+    folder: Path
+    place: str | None
+    caches: list[Entry]
+
+    def __str__(self) -> str:
+        if not self.caches:
+            return f"There is no cache{f' of {self.place}' if self.place else ''} in {self.folder}."
+        rows = [
+            (
+                entry.name,
+                byte_size(entry.bytes),
+                byte_size(entry.dead_bytes) if entry.dead_bytes else "",
+                "in use" if entry.in_use else f"{duration(max(0, time.time() - entry.last_used.timestamp()))} ago",
+                f"{entry.storage}, {entry.codec}",
+                ", ".join(entry.fixed),
+                some(entry.sources, 3) or "(unfinished)",
+            )
+            for entry in self.caches
+        ]
+        heading = ("cache", "size", "dead", "last used", "format", "fixed", "sources")
+        total = byte_size(sum(entry.bytes for entry in self.caches))
+        return f"{table([heading, *rows], '<>>')}\n{counted(len(rows), 'cache')}, {total}, in {self.folder}"
+
+
+@dataclass
+class Verification:
+    folder: Path
+    shards: int = 0
+    bytes: int = 0
+    #: What is wrong with each, by its path.
+    damaged: dict[str, str] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    #: Folders of shards that are links.
+    not_checked: list[Path] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return len(self.removed) < len(self.damaged)
+
+    def __str__(self) -> str:
+        lines = [f"{path}: {fault}{' (removed)' * (path in self.removed)}" for path, fault in self.damaged.items()]
+        lines += [f"{path}: not checked, as it is a link" for path in self.not_checked]
+        checked = f"Checked {counted(self.shards, 'shard')}, {byte_size(self.bytes)}, in {self.folder}"
+        if self.failed:
+            advice = " While no run uses them, `lazydata cache verify --repair` removes them, to be rebuilt."
+        else:
+            advice = " The next run rebuilds them." * bool(self.damaged)
+        return "\n".join([*lines, f"{checked}: {len(self.damaged) or 'none'} damaged.{advice}"])
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    what: str
+    bytes: int
+
+
+@dataclass
+class Cleaning:
+    folder: Path
+    dry_run: bool
+    removed: list[Removal] = field(default_factory=list)
+    #: Caches that were spared because a run is using them.
+    in_use: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [table([(one.name, byte_size(one.bytes), one.what) for one in self.removed], "<>")] * bool(self.removed)
+        lines += [f"Spared, as in use: {', '.join(self.in_use)}."] * bool(self.in_use)
+        total = byte_size(sum(one.bytes for one in self.removed))
+        outcome = f"{'Would free' if self.dry_run else 'Freed'} {total}" if self.removed else "Nothing to remove"
+        return "\n".join([*lines, f"{outcome} in {self.folder}."])
+
+
+def _stores(folder: Path, place: str | None) -> Iterator[Stored]:
+    for store in Stored.all_in(folder.resolve()):
+        if place is None or any(note.is_of(place) for note in store.notes()):
+            yield store
+
+
+def list_caches(folder: Path, place: str | None) -> Listing:
+    found = []
+    for store in _stores(folder, place):
+        with unused(store.locks()) as free:
+            in_use = not free
+        notes, files = store.notes(), store.files()
+        found.append(
+            Entry(
+                store.folder.name,
+                sorted({note.place for note in notes}),
+                store.recipe["storage"]["name"],
+                store.recipe["codec"]["name"],
+                list(store.recipe["fixed"]),
+                size(files),
+                0 if in_use else size(files if store.is_superseded() else store.dead(notes)),
+                datetime.datetime.fromtimestamp(store.last_used()).astimezone(),
+                in_use,
+            )
+        )
+    return Listing(folder, place, sorted(found, key=lambda entry: (entry.in_use, entry.last_used), reverse=True))
+
+
+def verify(folder: Path, place: str | None, repair: bool) -> Verification:
+    report = Verification(folder)
+    for store in _stores(folder, place):
+        if (store.folder / "shards").is_symlink():
+            report.not_checked.append(store.folder / "shards")
+        # One that has no table yet is being committed, or was never finished.
+        held = {name: data for name, data in store.shard_data().items() if store.table(name).exists()}
+        damaged = {}
+        for name, data in tqdm(held.items(), store.folder.name, unit="shard", delay=0.5, leave=False, disable=None):
+            report.shards, report.bytes = report.shards + 1, report.bytes + size(store.shard_files(name, data))
+            if fault := _fault(name, data, store.table(name)):
+                damaged[name] = str(data or store.table(name))
+                report.damaged[damaged[name]] = fault
+        if repair and damaged:
+            with unused(store.locks()) as free:
+                for name in damaged if free else ():
+                    _remove(store.shard_files(name, held[name]), store.folders()[:-1])
+                    report.removed.append(damaged[name])
+    return report
+
+
+def _fault(name: str, data: Path | None, table_file: Path) -> str | None:
+    if data is None:
+        return "its shard is missing"
+    try:
+        if not shards.is_whole(data, name):
+            return "it has the wrong size"
+        if not shards.is_intact(data, name):
+            return "it fails its checksum"
+        with contextlib.suppress(ValueError, EOFError):
+            if name.startswith(shards.table_hash(np.load(table_file, allow_pickle=False))):
+                return None
+    except OSError as error:
+        return f"it cannot be read ({error.strerror})"
+    return "its table is damaged"
+
+
+def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleaning:
+    """Removes dead shards, and what has not been used for so many days."""
+    report, limit = Cleaning(folder, dry_run), time.time() - days * _DAY_S
+    forgotten: set[Path] = set()
+
+    def remove(name: str, what: str, files: list[Path], folders: Iterable[Path]) -> None:
+        if files:
+            report.removed.append(Removal(name, what, size(files)))
+            forgotten.update(files)
+            if not dry_run:
+                _remove(files, folders)
+
+    def is_old(changed: float) -> bool:
+        return not days or changed < limit
+
+    for store in _stores(folder, place):
+        with unused(store.locks()) as free:
+            if not free:
+                report.in_use.append(store.folder.name)
+                continue
+            notes = store.notes()
+            old = [note for note in notes if note.is_of(place) and is_old(last_changed([note.index]))]
+            names = some(sorted({note.place for note in old}), 3)
+            if store.is_superseded():
+                remove(store.folder.name, "the whole cache, which a rebuild replaced", store.files(), store.folders())
+            elif len(old) == len(notes) and is_old(store.last_used()):
+                remove(store.folder.name, f"the whole cache of {names or 'no source'}", store.files(), store.folders())
+            else:
+                files = [*store.dead(note for note in notes if note not in old), *(note.file for note in old)]
+                what = f"the shards of {names}, and dead ones" if old else "dead shards and leftovers"
+                remove(store.folder.name, what, files, store.folders()[:-1])
+
+    root = folder.resolve()
+    if place is None:
+        # Without a storage, a large index is all that is kept.
+        for index in entries(root / "indexes", INDEX):
+            with unused([index]) as free:
+                remove("indexes", "an index", [index] * (free and is_old(last_changed([index]))), ())
+        partial = (file for part in ("indexes", "sources") for file in entries(root / part, PARTIAL))
+        remove("sources", "leftovers", [f for f in partial if last_changed([f]) < time.time() - _ABANDONED_S], ())
+    notes = [note for store in Stored.all_in(root) for note in store.notes() if note.file not in forgotten]
+    wanted = {xxhash.xxh3_64_hexdigest(encode_text(note.place)) for note in notes}
+    memos = [file for file in entries(root / "sources", MEMO) if file.stem not in wanted]
+    if not report.in_use:
+        remove("sources", "stamps of sources with no cache", [f for f in memos if is_old(last_changed([f]))], ())
+    return report
+
+
+def _remove(files: Iterable[Path], folders: Iterable[Path]) -> None:
+    """A folder goes only if that leaves it empty."""
+    for file in files:
+        file.unlink(missing_ok=True)
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
