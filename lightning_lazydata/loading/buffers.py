@@ -172,7 +172,7 @@ def adopt(buffer: torch.Tensor) -> Array:
     """A worker's buffer, mapped so that it holds no file descriptor for as long as a batch on it is kept."""
     if sys.platform == "linux":
         with contextlib.suppress(RuntimeError):
-            path = f"/proc/self/fd/{buffer.untyped_storage()._get_shared_fd()}"  # type: ignore[no-untyped-call]
+            path = f"/proc/self/fd/{buffer.untyped_storage()._get_shared_fd()}"  # type: ignore[attr-defined]
             return torch.from_file(path, shared=True, size=len(buffer), dtype=torch.uint8).numpy()
     return buffer.numpy()
 
