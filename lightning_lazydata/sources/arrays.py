@@ -59,7 +59,7 @@ class Arrays(ScratchSource):
                 return Stored(self.root, str(given))
             return Stored(self.folder / path if self.folder else config.absolute(path, f"data.source.{field}"))
         # These two stand for files. Pickled for a worker, the first would fail and the second be copied whole.
-        if isinstance(given, h5py.Dataset):
+        if isinstance(given, h5py.Dataset) and given.file.mode == "r" and os.path.isfile(given.file.filename):
             return Stored(Path(given.file.filename).absolute(), given.name)
         if isinstance(given, np.memmap) and isinstance(given.base, mmap.mmap) and given.mode == "r" and given.filename:
             layout = given.dtype, given.offset, given.shape, "C" if given.flags.c_contiguous else "F"

@@ -75,7 +75,9 @@ class Dataset(ScratchSource):
             name, options = str(self._config["_target_"]).rpartition(".")[2], self._config
         else:
             name, options = type(self._made).__name__, getattr(self._made, "__dict__", {})
-        shown = {key: options.get(key) for key in ("root", "train", "split")} | {"version": self.version}
+        # What was last seen is remembered by place, so one Dataset's subsets had better not share it.
+        shown = {key: options.get(key) for key in ("root", "train", "split")}
+        shown["len"] = None if self._config else len(self.dataset)
         plain = (f"{key}={value}" for key, value in shown.items() if isinstance(value, str | int | os.PathLike))
         return f"{name}({', '.join(plain)})"
 
@@ -105,7 +107,8 @@ class Dataset(ScratchSource):
 
     def _probe(self, count: int) -> list[str]:
         """Hashes a few items. That tells apart Datasets of one class, and shows up one that augments."""
-        hashes, failure = [], None
+        hashes: list[str] = []
+        failure = None
         for number in np.unique(np.linspace(0, count - 1, _PROBED).astype(int)).tolist():
             try:
                 seen = {digest(self._item(number)).hex() for _ in range(_REPEATS)}

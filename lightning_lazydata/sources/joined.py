@@ -11,6 +11,7 @@ from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.table_features import joined_features
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels")
@@ -83,7 +84,8 @@ class Joined(Source):
         columns = {name: _concatenate(name, tables) for name in {name: None for table in tables for name in table}}
         decided = any(split or index.meta["splits"] for index, (_, split) in zip(indexes, self.parts, strict=True))
         _tell_keys_apart(columns)
-        return Index.of_columns(columns, {**indexes[0].meta, "classes": classes, "splits": names if decided else []})
+        meta = {**indexes[0].meta, **joined_features(index.meta for index in indexes)}
+        return Index.of_columns(columns, {**meta, "classes": classes, "splits": names if decided else []})
 
     @staticmethod
     def _splits(index: Index, source: Source, split: str | None) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -51,10 +52,15 @@ class Scratch:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
+        self._used: set[Path] = set()
+
+    @property
+    def folder(self) -> Path:
+        return self._folder or Path(_temporary().name)
 
     def _path(self, subject: str, suffix: str) -> Path:
         name = xxhash.xxh3_64_hexdigest(encode_text(f"{FORMAT} {subject}"))
-        return (self._folder or Path(_temporary().name)) / f"{name}{suffix}"
+        return self.folder / f"{name}{suffix}"
 
     @contextlib.contextmanager
     def turn(self, subject: str) -> Iterator[None]:
@@ -81,6 +87,11 @@ class Scratch:
         """A plain copy of a compressed stream. Reading the stream by offset would inflate it anew for each sample."""
         path = self._path(subject, f"-{version:016x}.unpacked")
         if path.exists():
+            if path not in self._used:
+                # Cleaning ages files by this. A copy that it removes during a run is only made again.
+                self._used.add(path)
+                with contextlib.suppress(OSError):
+                    os.utime(path)
             return path
         with self.turn(subject):
             if not path.exists():

@@ -126,7 +126,7 @@ class WebDataset(Records):
                     f"{shards[owners[lacking.argmax()]]}: {keys[int(lacking.argmax())]} has no cls member, as others "
                     "have. Add it, or set data.source.label=null."
                 )
-        columns = {
+        columns: dict[str, Any] = {
             "_tar": Texts.of(map(str, shards)).take(owners),
             "_tar_version": np.array(versions, np.uint64)[owners],
             **{f"_{f}_span": np.concatenate([one[f] for one in listings]) for f in PIXELS if f in self.fields},
