@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 
 import lightning
+import psutil
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
@@ -32,7 +33,7 @@ def launch(*arguments, cwd=None, seconds=280):
     """Runs Python in a process group of its own, which is ended afterwards, so that a hang fails only its test."""
     environment = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "MASTER_PORT"))}
     environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    environment["PYTHONPATH"] = str(Path(__file__).parent)
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parent / folder) for folder in ("loopback", ""))
     command = [sys.executable, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, env=environment, cwd=cwd, **options) as process:
@@ -97,6 +98,8 @@ class Reporter(Recorder):
             self.log("one", 1.0, sync_dist=True, batch_size=len(batch["index"]))
 
     def teardown(self, stage):
+        listening = [link.laddr.ip for link in psutil.Process().net_connections() if link.status == psutil.CONN_LISTEN]
+        assert set(listening) <= {"127.0.0.1", "::1"}, listening
         if self.stem:
             report = {
                 **self.steps,
