@@ -55,6 +55,10 @@ class TableFile:
             else:
                 self._find_header(wanted)
 
+    @property
+    def decimal_comma(self) -> bool:
+        return self.delimiter == ";"
+
     def position(self, name: str, where: str = "data.source") -> int:
         """The column of this name, or else the one that differs from it only in letter case and spaces."""
         found = [at for at, column in enumerate(self.columns) if column == name]

@@ -25,6 +25,14 @@ _FRACTION = re.compile(r"[\W\d]*[.,]\d[\W\d]*|[-+\d.,]+[eE][-+]\d+")
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
+def parse_number(text: str, decimal_comma: bool) -> float | None:
+    """NaN for a missing value, and None for what is no number."""
+    if text.lower() in _NO_NUMBER:
+        return math.nan
+    text = text.replace(",", ".") if decimal_comma else text
+    return float(text) if _NUMBER.fullmatch(text) else None
+
+
 class Values:
     """A column as its distinct cells and a code for each row, so that each distinct cell is looked at once."""
 
@@ -60,11 +68,7 @@ class Values:
         raise SourceError(f"{self._place(self._codes.index(self._distinct[cell]))}: {self.name} {value}. {fix}")
 
     def number(self, text: str) -> float | None:
-        """NaN for a missing value, and None for what is no number."""
-        if text.lower() in _NO_NUMBER:
-            return math.nan
-        text = text.replace(",", ".") if self._decimal_comma else text
-        return float(text) if _NUMBER.fullmatch(text) else None
+        return parse_number(text, self._decimal_comma)
 
     def numbers(self, fix: str) -> Array:
         def parsed(text: str) -> float:
