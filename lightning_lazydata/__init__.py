@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from lightning_lazydata.monitor import DataMonitor
     from lightning_lazydata.pipeline.pipeline import Pipeline
     from lightning_lazydata.pipeline.step import Views
+    from lightning_lazydata.pipeline.tokenize import Tokenize
 
-__all__ = ["DataMonitor", "LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Views"]
+__all__ = ["DataMonitor", "LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Tokenize", "Views"]
 
 _HOMES = {
     "DataMonitor": "monitor",
@@ -25,6 +26,7 @@ _HOMES = {
     "LazyDataModule": "datamodule",
     "LazyDataWarning": "errors",
     "Pipeline": "pipeline.pipeline",
+    "Tokenize": "pipeline.tokenize",
     "Views": "pipeline.step",
 }
 

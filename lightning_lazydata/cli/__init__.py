@@ -25,6 +25,7 @@ COMMANDS = {
     "preview": "Write a picture of samples, as they are cached and augmented.",
     "audit": "Find unreadable files, duplicates and missing classes.",
     "tune": "Time each step of loading, and find faster settings.",
+    "export": "Write a self-contained copy to train from elsewhere.",
     "cache": "List, verify or clean the caches.",
 }
 _FOUND_FAULTS, _ERROR, _INTERRUPTED = 1, 2, 130

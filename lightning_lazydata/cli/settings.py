@@ -135,4 +135,6 @@ def _explained(error: Exception) -> str:
     message = str(error).partition("Config search path:")[0].strip()
     if unknown := re.match(r"Could not override 'data\.(\w+)'", message):
         config.check_keys([unknown[1]], _ARGUMENTS, "data")
+    if unknown := re.match(r"Could not override '([^']*/[^']*)'", message):
+        return f"There is no config group {unknown[1]!r}, and no path that starts with '{unknown[1]}='. Correct it."
     return f"{message}\n{error.__cause__}" if message.startswith("Error merging") and error.__cause__ else message

@@ -17,7 +17,7 @@ from lightning_lazydata.storage.parse import STORAGES
 _HASH, _UUID = "[0-9a-f]{16}", "[0-9a-f]{32}"
 _STORE, _SHARD = rf"{_HASH}-\d+", rf"{_HASH}-\d+-{_HASH}"
 _MEMBER = r"\d{6,}\.\w+\.\w+"
-INDEX, PARTIAL, MEMO = rf"{_UUID}\.index", rf"\.{_UUID}\.partial", rf"{_HASH}\.(json|stamps)"
+_INDEX, PARTIAL, MEMO = rf"{_UUID}\.index", rf"\.{_UUID}\.partial", rf"{_HASH}\.(json|stamps)"
 
 
 def entries(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:
@@ -96,21 +96,26 @@ class Stored:
 
     folder: Path
     recipe: dict[str, Any]
+    suffix: str
 
     @classmethod
     def all_in(cls, cache_dir: Path) -> Iterator["Stored"]:
         """A later release's stores are passed over: their files may have other names."""
         for folder in entries(cache_dir, _STORE, folders=True):
             manifest = next(map(read_json, entries(folder, r"manifest\.json")), None)
-            if isinstance(manifest, dict) and manifest.get("format") in range(1, FORMAT + 1) and "recipe" in manifest:
-                yield cls(folder, manifest["recipe"])
+            if (
+                isinstance(manifest, dict)
+                and manifest.get("format") in range(1, FORMAT + 1)
+                and {"recipe", "suffix"} <= manifest.keys()
+            ):
+                yield cls(folder, manifest["recipe"], manifest["suffix"])
 
     @property
     def manifest(self) -> Path:
         return self.folder / "manifest.json"
 
     def indexes(self) -> list[Path]:
-        return entries(self.folder / "indexes", INDEX)
+        return entries(self.folder / "indexes", _INDEX)
 
     def notes(self) -> list[Note]:
         read = ((file, read_json(file)) for file in entries(self.folder / "sources", rf"{_HASH}\.json"))
@@ -132,12 +137,9 @@ class Stored:
 
     def shard_data(self) -> dict[str, Path | None]:
         """Each shard's file or folder, by its name; None if it has only its table."""
-        known = STORAGES.get(self.recipe["storage"]["name"].replace("none", "memmap"))
-        pattern = _SHARD + (re.escape(known.suffix) if isinstance(known, type) else r"(?!\.rows\.npy$).*")  # type: ignore[attr-defined]
         data: dict[str, Path | None] = {table.name.removesuffix(shards.TABLE): None for table in self._tables()}
-        # The suffix of a user's own storage is not on record. A copy such as `.bak` has a longer name.
-        for path in sorted(entries(self.folder / "shards", pattern, folders=None), key=lambda path: -len(path.name)):
-            data[re.findall(_SHARD, path.name)[0]] = path
+        for path in entries(self.folder / "shards", _SHARD + re.escape(self.suffix), folders=None):
+            data[path.name.removesuffix(self.suffix)] = path
         return data
 
     def table(self, name: str) -> Path:
@@ -201,6 +203,22 @@ class Stored:
         recipe, _, generation = self.folder.name.partition("-")
         others = entries(self.folder.parent, rf"{recipe}-\d+", folders=True)
         return any(int(other.name.partition("-")[2]) > int(generation) for other in others)
+
+
+def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]:
+    """What is kept beside the stores, each with what it is. Only some say which source they are of."""
+    for file in entries(cache_dir / "sources", rf"{_HASH}-{_HASH}\.kept"):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            subject = load_bundle(file)[0]["subject"]
+            if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
+                yield file, subject
+    if place is None:
+        for folder, pattern, what in (
+            ("indexes", _INDEX, "the index of data with no storage"),
+            ("sources", rf"{_HASH}\.listing", "the listing of a source"),
+            ("sources", rf"{_HASH}-{_HASH}\.unpacked", "an unpacked copy of a compressed source"),
+        ):
+            yield from ((file, what) for file in entries(cache_dir / folder, pattern))
 
 
 def _shards_of(index: Path) -> list[str]:

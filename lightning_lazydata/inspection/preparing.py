@@ -1,5 +1,6 @@
 """How far the cache is from complete, what the rest would take, and the build itself."""
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -19,11 +20,11 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.inspection.text import duration
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.factory import Factory, Sizes
+from lightning_lazydata.loading.stream_factory import StreamFactory
 from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.parse import name_of
-
-_NO_CACHE = "There is no cache: the storage is none."
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class CacheState:
     storage: str
     codec: str
     folder: Path | None = None
-    #: complete, partial, not built, or none if there is no storage.
+    #: complete, partial, not built, or none if nothing is cached.
     state: str = "none"
     cached: int = 0
     to_build: int = 0
@@ -41,7 +42,8 @@ class CacheState:
 
     def __str__(self) -> str:
         if self.folder is None:
-            return _NO_CACHE
+            why = "the storage is none" if self.storage == "none" else "this source is read where it lies"
+            return f"There is no cache: {why}."
         counts = {"cached": self.cached, "to build": self.to_build, "unreadable": self.unreadable}
         said = [f"{count:,} {what}" for what, count in counts.items() if count]
         size = f", {byte_size(self.bytes)}" if self.bytes else ""
@@ -68,7 +70,7 @@ class Plan:
         room = "That does NOT fit in" if self.failed else "The disk has"
         return (
             f"{self.cache}\nTo do: {self.work}.\nAbout {byte_size(self.bytes)} and {duration(self.seconds)}, "
-            f"{self.processes} at a time. {room} {byte_size(self.free_bytes or 0)} free. Nothing was written."
+            f"{self.processes} at a time. {room} {byte_size(self.free_bytes or 0)} free. Nothing was built."
         )
 
 
@@ -82,6 +84,15 @@ class Prepared:
     def __str__(self) -> str:
         skipped = f" Left out as unreadable: {some(list(self.skipped))}." if self.skipped else ""
         return f"{self.cache}\nReady in {duration(self.seconds)}.{skipped}"
+
+
+def streams_of(factory: Factory) -> dict[str, Stream]:
+    return factory._streams if isinstance(factory, StreamFactory) else {}
+
+
+def storage_of(data: Data) -> Storage | None:
+    """The storage in force: streams, text and tables of features are read where they lie."""
+    return None if isinstance(data.source, Stream) or getattr(data.source, "in_place", False) else data.cache.storage
 
 
 def free_disk(folder: Path) -> int:
@@ -98,41 +109,38 @@ def _maker(data: Data) -> Maker:
     return Maker(data.source, data.stage("fixed"), data.cache.codec)
 
 
-def look(data: Data, index: Index) -> tuple[CacheState, Array, str]:
+def no_cache(data: Data) -> CacheState:
+    return CacheState(name_of(data.cache.storage), name_of(data.cache.codec))
+
+
+def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
     """The cache's state, the rows that it lacks, and why it lacks them. Nothing is written."""
-    cache = data.cache
-    if cache.storage is None:
-        return _state(data), index.hashes[:0], ""
-    store, found, work = Update(_maker(data), cache.storage, index, cache.folder).outlook()
-    missing = found.missing()
-    cached = int((found.shard != ABSENT).sum())
-    return _state(data, store.folder, found.names, cached, len(missing), len(found.unreadable)), missing, work
+    store, found, work = Update(_maker(data), storage, index, data.cache.folder).outlook()
+    missing, cached = found.missing(), int((found.shard != ABSENT).sum())
+    state = dataclasses.replace(
+        _holding(data, storage, store.folder, found.names),
+        state="complete" if not len(missing) else "partial" if cached else "not built",
+        cached=cached,
+        to_build=len(missing),
+        unreadable=len(found.unreadable),
+    )
+    return state, missing, work
 
 
-def _state(
-    data: Data,
-    folder: Path | None = None,
-    names: list[str] | None = None,
-    cached: int = 0,
-    to_build: int = 0,
-    unreadable: int = 0,
-) -> CacheState:
-    storage, codec = data.cache.storage, name_of(data.cache.codec)
-    if storage is None or folder is None:
-        return CacheState(name_of(storage), codec)
-    suffixes = storage.suffix, shards.TABLE
-    size = sum(shards.size_of(folder / "shards" / f"{name}{suffix}") for name in names or () for suffix in suffixes)
-    state = "complete" if not to_build else "partial" if cached else "not built"
-    return CacheState(name_of(storage), codec, folder, state, cached, to_build, unreadable, size)
+def _holding(data: Data, storage: Storage, folder: Path, names: list[str]) -> CacheState:
+    files = (folder / "shards" / f"{name}{suffix}" for name in names for suffix in (storage.suffix, shards.TABLE))
+    return dataclasses.replace(no_cache(data), folder=folder, bytes=sum(map(shards.size_of, files)))
 
 
 def plan(data: Data) -> Plan:
+    if (storage := storage_of(data)) is None:
+        return Plan(no_cache(data))
     index = data.scan()[0].index
-    state, missing, work = look(data, index)
-    if data.cache.storage is None or not len(missing):
+    state, missing, work = look(data, storage, index)
+    if not len(missing):
         return Plan(state)
     estimate = trial(_maker(data), index, missing)
-    each = space_for_one(data.cache.storage, estimate.record_bytes, estimate.records)
+    each = space_for_one(storage, estimate.record_bytes, estimate.records)
     seconds = estimate.seconds * len(missing)
     crew = data.cache.crew
     processes = max(1, crew.size(seconds, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes))
@@ -145,8 +153,13 @@ def plan(data: Data) -> Plan:
 def prepare(factory: Factory, sizes: Sizes) -> Prepared:
     started, data = time.monotonic(), factory.data
     factory.prepare(sizes)
-    assert data._whole is not None
-    index, skipped = data._whole.index, data.skipped
-    folder = data.cache.folder / index.meta["store"] if data.cache.storage else None
-    state = _state(data, folder, index.meta.get("shards"), len(index) - len(skipped), 0, len(skipped))
+    state, skipped = no_cache(data), data.skipped if data.is_prepared else {}
+    if data._whole and (storage := storage_of(data)):
+        index = data._whole.index
+        state = dataclasses.replace(
+            _holding(data, storage, data.cache.folder / index.meta["store"], index.meta["shards"]),
+            state="complete",
+            cached=len(index) - len(skipped),
+            unreadable=len(skipped),
+        )
     return Prepared(state, time.monotonic() - started, skipped)

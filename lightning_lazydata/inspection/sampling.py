@@ -6,31 +6,38 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.index import Index, mix
+from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
 
 
-def at_random(index: Index, rows: Array, count: int) -> Array:
-    """Up to `count` of the rows, the same each time, in an order of which any start is a fair sample too."""
-    turns = mix(index.hashes[rows], 1)
-    first = np.argpartition(turns, count)[:count] if count < len(rows) else np.arange(len(rows))
-    return np.asarray(rows[first[np.argsort(turns[first])]])
+def at_random(among: int, count: int) -> Array:
+    """Up to `count` places, the same each time, in an order of which any start is a fair sample too."""
+    return np.random.default_rng(0).choice(among, min(count, among), replace=False)
+
+
+def index_of(index: Index, rows: Sequence[int]) -> Index:
+    """Some readable rows, in no split or group."""
+    taken = index.take(np.array(rows))
+    columns = {name: column for name, column in taken.columns.items() if name != "_group"}
+    return Index.of_columns(columns, {**taken.meta, "splits": [], "unreadable": []})
 
 
 class Part(Source):
-    """Some rows of a source that is already listed, in no split or group."""
+    """Some rows of a source that is already listed."""
 
     def __init__(self, whole: Source, index: Index, rows: Sequence[int]) -> None:
-        taken = index.take(np.sort(rows))
-        columns = {name: column for name, column in taken.columns.items() if name != "_group"}
-        self._whole, self._index = whole, Index.of_columns(columns, {**taken.meta, "splits": []})
+        self._whole, self._index = whole, index_of(index, sorted(rows))
+        self.in_place = getattr(whole, "in_place", False)
 
     def scan(self) -> Index:
         return self._index
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         return self._whole.read(row)
+
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        return self._whole.read_many(index, rows)
 
     def identity(self) -> Any:
         return self._whole.identity()

@@ -18,13 +18,14 @@ from lightning_lazydata import system
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.inspection import timing, verdict
-from lightning_lazydata.inspection.preparing import free_disk
+from lightning_lazydata.inspection.preparing import free_disk, storage_of, streams_of
 from lightning_lazydata.inspection.sampling import Part, at_random
 from lightning_lazydata.inspection.timing import StepTime
 from lightning_lazydata.inspection.trials import Bench
 from lightning_lazydata.inspection.verdict import Trial, Tuning
 from lightning_lazydata.loading import survey
 from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
@@ -41,6 +42,11 @@ _NO_TIME = "for lack of time (raise --seconds)"
 
 def tune(factory: Factory, batch_size: int, seconds: float, listed: Collection[str]) -> Tuning:
     """Neither reads nor writes the real cache. `listed` has the arguments in the user's config."""
+    if "train" in streams_of(factory) or isinstance(factory.data.source, Stream):
+        raise ConfigError(
+            "tune draws a sample at random, which a stream does not allow. To see whether training waits for it, use "
+            "the DataMonitor callback."
+        )
     with tempfile.TemporaryDirectory(prefix="lazydata-tune-") as folder:
         tuner = _Tuner(factory, batch_size, seconds, Path(folder, "cache"))
         log.info("measuring, for up to %g s", seconds)
@@ -64,7 +70,8 @@ def _hushed() -> Iterator[None]:
 class _Tuner:
     def __init__(self, factory: Factory, batch_size: int, seconds: float, folder: Path) -> None:
         self._deadline, self._slice = time.monotonic() + seconds, seconds * _TRIAL_SHARE
-        self._factory, self._cache, self._batch_size = factory, factory.data.cache, batch_size
+        self._factory, self._batch_size = factory, batch_size
+        self._cache = dataclasses.replace(factory.data.cache, storage=storage_of(factory.data))
         self._left_out: dict[str, str] = {}
         self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
         self._receiving: list[float] = []
@@ -74,6 +81,7 @@ class _Tuner:
         listing, splits = data.scan()
         # Listing millions of files can take all of the time, and what was asked for is the measurement.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
+        self._in_place = getattr(data.source, "in_place", False)
         split, rows = next(iter(splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
         self._steps_an_epoch = math.inf if data.grid else math.ceil(len(rows) / batch_size)
@@ -81,7 +89,7 @@ class _Tuner:
         taken, read_bytes, made_bytes = [], 0, 0
         enough = time.monotonic() + seconds * _SAMPLING_SHARE
         for row, raw, sample in timing.through_fixed(
-            maker, listing.index, at_random(listing.index, rows, _MOST_SAMPLED), watch
+            maker, listing.index, rows[at_random(len(rows), _MOST_SAMPLED)], watch
         ):
             taken.append(row)
             read_bytes, made_bytes = read_bytes + timing.size_of(raw), made_bytes + timing.size_of(sample)
@@ -100,7 +108,7 @@ class _Tuner:
             trials = self._try_workers(self._time_live_steps())
             [base] = self._confirmed(trials, 0, lambda: [verdict.with_best_workers(trials)])
             at, first_format = trials.index(base), len(trials)
-            trials += self._try_formats(base.workers)
+            trials += [] if self._in_place else self._try_formats(base.workers)
             chosen = self._confirmed(trials, at, lambda: verdict.choices(trials[at], trials[first_format:]))
         else:
             self._left_out["the loader"] = _NO_TIME
@@ -113,7 +121,7 @@ class _Tuner:
             self._sampled,
             self._batch_size,
             steps,
-            verdict.bottleneck(steps),
+            verdict.bottleneck(steps, not self._in_place),
             trials,
             self._left_out,
             advice,

@@ -14,7 +14,16 @@ from tqdm.auto import tqdm
 from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.index import encode_text
-from lightning_lazydata.inspection.inventory import INDEX, MEMO, PARTIAL, Stored, entries, last_changed, size, unused
+from lightning_lazydata.inspection.inventory import (
+    MEMO,
+    PARTIAL,
+    Stored,
+    entries,
+    last_changed,
+    side_files,
+    size,
+    unused,
+)
 from lightning_lazydata.inspection.text import duration, table
 
 _DAY_S = 86400
@@ -37,29 +46,52 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class SideFile:
+    """Such as the offsets of a text's lines, or an archive's unpacked copy."""
+
+    name: str
+    what: str
+    bytes: int
+    last_used: datetime.datetime
+    in_use: bool
+
+
+@dataclass(frozen=True)
 class Listing:
     folder: Path
     place: str | None
     caches: list[Entry]
+    side_files: list[SideFile]
 
     def __str__(self) -> str:
-        if not self.caches:
+        if not (everything := [*self.caches, *self.side_files]):
             return f"There is no cache{f' of {self.place}' if self.place else ''} in {self.folder}."
-        rows = [
+        caches = [
             (
                 entry.name,
                 byte_size(entry.bytes),
                 byte_size(entry.dead_bytes) if entry.dead_bytes else "",
-                "in use" if entry.in_use else f"{duration(max(0, time.time() - entry.last_used.timestamp()))} ago",
+                _last_use(entry),
                 f"{entry.storage}, {entry.codec}",
                 ", ".join(entry.fixed),
                 some(entry.sources, 3) or "(unfinished)",
             )
             for entry in self.caches
         ]
-        heading = ("cache", "size", "dead", "last used", "format", "fixed", "sources")
-        total = byte_size(sum(entry.bytes for entry in self.caches))
-        return f"{table([heading, *rows], '<>>')}\n{counted(len(rows), 'cache')}, {total}, in {self.folder}"
+        files = [(file.name, byte_size(file.bytes), _last_use(file), file.what) for file in self.side_files]
+        parts = [table([("cache", "size", "dead", "last used", "format", "fixed", "sources"), *caches], "<>>")] * bool(
+            caches
+        )
+        parts += [table([("file", "size", "last used", "holds"), *files], "<>")] * bool(files)
+        return "\n\n".join([*parts, f"{byte_size(sum(one.bytes for one in everything))} in {self.folder}"])
+
+
+def _last_use(one: Entry | SideFile) -> str:
+    return "in use" if one.in_use else f"{duration(max(0, time.time() - one.last_used.timestamp()))} ago"
+
+
+def _date(timestamp: float) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(timestamp).astimezone()
 
 
 @dataclass
@@ -132,11 +164,20 @@ def list_caches(folder: Path, place: str | None) -> Listing:
                 list(store.recipe["fixed"]),
                 size(files),
                 0 if in_use else size(files if store.is_superseded() else store.dead(notes)),
-                datetime.datetime.fromtimestamp(store.last_used()).astimezone(),
+                _date(store.last_used()),
                 in_use,
             )
         )
-    return Listing(folder, place, sorted(found, key=lambda entry: (entry.in_use, entry.last_used), reverse=True))
+    found.sort(key=lambda entry: (entry.in_use, entry.last_used), reverse=True)
+    beside = []
+    for file, what in side_files(folder.resolve(), place):
+        with unused([file]) as free:
+            beside.append(SideFile(_short(file), what, size([file]), _date(last_changed([file])), not free))
+    return Listing(folder, place, found, beside)
+
+
+def _short(file: Path) -> str:
+    return f"{file.parent.name}/{file.name}"
 
 
 def verify(folder: Path, place: str | None, repair: bool) -> Verification:
@@ -209,11 +250,13 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleani
                 remove(store.folder.name, what, files, store.folders()[:-1])
 
     root = folder.resolve()
+    for file, what in side_files(root, place):
+        with unused([file]) as free:
+            if not free:
+                report.in_use.append(_short(file))
+            elif is_old(last_changed([file])):
+                remove(_short(file), what, [file], ())
     if place is None:
-        # Without a storage, a large index is all that is kept.
-        for index in entries(root / "indexes", INDEX):
-            with unused([index]) as free:
-                remove("indexes", "an index", [index] * (free and is_old(last_changed([index]))), ())
         partial = (file for part in ("indexes", "sources") for file in entries(root / part, PARTIAL))
         remove("sources", "leftovers", [f for f in partial if last_changed([f]) < time.time() - _ABANDONED_S], ())
     notes = [note for store in Stored.all_in(root) for note in store.notes() if note.file not in forgotten]

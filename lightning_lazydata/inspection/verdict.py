@@ -92,7 +92,7 @@ class Tuning:
         return ", ".join(remark for remark in remarks if remark)
 
 
-def bottleneck(steps: Sequence[StepTime]) -> str:
+def bottleneck(steps: Sequence[StepTime], can_be_cached: bool) -> str:
     counting = [step for step in steps if step.when == timing.EACH_EPOCH] or steps
     worst = max(counting, key=lambda step: step.microseconds)
     share = worst.microseconds / sum(step.microseconds for step in counting)
@@ -101,6 +101,8 @@ def bottleneck(steps: Sequence[StepTime]) -> str:
     remedy = _REMEDIES.get(
         worst.step.partition(".")[0], "use more workers or a cheaper step, or move it to fixed if it is not random"
     )
+    if not can_be_cached and worst.step != timing.HAND_OVER:
+        remedy = "more workers would share it"
     return f"The bottleneck is {worst.step}, with {share:.0%} of a sample's time in each epoch: {remedy}."
 
 

@@ -96,6 +96,7 @@ def test_a_name_that_is_not_utf8_is_printed(tmp_path, capfd):
         (["data.split.group=(a"], "inner quotes"),
         (["data.seed=0,1"], "Ambiguous value"),
         (["data.seed=${nowhere}"], "nowhere"),
+        (["runs/lr=0.1"], "no config group 'runs/lr', and no path"),
         (["other photos"], "Give one path"),
         (["data/source=splits"], "a source for each split"),
         (["--config-dir", "no/such"], "There is no config"),

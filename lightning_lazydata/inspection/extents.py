@@ -1,0 +1,118 @@
+"""The shape of each field on its way to a batch, over a few samples."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.index import Index
+from lightning_lazydata.inspection.sampling import Held, at_random, index_of
+from lightning_lazydata.loading import survey
+from lightning_lazydata.loading.encoding import Encoding
+from lightning_lazydata.loading.factory import Factory, stage_of
+from lightning_lazydata.loading.patches import Patches
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sample import Encoded, Sample
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.storage.codecs import Codec
+
+POINTS = ("source", "fixed", "batch")
+_MOST_LOOKED_AT, _PATIENCE_S, _MOST_BATCHED = 200, 3.0, 8
+#: The length of an axis that is only known to vary.
+_VARIES = -1
+
+_Form = tuple[tuple[int, ...], str]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A field's shape, axis by axis. The length of a text is in characters."""
+
+    least: list[int]
+    median: list[int]
+    most: list[int]
+    dtype: str
+
+    @classmethod
+    def of(cls, forms: Sequence[_Form]) -> "Extent":
+        shapes = np.array([shape for shape, _ in forms if len(shape) == len(forms[0][0])], np.int64)
+        least, median, most = np.sort(shapes, axis=0)[[0, len(shapes) // 2, -1]].tolist()
+        return cls(least, median, most, " or ".join(sorted({dtype for _, dtype in forms})))
+
+    def __str__(self) -> str:
+        axes = zip(self.least, self.most, strict=True)
+        lengths = (
+            "any" if least == _VARIES else str(least) if least == most else f"{least}-{most}" for least, most in axes
+        )
+        return f"{' x '.join(lengths)} {self.dtype}".strip()
+
+
+class LookOver:
+    def __init__(self) -> None:
+        #: Each field's forms at each point.
+        self.fields: dict[str, dict[str, list[_Form]]] = {}
+        self.unreadable: list[str] = []
+        self.count, self.decodes = 0, False
+
+    def extents(self) -> dict[str, dict[str, Extent]]:
+        return {
+            name: {point: Extent.of(seen) for point, seen in points.items()} for name, points in self.fields.items()
+        }
+
+    def stream(self, factory: Factory) -> None:
+        for name, field in factory.fields().items():
+            shape = tuple(_VARIES if length is None else length for length in field.shape)
+            dtype = "text" if field.dtype is str else str(field.dtype).removeprefix("torch.")
+            self.fields[name] = {"batch": [(shape, dtype)]}
+
+    def listed(self, factory: Factory, index: Index, splits: Splits) -> None:
+        if not (kept := self._through_fixed(factory, index)):
+            return
+        data = factory.data
+        samples: Samples = Held(index_of(index, list(kept)), dict(enumerate(kept.values())))
+        if data.grid:
+            samples = Patches(samples, data.grid)
+        rows = np.arange(min(len(samples.index), _MOST_BATCHED))
+        split, fitted_on = next(iter(splits.rows.items()))
+        maker = survey.batch_maker(samples, rows, data.stage(stage_of(split)))
+        if "features" in index.meta:
+            maker = dataclasses.replace(maker, encoding=Encoding.fit(index, fitted_on))
+        for item in maker.items(survey._draw(rows), factory._layout(measured=False)):
+            self._note("batch", item)
+
+    def _through_fixed(self, factory: Factory, index: Index) -> dict[int, Sample]:
+        """Returns the first few results."""
+        source, deadline = factory.data.source, time.monotonic() + _PATIENCE_S
+        # With no step to plan for, a large JPEG is decoded at its full size.
+        decoder, maker = (Maker(source, stage, Codec()) for stage in (Stage((), "fixed"), factory.data.stage("fixed")))
+        kept: dict[int, Sample] = {}
+        for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
+            try:
+                with naming(index.keys[row]):
+                    raw = decoder.read(index.row(row))
+                    fixed = maker.transform(decoded := decoder.decode(raw))
+            except UnreadableError:
+                self.unreadable.append(index.keys[row])
+                continue
+            self.count += 1
+            self.decodes |= any(isinstance(value, Encoded) for value in raw.values())
+            self._note("source", decoded)
+            self._note("fixed", fixed)
+            if len(kept) < (1 if factory.data.grid else _MOST_BATCHED):
+                kept[row] = fixed
+            if time.monotonic() > deadline:
+                break
+        return kept
+
+    def _note(self, point: str, sample: Sample) -> None:
+        for name, value in sample.items():
+            if name not in ("index", "box_ids"):
+                # Of several views, the first stands for all.
+                array = np.asarray(value[0] if name == "image" and isinstance(value, list) else value)
+                form = ((len(value),), "text") if isinstance(value, str) else (array.shape, array.dtype.name)
+                self.fields.setdefault(name, {}).setdefault(point, []).append(form)
