@@ -61,7 +61,8 @@ class Crew:
         with self._submitter(work, workers) as submit:
             try:
                 while True:
-                    for task in itertools.islice(waiting, workers + 1 - len(running)):
+                    # Each worker has a task in hand for the time that the caller spends on a result.
+                    for task in itertools.islice(waiting, max(1, 2 * workers) - len(running)):
                         running[submit(index.take(task))] = task
                     if not running:
                         return

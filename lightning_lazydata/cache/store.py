@@ -122,7 +122,12 @@ class Store:
                 work.mkdir(parents=True, exist_ok=True)
                 self.shard_folder.mkdir(exist_ok=True)
                 if not read_json(self.folder / "manifest.json"):
-                    manifest = {"format": FORMAT, "recipe": self.recipe, "written_by": _versions()}
+                    manifest = {
+                        "format": FORMAT,
+                        "suffix": self.storage.suffix,
+                        "recipe": self.recipe,
+                        "written_by": _versions(),
+                    }
                     write_json(self.folder / "manifest.json", manifest)
                 lock = filelock.FileLock(work / f"{job}.lock")
                 try:

@@ -81,7 +81,8 @@ def test_a_disk_that_fills_up_keeps_the_finished_shards(storage, tmp_path):
         with pytest.raises(CacheError, match=r"cannot be written in .* free: .* Finished shards are kept"):
             unsplit(source, [fill], storage=storage).prepare_data()
         armed.unlink(), filler.unlink()
-        assert account(dm := unsplit(source, [fill], storage=storage)).startswith("reusing 8 samples; building 8")
+        dm = unsplit(source, [fill], storage=storage)
+        assert account(dm).startswith("reusing 8 samples; building 8")
         assert_samples(cached(dm), source.samples)
 
     on_a_small_disk(run, 8)
@@ -167,7 +168,8 @@ def test_shards_that_rot_fail_their_checksums_and_are_rebuilt(codec):
         content = bytearray(shard.read_bytes())
         content[200] ^= 0xFF
         shard.write_bytes(content)
-    assert "rebuilding: 4 shards failed the checksum; 4 samples" in account(dm := unsplit(source, codec=codec))
+    dm = unsplit(source, codec=codec)
+    assert "rebuilding: 4 shards failed the checksum; 4 samples" in account(dm)
     assert_samples(cached(dm), source.samples)
 
 
@@ -179,7 +181,8 @@ def test_damaged_bookkeeping_costs_no_pixels(pattern, size):
     for file in (files := list(cache_dir().glob(pattern))):
         os.truncate(file, size)
     assert files
-    assert account(dm := unsplit(source)) == "reusing 4 samples"
+    dm = unsplit(source)
+    assert account(dm) == "reusing 4 samples"
     assert_samples(cached(dm), source.samples)
 
 
@@ -213,7 +216,8 @@ def test_a_finished_cache_works_read_only(storage, public_folder):
             os.setgid(NOBODY), os.setuid(NOBODY)
         with pytest.raises(PermissionError):
             (cache / "probe").touch()
-        assert account(dm := make()) == "reusing 4 samples"
+        dm = make()
+        assert account(dm) == "reusing 4 samples"
         assert [images.tolist() for images, _ in dm.train_dataloader()] == expected
         assert sum(len(images) for images, _ in make(copy).train_dataloader()) == 4
         with pytest.raises(CacheError, match=r"cannot be written in .* set data\.cache_dir"):
@@ -278,7 +282,7 @@ def test_unreadable_images_are_listed_after_the_rest_is_built(workers, tmp_path)
     def make(**arguments):
         return unsplit(root, [A.Resize(8, 8), tally], executor=workers, **arguments)
 
-    with pytest.raises(UnreadableError, match="(?s)^5 samples .*on_error=skip") as first:
+    with pytest.raises(UnreadableError, match=r"(?s)^5 samples .*on_error=skip") as first:
         make().prepare_data()
     for reason in ("a_empty.*empty", "b_cut.*truncated", "c_page.*DOCTYPE", "d_huge.*500,000,000", "e_link.*No such"):
         assert re.search(reason, str(first.value))
@@ -288,8 +292,9 @@ def test_unreadable_images_are_listed_after_the_rest_is_built(workers, tmp_path)
         make().prepare_data()
     assert str(second.value) == str(first.value)
     assert tally.images() <= 3
-    with pytest.warns(LazyDataWarning, match="b_cut.jpg"):
-        assert account(dm := make(on_error="skip")) == "reusing 10 samples"
+    with pytest.warns(LazyDataWarning, match=r"b_cut\.jpg"):
+        dm = make(on_error="skip")
+        assert account(dm) == "reusing 10 samples"
     assert snapshot() == before
     assert (len(dm.skipped), len(dm.keys("train"))) == (5, 10)
     save_image(root / "cat/b_cut.jpg", noise(1))
@@ -300,7 +305,7 @@ def test_unreadable_images_are_listed_after_the_rest_is_built(workers, tmp_path)
 def test_an_image_that_was_unreadable_is_tried_again(tmp_path, monkeypatch):
     root = draw_photos(tmp_path / "photos", {"cat": 3})
     save_image(root / "cat/large.jpg", noise(0, 100, 100))
-    with monkeypatch.context() as patch, pytest.raises(UnreadableError, match="large.jpg"):
+    with monkeypatch.context() as patch, pytest.raises(UnreadableError, match=r"large\.jpg"):
         patch.setattr(decode, "MAX_PIXELS", 5000)
         unsplit(root, [A.Resize(8, 8)]).prepare_data()
     assert "cat/large.jpg can now be read; 1 sample" in account(unsplit(root, [A.Resize(8, 8)]))

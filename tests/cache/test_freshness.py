@@ -75,7 +75,7 @@ def test_added_and_edited_images_are_the_only_ones_redone(root, tally, reads, no
     assert account(dm).startswith("reusing 10 samples; 2 new, 1 changed, about ")
     assert set(reads) == {"cat/new.bmp", "dog/new.bmp", "cat/00.bmp"}
     assert (tally.images(), records()) == (3, 15)
-    assert "dog/01.bmp" not in dm.keys()
+    assert "dog/01.bmp" not in dm.keys("train")
     assert_fresh(dm, root)
 
 
@@ -85,7 +85,8 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(root, no_net):
     save_image(file, noise(99, 16, 16))
     os.utime(file, ns=(old.st_atime_ns, old.st_mtime_ns))
     assert (file.stat().st_size, file.stat().st_ino) == (old.st_size, old.st_ino)
-    assert "1 changed" in account(dm := unsplit(root))
+    dm = unsplit(root)
+    assert "1 changed" in account(dm)
     assert_fresh(dm, root)
 
 
@@ -93,7 +94,8 @@ def test_an_older_file_put_in_place_is_noticed(root, tmp_path, no_net):
     os.utime(backup := save_image(tmp_path / "backup.bmp", noise(99, 16, 16)), (1e9, 1e9))
     account(unsplit(root))
     backup.replace(root / "cat/00.bmp")
-    assert "1 changed" in account(dm := unsplit(root))
+    dm = unsplit(root)
+    assert "1 changed" in account(dm)
     assert_fresh(dm, root)
 
 
@@ -154,7 +156,8 @@ def test_two_pipelines_live_side_by_side(root):
     line = account(unsplit(root, [A.SmallestMaxSize(320)]))
     assert line.startswith("rebuilding: fixed.SmallestMaxSize.max_size 256 -> 320; 12 samples, about 3.69 MB in ")
     for size in (256, 320):
-        assert account(dm := unsplit(root, [A.SmallestMaxSize(size)])) == "reusing 12 samples"
+        dm = unsplit(root, [A.SmallestMaxSize(size)])
+        assert account(dm) == "reusing 12 samples"
         assert cached(dm)[0]["image"].shape == (size, size, 3)
     save_image(root / "cat/new.bmp", noise(20, 16, 16))
     assert account(unsplit(root, [A.SmallestMaxSize(256)])).startswith("reusing 12 samples; 1 new")
@@ -206,7 +209,8 @@ def test_the_spot_check_catches_what_no_fingerprint_can_see(root, tmp_path):
     reading = unsplit(root, [divide])
     account(reading)
     setting.write_text("4")
-    assert account(dm := unsplit(root, [divide])).startswith("rebuilding: fixed now gives another result for ")
+    dm = unsplit(root, [divide])
+    assert account(dm).startswith("rebuilding: fixed now gives another result for ")
     assert [max(sample["image"].max() for sample in cached(one)) for one in (reading, dm)] == [127, 63]
     assert account(unsplit(root, [divide])) == "reusing 12 samples"
 
@@ -216,7 +220,8 @@ def test_the_spot_check_catches_stamps_that_lie(root, monkeypatch):
     account(unsplit(root))
     for number, file in enumerate(root.rglob("*.bmp")):
         save_image(file, noise(100 + number, 16, 16))
-    assert account(dm := unsplit(root)).startswith("12 changed")
+    dm = unsplit(root)
+    assert account(dm).startswith("12 changed")
     assert_fresh(dm, root)
 
 
