@@ -1,0 +1,81 @@
+"""Caches that earlier versions wrote stay readable, by this package and by the lines that the docs give."""
+
+import inspect
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from cache_helpers import (
+    BUILT_IN,
+    Npz,
+    NpzShard,
+    account,
+    assert_samples,
+    cache_dir,
+    cached,
+    shard_files,
+    snapshot,
+    tables,
+)
+from helpers import REPOSITORY
+from write_formats import CASES, FOLDER, SAMPLES, module_of
+
+from lightning_lazydata.cache import shards, store, update
+
+RECIPES = dict(re.findall(r"```python\n# (\w+)\n(.*?)```", (REPOSITORY / "docs/cache.md").read_text(), re.DOTALL))
+
+
+def test_todays_format_has_a_fixture_of_each_storage():
+    assert {folder.name for folder in (FOLDER / str(store.FORMAT)).iterdir()} >= set(BUILT_IN)
+
+
+@pytest.mark.parametrize("folder", sorted(FOLDER.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_a_cache_from_an_earlier_version_is_reused(folder, monkeypatch):
+    shutil.copytree(folder, cache_dir())
+    assert all(shards.is_intact(file, file.name.partition(".")[0]) for file in shard_files())
+    # Other library versions rightly start another store, so they are set to those that wrote this one.
+    libraries = json.loads(next(folder.glob("*/manifest.json")).read_text())["recipe"]["libraries"]
+    recipe_of = update.recipe_of
+    monkeypatch.setattr(update, "recipe_of", lambda *parts: recipe_of(*parts) | {"libraries": libraries})
+    # So may another zlib make other bytes of the same pixels.
+    monkeypatch.setattr(update, "_SPOT_CHECKS", 0)
+    before = snapshot()
+    dm = module_of(folder.name, cache_dir())
+    assert account(dm) == "reusing 3 samples"
+    assert_samples(cached(dm), SAMPLES)
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "codec" not in CASES[case]])
+@pytest.mark.parametrize("written", ["now", "earlier"])
+def test_the_documented_lines_read_each_format(case, written):
+    cache = FOLDER / "1" / case if written == "earlier" else cache_dir()
+    if written == "now":
+        module_of(case, cache).prepare_data()
+    recipe = RECIPES[case.partition("-")[0]]
+    assert "lazydata" not in RECIPES["index"] + recipe
+    for number, sample in enumerate(SAMPLES):
+        names = {"index_file": next(cache.glob("*/indexes/*.index")), "i": number}
+        exec(RECIPES["index"], names)
+        names["path"] = str(next(file for file in shard_files(cache) if file.name.startswith(names["name"])))
+        exec(recipe, names)
+        assert names["key"] == f"{number:05d}"
+        np.testing.assert_array_equal(np.asarray(names["image"]), sample["image"], strict=True)
+
+
+def test_webdataset_decodes_png_members_in_rgb_order():
+    import webdataset
+
+    module_of("webdataset-png", cache_dir()).prepare_data()
+    assert len(tables()) == 3
+    read = webdataset.WebDataset([str(file) for file in shard_files()], shardshuffle=False).decode("rgb8")
+    found = sorted(({"image": s["image.png"], "mask": s["mask.npy"]} for s in read), key=lambda s: len(s["mask"]))
+    assert_samples(found, SAMPLES)
+
+
+def test_the_storage_in_the_docs_is_the_one_that_passes_the_contract():
+    page = (REPOSITORY / "docs/storages.md").read_text()
+    assert inspect.getsource(Npz).partition('"""\n\n')[2] in page
+    assert inspect.getsource(NpzShard) in page
