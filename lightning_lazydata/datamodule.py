@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from PIL import Image
 
 from lightning_lazydata import config
-from lightning_lazydata.cache.builder import Crew
+from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.samples import Cache, cache_folder
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.errors import ConfigError
@@ -20,11 +20,14 @@ from lightning_lazydata.loading import hparams, survey
 from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
+from lightning_lazydata.loading.export import Export, export
+from lightning_lazydata.loading.exported import pipeline_for, suited_to
 from lightning_lazydata.loading.factory import Factory
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.patches import Grid
-from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline
+from lightning_lazydata.loading.stream_factory import StreamFactory
+from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sources.parse import parse_source
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.parse import parse_storage
@@ -42,8 +45,8 @@ class LazyDataModule(LightningDataModule):
     A source, storage or codec is a name, `{name: ..., options}`, `{_target_: ...}` or an object.
 
     Args:
-        source: a source; a folder of class folders; a map-style Dataset; a list of these, joined end to end; or a
-            mapping of them under train, val, test and predict.
+        source: a source; a folder of class folders; a map-style Dataset; a list of these, joined end to end; an
+            IterableDataset; or a mapping of them under train, val, test and predict.
         split: `train`, `val` and `test` as fractions, counts, key patterns or list files; and `seed`, `stratify`,
             `group`, `stable`, `folds`, `fold`. By default a tenth each is held out for val and test.
         pipeline: a preset's name, a Pipeline, or its config. By default, the source's preset.
@@ -56,13 +59,15 @@ class LazyDataModule(LightningDataModule):
         seed: for order and augmentation. By default seed_everything's, else 0.
         shuffle: in training; `shards` keeps reads close together, for slow disks.
         drop_last: in training.
+        group_by_length: in training, batches hold texts of like length, which cuts padding.
         balance: `classes`, or the name of a field of weights, to draw training samples by.
         samples_per_epoch: how many training samples an epoch draws.
         patches: a window size, or `{size, stride}`, to train on random windows and evaluate on a grid.
         as_dict: gives dict batches, with every field and `index`.
         channels_last: the memory order of images. Their shape is NCHW either way.
         on_error: raise, or skip to leave unreadable samples out.
-        executor: where the cache is built: a number of local processes (0 for this one), or an Executor.
+        executor: where the cache is built: a number of local processes (0 for this one), an Executor, or the
+            address of a Dask scheduler.
         collate_fn: gets a list of the items that `dataset` gives, in the worker.
         pin_memory: by default, on under a Trainer on CUDA.
         persistent_workers: as in DataLoader.
@@ -88,6 +93,7 @@ class LazyDataModule(LightningDataModule):
         seed: int | None = DEFAULTS["seed"],
         shuffle: bool | str = DEFAULTS["shuffle"],
         drop_last: bool = DEFAULTS["drop_last"],
+        group_by_length: bool = DEFAULTS["group_by_length"],
         balance: str | None = DEFAULTS["balance"],
         samples_per_epoch: int | None = DEFAULTS["samples_per_epoch"],
         patches: _Spec = DEFAULTS["patches"],
@@ -116,15 +122,16 @@ class LazyDataModule(LightningDataModule):
             Crew.parse(given["executor"], multiprocessing_context),
             skip_unreadable=config.one_of(on_error, ("raise", "skip"), "data.on_error") == "skip",
         )
-        origin = parse_source(given["source"], cache.folder / "sources")
+        origin, streams = parse_source(given["source"], cache.folder / "sources")
         grid = None if patches is None else Grid.parse(given["patches"])
         # A source's preset shrinks whole images, which is what patches are there to avoid.
-        self._preset = "plain" if grid else origin.preset
-        data = Data(
-            origin, SplitSpec.parse(given["split"]), parse_pipeline(given["pipeline"], self._preset), cache, grid
-        )
+        self._preset = "plain" if grid or streams else origin.preset
+        shares, cache = suited_to(origin, SplitSpec.parse(given["split"]), cache)
+        data = Data(origin, shares, pipeline_for(origin, given["pipeline"], self._preset), cache, grid)
         clock = Clock(self, None if seed is None else config.whole_number(seed, "data.seed", 0))
-        self._factory = Factory(data, options, clock)
+        self._factory = (
+            StreamFactory(streams, shares, data, options, clock) if streams else Factory(data, options, clock)
+        )
 
     def _batch_sizes(self) -> dict[str, int]:
         return {"train": self.batch_size, "eval": self.eval_batch_size or self.batch_size}
@@ -153,7 +160,7 @@ class LazyDataModule(LightningDataModule):
 
     @pipeline.setter
     def pipeline(self, pipeline: Any) -> None:
-        self._factory.set_pipeline(parse_pipeline(config.plain(pipeline), self._preset))
+        self._factory.set_pipeline(pipeline_for(self._factory.data.source, config.plain(pipeline), self._preset))
         self.hparams.update(hparams.storable({"pipeline": config.plain(pipeline)}))
 
     def prepare_data(self) -> None:
@@ -191,7 +198,7 @@ class LazyDataModule(LightningDataModule):
 
     @property
     def classes(self) -> list[str]:
-        return self._factory.data.classes
+        return self._factory.classes
 
     @property
     def num_classes(self) -> int:
@@ -200,7 +207,7 @@ class LazyDataModule(LightningDataModule):
     @property
     def class_weights(self) -> torch.Tensor:
         """Inverse class frequencies of the training split, for a loss's `weight`."""
-        samples, splits = self._factory.data.listed()
+        samples, splits = self._factory.listed("train")
         return survey.class_weights(samples, splits["train"], self.num_classes)
 
     @property
@@ -222,7 +229,7 @@ class LazyDataModule(LightningDataModule):
         return self._column("label", split)
 
     def _column(self, name: str, split: str | None) -> Sequence[Any]:
-        samples, splits = self._factory.data.listed()
+        samples, splits = self._factory.listed(split)
         if name not in samples.index.columns:
             raise ConfigError(
                 f"{self._factory.data.source.place()} has no {name}s for whole samples. Read them from a loader."
@@ -232,6 +239,13 @@ class LazyDataModule(LightningDataModule):
     def save_split(self, folder: str | Path) -> dict[str, Any]:
         """Writes train.txt, val.txt and test.txt, and returns the `split` argument that reads them back."""
         return self._factory.data.save_split(config.absolute(folder, "folder"))
+
+    def export(self, destination: str | Path, *, overwrite: bool = False) -> Export:
+        """Writes the samples after `fixed`, with their labels, splits and pipeline, to a folder or an fsspec URL.
+
+        The source `exported` trains from it without the originals. `overwrite` replaces an export that is there.
+        """
+        return export(self._factory, self._preset, destination, overwrite)
 
     def preview(
         self, split: str | None = None, samples: int | Sequence[str] = 6, augmentations: int = 3

@@ -27,13 +27,14 @@ num_workers: auto
 seed: null                # seed_everything's, else 0
 shuffle: true             # true, false or shards
 drop_last: false
+group_by_length: false
 balance: null             # classes, or a field of weights
 samples_per_epoch: null
 patches: null             # a window's size, or {size: [h, w], stride: [h, w]}
 as_dict: false
 channels_last: false
 on_error: raise           # or skip
-executor: null            # local processes
+executor: null            # local processes; or their number, or a Dask scheduler's tcp://host:port
 collate_fn: null
 pin_memory: null          # on with a Trainer on CUDA
 persistent_workers: true

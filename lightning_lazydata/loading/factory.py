@@ -6,13 +6,15 @@ from typing import Any
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata import config
+from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.loading import ranks, survey
-from lightning_lazydata.loading.batches import Layout
+from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
+from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.loader import Loader, Plan
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import Order
@@ -33,7 +35,16 @@ class Factory:
     def __init__(self, data: Data, options: Options, clock: Clock) -> None:
         self.data, self.options, self.clock = data, options, clock
         self._measured: Normalization | None = None
+        self._encoding: Encoding | None = None
         self._announced = ""
+
+    @property
+    def classes(self) -> list[str]:
+        return self.data.classes
+
+    def listed(self, split: str | None) -> tuple[Samples, Splits]:
+        """For a question about this split, or about all."""
+        return self.data.listed()
 
     def set_pipeline(self, pipeline: Pipeline) -> None:
         self.data.set_pipeline(pipeline)
@@ -78,11 +89,12 @@ class Factory:
         if ranks.rank_and_world(trainer)[0] == 0 and (summary := self._summary(sizes)) != self._announced:
             self._announced = summary
             log.info("%s", summary)
+            survey.suggest_shards(self.data.prepared()[0], self.options)
 
     def _summary(self, sizes: Sizes) -> str:
         splits, cache = self.data.prepared()[1], self.data.cache
         split = next(iter(splits.rows))
-        stage = _stage_of(split)
+        stage = stage_of(split)
         counts = ", ".join(f"{name} {len(rows):,}" for name, rows in splits.rows.items())
         storage = f"storage {name_of(cache.storage)} ({name_of(cache.codec)})"
         return f"{counts}; {storage}; {self.data.pipeline}; workers {self._workers(split, stage, sizes[stage])}"
@@ -106,23 +118,53 @@ class Factory:
             )
         return self._measured
 
+    def _fitted(self) -> Encoding | None:
+        """How a table's features are encoded: as in the checkpoint, or else as the training split suggests."""
+        samples, splits = self.data.listed()
+        if self._encoding is None and "features" in samples.index.meta:
+            if "train" not in splits.rows:
+                raise ConfigError(
+                    "Features are fitted on the training split, and there is none. Pass the checkpoint as ckpt_path, "
+                    "or give the training table too: source={'train': ..., 'predict': ...}."
+                )
+            if self.clock.trainer and not self.clock.fitting and not samples.index.labelled(splits["train"]).any():
+                warn(
+                    "Features are being fitted on rows without labels, so their codes and statistics may not be those "
+                    "that the model was trained with. Pass the checkpoint as ckpt_path."
+                )
+            self._encoding = Encoding.fit(samples.index, splits["train"])
+        if self._encoding is not None:
+            self._encoding.check(samples.index)
+        return self._encoding
+
+    def encoded(self, maker: BatchMaker) -> BatchMaker:
+        return dataclasses.replace(maker, encoding=encoding) if (encoding := self._fitted()) else maker
+
     def fields(self) -> dict[str, survey.Field]:
         samples, splits = self.data.listed()
         split, rows = next(iter(splits.rows.items()))
-        maker = survey.batch_maker(samples, rows, self.data.stage(_stage_of(split)))
-        return survey.fields(maker, rows, self._layout(measured=False), len(self.data.classes))
+        maker = self.encoded(survey.batch_maker(samples, rows, self.data.stage(stage_of(split))))
+        fields = survey.fields(maker, rows, self._layout(measured=False), len(self.classes))
+        # A live step may have made other features of them.
+        if self._encoding and "features" in fields and fields["features"].shape == (len(self._encoding.names),):
+            fields["features"] = dataclasses.replace(fields["features"], categories=self._encoding.code_counts)
+        return fields
 
     def dataset(self, split: str, stage: str | None) -> SplitDataset:
-        stage = config.one_of(stage or _stage_of(split), ("train", "eval"), "stage")
+        stage = config.one_of(stage or stage_of(split), ("train", "eval"), "stage")
         samples, splits = self.data.prepared()
         maker = survey.batch_maker(
             samples, splits[split], self.data.stage(stage), self.options.as_dict, self.options.collate_fn
         )
-        return SplitDataset(maker, splits[split], self._layout(), self.clock.seed)
+        return SplitDataset(self.encoded(maker), splits[split], self._layout(), self.clock.seed)
 
     def _workers(self, split: str, stage: str, batch_size: int) -> int:
         samples, splits = self.data.prepared()
         rows, trainer = splits[split], self.clock.trainer
+        bare = "features" in samples.index.meta and self.data.source.in_place and not self.data.pipeline._stages[stage]
+        # Gathering rows of features takes less time than handing them from one process to another.
+        if bare and self.options.num_workers == "auto" and self.options.collate_fn is None:
+            return 0
 
         def batch_bytes() -> int:
             maker = survey.batch_maker(samples, rows[:1], self.data.stage(stage))
@@ -137,24 +179,30 @@ class Factory:
             self.prepare(sizes)
         dataset = self.dataset(split, stage)
         if split == stage == "train":
-            order, data = survey.training_order(dataset.maker.samples.index, dataset.rows, self.options)
+            step = sizes["train"] * ranks.rank_and_world(self.clock.trainer)[1]
+            order, data = survey.training_order(dataset.maker.samples.index, dataset.rows, self.options, step)
             course = Course(split, stage, order, sizes["train"], self.options.drop_last, data)
         else:
             course = Course(split, stage, Order(len(dataset), len(dataset)), sizes["eval"], False, "")
-        steps = self.data.pipeline._batch
-        batch_stage = BatchStage(steps, len(self.data.classes)) if steps else None
         workers = self._workers(split, stage, course.batch_size)
-        return Loader(dataset, Plan(course, self.clock, self.options, workers, batch_stage))
+        return Loader(dataset, Plan(course, self.clock, self.options, workers, self._batch_stage()))
+
+    def _batch_stage(self) -> BatchStage | None:
+        return BatchStage(steps, len(self.classes)) if (steps := self.data.pipeline._batch) else None
+
+    def _sets(self, kind: str, sizes: Sizes) -> list[str]:
+        if not self.data.is_prepared:
+            self.prepare(sizes)
+        return self.data.prepared()[1].sets(kind)
+
+    def _way_to_val(self) -> str:
+        return "set data.split.val=0.1"
 
     def loaders(self, kind: str, sizes: Sizes) -> Loader | list[Loader]:
         """The loader of val, test or predict, or a list of them if there are several sets."""
-        if not self.data.is_prepared:
-            self.prepare(sizes)
-        sets = self.data.prepared()[1].sets(kind)
+        sets = self._sets(kind, sizes)
         if not sets and kind == "val" and self.clock.fitting:
-            self.clock.warn_once(
-                "There is no val split, so validation is skipped. To have one, set data.split.val=0.1."
-            )
+            self.clock.warn_once(f"There is no val split, so validation is skipped. To have one, {self._way_to_val()}.")
             return []
         return (
             [self.loader(name, "eval", sizes) for name in sets]
@@ -168,6 +216,7 @@ class Factory:
             "format": STATE_FORMAT,
             "classes": self.data.known_classes,
             "normalization": self._measured and dataclasses.asdict(self._measured),
+            "features": self._encoding and self._encoding.state(),
             "cursor": self.clock.cursor.state(trainer),
             "next_epoch": self.clock.next_epoch["train"],
         }
@@ -180,6 +229,8 @@ class Factory:
         self.data.expect_classes(state["classes"])
         if state["normalization"]:
             self._measured = Normalization.of(**state["normalization"])
+        if state.get("features"):
+            self._encoding = Encoding(**state["features"])
         # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
         if trainer := self.clock.fitting:
             self.clock.cursor.load(trainer, state["cursor"])
@@ -187,5 +238,5 @@ class Factory:
             self.clock.next_epoch["train"] = state["next_epoch"]
 
 
-def _stage_of(split: str) -> str:
+def stage_of(split: str) -> str:
     return "train" if split == "train" else "eval"

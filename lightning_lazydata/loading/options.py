@@ -21,6 +21,7 @@ class Options(system.Portable):
     num_workers: int | str
     shuffle: bool | str
     drop_last: bool
+    group_by_length: bool
     balance: str | None
     samples_per_epoch: int | None
     as_dict: bool
@@ -37,7 +38,7 @@ class Options(system.Portable):
         for name in ("persistent_workers", "prefetch_factor"):
             if getattr(self, name) is None:
                 setattr(self, name, config.DEFAULTS[name])
-        for name in ("drop_last", "as_dict", "channels_last", "persistent_workers"):
+        for name in ("drop_last", "group_by_length", "as_dict", "channels_last", "persistent_workers"):
             config.flag(getattr(self, name), f"data.{name}")
         for name in ("collate_fn", "worker_init_fn"):
             setattr(self, name, config.function(getattr(self, name), f"data.{name}"))

@@ -5,17 +5,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources.arrays import Arrays
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.coco import Coco
 from lightning_lazydata.sources.dataset import Dataset, is_dataset
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.image_folder import ImageFolder
 from lightning_lazydata.sources.joined import Joined, configured_at
+from lightning_lazydata.sources.lines import Lines
 from lightning_lazydata.sources.lmdb import LMDB
 from lightning_lazydata.sources.scratch import ScratchSource
 from lightning_lazydata.sources.segmentation import Segmentation
+from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.sources.table import Table
 from lightning_lazydata.sources.voc import Voc
 from lightning_lazydata.sources.webdataset import WebDataset
@@ -31,26 +36,39 @@ KINDS: dict[str, Callable[..., Source]] = {
     "arrays": Arrays,
     "lmdb": LMDB,
     "webdataset": WebDataset,
+    "lines": Lines,
     "dataset": Dataset,
+    "stream": Stream,
+    "exported": Exported,
 }
 _SPLITS = ("train", "val", "test", "predict")
 _WHERE = "data.source"
 
 
-def parse_source(spec: Any, scratch: Path | None = None) -> Source:
-    """`scratch` is a folder for what sources work out from their files."""
-    parts, keys = [], []
+def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source, dict[str, Stream]]:
+    """The source of the splits that can be listed, or a stream if there are none; and each other split's stream.
+
+    `scratch` is a folder for what sources work out from their files.
+    """
+    parts, keys, streams = [], [], dict[str, Stream]()
     for split, given, where in _by_split(spec):
-        for one, key in _listed(given, where):
+        for one, key in (listed := _listed(given, where)):
             with configured_at(key):
                 source = _one(one, key)
+            if isinstance(source, Stream):
+                if len(listed) > 1:
+                    raise ConfigError(f"{key} is a stream, which cannot be joined. Give one ChainDataset instead.")
+                streams[split or "train"] = source
+                continue
             if scratch and isinstance(source, ScratchSource):
                 source = source.keeping_files_in(scratch)
             parts.append((source, split))
             keys.append(key)
+    if streams and not parts:
+        return next(iter(streams.values())), streams
     if not parts:
         raise ConfigError(f"{_WHERE} is empty. Give a source under train, val, test or predict.")
-    return parts[0][0] if len(parts) == 1 and parts[0][1] is None else Joined(parts, keys)
+    return parts[0][0] if len(parts) == 1 and parts[0][1] is None else Joined(parts, keys), streams
 
 
 def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
@@ -93,6 +111,8 @@ def _one(spec: Any, where: str) -> Source:
         options = {key: value for key, value in spec.items() if key != "name" or value not in KINDS}
         target = config.locate(spec["_target_"], where)
         # A Dataset may download when it is made, so that waits for `prepare_data`.
+        if isinstance(target, type) and issubclass(target, IterableDataset):
+            return Stream(options)
         if isinstance(target, type) and not issubclass(target, Source) and hasattr(target, "__getitem__"):
             return Dataset(options)
         spec = config.instantiate(options, where)
@@ -100,6 +120,8 @@ def _one(spec: Any, where: str) -> Source:
         if "name" in spec and any(split in spec for split in _SPLITS):
             raise ConfigError(f"{where} has both a name and splits. In Hydra, start from data/source=splits.")
         spec = {"name": "image_folder", **spec}
+    if isinstance(spec, IterableDataset):
+        return Stream(spec)
     if not isinstance(spec, Source) and is_dataset(spec):
         return Dataset(spec)
     return config.build(spec, KINDS, Source, where)

@@ -8,25 +8,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, counted, log, some
 from lightning_lazydata.index import Index, Texts
+from lightning_lazydata.kept import Kept
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.sources import layout
-from lightning_lazydata.sources.base import Source, file_stamp, require
+from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.masks import MaskOptions
+from lightning_lazydata.sources.scratch import ScratchSource, file_version
+from lightning_lazydata.sources.table_features import FeatureOptions
 from lightning_lazydata.sources.table_file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table_paths import Template
+from lightning_lazydata.sources.table_rows import Rows, check_keys, no_rows, repeated_key, split_names
 from lightning_lazydata.sources.table_values import LABEL_TYPES, Labeller, Values
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
-_SPLITS = {**layout.SPLIT_WORDS, "predict": "predict"}
+#: Changes with the form in which features and text are kept.
+_FORMAT = 1
+_BLOCK = 1 << 20
 
 
-class Table(Source):
-    """CSV, TSV, JSONL or Parquet, or a `path label` list. `image` and `mask` may be templates: `images/{id}.jpg`."""
+class Table(ScratchSource):
+    """CSV, TSV, JSONL or Parquet, or a `path label` list. `image` and `mask` may be templates: `images/{id}.jpg`.
+
+    `features` are columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the
+    numbers, and `categorical` lists the columns whose numbers are really categories.
+    """
 
     thread_safe = True
     root: Path
@@ -37,11 +48,16 @@ class Table(Source):
         *,
         image: str | None = None,
         mask: str | None = None,
+        text: str | None = None,
+        features: Sequence[str] = (),
         label: str | Sequence[str] | None = None,
         key: str | None = None,
         group: str | None = None,
         split: str | None = None,
         extra: Sequence[str] = (),
+        categorical: Sequence[str] = (),
+        standardize: bool = False,
+        missing: str | float = "mean",
         label_type: str = "auto",
         label_separator: str | None = None,
         mask_values: Mapping[Any, int | str] | None = None,
@@ -54,7 +70,13 @@ class Table(Source):
         self.image, self.mask = _template(image, "image"), _template(mask, "mask")
         self.label, self.several_labels = _names(label, "label"), isinstance(config.plain(label), list | tuple)
         self.key, self.group, self.split = _name(key, "key"), _name(group, "group"), _name(split, "split")
-        self.extra = _names(extra, "extra")
+        self.text, self.extra = _name(text, "text"), _names(extra, "extra")
+        self.features = FeatureOptions(
+            _names(features, "features"), _names(categorical, "categorical"), standardize, missing
+        )
+        if leaked := [name for name in self.label if name in self.features.columns]:
+            raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
+        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask)
         if taken := [name for name in self.extra if name in _RESERVED or name.startswith("_")]:
             raise ConfigError(
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
@@ -77,7 +99,7 @@ class Table(Source):
             self.encoding = codecs.lookup(str(encoding)).name
         except LookupError as error:
             raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
-        self.preset = "segmentation" if self.mask else "imagenet"
+        self.preset = "segmentation" if self.mask else "plain" if self.in_place else "imagenet"
 
     def decoding(self) -> dict[str, Any]:
         return {"color": self.color}
@@ -89,19 +111,51 @@ class Table(Source):
             except FileNotFoundError as error:
                 raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
 
+        sample: Sample = {"text": row["_text"]} if self.text else {}
+        if self.in_place:
+            return sample
         photo = content(row["_image"])
-        sample: Sample = {"image": ImageFile(photo, self.color)}
+        sample["image"] = ImageFile(photo, self.color)
         if self.mask and row["_mask"]:
             sample["mask"] = self.meaning.file(content(row["_mask"]), int(row["_mask_classes"]), photo)
         return sample
 
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        return {"text": list(index.columns["_text"].take(rows))} if self.text else {}
+
     def scan(self) -> Index:
-        lines, values, labels = self._read_columns()
-        splits = self._splits(values[self.split]) if self.split else np.full(len(lines), "")
+        file, options = self._open()
+        index = self._converted(file) if self.in_place else self._of_images(file, options)
+        if self.in_place and self.key:
+            check_keys(index, self.root)
+        self._report_bare(index)
+        return index
+
+    def _converted(self, file: TableFile) -> Index:
+        """The features and text, mapped from a file in the cache. Without images, that is the whole index."""
+        listing = (self.key, self.group, self.split, self.label, self.several_labels, self.extra, self.labeller)
+        rows = Rows(self.features, self.text, self.in_place, *listing)
+        options = xxhash.xxh3_64_hexdigest(ascii([_FORMAT, rows, self.encoding]).encode())
+        folder = self.scratch.folder
+        fill = functools.partial(rows.convert, file, folder)
+        kept = Kept.of(folder, f"the columns ({options}) of {self.root}", file_version(self.root), fill)
+        return Index.load(kept.path)
+
+    def _of_images(self, file: TableFile, options: dict[str, list[str]]) -> Index:
+        labels = options["label"]
+        lines, values = self._read_columns(
+            file, [options[name] for name in options if name not in ("text", "features")]
+        )
+        splits = split_names(values[self.split]) if self.split else np.full(len(lines), "")
         images = (self.image or Template(LIST_COLUMNS[0], "image")).paths(self.root, values, lines)
         stamps: list[Any] = [self._stamps(images)]
         columns = {"_image": Texts.of(images), "_line": lines, **{name: values[name].field() for name in self.extra}}
-        targets, classes = None, list(self.classes or ())
+        targets, classes, meta = None, list(self.classes or ()), {}
+        if self.text or self.features.columns:
+            contents = self._converted(file)
+            stamps.append(contents.columns.pop("_stamp"))
+            columns |= contents.columns
+            meta = {"features": contents.meta["features"]} if self.features.columns else {}
         if self.mask:
             masks = self.mask.paths(self.root, values, lines, optional=True)
             packed = Texts.of(masks)
@@ -121,23 +175,39 @@ class Table(Source):
             stamps=layout.joint_stamps(*stamps),
             columns=columns,
         )
-        annotated = index.columns.get("_annotated", index.labelled())
-        if annotated.any() and len(bare := lines[~annotated & ~np.isin(splits, ("test", "predict"))]):
-            what = f"{counted(len(bare), 'row')} with no {'mask' if self.mask else 'label'}"
-            log.warning("%s: %s, left for predict: %s", self.root, what, some(list(map(str, bare))))
+        index.meta |= meta
         return index
 
-    def _read_columns(self) -> tuple[Array, dict[str, Values], list[str]]:
-        """The rows' numbers, each column that an option names, and the names of the label columns."""
+    def _report_bare(self, index: Index) -> None:
+        held_out = [code for code, name in enumerate(index.meta["splits"]) if name in ("test", "predict")]
+        columns, count, first, any_annotated = index.columns, 0, list[int](), False
+        for rows in (slice(start, start + _BLOCK) for start in range(0, len(index), _BLOCK)):
+            annotated = columns["_annotated"][rows] if self.mask else index.labelled(rows)
+            bare = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
+            first += columns["_line"][rows][bare][: 5 - len(first)].tolist()
+            count, any_annotated = count + int(bare.sum()), any_annotated or bool(annotated.any())
+        if count and any_annotated:
+            what = f"{counted(count, 'row')} with no {'mask' if self.mask else 'label'}"
+            more = f" and {count - len(first):,} more" if count > len(first) else ""
+            log.warning("%s: %s, left for predict: %s%s", self.root, what, ", ".join(map(str, first)), more)
+
+    def _open(self) -> tuple[TableFile, dict[str, list[str]]]:
+        """The file, and the columns that each option names, which it is seen to have."""
         if not require(self.root).is_file():
             raise SourceError(f"data.source.root: {self.root} is a folder. Give the table's file.")
         options = {
             "image": self.image.columns if self.image else [],
             "mask": self.mask.columns if self.mask else [],
+            "features": self.features.columns,
             "label": self.label,
             **{
                 option: [name]
-                for option, name in (("key", self.key), ("group", self.group), ("split", self.split))
+                for option, name in (
+                    ("text", self.text),
+                    ("key", self.key),
+                    ("group", self.group),
+                    ("split", self.split),
+                )
                 if name
             },
             "extra": self.extra,
@@ -145,21 +215,26 @@ class Table(Source):
         file = TableFile(
             self.root, [name for names in options.values() for name in names] or LIST_COLUMNS[:1], self.encoding
         )
-        if file.kind == "list":
+        if file.kind == "list" and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
             options["label"] = self.label or ([] if self.mask else [LIST_COLUMNS[1]])
-        elif not self.image:
+        elif not self.image and not self.in_place:
             raise ConfigError(
                 f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
-                "one with the images' paths, or to a template such as 'images/{id}.jpg'."
+                "one with the images' paths, or to a template such as 'images/{id}.jpg'; or set data.source.features "
+                "or data.source.text."
             )
         for option, names in options.items():
             for name in names:
                 file.position(name, f"data.source.{option}")
+        return file, options
+
+    def _read_columns(self, file: TableFile, wanted: list[list[str]]) -> tuple[Array, dict[str, Values]]:
+        """The rows' numbers, and these columns."""
         lines: list[int] = []
         values = {
-            name: Values(name, lambda row: f"{self.root}, row {lines[row]}", decimal_comma=file.delimiter == ";")
-            for names in options.values()
+            name: Values(name, lambda row: f"{self.root}, row {lines[row]}", file.decimal_comma)
+            for names in wanted
             for name in names
         }
         for chunk in file.chunks(values):
@@ -167,15 +242,8 @@ class Table(Source):
             for name, column in values.items():
                 column.extend(chunk.cells[name])
         if not lines:
-            raise SourceError(f"{self.root} has no rows below its header. Give a row for each sample.")
-        return np.array(lines), values, options["label"]
-
-    @staticmethod
-    def _splits(column: Values) -> Array:
-        for text in column.texts():
-            if text.lower() not in _SPLITS:
-                column.refuse(text, "Give train, val, test or predict.")
-        return np.array([_SPLITS[text.lower()] for text in column.texts()])[column.codes]
+            raise no_rows(self.root)
+        return np.array(lines), values
 
     def _stamps(self, paths: Sequence[str]) -> list[int]:
         folder = str(self.root.parent)
@@ -185,10 +253,7 @@ class Table(Source):
         seen: dict[str, int] = {}
         for row, key in enumerate(keys):
             if (first := seen.setdefault(key, row)) != row:
-                raise SourceError(
-                    f"{self.root}, rows {lines[first]} and {lines[row]}: both are {key!r}. Keep one row for each "
-                    "sample, or set data.source.key to a column that tells them apart."
-                )
+                raise repeated_key(self.root, [lines[first], lines[row]], key)
         return keys
 
 

@@ -1,0 +1,208 @@
+"""One worker's way through a stream: read, shuffle, keep its own share, and make batches of it."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from lightning_lazydata.cache.maker import naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.index import Index, mix
+from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.schedule import Draw, Pace
+from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.sample import Sample, digest
+from lightning_lazydata.sources.stream import Stream
+from lightning_lazydata.system import Portable
+
+# Items are read so many at a time, since swapping the random state costs more than a small item does.
+_BLOCK = 32
+_HEAD = 4
+
+#: An item, after its place in what the dataset gave.
+Numbered = tuple[int, Any]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which reader this is, and what the dataset divides itself among."""
+
+    rank: int = 0
+    world: int = 1
+    worker: int = 0
+    workers: int = 1
+    sharded_by: str | None = None
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """Which of how many different streams this reader gets."""
+        if self.sharded_by == "ranks":
+            return self.rank, self.world
+        return (self.rank * self.workers + self.worker, self.world * self.workers) if self.sharded_by else (0, 1)
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """The worker and the count of workers that the dataset is told of."""
+        return {"workers": self.shard, "both": (self.worker, self.workers)}.get(self.sharded_by or "", (0, 1))
+
+
+@dataclass(frozen=True)
+class Recipe(Portable):
+    """What is the same for every reader and every pass of a loader."""
+
+    stream: Stream
+    fixed: Stage
+    stage: Stage
+    batch_size: int
+    as_dict: bool = True
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    shuffle: bool = False
+    drop_last: bool = False
+    limit: int | None = None
+
+    def maker(self, part: list[Numbered], shard: int = 0) -> BatchMaker:
+        """Takes these items through `fixed`, and serves them as the rows of an index of their own."""
+        keys, samples = [f"item {number} of shard {shard}" if shard else f"item {number}" for number, _ in part], []
+        with self.fixed.isolated():
+            for key, (number, item) in zip(keys, part, strict=True):
+                with naming(key):
+                    samples.append(self.fixed(self.stream.sample(item, number), 0))
+        return self.holding(keys, samples, bool(samples) and "boxes" in samples[0], [number for number, _ in part])
+
+    def holding(self, keys: list[str], samples: list[Sample], boxes: bool, numbers: list[int]) -> BatchMaker:
+        index = Index(keys, columns={"_number": numbers} | ({"_box_labels": numbers} if boxes else {}))
+        pad_id = pad_id_of(self.fixed.steps) or 0
+        return _StreamMaker(_Held(index, samples), self.stage, (), self.as_dict, self.collate_fn, pad_id=pad_id)
+
+
+class _Held(Samples):
+    def __init__(self, index: Index, samples: list[Sample]) -> None:
+        super().__init__(index)
+        self._samples = samples
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        return dict(self._samples[row])
+
+
+class _StreamMaker(BatchMaker):
+    """A sample's `index` is its place in the stream."""
+
+    def items(self, draw: Draw, layout: Layout) -> list[Sample]:
+        numbers = self.samples.index.columns["_number"]
+        return [{**item, "index": int(numbers[item["index"]])} for item in super().items(draw, layout)]
+
+    def batch(self, draw: Draw, layout: Layout, memory: Memory) -> Any:
+        batch = super().batch(draw, layout, memory)
+        if self.as_dict and self.collate_fn is None:
+            batch["index"] = torch.from_numpy(self.samples.index.columns["_number"][draw.rows])
+        return batch
+
+
+@dataclass(frozen=True)
+class Made:
+    """A batch, and what the `batch` stage needs to know of it."""
+
+    batch: Any
+    keys: list[str]
+    boxes: bool
+
+
+class Reader:
+    """For one pass. Readers of the same shard see the same items in the same order, so they divide it in silence."""
+
+    def __init__(self, recipe: Recipe, seat: Seat, seed: int, epoch: int, layout: Layout) -> None:
+        self._recipe, self._seat, self._seed, self._epoch, self._layout = recipe, seat, seed, epoch, layout
+        self._parts: Iterator[list[Numbered]] = iter(())
+
+    def _salted(self, *salts: int) -> int:
+        return int(mix(np.zeros(1), self._seed, self._epoch, *salts)[0])
+
+    @contextlib.contextmanager
+    def as_shown(self, block: int = -1) -> Iterator[None]:
+        """The user's code runs inside this, with the worker and the random state that its shard's readers share."""
+        number, count = self._seat.shown
+        real, dataset = torch_worker._worker_info, self._recipe.stream.dataset
+        info: Any = torch_worker.WorkerInfo
+        torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)
+        try:
+            with globals_kept():
+                seed_globals(self._salted(number, block))
+                yield
+        finally:
+            torch_worker._worker_info = real
+
+    def _read(self) -> Iterator[Any]:
+        items = self._recipe.stream.items(self._epoch)
+        for block in itertools.count():
+            with self.as_shown(block):
+                part = list(itertools.islice(items, _BLOCK))
+            yield from part
+            if len(part) < _BLOCK:
+                return
+
+    def open(self) -> tuple[int, bytes]:
+        """Starts the pass. Returns its shard, and a hash of the first items, by which readers can be compared."""
+        recipe, (shard, shards) = self._recipe, self._seat.shard
+        items: Iterator[Numbered] = enumerate(self._read())
+        head = list(itertools.islice(items, _HEAD))
+        items = itertools.chain(head, items)
+        if recipe.shuffle:
+            items = _shuffled(items, recipe.stream.shuffle_buffer, random.Random(self._salted(shard, -2)))
+        if recipe.limit is not None:
+            items = itertools.islice(items, len(range(shard, recipe.limit, shards)))
+        self._parts = self._own(items)
+        return shard, b"".join(digest(recipe.stream.sample(item, number)) for number, item in head)
+
+    def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:
+        seat = self._seat
+        rank, world = (0, 1) if seat.sharded_by else (seat.rank, seat.world)
+        worker, workers = (0, 1) if seat.sharded_by in ("workers", "both") else (seat.worker, seat.workers)
+        steps = _steps(items, self._recipe.batch_size, world, self._recipe.drop_last)
+        return (step[rank::world] for step in itertools.islice(steps, worker, None, workers))
+
+    def part(self) -> list[Numbered]:
+        """The items of this reader's next batch, or none at the end."""
+        return next(self._parts, [])
+
+    def next(self, memory: Memory) -> Made | None:
+        if not (part := self.part()):
+            return None
+        maker = self._recipe.maker(part, self._seat.shard[0])
+        batch = maker.batch(whole(len(part), self._seed, self._epoch), self._layout, memory)
+        return Made(batch, list(maker.samples.index.keys), maker.listed)
+
+
+def whole(count: int, seed: int = 0, epoch: int = 0) -> Draw:
+    return Draw(np.arange(count), np.zeros(count, np.int64), seed, epoch)
+
+
+def _shuffled(items: Iterator[Numbered], size: int, draws: random.Random) -> Iterator[Numbered]:
+    buffer = list(itertools.islice(items, size))
+    for item in items:
+        place = draws.randrange(size)
+        yield buffer[place]
+        buffer[place] = item
+    draws.shuffle(buffer)
+    yield from buffer
+
+
+def _steps(items: Iterator[Numbered], batch_size: int, world: int, drop_last: bool) -> Iterator[list[Numbered]]:
+    """The samples of all ranks for each step. It reads a step ahead, so that the last two can share a short tail."""
+    step, waiting = batch_size * world, list[Numbered]()
+    while True:
+        waiting += itertools.islice(items, 2 * step - len(waiting))
+        # With a sample to a batch, a shared tail would leave ranks idle in two steps and not in one.
+        taken = Pace(len(waiting) if batch_size > 1 else min(len(waiting), step), step, drop_last).take(0)
+        if not taken:
+            return
+        yield waiting[:taken]
+        del waiting[:taken]

@@ -1,0 +1,107 @@
+"""An IterableDataset: samples that can be read only in order, so that there is no index and no cache."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, SourceError, suggest
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.sources.base import Source, class_names
+from lightning_lazydata.sources.dataset_items import ItemForm
+
+SHARDED_BY = (None, "workers", "ranks", "both")
+
+
+class Stream(Source):
+    """`dataset` is an IterableDataset, or its `{_target_: ...}`, which is not made until it is read.
+
+    Each worker of each rank reads all of it and keeps its own share, whether or not it looks at `get_worker_info`.
+    `sharded_by` says that it divides itself, among `workers`, `ranks` or `both`, so that each reads only its share.
+    `fields` gives each field's key or position in an item, where items are not in a usual form.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        version: str | int | None = None,
+        shuffle_buffer: int = 1000,
+        sharded_by: str | None = None,
+        fields: Mapping[str, str | int] | None = None,
+        classes: Sequence[str] | None = None,
+        color: str = "unchanged",
+        channels: str = "auto",
+    ) -> None:
+        dataset = config.plain(dataset)
+        self._config = dataset if isinstance(dataset, dict) and "_target_" in dataset else None
+        self._made = None if self._config else _checked(dataset)
+        self.version = None if version is None else str(version)
+        self.shuffle_buffer = config.whole_number(shuffle_buffer, "data.source.shuffle_buffer")
+        self.sharded_by = config.one_of(sharded_by, SHARDED_BY, "data.source.sharded_by")
+        self.classes = class_names(classes) or []
+        self._ids = {name: number for number, name in enumerate(self.classes)}
+        self._form = _StreamForm(self.place(), fields, color, channels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_made": None} if self._config else dict(vars(self))
+
+    @property
+    def dataset(self) -> Any:
+        if self._made is None:
+            self._made = _checked(config.instantiate(self._config, "data.source.dataset"))
+        return self._made
+
+    def place(self) -> str:
+        name = str(self._config["_target_"]).rpartition(".")[2] if self._config else type(self._made).__name__
+        return f"{name}(version={self.version})" if self.version else name
+
+    def items(self, epoch: int) -> Iterator[Any]:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        yield from self.dataset
+
+    def sample(self, item: Any, number: int) -> Sample:
+        sample = self._form.sample(item, number)
+        if isinstance(label := sample.get("label"), str):
+            if label not in self._ids:
+                hint = suggest(label, self.classes) if self.classes else ""
+                raise SourceError(
+                    f"Item {number} of {self.place()} has the label {label!r}. A stream's classes cannot be found "
+                    f"beforehand, so list each in data.source.classes. {hint}".strip()
+                )
+            sample["label"] = np.int64(self._ids[label])
+        return {name: value[()] if getattr(value, "ndim", None) == 0 else value for name, value in sample.items()}
+
+    def scan(self) -> NoReturn:
+        raise ConfigError(
+            f"{self.place()} is a stream, so its samples cannot be listed, counted or looked up. Read them from a "
+            "loader, or give a source with random access."
+        )
+
+    def read(self, row: Mapping[str, Any]) -> NoReturn:
+        self.scan()
+
+
+class _StreamForm(ItemForm):
+    """Text is an input here, where a map-style Dataset's goes into the index."""
+
+    def _named(self, item: Any) -> dict[str, Any]:
+        if not self.fields and isinstance(item, Mapping) and "text" in item:
+            return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
+        parts = item if isinstance(item, tuple | list) else (item,)
+        if not self.fields and len(parts) in (1, 2) and isinstance(parts[0], str):
+            return dict(zip(("text", "label"), parts, strict=False))
+        return super()._named(item)
+
+
+def _checked(dataset: Any) -> Any:
+    once = isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset)
+    if once or not isinstance(dataset, Iterable) or isinstance(dataset, str | bytes | Mapping):
+        raise ConfigError(
+            f"data.source.dataset cannot be {dataset!r:.80}. Give an IterableDataset, whose __iter__ starts afresh "
+            "for each pass, or its {_target_: ...}."
+        )
+    return dataset
