@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata.arrayfile import load_bundle, save_bundle
+from lightning_lazydata.computed import Computed
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sample import Array, as_bytes
 
@@ -98,6 +99,13 @@ def _column(values: Any) -> Column:
     return np.asarray(values)
 
 
+def _packed(values: Any) -> Any:
+    """Rows of a column, with those of computed text packed as `Texts`."""
+    if not isinstance(values, Computed | np.ndarray):
+        return values
+    return Texts.of(values) if values.dtype == object else np.asarray(values)
+
+
 class Index:
     """What a source lists: one row for each sample.
 
@@ -174,10 +182,21 @@ class Index:
         labels: Array | None = self.columns.get("label")
         return labels if labels is not None and labels.ndim == 1 and labels.dtype.kind == "i" else None
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether its columns are `Computed`, so that it may be far larger than memory."""
+        return isinstance(self.columns["key"], Computed)
+
+    def whole(self) -> Self:
+        """This index, with any computed columns as packed arrays."""
+        if not self.is_computed:
+            return self
+        return self.of_columns({name: _packed(column) for name, column in self.columns.items()}, self.meta)
+
     def labelled(self, rows: Array | slice = slice(None)) -> Array:
         """Which of the rows have a label."""
         if "label" not in self.columns:
-            return np.zeros(len(self.hashes[rows]), bool)
+            return np.zeros(len(range(len(self))[rows] if isinstance(rows, slice) else rows), bool)
         labels = self.columns["label"][rows]
         absent = np.isnan(labels) if labels.dtype.kind == "f" else labels == NO_LABEL
         return np.asarray(~absent.all(axis=tuple(range(1, labels.ndim))))
@@ -187,13 +206,13 @@ class Index:
 
     def take(self, rows: Array) -> Self:
         return self.of_columns(
-            {name: col.take(rows) if isinstance(col, Ragged) else col[rows] for name, col in self.columns.items()},
+            {name: c.take(rows) if isinstance(c, Ragged) else _packed(c[rows]) for name, c in self.columns.items()},
             self.meta,
         )
 
     def _arrays(self) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
-        for name, column in self.columns.items():
+        for name, column in self.whole().columns.items():
             if isinstance(column, Ragged):
                 arrays[f"{'text' if isinstance(column, Texts) else 'ragged'}:{name}"] = column.values
                 arrays[f"offsets:{name}"] = column.offsets

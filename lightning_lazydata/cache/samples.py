@@ -1,5 +1,6 @@
 """Samples after `fixed`, from the cache or, with no storage, made when they are asked for."""
 
+import contextlib
 import functools
 import os
 from abc import ABC, abstractmethod
@@ -21,7 +22,7 @@ from lightning_lazydata.cache.update import Preflight, Update
 from lightning_lazydata.errors import UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sample import Array, Encoded, Sample
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
@@ -29,7 +30,8 @@ from lightning_lazydata.storage.memmap import Memmap
 
 # With no storage, a smaller index is not worth a file.
 _WORTH_SHARING_BYTES = 1 << 20
-_MOST_LISTED = 50
+_MOST_LISTED, _MOST_TRIED = 50, 4096
+_WEIGHED, _WORTH_WEIGHING = 16, 1000
 
 
 def cache_folder(given: Any) -> Path:
@@ -46,6 +48,14 @@ class Samples(ABC):
     @abstractmethod
     def read(self, row: int, seed: int | None = None) -> Sample:
         """`seed` is given in training, for samples that are themselves drawn at random."""
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        """Each field of these rows, or None if they are to be read one by one."""
+        return None
+
+    def stored_bytes(self) -> int:
+        """About how much a pass over all the samples reads, or 0 if that is not known."""
+        return 0
 
     def expect(self, rows: Array) -> None:  # noqa: B027
         """These rows are about to be read."""
@@ -75,6 +85,10 @@ class CachedSamples(Samples):
     def maps_images(self) -> bool:
         return not self.codec.lossy and "image" in self._mapped_fields
 
+    def stored_bytes(self) -> int:
+        # A shard's name has its size.
+        return sum(int(name.split("-")[1]) for name in self.index.meta["shards"])
+
     def expect(self, rows: Array) -> None:
         if self._mapped_fields:
             columns = self.index.columns
@@ -86,10 +100,27 @@ class CachedSamples(Samples):
         return self.codec.to_sample(self.reader.read(columns["_shard"].item(row), columns["_row"].item(row)))
 
 
+def _size(field: Any) -> int:
+    if isinstance(field, Encoded | str):
+        return len(field.data if isinstance(field, Encoded) else field)
+    return int(np.asarray(field).nbytes)
+
+
 class LiveSamples(Samples):
     def __init__(self, index: Index, maker: Maker) -> None:
         super().__init__(index)
         self._maker = maker
+
+    def stored_bytes(self) -> int:
+        sizes = []
+        for row in range(0, len(self.index), len(self.index) // _WEIGHED) if len(self.index) >= _WORTH_WEIGHING else ():
+            with contextlib.suppress(UnreadableError):
+                sizes.append(sum(map(_size, self._maker.read(self.index.row(row)).values())))
+        return sum(sizes) * len(self.index) // max(1, len(sizes))
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        source = self._maker.source
+        return source.read_many(self.index, rows) if source.in_place and not self._maker.stage.steps else None
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         try:
@@ -116,12 +147,13 @@ class Cache:
             update = Update(maker, self.storage, index, self.folder)
             index = update.run(self.crew, preflight)
         else:
-            preflight(trial(Maker(source, fixed, Codec(), keeps_pixels=False), index, np.arange(len(index))).samples)
-            if self.skip_unreadable:
+            rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
+            preflight(trial(Maker(source, fixed, Codec(), keeps_pixels=False), index, rows).samples)
+            if self.skip_unreadable and not source.in_place:
                 decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
                 update = Update(decoder, Memmap(), index, self.folder)
                 index = update.run(self.crew, lambda samples: None)
-            elif index.nbytes > _WORTH_SHARING_BYTES:
+            elif not (index.is_computed or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
                 index = Index.of_columns({k: v for k, v in index.columns.items() if k != "_stamp"}, index.meta)
                 index = index.shared(self.folder / "indexes")
         samples = self.open(source, fixed, index)

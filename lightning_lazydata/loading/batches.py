@@ -4,19 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 
 from lightning_lazydata.cache.maker import naming
 from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.computed import Computed
 from lightning_lazydata.errors import BatchError, StepError
-from lightning_lazydata.index import Ragged
+from lightning_lazydata.index import Index, Ragged
 from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.layout import ImageStack, stacked_views
+from lightning_lazydata.loading.layout import Layout as Layout
+from lightning_lazydata.loading.padding import padded
 from lightning_lazydata.loading.schedule import Draw
-from lightning_lazydata.pipeline.normalize import Normalization, write_image
 from lightning_lazydata.pipeline.seeding import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.system import Portable
 
@@ -32,71 +35,6 @@ def unequal(field: str, keys: Sequence[str], forms: Sequence[object], stage: str
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How images end up in a batch."""
-
-    normalization: Normalization | None
-    channels_last: bool
-    #: Whether uint8 images are left as they are, for the loader to finish on the device.
-    finish_later: bool = False
-
-    def allocate(self, memory: Memory, count: int, image: Array) -> Array:
-        """Room for images like this one, as (count, channels, height, width)."""
-        height, width, channels = image.shape
-        dtype = np.float32 if self._applied_to(image) else image.dtype
-        if self.channels_last or (self.finish_later and dtype == np.uint8):
-            return memory.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
-        return memory.empty((count, channels, height, width), dtype)
-
-    def write(self, image: Array, out: Array) -> None:
-        write_image(image, out, self._applied_to(image))
-
-    def _applied_to(self, image: Array) -> Normalization | None:
-        return None if self.finish_later and image.dtype == np.uint8 else self.normalization
-
-    def tensor(self, memory: Memory, image: Array) -> torch.Tensor:
-        out = self.allocate(memory, 1, image)[0]
-        self.write(image, out)
-        return torch.from_numpy(out)
-
-
-class _ImageStack:
-    """A batch of images that fills as they are made, so that each is written while it is still in the CPU's cache."""
-
-    def __init__(self, layout: Layout, memory: Memory, count: int, first: Array) -> None:
-        self._layout, self.form = layout, (first.shape, first.dtype)
-        self.array = layout.allocate(memory, count, first)
-        interleaved = self.array.transpose(0, 2, 3, 1)
-        direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
-        # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
-        self._direct = interleaved.reshape(-1).reshape(interleaved.shape) if direct else None
-        self._scratch = np.empty(first.shape, np.uint8)
-        self._offered: Array | None = None
-
-    def offer(self, position: int) -> Array:
-        """Where the stage may leave the image: its final place, or else one array that is used again and again."""
-        self._offered = None if self._direct is None else self._direct[position]
-        return self._scratch if self._offered is None else self._offered
-
-    def takes(self, position: int, sample: Sample) -> bool:
-        """Moves the sample's image into the batch if it is one like the first, and leaves False in its place."""
-        image = sample["image"]
-        if image is not self._offered:
-            if type(image) is list or (image.shape, image.dtype) != self.form:
-                return False
-            self.put(position, image)
-        sample["image"] = False
-        return True
-
-    def put(self, position: int, image: Array) -> None:
-        if self._direct is not None:
-            # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
-            cv2.copyTo(image, None, self._direct[position])
-        else:
-            self._layout.write(image, self.array[position])
-
-
-@dataclass(frozen=True)
 class BatchMaker(Portable):
     """All that a worker needs."""
 
@@ -106,16 +44,29 @@ class BatchMaker(Portable):
     columns: tuple[str, ...]
     as_dict: bool
     collate_fn: Callable[[list[Any]], Any] | None
+    #: Gives the `features` of some rows of the index, where they are fitted to the training split.
+    encoding: Callable[[Index, Array], Array] | None = None
+    #: What `input_ids` are padded with, unless the live stage makes them.
+    pad_id: int = 0
+
+    def _take(self, name: str, rows: Array) -> Array:
+        index = self.samples.index
+        return self.encoding(index, rows) if self.encoding and name == "features" else index.columns[name][rows]
 
     def sample(self, row: int, seed: int) -> Sample:
         """The sample after the live stage. Call it inside `stage.isolated()`."""
         return self._sample(row, seed, self.columns, None)
 
-    def _sample(self, row: int, seed: int, columns: Sequence[str], out: Array | None) -> Sample:
+    def _sample(
+        self, row: int, seed: int, columns: Sequence[str], out: Array | None, sample: Sample | None = None
+    ) -> Sample:
+        """`sample` is given if it has been read already."""
         index = self.samples.index
-        sample = self.samples.read(row, seed if self.stage.name == "train" else None)
+        if sample is None:
+            sample = self.samples.read(row, seed if self.stage.name == "train" else None)
         for name in columns:
-            sample[name] = index.columns[name][row]
+            fitted = self.encoding and name == "features"
+            sample[name] = self._take(name, np.array([row]))[0] if fitted else index.columns[name][row]
         if (ids := sample.pop("box_ids", None)) is not None:
             sample |= {
                 f: index.columns[column][row][ids] for f, column in _BOX_COLUMNS.items() if column in index.columns
@@ -148,8 +99,42 @@ class BatchMaker(Portable):
             with globals_kept():
                 seed_globals(self.seeds(draw)[0] ^ 1)
                 return self.collate_fn(items)
+        read = self.samples.read_many(draw.rows)
+        fields = self._one_by_one(draw, layout, memory) if read is None else self._together(read, draw, layout, memory)
+        return {**fields, "index": torch.tensor(draw.rows, dtype=torch.int64)} if self.as_dict else fields
+
+    def _together(self, read: dict[str, list[Any]], draw: Draw, layout: Layout, memory: Memory) -> Sample:
+        """From fields that were read for the whole batch. Without live steps, nothing is done sample by sample."""
+        columns = self.samples.index.columns
+        whole = {name: self._take(name, draw.rows) for name in self.columns if _is_array(columns[name])}
+        by_row = [name for name in self.columns if name not in whole]
+        if not (self.stage.steps or by_row) and all(type(values[0]) is str for values in read.values()):
+            return read | {name: _tensors(name, values, layout, memory) for name, values in whole.items()}
+        rows, given = draw.rows.tolist(), {**read, **whole}
+        with self.stage.isolated():
+            samples = [
+                self._sample(row, seed, by_row, None, {name: values[at] for name, values in given.items()})
+                for at, (row, seed) in enumerate(zip(rows, self.seeds(draw), strict=True))
+            ]
+        fields = self._fields(samples, rows, layout, memory)
+        if "image" in samples[0]:
+            stacks: list[ImageStack] = []
+            for position, sample in enumerate(samples):
+                self._stack(sample, stacks, position, rows, layout, memory)
+            fields = {"image": stacked_views(stacks, samples[0]["image"]), **fields}
+        return fields
+
+    def _fields(self, samples: list[Sample], rows: list[int], layout: Layout, memory: Memory) -> Sample:
+        """All but the image."""
+        fields: Sample = {}
+        if "input_ids" in samples[0]:
+            fields |= padded(samples, pad_id_of(self.stage.steps) or self.pad_id, memory)
+        names = [name for name in samples[0] if name != "image" and name not in fields]
+        return fields | {name: self._column(name, samples, rows, layout, memory) for name in names}
+
+    def _one_by_one(self, draw: Draw, layout: Layout, memory: Memory) -> Sample:
         rows, samples, listed = draw.rows.tolist(), [], self.listed
-        stacks: list[_ImageStack] = []
+        stacks: list[ImageStack] = []
         # Columns of numbers that no step looks at go from the index to the batch in one move.
         columns = self.samples.index.columns
         whole = [] if listed or self.stage.sees_every_field else [c for c in self.columns if _is_array(columns[c])]
@@ -162,14 +147,13 @@ class BatchMaker(Portable):
                 elif "image" in sample and not (len(stacks) == 1 and stacks[0].takes(position, sample)):
                     self._stack(sample, stacks, position, rows, layout, memory)
                 samples.append(sample)
-        fields = {name: self._column(name, samples, rows, layout, memory) for name in samples[0] if name != "image"}
-        fields |= {name: _tensors(name, columns[name][draw.rows], layout, memory) for name in whole}
+        fields = self._fields(samples, rows, layout, memory)
+        fields |= {name: _tensors(name, self._take(name, draw.rows), layout, memory) for name in whole}
         if stacks:
-            views = [torch.from_numpy(stack.array) for stack in stacks]
-            fields = {"image": views if samples[0]["image"] else views[0], **fields}
+            fields = {"image": stacked_views(stacks, samples[0]["image"]), **fields}
         elif "image" in samples[0]:
             fields = {"image": [sample["image"] for sample in samples], **fields}
-        return {**fields, "index": torch.tensor(rows)} if self.as_dict else fields
+        return fields
 
     @property
     def listed(self) -> bool:
@@ -177,14 +161,14 @@ class BatchMaker(Portable):
         return "_box_labels" in self.samples.index.columns
 
     def _stack(
-        self, sample: Sample, stacks: list[_ImageStack], position: int, rows: list[int], layout: Layout, memory: Memory
+        self, sample: Sample, stacks: list[ImageStack], position: int, rows: list[int], layout: Layout, memory: Memory
     ) -> None:
         """Moves the sample's image, or its views, into the batch, and leaves in its place whether it had views."""
         has_views = type(sample["image"]) is list
         views = sample["image"] if has_views else [sample["image"]]
         sample["image"] = has_views
         if not stacks:
-            stacks += [_ImageStack(layout, memory, len(rows), view) for view in views]
+            stacks += [ImageStack(layout, memory, len(rows), view) for view in views]
         if len(views) != len(stacks):
             raise self._unequal("number of views", rows, position, len(stacks), len(views))
         for stack, view in zip(stacks, views, strict=True):
@@ -220,7 +204,16 @@ class BatchMaker(Portable):
 
     def present(self, fields: Sample) -> Any:
         """A batch's or an item's fields, as the model takes them."""
+        if "input_ids" in fields:
+            # As Hugging Face models take them: `model(**batch)`.
+            extras = () if self.as_dict else {"index", *self.columns} - {"label", "features", "input_ids"}
+            names = {} if "labels" in fields else {"label": "labels"}
+            return {names.get(name, name): value for name, value in fields.items() if name not in extras}
         given = fields.get("image", fields.get("features"))
+        if "text" in fields and "image" not in fields:
+            given = None
+        elif "image" in fields and "features" in fields and "boxes" not in fields:
+            given = fields["image"], fields["features"]
         if self.as_dict or given is None:
             return fields
         if "boxes" in fields:
@@ -237,11 +230,15 @@ def describe_image(shape: tuple[int, ...], dtype: Any) -> str:
 
 
 def _is_array(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+    return isinstance(column, np.ndarray | Computed) and column.dtype.kind in "biuf"
 
 
 def _dtype(name: str, array: Array) -> Any:
-    return np.int64 if name in ("mask", "labels") and array.dtype.kind in "biu" else array.dtype.newbyteorder("=")
+    return (
+        np.int64
+        if name in ("mask", "labels", "input_ids", "attention_mask") and array.dtype.kind in "biu"
+        else array.dtype.newbyteorder("=")
+    )
 
 
 def _tensors(name: str, value: Any, layout: Layout, memory: Memory) -> Any:

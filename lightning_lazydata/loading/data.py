@@ -1,6 +1,7 @@
 """A source with its splits and its cache, as they stood when they were last looked at."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,21 @@ import numpy as np
 
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
-from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.computed import blocks
+from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.index import Index, mix
 from lightning_lazydata.loading.patches import Grid, Patches
 from lightning_lazydata.pipeline.fingerprint import Describer
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.splits import Splits, SplitSpec, assign
-from lightning_lazydata.system import Portable
+from lightning_lazydata.system import Portable, usable_memory
+
+# What building a cache holds in memory for each line.
+_BUILD_BYTES = 400
 
 #: Gets the index, its splits, and a few samples after `fixed` by their rows, before a build.
 Check = Callable[[Index, Splits, dict[int, Sample]], None]
@@ -28,12 +34,18 @@ class Data(Portable):
     """It is first only listed, which is enough to know the classes, and then prepared."""
 
     def __init__(self, source: Source, split: SplitSpec, pipeline: Pipeline, cache: Cache, grid: Grid | None) -> None:
-        self.source, self.pipeline, self.cache, self.grid, self._split = source, pipeline, cache, grid, split
+        self.source, self.pipeline, self._cache, self.grid, self._split = source, pipeline, cache, grid, split
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: tuple[Samples, Splits] | None = None
         self._whole: Samples | None = None
         #: The classes that a checkpoint's model was trained on.
         self._trained_on: list[str] = []
+
+    @property
+    def cache(self) -> Cache:
+        """With no storage where shards would only be a copy of the source."""
+        unneeded = self.source.in_place and not self.pipeline._stages["fixed"]
+        return dataclasses.replace(self._cache, storage=None) if unneeded else self._cache
 
     def stage(self, name: str) -> Stage:
         return Stage(self.pipeline._stages[name], name)
@@ -49,8 +61,27 @@ class Data(Portable):
         self._check_classes(index.classes)
         if not len(index):
             raise ConfigError(f"{self.source.place()} has no samples. Check data.source.")
-        samples = LiveSamples(index, Maker(self.source, self.stage("fixed"), self.cache.codec))
-        return samples, assign(index, self._split, self.source.folder)
+        if index.is_computed and self.cache.storage:
+            self._check_cacheable(len(index))
+            index = index.whole()
+        self._note_padding(index)
+        return LiveSamples(index, Maker(self.source, self.stage("fixed"), self.cache.codec)), self._assign(index)
+
+    def _assign(self, index: Index) -> Splits:
+        return assign(index, self._split, self.source.folder, self.cache.folder / "sources", self.source.place())
+
+    def _note_padding(self, index: Index) -> None:
+        """In the index, so that it goes wherever the tokens go."""
+        if pad_id := pad_id_of(self.pipeline._stages["fixed"]):
+            index.meta["pad_id"] = pad_id
+
+    def _check_cacheable(self, count: int) -> None:
+        if count * _BUILD_BYTES > usable_memory():
+            raise ConfigError(
+                f"Caching data.pipeline.fixed for the {count:,} lines of {self.source.place()} needs about "
+                f"{byte_size(count * _BUILD_BYTES)} of memory, more than there is. Run its steps live, with "
+                "data/storage=none."
+            )
 
     def listed(self) -> tuple[Samples, Splits]:
         """The samples and splits, without a build unless they depend on one."""
@@ -71,6 +102,10 @@ class Data(Portable):
         self._listing = self._prepared = self._whole = None
         listing, splits = self.scan()
         index = listing.index
+        if listing.unreadable and not self.cache.skip_unreadable:
+            raise UnreadableError(
+                f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
+            )
         samples = self.cache.prepare(self.source, self.stage("fixed"), index, lambda tried: check(index, splits, tried))
         if samples.unreadable:
             warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
@@ -90,7 +125,11 @@ class Data(Portable):
         """What another rank needs to take up the same data: the index's file in the cache, and a hash of the splits."""
         samples, splits = self.prepared()
         path = self._whole.index.path if self._whole else None
-        hashes = (mix(samples.index.hashes[rows], number).sum() for number, rows in enumerate(splits.rows.values()))
+        hashes = (
+            mix(samples.index.hashes[rows[block]], number).sum()
+            for number, rows in enumerate(splits.rows.values())
+            for block in blocks(len(rows))
+        )
         return path and path.relative_to(self.cache.folder), sum(map(int, hashes))
 
     def follow(self, handle: tuple[Path | None, int]) -> None:
@@ -104,9 +143,8 @@ class Data(Portable):
         if index is None:
             self.prepare()
         else:
-            self._settle(
-                self.cache.open(self.source, self.stage("fixed"), index), assign(index, self._split, self.source.folder)
-            )
+            self._note_padding(index)
+            self._settle(self.cache.open(self.source, self.stage("fixed"), index), self._assign(index))
         if self.handle()[1] != handle[1]:
             raise ConfigError(
                 f"This rank finds other samples or splits in {self.source.place()} than rank 0 does. Give every node "
@@ -116,7 +154,7 @@ class Data(Portable):
     def save_split(self, folder: Path) -> dict[str, Any]:
         """Unreadable samples keep their places in the lists, and with patches the lists name whole images."""
         index = self._whole.index if self._whole else self.scan()[0].index
-        return assign(index, self._split, self.source.folder).save(index, folder)
+        return self._assign(index).save(index, folder)
 
     @property
     def skipped(self) -> dict[str, str]:

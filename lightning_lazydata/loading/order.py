@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,10 @@ BLOCK = 1 << 16
 # With shuffle="shards", runs of neighbouring samples are shuffled, and then the samples within a window of runs.
 RUN, WINDOW = 128, 8192
 _ROUNDS = 6
+# Past this many samples, an epoch of another size is drawn without a number for each of them.
+_MOST_COUNTED = 1 << 20
+# With group_by_length, this many steps' samples are sorted together.
+_POOLED_STEPS = 50
 
 
 def _key(*parts: int) -> int:
@@ -73,15 +78,58 @@ class Order:
             if len(self._recent) > 1:
                 del self._recent[next(iter(self._recent))]
             places = np.arange(block * BLOCK, min((block + 1) * BLOCK, self.size))
-            if self.shuffle:
-                places = (_in_windows if self.shuffle == "shards" else permute)(places, self.size, _key(seed, epoch))
-            if self.weights is None and self.size == self.count:
-                self._recent[seed, epoch, block] = places, np.zeros_like(places)
-            else:
-                starts = _first_draws(self, _key(seed, epoch, 1))
-                samples = np.searchsorted(starts, places, "right") - 1
-                self._recent[seed, epoch, block] = samples, places - starts[samples]
+            self._recent[seed, epoch, block] = self._drawn(seed, epoch, places)
         return self._recent[seed, epoch, block]
+
+    def _drawn(self, seed: int, epoch: int, places: Array) -> tuple[Array, Array]:
+        shuffled = _in_windows if self.shuffle == "shards" else permute
+        if self.weights is None and self.size != self.count and self.shuffle and self.count > _MOST_COUNTED:
+            repeats, samples = np.divmod(places, self.count)
+            for repeat in np.unique(repeats).tolist():
+                samples[repeats == repeat] = shuffled(samples[repeats == repeat], self.count, _key(seed, epoch, repeat))
+            return samples, repeats
+        if self.shuffle:
+            places = shuffled(places, self.size, _key(seed, epoch))
+        if self.weights is None and self.size == self.count:
+            return places, np.zeros_like(places)
+        starts = _first_draws(self, _key(seed, epoch, 1))
+        samples = np.searchsorted(starts, places.astype(starts.dtype), "right") - 1
+        return samples, places - starts[samples]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ByLength(Order):
+    """The same draws, moved within pools of steps so that each step has samples of like length."""
+
+    #: The length of each sample, by an array of them.
+    lengths: Any
+    #: The samples of one step, on all ranks.
+    step: int
+    _pools: dict[tuple[int, ...], tuple[Array, Array]] = field(default_factory=dict, repr=False)
+
+    def at(self, seed: int, epoch: int, places: Array) -> tuple[Array, Array]:
+        pools, inside = np.divmod(places, _POOLED_STEPS * self.step)
+        samples, repeats = np.empty_like(places), np.empty_like(places)
+        for pool in set(pools.tolist()):
+            own = pools == pool
+            samples[own], repeats[own] = (part[inside[own]] for part in self._pool(seed, epoch, pool))
+        return samples, repeats
+
+    def _pool(self, seed: int, epoch: int, pool: int) -> tuple[Array, Array]:
+        if (seed, epoch, pool) not in self._pools:
+            if len(self._pools) > 1:
+                del self._pools[next(iter(self._pools))]
+            first = pool * _POOLED_STEPS * self.step
+            samples, repeats = super().at(
+                seed, epoch, np.arange(first, min(first + _POOLED_STEPS * self.step, self.size))
+            )
+            # A last, short step is left as it was drawn, or drop_last would always drop the longest.
+            moved, steps = np.arange(len(samples)), len(samples) // self.step
+            ranked = np.argsort(self.lengths[samples[: steps * self.step]], kind="stable").reshape(steps, self.step)
+            turns = permute(np.arange(steps), steps, _key(seed, epoch, 2, pool)) if self.shuffle else slice(None)
+            moved[: ranked.size] = ranked[turns].ravel()
+            self._pools[seed, epoch, pool] = samples[moved], repeats[moved]
+        return self._pools[seed, epoch, pool]
 
 
 @functools.lru_cache(maxsize=1)
@@ -94,4 +142,4 @@ def _first_draws(order: Order, key: int) -> Array:
     ends = np.floor(reached / reached[-1] * order.size + key % 2**20 / 2**20).astype(np.int64)
     draws = np.empty(order.count, np.int64)
     draws[line] = np.diff(ends, prepend=0)
-    return np.asarray(np.cumsum(draws) - draws)
+    return np.asarray(np.cumsum(draws) - draws, np.min_scalar_type(-order.size - 1))

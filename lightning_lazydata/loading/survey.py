@@ -7,14 +7,17 @@ import numpy as np
 import torch
 import xxhash
 
+from lightning_lazydata import system
 from lightning_lazydata.cache.estimate import spread
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.errors import ConfigError, suggest
+from lightning_lazydata.computed import MOST_IN_MEMORY, blocks, mapped_through, places_of
+from lightning_lazydata.errors import ConfigError, byte_size, log, suggest
 from lightning_lazydata.index import Index, Ragged
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.order import Order
+from lightning_lazydata.loading.order import ByLength, Order
+from lightning_lazydata.loading.padding import token_fields
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 from lightning_lazydata.pipeline.seeding import sample_seeds
@@ -32,8 +35,9 @@ class Field:
 
     shape: tuple[int | None, ...]
     dtype: Any
-    #: For class ids, how many classes there are.
-    categories: int | None = None
+    #: For class ids, how many classes there are. For a table's features, how many codes each column has, with 0
+    #: for a column of numbers.
+    categories: int | tuple[int, ...] | None = None
 
 
 def batch_maker(
@@ -41,9 +45,9 @@ def batch_maker(
 ) -> BatchMaker:
     index = samples.index
     columns = [name for name in index.columns if name != "key" and not name.startswith("_")]
-    if "label" in columns and not index.labelled(rows).any():
+    if "label" in columns and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
         columns.remove("label")
-    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn)
+    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, pad_id=index.meta.get("pad_id", 0))
 
 
 def _draw(rows: Array) -> Draw:
@@ -52,7 +56,7 @@ def _draw(rows: Array) -> Draw:
 
 def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
     items = maker.items(_draw(spread(rows, _LOOKED_AT)), layout)
-    found = {}
+    found, ragged = {}, token_fields(items) if "input_ids" in items[0] else []
     for name, first in items[0].items():
         if isinstance(first, str):
             found[name] = Field((), str)
@@ -62,7 +66,7 @@ def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict
                 lengths[0] if len(set(lengths)) == 1 else None
                 for lengths in zip(*(v.shape for v in values), strict=False)
             ]
-            if "boxes" in items[0] and name in ("boxes", *BOX_FIELDS):
+            if name in ragged or ("boxes" in items[0] and name in ("boxes", *BOX_FIELDS)):
                 shape[0] = None
             found[name] = Field(
                 tuple(shape), values[0].dtype, classes or None if name in ("label", "labels", "mask") else None
@@ -95,7 +99,7 @@ def class_weights(samples: Samples, rows: Array, classes: int) -> torch.Tensor:
     if "_box_labels" in index.columns:
         counts = np.bincount(index.columns["_box_labels"].take(rows).values, minlength=classes)
     elif (ids := index.class_ids) is not None and classes:
-        counts = np.bincount(ids[rows][ids[rows] >= 0], minlength=classes)
+        counts = sum(np.bincount(ids[rows[block]] + 1, minlength=classes + 1)[1:] for block in blocks(len(rows)))
     elif "label" in index.columns and classes:
         counts = np.nansum(index.columns["label"][rows], axis=0)
     elif classes and "mask" in samples.read(int(rows[0])):
@@ -107,25 +111,48 @@ def class_weights(samples: Samples, rows: Array, classes: int) -> torch.Tensor:
     return torch.tensor(weights, dtype=torch.float32)
 
 
-def training_order(index: Index, rows: Array, options: Options) -> tuple[Order, str]:
-    """The order of training, and a hash of all that it depends on besides the seed."""
+def training_order(index: Index, rows: Array, options: Options, step: int = 1) -> tuple[Order, str]:
+    """The order of training, and a hash of all that it depends on besides the seed. `step` is the global batch."""
     weights, strata = _weights(index, rows, options.balance) if options.balance else (None, None)
-    order = Order(len(rows), options.samples_per_epoch or len(rows), options.shuffle, weights, strata)
+    drawn = len(rows), options.samples_per_epoch or len(rows), options.shuffle, weights, strata
+    order = Order(*drawn)
     hasher = xxhash.xxh3_64(f"{order.size} {order.shuffle}".encode())
-    for first in range(0, len(rows), 1 << 16):
-        hasher.update(as_bytes(index.hashes[rows[first : first + (1 << 16)]]).data)
+    if options.group_by_length:
+        if "_length" not in index.columns:
+            raise ConfigError("data.group_by_length needs texts, from lines or a table's text column. Leave it out.")
+        order = ByLength(*drawn, lengths=mapped_through(rows, index.columns["_length"].__getitem__), step=step)
+        hasher.update(f"in steps of {step}".encode())
+    for block in blocks(len(rows)):
+        hasher.update(as_bytes(index.hashes[rows[block]]).data)
+        if isinstance(order, ByLength):
+            hasher.update(as_bytes(order.lengths[block]).data)
     if weights is not None:
         hasher.update(as_bytes(weights).data)
     return order, hasher.hexdigest()
 
 
+def suggest_shards(samples: Samples, options: Options) -> None:
+    if options.shuffle is True and (size := samples.stored_bytes()) > (memory := system.usable_memory()):
+        log.info(
+            "the data takes about %s, more than the %s of RAM, so a global shuffle will wait for the disk; "
+            "data.shuffle=shards keeps reads close together",
+            byte_size(size),
+            byte_size(memory),
+        )
+
+
 def _weights(index: Index, rows: Array, balance: str) -> tuple[Array, Array | None]:
+    if index.is_computed and len(rows) > MOST_IN_MEMORY:
+        raise ConfigError(
+            f"data.balance holds a weight for each sample in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not "
+            f"{len(rows):,}. Weigh the loss with dm.class_weights instead."
+        )
     if balance == "classes":
         if (ids := index.class_ids) is None:
             raise ConfigError(
                 "data.balance=classes needs one class for each sample. Give a field of weights, or leave it out."
             )
-        strata = ids[rows] + 1
+        strata = (ids[rows] + 1).astype(np.min_scalar_type(int(np.max(ids)) + 1))
         return 1 / np.bincount(strata)[strata], strata
     numeric = [
         n for n, c in index.columns.items() if not n.startswith("_") and not isinstance(c, Ragged) and c.ndim == 1
@@ -161,11 +188,11 @@ def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stag
     carved = [
         splits.rows[name] for name in splits.rows if name == "train" or name.partition("/")[0] not in splits.from_source
     ]
-    pools = [splits.rows[name] for name in names if name != "train" and name.partition("/")[0] in splits.from_source]
+    pools = [[splits.rows[name]] for name in names if name != "train" and name.partition("/")[0] in splits.from_source]
     if len(pools) < len(names):
-        pools.append(np.concatenate([part for part in carved if part is not splits.rows.get("predict")] or [rows[:0]]))
+        pools.append([part for part in carved if part is not splits.rows.get("predict")])
     for pool in pools:
-        if len(among := rows[np.isin(rows, pool)]):
+        if len(among := rows[np.isin(rows, [row for part in pool for row in part[places_of(rows, part)]])]):
             maker = batch_maker(_Tried(index, tried), among, stage)
             if stacked:
                 maker.batch(_draw(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())

@@ -14,6 +14,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, suggest
 from lightning_lazydata.pipeline import albu, vision
 from lightning_lazydata.pipeline.step import Step, Takes, Views
+from lightning_lazydata.pipeline.tokenize import Tokenize
 
 _Named = tuple[str | None, Any]
 
@@ -87,8 +88,10 @@ def _from_entry(name: str, entry: Any, where: str) -> Any:
     name, options = _class_name(name), dict(entry)
     if name == "Views":
         return config.call(Views, entry, where)
+    if name == "Tokenize":
+        return config.call(Tokenize, config.instantiate(options, where), where)
     if name not in albu.classes():
-        fix = suggest(name, [*albu.classes(), "Views"])
+        fix = suggest(name, [*albu.classes(), "Views", "Tokenize"])
         if vision.is_class_name(name):
             fix = f"For torchvision's, add _target_: torchvision.transforms.v2.{name}."
         raise ConfigError(f"{where} is not an albumentations transform. {fix}")

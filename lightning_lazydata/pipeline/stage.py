@@ -12,6 +12,7 @@ from lightning_lazydata.pipeline import albu, fast, vision
 from lightning_lazydata.pipeline.held import held_generators
 from lightning_lazydata.pipeline.seeding import Draws, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
+from lightning_lazydata.pipeline.tokenize import Tokenize
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample, with_channels
 
 _Runner = Callable[[Sample, Array | None], Sample]
@@ -25,7 +26,7 @@ class Stage:
         self.draws = Draws()
         self._runners = [self._runner(step) for step in self.steps]
         inner = [step for step in every_step(self.steps) if not isinstance(step.transform, Views)]
-        users = [step.transform for step in inner if step.takes != "keywords" or albu.runs_user_code(step.transform)]
+        users = [step.transform for step in inner if _may_use_globals(step)]
         self.uses_globals = bool(users)
         self.held = held_generators(users, but=(self.draws.python, self.draws.numpy))
         #: Whether a step may look at fields other than the image and what moves with it.
@@ -116,6 +117,12 @@ class Stage:
             return {**sample, "image": [one_view(sample, runners) for runners, count in pairs for _ in range(count)]}
 
         return run
+
+
+def _may_use_globals(step: Step) -> bool:
+    if isinstance(step.transform, Tokenize):
+        return step.transform.runs_user_code
+    return step.takes != "keywords" or albu.runs_user_code(step.transform)
 
 
 def _on_each_view(runner: _Runner, sample: Sample, out: Array | None) -> Sample:

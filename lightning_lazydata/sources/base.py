@@ -11,7 +11,7 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some, suggest
 from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Sample
+from lightning_lazydata.sample import Array, Sample
 
 # Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
 _SETTLED_NS = 2_000_000_000
@@ -29,6 +29,8 @@ class Source(ABC):
     root: Path | None = None
     #: Whether `read` may be called from several threads at once, which hides a slow disk's latency.
     thread_safe: bool = False
+    #: Whether `scan` finds all that is unreadable, and reading is so quick that an empty `fixed` caches nothing.
+    in_place: bool = False
 
     @abstractmethod
     def scan(self) -> Index:
@@ -40,6 +42,11 @@ class Source(ABC):
 
         A field is an array, or an `ImageFile` that is decoded only when the cache lacks the result.
         """
+
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        """For a source that is read in place: each field of these rows. Override it if that can be done faster."""
+        samples = [self.read(index.row(row)) for row in rows.tolist()]
+        return {name: [sample[name] for sample in samples] for name in samples[0]}
 
     def decoding(self) -> dict[str, Any]:
         """The options that change how files become pixels, to be named in the cache's recipe."""

@@ -1,12 +1,14 @@
 """Several sources as one: joined end to end, or each giving a split."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_lazydata import computed
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
 from lightning_lazydata.sample import Array, Sample
@@ -35,6 +37,7 @@ class Joined(Source):
         self.parts, self._keys = list(parts), list(keys)
         self.preset = self.parts[0][0].preset
         self.thread_safe = all(source.thread_safe for source, _ in self.parts)
+        self.in_place = all(source.in_place for source, _ in self.parts)
 
     def identity(self) -> Any:
         return [source.identity() for source, _ in self.parts]
@@ -57,6 +60,17 @@ class Joined(Source):
     def read(self, row: Mapping[str, Any]) -> Sample:
         return self.parts[int(row["_part"])][0].read({**row, "key": row.get("_own_key") or row["key"]})
 
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        parts = index.columns["_part"][rows]
+        fields: dict[str, list[Any]] = {}
+        for part in np.unique(parts).tolist():
+            places = np.flatnonzero(parts == part)
+            for name, values in self.parts[part][0].read_many(index, rows[places]).items():
+                own = fields.setdefault(name, [None] * len(rows))
+                for place, value in zip(places.tolist(), values, strict=True):
+                    own[place] = value
+        return fields
+
     def scan(self) -> Index:
         indexes = []
         for (source, _), where in zip(self.parts, self._keys, strict=True):
@@ -69,6 +83,11 @@ class Joined(Source):
         ]
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
+        decided = any(split or index.meta["splits"] for index, (_, split) in zip(indexes, self.parts, strict=True))
+        meta = {**indexes[0].meta, "classes": classes, "splits": names if decided else [], **_unreadable(indexes)}
+        if all(index.is_computed for index in indexes):
+            return Index.of_columns(_chained(indexes, splits, names, classes), meta)
+        indexes = [index.whole() for index in indexes]
         tables = []
         for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
             table = {name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
@@ -82,10 +101,8 @@ class Joined(Source):
                 table.setdefault("_annotated", index.labelled())
             tables.append(table)
         columns = {name: _concatenate(name, tables) for name in {name: None for table in tables for name in table}}
-        decided = any(split or index.meta["splits"] for index, (_, split) in zip(indexes, self.parts, strict=True))
         _tell_keys_apart(columns)
-        meta = {**indexes[0].meta, **joined_features(index.meta for index in indexes)}
-        return Index.of_columns(columns, {**meta, "classes": classes, "splits": names if decided else []})
+        return Index.of_columns(columns, {**meta, **joined_features(index.meta for index in indexes)})
 
     @staticmethod
     def _splits(index: Index, source: Source, split: str | None) -> list[str]:
@@ -138,6 +155,44 @@ def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:
     flags[:, new_ids[:-1]] = column
     flags[np.isnan(column).all(axis=1)] = np.nan
     return flags
+
+
+def _unreadable(indexes: Sequence[Index]) -> dict[str, Any]:
+    found, first = [], 0
+    for index in indexes:
+        found += [[first + row, reason] for row, reason in index.meta.get("unreadable", ())]
+        first += len(index)
+    return {"unreadable": found} if found else {}
+
+
+def _chained(indexes: Sequence[Index], splits: list[list[str]], names: list[str], classes: list[str]) -> dict[str, Any]:
+    """The columns of computed indexes, still computed. A part with an earlier one's file name has its keys numbered."""
+    labels = [index.columns["label"].dtype for index in indexes if "label" in index.columns]
+    if len(set(labels)) > 1:
+        raise SourceError("The sources differ in the kind or shape of 'label'. Join only sources that agree on it.")
+    tables, seen = [], set[tuple[str, str]]()
+    for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
+        table, codes = dict(index.columns), np.array([names.index(name) for name in own], np.int16)
+        constant = functools.partial(computed.by_part, len(index), np.zeros(1, np.int64))
+        table["_part"] = constant(np.array([part], np.int16))
+        table["_split"] = computed.mapped_through(table["_split"], codes.take) if len(own) > 1 else constant(codes)
+        if "label" in table:
+            renumber: Any = functools.partial(_renumbered, own=index.classes, classes=classes)
+            table["label"] = computed.mapped_through(table["label"], renumber)
+        elif labels:
+            table["label"] = constant(np.array([np.nan if labels[0].kind == "f" else NO_LABEL], labels[0]))
+        if seen & (files := {(split, file) for split in own for file in index.meta["files"]}):
+            table["key"] = computed.mapped_through(
+                table["key"], functools.partial(np.add, np.array(f"{part}:", object))
+            )
+            table["_hash"] = computed.mapped_through(table["_hash"], functools.partial(_salted, part))
+        seen |= files
+        tables.append(table)
+    return {name: computed.chained([table[name] for table in tables]) for name in tables[0]}
+
+
+def _salted(salt: int, hashes: Array) -> Array:
+    return mix(hashes, salt)
 
 
 def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:

@@ -1,21 +1,26 @@
 """Gives each sample its split: the source's own first, then those that are named, then those that are drawn."""
 
+import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError, UnreadableError, suggest, warn
+from lightning_lazydata.computed import MOST_IN_MEMORY, leaving_out, places_of
+from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, suggest
 from lightning_lazydata.index import Index, hash_texts
+from lightning_lazydata.kept import Kept
 from lightning_lazydata.sample import Array
-from lightning_lazydata.splits import named
+from lightning_lazydata.splits import named, stored
 from lightning_lazydata.splits.draw import Units
-from lightning_lazydata.splits.spec import AUTO, HELD_OUT, TOLERANCE, Share, SplitSpec, check_fractions
+from lightning_lazydata.splits.shares import check_asked_for, drawn, settled
+from lightning_lazydata.splits.spec import AUTO, Share, SplitSpec
 
 NAMES = ("train", "val", "test", "predict")
-_HOLD_OUT, _FOLDS, _SUBSET = 1, 2, 3
+# Sorting takes about 150 bytes a sample, so a larger index is split in blocks.
+_MOST_SORTED = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Splits:
 
     rows: dict[str, Array]
     from_source: tuple[str, ...]
+    #: The file that the rows are mapped from, if there is one, which stays in use while this lives.
+    kept: Kept | None = field(default=None, compare=False)
 
     def sets(self, kind: str) -> list[str]:
         return [name for name in self.rows if name.partition("/")[0] == kind]
@@ -39,14 +46,16 @@ class Splits:
         raise ConfigError(f"There is no {name} split. {carve} it a source: source={{'train': ..., '{name}': ...}}.")
 
     def without(self, dropped: Array) -> "Splits":
-        rows = {name: rows[~np.isin(rows, dropped)] for name, rows in self.rows.items()}
+        rows: dict[str, Any] = {name: leaving_out(rows, places_of(dropped, rows)) for name, rows in self.rows.items()}
+        rows = rows if self.kept else {name: np.asarray(left) for name, left in rows.items()}
         for name in rows:
             if not len(rows[name]):
                 raise UnreadableError(f"No sample of the {name} split can be read. Mend them, or change data.split.")
-        return Splits(rows, self.from_source)
+        return Splits(rows, self.from_source, self.kept)
 
     def save(self, index: Index, folder: Path) -> dict[str, Any]:
         """Writes a list file for each split, and returns the `split` argument that reads them."""
+        index = _in_memory(index, "save_split", "The same files and data.split always give the same split.")
         folder.mkdir(parents=True, exist_ok=True)
         argument: dict[str, Any] = {}
         for name in NAMES[:3]:
@@ -57,65 +66,58 @@ class Splits:
         return argument
 
 
-def assign(index: Index, spec: SplitSpec, folder: Path | None = None) -> Splits:
-    """`folder` is where list files are looked for, beside the working folder."""
-    rows = {name: np.flatnonzero(index.columns["_split"] == code) for code, name in enumerate(index.meta["splits"])}
-    from_source = tuple(name for name in NAMES if any(given.partition("/")[0] == name for given in rows))
+def assign(
+    index: Index, spec: SplitSpec, folder: Path | None = None, scratch: Path | None = None, place: str = ""
+) -> Splits:
+    """`folder` is where list files are looked for, beside the working folder. In `scratch`, the split of a large index
+    is kept, as that of `place`.
+    """
+    from_source = tuple(name for name in NAMES if any(own.partition("/")[0] == name for own in index.meta["splits"]))
+    names = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
+    by_key = names + ["group"] * bool(spec.group or "_group" in index.columns)
+    if by_key:
+        fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
+        index = _in_memory(index, f"data.split.{by_key[0]}", fix)
+    elif scratch and len(index) > _MOST_SORTED:
+        # Where the cache cannot be written, an index that is in memory can be split there too.
+        with contextlib.suppress(*(() if index.is_computed else (CacheError,))):
+            kept = stored.assign(index, spec, from_source, scratch, place)
+            return Splits(_ordered(kept.arrays), from_source, kept)
+    return Splits(_ordered(_sorted_out(index, spec, from_source, folder)), from_source)
+
+
+def _in_memory(index: Index, what: str, fix: str) -> Index:
+    if index.is_computed and len(index) > MOST_IN_MEMORY:
+        raise ConfigError(
+            f"{what} holds every key in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not {len(index):,}. {fix}"
+        )
+    return index.whole()
+
+
+def _ordered(rows: dict[str, Array]) -> dict[str, Array]:
+    return {name: rows[name] for name in sorted(rows, key=lambda name: NAMES.index(name.partition("/")[0]))}
+
+
+def _sorted_out(index: Index, spec: SplitSpec, from_source: tuple[str, ...], folder: Path | None) -> dict[str, Array]:
+    rows = {name: np.flatnonzero(index.columns["_split"][:] == code) for code, name in enumerate(index.meta["splits"])}
     pool = rows.pop("train", np.arange(0)) if from_source else np.arange(len(index))
-    groups, labelled = _groups(index, spec.group, rows.get("predict")), _has_target(index)
+    groups, labelled = _groups(index, spec.group, rows.get("predict")), stored.has_target(index)
     if len(pool):
-        shares = _shares(spec, from_source, len(pool))
+        shares = settled(spec, from_source, len(pool))
         chosen, pool = _take_named(index, pool, shares, folder)
         rows |= chosen | _take_drawn(index, _alike(pool, labelled), shares, spec, groups)
     rows = {name: part if name == "predict" else _alike(part, labelled) for name, part in rows.items()}
-    _check_asked_for(spec, rows, from_source)
+    check_asked_for(spec, rows, from_source)
     if groups is not None:
         _check_groups(index, groups, rows)
     if "predict" not in from_source and len(unlabelled := np.flatnonzero(~labelled)):
         rows["predict"] = unlabelled
-    ordered = sorted(rows, key=lambda name: NAMES.index(name.partition("/")[0]))
-    return Splits(
-        {name: rows[name].astype(np.int32 if len(index) < 2**31 else np.int64) for name in ordered}, from_source
-    )
+    return {name: part.astype(np.int32 if len(index) < 2**31 else np.int64) for name, part in rows.items()}
 
 
 def _alike(rows: Array, labelled: Array) -> Array:
     """Among labelled samples, one without a label could be neither trained on nor scored."""
     return rows[labelled[rows]] if labelled[rows].any() else rows
-
-
-def _check_asked_for(spec: SplitSpec, rows: dict[str, Array], from_source: tuple[str, ...]) -> None:
-    for name, share in {**spec.shares, "folds": spec.folds}.items():
-        split = "val" if name == "folds" else name
-        if share and share != AUTO and split not in rows and split not in from_source:
-            cause = (
-                "the source has no train split" if from_source and "train" not in from_source else "the rest take all"
-            )
-            raise ConfigError(f"data.split.{name} finds no samples to take, because {cause}. Leave it out.")
-
-
-def _has_target(index: Index) -> Array:
-    # Masks and boxes are not labels in the index, so their sources say which samples have them.
-    return np.asarray(index.columns["_annotated"] if "_annotated" in index.columns else index.labelled())
-
-
-def _shares(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> dict[str, Share]:
-    """The shares with `auto` settled, and 0 for those that the source or the folds decide."""
-    if spec.folds and "val" in from_source:
-        raise ConfigError(
-            "data.split.folds is set, but the source has its own val. Point the root at its train folder."
-        )
-    shares = dict(spec.shares)
-    for name in ("val", "test"):
-        if name in from_source and shares[name] != AUTO:
-            warn(f"data.split.{name}={shares[name]!r} is not used, because the source has its own {name} split.")
-        if name in from_source:
-            shares[name] = 0
-        elif shares[name] == AUTO:
-            carved = not spec.folds and pool >= 3 and (name == "val" or not from_source)
-            shares[name] = HELD_OUT if carved else 0
-    check_fractions(shares, [name for name, share in spec.shares.items() if share == AUTO])
-    return shares | {"train": 1.0} if shares["train"] == AUTO else shares
 
 
 def _take_named(
@@ -153,66 +155,8 @@ def _take_drawn(
     labels = index.class_ids
     strata = labels[pool] + 1 if spec.stratify and labels is not None else np.zeros(len(pool), np.int64)
     units = Units.of((index.hashes if groups is None else groups)[pool], strata, spec.seed)
-    free = everything = np.ones(len(units.hashes), bool)
-    chosen: dict[str, Array] = {}
-
-    def count(share: float) -> int:
-        return share if isinstance(share, int) else max(1, round(share * len(pool)))
-
-    # The part of the pool that is not held out, as it was asked for: rounding and groups make the real one differ.
-    left = 1.0
-    # Test is taken from one end of the line and val from the other, so that neither moves when the other grows.
-    turns = units.fractions(_HOLD_OUT)
-    for name, line in (("test", turns), ("val", 1 - turns)):
-        if isinstance(share := shares[name], int | float) and share:
-            _check_count(name, share, int(units.sizes[free].sum()))
-            left -= share / len(pool) if isinstance(share, int) else share
-            target = count(share) if left > TOLERANCE else len(pool)
-            chosen[name] = free & (line < share) if spec.stable else units.exact(target, free, line, everything)
-            free = free & ~chosen[name]
-    if spec.folds:
-        chosen["val"] = _fold(units, free, spec.folds, spec)
-        free, left = free & ~chosen["val"], left * (1 - 1 / spec.folds)
-    share = shares["train"]
-    if isinstance(share, float) and left + TOLERANCE < share < 1:
-        raise ConfigError(
-            f"data.split.train={share:g} is more than the {left:.3g} that val and test leave. "
-            "Lower it, or give 1.0 for all that is left."
-        )
-    if share and (isinstance(share, int) or (isinstance(share, float) and share < left - TOLERANCE)):
-        _check_count("train", share, int(units.sizes[free].sum()))
-        turns = units.fractions(_SUBSET)
-        free = free & (turns * left < share) if spec.stable else units.nested(count(share), free, turns)
-    everything_held_out = any(isinstance(part, float) and part == 1 for name, part in shares.items() if name != "train")
-    if share and not everything_held_out:
-        chosen["train"] = free
-    for name, mask in chosen.items():
-        if not mask.any():
-            kind = "samples" if groups is None else "groups"
-            raise ConfigError(
-                f"data.split leaves {name} empty, with {len(mask):,} {kind} to share. "
-                f"Change the shares, or set data.split.{name}=0 to do without it."
-            )
+    chosen = drawn(units, shares, spec, "samples" if groups is None else "groups")
     return {name: pool[mask[units.of_sample]] for name, mask in chosen.items()}
-
-
-def _check_count(name: str, share: float, available: int) -> None:
-    if isinstance(share, int) and share > available:
-        raise ConfigError(f"data.split.{name}={share} asks for more than the {available:,} samples left. Lower it.")
-
-
-def _fold(units: Units, free: Array, folds: int, spec: SplitSpec) -> Array:
-    turns = units.fractions(_FOLDS)
-    if spec.stable:
-        return np.asarray(free & ((turns * folds).astype(int) == spec.fold))
-    if free.sum() < folds:
-        raise ConfigError(f"data.split.folds={folds} is more than the {free.sum()} samples or groups. Lower it.")
-    chosen = np.zeros_like(free)
-    for fold in range(spec.fold + 1):
-        free = free & ~chosen
-        target = round(units.sizes[free].sum() / (folds - fold))
-        chosen = units.exact(target, free, turns, spare=False, leave=folds - fold - 1)
-    return chosen
 
 
 def _groups(index: Index, pattern: re.Pattern[str] | None, exempt: Array | None) -> Array | None:

@@ -10,6 +10,9 @@ from lightning_lazydata.errors import CacheError, ConfigError
 from lightning_lazydata.sample import Array, Sample, with_channels
 from lightning_lazydata.storage.base import Record
 
+# A field of text is held as the bytes of a UTF-8 file.
+_TEXT = ".txt"
+
 
 class Codec:
     """Holds the image's array as it is. Subclasses change `encode` and `decode`."""
@@ -27,21 +30,29 @@ class Codec:
     def to_record(self, sample: Sample) -> Record:
         record = {}
         for name, value in sample.items():
-            array = np.asarray(value)
+            is_text = isinstance(value, str)
+            array = np.frombuffer(value.encode("utf-8", "surrogatepass"), np.uint8) if is_text else np.asarray(value)
             if array.dtype.kind not in "biuf" or not (name.isascii() and name.isidentifier()):
                 raise ConfigError(
                     f"The field {name!r} ({type(value).__name__}) cannot be cached. After data.pipeline.fixed, each "
-                    "field must be numbers, under a name of letters, digits and underscores."
+                    "field must be numbers or text, under a name of letters, digits and underscores."
                 )
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
-            record[self.field if name == "image" else name] = self.encode(array) if name == "image" else array
+            record[self.field if name == "image" else name + _TEXT * is_text] = (
+                self.encode(array) if name == "image" else array
+            )
         return record
 
     def to_sample(self, record: Record) -> Sample:
         """Takes the record over."""
         if self.field in record:
             record["image"] = self.decode(record.pop(self.field))
-        return record
+            if len(record) == 1:
+                return record
+        sample: Sample = record
+        for name in [name for name in record if name.endswith(_TEXT)]:
+            sample[name.removesuffix(_TEXT)] = record.pop(name).tobytes().decode("utf-8", "surrogatepass")
+        return sample
 
 
 class _FileCodec(Codec):

@@ -1,0 +1,79 @@
+"""What a line holds: its text and its label."""
+
+import codecs
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+FORMATS = ("plain", "tsv", "jsonl")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+def unquoted(cell: str) -> str:
+    """A cell as it was before a spreadsheet or a CSV writer put it in quotes."""
+    return cell[1:-1].replace('""', '"') if cell[:1] == '"' and _QUOTED.fullmatch(cell) else cell
+
+
+@functools.cache
+def _json_decoder(text: str, label: str | None) -> Any:
+    fields: list[Any] = [("text", str), ("label", str | int | float | bool | None, None)]
+    names = {"text": text, "label": label or f"no {text}"}
+    return msgspec.json.Decoder(msgspec.defstruct("Line", fields, rename=names, gc=False)).decode
+
+
+@dataclass(frozen=True)
+class Form:
+    """The options that decide what is found in a file."""
+
+    format: str
+    encoding: str
+    text: str
+    label: str | None
+    header: bool | None
+    regression: bool
+
+    @property
+    def labelled(self) -> bool:
+        return self.format != "plain" and self.label is not None
+
+    def texts(self, lines: list[bytes]) -> list[str]:
+        if self.format == "jsonl":
+            return [record.text for record in self.records(lines)]
+        texts = [line.decode(self.encoding) for line in lines]
+        if self.format == "tsv":
+            texts = [text.partition("\t")[2].rstrip("\t") for text in texts]
+            return [unquoted(text) if text[:1] == '"' else text for text in texts]
+        return texts
+
+    def records(self, lines: list[bytes]) -> list[Any]:
+        given = lines if self.encoding == "utf-8" else [line.decode(self.encoding) for line in lines]
+        return list(map(_json_decoder(self.text, self.label), given))
+
+    def is_header(self, line: bytes) -> bool:
+        if self.header is not None:
+            return self.header
+        cells = [unquoted(cell.strip()).lower() for cell in line.decode(self.encoding, "replace").split("\t")]
+        return self.format == "tsv" and len(cells) > 1 and "label" in cells[:2] and not cells[0].isdecimal()
+
+    def faults(self) -> tuple[str, ...]:
+        """What may be wrong with a line, by the numbers in `line_scan`."""
+        labelled = f", and a name or a number under {self.label!r}" if self.label else ""
+        return (
+            f"is not {self.encoding} text (data.source.encoding)",
+            "has no tab between a label and a text (data.source.format=tsv)",
+            "has too long a label before its first tab (data.source.format=tsv)",
+            f"is not a JSON object with a string under {self.text!r} (data.source.text){labelled}",
+            "has a label that is not a number (data.source.label_type=regression)",
+        )
+
+
+def line_encoding(name: str) -> str | None:
+    """The encoding's usual name, or None if lines in it cannot be told apart by their bytes."""
+    try:
+        name = codecs.lookup(name).name.removesuffix("-sig")
+        return name if "\t\r\n".encode(name) == b"\t\r\n" else None
+    except (LookupError, TypeError):
+        return None

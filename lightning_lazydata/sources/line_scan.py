@@ -1,0 +1,193 @@
+"""Finds the lines of a file and their labels, a block of bytes at a time."""
+
+import codecs
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from lightning_lazydata.errors import SourceError, byte_size
+from lightning_lazydata.index import NO_LABEL
+from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.line_formats import Form, unquoted
+
+# A span is a line's start above SIZE_BITS and its size below. A malformed line has the size 0, and in place of a
+# start, its number above FAULT_BITS and its fault below.
+SIZE_BITS, FAULT_BITS = 24, 3
+MOST_LINE_BYTES, MOST_FILE_BYTES = (1 << SIZE_BITS) - 1, 1 << (64 - SIZE_BITS)
+MOST_LABELS, _MOST_LABEL_BYTES = 100_000, 255
+_ENCODING, _NO_TAB, _LONG_LABEL, _JSON, _NO_NUMBER = range(5)
+_SOUND = -1
+_BLOCK_BYTES, _MOST_GATHERED_BYTES = 1 << 20, 8 << 20
+_TAB, _LF, _CR, _SPACE = b"\t\n\r "
+
+
+def fault_of(span: int, form: Form) -> str:
+    number, fault = divmod(span >> SIZE_BITS, 1 << FAULT_BITS)
+    return f"line {number:,} {form.faults()[fault]}"
+
+
+class Labels(dict[Any, int]):
+    """Gives each label a code, in the order in which they are met. A key is a label as the file has it."""
+
+    def __init__(self, form: Form) -> None:
+        self._encoding = form.encoding
+        self.names: dict[str, int] = {}
+
+    def name(self, label: Any) -> str:
+        if isinstance(label, bytes):
+            return unquoted(label.decode(self._encoding, "replace").strip()).strip()
+        return "" if label is None else str(label).strip()
+
+    def __missing__(self, label: Any) -> int:
+        name = self.name(label)
+        code = self[label] = self.names.setdefault(name, len(self.names)) if name else NO_LABEL
+        return code
+
+
+@dataclass
+class _Block:
+    """Whole lines of a file. `starts` and `ends` are those that are not blank."""
+
+    data: bytes
+    offset: int
+    first_number: int
+
+    def __post_init__(self) -> None:
+        self.array = array = np.frombuffer(self.data, np.uint8)
+        controls = np.flatnonzero(array <= _CR)
+        kinds = array[controls]
+        self.tabs, ends = controls[kinds == _TAB], controls[(kinds == _LF) | (kinds == _CR)]
+        starts = np.r_[0, ends[:-1] + 1]
+        # The LF of a CRLF closes an empty stretch, which is no line.
+        self.breaks = ends[(starts < ends) | (array[ends] == _CR) | (ends == 0) | (array[ends - 1] != _CR)]
+        for at in np.flatnonzero(array[starts] == codecs.BOM_UTF8[0]).tolist():
+            starts[at] += len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8, starts[at])
+        filled = starts < ends
+        for at in np.flatnonzero(filled & (array[starts] <= _SPACE) & (array[ends - 1] <= _SPACE)).tolist():
+            filled[at] = not self.data[starts[at] : ends[at]].isspace()
+        self.starts, self.ends = starts[filled], ends[filled]
+
+    def lines(self) -> list[bytes]:
+        return [self.data[start:end] for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True)]
+
+    def numbers(self, starts: Array) -> Array:
+        return self.first_number + np.searchsorted(self.breaks, starts)
+
+
+def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
+    offset, number, wanted = 0, 1, _BLOCK_BYTES
+    while True:
+        file.seek(offset)
+        data = file.read(wanted)
+        if not offset and b"\0" in data[:1024]:
+            raise SourceError(
+                f"{path} is compressed, in UTF-16, or not text, so its lines cannot be read in place. "
+                "Unpack it, or save it as UTF-8."
+            )
+        last = len(data) < wanted
+        # A CR that closes the block may be the first half of a CRLF.
+        end = len(data) if last else (data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1)
+        if not (end or last) and wanted <= MOST_LINE_BYTES + 2:
+            wanted *= 2
+            continue
+        block = _Block(data[:end] if end and not last else data + b"\n", offset, number)
+        if (long := block.ends - block.starts > MOST_LINE_BYTES).any():
+            raise SourceError(
+                f"{path}, line {block.numbers(block.starts[long])[0]:,} is longer than {byte_size(MOST_LINE_BYTES)}. "
+                "Break it up, or remove it."
+            )
+        yield block
+        if last:
+            return
+        offset, number, wanted = offset + end, number + len(block.breaks), _BLOCK_BYTES
+
+
+def scan(path: Path, form: Form, labels: Labels) -> Iterator[dict[str, Array]]:
+    """Blocks of `spans`, and where the form has them, `labels` (codes, or numbers) and `lengths` of the texts."""
+    at_start = True
+    with open(path, "rb") as file:
+        for block in _blocks(file, path):
+            if at_start and len(block.starts):
+                at_start = False
+                if form.is_header(block.data[block.starts[0] : block.ends[0]]):
+                    block.starts, block.ends = block.starts[1:], block.ends[1:]
+            if len(block.starts):
+                yield _found(block, form, labels)
+            if len(labels.names) > MOST_LABELS:
+                raise SourceError(
+                    f"{path} brings the different labels past {MOST_LABELS:,}. For numbers, set "
+                    "data.source.label_type=regression; for none, data.source.label=null."
+                )
+
+
+def _found(block: _Block, form: Form, labels: Labels) -> dict[str, Array]:
+    faults = np.full(len(block.starts), _SOUND)
+    found: dict[str, Array] = {}
+    given: list[Any] = []
+    if form.format == "jsonl":
+        records = _records(block.lines(), form)
+        if None in records:
+            faults[[record is None for record in records]] = _JSON
+        found["lengths"] = np.array([len(record.text) if record else 0 for record in records], np.uint32)
+        # As keys of a dict, True, 1 and 1.0 would be one label.
+        given = [None if not record or record.label is None else str(record.label) for record in records]
+    elif form.format == "tsv":
+        given = _first_cells(block, faults)
+    if not _decodes(block.data, form.encoding):
+        faults[[not _decodes(line, form.encoding) for line in block.lines()]] = _ENCODING
+    if form.labelled and form.regression:
+        found["labels"] = _numbers([labels.name(label) for label in given], faults)
+    elif form.labelled:
+        for at in np.flatnonzero(faults != _SOUND).tolist():
+            given[at] = None
+        found["labels"] = np.fromiter(map(labels.__getitem__, given), np.int32, len(given))
+    starts, sizes = block.starts + block.offset, block.ends - block.starts
+    if (bad := faults != _SOUND).any():
+        starts[bad], sizes[bad] = block.numbers(block.starts[bad]) << FAULT_BITS | faults[bad], 0
+    return {**found, "spans": starts.astype(np.uint64) << np.uint64(SIZE_BITS) | sizes.astype(np.uint64)}
+
+
+def _decodes(data: bytes, encoding: str) -> bool:
+    try:
+        return data.isascii() or bool(data.decode(encoding))
+    except UnicodeDecodeError:
+        return False
+
+
+def _records(lines: list[bytes], form: Form) -> list[Any]:
+    """None stands for a line that is not a record."""
+    try:
+        return form.records(lines)
+    except (ValueError, RecursionError):
+        half = len(lines) // 2
+        return _records(lines[:half], form) + _records(lines[half:], form) if half else [None]
+
+
+def _first_cells(block: _Block, faults: Array) -> list[bytes]:
+    widths = np.r_[block.tabs, len(block.data)][np.searchsorted(block.tabs, block.starts)] - block.starts
+    faults[widths > _MOST_LABEL_BYTES] = _LONG_LABEL
+    faults[block.starts + widths > block.ends] = _NO_TAB
+    widths[faults != _SOUND] = 0
+    width = max(1, int(widths.max()))
+    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(block.data + bytes(width), np.uint8), width)
+    cells: list[bytes] = []
+    for first in range(0, len(widths), step := _MOST_GATHERED_BYTES // width):
+        gathered = windows[block.starts[first : first + step]]
+        gathered *= np.arange(width) < widths[first : first + step, None]
+        cells += gathered.view(f"S{width}").ravel().tolist()
+    return cells
+
+
+def _numbers(names: list[str], faults: Array) -> Array:
+    numbers = []
+    for at, name in enumerate(names):
+        try:
+            numbers.append(float(name) if name else math.nan)
+        except ValueError:
+            numbers.append(math.nan)
+            faults[at] = _NO_NUMBER if faults[at] == _SOUND else faults[at]
+    return np.array(numbers, np.float32)

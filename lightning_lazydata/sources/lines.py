@@ -1,0 +1,214 @@
+"""Text files with one sample a line, which are read where they lie, however large."""
+
+import glob
+import itertools
+import math
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.computed import blocks
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
+from lightning_lazydata.index import NO_LABEL, Index
+from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sources.base import class_names, require, settle_classes
+from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
+from lightning_lazydata.sources.line_listing import File, Listing, state_of
+from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
+from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.sources.walk import SPLIT_FOLDERS, walk
+
+AUTO = "auto"
+_EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_NOT_DATA = ("readme", "license", "licence")
+_FEW_LINES = 100
+
+
+class Lines(ScratchSource):
+    """`root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
+
+    Args:
+        format: plain, tsv (`label<TAB>text`) or jsonl. By default it follows the extension, or else is plain.
+        text: the JSON key of the text.
+        label: the JSON key of the label. None, in any format, for no labels.
+        label_type: class or regression. By default, regression if the labels are numbers and not all whole.
+        header: whether each file's first line is to be passed over. By default, if it is a tsv's and names `label`.
+    """
+
+    in_place = thread_safe = True
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        format: str = AUTO,
+        text: str = "text",
+        label: str | None = "label",
+        label_type: str = AUTO,
+        header: bool | None = None,
+        classes: Sequence[str] | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        self.root: Path = config.absolute(root, "data.source.root")
+        if not isinstance(text, str) or not isinstance(label, str | None) or text == label:
+            raise ConfigError(f"data.source.text and label cannot be {text!r} and {label!r}. Give two JSON keys.")
+        if (usual := line_encoding(encoding)) is None:
+            raise ConfigError(
+                f"data.source.encoding cannot be {encoding!r}. Give one that extends ASCII, such as utf-8 or cp1252, "
+                "or save the file as UTF-8."
+            )
+        if format == AUTO and self.root.suffix.lower() in _EXTENSIONS and not self.root.is_dir():
+            format = _EXTENSIONS[self.root.suffix.lower()]
+        self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
+        self.label_type = config.one_of(label_type, (AUTO, "class", "regression"), "data.source.label_type")
+        self.header = config.one_of(header, (None, True, False), "data.source.header")
+        self.text, self.label, self.encoding, self.classes = text, label, usual, class_names(classes)
+
+    @property
+    def folder(self) -> Path:
+        return next(path for path in (self.root, *self.root.parents) if os.path.isdir(path))
+
+    def _format_of(self, name: str) -> str:
+        return _EXTENSIONS.get(os.path.splitext(name)[1].lower(), "plain") if self.format == AUTO else self.format
+
+    def _form(self, name: str) -> Form:
+        regression = self.label_type == "regression"
+        return Form(self._format_of(name), self.encoding, self.text, self.label, self.header, regression)
+
+    def _names(self) -> list[str]:
+        if self.root.is_dir():
+            found = [name for name, _ in walk(str(self.root), extensions=(*_EXTENSIONS,))]
+            found = [name for name in found if Path(name).stem.lower() not in _NOT_DATA]
+        elif self.root.exists() or not glob.has_magic(str(self.root)):
+            found = [require(self.root).name]
+        else:
+            paths = self.folder.glob(str(self.root.relative_to(self.folder)))
+            found = sorted(p.relative_to(self.folder).as_posix() for p in paths if p.is_file() and p.name[0] != ".")
+        if not found:
+            raise MissingFileError(
+                f"data.source.root: {self.root} has no files of lines. A folder's must end in "
+                f"{', '.join(_EXTENSIONS)}; for others, give one file, or a pattern such as 'part-*'."
+            )
+        if other := [name for name in found if self._format_of(name) != self._format_of(found[0])]:
+            raise SourceError(
+                f"{self.root} has files of two formats, {found[0]} and {other[0]}. Give a pattern that matches one "
+                "kind, or set data.source.format."
+            )
+        return found
+
+    def scan(self) -> Index:
+        names, folder = self._names(), self.folder
+        form = self._form(names[0])
+        listing = Listing([File.at(name, folder / name) for name in names], form, self.scratch.folder, self.place())
+        if not listing.count:
+            raise SourceError(f"{self.root} has no lines with text. Check data.source.root.")
+        columns, classes = listing.columns(), list(self.classes or ())
+        if form.labelled and form.regression:
+            numbers = listing.stored("labels")
+            if not all(np.isnan(numbers[block]).all() for block in blocks(listing.count)):
+                columns["label"], classes = listing.labels(None), []
+        elif listing.names:
+            values, classes = self._label_values(listing.names, listing.count)
+            columns["label"] = listing.labels(values)
+        if "label" not in columns and self.label not in (None, "label") and not len(listing.malformed):
+            raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
+        splits = self._splits(names)
+        if distinct := list(dict.fromkeys(splits)):
+            columns["_split"] = listing.of_files([distinct.index(split) for split in splits], np.int16)
+        faults = [[row, fault_of(int(columns["_span"][row]), form)] for row in listing.malformed.tolist()]
+        return Index.of_columns(columns, {"classes": classes, "splits": distinct, "unreadable": faults, "files": names})
+
+    def _splits(self, names: list[str]) -> list[str]:
+        """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
+        splits = [SPLIT_FOLDERS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
+        if len(names) == 1 or not self.root.is_dir() or not any(splits):
+            return []
+        if not all(splits):
+            raise SourceError(
+                f"{self.root} has {names[splits.index('')]} beside files that are named for splits. Move it, or give "
+                "each split its source: source={'train': ..., 'val': ...}."
+            )
+        return splits
+
+    def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
+        """What each code stands for, with no label last, and the classes."""
+        numbers = [_number(name) for name in names]
+        numeric = all(map(math.isfinite, numbers))
+        if self.label_type == AUTO and self.classes is None:
+            if numeric and not all(number.is_integer() for number in numbers):
+                return np.array([*numbers, math.nan], np.float32), []
+            if count >= _FEW_LINES and len(names) > 0.9 * count:
+                raise SourceError(
+                    f"{self.root}: nearly every line has a label of its own, such as {names[0]!r}. For text before the "
+                    "label, use the table source; else set data.source.label_type to class or regression."
+                )
+        in_order = [name for _, name in sorted(zip(numbers, names, strict=True))] if numeric else None
+        classes = settle_classes({"the data": names}, self.classes or in_order, self.root)
+        ids = {name: number for number, name in enumerate(classes)}
+        return np.array([*(ids[name] for name in names), NO_LABEL], np.int64), classes
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        return {"text": self._texts(self.folder, row["_file"], int(row["_state"]), [int(row["_span"])])[0]}
+
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        columns, folder = index.columns, self.folder
+        names, states, spans = (columns[name][rows].tolist() for name in ("_file", "_state", "_span"))
+        if names.count(names[0]) == len(names):
+            return {"text": self._texts(folder, names[0], states[0], spans)}
+        places, texts = defaultdict(list), [""] * len(names)
+        for place, name in enumerate(names):
+            places[name].append(place)
+        for name, own in places.items():
+            for at, text in zip(own, self._texts(folder, name, states[own[0]], [spans[at] for at in own]), strict=True):
+                texts[at] = text
+        return {"text": texts}
+
+    def _texts(self, folder: Path, name: str, state: int, spans: list[int]) -> list[str]:
+        path, form, sizes = os.path.join(folder, name), self._form(name), [span & MOST_LINE_BYTES for span in spans]
+        if 0 in sizes:
+            raise UnreadableError(fault_of(spans[sizes.index(0)], form))
+        try:
+            # Not a map, which would kill the process if the file shrank.
+            with open(path, "rb", buffering=0) as file:
+                lines = _read(file.fileno(), sizes, [span >> SIZE_BITS for span in spans])
+                if state_of(os.fstat(file.fileno())) == state:
+                    return form.texts(lines)
+        except FileNotFoundError:
+            pass
+        raise SourceError(f"{path} has changed since its lines were indexed. Run again, and it is indexed anew.")
+
+
+def _number(name: str) -> float:
+    try:
+        return float(name)
+    except ValueError:
+        return math.nan
+
+
+if sys.platform == "linux":
+    import resource
+
+    _disk_reads = [0]
+
+    def _read(descriptor: int, sizes: list[int], starts: list[int]) -> list[bytes]:
+        before, _disk_reads[0] = _disk_reads[0], resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        # While reads go to the disk, it is asked for all of them at once.
+        if before != _disk_reads[0]:
+            for start, size in zip(starts, sizes, strict=True):
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+        return list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
+
+else:
+
+    def _read(descriptor: int, sizes: list[int], starts: list[int]) -> list[bytes]:
+        lines = []
+        for start, size in zip(starts, sizes, strict=True):
+            os.lseek(descriptor, start, os.SEEK_SET)
+            lines.append(os.read(descriptor, size))
+        return lines
