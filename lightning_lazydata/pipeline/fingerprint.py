@@ -42,7 +42,7 @@ _OURS = __name__.partition(".")[0]
 _RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
 _STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, logging.Logger)
 # Longer descriptions are hashed. Dicts get more room, since their keys say what has changed.
-_LONGEST = {list: 2_000, dict: 20_000}
+_LONGEST: dict[type, int] = {list: 2_000, dict: 20_000}
 
 
 def hash_of(description: Any) -> str:
