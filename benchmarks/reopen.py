@@ -1,6 +1,6 @@
 """Time and memory to reopen a finished cache, with the listing of the files, the freshness check and the split.
 
-The files and their caches are made in the folder on the first run, and kept: a million take over 4 GB and several minutes.
+The files and their caches are made in the folder once, and kept: a million take over 4 GB and several minutes.
 """
 
 import argparse
