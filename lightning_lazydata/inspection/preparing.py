@@ -91,8 +91,7 @@ def streams_of(factory: Factory) -> dict[str, Stream]:
 
 
 def storage_of(data: Data) -> Storage | None:
-    """The storage in force: streams, text and tables of features are read where they lie."""
-    return None if isinstance(data.source, Stream) or getattr(data.source, "in_place", False) else data.cache.storage
+    return None if isinstance(data.source, Stream) else data.cache.storage
 
 
 def free_disk(folder: Path) -> int:
@@ -110,7 +109,7 @@ def _maker(data: Data) -> Maker:
 
 
 def no_cache(data: Data) -> CacheState:
-    return CacheState(name_of(data.cache.storage), name_of(data.cache.codec))
+    return CacheState(name_of(data._cache.storage), name_of(data.cache.codec))
 
 
 def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:

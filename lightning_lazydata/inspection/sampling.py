@@ -28,7 +28,9 @@ class Part(Source):
 
     def __init__(self, whole: Source, index: Index, rows: Sequence[int]) -> None:
         self._whole, self._index = whole, index_of(index, sorted(rows))
-        self.in_place = getattr(whole, "in_place", False)
+        self.in_place, self._rows = whole.in_place, np.sort(rows)
+        # Its `read_many` expects the columns as it listed them. Any other index would only weigh on spawned workers.
+        self._listed = index if whole.in_place else self._index
 
     def scan(self) -> Index:
         return self._index
@@ -37,7 +39,7 @@ class Part(Source):
         return self._whole.read(row)
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
-        return self._whole.read_many(index, rows)
+        return self._whole.read_many(self._listed, self._rows[rows])
 
     def identity(self) -> Any:
         return self._whole.identity()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
 from lightning_lazydata.inspection.sampling import Held
@@ -24,7 +25,7 @@ from lightning_lazydata.sample import Array, Encoded, Sample
 
 T = TypeVar("T")
 
-ONCE, EACH_EPOCH, ON_DEVICE = "once", "each epoch", "on the device"
+ONCE, EACH_EPOCH, WITH_WORKERS, ON_DEVICE = "once", "each epoch", "with workers", "on the device"
 READ, DECODE, READ_CACHE = "read", "decode", "read the cache"
 COLLATE, HAND_OVER = "normalize and collate", "hand-over"
 _MOST_LIVE = 200
@@ -64,7 +65,8 @@ def _one_by_one(stage: Stage, name: str) -> list[Stage]:
 
 
 def size_of(sample: Sample) -> int:
-    return sum(len(v.data) if isinstance(v, Encoded) else np.asarray(v).nbytes for v in sample.values())
+    values = (value.data if isinstance(value, Encoded) else value for value in sample.values())
+    return sum(len(value) if isinstance(value, bytes | str) else np.asarray(value).nbytes for value in values)
 
 
 def through_fixed(maker: Maker, index: Index, rows: Array, watch: Stopwatch) -> Iterator[tuple[int, Sample, Sample]]:
@@ -91,20 +93,29 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     stages, made = _one_by_one(dataset.maker.stage, stage_name), {}
     draw = _draw(dataset.rows, _MOST_LIVE)
     for row, seed in zip(draw.rows.tolist(), reader.seeds(draw), strict=True):
-        sample = watch.time(READ_CACHE, reader.sample, row, seed) if cached else reader.sample(row, seed)
+        # The first read may open a shard, which a run does only once.
+        sample = reader.sample(row, seed)
+        if cached:
+            watch.time(READ_CACHE, reader.sample, row, seed)
         with naming(reader.samples.index.keys[row]):
             made[row] = watch.through(stages, sample, seed)
         if len(made) > batch_size:
             del made[next(iter(made))]
         if time.monotonic() > deadline:
             break
-    collator = dataclasses.replace(reader, samples=Held(reader.samples.index, made))
+    held: Samples = Held(reader.samples.index, made)
     draw, memory = _draw(np.array(list(made)), batch_size), _Reused()
+    together = reader.samples.read_many(draw.rows)
+    if together is not None and not stages and reader.collate_fn is None:
+        held = _HeldTogether(reader.samples.index, together)
+    collator = dataclasses.replace(reader, samples=held)
     for _ in range(4):
+        if together is not None:
+            watch.time(READ, reader.samples.read_many, draw.rows, samples=batch_size)
         watch.time(COLLATE, collator.batch, draw, dataset.layout, memory, samples=batch_size)
         if time.monotonic() > deadline + seconds:
             break
-    return watch.times(EACH_EPOCH)
+    return sorted(watch.times(EACH_EPOCH), key=lambda step: step.step != READ)
 
 
 def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) -> list[StepTime]:
@@ -123,6 +134,17 @@ def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) ->
 def _draw(rows: Array, count: int) -> Draw:
     """The rows, round and round."""
     return Draw(np.resize(rows, count), np.arange(count) // len(rows), 0, 0)
+
+
+class _HeldTogether(Held):
+    """One batch of a source that is read in place, which is collated without a look at each sample."""
+
+    def __init__(self, index: Index, fields: dict[str, list[Any]]) -> None:
+        super().__init__(index, {})
+        self._fields = fields
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]]:
+        return self._fields
 
 
 class _Reused(Memory):

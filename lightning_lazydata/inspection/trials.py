@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from lightning_lazydata.cache.builder import Crew
+from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.samples import Cache, CachedSamples
 from lightning_lazydata.inspection.preparing import space_for_one
 from lightning_lazydata.inspection.sampling import Part
@@ -70,6 +70,14 @@ class Bench:
         sizes = [size_of(samples.reader.read(*place)) for place in places]
         like = [samples.reader.read(*place) for place in places if place[0] == places[0][0]][:_TRIED]
         return space_for_one(storage, sum(sizes) / len(sizes), like)
+
+    def given_workers(self, scale: float, batch_size: int) -> int:
+        """What the user's `num_workers` comes to, on a split that is `scale` times the part."""
+        assert self._factory is not None
+        data, given = self._factory.data, self._like.options
+        epoch = given.samples_per_epoch or round(scale * len(data.prepared()[1]["train"]))
+        options = dataclasses.replace(given, samples_per_epoch=epoch)
+        return Factory(data, options, self._factory.clock)._workers("train", "train", batch_size)
 
     def speed(self, workers: int, batch_size: int, seconds: float) -> Speed:
         """In the steady state: each worker's first batches, which pay for its start and its buffers, are not timed."""

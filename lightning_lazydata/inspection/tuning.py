@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 import shutil
 import tempfile
@@ -16,9 +15,12 @@ import numpy as np
 
 from lightning_lazydata import system
 from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.recipe import recipe_of
+from lightning_lazydata.cache.shards import TABLE
+from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.inspection import timing, verdict
-from lightning_lazydata.inspection.preparing import free_disk, storage_of, streams_of
+from lightning_lazydata.inspection.preparing import free_disk, streams_of
 from lightning_lazydata.inspection.sampling import Part, at_random
 from lightning_lazydata.inspection.timing import StepTime
 from lightning_lazydata.inspection.trials import Bench
@@ -71,7 +73,7 @@ class _Tuner:
     def __init__(self, factory: Factory, batch_size: int, seconds: float, folder: Path) -> None:
         self._deadline, self._slice = time.monotonic() + seconds, seconds * _TRIAL_SHARE
         self._factory, self._batch_size = factory, batch_size
-        self._cache = dataclasses.replace(factory.data.cache, storage=storage_of(factory.data))
+        self._cache = factory.data.cache
         self._left_out: dict[str, str] = {}
         self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
         self._receiving: list[float] = []
@@ -81,10 +83,10 @@ class _Tuner:
         listing, splits = data.scan()
         # Listing millions of files can take all of the time, and what was asked for is the measurement.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
-        self._in_place = getattr(data.source, "in_place", False)
+        self._in_place = data.source.in_place and not data.pipeline.fixed
         split, rows = next(iter(splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
-        self._steps_an_epoch = math.inf if data.grid else math.ceil(len(rows) / batch_size)
+        self._in_split, self._given_batch_size = len(rows), batch_size
         maker, watch = Maker(data.source, data.stage("fixed"), Codec()), timing.Stopwatch()
         taken, read_bytes, made_bytes = [], 0, 0
         enough = time.monotonic() + seconds * _SAMPLING_SHARE
@@ -106,16 +108,19 @@ class _Tuner:
         chosen: list[Trial] = []
         if self._has_time(self._making * (self._sampled + _EXTRA_MAKES)):
             trials = self._try_workers(self._time_live_steps())
-            [base] = self._confirmed(trials, 0, lambda: [verdict.with_best_workers(trials)])
+            [base] = self._confirmed(
+                trials, 0, lambda: [verdict.with_best_workers(trials, min(self._receiving, default=0))]
+            )
             at, first_format = trials.index(base), len(trials)
             trials += [] if self._in_place else self._try_formats(base.workers)
             chosen = self._confirmed(trials, at, lambda: verdict.choices(trials[at], trials[first_format:]))
         else:
             self._left_out["the loader"] = _NO_TIME
         if self._receiving:
-            self._steps.append(StepTime(timing.HAND_OVER, timing.EACH_EPOCH, 1e6 * min(self._receiving)))
+            when = timing.EACH_EPOCH if trials[0].workers else timing.WITH_WORKERS
+            self._steps.append(StepTime(timing.HAND_OVER, when, 1e6 * min(self._receiving)))
         steps = sorted(self._steps, key=lambda step: step.when == timing.ON_DEVICE)
-        advice = [verdict.advise(trials[0], trial, listed) for trial in chosen if trial is not trials[0]]
+        advice = [verdict.advise(trials[0], trial, self._count, listed) for trial in chosen if trial is not trials[0]]
         return Tuning(
             self._count,
             self._sampled,
@@ -142,14 +147,16 @@ class _Tuner:
         each = min(once - started, time.monotonic() - once)
         self._batch_size = max(1, min(self._batch_size, int(self._slice / 4 / max(each, 1e-6))))
         cached = self._cache.storage is not None
-        self._steps += timing.live_times(dataset, self._stage, cached, self._batch_size, self._slice)
+        live = timing.live_times(dataset, self._stage, cached, self._batch_size, self._slice)
+        # What is read in place is read a batch at a time, and not decoded.
+        self._steps = live if self._in_place else self._steps + live
         if self._stage == "train":
             self._steps += timing.batch_times(dataset, self._factory.data.pipeline._batch, self._batch_size)
         return batch_bytes
 
     def _try_workers(self, batch_bytes: int) -> list[Trial]:
         options, cpus = self._factory.options, system.usable_cpus()
-        yours = options.workers(int(min(self._steps_an_epoch, cpus + 1)), lambda: batch_bytes, 1)
+        yours = self._bench.given_workers(self._in_split / self._sampled, self._given_batch_size)
         storage, codec = self._cache.storage, self._cache.codec
         trials = [self._trial(yours, storage, codec)]
         in_flight = (options.prefetch_factor + 2) * batch_bytes
@@ -206,6 +213,13 @@ class _Tuner:
                 again.add(position)
         return choose()
 
+    def _written(self, storage: Storage) -> int:
+        """How much of the user's own cache is on the disk already."""
+        data = self._factory.data
+        recipe = recipe_of(Maker(data.source, data.stage("fixed"), self._cache.codec), storage)
+        shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
+        return sum(int(table.name.split("-")[1]) for table in shards.glob(f"*-*-*{TABLE}"))
+
     def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
         started = time.monotonic()
         self._bench.use(storage, codec)
@@ -217,8 +231,7 @@ class _Tuner:
             self._receiving.append(speed.receiving_seconds)
         size = round(self._count * (self._bench.bytes_a_sample() if storage else self._source_bytes))
         obstacle = None
-        # The user's own may be on the disk already.
-        if storage and storage is not yours.storage and size > free_disk(yours.folder):
+        if storage and size > free_disk(yours.folder) + (self._written(storage) if storage is yours.storage else 0):
             obstacle = verdict.TOO_LARGE_FOR_DISK
         elif size > _CACHE_SHARE_OF_RAM * system.usable_memory():
             obstacle = verdict.TOO_LARGE_FOR_RAM

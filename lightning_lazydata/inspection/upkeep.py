@@ -64,7 +64,8 @@ class Listing:
     side_files: list[SideFile]
 
     def __str__(self) -> str:
-        if not (everything := [*self.caches, *self.side_files]):
+        everything: list[Entry | SideFile] = [*self.caches, *self.side_files]
+        if not everything:
             return f"There is no cache{f' of {self.place}' if self.place else ''} in {self.folder}."
         caches = [
             (

@@ -115,12 +115,15 @@ def better(trials: Sequence[Trial], than: Trial) -> Trial:
     return best if than.obstacle or best.samples_per_second > WORTH_CHANGING * than.samples_per_second else than
 
 
-def with_best_workers(trials: Sequence[Trial]) -> Trial:
+def with_best_workers(trials: Sequence[Trial], hand_over_seconds: float) -> Trial:
     """Of trials that differ only in workers, the one with the fewest that is about as fast as any.
 
-    No workers can win a race of loaders alone, but only workers load while the model computes.
+    Only workers load while the model computes, so having none wins only if a sample is made faster than handed over.
     """
     yours = trials[0]
+    for trial in trials:
+        if not trial.workers and trial.samples_per_second * hand_over_seconds > WORTH_CHANGING:
+            return trial
     rivals = sorted((trial for trial in trials if trial.workers), key=lambda trial: trial.workers)
     fastest = max((trial.samples_per_second for trial in rivals), default=0)
     if fastest <= WORTH_CHANGING * yours.samples_per_second:
@@ -134,7 +137,7 @@ def choices(base: Trial, formats: Sequence[Trial]) -> list[Trial]:
     return list(dict.fromkeys([exact, better([trial for trial in formats if trial.changes_pixels], exact)]))
 
 
-def advise(yours: Trial, chosen: Trial, listed: Collection[str]) -> Advice:
+def advise(yours: Trial, chosen: Trial, samples: int, listed: Collection[str]) -> Advice:
     """`listed` has the arguments in the user's config; Hydra wants `++` before any other."""
     changes = {"num_workers": "workers", "storage": "storage", "codec": "codec"}
     # With a dot, since a group would lose to a storage that the user's own YAML sets.
@@ -145,6 +148,10 @@ def advise(yours: Trial, chosen: Trial, listed: Collection[str]) -> Advice:
     ]
     if yours.obstacle and yours.obstacle != chosen.obstacle:
         reason = f"{byte_size(chosen.bytes)}, where your {byte_size(yours.bytes)} is {yours.obstacle}"
+        if yours.obstacle == TOO_LARGE_FOR_RAM and chosen.samples_per_second < yours.samples_per_second:
+            reason += (
+                f"; a gain if the disk gives under {byte_size(chosen.samples_per_second * yours.bytes / samples)}/s"
+            )
     else:
         reason = f"{chosen.samples_per_second / yours.samples_per_second:.1f} times as fast"
     return Advice(overrides, chosen.changes_pixels, reason)

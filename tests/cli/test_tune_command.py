@@ -11,6 +11,7 @@ from cli_helpers import lazydata
 from helpers import module
 
 from lightning_lazydata import Pipeline, system
+from lightning_lazydata.errors import byte_size
 from lightning_lazydata.index import Index
 from lightning_lazydata.inspection import trials, tuning, verdict
 from lightning_lazydata.inspection.verdict import Trial
@@ -121,6 +122,17 @@ def test_a_cache_beyond_the_ram_gives_way_to_one_that_fits(photos, speeds, monke
     assert "RAM" in report["left_out"]["workers 2"]
     advised = [(advice["overrides"], advice["changes_pixels"]) for advice in report["advice"]]
     assert advised == [(["data.storage=none"], False), (["data.codec=jpeg"], True)]
+    break_even = byte_size(10 * report["trials"][0]["bytes"] / 60)
+    assert report["advice"][0]["reason"].endswith(f"a gain if the disk gives under {break_even}/s")
+
+
+def test_a_cache_beyond_the_disk_is_marked_unless_it_is_there_already(photos, speeds, monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "free_disk", lambda folder: 100_000)
+    monkeypatch.setattr(tuning._Tuner, "_try_formats", lambda self, workers: [])
+    words = photos, f"data.cache_dir={tmp_path / 'own'}"
+    assert tune(*words, "--json").json["trials"][0]["obstacle"] == "larger than the free disk"
+    lazydata("prepare", *words, *SMALL)
+    assert tune(*words, "--json").json["trials"][0]["obstacle"] is None
 
 
 def test_workers_whose_batches_exceed_shared_memory_are_not_tried(photos, speeds, monkeypatch):
@@ -150,6 +162,7 @@ class Vectors(Source):
         return {"features": np.full(8, int(row["key"]), np.float32)}
 
     def monotonic(self):
+        self.now += 1e-9
         return self.now
 
     perf_counter = monotonic
@@ -177,12 +190,13 @@ def test_an_interrupted_run_leaves_nothing_behind(photos, monkeypatch):
     assert tune(photos).status == 130
 
 
-def test_the_fewest_workers_that_keep_up_are_advised_but_never_none():
+def test_the_fewest_workers_that_keep_up_are_advised_and_none_only_if_the_hand_over_is_dearer():
     def best(*rates):
         one = Trial(0, "memmap", "raw", 0, 0, None, False)
         raced = [dataclasses.replace(one, workers=workers, samples_per_second=rate) for workers, rate in rates]
-        return verdict.with_best_workers(raced).workers
+        return verdict.with_best_workers(raced, 1e-3).workers
 
     assert best((1, 100), (0, 900), (2, 105)) == 1
     assert best((1, 100), (2, 200), (4, 390), (8, 400)) == 4
+    assert best((1, 100), (0, 2000)) == 0
     assert best((0, 100), (1, 90)) == 0

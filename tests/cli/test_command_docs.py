@@ -1,0 +1,48 @@
+import argparse
+import importlib
+import re
+import shlex
+
+import pytest
+from cli_helpers import lazydata
+from helpers import REPOSITORY
+
+from lightning_lazydata import cli, system
+from lightning_lazydata.inspection import tuning
+
+PAGE = (REPOSITORY / "docs" / "cli.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
+    for folder in ("data", "conf"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "data" / "flowers").symlink_to(photos)
+    (tmp_path / "conf" / "train.yaml").write_text(
+        "defaults: [{data: lazy}, _self_]\ndata: {source: {root: data/flowers}}"
+    )
+    monkeypatch.chdir(tmp_path)
+    # The same trials, only shorter.
+    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
+    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
+    monkeypatch.setattr(system, "usable_cpus", lambda: 1)
+    commands = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
+    assert {words[1] for words in commands} == set(cli.COMMANDS)
+    for program, *words in commands:
+        outcome = lazydata(*words)
+        assert (program, outcome.status, bool(outcome.out)) == ("lazydata", 0, True), (words, outcome)
+    for block in blocks("python"):
+        exec(block, {})
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_the_page_has_every_option(name):
+    parser = argparse.ArgumentParser(add_help=False)
+    getattr(importlib.import_module(f"{cli.__name__}.{name}"), "add_arguments", str)(parser)
+    cli._add_shared_arguments(parser)
+    options = [max(action.option_strings, key=len) for action in parser._actions if action.option_strings]
+    assert [option for option in options if f"`{option}" not in PAGE] == []
+    assert f"\n## {name}\n" in PAGE
