@@ -46,6 +46,10 @@ class CacheError(LazyDataError, OSError):
     """The cache cannot be written or read."""
 
 
+class ExportError(LazyDataError, OSError):
+    """An export cannot be written or read."""
+
+
 class WorkerError(LazyDataError, RuntimeError):
     """A worker process died or did not answer."""
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import socket
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.shards import Draft, write_draft
 from lightning_lazydata.cache.store import Store
-from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, digest
 from lightning_lazydata.storage.base import Record, Storage, schema
@@ -69,6 +71,40 @@ class Job(system.Portable):
         waiting.clear()
 
 
+@dataclass(frozen=True)
+class _Abroad(system.Portable):
+    """A job for a worker that may have other files and other libraries than this machine."""
+
+    job: Job
+    libraries: dict[str, Any]
+
+    def run(self, index: Index) -> Outcome:
+        worker = f"data.executor: the worker on {socket.gethostname()}"
+        if not self.job.folder.is_dir():
+            raise WorkerError(
+                f"{worker} cannot see the cache's folder {self.job.folder.parents[2]}. Set data.cache_dir to a folder "
+                "that every worker has at the same path."
+            )
+        for name, wanted in self.libraries.items():
+            found = str(getattr(sys.modules.get(name), "__version__", wanted)).partition("+")[0]
+            if found != str(wanted):
+                raise WorkerError(
+                    f"{worker} has {name} {found} and this machine has {wanted}, so their pixels may differ. Start "
+                    "the workers from the same environment."
+                )
+        return self.job.run(index)
+
+    def check(self, index: Index, task: Array, outcome: Outcome) -> None:
+        """A sample that only the worker cannot open is not a bad one, for on_error=skip to leave out."""
+        for at in [at for at in outcome.unreadable if not outcome.digests[at]][:1]:
+            with contextlib.suppress(UnreadableError):
+                self.job.maker.read(index.row(int(task[at])))
+                raise WorkerError(
+                    f"data.executor: this machine can read {index.keys[task[at]]}, but a worker cannot: "
+                    f"{outcome.unreadable[at]}. Give every worker {self.job.maker.source.place()} at the same path."
+                )
+
+
 def _is_part(array: Array) -> bool:
     return isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
 
@@ -84,10 +120,13 @@ def build(
     )
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
-    finished = crew.run(job.run, index, tasks, workers)
+    abroad = _Abroad(job, store.recipe["libraries"]) if crew.is_foreign else None
+    finished = crew.run((abroad or job).run, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
         for task, outcome in finished:
             _commit(outcome, store)
+            if abroad:
+                abroad.check(index, task, outcome)
             digests[task] = outcome.digests
             unreadable |= {int(task[at]): why for at, why in outcome.unreadable.items()}
             advance(len(task))

@@ -1,4 +1,4 @@
-"""Runs a function over parts of an index: in this process, in local ones, or on a user's executor."""
+"""Runs a function over parts of an index: in this process, in local ones, on a user's executor, or on Dask."""
 
 import contextlib
 import itertools
@@ -11,34 +11,56 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from lightning_lazydata import config, system
-from lightning_lazydata.errors import WorkerError
+from lightning_lazydata.cache.cluster import Cluster
+from lightning_lazydata.errors import ConfigError, WorkerError
 from lightning_lazydata.index import Index
+from lightning_lazydata.pipeline.seeding import globals_kept
 from lightning_lazydata.sample import Array
 
 T = TypeVar("T")
 _Work = Callable[[Index], Any]
 _Submit = Callable[[Index], Future[Any]]
+# Raises if the tasks that are out will never come back.
+_Check = Callable[[], object]
 
 # Shorter jobs run in this process: a spawned worker needs seconds to import torch.
 _WORTH_WORKERS_S = {"fork": 0.3, "forkserver": 15.0, "spawn": 15.0}
+_CHECK_EVERY_S = 0.5
 
 
 @dataclass(frozen=True)
 class Crew:
     """Where a build runs: the `executor` argument, and the start method of local processes."""
 
-    executor: Executor | int | None
+    executor: Executor | Cluster | int | None
     context: Any
 
     @classmethod
     def parse(cls, executor: Any, context: Any) -> "Crew":
         executor = config.instantiate(executor, "data.executor")
-        if not isinstance(executor, Executor | None):
+        if isinstance(executor, str):
+            if "://" not in executor:
+                raise ConfigError(
+                    f"data.executor cannot be {executor!r}. Give a number of processes, an Executor, or the address "
+                    "of a Dask scheduler, as in tcp://host:8786."
+                )
+            executor = Cluster(executor)
+        elif address := _scheduler_of(executor):
+            raise ConfigError(f"data.executor takes Dask by its scheduler's address. Give {address!r}.")
+        elif not isinstance(executor, Executor | None):
             executor = config.whole_number(executor, "data.executor (an Executor, or a number of processes)", 0)
         return cls(executor, context)
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the workers are not our own, and so may be on other machines."""
+        return isinstance(self.executor, Executor | Cluster)
+
     def size(self, seconds: float, task_bytes: float) -> int:
         """How many tasks run at once; 0 for none but this process."""
+        if isinstance(self.executor, Cluster):
+            # Twice its threads, so that none idles while its next task is on the way.
+            return 2 * self.executor.threads()
         if isinstance(self.executor, Executor):
             return max(system.usable_cpus(), int(getattr(self.executor, "_max_workers", 32)))
         if self.executor is not None:
@@ -58,7 +80,7 @@ class Crew:
         """
         waiting = iter(tasks)
         running: dict[Future[T], Array] = {}
-        with self._submitter(work, workers) as submit:
+        with self._submitter(work, workers) as (submit, check):
             try:
                 while True:
                     # Each worker has a task in hand for the time that the caller spends on a result.
@@ -66,8 +88,10 @@ class Crew:
                         running[submit(index.take(task))] = task
                     if not running:
                         return
+                    while not (done := wait(running, _CHECK_EVERY_S, FIRST_COMPLETED).done):
+                        check()
                     # What has succeeded is handed over before a failure is raised.
-                    for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=_failed):
+                    for future in sorted(done, key=_failed):
                         yield running.pop(future), future.result()
             finally:
                 # A user's executor outlives the job. Our own pool is stopped instead.
@@ -75,16 +99,22 @@ class Crew:
                     future.cancel()
 
     @contextlib.contextmanager
-    def _submitter(self, work: _Work, workers: int) -> Iterator[_Submit]:
+    def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
         try:
-            if isinstance(executor := self.executor, Executor):
+            if isinstance(executor := self.executor, Cluster):
+                with executor.session() as session:
+                    shared = session.shared(cloudpickle.dumps(work))
+                    yield lambda index: session.submit(_run_packed, shared, index), session.check
+            elif isinstance(executor, Executor):
                 packed = cloudpickle.dumps(work)
-                yield lambda index: executor.submit(_run_packed, packed, index)
+                # Threads would each restore a random state that another had seeded.
+                with globals_kept():
+                    yield lambda index: executor.submit(_run_packed, packed, index), _nothing
             elif workers:
                 with _local_pool(work, system.process_context(self.context), workers) as submit:
-                    yield submit
+                    yield submit, _nothing
             else:
-                yield lambda index: _finished(work(index))
+                yield lambda index: _finished(work(index)), _nothing
         except BrokenExecutor as error:
             raise WorkerError(
                 "A process that was decoding samples died, most often for lack of memory. Finished shards are kept: "
@@ -93,8 +123,17 @@ class Crew:
             ) from error
 
 
+def _scheduler_of(given: Any) -> str | None:
+    """The address of a Dask cluster or client."""
+    return getattr(given, "scheduler_address", None) or getattr(getattr(given, "scheduler", None), "address", None)
+
+
+def _nothing() -> None:
+    """A pool of processes reports its own death."""
+
+
 def _failed(future: Future[Any]) -> bool:
-    return future.exception() is not None
+    return future.cancelled() or future.exception() is not None
 
 
 @contextlib.contextmanager

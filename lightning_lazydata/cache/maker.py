@@ -52,7 +52,7 @@ class Maker:
             )
         if "boxes" in sample:
             # Labels stay in the index, so that changing one redoes no pixels. These numbers lead back to them.
-            sample["box_ids"] = np.arange(len(sample["boxes"]))
+            sample.setdefault("box_ids", np.arange(len(sample["boxes"])))
         return sample
 
     def transform(self, decoded: Sample) -> Sample:

@@ -1,0 +1,91 @@
+"""A Dask scheduler, given by its address, as the place where a build runs. Nothing here waits without a limit."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import WorkerError, log
+
+#: How long the scheduler may be silent, and how long it may have no worker: enough for one to be restarted.
+CONNECT_S, NO_WORKERS_S = 10.0, 60.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Only the address is kept, so a run whose cache is complete never connects."""
+
+    address: str
+
+    def threads(self) -> int:
+        with self.session() as session:
+            while not (count := session.check()):
+                time.sleep(0.2)
+            return count
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator["Session"]:
+        distributed = config.extra("distributed", "dask")
+        try:
+            client = distributed.Client(self.address, timeout=CONNECT_S, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise WorkerError(
+                f"data.executor: no Dask scheduler answers at {self.address} ({error}). Start one, correct the "
+                "address, or leave data.executor out to build on this machine."
+            ) from error
+        try:
+            yield Session(client, self.address)
+        except distributed.KilledWorker as error:
+            raise WorkerError(
+                f"Several workers of {self.address} died on the same samples, most often for lack of memory. Finished "
+                "shards are kept: give each worker more memory or fewer threads, and run again."
+            ) from error
+        except (CancelledError, distributed.client.ClosedClientError) as error:
+            raise _lost(self.address) from error
+        finally:
+            with contextlib.suppress(OSError):
+                client.close(CONNECT_S)
+
+
+class Session:
+    def __init__(self, client: Any, address: str) -> None:
+        self._client, self._address = client, address
+        self._executor = client.get_executor(pure=False)
+        self._deserted: float | None = None
+
+    def shared(self, content: bytes) -> Any:
+        """Stands for the bytes in a task's arguments. Unlike scattered data, they outlive the worker that has them."""
+        return self._client.submit(bytes, content, pure=False)
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        future: Future[Any] = self._executor.submit(function, *args)
+        return future
+
+    def check(self) -> int:
+        """How many tasks can run at once. Raises if the scheduler is gone, or has long had no worker."""
+        try:
+            threads = sum(self._client.nthreads(callback_timeout=NO_WORKERS_S).values())
+        # A client that is reconnecting has no scheduler to ask.
+        except (OSError, AttributeError, RuntimeError) as error:
+            raise _lost(self._address) from error
+        if threads:
+            self._deserted = None
+        elif self._deserted is None:
+            self._deserted = time.monotonic()
+            log.info("%s has no workers; giving them %.0f s to join", self._address, NO_WORKERS_S)
+        elif time.monotonic() - self._deserted > NO_WORKERS_S:
+            raise WorkerError(
+                f"data.executor: the scheduler at {self._address} has had no workers for {NO_WORKERS_S:.0f} s. "
+                "Finished shards are kept. Start workers, or wait until their jobs leave the queue, and run again."
+            )
+        return int(threads)
+
+
+def _lost(address: str) -> WorkerError:
+    return WorkerError(
+        f"data.executor: the scheduler at {address} was lost during the build. Finished shards are kept: start it "
+        "and run again."
+    )

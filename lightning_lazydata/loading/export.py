@@ -1,0 +1,170 @@
+"""`dm.export`: packs the samples of the splits into new shards, and writes them with their index and pipeline.
+
+The cache's own shards would not do. They also hold what has since been deleted, and they are not in the order in which
+`shuffle="shards"` reads.
+"""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import re
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_lazydata.cache import shards
+from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
+from lightning_lazydata.loading import hparams
+from lightning_lazydata.loading.data import Data
+from lightning_lazydata.loading.export_packing import Packer, write_index
+from lightning_lazydata.loading.exported import fixed_steps, untrusted_part
+from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.loading.stream_factory import StreamFactory
+from lightning_lazydata.pipeline import presets
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.sources.export_format import MANIFEST, NAME, Manifest, is_manifest, size_in
+from lightning_lazydata.sources.export_place import Place
+from lightning_lazydata.sources.exported import Exported
+
+_UPLOADS = 4
+_UNFINISHED = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+@dataclass(frozen=True)
+class Export:
+    """What was written."""
+
+    root: str
+    splits: dict[str, int]
+    shards: int
+    bytes: int
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
+        return f"Exported {counts} ({byte_size(self.bytes)}) to {self.root}. Train from it with data/source=exported."
+
+
+def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> Export:
+    data, place = factory.data, Place.parse(destination, "destination")
+    if isinstance(factory, StreamFactory):
+        raise ConfigError("A stream has no list of samples, so it cannot be exported. Save it, and export that.")
+    if isinstance(data.source, Exported) and data.source.place() == place.url:
+        raise ExportError(f"{place.url} is the source itself. Export to another place.")
+    present = _vacant(place, overwrite)
+    # A fresh look, and at whole images: patches are cut by whoever trains.
+    samples, splits = Data(data.source, data._split, data.pipeline, data.cache, None).prepare()
+    pipeline, normalize = _live_config(data.pipeline, preset), data.pipeline._normalize
+    if normalize == "dataset" and "train" in splits.rows:
+        # Measuring it again would fetch thousands of shards before the first step.
+        normalize = factory._dataset_statistics()
+    with _drafts(data.cache.folder) as drafts, _uploader(place, present) as upload:
+        packer = Packer(samples, data.cache, drafts, upload)
+        packer.pack(splits)
+        manifest = Manifest(
+            written_by=importlib.metadata.version("lightning-lazydata"),
+            splits={name: len(rows) for name, rows in splits.rows.items()},
+            codec=packer.codec_name,
+            fixed=(
+                data.source._manifest.fixed
+                if isinstance(data.source, Exported)
+                else fixed_steps(data.source, data.pipeline)
+            ),
+            pipeline=pipeline,
+            normalize=normalize if isinstance(normalize, str | None) else dataclasses.asdict(normalize),
+            index=upload(write_index(samples.index, splits, packer.columns, data._split.group, drafts), ".index"),
+            shards=packer.names,
+        )
+    _commit(place, manifest)
+    if pipeline is None or untrusted_part(pipeline):
+        cause = "has Python objects" if pipeline is None else f"has a {untrusted_part(pipeline)}"
+        warn(f"The pipeline {cause}, so whoever trains from {place.url} must give it again as data.pipeline.")
+    size = sum(map(size_in, (manifest.index, *manifest.shard_files())))
+    return Export(place.url, manifest.splits, len(manifest.shards), size)
+
+
+def _is_ours(name: str) -> bool:
+    return bool(NAME.match(name) or _UNFINISHED.fullmatch(name))
+
+
+def _vacant(place: Place, overwrite: bool) -> dict[str, int]:
+    """The files that an earlier export left, finished or not. A place that is in other use is refused."""
+    present = place.listing()
+    if MANIFEST in present and is_manifest(place.manifest() or b""):
+        if not overwrite:
+            raise ExportError(
+                f"{place.url} holds an export already. Choose another place, or replace it with overwrite=True "
+                "(--overwrite)."
+            )
+    # Hidden files, such as .DS_Store, are not in the way.
+    elif others := sorted(name for name in present if not _is_ours(name) and not name.startswith(".")):
+        raise ExportError(f"{place.url} holds other files ({some(others, 3)}). Export to a new or empty folder.")
+    return present
+
+
+def _live_config(pipeline: Pipeline, preset: str) -> dict[str, Any] | None:
+    """Written out in full, so that a later change of a preset does not change the export."""
+    stages = {"train": pipeline.train, "eval": pipeline.eval, "batch": pipeline.batch}
+    if pipeline._config is None:
+        return None if any(stages.values()) else {}
+    given = presets.arguments(pipeline._config, preset)
+    live = hparams.storable({"live": {name: given.get(name) for name in stages}})["live"]
+    return live if isinstance(live, dict) and json.loads(json.dumps(live)) == live else None
+
+
+@contextlib.contextmanager
+def _drafts(cache_dir: Path) -> Iterator[Path]:
+    """Beside the cache, since the system's temporary folder is often in RAM."""
+    with contextlib.ExitStack() as stack:
+        try:
+            cache_dir.mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(tempfile.TemporaryDirectory(".exporting", dir=cache_dir))
+        except OSError:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(".exporting"))
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def _uploader(place: Place, present: dict[str, int]) -> Iterator[Callable[[Path, str], str]]:
+    """Gives the function that takes over a file and its ending, and returns its name. On leaving, all have arrived."""
+    running: deque[Future[None]] = deque()
+    sent: set[str] = set()
+
+    def send(file: Path, name: str) -> None:
+        if not (present.get(name) == size_in(name) and place.holds(name)):
+            place.put(file, name)
+        file.unlink()
+
+    with ThreadPoolExecutor(_UPLOADS) as threads:
+
+        def upload(file: Path, ending: str) -> str:
+            name = f"{shards.checksum(file)}-{file.stat().st_size}{ending}"
+            if name in sent:
+                file.unlink()
+            else:
+                sent.add(name)
+                running.append(threads.submit(send, file, name))
+            while len(running) > _UPLOADS:
+                running.popleft().result()
+            return name
+
+        yield upload
+        for future in running:
+            future.result()
+
+
+def _commit(place: Place, manifest: Manifest) -> None:
+    needed, present = {manifest.index, *manifest.shard_files()}, place.listing()
+    if any(present.get(name) != size_in(name) for name in needed):
+        raise ExportError(f"Files went missing from {place.url} during the export. Run one export to it at a time.")
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, MANIFEST)).write_bytes(manifest.dumps())
+        place.put(file, MANIFEST)
+    if stale := [name for name in present if _is_ours(name) and name not in needed]:
+        log.info("removing %d files of an earlier export from %s", len(stale), place.url)
+        for name in stale:
+            place.remove(name)

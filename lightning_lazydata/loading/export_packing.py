@@ -1,0 +1,146 @@
+"""The shards and the index of an export, made in memory that does not grow with the data."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.cache.progress import progress
+from lightning_lazydata.cache.samples import Cache, CachedSamples, Samples
+from lightning_lazydata.cache.shards import TABLE, write_draft
+from lightning_lazydata.computed import blocks
+from lightning_lazydata.index import Index, Ragged, Texts
+from lightning_lazydata.kept import Append, Kept
+from lightning_lazydata.loading.exported import ExportedSamples
+from lightning_lazydata.loading.order import RUN
+from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.export_format import ROW, SHARD
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.splits.assign import _groups
+from lightning_lazydata.storage import HDF5, LMDB, Codec, Files, Memmap, Pt, Storage, WebDataset
+from lightning_lazydata.storage.base import Record, schema
+from lightning_lazydata.storage.parse import CODECS, name_of
+
+# A shard is as few runs of shuffle="shards" as are worth a request, because it is fetched whole for any one of them.
+LEAST_BYTES, MOST_BYTES = 1 << 20, 64 << 20
+_TABLE_ROW_BYTES = 40
+# An export is read by offset alone. A tar file has the same members as an LMDB or a folder.
+_WRITTEN_AS: dict[type, Callable[[], Storage]] = {
+    HDF5: HDF5,
+    Pt: Pt,
+    **dict.fromkeys((WebDataset, LMDB, Files), WebDataset),
+}
+_OF_THE_CACHE = ("_stamp", "_shard", "_row", "_split", SHARD, ROW)
+
+
+class Packer:
+    """Gives each shard's files to `upload`, which returns their names."""
+
+    def __init__(self, samples: Samples, cache: Cache, drafts: Path, upload: Callable[[Path, str], str]) -> None:
+        self._samples, self._drafts, self._upload = samples, drafts, upload
+        self._storage = _WRITTEN_AS.get(type(cache.storage), Memmap)()
+        codec = samples.codec if isinstance(samples, ExportedSamples) else cache.codec
+        # Only its own class could decode what a user's codec made, so those images are exported decoded.
+        self._stock = type(codec) in CODECS.values()
+        self._codec = codec if self._stock else Codec()
+        self.codec_name: Any = name_of(self._codec)
+        self.names: list[tuple[str, str]] = []
+        #: Where each row of the index went.
+        self.columns: dict[str, Array] = {}
+        self._waiting: dict[Any, dict[int, Record]] = {}
+        self._held = 0
+
+    def pack(self, splits: Splits) -> None:
+        index = self._samples.index
+        if index.meta.get("columns_only") and not self._record(int(next(iter(splits.rows.values()))[0])):
+            return
+        self.columns = {name: _on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
+        with progress("exporting", sum(map(len, splits.rows.values()))) as advance:
+            for rows in splits.rows.values():
+                for first in range(0, len(rows), RUN):
+                    run = np.asarray(rows[first : first + RUN])
+                    # A sample with no label may be in predict as well.
+                    for row, record in self._records(run[self.columns[SHARD][run] < 0]):
+                        self._add(row, record)
+                    self._flush(LEAST_BYTES)
+                    advance(len(run))
+                self._flush(0)
+
+    def _records(self, rows: Array) -> Iterator[tuple[int, Record]]:
+        fields = self._samples.read_many(rows) if len(rows) else None
+        for at, row in enumerate(rows.tolist()):
+            yield row, self._codec.to_record({f: v[at] for f, v in fields.items()}) if fields else self._record(row)
+
+    def _record(self, row: int) -> Record:
+        """A lossy image is taken as it is stored, and not encoded a second time."""
+        samples = self._samples
+        if isinstance(samples, ExportedSamples):
+            return samples.record(row)
+        if isinstance(samples, CachedSamples) and self._stock:
+            return samples.reader.read(*(int(samples.index.columns[name][row]) for name in ("_shard", "_row")))
+        return self._codec.to_record(samples.read(row))
+
+    def _add(self, row: int, record: Record) -> None:
+        # Copied, since a view keeps all that it is a part of alive.
+        record = {name: np.array(array) for name, array in record.items()}
+        self._waiting.setdefault(schema(record), {})[row] = record
+        self._held += _TABLE_ROW_BYTES + sum(array.nbytes for array in record.values())
+        self._flush(MOST_BYTES)
+
+    def _flush(self, least_bytes: int) -> None:
+        if self._held < least_bytes:
+            return
+        for records in self._waiting.values():
+            draft = write_draft(self._drafts, self._storage, [b""] * len(records), list(records.values()))
+            self.columns[SHARD][list(records)] = len(self.names)
+            self.columns[ROW][list(records)] = np.arange(len(records))
+            self.names.append((self._upload(draft.data, self._storage.suffix), self._upload(draft.table, TABLE)))
+        self._waiting, self._held = {}, 0
+
+
+def _on_disk(folder: Path, length: int, dtype: Any) -> Array:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        column = np.asarray(np.memmap(file, dtype, "w+", shape=length))
+    column[:] = -1
+    return column
+
+
+def write_index(
+    index: Index, splits: Splits, places: Mapping[str, Array], group: re.Pattern[str] | None, folder: Path
+) -> Path:
+    """Every row stays, so that a batch's `index` keeps its meaning. The splits become the source's own."""
+    # Samples with no label are found again for predict, and may be in another split too.
+    names = [name for name in splits.rows if name != "predict" or name in splits.from_source]
+    codes = _on_disk(folder, len(index), np.int16)
+    for code, name in enumerate(names):
+        for block in blocks(len(splits.rows[name])):
+            codes[splits.rows[name][block]] = code
+    columns = {name: column for name, column in index.columns.items() if name not in _OF_THE_CACHE}
+    if group is not None:
+        columns["_group"] = _groups(index, group, splits.rows.get("predict"))
+    meta = {key: value for key, value in index.meta.items() if key not in ("store", "shards", "subject")}
+
+    def fill(append: Append) -> dict[str, Any]:
+        for name, column in {**columns, "_split": codes, **places}.items():
+            _spool(name, column, append)
+        return {**meta, "splits": names}
+
+    return Kept.of(folder, "export", 1, fill).path
+
+
+def _spool(name: str, column: Any, append: Append) -> None:
+    """Writes a column as `Index.load` reads one, also if it is computed."""
+    end = 0
+    for block in blocks(len(column)):
+        part = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]
+        if not isinstance(part, Ragged) and part.dtype.hasobject:
+            part = Texts.of(part)
+        if isinstance(part, Ragged):
+            append(f"{'text' if isinstance(part, Texts) else 'ragged'}:{name}", part.values)
+            append(f"offsets:{name}", part.offsets[bool(block.start) :] + end)
+            end += len(part.values)
+        else:
+            append(f"array:{name}", part)

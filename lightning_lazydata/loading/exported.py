@@ -1,0 +1,158 @@
+"""Training from an export. Its shards are the cache, its splits stand, and its `fixed` stage has run."""
+
+import copy
+import dataclasses
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.recipe import differences, recipe_of
+from lightning_lazydata.cache.samples import Cache, Samples
+from lightning_lazydata.cache.update import Preflight
+from lightning_lazydata.errors import ConfigError, log, some
+from lightning_lazydata.index import Index
+from lightning_lazydata.loading.patches import Patches
+from lightning_lazydata.pipeline import presets
+from lightning_lazydata.pipeline.fingerprint import hash_of
+from lightning_lazydata.pipeline.normalize import Normalization
+from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.export_ahead import fetch_ahead
+from lightning_lazydata.sources.export_format import MANIFEST, ROW, SHARD
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.splits.spec import AUTO
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.memmap import Memmap
+from lightning_lazydata.storage.parse import CODECS
+
+# With these, a config runs code, or opens a file or a download of its own choosing.
+_UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
+
+
+class ExportedSamples(Samples):
+    def __init__(self, index: Index, source: Exported) -> None:
+        super().__init__(index)
+        self.source, self.codec = source, CODECS[source._manifest.codec]()
+
+    @property
+    def maps_images(self) -> bool:
+        return type(self.codec) is Codec
+
+    def stored_bytes(self) -> int:
+        return self.source._shards.bytes
+
+    def record(self, row: int) -> dict[str, Array]:
+        columns = self.index.columns
+        return self.source._shards.read(columns[SHARD].item(row), columns[ROW].item(row)) if SHARD in columns else {}
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        return self.codec.to_sample(self.record(row))
+
+
+def fetching_ahead(samples: Samples, batches: Iterator[Array]) -> Generator[None, None, None]:
+    """Given the rows of a pass's batches, brings their shards from a URL in time. Take an item before each batch."""
+    whole = samples._whole if isinstance(samples, Patches) else samples
+    if isinstance(whole, ExportedSamples) and not whole.source.root and (shards := whole.source._shards).names:
+        each = shards.bytes / sum(whole.source._manifest.splits.values())
+        yield from fetch_ahead(shards, (samples.index.columns[SHARD][rows] for rows in batches), each)
+
+
+class _InPlace(Cache):
+    """Builds nothing."""
+
+    def prepare(self, source: Source, fixed: Stage, index: Index, preflight: Preflight) -> Samples:
+        return self.open(source, fixed, index)
+
+    def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        assert isinstance(source, Exported)
+        return ExportedSamples(index, source)
+
+
+def suited_to(source: Source, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
+    """The `split` and the cache for this source: as they were given, unless it is an export."""
+    if isinstance(source, Joined) and any(isinstance(part, Exported) for part, _ in source.parts):
+        raise ConfigError(
+            "data.source has an export among several sources, but an export has its own splits and has been through "
+            "fixed. Give it as the whole source, or join the originals and export them together."
+        )
+    if not isinstance(source, Exported):
+        return split, cache
+    # Other sources get a val carved from train if they have none. An export without one was made so on purpose.
+    has_val = any(name.startswith("val") for name in source._manifest.splits)
+    if split.shares["val"] == AUTO and not split.folds and not has_val:
+        split = dataclasses.replace(split, shares={**split.shares, "val": 0})
+    return split, _InPlace(cache.folder, None, Codec(), cache.crew, skip_unreadable=True)
+
+
+def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]:
+    """What tells one `fixed` stage from another. All but numbers is hashed: a function may refer to a password."""
+    steps = recipe_of(Maker(source, Stage(pipeline._stages["fixed"], "fixed"), Codec()), Memmap())["fixed"]
+    return {
+        name: {key: v if isinstance(v, int | float | None) else {"hash": hash_of(v)} for key, v in options.items()}
+        for name, options in steps.items()
+    }
+
+
+def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
+    """The `pipeline` argument. For an export, the result has no `fixed` steps."""
+    if not isinstance(source, Exported):
+        return parse_pipeline(spec, preset)
+    edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
+    if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES}:
+        return _own_pipeline(source, edits)
+    pipeline = copy.copy(parse_pipeline(spec, preset))
+    if not pipeline.fixed:
+        return pipeline
+    done = source._manifest.fixed
+    if changes := [text.replace(".hash", "") for text in differences(done, fixed_steps(source, pipeline), "fixed")]:
+        raise ConfigError(
+            f"data.pipeline.fixed is not what {source.place()} was made with: {some(changes, 3)}. An export has been "
+            f"through its own ({', '.join(done) or 'no steps'}) and runs no other. Leave fixed out, move new steps to "
+            "train and eval, or export again."
+        )
+    log.info("data.pipeline.fixed is not run, since the export has been through the same steps")
+    pipeline._stages = {**pipeline._stages, "fixed": ()}
+    if pipeline._config is not None:
+        pipeline._config = {**presets.arguments(pipeline._config, preset), "fixed": None}
+    return pipeline
+
+
+def _own_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
+    manifest, place = source._manifest, source.place()
+    if manifest.pipeline is None:
+        raise ConfigError(
+            f"{place} was exported with a pipeline of Python objects, which it cannot hold. Give that pipeline again "
+            "as data.pipeline; its fixed steps are not run twice."
+        )
+    if word := untrusted_part(manifest.pipeline):
+        raise ConfigError(
+            f"The pipeline of {place} has a {word}, which is never taken from an export. Read it in {MANIFEST}, and "
+            "if you trust it, give it yourself as data.pipeline."
+        )
+    if sizes := [key for key in ("size", "stored_size") if key in edits]:
+        raise ConfigError(
+            f"data.pipeline.{sizes[0]} cannot edit the pipeline of an export. Name a preset too, with the stored_size "
+            "that was exported, as in: data/pipeline=imagenet data.pipeline.size=160 data.pipeline.stored_size=256"
+        )
+    normalize: Any = manifest.normalize
+    if isinstance(normalize, dict):
+        normalize = config.call(Normalization.of, normalize, f"{place}: normalize")
+    live = {stage: manifest.pipeline.get(stage) for stage in ("train", "eval", "batch")}
+    return parse_pipeline({**live, "normalize": normalize, **edits}, "plain")
+
+
+def untrusted_part(pipeline: dict[str, Any]) -> str | None:
+    return next((word for word in _words(pipeline) if word.startswith(_UNTRUSTED)), None)
+
+
+def _words(value: Any) -> Iterator[str]:
+    """Each key and string in a config."""
+    if isinstance(value, str):
+        yield value
+    for item in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _words(item)

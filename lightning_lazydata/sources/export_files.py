@@ -1,0 +1,155 @@
+"""An export's files on this machine: where they lie, or in a folder of bounded size that all processes share."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TypeVar
+
+import filelock
+
+from lightning_lazydata.errors import CacheError, LazyDataError
+from lightning_lazydata.sources.export_format import NAME, size_in
+from lightning_lazydata.sources.export_place import Place
+
+T = TypeVar("T")
+
+PARTIAL = ".partial"
+# Room is made for many files at a time, because that takes a listing of the folder.
+_FILLED_AFTER_EVICTION = 0.9
+
+
+@dataclass(frozen=True)
+class Files:
+    """`folder` is this export's part of the cache, and `limit` is the most bytes of shards that it may hold."""
+
+    place: Place
+    folder: Path
+    limit: int
+
+    def opened(self, name: str, opener: Callable[[Path], T]) -> T:
+        """`opener` maps or reads the file, which may be evicted as soon as it returns."""
+        if self.place.folder and not name.endswith(".index"):
+            return opener(self._in_place(self.place.folder, name))
+        with contextlib.suppress(OSError):
+            return self._if_whole(name, opener)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._lock_of(name):
+                with contextlib.suppress(OSError):
+                    return self._if_whole(name, opener)
+                return self._fetched(name, opener)
+        except LazyDataError:
+            raise
+        except OSError as error:
+            raise CacheError(
+                f"{self.folder} cannot take the files of {self.place.url} ({error}). Lower data.source.cache_gb, or "
+                "set data.cache_dir to a folder with room."
+            ) from error
+
+    def keep(self, name: str) -> bool:
+        """Puts the file last in line for eviction. False if it is not here."""
+        try:
+            # The kernel's own time stamps are too coarse to tell one batch from the next.
+            os.utime(self.folder / name, ns=(time.time_ns(),) * 2)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
+    def _if_whole(self, name: str, opener: Callable[[Path], T]) -> T:
+        # Reading a map past the end of its file would kill the process.
+        if (self.folder / name).stat().st_size != size_in(name):
+            raise FileNotFoundError(name)
+        return opener(self.folder / name)
+
+    def _in_place(self, export: Path, name: str) -> Path:
+        """A file is read through for its checksum once, and again after it has been touched."""
+        path = export / name
+        try:
+            status = path.lstat()
+        except FileNotFoundError as error:
+            raise self.place.lacks(name) from error
+        mark = self.folder / f"{name}.{hash((status.st_size, status.st_ctime_ns, status.st_ino)) % 2**64:016x}.checked"
+        if not mark.exists():
+            self.place.fetch(name, None)
+            with contextlib.suppress(OSError):
+                mark.touch()
+        return path
+
+    def _lock_of(self, name: str, timeout: float = -1) -> filelock.BaseFileLock:
+        # Files share 256 locks, since a lock's file can never be removed safely.
+        return filelock.FileLock(self.folder / f"{name[:2]}.lock", timeout)
+
+    def _fetched(self, name: str, opener: Callable[[Path], T]) -> T:
+        partial = self.folder / f"{name}{PARTIAL}"
+        try:
+            with self._reserved(name, partial) as file:
+                self.place.fetch(name, file)
+                file.flush()
+                os.fsync(file.fileno())
+            # Nothing is evicted between these steps, so each fetch serves its caller however small the limit is.
+            with self._room():
+                os.replace(partial, self.folder / name)
+                self.keep(name)
+                return opener(self.folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _room(self) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.folder / "room.lock")
+
+    def _reserved(self, name: str, partial: Path) -> IO[bytes]:
+        """A file of the full size, which counts against the limit from now on. It waits for fetches that fill it."""
+        while True:
+            with self._room():
+                partial.unlink(missing_ok=True)
+                if name.endswith(".index") or self._claim(size_in(name)):
+                    file = open(partial, "xb")  # noqa: SIM115
+                    file.truncate(size_in(name))
+                    return file
+            time.sleep(0.02)
+
+    def _claim(self, size: int) -> bool:
+        # The count is never too low: what a killed process or a user removes is found at the next eviction.
+        ledger = self.folder / "used"
+        try:
+            used = int(ledger.read_text())
+        except (OSError, ValueError):
+            used = self.limit
+        if used + size > self.limit:
+            used = self._evict(min(self.limit - size, int(self.limit * _FILLED_AFTER_EVICTION)))
+        if fits := used + size <= self.limit:
+            ledger.write_text(str(used + size))
+        return fits
+
+    def _evict(self, target: int) -> int:
+        """Removes the files that were needed longest ago, and returns the bytes that are left."""
+        held = sorted(_held(self.folder))
+        used = sum(size for _, size, _ in held)
+        for _, size, name in held:
+            if used <= target:
+                break
+            # Only a process that died leaves a partial file whose lock is free.
+            lock = self._lock_of(name, 0) if name.endswith(PARTIAL) else contextlib.nullcontext()
+            with contextlib.suppress(filelock.Timeout), lock:
+                (self.folder / name).unlink(missing_ok=True)
+                used -= size
+        return used
+
+
+def _held(folder: Path) -> Iterator[tuple[int, int, str]]:
+    """The time, size and name of each shard's file."""
+    for name in os.listdir(folder) if folder.is_dir() else ():
+        if (match := NAME.match(name.removesuffix(PARTIAL))) and match[1] != "index":
+            with contextlib.suppress(FileNotFoundError):
+                status = (folder / name).stat()
+                yield status.st_mtime_ns, status.st_size, name
+
+
+def half_of_the_room(folder: Path) -> int:
+    """Of the disk's free space, together with what the folder holds already."""
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    return (shutil.disk_usage(existing).free + sum(size for _, size, _ in _held(folder))) // 2

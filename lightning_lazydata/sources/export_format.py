@@ -1,0 +1,75 @@
+"""What an export holds: a manifest, and files that are named by their checksum and size.
+
+The manifest is written last, so an export exists whole or not at all. A name has room for nothing but hex digits, a
+size and a known ending, so none can lead out of the folder.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from lightning_lazydata.errors import SourceError
+
+FORMAT = 1
+MANIFEST = "export.json"
+#: The index's columns that say where a sample is. One that is in no split has the shard -1.
+SHARD, ROW = "_export_shard", "_export_row"
+
+_KIND = "lightning-lazydata export"
+NAME = re.compile(r"\A[0-9a-f]{16}-[0-9]{1,15}\.(index|rows\.npy|npy|h5|pt|tar)\Z")
+_Name = Annotated[str, msgspec.Meta(pattern=NAME.pattern)]
+
+
+def checksum_in(name: str) -> str:
+    return name[:16]
+
+
+def size_in(name: str) -> int:
+    return int(name[17:].partition(".")[0])
+
+
+def is_manifest(content: bytes) -> bool:
+    """True for one of any format, and for one that is cut short."""
+    return _KIND.encode() in content[:100]
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    kind: str = _KIND
+    format: int = FORMAT
+    written_by: str
+    #: How many samples each split has.
+    splits: dict[str, int]
+    codec: Literal["raw", "png", "jpeg", "float16"]
+    #: What each step of `fixed` was, to tell whether a pipeline's is the same.
+    fixed: dict[str, dict[str, Any]]
+    #: The config of the live stages, or None if they were Python objects.
+    pipeline: dict[str, Any] | None
+    normalize: dict[str, Any] | Literal["dataset"] | None
+    index: _Name
+    #: Each shard's file and its table.
+    shards: list[tuple[_Name, _Name]]
+
+    @classmethod
+    def parse(cls, content: bytes, place: str) -> Self:
+        if not is_manifest(content):
+            raise SourceError(f"{place}/{MANIFEST} was not written by dm.export. Point data.source.root at an export.")
+        try:
+            fields = json.loads(content)
+            if fields["format"] > FORMAT:
+                raise SourceError(
+                    f"{place} is an export in format {fields['format']}, from a later release. Upgrade this package."
+                )
+            return msgspec.convert(fields, cls)
+        except SourceError:
+            raise
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
+            raise SourceError(f"{place}/{MANIFEST} is damaged ({error}). Copy or export it again.") from error
+
+    def dumps(self) -> bytes:
+        return json.dumps(msgspec.to_builtins(self), indent=1).encode()
+
+    def shard_files(self) -> Iterator[str]:
+        return (name for names in self.shards for name in names)

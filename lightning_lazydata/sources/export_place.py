@@ -1,0 +1,158 @@
+"""The folder of an export, on this machine or behind an fsspec URL. What fails on the way is tried again."""
+
+import contextlib
+import os
+import posixpath
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+import fsspec
+import xxhash
+
+from lightning_lazydata import config
+from lightning_lazydata.arrayfile import atomic_write
+from lightning_lazydata.errors import ConfigError, ExportError, LazyDataError, MissingExtraError
+from lightning_lazydata.sources.export_format import MANIFEST, checksum_in, size_in
+
+T = TypeVar("T")
+
+#: The pause before each further attempt.
+PAUSES_S = (0.25, 1.0, 3.0, 9.0)
+_PIECE_BYTES = 32 << 20
+
+# Each process makes its own. Those that a fork brought along are kept: freeing one would close the parent's sockets.
+_file_systems: dict[tuple[int, str], tuple[Any, str]] = {}
+
+
+class _DamagedError(Exception):
+    """The bytes that came are not those that were exported."""
+
+
+@dataclass(frozen=True)
+class Place:
+    url: str
+    #: Set if the export is in this machine's own file system.
+    folder: Path | None
+
+    @classmethod
+    def parse(cls, given: Any, where: str) -> Self:
+        if isinstance(given, str) and "://" in given and not given.startswith("file://"):
+            return cls(given.rstrip("/"), None)
+        folder = config.absolute(given.removeprefix("file://") if isinstance(given, str) else given, where)
+        return cls(str(folder), folder)
+
+    def _connect(self) -> tuple[Any, str]:
+        if (key := (os.getpid(), self.url)) not in _file_systems:
+            if self.url.startswith(("s3://", "s3a://")):
+                config.extra("s3fs", "s3")
+            try:
+                _file_systems[key] = (
+                    (fsspec.filesystem("file"), self.folder.as_posix()) if self.folder else fsspec.url_to_fs(self.url)
+                )
+            except ImportError as error:
+                raise MissingExtraError(f"{self.url} needs another package: {error}") from error
+            except ValueError as error:
+                raise ConfigError(f"{self.url} cannot be opened ({error}). Give a path, or an fsspec URL.") from error
+        return _file_systems[key]
+
+    def _retried(self, doing: str, name: str, act: Callable[[Any, str], T], patient: bool = True) -> T:
+        """`act` gets the file system and the file's path there. That a file is absent is for the caller to explain."""
+        pauses = iter(PAUSES_S if patient and not self.folder else ())
+        while True:
+            try:
+                system, root = self._connect()
+                return act(system, posixpath.join(root, name))
+            except (LazyDataError, FileNotFoundError, MemoryError):
+                raise
+            # Each file system has errors of its own.
+            except Exception as error:
+                if isinstance(error, PermissionError) or (pause := next(pauses, None)) is None:
+                    raise ExportError(f"{self.url}/{name} cannot be {doing}: {self._explained(error)}") from error
+            time.sleep(pause)
+
+    def _explained(self, error: Exception) -> str:
+        if isinstance(error, _DamagedError):
+            return f"{error}. Copy or export it again."
+        checked = "the folder" if self.folder else "the connection and the credentials"
+        return f"{type(error).__name__}: {error}. Check {checked}, and that the disk has room."
+
+    def manifest(self) -> bytes | None:
+        try:
+            return bytes(self._retried("read", MANIFEST, lambda system, path: system.cat_file(path)))
+        except FileNotFoundError:
+            return None
+
+    def fetch(self, name: str, file: IO[bytes] | None, patient: bool = True) -> None:
+        """Checks a file of the export against its name, and copies it. After a failure, good pieces are kept."""
+        size, hasher, done = size_in(name), xxhash.xxh3_64(), 0
+        if self.folder and (self.folder / name).is_symlink():
+            raise ExportError(f"{self.url}/{name} is a link, which may lead anywhere. Copy the file itself (cp -L).")
+
+        def rest(system: Any, path: str) -> None:
+            nonlocal done
+            while done < size:
+                end = min(done + _PIECE_BYTES, size)
+                if len(piece := system.cat_file(path, start=done, end=end)) != end - done:
+                    raise _DamagedError("it is cut short")
+                if file:
+                    file.seek(done)
+                    file.write(piece)
+                hasher.update(piece)
+                done = end
+            if hasher.hexdigest() != checksum_in(name):
+                hasher.reset()
+                done = 0
+                raise _DamagedError("it fails its checksum")
+
+        try:
+            self._retried("read", name, rest, patient)
+        except FileNotFoundError as error:
+            raise self.lacks(name) from error
+
+    def holds(self, name: str) -> bool:
+        """Whether a file that is there is sound."""
+        with contextlib.suppress(ExportError):
+            self.fetch(name, None, patient=False)
+            return True
+        return False
+
+    def lacks(self, name: str) -> ExportError:
+        return ExportError(
+            f"{self.url} lacks {name}. If the export was replaced, start again; otherwise copy or export it again."
+        )
+
+    def listing(self) -> dict[str, int]:
+        """The size of each entry, by its name."""
+
+        def entries(system: Any, path: str) -> dict[str, int]:
+            system.invalidate_cache()
+            if self.folder and self.folder.is_file():
+                raise NotADirectoryError("it is a file")
+            # A console makes a folder in an object store by writing an object whose name ends with a slash.
+            found = {posixpath.basename(entry["name"]): entry["size"] for entry in system.ls(path, detail=True)}
+            return {name: size for name, size in found.items() if name}
+
+        try:
+            return self._retried("listed", "", entries)
+        except FileNotFoundError:
+            return {}
+
+    def put(self, file: Path, name: str) -> None:
+        def copy(system: Any, path: str) -> None:
+            if self.folder:
+                with open(file, "rb") as original, atomic_write(self.folder / name) as written:
+                    shutil.copyfileobj(original, written)
+            else:
+                system.put_file(str(file), path)
+
+        try:
+            self._retried("written", name, copy)
+        except FileNotFoundError as error:
+            raise ExportError(f"{self.url} cannot be written ({error}). Create its bucket or folder first.") from error
+
+    def remove(self, name: str) -> None:
+        self._retried("removed", name, lambda system, path: system.rm_file(path))

@@ -1,0 +1,122 @@
+"""What `dm.export` wrote: samples after `fixed`, with their labels and splits."""
+
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.arrayfile import hold, write_json
+from lightning_lazydata.errors import (
+    ConfigError,
+    ExportError,
+    MissingFileError,
+    UnreadableError,
+    byte_size,
+)
+from lightning_lazydata.index import Index
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.sources.base import class_names, require, settle_classes
+from lightning_lazydata.sources.decode import ImageFile
+from lightning_lazydata.sources.export_files import Files, half_of_the_room
+from lightning_lazydata.sources.export_format import MANIFEST, ROW, SHARD, Manifest, size_in
+from lightning_lazydata.sources.export_place import Place
+from lightning_lazydata.sources.export_shards import Shards
+from lightning_lazydata.sources.joined import _CLASS_COLUMNS, _renumbered
+from lightning_lazydata.sources.scratch import ScratchSource
+
+#: How the name of an export's folder in the cache ends, and the file there that says whose it is.
+FETCHED, NOTE = ".export", "place.json"
+
+
+class Exported(ScratchSource):
+    """An export, in a folder or at an fsspec URL such as `s3://bucket/flowers`.
+
+    Args:
+        root: what was given to `dm.export`.
+        classes: the names in another order, or with more among them.
+        cache_gb: the most that shards from a URL may take of this machine's disk. By default, half of what is free.
+    """
+
+    def __init__(self, root: Any, classes: Iterable[Any] | None = None, cache_gb: float | None = None) -> None:
+        self._place, self.classes = Place.parse(root, "data.source.root"), class_names(classes)
+        self.root = self._place.folder
+        number = isinstance(cache_gb, numbers.Real) and not isinstance(cache_gb, bool)
+        if cache_gb is not None and not (number and 0 < cache_gb < math.inf):
+            raise ConfigError(f"data.source.cache_gb cannot be {cache_gb!r}. Give a number of gigabytes, such as 50.")
+        self.cache_gb = cache_gb
+
+    def place(self) -> str:
+        return self._place.url
+
+    def identity(self) -> object:
+        return self._manifest.index
+
+    @functools.cached_property
+    def _manifest(self) -> Manifest:
+        """Read once, so that a run keeps to the export that it began with."""
+        if self.root:
+            require(self.root)
+        if (content := self._place.manifest()) is None:
+            raise MissingFileError(
+                f"data.source.root: {self.place()} has no {MANIFEST}, so it is no export, or one that is not finished. "
+                "Give the place that dm.export wrote to."
+            )
+        return Manifest.parse(content, self.place())
+
+    @functools.cached_property
+    def _shards(self) -> Shards:
+        folder = self.scratch._path(self.place(), FETCHED)
+        limit = half_of_the_room(folder) if self.cache_gb is None else round(self.cache_gb * 1e9)
+        largest = max((size_in(data) + size_in(table) for data, table in self._manifest.shards), default=0)
+        if limit < largest and not self.root:
+            raise ConfigError(
+                f"{self.place()} has a shard of {byte_size(largest)}, but the cache may hold only {byte_size(limit)}. "
+                "Raise data.source.cache_gb, or set data.cache_dir to a larger disk."
+            )
+        with contextlib.suppress(OSError):
+            if not (folder / NOTE).exists():
+                write_json(folder / NOTE, {"format": 1, "place": self.place(), "codec": self._manifest.codec})
+        hold(folder / NOTE, self)
+        return Shards(Files(self._place, folder, limit), self._manifest)
+
+    def scan(self) -> Index:
+        files = self._shards.files
+        try:
+            index = files.opened(self._manifest.index, Index.load)
+        except (ValueError, KeyError) as error:
+            raise ExportError(
+                f"{self.place()}: its index is not as dm.export writes one ({error}). Export it again."
+            ) from error
+        if self.classes in (None, index.classes):
+            return index
+        classes = settle_classes({"the export": index.classes}, self.classes, self.place())
+        if "_box_labels" in index.columns and classes[0] != index.classes[0]:
+            raise ConfigError(f"data.source.classes must start with {index.classes[0]!r}, which is class 0 for boxes.")
+        if "_mask_classes" in index.columns and classes[: len(index.classes)] != index.classes:
+            raise ConfigError(
+                f"The masks of {self.place()} are numbered already. Start data.source.classes with {index.classes}."
+            )
+        columns = {
+            name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
+            for name, column in index.columns.items()
+        }
+        return Index.of_columns(columns, {**index.meta, "classes": classes}).shared(files.folder)
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        if SHARD not in row:
+            return {}
+        if row[SHARD] < 0:
+            raise UnreadableError("it was in no split, so it was not exported")
+        sample: Sample = self._shards.read(int(row[SHARD]), int(row[ROW]))
+        for field in [field for field in sample if "." in field]:
+            (name, _, kind), content = field.partition("."), sample.pop(field).tobytes()
+            sample[name] = (
+                content.decode("utf-8", "surrogatepass") if kind == "txt" else ImageFile(content, "unchanged")
+            )
+        if self._manifest.codec == "float16" and "image" in sample and sample["image"].dtype == np.float16:
+            sample["image"] = sample["image"].astype(np.float32)
+        return sample
