@@ -28,50 +28,44 @@ class Tokenize:
     """
 
     def __init__(self, tokenizer: Any, max_length: int | None = None, pad_id: int | None = None) -> None:
-        if not (isinstance(tokenizer, str | os.PathLike) or callable(tokenizer) or _is_rust(tokenizer)):
+        if not (isinstance(tokenizer, str | os.PathLike) or callable(tokenizer) or _native(tokenizer)):
             raise ConfigError(f"Tokenize.tokenizer cannot be {tokenizer!r}. Give a tokenizer, its name, or a function.")
         self._given = tokenizer
         self.max_length = None if max_length is None else config.whole_number(max_length, "Tokenize.max_length")
         self._pad_id = None if pad_id is None else config.whole_number(pad_id, "Tokenize.pad_id", 0)
 
-    @functools.cached_property
-    def _loaded(self) -> tuple[Any, int]:
-        """The function or the tokenizer of `tokenizers`, and the id to pad with."""
-        given = self._given
-        pad_id = getattr(given, "pad_token_id", None)
-        if not self.runs_user_code:
-            named = isinstance(given, str | os.PathLike)
-            given = _load(os.fspath(given)) if named else copy.deepcopy(getattr(given, "backend_tokenizer", given))
-            known = [pad_id, (given.padding or {}).get("pad_id"), *map(given.token_to_id, _PAD_TOKENS)]
-            pad_id = next((one for one in known if one is not None), None)
-            # Some files set these, for batches of a fixed length.
-            given.no_padding()
-            given.no_truncation()
-            if self.max_length:
-                given.enable_truncation(self.max_length)
-        return given, (pad_id or 0) if self._pad_id is None else self._pad_id
-
     @property
     def runs_user_code(self) -> bool:
-        given = self._given
-        return not (isinstance(given, str | os.PathLike) or _is_rust(getattr(given, "backend_tokenizer", given)))
+        return not (isinstance(self._given, str | os.PathLike | bytes) or _native(self._given))
 
-    @property
+    @functools.cached_property
+    def _definition(self) -> bytes:
+        """A Hugging Face tokenizer, as its `tokenizer.json`."""
+        if isinstance(given := self._given, bytes):
+            return given
+        return str((_native(given) or _load(os.fspath(given))).to_str()).encode()
+
+    @functools.cached_property
     def pad_id(self) -> int:
-        return self._loaded[1]
+        known = [self._pad_id, getattr(self._given, "pad_token_id", None)]
+        if not self.runs_user_code:
+            known += map(_encoder(self._definition, self.max_length).token_to_id, _PAD_TOKENS)
+        return int(next((one for one in known if one is not None), 0))
 
     @property
     def vocab_size(self) -> int:
         """How many ids there are, to size a model by."""
-        if not _is_rust(tokenizer := self._loaded[0]):
+        if self.runs_user_code:
             raise ConfigError("Only a Hugging Face tokenizer tells its vocab_size. Take it from your own.")
-        return int(tokenizer.get_vocab_size())
+        return int(_encoder(self._definition, self.max_length).get_vocab_size())
 
     def __call__(self, sample: Sample) -> Sample:
         if not isinstance(text := sample.get("text"), str):
             raise TypeError("the sample has no text, or has been tokenized already")
-        tokenizer = self._loaded[0]
-        made = tokenizer.encode(text).ids if _is_rust(tokenizer) else tokenizer(text)
+        if not self.runs_user_code:
+            ids = np.array(_encoder(self._definition, self.max_length).encode(text).ids, np.int32)
+            return {"input_ids": ids, **{name: value for name, value in sample.items() if name != "text"}}
+        made = self._given(text)
         fields = {name: value for name, value in sample.items() if name != "text"}
         for name, values in (made if isinstance(made, Mapping) else {"input_ids": made}).items():
             array = np.asarray(values)
@@ -84,25 +78,48 @@ class Tokenize:
 
     def __getstate__(self) -> dict[str, Any]:
         # The tokenizer itself, not its name: workers then need no network, and the cache notices a new vocabulary.
-        tokenizer, pad_id = self._loaded
-        return {"tokenizer": tokenizer, "max_length": self.max_length, "pad_id": pad_id}
+        state = {"tokenizer": self._given, "max_length": self.max_length, "pad_id": self.pad_id}
+        if self.runs_user_code:
+            return state
+        return {**state, "tokenizer": self._definition, "tokenizers": _library().__version__}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._given, self.max_length, self._pad_id = state["tokenizer"], state["max_length"], state["pad_id"]
-        self.__dict__["_loaded"] = self._given, self._pad_id
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tokenize":
-        if not self.runs_user_code:
+        # Copying would load a name, in every rank's constructor.
+        if isinstance(self._given, str | os.PathLike | bytes):
             return self
-        return Tokenize(copy.deepcopy(self._given, memo), self.max_length, self._pad_id)
+        twin = Tokenize.__new__(Tokenize)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
 
-def _is_rust(tokenizer: Any) -> bool:
-    return type(tokenizer).__module__ == "tokenizers"
+def _library() -> Any:
+    return config.extra("tokenizers", "text")
+
+
+def _native(given: Any) -> Any:
+    """The `tokenizers.Tokenizer` that this is, or that a tokenizer of `transformers` wraps; or else None."""
+    inner = getattr(given, "backend_tokenizer", given)
+    return inner if type(inner).__module__ == "tokenizers" and hasattr(inner, "to_str") else None
+
+
+@functools.lru_cache(maxsize=4)
+def _encoder(definition: bytes, max_length: int | None) -> Any:
+    """Without the padding and truncation that some files set. Release 1.0 changed how that is said."""
+    library = _library()
+    tokenizer = library.Tokenizer.from_str(definition.decode())
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding, tokenizer.truncation = None, max_length and library.Truncation(max_length)
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max_length) if max_length else tokenizer.no_truncation()
+    return tokenizer
 
 
 def _load(name: str) -> Any:
-    kind = config.extra("tokenizers", "text").Tokenizer
+    kind = _library().Tokenizer
     path = config.absolute(name, "Tokenize.tokenizer")
     try:
         if path.exists():

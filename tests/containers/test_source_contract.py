@@ -7,6 +7,7 @@ import annotated_helpers
 import containers_helpers
 import hydra
 import pytest
+import text_helpers
 from containers_helpers import as_plain, items_of, snapshot, wait_until_stamped
 from helpers import noise, save_image
 from lightning_helpers import Recorder, SaveEverywhere, quiet_trainer
@@ -27,11 +28,14 @@ WRITERS = {
     "arrays-npz": containers_helpers.write_npz,
     "lmdb": containers_helpers.write_lmdb,
     "webdataset": containers_helpers.write_webdataset,
+    "lines": text_helpers.write_lines,
     "dataset": containers_helpers.write_dataset,
     "own": containers_helpers.write_zip,
 }
 # Their preset, plain, has no size to set.
-UNSIZED = ("arrays", "dataset")
+UNSIZED = ("arrays", "dataset", "lines")
+# A stream has no index, and an export no cache. Each has a suite of its own.
+APART = ("stream", "exported")
 
 
 class Case:
@@ -53,6 +57,10 @@ class Case:
             for option, value in self._options.items():
                 self.config.source[option] = value
             self.config.pipeline.size = None if self._group in UNSIZED else 28
+            if self._group == "lines":
+                # Something for the cache to hold.
+                tokenize = {"Tokenize": {"tokenizer": {"_target_": "text_helpers.letters", "_partial_": True}}}
+                self.config.pipeline = {"fixed": tokenize}
         partial = hydra.utils.instantiate(self.config, _partial_=True)
         return partial(**({"batch_size": 4, "num_workers": 0} | arguments))
 
@@ -91,7 +99,7 @@ def batches(dm):
 
 
 def test_every_shipped_source_has_a_config_and_is_under_contract():
-    assert set(config.shipped_names("source")) - {"splits"} == set(KINDS) <= set(WRITERS)
+    assert set(config.shipped_names("source")) - {"splits"} == set(KINDS) <= {*WRITERS, *APART}
 
 
 def test_batches_are_the_same_in_every_storage_and_with_none(case):

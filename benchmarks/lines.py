@@ -1,0 +1,142 @@
+"""The lines source on a generated file: indexing, shuffled reading and memory, then both shuffles on a cold page cache.
+
+Lines are `label<TAB>text`, 100 bytes on average, sorted by class. Linux only. 40 million lines take 5 GB of disk.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from memory import anonymous_mb
+
+CLASSES = 100
+
+
+def write_lines(path: Path, count: int) -> Path:
+    """Kept from an earlier run if that one finished it."""
+    if not path.exists():
+        random, each = np.random.default_rng(0), count // CLASSES
+        letters = random.choice(np.frombuffer(b"etaoin shrdlu ", np.uint8), 1 << 20).tobytes()
+        places = random.integers((0, 40), (len(letters) - 200, 151), (min(each, 10_000), 2)).tolist()
+        texts = [letters[start : start + size] for start, size in places]
+        with open(draft := path.with_suffix(".draft"), "wb") as file:
+            for label in range(CLASSES):
+                lines = [b"c%02d\t%b\n" % (label, text) for text in texts]
+                file.writelines(itertools.repeat(b"".join(lines), each // len(lines)))
+                file.writelines(lines[: each % len(lines)])
+            os.fsync(file.fileno())
+        draft.rename(path)
+    return path
+
+
+def evict(*paths: Path) -> None:
+    """Drops the files from the page cache, but for pages that a process has mapped."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(path: Path) -> None:
+    with open(path, "rb", buffering=0) as file:
+        while file.read(1 << 20):
+            pass
+
+
+class Peak(threading.Thread):
+    """The most anonymous memory that this process has had, looked at 20 times a second."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.most = anonymous_mb("self")
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            self.most = max(self.most, anonymous_mb("self"))
+            time.sleep(0.05)
+
+
+def read(loader: Any, seconds: float) -> tuple[float, float]:
+    """Lines a second from the first batch on, and the mean number of classes in a batch."""
+    batches, lines, labels = iter(loader), 0, []
+    next(batches)
+    started = time.perf_counter()
+    for number, batch in enumerate(batches):
+        lines += len(batch["text"])
+        if number % 64 == 0:
+            labels.append(len(set(batch["label"].tolist())))
+        if time.perf_counter() - started > seconds:
+            break
+    return lines / (time.perf_counter() - started), float(np.mean(labels))
+
+
+def measure(path: Path, cache: Path, options: argparse.Namespace, cold: bool) -> None:
+    multiprocessing.set_start_method("fork", force=True)
+    from lightning_lazydata import LazyDataModule
+    from lightning_lazydata.sources import Lines
+
+    def loader(batch_size: int, shuffle: bool | str = True) -> Any:
+        settings = {"batch_size": batch_size, "shuffle": shuffle, "num_workers": options.workers}
+        return LazyDataModule(Lines(path), cache_dir=cache, **settings).train_dataloader()
+
+    def timed(work: Any) -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    def index(folder: Path) -> float:
+        return size / timed(Lines(path).keeping_files_in(folder / "sources").scan)
+
+    size, imports, peak = path.stat().st_size / 1e6, anonymous_mb("self"), Peak()
+    warm(path)
+    print(f"\n{size:,.0f} MB; imports take {imports:.0f} MB of anonymous memory")
+    print(f"offset index, from the page cache: {index(cache):,.0f} MB/s")
+    print(f"first loader, with the split: {timed(lambda: loader(64)):.1f} s; later: {timed(lambda: loader(64)):.1f} s")
+    workers = 0.0
+    for batch_size in options.batch_sizes:
+        speed, _ = read(running := loader(batch_size), options.seconds)
+        workers = max([workers, *(anonymous_mb(worker.pid) for worker in multiprocessing.active_children())])
+        print(f"global shuffle, from the page cache, batches of {batch_size}: {speed:,.0f} lines/s")
+        del running
+    print(f"anonymous MB beyond imports: main at its peak {peak.most - imports:.0f}, a worker {workers - imports:.0f}")
+    for shuffle in (True, "shards") if cold else ():
+        running = loader(batch_size := options.batch_sizes[-1], shuffle)
+        evict(path, *cache.glob("sources/*.kept"))
+        speed, variety = read(running, options.seconds)
+        print(
+            f"cold, shuffle={shuffle}: {speed:,.0f} lines/s, {variety:.1f} of {CLASSES} classes in {batch_size} lines"
+        )
+        del running
+    if cold:
+        evict(path)
+        print(f"offset index, cold: {index(cache / 'cold'):,.0f} MB/s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lines", type=int, default=40_000_000)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=6, help="how long each loader is read")
+    parser.add_argument("--keep", type=Path, help="a folder in which the files stay for the next run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.keep) as scratch:
+        paths = {
+            n: write_lines(Path(options.keep or scratch, f"{n}.tsv"), n) for n in (options.lines // 10, options.lines)
+        }
+        for count, path in paths.items():
+            # A new process for each, so that neither inherits the other's memory.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                fresh.submit(measure, path, Path(scratch, str(count)), options, count == options.lines).result()
+
+
+if __name__ == "__main__":
+    main()
