@@ -196,4 +196,4 @@ class Stream(IterableDataset):
 )
 def test_a_dataset_that_does_not_fit_names_the_cause(dataset, error, message):
     with pytest.raises(error, match=message):
-        served(dataset)
+        served({"name": "dataset", "dataset": dataset})
