@@ -1,8 +1,10 @@
 """Runs a function over parts of an index: in this process, in local ones, on a user's executor, or on Dask."""
 
 import contextlib
+import ctypes
 import itertools
 import signal
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ _Check = Callable[[], object]
 # Shorter jobs run in this process: a spawned worker needs seconds to import torch.
 _WORTH_WORKERS_S = {"fork": 0.3, "forkserver": 15.0, "spawn": 15.0}
 _CHECK_EVERY_S = 0.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,10 @@ def _start_worker(work: _Work, stop: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     system.become_worker(lambda: bool(stop.value))
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Keeps freed memory for the next task. Otherwise glibc gives it back, and every image lands on fresh pages.
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     _worker_job[:] = [work]
 
 

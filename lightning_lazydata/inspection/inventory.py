@@ -12,6 +12,7 @@ from typing import Any
 from lightning_lazydata.arrayfile import load_bundle, read_json
 from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.store import FORMAT
+from lightning_lazydata.sources.export_files import FETCHED, NOTE, WRITTEN
 from lightning_lazydata.storage.parse import STORAGES
 
 _HASH, _UUID = "[0-9a-f]{16}", "[0-9a-f]{32}"
@@ -212,13 +213,24 @@ def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]
             subject = load_bundle(file)[0]["subject"]
             if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
                 yield file, subject
+    for folder in entries(cache_dir / "sources", _HASH + re.escape(FETCHED), folders=True):
+        for file in entries(folder, re.escape(NOTE)):
+            if isinstance(note := read_json(file), dict) and place in (None, note.get("place")):
+                yield file, f"what was fetched of the export {note.get('place')}"
     if place is None:
-        for folder, pattern, what in (
+        for inner, pattern, what in (
             ("indexes", _INDEX, "the index of data with no storage"),
             ("sources", rf"{_HASH}\.listing", "the listing of a source"),
             ("sources", rf"{_HASH}-{_HASH}\.unpacked", "an unpacked copy of a compressed source"),
         ):
-            yield from ((file, what) for file in entries(cache_dir / folder, pattern))
+            yield from ((file, what) for file in entries(cache_dir / inner, pattern))
+
+
+def with_companions(side_file: Path) -> tuple[list[Path], list[Path]]:
+    """The files and the folders that stand and fall with a side file. It is the last."""
+    if side_file.name != NOTE:
+        return [side_file], []
+    return [*entries(side_file.parent, WRITTEN), side_file], [side_file.parent]
 
 
 def _shards_of(index: Path) -> list[str]:

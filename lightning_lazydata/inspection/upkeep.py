@@ -23,6 +23,7 @@ from lightning_lazydata.inspection.inventory import (
     side_files,
     size,
     unused,
+    with_companions,
 )
 from lightning_lazydata.inspection.text import duration, table
 
@@ -173,7 +174,9 @@ def list_caches(folder: Path, place: str | None) -> Listing:
     beside = []
     for file, what in side_files(folder.resolve(), place):
         with unused([file]) as free:
-            beside.append(SideFile(_short(file), what, size([file]), _date(last_changed([file])), not free))
+            beside.append(
+                SideFile(_short(file), what, size(with_companions(file)[0]), _date(last_changed([file])), not free)
+            )
     return Listing(folder, place, found, beside)
 
 
@@ -256,7 +259,7 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleani
             if not free:
                 report.in_use.append(_short(file))
             elif is_old(last_changed([file])):
-                remove(_short(file), what, [file], ())
+                remove(_short(file), what, *with_companions(file))
     if place is None:
         partial = (file for part in ("indexes", "sources") for file in entries(root / part, PARTIAL))
         remove("sources", "leftovers", [f for f in partial if last_changed([f]) < time.time() - _ABANDONED_S], ())

@@ -33,7 +33,8 @@ _WRITTEN_AS: dict[type, Callable[[], Storage]] = {
     Pt: Pt,
     **dict.fromkeys((WebDataset, LMDB, Files), WebDataset),
 }
-_OF_THE_CACHE = ("_stamp", "_shard", "_row", "_split", SHARD, ROW)
+# The other private columns lead to the original files or to the cache, or hold text that goes into the shards.
+_WANTED = re.compile(r"[^_]|_(hash|group|annotated|length|mask_classes|box_labels|box_iscrowd)$|_category")
 
 
 class Packer:
@@ -55,7 +56,8 @@ class Packer:
 
     def pack(self, splits: Splits) -> None:
         index = self._samples.index
-        if index.meta.get("columns_only") and not self._record(int(next(iter(splits.rows.values()))[0])):
+        # The index of a table of features is all there is to it.
+        if self._samples.read_many(np.asarray(next(iter(splits.rows.values()))[:1])) == {}:
             return
         self.columns = {name: _on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
         with progress("exporting", sum(map(len, splits.rows.values()))) as advance:
@@ -118,7 +120,7 @@ def write_index(
     for code, name in enumerate(names):
         for block in blocks(len(splits.rows[name])):
             codes[splits.rows[name][block]] = code
-    columns = {name: column for name, column in index.columns.items() if name not in _OF_THE_CACHE}
+    columns = {name: column for name, column in index.columns.items() if _WANTED.match(name)}
     if group is not None:
         columns["_group"] = _groups(index, group, splits.rows.get("predict"))
     meta = {key: value for key, value in index.meta.items() if key not in ("store", "shards", "subject")}

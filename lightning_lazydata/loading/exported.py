@@ -46,6 +46,9 @@ class ExportedSamples(Samples):
     def stored_bytes(self) -> int:
         return self.source._shards.bytes
 
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        return None if SHARD in self.index.columns else {}
+
     def record(self, row: int) -> dict[str, Array]:
         columns = self.index.columns
         return self.source._shards.read(columns[SHARD].item(row), columns[ROW].item(row)) if SHARD in columns else {}

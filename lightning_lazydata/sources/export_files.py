@@ -17,7 +17,11 @@ from lightning_lazydata.sources.export_place import Place
 
 T = TypeVar("T")
 
-PARTIAL = ".partial"
+#: How the name of an export's folder in the cache ends, and the file there that says whose it is.
+FETCHED, NOTE = ".export", "place.json"
+#: Every other name in such a folder.
+WRITTEN = r"[0-9a-f]{16}-\d+\.[\w.]+|[0-9a-f]{32}\.index|([0-9a-f]{2}|room)\.lock|used"
+_PARTIAL = ".partial"
 # Room is made for many files at a time, because that takes a listing of the folder.
 _FILLED_AFTER_EVICTION = 0.9
 
@@ -84,7 +88,7 @@ class Files:
         return filelock.FileLock(self.folder / f"{name[:2]}.lock", timeout)
 
     def _fetched(self, name: str, opener: Callable[[Path], T]) -> T:
-        partial = self.folder / f"{name}{PARTIAL}"
+        partial = self.folder / f"{name}{_PARTIAL}"
         try:
             with self._reserved(name, partial) as file:
                 self.place.fetch(name, file)
@@ -133,7 +137,7 @@ class Files:
             if used <= target:
                 break
             # Only a process that died leaves a partial file whose lock is free.
-            lock = self._lock_of(name, 0) if name.endswith(PARTIAL) else contextlib.nullcontext()
+            lock = self._lock_of(name, 0) if name.endswith(_PARTIAL) else contextlib.nullcontext()
             with contextlib.suppress(filelock.Timeout), lock:
                 (self.folder / name).unlink(missing_ok=True)
                 used -= size
@@ -143,7 +147,7 @@ class Files:
 def _held(folder: Path) -> Iterator[tuple[int, int, str]]:
     """The time, size and name of each shard's file."""
     for name in os.listdir(folder) if folder.is_dir() else ():
-        if (match := NAME.match(name.removesuffix(PARTIAL))) and match[1] != "index":
+        if (match := NAME.match(name.removesuffix(_PARTIAL))) and match[1] != "index":
             with contextlib.suppress(FileNotFoundError):
                 status = (folder / name).stat()
                 yield status.st_mtime_ns, status.st_size, name

@@ -18,18 +18,15 @@ from lightning_lazydata.errors import (
     byte_size,
 )
 from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Sample
+from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import class_names, require, settle_classes
 from lightning_lazydata.sources.decode import ImageFile
-from lightning_lazydata.sources.export_files import Files, half_of_the_room
+from lightning_lazydata.sources.export_files import FETCHED, NOTE, Files, half_of_the_room
 from lightning_lazydata.sources.export_format import MANIFEST, ROW, SHARD, Manifest, size_in
 from lightning_lazydata.sources.export_place import Place
 from lightning_lazydata.sources.export_shards import Shards
 from lightning_lazydata.sources.joined import _CLASS_COLUMNS, _renumbered
 from lightning_lazydata.sources.scratch import ScratchSource
-
-#: How the name of an export's folder in the cache ends, and the file there that says whose it is.
-FETCHED, NOTE = ".export", "place.json"
 
 
 class Exported(ScratchSource):
@@ -51,6 +48,13 @@ class Exported(ScratchSource):
 
     def place(self) -> str:
         return self._place.url
+
+    @property
+    def in_place(self) -> bool:  # type: ignore[override]
+        return not self._manifest.shards
+
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        return {}
 
     def identity(self) -> object:
         return self._manifest.index
@@ -79,7 +83,7 @@ class Exported(ScratchSource):
             )
         with contextlib.suppress(OSError):
             if not (folder / NOTE).exists():
-                write_json(folder / NOTE, {"format": 1, "place": self.place(), "codec": self._manifest.codec})
+                write_json(folder / NOTE, {"format": 1, "place": self.place()})
         hold(folder / NOTE, self)
         return Shards(Files(self._place, folder, limit), self._manifest)
 

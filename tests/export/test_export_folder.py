@@ -11,6 +11,7 @@ from cache_helpers import STORAGES, Listed
 from cli_helpers import files_in, lazydata
 from export_helpers import PLAIN, Noise, assert_equal, everything, from_export, manifest, quietly
 from helpers import REPOSITORY, draw_photos, module, noise
+from torch.utils.data import ChainDataset
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, SourceError
@@ -135,7 +136,7 @@ def test_patches_and_balance_work_on_an_export(few, tmp_path):
 def test_classes_renumber_an_export(few, tmp_path):
     module(few).export(tmp_path / "out")
     dm = from_export(tmp_path / "out", {"classes": ["owl", "dog", "cat"]})
-    assert [dm.classes[label] for label in dm.labels()] == [key.partition("/")[0] for key in dm.keys()]
+    assert [dm.classes[label] for label in dm.labels()] == [key.partition("/")[0] for key in list(dm.keys())]
     with pytest.raises(SourceError, match="has the class 'dog'"):
         from_export(tmp_path / "out", {"classes": ["cat"]}).prepare_data()
 
@@ -146,6 +147,13 @@ def test_a_table_of_features_is_exported_with_no_shards(tmp_path):
     source = {"name": "table", "root": table, "features": ["size", "kind"], "label": "y"}
     assert_round_trip(source, tmp_path / "out", pipeline="auto")
     assert manifest(tmp_path / "out")["shards"] == []
+
+
+def test_a_tables_text_is_exported_once(tmp_path):
+    (table := tmp_path / "t.csv").write_text("words,y\n" + "".join(f"note {n:02d},{'ab'[n % 2]}\n" for n in range(20)))
+    source = {"name": "table", "root": table, "text": "words", "label": "y"}
+    assert_round_trip(source, tmp_path / "out", pipeline="auto")
+    assert b"".join(files_in(tmp_path / "out").values()).count(b"note 07") == 1
 
 
 def letters(text):
@@ -168,8 +176,6 @@ def test_more_lines_than_one_block_are_exported_with_their_splits(tmp_path):
 
 
 def test_a_stream_is_refused(tmp_path):
-    from torch.utils.data import ChainDataset
-
     with pytest.raises(ConfigError, match="stream has no list of samples"):
         LazyDataModule(ChainDataset([])).export(tmp_path / "out")
     assert not (tmp_path / "out").exists()
