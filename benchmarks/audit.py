@@ -2,7 +2,7 @@
 
 The data is synthetic: 320x240 JPEGs of blurred noise under a sky, in ten classes. Of each hundred, five are blank, five
 are one and the same picture, and one is a copy of a training image, made smaller, saved at a lower quality and placed
-in test. 100,000 files take 1 GB of disk.
+in test. 100,000 files take 1.2 GB of disk.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from lightning_lazydata.errors import counted
 from lightning_lazydata.inspection.text import table
@@ -94,7 +94,8 @@ class Audit:
         ]
         if self.other_duplicates:
             lines.append(f"Duplicates with one split and label: {counted(self.other_duplicates, 'group')}, not listed")
-        listings = [self.unreadable, self.across_splits, self.conflicting_labels, *self.missing_classes.values()]
+        listings: list[Listed[Any]] = [self.unreadable, self.across_splits, self.conflicting_labels]
+        listings += self.missing_classes.values()
         listings += [group.samples for group in (*self.across_splits.listed, *self.conflicting_labels.listed)]
         if any(listing.count > len(listing.listed) for listing in listings):
             lines.append("Some lists were cut short. Raise --limit to see more.")

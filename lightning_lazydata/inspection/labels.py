@@ -22,6 +22,6 @@ def label_text(label: Any, classes: Sequence[str]) -> str:
     if np.isnan(values).all():
         return ""
     if values.shape == (len(classes),):
-        present = np.flatnonzero(values > 0)
+        present = np.flatnonzero(values > 0).tolist()
         return ", ".join(classes[at] + ("" if values[at] == 1 else f" {values[at]:.2f}") for at in present) or "none"
     return ", ".join(f"{value:g}" for value in values.ravel().tolist())

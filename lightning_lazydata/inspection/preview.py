@@ -17,6 +17,7 @@ from lightning_lazydata.errors import ConfigError, UnreadableError, counted, som
 from lightning_lazydata.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.inspection.labels import label_text
 from lightning_lazydata.inspection.preview_sheet import Row, cell, sheet
+from lightning_lazydata.inspection.sampling import Held
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.data import Data
@@ -73,19 +74,6 @@ def _varied(index: Index, rows: Array, seed: int) -> Array:
     return np.take(rows, np.argsort(turns, kind="stable"))
 
 
-class _Held(Samples):
-    def __init__(self, index: Index, samples: list[Sample]) -> None:
-        super().__init__(index)
-        self._samples = samples
-
-    @property
-    def maps_images(self) -> bool:
-        return True
-
-    def read(self, row: int, seed: int | None = None) -> Sample:
-        return dict(self._samples[row])
-
-
 @dataclass(frozen=True)
 class _Way:
     """One sample's way. Its whole images are kept only as pictures, since they may be huge."""
@@ -127,13 +115,13 @@ def _follow(data: Data, seed: int, epochs: int, index: Index) -> _Way:
     plain = Maker(data.source, nothing, codec)
     with naming(key):
         raw = plain.read(index.row(0))
-        source = _through(_Held(index, [plain.decode(raw)]), 0, nothing)
+        source = _through(Held(index, {0: plain.decode(raw)}), 0, nothing)
         if "image" not in source:
             raise ConfigError(
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
                 "print dm.dataset('train')[0]."
             )
-        samples: Samples = _Held(index, [codec.to_sample(Maker(data.source, data.stage("fixed"), codec).record(raw))])
+        samples: Samples = Held(index, {0: codec.to_sample(Maker(data.source, data.stage("fixed"), codec).record(raw))})
     cached, row = _through(samples, 0, nothing), 0
     if data.grid:
         samples = Patches(samples, data.grid)
@@ -161,7 +149,8 @@ def _through_batch_stage(data: Data, ways: list[_Way], seed: int, epoch: int) ->
     first = ways[0].index
     keys = Texts.of(way.index.keys[0] for way in ways)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
-    maker = BatchMaker(_Held(index, [way.trained[epoch] for way in ways]), Stage((), "train"), (), True, None)
+    held = Held(index, dict(enumerate(way.trained[epoch] for way in ways)))
+    maker = BatchMaker(held, Stage((), "train"), (), True, None)
     delivery = Delivery(maker, Layout(None, False), BatchStage(data.pipeline._batch, len(index.classes)), None, False)
     draw = Draw(np.arange(len(ways)), np.zeros(len(ways), np.int64), seed, epoch)
     batch = next(delivery(iter([maker.batch(draw, delivery.layout, Memory())]), iter([draw])))
