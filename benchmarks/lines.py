@@ -1,4 +1,4 @@
-"""The lines source on a generated file: indexing, shuffled reading and memory, then both shuffles on a cold page cache.
+"""The lines source on a generated file: indexing, reading and memory, then both shuffles on a cold page cache.
 
 Lines are `label<TAB>text`, 100 bytes on average, sorted by class. Linux only. 40 million lines take 5 GB of disk.
 """
@@ -70,9 +70,10 @@ def read(loader: Any, seconds: float) -> tuple[float, float]:
     next(batches)
     started = time.perf_counter()
     for number, batch in enumerate(batches):
-        lines += len(batch["text"])
+        own = batch.get("label", batch.get("labels"))
+        lines += len(own)
         if number % 64 == 0:
-            labels.append(len(set(batch["label"].tolist())))
+            labels.append(len(set(own.tolist())))
         if time.perf_counter() - started > seconds:
             break
     return lines / (time.perf_counter() - started), float(np.mean(labels))
@@ -120,6 +121,26 @@ def measure(path: Path, cache: Path, options: argparse.Namespace, cold: bool) ->
         print(f"offset index, cold: {index(cache / 'cold'):,.0f} MB/s", flush=True)
 
 
+def tokens(path: Path, cache: Path, options: argparse.Namespace) -> None:
+    multiprocessing.set_start_method("fork", force=True)
+    from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
+    from lightning_lazydata.sources import Lines
+
+    step = Tokenize(options.tokenizer)
+    print(f"\n{options.token_lines:,} lines through {options.tokenizer} ({step.vocab_size:,} tokens)")
+    before, peak = anonymous_mb("self"), Peak()
+    for storage in ("memmap", "none"):
+        settings = {"storage": storage, "batch_size": options.batch_sizes[-1], "num_workers": options.workers}
+        started = time.perf_counter()
+        dm = LazyDataModule(Lines(path), pipeline=Pipeline(fixed=[step]), cache_dir=cache, **settings)
+        loader = dm.train_dataloader()
+        if storage != "none":
+            each = (peak.most - before) * 1e6 / options.token_lines
+            print(f"build: {time.perf_counter() - started:.0f} s, and {each:.0f} bytes of anonymous memory a line")
+        print(f"storage={storage}: {read(loader, options.seconds)[0]:,.0f} lines/s", flush=True)
+        del loader
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lines", type=int, default=40_000_000)
@@ -127,6 +148,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=6, help="how long each loader is read")
     parser.add_argument("--keep", type=Path, help="a folder in which the files stay for the next run")
+    parser.add_argument("--tokenizer", help="also measures cached and live tokens, with this Hub tokenizer")
+    parser.add_argument("--token-lines", type=int, default=400_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.keep) as scratch:
         paths = {
@@ -136,6 +159,12 @@ def main() -> None:
             # A new process for each, so that neither inherits the other's memory.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 fresh.submit(measure, path, Path(scratch, str(count)), options, count == options.lines).result()
+        if options.tokenizer:
+            # Lines that are alike would share one record in the cache.
+            numbered = enumerate(write_lines(Path(scratch, "plain.tsv"), options.token_lines).read_bytes().splitlines())
+            (path := Path(scratch, "tokens.tsv")).write_bytes(b"".join(b"%b %d\n" % (line, n) for n, line in numbered))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                fresh.submit(tokens, path, Path(scratch, "tokens"), options).result()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.reader import Reader
 from lightning_lazydata.cache.update import Preflight, Update
-from lightning_lazydata.errors import UnreadableError, counted
+from lightning_lazydata.errors import StepError, UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Array, Encoded, Sample
@@ -119,8 +119,17 @@ class LiveSamples(Samples):
         return sum(sizes) * len(self.index) // max(1, len(sizes))
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
-        source = self._maker.source
-        return source.read_many(self.index, rows) if source.in_place and not self._maker.stage.steps else None
+        if not self._maker.source.in_place:
+            return None
+        read = self._maker.source.read_many(self.index, rows)
+        if not self._maker.stage.steps:
+            return read
+        # Read one by one, a sample that fails or differs from the rest gets its name in the error.
+        with contextlib.suppress(StepError):
+            made = [self._maker.transform({name: read[name][at] for name in read}) for at in range(len(rows))]
+            if all(sample.keys() == made[0].keys() for sample in made):
+                return {name: [sample[name] for sample in made] for name in made[0]}
+        return None
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         try:

@@ -1,6 +1,7 @@
 """Which sample stands at each place of an epoch: a pure function of the seed and the epoch."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,19 @@ def _in_windows(places: Array, size: int, key: int) -> Array:
     return np.asarray((mixed + key % size) % size)
 
 
+def _looked_up(places: Array, size: int, block: Callable[[int], tuple[Array, Array]]) -> tuple[Array, Array]:
+    """The samples and repeats at these places, given those of each block of this size."""
+    numbers, inside = np.divmod(places, size)
+    if len(wanted := set(numbers.tolist())) == 1:
+        samples, repeats = block(wanted.pop())
+        return samples[inside], repeats[inside]
+    samples, repeats = np.empty_like(places), np.empty_like(places)
+    for number in wanted:
+        own = numbers == number
+        samples[own], repeats[own] = (part[inside[own]] for part in block(number))
+    return samples, repeats
+
+
 @dataclass(frozen=True, eq=False)
 class Order:
     """An epoch of `size` draws from `count` samples. A plain permutation, unless it has weights or another size."""
@@ -65,13 +79,7 @@ class Order:
 
     def at(self, seed: int, epoch: int, places: Array) -> tuple[Array, Array]:
         """The samples at these places, and for each, how many times it has been drawn besides."""
-        samples, repeats = np.empty_like(places), np.empty_like(places)
-        for block in set((places // BLOCK).tolist()):
-            inside = places // BLOCK == block
-            samples[inside], repeats[inside] = (
-                part[places[inside] % BLOCK] for part in self._block(seed, epoch, block)
-            )
-        return samples, repeats
+        return _looked_up(places, BLOCK, functools.partial(self._block, seed, epoch))
 
     def _block(self, seed: int, epoch: int, block: int) -> tuple[Array, Array]:
         if (seed, epoch, block) not in self._recent:
@@ -108,12 +116,7 @@ class ByLength(Order):
     _pools: dict[tuple[int, ...], tuple[Array, Array]] = field(default_factory=dict, repr=False)
 
     def at(self, seed: int, epoch: int, places: Array) -> tuple[Array, Array]:
-        pools, inside = np.divmod(places, _POOLED_STEPS * self.step)
-        samples, repeats = np.empty_like(places), np.empty_like(places)
-        for pool in set(pools.tolist()):
-            own = pools == pool
-            samples[own], repeats[own] = (part[inside[own]] for part in self._pool(seed, epoch, pool))
-        return samples, repeats
+        return _looked_up(places, _POOLED_STEPS * self.step, functools.partial(self._pool, seed, epoch))
 
     def _pool(self, seed: int, epoch: int, pool: int) -> tuple[Array, Array]:
         if (seed, epoch, pool) not in self._pools:

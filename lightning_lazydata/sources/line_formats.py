@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from lightning_lazydata.errors import SourceError
+
 FORMATS = ("plain", "tsv", "jsonl")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -52,11 +54,21 @@ class Form:
         given = lines if self.encoding == "utf-8" else [line.decode(self.encoding) for line in lines]
         return list(map(_json_decoder(self.text, self.label), given))
 
-    def is_header(self, line: bytes) -> bool:
-        if self.header is not None:
-            return self.header
-        cells = [unquoted(cell.strip()).lower() for cell in line.decode(self.encoding, "replace").split("\t")]
-        return self.format == "tsv" and len(cells) > 1 and "label" in cells[:2] and not cells[0].isdecimal()
+    def header_lines(self, first: list[bytes], place: object) -> int:
+        """How many of a file's first lines are not data: a tsv's line that names `label`, and any titles above it."""
+        if self.header is not None or self.format != "tsv":
+            return int(bool(self.header))
+        for count, line in enumerate(first, 1):
+            cells = [unquoted(cell.strip()).lower() for cell in line.decode(self.encoding, "replace").split("\t")]
+            if "label" not in cells or (count > 1 and "text" not in cells):
+                continue
+            if cells[0] != "label" or any(cells[2:]):
+                raise SourceError(
+                    f"{place} has the columns {cells}, but a tsv of lines is label<TAB>text. Read it with "
+                    "data/source=table, or if that line is data, set data.source.header=false."
+                )
+            return count
+        return 0
 
     def faults(self) -> tuple[str, ...]:
         """What may be wrong with a line, by the numbers in `line_scan`."""

@@ -2,6 +2,8 @@
 
 import codecs
 import math
+import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from lightning_lazydata.errors import SourceError, byte_size
-from lightning_lazydata.index import NO_LABEL
+from lightning_lazydata.index import NO_LABEL, mix
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.line_formats import Form, unquoted
 
@@ -21,7 +23,9 @@ MOST_LINE_BYTES, MOST_FILE_BYTES = (1 << SIZE_BITS) - 1, 1 << (64 - SIZE_BITS)
 MOST_LABELS, _MOST_LABEL_BYTES = 100_000, 255
 _ENCODING, _NO_TAB, _LONG_LABEL, _JSON, _NO_NUMBER = range(5)
 _SOUND = -1
-_BLOCK_BYTES, _MOST_GATHERED_BYTES = 1 << 20, 8 << 20
+_BLOCK_BYTES, _AHEAD_BYTES, _MOST_HEADER_LINES = 1 << 20, 16 << 20, 5
+# For each count of bytes, the mask that keeps so many of a word.
+_LEADING = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 
@@ -36,6 +40,7 @@ class Labels(dict[Any, int]):
     def __init__(self, form: Form) -> None:
         self._encoding = form.encoding
         self.names: dict[str, int] = {}
+        self._hashes, self._codes = np.zeros(1, np.uint64), np.full(1, NO_LABEL, np.int32)
 
     def name(self, label: Any) -> str:
         if isinstance(label, bytes):
@@ -47,6 +52,23 @@ class Labels(dict[Any, int]):
         code = self[label] = self.names.setdefault(name, len(self.names)) if name else NO_LABEL
         return code
 
+    def of_cells(self, data: bytes, starts: Array, widths: Array) -> Array:
+        """The codes of these stretches of the bytes, found by their hashes, with no object for each."""
+        words = np.ndarray(len(data), "<u8", data + bytes(8), strides=1)
+        hashes = words[starts] & _LEADING[np.minimum(widths, 8)]
+        for at in range(8, int(widths.max()), 8):
+            long = np.flatnonzero(widths > at)
+            word = words[starts[long] + at] & _LEADING[np.minimum(widths[long] - at, 8)]
+            hashes[long] = mix(hashes[long], at, word)
+        places = np.searchsorted(self._hashes, hashes, "right") - 1
+        if len(unknown := np.flatnonzero(self._hashes[places] != hashes)):
+            new, firsts = np.unique(hashes[unknown], return_index=True)
+            codes = [self[data[starts[at] : starts[at] + widths[at]]] for at in unknown[firsts].tolist()]
+            gaps = np.searchsorted(self._hashes, new)
+            self._hashes, self._codes = np.insert(self._hashes, gaps, new), np.insert(self._codes, gaps, codes)
+            places = np.searchsorted(self._hashes, hashes)
+        return np.asarray(self._codes[places])
+
 
 @dataclass
 class _Block:
@@ -57,22 +79,27 @@ class _Block:
     first_number: int
 
     def __post_init__(self) -> None:
-        self.array = array = np.frombuffer(self.data, np.uint8)
+        array = np.frombuffer(self.data, np.uint8)
         controls = np.flatnonzero(array <= _CR)
         kinds = array[controls]
-        self.tabs, ends = controls[kinds == _TAB], controls[(kinds == _LF) | (kinds == _CR)]
-        starts = np.r_[0, ends[:-1] + 1]
-        # The LF of a CRLF closes an empty stretch, which is no line.
-        self.breaks = ends[(starts < ends) | (array[ends] == _CR) | (ends == 0) | (array[ends - 1] != _CR)]
-        for at in np.flatnonzero(array[starts] == codecs.BOM_UTF8[0]).tolist():
-            starts[at] += len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8, starts[at])
+        self.tabs = controls.compress(kinds == _TAB)
+        self.breaks = ends = controls.compress((kinds == _LF) | (kinds == _CR))
+        starts = np.append(0, ends[:-1] + 1)
+        if _CR in kinds:
+            # The LF of a CRLF closes an empty stretch, which is no line.
+            self.breaks = ends.compress((array[ends] == _CR) | (ends == 0) | (array[ends - 1] != _CR))
+        if not self.data.isascii():
+            for at in np.flatnonzero(array[starts] == codecs.BOM_UTF8[0]).tolist():
+                starts[at] += len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8, starts[at])
         filled = starts < ends
-        for at in np.flatnonzero(filled & (array[starts] <= _SPACE) & (array[ends - 1] <= _SPACE)).tolist():
+        spaced = np.flatnonzero(filled & (array.take(starts) <= _SPACE))
+        for at in spaced[array[ends[spaced] - 1] <= _SPACE].tolist():
             filled[at] = not self.data[starts[at] : ends[at]].isspace()
-        self.starts, self.ends = starts[filled], ends[filled]
+        self.starts, self.ends = starts.compress(filled), ends.compress(filled)
 
-    def lines(self) -> list[bytes]:
-        return [self.data[start:end] for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True)]
+    def lines(self, most: int | None = None) -> list[bytes]:
+        bounds = zip(self.starts[:most].tolist(), self.ends[:most].tolist(), strict=True)
+        return [self.data[start:end] for start, end in bounds]
 
     def numbers(self, starts: Array) -> Array:
         return self.first_number + np.searchsorted(self.breaks, starts)
@@ -82,6 +109,9 @@ def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
     offset, number, wanted = 0, 1, _BLOCK_BYTES
     while True:
         file.seek(offset)
+        if sys.platform == "linux":
+            # The disk then works on the coming blocks while this one is looked at.
+            os.posix_fadvise(file.fileno(), offset + _AHEAD_BYTES, 2 * _BLOCK_BYTES, os.POSIX_FADV_WILLNEED)
         data = file.read(wanted)
         if not offset and b"\0" in data[:1024]:
             raise SourceError(
@@ -113,8 +143,8 @@ def scan(path: Path, form: Form, labels: Labels) -> Iterator[dict[str, Array]]:
         for block in _blocks(file, path):
             if at_start and len(block.starts):
                 at_start = False
-                if form.is_header(block.data[block.starts[0] : block.ends[0]]):
-                    block.starts, block.ends = block.starts[1:], block.ends[1:]
+                skipped = form.header_lines(block.lines(_MOST_HEADER_LINES), path)
+                block.starts, block.ends = block.starts[skipped:], block.ends[skipped:]
             if len(block.starts):
                 yield _found(block, form, labels)
             if len(labels.names) > MOST_LABELS:
@@ -136,11 +166,14 @@ def _found(block: _Block, form: Form, labels: Labels) -> dict[str, Array]:
         # As keys of a dict, True, 1 and 1.0 would be one label.
         given = [None if not record or record.label is None else str(record.label) for record in records]
     elif form.format == "tsv":
-        given = _first_cells(block, faults)
+        widths = _label_widths(block, faults)
     if not _decodes(block.data, form.encoding):
         faults[[not _decodes(line, form.encoding) for line in block.lines()]] = _ENCODING
     if form.labelled and form.regression:
+        given = given or [line.partition(b"\t")[0] for line in block.lines()]
         found["labels"] = _numbers([labels.name(label) for label in given], faults)
+    elif form.labelled and form.format == "tsv":
+        found["labels"] = labels.of_cells(block.data, block.starts, widths * (faults == _SOUND))
     elif form.labelled:
         for at in np.flatnonzero(faults != _SOUND).tolist():
             given[at] = None
@@ -167,19 +200,13 @@ def _records(lines: list[bytes], form: Form) -> list[Any]:
         return _records(lines[:half], form) + _records(lines[half:], form) if half else [None]
 
 
-def _first_cells(block: _Block, faults: Array) -> list[bytes]:
-    widths = np.r_[block.tabs, len(block.data)][np.searchsorted(block.tabs, block.starts)] - block.starts
+def _label_widths(block: _Block, faults: Array) -> Array:
+    """The bytes before each line's first tab."""
+    tabs = np.append(block.tabs, len(block.data))[np.searchsorted(block.tabs, block.starts)]
+    widths = tabs - block.starts
     faults[widths > _MOST_LABEL_BYTES] = _LONG_LABEL
-    faults[block.starts + widths > block.ends] = _NO_TAB
-    widths[faults != _SOUND] = 0
-    width = max(1, int(widths.max()))
-    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(block.data + bytes(width), np.uint8), width)
-    cells: list[bytes] = []
-    for first in range(0, len(widths), step := _MOST_GATHERED_BYTES // width):
-        gathered = windows[block.starts[first : first + step]]
-        gathered *= np.arange(width) < widths[first : first + step, None]
-        cells += gathered.view(f"S{width}").ravel().tolist()
-    return cells
+    faults[tabs > block.ends] = _NO_TAB
+    return widths
 
 
 def _numbers(names: list[str], faults: Array) -> Array:

@@ -72,7 +72,10 @@ class Lines(ScratchSource):
 
     @property
     def folder(self) -> Path:
-        return next(path for path in (self.root, *self.root.parents) if os.path.isdir(path))
+        folder = self.root
+        while not os.path.isdir(folder) and folder != folder.parent:
+            folder = folder.parent
+        return folder
 
     def _format_of(self, name: str) -> str:
         return _EXTENSIONS.get(os.path.splitext(name)[1].lower(), "plain") if self.format == AUTO else self.format
@@ -145,8 +148,8 @@ class Lines(ScratchSource):
                 return np.array([*numbers, math.nan], np.float32), []
             if count >= _FEW_LINES and len(names) > 0.9 * count:
                 raise SourceError(
-                    f"{self.root}: nearly every line has a label of its own, such as {names[0]!r}. For text before the "
-                    "label, use the table source; else set data.source.label_type to class or regression."
+                    f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "
+                    "the label, use the table source; else set data.source.label_type to class or regression."
                 )
         in_order = [name for _, name in sorted(zip(numbers, names, strict=True))] if numeric else None
         classes = settle_classes({"the data": names}, self.classes or in_order, self.root)

@@ -34,10 +34,13 @@ class _Tally:
         self.names: list[str] = index.meta["splits"] or ["train"]
         #: For each split, the samples without a target and those with one.
         self.sizes = np.zeros((len(self.names), 2), np.int64)
+        self.lacks_targets = False
         hasher = xxhash.xxh3_64()
         for rows in blocks(len(index)):
             kinds = 2 * self._codes(rows) + has_target(index, rows)
-            self.sizes += np.bincount(kinds, minlength=self.sizes.size).reshape(-1, 2)
+            # A sample in no split has the code -1.
+            self.sizes += np.bincount(kinds[kinds >= 0], minlength=self.sizes.size).reshape(-1, 2)
+            self.lacks_targets |= not (kinds & 1).all()
             for array in (index.hashes[rows], kinds, self._strata(rows)):
                 hasher.update(as_bytes(array).data)
         self.digest = hasher.hexdigest()
@@ -90,7 +93,7 @@ def assign(index: Index, spec: SplitSpec, from_source: tuple[str, ...], folder: 
                 append(name, block.rows[choice.has(block)].astype(dtype))
         for rows in blocks(len(index)):
             masks = {name: tally.members(name, rows) for name in own}
-            if "predict" not in from_source and tally.sizes[:, 0].any():
+            if "predict" not in from_source and tally.lacks_targets:
                 masks["predict"] = ~has_target(index, rows)
             for name, mask in masks.items():
                 append(name, (rows.start + np.flatnonzero(mask)).astype(dtype))

@@ -52,6 +52,10 @@ def test_a_spreadsheet_s_header_quotes_and_spare_tabs_are_not_data(tmp_path):
         ("b", '"so" he said "no"'),
         ("a", "one\ttwo"),
     ]
+    assert content(lines(write(tmp_path / "a.tsv", "Report\t\n\nlabel\ttext\nx\ty\n"))) == [("x", "y")]
+    for header in ("text\tlabel", "label\ttext\tnote"):
+        with pytest.raises(SourceError, match=r"has the columns .*data/source=table"):
+            lines(write(tmp_path / "a.tsv", f"{header}\nx\ty\n")).prepare_data()
     other = write(tmp_path / "b.tsv", "v1\tv2\nx\ty\n")
     assert content(lines(other, {"header": True}, split=ALL)) == [("x", "y")]
 
@@ -116,6 +120,12 @@ def test_labels_are_classes_in_order_or_numbers(tmp_path):
     assert content(lines(write(path, "0.5\ta\n2\tb\n"), split=ALL)) == [(0.5, "a"), (2.0, "b")]
     with pytest.raises(SourceError, match="nearly every line has a label of its own"):
         lines(write(path, tsv((text[:9], label) for label, text in rows(200)))).prepare_data()
+
+
+def test_labels_that_differ_in_one_byte_are_told_apart_at_any_width(tmp_path, any_blocks):
+    names = ["a" * width + last for width in (0, 6, 7, 8, 15, 16, 254) for last in "ab"]
+    pairs = [(names[row * 5 % len(names)], str(row)) for row in range(60)]
+    assert content(lines(write(tmp_path / "a.tsv", tsv(pairs)), split=ALL)) == pairs
 
 
 def test_json_keys_can_be_named_on_the_command_line(tmp_path):
