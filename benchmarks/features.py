@@ -89,7 +89,7 @@ def main() -> None:
                 seconds, memory = fresh.submit(convert, table).result()
             size = table.stat().st_size / 1e6
             print(
-                f"converting {int(table.stem):>9,} rows, {size:,.0f} MB: {seconds:.1f} s, {memory / 1e6:.0f} MB of memory"
+                f"{int(table.stem):>9,} rows, {size:,.0f} MB: ready in {seconds:.1f} s, {memory / 1e6:.0f} MB of memory"
             )
 
         ours = module(tables[0]).train_dataloader()

@@ -1,13 +1,15 @@
 """Streams, and the program that their DDP test launches: `stream_helpers.py FOLDER`."""
 
 import json
+import multiprocessing
+import os
 import sys
 from pathlib import Path
 
 import lightning
 import numpy as np
 import torch
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning_helpers import our_warnings, quiet_trainer
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -81,12 +83,12 @@ SCENARIOS = {
 }
 
 
-def run_scenarios(folder):
+def run_scenarios(folder, rank):
+    os.environ["LOCAL_RANK"] = str(rank)
     for name, (source, batch_size, workers) in SCENARIOS.items():
         splits = dict.fromkeys(("train", "val", "predict"), source)
         dm, model = LazyDataModule(splits, batch_size=batch_size, num_workers=workers), Notes()
-        strategy = DDPStrategy(start_method="popen")
-        trainer = quiet_trainer(devices=RANKS, strategy=strategy, max_epochs=1, num_sanity_val_steps=not workers)
+        trainer = quiet_trainer(devices=RANKS, strategy="ddp", max_epochs=1, num_sanity_val_steps=not workers)
         error = None
         with our_warnings() as messages:
             try:
@@ -100,4 +102,12 @@ def run_scenarios(folder):
 
 
 if __name__ == "__main__":
-    run_scenarios(Path(sys.argv[1]))
+    # Forked, and told their places as by a cluster's launcher, the ranks pay for the imports once.
+    os.environ["MASTER_PORT"] = str(LightningEnvironment().main_port)
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run_scenarios, args=(Path(sys.argv[1]), rank)) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))

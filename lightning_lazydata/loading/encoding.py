@@ -65,14 +65,9 @@ class Encoding:
         return shift, 1 / std, np.broadcast_to(fill, mean.shape).astype(np.float32)
 
     @functools.cached_property
-    def _lookups(self) -> list[tuple[int, str, Array, Array]]:
-        """For each column of categories: its place, its column in the index, the sorted hashes and their codes."""
-        lookups = []
-        for name, known in self.categories.items():
-            hashes = np.concatenate([np.zeros(1, np.uint64), hash_texts(known)])
-            codes = np.argsort(hashes)
-            lookups.append((self.names.index(name), f"_category_hash:{name}", hashes[codes], codes))
-        return lookups
+    def _codes(self) -> list[tuple[int, str, "_Codes"]]:
+        """For each column of categories: its place, its column in the index, and its codes."""
+        return [(self.names.index(n), f"_category_hash:{n}", _Codes(known)) for n, known in self.categories.items()]
 
     def __call__(self, index: Index, rows: Array) -> Array:
         shift, scale, fill = self._terms
@@ -81,19 +76,34 @@ class Encoding:
             raw -= shift
             raw *= scale
         features: Array = raw.astype(np.float32)
-        np.copyto(features, fill, where=np.isnan(features))
-        for place, column, known, codes in self._lookups:
+        for place, column, codes in self._codes:
             # A column that has only gaps was never seen to hold categories.
-            if column in index.columns:
-                hashes = index.columns[column].take(rows)
-                found = known.searchsorted(hashes, "right") - 1
-                features[:, place] = codes[found] * (known[found] == hashes)
-            else:
-                features[:, place] = 0
+            features[:, place] = codes(index.columns[column].take(rows)) if column in index.columns else 0
+        gaps = np.flatnonzero(np.isnan(features))
+        features.put(gaps, fill[gaps % len(fill)])
         return features
 
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+class _Codes:
+    """From categories' hashes to their codes. A hash's last bits lead to most; searching takes three times as long."""
+
+    def __init__(self, categories: list[str]) -> None:
+        self._hashes = np.concatenate([np.zeros(1, np.uint64), hash_texts(categories)]).view(np.int64)
+        self._order = np.argsort(self._hashes)
+        self._sorted = self._hashes[self._order]
+        self._guesses = np.zeros(1 << min(len(categories).bit_length() + 7, 22), np.int32)
+        self._guesses[self._hashes & (len(self._guesses) - 1)] = np.arange(len(self._hashes))
+
+    def __call__(self, hashes: Array) -> Array:
+        hashes = hashes.view(np.int64)
+        codes: Array = self._guesses.take(hashes & (len(self._guesses) - 1))
+        if len(wrong := np.flatnonzero(self._hashes.take(codes) != hashes)):
+            found = self._sorted.searchsorted(hashes[wrong], "right") - 1
+            codes[wrong] = self._order[found] * (self._sorted[found] == hashes[wrong])
+        return codes
 
 
 def _blocks(rows: Array, width: int = 1) -> Iterator[Array]:

@@ -162,7 +162,7 @@ class Factory:
         samples, splits = self.data.prepared()
         rows, trainer = splits[split], self.clock.trainer
         bare = "features" in samples.index.meta and self.data.source.in_place and not self.data.pipeline._stages[stage]
-        # Gathering rows of features takes less time than handing them from one process to another.
+        # Receiving a batch of features from a worker takes nearly as long as gathering it here.
         if bare and self.options.num_workers == "auto" and self.options.collate_fn is None:
             return 0
 

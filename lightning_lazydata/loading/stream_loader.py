@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -121,7 +121,9 @@ class Passes(IterableDataset[Any]):
         seed, epoch, workers = peers.gather((self.clock.seed, self._epoch(), self.workers))[0]
         layout = self._delivery(Made(None, [], False)).layout
         seats = [Seat(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
-        readers = [Reader(self.recipe, seat, seed, epoch, layout) for seat in seats]
+        overfits = (trainer := self.clock.fitting) and vars(trainer)["overfit_batches"] > 0
+        recipe = replace(self.recipe, shuffle=False) if overfits else self.recipe
+        readers = [Reader(recipe, seat, seed, epoch, layout) for seat in seats]
         with contextlib.closing(self._from_workers(readers) if workers else _from_here(readers[0])) as results:
             heads = peers.gather(list(itertools.islice(results, len(readers))))
             self._check([head for of_rank in heads for head in of_rank])

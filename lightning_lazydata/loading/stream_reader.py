@@ -17,6 +17,7 @@ from lightning_lazydata.index import Index, mix
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.schedule import Draw, Pace
+from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
@@ -160,7 +161,11 @@ class Reader:
         if recipe.limit is not None:
             items = itertools.islice(items, len(range(shard, recipe.limit, shards)))
         self._parts = self._own(items)
-        return shard, b"".join(digest(recipe.stream.sample(item, number)) for number, item in head)
+        samples = [recipe.stream.sample(item, number) for number, item in head]
+        if samples and recipe.fixed.steps:
+            with naming("item 0"):
+                probe.check_by_running(recipe.fixed.steps, samples[0])
+        return shard, b"".join(map(digest, samples))
 
     def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:
         seat = self._seat

@@ -212,9 +212,8 @@ class Table(ScratchSource):
             },
             "extra": self.extra,
         }
-        file = TableFile(
-            self.root, [name for names in options.values() for name in names] or LIST_COLUMNS[:1], self.encoding
-        )
+        wanted = [name for names in options.values() for name in names] or LIST_COLUMNS[:1]
+        file = TableFile(self.root, wanted, self.encoding, long_cells=bool(self.text) or not self.in_place)
         if file.kind == "list" and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
             options["label"] = self.label or ([] if self.mask else [LIST_COLUMNS[1]])

@@ -25,6 +25,7 @@ NUMBER, CATEGORY = "number", "category"
 _DRESSED_NUMBER = re.compile(r"[\W\d]*\d[\W\d]*|[-+]?inf(inity)?", re.IGNORECASE)
 # pandas writes whole numbers so in a column that has gaps.
 _WHOLE_WITH_MARK = re.compile(r"(-?[0-9]+)\.0")
+_USUAL_GAPS = {"": "nan", "NA": "nan"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class FeatureReader:
         """None if the column holds categories."""
         if name in self._options.categorical:
             return None
-        if self._kinds.get(name) != CATEGORY and (plain := _plain_numbers(texts)) is not None:
+        if self._kinds.get(name) != CATEGORY and (plain := _plain_numbers(texts, self._decimal_comma)) is not None:
             self._kinds[name] = NUMBER
             return plain
         parsed = {text: parse_number(text, self._decimal_comma) for text in dict.fromkeys(texts)}
@@ -156,14 +157,16 @@ def _category(text: str) -> str:
     return whole[1] if (whole := _WHOLE_WITH_MARK.fullmatch(text)) else class_name(text)
 
 
-def _plain_numbers(texts: Sequence[str]) -> Array | None:
-    """The quick way, for a chunk with no gap."""
+def _plain_numbers(texts: Sequence[str], decimal_comma: bool) -> Array | None:
+    """The quick way, for a chunk with some numbers and only the usual gaps."""
+    if not (joined := "".join(texts)).isascii() or "_" in joined:
+        return None
+    texts = [text.replace(",", ".") for text in texts] if decimal_comma else texts
     try:
-        values = np.fromiter(map(float, texts), np.float64, len(texts))
+        values = np.fromiter(map(float, map(_USUAL_GAPS.get, texts, texts)), np.float64, len(texts))
     except ValueError:
         return None
-    joined = "".join(texts)
-    return values if np.isfinite(values).all() and joined.isascii() and "_" not in joined else None
+    return None if np.isinf(values).any() or np.isnan(values).all() else values
 
 
 def joined_features(metas: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import SourceError, some, suggest
+from lightning_lazydata.errors import SourceError, byte_size, some, suggest
 from lightning_lazydata.sources.decode import EXTENSIONS
 
 #: Text without the spaces around it, empty for no value; or, in JSONL and Parquet, a list of such.
@@ -37,8 +37,8 @@ class Chunk:
 class TableFile:
     """CSV, TSV, JSONL, Parquet, or a `path label` list. The wanted columns tell which line is the header."""
 
-    def __init__(self, path: Path, wanted: Sequence[str], encoding: str) -> None:
-        self.path, self._encoding = path, encoding
+    def __init__(self, path: Path, wanted: Sequence[str], encoding: str, long_cells: bool = True) -> None:
+        self.path, self._encoding, self._long_cells = path, encoding, long_cells
         self.delimiter, self._header_row = "", 0
         self.columns: list[str] = []
         suffix = path.suffix.lower()
@@ -93,6 +93,11 @@ class TableFile:
                     f"{self.path} is not {self._encoding} text. Set data.source.encoding to its encoding, such as "
                     "cp1252 for a CSV from Excel on Windows, or utf-16."
                 ) from error
+            if "straddl" in str(error):
+                raise SourceError(
+                    f"{self.path} has a row of over {byte_size(self._chunk_bytes())}, or a quote that is never closed. "
+                    "Close the quote, or save the table as Parquet or JSONL."
+                ) from error
             raise SourceError(f"{self.path} cannot be read as a table ({error}). Mend it, or save it again.") from error
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -123,6 +128,10 @@ class TableFile:
         if not fit(best)[0] and names <= set(LIST_COLUMNS) and bare:
             self.kind, self.columns = "list", list(LIST_COLUMNS)
 
+    def _chunk_bytes(self) -> int:
+        """A CSV's row must fit in a chunk, but Arrow reads 32 chunks ahead."""
+        return max(_CHUNK_BYTES if self._long_cells else _CHUNK_BYTES // 4, 256 * len(self.columns))
+
     def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         arrow, reader = config.extra("pyarrow", "table"), config.extra("pyarrow.csv", "table")
         compute = config.extra("pyarrow.compute", "table")
@@ -136,7 +145,7 @@ class TableFile:
         options = {
             "read_options": reader.ReadOptions(
                 use_threads=False,
-                block_size=_CHUNK_BYTES,
+                block_size=self._chunk_bytes(),
                 skip_rows=self._header_row,
                 column_names=names,
                 encoding=self._encoding,

@@ -13,7 +13,7 @@ import torch
 from helpers import REPOSITORY, assert_same, noise, save_image
 from lightning_helpers import our_warnings, quiet_trainer
 
-from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading import encoding
 from lightning_lazydata.sources import Table, table_file, table_rows
@@ -214,8 +214,6 @@ def test_features_and_text_ride_beside_images(tmp_path):
 
 
 def test_text_is_read_in_place_or_tokenized_into_the_cache(tmp_path):
-    from lightning_lazydata import Tokenize
-
     text = 'note,kind,part\n"a, ""b""\nç",cat,val\nNA,dog,val\nx,cat,train\ny,dog,train\n'
     given = source(tmp_path, text, features=[], text="note")
     batch = next(iter(LazyDataModule(given).val_dataloader()))
@@ -267,6 +265,18 @@ def test_large_numbers_constants_and_decimal_commas_standardize_exactly(tmp_path
 def test_what_could_be_misread_is_named(tmp_path, text, options, message):
     with pytest.raises((SourceError, ConfigError), match=message):
         LazyDataModule(source(tmp_path, text, **options)).prepare_data()
+
+
+def test_each_of_many_categories_has_its_own_code(tmp_path):
+    rows = [f"c{n:04d},{'train' if n < 3000 else 'val'}" for n in range(4000)]
+    dm = LazyDataModule(source(tmp_path, "\n".join(["colour,part", *rows]), features=["colour"], label=None))
+    assert (features(dm, "train"), features(dm, "val")) == ([[n + 1] for n in range(3000)], [[0]] * 1000)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_row_too_long_for_a_chunk_is_named_as_that(tmp_path):
+    with pytest.raises(SourceError, match=r"has a row of over 1\.28 kB"):
+        LazyDataModule(source(tmp_path, TABLE.replace("amber", "a" * 5000))).prepare_data()
 
 
 def test_a_column_of_ids_is_refused_as_categories(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from stream_helpers import RANKS, SCENARIOS, Counting, Notes, stream
 from torch.utils.data import IterableDataset, get_worker_info
 from torchvision.transforms import v2
 
-from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, SourceError
 
 
@@ -92,8 +92,6 @@ def test_images_go_through_every_stage_alike_in_any_worker():
 
 
 def test_text_boxes_and_a_collate_fn_give_their_usual_batches():
-    from lightning_lazydata import Tokenize
-
     def first(items, **arguments):
         return next(iter(LazyDataModule({"val": Of(lambda: items)}, num_workers=0, **arguments).val_dataloader()))
 
@@ -134,6 +132,13 @@ def test_a_resumed_run_goes_on_with_the_next_pass(tmp_path):
     assert fit(1) + fit(3, tmp_path / "1.ckpt") == fit(3)
 
 
+def test_overfitting_repeats_the_first_batch():
+    model = Notes()
+    dm = LazyDataModule({"train": Counting(12), "val": Counting(3)}, batch_size=4, num_workers=0)
+    quiet_trainer(max_epochs=2, overfit_batches=1).fit(model, dm)
+    assert model.steps["train"] == [[0, 1, 2, 3]] * 2
+
+
 def test_set_epoch_reaches_the_dataset():
     dataset, epochs = Counting(3), []
     dataset.set_epoch = epochs.append
@@ -166,6 +171,7 @@ UNSEEDED = Of(lambda: ((np.random.default_rng().random(2), 0) for _ in range(9))
         (stream(iter([])), {}, "starts afresh"),
         ([Counting(2), Counting(2)], {}, "cannot be joined"),
         (Counting(9), {"split": {"val": 0.2}}, "data.split needs a list"),
+        (Counting(9), {"pipeline": Pipeline(fixed=[lambda s: {**s, "noise": random.random()}])}, "is random"),
         (Counting(9), {"balance": "classes"}, "data.balance needs a list"),
         (Counting(9), {"pipeline": Pipeline(normalize="dataset")}, "cannot be measured on a stream"),
     ],
