@@ -58,7 +58,8 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
     present = _vacant(place, overwrite)
     # A fresh look, and at whole images: patches are cut by whoever trains.
     samples, splits = Data(data.source, data._split, data.pipeline, data.cache, None).prepare()
-    pipeline, normalize = _live_config(data.pipeline, preset), data.pipeline._normalize
+    pipeline = _live_config(data.pipeline, preset)
+    normalize: Any = data.pipeline._normalize
     if normalize == "dataset" and "train" in splits.rows:
         # Measuring it again would fetch thousands of shards before the first step.
         normalize = factory._dataset_statistics()
@@ -75,7 +76,7 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
                 else fixed_steps(data.source, data.pipeline)
             ),
             pipeline=pipeline,
-            normalize=normalize if isinstance(normalize, str | None) else dataclasses.asdict(normalize),
+            normalize=normalize if normalize in ("dataset", None) else dataclasses.asdict(normalize),
             index=upload(write_index(samples.index, splits, packer.columns, data._split.group, drafts), ".index"),
             shards=packer.names,
         )
