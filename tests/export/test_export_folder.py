@@ -235,8 +235,9 @@ class TestPipeline:
         assert not any(secret.encode() in content for content in files_in(tmp_path / "out").values())
 
     def test_an_export_among_other_sources_is_refused(self, few, tmp_path):
+        module(few).export(tmp_path / "out")
         with pytest.raises(ConfigError, match="export among several sources"):
-            module({"train": {"name": "exported", "root": tmp_path}, "val": few})
+            module({"train": {"name": "exported", "root": tmp_path / "out"}, "val": few})
 
 
 def halve(sample):

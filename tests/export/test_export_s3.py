@@ -2,26 +2,25 @@
 
 import collections
 import contextlib
-import functools
 import gc
 import logging
 import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import uuid
+from pathlib import Path
 
 import fsspec
 import pytest
 import requests
-import torch
 from cache_helpers import Child, cache_dir, wait_until
 from cli_helpers import lazydata
 from export_helpers import PLAIN, Noise, Proxy, assert_equal, everything, from_export
 from helpers import module
-from lightning.pytorch import LightningModule, Trainer
 from moto.server import ThreadedMotoServer
 
 from lightning_lazydata import LazyDataWarning
@@ -303,26 +302,10 @@ def test_fetched_shards_are_listed_and_cleaned_unless_in_use(url, proxy):
     assert [file.name for file in folder.iterdir()] == ["mine.txt"]
 
 
-class Summing(LightningModule):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, self.weight = folder, torch.nn.Parameter(torch.ones(()))
-
-    def training_step(self, batch):
-        with open(self.folder / f"rank{self.global_rank}", "a") as file:
-            file.write(f"{batch[0].sum().item()} ")
-        return self.weight**2
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-
-def test_two_ranks_with_workers_train_from_s3_through_one_small_cache(url, proxy, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dm = remote(url, 4, shuffle=False, num_workers=1, multiprocessing_context="fork")
-    silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = functools.partial(Trainer, accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=1, **silent)
-    Child(lambda: trainer(limit_val_batches=0).fit(Summing(tmp_path), dm)).result()
+def test_two_ranks_with_workers_train_from_s3_through_one_small_cache(url, proxy, tmp_path):
+    # A new process, since one that has used autograd cannot fork ranks.
+    command = [sys.executable, Path(__file__).with_name("ranks_on_s3.py"), url, str(4 * SHARD_BYTES / 1e9), tmp_path]
+    subprocess.run(command, check=True, timeout=300, cwd=tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
     sums = zip(*(map(int, (tmp_path / f"rank{rank}").read_text().split()) for rank in (0, 1)), strict=True)
     expected = [images.sum().item() for images, _ in one_epoch(original(shuffle=False, batch_size=128))]
     assert [sum(pair) for pair in sums] == expected
