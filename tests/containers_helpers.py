@@ -12,6 +12,7 @@ import lmdb
 import numpy as np
 import torch
 from helpers import REPOSITORY, noise, ready, save_image
+from lightning_helpers import Recorder
 from PIL import Image
 
 from lightning_lazydata import Pipeline
@@ -150,3 +151,14 @@ def as_plain(value):
 
 def items_of(dataset):
     return as_plain(list(dataset))
+
+
+class Whole(Recorder):
+    """Records every field, in whatever form the source's batches have."""
+
+    def training_step(self, batch):
+        self.steps["train"].append(as_plain(batch))
+        return self.weight**2
+
+    def validation_step(self, batch):
+        pass

@@ -110,7 +110,8 @@ class BatchMaker(Portable):
         by_row = [name for name in self.columns if name not in whole]
         if not (self.stage.steps or by_row) and all(type(values[0]) is str for values in read.values()):
             return read | {name: _tensors(name, values, layout, memory) for name, values in whole.items()}
-        rows, given = draw.rows.tolist(), {**read, **whole}
+        rows = draw.rows.tolist()
+        given: Sample = {**read, **whole}
         with self.stage.isolated():
             samples = [
                 self._sample(row, seed, by_row, None, {name: values[at] for name, values in given.items()})

@@ -23,7 +23,7 @@ from lightning_lazydata.sources.base import Source
 from lightning_lazydata.splits import Splits, SplitSpec, assign
 from lightning_lazydata.system import Portable, usable_memory
 
-# What building a cache holds in memory for each line.
+# What building a cache holds in memory for each line, with room for long file names.
 _BUILD_BYTES = 400
 
 #: Gets the index, its splits, and a few samples after `fixed` by their rows, before a build.

@@ -2,8 +2,6 @@
 
 import codecs
 import math
-import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +21,7 @@ MOST_LINE_BYTES, MOST_FILE_BYTES = (1 << SIZE_BITS) - 1, 1 << (64 - SIZE_BITS)
 MOST_LABELS, _MOST_LABEL_BYTES = 100_000, 255
 _ENCODING, _NO_TAB, _LONG_LABEL, _JSON, _NO_NUMBER = range(5)
 _SOUND = -1
-_BLOCK_BYTES, _AHEAD_BYTES, _MOST_HEADER_LINES = 1 << 20, 16 << 20, 5
+_BLOCK_BYTES, _MOST_HEADER_LINES = 1 << 20, 5
 # For each count of bytes, the mask that keeps so many of a word.
 _LEADING = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
@@ -109,9 +107,6 @@ def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
     offset, number, wanted = 0, 1, _BLOCK_BYTES
     while True:
         file.seek(offset)
-        if sys.platform == "linux":
-            # The disk then works on the coming blocks while this one is looked at.
-            os.posix_fadvise(file.fileno(), offset + _AHEAD_BYTES, 2 * _BLOCK_BYTES, os.POSIX_FADV_WILLNEED)
         data = file.read(wanted)
         if not offset and b"\0" in data[:1024]:
             raise SourceError(
@@ -206,7 +201,7 @@ def _label_widths(block: _Block, faults: Array) -> Array:
     widths = tabs - block.starts
     faults[widths > _MOST_LABEL_BYTES] = _LONG_LABEL
     faults[tabs > block.ends] = _NO_TAB
-    return widths
+    return np.asarray(widths)
 
 
 def _numbers(names: list[str], faults: Array) -> Array:

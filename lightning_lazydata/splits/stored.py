@@ -47,7 +47,7 @@ class _Tally:
 
     def _codes(self, rows: slice) -> Array:
         own = self._index.meta["splits"]
-        return self._index.columns["_split"][rows] if own else np.zeros(rows.stop - rows.start, np.int16)  # type: ignore[no-any-return]
+        return self._index.columns["_split"][rows] if own else np.zeros(rows.stop - rows.start, np.int16)
 
     def _strata(self, rows: slice) -> Array:
         return np.zeros(rows.stop - rows.start, np.int64) if self._labels is None else self._labels[rows] + 1

@@ -8,9 +8,9 @@ import containers_helpers
 import hydra
 import pytest
 import text_helpers
-from containers_helpers import as_plain, items_of, snapshot, wait_until_stamped
+from containers_helpers import Whole, as_plain, items_of, snapshot, wait_until_stamped
 from helpers import noise, save_image
-from lightning_helpers import Recorder, SaveEverywhere, quiet_trainer
+from lightning_helpers import SaveEverywhere, quiet_trainer
 from omegaconf import OmegaConf
 
 from lightning_lazydata import config
@@ -154,17 +154,6 @@ def test_a_second_run_rebuilds_nothing_and_an_edit_redoes_one_sample(name, cases
     assert "reusing 19 samples; 1 changed" in caplog.text
     assert sum(old != new for old, new in zip(before, after, strict=True)) == 1
     assert after == items_of(case.ready(storage="none", **everything).dataset("train"))
-
-
-class Whole(Recorder):
-    """Records every field, in whatever form the source's batches have."""
-
-    def training_step(self, batch):
-        self.steps["train"].append(as_plain(batch))
-        return self.weight**2
-
-    def validation_step(self, batch):
-        pass
 
 
 def test_training_resumes_exactly_from_the_middle_of_an_epoch(case, tmp_path):

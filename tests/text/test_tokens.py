@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 import torch
 from basics_helpers import from_hydra
-from containers_helpers import as_plain
+from containers_helpers import Whole
 from helpers import REPOSITORY, assert_same, noise, save_image
-from lightning_helpers import Recorder, SaveEverywhere, quiet_trainer
+from lightning_helpers import SaveEverywhere, quiet_trainer
 from text_helpers import ALL, TOKENIZER, letters, lines, rows, tsv, write
 
 from lightning_lazydata import Pipeline, Tokenize
@@ -109,6 +109,12 @@ def test_cached_tokens_are_redone_for_an_edited_line_or_a_new_vocabulary(path, t
     assert "rebuilding: fixed.Tokenize" in caplog.text
 
 
+def test_malformed_lines_are_skipped_when_tokens_are_cached_too(tmp_path):
+    dm = lines(write(tmp_path / "a.tsv", "x\ta\n\nbad\ny\tb\n"), pipeline=cached(), split=ALL, on_error="skip")
+    with pytest.warns(match=r"a\.tsv:2: line 3 has no tab"):
+        assert [batch["input_ids"].tolist() for batch in dm.dataloader("train")] == [[[97], [98]]]
+
+
 def test_a_loaded_tokenizer_works_in_workers_forked_after_it_has_run(tmp_path):
     # The library may give a long text to its threads, which a fork does not copy.
     path = write(tmp_path / "a.txt", ("word other " * 20_000 + "\n") * 2)
@@ -186,15 +192,6 @@ def test_ranks_share_each_step_of_like_lengths(count, world, batch, shuffle):
     together = [np.concatenate(parts) for parts in zip(*steps, strict=True)]
     assert sorted(np.concatenate(together)) == list(range(count))
     assert count < 100 or np.median([np.ptp(lengths[step]) for step in together]) < 5
-
-
-class Whole(Recorder):
-    def training_step(self, batch):
-        self.steps["train"].append(as_plain(batch))
-        return self.weight**2
-
-    def validation_step(self, batch):
-        pass
 
 
 def test_grouped_batches_resume_exactly_and_another_batch_size_opens_a_new_pass(path, tmp_path):
