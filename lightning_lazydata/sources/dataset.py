@@ -16,6 +16,7 @@ from lightning_lazydata.sources import conform
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.dataset_items import ItemForm
 from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack_texts
+from lightning_lazydata.sources.wrapping import Wrapping
 
 _PROBED, _REPEATS = 8, 4
 # Small values that go into the index, so that a change in them redoes no pixels.
@@ -28,7 +29,7 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, torch.utils.data.Dataset) or (sized and not plain)
 
 
-class Dataset(ScratchSource):
+class Dataset(Wrapping, ScratchSource):
     """`dataset` is a map-style Dataset, or its `{_target_: ...}`, which is not made until the data is listed.
 
     Without a `version`, every item is read each time, to see what has changed. With one, only a few are, until the
@@ -45,41 +46,38 @@ class Dataset(ScratchSource):
         color: str = "unchanged",
         channels: str = "auto",
     ) -> None:
-        dataset = config.plain(dataset)
-        self._config = dataset if isinstance(dataset, dict) and "_target_" in dataset else None
-        self._made = None if self._config else _checked(dataset)
+        super().__init__(dataset, version)
         if self._config and isinstance(root := self._config.get("root"), str) and "://" not in root:
             # After Hydra's chdir, a relative root would be downloaded into each run's folder.
             self._config = {**self._config, "root": str(config.absolute(root, "data.source.dataset.root"))}
-        self.version = None if version is None else str(version)
         self.classes = class_names(classes)
         self._form = ItemForm(self.place(), fields, color, channels)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_made": None} if self._config else dict(vars(self))
+    def _checked(self, dataset: Any) -> Any:
+        indexed = not isinstance(dataset, torch.utils.data.IterableDataset | str | Mapping | type)
+        if not (indexed and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise ConfigError(
+                f"data.source.dataset cannot be {type(dataset).__name__} {dataset!r:.80}. Give a map-style Dataset, "
+                "with __len__ and __getitem__, or its {_target_: ...}."
+            )
+        return dataset
 
-    @property
-    def dataset(self) -> Any:
-        if self._made is None:
-            # Ranks that ask for the classes at once must not download into one folder together.
-            with self.scratch.turn(self.place()):
-                self._made = _checked(config.instantiate(self._config, "data.source.dataset"))
-        return self._made
+    def _make(self) -> Any:
+        # Ranks that ask for the classes at once must not download into one folder together.
+        with self.scratch.turn(self.place()):
+            return super()._make()
 
     def identity(self) -> object:
         # A stamp is a hash of the item itself.
         return None
 
     def place(self) -> str:
-        if self._config:
-            name, options = str(self._config["_target_"]).rpartition(".")[2], self._config
-        else:
-            name, options = type(self._made).__name__, getattr(self._made, "__dict__", {})
+        options = self._config or getattr(self._made, "__dict__", {})
         # What was last seen is remembered by place, so one Dataset's subsets had better not share it.
         shown = {key: options.get(key) for key in ("root", "train", "split")}
         shown["len"] = None if self._config else len(self.dataset)
         plain = (f"{key}={value}" for key, value in shown.items() if isinstance(value, str | int | os.PathLike))
-        return f"{name}({', '.join(plain)})"
+        return f"{self._name}({', '.join(plain)})"
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         return _unlisted(self._item(int(row["key"])))
@@ -203,13 +201,3 @@ def _own_classes(dataset: Any) -> list[str]:
     usable = isinstance(names, list | tuple) and getattr(dataset, "target_transform", None) is None
     names = [str(name) for name in names or ()] if usable else []
     return names if len(set(names)) == len(names) else []
-
-
-def _checked(dataset: Any) -> Any:
-    indexed = not isinstance(dataset, torch.utils.data.IterableDataset | str | Mapping | type)
-    if not (indexed and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise ConfigError(
-            f"data.source.dataset cannot be {type(dataset).__name__} {dataset!r:.80}. Give a map-style Dataset, with "
-            "__len__ and __getitem__, or its {_target_: ...}."
-        )
-    return dataset

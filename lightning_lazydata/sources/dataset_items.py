@@ -34,8 +34,8 @@ class ItemForm:
         if isinstance(item, Mapping):
             if "image" not in item and "features" not in item:
                 raise self._misfit(item, "have neither an image nor features")
-            return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
-        given, *targets = _parts(item)
+            return entries_of(item)
+        given, *targets = parts_of(item)
         if len(targets) > 1 or isinstance(given, str | list | tuple):
             raise self._misfit(item, "are not an input and a target")
         named = {"image" if _axes(given) > 1 else "features": given}
@@ -47,7 +47,7 @@ class ItemForm:
         return named
 
     def _misfit(self, item: Any, why: str) -> SourceError:
-        form = list(item) if isinstance(item, Mapping) else [type(part).__name__ for part in _parts(item)]
+        form = list(item) if isinstance(item, Mapping) else [type(part).__name__ for part in parts_of(item)]
         return SourceError(
             f"The items of {self.place} are {form}, and {why}. Give each field's key or position in "
             "data.source.fields, as in {image: 0, label: 2}."
@@ -83,7 +83,11 @@ class ItemForm:
         return image if mode == image.mode else image.convert(mode)
 
 
-def _parts(item: Any) -> Sequence[Any]:
+def entries_of(item: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
+
+
+def parts_of(item: Any) -> Sequence[Any]:
     return item if isinstance(item, tuple | list) else (item,)
 
 

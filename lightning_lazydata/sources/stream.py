@@ -9,13 +9,14 @@ from torch.utils.data import IterableDataset
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
 from lightning_lazydata.sample import Sample
-from lightning_lazydata.sources.base import Source, class_names
-from lightning_lazydata.sources.dataset_items import ItemForm
+from lightning_lazydata.sources.base import class_names
+from lightning_lazydata.sources.dataset_items import ItemForm, entries_of, parts_of
+from lightning_lazydata.sources.wrapping import Wrapping
 
 SHARDED_BY = (None, "workers", "ranks", "both")
 
 
-class Stream(Source):
+class Stream(Wrapping):
     """`dataset` is an IterableDataset, or its `{_target_: ...}`, which is not made until it is read.
 
     Each worker of each rank reads all of it and keeps its own share, whether or not it looks at `get_worker_info`.
@@ -35,28 +36,24 @@ class Stream(Source):
         color: str = "unchanged",
         channels: str = "auto",
     ) -> None:
-        dataset = config.plain(dataset)
-        self._config = dataset if isinstance(dataset, dict) and "_target_" in dataset else None
-        self._made = None if self._config else _checked(dataset)
-        self.version = None if version is None else str(version)
+        super().__init__(dataset, version)
         self.shuffle_buffer = config.whole_number(shuffle_buffer, "data.source.shuffle_buffer")
         self.sharded_by = config.one_of(sharded_by, SHARDED_BY, "data.source.sharded_by")
         self.classes = class_names(classes) or []
         self._ids = {name: number for number, name in enumerate(self.classes)}
         self._form = _StreamForm(self.place(), fields, color, channels)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_made": None} if self._config else dict(vars(self))
-
-    @property
-    def dataset(self) -> Any:
-        if self._made is None:
-            self._made = _checked(config.instantiate(self._config, "data.source.dataset"))
-        return self._made
+    def _checked(self, dataset: Any) -> Any:
+        once = isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset)
+        if once or not isinstance(dataset, Iterable) or isinstance(dataset, str | bytes | Mapping):
+            raise ConfigError(
+                f"data.source.dataset cannot be {dataset!r:.80}. Give an IterableDataset, whose __iter__ starts afresh "
+                "for each pass, or its {_target_: ...}."
+            )
+        return dataset
 
     def place(self) -> str:
-        name = str(self._config["_target_"]).rpartition(".")[2] if self._config else type(self._made).__name__
-        return f"{name}(version={self.version})" if self.version else name
+        return f"{self._name}(version={self.version})" if self.version else self._name
 
     def items(self, epoch: int) -> Iterator[Any]:
         if hasattr(self.dataset, "set_epoch"):
@@ -89,19 +86,9 @@ class _StreamForm(ItemForm):
     """Text is an input here, where a map-style Dataset's goes into the index."""
 
     def _named(self, item: Any) -> dict[str, Any]:
-        if not self.fields and isinstance(item, Mapping) and "text" in item:
-            return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
-        parts = item if isinstance(item, tuple | list) else (item,)
+        if not self.fields and isinstance(item, Mapping) and ("text" in item or "input_ids" in item):
+            return entries_of(item)
+        parts = parts_of(item)
         if not self.fields and len(parts) in (1, 2) and isinstance(parts[0], str):
             return dict(zip(("text", "label"), parts, strict=False))
         return super()._named(item)
-
-
-def _checked(dataset: Any) -> Any:
-    once = isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset)
-    if once or not isinstance(dataset, Iterable) or isinstance(dataset, str | bytes | Mapping):
-        raise ConfigError(
-            f"data.source.dataset cannot be {dataset!r:.80}. Give an IterableDataset, whose __iter__ starts afresh "
-            "for each pass, or its {_target_: ...}."
-        )
-    return dataset
