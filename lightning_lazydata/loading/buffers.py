@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_lazydata import system
 from lightning_lazydata.sample import Array
 
 _ALIGNMENT = 64
@@ -168,7 +169,7 @@ class _Packer(pickle.Pickler):
         return NotImplemented
 
 
-def adopt(buffer: torch.Tensor) -> Array:
+def _adopt(buffer: torch.Tensor) -> Array:
     """A worker's buffer, mapped so that it holds no file descriptor for as long as a batch on it is kept."""
     if sys.platform == "linux":
         with contextlib.suppress(RuntimeError):
@@ -200,6 +201,22 @@ class Lease:
         if getpid() == self._pid:
             for slot in self._buffers:
                 self._lent[slot] = 0
+
+
+class Slots:
+    """Which of a loader's buffers are lent, in memory that it shares with its workers. Each has `each` of them."""
+
+    def __init__(self, context: Any, workers: int, each: int, ranks_on_node: int) -> None:
+        self._lent, self._each = context.RawArray("b", workers * each), each
+        self._most_bytes = system.usable_memory() // (4 * workers * ranks_on_node)
+
+    def pool(self, worker: int) -> Pool:
+        return Pool(self._lent, range(worker * self._each, (worker + 1) * self._each), self._most_bytes)
+
+    def lease(self, loan: Loan, seen: dict[int, Array]) -> Lease:
+        """`seen` has the buffers that the receiver has mapped, and gains the loan's fresh ones."""
+        seen |= {slot: _adopt(tensor) for slot, tensor in loan.fresh.items()}
+        return Lease(self._lent, {slot: seen[slot] for slot in loan.slots})
 
 
 class _Unpacker(pickle.Unpickler):

@@ -17,13 +17,13 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_lazydata import system
 from lightning_lazydata.errors import LazyDataError, WorkerError
 from lightning_lazydata.loading.batches import BatchMaker, Layout
-from lightning_lazydata.loading.buffers import Lease, Loan, Packed, Pool, adopt
+from lightning_lazydata.loading.buffers import Lease, Loan, Packed, Slots
 from lightning_lazydata.loading.processes import Processes
 from lightning_lazydata.loading.schedule import Draw, Position, Schedule
 from lightning_lazydata.sample import Array
 
-# A task costs about half a millisecond in queues, so batches that take less than this travel several to a task.
-_TASK_SECONDS, _MOST_BATCHES_A_TASK = 0.008, 16
+# A task costs about a millisecond of CPU in queues, so batches that take less than this travel several to a task.
+_TASK_SECONDS, _MOST_BATCHES_A_TASK = 0.02, 16
 _SPARE_SLOTS = 6
 SHORT_OF_SHARED_MEMORY = (
     "Shared memory (/dev/shm) is too small for the batches in flight, so some take a slower way. Give it more, as with "
@@ -77,13 +77,12 @@ class _Callback(system.Portable):
 class _Worker(Dataset[_Parcel]):
     """The dataset that torch's workers hold: its keys are tasks."""
 
-    def __init__(self, maker: BatchMaker, lent: Any, slots: int, most_bytes: int, on_start: _Callback) -> None:
-        self._maker, self._on_start = maker, on_start
-        self._lent, self._slots, self._most_bytes = lent, slots, most_bytes
+    def __init__(self, maker: BatchMaker, slots: Slots, on_start: _Callback) -> None:
+        self._maker, self._slots, self._on_start = maker, slots, on_start
         self._failed_start: _Failure | None = None
 
     def start(self, number: int) -> None:
-        self._pool = Pool(self._lent, range(number * self._slots, (number + 1) * self._slots), self._most_bytes)
+        self._pool = self._slots.pool(number)
         try:
             if self._on_start.function is not None:
                 self._on_start.function(number)
@@ -136,12 +135,10 @@ class Feed:
     ) -> None:
         """`like` is the loader whose workers these are."""
         context = system.process_context(like.multiprocessing_context)
-        slots = (like.prefetch_factor or 0) + _SPARE_SLOTS
-        self._lent = context.RawArray("b", like.num_workers * slots)
-        most_bytes = system.usable_memory() // (4 * like.num_workers * ranks)
+        self._slots = Slots(context, like.num_workers, (like.prefetch_factor or 0) + _SPARE_SLOTS, ranks)
         self._tasks, self._warn = _Tasks(rows), warn
         self._options: dict[str, Any] = {
-            "dataset": _Worker(maker, self._lent, slots, most_bytes, _Callback(like.worker_init_fn)),
+            "dataset": _Worker(maker, self._slots, _Callback(like.worker_init_fn)),
             "num_workers": like.num_workers,
             "prefetch_factor": like.prefetch_factor,
             "timeout": like.timeout,
@@ -175,8 +172,7 @@ class Feed:
     def _receive(self) -> None:
         self._processes = self._processes or Processes(sampler=self._tasks, **self._options)
         parcel: _Parcel = self._processes.receive()
-        self._buffers |= {slot: adopt(tensor) for slot, tensor in parcel.loan.fresh.items()}
-        lease = Lease(self._lent, {slot: self._buffers[slot] for slot in parcel.loan.slots})
+        lease = self._slots.lease(parcel.loan, self._buffers)
         self._ready.extend((packed, lease) for packed in parcel.batches[max(0, self._served - self._received) :])
         self._received += len(parcel.batches)
         if parcel.batches:

@@ -17,7 +17,7 @@ from lightning_lazydata import system
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading import ranks
 from lightning_lazydata.loading.batches import Layout
-from lightning_lazydata.loading.buffers import Lease, Loan, Memory, Packed, Pool, adopt
+from lightning_lazydata.loading.buffers import Loan, Memory, Packed, Pool, Slots
 from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.delivery import Delivery
 from lightning_lazydata.loading.options import Options
@@ -78,14 +78,13 @@ class _Worker(system.Portable, Dataset[tuple[Packed, Loan]]):
 
 
 class _Lender(Dataset[tuple[Packed, Loan]]):
-    """Gives a worker its buffers. It stands apart because only multiprocessing's own pickler can send `lent`."""
+    """Gives a worker its buffers. It stands apart because only multiprocessing's own pickler can send `slots`."""
 
-    def __init__(self, worker: _Worker, lent: Any, slots: int, most_bytes: int) -> None:
-        self._worker, self._lent, self._slots, self._most_bytes = worker, lent, slots, most_bytes
+    def __init__(self, worker: _Worker, slots: Slots) -> None:
+        self._worker, self._slots = worker, slots
 
     def start(self, number: int) -> None:
-        slots = range(number * self._slots, (number + 1) * self._slots)
-        self._worker.start(number, Pool(self._lent, slots, self._most_bytes))
+        self._worker.start(number, self._slots.pool(number))
 
     def __getitem__(self, task: int) -> tuple[Packed, Loan]:
         return self._worker[task]
@@ -137,11 +136,10 @@ class Passes(IterableDataset[Any]):
 
     def _from_workers(self, readers: list[Reader]) -> Generator[Any, None, None]:
         options, count = self.options, len(readers)
-        context, slots = system.process_context(options.multiprocessing_context), options.prefetch_factor + _SPARE_SLOTS
-        lent = context.RawArray("b", count * slots)
-        most_bytes = system.usable_memory() // (4 * count * ranks.ranks_on_node(self.clock.trainer))
+        context = system.process_context(options.multiprocessing_context)
+        slots = Slots(context, count, options.prefetch_factor + _SPARE_SLOTS, ranks.ranks_on_node(self.clock.trainer))
         processes = Processes(
-            dataset=_Lender(_Worker(readers, options.worker_init_fn), lent, slots, most_bytes),
+            dataset=_Lender(_Worker(readers, options.worker_init_fn), slots),
             sampler=itertools.count(),
             num_workers=count,
             prefetch_factor=options.prefetch_factor,
@@ -152,8 +150,7 @@ class Passes(IterableDataset[Any]):
         try:
             while True:
                 packed, loan = processes.receive()
-                buffers |= {slot: adopt(tensor) for slot, tensor in loan.fresh.items()}
-                yield Lease(lent, {slot: buffers[slot] for slot in loan.slots}).loads(packed)
+                yield slots.lease(loan, buffers).loads(packed)
         finally:
             processes.close()
 
