@@ -11,7 +11,6 @@ import json
 import logging
 import math
 import os
-import random
 import site
 import sys
 import sysconfig
@@ -27,6 +26,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata.pipeline import albu, bytecode
+from lightning_lazydata.pipeline.held import GENERATORS
 from lightning_lazydata.sample import as_bytes
 
 _INSTALLED = tuple(
@@ -40,7 +40,7 @@ _INSTALLED = tuple(
 _OURS = __name__.partition(".")[0]
 # Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
 _RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
-_STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, logging.Logger)
+_STATEFUL = (*GENERATORS, logging.Logger)
 # Longer descriptions are hashed. Dicts get more room, since their keys say what has changed.
 _LONGEST: dict[type, int] = {list: 2_000, dict: 20_000}
 

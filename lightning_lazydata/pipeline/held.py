@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_lazydata.pipeline import bytecode
+
 _OURS = "lightning_lazydata."
-_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Their code draws only from the global generators, and from attributes of the objects that it is given.
 _LIBRARIES = frozenset({"albumentations", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"})
 # Beyond these limits lie a user's data and other people's packages, not augmentations.
@@ -31,7 +33,7 @@ def held_generators(transforms: Iterable[Any], but: Iterable[Any] = ()) -> list[
 
 
 def _is_generator(value: Any) -> bool:
-    return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def _is_library(module: Any) -> bool:
@@ -68,15 +70,8 @@ def _reached_by(function: types.FunctionType) -> Iterator[Any]:
     if _is_library(function.__globals__.get("__name__")):
         return
     yield from (function.__defaults__, function.__kwdefaults__)
-    names = list(_names(function.__code__))
+    names = [name for code in bytecode.codes(function.__code__) for name in code.co_names]
     for value in (function.__globals__.get(name) for name in names):
         if type(value) is types.ModuleType and not _is_library(value.__name__):
             yield from (vars(value).get(name) for name in names)
         yield value
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
