@@ -138,6 +138,9 @@ def take_turns(
         raise SystemExit(f"{name} failed, as shown above") from None
     finally:
         for process in filter(lambda process: process.is_alive(), processes):
-            for member in (*psutil.Process(process.pid).children(recursive=True), process):
+            family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
+            for member in family:
                 member.kill()
+            # Or their memory would come free while the next contestant's is measured.
+            psutil.wait_procs(family, timeout=1)
     return results

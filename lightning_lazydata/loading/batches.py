@@ -16,6 +16,7 @@ from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.layout import ImageStack, stacked_views
 from lightning_lazydata.loading.layout import Layout as Layout
 from lightning_lazydata.loading.padding import padded
+from lightning_lazydata.loading.planned import planned_images
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.seeding import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
@@ -140,16 +141,19 @@ class BatchMaker(Portable):
         columns = self.samples.index.columns
         whole = [] if listed or self.stage.sees_every_field else [c for c in self.columns if _is_array(columns[c])]
         by_row = [name for name in self.columns if name not in whole]
+        seeds = self.seeds(draw)
+        gathered = {name: _tensors(name, self._take(name, draw.rows), layout, memory) for name in whole}
+        if not by_row and (images := planned_images(self.samples, self.stage, rows, seeds, layout, memory)) is not None:
+            return {"image": torch.from_numpy(images), **gathered}
         with self.stage.isolated():
-            for position, (row, seed) in enumerate(zip(rows, self.seeds(draw), strict=True)):
+            for position, (row, seed) in enumerate(zip(rows, seeds, strict=True)):
                 sample = self._sample(row, seed, by_row, stacks[0].offer(position) if stacks else None)
                 if listed and "image" in sample:
                     sample["image"] = _tensors("image", sample["image"], layout, memory)
                 elif "image" in sample and not (len(stacks) == 1 and stacks[0].takes(position, sample)):
                     self._stack(sample, stacks, position, rows, layout, memory)
                 samples.append(sample)
-        fields = self._fields(samples, rows, layout, memory)
-        fields |= {name: _tensors(name, self._take(name, draw.rows), layout, memory) for name in whole}
+        fields = self._fields(samples, rows, layout, memory) | gathered
         if stacks:
             fields = {"image": stacked_views(stacks, samples[0]["image"]), **fields}
         elif "image" in samples[0]:

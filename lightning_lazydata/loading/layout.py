@@ -1,5 +1,7 @@
 """How images are laid out in a batch, and written into it."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -7,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.pipeline.fast import Move
 from lightning_lazydata.pipeline.normalize import Normalization, write_image
 from lightning_lazydata.sample import Array, Sample
 
@@ -67,6 +70,15 @@ class ImageStack:
             self.put(position, image)
         sample["image"] = False
         return True
+
+    def fill(self, work: Sequence[tuple[Array, Sequence[Move]]]) -> None:
+        """Puts each image in its place, after moves that are known to give it the stack's shape."""
+        places = itertools.repeat(self._scratch) if self._direct is None else self._direct
+        for position, ((image, moves), place) in enumerate(zip(work, places, strict=False)):
+            for move in moves:
+                image = move(image, place)
+            if image is not place or self._direct is None:
+                self.put(position, image)
 
     def put(self, position: int, image: Array) -> None:
         if self._direct is not None:

@@ -31,8 +31,8 @@ class Stage:
         self.held = held_generators(users, but=(self.draws.python, self.draws.numpy))
         #: Whether a step may look at fields other than the image and what moves with it.
         self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
-        quick = [(step, step.transform.should_apply, f) for step in self.steps if (f := self._shortcut(step))]
-        self._all_quick = quick if len(quick) == len(self.steps) else None
+        #: Whether every step has a fast form.
+        self.is_quick = all(map(self._shortcut, self.steps))
         self.uses_numpy = not all(fast.shortcut(step.transform) for step in inner)
         self.resize_plan = fast.resize_plan(self.steps[0].transform) if self.steps else None
 
@@ -48,8 +48,6 @@ class Stage:
         if not self._runners:
             return sample
         self.draws.reseed(seed, self.uses_numpy)
-        if self._all_quick and fast.suits(sample):
-            return self._quickly(self._all_quick, sample, out)
         if self.uses_globals:
             seed_globals(seed, self.held)
         for step, runner in zip(self.steps, self._runners, strict=True):
@@ -61,20 +59,7 @@ class Stage:
                 raise StepError(self._failure(step, sample, error)) from error
         return sample
 
-    def _quickly(self, steps: list[tuple[Step, Any, fast.Shortcut]], sample: Sample, out: Array | None) -> Sample:
-        """On small images, passing a sample from step to step would cost more than the steps."""
-        image = sample["image"]
-        for step, fires, shortcut in steps:
-            try:
-                if fires():
-                    image = shortcut(image, out)
-            except MemoryError:
-                raise
-            except Exception as error:
-                raise StepError(self._failure(step, {"image": image}, error)) from error
-        return {**sample, "image": image}
-
-    def _shortcut(self, step: Step) -> fast.Shortcut | None:
+    def _shortcut(self, step: Step) -> fast.Move | None:
         return fast.shortcut(step.transform) if self._shortcuts else None
 
     def _failure(self, step: Step, sample: Sample, error: Exception) -> str:

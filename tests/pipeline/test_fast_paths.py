@@ -7,7 +7,7 @@ import albumentations as A
 import cv2
 import numpy as np
 import pytest
-from helpers import assert_same, epoch, noise
+from helpers import assert_same, epoch, noise, ready
 
 from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.pipeline import fast
@@ -82,9 +82,26 @@ def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_dat
 @pytest.mark.parametrize("preset", ["imagenet", "imagenet_strong", "cifar", "whole"])
 def test_batches_are_the_same_with_the_fast_paths_off(photos, preset, channels_last, monkeypatch):
     arguments = {"pipeline": {"name": preset, "size": 28, "normalize": None}, "channels_last": channels_last}
-    quick = epoch(photos, storage="none", **arguments)
-    monkeypatch.setattr(fast, "shortcut", lambda transform: None)
+    quick = epoch(photos, **arguments)
+    monkeypatch.setattr(fast, "planner", lambda transform: None)
     assert_same(epoch(photos, storage="none", **arguments), quick)
+
+
+@pytest.mark.parametrize("color", ["rgb", "gray"])
+def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos, color, monkeypatch):
+    draw, source = random.Random(0), {"root": photos, "color": color}
+    runs = []
+    for number in range(24):
+        steps = [step for step in (any_step(draw) for _ in range(3)) if fast.planner(step)]
+        steps += [draw.choice([A.RandomCrop(24, 24, pad_if_needed=True), A.Resize(80, 80)]), A.HorizontalFlip()]
+        pipeline = Pipeline(train=steps, eval=[A.Resize(8, 8)], normalize=[None, "imagenet"][number % 2])
+        runs.append({"pipeline": pipeline, "channels_last": number % 4 < 2, "split": {"train": 16}})
+    with monkeypatch.context() as patched:
+        patched.setattr(fast, "planner", lambda transform: None)
+        expected = [epoch(source, **arguments) for arguments in runs]
+    loaders = [ready(source, **arguments).train_dataloader() for arguments in runs]
+    monkeypatch.delattr(Stage, "__call__")
+    assert_same(list(map(list, loaders)), expected)
 
 
 def test_a_subclass_of_a_recognized_step_runs_its_own_code(photos):
