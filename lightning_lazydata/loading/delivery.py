@@ -1,6 +1,7 @@
 """The last stretch of a batch, in the process that trains: to the device, through `batch`, and into its final form."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.batch import WHERE, BatchStage
-from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 from lightning_lazydata.sample import Sample
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    """One for all passes: the allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 class Delivery:
@@ -31,13 +39,13 @@ class Delivery:
         self._maker, self._final, self._stage, self._pin = maker, layout, stage, pin
         self._device = device if maker.collate_fn is None else None
         on_cuda = self._device is not None and self._device.type == "cuda"
-        self._copies: Any = torch.cuda.Stream(self._device) if on_cuda else None  # type: ignore[no-untyped-call]
+        self._copies: Any = _copy_stream(self._device) if on_cuda else None
+        normalization = layout.normalization
+        if stage and normalization:
+            # Only the scaling to 0-1 comes before the stage.
+            normalization = Normalization(scale=normalization.scale)
         #: What the workers make. uint8 images are a quarter of their final size, so they travel unfinished.
-        self.layout = dataclasses.replace(
-            layout,
-            normalization=layout.normalization and (UNIT if stage else layout.normalization),
-            finish_later=bool(stage or self._device),
-        )
+        self.layout = dataclasses.replace(layout, normalization=normalization, finish_later=bool(stage or self._device))
 
     def __call__(self, batches: Iterator[Any], draws: Iterator[Draw]) -> Iterator[Any]:
         """`draws` are those of the batches. No batch that has been yielded is kept."""
@@ -53,7 +61,7 @@ class Delivery:
     def _send(self, batch: Any) -> tuple[Any, Any]:
         """Starts the batch's way to the device. The event, if there is one, marks its arrival."""
         if self._pin:
-            batch = apply_to_collection(batch, torch.Tensor, torch.Tensor.pin_memory)
+            batch = pin_memory(batch)  # type: ignore[no-untyped-call]
         if self._device is None:
             return batch, None
         if self._copies is None:
@@ -73,7 +81,7 @@ class Delivery:
             working.wait_event(arrived)
             # Or the allocator would hand this memory to the next copy while the step still reads it.
             apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.is_cuda and tensor.record_stream(working))
-        if self._stage and "image" in batch:
+        if self._stage:
             batch = self._through_stage(batch, self._stage, self._maker.seeds(next(draws)))
         elif self.layout.finish_later and "image" in batch:
             batch["image"] = apply_to_collection(batch["image"], torch.Tensor, self._normalized)
@@ -89,17 +97,20 @@ class Delivery:
         return normalization.on_device(images) if normalization and images.dtype == torch.uint8 else images
 
     def _through_stage(self, batch: Sample, stage: BatchStage, seeds: list[int]) -> Sample:
+        if "image" not in batch:
+            raise ConfigError(f"{WHERE} works on images, and this data has no image. Use data.pipeline.train.")
         has_views = isinstance(batch["image"], list)
+        if has_views and stage.mixes:
+            raise ConfigError(f"{WHERE} would mix several views by different shares, under one label. Use one view.")
         results = []
         for number, images in enumerate(batch["image"] if has_views else [batch["image"]]):
             white = UNIT.white(np.dtype(str(images.dtype).removeprefix("torch.")))
             result = stage({**batch, "image": self._in_order(images).float() / white}, [s ^ number for s in seeds])
             floats = self._in_order(result["image"])
             if normalization := self._final.normalization:
-                mean, std = (
-                    floats.new_tensor(row)[:, None, None] for row in normalization.per_channel(floats.shape[1])
-                )
-                floats = floats * (white / normalization.scale) if normalization.scale else floats
+                were_uint8 = images.dtype == torch.uint8
+                mean, std = normalization.tensors(floats, were_uint8)
+                floats = floats * (white / normalization.scale) if were_uint8 and normalization.scale else floats
                 result["image"] = (floats - mean).div_(std)
             else:
                 result["image"] = (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(

@@ -40,13 +40,22 @@ def parse_batch(spec: Any) -> tuple[Step, ...]:
             raise ConfigError(f"{where} works on one array at a time. Move it to data.pipeline.train.")
         if isinstance(step.transform, type) or not callable(step.transform):
             raise ConfigError(f"{where} cannot be {step.transform!r}. Give a module, or a function of the batch dict.")
-        if any(vision.stock_name(part) == "Normalize" for part in _parts(step.transform)):
+        if any(map(_normalizes, _parts(step.transform))):
             raise ConfigError(f"{where} normalizes, which follows this stage anyway. Set data.pipeline.normalize.")
         if any(type(part).__module__.startswith("kornia.augmentation._2d.mix") for part in _parts(step.transform)):
             raise ConfigError(
                 f"{where} would mix images and not their labels. Use torchvision's v2.MixUp or v2.CutMix."
             )
     return steps
+
+
+def _normalizes(part: Any) -> bool:
+    kind = type(part)
+    return kind.__name__ == "Normalize" and kind.__module__.startswith(("torchvision.", "kornia."))
+
+
+def _mixes(transform: Any) -> bool:
+    return any(isinstance(part, v2.MixUp | v2.CutMix) for part in _parts(transform))
 
 
 def _named(spec: Any, where: str) -> Iterator[tuple[str, Any]]:
@@ -86,6 +95,7 @@ class BatchStage(Portable):
     def __init__(self, steps: Sequence[Step], classes: int) -> None:
         self._steps, self._classes = copy.deepcopy(tuple(steps)), classes
         self._held = held_generators(step.transform for step in self._steps)
+        self.mixes = any(_mixes(step.transform) for step in self._steps)
 
     def __call__(self, batch: Sample, seeds: Sequence[int]) -> Sample:
         device = batch["image"].device
@@ -96,7 +106,7 @@ class BatchStage(Portable):
                 if device.type != "cpu":
                     torch.get_device_module(device).manual_seed(own[0])
                 try:
-                    batch = self._runner(step.transform, device)(batch, own)
+                    batch = self._runner(step.transform, batch)(batch, own)
                 except (LazyDataError, torch.OutOfMemoryError):
                     raise
                 except Exception as error:
@@ -106,12 +116,17 @@ class BatchStage(Portable):
                     ) from error
         return batch
 
-    def _runner(self, transform: Any, device: torch.device) -> Callable[[Sample, list[int]], Sample]:
+    def _runner(self, transform: Any, batch: Sample) -> Callable[[Sample, list[int]], Sample]:
         if not isinstance(transform, torch.nn.Module) and not vision.is_transform(transform):
             return functools.partial(_function, transform)
+        for name in ("boxes", "keypoints"):
+            if name in batch:
+                raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")
+        if "mask" in batch and batch["mask"].ndim != 3:
+            raise TypeError("only a mask of height x width can follow its image; move it to data.pipeline.train")
         if isinstance(transform, torch.nn.Module):
-            transform.to(device)
-        if any(isinstance(part, v2.MixUp | v2.CutMix) for part in _parts(transform)):
+            transform.to(batch["image"].device)
+        if _mixes(transform):
             return functools.partial(_mixing, transform, self._classes)
         in_torchvision = any(map(vision.is_transform, _parts(transform)))
         return functools.partial(_each_sample if in_torchvision else _whole, transform)
@@ -164,8 +179,13 @@ def _mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -> Sa
     """Each sample is mixed with the one before it, by its own draw. Class ids become rows of class shares."""
     if "label" not in batch or "mask" in batch:
         raise TypeError("mixing needs a label for each image, and no mask")
+    if "features" in batch:
+        raise TypeError("features would not be mixed with their images and labels; use a function")
     images, labels = batch["image"], batch["label"]
-    shares = labels if labels.is_floating_point() else torch.nn.functional.one_hot(labels, classes).float()
+    if labels.is_floating_point():
+        shares = labels
+    else:
+        shares = (labels if labels.ndim > 1 else torch.nn.functional.one_hot(labels, classes)).float()
     rows = shares.reshape(len(shares), -1)
     images, rows = torch.cat([images[-1:], images]), torch.cat([rows[-1:], rows])
     mixed_images, mixed_rows = [], []

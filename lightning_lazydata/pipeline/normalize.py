@@ -76,8 +76,12 @@ class Normalization:
 
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
         """Finishes uint8 images that are (..., channels, height, width), with the arithmetic of `write_image`."""
-        mean, std = _on(images.device, self, images.shape[-3])
+        mean, std = self.tensors(images, were_uint8=True)
         return images.float().div_(self.white(np.uint8)).sub_(mean).div_(std)
+
+    def tensors(self, images: torch.Tensor, were_uint8: bool) -> list[torch.Tensor]:
+        """The mean and std on the images' device. They are kept there, since a copy would wait for all its work."""
+        return _on(images.device, self, images.shape[-3], were_uint8)
 
 
 UNIT = Normalization()
@@ -160,9 +164,10 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
 
 
 @functools.lru_cache(maxsize=16)
-def _on(device: torch.device, normalization: Normalization, channels: int) -> list[torch.Tensor]:
+def _on(device: torch.device, normalization: Normalization, channels: int, uint8: bool) -> list[torch.Tensor]:
+    rows = normalization.for_uint8(channels) if uint8 else normalization.per_channel(channels)
     with torch.inference_mode(False):
-        return [torch.from_numpy(values)[:, None, None].to(device) for values in normalization.for_uint8(channels)]
+        return [torch.from_numpy(values)[:, None, None].to(device) for values in rows]
 
 
 @functools.lru_cache(maxsize=16)

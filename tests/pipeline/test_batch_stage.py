@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline, Views
 from lightning_lazydata.loading import ranks
+from lightning_lazydata.loading.options import Options
 from lightning_lazydata.sources import Index, Source
 
 FIXED = [A.Resize(16, 16)]
@@ -162,6 +163,7 @@ def test_a_config_names_torchvision_transforms(photos):
         ([v2.MixUp], "cannot be"),
         ([v2.Normalize([0], [1])], r"Set data\.pipeline\.normalize"),
         ([K.RandomMixUpV2()], "not their labels"),
+        ([K.Normalize(0.5, 0.5)], r"Set data\.pipeline\.normalize"),
     ],
 )
 def test_a_step_that_cannot_work_is_refused_at_once(steps, message):
@@ -196,3 +198,64 @@ def test_batches_that_are_finished_on_the_device_are_those_that_workers_finish(p
     # Without a GPU, the CPU stands in for one: batches go ahead as uint8 and are finished on arrival.
     monkeypatch.setattr(ranks, "accelerator", lambda trainer: torch.device(device))
     torch.testing.assert_close(fit(module(photos, **arguments), device), expected, rtol=0, atol=1e-6, check_stride=True)
+
+
+class Constant(Source):
+    """Every sample has these fields."""
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def scan(self):
+        return Index(map(str, range(20)), labels=np.arange(20) % 2, classes=["a", "b"])
+
+    def read(self, row):
+        return dict(self.fields)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 100), (np.uint16, 4095), (np.float32, 4095)])
+def test_an_idle_stage_changes_nothing_where_white_is_given(dtype, white):
+    source, train = Constant(image=np.full((16, 16, 1), 90, dtype)), [A.Normalize(0.5, 0.25, max_pixel_value=white)]
+    images = joined(source, with_batch(torch.nn.Identity(), train=train), storage="none")[0]
+    torch.testing.assert_close(images, torch.full_like(images, (90 / white - 0.5) / 0.25))
+
+
+@pytest.mark.parametrize(
+    ("fields", "pipeline", "message"),
+    [
+        ({"keypoints": np.ones((1, 2, 3), np.float32)}, with_batch(v2.RandomHorizontalFlip()), "keypoints would not"),
+        ({"keypoints": np.ones((1, 2, 3), np.float32)}, with_batch(K.RandomHorizontalFlip()), "keypoints would not"),
+        ({"mask": np.ones((16, 16, 2), np.uint8)}, with_batch(v2.RandomHorizontalFlip()), "height x width"),
+        ({"features": np.ones(3, np.float32)}, with_batch(v2.MixUp()), "features would not"),
+        ({}, with_batch(v2.MixUp(), train=[Views([A.NoOp()])]), "several views"),
+        ({}, with_batch(v2.RandomErasing(), normalize={"mean": 120, "std": 60}), "Divide mean and std by 255"),
+    ],
+)
+def test_what_would_come_out_wrong_is_refused(fields, pipeline, message):
+    with pytest.raises(LazyDataError, match=message):
+        epoch(Constant(image=np.zeros((16, 16, 3), np.uint8), **fields), pipeline=pipeline, storage="none")
+
+
+def test_a_stage_is_not_passed_over_where_there_are_no_images():
+    with pytest.raises(LazyDataError, match="has no image"):
+        epoch(Constant(features=np.ones(3, np.float32)), pipeline=Pipeline(batch=[v2.MixUp()]), storage="none")
+
+
+def test_several_integer_labels_are_mixed_as_they_are(photos):
+    def tag(sample):
+        return {**sample, "label": np.array([1, 0, 1])}
+
+    labels = joined(photos, with_batch(v2.MixUp(), train=[tag]))[1]
+    torch.testing.assert_close(labels, torch.tensor([1.0, 0, 1]).expand(48, 3))
+
+
+def test_a_collated_batch_is_pinned_by_its_own_method(photos, monkeypatch):
+    class Own:
+        def __init__(self, items):
+            pass
+
+        def pin_memory(self):
+            return "pinned"
+
+    monkeypatch.setattr(Options, "pins", lambda self, device: True)
+    assert set(epoch(photos, collate_fn=Own)) == {"pinned"}

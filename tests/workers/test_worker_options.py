@@ -67,6 +67,19 @@ def test_prefetch_factor_is_how_far_a_worker_runs_ahead(photos, factor):
     assert made.value == 1 + factor
 
 
+def test_the_next_epoch_is_begun_before_it_is_asked_for_and_that_work_is_kept(photos):
+    made = multiprocessing.Value("i", 0)
+
+    def number(items):
+        made.value += 1
+        return made.value
+
+    loader = ready(photos, num_workers=1, collate_fn=number).train_dataloader()
+    assert list(loader) == [1, 2, 3, 4, 5, 6]
+    wait_until(lambda: made.value > 6)
+    assert list(loader) == [7, 8, 9, 10, 11, 12]
+
+
 def test_options_that_need_workers_are_dropped_without_them(photos):
     options = {"persistent_workers": True, "prefetch_factor": 4, "timeout": 5, "multiprocessing_context": "spawn"}
     assert_same(epoch(photos, worker_init_fn=lambda number: 1 / 0, **options), epoch(photos))
