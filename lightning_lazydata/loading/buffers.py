@@ -47,6 +47,8 @@ class Loan:
     fresh: dict[int, torch.Tensor]
     #: Whether shared memory was too small for the task.
     short: bool
+    #: The bytes of its large arrays.
+    size: int
 
 
 class Packed(NamedTuple):
@@ -72,7 +74,7 @@ class Pool(Memory):
         self._short = False
 
     def end_task(self) -> Loan:
-        loan = Loan(self._taken, self._fresh, self._short)
+        loan = Loan(self._taken, self._fresh, self._short, self._task_bytes)
         self._largest_task = max(self._largest_task, self._task_bytes)
         self._begin()
         return loan

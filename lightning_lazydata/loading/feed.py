@@ -22,8 +22,8 @@ from lightning_lazydata.loading.processes import Processes
 from lightning_lazydata.loading.schedule import Draw, Position, Schedule
 from lightning_lazydata.sample import Array
 
-# A task costs about a millisecond of CPU in queues, so batches that take less than this travel several to a task.
-_TASK_SECONDS, _MOST_BATCHES_A_TASK = 0.02, 16
+# A task costs about a millisecond of CPU in queues, so batches travel several to a task, within these bounds.
+_TASK_SECONDS, _TASK_BYTES, _MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
 _SPARE_SLOTS = 6
 SHORT_OF_SHARED_MEMORY = (
     "Shared memory (/dev/shm) is too small for the batches in flight, so some take a slower way. Give it more, as with "
@@ -176,9 +176,8 @@ class Feed:
         self._ready.extend((packed, lease) for packed in parcel.batches[max(0, self._served - self._received) :])
         self._received += len(parcel.batches)
         if parcel.batches:
-            self._tasks.batches_a_task = max(
-                1, min(_MOST_BATCHES_A_TASK, int(_TASK_SECONDS * len(parcel.batches) / parcel.seconds))
-            )
+            load = max(parcel.seconds / _TASK_SECONDS, parcel.loan.size / _TASK_BYTES)
+            self._tasks.batches_a_task = max(1, min(_MOST_BATCHES_A_TASK, int(len(parcel.batches) / load)))
         if parcel.loan.short:
             self._warn(SHORT_OF_SHARED_MEMORY)
 
