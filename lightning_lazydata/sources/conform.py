@@ -1,12 +1,13 @@
 """Arrays and labels as users hold them, brought into the forms that a sample and an index have."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, warn
 from lightning_lazydata.index import NO_LABEL
 from lightning_lazydata.sample import Array, with_channels
 from lightning_lazydata.sources.base import settle_classes
@@ -87,6 +88,13 @@ def settle_labels(
         return values.astype(np.float32), list(given or map(str, range(values.shape[1])))
     if values.ndim > 1 or (values.dtype.kind == "f" and not given):
         return values.astype(np.float32), []
+    if given and str(NO_LABEL) in given and (values == np.rint(values)).all():
+        return settle_labels(values.astype(np.int64).astype(str), given, place)
+    if np.unique(values).tolist() == [NO_LABEL, 1]:
+        warn(
+            f"{place}: the labels are -1 and 1, and -1 is taken for no label. If it is a class, set "
+            "data.source.classes=[-1, 1]."
+        )
     return _class_ids(values, given, list(names), place)
 
 
@@ -120,12 +128,13 @@ def parse_labels(texts: Sequence[str]) -> Array:
     """Labels that are stored as text: class ids or floats if all of them are, and else names, as `010` is."""
     distinct: set[Any] = set(texts)
     try:
-        if all(text == str(int(text)) for text in distinct):
+        # A list, so that each text is tried, whatever the set's order.
+        if all([text == str(int(text)) for text in distinct]):  # noqa: C419
             return np.array(texts, object).astype(np.int64)
     except OverflowError:
         pass
     except ValueError:
-        if all(_is_float(text) for text in distinct):
+        if all(_is_float(text) and not re.fullmatch("0[0-9]+", text) for text in distinct):
             return np.array(texts, object).astype(np.float32)
     return np.array(texts, object)
 

@@ -34,7 +34,11 @@ class ItemForm:
         if isinstance(item, Mapping):
             if "image" not in item and "features" not in item:
                 raise self._misfit(item, "have neither an image nor features")
-            return entries_of(item)
+            entries = entries_of(item)
+            # Hugging Face's sets call a sample's class `labels`.
+            if "labels" in entries and not {"label", "boxes"} & entries.keys():
+                entries["label"] = entries.pop("labels")
+            return entries
         given, *targets = parts_of(item)
         if len(targets) > 1 or isinstance(given, str | list | tuple):
             raise self._misfit(item, "are not an input and a target")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
 from lightning_lazydata.index import Texts, hash_texts
 from lightning_lazydata.sample import Array, Encoded, ResizePlan
-from lightning_lazydata.sources.decode import opened, orientation, upright
+from lightning_lazydata.sources.decode import ImageFile, opened, orientation, upright
 from lightning_lazydata.sources.layout import Frame
 
 _MOST_CLASSES = 65536
@@ -22,6 +22,7 @@ _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
 _STRIP_PIXELS = 1 << 16
 _STRAY = -(2**31)
+_PNG_DEPTH, _TIFF_DEPTHS = 24, 258
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class MaskFile(Encoded):
             with opened(self.data) as image:
                 image.load()
                 turn = orientation(image)
+                if not self.by_color and _has_deep_channels(image, self.data):
+                    deep = ImageFile(self.data, "unchanged").decode()
+                    return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], turn
+                if _is_drawn_in_alpha(image):
+                    raise UnreadableError("it is one colour, and only its transparency varies; save that as grey")
                 image = ImageOps.exif_transpose(image) if turn != 1 else image
                 if self.by_color or len(image.getbands()) > 2:
                     image = image.convert("RGB")
@@ -173,6 +179,20 @@ class MaskOptions:
         if failures and len(failures) == looked:
             raise SourceError(f"{place}: no mask can be used. {failures[0]}.")
         return [str(number) for number in range(highest + 1)]
+
+
+def _has_deep_channels(image: Image.Image, data: bytes) -> bool:
+    """Whether it has several channels of 16 bits, of which Pillow keeps only the high bytes."""
+    if len(image.getbands()) == 1:
+        return False
+    return data[_PNG_DEPTH] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(_TIFF_DEPTHS, ())
+
+
+def _is_drawn_in_alpha(image: Image.Image) -> bool:
+    if image.mode not in ("LA", "RGBA"):
+        return False
+    ranges: Any = image.getextrema()
+    return [low != high for low, high in ranges] == [False] * (len(ranges) - 1) + [True]
 
 
 def _counted(ids: Array, ignore_index: int | None) -> Any:

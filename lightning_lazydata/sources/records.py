@@ -56,6 +56,8 @@ class Records(ScratchSource):
             if data.startswith(_PICKLES):
                 raise UnreadableError(f"its {field} is a pickle, which is never loaded; read it in a Dataset instead")
             if data.startswith(_NPY):
+                if field == "mask" and self.masks and self.masks.values:
+                    raise UnreadableError("its mask is an npy array, which data.source.mask_values cannot map")
                 try:
                     array = np.load(io.BytesIO(data), allow_pickle=False)
                 except (ValueError, EOFError) as error:

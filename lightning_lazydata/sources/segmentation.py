@@ -119,7 +119,7 @@ class Segmentation(Source):
         if not stems:
             ending = f" whose names end in {self.image_suffix}" if self.image_suffix else ""
             raise MissingFileError(f"{images} holds no images{ending}. Correct data.source.images.")
-        if split == "test" and not mask_names:
+        if split == "test" and not (by_stem if images == masks else mask_names):
             return ((key, "") for key in stems)
         if not any(stem in by_stem for stem in stems.values()):
             require(masks, "data.source.masks")

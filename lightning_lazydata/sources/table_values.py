@@ -171,9 +171,16 @@ class Labeller:
 
     def _of_tags(self, column: Values, splits: Array) -> tuple[Array, list[str]]:
         def pieces(cell: Cell) -> Iterable[str]:
-            return cell.split(self.separator) if isinstance(cell, str) and self.separator else _items(cell)
+            if not isinstance(cell, str) or not self.separator:
+                return _items(cell)
+            # pandas writes a list into a CSV as ['a', 'b'].
+            if cell.startswith("[") and cell.endswith("]"):
+                return (piece.strip().strip("'\"") for piece in cell[1:-1].split(self.separator))
+            return cell.split(self.separator)
 
         tags = [[tag for tag in map(class_name, pieces(cell)) if tag] for cell in column.cells]
+        if _are_flags(tags):
+            return self._of_flags(column, tags)
         classes = self._settled(tags, column, splits)
         ids = {name: number for number, name in enumerate(classes)}
         flags = np.zeros((len(tags), len(classes)), np.float32)
@@ -185,6 +192,14 @@ class Labeller:
             if not labels[splits == split].any():
                 labels[splits == split] = np.nan
         return labels, classes
+
+    def _of_flags(self, column: Values, rows: list[list[str]]) -> tuple[Array, list[str]]:
+        classes = list(self.classes or map(str, range(max(map(len, rows)))))
+        for cell, row in zip(column.cells, rows, strict=True):
+            if row and len(row) != len(classes):
+                column.refuse(cell, f"Give a 0 or 1 for each of the {len(classes)} classes.")
+        flags = np.array([list(map(int, row)) or [math.nan] * len(classes) for row in rows], np.float32)
+        return flags[column.codes], classes
 
     def _of_columns(self, columns: Sequence[Values]) -> tuple[Array, list[str]]:
         """Flags for several classes, or several quantities."""
@@ -201,6 +216,14 @@ class Labeller:
         if self.classes is not None and len(self.classes) != len(columns):
             raise SourceError(f"data.source.classes must name each of the {len(columns)} label columns. Correct it.")
         return labels, list(self.classes or [column.name for column in columns])
+
+
+def _are_flags(rows: list[list[str]]) -> bool:
+    """Whether these are such as 0 1 0: as classes, none would be named twice, nor both in every row."""
+    if not all(tag in ("0", "1") for row in rows for tag in row):
+        return False
+    filled = [row for row in rows if row]
+    return any(len(set(row)) < len(row) for row in filled) or (len(filled) > 1 and min(map(len, filled)) == 2)
 
 
 def _items(cell: Cell) -> Sequence[str]:

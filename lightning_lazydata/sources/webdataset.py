@@ -177,7 +177,7 @@ class WebDataset(Records):
                 else:
                     place = f"{shard}: {key}.{extension}"
                     text = as_text(_content(tar, members[extension]), place)
-                    columns[field].append(_entry(text, self.fields[field].partition(":")[2], place))
+                    columns[field].append(_entry(text, self.fields[field].partition(":")[2], place, field))
         if samples and not columns["key"]:
             raise self._lacking(str(shard), "image", sorted({name for one in samples.values() for name in one}))
         listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in PIXELS if field in columns}
@@ -198,13 +198,16 @@ def _extensions(field: str, given: str) -> list[str]:
     return [extension.lstrip(".") for extension in given.partition(":")[0].lower().split(";")]
 
 
-def _entry(text: str, name: str, place: str) -> str:
+def _entry(text: str, name: str, place: str, field: str) -> str:
     if not name:
         return text
     try:
-        return str(json.loads(text)[name])
+        value = json.loads(text)[name]
     except (ValueError, KeyError, TypeError) as error:
         raise SourceError(f"{place} is not JSON with an entry {name!r}: {text[:80]!r}. Name one it has.") from error
+    if field == "label" and (value is None or isinstance(value, list | dict)):
+        raise SourceError(f"{place} has {json.dumps(value):.80} as its {name}. A label is one name or number.")
+    return str(value)
 
 
 def _content(tar: IO[bytes], span: Any) -> bytes:

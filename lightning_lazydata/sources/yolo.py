@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,14 @@ class Yolo(Detection):
             return {split: [(layout.located(self.folder, found[0], word), word)] for split, word in found[1].items()}
         places: dict[str, list[tuple[Path, str]]] = {}
         for split, entry in given.items():
-            paths = [self._find(path, settings, split, one) for one in (entry if isinstance(entry, list) else [entry])]
+            try:
+                paths = [self._find(path, settings, split, e) for e in (entry if isinstance(entry, list) else [entry])]
+            except MissingFileError as error:
+                # Roboflow names a test folder even where it exports none.
+                if split != "test" or len(given) == 1:
+                    raise
+                warn(f"{error} Until then it is left out.")
+                continue
             own = [(place, place.parent.name if place.name == "images" else place.stem) for place in paths]
             if same := next((other for other in places if places[other] == own), None):
                 warn(f"{path} gives the same images for {same} and {split}. They count as {same} only.")
@@ -99,6 +107,10 @@ class Yolo(Detection):
         # Published files keep the `path` of their maker's machine, and Roboflow's start each split with `../`.
         name, top = layout.tidy(str(entry)), layout.tidy(str(settings.get("path") or "."))
         places = [layout.located(self.folder, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
+        # A path from another machine is found by its end, as long as that says which split it is.
+        parts = name.split("/")
+        ends = ("/".join(parts[first:]) for first in range(1, len(parts)))
+        places += [layout.located(self.folder, end) for end in ends if re.search(layout.SPLIT_WORD, end)]
         if found := next((place for place in places if place.exists()), None):
             return found
         raise MissingFileError(f"{path} gives {entry!r} for {split}, but {places[0]} does not exist. Correct it there.")
@@ -156,4 +168,6 @@ def _problem(kind: float, values: list[float], classes: int) -> str | None:
         return f"has a class id that is not one of 0 to {classes - 1}. Correct it, or name that class"
     if min(values) < -1 or max(values) > 2:
         return "is not in fractions of the image. Divide by its width and height"
+    if len(values) > 4 and 2 in values[6::3]:
+        return "has the visibility of keypoints, so it is no polygon. Give kpt_shape in the YAML file"
     return None
