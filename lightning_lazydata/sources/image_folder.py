@@ -17,10 +17,13 @@ from lightning_lazydata.index import NO_LABEL, Index, Texts
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
+from lightning_lazydata.sources.guess import other_source
 from lightning_lazydata.sources.walk import SPLIT_FOLDERS, entries, holds_images, walk
 
 _TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT_WORD = re.compile(r"(?<![a-z])(test(ing)?|e?val|valid(ation)?|dev)(?![a-z])", re.IGNORECASE)
+# What annotated data sets call the folders of their images, such as `JPEGImages` and `train2017`.
+_NO_CLASS = re.compile(r"(jpeg|train_|test_)?images|(train|val|test)\d{4}", re.IGNORECASE)
 
 
 @dataclass
@@ -54,7 +57,8 @@ class ImageFolder(Source):
 
     def scan(self) -> Index:
         if not require(self.root).is_dir():
-            raise SourceError(f"data.source.root: {self.root} is a file. Give a folder, or choose another data/source.")
+            fix = other_source(self.root) or f"Or choose another data/source: {_other_names()}."
+            raise SourceError(f"data.source.root: {self.root} is a file. Give a folder of images. {fix}")
         splits = self._split_folders()
         runs = [
             run
@@ -72,9 +76,13 @@ class ImageFolder(Source):
 
         texts = Texts.of(keys())
         if not len(texts):
-            raise MissingFileError(
-                f"data.source.root: {self.root} holds no images. Point it at a folder of {', '.join(EXTENSIONS)} files."
+            fix = other_source(self.root) or (
+                f"Point it at a folder of {', '.join(EXTENSIONS)} files, or choose another data/source: "
+                f"{_other_names()}."
             )
+            raise MissingFileError(f"data.source.root: {self.root} holds no images. {fix}")
+        if self.classes is None and not any(run.name for run in runs) and (fix := other_source(self.root)):
+            warn(f"{self.root} is read without labels. {fix} If you want none, set data.source.classes=[].")
         found = {
             split: [run.name for run in runs if run.split == split and run.name] for split in {r.split for r in runs}
         }
@@ -124,13 +132,18 @@ class ImageFolder(Source):
             raise SourceError(
                 f"The folders of {self.root} ({some(folders)}) look like splits, but are not only train, val and "
                 "test. Rename or move the others, or name each split's folder: source={'train': ..., 'val': ...}. "
-                "If they are classes, list them in data.source.classes."
+                f"If they are classes, list them in data.source.classes. {other_source(self.root)}".rstrip()
             )
 
     def _runs(self, split: str, prefix: str) -> list[_Run]:
         loose, names = self._contents(prefix)
         if not names:
             return [_Run(split, None, prefix)]
+        if self.classes is None and any(map(_NO_CLASS.fullmatch, names)) and (fix := other_source(self.root)):
+            raise SourceError(
+                f"{self.root} does not look like a folder for each class: its classes would be {some(names)}. {fix} "
+                "If they are classes, list them in data.source.classes."
+            )
         self._pass_over(loose, prefix)
         if len(names) == 1 and self.classes is None and len(below := self._contents(prefix + names[0])[1]) > 1:
             warn(
@@ -142,3 +155,7 @@ class ImageFolder(Source):
     def _pass_over(self, loose: int, prefix: str) -> None:
         if loose:
             warn(f"Passing over {counted(loose, 'image')} beside the folders in {self.root / prefix}, in no class.")
+
+
+def _other_names() -> str:
+    return ", ".join(name for name in config.shipped_names("source") if name not in ("image_folder", "splits"))

@@ -73,6 +73,39 @@ def test_a_root_one_level_too_high_gives_a_warning(tmp_path):
         listing(tree(tmp_path, "photos/cat/1.jpg", "photos/dog/1.jpg"))
 
 
+@pytest.mark.parametrize(
+    ("source", "root", "keys"),
+    [
+        ("coco", ".", ["train2017/1.jpg", "val2017/1.jpg", "annotations/instances_val2017.json"]),
+        ("voc", ".", ["JPEGImages/1.jpg", "Annotations/1.xml"]),
+        ("yolo", ".", ["images/train/1.jpg", "images/val/1.jpg", "labels/val/1.txt"]),
+        ("yolo", ".", ["train/images/1.jpg", "train/labels/1.txt"]),
+        ("segmentation", ".", ["images/1.jpg", "masks/1.png"]),
+        ("segmentation", ".", ["train/1.jpg", "val/1.jpg", "trainannot/1.png"]),
+        ("table", ".", ["train_images/1.jpg", "train.csv"]),
+        ("lmdb", ".", ["data.mdb"]),
+        ("exported", ".", ["export.json", "0-1.tar"]),
+        ("table", "A.CSV", ["A.CSV"]),
+        ("arrays", "a.h5", ["a.h5"]),
+    ],
+)
+def test_a_path_to_another_kind_of_data_is_an_error_that_names_its_source(tmp_path, source, root, keys):
+    with pytest.raises((SourceError, MissingFileError), match=f"try data/source={source} "):
+        listing(tree(tmp_path, *keys) / root)
+
+
+def test_unlabelled_images_beside_annotations_give_a_warning_unless_no_classes_are_asked_for(tmp_path):
+    tree(tmp_path, "train/1.jpg", "train/_annotations.coco.json")
+    with pytest.warns(LazyDataWarning, match="without labels.* try data/source=coco "):
+        listing(tmp_path)
+    assert listing(tmp_path, classes=[]) == {"train/1.jpg": ("train", None)}
+
+
+def test_annotations_beside_real_or_listed_classes_change_nothing(tmp_path):
+    assert len(listing(tree(tmp_path / "a", "cat/1.jpg", "masks/1.jpg", "annotations/1.json", "notes.csv"))) == 2
+    assert len(listing(tree(tmp_path / "b", "images/1.jpg", "masks/1.jpg"), classes=["images", "masks"])) == 2
+
+
 def test_links_are_followed_but_not_in_circles(tmp_path):
     root = tree(tmp_path, "root/a/1.jpg", "elsewhere/2.jpg") / "root"
     for link, target in {"b": "../elsewhere", "a/3.jpg": "1.jpg", "a/up": "..", "itself": "."}.items():
