@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingFileError, suggest
+from lightning_lazydata.errors import ConfigError, MissingFileError, suggest, warn
 
 if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
@@ -25,6 +26,7 @@ _SHIPPED = "lightning_lazydata.conf"
 _ARGUMENTS = ["source", "storage", "pipeline", *(key for key in config.DEFAULTS if key[0] != "_" and key != "defaults")]
 # `key=value` with its prefixes, or `~key`. A home folder, `~/photos`, is neither.
 _OVERRIDE = re.compile(r"(\+{0,2}|~)[A-Za-z_][\w./@-]*=.*|~[A-Za-z_][\w./@-]*", re.ASCII | re.DOTALL)
+_STEP = re.compile(r"data\.pipeline\.(fixed|train|eval)\.")
 
 
 def datamodule(args: argparse.Namespace) -> "LazyDataModule":
@@ -67,15 +69,20 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
         whole = _compose(args.config_dir, args.config_name, overrides)
         if not isinstance(whole.get("data"), DictConfig):
             raise ConfigError("The config has no `data` node. Add `- data: lazy` to its defaults, or pass +data=lazy.")
+        if args.config_dir is None and args.config_name is None:
+            for key in whole.keys() - {"data", "hydra"}:
+                warn(f"{key!s} is not under `data`, so it has no effect.{_meant(str(key))}")
         if paths:
             _set_root(whole, paths[0])
         return _resolved(whole)
     except OverrideParseException as error:
+        key, _, value = error.override.partition("=")
+        quoted = shlex.quote(key + '="' + value.replace('"', r"\"") + '"')
         raise ConfigError(
-            f"Hydra cannot parse the override {error.override!r}. Put its value in inner quotes: \"key='value'\"."
+            f"Hydra cannot parse the override {error.override!r}. Put its value in inner quotes: {quoted}"
         ) from error
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise ConfigError(_explained(error)) from error
+        raise ConfigError(_explained(error, args, overrides)) from error
 
 
 def _is_path(word: str) -> bool:
@@ -107,6 +114,8 @@ def _set_root(whole: DictConfig, path: str) -> None:
     """Set after composing, so that the path never meets Hydra's grammar."""
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
     source = whole.data.get("source")
+    if source in config.shipped_names("source"):
+        raise ConfigError(f"data.source={source} would be taken for a path. Write data/source={source}, with a slash.")
     if not isinstance(source, DictConfig):
         OmegaConf.update(whole, "data.source", literal, force_add=True)
     elif any(key in source.keys() for key in ("root", "name", "_target_")):  # noqa: SIM118, `in` hides a ??? value
@@ -130,11 +139,37 @@ def _resolved(whole: DictConfig) -> dict[str, Any]:
         running.cfg = before
 
 
-def _explained(error: Exception) -> str:
+def _explained(error: Exception, args: argparse.Namespace, overrides: list[str]) -> str:
     """Hydra's message, less its dump of the search path; for a misspelt argument, the nearest name."""
     message = str(error).partition("Config search path:")[0].strip()
     if unknown := re.match(r"Could not override 'data\.(\w+)'", message):
         config.check_keys([unknown[1]], _ARGUMENTS, "data")
     if unknown := re.match(r"Could not override '([^']*/[^']*)'", message):
         return f"There is no config group {unknown[1]!r}, and no path that starts with '{unknown[1]}='. Correct it."
+    if unknown := re.match(r"Could not override '([\w.]+)'", message):
+        # Hydra's advice to add a `+` is of no use for a key that is misspelt, or that lacks its `data.`.
+        groups = [word for word in overrides if "/" in word.partition("=")[0]]
+        if meant := _meant(unknown[1]) or _nearest_beside(unknown[1], args, groups):
+            return f"The config has no {unknown[1]}.{meant}"
     return f"{message}\n{error.__cause__}" if message.startswith("Error merging") and error.__cause__ else message
+
+
+def _meant(key: str) -> str:
+    """A sentence for a key that was given without its `data.`, or else nothing."""
+    if key in ("source", "storage", "pipeline"):
+        return f" Did you mean data/{key}?"
+    return f" Did you mean data.{key}?" if key.partition(".")[0] in _ARGUMENTS else ""
+
+
+def _nearest_beside(key: str, args: argparse.Namespace, groups: list[str]) -> str:
+    parent, _, name = key.rpartition(".")
+    whole = _compose(args.config_dir, args.config_name, groups)
+    if _STEP.match(key) and OmegaConf.select(whole, "data.pipeline") == config.shipped("pipeline/auto"):
+        return " The default pipeline has no steps to edit. Name the preset too, as in data/pipeline=imagenet."
+    if not parent or not isinstance(node := OmegaConf.select(whole, parent), DictConfig):
+        return ""
+    if parent == "data.source" and (
+        having := [kind for kind in config.shipped_names("source") if name in config.shipped(f"source/{kind}")]
+    ):
+        return f" Choose a data/source that has it: {', '.join(having)}."
+    return f" {suggest(name, map(str, node))} To add it as a new key, write +{key}=..."

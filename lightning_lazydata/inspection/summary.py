@@ -43,9 +43,13 @@ class Summary:
 
     def __str__(self) -> str:
         fields = [(name, *(extents.get(point, "") for point in POINTS)) for name, extents in self.fields.items()]
-        notes = [f"Sizes are those of {counted(self.looked_at, 'sample')}."] * bool(self.looked_at)
+        notes = [f"Sizes are those of {counted(self.looked_at, 'sample')}; in a batch, of a few."] * bool(
+            self.looked_at
+        )
         if image := self.fields.get("image", {}).get("source"):
             notes.append(f"The median image is {image.median[0]} high and {image.median[1]} wide.")
+            if (fixed := self.fields["image"].get("fixed")) and fixed.median[0] >= 2 * image.median[0]:
+                notes.append("`fixed` enlarges it. To save room, lower data.pipeline.size or choose another preset.")
         if self.unreadable:
             notes.append(f"Met and could not read: {some(self.unreadable, 3)}. `lazydata audit` finds them all.")
         steps = [
@@ -53,7 +57,7 @@ class Summary:
             *((f"live, {stage}", ", ".join(names) or "nothing") for stage, names in self.live_steps.items()),
         ]
         sizes = table([("field", "in the source", "after fixed", "in a batch"), *fields])
-        return "\n\n".join([self.source, self._counts(), f"{sizes}\n{' '.join(notes)}", table(steps), str(self.cache)])
+        return "\n\n".join([self.source, self._counts(), "\n".join([sizes, *notes]), table(steps), str(self.cache)])
 
     def _counts(self) -> str:
         splits = self.splits.values()

@@ -93,7 +93,13 @@ def test_a_name_that_is_not_utf8_is_printed(tmp_path, capfd):
         (["data.size=3"], "Did you mean data.pipeline.size?"),
         (["data/storage=hdf"], "Could not find 'data/storage/hdf'"),
         (["data.batch_size=0"], "data.batch_size cannot be 0"),
-        (["data.split.group=(a"], "inner quotes"),
+        (["data.pipeline.sise=3"], "no data.pipeline.sise. Did you mean 'size'?"),
+        (["batch_size=3"], "Did you mean data.batch_size?"),
+        (["source=coco"], "Did you mean data/source?"),
+        (["data.source=coco"], "Write data/source=coco"),
+        (["data.source.features=x"], "data/source that has it: arrays, table."),
+        (["data.pipeline.train.HorizontalFlip.p=1"], "Name the preset too"),
+        (["data.split.group=(a"], """inner quotes: 'data.split.group="(a"'"""),
         (["data.seed=0,1"], "Ambiguous value"),
         (["data.seed=${nowhere}"], "nowhere"),
         (["runs/lr=0.1"], "no config group 'runs/lr', and no path"),
@@ -110,6 +116,15 @@ def test_a_mistake_is_a_message_and_status_2(photos, words, said):
     assert said in outcome.err
     assert "Traceback" not in outcome.err
     assert "search path" not in outcome.err
+
+
+def test_a_key_outside_data_is_said_to_have_no_effect(photos):
+    assert "no effect. Did you mean data.seed?" in lazydata("info", photos, SMALL, "+seed=3").err
+
+
+def test_info_says_when_small_images_are_cached_enlarged(photos):
+    assert "enlarges it" in lazydata("info", photos, "data.pipeline.size=100").out
+    assert "enlarges it" not in lazydata("info", photos, SMALL).out
 
 
 def test_a_path_that_does_not_exist_gets_the_nearest_name(photos):
