@@ -51,6 +51,11 @@ def digest(sample: Sample) -> bytes:
     return hasher.digest()
 
 
+def size_of(sample: Sample) -> int:
+    values = (value.data if isinstance(value, Encoded) else value for value in sample.values())
+    return sum(len(value) if isinstance(value, bytes | str) else np.asarray(value).nbytes for value in values)
+
+
 def as_bytes(array: Array) -> Array:
     """The array's bytes in C order, with no copy where they already lie so."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import multiprocessing.context
 import os
+import shutil
 import sys
 import threading
 import weakref
@@ -47,6 +48,15 @@ def usable_cpus() -> int:
 
 def usable_memory() -> int:
     return min([int(psutil.virtual_memory().total), *(limit for file in _MEMORY_LIMITS for limit in _limits(file))])
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(place for place in (folder, *folder.parents) if os.path.exists(place))
+
+
+def free_disk(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def can_start_workers() -> bool:

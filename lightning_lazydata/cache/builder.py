@@ -109,11 +109,15 @@ def _is_part(array: Array) -> bool:
     return isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
 
 
+def workers_for(crew: Crew, estimate: Estimate, count: int) -> int:
+    return crew.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
+
+
 def build(
     job: Job, store: Store, index: Index, rows: Array, digests: Array, estimate: Estimate, crew: Crew
 ) -> dict[int, str]:
     """Builds these rows of the index, and writes their digests into `digests`. Returns why any could not be read."""
-    workers = crew.size(estimate.seconds * len(rows), 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
+    workers = workers_for(crew, estimate, len(rows))
     share = len(rows) / (_TASKS_A_WORKER * max(1, workers))
     size = math.ceil(
         min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, _TASK_SAMPLES)

@@ -22,7 +22,7 @@ from lightning_lazydata.storage.codecs import Jpeg
 from lightning_lazydata.storage.parse import name_of
 
 _SAMPLES, _PROBED, _PATIENCE_S, _MOST_KEPT_BYTES = 12, 2, 2.0, 128 << 20
-_TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
+TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
 
 
 @dataclass
@@ -99,7 +99,7 @@ def check_room(estimate: Estimate, storage: Storage, to_build: int, in_all: int,
     each, free = estimate.record_bytes, shutil.disk_usage(drafts).free
     if free > 4 * max(each, _MOST_WRITTEN_BYTES):
         each *= try_storage(storage, estimate.records, drafts)
-    if (needed := to_build * (each + _TABLE_BYTES)) > free:
+    if (needed := to_build * (each + TABLE_BYTES)) > free:
         raise CacheError(
             f"The cache needs about {byte_size(needed)}, but {drafts.parent.parent} has {byte_size(free)} free. Set "
             "data.cache_dir to a larger disk, or make images smaller in data.pipeline.fixed."

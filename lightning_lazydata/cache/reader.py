@@ -1,21 +1,18 @@
 """Reads records from a store's shards, with a bounded number of them open."""
 
+import functools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lightning_lazydata.arrayfile import map_arrays, map_file
+from lightning_lazydata.arrayfile import MOST_MAPPED, fields_in, map_arrays, map_file, placement_in, record_at
 from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import CacheError
 from lightning_lazydata.storage.base import Record, Shard, Storage
 
-# Mapped shards hold no descriptor, but each takes two of the 65,530 maps that Linux allows a process.
-MOST_MAPPED = 8192
-# The others may take a quarter of the descriptors.
+# Shards that are not mapped may take a quarter of the descriptors.
 MOST_OPEN = min(256, os.sysconf("SC_OPEN_MAX") // 4) if hasattr(os, "sysconf") else 64
 
 # One registry for the process: lmdb refuses to open a file twice, even in a forked child that inherited it.
@@ -60,19 +57,12 @@ class Reader:
 
 def attach(path: Path, name: str, table: Any, storage: Storage) -> Callable[[int], Record]:
     """The function that reads a row of this shard."""
-    fields = [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
+    fields = fields_in(table)
     if not fields:
         return lambda row: {}
     _check_whole(path, name)
     if all(f"{field}:offset" in table.dtype.names for field in fields):
-        data = map_file(path)
-        layout = [
-            (f, np.dtype(table[f"{f}:dtype"][0].decode()), table[f"{f}:shape"], table[f"{f}:offset"]) for f in fields
-        ]
-        return lambda row: {
-            field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
-            for field, dtype, shapes, offsets in layout
-        }
+        return functools.partial(record_at, placement_in(table), map_file(path))
     status = path.stat()
     identity = status.st_dev, status.st_ino, hash(name)
 

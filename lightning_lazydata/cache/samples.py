@@ -18,11 +18,12 @@ from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.reader import Reader
+from lightning_lazydata.cache.shards import size_in
 from lightning_lazydata.cache.update import Preflight, Update
 from lightning_lazydata.errors import StepError, UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Array, Encoded, Sample
+from lightning_lazydata.sample import Array, Sample, size_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
@@ -86,8 +87,7 @@ class CachedSamples(Samples):
         return not self.codec.lossy and "image" in self._mapped_fields
 
     def stored_bytes(self) -> int:
-        # A shard's name has its size.
-        return sum(int(name.split("-")[1]) for name in self.index.meta["shards"])
+        return sum(map(size_in, self.index.meta["shards"]))
 
     def expect(self, rows: Array) -> None:
         if self._mapped_fields:
@@ -100,12 +100,6 @@ class CachedSamples(Samples):
         return self.codec.to_sample(self.reader.read(columns["_shard"].item(row), columns["_row"].item(row)))
 
 
-def _size(field: Any) -> int:
-    if isinstance(field, Encoded | str):
-        return len(field.data if isinstance(field, Encoded) else field)
-    return int(np.asarray(field).nbytes)
-
-
 class LiveSamples(Samples):
     def __init__(self, index: Index, maker: Maker) -> None:
         super().__init__(index)
@@ -115,7 +109,7 @@ class LiveSamples(Samples):
         sizes = []
         for row in range(0, len(self.index), len(self.index) // _WEIGHED) if len(self.index) >= _WORTH_WEIGHING else ():
             with contextlib.suppress(UnreadableError):
-                sizes.append(sum(map(_size, self._maker.read(self.index.row(row)).values())))
+                sizes.append(size_of(self._maker.read(self.index.row(row))))
         return sum(sizes) * len(self.index) // max(1, len(sizes))
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:

@@ -19,6 +19,7 @@ from lightning_lazydata.arrayfile import write_array
 from lightning_lazydata.errors import CacheError, LazyDataError, byte_size
 from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.parse import STORAGES, name_of
+from lightning_lazydata.system import free_disk, nearest_existing
 
 DIGEST = np.dtype("S16")
 TABLE = ".rows.npy"
@@ -62,9 +63,9 @@ def write_draft(folder: Path, storage: Storage, digests: Sequence[bytes], record
 
 
 def write_failure(folder: Path, error: Exception) -> CacheError:
-    existing = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    existing = nearest_existing(folder)
     return CacheError(
-        f"The cache cannot be written in {existing}, which has {byte_size(shutil.disk_usage(existing).free)} free: "
+        f"The cache cannot be written in {existing}, which has {byte_size(free_disk(existing))} free: "
         f"{error}. Finished shards are kept. Free some space, or set data.cache_dir to a folder that can be written."
     )
 
@@ -94,9 +95,13 @@ def checksum(path: Path) -> str:
     return hasher.hexdigest()
 
 
+def size_in(name: str) -> int:
+    return int(name.split("-")[1])
+
+
 def is_whole(path: Path, name: str) -> bool:
     try:
-        return size_of(path) == int(name.split("-")[1])
+        return size_of(path) == size_in(name)
     except OSError:
         return False
 

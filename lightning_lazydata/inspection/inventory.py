@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.arrayfile import load_bundle, read_json
+from lightning_lazydata.arrayfile import PARTIAL, load_bundle, read_json
 from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.store import FORMAT
 from lightning_lazydata.sources.export_files import FETCHED, NOTE, WRITTEN
@@ -18,7 +18,7 @@ from lightning_lazydata.storage.parse import STORAGES
 _HASH, _UUID = "[0-9a-f]{16}", "[0-9a-f]{32}"
 _STORE, _SHARD = rf"{_HASH}-\d+", rf"{_HASH}-\d+-{_HASH}"
 _MEMBER = r"\d{6,}\.\w+\.\w+"
-_INDEX, PARTIAL, MEMO = rf"{_UUID}\.index", rf"\.{_UUID}\.partial", rf"{_HASH}\.(json|stamps)"
+_INDEX, MEMO = rf"{_UUID}\.index", rf"{_HASH}\.(json|stamps)"
 
 
 def entries(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:

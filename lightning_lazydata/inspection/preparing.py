@@ -1,8 +1,6 @@
 """How far the cache is from complete, what the rest would take, and the build itself."""
 
 import dataclasses
-import os
-import shutil
 import tempfile
 import time
 from dataclasses import dataclass
@@ -10,8 +8,8 @@ from pathlib import Path
 
 from lightning_lazydata import system
 from lightning_lazydata.cache import shards
-from lightning_lazydata.cache.builder import SHARD_BYTES
-from lightning_lazydata.cache.estimate import _TABLE_BYTES, trial, try_storage
+from lightning_lazydata.cache.builder import workers_for
+from lightning_lazydata.cache.estimate import TABLE_BYTES, trial, try_storage
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.store import ABSENT
 from lightning_lazydata.cache.update import Update
@@ -94,14 +92,10 @@ def storage_of(data: Data) -> Storage | None:
     return None if isinstance(data.source, Stream) else data.cache.storage
 
 
-def free_disk(folder: Path) -> int:
-    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if os.path.exists(place))).free
-
-
 def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> float:
     """The disk space that a record takes in a large shard."""
     with tempfile.TemporaryDirectory(prefix="lazydata-") as folder:
-        return record_bytes * try_storage(storage, like, Path(folder)) + _TABLE_BYTES
+        return record_bytes * try_storage(storage, like, Path(folder)) + TABLE_BYTES
 
 
 def _maker(data: Data) -> Maker:
@@ -142,11 +136,11 @@ def plan(data: Data) -> Plan:
     each = space_for_one(storage, estimate.record_bytes, estimate.records)
     seconds = estimate.seconds * len(missing)
     crew = data.cache.crew
-    processes = max(1, crew.size(seconds, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes))
+    processes = max(1, workers_for(crew, estimate, len(missing)))
     # More local processes than CPUs are no faster.
     speedup = min(processes, system.usable_cpus()) if isinstance(crew.executor, int) else processes
     size = round(len(missing) * each)
-    return Plan(state, work, size, seconds / speedup, processes, free_disk(data.cache.folder))
+    return Plan(state, work, size, seconds / speedup, processes, system.free_disk(data.cache.folder))
 
 
 def prepare(factory: Factory, sizes: Sizes) -> Prepared:

@@ -21,7 +21,7 @@ from lightning_lazydata.loading.delivery import Delivery
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Array, Encoded, Sample
+from lightning_lazydata.sample import Array, Sample
 
 T = TypeVar("T")
 
@@ -62,11 +62,6 @@ class Stopwatch:
 
 def _one_by_one(stage: Stage, name: str) -> list[Stage]:
     return [Stage((step,), name) for step in stage.steps]
-
-
-def size_of(sample: Sample) -> int:
-    values = (value.data if isinstance(value, Encoded) else value for value in sample.values())
-    return sum(len(value) if isinstance(value, bytes | str) else np.asarray(value).nbytes for value in values)
 
 
 def through_fixed(maker: Maker, index: Index, rows: Array, watch: Stopwatch) -> Iterator[tuple[int, Sample, Sample]]:

@@ -14,11 +14,11 @@ from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.samples import Cache, CachedSamples
 from lightning_lazydata.inspection.preparing import space_for_one
 from lightning_lazydata.inspection.sampling import Part
-from lightning_lazydata.inspection.timing import size_of
 from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.sample import size_of
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec

@@ -16,21 +16,23 @@ import numpy as np
 from lightning_lazydata import system
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.recipe import recipe_of
-from lightning_lazydata.cache.shards import TABLE
+from lightning_lazydata.cache.shards import TABLE, size_in
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.inspection import timing, verdict
-from lightning_lazydata.inspection.preparing import free_disk, streams_of
+from lightning_lazydata.inspection.preparing import streams_of
 from lightning_lazydata.inspection.sampling import Part, at_random
 from lightning_lazydata.inspection.timing import StepTime
 from lightning_lazydata.inspection.trials import Bench
 from lightning_lazydata.inspection.verdict import Trial, Tuning
 from lightning_lazydata.loading import survey
 from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.sample import size_of
 from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
+from lightning_lazydata.system import free_disk
 
 _MOST_SAMPLED, _MOST_SAMPLED_BYTES = 2048, 128 << 20
 # Parts of the time for making the sample once, and for one measurement.
@@ -94,7 +96,7 @@ class _Tuner:
             maker, listing.index, rows[at_random(len(rows), _MOST_SAMPLED)], watch
         ):
             taken.append(row)
-            read_bytes, made_bytes = read_bytes + timing.size_of(raw), made_bytes + timing.size_of(sample)
+            read_bytes, made_bytes = read_bytes + size_of(raw), made_bytes + size_of(sample)
             self._image = np.asarray(sample["image"]).dtype if "image" in sample else None
             if time.monotonic() > enough or made_bytes > _MOST_SAMPLED_BYTES:
                 break
@@ -218,7 +220,7 @@ class _Tuner:
         data = self._factory.data
         recipe = recipe_of(Maker(data.source, data.stage("fixed"), self._cache.codec), storage)
         shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
-        return sum(int(table.name.split("-")[1]) for table in shards.glob(f"*-*-*{TABLE}"))
+        return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
 
     def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
         started = time.monotonic()

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
+from lightning_lazydata.arrayfile import PARTIAL
 from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.index import encode_text
 from lightning_lazydata.inspection.inventory import (
     MEMO,
-    PARTIAL,
     Stored,
     entries,
     last_changed,

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_lazydata.arrayfile import PARTIAL
 from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.loading import hparams
@@ -32,7 +33,6 @@ from lightning_lazydata.sources.export_place import Place
 from lightning_lazydata.sources.exported import Exported
 
 _UPLOADS = 4
-_UNFINISHED = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
 
 
 def _is_ours(name: str) -> bool:
-    return bool(NAME.match(name) or _UNFINISHED.fullmatch(name))
+    return bool(NAME.match(name) or re.fullmatch(PARTIAL, name))
 
 
 def _vacant(place: Place, overwrite: bool) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import filelock
 from lightning_lazydata.errors import CacheError, LazyDataError
 from lightning_lazydata.sources.export_format import NAME, size_in
 from lightning_lazydata.sources.export_place import Place
+from lightning_lazydata.system import free_disk
 
 T = TypeVar("T")
 
@@ -155,5 +155,4 @@ def _held(folder: Path) -> Iterator[tuple[int, int, str]]:
 
 def half_of_the_room(folder: Path) -> int:
     """Of the disk's free space, together with what the folder holds already."""
-    existing = next(place for place in (folder, *folder.parents) if place.exists())
-    return (shutil.disk_usage(existing).free + sum(size for _, size, _ in _held(folder))) // 2
+    return (free_disk(folder) + sum(size for _, size, _ in _held(folder))) // 2
