@@ -1,19 +1,11 @@
 """Composing configs as a user's Hydra app does, and a model that records what it is fed."""
 
-import re
-
 import hydra
 import lightning
 import torch
 from helpers import REPOSITORY
 
 OPT_IN = (REPOSITORY / "examples/train.yaml").read_text()
-
-
-def manual(page, language=None):
-    """A page of the docs, or its code blocks in one language."""
-    text = (REPOSITORY / "docs" / page).read_text()
-    return re.findall(f"```{language}\n(.*?)```", text, re.DOTALL) if language else text
 
 
 def from_hydra(folder, *overrides, yaml=OPT_IN):

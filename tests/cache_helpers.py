@@ -13,38 +13,19 @@ import numpy as np
 import psutil
 import pytest
 import xxhash
-from helpers import module, noise
+from helpers import code_blocks, module, noise
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.sources import Index, Source
-from lightning_lazydata.storage import Storage
 
 BUILT_IN = ("memmap", "hdf5", "lmdb", "pt", "webdataset", "files")
 PATIENCE_S = 120
 
 
-class Npz(Storage):
-    """A user's own storage, as docs/storages.md shows it."""
-
-    suffix = ".npz"
-
-    def write(self, path, records):
-        np.savez(path, **{f"{row}/{f}": array for row, record in enumerate(records) for f, array in record.items()})
-
-    def open(self, path):
-        return NpzShard(np.load(path))
-
-
-class NpzShard:
-    def __init__(self, file):
-        self.file = file
-
-    def read(self, row, fields):
-        return {field: self.file[f"{row}/{field}"] for field in fields}
-
-    def close(self):
-        self.file.close()
-
+_documented = {"__name__": __name__}
+exec(code_blocks("docs/extending.md")[1], _documented)
+#: A user's own storage.
+Npz = _documented["Npz"]
 
 STORAGES = {
     **{name: name for name in BUILT_IN},

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 import tarfile
 import time
 import zipfile
@@ -11,7 +10,7 @@ import h5py
 import lmdb
 import numpy as np
 import torch
-from helpers import REPOSITORY, noise, ready, save_image
+from helpers import code_blocks, noise, ready, save_image
 from lightning_helpers import Recorder
 from PIL import Image
 
@@ -106,12 +105,8 @@ def write_zip(root, edited=None):
     return {"_target_": "containers_helpers.ZippedPhotos", "root": str(root / "photos.zip")}
 
 
-def code_blocks(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
-
-
 _documented = {"__name__": __name__}
-exec("\n".join(code_blocks("extending.md")[:2]), _documented)
+exec("\n".join(code_blocks("docs/extending.md")[:2]), _documented)
 ZippedPhotos, Npz = _documented["ZippedPhotos"], _documented["Npz"]
 
 

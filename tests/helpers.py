@@ -1,5 +1,6 @@
 """What tests of every area share."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,14 @@ from PIL import Image
 from lightning_lazydata import LazyDataModule, Pipeline
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+
+
+def page_text(name):
+    return (REPOSITORY / name).read_text(encoding="utf-8")
+
+
+def code_blocks(name, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page_text(name), re.DOTALL)
 
 
 def noise(seed, height=40, width=48, channels=3):

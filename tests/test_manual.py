@@ -6,15 +6,11 @@ import hydra
 import lightning
 import pytest
 import torch
-from helpers import REPOSITORY, draw_photos
+from helpers import REPOSITORY, code_blocks, draw_photos
 
 from lightning_lazydata import LazyDataModule
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def prose(path):
@@ -64,18 +60,18 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/configuration.md"])
 def test_the_first_example_trains(page, names):
-    exec(blocks(page, "python")[0], names)
+    exec(code_blocks(page, "python")[0], names)
     assert names["trainer"].global_step == 1
 
 
 def test_the_batch_stage_example_mixes_labels(names):
-    exec(blocks("docs/batch-stage.md", "python")[0], names)
+    exec(code_blocks("docs/batch-stage.md", "python")[0], names)
     images, labels = next(iter(LazyDataModule("data/flowers", pipeline=names["pipeline"]).train_dataloader()))
     assert images.shape == (17, 3, 224, 224) and labels.shape == (17, 3)
 
 
 def test_the_recipes_run(names):
-    folds, frozen, augmented = blocks("docs/recipes.md", "python")
+    folds, frozen, augmented = code_blocks("docs/recipes.md", "python")
     exec(folds, names)
     assert len({score["loss"] for score in names["scores"]}) == 5
     exec(frozen, names)
@@ -86,7 +82,7 @@ def test_the_recipes_run(names):
 
 
 def test_a_project_laid_out_like_the_template_takes_the_configs_of_the_page(names, tmp_path):
-    search_path, flowers = blocks("docs/migrating.md", "yaml")
+    search_path, flowers = code_blocks("docs/migrating.md", "yaml")
     primary = "defaults:\n  - _self_\n  - data: mnist\npaths: {data_dir: data}\n"
     (tmp_path / "configs" / "data").mkdir(parents=True)
     for name, text in {
@@ -96,7 +92,7 @@ def test_a_project_laid_out_like_the_template_takes_the_configs_of_the_page(name
         "data/flowers": flowers,
     }.items():
         (tmp_path / "configs" / f"{name}.yaml").write_text(text)
-    typed = [word.strip("'") for word in blocks("docs/migrating.md", "sh")[0].split()[2:]]
+    typed = [word.strip("'") for word in code_blocks("docs/migrating.md", "sh")[0].split()[2:]]
     with hydra.initialize_config_dir(str(tmp_path / "configs"), version_base="1.3"):
         for cfg in (
             hydra.compose("train", typed),

@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 from annotated_helpers import write
-from basics_helpers import from_hydra, manual
-from helpers import REPOSITORY, noise, save_image
+from basics_helpers import from_hydra
+from helpers import REPOSITORY, code_blocks, noise, save_image
 
 from lightning_lazydata import config, sources
 
@@ -47,7 +47,7 @@ def test_the_manual_s_command_line_reads_a_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_image(tmp_path / "images/7.jpg", noise(0))
     write(tmp_path / "train.csv", "id,species\n7,wren\n")
-    dm = from_hydra(tmp_path, *shlex.split(manual("sources.md", "sh")[0])[2:])
+    dm = from_hydra(tmp_path, *shlex.split(code_blocks("docs/sources.md", "sh")[0])[2:])
     assert (dm.classes, list(dm.keys())) == (["wren"], ["images/7.jpg"])
 
 

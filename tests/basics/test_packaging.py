@@ -12,8 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from basics_helpers import manual
-from helpers import REPOSITORY
+from helpers import REPOSITORY, code_blocks
 
 APP = """
 import hydra, lightning, torch
@@ -81,7 +80,7 @@ def test_the_wheel_holds_every_file_and_trains_a_users_app_in_a_new_environment(
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     (tmp_path / "app.py").write_text(APP)
-    (tmp_path / "app.yaml").write_text(manual("configuration.md", "yaml")[0])
+    (tmp_path / "app.yaml").write_text(code_blocks("docs/configuration.md", "yaml")[0])
     output = run(home / "bin/python", "app.py", f"data.source.root={photos}", "data.pipeline.size=28", cwd=tmp_path)
     assert f"2 steps with {packages}/lightning_lazydata/conf/__init__.py" in output
 

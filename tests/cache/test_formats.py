@@ -1,16 +1,12 @@
 """Caches that earlier versions wrote stay readable, by this package and by the lines that the docs give."""
 
-import inspect
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
 from cache_helpers import (
     BUILT_IN,
-    Npz,
-    NpzShard,
     account,
     assert_samples,
     cache_dir,
@@ -19,12 +15,12 @@ from cache_helpers import (
     snapshot,
     tables,
 )
-from helpers import REPOSITORY
+from helpers import code_blocks
 from write_formats import CASES, FOLDER, SAMPLES, module_of
 
 from lightning_lazydata.cache import shards, store, update
 
-RECIPES = dict(re.findall(r"```python\n# (\w+)\n(.*?)```", (REPOSITORY / "docs/cache.md").read_text(), re.DOTALL))
+RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/cache.md"))
 
 
 def test_todays_format_has_a_fixture_of_each_storage():
@@ -73,9 +69,3 @@ def test_webdataset_decodes_png_members_in_rgb_order():
     read = webdataset.WebDataset([str(file) for file in shard_files()], shardshuffle=False).decode("rgb8")
     found = sorted(({"image": s["image.png"], "mask": s["mask.npy"]} for s in read), key=lambda s: len(s["mask"]))
     assert_samples(found, SAMPLES)
-
-
-def test_the_storage_in_the_docs_is_the_one_that_passes_the_contract():
-    page = (REPOSITORY / "docs/storages.md").read_text()
-    assert inspect.getsource(Npz).partition('"""\n\n')[2] in page
-    assert inspect.getsource(NpzShard) in page

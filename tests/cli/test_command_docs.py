@@ -1,20 +1,15 @@
 import argparse
 import importlib
-import re
 import shlex
 
 import pytest
 from cli_helpers import lazydata
-from helpers import REPOSITORY
+from helpers import code_blocks, page_text
 
 from lightning_lazydata import cli, system
 from lightning_lazydata.inspection import tuning
 
-PAGE = (REPOSITORY / "docs" / "cli.md").read_text(encoding="utf-8")
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+PAGE = "docs/cli.md"
 
 
 def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
@@ -29,12 +24,12 @@ def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
     monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
     monkeypatch.setattr(system, "usable_cpus", lambda: 1)
-    commands = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for block in code_blocks(PAGE, "sh") for line in block.splitlines()]
     assert {words[1] for words in commands} == set(cli.COMMANDS)
     for program, *words in commands:
         outcome = lazydata(*words)
         assert (program, outcome.status, bool(outcome.out)) == ("lazydata", 0, True), (words, outcome)
-    for block in blocks("python"):
+    for block in code_blocks(PAGE, "python"):
         exec(block, {})
 
 
@@ -44,5 +39,5 @@ def test_the_page_has_every_option(name):
     getattr(importlib.import_module(f"{cli.__name__}.{name}"), "add_arguments", str)(parser)
     cli._add_shared_arguments(parser)
     options = [max(action.option_strings, key=len) for action in parser._actions if action.option_strings]
-    assert [option for option in options if f"`{option}" not in PAGE] == []
-    assert f"\n## {name}\n" in PAGE
+    assert [option for option in options if f"`{option}" not in page_text(PAGE)] == []
+    assert f"\n## {name}\n" in page_text(PAGE)

@@ -5,8 +5,8 @@ import containers_helpers
 import hydra
 import numpy as np
 import pytest
-from containers_helpers import as_plain, code_blocks, column, pixels, served
-from helpers import draw_photos, module, ready
+from containers_helpers import as_plain, column, pixels, served
+from helpers import code_blocks, draw_photos, module, ready
 from lightning_helpers import Recorder, quiet_trainer
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
@@ -110,7 +110,9 @@ def test_the_documented_yaml_composes_with_the_empty_source_group(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     for seed, folder in enumerate(("2023", "2024", "studio", "field")):
         draw_photos(tmp_path / "data" / folder, {"cat": 2, "dog": 1}, seed)
-    (tmp_path / "main.yaml").write_text(next(code for code in code_blocks("containers.md", "yaml") if "splits" in code))
+    (tmp_path / "main.yaml").write_text(
+        next(code for code in code_blocks("docs/containers.md", "yaml") if "splits" in code)
+    )
     with hydra.initialize_config_dir(str(tmp_path), version_base=None):
         dm = hydra.utils.instantiate(hydra.compose("main").data)
     assert [len(dm.keys(split)) for split in ("train", "val/studio", "val/field")] == [6, 3, 3]
@@ -119,7 +121,7 @@ def test_the_documented_yaml_composes_with_the_empty_source_group(tmp_path, monk
 def test_the_documented_source_and_storage_serve_what_the_built_in_ones_do(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     containers_helpers.write_zip(tmp_path)
-    exec("\n".join(code_blocks("extending.md")), page := {"__name__": "page"})
+    exec("\n".join(code_blocks("docs/extending.md")), page := {"__name__": "page"})
     zipfile.ZipFile("photos.zip").extractall("photos")
     built_in = ready("photos", pipeline="auto", batch_size=64)
     assert as_plain(list(page["dm"].train_dataloader())) == as_plain(list(built_in.train_dataloader()))
@@ -130,7 +132,7 @@ def test_the_documented_command_lines_compose(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     containers_helpers.write_zip(tmp_path)
     containers_helpers.write_lmdb(tmp_path)
-    own = code_blocks("extending.md", "sh")[0].replace("mine.", "containers_helpers.").split()[2:]
+    own = code_blocks("docs/extending.md", "sh")[0].replace("mine.", "containers_helpers.").split()[2:]
     for overrides in (own, ["data/source=lmdb", "data.source.root=db", "data.source.image='image-{index:01d}'"]):
         with hydra.initialize_config_module("lightning_lazydata.conf", version_base=None):
             dm = hydra.utils.instantiate(hydra.compose("data/lazy", overrides).data, num_workers=0)
