@@ -198,7 +198,7 @@ class Labeller:
         for cell, row in zip(column.cells, rows, strict=True):
             if row and len(row) != len(classes):
                 column.refuse(cell, f"Give a 0 or 1 for each of the {len(classes)} classes.")
-        flags = np.array([list(map(int, row)) or [math.nan] * len(classes) for row in rows], np.float32)
+        flags = np.array([list(map(float, row)) or [math.nan] * len(classes) for row in rows], np.float32)
         return flags[column.codes], classes
 
     def _of_columns(self, columns: Sequence[Values]) -> tuple[Array, list[str]]:
