@@ -1,6 +1,5 @@
 """The shape of each field on its way to a batch, over a few samples."""
 
-import dataclasses
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,10 +77,8 @@ class LookOver:
         if data.grid:
             samples = Patches(samples, data.grid)
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
-        split, fitted_on = next(iter(splits.rows.items()))
-        maker = survey.batch_maker(samples, rows, data.stage(stage_of(split)))
-        if "features" in index.meta:
-            maker = dataclasses.replace(maker, encoding=Encoding.fit(index, fitted_on))
+        stage = data.stage(stage_of(next(iter(splits.rows))))
+        maker = survey.batch_maker(samples, rows, stage, encoding=Encoding.for_trial(index, splits))
         for item in maker.items(survey._draw(rows), factory._layout(measured=False)):
             self._note("batch", item)
 

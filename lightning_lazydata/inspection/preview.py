@@ -22,6 +22,7 @@ from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.loading.survey import batch_maker
@@ -46,7 +47,8 @@ def preview(data: Data, seed: int, split: str | None, samples: int | Sequence[st
         count = config.whole_number(samples, "samples", 1, _MOST_SAMPLES)
         rows = _varied(index, rows, seed)[: count + _MOST_SKIPPED]
     epochs = augmentations if split == "train" else 0
-    ways = _readable(index, rows, count, functools.partial(_follow, data, seed, epochs))
+    follow = functools.partial(_follow, data, Encoding.for_trial(index, splits), seed, epochs)
+    ways = _readable(index, rows, count, follow)
     for epoch in range(epochs if data.pipeline.batch else 0):
         _through_batch_stage(data, ways, seed, epoch)
     titles = ["source", "cached" if data.cache.storage else "after fixed"]
@@ -109,7 +111,7 @@ def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _
     return ways
 
 
-def _follow(data: Data, seed: int, epochs: int, index: Index) -> _Way:
+def _follow(data: Data, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Way:
     """The way of the index's only sample."""
     nothing, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
     plain = Maker(data.source, nothing, codec)
@@ -132,14 +134,16 @@ def _follow(data: Data, seed: int, epochs: int, index: Index) -> _Way:
     return _Way(
         Row(key, label_text(source.get("label"), index.classes), cells),
         samples.index.take(np.array([row])),
-        [_through(samples, row, data.stage("train"), seed, epoch) for epoch in range(epochs)],
-        _through(samples, row, data.stage("eval"), seed),
+        [_through(samples, row, data.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
+        _through(samples, row, data.stage("eval"), encoding, seed),
     )
 
 
-def _through(samples: Samples, row: int, stage: Stage, seed: int = 0, epoch: int = 0) -> Sample:
+def _through(
+    samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
+) -> Sample:
     draw = Draw(np.array([row]), np.zeros(1, np.int64), seed, epoch)
-    maker = batch_maker(samples, draw.rows, stage)
+    maker = batch_maker(samples, draw.rows, stage, encoding=encoding)
     with stage.isolated():
         return maker.sample(row, maker.seeds(draw)[0])
 

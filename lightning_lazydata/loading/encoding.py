@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
+from lightning_lazydata.cache.estimate import spread
 from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.index import Index, hash_texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.table_features import CATEGORY, NUMBER
+from lightning_lazydata.splits import Splits
 
 MOST_CATEGORIES = 1_000_000
 _CELLS_AT_ONCE = 1 << 20
+_TRIAL_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Encoding:
         categories = {name: _categories(index, rows, name) for name, kind in kinds.items() if kind == CATEGORY}
         mean, std = _moments(index.columns["features"], rows)
         return cls(meta["names"], categories, mean.tolist(), std.tolist(), meta["standardize"], meta["missing"])
+
+    @classmethod
+    def for_trial(cls, index: Index, splits: Splits) -> Self | None:
+        """A quick stand-in, for trying live steps before the real one is fitted or loaded. Its codes are valid."""
+        if "features" not in index.meta:
+            return None
+        split, rows = next(iter(splits.rows.items()))
+        fitted = cls.fit(index, spread(rows, _TRIAL_ROWS))
+        return fitted if split == "train" else replace(fitted, categories={name: [] for name in fitted.categories})
 
     @property
     def code_counts(self) -> tuple[int, ...]:

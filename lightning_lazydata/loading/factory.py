@@ -10,7 +10,7 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.loading import ranks, survey
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import Layout
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
@@ -113,9 +113,14 @@ class Factory:
                     "data.pipeline.normalize=dataset is measured on the training split, and there is none. Pass the "
                     "checkpoint as ckpt_path, or give {mean, std}."
                 )
-            self._measured = survey.measure(
-                survey.batch_maker(samples, splits["train"], self.data.stage("eval")), splits["train"]
-            )
+            rows = splits["train"]
+            if "image" not in samples.read(int(rows[0])):
+                raise ConfigError(
+                    "data.pipeline.normalize=dataset measures images, and this data has none. Leave it out. For a "
+                    "table's features, set data.source.standardize=true."
+                )
+            maker = survey.batch_maker(samples, rows, self.data.stage("eval"), encoding=self._fitted())
+            self._measured = survey.measure(maker, rows)
         return self._measured
 
     def _fitted(self) -> Encoding | None:
@@ -137,13 +142,10 @@ class Factory:
             self._encoding.check(samples.index)
         return self._encoding
 
-    def encoded(self, maker: BatchMaker) -> BatchMaker:
-        return dataclasses.replace(maker, encoding=encoding) if (encoding := self._fitted()) else maker
-
     def fields(self) -> dict[str, survey.Field]:
         samples, splits = self.data.listed()
         split, rows = next(iter(splits.rows.items()))
-        maker = self.encoded(survey.batch_maker(samples, rows, self.data.stage(stage_of(split))))
+        maker = survey.batch_maker(samples, rows, self.data.stage(stage_of(split)), encoding=self._fitted())
         fields = survey.fields(maker, rows, self._layout(measured=False), len(self.classes))
         # A live step may have made other features of them.
         if self._encoding and "features" in fields and fields["features"].shape == (len(self._encoding.names),):
@@ -154,9 +156,14 @@ class Factory:
         stage = config.one_of(stage or stage_of(split), ("train", "eval"), "stage")
         samples, splits = self.data.prepared()
         maker = survey.batch_maker(
-            samples, splits[split], self.data.stage(stage), self.options.as_dict, self.options.collate_fn
+            samples,
+            splits[split],
+            self.data.stage(stage),
+            self.options.as_dict,
+            self.options.collate_fn,
+            self._fitted(),
         )
-        return SplitDataset(self.encoded(maker), splits[split], self._layout(), self.clock.seed)
+        return SplitDataset(maker, splits[split], self._layout(), self.clock.seed)
 
     def _workers(self, split: str, stage: str, batch_size: int) -> int:
         samples, splits = self.data.prepared()
@@ -167,7 +174,8 @@ class Factory:
             return 0
 
         def batch_bytes() -> int:
-            maker = survey.batch_maker(samples, rows[:1], self.data.stage(stage))
+            encoding = self._encoding or Encoding.for_trial(samples.index, splits)
+            maker = survey.batch_maker(samples, rows[:1], self.data.stage(stage), encoding=encoding)
             return batch_size * survey.sample_bytes(maker, rows, self._layout(measured=False))
 
         size = (split == stage == "train" and self.options.samples_per_epoch) or len(rows)

@@ -15,6 +15,7 @@ from lightning_lazydata.errors import ConfigError, byte_size, log, suggest
 from lightning_lazydata.index import Index, Ragged
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import ByLength, Order
 from lightning_lazydata.loading.padding import token_fields
@@ -41,13 +42,18 @@ class Field:
 
 
 def batch_maker(
-    samples: Samples, rows: Array, stage: Stage, as_dict: bool = True, collate_fn: Any = None
+    samples: Samples,
+    rows: Array,
+    stage: Stage,
+    as_dict: bool = True,
+    collate_fn: Any = None,
+    encoding: Encoding | None = None,
 ) -> BatchMaker:
     index = samples.index
     columns = [name for name in index.columns if name != "key" and not name.startswith("_")]
     if "label" in columns and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
         columns.remove("label")
-    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, pad_id=index.meta.get("pad_id", 0))
+    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, encoding, index.meta.get("pad_id", 0))
 
 
 def _draw(rows: Array) -> Draw:
@@ -191,9 +197,10 @@ def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stag
     pools = [[splits.rows[name]] for name in names if name != "train" and name.partition("/")[0] in splits.from_source]
     if len(pools) < len(names):
         pools.append([part for part in carved if part is not splits.rows.get("predict")])
+    encoding = Encoding.for_trial(index, splits) if stage.steps else None
     for pool in pools:
         if len(among := rows[np.isin(rows, [row for part in pool for row in part[places_of(rows, part)]])]):
-            maker = batch_maker(_Tried(index, tried), among, stage)
+            maker = batch_maker(_Tried(index, tried), among, stage, encoding=encoding)
             if stacked:
                 maker.batch(_draw(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
             else:

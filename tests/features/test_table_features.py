@@ -213,6 +213,34 @@ def test_features_and_text_ride_beside_images(tmp_path):
         assert next(iter(dm.val_dataloader()))["text"] == texts
 
 
+def test_live_steps_get_finished_features_when_they_are_only_tried_too(tmp_path):
+    def one_hot(sample):
+        size, colour = sample["features"]
+        return {**sample, "features": np.float32([int(size), *np.eye(3)[int(colour)]])}
+
+    for number, name in enumerate("abcde"):
+        save_image(tmp_path / f"{name}.png", noise(number, 8, 8))
+    pipeline = Pipeline(train=[one_hot], eval=[one_hot], normalize="dataset")
+    dm = LazyDataModule(source(tmp_path, image="{id}.png"), pipeline=pipeline, executor=0)
+    with our_warnings() as messages:
+        dm.preview()
+        dm.setup()
+    assert not messages
+    assert next(iter(dm.val_dataloader()))[0][1].tolist() == [[103, 1, 0, 0], [3, 0, 0, 1]]
+    # The checkpoint comes after the trial, and these rows have more colours than it does.
+    given = source(tmp_path, label=None, split=None)
+    new = LazyDataModule({"predict": given}, pipeline=Pipeline(eval=[one_hot]))
+    with our_warnings() as messages:
+        new.setup()
+    new.load_state_dict(dm.state_dict())
+    assert (messages, features(new, "predict")[0]) == ([], [1, 0, 0, 1])
+
+
+def test_normalize_dataset_points_to_standardize(tmp_path):
+    with pytest.raises(ConfigError, match=r"measures images.*standardize=true"):
+        LazyDataModule(source(tmp_path), pipeline=Pipeline(normalize="dataset")).train_dataloader()
+
+
 def test_text_is_read_in_place_or_tokenized_into_the_cache(tmp_path):
     text = 'note,kind,part\n"a, ""b""\nç",cat,val\nNA,dog,val\nx,cat,train\ny,dog,train\n'
     given = source(tmp_path, text, features=[], text="note")
