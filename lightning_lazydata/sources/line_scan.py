@@ -12,7 +12,9 @@ import numpy as np
 from lightning_lazydata.errors import SourceError, byte_size
 from lightning_lazydata.index import NO_LABEL, mix
 from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.layout import class_name
 from lightning_lazydata.sources.line_formats import Form, unquoted
+from lightning_lazydata.sources.table_values import parse_number
 
 # A span is a line's start above SIZE_BITS and its size below. A malformed line has the size 0, and in place of a
 # start, its number above FAULT_BITS and its fault below.
@@ -46,7 +48,7 @@ class Labels(dict[Any, int]):
         return "" if label is None else str(label).strip()
 
     def __missing__(self, label: Any) -> int:
-        name = self.name(label)
+        name = class_name(self.name(label))
         code = self[label] = self.names.setdefault(name, len(self.names)) if name else NO_LABEL
         return code
 
@@ -204,6 +206,11 @@ def _label_widths(block: _Block, faults: Array) -> Array:
     return np.asarray(widths)
 
 
+def is_gap(name: str) -> bool:
+    """NA and its like, which among quantities stand for no label."""
+    return (number := parse_number(name, False)) is not None and math.isnan(number)
+
+
 def _numbers(names: list[str], faults: Array) -> Array:
     numbers = []
     for at, name in enumerate(names):
@@ -211,5 +218,6 @@ def _numbers(names: list[str], faults: Array) -> Array:
             numbers.append(float(name) if name else math.nan)
         except ValueError:
             numbers.append(math.nan)
-            faults[at] = _NO_NUMBER if faults[at] == _SOUND else faults[at]
+            if faults[at] == _SOUND and not is_gap(name):
+                faults[at] = _NO_NUMBER
     return np.array(numbers, np.float32)

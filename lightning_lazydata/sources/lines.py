@@ -4,6 +4,7 @@ import glob
 import itertools
 import math
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,20 +15,21 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.computed import blocks
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
 from lightning_lazydata.index import NO_LABEL, Index
 from lightning_lazydata.sample import Array, Sample
-from lightning_lazydata.sources.base import class_names, require, settle_classes
+from lightning_lazydata.sources.base import require, settle_classes
+from lightning_lazydata.sources.layout import SPLIT_WORDS, given_classes
 from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
 from lightning_lazydata.sources.line_listing import File, Listing, state_of
-from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
+from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of, is_gap
 from lightning_lazydata.sources.scratch import ScratchSource
-from lightning_lazydata.sources.walk import SPLIT_FOLDERS, walk
+from lightning_lazydata.sources.walk import walk
 
 AUTO = "auto"
 _EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _NOT_DATA = ("readme", "license", "licence")
-_FEW_LINES = 100
+_FEW_LINES, _LOOKED_AT = 100, 20
 
 
 class Lines(ScratchSource):
@@ -63,12 +65,13 @@ class Lines(ScratchSource):
                 f"data.source.encoding cannot be {encoding!r}. Give one that extends ASCII, such as utf-8 or cp1252, "
                 "or save the file as UTF-8."
             )
+        self._guesses_format = format == AUTO
         if format == AUTO and self.root.suffix.lower() in _EXTENSIONS and not self.root.is_dir():
             format = _EXTENSIONS[self.root.suffix.lower()]
         self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
         self.label_type = config.one_of(label_type, (AUTO, "class", "regression"), "data.source.label_type")
         self.header = config.one_of(header, (None, True, False), "data.source.header")
-        self.text, self.label, self.encoding, self.classes = text, label, usual, class_names(classes)
+        self.text, self.label, self.encoding, self.classes = text, label, usual, given_classes(classes)
 
     @property
     def folder(self) -> Path:
@@ -119,18 +122,33 @@ class Lines(ScratchSource):
         elif listing.names:
             values, classes = self._label_values(listing.names, listing.count)
             columns["label"] = listing.labels(values)
+            if classes and form.format == "tsv" and self.header is None and listing.count >= _FEW_LINES:
+                self._mind_header(listing)
         if "label" not in columns and self.label not in (None, "label") and not len(listing.malformed):
             raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
         splits = self._splits(names)
         if distinct := list(dict.fromkeys(splits)):
+            sizes = np.diff(listing.firsts, append=listing.count)
+            if empty := set(splits) - set(itertools.compress(splits, sizes)):
+                raise SourceError(f"{folder / names[splits.index(min(empty))]} has no lines. Fill it, or move it away.")
             columns["_split"] = listing.of_files([distinct.index(split) for split in splits], np.int16)
         faults = [[row, fault_of(int(columns["_span"][row]), form)] for row in listing.malformed.tolist()]
-        return Index.of_columns(columns, {"classes": classes, "splits": distinct, "unreadable": faults, "files": names})
+        meta = {"classes": classes, "splits": distinct, "unreadable": faults, "files": names}
+        index = Index.of_columns(columns, meta)
+        if form.format == "plain" and self._guesses_format:
+            self._mind_tabs(index, listing.malformed)
+        return index
 
     def _splits(self, names: list[str]) -> list[str]:
         """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
-        splits = [SPLIT_FOLDERS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
-        if len(names) == 1 or not self.root.is_dir() or not any(splits):
+        if len(names) == 1 or not self.root.is_dir():
+            return []
+        splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
+        # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
+        within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
+        if all(within) and "train" in within and len(set(within)) > 1:
+            return within
+        if not any(splits):
             return []
         if not all(splits):
             raise SourceError(
@@ -139,13 +157,40 @@ class Lines(ScratchSource):
             )
         return splits
 
+    def _mind_tabs(self, index: Index, malformed: Array) -> None:
+        rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), malformed)
+        if len(rows) and all("\t" in text.strip() for text in self.read_many(index, rows)["text"]):
+            warn(
+                f"{self.root} is read as plain text with no labels, but its lines have tabs. For label<TAB>text, set "
+                "data.source.format=tsv; if the tabs are part of the text, plain."
+            )
+
+    def _mind_header(self, listing: Listing) -> None:
+        codes = listing.stored("labels")
+        if (first := codes[0]) == NO_LABEL:
+            return
+        for block in blocks(listing.count):
+            if not np.isin(block.start + np.flatnonzero(codes[block] == first), listing.firsts).all():
+                return
+        warn(
+            f"{self.root}: only a file's first line has the label {listing.names[first]!r}, which is now a class. If "
+            "that line is a header, set data.source.header=true; if it is data, false."
+        )
+
     def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
         """What each code stands for, with no label last, and the classes."""
         numbers = [_number(name) for name in names]
         numeric = all(map(math.isfinite, numbers))
         if self.label_type == AUTO and self.classes is None:
-            if numeric and not all(number.is_integer() for number in numbers):
-                return np.array([*numbers, math.nan], np.float32), []
+            given = {name: number for name, number in zip(names, numbers, strict=True) if not is_gap(name)}
+            if all(map(math.isfinite, given.values())):
+                if not all(number.is_integer() for number in given.values()):
+                    return np.array([*numbers, math.nan], np.float32), []
+                if twice := [name for name in given if name.endswith(".0") and name[:-2] in given]:
+                    raise SourceError(
+                        f"{self.root} has the labels {twice[0][:-2]} and {twice[0]}, which would be two classes. Write "
+                        "them alike, or set data.source.label_type to regression."
+                    )
             if count >= _FEW_LINES and len(names) > 0.9 * count:
                 raise SourceError(
                     f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "
@@ -185,6 +230,11 @@ class Lines(ScratchSource):
         except FileNotFoundError:
             pass
         raise SourceError(f"{path} has changed since its lines were indexed. Run again, and it is indexed anew.")
+
+
+def _split_within(name: str) -> str:
+    found = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else ""
 
 
 def _number(name: str) -> float:

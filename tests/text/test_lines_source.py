@@ -5,6 +5,7 @@ import re
 
 import pytest
 from basics_helpers import from_hydra
+from lightning_helpers import our_warnings
 from text_helpers import ALL, content, lines, rows, tsv, write
 
 from lightning_lazydata import system
@@ -122,6 +123,38 @@ def test_labels_are_classes_in_order_or_numbers(tmp_path):
         lines(write(path, tsv((text[:9], label) for label, text in rows(200)))).prepare_data()
 
 
+def test_labels_as_pandas_and_r_write_them_make_no_stray_classes(tmp_path):
+    path = write(tmp_path / "a.tsv", "0.5\ta\nNA\tb\n2\tc\nnan\td\n")
+    for label_type in ("auto", "regression"):
+        dm = lines(path, {"label_type": label_type}, split=ALL)
+        assert (content(dm), content(dm, "predict")) == ([(0.5, "a"), (2.0, "c")], [(None, "b"), (None, "d")])
+    assert lines(write(path, "EU\ta\nNA\tb\n")).classes == ["EU", "NA"]
+    assert lines(write(path, "caf\u00e9\ta\ncafe\u0301\tb\n")).classes == ["caf\u00e9"]
+    with pytest.raises(SourceError, match=r"the labels 1 and 1\.0"):
+        lines(write(path, "0\ta\n1\tb\n1.0\tc\n")).prepare_data()
+
+
+@pytest.mark.parametrize(
+    ("first", "header", "warned"), [("mood\treview\n", None, 1), ("mood\treview\n", False, 0), ("", None, 0)]
+)
+def test_a_header_with_other_names_does_not_become_a_class_in_silence(tmp_path, first, header, warned):
+    for name in "ab":
+        write(tmp_path / f"data/{name}.tsv", first + tsv(rows(60)))
+    with our_warnings() as messages:
+        assert ("mood" in lines(tmp_path / "data", {"header": header}).classes) == bool(first)
+    assert ["'mood'" in message and "header=true" in message for message in messages] == [True] * warned
+
+
+def test_labels_are_not_taken_for_text_in_silence(tmp_path):
+    def warnings(name, text, **options):
+        with our_warnings() as messages:
+            assert lines(write(tmp_path / name, text), options).classes == []
+        return ["format=tsv" in message for message in messages]
+
+    assert warnings("sms", tsv(rows())) == warnings("sms.txt", tsv(rows())) == [True]
+    assert warnings("sms", tsv(rows()), format="plain") == warnings("a.txt", "a\tb\n\tindented\n") == []
+
+
 def test_labels_that_differ_in_one_byte_are_told_apart_at_any_width(tmp_path, any_blocks):
     names = ["a" * width + last for width in (0, 6, 7, 8, 15, 16, 254) for last in "ab"]
     pairs = [(names[row * 5 % len(names)], str(row)) for row in range(60)]
@@ -160,6 +193,24 @@ def test_files_named_for_splits_are_those_splits(tmp_path):
     write(tmp_path / "data/test.tsv", tsv(rows()[30:]))
     dm = lines(tmp_path / "data")
     assert (content(dm, "test"), len(dm.keys("train")), len(dm.keys("val"))) == (rows()[30:], 27, 3)
+
+
+@pytest.mark.parametrize("form", ["{}.tsv", "{}-00000-of-00001.tsv", "imdb_{}.tsv", "wiki.{}.tsv", "en/{}/0.tsv"])
+def test_splits_are_found_in_the_names_that_data_sets_come_with(tmp_path, form):
+    parts = {"train": rows()[:30], "dev": rows()[30:35], "test": rows()[35:]}
+    for word, pairs in parts.items():
+        write(tmp_path / "data" / form.format(word), tsv(pairs))
+    dm = lines(tmp_path / "data")
+    assert [content(dm, split) for split in ("train", "val", "test")] == list(parts.values())
+    write(tmp_path / "data" / form.format("test"), "\n")
+    with pytest.raises(SourceError, match=f"{form.format('test')} has no lines"):
+        lines(tmp_path / "data").prepare_data()
+
+
+def test_a_split_s_word_in_only_some_names_is_no_split(tmp_path):
+    for name in ("the_night_train", "a_test_of_wills", "emma"):
+        write(tmp_path / f"books/{name}.txt", name)
+    assert len(lines(tmp_path / "books", split=ALL).keys("train")) == 3
 
 
 def test_joined_sources_match_classes_by_name_and_keep_keys_apart(tmp_path):
