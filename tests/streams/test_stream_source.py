@@ -104,6 +104,27 @@ def test_text_boxes_and_a_collate_fn_give_their_usual_batches():
     assert first(list(Counting(3)), collate_fn=lambda items: [label for _, label in items]) == [0, 1, 2]
 
 
+def test_a_stream_that_is_tokenized_already_is_padded():
+    items = [{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": torch.tensor([7]), "labels": torch.tensor([7])}]
+    (batch,) = LazyDataModule(Of(lambda: items), shuffle=False, num_workers=0).train_dataloader()
+    expected = {"input_ids": [[5, 6], [7, 0]], "labels": [[5, 6], [7, -100]], "attention_mask": [[1, 1], [1, 0]]}
+    assert_same(batch, {name: torch.tensor(rows) for name, rows in expected.items()})
+
+
+def test_a_spawned_worker_gives_the_same_batches():
+    class Local(IterableDataset):
+        def __iter__(self):
+            return (("x" * random.randint(1, 9), number) for number in range(20))
+
+    def batches(**arguments):
+        pipeline = Pipeline(fixed=[Tokenize(lambda text: list(map(ord, text)))])
+        return list(LazyDataModule(Local(), pipeline=pipeline, batch_size=4, **arguments).train_dataloader())
+
+    expected = batches(num_workers=0)
+    assert len(expected) == 5
+    assert_same(batches(num_workers=1, multiprocessing_context="spawn"), expected)
+
+
 def test_a_trainer_with_workers_gets_each_sample_once_a_pass():
     sets = {"train": Counting(21, by_worker=True), "val": Counting(9), "test": Counting(5), "predict": Counting(6)}
     dm, model, trainer = LazyDataModule(sets, batch_size=4, num_workers=2), Notes(), quiet_trainer(max_epochs=2)
