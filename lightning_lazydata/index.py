@@ -1,7 +1,7 @@
 """Keys, labels and groups in packed arrays, with no Python object per sample."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -104,6 +104,24 @@ def _packed(values: Any) -> Any:
     if not isinstance(values, Computed | np.ndarray):
         return values
     return Texts.of(values) if values.dtype == object else np.asarray(values)
+
+
+class ColumnWriter:
+    """Hands columns to `append`, a block at a time, as the named arrays that `Index.load` reads."""
+
+    def __init__(self, append: Callable[[str, Array], None]) -> None:
+        self._append = append
+        #: For each column that has begun, the values that its ragged rows have had.
+        self.ends: dict[str, int] = {}
+
+    def __call__(self, name: str, block: Column) -> None:
+        begun, end = name in self.ends, self.ends.setdefault(name, 0)
+        if isinstance(block, Ragged):
+            self._append(f"{'text' if isinstance(block, Texts) else 'ragged'}:{name}", block.values)
+            self._append(f"offsets:{name}", block.offsets[1:] + end if begun else block.offsets)
+            self.ends[name] += len(block.values)
+        else:
+            self._append(f"array:{name}", block)
 
 
 class Index:
@@ -212,12 +230,9 @@ class Index:
 
     def _arrays(self) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
+        write = ColumnWriter(arrays.__setitem__)
         for name, column in self.whole().columns.items():
-            if isinstance(column, Ragged):
-                arrays[f"{'text' if isinstance(column, Texts) else 'ragged'}:{name}"] = column.values
-                arrays[f"offsets:{name}"] = column.offsets
-            else:
-                arrays[f"array:{name}"] = column
+            write(name, column)
         return arrays
 
     @property

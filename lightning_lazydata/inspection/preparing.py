@@ -10,7 +10,6 @@ from lightning_lazydata import system
 from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.builder import workers_for
 from lightning_lazydata.cache.estimate import TABLE_BYTES, trial, try_storage
-from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.store import ABSENT
 from lightning_lazydata.cache.update import Update
 from lightning_lazydata.errors import byte_size, some
@@ -98,17 +97,13 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
         return record_bytes * try_storage(storage, like, Path(folder)) + TABLE_BYTES
 
 
-def _maker(data: Data) -> Maker:
-    return Maker(data.source, data.stage("fixed"), data.cache.codec)
-
-
 def no_cache(data: Data) -> CacheState:
     return CacheState(name_of(data._cache.storage), name_of(data.cache.codec))
 
 
 def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
     """The cache's state, the rows that it lacks, and why it lacks them. Nothing is written."""
-    store, found, work = Update(_maker(data), storage, index, data.cache.folder).outlook()
+    store, found, work = Update(data.maker(), storage, index, data.cache.folder).outlook()
     missing, cached = found.missing(), int((found.shard != ABSENT).sum())
     state = dataclasses.replace(
         _holding(data, storage, store.folder, found.names),
@@ -132,7 +127,7 @@ def plan(data: Data) -> Plan:
     state, missing, work = look(data, storage, index)
     if not len(missing):
         return Plan(state)
-    estimate = trial(_maker(data), index, missing)
+    estimate = trial(data.maker(), index, missing)
     each = space_for_one(storage, estimate.record_bytes, estimate.records)
     seconds = estimate.seconds * len(missing)
     crew = data.cache.crew

@@ -217,8 +217,7 @@ class _Tuner:
 
     def _written(self, storage: Storage) -> int:
         """How much of the user's own cache is on the disk already."""
-        data = self._factory.data
-        recipe = recipe_of(Maker(data.source, data.stage("fixed"), self._cache.codec), storage)
+        recipe = recipe_of(self._factory.data.maker(), storage)
         shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
         return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
 

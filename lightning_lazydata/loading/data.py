@@ -50,6 +50,9 @@ class Data(Portable):
     def stage(self, name: str) -> Stage:
         return Stage(self.pipeline._stages[name], name)
 
+    def maker(self) -> Maker:
+        return Maker(self.source, self.stage("fixed"), self.cache.codec)
+
     def set_pipeline(self, pipeline: Pipeline) -> None:
         if Describer()(pipeline._stages["fixed"]) != Describer()(self.pipeline._stages["fixed"]):
             self._listing = self._prepared = self._whole = None
@@ -65,7 +68,7 @@ class Data(Portable):
             self._check_cacheable(len(index))
             index = index.whole()
         self._note_padding(index)
-        return LiveSamples(index, Maker(self.source, self.stage("fixed"), self.cache.codec)), self._assign(index)
+        return LiveSamples(index, self.maker()), self._assign(index)
 
     def _assign(self, index: Index) -> Splits:
         return assign(index, self._split, self.source.folder, self.cache.folder / "sources", self.source.place())

@@ -12,14 +12,14 @@ from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.samples import Cache, CachedSamples, Samples
 from lightning_lazydata.cache.shards import TABLE, write_draft
 from lightning_lazydata.computed import blocks
-from lightning_lazydata.index import Index, Ragged, Texts
+from lightning_lazydata.index import ColumnWriter, Index, Ragged, Texts
 from lightning_lazydata.kept import Append, Kept
 from lightning_lazydata.loading.exported import ExportedSamples
 from lightning_lazydata.loading.order import RUN
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.export_format import ROW, SHARD
 from lightning_lazydata.splits import Splits
-from lightning_lazydata.splits.assign import _groups
+from lightning_lazydata.splits.assign import groups_of
 from lightning_lazydata.storage import HDF5, LMDB, Codec, Files, Memmap, Pt, Storage, WebDataset
 from lightning_lazydata.storage.base import Record, schema
 from lightning_lazydata.storage.parse import CODECS, name_of
@@ -122,27 +122,22 @@ def write_index(
             codes[splits.rows[name][block]] = code
     columns = {name: column for name, column in index.columns.items() if _WANTED.match(name)}
     if group is not None:
-        columns["_group"] = _groups(index, group, splits.rows.get("predict"))
+        columns["_group"] = groups_of(index, group, splits.rows.get("predict"))
     meta = {key: value for key, value in index.meta.items() if key not in ("store", "shards", "subject")}
 
     def fill(append: Append) -> dict[str, Any]:
+        write = ColumnWriter(append)
         for name, column in {**columns, "_split": codes, **places}.items():
-            _spool(name, column, append)
+            _spool(name, column, write)
         return {**meta, "splits": names}
 
     return Kept.of(folder, "export", 1, fill).path
 
 
-def _spool(name: str, column: Any, append: Append) -> None:
-    """Writes a column as `Index.load` reads one, also if it is computed."""
-    end = 0
+def _spool(name: str, column: Any, write: ColumnWriter) -> None:
+    """The column may be computed."""
     for block in blocks(len(column)):
         part = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]
         if not isinstance(part, Ragged) and part.dtype.hasobject:
             part = Texts.of(part)
-        if isinstance(part, Ragged):
-            append(f"{'text' if isinstance(part, Texts) else 'ragged'}:{name}", part.values)
-            append(f"offsets:{name}", part.offsets[bool(block.start) :] + end)
-            end += len(part.values)
-        else:
-            append(f"array:{name}", part)
+        write(name, part)

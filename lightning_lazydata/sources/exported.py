@@ -25,7 +25,7 @@ from lightning_lazydata.sources.export_files import FETCHED, NOTE, Files, half_o
 from lightning_lazydata.sources.export_format import MANIFEST, ROW, SHARD, Manifest, size_in
 from lightning_lazydata.sources.export_place import Place
 from lightning_lazydata.sources.export_shards import Shards
-from lightning_lazydata.sources.joined import _CLASS_COLUMNS, _renumbered
+from lightning_lazydata.sources.joined import renumbered
 from lightning_lazydata.sources.scratch import ScratchSource
 
 
@@ -104,10 +104,7 @@ class Exported(ScratchSource):
             raise ConfigError(
                 f"The masks of {self.place()} are numbered already. Start data.source.classes with {index.classes}."
             )
-        columns = {
-            name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
-            for name, column in index.columns.items()
-        }
+        columns = renumbered(index, classes)
         return Index.of_columns(columns, {**index.meta, "classes": classes}).shared(files.folder)
 
     def read(self, row: Mapping[str, Any]) -> Sample:

@@ -90,8 +90,7 @@ class Joined(Source):
         indexes = [index.whole() for index in indexes]
         tables = []
         for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
-            table = {name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
-                     for name, column in index.columns.items()}  # fmt: skip
+            table = renumbered(index, classes)
             table["_part"] = np.full(len(index), part, np.int16)
             codes = np.array([names.index(name) for name in own], np.int16)
             table["_split"] = codes[index.columns["_split"]] if len(own) > 1 else np.full(len(index), codes[0])
@@ -140,6 +139,14 @@ class Joined(Source):
 def _sorted(names: set[str]) -> list[str]:
     numbers = all(name.isdecimal() and name == str(int(name)) for name in names)
     return sorted(names, key=int) if numbers else sorted(names)
+
+
+def renumbered(index: Index, classes: list[str]) -> dict[str, Any]:
+    """The index's columns, with its class ids as those of these classes."""
+    return {
+        name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
+        for name, column in index.columns.items()
+    }
 
 
 def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:

@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.index import Index, Texts, hash_texts
+from lightning_lazydata.index import ColumnWriter, Index, Texts, hash_texts
 from lightning_lazydata.kept import Append
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources import layout
@@ -46,38 +46,19 @@ def _values(file: TableFile, name: str, cells: Sequence[Cell], lines: Sequence[i
     return values
 
 
-class _Writer:
-    """Appends columns in the form that `Index.load` reads."""
-
-    def __init__(self, append: Append) -> None:
-        self._append = append
-        self._ends: dict[str, int] = {}
-
-    def __call__(self, name: str, block: Array | Texts, after: int = 0) -> None:
-        """A column that first turns up `after` some rows has nothing in those."""
-        if name not in self._ends:
-            self._ends[name] = 0
-            for first in range(0, after, _BLOCK):
-                zeros = np.zeros(min(_BLOCK, after - first), np.int64)
-                blank = Texts.of_lengths(np.zeros(0, np.uint8), zeros)
-                self._write(name, blank if isinstance(block, Texts) else zeros.astype(block.dtype), not first)
-            self._write(name, block, not after)
-        else:
-            self._write(name, block, False)
-
-    def _write(self, name: str, block: Array | Texts, opens: bool) -> None:
-        if isinstance(block, Texts):
-            self._append(f"text:{name}", block.values)
-            self._append(f"offsets:{name}", block.offsets[0 if opens else 1 :] + self._ends[name])
-            self._ends[name] += len(block.values)
-        else:
-            self._append(f"array:{name}", block)
+def _write_blanks(write: ColumnWriter, name: str, like: Array | Texts, count: int) -> None:
+    for first in range(0, count, _BLOCK):
+        zeros = np.zeros(min(_BLOCK, count - first), np.int64)
+        write(
+            name,
+            Texts.of_lengths(np.zeros(0, np.uint8), zeros) if isinstance(like, Texts) else zeros.astype(like.dtype),
+        )
 
 
 class _Labels:
     """Classes are known only at the end. Until then each row has a code, on disk, for its label cells and its split."""
 
-    def __init__(self, file: TableFile, rows: "Rows", write: _Writer, codes: IO[bytes]) -> None:
+    def __init__(self, file: TableFile, rows: "Rows", write: ColumnWriter, codes: IO[bytes]) -> None:
         self._file, self._rows, self._write, self._codes = file, rows, write, codes
         self._labeller, self._most = rows.labeller, _BLOCK
         self._distinct: dict[tuple[Cell, ...], int] = {}
@@ -152,7 +133,7 @@ class Rows:
 
     def convert(self, file: TableFile, folder: Path, append: Append) -> Mapping[str, Any]:
         """Appends the index's arrays, and returns its `meta`."""
-        write, reader = _Writer(append), FeatureReader(self.features, file.path, file.decimal_comma)
+        write, reader = ColumnWriter(append), FeatureReader(self.features, file.path, file.decimal_comma)
         names = [*self.features.columns, self.text]
         names += [self.key, self.group, self.split, *self.label, *self.extra] if self.listed else []
         count, splits, lines = 0, dict[str, int](), list[int]()
@@ -171,7 +152,9 @@ class Rows:
                     for name, values in extras.items():
                         values.extend(chunk.cells[name])
                 for name, block in columns.items():
-                    write(name, block, count)
+                    # A column that first turns up after some rows has nothing in those.
+                    _write_blanks(write, name, block, 0 if name in write.ends else count)
+                    write(name, block)
                 count += len(chunk.rows)
             if not count:
                 raise no_rows(file.path)

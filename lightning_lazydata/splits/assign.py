@@ -101,7 +101,7 @@ def _ordered(rows: dict[str, Array]) -> dict[str, Array]:
 def _sorted_out(index: Index, spec: SplitSpec, from_source: tuple[str, ...], folder: Path | None) -> dict[str, Array]:
     rows = {name: np.flatnonzero(index.columns["_split"][:] == code) for code, name in enumerate(index.meta["splits"])}
     pool = rows.pop("train", np.arange(0)) if from_source else np.arange(len(index))
-    groups, labelled = _groups(index, spec.group, rows.get("predict")), stored.has_target(index)
+    groups, labelled = groups_of(index, spec.group, rows.get("predict")), stored.has_target(index)
     if len(pool):
         shares = settled(spec, from_source, len(pool))
         chosen, pool = _take_named(index, pool, shares, folder)
@@ -159,7 +159,7 @@ def _take_drawn(
     return {name: pool[mask[units.of_sample]] for name, mask in chosen.items()}
 
 
-def _groups(index: Index, pattern: re.Pattern[str] | None, exempt: Array | None) -> Array | None:
+def groups_of(index: Index, pattern: re.Pattern[str] | None, exempt: Array | None) -> Array | None:
     if pattern is None:
         return index.columns.get("_group")
 
