@@ -158,6 +158,8 @@ def _meant(key: str) -> str:
     """A sentence for a key that was given without its `data.`, or else nothing."""
     if key in ("source", "storage", "pipeline"):
         return f" Did you mean data/{key}?"
+    if key in config._HOMES and key not in _ARGUMENTS:
+        return f" Did you mean data.{config._HOMES[key]}.{key}?"
     return f" Did you mean data.{key}?" if key.partition(".")[0] in _ARGUMENTS else ""
 
 
@@ -166,7 +168,11 @@ def _nearest_beside(key: str, args: argparse.Namespace, groups: list[str]) -> st
     whole = _compose(args.config_dir, args.config_name, groups)
     if _STEP.match(key) and OmegaConf.select(whole, "data.pipeline") == config.shipped("pipeline/auto"):
         return " The default pipeline has no steps to edit. Name the preset too, as in data/pipeline=imagenet."
-    if not parent or not isinstance(node := OmegaConf.select(whole, parent), DictConfig):
+    if args.config_dir is None and args.config_name is None and not key.startswith("data."):
+        return " Its keys start with `data.`; for others, give your own config with --config-name."
+    if isinstance(node := OmegaConf.select(whole, parent), str) and parent == "data.codec":
+        return f" Give the codec whole, as in 'data.codec={{name:jpeg,{name}:...}}'."
+    if not isinstance(node, DictConfig):
         return ""
     if parent == "data.source" and (
         having := [kind for kind in config.shipped_names("source") if name in config.shipped(f"source/{kind}")]

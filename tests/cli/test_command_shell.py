@@ -95,6 +95,9 @@ def test_a_name_that_is_not_utf8_is_printed(tmp_path, capfd):
         (["data.batch_size=0"], "data.batch_size cannot be 0"),
         (["data.pipeline.sise=3"], "no data.pipeline.sise. Did you mean 'size'?"),
         (["batch_size=3"], "Did you mean data.batch_size?"),
+        (["size=3"], "Did you mean data.pipeline.size?"),
+        (["trainer.max_epochs=1"], "give your own config"),
+        (["data.codec.quality=80"], "data.codec={name:jpeg,quality:"),
         (["source=coco"], "Did you mean data/source?"),
         (["data.source=coco"], "Write data/source=coco"),
         (["data.source.features=x"], "data/source that has it: arrays, table."),
@@ -119,12 +122,12 @@ def test_a_mistake_is_a_message_and_status_2(photos, words, said):
 
 
 def test_a_key_outside_data_is_said_to_have_no_effect(photos):
-    assert "no effect. Did you mean data.seed?" in lazydata("info", photos, SMALL, "+seed=3").err
+    outcome = lazydata("info", photos / "cat", SMALL, "+seed=3")
+    assert "no effect. Did you mean data.seed?" in outcome.err and "enlarges it" not in outcome.out
 
 
 def test_info_says_when_small_images_are_cached_enlarged(photos):
-    assert "enlarges it" in lazydata("info", photos, "data.pipeline.size=100").out
-    assert "enlarges it" not in lazydata("info", photos, SMALL).out
+    assert "enlarges it" in lazydata("info", photos / "cat", "data.pipeline.size=100").out
 
 
 def test_a_path_that_does_not_exist_gets_the_nearest_name(photos):
