@@ -25,7 +25,7 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Array, Sample, size_of
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.memmap import Memmap
 
@@ -96,8 +96,11 @@ class CachedSamples(Samples):
             will_need(array for place in places for array in self.reader.read(*place).values())
 
     def read(self, row: int, seed: int | None = None) -> Sample:
+        return self.codec.to_sample(self.record(row))
+
+    def record(self, row: int) -> Record:
         columns = self.index.columns
-        return self.codec.to_sample(self.reader.read(columns["_shard"].item(row), columns["_row"].item(row)))
+        return self.reader.read(columns["_shard"].item(row), columns["_row"].item(row))
 
 
 class LiveSamples(Samples):

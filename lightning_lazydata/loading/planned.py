@@ -13,32 +13,38 @@ from lightning_lazydata.loading.layout import ImageStack, Layout
 from lightning_lazydata.pipeline import fast
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Array
+from lightning_lazydata.storage.codecs import Codec, Jpeg, jpeg_shape
 
 
 def planned_images(
     samples: Samples, stage: Stage, rows: Sequence[int], seeds: Sequence[int], layout: Layout, memory: Memory
 ) -> Array | None:
-    """None unless the samples are mapped images alone, all steps have fast forms, and all end in one shape."""
+    """None unless the samples are images alone, all steps have fast forms, and all images end in one shape."""
     # Views of an export's shards would keep them on the disk past its cache's bound.
-    if not (isinstance(samples, CachedSamples) and samples.maps_images and stage.is_quick):
+    if not (isinstance(samples, CachedSamples) and stage.is_quick):
         return None
+    codec, is_jpeg = samples.codec, type(samples.codec) is Jpeg
+    if not (is_jpeg or (type(codec) is Codec and samples.maps_images)):
+        return None
+    decoding: list[fast.Move] = [lambda stored, out: codec.decode(stored)] if is_jpeg else []
     steps = [(step.transform.should_apply, plan) for step in stage.steps if (plan := fast.planner(step.transform))]
     work, shapes, reseed = [], set(), stage.draws.python.seed
     for row, seed in zip(rows, seeds, strict=True):
-        sample = samples.read(row)
-        if len(sample) > 1 or not fast.suits(sample):
+        record = samples.record(row)
+        if len(record) > 1 or not (codec.field in record if is_jpeg else fast.suits(record)):
             return None
-        shape, moves = sample["image"].shape, []
+        stored, moves = record[codec.field], decoding.copy()
         reseed(seed)
-        for fires, plan in steps:
-            if fires():
-                try:
+        try:
+            shape = jpeg_shape(stored) if is_jpeg else stored.shape
+            for fires, plan in steps:
+                if fires():
                     move, shape = plan(shape)
-                except Exception:
-                    # The way that goes sample by sample meets the same error, and names the step and the sample.
-                    return None
-                moves.append(move)
-        work.append((sample["image"], moves))
+                    moves.append(move)
+        except Exception:
+            # The way that goes sample by sample meets the same error, and names the step and the sample.
+            return None
+        work.append((stored, moves))
         shapes.add(shape)
     if len(shapes) > 1:
         return None

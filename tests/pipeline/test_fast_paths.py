@@ -13,6 +13,7 @@ from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.pipeline import fast
 from lightning_lazydata.pipeline.seeding import Draws
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.storage import Jpeg
 
 INTERPOLATIONS = [cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA, cv2.INTER_LANCZOS4]
 BORDERS = [cv2.BORDER_CONSTANT, cv2.BORDER_REFLECT, cv2.BORDER_REFLECT_101, cv2.BORDER_REPLICATE, cv2.BORDER_WRAP]
@@ -87,6 +88,16 @@ def test_batches_are_the_same_with_the_fast_paths_off(photos, preset, channels_l
     assert_same(epoch(photos, storage="none", **arguments), quick)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_cached_jpeg_has_the_pixels_that_opencv_decodes(channels):
+    for seed in range(40):
+        stored = Jpeg().encode(noise(seed, seed + 1, 43 - seed, channels))
+        expected = np.atleast_3d(cv2.imdecode(stored, cv2.IMREAD_UNCHANGED))[:, :, ::-1]
+        np.testing.assert_array_equal(Jpeg().decode(stored), expected, strict=True)
+    with pytest.raises(LazyDataError, match="damaged"):
+        Jpeg().decode(stored[:-20])
+
+
 @pytest.mark.parametrize("color", ["rgb", "gray"])
 def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos, color, monkeypatch):
     draw, source = random.Random(0), {"root": photos, "color": color}
@@ -95,7 +106,8 @@ def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos,
         steps = [step for step in (any_step(draw) for _ in range(3)) if fast.planner(step)]
         steps += [draw.choice([A.RandomCrop(24, 24, pad_if_needed=True), A.Resize(80, 80)]), A.HorizontalFlip()]
         pipeline = Pipeline(train=steps, eval=[A.Resize(8, 8)], normalize=[None, "imagenet"][number % 2])
-        runs.append({"pipeline": pipeline, "channels_last": number % 4 < 2, "split": {"train": 16}})
+        codec = "raw" if number % 3 else "jpeg"
+        runs.append({"pipeline": pipeline, "channels_last": number % 4 < 2, "split": {"train": 16}, "codec": codec})
     with monkeypatch.context() as patched:
         patched.setattr(fast, "planner", lambda transform: None)
         expected = [epoch(source, **arguments) for arguments in runs]
