@@ -1,5 +1,6 @@
 """Keys, labels and groups in packed arrays, with no Python object per sample."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -84,7 +85,7 @@ class Texts(Ragged):
         packed = self.values.data
         for first in range(0, len(self), 65536):
             bounds = self.offsets[first : first + 65537].tolist()
-            for start, end in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
+            for start, end in itertools.pairwise(bounds):
                 yield str(packed[start:end], "utf-8", "surrogatepass")
 
 

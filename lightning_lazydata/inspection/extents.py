@@ -10,11 +10,13 @@ from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
-from lightning_lazydata.inspection.sampling import Held, at_random, index_of
+from lightning_lazydata.inspection.sampling import at_random, index_of
 from lightning_lazydata.loading import survey
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.factory import Factory, stage_of
+from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.patches import Patches
+from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Encoded, Sample
 from lightning_lazydata.splits import Splits
@@ -73,13 +75,13 @@ class LookOver:
         if not (kept := self._through_fixed(factory, index)):
             return
         data = factory.data
-        samples: Samples = Held(index_of(index, list(kept)), dict(enumerate(kept.values())))
+        samples: Samples = Held(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
             samples = Patches(samples, data.grid)
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
         stage = data.stage(stage_of(next(iter(splits.rows))))
         maker = survey.batch_maker(samples, rows, stage, encoding=Encoding.for_trial(index, splits))
-        for item in maker.items(survey._draw(rows), factory._layout(measured=False)):
+        for item in maker.items(Draw.once(rows), factory._layout(measured=False)):
             self._note("batch", item)
 
     def _through_fixed(self, factory: Factory, index: Index) -> dict[int, Sample]:

@@ -17,12 +17,12 @@ from lightning_lazydata.errors import ConfigError, UnreadableError, counted, som
 from lightning_lazydata.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.inspection.labels import label_text
 from lightning_lazydata.inspection.preview_sheet import Row, cell, sheet
-from lightning_lazydata.inspection.sampling import Held
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.delivery import Delivery
 from lightning_lazydata.loading.encoding import Encoding
+from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.loading.survey import batch_maker
@@ -142,7 +142,7 @@ def _follow(data: Data, encoding: Encoding | None, seed: int, epochs: int, index
 def _through(
     samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
 ) -> Sample:
-    draw = Draw(np.array([row]), np.zeros(1, np.int64), seed, epoch)
+    draw = Draw.once(np.array([row]), seed, epoch)
     maker = batch_maker(samples, draw.rows, stage, encoding=encoding)
     with stage.isolated():
         return maker.sample(row, maker.seeds(draw)[0])
@@ -153,10 +153,10 @@ def _through_batch_stage(data: Data, ways: list[_Way], seed: int, epoch: int) ->
     first = ways[0].index
     keys = Texts.of(way.index.keys[0] for way in ways)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
-    held = Held(index, dict(enumerate(way.trained[epoch] for way in ways)))
+    held = Held(index, [way.trained[epoch] for way in ways])
     maker = BatchMaker(held, Stage((), "train"), (), True, None)
     delivery = Delivery(maker, Layout(None, False), BatchStage(data.pipeline._batch, len(index.classes)), None, False)
-    draw = Draw(np.arange(len(ways)), np.zeros(len(ways), np.int64), seed, epoch)
+    draw = Draw.once(np.arange(len(ways)), seed, epoch)
     batch = next(delivery(iter([maker.batch(draw, delivery.layout, Memory())]), iter([draw])))
     views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
     for position, way in enumerate(ways):

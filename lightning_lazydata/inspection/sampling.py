@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
@@ -46,18 +45,3 @@ class Part(Source):
 
     def place(self) -> str:
         return self._whole.place()
-
-
-class Held(Samples):
-    """Samples that are already made, by their rows."""
-
-    def __init__(self, index: Index, samples: Mapping[int, Sample]) -> None:
-        super().__init__(index)
-        self._samples = samples
-
-    @property
-    def maps_images(self) -> bool:
-        return True
-
-    def read(self, row: int, seed: int | None = None) -> Sample:
-        return dict(self._samples[row])

@@ -14,10 +14,10 @@ from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
-from lightning_lazydata.inspection.sampling import Held
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage

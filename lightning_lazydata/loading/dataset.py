@@ -3,7 +3,6 @@
 import operator
 from typing import Any
 
-import numpy as np
 from torch.utils.data import Dataset
 
 from lightning_lazydata.loading.batches import BatchMaker, Layout
@@ -26,5 +25,5 @@ class SplitDataset(Dataset[Any]):
         return len(self.rows)
 
     def __getitem__(self, position: int) -> Any:
-        draw = Draw(self.rows[[operator.index(position)]], np.zeros(1, np.int64), self._seed, self._epoch)
+        draw = Draw.once(self.rows[[operator.index(position)]], self._seed, self._epoch)
         return self.maker.present(self.maker.items(draw, self.layout)[0])

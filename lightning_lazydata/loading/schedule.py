@@ -64,6 +64,11 @@ class Draw:
     seed: int
     epoch: int
 
+    @classmethod
+    def once(cls, rows: Array, seed: int = 0, epoch: int = 0) -> "Draw":
+        """Each of the rows, as it is drawn the first time."""
+        return cls(rows, np.zeros(len(rows), np.int64), seed, epoch)
+
 
 @dataclass(frozen=True)
 class Schedule:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
@@ -22,7 +23,8 @@ from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.delivery import Delivery
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.processes import Processes
-from lightning_lazydata.loading.stream_reader import Made, Reader, Recipe, Seat, whole
+from lightning_lazydata.loading.schedule import Draw
+from lightning_lazydata.loading.stream_reader import Made, Reader, Recipe, Seat
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sample import Array
 
@@ -127,7 +129,8 @@ class Passes(IterableDataset[Any]):
             heads = peers.gather(list(itertools.islice(results, len(readers))))
             self._check([head for of_rank in heads for head in of_rank])
             for made in self._in_step(_until_all_end(results, len(readers)), peers):
-                yield from self._delivery(made)(iter([made.batch]), iter([whole(len(made.keys), seed, epoch)]))
+                draw = Draw.once(np.arange(len(made.keys)), seed, epoch)
+                yield from self._delivery(made)(iter([made.batch]), iter([draw]))
 
     def _delivery(self, made: Made) -> Delivery:
         maker = self.recipe.holding(made.keys, [], made.boxes, list(range(len(made.keys))))

@@ -12,10 +12,10 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from lightning_lazydata.cache.maker import naming
-from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.index import Index, mix
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.schedule import Draw, Pace
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
@@ -81,17 +81,8 @@ class Recipe(Portable):
 
     def holding(self, keys: list[str], samples: list[Sample], boxes: bool, numbers: list[int]) -> BatchMaker:
         index = Index(keys, columns={"_number": numbers} | ({"_box_labels": numbers} if boxes else {}))
-        pad_id = pad_id_of(self.fixed.steps) or 0
-        return _StreamMaker(_Held(index, samples), self.stage, (), self.as_dict, self.collate_fn, pad_id=pad_id)
-
-
-class _Held(Samples):
-    def __init__(self, index: Index, samples: list[Sample]) -> None:
-        super().__init__(index)
-        self._samples = samples
-
-    def read(self, row: int, seed: int | None = None) -> Sample:
-        return dict(self._samples[row])
+        pad_id = pad_id_of(self.fixed.steps)
+        return _StreamMaker(Held(index, samples), self.stage, (), self.as_dict, self.collate_fn, pad_id=pad_id)
 
 
 class _StreamMaker(BatchMaker):
@@ -182,12 +173,8 @@ class Reader:
         if not (part := self.part()):
             return None
         maker = self._recipe.maker(part, self._seat.shard[0])
-        batch = maker.batch(whole(len(part), self._seed, self._epoch), self._layout, memory)
+        batch = maker.batch(Draw.once(np.arange(len(part)), self._seed, self._epoch), self._layout, memory)
         return Made(batch, list(maker.samples.index.keys), maker.listed)
-
-
-def whole(count: int, seed: int = 0, epoch: int = 0) -> Draw:
-    return Draw(np.arange(count), np.zeros(count, np.int64), seed, epoch)
 
 
 def _shuffled(items: Iterator[Numbered], size: int, draws: random.Random) -> Iterator[Numbered]:

@@ -16,6 +16,7 @@ from lightning_lazydata.index import Index, Ragged
 from lightning_lazydata.loading.batches import BatchMaker, Layout
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.encoding import Encoding
+from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import ByLength, Order
 from lightning_lazydata.loading.padding import token_fields
@@ -56,12 +57,8 @@ def batch_maker(
     return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, encoding, index.meta.get("pad_id", 0))
 
 
-def _draw(rows: Array) -> Draw:
-    return Draw(rows, np.zeros(len(rows), np.int64), 0, 0)
-
-
 def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
-    items = maker.items(_draw(spread(rows, _LOOKED_AT)), layout)
+    items = maker.items(Draw.once(spread(rows, _LOOKED_AT)), layout)
     found, ragged = {}, token_fields(items) if "input_ids" in items[0] else []
     for name, first in items[0].items():
         if isinstance(first, str):
@@ -81,7 +78,7 @@ def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict
 
 
 def sample_bytes(maker: BatchMaker, rows: Array, layout: Layout) -> int:
-    values = maker.items(_draw(rows[:1]), layout)[0].values()
+    values = maker.items(Draw.once(rows[:1]), layout)[0].values()
     tensors = (tensor for value in values for tensor in (value if isinstance(value, list) else [value]))
     return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
 
@@ -177,15 +174,6 @@ def _weights(index: Index, rows: Array, balance: str) -> tuple[Array, Array | No
     return weights, None
 
 
-class _Tried(Samples):
-    def __init__(self, index: Index, samples: dict[int, Sample]) -> None:
-        super().__init__(index)
-        self._samples = samples
-
-    def read(self, row: int, seed: int | None = None) -> Sample:
-        return dict(self._samples[row])
-
-
 def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stage, stacked: bool) -> None:
     """Puts a few samples through a live stage and into a batch, to raise now what would be raised after the build."""
     rows = np.array(list(tried), np.int64)
@@ -200,8 +188,8 @@ def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stag
     encoding = Encoding.for_trial(index, splits) if stage.steps else None
     for pool in pools:
         if len(among := rows[np.isin(rows, [row for part in pool for row in part[places_of(rows, part)]])]):
-            maker = batch_maker(_Tried(index, tried), among, stage, encoding=encoding)
+            maker = batch_maker(Held(index, tried), among, stage, encoding=encoding)
             if stacked:
-                maker.batch(_draw(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
+                maker.batch(Draw.once(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
             else:
-                maker.items(_draw(among[:1]), Layout(None, channels_last=True))
+                maker.items(Draw.once(among[:1]), Layout(None, channels_last=True))
