@@ -17,12 +17,13 @@ from lightning_lazydata.errors import ConfigError, UnreadableError, counted, som
 from lightning_lazydata.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.inspection.labels import label_text
 from lightning_lazydata.inspection.preview_sheet import Row, cell, sheet
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import BatchMaker
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.delivery import Delivery
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.held import Held
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.loading.survey import batch_maker

@@ -13,8 +13,7 @@ from lightning_lazydata.computed import Computed
 from lightning_lazydata.errors import BatchError, StepError
 from lightning_lazydata.index import Index, Ragged
 from lightning_lazydata.loading.buffers import Memory
-from lightning_lazydata.loading.layout import ImageStack, stacked_views
-from lightning_lazydata.loading.layout import Layout as Layout
+from lightning_lazydata.loading.layout import ImageStack, Layout, stacked_views
 from lightning_lazydata.loading.padding import padded
 from lightning_lazydata.loading.planned import planned_images
 from lightning_lazydata.loading.schedule import Draw

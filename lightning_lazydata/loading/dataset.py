@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.sample import Array
 

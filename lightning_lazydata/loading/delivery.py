@@ -12,7 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.batch import WHERE, BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization

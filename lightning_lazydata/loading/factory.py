@@ -10,11 +10,11 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.loading import ranks, survey
-from lightning_lazydata.loading.batches import Layout
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.encoding import Encoding
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.loader import Loader, Plan
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import Order

@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_lazydata import system
 from lightning_lazydata.errors import LazyDataError, WorkerError
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import BatchMaker
 from lightning_lazydata.loading.buffers import Lease, Loan, Packed, Slots
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.processes import Processes
 from lightning_lazydata.loading.schedule import Draw, Position, Schedule
 from lightning_lazydata.sample import Array

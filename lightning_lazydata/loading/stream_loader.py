@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_lazydata import system
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading import ranks
-from lightning_lazydata.loading.batches import Layout
 from lightning_lazydata.loading.buffers import Loan, Memory, Packed, Pool, Slots
 from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.processes import Processes
 from lightning_lazydata.loading.schedule import Draw

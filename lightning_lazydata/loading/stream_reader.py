@@ -13,9 +13,10 @@ from torch.utils.data._utils import worker as torch_worker
 
 from lightning_lazydata.cache.maker import naming
 from lightning_lazydata.index import Index, mix
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import BatchMaker
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.held import Held
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.schedule import Draw, Pace
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals

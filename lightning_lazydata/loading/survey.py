@@ -13,10 +13,11 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.computed import MOST_IN_MEMORY, blocks, mapped_through, places_of
 from lightning_lazydata.errors import ConfigError, byte_size, log, suggest
 from lightning_lazydata.index import Index, Ragged
-from lightning_lazydata.loading.batches import BatchMaker, Layout
+from lightning_lazydata.loading.batches import BatchMaker
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.held import Held
+from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import ByLength, Order
 from lightning_lazydata.loading.padding import token_fields
