@@ -1,7 +1,5 @@
 """Full disks, damaged shards, caches that cannot be written, and images that cannot be read."""
 
-import contextlib
-import ctypes
 import fcntl
 import gc
 import os
@@ -46,46 +44,27 @@ def file_of(shard):
     return next(shard.iterdir()) if shard.is_dir() else shard
 
 
-def on_a_small_disk(function, megabytes):
-    """Runs it in a child whose cache folder is a file system that only the child sees."""
-
-    def run():
-        libc, new_mounts, all_private = ctypes.CDLL(None), 0x20000, ctypes.c_ulong(0x44000)
-        cache_dir().mkdir()
-        if (
-            not hasattr(libc, "unshare")
-            or libc.unshare(new_mounts)
-            or libc.mount(b"none", b"/", None, all_private, None)
-            or libc.mount(b"tmpfs", bytes(cache_dir()), b"tmpfs", ctypes.c_ulong(0), b"size=%dm" % megabytes)
-        ):
-            return False
-        function()
-        return True
-
-    if not Child(run).result():
-        pytest.skip("mounting a small file system needs root")
+def limit_files_to(size):
+    """The kernel then refuses longer writes, as it does on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
 
 @pytest.mark.parametrize("storage", BUILT_IN)
 def test_a_disk_that_fills_up_keeps_the_finished_shards(storage, tmp_path):
-    source, filler, armed = noisy(16, 64), cache_dir() / "filler", tmp_path / "armed"
+    source, armed = noisy(16, 64), tmp_path / "armed"
     armed.touch()
 
     def fill(sample):
         if armed.exists() and records() >= 8:
-            with contextlib.suppress(OSError):
-                filler.write_bytes(bytes(8 << 20))
+            limit_files_to(10_000)
         return sample
 
-    def run():
-        with pytest.raises(CacheError, match=r"cannot be written in .* free: .* Finished shards are kept"):
-            unsplit(source, [fill], storage=storage).prepare_data()
-        armed.unlink(), filler.unlink()
-        dm = unsplit(source, [fill], storage=storage)
-        assert account(dm).startswith("reusing 8 samples; building 8")
-        assert_samples(cached(dm), source.samples)
-
-    on_a_small_disk(run, 8)
+    failure = Child(unsplit(source, [fill], storage=storage).prepare_data).outcome()[1]
+    assert re.search(r"CacheError: The cache cannot be written in .* free: .* Finished shards are kept", failure, re.S)
+    armed.unlink()
+    dm = unsplit(source, [fill], storage=storage)
+    assert account(dm).startswith("reusing 8 samples; building 8")
+    assert_samples(cached(dm), source.samples)
 
 
 def test_a_write_that_fails_in_a_worker_is_a_cache_error():
@@ -94,7 +73,7 @@ def test_a_write_that_fails_in_a_worker_is_a_cache_error():
     source.samples[-2] = {"image": noise(0, 512, 512)}
 
     def run():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        limit_files_to(200_000)
         unsplit(source, executor=2).prepare_data()
 
     assert "CacheError: The cache cannot be written" in Child(run).outcome()[1]

@@ -94,8 +94,8 @@ epoch({str(photos)!r}, num_workers=1, multiprocessing_context="spawn", collate_f
 
 
 CONTAINER = """
-import json, multiprocessing, os, subprocess, sys, warnings
-import numpy as np
+import _multiprocessing, json, multiprocessing, os, shutil, sys, warnings
+import torch
 from helpers import assert_same, epoch, ready
 from workers_helpers import big, shared_map_of
 from lightning_lazydata.errors import LazyDataWarning
@@ -115,14 +115,27 @@ def attempt(name, expected, **arguments):
     said = [str(warning.message) for warning in caught if warning.category is LazyDataWarning]
     report[name] = {"said": said, "workers": loader.num_workers, "shared": sorted(shared)}
 
-subprocess.run("mount -t tmpfs -o size=64m tmpfs /dev/shm".split(), check=True)
+# Docker's 64 MB, which the workers draw on together.
+free, usage, new_shared = multiprocessing.Value("q", 64 << 20), shutil.disk_usage, torch.UntypedStorage._new_shared
+
+def take(size):
+    with free.get_lock():
+        if size > free.value:
+            raise RuntimeError("No space left on device")
+        free.value -= size
+    return new_shared(size)
+
+torch.UntypedStorage._new_shared = take
+shutil.disk_usage = lambda path: usage(path)._replace(free=free.value) if path == "/dev/shm" else usage(path)
 large = {"pipeline": big(size=448), "batch_size": 10}
 attempt("small", epoch(photos, **large), num_workers=2, **large)
 
 expected = epoch(photos)
-subprocess.run("mount -t tmpfs tmpfs /dev".split(), check=True)
-open("/dev/null", "w").close()
-assert not os.path.exists("/dev/shm")
+# Without /dev/shm there is no shared memory, and there are no semaphores.
+def no_semaphore(*arguments):
+    raise FileNotFoundError(2, "No such file or directory")
+
+free.value, _multiprocessing.SemLock = 0, no_semaphore
 del os.pread, os.preadv, os.sched_getaffinity
 # As on Windows, importing fcntl fails from here on, and what had imported it must do so anew.
 for name in [name for name in sys.modules if name.startswith(("filelock", "lightning_lazydata", "helpers"))]:
@@ -138,12 +151,8 @@ print(json.dumps(report))
 
 @pytest.fixture(scope="module")
 def container(photos, tmp_path_factory):
-    """What happened in a child with mounts of its own: first a 64 MB /dev/shm, then none."""
-    private = ["unshare", "--map-root-user", "--mount"]
-    probe = " ".join([*private, "mount -t tmpfs tmpfs /dev/shm"])
-    if subprocess.run(probe, shell=True, capture_output=True).returncode:
-        pytest.skip("a private mount namespace is not allowed here")
-    return json.loads(run_cell(CONTAINER, photos, tmp_path_factory.mktemp("caches"), before=private).splitlines()[-1])
+    """What happened in a child that is given first 64 MB of shared memory, then none."""
+    return json.loads(run_cell(CONTAINER, photos, tmp_path_factory.mktemp("caches")).splitlines()[-1])
 
 
 def test_small_shared_memory_gives_one_warning_and_the_same_batches(container):
