@@ -14,7 +14,9 @@ import shutil
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +31,14 @@ _SMALL_BYTES = 16 << 10
 # A tensor this many times smaller than its batch's largest is copied out on arrival, for the same reason.
 _SMALL_SHARE = 16
 _SHM, _SHM_RESERVE = "/dev/shm", 4 << 20
+_TOO_SMALL = (
+    "Shared memory (/dev/shm) is too small for the batches in flight, so some take a slower way. Give it more, as with "
+    "docker run --shm-size=8g, or lower data.num_workers or data.batch_size."
+)
+_CANNOT_PASS = (
+    "Workers cannot pass on shared memory ({}), so batches take a slower way. It goes through a socket in the "
+    "temporary folder: set TMPDIR to a short path that can be written, such as /tmp, and check ulimit -n."
+)
 
 
 class Memory:
@@ -38,15 +48,26 @@ class Memory:
         return np.empty(shape, dtype)
 
 
+class _Posted:
+    """A buffer that arrives as a tensor. It is pickled here and now: the queue drops a message that it fails to
+    pickle, and the receiver would wait for ever."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._pickled = bytes(ForkingPickler.dumps(tensor))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
+
+
 @dataclass(frozen=True)
 class Loan:
     """The buffers that a task wrote into."""
 
     slots: list[int]
     #: Those that the receiver has not seen yet.
-    fresh: dict[int, torch.Tensor]
-    #: Whether shared memory was too small for the task.
-    short: bool
+    fresh: dict[int, Any]
+    #: Why some of the task's arrays could not be put in shared memory.
+    trouble: str | None
     #: The bytes of its large arrays.
     size: int
 
@@ -69,12 +90,12 @@ class Pool(Memory):
 
     def _begin(self) -> None:
         self._taken: list[int] = []
-        self._fresh: dict[int, torch.Tensor] = {}
+        self._fresh: dict[int, _Posted] = {}
         self._offset = self._task_bytes = 0
-        self._short = False
+        self._trouble: str | None = None
 
     def end_task(self) -> Loan:
-        loan = Loan(self._taken, self._fresh, self._short, self._task_bytes)
+        loan = Loan(self._taken, self._fresh, self._trouble, self._task_bytes)
         self._largest_task = max(self._largest_task, self._task_bytes)
         self._begin()
         return loan
@@ -113,11 +134,14 @@ class Pool(Memory):
             if os.path.isdir(_SHM) and shutil.disk_usage(_SHM).free < size + _SHM_RESERVE:
                 raise RuntimeError("no room")
             tensor = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]
+            self._fresh[slot], self._buffers[slot] = _Posted(tensor), tensor.numpy()
+            return True
         except RuntimeError:
-            self._short = True
-            return False
-        self._fresh[slot], self._buffers[slot] = tensor, tensor.numpy()
-        return True
+            self._trouble = _TOO_SMALL
+        except OSError as error:
+            # No further try, as each would leak a descriptor.
+            self._trouble, self._most_bytes = _CANNOT_PASS.format(error.strerror or error), 0
+        return False
 
     def _place(self, array: Array) -> tuple[Any, ...] | None:
         for slot in self._taken:
@@ -215,8 +239,10 @@ class Slots:
     def pool(self, worker: int) -> Pool:
         return Pool(self._lent, range(worker * self._each, (worker + 1) * self._each), self._most_bytes)
 
-    def lease(self, loan: Loan, seen: dict[int, Array]) -> Lease:
+    def lease(self, loan: Loan, seen: dict[int, Array], warn: Callable[[str], None]) -> Lease:
         """`seen` has the buffers that the receiver has mapped, and gains the loan's fresh ones."""
+        if loan.trouble:
+            warn(loan.trouble)
         seen |= {slot: _adopt(tensor) for slot, tensor in loan.fresh.items()}
         return Lease(self._lent, {slot: seen[slot] for slot in loan.slots})
 

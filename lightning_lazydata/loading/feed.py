@@ -26,10 +26,6 @@ from lightning_lazydata.sample import Array
 # A task costs about a millisecond of CPU in queues, so batches travel several to a task, within these bounds.
 _TASK_SECONDS, _TASK_BYTES, _MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
 _SPARE_SLOTS = 6
-SHORT_OF_SHARED_MEMORY = (
-    "Shared memory (/dev/shm) is too small for the batches in flight, so some take a slower way. Give it more, as with "
-    "docker run --shm-size=8g, or lower data.num_workers or data.batch_size."
-)
 
 
 @dataclass(frozen=True)
@@ -173,14 +169,12 @@ class Feed:
     def _receive(self) -> None:
         self._processes = self._processes or Processes(sampler=self._tasks, **self._options)
         parcel: _Parcel = self._processes.receive()
-        lease = self._slots.lease(parcel.loan, self._buffers)
+        lease = self._slots.lease(parcel.loan, self._buffers, self._warn)
         self._ready.extend((packed, lease) for packed in parcel.batches[max(0, self._served - self._received) :])
         self._received += len(parcel.batches)
         if parcel.batches:
             load = max(parcel.seconds / _TASK_SECONDS, parcel.loan.size / _TASK_BYTES)
             self._tasks.batches_a_task = max(1, min(_MOST_BATCHES_A_TASK, int(len(parcel.batches) / load)))
-        if parcel.loan.short:
-            self._warn(SHORT_OF_SHARED_MEMORY)
 
     def close(self) -> None:
         """Ends the workers now: a traceback would keep them alive for as long as it is kept."""

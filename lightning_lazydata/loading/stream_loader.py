@@ -153,7 +153,7 @@ class Passes(IterableDataset[Any]):
         try:
             while True:
                 packed, loan = processes.receive()
-                yield slots.lease(loan, buffers).loads(packed)
+                yield slots.lease(loan, buffers, self.clock.warn_once).loads(packed)
         finally:
             processes.close()
 

@@ -1,6 +1,7 @@
 """A batch is the caller's, although its memory is used again and again."""
 
 import itertools
+import multiprocessing
 import sys
 import time
 
@@ -8,10 +9,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import assert_same, epoch, ready
+from helpers import assert_same, epoch, noise, ready
+from torch.utils.data import IterableDataset
 from workers_helpers import big, copied, shared_map_of
 
-from lightning_lazydata import Pipeline
+from lightning_lazydata import LazyDataWarning, Pipeline
 from lightning_lazydata.loading import feed
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -134,3 +136,24 @@ def test_keeping_from_every_batch_holds_no_file_descriptors(photos, part):
     before = psutil.Process().num_fds()
     kept += [batch[part] for batch in epochs(loader, 4)]
     assert psutil.Process().num_fds() - before < 12 < len(kept) / 8
+
+
+class Noise(IterableDataset):
+    def __iter__(self):
+        return ((noise(number, 64, 64), number) for number in range(12))
+
+
+@on_linux
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("folder", "words"), [("x" * 110, "path too long"), ("gone", "No such file")], ids=["long", "gone"]
+)
+def test_a_temporary_folder_that_cannot_hold_a_socket_gives_one_warning_and_no_wait(
+    photos, tmp_path, monkeypatch, streamed, folder, words
+):
+    source = Noise() if streamed else photos
+    expected = epoch(source, **MANY)
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(tmp_path / folder))
+    with pytest.warns(LazyDataWarning, match=f"{words}.*TMPDIR") as caught:
+        assert_same(epoch(source, num_workers=2, timeout=60, **MANY), expected)
+    assert sum("TMPDIR" in str(warning.message) for warning in caught) == 1
