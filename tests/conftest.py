@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,8 +7,14 @@ import pytest
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
 
 from helpers import draw_photos
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage a walk over all that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,21 @@
 """The code and commands of the manual's topic pages run as they are printed, on tiny files of the names they use."""
 
+import pickle
 import shlex
 from pathlib import Path
 
 import albumentations as A
 import cv2
 import h5py
+import lightning
 import numpy as np
 import pytest
 import torch
+import torchvision
 from basics_helpers import from_hydra
+from containers_helpers import encoded, save_lmdb, save_tar
 from helpers import REPOSITORY, code_blocks, draw_photos, noise, save_image
+from lightning_helpers import Recorder, quiet_trainer
 from omegaconf import OmegaConf
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torchvision import transforms as T
@@ -111,11 +116,84 @@ def test_the_arrays_of_the_containers_page():
     assert [[part.ndim for part in batch(dm)] for dm in modules] == [[4, 1], [4, 3], [2, 1]]
 
 
+def test_the_other_containers_and_the_patches_of_that_page(monkeypatch):
+    _, words, shards, cifar, patches = code_blocks("docs/containers.md")
+    image = encoded(noise(0, 8, 8))
+    save_lmdb("words.lmdb", {"image-000000001": image, "label-000000001": b"stop"})
+    assert each_line(words)[0].classes == ["stop"]
+
+    Path("shards").mkdir()
+    for number in range(100):
+        members = {"png": image, "cls": b"0", "json": b'{"breed": "pug"}', "txt": b"a pug"}
+        save_tar(f"shards/train-{number:03d}.tar", {f"{number}.{kind}": data for kind, data in members.items()})
+    modules = []
+    exec(shards, {"LazyDataModule": lambda source: modules.append(module(source))})
+    assert [(len(dm.keys("train")), dm.classes) for dm in modules] == [(80, ["0"]), (80, ["pug"])]
+
+    # Files in CIFAR's format, which torchvision takes for a finished download once it does not check them.
+    monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *arguments: True)
+    Path("data/cifar-10-batches-py").mkdir()
+    content = {"data": noise(0, 64, 32).reshape(2, -1), "labels": [0, 1], "label_names": ["ship", "frog"]}
+    for name in ("batches.meta", *(f"data_batch_{number}" for number in range(1, 6))):
+        Path("data/cifar-10-batches-py", name).write_bytes(pickle.dumps(content))
+    configured = OmegaConf.create(code_blocks("docs/containers.md", "yaml")[0]).source
+    for dm in (*each_line(cifar, torchvision=torchvision), module(configured)):
+        assert (dm.classes, batch(dm)[0].shape) == (["ship", "frog"], (8, 3, 32, 32))
+
+    save_image(Path("slides/images/a.png"), noise(0, 512, 896))
+    save_image(Path("slides/masks/a.png"), np.ones((512, 896), np.uint8))
+    assert [part.shape for part in batch(*each_line(patches))] == [(2, 3, 512, 512), (2, 512, 512)]
+
+
+class Echo(Recorder):
+    """Trains on anything, notes the shapes of its inputs, and predicts the inputs themselves."""
+
+    def training_step(self, batch):
+        self.steps["train"].append(batch[0].shape)
+        return self.weight**2
+
+    def predict_step(self, batch):
+        return batch[0]
+
+    validation_step = None
+
+
+def test_the_resume_page():
+    resume, restore, growing, fabric = code_blocks("docs/resume-and-ddp.md")
+    draw_photos(Path(), {"new_photos": 3})
+    (first := quiet_trainer(max_epochs=1)).fit(Echo(), module("data/flowers"))
+    first.save_checkpoint("last.ckpt")
+    assert (
+        len(
+            run(resume, trainer=quiet_trainer(max_epochs=3), model=Echo(), dm=module("data/flowers"))["model"].steps[
+                "train"
+            ]
+        )
+        == 2
+    )
+    exec(restore, names := {"LazyDataModule": LazyDataModule})
+    assert (names["dm"].classes, len(names["dm"].keys("predict"))) == (["daisy", "rose"], 3)
+
+    exec(growing, names := {"LazyDataModule": LazyDataModule, "Pipeline": Pipeline, "Trainer": quiet_trainer})
+    names["trainer"].fit(model := Echo(), names["Growing"]("data/flowers", num_workers=0))
+    assert [shape[-1] for shape in model.steps["train"]] == [128] * 10 + [224] * 5
+
+    names = run(fabric, fabric=lightning.Fabric(accelerator="cpu"), dm=module("data/flowers"))
+    assert names["images"].shape == (2, 3, 224, 224)
+
+
 def test_the_features_page():
     rows = [f"{'ABC'[i % 3]},{3000 + i},{'fm'[i % 2]},{'xy'[i % 2]}\n" for i in range(20)]
     Path("penguins.csv").write_text("island,body_mass_g,sex,species\n" + "".join(rows))
     for dm in (run(code_blocks("docs/features.md")[0])["dm"], typed("docs/features.md")):
         assert (dm.fields["features"].shape, dm.fields["features"].categories) == ((3,), (4, 0, 3))
+    (trainer := quiet_trainer(max_epochs=1)).fit(Echo(), run(code_blocks("docs/features.md")[0])["dm"])
+    trainer.save_checkpoint("last.ckpt")
+    Path("new.csv").write_text("island,body_mass_g,sex\nC,4000,f\n")
+    (predicted,) = run(code_blocks("docs/features.md")[1], trainer=trainer, model=Echo())[
+        "trainer"
+    ].predict_loop.predictions
+    assert predicted[[0, 2]].tolist() == [3, 1] and predicted[1] > 100
 
 
 def test_the_text_page():

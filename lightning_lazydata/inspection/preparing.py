@@ -19,6 +19,7 @@ from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.factory import Factory, Sizes
 from lightning_lazydata.loading.stream_factory import StreamFactory
 from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.parse import name_of
@@ -98,7 +99,8 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
 
 
 def no_cache(data: Data) -> CacheState:
-    return CacheState(name_of(data._cache.storage), name_of(data.cache.codec))
+    storage = "export" if isinstance(data.source, Exported) else name_of(data._cache.storage)
+    return CacheState(storage, name_of(data.cache.codec))
 
 
 def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:

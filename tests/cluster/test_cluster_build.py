@@ -4,6 +4,7 @@ import logging
 import multiprocessing.forkserver
 import os
 import random
+import shlex
 import signal
 import socket
 import sys
@@ -16,9 +17,10 @@ import cv2
 import dask
 import pytest
 from cache_helpers import cache_dir, tables
+from cli_helpers import lazydata
 from distributed import Client, LocalCluster
 from distributed.utils import get_mp_context
-from helpers import assert_same, epoch, module
+from helpers import assert_same, code_blocks, epoch, module
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.cache import cluster as dask_support
@@ -185,3 +187,10 @@ def test_threads_build_the_same_batches_and_leave_the_callers_random_state(photo
     with ThreadPoolExecutor(3) as threads:
         assert_same(epoch(photos, pipeline=pipeline(dawdle), executor=threads), expected)
     assert random.getstate() == before
+
+
+def test_the_command_of_the_manual_builds_on_the_cluster(photos, address, tmp_path):
+    command = code_blocks("docs/cluster.md", "sh")[0].replace("tcp://host:8786", address)
+    words = shlex.split(command.replace("/shared/flowers", str(photos)).replace("/shared", str(tmp_path)))
+    assert lazydata(*words[1:]).status == 0
+    assert tables()

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import pickle
+import shlex
 import signal
 import socket
 import subprocess
@@ -17,10 +18,11 @@ from pathlib import Path
 import fsspec
 import pytest
 import requests
+from basics_helpers import from_hydra
 from cache_helpers import Child, cache_dir, wait_until
 from cli_helpers import lazydata
 from export_helpers import PLAIN, Noise, Proxy, assert_equal, everything, from_export
-from helpers import module
+from helpers import code_blocks, module
 from moto.server import ThreadedMotoServer
 
 from lightning_lazydata import LazyDataWarning
@@ -310,3 +312,12 @@ def test_two_ranks_with_workers_train_from_s3_through_one_small_cache(url, proxy
     expected = [images.sum().item() for images, _ in one_epoch(original(shuffle=False, batch_size=128))]
     assert [sum(pair) for pair in sums] == expected
     assert held_bytes() <= 4 * SHARD_BYTES
+
+
+def test_the_commands_of_the_manual_train_from_s3(proxy, photos, tmp_path):
+    commands = code_blocks("docs/export.md", "sh")[0].replace("data/flowers", str(photos))
+    export, train = map(shlex.split, commands.splitlines())
+    assert lazydata(*export[1:]).status == 0
+    dm = from_hydra(tmp_path, *train[2:], "data.num_workers=0")
+    assert sum(len(labels) for _, labels in dm.train_dataloader()) == 48
+    assert "There is no cache: this source is read where it lies." in lazydata("info", *train[2:]).out

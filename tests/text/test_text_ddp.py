@@ -1,11 +1,10 @@
 """Two real ranks. Run as a script, this file is the training program."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
-from helpers import REPOSITORY
+from ddp_scenarios import launch
 from lightning_helpers import Recorder, quiet_trainer
 from text_helpers import letters, lines, rows, tsv, write
 
@@ -29,11 +28,9 @@ def grouped(path, batch_size):
     return lines(path, pipeline=pipeline, group_by_length=True, as_dict=True, batch_size=batch_size)
 
 
-def test_two_ranks_divide_the_grouped_steps_of_one(tmp_path, monkeypatch):
+def test_two_ranks_divide_the_grouped_steps_of_one(tmp_path):
     path = write(tmp_path / "a.tsv", tsv(rows(101)))
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"))
-    monkeypatch.delenv("MASTER_PORT", raising=False)
-    subprocess.run([sys.executable, __file__, path], cwd=tmp_path, check=True, timeout=280)
+    launch(__file__, path, cwd=tmp_path)
     ranks = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
     alone = [sorted(batch["index"].tolist()) for batch in grouped(path, 8).train_dataloader()]
     assert [sorted(one + other) for one, other in zip(*ranks, strict=True)] == alone
