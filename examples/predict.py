@@ -63,7 +63,7 @@ def as_text(cell: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", type=Path, help="a checkpoint that train.py wrote")
-    parser.add_argument("photos", type=Path, help="a folder of photos")
+    parser.add_argument("photos", type=Path, help="a folder with photos at any depth")
     parser.add_argument("output", type=Path, help="the CSV to write")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--accelerator", default="auto")
@@ -71,8 +71,9 @@ def main() -> None:
     args = parser.parse_args()
 
     # The checkpoint brings the pipeline, the normalization and the class names.
+    photos = {"name": "image_folder", "root": args.photos, "classes": []}
     dm = LazyDataModule.load_from_checkpoint(
-        args.checkpoint, source={"predict": args.photos}, split=None, storage="none", codec="raw", cache_dir=None
+        args.checkpoint, source={"predict": photos}, split=None, storage="none", codec="raw", cache_dir=None
     )
     model = Predictor.load_from_checkpoint(
         args.checkpoint, channels=dm.fields["image"].shape[0], classes=dm.num_classes, learning_rate=0.0

@@ -191,5 +191,6 @@ class Data(Portable):
         raise ConfigError(
             f"The classes are not those that the model was trained on: they have {change or 'another order'}, so "
             "labels would mean other things. Restore the data, or set data.source.classes to the old names in their "
-            "order. To train on new classes, load only the model's weights, and make a new LazyDataModule."
+            "order. To train on new classes, load only the model's weights, and make a new LazyDataModule. For "
+            "unlabelled photos in folders, give their source classes=[]."
         )

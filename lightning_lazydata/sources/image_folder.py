@@ -137,7 +137,7 @@ class ImageFolder(Source):
 
     def _runs(self, split: str, prefix: str) -> list[_Run]:
         loose, names = self._contents(prefix)
-        if not names:
+        if not names or self.classes == []:
             return [_Run(split, None, prefix)]
         if self.classes is None and any(map(_NO_CLASS.fullmatch, names)) and (fix := other_source(self.root)):
             raise SourceError(

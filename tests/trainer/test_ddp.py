@@ -166,7 +166,7 @@ def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_pat
     trainer.save_checkpoint(tmp_path / "model.ckpt")
     shutil.rmtree(tmp_path / "train")
     dark, light = shades.values()
-    for name, pixels in {"007.png": light, "=1+1.png": dark, "a,b.png": dark, "b.png": light, "é.png": light}.items():
+    for name, pixels in {"007.png": light, "=1+1.png": dark, "a,b.png": dark, "b/c.png": light, "é.png": light}.items():
         save_image(tmp_path / "new" / name, pixels)
 
     arguments = ["model.ckpt", "new", "out/classes.csv", "--devices=2", "--accelerator=cpu"]
@@ -177,8 +177,8 @@ def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_pat
             ["007.png", 'light, "so"'],
             ["'=1+1.png", "'=dark"],
             ["a,b.png", "'=dark"],
-            ["b.png", 'light, "so"'],
             ["é.png", 'light, "so"'],
+            ["b/c.png", 'light, "so"'],
         ]
 
 
