@@ -20,7 +20,7 @@ from torchvision.datasets import ImageFolder
 
 from lightning_lazydata import LazyDataModule
 
-BATCH = 32
+BATCH, FEATURES = 32, 512
 FINISH = [T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 RECIPES = {
     "train": T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *FINISH]),
@@ -34,12 +34,14 @@ def standard(root: Path, dm: LazyDataModule, split: str, workers: int) -> Iterab
     return DataLoader(Subset(photos, rows), BATCH, split == "train", num_workers=workers, persistent_workers=True)
 
 
-def accuracy(backbone: Any, train: Iterable[Any], test: Iterable[Any], classes: int, epochs: int) -> float:
-    def features(images: torch.Tensor) -> torch.Tensor:
-        with torch.no_grad():
-            return backbone(images.contiguous(memory_format=torch.channels_last))
+def pretrained() -> Any:
+    backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    backbone = backbone.to(memory_format=torch.channels_last).requires_grad_(False)
+    return lambda images: backbone(images.contiguous(memory_format=torch.channels_last))
 
-    head = torch.nn.Linear(backbone.num_features, classes)
+
+def accuracy(features: Any, train: Iterable[Any], test: Iterable[Any], classes: int, epochs: int) -> float:
+    head = torch.nn.Linear(FEATURES, classes)
     optimizer = torch.optim.AdamW(head.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=epochs * len(train))
     for _ in range(epochs):
@@ -59,8 +61,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     logging.getLogger("lightning_lazydata").setLevel(logging.WARNING)
-    backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    backbone = backbone.to(memory_format=torch.channels_last)
+    backbone = pretrained()
     runs: dict[str, list[tuple[float, float]]] = {"torchvision": [], "raw": [], "jpeg": []}
     for seed in options.seeds:
         for name, results in runs.items():

@@ -20,9 +20,7 @@ from lightning_lazydata import LazyDataModule
 
 
 class Predictor(Classifier):
-    def predict_step(self, batch: Any) -> list[int]:
-        # Photos that lie in class folders come with their labels.
-        images = batch if isinstance(batch, torch.Tensor) else batch[0]
+    def predict_step(self, images: torch.Tensor) -> list[int]:
         return self.network(images).argmax(1).tolist()
 
 
@@ -71,7 +69,9 @@ def main() -> None:
     args = parser.parse_args()
 
     # The checkpoint brings the pipeline, the normalization and the class names.
-    photos = {"name": "image_folder", "root": args.photos, "classes": []}
+    trained_on = torch.load(args.checkpoint, "cpu", weights_only=True)["datamodule_hyper_parameters"]["source"]
+    color = trained_on.get("color", "rgb") if isinstance(trained_on, dict) else "rgb"
+    photos = {"name": "image_folder", "root": args.photos, "classes": [], "color": color}
     dm = LazyDataModule.load_from_checkpoint(
         args.checkpoint, source={"predict": photos}, split=None, storage="none", codec="raw", cache_dir=None
     )

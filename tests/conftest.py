@@ -7,7 +7,9 @@ import pytest
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("startup")), os.getenv("PYTHONPATH")])
+)
 
 from helpers import draw_photos
 
@@ -15,6 +17,8 @@ from helpers import draw_photos
 def pytest_collection_finish():
     """Spares every later collection of garbage a walk over all that was imported."""
     gc.freeze()
+    # Python's own, which `startup` has raised in xdist's workers.
+    gc.set_threshold(700)
 
 
 @pytest.fixture(autouse=True)

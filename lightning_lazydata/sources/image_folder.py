@@ -112,7 +112,7 @@ class ImageFolder(Source):
             if self.classes is None:
                 self._check_are_classes(folders, named)
             return {}
-        if not named or (self.classes is not None and set(named) <= set(self.classes)):
+        if not named or (loose and self.classes == []) or set(named) <= set(self.classes or ()):
             return {}
         splits: dict[str, str] = {}
         for name in named:

@@ -101,6 +101,11 @@ def test_unlabelled_images_beside_annotations_give_a_warning_unless_no_classes_a
     assert listing(tmp_path, classes=[]) == {"train/1.jpg": ("train", None)}
 
 
+@pytest.mark.parametrize("keys", [["2024/may/1.jpg", "2025/2.jpg", "3.jpg"], ["1.jpg", "test/2.jpg"]])
+def test_with_no_classes_every_image_at_any_depth_is_unlabelled(tmp_path, keys):
+    assert listing(tree(tmp_path, *keys), classes=[]) == dict.fromkeys(keys, (None, None))
+
+
 def test_annotations_beside_real_or_listed_classes_change_nothing(tmp_path):
     assert len(listing(tree(tmp_path / "a", "cat/1.jpg", "masks/1.jpg", "annotations/1.json", "notes.csv"))) == 2
     assert len(listing(tree(tmp_path / "b", "images/1.jpg", "masks/1.jpg"), classes=["images", "masks"])) == 2

@@ -58,13 +58,16 @@ def shipped(folder):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from a copy, since setuptools writes into the tree."""
+    """Built from the git URL of a copy, so that a file which git ignores is missed here as it is by users."""
     copy = tmp_path_factory.mktemp("checkout")
     for name in ("lightning_lazydata", "conf"):
         shutil.copytree(REPOSITORY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(REPOSITORY / name, copy)
-    pip("wheel", copy, "--no-build-isolation", "--wheel-dir", copy / "dist")
+    git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
+    for words in ("init", "add .", "commit -m copy"):
+        run(*git, *words.split())
+    pip("wheel", f"git+{copy.as_uri()}", "--no-build-isolation", "--wheel-dir", copy / "dist")
     return next((copy / "dist").glob("*-py3-none-any.whl"))
 
 

@@ -48,7 +48,7 @@ def test_every_storage_works_under_forkserver_and_spawn(photos):
     script = Path(__file__).with_name("storages_under.py")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(REPOSITORY / "tests")])}
     done = subprocess.run(
-        [sys.executable, script, photos], env=environment, capture_output=True, text=True, timeout=600
+        [sys.executable, script, photos], env=environment, capture_output=True, text=True, timeout=380
     )
     assert done.returncode == 0, done.stderr[-3000:]
 

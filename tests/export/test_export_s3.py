@@ -9,7 +9,6 @@ import pickle
 import shlex
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import uuid
@@ -21,6 +20,7 @@ import requests
 from basics_helpers import from_hydra
 from cache_helpers import Child, cache_dir, wait_until
 from cli_helpers import lazydata
+from ddp_scenarios import launch
 from export_helpers import PLAIN, Noise, Proxy, assert_equal, everything, from_export
 from helpers import code_blocks, module
 from moto.server import ThreadedMotoServer
@@ -306,8 +306,7 @@ def test_fetched_shards_are_listed_and_cleaned_unless_in_use(url, proxy):
 
 def test_two_ranks_with_workers_train_from_s3_through_one_small_cache(url, proxy, tmp_path):
     # A new process, since one that has used autograd cannot fork ranks.
-    command = [sys.executable, Path(__file__).with_name("ranks_on_s3.py"), url, str(4 * SHARD_BYTES / 1e9), tmp_path]
-    subprocess.run(command, check=True, timeout=300, cwd=tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    launch(Path(__file__).with_name("ranks_on_s3.py"), url, 4 * SHARD_BYTES / 1e9, tmp_path, cwd=tmp_path)
     sums = zip(*(map(int, (tmp_path / f"rank{rank}").read_text().split()) for rank in (0, 1)), strict=True)
     expected = [images.sum().item() for images, _ in one_epoch(original(shuffle=False, batch_size=128))]
     assert [sum(pair) for pair in sums] == expected

@@ -25,6 +25,6 @@ def store_on_loopback(**options):
     return store(**options)
 
 
-if "GLOO_SOCKET_IFNAME" in os.environ and "resource_tracker" not in " ".join(sys.orig_argv):
+if "LAZYDATA_TEST_DDP" in os.environ and "resource_tracker" not in " ".join(sys.orig_argv):
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
     store, rendezvous.TCPStore = rendezvous.TCPStore, store_on_loopback

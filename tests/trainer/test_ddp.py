@@ -159,10 +159,11 @@ def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_pat
     for name, pixels in shades.items():
         for number in range(4):
             save_image(tmp_path / "train" / name / f"{number}.png", pixels)
-    dm = LazyDataModule(tmp_path / "train", pipeline={"size": 32}, split={"val": 0, "test": 0}, num_workers=0)
+    grey = {"name": "image_folder", "root": tmp_path / "train", "color": "gray"}
+    dm = LazyDataModule(grey, pipeline={"size": 32, "normalize": "dataset"}, split={"val": 0, "test": 0}, num_workers=0)
     dm.eval_batch_size = 1
     trainer = quiet_trainer(max_epochs=30, limit_val_batches=0)
-    trainer.fit(Classifier(3, 2, 0.005), dm)
+    trainer.fit(Classifier(1, 2, 0.005), dm)
     trainer.save_checkpoint(tmp_path / "model.ckpt")
     shutil.rmtree(tmp_path / "train")
     dark, light = shades.values()
