@@ -13,12 +13,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 from helpers import draw_photos
 
-
-def pytest_collection_finish():
-    """Spares every later collection of garbage a walk over all that was imported."""
-    gc.freeze()
-    # Python's own, which `startup` has raised in xdist's workers.
-    gc.set_threshold(700)
+# Python's own, which `startup` has raised in xdist's workers.
+gc.set_threshold(700)
 
 
 @pytest.fixture(autouse=True)
