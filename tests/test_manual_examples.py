@@ -163,14 +163,8 @@ def test_the_resume_page():
     draw_photos(Path(), {"new_photos": 3})
     (first := quiet_trainer(max_epochs=1)).fit(Echo(), module("data/flowers"))
     first.save_checkpoint("last.ckpt")
-    assert (
-        len(
-            run(resume, trainer=quiet_trainer(max_epochs=3), model=Echo(), dm=module("data/flowers"))["model"].steps[
-                "train"
-            ]
-        )
-        == 2
-    )
+    run(resume, trainer=quiet_trainer(max_epochs=3), model=(model := Echo()), dm=module("data/flowers"))
+    assert len(model.steps["train"]) == 2
     exec(restore, names := {"LazyDataModule": LazyDataModule})
     assert (names["dm"].classes, len(names["dm"].keys("predict"))) == (["daisy", "rose"], 3)
 
@@ -190,9 +184,8 @@ def test_the_features_page():
     (trainer := quiet_trainer(max_epochs=1)).fit(Echo(), run(code_blocks("docs/features.md")[0])["dm"])
     trainer.save_checkpoint("last.ckpt")
     Path("new.csv").write_text("island,body_mass_g,sex\nC,4000,f\n")
-    (predicted,) = run(code_blocks("docs/features.md")[1], trainer=trainer, model=Echo())[
-        "trainer"
-    ].predict_loop.predictions
+    run(code_blocks("docs/features.md")[1], trainer=trainer, model=Echo())
+    (predicted,) = trainer.predict_loop.predictions
     assert predicted[[0, 2]].tolist() == [3, 1] and predicted[1] > 100
 
 
