@@ -1,5 +1,6 @@
 """Keys, labels and groups in packed arrays, with no Python object per sample."""
 
+import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +25,8 @@ def encode_text(text: str) -> bytes:
 
 
 def hash_texts(texts: Iterable[str]) -> Array:
-    return np.fromiter((xxhash.xxh3_64_intdigest(encode_text(text)) for text in texts), np.uint64)
+    encoded = texts.encoded() if isinstance(texts, Texts) else map(encode_text, texts)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64)
 
 
 def mix(values: Array, *salts: int | Array) -> Array:
@@ -69,24 +71,23 @@ class Texts(Ragged):
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> Self:
-        packed = bytearray()
-
-        def append(text: str) -> int:
-            packed.extend(encode_text(text))
-            return len(packed)
-
-        ends = np.fromiter(map(append, texts), np.int64)
-        return cls(np.frombuffer(packed, np.uint8), np.concatenate([[0], ends]))
+        packed = io.BytesIO()
+        lengths = np.fromiter(map(packed.write, map(encode_text, texts)), np.int64)
+        return cls.of_lengths(np.frombuffer(packed.getvalue(), np.uint8), lengths)
 
     def __getitem__(self, row: int) -> str:
         return bytes(super().__getitem__(row)).decode("utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
+        return (str(text, "utf-8", "surrogatepass") for text in self.encoded())
+
+    def encoded(self) -> Iterator[memoryview]:
+        """The bytes of each row."""
         packed = self.values.data
         for first in range(0, len(self), 65536):
             bounds = self.offsets[first : first + 65537].tolist()
             for start, end in itertools.pairwise(bounds):
-                yield str(packed[start:end], "utf-8", "surrogatepass")
+                yield packed[start:end]
 
 
 Column = Array | Ragged

@@ -59,12 +59,13 @@ class ImageFolder(Source):
         if not require(self.root).is_dir():
             fix = other_source(self.root) or f"Or choose another data/source: {_other_names()}."
             raise SourceError(f"data.source.root: {self.root} is a file. Give a folder of images. {fix}")
-        splits = self._split_folders()
-        runs = [
-            run
-            for split, folder in splits.items() or [("the root", "")]
-            for run in self._runs(split, f"{folder}/" if folder else "")
-        ]
+        top = self._contents("")
+        if splits := self._split_folders(*top):
+            runs = [
+                run for split, name in splits.items() for run in self._runs(split, f"{name}/", *self._contents(name))
+            ]
+        else:
+            runs = self._runs("the root", "", *top)
         stamps = array.array("Q")
 
         def keys() -> Iterator[str]:
@@ -105,8 +106,7 @@ class ImageFolder(Source):
         inside = (entry for entry in folders if not (entry.is_symlink() and here.is_relative_to(Path(entry).resolve())))
         return len(files), [entry.name for entry in inside if holds_images(entry.path)]
 
-    def _split_folders(self) -> dict[str, str]:
-        loose, folders = self._contents("")
+    def _split_folders(self, loose: int, folders: list[str]) -> dict[str, str]:
         named = [name for name in folders if name.lower() in SPLIT_FOLDERS]
         if len(named) < len(folders):
             if self.classes is None:
@@ -135,8 +135,7 @@ class ImageFolder(Source):
                 f"If they are classes, list them in data.source.classes. {other_source(self.root)}".rstrip()
             )
 
-    def _runs(self, split: str, prefix: str) -> list[_Run]:
-        loose, names = self._contents(prefix)
+    def _runs(self, split: str, prefix: str, loose: int, names: list[str]) -> list[_Run]:
         if not names or self.classes == []:
             return [_Run(split, None, prefix)]
         if self.classes is None and any(map(_NO_CLASS.fullmatch, names)) and (fix := other_source(self.root)):
