@@ -7,8 +7,9 @@ import pytest
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
+# The programs that tests start run `startup` first, and may import the helpers.
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).with_name("startup")), os.getenv("PYTHONPATH")])
+    filter(None, [str(Path(__file__).with_name("startup")), str(Path(__file__).parent), os.getenv("PYTHONPATH")])
 )
 
 from helpers import draw_photos

@@ -34,7 +34,6 @@ def launch(*arguments, cwd=None, seconds=280):
     environment = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "MASTER_PORT"))}
     environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     environment["LAZYDATA_TEST_DDP"] = "1"
-    environment["PYTHONPATH"] = os.pathsep.join([environment["PYTHONPATH"], str(Path(__file__).parent)])
     command = [sys.executable, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, env=environment, cwd=cwd, **options) as process:

@@ -50,6 +50,6 @@ def wait_until(condition, seconds=60):
 def run_cell(code, *arguments, code_at_exit=0):
     """Runs code as a notebook does, in a `__main__` that has no file. Returns what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=Path(__file__).parent)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert done.returncode == code_at_exit, done.stderr[-4000:]
     return done.stdout

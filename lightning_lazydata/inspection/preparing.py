@@ -27,8 +27,8 @@ from lightning_lazydata.storage.parse import name_of
 
 @dataclass(frozen=True)
 class CacheState:
-    storage: str
-    codec: str
+    storage: str = "none"
+    codec: str = "raw"
     folder: Path | None = None
     #: complete, partial, not built, or none if nothing is cached.
     state: str = "none"
@@ -37,11 +37,11 @@ class CacheState:
     unreadable: int = 0
     #: Of the shards that hold this data.
     bytes: int = 0
+    why_none: str | None = None
 
     def __str__(self) -> str:
-        if self.folder is None:
-            why = "the storage is none" if self.storage == "none" else "this source is read where it lies"
-            return f"There is no cache: {why}."
+        if self.why_none:
+            return f"There is no cache: {self.why_none}."
         counts = {"cached": self.cached, "to build": self.to_build, "unreadable": self.unreadable}
         said = [f"{count:,} {what}" for what, count in counts.items() if count]
         size = f", {byte_size(self.bytes)}" if self.bytes else ""
@@ -99,8 +99,8 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
 
 
 def no_cache(data: Data) -> CacheState:
-    storage = "export" if isinstance(data.source, Exported) else name_of(data._cache.storage)
-    return CacheState(storage, name_of(data.cache.codec))
+    in_place = data._cache.storage or isinstance(data.source, Exported | Stream)
+    return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 
 def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
@@ -119,7 +119,7 @@ def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array,
 
 def _holding(data: Data, storage: Storage, folder: Path, names: list[str]) -> CacheState:
     files = (folder / "shards" / f"{name}{suffix}" for name in names for suffix in (storage.suffix, shards.TABLE))
-    return dataclasses.replace(no_cache(data), folder=folder, bytes=sum(map(shards.size_of, files)))
+    return CacheState(name_of(storage), name_of(data.cache.codec), folder, bytes=sum(map(shards.size_of, files)))
 
 
 def plan(data: Data) -> Plan:

@@ -26,7 +26,7 @@ from cache_helpers import (
     unsplit,
     with_masks,
 )
-from helpers import REPOSITORY, noise
+from helpers import noise
 from storages_under import check_loaders
 
 from lightning_lazydata.cache import builder, reader
@@ -46,10 +46,7 @@ def test_forked_workers_of_two_modules_read_what_the_parent_has_open(photos, sto
 
 def test_every_storage_works_under_forkserver_and_spawn(photos):
     script = Path(__file__).with_name("storages_under.py")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(REPOSITORY / "tests")])}
-    done = subprocess.run(
-        [sys.executable, script, photos], env=environment, capture_output=True, text=True, timeout=380
-    )
+    done = subprocess.run([sys.executable, script, photos], capture_output=True, text=True, timeout=380)
     assert done.returncode == 0, done.stderr[-3000:]
 
 

@@ -58,6 +58,8 @@ def test_prepare_says_that_such_data_needs_no_cache(text, features, options):
     for words in (text, features, STREAM):
         outcome = lazydata("prepare", *words, *options)
         assert outcome.out.startswith("There is no cache: this source is read where it lies."), outcome.err
+        cache = lazydata("prepare", *words, *options, "--json").json["cache"]
+        assert (cache["storage"], cache["why_none"]) == ("none", "this source is read where it lies")
 
 
 def test_tune_tries_only_workers_where_nothing_is_cached(text, features, monkeypatch):

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from workers_helpers import run_cell, running, wait_until
@@ -83,7 +82,6 @@ def test_a_script_with_no_main_guard_is_told_so_and_does_not_hang(photos, tmp_pa
 import sys
 if __name__ != "__main__":
     sys.exit(1)  # What an unguarded script comes to in a spawned process, less the wait for its imports.
-sys.path.append({str(Path(__file__).parents[1])!r})
 from helpers import epoch
 table = bytes(1 << 20)
 epoch({str(photos)!r}, num_workers=1, multiprocessing_context="spawn", collate_fn=lambda items: len(table))
