@@ -133,6 +133,11 @@ class LazyDataModule(LightningDataModule):
             StreamFactory(streams, shares, data, options, clock) if streams else Factory(data, options, clock)
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_factory") and not hasattr(type(self), name):
+            hparams.mind_late_change(self.hparams, name, value)
+        super().__setattr__(name, value)
+
     def _batch_sizes(self) -> dict[str, int]:
         return {"train": self.batch_size, "eval": self.eval_batch_size or self.batch_size}
 
@@ -236,9 +241,12 @@ class LazyDataModule(LightningDataModule):
             )
         return Selection(samples.index.columns[name], range(len(samples.index)) if split is None else splits[split])
 
-    def save_split(self, folder: str | Path) -> dict[str, Any]:
-        """Writes train.txt, val.txt and test.txt, and returns the `split` argument that reads them back."""
-        return self._factory.data.save_split(config.absolute(folder, "folder"))
+    def save_split(self, folder: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
+        """Writes train.txt, val.txt and test.txt, and returns the `split` argument that reads them back.
+
+        `overwrite` replaces the lists of another split that are there.
+        """
+        return self._factory.data.save_split(config.absolute(folder, "folder"), overwrite)
 
     def export(self, destination: str | Path, *, overwrite: bool = False) -> Export:
         """Writes the samples after `fixed`, with their labels, splits and pipeline, to a folder or an fsspec URL.

@@ -83,7 +83,7 @@ class Update:
         """Tells a cleaner which index is this source's, and so which of its earlier ones are superseded."""
         source = self._maker.source
         # Data in memory has no place to tell it by, so no later index supersedes its own.
-        who = hash_of([source.place(), Describer()(source.identity())]) if source.folder else index.stem[:16]
+        who = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
         note = {"format": 1, "place": source.place(), "index": index.name}
         if read_json(file := self._store.folder / "sources" / f"{who}.json") != note:
             with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ A subcommand is a line in COMMANDS and the file of that name, with `run(args)` a
 import argparse
 import contextlib
 import dataclasses
+import datetime
 import importlib
 import io
 import json
@@ -89,6 +90,8 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, datetime.datetime):
+        return value.isoformat()
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -91,6 +91,17 @@ class Note:
         return place in (None, self.place) or any(Path(p).is_relative_to(place or "") for p in self.place.split(" + "))
 
 
+def _manifests(cache_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for folder in entries(cache_dir, _STORE, folders=True):
+        manifest = next(map(read_json, entries(folder, r"manifest\.json")), None)
+        if isinstance(manifest, dict) and isinstance(manifest.get("format"), int):
+            yield folder, manifest
+
+
+def of_later_releases(cache_dir: Path) -> list[Path]:
+    return [folder for folder, manifest in _manifests(cache_dir) if manifest["format"] > FORMAT]
+
+
 @dataclass(frozen=True)
 class Stored:
     """A store, as its files stand."""
@@ -102,13 +113,8 @@ class Stored:
     @classmethod
     def all_in(cls, cache_dir: Path) -> Iterator["Stored"]:
         """A later release's stores are passed over: their files may have other names."""
-        for folder in entries(cache_dir, _STORE, folders=True):
-            manifest = next(map(read_json, entries(folder, r"manifest\.json")), None)
-            if (
-                isinstance(manifest, dict)
-                and manifest.get("format") in range(1, FORMAT + 1)
-                and {"recipe", "suffix"} <= manifest.keys()
-            ):
+        for folder, manifest in _manifests(cache_dir):
+            if manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
                 yield cls(folder, manifest["recipe"], manifest["suffix"])
 
     @property

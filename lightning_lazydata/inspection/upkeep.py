@@ -20,6 +20,7 @@ from lightning_lazydata.inspection.inventory import (
     Stored,
     entries,
     last_changed,
+    of_later_releases,
     side_files,
     size,
     unused,
@@ -30,6 +31,7 @@ from lightning_lazydata.inspection.text import duration, table
 _DAY_S = 86400
 # No lock guards a write outside the stores, but none takes this long.
 _ABANDONED_S = 3600
+_LATER = "it is from a later release; upgrade this package"
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,16 @@ class SideFile:
 @dataclass(frozen=True)
 class Listing:
     folder: Path
-    place: str | None
+    source: str | None
     caches: list[Entry]
     side_files: list[SideFile]
+    #: Why not, by the cache's path.
+    not_listed: dict[str, str]
 
     def __str__(self) -> str:
         everything: list[Entry | SideFile] = [*self.caches, *self.side_files]
-        if not everything:
-            return f"There is no cache{f' of {self.place}' if self.place else ''} in {self.folder}."
+        if not (everything or self.not_listed):
+            return f"There is no cache{f' of {self.source}' if self.source else ''} in {self.folder}."
         caches = [
             (
                 entry.name,
@@ -85,6 +89,7 @@ class Listing:
             caches
         )
         parts += [table([("file", "size", "last used", "holds"), *files], "<>")] * bool(files)
+        parts += [f"{path}: not listed, as {why}" for path, why in self.not_listed.items()]
         return "\n\n".join([*parts, f"{byte_size(sum(one.bytes for one in everything))} in {self.folder}"])
 
 
@@ -104,8 +109,8 @@ class Verification:
     #: What is wrong with each, by its path.
     damaged: dict[str, str] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
-    #: Folders of shards that are links.
-    not_checked: list[Path] = field(default_factory=list)
+    #: Why not, by the folder's path.
+    not_checked: dict[str, str] = field(default_factory=dict)
 
     @property
     def failed(self) -> bool:
@@ -113,7 +118,7 @@ class Verification:
 
     def __str__(self) -> str:
         lines = [f"{path}: {fault}{' (removed)' * (path in self.removed)}" for path, fault in self.damaged.items()]
-        lines += [f"{path}: not checked, as it is a link" for path in self.not_checked]
+        lines += [f"{path}: not checked, as {why}" for path, why in self.not_checked.items()]
         checked = f"Checked {counted(self.shards, 'shard')}, {byte_size(self.bytes)}, in {self.folder}"
         if self.failed:
             advice = " While no run uses them, `lazydata cache verify --repair` removes them, to be rebuilt."
@@ -177,7 +182,11 @@ def list_caches(folder: Path, place: str | None) -> Listing:
             beside.append(
                 SideFile(_short(file), what, size(with_companions(file)[0]), _date(last_changed([file])), not free)
             )
-    return Listing(folder, place, found, beside)
+    return Listing(folder, place, found, beside, _later(folder))
+
+
+def _later(folder: Path) -> dict[str, str]:
+    return dict.fromkeys(map(str, of_later_releases(folder.resolve())), _LATER)
 
 
 def _short(file: Path) -> str:
@@ -185,10 +194,10 @@ def _short(file: Path) -> str:
 
 
 def verify(folder: Path, place: str | None, repair: bool) -> Verification:
-    report = Verification(folder)
+    report = Verification(folder, not_checked=_later(folder))
     for store in _stores(folder, place):
         if (store.folder / "shards").is_symlink():
-            report.not_checked.append(store.folder / "shards")
+            report.not_checked[str(store.folder / "shards")] = "it is a link"
         # One that has no table yet is being committed, or was never finished.
         held = {name: data for name, data in store.shard_data().items() if store.table(name).exists()}
         damaged = {}

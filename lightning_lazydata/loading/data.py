@@ -71,7 +71,7 @@ class Data(Portable):
         return LiveSamples(index, self.maker()), self._assign(index)
 
     def _assign(self, index: Index) -> Splits:
-        return assign(index, self._split, self.source.folder, self.cache.folder / "sources", self.source.place())
+        return assign(index, self._split, self.source.anchor, self.cache.folder / "sources", self.source.place())
 
     def _note_padding(self, index: Index) -> None:
         """In the index, so that it goes wherever the tokens go."""
@@ -154,10 +154,10 @@ class Data(Portable):
                 "the same data, and every rank the same data.split."
             )
 
-    def save_split(self, folder: Path) -> dict[str, Any]:
+    def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Unreadable samples keep their places in the lists, and with patches the lists name whole images."""
         index = self._whole.index if self._whole else self.scan()[0].index
-        return self._assign(index).save(index, folder)
+        return self._assign(index).save(index, folder, overwrite)
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -230,6 +230,8 @@ class Factory:
         }
 
     def load(self, state: dict[str, Any]) -> None:
+        if "format" not in state:
+            raise ConfigError("This is not the state of a LazyDataModule. Give what its state_dict() returned.")
         if state["format"] > STATE_FORMAT:
             raise ConfigError(
                 f"The checkpoint's data state has format {state['format']}, from a later release. Upgrade this package."

@@ -1,11 +1,13 @@
 """The DataModule's arguments as a checkpoint can hold them: plain values that load with `weights_only=True`."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.config import DEFAULTS
+from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline.pipeline import Pipeline
 
 _NOT_SAVED = "<an object, not saved>"
@@ -30,6 +32,12 @@ def check_restored(arguments: dict[str, Any]) -> None:
             f"The checkpoint does not hold {' or '.join(lost)}, which was a Python object and not a config. "
             f"Pass it again: load_from_checkpoint(path, {', '.join(f'{name}=...' for name in lost)})."
         )
+
+
+def mind_late_change(saved: Mapping[str, Any], name: str, value: Any) -> None:
+    """Only a warning, since a subclass may keep a value of its own under an argument's name."""
+    if name in DEFAULTS and storable({name: value})[name] != saved.get(name):
+        warn(f"Setting dm.{name} changes nothing once the module is made. Pass it to LazyDataModule.")
 
 
 def _plain(value: Any) -> Any:

@@ -57,7 +57,7 @@ class Arrays(ScratchSource):
             path = Path(given).expanduser()
             if self.root is not None and path.suffix != ".npy" and not self.root.is_dir():
                 return Stored(self.root, str(given))
-            return Stored(self.folder / path if self.folder else config.absolute(path, f"data.source.{field}"))
+            return Stored(self.anchor / path if self.anchor else config.absolute(path, f"data.source.{field}"))
         # These two stand for files. Pickled for a worker, the first would fail and the second be copied whole.
         if isinstance(given, h5py.Dataset) and given.file.mode == "r" and os.path.isfile(given.file.filename):
             return Stored(Path(given.file.filename).absolute(), given.name)

@@ -61,9 +61,10 @@ class Source(ABC):
         return str(self.root or type(self).__name__)
 
     @property
-    def folder(self) -> Path | None:
+    def anchor(self) -> Path | None:
         """Where relative paths start."""
-        return self.root.parent if self.root is not None and self.root.is_file() else self.root
+        root = None if self.root is None else Path(self.root)
+        return root.parent if root and root.is_file() else root
 
 
 def file_stamp(file: "str | os.PathLike[str] | os.DirEntry[str]") -> int:

@@ -47,14 +47,14 @@ class Detection(Source):
         self.color = config.one_of(color, COLORS, "data.source.color")
 
     @property
-    def folder(self) -> Path:
+    def anchor(self) -> Path:
         return self.root.parent if self.root.is_file() else self.root
 
     def decoding(self) -> dict[str, Any]:
         return {"color": self.color}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        photo = layout.read_bytes(self.folder, row["key"])
+        photo = layout.read_bytes(self.anchor, row["key"])
         sample: Sample = {"image": ImageFile(photo, self.color)}
         if not row["_annotated"]:
             return sample
@@ -87,7 +87,7 @@ class Listing:
     """Gathers images and their boxes, and makes the index of them."""
 
     def __init__(self, source: Detection) -> None:
-        self._source, self._folder = source, source.folder
+        self._source, self._folder = source, source.anchor
         self._keys: dict[str, str] = {}
         self._names: dict[str, int] = {}
         self._annotated, self._sizes, self._counts = array.array("B"), array.array("i"), array.array("q")

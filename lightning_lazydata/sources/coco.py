@@ -82,10 +82,10 @@ class Coco(Detection):
     def _files(self) -> dict[str, Path]:
         if require(self.root).is_file() and not self.annotations:
             return {"": self.root}
-        if found := layout.first_found(self.folder, [self.annotations] if self.annotations else _USUAL_ANNOTATIONS):
-            return {split: layout.located(self.folder, found[0], word) for split, word in found[1].items()}
+        if found := layout.first_found(self.anchor, [self.annotations] if self.annotations else _USUAL_ANNOTATIONS):
+            return {split: layout.located(self.anchor, found[0], word) for split, word in found[1].items()}
         raise MissingFileError(
-            f"{self.folder} has no {self.annotations or _USUAL_ANNOTATIONS[0]}. Set data.source.annotations to the "
+            f"{self.anchor} has no {self.annotations or _USUAL_ANNOTATIONS[0]}. Set data.source.annotations to the "
             "JSON file; {split} in it stands for train, val and test, with or without a year."
         )
 
@@ -119,14 +119,14 @@ class Coco(Detection):
 
     def _prefix(self, path: Path, files: list[str]) -> str:
         """Where the images of one JSON file are, as the start of their keys."""
-        name = f"{layout.key_prefix(self.folder, path.parent)}{path.name}"
+        name = f"{layout.key_prefix(self.anchor, path.parent)}{path.name}"
         words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){layout.SPLIT_WORD}(?![a-zA-Z])", name)]
         word = words[-1] if words else "default"
         if self.images:
-            folders = [layout.located(self.folder, self.images, word)]
+            folders = [layout.located(self.anchor, self.images, word)]
         else:
             near = dict.fromkeys(
-                [self.folder, path.parent, *[path.parent.parent] * (path.parent.name == "annotations")]
+                [self.anchor, path.parent, *[path.parent.parent] * (path.parent.name == "annotations")]
             )
             folders = [
                 layout.located(top, place, word)
@@ -135,7 +135,7 @@ class Coco(Detection):
             ]
         for folder in folders:
             if not files or (folder.is_dir() and any((folder / file).is_file() for file in files[:100])):
-                return layout.key_prefix(self.folder, folder)
+                return layout.key_prefix(self.anchor, folder)
         raise MissingFileError(
             f"{path} lists {files[0]}, which is not in {folders[0] if self.images else 'any of the usual folders'}. "
             "Set data.source.images to the folder where its file names start."

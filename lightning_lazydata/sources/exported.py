@@ -38,7 +38,7 @@ class Exported(ScratchSource):
         cache_gb: the most that shards from a URL may take of this machine's disk. By default, half of what is free.
     """
 
-    def __init__(self, root: Any, classes: Iterable[Any] | None = None, cache_gb: float | None = None) -> None:
+    def __init__(self, root: Any, *, classes: Iterable[Any] | None = None, cache_gb: float | None = None) -> None:
         self._place, self.classes = Place.parse(root, "data.source.root"), class_names(classes)
         self.root = self._place.folder
         number = isinstance(cache_gb, numbers.Real) and not isinstance(cache_gb, bool)

@@ -43,8 +43,8 @@ class Joined(Source):
         return [source.identity() for source, _ in self.parts]
 
     @property
-    def folder(self) -> Path | None:
-        return self.parts[0][0].folder
+    def anchor(self) -> Path | None:
+        return self.parts[0][0].anchor
 
     def place(self) -> str:
         return " + ".join(source.place() for source, _ in self.parts)

@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import math
 import os
 import re
 import sys
@@ -18,12 +17,13 @@ from lightning_lazydata.computed import blocks
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
 from lightning_lazydata.index import NO_LABEL, Index
 from lightning_lazydata.sample import Array, Sample
-from lightning_lazydata.sources.base import require, settle_classes
+from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.layout import SPLIT_WORDS, given_classes
 from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
 from lightning_lazydata.sources.line_listing import File, Listing, state_of
-from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of, is_gap
+from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
 from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.sources.table_values import LABEL_TYPES, Labeller, Values
 from lightning_lazydata.sources.walk import walk
 
 AUTO = "auto"
@@ -39,7 +39,7 @@ class Lines(ScratchSource):
         format: plain, tsv (`label<TAB>text`) or jsonl. By default it follows the extension, or else is plain.
         text: the JSON key of the text.
         label: the JSON key of the label. None, in any format, for no labels.
-        label_type: class or regression. By default, regression if the labels are numbers and not all whole.
+        label_type: class or regression. By default it is told from the labels, as in a table.
         header: whether each file's first line is to be passed over. By default, if it is a tsv's and names `label`.
     """
 
@@ -69,12 +69,12 @@ class Lines(ScratchSource):
         if format == AUTO and self.root.suffix.lower() in _EXTENSIONS and not self.root.is_dir():
             format = _EXTENSIONS[self.root.suffix.lower()]
         self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
-        self.label_type = config.one_of(label_type, (AUTO, "class", "regression"), "data.source.label_type")
+        self.label_type = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         self.header = config.one_of(header, (None, True, False), "data.source.header")
         self.text, self.label, self.encoding, self.classes = text, label, usual, given_classes(classes)
 
     @property
-    def folder(self) -> Path:
+    def anchor(self) -> Path:
         folder = self.root
         while not os.path.isdir(folder) and folder != folder.parent:
             folder = folder.parent
@@ -94,8 +94,8 @@ class Lines(ScratchSource):
         elif self.root.exists() or not glob.has_magic(str(self.root)):
             found = [require(self.root).name]
         else:
-            paths = self.folder.glob(str(self.root.relative_to(self.folder)))
-            found = sorted(p.relative_to(self.folder).as_posix() for p in paths if p.is_file() and p.name[0] != ".")
+            paths = self.anchor.glob(str(self.root.relative_to(self.anchor)))
+            found = sorted(p.relative_to(self.anchor).as_posix() for p in paths if p.is_file() and p.name[0] != ".")
         if not found:
             raise MissingFileError(
                 f"data.source.root: {self.root} has no files of lines. A folder's must end in "
@@ -109,7 +109,7 @@ class Lines(ScratchSource):
         return found
 
     def scan(self) -> Index:
-        names, folder = self._names(), self.folder
+        names, folder = self._names(), self.anchor
         form = self._form(names[0])
         listing = Listing([File.at(name, folder / name) for name in names], form, self.scratch.folder, self.place())
         if not listing.count:
@@ -179,33 +179,22 @@ class Lines(ScratchSource):
 
     def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
         """What each code stands for, with no label last, and the classes."""
-        numbers = [_number(name) for name in names]
-        numeric = all(map(math.isfinite, numbers))
-        if self.label_type == AUTO and self.classes is None:
-            given = {name: number for name, number in zip(names, numbers, strict=True) if not is_gap(name)}
-            if all(map(math.isfinite, given.values())):
-                if not all(number.is_integer() for number in given.values()):
-                    return np.array([*numbers, math.nan], np.float32), []
-                if twice := [name for name in given if name.endswith(".0") and name[:-2] in given]:
-                    raise SourceError(
-                        f"{self.root} has the labels {twice[0][:-2]} and {twice[0]}, which would be two classes. Write "
-                        "them alike, or set data.source.label_type to regression."
-                    )
-            if count >= _FEW_LINES and len(names) > 0.9 * count:
-                raise SourceError(
-                    f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "
-                    "the label, use the table source; else set data.source.label_type to class or regression."
-                )
-        in_order = [name for _, name in sorted(zip(numbers, names, strict=True))] if numeric else None
-        classes = settle_classes({"the data": names}, self.classes or in_order, self.root)
-        ids = {name: number for number, name in enumerate(classes)}
-        return np.array([*(ids[name] for name in names), NO_LABEL], np.int64), classes
+        column = Values("a label", lambda row: str(self.root), decimal_comma=False)
+        column.extend([*names, ""])
+        labeller = Labeller(self.label_type, None, self.classes, self.root, takes_tags=False)
+        values, classes = labeller([column], False, np.full(len(names) + 1, "the data"))
+        if self.label_type == AUTO and self.classes is None and count >= _FEW_LINES and len(classes) > 0.9 * count:
+            raise SourceError(
+                f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "
+                "the label, use the table source; else set data.source.label_type to class or regression."
+            )
+        return values, classes
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        return {"text": self._texts(self.folder, row["_file"], int(row["_state"]), [int(row["_span"])])[0]}
+        return {"text": self._texts(self.anchor, row["_file"], int(row["_state"]), [int(row["_span"])])[0]}
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
-        columns, folder = index.columns, self.folder
+        columns, folder = index.columns, self.anchor
         names, states, spans = (columns[name][rows].tolist() for name in ("_file", "_state", "_span"))
         if names.count(names[0]) == len(names):
             return {"text": self._texts(folder, names[0], states[0], spans)}
@@ -235,13 +224,6 @@ class Lines(ScratchSource):
 def _split_within(name: str) -> str:
     found = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
     return found.pop() if len(found) == 1 else ""
-
-
-def _number(name: str) -> float:
-    try:
-        return float(name)
-    except ValueError:
-        return math.nan
 
 
 if sys.platform == "linux":

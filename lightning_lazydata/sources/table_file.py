@@ -159,6 +159,9 @@ class TableFile:
         if not any(number > self._header_row for number, _ in self._lines()):
             return
         last = ""
+        # Tables that were joined end to end have their header again.
+        header = "".join(self.columns) if len(self.columns) > 1 else ""
+        no_data = arrow.array(["", header, header and f"\ufeff{header}"])
         with reader.open_csv(str(self.path), **options) as batches:
             for batch in batches:
                 self._check_even(uneven.values())
@@ -166,7 +169,7 @@ class TableFile:
                 # To Arrow, quotes are part of the text if a space was typed after the delimiter.
                 bare = (compute.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1") for column in batch.columns)
                 columns = [compute.utf8_trim_whitespace(column) for column in bare]
-                filled = compute.not_equal(compute.binary_join_element_wise(*columns, ""), "")
+                filled = compute.invert(compute.is_in(compute.binary_join_element_wise(*columns, ""), no_data))
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
         self._check_even(uneven.values())

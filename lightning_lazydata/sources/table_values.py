@@ -1,4 +1,4 @@
-"""From a table's text cells to labels and numbers."""
+"""From text cells, of a table or of lines, to labels and numbers."""
 
 import array
 import math
@@ -108,6 +108,8 @@ class Labeller:
     separator: str | None
     classes: Sequence[str] | None
     place: object
+    #: Whether the source has a `label_separator` to suggest.
+    takes_tags: bool = True
 
     def __call__(self, columns: Sequence[Values], several: bool, splits: Array) -> tuple[Array, list[str]]:
         """The labels and the classes. `splits` has each row's split."""
@@ -116,10 +118,11 @@ class Labeller:
         (column,) = columns
         if self.kind == "regression" or (self.kind == "auto" and self._measures(column)):
             fix = "Write a plain number such as 1234.5. For classes set data.source.label_type=class"
-            return column.numbers(f"{fix}, and for several in a cell data.source.label_separator."), []
+            tags = ", and for several in a cell data.source.label_separator" * self.takes_tags
+            return column.numbers(f"{fix}{tags}."), []
         if self.separator or any(isinstance(cell, tuple) for cell in column.cells):
             return self._of_tags(column, splits)
-        texts = list(map(class_name, column.texts()))
+        texts = self._without_blanks(column, list(map(class_name, column.texts())))
         classes = self._settled([[text] if text else [] for text in texts], column, splits)
         if self.kind == "auto" and self.classes is None and all(map(_WHOLE.fullmatch, classes)):
             self._mind_gaps(column.name, classes)
@@ -146,6 +149,19 @@ class Labeller:
             )
         return True
 
+    def _without_blanks(self, column: Values, texts: list[str]) -> list[str]:
+        """Among numbers, NA and its like are no label, unless `classes` lists them. Among names, they are names."""
+        blanks = {text for text in texts if text.lower() in _NO_NUMBER}
+        if blanks == set(texts) or any(column.number(text) is None for text in texts):
+            return texts
+        blanks -= {"", *(self.classes or ())}
+        if blanks and self.kind == "auto" and self.classes is None:
+            warn(
+                f"{self.place}: {column.name} has {some(sorted(map(repr, blanks)))} among numbers, which is taken as "
+                "no label. Set data.source.label_type to class to confirm that, or list it in data.source.classes."
+            )
+        return ["" if text in blanks else text for text in texts]
+
     def _mind_gaps(self, name: str, classes: list[str]) -> None:
         if len(classes) > 2 and int(classes[-1]) - int(classes[0]) >= len(classes):
             warn(
@@ -167,6 +183,8 @@ class Labeller:
         classes = settle_classes(found, self.classes, self.place)
         if self.classes is not None:
             return classes
+        if all(map(_NUMBER.fullmatch, classes)):
+            return sorted(classes, key=float)
         return sorted(classes, key=lambda name: (0, int(name), "") if _WHOLE.fullmatch(name) else (1, 0, name))
 
     def _of_tags(self, column: Values, splits: Array) -> tuple[Array, list[str]]:

@@ -65,7 +65,7 @@ class WebDataset(Records):
             self.preset = "plain"
 
     @property
-    def folder(self) -> Path:
+    def anchor(self) -> Path:
         return next(path for path in (self.root, *self.root.parents) if os.path.isdir(path))
 
     def read(self, row: Mapping[str, Any]) -> Sample:
@@ -88,7 +88,7 @@ class WebDataset(Records):
         elif os.path.exists(self.root):
             found = [str(self.root)]
         else:
-            folder = self.folder
+            folder = self.anchor
             try:
                 names = list(braceexpand(str(self.root.relative_to(folder)), escape=False))
             except ValueError as error:
@@ -144,7 +144,7 @@ class WebDataset(Records):
         repeated[np.unique(hash_texts(keys), return_index=True)[1]] = False
         if not repeated.any():
             return keys
-        names = [Path(os.path.relpath(shard, self.folder)).as_posix() for shard in shards]
+        names = [Path(os.path.relpath(shard, self.anchor)).as_posix() for shard in shards]
         rows = zip(keys, repeated, owners, strict=True)
         return Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
 

@@ -29,7 +29,7 @@ class Yolo(Detection):
         names = self._names(path, settings)
         # Without names, ids stand for themselves, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
-        listing, highest, folder = Listing(self), 0, str(self.folder)
+        listing, highest, folder = Listing(self), 0, str(self.anchor)
         for split, places in self._places(path, settings).items():
             pairs = [pair for place, word in places for pair in self._pairs(place, word)]
             if not pairs:
@@ -37,7 +37,7 @@ class Yolo(Detection):
             present = [os.path.isfile(os.path.join(folder, labels)) for _, labels in pairs]
             if not any(present) and split != "test":
                 raise MissingFileError(
-                    f"{self.folder}: no {split + ' ' if split else ''}image has a label file; {pairs[0][0]} looks for "
+                    f"{self.anchor}: no {split + ' ' if split else ''}image has a label file; {pairs[0][0]} looks for "
                     f"{pairs[0][1]}. Set data.source.annotations to the folder that holds them."
                 )
             annotated = any(present)
@@ -65,7 +65,7 @@ class Yolo(Detection):
         """The name of each class id."""
         names = settings.get("names")
         if not names:
-            file = next((self.folder / name for name in _NAME_FILES if (self.folder / name).is_file()), None)
+            file = next((self.anchor / name for name in _NAME_FILES if (self.anchor / name).is_file()), None)
             if file:
                 return list(map(layout.class_name, filter(str.strip, layout.read_text(file).splitlines()))) or None
             return [name for name in self.classes or () if name != "background"] or None
@@ -83,9 +83,9 @@ class Yolo(Detection):
             if settings.get(word, "") not in ("", "null", "~", [])
         }
         if self.images or not given:
-            if not (found := layout.first_found(self.folder, [self.images] if self.images else _USUAL_IMAGES)):
-                raise MissingFileError(f"{self.folder} has no folder {self.images}. Correct data.source.images.")
-            return {split: [(layout.located(self.folder, found[0], word), word)] for split, word in found[1].items()}
+            if not (found := layout.first_found(self.anchor, [self.images] if self.images else _USUAL_IMAGES)):
+                raise MissingFileError(f"{self.anchor} has no folder {self.images}. Correct data.source.images.")
+            return {split: [(layout.located(self.anchor, found[0], word), word)] for split, word in found[1].items()}
         places: dict[str, list[tuple[Path, str]]] = {}
         for split, entry in given.items():
             try:
@@ -106,32 +106,32 @@ class Yolo(Detection):
     def _find(self, path: Path | None, settings: dict[str, Any], split: str, entry: Any) -> Path:
         # Published files keep the `path` of their maker's machine, and Roboflow's start each split with `../`.
         name, top = layout.tidy(str(entry)), layout.tidy(str(settings.get("path") or "."))
-        places = [layout.located(self.folder, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
+        places = [layout.located(self.anchor, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
         # A path from another machine is found by its end, as long as that says which split it is.
         parts = name.split("/")
         ends = ("/".join(parts[first:]) for first in range(1, len(parts)))
-        places += [layout.located(self.folder, end) for end in ends if re.search(layout.SPLIT_WORD, end)]
+        places += [layout.located(self.anchor, end) for end in ends if re.search(layout.SPLIT_WORD, end)]
         if found := next((place for place in places if place.exists()), None):
             return found
         raise MissingFileError(f"{path} gives {entry!r} for {split}, but {places[0]} does not exist. Correct it there.")
 
     def _pairs(self, place: Path, word: str) -> Iterator[tuple[str, str]]:
         """The key of each image in a folder or list file, and the path of its labels from the root."""
-        given = self.annotations and layout.key_prefix(self.folder, layout.located(self.folder, self.annotations, word))
+        given = self.annotations and layout.key_prefix(self.anchor, layout.located(self.anchor, self.annotations, word))
         if place.is_file():
-            above = layout.key_prefix(self.folder, place.parent)
+            above = layout.key_prefix(self.anchor, place.parent)
             lines = (layout.tidy(line) for _, line in layout.read_lines(place))
             keys = (line if os.path.isabs(line) else layout.tidy(above + line) for line in lines)
             named = [(key, key.rpartition("/")[2]) for key in keys]
         else:
-            prefix = layout.key_prefix(self.folder, place)
+            prefix = layout.key_prefix(self.anchor, place)
             named = [(prefix + name, name) for name, _ in walk(str(place))]
         has_labels: dict[str, bool] = {}
         for key, name in named:
             before, images, after = f"/{key}".rpartition("/images/")
             labels = f"{before}/labels/"[1:]
             if images and labels not in has_labels:
-                has_labels[labels] = (self.folder / labels).is_dir()
+                has_labels[labels] = (self.anchor / labels).is_dir()
             usual = labels + after if images and has_labels[labels] else key
             yield key, f"{layout.stem(usual if given is None else given + name)}.txt"
 

@@ -53,17 +53,19 @@ class Splits:
                 raise UnreadableError(f"No sample of the {name} split can be read. Mend them, or change data.split.")
         return Splits(rows, self.from_source, self.kept)
 
-    def save(self, index: Index, folder: Path) -> dict[str, Any]:
+    def save(self, index: Index, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Writes a list file for each split, and returns the `split` argument that reads them."""
         index = _in_memory(index, "save_split", "The same files and data.split always give the same split.")
-        folder.mkdir(parents=True, exist_ok=True)
-        argument: dict[str, Any] = {}
-        for name in NAMES[:3]:
-            if name in self.rows:
-                named.write_list(folder / f"{name}.txt", index.keys.take(self.rows[name]))
-            if name == "train" or name not in self.from_source:
-                argument[name] = str(folder / f"{name}.txt") if name in self.rows else 0
-        return argument
+        if folder.is_file():
+            raise ConfigError(f"save_split: {folder} is a file. Give a folder for the lists.")
+        files = {name: folder / f"{name}.txt" for name in NAMES[:3]}
+        lists = {file: index.keys.take(self.rows[name]) if name in self.rows else None for name, file in files.items()}
+        named.save_lists(lists, overwrite)
+        return {
+            name: str(file) if name in self.rows else 0
+            for name, file in files.items()
+            if name == "train" or name not in self.from_source
+        }
 
 
 def assign(

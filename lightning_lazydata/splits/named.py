@@ -5,16 +5,20 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from lightning_lazydata import config
+from lightning_lazydata.arrayfile import atomic_write
 from lightning_lazydata.errors import ConfigError, MissingFileError
 from lightning_lazydata.index import Texts
 from lightning_lazydata.sample import Array
 
+#: Format 1 is bare keys, as people write them and other tools read them. A later one names itself in its first line.
+FORMAT = 1
+_HEADER = re.compile(r"# lazydata split list, format (\d{1,9})\s*")
 _AMBIGUOUS = -1
 
 
@@ -42,13 +46,40 @@ def matching(keys: Texts, pattern: str, where: str) -> Array:
 
 def read_list(path: Path, where: str) -> list[str]:
     try:
-        return path.read_text(encoding="utf-8-sig").split("\n")
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{where}: {path} is not UTF-8 text. Save it as UTF-8.") from error
+    if header := _HEADER.fullmatch(lines[0]):
+        if int(header[1]) > FORMAT:
+            raise ConfigError(f"{where}: {path} is in format {header[1]}, from a later release. Upgrade this package.")
+        lines[0] = ""
+    return lines
 
 
-def write_list(path: Path, keys: Iterable[str]) -> None:
-    path.write_text("".join(f"{key}\n" for key in keys), encoding="utf-8", errors="backslashreplace", newline="\n")
+def save_lists(lists: Mapping[Path, Texts | None], overwrite: bool) -> None:
+    """Leaves each file with these keys or, for None, absent: a list from another split would overlap the others."""
+    wanted = {path: None if keys is None else _list_of(keys) for path, keys in lists.items()}
+    changed = {path: content for path, content in wanted.items() if content != _held(path)}
+    if not overwrite and (taken := [path for path in changed if path.exists()]):
+        raise ConfigError(f"{taken[0]} holds another split. Choose another folder, or pass overwrite=True.")
+    # All go before any is written, so that a crash leaves no mix of two splits.
+    for path in changed if overwrite else ():
+        path.unlink(missing_ok=True)
+    for path, content in changed.items():
+        if content is not None:
+            with atomic_write(path) as file:
+                file.write(content)
+
+
+def _list_of(keys: Texts) -> bytes:
+    if broken := next((key for key in keys if "\n" in key or "\r" in key), None):
+        raise ConfigError(f"The key {broken!r} has a line break, so a list file cannot hold it. Rename the sample.")
+    return "".join(f"{key}\n" for key in keys).encode("utf-8", "backslashreplace")
+
+
+def _held(path: Path) -> bytes | None:
+    # Git on Windows changes the line ends.
+    return path.read_bytes().replace(b"\r\n", b"\n") if path.exists() else None
 
 
 def listed(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:

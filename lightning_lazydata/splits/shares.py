@@ -31,7 +31,7 @@ def settled(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> dict[st
     """The shares with `auto` settled, and 0 for those that the source or the folds decide."""
     if spec.folds and "val" in from_source:
         raise ConfigError(
-            "data.split.folds is set, but the source has its own val. Point the root at its train folder."
+            "data.split.folds is set, but the source has its own val. Unset it, or give only the training data."
         )
     shares = dict(spec.shares)
     for name in ("val", "test"):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from annotated_helpers import by_key, unchanged, whole, write, write_table
 from helpers import noise, ready, save_image
+from lightning_helpers import our_warnings
 from PIL import Image
 
 from lightning_lazydata import errors
@@ -294,3 +295,33 @@ def test_real_photos_listed_in_a_table_are_those_of_their_rows(real_data, tmp_pa
     for file, sample in zip(files, by_key(dm).values(), strict=True):
         assert dm.classes[sample["label"]] == file.parent.name
         assert np.array_equal(sample["image"].permute(1, 2, 0), Image.open(file).convert("RGB"))
+
+
+@pytest.mark.parametrize("blank", ["NA", "nan", "None", "#N/A"])
+def test_a_word_for_no_value_among_whole_numbers_is_no_class(labelled, blank):
+    cells = ["1", "0", blank, "1"]
+    with pytest.warns(errors.LazyDataWarning, match=f"y has '{blank}' among numbers"):
+        dm = whole(labelled(cells))
+    assert (dm.classes, list(dm.labels("train")), list(dm.keys("predict"))) == (["0", "1"], [1, 0, 1], ["c"])
+    with our_warnings() as messages:
+        for options in ({"label_type": "class"}, {"classes": ["0", "1"]}):
+            assert list(whole(labelled(cells, **options)).keys("predict")) == ["c"]
+        assert list(whole(labelled(cells, classes=[blank, "0", "1"])).labels("train")) == [2, 1, 0, 2]
+    assert messages == []
+
+
+def test_a_missing_quantity_does_not_hide_that_the_classes_have_gaps(labelled):
+    with our_warnings() as messages:
+        assert whole(labelled([3750, "NA", 3800, 950])).classes == ["950", "3750", "3800"]
+    assert any("or to regression" in message for message in messages)
+
+
+def test_classes_that_are_all_numbers_are_in_numeric_order(labelled):
+    assert whole(labelled(["10.5", "2.5", "-1"], label_type="class")).classes == ["-1", "2.5", "10.5"]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_tables_that_were_joined_with_their_headers_read_as_one(table, mark):
+    parts = [f"{mark}id,y\n{rows}" for rows in ("a,cat\nb,dog\n", "c,cat\n")]
+    dm = whole(table("".join(parts), image="images/{id}.png", label="y", key="id"))
+    assert (dm.classes, list(dm.keys("train"))) == (["cat", "dog"], ["a", "b", "c"])

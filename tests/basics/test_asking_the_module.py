@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 from helpers import assert_same, draw_photos, module, ready
+from lightning_helpers import our_warnings
 from torch.utils.data import DataLoader
 
 from lightning_lazydata import Pipeline
@@ -117,3 +118,41 @@ def test_one_modules_keys_can_be_anothers_split(photos):
 def test_asking_for_what_is_absent_says_how_to_get_it(photos, ask, message):
     with pytest.raises(ConfigError, match=message):
         ask(module(photos, split={"folds": 3}))
+
+
+def test_saved_lists_are_replaced_only_when_asked_and_never_mixed(photos, tmp_path):
+    first, second = module(photos), module(photos, split={"val": 0.2, "test": 0.1, "seed": 1})
+    frozen = first.save_split(folder := tmp_path / "lists")
+    assert first.save_split(folder) == frozen
+    with pytest.raises(ConfigError, match=r"holds another split.*overwrite=True"):
+        second.save_split(folder)
+    assert keys_by_split(module(photos, split=frozen)) == keys_by_split(first)
+    assert keys_by_split(module(photos, split=second.save_split(folder, overwrite=True))) == keys_by_split(second)
+    module(photos, split={"test": 0}).save_split(folder, overwrite=True)
+    assert sorted(file.name for file in folder.iterdir()) == ["train.txt", "val.txt"]
+    with pytest.raises(ConfigError, match="is a file"):
+        first.save_split(folder / "val.txt")
+
+
+def test_a_key_that_a_list_cannot_hold_is_refused(tmp_path):
+    root = draw_photos(tmp_path / "data", {"cat": 3})
+    (root / "cat" / "cat_000.jpg").rename(root / "cat" / "two\nlines.jpg")
+    with pytest.raises(ConfigError, match="has a line break"):
+        module(root).save_split(tmp_path / "lists")
+    assert not (tmp_path / "lists").exists()
+
+
+def test_a_list_of_a_later_format_asks_for_an_upgrade(photos, tmp_path):
+    (file := tmp_path / "val.txt").write_text("# lazydata split list, format 1\ncat/cat_000.jpg\n")
+    assert list(module(photos, split={"val": str(file)}).keys("val")) == ["cat/cat_000.jpg"]
+    file.write_text("# lazydata split list, format 2\ncat/cat_000.jpg\n")
+    with pytest.raises(ConfigError, match=r"format 2, from a later release\. Upgrade"):
+        module(photos, split={"val": str(file)}).keys("val")
+
+
+def test_setting_an_argument_that_cannot_change_gives_a_warning(photos):
+    dm = module(photos)
+    with our_warnings() as messages:
+        dm.batch_size, dm.num_workers, dm.note = 4, 0, "mine"
+        dm.num_workers = 2
+    assert [message.partition(" changes nothing")[0] for message in messages] == ["Setting dm.num_workers"]

@@ -189,6 +189,8 @@ def test_a_later_releases_cache_is_left_alone(pets):
     before = files_in(store)
     lazydata("cache", "clean", *ALL)
     assert files_in(store) == before
+    for action, verb in (("list", "listed"), ("verify", "checked")):
+        assert f"{store}: not {verb}, as it is from a later release" in lazydata("cache", action).out
 
 
 def beside(target):

@@ -130,8 +130,19 @@ def test_labels_as_pandas_and_r_write_them_make_no_stray_classes(tmp_path):
         assert (content(dm), content(dm, "predict")) == ([(0.5, "a"), (2.0, "c")], [(None, "b"), (None, "d")])
     assert lines(write(path, "EU\ta\nNA\tb\n")).classes == ["EU", "NA"]
     assert lines(write(path, "caf\u00e9\ta\ncafe\u0301\tb\n")).classes == ["caf\u00e9"]
-    with pytest.raises(SourceError, match=r"the labels 1 and 1\.0"):
-        lines(write(path, "0\ta\n1\tb\n1.0\tc\n")).prepare_data()
+    for labels in (["0", "1", "1.0"], ["0.0", "1.0"]):
+        with pytest.raises(SourceError, match="Whole numbers with a decimal mark"):
+            lines(write(path, tsv((label, "a") for label in labels))).prepare_data()
+
+
+def test_a_stray_cell_among_numbers_is_no_class(tmp_path):
+    path = write(tmp_path / "a.tsv", tsv(zip(["1", "10", "NA", "2"], "abcd", strict=True)))
+    with our_warnings() as messages:
+        dm = lines(path, split=ALL)
+        assert (dm.classes, content(dm, "predict")) == (["1", "2", "10"], [(None, "c")])
+    assert all(any(words in message for message in messages) for words in ("'NA' among numbers", "or to regression"))
+    with pytest.raises(SourceError, match=r"a label is '\?'.*label_type=class\.$"):
+        lines(write(path, tsv(zip(["1.5", "2.5", "10.1", "?"], "abcd", strict=True)))).prepare_data()
 
 
 @pytest.mark.parametrize(
