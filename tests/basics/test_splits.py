@@ -1,6 +1,7 @@
 """Splits of an index made in memory, as seeded properties and as cases."""
 
 import unicodedata
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -91,6 +92,23 @@ def test_the_default_split_never_changes_between_releases():
     splits = split(keys_of(10, 10))
     assert splits["val"] == {"c0/img_0_7.jpg", "c1/img_1_5.jpg"}
     assert splits["test"] == {"c0/img_0_4.jpg", "c1/img_1_9.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "checksum"),
+    [
+        ({"stable": True}, 84268298),
+        ({"folds": 3, "fold": 1}, 3916537321),
+        ({"folds": 3, "fold": 1, "stable": True}, 1784717939),
+        ({"train": 0.3}, 1805464842),
+        ({"train": 0.3, "stable": True}, 3600745722),
+        ({"group": r"_(\d+)\."}, 2221607589),
+        ({"stratify": False, "seed": 7, "val": 5}, 2720583256),
+    ],
+)
+def test_no_other_draw_changes_between_releases(spec, checksum):
+    splits = {name: sorted(keys) for name, keys in split(keys_of(30, 20, 10), **spec).items()}
+    assert zlib.crc32(repr(splits).encode()) == checksum
 
 
 @pytest.mark.parametrize(

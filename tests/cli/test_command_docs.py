@@ -1,5 +1,6 @@
 import argparse
 import importlib
+import re
 import shlex
 
 import pytest
@@ -31,6 +32,19 @@ def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
         assert (program, outcome.status, bool(outcome.out)) == ("lazydata", 0, True), (words, outcome)
     for block in code_blocks(PAGE, "python"):
         exec(block, {})
+
+
+def test_the_json_reports_have_the_keys_that_the_page_lists(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
+    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
+    monkeypatch.setattr(system, "usable_cpus", lambda: 1)
+    rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", page_text(PAGE).split("\n## JSON\n")[1].split("\n## ")[0], re.M)
+    assert {command.split()[0] for command, _ in rows} == set(cli.COMMANDS)
+    for command, keys in rows:
+        more = ["--to", "out"] * (command == "export")
+        report = lazydata(*command.split(), photos, "data.pipeline.size=28", "data.executor=0", *more, "--json").json
+        assert list(report) == re.findall(r"\w+", keys)
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

@@ -14,6 +14,7 @@ from lightning_helpers import SaveEverywhere, quiet_trainer
 from omegaconf import OmegaConf
 
 from lightning_lazydata import config
+from lightning_lazydata.sources import Index, Source
 from lightning_lazydata.sources.parse import KINDS
 from lightning_lazydata.storage.parse import STORAGES
 
@@ -162,3 +163,18 @@ def test_training_resumes_exactly_from_the_middle_of_an_epoch(case, tmp_path):
     quiet_trainer(max_epochs=2).fit(resumed, case.module(), ckpt_path=tmp_path / "batch-3.ckpt")
     assert len(whole.steps["train"]) == 8
     assert resumed.steps["train"] == whole.steps["train"][3:]
+
+
+def test_a_source_may_keep_a_folder_of_its_own_and_its_root_as_text(tmp_path):
+    class Own(Source):
+        def __init__(self, root):
+            self.root, self.folder = str(root), "images"
+
+        def scan(self):
+            return Index(list("abc"))
+
+        def read(self, row):
+            return {"image": noise(ord(row["key"]))}
+
+    (tmp_path / "held.txt").write_text("b\n")
+    assert list(containers_helpers.served(Own(tmp_path), split={"val": "held.txt", "test": 0}).keys("val")) == ["b"]

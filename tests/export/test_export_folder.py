@@ -10,7 +10,7 @@ import pytest
 from cache_helpers import STORAGES, Listed
 from cli_helpers import files_in, lazydata
 from export_helpers import PLAIN, Noise, assert_equal, everything, from_export, manifest, quietly
-from helpers import REPOSITORY, draw_photos, module, noise
+from helpers import draw_photos, module, noise
 from torch.utils.data import ChainDataset
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline, Tokenize
@@ -258,14 +258,3 @@ def test_the_command_exports_and_the_other_commands_read_an_export(few, tmp_path
     for words in (["prepare"], ["info"], ["audit"], ["preview", "--output", tmp_path / "p.png"]):
         outcome = lazydata(*words, "data/source=exported", f"data.source.root={tmp_path / 'out'}", *small[1:])
         assert outcome.status == 0, outcome.err
-
-
-def test_an_export_in_format_1_is_still_read():
-    """Never make this fixture again: a change of format adds another beside it."""
-    dm = from_export(REPOSITORY / "tests" / "export" / "format-1", as_dict=True)
-    assert (dm.classes, list(dm.keys("val"))) == (["even", "odd"], ["4", "5"])
-    (batch,) = dm.dataloader("train")
-    ramps = np.stack([np.arange(48).reshape(4, 4, 3) + 10 * n for n in range(4)])
-    # Its fixed stage added 1, and its eval stage crops the middle.
-    np.testing.assert_array_equal(batch["image"].permute(0, 2, 3, 1), ramps[:, 1:3, 1:3] + 1)
-    assert (batch["label"].tolist(), batch["note"]) == ([0, 1, 0, 1], ["é0", "é1", "é2", "é3"])

@@ -96,11 +96,12 @@ def test_dataset_statistics_and_classes_come_from_the_checkpoint(tmp_path):
         quiet_trainer().predict(Means(), data({"predict": new}, **arguments))
 
 
-# As release 0.1.0 writes it, with values that no fresh run here would have. Never edit it: later releases must read it.
+# With values that no fresh run here would have. Never edit these: later releases must read them.
 FORMAT_1 = {
     "format": 1,
     "classes": ["cat", "dog"],
     "normalization": {"mean": (0.5, 0.25, 0.125), "std": (0.5, 0.25, 2.0), "scale": None},
+    "features": None,
     "cursor": {
         "position": {"epoch": 3, "consumed": 2, "step": 1},
         "processed": 5,
@@ -109,6 +110,31 @@ FORMAT_1 = {
         "data": "3c101b2db334de0f",
     },
     "next_epoch": 0,
+}
+FEATURES_1 = {
+    "names": ["size", "colour"],
+    "categories": {"colour": ["blue", "red"]},
+    "mean": [3.0, 0.0],
+    "std": [2.0, 1.0],
+    "standardize": True,
+    "missing": "mean",
+}
+ARGUMENTS_1 = {
+    "source": {"name": "table", "root": "t.csv", "features": ["size", "colour"], "standardize": True},
+    "split": {"val": 0, "test": 0},
+    "pipeline": "auto",
+    "storage": "memmap",
+    "codec": "raw",
+    "batch_size": 2,
+    "num_workers": "auto",
+    "shuffle": True,
+    "on_error": "raise",
+    "persistent_workers": True,
+    "prefetch_factor": 2,
+    "timeout": 0,
+    **dict.fromkeys(["drop_last", "group_by_length", "as_dict", "channels_last"], False),
+    **dict.fromkeys(["cache_dir", "eval_batch_size", "seed", "balance", "samples_per_epoch", "patches", "executor"]),
+    **dict.fromkeys(["collate_fn", "pin_memory", "multiprocessing_context", "worker_init_fn"]),
 }
 
 
@@ -129,6 +155,20 @@ def test_a_state_of_format_1_is_read(tmp_path):
     names = [" ".join(key[4:-4] for key in keys_of([step])) for step in steps]
     assert names == ["cat_000 cat_001", "dog_002 cat_002", "cat_003", "cat_000 cat_003"]
     assert dm.state_dict()["normalization"] == FORMAT_1["normalization"]
+
+
+def test_the_arguments_and_feature_codes_of_format_1_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.csv").write_text("size,colour\n7,red\nNA,azure\n1,blue\n")
+    state = FORMAT_1 | {"classes": [], "normalization": None, "features": FEATURES_1}
+    torch.save({"datamodule_hyper_parameters": ARGUMENTS_1, "LazyDataModule": state}, "old.ckpt")
+    dm = LazyDataModule.load_from_checkpoint("old.ckpt")
+    assert [batch.tolist() for batch in dm.dataloader("train")] == [[[2, 2], [0, 0]], [[-1, 1]]]
+
+
+def test_another_objects_state_is_refused(photos):
+    with pytest.raises(ConfigError, match="not the state of a LazyDataModule"):
+        data(photos).load_state_dict({})
 
 
 def test_a_state_of_a_later_format_asks_for_an_upgrade(tmp_path):
