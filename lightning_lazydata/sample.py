@@ -62,13 +62,14 @@ def as_bytes(array: Array) -> Array:
 
 
 def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
-    """Whether two samples hold equal arrays. Floats may differ by the tolerance."""
+    """Whether two samples hold equal arrays. Floats may differ by the tolerance, or by less in a faint array."""
 
     def equal(one: Array, other: Array) -> bool:
         if one.shape != other.shape or one.dtype != other.dtype:
             return False
         if one.dtype.kind == "f":
-            return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance, equal_nan=True))
+            scale = min(1.0, float(np.abs(other).max(initial=0, where=np.isfinite(other))))
+            return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
         return bool(np.array_equal(one, other))
 
     return first.keys() == second.keys() and all(equal(np.asarray(first[k]), np.asarray(second[k])) for k in first)

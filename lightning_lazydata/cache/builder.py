@@ -11,19 +11,22 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import system
+from lightning_lazydata.arrayfile import map_arrays
 from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import Estimate
-from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
 from lightning_lazydata.cache.progress import progress
-from lightning_lazydata.cache.shards import Draft, write_draft
+from lightning_lazydata.cache.reader import attach, close_shards
+from lightning_lazydata.cache.shards import DIGEST, Draft, write_draft
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Array, digest
+from lightning_lazydata.sample import Array, digest, same
 from lightning_lazydata.storage.base import Record, Storage, schema
 
 # A task is at most this much, and at most a sixteenth of a worker's share, so that a crash loses little.
 SHARD_BYTES, _TASK_SECONDS, _TASK_SAMPLES, _TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
+_COMPARED = 3
 
 
 @dataclass
@@ -125,9 +128,13 @@ def build(
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
     abroad = _Abroad(job, store.recipe["libraries"]) if crew.is_foreign else None
+    to_compare = _COMPARED if workers and crew.imports_anew else 0
     finished = crew.run((abroad or job).run, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
         for task, outcome in finished:
+            if to_compare and outcome.drafts:
+                _compare(job, index, task, outcome)
+                to_compare -= 1
             _commit(outcome, store)
             if abroad:
                 abroad.check(index, task, outcome)
@@ -135,6 +142,23 @@ def build(
             unreadable |= {int(task[at]): why for at, why in outcome.unreadable.items()}
             advance(len(task))
     return unreadable
+
+
+def _compare(job: Job, index: Index, task: Array, outcome: Outcome) -> None:
+    """The recipe describes this process's steps, so one of a worker's records is made here too."""
+    draft = outcome.drafts[0]
+    table = map_arrays(draft.table)[0]
+    row = int(task[np.flatnonzero(np.array(outcome.digests, DIGEST) == table["digest"][0])[0]])
+    with naming(index.keys[row]), contextlib.suppress(UnreadableError), contextlib.ExitStack() as stack:
+        stack.callback(close_shards)
+        raw = job.maker.read(index.row(row))
+        theirs = attach(draft.data, draft.name, table, job.storage)(0)
+        if digest(raw) in outcome.digests and not same(job.maker.record(raw), theirs, TOLERANCE):
+            raise WorkerError(
+                f"data.pipeline.fixed gives another result for {index.keys[row]} in a worker than here. Workers "
+                "import your modules anew, so they miss a global that was set, or see a file that was edited, since "
+                "the import. Pass such a value to the step as an argument, or set data.executor=0."
+            )
 
 
 def _commit(outcome: Outcome, store: Store) -> None:

@@ -59,6 +59,11 @@ class Crew:
         """Whether the workers are not our own, and so may be on other machines."""
         return isinstance(self.executor, Executor | Cluster)
 
+    @property
+    def imports_anew(self) -> bool:
+        """Whether workers may have other code or globals than this process, as those that it forks cannot."""
+        return self.is_foreign or system.process_context(self.context).get_start_method() != "fork"
+
     def size(self, seconds: float, task_bytes: float) -> int:
         """How many tasks run at once; 0 for none but this process."""
         if isinstance(self.executor, Cluster):

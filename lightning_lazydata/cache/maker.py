@@ -14,6 +14,9 @@ from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
 
+#: How far the floats of two makings of one record may differ.
+TOLERANCE = 1e-3
+
 
 @contextlib.contextmanager
 def naming(key: str) -> Iterator[None]:

@@ -24,7 +24,7 @@ class Memo:
     """Each key's stamp and the digest of its content when it had that stamp, and the recipe last used."""
 
     def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
-        self._place = maker.source.place()
+        self._place, self._keeps_pixels = maker.source.place(), maker.keeps_pixels
         self._path = cache_dir / "sources" / f"{xxhash.xxh3_64_hexdigest(encode_text(self._place))}.stamps"
         self._names = mix(index.hashes, index.columns.get("_part", 0))
         stamps = index.columns.get("_stamp", np.zeros(len(index), np.uint64))
@@ -56,10 +56,11 @@ class Memo:
             save_bundle(self._path, {"format": 1}, arrays)
 
     def last_recipe(self) -> Any:
-        return (read_json(self._path.with_suffix(".json")) or {}).get("recipe")
+        """A search for unreadable samples neither follows a cache's recipe nor replaces it."""
+        return (read_json(self._path.with_suffix(".json")) or {}).get("recipe") if self._keeps_pixels else None
 
     def save_recipe(self, recipe: Any) -> None:
-        if recipe != self.last_recipe():
+        if self._keeps_pixels and recipe != self.last_recipe():
             with contextlib.suppress(OSError):
                 write_json(self._path.with_suffix(".json"), {"format": 1, "place": self._place, "recipe": recipe})
 

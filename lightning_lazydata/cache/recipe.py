@@ -5,8 +5,10 @@ from typing import Any
 
 import cv2
 import PIL
+import torch
 
 from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.fingerprint import Describer
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.parse import name_of
@@ -25,8 +27,14 @@ def recipe_of(maker: Maker, storage: Storage) -> Recipe:
         # The classes of this package go by their short names; a user's own keep the description of their code.
         return {"name": name_of(value), **{k: v for k, v in options.items() if k != "class" or not isinstance(v, str)}}
 
-    def step(transform: Any, takes: str, box_limits: Any) -> dict[str, Any]:
-        description = describe(transform)
+    def step(name: str, transform: Any, takes: str, box_limits: Any) -> dict[str, Any]:
+        try:
+            description = describe(transform)
+        except RecursionError as error:
+            raise ConfigError(
+                f"data.pipeline.fixed.{name} reaches too much code or data to tell when it has changed. Install the "
+                "libraries that it uses with pip into this environment, or set data/storage=none."
+            ) from error
         options = description if isinstance(description, dict) else {"function": description}
         return {**options, "takes": takes, **({"box_limits": dict(box_limits)} if box_limits else {})}
 
@@ -34,9 +42,11 @@ def recipe_of(maker: Maker, storage: Storage) -> Recipe:
         "storage": part(storage) if maker.keeps_pixels else {"name": "none"},
         "codec": part(maker.codec),
         "source": describe(maker.source.decoding()),
-        "fixed": {s.name: step(s.transform, s.takes, s.box_limits) for s in maker.stage.steps},
+        "fixed": {s.name: step(s.name, s.transform, s.takes, s.box_limits) for s in maker.stage.steps},
     }
     libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
+    if "torchvision" in libraries:
+        libraries["torch"] = torch.__version__
     # A CPU build and a CUDA build of one release compute the same pixels.
     versions = {name: version.partition("+")[0] for name, version in sorted(libraries.items())}
     return {**recipe, "libraries": {**versions, "lazydata_pixels": PIXELS_VERSION}}

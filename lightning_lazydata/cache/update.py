@@ -12,7 +12,7 @@ from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.builder import Job, build
 from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import check_room, trial
-from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
 from lightning_lazydata.cache.memo import Memo, read_digests
 from lightning_lazydata.cache.reader import Reader, close_shards
 from lightning_lazydata.cache.recipe import differences, recipe_of
@@ -102,8 +102,8 @@ class Update:
     def _retried(self, found: Located) -> Located:
         """Tries a few undecodable samples again: a decoder may have been installed, or memory freed, since."""
         for row in _few(np.array([row for row in found.unreadable if row not in self._unopened], int)):
-            with contextlib.suppress(UnreadableError):
-                self._maker.decode(self._maker.read(self._index.row(row)))
+            with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
+                self._maker.record(self._maker.read(self._index.row(row)))
                 self._store.forget_unreadable()
                 self._reasons.append(f"{self._index.keys[row]} can now be read")
                 return self._locate()
@@ -135,9 +135,13 @@ class Update:
                 self._stamps_failed = True
                 self._unread[:] = True
                 return True
-            fresh = self._maker.record(raw)
+            try:
+                fresh = self._maker.record(raw)
+            except UnreadableError:
+                # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
+                return False
         try:
-            if same(fresh, reader.read(int(found.shard[row]), int(found.row[row])), 1e-3):
+            if same(fresh, reader.read(int(found.shard[row]), int(found.row[row])), TOLERANCE):
                 return False
         except Exception:
             if shards.is_intact(self._store.shard_path(name), name):
@@ -188,6 +192,8 @@ class Update:
         # If this recipe has built some of the data, the last one used is only another pipeline beside it.
         if not reasons and not found.names and (last := self._memo.last_recipe()):
             reasons += differences(last, self._store.recipe)
+            if not reasons and self._store.generation and not (self._memo.previous == b"").all():
+                reasons.append("an earlier run found that fixed now gives other results")
         work = counted(len(missing), "sample")
         previous = self._memo.previous[missing]
         new, changed = (

@@ -14,7 +14,7 @@ from lightning_lazydata.computed import blocks
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.index import Index, mix
 from lightning_lazydata.loading.patches import Grid, Patches
-from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
@@ -30,6 +30,10 @@ _BUILD_BYTES = 400
 Check = Callable[[Index, Splits, dict[int, Sample]], None]
 
 
+def _fingerprint(pipeline: Pipeline) -> str:
+    return hash_of(Describer()(pipeline._stages["fixed"]))
+
+
 class Data(Portable):
     """It is first only listed, which is enough to know the classes, and then prepared."""
 
@@ -38,6 +42,8 @@ class Data(Portable):
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: tuple[Samples, Splits] | None = None
         self._whole: Samples | None = None
+        #: What `fixed` was when the cache was opened. A global that it uses may have changed since.
+        self._cached_with: str | None = None
         #: The classes that a checkpoint's model was trained on.
         self._trained_on: list[str] = []
 
@@ -54,8 +60,8 @@ class Data(Portable):
         return Maker(self.source, self.stage("fixed"), self.cache.codec)
 
     def set_pipeline(self, pipeline: Pipeline) -> None:
-        if Describer()(pipeline._stages["fixed"]) != Describer()(self.pipeline._stages["fixed"]):
-            self._listing = self._prepared = self._whole = None
+        if _fingerprint(pipeline) != (self._cached_with or _fingerprint(self.pipeline)):
+            self._listing = self._prepared = self._whole = self._cached_with = None
         self.pipeline = pipeline
 
     def scan(self) -> tuple[Samples, Splits]:
@@ -115,7 +121,7 @@ class Data(Portable):
         return self._settle(samples, splits)
 
     def _settle(self, samples: Samples, splits: Splits) -> tuple[Samples, Splits]:
-        self._whole = samples
+        self._whole, self._cached_with = samples, _fingerprint(self.pipeline) if self.cache.storage else None
         if samples.unreadable:
             splits = splits.without(np.array(list(samples.unreadable)))
         if self.grid:

@@ -4,6 +4,7 @@ Users' functions and classes are described by their bytecode and by all that it 
 so a notebook cell works and a comment changes nothing. Installed libraries are described by name and version.
 """
 
+import collections
 import copyreg
 import enum
 import functools
@@ -40,6 +41,7 @@ _INSTALLED = tuple(
 _OURS = __name__.partition(".")[0]
 # Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
 _RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
+_METHODS = (types.FunctionType, property, staticmethod, classmethod)
 _STATEFUL = (*GENERATORS, logging.Logger)
 # Longer descriptions are hashed. Dicts get more room, since their keys say what has changed.
 _LONGEST: dict[type, int] = {list: 2_000, dict: 20_000}
@@ -56,7 +58,8 @@ def _package(value: Any) -> str:
 
 @functools.cache
 def _is_installed(file: str) -> bool:
-    return os.path.realpath(file).startswith(_INSTALLED)
+    # On clusters, environment modules put further site-packages folders on the path.
+    return os.path.realpath(file).startswith(_INSTALLED) or "site-packages" in Path(file).parts
 
 
 def _is_library(module_name: str) -> bool:
@@ -102,10 +105,16 @@ class Describer:
         if isinstance(value, torch.Tensor):
             content = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
             return f"{value.dtype} {tuple(value.shape)} {xxhash.xxh3_64_hexdigest(content.data)}"
+        if isinstance(value, np.ma.MaskedArray):
+            return self([np.ma.getdata(value), np.ma.getmaskarray(value), value.fill_value])
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return f"{value.dtype} {value.shape} {xxhash.xxh3_64_hexdigest(as_bytes(value).data)}"
         if isinstance(value, enum.Enum):
-            return f"{type(value).__name__}.{value.name}={self(value.value)}"
+            return self._enum(value)
+        if _package(type(value)).startswith("numba.") and hasattr(value, "__wrapped__"):
+            # Its pickle holds a new UUID in each process.
+            self.libraries["numba"] = sys.modules["numba"].__version__
+            return {"numba": self(value.__wrapped__), "options": self(getattr(value, "targetoptions", None))}
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, DictConfig | ListConfig):
@@ -121,10 +130,22 @@ class Describer:
         if isinstance(value, set | frozenset):
             return sorted(json.dumps(self(item)) for item in value)
         if isinstance(value, dict | types.MappingProxyType):
-            return {key if type(key) is str else json.dumps(self(key)): self(item) for key, item in value.items()}
+            items = {k if type(k) is str else json.dumps(self(k)): self(item) for k, item in list(value.items())}
+            return [items, self(value.default_factory)] if isinstance(value, collections.defaultdict) else items
         if isinstance(value, _STATEFUL) or value is os.environ:
             return type(value).__name__
         return self._code_or_object(value)
+
+    def _enum(self, member: enum.Enum) -> Any:
+        methods = {
+            f"{kind.__name__}.{name}": method
+            for kind in type(member).__mro__
+            if not _is_library(kind.__module__)
+            for name, method in vars(kind).items()
+            if isinstance(method, _METHODS) and name not in vars(enum.Enum)
+        }
+        name = f"{type(member).__name__}.{member.name}={self(member.value)}"
+        return [name, self(methods)] if methods else name
 
     def _code_or_object(self, value: Any) -> Any:
         if isinstance(value, types.MethodType):
@@ -143,6 +164,8 @@ class Describer:
             return self._by_name(value)
         if isinstance(value, type):
             return self._class(value)
+        if isinstance(value, torch.jit.ScriptFunction):
+            return value.code
         if hasattr(type(value), "cache_info"):
             return self(value.__wrapped__)
         return self._object(value)
@@ -203,6 +226,9 @@ class Describer:
         state: Any
         if albu.is_transform(value):
             state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
+            # A user's subclass may keep a parameter under this name.
+            if not _is_library(type(value).__module__) and getattr(value, "seed", None) is not None:
+                state["seed"] = value.seed
         else:
             try:
                 reduce: Any = copyreg.dispatch_table.get(type(value))

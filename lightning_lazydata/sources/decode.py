@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ImageFile as pillow_files
 
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.sample import Array, Encoded, ResizePlan, with_channels
@@ -44,10 +45,11 @@ class ImageFile(Encoded):
         return _in_color(with_channels(pixels), self.color)
 
 
-class _Lenient:
-    """Lifts Pillow's size limit, which is below what phones and scanners make, and its warnings about metadata.
+class _PillowSettings:
+    """Lifts Pillow's size limit, which is below what phones and scanners make, and its warnings about metadata. It
+    refuses truncated files whatever the program has set, since other programs share the cache.
 
-    Both are settings of the whole process, so the first thread in changes them and the last one out restores them.
+    These are settings of the whole process, so the first thread in changes them and the last one out restores them.
     """
 
     def __init__(self) -> None:
@@ -59,7 +61,8 @@ class _Lenient:
                 self._undo.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", module=r"PIL\.")
                 self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-                Image.MAX_IMAGE_PIXELS = None
+                self._undo.callback(setattr, pillow_files, "LOAD_TRUNCATED_IMAGES", pillow_files.LOAD_TRUNCATED_IMAGES)
+                Image.MAX_IMAGE_PIXELS, pillow_files.LOAD_TRUNCATED_IMAGES = None, False
             self._inside += 1
 
     def __exit__(self, *error: object) -> None:
@@ -69,7 +72,7 @@ class _Lenient:
                 self._undo.close()
 
 
-_lenient = _Lenient()
+_pillow_settings = _PillowSettings()
 
 
 @contextlib.contextmanager
@@ -78,7 +81,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
     if not data:
         raise UnreadableError("the file is empty")
     try:
-        with _lenient, Image.open(io.BytesIO(data)) as image:
+        with _pillow_settings, Image.open(io.BytesIO(data)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
             yield image

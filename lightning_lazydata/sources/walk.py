@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 from lightning_lazydata.errors import SourceError
@@ -10,12 +11,14 @@ from lightning_lazydata.sources.decode import EXTENSIONS
 SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # What archivers, file servers and Windows leave among people's data.
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
+# A cache may lie among the data, and its shards can be images, text or tar files.
+_STORE = re.compile(r"[0-9a-f]{16}-\d+")
 
 
 def entries(
     folder: str, extensions: tuple[str, ...] = EXTENSIONS
 ) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:
-    """The wanted files and the subfolders directly in a folder, by name, less hidden ones and litter."""
+    """The wanted files and the subfolders directly in a folder, by name, less hidden ones, litter and caches."""
     files, folders = [], []
     try:
         with os.scandir(folder) as found:
@@ -24,13 +27,17 @@ def entries(
                     continue
                 name = entry.name.lower()
                 if entry.is_dir():
-                    if name not in _LITTER:
+                    if name not in _LITTER and not _is_store(entry):
                         folders.append(entry)
                 elif name.endswith(extensions):
                     files.append(entry)
     except OSError as error:
         raise SourceError(f"{folder} cannot be listed ({error.strerror}). Mend it, or move it away.") from error
     return sorted(files, key=lambda entry: entry.name), sorted(folders, key=lambda entry: entry.name)
+
+
+def _is_store(folder: os.DirEntry[str]) -> bool:
+    return bool(_STORE.fullmatch(folder.name)) and os.path.exists(os.path.join(folder, "manifest.json"))
 
 
 def walk(

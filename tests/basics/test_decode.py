@@ -270,3 +270,10 @@ def test_pillows_own_limit_does_not_apply_and_is_restored_after_overlapping_thre
     thread.join()
     np.testing.assert_array_equal(found, [blocks()])
     assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == (100, filters)
+
+
+def test_pillows_switch_for_truncated_files_changes_nothing_and_is_kept(monkeypatch):
+    monkeypatch.setattr(decode.pillow_files, "LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(UnreadableError, match="truncated"):
+        decoded(encoded(noise(0), "PNG")[:3000])
+    assert decode.pillow_files.LOAD_TRUNCATED_IMAGES is True

@@ -10,7 +10,7 @@ import pytest
 from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 
 IMPORTS = """
-import argparse, dataclasses, enum, functools, random, re, typing
+import argparse, collections, dataclasses, enum, functools, random, re, typing
 import albumentations as A, cv2, numpy as np, omegaconf, torch
 """
 
@@ -44,6 +44,11 @@ CHANGES = {
     "slots": ("@dataclasses.dataclass(slots=True)\nclass C:\n k: int = 0\nstep = C(@@)", "2", "3"),
     "named tuple": ("class C(typing.NamedTuple):\n k: int\nstep = C(@@)", "2", "3"),
     "enum": ("E = enum.Enum('E', {'A': @@})\nstep = lambda s: s * E.A.value", "2", "3"),
+    "enum's method": ("class E(enum.Enum):\n A = 1\n def f(self, s): return s * @@\nstep = [E.A]", "2", "3"),
+    "default factory": ("T = collections.defaultdict(lambda: @@)\nstep = lambda s: T[s]", "2", "3"),
+    "mask": ("T = np.ma.array([1, 2], mask=[0, @@])\nstep = lambda s: T", "0", "1"),
+    "TorchScript": ("f = torch.jit.CompilationUnit('def f(x): return x * @@\\n').f\nstep = lambda s: f(s)", "2", "3"),
+    "subclass's seed": ("class C(A.ImageOnlyTransform): pass\nstep = C(p=1); step.seed = @@", "2", "3"),
     "unpicklable": ("class C:\n def __reduce__(self): raise TypeError\nstep = C(); step.k = @@", "2", "3"),
     "weights": ("step = torch.nn.Linear(1, 1, bias=False); step.weight.data.fill_(@@)", "2", "3"),
     "member": ("a = argparse.Namespace(size=@@)\nstep = lambda s: s * a.size", "2", "3"),
@@ -130,6 +135,21 @@ def test_the_libraries_that_code_leans_on_are_gathered():
 
     (describe := Describer())(step)
     assert describe.libraries == {"scipy": importlib.import_module("scipy").__version__}
+
+
+@pytest.mark.parametrize("decorator", ["njit", "vectorize(['int64(int64)'])"])
+def test_a_numba_helper_counts_by_its_code(decorator):
+    pytest.importorskip("numba")
+    source = f"import numba\n@numba.{decorator}\ndef f(x): return x * @@\nstep = lambda s: f(s)"
+    assert in_a_cell(source, "2") == in_a_cell(source, "2") != in_a_cell(source, "3")
+
+
+def test_a_library_in_another_site_packages_counts_by_its_version(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "loaded_module.py").write_text("__version__ = '1.2'\ndef scale(s): return s")
+    monkeypatch.syspath_prepend(folder)
+    (describe := Describer())(importlib.import_module("loaded_module").scale)
+    assert describe.libraries == {"loaded_module": "1.2"}
 
 
 def test_fingerprints_are_the_same_in_another_process():

@@ -14,8 +14,9 @@ from cache_helpers import (
     shard_files,
     snapshot,
     tables,
+    unsplit,
 )
-from helpers import code_blocks
+from helpers import code_blocks, draw_photos
 from write_formats import CASES, FOLDER, SAMPLES, module_of
 
 from lightning_lazydata.cache import shards, store, update
@@ -59,6 +60,14 @@ def test_the_documented_lines_read_each_format(case, written):
         exec(recipe, names)
         assert names["key"] == f"{number:05d}"
         np.testing.assert_array_equal(np.asarray(names["image"]), sample["image"], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:Leaving out")
+def test_the_documented_lines_find_no_shard_for_an_unreadable_sample(tmp_path):
+    (draw_photos(tmp_path / "data", {"cat": 3}) / "cat" / "cat_001.jpg").write_bytes(b"")
+    unsplit(tmp_path / "data", on_error="skip", batch_size=1).prepare_data()
+    with pytest.raises(OSError, match=r"cat/cat_001\.jpg could not be read: .*empty"):
+        exec(RECIPES["index"], {"index_file": next(cache_dir().glob("*/indexes/*.index")), "i": 1})
 
 
 def test_webdataset_decodes_png_members_in_rgb_order():

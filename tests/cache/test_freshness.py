@@ -1,22 +1,27 @@
 """A cache is never stale, redoes only what changed, and says why."""
 
 import json
+import multiprocessing
 import os
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import albumentations as A
 import cv2
 import numpy as np
 import pytest
+import torch
 from cache_helpers import Tally, account, assert_samples, cache_dir, cached, records, snapshot, unsplit
 from helpers import draw_photos, module, noise, save_image
+from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.cache import progress, update
-from lightning_lazydata.errors import CacheError
+from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, WorkerError
 from lightning_lazydata.sources import ImageFolder, base
 
 SPOT_CHECKS = 3
+DIVISOR = 2
 
 
 @pytest.fixture(autouse=True)
@@ -213,6 +218,94 @@ def test_the_spot_check_catches_what_no_fingerprint_can_see(root, tmp_path):
     assert account(dm).startswith("rebuilding: fixed now gives another result for ")
     assert [max(sample["image"].max() for sample in cached(one)) for one in (reading, dm)] == [127, 63]
     assert account(unsplit(root, [divide])) == "reusing 12 samples"
+
+
+def test_the_spot_check_sees_a_change_in_faint_floats_and_tells_other_data_why(root, photos, tmp_path):
+    (setting := tmp_path / "setting").write_text("1e-7")
+
+    def scale(sample):
+        return {"image": sample["image"][:16, :16] * np.float32(setting.read_text())}
+
+    for source in (root, photos):
+        account(unsplit(source, [scale]))
+    setting.write_text("4e-7")
+    assert account(unsplit(root, [scale])).startswith("rebuilding: fixed now gives another result")
+    assert account(unsplit(photos, [scale])).startswith("rebuilding: an earlier run found that fixed now gives")
+
+
+def divided(sample):
+    return {"image": sample["image"] // DIVISOR}
+
+
+def brightest(dm):
+    return max(sample["image"].max() for sample in cached(dm))
+
+
+def test_workers_with_other_globals_put_nothing_into_the_cache(root, monkeypatch):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
+        started_before.submit(int).result()
+        monkeypatch.setitem(globals(), "DIVISOR", 8)
+        with pytest.raises(WorkerError, match="in a worker than here"):
+            unsplit(root, [divided], executor=started_before).prepare_data()
+    assert records() == 0
+    assert brightest(unsplit(root, [divided])) == 31
+
+
+def test_setting_the_pipeline_after_a_global_changed_rebuilds(root, monkeypatch, no_net):
+    dm = unsplit(root, [divided])
+    assert brightest(dm) == 127
+    monkeypatch.setitem(globals(), "DIVISOR", 8)
+    dm.pipeline = Pipeline(fixed=[divided], normalize=None)
+    assert brightest(dm) == 31
+
+
+def test_a_step_that_reaches_too_deep_is_named(root):
+    chain = []
+    for _ in range(5000):
+        chain = [chain]
+
+    def deep(sample):
+        return sample if chain else None
+
+    with pytest.raises(ConfigError, match=r"fixed\.deep reaches too much"):
+        unsplit(root, [deep]).prepare_data()
+
+
+def test_a_torchvision_step_is_rebuilt_for_a_new_torch(root, monkeypatch):
+    account(unsplit(root, [v2.Resize((8, 8))]))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.0.0"))
+    assert account(unsplit(root, [v2.Resize((8, 8))])).startswith("rebuilding: libraries.torch ")
+
+
+def test_a_cache_among_the_data_is_no_part_of_it(root):
+    for line in ("building 12 samples", "reusing 12 samples"):
+        dm = unsplit(root, cache_dir=root / "cache", storage="files", codec="png")
+        assert account(dm).startswith(line)
+        assert dm.classes == ["cat", "dog"]
+
+
+def test_a_run_with_no_storage_leaves_the_account_of_changes_alone(root):
+    account(unsplit(root, [A.Resize(8, 8)]))
+    assert account(unsplit(root, [A.Resize(8, 8)], storage="none", on_error="skip")).startswith("building 12")
+    assert account(unsplit(root, [A.Resize(9, 8)])).startswith("rebuilding: fixed.Resize.height 8 -> 9")
+
+
+@pytest.mark.filterwarnings("ignore:Leaving out")
+def test_samples_that_a_step_finds_unreadable_are_not_redone(root):
+    def picky(sample):
+        if sample["image"][0, 0, 0] % 2:
+            raise UnreadableError("odd")
+        return sample
+
+    account(dm := unsplit(root, [picky], on_error="skip"))
+    assert 0 < len(dm.skipped) < 12
+    assert account(unsplit(root, [picky], on_error="skip")) == f"reusing {12 - len(dm.skipped)} samples"
+
+
+def test_a_cache_serves_a_process_that_lacks_its_decoder(root, monkeypatch):
+    account(unsplit(root))
+    monkeypatch.setattr("lightning_lazydata.sources.decode.MAX_PIXELS", 1)
+    assert account(unsplit(root)) == "reusing 12 samples"
 
 
 def test_the_spot_check_catches_stamps_that_lie(root, monkeypatch):

@@ -161,7 +161,8 @@ def test_the_arguments_and_feature_codes_of_format_1_are_read(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "t.csv").write_text("size,colour\n7,red\nNA,azure\n1,blue\n")
     state = FORMAT_1 | {"classes": [], "normalization": None, "features": FEATURES_1}
-    torch.save({"datamodule_hyper_parameters": ARGUMENTS_1, "LazyDataModule": state}, "old.ckpt")
+    contents = {"datamodule_hyper_parameters": ARGUMENTS_1, "LazyDataModule": state}
+    torch.save(contents | {"pytorch-lightning_version": "2.6.0"}, "old.ckpt")
     dm = LazyDataModule.load_from_checkpoint("old.ckpt")
     assert [batch.tolist() for batch in dm.dataloader("train")] == [[[2, 2], [0, 0]], [[-1, 1]]]
 
