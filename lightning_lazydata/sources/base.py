@@ -67,10 +67,10 @@ class Source(ABC):
         return root.parent if root and root.is_file() else root
 
 
-def file_stamp(file: "str | os.PathLike[str] | os.DirEntry[str]") -> int:
+def file_stamp(file: str | os.PathLike[str]) -> int:
     """A number that changes whenever the file may have, or 0 if its time stamps cannot tell."""
     try:
-        status = file.stat() if isinstance(file, os.DirEntry) else os.stat(file)
+        status = os.stat(file)
     except OSError:
         return 0
     if abs(time.time_ns() - status.st_ctime_ns) < _SETTLED_NS:

@@ -18,7 +18,7 @@ from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.guess import other_source
-from lightning_lazydata.sources.walk import SPLIT_FOLDERS, entries, holds_images, walk
+from lightning_lazydata.sources.walk import SPLIT_FOLDERS, by_folder, entries, holds_images
 
 _TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT_WORD = re.compile(r"(?<![a-z])(test(ing)?|e?val|valid(ation)?|dev)(?![a-z])", re.IGNORECASE)
@@ -68,14 +68,14 @@ class ImageFolder(Source):
             runs = self._runs("the root", "", *top)
         stamps = array.array("Q")
 
-        def keys() -> Iterator[str]:
+        def keys() -> Iterator[list[str]]:
             for run in runs:
-                for key, entry in walk(os.path.join(self.root, run.prefix), run.prefix):
-                    stamps.append(file_stamp(entry))
-                    run.count += 1
-                    yield key
+                for prefix, files in by_folder(os.path.join(self.root, run.prefix), run.prefix):
+                    stamps.extend([file_stamp(entry.path) for entry in files])
+                    run.count += len(files)
+                    yield [prefix + entry.name for entry in files]
 
-        texts = Texts.of(keys())
+        texts = Texts.of(itertools.chain.from_iterable(keys()))
         if not len(texts):
             fix = other_source(self.root) or (
                 f"Point it at a folder of {', '.join(EXTENSIONS)} files, or choose another data/source: "

@@ -1,6 +1,7 @@
 """Finds the files under a folder, in an order that does not depend on the file system."""
 
 import contextlib
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 # A cache may lie among the data, and its shards can be images, text or tar files.
 _STORE = re.compile(r"[0-9a-f]{16}-\d+")
+_NAME = operator.attrgetter("name")
 
 
 def entries(
@@ -23,9 +25,8 @@ def entries(
     try:
         with os.scandir(folder) as found:
             for entry in found:
-                if entry.name.startswith("."):
+                if (name := entry.name.lower())[0] == ".":
                     continue
-                name = entry.name.lower()
                 if entry.is_dir():
                     if name not in _LITTER and not _is_store(entry):
                         folders.append(entry)
@@ -33,7 +34,7 @@ def entries(
                     files.append(entry)
     except OSError as error:
         raise SourceError(f"{folder} cannot be listed ({error.strerror}). Mend it, or move it away.") from error
-    return sorted(files, key=lambda entry: entry.name), sorted(folders, key=lambda entry: entry.name)
+    return sorted(files, key=_NAME), sorted(folders, key=_NAME)
 
 
 def _is_store(folder: os.DirEntry[str]) -> bool:
@@ -43,12 +44,18 @@ def _is_store(folder: os.DirEntry[str]) -> bool:
 def walk(
     folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each wanted file below a folder, with `prefix` plus its relative path. Links are followed, but not in circles."""
+    """Each wanted file below a folder, with `prefix` plus its relative path."""
+    return ((at + entry.name, entry) for at, files in by_folder(folder, prefix, extensions) for entry in files)
 
-    def below(folder: str, prefix: str, trail: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+
+def by_folder(
+    folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
+) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    """As `walk`, a folder at a time: its prefix and its files. Links are followed, but not in circles."""
+
+    def below(folder: str, prefix: str, trail: tuple[str, ...]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
         files, folders = entries(folder, extensions)
-        for entry in files:
-            yield prefix + entry.name, entry
+        yield prefix, files
         for entry in folders:
             real = os.path.join(os.path.realpath(entry.path), "")
             if not any(visited.startswith(real) for visited in trail):
