@@ -4,6 +4,7 @@ import contextlib
 import math
 import socket
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from lightning_lazydata import system
 from lightning_lazydata.arrayfile import map_arrays
+from lightning_lazydata.cache.ahead import read_ahead
 from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import Estimate
 from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
@@ -21,7 +23,7 @@ from lightning_lazydata.cache.shards import DIGEST, Draft, write_draft
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Array, digest, same
+from lightning_lazydata.sample import Array, Sample, digest, same
 from lightning_lazydata.storage.base import Record, Storage, schema
 
 # A task is at most this much, and at most a sixteenth of a worker's share, so that a crash loses little.
@@ -45,14 +47,19 @@ class Job(system.Portable):
     folder: Path
 
     def run(self, index: Index) -> Outcome:
+        with contextlib.closing(read_ahead(self.maker, index)) as read:
+            return self._made(index, read)
+
+    def _made(self, index: Index, read: Iterable[Sample | UnreadableError]) -> Outcome:
         outcome = Outcome()
         waiting: dict[Any, dict[bytes, Record]] = {}
         held = 0
-        for position in range(len(index)):
+        for position, raw in enumerate(read):
             outcome.digests.append(b"")
             with naming(index.keys[position]):
                 try:
-                    raw = self.maker.read(index.row(position))
+                    if isinstance(raw, UnreadableError):
+                        raise raw
                     # Filed under the bytes that were really decoded, even if the file has changed since it was listed.
                     outcome.digests[position] = digest(raw)
                     record = self.maker.record(raw)

@@ -1,0 +1,51 @@
+"""A build reads ahead where the source allows threads, in order and in bounded memory."""
+
+import threading
+
+import numpy as np
+import pytest
+from cache_helpers import Listed, wait_until
+
+from lightning_lazydata.cache import ahead
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.storage import Codec
+
+
+class Noted(Listed):
+    """Samples of 1,000 bytes that hold their numbers. Every seventh cannot be read."""
+
+    def __init__(self, count, thread_safe):
+        super().__init__([{"features": np.full(125, number)} for number in range(count)])
+        self.thread_safe, self.threads = thread_safe, []
+
+    def read(self, row):
+        self.threads.append(threading.get_ident())
+        if int(row["key"]) % 7 == 6:
+            raise OSError("gone")
+        return super().read(row)
+
+    def ahead(self):
+        return ahead.read_ahead(Maker(self, Stage((), "fixed"), Codec()), self.scan())
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 3, 200])
+def test_each_sample_comes_once_in_order_or_its_error_does(count, thread_safe):
+    source = Noted(count, thread_safe)
+    found = [None if isinstance(read, UnreadableError) else read["features"][0] for read in source.ahead()]
+    assert found == [None if number % 7 == 6 else number for number in range(count)]
+    assert [thread != threading.get_ident() for thread in source.threads] == [thread_safe] * count
+
+
+def test_large_samples_are_read_only_a_few_ahead_and_closing_ends_the_thread(monkeypatch):
+    monkeypatch.setattr(ahead, "_MOST_BYTES", 3000)
+    source, threads = Noted(200, True), set(threading.enumerate())
+    read = source.ahead()
+    for _ in range(50):
+        next(read)
+    wait_until(lambda: len(source.threads) > 50)
+    read.close()
+    assert len(source.threads) <= 50 + 2 * 4
+    assert set(threading.enumerate()) <= threads
