@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python examples/train.py
 
+# Tests start dozens of Pythons, and with PYTHONDONTWRITEBYTECODE set, each would compile the package anew.
 test: .venv/installed
+	$(BIN)/python -m compileall -q lightning_lazydata tests/*.py
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed

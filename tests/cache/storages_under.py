@@ -33,15 +33,17 @@ def check_spawn(photos):
     batches = list(DataLoader(together, len(expected), num_workers=1, multiprocessing_context="spawn"))
     assert_same([images for images, _ in batches], [expected] * 2 * len(STORAGES))
 
+
+def check_a_class_from_a_cell(photos):
     class InACell(Npz):
         """Plain pickle cannot find this class."""
 
-    built_and_read = epoch(photos, storage=InACell(), multiprocessing_context="spawn", num_workers=1, executor=1)
-    assert_same(built_and_read, epoch(photos, storage="none"))
+    check_loaders(photos, InACell(), "forkserver")
 
 
 if __name__ == "__main__":
     multiprocessing.set_forkserver_preload(["cache_helpers"])
     for storage in STORAGES.values():
         check_loaders(sys.argv[1], storage, "forkserver")
+    check_a_class_from_a_cell(sys.argv[1])
     check_spawn(sys.argv[1])

@@ -137,7 +137,7 @@ def test_hdf5_compresses_in_chunks_smaller_than_a_record(compression, few_shards
 @pytest.mark.parametrize("name", ["memmap", "hdf5-lzf", "lmdb", "files"])
 def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeypatch):
     """Each way of reading: by a map, through a handle (two kinds), and with none."""
-    count = 2000 if name == "memmap" else 1100
+    count = 2000 if name == "memmap" else 600
     monkeypatch.setattr(builder, "_TASK_SAMPLES", 1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(reader, "MOST_MAPPED", 500)
@@ -145,7 +145,7 @@ def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeyp
 
     def read_all():
         before = psutil.Process().num_fds()
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
         dm = unsplit(source, storage=STORAGES[name])
         dm.prepare_data()
         samples = dm._factory.data.prepared()[0]
