@@ -22,6 +22,7 @@ Cell = str | tuple[str, ...]
 LIST_COLUMNS = ("path", "label")
 
 _DELIMITERS = ",;\t|"
+_JOINT = "\x1f"
 _HEADER_WITHIN = 50
 _CHUNK_ROWS, _CHUNK_BYTES = 16384, 1 << 22
 _IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
@@ -159,9 +160,7 @@ class TableFile:
         if not any(number > self._header_row for number, _ in self._lines()):
             return
         last = ""
-        # Tables that were joined end to end have their header again.
-        header = "".join(self.columns) if len(self.columns) > 1 else ""
-        no_data = arrow.array(["", header, header and f"\ufeff{header}"])
+        no_data = arrow.array([_JOINT.join(cells) for cells in self._rows_without_data()])
         with reader.open_csv(str(self.path), **options) as batches:
             for batch in batches:
                 self._check_even(uneven.values())
@@ -169,13 +168,20 @@ class TableFile:
                 # To Arrow, quotes are part of the text if a space was typed after the delimiter.
                 bare = (compute.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1") for column in batch.columns)
                 columns = [compute.utf8_trim_whitespace(column) for column in bare]
-                filled = compute.invert(compute.is_in(compute.binary_join_element_wise(*columns, ""), no_data))
+                filled = compute.invert(compute.is_in(compute.binary_join_element_wise(*columns, _JOINT), no_data))
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
         self._check_even(uneven.values())
         # Arrow lets a quote that is never closed swallow the rest of the file.
         if self.delimiter in last.partition("\n")[2] and self._open_quote():
             raise SourceError(f"{self.path}, row {rows[-1]}: a quote is never closed. Close it, or remove it.")
+
+    def _rows_without_data(self) -> Iterator[list[str]]:
+        """A blank row, and the header again, as in tables that were joined. A header such as 0,1,2 could be data."""
+        yield [""] * len(self.columns)
+        if len(self.columns) > 1 and any(len(name) > 1 and name[0].isalpha() for name in self.columns):
+            yield self.columns
+            yield [f"\ufeff{self.columns[0]}", *self.columns[1:]]
 
     def _open_quote(self) -> bool:
         return sum(line.count('"') for number, line in self._lines() if number > self._header_row) % 2 == 1

@@ -325,3 +325,9 @@ def test_tables_that_were_joined_with_their_headers_read_as_one(table, mark):
     parts = [f"{mark}id,y\n{rows}" for rows in ("a,cat\nb,dog\n", "c,cat\n")]
     dm = whole(table("".join(parts), image="images/{id}.png", label="y", key="id"))
     assert (dm.classes, list(dm.keys("train"))) == (["cat", "dog"], ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(("header", "row"), [("0,1", "0,1"), ("a,b", "a,b"), ("size,y", "si,zey")])
+def test_a_row_that_only_looks_like_the_header_is_kept(table, header, row):
+    first, second = header.split(",")
+    assert len(whole(table(f"{header}\n{row}\nc,d\n", text=first, label=second)).keys("train")) == 2
