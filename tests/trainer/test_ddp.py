@@ -144,10 +144,10 @@ def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
 
 
 def test_ddp_spawn_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
+    """A spawned rank takes seconds to start, so most come from a fork server, through the same launcher."""
     plans = [("ddp_spawn", 2, "fit")]
     plans += [("forkserver", 2, name) for name in ("resume", "test", "predict")]
-    plans += [("forkserver", 3, name) for name in ("fit", "validate", "predict")]
-    plans += [("ddp_spawn", 3, "resume_from_2_ranks")]
+    plans += [("forkserver", 3, name) for name in ("fit", "validate", "predict", "resume_from_2_ranks")]
     run_and_check(photos, tmp_path, plans)
 
 
