@@ -59,8 +59,10 @@ def read_list(path: Path, where: str) -> list[str]:
 def save_lists(lists: Mapping[Path, Texts | None], overwrite: bool) -> None:
     """Leaves each file with these keys or, for None, absent: a list from another split would overlap the others."""
     wanted = {path: None if keys is None else _list_of(keys) for path, keys in lists.items()}
-    changed = {path: content for path, content in wanted.items() if content != _held(path)}
-    if not overwrite and (taken := [path for path in changed if path.exists()]):
+    # One look at each file, since other ranks may be saving the same split.
+    held = {path: _held(path) for path in wanted}
+    changed = {path: content for path, content in wanted.items() if content != held[path]}
+    if not overwrite and (taken := [path for path in changed if held[path] is not None]):
         raise ConfigError(f"{taken[0]} holds another split. Choose another folder, or pass overwrite=True.")
     # All go before any is written, so that a crash leaves no mix of two splits.
     for path in changed if overwrite else ():
