@@ -10,6 +10,7 @@ import torch
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline.step import Step
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.parse import name_of
 
@@ -27,22 +28,22 @@ def recipe_of(maker: Maker, storage: Storage) -> Recipe:
         # The classes of this package go by their short names; a user's own keep the description of their code.
         return {"name": name_of(value), **{k: v for k, v in options.items() if k != "class" or not isinstance(v, str)}}
 
-    def step(name: str, transform: Any, takes: str, box_limits: Any) -> dict[str, Any]:
+    def step(one: Step) -> dict[str, Any]:
         try:
-            description = describe(transform)
+            description = describe(one.transform)
         except RecursionError as error:
             raise ConfigError(
-                f"data.pipeline.fixed.{name} reaches too much code or data to tell when it has changed. Install the "
-                "libraries that it uses with pip into this environment, or set data/storage=none."
+                f"data.pipeline.fixed.{one.name} reaches too much code or data to tell when it has changed. Install "
+                "the libraries that it uses with pip into this environment, or set data/storage=none."
             ) from error
         options = description if isinstance(description, dict) else {"function": description}
-        return {**options, "takes": takes, **({"box_limits": dict(box_limits)} if box_limits else {})}
+        return {**options, "takes": one.takes, **({"box_limits": dict(one.box_limits)} if one.box_limits else {})}
 
     recipe = {
         "storage": part(storage) if maker.keeps_pixels else {"name": "none"},
         "codec": part(maker.codec),
         "source": describe(maker.source.decoding()),
-        "fixed": {s.name: step(s.name, s.transform, s.takes, s.box_limits) for s in maker.stage.steps},
+        "fixed": {s.name: step(s) for s in maker.stage.steps},
     }
     libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
     if "torchvision" in libraries:

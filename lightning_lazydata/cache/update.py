@@ -186,13 +186,13 @@ class Update:
         return counted(int((found.shard != ABSENT).sum()), "sample")
 
     def _account(self, found: Located, missing: Array) -> str:
-        reasons = list(self._reasons)
+        reasons, seen_before = list(self._reasons), (self._memo.previous != b"").any()
         if found.damaged:
             reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
         # If this recipe has built some of the data, the last one used is only another pipeline beside it.
         if not reasons and not found.names and (last := self._memo.last_recipe()):
             reasons += differences(last, self._store.recipe)
-            if not reasons and self._store.generation and not (self._memo.previous == b"").all():
+            if not reasons and self._store.generation and seen_before:
                 reasons.append("an earlier run found that fixed now gives other results")
         work = counted(len(missing), "sample")
         previous = self._memo.previous[missing]
@@ -202,7 +202,7 @@ class Update:
         )
         if reasons:
             work = f"rebuilding: {some(reasons, 3)}; {work}"
-        elif (self._memo.previous != b"").any() and not self._unread.any() and new + changed == len(missing):
+        elif seen_before and not self._unread.any() and new + changed == len(missing):
             work = ", ".join(f"{count:,} {kind}" for count, kind in ((new, "new"), (changed, "changed")) if count)
         else:
             work = f"building {work}"

@@ -13,10 +13,11 @@ from lightning_lazydata.arrayfile import PARTIAL, load_bundle, read_json
 from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.store import FORMAT
 from lightning_lazydata.sources.export_files import FETCHED, NOTE, WRITTEN
+from lightning_lazydata.sources.walk import STORE
 from lightning_lazydata.storage.parse import STORAGES
 
 _HASH, _UUID = "[0-9a-f]{16}", "[0-9a-f]{32}"
-_STORE, _SHARD = rf"{_HASH}-\d+", rf"{_HASH}-\d+-{_HASH}"
+_SHARD = rf"{_HASH}-\d+-{_HASH}"
 _MEMBER = r"\d{6,}\.\w+\.\w+"
 _INDEX, MEMO = rf"{_UUID}\.index", rf"{_HASH}\.(json|stamps)"
 
@@ -92,7 +93,7 @@ class Note:
 
 
 def _manifests(cache_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for folder in entries(cache_dir, _STORE, folders=True):
+    for folder in entries(cache_dir, STORE, folders=True):
         manifest = next(map(read_json, entries(folder, r"manifest\.json")), None)
         if isinstance(manifest, dict) and isinstance(manifest.get("format"), int):
             yield folder, manifest
@@ -114,7 +115,7 @@ class Stored:
     def all_in(cls, cache_dir: Path) -> Iterator["Stored"]:
         """A later release's stores are passed over: their files may have other names."""
         for folder, manifest in _manifests(cache_dir):
-            if manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
+            if 1 <= manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
                 yield cls(folder, manifest["recipe"], manifest["suffix"])
 
     @property

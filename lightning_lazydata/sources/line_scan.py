@@ -14,7 +14,7 @@ from lightning_lazydata.index import NO_LABEL, mix
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.layout import class_name
 from lightning_lazydata.sources.line_formats import Form, unquoted
-from lightning_lazydata.sources.table_values import parse_number
+from lightning_lazydata.sources.table_values import is_gap
 
 # A span is a line's start above SIZE_BITS and its size below. A malformed line has the size 0, and in place of a
 # start, its number above FAULT_BITS and its fault below.
@@ -204,11 +204,6 @@ def _label_widths(block: _Block, faults: Array) -> Array:
     faults[widths > _MOST_LABEL_BYTES] = _LONG_LABEL
     faults[tabs > block.ends] = _NO_TAB
     return np.asarray(widths)
-
-
-def is_gap(name: str) -> bool:
-    """NA and its like, which among quantities stand for no label."""
-    return (number := parse_number(name, False)) is not None and math.isnan(number)
 
 
 def _numbers(names: list[str], faults: Array) -> Array:

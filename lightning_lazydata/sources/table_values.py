@@ -25,9 +25,14 @@ _FRACTION = re.compile(r"[\W\d]*[.,]\d[\W\d]*|[-+\d.,]+[eE][-+]\d+")
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
+def is_gap(text: str) -> bool:
+    """NA and its like, which among numbers stand for no value."""
+    return text.lower() in _NO_NUMBER
+
+
 def parse_number(text: str, decimal_comma: bool) -> float | None:
     """NaN for a missing value, and None for what is no number."""
-    if text.lower() in _NO_NUMBER:
+    if is_gap(text):
         return math.nan
     text = text.replace(",", ".") if decimal_comma else text
     return float(text) if _NUMBER.fullmatch(text) else None
@@ -134,7 +139,7 @@ class Labeller:
         if self.classes is not None or self.separator:
             return False
         texts = {text for cell in column.cells for text in _items(cell)}
-        texts = {text for text in texts if text.lower() not in _NO_NUMBER}
+        texts = {text for text in texts if not is_gap(text)}
         fractions = [text for text in texts if _FRACTION.fullmatch(text)]
         if not fractions or 2 * (len(fractions) + sum(text.lstrip("-").isdigit() for text in texts)) <= len(texts):
             return False
@@ -151,7 +156,7 @@ class Labeller:
 
     def _without_blanks(self, column: Values, texts: list[str]) -> list[str]:
         """Among numbers, NA and its like are no label, unless `classes` lists them. Among names, they are names."""
-        blanks = {text for text in texts if text.lower() in _NO_NUMBER}
+        blanks = set(filter(is_gap, texts))
         if blanks == set(texts) or any(column.number(text) is None for text in texts):
             return texts
         blanks -= {"", *(self.classes or ())}

@@ -12,8 +12,8 @@ from lightning_lazydata.sources.decode import EXTENSIONS
 SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # What archivers, file servers and Windows leave among people's data.
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
-# A cache may lie among the data, and its shards can be images, text or tar files.
-_STORE = re.compile(r"[0-9a-f]{16}-\d+")
+#: The name of a cache's store. One may lie among the data, and its shards can be images, text or tar files.
+STORE = r"[0-9a-f]{16}-\d+"
 _NAME = operator.attrgetter("name")
 
 
@@ -38,7 +38,7 @@ def entries(
 
 
 def _is_store(folder: os.DirEntry[str]) -> bool:
-    return bool(_STORE.fullmatch(folder.name)) and os.path.exists(os.path.join(folder, "manifest.json"))
+    return bool(re.fullmatch(STORE, folder.name)) and os.path.exists(os.path.join(folder, "manifest.json"))
 
 
 def walk(

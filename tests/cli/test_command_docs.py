@@ -13,7 +13,15 @@ from lightning_lazydata.inspection import tuning
 PAGE = "docs/cli.md"
 
 
-def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
+@pytest.fixture
+def short_trials(monkeypatch):
+    """The same trials, only shorter."""
+    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
+    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
+    monkeypatch.setattr(system, "usable_cpus", lambda: 1)
+
+
+def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch, short_trials):
     for folder in ("data", "conf"):
         (tmp_path / folder).mkdir()
     (tmp_path / "data" / "flowers").symlink_to(photos)
@@ -21,10 +29,6 @@ def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
         "defaults: [{data: lazy}, _self_]\ndata: {source: {root: data/flowers}}"
     )
     monkeypatch.chdir(tmp_path)
-    # The same trials, only shorter.
-    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
-    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
-    monkeypatch.setattr(system, "usable_cpus", lambda: 1)
     commands = [shlex.split(line, comments=True) for block in code_blocks(PAGE, "sh") for line in block.splitlines()]
     assert {words[1] for words in commands} == set(cli.COMMANDS)
     for program, *words in commands:
@@ -34,11 +38,8 @@ def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch):
         exec(block, {})
 
 
-def test_the_json_reports_have_the_keys_that_the_page_lists(photos, tmp_path, monkeypatch):
+def test_the_json_reports_have_the_keys_that_the_page_lists(photos, tmp_path, monkeypatch, short_trials):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
-    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
-    monkeypatch.setattr(system, "usable_cpus", lambda: 1)
     rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", page_text(PAGE).split("\n## JSON\n")[1].split("\n## ")[0], re.M)
     assert {command.split()[0] for command, _ in rows} == set(cli.COMMANDS)
     for command, keys in rows:
