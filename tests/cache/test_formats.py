@@ -17,15 +17,15 @@ from cache_helpers import (
     unsplit,
 )
 from helpers import code_blocks, draw_photos
-from write_formats import CASES, FOLDER, SAMPLES, module_of
+from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 
 from lightning_lazydata.cache import shards, store, update
 
 RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/cache.md"))
 
 
-def test_todays_format_has_a_fixture_of_each_storage():
-    assert {folder.name for folder in (FOLDER / str(store.FORMAT)).iterdir()} >= set(BUILT_IN)
+def test_todays_format_has_a_fixture_of_each_storage_and_codec():
+    assert {folder.name for folder in (FOLDER / str(store.FORMAT)).iterdir()} >= {*BUILT_IN, *CASES}
 
 
 @pytest.mark.parametrize("folder", sorted(FOLDER.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}")
@@ -41,7 +41,7 @@ def test_a_cache_from_an_earlier_version_is_reused(folder, monkeypatch):
     before = snapshot()
     dm = module_of(folder.name, cache_dir())
     assert account(dm) == "reusing 3 samples"
-    assert_samples(cached(dm), SAMPLES)
+    assert_samples(cached(dm), samples_of(folder.name))
     assert snapshot() == before
 
 
