@@ -114,6 +114,7 @@ class LazyDataModule(LightningDataModule):
         hparams.check_restored(given)
         # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
         self.save_hyperparameters(hparams.storable(given), logger=False)
+        self._marks = {name: hparams.mark_of(value) for name, value in given.items()}
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
         cache = Cache(
@@ -135,7 +136,7 @@ class LazyDataModule(LightningDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(self, "_factory") and not hasattr(type(self), name):
-            hparams.mind_late_change(self.hparams, name, value)
+            hparams.mind_late_change(self._marks, name, value)
         super().__setattr__(name, value)
 
     def _batch_sizes(self) -> dict[str, int]:

@@ -1,13 +1,14 @@
 """Makes the shards that a store lacks, in parallel, and commits each as it is finished."""
 
 import contextlib
+import itertools
 import math
 import socket
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -135,13 +136,12 @@ def build(
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
     abroad = _Abroad(job, store.recipe["libraries"]) if crew.is_foreign else None
-    to_compare = _COMPARED if workers and crew.imports_anew else 0
+    comparison = _Comparison(job, store, index) if workers and crew.imports_anew else None
     finished = crew.run((abroad or job).run, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
         for task, outcome in finished:
-            if to_compare and outcome.drafts:
-                _compare(job, index, task, outcome)
-                to_compare -= 1
+            if comparison:
+                comparison.check(task, outcome)
             _commit(outcome, store)
             if abroad:
                 abroad.check(index, task, outcome)
@@ -151,21 +151,55 @@ def build(
     return unreadable
 
 
-def _compare(job: Job, index: Index, task: Array, outcome: Outcome) -> None:
-    """The recipe describes this process's steps, so one of a worker's records is made here too."""
-    draft = outcome.drafts[0]
-    table = map_arrays(draft.table)[0]
-    row = int(task[np.flatnonzero(np.array(outcome.digests, DIGEST) == table["digest"][0])[0]])
-    with naming(index.keys[row]), contextlib.suppress(UnreadableError), contextlib.ExitStack() as stack:
-        stack.callback(close_shards)
-        raw = job.maker.read(index.row(row))
-        theirs = attach(draft.data, draft.name, table, job.storage)(0)
-        if digest(raw) in outcome.digests and not same(job.maker.record(raw), theirs, TOLERANCE):
-            raise WorkerError(
-                f"data.pipeline.fixed gives another result for {index.keys[row]} in a worker than here. Workers "
-                "import your modules anew, so they miss a global that was set, or see a file that was edited, since "
-                "the import. Pass such a value to the step as an argument, or set data.executor=0."
+class _Comparison:
+    """The recipe describes this process's steps, so a little of what the workers made is made here too."""
+
+    def __init__(self, job: Job, store: Store, index: Index) -> None:
+        self._job, self._store, self._index = job, store, index
+        #: The shards of each task that has been compared.
+        self._passed: list[list[str]] = []
+
+    def check(self, task: Array, outcome: Outcome) -> None:
+        for at in [at for at in outcome.unreadable if outcome.digests[at]][:1]:
+            if self._record(int(task[at]), outcome.digests[at]) is not None:
+                self._refuse(
+                    f"{self._index.keys[task[at]]} can be decoded here, but not in a worker: {outcome.unreadable[at]}. "
+                    "Workers import your modules anew, so they miss a decoder that was registered since the import. "
+                    "Register it in a module that they import"
+                )
+        if outcome.drafts and len(self._passed) < _COMPARED:
+            self._compare(task, outcome)
+            self._passed.append([draft.name for draft in outcome.drafts])
+
+    def _compare(self, task: Array, outcome: Outcome) -> None:
+        draft = outcome.drafts[0]
+        table = map_arrays(draft.table)[0]
+        at = np.flatnonzero(np.array(outcome.digests, DIGEST) == table["digest"][0])[0]
+        if (ours := self._record(int(task[at]), outcome.digests[at])) is None:
+            return
+        try:
+            agrees = same(ours, attach(draft.data, draft.name, table, self._job.storage)(0), TOLERANCE)
+        finally:
+            close_shards()
+        if not agrees:
+            self._refuse(
+                f"data.pipeline.fixed gives another result for {self._index.keys[task[at]]} in a worker than here. "
+                "Workers import your modules anew, so they miss a global that was set, or see a file that was edited, "
+                "since the import. Pass such a value to the step as an argument"
             )
+
+    def _record(self, row: int, content: bytes) -> Record | None:
+        """None if it is unreadable, or is no longer what the worker read."""
+        with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
+            raw = self._job.maker.read(self._index.row(row))
+            return self._job.maker.record(raw) if digest(raw) == content else None
+        return None
+
+    def _refuse(self, reason: str) -> NoReturn:
+        # One sample of each agreed, but the same workers made the rest.
+        for name in itertools.chain(*self._passed):
+            self._store.discard(name)
+        raise WorkerError(f"{reason}, or set data.executor=0.")
 
 
 def _commit(outcome: Outcome, store: Store) -> None:

@@ -42,6 +42,9 @@ class Maker:
             raise
         except OSError as error:
             raise UnreadableError(f"cannot be read ({error})") from error
+        except StopIteration as error:
+            # As from `next(folder.glob(...))`. Let through, it would end the loop that asked, with samples left out.
+            raise UnreadableError("cannot be read (the source raised StopIteration)") from error
 
     def decode(self, raw: Sample) -> Sample:
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.

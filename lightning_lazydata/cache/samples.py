@@ -118,7 +118,10 @@ class LiveSamples(Samples):
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
         if not self._maker.source.in_place:
             return None
-        read = self._maker.source.read_many(self.index, rows)
+        try:
+            read = self._maker.source.read_many(self.index, rows)
+        except StopIteration:
+            return None
         if not self._maker.stage.steps:
             return read
         # Read one by one, a sample that fails or differs from the rest gets its name in the error.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.scratch import Scratch
 from lightning_lazydata.splits import Splits, SplitSpec, assign
 from lightning_lazydata.system import Portable, usable_memory
 
@@ -31,7 +33,11 @@ Check = Callable[[Index, Splits, dict[int, Sample]], None]
 
 
 def _fingerprint(pipeline: Pipeline) -> str:
-    return hash_of(Describer()(pipeline._stages["fixed"]))
+    try:
+        return hash_of(Describer()(pipeline._stages["fixed"]))
+    except RecursionError:
+        # Like no other. Only a cache has to know such steps, and it refuses them by name.
+        return uuid.uuid4().hex
 
 
 class Data(Portable):
@@ -163,7 +169,9 @@ class Data(Portable):
     def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Unreadable samples keep their places in the lists, and with patches the lists name whole images."""
         index = self._whole.index if self._whole else self.scan()[0].index
-        return self._assign(index).save(index, folder, overwrite)
+        # Otherwise a rank could remove, as old, the lists that another has just written.
+        with Scratch(self.cache.folder / "sources").turn(str(folder)) if overwrite else contextlib.nullcontext():
+            return self._assign(index).save(index, folder, overwrite)
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from omegaconf.errors import OmegaConfBaseException
 
-from lightning_lazydata.config import DEFAULTS
+from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline.pipeline import Pipeline
 
@@ -34,9 +35,17 @@ def check_restored(arguments: dict[str, Any]) -> None:
         )
 
 
-def mind_late_change(saved: Mapping[str, Any], name: str, value: Any) -> None:
+def mark_of(value: Any) -> Any:
+    """What tells an argument from another value, without keeping an object that may not pickle."""
+    try:
+        return _plain(config.plain(value))
+    except (TypeError, OmegaConfBaseException):
+        return type(value).__name__, id(value)
+
+
+def mind_late_change(marks: Mapping[str, Any], name: str, value: Any) -> None:
     """Only a warning, since a subclass may keep a value of its own under an argument's name."""
-    if name in DEFAULTS and storable({name: value})[name] != saved.get(name):
+    if name in marks and mark_of(value) != marks[name]:
         warn(f"Setting dm.{name} changes nothing once the module is made. Pass it to LazyDataModule.")
 
 

@@ -8,10 +8,12 @@ import collections
 import copyreg
 import enum
 import functools
+import inspect
 import json
 import logging
 import math
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -42,6 +44,7 @@ _OURS = __name__.partition(".")[0]
 # Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
 _RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
 _METHODS = (types.FunctionType, property, staticmethod, classmethod)
+_SCRIPTS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.ScriptMethod)
 _STATEFUL = (*GENERATORS, logging.Logger)
 # Longer descriptions are hashed. Dicts get more room, since their keys say what has changed.
 _LONGEST: dict[type, int] = {list: 2_000, dict: 20_000}
@@ -74,6 +77,14 @@ def _is_library(module_name: str) -> bool:
 
 def _is_library_module(value: Any) -> bool:
     return isinstance(value, types.ModuleType) and _is_library(value.__name__)
+
+
+def _own_names(kind: type) -> set[str]:
+    """The attributes and globals that are named in a user's methods of this class."""
+    members = [member for base in kind.__mro__ if not _is_library(base.__module__) for member in vars(base).values()]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
+    bodies = [function.__code__ for function in functions if isinstance(function, types.FunctionType)]
+    return {name for body in bodies for code in bytecode.codes(body) for name in code.co_names}
 
 
 class Describer:
@@ -145,7 +156,26 @@ class Describer:
             if isinstance(method, _METHODS) and name not in vars(enum.Enum)
         }
         name = f"{type(member).__name__}.{member.name}={self(member.value)}"
-        return [name, self(methods)] if methods else name
+        attributes = {key: item for key, item in vars(member).items() if not (key[0] == key[-1] == "_")}
+        return [name, self(methods), self(attributes)] if methods or attributes else name
+
+    def _torchscript(self, script: Any) -> Any:
+        """Its graph, with all that it calls written out, and the tensors and attributes that the graph uses."""
+        graph = script.inlined_graph
+        outputs = [node.output() for node in graph.findAllNodes("prim::Constant")]
+        names = sorted({node.s("name") for node in graph.findAllNodes("prim::GetAttr")})
+        attributes = {
+            f"{path}.{name}": getattr(module, name)
+            for path, module in (script.named_modules() if isinstance(script, torch.nn.Module) else ())
+            for name in names
+            if hasattr(module, name) and not isinstance(getattr(module, name), torch.nn.Module)
+        }
+        return {
+            # Classes are numbered in the order in which the process compiled them.
+            "graph": hash_of(re.sub(r"__torch__[\w.]*", "", graph.str(print_source_ranges=False))),
+            "tensors": self([output.toIValue() for output in outputs if output.type().kind() == "TensorType"]),
+            "attributes": self(attributes),
+        }
 
     def _code_or_object(self, value: Any) -> Any:
         if isinstance(value, types.MethodType):
@@ -164,8 +194,8 @@ class Describer:
             return self._by_name(value)
         if isinstance(value, type):
             return self._class(value)
-        if isinstance(value, torch.jit.ScriptFunction):
-            return value.code
+        if isinstance(value, _SCRIPTS) and hasattr(value, "inlined_graph"):
+            return self._torchscript(value)
         if hasattr(type(value), "cache_info"):
             return self(value.__wrapped__)
         return self._object(value)
@@ -226,8 +256,8 @@ class Describer:
         state: Any
         if albu.is_transform(value):
             state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
-            # A user's subclass may keep a parameter under this name.
-            if not _is_library(type(value).__module__) and getattr(value, "seed", None) is not None:
+            # A Compose writes its seed on all that it holds, but a user's subclass may keep a parameter there.
+            if "seed" in _own_names(type(value)) and getattr(value, "seed", None) is not None:
                 state["seed"] = value.seed
         else:
             try:
@@ -235,8 +265,7 @@ class Describer:
                 recipe = reduce(value) if reduce else value.__reduce_ex__(4)
             except Exception:
                 # TorchScript cannot be pickled; nor can a lock, an open file, or many objects of C libraries.
-                scripted = isinstance(value, torch.jit.ScriptModule)
-                recipe = None, (value.code, value.state_dict()) if scripted else (), None
+                recipe = None, (value.state_dict(),) if isinstance(value, torch.jit.ScriptModule) else (), None
                 if not _is_library(type(value).__module__):
                     recipe = None, (), getattr(value, "__dict__", None)
             if isinstance(recipe, str):

@@ -60,7 +60,10 @@ class Splits:
             raise ConfigError(f"save_split: {folder} is a file. Give a folder for the lists.")
         files = {name: folder / f"{name}.txt" for name in NAMES[:3]}
         lists = {file: index.keys.take(self.rows[name]) if name in self.rows else None for name, file in files.items()}
-        named.save_lists(lists, overwrite)
+        try:
+            named.save_lists(lists, index.keys, overwrite)
+        except OSError as error:
+            raise ConfigError(f"save_split: {folder} cannot be written ({error}). Choose another folder.") from error
         return {
             name: str(file) if name in self.rows else 0
             for name, file in files.items()

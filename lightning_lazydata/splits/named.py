@@ -56,14 +56,20 @@ def read_list(path: Path, where: str) -> list[str]:
     return lines
 
 
-def save_lists(lists: Mapping[Path, Texts | None], overwrite: bool) -> None:
+def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool) -> None:
     """Leaves each file with these keys or, for None, absent: a list from another split would overlap the others."""
     wanted = {path: None if keys is None else _list_of(keys) for path, keys in lists.items()}
     # One look at each file, since other ranks may be saving the same split.
     held = {path: _held(path) for path in wanted}
     changed = {path: content for path, content in wanted.items() if content != held[path]}
-    if not overwrite and (taken := [path for path in changed if held[path] is not None]):
-        raise ConfigError(f"{taken[0]} holds another split. Choose another folder, or pass overwrite=True.")
+    taken = {path: content for path in changed if (content := held[path]) is not None}
+    for path, content in taken.items():
+        # The data itself is often called train.txt.
+        lines = set(content.decode("utf-8-sig", "replace").split("\n")) - {""}
+        if lines and lines.isdisjoint(known):
+            raise ConfigError(f"{path} lists no key of this data, so it is never replaced. Choose another folder.")
+    if taken and not overwrite:
+        raise ConfigError(f"{next(iter(taken))} holds another split. Choose another folder, or pass overwrite=True.")
     # All go before any is written, so that a crash leaves no mix of two splits.
     for path in changed if overwrite else ():
         path.unlink(missing_ok=True)

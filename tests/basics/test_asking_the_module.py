@@ -1,4 +1,7 @@
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,3 +159,37 @@ def test_setting_an_argument_that_cannot_change_gives_a_warning(photos):
         dm.batch_size, dm.num_workers, dm.note = 4, 0, "mine"
         dm.num_workers = 2
     assert [message.partition(" changes nothing")[0] for message in messages] == ["Setting dm.num_workers"]
+
+
+@pytest.mark.parametrize("name", ["source", "storage", "collate_fn", "worker_init_fn"])
+def test_setting_an_argument_that_is_an_object_warns_unless_it_is_the_one_given(photos, name):
+    given = {"source": photos, "storage": "memmap", "collate_fn": lambda items: items, "worker_init_fn": print}
+    dm = module(**given)
+    with our_warnings() as messages:
+        setattr(dm, name, given[name])
+        assert messages == []
+        setattr(dm, name, lambda: None)
+    assert len(messages) == 1
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_data_that_is_named_as_a_list_is_never_replaced(tmp_path, overwrite):
+    (folder := tmp_path / "corpus").mkdir()
+    (folder / "train.txt").write_text(corpus := "".join(f"line {number}\n" for number in range(50)))
+    with pytest.raises(ConfigError, match=r"train\.txt lists no key"):
+        module({"name": "lines", "root": str(folder)}).save_split(folder, overwrite=overwrite)
+    assert [file.read_text() for file in folder.iterdir()] == [corpus]
+    with pytest.raises(ConfigError, match="cannot be written"):
+        module({"name": "lines", "root": str(folder)}).save_split(folder / "train.txt" / "lists")
+
+
+def test_ranks_that_overwrite_together_each_find_the_new_lists(photos, tmp_path):
+    def save(dm):
+        together.wait(30)
+        return Path(dm.save_split(tmp_path / "lists", overwrite=True)["val"]).read_text().splitlines()
+
+    together = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as ranks:
+        for seed in range(25):
+            modules = [module(photos, split={"val": 0.3, "seed": seed}) for _ in range(4)]
+            assert list(ranks.map(save, modules)) == [list(modules[0].keys("val"))] * 4

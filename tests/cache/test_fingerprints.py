@@ -48,7 +48,29 @@ CHANGES = {
     "default factory": ("T = collections.defaultdict(lambda: @@)\nstep = lambda s: T[s]", "2", "3"),
     "mask": ("T = np.ma.array([1, 2], mask=[0, @@])\nstep = lambda s: T", "0", "1"),
     "TorchScript": ("f = torch.jit.CompilationUnit('def f(x): return x * @@\\n').f\nstep = lambda s: f(s)", "2", "3"),
-    "subclass's seed": ("class C(A.ImageOnlyTransform): pass\nstep = C(p=1); step.seed = @@", "2", "3"),
+    "TorchScript's helper": (
+        "f = torch.jit.CompilationUnit('def g(x): return x * @@\\ndef f(x): return g(x)\\n').f\nstep = lambda s: f(s)",
+        "2",
+        "3",
+    ),
+    "traced tensor": ("T = torch.full([99], @@)\nstep = torch.jit.trace(lambda x: x * T, torch.ones(99))", "2", "3"),
+    "traced weights": (
+        "m = torch.nn.Linear(1, 1, False); m.weight.data.fill_(@@)\n"
+        "step = torch.jit.trace(torch.nn.Sequential(m), torch.ones(1))",
+        "2",
+        "3",
+    ),
+    "scripted part": ("step = torch.jit.script(torch.nn.Sequential(torch.nn.Hardtanh(0.0, @@)))", "2.0", "3.0"),
+    "enum's attribute": (
+        "class E(enum.Enum):\n A = 1\n def __init__(self, _): self.top = @@\nstep = [E.A]",
+        "2",
+        "3",
+    ),
+    "subclass's seed": (
+        "class C(A.ImageOnlyTransform):\n def apply(self, x, **_): return x * self.seed\nstep = C(p=1); step.seed = @@",
+        "2",
+        "3",
+    ),
     "unpicklable": ("class C:\n def __reduce__(self): raise TypeError\nstep = C(); step.k = @@", "2", "3"),
     "weights": ("step = torch.nn.Linear(1, 1, bias=False); step.weight.data.fill_(@@)", "2", "3"),
     "member": ("a = argparse.Namespace(size=@@)\nstep = lambda s: s * a.size", "2", "3"),
@@ -77,6 +99,8 @@ NO_CHANGES = {
         "3",
     ),
     "list that is only added to": ("seen = [0] * @@\nstep = lambda s: seen.append(1) or s", "2", "3"),
+    "Compose's seed": ("class C(A.ImageOnlyTransform): pass\nA.Compose([step := C(p=1)], seed=@@)", "2", "None"),
+    "TorchScript's place": ("step = torch.jit.CompilationUnit('@@def f(x): return x * 2\\n').f", "", "\\n\\n"),
     "generator's state": ("r = random.Random(@@)\nstep = lambda s: r.uniform(1, 1)", "2", "3"),
 }
 

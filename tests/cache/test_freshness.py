@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from cache_helpers import Tally, account, assert_samples, cache_dir, cached, records, snapshot, unsplit
+from cache_helpers import Listed, Tally, account, assert_samples, cache_dir, cached, records, snapshot, unsplit
 from helpers import draw_photos, module, noise, save_image
 from torchvision.transforms import v2
 
@@ -251,6 +251,28 @@ def test_workers_with_other_globals_put_nothing_into_the_cache(root, monkeypatch
     assert brightest(unsplit(root, [divided])) == 31
 
 
+def test_shards_that_agreed_by_chance_go_when_a_later_one_differs(monkeypatch):
+    # Tasks have two samples, of which the first is compared. Both divisors make 0 of 0 and 1.
+    samples = [{"image": np.full((4, 4, 3), n // 2 if n in (0, 2) else 80 + n, np.uint8)} for n in range(64)]
+    monkeypatch.setattr("lightning_lazydata.cache.builder.workers_for", lambda *_: 2)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
+        started_before.submit(int).result()
+        monkeypatch.setitem(globals(), "DIVISOR", 8)
+        with pytest.raises(WorkerError, match="in a worker than here"):
+            unsplit(Listed(samples), [divided], executor=started_before).prepare_data()
+    assert records() == 0
+
+
+def test_a_photo_that_only_workers_cannot_decode_is_not_skipped(root, monkeypatch):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
+        with monkeypatch.context() as only_there:
+            only_there.setattr("lightning_lazydata.sources.decode.MAX_PIXELS", 1)
+            started_before.submit(int).result()
+        with pytest.raises(WorkerError, match="can be decoded here, but not in a worker"):
+            unsplit(root, executor=started_before, on_error="skip").prepare_data()
+    assert account(unsplit(root)).startswith("building 12 samples")
+
+
 def test_setting_the_pipeline_after_a_global_changed_rebuilds(root, monkeypatch, no_net):
     dm = unsplit(root, [divided])
     assert brightest(dm) == 127
@@ -269,6 +291,9 @@ def test_a_step_that_reaches_too_deep_is_named(root):
 
     with pytest.raises(ConfigError, match=r"fixed\.deep reaches too much"):
         unsplit(root, [deep]).prepare_data()
+    dm = unsplit(root, storage="none")
+    dm.pipeline = Pipeline(fixed=[deep], normalize=None)
+    assert len(cached(dm)) == 12
 
 
 def test_a_torchvision_step_is_rebuilt_for_a_new_torch(root, monkeypatch):

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from cache_helpers import Listed, wait_until
+from cache_helpers import Listed, unsplit, wait_until
 
 from lightning_lazydata.cache import ahead
 from lightning_lazydata.cache.maker import Maker
@@ -49,3 +49,17 @@ def test_large_samples_are_read_only_a_few_ahead_and_closing_ends_the_thread(mon
     read.close()
     assert len(source.threads) <= 50 + 2 * 4
     assert set(threading.enumerate()) <= threads
+
+
+class Searching(Listed):
+    def read(self, row):
+        return next(dict(sample) for sample in self.samples if sample["features"][0] == int(row["key"]))
+
+
+@pytest.mark.parametrize("way", ["cached", "thread_safe", "live", "in_place"])
+def test_a_source_that_raises_stop_iteration_ends_no_build_or_epoch_early(way):
+    source = Searching([{"features": np.full(2, -1 if number == 21 else number)} for number in range(160)])
+    source.thread_safe, source.in_place = way == "thread_safe", way == "in_place"
+    dm = unsplit(source, shuffle=False, batch_size=4, **({"storage": "none"} if way == "live" else {}))
+    with pytest.raises(UnreadableError, match=r"00021.*StopIteration"):
+        list(dm.dataloader("train"))
