@@ -14,6 +14,7 @@ from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, has
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.table_features import joined_features
+from lightning_lazydata.sources.table_values import LabelledByText, is_gap
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels")
@@ -71,13 +72,23 @@ class Joined(Source):
                     own[place] = value
         return fields
 
-    def scan(self) -> Index:
-        indexes = []
+    def _scanned(self, words: frozenset[str] = frozenset()) -> list[Index]:
+        """Each part's index. A word such as `none` that is a class of one part is a class of all."""
+        indexes: list[Index] = []
         for (source, _), where in zip(self.parts, self._keys, strict=True):
             with configured_at(where):
-                indexes.append(source.scan())
-            if not len(indexes[-1]):
+                index = (source.with_words(words) if words and isinstance(source, LabelledByText) else source).scan()
+            if not len(index):
                 raise SourceError(f"{where} ({source.place()}) has no samples. Correct it, or leave it out.")
+            if new := set(filter(is_gap, index.classes)) - words:
+                words |= new
+                if any(isinstance(earlier, LabelledByText) for earlier, _ in self.parts[: len(indexes)]):
+                    return self._scanned(words)
+            indexes.append(index)
+        return indexes
+
+    def scan(self) -> Index:
+        indexes = self._scanned()
         splits = [
             self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
         ]

@@ -22,8 +22,7 @@ from lightning_lazydata.sources.layout import SPLIT_WORDS, given_classes
 from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
 from lightning_lazydata.sources.line_listing import File, Listing, state_of
 from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
-from lightning_lazydata.sources.scratch import ScratchSource
-from lightning_lazydata.sources.table_values import LABEL_TYPES, Labeller, Values
+from lightning_lazydata.sources.table_values import LABEL_TYPES, LabelledByText, Labeller, Values
 from lightning_lazydata.sources.walk import walk
 
 AUTO = "auto"
@@ -32,7 +31,7 @@ _NOT_DATA = ("readme", "license", "licence")
 _FEW_LINES, _LOOKED_AT = 100, 20
 
 
-class Lines(ScratchSource):
+class Lines(LabelledByText):
     """`root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
 
     Args:
@@ -72,6 +71,7 @@ class Lines(ScratchSource):
         self.label_type = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         self.header = config.one_of(header, (None, True, False), "data.source.header")
         self.text, self.label, self.encoding, self.classes = text, label, usual, given_classes(classes)
+        self.labeller = Labeller(self.label_type, None, self.classes, self.root, takes_tags=False)
 
     @property
     def anchor(self) -> Path:
@@ -119,12 +119,16 @@ class Lines(ScratchSource):
             numbers = listing.stored("labels")
             if not all(np.isnan(numbers[block]).all() for block in blocks(listing.count)):
                 columns["label"], classes = listing.labels(None), []
-        elif listing.names:
+        elif self.labeller.finds_any(listing.names):
             values, classes = self._label_values(listing.names, listing.count)
             columns["label"] = listing.labels(values)
             if classes and form.format == "tsv" and self.header is None and listing.count >= _FEW_LINES:
                 self._mind_header(listing)
-        if "label" not in columns and self.label not in (None, "label") and not len(listing.malformed):
+        if (
+            "label" not in columns
+            and self.label not in (None, "label")
+            and not (listing.names or len(listing.malformed))
+        ):
             raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
         splits = self._splits(names)
         if distinct := list(dict.fromkeys(splits)):
@@ -181,8 +185,7 @@ class Lines(ScratchSource):
         """What each code stands for, with no label last, and the classes."""
         column = Values("a label", lambda row: str(self.root), decimal_comma=False)
         column.extend([*names, ""])
-        labeller = Labeller(self.label_type, None, self.classes, self.root, takes_tags=False)
-        values, classes = labeller([column], False, np.full(len(names) + 1, "the data"))
+        values, classes = self.labeller([column], False, np.full(len(names) + 1, "the data"))
         if self.label_type == AUTO and self.classes is None and count >= _FEW_LINES and len(classes) > 0.9 * count:
             raise SourceError(
                 f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "

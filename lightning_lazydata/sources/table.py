@@ -19,12 +19,12 @@ from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.masks import MaskOptions
-from lightning_lazydata.sources.scratch import ScratchSource, file_version
+from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table_features import FeatureOptions
 from lightning_lazydata.sources.table_file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table_paths import Template
 from lightning_lazydata.sources.table_rows import Rows, check_keys, no_rows, repeated_key, split_names
-from lightning_lazydata.sources.table_values import LABEL_TYPES, Labeller, Values
+from lightning_lazydata.sources.table_values import LABEL_TYPES, LabelledByText, Labeller, Values
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
 #: Changes with the form in which features and text are kept.
@@ -32,7 +32,7 @@ _FORMAT = 1
 _BLOCK = 1 << 20
 
 
-class Table(ScratchSource):
+class Table(LabelledByText):
     """CSV, TSV, JSONL or Parquet, or a `path label` list. `image` and `mask` may be templates: `images/{id}.jpg`.
 
     `features` are columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the
@@ -164,7 +164,7 @@ class Table(ScratchSource):
             counts = np.full(len(lines), len(classes), np.int32)
             columns |= {"_mask": packed, "_mask_classes": counts, "_annotated": np.diff(packed.offsets) > 0}
             stamps += [self._stamps(masks), counts]
-        elif any(cell != "" for name in labels for cell in values[name].cells):
+        elif self.labeller.finds_any(cell for name in labels for cell in values[name].cells):
             targets, classes = self.labeller([values[name] for name in labels], self.several_labels, splits)
         index = Index(
             self._unique(values[self.key].each_row() if self.key else images, lines),

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import SourceError, byte_size, some, suggest
+from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
 from lightning_lazydata.sources.decode import EXTENSIONS
 
 #: Text without the spaces around it, empty for no value; or, in JSONL and Parquet, a list of such.
@@ -159,7 +159,7 @@ class TableFile:
         numbers = (number for number in itertools.count(self._header_row + 1) if number not in uneven)
         if not any(number > self._header_row for number, _ in self._lines()):
             return
-        last = ""
+        last, kept_header = "", False
         no_data = arrow.array([_JOINT.join(cells) for cells in self._rows_without_data()])
         with reader.open_csv(str(self.path), **options) as batches:
             for batch in batches:
@@ -168,8 +168,12 @@ class TableFile:
                 # To Arrow, quotes are part of the text if a space was typed after the delimiter.
                 bare = (compute.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1") for column in batch.columns)
                 columns = [compute.utf8_trim_whitespace(column) for column in bare]
-                filled = compute.invert(compute.is_in(compute.binary_join_element_wise(*columns, _JOINT), no_data))
+                joined = compute.binary_join_element_wise(*columns, _JOINT)
+                filled = compute.invert(compute.is_in(joined, no_data))
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
+                if not kept_header and (at := joined.filter(filled).index(_JOINT.join(self.columns)).as_py()) >= 0:
+                    kept_header = True
+                    warn(f"{self.path}, row {rows[at]} is the same as the header. If it is no sample, remove it.")
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
         self._check_even(uneven.values())
         # Arrow lets a quote that is never closed swallow the rest of the file.
@@ -179,9 +183,12 @@ class TableFile:
     def _rows_without_data(self) -> Iterator[list[str]]:
         """A blank row, and the header again, as in tables that were joined. A header such as 0,1,2 could be data."""
         yield [""] * len(self.columns)
-        if len(self.columns) > 1 and any(len(name) > 1 and name[0].isalpha() for name in self.columns):
+        first, *others = self.columns
+        yield [f"\ufeff{first}", *others]
+        # After a BOM, Arrow takes quotes for text.
+        yield [f'\ufeff"{first}"', *others]
+        if others and any(len(name.encode()) > 1 and name[0].isalpha() for name in self.columns):
             yield self.columns
-            yield [f"\ufeff{self.columns[0]}", *self.columns[1:]]
 
     def _open_quote(self) -> bool:
         return sum(line.count('"') for number, line in self._lines() if number > self._header_row) % 2 == 1

@@ -109,7 +109,8 @@ class _Labels:
         self._distinct, self._lines = {}, []
 
     def finish(self) -> list[str]:
-        if not self._lines or (self._shape is None and not any(c != "" for own in self._distinct for c in own[1:])):
+        cells = (cell for own in self._distinct for cell in own[1:])
+        if not self._lines or (self._shape is None and not self._labeller.finds_any(cells)):
             return list(self._labeller.classes or ())
         labels, classes = self._settled()
         self._flush(labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64))

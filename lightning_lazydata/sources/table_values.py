@@ -1,11 +1,12 @@
 """From text cells, of a table or of lines, to labels and numbers."""
 
 import array
+import copy
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from lightning_lazydata.index import NO_LABEL, Column, Texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import settle_classes
 from lightning_lazydata.sources.layout import class_name
+from lightning_lazydata.sources.scratch import ScratchSource
 from lightning_lazydata.sources.table_file import Cell
 
 LABEL_TYPES = ("auto", "class", "regression")
@@ -105,7 +107,7 @@ class Values:
         return Texts.of(texts).take(self.codes)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Labeller:
     """The arguments that say what the label columns mean."""
 
@@ -115,6 +117,15 @@ class Labeller:
     place: object
     #: Whether the source has a `label_separator` to suggest.
     takes_tags: bool = True
+    #: Words such as `none` that are classes of a source that is joined to this one.
+    words: tuple[str, ...] = ()
+
+    def finds_any(self, cells: Iterable[Cell]) -> bool:
+        """A column with nothing but empty cells, NA and its like has no labels."""
+        return any(not isinstance(cell, str) or not self._is_blank(cell) for cell in cells)
+
+    def _is_blank(self, text: str) -> bool:
+        return is_gap(text) and text not in self.words and text not in (self.classes or ())
 
     def __call__(self, columns: Sequence[Values], several: bool, splits: Array) -> tuple[Array, list[str]]:
         """The labels and the classes. `splits` has each row's split."""
@@ -156,10 +167,9 @@ class Labeller:
 
     def _without_blanks(self, column: Values, texts: list[str]) -> list[str]:
         """Among numbers, NA and its like are no label, unless `classes` lists them. Among names, they are names."""
-        blanks = set(filter(is_gap, texts))
-        if blanks == set(texts) or any(column.number(text) is None for text in texts):
+        if any(column.number(text) is None for text in texts):
             return texts
-        blanks -= {"", *(self.classes or ())}
+        blanks = set(filter(self._is_blank, texts)) - {""}
         if blanks and self.kind == "auto" and self.classes is None:
             warn(
                 f"{self.place}: {column.name} has {some(sorted(map(repr, blanks)))} among numbers, which is taken as "
@@ -239,6 +249,16 @@ class Labeller:
         if self.classes is not None and len(self.classes) != len(columns):
             raise SourceError(f"data.source.classes must name each of the {len(columns)} label columns. Correct it.")
         return labels, list(self.classes or [column.name for column in columns])
+
+
+class LabelledByText(ScratchSource):
+    labeller: Labeller
+
+    def with_words(self, words: Iterable[str]) -> Self:
+        """The source, taking these words for classes and not for missing values."""
+        twin = copy.copy(self)
+        twin.labeller = dataclasses.replace(self.labeller, words=tuple(sorted(words)))
+        return twin
 
 
 def _are_flags(rows: list[list[str]]) -> bool:

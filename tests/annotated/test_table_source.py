@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from annotated_helpers import by_key, unchanged, whole, write, write_table
-from helpers import noise, ready, save_image
+from helpers import module, noise, ready, save_image
 from lightning_helpers import our_warnings
 from PIL import Image
 
@@ -327,7 +327,45 @@ def test_tables_that_were_joined_with_their_headers_read_as_one(table, mark):
     assert (dm.classes, list(dm.keys("train"))) == (["cat", "dog"], ["a", "b", "c"])
 
 
+@pytest.mark.parametrize("header", ['\ufeff"text","y"', "\ufefft,y", "文,類"])
+def test_a_repeated_header_is_no_sample_however_it_is_written(table, header):
+    first, second = header.lstrip("\ufeff").replace('"', "").split(",")
+    dm = whole(table(f"{header}\nhi,cat\nho,dog\n" * 2, text=first, label=second))
+    assert (dm.classes, len(dm.keys("train"))) == (["cat", "dog"], 4)
+
+
 @pytest.mark.parametrize(("header", "row"), [("0,1", "0,1"), ("a,b", "a,b"), ("size,y", "si,zey")])
 def test_a_row_that_only_looks_like_the_header_is_kept(table, header, row):
     first, second = header.split(",")
-    assert len(whole(table(f"{header}\n{row}\nc,d\n", text=first, label=second)).keys("train")) == 2
+    with our_warnings() as messages:
+        assert len(whole(table(f"{header}\n{row}\nc,d\n", text=first, label=second)).keys("train")) == 2
+    assert any("row 2 is the same as the header" in message for message in messages) == (header == row)
+
+
+@pytest.fixture(params=["images", "text", "lines"])
+def with_labels(request, table, tmp_path):
+    def make(name, cells):
+        rows = "".join(f"{cell}\t{key}\n" for cell, key in zip(cells, "abcdef", strict=False))
+        if request.param == "lines":
+            return {"name": "lines", "root": str(write(tmp_path / f"{name}.tsv", rows))}
+        content = {"text": "id"} if request.param == "text" else {"image": "images/{id}.png"}
+        return table(f"y\tid\n{rows}", f"{name}.tsv", label="y", **content)
+
+    return make
+
+
+def test_a_word_that_is_a_class_of_one_joined_source_is_a_class_of_all(with_labels):
+    named, numbered = with_labels("named", ["none", "1", "2", "3+"]), with_labels("numbered", ["none", "1", "2"])
+    with our_warnings() as messages:
+        dm = module({"train": named, "val": with_labels("val", ["none"]), "test": numbered})
+        assert [dm.classes[label] for label in (*dm.labels("val"), *dm.labels("test"))] == ["none", "none", "1", "2"]
+    assert messages == []
+    with our_warnings():
+        assert len(whole([numbered, named]).keys("train")) == 7
+
+
+@pytest.mark.parametrize("train", [["0", "1"], ["cat", "dog"], ["0.5", "2.5"]])
+def test_a_column_of_nothing_but_na_has_no_labels(with_labels, train):
+    source = {"train": with_labels("train", train), "predict": with_labels("predict", ["NA", "NA", "NA"])}
+    dm = module(source, split={"val": 0, "test": 0})
+    assert (dm.classes, len(dm.keys("predict"))) == ([] if "0.5" in train else train, 3)
