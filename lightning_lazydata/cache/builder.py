@@ -19,7 +19,7 @@ from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import Estimate
 from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
 from lightning_lazydata.cache.progress import progress
-from lightning_lazydata.cache.reader import attach, close_shards
+from lightning_lazydata.cache.reader import reading
 from lightning_lazydata.cache.shards import DIGEST, Draft, write_draft
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
@@ -173,14 +173,12 @@ class _Comparison:
 
     def _compare(self, task: Array, outcome: Outcome) -> None:
         draft = outcome.drafts[0]
-        table = map_arrays(draft.table)[0]
-        at = np.flatnonzero(np.array(outcome.digests, DIGEST) == table["digest"][0])[0]
+        first = map_arrays(draft.table)[0]["digest"][0]
+        at = np.flatnonzero(np.array(outcome.digests, DIGEST) == first)[0]
         if (ours := self._record(int(task[at]), outcome.digests[at])) is None:
             return
-        try:
-            agrees = same(ours, attach(draft.data, draft.name, table, self._job.storage)(0), TOLERANCE)
-        finally:
-            close_shards()
+        with reading(draft, self._job.storage) as read:
+            agrees = same(ours, read(0), TOLERANCE)
         if not agrees:
             self._refuse(
                 f"data.pipeline.fixed gives another result for {self._index.keys[task[at]]} in a worker than here. "

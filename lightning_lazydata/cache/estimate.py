@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata import system
-from lightning_lazydata.arrayfile import map_arrays
 from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.maker import Maker, naming
-from lightning_lazydata.cache.reader import attach, close_shards
+from lightning_lazydata.cache.reader import reading
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
@@ -76,15 +75,15 @@ def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
     # The difference of two shards leaves out what a shard takes whatever it holds.
     once, twice = (shards.write_draft(folder, storage, [b""] * len(held), held) for held in (records, 2 * records))
     try:
-        read = attach(once.data, once.name, map_arrays(once.table)[0], storage)
-        if not all(same(record, read(row)) for row, record in enumerate(records)):
+        with reading(once, storage) as read:
+            faithful = all(same(record, read(row)) for row, record in enumerate(records))
+        if not faithful:
             raise CacheError(
                 f"data.storage: {name_of(storage)} does not give back the arrays that it was given. Mend its offsets "
                 "or its open(), so that values, shapes and dtypes are kept."
             )
         return max(_space(twice.data) - _space(once.data), 0) / content or 1.0
     finally:
-        close_shards()
         for path in (once.data, once.table, twice.data, twice.table):
             shards.remove(path)
 

@@ -1,9 +1,10 @@
 """Reads records from a store's shards, with a bounded number of them open."""
 
+import contextlib
 import functools
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,15 @@ class Reader:
     def _attach(self, shard: int) -> Callable[[int], Record]:
         name = self._names[shard]
         return attach(self._folder / f"{name}{self._storage.suffix}", name, self.table(shard), self._storage)
+
+
+@contextlib.contextmanager
+def reading(draft: shards.Draft, storage: Storage) -> Iterator[Callable[[int], Record]]:
+    """The function that reads a row of a draft. Afterwards the draft is closed, and can be moved or removed."""
+    try:
+        yield attach(draft.data, draft.name, map_arrays(draft.table)[0], storage)
+    finally:
+        close_shards()
 
 
 def attach(path: Path, name: str, table: Any, storage: Storage) -> Callable[[int], Record]:

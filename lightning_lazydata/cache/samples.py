@@ -121,6 +121,7 @@ class LiveSamples(Samples):
         try:
             read = self._maker.source.read_many(self.index, rows)
         except StopIteration:
+            # It would end the epoch. Read one by one, the sample is named as unreadable.
             return None
         if not self._maker.stage.steps:
             return read

@@ -169,9 +169,10 @@ class Data(Portable):
     def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Unreadable samples keep their places in the lists, and with patches the lists name whole images."""
         index = self._whole.index if self._whole else self.scan()[0].index
+        splits = self._assign(index)
         # Otherwise a rank could remove, as old, the lists that another has just written.
         with Scratch(self.cache.folder / "sources").turn(str(folder)) if overwrite else contextlib.nullcontext():
-            return self._assign(index).save(index, folder, overwrite)
+            return splits.save(index, folder, overwrite)
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -159,8 +159,9 @@ class TableFile:
         numbers = (number for number in itertools.count(self._header_row + 1) if number not in uneven)
         if not any(number > self._header_row for number, _ in self._lines()):
             return
-        last, kept_header = "", False
-        no_data = arrow.array([_JOINT.join(cells) for cells in self._rows_without_data()])
+        dropped = list(self._rows_without_data())
+        no_data = arrow.array([_JOINT.join(cells) for cells in dropped])
+        last, seeks_header = "", self.columns not in dropped
         with reader.open_csv(str(self.path), **options) as batches:
             for batch in batches:
                 self._check_even(uneven.values())
@@ -171,8 +172,8 @@ class TableFile:
                 joined = compute.binary_join_element_wise(*columns, _JOINT)
                 filled = compute.invert(compute.is_in(joined, no_data))
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
-                if not kept_header and (at := joined.filter(filled).index(_JOINT.join(self.columns)).as_py()) >= 0:
-                    kept_header = True
+                if seeks_header and (at := joined.filter(filled).index(_JOINT.join(self.columns)).as_py()) >= 0:
+                    seeks_header = False
                     warn(f"{self.path}, row {rows[at]} is the same as the header. If it is no sample, remove it.")
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
         self._check_even(uneven.values())

@@ -71,7 +71,7 @@ def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool
     if taken and not overwrite:
         raise ConfigError(f"{next(iter(taken))} holds another split. Choose another folder, or pass overwrite=True.")
     # All go before any is written, so that a crash leaves no mix of two splits.
-    for path in changed if overwrite else ():
+    for path in taken:
         path.unlink(missing_ok=True)
     for path, content in changed.items():
         if content is not None:
