@@ -8,7 +8,7 @@ demo: .venv/installed
 
 # Tests start dozens of Pythons, and with PYTHONDONTWRITEBYTECODE set, each would compile the package anew.
 test: .venv/installed
-	$(BIN)/python -m compileall -q lightning_lazydata tests/*.py
+	$(BIN)/python -m compileall -q lightning_lazydata tests/support
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed

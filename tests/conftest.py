@@ -12,7 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("startup")), str(Path(__file__).parent), os.getenv("PYTHONPATH")])
 )
 
-from helpers import draw_photos
+from support.common import draw_photos
 
 # Python's own, which `startup` has raised in xdist's workers.
 gc.set_threshold(700)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import albumentations as A
 import pytest
-from cache_helpers import (
+from support.caches import (
     BUILT_IN,
     Child,
     Tally,
@@ -30,7 +30,7 @@ from cache_helpers import (
     tables,
     unsplit,
 )
-from helpers import draw_photos, noise, save_image
+from support.common import draw_photos, noise, save_image
 
 from lightning_lazydata import LazyDataWarning, system
 from lightning_lazydata.cache import shards

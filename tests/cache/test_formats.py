@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from cache_helpers import (
+from support.caches import (
     BUILT_IN,
     account,
     assert_samples,
@@ -16,7 +16,7 @@ from cache_helpers import (
     tables,
     unsplit,
 )
-from helpers import code_blocks, draw_photos
+from support.common import code_blocks, draw_photos
 from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 
 from lightning_lazydata.cache import shards, store, update

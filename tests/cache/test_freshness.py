@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from cache_helpers import Listed, Tally, account, assert_samples, cache_dir, cached, records, snapshot, unsplit
-from helpers import draw_photos, module, noise, save_image
+from support.caches import Listed, Tally, account, assert_samples, cache_dir, cached, records, snapshot, unsplit
+from support.common import draw_photos, module, noise, save_image
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from cache_helpers import Listed, unsplit, wait_until
+from support.caches import Listed, unsplit, wait_until
 
 from lightning_lazydata.cache import ahead
 from lightning_lazydata.cache.maker import Maker

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import albumentations as A
 import psutil
 import pytest
-from cache_helpers import (
+from support.caches import (
     Child,
     Listed,
     Tally,
@@ -25,7 +25,7 @@ from cache_helpers import (
     unsplit,
     wait_until,
 )
-from helpers import assert_same, draw_photos, noise, ready, save_image
+from support.common import assert_same, draw_photos, noise, ready, save_image
 
 from lightning_lazydata.errors import WorkerError
 

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from cache_helpers import BUILT_IN, STORAGES, Listed, unsplit, with_masks
+from support.caches import BUILT_IN, STORAGES, Listed, unsplit, with_masks
 
 from lightning_lazydata.cache import builder, store
 

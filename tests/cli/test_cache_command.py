@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-from cli_helpers import files_in, lazydata
-from helpers import assert_same, draw_photos, module, noise, ready, save_image
+from support.command import files_in, lazydata
+from support.common import assert_same, draw_photos, module, noise, ready, save_image
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.storage.memmap import Memmap

@@ -4,8 +4,8 @@ import re
 import shlex
 
 import pytest
-from cli_helpers import lazydata
-from helpers import code_blocks, page_text
+from support.command import lazydata
+from support.common import code_blocks, page_text
 
 from lightning_lazydata import cli, system
 from lightning_lazydata.inspection import tuning

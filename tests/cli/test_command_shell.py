@@ -5,8 +5,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from cli_helpers import lazydata
-from helpers import REPOSITORY, draw_photos
+from support.command import lazydata
+from support.common import REPOSITORY, draw_photos
 
 from lightning_lazydata.cli import COMMANDS
 

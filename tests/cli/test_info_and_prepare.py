@@ -3,8 +3,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from cli_helpers import files_in, lazydata
-from helpers import draw_photos, module, noise, save_image
+from support.command import files_in, lazydata
+from support.common import draw_photos, module, noise, save_image
 
 SMALL = "data.pipeline.size=28"
 

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from cli_helpers import lazydata
+from support.command import lazydata
 from torch.utils.data import IterableDataset
 
 from lightning_lazydata import LazyDataModule, system

@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 import pytest
-from cli_helpers import lazydata
-from helpers import module
+from support.command import lazydata
+from support.common import module
 
 from lightning_lazydata import Pipeline, system
 from lightning_lazydata.errors import byte_size

@@ -4,13 +4,13 @@ import shutil
 import tarfile
 
 import albumentations as A
-import annotated_helpers
 import numpy as np
 import pytest
-from cache_helpers import STORAGES, Listed
-from cli_helpers import files_in, lazydata
-from export_helpers import PLAIN, Noise, assert_equal, everything, from_export, manifest, quietly
-from helpers import draw_photos, module, noise
+from support import annotated
+from support.caches import STORAGES, Listed
+from support.command import files_in, lazydata
+from support.common import draw_photos, module, noise
+from support.exports import PLAIN, Noise, assert_equal, everything, from_export, manifest, quietly
 from torch.utils.data import ChainDataset
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline, Tokenize
@@ -84,7 +84,7 @@ def test_tar_shards_open_without_this_package(few, tmp_path):
 
 @pytest.mark.parametrize("kind", ["table", "segmentation", "coco"])
 def test_extra_columns_masks_and_boxes_are_exported(tmp_path, kind):
-    source = getattr(annotated_helpers, f"write_{kind}")(tmp_path / "data")
+    source = getattr(annotated, f"write_{kind}")(tmp_path / "data")
     # The crop drops some boxes, whose labels must go with them.
     crop = {"fixed": {"Crop": {"x_min": 21, "y_min": 0, "x_max": 48, "y_max": 40}}, "train": {"HorizontalFlip": {}}}
     assert_round_trip(source, tmp_path / "out", pipeline=crop)

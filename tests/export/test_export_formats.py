@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from export_helpers import from_export
+from support.exports import from_export
 from write_exports import CASES, FOLDER, keys_of, leaves, module_of
 
 from lightning_lazydata.sources.export_format import FORMAT

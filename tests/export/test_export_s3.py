@@ -17,13 +17,13 @@ from pathlib import Path
 import fsspec
 import pytest
 import requests
-from basics_helpers import from_hydra
-from cache_helpers import Child, cache_dir, wait_until
-from cli_helpers import lazydata
-from ddp_scenarios import launch
-from export_helpers import PLAIN, Noise, Proxy, assert_equal, everything, from_export
-from helpers import code_blocks, module
 from moto.server import ThreadedMotoServer
+from support.caches import Child, cache_dir, wait_until
+from support.command import lazydata
+from support.common import code_blocks, module
+from support.configs import from_hydra
+from support.ddp import launch
+from support.exports import PLAIN, Noise, Proxy, assert_equal, everything, from_export
 
 from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingExtraError, MissingFileError

@@ -7,10 +7,10 @@ import signal
 import numpy as np
 import pytest
 import xxhash
-from cache_helpers import Child
-from cli_helpers import files_in
-from export_helpers import PLAIN, Noise, assert_equal, edit_manifest, everything, from_export, manifest
-from helpers import module
+from support.caches import Child
+from support.command import files_in
+from support.common import module
+from support.exports import PLAIN, Noise, assert_equal, edit_manifest, everything, from_export, manifest
 
 from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingFileError, SourceError

@@ -7,17 +7,15 @@ import json
 import tempfile
 from pathlib import Path
 
-import annotated_helpers as annotated
-import containers_helpers as containers
-import text_helpers
 import torch
-from helpers import module
+from support import annotated, containers, texts
+from support.common import module
 
 from lightning_lazydata.sources.export_format import FORMAT
 
 FOLDER = Path(__file__).with_name("formats")
 SMALL = {"fixed": {"Resize": {"height": 4, "width": 5, "interpolation": 0}}, "normalize": None}
-TOKENS = {"fixed": {"Tokenize": {"tokenizer": {"_target_": "text_helpers.letters", "_partial_": True}}}}
+TOKENS = {"fixed": {"Tokenize": {"tokenizer": {"_target_": "support.texts.letters", "_partial_": True}}}}
 
 
 def write_keypoints(root):
@@ -56,8 +54,8 @@ CASES = {
     "joined": (write_joined, SMALL, {}),
     "features": (write_features, "auto", {}),
     "table-text": (write_table_text, "auto", {}),
-    "lines": (text_helpers.write_lines, "auto", {}),
-    "tokens": (text_helpers.write_lines, TOKENS, {}),
+    "lines": (texts.write_lines, "auto", {}),
+    "tokens": (texts.write_lines, TOKENS, {}),
 }
 
 

@@ -5,9 +5,9 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, noise
 from PIL import ImageFont
-from pipeline_helpers import CLASSES, chw, noises, runner, scene, serve, through, transform_classes
+from support.common import assert_same, noise
+from support.pipelines import CLASSES, chw, noises, runner, scene, serve, through, transform_classes
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import ConfigError, StepError

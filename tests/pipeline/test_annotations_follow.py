@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
-from pipeline_helpers import CLASSES, scene, serve
+from support.pipelines import CLASSES, scene, serve
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 

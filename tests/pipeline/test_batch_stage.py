@@ -4,7 +4,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, epoch, module, ready
+from support.common import assert_same, epoch, module, ready
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline, Views

@@ -7,7 +7,7 @@ import albumentations as A
 import cv2
 import numpy as np
 import pytest
-from helpers import assert_same, epoch, noise, ready
+from support.common import assert_same, epoch, noise, ready
 
 from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.pipeline import fast

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
-from helpers import assert_same, noise, ready, save_image
 from PIL import Image
-from pipeline_helpers import EVERYTHING_TRAINS, noises, scene, serve, through
+from support.common import assert_same, noise, ready, save_image
+from support.pipelines import EVERYTHING_TRAINS, noises, scene, serve, through
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
-from helpers import assert_same
-from pipeline_helpers import chw, noises, serve, through
+from support.common import assert_same
+from support.pipelines import chw, noises, serve, through
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views

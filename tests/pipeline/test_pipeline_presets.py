@@ -3,9 +3,9 @@ import cv2
 import hydra
 import pytest
 import torch
-from helpers import assert_same, noise
 from omegaconf import OmegaConf
-from pipeline_helpers import chw, through
+from support.common import assert_same, noise
+from support.pipelines import chw, through
 
 from lightning_lazydata import LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
-from helpers import assert_same, noise
-from pipeline_helpers import noises, scene, serve, through
+from support.common import assert_same, noise
+from support.pipelines import noises, scene, serve, through
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views

@@ -2,9 +2,9 @@ import albumentations as A
 import pytest
 import torch
 import torchvision.transforms as T
-from helpers import assert_same, epoch, noise
 from omegaconf import OmegaConf
-from pipeline_helpers import chw, noises, scene, serve
+from support.common import assert_same, epoch, noise
+from support.pipelines import chw, noises, scene, serve
 
 from lightning_lazydata import Pipeline, Views
 from lightning_lazydata.errors import ConfigError, StepError

@@ -1,0 +1,204 @@
+import inspect
+import logging
+import re
+import shlex
+
+import pytest
+from hydra.errors import InstantiationException
+from omegaconf import OmegaConf
+from support.common import assert_same, code_blocks, noise, page_text, save_image
+from support.configs import OPT_IN, fit_and_test, from_hydra
+
+from lightning_lazydata import LazyDataError, LazyDataModule, config
+
+SMALL = ("data.num_workers=0", "data.executor=0")
+# These need masks or boxes, and run with their sources.
+ANNOTATED = {"segmentation", "detection", "keypoints"}
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    for name, count in (("flowers", 10), ("more_flowers", 2)):
+        for number in range(3 * count):
+            save_image(folder / f"data/{name}/{'abc'[number % 3]}/{name}_{number}.jpg", noise([count, number]))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_work(work, monkeypatch):
+    monkeypatch.chdir(work)
+
+
+@pytest.fixture
+def app(tmp_path):
+    def make(*overrides, **options):
+        root = () if "data/source=splits" in overrides else ("data.source.root=data/flowers",)
+        return from_hydra(tmp_path, *SMALL, *root, *overrides, **options)
+
+    return make
+
+
+def names(steps):
+    return [type(step).__name__ for step in steps]
+
+
+def set_up_line(dm, caplog):
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "lightning_lazydata"):
+        dm.setup("fit")
+    return caplog.messages[-1]
+
+
+@pytest.mark.parametrize("storage", config.shipped_names("storage"))
+def test_every_storage_config_feeds_a_trainer_the_same_batches(app, caplog, storage):
+    expected = fit_and_test(app("data.pipeline.size=28"))
+    assert_same(fit_and_test(app("data.pipeline.size=28", f"data/storage={storage}")), expected)
+    assert f"storage {storage} " in set_up_line(app("data.pipeline.size=28", f"data/storage={storage}"), caplog)
+
+
+@pytest.mark.parametrize("preset", sorted(set(config.shipped_names("pipeline")) - ANNOTATED - {"text"}))
+def test_every_pipeline_config_feeds_a_trainer_what_python_does(app, preset):
+    seen = fit_and_test(app(f"data/pipeline={preset}"))
+    size = {"plain": (40, 48), "cifar": (32, 32)}.get(preset, (224, 224))
+    assert [batches[0][0].shape for batches in seen.values()] == [(count, 3, *size) for count in (24, 3, 3)]
+    assert_same(seen, fit_and_test(LazyDataModule("data/flowers", pipeline=preset, num_workers=0)))
+
+
+def test_the_yaml_lists_every_argument_with_pythons_default():
+    parameters = inspect.signature(LazyDataModule).parameters
+    in_yaml = {key: value for key, value in config.DEFAULTS.items() if key != "defaults" and key[0] != "_"}
+    assert {*in_yaml, "source", "storage", "pipeline"} == set(parameters)
+    assert all(parameters[name].default == value for name, value in in_yaml.items() if name != "split")
+
+
+def test_the_manual_has_every_argument_and_split_key_with_its_default():
+    def defaults(page, heading):
+        section = page_text(f"docs/{page}").split(f"## {heading}\n")[1].split("## ")[0]
+        rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE)
+        return {name: OmegaConf.create(f"value: {text.strip('`')}").value for name, text in rows}
+
+    documented, parameters = defaults("configuration.md", "Arguments"), inspect.signature(LazyDataModule).parameters
+    assert list(documented) == list(parameters)
+    assert all(documented[name] == parameters[name].default for name in list(parameters)[2:])
+    assert config.DEFAULTS["split"].items() <= defaults("splits.md", "Keys").items()
+
+
+def test_every_command_line_of_the_manual_does_what_it_says(app, caplog):
+    lines = [
+        shlex.split(line)[2:]
+        for line in code_blocks("docs/configuration.md", "sh")[0].splitlines()
+        if " -m " not in line
+    ]
+    sized, splits, edited, turned_off, folded, coded = (app(*line) for line in lines)
+    assert (sized.batch_size, next(iter(sized.train_dataloader()))[0].shape) == (128, (24, 3, 160, 160))
+    assert re.match(r"train 24, val 3, test 3; storage hdf5 .*RandomResizedCrop.*workers 0", set_up_line(sized, caplog))
+    assert [len(batches[0][1]) for batches in fit_and_test(splits).values()] == [27, 3, 6]
+    assert all("more_flowers" in key for key in splits.keys("test"))
+    assert names(edited.pipeline.train) == ["RandomResizedCrop", "HorizontalFlip", "ColorJitter"]
+    assert [step.p for step in edited.pipeline.train] == [1, 0.2, 0.8]
+    assert names(turned_off.pipeline.train) == ["RandomResizedCrop"]
+    assert folded.keys("val") == LazyDataModule(
+        "data/flowers", split={"folds": 5, "fold": 2, "group": r"_(\d+)\.jpg"}
+    ).keys("val")
+    python = LazyDataModule("data/flowers", codec={"name": "jpeg", "quality": 80}, num_workers=0)
+    assert_same(list(coded.dataloader("val")), list(python.dataloader("val")))
+
+
+def test_a_users_yaml_replaces_the_pipeline_whole_and_chooses_the_storage(app, caplog):
+    opt_in, own = code_blocks("docs/configuration.md", "yaml")
+    assert app(yaml=opt_in).pipeline.normalize == "imagenet"
+    dm = app(yaml=own)
+    assert names(dm.pipeline.train) == ["RandomCrop", "VerticalFlip"]
+    assert fit_and_test(dm)["train"][0][0].shape == (24, 3, 64, 64)
+    assert "storage lmdb" in set_up_line(app(yaml=own), caplog)
+    assert "storage hdf5" in set_up_line(app("data/storage=hdf5", yaml=own), caplog)
+
+
+def test_a_users_pipeline_inherits_neither_stages_nor_normalization(app):
+    pipeline = app(yaml=OPT_IN + "data: {pipeline: {train: {VerticalFlip: {}}}}").pipeline
+    assert (pipeline.fixed, names(pipeline.train), pipeline.eval, pipeline.normalize) == (
+        [],
+        ["VerticalFlip"],
+        [],
+        "unit",
+    )
+
+
+def test_the_imagenet_preset_is_what_its_steps_spell_out(app):
+    spelt_out = """
+data:
+  pipeline:
+    fixed:
+      SmallestMaxSize: {max_size: 256, interpolation: 3}
+    train:
+      RandomResizedCrop: {size: [224, 224]}
+      HorizontalFlip: {p: 0.5}
+    eval:
+      CenterCrop: {height: 224, width: 224}
+    normalize: imagenet
+"""
+    assert_same(fit_and_test(app(yaml=OPT_IN + spelt_out)), fit_and_test(app("data/pipeline=imagenet")))
+
+
+def test_real_photos_give_the_same_batches_from_hdf5(app, real_data):
+    line = (f"data.source.root={real_data}/flowers/daisy", "data.pipeline.size=64")
+    assert_same(list(app(*line, "data/storage=hdf5").train_dataloader()), list(app(*line).train_dataloader()))
+
+
+def test_an_app_opts_in_from_the_command_line_alone(tmp_path):
+    line = ["hydra.searchpath=[pkg://lightning_lazydata.conf]", "+data=lazy", "data.source.root=data/flowers"]
+    assert from_hydra(tmp_path, *line, yaml="epochs: 1").classes == ["a", "b", "c"]
+
+
+def test_sources_under_splits_may_be_configs_lists_and_several_sets(app):
+    sources = """
+data:
+  source:
+    train: {name: image_folder, root: data/flowers}
+    val: {near: data/more_flowers, far: {root: data/flowers}}
+    predict: [data/more_flowers/a, data/more_flowers/b]
+"""
+    dm = app("data/source=splits", yaml=OPT_IN + sources)
+    assert [len(dm.keys(split)) for split in ("train", "val/near", "val/far", "predict")] == [30, 6, 30, 4]
+
+
+def test_a_target_replaces_the_default_source(app):
+    targets = ("+data.source._target_=lightning_lazydata.sources.ImageFolder", "data.pipeline.size=28")
+    assert_same(fit_and_test(app(*targets)), fit_and_test(app("data.pipeline.size=28")))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("data.source.root=???", "data.source.root is required. Set it"),
+        ("+data.batchsize=4", "data.batchsize is not a known option. Did you mean 'batch_size'"),
+        ("+data.root=x", "data.root is not a known option. Did you mean data.source.root"),
+        ("+data.val=0.2", "data.val is not a known option. Did you mean data.split.val"),
+        ("+data.split.tset=0.2", "Did you mean 'test'"),
+        ("+data.source.clases=[a]", "Did you mean 'classes'"),
+        ("+data.pipeline.sise=64", "Did you mean 'size'"),
+        ("data/storage=hdf5 +data.storage.compresion=lzf", "Did you mean 'compression'"),
+        ("data.storage=hdf", "Did you mean 'hdf5'"),
+        ("data.split.val=20%", "'20%' is not a file.*a number such as 0.1"),
+        ("data.split.val=0.95", r"add up to 1.05 \(val=0.95, test=0.1 by default\)"),
+        ("data.batch_size=0", "data.batch_size cannot be 0. Give a whole number of at least 1"),
+        ("data.shuffle=ture", "data.shuffle cannot be 'ture'. Did you mean 'True'"),
+        ("data.source.classes=[false,true]", "Put quotes around"),
+        ("+data.source.train=x", "data/source=splits"),
+        ("data/source=splits", "data.source is empty"),
+        ("+data.source._target_=no.such.Source", "data.source._target_ 'no.such.Source' cannot be imported"),
+    ],
+)
+def test_a_bad_key_or_value_is_named_before_anything_is_cached(app, tmp_path, overrides, message):
+    with pytest.raises((InstantiationException, LazyDataError)) as raised:
+        app(*overrides.split()).prepare_data()
+    error = raised.value.__cause__ if raised.type is InstantiationException else raised.value
+    assert isinstance(error, LazyDataError)
+    assert re.search(message, str(error))
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_missing_extra_gives_the_install_command():
+    with pytest.raises(ImportError, match=r"the extra \[tables\].*pip install absent$"):
+        config.extra("absent.csv", "tables")

@@ -1,0 +1,233 @@
+"""The code and commands of the manual's topic pages run as they are printed, on tiny files of the names they use."""
+
+import pickle
+import shlex
+from pathlib import Path
+
+import albumentations as A
+import cv2
+import h5py
+import lightning
+import numpy as np
+import pytest
+import torch
+import torchvision
+from omegaconf import OmegaConf
+from support.common import REPOSITORY, code_blocks, draw_photos, noise, save_image
+from support.configs import from_hydra
+from support.containers import encoded, save_lmdb, save_tar
+from support.training import Recorder, quiet_trainer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torchvision import transforms as T
+from torchvision.transforms import v2
+
+from lightning_lazydata import LazyDataModule, Pipeline
+
+
+@pytest.fixture(autouse=True)
+def flowers(tmp_path, monkeypatch):
+    draw_photos(tmp_path / "data/flowers", {"daisy": 2, "rose": 2})
+    monkeypatch.chdir(tmp_path)
+
+
+def module(*source, **arguments):
+    return LazyDataModule(*source, **({"num_workers": 0, "executor": 0} | arguments))
+
+
+def run(block, **names):
+    """The names that a block leaves. Each page but its first block takes the imports for granted."""
+    names |= {"LazyDataModule": module, "Pipeline": Pipeline, "A": A, "T": T, "v2": v2, "cv2": cv2}
+    exec(block, names)
+    return names
+
+
+def each_line(block, **names):
+    return [eval(line, {"LazyDataModule": module, **names}) for line in block.splitlines()]
+
+
+def typed(page, *more, line=0):
+    """The module of a `python train.py ...` command on the page."""
+    command = code_blocks(page, "sh")[0].replace("\\\n", "").splitlines()[line]
+    return from_hydra(Path.cwd(), *shlex.split(command)[2:], *more, "data.num_workers=0", "data.executor=0")
+
+
+def batch(dm):
+    return next(iter(dm.dataloader("train", stage="train")))
+
+
+@pytest.mark.filterwarnings("ignore:Loaders with the eval stage will fail")
+def test_the_pipelines_page():
+    first, function, edited, composes, views = code_blocks("docs/pipelines.md")
+    whole, crops = (OmegaConf.to_container(OmegaConf.create(text)) for text in code_blocks("docs/pipelines.md", "yaml"))
+    pipelines = [run(first)["pipeline"], run(function)["pipeline"], run(composes)["pipeline"], whole["pipeline"]]
+    for pipeline in pipelines:
+        assert batch(module("data/flowers", pipeline=pipeline))[0].shape == (2, 3, 224, 224)
+    for dm in (run(edited)["dm"], typed("docs/pipelines.md", "data.source.root=data/flowers")):
+        assert "ColorJitter" in repr(dm.pipeline)
+    names = run(views)
+    sides = [
+        [view.shape[-1] for view in batch(module("data/flowers", pipeline=pipeline, batch_size=2))[0]]
+        for pipeline in (names["simclr"], names["multi_crop"], crops)
+    ]
+    assert sides == [[224] * 2, *[[224] * 2 + [96] * 6] * 2]
+
+
+def test_the_commands_of_the_batch_stage_and_storages_pages():
+    assert batch(typed("docs/batch-stage.md", "data.source.root=data/flowers"))[1].shape == (2, 2)
+    for dm in (
+        typed("docs/storages.md", "data.source.root=data/flowers"),
+        *each_line(code_blocks("docs/storages.md")[0]),
+    ):
+        dm.prepare_data()
+    assert len({shard.parent for shard in Path("cache").rglob("*.h5")}) == 2
+
+
+def test_the_splits_page():
+    shares, freezing = code_blocks("docs/splits.md")
+    draw_photos(Path("data/scans"), {f"patient_{number}": 1 for number in range(10)})
+    draw_photos(Path("data/flowers"), {"daisy": 5, "rose": 5})
+    save_image(Path("data/flowers/rose/2024_a.jpg"), noise(0))
+    Path("val.txt").write_text("daisy_000.jpg\n")
+    modules = each_line(shares)
+    assert [len(dm.keys("val")) for dm in modules] == [2, 1, 2, 1, 1]
+    assert list(run(freezing, dm=modules[-1])["dm"].keys("test")) == ["rose/2024_a.jpg"]
+
+
+def test_the_sources_page():
+    table, segmentations = code_blocks("docs/sources.md")
+    Path("train.csv").write_text("id,species\n7,wren\n")
+    for image in ("images/7.jpg", "camvid/train/a.png", "carvana/train/a.jpg", "roads/images/a.png"):
+        save_image(Path(image), noise(0))
+    for mask in ("camvid/trainannot/a.png", "carvana/train_masks/a_mask.png"):
+        save_image(Path(mask), np.ones((40, 48), np.uint8))
+    save_image(Path("roads/masks/a.png"), np.full((40, 48, 3), (255, 0, 0), np.uint8))
+    assert run(table)["dm"].classes == ["wren"]
+    for source in each_line(segmentations):
+        assert batch(module(source))[1].unique().tolist() == [1]
+
+
+def test_the_arrays_of_the_containers_page():
+    images, labels = np.stack([noise(seed, 8, 8) for seed in range(10)]), np.arange(10) % 2
+    with h5py.File("cats.h5", "w") as file:
+        file["train/x"], file["train/y"] = images, labels
+    np.save("x.npy", images)
+    np.save("masks.npy", images[..., 0] % 2)
+    modules = each_line(code_blocks("docs/containers.md")[0], x=np.ones((10, 4)), y=labels)
+    assert [[part.ndim for part in batch(dm)] for dm in modules] == [[4, 1], [4, 3], [2, 1]]
+
+
+def test_the_other_containers_and_the_patches_of_that_page(monkeypatch):
+    _, words, shards, cifar, patches = code_blocks("docs/containers.md")
+    image = encoded(noise(0, 8, 8))
+    save_lmdb("words.lmdb", {"image-000000001": image, "label-000000001": b"stop"})
+    assert each_line(words)[0].classes == ["stop"]
+
+    Path("shards").mkdir()
+    for number in range(100):
+        members = {"png": image, "cls": b"0", "json": b'{"breed": "pug"}', "txt": b"a pug"}
+        save_tar(f"shards/train-{number:03d}.tar", {f"{number}.{kind}": data for kind, data in members.items()})
+    modules = []
+    exec(shards, {"LazyDataModule": lambda source: modules.append(module(source))})
+    assert [(len(dm.keys("train")), dm.classes) for dm in modules] == [(80, ["0"]), (80, ["pug"])]
+
+    # Files in CIFAR's format, which torchvision takes for a finished download once it does not check them.
+    monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *arguments: True)
+    Path("data/cifar-10-batches-py").mkdir()
+    content = {"data": noise(0, 64, 32).reshape(2, -1), "labels": [0, 1], "label_names": ["ship", "frog"]}
+    for name in ("batches.meta", *(f"data_batch_{number}" for number in range(1, 6))):
+        Path("data/cifar-10-batches-py", name).write_bytes(pickle.dumps(content))
+    configured = OmegaConf.create(code_blocks("docs/containers.md", "yaml")[0]).source
+    for dm in (*each_line(cifar, torchvision=torchvision), module(configured)):
+        assert (dm.classes, batch(dm)[0].shape) == (["ship", "frog"], (8, 3, 32, 32))
+
+    save_image(Path("slides/images/a.png"), noise(0, 512, 896))
+    save_image(Path("slides/masks/a.png"), np.ones((512, 896), np.uint8))
+    assert [part.shape for part in batch(*each_line(patches))] == [(2, 3, 512, 512), (2, 512, 512)]
+
+
+class Echo(Recorder):
+    """Trains on anything, notes the shapes of its inputs, and predicts the inputs themselves."""
+
+    def training_step(self, batch):
+        self.steps["train"].append(batch[0].shape)
+        return self.weight**2
+
+    def predict_step(self, batch):
+        return batch[0]
+
+    validation_step = None
+
+
+def test_the_resume_page():
+    resume, restore, growing, fabric = code_blocks("docs/resume-and-ddp.md")
+    draw_photos(Path(), {"new_photos": 3})
+    (first := quiet_trainer(max_epochs=1)).fit(Echo(), module("data/flowers"))
+    first.save_checkpoint("last.ckpt")
+    run(resume, trainer=quiet_trainer(max_epochs=3), model=(model := Echo()), dm=module("data/flowers"))
+    assert len(model.steps["train"]) == 2
+    exec(restore, names := {"LazyDataModule": LazyDataModule})
+    assert (names["dm"].classes, len(names["dm"].keys("predict"))) == (["daisy", "rose"], 3)
+
+    exec(growing, names := {"LazyDataModule": LazyDataModule, "Pipeline": Pipeline, "Trainer": quiet_trainer})
+    names["trainer"].fit(model := Echo(), names["Growing"]("data/flowers", num_workers=0))
+    assert [shape[-1] for shape in model.steps["train"]] == [128] * 10 + [224] * 5
+
+    names = run(fabric, fabric=lightning.Fabric(accelerator="cpu"), dm=module("data/flowers"))
+    assert names["images"].shape == (2, 3, 224, 224)
+
+
+def test_the_features_page():
+    rows = [f"{'ABC'[i % 3]},{3000 + i},{'fm'[i % 2]},{'xy'[i % 2]}\n" for i in range(20)]
+    Path("penguins.csv").write_text("island,body_mass_g,sex,species\n" + "".join(rows))
+    for dm in (run(code_blocks("docs/features.md")[0])["dm"], typed("docs/features.md")):
+        assert (dm.fields["features"].shape, dm.fields["features"].categories) == ((3,), (4, 0, 3))
+    (trainer := quiet_trainer(max_epochs=1)).fit(Echo(), run(code_blocks("docs/features.md")[0])["dm"])
+    trainer.save_checkpoint("last.ckpt")
+    Path("new.csv").write_text("island,body_mass_g,sex\nC,4000,f\n")
+    run(code_blocks("docs/features.md")[1], trainer=trainer, model=Echo())
+    (predicted,) = trainer.predict_loop.predictions
+    assert predicted[[0, 2]].tolist() == [3, 1] and predicted[1] > 100
+
+
+def test_the_text_page():
+    Path("reviews.tsv").write_text("good\ta b\nbad\tb\n" * 5)
+    tokenizer = Tokenizer(models.WordLevel({"[PAD]": 0, "a": 1, "b": 2}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    # A folder with a model's name stands in for the Hub.
+    for name in ("distilbert/distilbert-base-uncased", "openai-community/gpt2"):
+        Path(name).mkdir(parents=True)
+        tokenizer.save(f"{name}/tokenizer.json")
+    first, language_model = code_blocks("docs/text.md")
+    names = run(first)
+    for dm in (names["dm"], typed("docs/text.md")):
+        assert batch(dm)["input_ids"].unique(dim=0).tolist() == [[1, 2], [2, 0]]
+    dm.pipeline = eval(language_model, names)
+    assert batch(dm)["labels"].unique(dim=0).tolist() == [[1, 2], [2, -100]]
+
+
+class Photos(torch.utils.data.IterableDataset):
+    def __init__(self, year=None):
+        super().__init__()
+
+    def __iter__(self):
+        return ((noise(seed), seed % 2) for seed in range(4))
+
+
+def test_the_streams_page():
+    lines = code_blocks("docs/streams.md")[0].splitlines()
+    modules = [run(line, Events=Photos, Photos=Photos)["dm"] for line in lines]
+    command = shlex.split(code_blocks("docs/streams.md", "sh")[0].replace("my_project.Events", f"{__name__}.Photos"))
+    modules.append(from_hydra(Path.cwd(), *command[2:], "data.num_workers=0"))
+    assert [batch(dm)[0].shape[-1] for dm in modules] == [48, 224, 48]
+
+
+def test_the_export_page():
+    assert batch(run(code_blocks("docs/export.md")[0])["dm"])[0].shape == (2, 3, 224, 224)
+
+
+@pytest.mark.parametrize("group", ["source", "storage", "pipeline"])
+def test_the_manual_names_every_choice_of_a_group_and_each_of_its_keys(group):
+    text = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
+    for file in (REPOSITORY / "conf/data" / group).glob("*.yaml"):
+        keys = set(OmegaConf.load(file)) - {"name", "defaults"}
+        assert [word for word in (file.stem, *keys) if f"`{word}`" not in text] == [], file.name

@@ -1,0 +1,218 @@
+"""The program that the DDP tests launch: `ddp.py FOLDER PHOTOS STRATEGY:RANKS:SCENARIO...`.
+
+Each rank of each scenario leaves what it saw in `FOLDER/<ranks>/<scenario>-<rank>.json`.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import lightning
+import psutil
+import torch
+from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+from support.training import READS, Recorder, SaveEverywhere, Watched, quiet_trainer, seen
+from torchmetrics import MeanMetric
+
+from lightning_lazydata import LazyDataModule
+from lightning_lazydata.errors import LazyDataWarning
+
+#: The batch size times ranks. An epoch of the 19 training samples is 6 + 6 + 4 + 3.
+STEP = 6
+BALANCED = {"balance": "classes", "samples_per_epoch": 15}
+
+
+def launch(*arguments, cwd=None, seconds=280):
+    """Runs Python in a process group of its own, which is ended afterwards, so that a hang fails only its test."""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "MASTER_PORT"))}
+    environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    environment["LAZYDATA_TEST_DDP"] = "1"
+    command = [sys.executable, *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=environment, cwd=cwd, **options) as process:
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output = process.communicate()[0]
+    assert process.returncode == 0, output[-6000:]
+
+
+class Ranked(LazyDataModule):
+    """Each rank has another global seed, and notes how much it had read when `prepare_data` ended."""
+
+    reads_to_prepare = 0
+
+    def prepare_data(self):
+        READS.clear()
+        super().prepare_data()
+        self.reads_to_prepare = len(READS)
+
+    def setup(self, stage):
+        if self.trainer:
+            os.environ["PL_GLOBAL_SEED"] = str(self.trainer.global_rank)
+        super().setup(stage)
+
+
+def ranked(photos, world, **arguments):
+    defaults = {
+        "source": {"train": Watched(photos), "predict": Watched(photos / "fox")},
+        "split": {"train": 19, "val": 7, "test": 12},
+        "pipeline": {"size": 28, "normalize": "dataset"},
+        "batch_size": STEP // world,
+        "num_workers": 0,
+        "executor": 0,
+        "worker_init_fn": lambda number: None,
+        "as_dict": True,
+    }
+    return Ranked(**(defaults | arguments))
+
+
+class Reporter(Recorder):
+    """Has a collective in every step, which hangs unless all ranks take it."""
+
+    def __init__(self, stem=None):
+        super().__init__()
+        self.stem, self.warnings, self.indices, self.brightness = stem, [], [], MeanMetric()
+
+    def setup(self, stage):
+        if self.stem:
+            warnings.simplefilter("always", LazyDataWarning)
+            warnings.showwarning = lambda message, kind, *_: kind is LazyDataWarning and self.warnings.append(message)
+
+    def record(self, stage, batch):
+        super().record(stage, batch)
+        self.all_gather(torch.ones(()))
+        if stage in ("val", "test"):
+            self.brightness(batch["image"].mean((1, 2, 3)))
+            self.log("brightness", self.brightness, batch_size=len(batch["index"]))
+            self.log("one", 1.0, sync_dist=True, batch_size=len(batch["index"]))
+
+    def teardown(self, stage):
+        listening = [link.laddr.ip for link in psutil.Process().net_connections() if link.status == psutil.CONN_LISTEN]
+        assert set(listening) <= {"127.0.0.1", "::1"}, listening
+        if self.stem:
+            report = {
+                **self.steps,
+                "warnings": list(map(str, self.warnings)),
+                "indices": self.indices,
+                "metrics": {name: value.item() for name, value in self.trainer.callback_metrics.items()},
+                "reads": [self.trainer.datamodule.reads_to_prepare, len(READS)],
+            }
+            Path(f"{self.stem}-{self.global_rank}.json").write_text(json.dumps(report))
+
+
+class Indices(BasePredictionWriter):
+    def write_on_batch_end(self, trainer, model, prediction, batch_indices, *_):
+        model.indices.append(batch_indices)
+
+
+class Terminate(lightning.Callback):
+    def on_train_batch_start(self, trainer, model, *_):
+        if len(model.steps["train"]) == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Grow(lightning.Callback):
+    """The stored size follows, so the cache is built again in the middle of the run."""
+
+    def on_train_epoch_end(self, trainer, model):
+        trainer.datamodule.pipeline = {"size": 32, "normalize": "dataset"}
+
+
+class Scenarios:
+    def __init__(self, folder, photos, strategy, world, name):
+        self.photos, self.strategy, self.world, self.top = photos, strategy, world, folder
+        self.folder, self.name = folder / str(world), name
+        self.folder.mkdir(exist_ok=True)
+        self.model = Reporter(self.folder / name)
+
+    def run(self, action="fit", checkpoint=None, data=None, **settings):
+        READS.clear()
+        strategy = DDPStrategy(start_method="forkserver") if self.strategy == "forkserver" else self.strategy
+        trainer = quiet_trainer(**({"devices": self.world, "strategy": strategy, "max_epochs": 2} | settings))
+        dm = ranked(self.photos, self.world, **({"cache_dir": self.folder / "cache"} | (data or {})))
+        getattr(trainer, action)(self.model, dm, ckpt_path=checkpoint)
+
+    def fit(self):
+        self.run(callbacks=[SaveEverywhere(self.folder)])
+
+    def resume(self):
+        self.run(checkpoint=self.folder / "batch-2.ckpt", data={"num_workers": 1, "multiprocessing_context": "fork"})
+
+    def resume_from_2_ranks(self):
+        self.run(checkpoint=self.top / "2" / "batch-2.ckpt")
+
+    def resume_with_larger_steps(self):
+        self.run(checkpoint=self.folder / "batch-1.ckpt", data={"batch_size": 12 // self.world}, max_steps=4)
+
+    def resume_with_one_sample_left(self):
+        self.run(checkpoint=self.top / "batch-18.ckpt", max_steps=23)
+
+    def grow(self):
+        self.run(callbacks=[Grow()], reload_dataloaders_every_n_epochs=1)
+
+    def sigterm(self):
+        with contextlib.suppress(SystemExit):
+            self.run(callbacks=[Terminate(), OnExceptionCheckpoint(self.folder)], enable_checkpointing=True)
+        self.run(checkpoint=self.folder / "on_exception.ckpt")
+
+    def balance(self):
+        self.run(data=BALANCED, callbacks=[SaveEverywhere(self.folder / "balance")])
+
+    def resume_balance(self):
+        self.run(checkpoint=self.folder / "balance" / "batch-2.ckpt", data=BALANCED)
+
+    def overfit(self):
+        self.run(overfit_batches=2)
+
+    def validate(self):
+        self.run("validate", data={"storage": "none"})
+
+    def test(self):
+        self.run("test")
+
+    def predict(self):
+        self.run("predict", callbacks=[Indices()])
+
+    def tiny(self):
+        self.run(data={"batch_size": 1, "split": {"train": 7, "val": 1, "test": 0}}, max_epochs=1)
+
+    def nodes(self):
+        """Each process is a node with a disk of its own."""
+        rank = os.environ["LOCAL_RANK"]
+        os.environ.update(LOCAL_RANK="0", NODE_RANK=rank)
+        self.run(data={"cache_dir": self.folder / f"node{rank}"}, devices=1, num_nodes=self.world)
+        os.environ.update(LOCAL_RANK=rank, NODE_RANK="0")
+
+    def fabric(self):
+        fabric = lightning.Fabric(accelerator="cpu", devices=self.world, strategy="ddp")
+        fabric.launch()
+        os.environ["PL_GLOBAL_SEED"] = str(fabric.global_rank)
+        dm = ranked(self.photos, self.world, cache_dir=self.folder / "fabric")
+        with fabric.rank_zero_first(local=True):
+            dm.prepare_data()
+        dm.setup("fit")
+        train, val = fabric.setup_dataloaders(dm.train_dataloader(), dm.val_dataloader())
+        report = {
+            name: [seen(batch, dm) for _ in range(2) for batch in loader]
+            for name, loader in (("train", train), ("val", val))
+        }
+        (self.folder / f"fabric-{fabric.global_rank}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    # A fork server pickles what it hands to the ranks just as spawn does, but pays for the imports once.
+    multiprocessing.set_forkserver_preload(["support.ddp", "torch._dynamo"])
+    for plan in sys.argv[3:]:
+        strategy, world, name = plan.split(":")
+        getattr(Scenarios(Path(sys.argv[1]), Path(sys.argv[2]), strategy, int(world), name), name)()
