@@ -30,6 +30,10 @@ class Encoded(ABC):
     def decode(self, resize: ResizePlan | None = None) -> Array:
         """Raises UnreadableError for bad data. Given `resize`, it may return the image already resized."""
 
+    @abstractmethod
+    def signature(self) -> str:
+        """What the digest holds besides the bytes. Caches are filed by it, so its wording may never change."""
+
 
 def with_channels(image: Array) -> Array:
     return image[:, :, None] if image.ndim == 2 else image
@@ -41,8 +45,7 @@ def digest(sample: Sample) -> bytes:
     content: bytes | Array
     for name, value in sorted(sample.items()):
         if isinstance(value, Encoded):
-            options = {key: option for key, option in vars(value).items() if key != "data"}
-            form, content = f"{type(value).__name__} {options}", value.data
+            form, content = value.signature(), value.data
         else:
             array = np.asarray(value)
             form, content = f"{array.dtype.str} {array.shape}", as_bytes(array)

@@ -10,23 +10,37 @@ import torch
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.fingerprint import Describer
-from lightning_lazydata.pipeline.step import Step
+from lightning_lazydata.pipeline.step import Step, Takes
 from lightning_lazydata.storage.base import Storage
-from lightning_lazydata.storage.parse import name_of
+from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of
 
 #: Raise this when a change in this package changes the pixels that it caches.
 PIXELS_VERSION = 1
 
 Recipe = dict[str, Any]
 
+# A store's folder is named by the hash of its recipe, so these words may never change.
+#: What a recipe holds of each of this package's storages and codecs.
+_OPTIONS = {**dict.fromkeys(STORAGES | CODECS, ()), "hdf5": ("compression",), "jpeg": ("quality",)}
+#: How a recipe says what a step is called with.
+_TAKES: dict[Takes, str] = {
+    "keywords": "keywords",
+    "sample": "sample",
+    "pil": "pil",
+    "tensor": "tensor",
+    "float": "float",
+}
+
 
 def recipe_of(maker: Maker, storage: Storage) -> Recipe:
     describe = Describer()
 
     def part(value: Any) -> dict[str, Any]:
+        if (name := name_of(value)) in _OPTIONS and type(value) is (STORAGES | CODECS)[name]:
+            return {"name": name, **{option: describe(getattr(value, option)) for option in _OPTIONS[name]}}
         options = describe(value)
-        # The classes of this package go by their short names; a user's own keep the description of their code.
-        return {"name": name_of(value), **{k: v for k, v in options.items() if k != "class" or not isinstance(v, str)}}
+        # A class from an installed library goes by its name; a user's own keeps the description of its code.
+        return {"name": name, **{k: v for k, v in options.items() if k != "class" or not isinstance(v, str)}}
 
     def step(one: Step) -> dict[str, Any]:
         try:
@@ -37,7 +51,11 @@ def recipe_of(maker: Maker, storage: Storage) -> Recipe:
                 "the libraries that it uses with pip into this environment, or set data/storage=none."
             ) from error
         options = description if isinstance(description, dict) else {"function": description}
-        return {**options, "takes": one.takes, **({"box_limits": dict(one.box_limits)} if one.box_limits else {})}
+        return {
+            **options,
+            "takes": _TAKES[one.takes],
+            **({"box_limits": dict(one.box_limits)} if one.box_limits else {}),
+        }
 
     recipe = {
         "storage": part(storage) if maker.keeps_pixels else {"name": "none"},

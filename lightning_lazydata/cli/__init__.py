@@ -1,8 +1,9 @@
 """The `lazydata` command.
 
 A subcommand is a line in COMMANDS and the file of that name, with `run(args)` and, if it has options,
-`add_arguments(parser)`. `run` returns a dataclass: its `str` is the text, and its fields are the JSON. If it has a true
-`failed`, the status is 1. The files import the library inside `run`, so that `--help` does not wait for torch.
+`add_arguments(parser)`. `run` returns a dataclass: its `str` is the text, and its `JSON_KEYS`, which are public, name
+what `--json` gives. If it has a true `failed`, the status is 1. The files import the library inside `run`, so that
+`--help` does not wait for torch.
 """
 
 import argparse
@@ -89,7 +90,7 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {key: getattr(value, key) for key in value.JSON_KEYS}  # type: ignore[union-attr]
     if isinstance(value, datetime.datetime):
         return value.isoformat()
     return value.tolist() if hasattr(value, "tolist") else str(value)

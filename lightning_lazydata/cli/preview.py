@@ -10,6 +10,7 @@ class Written:
     path: Path
     width: int
     height: int
+    JSON_KEYS = ("path", "width", "height")
 
     def __str__(self) -> str:
         return f"Wrote {self.path} ({self.width}x{self.height})."

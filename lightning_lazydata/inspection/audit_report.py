@@ -15,6 +15,7 @@ _Item = TypeVar("_Item")
 class Listed(Generic[_Item]):
     count: int
     listed: list[_Item]
+    JSON_KEYS = ("count", "listed")
 
     def lines(self, show: Callable[[list[_Item]], str]) -> str:
         left_out = self.count - len(self.listed)
@@ -27,6 +28,7 @@ class Member:
     #: None for a sample that data.split leaves unused.
     split: str | None
     label: str
+    JSON_KEYS = ("key", "split", "label")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Group:
     #: How many of the samples each split has.
     splits: dict[str, int]
     samples: Listed[Member]
+    JSON_KEYS = ("match", "splits", "samples")
 
     def __str__(self) -> str:
         shares = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
@@ -49,6 +52,7 @@ class Group:
 class Unreadable:
     key: str
     reason: str
+    JSON_KEYS = ("key", "reason")
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Audit:
     missing_classes: dict[str, Listed[str]]
     #: Groups of copies that agree in split and label. They skew no score, so they are only counted.
     other_duplicates: int
+    JSON_KEYS = ("samples", "unreadable", "across_splits", "conflicting_labels", "missing_classes", "other_duplicates")
 
     @property
     def failed(self) -> bool:

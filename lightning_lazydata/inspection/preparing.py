@@ -38,6 +38,7 @@ class CacheState:
     #: Of the shards that hold this data.
     bytes: int = 0
     why_none: str | None = None
+    JSON_KEYS = ("storage", "codec", "folder", "state", "cached", "to_build", "unreadable", "bytes", "why_none")
 
     def __str__(self) -> str:
         if self.why_none:
@@ -57,6 +58,7 @@ class Plan:
     seconds: float = 0.0
     processes: int = 0
     free_bytes: int | None = None
+    JSON_KEYS = ("cache", "work", "bytes", "seconds", "processes", "free_bytes")
 
     @property
     def failed(self) -> bool:
@@ -78,6 +80,7 @@ class Prepared:
     seconds: float
     #: The keys that `on_error=skip` left out, each with its reason.
     skipped: dict[str, str]
+    JSON_KEYS = ("cache", "seconds", "skipped")
 
     def __str__(self) -> str:
         skipped = f" Left out as unreadable: {some(list(self.skipped))}." if self.skipped else ""

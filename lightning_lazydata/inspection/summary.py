@@ -24,6 +24,7 @@ class Split:
     samples: int | None
     #: How many samples, or for detection boxes, each class has. Masks are not counted.
     classes: dict[str, int] | None
+    JSON_KEYS = ("samples", "classes")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,18 @@ class Summary:
     cached_steps: list[str]
     live_steps: dict[str, list[str]]
     cache: CacheState
+    JSON_KEYS = (
+        "source",
+        "classes",
+        "splits",
+        "counting",
+        "looked_at",
+        "unreadable",
+        "fields",
+        "cached_steps",
+        "live_steps",
+        "cache",
+    )
 
     def __str__(self) -> str:
         fields = [(name, *(extents.get(point, "") for point in POINTS)) for name, extents in self.fields.items()]

@@ -37,6 +37,7 @@ class StepTime:
     when: str
     #: For one sample, on one core.
     microseconds: float
+    JSON_KEYS = ("step", "when", "microseconds")
 
 
 class Stopwatch:

@@ -46,6 +46,7 @@ class Entry:
     dead_bytes: int
     last_used: datetime.datetime
     in_use: bool
+    JSON_KEYS = ("name", "sources", "storage", "codec", "fixed", "bytes", "dead_bytes", "last_used", "in_use")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class SideFile:
     bytes: int
     last_used: datetime.datetime
     in_use: bool
+    JSON_KEYS = ("name", "what", "bytes", "last_used", "in_use")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Listing:
     side_files: list[SideFile]
     #: Why not, by the cache's path.
     not_listed: dict[str, str]
+    JSON_KEYS = ("folder", "source", "caches", "side_files", "not_listed")
 
     def __str__(self) -> str:
         everything: list[Entry | SideFile] = [*self.caches, *self.side_files]
@@ -111,6 +114,7 @@ class Verification:
     removed: list[str] = field(default_factory=list)
     #: Why not, by the folder's path.
     not_checked: dict[str, str] = field(default_factory=dict)
+    JSON_KEYS = ("folder", "shards", "bytes", "damaged", "removed", "not_checked")
 
     @property
     def failed(self) -> bool:
@@ -132,6 +136,7 @@ class Removal:
     name: str
     what: str
     bytes: int
+    JSON_KEYS = ("name", "what", "bytes")
 
 
 @dataclass
@@ -141,6 +146,7 @@ class Cleaning:
     removed: list[Removal] = field(default_factory=list)
     #: Caches that were spared because a run is using them.
     in_use: list[str] = field(default_factory=list)
+    JSON_KEYS = ("folder", "dry_run", "removed", "in_use")
 
     def __str__(self) -> str:
         lines = [table([(one.name, byte_size(one.bytes), one.what) for one in self.removed], "<>")] * bool(self.removed)

@@ -33,6 +33,7 @@ class Trial:
     #: Why the whole would not load as fast as the sample did.
     obstacle: str | None
     changes_pixels: bool
+    JSON_KEYS = ("workers", "storage", "codec", "samples_per_second", "bytes", "obstacle", "changes_pixels")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Advice:
     overrides: list[str]
     changes_pixels: bool
     reason: str
+    JSON_KEYS = ("overrides", "changes_pixels", "reason")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Tuning:
     #: Settings that were not measured, each with the reason.
     left_out: dict[str, str]
     advice: list[Advice]
+    JSON_KEYS = ("samples", "sampled", "batch_size", "steps", "bottleneck", "trials", "left_out", "advice")
 
     def __str__(self) -> str:
         steps = [(step.step, step.when, f"{step.microseconds:,.1f}") for step in self.steps]

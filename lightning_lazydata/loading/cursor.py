@@ -37,6 +37,23 @@ class Mark:
         )
         return dataclasses.replace(self, position=self.pace.after(start, steps), processed=processed)
 
+    def to_stored(self) -> dict[str, Any]:
+        """Its form in checkpoints."""
+        position, pace = self.position, self.pace
+        return {
+            "position": {"epoch": position.epoch, "consumed": position.consumed, "step": position.step},
+            "processed": self.processed,
+            "pace": {"size": pace.size, "batch": pace.batch, "drop_last": pace.drop_last, "limit": pace.limit},
+            "seed": self.seed,
+            "data": self.data,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Mark":
+        position = Position(*(stored["position"][key] for key in ("epoch", "consumed", "step")))
+        pace = Pace(*(stored["pace"][key] for key in ("size", "batch", "drop_last", "limit")))
+        return cls(position, stored["processed"], pace, stored["seed"], stored["data"])
+
 
 class Cursor:
     """It belongs to one Trainer at a time: a new Trainer starts at epoch 0, and the same one goes on."""
@@ -96,12 +113,8 @@ class Cursor:
     def state(self, trainer: Trainer | None) -> dict[str, Any] | None:
         if (mark := self._mark_of(trainer)) is None:
             return None
-        return dataclasses.asdict(mark if self._awaits_counter(mark) else mark.advanced(self._progress.total.processed))
+        return (mark if self._awaits_counter(mark) else mark.advanced(self._progress.total.processed)).to_stored()
 
     def load(self, trainer: Trainer, state: dict[str, Any] | None) -> None:
         self._progress, self._restored = _progress(trainer), True
-        self._mark = (
-            Mark(**{**state, "position": Position(**state["position"]), "pace": Pace(**state["pace"])})
-            if state
-            else None
-        )
+        self._mark = Mark.from_stored(state) if state else None

@@ -95,8 +95,20 @@ class Encoding:
         features.put(gaps, fill[gaps % len(fill)])
         return features
 
-    def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+    def to_stored(self) -> dict[str, Any]:
+        """Its form in checkpoints."""
+        return {
+            "names": self.names,
+            "categories": self.categories,
+            "mean": self.mean,
+            "std": self.std,
+            "standardize": self.standardize,
+            "missing": self.missing,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls(*(stored[key] for key in ("names", "categories", "mean", "std", "standardize", "missing")))
 
 
 class _Codes:

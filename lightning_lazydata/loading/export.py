@@ -5,7 +5,6 @@ The cache's own shards would not do. They also hold what has since been deleted,
 """
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import re
@@ -43,6 +42,7 @@ class Export:
     splits: dict[str, int]
     shards: int
     bytes: int
+    JSON_KEYS = ("root", "splits", "shards", "bytes")
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
@@ -76,7 +76,7 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
                 else fixed_steps(data.source, data.pipeline)
             ),
             pipeline=pipeline,
-            normalize=normalize if normalize in ("dataset", None) else dataclasses.asdict(normalize),
+            normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
             index=upload(write_index(samples.index, splits, packer.columns, data._split.group, drafts), ".index"),
             shards=packer.names,
         )

@@ -223,8 +223,8 @@ class Factory:
         return {
             "format": STATE_FORMAT,
             "classes": self.data.known_classes,
-            "normalization": self._measured and dataclasses.asdict(self._measured),
-            "features": self._encoding and self._encoding.state(),
+            "normalization": self._measured and self._measured.to_stored(),
+            "features": self._encoding and self._encoding.to_stored(),
             "cursor": self.clock.cursor.state(trainer),
             "next_epoch": self.clock.next_epoch["train"],
         }
@@ -240,7 +240,7 @@ class Factory:
         if state["normalization"]:
             self._measured = Normalization.of(**state["normalization"])
         if state.get("features"):
-            self._encoding = Encoding(**state["features"])
+            self._encoding = Encoding.from_stored(state["features"])
         # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
         if trainer := self.clock.fitting:
             self.clock.cursor.load(trainer, state["cursor"])

@@ -54,6 +54,10 @@ class Normalization:
         std = np.sqrt(squares / max(count, 1))
         return cls.of(mean, np.where(std > 1e-12, std, 1.0))
 
+    def to_stored(self) -> dict[str, Any]:
+        """Its form in checkpoints and exports, which `of` takes as keywords."""
+        return {"mean": self.mean, "std": self.std, "scale": self.scale}
+
     def white(self, dtype: Any) -> float:
         return self.scale or {"uint8": 255.0, "uint16": 65535.0}.get(np.dtype(dtype).name, 1.0)
 

@@ -44,6 +44,12 @@ class ImageFile(Encoded):
                 pixels = _any_format(self.data, image, keep_depth=self.color == "unchanged")
         return _in_color(with_channels(pixels), self.color)
 
+    def signature(self) -> str:
+        # A user's subclass counts by its own name, and by the attributes that it adds.
+        name = "ImageFile" if type(self) is ImageFile else type(self).__name__
+        added = {key: value for key, value in vars(self).items() if key not in ImageFile.__dataclass_fields__}
+        return f"{name} { {'color': self.color, **added} }"
+
 
 class _PillowSettings:
     """Lifts Pillow's size limit, which is below what phones and scanners make, and its warnings about metadata. It

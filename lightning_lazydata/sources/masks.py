@@ -48,6 +48,13 @@ class MaskFile(Encoded):
             ids[top : top + rows] = self._ids(self._values(pixels[top : top + rows]))
         return ids
 
+    def signature(self) -> str:
+        photo = self.photo and f"Frame(width={self.photo.width}, height={self.photo.height}, turn={self.photo.turn})"
+        return (
+            f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
+            f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}"
+        )
+
     def _pixels(self) -> tuple[Array, int]:
         """The mask turned by its own orientation, and that orientation."""
         try:
