@@ -4,8 +4,9 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import xxhash
@@ -126,6 +127,61 @@ class ColumnWriter:
             self._append(f"array:{name}", block)
 
 
+class FeatureColumns(TypedDict):
+    """The columns of a table that make up its `features`, and the source's options for them."""
+
+    names: list[str]
+    #: `number` or `category`, or None for a column that holds only gaps.
+    kinds: list[str | None]
+    standardize: bool
+    missing: str | float
+
+
+@dataclass(frozen=True)
+class IndexMeta:
+    """What an index knows besides its columns."""
+
+    classes: list[str] = field(default_factory=list)
+    #: The splits that the codes in the column `_split` stand for, if the source decides them.
+    splits: list[str] = field(default_factory=list)
+    #: Why samples cannot be read, by their rows.
+    unreadable: dict[int, str] = field(default_factory=dict)
+    #: The files whose lines are the samples.
+    files: list[str] = field(default_factory=list)
+    features: FeatureColumns | None = None
+    #: What cached tokens are padded with.
+    pad_id: int = 0
+    #: The cache's store that holds the records, and the shards there that the column `_shard` counts.
+    store: str | None = None
+    shards: list[str] = field(default_factory=list)
+
+    def to_stored(self) -> dict[str, Any]:
+        """Its form in an index file. The file is named by a hash of this, so the order of the keys counts too."""
+        unreadable = {"unreadable": sorted([row, reason] for row, reason in self.unreadable.items())}
+        return {
+            "classes": self.classes,
+            "splits": self.splits,
+            **({**unreadable, "files": self.files} if self.files else {}),
+            **({"features": self.features} if self.features else {}),
+            **({"pad_id": self.pad_id} if self.pad_id else {}),
+            **({"store": self.store, "shards": self.shards} if self.store else {}),
+            **(unreadable if self.store or self.unreadable else {}),
+        }
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(
+            classes=stored["classes"],
+            splits=stored["splits"],
+            unreadable=dict(stored.get("unreadable", ())),
+            files=stored.get("files", []),
+            features=stored.get("features"),
+            pad_id=stored.get("pad_id", 0),
+            store=stored.get("store"),
+            shards=stored.get("shards", []),
+        )
+
+
 class Index:
     """What a source lists: one row for each sample.
 
@@ -154,7 +210,7 @@ class Index:
     ) -> None:
         texts = keys if isinstance(keys, Texts) else Texts.of(keys)
         self.columns: dict[str, Any] = {"key": texts, "_hash": hash_texts(texts)}
-        self.meta: dict[str, Any] = {"classes": list(classes), "splits": []}
+        self.meta = IndexMeta(list(classes))
         self.path: Path | None = None
         if labels is not None:
             labels = np.asarray(labels)
@@ -162,7 +218,7 @@ class Index:
         if splits is not None:
             codes: dict[str, int] = {}
             self.columns["_split"] = np.fromiter((codes.setdefault(name, len(codes)) for name in splits), np.int16)
-            self.meta["splits"] = list(codes)
+            self.meta = IndexMeta(list(classes), list(codes))
         if groups is not None:
             self.columns["_group"] = hash_texts(map(str, groups))
         if stamps is not None:
@@ -173,10 +229,14 @@ class Index:
                 raise SourceError(f"The index has {len(texts)} keys but {len(column)} of {name!r}. Give one for each.")
 
     @classmethod
-    def of_columns(cls, columns: Mapping[str, Column], meta: Mapping[str, Any]) -> Self:
+    def of_columns(cls, columns: Mapping[str, Column], meta: IndexMeta) -> Self:
         index = cls.__new__(cls)
-        index.columns, index.meta, index.path = dict(columns), dict(meta), None
+        index.columns, index.meta, index.path = dict(columns), meta, None
         return index
+
+    def with_meta(self, **changes: Any) -> Self:
+        """The same columns, with these fields of `meta` replaced."""
+        return self.of_columns(self.columns, replace(self.meta, **changes))
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -194,7 +254,7 @@ class Index:
 
     @property
     def classes(self) -> list[str]:
-        return list(self.meta["classes"])
+        return list(self.meta.classes)
 
     @property
     def class_ids(self) -> Array | None:
@@ -246,7 +306,7 @@ class Index:
 
         Where the folder cannot be written, the index stays in memory.
         """
-        hasher = xxhash.xxh3_128(json.dumps(self.meta).encode())
+        hasher = xxhash.xxh3_128(json.dumps(self.meta.to_stored()).encode())
         for name, array in self._arrays().items():
             hasher.update(f"{name} {array.dtype.str} {array.shape}".encode())
             hasher.update(as_bytes(array).data)
@@ -255,7 +315,7 @@ class Index:
             return self.load(path)
         except (OSError, ValueError):
             try:
-                save_bundle(path, {**self.meta, "format": FORMAT}, self._arrays())
+                save_bundle(path, {**self.meta.to_stored(), "format": FORMAT}, self._arrays())
             except OSError:
                 return self
         return self.load(path)
@@ -263,7 +323,6 @@ class Index:
     @classmethod
     def load(cls, path: Path) -> Self:
         meta, arrays = load_bundle(path)
-        del meta["format"]
         columns: dict[str, Column] = {}
         for label, array in arrays.items():
             kind, name = label.split(":", 1)
@@ -271,7 +330,7 @@ class Index:
                 columns[name] = array
             elif kind != "offsets":
                 columns[name] = (Texts if kind == "text" else Ragged)(array, arrays[f"offsets:{name}"])
-        index = cls.of_columns(columns, meta)
+        index = cls.of_columns(columns, IndexMeta.from_stored(meta))
         index.path = path
         return index
 

@@ -68,18 +68,18 @@ class Samples(ABC):
 
     @property
     def unreadable(self) -> dict[int, str]:
-        return dict(self.index.meta.get("unreadable", ()))
+        return self.index.meta.unreadable
 
 
 class CachedSamples(Samples):
     def __init__(self, index: Index, cache_dir: Path, storage: Storage, codec: Codec) -> None:
         super().__init__(index)
-        self.reader = Reader(cache_dir / index.meta["store"] / "shards", index.meta["shards"], storage)
+        self.reader = Reader(cache_dir / str(index.meta.store) / "shards", index.meta.shards, storage)
         self.codec = codec
 
     @functools.cached_property
     def _mapped_fields(self) -> list[str]:
-        columns = self.reader.table(0).dtype.names if self.index.meta["shards"] else ()
+        columns = self.reader.table(0).dtype.names if self.index.meta.shards else ()
         return [column.removesuffix(":offset") for column in columns if column.endswith(":offset")]
 
     @property
@@ -87,7 +87,7 @@ class CachedSamples(Samples):
         return not self.codec.lossy and "image" in self._mapped_fields
 
     def stored_bytes(self) -> int:
-        return sum(map(size_in, self.index.meta["shards"]))
+        return sum(map(size_in, self.index.meta.shards))
 
     def expect(self, rows: Array) -> None:
         if self._mapped_fields:

@@ -63,12 +63,9 @@ class Update:
         self._memo.save(self._digests)
         self._memo.save_recipe(self._store.recipe)
         columns = {name: column for name, column in self._index.columns.items() if name != "_stamp"}
-        meta = {
-            "store": self._store.folder.name,
-            "shards": found.names,
-            "unreadable": sorted([row, reason] for row, reason in found.unreadable.items()),
-        }
-        placed = Index.of_columns({**columns, "_shard": found.shard, "_row": found.row}, {**self._index.meta, **meta})
+        placed = Index.of_columns({**columns, "_shard": found.shard, "_row": found.row}, self._index.meta).with_meta(
+            store=self._store.folder.name, shards=found.names, unreadable=dict(sorted(found.unreadable.items()))
+        )
         index = placed.shared(self._store.folder / "indexes")
         if index.path:
             self._note_current(index.path)

@@ -86,7 +86,7 @@ def _group(members: list[Member], exact: bool, splits: list[str], limit: int) ->
 
 def _label(index: Index, reading: Reading, row: int) -> str:
     """Masks and boxes go by the classes that they hold, which a resized copy keeps. Empty for no label."""
-    columns, classes = index.columns, index.meta["classes"]
+    columns, classes = index.columns, index.meta.classes
     if "_annotated" in columns and not columns["_annotated"][row]:
         return ""
     if "_box_labels" in columns:

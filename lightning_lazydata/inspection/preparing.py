@@ -150,7 +150,7 @@ def prepare(factory: Factory, sizes: Sizes) -> Prepared:
     if data._whole and (storage := storage_of(data)):
         index = data._whole.index
         state = dataclasses.replace(
-            _holding(data, storage, data.cache.folder / index.meta["store"], index.meta["shards"]),
+            _holding(data, storage, data.cache.folder / str(index.meta.store), index.meta.shards),
             state="complete",
             cached=len(index) - len(skipped),
             unreadable=len(skipped),

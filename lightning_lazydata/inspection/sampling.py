@@ -19,7 +19,7 @@ def index_of(index: Index, rows: Sequence[int]) -> Index:
     """Some readable rows, in no split or group."""
     taken = index.take(np.array(rows))
     columns = {name: column for name, column in taken.columns.items() if name != "_group"}
-    return Index.of_columns(columns, {**taken.meta, "splits": [], "unreadable": []})
+    return Index.of_columns(columns, taken.meta).with_meta(splits=[], unreadable={})
 
 
 class Part(Source):

@@ -79,16 +79,16 @@ class Data(Portable):
         if index.is_computed and self.cache.storage:
             self._check_cacheable(len(index))
             index = index.whole()
-        self._note_padding(index)
+        index = self._with_padding(index)
         return LiveSamples(index, self.maker()), self._assign(index)
 
     def _assign(self, index: Index) -> Splits:
         return assign(index, self._split, self.source.anchor, self.cache.folder / "sources", self.source.place())
 
-    def _note_padding(self, index: Index) -> None:
+    def _with_padding(self, index: Index) -> Index:
         """In the index, so that it goes wherever the tokens go."""
-        if pad_id := pad_id_of(self.pipeline._stages["fixed"]):
-            index.meta["pad_id"] = pad_id
+        pad_id = pad_id_of(self.pipeline._stages["fixed"])
+        return index if pad_id in (0, index.meta.pad_id) else index.with_meta(pad_id=pad_id)
 
     def _check_cacheable(self, count: int) -> None:
         if count * _BUILD_BYTES > usable_memory():
@@ -158,7 +158,6 @@ class Data(Portable):
         if index is None:
             self.prepare()
         else:
-            self._note_padding(index)
             self._settle(self.cache.open(self.source, self.stage("fixed"), index), self._assign(index))
         if self.handle()[1] != handle[1]:
             raise ConfigError(

@@ -33,7 +33,8 @@ class Encoding:
 
     @classmethod
     def fit(cls, index: Index, rows: Array) -> Self:
-        meta = index.meta["features"]
+        meta = index.meta.features
+        assert meta is not None
         kinds = dict(zip(meta["names"], meta["kinds"], strict=True))
         categories = {name: _categories(index, rows, name) for name, kind in kinds.items() if kind == CATEGORY}
         mean, std = _moments(index.columns["features"], rows)
@@ -42,7 +43,7 @@ class Encoding:
     @classmethod
     def for_trial(cls, index: Index, splits: Splits) -> Self | None:
         """A quick stand-in, for trying live steps before the real one is fitted or loaded. Its codes are valid."""
-        if "features" not in index.meta:
+        if not index.meta.features:
             return None
         split, rows = next(iter(splits.rows.items()))
         fitted = cls.fit(index, spread(rows, _TRIAL_ROWS))
@@ -54,11 +55,12 @@ class Encoding:
 
     def check(self, index: Index) -> None:
         """Holds other rows to the columns that these were fitted on."""
-        meta = index.meta.get("features", {"names": []})
-        if meta["names"] != self.names:
+        meta = index.meta.features
+        if not meta or meta["names"] != self.names:
             raise ConfigError(
                 f"The model was trained on the features {some(self.names, 20)}, but the data has "
-                f"{some(meta['names'], 20) or 'none'}. Set data.source.features to the same columns, in that order."
+                f"{some(meta['names'], 20) if meta else 'none'}. Set data.source.features to the same columns, in "
+                "that order."
             )
         for name, kind in zip(self.names, meta["kinds"], strict=True):
             if kind == NUMBER and name in self.categories:

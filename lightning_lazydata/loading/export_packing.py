@@ -123,13 +123,13 @@ def write_index(
     columns = {name: column for name, column in index.columns.items() if _WANTED.match(name)}
     if group is not None:
         columns["_group"] = groups_of(index, group, splits.rows.get("predict"))
-    meta = {key: value for key, value in index.meta.items() if key not in ("store", "shards", "subject")}
+    meta = index.with_meta(splits=names, store=None, shards=[]).meta
 
     def fill(append: Append) -> dict[str, Any]:
         write = ColumnWriter(append)
         for name, column in {**columns, "_split": codes, **places}.items():
             _spool(name, column, write)
-        return {**meta, "splits": names}
+        return meta.to_stored()
 
     return Kept.of(folder, "export", 1, fill).path
 

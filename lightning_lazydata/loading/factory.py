@@ -126,7 +126,7 @@ class Factory:
     def _fitted(self) -> Encoding | None:
         """How a table's features are encoded: as in the checkpoint, or else as the training split suggests."""
         samples, splits = self.data.listed()
-        if self._encoding is None and "features" in samples.index.meta:
+        if self._encoding is None and samples.index.meta.features:
             if "train" not in splits.rows:
                 raise ConfigError(
                     "Features are fitted on the training split, and there is none. Pass the checkpoint as ckpt_path, "
@@ -168,7 +168,7 @@ class Factory:
     def _workers(self, split: str, stage: str, batch_size: int) -> int:
         samples, splits = self.data.prepared()
         rows, trainer = splits[split], self.clock.trainer
-        bare = "features" in samples.index.meta and self.data.source.in_place and not self.data.pipeline._stages[stage]
+        bare = samples.index.meta.features and self.data.source.in_place and not self.data.pipeline._stages[stage]
         # Receiving a batch of features from a worker takes nearly as long as gathering it here.
         if bare and self.options.num_workers == "auto" and self.options.collate_fn is None:
             return 0

@@ -67,7 +67,7 @@ class Patches(Samples):
         taken = whole.index.take(images)
         keys = Texts.of(f"{key}@{top},{left}" for key, (top, left) in zip(taken.keys, windows.tolist(), strict=True))
         columns = {**taken.columns, "key": keys, "_hash": hash_texts(keys), "_image": images, "_window": windows}
-        super().__init__(Index.of_columns(columns, {**taken.meta, "unreadable": []}))
+        super().__init__(Index.of_columns(columns, taken.meta).with_meta(unreadable={}))
 
     def divided(self, splits: Splits) -> Splits:
         """The images' splits, as splits of their windows: no image has windows in two."""

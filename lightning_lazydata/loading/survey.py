@@ -55,7 +55,7 @@ def batch_maker(
     columns = [name for name in index.columns if name != "key" and not name.startswith("_")]
     if "label" in columns and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
         columns.remove("label")
-    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, encoding, index.meta.get("pad_id", 0))
+    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, encoding, index.meta.pad_id)
 
 
 def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:

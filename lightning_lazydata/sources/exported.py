@@ -105,7 +105,7 @@ class Exported(ScratchSource):
                 f"The masks of {self.place()} are numbered already. Start data.source.classes with {index.classes}."
             )
         columns = renumbered(index, classes)
-        return Index.of_columns(columns, {**index.meta, "classes": classes}).shared(files.folder)
+        return Index.of_columns(columns, index.meta).with_meta(classes=classes).shared(files.folder)
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         if SHARD not in row:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,8 +95,10 @@ class Joined(Source):
         ]
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
-        decided = any(split or index.meta["splits"] for index, (_, split) in zip(indexes, self.parts, strict=True))
-        meta = {**indexes[0].meta, "classes": classes, "splits": names if decided else [], **_unreadable(indexes)}
+        decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
+        meta = replace(
+            indexes[0].meta, classes=classes, splits=names if decided else [], unreadable=_unreadable(indexes)
+        )
         if all(index.is_computed for index in indexes):
             return Index.of_columns(_chained(indexes, splits, names, classes), meta)
         indexes = [index.whole() for index in indexes]
@@ -112,11 +115,13 @@ class Joined(Source):
             tables.append(table)
         columns = {name: _concatenate(name, tables) for name in {name: None for table in tables for name in table}}
         _tell_keys_apart(columns)
-        return Index.of_columns(columns, {**meta, **joined_features(index.meta for index in indexes)})
+        return Index.of_columns(
+            columns, replace(meta, features=joined_features(index.meta.features for index in indexes))
+        )
 
     @staticmethod
     def _splits(index: Index, source: Source, split: str | None) -> list[str]:
-        own: list[str] = index.meta["splits"]
+        own: list[str] = index.meta.splits
         if split and len(own) > 1:
             raise SourceError(
                 f"data.source.{split} is {source.place()}, which has splits of its own ({', '.join(own)}). "
@@ -175,12 +180,12 @@ def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:
     return flags
 
 
-def _unreadable(indexes: Sequence[Index]) -> dict[str, Any]:
-    found, first = [], 0
+def _unreadable(indexes: Sequence[Index]) -> dict[int, str]:
+    found, first = dict[int, str](), 0
     for index in indexes:
-        found += [[first + row, reason] for row, reason in index.meta.get("unreadable", ())]
+        found |= {first + row: reason for row, reason in index.meta.unreadable.items()}
         first += len(index)
-    return {"unreadable": found} if found else {}
+    return found
 
 
 def _chained(indexes: Sequence[Index], splits: list[list[str]], names: list[str], classes: list[str]) -> dict[str, Any]:
@@ -199,7 +204,7 @@ def _chained(indexes: Sequence[Index], splits: list[list[str]], names: list[str]
             table["label"] = computed.mapped_through(table["label"], renumber)
         elif labels:
             table["label"] = constant(np.array([np.nan if labels[0].kind == "f" else NO_LABEL], labels[0]))
-        if seen & (files := {(split, file) for split in own for file in index.meta["files"]}):
+        if seen & (files := {(split, file) for split in own for file in index.meta.files}):
             table["key"] = computed.mapped_through(
                 table["key"], functools.partial(np.add, np.array(f"{part}:", object))
             )

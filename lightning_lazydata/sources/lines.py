@@ -15,7 +15,7 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.computed import blocks
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
-from lightning_lazydata.index import NO_LABEL, Index
+from lightning_lazydata.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.layout import SPLIT_WORDS, given_classes
@@ -136,9 +136,8 @@ class Lines(LabelledByText):
             if empty := set(splits) - set(itertools.compress(splits, sizes)):
                 raise SourceError(f"{folder / names[splits.index(min(empty))]} has no lines. Fill it, or move it away.")
             columns["_split"] = listing.of_files([distinct.index(split) for split in splits], np.int16)
-        faults = [[row, fault_of(int(columns["_span"][row]), form)] for row in listing.malformed.tolist()]
-        meta = {"classes": classes, "splits": distinct, "unreadable": faults, "files": names}
-        index = Index.of_columns(columns, meta)
+        faults = {row: fault_of(int(columns["_span"][row]), form) for row in listing.malformed.tolist()}
+        index = Index.of_columns(columns, IndexMeta(classes, distinct, faults, names))
         if form.format == "plain" and self._guesses_format:
             self._mind_tabs(index, listing.malformed)
         return index

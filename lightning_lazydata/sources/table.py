@@ -150,12 +150,12 @@ class Table(LabelledByText):
         images = (self.image or Template(LIST_COLUMNS[0], "image")).paths(self.root, values, lines)
         stamps: list[Any] = [self._stamps(images)]
         columns = {"_image": Texts.of(images), "_line": lines, **{name: values[name].field() for name in self.extra}}
-        targets, classes, meta = None, list(self.classes or ()), {}
+        targets, classes, features = None, list(self.classes or ()), None
         if self.text or self.features.columns:
             contents = self._converted(file)
             stamps.append(contents.columns.pop("_stamp"))
             columns |= contents.columns
-            meta = {"features": contents.meta["features"]} if self.features.columns else {}
+            features = contents.meta.features
         if self.mask:
             masks = self.mask.paths(self.root, values, lines, optional=True)
             packed = Texts.of(masks)
@@ -175,11 +175,10 @@ class Table(LabelledByText):
             stamps=layout.joint_stamps(*stamps),
             columns=columns,
         )
-        index.meta |= meta
-        return index
+        return index.with_meta(features=features)
 
     def _report_bare(self, index: Index) -> None:
-        held_out = [code for code, name in enumerate(index.meta["splits"]) if name in ("test", "predict")]
+        held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
         columns, count, first, any_annotated = index.columns, 0, list[int](), False
         for rows in (slice(start, start + _BLOCK) for start in range(0, len(index), _BLOCK)):
             annotated = columns["_annotated"][rows] if self.mask else index.labelled(rows)

@@ -6,7 +6,7 @@ Nothing here depends on the split, or on the table's other rows. Codes and stati
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
-from lightning_lazydata.index import Texts, hash_texts
+from lightning_lazydata.index import FeatureColumns, Texts, hash_texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.layout import class_name
 from lightning_lazydata.sources.table_file import Cell, Chunk
@@ -62,7 +62,7 @@ class FeatureReader:
         #: For each decimal mark that the file has, where it first does.
         self._marks: dict[str, str] = {}
 
-    def meta(self) -> dict[str, Any]:
+    def meta(self) -> FeatureColumns:
         names, kinds = [], []
         for name, width in self._widths.items():
             names += [f"{name}[{place}]" for place in range(width)] or [name]
@@ -169,14 +169,14 @@ def _plain_numbers(texts: Sequence[str], decimal_comma: bool) -> Array | None:
     return None if np.isinf(values).any() or np.isnan(values).all() else values
 
 
-def joined_features(metas: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """What the `meta` of joined sources says of their features. The first one's options hold for all."""
-    first, *others = (meta.get("features") for meta in metas)
-    if any((other or {}).get("names") != (first or {}).get("names") for other in others):
+def joined_features(features: Iterable[FeatureColumns | None]) -> FeatureColumns | None:
+    """The features of joined sources. The first one's options hold for all."""
+    first, *others = features
+    if any((other and other["names"]) != (first and first["names"]) for other in others):
         raise SourceError("The sources differ in their features. Give each the same list, in the same order.")
     if not first:
-        return {}
-    kinds = []
+        return None
+    kinds: list[str | None] = []
     for name, *own in zip(first["names"], *(meta["kinds"] for meta in (first, *others) if meta), strict=True):
         if {NUMBER, CATEGORY} <= set(own):
             raise SourceError(
@@ -184,4 +184,4 @@ def joined_features(metas: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 "each."
             )
         kinds.append(next(filter(None, own), None))
-    return {"features": {**first, "kinds": kinds}}
+    return {**first, "kinds": kinds}

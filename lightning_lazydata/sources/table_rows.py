@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.index import ColumnWriter, Index, Texts, hash_texts
+from lightning_lazydata.index import ColumnWriter, Index, IndexMeta, Texts, hash_texts
 from lightning_lazydata.kept import Append
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources import layout
@@ -163,9 +163,7 @@ class Rows:
         for name, values in extras.items():
             column: Any = values.field()
             write(name, column)
-        return {"classes": classes, "splits": list(splits)} | (
-            {"features": reader.meta()} if self.features.columns else {}
-        )
+        return IndexMeta(classes, list(splits), features=reader.meta() if self.features.columns else None).to_stored()
 
     def _contents(self, file: TableFile, chunk: Chunk, reader: FeatureReader) -> dict[str, Array | Texts]:
         columns = reader(chunk) if self.features.columns else {}

@@ -77,7 +77,7 @@ def assign(
     """`folder` is where list files are looked for, beside the working folder. In `scratch`, the split of a large index
     is kept, as that of `place`.
     """
-    from_source = tuple(name for name in NAMES if any(own.partition("/")[0] == name for own in index.meta["splits"]))
+    from_source = tuple(name for name in NAMES if any(own.partition("/")[0] == name for own in index.meta.splits))
     names = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
     by_key = names + ["group"] * bool(spec.group or "_group" in index.columns)
     if by_key:
@@ -104,7 +104,7 @@ def _ordered(rows: dict[str, Array]) -> dict[str, Array]:
 
 
 def _sorted_out(index: Index, spec: SplitSpec, from_source: tuple[str, ...], folder: Path | None) -> dict[str, Array]:
-    rows = {name: np.flatnonzero(index.columns["_split"][:] == code) for code, name in enumerate(index.meta["splits"])}
+    rows = {name: np.flatnonzero(index.columns["_split"][:] == code) for code, name in enumerate(index.meta.splits)}
     pool = rows.pop("train", np.arange(0)) if from_source else np.arange(len(index))
     groups, labelled = groups_of(index, spec.group, rows.get("predict")), stored.has_target(index)
     if len(pool):

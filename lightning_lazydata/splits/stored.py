@@ -31,7 +31,7 @@ class _Tally:
     def __init__(self, index: Index, spec: SplitSpec) -> None:
         self._index, self._seed = index, spec.seed
         self._labels = index.class_ids if spec.stratify else None
-        self.names: list[str] = index.meta["splits"] or ["train"]
+        self.names: list[str] = index.meta.splits or ["train"]
         #: For each split, the samples without a target and those with one.
         self.sizes = np.zeros((len(self.names), 2), np.int64)
         self.lacks_targets = False
@@ -46,7 +46,7 @@ class _Tally:
         self.digest = hasher.hexdigest()
 
     def _codes(self, rows: slice) -> Array:
-        own = self._index.meta["splits"]
+        own = self._index.meta.splits
         return self._index.columns["_split"][rows] if own else np.zeros(rows.stop - rows.start, np.int16)
 
     def _strata(self, rows: slice) -> Array:

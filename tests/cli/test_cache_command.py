@@ -35,7 +35,7 @@ def build(root, **arguments):
     """Returns the store's folder. The module is gone afterwards, and with it its hold on the cache."""
     data = (dm := module(root, **arguments))._factory.data
     dm.prepare_data()
-    store = data.cache.folder / data.prepared()[0].index.meta["store"]
+    store = data.cache.folder / data.prepared()[0].index.meta.store
     data.set_pipeline(Pipeline())
     return store
 

@@ -24,7 +24,7 @@ def tree(root, *keys):
 def listing(root, **options):
     """Each key's split, if the folders give one, and class."""
     index = ImageFolder(root, **options).scan()
-    splits, rows = index.meta["splits"], map(index.row, range(len(index)))
+    splits, rows = index.meta.splits, map(index.row, range(len(index)))
     names = [*index.classes, None]
     return {row["key"]: (splits[row["_split"]] if splits else None, names[row.get("label", -1)]) for row in rows}
 
