@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -7,15 +6,8 @@ import pytest
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
-# The programs that tests start run `startup` first, and may import the helpers.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).with_name("startup")), str(Path(__file__).parent), os.getenv("PYTHONPATH")])
-)
-
-from support.common import draw_photos
-
-# Python's own, which `startup` has raised in xdist's workers.
-gc.set_threshold(700)
+# The programs that tests start may import `support`.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +22,9 @@ def own_cache_and_seed(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """60 small JPEGs of several sizes, 20 in each of the classes cat, dog and fox. Shared: do not change them."""
+    # Imported here, since xdist's controller reads this file too, and would import torch before starting its workers.
+    from support.common import draw_photos
+
     return draw_photos(tmp_path_factory.mktemp("photos"))
 
 

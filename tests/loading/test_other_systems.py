@@ -1,10 +1,10 @@
-"""Windows, macOS, notebooks and containers, as far as Linux can stand in for them. Each runs in a new Python."""
+"""Windows, macOS, notebooks and containers, as far as Linux can stand in for them. Each is a program of its own."""
 
 import json
-import subprocess
 import sys
 
 import pytest
+from support.programs import run_python
 from support.workers import run_cell, running, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux stands in for the others")
@@ -87,7 +87,7 @@ table = bytes(1 << 20)
 epoch({str(photos)!r}, num_workers=1, multiprocessing_context="spawn", collate_fn=lambda items: len(table))
 """
     )
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=240)
+    done = run_python(script)
     assert "WorkerError" in done.stderr and "if __name__ == '__main__':" in done.stderr.splitlines()[-1]
 
 

@@ -139,8 +139,9 @@ def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
     names += ["validate", "test", "predict", "tiny", "nodes", "fabric", "grow", "resume_with_one_sample_left"]
     names += ["sigterm"]
     fit(ranked(photos, 1, batch_size=1), max_steps=18, callbacks=[SaveEverywhere(tmp_path, ["batch"])])
-    for world in (2, 3):
-        run_and_check(photos, tmp_path, [("ddp", world, name) for name in names])
+    # Lightning starts the 2 ranks, each a Python with its own hash seed. The 3 ranks are forked, which is faster.
+    for strategy, world in (("ddp", 2), ("cluster", 3)):
+        run_and_check(photos, tmp_path, [(strategy, world, name) for name in names])
 
 
 def test_ddp_spawn_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):

@@ -8,16 +8,18 @@ import json
 import multiprocessing
 import os
 import signal
-import subprocess
+import socket
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import psutil
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from support.programs import run_python
 from support.training import READS, Recorder, SaveEverywhere, Watched, quiet_trainer, seen
 from torchmetrics import MeanMetric
 
@@ -29,22 +31,36 @@ STEP = 6
 BALANCED = {"balance": "classes", "samples_per_epoch": 15}
 
 
-def launch(*arguments, cwd=None, seconds=280):
-    """Runs Python in a process group of its own, which is ended afterwards, so that a hang fails only its test."""
-    environment = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "MASTER_PORT"))}
-    environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    environment["LAZYDATA_TEST_DDP"] = "1"
-    command = [sys.executable, *map(str, arguments)]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, env=environment, cwd=cwd, **options) as process:
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=seconds)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        output = process.communicate()[0]
-    assert process.returncode == 0, output[-6000:]
+@contextlib.contextmanager
+def store_on_loopback():
+    """Serves the store through which the ranks of one process group find each other, as torchrun does.
+
+    The store that rank 0 would start itself listens on every interface.
+    """
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = torch.distributed.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+    with mock.patch.dict(os.environ, MASTER_ADDR=host, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True"):
+        yield store
+
+
+def launch(*arguments, cwd=None):
+    """Runs a program that starts ranks, with all their sockets on loopback."""
+    with store_on_loopback():
+        environment = {name: value for name, value in os.environ.items() if not name.endswith("RANK")}
+        environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        done = run_python(*arguments, env=environment, cwd=cwd)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+
+
+def run_on_forked_ranks(world, function):
+    """Starts the ranks as a cluster's launcher does, but by forking, so that they do not import torch again."""
+
+    def run(rank):
+        os.environ["LOCAL_RANK"] = str(rank)
+        function()
+
+    torch.multiprocessing.start_processes(run, nprocs=world, start_method="fork")
 
 
 class Ranked(LazyDataModule):
@@ -210,9 +226,25 @@ class Scenarios:
         (self.folder / f"fabric-{fabric.global_rank}.json").write_text(json.dumps(report))
 
 
+def main(folder, photos, *plans):
+    def run(strategy, world, name):
+        getattr(Scenarios(Path(folder), Path(photos), strategy, int(world), name), name)()
+
+    plans = [plan.split(":") for plan in plans]
+    strategy, world, _ = plans[0]
+    if strategy == "ddp":
+        for plan in plans:
+            run(*plan)
+    elif strategy == "cluster":
+        run_on_forked_ranks(int(world), lambda: [run("ddp", world, name) for *_, name in plans])
+    else:
+        # A fork server pickles what it hands to the ranks just as spawn does, but pays for the imports once.
+        multiprocessing.set_forkserver_preload(["support.ddp", "torch._dynamo"])
+        for plan in plans:
+            # Each scenario has new ranks, which must not find the addresses of the last ones.
+            with store_on_loopback():
+                run(*plan)
+
+
 if __name__ == "__main__":
-    # A fork server pickles what it hands to the ranks just as spawn does, but pays for the imports once.
-    multiprocessing.set_forkserver_preload(["support.ddp", "torch._dynamo"])
-    for plan in sys.argv[3:]:
-        strategy, world, name = plan.split(":")
-        getattr(Scenarios(Path(sys.argv[1]), Path(sys.argv[2]), strategy, int(world), name), name)()
+    main(*sys.argv[1:])

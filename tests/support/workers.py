@@ -1,7 +1,5 @@
 """What the tests of workers and buffers share."""
 
-import subprocess
-import sys
 import textwrap
 import time
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import albumentations as A
 import psutil
 import torch
+from support.programs import run_python
 from torch.utils._pytree import tree_map_only
 
 from lightning_lazydata import Pipeline
@@ -49,7 +48,6 @@ def wait_until(condition, seconds=60):
 
 def run_cell(code, *arguments, code_at_exit=0):
     """Runs code as a notebook does, in a `__main__` that has no file. Returns what it printed."""
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    done = run_python("-c", textwrap.dedent(code), *arguments)
     assert done.returncode == code_at_exit, done.stderr[-4000:]
     return done.stdout
