@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline
+from lightning_lazydata.shards.format import size_in
+from lightning_lazydata.shards.location import Place
 from lightning_lazydata.sources import Index, Source
-from lightning_lazydata.sources.export_format import size_in
-from lightning_lazydata.sources.export_place import Place
 
 COUNT, BATCH_SIZE = 1 << 17, 64
 # The shuffle, the share of the export that the cache holds, and the batches that are read.

@@ -14,14 +14,14 @@ from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.samples import Cache, cache_folder
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.export.read import pipeline_for, suited_to
+from lightning_lazydata.export.write import Export, export
 from lightning_lazydata.index import Selection
 from lightning_lazydata.inspection.preview import preview
 from lightning_lazydata.loading import hparams, survey
 from lightning_lazydata.loading.clock import Clock
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.export import Export, export
-from lightning_lazydata.loading.exported import pipeline_for, suited_to
 from lightning_lazydata.loading.factory import Factory
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.loading.options import Options

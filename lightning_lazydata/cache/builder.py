@@ -19,13 +19,14 @@ from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import Estimate
 from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
 from lightning_lazydata.cache.progress import progress
-from lightning_lazydata.cache.reader import reading
-from lightning_lazydata.cache.shards import DIGEST, Draft, write_draft
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample, digest, same
-from lightning_lazydata.storage.base import Record, Storage, schema
+from lightning_lazydata.shards.format import DIGEST
+from lightning_lazydata.shards.reader import reading
+from lightning_lazydata.shards.writer import Draft, ShardWriter
+from lightning_lazydata.storage.base import Record, Storage
 
 # A task is at most this much, and at most a sixteenth of a worker's share, so that a crash loses little.
 SHARD_BYTES, _TASK_SECONDS, _TASK_SAMPLES, _TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
@@ -53,8 +54,9 @@ class Job(system.Portable):
 
     def _made(self, index: Index, read: Iterable[Sample | UnreadableError]) -> Outcome:
         outcome = Outcome()
-        waiting: dict[Any, dict[bytes, Record]] = {}
-        held = 0
+        writer = ShardWriter[bytes](
+            self.folder, self.storage, 2 * SHARD_BYTES, lambda draft, _: outcome.drafts.append(draft)
+        )
         for position, raw in enumerate(read):
             outcome.digests.append(b"")
             with naming(index.keys[position]):
@@ -69,17 +71,10 @@ class Job(system.Portable):
                     continue
             # A small view would keep its whole decoded image alive.
             record = {name: np.array(array) if _is_part(array) else array for name, array in record.items()}
-            waiting.setdefault(schema(record), {})[outcome.digests[position]] = record
-            if (held := held + sum(array.nbytes for array in record.values())) >= 2 * SHARD_BYTES:
-                self._flush(waiting, outcome)
-                held = 0
-        self._flush(waiting, outcome)
+            # Keyed by the digest, so that samples with the same content share a record.
+            writer.add(outcome.digests[position], record, outcome.digests[position])
+        writer.flush()
         return outcome
-
-    def _flush(self, waiting: dict[Any, dict[bytes, Record]], outcome: Outcome) -> None:
-        for records in waiting.values():
-            outcome.drafts.append(write_draft(self.folder, self.storage, list(records), list(records.values())))
-        waiting.clear()
 
 
 @dataclass(frozen=True)

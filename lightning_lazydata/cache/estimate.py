@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata import system
-from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.maker import Maker, naming
-from lightning_lazydata.cache.reader import reading
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.sample import Array, Sample, same
+from lightning_lazydata.shards import format as shards
+from lightning_lazydata.shards.reader import reading
+from lightning_lazydata.shards.writer import write_draft
 from lightning_lazydata.storage.base import Record, Storage, schema
 from lightning_lazydata.storage.codecs import Jpeg
 from lightning_lazydata.storage.parse import name_of
@@ -73,7 +74,7 @@ def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
     if not (content := sum(array.nbytes for record in records for array in record.values())):
         return 1.0
     # The difference of two shards leaves out what a shard takes whatever it holds.
-    once, twice = (shards.write_draft(folder, storage, [b""] * len(held), held) for held in (records, 2 * records))
+    once, twice = (write_draft(folder, storage, [b""] * len(held), held) for held in (records, 2 * records))
     try:
         with reading(once, storage) as read:
             faithful = all(same(record, read(row)) for row, record in enumerate(records))

@@ -11,11 +11,11 @@ import xxhash
 from lightning_lazydata.arrayfile import load_bundle, read_json, save_bundle, write_json
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.progress import progress
-from lightning_lazydata.cache.shards import DIGEST
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index, encode_text, mix
 from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 from lightning_lazydata.sample import Array, digest
+from lightning_lazydata.shards.format import DIGEST
 
 _READERS, _ROWS_A_TASK = 4, 64
 

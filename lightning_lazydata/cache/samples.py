@@ -1,9 +1,9 @@
 """Samples after `fixed`, from the cache or, with no storage, made when they are asked for."""
 
 import contextlib
-import functools
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,20 @@ import platformdirs
 
 from lightning_lazydata import config
 from lightning_lazydata.arrayfile import hold
-from lightning_lazydata.cache.advice import will_need
 from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
-from lightning_lazydata.cache.reader import Reader
-from lightning_lazydata.cache.shards import size_in
-from lightning_lazydata.cache.update import Preflight, Update
+from lightning_lazydata.cache.update import Update
 from lightning_lazydata.errors import StepError, UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Array, Sample, size_of
+from lightning_lazydata.shards.locators import CacheLocator
+from lightning_lazydata.shards.madvise import will_need
+from lightning_lazydata.shards.reader import Prebuilt, ShardReader
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record, Storage
-from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.codecs import Codec, Jpeg
 from lightning_lazydata.storage.memmap import Memmap
 
 # With no storage, a smaller index is not worth a file.
@@ -61,6 +61,18 @@ class Samples(ABC):
     def expect(self, rows: Array) -> None:  # noqa: B027
         """These rows are about to be read."""
 
+    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        """Given the rows of a pass's batches, downloads their shards in time. Take an item before each batch."""
+        yield from ()
+
+    @property
+    def lazy(self) -> bool:
+        """Whether a whole batch's records may be held at no cost, and their images decoded later.
+
+        If so, this has `record(row)`, and a `codec` that is raw or JPEG.
+        """
+        return False
+
     @property
     def maps_images(self) -> bool:
         """Whether an image is a view of its shard, so that only the part that is used is ever read."""
@@ -72,35 +84,47 @@ class Samples(ABC):
 
 
 class CachedSamples(Samples):
-    def __init__(self, index: Index, cache_dir: Path, storage: Storage, codec: Codec) -> None:
-        super().__init__(index)
-        self.reader = Reader(cache_dir / str(index.meta.store) / "shards", index.meta.shards, storage)
-        self.codec = codec
+    """Samples that are read from shards, those of a cache or of an export."""
 
-    @functools.cached_property
-    def _mapped_fields(self) -> list[str]:
-        columns = self.reader.table(0).dtype.names if self.index.meta.shards else ()
-        return [column.removesuffix(":offset") for column in columns if column.endswith(":offset")]
+    def __init__(self, index: Index, reader: ShardReader, codec: Codec) -> None:
+        super().__init__(index)
+        self.codec, self._reader, self._locator = codec, reader, reader.locator
+        self._shard_column, self._row_column = reader.locator.columns
+        # An export of a table of features has no shards: its index is all there is to it.
+        self._has_records = self._shard_column in index.columns
 
     @property
     def maps_images(self) -> bool:
-        return not self.codec.lossy and "image" in self._mapped_fields
+        return self.codec.field == "image" and not self.codec.lossy and self._locator.is_mapped
+
+    @property
+    def lazy(self) -> bool:
+        # A JPEG that a parser has copied out of its shard is small enough to hold.
+        cheap = type(self.codec) is Jpeg or (type(self.codec) is Codec and self._locator.is_mapped)
+        return cheap and self._locator.files_stay
 
     def stored_bytes(self) -> int:
-        return sum(map(size_in, self.index.meta.shards))
+        return self._locator.nbytes
 
     def expect(self, rows: Array) -> None:
-        if self._mapped_fields:
-            columns = self.index.columns
-            places = zip(columns["_shard"][rows].tolist(), columns["_row"][rows].tolist(), strict=True)
-            will_need(array for place in places for array in self.reader.read(*place).values())
+        if self._locator.files_stay and self._locator.is_mapped:
+            will_need(array for row in rows.tolist() for array in self.record(row).values())
+
+    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        return self._locator.prefetch(self.index.columns[self._shard_column][rows] for rows in batches)
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        return None if self._has_records else {}
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         return self.codec.to_sample(self.record(row))
 
     def record(self, row: int) -> Record:
+        """The sample as it is stored, before the codec decodes it."""
+        if not self._has_records:
+            return {}
         columns = self.index.columns
-        return self.reader.read(columns["_shard"].item(row), columns["_row"].item(row))
+        return self._reader.read(columns[self._shard_column].item(row), columns[self._row_column].item(row))
 
 
 class LiveSamples(Samples):
@@ -140,6 +164,20 @@ class LiveSamples(Samples):
             raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
 
 
+@dataclass
+class Sync:
+    """A sync of the cache that has done only its quick part, so that the caller can check `tried` before a build."""
+
+    #: A few samples after `fixed`, by their rows; None if nothing is to be built.
+    tried: dict[int, Sample] | None
+    _build: Callable[[], Samples]
+
+    def finish(self) -> Samples:
+        """Builds what the cache lacks, and returns the samples. It drops `tried`, which may be large."""
+        self.tried = None
+        return self._build()
+
+
 @dataclass(frozen=True)
 class Cache:
     """The arguments that say where and how samples are kept."""
@@ -150,22 +188,38 @@ class Cache:
     crew: Crew
     skip_unreadable: bool
 
-    def prepare(self, source: Source, fixed: Stage, index: Index, preflight: Preflight) -> Samples:
-        maker = Maker(source, fixed, self.codec)
-        if self.storage is not None:
-            # The name keeps the update, and so its hold on the store, until the samples hold their index.
-            update = Update(maker, self.storage, index, self.folder)
-            index = update.run(self.crew, preflight)
-        else:
+    @contextlib.contextmanager
+    def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[Sync]:
+        """Starts to bring the cache up to date with a source's index. Call `finish` inside the block.
+
+        Another process that would build the same samples waits until then, or until the block is left.
+        """
+        if isinstance(source, Prebuilt):
+            yield Sync(None, lambda: self.open(source, fixed, index))
+        elif self.storage is None:
             rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
-            preflight(trial(Maker(source, fixed, Codec(), keeps_pixels=False), index, rows).samples)
-            if self.skip_unreadable and not source.in_place:
-                decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
-                update = Update(decoder, Memmap(), index, self.folder)
-                index = update.run(self.crew, lambda samples: None)
-            elif not (index.is_computed or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
-                index = Index.of_columns({k: v for k, v in index.columns.items() if k != "_stamp"}, index.meta)
-                index = index.shared(self.folder / "indexes")
+            maker = Maker(source, fixed, Codec(), keeps_pixels=False)
+            yield Sync(trial(maker, index, rows).samples, lambda: self._finish_live(source, fixed, index))
+        else:
+            with contextlib.closing(
+                Update(Maker(source, fixed, self.codec), self.storage, index, self.folder)
+            ) as update:
+                yield Sync(update.begin(), lambda: self._open_readable(source, fixed, update.finish(self.crew)))
+
+    def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
+        if self.skip_unreadable and not source.in_place:
+            decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
+            # The name keeps the update, and so its hold on the store, until the samples hold their index.
+            with contextlib.closing(Update(decoder, Memmap(), index, self.folder)) as update:
+                update.begin()
+                index = update.finish(self.crew)
+        elif not (index.is_computed or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
+            index = Index.of_columns({k: v for k, v in index.columns.items() if k != "_stamp"}, index.meta)
+            index = index.shared(self.folder / "indexes")
+        return self._open_readable(source, fixed, index)
+
+    def _open_readable(self, source: Source, fixed: Stage, index: Index) -> Samples:
         samples = self.open(source, fixed, index)
         if samples.unreadable and not self.skip_unreadable:
             raise UnreadableError(
@@ -175,12 +229,15 @@ class Cache:
         return samples
 
     def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        """The samples of an index that `prepare` made, in this process or another."""
-        samples = (
-            LiveSamples(index, Maker(source, fixed, self.codec))
-            if self.storage is None
-            else CachedSamples(index, self.folder, self.storage, self.codec)
-        )
+        """The samples of an index that `sync` made, in this process or another."""
+        if isinstance(source, Prebuilt):
+            return CachedSamples(index, *source.prebuilt_shards())
+        samples: Samples
+        if self.storage is None:
+            samples = LiveSamples(index, Maker(source, fixed, self.codec))
+        else:
+            locator = CacheLocator(self.folder / str(index.meta.store) / "shards", index.meta.shards, self.storage)
+            samples = CachedSamples(index, ShardReader(locator), self.codec)
         if index.path:
             hold(index.path, samples)
         return samples

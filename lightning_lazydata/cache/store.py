@@ -14,11 +14,12 @@ import filelock
 import numpy as np
 
 from lightning_lazydata.arrayfile import read_json, write_json
-from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.recipe import Recipe
 from lightning_lazydata.errors import CacheError, log
 from lightning_lazydata.pipeline.fingerprint import hash_of
 from lightning_lazydata.sample import Array
+from lightning_lazydata.shards import format as shards
+from lightning_lazydata.shards.writer import Draft, write_failure
 from lightning_lazydata.storage.base import Storage
 
 FORMAT = 1
@@ -138,7 +139,7 @@ class Store:
                 self._sweep(work, job)
                 (work / job).mkdir(exist_ok=True)
             except OSError as error:
-                raise shards.write_failure(work, error) from error
+                raise write_failure(work, error) from error
             stack.callback(shards.remove, work / job)
             yield work / job
 
@@ -150,7 +151,7 @@ class Store:
             with contextlib.suppress(OSError), filelock.FileLock(f"{folder}.lock", timeout=0):
                 shards.remove(folder)
 
-    def commit(self, draft: shards.Draft) -> None:
+    def commit(self, draft: Draft) -> None:
         """The table goes last: a shard exists once it has one."""
         target = self.shard_path(draft.name)
         try:
@@ -168,14 +169,14 @@ class Store:
                     raise
             os.replace(draft.table, self.shard_folder / f"{draft.name}{shards.TABLE}")
         except OSError as error:
-            raise shards.write_failure(self.shard_folder, error) from error
+            raise write_failure(self.shard_folder, error) from error
 
     def commit_unreadable(self, reasons: Mapping[bytes, str]) -> None:
         listed = {digest.hex(): reason for digest, reason in reasons.items()}
         try:
             write_json(self.shard_folder / f"{hash_of(listed)}{_UNREADABLE}", listed)
         except OSError as error:
-            raise shards.write_failure(self.shard_folder, error) from error
+            raise write_failure(self.shard_folder, error) from error
 
     def discard(self, name: str) -> None:
         self._remove(self.shard_folder / f"{name}{shards.TABLE}", self.shard_path(name))
@@ -188,7 +189,7 @@ class Store:
             for path in paths:
                 shards.remove(path)
         except OSError as error:
-            raise shards.write_failure(self.shard_folder, error) from error
+            raise write_failure(self.shard_folder, error) from error
 
 
 def _versions() -> dict[str, str]:

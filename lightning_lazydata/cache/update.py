@@ -2,19 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from lightning_lazydata.arrayfile import hold, read_json, write_json
-from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.builder import Job, build
 from lightning_lazydata.cache.crew import Crew
-from lightning_lazydata.cache.estimate import check_room, trial
+from lightning_lazydata.cache.estimate import Estimate, check_room, trial
 from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
 from lightning_lazydata.cache.memo import Memo, read_digests
-from lightning_lazydata.cache.reader import Reader, close_shards
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.cache.store import ABSENT, Located, Store
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
@@ -22,12 +19,12 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 from lightning_lazydata.sample import Array, Sample, digest, same
+from lightning_lazydata.shards import format as shards
+from lightning_lazydata.shards.locators import CacheLocator, close_shards
+from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Storage
 
 _SPOT_CHECKS = 3
-
-#: Gets a few samples after `fixed`, by their row, before the long work starts. It may raise to stop it.
-Preflight = Callable[[dict[int, Sample]], None]
 
 
 def _few(rows: Array) -> list[int]:
@@ -36,7 +33,7 @@ def _few(rows: Array) -> list[int]:
 
 
 class Update:
-    """One look at a source. `run` returns its index, with the place of each sample's record."""
+    """One sync of a store with a source. Call `begin`, then `finish`, and in any case `close`."""
 
     def __init__(self, maker: Maker, storage: Storage, index: Index, cache_dir: Path) -> None:
         self._maker, self._index = maker, index
@@ -48,18 +45,40 @@ class Update:
         #: Why samples could not even be opened, by their rows.
         self._unopened: dict[int, str] = {}
         self._reasons: list[str] = []
+        self._build_lock = contextlib.ExitStack()
+        #: The folder for drafts and the trial's figures, from `begin`, if there is anything to build.
+        self._pending: tuple[Path, Estimate] | None = None
 
-    def run(self, crew: Crew, preflight: Preflight) -> Index:
+    def begin(self) -> dict[int, Sample] | None:
+        """Finds what is missing, and returns a few of those samples after `fixed` by their rows, or None."""
         # Until an index is held, this keeps a cleaner away from the shards that are found.
         hold(self._store.folder / "manifest.json", self)
-        found = self._retried(self._checked(self._locate()))
-        if len(found.missing()):
-            # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
-            with self._store.building(f"{int(self._index.hashes.sum()):016x}") as drafts:
-                hold(self._store.folder / "manifest.json", self)
-                found = self._complete(self._locate(), drafts, crew, preflight)
+        self._found = self._retried(self._checked(self._locate()))
+        if not len(self._found.missing()):
+            return None
+        # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
+        drafts = self._build_lock.enter_context(self._store.building(f"{int(self._index.hashes.sum()):016x}"))
+        hold(self._store.folder / "manifest.json", self)
+        # Whoever had the lock may have built it all.
+        self._found = self._locate()
+        if not len(missing := self._found.missing()):
+            return None
+        estimate = trial(self._maker, self._index, missing)
+        self._pending = drafts, estimate
+        return estimate.samples
+
+    def close(self) -> None:
+        """Lets the next process build."""
+        self._build_lock.close()
+
+    def finish(self, crew: Crew) -> Index:
+        """Builds what is missing, and returns the index with the place of each sample's record."""
+        if self._pending:
+            self._found = self._complete(self._found, *self._pending, crew)
         else:
-            log.info("reusing %s", self._held(found))
+            log.info("reusing %s", self._held(self._found))
+        self.close()
+        found = self._found
         self._memo.save(self._digests)
         self._memo.save_recipe(self._store.recipe)
         columns = {name: column for name, column in self._index.columns.items() if name != "_stamp"}
@@ -72,7 +91,7 @@ class Update:
         return index
 
     def outlook(self) -> tuple[Store, Located, str]:
-        """What `run` would find, and its account of the work. Nothing is written."""
+        """What `begin` would find, and its account of the work. Nothing is written."""
         found = self._locate()
         return self._store, found, self._account(found, found.missing())
 
@@ -108,7 +127,7 @@ class Update:
 
     def _checked(self, found: Located) -> Located:
         """Makes a few cached samples again, as a net under the fingerprint and the stamps, and acts on a difference."""
-        reader = Reader(self._store.shard_folder, found.names, self._store.storage)
+        reader = ShardReader(CacheLocator(self._store.shard_folder, found.names, self._store.storage))
         try:
             for row in _few(np.flatnonzero(found.shard != ABSENT)):
                 if self._disagrees(row, reader, found):
@@ -117,7 +136,7 @@ class Update:
             close_shards()
         return found
 
-    def _disagrees(self, row: int, reader: Reader, found: Located) -> bool:
+    def _disagrees(self, row: int, reader: ShardReader, found: Located) -> bool:
         key, name = self._index.keys[row], found.names[found.shard[row]]
         with naming(key):
             try:
@@ -158,13 +177,8 @@ class Update:
             self._reasons.append(f"{counted(len(rotten), 'shard')} failed the checksum")
         return True
 
-    def _complete(self, found: Located, drafts: Path, crew: Crew, preflight: Preflight) -> Located:
+    def _complete(self, found: Located, drafts: Path, estimate: Estimate, crew: Crew) -> Located:
         missing = found.missing()
-        if not len(missing):
-            log.info("reusing %s", self._held(found))
-            return found
-        estimate = trial(self._maker, self._index, missing)
-        preflight(estimate.samples)
         size = check_room(estimate, self._store.storage, len(missing), len(self._index), drafts)
         estimate.samples, estimate.records = {}, []
         log.info("%s, about %s in %s", self._account(found, missing), byte_size(size), self._store.folder)

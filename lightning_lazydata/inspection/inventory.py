@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.arrayfile import PARTIAL, load_bundle, read_json
-from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.store import FORMAT
-from lightning_lazydata.sources.export_files import FETCHED, NOTE, WRITTEN
+from lightning_lazydata.shards import format as shards
+from lightning_lazydata.shards.fetch import FETCHED, NOTE, WRITTEN
 from lightning_lazydata.sources.walk import STORE
 from lightning_lazydata.storage.parse import STORAGES
 

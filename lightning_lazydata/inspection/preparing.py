@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_lazydata import system
-from lightning_lazydata.cache import shards
 from lightning_lazydata.cache.builder import workers_for
 from lightning_lazydata.cache.estimate import TABLE_BYTES, trial, try_storage
 from lightning_lazydata.cache.store import ABSENT
@@ -19,7 +18,8 @@ from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.factory import Factory, Sizes
 from lightning_lazydata.loading.stream_factory import StreamFactory
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.shards import format as shards
+from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.parse import name_of
@@ -102,7 +102,7 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
 
 
 def no_cache(data: Data) -> CacheState:
-    in_place = data._cache.storage or isinstance(data.source, Exported | Stream)
+    in_place = data._cache.storage or isinstance(data.source, (Prebuilt, Stream))
     return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 

@@ -66,9 +66,9 @@ class Bench:
         samples, storage = self._factory.data._whole, self._factory.data.cache.storage
         assert isinstance(samples, CachedSamples)
         assert storage is not None
-        places = list(zip(*(samples.index.columns[name].tolist() for name in ("_shard", "_row")), strict=True))
-        sizes = [size_of(samples.reader.read(*place)) for place in places]
-        like = [samples.reader.read(*place) for place in places if place[0] == places[0][0]][:_TRIED]
+        shards = samples.index.columns["_shard"].tolist()
+        sizes = [size_of(samples.record(row)) for row in range(len(shards))]
+        like = [samples.record(row) for row, shard in enumerate(shards) if shard == shards[0]][:_TRIED]
         return space_for_one(storage, sum(sizes) / len(sizes), like)
 
     def given_workers(self, scale: float, batch_size: int) -> int:

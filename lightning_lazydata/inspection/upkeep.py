@@ -12,7 +12,6 @@ import xxhash
 from tqdm.auto import tqdm
 
 from lightning_lazydata.arrayfile import PARTIAL
-from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.index import encode_text
 from lightning_lazydata.inspection.inventory import (
@@ -27,6 +26,7 @@ from lightning_lazydata.inspection.inventory import (
     with_companions,
 )
 from lightning_lazydata.inspection.text import duration, table
+from lightning_lazydata.shards import format as shards
 
 _DAY_S = 86400
 # No lock guards a write outside the stores, but none takes this long.

@@ -121,7 +121,10 @@ class Data(Portable):
             raise UnreadableError(
                 f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
             )
-        samples = self.cache.prepare(self.source, self.stage("fixed"), index, lambda tried: check(index, splits, tried))
+        with self.cache.sync(self.source, self.stage("fixed"), index) as sync:
+            if sync.tried is not None:
+                check(index, splits, sync.tried)
+            samples = sync.finish()
         if samples.unreadable:
             warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
         return self._settle(samples, splits)

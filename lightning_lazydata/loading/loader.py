@@ -13,7 +13,6 @@ from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.delivery import Delivery
-from lightning_lazydata.loading.exported import fetching_ahead
 from lightning_lazydata.loading.feed import Feed, Route
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.schedule import Draw, Position, Schedule
@@ -114,7 +113,7 @@ class Loader(DataLoader[Any]):
         route = Route(schedule, delivery.layout)
         recorded = None if isinstance(self.batch_sampler, _BatchSampler) else iter(self.batch_sampler or ())
         made = (self._from_workers if self.num_workers else self._from_here)(route, position)
-        ahead = fetching_ahead(maker.samples, (draw.rows for draw in self._draws(route, position)))
+        ahead = maker.samples.fetching_ahead(draw.rows for draw in self._draws(route, position))
         with contextlib.closing(made), contextlib.closing(ahead):
             batches = delivery(made, self._draws(route, position))
             for _ in range(schedule.pace.steps):

@@ -1,5 +1,6 @@
 """Cuts huge images into windows: a grid for evaluation, and as many at random places for training."""
 
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -75,6 +76,9 @@ class Patches(Samples):
         return Splits(
             {name: np.flatnonzero(np.isin(images, rows)) for name, rows in splits.rows.items()}, splits.from_source
         )
+
+    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        return self._whole.fetching_ahead(self.index.columns["_image"][rows] for rows in batches)
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         sample = self._whole.read(self.index.columns["_image"].item(row))

@@ -13,19 +13,17 @@ from lightning_lazydata.loading.layout import ImageStack, Layout
 from lightning_lazydata.pipeline import fast
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Array
-from lightning_lazydata.storage.codecs import Codec, Jpeg, jpeg_shape
+from lightning_lazydata.storage.codecs import Jpeg, jpeg_shape
 
 
 def planned_images(
     samples: Samples, stage: Stage, rows: Sequence[int], seeds: Sequence[int], layout: Layout, memory: Memory
 ) -> Array | None:
     """None unless the samples are images alone, all steps have fast forms, and all images end in one shape."""
-    # Views of an export's shards would keep them on the disk past its cache's bound.
-    if not (isinstance(samples, CachedSamples) and stage.is_quick):
+    if not (stage.is_quick and samples.lazy):
         return None
+    assert isinstance(samples, CachedSamples)
     codec, is_jpeg = samples.codec, type(samples.codec) is Jpeg
-    if not (is_jpeg or (type(codec) is Codec and samples.maps_images)):
-        return None
     decoding: list[fast.Move] = [lambda stored, out: codec.decode(stored)] if is_jpeg else []
     steps = [(step.transform.should_apply, plan) for step in stage.steps if (plan := fast.planner(step.transform))]
     work, shapes, reseed = [], set(), stage.draws.python.seed

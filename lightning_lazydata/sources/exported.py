@@ -7,8 +7,6 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from lightning_lazydata.arrayfile import hold, write_json
 from lightning_lazydata.errors import (
     ConfigError,
@@ -19,14 +17,18 @@ from lightning_lazydata.errors import (
 )
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.shards.fetch import FETCHED, NOTE, Files, half_of_the_room
+from lightning_lazydata.shards.format import size_in
+from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.locators import ExportLocator
+from lightning_lazydata.shards.manifest import MANIFEST, ROW, SHARD, Manifest
+from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.sources.base import class_names, require, settle_classes
 from lightning_lazydata.sources.decode import ImageFile
-from lightning_lazydata.sources.export_files import FETCHED, NOTE, Files, half_of_the_room
-from lightning_lazydata.sources.export_format import MANIFEST, ROW, SHARD, Manifest, size_in
-from lightning_lazydata.sources.export_place import Place
-from lightning_lazydata.sources.export_shards import Shards
 from lightning_lazydata.sources.joined import renumbered
 from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.parse import CODECS
 
 
 class Exported(ScratchSource):
@@ -51,16 +53,16 @@ class Exported(ScratchSource):
 
     @property
     def in_place(self) -> bool:  # type: ignore[override]
-        return not self._manifest.shards
+        return not self.manifest.shards
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         return {}
 
     def identity(self) -> object:
-        return self._manifest.index
+        return self.manifest.index
 
     @functools.cached_property
-    def _manifest(self) -> Manifest:
+    def manifest(self) -> Manifest:
         """Read once, so that a run keeps to the export that it began with."""
         if self.root:
             require(self.root)
@@ -72,10 +74,10 @@ class Exported(ScratchSource):
         return Manifest.parse(content, self.place())
 
     @functools.cached_property
-    def _shards(self) -> Shards:
+    def _files(self) -> Files:
         folder = self.scratch._path(self.place(), FETCHED)
         limit = half_of_the_room(folder) if self.cache_gb is None else round(self.cache_gb * 1e9)
-        largest = max((size_in(data) + size_in(table) for data, table in self._manifest.shards), default=0)
+        largest = max((size_in(data) + size_in(table) for data, table in self.manifest.shards), default=0)
         if limit < largest and not self.root:
             raise ConfigError(
                 f"{self.place()} has a shard of {byte_size(largest)}, but the cache may hold only {byte_size(limit)}. "
@@ -84,13 +86,21 @@ class Exported(ScratchSource):
         with contextlib.suppress(OSError):
             if not (folder / NOTE).exists():
                 write_json(folder / NOTE, {"format": 1, "place": self.place()})
-        hold(folder / NOTE, self)
-        return Shards(Files(self._place, folder, limit), self._manifest)
+        files = Files(self._place, folder, limit)
+        hold(folder / NOTE, files)
+        return files
+
+    @functools.cached_property
+    def _reader(self) -> ShardReader:
+        return ShardReader(ExportLocator(self._files, self.manifest))
+
+    def prebuilt_shards(self) -> tuple[ShardReader, Codec]:
+        return self._reader, CODECS[self.manifest.codec]()
 
     def scan(self) -> Index:
-        files = self._shards.files
+        files = self._files
         try:
-            index = files.opened(self._manifest.index, Index.load)
+            index = files.opened(self.manifest.index, Index.load)
         except (ValueError, KeyError) as error:
             raise ExportError(
                 f"{self.place()}: its index is not as dm.export writes one ({error}). Export it again."
@@ -112,12 +122,9 @@ class Exported(ScratchSource):
             return {}
         if row[SHARD] < 0:
             raise UnreadableError("it was in no split, so it was not exported")
-        sample: Sample = self._shards.read(int(row[SHARD]), int(row[ROW]))
-        for field in [field for field in sample if "." in field]:
-            (name, _, kind), content = field.partition("."), sample.pop(field).tobytes()
-            sample[name] = (
-                content.decode("utf-8", "surrogatepass") if kind == "txt" else ImageFile(content, "unchanged")
-            )
-        if self._manifest.codec == "float16" and "image" in sample and sample["image"].dtype == np.float16:
-            sample["image"] = sample["image"].astype(np.float32)
-        return sample
+        reader, codec = self.prebuilt_shards()
+        record = reader.read(int(row[SHARD]), int(row[ROW]))
+        # As from any source, an image in a file format is left for the caller to decode, if it needs the pixels.
+        if "." in codec.field and codec.field in record:
+            return {"image": ImageFile(record.pop(codec.field).tobytes(), "unchanged"), **codec.to_sample(record)}
+        return codec.to_sample(record)

@@ -3,6 +3,7 @@
 import fcntl
 import gc
 import os
+import pickle
 import re
 import resource
 import shutil
@@ -33,8 +34,8 @@ from support.caches import (
 from support.common import draw_photos, noise, save_image
 
 from lightning_lazydata import LazyDataWarning, system
-from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import CacheError, UnreadableError
+from lightning_lazydata.shards import format as shards
 from lightning_lazydata.sources import decode
 
 NOBODY = 65534
@@ -128,12 +129,12 @@ def test_missing_and_truncated_shards_are_found_at_open_and_rebuilt(storage):
 def test_a_shard_truncated_after_prepare_data_is_an_error_and_no_sigbus(storage):
     def run():
         (dm := unsplit(noisy(4, 64), storage=storage)).prepare_data()
-        samples = dm._factory.data.prepared()[0]
-        unread = next(row for row in range(4) if samples.index.columns["_shard"][row] not in samples.reader._readers)
+        # As a spawned worker gets them, with no shard mapped yet.
+        samples = pickle.loads(pickle.dumps(dm._factory.data.prepared()[0]))
         for shard in shard_files():
             os.truncate(file_of(shard), 200)
         with pytest.raises(CacheError, match="removed or damaged while in use"):
-            samples.read(unread)["image"].sum()
+            samples.read(0)["image"].sum()
 
     Child(run).result()
 

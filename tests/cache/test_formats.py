@@ -19,7 +19,8 @@ from support.caches import (
 from support.common import code_blocks, draw_photos
 from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 
-from lightning_lazydata.cache import shards, store, update
+from lightning_lazydata.cache import store, update
+from lightning_lazydata.shards import format as shards
 
 RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/cache.md"))
 

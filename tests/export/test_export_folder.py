@@ -15,7 +15,8 @@ from torch.utils.data import ChainDataset
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, SourceError
-from lightning_lazydata.loading import export_packing
+from lightning_lazydata.export import pack
+from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.storage import Codec
 
 
@@ -69,6 +70,17 @@ def test_every_codec_is_exported_without_a_second_loss(few, tmp_path, codec, sto
     assert_equal(everything(from_export(tmp_path / "again")), everything(from_export(tmp_path / "out")))
     data = exported._factory.data
     np.testing.assert_array_equal(data.scan()[0].read(3)["image"], data.prepared()[0].read(3)["image"], strict=True)
+
+
+@pytest.mark.parametrize("codec", ["raw", "jpeg"])
+def test_a_local_export_takes_the_fast_path_of_a_cache(few, tmp_path, codec, monkeypatch):
+    original = module(few, codec=codec, executor=0)
+    expected = list(original.train_dataloader())
+    original.export(tmp_path / "out")
+    loader = from_export(tmp_path / "out").train_dataloader()
+    # The fast path plans a whole batch, and never runs the stage on a sample.
+    monkeypatch.delattr(Stage, "__call__")
+    assert_equal(list(loader), expected)
 
 
 def test_half_floats_and_records_of_several_dtypes_are_exported(tmp_path):
@@ -186,9 +198,9 @@ def test_shards_are_whole_runs_of_one_split_and_of_bounded_size(tmp_path, monkey
         module(Noise(700), pipeline=PLAIN, split={"val": 100, "test": 0}).export(tmp_path / name)
         return [len(np.load(tmp_path / name / table)) for _, table in manifest(tmp_path / name)["shards"]]
 
-    monkeypatch.setattr(export_packing, "LEAST_BYTES", 40_000)
+    monkeypatch.setattr(pack, "LEAST_BYTES", 40_000)
     assert lengths("runs") == [256, 256, 88, 100]
-    monkeypatch.setattr(export_packing, "MOST_BYTES", 232 * 50)
+    monkeypatch.setattr(pack, "MOST_BYTES", 232 * 50)
     assert lengths("bounded") == [50] * 14
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.exports import from_export
 from write_exports import CASES, FOLDER, keys_of, leaves, module_of
 
-from lightning_lazydata.sources.export_format import FORMAT
+from lightning_lazydata.shards.manifest import FORMAT
 
 every_stored = pytest.mark.parametrize(
     "stored", sorted(FOLDER.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}"

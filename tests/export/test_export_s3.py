@@ -27,9 +27,10 @@ from support.exports import PLAIN, Noise, Proxy, assert_equal, everything, from_
 
 from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingExtraError, MissingFileError
-from lightning_lazydata.loading import export_packing, order
-from lightning_lazydata.sources import export_ahead, export_place
-from lightning_lazydata.sources.export_format import NAME
+from lightning_lazydata.export import pack
+from lightning_lazydata.loading import order
+from lightning_lazydata.shards import location, prefetch
+from lightning_lazydata.shards.manifest import NAME
 
 # A shard and its table take about 32 kB.
 SHARDS, SHARD_BYTES = 12, 32_100
@@ -67,8 +68,8 @@ def server():
     proxy = Proxy(moto.get_host_and_port()[1])
     with endpoint(proxy.server_address[1]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(logging.getLogger("werkzeug"), "disabled", True)
-        patch.setattr(export_place, "PAUSES_S", (0, 0, 0, 0))
-        patch.setattr(export_packing, "LEAST_BYTES", 1)
+        patch.setattr(location, "PAUSES_S", (0, 0, 0, 0))
+        patch.setattr(pack, "LEAST_BYTES", 1)
         # So that it is our retries that are tested, and not those of s3fs.
         patch.setattr("s3fs.S3FileSystem.retries", 1)
         fsspec.filesystem("s3").mkdir("bucket")
@@ -158,16 +159,27 @@ def test_shards_are_fetched_before_their_batches_are_asked_for(url, proxy):
     batches.close()
 
 
+def test_the_shards_of_patches_are_fetched_ahead_too(url, proxy):
+    batches = iter(remote(url, shuffle=False, patches=(8, 4)).train_dataloader())
+    # Finding the windows has read every image.
+    for file in cache_dir().glob("sources/*.export/*.npy"):
+        file.unlink()
+    proxy.requests.clear()
+    next(batches)
+    wait_until(lambda: len(fetches(proxy)) == SHARDS)
+    batches.close()
+
+
 def test_fetching_stays_ahead_and_within_a_small_cache(url, proxy, monkeypatch):
     monkeypatch.setattr(order, "WINDOW", order.RUN)
-    fetch, seen = export_place.Place.fetch, []
+    fetch, seen = location.Place.fetch, []
 
     def watched(place, name, file):
         with contextlib.suppress(FileNotFoundError):
             seen.append(held_bytes())
         fetch(place, name, file)
 
-    monkeypatch.setattr(export_place.Place, "fetch", watched)
+    monkeypatch.setattr(location.Place, "fetch", watched)
     dm = remote(url, 8, shuffle="shards")
     assert_equal(one_epoch(dm), one_epoch(original(shuffle="shards")))
     assert 6 * SHARD_BYTES < max(seen) <= 8 * SHARD_BYTES
@@ -188,7 +200,7 @@ def test_a_cache_of_two_shards_serves_workers_in_a_global_shuffle_with_a_warning
 
 
 def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch):
-    entered, release, fetch = threading.Event(), threading.Event(), export_place.Place.fetch
+    entered, release, fetch = threading.Event(), threading.Event(), location.Place.fetch
     dm = remote(url, shuffle=False)
     dm.dataset("train")[0]
     running = []
@@ -200,10 +212,10 @@ def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch
         fetch(place, name, file)
         running.remove(name)
 
-    monkeypatch.setattr(export_place.Place, "fetch", slow)
+    monkeypatch.setattr(location.Place, "fetch", slow)
     next(batches := iter(dm.train_dataloader()))
     assert entered.wait(120)
-    threading.Thread(target=lambda: (wait_until(export_ahead._forking.locked), release.set()), daemon=True).start()
+    threading.Thread(target=lambda: (wait_until(prefetch._forking.locked), release.set()), daemon=True).start()
     assert Child(lambda: running).result() == []
     batches.close()
 
@@ -212,8 +224,8 @@ def test_the_room_of_a_process_that_died_while_fetching_is_taken_back(url, proxy
     dataset = remote(url, 1).dataset("train")
 
     def die():
-        fetch = export_place.Place.fetch
-        export_place.Place.fetch = lambda place, name, file: (
+        fetch = location.Place.fetch
+        location.Place.fetch = lambda place, name, file: (
             fetch(place, name, file) if ".rows" in name else os.kill(os.getpid(), signal.SIGKILL)
         )
         dataset[0]
@@ -233,7 +245,7 @@ def test_dropped_connections_and_changed_bytes_are_tried_again(url, proxy, about
 
 def test_a_large_file_goes_on_from_its_last_good_piece(url, proxy, monkeypatch):
     dataset = remote(url).dataset("train")
-    monkeypatch.setattr(export_place, "_PIECE_BYTES", 10_000)
+    monkeypatch.setattr(location, "_PIECE_BYTES", 10_000)
     proxy.about, proxy.faults = b"-24704.npy", [None, None, "cut"]
     assert_equal(dataset[127], original().dataset("train")[127])
     assert list(fetches(proxy).values()) == [4]

@@ -11,7 +11,7 @@ import torch
 from support import annotated, containers, texts
 from support.common import module
 
-from lightning_lazydata.sources.export_format import FORMAT
+from lightning_lazydata.shards.manifest import FORMAT
 
 FOLDER = Path(__file__).with_name("formats")
 SMALL = {"fixed": {"Resize": {"height": 4, "width": 5, "interpolation": 0}}, "normalize": None}

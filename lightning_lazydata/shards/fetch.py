@@ -11,8 +11,9 @@ from typing import IO, TypeVar
 import filelock
 
 from lightning_lazydata.errors import CacheError, LazyDataError
-from lightning_lazydata.sources.export_format import NAME, size_in
-from lightning_lazydata.sources.export_place import Place
+from lightning_lazydata.shards.format import size_in
+from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.manifest import NAME
 from lightning_lazydata.system import free_disk
 
 T = TypeVar("T")

@@ -27,10 +27,6 @@ def checksum_in(name: str) -> str:
     return name[:16]
 
 
-def size_in(name: str) -> int:
-    return int(name[17:].partition(".")[0])
-
-
 def is_manifest(content: bytes) -> bool:
     """True for one of any format, and for one that is cut short."""
     return _KIND.encode() in content[:100]

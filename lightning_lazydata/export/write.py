@@ -17,18 +17,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.arrayfile import PARTIAL
-from lightning_lazydata.cache import shards
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
+from lightning_lazydata.export.pack import Packer, write_index
+from lightning_lazydata.export.read import fixed_steps, untrusted_part
 from lightning_lazydata.loading import hparams
 from lightning_lazydata.loading.data import Data
-from lightning_lazydata.loading.export_packing import Packer, write_index
-from lightning_lazydata.loading.exported import fixed_steps, untrusted_part
 from lightning_lazydata.loading.factory import Factory
 from lightning_lazydata.loading.stream_factory import StreamFactory
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.sources.export_format import MANIFEST, NAME, Manifest, is_manifest, size_in
-from lightning_lazydata.sources.export_place import Place
+from lightning_lazydata.shards.format import checksum, size_in
+from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.manifest import MANIFEST, NAME, Manifest, is_manifest
 from lightning_lazydata.sources.exported import Exported
 
 _UPLOADS = 4
@@ -71,7 +71,7 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
             splits={name: len(rows) for name, rows in splits.rows.items()},
             codec=packer.codec_name,
             fixed=(
-                data.source._manifest.fixed
+                data.source.manifest.fixed
                 if isinstance(data.source, Exported)
                 else fixed_steps(data.source, data.pipeline)
             ),
@@ -143,7 +143,7 @@ def _uploader(place: Place, present: dict[str, int]) -> Iterator[Callable[[Path,
     with ThreadPoolExecutor(_UPLOADS) as threads:
 
         def upload(file: Path, ending: str) -> str:
-            name = f"{shards.checksum(file)}-{file.stat().st_size}{ending}"
+            name = f"{checksum(file)}-{file.stat().st_size}{ending}"
             if name in sent:
                 file.unlink()
             else:

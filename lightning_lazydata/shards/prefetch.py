@@ -10,8 +10,9 @@ from collections.abc import Generator, Iterator
 
 from lightning_lazydata.errors import byte_size, warn
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.export_format import size_in
-from lightning_lazydata.sources.export_shards import Shards
+from lightning_lazydata.shards.fetch import Files
+from lightning_lazydata.shards.format import size_in
+from lightning_lazydata.shards.manifest import Manifest
 
 _THREADS = 4
 # Two windows of shuffle="shards", each of which needs nearly all of its shards in its first few batches.
@@ -41,8 +42,8 @@ def _guard_forks() -> None:
 
 
 class _Fetchers:
-    def __init__(self, shards: Shards) -> None:
-        self._files = shards.files
+    def __init__(self, files: Files) -> None:
+        self._files = files
         self._wanted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._asked: set[str] = set()
         self._started = False
@@ -77,17 +78,17 @@ class _Fetchers:
             self._asked.discard(name)
 
 
-def fetch_ahead(shards: Shards, batches: Iterator[Array], sample_bytes: float) -> Generator[None, None, None]:
+def fetch_ahead(files: Files, manifest: Manifest, nbytes: int, batches: Iterator[Array]) -> Generator[None, None, None]:
     """`batches` gives the shard of each sample of each batch. Take one item before each batch is used."""
-    files, fetchers = shards.files, _Fetchers(shards)
+    fetchers, sample_bytes = _Fetchers(files), nbytes / sum(manifest.splits.values())
     # Half of the cache, so that what was fetched for a batch is not evicted for a later one.
-    room = shards.bytes if shards.fit else files.limit // 2
+    room = nbytes if nbytes <= files.limit else files.limit // 2
     line: deque[tuple[int, set[str]]] = deque()
     needed: Counter[str] = Counter()
     samples = held = 0
     # What is fetched beyond _WASTEFUL times the samples' own size, once the cache has been filled twice.
     excess: float | None = -2.0 * files.limit
-    coming = ((len(batch), {name for n in set(batch.tolist()) for name in shards.names[n]}) for batch in batches)
+    coming = ((len(batch), {name for n in set(batch.tolist()) for name in manifest.shards[n]}) for batch in batches)
     waiting = next(coming, None)
     with contextlib.closing(fetchers):
         while waiting or line:
@@ -107,7 +108,7 @@ def fetch_ahead(shards: Shards, batches: Iterator[Array], sample_bytes: float) -
             if excess is not None and excess > 0:
                 excess = None
                 warn(
-                    f"{files.place.url} has {byte_size(shards.bytes)} of shards and the cache holds "
+                    f"{files.place.url} has {byte_size(nbytes)} of shards and the cache holds "
                     f"{byte_size(files.limit)}, so each is fetched many times an epoch. Raise data.source.cache_gb, "
                     "or set data.shuffle=shards."
                 )

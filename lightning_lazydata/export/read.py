@@ -2,78 +2,30 @@
 
 import copy
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_lazydata import config
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.recipe import differences, recipe_of
-from lightning_lazydata.cache.samples import Cache, Samples
-from lightning_lazydata.cache.update import Preflight
+from lightning_lazydata.cache.samples import Cache
 from lightning_lazydata.errors import ConfigError, log, some
-from lightning_lazydata.index import Index
-from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.fingerprint import hash_of
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.shards.manifest import MANIFEST
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.export_ahead import fetch_ahead
-from lightning_lazydata.sources.export_format import MANIFEST, ROW, SHARD
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.splits.spec import AUTO
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.memmap import Memmap
-from lightning_lazydata.storage.parse import CODECS
 
 # With these, a config runs code, or opens a file or a download of its own choosing.
 _UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
-
-
-class ExportedSamples(Samples):
-    def __init__(self, index: Index, source: Exported) -> None:
-        super().__init__(index)
-        self.source, self.codec = source, CODECS[source._manifest.codec]()
-
-    @property
-    def maps_images(self) -> bool:
-        return type(self.codec) is Codec
-
-    def stored_bytes(self) -> int:
-        return self.source._shards.bytes
-
-    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
-        return None if SHARD in self.index.columns else {}
-
-    def record(self, row: int) -> dict[str, Array]:
-        columns = self.index.columns
-        return self.source._shards.read(columns[SHARD].item(row), columns[ROW].item(row)) if SHARD in columns else {}
-
-    def read(self, row: int, seed: int | None = None) -> Sample:
-        return self.codec.to_sample(self.record(row))
-
-
-def fetching_ahead(samples: Samples, batches: Iterator[Array]) -> Generator[None, None, None]:
-    """Given the rows of a pass's batches, brings their shards from a URL in time. Take an item before each batch."""
-    whole = samples._whole if isinstance(samples, Patches) else samples
-    if isinstance(whole, ExportedSamples) and not whole.source.root and (shards := whole.source._shards).names:
-        each = shards.bytes / sum(whole.source._manifest.splits.values())
-        yield from fetch_ahead(shards, (samples.index.columns[SHARD][rows] for rows in batches), each)
-
-
-class _InPlace(Cache):
-    """Builds nothing."""
-
-    def prepare(self, source: Source, fixed: Stage, index: Index, preflight: Preflight) -> Samples:
-        return self.open(source, fixed, index)
-
-    def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        assert isinstance(source, Exported)
-        return ExportedSamples(index, source)
 
 
 def suited_to(source: Source, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
@@ -86,10 +38,10 @@ def suited_to(source: Source, split: SplitSpec, cache: Cache) -> tuple[SplitSpec
     if not isinstance(source, Exported):
         return split, cache
     # Other sources get a val carved from train if they have none. An export without one was made so on purpose.
-    has_val = any(name.startswith("val") for name in source._manifest.splits)
+    has_val = any(name.startswith("val") for name in source.manifest.splits)
     if split.shares["val"] == AUTO and not split.folds and not has_val:
         split = dataclasses.replace(split, shares={**split.shares, "val": 0})
-    return split, _InPlace(cache.folder, None, Codec(), cache.crew, skip_unreadable=True)
+    return split, dataclasses.replace(cache, storage=None, codec=Codec(), skip_unreadable=True)
 
 
 def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]:
@@ -111,7 +63,7 @@ def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
     pipeline = copy.copy(parse_pipeline(spec, preset))
     if not pipeline.fixed:
         return pipeline
-    done = source._manifest.fixed
+    done = source.manifest.fixed
     if changes := [text.replace(".hash", "") for text in differences(done, fixed_steps(source, pipeline), "fixed")]:
         raise ConfigError(
             f"data.pipeline.fixed is not what {source.place()} was made with: {some(changes, 3)}. An export has been "
@@ -126,7 +78,7 @@ def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
 
 
 def _own_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
-    manifest, place = source._manifest, source.place()
+    manifest, place = source.manifest, source.place()
     if manifest.pipeline is None:
         raise ConfigError(
             f"{place} was exported with a pipeline of Python objects, which it cannot hold. Give that pipeline again "

@@ -10,23 +10,22 @@ import numpy as np
 
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.samples import Cache, CachedSamples, Samples
-from lightning_lazydata.cache.shards import TABLE, write_draft
 from lightning_lazydata.computed import blocks
 from lightning_lazydata.index import ColumnWriter, Index, Ragged, Texts
 from lightning_lazydata.kept import Append, Kept
-from lightning_lazydata.loading.exported import ExportedSamples
 from lightning_lazydata.loading.order import RUN
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.export_format import ROW, SHARD
+from lightning_lazydata.shards.format import TABLE
+from lightning_lazydata.shards.manifest import ROW, SHARD
+from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.assign import groups_of
 from lightning_lazydata.storage import HDF5, LMDB, Codec, Files, Memmap, Pt, Storage, WebDataset
-from lightning_lazydata.storage.base import Record, schema
+from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.parse import CODECS, name_of
 
 # A shard is as few runs of shuffle="shards" as are worth a request, because it is fetched whole for any one of them.
 LEAST_BYTES, MOST_BYTES = 1 << 20, 64 << 20
-_TABLE_ROW_BYTES = 40
 # An export is read by offset alone. A tar file has the same members as an LMDB or a folder.
 _WRITTEN_AS: dict[type, Callable[[], Storage]] = {
     HDF5: HDF5,
@@ -43,7 +42,7 @@ class Packer:
     def __init__(self, samples: Samples, cache: Cache, drafts: Path, upload: Callable[[Path, str], str]) -> None:
         self._samples, self._drafts, self._upload = samples, drafts, upload
         self._storage = _WRITTEN_AS.get(type(cache.storage), Memmap)()
-        codec = samples.codec if isinstance(samples, ExportedSamples) else cache.codec
+        codec = samples.codec if isinstance(samples, CachedSamples) else cache.codec
         # Only its own class could decode what a user's codec made, so those images are exported decoded.
         self._stock = type(codec) in CODECS.values()
         self._codec = codec if self._stock else Codec()
@@ -51,8 +50,6 @@ class Packer:
         self.names: list[tuple[str, str]] = []
         #: Where each row of the index went.
         self.columns: dict[str, Array] = {}
-        self._waiting: dict[Any, dict[int, Record]] = {}
-        self._held = 0
 
     def pack(self, splits: Splits) -> None:
         index = self._samples.index
@@ -60,16 +57,18 @@ class Packer:
         if self._samples.read_many(np.asarray(next(iter(splits.rows.values()))[:1])) == {}:
             return
         self.columns = {name: _on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
+        writer = ShardWriter(self._drafts, self._storage, MOST_BYTES, self._written)
         with progress("exporting", sum(map(len, splits.rows.values()))) as advance:
             for rows in splits.rows.values():
                 for first in range(0, len(rows), RUN):
                     run = np.asarray(rows[first : first + RUN])
                     # A sample with no label may be in predict as well.
                     for row, record in self._records(run[self.columns[SHARD][run] < 0]):
-                        self._add(row, record)
-                    self._flush(LEAST_BYTES)
+                        # Copied, since a view keeps all that it is a part of alive.
+                        writer.add(row, {name: np.array(array) for name, array in record.items()})
+                    writer.flush(LEAST_BYTES)
                     advance(len(run))
-                self._flush(0)
+                writer.flush()
 
     def _records(self, rows: Array) -> Iterator[tuple[int, Record]]:
         fields = self._samples.read_many(rows) if len(rows) else None
@@ -78,29 +77,14 @@ class Packer:
 
     def _record(self, row: int) -> Record:
         """A lossy image is taken as it is stored, and not encoded a second time."""
-        samples = self._samples
-        if isinstance(samples, ExportedSamples):
-            return samples.record(row)
-        if isinstance(samples, CachedSamples) and self._stock:
-            return samples.reader.read(*(int(samples.index.columns[name][row]) for name in ("_shard", "_row")))
-        return self._codec.to_record(samples.read(row))
+        if isinstance(self._samples, CachedSamples) and self._stock:
+            return self._samples.record(row)
+        return self._codec.to_record(self._samples.read(row))
 
-    def _add(self, row: int, record: Record) -> None:
-        # Copied, since a view keeps all that it is a part of alive.
-        record = {name: np.array(array) for name, array in record.items()}
-        self._waiting.setdefault(schema(record), {})[row] = record
-        self._held += _TABLE_ROW_BYTES + sum(array.nbytes for array in record.values())
-        self._flush(MOST_BYTES)
-
-    def _flush(self, least_bytes: int) -> None:
-        if self._held < least_bytes:
-            return
-        for records in self._waiting.values():
-            draft = write_draft(self._drafts, self._storage, [b""] * len(records), list(records.values()))
-            self.columns[SHARD][list(records)] = len(self.names)
-            self.columns[ROW][list(records)] = np.arange(len(records))
-            self.names.append((self._upload(draft.data, self._storage.suffix), self._upload(draft.table, TABLE)))
-        self._waiting, self._held = {}, 0
+    def _written(self, draft: Draft, rows: list[int]) -> None:
+        self.columns[SHARD][rows] = len(self.names)
+        self.columns[ROW][rows] = np.arange(len(rows))
+        self.names.append((self._upload(draft.data, self._storage.suffix), self._upload(draft.table, TABLE)))
 
 
 def _on_disk(folder: Path, length: int, dtype: Any) -> Array:

@@ -1,0 +1,1 @@
+"""Shards, the files that hold records: one format, one writer and one reader for caches and exports."""

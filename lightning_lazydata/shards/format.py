@@ -1,0 +1,116 @@
+"""The format of a shard: a storage's data file, and a table beside it with a row for each record.
+
+The table has each record's `digest`, and for each field its `dtype`, `shape` and, if the file can be mapped, `offset`.
+
+Names carry a size and a checksum, so a listing of the folder tells whether a file is whole. In a cache, both files of
+a shard are named `<hash of the table>-<bytes>-<checksum>`. In an export, each file is named `<checksum>-<bytes>`.
+"""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lightning_lazydata.sample import Array
+from lightning_lazydata.storage.base import Offsets, Record
+
+DIGEST = np.dtype("S16")
+#: The suffix of a table's file.
+TABLE = ".rows.npy"
+
+#: A shard's table, as a structured array.
+Table = Any
+#: Where a shard's records lie in its data file: each field's name, dtype, shapes and offsets.
+Placement = list[tuple[str, np.dtype[Any], Array, Array]]
+
+
+def make_table(digests: Sequence[bytes], records: Sequence[Record], offsets: Offsets | None) -> Table:
+    columns: dict[str, Any] = {"digest": np.array(digests, DIGEST)}
+    for field, first in records[0].items():
+        columns[f"{field}:dtype"] = np.full(len(records), first.dtype.str, "S8")
+        columns[f"{field}:shape"] = np.array([record[field].shape for record in records], np.int64)
+        if offsets is not None:
+            columns[f"{field}:offset"] = np.asarray(offsets[field], np.int64)
+    table = np.zeros(len(records), [(name, column.dtype, column.shape[1:]) for name, column in columns.items()])
+    for name, column in columns.items():
+        table[name] = column
+    return table
+
+
+def fields_in(table: Table) -> list[str]:
+    return [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
+
+
+def has_offsets(table: Table) -> bool:
+    """Whether the records can be read from a map of the data file, with no parser of its format."""
+    return any(column.endswith(":offset") for column in table.dtype.names)
+
+
+def placement_in(table: Table) -> Placement:
+    return [
+        (field, np.dtype(table[f"{field}:dtype"][0].decode()), table[f"{field}:shape"], table[f"{field}:offset"])
+        for field in fields_in(table)
+    ]
+
+
+def record_at(placement: Placement, data: Array, row: int) -> Record:
+    """A record's arrays, as views of the mapped data file."""
+    return {
+        field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
+        for field, dtype, shapes, offsets in placement
+    }
+
+
+def table_hash(table: Table) -> str:
+    return xxhash.xxh3_64_hexdigest(table.tobytes())
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files of a shard's data, which some storages write as a folder."""
+    return sorted(path.iterdir()) if path.is_dir() else [path]
+
+
+def size_of(path: Path) -> int:
+    if not path.is_dir():
+        return path.stat().st_size
+    with os.scandir(path) as files:
+        return sum(file.stat().st_size for file in files)
+
+
+def checksum(path: Path) -> str:
+    """XXH3-64 of the file, or of a folder's files in the order of their names."""
+    hasher, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 18))
+    for part in files_of(path):
+        with open(part, "rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                hasher.update(buffer[:count])
+    return hasher.hexdigest()
+
+
+def size_in(name: str) -> int:
+    """The size that a name states, in a cache or in an export."""
+    return int(name.split("-")[1].partition(".")[0])
+
+
+def is_whole(path: Path, name: str) -> bool:
+    """Whether a cached shard's data has the size that its name states."""
+    try:
+        return size_of(path) == size_in(name)
+    except OSError:
+        return False
+
+
+def is_intact(path: Path, name: str) -> bool:
+    """Whether a cached shard's data has the size and the checksum that its name states. This reads all of it."""
+    return is_whole(path, name) and checksum(path) == name.split("-")[2]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""Reads records from shards, wherever a locator finds them, with a bounded number of them mapped."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, Protocol, runtime_checkable
+
+from lightning_lazydata.errors import LazyDataError
+from lightning_lazydata.shards.format import fields_in, has_offsets, placement_in, record_at
+from lightning_lazydata.shards.locators import CacheLocator, Locator, RowReader, close_shards
+from lightning_lazydata.shards.writer import Draft
+from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.codecs import Codec
+
+#: Each mapped shard takes two of the 65,530 maps that Linux allows a process.
+MOST_MAPPED = 8192
+# The tables of files that may be evicted are copied into memory. A window of shuffle="shards" touches half as many.
+_MOST_COPIED_TABLES = 256
+
+
+class ShardReader:
+    """Reads a record by the number of its shard and its row there. Shards are opened when they are first read."""
+
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
+        most = MOST_MAPPED if locator.files_stay else _MOST_COPIED_TABLES
+        self._row_reader = functools.lru_cache(most)(functools.partial(_row_reader, locator))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardReader, (self.locator,)
+
+    def read(self, shard: int, row: int) -> Record:
+        """The record's arrays, which may be read-only views of the shard."""
+        try:
+            return self._row_reader(shard)(row)
+        except LazyDataError:
+            raise
+        except self.locator.signs_of_damage as error:
+            raise self.locator.damaged(shard, error) from error
+
+
+def _row_reader(locator: Locator, shard: int) -> RowReader:
+    table = locator.table(shard)
+    if not (fields := fields_in(table)):
+        return lambda row: {}
+    if not has_offsets(table):
+        return locator.parser(shard, fields)
+    placement = placement_in(table)
+    if locator.files_stay:
+        return functools.partial(record_at, placement, locator.data(shard))
+    # An evicted file takes up the disk for as long as it is mapped, so this map lives no longer than its record.
+    return lambda row: record_at(placement, locator.data(shard), row)
+
+
+@contextlib.contextmanager
+def reading(draft: Draft, storage: Storage) -> Iterator[RowReader]:
+    """Gives the function that reads a row of a draft. Afterwards the draft is closed, and can be moved or removed."""
+    locator = CacheLocator(draft.data.parent, [draft.name], storage, draft.data.name.removesuffix(storage.suffix))
+    try:
+        yield functools.partial(ShardReader(locator).read, 0)
+    finally:
+        close_shards()
+
+
+@runtime_checkable
+class Prebuilt(Protocol):
+    """A source whose samples have been through `fixed` and lie in shards already, so that it needs no cache."""
+
+    def prebuilt_shards(self) -> tuple[ShardReader, Codec]:
+        """The reader of its shards, and the codec that their records were written with."""
