@@ -263,6 +263,12 @@ class Index:
         return labels if labels is not None and labels.ndim == 1 and labels.dtype.kind == "i" else None
 
     @property
+    def box_labels(self) -> Ragged | None:
+        """For detection data, the class ids of each sample's boxes."""
+        labels: Ragged | None = self.columns.get("_box_labels")
+        return labels
+
+    @property
     def is_computed(self) -> bool:
         """Whether its columns are `Computed`, so that it may be far larger than memory."""
         return isinstance(self.columns["key"], Computed)

@@ -1,4 +1,4 @@
-"""A sample is a dict of fields. Everything past the source works on kinds of field, never on tasks.
+"""A sample is a dict of fields, and these are its helpers. `fields.py` gives each field a kind.
 
 `image` is height x width x channels, also when it is grey; `mask` is height x width. `boxes` are rows of
 x0, y0, x1, y1 in pixels, and `keypoints` holds, for each box, rows of x, y and visibility.
@@ -7,7 +7,7 @@ x0, y0, x1, y1 in pixels, and `keypoints` holds, for each box, rows of x, y and 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -33,6 +33,15 @@ class Encoded(ABC):
     @abstractmethod
     def signature(self) -> str:
         """What the digest holds besides the bytes. Caches are filed by it, so its wording may never change."""
+
+
+class LazyImage(NamedTuple):
+    """A cached image that is not decoded yet. Its shape and dtype are known, which is all that a plan needs."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    stored: Array
+    decode: Callable[[Array], Array]
 
 
 def with_channels(image: Array) -> Array:

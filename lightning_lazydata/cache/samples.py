@@ -20,13 +20,13 @@ from lightning_lazydata.cache.update import Update
 from lightning_lazydata.errors import StepError, UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Array, Sample, size_of
+from lightning_lazydata.sample import Array, LazyImage, Sample, size_of
 from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.madvise import will_need
 from lightning_lazydata.shards.reader import Prebuilt, ShardReader
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record, Storage
-from lightning_lazydata.storage.codecs import Codec, Jpeg
+from lightning_lazydata.storage.codecs import Codec, Jpeg, jpeg_shape
 from lightning_lazydata.storage.memmap import Memmap
 
 # With no storage, a smaller index is not worth a file.
@@ -50,6 +50,10 @@ class Samples(ABC):
     def read(self, row: int, seed: int | None = None) -> Sample:
         """`seed` is given in training, for samples that are themselves drawn at random."""
 
+    def fetch(self, row: int, seed: int | None = None) -> Sample:
+        """As `read`, but the image may be a `LazyImage`, which the stage decodes when it executes its plan."""
+        return self.read(row, seed)
+
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
         """Each field of these rows, or None if they are to be read one by one."""
         return None
@@ -67,10 +71,7 @@ class Samples(ABC):
 
     @property
     def lazy(self) -> bool:
-        """Whether a whole batch's records may be held at no cost, and their images decoded later.
-
-        If so, this has `record(row)`, and a `codec` that is raw or JPEG.
-        """
+        """Whether `fetch` touches no pixels, so that a whole batch's samples may be held at no cost."""
         return False
 
     @property
@@ -118,6 +119,16 @@ class CachedSamples(Samples):
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         return self.codec.to_sample(self.record(row))
+
+    def fetch(self, row: int, seed: int | None = None) -> Sample:
+        record = self.record(row)
+        if type(self.codec) is Jpeg and Jpeg.field in record:
+            # If its header is damaged, decoding it says so.
+            with contextlib.suppress(ValueError):
+                shape = jpeg_shape(record[Jpeg.field])
+                image = LazyImage(shape, np.dtype(np.uint8), record.pop(Jpeg.field), self.codec.decode)
+                return {**self.codec.to_sample(record), "image": image}
+        return self.codec.to_sample(record)
 
     def record(self, row: int) -> Record:
         """The sample as it is stored, before the codec decodes it."""

@@ -89,8 +89,8 @@ def _label(index: Index, reading: Reading, row: int) -> str:
     columns, classes = index.columns, index.meta.classes
     if "_annotated" in columns and not columns["_annotated"][row]:
         return ""
-    if "_box_labels" in columns:
-        boxes = sorted(Counter(columns["_box_labels"][row].tolist()).items())
+    if index.box_labels is not None:
+        boxes = sorted(Counter(index.box_labels[row].tolist()).items())
         return ", ".join(f"{count} {classes[number]}" for number, count in boxes) or "no boxes"
     in_mask = [classes[number] for number in np.flatnonzero(np.unpackbits(reading.mask_classes[row]))]
     return label_text(columns["label"][row], classes) if "label" in columns else ", ".join(in_mask)
@@ -104,9 +104,9 @@ def _missing(index: Index, splits: Splits, reading: Reading, readable: Array) ->
         if not classes or name == "predict" or not has_target[rows].any():
             continue
         rows = rows[readable[rows]]
-        if "_box_labels" in columns:
+        if index.box_labels is not None:
             # Class 0 is the background, which no box has.
-            present = np.append(columns["_box_labels"].take(rows).values, 0)
+            present = np.append(index.box_labels.take(rows).values, 0)
         elif index.class_ids is not None:
             present = index.class_ids[rows]
         elif "label" in columns:

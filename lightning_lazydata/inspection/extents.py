@@ -11,7 +11,7 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
 from lightning_lazydata.inspection.sampling import at_random, index_of
-from lightning_lazydata.loading import survey
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.factory import Factory, stage_of
 from lightning_lazydata.loading.held import Held
@@ -81,7 +81,7 @@ class LookOver:
             samples = Patches(samples, data.grid)
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
         stage = data.stage(stage_of(next(iter(splits.rows))))
-        maker = survey.batch_maker(samples, rows, stage, encoding=Encoding.for_trial(index, splits))
+        maker = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
         for item in maker.items(Draw.once(rows), factory._layout(measured=False)):
             self._note("batch", item)
 

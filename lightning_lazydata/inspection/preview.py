@@ -14,19 +14,20 @@ from lightning_lazydata import config
 from lightning_lazydata.cache.maker import Maker, naming
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
+from lightning_lazydata.fields import Schema
 from lightning_lazydata.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.inspection.labels import label_text
 from lightning_lazydata.inspection.preview_sheet import Row, cell, sheet
-from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.data import Data
-from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.delivery import Collated, Delivery
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.layout import Layout
+from lightning_lazydata.loading.output import Output
 from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.loading.schedule import Draw
-from lightning_lazydata.loading.survey import batch_maker
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sample import Array, Sample
@@ -69,8 +70,8 @@ def _varied(index: Index, rows: Array, seed: int) -> Array:
     """The rows at random, but with classes taking turns, and images that have boxes first."""
     rows = rows[np.argsort(mix(index.hashes[rows], seed))]
     turns = np.zeros(len(rows), np.int64)
-    if "_box_labels" in index.columns:
-        turns[np.diff(index.columns["_box_labels"].offsets)[rows] == 0] = 1
+    if index.box_labels is not None:
+        turns[np.diff(index.box_labels.offsets)[rows] == 0] = 1
     elif (ids := index.class_ids) is not None:
         order = np.argsort(ids[rows], kind="stable")
         turns[order] = np.arange(len(rows)) - np.searchsorted(ids[rows][order], ids[rows][order])
@@ -144,9 +145,9 @@ def _through(
     samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
 ) -> Sample:
     draw = Draw.once(np.array([row]), seed, epoch)
-    maker = batch_maker(samples, draw.rows, stage, encoding=encoding)
+    maker = Collator.of(samples, draw.rows, stage, encoding)
     with stage.isolated():
-        return maker.sample(row, maker.seeds(draw)[0])
+        return next(maker.arrays(draw))
 
 
 def _through_batch_stage(data: Data, ways: list[_Way], seed: int, epoch: int) -> None:
@@ -155,10 +156,11 @@ def _through_batch_stage(data: Data, ways: list[_Way], seed: int, epoch: int) ->
     keys = Texts.of(way.index.keys[0] for way in ways)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
     held = Held(index, [way.trained[epoch] for way in ways])
-    maker = BatchMaker(held, Stage((), "train"), (), True, None)
-    delivery = Delivery(maker, Layout(None, False), BatchStage(data.pipeline._batch, len(index.classes)), None, False)
+    maker = Collator(held, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
+    stage = BatchStage(data.pipeline._batch, len(index.classes))
+    delivery = Delivery(maker.output, Layout(None, False), stage, None, False)
     draw = Draw.once(np.arange(len(ways)), seed, epoch)
-    batch = next(delivery(iter([maker.batch(draw, delivery.layout, Memory())]), iter([draw])))
+    batch = next(delivery([Collated(maker.batch(draw, delivery.layout, Memory()), maker.seeds(draw))]))
     views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
     for position, way in enumerate(ways):
         way.trained[epoch] = {name: batch[name][position].numpy() for name in ("mask", "label") if name in batch}

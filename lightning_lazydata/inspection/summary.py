@@ -130,8 +130,8 @@ def summarize(factory: Factory) -> Summary:
 
 def _class_counts(index: Index, rows: Array) -> dict[str, int] | None:
     classes = index.classes
-    if "_box_labels" in index.columns:
-        counts = np.bincount(index.columns["_box_labels"].take(rows).values, minlength=len(classes))
+    if index.box_labels is not None:
+        counts = np.bincount(index.box_labels.take(rows).values, minlength=len(classes))
         return dict(zip(classes[1:], counts[1:].tolist(), strict=True))
     if not classes or "label" not in index.columns:
         return None

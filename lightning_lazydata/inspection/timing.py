@@ -1,7 +1,6 @@
 """The time that one sample takes in each step of loading."""
 
 import dataclasses
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.delivery import Collated, Delivery
 from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.batch import BatchStage
@@ -90,9 +89,9 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     draw = _draw(dataset.rows, _MOST_LIVE)
     for row, seed in zip(draw.rows.tolist(), reader.seeds(draw), strict=True):
         # The first read may open a shard, which a run does only once.
-        sample = reader.sample(row, seed)
+        sample = next(reader.arrays(Draw.once(np.array([row]))))
         if cached:
-            watch.time(READ_CACHE, reader.sample, row, seed)
+            watch.time(READ_CACHE, reader.samples.read, row, seed)
         with naming(reader.samples.index.keys[row]):
             made[row] = watch.through(stages, sample, seed)
         if len(made) > batch_size:
@@ -102,7 +101,7 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     held: Samples = Held(reader.samples.index, made)
     draw, memory = _draw(np.array(list(made)), batch_size), _Reused()
     together = reader.samples.read_many(draw.rows)
-    if together is not None and not stages and reader.collate_fn is None:
+    if together is not None and not stages and reader.output.collate_fn is None:
         held = _HeldTogether(reader.samples.index, together)
     collator = dataclasses.replace(reader, samples=held)
     for _ in range(4):
@@ -119,9 +118,9 @@ def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) ->
     watch, draw = Stopwatch(), _draw(dataset.rows, batch_size)
     for step in steps:
         stage = BatchStage((step,), len(dataset.maker.samples.index.classes))
-        delivery = Delivery(dataset.maker, dataset.layout, stage, None, False)
+        delivery = Delivery(dataset.maker.output, dataset.layout, stage, None, False)
         made = [dataset.maker.batch(draw, delivery.layout, Memory()) for _ in range(2)]
-        batches = delivery(iter(made), itertools.repeat(draw))
+        batches = delivery([Collated(batch, dataset.maker.seeds(draw)) for batch in made])
         for _ in made:
             watch.time(f"batch.{step.name}", next, batches, samples=batch_size)
     return watch.times(ON_DEVICE)

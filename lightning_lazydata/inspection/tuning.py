@@ -1,7 +1,6 @@
 """Finds out, on a sample and in a set time, where loading spends its time and which settings are faster."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import shutil
@@ -141,7 +140,7 @@ class _Tuner:
         """Returns the size of a batch."""
         dataset = self._bench.use(self._cache.storage, self._cache.codec)
         started = time.monotonic()
-        maker = dataclasses.replace(dataset.maker, collate_fn=None)
+        maker = dataset.maker
         batch_bytes = self._batch_size * survey.sample_bytes(maker, dataset.rows, dataset.layout)
         # A trial needs several batches, so where one would take seconds they are made smaller.
         once = time.monotonic()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.sample import Array
@@ -14,7 +14,7 @@ from lightning_lazydata.sample import Array
 class SplitDataset(Dataset[Any]):
     """Item i is sample i of the split, with the pixels that the loader gives it in the same epoch."""
 
-    def __init__(self, maker: BatchMaker, rows: Array, layout: Layout, seed: int) -> None:
+    def __init__(self, maker: Collator, rows: Array, layout: Layout, seed: int) -> None:
         self.maker, self.rows, self.layout, self._seed = maker, rows, layout, seed
         self._epoch = 0
 
@@ -27,4 +27,4 @@ class SplitDataset(Dataset[Any]):
 
     def __getitem__(self, position: int) -> Any:
         draw = Draw.once(self.rows[[operator.index(position)]], self._seed, self._epoch)
-        return self.maker.present(self.maker.items(draw, self.layout)[0])
+        return self.maker.output.format(self.maker.items(draw, self.layout)[0])

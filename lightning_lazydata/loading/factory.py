@@ -10,6 +10,7 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.loading import ranks, survey
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
@@ -119,7 +120,7 @@ class Factory:
                     "data.pipeline.normalize=dataset measures images, and this data has none. Leave it out. For a "
                     "table's features, set data.source.standardize=true."
                 )
-            maker = survey.batch_maker(samples, rows, self.data.stage("eval"), encoding=self._fitted())
+            maker = Collator.of(samples, rows, self.data.stage("eval"), self._fitted())
             self._measured = survey.measure(maker, rows)
         return self._measured
 
@@ -145,7 +146,7 @@ class Factory:
     def fields(self) -> dict[str, survey.Field]:
         samples, splits = self.data.listed()
         split, rows = next(iter(splits.rows.items()))
-        maker = survey.batch_maker(samples, rows, self.data.stage(stage_of(split)), encoding=self._fitted())
+        maker = Collator.of(samples, rows, self.data.stage(stage_of(split)), self._fitted())
         fields = survey.fields(maker, rows, self._layout(measured=False), len(self.classes))
         # A live step may have made other features of them.
         if self._encoding and "features" in fields and fields["features"].shape == (len(self._encoding.names),):
@@ -155,13 +156,9 @@ class Factory:
     def dataset(self, split: str, stage: str | None) -> SplitDataset:
         stage = config.one_of(stage or stage_of(split), ("train", "eval"), "stage")
         samples, splits = self.data.prepared()
-        maker = survey.batch_maker(
-            samples,
-            splits[split],
-            self.data.stage(stage),
-            self.options.as_dict,
-            self.options.collate_fn,
-            self._fitted(),
+        options = self.options
+        maker = Collator.of(
+            samples, splits[split], self.data.stage(stage), self._fitted(), options.as_dict, options.collate_fn
         )
         return SplitDataset(maker, splits[split], self._layout(), self.clock.seed)
 
@@ -175,7 +172,7 @@ class Factory:
 
         def batch_bytes() -> int:
             encoding = self._encoding or Encoding.for_trial(samples.index, splits)
-            maker = survey.batch_maker(samples, rows[:1], self.data.stage(stage), encoding=encoding)
+            maker = Collator.of(samples, rows[:1], self.data.stage(stage), encoding)
             return batch_size * survey.sample_bytes(maker, rows, self._layout(measured=False))
 
         size = (split == stage == "train" and self.options.samples_per_epoch) or len(rows)

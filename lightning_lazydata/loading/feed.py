@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_lazydata import system
 from lightning_lazydata.errors import LazyDataError, WorkerError
-from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.buffers import Lease, Loan, Packed, Slots
 from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.processes import Processes
@@ -74,7 +74,7 @@ class _Callback(system.Portable):
 class _Worker(Dataset[_Parcel]):
     """The dataset that torch's workers hold: its keys are tasks."""
 
-    def __init__(self, maker: BatchMaker, slots: Slots, on_start: _Callback) -> None:
+    def __init__(self, maker: Collator, slots: Slots, on_start: _Callback) -> None:
         self._maker, self._slots, self._on_start = maker, slots, on_start
         self._failed_start: _Failure | None = None
 
@@ -128,7 +128,7 @@ class Feed:
     """A set of workers, which serves one pass at a time. They end when it is freed."""
 
     def __init__(
-        self, maker: BatchMaker, rows: Array, like: DataLoader[Any], ranks: int, warn: Callable[[str], None]
+        self, maker: Collator, rows: Array, like: DataLoader[Any], ranks: int, warn: Callable[[str], None]
     ) -> None:
         """`like` is the loader whose workers these are."""
         context = system.process_context(like.multiprocessing_context)

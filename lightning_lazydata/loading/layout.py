@@ -1,30 +1,29 @@
-"""How images are laid out in a batch, and written into it."""
+"""The images of a batch: their dtype and memory order, and the array that they are written into."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
 
+from lightning_lazydata.fields import Mismatch
 from lightning_lazydata.loading.buffers import Memory
-from lightning_lazydata.pipeline.fast import Move
 from lightning_lazydata.pipeline.normalize import Normalization, write_image
-from lightning_lazydata.sample import Array, Sample
+from lightning_lazydata.sample import Array
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How images end up in a batch."""
+    """How the images of a batch are normalized, and ordered in memory."""
 
     normalization: Normalization | None
     channels_last: bool
-    #: Whether uint8 images are left as they are, for the loader to finish on the device.
+    #: Whether uint8 images are left as they are, to be normalized on the device.
     finish_later: bool = False
 
     def allocate(self, memory: Memory, count: int, image: Array) -> Array:
-        """Room for images like this one, as (count, channels, height, width)."""
+        """An array for `count` images like this one, of shape (count, channels, height, width)."""
         height, width, channels = image.shape
         dtype = np.float32 if self._applied_to(image) else image.dtype
         if self.channels_last or (self.finish_later and dtype == np.uint8):
@@ -37,57 +36,94 @@ class Layout:
     def _applied_to(self, image: Array) -> Normalization | None:
         return None if self.finish_later and image.dtype == np.uint8 else self.normalization
 
-    def tensor(self, memory: Memory, image: Array) -> torch.Tensor:
+    def tensor(self, memory: Memory, image: Array | list[Array]) -> Any:
+        """One sample's image as a tensor, or its views as a list of tensors."""
+        if isinstance(image, list):
+            return [self.tensor(memory, view) for view in image]
         out = self.allocate(memory, 1, image)[0]
         self.write(image, out)
         return torch.from_numpy(out)
 
 
+class ImageList:
+    """Collects a batch's images as a list of tensors, which may differ in size."""
+
+    #: A buffer that the next image may be made in, to save a copy.
+    out: Array | None = None
+
+    def __init__(self, layout: Layout, memory: Memory) -> None:
+        self._layout, self._memory = layout, memory
+        self._tensors: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def append(self, image: Any) -> None:
+        self._tensors.append(self._layout.tensor(self._memory, image))
+
+    def result(self) -> Any:
+        return self._tensors
+
+
 class ImageStack:
-    """A batch of images that fills as they are made, so that each is written while it is still in the CPU's cache."""
+    """Collects a batch's images in one tensor, or in one for each view.
+
+    Each image is written as soon as it is made, while it is still in the CPU's cache.
+    """
+
+    #: A buffer that the next image may be made in, to save a copy.
+    out: Array | None = None
+
+    def __init__(self, layout: Layout, memory: Memory, count: int) -> None:
+        self._layout, self._memory, self._count = layout, memory, count
+        self._views: list[_View] = []
+        self._has_views, self._length = False, 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def append(self, image: Any) -> None:
+        position, views = self._length, image if type(image) is list else (image,)
+        if not position:
+            self._has_views = views is image
+            self._views = [_View(self._layout, self._memory, self._count, view) for view in views]
+        if len(views) != len(self._views):
+            raise Mismatch("number of views", position, len(self._views), len(views))
+        for number, view in enumerate(views):
+            self._views[number].write(position, view)
+        self._length = position = position + 1
+        self.out = self._views[0].buffers[position]
+
+    def result(self) -> Any:
+        tensors = [torch.from_numpy(view.array) for view in self._views]
+        return tensors if self._has_views else tensors[0]
+
+
+class _View:
+    """The array that holds one view of every sample."""
 
     def __init__(self, layout: Layout, memory: Memory, count: int, first: Array) -> None:
-        self._layout, self.form = layout, (first.shape, first.dtype)
+        self._layout, self._form = layout, (first.shape, first.dtype)
         self.array = layout.allocate(memory, count, first)
         interleaved = self.array.transpose(0, 2, 3, 1)
-        direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
-        # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
-        self._direct = interleaved.reshape(-1).reshape(interleaved.shape) if direct else None
-        self._scratch = np.empty(first.shape, np.uint8)
-        self._offered: Array | None = None
+        self._direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
+        #: Where each image may be made: its final place if OpenCV can write there, or else one scratch array.
+        self.buffers: list[Any] = [np.empty(first.shape, np.uint8)] * (count + 1)
+        if self._direct:
+            # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
+            self.buffers[:count] = interleaved.reshape(-1).reshape(interleaved.shape)
 
-    def offer(self, position: int) -> Array:
-        """Where the stage may leave the image: its final place, or else one array that is used again and again."""
-        self._offered = None if self._direct is None else self._direct[position]
-        return self._scratch if self._offered is None else self._offered
-
-    def takes(self, position: int, sample: Sample) -> bool:
-        """Moves the sample's image into the batch if it is one like the first, and leaves False in its place."""
-        image = sample["image"]
-        if image is not self._offered:
-            if type(image) is list or (image.shape, image.dtype) != self.form:
-                return False
-            self.put(position, image)
-        sample["image"] = False
-        return True
-
-    def fill(self, work: Sequence[tuple[Array, Sequence[Move]]]) -> None:
-        """Puts each image in its place, after moves that are known to give it the stack's shape."""
-        places = itertools.repeat(self._scratch) if self._direct is None else self._direct
-        for position, ((image, moves), place) in enumerate(zip(work, places, strict=False)):
-            for move in moves:
-                image = move(image, place)
-            if image is not place or self._direct is None:
-                self.put(position, image)
-
-    def put(self, position: int, image: Array) -> None:
-        if self._direct is not None:
+    def write(self, position: int, image: Array) -> None:
+        if self._direct and image is self.buffers[position]:
+            return
+        if (form := (image.shape, image.dtype)) != self._form:
+            raise Mismatch("image size", position, _describe(*self._form), _describe(*form))
+        if self._direct:
             # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
-            cv2.copyTo(image, None, self._direct[position])
+            cv2.copyTo(image, None, self.buffers[position])
         else:
             self._layout.write(image, self.array[position])
 
 
-def stacked_views(stacks: list[ImageStack], has_views: bool) -> torch.Tensor | list[torch.Tensor]:
-    views = [torch.from_numpy(stack.array) for stack in stacks]
-    return views if has_views else views[0]
+def _describe(shape: tuple[int, ...], dtype: Any) -> str:
+    return f"{'x'.join(map(str, shape))} {dtype}"

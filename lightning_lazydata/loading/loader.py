@@ -1,6 +1,7 @@
 """The loader: a DataLoader in the shape that Lightning and Fabric leave alone."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from lightning_lazydata.loading import ranks
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.clock import Clock, Course
 from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.delivery import Collated, Delivery
 from lightning_lazydata.loading.feed import Feed, Route
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.schedule import Draw, Position, Schedule
@@ -109,13 +110,14 @@ class Loader(DataLoader[Any]):
         self.sampler.chosen = None
         device = ranks.accelerator(clock.trainer)
         stage = self.plan.batch_stage if course.trains else None
-        delivery = Delivery(maker, self.dataset.layout, stage, device, self.plan.options.pins(device))
+        delivery = Delivery(maker.output, self.dataset.layout, stage, device, self.plan.options.pins(device))
         route = Route(schedule, delivery.layout)
         recorded = None if isinstance(self.batch_sampler, _BatchSampler) else iter(self.batch_sampler or ())
         made = (self._from_workers if self.num_workers else self._from_here)(route, position)
         ahead = maker.samples.fetching_ahead(draw.rows for draw in self._draws(route, position))
         with contextlib.closing(made), contextlib.closing(ahead):
-            batches = delivery(made, self._draws(route, position))
+            seeds = map(maker.seeds, self._draws(route, position)) if stage else itertools.repeat([])
+            batches = delivery(map(Collated, made, seeds))
             for _ in range(schedule.pace.steps):
                 next(ahead, None)
                 if recorded is not None:

@@ -14,6 +14,7 @@ from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.factory import Factory, Sizes, stage_of
 from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.output import Output
 from lightning_lazydata.loading.stream_loader import Passes, StreamLoader
 from lightning_lazydata.loading.stream_reader import Reader, Recipe, Seat
 from lightning_lazydata.pipeline.normalize import Normalization
@@ -87,7 +88,7 @@ class StreamFactory(Factory):
 
     def fields(self) -> dict[str, survey.Field]:
         split, stream = next(iter(self._streams.items()))
-        recipe = Recipe(stream, self.data.stage("fixed"), self.data.stage(stage_of(split)), _LOOKED_AT)
+        recipe = Recipe(stream, self.data.stage("fixed"), self.data.stage(stage_of(split)), _LOOKED_AT, Output())
         reader = Reader(recipe, Seat(), self.clock.seed, 0, layout := self._layout(measured=False))
         reader.open()
         if not (part := reader.part()):
@@ -119,8 +120,7 @@ class StreamFactory(Factory):
             self.data.stage("fixed"),
             self.data.stage(stage),
             sizes["train" if trains else "eval"],
-            options.as_dict,
-            options.collate_fn,
+            Output(options.as_dict, options.collate_fn),
             shuffle=trains and bool(options.shuffle),
             drop_last=trains and options.drop_last,
             limit=options.samples_per_epoch if trains else None,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
@@ -19,12 +18,11 @@ from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading import ranks
 from lightning_lazydata.loading.buffers import Loan, Memory, Packed, Pool, Slots
 from lightning_lazydata.loading.clock import Clock
-from lightning_lazydata.loading.delivery import Delivery
+from lightning_lazydata.loading.delivery import Collated, Delivery
 from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.processes import Processes
-from lightning_lazydata.loading.schedule import Draw
-from lightning_lazydata.loading.stream_reader import Made, Reader, Recipe, Seat
+from lightning_lazydata.loading.stream_reader import Reader, Recipe, Seat
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sample import Array
 
@@ -120,22 +118,16 @@ class Passes(IterableDataset[Any]):
         rank, world = ranks.rank_and_world(self.clock.trainer)
         peers = _Peers(world)
         seed, epoch, workers = peers.gather((self.clock.seed, self._epoch(), self.workers))[0]
-        layout = self._delivery(Made(None, [], False)).layout
+        device = ranks.accelerator(self.clock.trainer)
+        delivery = Delivery(self.recipe.output, self.layout, self.batch_stage, device, self.options.pins(device))
         seats = [Seat(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
         overfits = (trainer := self.clock.fitting) and vars(trainer)["overfit_batches"] > 0
         recipe = replace(self.recipe, shuffle=False) if overfits else self.recipe
-        readers = [Reader(recipe, seat, seed, epoch, layout) for seat in seats]
+        readers = [Reader(recipe, seat, seed, epoch, delivery.layout) for seat in seats]
         with contextlib.closing(self._from_workers(readers) if workers else _from_here(readers[0])) as results:
             heads = peers.gather(list(itertools.islice(results, len(readers))))
             self._check([head for of_rank in heads for head in of_rank])
-            for made in self._in_step(_until_all_end(results, len(readers)), peers):
-                draw = Draw.once(np.arange(len(made.keys)), seed, epoch)
-                yield from self._delivery(made)(iter([made.batch]), iter([draw]))
-
-    def _delivery(self, made: Made) -> Delivery:
-        maker = self.recipe.holding(made.keys, [], made.boxes, list(range(len(made.keys))))
-        device = ranks.accelerator(self.clock.trainer)
-        return Delivery(maker, self.layout, self.batch_stage, device, self.options.pins(device))
+            yield from delivery(self._in_step(_until_all_end(results, len(readers)), peers))
 
     def _from_workers(self, readers: list[Reader]) -> Generator[Any, None, None]:
         options, count = self.options, len(readers)
@@ -177,7 +169,7 @@ class Passes(IterableDataset[Any]):
                 "the same items. Leave sharded_by out, and the stream is divided for you."
             )
 
-    def _in_step(self, batches: Iterator[Made], peers: _Peers) -> Iterator[Made]:
+    def _in_step(self, batches: Iterator[Collated], peers: _Peers) -> Iterator[Collated]:
         trainer = self.clock.trainer
         # Prediction exchanges nothing between ranks, so none has to wait for another, or to leave a sample out.
         if trainer and trainer.state.fn == TrainerFn.PREDICTING:
@@ -200,7 +192,7 @@ def _from_here(reader: Reader) -> Generator[Any, None, None]:
         yield reader.next(Memory())
 
 
-def _until_all_end(results: Iterator[Made | None], readers: int) -> Iterator[Made]:
+def _until_all_end(results: Iterator[Collated | None], readers: int) -> Iterator[Collated]:
     ended = 0
     while ended < readers:
         made = next(results)

@@ -3,26 +3,28 @@
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from lightning_lazydata.cache.maker import naming
+from lightning_lazydata.fields import Schema
 from lightning_lazydata.index import Index, mix
-from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.buffers import Memory
+from lightning_lazydata.loading.delivery import Collated
 from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.layout import Layout
+from lightning_lazydata.loading.output import Output
 from lightning_lazydata.loading.schedule import Draw, Pace
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
-from lightning_lazydata.sample import Sample, digest
+from lightning_lazydata.sample import digest
 from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.system import Portable
 
@@ -65,48 +67,21 @@ class Recipe(Portable):
     fixed: Stage
     stage: Stage
     batch_size: int
-    as_dict: bool = True
-    collate_fn: Callable[[list[Any]], Any] | None = None
+    output: Output
     shuffle: bool = False
     drop_last: bool = False
     limit: int | None = None
 
-    def maker(self, part: list[Numbered], shard: int = 0) -> BatchMaker:
+    def maker(self, part: list[Numbered], shard: int = 0) -> Collator:
         """Takes these items through `fixed`, and serves them as the rows of an index of their own."""
         keys, samples = [f"item {number} of shard {shard}" if shard else f"item {number}" for number, _ in part], []
         with self.fixed.isolated():
             for key, (number, item) in zip(keys, part, strict=True):
                 with naming(key):
                     samples.append(self.fixed(self.stream.sample(item, number), 0))
-        return self.holding(keys, samples, bool(samples) and "boxes" in samples[0], [number for number, _ in part])
-
-    def holding(self, keys: list[str], samples: list[Sample], boxes: bool, numbers: list[int]) -> BatchMaker:
-        index = Index(keys, columns={"_number": numbers} | ({"_box_labels": numbers} if boxes else {}))
-        pad_id = pad_id_of(self.fixed.steps)
-        return _StreamMaker(Held(index, samples), self.stage, (), self.as_dict, self.collate_fn, pad_id=pad_id)
-
-
-class _StreamMaker(BatchMaker):
-    """A sample's `index` is its place in the stream."""
-
-    def items(self, draw: Draw, layout: Layout) -> list[Sample]:
-        numbers = self.samples.index.columns["_number"]
-        return [{**item, "index": int(numbers[item["index"]])} for item in super().items(draw, layout)]
-
-    def batch(self, draw: Draw, layout: Layout, memory: Memory) -> Any:
-        batch = super().batch(draw, layout, memory)
-        if self.as_dict and self.collate_fn is None:
-            batch["index"] = torch.from_numpy(self.samples.index.columns["_number"][draw.rows])
-        return batch
-
-
-@dataclass(frozen=True)
-class Made:
-    """A batch, and what the `batch` stage needs to know of it."""
-
-    batch: Any
-    keys: list[str]
-    boxes: bool
+        schema = Schema("boxes" in samples[0], pad_id=pad_id_of(self.stage.steps) or pad_id_of(self.fixed.steps))
+        numbers = np.array([number for number, _ in part])
+        return Collator(Held(Index(keys), samples), self.stage, schema, self.output, numbers=numbers)
 
 
 class Reader:
@@ -170,12 +145,12 @@ class Reader:
         """The items of this reader's next batch, or none at the end."""
         return next(self._parts, [])
 
-    def next(self, memory: Memory) -> Made | None:
+    def next(self, memory: Memory) -> Collated | None:
         if not (part := self.part()):
             return None
         maker = self._recipe.maker(part, self._seat.shard[0])
-        batch = maker.batch(Draw.once(np.arange(len(part)), self._seed, self._epoch), self._layout, memory)
-        return Made(batch, list(maker.samples.index.keys), maker.listed)
+        request = Draw.once(np.arange(len(part)), self._seed, self._epoch)
+        return Collated(maker.batch(request, self._layout, memory), maker.seeds(request))
 
 
 def _shuffled(items: Iterator[Numbered], size: int, draws: random.Random) -> Iterator[Numbered]:

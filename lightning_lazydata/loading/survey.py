@@ -13,19 +13,17 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.computed import MOST_IN_MEMORY, blocks, mapped_through, places_of
 from lightning_lazydata.errors import ConfigError, byte_size, log, suggest
 from lightning_lazydata.index import Index, Ragged
-from lightning_lazydata.loading.batches import BatchMaker
+from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.buffers import Memory
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.order import ByLength, Order
-from lightning_lazydata.loading.padding import token_fields
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
-from lightning_lazydata.pipeline.seeding import sample_seeds
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import BOX_FIELDS, Array, Sample, as_bytes
+from lightning_lazydata.sample import Array, Sample, as_bytes
 from lightning_lazydata.splits import Splits
 
 MEASURED_SAMPLES = 2048
@@ -43,56 +41,36 @@ class Field:
     categories: int | tuple[int, ...] | None = None
 
 
-def batch_maker(
-    samples: Samples,
-    rows: Array,
-    stage: Stage,
-    as_dict: bool = True,
-    collate_fn: Any = None,
-    encoding: Encoding | None = None,
-) -> BatchMaker:
-    index = samples.index
-    columns = [name for name in index.columns if name != "key" and not name.startswith("_")]
-    if "label" in columns and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
-        columns.remove("label")
-    return BatchMaker(samples, stage, tuple(columns), as_dict, collate_fn, encoding, index.meta.pad_id)
-
-
-def fields(maker: BatchMaker, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
+def fields(maker: Collator, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
     items = maker.items(Draw.once(spread(rows, _LOOKED_AT)), layout)
-    found, ragged = {}, token_fields(items) if "input_ids" in items[0] else []
-    for name, first in items[0].items():
-        if isinstance(first, str):
+    columns = {name: [item[name] for item in items] for name in items[0] if name != "index"}
+    found = {}
+    for name, kind in maker.schema.kinds(columns).items():
+        if isinstance(first := columns[name][0], str):
             found[name] = Field((), str)
-        elif name != "index":
-            values = [torch.as_tensor(item[name][0] if isinstance(first, list) else item[name]) for item in items]
-            shape = [
-                lengths[0] if len(set(lengths)) == 1 else None
-                for lengths in zip(*(v.shape for v in values), strict=False)
-            ]
-            if name in ragged or ("boxes" in items[0] and name in ("boxes", *BOX_FIELDS)):
-                shape[0] = None
-            found[name] = Field(
-                tuple(shape), values[0].dtype, classes or None if name in ("label", "labels", "mask") else None
-            )
+            continue
+        values = [torch.as_tensor(value[0] if isinstance(first, list) else value) for value in columns[name]]
+        axes = zip(*(value.shape for value in values), strict=False)
+        shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
+        if kind.ragged:
+            shape[0] = None
+        categories = classes or None if name in ("label", "labels", "mask") else None
+        found[name] = Field(tuple(shape), values[0].dtype, categories)
     return found
 
 
-def sample_bytes(maker: BatchMaker, rows: Array, layout: Layout) -> int:
+def sample_bytes(maker: Collator, rows: Array, layout: Layout) -> int:
     values = maker.items(Draw.once(rows[:1]), layout)[0].values()
     tensors = (tensor for value in values for tensor in (value if isinstance(value, list) else [value]))
     return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
-def measure(maker: BatchMaker, rows: Array) -> Normalization:
+def measure(maker: Collator, rows: Array) -> Normalization:
     """The mean and deviation of the images that evaluation would make of these rows, or of a fair part of them."""
     hashes = maker.samples.index.hashes
     rows = np.sort(rows[np.argsort(hashes[rows])[:MEASURED_SAMPLES]])
     with maker.stage.isolated():
-        images = (
-            maker.sample(row, seed)["image"]
-            for row, seed in zip(rows.tolist(), sample_seeds(hashes[rows], 0, 0), strict=True)
-        )
+        images = (sample["image"] for sample in maker.arrays(Draw.once(rows)))
         return Normalization.measure(image[0] if isinstance(image, list) else image for image in images)
 
 
@@ -100,8 +78,8 @@ def class_weights(samples: Samples, rows: Array, classes: int) -> torch.Tensor:
     """Weights that give each class the same total, and average 1 over the labels. A class with none gets 0."""
     index = samples.index
     counts: Any
-    if "_box_labels" in index.columns:
-        counts = np.bincount(index.columns["_box_labels"].take(rows).values, minlength=classes)
+    if index.box_labels is not None:
+        counts = np.bincount(index.box_labels.take(rows).values, minlength=classes)
     elif (ids := index.class_ids) is not None and classes:
         counts = sum(np.bincount(ids[rows[block]] + 1, minlength=classes + 1)[1:] for block in blocks(len(rows)))
     elif "label" in index.columns and classes:
@@ -189,7 +167,7 @@ def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stag
     encoding = Encoding.for_trial(index, splits) if stage.steps else None
     for pool in pools:
         if len(among := rows[np.isin(rows, [row for part in pool for row in part[places_of(rows, part)]])]):
-            maker = batch_maker(Held(index, tried), among, stage, encoding=encoding)
+            maker = Collator.of(Held(index, tried), among, stage, encoding)
             if stacked:
                 maker.batch(Draw.once(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
             else:

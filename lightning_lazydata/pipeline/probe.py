@@ -45,7 +45,7 @@ def check_declared(steps: Sequence[Step]) -> None:
 def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
     """Runs the steps, and refuses one whose result depends on the seed. A range of one value is not random."""
     for step in steps:
-        stage = Stage([step], "fixed", shortcuts=False)
+        stage = Stage([step], "fixed", fast=False)
         with stage.isolated():
             result = stage(sample, _SEED)
             if isinstance(result.get("image"), list):

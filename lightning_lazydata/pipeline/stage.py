@@ -1,52 +1,114 @@
-"""Runs a stage's steps on one sample at a time."""
+"""`Stage`: runs a list of steps on one sample, in two parts. `plan` draws, and `execute` touches the pixels."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
 from lightning_lazydata.errors import LazyDataError, StepError
-from lightning_lazydata.pipeline import albu, fast, vision
+from lightning_lazydata.fields import spatial_fields
+from lightning_lazydata.pipeline import albu, vision
+from lightning_lazydata.pipeline.fast import Planner, planner, resize_plan
 from lightning_lazydata.pipeline.held import held_generators
+from lightning_lazydata.pipeline.ops import ImageOp
 from lightning_lazydata.pipeline.seeding import Draws, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.pipeline.tokenize import Tokenize
-from lightning_lazydata.sample import BOX_FIELDS, Array, Sample, with_channels
+from lightning_lazydata.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
+
+#: What a stage will do to one sample: image ops, or the seed with which its steps are run by their libraries.
+Plan = list[ImageOp] | int
 
 _Runner = Callable[[Sample, Array | None], Sample]
+_UINT8 = np.dtype(np.uint8)
 
 
 class Stage:
-    """A copy of the steps, bound to its own generators. `name` is fixed, train or eval."""
+    """A copy of the steps, bound to its own random generators. `name` is fixed, train or eval.
 
-    def __init__(self, steps: Sequence[Step], name: str, shortcuts: bool = True) -> None:
-        self.steps, self.name, self._shortcuts = copy.deepcopy(tuple(steps)), name, shortcuts
+    With `fast=False`, every step is run by its library.
+    """
+
+    def __init__(self, steps: Sequence[Step], name: str, fast: bool = True) -> None:
+        self.steps, self.name, self._fast = copy.deepcopy(tuple(steps)), name, fast
         self.draws = Draws()
+        self._spatial = spatial_fields()
         self._runners = [self._runner(step) for step in self.steps]
+        planners = [(step.transform.should_apply, plan) for step in self.steps if (plan := self._planner(step))]
+        self._planners = planners if len(planners) == len(self.steps) else None
         inner = [step for step in every_step(self.steps) if not isinstance(step.transform, Views)]
         users = [step.transform for step in inner if _may_use_globals(step)]
         self.uses_globals = bool(users)
         self.held = held_generators(users, but=(self.draws.python, self.draws.numpy))
         #: Whether a step may look at fields other than the image and what moves with it.
         self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
-        #: Whether every step has a fast form.
-        self.is_quick = all(map(self._shortcut, self.steps))
-        self.uses_numpy = not all(fast.shortcut(step.transform) for step in inner)
-        self.resize_plan = fast.resize_plan(self.steps[0].transform) if self.steps else None
+        self.uses_numpy = not all(planner(step.transform) for step in inner)
+        self.resize_plan = resize_plan(self.steps[0].transform) if self.steps else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.steps, self.name, self._shortcuts)
+        return Stage, (self.steps, self.name, self._fast)
 
     def isolated(self) -> contextlib.AbstractContextManager[None]:
-        """Calls go inside this, which gives the caller's Python, NumPy and torch random state back afterwards."""
+        """A context for calls, which restores the caller's Python, NumPy and torch random state afterwards."""
         return globals_kept(self.held) if self.uses_globals else contextlib.nullcontext()
 
     def __call__(self, sample: Sample, seed: int, out: Array | None = None) -> Sample:
-        """The result may be a view of the input. `out` is a uint8 array that the image is welcome to end up in."""
-        if not self._runners:
-            return sample
+        """Plans and executes, and leaves the given dict as it is."""
+        return self.execute(dict(sample), self.plan(sample, seed), out)
+
+    def plan(self, sample: Sample, seed: int) -> Plan:
+        """Makes the sample's random draws, from the shape of its image alone.
+
+        That takes a planner for every step. Steps share one generator, so what a step draws depends on what those
+        before it drew, and an unknown step draws only as it runs. Then the plan is just the seed.
+        """
+        if not (self._planners and self._takes_ops(sample)):
+            return seed
+        self.draws.python.seed(seed)
+        plan: list[ImageOp] = []
+        shape = sample["image"].shape
+        try:
+            for fires, draw in self._planners:
+                if fires():
+                    ops, shape = draw(shape)
+                    plan += ops
+        except Exception:
+            # Run step by step, it meets the same error, and the message names the step.
+            return seed
+        return plan
+
+    def execute(self, sample: Sample, plan: Plan, out: Array | None = None) -> Sample:
+        """Carries out a plan. It may change the dict, but not its arrays, of which the result may hold views.
+
+        `out` is an optional uint8 buffer for the image. It may be ignored, so use the returned image.
+        """
+        image: Any = sample.get("image")
+        if type(image) is LazyImage:
+            image = sample["image"] = image.decode(image.stored)
+        if type(plan) is not list:
+            return self._run_steps(sample, plan, out) if self.steps else sample
+        try:
+            for op in plan:
+                image = op.apply(image, out)
+        except cv2.error as error:
+            raise StepError(self._failure(type(op).__name__, sample, error)) from error
+        sample["image"] = image
+        return sample
+
+    def _takes_ops(self, sample: Sample) -> bool:
+        """Whether the sample has one uint8 image that OpenCV can take, and nothing that would have to move with it."""
+        image: Any = sample.get("image")
+        return (
+            type(image) in (np.ndarray, LazyImage)
+            and image.dtype == _UINT8
+            and image.shape[2] <= 4
+            and self._spatial.isdisjoint(sample)
+        )
+
+    def _run_steps(self, sample: Sample, seed: Any, out: Array | None) -> Sample:
         self.draws.reseed(seed, self.uses_numpy)
         if self.uses_globals:
             seed_globals(seed, self.held)
@@ -56,19 +118,19 @@ class Stage:
             except (LazyDataError, MemoryError):
                 raise
             except Exception as error:
-                raise StepError(self._failure(step, sample, error)) from error
+                raise StepError(self._failure(step.name, sample, error)) from error
         return sample
 
-    def _shortcut(self, step: Step) -> fast.Move | None:
-        return fast.shortcut(step.transform) if self._shortcuts else None
+    def _planner(self, step: Step) -> Planner | None:
+        return planner(step.transform) if self._fast else None
 
-    def _failure(self, step: Step, sample: Sample, error: Exception) -> str:
+    def _failure(self, step: str, sample: Sample, error: Exception) -> str:
         image = sample.get("image")
         given = f"a {image.dtype} image of shape {image.shape}" if isinstance(image, np.ndarray) else "a sample"
         fix = "Change the step, or the steps before it."
         if isinstance(error, KeyError) and self.name == "fixed":
             fix = f"Steps in fixed get only {', '.join(sample)}. Move one that needs more to train and eval."
-        return f"data.pipeline.{self.name}.{step.name} failed on {given}: {type(error).__name__}: {error}. {fix}"
+        return f"data.pipeline.{self.name}.{step} failed on {given}: {type(error).__name__}: {error}. {fix}"
 
     def _runner(self, step: Step) -> _Runner:
         if isinstance(step.transform, Views):
@@ -76,16 +138,19 @@ class Stage:
         if step.takes == "sample":
             return lambda sample, out: _call_function(step.transform, sample)
         run = albu.Runner(step, self.draws) if step.takes == "keywords" else vision.Runner(step)
-        if (shortcut := self._shortcut(step)) is None:
+        if (draw := self._planner(step)) is None:
             return lambda sample, out: run(sample)
         fires = step.transform.should_apply
 
-        def run_fast(sample: Sample, out: Array | None) -> Sample:
-            if not fast.suits(sample):
+        def run_as_ops(sample: Sample, out: Array | None) -> Sample:
+            if not self._takes_ops(sample):
                 return run(sample)
-            return {**sample, "image": shortcut(sample["image"], out)} if fires() else sample
+            image = sample["image"]
+            for op in draw(image.shape)[0] if fires() else ():
+                image = op.apply(image, out)
+            return {**sample, "image": image}
 
-        return run_fast
+        return run_as_ops
 
     def _views(self, views: Views) -> _Runner:
         branches = [[self._runner(step) for step in steps] for steps in views.transforms]

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields import spatial_fields
 from lightning_lazydata.pipeline.step import Step, Takes
 from lightning_lazydata.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 
@@ -129,7 +130,7 @@ class Runner:
     """Runs a step that takes an image, or in torchvision's second version, the image with its mask and boxes."""
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self._spatial = step, spatial_fields()
         self._takes_all = _descends_from(step.transform, "torchvision.transforms.v2")
         self._moves_pixels = any(stock_name(inner) not in _PIXELS_ONLY for inner in nested(step.transform))
         self._mask_fills = [fill for _, fill in _fills(step.transform)]
@@ -138,7 +139,7 @@ class Runner:
         if stock_name(self._step.transform) == "SanitizeBoundingBoxes":
             return self._sanitized(sample) if "boxes" in sample else sample
         image = self._offer(sample["image"])
-        annotated = "mask" in sample or "boxes" in sample or "keypoints" in sample
+        annotated = not self._spatial.isdisjoint(sample)
         if annotated and self._moves_pixels and self._takes_all:
             return self._with_annotations(sample, image)
         if annotated and self._moves_pixels:

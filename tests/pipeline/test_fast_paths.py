@@ -1,6 +1,7 @@
 """A fast path may never change a pixel: each recipe also goes through albumentations' own Compose."""
 
 import copy
+import json
 import random
 
 import albumentations as A
@@ -56,7 +57,7 @@ def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
     draw, recognized = random.Random(seed), set()
     for _ in range(100):
         transforms = [any_step(draw) for _ in range(draw.randint(1, 4))]
-        recognized |= {type(transform).__name__ for transform in transforms if fast.shortcut(transform)}
+        recognized |= {type(transform).__name__ for transform in transforms if fast.planner(transform)}
         stage = Stage(Pipeline(train=transforms)._stages["train"], "train")
         for sample_seed in (draw.getrandbits(64) for _ in range(3)):
             image = noise(sample_seed, draw.randint(20, 60), draw.randint(20, 60), draw.choice([1, 3, 3, 4]))
@@ -66,7 +67,7 @@ def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
                 np.testing.assert_array_equal(
                     stage({"image": image}, sample_seed, out)["image"], expected, str(stage.steps)
                 )
-    assert recognized == set(fast._SHORTCUTS)
+    assert recognized == set(fast.PLANNERS)
 
 
 def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_data):
@@ -84,7 +85,7 @@ def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_dat
 def test_batches_are_the_same_with_the_fast_paths_off(photos, preset, channels_last, monkeypatch):
     arguments = {"pipeline": {"name": preset, "size": 28, "normalize": None}, "channels_last": channels_last}
     quick = epoch(photos, **arguments)
-    monkeypatch.setattr(fast, "planner", lambda transform: None)
+    monkeypatch.setattr(fast, "PLANNERS", {})
     assert_same(epoch(photos, storage="none", **arguments), quick)
 
 
@@ -109,11 +110,26 @@ def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos,
         codec = "raw" if number % 3 else "jpeg"
         runs.append({"pipeline": pipeline, "channels_last": number % 4 < 2, "split": {"train": 16}, "codec": codec})
     with monkeypatch.context() as patched:
-        patched.setattr(fast, "planner", lambda transform: None)
+        patched.setattr(fast, "PLANNERS", {})
         expected = [epoch(source, **arguments) for arguments in runs]
     loaders = [ready(source, **arguments).train_dataloader() for arguments in runs]
-    monkeypatch.delattr(Stage, "__call__")
+    monkeypatch.delattr(A.BasicTransform, "__call__")
     assert_same(list(map(list, loaders)), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_plan_is_plain_numbers_and_executing_it_draws_nothing(seed):
+    draw = random.Random(seed)
+    transforms = [step for step in (any_step(draw) for _ in range(8)) if fast.planner(step)]
+    stage = Stage(Pipeline(train=transforms)._stages["train"], "train")
+    images = [noise(number, 30 + number, 50 - number) for number in range(10)]
+    plans = [stage.plan({"image": image}, number) for number, image in enumerate(images)]
+    assert all(isinstance(plan, list) for plan in plans) and any(plans) and json.dumps(plans)
+    before = stage.draws.python.getstate(), stage.draws.numpy.bit_generator.state
+    for number in reversed(range(10)):
+        made = stage.execute({"image": images[number]}, plans[number])
+        np.testing.assert_array_equal(made["image"], through_compose(transforms, images[number], number))
+    assert (stage.draws.python.getstate(), stage.draws.numpy.bit_generator.state) == before
 
 
 def test_a_subclass_of_a_recognized_step_runs_its_own_code(photos):

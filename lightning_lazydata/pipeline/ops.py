@@ -1,0 +1,69 @@
+"""Image ops: crops, resizes, pads and flips as plain numbers, each with the OpenCV call that carries it out.
+
+`apply` draws nothing. Its `out` is an optional output buffer, which may be ignored, so use the returned image.
+"""
+
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from lightning_lazydata.sample import Array, with_channels
+
+_COPY_BEFORE_FLIP_BYTES = 16384
+
+
+class Crop(NamedTuple):
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+    def apply(self, image: Array, out: Array | None) -> Array:
+        top, bottom, left, right = self
+        return image[top:bottom, left:right]
+
+
+class Resize(NamedTuple):
+    height: int
+    width: int
+    interpolation: int
+
+    def apply(self, image: Array, out: Array | None) -> Array:
+        height, width, interpolation = self
+        shape = height, width, image.shape[2]
+        if image.shape == shape:
+            return image
+        if out is not None and (out.shape != shape or np.may_share_memory(image, out)):
+            out = None
+        return with_channels(cv2.resize(image, (width, height), out, interpolation=interpolation))
+
+
+class Pad(NamedTuple):
+    top: int
+    bottom: int
+    left: int
+    right: int
+    border_mode: int
+    #: A value for each channel.
+    fill: Any
+
+    def apply(self, image: Array, out: Array | None) -> Array:
+        return with_channels(cv2.copyMakeBorder(image, *self[:5], None, self.fill))
+
+
+class Flip(NamedTuple):
+    #: 0 swaps top and bottom, and 1 swaps left and right.
+    axis: int
+
+    def apply(self, image: Array, out: Array | None) -> Array:
+        if out is None or out.shape != image.shape:
+            return with_channels(cv2.flip(image, self.axis))
+        if image is not out and image.size > _COPY_BEFORE_FLIP_BYTES:
+            # Memory is read fastest in order, and a flip in place then costs little.
+            image = cv2.copyTo(image, None, out)
+        cv2.flip(image, self.axis, out)
+        return out
+
+
+ImageOp = Crop | Resize | Pad | Flip
