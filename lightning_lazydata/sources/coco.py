@@ -13,6 +13,7 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.boxes import Detection, Listing
+from lightning_lazydata.splits.names import SPLIT_WORD
 
 _USUAL_ANNOTATIONS = (
     *("annotations/instances_{split}.json", "annotations/{split}.json", "{split}/_annotations.coco.json"),
@@ -120,7 +121,7 @@ class Coco(Detection):
     def _prefix(self, path: Path, files: list[str]) -> str:
         """Where the images of one JSON file are, as the start of their keys."""
         name = f"{layout.key_prefix(self.anchor, path.parent)}{path.name}"
-        words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){layout.SPLIT_WORD}(?![a-zA-Z])", name)]
+        words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", name)]
         word = words[-1] if words else "default"
         if self.images:
             folders = [layout.located(self.anchor, self.images, word)]

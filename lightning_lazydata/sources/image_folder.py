@@ -18,7 +18,8 @@ from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.guess import other_source
-from lightning_lazydata.sources.walk import SPLIT_FOLDERS, by_folder, entries, holds_images
+from lightning_lazydata.sources.walk import by_folder, entries, holds_images
+from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS
 
 _TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT_WORD = re.compile(r"(?<![a-z])(test(ing)?|e?val|valid(ation)?|dev)(?![a-z])", re.IGNORECASE)
@@ -119,7 +120,7 @@ class ImageFolder(Source):
             if (first := splits.setdefault(SPLIT_FOLDERS[name.lower()], name)) != name:
                 raise SourceError(f"{self.root} has both {first} and {name}, which are one split. Merge them.")
         self._pass_over(loose, "")
-        return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+        return {split: splits[split] for split in LABELLED_SPLITS if split in splits}
 
     def _check_are_classes(self, folders: list[str], named: list[str]) -> None:
         """`train` is also a vehicle, so beside other folders it is a class, unless they look like splits."""

@@ -18,15 +18,9 @@ from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.decode import opened, orientation
+from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 SPLIT = "{split}"
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-#: A split as file and folder names spell it, such as `valid` or `train2017`.
-SPLIT_WORD = rf"(?i:({'|'.join(sorted(SPLIT_WORDS, key=len, reverse=True))})(?:[-_]?\d+)?)"
 
 
 def path_option(value: Any, name: str) -> str | None:
@@ -59,7 +53,7 @@ def find_splits(folder: Path, template: str) -> dict[str, str]:
                     f"{folder / template} fits both {other} and {match[1]}, which are one split. Write out what "
                     "tells them apart, as in {split}2017, or move one away."
                 )
-    return {split: words[split] for split in ("train", "val", "test") if split in words}
+    return {split: words[split] for split in LABELLED_SPLITS if split in words}
 
 
 def first_found(folder: Path, templates: Iterable[str]) -> tuple[str, dict[str, str]] | None:

@@ -25,6 +25,7 @@ from lightning_lazydata.sources.table import Table
 from lightning_lazydata.sources.voc import Voc
 from lightning_lazydata.sources.webdataset import WebDataset
 from lightning_lazydata.sources.yolo import Yolo
+from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
 
 KINDS: dict[str, Callable[..., Source]] = {
     "image_folder": ImageFolder,
@@ -41,7 +42,6 @@ KINDS: dict[str, Callable[..., Source]] = {
     "stream": Stream,
     "exported": Exported,
 }
-_SPLITS = ("train", "val", "test", "predict")
 _WHERE = "data.source"
 
 
@@ -76,10 +76,10 @@ def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
     if not isinstance(spec, dict) or _is_one_source(spec):
         yield None, spec, _WHERE
         return
-    config.check_keys(spec, (*_SPLITS, "name", "root"), _WHERE)
-    for split in _SPLITS:
+    config.check_keys(spec, (*SPLITS, "name", "root"), _WHERE)
+    for split in SPLITS:
         given = spec.get(split)
-        if split in ("val", "test") and isinstance(given, dict) and not _is_one_source(given):
+        if split in HELD_OUT_SPLITS and isinstance(given, dict) and not _is_one_source(given):
             yield from (
                 (f"{split}/{name}", one, f"{_WHERE}.{split}.{name}") for name, one in given.items() if one is not None
             )
@@ -117,7 +117,7 @@ def _one(spec: Any, where: str) -> Source:
             return Dataset(options)
         spec = config.instantiate(options, where)
     elif isinstance(spec, dict):
-        if "name" in spec and any(split in spec for split in _SPLITS):
+        if "name" in spec and any(split in spec for split in SPLITS):
             raise ConfigError(f"{where} has both a name and splits. In Hydra, start from data/source=splits.")
         spec = {"name": "image_folder", **spec}
     if isinstance(spec, IterableDataset):

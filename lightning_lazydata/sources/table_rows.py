@@ -12,21 +12,20 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.index import ColumnWriter, Index, IndexMeta, Texts, hash_texts
 from lightning_lazydata.kept import Append
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.table_features import FeatureOptions, FeatureReader
 from lightning_lazydata.sources.table_file import Cell, Chunk, TableFile
 from lightning_lazydata.sources.table_values import Labeller, Values
+from lightning_lazydata.splits.names import SPLIT_CELLS
 
-_SPLITS = {**layout.SPLIT_WORDS, "predict": "predict"}
 _BLOCK = 1 << 16
 _HASHES_AT_ONCE = 1 << 22
 
 
 def split_names(column: Values) -> Array:
     for text in column.texts():
-        if text.lower() not in _SPLITS:
+        if text.lower() not in SPLIT_CELLS:
             column.refuse(text, "Give train, val, test or predict.")
-    return np.array([_SPLITS[text.lower()] for text in column.texts()])[column.codes]
+    return np.array([SPLIT_CELLS[text.lower()] for text in column.texts()])[column.codes]
 
 
 def repeated_key(table: Path, lines: Sequence[int], key: str) -> SourceError:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.decode import EXTENSIONS
 
-SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # What archivers, file servers and Windows leave among people's data.
 _LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 #: The name of a cache's store. One may lie among the data, and its shards can be images, text or tar files.

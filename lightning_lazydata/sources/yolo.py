@@ -15,6 +15,7 @@ from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.boxes import FRACTIONS, Detection, Listing
 from lightning_lazydata.sources.walk import entries, walk
+from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
 
 _USUAL_IMAGES = ("images/{split}", "{split}/images", "images", "{split}", ".")
 _NAME_FILES = ("classes.txt", "obj.names", "labels/classes.txt")
@@ -79,7 +80,7 @@ class Yolo(Detection):
         """Each split's folders and list files, with the word that `{split}` stands for."""
         given = {
             split: settings[word]
-            for word, split in layout.SPLIT_WORDS.items()
+            for word, split in SPLIT_WORDS.items()
             if settings.get(word, "") not in ("", "null", "~", [])
         }
         if self.images or not given:
@@ -110,7 +111,7 @@ class Yolo(Detection):
         # A path from another machine is found by its end, as long as that says which split it is.
         parts = name.split("/")
         ends = ("/".join(parts[first:]) for first in range(1, len(parts)))
-        places += [layout.located(self.anchor, end) for end in ends if re.search(layout.SPLIT_WORD, end)]
+        places += [layout.located(self.anchor, end) for end in ends if re.search(SPLIT_WORD, end)]
         if found := next((place for place in places if place.exists()), None):
             return found
         raise MissingFileError(f"{path} gives {entry!r} for {split}, but {places[0]} does not exist. Correct it there.")
