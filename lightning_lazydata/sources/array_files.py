@@ -14,10 +14,11 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from lightning_lazydata.derived import DerivedFiles
 from lightning_lazydata.errors import SourceError, suggest
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import file_stamp, require
-from lightning_lazydata.sources.scratch import Scratch, file_version
+from lightning_lazydata.sources.scratch import file_version
 
 # The most that is held of an array whose chunks span many rows, and how far a run of reads is read ahead.
 _MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20
@@ -37,18 +38,18 @@ class Stored:
     def __str__(self) -> str:
         return f"{self.path}:{self.name}" if self.name else str(self.path)
 
-    def rows(self, scratch: Scratch) -> Any:
+    def rows(self, scratch: DerivedFiles) -> Any:
         """The array, as something with a shape and a dtype that can be indexed by row."""
         status = os.stat(self.path)
         # A map of a file that has since been cut short would kill the process when it is read.
         return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    def stamp(self, scratch: Scratch) -> int:
+    def stamp(self, scratch: DerivedFiles) -> int:
         return 0 if getattr(self.rows(scratch), "elsewhere", False) else file_stamp(self.path)
 
 
 @functools.lru_cache(maxsize=_MOST_OPEN)
-def _opened(stored: Stored, scratch: Scratch, state: tuple[int, ...]) -> Any:
+def _opened(stored: Stored, scratch: DerivedFiles, state: tuple[int, ...]) -> Any:
     if stored.layout:
         return _mapped(stored.path, stored, *stored.layout)
     if stored.name is None:
@@ -94,7 +95,7 @@ def _absent(stored: Stored, names: list[str]) -> SourceError:
     return SourceError(f"{stored.path} has no array {stored.name!r}. {suggest(stored.name, names)}")
 
 
-def _npz(stored: Stored, scratch: Scratch) -> Array:
+def _npz(stored: Stored, scratch: DerivedFiles) -> Array:
     with zipfile.ZipFile(stored.path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         if stored.name not in members:

@@ -64,7 +64,7 @@ class Dataset(Wrapping, ScratchSource):
 
     def _make(self) -> Any:
         # Ranks that ask for the classes at once must not download into one folder together.
-        with self.scratch.turn(self.place()):
+        with self.scratch.lock(self.place()):
             return super()._make()
 
     def identity(self) -> object:
@@ -96,11 +96,11 @@ class Dataset(Wrapping, ScratchSource):
         if not count:
             return Index([])
         subject = f"{self.place()} {self._config} {self._form.fields} {count} {self._probe(count)}"
-        listing = self.scratch.recall(subject, self.version) if self.version else None
+        listing = self.scratch.load_listing(subject, self.version) if self.version else None
         if listing is None:
             listing = self._list(count)
             if self.version and listing["stamps"].all():
-                self.scratch.remember(subject, self.version, listing)
+                self.scratch.save_listing(subject, self.version, listing)
         return self._index(listing)
 
     def _probe(self, count: int) -> list[str]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.computed import Computed, blocks, by_part, part_of
+from lightning_lazydata.derived import Append, DiskArrays
 from lightning_lazydata.errors import SourceError, byte_size, counted, log
 from lightning_lazydata.index import NO_LABEL, hash_texts, mix
-from lightning_lazydata.kept import Append, Kept
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.line_formats import Form
 from lightning_lazydata.sources.line_scan import MOST_FILE_BYTES, MOST_LINE_BYTES, Labels, fault_of, scan
@@ -51,8 +51,8 @@ class Listing:
     def __init__(self, files: list[File], form: Form, folder: Path, place: str) -> None:
         subject = f"the lines of {place} ({', '.join(map(str, vars(form).values()))})"
         version = [[file.name, file.version] for file in files]
-        self.kept = Kept.of(
-            folder, subject, version, lambda append: _fill(append, files, form, Kept.latest(folder, subject))
+        self.kept = DiskArrays.of(
+            folder, subject, version, lambda append: _fill(append, files, form, DiskArrays.latest(folder, subject))
         )
         counts = [count for _, _, count in self.kept.meta["files"]]
         self.count, self.firsts = sum(counts), np.cumsum(counts) - counts
@@ -84,15 +84,15 @@ class Listing:
         return Computed(self.count, functools.partial(_labels, self.kept, values))
 
 
-def _stored(kept: Kept, name: str, rows: Array) -> Array:
+def _stored(kept: DiskArrays, name: str, rows: Array) -> Array:
     return np.asarray(kept.arrays[name][rows])
 
 
-def _sizes(kept: Kept, rows: Array) -> Array:
+def _sizes(kept: DiskArrays, rows: Array) -> Array:
     return (_stored(kept, "spans", rows) & np.uint64(MOST_LINE_BYTES)).astype(np.uint32)
 
 
-def _labels(kept: Kept, values: Array | None, rows: Array) -> Array:
+def _labels(kept: DiskArrays, values: Array | None, rows: Array) -> Array:
     labels = _stored(kept, "labels", rows)
     labels = labels if values is None else values[labels]
     # A malformed line is left out after splitting. With no label, it would make a predict split of its own.
@@ -112,7 +112,7 @@ def _hashes(firsts: Array, of_names: Array, rows: Array) -> Array:
     return mix(rows - firsts[parts], of_names[parts])
 
 
-def _fill(append: Append, files: list[File], form: Form, old: Kept | None) -> Mapping[str, Any]:
+def _fill(append: Append, files: list[File], form: Form, old: DiskArrays | None) -> Mapping[str, Any]:
     known, first = {}, 0
     for name, version, count in old.meta["files"] if old else ():
         known[name, version], first = (first, count), first + count
@@ -141,7 +141,7 @@ def _fill(append: Append, files: list[File], form: Form, old: Kept | None) -> Ma
     return {"files": listed, "labels": list(labels.names)}
 
 
-def _copied(old: Kept, first: int, count: int, labels: Labels, form: Form) -> Iterator[dict[str, Array]]:
+def _copied(old: DiskArrays, first: int, count: int, labels: Labels, form: Form) -> Iterator[dict[str, Array]]:
     names = old.meta["labels"]
     for rows in blocks(count):
         block = {name: array[first:][rows] for name, array in old.arrays.items() if name != "malformed"}

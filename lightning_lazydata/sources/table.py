@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
+from lightning_lazydata.derived import DiskArrays
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, counted, log, some
 from lightning_lazydata.index import Index, Texts
-from lightning_lazydata.kept import Kept
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import file_stamp, require
@@ -138,7 +138,7 @@ class Table(LabelledByText):
         options = xxhash.xxh3_64_hexdigest(ascii([_FORMAT, rows, self.encoding]).encode())
         folder = self.scratch.folder
         fill = functools.partial(rows.convert, file, folder)
-        kept = Kept.of(folder, f"the columns ({options}) of {self.root}", file_version(self.root), fill)
+        kept = DiskArrays.of(folder, f"the columns ({options}) of {self.root}", file_version(self.root), fill)
         return Index.load(kept.path)
 
     def _of_images(self, file: TableFile, options: dict[str, list[str]]) -> Index:

@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from lightning_lazydata.derived import Append
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.index import ColumnWriter, Index, IndexMeta, Texts, hash_texts
-from lightning_lazydata.kept import Append
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.table_features import FeatureOptions, FeatureReader
 from lightning_lazydata.sources.table_file import Cell, Chunk, TableFile

@@ -151,10 +151,10 @@ class WebDataset(Records):
     def _listing(self, shard: Path, version: int) -> dict[str, Array]:
         """A shard's keys, spans and texts. They are remembered, since listing a tar takes a read for each member."""
         subject = f"{shard} {self.fields}"
-        if (listing := self.scratch.recall(subject, version)) is None:
+        if (listing := self.scratch.load_listing(subject, version)) is None:
             with self._open(shard, version) as tar:
                 listing = self._list(tar, shard)
-            self.scratch.remember(subject, version, listing)
+            self.scratch.save_listing(subject, version, listing)
         return listing
 
     def _list(self, tar: IO[bytes], shard: Path) -> dict[str, Array]:

@@ -126,7 +126,7 @@ def test_a_label_for_regression_and_a_repeated_key_are_followed_across_chunks(tm
 
 @pytest.mark.usefixtures("small_chunks")
 def test_converting_takes_no_more_memory_for_more_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.sources.scratch._BLOCK", 4096)
+    monkeypatch.setattr("lightning_lazydata.sources.scratch.READ_BYTES", 4096)
 
     def peak(count):
         options = generated(tmp_path, count, features=["id", "colour"], label="size", text="note", key="id")
