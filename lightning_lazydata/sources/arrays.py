@@ -16,6 +16,7 @@ from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources import conform
 from lightning_lazydata.sources.array_files import Stored, array_names, forget_open_arrays
 from lightning_lazydata.sources.base import class_names, require
+from lightning_lazydata.sources.labels import parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource
 
 # These are read a row at a time, with these many axes. The others are read whole, into the index.
@@ -96,7 +97,7 @@ class Arrays(ScratchSource):
         whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in _READ}
         labels, classes = None, self.classes or []
         if "label" in whole:
-            labels, classes = conform.settle_labels(whole.pop("label"), self.classes, self._named("label"))
+            labels, classes = parse_label_array(whole.pop("label"), self.classes, self._named("label"))
         groups = conform.as_texts(whole.pop("group"), self._named("group")) if "group" in whole else None
         columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
         if "mask" in self.arrays:

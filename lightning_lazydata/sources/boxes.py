@@ -16,8 +16,8 @@ from lightning_lazydata.sample import Array, Sample, as_bytes
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import Source, file_stamp, settle_classes
 from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.labels import BACKGROUND, class_ids, given_classes
 
-BACKGROUND = "background"
 #: In place of a size, for coordinates that are fractions of the image.
 FRACTIONS = (0, 0)
 # Wide enough that a fraction this small still has an area in float32 pixels.
@@ -43,7 +43,7 @@ class Detection(Source):
         self.root = config.absolute(root, "data.source.root")
         self.images = layout.path_option(images, "images")
         self.annotations = layout.path_option(annotations, "annotations")
-        self.classes = layout.given_classes(classes)
+        self.classes = given_classes(classes)
         self.color = config.one_of(color, COLORS, "data.source.color")
 
     @property
@@ -136,8 +136,7 @@ class Listing:
             count = counted(int((~solid).sum()), "annotation")
             warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
         classes = self._classes(declared, np.array(splits)[owners])
-        numbers = {name: number for number, name in enumerate(classes)}
-        ids = np.array([numbers[name] for name in self._names], np.int64)
+        ids = class_ids(self._names, classes)
         counts = np.bincount(owners[solid], minlength=len(keys))
         geometry = {"_boxes": Ragged.of_lengths(boxes[solid].astype(np.float32), counts)}
         if self._points:

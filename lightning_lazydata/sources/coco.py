@@ -13,6 +13,7 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.boxes import Detection, Listing
+from lightning_lazydata.sources.labels import class_name
 from lightning_lazydata.splits.names import SPLIT_WORD
 
 _USUAL_ANNOTATIONS = (
@@ -71,7 +72,7 @@ class Coco(Detection):
         for split, path in self._files().items():
             file = _parse(path)
             categories = sorted(file.categories, key=lambda category: (len(str(category.id)), str(category.id)))
-            names = {str(category.id): layout.class_name(str(category.name)) for category in categories}
+            names = {str(category.id): class_name(str(category.name)) for category in categories}
             if len(names) < len(categories):
                 raise SourceError(f"{path} gives two categories the same id. Give each its own.")
             classes += names.values()

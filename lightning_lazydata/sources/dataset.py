@@ -12,9 +12,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.index import NO_LABEL, Index, Ragged, Texts
 from lightning_lazydata.sample import Array, Sample, digest
-from lightning_lazydata.sources import conform
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.dataset_items import ItemForm
+from lightning_lazydata.sources.labels import BACKGROUND, parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack_texts
 from lightning_lazydata.sources.wrapping import Wrapping
 
@@ -168,10 +168,10 @@ class Dataset(Wrapping, ScratchSource):
         if "label" in columns:
             labels = np.array(list(columns.pop("label")), object)
         if labels is not None:
-            labels, classes = conform.settle_labels(labels, self.classes, self.place(), _own_classes(self.dataset))
+            labels, classes = parse_label_array(labels, self.classes, self.place(), _own_classes(self.dataset))
         if "labels" in listing:
-            ids, classes = conform.settle_labels(listing["labels"], self.classes, self.place())
-            classes = self.classes or ["background", *classes[1:]]
+            ids, classes = parse_label_array(listing["labels"], self.classes, self.place())
+            classes = self.classes or [BACKGROUND, *classes[1:]]
             columns["_box_labels"] = Ragged.of_lengths(ids, listing["box_counts"])
         index = Index(
             map(str, range(len(listing["stamps"]))),

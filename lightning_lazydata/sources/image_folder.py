@@ -13,11 +13,12 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
-from lightning_lazydata.index import NO_LABEL, Index, Texts
+from lightning_lazydata.index import Index, Texts
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.guess import other_source
+from lightning_lazydata.sources.labels import class_ids
 from lightning_lazydata.sources.walk import by_folder, entries, holds_images
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS
 
@@ -89,8 +90,7 @@ class ImageFolder(Source):
             split: [run.name for run in runs if run.split == split and run.name] for split in {r.split for r in runs}
         }
         classes = settle_classes(dict(sorted(found.items())), self.classes, self.root)
-        ids = {name: number for number, name in enumerate(classes)}
-        labels = np.repeat([ids[run.name] if run.name else NO_LABEL for run in runs], [run.count for run in runs])
+        labels = np.repeat(class_ids((run.name for run in runs), classes), [run.count for run in runs])
         return Index(
             texts,
             labels=labels if any(found.values()) else None,

@@ -14,8 +14,9 @@ from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.labels import BACKGROUND, LabelledByText, class_ids
 from lightning_lazydata.sources.table_features import joined_features
-from lightning_lazydata.sources.table_values import LabelledByText, is_gap
+from lightning_lazydata.sources.table_values import is_gap
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels")
@@ -135,7 +136,7 @@ class Joined(Source):
         deciding = [index.classes for index, split in roles if split == "train" and index.classes]
         deciding = deciding or [index.classes for index in indexes]
         every = {name for classes in deciding for name in classes}
-        first = ["background"] if any("_box_labels" in index.columns for index in indexes) else []
+        first = [BACKGROUND] if any("_box_labels" in index.columns for index in indexes) else []
         known = next((c for c in deciding if set(c) == every), None) or first + _sorted(every - set(first))
         for index, where in zip(indexes, self._keys, strict=True):
             if unknown := [repr(name) for name in index.classes if name not in every]:
@@ -170,8 +171,7 @@ def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:
         return Ragged(np.asarray(_renumbered(column.values, own, classes)), column.offsets)
     if not own or own == classes:
         return column
-    ids = {name: number for number, name in enumerate(classes)}
-    new_ids = np.array([*(ids[name] for name in own), NO_LABEL])
+    new_ids = class_ids([*own, None], classes)
     if column.ndim == 1:
         return np.asarray(new_ids[column])
     flags = np.zeros((len(column), len(classes)), column.dtype)

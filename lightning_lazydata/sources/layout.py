@@ -5,7 +5,6 @@ import io
 import os
 import posixpath
 import re
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.decode import opened, orientation
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
@@ -74,17 +72,6 @@ def key_prefix(folder: Path, below: Path) -> str:
 def tidy(path: str) -> str:
     """One spelling for a path that a user's file gives, whichever system wrote it."""
     return posixpath.normpath(path.replace("\\", "/"))
-
-
-def class_name(text: str) -> str:
-    """One spelling for names that look alike, so that macOS's accents or a no-break space make no second class."""
-    return unicodedata.normalize("NFC", " ".join(text.split()))
-
-
-def given_classes(classes: Iterable[Any] | None) -> list[str] | None:
-    """The `classes` argument, checked, and spelt as the names in files are."""
-    names = class_names(classes)
-    return None if names is None else class_names(map(class_name, names))
 
 
 def stem(path: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from lightning_lazydata.errors import SourceError, byte_size
 from lightning_lazydata.index import NO_LABEL, mix
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.layout import class_name
+from lightning_lazydata.sources.labels import class_name
 from lightning_lazydata.sources.line_formats import Form, unquoted
 from lightning_lazydata.sources.table_values import is_gap
 

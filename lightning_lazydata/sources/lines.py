@@ -18,11 +18,11 @@ from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.layout import given_classes
+from lightning_lazydata.sources.labels import LABEL_TYPES, LabelledByText, Labeller, given_classes
 from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
 from lightning_lazydata.sources.line_listing import File, Listing, state_of
 from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
-from lightning_lazydata.sources.table_values import LABEL_TYPES, LabelledByText, Labeller, Values
+from lightning_lazydata.sources.table_values import Values
 from lightning_lazydata.sources.walk import walk
 from lightning_lazydata.splits.names import SPLIT_WORDS
 

@@ -14,6 +14,7 @@ from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources import conform
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.labels import parse_label_array, typed_labels
 from lightning_lazydata.sources.masks import MaskOptions
 from lightning_lazydata.sources.scratch import ScratchSource
 
@@ -82,9 +83,7 @@ class Records(ScratchSource):
         columns = {**columns, **{name: column for name, column in texts.items() if name != "label"}}
         labels, classes = None, self.classes or []
         if "label" in texts:
-            labels, classes = conform.settle_labels(
-                conform.parse_labels(list(texts["label"])), self.classes, self.place()
-            )
+            labels, classes = parse_label_array(typed_labels(list(texts["label"])), self.classes, self.place())
         if self.masks:
             if not mask_of(0).startswith(_NPY):
                 rows = {key: row for row, key in enumerate(keys)}

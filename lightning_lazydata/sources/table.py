@@ -18,13 +18,19 @@ from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.labels import (
+    LABEL_TYPES,
+    LabelledByText,
+    Labeller,
+    given_classes,
+)
 from lightning_lazydata.sources.masks import MaskOptions
 from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table_features import FeatureOptions
 from lightning_lazydata.sources.table_file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table_paths import Template
 from lightning_lazydata.sources.table_rows import Rows, check_keys, no_rows, repeated_key, split_names
-from lightning_lazydata.sources.table_values import LABEL_TYPES, LabelledByText, Labeller, Values
+from lightning_lazydata.sources.table_values import Values
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
 #: Changes with the form in which features and text are kept.
@@ -82,7 +88,7 @@ class Table(LabelledByText):
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
                 "letter case, or rename the column."
             )
-        self.classes = layout.given_classes(classes)
+        self.classes = given_classes(classes)
         kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         if label_separator is not None and (
             not isinstance(label_separator, str) or not label_separator or kind == "regression"

@@ -16,9 +16,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
 from lightning_lazydata.index import FeatureColumns, Texts, hash_texts
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.layout import class_name
-from lightning_lazydata.sources.table_file import Cell, Chunk
-from lightning_lazydata.sources.table_values import parse_number
+from lightning_lazydata.sources.labels import class_name
+from lightning_lazydata.sources.table_file import Chunk
+from lightning_lazydata.sources.table_values import Cell, parse_number
 
 NUMBER, CATEGORY = "number", "category"
 # As in 1,250 or $12 or 45% or a date: taken for a category, each would silently get a code of its own.

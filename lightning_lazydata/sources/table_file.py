@@ -15,9 +15,8 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
 from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.table_values import Cell
 
-#: Text without the spaces around it, empty for no value; or, in JSONL and Parquet, a list of such.
-Cell = str | tuple[str, ...]
 #: The columns of a list that has no header.
 LIST_COLUMNS = ("path", "label")
 

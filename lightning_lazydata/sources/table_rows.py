@@ -12,9 +12,10 @@ from lightning_lazydata.derived import Append
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.index import ColumnWriter, Index, IndexMeta, Texts, hash_texts
 from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.labels import Labeller
 from lightning_lazydata.sources.table_features import FeatureOptions, FeatureReader
-from lightning_lazydata.sources.table_file import Cell, Chunk, TableFile
-from lightning_lazydata.sources.table_values import Labeller, Values
+from lightning_lazydata.sources.table_file import Chunk, TableFile
+from lightning_lazydata.sources.table_values import Cell, Values
 from lightning_lazydata.splits.names import SPLIT_CELLS
 
 _BLOCK = 1 << 16

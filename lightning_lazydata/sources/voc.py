@@ -10,6 +10,7 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.boxes import Detection, Listing
+from lightning_lazydata.sources.labels import class_name
 from lightning_lazydata.sources.walk import walk
 
 _USUAL_IMAGES = ("JPEGImages", "images/{split}", "{split}/images", "images", "{split}", ".")
@@ -104,7 +105,7 @@ def _add(listing: Listing, key: str, split: str, path: str) -> None:
     listing.add_image(key, split, (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None)
     # Only direct children: a person's <part>s have boxes of their own.
     for thing in top.findall("object"):
-        if not (name := layout.class_name(thing.findtext("name") or "")):
+        if not (name := class_name(thing.findtext("name") or "")):
             raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
         box = thing.find("bndbox")
         corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]

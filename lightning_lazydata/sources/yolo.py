@@ -14,6 +14,7 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.boxes import FRACTIONS, Detection, Listing
+from lightning_lazydata.sources.labels import BACKGROUND, class_name
 from lightning_lazydata.sources.walk import entries, walk
 from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
 
@@ -68,13 +69,13 @@ class Yolo(Detection):
         if not names:
             file = next((self.anchor / name for name in _NAME_FILES if (self.anchor / name).is_file()), None)
             if file:
-                return list(map(layout.class_name, filter(str.strip, layout.read_text(file).splitlines()))) or None
-            return [name for name in self.classes or () if name != "background"] or None
+                return list(map(class_name, filter(str.strip, layout.read_text(file).splitlines()))) or None
+            return [name for name in self.classes or () if name != BACKGROUND] or None
         if isinstance(names, dict):
             names = [names.get(str(number)) for number in range(len(names))]
         if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
             raise SourceError(f"{path}: names must be a list of names, or give one for each id from 0 on. Correct it.")
-        return list(map(layout.class_name, names))
+        return list(map(class_name, names))
 
     def _places(self, path: Path | None, settings: dict[str, Any]) -> dict[str, list[tuple[Path, str]]]:
         """Each split's folders and list files, with the word that `{split}` stands for."""

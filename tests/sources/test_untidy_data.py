@@ -11,8 +11,8 @@ from support.common import noise, save_image
 
 from lightning_lazydata.errors import LazyDataError
 from lightning_lazydata.sources.arrays import Arrays
-from lightning_lazydata.sources.conform import parse_labels
 from lightning_lazydata.sources.dataset import Dataset
+from lightning_lazydata.sources.labels import typed_labels
 from lightning_lazydata.sources.segmentation import Segmentation
 from lightning_lazydata.sources.table import Table
 from lightning_lazydata.sources.yolo import Yolo
@@ -97,8 +97,8 @@ def test_labels_of_minus_one_and_one_get_a_warning_whose_advice_works():
 
 def test_the_kind_of_text_labels_does_not_depend_on_the_order_of_a_set():
     for number in range(1, 30):
-        assert parse_labels([f"0{number}", f"{number}.5"]).tolist() == [f"0{number}", f"{number}.5"]
-        assert parse_labels([f"+{number}", f"{number}.5"]).tolist() == [number, number + 0.5]
+        assert typed_labels([f"0{number}", f"{number}.5"]).tolist() == [f"0{number}", f"{number}.5"]
+        assert typed_labels([f"+{number}", f"{number}.5"]).tolist() == [number, number + 0.5]
 
 
 @pytest.mark.parametrize(
