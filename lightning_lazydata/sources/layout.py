@@ -15,6 +15,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
+from lightning_lazydata.sources.base import file_stamp
 from lightning_lazydata.sources.decode import opened, orientation
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
@@ -98,6 +99,12 @@ def read_lines(path: str | Path) -> list[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
     lines = enumerate(map(str.strip, io.StringIO(read_text(path), newline=None)), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def file_stamps(folder: Path, paths: Iterable[str]) -> Array:
+    """The `file_stamp` of each path from the folder. An empty path stands for no file, and gets 1."""
+    start = str(folder)
+    return np.fromiter((file_stamp(os.path.join(start, path)) if path else 1 for path in paths), np.uint64)
 
 
 def joint_stamps(first: Any, *others: Any) -> Array:

@@ -1,9 +1,11 @@
 """Mask files to arrays of class ids."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError,
 from lightning_lazydata.index import Texts, hash_texts
 from lightning_lazydata.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.sources.decode import ImageFile, opened, orientation, upright
-from lightning_lazydata.sources.layout import Frame
+from lightning_lazydata.sources.layout import Frame, file_stamps, read_bytes
 
 _MOST_CLASSES = 65536
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
@@ -159,6 +161,14 @@ class MaskOptions:
         return MaskFile(
             data, self.values, self.by_color, classes, self.ignore_index, Frame.of(photo) if photo else None
         )
+
+    def list_files(self, folder: Path, masks: Texts, place: object) -> tuple[list[str], dict[str, Any], list[Array]]:
+        """The classes, the index's columns and the stamps for masks at these paths. An empty path is no mask."""
+        stamps = file_stamps(folder, masks)
+        classes = self.find_classes(masks, functools.partial(read_bytes, folder), place)
+        counts = np.full(len(masks), len(classes), np.int32)
+        columns = {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
+        return classes, columns, [stamps, counts]
 
     def find_classes(self, masks: Texts, read: Callable[[str], bytes], place: object) -> list[str]:
         """The classes that were named, or else the ids up to the highest in a fair part of the masks."""

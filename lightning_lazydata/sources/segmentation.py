@@ -1,20 +1,16 @@
 """A folder of images and a folder of masks, paired by relative name."""
 
-import array
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
 from lightning_lazydata.index import Index, Texts
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources import layout
-from lightning_lazydata.sources.base import Source, class_names, file_stamp, require
+from lightning_lazydata.sources.base import Source, class_names, require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.masks import MaskOptions
 from lightning_lazydata.sources.walk import walk
@@ -67,24 +63,19 @@ class Segmentation(Source):
     def scan(self) -> Index:
         image_folder, mask_folder, words = self._folders()
         keys, masks, splits = [], [], []
-        image_stamps, mask_stamps = array.array("Q"), array.array("Q")
         for split, word in words.items():
             folders = (layout.located(self.root, folder, word) for folder in (image_folder, mask_folder))
             for key, mask in self._pairs(split, *folders):
                 keys.append(key)
                 masks.append(mask)
                 splits.append(split)
-                image_stamps.append(file_stamp(f"{self.root}/{key}"))
-                mask_stamps.append(file_stamp(f"{self.root}/{mask}") if mask else 1)
-        packed = Texts.of(masks)
-        classes = self.meaning.find_classes(packed, functools.partial(layout.read_bytes, self.root), self.root)
-        counts = np.full(len(keys), len(classes), np.int32)
+        classes, columns, stamps = self.meaning.list_files(self.root, Texts.of(masks), self.root)
         return Index(
             keys,
             classes=classes,
             splits=None if "" in words else splits,
-            stamps=layout.joint_stamps(image_stamps, mask_stamps, counts),
-            columns={"_mask": packed, "_mask_classes": counts, "_annotated": np.diff(packed.offsets) > 0},
+            stamps=layout.joint_stamps(layout.file_stamps(self.root, keys), *stamps),
+            columns=columns,
         )
 
     def _folders(self) -> tuple[str, str, dict[str, str]]:

@@ -2,8 +2,8 @@
 
 import codecs
 import functools
-import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
+from lightning_lazydata.computed import blocks
 from lightning_lazydata.derived import DiskArrays
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, counted, log, some
-from lightning_lazydata.index import Index, Texts
+from lightning_lazydata.index import Index
 from lightning_lazydata.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.sources import layout
-from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.labels import (
     LABEL_TYPES,
@@ -29,13 +30,13 @@ from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table_features import FeatureOptions
 from lightning_lazydata.sources.table_file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table_paths import Template
-from lightning_lazydata.sources.table_rows import Rows, check_keys, no_rows, repeated_key, split_names
-from lightning_lazydata.sources.table_values import Values
+from lightning_lazydata.sources.table_rows import TableScanner, check_keys
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
 #: Changes with the form in which features and text are kept.
 _FORMAT = 1
-_BLOCK = 1 << 20
+#: An index's file is named by a hash of its content, so the order of its columns may not change.
+_FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 
 
 class Table(LabelledByText):
@@ -130,63 +131,50 @@ class Table(LabelledByText):
         return {"text": list(index.columns["_text"].take(rows))} if self.text else {}
 
     def scan(self) -> Index:
-        file, options = self._open()
-        index = self._converted(file) if self.in_place else self._of_images(file, options)
-        if self.in_place and self.key:
+        file, label = self._open()
+        index = self._converted(file) if self.in_place else self._of_images(file, label)
+        if self.key or not self.in_place:
             check_keys(index, self.root)
         self._report_bare(index)
         return index
 
+    def _scanner(self) -> TableScanner:
+        listing = (self.key, self.group, self.split, self.label, self.several_labels, self.extra, self.labeller)
+        return TableScanner(self.features, self.text, self.in_place, *listing)
+
     def _converted(self, file: TableFile) -> Index:
         """The features and text, mapped from a file in the cache. Without images, that is the whole index."""
-        listing = (self.key, self.group, self.split, self.label, self.several_labels, self.extra, self.labeller)
-        rows = Rows(self.features, self.text, self.in_place, *listing)
-        options = xxhash.xxh3_64_hexdigest(ascii([_FORMAT, rows, self.encoding]).encode())
-        folder = self.scratch.folder
-        fill = functools.partial(rows.convert, file, folder)
+        scanner, folder = self._scanner(), self.scratch.folder
+        options = xxhash.xxh3_64_hexdigest(f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]".encode())
+        fill = functools.partial(scanner.to_disk, file, folder)
         kept = DiskArrays.of(folder, f"the columns ({options}) of {self.root}", file_version(self.root), fill)
         return Index.load(kept.path)
 
-    def _of_images(self, file: TableFile, options: dict[str, list[str]]) -> Index:
-        labels = options["label"]
-        lines, values = self._read_columns(
-            file, [options[name] for name in options if name not in ("text", "features")]
-        )
-        splits = split_names(values[self.split]) if self.split else np.full(len(lines), "")
-        images = (self.image or Template(LIST_COLUMNS[0], "image")).paths(self.root, values, lines)
-        stamps: list[Any] = [self._stamps(images)]
-        columns = {"_image": Texts.of(images), "_line": lines, **{name: values[name].field() for name in self.extra}}
-        targets, classes, features = None, list(self.classes or ()), None
+    def _of_images(self, file: TableFile, label: list[str]) -> Index:
+        """The index of a table of images. It depends on the image files too, so only features and text are cached."""
+        image, folder = self.image or Template(LIST_COLUMNS[0], "image"), self.root.parent
+        no_contents: dict[str, Any] = {"features": replace(self.features, columns=[], categorical=[]), "text": None}
+        scanner = replace(self._scanner(), **no_contents, listed=True, label=label, image=image, mask=self.mask)
+        listed = scanner.to_memory(file)
+        columns, meta, masks = listed.columns, listed.meta, listed.columns.pop("_mask", None)
+        image.check_any_exists(self.root, columns["_image"], columns["_line"])
+        stamps = [layout.file_stamps(folder, columns["_image"])]
         if self.text or self.features.columns:
             contents = self._converted(file)
             stamps.append(contents.columns.pop("_stamp"))
-            columns |= contents.columns
-            features = contents.meta.features
+            columns, meta = columns | contents.columns, replace(meta, features=contents.meta.features)
         if self.mask:
-            masks = self.mask.paths(self.root, values, lines, optional=True)
-            packed = Texts.of(masks)
-            read = functools.partial(layout.read_bytes, self.root.parent)
-            classes = self.meaning.find_classes(packed, read, self.root)
-            counts = np.full(len(lines), len(classes), np.int32)
-            columns |= {"_mask": packed, "_mask_classes": counts, "_annotated": np.diff(packed.offsets) > 0}
-            stamps += [self._stamps(masks), counts]
-        elif self.labeller.finds_any(cell for name in labels for cell in values[name].cells):
-            targets, classes = self.labeller([values[name] for name in labels], self.several_labels, splits)
-        index = Index(
-            self._unique(values[self.key].each_row() if self.key else images, lines),
-            labels=targets,
-            classes=classes,
-            splits=splits.tolist() if self.split else None,
-            groups=values[self.group].each_row() if self.group else None,
-            stamps=layout.joint_stamps(*stamps),
-            columns=columns,
-        )
-        return index.with_meta(features=features)
+            self.mask.check_any_exists(self.root, masks, columns["_line"])
+            classes, mask_columns, mask_stamps = self.meaning.list_files(folder, masks, self.root)
+            columns, meta = columns | mask_columns, replace(meta, classes=classes)
+            stamps += mask_stamps
+        columns["_stamp"] = layout.joint_stamps(*stamps)
+        return Index.of_columns({name: columns[name] for name in (*_FIRST_COLUMNS, *columns) if name in columns}, meta)
 
     def _report_bare(self, index: Index) -> None:
         held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
         columns, count, first, any_annotated = index.columns, 0, list[int](), False
-        for rows in (slice(start, start + _BLOCK) for start in range(0, len(index), _BLOCK)):
+        for rows in blocks(len(index)):
             annotated = columns["_annotated"][rows] if self.mask else index.labelled(rows)
             bare = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
             first += columns["_line"][rows][bare][: 5 - len(first)].tolist()
@@ -196,25 +184,17 @@ class Table(LabelledByText):
             more = f" and {count - len(first):,} more" if count > len(first) else ""
             log.warning("%s: %s, left for predict: %s%s", self.root, what, ", ".join(map(str, first)), more)
 
-    def _open(self) -> tuple[TableFile, dict[str, list[str]]]:
+    def _open(self) -> tuple[TableFile, list[str]]:
         """The file, and the columns that each option names, which it is seen to have."""
         if not require(self.root).is_file():
             raise SourceError(f"data.source.root: {self.root} is a folder. Give the table's file.")
+        single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
         options = {
             "image": self.image.columns if self.image else [],
             "mask": self.mask.columns if self.mask else [],
             "features": self.features.columns,
             "label": self.label,
-            **{
-                option: [name]
-                for option, name in (
-                    ("text", self.text),
-                    ("key", self.key),
-                    ("group", self.group),
-                    ("split", self.split),
-                )
-                if name
-            },
+            **{option: [name] for option, name in single.items() if name},
             "extra": self.extra,
         }
         wanted = [name for names in options.values() for name in names] or LIST_COLUMNS[:1]
@@ -231,34 +211,7 @@ class Table(LabelledByText):
         for option, names in options.items():
             for name in names:
                 file.position(name, f"data.source.{option}")
-        return file, options
-
-    def _read_columns(self, file: TableFile, wanted: list[list[str]]) -> tuple[Array, dict[str, Values]]:
-        """The rows' numbers, and these columns."""
-        lines: list[int] = []
-        values = {
-            name: Values(name, lambda row: f"{self.root}, row {lines[row]}", file.decimal_comma)
-            for names in wanted
-            for name in names
-        }
-        for chunk in file.chunks(values):
-            lines += chunk.rows
-            for name, column in values.items():
-                column.extend(chunk.cells[name])
-        if not lines:
-            raise no_rows(self.root)
-        return np.array(lines), values
-
-    def _stamps(self, paths: Sequence[str]) -> list[int]:
-        folder = str(self.root.parent)
-        return [file_stamp(os.path.join(folder, path)) if path else 1 for path in paths]
-
-    def _unique(self, keys: list[str], lines: Array) -> list[str]:
-        seen: dict[str, int] = {}
-        for row, key in enumerate(keys):
-            if (first := seen.setdefault(key, row)) != row:
-                raise repeated_key(self.root, [lines[first], lines[row]], key)
-        return keys
+        return file, options["label"]
 
 
 def _name(value: Any, option: str) -> str | None:

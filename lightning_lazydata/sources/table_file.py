@@ -15,7 +15,7 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
 from lightning_lazydata.sources.decode import EXTENSIONS
-from lightning_lazydata.sources.table_values import Cell
+from lightning_lazydata.sources.table_values import Cell, Values
 
 #: The columns of a list that has no header.
 LIST_COLUMNS = ("path", "label")
@@ -23,7 +23,8 @@ LIST_COLUMNS = ("path", "label")
 _DELIMITERS = ",;\t|"
 _JOINT = "\x1f"
 _HEADER_WITHIN = 50
-_CHUNK_ROWS, _CHUNK_BYTES = 16384, 1 << 22
+#: The size of a chunk: in rows for JSONL, Parquet and lists, and in bytes for CSV.
+CHUNK_ROWS, CHUNK_BYTES = 16384, 1 << 22
 _IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
 
 
@@ -32,6 +33,10 @@ class Chunk:
     #: Each row's number as an editor or a spreadsheet shows it.
     rows: list[int]
     cells: dict[str, list[Cell]]
+    file: "TableFile"
+
+    def column(self, name: str) -> Values:
+        return self.file.column(name, self.cells[name], self.rows)
 
 
 class TableFile:
@@ -79,7 +84,14 @@ class TableFile:
         read = {"csv": self._csv, "parquet": self._parquet, "jsonl": self._jsonl, "list": self._list}[self.kind]
         with self._explained():
             for rows, columns in read(list(positions.values())):
-                yield Chunk(rows, dict(zip(positions, columns, strict=True)))
+                if rows:
+                    yield Chunk(rows, dict(zip(positions, columns, strict=True)), self)
+
+    def column(self, name: str, cells: Sequence[Cell], rows: Sequence[int]) -> Values:
+        """These cells as a column whose errors name this file and their `rows` in it."""
+        column = Values(name, lambda at: f"{self.path}, row {rows[at]}", self.decimal_comma)
+        column.extend(cells)
+        return column
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -130,7 +142,7 @@ class TableFile:
 
     def _chunk_bytes(self) -> int:
         """A CSV's row must fit in a chunk, but Arrow reads 32 chunks ahead."""
-        return max(_CHUNK_BYTES if self._long_cells else _CHUNK_BYTES // 4, 256 * len(self.columns))
+        return max(CHUNK_BYTES if self._long_cells else CHUNK_BYTES // 4, 256 * len(self.columns))
 
     def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         arrow, reader = config.extra("pyarrow", "table"), config.extra("pyarrow.csv", "table")
@@ -205,7 +217,7 @@ class TableFile:
     def _parquet(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         names, first = [self.columns[position] for position in positions], 1
         with config.extra("pyarrow.parquet", "table").ParquetFile(self.path) as file:
-            for batch in file.iter_batches(_CHUNK_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
+            for batch in file.iter_batches(CHUNK_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
                 rows = list(range(first, first := first + len(batch)))
                 yield rows, [self._cells(batch.column(name).to_pylist(), name) for name in names]
 
@@ -232,7 +244,7 @@ class TableFile:
 
     def _jsonl(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         names, records = [self.columns[position] for position in positions], self._records()
-        while part := list(itertools.islice(records, _CHUNK_ROWS)):
+        while part := list(itertools.islice(records, CHUNK_ROWS)):
             yield (
                 [number for number, _ in part],
                 [self._cells([_value(r, name) for _, r in part], name) for name in names],
@@ -240,7 +252,7 @@ class TableFile:
 
     def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
         lines = ((number, line.strip()) for number, line in self._lines() if not line.startswith("#"))
-        while part := list(itertools.islice(lines, _CHUNK_ROWS)):
+        while part := list(itertools.islice(lines, CHUNK_ROWS)):
             pairs = [_path_and_label(line) for _, line in part]
             yield [number for number, _ in part], [[pair[position] for pair in pairs] for position in positions]
 

@@ -3,14 +3,15 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_lazydata.errors import MissingFileError, SourceError
+from lightning_lazydata.index import Texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.decode import EXTENSIONS
-from lightning_lazydata.sources.table_values import Values
+from lightning_lazydata.sources.table_file import Chunk
 from lightning_lazydata.sources.walk import entries, walk
 
 # Not `str.format`, which would take a column named `file.name` for an attribute.
@@ -27,19 +28,19 @@ class Template:
         self.columns: list[str] = [str(name) for name in pieces[1::3]]
         self._texts, self._widths = [str(piece) for piece in pieces[::3]], [int(width or 0) for width in pieces[2::3]]
 
-    def paths(self, table: Path, values: Mapping[str, Values], lines: Array, optional: bool = False) -> list[str]:
-        """Each row's file, from the table's folder. If it is optional, a row with an empty cell has ""."""
-        find = _Finder(table.parent)
-        rows = zip(*(values[name].each_row(optional) for name in self.columns), strict=True)
-        paths = [find(self._filled(cells)) if all(cells) else "" for cells in rows]
-        # A few missing files are reported with the other unreadable samples, so that they can be skipped.
+    def paths(self, chunk: Chunk, resolve: "PathResolver", optional: bool = False) -> list[str]:
+        """Each row's file, relative to the table's folder. If it is optional, a row with an empty cell gets ""."""
+        rows = zip(*(chunk.column(name).each_row(optional) for name in self.columns), strict=True)
+        return [resolve(self._filled(cells)) if all(cells) else "" for cells in rows]
+
+    def check_any_exists(self, table: Path, paths: Texts, lines: Array) -> None:
+        """Raises if no row's file exists. A few missing ones are reported when they are read, and can be skipped."""
         if any(paths) and not any(os.path.isfile(os.path.join(table.parent, path)) for path in paths if path):
             row = next(row for row, path in enumerate(paths) if path)
             raise MissingFileError(
                 f"{table}, row {lines[row]}: {table.parent / paths[row]} does not exist, nor does the {self._option} "
                 f"of any other row. {self._advice(table.parent, paths[row])}"
             )
-        return paths
 
     def _filled(self, cells: Iterable[str]) -> str:
         path = self._texts[0]
@@ -55,7 +56,7 @@ class Template:
         return f"Paths start at the table's folder. {fix} 'images/{{{self.columns[-1]}}}.jpg'."
 
 
-class _Finder:
+class PathResolver:
     """Gives a path one spelling, and an extension if it lacks one."""
 
     def __init__(self, folder: Path) -> None:

@@ -13,7 +13,7 @@ import torch
 from support.common import REPOSITORY, assert_same, noise, save_image
 from support.training import our_warnings, quiet_trainer
 
-from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
+from lightning_lazydata import LazyDataModule, Pipeline, Tokenize, computed
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading import encoding
 from lightning_lazydata.sources import Table, table_file, table_rows
@@ -43,10 +43,10 @@ def features(dm, split):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(table_file, "_CHUNK_BYTES", 4096)
-    monkeypatch.setattr(table_file, "_CHUNK_ROWS", 100)
-    monkeypatch.setattr(table_rows, "_BLOCK", 256)
-    monkeypatch.setattr(table_rows, "_HASHES_AT_ONCE", 512)
+    monkeypatch.setattr(table_file, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(table_file, "CHUNK_ROWS", 100)
+    monkeypatch.setattr(computed, "BLOCK", 256)
+    monkeypatch.setattr(table_rows, "MOST_HASHES_SORTED", 512)
     monkeypatch.setattr(encoding, "_CELLS_AT_ONCE", 512)
 
 

@@ -136,7 +136,7 @@ def test_a_missing_file_or_mask_gives_its_row_and_can_be_skipped(table, tmp_path
 
 
 def test_rows_keep_their_numbers_across_chunks(table, monkeypatch):
-    monkeypatch.setattr(table_file, "_CHUNK_BYTES", 256)
+    monkeypatch.setattr(table_file, "CHUNK_BYTES", 256)
     rows = "".join(f"a,{number}\n" + " \n" * (number % 7 == 0) + "\n" * (number % 5 == 0) for number in range(300))
     lines = ["title", "id,y", *rows.split("\n")]
     chunks = list(table_file.TableFile(Path(table("\n".join(lines))["root"]), ["y"], "utf-8").chunks(["y"]))
