@@ -38,6 +38,10 @@ class Stored:
     def __str__(self) -> str:
         return f"{self.path}:{self.name}" if self.name else str(self.path)
 
+    def signature(self) -> dict[str, Any]:
+        """Its part of the source's identity. If this changes, every cache reads and hashes the arrays again."""
+        return {"class": "lightning_lazydata.Stored", "layout": self.layout, "name": self.name, "path": self.path}
+
     def rows(self, scratch: DerivedFiles) -> Any:
         """The array, as something with a shape and a dtype that can be indexed by row."""
         status = os.stat(self.path)

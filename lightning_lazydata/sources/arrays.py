@@ -115,8 +115,9 @@ class Arrays(ScratchSource):
         )
 
     def identity(self) -> object:
-        stored = {field: array for field, array in self.arrays.items() if field in _READ and isinstance(array, Stored)}
-        return type(self), stored, self.channels
+        read = {field: array for field, array in self.arrays.items() if field in _READ}
+        files = {field: array.signature() for field, array in read.items() if isinstance(array, Stored)}
+        return type(self), files, self.channels
 
     def _column(self, field: str, values: Array) -> Any:
         if values.dtype.kind in "biuf":

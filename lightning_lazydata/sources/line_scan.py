@@ -23,7 +23,9 @@ MOST_LINE_BYTES, MOST_FILE_BYTES = (1 << SIZE_BITS) - 1, 1 << (64 - SIZE_BITS)
 MOST_LABELS, _MOST_LABEL_BYTES = 100_000, 255
 _ENCODING, _NO_TAB, _LONG_LABEL, _JSON, _NO_NUMBER = range(5)
 _SOUND = -1
-_BLOCK_BYTES, _MOST_HEADER_LINES = 1 << 20, 5
+#: How much of a file is scanned at once.
+BLOCK_BYTES = 1 << 20
+_MOST_HEADER_LINES = 5
 # For each count of bytes, the mask that keeps so many of a word.
 _LEADING = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
@@ -106,7 +108,7 @@ class _Block:
 
 
 def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
-    offset, number, wanted = 0, 1, _BLOCK_BYTES
+    offset, number, wanted = 0, 1, BLOCK_BYTES
     while True:
         file.seek(offset)
         data = file.read(wanted)
@@ -130,7 +132,7 @@ def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
         yield block
         if last:
             return
-        offset, number, wanted = offset + end, number + len(block.breaks), _BLOCK_BYTES
+        offset, number, wanted = offset + end, number + len(block.breaks), BLOCK_BYTES
 
 
 def scan(path: Path, form: Form, labels: Labels) -> Iterator[dict[str, Array]]:

@@ -23,7 +23,7 @@ from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
 from lightning_lazydata.sources.line_listing import File, Listing, state_of
 from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
 from lightning_lazydata.sources.table_values import Values
-from lightning_lazydata.sources.walk import walk
+from lightning_lazydata.sources.walk import nearest_folder, walk
 from lightning_lazydata.splits.names import SPLIT_WORDS
 
 AUTO = "auto"
@@ -76,10 +76,7 @@ class Lines(LabelledByText):
 
     @property
     def anchor(self) -> Path:
-        folder = self.root
-        while not os.path.isdir(folder) and folder != folder.parent:
-            folder = folder.parent
-        return folder
+        return nearest_folder(self.root)
 
     def _format_of(self, name: str) -> str:
         return _EXTENSIONS.get(os.path.splitext(name)[1].lower(), "plain") if self.format == AUTO else self.format

@@ -21,9 +21,18 @@ from lightning_lazydata.sources.records import PIXELS, Records, as_text
 
 # lmdb refuses a second open of a file, in a forked child too. So it is open for one read, in one thread, and never
 # across a fork.
-_turn = threading.RLock()
+_lock = threading.RLock()
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_replace_lock
+    )
 
 
 class _Pattern:
@@ -88,7 +97,7 @@ class LMDB(Records):
         lmdb, file = config.extra("lmdb", "lmdb"), self._file
         try:
             # Without a lock file, nothing is written beside the data.
-            with _turn, lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False) as environment:
+            with _lock, lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False) as environment:
                 # Reading a page past the end of the file would kill the process with SIGBUS.
                 if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] > os.path.getsize(file):
                     raise SourceError(f"{file} is cut short. Fetch it again.")

@@ -72,12 +72,12 @@ class Values:
         return parse_number(text, self._decimal_comma)
 
     def numbers(self, fix: str) -> Array:
-        def parsed(text: str) -> float:
+        def parsed(text: str, cell: Cell) -> float:
             if (number := self.number(text)) is None:
-                self.refuse(text, fix)
+                self.refuse(cell, fix)
             return number
 
-        rows = [[parsed(text) for text in items_of(cell)] for cell in self._distinct]
+        rows = [[parsed(text, cell) for text in items_of(cell)] for cell in self._distinct]
         if all(isinstance(cell, str) for cell in self._distinct):
             return np.array(rows, np.float32).ravel()[self.codes]
         width = max(map(len, rows))

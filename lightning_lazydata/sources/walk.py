@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.decode import EXTENSIONS
@@ -61,6 +62,11 @@ def by_folder(
                 yield from below(entry.path, f"{prefix}{entry.name}/", (*trail, real))
 
     return below(folder, prefix, (os.path.join(os.path.realpath(folder), ""),))
+
+
+def nearest_folder(path: Path) -> Path:
+    """The path if it is a folder, or else the closest folder above it that exists. The path may be a pattern."""
+    return next((folder for folder in (path, *path.parents) if os.path.isdir(folder)), Path(path.anchor))
 
 
 def holds_images(folder: str) -> bool:

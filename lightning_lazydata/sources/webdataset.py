@@ -23,7 +23,7 @@ from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.decode import EXTENSIONS
 from lightning_lazydata.sources.records import PIXELS, Records, as_text
 from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
-from lightning_lazydata.sources.walk import walk
+from lightning_lazydata.sources.walk import nearest_folder, walk
 
 AUTO = "auto"
 _SHARDS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
@@ -66,7 +66,7 @@ class WebDataset(Records):
 
     @property
     def anchor(self) -> Path:
-        return next(path for path in (self.root, *self.root.parents) if os.path.isdir(path))
+        return nearest_folder(self.root)
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         with self._open(Path(row["_tar"]), int(row["_tar_version"])) as tar:

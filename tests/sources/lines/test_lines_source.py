@@ -29,7 +29,7 @@ SAVED = {
 
 @pytest.fixture(params=[1 << 20, 61], ids=["one block", "many blocks"])
 def any_blocks(request, monkeypatch):
-    monkeypatch.setattr(line_scan, "_BLOCK_BYTES", request.param)
+    monkeypatch.setattr(line_scan, "BLOCK_BYTES", request.param)
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -116,6 +116,7 @@ def test_a_missing_column_lists_those_that_exist(table, delimiter, image):
         (CLEAN, {"name": "t.xlsx"}, "Save it as CSV"),
         (CLEAN, {"name": "t.parquet"}, "cannot be read as a table"),
         ('{"id": "a", "species": 1}\n{"id"\n', {"name": "t.jsonl"}, "row 2 is not JSON"),
+        ('{"id": "a", "species": [1, "x"]}', {"name": "t.jsonl", "label_type": "regression"}, "row 1: species is"),
         ("id,species", {}, "no rows below its header"),
         ("\n", {}, "is empty"),
     ],
