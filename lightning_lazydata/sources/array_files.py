@@ -27,7 +27,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
-class Stored:
+class ArrayLocation:
     """Where an array is: an npy file, a name in an HDF5 or npz file, or bytes that the user had mapped."""
 
     path: Path
@@ -49,36 +49,36 @@ class Stored:
         return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def stamp(self, scratch: DerivedFiles) -> int:
-        return 0 if getattr(self.rows(scratch), "elsewhere", False) else file_stamp(self.path)
+        return 0 if getattr(self.rows(scratch), "external_data", False) else file_stamp(self.path)
 
 
 @functools.lru_cache(maxsize=_MOST_OPEN)
-def _opened(stored: Stored, scratch: DerivedFiles, state: tuple[int, ...]) -> Any:
-    if stored.layout:
-        return _mapped(stored.path, stored, *stored.layout)
-    if stored.name is None:
-        return _npy(stored.path, 0, stored)
-    if h5py.is_hdf5(stored.path):
-        return _hdf5(stored)
-    if zipfile.is_zipfile(stored.path):
-        return _npz(stored, scratch)
+def _opened(location: ArrayLocation, scratch: DerivedFiles, state: tuple[int, ...]) -> Any:
+    if location.layout:
+        return _mapped(location.path, location, *location.layout)
+    if location.name is None:
+        return _npy(location.path, 0, location)
+    if h5py.is_hdf5(location.path):
+        return _hdf5(location)
+    if zipfile.is_zipfile(location.path):
+        return _npz(location, scratch)
     raise SourceError(
-        f"{stored.path} is not a whole HDF5 or npz file, so it has no array {stored.name!r}. Correct data.source.root."
+        f"{location.path} is not a whole HDF5 or npz file, so it has no array {location.name!r}. Correct data.source.root."
     )
 
 
-def forget_open_arrays() -> None:
+def close_open_arrays() -> None:
     _opened.cache_clear()
 
 
-def _mapped(path: Path, stored: Stored, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> Array:
+def _mapped(path: Path, location: ArrayLocation, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if offset + size > os.path.getsize(path):
-        raise SourceError(f"{stored} is cut short. Fetch or save it again.")
+        raise SourceError(f"{location} is cut short. Fetch or save it again.")
     return np.asarray(np.memmap(path, dtype, "r", offset, shape, order)) if size else np.empty(shape, dtype)
 
 
-def _npy(path: Path, start: int, stored: Stored) -> Array:
+def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
     with open(path, "rb") as file:
         file.seek(start)
         try:
@@ -87,34 +87,34 @@ def _npy(path: Path, start: int, stored: Stored) -> Array:
             shape, fortran, dtype = header(file)
         except ValueError as error:
             raise SourceError(
-                f"{stored} is not an npy array. For HDF5 and npz, give the file as data.source.root and name the array."
+                f"{location} is not an npy array. For HDF5 and npz, give the file as data.source.root and name the array."
             ) from error
         offset = file.tell()
     if dtype.hasobject:
-        raise SourceError(f"{stored} holds pickled objects, which are never loaded. Save it as numbers or as str.")
-    return _mapped(path, stored, dtype, offset, shape, "F" if fortran else "C")
+        raise SourceError(f"{location} holds pickled objects, which are never loaded. Save it as numbers or as str.")
+    return _mapped(path, location, dtype, offset, shape, "F" if fortran else "C")
 
 
-def _absent(stored: Stored, names: list[str]) -> SourceError:
-    return SourceError(f"{stored.path} has no array {stored.name!r}. {suggest(stored.name, names)}")
+def _no_such_array(location: ArrayLocation, names: list[str]) -> SourceError:
+    return SourceError(f"{location.path} has no array {location.name!r}. {suggest(location.name, names)}")
 
 
-def _npz(stored: Stored, scratch: DerivedFiles) -> Array:
-    with zipfile.ZipFile(stored.path) as archive:
+def _npz(location: ArrayLocation, scratch: DerivedFiles) -> Array:
+    with zipfile.ZipFile(location.path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        if stored.name not in members:
-            raise _absent(stored, list(members))
-        member = members[stored.name]
+        if location.name not in members:
+            raise _no_such_array(location, list(members))
+        member = members[location.name]
         if member.compress_type != zipfile.ZIP_STORED:
 
             def opener() -> IO[bytes]:
                 return archive.open(member)
 
-            return _npy(scratch.unpacked(str(stored), file_version(stored.path), opener), 0, stored)
-    with open(stored.path, "rb") as file:
+            return _npy(scratch.unpacked(str(location), file_version(location.path), opener), 0, location)
+    with open(location.path, "rb") as file:
         file.seek(member.header_offset)
         lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
-    return _npy(stored.path, member.header_offset + _ZIP_HEADER.size + sum(lengths), stored)
+    return _npy(location.path, member.header_offset + _ZIP_HEADER.size + sum(lengths), location)
 
 
 @contextlib.contextmanager
@@ -146,25 +146,25 @@ def array_names(path: Path) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
-def _hdf5(stored: Stored) -> Any:
-    with _hdf5_file(stored.path) as file:
-        dataset = file.get(stored.name)
+def _hdf5(location: ArrayLocation) -> Any:
+    with _hdf5_file(location.path) as file:
+        dataset = file.get(location.name)
         if not isinstance(dataset, h5py.Dataset):
-            raise _absent(stored, _hdf5_names(file))
-        elsewhere = bool(dataset.is_virtual or dataset.external or dataset.file != file)
-        offset = None if elsewhere or dataset.dtype.kind not in "biuf" else dataset.id.get_offset()
+            raise _no_such_array(location, _hdf5_names(file))
+        external_data = bool(dataset.is_virtual or dataset.external or dataset.file != file)
+        offset = None if external_data or dataset.dtype.kind not in "biuf" else dataset.id.get_offset()
         if offset is not None and not file.userblock_size:
-            return _mapped(stored.path, stored, dataset.dtype, offset, dataset.shape, "C")
-        return _Chunked(stored, dataset, elsewhere)
+            return _mapped(location.path, location, dataset.dtype, offset, dataset.shape, "C")
+        return _ChunkedArray(location, dataset, external_data)
 
 
-class _Chunked:
+class _ChunkedArray:
     """An HDF5 array that cannot be mapped. Rows that share chunks are read together, to inflate each chunk once."""
 
-    def __init__(self, stored: Stored, dataset: Any, elsewhere: bool) -> None:
-        self._stored, self.shape, self.dtype = stored, dataset.shape or (), dataset.dtype
+    def __init__(self, location: ArrayLocation, dataset: Any, external_data: bool) -> None:
+        self._stored, self.shape, self.dtype = location, dataset.shape or (), dataset.dtype
         #: Whether the values lie in other files, for which this one's stamp cannot vouch.
-        self.elsewhere = elsewhere
+        self.external_data = external_data
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         self._together = max(1, min(dataset.chunks[0] if dataset.chunks else 1, _MOST_BLOCK_BYTES // row_bytes))
         self._ahead = self._together * max(1, _READ_AHEAD_BYTES // (row_bytes * self._together))

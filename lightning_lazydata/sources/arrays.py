@@ -14,13 +14,13 @@ from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.index import Index, Texts
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources import conform
-from lightning_lazydata.sources.array_files import Stored, array_names, forget_open_arrays
+from lightning_lazydata.sources.array_files import ArrayLocation, array_names, close_open_arrays
 from lightning_lazydata.sources.base import class_names, require
 from lightning_lazydata.sources.labels import parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource
 
 # These are read a row at a time, with these many axes. The others are read whole, into the index.
-_READ = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
+_READ_BY_ROW = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
 
 
 class Arrays(ScratchSource):
@@ -51,20 +51,20 @@ class Arrays(ScratchSource):
             image = self.root
         given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}
         further = conform.extra_fields(extra, given)
-        self.arrays = {name: self._located(name, one) for name, one in (given | further).items() if one is not None}
+        self.arrays = {name: self._locate(name, one) for name, one in (given | further).items() if one is not None}
 
-    def _located(self, field: str, given: Any) -> Stored | Array:
+    def _locate(self, field: str, given: Any) -> ArrayLocation | Array:
         if isinstance(given, str | os.PathLike):
             path = Path(given).expanduser()
             if self.root is not None and path.suffix != ".npy" and not self.root.is_dir():
-                return Stored(self.root, str(given))
-            return Stored(self.anchor / path if self.anchor else config.absolute(path, f"data.source.{field}"))
+                return ArrayLocation(self.root, str(given))
+            return ArrayLocation(self.anchor / path if self.anchor else config.absolute(path, f"data.source.{field}"))
         # These two stand for files. Pickled for a worker, the first would fail and the second be copied whole.
         if isinstance(given, h5py.Dataset) and given.file.mode == "r" and os.path.isfile(given.file.filename):
-            return Stored(Path(given.file.filename).absolute(), given.name)
+            return ArrayLocation(Path(given.file.filename).absolute(), given.name)
         if isinstance(given, np.memmap) and isinstance(given.base, mmap.mmap) and given.mode == "r" and given.filename:
             layout = given.dtype, given.offset, given.shape, "C" if given.flags.c_contiguous else "F"
-            return Stored(Path(given.filename), layout=layout)
+            return ArrayLocation(Path(given.filename), layout=layout)
         try:
             return conform.to_numpy(given)
         except ValueError as error:
@@ -74,36 +74,38 @@ class Arrays(ScratchSource):
 
     def place(self) -> str:
         first = next(iter(self.arrays.values()), self.root)
-        return str(first) if isinstance(first, Stored | Path) else "the data in memory"
+        return str(first) if isinstance(first, ArrayLocation | Path) else "the data in memory"
 
     def _rows(self, field: str) -> Any:
         array = self.arrays[field]
-        return array.rows(self.scratch) if isinstance(array, Stored) else array
+        return array.rows(self.scratch) if isinstance(array, ArrayLocation) else array
 
-    def _named(self, field: str) -> str:
-        return f"data.source.{field}" + (f" ({array})" if isinstance(array := self.arrays[field], Stored) else "")
+    def _describe(self, field: str) -> str:
+        return f"data.source.{field}" + (
+            f" ({array})" if isinstance(array := self.arrays[field], ArrayLocation) else ""
+        )
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         number = int(row["key"])
         return {
             field: conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels)
-            for field in _READ
+            for field in _READ_BY_ROW
             if field in self.arrays
         }
 
     def scan(self) -> Index:
-        forget_open_arrays()
+        close_open_arrays()
         count = self._checked_length()
-        whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in _READ}
+        whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in _READ_BY_ROW}
         labels, classes = None, self.classes or []
         if "label" in whole:
-            labels, classes = parse_label_array(whole.pop("label"), self.classes, self._named("label"))
-        groups = conform.as_texts(whole.pop("group"), self._named("group")) if "group" in whole else None
+            labels, classes = parse_label_array(whole.pop("label"), self.classes, self._describe("label"))
+        groups = conform.as_texts(whole.pop("group"), self._describe("group")) if "group" in whole else None
         columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
         if "mask" in self.arrays:
             columns |= conform.mask_columns(count, classes)
-        read = [self.arrays[field] for field in _READ if field in self.arrays]
-        stamps = tuple(array.stamp(self.scratch) if isinstance(array, Stored) else 0 for array in read)
+        read = [self.arrays[field] for field in _READ_BY_ROW if field in self.arrays]
+        stamps = tuple(array.stamp(self.scratch) if isinstance(array, ArrayLocation) else 0 for array in read)
         stamp = hash(stamps) % 2**63 if all(stamps) else 0
         return Index(
             map(str, range(count)),
@@ -115,14 +117,14 @@ class Arrays(ScratchSource):
         )
 
     def identity(self) -> object:
-        read = {field: array for field, array in self.arrays.items() if field in _READ}
-        files = {field: array.signature() for field, array in read.items() if isinstance(array, Stored)}
+        read = {field: array for field, array in self.arrays.items() if field in _READ_BY_ROW}
+        files = {field: array.signature() for field, array in read.items() if isinstance(array, ArrayLocation)}
         return type(self), files, self.channels
 
     def _column(self, field: str, values: Array) -> Any:
         if values.dtype.kind in "biuf":
             return conform.as_numbers(values, field)
-        return Texts.of(conform.as_texts(values, self._named(field)))
+        return Texts.of(conform.as_texts(values, self._describe(field)))
 
     def _checked_length(self) -> int:
         if "image" not in self.arrays and "features" not in self.arrays:
@@ -131,23 +133,23 @@ class Arrays(ScratchSource):
             raise ConfigError(f"data.source.image or data.source.features must name an array.{hint}")
         lengths = {}
         for field, array in self.arrays.items():
-            if isinstance(array, Stored) and require(array.path, f"data.source.{field}").is_dir():
-                raise SourceError(f"{self._named(field)} is a folder. Name an npy file.")
+            if isinstance(array, ArrayLocation) and require(array.path, f"data.source.{field}").is_dir():
+                raise SourceError(f"{self._describe(field)} is a folder. Name an npy file.")
             rows = self._rows(field)
             if not rows.shape or (
-                field in _READ and (len(rows.shape) not in _READ[field] or rows.dtype.kind not in "biuf")
+                field in _READ_BY_ROW and (len(rows.shape) not in _READ_BY_ROW[field] or rows.dtype.kind not in "biuf")
             ):
                 raise SourceError(
-                    f"{self._named(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} for "
+                    f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} for "
                     "each sample along its first axis."
                 )
             if field == "image" and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
                 raise SourceError(
-                    f"{self._named(field)} has the shape {rows.shape}, whose channels may come first or last. Set "
+                    f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. Set "
                     "data.source.channels to first or last."
                 )
             lengths[field] = int(rows.shape[0])
         if len(set(lengths.values())) > 1:
-            found = ", ".join(f"{self._named(field)} has {length:,}" for field, length in lengths.items())
+            found = ", ".join(f"{self._describe(field)} has {length:,}" for field, length in lengths.items())
             raise SourceError(f"The arrays differ in length: {found}. Name arrays with a row for each sample.")
         return next(iter(lengths.values()))

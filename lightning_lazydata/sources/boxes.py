@@ -16,7 +16,7 @@ from lightning_lazydata.sample import Array, Sample, as_bytes
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import Source, file_stamp, settle_classes
 from lightning_lazydata.sources.decode import COLORS, ImageFile
-from lightning_lazydata.sources.labels import BACKGROUND, class_ids, given_classes
+from lightning_lazydata.sources.labels import BACKGROUND, class_ids, normalized_classes
 
 #: In place of a size, for coordinates that are fractions of the image.
 FRACTIONS = (0, 0)
@@ -24,7 +24,7 @@ FRACTIONS = (0, 0)
 _LEAST_SIDE = 1e-6
 
 
-class Detection(Source):
+class DetectionSource(Source):
     """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`."""
 
     preset = "detection"
@@ -43,7 +43,7 @@ class Detection(Source):
         self.root = config.absolute(root, "data.source.root")
         self.images = layout.path_option(images, "images")
         self.annotations = layout.path_option(annotations, "annotations")
-        self.classes = given_classes(classes)
+        self.classes = normalized_classes(classes)
         self.color = config.one_of(color, COLORS, "data.source.color")
 
     @property
@@ -58,13 +58,13 @@ class Detection(Source):
         sample: Sample = {"image": ImageFile(photo, self.color)}
         if not row["_annotated"]:
             return sample
-        frame, size = layout.Frame.of(photo), tuple(row["_size"].tolist())
+        header, size = layout.ImageHeader.of(photo), tuple(row["_size"].tolist())
         corners = np.array(row["_boxes"], np.float32).reshape(-1, 2, 2)
         if size == FRACTIONS:
-            turn, corners = 1, corners * np.array([frame.width, frame.height], np.float32)
+            orientation, corners = 1, corners * np.array([header.width, header.height], np.float32)
         else:
-            turn = frame.turn_for(size[0], size[1], "its annotations are for")
-        corners = np.sort(_turned(corners, turn, frame.width, frame.height), axis=1)
+            orientation = header.annotation_orientation(size[0], size[1], "its annotations are for")
+        corners = np.sort(_upright_points(corners, orientation, header.width, header.height), axis=1)
         sample["boxes"] = corners.reshape(-1, 4)
         if "_keypoints" in row:
             # A joined source has this column if any of its parts has.
@@ -72,21 +72,23 @@ class Detection(Source):
             points[: len(row["_keypoints"])] = row["_keypoints"]
             seen = points[..., 2] > 0
             # A keypoint is a pixel's number, where a box's corner lies between pixels.
-            points[seen, :2] = _turned(points[seen, :2], turn, frame.width - 1, frame.height - 1)
+            points[seen, :2] = _upright_points(points[seen, :2], orientation, header.width - 1, header.height - 1)
             sample["keypoints"] = points
         return sample
 
 
-def _turned(points: Array, turn: int, right: int, bottom: int) -> Array:
+def _upright_points(points: Array, orientation: int, right: int, bottom: int) -> Array:
     """Points on a photo's stored pixels, moved as `decode.upright` moves those."""
-    x, y = np.moveaxis(points[..., ::-1] if turn > 4 else points, -1, 0)
-    return np.stack([right - x if turn in (2, 3, 6, 7) else x, bottom - y if turn in (3, 4, 7, 8) else y], axis=-1)
+    x, y = np.moveaxis(points[..., ::-1] if orientation > 4 else points, -1, 0)
+    return np.stack(
+        [right - x if orientation in (2, 3, 6, 7) else x, bottom - y if orientation in (3, 4, 7, 8) else y], axis=-1
+    )
 
 
-class Listing:
+class BoxIndexBuilder:
     """Gathers images and their boxes, and makes the index of them."""
 
-    def __init__(self, source: Detection) -> None:
+    def __init__(self, source: DetectionSource) -> None:
         self._source, self._folder = source, source.anchor
         self._keys: dict[str, str] = {}
         self._names: dict[str, int] = {}
@@ -106,7 +108,7 @@ class Listing:
 
     def _measure(self, key: str) -> tuple[int, int]:
         try:
-            return layout.Frame.of(layout.read_bytes(self._folder, key))[:2]
+            return layout.ImageHeader.of(layout.read_bytes(self._folder, key))[:2]
         except OSError:
             # It is reported when it is read, with the other unreadable samples.
             return 2**31 - 1, 2**31 - 1
@@ -130,17 +132,17 @@ class Listing:
         sizes = np.asarray(self._sizes).reshape(-1, 2)
         owners = np.repeat(np.arange(len(keys)), self._counts)
         boxes = np.clip(np.asarray(self._corners).reshape(-1, 4), 0, np.tile(np.maximum(sizes, 1), 2)[owners])
-        solid = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
-        if not solid.all():
-            where = some([keys[row] for row in np.unique(owners[~solid])], 3)
-            count = counted(int((~solid).sum()), "annotation")
+        has_area = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
+        if not has_area.all():
+            where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
+            count = counted(int((~has_area).sum()), "annotation")
             warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
         classes = self._classes(declared, np.array(splits)[owners])
         ids = class_ids(self._names, classes)
-        counts = np.bincount(owners[solid], minlength=len(keys))
-        geometry = {"_boxes": Ragged.of_lengths(boxes[solid].astype(np.float32), counts)}
+        counts = np.bincount(owners[has_area], minlength=len(keys))
+        geometry = {"_boxes": Ragged.of_lengths(boxes[has_area].astype(np.float32), counts)}
         if self._points:
-            geometry["_keypoints"] = Ragged.of_lengths(self._keypoints(sizes[owners])[solid], counts)
+            geometry["_keypoints"] = Ragged.of_lengths(self._keypoints(sizes[owners])[has_area], counts)
         annotated = np.asarray(self._annotated, bool)
         stamps = layout.joint_stamps(
             [file_stamp(f"{self._folder}/{key}") for key in keys],
@@ -157,8 +159,8 @@ class Listing:
                 **geometry,
                 "_size": sizes,
                 "_annotated": annotated,
-                "_box_labels": Ragged.of_lengths(ids[np.asarray(self._codes)[solid]], counts),
-                "_box_iscrowd": Ragged.of_lengths(np.asarray(self._crowds, np.int64)[solid], counts),
+                "_box_labels": Ragged.of_lengths(ids[np.asarray(self._codes)[has_area]], counts),
+                "_box_iscrowd": Ragged.of_lengths(np.asarray(self._crowds, np.int64)[has_area], counts),
                 **(columns or {}),
             },
         )

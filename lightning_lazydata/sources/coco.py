@@ -12,8 +12,8 @@ from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceErr
 from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.boxes import Detection, Listing
-from lightning_lazydata.sources.labels import class_name
+from lightning_lazydata.sources.boxes import BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.labels import normalize_class_name
 from lightning_lazydata.splits.names import SPLIT_WORD
 
 _USUAL_ANNOTATIONS = (
@@ -45,13 +45,13 @@ class _Category(msgspec.Struct, gc=False):
     name: str | int
 
 
-class _File(msgspec.Struct):
+class _CocoFile(msgspec.Struct):
     images: list[_Image]
     annotations: list[_Annotation] | None = None
     categories: list[_Category] = []
 
 
-class Coco(Detection):
+class Coco(DetectionSource):
     """A folder in COCO's layout, or one JSON file."""
 
     @property
@@ -66,32 +66,34 @@ class Coco(Detection):
         return "detection"
 
     def scan(self) -> Index:
-        listing = Listing(self)
+        builder = BoxIndexBuilder(self)
         classes: list[str] = []
         image_ids: list[_Id] = []
         for split, path in self._files().items():
             file = _parse(path)
             categories = sorted(file.categories, key=lambda category: (len(str(category.id)), str(category.id)))
-            names = {str(category.id): class_name(str(category.name)) for category in categories}
+            names = {str(category.id): normalize_class_name(str(category.name)) for category in categories}
             if len(names) < len(categories):
                 raise SourceError(f"{path} gives two categories the same id. Give each its own.")
             classes += names.values()
             image_ids += [image.id for image in file.images]
-            self._list(file, path, split, names, listing)
+            self._add_file(file, path, split, names, builder)
         whole = all(isinstance(number, int) and abs(number) < 2**63 for number in image_ids)
-        return listing.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
+        return builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
 
     def _files(self) -> dict[str, Path]:
         if require(self.root).is_file() and not self.annotations:
             return {"": self.root}
         if found := layout.first_found(self.anchor, [self.annotations] if self.annotations else _USUAL_ANNOTATIONS):
-            return {split: layout.located(self.anchor, found[0], word) for split, word in found[1].items()}
+            return {split: layout.fill_path(self.anchor, found[0], word) for split, word in found[1].items()}
         raise MissingFileError(
             f"{self.anchor} has no {self.annotations or _USUAL_ANNOTATIONS[0]}. Set data.source.annotations to the "
             "JSON file; {split} in it stands for train, val and test, with or without a year."
         )
 
-    def _list(self, file: _File, path: Path, split: str, names: dict[str, str], listing: Listing) -> None:
+    def _add_file(
+        self, file: _CocoFile, path: Path, split: str, names: dict[str, str], builder: BoxIndexBuilder
+    ) -> None:
         of_image: dict[str, list[_Annotation]] = defaultdict(list)
         for annotation in file.annotations or ():
             of_image[str(annotation.image_id)].append(annotation)
@@ -100,13 +102,13 @@ class Coco(Detection):
             raise SourceError(f"{path} gives two images the same id. Give each its own.")
         if strays := sorted(of_image.keys() - ids):
             raise SourceError(f"{path} has annotations for the image_id {strays[0]}, which it does not list. Add it.")
-        files = [layout.tidy(image.file_name) for image in file.images]
+        files = [layout.normalize_path(image.file_name) for image in file.images]
         prefix = self._prefix(path, files)
         annotated = bool(file.annotations) or (file.annotations is not None and split != "test")
         for image, name in zip(file.images, files, strict=True):
             known = 0 < (image.width or 0) < 2**31 and 0 < (image.height or 0) < 2**31
             size = (image.width or 0, image.height or 0) if known else None
-            listing.add_image(name if name.startswith("/") else prefix + name, split, size, annotated)
+            builder.add_image(name if name.startswith("/") else prefix + name, split, size, annotated)
             for annotation in of_image.get(str(image.id), ()):
                 if (category := names.get(str(annotation.category_id))) is None:
                     raise SourceError(
@@ -117,7 +119,7 @@ class Coco(Detection):
                         f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
                     )
                 x, y, width, height = annotation.bbox
-                listing.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points)
+                builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points)
 
     def _prefix(self, path: Path, files: list[str]) -> str:
         """Where the images of one JSON file are, as the start of their keys."""
@@ -125,13 +127,13 @@ class Coco(Detection):
         words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", name)]
         word = words[-1] if words else "default"
         if self.images:
-            folders = [layout.located(self.anchor, self.images, word)]
+            folders = [layout.fill_path(self.anchor, self.images, word)]
         else:
             near = dict.fromkeys(
                 [self.anchor, path.parent, *[path.parent.parent] * (path.parent.name == "annotations")]
             )
             folders = [
-                layout.located(top, place, word)
+                layout.fill_path(top, place, word)
                 for place in ("{split}", "images/{split}", "{split}/images", "images", ".")
                 for top in near
             ]
@@ -144,9 +146,9 @@ class Coco(Detection):
         )
 
 
-def _parse(path: Path) -> _File:
+def _parse(path: Path) -> _CocoFile:
     try:
         # Not strict: exporters write 640.0 and "640" for a width.
-        return msgspec.json.decode(layout.read_text(path), type=_File, strict=False)
+        return msgspec.json.decode(layout.read_text(path), type=_CocoFile, strict=False)
     except msgspec.DecodeError as error:
         raise SourceError(f"{path} is not COCO JSON with boxes: {error}. Mend it, or export it again.") from error

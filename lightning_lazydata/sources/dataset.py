@@ -20,7 +20,7 @@ from lightning_lazydata.sources.wrapping import Wrapping
 
 _PROBED, _REPEATS = 8, 4
 # Small values that go into the index, so that a change in them redoes no pixels.
-_LISTED = ("label", "labels")
+_INDEXED = ("label", "labels")
 
 
 def is_dataset(value: Any) -> bool:
@@ -80,7 +80,7 @@ class Dataset(Wrapping, ScratchSource):
         return f"{self._name}({', '.join(plain)})"
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        return _unlisted(self._item(int(row["key"])))
+        return _without_indexed(self._item(int(row["key"])))
 
     def _item(self, number: int) -> Sample:
         dataset = self.dataset
@@ -134,7 +134,7 @@ class Dataset(Wrapping, ScratchSource):
                 except UnreadableError:
                     # The build reports it, with the others that cannot be read.
                     continue
-                read = _unlisted(item)
+                read = _without_indexed(item)
                 stamps[number] = int.from_bytes(digest(read)[:8]) or 1
                 targets[number] = "mask" in item or "boxes" in item
                 for name in item.keys() - read.keys():
@@ -188,8 +188,8 @@ class Dataset(Wrapping, ScratchSource):
         return index
 
 
-def _unlisted(item: Sample) -> Sample:
-    listed = _LISTED if "boxes" in item else _LISTED[:1]
+def _without_indexed(item: Sample) -> Sample:
+    listed = _INDEXED if "boxes" in item else _INDEXED[:1]
     return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
 
 

@@ -101,7 +101,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
         raise UnreadableError(f"truncated or damaged ({error})") from error
 
 
-def orientation(image: Image.Image) -> int:
+def exif_orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 to 8. One that is invalid or cannot be parsed means upright."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
@@ -110,23 +110,25 @@ def orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def upright(pixels: Array, turn: int) -> Array:
-    if turn == 1:
+def upright(pixels: Array, orientation: int) -> Array:
+    if orientation == 1:
         return pixels
-    pixels = pixels.swapaxes(0, 1) if turn > 4 else pixels
-    return np.ascontiguousarray(pixels[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1])
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    return np.ascontiguousarray(
+        pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    )
 
 
 def _jpeg(data: bytes, image: Image.Image, resize: ResizePlan | None) -> Array:
-    turn = orientation(image)
+    orientation = exif_orientation(image)
     flags = cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_COLOR_RGB if image.mode == "RGB" else cv2.IMREAD_GRAYSCALE)
-    height, width = image.size if turn > 4 else image.size[::-1]
+    height, width = image.size if orientation > 4 else image.size[::-1]
     target = resize(height, width) if resize and height * width >= _REDUCE_FROM else None
     scale = target and next((s for s in _REDUCED if height >= 2 * s * target[0] and width >= 2 * s * target[1]), None)
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags | (_REDUCED[scale] if scale else 0))
     if pixels is None:
         raise UnreadableError("truncated or damaged JPEG")
-    pixels = upright(pixels, turn)
+    pixels = upright(pixels, orientation)
     # The size comes from the full dimensions: from the reduced ones it would often be a pixel off.
     return np.asarray(cv2.resize(pixels, target[1::-1], interpolation=target[2]) if target and scale else pixels)
 
@@ -138,15 +140,15 @@ def _any_format(data: bytes, image: Image.Image, keep_depth: bool) -> Array:
         if deep is not None and deep.dtype == np.uint16 and deep.ndim == 3:
             grey = image.format == "PNG" and data[_PNG_COLOR_TYPE] == _GREY_WITH_ALPHA
             deep = deep[:, :, [0, 3] if grey else [2, 1, 0, 3][: len(image.mode)]]
-            return upright(deep, 1 if image.format == "TIFF" else orientation(image))
+            return upright(deep, 1 if image.format == "TIFF" else exif_orientation(image))
     # Pillow turns a TIFF upright as it loads it, and then drops the tag.
     image.load()
-    turn = orientation(image)
+    orientation = exif_orientation(image)
     if image.mode == "1":
         image = image.convert("L")
     elif image.mode not in ("L", "LA", "RGB", "RGBA", "I", "F") and not image.mode.startswith("I;16"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    pixels = upright(np.asarray(image), turn)
+    pixels = upright(np.asarray(image), orientation)
     if image.format == "PPM" and image.mode == "I":
         return pixels.astype(np.uint16)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)

@@ -26,7 +26,7 @@ _BY_CONTENT = {
 }
 
 
-def other_source(root: Path) -> str:
+def suggest_source(root: Path) -> str:
     """A sentence that names the source which this file or folder seems to need, or else nothing."""
     if not root.is_dir():
         name = next((name for name, endings in _BY_ENDING.items() if root.name.lower().endswith(endings)), None)

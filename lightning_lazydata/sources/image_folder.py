@@ -17,7 +17,7 @@ from lightning_lazydata.index import Index, Texts
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
-from lightning_lazydata.sources.guess import other_source
+from lightning_lazydata.sources.guess import suggest_source
 from lightning_lazydata.sources.labels import class_ids
 from lightning_lazydata.sources.walk import by_folder, entries, holds_images
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS
@@ -29,7 +29,7 @@ _NO_CLASS = re.compile(r"(jpeg|train_|test_)?images|(train|val|test)\d{4}", re.I
 
 
 @dataclass
-class _Run:
+class _ImageRun:
     """Images that follow one another in the index and share a split and a class."""
 
     split: str
@@ -59,7 +59,7 @@ class ImageFolder(Source):
 
     def scan(self) -> Index:
         if not require(self.root).is_dir():
-            fix = other_source(self.root) or f"Or choose another data/source: {_other_names()}."
+            fix = suggest_source(self.root) or f"Or choose another data/source: {_other_names()}."
             raise SourceError(f"data.source.root: {self.root} is a file. Give a folder of images. {fix}")
         top = self._contents("")
         if splits := self._split_folders(*top):
@@ -79,12 +79,12 @@ class ImageFolder(Source):
 
         texts = Texts.of(itertools.chain.from_iterable(keys()))
         if not len(texts):
-            fix = other_source(self.root) or (
+            fix = suggest_source(self.root) or (
                 f"Point it at a folder of {', '.join(EXTENSIONS)} files, or choose another data/source: "
                 f"{_other_names()}."
             )
             raise MissingFileError(f"data.source.root: {self.root} holds no images. {fix}")
-        if self.classes is None and not any(run.name for run in runs) and (fix := other_source(self.root)):
+        if self.classes is None and not any(run.name for run in runs) and (fix := suggest_source(self.root)):
             warn(f"{self.root} is read without labels. {fix} If you want none, set data.source.classes=[].")
         found = {
             split: [run.name for run in runs if run.split == split and run.name] for split in {r.split for r in runs}
@@ -119,7 +119,7 @@ class ImageFolder(Source):
         for name in named:
             if (first := splits.setdefault(SPLIT_FOLDERS[name.lower()], name)) != name:
                 raise SourceError(f"{self.root} has both {first} and {name}, which are one split. Merge them.")
-        self._pass_over(loose, "")
+        self._warn_of_loose_images(loose, "")
         return {split: splits[split] for split in LABELLED_SPLITS if split in splits}
 
     def _check_are_classes(self, folders: list[str], named: list[str]) -> None:
@@ -133,26 +133,26 @@ class ImageFolder(Source):
             raise SourceError(
                 f"The folders of {self.root} ({some(folders)}) look like splits, but are not only train, val and "
                 "test. Rename or move the others, or name each split's folder: source={'train': ..., 'val': ...}. "
-                f"If they are classes, list them in data.source.classes. {other_source(self.root)}".rstrip()
+                f"If they are classes, list them in data.source.classes. {suggest_source(self.root)}".rstrip()
             )
 
-    def _runs(self, split: str, prefix: str, loose: int, names: list[str]) -> list[_Run]:
+    def _runs(self, split: str, prefix: str, loose: int, names: list[str]) -> list[_ImageRun]:
         if not names or self.classes == []:
-            return [_Run(split, None, prefix)]
-        if self.classes is None and any(map(_NO_CLASS.fullmatch, names)) and (fix := other_source(self.root)):
+            return [_ImageRun(split, None, prefix)]
+        if self.classes is None and any(map(_NO_CLASS.fullmatch, names)) and (fix := suggest_source(self.root)):
             raise SourceError(
                 f"{self.root} does not look like a folder for each class: its classes would be {some(names)}. {fix} "
                 "If they are classes, list them in data.source.classes."
             )
-        self._pass_over(loose, prefix)
+        self._warn_of_loose_images(loose, prefix)
         if len(names) == 1 and self.classes is None and len(below := self._contents(prefix + names[0])[1]) > 1:
             warn(
                 f"{self.root / prefix} has the one class {names[0]!r}, with the folders {some(below)} in it. If those "
                 f"are the classes or splits, give {self.root / prefix / names[0]} as the root."
             )
-        return [_Run(split, name, f"{prefix}{name}/") for name in names]
+        return [_ImageRun(split, name, f"{prefix}{name}/") for name in names]
 
-    def _pass_over(self, loose: int, prefix: str) -> None:
+    def _warn_of_loose_images(self, loose: int, prefix: str) -> None:
         if loose:
             warn(f"Passing over {counted(loose, 'image')} beside the folders in {self.root / prefix}, in no class.")
 

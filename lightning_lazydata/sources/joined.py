@@ -14,16 +14,16 @@ from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.labels import BACKGROUND, LabelledByText, class_ids
+from lightning_lazydata.sources.labels import BACKGROUND, TextLabelSource, class_ids
 from lightning_lazydata.sources.table_features import joined_features
-from lightning_lazydata.sources.table_values import is_gap
+from lightning_lazydata.sources.table_values import is_missing
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels")
 
 
 @contextlib.contextmanager
-def configured_at(where: str) -> Iterator[None]:
+def errors_at(where: str) -> Iterator[None]:
     """A source's errors speak of `data.source`. For one among several, they get its own config key."""
     try:
         yield
@@ -78,13 +78,15 @@ class Joined(Source):
         """Each part's index. A word such as `none` that is a class of one part is a class of all."""
         indexes: list[Index] = []
         for (source, _), where in zip(self.parts, self._keys, strict=True):
-            with configured_at(where):
-                index = (source.with_words(words) if words and isinstance(source, LabelledByText) else source).scan()
+            with errors_at(where):
+                index = (
+                    source.with_class_words(words) if words and isinstance(source, TextLabelSource) else source
+                ).scan()
             if not len(index):
                 raise SourceError(f"{where} ({source.place()}) has no samples. Correct it, or leave it out.")
-            if new := set(filter(is_gap, index.classes)) - words:
+            if new := set(filter(is_missing, index.classes)) - words:
                 words |= new
-                if any(isinstance(earlier, LabelledByText) for earlier, _ in self.parts[: len(indexes)]):
+                if any(isinstance(earlier, TextLabelSource) for earlier, _ in self.parts[: len(indexes)]):
                     return self._scanned(words)
             indexes.append(index)
         return indexes
@@ -115,7 +117,7 @@ class Joined(Source):
                 table.setdefault("_annotated", index.labelled())
             tables.append(table)
         columns = {name: _concatenate(name, tables) for name in {name: None for table in tables for name in table}}
-        _tell_keys_apart(columns)
+        _prefix_repeated_keys(columns)
         return Index.of_columns(
             columns, replace(meta, features=joined_features(index.meta.features for index in indexes))
         )
@@ -244,7 +246,7 @@ def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
     )
 
 
-def _tell_keys_apart(columns: dict[str, Any]) -> None:
+def _prefix_repeated_keys(columns: dict[str, Any]) -> None:
     """A key that an earlier part has in the same split gets its part's number in front, as in `1:cat/a.jpg`."""
     pairs: Array = np.rec.fromarrays([columns["_split"], columns["_hash"]])
     repeated = np.ones(len(pairs), bool)

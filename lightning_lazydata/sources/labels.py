@@ -25,7 +25,14 @@ from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import class_names, settle_classes
 from lightning_lazydata.sources.conform import as_texts
 from lightning_lazydata.sources.scratch import ScratchSource
-from lightning_lazydata.sources.table_values import ANY_NUMBER, WHOLE_NUMBER, Cell, Values, is_gap, items_of
+from lightning_lazydata.sources.table_values import (
+    ANY_NUMBER,
+    WHOLE_NUMBER,
+    TextCell,
+    TextColumn,
+    cell_items,
+    is_missing,
+)
 
 LABEL_TYPES = ("auto", "class", "regression")
 #: The name of class 0 of boxes, which detectors keep for "no object".
@@ -35,15 +42,15 @@ MOST_CLASSES = 10_000_000
 _FRACTION = re.compile(r"[\W\d]*[.,]\d[\W\d]*|[-+\d.,]+[eE][-+]\d+")
 
 
-def class_name(text: str) -> str:
+def normalize_class_name(text: str) -> str:
     """One spelling for names that look alike, so that macOS's accents or a no-break space make no second class."""
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def given_classes(classes: Iterable[Any] | None) -> list[str] | None:
+def normalized_classes(classes: Iterable[Any] | None) -> list[str] | None:
     """The `classes` argument, checked, and spelt as the names in files are."""
     names = class_names(classes)
-    return None if names is None else class_names(map(class_name, names))
+    return None if names is None else class_names(map(normalize_class_name, names))
 
 
 def class_ids(names: Iterable[str | None], classes: Sequence[str]) -> Array:
@@ -65,36 +72,36 @@ class Labeller:
     #: Words such as `none` that are classes of a source that is joined to this one.
     words: tuple[str, ...] = ()
 
-    def finds_any(self, cells: Iterable[Cell]) -> bool:
+    def has_labels(self, cells: Iterable[TextCell]) -> bool:
         """A column with nothing but empty cells, NA and its like has no labels."""
         return any(not isinstance(cell, str) or not self._is_blank(cell) for cell in cells)
 
     def _is_blank(self, text: str) -> bool:
-        return is_gap(text) and text not in self.words and text not in (self.classes or ())
+        return is_missing(text) and text not in self.words and text not in (self.classes or ())
 
-    def __call__(self, columns: Sequence[Values], several: bool, splits: Array) -> tuple[Array, list[str]]:
+    def __call__(self, columns: Sequence[TextColumn], several: bool, splits: Array) -> tuple[Array, list[str]]:
         """The labels and the classes. `splits` has each row's split."""
         if several:
             return self._of_columns(columns)
         (column,) = columns
-        if self.kind == "regression" or (self.kind == "auto" and self._measures(column)):
+        if self.kind == "regression" or (self.kind == "auto" and self._is_regression(column)):
             fix = "Write a plain number such as 1234.5. For classes set data.source.label_type=class"
             tags = ", and for several in a cell data.source.label_separator" * self.takes_tags
             return column.numbers(f"{fix}{tags}."), []
         if self.separator or any(isinstance(cell, tuple) for cell in column.cells):
             return self._of_tags(column, splits)
-        texts = self._without_blanks(column, list(map(class_name, column.texts())))
-        classes = self._settled([[text] if text else [] for text in texts], column, splits)
+        texts = self._without_blanks(column, list(map(normalize_class_name, column.texts())))
+        classes = self._classes([[text] if text else [] for text in texts], column, splits)
         if self.kind == "auto" and self.classes is None and all(map(WHOLE_NUMBER.fullmatch, classes)):
-            self._mind_gaps(column.name, classes)
+            self._warn_if_numbers_skip(column.name, classes)
         return class_ids(texts, classes)[column.codes], classes
 
-    def _measures(self, column: Values) -> bool:
+    def _is_regression(self, column: TextColumn) -> bool:
         """Whether the cells are quantities, as most of them having a decimal mark shows."""
         if self.classes is not None or self.separator:
             return False
-        texts = {text for cell in column.cells for text in items_of(cell)}
-        texts = {text for text in texts if not is_gap(text)}
+        texts = {text for cell in column.cells for text in cell_items(cell)}
+        texts = {text for text in texts if not is_missing(text)}
         fractions = [text for text in texts if _FRACTION.fullmatch(text)]
         if not fractions or 2 * (len(fractions) + sum(text.lstrip("-").isdigit() for text in texts)) <= len(texts):
             return False
@@ -109,7 +116,7 @@ class Labeller:
             )
         return True
 
-    def _without_blanks(self, column: Values, texts: list[str]) -> list[str]:
+    def _without_blanks(self, column: TextColumn, texts: list[str]) -> list[str]:
         """Among numbers, NA and its like are no label, unless `classes` lists them. Among names, they are names."""
         if any(column.number(text) is None for text in texts):
             return texts
@@ -121,17 +128,17 @@ class Labeller:
             )
         return ["" if text in blanks else text for text in texts]
 
-    def _mind_gaps(self, name: str, classes: list[str]) -> None:
+    def _warn_if_numbers_skip(self, name: str, classes: list[str]) -> None:
         if len(classes) > 2 and int(classes[-1]) - int(classes[0]) >= len(classes):
             warn(
                 f"{self.place}: {name} has the numbers {some(classes)}, taken as {len(classes):,} classes with the ids "
                 f"0 to {len(classes) - 1}. Set data.source.label_type to class to confirm that, or to regression."
             )
 
-    def _settled(self, names: Sequence[Sequence[str]], column: Values, splits: Array) -> list[str]:
+    def _classes(self, names: Sequence[Sequence[str]], column: TextColumn, splits: Array) -> list[str]:
         """`names` has the classes in each distinct cell."""
         for cell in column.cells:
-            if any("\n" in text for text in items_of(cell)):
+            if any("\n" in text for text in cell_items(cell)):
                 column.refuse(cell, "Close the quote that was left open, or keep the label on one line.")
         found = {
             str(split) or "the table": {
@@ -146,19 +153,19 @@ class Labeller:
             return sorted(classes, key=float)
         return sorted(classes, key=lambda name: (0, int(name), "") if WHOLE_NUMBER.fullmatch(name) else (1, 0, name))
 
-    def _of_tags(self, column: Values, splits: Array) -> tuple[Array, list[str]]:
-        def pieces(cell: Cell) -> Iterable[str]:
+    def _of_tags(self, column: TextColumn, splits: Array) -> tuple[Array, list[str]]:
+        def pieces(cell: TextCell) -> Iterable[str]:
             if not isinstance(cell, str) or not self.separator:
-                return items_of(cell)
+                return cell_items(cell)
             # pandas writes a list into a CSV as ['a', 'b'].
             if cell.startswith("[") and cell.endswith("]"):
                 return (piece.strip().strip("'\"") for piece in cell[1:-1].split(self.separator))
             return cell.split(self.separator)
 
-        tags = [[tag for tag in map(class_name, pieces(cell)) if tag] for cell in column.cells]
+        tags = [[tag for tag in map(normalize_class_name, pieces(cell)) if tag] for cell in column.cells]
         if _are_flags(tags):
             return self._of_flags(column, tags)
-        classes = self._settled(tags, column, splits)
+        classes = self._classes(tags, column, splits)
         flags = np.zeros((len(tags), len(classes)), np.float32)
         owners = np.repeat(np.arange(len(tags)), list(map(len, tags)))
         flags[owners, class_ids(itertools.chain.from_iterable(tags), classes)] = 1
@@ -169,7 +176,7 @@ class Labeller:
                 labels[splits == split] = np.nan
         return labels, classes
 
-    def _of_flags(self, column: Values, rows: list[list[str]]) -> tuple[Array, list[str]]:
+    def _of_flags(self, column: TextColumn, rows: list[list[str]]) -> tuple[Array, list[str]]:
         classes = list(self.classes or map(str, range(max(map(len, rows)))))
         for cell, row in zip(column.cells, rows, strict=True):
             if row and len(row) != len(classes):
@@ -177,7 +184,7 @@ class Labeller:
         flags = np.array([list(map(float, row)) or [math.nan] * len(classes) for row in rows], np.float32)
         return flags[column.codes], classes
 
-    def _of_columns(self, columns: Sequence[Values]) -> tuple[Array, list[str]]:
+    def _of_columns(self, columns: Sequence[TextColumn]) -> tuple[Array, list[str]]:
         """Flags for several classes, or several quantities."""
         truth = {"true": "1", "false": "0", "yes": "1", "no": "0"}
         parts = []
@@ -194,10 +201,10 @@ class Labeller:
         return labels, list(self.classes or [column.name for column in columns])
 
 
-class LabelledByText(ScratchSource):
+class TextLabelSource(ScratchSource):
     labeller: Labeller
 
-    def with_words(self, words: Iterable[str]) -> Self:
+    def with_class_words(self, words: Iterable[str]) -> Self:
         """The source, taking these words for classes and not for missing values."""
         twin = copy.copy(self)
         twin.labeller = dataclasses.replace(self.labeller, words=tuple(sorted(words)))

@@ -16,7 +16,7 @@ from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import file_stamp
-from lightning_lazydata.sources.decode import opened, orientation
+from lightning_lazydata.sources.decode import exif_orientation, opened
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 SPLIT = "{split}"
@@ -60,7 +60,7 @@ def first_found(folder: Path, templates: Iterable[str]) -> tuple[str, dict[str, 
     return next(((template, words) for template in templates if (words := find_splits(folder, template))), None)
 
 
-def located(folder: Path, path: str, word: str = "") -> Path:
+def fill_path(folder: Path, path: str, word: str = "") -> Path:
     return Path(os.path.normpath(folder / path.replace(SPLIT, word)))
 
 
@@ -70,7 +70,7 @@ def key_prefix(folder: Path, below: Path) -> str:
     return "" if relative == "." else f"{relative}/"
 
 
-def tidy(path: str) -> str:
+def normalize_path(path: str) -> str:
     """One spelling for a path that a user's file gives, whichever system wrote it."""
     return posixpath.normpath(path.replace("\\", "/"))
 
@@ -113,30 +113,30 @@ def joint_stamps(first: Any, *others: Any) -> Array:
     return np.where(np.all(stamps, axis=0), mix(np.zeros_like(stamps[0]), *stamps), np.uint64(0))
 
 
-class Frame(NamedTuple):
+class ImageHeader(NamedTuple):
     """A photo's size as it is shown, and the EXIF orientation that takes its stored pixels there."""
 
     width: int
     height: int
-    turn: int
+    orientation: int
 
     @classmethod
-    def of(cls, data: bytes) -> "Frame":
+    def of(cls, data: bytes) -> "ImageHeader":
         with opened(data) as image:
             # To look for EXIF in a PNG, Pillow decodes all of it.
             plain = image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"exif", b"xmp"))
-            turn = 1 if plain else orientation(image)
+            orientation = 1 if plain else exif_orientation(image)
             # Only for TIFF does Pillow give the size as shown.
-            width, height = image.size[::-1] if turn > 4 and image.format != "TIFF" else image.size
-        return cls(width, height, turn)
+            width, height = image.size[::-1] if orientation > 4 and image.format != "TIFF" else image.size
+        return cls(width, height, orientation)
 
-    def turn_for(self, width: int, height: int, what: str) -> int:
+    def annotation_orientation(self, width: int, height: int, what: str) -> int:
         """The orientation to apply to annotations that were made at this size.
 
         Tools that ignore EXIF annotate the stored pixels, which shows in the size if the photo lies on its side.
         """
         if (width, height) == (self.width, self.height):
             return 1
-        if self.turn > 4 and (height, width) == (self.width, self.height):
-            return self.turn
+        if self.orientation > 4 and (height, width) == (self.width, self.height):
+            return self.orientation
         raise UnreadableError(f"its image is {self.width}x{self.height}, but {what} {width}x{height}")

@@ -27,7 +27,7 @@ def _json_decoder(text: str, label: str | None) -> Any:
 
 
 @dataclass(frozen=True)
-class Form:
+class LineFormat:
     """The options that decide what is found in a file."""
 
     format: str

@@ -14,27 +14,27 @@ from lightning_lazydata.derived import Append, DiskArrays
 from lightning_lazydata.errors import SourceError, byte_size, counted, log
 from lightning_lazydata.index import NO_LABEL, hash_texts, mix
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.line_formats import Form
-from lightning_lazydata.sources.line_scan import MOST_FILE_BYTES, MOST_LINE_BYTES, Labels, fault_of, scan
+from lightning_lazydata.sources.line_formats import LineFormat
+from lightning_lazydata.sources.line_scan import MOST_FILE_BYTES, MOST_LINE_BYTES, LabelCodes, fault_message, scan
 from lightning_lazydata.sources.scratch import file_version
 
 MOST_MALFORMED = 10_000
 
 
-def state_of(status: os.stat_result) -> int:
+def file_state(status: os.stat_result) -> int:
     """What a reader checks, to know that the file's lines are where they were."""
     return hash((status.st_size, status.st_mtime_ns))
 
 
 @dataclass(frozen=True)
-class File:
+class LineFile:
     name: str
     path: Path
     status: os.stat_result
     version: int
 
     @classmethod
-    def at(cls, name: str, path: Path) -> "File":
+    def at(cls, name: str, path: Path) -> "LineFile":
         try:
             status = path.stat()
             if status.st_size >= MOST_FILE_BYTES:
@@ -45,10 +45,10 @@ class File:
             raise SourceError(f"{path} cannot be read ({error.strerror}). Mend it, or move it away.") from error
 
 
-class Listing:
+class LineIndex:
     """The lines of the files, end to end. Only the files that have changed since the last listing are read."""
 
-    def __init__(self, files: list[File], form: Form, folder: Path, place: str) -> None:
+    def __init__(self, files: list[LineFile], form: LineFormat, folder: Path, place: str) -> None:
         subject = f"the lines of {place} ({', '.join(map(str, vars(form).values()))})"
         version = [[file.name, file.version] for file in files]
         self.kept = DiskArrays.of(
@@ -60,7 +60,7 @@ class Listing:
         self.malformed: Array = self.kept.arrays["malformed"]
         self._files = files
 
-    def of_files(self, values: list[Any], dtype: Any) -> Computed:
+    def per_file(self, values: list[Any], dtype: Any) -> Computed:
         return by_part(self.count, self.firsts, np.array(values, dtype))
 
     def stored(self, name: str) -> Computed:
@@ -72,9 +72,9 @@ class Listing:
         return {
             "key": Computed(self.count, functools.partial(_keys, self.firsts, names)),
             "_hash": Computed(self.count, functools.partial(_hashes, self.firsts, hash_texts(names))),
-            "_file": self.of_files(names, object),
-            "_state": self.of_files([state_of(file.status) for file in files], np.int64),
-            "_stamp": self.of_files([file.version for file in files], np.uint64),
+            "_file": self.per_file(names, object),
+            "_state": self.per_file([file_state(file.status) for file in files], np.int64),
+            "_stamp": self.per_file([file.version for file in files], np.uint64),
             "_span": self.stored("spans"),
             "_length": self.stored("lengths") if "lengths" in self.kept.arrays else sizes,
         }
@@ -112,7 +112,7 @@ def _hashes(firsts: Array, of_names: Array, rows: Array) -> Array:
     return mix(rows - firsts[parts], of_names[parts])
 
 
-def _fill(append: Append, files: list[File], form: Form, old: DiskArrays | None) -> Mapping[str, Any]:
+def _fill(append: Append, files: list[LineFile], form: LineFormat, old: DiskArrays | None) -> Mapping[str, Any]:
     known, first = {}, 0
     for name, version, count in old.meta["files"] if old else ():
         known[name, version], first = (first, count), first + count
@@ -121,7 +121,7 @@ def _fill(append: Append, files: list[File], form: Form, old: DiskArrays | None)
         size = byte_size(sum(file.status.st_size for file in unread))
         which = unread[0].path if len(unread) == 1 else counted(len(unread), "file")
         log.info("indexing the lines of %s (%s)%s", which, size, ", new or changed" if old else "")
-    labels, listed, total, malformed = Labels(form), [], 0, 0
+    labels, listed, total, malformed = LabelCodes(form), [], 0, 0
     append("spans", np.zeros(0, np.uint64))
     append("malformed", np.zeros(0, np.int64))
     for file in files:
@@ -131,7 +131,7 @@ def _fill(append: Append, files: list[File], form: Form, old: DiskArrays | None)
                 append(name, array)
             if len(bad := np.flatnonzero(block["spans"] & np.uint64(MOST_LINE_BYTES) == 0)):
                 append("malformed", total + bad)
-                malformed, example = malformed + len(bad), example or fault_of(int(block["spans"][bad[0]]), form)
+                malformed, example = malformed + len(bad), example or fault_message(int(block["spans"][bad[0]]), form)
             if malformed > MOST_MALFORMED:
                 raise SourceError(
                     f"{file.path}, {example}, and over {MOST_MALFORMED:,} lines are malformed. Mend them."
@@ -141,7 +141,9 @@ def _fill(append: Append, files: list[File], form: Form, old: DiskArrays | None)
     return {"files": listed, "labels": list(labels.names)}
 
 
-def _copied(old: DiskArrays, first: int, count: int, labels: Labels, form: Form) -> Iterator[dict[str, Array]]:
+def _copied(
+    old: DiskArrays, first: int, count: int, labels: LabelCodes, form: LineFormat
+) -> Iterator[dict[str, Array]]:
     names = old.meta["labels"]
     for rows in blocks(count):
         block = {name: array[first:][rows] for name, array in old.arrays.items() if name != "malformed"}

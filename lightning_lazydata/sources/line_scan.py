@@ -12,9 +12,9 @@ import numpy as np
 from lightning_lazydata.errors import SourceError, byte_size
 from lightning_lazydata.index import NO_LABEL, mix
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.labels import class_name
-from lightning_lazydata.sources.line_formats import Form, unquoted
-from lightning_lazydata.sources.table_values import is_gap
+from lightning_lazydata.sources.labels import normalize_class_name
+from lightning_lazydata.sources.line_formats import LineFormat, unquoted
+from lightning_lazydata.sources.table_values import is_missing
 
 # A span is a line's start above SIZE_BITS and its size below. A malformed line has the size 0, and in place of a
 # start, its number above FAULT_BITS and its fault below.
@@ -22,7 +22,7 @@ SIZE_BITS, FAULT_BITS = 24, 3
 MOST_LINE_BYTES, MOST_FILE_BYTES = (1 << SIZE_BITS) - 1, 1 << (64 - SIZE_BITS)
 MOST_LABELS, _MOST_LABEL_BYTES = 100_000, 255
 _ENCODING, _NO_TAB, _LONG_LABEL, _JSON, _NO_NUMBER = range(5)
-_SOUND = -1
+_NO_FAULT = -1
 #: How much of a file is scanned at once.
 BLOCK_BYTES = 1 << 20
 _MOST_HEADER_LINES = 5
@@ -31,15 +31,15 @@ _LEADING = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 
-def fault_of(span: int, form: Form) -> str:
+def fault_message(span: int, form: LineFormat) -> str:
     number, fault = divmod(span >> SIZE_BITS, 1 << FAULT_BITS)
     return f"line {number:,} {form.faults()[fault]}"
 
 
-class Labels(dict[Any, int]):
+class LabelCodes(dict[Any, int]):
     """Gives each label a code, in the order in which they are met. A key is a label as the file has it."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: LineFormat) -> None:
         self._encoding = form.encoding
         self.names: dict[str, int] = {}
         self._hashes, self._codes = np.zeros(1, np.uint64), np.full(1, NO_LABEL, np.int32)
@@ -50,7 +50,7 @@ class Labels(dict[Any, int]):
         return "" if label is None else str(label).strip()
 
     def __missing__(self, label: Any) -> int:
-        name = class_name(self.name(label))
+        name = normalize_class_name(self.name(label))
         code = self[label] = self.names.setdefault(name, len(self.names)) if name else NO_LABEL
         return code
 
@@ -73,7 +73,7 @@ class Labels(dict[Any, int]):
 
 
 @dataclass
-class _Block:
+class _LineBlock:
     """Whole lines of a file. `starts` and `ends` are those that are not blank."""
 
     data: bytes
@@ -107,7 +107,7 @@ class _Block:
         return self.first_number + np.searchsorted(self.breaks, starts)
 
 
-def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
+def _blocks(file: IO[bytes], path: Path) -> Iterator[_LineBlock]:
     offset, number, wanted = 0, 1, BLOCK_BYTES
     while True:
         file.seek(offset)
@@ -123,7 +123,7 @@ def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
         if not (end or last) and wanted <= MOST_LINE_BYTES + 2:
             wanted *= 2
             continue
-        block = _Block(data[:end] if end and not last else data + b"\n", offset, number)
+        block = _LineBlock(data[:end] if end and not last else data + b"\n", offset, number)
         if (long := block.ends - block.starts > MOST_LINE_BYTES).any():
             raise SourceError(
                 f"{path}, line {block.numbers(block.starts[long])[0]:,} is longer than {byte_size(MOST_LINE_BYTES)}. "
@@ -135,7 +135,7 @@ def _blocks(file: IO[bytes], path: Path) -> Iterator[_Block]:
         offset, number, wanted = offset + end, number + len(block.breaks), BLOCK_BYTES
 
 
-def scan(path: Path, form: Form, labels: Labels) -> Iterator[dict[str, Array]]:
+def scan(path: Path, form: LineFormat, labels: LabelCodes) -> Iterator[dict[str, Array]]:
     """Blocks of `spans`, and where the form has them, `labels` (codes, or numbers) and `lengths` of the texts."""
     at_start = True
     with open(path, "rb") as file:
@@ -145,7 +145,7 @@ def scan(path: Path, form: Form, labels: Labels) -> Iterator[dict[str, Array]]:
                 skipped = form.header_lines(block.lines(_MOST_HEADER_LINES), path)
                 block.starts, block.ends = block.starts[skipped:], block.ends[skipped:]
             if len(block.starts):
-                yield _found(block, form, labels)
+                yield _scan_block(block, form, labels)
             if len(labels.names) > MOST_LABELS:
                 raise SourceError(
                     f"{path} brings the different labels past {MOST_LABELS:,}. For numbers, set "
@@ -153,8 +153,8 @@ def scan(path: Path, form: Form, labels: Labels) -> Iterator[dict[str, Array]]:
                 )
 
 
-def _found(block: _Block, form: Form, labels: Labels) -> dict[str, Array]:
-    faults = np.full(len(block.starts), _SOUND)
+def _scan_block(block: _LineBlock, form: LineFormat, labels: LabelCodes) -> dict[str, Array]:
+    faults = np.full(len(block.starts), _NO_FAULT)
     found: dict[str, Array] = {}
     given: list[Any] = []
     if form.format == "jsonl":
@@ -172,13 +172,13 @@ def _found(block: _Block, form: Form, labels: Labels) -> dict[str, Array]:
         given = given or [line.partition(b"\t")[0] for line in block.lines()]
         found["labels"] = _numbers([labels.name(label) for label in given], faults)
     elif form.labelled and form.format == "tsv":
-        found["labels"] = labels.of_cells(block.data, block.starts, widths * (faults == _SOUND))
+        found["labels"] = labels.of_cells(block.data, block.starts, widths * (faults == _NO_FAULT))
     elif form.labelled:
-        for at in np.flatnonzero(faults != _SOUND).tolist():
+        for at in np.flatnonzero(faults != _NO_FAULT).tolist():
             given[at] = None
         found["labels"] = np.fromiter(map(labels.__getitem__, given), np.int32, len(given))
     starts, sizes = block.starts + block.offset, block.ends - block.starts
-    if (bad := faults != _SOUND).any():
+    if (bad := faults != _NO_FAULT).any():
         starts[bad], sizes[bad] = block.numbers(block.starts[bad]) << FAULT_BITS | faults[bad], 0
     return {**found, "spans": starts.astype(np.uint64) << np.uint64(SIZE_BITS) | sizes.astype(np.uint64)}
 
@@ -190,7 +190,7 @@ def _decodes(data: bytes, encoding: str) -> bool:
         return False
 
 
-def _records(lines: list[bytes], form: Form) -> list[Any]:
+def _records(lines: list[bytes], form: LineFormat) -> list[Any]:
     """None stands for a line that is not a record."""
     try:
         return form.records(lines)
@@ -199,7 +199,7 @@ def _records(lines: list[bytes], form: Form) -> list[Any]:
         return _records(lines[:half], form) + _records(lines[half:], form) if half else [None]
 
 
-def _label_widths(block: _Block, faults: Array) -> Array:
+def _label_widths(block: _LineBlock, faults: Array) -> Array:
     """The bytes before each line's first tab."""
     tabs = np.append(block.tabs, len(block.data))[np.searchsorted(block.tabs, block.starts)]
     widths = tabs - block.starts
@@ -215,6 +215,6 @@ def _numbers(names: list[str], faults: Array) -> Array:
             numbers.append(float(name) if name else math.nan)
         except ValueError:
             numbers.append(math.nan)
-            if faults[at] == _SOUND and not is_gap(name):
+            if faults[at] == _NO_FAULT and not is_missing(name):
                 faults[at] = _NO_NUMBER
     return np.array(numbers, np.float32)

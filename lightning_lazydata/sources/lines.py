@@ -18,11 +18,11 @@ from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.labels import LABEL_TYPES, LabelledByText, Labeller, given_classes
-from lightning_lazydata.sources.line_formats import FORMATS, Form, line_encoding
-from lightning_lazydata.sources.line_listing import File, Listing, state_of
-from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_of
-from lightning_lazydata.sources.table_values import Values
+from lightning_lazydata.sources.labels import LABEL_TYPES, Labeller, TextLabelSource, normalized_classes
+from lightning_lazydata.sources.line_formats import FORMATS, LineFormat, line_encoding
+from lightning_lazydata.sources.line_listing import LineFile, LineIndex, file_state
+from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_message
+from lightning_lazydata.sources.table_values import TextColumn
 from lightning_lazydata.sources.walk import nearest_folder, walk
 from lightning_lazydata.splits.names import SPLIT_WORDS
 
@@ -32,7 +32,7 @@ _NOT_DATA = ("readme", "license", "licence")
 _FEW_LINES, _LOOKED_AT = 100, 20
 
 
-class Lines(LabelledByText):
+class Lines(TextLabelSource):
     """`root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
 
     Args:
@@ -71,7 +71,7 @@ class Lines(LabelledByText):
         self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
         self.label_type = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         self.header = config.one_of(header, (None, True, False), "data.source.header")
-        self.text, self.label, self.encoding, self.classes = text, label, usual, given_classes(classes)
+        self.text, self.label, self.encoding, self.classes = text, label, usual, normalized_classes(classes)
         self.labeller = Labeller(self.label_type, None, self.classes, self.root, takes_tags=False)
 
     @property
@@ -81,9 +81,9 @@ class Lines(LabelledByText):
     def _format_of(self, name: str) -> str:
         return _EXTENSIONS.get(os.path.splitext(name)[1].lower(), "plain") if self.format == AUTO else self.format
 
-    def _form(self, name: str) -> Form:
+    def _line_format(self, name: str) -> LineFormat:
         regression = self.label_type == "regression"
-        return Form(self._format_of(name), self.encoding, self.text, self.label, self.header, regression)
+        return LineFormat(self._format_of(name), self.encoding, self.text, self.label, self.header, regression)
 
     def _names(self) -> list[str]:
         if self.root.is_dir():
@@ -108,8 +108,10 @@ class Lines(LabelledByText):
 
     def scan(self) -> Index:
         names, folder = self._names(), self.anchor
-        form = self._form(names[0])
-        listing = Listing([File.at(name, folder / name) for name in names], form, self.scratch.folder, self.place())
+        form = self._line_format(names[0])
+        listing = LineIndex(
+            [LineFile.at(name, folder / name) for name in names], form, self.scratch.folder, self.place()
+        )
         if not listing.count:
             raise SourceError(f"{self.root} has no lines with text. Check data.source.root.")
         columns, classes = listing.columns(), list(self.classes or ())
@@ -117,11 +119,11 @@ class Lines(LabelledByText):
             numbers = listing.stored("labels")
             if not all(np.isnan(numbers[block]).all() for block in blocks(listing.count)):
                 columns["label"], classes = listing.labels(None), []
-        elif self.labeller.finds_any(listing.names):
+        elif self.labeller.has_labels(listing.names):
             values, classes = self._label_values(listing.names, listing.count)
             columns["label"] = listing.labels(values)
             if classes and form.format == "tsv" and self.header is None and listing.count >= _FEW_LINES:
-                self._mind_header(listing)
+                self._warn_if_header(listing)
         if (
             "label" not in columns
             and self.label not in (None, "label")
@@ -133,11 +135,11 @@ class Lines(LabelledByText):
             sizes = np.diff(listing.firsts, append=listing.count)
             if empty := set(splits) - set(itertools.compress(splits, sizes)):
                 raise SourceError(f"{folder / names[splits.index(min(empty))]} has no lines. Fill it, or move it away.")
-            columns["_split"] = listing.of_files([distinct.index(split) for split in splits], np.int16)
-        faults = {row: fault_of(int(columns["_span"][row]), form) for row in listing.malformed.tolist()}
+            columns["_split"] = listing.per_file([distinct.index(split) for split in splits], np.int16)
+        faults = {row: fault_message(int(columns["_span"][row]), form) for row in listing.malformed.tolist()}
         index = Index.of_columns(columns, IndexMeta(classes, distinct, faults, names))
         if form.format == "plain" and self._guesses_format:
-            self._mind_tabs(index, listing.malformed)
+            self._warn_if_tabs(index, listing.malformed)
         return index
 
     def _splits(self, names: list[str]) -> list[str]:
@@ -158,7 +160,7 @@ class Lines(LabelledByText):
             )
         return splits
 
-    def _mind_tabs(self, index: Index, malformed: Array) -> None:
+    def _warn_if_tabs(self, index: Index, malformed: Array) -> None:
         rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), malformed)
         if len(rows) and all("\t" in text.strip() for text in self.read_many(index, rows)["text"]):
             warn(
@@ -166,7 +168,7 @@ class Lines(LabelledByText):
                 "data.source.format=tsv; if the tabs are part of the text, plain."
             )
 
-    def _mind_header(self, listing: Listing) -> None:
+    def _warn_if_header(self, listing: LineIndex) -> None:
         codes = listing.stored("labels")
         if (first := codes[0]) == NO_LABEL:
             return
@@ -180,7 +182,7 @@ class Lines(LabelledByText):
 
     def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
         """What each code stands for, with no label last, and the classes."""
-        column = Values("a label", lambda row: str(self.root), decimal_comma=False)
+        column = TextColumn("a label", lambda row: str(self.root), decimal_comma=False)
         column.extend([*names, ""])
         values, classes = self.labeller([column], False, np.full(len(names) + 1, "the data"))
         if self.label_type == AUTO and self.classes is None and count >= _FEW_LINES and len(classes) > 0.9 * count:
@@ -207,14 +209,18 @@ class Lines(LabelledByText):
         return {"text": texts}
 
     def _texts(self, folder: Path, name: str, state: int, spans: list[int]) -> list[str]:
-        path, form, sizes = os.path.join(folder, name), self._form(name), [span & MOST_LINE_BYTES for span in spans]
+        path, form, sizes = (
+            os.path.join(folder, name),
+            self._line_format(name),
+            [span & MOST_LINE_BYTES for span in spans],
+        )
         if 0 in sizes:
-            raise UnreadableError(fault_of(spans[sizes.index(0)], form))
+            raise UnreadableError(fault_message(spans[sizes.index(0)], form))
         try:
             # Not a map, which would kill the process if the file shrank.
             with open(path, "rb", buffering=0) as file:
                 lines = _read(file.fileno(), sizes, [span >> SIZE_BITS for span in spans])
-                if state_of(os.fstat(file.fileno())) == state:
+                if file_state(os.fstat(file.fileno())) == state:
                     return form.texts(lines)
         except FileNotFoundError:
             pass
@@ -229,12 +235,12 @@ def _split_within(name: str) -> str:
 if sys.platform == "linux":
     import resource
 
-    _disk_reads = [0]
+    _last_disk_reads = [0]
 
     def _read(descriptor: int, sizes: list[int], starts: list[int]) -> list[bytes]:
-        before, _disk_reads[0] = _disk_reads[0], resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        before, _last_disk_reads[0] = _last_disk_reads[0], resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         # While reads go to the disk, it is asked for all of them at once.
-        if before != _disk_reads[0]:
+        if before != _last_disk_reads[0]:
             for start, size in zip(starts, sizes, strict=True):
                 os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
         return list(map(os.pread, itertools.repeat(descriptor), sizes, starts))

@@ -17,7 +17,7 @@ from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.index import Index, Texts
 from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import file_stamp, require
-from lightning_lazydata.sources.records import PIXELS, Records, as_text
+from lightning_lazydata.sources.records import PIXELS, RecordSource, as_text
 
 # lmdb refuses a second open of a file, in a forked child too. So it is open for one read, in one thread, and never
 # across a fork.
@@ -63,7 +63,7 @@ class _Pattern:
         return value if self.key(value) == key else None
 
 
-class LMDB(Records):
+class LMDB(RecordSource):
     """`root` is the database's folder or file. Each field is a key pattern, such as `image-{index:09d}`."""
 
     def __init__(

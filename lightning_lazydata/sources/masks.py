@@ -15,15 +15,15 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
 from lightning_lazydata.index import Texts, hash_texts
 from lightning_lazydata.sample import Array, Encoded, ResizePlan
-from lightning_lazydata.sources.decode import ImageFile, opened, orientation, upright
-from lightning_lazydata.sources.layout import Frame, file_stamps, read_bytes
+from lightning_lazydata.sources.decode import ImageFile, exif_orientation, opened, upright
+from lightning_lazydata.sources.layout import ImageHeader, file_stamps, read_bytes
 
 _MOST_CLASSES = 65536
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
 _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
 _STRIP_PIXELS = 1 << 16
-_STRAY = -(2**31)
+_UNMAPPED = -(2**31)
 _PNG_DEPTH, _TIFF_DEPTHS = 24, 258
 
 
@@ -35,13 +35,13 @@ class MaskFile(Encoded):
     by_color: bool
     classes: int
     ignore_index: int | None
-    photo: Frame | None
+    photo: ImageHeader | None
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
-        pixels, turn = self._pixels()
-        if self.photo and turn == 1:
-            turn = self.photo.turn_for(pixels.shape[1], pixels.shape[0], "its mask is")
-            pixels = upright(pixels, turn)
+        pixels, orientation = self._pixels()
+        if self.photo and orientation == 1:
+            orientation = self.photo.annotation_orientation(pixels.shape[1], pixels.shape[0], "its mask is")
+            pixels = upright(pixels, orientation)
         least, most = min(0, self.ignore_index or 0), max(self.classes - 1, self.ignore_index or 0)
         kinds = (np.uint8, np.int16, np.int32)
         ids = np.empty(pixels.shape[:2], next(k for k in kinds if np.iinfo(k).min <= least and most <= np.iinfo(k).max))
@@ -51,7 +51,9 @@ class MaskFile(Encoded):
         return ids
 
     def signature(self) -> str:
-        photo = self.photo and f"Frame(width={self.photo.width}, height={self.photo.height}, turn={self.photo.turn})"
+        photo = (
+            self.photo and f"Frame(width={self.photo.width}, height={self.photo.height}, turn={self.photo.orientation})"
+        )
         return (
             f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
             f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}"
@@ -63,13 +65,13 @@ class MaskFile(Encoded):
             # OpenCV would replace a palette's ids by their colours.
             with opened(self.data) as image:
                 image.load()
-                turn = orientation(image)
+                orientation = exif_orientation(image)
                 if not self.by_color and _has_deep_channels(image, self.data):
                     deep = ImageFile(self.data, "unchanged").decode()
-                    return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], turn
+                    return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], orientation
                 if _is_drawn_in_alpha(image):
                     raise UnreadableError("it is one colour, and only its transparency varies; save that as grey")
-                image = ImageOps.exif_transpose(image) if turn != 1 else image
+                image = ImageOps.exif_transpose(image) if orientation != 1 else image
                 if self.by_color or len(image.getbands()) > 2:
                     image = image.convert("RGB")
                 elif len(image.getbands()) == 2:
@@ -79,7 +81,7 @@ class MaskFile(Encoded):
                 pixels = np.asarray(image)
         except UnreadableError as error:
             raise UnreadableError(f"its mask: {error}") from error
-        return pixels, turn
+        return pixels, orientation
 
     def _values(self, pixels: Array) -> Array:
         if pixels.ndim == 2:
@@ -102,7 +104,7 @@ class MaskFile(Encoded):
         at = np.minimum(np.searchsorted(keys, values), len(keys) - 1)
         # A value that is not listed stays as it is, unless that would merge it with a class that is.
         taken = self.by_color or np.isin(values, targets[targets != self.ignore_index])
-        return np.where(keys[at] == values, targets[at], np.where(taken, _STRAY, values))
+        return np.where(keys[at] == values, targets[at], np.where(taken, _UNMAPPED, values))
 
     def _ids(self, values: Array) -> Array:
         ids = values
@@ -110,13 +112,13 @@ class MaskFile(Encoded):
             # A look-up table is several times as fast, where the values are few enough for one.
             few = values.min() >= 0 and (top := int(values.max())) < _MOST_CLASSES
             ids = self._mapped(np.arange(top + 1, dtype=np.int32)).take(values) if few else self._mapped(values)
-        stray = ((ids < 0) | (ids >= self.classes)) & _counted(ids, self.ignore_index)
-        if not stray.any():
+        invalid = ((ids < 0) | (ids >= self.classes)) & _not_ignored(ids, self.ignore_index)
+        if not invalid.any():
             return ids
-        found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[stray])])
+        found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[invalid])])
         if self.data.startswith(b"\xff\xd8"):
             raise UnreadableError(f"its mask is a JPEG, which blurs class ids into such as {found}; save masks as PNG")
-        if (ids[stray] == _STRAY).any():
+        if (ids[invalid] == _UNMAPPED).any():
             raise UnreadableError(f"its mask has {found}, which data.source.mask_values lacks; add that there")
         raise UnreadableError(
             f"its mask has {found}, but the class ids are 0 to {self.classes - 1}; list every class in "
@@ -129,7 +131,7 @@ class MaskOptions:
 
     def __init__(self, mask_values: Any, ignore_index: Any, classes: Sequence[str] | None) -> None:
         if ignore_index is not None:
-            ignore_index = config.whole_number(ignore_index, "data.source.ignore_index", _STRAY + 1, 2**31 - 1)
+            ignore_index = config.whole_number(ignore_index, "data.source.ignore_index", _UNMAPPED + 1, 2**31 - 1)
         given = config.plain(mask_values) or {}
         if not isinstance(given, Mapping):
             raise ConfigError(f"data.source.mask_values cannot be {given!r}. Give a mapping, such as {{255: 1}}.")
@@ -159,7 +161,7 @@ class MaskOptions:
 
     def file(self, data: bytes, classes: int, photo: bytes | None = None) -> MaskFile:
         return MaskFile(
-            data, self.values, self.by_color, classes, self.ignore_index, Frame.of(photo) if photo else None
+            data, self.values, self.by_color, classes, self.ignore_index, ImageHeader.of(photo) if photo else None
         )
 
     def list_files(self, folder: Path, masks: Texts, place: object) -> tuple[list[str], dict[str, Any], list[Array]]:
@@ -186,7 +188,7 @@ class MaskOptions:
                 failures.append(f"{name}: {error}")
                 continue
             pixels += ids.size
-            top = int(ids.max(initial=0, where=_counted(ids, self.ignore_index)))
+            top = int(ids.max(initial=0, where=_not_ignored(ids, self.ignore_index)))
             if top in (255, 65535) and top > highest:
                 raise SourceError(
                     f"{place}: {name} has the value {top}. If that marks the object, set data.source.mask_values="
@@ -212,7 +214,7 @@ def _is_drawn_in_alpha(image: Image.Image) -> bool:
     return [low != high for low, high in ranges] == [False] * (len(ranges) - 1) + [True]
 
 
-def _counted(ids: Array, ignore_index: int | None) -> Any:
+def _not_ignored(ids: Array, ignore_index: int | None) -> Any:
     # Compared with None, each pixel would become a Python object.
     return True if ignore_index is None else ids != ignore_index
 

@@ -15,7 +15,7 @@ from lightning_lazydata.sources.coco import Coco
 from lightning_lazydata.sources.dataset import Dataset, is_dataset
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.image_folder import ImageFolder
-from lightning_lazydata.sources.joined import Joined, configured_at
+from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines import Lines
 from lightning_lazydata.sources.lmdb import LMDB
 from lightning_lazydata.sources.scratch import ScratchSource
@@ -53,7 +53,7 @@ def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source, dict[s
     parts, keys, streams = [], [], dict[str, Stream]()
     for split, given, where in _by_split(spec):
         for one, key in (listed := _listed(given, where)):
-            with configured_at(key):
+            with errors_at(key):
                 source = _one(one, key)
             if isinstance(source, Stream):
                 if len(listed) > 1:

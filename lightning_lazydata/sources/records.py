@@ -32,7 +32,7 @@ def as_text(data: bytes, place: str) -> str:
     return text
 
 
-class Records(ScratchSource):
+class RecordSource(ScratchSource):
     thread_safe = True
     root: Path
 

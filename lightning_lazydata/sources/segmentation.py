@@ -64,7 +64,7 @@ class Segmentation(Source):
         image_folder, mask_folder, words = self._folders()
         keys, masks, splits = [], [], []
         for split, word in words.items():
-            folders = (layout.located(self.root, folder, word) for folder in (image_folder, mask_folder))
+            folders = (layout.fill_path(self.root, folder, word) for folder in (image_folder, mask_folder))
             for key, mask in self._pairs(split, *folders):
                 keys.append(key)
                 masks.append(mask)

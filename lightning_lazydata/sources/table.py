@@ -21,9 +21,9 @@ from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.labels import (
     LABEL_TYPES,
-    LabelledByText,
     Labeller,
-    given_classes,
+    TextLabelSource,
+    normalized_classes,
 )
 from lightning_lazydata.sources.masks import MaskOptions
 from lightning_lazydata.sources.scratch import file_version
@@ -39,7 +39,7 @@ _FORMAT = 1
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 
 
-class Table(LabelledByText):
+class Table(TextLabelSource):
     """CSV, TSV, JSONL or Parquet, or a `path label` list. `image` and `mask` may be templates: `images/{id}.jpg`.
 
     `features` are columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the
@@ -89,7 +89,7 @@ class Table(LabelledByText):
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
                 "letter case, or rename the column."
             )
-        self.classes = given_classes(classes)
+        self.classes = normalized_classes(classes)
         kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         if label_separator is not None and (
             not isinstance(label_separator, str) or not label_separator or kind == "regression"
@@ -135,7 +135,7 @@ class Table(LabelledByText):
         index = self._converted(file) if self.in_place else self._of_images(file, label)
         if self.key or not self.in_place:
             check_keys(index, self.root)
-        self._report_bare(index)
+        self._log_unlabelled(index)
         return index
 
     def _scanner(self) -> TableScanner:
@@ -171,14 +171,14 @@ class Table(LabelledByText):
         columns["_stamp"] = layout.joint_stamps(*stamps)
         return Index.of_columns({name: columns[name] for name in (*_FIRST_COLUMNS, *columns) if name in columns}, meta)
 
-    def _report_bare(self, index: Index) -> None:
+    def _log_unlabelled(self, index: Index) -> None:
         held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
         columns, count, first, any_annotated = index.columns, 0, list[int](), False
         for rows in blocks(len(index)):
             annotated = columns["_annotated"][rows] if self.mask else index.labelled(rows)
-            bare = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
-            first += columns["_line"][rows][bare][: 5 - len(first)].tolist()
-            count, any_annotated = count + int(bare.sum()), any_annotated or bool(annotated.any())
+            unlabelled = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
+            first += columns["_line"][rows][unlabelled][: 5 - len(first)].tolist()
+            count, any_annotated = count + int(unlabelled.sum()), any_annotated or bool(annotated.any())
         if count and any_annotated:
             what = f"{counted(count, 'row')} with no {'mask' if self.mask else 'label'}"
             more = f" and {count - len(first):,} more" if count > len(first) else ""

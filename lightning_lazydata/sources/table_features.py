@@ -16,16 +16,16 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
 from lightning_lazydata.index import FeatureColumns, Texts, hash_texts
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.labels import class_name
-from lightning_lazydata.sources.table_file import Chunk
-from lightning_lazydata.sources.table_values import Cell, parse_number
+from lightning_lazydata.sources.labels import normalize_class_name
+from lightning_lazydata.sources.table_file import TableChunk
+from lightning_lazydata.sources.table_values import TextCell, parse_number
 
 NUMBER, CATEGORY = "number", "category"
 # As in 1,250 or $12 or 45% or a date: taken for a category, each would silently get a code of its own.
-_DRESSED_NUMBER = re.compile(r"[\W\d]*\d[\W\d]*|[-+]?inf(inity)?", re.IGNORECASE)
+_FORMATTED_NUMBER = re.compile(r"[\W\d]*\d[\W\d]*|[-+]?inf(inity)?", re.IGNORECASE)
 # pandas writes whole numbers so in a column that has gaps.
 _WHOLE_WITH_MARK = re.compile(r"(-?[0-9]+)\.0")
-_USUAL_GAPS = {"": "nan", "NA": "nan"}
+_USUAL_MISSING = {"": "nan", "NA": "nan"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class FeatureOptions:
                 )
 
 
-class FeatureReader:
+class FeatureParser:
     """Converts one chunk after another. A column's first values tell its kind, and the rest must agree."""
 
     def __init__(self, options: FeatureOptions, place: object, decimal_comma: bool) -> None:
@@ -70,7 +70,7 @@ class FeatureReader:
         options = self._options
         return {"names": names, "kinds": kinds, "standardize": options.standardize, "missing": options.missing}
 
-    def __call__(self, chunk: Chunk) -> dict[str, Array | Texts]:
+    def __call__(self, chunk: TableChunk) -> dict[str, Array | Texts]:
         """The chunk's columns of the index. A missing number is NaN, and a missing category has the hash 0."""
         columns: dict[str, Array | Texts] = {}
         parts = []
@@ -92,7 +92,7 @@ class FeatureReader:
         # float32 would round a time stamp to minutes before it could be standardized.
         return {"features": np.hstack(parts), **columns}
 
-    def _flat(self, name: str, chunk: Chunk) -> tuple[list[str], int]:
+    def _flat(self, name: str, chunk: TableChunk) -> tuple[list[str], int]:
         cells: list[Any] = chunk.cells[name]
         if name not in self._widths:
             self._widths[name] = next((len(cell) for cell in cells if isinstance(cell, tuple)), 0)
@@ -119,8 +119,8 @@ class FeatureReader:
         words = [text for text, number in parsed.items() if number is None or math.isinf(number)]
         figures = [text for text, number in parsed.items() if number is not None and math.isfinite(number)]
         if name not in self._kinds and (words or figures):
-            dressed = sum(1 for word in words if _DRESSED_NUMBER.fullmatch(word))
-            self._kinds[name] = CATEGORY if len(words) - dressed > len(figures) + dressed else NUMBER
+            formatted = sum(1 for word in words if _FORMATTED_NUMBER.fullmatch(word))
+            self._kinds[name] = CATEGORY if len(words) - formatted > len(figures) + formatted else NUMBER
         listing = f"If {name} holds categories, list it in data.source.categorical."
         if self._kinds.get(name) == CATEGORY:
             if figures:
@@ -147,14 +147,14 @@ class FeatureReader:
         return names.take(codes), hashes[codes]
 
 
-def _width(cell: Cell) -> int:
+def _width(cell: TextCell) -> int:
     return len(cell) if isinstance(cell, tuple) else 0
 
 
 def _category(text: str) -> str:
     if (number := parse_number(text, False)) is not None and math.isnan(number):
         return ""
-    return whole[1] if (whole := _WHOLE_WITH_MARK.fullmatch(text)) else class_name(text)
+    return whole[1] if (whole := _WHOLE_WITH_MARK.fullmatch(text)) else normalize_class_name(text)
 
 
 def _plain_numbers(texts: Sequence[str], decimal_comma: bool) -> Array | None:
@@ -163,7 +163,7 @@ def _plain_numbers(texts: Sequence[str], decimal_comma: bool) -> Array | None:
         return None
     texts = [text.replace(",", ".") for text in texts] if decimal_comma else texts
     try:
-        values = np.fromiter(map(float, map(_USUAL_GAPS.get, texts, texts)), np.float64, len(texts))
+        values = np.fromiter(map(float, map(_USUAL_MISSING.get, texts, texts)), np.float64, len(texts))
     except ValueError:
         return None
     return None if np.isinf(values).any() or np.isnan(values).all() else values

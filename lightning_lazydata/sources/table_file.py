@@ -15,13 +15,13 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
 from lightning_lazydata.sources.decode import EXTENSIONS
-from lightning_lazydata.sources.table_values import Cell, Values
+from lightning_lazydata.sources.table_values import TextCell, TextColumn
 
 #: The columns of a list that has no header.
 LIST_COLUMNS = ("path", "label")
 
 _DELIMITERS = ",;\t|"
-_JOINT = "\x1f"
+_CELL_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 50
 #: The size of a chunk: in rows for JSONL, Parquet and lists, and in bytes for CSV.
 CHUNK_ROWS, CHUNK_BYTES = 16384, 1 << 22
@@ -29,13 +29,13 @@ _IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?
 
 
 @dataclass(frozen=True)
-class Chunk:
+class TableChunk:
     #: Each row's number as an editor or a spreadsheet shows it.
     rows: list[int]
-    cells: dict[str, list[Cell]]
+    cells: dict[str, list[TextCell]]
     file: "TableFile"
 
-    def column(self, name: str) -> Values:
+    def column(self, name: str) -> TextColumn:
         return self.file.column(name, self.cells[name], self.rows)
 
 
@@ -50,7 +50,7 @@ class TableFile:
         self.kind = {".parquet": "parquet", ".pq": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}.get(suffix, "csv")
         if suffix in (".xlsx", ".xls", ".ods", ".json", ".gz", ".zip"):
             raise SourceError(f"{path} cannot be read as a table. Save it as CSV, TSV, JSONL or Parquet.")
-        with self._explained():
+        with self._as_source_errors():
             if self.kind == "parquet":
                 self.columns = config.extra("pyarrow.parquet", "table").read_schema(path).names
             elif not any(self._lines()):
@@ -78,23 +78,23 @@ class TableFile:
             )
         return found[0]
 
-    def chunks(self, names: Iterable[str]) -> Iterator[Chunk]:
+    def chunks(self, names: Iterable[str]) -> Iterator[TableChunk]:
         """These columns of each row that is not blank."""
         positions = {name: self.position(name) for name in names}
         read = {"csv": self._csv, "parquet": self._parquet, "jsonl": self._jsonl, "list": self._list}[self.kind]
-        with self._explained():
+        with self._as_source_errors():
             for rows, columns in read(list(positions.values())):
                 if rows:
-                    yield Chunk(rows, dict(zip(positions, columns, strict=True)), self)
+                    yield TableChunk(rows, dict(zip(positions, columns, strict=True)), self)
 
-    def column(self, name: str, cells: Sequence[Cell], rows: Sequence[int]) -> Values:
+    def column(self, name: str, cells: Sequence[TextCell], rows: Sequence[int]) -> TextColumn:
         """These cells as a column whose errors name this file and their `rows` in it."""
-        column = Values(name, lambda at: f"{self.path}, row {rows[at]}", self.decimal_comma)
+        column = TextColumn(name, lambda at: f"{self.path}, row {rows[at]}", self.decimal_comma)
         column.extend(cells)
         return column
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_source_errors(self) -> Iterator[None]:
         try:
             yield
         except SourceError:
@@ -144,7 +144,7 @@ class TableFile:
         """A CSV's row must fit in a chunk, but Arrow reads 32 chunks ahead."""
         return max(CHUNK_BYTES if self._long_cells else CHUNK_BYTES // 4, 256 * len(self.columns))
 
-    def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+    def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
         arrow, reader = config.extra("pyarrow", "table"), config.extra("pyarrow.csv", "table")
         compute = config.extra("pyarrow.compute", "table")
         names = [str(position) for position in range(len(self.columns))]
@@ -171,23 +171,26 @@ class TableFile:
         if not any(number > self._header_row for number, _ in self._lines()):
             return
         dropped = list(self._rows_without_data())
-        no_data = arrow.array([_JOINT.join(cells) for cells in dropped])
+        no_data = arrow.array([_CELL_SEPARATOR.join(cells) for cells in dropped])
         last, seeks_header = "", self.columns not in dropped
         with reader.open_csv(str(self.path), **options) as batches:
             for batch in batches:
-                self._check_even(uneven.values())
+                self._check_cell_counts(uneven.values())
                 last = batch.columns[-1][-1].as_py() if len(batch) else last
                 # To Arrow, quotes are part of the text if a space was typed after the delimiter.
                 bare = (compute.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1") for column in batch.columns)
                 columns = [compute.utf8_trim_whitespace(column) for column in bare]
-                joined = compute.binary_join_element_wise(*columns, _JOINT)
+                joined = compute.binary_join_element_wise(*columns, _CELL_SEPARATOR)
                 filled = compute.invert(compute.is_in(joined, no_data))
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
-                if seeks_header and (at := joined.filter(filled).index(_JOINT.join(self.columns)).as_py()) >= 0:
+                if (
+                    seeks_header
+                    and (at := joined.filter(filled).index(_CELL_SEPARATOR.join(self.columns)).as_py()) >= 0
+                ):
                     seeks_header = False
                     warn(f"{self.path}, row {rows[at]} is the same as the header. If it is no sample, remove it.")
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
-        self._check_even(uneven.values())
+        self._check_cell_counts(uneven.values())
         # Arrow lets a quote that is never closed swallow the rest of the file.
         if self.delimiter in last.partition("\n")[2] and self._open_quote():
             raise SourceError(f"{self.path}, row {rows[-1]}: a quote is never closed. Close it, or remove it.")
@@ -205,7 +208,7 @@ class TableFile:
     def _open_quote(self) -> bool:
         return sum(line.count('"') for number, line in self._lines() if number > self._header_row) % 2 == 1
 
-    def _check_even(self, rows: Iterable[Any]) -> None:
+    def _check_cell_counts(self, rows: Iterable[Any]) -> None:
         for row in list(rows):
             if row.text.strip(f"{self.delimiter} \t\x1a"):
                 raise SourceError(
@@ -214,7 +217,7 @@ class TableFile:
                     f"{self.delimiter!r}."
                 )
 
-    def _parquet(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+    def _parquet(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
         names, first = [self.columns[position] for position in positions], 1
         with config.extra("pyarrow.parquet", "table").ParquetFile(self.path) as file:
             for batch in file.iter_batches(CHUNK_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
@@ -242,7 +245,7 @@ class TableFile:
             if names <= seen:
                 break
 
-    def _jsonl(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+    def _jsonl(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
         names, records = [self.columns[position] for position in positions], self._records()
         while part := list(itertools.islice(records, CHUNK_ROWS)):
             yield (
@@ -250,13 +253,13 @@ class TableFile:
                 [self._cells([_value(r, name) for _, r in part], name) for name in names],
             )
 
-    def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[Cell]]]]:
+    def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
         lines = ((number, line.strip()) for number, line in self._lines() if not line.startswith("#"))
         while part := list(itertools.islice(lines, CHUNK_ROWS)):
             pairs = [_path_and_label(line) for _, line in part]
             yield [number for number, _ in part], [[pair[position] for pair in pairs] for position in positions]
 
-    def _cells(self, values: list[Any], name: str) -> list[Cell]:
+    def _cells(self, values: list[Any], name: str) -> list[TextCell]:
         def text(value: Any) -> str:
             if isinstance(value, dict | list | bytes):
                 raise SourceError(

@@ -11,7 +11,7 @@ from lightning_lazydata.index import Texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.decode import EXTENSIONS
-from lightning_lazydata.sources.table_file import Chunk
+from lightning_lazydata.sources.table_file import TableChunk
 from lightning_lazydata.sources.walk import entries, walk
 
 # Not `str.format`, which would take a column named `file.name` for an attribute.
@@ -28,7 +28,7 @@ class Template:
         self.columns: list[str] = [str(name) for name in pieces[1::3]]
         self._texts, self._widths = [str(piece) for piece in pieces[::3]], [int(width or 0) for width in pieces[2::3]]
 
-    def paths(self, chunk: Chunk, resolve: "PathResolver", optional: bool = False) -> list[str]:
+    def paths(self, chunk: TableChunk, resolve: "PathResolver", optional: bool = False) -> list[str]:
         """Each row's file, relative to the table's folder. If it is optional, a row with an empty cell gets ""."""
         rows = zip(*(chunk.column(name).each_row(optional) for name in self.columns), strict=True)
         return [resolve(self._filled(cells)) if all(cells) else "" for cells in rows]
@@ -64,7 +64,7 @@ class PathResolver:
         self._stems: dict[str, dict[str, list[str]]] = {}
 
     def __call__(self, written: str) -> str:
-        path = layout.tidy(written).removeprefix(self._prefix)
+        path = layout.normalize_path(written).removeprefix(self._prefix)
         if path.lower().endswith(EXTENSIONS):
             return path
         parent, slash, name = path.rpartition("/")

@@ -16,10 +16,10 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.index import Column, ColumnWriter, Index, IndexMeta, Texts, hash_texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.labels import Labeller
-from lightning_lazydata.sources.table_features import FeatureOptions, FeatureReader
-from lightning_lazydata.sources.table_file import Chunk, TableFile
+from lightning_lazydata.sources.table_features import FeatureOptions, FeatureParser
+from lightning_lazydata.sources.table_file import TableChunk, TableFile
 from lightning_lazydata.sources.table_paths import PathResolver, Template
-from lightning_lazydata.sources.table_values import Cell, Values
+from lightning_lazydata.sources.table_values import TextCell, TextColumn
 from lightning_lazydata.splits.names import SPLIT_CELLS
 
 #: The most hashes that are sorted in memory at once, in the search for a repeated key.
@@ -62,7 +62,7 @@ class TableScanner:
     def to_memory(self, file: TableFile) -> Index:
         """Scans the table into an index in memory."""
         blocks: dict[str, list[Any]] = defaultdict(list)
-        meta = self._scan(file, lambda name, block: blocks[name].append(block), _Labels(file, self))
+        meta = self._scan(file, lambda name, block: blocks[name].append(block), _MemoryLabels(file, self))
         return Index.of_columns({name: _concatenated(blocks.pop(name)) for name in list(blocks)}, meta)
 
     def to_disk(self, file: TableFile, folder: Path, append: Append) -> Mapping[str, Any]:
@@ -71,13 +71,13 @@ class TableScanner:
         with tempfile.TemporaryFile(dir=folder) as spool:
             return self._scan(file, write, _SpooledLabels(file, self, spool)).to_stored()
 
-    def _scan(self, file: TableFile, write: _Write, labels: "_Labels | _SpooledLabels") -> IndexMeta:
-        reader, resolve = FeatureReader(self.features, file.path, file.decimal_comma), PathResolver(file.path.parent)
+    def _scan(self, file: TableFile, write: _Write, labels: "_MemoryLabels | _SpooledLabels") -> IndexMeta:
+        parser, resolve = FeatureParser(self.features, file.path, file.decimal_comma), PathResolver(file.path.parent)
         count, lines, split_codes, begun = 0, array.array("q"), dict[str, int](), set[str]()
         # An extra's dtype depends on all of its rows.
         extras = {name: file.column(name, [], lines) for name in self.extra if self.listed}
         for chunk in file.chunks(self._names()):
-            columns = self._contents(chunk, reader)
+            columns = self._contents(chunk, parser)
             if self.listed:
                 splits = _split_names(chunk.column(self.split)) if self.split else [""] * len(chunk.rows)
                 columns |= self._listing(chunk, count, resolve)
@@ -99,8 +99,8 @@ class TableScanner:
             raise SourceError(f"{file.path} has no rows below its header. Give a row for each sample.")
         classes = labels.finish(write)
         for name, values in extras.items():
-            write(name, values.field())
-        return IndexMeta(classes, list(split_codes), features=reader.meta() if self.features.columns else None)
+            write(name, values.as_extra())
+        return IndexMeta(classes, list(split_codes), features=parser.meta() if self.features.columns else None)
 
     def _names(self) -> list[str]:
         """The table's columns that are read."""
@@ -110,9 +110,9 @@ class TableScanner:
             names += [self.key, self.group, self.split, *self.label, *self.extra]
         return [name for name in names if name]
 
-    def _contents(self, chunk: Chunk, reader: FeatureReader) -> dict[str, Column]:
+    def _contents(self, chunk: TableChunk, parser: FeatureParser) -> dict[str, Column]:
         """The index's columns for a chunk's features and text."""
-        columns: dict[str, Column] = {**reader(chunk)} if self.features.columns else {}
+        columns: dict[str, Column] = {**parser(chunk)} if self.features.columns else {}
         columns["_stamp"] = np.ones(len(chunk.rows), np.uint64)
         if self.text:
             texts = chunk.column(self.text).each_row(optional=True)
@@ -120,7 +120,7 @@ class TableScanner:
             columns |= {"_text": packed, "_length": np.diff(packed.offsets), "_stamp": hash_texts(texts) | np.uint64(1)}
         return columns
 
-    def _listing(self, chunk: Chunk, first: int, resolve: PathResolver) -> dict[str, Column]:
+    def _listing(self, chunk: TableChunk, first: int, resolve: PathResolver) -> dict[str, Column]:
         """The index's columns for a chunk's files, keys and groups. `first` is the number of samples before it."""
         columns: dict[str, Column] = {}
         keys = list(map(str, range(first, first + len(chunk.rows))))
@@ -137,14 +137,14 @@ class TableScanner:
         return columns
 
 
-class _Labels:
+class _MemoryLabels:
     """Collects the label cells of all rows in memory, and parses them at the end, when the classes can be known."""
 
     def __init__(self, file: TableFile, scanner: TableScanner) -> None:
         self._scanner, self._lines, self._splits = scanner, array.array("q"), list[str]()
         self._columns = [file.column(name, [], self._lines) for name in scanner.label]
 
-    def add(self, chunk: Chunk, splits: list[str], write: _Write) -> None:
+    def add(self, chunk: TableChunk, splits: list[str], write: _Write) -> None:
         self._lines.extend(chunk.rows)
         self._splits += splits
         for column in self._columns:
@@ -153,7 +153,7 @@ class _Labels:
     def finish(self, write: _Write) -> list[str]:
         """Writes the labels, if there are any, and returns the classes."""
         labeller = self._scanner.labeller
-        if not labeller.finds_any(cell for column in self._columns for cell in column.cells):
+        if not labeller.has_labels(cell for column in self._columns for cell in column.cells):
             return list(labeller.classes or ())
         labels, classes = labeller(self._columns, self._scanner.several_labels, np.array(self._splits))
         write("label", labels)
@@ -161,7 +161,7 @@ class _Labels:
 
 
 class _SpooledLabels:
-    """As `_Labels`, for a table that may not fit in memory.
+    """As `_MemoryLabels`, for a table that may not fit in memory.
 
     Memory holds only the distinct combinations of a split and label cells. Each row's code for its combination waits
     in the file `spool`.
@@ -170,11 +170,11 @@ class _SpooledLabels:
     def __init__(self, file: TableFile, scanner: TableScanner, spool: IO[bytes]) -> None:
         self._file, self._scanner, self._spool = file, scanner, spool
         self._labeller, self._most = scanner.labeller, computed.BLOCK
-        self._distinct: dict[tuple[Cell, ...], int] = {}
+        self._distinct: dict[tuple[TextCell, ...], int] = {}
         self._lines: list[int] = []
         self._shape: tuple[int, ...] | None = None
 
-    def add(self, chunk: Chunk, splits: list[str], write: _Write) -> None:
+    def add(self, chunk: TableChunk, splits: list[str], write: _Write) -> None:
         codes = []
         combinations = zip(splits, *(chunk.cells[name] for name in self._scanner.label), strict=True)
         for line, cells in zip(chunk.rows, combinations, strict=True):
@@ -187,7 +187,7 @@ class _SpooledLabels:
 
     def finish(self, write: _Write) -> list[str]:
         cells = (cell for own in self._distinct for cell in own[1:])
-        if not self._lines or (self._shape is None and not self._labeller.finds_any(cells)):
+        if not self._lines or (self._shape is None and not self._labeller.has_labels(cells)):
             return list(self._labeller.classes or ())
         labels, classes = self._parse()
         self._flush(labels, write)
@@ -226,7 +226,7 @@ class _SpooledLabels:
         self._distinct, self._lines = {}, []
 
 
-def _split_names(column: Values) -> list[str]:
+def _split_names(column: TextColumn) -> list[str]:
     for text in column.texts():
         if text.lower() not in SPLIT_CELLS:
             column.refuse(text, "Give train, val, test or predict.")

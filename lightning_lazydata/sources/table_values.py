@@ -13,7 +13,7 @@ from lightning_lazydata.index import Column, Texts
 from lightning_lazydata.sample import Array
 
 #: Text without the spaces around it, empty for no value; or, in JSONL and Parquet, a list of such.
-Cell = str | tuple[str, ...]
+TextCell = str | tuple[str, ...]
 
 # Without a leading zero: 010 is a code.
 WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -21,27 +21,27 @@ ANY_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
-def is_gap(text: str) -> bool:
+def is_missing(text: str) -> bool:
     """NA and its like, which among numbers stand for no value."""
     return text.lower() in _NO_NUMBER
 
 
 def parse_number(text: str, decimal_comma: bool) -> float | None:
     """NaN for a missing value, and None for what is no number."""
-    if is_gap(text):
+    if is_missing(text):
         return math.nan
     text = text.replace(",", ".") if decimal_comma else text
     return float(text) if ANY_NUMBER.fullmatch(text) else None
 
 
-class Values:
+class TextColumn:
     """A column as its distinct cells and a code for each row, so that each distinct cell is looked at once."""
 
     def __init__(self, name: str, place: Callable[[int], str], decimal_comma: bool) -> None:
         self.name, self._place, self._decimal_comma = name, place, decimal_comma
-        self._codes, self._distinct = array.array("q"), dict[Cell, int]()
+        self._codes, self._distinct = array.array("q"), dict[TextCell, int]()
 
-    def extend(self, cells: Iterable[Cell]) -> None:
+    def extend(self, cells: Iterable[TextCell]) -> None:
         self._codes.extend(self._distinct.setdefault(cell, len(self._distinct)) for cell in cells)
 
     @property
@@ -49,7 +49,7 @@ class Values:
         return np.asarray(self._codes)
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[TextCell]:
         return list(self._distinct)
 
     def texts(self) -> list[str]:
@@ -64,7 +64,7 @@ class Values:
             self.refuse("", "Fill it in, or remove the row.")
         return [texts[code] for code in self._codes]
 
-    def refuse(self, cell: Cell, fix: str) -> NoReturn:
+    def refuse(self, cell: TextCell, fix: str) -> NoReturn:
         value = f"is {cell if isinstance(cell, str) else list(cell)!r}" if cell != "" else "is empty"
         raise SourceError(f"{self._place(self._codes.index(self._distinct[cell]))}: {self.name} {value}. {fix}")
 
@@ -72,12 +72,12 @@ class Values:
         return parse_number(text, self._decimal_comma)
 
     def numbers(self, fix: str) -> Array:
-        def parsed(text: str, cell: Cell) -> float:
+        def parsed(text: str, cell: TextCell) -> float:
             if (number := self.number(text)) is None:
                 self.refuse(cell, fix)
             return number
 
-        rows = [[parsed(text, cell) for text in items_of(cell)] for cell in self._distinct]
+        rows = [[parsed(text, cell) for text in cell_items(cell)] for cell in self._distinct]
         if all(isinstance(cell, str) for cell in self._distinct):
             return np.array(rows, np.float32).ravel()[self.codes]
         width = max(map(len, rows))
@@ -87,7 +87,7 @@ class Values:
         vectors = np.array([row if len(row) == width else row * width for row in rows], np.float32)
         return vectors[self.codes]
 
-    def field(self) -> Column:
+    def as_extra(self) -> Column:
         """Whole numbers, real numbers or text: the first that suits every row."""
         if any(isinstance(cell, tuple) for cell in self._distinct):
             return self.numbers("A list that rides along must hold numbers.")
@@ -101,5 +101,5 @@ class Values:
         return Texts.of(texts).take(self.codes)
 
 
-def items_of(cell: Cell) -> Sequence[str]:
+def cell_items(cell: TextCell) -> Sequence[str]:
     return (cell,) if isinstance(cell, str) else cell

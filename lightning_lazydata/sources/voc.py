@@ -9,62 +9,62 @@ from lightning_lazydata.errors import MissingFileError, SourceError, counted, so
 from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.boxes import Detection, Listing
-from lightning_lazydata.sources.labels import class_name
+from lightning_lazydata.sources.boxes import BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.labels import normalize_class_name
 from lightning_lazydata.sources.walk import walk
 
 _USUAL_IMAGES = ("JPEGImages", "images/{split}", "{split}/images", "images", "{split}", ".")
 _LISTS = "ImageSets/Main/{split}.txt"
 
 
-class Voc(Detection):
+class Voc(DetectionSource):
     """`JPEGImages`, `Annotations` and `ImageSets/Main`, or images with their XML files beside them."""
 
     def scan(self) -> Index:
         if not (found := layout.first_found(require(self.root), [self.images] if self.images else _USUAL_IMAGES)):
             raise MissingFileError(f"{self.root} has no folder {self.images}. Correct data.source.images.")
         template, words = found
-        listing = Listing(self)
+        builder = BoxIndexBuilder(self)
         for folder_split, word in words.items():
-            images = layout.located(self.root, template, word)
+            images = layout.fill_path(self.root, template, word)
             annotations = self._annotation_folder(template, word)
             photos, files = _by_stem(images), {layout.stem(n): e.path for n, e in walk(str(annotations), "", (".xml",))}
             parts = {folder_split: list(photos)} if folder_split else self._lists(photos, images)
             prefix = layout.key_prefix(self.root, images)
             for split, stems in parts.items():
-                bare = [photos[stem] for stem in stems if stem not in files]
-                if len(bare) == len(stems) and split != "test":
+                unannotated = [photos[stem] for stem in stems if stem not in files]
+                if len(unannotated) == len(stems) and split != "test":
                     raise MissingFileError(
                         f"{annotations} has no XML file with the name of {'a ' + split if split else 'an'} image in "
                         f"{images}. Set data.source.images and data.source.annotations to the two folders."
                     )
-                if 0 < len(bare) < len(stems):
-                    count = counted(len(bare), "image")
-                    warn(f"{annotations} has no XML file for {count}, left for predict: {some(bare, 3)}.")
+                if 0 < len(unannotated) < len(stems):
+                    count = counted(len(unannotated), "image")
+                    warn(f"{annotations} has no XML file for {count}, left for predict: {some(unannotated, 3)}.")
                 for stem in stems:
                     if stem in files:
-                        _add(listing, prefix + photos[stem], split, files[stem])
+                        _add(builder, prefix + photos[stem], split, files[stem])
                     else:
-                        listing.add_image(prefix + photos[stem], split, None, annotated=False)
-        return listing.index()
+                        builder.add_image(prefix + photos[stem], split, None, annotated=False)
+        return builder.index()
 
     def _annotation_folder(self, images: str, word: str) -> Path:
         if self.annotations:
-            return require(layout.located(self.root, self.annotations, word), "data.source.annotations")
+            return require(layout.fill_path(self.root, self.annotations, word), "data.source.annotations")
         usual = [
             images.replace("JPEGImages", "images").replace("images", name) for name in ("Annotations", "annotations")
         ]
-        folders = (layout.located(self.root, place, word) for place in (*usual, "Annotations") if place != images)
-        return next((folder for folder in folders if folder.is_dir()), layout.located(self.root, images, word))
+        folders = (layout.fill_path(self.root, place, word) for place in (*usual, "Annotations") if place != images)
+        return next((folder for folder in folders if folder.is_dir()), layout.fill_path(self.root, images, word))
 
     def _lists(self, photos: dict[str, str], images: Path) -> dict[str, list[str]]:
         """The names in each split, or all under "" if there are no lists."""
         words = layout.find_splits(self.root, _LISTS)
         lists = {
-            split: list(_listed(layout.located(self.root, _LISTS, word), photos, images))
+            split: list(_listed(layout.fill_path(self.root, _LISTS, word), photos, images))
             for split, word in words.items()
         }
-        if not lists.get("train") and (both := layout.located(self.root, _LISTS, "trainval")).is_file():
+        if not lists.get("train") and (both := layout.fill_path(self.root, _LISTS, "trainval")).is_file():
             val = set(lists.pop("val", ()))
             stems = list(_listed(both, photos, images))
             lists = {**lists, "train": [stem for stem in stems if stem not in val], "val": sorted(val)}
@@ -81,7 +81,7 @@ def _by_stem(images: Path) -> dict[str, str]:
 
 def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
     for number, line in layout.read_lines(path):
-        name = layout.tidy(line.strip('"'))
+        name = layout.normalize_path(line.strip('"'))
         spellings = (name, layout.stem(name), layout.stem(name.rpartition("/")[2]))
         if (stem := next((stem for stem in spellings if stem in photos), None)) is None:
             raise MissingFileError(
@@ -90,7 +90,7 @@ def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
         yield stem
 
 
-def _add(listing: Listing, key: str, split: str, path: str) -> None:
+def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
     try:
         top = ElementTree.fromstring(layout.read_bytes(None, path))
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
@@ -102,14 +102,14 @@ def _add(listing: Listing, key: str, split: str, path: str) -> None:
     size = top.find("size")
     # Some tools write no size, or 0 by 0.
     width, height = (int(_number(size, side, path, "0")) for side in ("width", "height"))
-    listing.add_image(key, split, (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None)
+    builder.add_image(key, split, (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None)
     # Only direct children: a person's <part>s have boxes of their own.
     for thing in top.findall("object"):
-        if not (name := class_name(thing.findtext("name") or "")):
+        if not (name := normalize_class_name(thing.findtext("name") or "")):
             raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
         box = thing.find("bndbox")
         corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]
-        listing.add_box(name, corners, (thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
+        builder.add_box(name, corners, (thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
 
 
 def _number(parent: ElementTree.Element | None, tag: str, path: str, default: str = "") -> float:

@@ -11,7 +11,15 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.decode import EXTENSIONS
 
 # What archivers, file servers and Windows leave among people's data.
-_LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
+_SYSTEM_FOLDERS = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "#recycle",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+}
 #: The name of a cache's store. One may lie among the data, and its shards can be images, text or tar files.
 STORE = r"[0-9a-f]{16}-\d+"
 _NAME = operator.attrgetter("name")
@@ -28,7 +36,7 @@ def entries(
                 if (name := entry.name.lower())[0] == ".":
                     continue
                 if entry.is_dir():
-                    if name not in _LITTER and not _is_store(entry):
+                    if name not in _SYSTEM_FOLDERS and not _is_store(entry):
                         folders.append(entry)
                 elif name.endswith(extensions):
                     files.append(entry)

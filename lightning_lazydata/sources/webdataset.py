@@ -21,7 +21,7 @@ from lightning_lazydata.index import Index, Texts, hash_texts
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.decode import EXTENSIONS
-from lightning_lazydata.sources.records import PIXELS, Records, as_text
+from lightning_lazydata.sources.records import PIXELS, RecordSource, as_text
 from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
 from lightning_lazydata.sources.walk import nearest_folder, walk
 
@@ -34,7 +34,7 @@ _AUTOMATIC = {"image": [extension[1:] for extension in EXTENSIONS], "label": ["c
 Span = tuple[int, int]
 
 
-class WebDataset(Records):
+class WebDataset(RecordSource):
     """`root` is a tar, a folder of them, or a pattern such as `train-{000..099}.tar` or `train-*.tgz`.
 
     Each field is a member's extension, or several as in `jpg;png`. `json:label` is one entry of a JSON member.
@@ -116,7 +116,7 @@ class WebDataset(Records):
             for field in ("key", *self.fields)
             if field not in PIXELS
         }
-        keys = self._told_apart(texts.pop("key"), shards, owners)
+        keys = self._prefix_repeated_keys(texts.pop("key"), shards, owners)
         if self.fields.get("label") == AUTO:
             lacking = np.diff(texts["label"].offsets) == 0
             if lacking.all():
@@ -138,7 +138,7 @@ class WebDataset(Records):
 
         return self._index(keys, texts, stamps[owners], columns, mask_of)
 
-    def _told_apart(self, keys: Texts, shards: list[Path], owners: Array) -> Texts:
+    def _prefix_repeated_keys(self, keys: Texts, shards: list[Path], owners: Array) -> Texts:
         """Where shards number their samples alike, a repeated key gets its shard's name in front."""
         repeated = np.ones(len(keys), bool)
         repeated[np.unique(hash_texts(keys), return_index=True)[1]] = False
@@ -169,7 +169,7 @@ class WebDataset(Records):
             columns["key"].append(key)
             for field, extension in found.items():
                 if extension is None and (field, self.fields[field]) != ("label", AUTO):
-                    raise self._lacking(f"{shard}: {key}", field, list(members))
+                    raise self._no_member(f"{shard}: {key}", field, list(members))
                 if extension is None:
                     columns[field].append("")
                 elif field in PIXELS:
@@ -179,13 +179,13 @@ class WebDataset(Records):
                     text = as_text(_content(tar, members[extension]), place)
                     columns[field].append(_entry(text, self.fields[field].partition(":")[2], place, field))
         if samples and not columns["key"]:
-            raise self._lacking(str(shard), "image", sorted({name for one in samples.values() for name in one}))
+            raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
         listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in PIXELS if field in columns}
         for field, texts in columns.items():
             listing |= pack_texts(field, Texts.of(texts))
         return listing
 
-    def _lacking(self, place: str, field: str, extensions: list[str]) -> SourceError:
+    def _no_member(self, place: str, field: str, extensions: list[str]) -> SourceError:
         return SourceError(
             f"{place} has no member for data.source.{field}={self.fields[field]}; it has {some(extensions, 10)}. "
             "Name the extension: all that follows the first dot of a member's name."

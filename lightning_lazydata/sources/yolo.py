@@ -13,8 +13,8 @@ from lightning_lazydata.errors import MissingFileError, SourceError, some, warn
 from lightning_lazydata.index import Index
 from lightning_lazydata.sources import layout
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.boxes import FRACTIONS, Detection, Listing
-from lightning_lazydata.sources.labels import BACKGROUND, class_name
+from lightning_lazydata.sources.boxes import FRACTIONS, BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.labels import BACKGROUND, normalize_class_name
 from lightning_lazydata.sources.walk import entries, walk
 from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
 
@@ -23,7 +23,7 @@ _NAME_FILES = ("classes.txt", "obj.names", "labels/classes.txt")
 _MOST_CLASSES = 100_000
 
 
-class Yolo(Detection):
+class Yolo(DetectionSource):
     """A folder in YOLO's layout, or its YAML file."""
 
     def scan(self) -> Index:
@@ -31,7 +31,7 @@ class Yolo(Detection):
         names = self._names(path, settings)
         # Without names, ids stand for themselves, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
-        listing, highest, folder = Listing(self), 0, str(self.anchor)
+        builder, highest, folder = BoxIndexBuilder(self), 0, str(self.anchor)
         for split, places in self._places(path, settings).items():
             pairs = [pair for place, word in places for pair in self._pairs(place, word)]
             if not pairs:
@@ -44,13 +44,13 @@ class Yolo(Detection):
                 )
             annotated = any(present)
             for (key, labels), exists in zip(pairs, present, strict=True):
-                listing.add_image(key, split, FRACTIONS, annotated)
+                builder.add_image(key, split, FRACTIONS, annotated)
                 for number, corners in (
                     _boxes(f"{folder}/{labels}", len(names or numbers), "kpt_shape" in settings) if exists else ()
                 ):
-                    listing.add_box((names or numbers)[number], corners)
+                    builder.add_box((names or numbers)[number], corners)
                     highest = max(highest, number)
-        return listing.index(names or numbers[: highest + 1])
+        return builder.index(names or numbers[: highest + 1])
 
     def _settings(self) -> tuple[Path | None, dict[str, Any]]:
         if require(self.root).is_file():
@@ -69,13 +69,13 @@ class Yolo(Detection):
         if not names:
             file = next((self.anchor / name for name in _NAME_FILES if (self.anchor / name).is_file()), None)
             if file:
-                return list(map(class_name, filter(str.strip, layout.read_text(file).splitlines()))) or None
+                return list(map(normalize_class_name, filter(str.strip, layout.read_text(file).splitlines()))) or None
             return [name for name in self.classes or () if name != BACKGROUND] or None
         if isinstance(names, dict):
             names = [names.get(str(number)) for number in range(len(names))]
         if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
             raise SourceError(f"{path}: names must be a list of names, or give one for each id from 0 on. Correct it.")
-        return list(map(class_name, names))
+        return list(map(normalize_class_name, names))
 
     def _places(self, path: Path | None, settings: dict[str, Any]) -> dict[str, list[tuple[Path, str]]]:
         """Each split's folders and list files, with the word that `{split}` stands for."""
@@ -87,7 +87,7 @@ class Yolo(Detection):
         if self.images or not given:
             if not (found := layout.first_found(self.anchor, [self.images] if self.images else _USUAL_IMAGES)):
                 raise MissingFileError(f"{self.anchor} has no folder {self.images}. Correct data.source.images.")
-            return {split: [(layout.located(self.anchor, found[0], word), word)] for split, word in found[1].items()}
+            return {split: [(layout.fill_path(self.anchor, found[0], word), word)] for split, word in found[1].items()}
         places: dict[str, list[tuple[Path, str]]] = {}
         for split, entry in given.items():
             try:
@@ -107,23 +107,25 @@ class Yolo(Detection):
 
     def _find(self, path: Path | None, settings: dict[str, Any], split: str, entry: Any) -> Path:
         # Published files keep the `path` of their maker's machine, and Roboflow's start each split with `../`.
-        name, top = layout.tidy(str(entry)), layout.tidy(str(settings.get("path") or "."))
-        places = [layout.located(self.anchor, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
+        name, top = layout.normalize_path(str(entry)), layout.normalize_path(str(settings.get("path") or "."))
+        places = [layout.fill_path(self.anchor, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
         # A path from another machine is found by its end, as long as that says which split it is.
         parts = name.split("/")
         ends = ("/".join(parts[first:]) for first in range(1, len(parts)))
-        places += [layout.located(self.anchor, end) for end in ends if re.search(SPLIT_WORD, end)]
+        places += [layout.fill_path(self.anchor, end) for end in ends if re.search(SPLIT_WORD, end)]
         if found := next((place for place in places if place.exists()), None):
             return found
         raise MissingFileError(f"{path} gives {entry!r} for {split}, but {places[0]} does not exist. Correct it there.")
 
     def _pairs(self, place: Path, word: str) -> Iterator[tuple[str, str]]:
         """The key of each image in a folder or list file, and the path of its labels from the root."""
-        given = self.annotations and layout.key_prefix(self.anchor, layout.located(self.anchor, self.annotations, word))
+        given = self.annotations and layout.key_prefix(
+            self.anchor, layout.fill_path(self.anchor, self.annotations, word)
+        )
         if place.is_file():
             above = layout.key_prefix(self.anchor, place.parent)
-            lines = (layout.tidy(line) for _, line in layout.read_lines(place))
-            keys = (line if os.path.isabs(line) else layout.tidy(above + line) for line in lines)
+            lines = (layout.normalize_path(line) for _, line in layout.read_lines(place))
+            keys = (line if os.path.isabs(line) else layout.normalize_path(above + line) for line in lines)
             named = [(key, key.rpartition("/")[2]) for key in keys]
         else:
             prefix = layout.key_prefix(self.anchor, place)
