@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and arrays that are mapped from them."""
+"""Atomic file writes, and files of NumPy arrays that are read by memory mapping."""
 
 import contextlib
 import json
@@ -26,6 +26,7 @@ Placement = list[tuple[str, Any, np.ndarray[Any, Any], np.ndarray[Any, Any]]]
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a temporary file that replaces `path` once it is complete, so that no reader sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -52,9 +53,9 @@ def read_json(path: Path) -> Any:
 
 
 def hold(path: Path, user: object) -> None:
-    """Marks a file as last used now, by its time stamp, and as in use while `user` lives, by a shared lock.
+    """Protects a file from cache cleaning: sets its time stamp to now, and takes a shared lock while `user` lives.
 
-    This is for whoever cleans the cache, and waits for them. It does what the system allows, and never fails.
+    It waits for a cleaner that has the file locked. It does what the system allows, and never fails.
     """
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -69,7 +70,10 @@ def hold(path: Path, user: object) -> None:
 
 
 def map_file(path: Path) -> np.ndarray[Any, Any]:
-    """The file's bytes, read-only. Unlike `mmap`, torch keeps no descriptor open, so thousands can be mapped."""
+    """Memory-maps a file as read-only bytes.
+
+    Unlike `mmap`, torch keeps no descriptor open, so thousands of files can be mapped.
+    """
     import torch
 
     size = os.path.getsize(path)
@@ -82,7 +86,7 @@ def map_file(path: Path) -> np.ndarray[Any, Any]:
 
 
 def map_arrays(path: Path) -> list[np.ndarray[Any, Any]]:
-    """The `.npy` arrays that stand one after another in a file. Raises ValueError if it is cut short."""
+    """Memory-maps the `.npy` arrays that follow one another in a file. Raises ValueError if it is cut short."""
     data = map_file(path)
     arrays: list[np.ndarray[Any, Any]] = []
     with open(path, "rb") as file:
@@ -99,10 +103,12 @@ def map_arrays(path: Path) -> list[np.ndarray[Any, Any]]:
 
 
 def fields_in(table: Any) -> list[str]:
+    """The names of the fields that a shard's table describes."""
     return [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
 
 
 def placement_in(table: Any) -> Placement:
+    """The `Placement` that a shard's table describes."""
     return [
         (f, np.dtype(table[f"{f}:dtype"][0].decode()), table[f"{f}:shape"], table[f"{f}:offset"])
         for f in fields_in(table)
@@ -110,7 +116,7 @@ def placement_in(table: Any) -> Placement:
 
 
 def record_at(placement: Placement, data: np.ndarray[Any, Any], row: int) -> dict[str, np.ndarray[Any, Any]]:
-    """Views of the mapped shard."""
+    """The fields of one record, as views of the memory-mapped shard `data`."""
     return {
         field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
         for field, dtype, shapes, offsets in placement
@@ -118,7 +124,7 @@ def record_at(placement: Placement, data: np.ndarray[Any, Any], row: int) -> dic
 
 
 def write_array(file: IO[bytes], array: np.ndarray[Any, Any]) -> None:
-    """As `np.save`, which bypasses the file object and so can miss that the disk is full."""
+    """Writes an array in `.npy` format. `np.save` bypasses the file object, so it can miss that the disk is full."""
     array = np.ascontiguousarray(array)
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
     file.write(array.reshape(-1).view(np.uint8).data)
@@ -134,7 +140,7 @@ def save_bundle(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, np.nda
 
 
 def load_bundle(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray[Any, Any]]]:
-    """Raises OSError or ValueError if the file is absent or damaged."""
+    """The header and mapped arrays that `save_bundle` wrote. Raises OSError or ValueError if absent or damaged."""
     header, *arrays = map_arrays(path)
     meta = json.loads(header.tobytes())
     return meta, dict(zip(meta.pop("arrays"), arrays, strict=True))

@@ -1,4 +1,4 @@
-"""Columns that are worked out from the row when they are asked for, and so take no memory however long they are."""
+"""Lazy columns of an index: their values are computed from row numbers on demand, so they take no memory."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +8,21 @@ import numpy as np
 
 from lightning_lazydata.sample import Array
 
+#: How many rows of a long column are worked on at once.
 BLOCK = 1 << 16
-#: What needs memory for every sample is refused on a computed index with more rows than this.
+#: On a lazy index with more rows than this, options that need memory for every sample are refused.
 MOST_IN_MEMORY = 5_000_000
 
 
 def blocks(count: int) -> Iterator[slice]:
+    """Slices of at most `BLOCK` rows that cover `count` rows."""
     return (slice(first, min(first + BLOCK, count)) for first in range(0, count, BLOCK))
 
 
 class Computed:
-    """Indexed as an array is, by a row, a slice or an array of rows. Text has the dtype `object`.
+    """A lazy, read-only column. Index it as an array: by a row, a slice or an array of rows.
 
-    `function` gets an array of rows, and must be picklable.
+    `function` gives the values for an array of row numbers, and must be picklable. Text has the dtype `object`.
     """
 
     def __init__(self, length: int, function: Callable[[Array], Array]) -> None:
@@ -52,12 +54,12 @@ class Computed:
 
 
 def part_of(firsts: Array, rows: Array) -> Array:
-    """The part that each row is in, given each part's first row."""
+    """For rows that are divided into consecutive parts, the part of each. `firsts` has each part's first row."""
     return np.zeros(len(rows), np.int64) if len(firsts) == 1 else np.searchsorted(firsts, rows, "right") - 1
 
 
 def by_part(length: int, firsts: Array, values: Array) -> Computed:
-    """A column with one value for all the rows of each part."""
+    """A lazy column that has `values[i]` in every row of part i."""
     return Computed(length, functools.partial(_by_part, firsts, values))
 
 
@@ -66,6 +68,7 @@ def _by_part(firsts: Array, values: Array, rows: Array) -> Array:
 
 
 def mapped_through(column: Any, function: Callable[[Array], Array]) -> Computed:
+    """A lazy column of `function` applied to the column's values."""
     return Computed(len(column), functools.partial(_through, column, function))
 
 
@@ -74,7 +77,7 @@ def _through(column: Any, function: Callable[[Array], Array], rows: Array) -> Ar
 
 
 def chained(columns: Sequence[Any]) -> Computed:
-    """The columns end to end."""
+    """A lazy concatenation of the columns."""
     ends = np.cumsum([len(column) for column in columns])
     model = np.concatenate([column[:0] for column in columns])
     return Computed(int(ends[-1]), functools.partial(_chained, list(columns), np.r_[0, ends[:-1]], model))
@@ -89,7 +92,7 @@ def _chained(columns: Sequence[Any], firsts: Array, model: Array, rows: Array) -
 
 
 def leaving_out(column: Any, places: Array) -> Computed:
-    """The column less these places in it, which are sorted."""
+    """A lazy column without the rows at `places`, which must be sorted."""
     return Computed(len(column) - len(places), functools.partial(_past, column, places - np.arange(len(places))))
 
 
@@ -98,6 +101,6 @@ def _past(column: Any, gaps: Array, rows: Array) -> Array:
 
 
 def places_of(values: Array, column: Any) -> Array:
-    """The places at which a column of any length holds one of a few values."""
+    """The rows whose value is one of `values`. The column is read a block at a time."""
     found = (block.start + np.flatnonzero(np.isin(column[block], values)) for block in blocks(len(column)))
     return np.concatenate([np.arange(0), *found])

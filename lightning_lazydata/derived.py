@@ -192,7 +192,10 @@ def _remove_unless_held(path: Path) -> None:
 
 @contextlib.contextmanager
 def _spools(folder: Path) -> Iterator[tuple[Append, Callable[[], dict[str, Array]]]]:
-    """Each array grows in a nameless file, which a killed process does not leave behind."""
+    """Gives an `Append`, and a function that maps all that was appended.
+
+    Each array grows in a temporary file with no name, which a killed process does not leave behind.
+    """
     spools: dict[str, tuple[IO[bytes], Array]] = {}
     counts: dict[str, int] = {}
     with contextlib.ExitStack() as stack:

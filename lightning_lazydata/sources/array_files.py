@@ -1,4 +1,4 @@
-"""Arrays in HDF5, npy and npz files, read a row at a time. No file stays open or locked between reads."""
+"""Reads arrays in HDF5, npy and npz files a row at a time. No file stays open or locked between reads."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.scratch import file_version
 
-# The most that is held of an array whose chunks span many rows, and how far a run of reads is read ahead.
+# For chunked HDF5: the most bytes of rows that are kept in memory, and how far consecutive reads are read ahead.
 _MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20
 _MOST_OPEN = 16
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -28,7 +28,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 @dataclass(frozen=True)
 class ArrayLocation:
-    """Where an array is: an npy file, a name in an HDF5 or npz file, or bytes that the user had mapped."""
+    """Where an array is on disk: an npy file, a name in an HDF5 or npz file, or the file of a user's `np.memmap`."""
 
     path: Path
     name: str | None = None
@@ -43,9 +43,9 @@ class ArrayLocation:
         return {"class": "lightning_lazydata.Stored", "layout": self.layout, "name": self.name, "path": self.path}
 
     def rows(self, scratch: DerivedFiles) -> Any:
-        """The array, as something with a shape and a dtype that can be indexed by row."""
+        """Opens the array, as an object with a shape and a dtype that can be indexed by row."""
         status = os.stat(self.path)
-        # A map of a file that has since been cut short would kill the process when it is read.
+        # A changed file is opened again: reading an old map of one that has shrunk would kill the process.
         return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def stamp(self, scratch: DerivedFiles) -> int:
@@ -63,7 +63,8 @@ def _opened(location: ArrayLocation, scratch: DerivedFiles, state: tuple[int, ..
     if zipfile.is_zipfile(location.path):
         return _npz(location, scratch)
     raise SourceError(
-        f"{location.path} is not a whole HDF5 or npz file, so it has no array {location.name!r}. Correct data.source.root."
+        f"{location.path} is not a whole HDF5 or npz file, so it has no array {location.name!r}. "
+        "Correct data.source.root."
     )
 
 
@@ -87,7 +88,8 @@ def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
             shape, fortran, dtype = header(file)
         except ValueError as error:
             raise SourceError(
-                f"{location} is not an npy array. For HDF5 and npz, give the file as data.source.root and name the array."
+                f"{location} is not an npy array. For HDF5 and npz, give the file as data.source.root and "
+                "name the array."
             ) from error
         offset = file.tell()
     if dtype.hasobject:
@@ -134,7 +136,7 @@ def _hdf5_names(file: Any) -> list[str]:
 
 
 def array_names(path: Path) -> list[str]:
-    """What an HDF5 or npz file, or a folder of npy files, holds."""
+    """The names of the arrays in an HDF5 or npz file, or in a folder of npy files."""
     if require(path).is_dir():
         return sorted(file.name for file in path.glob("*.npy"))
     if h5py.is_hdf5(path):
@@ -159,11 +161,11 @@ def _hdf5(location: ArrayLocation) -> Any:
 
 
 class _ChunkedArray:
-    """An HDF5 array that cannot be mapped. Rows that share chunks are read together, to inflate each chunk once."""
+    """An HDF5 array that cannot be memory-mapped. Rows that share a chunk are read together, to inflate it once."""
 
     def __init__(self, location: ArrayLocation, dataset: Any, external_data: bool) -> None:
         self._stored, self.shape, self.dtype = location, dataset.shape or (), dataset.dtype
-        #: Whether the values lie in other files, for which this one's stamp cannot vouch.
+        #: Whether the values lie in other files, whose changes this file's stamp does not show.
         self.external_data = external_data
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         self._together = max(1, min(dataset.chunks[0] if dataset.chunks else 1, _MOST_BLOCK_BYTES // row_bytes))

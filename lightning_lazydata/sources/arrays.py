@@ -1,4 +1,4 @@
-"""Arrays with a row for each sample: in HDF5, npz or npy files, or in memory."""
+"""The `arrays` source: arrays with a row for each sample, in HDF5, npz or npy files, or in memory."""
 
 import mmap
 import os
@@ -19,13 +19,14 @@ from lightning_lazydata.sources.base import class_names, require
 from lightning_lazydata.sources.labels import parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource
 
-# These are read a row at a time, with these many axes. The others are read whole, into the index.
+# The fields that are read a row at a time, with the numbers of axes allowed. Others are read whole, into the index.
 _READ_BY_ROW = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
 
 
 class Arrays(ScratchSource):
-    """Each field is an array's name in the HDF5 or npz file at `root`, an npy file, or an array in memory.
+    """Samples that are rows of arrays.
 
+    Each field is an array's name in the HDF5 or npz file at `root`, the path of an npy file, or an array in memory.
     `extra` maps the names of further fields to arrays. `channels` is first or last, for shapes that do not tell.
     """
 
@@ -59,7 +60,7 @@ class Arrays(ScratchSource):
             if self.root is not None and path.suffix != ".npy" and not self.root.is_dir():
                 return ArrayLocation(self.root, str(given))
             return ArrayLocation(self.anchor / path if self.anchor else config.absolute(path, f"data.source.{field}"))
-        # These two stand for files. Pickled for a worker, the first would fail and the second be copied whole.
+        # These two are kept as paths: an h5py Dataset cannot be pickled for a worker, and a memmap is copied whole.
         if isinstance(given, h5py.Dataset) and given.file.mode == "r" and os.path.isfile(given.file.filename):
             return ArrayLocation(Path(given.file.filename).absolute(), given.name)
         if isinstance(given, np.memmap) and isinstance(given.base, mmap.mmap) and given.mode == "r" and given.filename:
@@ -81,6 +82,7 @@ class Arrays(ScratchSource):
         return array.rows(self.scratch) if isinstance(array, ArrayLocation) else array
 
     def _describe(self, field: str) -> str:
+        """A field's config key and file, for errors."""
         return f"data.source.{field}" + (
             f" ({array})" if isinstance(array := self.arrays[field], ArrayLocation) else ""
         )
@@ -127,6 +129,7 @@ class Arrays(ScratchSource):
         return Texts.of(conform.as_texts(values, self._describe(field)))
 
     def _checked_length(self) -> int:
+        """The number of samples. Raises if an array is absent, or has the wrong shape or length."""
         if "image" not in self.arrays and "features" not in self.arrays:
             names = array_names(self.root) if self.root else []
             hint = f" {self.root} has: {some(names, 25)}." if names else ""
@@ -145,8 +148,8 @@ class Arrays(ScratchSource):
                 )
             if field == "image" and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
                 raise SourceError(
-                    f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. Set "
-                    "data.source.channels to first or last."
+                    f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. "
+                    "Set data.source.channels to first or last."
                 )
             lengths[field] = int(rows.shape[0])
         if len(set(lengths.values())) > 1:

@@ -1,4 +1,7 @@
-"""What the sources of boxes share. Each parses its format into a `Listing`; the geometry then lives in the index."""
+"""The base of the COCO, VOC and YOLO sources. Each parses its format into a `BoxIndexBuilder`.
+
+The boxes and keypoints are then columns of the index, so reading a sample opens only its image.
+"""
 
 import array
 import itertools
@@ -18,9 +21,9 @@ from lightning_lazydata.sources.base import Source, file_stamp, settle_classes
 from lightning_lazydata.sources.decode import COLORS, ImageFile
 from lightning_lazydata.sources.labels import BACKGROUND, class_ids, normalized_classes
 
-#: In place of a size, for coordinates that are fractions of the image.
+#: Given as an image's size, it says that the coordinates of its boxes are fractions of the image.
 FRACTIONS = (0, 0)
-# Wide enough that a fraction this small still has an area in float32 pixels.
+# A thinner box counts as empty. Even as a fraction of the image, one this wide has an area in float32 pixels.
 _LEAST_SIDE = 1e-6
 
 
@@ -71,14 +74,14 @@ class DetectionSource(Source):
             points = np.zeros((len(corners), *row["_keypoints"].shape[1:]), np.float32)
             points[: len(row["_keypoints"])] = row["_keypoints"]
             seen = points[..., 2] > 0
-            # A keypoint is a pixel's number, where a box's corner lies between pixels.
+            # A keypoint is the index of a pixel, whereas a box's corner lies between pixels, hence the - 1.
             points[seen, :2] = _upright_points(points[seen, :2], orientation, header.width - 1, header.height - 1)
             sample["keypoints"] = points
         return sample
 
 
 def _upright_points(points: Array, orientation: int, right: int, bottom: int) -> Array:
-    """Points on a photo's stored pixels, moved as `decode.upright` moves those."""
+    """Moves points on a photo's stored pixels to where `decode.upright` puts those pixels."""
     x, y = np.moveaxis(points[..., ::-1] if orientation > 4 else points, -1, 0)
     return np.stack(
         [right - x if orientation in (2, 3, 6, 7) else x, bottom - y if orientation in (3, 4, 7, 8) else y], axis=-1
@@ -86,7 +89,7 @@ def _upright_points(points: Array, orientation: int, right: int, bottom: int) ->
 
 
 class BoxIndexBuilder:
-    """Gathers images and their boxes, and makes the index of them."""
+    """Collects images and their boxes, and builds their index."""
 
     def __init__(self, source: DetectionSource) -> None:
         self._source, self._folder = source, source.anchor
@@ -97,7 +100,7 @@ class BoxIndexBuilder:
         self._points, self._point_boxes, self._point_counts = array.array("f"), array.array("q"), array.array("q")
 
     def add_image(self, key: str, split: str, size: tuple[int, int] | None, annotated: bool = True) -> None:
-        """`size` is the width and height that its boxes were drawn at, or None if the annotations do not say."""
+        """Adds an image. `size` is the width and height at which its boxes were drawn, or None if that is unknown."""
         if key in self._keys:
             where = f"in both {self._keys[key]} and {split}" if self._keys[key] != split else "listed twice"
             raise SourceError(f"{self._source.root}: {key} is {where}. Keep one.")
@@ -114,7 +117,7 @@ class BoxIndexBuilder:
             return 2**31 - 1, 2**31 - 1
 
     def add_box(self, name: str, corners: Iterable[float], crowd: bool = False, points: Sequence[float] = ()) -> None:
-        """A box of the image that was added last. `points` has x, y and visibility for each keypoint."""
+        """Adds a box to the image that was added last. `points` has x, y and visibility for each keypoint."""
         if points:
             self._points.extend(points)
             self._point_boxes.append(len(self._codes))
@@ -125,7 +128,7 @@ class BoxIndexBuilder:
         self._counts[-1] += 1
 
     def index(self, declared: Sequence[str] | None = None, columns: Mapping[str, Any] | None = None) -> Index:
-        """`declared` are the classes that the format lists, in their order."""
+        """Builds the index, without empty boxes. `declared` are the classes that the format lists, in its order."""
         keys, splits = list(self._keys), list(self._keys.values())
         if not keys:
             raise MissingFileError(f"{self._source.root} lists no images. Check data.source.images and annotations.")
@@ -180,7 +183,7 @@ class BoxIndexBuilder:
         return list(dict.fromkeys([BACKGROUND, *settle_classes(found, given, self._source.root)]))
 
     def _keypoints(self, sizes: Array) -> Array:
-        """For each box, as many keypoints as any has. Those that are absent or off the image are (0, 0, 0)."""
+        """Each box's keypoints, padded to one count. Those that are absent or off the image are (0, 0, 0)."""
         counts = np.asarray(self._point_counts)
         points = np.zeros((len(sizes), counts.max(), 3), np.float32)
         places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -191,6 +194,7 @@ class BoxIndexBuilder:
 
 
 def _hashes(column: Ragged) -> Array:
+    """A hash of each row of a ragged column."""
     width = int(np.prod(column.values.shape[1:])) * column.values.itemsize
     packed, bounds = as_bytes(column.values).data, (column.offsets * width).tolist()
     hashes = (xxhash.xxh3_64_intdigest(packed[start:end], width) for start, end in itertools.pairwise(bounds))

@@ -1,4 +1,4 @@
-"""COCO's JSON: boxes, and keypoints where it has them."""
+"""The `coco` source: boxes, and keypoints if there are any, from COCO's JSON."""
 
 import contextlib
 import mmap
@@ -24,7 +24,7 @@ _USUAL_ANNOTATIONS = (
 _Id = int | str
 
 
-# Only these fields are parsed, which passes over the polygons that make up most of a file.
+# Only these fields are parsed, which skips the polygons that make up most of a file.
 class _Image(msgspec.Struct, gc=False):
     id: _Id
     file_name: str
@@ -52,12 +52,12 @@ class _CocoFile(msgspec.Struct):
 
 
 class Coco(DetectionSource):
-    """A folder in COCO's layout, or one JSON file."""
+    """Images with boxes in COCO's format. `root` is a folder in COCO's layout, or one JSON file."""
 
     @property
     def preset(self) -> str:  # type: ignore[override]
-        """A mirrored left eye is a right eye, so keypoints get a preset that does not flip."""
-        # What is wrong with the files is for `scan` to say.
+        """`keypoints` if the data has any, else `detection`, whose flip would turn a left eye into a right one."""
+        # `scan` reports what is wrong with the files.
         with contextlib.suppress(LazyDataError, OSError, ValueError):
             path = next(iter(self._files().values()))
             with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -82,6 +82,7 @@ class Coco(DetectionSource):
         return builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
 
     def _files(self) -> dict[str, Path]:
+        """Each split's JSON file. The split is "" if the data has none."""
         if require(self.root).is_file() and not self.annotations:
             return {"": self.root}
         if found := layout.first_found(self.anchor, [self.annotations] if self.annotations else _USUAL_ANNOTATIONS):
@@ -122,7 +123,7 @@ class Coco(DetectionSource):
                 builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points)
 
     def _prefix(self, path: Path, files: list[str]) -> str:
-        """Where the images of one JSON file are, as the start of their keys."""
+        """Finds the folder of one JSON file's images, and returns it as the prefix of their keys."""
         name = f"{layout.key_prefix(self.anchor, path.parent)}{path.name}"
         words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", name)]
         word = words[-1] if words else "default"

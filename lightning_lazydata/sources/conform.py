@@ -1,4 +1,4 @@
-"""Arrays and labels as users hold them, brought into the forms that a sample and an index have."""
+"""Converts the user's arrays to the shapes and dtypes that the fields of a sample have."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,10 @@ CHANNELS = ("auto", "first", "last")
 
 
 def channel_place(shape: Sequence[int]) -> str | None:
-    """Whether an image's channels come first or last, if its shape tells: by a square, or by an axis of at most 4."""
+    """Whether an image's channels come `first` or `last`, or None if its shape does not tell.
+
+    Two equal axes are taken for height and width. Failing that, an axis of at most 4 is taken for the channels.
+    """
     if len(shape) == 2:
         return "last"
     first, middle, last = shape
@@ -24,7 +27,10 @@ def channel_place(shape: Sequence[int]) -> str | None:
 
 
 def as_image(array: Array, channels: str) -> Array:
-    """Height x width x channels. uint8 and uint16 stay; other numbers become float32, which every transform takes."""
+    """The array as height x width x channels.
+
+    uint8 and uint16 stay. Other numbers become float32, which every transform takes.
+    """
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise UnreadableError(f"{array.dtype} of shape {array.shape} is not an image")
     place = channel_place(array.shape) if channels == "auto" or array.ndim == 2 else channels
@@ -35,7 +41,7 @@ def as_image(array: Array, channels: str) -> Array:
 
 
 def as_mask(array: Array) -> Array:
-    """Height x width class ids, in the smallest type that holds them."""
+    """The array as height x width class ids, in the smallest dtype that holds them."""
     if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
         array = array[:, :, 0] if array.shape[2] == 1 else array[0]
     if array.ndim != 2 or array.dtype.kind not in "biuf" or not array.size:
@@ -49,7 +55,7 @@ def as_mask(array: Array) -> Array:
 
 
 def as_numbers(array: Array, name: str) -> Array:
-    """Any other field: floats as float32 and whole numbers as int64. Features are always floats."""
+    """A field that is no image or mask: floats as float32, and integers as int64. Features are always floats."""
     if array.dtype.kind not in "biuf":
         raise UnreadableError(f"its {name} is {array.dtype}, not numbers")
     floats = array.dtype.kind == "f" or name == "features"
@@ -57,6 +63,7 @@ def as_numbers(array: Array, name: str) -> Array:
 
 
 def as_texts(array: Array, place: object) -> list[str]:
+    """The array's items as strings. `place` names the array in an error."""
     try:
         return [item.decode() if isinstance(item, bytes) else str(item) for item in array.reshape(-1).tolist()]
     except UnicodeDecodeError as error:
@@ -68,17 +75,19 @@ def to_numpy(value: Any) -> Array:
 
 
 def as_field(name: str, array: Array, channels: str) -> Array:
+    """The array converted as the field of this name needs."""
     return (
         as_image(array, channels) if name == "image" else as_mask(array) if name == "mask" else as_numbers(array, name)
     )
 
 
 def mask_columns(count: int, classes: Sequence[str]) -> dict[str, Array]:
+    """The index's columns for a source in which every sample has a mask."""
     return {"_annotated": np.ones(count, bool), "_mask_classes": np.full(count, len(classes), np.int32)}
 
 
 def extra_fields(extra: Any, taken: Iterable[str]) -> dict[str, Any]:
-    """The `extra` argument: where each further field is, by its name. In a list, that place is also the name."""
+    """The `extra` argument, checked, as a mapping from a field's name to where it is. A list's items are both."""
     given = config.plain(extra) or {}
     names = [given] if isinstance(given, str) else given
     for name in names:

@@ -1,4 +1,4 @@
-"""Any map-style Dataset. It has no files to watch, so its items are known by their content."""
+"""The `dataset` source: any map-style Dataset. It has no files to watch, so changes are found by hashing items."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -30,10 +30,13 @@ def is_dataset(value: Any) -> bool:
 
 
 class Dataset(Wrapping, ScratchSource):
-    """`dataset` is a map-style Dataset, or its `{_target_: ...}`, which is not made until the data is listed.
+    """A map-style Dataset as a source.
 
-    Without a `version`, every item is read each time, to see what has changed. With one, only a few are, until the
-    version changes. `fields` gives each field's key or position in an item, where items are not in a usual form.
+    Args:
+        dataset: the Dataset, or its `{_target_: ...}`, which is not instantiated until the data is listed.
+        version: without it, every run reads every item to see what has changed. With it, only a few are read, until the
+            version changes.
+        fields: each field's key or position in an item, where items are not in a usual form.
     """
 
     def __init__(
@@ -68,12 +71,12 @@ class Dataset(Wrapping, ScratchSource):
             return super()._make()
 
     def identity(self) -> object:
-        # A stamp is a hash of the item itself.
+        # A stamp here is a hash of the item itself, so no option or code can make it stale.
         return None
 
     def place(self) -> str:
         options = self._config or getattr(self._made, "__dict__", {})
-        # What was last seen is remembered by place, so one Dataset's subsets had better not share it.
+        # The cache remembers digests by place, so the train and test sets of one Dataset class need different ones.
         shown = {key: options.get(key) for key in ("root", "train", "split")}
         shown["len"] = None if self._config else len(self.dataset)
         plain = (f"{key}={value}" for key, value in shown.items() if isinstance(value, str | int | os.PathLike))
@@ -104,7 +107,7 @@ class Dataset(Wrapping, ScratchSource):
         return self._index(listing)
 
     def _probe(self, count: int) -> list[str]:
-        """Hashes a few items. That tells apart Datasets of one class, and shows up one that augments."""
+        """Hashes a few items, to tell apart Datasets of one class. Raises if an item changes between reads."""
         hashes: list[str] = []
         failure = None
         for number in np.unique(np.linspace(0, count - 1, _PROBED).astype(int)).tolist():
@@ -125,6 +128,7 @@ class Dataset(Wrapping, ScratchSource):
         return hashes
 
     def _list(self, count: int) -> dict[str, Array]:
+        """Reads every item, for its stamp and for the fields that go into the index."""
         stamps, targets = np.zeros(count, np.uint64), np.ones(count, bool)
         values: dict[str, list[Any]] = {}
         with tqdm(range(count), desc="listing", unit="sample", delay=2, leave=False) as numbers:
@@ -147,6 +151,7 @@ class Dataset(Wrapping, ScratchSource):
         return listing
 
     def _packed(self, name: str, values: list[Any]) -> dict[str, Array]:
+        """One field of all items as arrays for the listing. A value is None where an item lacks the field."""
         first = next(value for value in values if value is not None)
         if name == "labels":
             rows = [np.zeros(0, np.int64) if row is None else row.reshape(-1) for row in values]
@@ -183,18 +188,19 @@ class Dataset(Wrapping, ScratchSource):
         if listing["targets"].any():
             readable = listing["stamps"] != 0
             known = index.labelled() | (listing["targets"] & readable)
-            # One that cannot be read is taken to be like the rest, so that it keeps its place in the splits.
+            # An unreadable item counts as annotated if the others are, so that it keeps its place in the splits.
             index.columns["_annotated"] = np.where(readable, known, known.any())
         return index
 
 
 def _without_indexed(item: Sample) -> Sample:
+    """The item without its labels and texts, which the index holds."""
     listed = _INDEXED if "boxes" in item else _INDEXED[:1]
     return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
 
 
 def _own_classes(dataset: Any) -> list[str]:
-    """The names that torchvision's Datasets give their ids, unless a target_transform may have changed those."""
+    """The `classes` attribute of a torchvision Dataset, unless a target_transform may have changed the ids."""
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
     names = getattr(dataset, "classes", None)

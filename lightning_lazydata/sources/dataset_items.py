@@ -1,4 +1,4 @@
-"""A Dataset's items, in the forms that people return them, as samples."""
+"""Converts the items of a user's dataset (tuples or dicts, of PIL images, tensors or arrays) to samples."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +15,8 @@ from lightning_lazydata.sources.decode import COLORS
 
 
 class ItemForm:
+    """Converts a dataset's item to a sample. `place` names the dataset in errors."""
+
     def __init__(self, place: str, fields: Any, color: str, channels: str) -> None:
         self.place, self.fields = place, config.plain(fields)
         if not isinstance(self.fields, Mapping | None):
@@ -26,6 +28,7 @@ class ItemForm:
         return {name: self._field(name, value, number) for name, value in self._named(item).items()}
 
     def _named(self, item: Any) -> dict[str, Any]:
+        """The item's values by field name: as `fields` says, or else by the usual forms of an item."""
         if self.fields:
             try:
                 return {name: item[place] for name, place in self.fields.items()}
@@ -88,10 +91,12 @@ class ItemForm:
 
 
 def entries_of(item: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a dict item, without those whose names are reserved."""
     return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
 
 
 def parts_of(item: Any) -> Sequence[Any]:
+    """The values of a tuple or list item. Any other item is one value."""
     return item if isinstance(item, tuple | list) else (item,)
 
 

@@ -1,4 +1,4 @@
-"""Image files to upright arrays. Pillow reads the header and most formats; OpenCV is faster on JPEG."""
+"""Decodes image files to upright arrays. Pillow reads the header and most formats; OpenCV is faster on JPEG."""
 
 import contextlib
 import io
@@ -52,10 +52,11 @@ class ImageFile(Encoded):
 
 
 class _PillowSettings:
-    """Lifts Pillow's size limit, which is below what phones and scanners make, and its warnings about metadata. It
-    refuses truncated files whatever the program has set, since other programs share the cache.
+    """A context that sets Pillow's global options for decoding.
 
-    These are settings of the whole process, so the first thread in changes them and the last one out restores them.
+    It lifts the size limit, which is below what phones and scanners make, and silences warnings about metadata. It
+    refuses truncated files whatever the program has set, since other programs share the cache. The options belong to
+    the whole process, so the first thread to enter changes them and the last to leave restores them.
     """
 
     def __init__(self) -> None:
@@ -83,7 +84,7 @@ _pillow_settings = _PillowSettings()
 
 @contextlib.contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
-    """The file with its header read. Whatever goes wrong in decoding it becomes an UnreadableError."""
+    """Opens an image with Pillow, which reads only its header. Any error in the block becomes an UnreadableError."""
     if not data:
         raise UnreadableError("the file is empty")
     try:
@@ -111,6 +112,7 @@ def exif_orientation(image: Image.Image) -> int:
 
 
 def upright(pixels: Array, orientation: int) -> Array:
+    """The stored pixels, rotated and flipped as this EXIF orientation says."""
     if orientation == 1:
         return pixels
     pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
@@ -135,7 +137,7 @@ def _jpeg(data: bytes, image: Image.Image, resize: ResizePlan | None) -> Array:
 
 def _any_format(data: bytes, image: Image.Image, keep_depth: bool) -> Array:
     if keep_depth and image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF"):
-        # Pillow cuts 16-bit colour down to 8 bits without a word.
+        # Pillow cuts 16-bit colour down to 8 bits silently.
         deep = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if deep is not None and deep.dtype == np.uint16 and deep.ndim == 3:
             grey = image.format == "PNG" and data[_PNG_COLOR_TYPE] == _GREY_WITH_ALPHA

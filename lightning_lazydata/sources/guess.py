@@ -1,4 +1,4 @@
-"""Which source a path seems to be for. It only words messages: a guess never chooses how data is read."""
+"""Guesses which source a path needs, for hints in messages. A guess never decides how data is read."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ _BY_CONTENT = {
 
 
 def suggest_source(root: Path) -> str:
-    """A sentence that names the source which this file or folder seems to need, or else nothing."""
+    """A sentence that names the source which this file or folder seems to need, or "" if none fits."""
     if not root.is_dir():
         name = next((name for name, endings in _BY_ENDING.items() if root.name.lower().endswith(endings)), None)
         return f"For such a file, {_choose(name)}." if name else ""

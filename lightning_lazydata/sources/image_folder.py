@@ -1,4 +1,4 @@
-"""`root/class/**/image`, with or without split folders above the classes."""
+"""The `image_folder` source: `root/class/**/image`, with or without split folders above the classes."""
 
 import array
 import itertools
@@ -24,13 +24,13 @@ from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS
 
 _TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT_WORD = re.compile(r"(?<![a-z])(test(ing)?|e?val|valid(ation)?|dev)(?![a-z])", re.IGNORECASE)
-# What annotated data sets call the folders of their images, such as `JPEGImages` and `train2017`.
+# Image folders of annotated data sets, such as `JPEGImages` and `train2017`, which are unlikely to be classes.
 _NO_CLASS = re.compile(r"(jpeg|train_|test_)?images|(train|val|test)\d{4}", re.IGNORECASE)
 
 
 @dataclass
 class _ImageRun:
-    """Images that follow one another in the index and share a split and a class."""
+    """Consecutive images of the index that share a split and a class (`name`), below the folder `prefix`."""
 
     split: str
     name: str | None
@@ -108,6 +108,7 @@ class ImageFolder(Source):
         return len(files), [entry.name for entry in inside if holds_images(entry.path)]
 
     def _split_folders(self, loose: int, folders: list[str]) -> dict[str, str]:
+        """Each split's folder, if the root's folders are splits and not classes. `loose` counts images beside them."""
         named = [name for name in folders if name.lower() in SPLIT_FOLDERS]
         if len(named) < len(folders):
             if self.classes is None:
@@ -123,7 +124,7 @@ class ImageFolder(Source):
         return {split: splits[split] for split in LABELLED_SPLITS if split in splits}
 
     def _check_are_classes(self, folders: list[str], named: list[str]) -> None:
-        """`train` is also a vehicle, so beside other folders it is a class, unless they look like splits."""
+        """Raises if the folders look like splits with unusual names. `train` alone may be a class: the vehicle."""
         likely = len(named) > 1
         for train in (name for name in folders if _TRAIN_WORD.search(name)):
             if len(classes := set(self._contents(train)[1])) > 1:

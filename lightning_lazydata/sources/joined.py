@@ -1,4 +1,4 @@
-"""Several sources as one: joined end to end, or each giving a split."""
+"""Concatenates several sources into one, whether they are given as a list or one for each split."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _CLASS_COLUMNS = ("label", "_box_labels")
 
 @contextlib.contextmanager
 def errors_at(where: str) -> Iterator[None]:
-    """A source's errors speak of `data.source`. For one among several, they get its own config key."""
+    """Replaces `data.source` in errors by `where`, the config key of one source among several."""
     try:
         yield
     except LazyDataError as error:
@@ -34,7 +34,12 @@ def errors_at(where: str) -> Iterator[None]:
 
 
 class Joined(Source):
-    """Each part is a source and the split that it gives, or None if it keeps its own. `keys` are their config keys."""
+    """The concatenation of several sources, with their classes matched by name.
+
+    Args:
+        parts: each source, and the split that all its samples belong to, or None if it keeps its own splits.
+        keys: each source's config key, for errors.
+    """
 
     def __init__(self, parts: Sequence[tuple[Source, str | None]], keys: Sequence[str]) -> None:
         self.parts, self._keys = list(parts), list(keys)
@@ -75,7 +80,11 @@ class Joined(Source):
         return fields
 
     def _scanned(self, words: frozenset[str] = frozenset()) -> list[Index]:
-        """Each part's index. A word such as `none` that is a class of one part is a class of all."""
+        """Each part's index.
+
+        Among numbers, a word such as `none` means no label. If one part has it as a class, all parts must, so it is
+        added to `words` and the earlier parts are scanned again.
+        """
         indexes: list[Index] = []
         for (source, _), where in zip(self.parts, self._keys, strict=True):
             with errors_at(where):
@@ -133,7 +142,7 @@ class Joined(Source):
         return [split] if split else own or ["train"]
 
     def _classes(self, indexes: Sequence[Index]) -> list[str]:
-        """Train decides the classes. Their order is kept where the parts agree on it, and sorted otherwise."""
+        """The classes of the training parts: in the order of a part that has them all, or else sorted."""
         roles = [(index, split or "train") for index, (_, split) in zip(indexes, self.parts, strict=True)]
         deciding = [index.classes for index, split in roles if split == "train" and index.classes]
         deciding = deciding or [index.classes for index in indexes]
@@ -161,7 +170,7 @@ def _sorted(names: set[str]) -> list[str]:
 
 
 def renumbered(index: Index, classes: list[str]) -> dict[str, Any]:
-    """The index's columns, with its class ids as those of these classes."""
+    """The index's columns, with each class id changed to that of the same name in `classes`."""
     return {
         name: _renumbered(column, index.classes, classes) if name in _CLASS_COLUMNS else column
         for name, column in index.columns.items()
@@ -183,6 +192,7 @@ def _renumbered(column: Column, own: list[str], classes: list[str]) -> Column:
 
 
 def _unreadable(indexes: Sequence[Index]) -> dict[int, str]:
+    """Why samples cannot be read, by their rows in the joined index."""
     found, first = dict[int, str](), 0
     for index in indexes:
         found |= {first + row: reason for row, reason in index.meta.unreadable.items()}
@@ -191,7 +201,10 @@ def _unreadable(indexes: Sequence[Index]) -> dict[int, str]:
 
 
 def _chained(indexes: Sequence[Index], splits: list[list[str]], names: list[str], classes: list[str]) -> dict[str, Any]:
-    """The columns of computed indexes, still computed. A part with an earlier one's file name has its keys numbered."""
+    """Concatenates the columns of lazy indexes, lazily.
+
+    If a part has the same file name as an earlier one in the same split, its keys get the part's number in front.
+    """
     labels = [index.columns["label"].dtype for index in indexes if "label" in index.columns]
     if len(set(labels)) > 1:
         raise SourceError("The sources differ in the kind or shape of 'label'. Join only sources that agree on it.")
@@ -221,7 +234,7 @@ def _salted(salt: int, hashes: Array) -> Array:
 
 
 def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
-    """One column of all the parts. Parts that lack it get rows that are empty, or that mean `no value`."""
+    """Concatenates one column of all the parts. Parts that lack it get rows that are empty, or mean `no value`."""
 
     def form(column: Column) -> tuple[Any, ...]:
         values = column.values if isinstance(column, Ragged) else column
@@ -247,7 +260,7 @@ def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
 
 
 def _prefix_repeated_keys(columns: dict[str, Any]) -> None:
-    """A key that an earlier part has in the same split gets its part's number in front, as in `1:cat/a.jpg`."""
+    """Makes keys unique within a split: a repeated one gets its part's number in front, as in `1:cat/a.jpg`."""
     pairs: Array = np.rec.fromarrays([columns["_split"], columns["_hash"]])
     repeated = np.ones(len(pairs), bool)
     repeated[np.unique(pairs, return_index=True)[1]] = False

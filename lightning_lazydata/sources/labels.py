@@ -43,12 +43,12 @@ _FRACTION = re.compile(r"[\W\d]*[.,]\d[\W\d]*|[-+\d.,]+[eE][-+]\d+")
 
 
 def normalize_class_name(text: str) -> str:
-    """One spelling for names that look alike, so that macOS's accents or a no-break space make no second class."""
+    """The name in NFC with single spaces, so that macOS's accents or a no-break space make no second class."""
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def normalized_classes(classes: Iterable[Any] | None) -> list[str] | None:
-    """The `classes` argument, checked, and spelt as the names in files are."""
+    """The `classes` argument, checked, and normalized as the names in files are."""
     names = class_names(classes)
     return None if names is None else class_names(map(normalize_class_name, names))
 
@@ -61,7 +61,11 @@ def class_ids(names: Iterable[str | None], classes: Sequence[str]) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Labeller:
-    """The arguments that say what the label columns mean."""
+    """Parses columns of text into labels: class ids, multi-label flags or regression targets.
+
+    `kind`, `separator` and `classes` are the source's `label_type`, `label_separator` and `classes`. `place` names the
+    data in messages.
+    """
 
     kind: str
     separator: str | None
@@ -73,14 +77,17 @@ class Labeller:
     words: tuple[str, ...] = ()
 
     def has_labels(self, cells: Iterable[TextCell]) -> bool:
-        """A column with nothing but empty cells, NA and its like has no labels."""
+        """Whether any cell is a label, and not empty or a word such as NA."""
         return any(not isinstance(cell, str) or not self._is_blank(cell) for cell in cells)
 
     def _is_blank(self, text: str) -> bool:
         return is_missing(text) and text not in self.words and text not in (self.classes or ())
 
     def __call__(self, columns: Sequence[TextColumn], several: bool, splits: Array) -> tuple[Array, list[str]]:
-        """The labels and the classes. `splits` has each row's split."""
+        """Each row's label, and the classes, which are empty for regression.
+
+        `several` says that `label` was given as a list of columns. `splits` has each row's split.
+        """
         if several:
             return self._of_columns(columns)
         (column,) = columns
@@ -97,7 +104,7 @@ class Labeller:
         return class_ids(texts, classes)[column.codes], classes
 
     def _is_regression(self, column: TextColumn) -> bool:
-        """Whether the cells are quantities, as most of them having a decimal mark shows."""
+        """Whether the cells are quantities: most are numbers, and some have a decimal mark."""
         if self.classes is not None or self.separator:
             return False
         texts = {text for cell in column.cells for text in cell_items(cell)}
@@ -117,7 +124,7 @@ class Labeller:
         return True
 
     def _without_blanks(self, column: TextColumn, texts: list[str]) -> list[str]:
-        """Among numbers, NA and its like are no label, unless `classes` lists them. Among names, they are names."""
+        """Empties the texts such as NA, if all others are numbers and `classes` does not list them."""
         if any(column.number(text) is None for text in texts):
             return texts
         blanks = set(filter(self._is_blank, texts)) - {""}
@@ -129,6 +136,7 @@ class Labeller:
         return ["" if text in blanks else text for text in texts]
 
     def _warn_if_numbers_skip(self, name: str, classes: list[str]) -> None:
+        """Warns if classes that are whole numbers are not consecutive, since they may be quantities."""
         if len(classes) > 2 and int(classes[-1]) - int(classes[0]) >= len(classes):
             warn(
                 f"{self.place}: {name} has the numbers {some(classes)}, taken as {len(classes):,} classes with the ids "
@@ -136,7 +144,7 @@ class Labeller:
             )
 
     def _classes(self, names: Sequence[Sequence[str]], column: TextColumn, splits: Array) -> list[str]:
-        """`names` has the classes in each distinct cell."""
+        """The classes in id order, with numbers in numeric order. `names` has those of each distinct cell."""
         for cell in column.cells:
             if any("\n" in text for text in cell_items(cell)):
                 column.refuse(cell, "Close the quote that was left open, or keep the label on one line.")
@@ -154,6 +162,8 @@ class Labeller:
         return sorted(classes, key=lambda name: (0, int(name), "") if WHOLE_NUMBER.fullmatch(name) else (1, 0, name))
 
     def _of_tags(self, column: TextColumn, splits: Array) -> tuple[Array, list[str]]:
+        """Multi-label flags from cells that each list their classes."""
+
         def pieces(cell: TextCell) -> Iterable[str]:
             if not isinstance(cell, str) or not self.separator:
                 return cell_items(cell)
@@ -177,6 +187,7 @@ class Labeller:
         return labels, classes
 
     def _of_flags(self, column: TextColumn, rows: list[list[str]]) -> tuple[Array, list[str]]:
+        """Multi-label flags from cells such as `0 1 0`."""
         classes = list(self.classes or map(str, range(max(map(len, rows)))))
         for cell, row in zip(column.cells, rows, strict=True):
             if row and len(row) != len(classes):
@@ -185,7 +196,7 @@ class Labeller:
         return flags[column.codes], classes
 
     def _of_columns(self, columns: Sequence[TextColumn]) -> tuple[Array, list[str]]:
-        """Flags for several classes, or several quantities."""
+        """From several columns: multi-label flags if all values are 0 or 1, and otherwise regression targets."""
         truth = {"true": "1", "false": "0", "yes": "1", "no": "0"}
         parts = []
         for column in columns:
@@ -202,17 +213,22 @@ class Labeller:
 
 
 class TextLabelSource(ScratchSource):
+    """A source whose labels are text that a `Labeller` parses."""
+
     labeller: Labeller
 
     def with_class_words(self, words: Iterable[str]) -> Self:
-        """The source, taking these words for classes and not for missing values."""
+        """A copy of the source that reads these words, such as `none`, as classes and not as missing values."""
         twin = copy.copy(self)
         twin.labeller = dataclasses.replace(self.labeller, words=tuple(sorted(words)))
         return twin
 
 
 def _are_flags(rows: list[list[str]]) -> bool:
-    """Whether these are such as 0 1 0: as classes, none would be named twice, nor both in every row."""
+    """Whether the rows are flags such as `0 1 0`, and not lists of the classes named 0 and 1.
+
+    A list of classes would not name one twice, nor would every row name both.
+    """
     if not all(tag in ("0", "1") for row in rows for tag in row):
         return False
     filled = [row for row in rows if row]
@@ -222,7 +238,10 @@ def _are_flags(rows: list[list[str]]) -> bool:
 def parse_label_array(
     values: Array, given: Sequence[str] | None, place: object, names: Sequence[str] = ()
 ) -> tuple[Array, list[str]]:
-    """An index's labels and classes. `names` are what the data itself calls its class ids."""
+    """The labels and classes of an index, from an array of names, class ids, flags or regression targets.
+
+    `given` is the `classes` argument, and `names` are the data's own names for its class ids.
+    """
     values = values.reshape(len(values), *(length for length in values.shape[1:] if length != 1))
     if values.dtype.kind in "OSUT" and values.ndim == 1:
         texts = as_texts(values, place)
@@ -250,6 +269,7 @@ def parse_label_array(
 
 
 def _parse_ids(values: Array, given: Sequence[str] | None, names: list[str], place: object) -> tuple[Array, list[str]]:
+    """Checks and names class ids. If `given` has the names of all that are used, they are renumbered to its order."""
     if (odd := ~((values >= NO_LABEL) & (values < MOST_CLASSES)) | (values != np.rint(values))).any():
         raise SourceError(
             f"{place}: sample {odd.argmax()} has the label {values[odd.argmax()]}, but a class id is a whole number "
@@ -265,7 +285,7 @@ def _parse_ids(values: Array, given: Sequence[str] | None, names: list[str], pla
     if set(used) <= set(given):
         return class_ids([*names, None], given)[ids], list(given)
     if named and set(names) & set(given):
-        # These are the data's own names, less one: taking them for new ones would mislabel the rest.
+        # `given` is the data's own names with some left out. Read as new names by id, it would mislabel samples.
         settle_classes({"the data": used}, given, place)
     if count > len(given):
         raise SourceError(
@@ -276,7 +296,10 @@ def _parse_ids(values: Array, given: Sequence[str] | None, names: list[str], pla
 
 
 def typed_labels(texts: Sequence[str]) -> Array:
-    """Labels that are stored as text: class ids or floats if all of them are, and else names, as `010` is."""
+    """Stored text labels as an array for `parse_label_array`: ints or floats if all are, and else names.
+
+    A number with a leading zero, such as `010`, is a name.
+    """
     distinct: set[Any] = set(texts)
     try:
         # A list, so that each text is tried, whatever the set's order.

@@ -1,4 +1,4 @@
-"""What the sources with annotations share: where their files lie, and which way up their photos are."""
+"""Helpers for sources that are folders of files: paths with `{split}` in them, reading, stamps and image headers."""
 
 import glob
 import io
@@ -23,7 +23,7 @@ SPLIT = "{split}"
 
 
 def path_option(value: Any, name: str) -> str | None:
-    """An option that is a path from the root, with `/`."""
+    """Checks an option that is a path relative to the root, and gives it forward slashes."""
     if value is None:
         return None
     if not isinstance(value, str | int | os.PathLike) or value in ("", config.MISSING):
@@ -34,9 +34,10 @@ def path_option(value: Any, name: str) -> str | None:
 
 
 def find_splits(folder: Path, template: str) -> dict[str, str]:
-    """For each split that has a file or folder like the template, the word that stands for `{split}` in its name.
+    """Which splits have a path that fits the template, each with the word that stands for `{split}` in it.
 
-    A template without `{split}` gives the one entry `"": ""`, if it exists.
+    For `images/{split}`, that may be `{"train": "train2017", "val": "val2017"}`. A template without `{split}` gives the
+    one entry `"": ""`, if it exists.
     """
     template = posixpath.normpath(template)
     if SPLIT not in template:
@@ -56,27 +57,28 @@ def find_splits(folder: Path, template: str) -> dict[str, str]:
 
 
 def first_found(folder: Path, templates: Iterable[str]) -> tuple[str, dict[str, str]] | None:
-    """The first of the templates that exists, and its splits."""
+    """The first of the templates that fits an existing path, and its `find_splits`."""
     return next(((template, words) for template in templates if (words := find_splits(folder, template))), None)
 
 
 def fill_path(folder: Path, path: str, word: str = "") -> Path:
+    """The path within the folder, with `word` in place of `{split}`."""
     return Path(os.path.normpath(folder / path.replace(SPLIT, word)))
 
 
 def key_prefix(folder: Path, below: Path) -> str:
-    """How the keys of the files in `below` begin."""
+    """The path from `folder` to `below`, with a final `/`: the start of the keys of the files in `below`."""
     relative = os.path.relpath(below, folder).replace(os.sep, "/")
     return "" if relative == "." else f"{relative}/"
 
 
 def normalize_path(path: str) -> str:
-    """One spelling for a path that a user's file gives, whichever system wrote it."""
+    """A path from a user's file with forward slashes and no `.` parts, whichever system wrote it."""
     return posixpath.normpath(path.replace("\\", "/"))
 
 
 def stem(path: str) -> str:
-    """The path of a file that has an extension, without it."""
+    """The path without its extension, which it must have."""
     return path.rpartition(".")[0]
 
 
@@ -108,13 +110,13 @@ def file_stamps(folder: Path, paths: Iterable[str]) -> Array:
 
 
 def joint_stamps(first: Any, *others: Any) -> Array:
-    """One stamp for things that are read together. It is 0, for unknown, where any of theirs is."""
+    """Combines several stamps for each sample into one. It is 0, for unknown, where any of them is."""
     stamps = [np.asarray(part, np.uint64) for part in (first, *others)]
     return np.where(np.all(stamps, axis=0), mix(np.zeros_like(stamps[0]), *stamps), np.uint64(0))
 
 
 class ImageHeader(NamedTuple):
-    """A photo's size as it is shown, and the EXIF orientation that takes its stored pixels there."""
+    """An image's width and height once it is upright, and the EXIF orientation that makes it so."""
 
     width: int
     height: int
@@ -131,9 +133,10 @@ class ImageHeader(NamedTuple):
         return cls(width, height, orientation)
 
     def annotation_orientation(self, width: int, height: int, what: str) -> int:
-        """The orientation to apply to annotations that were made at this size.
+        """The EXIF orientation to apply to annotations that were drawn on an image of this size.
 
-        Tools that ignore EXIF annotate the stored pixels, which shows in the size if the photo lies on its side.
+        Tools that ignore EXIF annotate the stored pixels. That shows only if the photo is stored on its side, when the
+        width and height are swapped. `what` names the annotations in an error.
         """
         if (width, height) == (self.width, self.height):
             return 1

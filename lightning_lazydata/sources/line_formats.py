@@ -1,4 +1,4 @@
-"""What a line holds: its text and its label."""
+"""The formats of a line (plain, tsv and jsonl), and how its text and label are taken from it."""
 
 import codecs
 import functools
@@ -28,7 +28,10 @@ def _json_decoder(text: str, label: str | None) -> Any:
 
 @dataclass(frozen=True)
 class LineFormat:
-    """The options that decide what is found in a file."""
+    """The options of `Lines` that decide how a line is parsed.
+
+    Their values, in this order, are part of the name of the cached `LineIndex`.
+    """
 
     format: str
     encoding: str
@@ -71,7 +74,7 @@ class LineFormat:
         return 0
 
     def faults(self) -> tuple[str, ...]:
-        """What may be wrong with a line, by the numbers in `line_scan`."""
+        """The message for each fault code of `line_scan`."""
         labelled = f", and a name or a number under {self.label!r}" if self.label else ""
         return (
             f"is not {self.encoding} text (data.source.encoding)",

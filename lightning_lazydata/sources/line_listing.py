@@ -1,4 +1,4 @@
-"""Where every line of some files is, kept in the cache, and the columns of an index that follow from it."""
+"""The cached offsets and labels of every line of some files, and the lazy columns of an index made from them."""
 
 import functools
 import os
@@ -22,12 +22,14 @@ MOST_MALFORMED = 10_000
 
 
 def file_state(status: os.stat_result) -> int:
-    """What a reader checks, to know that the file's lines are where they were."""
+    """A hash of a file's size and mtime, by which a reader checks that the indexed offsets still hold."""
     return hash((status.st_size, status.st_mtime_ns))
 
 
 @dataclass(frozen=True)
 class LineFile:
+    """One file of lines, as it was when it was listed. `name` is its path from the source's folder."""
+
     name: str
     path: Path
     status: os.stat_result
@@ -46,7 +48,7 @@ class LineFile:
 
 
 class LineIndex:
-    """The lines of the files, end to end. Only the files that have changed since the last listing are read."""
+    """The offsets and labels of the files' lines, in one cached file. Only new or changed files are scanned."""
 
     def __init__(self, files: list[LineFile], form: LineFormat, folder: Path, place: str) -> None:
         subject = f"the lines of {place} ({', '.join(map(str, vars(form).values()))})"
@@ -61,9 +63,11 @@ class LineIndex:
         self._files = files
 
     def per_file(self, values: list[Any], dtype: Any) -> Computed:
+        """A lazy column that has each file's value in all of its rows."""
         return by_part(self.count, self.firsts, np.array(values, dtype))
 
     def stored(self, name: str) -> Computed:
+        """A lazy column of one cached array."""
         return Computed(self.count, functools.partial(_stored, self.kept, name))
 
     def columns(self) -> dict[str, Any]:
@@ -80,7 +84,10 @@ class LineIndex:
         }
 
     def labels(self, values: Array | None) -> Computed:
-        """`values` has one for each code, and a last one for no label. Without it, the labels are numbers already."""
+        """A lazy column of labels.
+
+        `values` has the label for each code, and a last one for no label. It is None if the cache holds numbers.
+        """
         return Computed(self.count, functools.partial(_labels, self.kept, values))
 
 
@@ -113,6 +120,7 @@ def _hashes(firsts: Array, of_names: Array, rows: Array) -> Array:
 
 
 def _fill(append: Append, files: list[LineFile], form: LineFormat, old: DiskArrays | None) -> Mapping[str, Any]:
+    """Writes the arrays of a `LineIndex`. Those of unchanged files are copied from the `old` version."""
     known, first = {}, 0
     for name, version, count in old.meta["files"] if old else ():
         known[name, version], first = (first, count), first + count
@@ -144,6 +152,7 @@ def _fill(append: Append, files: list[LineFile], form: LineFormat, old: DiskArra
 def _copied(
     old: DiskArrays, first: int, count: int, labels: LabelCodes, form: LineFormat
 ) -> Iterator[dict[str, Array]]:
+    """Blocks of one file's rows in an old version, with their label codes changed to those of `labels`."""
     names = old.meta["labels"]
     for rows in blocks(count):
         block = {name: array[first:][rows] for name, array in old.arrays.items() if name != "malformed"}

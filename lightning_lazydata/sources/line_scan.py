@@ -16,8 +16,8 @@ from lightning_lazydata.sources.labels import normalize_class_name
 from lightning_lazydata.sources.line_formats import LineFormat, unquoted
 from lightning_lazydata.sources.table_values import is_missing
 
-# A span is a line's start above SIZE_BITS and its size below. A malformed line has the size 0, and in place of a
-# start, its number above FAULT_BITS and its fault below.
+# A span is a uint64 that locates a line: its size in the low SIZE_BITS, and its offset in the rest. A malformed line
+# has the size 0, and in place of an offset, its line number shifted by FAULT_BITS plus one of the fault codes below.
 SIZE_BITS, FAULT_BITS = 24, 3
 MOST_LINE_BYTES, MOST_FILE_BYTES = (1 << SIZE_BITS) - 1, 1 << (64 - SIZE_BITS)
 MOST_LABELS, _MOST_LABEL_BYTES = 100_000, 255
@@ -26,18 +26,19 @@ _NO_FAULT = -1
 #: How much of a file is scanned at once.
 BLOCK_BYTES = 1 << 20
 _MOST_HEADER_LINES = 5
-# For each count of bytes, the mask that keeps so many of a word.
+# Entry n is the bit mask that keeps the first n bytes of a little-endian uint64.
 _LEADING = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _TAB, _LF, _CR, _SPACE = b"\t\n\r "
 
 
 def fault_message(span: int, form: LineFormat) -> str:
+    """The line's number and what is wrong with it, from the span of a malformed line."""
     number, fault = divmod(span >> SIZE_BITS, 1 << FAULT_BITS)
     return f"line {number:,} {form.faults()[fault]}"
 
 
 class LabelCodes(dict[Any, int]):
-    """Gives each label a code, in the order in which they are met. A key is a label as the file has it."""
+    """Maps each label, as the file has it, to a code. Codes count up in the order in which labels are met."""
 
     def __init__(self, form: LineFormat) -> None:
         self._encoding = form.encoding
@@ -55,7 +56,7 @@ class LabelCodes(dict[Any, int]):
         return code
 
     def of_cells(self, data: bytes, starts: Array, widths: Array) -> Array:
-        """The codes of these stretches of the bytes, found by their hashes, with no object for each."""
+        """The codes of the labels at these byte ranges. They are looked up by hash, to make no object for each."""
         words = np.ndarray(len(data), "<u8", data + bytes(8), strides=1)
         hashes = words[starts] & _LEADING[np.minimum(widths, 8)]
         for at in range(8, int(widths.max()), 8):
@@ -74,7 +75,7 @@ class LabelCodes(dict[Any, int]):
 
 @dataclass
 class _LineBlock:
-    """Whole lines of a file. `starts` and `ends` are those that are not blank."""
+    """Some whole lines of a file. `starts` and `ends` are the offsets in `data` of those that are not blank."""
 
     data: bytes
     offset: int
@@ -136,7 +137,10 @@ def _blocks(file: IO[bytes], path: Path) -> Iterator[_LineBlock]:
 
 
 def scan(path: Path, form: LineFormat, labels: LabelCodes) -> Iterator[dict[str, Array]]:
-    """Blocks of `spans`, and where the form has them, `labels` (codes, or numbers) and `lengths` of the texts."""
+    """Yields arrays for one block of lines after another.
+
+    They are `spans`, and where the format has them, `labels` (codes, or numbers) and the `lengths` of the texts.
+    """
     at_start = True
     with open(path, "rb") as file:
         for block in _blocks(file, path):
@@ -191,7 +195,7 @@ def _decodes(data: bytes, encoding: str) -> bool:
 
 
 def _records(lines: list[bytes], form: LineFormat) -> list[Any]:
-    """None stands for a line that is not a record."""
+    """Parses JSON lines, with None for each that is malformed. Those are found by bisection."""
     try:
         return form.records(lines)
     except (ValueError, RecursionError):
@@ -200,7 +204,7 @@ def _records(lines: list[bytes], form: LineFormat) -> list[Any]:
 
 
 def _label_widths(block: _LineBlock, faults: Array) -> Array:
-    """The bytes before each line's first tab."""
+    """The number of bytes before each line's first tab. Lines with no tab, or too late a one, get a fault."""
     tabs = np.append(block.tabs, len(block.data))[np.searchsorted(block.tabs, block.starts)]
     widths = tabs - block.starts
     faults[widths > _MOST_LABEL_BYTES] = _LONG_LABEL

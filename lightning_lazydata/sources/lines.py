@@ -1,4 +1,4 @@
-"""Text files with one sample a line, which are read where they lie, however large."""
+"""The `lines` source: text files with one sample on each line. They are read in place, however large they are."""
 
 import glob
 import itertools
@@ -33,14 +33,16 @@ _FEW_LINES, _LOOKED_AT = 100, 20
 
 
 class Lines(TextLabelSource):
-    """`root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
+    """Samples that are the lines of text files.
+
+    `root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
 
     Args:
         format: plain, tsv (`label<TAB>text`) or jsonl. By default it follows the extension, or else is plain.
         text: the JSON key of the text.
         label: the JSON key of the label. None, in any format, for no labels.
         label_type: class or regression. By default it is told from the labels, as in a table.
-        header: whether each file's first line is to be passed over. By default, if it is a tsv's and names `label`.
+        header: whether each file's first line is skipped. By default, if it is a tsv's and names `label`.
     """
 
     in_place = thread_safe = True
@@ -86,6 +88,7 @@ class Lines(TextLabelSource):
         return LineFormat(self._format_of(name), self.encoding, self.text, self.label, self.header, regression)
 
     def _names(self) -> list[str]:
+        """The files' paths, relative to `anchor`."""
         if self.root.is_dir():
             found = [name for name, _ in walk(str(self.root), extensions=(*_EXTENSIONS,))]
             found = [name for name in found if Path(name).stem.lower() not in _NOT_DATA]
@@ -169,6 +172,7 @@ class Lines(TextLabelSource):
             )
 
     def _warn_if_header(self, listing: LineIndex) -> None:
+        """Warns if the first line's label occurs only on first lines, which suggests a header."""
         codes = listing.stored("labels")
         if (first := codes[0]) == NO_LABEL:
             return
@@ -181,7 +185,7 @@ class Lines(TextLabelSource):
         )
 
     def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
-        """What each code stands for, with no label last, and the classes."""
+        """The label for each code of `LabelCodes`, with a last one for no label, and the classes."""
         column = TextColumn("a label", lambda row: str(self.root), decimal_comma=False)
         column.extend([*names, ""])
         values, classes = self.labeller([column], False, np.full(len(names) + 1, "the data"))
@@ -209,6 +213,7 @@ class Lines(TextLabelSource):
         return {"text": texts}
 
     def _texts(self, folder: Path, name: str, state: int, spans: list[int]) -> list[str]:
+        """Reads the texts at these spans of one file. Raises if the file has changed since it was indexed."""
         path, form, sizes = (
             os.path.join(folder, name),
             self._line_format(name),
@@ -217,7 +222,7 @@ class Lines(TextLabelSource):
         if 0 in sizes:
             raise UnreadableError(fault_message(spans[sizes.index(0)], form))
         try:
-            # Not a map, which would kill the process if the file shrank.
+            # Not memory-mapped, which would kill the process if the file shrank.
             with open(path, "rb", buffering=0) as file:
                 lines = _read(file.fileno(), sizes, [span >> SIZE_BITS for span in spans])
                 if file_state(os.fstat(file.fileno())) == state:
@@ -239,7 +244,7 @@ if sys.platform == "linux":
 
     def _read(descriptor: int, sizes: list[int], starts: list[int]) -> list[bytes]:
         before, _last_disk_reads[0] = _last_disk_reads[0], resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        # While reads go to the disk, it is asked for all of them at once.
+        # If the last batch missed the page cache, ask the disk for all of these lines at once.
         if before != _last_disk_reads[0]:
             for start, size in zip(starts, sizes, strict=True):
                 os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)

@@ -1,4 +1,4 @@
-"""The user's own LMDB, with a key for each field of each sample."""
+"""The `lmdb` source: the user's own LMDB, with a key for each field of each sample."""
 
 import contextlib
 import itertools
@@ -36,7 +36,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Pattern:
-    """Keys such as `image-{index:09d}`, where `index` is a number, or `{key}.jpg`, where `key` is any text."""
+    """A pattern of keys: `image-{index:09d}`, where `index` is a number, or `{key}.jpg`, where `key` is any text."""
 
     def __init__(self, text: Any, field: str) -> None:
         try:
@@ -57,6 +57,7 @@ class _Pattern:
         return self.text.format(**{self.variable: value}).encode(errors="surrogateescape")
 
     def value(self, key: bytes) -> int | str | None:
+        """The `index` or `key` in a database key, or None if it does not fit the pattern."""
         if not (match := self._regex.fullmatch(key.decode(errors="surrogateescape"))):
             return None
         value = int(match[1]) if self.variable == "index" else match[1]
@@ -64,7 +65,7 @@ class _Pattern:
 
 
 class LMDB(RecordSource):
-    """`root` is the database's folder or file. Each field is a key pattern, such as `image-{index:09d}`."""
+    """Samples in an LMDB, whose folder or file is `root`. Each field is a key pattern, such as `image-{index:09d}`."""
 
     def __init__(
         self,
@@ -142,10 +143,10 @@ class LMDB(RecordSource):
                 raise SourceError(f"{error}. Correct the pattern, or add the key.") from error
 
     def _values(self, transaction: Any) -> list[Any]:
-        """What stands for `index` or `key` in each image's key, in order."""
+        """The `index` or `key` of each image in the database, sorted."""
         images, cursor = self._patterns["image"], transaction.cursor()
         keys = cursor.iternext(values=False) if cursor.set_range(images.prefix) else ()
-        # A pattern such as `{key}` also matches the keys of the other fields, which say more.
+        # A pattern such as `{key}` also matches the keys of other fields, whose patterns are longer.
         narrower = [other for other in self._patterns.values() if len(other.text) > len(images.text)]
         values = [
             value

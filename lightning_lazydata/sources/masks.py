@@ -1,4 +1,4 @@
-"""Mask files to arrays of class ids."""
+"""Decodes segmentation masks to arrays of class ids."""
 
 import contextlib
 import functools
@@ -29,7 +29,15 @@ _PNG_DEPTH, _TIFF_DEPTHS = 24, 258
 
 @dataclass(frozen=True)
 class MaskFile(Encoded):
-    """The bytes of a mask. Colours are packed as 0xRRGGBB."""
+    """The bytes of a mask file, and how to turn its pixels into class ids.
+
+    Args:
+        values: pairs of a pixel value and its class id. Colours are packed as 0xRRGGBB.
+        by_color: whether the pixel values are colours.
+        classes: the number of classes.
+        ignore_index: the one id that is allowed outside the classes.
+        photo: the header of its image, whose size and orientation the mask must fit.
+    """
 
     values: tuple[tuple[int, int], ...]
     by_color: bool
@@ -60,7 +68,7 @@ class MaskFile(Encoded):
         )
 
     def _pixels(self) -> tuple[Array, int]:
-        """The mask turned by its own orientation, and that orientation."""
+        """The mask's pixels, made upright by its own EXIF orientation, and that orientation."""
         try:
             # OpenCV would replace a palette's ids by their colours.
             with opened(self.data) as image:
@@ -84,6 +92,7 @@ class MaskFile(Encoded):
         return pixels, orientation
 
     def _values(self, pixels: Array) -> Array:
+        """One int32 for each pixel: its grey value, or its packed colour."""
         if pixels.ndim == 2:
             if pixels.dtype.kind == "f" and (pixels != np.rint(pixels)).any():
                 raise UnreadableError("its mask holds fractions, not class ids")
@@ -107,6 +116,7 @@ class MaskFile(Encoded):
         return np.where(keys[at] == values, targets[at], np.where(taken, _UNMAPPED, values))
 
     def _ids(self, values: Array) -> Array:
+        """The class id of each value. Raises if one is neither a class nor `ignore_index`."""
         ids = values
         if self.values:
             # A look-up table is several times as fast, where the values are few enough for one.
@@ -127,7 +137,7 @@ class MaskFile(Encoded):
 
 
 class MaskOptions:
-    """The arguments that say what a mask's values mean."""
+    """A source's `mask_values`, `ignore_index` and `classes`, checked: what the pixel values of its masks mean."""
 
     def __init__(self, mask_values: Any, ignore_index: Any, classes: Sequence[str] | None) -> None:
         if ignore_index is not None:
@@ -173,7 +183,7 @@ class MaskOptions:
         return classes, columns, [stamps, counts]
 
     def find_classes(self, masks: Texts, read: Callable[[str], bytes], place: object) -> list[str]:
-        """The classes that were named, or else the ids up to the highest in a fair part of the masks."""
+        """The classes that were named, or else the ids up to the highest that a sample of the masks holds."""
         if self.classes is not None:
             return self.classes
         highest = max((target for _, target in self.values if target != self.ignore_index), default=0)

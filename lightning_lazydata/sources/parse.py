@@ -1,4 +1,4 @@
-"""The `source` argument, in each of its forms."""
+"""Turns the `source` argument (a path, a config, a Dataset, a list, or a dict of splits) into sources."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -46,9 +46,9 @@ _WHERE = "data.source"
 
 
 def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source, dict[str, Stream]]:
-    """The source of the splits that can be listed, or a stream if there are none; and each other split's stream.
+    """One source for all the splits that have an index, and the stream of each other split, by its name.
 
-    `scratch` is a folder for what sources work out from their files.
+    If every split is a stream, the source is the first of them. `scratch` is the folder for derived files.
     """
     parts, keys, streams = [], [], dict[str, Stream]()
     for split, given, where in _by_split(spec):
@@ -92,6 +92,7 @@ def _is_one_source(spec: dict[str, Any]) -> bool:
 
 
 def _listed(spec: Any, where: str) -> list[tuple[Any, str]]:
+    """The sources in a possibly nested list, each with its config key."""
     if not isinstance(spec, list | tuple):
         return [(spec, where)]
     if not spec:
@@ -100,6 +101,7 @@ def _listed(spec: Any, where: str) -> list[tuple[Any, str]]:
 
 
 def _one(spec: Any, where: str) -> Source:
+    """Builds one source from a path, a config or a Dataset."""
     if isinstance(spec, str | os.PathLike):
         if spec in KINDS and not os.path.exists(spec):
             raise ConfigError(

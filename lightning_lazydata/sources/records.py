@@ -1,4 +1,4 @@
-"""What LMDB and tar shards share: a sample is a few byte strings, one for each field."""
+"""The base of the LMDB and WebDataset sources, which store one byte string for each field of a sample."""
 
 import io
 from collections.abc import Callable, Mapping
@@ -25,6 +25,7 @@ _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 def as_text(data: bytes, place: str) -> str:
+    """Decodes a field that is stored as text. `place` names it in an error."""
     text = data.decode("utf-8-sig", "replace").strip()
     if "\ufffd" in text or "\0" in text:
         kind = "a pickle, which is never loaded" if data.startswith(_PICKLES) else f"{data[:16]!r}, not UTF-8 text"
@@ -33,6 +34,8 @@ def as_text(data: bytes, place: str) -> str:
 
 
 class RecordSource(ScratchSource):
+    """A source of byte strings. `fields` maps each field's name to where it is: a key pattern or an extension."""
+
     thread_safe = True
     root: Path
 
@@ -52,6 +55,7 @@ class RecordSource(ScratchSource):
         return {"color": self.color}
 
     def _sample(self, contents: Mapping[str, bytes], row: Mapping[str, Any]) -> Sample:
+        """A sample from the bytes of its image and mask, each an image file or an npy array."""
         sample: Sample = {}
         for field, data in contents.items():
             if data.startswith(_PICKLES):
@@ -79,7 +83,7 @@ class RecordSource(ScratchSource):
         columns: Mapping[str, Any],
         mask_of: Callable[[int], bytes],
     ) -> Index:
-        """`texts` has the fields that are not pixels, and `mask_of` reads the mask in a row."""
+        """Builds the index. `texts` has the fields that are not pixels, and `mask_of` reads the mask of a row."""
         columns = {**columns, **{name: column for name, column in texts.items() if name != "label"}}
         labels, classes = None, self.classes or []
         if "label" in texts:

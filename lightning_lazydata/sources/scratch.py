@@ -1,4 +1,4 @@
-"""What a source works out from a file once, and keeps in the cache's folder: unpacked copies and listings."""
+"""The base of the sources that keep derived files, such as listings and unpacked copies, in the cache's folder."""
 
 import copy
 from pathlib import Path
@@ -15,7 +15,7 @@ Scratch = DerivedFiles
 
 
 def file_version(path: Path) -> int:
-    """The file's stamp, or a hash of its content while it is too young to have one."""
+    """A number that changes with the file: its stamp, or a hash of its content while it is too new to have one."""
     if stamp := file_stamp(path):
         return stamp
     hasher = xxhash.xxh3_64()
@@ -26,6 +26,7 @@ def file_version(path: Path) -> int:
 
 
 def pack_texts(name: str, texts: Texts) -> dict[str, Array]:
+    """A column of strings as two named arrays, for a listing. `unpack_texts` reverses it."""
     return {name: texts.values, f"{name}:offsets": texts.offsets}
 
 
@@ -34,11 +35,12 @@ def unpack_texts(name: str, arrays: dict[str, Array]) -> Texts:
 
 
 class ScratchSource(Source):
-    """A source that keeps files in the cache's folder, or outside a DataModule, in a temporary one."""
+    """A source that keeps derived files in `scratch`: in the cache, or outside a DataModule, in a temporary folder."""
 
     scratch = DerivedFiles()
 
     def keeping_files_in(self, folder: Path) -> Self:
+        """A copy of the source that keeps its derived files in this folder."""
         twin = copy.copy(self)
         twin.scratch = DerivedFiles(folder)
         return twin

@@ -1,4 +1,4 @@
-"""A folder of images and a folder of masks, paired by relative name."""
+"""The `segmentation` source: a folder of images and a folder of masks, paired by their relative names."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,6 +79,7 @@ class Segmentation(Source):
         )
 
     def _folders(self) -> tuple[str, str, dict[str, str]]:
+        """The templates of the image folder and the mask folder, and each split's word for `{split}`."""
         usual = _USUAL_IMAGES[-1:] if self.masks and layout.SPLIT not in self.masks else _USUAL_IMAGES
         if not (found := layout.first_found(require(self.root), [self.images] if self.images else usual)):
             raise MissingFileError(
@@ -89,7 +90,7 @@ class Segmentation(Source):
         return found[0], self.masks or (f"{before}masks{after}" if word else "masks"), found[1]
 
     def _pairs(self, split: str, images: Path, masks: Path) -> Iterator[tuple[str, str]]:
-        """Each image's key and its mask's. That is empty if the split has no masks, and may name a missing file."""
+        """The paths of each image and its mask. The mask's is "" in a test split with none, and may not exist."""
         if images == masks and self.image_suffix == self.mask_suffix:
             raise ConfigError(f"Images and masks are both in {images}. Tell them apart with data.source.mask_suffix.")
         image_prefix, mask_prefix = layout.key_prefix(self.root, images), layout.key_prefix(self.root, masks)
@@ -126,5 +127,5 @@ class Segmentation(Source):
         )
 
     def _is_image(self, stem: str) -> bool:
-        """In a folder that holds both, the longer suffix decides."""
+        """Whether a file is an image, in a folder that also holds masks. The longer suffix decides."""
         return stem.endswith(self.image_suffix) and len(self.image_suffix) > len(self.mask_suffix)

@@ -1,4 +1,4 @@
-"""A table with a row for each sample."""
+"""The `table` source: a CSV, TSV, JSONL or Parquet file with a row for each sample."""
 
 import codecs
 import functools
@@ -33,17 +33,18 @@ from lightning_lazydata.sources.table_paths import Template
 from lightning_lazydata.sources.table_rows import TableScanner, check_keys
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
-#: Changes with the form in which features and text are kept.
+#: The version of the format in which features and text are cached.
 _FORMAT = 1
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 
 
 class Table(TextLabelSource):
-    """CSV, TSV, JSONL or Parquet, or a `path label` list. `image` and `mask` may be templates: `images/{id}.jpg`.
+    """Samples that are the rows of a table: CSV, TSV, JSONL or Parquet, or a `path label` list.
 
-    `features` are columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the
-    numbers, and `categorical` lists the columns whose numbers are really categories.
+    Most arguments name columns. `image` and `mask` may also be templates, such as `images/{id}.jpg`. `features` are
+    columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and
+    `categorical` lists the columns whose numbers are really categories.
     """
 
     thread_safe = True
@@ -172,6 +173,7 @@ class Table(TextLabelSource):
         return Index.of_columns({name: columns[name] for name in (*_FIRST_COLUMNS, *columns) if name in columns}, meta)
 
     def _log_unlabelled(self, index: Index) -> None:
+        """Logs the rows that lack a label or mask where others have one, since they are left out of training."""
         held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
         columns, count, first, any_annotated = index.columns, 0, list[int](), False
         for rows in blocks(len(index)):
@@ -185,7 +187,7 @@ class Table(TextLabelSource):
             log.warning("%s: %s, left for predict: %s%s", self.root, what, ", ".join(map(str, first)), more)
 
     def _open(self) -> tuple[TableFile, list[str]]:
-        """The file, and the columns that each option names, which it is seen to have."""
+        """Opens the file, and checks that it has every column that is named. Also returns the label's columns."""
         if not require(self.root).is_file():
             raise SourceError(f"data.source.root: {self.root} is a folder. Give the table's file.")
         single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}

@@ -1,4 +1,4 @@
-"""From a table's cells to raw features: numbers as they are, and categories as their names and hashes.
+"""Parses a table's feature columns: numbers as they are, and categories as their names and hashes.
 
 Nothing here depends on the split, or on the table's other rows. Codes and statistics are fitted later.
 """
@@ -21,7 +21,7 @@ from lightning_lazydata.sources.table_file import TableChunk
 from lightning_lazydata.sources.table_values import TextCell, parse_number
 
 NUMBER, CATEGORY = "number", "category"
-# As in 1,250 or $12 or 45% or a date: taken for a category, each would silently get a code of its own.
+# Such as 1,250 or $12 or 45% or a date. These are refused: as categories, each would silently get its own code.
 _FORMATTED_NUMBER = re.compile(r"[\W\d]*\d[\W\d]*|[-+]?inf(inity)?", re.IGNORECASE)
 # pandas writes whole numbers so in a column that has gaps.
 _WHOLE_WITH_MARK = re.compile(r"(-?[0-9]+)\.0")
@@ -30,6 +30,8 @@ _USUAL_MISSING = {"": "nan", "NA": "nan"}
 
 @dataclass(frozen=True)
 class FeatureOptions:
+    """A table's `features`, `categorical`, `standardize` and `missing` arguments, checked."""
+
     columns: list[str]
     categorical: list[str]
     standardize: bool
@@ -52,7 +54,10 @@ class FeatureOptions:
 
 
 class FeatureParser:
-    """Converts one chunk after another. A column's first values tell its kind, and the rest must agree."""
+    """Parses the feature columns of one chunk after another.
+
+    A column's first values decide whether it holds numbers or categories, and the rest must agree.
+    """
 
     def __init__(self, options: FeatureOptions, place: object, decimal_comma: bool) -> None:
         self._options, self._place, self._decimal_comma = options, place, decimal_comma
@@ -93,6 +98,7 @@ class FeatureParser:
         return {"features": np.hstack(parts), **columns}
 
     def _flat(self, name: str, chunk: TableChunk) -> tuple[list[str], int]:
+        """A column's texts with any lists flattened, and how many there are to a row."""
         cells: list[Any] = chunk.cells[name]
         if name not in self._widths:
             self._widths[name] = next((len(cell) for cell in cells if isinstance(cell, tuple)), 0)
@@ -109,7 +115,7 @@ class FeatureParser:
         ], width or 1
 
     def _numbers(self, name: str, texts: list[str], refuse: Callable[[str, str], NoReturn]) -> Array | None:
-        """None if the column holds categories."""
+        """The texts as float64, or None if the column holds categories."""
         if name in self._options.categorical:
             return None
         if self._kinds.get(name) != CATEGORY and (plain := _plain_numbers(texts, self._decimal_comma)) is not None:
@@ -131,7 +137,7 @@ class FeatureParser:
         return np.fromiter(map(parsed.__getitem__, texts), np.float64, len(texts))
 
     def _check_marks(self, name: str, texts: list[str], refuse: Callable[[str, str], NoReturn]) -> None:
-        """Beside 39,1 the cell 3.750 is most likely 3750."""
+        """Raises if the file has both `,` and `.` in numbers: beside 39,1 the cell 3.750 most likely means 3750."""
         for mark in ",.":
             if mark not in self._marks and (text := next((text for text in texts if mark in text), None)):
                 self._marks[mark] = f"{name} has {text!r}"
@@ -158,7 +164,7 @@ def _category(text: str) -> str:
 
 
 def _plain_numbers(texts: Sequence[str], decimal_comma: bool) -> Array | None:
-    """The quick way, for a chunk with some numbers and only the usual gaps."""
+    """A fast path for texts that are plain numbers, empty or NA. None if they need the full parser."""
     if not (joined := "".join(texts)).isascii() or "_" in joined:
         return None
     texts = [text.replace(",", ".") for text in texts] if decimal_comma else texts

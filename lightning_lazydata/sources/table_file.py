@@ -1,4 +1,4 @@
-"""Reads a table's file in chunks of text cells. It knows nothing of what the columns mean."""
+"""Reads a table's file in chunks of text cells, without interpreting them."""
 
 import codecs
 import contextlib
@@ -30,6 +30,8 @@ _IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?
 
 @dataclass(frozen=True)
 class TableChunk:
+    """Some consecutive rows of a table, as the cells of each column that was asked for."""
+
     #: Each row's number as an editor or a spreadsheet shows it.
     rows: list[int]
     cells: dict[str, list[TextCell]]
@@ -40,7 +42,11 @@ class TableChunk:
 
 
 class TableFile:
-    """CSV, TSV, JSONL, Parquet, or a `path label` list. The wanted columns tell which line is the header."""
+    """A reader of CSV, TSV, JSONL, Parquet, or a `path label` list.
+
+    A CSV's header and delimiter are those that give the most of the `wanted` columns. `long_cells` allows for longer
+    rows, at a cost in memory.
+    """
 
     def __init__(self, path: Path, wanted: Sequence[str], encoding: str, long_cells: bool = True) -> None:
         self.path, self._encoding, self._long_cells = path, encoding, long_cells
@@ -65,7 +71,7 @@ class TableFile:
         return self.delimiter == ";"
 
     def position(self, name: str, where: str = "data.source") -> int:
-        """The column of this name, or else the one that differs from it only in letter case and spaces."""
+        """The position of the column with this name, or else with one that differs only in case and spaces."""
         found = [at for at, column in enumerate(self.columns) if column == name]
         found = found or [at for at, column in enumerate(self.columns) if _folded(column) == _folded(name)]
         if len(found) > 1:
@@ -79,7 +85,7 @@ class TableFile:
         return found[0]
 
     def chunks(self, names: Iterable[str]) -> Iterator[TableChunk]:
-        """These columns of each row that is not blank."""
+        """Reads these columns, a chunk at a time. Blank rows are left out."""
         positions = {name: self.position(name) for name in names}
         read = {"csv": self._csv, "parquet": self._parquet, "jsonl": self._jsonl, "list": self._list}[self.kind]
         with self._as_source_errors():
@@ -113,6 +119,7 @@ class TableFile:
             raise SourceError(f"{self.path} cannot be read as a table ({error}). Mend it, or save it again.") from error
 
     def _lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, with their numbers."""
         encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
         with open(self.path, encoding=encoding) as file:
             yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
@@ -132,7 +139,7 @@ class TableFile:
 
         def fit(reading: tuple[int, str, list[str]]) -> tuple[int, int]:
             found = len(names & set(map(_folded, reading[2])))
-            # With none of the names to go by, the first full line is what the error should list.
+            # If no line has a wanted name, the fullest one is taken, so that the error lists its columns.
             return found, sum(map(bool, reading[2])) if not found else len(reading[2]) > 1
 
         self._header_row, self.delimiter, self.columns = best = max(readings, key=fit)
@@ -141,7 +148,7 @@ class TableFile:
             self.kind, self.columns = "list", list(LIST_COLUMNS)
 
     def _chunk_bytes(self) -> int:
-        """A CSV's row must fit in a chunk, but Arrow reads 32 chunks ahead."""
+        """The size of a CSV's chunks. A row must fit in one, but Arrow reads 32 ahead, so they are kept small."""
         return max(CHUNK_BYTES if self._long_cells else CHUNK_BYTES // 4, 256 * len(self.columns))
 
     def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
@@ -196,7 +203,10 @@ class TableFile:
             raise SourceError(f"{self.path}, row {rows[-1]}: a quote is never closed. Close it, or remove it.")
 
     def _rows_without_data(self) -> Iterator[list[str]]:
-        """A blank row, and the header again, as in tables that were joined. A header such as 0,1,2 could be data."""
+        """The rows to drop: a blank one, and a repeat of the header, which concatenated files have.
+
+        A header such as 0,1,2 could also be data, so its repeats are dropped only after a BOM.
+        """
         yield [""] * len(self.columns)
         first, *others = self.columns
         yield [f"\ufeff{first}", *others]
@@ -237,7 +247,7 @@ class TableFile:
             yield number, record
 
     def _find_keys(self, wanted: Sequence[str]) -> None:
-        """A record may leave out what it has no value for, so this reads on until each name has turned up."""
+        """Finds a JSONL file's columns. A record may omit keys, so this reads until each wanted one is seen."""
         names, seen = set(map(_folded, wanted)), set[str]()
         for _, record in self._records():
             self.columns += [key for key in record if _folded(key) not in seen]
@@ -285,11 +295,12 @@ def _value(record: dict[str, Any], name: str) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _folded(name: str) -> str:
+    """A column's name as it is compared: without regard to case, underscores or runs of spaces."""
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
 def _path_and_label(line: str) -> tuple[str, str]:
-    """Either may hold spaces if the path has its extension. Otherwise the label is the last word."""
+    """Splits a line of a list after the image's extension, or failing that, before the last word."""
     if match := _IMAGE_FIRST.fullmatch(line):
         return match[1], (match[2] or "").strip('"')
     path, *label = line.rsplit(maxsplit=1)

@@ -1,4 +1,4 @@
-"""From a table's cells to the files that they name."""
+"""Turns a table's cells into the paths of images and masks."""
 
 import itertools
 import os
@@ -20,7 +20,10 @@ _SEARCHED_FILES = 100_000
 
 
 class Template:
-    """A column's name, or a path with columns in braces: `images/{id}.jpg`, or `{id:06d}` to pad with zeros."""
+    """How a row names its file: by one column, or by a path with columns in braces, such as `images/{id}.jpg`.
+
+    `{id:06d}` pads with zeros. `option` is the argument that it came from, for errors.
+    """
 
     def __init__(self, text: str, option: str) -> None:
         pieces = _PLACEHOLDER.split(os.path.expanduser(text)) if _PLACEHOLDER.search(text) else ["", text, None, ""]
@@ -49,6 +52,7 @@ class Template:
         return path
 
     def _advice(self, folder: Path, path: str) -> str:
+        """Suggests a template, from where a file with this path's name is, if there is one."""
         name, fix = path.rpartition("/")[2], f"Set data.source.{self._option} to a template such as"
         for key, entry in itertools.islice(walk(str(folder)), _SEARCHED_FILES):
             if name in (entry.name, layout.stem(entry.name)):
@@ -57,7 +61,7 @@ class Template:
 
 
 class PathResolver:
-    """Gives a path one spelling, and an extension if it lacks one."""
+    """Normalizes paths relative to a folder, and looks up the extension of one that lacks it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._prefix = folder, f"{folder.as_posix()}/"

@@ -1,4 +1,4 @@
-"""From text cells, of a table or of lines, to labels and numbers."""
+"""Columns of text cells, from a table or a file of lines, and how a cell is read as a number."""
 
 import array
 import math
@@ -12,22 +12,22 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.index import Column, Texts
 from lightning_lazydata.sample import Array
 
-#: Text without the spaces around it, empty for no value; or, in JSONL and Parquet, a list of such.
+#: A cell's text, stripped, and empty for no value. In JSONL and Parquet, it may be a list of such texts.
 TextCell = str | tuple[str, ...]
 
-# Without a leading zero: 010 is a code.
+# No leading zero: 010 is an identifier, such as a postcode, and stays text.
 WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 ANY_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
 def is_missing(text: str) -> bool:
-    """NA and its like, which among numbers stand for no value."""
+    """Whether the text is empty, or a word such as NA that stands for a missing number."""
     return text.lower() in _NO_NUMBER
 
 
 def parse_number(text: str, decimal_comma: bool) -> float | None:
-    """NaN for a missing value, and None for what is no number."""
+    """The text as a number: NaN if it is a missing value, and None if it is not a number."""
     if is_missing(text):
         return math.nan
     text = text.replace(",", ".") if decimal_comma else text
@@ -35,7 +35,10 @@ def parse_number(text: str, decimal_comma: bool) -> float | None:
 
 
 class TextColumn:
-    """A column as its distinct cells and a code for each row, so that each distinct cell is looked at once."""
+    """A column of cells, stored as its distinct `cells` and a code for each row, so each is parsed only once.
+
+    `place` says where a row is, for errors.
+    """
 
     def __init__(self, name: str, place: Callable[[int], str], decimal_comma: bool) -> None:
         self.name, self._place, self._decimal_comma = name, place, decimal_comma
@@ -53,18 +56,21 @@ class TextColumn:
         return list(self._distinct)
 
     def texts(self) -> list[str]:
+        """The distinct cells. Raises if one is a list."""
         for cell in self._distinct:
             if not isinstance(cell, str):
                 self.refuse(cell, "Give one value, not a list.")
         return list(map(str, self._distinct))
 
     def each_row(self, optional: bool = False) -> list[str]:
+        """Each row's text. Unless `optional`, an empty cell is an error."""
         texts = self.texts()
         if "" in self._distinct and not optional:
             self.refuse("", "Fill it in, or remove the row.")
         return [texts[code] for code in self._codes]
 
     def refuse(self, cell: TextCell, fix: str) -> NoReturn:
+        """Raises an error that names the first row with this cell, and ends with `fix`."""
         value = f"is {cell if isinstance(cell, str) else list(cell)!r}" if cell != "" else "is empty"
         raise SourceError(f"{self._place(self._codes.index(self._distinct[cell]))}: {self.name} {value}. {fix}")
 
@@ -72,6 +78,8 @@ class TextColumn:
         return parse_number(text, self._decimal_comma)
 
     def numbers(self, fix: str) -> Array:
+        """Each row's number as float32, or its vector if the cells are lists."""
+
         def parsed(text: str, cell: TextCell) -> float:
             if (number := self.number(text)) is None:
                 self.refuse(cell, fix)
@@ -88,7 +96,7 @@ class TextColumn:
         return vectors[self.codes]
 
     def as_extra(self) -> Column:
-        """Whole numbers, real numbers or text: the first that suits every row."""
+        """The column as an extra field: int64, float32 or text, whichever first suits every row."""
         if any(isinstance(cell, tuple) for cell in self._distinct):
             return self.numbers("A list that rides along must hold numbers.")
         texts = self.texts()

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file for each image, and lists of names for the splits."""
+"""The `voc` source: Pascal VOC, with an XML file for each image, and lists of names for the splits."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ _LISTS = "ImageSets/Main/{split}.txt"
 
 
 class Voc(DetectionSource):
-    """`JPEGImages`, `Annotations` and `ImageSets/Main`, or images with their XML files beside them."""
+    """Images with boxes in Pascal VOC's format.
+
+    `root` has `JPEGImages`, `Annotations` and `ImageSets/Main`, or images with their XML files beside them.
+    """
 
     def scan(self) -> Index:
         if not (found := layout.first_found(require(self.root), [self.images] if self.images else _USUAL_IMAGES)):
@@ -80,6 +83,7 @@ def _by_stem(images: Path) -> dict[str, str]:
 
 
 def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
+    """The stem of each image that a split's list file names."""
     for number, line in layout.read_lines(path):
         name = layout.normalize_path(line.strip('"'))
         spellings = (name, layout.stem(name), layout.stem(name.rpartition("/")[2]))
@@ -91,6 +95,7 @@ def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
 
 
 def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
+    """Adds an image, and the boxes in its XML file."""
     try:
         top = ElementTree.fromstring(layout.read_bytes(None, path))
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.decode import EXTENSIONS
 
-# What archivers, file servers and Windows leave among people's data.
+# Folders that archivers, file servers and Windows add to people's data.
 _SYSTEM_FOLDERS = {
     "__macosx",
     "__pycache__",
@@ -20,7 +20,7 @@ _SYSTEM_FOLDERS = {
     "system volume information",
     "lost+found",
 }
-#: The name of a cache's store. One may lie among the data, and its shards can be images, text or tar files.
+#: The name of a cache's store. It is skipped if it lies among the data, since its shards can look like samples.
 STORE = r"[0-9a-f]{16}-\d+"
 _NAME = operator.attrgetter("name")
 
@@ -28,7 +28,10 @@ _NAME = operator.attrgetter("name")
 def entries(
     folder: str, extensions: tuple[str, ...] = EXTENSIONS
 ) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:
-    """The wanted files and the subfolders directly in a folder, by name, less hidden ones, litter and caches."""
+    """The files with these extensions and the subfolders directly in a folder, each sorted by name.
+
+    Hidden entries, system folders and caches are left out.
+    """
     files, folders = [], []
     try:
         with os.scandir(folder) as found:
@@ -52,14 +55,14 @@ def _is_store(folder: os.DirEntry[str]) -> bool:
 def walk(
     folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each wanted file below a folder, with `prefix` plus its relative path."""
+    """Each file with these extensions at any depth below a folder: `prefix` plus its relative path, and its entry."""
     return ((at + entry.name, entry) for at, files in by_folder(folder, prefix, extensions) for entry in files)
 
 
 def by_folder(
     folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
 ) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """As `walk`, a folder at a time: its prefix and its files. Links are followed, but not in circles."""
+    """As `walk`, but gives each folder's prefix and files together. Links are followed, unless they form a loop."""
 
     def below(folder: str, prefix: str, trail: tuple[str, ...]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
         files, folders = entries(folder, extensions)

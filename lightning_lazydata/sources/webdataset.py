@@ -1,4 +1,4 @@
-"""Tar shards, in which the members that share a name up to its first dot are one sample."""
+"""The `webdataset` source: tar shards, in which members that share a name up to its first dot are one sample."""
 
 import bz2
 import glob
@@ -35,9 +35,10 @@ Span = tuple[int, int]
 
 
 class WebDataset(RecordSource):
-    """`root` is a tar, a folder of them, or a pattern such as `train-{000..099}.tar` or `train-*.tgz`.
+    """Samples in WebDataset tar shards.
 
-    Each field is a member's extension, or several as in `jpg;png`. `json:label` is one entry of a JSON member.
+    `root` is a tar, a folder of them, or a pattern such as `train-{000..099}.tar` or `train-*.tgz`. Each field is a
+    member's extension, or several as in `jpg;png`. `json:label` is one entry of a JSON member.
     """
 
     def __init__(
@@ -74,7 +75,10 @@ class WebDataset(RecordSource):
         return self._sample(contents, row)
 
     def _open(self, shard: Path, version: int) -> IO[bytes]:
-        """Each read has a descriptor of its own: forked workers that shared one would move each other's offset."""
+        """Opens a shard, or its unpacked copy if it is compressed.
+
+        Each read opens it anew: forked workers that shared a descriptor would move each other's offset.
+        """
         with open(shard, "rb", buffering=0) as file:
             start = file.read(8)
         for magic, opener in _COMPRESSED.items():
@@ -139,7 +143,7 @@ class WebDataset(RecordSource):
         return self._index(keys, texts, stamps[owners], columns, mask_of)
 
     def _prefix_repeated_keys(self, keys: Texts, shards: list[Path], owners: Array) -> Texts:
-        """Where shards number their samples alike, a repeated key gets its shard's name in front."""
+        """Makes keys unique where shards number their samples alike: a repeated one gets its shard's name in front."""
         repeated = np.ones(len(keys), bool)
         repeated[np.unique(hash_texts(keys), return_index=True)[1]] = False
         if not repeated.any():
@@ -149,7 +153,7 @@ class WebDataset(RecordSource):
         return Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
 
     def _listing(self, shard: Path, version: int) -> dict[str, Array]:
-        """A shard's keys, spans and texts. They are remembered, since listing a tar takes a read for each member."""
+        """A shard's keys, spans and texts. They are cached, since listing a tar takes a read for each member."""
         subject = f"{shard} {self.fields}"
         if (listing := self.scratch.load_listing(subject, version)) is None:
             with self._open(shard, version) as tar:
@@ -199,6 +203,7 @@ def _extensions(field: str, given: str) -> list[str]:
 
 
 def _entry(text: str, name: str, place: str, field: str) -> str:
+    """The entry `name` of a JSON member, as text. Without a name, the whole member."""
     if not name:
         return text
     try:
@@ -216,7 +221,7 @@ def _content(tar: IO[bytes], span: Any) -> bytes:
 
 
 def _samples(file: IO[bytes], shard: Path) -> dict[str, dict[str, Span]]:
-    """Each key's members by extension, wherever in the tar they lie."""
+    """Lists a tar: for each key, the span of each member by its extension. The members need not be adjacent."""
     samples: dict[str, dict[str, Span]] = {}
     spans: dict[str, Span] = {}
     try:

@@ -1,4 +1,4 @@
-"""What the `dataset` and `stream` sources share."""
+"""The base of the `dataset` and `stream` sources."""
 
 from abc import abstractmethod
 from typing import Any
@@ -8,7 +8,10 @@ from lightning_lazydata.sources.base import Source
 
 
 class Wrapping(Source):
-    """Holds a user's dataset, or its `{_target_: ...}`, from which each process makes it when it is first needed."""
+    """A source that wraps a user's dataset: the object, or its `{_target_: ...}` config.
+
+    From a config, each process instantiates the dataset when it first needs it.
+    """
 
     def __init__(self, dataset: Any, version: str | int | None) -> None:
         dataset = config.plain(dataset)
@@ -21,7 +24,7 @@ class Wrapping(Source):
 
     @abstractmethod
     def _checked(self, dataset: Any) -> Any:
-        """The dataset, if it is of the kind that this source reads."""
+        """Returns the dataset, or raises if it is not of the kind that this source reads."""
 
     def _make(self) -> Any:
         return self._checked(config.instantiate(self._config, "data.source.dataset"))

@@ -1,4 +1,4 @@
-"""YOLO's layout: a text file of boxes for each image, and a YAML file that names the classes and splits."""
+"""The `yolo` source: a text file of boxes for each image, and a YAML file that names the classes and splits."""
 
 import math
 import os
@@ -24,12 +24,12 @@ _MOST_CLASSES = 100_000
 
 
 class Yolo(DetectionSource):
-    """A folder in YOLO's layout, or its YAML file."""
+    """Images with boxes in YOLO's format. `root` is a folder in YOLO's layout, or its YAML file."""
 
     def scan(self) -> Index:
         path, settings = self._settings()
         names = self._names(path, settings)
-        # Without names, ids stand for themselves, up to the highest that is used.
+        # Without names, the classes are named by their ids, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
         builder, highest, folder = BoxIndexBuilder(self), 0, str(self.anchor)
         for split, places in self._places(path, settings).items():
@@ -53,6 +53,7 @@ class Yolo(DetectionSource):
         return builder.index(names or numbers[: highest + 1])
 
     def _settings(self) -> tuple[Path | None, dict[str, Any]]:
+        """The YAML file's path and content, if there is one."""
         if require(self.root).is_file():
             return self.root, _load(self.root)
         files = {Path(entry.path): _load(Path(entry.path)) for entry in entries(str(self.root), (".yaml", ".yml"))[0]}
@@ -106,6 +107,7 @@ class Yolo(DetectionSource):
         return places
 
     def _find(self, path: Path | None, settings: dict[str, Any], split: str, entry: Any) -> Path:
+        """The existing folder or list file that an entry of the YAML file stands for."""
         # Published files keep the `path` of their maker's machine, and Roboflow's start each split with `../`.
         name, top = layout.normalize_path(str(entry)), layout.normalize_path(str(settings.get("path") or "."))
         places = [layout.fill_path(self.anchor, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
@@ -166,6 +168,7 @@ def _boxes(path: str, classes: int, pose: bool) -> Iterator[tuple[int, Sequence[
 
 
 def _problem(kind: float, values: list[float], classes: int) -> str | None:
+    """What is wrong with a line of a label file, if anything."""
     if len(values) < 4 or len(values) % 2 or math.isnan(sum(values)):
         return "is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1"
     if not (0 <= kind < classes and kind == int(kind)):
