@@ -143,8 +143,8 @@ class Arrays(ScratchSource):
                 field in _READ_BY_ROW and (len(rows.shape) not in _READ_BY_ROW[field] or rows.dtype.kind not in "biuf")
             ):
                 raise SourceError(
-                    f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} for "
-                    "each sample along its first axis."
+                    f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} "
+                    "for each sample along its first axis."
                 )
             if field == "image" and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
                 raise SourceError(
