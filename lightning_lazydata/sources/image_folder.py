@@ -19,11 +19,11 @@ from lightning_lazydata.sources.base import Source, class_names, file_stamp, req
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.guess import suggest_source
 from lightning_lazydata.sources.labels import class_ids
+from lightning_lazydata.sources.layout import words_in
 from lightning_lazydata.sources.walk import by_folder, entries, holds_images
-from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS
+from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS, SPLIT_WORDS
 
-_TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_HELD_OUT_WORD = re.compile(r"(?<![a-z])(test(ing)?|e?val|valid(ation)?|dev)(?![a-z])", re.IGNORECASE)
+_HELD_OUT_WORDS = {"eval", *(word for word, split in SPLIT_WORDS.items() if split != "train")}
 # Image folders of annotated data sets, such as `JPEGImages` and `train2017`, which are unlikely to be classes.
 _NO_CLASS = re.compile(r"(jpeg|train_|test_)?images|(train|val|test)\d{4}", re.IGNORECASE)
 
@@ -126,10 +126,12 @@ class ImageFolder(Source):
     def _check_are_classes(self, folders: list[str], named: list[str]) -> None:
         """Raises if the folders look like splits with unusual names. `train` alone may be a class: the vehicle."""
         likely = len(named) > 1
-        for train in (name for name in folders if _TRAIN_WORD.search(name)):
+        for train in (name for name in folders if "train" in map(SPLIT_WORDS.get, words_in(name))):
             if len(classes := set(self._contents(train)[1])) > 1:
                 others = (name for name in folders if name != train)
-                likely |= any(_HELD_OUT_WORD.search(n) or len(classes & {*self._contents(n)[1]}) > 1 for n in others)
+                likely |= any(
+                    _HELD_OUT_WORDS & words_in(n) or len(classes & {*self._contents(n)[1]}) > 1 for n in others
+                )
         if likely:
             raise SourceError(
                 f"The folders of {self.root} ({some(folders)}) look like splits, but are not only train, val and "

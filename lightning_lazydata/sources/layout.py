@@ -77,6 +77,11 @@ def normalize_path(path: str) -> str:
     return posixpath.normpath(path.replace("\\", "/"))
 
 
+def words_in(name: str) -> set[str]:
+    """The runs of letters in a file's or folder's name, in lower case, such as `imdb` and `train` in `IMDB_train2`."""
+    return set(re.findall("[a-z]+", name.lower()))
+
+
 def stem(path: str) -> str:
     """The path without its extension, which it must have."""
     return path.rpartition(".")[0]

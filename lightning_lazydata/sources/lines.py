@@ -3,7 +3,6 @@
 import glob
 import itertools
 import os
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from lightning_lazydata.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.labels import LABEL_TYPES, Labeller, TextLabelSource, normalized_classes
+from lightning_lazydata.sources.layout import words_in
 from lightning_lazydata.sources.line_formats import FORMATS, LineFormat, line_encoding
 from lightning_lazydata.sources.line_listing import LineFile, LineIndex, file_state
 from lightning_lazydata.sources.line_scan import MOST_LINE_BYTES, SIZE_BITS, fault_message
@@ -233,7 +233,7 @@ class Lines(TextLabelSource):
 
 
 def _split_within(name: str) -> str:
-    found = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS}
+    found = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
     return found.pop() if len(found) == 1 else ""
 
 
