@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from lightning_lazydata.arrayfile import load_bundle, read_json, save_bundle, write_json
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.progress import progress
+from lightning_lazydata.cache_paths import CachePaths
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.index import Index, encode_text, mix
+from lightning_lazydata.index import Index, mix
 from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 from lightning_lazydata.sample import Array, digest
 from lightning_lazydata.shards.format import DIGEST
@@ -25,7 +25,8 @@ class Memo:
 
     def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
         self._place, self._keeps_pixels = maker.source.place(), maker.keeps_pixels
-        self._path = cache_dir / "sources" / f"{xxhash.xxh3_64_hexdigest(encode_text(self._place))}.stamps"
+        paths = CachePaths(cache_dir)
+        self._path, self._recipe_path = paths.digests(self._place), paths.last_recipe(self._place)
         self._names = mix(index.hashes, index.columns.get("_part", 0))
         stamps = index.columns.get("_stamp", np.zeros(len(index), np.uint64))
         # Other options, or other code, may read something else from the same file.
@@ -57,12 +58,12 @@ class Memo:
 
     def last_recipe(self) -> Any:
         """A search for unreadable samples neither follows a cache's recipe nor replaces it."""
-        return (read_json(self._path.with_suffix(".json")) or {}).get("recipe") if self._keeps_pixels else None
+        return (read_json(self._recipe_path) or {}).get("recipe") if self._keeps_pixels else None
 
     def save_recipe(self, recipe: Any) -> None:
         if self._keeps_pixels and recipe != self.last_recipe():
             with contextlib.suppress(OSError):
-                write_json(self._path.with_suffix(".json"), {"format": 1, "place": self._place, "recipe": recipe})
+                write_json(self._recipe_path, {"format": 1, "place": self._place, "recipe": recipe})
 
 
 def read_digests(maker: Maker, index: Index, rows: Array) -> tuple[Array, dict[int, str]]:

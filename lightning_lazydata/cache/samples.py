@@ -16,7 +16,8 @@ from lightning_lazydata.arrayfile import hold
 from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import trial
 from lightning_lazydata.cache.maker import Maker, naming
-from lightning_lazydata.cache.update import Update
+from lightning_lazydata.cache.update import Update, without_stamps
+from lightning_lazydata.cache_paths import CachePaths, StorePaths
 from lightning_lazydata.errors import StepError, UnreadableError, counted
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
@@ -226,8 +227,7 @@ class Cache:
                 update.begin()
                 index = update.finish(self.crew)
         elif not (index.is_computed or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
-            index = Index.of_columns({k: v for k, v in index.columns.items() if k != "_stamp"}, index.meta)
-            index = index.shared(self.folder / "indexes")
+            index = without_stamps(index).shared(CachePaths(self.folder).indexes)
         return self._open_readable(source, fixed, index)
 
     def _open_readable(self, source: Source, fixed: Stage, index: Index) -> Samples:
@@ -247,7 +247,8 @@ class Cache:
         if self.storage is None:
             samples = LiveSamples(index, Maker(source, fixed, self.codec))
         else:
-            locator = CacheLocator(self.folder / str(index.meta.store) / "shards", index.meta.shards, self.storage)
+            store = StorePaths(self.folder / str(index.meta.store))
+            locator = CacheLocator(store.shards, index.meta.shards, self.storage)
             samples = CachedSamples(index, ShardReader(locator), self.codec)
         if index.path:
             hold(index.path, samples)

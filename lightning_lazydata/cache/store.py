@@ -1,6 +1,7 @@
 """A store is the folder of one recipe. Records are filed by the digest of their content, not by key or place."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -15,6 +16,7 @@ import numpy as np
 
 from lightning_lazydata.arrayfile import read_json, write_json
 from lightning_lazydata.cache.recipe import Recipe
+from lightning_lazydata.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
 from lightning_lazydata.errors import CacheError, log
 from lightning_lazydata.pipeline.fingerprint import hash_of
 from lightning_lazydata.sample import Array
@@ -24,9 +26,8 @@ from lightning_lazydata.storage.base import Storage
 
 FORMAT = 1
 ABSENT = -1
-_UNREADABLE = ".unreadable.json"
 _WRITERS = ("lightning-lazydata", "numpy", "torch", "h5py", "lmdb")
-_TABLE_NAME = re.compile(rf"([0-9a-f]{{16}}-\d+-[0-9a-f]{{16}}){re.escape(shards.TABLE)}")
+_TABLE_NAME = re.compile(f"({SHARD_NAME}){re.escape(shards.TABLE)}")
 
 
 @dataclass
@@ -57,25 +58,34 @@ class Store:
 
     @classmethod
     def newest(cls, cache_dir: Path, recipe: Recipe, storage: Storage) -> Self:
-        numbers = [path.name.partition("-")[2] for path in cache_dir.glob(f"{hash_of(recipe)}-*")]
-        store = cls(cache_dir, recipe, storage, max((int(n) for n in numbers if n.isdigit()), default=0))
-        manifest = read_json(store.folder / "manifest.json")
+        store = cls(cache_dir, recipe, storage, CachePaths(cache_dir).newest_generation(hash_of(recipe)))
+        manifest = read_json(store.paths.manifest)
         if manifest and manifest["format"] > FORMAT:
             raise CacheError(
                 f"{store.folder} is in format {manifest['format']}, from a later release. Upgrade this package."
             )
         return store
 
+    @functools.cached_property
+    def paths(self) -> StorePaths:
+        return CachePaths(self.cache_dir).store(hash_of(self.recipe), self.generation)
+
     @property
     def folder(self) -> Path:
-        return self.cache_dir / f"{hash_of(self.recipe)}-{self.generation}"
+        return self.paths.folder
 
     @property
     def shard_folder(self) -> Path:
-        return self.folder / "shards"
+        return self.paths.shards
 
-    def shard_path(self, name: str) -> Path:
-        return self.shard_folder / f"{name}{self.storage.suffix}"
+    def _data(self, name: str) -> Path:
+        return self.paths.shard(name, self.storage.suffix)
+
+    def _table(self, name: str) -> Path:
+        return self.paths.shard(name, shards.TABLE)
+
+    def is_intact(self, name: str) -> bool:
+        return shards.is_intact(self._data(name), name)
 
     def _listing(self) -> list[str]:
         return sorted(os.listdir(self.shard_folder)) if self.shard_folder.is_dir() else []
@@ -88,73 +98,68 @@ class Store:
         found = Located(np.full(len(wanted), ABSENT, np.int32), np.zeros(len(wanted), np.int32))
         listing = self._listing()
         for name in (match[1] for match in map(_TABLE_NAME.fullmatch, listing) if match):
-            held = self._digests_in(name)
-            if held is None:
+            if (held := self._digests_in(name)) is None:
                 found.damaged.append(name)
                 continue
             at = np.minimum(np.searchsorted(wanted, held), len(wanted) - 1)
             rows = np.flatnonzero((wanted[at] == held) & (found.shard[at] == ABSENT))
-            if len(rows) and not shards.is_whole(self.shard_path(name), name):
+            if len(rows) and not shards.is_whole(self._data(name), name):
                 found.damaged.append(name)
             elif len(rows):
                 found.shard[at[rows]], found.row[at[rows]] = len(found.names), rows
                 found.names.append(name)
         found.shard, found.row = found.shard[back], found.row[back]
         if len(absent := found.missing()):
-            lists = (read_json(self.shard_folder / file) or {} for file in listing if file.endswith(_UNREADABLE))
+            lists = (read_json(self.shard_folder / file) or {} for file in listing if file.endswith(UNREADABLE))
             reasons = {bytes.fromhex(key).rstrip(b"\0"): reason for listed in lists for key, reason in listed.items()}
             known = absent[np.isin(digests[absent], np.array(list(reasons), shards.DIGEST))]
             found.unreadable = {row: reasons[digests[row]] for row in known.tolist()}
         return found
 
     def _digests_in(self, name: str) -> Array | None:
-        try:
-            table = np.load(self.shard_folder / f"{name}{shards.TABLE}", allow_pickle=False)
-        except (OSError, ValueError, EOFError):
-            return None
-        return np.asarray(table["digest"]) if name.startswith(shards.table_hash(table)) else None
+        with contextlib.suppress(OSError):
+            if (table := shards.load_table(self._table(name), name)) is not None:
+                return np.asarray(table["digest"])
+        return None
 
     @contextlib.contextmanager
     def building(self, job: str) -> Iterator[Path]:
         """Waits for whoever is doing the same job, and gives a folder for drafts. A lock dies with its holder."""
-        work = self.folder / "work"
+        drafts = self.paths.work / job
         with contextlib.ExitStack() as stack:
-            try:
-                work.mkdir(parents=True, exist_ok=True)
-                self.shard_folder.mkdir(exist_ok=True)
-                if not read_json(self.folder / "manifest.json"):
-                    manifest = {
-                        "format": FORMAT,
-                        "suffix": self.storage.suffix,
-                        "recipe": self.recipe,
-                        "written_by": _versions(),
-                    }
-                    write_json(self.folder / "manifest.json", manifest)
-                lock = filelock.FileLock(work / f"{job}.lock")
+            with _writing_in(self.paths.work):
+                self._create()
+                lock = filelock.FileLock(self.paths.job_lock(job))
                 try:
                     stack.enter_context(lock.acquire(timeout=0.5))
                 except filelock.Timeout:
                     log.info("waiting for another process that is building this cache in %s", self.folder)
                     stack.enter_context(lock.acquire())
-                self._sweep(work, job)
-                (work / job).mkdir(exist_ok=True)
-            except OSError as error:
-                raise write_failure(work, error) from error
-            stack.callback(shards.remove, work / job)
-            yield work / job
+                self._sweep(job)
+                drafts.mkdir(exist_ok=True)
+            stack.callback(shards.remove, drafts)
+            yield drafts
 
-    @staticmethod
-    def _sweep(work: Path, job: str) -> None:
+    def _create(self) -> None:
+        self.paths.work.mkdir(parents=True, exist_ok=True)
+        self.shard_folder.mkdir(exist_ok=True)
+        if not read_json(self.paths.manifest):
+            write_json(
+                self.paths.manifest,
+                {"format": FORMAT, "suffix": self.storage.suffix, "recipe": self.recipe, "written_by": _versions()},
+            )
+
+    def _sweep(self, job: str) -> None:
         """Removes the drafts of builds that died."""
-        shards.remove(work / job)
-        for folder in filter(Path.is_dir, work.iterdir()):
-            with contextlib.suppress(OSError), filelock.FileLock(f"{folder}.lock", timeout=0):
+        shards.remove(self.paths.work / job)
+        for folder in filter(Path.is_dir, self.paths.work.iterdir()):
+            with contextlib.suppress(OSError), filelock.FileLock(self.paths.job_lock(folder.name), timeout=0):
                 shards.remove(folder)
 
     def commit(self, draft: Draft) -> None:
         """The table goes last: a shard exists once it has one."""
-        target = self.shard_path(draft.name)
-        try:
+        target = self._data(draft.name)
+        with _writing_in(self.shard_folder):
             # Without this, a power cut could leave a file that has the right size and holds zeros.
             for file in (*shards.files_of(draft.data), draft.table):
                 with open(file, "rb+", buffering=0) as written:
@@ -167,29 +172,32 @@ class Store:
                 # A build of other data has made the same shard, and a folder or an open file cannot be replaced.
                 if not shards.is_intact(target, draft.name):
                     raise
-            os.replace(draft.table, self.shard_folder / f"{draft.name}{shards.TABLE}")
-        except OSError as error:
-            raise write_failure(self.shard_folder, error) from error
+            os.replace(draft.table, self._table(draft.name))
 
     def commit_unreadable(self, reasons: Mapping[bytes, str]) -> None:
         listed = {digest.hex(): reason for digest, reason in reasons.items()}
-        try:
-            write_json(self.shard_folder / f"{hash_of(listed)}{_UNREADABLE}", listed)
-        except OSError as error:
-            raise write_failure(self.shard_folder, error) from error
+        with _writing_in(self.shard_folder):
+            write_json(self.shard_folder / f"{hash_of(listed)}{UNREADABLE}", listed)
 
     def discard(self, name: str) -> None:
-        self._remove(self.shard_folder / f"{name}{shards.TABLE}", self.shard_path(name))
+        self._remove(self._table(name), self._data(name))
 
     def forget_unreadable(self) -> None:
-        self._remove(*self.shard_folder.glob(f"*{_UNREADABLE}"))
+        self._remove(*self.shard_folder.glob(f"*{UNREADABLE}"))
 
     def _remove(self, *paths: Path) -> None:
-        try:
+        with _writing_in(self.shard_folder):
             for path in paths:
                 shards.remove(path)
-        except OSError as error:
-            raise write_failure(self.shard_folder, error) from error
+
+
+@contextlib.contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """Turns a failed write into an error that gives the free space and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise write_failure(folder, error) from error
 
 
 def _versions() -> dict[str, str]:

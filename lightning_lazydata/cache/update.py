@@ -19,7 +19,6 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 from lightning_lazydata.sample import Array, Sample, digest, same
-from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.locators import CacheLocator, close_shards
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Storage
@@ -30,6 +29,12 @@ _SPOT_CHECKS = 3
 def _few(rows: Array) -> list[int]:
     """Other rows each time, so that in the end every sample is checked."""
     return list(np.random.default_rng().choice(rows, min(len(rows), _SPOT_CHECKS), replace=False).tolist())
+
+
+def without_stamps(index: Index, **columns: Array) -> Index:
+    """The index with these further columns, and without the stamps, which only a sync needs."""
+    kept = {name: column for name, column in index.columns.items() if name != "_stamp"}
+    return Index.of_columns(kept | columns, index.meta)
 
 
 class Update:
@@ -52,13 +57,13 @@ class Update:
     def begin(self) -> dict[int, Sample] | None:
         """Finds what is missing, and returns a few of those samples after `fixed` by their rows, or None."""
         # Until an index is held, this keeps a cleaner away from the shards that are found.
-        hold(self._store.folder / "manifest.json", self)
+        hold(self._store.paths.manifest, self)
         self._found = self._retried(self._checked(self._locate()))
         if not len(self._found.missing()):
             return None
         # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
         drafts = self._build_lock.enter_context(self._store.building(f"{int(self._index.hashes.sum()):016x}"))
-        hold(self._store.folder / "manifest.json", self)
+        hold(self._store.paths.manifest, self)
         # Whoever had the lock may have built it all.
         self._found = self._locate()
         if not len(missing := self._found.missing()):
@@ -81,11 +86,10 @@ class Update:
         found = self._found
         self._memo.save(self._digests)
         self._memo.save_recipe(self._store.recipe)
-        columns = {name: column for name, column in self._index.columns.items() if name != "_stamp"}
-        placed = Index.of_columns({**columns, "_shard": found.shard, "_row": found.row}, self._index.meta).with_meta(
+        placed = without_stamps(self._index, _shard=found.shard, _row=found.row).with_meta(
             store=self._store.folder.name, shards=found.names, unreadable=dict(sorted(found.unreadable.items()))
         )
-        index = placed.shared(self._store.folder / "indexes")
+        index = placed.shared(self._store.paths.indexes)
         if index.path:
             self._note_current(index.path)
         return index
@@ -101,7 +105,7 @@ class Update:
         # Data in memory has no place to tell it by, so no later index supersedes its own.
         who = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
         note = {"format": 1, "place": source.place(), "index": index.name}
-        if read_json(file := self._store.folder / "sources" / f"{who}.json") != note:
+        if read_json(file := self._store.paths.note(who)) != note:
             with contextlib.suppress(OSError):
                 write_json(file, note)
 
@@ -127,7 +131,7 @@ class Update:
 
     def _checked(self, found: Located) -> Located:
         """Makes a few cached samples again, as a net under the fingerprint and the stamps, and acts on a difference."""
-        reader = ShardReader(CacheLocator(self._store.shard_folder, found.names, self._store.storage))
+        reader = ShardReader(CacheLocator(self._store.paths.shards, found.names, self._store.storage))
         try:
             for row in _few(np.flatnonzero(found.shard != ABSENT)):
                 if self._disagrees(row, reader, found):
@@ -160,9 +164,9 @@ class Update:
             if same(fresh, reader.read(int(found.shard[row]), int(found.row[row])), TOLERANCE):
                 return False
         except Exception:
-            if shards.is_intact(self._store.shard_path(name), name):
+            if self._store.is_intact(name):
                 raise
-        if shards.is_intact(self._store.shard_path(name), name):
+        if self._store.is_intact(name):
             with naming(key):
                 probe.check_by_running(self._maker.stage.steps, self._maker.decode(raw))
             self._store = dataclasses.replace(self._store, generation=self._store.generation + 1)
@@ -171,7 +175,7 @@ class Update:
             )
         else:
             # Where one shard has rotted, others may have.
-            rotten = [other for other in found.names if not shards.is_intact(self._store.shard_path(other), other)]
+            rotten = [other for other in found.names if not self._store.is_intact(other)]
             for other in rotten:
                 self._store.discard(other)
             self._reasons.append(f"{counted(len(rotten), 'shard')} failed the checksum")

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.arrayfile import PARTIAL
+from lightning_lazydata.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import Packer, write_index
 from lightning_lazydata.export.read import fixed_steps, untrusted_part
@@ -123,9 +124,9 @@ def _drafts(cache_dir: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         try:
             cache_dir.mkdir(parents=True, exist_ok=True)
-            folder = stack.enter_context(tempfile.TemporaryDirectory(".exporting", dir=cache_dir))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(EXPORTING, dir=cache_dir))
         except OSError:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(".exporting"))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(EXPORTING))
         yield Path(folder)
 
 

@@ -9,17 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_lazydata import cache_paths
 from lightning_lazydata.arrayfile import PARTIAL, load_bundle, read_json
 from lightning_lazydata.cache.store import FORMAT
+from lightning_lazydata.cache_paths import CachePaths, FetchedPaths, StorePaths
 from lightning_lazydata.shards import format as shards
-from lightning_lazydata.shards.fetch import FETCHED, NOTE, WRITTEN
-from lightning_lazydata.sources.walk import STORE
 from lightning_lazydata.storage.parse import STORAGES
-
-_HASH, _UUID = "[0-9a-f]{16}", "[0-9a-f]{32}"
-_SHARD = rf"{_HASH}-\d+-{_HASH}"
-_MEMBER = r"\d{6,}\.\w+\.\w+"
-_INDEX, MEMO = rf"{_UUID}\.index", rf"{_HASH}\.(json|stamps)"
 
 
 def entries(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:
@@ -32,6 +27,10 @@ def entries(folder: Path, pattern: str, *, folders: bool | None = False) -> list
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(Path(entry) for entry in named if folders in (None, entry.is_dir()))
+
+
+def _is_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 def _statuses(paths: Iterable[Path]) -> Iterator[os.stat_result]:
@@ -92,81 +91,87 @@ class Note:
         return place in (None, self.place) or any(Path(p).is_relative_to(place or "") for p in self.place.split(" + "))
 
 
-def _manifests(cache_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for folder in entries(cache_dir, STORE, folders=True):
-        manifest = next(map(read_json, entries(folder, r"manifest\.json")), None)
+def _manifests(cache_dir: Path) -> Iterator[tuple[StorePaths, dict[str, Any]]]:
+    for paths in map(StorePaths, entries(cache_dir, cache_paths.STORE_NAME, folders=True)):
+        manifest = read_json(paths.manifest) if _is_file(paths.manifest) else None
         if isinstance(manifest, dict) and isinstance(manifest.get("format"), int):
-            yield folder, manifest
+            yield paths, manifest
 
 
 def of_later_releases(cache_dir: Path) -> list[Path]:
-    return [folder for folder, manifest in _manifests(cache_dir) if manifest["format"] > FORMAT]
+    return [paths.folder for paths, manifest in _manifests(cache_dir) if manifest["format"] > FORMAT]
 
 
 @dataclass(frozen=True)
 class Stored:
     """A store, as its files stand."""
 
-    folder: Path
+    paths: StorePaths
     recipe: dict[str, Any]
     suffix: str
 
     @classmethod
     def all_in(cls, cache_dir: Path) -> Iterator["Stored"]:
         """A later release's stores are passed over: their files may have other names."""
-        for folder, manifest in _manifests(cache_dir):
+        for paths, manifest in _manifests(cache_dir):
             if 1 <= manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
-                yield cls(folder, manifest["recipe"], manifest["suffix"])
+                yield cls(paths, manifest["recipe"], manifest["suffix"])
 
     @property
-    def manifest(self) -> Path:
-        return self.folder / "manifest.json"
+    def name(self) -> str:
+        return self.paths.folder.name
 
     def indexes(self) -> list[Path]:
-        return entries(self.folder / "indexes", _INDEX)
+        return entries(self.paths.indexes, cache_paths.INDEX_NAME)
 
     def notes(self) -> list[Note]:
-        read = ((file, read_json(file)) for file in entries(self.folder / "sources", rf"{_HASH}\.json"))
+        read = ((file, read_json(file)) for file in entries(self.paths.notes, cache_paths.NOTE_NAME))
         return [
-            Note(file, note["place"], self.folder / "indexes" / note["index"])
+            Note(file, note["place"], self.paths.indexes / note["index"])
             for file, note in read
             if isinstance(note, dict) and {"place", "index"} <= note.keys()
         ]
 
     def locks(self) -> list[Path]:
         """The files that a run holds while it opens the store, reads it or builds it."""
-        return [self.manifest, *self.indexes(), *entries(self.folder / "work", rf"{_HASH}\.lock")]
+        return [self.paths.manifest, *self.indexes(), *entries(self.paths.work, cache_paths.JOB_LOCK_NAME)]
 
     def last_used(self) -> float:
-        return last_changed([self.manifest, *self.indexes(), *self._tables()])
+        return last_changed([self.paths.manifest, *self.indexes(), *self._tables()])
 
     def _tables(self) -> list[Path]:
-        return entries(self.folder / "shards", _SHARD + re.escape(shards.TABLE))
+        return entries(self.paths.shards, cache_paths.SHARD_NAME + re.escape(shards.TABLE))
 
     def shard_data(self) -> dict[str, Path | None]:
         """Each shard's file or folder, by its name; None if it has only its table."""
         data: dict[str, Path | None] = {table.name.removesuffix(shards.TABLE): None for table in self._tables()}
-        for path in entries(self.folder / "shards", _SHARD + re.escape(self.suffix), folders=None):
+        for path in entries(self.paths.shards, cache_paths.SHARD_NAME + re.escape(self.suffix), folders=None):
             data[path.name.removesuffix(self.suffix)] = path
         return data
 
     def table(self, name: str) -> Path:
-        return self.folder / "shards" / f"{name}{shards.TABLE}"
+        return self.paths.shard(name, shards.TABLE)
 
     def shard_files(self, name: str, data: Path | None) -> list[Path]:
         """The table is first: once it is gone, so is the shard."""
-        table = [path for path in (self.table(name),) if path.is_file() and not path.is_symlink()]
+        table = [self.table(name)] if _is_file(self.table(name)) else []
         if data is None or not data.is_dir():
             return table + ([data] if data else [])
         own_storage = self.recipe["storage"]["name"] not in STORAGES
-        return table + entries(data, ".*" if own_storage and shards.is_whole(data, name) else _MEMBER)
+        return table + entries(data, ".*" if own_storage and shards.is_whole(data, name) else cache_paths.MEMBER_NAME)
+
+    def _jobs(self) -> list[Path]:
+        return entries(self.paths.work, cache_paths.JOB_NAME, folders=True)
+
+    def _drafts(self) -> list[Path]:
+        return [draft for job in self._jobs() for draft in entries(job, cache_paths.DRAFT_NAME, folders=None)]
 
     def leftovers(self) -> list[Path]:
         """What writers left half done."""
-        files = [f for part in ("", "shards", "indexes", "sources") for f in entries(self.folder / part, PARTIAL)]
-        for job in entries(self.folder / "work", _HASH, folders=True):
-            for draft in entries(job, f"{_UUID}.*", folders=None):
-                files += entries(draft, _MEMBER) if draft.is_dir() else [draft]
+        folders = self.paths.folder, self.paths.shards, self.paths.indexes, self.paths.notes
+        files = [file for folder in folders for file in entries(folder, PARTIAL)]
+        for draft in self._drafts():
+            files += entries(draft, cache_paths.MEMBER_NAME) if draft.is_dir() else [draft]
         return files
 
     def files(self) -> list[Path]:
@@ -174,21 +179,16 @@ class Stored:
         return [
             *(note.file for note in self.notes()),
             *(file for name, data in self.shard_data().items() for file in self.shard_files(name, data)),
-            *entries(self.folder / "shards", rf"{_HASH}\.unreadable\.json"),
+            *entries(self.paths.shards, cache_paths.UNREADABLE_NAME),
             *self.leftovers(),
             *reversed(self.locks()),
         ]
 
     def folders(self) -> list[Path]:
         """Innermost first."""
-        jobs = entries(self.folder / "work", _HASH, folders=True)
-        return [
-            *(draft for job in jobs for draft in entries(job, f"{_UUID}.*", folders=True)),
-            *jobs,
-            *(data for data in self.shard_data().values() if data and data.is_dir()),
-            *entries(self.folder, "shards|indexes|sources|work", folders=True),
-            self.folder,
-        ]
+        parts = self.paths.shards, self.paths.indexes, self.paths.notes, self.paths.work
+        paths = [*self._drafts(), *self._jobs(), *self.shard_data().values(), *parts, self.paths.folder]
+        return [path for path in paths if path and path.is_dir() and not path.is_symlink()]
 
     def dead(self, current: Iterable[Note]) -> list[Path]:
         """What none of these sources needs.
@@ -208,36 +208,37 @@ class Stored:
 
     def is_superseded(self) -> bool:
         """Whether its recipe has a later generation, which is the only one that runs look at."""
-        recipe, _, generation = self.folder.name.partition("-")
-        others = entries(self.folder.parent, rf"{recipe}-\d+", folders=True)
-        return any(int(other.name.partition("-")[2]) > int(generation) for other in others)
+        ours = self.paths
+        others = map(StorePaths, entries(ours.folder.parent, cache_paths.STORE_NAME, folders=True))
+        return any(other.recipe_hash == ours.recipe_hash and other.generation > ours.generation for other in others)
 
 
 def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]:
     """What is kept beside the stores, each with what it is. Only some say which source they are of."""
-    for file in entries(cache_dir / "sources", rf"{_HASH}-{_HASH}\.kept"):
+    paths = CachePaths(cache_dir)
+    for file in entries(paths.derived, cache_paths.KEPT_NAME):
         with contextlib.suppress(OSError, ValueError, KeyError):
             subject = load_bundle(file)[0]["subject"]
             if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
                 yield file, subject
-    for folder in entries(cache_dir / "sources", _HASH + re.escape(FETCHED), folders=True):
-        for file in entries(folder, re.escape(NOTE)):
-            if isinstance(note := read_json(file), dict) and place in (None, note.get("place")):
-                yield file, f"what was fetched of the export {note.get('place')}"
+    for folder in entries(paths.derived, cache_paths.FETCHED_NAME, folders=True):
+        file = FetchedPaths(folder).note
+        if _is_file(file) and isinstance(note := read_json(file), dict) and place in (None, note.get("place")):
+            yield file, f"what was fetched of the export {note.get('place')}"
     if place is None:
-        for inner, pattern, what in (
-            ("indexes", _INDEX, "the index of data with no storage"),
-            ("sources", rf"{_HASH}\.listing", "the listing of a source"),
-            ("sources", rf"{_HASH}-{_HASH}\.unpacked", "an unpacked copy of a compressed source"),
+        for folder, pattern, what in (
+            (paths.indexes, cache_paths.INDEX_NAME, "the index of data with no storage"),
+            (paths.derived, cache_paths.LISTING_NAME, "the listing of a source"),
+            (paths.derived, cache_paths.UNPACKED_NAME, "an unpacked copy of a compressed source"),
         ):
-            yield from ((file, what) for file in entries(cache_dir / inner, pattern))
+            yield from ((file, what) for file in entries(folder, pattern))
 
 
 def with_companions(side_file: Path) -> tuple[list[Path], list[Path]]:
     """The files and the folders that stand and fall with a side file. It is the last."""
-    if side_file.name != NOTE:
+    if side_file != FetchedPaths(side_file.parent).note:
         return [side_file], []
-    return [*entries(side_file.parent, WRITTEN), side_file], [side_file.parent]
+    return [*entries(side_file.parent, cache_paths.FETCHED_FILE_NAME), side_file], [side_file.parent]
 
 
 def _shards_of(index: Path) -> list[str]:

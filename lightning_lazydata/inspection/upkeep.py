@@ -7,15 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-import xxhash
 from tqdm.auto import tqdm
 
 from lightning_lazydata.arrayfile import PARTIAL
+from lightning_lazydata.cache_paths import DIGESTS_NAME, CachePaths
 from lightning_lazydata.errors import byte_size, counted, some
-from lightning_lazydata.index import encode_text
 from lightning_lazydata.inspection.inventory import (
-    MEMO,
     Stored,
     entries,
     last_changed,
@@ -170,7 +167,7 @@ def list_caches(folder: Path, place: str | None) -> Listing:
         notes, files = store.notes(), store.files()
         found.append(
             Entry(
-                store.folder.name,
+                store.name,
                 sorted({note.place for note in notes}),
                 store.recipe["storage"]["name"],
                 store.recipe["codec"]["name"],
@@ -202,12 +199,12 @@ def _short(file: Path) -> str:
 def verify(folder: Path, place: str | None, repair: bool) -> Verification:
     report = Verification(folder, not_checked=_later(folder))
     for store in _stores(folder, place):
-        if (store.folder / "shards").is_symlink():
-            report.not_checked[str(store.folder / "shards")] = "it is a link"
+        if store.paths.shards.is_symlink():
+            report.not_checked[str(store.paths.shards)] = "it is a link"
         # One that has no table yet is being committed, or was never finished.
         held = {name: data for name, data in store.shard_data().items() if store.table(name).exists()}
         damaged = {}
-        for name, data in tqdm(held.items(), store.folder.name, unit="shard", delay=0.5, leave=False, disable=None):
+        for name, data in tqdm(held.items(), store.name, unit="shard", delay=0.5, leave=False, disable=None):
             report.shards, report.bytes = report.shards + 1, report.bytes + size(store.shard_files(name, data))
             if fault := _fault(name, data, store.table(name)):
                 damaged[name] = str(data or store.table(name))
@@ -228,12 +225,11 @@ def _fault(name: str, data: Path | None, table_file: Path) -> str | None:
             return "it has the wrong size"
         if not shards.is_intact(data, name):
             return "it fails its checksum"
-        with contextlib.suppress(ValueError, EOFError):
-            if name.startswith(shards.table_hash(np.load(table_file, allow_pickle=False))):
-                return None
+        if shards.load_table(table_file, name) is None:
+            return "its table is damaged"
     except OSError as error:
         return f"it cannot be read ({error.strerror})"
-    return "its table is damaged"
+    return None
 
 
 def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleaning:
@@ -254,21 +250,21 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleani
     for store in _stores(folder, place):
         with unused(store.locks()) as free:
             if not free:
-                report.in_use.append(store.folder.name)
+                report.in_use.append(store.name)
                 continue
             notes = store.notes()
             old = [note for note in notes if note.is_of(place) and is_old(last_changed([note.index]))]
             names = some(sorted({note.place for note in old}), 3)
             if store.is_superseded():
-                remove(store.folder.name, "the whole cache, which a rebuild replaced", store.files(), store.folders())
+                remove(store.name, "the whole cache, which a rebuild replaced", store.files(), store.folders())
             elif len(old) == len(notes) and is_old(store.last_used()):
-                remove(store.folder.name, f"the whole cache of {names or 'no source'}", store.files(), store.folders())
+                remove(store.name, f"the whole cache of {names or 'no source'}", store.files(), store.folders())
             else:
                 files = [*store.dead(note for note in notes if note not in old), *(note.file for note in old)]
                 what = f"the shards of {names}, and dead ones" if old else "dead shards and leftovers"
-                remove(store.folder.name, what, files, store.folders()[:-1])
+                remove(store.name, what, files, store.folders()[:-1])
 
-    root = folder.resolve()
+    paths = CachePaths(root := folder.resolve())
     for file, what in side_files(root, place):
         with unused([file]) as free:
             if not free:
@@ -276,13 +272,14 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleani
             elif is_old(last_changed([file])):
                 remove(_short(file), what, *with_companions(file))
     if place is None:
-        partial = (file for part in ("indexes", "sources") for file in entries(root / part, PARTIAL))
-        remove("sources", "leftovers", [f for f in partial if last_changed([f]) < time.time() - _ABANDONED_S], ())
+        partial = (file for part in (paths.indexes, paths.derived) for file in entries(part, PARTIAL))
+        abandoned = [file for file in partial if last_changed([file]) < time.time() - _ABANDONED_S]
+        remove(paths.derived.name, "leftovers", abandoned, ())
     notes = [note for store in Stored.all_in(root) for note in store.notes() if note.file not in forgotten]
-    wanted = {xxhash.xxh3_64_hexdigest(encode_text(note.place)) for note in notes}
-    memos = [file for file in entries(root / "sources", MEMO) if file.stem not in wanted]
+    wanted = {file for note in notes for file in (paths.digests(note.place), paths.last_recipe(note.place))}
+    unwanted = [f for f in entries(paths.derived, DIGESTS_NAME) if f not in wanted and is_old(last_changed([f]))]
     if not report.in_use:
-        remove("sources", "stamps of sources with no cache", [f for f in memos if is_old(last_changed([f]))], ())
+        remove(paths.derived.name, "stamps of sources with no cache", unwanted, ())
     return report
 
 

@@ -10,6 +10,7 @@ from typing import IO, TypeVar
 
 import filelock
 
+from lightning_lazydata.cache_paths import FETCHING, FetchedPaths
 from lightning_lazydata.errors import CacheError, LazyDataError
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.location import Place
@@ -18,11 +19,6 @@ from lightning_lazydata.system import free_disk
 
 T = TypeVar("T")
 
-#: How the name of an export's folder in the cache ends, and the file there that says whose it is.
-FETCHED, NOTE = ".export", "place.json"
-#: Every other name in such a folder.
-WRITTEN = r"[0-9a-f]{16}-\d+\.[\w.]+|[0-9a-f]{32}\.index|([0-9a-f]{2}|room)\.lock|used"
-_PARTIAL = ".partial"
 # Room is made for many files at a time, because that takes a listing of the folder.
 _FILLED_AFTER_EVICTION = 0.9
 
@@ -34,6 +30,10 @@ class Files:
     place: Place
     folder: Path
     limit: int
+
+    @property
+    def _paths(self) -> FetchedPaths:
+        return FetchedPaths(self.folder)
 
     def opened(self, name: str, opener: Callable[[Path], T]) -> T:
         """`opener` maps or reads the file, which may be evicted as soon as it returns."""
@@ -77,7 +77,7 @@ class Files:
             status = path.lstat()
         except FileNotFoundError as error:
             raise self.place.lacks(name) from error
-        mark = self.folder / f"{name}.{hash((status.st_size, status.st_ctime_ns, status.st_ino)) % 2**64:016x}.checked"
+        mark = self._paths.checked(name, hash((status.st_size, status.st_ctime_ns, status.st_ino)) % 2**64)
         if not mark.exists():
             self.place.fetch(name, None)
             with contextlib.suppress(OSError):
@@ -85,11 +85,10 @@ class Files:
         return path
 
     def _lock_of(self, name: str, timeout: float = -1) -> filelock.BaseFileLock:
-        # Files share 256 locks, since a lock's file can never be removed safely.
-        return filelock.FileLock(self.folder / f"{name[:2]}.lock", timeout)
+        return filelock.FileLock(self._paths.fetch_lock(name), timeout)
 
     def _fetched(self, name: str, opener: Callable[[Path], T]) -> T:
-        partial = self.folder / f"{name}{_PARTIAL}"
+        partial = self.folder / f"{name}{FETCHING}"
         try:
             with self._reserved(name, partial) as file:
                 self.place.fetch(name, file)
@@ -104,7 +103,7 @@ class Files:
             partial.unlink(missing_ok=True)
 
     def _room(self) -> filelock.BaseFileLock:
-        return filelock.FileLock(self.folder / "room.lock")
+        return filelock.FileLock(self._paths.eviction_lock)
 
     def _reserved(self, name: str, partial: Path) -> IO[bytes]:
         """A file of the full size, which counts against the limit from now on. It waits for fetches that fill it."""
@@ -119,7 +118,7 @@ class Files:
 
     def _claim(self, size: int) -> bool:
         # The count is never too low: what a killed process or a user removes is found at the next eviction.
-        ledger = self.folder / "used"
+        ledger = self._paths.bytes_used
         try:
             used = int(ledger.read_text())
         except (OSError, ValueError):
@@ -138,7 +137,7 @@ class Files:
             if used <= target:
                 break
             # Only a process that died leaves a partial file whose lock is free.
-            lock = self._lock_of(name, 0) if name.endswith(_PARTIAL) else contextlib.nullcontext()
+            lock = self._lock_of(name, 0) if name.endswith(FETCHING) else contextlib.nullcontext()
             with contextlib.suppress(filelock.Timeout), lock:
                 (self.folder / name).unlink(missing_ok=True)
                 used -= size
@@ -148,7 +147,7 @@ class Files:
 def _held(folder: Path) -> Iterator[tuple[int, int, str]]:
     """The time, size and name of each shard's file."""
     for name in os.listdir(folder) if folder.is_dir() else ():
-        if (match := NAME.match(name.removesuffix(_PARTIAL))) and match[1] != "index":
+        if (match := NAME.match(name.removesuffix(FETCHING))) and match[1] != "index":
             with contextlib.suppress(FileNotFoundError):
                 status = (folder / name).stat()
                 yield status.st_mtime_ns, status.st_size, name

@@ -69,6 +69,15 @@ def table_hash(table: Table) -> str:
     return xxhash.xxh3_64_hexdigest(table.tobytes())
 
 
+def load_table(path: Path, name: str) -> Table | None:
+    """Reads a cached shard's table into memory. None if it is not the table that the shard's name vouches for."""
+    try:
+        table = np.load(path, allow_pickle=False)
+    except (ValueError, EOFError):
+        return None
+    return table if name.startswith(table_hash(table)) else None
+
+
 def files_of(path: Path) -> list[Path]:
     """The files of a shard's data, which some storages write as a folder."""
     return sorted(path.iterdir()) if path.is_dir() else [path]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_lazydata.arrayfile import hold, write_json
+from lightning_lazydata.cache_paths import FETCHED, FetchedPaths
 from lightning_lazydata.errors import (
     ConfigError,
     ExportError,
@@ -17,7 +18,7 @@ from lightning_lazydata.errors import (
 )
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample
-from lightning_lazydata.shards.fetch import FETCHED, NOTE, Files, half_of_the_room
+from lightning_lazydata.shards.fetch import Files, half_of_the_room
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.location import Place
 from lightning_lazydata.shards.locators import ExportLocator
@@ -83,11 +84,12 @@ class Exported(ScratchSource):
                 f"{self.place()} has a shard of {byte_size(largest)}, but the cache may hold only {byte_size(limit)}. "
                 "Raise data.source.cache_gb, or set data.cache_dir to a larger disk."
             )
+        note = FetchedPaths(folder).note
         with contextlib.suppress(OSError):
-            if not (folder / NOTE).exists():
-                write_json(folder / NOTE, {"format": 1, "place": self.place()})
+            if not note.exists():
+                write_json(note, {"format": 1, "place": self.place()})
         files = Files(self._place, folder, limit)
-        hold(folder / NOTE, files)
+        hold(note, files)
         return files
 
     @functools.cached_property
