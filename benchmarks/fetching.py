@@ -16,7 +16,7 @@ import numpy as np
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline
 from lightning_lazydata.shards.format import size_in
-from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.sources import Index, Source
 
 COUNT, BATCH_SIZE = 1 << 17, 64
@@ -38,16 +38,16 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore", LazyDataWarning)
     fetched: list[int] = []
-    fetch = Place.fetch
+    fetch = ExportLocation.fetch
 
-    def counted(place: Place, name: str, file: IO[bytes] | None) -> None:
+    def counted(place: ExportLocation, name: str, file: IO[bytes] | None) -> None:
         fetched.append(0 if name.endswith(".index") else size_in(name))
         fetch(place, name, file)
 
     with tempfile.TemporaryDirectory() as folder:
         arguments: dict[str, Any] = {"pipeline": Pipeline(normalize=None), "split": {"val": 0, "test": 0}}
         size = LazyDataModule(Tiles(), storage="none", cache_dir=folder, **arguments).export(f"{folder}/out").bytes
-        Place.fetch = counted  # type: ignore[assignment]
+        ExportLocation.fetch = counted  # type: ignore[assignment]
         print(f"{COUNT:,} samples, {size / 1e9:.2f} GB")
         for shuffle, share, batches in CASES:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:

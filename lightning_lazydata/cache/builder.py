@@ -16,7 +16,7 @@ from lightning_lazydata import system
 from lightning_lazydata.arrayfile import map_arrays
 from lightning_lazydata.cache.ahead import read_ahead
 from lightning_lazydata.cache.crew import Crew
-from lightning_lazydata.cache.estimate import Estimate
+from lightning_lazydata.cache.estimate import BuildEstimate
 from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.store import Store
@@ -34,7 +34,7 @@ _COMPARED = 3
 
 
 @dataclass
-class Outcome:
+class TaskResult:
     """What a task made. Positions count the samples that it was given."""
 
     digests: list[bytes] = field(default_factory=list)
@@ -43,48 +43,48 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Job(system.Portable):
+class BuildJob(system.Portable):
     maker: Maker
     storage: Storage
     folder: Path
 
-    def run(self, index: Index) -> Outcome:
+    def run(self, index: Index) -> TaskResult:
         with contextlib.closing(read_ahead(self.maker, index)) as read:
-            return self._made(index, read)
+            return self._write_shards(index, read)
 
-    def _made(self, index: Index, read: Iterable[Sample | UnreadableError]) -> Outcome:
-        outcome = Outcome()
+    def _write_shards(self, index: Index, read: Iterable[Sample | UnreadableError]) -> TaskResult:
+        result = TaskResult()
         writer = ShardWriter[bytes](
-            self.folder, self.storage, 2 * SHARD_BYTES, lambda draft, _: outcome.drafts.append(draft)
+            self.folder, self.storage, 2 * SHARD_BYTES, lambda draft, _: result.drafts.append(draft)
         )
         for position, raw in enumerate(read):
-            outcome.digests.append(b"")
+            result.digests.append(b"")
             with naming(index.keys[position]):
                 try:
                     if isinstance(raw, UnreadableError):
                         raise raw
                     # Filed under the bytes that were really decoded, even if the file has changed since it was listed.
-                    outcome.digests[position] = digest(raw)
+                    result.digests[position] = digest(raw)
                     record = self.maker.record(raw)
                 except UnreadableError as error:
-                    outcome.unreadable[position] = str(error)
+                    result.unreadable[position] = str(error)
                     continue
             # A small view would keep its whole decoded image alive.
-            record = {name: np.array(array) if _is_part(array) else array for name, array in record.items()}
+            record = {name: np.array(array) if _is_view_of_larger(array) else array for name, array in record.items()}
             # Keyed by the digest, so that samples with the same content share a record.
-            writer.add(outcome.digests[position], record, outcome.digests[position])
+            writer.add(result.digests[position], record, result.digests[position])
         writer.flush()
-        return outcome
+        return result
 
 
 @dataclass(frozen=True)
-class _Abroad(system.Portable):
+class _RemoteJob(system.Portable):
     """A job for a worker that may have other files and other libraries than this machine."""
 
-    job: Job
+    job: BuildJob
     libraries: dict[str, Any]
 
-    def run(self, index: Index) -> Outcome:
+    def run(self, index: Index) -> TaskResult:
         worker = f"data.executor: the worker on {socket.gethostname()}"
         if not self.job.folder.is_dir():
             raise WorkerError(
@@ -100,27 +100,27 @@ class _Abroad(system.Portable):
                 )
         return self.job.run(index)
 
-    def check(self, index: Index, task: Array, outcome: Outcome) -> None:
+    def check(self, index: Index, task: Array, result: TaskResult) -> None:
         """A sample that only the worker cannot open is not a bad one, for on_error=skip to leave out."""
-        for at in [at for at in outcome.unreadable if not outcome.digests[at]][:1]:
+        for at in [at for at in result.unreadable if not result.digests[at]][:1]:
             with contextlib.suppress(UnreadableError):
                 self.job.maker.read(index.row(int(task[at])))
                 raise WorkerError(
                     f"data.executor: this machine can read {index.keys[task[at]]}, but a worker cannot: "
-                    f"{outcome.unreadable[at]}. Give every worker {self.job.maker.source.place()} at the same path."
+                    f"{result.unreadable[at]}. Give every worker {self.job.maker.source.place()} at the same path."
                 )
 
 
-def _is_part(array: Array) -> bool:
+def _is_view_of_larger(array: Array) -> bool:
     return isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
 
 
-def workers_for(crew: Crew, estimate: Estimate, count: int) -> int:
+def workers_for(crew: Crew, estimate: BuildEstimate, count: int) -> int:
     return crew.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
 
 
 def build(
-    job: Job, store: Store, index: Index, rows: Array, digests: Array, estimate: Estimate, crew: Crew
+    job: BuildJob, store: Store, index: Index, rows: Array, digests: Array, estimate: BuildEstimate, crew: Crew
 ) -> dict[int, str]:
     """Builds these rows of the index, and writes their digests into `digests`. Returns why any could not be read."""
     workers = workers_for(crew, estimate, len(rows))
@@ -130,47 +130,47 @@ def build(
     )
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
-    abroad = _Abroad(job, store.recipe["libraries"]) if crew.is_foreign else None
-    comparison = _Comparison(job, store, index) if workers and crew.imports_anew else None
-    finished = crew.run((abroad or job).run, index, tasks, workers)
+    remote = _RemoteJob(job, store.recipe["libraries"]) if crew.is_external else None
+    worker_check = _WorkerCheck(job, store, index) if workers and crew.reimports_modules else None
+    finished = crew.run((remote or job).run, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
-        for task, outcome in finished:
-            if comparison:
-                comparison.check(task, outcome)
-            _commit(outcome, store)
-            if abroad:
-                abroad.check(index, task, outcome)
-            digests[task] = outcome.digests
-            unreadable |= {int(task[at]): why for at, why in outcome.unreadable.items()}
+        for task, result in finished:
+            if worker_check:
+                worker_check.check(task, result)
+            _commit(result, store)
+            if remote:
+                remote.check(index, task, result)
+            digests[task] = result.digests
+            unreadable |= {int(task[at]): why for at, why in result.unreadable.items()}
             advance(len(task))
     return unreadable
 
 
-class _Comparison:
+class _WorkerCheck:
     """The recipe describes this process's steps, so a little of what the workers made is made here too."""
 
-    def __init__(self, job: Job, store: Store, index: Index) -> None:
+    def __init__(self, job: BuildJob, store: Store, index: Index) -> None:
         self._job, self._store, self._index = job, store, index
         #: The shards of each task that has been compared.
         self._passed: list[list[str]] = []
 
-    def check(self, task: Array, outcome: Outcome) -> None:
-        for at in [at for at in outcome.unreadable if outcome.digests[at]][:1]:
-            if self._record(int(task[at]), outcome.digests[at]) is not None:
+    def check(self, task: Array, result: TaskResult) -> None:
+        for at in [at for at in result.unreadable if result.digests[at]][:1]:
+            if self._record(int(task[at]), result.digests[at]) is not None:
                 self._refuse(
-                    f"{self._index.keys[task[at]]} can be decoded here, but not in a worker: {outcome.unreadable[at]}. "
+                    f"{self._index.keys[task[at]]} can be decoded here, but not in a worker: {result.unreadable[at]}. "
                     "Workers import your modules anew, so they miss a decoder that was registered since the import. "
                     "Register it in a module that they import"
                 )
-        if outcome.drafts and len(self._passed) < _COMPARED:
-            self._compare(task, outcome)
-            self._passed.append([draft.name for draft in outcome.drafts])
+        if result.drafts and len(self._passed) < _COMPARED:
+            self._compare(task, result)
+            self._passed.append([draft.name for draft in result.drafts])
 
-    def _compare(self, task: Array, outcome: Outcome) -> None:
-        draft = outcome.drafts[0]
+    def _compare(self, task: Array, result: TaskResult) -> None:
+        draft = result.drafts[0]
         first = map_arrays(draft.table)[0]["digest"][0]
-        at = np.flatnonzero(np.array(outcome.digests, DIGEST) == first)[0]
-        if (ours := self._record(int(task[at]), outcome.digests[at])) is None:
+        at = np.flatnonzero(np.array(result.digests, DIGEST) == first)[0]
+        if (ours := self._record(int(task[at]), result.digests[at])) is None:
             return
         with reading(draft, self._job.storage) as read:
             agrees = same(ours, read(0), TOLERANCE)
@@ -195,9 +195,9 @@ class _Comparison:
         raise WorkerError(f"{reason}, or set data.executor=0.")
 
 
-def _commit(outcome: Outcome, store: Store) -> None:
-    for draft in outcome.drafts:
+def _commit(result: TaskResult, store: Store) -> None:
+    for draft in result.drafts:
         store.commit(draft)
     # A file that could not be opened has no digest, and may open next time.
-    if undecodable := {outcome.digests[at]: why for at, why in outcome.unreadable.items() if outcome.digests[at]}:
+    if undecodable := {result.digests[at]: why for at, why in result.unreadable.items() if result.digests[at]}:
         store.commit_unreadable(undecodable)

@@ -15,7 +15,7 @@ CONNECT_S, NO_WORKERS_S = 10.0, 60.0
 
 
 @dataclass(frozen=True)
-class Cluster:
+class DaskCluster:
     """Only the address is kept, so a run whose cache is complete never connects."""
 
     address: str
@@ -27,7 +27,7 @@ class Cluster:
             return count
 
     @contextlib.contextmanager
-    def session(self) -> Iterator["Session"]:
+    def session(self) -> Iterator["DaskSession"]:
         distributed = config.extra("distributed", "dask")
         try:
             client = distributed.Client(self.address, timeout=CONNECT_S, set_as_default=False)
@@ -37,7 +37,7 @@ class Cluster:
                 "address, or leave data.executor out to build on this machine."
             ) from error
         try:
-            yield Session(client, self.address)
+            yield DaskSession(client, self.address)
         except distributed.KilledWorker as error:
             raise WorkerError(
                 f"Several workers of {self.address} died on the same samples, most often for lack of memory. Finished "
@@ -50,11 +50,11 @@ class Cluster:
                 client.close(CONNECT_S)
 
 
-class Session:
+class DaskSession:
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address = client, address
         self._executor = client.get_executor(pure=False)
-        self._deserted: float | None = None
+        self._no_workers_since: float | None = None
 
     def shared(self, content: bytes) -> Any:
         """Stands for the bytes in a task's arguments. Unlike scattered data, they outlive the worker that has them."""
@@ -72,11 +72,11 @@ class Session:
         except (OSError, AttributeError, RuntimeError) as error:
             raise _lost(self._address) from error
         if threads:
-            self._deserted = None
-        elif self._deserted is None:
-            self._deserted = time.monotonic()
+            self._no_workers_since = None
+        elif self._no_workers_since is None:
+            self._no_workers_since = time.monotonic()
             log.info("%s has no workers; giving them %.0f s to join", self._address, NO_WORKERS_S)
-        elif time.monotonic() - self._deserted > NO_WORKERS_S:
+        elif time.monotonic() - self._no_workers_since > NO_WORKERS_S:
             raise WorkerError(
                 f"data.executor: the scheduler at {self._address} has had no workers for {NO_WORKERS_S:.0f} s. "
                 "Finished shards are kept. Start workers, or wait until their jobs leave the queue, and run again."

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from lightning_lazydata import config, system
-from lightning_lazydata.cache.cluster import Cluster
+from lightning_lazydata.cache.cluster import DaskCluster
 from lightning_lazydata.errors import ConfigError, WorkerError
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.seeding import globals_kept
@@ -35,7 +35,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Crew:
     """Where a build runs: the `executor` argument, and the start method of local processes."""
 
-    executor: Executor | Cluster | int | None
+    executor: Executor | DaskCluster | int | None
     context: Any
 
     @classmethod
@@ -47,7 +47,7 @@ class Crew:
                     f"data.executor cannot be {executor!r}. Give a number of processes, an Executor, or the address "
                     "of a Dask scheduler, as in tcp://host:8786."
                 )
-            executor = Cluster(executor)
+            executor = DaskCluster(executor)
         elif address := _scheduler_of(executor):
             raise ConfigError(f"data.executor takes Dask by its scheduler's address. Give {address!r}.")
         elif not isinstance(executor, Executor | None):
@@ -55,18 +55,18 @@ class Crew:
         return cls(executor, context)
 
     @property
-    def is_foreign(self) -> bool:
+    def is_external(self) -> bool:
         """Whether the workers are not our own, and so may be on other machines."""
-        return isinstance(self.executor, Executor | Cluster)
+        return isinstance(self.executor, Executor | DaskCluster)
 
     @property
-    def imports_anew(self) -> bool:
+    def reimports_modules(self) -> bool:
         """Whether workers may have other code or globals than this process, as those that it forks cannot."""
-        return self.is_foreign or system.process_context(self.context).get_start_method() != "fork"
+        return self.is_external or system.process_context(self.context).get_start_method() != "fork"
 
     def size(self, seconds: float, task_bytes: float) -> int:
         """How many tasks run at once; 0 for none but this process."""
-        if isinstance(self.executor, Cluster):
+        if isinstance(self.executor, DaskCluster):
             # Twice its threads, so that none idles while its next task is on the way.
             return 2 * self.executor.threads()
         if isinstance(self.executor, Executor):
@@ -109,7 +109,7 @@ class Crew:
     @contextlib.contextmanager
     def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
         try:
-            if isinstance(executor := self.executor, Cluster):
+            if isinstance(executor := self.executor, DaskCluster):
                 with executor.session() as session:
                     shared = session.shared(cloudpickle.dumps(work))
                     yield lambda index: session.submit(_run_packed, shared, index), session.check

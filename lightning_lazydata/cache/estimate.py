@@ -26,7 +26,7 @@ TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
 
 
 @dataclass
-class Estimate:
+class BuildEstimate:
     """Figures are for one sample."""
 
     seconds: float = 1e-3
@@ -43,8 +43,8 @@ def spread(rows: Array, count: int) -> Array:
     return np.take(rows, np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))
 
 
-def trial(maker: Maker, index: Index, rows: Array) -> Estimate:
-    estimate = Estimate()
+def trial(maker: Maker, index: Index, rows: Array) -> BuildEstimate:
+    estimate = BuildEstimate()
     seconds: list[float] = []
     sizes: list[int] = []
     for row in spread(rows, _SAMPLES).tolist():
@@ -83,18 +83,18 @@ def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
                 f"data.storage: {name_of(storage)} does not give back the arrays that it was given. Mend its offsets "
                 "or its open(), so that values, shapes and dtypes are kept."
             )
-        return max(_space(twice.data) - _space(once.data), 0) / content or 1.0
+        return max(_disk_space(twice.data) - _disk_space(once.data), 0) / content or 1.0
     finally:
         for path in (once.data, once.table, twice.data, twice.table):
             shards.remove(path)
 
 
-def _space(shard: Path) -> int:
+def _disk_space(shard: Path) -> int:
     sizes = [file.stat().st_size for file in shards.files_of(shard)]
     return sum(size + -size % _BLOCK_BYTES for size in sizes) if shard.is_dir() else sizes[0]
 
 
-def check_room(estimate: Estimate, storage: Storage, to_build: int, in_all: int, drafts: Path) -> float:
+def check_disk_space(estimate: BuildEstimate, storage: Storage, to_build: int, in_all: int, drafts: Path) -> float:
     """The bytes that the build will write. It is refused if the disk cannot hold them."""
     each, free = estimate.record_bytes, shutil.disk_usage(drafts).free
     if free > 4 * max(each, _MOST_WRITTEN_BYTES):
@@ -103,17 +103,17 @@ def check_room(estimate: Estimate, storage: Storage, to_build: int, in_all: int,
         raise CacheError(
             f"The cache needs about {byte_size(needed)}, but {drafts.parent.parent} has {byte_size(free)} free. Set "
             "data.cache_dir to a larger disk, or make images smaller in data.pipeline.fixed."
-            f"{_as_jpeg(estimate, to_build)}"
+            f"{_jpeg_hint(estimate, to_build)}"
         )
     if (whole := in_all * each) > (memory := system.usable_memory()):
         warn(
             f"The cache will take about {byte_size(whole)}, more than the {byte_size(memory)} of RAM here, so epochs "
-            f"will read from the disk.{_as_jpeg(estimate, in_all)}"
+            f"will read from the disk.{_jpeg_hint(estimate, in_all)}"
         )
     return needed
 
 
-def _as_jpeg(estimate: Estimate, count: int) -> str:
+def _jpeg_hint(estimate: BuildEstimate, count: int) -> str:
     if not estimate.samples:
         return ""
     try:

@@ -20,7 +20,7 @@ from lightning_lazydata.shards.format import DIGEST
 _READERS, _ROWS_A_TASK = 4, 64
 
 
-class Memo:
+class DigestCache:
     """Each key's stamp and the digest of its content when it had that stamp, and the recipe last used."""
 
     def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
@@ -34,22 +34,22 @@ class Memo:
         self._stamps = np.where(stamps == 0, np.uint64(0), mix(stamps, reading))
         #: Each sample's digest when it was last seen, or empty if its key is new.
         self.previous: Array = np.zeros(len(index), DIGEST)
-        self._settled = np.zeros(len(index), bool)
+        self._unchanged = np.zeros(len(index), bool)
         self._count = 0
         with contextlib.suppress(OSError, ValueError):
             old = load_bundle(self._path)[1]
             at = np.minimum(np.searchsorted(old["names"], self._names), len(old["names"]) - 1)
             known = old["names"][at] == self._names
             self.previous[known] = old["digests"][at[known]]
-            self._settled = known & (old["stamps"][at] == self._stamps)
+            self._unchanged = known & (old["stamps"][at] == self._stamps)
             self._count = len(old["names"])
 
     def digests(self) -> Array:
         """The digests that the stamps vouch for; the others are empty."""
-        return np.asarray(np.where(self._settled & (self._stamps != 0), self.previous, b""), DIGEST)
+        return np.asarray(np.where(self._unchanged & (self._stamps != 0), self.previous, b""), DIGEST)
 
     def save(self, digests: Array) -> None:
-        if self._count == len(digests) and self._settled.all() and np.array_equal(digests, self.previous):
+        if self._count == len(digests) and self._unchanged.all() and np.array_equal(digests, self.previous):
             return
         order = np.argsort(self._names)
         arrays = {"names": self._names[order], "stamps": self._stamps[order], "digests": digests[order]}

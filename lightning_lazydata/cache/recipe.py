@@ -17,7 +17,7 @@ from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of
 #: Raise this when a change in this package changes the pixels that it caches.
 PIXELS_VERSION = 1
 
-Recipe = dict[str, Any]
+CacheRecipe = dict[str, Any]
 
 # A store's folder is named by the hash of its recipe, so these words may never change.
 #: What a recipe holds of each of this package's storages and codecs.
@@ -32,7 +32,7 @@ _TAKES: dict[Takes, str] = {
 }
 
 
-def recipe_of(maker: Maker, storage: Storage) -> Recipe:
+def recipe_of(maker: Maker, storage: Storage) -> CacheRecipe:
     describe = Describer()
 
     def part(value: Any) -> dict[str, Any]:

@@ -177,7 +177,7 @@ class LiveSamples(Samples):
 
 
 @dataclass
-class Sync:
+class PendingSync:
     """A sync of the cache that has done only its quick part, so that the caller can check `tried` before a build."""
 
     #: A few samples after `fixed`, by their rows; None if nothing is to be built.
@@ -201,22 +201,22 @@ class Cache:
     skip_unreadable: bool
 
     @contextlib.contextmanager
-    def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[Sync]:
+    def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:
         """Starts to bring the cache up to date with a source's index. Call `finish` inside the block.
 
         Another process that would build the same samples waits until then, or until the block is left.
         """
         if isinstance(source, Prebuilt):
-            yield Sync(None, lambda: self.open(source, fixed, index))
+            yield PendingSync(None, lambda: self.open(source, fixed, index))
         elif self.storage is None:
             rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
             maker = Maker(source, fixed, Codec(), keeps_pixels=False)
-            yield Sync(trial(maker, index, rows).samples, lambda: self._finish_live(source, fixed, index))
+            yield PendingSync(trial(maker, index, rows).samples, lambda: self._finish_live(source, fixed, index))
         else:
             with contextlib.closing(
                 Update(Maker(source, fixed, self.codec), self.storage, index, self.folder)
             ) as update:
-                yield Sync(update.begin(), lambda: self._open_readable(source, fixed, update.finish(self.crew)))
+                yield PendingSync(update.begin(), lambda: self._open_readable(source, fixed, update.finish(self.crew)))
 
     def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """With no storage, all there is to do is to find unreadable samples, or to share a large index."""

@@ -15,7 +15,7 @@ import filelock
 import numpy as np
 
 from lightning_lazydata.arrayfile import read_json, write_json
-from lightning_lazydata.cache.recipe import Recipe
+from lightning_lazydata.cache.recipe import CacheRecipe
 from lightning_lazydata.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
 from lightning_lazydata.errors import CacheError, log
 from lightning_lazydata.pipeline.fingerprint import hash_of
@@ -31,7 +31,7 @@ _TABLE_NAME = re.compile(f"({SHARD_NAME}){re.escape(shards.TABLE)}")
 
 
 @dataclass
-class Located:
+class RecordLocations:
     """Where a store has each of some digests: the number of its shard (or ABSENT), and its row there."""
 
     shard: Array
@@ -51,13 +51,13 @@ class Located:
 @dataclass(frozen=True)
 class Store:
     cache_dir: Path
-    recipe: Recipe
+    recipe: CacheRecipe
     storage: Storage
     #: Rises when the recipe turns out to give other pixels than it did. Runs that read the old ones are left alone.
     generation: int
 
     @classmethod
-    def newest(cls, cache_dir: Path, recipe: Recipe, storage: Storage) -> Self:
+    def newest(cls, cache_dir: Path, recipe: CacheRecipe, storage: Storage) -> Self:
         store = cls(cache_dir, recipe, storage, CachePaths(cache_dir).newest_generation(hash_of(recipe)))
         manifest = read_json(store.paths.manifest)
         if manifest and manifest["format"] > FORMAT:
@@ -93,9 +93,9 @@ class Store:
     def is_empty(self) -> bool:
         return not self._listing()
 
-    def locate(self, digests: Array) -> Located:
+    def locate(self, digests: Array) -> RecordLocations:
         wanted, back = np.unique(digests, return_inverse=True)
-        found = Located(np.full(len(wanted), ABSENT, np.int32), np.zeros(len(wanted), np.int32))
+        found = RecordLocations(np.full(len(wanted), ABSENT, np.int32), np.zeros(len(wanted), np.int32))
         listing = self._listing()
         for name in (match[1] for match in map(_TABLE_NAME.fullmatch, listing) if match):
             if (held := self._digests_in(name)) is None:

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata.arrayfile import hold, read_json, write_json
-from lightning_lazydata.cache.builder import Job, build
+from lightning_lazydata.cache.builder import BuildJob, build
 from lightning_lazydata.cache.crew import Crew
-from lightning_lazydata.cache.estimate import Estimate, check_room, trial
+from lightning_lazydata.cache.estimate import BuildEstimate, check_disk_space, trial
 from lightning_lazydata.cache.maker import TOLERANCE, Maker, naming
-from lightning_lazydata.cache.memo import Memo, read_digests
+from lightning_lazydata.cache.memo import DigestCache, read_digests
 from lightning_lazydata.cache.recipe import differences, recipe_of
-from lightning_lazydata.cache.store import ABSENT, Located, Store
+from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
@@ -26,7 +26,7 @@ from lightning_lazydata.storage.base import Storage
 _SPOT_CHECKS = 3
 
 
-def _few(rows: Array) -> list[int]:
+def _random_rows(rows: Array) -> list[int]:
     """Other rows each time, so that in the end every sample is checked."""
     return list(np.random.default_rng().choice(rows, min(len(rows), _SPOT_CHECKS), replace=False).tolist())
 
@@ -43,8 +43,8 @@ class Update:
     def __init__(self, maker: Maker, storage: Storage, index: Index, cache_dir: Path) -> None:
         self._maker, self._index = maker, index
         self._store = Store.newest(cache_dir, recipe_of(maker, storage), storage)
-        self._memo = Memo(cache_dir, maker, index)
-        self._digests = self._memo.digests()
+        self._digest_cache = DigestCache(cache_dir, maker, index)
+        self._digests = self._digest_cache.digests()
         self._unread = self._digests == b""
         self._stamps_failed = False
         #: Why samples could not even be opened, by their rows.
@@ -52,13 +52,13 @@ class Update:
         self._reasons: list[str] = []
         self._build_lock = contextlib.ExitStack()
         #: The folder for drafts and the trial's figures, from `begin`, if there is anything to build.
-        self._pending: tuple[Path, Estimate] | None = None
+        self._pending: tuple[Path, BuildEstimate] | None = None
 
     def begin(self) -> dict[int, Sample] | None:
         """Finds what is missing, and returns a few of those samples after `fixed` by their rows, or None."""
         # Until an index is held, this keeps a cleaner away from the shards that are found.
         hold(self._store.paths.manifest, self)
-        self._found = self._retried(self._checked(self._locate()))
+        self._found = self._retry_unreadable(self._spot_check(self._locate()))
         if not len(self._found.missing()):
             return None
         # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
@@ -79,37 +79,37 @@ class Update:
     def finish(self, crew: Crew) -> Index:
         """Builds what is missing, and returns the index with the place of each sample's record."""
         if self._pending:
-            self._found = self._complete(self._found, *self._pending, crew)
+            self._found = self._build(self._found, *self._pending, crew)
         else:
-            log.info("reusing %s", self._held(self._found))
+            log.info("reusing %s", self._count_cached(self._found))
         self.close()
         found = self._found
-        self._memo.save(self._digests)
-        self._memo.save_recipe(self._store.recipe)
+        self._digest_cache.save(self._digests)
+        self._digest_cache.save_recipe(self._store.recipe)
         placed = without_stamps(self._index, _shard=found.shard, _row=found.row).with_meta(
             store=self._store.folder.name, shards=found.names, unreadable=dict(sorted(found.unreadable.items()))
         )
         index = placed.shared(self._store.paths.indexes)
         if index.path:
-            self._note_current(index.path)
+            self._note_current_index(index.path)
         return index
 
-    def outlook(self) -> tuple[Store, Located, str]:
+    def outlook(self) -> tuple[Store, RecordLocations, str]:
         """What `begin` would find, and its account of the work. Nothing is written."""
         found = self._locate()
-        return self._store, found, self._account(found, found.missing())
+        return self._store, found, self._describe_work(found, found.missing())
 
-    def _note_current(self, index: Path) -> None:
+    def _note_current_index(self, index: Path) -> None:
         """Tells a cleaner which index is this source's, and so which of its earlier ones are superseded."""
         source = self._maker.source
         # Data in memory has no place to tell it by, so no later index supersedes its own.
-        who = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
+        source_hash = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
         note = {"format": 1, "place": source.place(), "index": index.name}
-        if read_json(file := self._store.paths.note(who)) != note:
+        if read_json(file := self._store.paths.note(source_hash)) != note:
             with contextlib.suppress(OSError):
                 write_json(file, note)
 
-    def _locate(self) -> Located:
+    def _locate(self) -> RecordLocations:
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)
@@ -119,9 +119,9 @@ class Update:
         found.unreadable |= self._unopened
         return found
 
-    def _retried(self, found: Located) -> Located:
+    def _retry_unreadable(self, found: RecordLocations) -> RecordLocations:
         """Tries a few undecodable samples again: a decoder may have been installed, or memory freed, since."""
-        for row in _few(np.array([row for row in found.unreadable if row not in self._unopened], int)):
+        for row in _random_rows(np.array([row for row in found.unreadable if row not in self._unopened], int)):
             with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
                 self._maker.record(self._maker.read(self._index.row(row)))
                 self._store.forget_unreadable()
@@ -129,18 +129,18 @@ class Update:
                 return self._locate()
         return found
 
-    def _checked(self, found: Located) -> Located:
+    def _spot_check(self, found: RecordLocations) -> RecordLocations:
         """Makes a few cached samples again, as a net under the fingerprint and the stamps, and acts on a difference."""
         reader = ShardReader(CacheLocator(self._store.paths.shards, found.names, self._store.storage))
         try:
-            for row in _few(np.flatnonzero(found.shard != ABSENT)):
-                if self._disagrees(row, reader, found):
-                    return self._checked(self._locate())
+            for row in _random_rows(np.flatnonzero(found.shard != ABSENT)):
+                if self._invalidate_if_stale(row, reader, found):
+                    return self._spot_check(self._locate())
         finally:
             close_shards()
         return found
 
-    def _disagrees(self, row: int, reader: ShardReader, found: Located) -> bool:
+    def _invalidate_if_stale(self, row: int, reader: ShardReader, found: RecordLocations) -> bool:
         key, name = self._index.keys[row], found.names[found.shard[row]]
         with naming(key):
             try:
@@ -175,21 +175,21 @@ class Update:
             )
         else:
             # Where one shard has rotted, others may have.
-            rotten = [other for other in found.names if not self._store.is_intact(other)]
-            for other in rotten:
+            corrupt = [other for other in found.names if not self._store.is_intact(other)]
+            for other in corrupt:
                 self._store.discard(other)
-            self._reasons.append(f"{counted(len(rotten), 'shard')} failed the checksum")
+            self._reasons.append(f"{counted(len(corrupt), 'shard')} failed the checksum")
         return True
 
-    def _complete(self, found: Located, drafts: Path, estimate: Estimate, crew: Crew) -> Located:
+    def _build(self, found: RecordLocations, drafts: Path, estimate: BuildEstimate, crew: Crew) -> RecordLocations:
         missing = found.missing()
-        size = check_room(estimate, self._store.storage, len(missing), len(self._index), drafts)
+        size = check_disk_space(estimate, self._store.storage, len(missing), len(self._index), drafts)
         estimate.samples, estimate.records = {}, []
-        log.info("%s, about %s in %s", self._account(found, missing), byte_size(size), self._store.folder)
-        self._memo.save_recipe(self._store.recipe)
+        log.info("%s, about %s in %s", self._describe_work(found, missing), byte_size(size), self._store.folder)
+        self._digest_cache.save_recipe(self._store.recipe)
         for name in found.damaged:
             self._store.discard(name)
-        job = Job(self._maker, self._store.storage, drafts)
+        job = BuildJob(self._maker, self._store.storage, drafts)
         unreadable = build(job, self._store, self._index, missing, self._digests, estimate, crew)
         found = self._store.locate(self._digests)
         found.unreadable |= self._unopened | unreadable
@@ -197,20 +197,20 @@ class Update:
             raise CacheError(f"Shards were removed from {self._store.folder} during the build. Run again.")
         return found
 
-    def _held(self, found: Located) -> str:
+    def _count_cached(self, found: RecordLocations) -> str:
         return counted(int((found.shard != ABSENT).sum()), "sample")
 
-    def _account(self, found: Located, missing: Array) -> str:
-        reasons, seen_before = list(self._reasons), (self._memo.previous != b"").any()
+    def _describe_work(self, found: RecordLocations, missing: Array) -> str:
+        reasons, seen_before = list(self._reasons), (self._digest_cache.previous != b"").any()
         if found.damaged:
             reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
         # If this recipe has built some of the data, the last one used is only another pipeline beside it.
-        if not reasons and not found.names and (last := self._memo.last_recipe()):
+        if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
             reasons += differences(last, self._store.recipe)
             if not reasons and self._store.generation and seen_before:
                 reasons.append("an earlier run found that fixed now gives other results")
         work = counted(len(missing), "sample")
-        previous = self._memo.previous[missing]
+        previous = self._digest_cache.previous[missing]
         new, changed = (
             int((previous == b"").sum()),
             int(((previous != b"") & (previous != self._digests[missing])).sum()),
@@ -221,4 +221,4 @@ class Update:
             work = ", ".join(f"{count:,} {kind}" for count, kind in ((new, "new"), (changed, "changed")) if count)
         else:
             work = f"building {work}"
-        return f"reusing {self._held(found)}; {work}" if found.names else work
+        return f"reusing {self._count_cached(found)}; {work}" if found.names else work

@@ -33,10 +33,10 @@ _WRITTEN_AS: dict[type, Callable[[], Storage]] = {
     **dict.fromkeys((WebDataset, LMDB, Files), WebDataset),
 }
 # The other private columns lead to the original files or to the cache, or hold text that goes into the shards.
-_WANTED = re.compile(r"[^_]|_(hash|group|annotated|length|mask_classes|box_labels|box_iscrowd)$|_category")
+_EXPORTED_COLUMNS = re.compile(r"[^_]|_(hash|group|annotated|length|mask_classes|box_labels|box_iscrowd)$|_category")
 
 
-class Packer:
+class ExportPacker:
     """Gives each shard's files to `upload`, which returns their names."""
 
     def __init__(self, samples: Samples, cache: Cache, drafts: Path, upload: Callable[[Path, str], str]) -> None:
@@ -44,8 +44,8 @@ class Packer:
         self._storage = _WRITTEN_AS.get(type(cache.storage), Memmap)()
         codec = samples.codec if isinstance(samples, CachedSamples) else cache.codec
         # Only its own class could decode what a user's codec made, so those images are exported decoded.
-        self._stock = type(codec) in CODECS.values()
-        self._codec = codec if self._stock else Codec()
+        self._is_builtin_codec = type(codec) in CODECS.values()
+        self._codec = codec if self._is_builtin_codec else Codec()
         self.codec_name: Any = name_of(self._codec)
         self.names: list[tuple[str, str]] = []
         #: Where each row of the index went.
@@ -56,7 +56,7 @@ class Packer:
         # The index of a table of features is all there is to it.
         if self._samples.read_many(np.asarray(next(iter(splits.rows.values()))[:1])) == {}:
             return
-        self.columns = {name: _on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
+        self.columns = {name: _column_on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
         writer = ShardWriter(self._drafts, self._storage, MOST_BYTES, self._written)
         with progress("exporting", sum(map(len, splits.rows.values()))) as advance:
             for rows in splits.rows.values():
@@ -77,7 +77,7 @@ class Packer:
 
     def _record(self, row: int) -> Record:
         """A lossy image is taken as it is stored, and not encoded a second time."""
-        if isinstance(self._samples, CachedSamples) and self._stock:
+        if isinstance(self._samples, CachedSamples) and self._is_builtin_codec:
             return self._samples.record(row)
         return self._codec.to_record(self._samples.read(row))
 
@@ -87,7 +87,7 @@ class Packer:
         self.names.append((self._upload(draft.data, self._storage.suffix), self._upload(draft.table, TABLE)))
 
 
-def _on_disk(folder: Path, length: int, dtype: Any) -> Array:
+def _column_on_disk(folder: Path, length: int, dtype: Any) -> Array:
     with tempfile.TemporaryFile(dir=folder) as file:
         column = np.asarray(np.memmap(file, dtype, "w+", shape=length))
     column[:] = -1
@@ -100,11 +100,11 @@ def write_index(
     """Every row stays, so that a batch's `index` keeps its meaning. The splits become the source's own."""
     # Samples with no label are found again for predict, and may be in another split too.
     names = [name for name in splits.rows if name != "predict" or name in splits.from_source]
-    codes = _on_disk(folder, len(index), np.int16)
+    codes = _column_on_disk(folder, len(index), np.int16)
     for code, name in enumerate(names):
         for block in blocks(len(splits.rows[name])):
             codes[splits.rows[name][block]] = code
-    columns = {name: column for name, column in index.columns.items() if _WANTED.match(name)}
+    columns = {name: column for name, column in index.columns.items() if _EXPORTED_COLUMNS.match(name)}
     if group is not None:
         columns["_group"] = groups_of(index, group, splits.rows.get("predict"))
     meta = index.with_meta(splits=names, store=None, shards=[]).meta
@@ -112,13 +112,13 @@ def write_index(
     def fill(append: Append) -> dict[str, Any]:
         write = ColumnWriter(append)
         for name, column in {**columns, "_split": codes, **places}.items():
-            _spool(name, column, write)
+            _write_column(name, column, write)
         return meta.to_stored()
 
     return Kept.of(folder, "export", 1, fill).path
 
 
-def _spool(name: str, column: Any, write: ColumnWriter) -> None:
+def _write_column(name: str, column: Any, write: ColumnWriter) -> None:
     """The column may be computed."""
     for block in blocks(len(column)):
         part = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]

@@ -59,7 +59,7 @@ def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
         return parse_pipeline(spec, preset)
     edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
     if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES}:
-        return _own_pipeline(source, edits)
+        return _stored_pipeline(source, edits)
     pipeline = copy.copy(parse_pipeline(spec, preset))
     if not pipeline.fixed:
         return pipeline
@@ -77,7 +77,7 @@ def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
     return pipeline
 
 
-def _own_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
+def _stored_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
     manifest, place = source.manifest, source.place()
     if manifest.pipeline is None:
         raise ConfigError(

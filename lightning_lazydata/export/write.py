@@ -19,7 +19,7 @@ from typing import Any
 from lightning_lazydata.arrayfile import PARTIAL
 from lightning_lazydata.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
-from lightning_lazydata.export.pack import Packer, write_index
+from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import fixed_steps, untrusted_part
 from lightning_lazydata.loading import hparams
 from lightning_lazydata.loading.data import Data
@@ -28,8 +28,8 @@ from lightning_lazydata.loading.stream_factory import StreamFactory
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.shards.format import checksum, size_in
-from lightning_lazydata.shards.location import Place
-from lightning_lazydata.shards.manifest import MANIFEST, NAME, Manifest, is_manifest
+from lightning_lazydata.shards.location import ExportLocation
+from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, is_manifest
 from lightning_lazydata.sources.exported import Exported
 
 _UPLOADS = 4
@@ -51,12 +51,12 @@ class Export:
 
 
 def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> Export:
-    data, place = factory.data, Place.parse(destination, "destination")
+    data, location = factory.data, ExportLocation.parse(destination, "destination")
     if isinstance(factory, StreamFactory):
         raise ConfigError("A stream has no list of samples, so it cannot be exported. Save it, and export that.")
-    if isinstance(data.source, Exported) and data.source.place() == place.url:
-        raise ExportError(f"{place.url} is the source itself. Export to another place.")
-    present = _vacant(place, overwrite)
+    if isinstance(data.source, Exported) and data.source.place() == location.url:
+        raise ExportError(f"{location.url} is the source itself. Export to another place.")
+    present = _check_destination(location, overwrite)
     # A fresh look, and at whole images: patches are cut by whoever trains.
     samples, splits = Data(data.source, data._split, data.pipeline, data.cache, None).prepare()
     pipeline = _live_config(data.pipeline, preset)
@@ -64,10 +64,10 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
     if normalize == "dataset" and "train" in splits.rows:
         # Measuring it again would fetch thousands of shards before the first step.
         normalize = factory._dataset_statistics()
-    with _drafts(data.cache.folder) as drafts, _uploader(place, present) as upload:
-        packer = Packer(samples, data.cache, drafts, upload)
+    with _draft_folder(data.cache.folder) as drafts, _uploader(location, present) as upload:
+        packer = ExportPacker(samples, data.cache, drafts, upload)
         packer.pack(splits)
-        manifest = Manifest(
+        manifest = ExportManifest(
             written_by=importlib.metadata.version("lightning-lazydata"),
             splits={name: len(rows) for name, rows in splits.rows.items()},
             codec=packer.codec_name,
@@ -81,30 +81,30 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
             index=upload(write_index(samples.index, splits, packer.columns, data._split.group, drafts), ".index"),
             shards=packer.names,
         )
-    _commit(place, manifest)
+    _commit(location, manifest)
     if pipeline is None or untrusted_part(pipeline):
         cause = "has Python objects" if pipeline is None else f"has a {untrusted_part(pipeline)}"
-        warn(f"The pipeline {cause}, so whoever trains from {place.url} must give it again as data.pipeline.")
+        warn(f"The pipeline {cause}, so whoever trains from {location.url} must give it again as data.pipeline.")
     size = sum(map(size_in, (manifest.index, *manifest.shard_files())))
-    return Export(place.url, manifest.splits, len(manifest.shards), size)
+    return Export(location.url, manifest.splits, len(manifest.shards), size)
 
 
-def _is_ours(name: str) -> bool:
+def _is_export_file(name: str) -> bool:
     return bool(NAME.match(name) or re.fullmatch(PARTIAL, name))
 
 
-def _vacant(place: Place, overwrite: bool) -> dict[str, int]:
+def _check_destination(location: ExportLocation, overwrite: bool) -> dict[str, int]:
     """The files that an earlier export left, finished or not. A place that is in other use is refused."""
-    present = place.listing()
-    if MANIFEST in present and is_manifest(place.manifest() or b""):
+    present = location.list_files()
+    if MANIFEST in present and is_manifest(location.manifest() or b""):
         if not overwrite:
             raise ExportError(
-                f"{place.url} holds an export already. Choose another place, or replace it with overwrite=True "
+                f"{location.url} holds an export already. Choose another place, or replace it with overwrite=True "
                 "(--overwrite)."
             )
     # Hidden files, such as .DS_Store, are not in the way.
-    elif others := sorted(name for name in present if not _is_ours(name) and not name.startswith(".")):
-        raise ExportError(f"{place.url} holds other files ({some(others, 3)}). Export to a new or empty folder.")
+    elif others := sorted(name for name in present if not _is_export_file(name) and not name.startswith(".")):
+        raise ExportError(f"{location.url} holds other files ({some(others, 3)}). Export to a new or empty folder.")
     return present
 
 
@@ -119,7 +119,7 @@ def _live_config(pipeline: Pipeline, preset: str) -> dict[str, Any] | None:
 
 
 @contextlib.contextmanager
-def _drafts(cache_dir: Path) -> Iterator[Path]:
+def _draft_folder(cache_dir: Path) -> Iterator[Path]:
     """Beside the cache, since the system's temporary folder is often in RAM."""
     with contextlib.ExitStack() as stack:
         try:
@@ -131,14 +131,14 @@ def _drafts(cache_dir: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _uploader(place: Place, present: dict[str, int]) -> Iterator[Callable[[Path, str], str]]:
+def _uploader(location: ExportLocation, present: dict[str, int]) -> Iterator[Callable[[Path, str], str]]:
     """Gives the function that takes over a file and its ending, and returns its name. On leaving, all have arrived."""
     running: deque[Future[None]] = deque()
     sent: set[str] = set()
 
     def send(file: Path, name: str) -> None:
-        if not (present.get(name) == size_in(name) and place.holds(name)):
-            place.put(file, name)
+        if not (present.get(name) == size_in(name) and location.is_intact(name)):
+            location.put(file, name)
         file.unlink()
 
     with ThreadPoolExecutor(_UPLOADS) as threads:
@@ -159,14 +159,14 @@ def _uploader(place: Place, present: dict[str, int]) -> Iterator[Callable[[Path,
             future.result()
 
 
-def _commit(place: Place, manifest: Manifest) -> None:
-    needed, present = {manifest.index, *manifest.shard_files()}, place.listing()
+def _commit(location: ExportLocation, manifest: ExportManifest) -> None:
+    needed, present = {manifest.index, *manifest.shard_files()}, location.list_files()
     if any(present.get(name) != size_in(name) for name in needed):
-        raise ExportError(f"Files went missing from {place.url} during the export. Run one export to it at a time.")
+        raise ExportError(f"Files went missing from {location.url} during the export. Run one export to it at a time.")
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, MANIFEST)).write_bytes(manifest.dumps())
-        place.put(file, MANIFEST)
-    if stale := [name for name in present if _is_ours(name) and name not in needed]:
-        log.info("removing %d files of an earlier export from %s", len(stale), place.url)
+        location.put(file, MANIFEST)
+    if stale := [name for name in present if _is_export_file(name) and name not in needed]:
+        log.info("removing %d files of an earlier export from %s", len(stale), location.url)
         for name in stale:
-            place.remove(name)
+            location.remove(name)

@@ -17,7 +17,7 @@ from lightning_lazydata.shards import format as shards
 from lightning_lazydata.storage.parse import STORAGES
 
 
-def entries(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:
+def list_matching(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:
     """The files, the folders, or with None both, whose whole names match. No link is followed or listed."""
     if folder.is_symlink():
         return []
@@ -40,7 +40,7 @@ def _statuses(paths: Iterable[Path]) -> Iterator[os.stat_result]:
             yield path.lstat()
 
 
-def size(files: Iterable[Path]) -> int:
+def total_size(files: Iterable[Path]) -> int:
     return sum(status.st_size for status in _statuses(files))
 
 
@@ -49,7 +49,7 @@ def last_changed(paths: Iterable[Path]) -> float:
 
 
 @contextlib.contextmanager
-def unused(files: Iterable[Path]) -> Iterator[bool]:
+def lock_if_unused(files: Iterable[Path]) -> Iterator[bool]:
     """Whether no run holds any of the files. If none does, a run that starts now waits until this is left."""
     with contextlib.ExitStack() as stack:
         try:
@@ -79,7 +79,7 @@ def _lock(file: Path, stack: contextlib.ExitStack) -> None:
 
 
 @dataclass(frozen=True)
-class Note:
+class SourceNote:
     """Says which index a source had when it was last prepared."""
 
     file: Path
@@ -92,18 +92,18 @@ class Note:
 
 
 def _manifests(cache_dir: Path) -> Iterator[tuple[StorePaths, dict[str, Any]]]:
-    for paths in map(StorePaths, entries(cache_dir, cache_paths.STORE_NAME, folders=True)):
+    for paths in map(StorePaths, list_matching(cache_dir, cache_paths.STORE_NAME, folders=True)):
         manifest = read_json(paths.manifest) if _is_file(paths.manifest) else None
         if isinstance(manifest, dict) and isinstance(manifest.get("format"), int):
             yield paths, manifest
 
 
-def of_later_releases(cache_dir: Path) -> list[Path]:
+def stores_of_later_releases(cache_dir: Path) -> list[Path]:
     return [paths.folder for paths, manifest in _manifests(cache_dir) if manifest["format"] > FORMAT]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoreFiles:
     """A store, as its files stand."""
 
     paths: StorePaths
@@ -111,7 +111,7 @@ class Stored:
     suffix: str
 
     @classmethod
-    def all_in(cls, cache_dir: Path) -> Iterator["Stored"]:
+    def all_in(cls, cache_dir: Path) -> Iterator["StoreFiles"]:
         """A later release's stores are passed over: their files may have other names."""
         for paths, manifest in _manifests(cache_dir):
             if 1 <= manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
@@ -122,30 +122,30 @@ class Stored:
         return self.paths.folder.name
 
     def indexes(self) -> list[Path]:
-        return entries(self.paths.indexes, cache_paths.INDEX_NAME)
+        return list_matching(self.paths.indexes, cache_paths.INDEX_NAME)
 
-    def notes(self) -> list[Note]:
-        read = ((file, read_json(file)) for file in entries(self.paths.notes, cache_paths.NOTE_NAME))
+    def notes(self) -> list[SourceNote]:
+        read = ((file, read_json(file)) for file in list_matching(self.paths.notes, cache_paths.NOTE_NAME))
         return [
-            Note(file, note["place"], self.paths.indexes / note["index"])
+            SourceNote(file, note["place"], self.paths.indexes / note["index"])
             for file, note in read
             if isinstance(note, dict) and {"place", "index"} <= note.keys()
         ]
 
     def locks(self) -> list[Path]:
         """The files that a run holds while it opens the store, reads it or builds it."""
-        return [self.paths.manifest, *self.indexes(), *entries(self.paths.work, cache_paths.JOB_LOCK_NAME)]
+        return [self.paths.manifest, *self.indexes(), *list_matching(self.paths.work, cache_paths.JOB_LOCK_NAME)]
 
     def last_used(self) -> float:
         return last_changed([self.paths.manifest, *self.indexes(), *self._tables()])
 
     def _tables(self) -> list[Path]:
-        return entries(self.paths.shards, cache_paths.SHARD_NAME + re.escape(shards.TABLE))
+        return list_matching(self.paths.shards, cache_paths.SHARD_NAME + re.escape(shards.TABLE))
 
     def shard_data(self) -> dict[str, Path | None]:
         """Each shard's file or folder, by its name; None if it has only its table."""
         data: dict[str, Path | None] = {table.name.removesuffix(shards.TABLE): None for table in self._tables()}
-        for path in entries(self.paths.shards, cache_paths.SHARD_NAME + re.escape(self.suffix), folders=None):
+        for path in list_matching(self.paths.shards, cache_paths.SHARD_NAME + re.escape(self.suffix), folders=None):
             data[path.name.removesuffix(self.suffix)] = path
         return data
 
@@ -158,20 +158,22 @@ class Stored:
         if data is None or not data.is_dir():
             return table + ([data] if data else [])
         own_storage = self.recipe["storage"]["name"] not in STORAGES
-        return table + entries(data, ".*" if own_storage and shards.is_whole(data, name) else cache_paths.MEMBER_NAME)
+        return table + list_matching(
+            data, ".*" if own_storage and shards.is_whole(data, name) else cache_paths.MEMBER_NAME
+        )
 
     def _jobs(self) -> list[Path]:
-        return entries(self.paths.work, cache_paths.JOB_NAME, folders=True)
+        return list_matching(self.paths.work, cache_paths.JOB_NAME, folders=True)
 
     def _drafts(self) -> list[Path]:
-        return [draft for job in self._jobs() for draft in entries(job, cache_paths.DRAFT_NAME, folders=None)]
+        return [draft for job in self._jobs() for draft in list_matching(job, cache_paths.DRAFT_NAME, folders=None)]
 
     def leftovers(self) -> list[Path]:
         """What writers left half done."""
         folders = self.paths.folder, self.paths.shards, self.paths.indexes, self.paths.notes
-        files = [file for folder in folders for file in entries(folder, PARTIAL)]
+        files = [file for folder in folders for file in list_matching(folder, PARTIAL)]
         for draft in self._drafts():
-            files += entries(draft, cache_paths.MEMBER_NAME) if draft.is_dir() else [draft]
+            files += list_matching(draft, cache_paths.MEMBER_NAME) if draft.is_dir() else [draft]
         return files
 
     def files(self) -> list[Path]:
@@ -179,7 +181,7 @@ class Stored:
         return [
             *(note.file for note in self.notes()),
             *(file for name, data in self.shard_data().items() for file in self.shard_files(name, data)),
-            *entries(self.paths.shards, cache_paths.UNREADABLE_NAME),
+            *list_matching(self.paths.shards, cache_paths.UNREADABLE_NAME),
             *self.leftovers(),
             *reversed(self.locks()),
         ]
@@ -190,7 +192,7 @@ class Stored:
         paths = [*self._drafts(), *self._jobs(), *self.shard_data().values(), *parts, self.paths.folder]
         return [path for path in paths if path and path.is_dir() and not path.is_symlink()]
 
-    def dead(self, current: Iterable[Note]) -> list[Path]:
+    def dead(self, current: Iterable[SourceNote]) -> list[Path]:
         """What none of these sources needs.
 
         A shard that no index names is not dead: it is from a build that was stopped, and that will go on from it.
@@ -209,19 +211,19 @@ class Stored:
     def is_superseded(self) -> bool:
         """Whether its recipe has a later generation, which is the only one that runs look at."""
         ours = self.paths
-        others = map(StorePaths, entries(ours.folder.parent, cache_paths.STORE_NAME, folders=True))
+        others = map(StorePaths, list_matching(ours.folder.parent, cache_paths.STORE_NAME, folders=True))
         return any(other.recipe_hash == ours.recipe_hash and other.generation > ours.generation for other in others)
 
 
 def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]:
     """What is kept beside the stores, each with what it is. Only some say which source they are of."""
     paths = CachePaths(cache_dir)
-    for file in entries(paths.derived, cache_paths.KEPT_NAME):
+    for file in list_matching(paths.derived, cache_paths.KEPT_NAME):
         with contextlib.suppress(OSError, ValueError, KeyError):
             subject = load_bundle(file)[0]["subject"]
             if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
                 yield file, subject
-    for folder in entries(paths.derived, cache_paths.FETCHED_NAME, folders=True):
+    for folder in list_matching(paths.derived, cache_paths.FETCHED_NAME, folders=True):
         file = FetchedPaths(folder).note
         if _is_file(file) and isinstance(note := read_json(file), dict) and place in (None, note.get("place")):
             yield file, f"what was fetched of the export {note.get('place')}"
@@ -231,14 +233,14 @@ def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]
             (paths.derived, cache_paths.LISTING_NAME, "the listing of a source"),
             (paths.derived, cache_paths.UNPACKED_NAME, "an unpacked copy of a compressed source"),
         ):
-            yield from ((file, what) for file in entries(folder, pattern))
+            yield from ((file, what) for file in list_matching(folder, pattern))
 
 
-def with_companions(side_file: Path) -> tuple[list[Path], list[Path]]:
+def parts_of_side_file(side_file: Path) -> tuple[list[Path], list[Path]]:
     """The files and the folders that stand and fall with a side file. It is the last."""
     if side_file != FetchedPaths(side_file.parent).note:
         return [side_file], []
-    return [*entries(side_file.parent, cache_paths.FETCHED_FILE_NAME), side_file], [side_file.parent]
+    return [*list_matching(side_file.parent, cache_paths.FETCHED_FILE_NAME), side_file], [side_file.parent]
 
 
 def _shards_of(index: Path) -> list[str]:

@@ -13,14 +13,14 @@ from lightning_lazydata.arrayfile import PARTIAL
 from lightning_lazydata.cache_paths import DIGESTS_NAME, CachePaths
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.inspection.inventory import (
-    Stored,
-    entries,
+    StoreFiles,
     last_changed,
-    of_later_releases,
+    list_matching,
+    lock_if_unused,
+    parts_of_side_file,
     side_files,
-    size,
-    unused,
-    with_companions,
+    stores_of_later_releases,
+    total_size,
 )
 from lightning_lazydata.inspection.text import duration, table
 from lightning_lazydata.shards import format as shards
@@ -32,7 +32,7 @@ _LATER = "it is from a later release; upgrade this package"
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoreInfo:
     name: str
     sources: list[str]
     storage: str
@@ -47,7 +47,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class SideFile:
+class SideFileInfo:
     """Such as the offsets of a text's lines, or an archive's unpacked copy."""
 
     name: str
@@ -59,17 +59,17 @@ class SideFile:
 
 
 @dataclass(frozen=True)
-class Listing:
+class CacheListing:
     folder: Path
     source: str | None
-    caches: list[Entry]
-    side_files: list[SideFile]
+    caches: list[StoreInfo]
+    side_files: list[SideFileInfo]
     #: Why not, by the cache's path.
     not_listed: dict[str, str]
     JSON_KEYS = ("folder", "source", "caches", "side_files", "not_listed")
 
     def __str__(self) -> str:
-        everything: list[Entry | SideFile] = [*self.caches, *self.side_files]
+        everything: list[StoreInfo | SideFileInfo] = [*self.caches, *self.side_files]
         if not (everything or self.not_listed):
             return f"There is no cache{f' of {self.source}' if self.source else ''} in {self.folder}."
         caches = [
@@ -93,7 +93,7 @@ class Listing:
         return "\n\n".join([*parts, f"{byte_size(sum(one.bytes for one in everything))} in {self.folder}"])
 
 
-def _last_use(one: Entry | SideFile) -> str:
+def _last_use(one: StoreInfo | SideFileInfo) -> str:
     return "in use" if one.in_use else f"{duration(max(0, time.time() - one.last_used.timestamp()))} ago"
 
 
@@ -102,7 +102,7 @@ def _date(timestamp: float) -> datetime.datetime:
 
 
 @dataclass
-class Verification:
+class VerifyReport:
     folder: Path
     shards: int = 0
     bytes: int = 0
@@ -137,7 +137,7 @@ class Removal:
 
 
 @dataclass
-class Cleaning:
+class CleanReport:
     folder: Path
     dry_run: bool
     removed: list[Removal] = field(default_factory=list)
@@ -153,27 +153,27 @@ class Cleaning:
         return "\n".join([*lines, f"{outcome} in {self.folder}."])
 
 
-def _stores(folder: Path, place: str | None) -> Iterator[Stored]:
-    for store in Stored.all_in(folder.resolve()):
+def _stores(folder: Path, place: str | None) -> Iterator[StoreFiles]:
+    for store in StoreFiles.all_in(folder.resolve()):
         if place is None or any(note.is_of(place) for note in store.notes()):
             yield store
 
 
-def list_caches(folder: Path, place: str | None) -> Listing:
+def list_caches(folder: Path, place: str | None) -> CacheListing:
     found = []
     for store in _stores(folder, place):
-        with unused(store.locks()) as free:
+        with lock_if_unused(store.locks()) as free:
             in_use = not free
         notes, files = store.notes(), store.files()
         found.append(
-            Entry(
+            StoreInfo(
                 store.name,
                 sorted({note.place for note in notes}),
                 store.recipe["storage"]["name"],
                 store.recipe["codec"]["name"],
                 list(store.recipe["fixed"]),
-                size(files),
-                0 if in_use else size(files if store.is_superseded() else store.dead(notes)),
+                total_size(files),
+                0 if in_use else total_size(files if store.is_superseded() else store.dead(notes)),
                 _date(store.last_used()),
                 in_use,
             )
@@ -181,23 +181,29 @@ def list_caches(folder: Path, place: str | None) -> Listing:
     found.sort(key=lambda entry: (entry.in_use, entry.last_used), reverse=True)
     beside = []
     for file, what in side_files(folder.resolve(), place):
-        with unused([file]) as free:
+        with lock_if_unused([file]) as free:
             beside.append(
-                SideFile(_short(file), what, size(with_companions(file)[0]), _date(last_changed([file])), not free)
+                SideFileInfo(
+                    _short_name(file),
+                    what,
+                    total_size(parts_of_side_file(file)[0]),
+                    _date(last_changed([file])),
+                    not free,
+                )
             )
-    return Listing(folder, place, found, beside, _later(folder))
+    return CacheListing(folder, place, found, beside, _skipped_stores(folder))
 
 
-def _later(folder: Path) -> dict[str, str]:
-    return dict.fromkeys(map(str, of_later_releases(folder.resolve())), _LATER)
+def _skipped_stores(folder: Path) -> dict[str, str]:
+    return dict.fromkeys(map(str, stores_of_later_releases(folder.resolve())), _LATER)
 
 
-def _short(file: Path) -> str:
+def _short_name(file: Path) -> str:
     return f"{file.parent.name}/{file.name}"
 
 
-def verify(folder: Path, place: str | None, repair: bool) -> Verification:
-    report = Verification(folder, not_checked=_later(folder))
+def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
+    report = VerifyReport(folder, not_checked=_skipped_stores(folder))
     for store in _stores(folder, place):
         if store.paths.shards.is_symlink():
             report.not_checked[str(store.paths.shards)] = "it is a link"
@@ -205,12 +211,12 @@ def verify(folder: Path, place: str | None, repair: bool) -> Verification:
         held = {name: data for name, data in store.shard_data().items() if store.table(name).exists()}
         damaged = {}
         for name, data in tqdm(held.items(), store.name, unit="shard", delay=0.5, leave=False, disable=None):
-            report.shards, report.bytes = report.shards + 1, report.bytes + size(store.shard_files(name, data))
+            report.shards, report.bytes = report.shards + 1, report.bytes + total_size(store.shard_files(name, data))
             if fault := _fault(name, data, store.table(name)):
                 damaged[name] = str(data or store.table(name))
                 report.damaged[damaged[name]] = fault
         if repair and damaged:
-            with unused(store.locks()) as free:
+            with lock_if_unused(store.locks()) as free:
                 for name in damaged if free else ():
                     _remove(store.shard_files(name, held[name]), store.folders()[:-1])
                     report.removed.append(damaged[name])
@@ -232,14 +238,14 @@ def _fault(name: str, data: Path | None, table_file: Path) -> str | None:
     return None
 
 
-def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleaning:
+def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanReport:
     """Removes dead shards, and what has not been used for so many days."""
-    report, limit = Cleaning(folder, dry_run), time.time() - days * _DAY_S
+    report, limit = CleanReport(folder, dry_run), time.time() - days * _DAY_S
     forgotten: set[Path] = set()
 
     def remove(name: str, what: str, files: list[Path], folders: Iterable[Path]) -> None:
         if files:
-            report.removed.append(Removal(name, what, size(files)))
+            report.removed.append(Removal(name, what, total_size(files)))
             forgotten.update(files)
             if not dry_run:
                 _remove(files, folders)
@@ -248,7 +254,7 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleani
         return not days or changed < limit
 
     for store in _stores(folder, place):
-        with unused(store.locks()) as free:
+        with lock_if_unused(store.locks()) as free:
             if not free:
                 report.in_use.append(store.name)
                 continue
@@ -266,18 +272,18 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> Cleani
 
     paths = CachePaths(root := folder.resolve())
     for file, what in side_files(root, place):
-        with unused([file]) as free:
+        with lock_if_unused([file]) as free:
             if not free:
-                report.in_use.append(_short(file))
+                report.in_use.append(_short_name(file))
             elif is_old(last_changed([file])):
-                remove(_short(file), what, *with_companions(file))
+                remove(_short_name(file), what, *parts_of_side_file(file))
     if place is None:
-        partial = (file for part in (paths.indexes, paths.derived) for file in entries(part, PARTIAL))
+        partial = (file for part in (paths.indexes, paths.derived) for file in list_matching(part, PARTIAL))
         abandoned = [file for file in partial if last_changed([file]) < time.time() - _ABANDONED_S]
         remove(paths.derived.name, "leftovers", abandoned, ())
-    notes = [note for store in Stored.all_in(root) for note in store.notes() if note.file not in forgotten]
+    notes = [note for store in StoreFiles.all_in(root) for note in store.notes() if note.file not in forgotten]
     wanted = {file for note in notes for file in (paths.digests(note.place), paths.last_recipe(note.place))}
-    unwanted = [f for f in entries(paths.derived, DIGESTS_NAME) if f not in wanted and is_old(last_changed([f]))]
+    unwanted = [f for f in list_matching(paths.derived, DIGESTS_NAME) if f not in wanted and is_old(last_changed([f]))]
     if not report.in_use:
         remove(paths.derived.name, "stamps of sources with no cache", unwanted, ())
     return report

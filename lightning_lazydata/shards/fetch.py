@@ -13,7 +13,7 @@ import filelock
 from lightning_lazydata.cache_paths import FETCHING, FetchedPaths
 from lightning_lazydata.errors import CacheError, LazyDataError
 from lightning_lazydata.shards.format import size_in
-from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import NAME
 from lightning_lazydata.system import free_disk
 
@@ -24,10 +24,10 @@ _FILLED_AFTER_EVICTION = 0.9
 
 
 @dataclass(frozen=True)
-class Files:
+class ExportFiles:
     """`folder` is this export's part of the cache, and `limit` is the most bytes of shards that it may hold."""
 
-    place: Place
+    location: ExportLocation
     folder: Path
     limit: int
 
@@ -35,27 +35,27 @@ class Files:
     def _paths(self) -> FetchedPaths:
         return FetchedPaths(self.folder)
 
-    def opened(self, name: str, opener: Callable[[Path], T]) -> T:
+    def open_with(self, name: str, opener: Callable[[Path], T]) -> T:
         """`opener` maps or reads the file, which may be evicted as soon as it returns."""
-        if self.place.folder and not name.endswith(".index"):
-            return opener(self._in_place(self.place.folder, name))
+        if self.location.folder and not name.endswith(".index"):
+            return opener(self._verified_path(self.location.folder, name))
         with contextlib.suppress(OSError):
-            return self._if_whole(name, opener)
+            return self._open_if_whole(name, opener)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._lock_of(name):
+            with self._fetch_lock(name):
                 with contextlib.suppress(OSError):
-                    return self._if_whole(name, opener)
-                return self._fetched(name, opener)
+                    return self._open_if_whole(name, opener)
+                return self._fetch_and_open(name, opener)
         except LazyDataError:
             raise
         except OSError as error:
             raise CacheError(
-                f"{self.folder} cannot take the files of {self.place.url} ({error}). Lower data.source.cache_gb, or "
+                f"{self.folder} cannot take the files of {self.location.url} ({error}). Lower data.source.cache_gb, or "
                 "set data.cache_dir to a folder with room."
             ) from error
 
-    def keep(self, name: str) -> bool:
+    def touch(self, name: str) -> bool:
         """Puts the file last in line for eviction. False if it is not here."""
         try:
             # The kernel's own time stamps are too coarse to tell one batch from the next.
@@ -64,51 +64,51 @@ class Files:
             return not isinstance(error, FileNotFoundError)
         return True
 
-    def _if_whole(self, name: str, opener: Callable[[Path], T]) -> T:
+    def _open_if_whole(self, name: str, opener: Callable[[Path], T]) -> T:
         # Reading a map past the end of its file would kill the process.
         if (self.folder / name).stat().st_size != size_in(name):
             raise FileNotFoundError(name)
         return opener(self.folder / name)
 
-    def _in_place(self, export: Path, name: str) -> Path:
+    def _verified_path(self, export: Path, name: str) -> Path:
         """A file is read through for its checksum once, and again after it has been touched."""
         path = export / name
         try:
             status = path.lstat()
         except FileNotFoundError as error:
-            raise self.place.lacks(name) from error
+            raise self.location.missing_file(name) from error
         mark = self._paths.checked(name, hash((status.st_size, status.st_ctime_ns, status.st_ino)) % 2**64)
         if not mark.exists():
-            self.place.fetch(name, None)
+            self.location.fetch(name, None)
             with contextlib.suppress(OSError):
                 mark.touch()
         return path
 
-    def _lock_of(self, name: str, timeout: float = -1) -> filelock.BaseFileLock:
+    def _fetch_lock(self, name: str, timeout: float = -1) -> filelock.BaseFileLock:
         return filelock.FileLock(self._paths.fetch_lock(name), timeout)
 
-    def _fetched(self, name: str, opener: Callable[[Path], T]) -> T:
+    def _fetch_and_open(self, name: str, opener: Callable[[Path], T]) -> T:
         partial = self.folder / f"{name}{FETCHING}"
         try:
-            with self._reserved(name, partial) as file:
-                self.place.fetch(name, file)
+            with self._reserve(name, partial) as file:
+                self.location.fetch(name, file)
                 file.flush()
                 os.fsync(file.fileno())
             # Nothing is evicted between these steps, so each fetch serves its caller however small the limit is.
-            with self._room():
+            with self._eviction_lock():
                 os.replace(partial, self.folder / name)
-                self.keep(name)
+                self.touch(name)
                 return opener(self.folder / name)
         finally:
             partial.unlink(missing_ok=True)
 
-    def _room(self) -> filelock.BaseFileLock:
+    def _eviction_lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self._paths.eviction_lock)
 
-    def _reserved(self, name: str, partial: Path) -> IO[bytes]:
+    def _reserve(self, name: str, partial: Path) -> IO[bytes]:
         """A file of the full size, which counts against the limit from now on. It waits for fetches that fill it."""
         while True:
-            with self._room():
+            with self._eviction_lock():
                 partial.unlink(missing_ok=True)
                 if name.endswith(".index") or self._claim(size_in(name)):
                     file = open(partial, "xb")  # noqa: SIM115
@@ -118,33 +118,33 @@ class Files:
 
     def _claim(self, size: int) -> bool:
         # The count is never too low: what a killed process or a user removes is found at the next eviction.
-        ledger = self._paths.bytes_used
+        counter = self._paths.bytes_used
         try:
-            used = int(ledger.read_text())
+            used = int(counter.read_text())
         except (OSError, ValueError):
             used = self.limit
         if used + size > self.limit:
             used = self._evict(min(self.limit - size, int(self.limit * _FILLED_AFTER_EVICTION)))
         if fits := used + size <= self.limit:
-            ledger.write_text(str(used + size))
+            counter.write_text(str(used + size))
         return fits
 
     def _evict(self, target: int) -> int:
         """Removes the files that were needed longest ago, and returns the bytes that are left."""
-        held = sorted(_held(self.folder))
-        used = sum(size for _, size, _ in held)
-        for _, size, name in held:
+        files = sorted(_shard_files(self.folder))
+        used = sum(size for _, size, _ in files)
+        for _, size, name in files:
             if used <= target:
                 break
             # Only a process that died leaves a partial file whose lock is free.
-            lock = self._lock_of(name, 0) if name.endswith(FETCHING) else contextlib.nullcontext()
+            lock = self._fetch_lock(name, 0) if name.endswith(FETCHING) else contextlib.nullcontext()
             with contextlib.suppress(filelock.Timeout), lock:
                 (self.folder / name).unlink(missing_ok=True)
                 used -= size
         return used
 
 
-def _held(folder: Path) -> Iterator[tuple[int, int, str]]:
+def _shard_files(folder: Path) -> Iterator[tuple[int, int, str]]:
     """The time, size and name of each shard's file."""
     for name in os.listdir(folder) if folder.is_dir() else ():
         if (match := NAME.match(name.removesuffix(FETCHING))) and match[1] != "index":
@@ -153,6 +153,6 @@ def _held(folder: Path) -> Iterator[tuple[int, int, str]]:
                 yield status.st_mtime_ns, status.st_size, name
 
 
-def half_of_the_room(folder: Path) -> int:
+def default_limit(folder: Path) -> int:
     """Of the disk's free space, together with what the folder holds already."""
-    return (free_disk(folder) + sum(size for _, size, _ in _held(folder))) // 2
+    return (free_disk(folder) + sum(size for _, size, _ in _shard_files(folder))) // 2

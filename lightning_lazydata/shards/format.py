@@ -23,12 +23,12 @@ DIGEST = np.dtype("S16")
 TABLE = ".rows.npy"
 
 #: A shard's table, as a structured array.
-Table = Any
+ShardTable = Any
 #: Where a shard's records lie in its data file: each field's name, dtype, shapes and offsets.
 Placement = list[tuple[str, np.dtype[Any], Array, Array]]
 
 
-def make_table(digests: Sequence[bytes], records: Sequence[Record], offsets: Offsets | None) -> Table:
+def make_table(digests: Sequence[bytes], records: Sequence[Record], offsets: Offsets | None) -> ShardTable:
     columns: dict[str, Any] = {"digest": np.array(digests, DIGEST)}
     for field, first in records[0].items():
         columns[f"{field}:dtype"] = np.full(len(records), first.dtype.str, "S8")
@@ -41,16 +41,16 @@ def make_table(digests: Sequence[bytes], records: Sequence[Record], offsets: Off
     return table
 
 
-def fields_in(table: Table) -> list[str]:
+def fields_in(table: ShardTable) -> list[str]:
     return [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
 
 
-def has_offsets(table: Table) -> bool:
+def has_offsets(table: ShardTable) -> bool:
     """Whether the records can be read from a map of the data file, with no parser of its format."""
     return any(column.endswith(":offset") for column in table.dtype.names)
 
 
-def placement_in(table: Table) -> Placement:
+def placement_in(table: ShardTable) -> Placement:
     return [
         (field, np.dtype(table[f"{field}:dtype"][0].decode()), table[f"{field}:shape"], table[f"{field}:offset"])
         for field in fields_in(table)
@@ -65,11 +65,11 @@ def record_at(placement: Placement, data: Array, row: int) -> Record:
     }
 
 
-def table_hash(table: Table) -> str:
+def table_hash(table: ShardTable) -> str:
     return xxhash.xxh3_64_hexdigest(table.tobytes())
 
 
-def load_table(path: Path, name: str) -> Table | None:
+def load_table(path: Path, name: str) -> ShardTable | None:
     """Reads a cached shard's table into memory. None if it is not the table that the shard's name vouches for."""
     try:
         table = np.load(path, allow_pickle=False)

@@ -34,7 +34,7 @@ class _DamagedError(Exception):
 
 
 @dataclass(frozen=True)
-class Place:
+class ExportLocation:
     url: str
     #: Set if the export is in this machine's own file system.
     folder: Path | None
@@ -60,9 +60,9 @@ class Place:
                 raise ConfigError(f"{self.url} cannot be opened ({error}). Give a path, or an fsspec URL.") from error
         return _file_systems[key]
 
-    def _retried(self, doing: str, name: str, act: Callable[[Any, str], T], patient: bool = True) -> T:
+    def _with_retries(self, doing: str, name: str, act: Callable[[Any, str], T], retry: bool = True) -> T:
         """`act` gets the file system and the file's path there. That a file is absent is for the caller to explain."""
-        pauses = iter(PAUSES_S if patient and not self.folder else ())
+        pauses = iter(PAUSES_S if retry and not self.folder else ())
         while True:
             try:
                 system, root = self._connect()
@@ -72,10 +72,10 @@ class Place:
             # Each file system has errors of its own.
             except Exception as error:
                 if isinstance(error, PermissionError) or (pause := next(pauses, None)) is None:
-                    raise ExportError(f"{self.url}/{name} cannot be {doing}: {self._explained(error)}") from error
+                    raise ExportError(f"{self.url}/{name} cannot be {doing}: {self._explain(error)}") from error
             time.sleep(pause)
 
-    def _explained(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> str:
         if isinstance(error, _DamagedError):
             return f"{error}. Copy or export it again."
         checked = "the folder" if self.folder else "the connection and the credentials"
@@ -83,11 +83,11 @@ class Place:
 
     def manifest(self) -> bytes | None:
         try:
-            return bytes(self._retried("read", MANIFEST, lambda system, path: system.cat_file(path)))
+            return bytes(self._with_retries("read", MANIFEST, lambda system, path: system.cat_file(path)))
         except FileNotFoundError:
             return None
 
-    def fetch(self, name: str, file: IO[bytes] | None, patient: bool = True) -> None:
+    def fetch(self, name: str, file: IO[bytes] | None, retry: bool = True) -> None:
         """Checks a file of the export against its name, and copies it. After a failure, good pieces are kept."""
         size, hasher, done = size_in(name), xxhash.xxh3_64(), 0
         if self.folder and (self.folder / name).is_symlink():
@@ -110,23 +110,23 @@ class Place:
                 raise _DamagedError("it fails its checksum")
 
         try:
-            self._retried("read", name, rest, patient)
+            self._with_retries("read", name, rest, retry)
         except FileNotFoundError as error:
-            raise self.lacks(name) from error
+            raise self.missing_file(name) from error
 
-    def holds(self, name: str) -> bool:
+    def is_intact(self, name: str) -> bool:
         """Whether a file that is there is sound."""
         with contextlib.suppress(ExportError):
-            self.fetch(name, None, patient=False)
+            self.fetch(name, None, retry=False)
             return True
         return False
 
-    def lacks(self, name: str) -> ExportError:
+    def missing_file(self, name: str) -> ExportError:
         return ExportError(
             f"{self.url} lacks {name}. If the export was replaced, start again; otherwise copy or export it again."
         )
 
-    def listing(self) -> dict[str, int]:
+    def list_files(self) -> dict[str, int]:
         """The size of each entry, by its name."""
 
         def entries(system: Any, path: str) -> dict[str, int]:
@@ -138,7 +138,7 @@ class Place:
             return {name: size for name, size in found.items() if name}
 
         try:
-            return self._retried("listed", "", entries)
+            return self._with_retries("listed", "", entries)
         except FileNotFoundError:
             return {}
 
@@ -151,9 +151,9 @@ class Place:
                 system.put_file(str(file), path)
 
         try:
-            self._retried("written", name, copy)
+            self._with_retries("written", name, copy)
         except FileNotFoundError as error:
             raise ExportError(f"{self.url} cannot be written ({error}). Create its bucket or folder first.") from error
 
     def remove(self, name: str) -> None:
-        self._retried("removed", name, lambda system, path: system.rm_file(path))
+        self._with_retries("removed", name, lambda system, path: system.rm_file(path))

@@ -10,10 +10,10 @@ from pathlib import Path
 from lightning_lazydata.arrayfile import map_arrays, map_file
 from lightning_lazydata.errors import CacheError, ExportError, LazyDataError
 from lightning_lazydata.sample import Array
-from lightning_lazydata.shards.fetch import Files
-from lightning_lazydata.shards.format import TABLE, Table, has_offsets, is_whole, placement_in, size_in
-from lightning_lazydata.shards.manifest import ROW, SHARD, Manifest
-from lightning_lazydata.shards.prefetch import fetch_ahead
+from lightning_lazydata.shards.fetch import ExportFiles
+from lightning_lazydata.shards.format import TABLE, ShardTable, has_offsets, is_whole, placement_in, size_in
+from lightning_lazydata.shards.manifest import ROW, SHARD, ExportManifest
+from lightning_lazydata.shards.prefetch import prefetch_shards
 from lightning_lazydata.storage.base import Record, Shard, Storage
 
 #: Reads one shard's record by its row.
@@ -57,7 +57,7 @@ class Locator(ABC):
         """Whether records are views of mapped files."""
 
     @abstractmethod
-    def table(self, shard: int) -> Table:
+    def table(self, shard: int) -> ShardTable:
         """The shard's table, which the caller may keep."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class CacheLocator(Locator):
             raise self.damaged(shard)
         return path
 
-    def table(self, shard: int) -> Table:
+    def table(self, shard: int) -> ShardTable:
         try:
             return map_arrays(self._path(shard, TABLE))[0]
         except (OSError, ValueError) as error:
@@ -141,16 +141,16 @@ class ExportLocator(Locator):
     signs_of_damage = (ValueError, TypeError, IndexError)
     is_mapped = True
 
-    def __init__(self, files: Files, manifest: Manifest) -> None:
+    def __init__(self, files: ExportFiles, manifest: ExportManifest) -> None:
         self._files, self._manifest = files, manifest
-        self.files_stay = bool(files.place.folder) or self.nbytes <= files.limit
+        self.files_stay = bool(files.location.folder) or self.nbytes <= files.limit
 
     @functools.cached_property
     def nbytes(self) -> int:
         return sum(map(size_in, self._manifest.shard_files()))
 
-    def table(self, shard: int) -> Table:
-        table = self._files.opened(self._manifest.shards[shard][1], map_arrays)[0]
+    def table(self, shard: int) -> ShardTable:
+        table = self._files.open_with(self._manifest.shards[shard][1], map_arrays)[0]
         if table.dtype.names is None or any(
             dtype.kind not in "biuf" or (offsets < 0).any() for _, dtype, _, offsets in placement_in(table)
         ):
@@ -158,16 +158,16 @@ class ExportLocator(Locator):
         return table if self.files_stay else table.copy()
 
     def data(self, shard: int) -> Array:
-        return self._files.opened(self._manifest.shards[shard][0], map_file)
+        return self._files.open_with(self._manifest.shards[shard][0], map_file)
 
     def parser(self, shard: int, fields: Sequence[str]) -> RowReader:
         raise ValueError("its table has no offsets")
 
     def damaged(self, shard: int, cause: Exception) -> ExportError:
         return ExportError(
-            f"{self._files.place.url}: shard {shard} is not as dm.export writes one ({cause}). Export it again."
+            f"{self._files.location.url}: shard {shard} is not as dm.export writes one ({cause}). Export it again."
         )
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
-        if self._manifest.shards and not self._files.place.folder:
-            yield from fetch_ahead(self._files, self._manifest, self.nbytes, batches)
+        if self._manifest.shards and not self._files.location.folder:
+            yield from prefetch_shards(self._files, self._manifest, self.nbytes, batches)

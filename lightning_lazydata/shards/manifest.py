@@ -32,7 +32,7 @@ def is_manifest(content: bytes) -> bool:
     return _KIND.encode() in content[:100]
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     kind: str = _KIND
     format: int = FORMAT
     written_by: str
@@ -49,20 +49,20 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     shards: list[tuple[_Name, _Name]]
 
     @classmethod
-    def parse(cls, content: bytes, place: str) -> Self:
+    def parse(cls, content: bytes, url: str) -> Self:
         if not is_manifest(content):
-            raise SourceError(f"{place}/{MANIFEST} was not written by dm.export. Point data.source.root at an export.")
+            raise SourceError(f"{url}/{MANIFEST} was not written by dm.export. Point data.source.root at an export.")
         try:
             fields = json.loads(content)
             if fields["format"] > FORMAT:
                 raise SourceError(
-                    f"{place} is an export in format {fields['format']}, from a later release. Upgrade this package."
+                    f"{url} is an export in format {fields['format']}, from a later release. Upgrade this package."
                 )
             return msgspec.convert(fields, cls)
         except SourceError:
             raise
         except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
-            raise SourceError(f"{place}/{MANIFEST} is damaged ({error}). Copy or export it again.") from error
+            raise SourceError(f"{url}/{MANIFEST} is damaged ({error}). Copy or export it again.") from error
 
     def dumps(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self), indent=1).encode()

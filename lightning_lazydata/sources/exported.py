@@ -18,11 +18,11 @@ from lightning_lazydata.errors import (
 )
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample
-from lightning_lazydata.shards.fetch import Files, half_of_the_room
+from lightning_lazydata.shards.fetch import ExportFiles, default_limit
 from lightning_lazydata.shards.format import size_in
-from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.locators import ExportLocator
-from lightning_lazydata.shards.manifest import MANIFEST, ROW, SHARD, Manifest
+from lightning_lazydata.shards.manifest import MANIFEST, ROW, SHARD, ExportManifest
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.sources.base import class_names, require, settle_classes
 from lightning_lazydata.sources.decode import ImageFile
@@ -42,15 +42,15 @@ class Exported(ScratchSource):
     """
 
     def __init__(self, root: Any, *, classes: Iterable[Any] | None = None, cache_gb: float | None = None) -> None:
-        self._place, self.classes = Place.parse(root, "data.source.root"), class_names(classes)
-        self.root = self._place.folder
+        self._location, self.classes = ExportLocation.parse(root, "data.source.root"), class_names(classes)
+        self.root = self._location.folder
         number = isinstance(cache_gb, numbers.Real) and not isinstance(cache_gb, bool)
         if cache_gb is not None and not (number and 0 < cache_gb < math.inf):
             raise ConfigError(f"data.source.cache_gb cannot be {cache_gb!r}. Give a number of gigabytes, such as 50.")
         self.cache_gb = cache_gb
 
     def place(self) -> str:
-        return self._place.url
+        return self._location.url
 
     @property
     def in_place(self) -> bool:  # type: ignore[override]
@@ -63,21 +63,21 @@ class Exported(ScratchSource):
         return self.manifest.index
 
     @functools.cached_property
-    def manifest(self) -> Manifest:
+    def manifest(self) -> ExportManifest:
         """Read once, so that a run keeps to the export that it began with."""
         if self.root:
             require(self.root)
-        if (content := self._place.manifest()) is None:
+        if (content := self._location.manifest()) is None:
             raise MissingFileError(
                 f"data.source.root: {self.place()} has no {MANIFEST}, so it is no export, or one that is not finished. "
                 "Give the place that dm.export wrote to."
             )
-        return Manifest.parse(content, self.place())
+        return ExportManifest.parse(content, self.place())
 
     @functools.cached_property
-    def _files(self) -> Files:
+    def _files(self) -> ExportFiles:
         folder = self.scratch._path(self.place(), FETCHED)
-        limit = half_of_the_room(folder) if self.cache_gb is None else round(self.cache_gb * 1e9)
+        limit = default_limit(folder) if self.cache_gb is None else round(self.cache_gb * 1e9)
         largest = max((size_in(data) + size_in(table) for data, table in self.manifest.shards), default=0)
         if limit < largest and not self.root:
             raise ConfigError(
@@ -88,7 +88,7 @@ class Exported(ScratchSource):
         with contextlib.suppress(OSError):
             if not note.exists():
                 write_json(note, {"format": 1, "place": self.place()})
-        files = Files(self._place, folder, limit)
+        files = ExportFiles(self._location, folder, limit)
         hold(note, files)
         return files
 
@@ -102,7 +102,7 @@ class Exported(ScratchSource):
     def scan(self) -> Index:
         files = self._files
         try:
-            index = files.opened(self.manifest.index, Index.load)
+            index = files.open_with(self.manifest.index, Index.load)
         except (ValueError, KeyError) as error:
             raise ExportError(
                 f"{self.place()}: its index is not as dm.export writes one ({error}). Export it again."

@@ -157,11 +157,11 @@ def test_a_cluster_that_goes_away_midway_is_not_waited_for(photos, monkeypatch, 
     monkeypatch.setattr(dask_support, "NO_WORKERS_S", 0.3)
     monkeypatch.setattr(dask_support, "CONNECT_S", 3)
     # As if it had had a worker when the build began.
-    monkeypatch.setattr(dask_support.Cluster, "threads", lambda self: 1)
-    check = dask_support.Session.check
+    monkeypatch.setattr(dask_support.DaskCluster, "threads", lambda self: 1)
+    check = dask_support.DaskSession.check
     with local_cluster(0) as going:
         if lost == "scheduler":
-            monkeypatch.setattr(dask_support.Session, "check", lambda session: (going.close(), check(session)))
+            monkeypatch.setattr(dask_support.DaskSession, "check", lambda session: (going.close(), check(session)))
         with pytest.raises(WorkerError, match=said):
             module(photos, executor=going.scheduler_address).prepare_data()
 

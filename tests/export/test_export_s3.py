@@ -172,14 +172,14 @@ def test_the_shards_of_patches_are_fetched_ahead_too(url, proxy):
 
 def test_fetching_stays_ahead_and_within_a_small_cache(url, proxy, monkeypatch):
     monkeypatch.setattr(order, "WINDOW", order.RUN)
-    fetch, seen = location.Place.fetch, []
+    fetch, seen = location.ExportLocation.fetch, []
 
     def watched(place, name, file):
         with contextlib.suppress(FileNotFoundError):
             seen.append(held_bytes())
         fetch(place, name, file)
 
-    monkeypatch.setattr(location.Place, "fetch", watched)
+    monkeypatch.setattr(location.ExportLocation, "fetch", watched)
     dm = remote(url, 8, shuffle="shards")
     assert_equal(one_epoch(dm), one_epoch(original(shuffle="shards")))
     assert 6 * SHARD_BYTES < max(seen) <= 8 * SHARD_BYTES
@@ -200,7 +200,7 @@ def test_a_cache_of_two_shards_serves_workers_in_a_global_shuffle_with_a_warning
 
 
 def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch):
-    entered, release, fetch = threading.Event(), threading.Event(), location.Place.fetch
+    entered, release, fetch = threading.Event(), threading.Event(), location.ExportLocation.fetch
     dm = remote(url, shuffle=False)
     dm.dataset("train")[0]
     running = []
@@ -212,7 +212,7 @@ def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch
         fetch(place, name, file)
         running.remove(name)
 
-    monkeypatch.setattr(location.Place, "fetch", slow)
+    monkeypatch.setattr(location.ExportLocation, "fetch", slow)
     next(batches := iter(dm.train_dataloader()))
     assert entered.wait(120)
     threading.Thread(target=lambda: (wait_until(prefetch._forking.locked), release.set()), daemon=True).start()
@@ -224,8 +224,8 @@ def test_the_room_of_a_process_that_died_while_fetching_is_taken_back(url, proxy
     dataset = remote(url, 1).dataset("train")
 
     def die():
-        fetch = location.Place.fetch
-        location.Place.fetch = lambda place, name, file: (
+        fetch = location.ExportLocation.fetch
+        location.ExportLocation.fetch = lambda place, name, file: (
             fetch(place, name, file) if ".rows" in name else os.kill(os.getpid(), signal.SIGKILL)
         )
         dataset[0]

@@ -14,7 +14,7 @@ from support.exports import PLAIN, Noise, assert_equal, edit_manifest, everythin
 
 from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingFileError, SourceError
-from lightning_lazydata.shards.location import Place
+from lightning_lazydata.shards.location import ExportLocation
 
 
 def original(seed=0):
@@ -56,10 +56,10 @@ def test_an_export_is_replaced_only_when_asked_and_only_its_own_files_go(out):
 
 
 def killed_at_the_manifest(dm, folder):
-    put = Place.put
+    put = ExportLocation.put
 
     def export():
-        Place.put = lambda self, file, name: (
+        ExportLocation.put = lambda self, file, name: (
             os.kill(os.getpid(), signal.SIGKILL) if name == "export.json" else put(self, file, name)
         )
         dm.export(folder, overwrite=True)
