@@ -1,4 +1,4 @@
-"""Reads a task's samples ahead of their decoding, so that a build's CPUs do not wait for the disk."""
+"""Reads a build task's samples in a thread while earlier ones are decoded, so that no CPU waits for the disk."""
 
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +8,12 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Sample, size_of
 
-# Enough work to outlast the time that the disk spends on a finished shard.
+# A chunk's limits: enough to keep decoding while the disk is busy writing a finished shard.
 _MOST_SAMPLES, _MOST_BYTES = 64, 16 << 20
 
 
 def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError, None, None]:
-    """Each row as the source reads it, or why it cannot. Only a source that allows threads is read ahead."""
+    """Yields each row's undecoded sample in order, or its error. A thread is used only if the source allows it."""
 
     def read_row(row: int) -> Sample | UnreadableError:
         try:
@@ -32,7 +32,7 @@ def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError
     if not maker.source.thread_safe:
         yield from map(read_row, range(len(index)))
         return
-    # The lots start small, since nothing hides the wait for the first.
+    # Chunks start small, since there is nothing to decode until the first has been read.
     with ThreadPoolExecutor(1) as reader:
         done, coming = 0, reader.submit(read_chunk, 0, 2)
         while chunk := coming.result():

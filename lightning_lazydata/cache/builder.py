@@ -1,4 +1,4 @@
-"""Makes the shards that a store lacks, in parallel, and commits each as it is finished."""
+"""Builds the shards that a store lacks, in parallel, and commits each one as it is finished."""
 
 import contextlib
 import itertools
@@ -28,15 +28,17 @@ from lightning_lazydata.shards.reader import reading
 from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.storage.base import Record, Storage
 
-# A task is at most this much, and at most a sixteenth of a worker's share, so that a crash loses little.
+# A task is limited in bytes, seconds and samples, and to a sixteenth of a worker's share, so that a crash loses little.
 SHARD_BYTES, _TASK_SECONDS, _TASK_SAMPLES, _TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
+# How many tasks have a record made again by `_WorkerCheck`.
 _COMPARED = 3
 
 
 @dataclass
 class TaskResult:
-    """What a task made. Positions count the samples that it was given."""
+    """What one task of a build made. Samples are numbered by their position in the task."""
 
+    #: Empty for a sample that could not be opened.
     digests: list[bytes] = field(default_factory=list)
     drafts: list[Draft] = field(default_factory=list)
     unreadable: dict[int, str] = field(default_factory=dict)
@@ -44,6 +46,8 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class BuildJob(system.Portable):
+    """What a worker runs for each task: it preprocesses the task's samples, and writes drafts into `folder`."""
+
     maker: Maker
     storage: Storage
     folder: Path
@@ -79,7 +83,7 @@ class BuildJob(system.Portable):
 
 @dataclass(frozen=True)
 class _RemoteJob(system.Portable):
-    """A job for a worker that may have other files and other libraries than this machine."""
+    """A `BuildJob` for a worker that may be on another machine. It first checks the worker's files and libraries."""
 
     job: BuildJob
     libraries: dict[str, Any]
@@ -101,7 +105,7 @@ class _RemoteJob(system.Portable):
         return self.job.run(index)
 
     def check(self, index: Index, task: Array, result: TaskResult) -> None:
-        """A sample that only the worker cannot open is not a bad one, for on_error=skip to leave out."""
+        """Raises if a file that the worker could not open can be read here, since on_error=skip must not drop it."""
         for at in [at for at in result.unreadable if not result.digests[at]][:1]:
             with contextlib.suppress(UnreadableError):
                 self.job.maker.read(index.row(int(task[at])))
@@ -116,6 +120,7 @@ def _is_view_of_larger(array: Array) -> bool:
 
 
 def workers_for(crew: Crew, estimate: BuildEstimate, count: int) -> int:
+    """How many workers should build `count` samples; 0 to build them in this process."""
     return crew.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
 
 
@@ -147,7 +152,10 @@ def build(
 
 
 class _WorkerCheck:
-    """The recipe describes this process's steps, so a little of what the workers made is made here too."""
+    """Checks that workers make the same records as this process, by making a few of them again here.
+
+    The recipe describes this process's code, and a worker that imported it anew may have other code or globals.
+    """
 
     def __init__(self, job: BuildJob, store: Store, index: Index) -> None:
         self._job, self._store, self._index = job, store, index
@@ -182,14 +190,14 @@ class _WorkerCheck:
             )
 
     def _record(self, row: int, content: bytes) -> Record | None:
-        """None if it is unreadable, or is no longer what the worker read."""
+        """The row's record as this process makes it. None if it is unreadable, or its digest is no longer `content`."""
         with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
             raw = self._job.maker.read(self._index.row(row))
             return self._job.maker.record(raw) if digest(raw) == content else None
         return None
 
     def _refuse(self, reason: str) -> NoReturn:
-        # One sample of each agreed, but the same workers made the rest.
+        # Only one sample of each earlier task was compared, so those shards cannot be trusted either.
         for name in itertools.chain(*self._passed):
             self._store.discard(name)
         raise WorkerError(f"{reason}, or set data.executor=0.")

@@ -1,4 +1,4 @@
-"""A Dask scheduler, given by its address, as the place where a build runs. Nothing here waits without a limit."""
+"""Runs a build on a Dask cluster. Every wait here has a time limit."""
 
 import contextlib
 import time
@@ -16,11 +16,12 @@ CONNECT_S, NO_WORKERS_S = 10.0, 60.0
 
 @dataclass(frozen=True)
 class DaskCluster:
-    """Only the address is kept, so a run whose cache is complete never connects."""
+    """A Dask scheduler. Only its address is kept, so a run whose cache is complete never connects."""
 
     address: str
 
     def threads(self) -> int:
+        """The number of worker threads. It waits for the first worker to join."""
         with self.session() as session:
             while not (count := session.check()):
                 time.sleep(0.2)
@@ -28,6 +29,7 @@ class DaskCluster:
 
     @contextlib.contextmanager
     def session(self) -> Iterator["DaskSession"]:
+        """Connects to the scheduler, and turns Dask's errors into a `WorkerError` with the remedy."""
         distributed = config.extra("distributed", "dask")
         try:
             client = distributed.Client(self.address, timeout=CONNECT_S, set_as_default=False)
@@ -51,13 +53,18 @@ class DaskCluster:
 
 
 class DaskSession:
+    """An open connection to a Dask scheduler."""
+
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address = client, address
         self._executor = client.get_executor(pure=False)
         self._no_workers_since: float | None = None
 
     def shared(self, content: bytes) -> Any:
-        """Stands for the bytes in a task's arguments. Unlike scattered data, they outlive the worker that has them."""
+        """Uploads bytes once, and returns the future to pass to tasks in their place.
+
+        Unlike scattered data, they survive the death of the worker that holds them.
+        """
         return self._client.submit(bytes, content, pure=False)
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -65,7 +72,7 @@ class DaskSession:
         return future
 
     def check(self) -> int:
-        """How many tasks can run at once. Raises if the scheduler is gone, or has long had no worker."""
+        """Returns how many tasks can run at once. Raises if the scheduler is gone, or has long had no worker."""
         try:
             threads = sum(self._client.nthreads(callback_timeout=NO_WORKERS_S).values())
         # A client that is reconnecting has no scheduler to ask.

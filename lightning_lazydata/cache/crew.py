@@ -22,7 +22,7 @@ from lightning_lazydata.sample import Array
 T = TypeVar("T")
 _Work = Callable[[Index], Any]
 _Submit = Callable[[Index], Future[Any]]
-# Raises if the tasks that are out will never come back.
+# A health check, which raises if the running tasks will never finish.
 _Check = Callable[[], object]
 
 # Shorter jobs run in this process: a spawned worker needs seconds to import torch.
@@ -33,7 +33,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @dataclass(frozen=True)
 class Crew:
-    """Where a build runs: the `executor` argument, and the start method of local processes."""
+    """Runs the tasks of a build. It holds the `executor` argument, and the start method of local processes."""
 
     executor: Executor | DaskCluster | int | None
     context: Any
@@ -65,7 +65,7 @@ class Crew:
         return self.is_external or system.process_context(self.context).get_start_method() != "fork"
 
     def size(self, seconds: float, task_bytes: float) -> int:
-        """How many tasks run at once; 0 for none but this process."""
+        """How many workers to use for a job that would take one process `seconds`; 0 to run it in this process."""
         if isinstance(self.executor, DaskCluster):
             # Twice its threads, so that none idles while its next task is on the way.
             return 2 * self.executor.threads()
@@ -82,23 +82,23 @@ class Crew:
     def run(
         self, work: Callable[[Index], T], index: Index, tasks: Iterable[Array], workers: int
     ) -> Generator[tuple[Array, T], None, None]:
-        """Each task's rows, with what `work` made of them, as they finish. Closing it stops the workers.
+        """Runs `work` on each task's part of the index, and yields the task's rows and result as each finishes.
 
-        `work` must be picklable, as a method of a Portable is.
+        Closing the generator stops the workers. `work` must be picklable, as a method of a Portable is.
         """
         waiting = iter(tasks)
         running: dict[Future[T], Array] = {}
         with self._submitter(work, workers) as (submit, check):
             try:
                 while True:
-                    # Each worker has a task in hand for the time that the caller spends on a result.
+                    # Two tasks for each worker, so that none idles while the caller handles a result.
                     for task in itertools.islice(waiting, max(1, 2 * workers) - len(running)):
                         running[submit(index.take(task))] = task
                     if not running:
                         return
                     while not (done := wait(running, _CHECK_EVERY_S, FIRST_COMPLETED).done):
                         check()
-                    # What has succeeded is handed over before a failure is raised.
+                    # Successes come first, so that their shards are kept when a failure is raised.
                     for future in sorted(done, key=_failed):
                         yield running.pop(future), future.result()
             finally:
@@ -108,6 +108,7 @@ class Crew:
 
     @contextlib.contextmanager
     def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
+        """Starts the workers, and gives the function that submits a task and the one that checks their health."""
         try:
             if isinstance(executor := self.executor, DaskCluster):
                 with executor.session() as session:
@@ -132,12 +133,12 @@ class Crew:
 
 
 def _scheduler_of(given: Any) -> str | None:
-    """The address of a Dask cluster or client."""
+    """The scheduler's address if this is a Dask cluster or client, or else None."""
     return getattr(given, "scheduler_address", None) or getattr(getattr(given, "scheduler", None), "address", None)
 
 
 def _nothing() -> None:
-    """A pool of processes reports its own death."""
+    """The health check of a pool, which needs none: it reports its own death through its futures."""
 
 
 def _failed(future: Future[Any]) -> bool:
@@ -146,6 +147,7 @@ def _failed(future: Future[Any]) -> bool:
 
 @contextlib.contextmanager
 def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
+    """Starts worker processes, each of which gets `work` once. An error in the block stops them at once."""
     stop = context.RawValue("b", 0)
     with ProcessPoolExecutor(workers, context, _start_worker, (work, stop)) as pool:
         try:

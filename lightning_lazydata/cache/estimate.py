@@ -1,4 +1,4 @@
-"""A trial on a few samples before a build: is `fixed` really fixed, how large will the cache be, and will it fit."""
+"""A trial on a few samples before a build. It checks that `fixed` is not random, and that the cache will fit."""
 
 import contextlib
 import shutil
@@ -21,29 +21,31 @@ from lightning_lazydata.storage.base import Record, Storage, schema
 from lightning_lazydata.storage.codecs import Jpeg
 from lightning_lazydata.storage.parse import name_of
 
+# A trial makes up to _SAMPLES and probes the first _PROBED for randomness. It stops early at a time or a size.
 _SAMPLES, _PROBED, _PATIENCE_S, _MOST_KEPT_BYTES = 12, 2, 2.0, 128 << 20
 TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
 
 
 @dataclass
 class BuildEstimate:
-    """Figures are for one sample."""
+    """The time and the memory that one sample takes to build, as a trial measured them."""
 
     seconds: float = 1e-3
     record_bytes: float = 0
     decoded_bytes: float = 0
     #: The samples that were tried, after `fixed`, by their row in the index.
     samples: dict[int, Sample] = field(default_factory=dict)
-    #: A few of their records, which would fit in one shard.
+    #: A few of their records that agree in fields and dtypes, so that they can be written as one shard.
     records: list[Record] = field(default_factory=list)
 
 
 def spread(rows: Array, count: int) -> Array:
-    """Up to `count` of the rows, from all over them."""
+    """Up to `count` of the rows, evenly spaced."""
     return np.take(rows, np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))
 
 
 def trial(maker: Maker, index: Index, rows: Array) -> BuildEstimate:
+    """Preprocesses a few of the rows and measures them. Raises if a step of `fixed` turns out to be random."""
     estimate = BuildEstimate()
     seconds: list[float] = []
     sizes: list[int] = []
@@ -70,10 +72,10 @@ def trial(maker: Maker, index: Index, rows: Array) -> BuildEstimate:
 
 
 def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
-    """Checks that the storage gives records back as they were, and returns the disk space that it takes for a byte."""
+    """Checks that the storage reads back what it wrote, and returns the disk space that it takes per byte."""
     if not (content := sum(array.nbytes for record in records for array in record.values())):
         return 1.0
-    # The difference of two shards leaves out what a shard takes whatever it holds.
+    # Subtracting the sizes of two shards cancels a shard's fixed overhead.
     once, twice = (write_draft(folder, storage, [b""] * len(held), held) for held in (records, 2 * records))
     try:
         with reading(once, storage) as read:
@@ -95,7 +97,7 @@ def _disk_space(shard: Path) -> int:
 
 
 def check_disk_space(estimate: BuildEstimate, storage: Storage, to_build: int, in_all: int, drafts: Path) -> float:
-    """The bytes that the build will write. It is refused if the disk cannot hold them."""
+    """Returns the bytes that the build will write. Raises if the disk cannot hold them, and warns if RAM cannot."""
     each, free = estimate.record_bytes, shutil.disk_usage(drafts).free
     if free > 4 * max(each, _MOST_WRITTEN_BYTES):
         each *= try_storage(storage, estimate.records, drafts)
@@ -114,6 +116,7 @@ def check_disk_space(estimate: BuildEstimate, storage: Storage, to_build: int, i
 
 
 def _jpeg_hint(estimate: BuildEstimate, count: int) -> str:
+    """A sentence with the size of `count` samples under codec=jpeg, if that is much smaller."""
     if not estimate.samples:
         return ""
     try:

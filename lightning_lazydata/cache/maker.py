@@ -1,4 +1,4 @@
-"""The way of a sample from the source to the cache: read, decode, `fixed`, encode."""
+"""Preprocessing, which takes a sample from the source to a record of the cache: read, decode, `fixed`, encode."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -14,13 +14,13 @@ from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
 
-#: How far the floats of two makings of one record may differ.
+#: How far floats may differ when a record is made again for comparison.
 TOLERANCE = 1e-3
 
 
 @contextlib.contextmanager
 def naming(key: str) -> Iterator[None]:
-    """Says which sample an error is about."""
+    """Puts the sample's key before the message of a `StepError` or an `UnreadableError` from the block."""
     try:
         yield
     except (StepError, UnreadableError) as error:
@@ -29,6 +29,8 @@ def naming(key: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Maker:
+    """Preprocesses a source's samples. `stage` is the pipeline's `fixed` stage."""
+
     source: Source
     stage: Stage
     codec: Codec
@@ -36,6 +38,7 @@ class Maker:
     keeps_pixels: bool = True
 
     def read(self, row: Mapping[str, Any]) -> Sample:
+        """The sample as the source gives it, with its files not yet decoded."""
         try:
             return self.source.read(row)
         except UnreadableError:
@@ -47,6 +50,7 @@ class Maker:
             raise UnreadableError("cannot be read (the source raised StopIteration)") from error
 
     def decode(self, raw: Sample) -> Sample:
+        """Decodes the sample's files into arrays."""
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
@@ -57,11 +61,12 @@ class Maker:
                 f"its image is {sample['image'].shape[:2]} but its mask is {sample['mask'].shape[:2]}"
             )
         if "boxes" in sample:
-            # Labels stay in the index, so that changing one redoes no pixels. These numbers lead back to them.
+            # Labels stay in the index, so that changing one redoes no pixels. A box's id is its place there.
             sample.setdefault("box_ids", np.arange(len(sample["boxes"])))
         return sample
 
     def transform(self, decoded: Sample) -> Sample:
+        """Runs the `fixed` stage."""
         with self.stage.isolated():
             return self.stage(decoded, 0)
 
@@ -69,4 +74,5 @@ class Maker:
         return self.codec.to_record(sample) if self.keeps_pixels else {}
 
     def record(self, raw: Sample) -> Record:
+        """Decodes, transforms and encodes what `read` returned."""
         return self.encode(self.transform(self.decode(raw)))

@@ -1,4 +1,8 @@
-"""What was last seen of one source at one place. It is only a short cut: without it, files are read again."""
+"""Remembers the digest of each sample's content, so that unchanged files need not be read to find their records.
+
+A digest is trusted while the sample's stamp, such as its file's size and times, is unchanged. This is only a short cut:
+without it, files are read again.
+"""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +25,7 @@ _READERS, _ROWS_A_TASK = 4, 64
 
 
 class DigestCache:
-    """Each key's stamp and the digest of its content when it had that stamp, and the recipe last used."""
+    """The stamps and digests of one source's samples as of its last sync, and the recipe that it last used."""
 
     def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
         self._place, self._keeps_pixels = maker.source.place(), maker.keeps_pixels
@@ -29,7 +33,7 @@ class DigestCache:
         self._path, self._recipe_path = paths.digests(self._place), paths.last_recipe(self._place)
         self._names = mix(index.hashes, index.columns.get("_part", 0))
         stamps = index.columns.get("_stamp", np.zeros(len(index), np.uint64))
-        # Other options, or other code, may read something else from the same file.
+        # The source's options and code are mixed in, since others may read something else from the same file.
         reading = int(hash_of(Describer()(maker.source.identity())), 16) if stamps.any() else 0
         self._stamps = np.where(stamps == 0, np.uint64(0), mix(stamps, reading))
         #: Each sample's digest when it was last seen, or empty if its key is new.
@@ -45,7 +49,7 @@ class DigestCache:
             self._count = len(old["names"])
 
     def digests(self) -> Array:
-        """The digests that the stamps vouch for; the others are empty."""
+        """Each sample's digest if its stamp is unchanged, and otherwise an empty one."""
         return np.asarray(np.where(self._unchanged & (self._stamps != 0), self.previous, b""), DIGEST)
 
     def save(self, digests: Array) -> None:
@@ -57,7 +61,8 @@ class DigestCache:
             save_bundle(self._path, {"format": 1}, arrays)
 
     def last_recipe(self) -> Any:
-        """A search for unreadable samples neither follows a cache's recipe nor replaces it."""
+        """The recipe of the source's last sync, to say what has changed. None if that is not known."""
+        # A search for unreadable samples builds no cache, so it neither reads the recipe nor replaces it.
         return (read_json(self._recipe_path) or {}).get("recipe") if self._keeps_pixels else None
 
     def save_recipe(self, recipe: Any) -> None:

@@ -1,4 +1,7 @@
-"""A recipe is all that decides a cached record, apart from the sample's own content."""
+"""A recipe describes everything that decides a cached record, apart from the sample's own content.
+
+That is the storage, the codec, the source's decoding, the steps of `fixed`, and the versions of their libraries.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Samples after `fixed`, from the cache or, with no storage, made when they are asked for."""
+"""Access to samples after `fixed`: read from shards or, with no storage, preprocessed on demand."""
 
 import contextlib
 import os
@@ -33,30 +33,32 @@ from lightning_lazydata.storage.memmap import Memmap
 # With no storage, a smaller index is not worth a file.
 _WORTH_SHARING_BYTES = 1 << 20
 _MOST_LISTED, _MOST_TRIED = 50, 4096
+# The size of a source is estimated from so many samples, if it has at least so many.
 _WEIGHED, _WORTH_WEIGHING = 16, 1000
 
 
 def cache_folder(given: Any) -> Path:
+    """The `cache_dir` argument as an absolute path, or its default."""
     default = os.environ.get("LAZYDATA_CACHE") or platformdirs.user_cache_dir("lightning-lazydata", appauthor=False)
     return config.absolute(default if given is None else given, "data.cache_dir")
 
 
 class Samples(ABC):
-    """The rows of an index, as samples. Their arrays may be read-only views of the cache."""
+    """Reads the samples of an index by row. Their arrays may be read-only views of the cache."""
 
     def __init__(self, index: Index) -> None:
         self.index = index
 
     @abstractmethod
     def read(self, row: int, seed: int | None = None) -> Sample:
-        """`seed` is given in training, for samples that are themselves drawn at random."""
+        """One sample. `seed` is given in training, for samples that are drawn at random, as patches are."""
 
     def fetch(self, row: int, seed: int | None = None) -> Sample:
         """As `read`, but the image may be a `LazyImage`, which the stage decodes when it executes its plan."""
         return self.read(row, seed)
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
-        """Each field of these rows, or None if they are to be read one by one."""
+        """The values of these rows by field, or None if they have to be read one by one."""
         return None
 
     def stored_bytes(self) -> int:
@@ -64,7 +66,7 @@ class Samples(ABC):
         return 0
 
     def expect(self, rows: Array) -> None:  # noqa: B027
-        """These rows are about to be read."""
+        """A hint that these rows are about to be read."""
 
     def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         """Given the rows of a pass's batches, downloads their shards in time. Take an item before each batch."""
@@ -82,6 +84,7 @@ class Samples(ABC):
 
     @property
     def unreadable(self) -> dict[int, str]:
+        """Why samples cannot be read, by their rows."""
         return self.index.meta.unreadable
 
 
@@ -140,6 +143,8 @@ class CachedSamples(Samples):
 
 
 class LiveSamples(Samples):
+    """Samples that are read from the source and put through `fixed` each time."""
+
     def __init__(self, index: Index, maker: Maker) -> None:
         super().__init__(index)
         self._maker = maker
@@ -157,11 +162,11 @@ class LiveSamples(Samples):
         try:
             read = self._maker.source.read_many(self.index, rows)
         except StopIteration:
-            # It would end the epoch. Read one by one, the sample is named as unreadable.
+            # Let through, it would end the epoch. Reading one by one names the sample as unreadable.
             return None
         if not self._maker.stage.steps:
             return read
-        # Read one by one, a sample that fails or differs from the rest gets its name in the error.
+        # If a sample fails or differs from the rest, fall back on reading one by one, which names it in the error.
         with contextlib.suppress(StepError):
             made = [self._maker.transform({name: read[name][at] for name in read}) for at in range(len(rows))]
             if all(sample.keys() == made[0].keys() for sample in made):
@@ -192,7 +197,7 @@ class PendingSync:
 
 @dataclass(frozen=True)
 class Cache:
-    """The arguments that say where and how samples are kept."""
+    """The DataModule's arguments that say where and how samples are cached."""
 
     folder: Path
     storage: Storage | None
@@ -222,7 +227,7 @@ class Cache:
         """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
         if self.skip_unreadable and not source.in_place:
             decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
-            # The name keeps the update, and so its hold on the store, until the samples hold their index.
+            # `update` lives until we return, so its hold on the store lasts until the samples hold their index.
             with contextlib.closing(Update(decoder, Memmap(), index, self.folder)) as update:
                 update.begin()
                 index = update.finish(self.crew)
@@ -231,6 +236,7 @@ class Cache:
         return self._open_readable(source, fixed, index)
 
     def _open_readable(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        """As `open`, but raises if a sample is unreadable and may not be skipped."""
         samples = self.open(source, fixed, index)
         if samples.unreadable and not self.skip_unreadable:
             raise UnreadableError(
@@ -256,6 +262,7 @@ class Cache:
 
 
 def list_unreadable(samples: Samples, source: Source) -> str:
+    """A message that lists the unreadable samples with their reasons."""
     reasons = list(samples.unreadable.items())
     lines = [f"  {samples.index.keys[row]}: {reason}" for row, reason in reasons[:_MOST_LISTED]]
     if len(reasons) > _MOST_LISTED:

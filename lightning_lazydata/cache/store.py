@@ -1,4 +1,7 @@
-"""A store is the folder of one recipe. Records are filed by the digest of their content, not by key or place."""
+"""A store is the cache's folder for one recipe. It finds records by the digest of their source's content.
+
+Keys and paths play no part, so moved or renamed data is not built again.
+"""
 
 import contextlib
 import functools
@@ -32,7 +35,7 @@ _TABLE_NAME = re.compile(f"({SHARD_NAME}){re.escape(shards.TABLE)}")
 
 @dataclass
 class RecordLocations:
-    """Where a store has each of some digests: the number of its shard (or ABSENT), and its row there."""
+    """Where a store has the records of some digests: for each, its shard's place in `names` (or ABSENT) and its row."""
 
     shard: Array
     row: Array
@@ -43,6 +46,7 @@ class RecordLocations:
     unreadable: dict[int, str] = field(default_factory=dict)
 
     def missing(self) -> Array:
+        """The positions of the digests that have to be built."""
         absent = self.shard == ABSENT
         absent[list(self.unreadable)] = False
         return np.flatnonzero(absent)
@@ -50,6 +54,8 @@ class RecordLocations:
 
 @dataclass(frozen=True)
 class Store:
+    """Finds, adds and removes the shards of one recipe."""
+
     cache_dir: Path
     recipe: CacheRecipe
     storage: Storage
@@ -58,6 +64,7 @@ class Store:
 
     @classmethod
     def newest(cls, cache_dir: Path, recipe: CacheRecipe, storage: Storage) -> Self:
+        """The recipe's latest generation. Its folder need not exist yet."""
         store = cls(cache_dir, recipe, storage, CachePaths(cache_dir).newest_generation(hash_of(recipe)))
         manifest = read_json(store.paths.manifest)
         if manifest and manifest["format"] > FORMAT:
@@ -94,6 +101,7 @@ class Store:
         return not self._listing()
 
     def locate(self, digests: Array) -> RecordLocations:
+        """Looks the digests up in the shards' tables, and in the lists of undecodable samples."""
         wanted, back = np.unique(digests, return_inverse=True)
         found = RecordLocations(np.full(len(wanted), ABSENT, np.int32), np.zeros(len(wanted), np.int32))
         listing = self._listing()
@@ -117,6 +125,7 @@ class Store:
         return found
 
     def _digests_in(self, name: str) -> Array | None:
+        """The digests in a shard's table, or None if the table is damaged."""
         with contextlib.suppress(OSError):
             if (table := shards.load_table(self._table(name), name)) is not None:
                 return np.asarray(table["digest"])
@@ -124,7 +133,10 @@ class Store:
 
     @contextlib.contextmanager
     def building(self, job: str) -> Iterator[Path]:
-        """Waits for whoever is doing the same job, and gives a folder for drafts. A lock dies with its holder."""
+        """Takes the lock of this job, waiting if another process has it, and gives a folder for drafts.
+
+        The lock is released if its holder dies.
+        """
         drafts = self.paths.work / job
         with contextlib.ExitStack() as stack:
             with _writing_in(self.paths.work):
@@ -157,7 +169,7 @@ class Store:
                 shards.remove(folder)
 
     def commit(self, draft: Draft) -> None:
-        """The table goes last: a shard exists once it has one."""
+        """Moves a draft into the store. The table goes last, since a shard counts as present once it has one."""
         target = self._data(draft.name)
         with _writing_in(self.shard_folder):
             # Without this, a power cut could leave a file that has the right size and holds zeros.
@@ -175,6 +187,7 @@ class Store:
             os.replace(draft.table, self._table(draft.name))
 
     def commit_unreadable(self, reasons: Mapping[bytes, str]) -> None:
+        """Records why these digests cannot be decoded, so that later runs need not try them all again."""
         listed = {digest.hex(): reason for digest, reason in reasons.items()}
         with _writing_in(self.shard_folder):
             write_json(self.shard_folder / f"{hash_of(listed)}{UNREADABLE}", listed)
@@ -201,7 +214,7 @@ def _writing_in(folder: Path) -> Iterator[None]:
 
 
 def _versions() -> dict[str, str]:
-    """For the record only: those that affect pixels are in the recipe."""
+    """The versions of what wrote a store, for information. Those that affect pixels are in the recipe."""
     versions = {"python": platform.python_version()}
     for name in _WRITERS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""Brings the cache up to date with a source, and says in one line what that took and why."""
+"""Syncs the cache with a source: finds what is missing or stale, builds it, and logs one line that says why."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ _SPOT_CHECKS = 3
 
 
 def _random_rows(rows: Array) -> list[int]:
-    """Other rows each time, so that in the end every sample is checked."""
+    """A few of the rows. They differ in each run, so that over time every sample is checked."""
     return list(np.random.default_rng().choice(rows, min(len(rows), _SPOT_CHECKS), replace=False).tolist())
 
 
@@ -40,11 +40,15 @@ def without_stamps(index: Index, **columns: Array) -> Index:
 class Update:
     """One sync of a store with a source. Call `begin`, then `finish`, and in any case `close`."""
 
+    #: Where the store has each sample's record, from `begin` on.
+    _found: RecordLocations
+
     def __init__(self, maker: Maker, storage: Storage, index: Index, cache_dir: Path) -> None:
         self._maker, self._index = maker, index
         self._store = Store.newest(cache_dir, recipe_of(maker, storage), storage)
         self._digest_cache = DigestCache(cache_dir, maker, index)
         self._digests = self._digest_cache.digests()
+        #: Which samples have yet to be hashed.
         self._unread = self._digests == b""
         self._stamps_failed = False
         #: Why samples could not even be opened, by their rows.
@@ -61,7 +65,7 @@ class Update:
         self._found = self._retry_unreadable(self._spot_check(self._locate()))
         if not len(self._found.missing()):
             return None
-        # The same keys make the same job wherever they lie; other data with this recipe need not wait for it.
+        # The job is named by its keys, so a copy of the data waits for this build, and other data does not.
         drafts = self._build_lock.enter_context(self._store.building(f"{int(self._index.hashes.sum()):016x}"))
         hold(self._store.paths.manifest, self)
         # Whoever had the lock may have built it all.
@@ -73,7 +77,7 @@ class Update:
         return estimate.samples
 
     def close(self) -> None:
-        """Lets the next process build."""
+        """Releases the build lock, if it is held."""
         self._build_lock.close()
 
     def finish(self, crew: Crew) -> Index:
@@ -95,14 +99,14 @@ class Update:
         return index
 
     def outlook(self) -> tuple[Store, RecordLocations, str]:
-        """What `begin` would find, and its account of the work. Nothing is written."""
+        """A dry run: the store, what it holds of the source, and a description of the work. Nothing is written."""
         found = self._locate()
         return self._store, found, self._describe_work(found, found.missing())
 
     def _note_current_index(self, index: Path) -> None:
-        """Tells a cleaner which index is this source's, and so which of its earlier ones are superseded."""
+        """Records which index is this source's, so that the cleaner knows its earlier ones to be superseded."""
         source = self._maker.source
-        # Data in memory has no place to tell it by, so no later index supersedes its own.
+        # Data in memory has no path to identify it, so each of its indexes gets its own note and is never superseded.
         source_hash = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
         note = {"format": 1, "place": source.place(), "index": index.name}
         if read_json(file := self._store.paths.note(source_hash)) != note:
@@ -110,6 +114,7 @@ class Update:
                 write_json(file, note)
 
     def _locate(self) -> RecordLocations:
+        """Hashes the samples whose digests are not known, and looks all of them up in the store."""
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)
@@ -130,7 +135,7 @@ class Update:
         return found
 
     def _spot_check(self, found: RecordLocations) -> RecordLocations:
-        """Makes a few cached samples again, as a net under the fingerprint and the stamps, and acts on a difference."""
+        """Makes a few cached samples again, to catch a change that the recipe and the stamps have missed."""
         reader = ShardReader(CacheLocator(self._store.paths.shards, found.names, self._store.storage))
         try:
             for row in _random_rows(np.flatnonzero(found.shard != ABSENT)):
@@ -141,6 +146,11 @@ class Update:
         return found
 
     def _invalidate_if_stale(self, row: int, reader: ShardReader, found: RecordLocations) -> bool:
+        """Compares a cached record with a fresh one. If they differ, invalidates what is to blame and returns True.
+
+        To blame are the stamps if the content has changed, the shard if it fails its checksum, and otherwise `fixed`,
+        which starts a new generation of the store.
+        """
         key, name = self._index.keys[row], found.names[found.shard[row]]
         with naming(key):
             try:
@@ -174,7 +184,7 @@ class Update:
                 f"fixed now gives another result for {key}, through something outside its code and arguments"
             )
         else:
-            # Where one shard has rotted, others may have.
+            # If one shard is corrupt, others may be too.
             corrupt = [other for other in found.names if not self._store.is_intact(other)]
             for other in corrupt:
                 self._store.discard(other)
@@ -182,6 +192,7 @@ class Update:
         return True
 
     def _build(self, found: RecordLocations, drafts: Path, estimate: BuildEstimate, crew: Crew) -> RecordLocations:
+        """Builds the missing records, and returns where all of them are."""
         missing = found.missing()
         size = check_disk_space(estimate, self._store.storage, len(missing), len(self._index), drafts)
         estimate.samples, estimate.records = {}, []
@@ -201,10 +212,11 @@ class Update:
         return counted(int((found.shard != ABSENT).sum()), "sample")
 
     def _describe_work(self, found: RecordLocations, missing: Array) -> str:
+        """The log line of a build, such as `reusing 10 samples; 2 new, 1 changed`."""
         reasons, seen_before = list(self._reasons), (self._digest_cache.previous != b"").any()
         if found.damaged:
             reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
-        # If this recipe has built some of the data, the last one used is only another pipeline beside it.
+        # If this store has some of the data, the last recipe is of a pipeline that is used beside it: not a change.
         if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
             reasons += differences(last, self._store.recipe)
             if not reasons and self._store.generation and seen_before:

@@ -1,4 +1,4 @@
-"""The shards and the index of an export, made in memory that does not grow with the data."""
+"""Writes the shards and the index of an export, in memory that does not grow with the data."""
 
 import re
 import tempfile
@@ -24,9 +24,10 @@ from lightning_lazydata.storage import HDF5, LMDB, Codec, Files, Memmap, Pt, Sto
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.parse import CODECS, name_of
 
-# A shard is as few runs of shuffle="shards" as are worth a request, because it is fetched whole for any one of them.
+#: A shard ends after a run of shuffle="shards" once it has LEAST_BYTES, which is worth a request, and anywhere at
+#: MOST_BYTES. Small is good, because a shard is fetched whole for any one of its runs.
 LEAST_BYTES, MOST_BYTES = 1 << 20, 64 << 20
-# An export is read by offset alone. A tar file has the same members as an LMDB or a folder.
+# An export is read by offsets alone, so an LMDB or a folder is written as a tar file with the same members.
 _WRITTEN_AS: dict[type, Callable[[], Storage]] = {
     HDF5: HDF5,
     Pt: Pt,
@@ -37,7 +38,7 @@ _EXPORTED_COLUMNS = re.compile(r"[^_]|_(hash|group|annotated|length|mask_classes
 
 
 class ExportPacker:
-    """Gives each shard's files to `upload`, which returns their names."""
+    """Writes samples into shards, split by split. `upload` gets each file and its suffix, and returns its name."""
 
     def __init__(self, samples: Samples, cache: Cache, drafts: Path, upload: Callable[[Path, str], str]) -> None:
         self._samples, self._drafts, self._upload = samples, drafts, upload
@@ -47,13 +48,14 @@ class ExportPacker:
         self._is_builtin_codec = type(codec) in CODECS.values()
         self._codec = codec if self._is_builtin_codec else Codec()
         self.codec_name: Any = name_of(self._codec)
+        #: The name of each shard's data file and of its table.
         self.names: list[tuple[str, str]] = []
-        #: Where each row of the index went.
+        #: The index's columns of each sample's shard and row.
         self.columns: dict[str, Array] = {}
 
     def pack(self, splits: Splits) -> None:
         index = self._samples.index
-        # The index of a table of features is all there is to it.
+        # A table of features needs no shards: all of its data is in the index.
         if self._samples.read_many(np.asarray(next(iter(splits.rows.values()))[:1])) == {}:
             return
         self.columns = {name: _column_on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
@@ -62,7 +64,7 @@ class ExportPacker:
             for rows in splits.rows.values():
                 for first in range(0, len(rows), RUN):
                     run = np.asarray(rows[first : first + RUN])
-                    # A sample with no label may be in predict as well.
+                    # Rows that have a shard are left out: a sample with no label is in predict and another split.
                     for row, record in self._records(run[self.columns[SHARD][run] < 0]):
                         # Copied, since a view keeps all that it is a part of alive.
                         writer.add(row, {name: np.array(array) for name, array in record.items()})
@@ -76,7 +78,7 @@ class ExportPacker:
             yield row, self._codec.to_record({f: v[at] for f, v in fields.items()}) if fields else self._record(row)
 
     def _record(self, row: int) -> Record:
-        """A lossy image is taken as it is stored, and not encoded a second time."""
+        """The stored record where there is one, so that a lossy image is not encoded a second time."""
         if isinstance(self._samples, CachedSamples) and self._is_builtin_codec:
             return self._samples.record(row)
         return self._codec.to_record(self._samples.read(row))
@@ -88,6 +90,7 @@ class ExportPacker:
 
 
 def _column_on_disk(folder: Path, length: int, dtype: Any) -> Array:
+    """A column of -1, mapped from a temporary file."""
     with tempfile.TemporaryFile(dir=folder) as file:
         column = np.asarray(np.memmap(file, dtype, "w+", shape=length))
     column[:] = -1
@@ -97,7 +100,10 @@ def _column_on_disk(folder: Path, length: int, dtype: Any) -> Array:
 def write_index(
     index: Index, splits: Splits, places: Mapping[str, Array], group: re.Pattern[str] | None, folder: Path
 ) -> Path:
-    """Every row stays, so that a batch's `index` keeps its meaning. The splits become the source's own."""
+    """Writes the export's index, with the splits as the source's own, and `places` as further columns.
+
+    Rows that are in no split stay, so that a batch's `index` keeps its meaning.
+    """
     # Samples with no label are found again for predict, and may be in another split too.
     names = [name for name in splits.rows if name != "predict" or name in splits.from_source]
     codes = _column_on_disk(folder, len(index), np.int16)
@@ -119,7 +125,7 @@ def write_index(
 
 
 def _write_column(name: str, column: Any, write: ColumnWriter) -> None:
-    """The column may be computed."""
+    """Writes a column a block at a time, since it may be computed on demand and too large for memory."""
     for block in blocks(len(column)):
         part = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]
         if not isinstance(part, Ragged) and part.dtype.hasobject:

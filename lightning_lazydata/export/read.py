@@ -1,4 +1,7 @@
-"""Training from an export. Its shards are the cache, its splits stand, and its `fixed` stage has run."""
+"""Adapts a DataModule's arguments to training from an export.
+
+An export's shards take the place of a cache, its splits are kept, and its `fixed` stage has run already.
+"""
 
 import copy
 import dataclasses
@@ -29,7 +32,7 @@ _UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
 
 
 def suited_to(source: Source, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
-    """The `split` and the cache for this source: as they were given, unless it is an export."""
+    """Returns the `split` and the cache to use with this source. They are changed only for an export."""
     if isinstance(source, Joined) and any(isinstance(part, Exported) for part, _ in source.parts):
         raise ConfigError(
             "data.source has an export among several sources, but an export has its own splits and has been through "
@@ -45,7 +48,10 @@ def suited_to(source: Source, split: SplitSpec, cache: Cache) -> tuple[SplitSpec
 
 
 def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]:
-    """What tells one `fixed` stage from another. All but numbers is hashed: a function may refer to a password."""
+    """A description of the `fixed` stage, to compare with another.
+
+    Everything but numbers is hashed, since a function may refer to a password.
+    """
     steps = recipe_of(Maker(source, Stage(pipeline._stages["fixed"], "fixed"), Codec()), Memmap())["fixed"]
     return {
         name: {key: v if isinstance(v, int | float | None) else {"hash": hash_of(v)} for key, v in options.items()}
@@ -54,7 +60,7 @@ def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]
 
 
 def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
-    """The `pipeline` argument. For an export, the result has no `fixed` steps."""
+    """Parses the `pipeline` argument. For an export, it defaults to the stored one, and has no `fixed` steps."""
     if not isinstance(source, Exported):
         return parse_pipeline(spec, preset)
     edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
@@ -78,6 +84,7 @@ def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
 
 
 def _stored_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
+    """The pipeline in the export's manifest, with the user's `edits`."""
     manifest, place = source.manifest, source.place()
     if manifest.pipeline is None:
         raise ConfigError(
@@ -102,6 +109,7 @@ def _stored_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
 
 
 def untrusted_part(pipeline: dict[str, Any]) -> str | None:
+    """The first word in a pipeline's config that makes it unsafe to take from an export, if there is one."""
     return next((word for word in _words(pipeline) if word.startswith(_UNTRUSTED)), None)
 
 

@@ -1,6 +1,6 @@
 """`dm.export`: packs the samples of the splits into new shards, and writes them with their index and pipeline.
 
-The cache's own shards would not do. They also hold what has since been deleted, and they are not in the order in which
+The cache's own shards cannot simply be copied: they also hold deleted samples, and they are not in the order in which
 `shuffle="shards"` reads.
 """
 
@@ -37,7 +37,7 @@ _UPLOADS = 4
 
 @dataclass(frozen=True)
 class Export:
-    """What was written."""
+    """The report that `dm.export` returns."""
 
     root: str
     splits: dict[str, int]
@@ -57,7 +57,7 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
     if isinstance(data.source, Exported) and data.source.place() == location.url:
         raise ExportError(f"{location.url} is the source itself. Export to another place.")
     present = _check_destination(location, overwrite)
-    # A fresh look, and at whole images: patches are cut by whoever trains.
+    # The source is scanned again, and without patches: whoever trains cuts their own.
     samples, splits = Data(data.source, data._split, data.pipeline, data.cache, None).prepare()
     pipeline = _live_config(data.pipeline, preset)
     normalize: Any = data.pipeline._normalize
@@ -90,11 +90,12 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
 
 
 def _is_export_file(name: str) -> bool:
+    """Whether an export, finished or not, may have written a file of this name. The manifest is left out."""
     return bool(NAME.match(name) or re.fullmatch(PARTIAL, name))
 
 
 def _check_destination(location: ExportLocation, overwrite: bool) -> dict[str, int]:
-    """The files that an earlier export left, finished or not. A place that is in other use is refused."""
+    """Returns the sizes of the files there. Raises for unrelated files, and for an export unless `overwrite`."""
     present = location.list_files()
     if MANIFEST in present and is_manifest(location.manifest() or b""):
         if not overwrite:
@@ -109,7 +110,10 @@ def _check_destination(location: ExportLocation, overwrite: bool) -> dict[str, i
 
 
 def _live_config(pipeline: Pipeline, preset: str) -> dict[str, Any] | None:
-    """Written out in full, so that a later change of a preset does not change the export."""
+    """The config of the train, eval and batch stages, or None if they cannot be written as JSON.
+
+    Presets are expanded, so that a later change of one does not change the export.
+    """
     stages = {"train": pipeline.train, "eval": pipeline.eval, "batch": pipeline.batch}
     if pipeline._config is None:
         return None if any(stages.values()) else {}
@@ -120,7 +124,7 @@ def _live_config(pipeline: Pipeline, preset: str) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _draft_folder(cache_dir: Path) -> Iterator[Path]:
-    """Beside the cache, since the system's temporary folder is often in RAM."""
+    """A temporary folder, in the cache if possible, since the system's temporary folder is often in RAM."""
     with contextlib.ExitStack() as stack:
         try:
             cache_dir.mkdir(parents=True, exist_ok=True)
@@ -132,7 +136,10 @@ def _draft_folder(cache_dir: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _uploader(location: ExportLocation, present: dict[str, int]) -> Iterator[Callable[[Path, str], str]]:
-    """Gives the function that takes over a file and its ending, and returns its name. On leaving, all have arrived."""
+    """Gives `upload(file, suffix)`, which returns the file's name in the export, and moves it there in a thread.
+
+    Files that are `present` and intact are not sent again. Leaving the block waits for all uploads.
+    """
     running: deque[Future[None]] = deque()
     sent: set[str] = set()
 
@@ -160,6 +167,7 @@ def _uploader(location: ExportLocation, present: dict[str, int]) -> Iterator[Cal
 
 
 def _commit(location: ExportLocation, manifest: ExportManifest) -> None:
+    """Writes the manifest, which completes the export, and then removes the files of an earlier one."""
     needed, present = {manifest.index, *manifest.shard_files()}, location.list_files()
     if any(present.get(name) != size_in(name) for name in needed):
         raise ExportError(f"Files went missing from {location.url} during the export. Run one export to it at a time.")

@@ -1,4 +1,7 @@
-"""What this package wrote in a cache folder, told by its names. Anything else, and any link, is somebody else's."""
+"""Finds the files that this package wrote in a cache folder, by their names.
+
+Other files and all links are never listed, so the cleaner cannot remove them.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,7 @@ from lightning_lazydata.storage.parse import STORAGES
 
 
 def list_matching(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:
-    """The files, the folders, or with None both, whose whole names match. No link is followed or listed."""
+    """The entries whose whole names match: files, or `folders`, or with None both. Links are left out."""
     if folder.is_symlink():
         return []
     try:
@@ -45,12 +48,13 @@ def total_size(files: Iterable[Path]) -> int:
 
 
 def last_changed(paths: Iterable[Path]) -> float:
+    """The latest modification time, or 0 if none of the paths exists."""
     return max((status.st_mtime for status in _statuses(paths)), default=0.0)
 
 
 @contextlib.contextmanager
 def lock_if_unused(files: Iterable[Path]) -> Iterator[bool]:
-    """Whether no run holds any of the files. If none does, a run that starts now waits until this is left."""
+    """Tries to lock all the files, and gives False if a run holds any. A run that starts meanwhile waits."""
     with contextlib.ExitStack() as stack:
         try:
             for file in files:
@@ -80,14 +84,14 @@ def _lock(file: Path, stack: contextlib.ExitStack) -> None:
 
 @dataclass(frozen=True)
 class SourceNote:
-    """Says which index a source had when it was last prepared."""
+    """A store's record of which index a source had when it was last prepared."""
 
     file: Path
     place: str
     index: Path
 
     def is_of(self, place: str | None) -> bool:
-        """A folder also stands for the sources inside it, and None for all."""
+        """Whether its source is at this place or inside this folder. None matches every source."""
         return place in (None, self.place) or any(Path(p).is_relative_to(place or "") for p in self.place.split(" + "))
 
 
@@ -104,7 +108,7 @@ def stores_of_later_releases(cache_dir: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class StoreFiles:
-    """A store, as its files stand."""
+    """Lists the files of one store on the disk."""
 
     paths: StorePaths
     recipe: dict[str, Any]
@@ -112,7 +116,7 @@ class StoreFiles:
 
     @classmethod
     def all_in(cls, cache_dir: Path) -> Iterator["StoreFiles"]:
-        """A later release's stores are passed over: their files may have other names."""
+        """The stores in a cache folder, but for those of later releases, whose files may have other names."""
         for paths, manifest in _manifests(cache_dir):
             if 1 <= manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
                 yield cls(paths, manifest["recipe"], manifest["suffix"])
@@ -153,7 +157,7 @@ class StoreFiles:
         return self.paths.shard(name, shards.TABLE)
 
     def shard_files(self, name: str, data: Path | None) -> list[Path]:
-        """The table is first: once it is gone, so is the shard."""
+        """A shard's files in the order of removal. The table is first, since without it the shard is absent."""
         table = [self.table(name)] if _is_file(self.table(name)) else []
         if data is None or not data.is_dir():
             return table + ([data] if data else [])
@@ -169,7 +173,7 @@ class StoreFiles:
         return [draft for job in self._jobs() for draft in list_matching(job, cache_paths.DRAFT_NAME, folders=None)]
 
     def leftovers(self) -> list[Path]:
-        """What writers left half done."""
+        """The drafts and partial files of writers that did not finish."""
         folders = self.paths.folder, self.paths.shards, self.paths.indexes, self.paths.notes
         files = [file for folder in folders for file in list_matching(folder, PARTIAL)]
         for draft in self._drafts():
@@ -177,7 +181,7 @@ class StoreFiles:
         return files
 
     def files(self) -> list[Path]:
-        """The manifest is last, so that a store whose removal was cut short is still known as one."""
+        """All files in the order of removal. The manifest is last, so that a half-removed store is still found."""
         return [
             *(note.file for note in self.notes()),
             *(file for name, data in self.shard_data().items() for file in self.shard_files(name, data)),
@@ -187,15 +191,15 @@ class StoreFiles:
         ]
 
     def folders(self) -> list[Path]:
-        """Innermost first."""
+        """All folders, innermost first. The store's own is last."""
         parts = self.paths.shards, self.paths.indexes, self.paths.notes, self.paths.work
         paths = [*self._drafts(), *self._jobs(), *self.shard_data().values(), *parts, self.paths.folder]
         return [path for path in paths if path and path.is_dir() and not path.is_symlink()]
 
     def dead(self, current: Iterable[SourceNote]) -> list[Path]:
-        """What none of these sources needs.
+        """The files that none of these sources needs.
 
-        A shard that no index names is not dead: it is from a build that was stopped, and that will go on from it.
+        A shard that no index names is kept: it is from a build that was stopped, and the next one will use it.
         """
         live = {note.index for note in current}
         named = {index: _shards_of(index) for index in self.indexes()}
@@ -216,7 +220,7 @@ class StoreFiles:
 
 
 def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]:
-    """What is kept beside the stores, each with what it is. Only some say which source they are of."""
+    """The files outside the stores, each with a description. With `place`, only those known to be that source's."""
     paths = CachePaths(cache_dir)
     for file in list_matching(paths.derived, cache_paths.KEPT_NAME):
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -237,13 +241,14 @@ def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]
 
 
 def parts_of_side_file(side_file: Path) -> tuple[list[Path], list[Path]]:
-    """The files and the folders that stand and fall with a side file. It is the last."""
+    """The files and folders to count or remove with a side file, which is itself the last of the files."""
     if side_file != FetchedPaths(side_file.parent).note:
         return [side_file], []
     return [*list_matching(side_file.parent, cache_paths.FETCHED_FILE_NAME), side_file], [side_file.parent]
 
 
 def _shards_of(index: Path) -> list[str]:
+    """The names of the shards that an index file refers to."""
     try:
         return list(load_bundle(index)[0]["shards"])
     except (OSError, ValueError, KeyError):

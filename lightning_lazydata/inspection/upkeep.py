@@ -26,13 +26,15 @@ from lightning_lazydata.inspection.text import duration, table
 from lightning_lazydata.shards import format as shards
 
 _DAY_S = 86400
-# No lock guards a write outside the stores, but none takes this long.
+# A partial file outside the stores has no lock, so it counts as abandoned at this age.
 _ABANDONED_S = 3600
 _LATER = "it is from a later release; upgrade this package"
 
 
 @dataclass(frozen=True)
 class StoreInfo:
+    """One store in the report of `lazydata cache list`."""
+
     name: str
     sources: list[str]
     storage: str
@@ -48,7 +50,7 @@ class StoreInfo:
 
 @dataclass(frozen=True)
 class SideFileInfo:
-    """Such as the offsets of a text's lines, or an archive's unpacked copy."""
+    """A file outside the stores in that report, such as a text's line offsets or an archive's unpacked copy."""
 
     name: str
     what: str
@@ -60,11 +62,13 @@ class SideFileInfo:
 
 @dataclass(frozen=True)
 class CacheListing:
+    """The report of `lazydata cache list`."""
+
     folder: Path
     source: str | None
     caches: list[StoreInfo]
     side_files: list[SideFileInfo]
-    #: Why not, by the cache's path.
+    #: The reason for each cache that was left out, by its path.
     not_listed: dict[str, str]
     JSON_KEYS = ("folder", "source", "caches", "side_files", "not_listed")
 
@@ -103,13 +107,15 @@ def _date(timestamp: float) -> datetime.datetime:
 
 @dataclass
 class VerifyReport:
+    """The report of `lazydata cache verify`."""
+
     folder: Path
     shards: int = 0
     bytes: int = 0
-    #: What is wrong with each, by its path.
+    #: What is wrong with each damaged shard, by its path.
     damaged: dict[str, str] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
-    #: Why not, by the folder's path.
+    #: The reason for each folder that was left out, by its path.
     not_checked: dict[str, str] = field(default_factory=dict)
     JSON_KEYS = ("folder", "shards", "bytes", "damaged", "removed", "not_checked")
 
@@ -130,6 +136,8 @@ class VerifyReport:
 
 @dataclass(frozen=True)
 class Removal:
+    """A group of files that `lazydata cache clean` removed."""
+
     name: str
     what: str
     bytes: int
@@ -138,6 +146,8 @@ class Removal:
 
 @dataclass
 class CleanReport:
+    """The report of `lazydata cache clean`."""
+
     folder: Path
     dry_run: bool
     removed: list[Removal] = field(default_factory=list)
@@ -203,11 +213,12 @@ def _short_name(file: Path) -> str:
 
 
 def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
+    """Checks the size and checksum of every shard. `repair` removes the damaged ones of stores that are not in use."""
     report = VerifyReport(folder, not_checked=_skipped_stores(folder))
     for store in _stores(folder, place):
         if store.paths.shards.is_symlink():
             report.not_checked[str(store.paths.shards)] = "it is a link"
-        # One that has no table yet is being committed, or was never finished.
+        # A shard that has no table yet is being committed, or was never finished.
         held = {name: data for name, data in store.shard_data().items() if store.table(name).exists()}
         damaged = {}
         for name, data in tqdm(held.items(), store.name, unit="shard", delay=0.5, leave=False, disable=None):
@@ -224,6 +235,7 @@ def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
 
 
 def _fault(name: str, data: Path | None, table_file: Path) -> str | None:
+    """What is wrong with a shard, or None."""
     if data is None:
         return "its shard is missing"
     try:
@@ -290,7 +302,7 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanR
 
 
 def _remove(files: Iterable[Path], folders: Iterable[Path]) -> None:
-    """A folder goes only if that leaves it empty."""
+    """Removes the files, and then those of the folders that are empty."""
     for file in files:
         file.unlink(missing_ok=True)
     for folder in folders:

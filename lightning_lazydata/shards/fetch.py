@@ -1,4 +1,8 @@
-"""An export's files on this machine: where they lie, or in a folder of bounded size that all processes share."""
+"""Makes an export's files available on this machine, after checking them.
+
+A local export's shards are read where they lie. Those at a URL are fetched on demand into a folder of bounded size,
+which all processes share, and from which the least recently needed are evicted.
+"""
 
 import contextlib
 import os
@@ -25,7 +29,7 @@ _FILLED_AFTER_EVICTION = 0.9
 
 @dataclass(frozen=True)
 class ExportFiles:
-    """`folder` is this export's part of the cache, and `limit` is the most bytes of shards that it may hold."""
+    """One export's files. `folder` is its part of the cache, which may hold `limit` bytes of shards."""
 
     location: ExportLocation
     folder: Path
@@ -36,7 +40,7 @@ class ExportFiles:
         return FetchedPaths(self.folder)
 
     def open_with(self, name: str, opener: Callable[[Path], T]) -> T:
-        """`opener` maps or reads the file, which may be evicted as soon as it returns."""
+        """Calls `opener` with a local path of the file, which is fetched if need be and may be evicted afterwards."""
         if self.location.folder and not name.endswith(".index"):
             return opener(self._verified_path(self.location.folder, name))
         with contextlib.suppress(OSError):
@@ -56,7 +60,7 @@ class ExportFiles:
             ) from error
 
     def touch(self, name: str) -> bool:
-        """Puts the file last in line for eviction. False if it is not here."""
+        """Marks the file as just needed, so that it is evicted last. Returns False if it has not been fetched."""
         try:
             # The kernel's own time stamps are too coarse to tell one batch from the next.
             os.utime(self.folder / name, ns=(time.time_ns(),) * 2)
@@ -71,7 +75,7 @@ class ExportFiles:
         return opener(self.folder / name)
 
     def _verified_path(self, export: Path, name: str) -> Path:
-        """A file is read through for its checksum once, and again after it has been touched."""
+        """The path of a local export's file. Its checksum is verified once, and again whenever its stamp changes."""
         path = export / name
         try:
             status = path.lstat()
@@ -106,7 +110,10 @@ class ExportFiles:
         return filelock.FileLock(self._paths.eviction_lock)
 
     def _reserve(self, name: str, partial: Path) -> IO[bytes]:
-        """A file of the full size, which counts against the limit from now on. It waits for fetches that fill it."""
+        """Opens `partial` at its full size, which counts against the limit from now on.
+
+        If other fetches in progress take up the limit, it waits for them.
+        """
         while True:
             with self._eviction_lock():
                 partial.unlink(missing_ok=True)
@@ -117,6 +124,7 @@ class ExportFiles:
             time.sleep(0.02)
 
     def _claim(self, size: int) -> bool:
+        """Adds `size` to the count of used bytes, evicting if need be. Returns False if there is no room yet."""
         # The count is never too low: what a killed process or a user removes is found at the next eviction.
         counter = self._paths.bytes_used
         try:
@@ -145,7 +153,7 @@ class ExportFiles:
 
 
 def _shard_files(folder: Path) -> Iterator[tuple[int, int, str]]:
-    """The time, size and name of each shard's file."""
+    """The modification time, size and name of each shard's file in the folder, whole or partial."""
     for name in os.listdir(folder) if folder.is_dir() else ():
         if (match := NAME.match(name.removesuffix(FETCHING))) and match[1] != "index":
             with contextlib.suppress(FileNotFoundError):
@@ -154,5 +162,5 @@ def _shard_files(folder: Path) -> Iterator[tuple[int, int, str]]:
 
 
 def default_limit(folder: Path) -> int:
-    """Of the disk's free space, together with what the folder holds already."""
+    """Half of the disk's free space, counting as free what the folder holds already."""
     return (free_disk(folder) + sum(size for _, size, _ in _shard_files(folder))) // 2

@@ -1,4 +1,4 @@
-"""The folder of an export, on this machine or behind an fsspec URL. What fails on the way is tried again."""
+"""Reads and writes the files of an export, in a local folder or at an fsspec URL. Failed transfers are retried."""
 
 import contextlib
 import os
@@ -23,30 +23,35 @@ T = TypeVar("T")
 
 #: The pause before each further attempt.
 PAUSES_S = (0.25, 1.0, 3.0, 9.0)
-_PIECE_BYTES = 32 << 20
+#: How much of a file one request fetches.
+PIECE_BYTES = 32 << 20
 
-# Each process makes its own. Those that a fork brought along are kept: freeing one would close the parent's sockets.
+# File systems by process id and URL. Those inherited by a fork are kept: freeing one would close the parent's sockets.
 _file_systems: dict[tuple[int, str], tuple[Any, str]] = {}
 
 
 class _DamagedError(Exception):
-    """The bytes that came are not those that were exported."""
+    """A file's bytes do not match the size or the checksum in its name."""
 
 
 @dataclass(frozen=True)
 class ExportLocation:
+    """The folder or URL of an export."""
+
     url: str
     #: Set if the export is in this machine's own file system.
     folder: Path | None
 
     @classmethod
     def parse(cls, given: Any, where: str) -> Self:
+        """From a path or a URL. `where` is the argument's name, for errors."""
         if isinstance(given, str) and "://" in given and not given.startswith("file://"):
             return cls(given.rstrip("/"), None)
         folder = config.absolute(given.removeprefix("file://") if isinstance(given, str) else given, where)
         return cls(str(folder), folder)
 
     def _connect(self) -> tuple[Any, str]:
+        """This process's fsspec file system, and the export's path in it."""
         if (key := (os.getpid(), self.url)) not in _file_systems:
             if self.url.startswith(("s3://", "s3a://")):
                 config.extra("s3fs", "s3")
@@ -61,7 +66,7 @@ class ExportLocation:
         return _file_systems[key]
 
     def _with_retries(self, doing: str, name: str, act: Callable[[Any, str], T], retry: bool = True) -> T:
-        """`act` gets the file system and the file's path there. That a file is absent is for the caller to explain."""
+        """Calls `act` with the file system and the file's path. A `FileNotFoundError` is left to the caller."""
         pauses = iter(PAUSES_S if retry and not self.folder else ())
         while True:
             try:
@@ -82,13 +87,17 @@ class ExportLocation:
         return f"{type(error).__name__}: {error}. Check {checked}, and that the disk has room."
 
     def manifest(self) -> bytes | None:
+        """The content of the manifest, or None if there is none."""
         try:
             return bytes(self._with_retries("read", MANIFEST, lambda system, path: system.cat_file(path)))
         except FileNotFoundError:
             return None
 
     def fetch(self, name: str, file: IO[bytes] | None, retry: bool = True) -> None:
-        """Checks a file of the export against its name, and copies it. After a failure, good pieces are kept."""
+        """Verifies a file's size and checksum, and copies it into `file` if one is given.
+
+        A retry goes on from the last piece that arrived whole.
+        """
         size, hasher, done = size_in(name), xxhash.xxh3_64(), 0
         if self.folder and (self.folder / name).is_symlink():
             raise ExportError(f"{self.url}/{name} is a link, which may lead anywhere. Copy the file itself (cp -L).")
@@ -96,7 +105,7 @@ class ExportLocation:
         def rest(system: Any, path: str) -> None:
             nonlocal done
             while done < size:
-                end = min(done + _PIECE_BYTES, size)
+                end = min(done + PIECE_BYTES, size)
                 if len(piece := system.cat_file(path, start=done, end=end)) != end - done:
                     raise _DamagedError("it is cut short")
                 if file:
@@ -115,7 +124,7 @@ class ExportLocation:
             raise self.missing_file(name) from error
 
     def is_intact(self, name: str) -> bool:
-        """Whether a file that is there is sound."""
+        """Whether the file exists and passes its checksum."""
         with contextlib.suppress(ExportError):
             self.fetch(name, None, retry=False)
             return True
@@ -143,6 +152,8 @@ class ExportLocation:
             return {}
 
     def put(self, file: Path, name: str) -> None:
+        """Uploads or copies a local file into the export."""
+
         def copy(system: Any, path: str) -> None:
             if self.folder:
                 with open(file, "rb") as original, atomic_write(self.folder / name) as written:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from lightning_lazydata.sample import Array
 
-# Of a larger record, a crop may need only a small part.
+# Larger arrays are left to page faults, since a crop may need only a small part of one.
 _MOST_BYTES = 4 << 20
 
 if sys.platform == "win32":
@@ -26,7 +26,10 @@ else:
     _disk_reads = [-1]
 
     def will_need(arrays: Iterable[Array]) -> None:
-        """The arrays are views of mapped files. They are not even listed unless the last batch went to the disk."""
+        """Asks the kernel to read these views of mapped files. It does nothing unless the last batch read the disk.
+
+        `arrays` is then not even iterated, so a warm cache pays nothing for it.
+        """
         usage = resource.getrusage(resource.RUSAGE_SELF)
         before, _disk_reads[0] = _disk_reads[0], usage.ru_inblock + usage.ru_majflt
         if before == _disk_reads[0]:

@@ -1,7 +1,7 @@
-"""What an export holds: a manifest, and files that are named by their checksum and size.
+"""The format of an export: a manifest, an index and shards, in files that are named by their checksum and size.
 
-The manifest is written last, so an export exists whole or not at all. A name has room for nothing but hex digits, a
-size and a known ending, so none can lead out of the folder.
+The manifest is written last, so an export exists whole or not at all. A name may hold only hex digits, a size and a
+known suffix, so that none can lead out of the folder.
 """
 
 import json
@@ -24,15 +24,18 @@ _Name = Annotated[str, msgspec.Meta(pattern=NAME.pattern)]
 
 
 def checksum_in(name: str) -> str:
+    """The checksum that the name of an export's file states."""
     return name[:16]
 
 
 def is_manifest(content: bytes) -> bool:
-    """True for one of any format, and for one that is cut short."""
+    """Whether this is an export's manifest, even one of another format or one that is cut short."""
     return _KIND.encode() in content[:100]
 
 
 class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of export.json. Its field names are the file's keys."""
+
     kind: str = _KIND
     format: int = FORMAT
     written_by: str
@@ -68,4 +71,5 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
         return json.dumps(msgspec.to_builtins(self), indent=1).encode()
 
     def shard_files(self) -> Iterator[str]:
+        """The names of all the shards' data files and tables."""
         return (name for names in self.shards for name in names)

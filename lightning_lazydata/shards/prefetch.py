@@ -1,4 +1,4 @@
-"""Fetches the shards of coming batches in threads, so that the workers find them on the disk."""
+"""Fetches an export's shards for the coming batches in threads, so that the workers find them on the disk."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ from lightning_lazydata.shards.manifest import ExportManifest
 _THREADS = 4
 # Two windows of shuffle="shards", each of which needs nearly all of its shards in its first few batches.
 _SAMPLES_AHEAD = 16384
+# Fetching more than this many times the samples' own size gets a warning.
 _WASTEFUL = 4
 
 # A thread holds one while it fetches. A fork takes them all, so that no child inherits a lock of the HTTP client's.
@@ -36,12 +37,18 @@ def _after_fork() -> None:
 
 @functools.cache
 def _guard_forks() -> None:
-    """Late, so that ours runs first: the hooks of logging and concurrent.futures take locks that a fetch needs."""
+    """Makes a fork wait for running fetches.
+
+    The hook is registered late so that it runs first: those of logging and concurrent.futures take locks that a fetch
+    needs.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 class _FetchThreads:
+    """Threads that fetch requested files in order. They start at the first request."""
+
     def __init__(self, files: ExportFiles) -> None:
         self._files = files
         self._queue: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -59,7 +66,7 @@ class _FetchThreads:
             self._queue.put(name)
 
     def cancel(self, name: str) -> None:
-        """Its batches have been served, so it is too late."""
+        """Withdraws a request, if its fetch has not begun."""
         self._requested.discard(name)
 
     def close(self) -> None:
@@ -69,6 +76,7 @@ class _FetchThreads:
 
     def _work(self, lock: threading.Lock) -> None:
         while (name := self._queue.get()) is not None:
+            # Lets a fork that is waiting go first.
             with _forking:
                 pass
             # Whoever needs the file tries again, and reports the failure with the batch.
@@ -81,14 +89,18 @@ class _FetchThreads:
 def prefetch_shards(
     files: ExportFiles, manifest: ExportManifest, nbytes: int, batches: Iterator[Array]
 ) -> Generator[None, None, None]:
-    """`batches` gives the shard of each sample of each batch. Take one item before each batch is used."""
+    """Keeps the shards of a window of coming batches fetched. Take one item before each batch is used.
+
+    `batches` gives the shard of each sample, batch by batch, and `nbytes` is the size of all the shards. It warns once
+    if the cache is so small that shards are fetched many times over.
+    """
     fetchers, sample_bytes = _FetchThreads(files), nbytes / sum(manifest.splits.values())
     # Half of the cache, so that what was fetched for a batch is not evicted for a later one.
     budget = nbytes if nbytes <= files.limit else files.limit // 2
     window: deque[tuple[int, set[str]]] = deque()
     needed: Counter[str] = Counter()
     window_samples = window_bytes = 0
-    # What is fetched beyond _WASTEFUL times the samples' own size, once the cache has been filled twice.
+    # The bytes fetched beyond that rate, less an allowance of two fills of the cache. None once it has warned.
     excess: float | None = -2.0 * files.limit
     coming = ((len(batch), {name for n in set(batch.tolist()) for name in manifest.shards[n]}) for batch in batches)
     upcoming = next(coming, None)

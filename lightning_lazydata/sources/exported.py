@@ -1,4 +1,4 @@
-"""What `dm.export` wrote: samples after `fixed`, with their labels and splits."""
+"""The source that reads what `dm.export` wrote: samples after `fixed`, with their labels and splits."""
 
 import contextlib
 import functools
@@ -64,7 +64,7 @@ class Exported(ScratchSource):
 
     @functools.cached_property
     def manifest(self) -> ExportManifest:
-        """Read once, so that a run keeps to the export that it began with."""
+        """The export's manifest. It is read once, so that a run keeps to the export that it began with."""
         if self.root:
             require(self.root)
         if (content := self._location.manifest()) is None:

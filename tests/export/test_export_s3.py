@@ -245,7 +245,7 @@ def test_dropped_connections_and_changed_bytes_are_tried_again(url, proxy, about
 
 def test_a_large_file_goes_on_from_its_last_good_piece(url, proxy, monkeypatch):
     dataset = remote(url).dataset("train")
-    monkeypatch.setattr(location, "_PIECE_BYTES", 10_000)
+    monkeypatch.setattr(location, "PIECE_BYTES", 10_000)
     proxy.about, proxy.faults = b"-24704.npy", [None, None, "cut"]
     assert_equal(dataset[127], original().dataset("train")[127])
     assert list(fetches(proxy).values()) == [4]
