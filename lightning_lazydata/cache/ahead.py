@@ -8,8 +8,8 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Sample, size_of
 
-# A chunk's limits: enough to keep decoding while the disk is busy writing a finished shard.
-_MOST_SAMPLES, _MOST_BYTES = 64, 16 << 20
+#: A chunk's limits: enough to keep decoding while the disk is busy writing a finished shard.
+CHUNK_SAMPLES, CHUNK_BYTES = 64, 16 << 20
 
 
 def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError, None, None]:
@@ -25,7 +25,7 @@ def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError
         read, size = [], 0
         for row in range(first, min(first + count, len(index))):
             read.append(sample := read_row(row))
-            if isinstance(sample, dict) and (size := size + size_of(sample)) >= _MOST_BYTES:
+            if isinstance(sample, dict) and (size := size + size_of(sample)) >= CHUNK_BYTES:
                 break
         return read
 
@@ -37,5 +37,5 @@ def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError
         done, coming = 0, reader.submit(read_chunk, 0, 2)
         while chunk := coming.result():
             done += len(chunk)
-            coming = reader.submit(read_chunk, done, min(4 * len(chunk), _MOST_SAMPLES))
+            coming = reader.submit(read_chunk, done, min(4 * len(chunk), CHUNK_SAMPLES))
             yield from chunk

@@ -8,7 +8,8 @@ from tqdm.auto import tqdm
 
 from lightning_lazydata.errors import log
 
-_LINE_EVERY_S = 60.0
+#: The time between two lines of progress in a log.
+LINE_EVERY_S = 60.0
 
 
 @contextlib.contextmanager
@@ -22,7 +23,7 @@ def progress(doing: str, total: int) -> Iterator[Callable[[int], None]]:
             nonlocal done, last_line
             done += count
             bar.update(count)
-            if bar.disable and done < total and (now := time.monotonic()) - last_line >= _LINE_EVERY_S:
+            if bar.disable and done < total and (now := time.monotonic()) - last_line >= LINE_EVERY_S:
                 left = tqdm.format_interval((now - started) * (total - done) / done)
                 log.info("%s: %s of %s samples, about %s left", doing, f"{done:,}", f"{total:,}", left)
                 last_line = now

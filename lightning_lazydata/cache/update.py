@@ -23,12 +23,13 @@ from lightning_lazydata.shards.locators import CacheLocator, close_shards
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Storage
 
-_SPOT_CHECKS = 3
+#: How many cached samples each sync makes again, and how many undecodable ones it tries again.
+SPOT_CHECKS = 3
 
 
 def _random_rows(rows: Array) -> list[int]:
     """A few of the rows. They differ in each run, so that over time every sample is checked."""
-    return list(np.random.default_rng().choice(rows, min(len(rows), _SPOT_CHECKS), replace=False).tolist())
+    return list(np.random.default_rng().choice(rows, min(len(rows), SPOT_CHECKS), replace=False).tolist())
 
 
 def without_stamps(index: Index, **columns: Array) -> Index:

@@ -38,7 +38,7 @@ def test_a_cache_from_an_earlier_version_is_reused(folder, monkeypatch):
     recipe_of = update.recipe_of
     monkeypatch.setattr(update, "recipe_of", lambda *parts: recipe_of(*parts) | {"libraries": libraries})
     # So may another zlib make other bytes of the same pixels.
-    monkeypatch.setattr(update, "_SPOT_CHECKS", 0)
+    monkeypatch.setattr(update, "SPOT_CHECKS", 0)
     before = snapshot()
     dm = module_of(folder.name, cache_dir())
     assert account(dm) == "reusing 3 samples"

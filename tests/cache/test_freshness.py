@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import albumentations as A
@@ -18,7 +19,7 @@ from torchvision.transforms import v2
 from lightning_lazydata import Pipeline
 from lightning_lazydata.cache import progress, update
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, WorkerError
-from lightning_lazydata.sources import ImageFolder, base
+from lightning_lazydata.sources import ImageFolder
 
 SPOT_CHECKS = 3
 DIVISOR = 2
@@ -27,7 +28,8 @@ DIVISOR = 2
 @pytest.fixture(autouse=True)
 def trusted_stamps(monkeypatch):
     """Files count as old at once, as users' files are; the stamps of young ones are not trusted."""
-    monkeypatch.setattr(base, "_SETTLED_NS", 0)
+    clock = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: clock() + 3600 * 10**9)
 
 
 @pytest.fixture
@@ -53,7 +55,7 @@ def reads(monkeypatch):
 @pytest.fixture
 def no_net(monkeypatch):
     """So that a spot check cannot cover for the mechanism under test."""
-    monkeypatch.setattr(update, "_SPOT_CHECKS", 0)
+    monkeypatch.setattr(update, "SPOT_CHECKS", 0)
 
 
 def assert_fresh(dm, root):
@@ -105,7 +107,10 @@ def test_an_older_file_put_in_place_is_noticed(root, tmp_path, no_net):
 
 
 def test_young_files_are_hashed_since_their_stamps_may_not_move(root, reads, monkeypatch, no_net):
-    monkeypatch.setattr(base, "_SETTLED_NS", 10**15)
+    for file in (files := list(root.rglob("*.bmp"))):
+        file.touch()
+    now = files[-1].stat().st_ctime_ns
+    monkeypatch.setattr(time, "time_ns", lambda: now)
     account(unsplit(root))
     reads.clear()
     assert account(unsplit(root)) == "reusing 12 samples"
@@ -358,8 +363,8 @@ def test_the_manifest_has_the_format_the_recipe_and_the_versions(root):
 
 def test_a_log_gets_timed_lines_and_no_bar(tmp_path, capfd, caplog, monkeypatch):
     root = draw_photos(tmp_path / "photos", {"cat": 4})
-    unsplit(root, [lambda sample: __import__("time").sleep(0.15) or sample]).prepare_data()
+    unsplit(root, [lambda sample: time.sleep(0.15) or sample]).prepare_data()
     assert "caching" not in capfd.readouterr().err + caplog.text
-    monkeypatch.setattr(progress, "_LINE_EVERY_S", 0)
+    monkeypatch.setattr(progress, "LINE_EVERY_S", 0)
     unsplit(root).prepare_data()
     assert "caching: 2 of 4 samples, about 00:" in caplog.text

@@ -40,7 +40,7 @@ def test_each_sample_comes_once_in_order_or_its_error_does(count, thread_safe):
 
 
 def test_large_samples_are_read_only_a_few_ahead_and_closing_ends_the_thread(monkeypatch):
-    monkeypatch.setattr(ahead, "_MOST_BYTES", 3000)
+    monkeypatch.setattr(ahead, "CHUNK_BYTES", 3000)
     source, threads = Noted(200, True), set(threading.enumerate())
     read = source.ahead()
     for _ in range(50):

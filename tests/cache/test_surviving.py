@@ -27,7 +27,11 @@ from support.caches import (
 )
 from support.common import assert_same, draw_photos, noise, ready, save_image
 
+from lightning_lazydata.cache.crew import Crew
+from lightning_lazydata.cache.samples import Cache
 from lightning_lazydata.errors import WorkerError
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.storage import Codec, Memmap
 
 COUNT = 64
 
@@ -135,6 +139,19 @@ def test_the_workers_of_a_users_executor_do_not_keep_a_dead_builds_lock(tmp_path
         Child(lambda: assert_samples(cached(unsplit(source, [stall])), source.samples)).result()
     finally:
         orphan.kill()
+
+
+def test_a_sync_that_is_left_unfinished_builds_nothing_and_blocks_nobody():
+    source, cache = noisy(4), Cache(cache_dir(), Memmap(), Codec(), Crew(0, None), skip_unreadable=False)
+    with cache.sync(source, Stage((), "fixed"), source.scan()) as abandoned:
+        assert_samples(list(abandoned.tried.values()), source.samples)
+    assert records() == 0
+    assert no_drafts()
+    Child(unsplit(source).prepare_data).result()
+    with cache.sync(source, Stage((), "fixed"), source.scan()) as sync:
+        assert sync.tried is None
+        samples = sync.finish()
+    assert_samples([samples.read(row) for row in range(4)], source.samples)
 
 
 def test_a_users_executor_builds_the_same_cache():

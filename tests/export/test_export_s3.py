@@ -29,7 +29,7 @@ from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingExtraError, MissingFileError
 from lightning_lazydata.export import pack
 from lightning_lazydata.loading import order
-from lightning_lazydata.shards import location, prefetch
+from lightning_lazydata.shards import location
 from lightning_lazydata.shards.manifest import NAME
 
 # A shard and its table take about 32 kB.
@@ -215,7 +215,8 @@ def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch
     monkeypatch.setattr(location.ExportLocation, "fetch", slow)
     next(batches := iter(dm.train_dataloader()))
     assert entered.wait(120)
-    threading.Thread(target=lambda: (wait_until(prefetch._forking.locked), release.set()), daemon=True).start()
+    # Hooks run in reverse order, so this one lets the fetches go on just before the package's own waits for them.
+    os.register_at_fork(before=release.set)
     assert Child(lambda: running).result() == []
     batches.close()
 
