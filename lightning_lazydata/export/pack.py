@@ -11,8 +11,8 @@ import numpy as np
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.samples import Cache, CachedSamples, Samples
 from lightning_lazydata.computed import blocks
+from lightning_lazydata.derived import Append, DiskArrays
 from lightning_lazydata.index import ColumnWriter, Index, Ragged, Texts
-from lightning_lazydata.kept import Append, Kept
 from lightning_lazydata.loading.order import RUN
 from lightning_lazydata.sample import Array
 from lightning_lazydata.shards.format import TABLE
@@ -121,7 +121,7 @@ def write_index(
             _write_column(name, column, write)
         return meta.to_stored()
 
-    return Kept.of(folder, "export", 1, fill).path
+    return DiskArrays.of(folder, "export", 1, fill).path
 
 
 def _write_column(name: str, column: Any, write: ColumnWriter) -> None:

@@ -76,7 +76,7 @@ class Exported(ScratchSource):
 
     @functools.cached_property
     def _files(self) -> ExportFiles:
-        folder = self.scratch._path(self.place(), FETCHED)
+        folder = self.scratch.path(self.place(), FETCHED)
         limit = default_limit(folder) if self.cache_gb is None else round(self.cache_gb * 1e9)
         largest = max((size_in(data) + size_in(table) for data, table in self.manifest.shards), default=0)
         if limit < largest and not self.root:
