@@ -1,5 +1,3 @@
-import argparse
-import importlib
 import re
 import shlex
 
@@ -50,9 +48,7 @@ def test_the_json_reports_have_the_keys_that_the_page_lists(photos, tmp_path, mo
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
 def test_the_page_has_every_option(name):
-    parser = argparse.ArgumentParser(add_help=False)
-    getattr(importlib.import_module(f"{cli.__name__}.{name}"), "add_arguments", str)(parser)
-    cli._add_shared_arguments(parser)
-    options = [max(action.option_strings, key=len) for action in parser._actions if action.option_strings]
+    options = set(re.findall(r"--[\w-]+", lazydata(name, "--help").out)) - {"--help"}
+    assert "--json" in options
     assert [option for option in options if f"`{option}" not in page_text(PAGE)] == []
     assert f"\n## {name}\n" in page_text(PAGE)

@@ -80,7 +80,6 @@ def test_every_step_worker_count_storage_and_codec_is_measured(photos):
     ("stage", "storage", "blamed"), [("train", "memmap", True), ("fixed", "memmap", False), ("fixed", "none", True)]
 )
 def test_a_slow_step_is_the_bottleneck_only_if_it_runs_every_epoch(photos, speeds, monkeypatch, stage, storage, blamed):
-    monkeypatch.setattr(tuning._Tuner, "_try_formats", lambda self, workers: [])
     monkeypatch.setattr(tuning, "_MOST_SAMPLED", 2)
     own = f"+data.pipeline.{stage}.own._target_={__name__}.slow"
     sentence = tune(photos, "data/pipeline=imagenet", own, f"data/storage={storage}", "--json").json["bottleneck"]
@@ -128,7 +127,6 @@ def test_a_cache_beyond_the_ram_gives_way_to_one_that_fits(photos, speeds, monke
 
 def test_a_cache_beyond_the_disk_is_marked_unless_it_is_there_already(photos, speeds, monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "free_disk", lambda folder: 100_000)
-    monkeypatch.setattr(tuning._Tuner, "_try_formats", lambda self, workers: [])
     words = photos, f"data.cache_dir={tmp_path / 'own'}"
     assert tune(*words, "--json").json["trials"][0]["obstacle"] == "larger than the free disk"
     lazydata("prepare", *words, *SMALL)

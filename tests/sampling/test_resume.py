@@ -28,7 +28,6 @@ from support.training import (
 
 from lightning_lazydata import LazyDataModule
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.loading.cursor import _progress
 
 
 class Peeking(Recorder):
@@ -279,7 +278,8 @@ def test_lightnings_private_counter_is_the_batches_trained_on_and_checkpoints_re
 
     class Counting(Recorder):
         def on_train_batch_start(self, *_):
-            counts.append((_progress(self.trainer).total.processed, _progress(self.trainer).current.processed))
+            progress = self.trainer.fit_loop.epoch_loop.batch_progress
+            counts.append((progress.total.processed, progress.current.processed))
 
         on_train_batch_end = on_train_batch_start
 
