@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
@@ -10,6 +10,9 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m compileall -q lightning_lazydata tests/support
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+quick: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

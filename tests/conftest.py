@@ -10,6 +10,24 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 
 
+def pytest_collection_modifyitems(config, items):
+    # Named in pyproject.toml, this class would make pytest import torch before it reads this file: too early for
+    # OMP_NUM_THREADS, and in xdist's controller too.
+    config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+    mark_slow(items)
+
+
+def mark_slow(items):
+    """Marks what `make quick` leaves out: the tests in slow.txt, those on real data, and all cases but a first."""
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    listed, seen = [line for line in lines if line and not line.startswith("#")], set()
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        if test in seen or "real_data" in item.fixturenames or any(line in test for line in listed):
+            item.add_marker("slow")
+        seen.add(test)
+
+
 @pytest.fixture(autouse=True)
 def own_cache_and_seed(tmp_path, monkeypatch):
     """No test touches the user's cache, or inherits another test's seed_everything."""

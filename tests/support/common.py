@@ -1,5 +1,6 @@
 """What tests of every area share."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from PIL import Image
 from lightning_lazydata import LazyDataModule, Pipeline
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+#: Copying it takes a tenth of the time of reading its config again, and tests make thousands of modules.
+SMALL_IMAGENET = Pipeline.preset("imagenet", size=28)
 
 
 def page_text(name):
@@ -40,7 +43,7 @@ def draw_photos(root, counts=None, seed=0):
 
 def module(source, **arguments):
     """A DataModule with small images, small batches and no workers, unless the arguments say otherwise."""
-    defaults = {"pipeline": Pipeline.preset("imagenet", size=28), "batch_size": 8, "num_workers": 0}
+    defaults = {"pipeline": copy.deepcopy(SMALL_IMAGENET), "batch_size": 8, "num_workers": 0}
     return LazyDataModule(source, **(defaults | arguments))
 
 

@@ -239,7 +239,8 @@ def main(folder, photos, *plans):
         run_on_forked_ranks(int(world), lambda: [run("ddp", world, name) for *_, name in plans])
     else:
         # A fork server pickles what it hands to the ranks just as spawn does, but pays for the imports once.
-        multiprocessing.set_forkserver_preload(["support.ddp", "torch._dynamo"])
+        # Lightning imports s3fs when it saves its first checkpoint.
+        multiprocessing.set_forkserver_preload(["support.ddp", "s3fs"])
         for plan in plans:
             # Each scenario has new ranks, which must not find the addresses of the last ones.
             with store_on_loopback():

@@ -23,7 +23,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-PRELOADED = ("lightning", "torchvision", "albumentations", "hydra", "h5py")
+PRELOADED = ("lightning", "torchvision", "albumentations", "hydra", "h5py", "s3fs")
 
 
 def run_python(*arguments, env=None, cwd=None, seconds=280):
