@@ -1,7 +1,10 @@
 """Gives each sample its split: the source's own first, then those that are named, then those that are drawn."""
 
 import contextlib
+import itertools
 import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,18 +12,22 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.computed import MOST_IN_MEMORY, leaving_out, places_of
-from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, suggest
+from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
 from lightning_lazydata.index import Index, hash_texts
-from lightning_lazydata.kept import Kept
+from lightning_lazydata.kept import Append, Kept
 from lightning_lazydata.sample import Array
-from lightning_lazydata.splits import named, stored
+from lightning_lazydata.splits import named
 from lightning_lazydata.splits.draw import Units
-from lightning_lazydata.splits.shares import check_asked_for, drawn, settled
+from lightning_lazydata.splits.names import HELD_OUT_SPLITS, LABELLED_SPLITS, SPLITS, split_of
+from lightning_lazydata.splits.partition import Partition
+from lightning_lazydata.splits.shares import Pool, check_asked_for, drawn, settled
 from lightning_lazydata.splits.spec import AUTO, Share, SplitSpec
+from lightning_lazydata.splits.streamed import Stream
 
-NAMES = ("train", "val", "test", "predict")
 # Sorting takes about 150 bytes a sample, so a larger index is split in blocks.
 _MOST_SORTED = 1 << 17
+# Raise this when a change in this package puts samples in other splits, so that stored splits are made again.
+_DRAW_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,16 @@ class Splits:
     kept: Kept | None = field(default=None, compare=False)
 
     def sets(self, kind: str) -> list[str]:
-        return [name for name in self.rows if name.partition("/")[0] == kind]
+        return [name for name in self.rows if split_of(name) == kind]
 
     def __getitem__(self, name: str) -> Array:
         if name in self.rows:
             return self.rows[name]
         if sets := self.sets(name):
             raise ConfigError(f"There are several {name} sets. Ask for one of: {', '.join(sets)}.")
-        if name not in NAMES:
+        if name not in SPLITS:
             raise ConfigError(f"There is no split named {name!r}. {suggest(name, self.rows)}")
-        carve = f"Set data.split.{name} to a fraction such as 0.1, or give" if name in ("val", "test") else "Give"
+        carve = f"Set data.split.{name} to a fraction such as 0.1, or give" if name in HELD_OUT_SPLITS else "Give"
         raise ConfigError(f"There is no {name} split. {carve} it a source: source={{'train': ..., '{name}': ...}}.")
 
     def without(self, dropped: Array) -> "Splits":
@@ -58,7 +65,7 @@ class Splits:
         index = _in_memory(index, "save_split", "The same files and data.split always give the same split.")
         if folder.is_file():
             raise ConfigError(f"save_split: {folder} is a file. Give a folder for the lists.")
-        files = {name: folder / f"{name}.txt" for name in NAMES[:3]}
+        files = {name: folder / f"{name}.txt" for name in LABELLED_SPLITS}
         lists = {file: index.keys.take(self.rows[name]) if name in self.rows else None for name, file in files.items()}
         try:
             named.save_lists(lists, index.keys, overwrite)
@@ -77,18 +84,42 @@ def assign(
     """`folder` is where list files are looked for, beside the working folder. In `scratch`, the split of a large index
     is kept, as that of `place`.
     """
-    from_source = tuple(name for name in NAMES if any(own.partition("/")[0] == name for own in index.meta.splits))
-    names = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
-    by_key = names + ["group"] * bool(spec.group or "_group" in index.columns)
+    by_key = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
+    by_key += ["group"] * bool(spec.group or "_group" in index.columns)
     if by_key:
         fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
         index = _in_memory(index, f"data.split.{by_key[0]}", fix)
-    elif scratch and len(index) > _MOST_SORTED:
+    from_source = tuple(name for name in SPLITS if name in map(split_of, index.meta.splits))
+    partition = Partition.of_source(index, spec.stratify)
+    groups = groups_of(index, spec.group, partition.rows("predict")) if by_key else None
+    shares = settled(spec, from_source, partition.pool_size) if partition.pool_size else {}
+    partition = _take_named(partition, shares, folder)
+
+    def row_blocks(pool: Pool[Any]) -> Iterator[tuple[str, Array]]:
+        chosen = drawn(pool, shares, spec, "samples" if groups is None else "groups") if partition.pool_size else {}
+        check_asked_for(spec, [*chosen, *(name for name in partition.names if name != "train")], from_source)
+        for name, rows in itertools.chain(partition.decided_blocks(), pool.row_blocks(chosen)):
+            yield name, rows.astype(np.int32 if len(index) < 2**31 else np.int64)
+
+    def write(append: Append) -> Mapping[str, Any]:
+        log.info("splitting %s samples", f"{len(index):,}")
+        for name, rows in row_blocks(Stream(partition, spec.seed)):
+            append(name, rows)
+        return {}
+
+    if scratch and not by_key and len(index) > _MOST_SORTED:
         # Where the cache cannot be written, an index that is in memory can be split there too.
         with contextlib.suppress(*(() if index.is_computed else (CacheError,))):
-            kept = stored.assign(index, spec, from_source, scratch, place)
+            subject = f"the split of {place} ({spec.to_stored()})"
+            kept = Kept.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
             return Splits(_ordered(kept.arrays), from_source, kept)
-    return Splits(_ordered(_sorted_out(index, spec, from_source, folder)), from_source)
+    parts = defaultdict(list)
+    for name, rows in row_blocks(Units(partition, spec.seed, groups)):
+        parts[name].append(rows)
+    splits = {name: np.concatenate(rows) for name, rows in parts.items()}
+    if groups is not None:
+        _check_groups(index, groups, splits)
+    return Splits(_ordered(splits), from_source)
 
 
 def _in_memory(index: Index, what: str, fix: str) -> Index:
@@ -100,39 +131,16 @@ def _in_memory(index: Index, what: str, fix: str) -> Index:
 
 
 def _ordered(rows: dict[str, Array]) -> dict[str, Array]:
-    return {name: rows[name] for name in sorted(rows, key=lambda name: NAMES.index(name.partition("/")[0]))}
+    return {name: rows[name] for name in sorted(rows, key=lambda name: SPLITS.index(split_of(name)))}
 
 
-def _sorted_out(index: Index, spec: SplitSpec, from_source: tuple[str, ...], folder: Path | None) -> dict[str, Array]:
-    rows = {name: np.flatnonzero(index.columns["_split"][:] == code) for code, name in enumerate(index.meta.splits)}
-    pool = rows.pop("train", np.arange(0)) if from_source else np.arange(len(index))
-    groups, labelled = groups_of(index, spec.group, rows.get("predict")), stored.has_target(index)
-    if len(pool):
-        shares = settled(spec, from_source, len(pool))
-        chosen, pool = _take_named(index, pool, shares, folder)
-        rows |= chosen | _take_drawn(index, _alike(pool, labelled), shares, spec, groups)
-    rows = {name: part if name == "predict" else _alike(part, labelled) for name, part in rows.items()}
-    check_asked_for(spec, rows, from_source)
-    if groups is not None:
-        _check_groups(index, groups, rows)
-    if "predict" not in from_source and len(unlabelled := np.flatnonzero(~labelled)):
-        rows["predict"] = unlabelled
-    return {name: part.astype(np.int32 if len(index) < 2**31 else np.int64) for name, part in rows.items()}
-
-
-def _alike(rows: Array, labelled: Array) -> Array:
-    """Among labelled samples, one without a label could be neither trained on nor scored."""
-    return rows[labelled[rows]] if labelled[rows].any() else rows
-
-
-def _take_named(
-    index: Index, pool: Array, shares: dict[str, Share], folder: Path | None
-) -> tuple[dict[str, Array], Array]:
-    """The val and test rows that patterns and lists name, and the rows that are left to draw from."""
+def _take_named(partition: Partition, shares: dict[str, Share], folder: Path | None) -> Partition:
+    """Takes the samples that patterns and lists name out of the pool. Those named for `train` become the pool."""
     names = {name: share for name, share in reversed(shares.items()) if isinstance(share, str | tuple)}
     if not names:
-        return {}, pool
-    keys = index.keys.take(pool)
+        return partition
+    pool = partition.rows("train")
+    keys = partition.index.keys.take(pool)
     masks: dict[str, Array] = {}
     for name, share in names.items():
         where = f"data.split.{name}"
@@ -148,20 +156,8 @@ def _take_named(
             if (both := mask & taken).any():
                 raise ConfigError(f"{keys[int(both.argmax())]!r} is in both {where} and {other}. Take it out of one.")
         masks[name] = mask
-    left = masks.pop("train") if "train" in masks else ~np.any(list(masks.values()), axis=0)
-    return {name: pool[mask] for name, mask in masks.items()}, pool[left]
-
-
-def _take_drawn(
-    index: Index, pool: Array, shares: dict[str, Share], spec: SplitSpec, groups: Array | None
-) -> dict[str, Array]:
-    if not len(pool):
-        return {}
-    labels = index.class_ids
-    strata = labels[pool] + 1 if spec.stratify and labels is not None else np.zeros(len(pool), np.int64)
-    units = Units.of((index.hashes if groups is None else groups)[pool], strata, spec.seed)
-    chosen = drawn(units, shares, spec, "samples" if groups is None else "groups")
-    return {name: pool[mask[units.of_sample]] for name, mask in chosen.items()}
+    masks.setdefault("train", ~np.any(list(masks.values()), axis=0))
+    return partition.with_parts({name: pool[mask] for name, mask in masks.items()})
 
 
 def groups_of(index: Index, pattern: re.Pattern[str] | None, exempt: Array | None) -> Array | None:
@@ -182,7 +178,7 @@ def _check_groups(index: Index, groups: Array, rows: dict[str, Array]) -> None:
     names = [name for name in rows if name != "predict"]
     for position, name in enumerate(names):
         for other in names[:position]:
-            if name.partition("/")[0] == other.partition("/")[0]:
+            if split_of(name) == split_of(other):
                 continue
             both, here, there = np.intersect1d(groups[rows[name]], groups[rows[other]], return_indices=True)
             if len(both):

@@ -1,13 +1,12 @@
 """Draws a share of the samples by their hashes, so that listing order plays no part and new data moves few."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
+from lightning_lazydata.splits.partition import Partition
 
 TURN_BITS = 53
 
@@ -18,28 +17,21 @@ def turns_of(hashes: Array, line: int) -> Array:
     return turns if line > 0 else 2**TURN_BITS - 1 - turns
 
 
-@dataclass(frozen=True)
 class Units:
     """What is placed as a whole: a sample, or a group of them. Choices are masks over the units."""
 
-    hashes: Array
-    sizes: Array
-    strata: Array
-    of_sample: Array
-
-    @classmethod
-    def of(cls, hashes: Array, strata: Array, seed: int) -> Self:
-        """Samples with one hash form a unit, which falls in the stratum that most of them are in."""
-        unique, of_sample, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    def __init__(self, partition: Partition, seed: int, groups: Array | None) -> None:
+        empty = np.arange(0), np.zeros(0, np.uint64), np.arange(0)
+        self.rows, hashes, strata = map(np.concatenate, zip(empty, *partition.pool_blocks(), strict=True))
+        hashes = hashes if groups is None else groups[self.rows]
+        unique, self.of_sample, self.sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+        self.hashes = mix(unique, seed)
+        # A group falls in the stratum that most of its samples are in.
         width = int(strata.max(initial=0)) + 1
-        pairs, counts = np.unique(of_sample * width + strata, return_counts=True)
+        pairs, counts = np.unique(self.of_sample * width + strata, return_counts=True)
         by_count = pairs[np.lexsort((counts, pairs // width))]
-        commonest = by_count[np.diff(by_count // width, append=len(unique)) > 0] % width
-        return cls(mix(unique, seed), sizes, commonest, of_sample)
-
-    @property
-    def everything(self) -> Array:
-        return np.ones(len(self.hashes), bool)
+        self.strata = by_count[np.diff(by_count // width, append=len(unique)) > 0] % width
+        self.everything = np.ones(len(unique), bool)
 
     def size(self, choice: Array) -> int:
         """In samples, where `count` is in units."""
@@ -76,6 +68,9 @@ class Units:
         totals = np.bincount(self.strata[rows], self.sizes[rows])[self.strata[rows]]
         progress = (before + self.sizes[rows] / 2) / totals
         return self._first(target, rows[np.lexsort((self.hashes[rows], progress, before > 0))])
+
+    def row_blocks(self, chosen: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        return ((name, self.rows[mask[self.of_sample]]) for name, mask in chosen.items())
 
     def _queue(self, free: Array, line: int) -> tuple[Array, Array, Array]:
         """The free units by stratum and turn; the samples ahead of each in its stratum; and which come last."""

@@ -1,10 +1,11 @@
 """Turns the shares of `split` into choices from a pool, whether that is held in memory or gone through in blocks."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Protocol, TypeVar
 
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.sample import Array
+from lightning_lazydata.splits.names import HELD_OUT_SPLITS
 from lightning_lazydata.splits.spec import AUTO, HELD_OUT, TOLERANCE, Share, SplitSpec, check_fractions
 
 C = TypeVar("C")
@@ -25,6 +26,7 @@ class Pool(Protocol[C]):
     def exact(
         self, target: int, free: C, line: int, among: C | None = None, spare: bool = True, leave: int = 0
     ) -> C: ...
+    def row_blocks(self, chosen: Mapping[str, C]) -> Iterator[tuple[str, Array]]: ...
 
 
 def settled(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> dict[str, Share]:
@@ -34,7 +36,7 @@ def settled(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> dict[st
             "data.split.folds is set, but the source has its own val. Unset it, or give only the training data."
         )
     shares = dict(spec.shares)
-    for name in ("val", "test"):
+    for name in HELD_OUT_SPLITS:
         if name in from_source and shares[name] != AUTO:
             warn(f"data.split.{name}={shares[name]!r} is not used, because the source has its own {name} split.")
         if name in from_source:

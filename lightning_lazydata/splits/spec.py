@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.splits.names import LABELLED_SPLITS
 
 AUTO = "auto"
 HELD_OUT = 0.1
@@ -59,7 +60,7 @@ class SplitSpec:
         if folds is None and options["fold"] != 0:
             raise ConfigError("data.split.fold is set without data.split.folds. Say how many folds there are.")
         spec = cls(
-            shares={name: _share(options[name], f"data.split.{name}") for name in ("train", "val", "test")},
+            shares={name: _share(options[name], f"data.split.{name}") for name in LABELLED_SPLITS},
             seed=config.whole_number(options["seed"], "data.split.seed", 0),
             stratify=config.flag(options["stratify"], "data.split.stratify"),
             group=group,
@@ -75,6 +76,13 @@ class SplitSpec:
             )
         check_fractions(spec.shares)
         return spec
+
+    def to_stored(self) -> str:
+        """The text by whose hash a stored split is named. Any change to it makes every such split be drawn again."""
+        return (
+            f"shares={self.shares}, seed={self.seed}, stratify={self.stratify}, group={self.group}, "
+            f"stable={self.stable}, folds={self.folds}, fold={self.fold}"
+        )
 
 
 def check_fractions(shares: dict[str, Share], defaulted: Collection[str] = ()) -> None:

@@ -5,7 +5,7 @@ its last chosen sample, which histograms find.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from lightning_lazydata.index import mix
 from lightning_lazydata.sample import Array
 from lightning_lazydata.splits.draw import TURN_BITS, turns_of
+from lightning_lazydata.splits.partition import Partition
 
 _MOST_CELLS, _MOST_SORTED = 1 << 20, 1 << 18
 
@@ -34,10 +35,15 @@ class Choice:
 
 
 class Stream:
-    """`blocks` goes through the pool anew each time that it is called. `counts` are the sizes of its strata."""
+    """The pool of a partition, which is read anew for each pass."""
 
-    def __init__(self, blocks: Callable[[], Iterator[Block]], counts: Array) -> None:
-        self._blocks = blocks
+    def __init__(self, partition: Partition, seed: int) -> None:
+        self._partition, self._seed = partition, seed
+        counts = np.zeros(1, np.int64)
+        for _, _, strata in partition.pool_blocks():
+            more = np.bincount(strata, minlength=len(counts))
+            more[: len(counts)] += counts
+            counts = more
         self.everything = Choice(lambda block: np.ones(len(block.rows), bool), counts)
 
     def size(self, choice: Choice) -> int:
@@ -69,6 +75,12 @@ class Stream:
         target, ones = min(max(1, target), self.size(free)), np.minimum(free.counts, 1)
         least, most = (0 * ones, ones) if target <= ones.sum() else (ones, free.counts)
         return self._leading(_shared_out(target, least, most, 0, 1, lambda at: at * free.counts), free, line)
+
+    def row_blocks(self, chosen: Mapping[str, Choice]) -> Iterator[tuple[str, Array]]:
+        return ((name, block.rows[choice.has(block)]) for block in self._blocks() for name, choice in chosen.items())
+
+    def _blocks(self) -> Iterator[Block]:
+        return (Block(*arrays, self._seed) for arrays in self._partition.pool_blocks())
 
     def _leading(self, counts: Array, free: Choice, line: int) -> Choice:
         """So many of each stratum's free samples, those with the lowest turns."""
