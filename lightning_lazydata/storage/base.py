@@ -1,13 +1,9 @@
 """The contract of a storage."""
 
-import io
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Protocol
-
-import numpy as np
 
 from lightning_lazydata.sample import Array
 
@@ -52,44 +48,3 @@ class Storage(ABC):
 def schema(record: Record) -> Hashable:
     """What the records of a shard agree in."""
     return tuple((name, array.dtype, array.ndim) for name, array in record.items())
-
-
-def end_to_end(arrays: Sequence[Array]) -> dict[str, Array]:
-    """One field of a shard as three arrays: record i is `data[offsets[i]:offsets[i + 1]].reshape(shapes[i])`."""
-    return {
-        "data": np.concatenate([array.reshape(-1) for array in arrays]),
-        "offsets": np.cumsum([0, *(array.size for array in arrays)], dtype=np.int64),
-        "shapes": np.array([array.shape for array in arrays], np.int64),
-    }
-
-
-def member_name(row: int, field: str) -> str:
-    """A field's name where each is a file of its own, such as `000012.image.npy` or `000012.image.jpg`."""
-    return f"{row:06d}.{field}{'' if '.' in field else '.npy'}"
-
-
-def member_header(field: str, array: Array) -> bytes:
-    """What stands before the array's bytes in such a file."""
-    header = io.BytesIO()
-    if "." not in field:
-        np.lib.format.write_array_header_1_0(
-            header, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-        )
-    return header.getvalue()
-
-
-_LAYOUTS: dict[bytes, tuple[tuple[int, ...], np.dtype[np.generic]]] = {}
-
-
-def parse_member(field: str, data: bytes) -> Array:
-    if "." in field:
-        return np.frombuffer(data, np.uint8)
-    start = 10 + int.from_bytes(data[8:10], "little")
-    # NumPy parses a header as Python source, which takes longer than reading the record.
-    if (header := data[8:start]) not in _LAYOUTS:
-        if len(_LAYOUTS) >= 4096:
-            _LAYOUTS.clear()
-        shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
-        _LAYOUTS[header] = shape, dtype
-    shape, dtype = _LAYOUTS[header]
-    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)

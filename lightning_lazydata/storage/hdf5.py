@@ -10,7 +10,8 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.sample import Array
-from lightning_lazydata.storage.base import Offsets, Record, Shard, Storage, end_to_end
+from lightning_lazydata.storage.base import Offsets, Record, Shard, Storage
+from lightning_lazydata.storage.layouts import end_to_end
 
 
 class HDF5(Storage):

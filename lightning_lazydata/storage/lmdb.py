@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_lazydata import config
-from lightning_lazydata.storage.base import Record, Shard, Storage, member_header, member_name, parse_member
+from lightning_lazydata.storage.base import Record, Shard, Storage
+from lightning_lazydata.storage.layouts import member_header, member_name, parse_member
 
 # A value that does not fit beside its key takes whole pages, of up to 16 kB.
 _MOST_OVERHEAD = 32768

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from lightning_lazydata.storage.base import Offsets, Record, Storage, end_to_end
+from lightning_lazydata.storage.base import Offsets, Record, Storage
+from lightning_lazydata.storage.layouts import end_to_end
 
 
 class Pt(Storage):

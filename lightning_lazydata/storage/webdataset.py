@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_lazydata.sample import as_bytes
-from lightning_lazydata.storage.base import Offsets, Record, Storage, member_header, member_name
+from lightning_lazydata.storage.base import Offsets, Record, Storage
+from lightning_lazydata.storage.layouts import member_header, member_name
 
 
 class WebDataset(Storage):

@@ -1,0 +1,53 @@
+"""The two layouts that the built-in storages share.
+
+HDF5 and `.pt` shards hold each field as one flat array. Folders, tar files and LMDB hold a *member* for each field of
+each record, which is an `.npy` file or an encoded file such as a JPEG.
+"""
+
+import functools
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightning_lazydata.sample import Array
+
+
+def end_to_end(arrays: Sequence[Array]) -> dict[str, Array]:
+    """One field of a shard as three arrays: record i is `data[offsets[i]:offsets[i + 1]].reshape(shapes[i])`."""
+    return {
+        "data": np.concatenate([array.reshape(-1) for array in arrays]),
+        "offsets": np.cumsum([0, *(array.size for array in arrays)], dtype=np.int64),
+        "shapes": np.array([array.shape for array in arrays], np.int64),
+    }
+
+
+def member_name(row: int, field: str) -> str:
+    """A field's name where each is a file of its own, such as `000012.image.npy` or `000012.image.jpg`."""
+    return f"{row:06d}.{field}{'' if '.' in field else '.npy'}"
+
+
+def member_header(field: str, array: Array) -> bytes:
+    """What stands before the array's bytes in such a file."""
+    header = io.BytesIO()
+    if "." not in field:
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+        )
+    return header.getvalue()
+
+
+def parse_member(field: str, data: bytes) -> Array:
+    """The array in a member's bytes, without a copy."""
+    if "." in field:
+        return np.frombuffer(data, np.uint8)
+    start = 10 + int.from_bytes(data[8:10], "little")
+    shape, _, dtype = _parse_npy_header(data[8:start])
+    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
+
+
+# NumPy parses a header as Python source, which takes longer than reading the record.
+@functools.lru_cache(maxsize=4096)
+def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
