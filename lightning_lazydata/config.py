@@ -62,8 +62,8 @@ def absolute(path: Any, where: str) -> Path:
 def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None:
     for key in given:
         if key not in known:
-            home = _HOMES.get(key) if where == "data" else None
-            hint = f"Did you mean data.{home}.{key}?" if home else suggest(key, known)
+            parent = _HOMES.get(key) if where == "data" else None
+            hint = f"Did you mean data.{parent}.{key}?" if parent else suggest(key, known)
             raise ConfigError(f"{where}.{key} is not a known option. {hint}")
 
 

@@ -31,7 +31,7 @@ _CPU_LIMITS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 _MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
-def _limits(*files: str) -> list[int]:
+def _read_cgroup(*files: str) -> list[int]:
     try:
         return [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
     except (OSError, ValueError):
@@ -41,13 +41,15 @@ def _limits(*files: str) -> list[int]:
 def usable_cpus() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in _CPU_LIMITS:
-        if (limit := _limits(*files)) and limit[0] > 0:
+        if (limit := _read_cgroup(*files)) and limit[0] > 0:
             count = min(count, math.ceil(limit[0] / limit[1]))
     return count
 
 
 def usable_memory() -> int:
-    return min([int(psutil.virtual_memory().total), *(limit for file in _MEMORY_LIMITS for limit in _limits(file))])
+    return min(
+        [int(psutil.virtual_memory().total), *(limit for file in _MEMORY_LIMITS for limit in _read_cgroup(file))]
+    )
 
 
 def nearest_existing(folder: Path) -> Path:

@@ -14,15 +14,15 @@ _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _ONLY_WRITES = {(list, "append"), (list, "extend"), (set, "add")}
 
 
-def codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
     """The code, and that of the lambdas, comprehensions and functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from codes(constant)
+            yield from code_objects(constant)
 
 
-def listing(code: types.CodeType, describe: Callable[[Any], Any]) -> list[Any]:
+def instructions(code: types.CodeType, describe: Callable[[Any], Any]) -> list[Any]:
     """All that decides what the code does, and nothing of where it stands, its name or its docstring."""
 
     def argument(instruction: dis.Instruction) -> Any:
@@ -34,7 +34,7 @@ def listing(code: types.CodeType, describe: Callable[[Any], Any]) -> list[Any]:
     return [signature, *((instruction.opname, argument(instruction)) for instruction in dis.get_instructions(code))]
 
 
-def cells(function: types.FunctionType) -> dict[str, Any]:
+def closure_values(function: types.FunctionType) -> dict[str, Any]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -43,19 +43,19 @@ def cells(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def reached(function: types.FunctionType, is_opaque: Callable[[Any], bool]) -> dict[str, Any]:
+def referenced_values(function: types.FunctionType, is_opaque: Callable[[Any], bool]) -> dict[str, Any]:
     """The globals, closed-over values and imports that the function uses, by name.
 
     Of `cfg.size` or `cfg["size"]` only that member counts, unless `cfg` is opaque: the rest of a config, or of the
     model that a lambda was made in, differs from run to run.
     """
     found: dict[str, Any] = {}
-    scopes = dict.fromkeys(_LOADS_GLOBAL, function.__globals__) | dict.fromkeys(_LOADS_CELL, cells(function))
-    for code in codes(function.__code__):
+    scopes = dict.fromkeys(_LOADS_GLOBAL, function.__globals__) | dict.fromkeys(_LOADS_CELL, closure_values(function))
+    for code in code_objects(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
             if step.opname in scopes and step.argval in scopes[step.opname]:
-                name, value = _member(step.argval, scopes[step.opname][step.argval], steps[at + 1 :], is_opaque)
+                name, value = _follow_members(step.argval, scopes[step.opname][step.argval], steps[at + 1 :], is_opaque)
                 found[name] = value
             elif step.opname == "IMPORT_NAME":
                 level, members = steps[at - 2].argval, steps[at - 1].argval
@@ -66,7 +66,9 @@ def reached(function: types.FunctionType, is_opaque: Callable[[Any], bool]) -> d
     return dict(sorted(found.items()))
 
 
-def _member(name: str, value: Any, steps: list[dis.Instruction], is_opaque: Callable[[Any], bool]) -> tuple[str, Any]:
+def _follow_members(
+    name: str, value: Any, steps: list[dis.Instruction], is_opaque: Callable[[Any], bool]
+) -> tuple[str, Any]:
     pairs = itertools.pairwise(steps)
     for step, following in pairs:
         if is_opaque(value):

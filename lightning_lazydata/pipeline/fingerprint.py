@@ -32,7 +32,7 @@ from lightning_lazydata.pipeline import albu, bytecode
 from lightning_lazydata.pipeline.held import GENERATORS
 from lightning_lazydata.sample import as_bytes
 
-_INSTALLED = tuple(
+_INSTALL_FOLDERS = tuple(
     os.path.join(os.path.realpath(folder), "")
     for folder in (
         *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
@@ -40,21 +40,21 @@ _INSTALLED = tuple(
         site.getusersitepackages(),
     )
 )
-_OURS = __name__.partition(".")[0]
+_OWN_PACKAGE = __name__.partition(".")[0]
 # Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
-_RELEASED = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
+_VERSIONED_LIBRARIES = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
 _METHODS = (types.FunctionType, property, staticmethod, classmethod)
 _SCRIPTS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.ScriptMethod)
 _STATEFUL = (*GENERATORS, logging.Logger)
 # Longer descriptions are hashed. Dicts get more room, since their keys say what has changed.
-_LONGEST: dict[type, int] = {list: 2_000, dict: 20_000}
+_MAX_JSON_LENGTH: dict[type, int] = {list: 2_000, dict: 20_000}
 
 
 def hash_of(description: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(description).encode())
 
 
-def _package(value: Any) -> str:
+def _module_name(value: Any) -> str:
     module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
     return module if isinstance(module, str) else "builtins"
 
@@ -62,7 +62,7 @@ def _package(value: Any) -> str:
 @functools.cache
 def _is_installed(file: str) -> bool:
     # On clusters, environment modules put further site-packages folders on the path.
-    return os.path.realpath(file).startswith(_INSTALLED) or "site-packages" in Path(file).parts
+    return os.path.realpath(file).startswith(_INSTALL_FOLDERS) or "site-packages" in Path(file).parts
 
 
 def _is_library(module_name: str) -> bool:
@@ -70,21 +70,21 @@ def _is_library(module_name: str) -> bool:
     if top in ("__main__", "__mp_main__"):
         return False
     file = getattr(sys.modules.get(module_name), "__file__", None)
-    if isinstance(file, str) and top not in (_OURS, *_RELEASED):
+    if isinstance(file, str) and top not in (_OWN_PACKAGE, *_VERSIONED_LIBRARIES):
         return _is_installed(file)
-    return top in (_OURS, *_RELEASED) or top in sys.stdlib_module_names
+    return top in (_OWN_PACKAGE, *_VERSIONED_LIBRARIES) or top in sys.stdlib_module_names
 
 
 def _is_library_module(value: Any) -> bool:
     return isinstance(value, types.ModuleType) and _is_library(value.__name__)
 
 
-def _own_names(kind: type) -> set[str]:
+def _names_in_user_methods(kind: type) -> set[str]:
     """The attributes and globals that are named in a user's methods of this class."""
     members = [member for base in kind.__mro__ if not _is_library(base.__module__) for member in vars(base).values()]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
     bodies = [function.__code__ for function in functions if isinstance(function, types.FunctionType)]
-    return {name for body in bodies for code in bytecode.codes(body) for name in code.co_names}
+    return {name for body in bodies for code in bytecode.code_objects(body) for name in code.co_names}
 
 
 class Describer:
@@ -92,21 +92,24 @@ class Describer:
 
     def __init__(self) -> None:
         self.libraries: dict[str, str] = {}
-        self._done: dict[int, tuple[Any, Any]] = {}
+        self._descriptions: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, str):
             return value
         if type(value) is float:
             return value if math.isfinite(value) else repr(value)
-        if id(value) not in self._done:
+        if id(value) not in self._descriptions:
             # The value is kept beside its description, so that its id cannot be used again.
-            self._done[id(value)] = value, "(itself)"
+            self._descriptions[id(value)] = value, "(itself)"
             description = self._describe(value)
-            if type(description) in _LONGEST and len(json.dumps(description)) > _LONGEST[type(description)]:
+            if (
+                type(description) in _MAX_JSON_LENGTH
+                and len(json.dumps(description)) > _MAX_JSON_LENGTH[type(description)]
+            ):
                 description = {"hash": hash_of(description)}
-            self._done[id(value)] = value, description
-        return self._done[id(value)][1]
+            self._descriptions[id(value)] = value, description
+        return self._descriptions[id(value)][1]
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
@@ -122,7 +125,7 @@ class Describer:
             return f"{value.dtype} {value.shape} {xxhash.xxh3_64_hexdigest(as_bytes(value).data)}"
         if isinstance(value, enum.Enum):
             return self._enum(value)
-        if _package(type(value)).startswith("numba.") and hasattr(value, "__wrapped__"):
+        if _module_name(type(value)).startswith("numba.") and hasattr(value, "__wrapped__"):
             # Its pickle holds a new UUID in each process.
             self.libraries["numba"] = sys.modules["numba"].__version__
             return {"numba": self(value.__wrapped__), "options": self(getattr(value, "targetoptions", None))}
@@ -201,33 +204,33 @@ class Describer:
         return self._object(value)
 
     def _by_name(self, value: Any) -> str:
-        module = _package(value)
+        module = _module_name(value)
         top = module.partition(".")[0]
         name = (
             module if isinstance(value, types.ModuleType) else f"{top}.{getattr(value, '__qualname__', value.__name__)}"
         )
-        if top == _OURS or top in sys.stdlib_module_names or not _is_library(module):
+        if top == _OWN_PACKAGE or top in sys.stdlib_module_names or not _is_library(module):
             return name
         self.libraries[top] = str(getattr(sys.modules.get(top), "__version__", "unknown"))
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         return (
             f"{name} {self(Path(file).read_bytes())}"
-            if top not in _RELEASED and file.endswith(".py") and os.path.isfile(file)
+            if top not in _VERSIONED_LIBRARIES and file.endswith(".py") and os.path.isfile(file)
             else name
         )
 
     def _function(self, function: types.FunctionType) -> Any:
         # A decorator copies `__module__` from what it wraps; the globals tell whose code this really is.
         if _is_library(function.__globals__.get("__name__") or "__main__"):
-            cells = bytecode.cells(function)
+            cells = bytecode.closure_values(function)
             return {"name": self._by_name(function), **self(cells)} if cells else self._by_name(function)
-        codes = list(bytecode.codes(function.__code__))
+        codes = list(bytecode.code_objects(function.__code__))
         names = sorted({name for code in codes for name in code.co_names})
-        reached = bytecode.reached(function, _is_library_module)
+        referenced = bytecode.referenced_values(function, _is_library_module)
         return {
-            "code": hash_of([bytecode.listing(code, self) for code in codes]),
+            "code": hash_of([bytecode.instructions(code, self) for code in codes]),
             "defaults": self([function.__defaults__, function.__kwdefaults__]),
-            "uses": {name: self._through_module(value, names, ()) for name, value in reached.items()},
+            "uses": {name: self._through_module(value, names, ()) for name, value in referenced.items()},
         }
 
     def _through_module(self, value: Any, names: list[str], trail: tuple[Any, ...]) -> Any:
@@ -257,7 +260,7 @@ class Describer:
         if albu.is_transform(value):
             state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
             # A Compose writes its seed on all that it holds, but a user's subclass may keep a parameter there.
-            if "seed" in _own_names(type(value)) and getattr(value, "seed", None) is not None:
+            if "seed" in _names_in_user_methods(type(value)) and getattr(value, "seed", None) is not None:
                 state["seed"] = value.seed
         else:
             try:

@@ -12,23 +12,23 @@ import torch
 
 from lightning_lazydata.pipeline import bytecode
 
-_OURS = "lightning_lazydata."
+_OWN_PREFIX = "lightning_lazydata."
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Their code draws only from the global generators, and from attributes of the objects that it is given.
 _LIBRARIES = frozenset({"albumentations", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"})
 # Beyond these limits lie a user's data and other people's packages, not augmentations.
-_DEPTH, _ITEMS = 12, 200
+_MAX_DEPTH, _MAX_ITEMS = 12, 200
 
 
 def held_generators(transforms: Iterable[Any], but: Iterable[Any] = ()) -> list[Any]:
     """The generators that the transforms can reach, in an order that is the same in every process."""
     seen = {id(value): value for value in but}
     found, level = [], list(transforms)
-    for _ in range(_DEPTH):
+    for _ in range(_MAX_DEPTH):
         fresh = {id(value): value for value in level if id(value) not in seen}
         seen |= fresh
         found += [value for value in fresh.values() if _is_generator(value)]
-        level = [part for value in fresh.values() for part in _parts(value)]
+        level = [part for value in fresh.values() for part in _children(value)]
     return found
 
 
@@ -41,13 +41,13 @@ def _is_library(module: Any) -> bool:
     return top in _LIBRARIES or top in sys.stdlib_module_names
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _children(value: Any) -> Iterable[Any]:
     # `type` and not `isinstance`, which would wake a lazy proxy.
     kind = type(value)
     if issubclass(kind, dict | list | tuple):
-        return () if len(value) > _ITEMS else value.values() if issubclass(kind, dict) else value
+        return () if len(value) > _MAX_ITEMS else value.values() if issubclass(kind, dict) else value
     if kind is types.FunctionType:
-        return _reached_by(value)
+        return _function_children(value)
     if kind is types.MethodType:
         return value.__func__, value.__self__
     if kind is types.BuiltinMethodType:
@@ -58,19 +58,19 @@ def _parts(value: Any) -> Iterable[Any]:
         return (value.__func__,)
     if issubclass(kind, type):
         return () if _is_library(value.__module__) else (*value.__bases__, *vars(value).values())
-    if issubclass(kind, types.ModuleType) or not kind.__dictoffset__ or str(kind.__module__).startswith(_OURS):
+    if issubclass(kind, types.ModuleType) or not kind.__dictoffset__ or str(kind.__module__).startswith(_OWN_PREFIX):
         return ()
     return kind, *vars(value).values()
 
 
-def _reached_by(function: types.FunctionType) -> Iterator[Any]:
+def _function_children(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         if cell != types.CellType():
             yield cell.cell_contents
     if _is_library(function.__globals__.get("__name__")):
         return
     yield from (function.__defaults__, function.__kwdefaults__)
-    names = [name for code in bytecode.codes(function.__code__) for name in code.co_names]
+    names = [name for code in bytecode.code_objects(function.__code__) for name in code.co_names]
     for value in (function.__globals__.get(name) for name in names):
         if type(value) is types.ModuleType and not _is_library(value.__name__):
             yield from (vars(value).get(name) for name in names)

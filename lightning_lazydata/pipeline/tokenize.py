@@ -28,26 +28,26 @@ class Tokenize:
     """
 
     def __init__(self, tokenizer: Any, max_length: int | None = None, pad_id: int | None = None) -> None:
-        if not (isinstance(tokenizer, str | os.PathLike) or callable(tokenizer) or _native(tokenizer)):
+        if not (isinstance(tokenizer, str | os.PathLike) or callable(tokenizer) or _backend_tokenizer(tokenizer)):
             raise ConfigError(f"Tokenize.tokenizer cannot be {tokenizer!r}. Give a tokenizer, its name, or a function.")
-        self._given = tokenizer
+        self._tokenizer = tokenizer
         self.max_length = None if max_length is None else config.whole_number(max_length, "Tokenize.max_length")
         self._pad_id = None if pad_id is None else config.whole_number(pad_id, "Tokenize.pad_id", 0)
 
     @property
     def runs_user_code(self) -> bool:
-        return not (isinstance(self._given, str | os.PathLike | bytes) or _native(self._given))
+        return not (isinstance(self._tokenizer, str | os.PathLike | bytes) or _backend_tokenizer(self._tokenizer))
 
     @functools.cached_property
     def _definition(self) -> bytes:
         """A Hugging Face tokenizer, as its `tokenizer.json`."""
-        if isinstance(given := self._given, bytes):
+        if isinstance(given := self._tokenizer, bytes):
             return given
-        return str((_native(given) or _load(os.fspath(given))).to_str()).encode()
+        return str((_backend_tokenizer(given) or _load(os.fspath(given))).to_str()).encode()
 
     @functools.cached_property
     def pad_id(self) -> int:
-        known = [self._pad_id, getattr(self._given, "pad_token_id", None)]
+        known = [self._pad_id, getattr(self._tokenizer, "pad_token_id", None)]
         if not self.runs_user_code:
             known += map(_encoder(self._definition, self.max_length).token_to_id, _PAD_TOKENS)
         return int(next((one for one in known if one is not None), 0))
@@ -65,9 +65,9 @@ class Tokenize:
         if not self.runs_user_code:
             ids = np.array(_encoder(self._definition, self.max_length).encode(text).ids, np.int32)
             return {"input_ids": ids, **{name: value for name, value in sample.items() if name != "text"}}
-        made = self._given(text)
+        encoded = self._tokenizer(text)
         fields = {name: value for name, value in sample.items() if name != "text"}
-        for name, values in (made if isinstance(made, Mapping) else {"input_ids": made}).items():
+        for name, values in (encoded if isinstance(encoded, Mapping) else {"input_ids": encoded}).items():
             array = np.asarray(values)
             if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
                 raise TypeError(f"the tokenizer gave {name} as {array.dtype} of shape {array.shape}, not a row of ids")
@@ -78,28 +78,28 @@ class Tokenize:
 
     def __getstate__(self) -> dict[str, Any]:
         # The tokenizer itself, not its name: workers then need no network, and the cache notices a new vocabulary.
-        state = {"tokenizer": self._given, "max_length": self.max_length, "pad_id": self.pad_id}
+        state = {"tokenizer": self._tokenizer, "max_length": self.max_length, "pad_id": self.pad_id}
         if self.runs_user_code:
             return state
-        return {**state, "tokenizer": self._definition, "tokenizers": _library().__version__}
+        return {**state, "tokenizer": self._definition, "tokenizers": _tokenizers().__version__}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._given, self.max_length, self._pad_id = state["tokenizer"], state["max_length"], state["pad_id"]
+        self._tokenizer, self.max_length, self._pad_id = state["tokenizer"], state["max_length"], state["pad_id"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tokenize":
         # Copying would load a name, in every rank's constructor.
-        if isinstance(self._given, str | os.PathLike | bytes):
+        if isinstance(self._tokenizer, str | os.PathLike | bytes):
             return self
-        twin = Tokenize.__new__(Tokenize)
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        clone = Tokenize.__new__(Tokenize)
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return clone
 
 
-def _library() -> Any:
+def _tokenizers() -> Any:
     return config.extra("tokenizers", "text")
 
 
-def _native(given: Any) -> Any:
+def _backend_tokenizer(given: Any) -> Any:
     """The `tokenizers.Tokenizer` that this is, or that a tokenizer of `transformers` wraps; or else None."""
     inner = getattr(given, "backend_tokenizer", given)
     return inner if type(inner).__module__ == "tokenizers" and hasattr(inner, "to_str") else None
@@ -108,7 +108,7 @@ def _native(given: Any) -> Any:
 @functools.lru_cache(maxsize=4)
 def _encoder(definition: bytes, max_length: int | None) -> Any:
     """Without the padding and truncation that some files set. Release 1.0 changed how that is said."""
-    library = _library()
+    library = _tokenizers()
     tokenizer = library.Tokenizer.from_str(definition.decode())
     if hasattr(tokenizer, "compile"):
         tokenizer.padding, tokenizer.truncation = None, max_length and library.Truncation(max_length)
@@ -119,7 +119,7 @@ def _encoder(definition: bytes, max_length: int | None) -> Any:
 
 
 def _load(name: str) -> Any:
-    kind = _library().Tokenizer
+    kind = _tokenizers().Tokenizer
     path = config.absolute(name, "Tokenize.tokenizer")
     try:
         if path.exists():

@@ -17,15 +17,15 @@ from lightning_lazydata.index import Index, hash_texts
 from lightning_lazydata.kept import Append, Kept
 from lightning_lazydata.sample import Array
 from lightning_lazydata.splits import named
-from lightning_lazydata.splits.draw import Units
+from lightning_lazydata.splits.draw import InMemoryPool
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, LABELLED_SPLITS, SPLITS, split_of
 from lightning_lazydata.splits.partition import Partition
-from lightning_lazydata.splits.shares import Pool, check_asked_for, drawn, settled
+from lightning_lazydata.splits.shares import SplitPool, check_requested, draw_shares, resolve_shares
 from lightning_lazydata.splits.spec import AUTO, Share, SplitSpec
-from lightning_lazydata.splits.streamed import Stream
+from lightning_lazydata.splits.streamed import BlockwisePool
 
 # Sorting takes about 150 bytes a sample, so a larger index is split in blocks.
-_MOST_SORTED = 1 << 17
+MAX_SORTED_SAMPLES = 1 << 17
 # Raise this when a change in this package puts samples in other splits, so that stored splits are made again.
 _DRAW_VERSION = 1
 
@@ -62,7 +62,7 @@ class Splits:
 
     def save(self, index: Index, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Writes a list file for each split, and returns the `split` argument that reads them."""
-        index = _in_memory(index, "save_split", "The same files and data.split always give the same split.")
+        index = _load_whole(index, "save_split", "The same files and data.split always give the same split.")
         if folder.is_file():
             raise ConfigError(f"save_split: {folder} is a file. Give a folder for the lists.")
         files = {name: folder / f"{name}.txt" for name in LABELLED_SPLITS}
@@ -88,41 +88,43 @@ def assign(
     by_key += ["group"] * bool(spec.group or "_group" in index.columns)
     if by_key:
         fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
-        index = _in_memory(index, f"data.split.{by_key[0]}", fix)
+        index = _load_whole(index, f"data.split.{by_key[0]}", fix)
     from_source = tuple(name for name in SPLITS if name in map(split_of, index.meta.splits))
     partition = Partition.of_source(index, spec.stratify)
     groups = groups_of(index, spec.group, partition.rows("predict")) if by_key else None
-    shares = settled(spec, from_source, partition.pool_size) if partition.pool_size else {}
+    shares = resolve_shares(spec, from_source, partition.pool_size) if partition.pool_size else {}
     partition = _take_named(partition, shares, folder)
 
-    def row_blocks(pool: Pool[Any]) -> Iterator[tuple[str, Array]]:
-        chosen = drawn(pool, shares, spec, "samples" if groups is None else "groups") if partition.pool_size else {}
-        check_asked_for(spec, [*chosen, *(name for name in partition.names if name != "train")], from_source)
+    def row_blocks(pool: SplitPool[Any]) -> Iterator[tuple[str, Array]]:
+        chosen = (
+            draw_shares(pool, shares, spec, "samples" if groups is None else "groups") if partition.pool_size else {}
+        )
+        check_requested(spec, [*chosen, *(name for name in partition.names if name != "train")], from_source)
         for name, rows in itertools.chain(partition.decided_blocks(), pool.row_blocks(chosen)):
             yield name, rows.astype(np.int32 if len(index) < 2**31 else np.int64)
 
     def write(append: Append) -> Mapping[str, Any]:
         log.info("splitting %s samples", f"{len(index):,}")
-        for name, rows in row_blocks(Stream(partition, spec.seed)):
+        for name, rows in row_blocks(BlockwisePool(partition, spec.seed)):
             append(name, rows)
         return {}
 
-    if scratch and not by_key and len(index) > _MOST_SORTED:
+    if scratch and not by_key and len(index) > MAX_SORTED_SAMPLES:
         # Where the cache cannot be written, an index that is in memory can be split there too.
         with contextlib.suppress(*(() if index.is_computed else (CacheError,))):
             subject = f"the split of {place} ({spec.to_stored()})"
             kept = Kept.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
-            return Splits(_ordered(kept.arrays), from_source, kept)
+            return Splits(_in_split_order(kept.arrays), from_source, kept)
     parts = defaultdict(list)
-    for name, rows in row_blocks(Units(partition, spec.seed, groups)):
+    for name, rows in row_blocks(InMemoryPool(partition, spec.seed, groups)):
         parts[name].append(rows)
     splits = {name: np.concatenate(rows) for name, rows in parts.items()}
     if groups is not None:
         _check_groups(index, groups, splits)
-    return Splits(_ordered(splits), from_source)
+    return Splits(_in_split_order(splits), from_source)
 
 
-def _in_memory(index: Index, what: str, fix: str) -> Index:
+def _load_whole(index: Index, what: str, fix: str) -> Index:
     if index.is_computed and len(index) > MOST_IN_MEMORY:
         raise ConfigError(
             f"{what} holds every key in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not {len(index):,}. {fix}"
@@ -130,7 +132,7 @@ def _in_memory(index: Index, what: str, fix: str) -> Index:
     return index.whole()
 
 
-def _ordered(rows: dict[str, Array]) -> dict[str, Array]:
+def _in_split_order(rows: dict[str, Array]) -> dict[str, Array]:
     return {name: rows[name] for name in sorted(rows, key=lambda name: SPLITS.index(split_of(name)))}
 
 
@@ -145,11 +147,11 @@ def _take_named(partition: Partition, shares: dict[str, Share], folder: Path | N
     for name, share in names.items():
         where = f"data.split.{name}"
         if isinstance(share, tuple):
-            mask = named.listed(keys, share, folder, where)
+            mask = named.match_list(keys, share, folder, where)
         elif path := named.find_list(share, folder, where):
-            mask = named.listed(keys, named.read_list(path, where), folder, f"{where}: {path}")
+            mask = named.match_list(keys, named.read_list(path, where), folder, f"{where}: {path}")
         else:
-            mask = named.matching(keys, share, where)
+            mask = named.match_pattern(keys, share, where)
             if name == "train":
                 mask &= ~np.any(list(masks.values()), axis=0)
         for other, taken in masks.items():

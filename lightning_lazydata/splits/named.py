@@ -31,9 +31,9 @@ def find_list(share: str, folder: Path | None, where: str) -> Path | None:
     return found[0] if found else None
 
 
-def matching(keys: Texts, pattern: str, where: str) -> Array:
-    matches = re.compile(fnmatch.translate(_tidy(pattern))).match
-    chosen = np.fromiter((matches(_tidy(key)) is not None for key in keys), bool)
+def match_pattern(keys: Texts, pattern: str, where: str) -> Array:
+    matches = re.compile(fnmatch.translate(_normalize(pattern))).match
+    chosen = np.fromiter((matches(_normalize(key)) is not None for key in keys), bool)
     if chosen.any():
         return chosen
     if not any(wildcard in pattern for wildcard in "*?["):
@@ -58,20 +58,20 @@ def read_list(path: Path, where: str) -> list[str]:
 
 def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool) -> None:
     """Leaves each file with these keys or, for None, absent: a list from another split would overlap the others."""
-    wanted = {path: None if keys is None else _list_of(keys) for path, keys in lists.items()}
+    wanted = {path: None if keys is None else _list_content(keys) for path, keys in lists.items()}
     # One look at each file, since other ranks may be saving the same split.
-    held = {path: _held(path) for path in wanted}
-    changed = {path: content for path, content in wanted.items() if content != held[path]}
-    taken = {path: content for path in changed if (content := held[path]) is not None}
-    for path, content in taken.items():
+    existing = {path: _read_if_present(path) for path in wanted}
+    changed = {path: content for path, content in wanted.items() if content != existing[path]}
+    replaced = {path: content for path in changed if (content := existing[path]) is not None}
+    for path, content in replaced.items():
         # The data itself is often called train.txt.
         lines = set(content.decode("utf-8-sig", "replace").split("\n")) - {""}
         if lines and lines.isdisjoint(known):
             raise ConfigError(f"{path} lists no key of this data, so it is never replaced. Choose another folder.")
-    if taken and not overwrite:
-        raise ConfigError(f"{next(iter(taken))} holds another split. Choose another folder, or pass overwrite=True.")
+    if replaced and not overwrite:
+        raise ConfigError(f"{next(iter(replaced))} holds another split. Choose another folder, or pass overwrite=True.")
     # All go before any is written, so that a crash leaves no mix of two splits.
-    for path in taken:
+    for path in replaced:
         path.unlink(missing_ok=True)
     for path, content in changed.items():
         if content is not None:
@@ -79,18 +79,18 @@ def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool
                 file.write(content)
 
 
-def _list_of(keys: Texts) -> bytes:
+def _list_content(keys: Texts) -> bytes:
     if broken := next((key for key in keys if "\n" in key or "\r" in key), None):
         raise ConfigError(f"The key {broken!r} has a line break, so a list file cannot hold it. Rename the sample.")
     return "".join(f"{key}\n" for key in keys).encode("utf-8", "backslashreplace")
 
 
-def _held(path: Path) -> bytes | None:
+def _read_if_present(path: Path) -> bytes | None:
     # Git on Windows changes the line ends.
     return path.read_bytes().replace(b"\r\n", b"\n") if path.exists() else None
 
 
-def listed(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
+def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
     """The keys that the lines name. `folder` is the root, which a line may have in front of its key."""
 
     @functools.cache
@@ -100,14 +100,14 @@ def listed(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) 
             rows[text] = _AMBIGUOUS if text in rows else row
         return rows
 
-    roots = [_tidy(os.path.join(root, "")) for root in _ways_to(folder)] if folder else []
+    roots = [_normalize(os.path.join(root, "")) for root in _root_spellings(folder)] if folder else []
 
     def find(line: str) -> int | None:
         if line in table(str):
             return table(str)[line]
-        text = _tidy(line.strip().strip('"'))
-        spellings = (_tidy(line), text, *(text.removeprefix(root) for root in roots))
-        return next((table(form)[text] for form in _FORMS for text in spellings if text in table(form)), None)
+        text = _normalize(line.strip().strip('"'))
+        spellings = (_normalize(line), text, *(text.removeprefix(root) for root in roots))
+        return next((table(form)[text] for form in _KEY_FORMS for text in spellings if text in table(form)), None)
 
     chosen = np.zeros(len(keys), bool)
     for number, line in enumerate(lines, 1):
@@ -129,26 +129,26 @@ def listed(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) 
     return chosen
 
 
-def _tidy(key: str) -> str:
+def _normalize(key: str) -> str:
     """One spelling for a path, whether Windows, macOS or `find` wrote it."""
     if not key.isascii():
         key = unicodedata.normalize("NFC", key.encode("utf-8", "backslashreplace").decode())
     return key.replace("\\", "/").removeprefix("./")
 
 
-def _name(key: str) -> str:
-    return _tidy(key).rpartition("/")[2]
+def _file_name(key: str) -> str:
+    return _normalize(key).rpartition("/")[2]
 
 
-def _ways_to(folder: Path) -> list[str]:
+def _root_spellings(folder: Path) -> list[str]:
     start = config.absolute(".", "")
     return [str(folder), *([str(folder.relative_to(start))] if folder.is_relative_to(start) else [])]
 
 
 # How a line may name a key, in order of precedence. Lists such as VOC's and Food-101's leave out the extension.
-_FORMS: tuple[Callable[[str], str], ...] = (
-    _tidy,
-    _name,
-    lambda key: os.path.splitext(_tidy(key))[0],
-    lambda key: os.path.splitext(_name(key))[0],
+_KEY_FORMS: tuple[Callable[[str], str], ...] = (
+    _normalize,
+    _file_name,
+    lambda key: os.path.splitext(_normalize(key))[0],
+    lambda key: os.path.splitext(_file_name(key))[0],
 )

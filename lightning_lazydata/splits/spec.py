@@ -12,7 +12,7 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.splits.names import LABELLED_SPLITS
 
 AUTO = "auto"
-HELD_OUT = 0.1
+DEFAULT_FRACTION = 0.1
 # Wide enough for fractions that were float32.
 TOLERANCE = 1e-6
 
@@ -20,7 +20,7 @@ TOLERANCE = 1e-6
 Share = float | int | str | tuple[str, ...]
 
 
-def _share(value: Any, where: str) -> Share:
+def _parse_share(value: Any, where: str) -> Share:
     if isinstance(value, str | os.PathLike):
         return str(value)
     if isinstance(value, Sequence) and all(isinstance(key, str) for key in value):
@@ -60,7 +60,7 @@ class SplitSpec:
         if folds is None and options["fold"] != 0:
             raise ConfigError("data.split.fold is set without data.split.folds. Say how many folds there are.")
         spec = cls(
-            shares={name: _share(options[name], f"data.split.{name}") for name in LABELLED_SPLITS},
+            shares={name: _parse_share(options[name], f"data.split.{name}") for name in LABELLED_SPLITS},
             seed=config.whole_number(options["seed"], "data.split.seed", 0),
             stratify=config.flag(options["stratify"], "data.split.stratify"),
             group=group,

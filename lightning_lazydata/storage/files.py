@@ -21,10 +21,10 @@ class Files(Storage):
                     file.write(as_bytes(array).data)
 
     def open(self, path: Path) -> Shard:
-        return _Folder(path)
+        return _FolderShard(path)
 
 
-class _Folder:
+class _FolderShard:
     def __init__(self, path: Path) -> None:
         self._prefix = os.path.join(path, "")
 

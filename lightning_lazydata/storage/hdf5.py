@@ -11,7 +11,7 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.sample import Array
 from lightning_lazydata.storage.base import Offsets, Record, Shard, Storage
-from lightning_lazydata.storage.layouts import end_to_end
+from lightning_lazydata.storage.layouts import flatten_field
 
 
 class HDF5(Storage):
@@ -28,7 +28,7 @@ class HDF5(Storage):
         image = io.BytesIO()
         with h5py.File(image, "w", alignment_threshold=1, alignment_interval=16) as file:
             for field in records[0]:
-                arrays = end_to_end([record[field] for record in records])
+                arrays = flatten_field([record[field] for record in records])
                 data = arrays.pop("data")
                 group = file.create_group(field)
                 group.update(arrays)
@@ -45,10 +45,10 @@ class HDF5(Storage):
         return {"compression": self.compression, "chunks": (min(data.size, chunk_bytes // data.itemsize),)}
 
     def open(self, path: Path) -> Shard:
-        return _Compressed(path)
+        return _CompressedShard(path)
 
 
-class _Compressed:
+class _CompressedShard:
     def __init__(self, path: Path) -> None:
         # Shards never change, so they need no lock; shuffled reads never return to a chunk, so they need no cache.
         self._file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)

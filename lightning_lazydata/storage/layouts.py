@@ -14,7 +14,7 @@ import numpy as np
 from lightning_lazydata.sample import Array
 
 
-def end_to_end(arrays: Sequence[Array]) -> dict[str, Array]:
+def flatten_field(arrays: Sequence[Array]) -> dict[str, Array]:
     """One field of a shard as three arrays: record i is `data[offsets[i]:offsets[i + 1]].reshape(shapes[i])`."""
     return {
         "data": np.concatenate([array.reshape(-1) for array in arrays]),

@@ -8,7 +8,7 @@ from lightning_lazydata.storage.base import Record, Shard, Storage
 from lightning_lazydata.storage.layouts import member_header, member_name, parse_member
 
 # A value that does not fit beside its key takes whole pages, of up to 16 kB.
-_MOST_OVERHEAD = 32768
+_MAX_OVERHEAD_BYTES = 32768
 
 
 class LMDB(Storage):
@@ -18,7 +18,7 @@ class LMDB(Storage):
         config.extra("lmdb", "lmdb")
 
     def write(self, path: Path, records: Sequence[Record]) -> None:
-        size = sum(array.nbytes + _MOST_OVERHEAD for record in records for array in record.values()) + 2**20
+        size = sum(array.nbytes + _MAX_OVERHEAD_BYTES for record in records for array in record.values()) + 2**20
         lmdb = config.extra("lmdb", "lmdb")
         with (
             lmdb.open(str(path), map_size=size, subdir=False, lock=False, sync=False, mode=0o666) as environment,
@@ -29,10 +29,10 @@ class LMDB(Storage):
                     transaction.put(member_name(row, field).encode(), member_header(field, array) + array.tobytes())
 
     def open(self, path: Path) -> Shard:
-        return _Environment(path)
+        return _LmdbShard(path)
 
 
-class _Environment:
+class _LmdbShard:
     def __init__(self, path: Path) -> None:
         self._environment = config.extra("lmdb", "lmdb").open(str(path), subdir=False, readonly=True, lock=False)
 

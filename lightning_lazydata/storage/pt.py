@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 from lightning_lazydata.storage.base import Offsets, Record, Storage
-from lightning_lazydata.storage.layouts import end_to_end
+from lightning_lazydata.storage.layouts import flatten_field
 
 
 class Pt(Storage):
     suffix = ".pt"
 
     def write(self, path: Path, records: Sequence[Record]) -> Offsets:
-        fields = {field: end_to_end([record[field] for record in records]) for field in records[0]}
+        fields = {field: flatten_field([record[field] for record in records]) for field in records[0]}
         with open(path, "wb") as file:
             torch.save({f: {k: torch.from_numpy(a) for k, a in arrays.items()} for f, arrays in fields.items()}, file)
         # The file is an uncompressed zip whose members data/0, data/1, ... are the tensors in order.

@@ -18,10 +18,10 @@ assigning = sys.modules["lightning_lazydata.splits.assign"]
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr(assigning, "_MOST_SORTED", 10)
+    monkeypatch.setattr(assigning, "MAX_SORTED_SAMPLES", 10)
     monkeypatch.setattr(computed, "BLOCK", 700)
-    monkeypatch.setattr(streamed, "_MOST_SORTED", 40)
-    monkeypatch.setattr(streamed, "_MOST_CELLS", 64)
+    monkeypatch.setattr(streamed, "MAX_CANDIDATES", 40)
+    monkeypatch.setattr(streamed, "MAX_HISTOGRAM_CELLS", 64)
 
 
 SPECS = [
