@@ -1,4 +1,7 @@
-"""Turns what users write, in Python or in a Hydra config, into checked values and objects."""
+"""Turns what users write, in Python or in a Hydra config, into checked values and objects.
+
+Throughout, `where` is the config key that an error message names, such as `data.split.seed`.
+"""
 
 import functools
 import importlib
@@ -18,6 +21,7 @@ from lightning_lazydata.errors import ConfigError, LazyDataError, MissingExtraEr
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+#: What Hydra configs hold for a value that the user must set.
 MISSING = "???"
 
 
@@ -33,18 +37,19 @@ def plain(value: Any) -> Any:
 
 
 def shipped(name: str) -> dict[str, Any]:
-    """A config of this package, such as `pipeline/imagenet`, as it is written."""
+    """Loads one of this package's YAML configs, such as `pipeline/imagenet`, without composing it with others."""
     file = importlib.resources.files("lightning_lazydata.conf").joinpath(f"data/{name}.yaml")
     return cast(dict[str, Any], plain(OmegaConf.create(file.read_text(encoding="utf-8"))))
 
 
 def shipped_names(group: str) -> list[str]:
+    """The names of this package's configs in a group, such as `pipeline`."""
     folder = importlib.resources.files("lightning_lazydata.conf").joinpath(f"data/{group}")
     return sorted(file.name.removesuffix(".yaml") for file in folder.iterdir() if file.name.endswith(".yaml"))
 
 
 DEFAULTS = shipped("lazy")
-# Keys that are often given one level too high.
+# Keys that are often given directly under `data`, each with the key that it belongs under.
 _HOMES = {
     **dict.fromkeys(DEFAULTS["split"], "split"),
     **dict.fromkeys(("root", "classes", "color"), "source"),
@@ -53,13 +58,14 @@ _HOMES = {
 
 
 def absolute(path: Any, where: str) -> Path:
-    """A path as the user meant it: from the folder that they started in, even after Hydra's chdir."""
+    """Makes a path absolute. A relative one starts from the folder that the user ran in, even after Hydra's chdir."""
     if not isinstance(path, str | int | os.PathLike) or path in ("", MISSING):
         raise ConfigError(f"{where} is not set to a path (it is {path!r}). Set it, as in {where}=data/photos.")
     return Path(hydra.utils.to_absolute_path(os.path.expanduser(str(path))))
 
 
 def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None:
+    """Refuses the first of the given keys that is not known, and suggests the one that was meant."""
     for key in given:
         if key not in known:
             parent = _HOMES.get(key) if where == "data" else None
@@ -68,6 +74,7 @@ def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None
 
 
 def one_of(value: T, options: Collection[Any], where: str) -> T:
+    """Returns the value if it is one of the options. Only text is compared by equality, so 1 is not True."""
     if not any(value is option or (isinstance(value, str) and value == option) for option in options):
         raise ConfigError(f"{where} cannot be {value!r}. {suggest(value, map(str, options))}")
     return value
@@ -86,6 +93,7 @@ def whole_number(value: Any, where: str, least: int = 1, most: int | None = None
 
 
 def locate(target: Any, where: str) -> Any:
+    """Imports the object that a `_target_` names by its dotted path. An object is returned as it is."""
     try:
         return hydra.utils.get_object(target) if isinstance(target, str) else target
     except (ImportError, ValueError) as error:
@@ -113,7 +121,7 @@ def call(factory: Callable[..., T], options: Mapping[str, Any], where: str) -> T
 
 
 def instantiate(spec: Any, where: str) -> Any:
-    """The value with each `{_target_: ...}` in it made into its object, innermost first."""
+    """Replaces each `{_target_: ...}` in a value with the object that it describes, innermost first."""
     if isinstance(spec, list):
         return [instantiate(item, f"{where}.{position}") for position, item in enumerate(spec)]
     if not isinstance(spec, dict):
@@ -129,7 +137,10 @@ def instantiate(spec: Any, where: str) -> Any:
 
 
 def build(spec: Any, kinds: Mapping[str, Callable[..., T]], base: Any, where: str) -> T:
-    """A source, storage or codec from a name, `{name: ..., options}`, `{_target_: ...}` or the object itself."""
+    """Makes a source, storage or codec from a name in `kinds`, `{name: ..., options}` or `{_target_: ...}`.
+
+    An instance of `base` is returned as it is.
+    """
     spec = {"name": spec} if isinstance(spec, str) else spec
     if isinstance(spec, dict):
         # Hydra merges a user's `_target_` into the default group, whose name then stays behind.
@@ -144,7 +155,7 @@ def build(spec: Any, kinds: Mapping[str, Callable[..., T]], base: Any, where: st
 
 
 def suggests_arguments(where: str) -> Callable[[F], F]:
-    """Makes a misspelt keyword argument an error that offers the nearest name."""
+    """A decorator that makes a misspelt keyword argument an error that suggests the nearest name."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
@@ -162,7 +173,7 @@ def suggests_arguments(where: str) -> Callable[[F], F]:
 
 
 def extra(module: str, name: str) -> Any:
-    """Imports an optional dependency."""
+    """Imports an optional dependency. If it is missing, the error names the extra `name` and the install command."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -173,7 +184,10 @@ def extra(module: str, name: str) -> Any:
 
 
 def function(spec: Any, where: str) -> Any:
-    """A callable or None, given as itself or as `{_target_: ...}`. A function's options are bound, not called with."""
+    """Parses an argument that is a callable, None or `{_target_: ...}`.
+
+    A `_target_` that is a class is instantiated with the options beside it. A function gets them as a partial.
+    """
     if isinstance(spec, dict) and "_target_" in spec:
         target = locate(spec["_target_"], where)
         bare = not isinstance(target, type) and set(spec) == {"_target_"}

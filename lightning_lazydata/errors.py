@@ -1,4 +1,4 @@
-"""What the package tells its user: errors, warnings and the log. An error names the cause and ends with the fix."""
+"""The package's errors, warnings and log, and helpers for their text. An error gives the cause, then the fix."""
 
 import difflib
 import logging
@@ -76,10 +76,12 @@ def some(items: list[str], most: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as `1 sample` or `1,200 samples`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(count: float) -> str:
+    """A number of bytes in decimal units, such as `1.5 GB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -90,7 +92,7 @@ def byte_size(count: float) -> str:
 log = logging.getLogger("lightning_lazydata")
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
-# Lines reach the terminal by themselves only until the program sets up logging, as Hydra does.
+# This handler prints only until the program sets up logging, as Hydra does, so that no line appears twice.
 _terminal = logging.StreamHandler()
 _terminal.setFormatter(logging.Formatter("lazydata: %(message)s"))
 _terminal.addFilter(lambda record: not logging.getLogger().handlers)

@@ -1,4 +1,4 @@
-"""The machine and its processes: what this process may use, and how a worker starts and ends."""
+"""The CPUs, memory and disk that this process may use, and helpers for starting worker processes."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ import cloudpickle
 import cv2
 import psutil
 
-#: What a worker that imports torch anew costs. A forked one shares its parent's pages.
+#: The memory of a spawned worker, which imports torch again. A forked one shares its parent's pages.
 SPAWNED_WORKER_BYTES = 500 << 20
 
 _FITS_A_PIPE_BYTES = 4 << 10
@@ -32,6 +32,7 @@ _MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 def _read_cgroup(*files: str) -> list[int]:
+    """The numbers in these cgroup files, or none if a file is absent or says `max`."""
     try:
         return [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
     except (OSError, ValueError):
@@ -39,6 +40,7 @@ def _read_cgroup(*files: str) -> list[int]:
 
 
 def usable_cpus() -> int:
+    """How many CPUs this process may use, given its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in _CPU_LIMITS:
         if (limit := _read_cgroup(*files)) and limit[0] > 0:
@@ -47,22 +49,24 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
+    """The machine's memory in bytes, or its container's limit if that is lower."""
     return min(
         [int(psutil.virtual_memory().total), *(limit for file in _MEMORY_LIMITS for limit in _read_cgroup(file))]
     )
 
 
 def nearest_existing(folder: Path) -> Path:
+    """The folder itself if it exists, or else its closest parent that does."""
     return next(place for place in (folder, *folder.parents) if os.path.exists(place))
 
 
 def free_disk(folder: Path) -> int:
-    """The folder need not exist yet."""
+    """The free bytes on the disk of a folder, which need not exist yet."""
     return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def can_start_workers() -> bool:
-    """False in a daemon process, and where there are no semaphores, as on Linux without /dev/shm."""
+    """Whether worker processes can start: not from a daemon, nor without semaphores (Linux with no /dev/shm)."""
     try:
         multiprocessing.Lock()
     except (OSError, ImportError):
@@ -71,11 +75,15 @@ def can_start_workers() -> bool:
 
 
 def process_context(context: Any) -> Any:
+    """A multiprocessing context from a start method's name, None for the default, or the context itself."""
     return multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
 
 
 class Portable:
-    """A base for what must reach a spawned process even if it holds lambdas or classes from a notebook cell."""
+    """A mixin that pickles an object's attributes with cloudpickle.
+
+    The object can then be sent to a spawned process even if it holds lambdas, or classes from a notebook cell.
+    """
 
     def __getstate__(self) -> Any:
         nested, _pickling.active = getattr(_pickling, "active", False), True
@@ -86,8 +94,8 @@ class Portable:
         starting = multiprocessing.context.get_spawning_popen()
         if nested or starting is None or len(state) <= _FITS_A_PIPE_BYTES:
             return state
-        # Python writes a new process's arguments itself, and waits for ever if they fill the pipe of one that died,
-        # as it does in a script with no `__main__` guard. A thread can afford that wait.
+        # The parent writes a new process's arguments to a pipe, and hangs if they fill it after the child has died, as
+        # it does in a script with no `__main__` guard. So large state goes through a pipe of its own, from a thread.
         reader, writer = multiprocessing.Pipe(duplex=False)
         weakref.finalize(starting, reader.close)
         threading.Thread(target=_send, args=(writer, state), daemon=True).start()
@@ -104,7 +112,11 @@ def _send(writer: Any, state: bytes) -> None:
 
 @contextlib.contextmanager
 def starting_workers() -> Iterator[None]:
-    """Keeps forked workers from inheriting the parent's freed heap, or copying its live one by collecting garbage."""
+    """A context in which to fork workers, so that they take less memory.
+
+    It returns the parent's freed heap to the system, and freezes its live objects, whose pages a worker's garbage
+    collector would otherwise copy.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
     frozen_by_caller = gc.get_freeze_count() > 0
@@ -117,7 +129,7 @@ def starting_workers() -> Iterator[None]:
 
 
 def become_worker(stopped: Callable[[], bool] = lambda: False) -> None:
-    """Limits this process to one thread, and ends it once its parent is gone or `stopped()` holds."""
+    """Sets up this process as a worker: it uses one thread, and exits once its parent is gone or `stopped()` holds."""
     # setNumThreads(1) hangs in a forked child whose parent has used OpenCV's thread pool; 0 does not.
     cv2.setNumThreads(0)
     if "torch" in sys.modules:
@@ -125,7 +137,7 @@ def become_worker(stopped: Callable[[], bool] = lambda: False) -> None:
     parent, first_ppid = multiprocessing.parent_process(), os.getppid()
 
     def watch() -> None:
-        # Forked siblings hold the parent's pipe open, and under forkserver the ppid is the server's: ask both.
+        # Forked siblings hold the parent's pipe open, and under forkserver the ppid is the server's: check both.
         while parent is not None and parent.is_alive() and os.getppid() == first_ppid and not stopped():
             parent.join(0.25)
         os._exit(1)

@@ -1,4 +1,4 @@
-"""Reads what a function does, and what it reaches for, out of its bytecode."""
+"""Reads a function's bytecode, to find its instructions and the outside values that it uses."""
 
 import contextlib
 import dis
@@ -15,7 +15,7 @@ _ONLY_WRITES = {(list, "append"), (list, "extend"), (set, "add")}
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    """The code, and that of the lambdas, comprehensions and functions inside it."""
+    """A code object, and those of the lambdas, comprehensions and functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -23,7 +23,7 @@ def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def instructions(code: types.CodeType, describe: Callable[[Any], Any]) -> list[Any]:
-    """All that decides what the code does, and nothing of where it stands, its name or its docstring."""
+    """The code's signature and instructions, without its file, line numbers, name or docstring."""
 
     def argument(instruction: dis.Instruction) -> Any:
         # `dis` does not look up every constant: in Python 3.11 it leaves out a call's keyword names.
@@ -35,6 +35,7 @@ def instructions(code: types.CodeType, describe: Callable[[Any], Any]) -> list[A
 
 
 def closure_values(function: types.FunctionType) -> dict[str, Any]:
+    """The values that the function closes over, by name."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -46,8 +47,8 @@ def closure_values(function: types.FunctionType) -> dict[str, Any]:
 def referenced_values(function: types.FunctionType, is_opaque: Callable[[Any], bool]) -> dict[str, Any]:
     """The globals, closed-over values and imports that the function uses, by name.
 
-    Of `cfg.size` or `cfg["size"]` only that member counts, unless `cfg` is opaque: the rest of a config, or of the
-    model that a lambda was made in, differs from run to run.
+    Of `cfg.size` or `cfg["size"]` only that member counts, because the rest of a config, or of the model that a lambda
+    was made in, differs from run to run. A value for which `is_opaque` holds counts as a whole.
     """
     found: dict[str, Any] = {}
     scopes = dict.fromkeys(_LOADS_GLOBAL, function.__globals__) | dict.fromkeys(_LOADS_CELL, closure_values(function))
@@ -69,6 +70,7 @@ def referenced_values(function: types.FunctionType, is_opaque: Callable[[Any], b
 def _follow_members(
     name: str, value: Any, steps: list[dis.Instruction], is_opaque: Callable[[Any], bool]
 ) -> tuple[str, Any]:
+    """Follows the attribute and key look-ups that `steps` start with. Returns the dotted name and its value."""
     pairs = itertools.pairwise(steps)
     for step, following in pairs:
         if is_opaque(value):

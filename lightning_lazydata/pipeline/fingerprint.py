@@ -1,7 +1,12 @@
-"""Describes any object, users' code included, as JSON that is the same in every process.
+"""Fingerprints: describes any object, users' code included, as JSON that is the same in every process.
 
-Users' functions and classes are described by their bytecode and by all that it refers to, never by their file or line,
-so a notebook cell works and a comment changes nothing. Installed libraries are described by name and version.
+The cache compares fingerprints to tell whether a step has changed. Users' functions and classes are described by their
+bytecode and by all that it refers to, never by their file or line, so a notebook cell works and a comment changes
+nothing. Installed libraries are described by name and version.
+
+Fingerprints are stored, so any change to what this module returns makes users' caches rebuild. A class or function of
+this package is described as `lightning_lazydata.<qualified name>`: it may move between modules, but its name and
+pickled state are part of every stored fingerprint that reaches it.
 """
 
 import collections
@@ -41,7 +46,8 @@ _INSTALL_FOLDERS = tuple(
     )
 )
 _OWN_PACKAGE = __name__.partition(".")[0]
-# Code in these changes only with their version. In another installed package it may be a user's own, reinstalled.
+# These libraries' code changes only with their version. Any other installed package may be the user's own, reinstalled
+# under the same version, so its source file is hashed too.
 _VERSIONED_LIBRARIES = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
 _METHODS = (types.FunctionType, property, staticmethod, classmethod)
 _SCRIPTS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.ScriptMethod)
@@ -51,6 +57,7 @@ _MAX_JSON_LENGTH: dict[type, int] = {list: 2_000, dict: 20_000}
 
 
 def hash_of(description: Any) -> str:
+    """A 64-bit hash of a JSON value, as hex digits."""
     return xxhash.xxh3_64_hexdigest(json.dumps(description).encode())
 
 
@@ -66,6 +73,7 @@ def _is_installed(file: str) -> bool:
 
 
 def _is_library(module_name: str) -> bool:
+    """Whether a module is this package's, the standard library's or an installed one, and so not the user's own."""
     top = module_name.partition(".")[0]
     if top in ("__main__", "__mp_main__"):
         return False
@@ -80,7 +88,7 @@ def _is_library_module(value: Any) -> bool:
 
 
 def _names_in_user_methods(kind: type) -> set[str]:
-    """The attributes and globals that are named in a user's methods of this class."""
+    """The attributes and globals that the user's own methods of this class name."""
     members = [member for base in kind.__mro__ if not _is_library(base.__module__) for member in vars(base).values()]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
     bodies = [function.__code__ for function in functions if isinstance(function, types.FunctionType)]
@@ -88,7 +96,10 @@ def _names_in_user_methods(kind: type) -> set[str]:
 
 
 class Describer:
-    """Call it on values. `libraries` gathers the versions of the packages that they lean on."""
+    """A callable that returns a value's fingerprint, as a JSON value.
+
+    `libraries` collects the version of each installed package that the described values use.
+    """
 
     def __init__(self) -> None:
         self.libraries: dict[str, str] = {}
@@ -132,7 +143,7 @@ class Describer:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, DictConfig | ListConfig):
-            # As an object, a part of a config would bring all the rest with it.
+            # A node refers to its parent, so describing it as an object would take in the whole config.
             try:
                 return self(OmegaConf.to_container(value, resolve=True))
             except OmegaConfBaseException:
@@ -163,7 +174,7 @@ class Describer:
         return [name, self(methods), self(attributes)] if methods or attributes else name
 
     def _torchscript(self, script: Any) -> Any:
-        """Its graph, with all that it calls written out, and the tensors and attributes that the graph uses."""
+        """Describes TorchScript by its graph, with calls inlined, and the tensors and attributes that it uses."""
         graph = script.inlined_graph
         outputs = [node.output() for node in graph.findAllNodes("prim::Constant")]
         names = sorted({node.s("name") for node in graph.findAllNodes("prim::GetAttr")})
@@ -204,6 +215,7 @@ class Describer:
         return self._object(value)
 
     def _by_name(self, value: Any) -> str:
+        """Describes a library's module, class or function by its name, and records the library's version."""
         module = _module_name(value)
         top = module.partition(".")[0]
         name = (
@@ -234,7 +246,7 @@ class Describer:
         }
 
     def _through_module(self, value: Any, names: list[str], trail: tuple[Any, ...]) -> Any:
-        """A user's own module stands for those of its members that the code names."""
+        """Describes a value that code uses. Of a user's own module, only the members in `names` count."""
         if not isinstance(value, types.ModuleType) or _is_library(value.__name__) or value in trail:
             return self(value)
         return {
@@ -256,6 +268,7 @@ class Describer:
         return {"bases": [self(base) for base in kind.__bases__], **self(members)}
 
     def _object(self, value: Any) -> Any:
+        """Describes an instance by its class and by the state that pickle would save."""
         state: Any
         if albu.is_transform(value):
             state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}

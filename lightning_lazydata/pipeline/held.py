@@ -1,4 +1,4 @@
-"""Finds the generators that users' code keeps for itself, such as a module's `rng` or a wrapped Compose's."""
+"""Finds the random generators that users' code holds, such as a module's `rng` or a wrapped Compose's, to seed them."""
 
 import functools
 import random
@@ -14,14 +14,17 @@ from lightning_lazydata.pipeline import bytecode
 
 _OWN_PREFIX = "lightning_lazydata."
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-# Their code draws only from the global generators, and from attributes of the objects that it is given.
+# These libraries' code is not searched: it draws only from the global generators and from the objects that it is given.
 _LIBRARIES = frozenset({"albumentations", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"})
-# Beyond these limits lie a user's data and other people's packages, not augmentations.
+# The search stops at this depth and skips longer containers: those hold data or other packages, not augmentations.
 _MAX_DEPTH, _MAX_ITEMS = 12, 200
 
 
 def held_generators(transforms: Iterable[Any], but: Iterable[Any] = ()) -> list[Any]:
-    """The generators that the transforms can reach, in an order that is the same in every process."""
+    """The generators that the transforms can reach, in an order that is the same in every process.
+
+    The search is breadth-first, and skips the objects in `but`.
+    """
     seen = {id(value): value for value in but}
     found, level = [], list(transforms)
     for _ in range(_MAX_DEPTH):
@@ -42,7 +45,8 @@ def _is_library(module: Any) -> bool:
 
 
 def _children(value: Any) -> Iterable[Any]:
-    # `type` and not `isinstance`, which would wake a lazy proxy.
+    """The values that an object refers to, and that may be or hold a generator."""
+    # `type` and not `isinstance`, which would make a lazy proxy load its object.
     kind = type(value)
     if issubclass(kind, dict | list | tuple):
         return () if len(value) > _MAX_ITEMS else value.values() if issubclass(kind, dict) else value
@@ -64,6 +68,7 @@ def _children(value: Any) -> Iterable[Any]:
 
 
 def _function_children(function: types.FunctionType) -> Iterator[Any]:
+    """A function's closure and, if it is the user's own, its defaults and the globals that it names."""
     for cell in function.__closure__ or ():
         if cell != types.CellType():
             yield cell.cell_contents

@@ -36,11 +36,12 @@ class Tokenize:
 
     @property
     def runs_user_code(self) -> bool:
+        """Whether the tokenizer is a function, and not a Hugging Face tokenizer or its name."""
         return not (isinstance(self._tokenizer, str | os.PathLike | bytes) or _backend_tokenizer(self._tokenizer))
 
     @functools.cached_property
     def _definition(self) -> bytes:
-        """A Hugging Face tokenizer, as its `tokenizer.json`."""
+        """The Hugging Face tokenizer, as the bytes of its `tokenizer.json`."""
         if isinstance(given := self._tokenizer, bytes):
             return given
         return str((_backend_tokenizer(given) or _load(os.fspath(given))).to_str()).encode()
@@ -54,7 +55,7 @@ class Tokenize:
 
     @property
     def vocab_size(self) -> int:
-        """How many ids there are, to size a model by."""
+        """The number of token ids, for the size of a model's embedding."""
         if self.runs_user_code:
             raise ConfigError("Only a Hugging Face tokenizer tells its vocab_size. Take it from your own.")
         return int(_encoder(self._definition, self.max_length).get_vocab_size())
@@ -78,6 +79,7 @@ class Tokenize:
 
     def __getstate__(self) -> dict[str, Any]:
         # The tokenizer itself, not its name: workers then need no network, and the cache notices a new vocabulary.
+        # This is also the step's fingerprint, so its keys may never change.
         state = {"tokenizer": self._tokenizer, "max_length": self.max_length, "pad_id": self.pad_id}
         if self.runs_user_code:
             return state
@@ -87,7 +89,7 @@ class Tokenize:
         self._tokenizer, self.max_length, self._pad_id = state["tokenizer"], state["max_length"], state["pad_id"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tokenize":
-        # Copying would load a name, in every rank's constructor.
+        # A copy goes through `__getstate__`, which would download a named tokenizer in every rank's constructor.
         if isinstance(self._tokenizer, str | os.PathLike | bytes):
             return self
         clone = Tokenize.__new__(Tokenize)
@@ -107,9 +109,10 @@ def _backend_tokenizer(given: Any) -> Any:
 
 @functools.lru_cache(maxsize=4)
 def _encoder(definition: bytes, max_length: int | None) -> Any:
-    """Without the padding and truncation that some files set. Release 1.0 changed how that is said."""
+    """Builds the tokenizer, with `max_length` in place of any padding and truncation that its file sets."""
     library = _tokenizers()
     tokenizer = library.Tokenizer.from_str(definition.decode())
+    # Release 1.0 of tokenizers changed how these are set.
     if hasattr(tokenizer, "compile"):
         tokenizer.padding, tokenizer.truncation = None, max_length and library.Truncation(max_length)
         return tokenizer.compile()
@@ -134,5 +137,5 @@ def _load(name: str) -> Any:
 
 
 def pad_id_of(steps: Iterable[Step]) -> int:
-    """What the batches of a way through these steps are padded with."""
+    """The padding id of the first `Tokenize` among the steps, or 0 if there is none."""
     return next((step.transform.pad_id for step in steps if isinstance(step.transform, Tokenize)), 0)

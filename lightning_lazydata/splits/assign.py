@@ -1,4 +1,4 @@
-"""Gives each sample its split: the source's own first, then those that are named, then those that are drawn."""
+"""Assigns each sample to a split: by the source's own splits first, then by patterns and lists, then by a draw."""
 
 import contextlib
 import itertools
@@ -24,7 +24,7 @@ from lightning_lazydata.splits.shares import SplitPool, check_requested, draw_sh
 from lightning_lazydata.splits.spec import AUTO, Share, SplitSpec
 from lightning_lazydata.splits.streamed import BlockwisePool
 
-# Sorting takes about 150 bytes a sample, so a larger index is split in blocks.
+#: The largest index that is split by sorting, at about 150 bytes a sample. A larger one is split in blocks.
 MAX_SORTED_SAMPLES = 1 << 17
 # Raise this when a change in this package puts samples in other splits, so that stored splits are made again.
 _DRAW_VERSION = 1
@@ -32,14 +32,16 @@ _DRAW_VERSION = 1
 
 @dataclass(frozen=True)
 class Splits:
-    """Each split's rows of the index, in evaluation order. Several sets of one kind are `val/a`, `val/b`."""
+    """Each split's rows of the index, in evaluation order. A split with several sets has `val/a`, `val/b`."""
 
     rows: dict[str, Array]
+    #: The splits that the source itself defines.
     from_source: tuple[str, ...]
-    #: The file that the rows are mapped from, if there is one, which stays in use while this lives.
+    #: The file that the rows are mapped from, if any. Holding it keeps the cache's cleaner from removing it.
     kept: Kept | None = field(default=None, compare=False)
 
     def sets(self, kind: str) -> list[str]:
+        """The names of a split's sets: `["val"]`, `["val/a", "val/b"]`, or none."""
         return [name for name in self.rows if split_of(name) == kind]
 
     def __getitem__(self, name: str) -> Array:
@@ -53,6 +55,7 @@ class Splits:
         raise ConfigError(f"There is no {name} split. {carve} it a source: source={{'train': ..., '{name}': ...}}.")
 
     def without(self, dropped: Array) -> "Splits":
+        """These splits less the rows in `dropped`, which are those of unreadable samples."""
         rows: dict[str, Any] = {name: leaving_out(rows, places_of(dropped, rows)) for name, rows in self.rows.items()}
         rows = rows if self.kept else {name: np.asarray(left) for name, left in rows.items()}
         for name in rows:
@@ -81,9 +84,14 @@ class Splits:
 def assign(
     index: Index, spec: SplitSpec, folder: Path | None = None, scratch: Path | None = None, place: str = ""
 ) -> Splits:
-    """`folder` is where list files are looked for, beside the working folder. In `scratch`, the split of a large index
-    is kept, as that of `place`.
+    """Divides the index into the splits that `spec` asks for.
+
+    Args:
+        folder: where list files are looked for, besides the working folder.
+        scratch: the folder in which the split of a large index is stored. Without it, any index is split in memory.
+        place: where the data is, which tells its stored split from those of other data.
     """
+    # The options that need every key in memory.
     by_key = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
     by_key += ["group"] * bool(spec.group or "_group" in index.columns)
     if by_key:
@@ -96,6 +104,7 @@ def assign(
     partition = _take_named(partition, shares, folder)
 
     def row_blocks(pool: SplitPool[Any]) -> Iterator[tuple[str, Array]]:
+        """Draws from the pool, and yields the rows of every split, a block at a time."""
         chosen = (
             draw_shares(pool, shares, spec, "samples" if groups is None else "groups") if partition.pool_size else {}
         )
@@ -125,6 +134,7 @@ def assign(
 
 
 def _load_whole(index: Index, what: str, fix: str) -> Index:
+    """The index with all its columns in memory, for the option `what`. An index too large for that is refused."""
     if index.is_computed and len(index) > MOST_IN_MEMORY:
         raise ConfigError(
             f"{what} holds every key in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not {len(index):,}. {fix}"
@@ -163,6 +173,11 @@ def _take_named(partition: Partition, shares: dict[str, Share], folder: Path | N
 
 
 def groups_of(index: Index, pattern: re.Pattern[str] | None, exempt: Array | None) -> Array | None:
+    """A hash of each sample's group, or None if there are no groups.
+
+    The group is what `pattern` matches in the key or, without a pattern, what the source gave. The keys of the rows in
+    `exempt` need not match.
+    """
     if pattern is None:
         return index.columns.get("_group")
 
@@ -177,6 +192,7 @@ def groups_of(index: Index, pattern: re.Pattern[str] | None, exempt: Array | Non
 
 
 def _check_groups(index: Index, groups: Array, rows: dict[str, Array]) -> None:
+    """Refuses a group that has samples in two splits, as lists and the source's own splits can cause."""
     names = [name for name in rows if name != "predict"]
     for position, name in enumerate(names):
         for other in names[:position]:

@@ -1,4 +1,7 @@
-"""Draws a share of the samples by their hashes, so that listing order plays no part and new data moves few."""
+"""Draws splits from a pool that fits in memory, by sorting its samples by their hashes.
+
+A hash depends only on the sample's key, so the order of listing plays no part, and new data moves few old samples.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,13 +15,16 @@ SORT_KEY_BITS = 53
 
 
 def sort_keys(hashes: Array, salt: int) -> Array:
-    """Each unit's place in a salt, which depends on nothing but the unit. A negative salt is the same one reversed."""
+    """A pseudo-random sort key for each sample or group, from its hash and `salt`. `-salt` reverses the order."""
     keys = (mix(hashes, abs(salt)) >> np.uint64(64 - SORT_KEY_BITS)).view(np.int64)
     return keys if salt > 0 else 2**SORT_KEY_BITS - 1 - keys
 
 
 class InMemoryPool:
-    """What is placed as a whole: a sample, or a group of them. Choices are masks over the units."""
+    """A `SplitPool` held in arrays. A subset is a boolean mask over its units.
+
+    `groups` has a hash of the group for each row of the index, or is None if each sample is a unit by itself.
+    """
 
     def __init__(self, partition: Partition, seed: int, groups: Array | None) -> None:
         empty = np.arange(0), np.zeros(0, np.uint64), np.arange(0)
@@ -34,7 +40,6 @@ class InMemoryPool:
         self.everything = np.ones(len(unique), bool)
 
     def size(self, subset: Array) -> int:
-        """In samples, where `count` is in units."""
         return int(self.sizes[subset].sum())
 
     def count(self, subset: Array) -> int:
@@ -44,17 +49,11 @@ class InMemoryPool:
         return np.asarray(free & ~chosen)
 
     def where(self, free: Array, salt: int, test: Callable[[Array], Array]) -> Array:
-        """The free units whose places in the salt, from 0 to 1, pass the test."""
         return np.asarray(free & test(sort_keys(self.hashes, salt) / 2**SORT_KEY_BITS))
 
     def exact(
         self, target: int, free: Array, salt: int, among: Array | None = None, keep_last: bool = True, leave: int = 0
     ) -> Array:
-        """`target` samples of the free units, each stratum within one of its share of `among`.
-
-        With `keep_last`, a stratum's last unit goes only when nothing else is left, so that training sees every class.
-        `leave` units stay free, whatever the target.
-        """
         rows, before, last = self._sorted_units(free, salt)
         among = free if among is None else among
         totals = np.bincount(self.strata[among], self.sizes[among], int(self.strata.max()) + 1)
@@ -63,7 +62,6 @@ class InMemoryPool:
         return self._take_leading(target, rows[: len(rows) - leave])
 
     def nested(self, target: int, free: Array, salt: int) -> Array:
-        """As `exact`, but a larger target keeps all that a smaller one chose, and each stratum soon has a sample."""
         rows, before, _ = self._sorted_units(free, salt)
         totals = np.bincount(self.strata[rows], self.sizes[rows])[self.strata[rows]]
         progress = (before + self.sizes[rows] / 2) / totals
@@ -73,14 +71,17 @@ class InMemoryPool:
         return ((name, self.rows[mask[self.unit_of_sample]]) for name, mask in chosen.items())
 
     def _sorted_units(self, free: Array, salt: int) -> tuple[Array, Array, Array]:
-        """The free units by stratum and turn; the samples ahead of each in its stratum; and which come last."""
+        """The free units, sorted by stratum and then by sort key.
+
+        Also returns, for each, how many samples come before it in its stratum, and whether it is the last there.
+        """
         rows = np.flatnonzero(free)
         rows = rows[np.lexsort((sort_keys(self.hashes[rows], salt), self.strata[rows]))]
         strata, before = self.strata[rows], np.cumsum(self.sizes[rows]) - self.sizes[rows]
         return rows, before - before[np.searchsorted(strata, strata)], np.diff(strata, append=-1) != 0
 
     def _take_leading(self, target: int, rows: Array) -> Array:
-        """The leading units, at least one, whose sizes come nearest to the target."""
+        """The first of these units, at least one, whose total size comes nearest to the target."""
         sizes = self.sizes[rows]
         chosen = np.zeros(len(self.hashes), bool)
         chosen[rows[: max(1, int((np.cumsum(sizes) - sizes / 2 < target).sum()))]] = True

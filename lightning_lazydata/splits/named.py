@@ -1,4 +1,4 @@
-"""Splits that name their samples: key patterns and list files."""
+"""Splits that are given by their samples' keys: matches key patterns, and reads and writes list files."""
 
 import fnmatch
 import functools
@@ -16,14 +16,14 @@ from lightning_lazydata.errors import ConfigError, MissingFileError
 from lightning_lazydata.index import Texts
 from lightning_lazydata.sample import Array
 
-#: Format 1 is bare keys, as people write them and other tools read them. A later one names itself in its first line.
+#: The list files' format. Format 1 is bare keys, as people and other tools write them. Later ones start with a header.
 FORMAT = 1
 _HEADER = re.compile(r"# lazydata split list, format (\d{1,9})\s*")
 _AMBIGUOUS = -1
 
 
 def find_list(share: str, folder: Path | None, where: str) -> Path | None:
-    """The list file that a share names, at the source's root or from the working folder."""
+    """The list file that `share` names, in the source's root `folder` or the working folder, or None."""
     places = {path.resolve() for path in (config.absolute(share, where), folder and folder / share) if path}
     found = sorted(path for path in places if path.is_file())
     if len(found) > 1:
@@ -32,6 +32,7 @@ def find_list(share: str, folder: Path | None, where: str) -> Path | None:
 
 
 def match_pattern(keys: Texts, pattern: str, where: str) -> Array:
+    """A mask of the keys that match an `fnmatch` pattern. At least one must."""
     matches = re.compile(fnmatch.translate(_normalize(pattern))).match
     chosen = np.fromiter((matches(_normalize(key)) is not None for key in keys), bool)
     if chosen.any():
@@ -45,6 +46,7 @@ def match_pattern(keys: Texts, pattern: str, where: str) -> Array:
 
 
 def read_list(path: Path, where: str) -> list[str]:
+    """The lines of a list file. A header line is made blank, so that the others keep their numbers."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
@@ -57,9 +59,12 @@ def read_list(path: Path, where: str) -> list[str]:
 
 
 def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool) -> None:
-    """Leaves each file with these keys or, for None, absent: a list from another split would overlap the others."""
+    """Writes each file with its keys. For None it removes the file, as an old list would overlap the new ones.
+
+    `known` is every key of the data. A file that lists none of them is never replaced.
+    """
     wanted = {path: None if keys is None else _list_content(keys) for path, keys in lists.items()}
-    # One look at each file, since other ranks may be saving the same split.
+    # Each file is read only once, since other ranks may be saving the same split.
     existing = {path: _read_if_present(path) for path in wanted}
     changed = {path: content for path, content in wanted.items() if content != existing[path]}
     replaced = {path: content for path in changed if (content := existing[path]) is not None}
@@ -70,7 +75,7 @@ def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool
             raise ConfigError(f"{path} lists no key of this data, so it is never replaced. Choose another folder.")
     if replaced and not overwrite:
         raise ConfigError(f"{next(iter(replaced))} holds another split. Choose another folder, or pass overwrite=True.")
-    # All go before any is written, so that a crash leaves no mix of two splits.
+    # All old lists are removed before any is written, so that a crash leaves no mix of two splits.
     for path in replaced:
         path.unlink(missing_ok=True)
     for path, content in changed.items():
@@ -91,7 +96,7 @@ def _read_if_present(path: Path) -> bytes | None:
 
 
 def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
-    """The keys that the lines name. `folder` is the root, which a line may have in front of its key."""
+    """A mask of the keys that the lines name. A line may start with the source's root, `folder`."""
 
     @functools.cache
     def table(form: Callable[[str], str]) -> dict[str, int]:
@@ -130,7 +135,7 @@ def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: s
 
 
 def _normalize(key: str) -> str:
-    """One spelling for a path, whether Windows, macOS or `find` wrote it."""
+    """A path in one spelling, whether Windows, macOS or `find` wrote it."""
     if not key.isascii():
         key = unicodedata.normalize("NFC", key.encode("utf-8", "backslashreplace").decode())
     return key.replace("\\", "/").removeprefix("./")
@@ -141,6 +146,7 @@ def _file_name(key: str) -> str:
 
 
 def _root_spellings(folder: Path) -> list[str]:
+    """The folder's absolute path and, if it is inside the working folder, its relative one."""
     start = config.absolute(".", "")
     return [str(folder), *([str(folder.relative_to(start))] if folder.is_relative_to(start) else [])]
 

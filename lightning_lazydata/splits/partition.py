@@ -1,4 +1,4 @@
-"""The samples whose split is decided before anything is drawn, and the pool that is left to draw from."""
+"""Finds the samples whose split is decided before any draw, and the pool that is left to draw from."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -49,7 +49,7 @@ class Partition:
         return cls(index, ["train"], None, stratify)
 
     def with_parts(self, parts: Mapping[str, Array]) -> Self:
-        """A partition in which these rows, by split, take the place of the pool."""
+        """A partition in which the pool is divided into these rows, by split. Its other rows are in no split."""
         names = list(dict.fromkeys([*self.names, *parts]))
         codes = np.array(self._codes_of(slice(0, len(self.index))))
         codes[codes == names.index("train")] = _NO_SPLIT
@@ -69,7 +69,7 @@ class Partition:
         return np.flatnonzero(self._codes_of(slice(0, len(self.index))) == self.names.index(name))
 
     def pool_blocks(self) -> Iterator[tuple[Array, Array, Array]]:
-        """The pool, a block at a time: its rows, their keys' hashes, and their strata."""
+        """The pool's usable samples, a block at a time: their rows, the hashes of their keys, and their strata."""
         for block in blocks(len(self.index) if self.pool_size else 0):
             mask = self._members("train", block)
             # A slice copies nothing.

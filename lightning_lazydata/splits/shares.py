@@ -1,4 +1,4 @@
-"""Turns the shares of `split` into choices from a pool, whether that is held in memory or gone through in blocks."""
+"""The rules that turn the shares of `split` into splits. They are the same for a pool in memory and one in blocks."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Protocol, TypeVar
@@ -9,28 +9,49 @@ from lightning_lazydata.splits.names import HELD_OUT_SPLITS
 from lightning_lazydata.splits.spec import AUTO, DEFAULT_FRACTION, TOLERANCE, Share, SplitSpec, check_fractions
 
 Subset = TypeVar("Subset")
-# Each names a salt: a random order of the units. Its negative is the same salt from the other end.
+# Each salt gives its own random order of the units. Changing one changes users' splits.
 _HOLD_OUT_SALT, _FOLD_SALT, _SUBSET_SALT = 1, 2, 3
 
 
 class SplitPool(Protocol[Subset]):
-    """Units, which are samples or groups, and choices of them. `draw.Units` says what each method gives."""
+    """The samples that splits are drawn from, and the ways to choose a subset of them.
+
+    A *unit* is what goes to a split as a whole: a sample, or a group. A *stratum* is the units of one class, or all of
+    them if the split is not stratified. `free` is the subset that no split has taken yet.
+    """
 
     @property
     def everything(self) -> Subset: ...
-    def size(self, subset: Subset) -> int: ...
-    def count(self, subset: Subset) -> int: ...
+
+    def size(self, subset: Subset) -> int:
+        """The number of samples."""
+
+    def count(self, subset: Subset) -> int:
+        """The number of units."""
+
     def without(self, free: Subset, chosen: Subset) -> Subset: ...
-    def where(self, free: Subset, salt: int, test: Callable[[Array], Array]) -> Subset: ...
-    def nested(self, target: int, free: Subset, salt: int) -> Subset: ...
+
+    def where(self, free: Subset, salt: int, test: Callable[[Array], Array]) -> Subset:
+        """The free units whose sort keys, scaled to the range from 0 to 1, pass the test."""
+
     def exact(
         self, target: int, free: Subset, salt: int, among: Subset | None = None, keep_last: bool = True, leave: int = 0
-    ) -> Subset: ...
-    def row_blocks(self, chosen: Mapping[str, Subset]) -> Iterator[tuple[str, Array]]: ...
+    ) -> Subset:
+        """`target` of the free samples, with each stratum within one of its share of `among` (by default, of `free`).
+
+        With `keep_last`, a stratum's last unit goes only when nothing else is left, so that training sees every class.
+        `leave` units stay free, whatever the target.
+        """
+
+    def nested(self, target: int, free: Subset, salt: int) -> Subset:
+        """Like `exact`, but a larger target keeps all that a smaller one chose. Each stratum first gets one unit."""
+
+    def row_blocks(self, chosen: Mapping[str, Subset]) -> Iterator[tuple[str, Array]]:
+        """The name of each subset with its rows of the index, a block at a time."""
 
 
-def resolve_shares(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> dict[str, Share]:
-    """The shares with `auto` settled, and 0 for those that the source or the folds decide."""
+def resolve_shares(spec: SplitSpec, from_source: tuple[str, ...], pool_size: int) -> dict[str, Share]:
+    """The shares with each `auto` replaced by a number, and 0 for a split that the source or the folds decide."""
     if spec.folds and "val" in from_source:
         raise ConfigError(
             "data.split.folds is set, but the source has its own val. Unset it, or give only the training data."
@@ -42,13 +63,14 @@ def resolve_shares(spec: SplitSpec, from_source: tuple[str, ...], pool: int) -> 
         if name in from_source:
             shares[name] = 0
         elif shares[name] == AUTO:
-            carved = not spec.folds and pool >= 3 and (name == "val" or not from_source)
+            carved = not spec.folds and pool_size >= 3 and (name == "val" or not from_source)
             shares[name] = DEFAULT_FRACTION if carved else 0
     check_fractions(shares, [name for name, share in spec.shares.items() if share == AUTO])
     return shares | {"train": 1.0} if shares["train"] == AUTO else shares
 
 
 def check_requested(spec: SplitSpec, found: Collection[str], from_source: tuple[str, ...]) -> None:
+    """Refuses a split that was asked for, but is neither among those `found` nor one of the source's own."""
     for name, share in {**spec.shares, "folds": spec.folds}.items():
         split = "val" if name == "folds" else name
         if share and share != AUTO and split not in found and split not in from_source:
@@ -61,7 +83,7 @@ def check_requested(spec: SplitSpec, found: Collection[str], from_source: tuple[
 def draw_shares(
     pool: SplitPool[Subset], shares: dict[str, Share], spec: SplitSpec, unit_name: str = "samples"
 ) -> dict[str, Subset]:
-    """Each split that fractions, counts and folds ask for. `unit_name` is what the units are."""
+    """Draws each split that a fraction, a count or a fold asks for. `unit_name` is for error messages."""
     free = everything = pool.everything
     total = pool.size(everything)
     chosen: dict[str, Subset] = {}
@@ -72,9 +94,9 @@ def draw_shares(
     def below(free: Subset, salt: int, share: float, scale: float = 1.0) -> Subset:
         return pool.where(free, salt, lambda keys: keys * scale < share)
 
-    # The part of the pool that is not held out, as it was asked for: rounding and groups make the real one differ.
+    # The fraction of the pool that is not held out, as requested. Rounding and groups make the real one differ.
     left = 1.0
-    # Test is taken from one end of the salt and val from the other, so that neither moves when the other grows.
+    # Test is taken from one end of the order and val from the other, so that neither moves when the other grows.
     for name, salt in (("test", _HOLD_OUT_SALT), ("val", -_HOLD_OUT_SALT)):
         if isinstance(share := shares[name], int | float) and share:
             _check_count(name, share, pool.size(free))
@@ -112,6 +134,7 @@ def _check_count(name: str, share: float, available: int) -> None:
 
 
 def _draw_fold(pool: SplitPool[Subset], free: Subset, folds: int, spec: SplitSpec) -> Subset:
+    """The validation set of fold `spec.fold`. The folds before it are drawn first, so that no two overlap."""
     if spec.stable:
         return pool.where(free, _FOLD_SALT, lambda keys: (keys * folds).astype(int) == spec.fold)
     if pool.count(free) < folds:

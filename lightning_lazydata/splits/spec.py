@@ -1,4 +1,4 @@
-"""The `split` argument, checked."""
+"""Parses and checks the `split` argument."""
 
 import numbers
 import os
@@ -12,11 +12,12 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.splits.names import LABELLED_SPLITS
 
 AUTO = "auto"
+#: The fraction that `auto` holds out for val, and again for test.
 DEFAULT_FRACTION = 0.1
-# Wide enough for fractions that were float32.
+#: How far fractions may be off when they are compared: wide enough for those that were float32.
 TOLERANCE = 1e-6
 
-# A fraction, a count (0 for none), AUTO, a key pattern or list file, or the keys themselves.
+#: What one split takes: a fraction, a count (0 for none), AUTO, a key pattern or list file, or the keys themselves.
 Share = float | int | str | tuple[str, ...]
 
 
@@ -37,6 +38,8 @@ def _parse_share(value: Any, where: str) -> Share:
 
 @dataclass(frozen=True)
 class SplitSpec:
+    """The checked `split` argument. `shares` holds its `train`, `val` and `test`."""
+
     shares: dict[str, Share]
     seed: int
     stratify: bool
@@ -86,7 +89,7 @@ class SplitSpec:
 
 
 def check_fractions(shares: dict[str, Share], defaulted: Collection[str] = ()) -> None:
-    """`train: 1.0` stands for all that is left, and is not counted."""
+    """Refuses fractions that add up to more than 1. `train: 1.0` means all that is left, and is not counted."""
     fractions = {name: share for name, share in shares.items() if isinstance(share, float)}
     if fractions.get("train") == 1:
         del fractions["train"]

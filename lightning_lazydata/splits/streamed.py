@@ -1,7 +1,7 @@
-"""Draws shares of a pool too large for memory, in passes over blocks of it.
+"""Draws splits from a pool too large for memory, in several passes over its blocks.
 
-It chooses as `InMemoryPool` does. There the samples are sorted by their keys; here each class gets a cut, the key of
-its last chosen sample, which histograms find.
+It chooses as `InMemoryPool` does, but without sorting the pool. It works out how many samples each stratum gives, and
+then finds the stratum's cut-off, the sort key of the last of them, with histograms.
 """
 
 import functools
@@ -15,11 +15,14 @@ from lightning_lazydata.sample import Array
 from lightning_lazydata.splits.draw import SORT_KEY_BITS, sort_keys
 from lightning_lazydata.splits.partition import Partition
 
-MAX_HISTOGRAM_CELLS, MAX_CANDIDATES = 1 << 20, 1 << 18
+#: The size of a pass's histogram, over all strata.
+MAX_HISTOGRAM_CELLS = 1 << 20
+#: The most sort keys that are held in memory and sorted to find the cut-offs.
+MAX_CANDIDATES = 1 << 18
 
 
 class PoolBlock:
-    """Some samples of the pool, by their rows in the index."""
+    """One block of the pool: its rows of the index, their strata, and `sort_keys(salt)`."""
 
     def __init__(self, rows: Array, hashes: Array, strata: Array, seed: int) -> None:
         self.rows, self.strata = rows, strata
@@ -28,14 +31,14 @@ class PoolBlock:
 
 @dataclass(frozen=True)
 class LazySubset:
-    """Some of the pool: a test for the samples of a block, and how many of each stratum pass it."""
+    """A subset of the pool that is never held in memory: a test for a block's samples, and its size by stratum."""
 
     contains: Callable[[PoolBlock], Array]
     counts: Array
 
 
 class BlockwisePool:
-    """The pool of a partition, which is read anew for each pass."""
+    """A `SplitPool` that reads the index again for each pass. Each sample is a unit: it takes no groups."""
 
     def __init__(self, partition: Partition, seed: int) -> None:
         self._partition, self._seed = partition, seed
@@ -91,10 +94,13 @@ class BlockwisePool:
         return (PoolBlock(*arrays, self._seed) for arrays in self._partition.pool_blocks())
 
     def _take_leading(self, counts: Array, free: LazySubset, salt: int) -> LazySubset:
-        """So many of each stratum's free samples, those with the lowest keys."""
+        """The `counts[s]` free samples of each stratum `s` that have the lowest sort keys.
+
+        Each pass fixes further leading bits of the cut-offs, until the keys that share them are few enough to sort.
+        """
         strata = len(counts)
         bits = max(1, (MAX_HISTOGRAM_CELLS // strata).bit_length() - 1)
-        # The cut's leading bits, its rank among the keys that share them, and how many those are.
+        # For each stratum: its cut-off's leading bits, its rank among the keys that share them, and their number.
         prefixes, shift = np.zeros(strata, np.int64), SORT_KEY_BITS
         ranks, sizes = np.maximum(counts - 1, 0), free.counts
 
@@ -120,7 +126,10 @@ class BlockwisePool:
 
 
 def _apportion(target: int, least: Array, most: Array, low: float, high: float, due: Callable[[float], Array]) -> Array:
-    """Counts within the bounds that sum to the target: `due`, rounded, at the level from low to high that fits."""
+    """A count for each stratum, between `least` and `most`, such that the counts add up to `target`.
+
+    The counts are `due(level)`, rounded, at a level between `low` and `high` that bisection finds.
+    """
 
     def counts(level: float) -> Array:
         return np.asarray(np.clip(np.floor(due(level) + 0.5), least, most), np.int64)
@@ -129,6 +138,6 @@ def _apportion(target: int, least: Array, most: Array, low: float, high: float, 
     for _ in range(80):
         middle = (low + high) / 2
         low, high = (middle, high) if counts(middle).sum() <= target else (low, middle)
-    # Strata that tie for the last samples get them in turn.
+    # Strata that tie for the last samples get them in the order of their class ids.
     found, tied = counts(low), counts(high) - counts(low)
     return np.asarray(found + np.diff(np.minimum(np.cumsum(tied), target - found.sum()), prepend=0))

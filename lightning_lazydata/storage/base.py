@@ -1,4 +1,4 @@
-"""The contract of a storage."""
+"""`Storage`, the interface that every shard format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -7,17 +7,17 @@ from typing import Protocol
 
 from lightning_lazydata.sample import Array
 
-#: Arrays by field. A field whose name has an extension, such as `image.jpg`, holds the bytes of such a file.
+#: A stored sample, as arrays by field. A field with an extension, such as `image.jpg`, holds the bytes of such a file.
 Record = dict[str, Array]
 #: For each field, where each record's bytes start in the shard's file.
 Offsets = dict[str, Sequence[int] | Array]
 
 
 class Shard(Protocol):
-    """An open shard."""
+    """An open shard, as `Storage.open` returns it."""
 
     def read(self, row: int, fields: Sequence[str]) -> Record:
-        """The arrays as they were written. They must outlive `close`."""
+        """One record's arrays, as they were written. They must stay valid after `close`."""
 
     def close(self) -> None: ...
 
@@ -29,7 +29,7 @@ class Storage(ABC):
     part of the cache's identity.
     """
 
-    #: How a shard's name ends.
+    #: The extension of a shard's file or folder.
     suffix: str = ".shard"
 
     @abstractmethod
@@ -46,5 +46,5 @@ class Storage(ABC):
 
 
 def schema(record: Record) -> Hashable:
-    """What the records of a shard agree in."""
+    """A record's field names, dtypes and dimension counts. All the records of one shard have the same."""
     return tuple((name, array.dtype, array.ndim) for name, array in record.items())

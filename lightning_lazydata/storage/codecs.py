@@ -1,4 +1,4 @@
-"""How an image is held in a shard. Every other field, masks included, is stored as it is."""
+"""Codecs, which encode a sample's image for a shard. Every other field, masks included, is stored as it is."""
 
 from typing import ClassVar
 
@@ -18,7 +18,7 @@ _DAMAGED = "A cached image is damaged. Delete its shard, and the next run rebuil
 
 
 class Codec:
-    """Holds the image's array as it is. Subclasses change `encode` and `decode`."""
+    """The `raw` codec, which stores the image's array unchanged. Subclasses override `encode` and `decode`."""
 
     #: The image's name in a record. With an extension, it holds the bytes of such a file.
     field: ClassVar[str] = "image"
@@ -31,6 +31,7 @@ class Codec:
         return stored
 
     def to_record(self, sample: Sample) -> Record:
+        """The sample as a storage takes it, with the image encoded and text as bytes."""
         record = {}
         for name, value in sample.items():
             is_text = isinstance(value, str)
@@ -47,7 +48,7 @@ class Codec:
         return record
 
     def to_sample(self, record: Record) -> Sample:
-        """Takes the record over."""
+        """The inverse of `to_record`. It changes `record` in place and returns it."""
         if self.field in record:
             record["image"] = self.decode(record.pop(self.field))
             if len(record) == 1:
@@ -59,6 +60,8 @@ class Codec:
 
 
 class _FileCodec(Codec):
+    """A codec that stores the bytes of an image file, in the format that the extension of `field` names."""
+
     dtypes: ClassVar[tuple[str, ...]]
     channels: ClassVar[tuple[int, ...]]
 
@@ -89,12 +92,16 @@ def _swap_red_and_blue(image: Array) -> Array:
 
 
 class Png(_FileCodec):
+    """Stores the image as a lossless PNG."""
+
     field = "image.png"
     dtypes = ("uint8", "uint16")
     channels = (1, 3, 4)
 
 
 class Jpeg(_FileCodec):
+    """Stores the image as a JPEG, with a `quality` from 1 to 100."""
+
     field = "image.jpg"
     lossy = True
     dtypes = ("uint8",)
@@ -115,13 +122,13 @@ class Jpeg(_FileCodec):
 
 
 def jpeg_shape(stored: Array) -> tuple[int, int, int]:
-    """The shape that it decodes to. Raises ValueError if its header is damaged."""
+    """The height, width and channels that a JPEG decodes to. Raises ValueError if its header is damaged."""
     height, width, colors, _ = simplejpeg.decode_jpeg_header(stored)
     return height, width, 1 if colors == "Gray" else 3
 
 
 class Float16(Codec):
-    """Halves float images. Integer images are kept as they are, since it could only make them larger or worse."""
+    """Stores float images as float16. Integer images stay as they are: it could only make them larger or worse."""
 
     lossy = True
 

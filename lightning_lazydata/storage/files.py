@@ -1,4 +1,4 @@
-"""A shard is a folder with a file for each field of each sample."""
+"""The `files` storage: a shard is a folder with a file for each field of each sample."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A shard is an HDF5 file with a group for each field, which holds `data`, `offsets` and `shapes`."""
+"""The `hdf5` storage: a shard is an HDF5 file with a group for each field, holding `data`, `offsets` and `shapes`."""
 
 import io
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from lightning_lazydata.storage.layouts import flatten_field
 
 
 class HDF5(Storage):
-    """`compression` is gzip or lzf. Without it, records are mapped straight from the file."""
+    """Stores shards as HDF5 files. `compression` is gzip or lzf. Without it, records are mapped from the file."""
 
     suffix = ".h5"
 

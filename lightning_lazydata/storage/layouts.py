@@ -24,12 +24,12 @@ def flatten_field(arrays: Sequence[Array]) -> dict[str, Array]:
 
 
 def member_name(row: int, field: str) -> str:
-    """A field's name where each is a file of its own, such as `000012.image.npy` or `000012.image.jpg`."""
+    """A member's file name or key, such as `000012.image.npy` or `000012.image.jpg`."""
     return f"{row:06d}.{field}{'' if '.' in field else '.npy'}"
 
 
 def member_header(field: str, array: Array) -> bytes:
-    """What stands before the array's bytes in such a file."""
+    """The bytes before the array's own in a member: an `.npy` header, or none for an encoded file."""
     header = io.BytesIO()
     if "." not in field:
         np.lib.format.write_array_header_1_0(

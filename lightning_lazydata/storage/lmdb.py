@@ -1,4 +1,4 @@
-"""A shard is a one-file LMDB with a key for each field of each sample."""
+"""The `lmdb` storage: a shard is a one-file LMDB with a key for each field of each sample."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A shard is one `.npy` array of bytes, with the records end to end."""
+"""The `memmap` storage: a shard is one `.npy` array of bytes, with the records end to end."""
 
 from collections.abc import Sequence
 from pathlib import Path

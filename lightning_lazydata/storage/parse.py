@@ -1,4 +1,4 @@
-"""The `storage` and `codec` arguments."""
+"""Parses the `storage` and `codec` arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +26,7 @@ CODECS: dict[str, Callable[..., Codec]] = {"raw": Codec, "png": Png, "jpeg": Jpe
 
 
 def parse_storage(storage_spec: Any, codec_spec: Any) -> tuple[Storage | None, Codec]:
+    """The storage and the codec that the arguments describe. The storage is None if nothing is to be cached."""
     storage: Storage | None = None
     if storage_spec is not None:
         kinds: dict[str, Callable[..., Storage | None]] = {**STORAGES, "none": lambda: None}
@@ -39,5 +40,6 @@ def parse_storage(storage_spec: Any, codec_spec: Any) -> tuple[Storage | None, C
 
 
 def name_of(part: Storage | Codec | None) -> str:
+    """The name by which a config chooses this storage or codec. A user's own goes by the name of its class."""
     names = {kind: name for name, kind in (STORAGES | CODECS).items()}
     return "none" if part is None else names.get(type(part), type(part).__name__)

@@ -1,4 +1,4 @@
-"""A shard is a `torch.save` file: a dict for each field, which holds the tensors `data`, `offsets` and `shapes`."""
+"""The `pt` storage: a shard is a `torch.save` file with the tensors `data`, `offsets` and `shapes` for each field."""
 
 import struct
 import zipfile

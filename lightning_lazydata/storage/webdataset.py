@@ -1,4 +1,4 @@
-"""A shard is a tar file as WebDataset reads it. We read it by offset, so the shuffle stays global."""
+"""The `webdataset` storage: a shard is a WebDataset tar file. It is read by offset, so the shuffle stays global."""
 
 import tarfile
 from collections.abc import Sequence
