@@ -4,9 +4,14 @@ The cache compares fingerprints to tell whether a step has changed. Users' funct
 bytecode and by all that it refers to, never by their file or line, so a notebook cell works and a comment changes
 nothing. Installed libraries are described by name and version.
 
-Fingerprints are stored, so any change to what this module returns makes users' caches rebuild. A class or function of
-this package is described as `lightning_lazydata.<qualified name>`: it may move between modules, but its name and
-pickled state are part of every stored fingerprint that reaches it.
+Fingerprints are stored, so what this module returns is a stored format. A class of this package is described as
+`lightning_lazydata.<qualified name>`, and an instance also by its pickled state. The class may move between modules,
+but its name and its state's keys count wherever a stored fingerprint reaches it:
+
+- A cache's recipe reaches only public classes: `Tokenize`, and the bases of a user's storage or codec. A change to
+  these rebuilds users' caches.
+- A source's `identity()` reaches the source and the objects in its attributes, internal ones included. A change to
+  these makes the next run read and hash the source's files again, but rebuilds nothing.
 """
 
 import collections

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from lightning_lazydata import Tokenize, storage
 from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
 
 IMPORTS = """
@@ -174,6 +175,23 @@ def test_a_library_in_another_site_packages_counts_by_its_version(tmp_path, monk
     monkeypatch.syspath_prepend(folder)
     (describe := Describer())(importlib.import_module("loaded_module").scale)
     assert describe.libraries == {"loaded_module": "1.2"}
+
+
+@pytest.mark.parametrize("name", storage.__all__)
+def test_a_users_subclass_stores_only_the_public_name_of_its_base(name):
+    class Own(getattr(storage, name)):
+        pass
+
+    assert Describer()(Own)["bases"] == [f"lightning_lazydata.{name}"]
+
+
+def test_tokenize_is_stored_by_its_public_name_and_arguments():
+    assert Describer()(Tokenize(len, max_length=8, pad_id=1)) == {
+        "class": "lightning_lazydata.Tokenize",
+        "max_length": 8,
+        "pad_id": 1,
+        "tokenizer": "builtins.len",
+    }
 
 
 def test_fingerprints_are_the_same_in_another_process():
