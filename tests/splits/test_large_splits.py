@@ -106,13 +106,14 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
 
 
 @pytest.mark.parametrize("shuffle", [True, "shards"])
-def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle, monkeypatch):
-    monkeypatch.setattr(order, "_MOST_COUNTED", 10)
-    monkeypatch.setattr(order, "_first_draws", None)
-    first, second = (order.Order(1000, 300, shuffle).at(0, epoch, np.arange(300))[0].tolist() for epoch in (0, 1))
+def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
+    # No machine could hold a number for each of so many samples.
+    first, second = (order.Order(10**13, 300, shuffle).at(0, epoch, np.arange(300))[0].tolist() for epoch in (0, 1))
     assert len(set(first)) == len(set(second)) == 300 < len({*first, *second})
-    samples, repeats = order.Order(1000, 2500, shuffle).at(0, 0, np.arange(2500))
-    assert (set(np.bincount(samples)), len(set(zip(samples, repeats, strict=True)))) == ({2, 3}, 2500)
+    count, size = 1_100_000, 2_750_000
+    samples, repeats = order.Order(count, size, shuffle).at(0, 0, np.arange(size))
+    assert set(np.bincount(samples, minlength=count)) == {2, 3}
+    assert np.bincount(repeats * count + samples).max() == 1
 
 
 def test_memory_does_not_follow_the_line_count(tmp_path):

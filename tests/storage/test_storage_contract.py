@@ -138,7 +138,7 @@ def test_hdf5_compresses_in_chunks_smaller_than_a_record(compression, few_shards
 def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeypatch):
     """Each way of reading: by a map, through a handle (two kinds), and with none."""
     count = 2000 if name == "memmap" else 600
-    monkeypatch.setattr(builder, "_TASK_SAMPLES", 1)
+    monkeypatch.setattr(builder, "SHARD_BYTES", 1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(reader, "MOST_MAPPED", 500)
     source = noisy(count, 2)
