@@ -1,6 +1,7 @@
 """The code and commands of the manual's topic pages run as they are printed, on tiny files of the names they use."""
 
 import pickle
+import re
 import shlex
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import pytest
 import torch
 import torchvision
 from omegaconf import OmegaConf
-from support.common import REPOSITORY, code_blocks, draw_photos, noise, save_image
+from support import annotated
+from support.command import lazydata
+from support.common import REPOSITORY, code_blocks, draw_photos, noise, page_text, save_image
 from support.configs import from_hydra
 from support.containers import encoded, save_lmdb, save_tar
 from support.training import Recorder, quiet_trainer
@@ -94,7 +97,7 @@ def test_the_splits_page():
 
 
 def test_the_sources_page():
-    table, segmentations = code_blocks("docs/sources.md")
+    (table,), (segmentations,) = code_blocks("docs/sources.md"), code_blocks("docs/source-reference.md")
     Path("train.csv").write_text("id,species\n7,wren\n")
     for image in ("images/7.jpg", "camvid/train/a.png", "carvana/train/a.jpg", "roads/images/a.png"):
         save_image(Path(image), noise(0))
@@ -106,18 +109,46 @@ def test_the_sources_page():
         assert batch(module(source))[1].unique().tolist() == [1]
 
 
-def test_the_arrays_of_the_containers_page():
+def test_each_row_of_the_sources_page_reads_what_it_describes():
+    for folder in ("flowers", "fruit/Training", "fruit/Testing", "photos"):
+        draw_photos(Path(folder), {"daisy": 1, "rose": 1})
+    for image in ("images/a.jpg", "roads/images/a.jpg", "cars/images/a.jpg"):
+        save_image(Path(image), noise(0))
+    for mask, value in (("roads/masks/a.png", 1), ("cars/masks/a.png", 255)):
+        save_image(Path(mask), np.full((40, 48), value, np.uint8))
+    header = "path,species,tags,age,mask_path,island,mass,review,stars"
+    for name in ("train", "tags", "ages", "pairs", "penguins", "reviews"):
+        Path(f"{name}.csv").write_text(f"{header}\nimages/a.jpg,wren,haze road,7,roads/masks/a.png,A,3.5,good,5\n")
+    Path("list.txt").write_text("images/a.jpg cat\n")
+    Path("reviews.tsv").write_text("good\ta b\n")
+    with h5py.File("cats.h5", "w") as file:
+        for name, array in (("x", noise(0)[None]), ("y", [0])):
+            file[name] = array
+            np.save(f"{name}.npy", array)
+    save_lmdb("words.lmdb", {"image-000000001": encoded(noise(0)), "label-000000001": b"stop"})
+    Path("shards").mkdir()
+    save_tar("shards/0.tar", {"0.png": encoded(noise(0)), "0.cls": b"0"})
+    for name in ("coco", "voc", "yolo"):
+        getattr(annotated, f"write_{name}")(Path(name), count=2)
+    module("flowers").export("exports/flowers")
+
+    sources = re.findall(r'^\| [^|]+ \| `([{"].*?)` \|', page_text("docs/sources.md"), re.MULTILINE)
+    assert len(sources) == 22
+    assert [source for source in sources if not len(batch(module(eval(source))))] == []
+
+
+def test_the_arrays_of_the_arrays_and_datasets_page():
     images, labels = np.stack([noise(seed, 8, 8) for seed in range(10)]), np.arange(10) % 2
     with h5py.File("cats.h5", "w") as file:
         file["train/x"], file["train/y"] = images, labels
     np.save("x.npy", images)
     np.save("masks.npy", images[..., 0] % 2)
-    modules = each_line(code_blocks("docs/containers.md")[0], x=np.ones((10, 4)), y=labels)
+    modules = each_line(code_blocks("docs/arrays-and-datasets.md")[0], x=np.ones((10, 4)), y=labels)
     assert [[part.ndim for part in batch(dm)] for dm in modules] == [[4, 1], [4, 3], [2, 1]]
 
 
-def test_the_other_containers_and_the_patches_of_that_page(monkeypatch):
-    _, words, shards, cifar, patches = code_blocks("docs/containers.md")
+def test_the_other_sources_of_that_page(monkeypatch):
+    _, words, shards, cifar = code_blocks("docs/arrays-and-datasets.md")
     image = encoded(noise(0, 8, 8))
     save_lmdb("words.lmdb", {"image-000000001": image, "label-000000001": b"stop"})
     assert each_line(words)[0].classes == ["stop"]
@@ -136,13 +167,22 @@ def test_the_other_containers_and_the_patches_of_that_page(monkeypatch):
     content = {"data": noise(0, 64, 32).reshape(2, -1), "labels": [0, 1], "label_names": ["ship", "frog"]}
     for name in ("batches.meta", *(f"data_batch_{number}" for number in range(1, 6))):
         Path("data/cifar-10-batches-py", name).write_bytes(pickle.dumps(content))
-    configured = OmegaConf.create(code_blocks("docs/containers.md", "yaml")[0]).source
+    configured = OmegaConf.create(code_blocks("docs/arrays-and-datasets.md", "yaml")[0]).source
     for dm in (*each_line(cifar, torchvision=torchvision), module(configured)):
         assert (dm.classes, batch(dm)[0].shape) == (["ship", "frog"], (8, 3, 32, 32))
 
+
+def test_the_patches_page():
     save_image(Path("slides/images/a.png"), noise(0, 512, 896))
     save_image(Path("slides/masks/a.png"), np.ones((512, 896), np.uint8))
-    assert [part.shape for part in batch(*each_line(patches))] == [(2, 3, 512, 512), (2, 512, 512)]
+    dm = run(code_blocks("docs/patches.md")[0])["dm"]
+    assert [part.shape for part in batch(dm)] == [(2, 3, 512, 512), (2, 512, 512)]
+
+
+def test_the_first_examples_of_the_cache_and_memory_pages():
+    assert lazydata(*shlex.split(code_blocks("docs/cache.md", "sh")[0])[1:]).status == 0
+    assert list(Path("cache").rglob("*.rows.npy"))
+    assert batch(run(code_blocks("docs/memory.md")[0])["dm"])[0].shape == (2, 3, 224, 224)
 
 
 class Echo(Recorder):

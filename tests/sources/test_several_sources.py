@@ -110,7 +110,7 @@ def test_the_documented_yaml_composes_with_the_empty_source_group(tmp_path, monk
     for seed, folder in enumerate(("2023", "2024", "studio", "field")):
         draw_photos(tmp_path / "data" / folder, {"cat": 2, "dog": 1}, seed)
     (tmp_path / "main.yaml").write_text(
-        next(code for code in code_blocks("docs/containers.md", "yaml") if "splits" in code)
+        next(code for code in code_blocks("docs/sources.md", "yaml") if "splits" in code)
     )
     with hydra.initialize_config_dir(str(tmp_path), version_base=None):
         dm = hydra.utils.instantiate(hydra.compose("main").data)
