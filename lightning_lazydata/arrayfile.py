@@ -18,10 +18,6 @@ from lightning_lazydata.errors import CacheError
 _ALIGNMENT = 64
 #: The name of a file that `atomic_write` has not finished.
 PARTIAL = r"\.[0-9a-f]{32}\.partial"
-#: Each mapped shard takes two of the 65,530 maps that Linux allows a process.
-MOST_MAPPED = 8192
-#: Where a shard's records lie in its file: each field's name, dtype, shapes and offsets.
-Placement = list[tuple[str, Any, np.ndarray[Any, Any], np.ndarray[Any, Any]]]
 
 
 @contextlib.contextmanager
@@ -100,27 +96,6 @@ def map_arrays(path: Path) -> list[np.ndarray[Any, Any]]:
             arrays.append(data[start:end].view(dtype).reshape(shape))
             file.seek(end + -end % _ALIGNMENT)
     return arrays
-
-
-def fields_in(table: Any) -> list[str]:
-    """The names of the fields that a shard's table describes."""
-    return [column.removesuffix(":dtype") for column in table.dtype.names if column.endswith(":dtype")]
-
-
-def placement_in(table: Any) -> Placement:
-    """The `Placement` that a shard's table describes."""
-    return [
-        (f, np.dtype(table[f"{f}:dtype"][0].decode()), table[f"{f}:shape"], table[f"{f}:offset"])
-        for f in fields_in(table)
-    ]
-
-
-def record_at(placement: Placement, data: np.ndarray[Any, Any], row: int) -> dict[str, np.ndarray[Any, Any]]:
-    """The fields of one record, as views of the memory-mapped shard `data`."""
-    return {
-        field: np.ndarray(shapes[row].tolist(), dtype, data, offsets[row])
-        for field, dtype, shapes, offsets in placement
-    }
 
 
 def write_array(file: IO[bytes], array: np.ndarray[Any, Any]) -> None:

@@ -50,7 +50,7 @@ def shipped_names(group: str) -> list[str]:
 
 DEFAULTS = shipped("lazy")
 # Keys that are often given directly under `data`, each with the key that it belongs under.
-_HOMES = {
+PARENT_OF = {
     **dict.fromkeys(DEFAULTS["split"], "split"),
     **dict.fromkeys(("root", "classes", "color"), "source"),
     **dict.fromkeys(("size", "stored_size", "normalize"), "pipeline"),
@@ -68,7 +68,7 @@ def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None
     """Refuses the first of the given keys that is not known, and suggests the one that was meant."""
     for key in given:
         if key not in known:
-            parent = _HOMES.get(key) if where == "data" else None
+            parent = PARENT_OF.get(key) if where == "data" else None
             hint = f"Did you mean data.{parent}.{key}?" if parent else suggest(key, known)
             raise ConfigError(f"{where}.{key} is not a known option. {hint}")
 

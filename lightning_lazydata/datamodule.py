@@ -3,31 +3,30 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
 from PIL import Image
 
-from lightning_lazydata import config
+from lightning_lazydata import checkpoint, config, fitted
 from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.samples import Cache, cache_folder
+from lightning_lazydata.cache_paths import CachePaths
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import pipeline_for, suited_to
 from lightning_lazydata.export.write import Export, export
 from lightning_lazydata.index import Selection
 from lightning_lazydata.inspection.preview import preview
-from lightning_lazydata.loading import hparams, survey
-from lightning_lazydata.loading.clock import Clock
-from lightning_lazydata.loading.data import Data
+from lightning_lazydata.loading import stream_factory, survey
+from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.factory import Factory
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.loading.options import Options
 from lightning_lazydata.loading.patches import Grid
-from lightning_lazydata.loading.stream_factory import StreamFactory
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.prepared import DataConfig, DataState
 from lightning_lazydata.sources.parse import parse_source
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.parse import parse_storage
@@ -111,10 +110,10 @@ class LazyDataModule(LightningDataModule):
     ) -> None:
         given = {name: config.plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        hparams.check_restored(given)
+        checkpoint.check_restored(given)
         # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
-        self.save_hyperparameters(hparams.storable(given), logger=False)
-        self._marks = {name: hparams.mark_of(value) for name, value in given.items()}
+        self.save_hyperparameters(checkpoint.storable(given), logger=False)
+        self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
         cache = Cache(
@@ -123,24 +122,23 @@ class LazyDataModule(LightningDataModule):
             Crew.parse(given["executor"], multiprocessing_context),
             skip_unreadable=config.one_of(on_error, ("raise", "skip"), "data.on_error") == "skip",
         )
-        origin, streams = parse_source(given["source"], cache.folder / "sources")
+        indexed, streams = parse_source(given["source"], CachePaths(cache.folder).derived)
         grid = None if patches is None else Grid.parse(given["patches"])
         # A source's preset shrinks whole images, which is what patches are there to avoid.
-        self._preset = "plain" if grid or streams else origin.preset
-        shares, cache = suited_to(origin, SplitSpec.parse(given["split"]), cache)
-        data = Data(origin, shares, pipeline_for(origin, given["pipeline"], self._preset), cache, grid)
-        clock = Clock(self, None if seed is None else config.whole_number(seed, "data.seed", 0))
-        self._factory = (
-            StreamFactory(streams, shares, data, options, clock) if streams else Factory(data, options, clock)
+        self._preset = "plain" if grid or streams or indexed is None else indexed.preset
+        shares, cache = suited_to(indexed, SplitSpec.parse(given["split"]), cache)
+        steps = pipeline_for(indexed, given["pipeline"], self._preset)
+        data = DataState(steps, None if indexed is None else DataConfig(indexed, shares, steps, cache, grid), streams)
+        stream_factory.check_arguments(data, shares, options, grid is not None, cache.skip_unreadable)
+        #: Internal, and free to change in any release. The `lazydata` command works through it.
+        self.loader_builder = LoaderBuilder(
+            self, data, options, None if seed is None else config.whole_number(seed, "data.seed", 0)
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, "_factory") and not hasattr(type(self), name):
-            hparams.mind_late_change(self._marks, name, value)
+        if hasattr(self, "loader_builder") and not hasattr(type(self), name):
+            checkpoint.mind_late_change(self._arguments, name, value)
         super().__setattr__(name, value)
-
-    def _batch_sizes(self) -> dict[str, int]:
-        return {"train": self.batch_size, "eval": self.eval_batch_size or self.batch_size}
 
     @property
     def batch_size(self) -> int:
@@ -162,49 +160,53 @@ class LazyDataModule(LightningDataModule):
     @property
     def pipeline(self) -> Pipeline:
         """Setting it, or `batch_size`, holds from the next loader on."""
-        return self._factory.data.pipeline
+        return self.loader_builder.data.pipeline
 
     @pipeline.setter
     def pipeline(self, pipeline: Any) -> None:
-        self._factory.set_pipeline(pipeline_for(self._factory.data.source, config.plain(pipeline), self._preset))
-        self.hparams.update(hparams.storable({"pipeline": config.plain(pipeline)}))
+        builder = self.loader_builder
+        builder.data.set_pipeline(pipeline_for(builder.data.source, config.plain(pipeline), self._preset))
+        # A model that is in training keeps the statistics that it started with.
+        if not builder.clock.trainer:
+            builder.fitted.statistics = None
+        self.hparams.update(checkpoint.storable({"pipeline": config.plain(pipeline)}))
 
     def prepare_data(self) -> None:
         """Looks at the source, and builds what the cache lacks."""
-        self._factory.prepare(self._batch_sizes())
+        self.loader_builder.prepare()
 
     def setup(self, stage: str | None = None) -> None:
-        self._factory.setup(self._batch_sizes())
+        self.loader_builder.setup()
 
     def train_dataloader(self) -> Loader:
         return self.dataloader("train", "train")
 
     def val_dataloader(self) -> Any:
-        return self._factory.loaders("val", self._batch_sizes())
+        return self.loader_builder.loaders("val")
 
     def test_dataloader(self) -> Any:
-        return self._factory.loaders("test", self._batch_sizes())
+        return self.loader_builder.loaders("test")
 
     def predict_dataloader(self) -> Any:
-        return self._factory.loaders("predict", self._batch_sizes())
+        return self.loader_builder.loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._factory.state(self.trainer)
+        return checkpoint.save_state(self.loader_builder, self.trainer)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._factory.load(state_dict)
+        checkpoint.load_state(self.loader_builder, state_dict)
 
     def dataloader(self, split: str, stage: str = "eval") -> Loader:
         """Any split through either live stage. All but the training loader keep the order of `keys(split)`."""
-        return self._factory.loader(split, stage, self._batch_sizes())
+        return cast(Loader, self.loader_builder.loader(split, stage))
 
     def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
         """The split as a map-style Dataset, by default through its own stage."""
-        return self._factory.dataset(split, stage)
+        return self.loader_builder.dataset(split, stage)
 
     @property
     def classes(self) -> list[str]:
-        return self._factory.classes
+        return self.loader_builder.data.classes
 
     @property
     def num_classes(self) -> int:
@@ -213,18 +215,19 @@ class LazyDataModule(LightningDataModule):
     @property
     def class_weights(self) -> torch.Tensor:
         """Inverse class frequencies of the training split, for a loss's `weight`."""
-        samples, splits = self._factory.listed("train")
-        return survey.class_weights(samples, splits["train"], self.num_classes)
+        self.loader_builder.data.require_index("train")
+        samples, splits = self.loader_builder.data.listed()
+        return fitted.class_weights(samples, splits["train"], self.num_classes)
 
     @property
     def fields(self) -> dict[str, survey.Field]:
         """The shape, dtype and category count of each field of a training sample."""
-        return self._factory.fields()
+        return self.loader_builder.fields()
 
     @property
     def skipped(self) -> dict[str, str]:
         """The keys that `on_error="skip"` left out, each with its reason."""
-        return self._factory.data.skipped
+        return self.loader_builder.data.skipped
 
     def keys(self, split: str | None = None) -> Sequence[str]:
         """A split's keys in evaluation order. With no split, item i is the key of a batch's `index` value i."""
@@ -235,10 +238,11 @@ class LazyDataModule(LightningDataModule):
         return self._column("label", split)
 
     def _column(self, name: str, split: str | None) -> Sequence[Any]:
-        samples, splits = self._factory.listed(split)
+        self.loader_builder.data.require_index(split)
+        samples, splits = self.loader_builder.data.listed()
         if name not in samples.index.columns:
             raise ConfigError(
-                f"{self._factory.data.source.place()} has no {name}s for whole samples. Read them from a loader."
+                f"{self.loader_builder.data.source.place()} has no {name}s for whole samples. Read them from a loader."
             )
         return Selection(samples.index.columns[name], range(len(samples.index)) if split is None else splits[split])
 
@@ -247,14 +251,14 @@ class LazyDataModule(LightningDataModule):
 
         `overwrite` replaces the lists of another split that are there.
         """
-        return self._factory.data.save_split(config.absolute(folder, "folder"), overwrite)
+        return self.loader_builder.data.save_split(config.absolute(folder, "folder"), overwrite)
 
     def export(self, destination: str | Path, *, overwrite: bool = False) -> Export:
         """Writes the samples after `fixed`, with their labels, splits and pipeline, to a folder or an fsspec URL.
 
         The source `exported` trains from it without the originals. `overwrite` replaces an export that is there.
         """
-        return export(self._factory, self._preset, destination, overwrite)
+        return export(self.loader_builder, self._preset, destination, overwrite)
 
     def preview(
         self, split: str | None = None, samples: int | Sequence[str] = 6, augmentations: int = 3
@@ -264,4 +268,4 @@ class LazyDataModule(LightningDataModule):
         `samples` is a count, or keys. A notebook shows the result, and `.save("preview.png")` writes it. No cache is
         built.
         """
-        return preview(self._factory.data, self._factory.clock.seed, split, samples, augmentations)
+        return preview(self.loader_builder.data.config, self.loader_builder.clock.seed, split, samples, augmentations)

@@ -24,6 +24,7 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata.arrayfile import atomic_write, hold, load_bundle, save_bundle
+from lightning_lazydata.cache_paths import KEPT, LISTING, LOCK, UNPACKED
 from lightning_lazydata.errors import CacheError, LazyDataError, SourceError, log
 from lightning_lazydata.index import encode_text
 from lightning_lazydata.sample import Array, as_bytes
@@ -57,10 +58,10 @@ class DiskArrays:
         To make it, `fill` appends the arrays a block at a time and returns the `meta`. Other versions that no run is
         using are then removed.
         """
-        path = folder / f"{_json_hash(subject)}-{_json_hash(version)}.kept"
+        path = folder / f"{_json_hash(subject)}-{_json_hash(version)}{KEPT}"
         with contextlib.suppress(OSError, ValueError):
             return cls(path)
-        with _writing(folder / f"{_json_hash(subject)}.lock", f"{folder} cannot take {subject}"):
+        with _writing(folder / f"{_json_hash(subject)}{LOCK}", f"{folder} cannot take {subject}"):
             with contextlib.suppress(OSError, ValueError):
                 return cls(path)
             with _spools(folder) as (append, arrays):
@@ -75,7 +76,7 @@ class DiskArrays:
     def latest(cls, folder: Path, subject: str) -> Self | None:
         """The most recently used version of the subject, if there is one. A new version may reuse parts of it."""
         with contextlib.suppress(OSError, ValueError):
-            return cls(max(_versions(folder / f"{_json_hash(subject)}-.kept"), key=os.path.getmtime))
+            return cls(max(_versions(folder / f"{_json_hash(subject)}-{KEPT}"), key=os.path.getmtime))
         return None
 
 
@@ -96,30 +97,28 @@ class DerivedFiles:
 
     def lock(self, subject: str) -> contextlib.AbstractContextManager[None]:
         """A lock between processes. It does nothing where the folder cannot be written."""
-        return _locked(self.path(subject, ".lock"))
-
-    _path, turn = path, lock
+        return _locked(self.path(subject, LOCK))
 
     def load_listing(self, subject: str, version: object) -> dict[str, Array] | None:
         """The arrays that `save_listing` saved for this version, read into memory, or None."""
         try:
-            meta, arrays = load_bundle(self.path(subject, ".listing"))
+            meta, arrays = load_bundle(self.path(subject, LISTING))
         except (OSError, ValueError):
             return None
         return {name: np.array(array) for name, array in arrays.items()} if meta["version"] == version else None
 
     def save_listing(self, subject: str, version: object, arrays: dict[str, Array]) -> None:
         with contextlib.suppress(OSError):
-            save_bundle(self.path(subject, ".listing"), {"version": version}, arrays)
+            save_bundle(self.path(subject, LISTING), {"version": version}, arrays)
 
     def unpacked(self, subject: str, version: int, opener: Callable[[], IO[bytes]]) -> Path:
         """The path of a decompressed copy of the stream that `opener` opens, which is made if need be.
 
         Reading the stream itself by offset would decompress it from the start for each sample.
         """
-        path = self.path(subject, f"-{version:016x}.unpacked")
+        path = self.path(subject, f"-{version:016x}{UNPACKED}")
         if not path.exists():
-            with _writing(self.path(subject, ".lock"), f"{subject} cannot be unpacked into {path.parent}"):
+            with _writing(self.path(subject, LOCK), f"{subject} cannot be unpacked into {path.parent}"):
                 if not path.exists():
                     log.info("unpacking %s into %s", subject, path.parent)
                     for old in _versions(path):

@@ -26,7 +26,7 @@ _FITS_A_PIPE_BYTES = 4 << 10
 _pickling = threading.local()
 
 # A container's limits, in the files of cgroup v2 and of v1.
-_CGROUP = Path("/sys/fs/cgroup")
+CGROUP = Path("/sys/fs/cgroup")
 _CPU_LIMITS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 _MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
@@ -34,7 +34,7 @@ _MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 def _read_cgroup(*files: str) -> list[int]:
     """The numbers in these cgroup files, or none if a file is absent or says `max`."""
     try:
-        return [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
+        return [int(word) for file in files for word in (CGROUP / file).read_text().split()]
     except (OSError, ValueError):
         return []
 

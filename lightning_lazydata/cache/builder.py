@@ -29,7 +29,7 @@ from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.storage.base import Record, Storage
 
 # A task is limited in bytes, seconds and samples, and to a sixteenth of a worker's share, so that a crash loses little.
-SHARD_BYTES, _TASK_SECONDS, _TASK_SAMPLES, _TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
+SHARD_BYTES, _TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
 # How many tasks have a record made again by `_WorkerCheck`.
 _COMPARED = 3
 
@@ -129,9 +129,9 @@ def build(
 ) -> dict[int, str]:
     """Builds these rows of the index, and writes their digests into `digests`. Returns why any could not be read."""
     workers = workers_for(crew, estimate, len(rows))
-    share = len(rows) / (_TASKS_A_WORKER * max(1, workers))
+    share = len(rows) / (TASKS_A_WORKER * max(1, workers))
     size = math.ceil(
-        min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, _TASK_SAMPLES)
+        min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     )
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}

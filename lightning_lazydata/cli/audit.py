@@ -13,4 +13,4 @@ def run(args: argparse.Namespace) -> "Audit":
     from lightning_lazydata.cli.settings import datamodule
     from lightning_lazydata.inspection.audit import audit
 
-    return audit(datamodule(args)._factory.data, args.limit)
+    return audit(datamodule(args).loader_builder.data.config, args.limit)

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> object:
         if getattr(args, option) is not None and args.action != action:
             raise ConfigError(f"--{option.replace('_', '-')} is an option of `cache {action}`. Leave it out.")
     data = settings.compose(args)
-    place = settings.build(data)._factory.data.source.place() if settings.names_data(data) else None
+    place = settings.build(data).loader_builder.data.source.place() if settings.names_data(data) else None
 
     from lightning_lazydata.cache.samples import cache_folder
     from lightning_lazydata.inspection import upkeep

@@ -8,4 +8,4 @@ def run(args: argparse.Namespace) -> object:
 
     from lightning_lazydata.inspection.summary import summarize
 
-    return summarize(dm._factory)
+    return summarize(dm.loader_builder)

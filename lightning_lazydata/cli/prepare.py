@@ -12,4 +12,4 @@ def run(args: argparse.Namespace) -> object:
 
     from lightning_lazydata.inspection.preparing import plan, prepare
 
-    return plan(dm._factory.data) if args.dry_run else prepare(dm._factory, dm._batch_sizes())
+    return plan(dm.loader_builder.data) if args.dry_run else prepare(dm.loader_builder)

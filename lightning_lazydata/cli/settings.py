@@ -158,8 +158,8 @@ def _meant(key: str) -> str:
     """A sentence for a key that was given without its `data.`, or else nothing."""
     if key in ("source", "storage", "pipeline"):
         return f" Did you mean data/{key}?"
-    if key in config._HOMES and key not in _ARGUMENTS:
-        return f" Did you mean data.{config._HOMES[key]}.{key}?"
+    if key in config.PARENT_OF and key not in _ARGUMENTS:
+        return f" Did you mean data.{config.PARENT_OF[key]}.{key}?"
     return f" Did you mean data.{key}?" if key.partition(".")[0] in _ARGUMENTS else ""
 
 

@@ -24,6 +24,6 @@ def run(args: argparse.Namespace) -> object:
     # Ended by a scheduler or by `timeout`, it still removes its trial cache.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return tune(dm._factory, dm.batch_size, args.seconds, data.keys())
+        return tune(dm.loader_builder, args.seconds, data.keys())
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -3,7 +3,6 @@
 An export's shards take the place of a cache, its splits are kept, and its `fixed` stage has run already.
 """
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -16,8 +15,7 @@ from lightning_lazydata.errors import ConfigError, log, some
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.fingerprint import hash_of
 from lightning_lazydata.pipeline.normalize import Normalization
-from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline, replaced
 from lightning_lazydata.shards.manifest import MANIFEST
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported
@@ -31,7 +29,7 @@ from lightning_lazydata.storage.memmap import Memmap
 _UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
 
 
-def suited_to(source: Source, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
+def suited_to(source: Source | None, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
     """Returns the `split` and the cache to use with this source. They are changed only for an export."""
     if isinstance(source, Joined) and any(isinstance(part, Exported) for part, _ in source.parts):
         raise ConfigError(
@@ -52,21 +50,21 @@ def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]
 
     Everything but numbers is hashed, since a function may refer to a password.
     """
-    steps = recipe_of(Maker(source, Stage(pipeline._stages["fixed"], "fixed"), Codec()), Memmap())["fixed"]
+    steps = recipe_of(Maker(source, pipeline.stage("fixed"), Codec()), Memmap())["fixed"]
     return {
         name: {key: v if isinstance(v, int | float | None) else {"hash": hash_of(v)} for key, v in options.items()}
         for name, options in steps.items()
     }
 
 
-def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
+def pipeline_for(source: object, spec: Any, preset: str) -> Pipeline:
     """Parses the `pipeline` argument. For an export, it defaults to the stored one, and has no `fixed` steps."""
     if not isinstance(source, Exported):
         return parse_pipeline(spec, preset)
     edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
     if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES}:
         return _stored_pipeline(source, edits)
-    pipeline = copy.copy(parse_pipeline(spec, preset))
+    pipeline = parse_pipeline(spec, preset)
     if not pipeline.fixed:
         return pipeline
     done = source.manifest.fixed
@@ -77,10 +75,8 @@ def pipeline_for(source: Source, spec: Any, preset: str) -> Pipeline:
             "train and eval, or export again."
         )
     log.info("data.pipeline.fixed is not run, since the export has been through the same steps")
-    pipeline._stages = {**pipeline._stages, "fixed": ()}
-    if pipeline._config is not None:
-        pipeline._config = {**presets.arguments(pipeline._config, preset), "fixed": None}
-    return pipeline
+    live = None if pipeline.spec is None else {**presets.arguments(pipeline.spec, preset), "fixed": None}
+    return replaced(pipeline, steps={**pipeline.steps, "fixed": ()}, spec=live)
 
 
 def _stored_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:

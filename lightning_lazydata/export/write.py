@@ -5,6 +5,7 @@ The cache's own shards cannot simply be copied: they also hold deleted samples, 
 """
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import re
@@ -16,15 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_lazydata import checkpoint
 from lightning_lazydata.arrayfile import PARTIAL
 from lightning_lazydata.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import fixed_steps, untrusted_part
-from lightning_lazydata.loading import hparams
-from lightning_lazydata.loading.data import Data
-from lightning_lazydata.loading.factory import Factory
-from lightning_lazydata.loading.stream_factory import StreamFactory
+from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.shards.format import checksum, size_in
@@ -50,20 +49,22 @@ class Export:
         return f"Exported {counts} ({byte_size(self.bytes)}) to {self.root}. Train from it with data/source=exported."
 
 
-def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> Export:
-    data, location = factory.data, ExportLocation.parse(destination, "destination")
-    if isinstance(factory, StreamFactory):
+def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: bool) -> Export:
+    location = ExportLocation.parse(destination, "destination")
+    if builder.data.streams:
         raise ConfigError("A stream has no list of samples, so it cannot be exported. Save it, and export that.")
+    data = builder.data.config
     if isinstance(data.source, Exported) and data.source.place() == location.url:
         raise ExportError(f"{location.url} is the source itself. Export to another place.")
     present = _check_destination(location, overwrite)
     # The source is scanned again, and without patches: whoever trains cuts their own.
-    samples, splits = Data(data.source, data._split, data.pipeline, data.cache, None).prepare()
+    prepared = dataclasses.replace(data, grid=None).prepare()
+    samples, splits = prepared.samples, prepared.splits
     pipeline = _live_config(data.pipeline, preset)
-    normalize: Any = data.pipeline._normalize
+    normalize: Any = data.pipeline.normalization
     if normalize == "dataset" and "train" in splits.rows:
         # Measuring it again would fetch thousands of shards before the first step.
-        normalize = factory._dataset_statistics()
+        normalize = builder.fitted.normalization()
     with _draft_folder(data.cache.folder) as drafts, _uploader(location, present) as upload:
         packer = ExportPacker(samples, data.cache, drafts, upload)
         packer.pack(splits)
@@ -78,7 +79,7 @@ def export(factory: Factory, preset: str, destination: Any, overwrite: bool) -> 
             ),
             pipeline=pipeline,
             normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
-            index=upload(write_index(samples.index, splits, packer.columns, data._split.group, drafts), ".index"),
+            index=upload(write_index(samples.index, splits, packer.columns, data.split.group, drafts), ".index"),
             shards=packer.names,
         )
     _commit(location, manifest)
@@ -115,10 +116,10 @@ def _live_config(pipeline: Pipeline, preset: str) -> dict[str, Any] | None:
     Presets are expanded, so that a later change of one does not change the export.
     """
     stages = {"train": pipeline.train, "eval": pipeline.eval, "batch": pipeline.batch}
-    if pipeline._config is None:
+    if pipeline.spec is None:
         return None if any(stages.values()) else {}
-    given = presets.arguments(pipeline._config, preset)
-    live = hparams.storable({"live": {name: given.get(name) for name in stages}})["live"]
+    given = presets.arguments(pipeline.spec, preset)
+    live = checkpoint.storable({"live": {name: given.get(name) for name in stages}})["live"]
     return live if isinstance(live, dict) and json.loads(json.dumps(live)) == live else None
 
 

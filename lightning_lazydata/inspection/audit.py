@@ -14,12 +14,12 @@ from lightning_lazydata.inspection.audit_likeness import families
 from lightning_lazydata.inspection.audit_reading import Reading, read_all
 from lightning_lazydata.inspection.audit_report import Audit, Group, Listed, Member, Unreadable
 from lightning_lazydata.inspection.labels import label_text
-from lightning_lazydata.loading.data import Data
+from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sample import Array
 from lightning_lazydata.splits import Splits
 
 
-def audit(data: Data, limit: int) -> Audit:
+def audit(data: DataConfig, limit: int) -> Audit:
     """`limit` is the most entries in any one list of the report."""
     limit = config.whole_number(limit, "limit")
     listing, splits = data.scan()

@@ -65,7 +65,7 @@ def families(thumbnails: Array, rows: Array) -> Array:
         for step in range(1, _NEIGHBOURS + 1):
             pairs = np.stack([order[:-step], order[step:]], axis=1)
             pairs = pairs[family[pairs[:, 0]] != family[pairs[:, 1]]]
-            found = np.concatenate([_alike(part, sketches, thumbnails, rows) for part in _in_parts(pairs)])
+            found = np.concatenate([are_alike(part, sketches, thumbnails, rows) for part in _in_parts(pairs)])
             if len(found):
                 links = coo_array((np.ones(len(found), bool), tuple(family[found].T)), (len(rows), len(rows)))
                 family = connected_components(links, directed=False)[1][family]
@@ -89,7 +89,7 @@ def _evened(sketches: Array) -> Array:
     return np.asarray(centred @ (axes / (variances + 1) ** 0.25), np.float32)
 
 
-def _alike(pairs: Array, sketches: Array, thumbnails: Array, rows: Array) -> Array:
+def are_alike(pairs: Array, sketches: Array, thumbnails: Array, rows: Array) -> Array:
     """The pairs that are copies. Sketches are never further apart than thumbnails, so they rule most out cheaply."""
     pairs = pairs[np.square(sketches[pairs[:, 0]] - sketches[pairs[:, 1]]).mean(axis=1) <= _MEAN_GAP**2]
     one, other = thumbnails[rows[pairs[:, 0]]], thumbnails[rows[pairs[:, 1]]]

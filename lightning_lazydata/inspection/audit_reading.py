@@ -21,7 +21,7 @@ from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.system import Portable
 
 _INPUTS = ("image", "features", "text")
-_TASK_SECONDS, _TASK_SAMPLES, _TASKS_A_WORKER = 1.0, 4096, 4
+_TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 1.0, 4096, 4
 
 
 @dataclass
@@ -84,7 +84,7 @@ def read_all(source: Source, index: Index, crew: Crew) -> Reading:
     reader = _Reader(maker, "_mask" in index.columns or any("mask" in sample for sample in estimate.samples.values()))
     estimate.samples.clear()
     workers = crew.size(estimate.seconds * len(rows), (64 << 20) + 8 * estimate.decoded_bytes)
-    size = min(len(rows) / (_TASKS_A_WORKER * max(1, workers)), _TASK_SECONDS / estimate.seconds, _TASK_SAMPLES)
+    size = min(len(rows) / (TASKS_A_WORKER * max(1, workers)), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     tasks = np.array_split(rows, math.ceil(len(rows) / max(1, size)))
     whole = Reading.empty(index, reader.has_masks)
     with (

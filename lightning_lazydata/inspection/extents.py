@@ -12,14 +12,16 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.index import Index
 from lightning_lazydata.inspection.sampling import at_random, index_of
 from lightning_lazydata.loading.batches import Collator
+from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.encoding import Encoding
-from lightning_lazydata.loading.factory import Factory, stage_of
 from lightning_lazydata.loading.held import Held
 from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sample import Encoded, Sample
 from lightning_lazydata.splits import Splits
+from lightning_lazydata.splits.names import stage_of
 from lightning_lazydata.storage.codecs import Codec
 
 POINTS = ("source", "fixed", "batch")
@@ -66,30 +68,30 @@ class LookOver:
             name: {point: Extent.of(seen) for point, seen in points.items()} for name, points in self.fields.items()
         }
 
-    def stream(self, factory: Factory) -> None:
-        for name, field in factory.fields().items():
+    def stream(self, builder: LoaderBuilder) -> None:
+        for name, field in builder.fields().items():
             shape = tuple(_VARIES if length is None else length for length in field.shape)
             dtype = "text" if field.dtype is str else str(field.dtype).removeprefix("torch.")
             self.fields[name] = {"batch": [(shape, dtype)]}
 
-    def listed(self, factory: Factory, index: Index, splits: Splits) -> None:
-        if not (kept := self._through_fixed(factory, index)):
+    def listed(self, builder: LoaderBuilder, index: Index, splits: Splits) -> None:
+        data = builder.data.config
+        if not (kept := self._through_fixed(data, index)):
             return
-        data = factory.data
         samples: Samples = Held(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
             samples = Patches(samples, data.grid)
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
-        stage = data.stage(stage_of(next(iter(splits.rows))))
+        stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
         maker = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
-        for item in maker.items(Draw.once(rows), factory._layout(measured=False)):
+        for item in maker.items(Draw.once(rows), builder.unmeasured_layout()):
             self._note("batch", item)
 
-    def _through_fixed(self, factory: Factory, index: Index) -> dict[int, Sample]:
+    def _through_fixed(self, data: DataConfig, index: Index) -> dict[int, Sample]:
         """Returns the first few results."""
-        source, deadline = factory.data.source, time.monotonic() + _PATIENCE_S
+        source, deadline = data.source, time.monotonic() + _PATIENCE_S
         # With no step to plan for, a large JPEG is decoded at its full size.
-        decoder, maker = (Maker(source, stage, Codec()) for stage in (Stage((), "fixed"), factory.data.stage("fixed")))
+        decoder, maker = (Maker(source, stage, Codec()) for stage in (Stage((), "fixed"), data.pipeline.stage("fixed")))
         kept: dict[int, Sample] = {}
         for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
             try:
@@ -103,7 +105,7 @@ class LookOver:
             self.decodes |= any(isinstance(value, Encoded) for value in raw.values())
             self._note("source", decoded)
             self._note("fixed", fixed)
-            if len(kept) < (1 if factory.data.grid else _MOST_BATCHED):
+            if len(kept) < (1 if data.grid else _MOST_BATCHED):
                 kept[row] = fixed
             if time.monotonic() > deadline:
                 break

@@ -11,16 +11,15 @@ from lightning_lazydata.cache.builder import workers_for
 from lightning_lazydata.cache.estimate import TABLE_BYTES, trial, try_storage
 from lightning_lazydata.cache.store import ABSENT
 from lightning_lazydata.cache.update import Update
+from lightning_lazydata.cache_paths import StorePaths
 from lightning_lazydata.errors import byte_size, some
 from lightning_lazydata.index import Index
 from lightning_lazydata.inspection.text import duration
-from lightning_lazydata.loading.data import Data
-from lightning_lazydata.loading.factory import Factory, Sizes
-from lightning_lazydata.loading.stream_factory import StreamFactory
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.prepared import DataConfig, DataState
 from lightning_lazydata.sample import Array
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import Prebuilt
-from lightning_lazydata.sources.stream import Stream
 from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.parse import name_of
 
@@ -87,12 +86,8 @@ class Prepared:
         return f"{self.cache}\nReady in {duration(self.seconds)}.{skipped}"
 
 
-def streams_of(factory: Factory) -> dict[str, Stream]:
-    return factory._streams if isinstance(factory, StreamFactory) else {}
-
-
-def storage_of(data: Data) -> Storage | None:
-    return None if isinstance(data.source, Stream) else data.cache.storage
+def storage_of(data: DataState) -> Storage | None:
+    return data.config.cache.storage if data.has_index else None
 
 
 def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> float:
@@ -101,14 +96,14 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
         return record_bytes * try_storage(storage, like, Path(folder)) + TABLE_BYTES
 
 
-def no_cache(data: Data) -> CacheState:
-    in_place = data._cache.storage or isinstance(data.source, (Prebuilt, Stream))
+def no_cache(data: DataState) -> CacheState:
+    in_place = not data.has_index or data.config.given_cache.storage or isinstance(data.source, Prebuilt)
     return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 
-def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
+def look(data: DataConfig, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
     """The cache's state, the rows that it lacks, and why it lacks them. Nothing is written."""
-    store, found, work = Update(data.maker(), storage, index, data.cache.folder).outlook()
+    store, found, work = Update(data.preprocessor(), storage, index, data.cache.folder).outlook()
     missing, cached = found.missing(), int((found.shard != ABSENT).sum())
     state = dataclasses.replace(
         _holding(data, storage, store.folder, found.names),
@@ -120,19 +115,19 @@ def look(data: Data, storage: Storage, index: Index) -> tuple[CacheState, Array,
     return state, missing, work
 
 
-def _holding(data: Data, storage: Storage, folder: Path, names: list[str]) -> CacheState:
-    files = (folder / "shards" / f"{name}{suffix}" for name in names for suffix in (storage.suffix, shards.TABLE))
+def _holding(data: DataConfig, storage: Storage, folder: Path, names: list[str]) -> CacheState:
+    files = (StorePaths(folder).shard(name, suffix) for name in names for suffix in (storage.suffix, shards.TABLE))
     return CacheState(name_of(storage), name_of(data.cache.codec), folder, bytes=sum(map(shards.size_of, files)))
 
 
-def plan(data: Data) -> Plan:
-    if (storage := storage_of(data)) is None:
-        return Plan(no_cache(data))
-    index = data.scan()[0].index
+def plan(data_state: DataState) -> Plan:
+    if (storage := storage_of(data_state)) is None:
+        return Plan(no_cache(data_state))
+    data, index = data_state.config, data_state.scan()[0].index
     state, missing, work = look(data, storage, index)
     if not len(missing):
         return Plan(state)
-    estimate = trial(data.maker(), index, missing)
+    estimate = trial(data.preprocessor(), index, missing)
     each = space_for_one(storage, estimate.record_bytes, estimate.records)
     seconds = estimate.seconds * len(missing)
     crew = data.cache.crew
@@ -143,14 +138,14 @@ def plan(data: Data) -> Plan:
     return Plan(state, work, size, seconds / speedup, processes, system.free_disk(data.cache.folder))
 
 
-def prepare(factory: Factory, sizes: Sizes) -> Prepared:
-    started, data = time.monotonic(), factory.data
-    factory.prepare(sizes)
+def prepare(builder: LoaderBuilder) -> Prepared:
+    started, data = time.monotonic(), builder.data
+    builder.prepare()
     state, skipped = no_cache(data), data.skipped if data.is_prepared else {}
-    if data._whole and (storage := storage_of(data)):
-        index = data._whole.index
+    if storage := storage_of(data):
+        index = data.prepared().whole.index
         state = dataclasses.replace(
-            _holding(data, storage, data.cache.folder / str(index.meta.store), index.meta.shards),
+            _holding(data.config, storage, data.config.cache.folder / str(index.meta.store), index.meta.shards),
             state="complete",
             cached=len(index) - len(skipped),
             unreadable=len(skipped),

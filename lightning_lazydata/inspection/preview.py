@@ -20,7 +20,6 @@ from lightning_lazydata.inspection.labels import label_text
 from lightning_lazydata.inspection.preview_sheet import Row, cell, sheet
 from lightning_lazydata.loading.batches import Collator
 from lightning_lazydata.loading.buffers import Memory
-from lightning_lazydata.loading.data import Data
 from lightning_lazydata.loading.delivery import Collated, Delivery
 from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.loading.held import Held
@@ -30,12 +29,15 @@ from lightning_lazydata.loading.patches import Patches
 from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sample import Array, Sample
 
 _MOST_SAMPLES, _MOST_AUGMENTATIONS, _MOST_SKIPPED = 100, 16, 50
 
 
-def preview(data: Data, seed: int, split: str | None, samples: int | Sequence[str], augmentations: int) -> Image.Image:
+def preview(
+    data: DataConfig, seed: int, split: str | None, samples: int | Sequence[str], augmentations: int
+) -> Image.Image:
     """`samples` is a count, or keys, which are shown as if they were in the split. Only train is augmented."""
     augmentations = config.whole_number(augmentations, "augmentations", 0, _MOST_AUGMENTATIONS)
     listing, splits = data.scan()
@@ -113,7 +115,7 @@ def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _
     return ways
 
 
-def _follow(data: Data, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Way:
+def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Way:
     """The way of the index's only sample."""
     nothing, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
     plain = Maker(data.source, nothing, codec)
@@ -125,7 +127,9 @@ def _follow(data: Data, encoding: Encoding | None, seed: int, epochs: int, index
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
                 "print dm.dataset('train')[0]."
             )
-        samples: Samples = Held(index, {0: codec.to_sample(Maker(data.source, data.stage("fixed"), codec).record(raw))})
+        samples: Samples = Held(
+            index, {0: codec.to_sample(Maker(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
+        )
     cached, row = _through(samples, 0, nothing), 0
     if data.grid:
         samples = Patches(samples, data.grid)
@@ -136,8 +140,8 @@ def _follow(data: Data, encoding: Encoding | None, seed: int, epochs: int, index
     return _Way(
         Row(key, label_text(source.get("label"), index.classes), cells),
         samples.index.take(np.array([row])),
-        [_through(samples, row, data.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
-        _through(samples, row, data.stage("eval"), encoding, seed),
+        [_through(samples, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
+        _through(samples, row, data.pipeline.stage("eval"), encoding, seed),
     )
 
 
@@ -150,14 +154,14 @@ def _through(
         return next(maker.arrays(draw))
 
 
-def _through_batch_stage(data: Data, ways: list[_Way], seed: int, epoch: int) -> None:
+def _through_batch_stage(data: DataConfig, ways: list[_Way], seed: int, epoch: int) -> None:
     """The rows of the preview stand in for a batch, so MixUp mixes each with the one above."""
     first = ways[0].index
     keys = Texts.of(way.index.keys[0] for way in ways)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
     held = Held(index, [way.trained[epoch] for way in ways])
     maker = Collator(held, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
-    stage = BatchStage(data.pipeline._batch, len(index.classes))
+    stage = BatchStage(data.pipeline.batch_steps, len(index.classes))
     delivery = Delivery(maker.output, Layout(None, False), stage, None, False)
     draw = Draw.once(np.arange(len(ways)), seed, epoch)
     batch = next(delivery([Collated(maker.batch(draw, delivery.layout, Memory()), maker.seeds(draw))]))

@@ -9,11 +9,10 @@ from lightning_lazydata.computed import blocks
 from lightning_lazydata.errors import counted, some
 from lightning_lazydata.index import Index
 from lightning_lazydata.inspection.extents import POINTS, Extent, LookOver
-from lightning_lazydata.inspection.preparing import CacheState, look, no_cache, storage_of, streams_of
+from lightning_lazydata.inspection.preparing import CacheState, look, no_cache, storage_of
 from lightning_lazydata.inspection.text import table
-from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.sample import Array
-from lightning_lazydata.sources.stream import Stream
 
 _MOST_CLASSES_SHOWN = 30
 
@@ -92,26 +91,26 @@ class Summary:
         return table(rows, "<" + ">" * len(splits)) + more * (len(names) > _MOST_CLASSES_SHOWN)
 
 
-def summarize(factory: Factory) -> Summary:
-    data, streams = factory.data, streams_of(factory)
-    splits = {name: Split(None, None) for name in streams}
+def summarize(builder: LoaderBuilder) -> Summary:
+    data = builder.data
+    splits = {name: Split(None, None) for name in data.streams}
     cache, look_over = no_cache(data), LookOver()
-    if isinstance(data.source, Stream):
-        classes = factory.classes
-        look_over.stream(factory)
+    if not data.has_index:
+        classes = data.classes
+        look_over.stream(builder)
     else:
         listing, listed = data.scan()
         index, classes = listing.index, listing.index.classes
         splits |= {name: Split(len(rows), _class_counts(index, rows)) for name, rows in listed.rows.items()}
-        look_over.listed(factory, index, listed)
+        look_over.listed(builder, index, listed)
         if storage := storage_of(data):
-            cache = look(data, storage, index)[0]
-    steps = {name: [step.name for step in steps] for name, steps in data.pipeline._stages.items()}
+            cache = look(data.config, storage, index)[0]
+    steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
     made = ["decode"] * look_over.decodes + steps.pop("fixed")
-    every_time = ([] if cache.folder else made) + ["patches"] * bool(data.grid)
+    every_time = ([] if cache.folder else made) + ["patches"] * bool(data.has_index and data.config.grid)
     live = {name: every_time + names for name, names in steps.items()}
-    if data.pipeline._batch:
-        live["batch"] = [step.name for step in data.pipeline._batch]
+    if data.pipeline.batch_steps:
+        live["batch"] = [step.name for step in data.pipeline.batch_steps]
     if "image" in look_over.fields and data.pipeline.normalize is not None:
         live["normalize"] = [str(data.pipeline.normalize)]
     return Summary(

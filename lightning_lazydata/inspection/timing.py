@@ -27,7 +27,7 @@ T = TypeVar("T")
 ONCE, EACH_EPOCH, WITH_WORKERS, ON_DEVICE = "once", "each epoch", "with workers", "on the device"
 READ, DECODE, READ_CACHE = "read", "decode", "read the cache"
 COLLATE, HAND_OVER = "normalize and collate", "hand-over"
-_MOST_LIVE = 200
+MOST_LIVE = 200
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     watch, deadline = Stopwatch(), time.monotonic() + seconds
     reader = dataclasses.replace(dataset.maker, stage=Stage((), "train"))
     stages, made = _one_by_one(dataset.maker.stage, stage_name), {}
-    draw = _draw(dataset.rows, _MOST_LIVE)
+    draw = _draw(dataset.rows, MOST_LIVE)
     for row, seed in zip(draw.rows.tolist(), reader.seeds(draw), strict=True):
         # The first read may open a shard, which a run does only once.
         sample = next(reader.arrays(Draw.once(np.array([row]))))

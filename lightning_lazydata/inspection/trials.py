@@ -1,7 +1,6 @@
 """Runs the real loader on a part of the data, with one setting after another, until the time is up."""
 
 import contextlib
-import copy
 import dataclasses
 import itertools
 import shutil
@@ -14,10 +13,11 @@ from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.samples import Cache, CachedSamples
 from lightning_lazydata.inspection.preparing import space_for_one
 from lightning_lazydata.inspection.sampling import Part
-from lightning_lazydata.loading.clock import Clock
-from lightning_lazydata.loading.data import Data
+from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.pipeline.pipeline import replaced
+from lightning_lazydata.prepared import DataConfig, DataState
 from lightning_lazydata.sample import size_of
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.base import Storage
@@ -38,32 +38,40 @@ class Speed:
 class Bench:
     """Keeps one cache at a time in `folder`, which is the caller's to remove."""
 
-    def __init__(self, like: Factory, part: Part, stage: str, folder: Path) -> None:
-        self._like, self._part, self._folder = like, part, folder
-        self._pipeline = copy.copy(like.data.pipeline)
-        self._pipeline._stages = {**self._pipeline._stages, "train": self._pipeline._stages[stage]}
-        # It runs on the Trainer's device, where no setting of the loader changes its speed.
-        self._pipeline._batch = ()
-        self._factory: Factory | None = None
+    def __init__(self, like: DataConfig, options: Options, part: Part, stage: str, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        # The batch stage runs on the Trainer's device, where no setting of the loader changes its speed.
+        steps = {**like.pipeline.steps, "train": like.pipeline.steps[stage]}
+        pipeline = replaced(like.pipeline, steps=steps, batch_steps=())
+        self._config = dataclasses.replace(
+            like, source=part, split=SplitSpec.parse({"val": 0, "test": 0}), pipeline=pipeline
+        )
+        self._module = SimpleNamespace(trainer=None, batch_size=1, eval_batch_size=None)
+        self._builder: LoaderBuilder | None = None
+
+    @property
+    def builder(self) -> LoaderBuilder:
+        """The builder of loaders over the cache that is in use."""
+        assert self._builder is not None
+        return self._builder
 
     def use(self, storage: Storage | None, codec: Codec) -> SplitDataset:
         """Builds the part's cache, unless it is the one in use."""
         cache = Cache(self._folder, storage, codec, Crew(0, None), skip_unreadable=False)
-        if self._factory is None or self._factory.data.cache != cache:
-            self._factory = None
+        if self._builder is None or self._builder.data.config.cache != cache:
+            self._builder = None
             shutil.rmtree(self._folder, ignore_errors=True)
-            data = Data(self._part, SplitSpec.parse({"val": 0, "test": 0}), self._pipeline, cache, self._like.data.grid)
+            data = DataState(self._config.pipeline, dataclasses.replace(self._config, given_cache=cache), {})
             data.prepare()
             options = dataclasses.replace(
-                self._like.options, shuffle=True, balance=None, samples_per_epoch=_ENDLESS, persistent_workers=False
+                self._options, shuffle=True, balance=None, samples_per_epoch=_ENDLESS, persistent_workers=False
             )
-            self._factory = Factory(data, options, Clock(SimpleNamespace(trainer=None), 0))
-        return self._factory.dataset("train", "train")
+            self._builder = LoaderBuilder(self._module, data, options, 0)
+        return self._builder.dataset("train")
 
     def bytes_a_sample(self) -> float:
-        """Not from the files' sizes: the part's shards are so small that their headers would count."""
-        assert self._factory is not None
-        samples, storage = self._factory.data._whole, self._factory.data.cache.storage
+        """The disk space of a sample. The files' sizes would not do: these shards are so small that headers count."""
+        samples, storage = self.builder.data.prepared().whole, self.builder.data.config.cache.storage
         assert isinstance(samples, CachedSamples)
         assert storage is not None
         shards = samples.index.columns["_shard"].tolist()
@@ -73,19 +81,17 @@ class Bench:
 
     def given_workers(self, scale: float, batch_size: int) -> int:
         """What the user's `num_workers` comes to, on a split that is `scale` times the part."""
-        assert self._factory is not None
-        data, given = self._factory.data, self._like.options
-        epoch = given.samples_per_epoch or round(scale * len(data.prepared()[1]["train"]))
+        data, given, self._module.batch_size = self.builder.data, self._options, batch_size
+        epoch = given.samples_per_epoch or round(scale * len(data.prepared().splits["train"]))
         options = dataclasses.replace(given, samples_per_epoch=epoch)
-        return Factory(data, options, self._factory.clock)._workers("train", "train", batch_size)
+        return LoaderBuilder(self._module, data, options, 0).workers("train")
 
     def speed(self, workers: int, batch_size: int, seconds: float) -> Speed:
         """In the steady state: each worker's first batches, which pay for its start and its buffers, are not timed."""
-        assert self._factory is not None
-        options = self._factory.options
+        options, self._module.batch_size = self.builder.options, batch_size
         options.num_workers, turn = workers, max(1, workers)
-        loader = self._factory.loader("train", "train", {"train": batch_size, "eval": batch_size})
-        with contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
+        loader = self.builder.loader("train", "train")
+        with contextlib.closing(iter(loader)) as batches:
             for _ in itertools.islice(batches, turn * (options.prefetch_factor + 1)):
                 pass
             started, cpu, count = time.perf_counter(), time.process_time(), 0

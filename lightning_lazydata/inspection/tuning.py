@@ -15,27 +15,25 @@ import numpy as np
 from lightning_lazydata import system
 from lightning_lazydata.cache.maker import Maker
 from lightning_lazydata.cache.recipe import recipe_of
-from lightning_lazydata.cache.shards import TABLE, size_in
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.inspection import timing, verdict
-from lightning_lazydata.inspection.preparing import streams_of
 from lightning_lazydata.inspection.sampling import Part, at_random
 from lightning_lazydata.inspection.timing import StepTime
 from lightning_lazydata.inspection.trials import Bench
 from lightning_lazydata.inspection.verdict import Trial, Tuning
 from lightning_lazydata.loading import survey
-from lightning_lazydata.loading.factory import Factory
+from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.sample import size_of
-from lightning_lazydata.sources.stream import Stream
+from lightning_lazydata.shards.format import TABLE, size_in
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
 from lightning_lazydata.system import free_disk
 
-_MOST_SAMPLED, _MOST_SAMPLED_BYTES = 2048, 128 << 20
+MOST_SAMPLED, MOST_SAMPLED_BYTES = 2048, 128 << 20
 # Parts of the time for making the sample once, and for one measurement.
-_SAMPLING_SHARE, _TRIAL_SHARE = 1 / 50, 1 / 40
+_SAMPLING_SHARE, TRIAL_SHARE = 1 / 50, 1 / 40
 # A build also tries and probes its samples, so it makes about this many more.
 _EXTRA_MAKES = 20
 # The rest of the RAM is for the model and the workers.
@@ -43,15 +41,15 @@ _CACHE_SHARE_OF_RAM = 0.8
 _NO_TIME = "for lack of time (raise --seconds)"
 
 
-def tune(factory: Factory, batch_size: int, seconds: float, listed: Collection[str]) -> Tuning:
+def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> Tuning:
     """Neither reads nor writes the real cache. `listed` has the arguments in the user's config."""
-    if "train" in streams_of(factory) or isinstance(factory.data.source, Stream):
+    if "train" in builder.data.streams or not builder.data.has_index:
         raise ConfigError(
             "tune draws a sample at random, which a stream does not allow. To see whether training waits for it, use "
             "the DataMonitor callback."
         )
     with tempfile.TemporaryDirectory(prefix="lazydata-tune-") as folder:
-        tuner = _Tuner(factory, batch_size, seconds, Path(folder, "cache"))
+        tuner = _Tuner(builder, seconds, Path(folder, "cache"))
         log.info("measuring, for up to %g s", seconds)
         with _hushed():
             return tuner.run(listed)
@@ -71,38 +69,38 @@ def _hushed() -> Iterator[None]:
 
 
 class _Tuner:
-    def __init__(self, factory: Factory, batch_size: int, seconds: float, folder: Path) -> None:
-        self._deadline, self._slice = time.monotonic() + seconds, seconds * _TRIAL_SHARE
-        self._factory, self._batch_size = factory, batch_size
-        self._cache = factory.data.cache
+    def __init__(self, builder: LoaderBuilder, seconds: float, folder: Path) -> None:
+        self._deadline, self._slice = time.monotonic() + seconds, seconds * TRIAL_SHARE
+        self._data, self._options, self._batch_size = builder.data.config, builder.options, builder.batch_size("train")
+        self._cache = self._data.cache
         self._left_out: dict[str, str] = {}
         self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
         self._receiving: list[float] = []
         self._longest_trial = 0.0
 
-        data = factory.data
+        data = self._data
         listing, splits = data.scan()
         # Listing millions of files can take all of the time, and what was asked for is the measurement.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
         self._in_place = data.source.in_place and not data.pipeline.fixed
         split, rows = next(iter(splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
-        self._in_split, self._given_batch_size = len(rows), batch_size
-        maker, watch = Maker(data.source, data.stage("fixed"), Codec()), timing.Stopwatch()
+        self._in_split, self._given_batch_size = len(rows), self._batch_size
+        maker, watch = Maker(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
         taken, read_bytes, made_bytes = [], 0, 0
         enough = time.monotonic() + seconds * _SAMPLING_SHARE
         for row, raw, sample in timing.through_fixed(
-            maker, listing.index, rows[at_random(len(rows), _MOST_SAMPLED)], watch
+            maker, listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
         ):
             taken.append(row)
             read_bytes, made_bytes = read_bytes + size_of(raw), made_bytes + size_of(sample)
             self._image = np.asarray(sample["image"]).dtype if "image" in sample else None
-            if time.monotonic() > enough or made_bytes > _MOST_SAMPLED_BYTES:
+            if time.monotonic() > enough or made_bytes > MOST_SAMPLED_BYTES:
                 break
         self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
         self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
         self._making = sum(step.microseconds for step in self._steps) / 1e6
-        self._bench = Bench(factory, Part(data.source, listing.index, taken), self._stage, folder)
+        self._bench = Bench(data, self._options, Part(data.source, listing.index, taken), self._stage, folder)
 
     def run(self, listed: Collection[str]) -> Tuning:
         trials: list[Trial] = []
@@ -152,11 +150,11 @@ class _Tuner:
         # What is read in place is read a batch at a time, and not decoded.
         self._steps = live if self._in_place else self._steps + live
         if self._stage == "train":
-            self._steps += timing.batch_times(dataset, self._factory.data.pipeline._batch, self._batch_size)
+            self._steps += timing.batch_times(dataset, self._data.pipeline.batch_steps, self._batch_size)
         return batch_bytes
 
     def _try_workers(self, batch_bytes: int) -> list[Trial]:
-        options, cpus = self._factory.options, system.usable_cpus()
+        options, cpus = self._options, system.usable_cpus()
         yours = self._bench.given_workers(self._in_split / self._sampled, self._given_batch_size)
         storage, codec = self._cache.storage, self._cache.codec
         trials = [self._trial(yours, storage, codec)]
@@ -216,7 +214,7 @@ class _Tuner:
 
     def _written(self, storage: Storage) -> int:
         """How much of the user's own cache is on the disk already."""
-        recipe = recipe_of(self._factory.data.maker(), storage)
+        recipe = recipe_of(self._data.preprocessor(), storage)
         shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
         return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
 

@@ -99,7 +99,7 @@ class Collator(Portable):
                 item = {}
                 for name, value in sample.items():
                     kind = self.schema.named.get(name, VALUE)
-                    item[name] = layout.tensor(memory, value) if kind is IMAGE else kind.item(value, memory.empty)
+                    item[name] = layout.tensor(memory, value) if kind == IMAGE else kind.item(value, memory.empty)
                 items.append({**item, "index": number})
         return items
 

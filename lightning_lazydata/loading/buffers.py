@@ -133,7 +133,7 @@ class Pool(Memory):
         try:
             if os.path.isdir(_SHM) and shutil.disk_usage(_SHM).free < size + _SHM_RESERVE:
                 raise RuntimeError("no room")
-            tensor = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]
+            tensor = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]  # noqa: SLF001
             self._fresh[slot], self._buffers[slot] = _Posted(tensor), tensor.numpy()
             return True
         except RuntimeError:
@@ -155,7 +155,7 @@ class Pool(Memory):
         (packer := _Packer(file, self)).dump(batch)
         return Packed(file.getvalue(), packer.largest)
 
-    def _reference(self, array: Array) -> tuple[Any, ...]:
+    def reference(self, array: Array) -> tuple[Any, ...]:
         if place := self._place(array):
             return place
         # Sent as torch sends it, each tensor would hold a file descriptor. Its axes go in memory order, which keeps
@@ -164,7 +164,7 @@ class Pool(Memory):
         dense, back = array.transpose(axes), np.argsort(axes).tolist()
         if self._place(moved := self.empty(dense.shape, dense.dtype)):
             moved[...] = dense
-            return self._reference(moved.transpose(back))
+            return self.reference(moved.transpose(back))
         return np.asarray(dense, order="C"), back
 
 
@@ -185,7 +185,7 @@ class _Packer(pickle.Pickler):
         except (TypeError, RuntimeError):
             return None
         self.largest = max(self.largest, array.nbytes)
-        return self._pool._reference(array)
+        return self._pool.reference(array)
 
     def reducer_override(self, value: Any) -> Any:
         # A spawned worker has only a copy of a class from a script or a notebook cell. The receiver has the original.
@@ -199,7 +199,7 @@ def _adopt(buffer: torch.Tensor) -> Array:
     """A worker's buffer, mapped so that it holds no file descriptor for as long as a batch on it is kept."""
     if sys.platform == "linux":
         with contextlib.suppress(RuntimeError):
-            path = f"/proc/self/fd/{buffer.untyped_storage()._get_shared_fd()}"  # type: ignore[attr-defined]
+            path = f"/proc/self/fd/{buffer.untyped_storage()._get_shared_fd()}"  # type: ignore[attr-defined]  # noqa: SLF001
             return torch.from_file(path, shared=True, size=len(buffer), dtype=torch.uint8).numpy()
     return buffer.numpy()
 
@@ -213,7 +213,7 @@ class Lease:
     def loads(self, packed: Packed) -> Any:
         return _Unpacker(packed, self).load()
 
-    def _tensor(
+    def tensor(
         self, slot: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...]
     ) -> torch.Tensor:
         # Every view of the tensor keeps this array alive, and nothing else refers to it. A finalizer on the tensor
@@ -255,5 +255,5 @@ class _Unpacker(pickle.Unpickler):
     def persistent_load(self, reference: tuple[Any, ...]) -> torch.Tensor:
         if isinstance(reference[0], np.ndarray):
             return torch.from_numpy(reference[0].transpose(reference[1]))
-        tensor = self._lease._tensor(*reference)
+        tensor = self._lease.tensor(*reference)
         return tensor.clone() if tensor.nbytes * _SMALL_SHARE < self._largest else tensor

@@ -15,7 +15,7 @@ from lightning_lazydata.sources.table_features import CATEGORY, NUMBER
 from lightning_lazydata.splits import Splits
 
 MOST_CATEGORIES = 1_000_000
-_CELLS_AT_ONCE = 1 << 20
+CELLS_AT_ONCE = 1 << 20
 _TRIAL_ROWS = 4096
 
 
@@ -133,7 +133,7 @@ class _Codes:
 
 
 def _blocks(rows: Array, width: int = 1) -> Iterator[Array]:
-    step = max(1, _CELLS_AT_ONCE // width)
+    step = max(1, CELLS_AT_ONCE // width)
     return (rows[first : first + step] for first in range(0, len(rows), step))
 
 

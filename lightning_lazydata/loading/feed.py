@@ -24,7 +24,7 @@ from lightning_lazydata.loading.schedule import Draw, Position, Schedule
 from lightning_lazydata.sample import Array
 
 # A task costs about a millisecond of CPU in queues, so batches travel several to a task, within these bounds.
-_TASK_SECONDS, _TASK_BYTES, _MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
+_TASK_SECONDS, _TASK_BYTES, MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
 _SPARE_SLOTS = 6
 
 
@@ -174,7 +174,7 @@ class Feed:
         self._received += len(parcel.batches)
         if parcel.batches:
             load = max(parcel.seconds / _TASK_SECONDS, parcel.loan.size / _TASK_BYTES)
-            self._tasks.batches_a_task = max(1, min(_MOST_BATCHES_A_TASK, int(len(parcel.batches) / load)))
+            self._tasks.batches_a_task = max(1, min(MOST_BATCHES_A_TASK, int(len(parcel.batches) / load)))
 
     def close(self) -> None:
         """Ends the workers now: a traceback would keep them alive for as long as it is kept."""

@@ -98,15 +98,15 @@ class Reader:
     def as_shown(self, block: int = -1) -> Iterator[None]:
         """The user's code runs inside this, with the worker and the random state that its shard's readers share."""
         number, count = self._seat.shown
-        real, dataset = torch_worker._worker_info, self._recipe.stream.dataset
+        real, dataset = torch_worker._worker_info, self._recipe.stream.dataset  # noqa: SLF001
         info: Any = torch_worker.WorkerInfo
-        torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)
+        torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)  # noqa: SLF001
         try:
             with globals_kept():
                 seed_globals(self._salted(number, block))
                 yield
         finally:
-            torch_worker._worker_info = real
+            torch_worker._worker_info = real  # noqa: SLF001
 
     def _read(self) -> Iterator[Any]:
         items = self._recipe.stream.items(self._epoch)

@@ -96,7 +96,7 @@ def adopt(transform: Any, where: str) -> None:
 def further_fields(transform: Any) -> set[str]:
     """The fields besides image and mask that it works on: additional targets, and such as FDA's reference images."""
     inside = [inner for inner, _ in nested(transform, "")] if is_transform(transform) else []
-    names = {name for t in inside for name in (*t._additional_targets, *getattr(t, "targets_as_params", ()))}
+    names = {name for t in inside for name in (*t._additional_targets, *getattr(t, "targets_as_params", ()))}  # noqa: SLF001
     return names - {"image", "mask", "bboxes", "keypoints"}
 
 

@@ -28,7 +28,7 @@ def _draw(transform: Any, shape: Shape) -> dict[str, Any]:
 
 def _resized_crop(transform: Any, shape: Shape) -> Drawn:
     left, top, right, bottom = _draw(transform, shape)["crop_coords"]
-    interpolation = transform._get_interpolation_for_resize((bottom - top, right - left), "image")
+    interpolation = transform._get_interpolation_for_resize((bottom - top, right - left), "image")  # noqa: SLF001
     height, width = transform.size
     return (Crop(top, bottom, left, right), Resize(height, width, interpolation)), (height, width, shape[2])
 

@@ -1,7 +1,8 @@
 """`Pipeline`: the stages that a sample goes through, and how it is normalized."""
 
+import copy
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, log
@@ -9,6 +10,9 @@ from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.batch import parse_batch
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
 from lightning_lazydata.pipeline.parsing import parse_with_form
+from lightning_lazydata.pipeline.stage import Stage
+
+_P = TypeVar("_P", bound="Pipeline")
 
 
 class Pipeline:
@@ -36,18 +40,20 @@ class Pipeline:
         setting = parse_normalize(normalize)
         if setting is None and any(form == "float" for _, form in parsed.values()):
             setting = UNIT
-        self._stages, self._normalize = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
-        probe.check_declared(self._stages["fixed"])
-        self._batch = parse_batch(batch)
+        # These attributes are the package's own. Users read the properties below.
+        self.steps, self.normalization = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
+        probe.check_declared(self.steps["fixed"])
+        self.batch_steps = parse_batch(batch)
         # The config that makes this pipeline again, if it was made from one.
-        self._config: dict[str, Any] | None = None
+        self.spec: dict[str, Any] | None = None
 
     @classmethod
     def preset(cls, name: str, **options: Any) -> Self:
         """A shipped pipeline. `size` sets every crop, `stored_size` follows unless given; `normalize` may be set."""
         config.check_keys(options, ("size", "stored_size", "normalize"), "data.pipeline")
         presets.preset_config(name)
-        return cls._from_config({"name": name, **config.plain(options)}, "plain")
+        spec = {"name": name, **config.plain(options)}
+        return replaced(cls(**presets.arguments(spec, "plain")), spec=spec)
 
     @classmethod
     def from_compose(cls, train: Any, eval: Any) -> Self:
@@ -57,43 +63,48 @@ class Pipeline:
         takes the image.
         """
         pipeline = cls()
-        pipeline._stages, pipeline._normalize = compose.divide(train, eval)
+        pipeline.steps, pipeline.normalization = compose.divide(train, eval)
         log.info("%s", pipeline)
         return pipeline
 
-    @classmethod
-    def _from_config(cls, spec: dict[str, Any], source_preset: str) -> Self:
-        pipeline = cls(**presets.arguments(spec, source_preset))
-        pipeline._config = spec
-        return pipeline
+    def stage(self, name: str) -> Stage:
+        """Internal: the steps of `fixed`, `train` or `eval`, ready to run."""
+        return Stage(self.steps[name], name)
 
     @property
     def fixed(self) -> list[Any]:
-        return [step.transform for step in self._stages["fixed"]]
+        return [step.transform for step in self.steps["fixed"]]
 
     @property
     def train(self) -> list[Any]:
-        return [step.transform for step in self._stages["train"]]
+        return [step.transform for step in self.steps["train"]]
 
     @property
     def eval(self) -> list[Any]:
-        return [step.transform for step in self._stages["eval"]]
+        return [step.transform for step in self.steps["eval"]]
 
     @property
     def batch(self) -> list[Any]:
-        return [step.transform for step in self._batch]
+        return [step.transform for step in self.batch_steps]
 
     @property
     def normalize(self) -> str | dict[str, list[float]] | None:
-        if not isinstance(setting := self._normalize, Normalization):
+        if not isinstance(setting := self.normalization, Normalization):
             return setting
         setting = dataclasses.replace(setting, scale=None) if setting.scale == 255 else setting
         return {UNIT: "unit", IMAGENET: "imagenet"}.get(setting, {"mean": list(setting.mean), "std": list(setting.std)})
 
     def __repr__(self) -> str:
-        shown = {**self._stages, "batch": self._batch} if self._batch else self._stages
+        shown = {**self.steps, "batch": self.batch_steps} if self.batch_steps else self.steps
         stages = (f"{name}=[{', '.join(step.name for step in steps)}]" for name, steps in shown.items())
         return f"Pipeline({', '.join(stages)}, normalize={self.normalize!r})"
+
+
+def replaced(pipeline: _P, **attributes: Any) -> _P:
+    """A copy of the pipeline with other values for some attributes."""
+    twin = copy.copy(pipeline)
+    vars(twin).update(attributes)
+    return twin
 
 
 def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
@@ -108,7 +119,7 @@ def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
         else:
             spec = config.instantiate(spec, "data.pipeline")
     if isinstance(spec, dict):
-        return Pipeline._from_config(spec, source_preset)
+        return replaced(Pipeline(**presets.arguments(spec, source_preset)), spec=spec)
     if not isinstance(spec, Pipeline):
         raise ConfigError(
             f"data.pipeline cannot be a {type(spec).__name__}. Give a preset's name, "

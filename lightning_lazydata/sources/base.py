@@ -14,7 +14,7 @@ from lightning_lazydata.index import Index
 from lightning_lazydata.sample import Array, Sample
 
 # Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
-_SETTLED_NS = 2_000_000_000
+SETTLED_NS = 2_000_000_000
 
 
 class Source(ABC):
@@ -73,7 +73,7 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
         status = os.stat(file)
     except OSError:
         return 0
-    if abs(time.time_ns() - status.st_ctime_ns) < _SETTLED_NS:
+    if abs(time.time_ns() - status.st_ctime_ns) < SETTLED_NS:
         return 0
     # ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
     return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)) % 2**63 or 1

@@ -27,7 +27,7 @@ from lightning_lazydata.sources.webdataset import WebDataset
 from lightning_lazydata.sources.yolo import Yolo
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
 
-KINDS: dict[str, Callable[..., Source]] = {
+KINDS: dict[str, Callable[..., Source | Stream]] = {
     "image_folder": ImageFolder,
     "table": Table,
     "segmentation": Segmentation,
@@ -45,10 +45,10 @@ KINDS: dict[str, Callable[..., Source]] = {
 _WHERE = "data.source"
 
 
-def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source, dict[str, Stream]]:
+def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source | None, dict[str, Stream]]:
     """One source for all the splits that have an index, and the stream of each other split, by its name.
 
-    If every split is a stream, the source is the first of them. `scratch` is the folder for derived files.
+    If every split is a stream, the source is None. `scratch` is the folder for derived files.
     """
     parts, keys, streams = [], [], dict[str, Stream]()
     for split, given, where in _by_split(spec):
@@ -65,7 +65,7 @@ def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source, dict[s
             parts.append((source, split))
             keys.append(key)
     if streams and not parts:
-        return next(iter(streams.values())), streams
+        return None, streams
     if not parts:
         raise ConfigError(f"{_WHERE} is empty. Give a source under train, val, test or predict.")
     return parts[0][0] if len(parts) == 1 and parts[0][1] is None else Joined(parts, keys), streams
@@ -100,7 +100,7 @@ def _listed(spec: Any, where: str) -> list[tuple[Any, str]]:
     return [one for position, item in enumerate(spec) for one in _listed(item, f"{where}.{position}")]
 
 
-def _one(spec: Any, where: str) -> Source:
+def _one(spec: Any, where: str) -> Source | Stream:
     """Builds one source from a path, a config or a Dataset."""
     if isinstance(spec, str | os.PathLike):
         if spec in KINDS and not os.path.exists(spec):
@@ -115,7 +115,7 @@ def _one(spec: Any, where: str) -> Source:
         # A Dataset may download when it is made, so that waits for `prepare_data`.
         if isinstance(target, type) and issubclass(target, IterableDataset):
             return Stream(options)
-        if isinstance(target, type) and not issubclass(target, Source) and hasattr(target, "__getitem__"):
+        if isinstance(target, type) and not issubclass(target, Source | Stream) and hasattr(target, "__getitem__"):
             return Dataset(options)
         spec = config.instantiate(options, where)
     elif isinstance(spec, dict):
@@ -124,6 +124,6 @@ def _one(spec: Any, where: str) -> Source:
         spec = {"name": "image_folder", **spec}
     if isinstance(spec, IterableDataset):
         return Stream(spec)
-    if not isinstance(spec, Source) and is_dataset(spec):
+    if not isinstance(spec, Source | Stream) and is_dataset(spec):
         return Dataset(spec)
-    return config.build(spec, KINDS, Source, where)
+    return config.build(spec, KINDS, Source | Stream, where)

@@ -11,8 +11,6 @@ from lightning_lazydata.index import Texts
 from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import Source, file_stamp
 
-Scratch = DerivedFiles
-
 
 def file_version(path: Path) -> int:
     """A number that changes with the file: its stamp, or a hash of its content while it is too new to have one."""

@@ -1,7 +1,7 @@
 """An IterableDataset: samples that can be read only in order, so that there is no index and no cache."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -71,15 +71,6 @@ class Stream(Wrapping):
                 )
             sample["label"] = np.int64(self._ids[label])
         return {name: value[()] if getattr(value, "ndim", None) == 0 else value for name, value in sample.items()}
-
-    def scan(self) -> NoReturn:
-        raise ConfigError(
-            f"{self.place()} is a stream, so its samples cannot be listed, counted or looked up. Read them from a "
-            "loader, or give a source with random access."
-        )
-
-    def read(self, row: Mapping[str, Any]) -> NoReturn:
-        self.scan()
 
 
 class _StreamForm(ItemForm):

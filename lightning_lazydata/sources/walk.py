@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lightning_lazydata.cache_paths import STORE_NAME, StorePaths
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.decode import EXTENSIONS
 
@@ -20,8 +21,6 @@ _SYSTEM_FOLDERS = {
     "system volume information",
     "lost+found",
 }
-#: The name of a cache's store. It is skipped if it lies among the data, since its shards can look like samples.
-STORE = r"[0-9a-f]{16}-\d+"
 _NAME = operator.attrgetter("name")
 
 
@@ -49,7 +48,8 @@ def entries(
 
 
 def _is_store(folder: os.DirEntry[str]) -> bool:
-    return bool(re.fullmatch(STORE, folder.name)) and os.path.exists(os.path.join(folder, "manifest.json"))
+    """Whether this is a cache's store that lies among the data. Its shards can look like samples."""
+    return bool(re.fullmatch(STORE_NAME, folder.name)) and os.path.exists(StorePaths(Path(folder)).manifest)
 
 
 def walk(

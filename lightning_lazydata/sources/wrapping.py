@@ -1,14 +1,13 @@
-"""The base of the `dataset` and `stream` sources."""
+"""What the `dataset` source and streams share."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.sources.base import Source
 
 
-class Wrapping(Source):
-    """A source that wraps a user's dataset: the object, or its `{_target_: ...}` config.
+class Wrapping(ABC):
+    """A holder of a user's dataset: the object, or its `{_target_: ...}` config.
 
     From a config, each process instantiates the dataset when it first needs it.
     """

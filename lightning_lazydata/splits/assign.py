@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.computed import MOST_IN_MEMORY, leaving_out, places_of
+from lightning_lazydata.derived import Append, DiskArrays
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
 from lightning_lazydata.index import Index, hash_texts
-from lightning_lazydata.kept import Append, Kept
 from lightning_lazydata.sample import Array
 from lightning_lazydata.splits import named
 from lightning_lazydata.splits.draw import InMemoryPool
@@ -38,7 +38,7 @@ class Splits:
     #: The splits that the source itself defines.
     from_source: tuple[str, ...]
     #: The file that the rows are mapped from, if any. Holding it keeps the cache's cleaner from removing it.
-    kept: Kept | None = field(default=None, compare=False)
+    kept: DiskArrays | None = field(default=None, compare=False)
 
     def sets(self, kind: str) -> list[str]:
         """The names of a split's sets: `["val"]`, `["val/a", "val/b"]`, or none."""
@@ -122,7 +122,7 @@ def assign(
         # Where the cache cannot be written, an index that is in memory can be split there too.
         with contextlib.suppress(*(() if index.is_computed else (CacheError,))):
             subject = f"the split of {place} ({spec.to_stored()})"
-            kept = Kept.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
+            kept = DiskArrays.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
             return Splits(_in_split_order(kept.arrays), from_source, kept)
     parts = defaultdict(list)
     for name, rows in row_blocks(InMemoryPool(partition, spec.seed, groups)):

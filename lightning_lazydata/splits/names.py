@@ -24,3 +24,8 @@ SPLIT_WORD = rf"(?i:({'|'.join(sorted(SPLIT_WORDS, key=len, reverse=True))})(?:[
 def split_of(name: str) -> str:
     """The split that a set belongs to: `val` for both `val` and `val/a`."""
     return name.partition("/")[0]
+
+
+def stage_of(split: str) -> str:
+    """The live stage that a split goes through by default."""
+    return "train" if split == "train" else "eval"

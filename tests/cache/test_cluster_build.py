@@ -57,7 +57,7 @@ def cluster():
         with local_cluster(2) as started:
             yield started
     multiprocessing.set_forkserver_preload(["__main__"])
-    multiprocessing.forkserver._forkserver._stop()
+    multiprocessing.forkserver._forkserver._stop()  # noqa: SLF001
 
 
 @pytest.fixture

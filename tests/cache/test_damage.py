@@ -102,7 +102,7 @@ def test_a_cache_larger_than_ram_is_announced_with_its_size_as_jpeg(photos, monk
 
 @every_storage
 def test_the_announced_size_and_place_are_right(storage, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.cache.builder._TASKS_A_WORKER", 1)
+    monkeypatch.setattr("lightning_lazydata.cache.builder.TASKS_A_WORKER", 1)
     source = noisy(200, 20)
     size, folder = re.fullmatch(r".* about ([\d.]+) kB in (.*)", account(unsplit(source, storage=storage))).groups()
     files = [path for path in Path(folder, "shards").rglob("*") if path.is_file()]
@@ -130,7 +130,7 @@ def test_a_shard_truncated_after_prepare_data_is_an_error_and_no_sigbus(storage)
     def run():
         (dm := unsplit(noisy(4, 64), storage=storage)).prepare_data()
         # As a spawned worker gets them, with no shard mapped yet.
-        samples = pickle.loads(pickle.dumps(dm._factory.data.prepared()[0]))
+        samples = pickle.loads(pickle.dumps(dm.loader_builder.data.prepared().samples))
         for shard in shard_files():
             os.truncate(file_of(shard), 200)
         with pytest.raises(CacheError, match="removed or damaged while in use"):

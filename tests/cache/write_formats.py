@@ -39,7 +39,7 @@ def module_of(case, cache):
 
 
 if __name__ == "__main__":
-    builder._TASKS_A_WORKER = 1
+    builder.TASKS_A_WORKER = 1
     (target := FOLDER / str(store.FORMAT)).mkdir(parents=True, exist_ok=True)
     for case in CASES:
         if not (target / case).exists():

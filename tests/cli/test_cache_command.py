@@ -33,9 +33,9 @@ def pets(tmp_path):
 
 def build(root, **arguments):
     """Returns the store's folder. The module is gone afterwards, and with it its hold on the cache."""
-    data = (dm := module(root, **arguments))._factory.data
+    data = (dm := module(root, **arguments)).loader_builder.data
     dm.prepare_data()
-    store = data.cache.folder / data.prepared()[0].index.meta.store
+    store = data.config.cache.folder / data.prepared().samples.index.meta.store
     data.set_pipeline(Pipeline())
     return store
 

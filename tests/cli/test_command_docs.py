@@ -14,8 +14,8 @@ PAGE = "docs/cli.md"
 @pytest.fixture
 def short_trials(monkeypatch):
     """The same trials, only shorter."""
-    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 1e-3)
-    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 4)
+    monkeypatch.setattr(tuning, "TRIAL_SHARE", 1e-3)
+    monkeypatch.setattr(tuning, "MOST_SAMPLED", 4)
     monkeypatch.setattr(system, "usable_cpus", lambda: 1)
 
 

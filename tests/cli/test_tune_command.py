@@ -31,8 +31,8 @@ def brief(monkeypatch, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setattr(system, "usable_cpus", lambda: 2)
-    monkeypatch.setattr(tuning, "_TRIAL_SHARE", 0.02 / 600)
-    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 6)
+    monkeypatch.setattr(tuning, "TRIAL_SHARE", 0.02 / 600)
+    monkeypatch.setattr(tuning, "MOST_SAMPLED", 6)
     yield
     assert not list(scratch.glob("lazydata*"))
     assert not (tmp_path / "cache").exists()
@@ -44,7 +44,7 @@ def speeds(monkeypatch):
     table = {}
 
     def speed(bench, workers, batch_size, seconds):
-        cache = bench._factory.data.cache
+        cache = bench.builder.data.config.cache
         rate = table.get((workers, tuning.name_of(cache.storage), tuning.name_of(cache.codec)), 100)
         return trials.Speed(rate.pop(0) if isinstance(rate, list) else rate, 1e-6)
 
@@ -80,7 +80,7 @@ def test_every_step_worker_count_storage_and_codec_is_measured(photos):
     ("stage", "storage", "blamed"), [("train", "memmap", True), ("fixed", "memmap", False), ("fixed", "none", True)]
 )
 def test_a_slow_step_is_the_bottleneck_only_if_it_runs_every_epoch(photos, speeds, monkeypatch, stage, storage, blamed):
-    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 2)
+    monkeypatch.setattr(tuning, "MOST_SAMPLED", 2)
     own = f"+data.pipeline.{stage}.own._target_={__name__}.slow"
     sentence = tune(photos, "data/pipeline=imagenet", own, f"data/storage={storage}", "--json").json["bottleneck"]
     assert sentence.startswith(f"The bottleneck is {stage}.own,") == blamed
@@ -169,11 +169,11 @@ class Vectors(Source):
 @pytest.mark.parametrize(("cost", "least_trials"), [(0.01, 9), (1.2, 3), (5, 0)])
 def test_it_keeps_to_its_time_however_large_or_slow_the_data(speeds, monkeypatch, cost, least_trials):
     source = Vectors(100_000, cost)
-    monkeypatch.setattr(tuning, "_MOST_SAMPLED", 2048)
+    monkeypatch.setattr(tuning, "MOST_SAMPLED", 2048)
     monkeypatch.setattr(tuning, "time", source)
     monkeypatch.setattr(tuning.timing, "time", source)
-    monkeypatch.setattr(tuning.timing, "_MOST_LIVE", 4)
-    report = tuning.tune(module(source, pipeline=Pipeline(), on_error="skip")._factory, 8, 45, ())
+    monkeypatch.setattr(tuning.timing, "MOST_LIVE", 4)
+    report = tuning.tune(module(source, pipeline=Pipeline(), on_error="skip", batch_size=8).loader_builder, 45, ())
     assert source.now <= 45
     assert len(report.trials) >= least_trials
     assert {trial.codec for trial in report.trials} <= {"raw"}

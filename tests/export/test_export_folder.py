@@ -68,8 +68,10 @@ def test_every_codec_is_exported_without_a_second_loss(few, tmp_path, codec, sto
     exported = assert_round_trip(few, tmp_path / "out", codec=codec, storage=storage)
     exported.export(tmp_path / "again")
     assert_equal(everything(from_export(tmp_path / "again")), everything(from_export(tmp_path / "out")))
-    data = exported._factory.data
-    np.testing.assert_array_equal(data.scan()[0].read(3)["image"], data.prepared()[0].read(3)["image"], strict=True)
+    data = exported.loader_builder.data
+    np.testing.assert_array_equal(
+        data.scan()[0].read(3)["image"], data.prepared().samples.read(3)["image"], strict=True
+    )
 
 
 @pytest.mark.parametrize("codec", ["raw", "jpeg"])
@@ -78,9 +80,14 @@ def test_a_local_export_takes_the_fast_path_of_a_cache(few, tmp_path, codec, mon
     expected = list(original.train_dataloader())
     original.export(tmp_path / "out")
     loader = from_export(tmp_path / "out").train_dataloader()
-    # The fast path plans a whole batch, and never runs the stage on a sample.
-    monkeypatch.delattr(Stage, "__call__")
+    # The fast path plans a whole batch before it touches a pixel, and never calls albumentations.
+    calls = []
+    for name in ("plan", "execute"):
+        real = getattr(Stage, name)
+        monkeypatch.setattr(Stage, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
+    monkeypatch.delattr(A.BasicTransform, "__call__")
     assert_equal(list(loader), expected)
+    assert calls == [name for images, _ in expected for name in ("plan", "execute") for _ in images]
 
 
 def test_half_floats_and_records_of_several_dtypes_are_exported(tmp_path):

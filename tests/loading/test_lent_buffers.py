@@ -23,7 +23,7 @@ MANY = {"pipeline": big(), "batch_size": 2}
 @pytest.fixture(autouse=True)
 def a_batch_a_task(monkeypatch):
     """As with photos of a real size. Else a few tasks would hold the whole epoch, and no buffer be used twice."""
-    monkeypatch.setattr(feed, "_MOST_BATCHES_A_TASK", 1)
+    monkeypatch.setattr(feed, "MOST_BATCHES_A_TASK", 1)
 
 
 def epochs(loader, count):
@@ -153,7 +153,8 @@ def test_a_temporary_folder_that_cannot_hold_a_socket_gives_one_warning_and_no_w
 ):
     source = Noise() if streamed else photos
     expected = epoch(source, **MANY)
-    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(tmp_path / folder))
+    settings = multiprocessing.current_process()._config  # noqa: SLF001
+    monkeypatch.setitem(settings, "tempdir", str(tmp_path / folder))
     with pytest.warns(LazyDataWarning, match=f"{words}.*TMPDIR") as caught:
         assert_same(epoch(source, num_workers=2, timeout=60, **MANY), expected)
     assert sum("TMPDIR" in str(warning.message) for warning in caught) == 1

@@ -118,7 +118,7 @@ def test_auto_follows_cpus_memory_and_steps(photos, monkeypatch, cpus, gigabytes
 
 
 def test_a_containers_limits_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "CGROUP", tmp_path)
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text("1000000\n")
     assert (system.usable_cpus(), system.usable_memory()) == (1, 1_000_000)

@@ -13,7 +13,6 @@ from support.common import assert_same, epoch, noise, ready
 from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.pipeline import fast
 from lightning_lazydata.pipeline.seeding import Draws
-from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.storage import Jpeg
 
 INTERPOLATIONS = [cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA, cv2.INTER_LANCZOS4]
@@ -58,7 +57,7 @@ def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
     for _ in range(100):
         transforms = [any_step(draw) for _ in range(draw.randint(1, 4))]
         recognized |= {type(transform).__name__ for transform in transforms if fast.planner(transform)}
-        stage = Stage(Pipeline(train=transforms)._stages["train"], "train")
+        stage = Pipeline(train=transforms).stage("train")
         for sample_seed in (draw.getrandbits(64) for _ in range(3)):
             image = noise(sample_seed, draw.randint(20, 60), draw.randint(20, 60), draw.choice([1, 3, 3, 4]))
             image.flags.writeable = False
@@ -73,7 +72,7 @@ def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
 def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_data):
     pipeline = Pipeline.preset("imagenet")
     transforms = [*pipeline.fixed, *pipeline.train]
-    stage, out = Stage(Pipeline(train=transforms)._stages["train"], "train"), np.zeros((224, 224, 3), np.uint8)
+    stage, out = Pipeline(train=transforms).stage("train"), np.zeros((224, 224, 3), np.uint8)
     for seed, path in enumerate(sorted((real_data / "flowers").glob("*/*.jpg"))[::6]):
         photo = cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
         assert stage({"image": photo}, seed, out)["image"] is out
@@ -121,7 +120,7 @@ def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos,
 def test_a_plan_is_plain_numbers_and_executing_it_draws_nothing(seed):
     draw = random.Random(seed)
     transforms = [step for step in (any_step(draw) for _ in range(8)) if fast.planner(step)]
-    stage = Stage(Pipeline(train=transforms)._stages["train"], "train")
+    stage = Pipeline(train=transforms).stage("train")
     images = [noise(number, 30 + number, 50 - number) for number in range(10)]
     plans = [stage.plan({"image": image}, number) for number, image in enumerate(images)]
     assert all(isinstance(plan, list) for plan in plans) and any(plans) and json.dumps(plans)
@@ -142,6 +141,6 @@ def test_a_subclass_of_a_recognized_step_runs_its_own_code(photos):
 
 
 def test_a_crop_larger_than_the_image_names_the_step():
-    stage = Stage(Pipeline(train=[A.RandomCrop(64, 64)])._stages["train"], "train")
+    stage = Pipeline(train=[A.RandomCrop(64, 64)]).stage("train")
     with pytest.raises(LazyDataError, match=r"train\.RandomCrop failed on a uint8 image of shape \(40, 48, 3\)"):
         stage({"image": noise(0)}, 0)

@@ -36,7 +36,7 @@ from lightning_lazydata.storage import Memmap
 
 @pytest.fixture
 def few_shards(monkeypatch):
-    monkeypatch.setattr(builder, "_TASKS_A_WORKER", 2)
+    monkeypatch.setattr(builder, "TASKS_A_WORKER", 2)
 
 
 @every_storage
@@ -148,7 +148,7 @@ def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeyp
         resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
         dm = unsplit(source, storage=STORAGES[name])
         dm.prepare_data()
-        samples = dm._factory.data.prepared()[0]
+        samples = dm.loader_builder.data.prepared().samples
         for row in range(count):
             assert np.array_equal(samples.read(row)["image"], source.samples[row]["image"])
         return psutil.Process().num_fds() - before, Path("/proc/self/maps").read_text().count(f"{cache_dir()}/")

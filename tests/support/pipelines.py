@@ -9,7 +9,6 @@ from support.common import module, noise
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.index import Index, Ragged
-from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources import Source
 
 EVERYTHING_TRAINS = {"val": 0, "test": 0}
@@ -74,7 +73,7 @@ def chw(image):
 
 def runner(steps):
     """A function of a sample and a seed that runs the steps, for sweeps that need no loader."""
-    stage = Stage(Pipeline(train=steps, eval=steps)._stages["train"], "train")
+    stage = Pipeline(train=steps, eval=steps).stage("train")
 
     def run(sample, seed):
         with stage.isolated():

@@ -16,7 +16,7 @@ from lightning_lazydata.inspection.audit import audit
 
 
 def audited(source, limit=20, **arguments):
-    return audit(module(source, **({"executor": 0} | arguments))._factory.data, limit)
+    return audit(module(source, **({"executor": 0} | arguments)).loader_builder.data.config, limit)
 
 
 def keys(groups):
@@ -123,9 +123,9 @@ def test_report_is_the_same_from_processes_and_from_an_executor(root):
 
 
 def test_thousands_of_blank_or_alike_images_give_a_short_report_from_few_comparisons(monkeypatch):
-    compared, alike = [], audit_likeness._alike
+    compared, alike = [], audit_likeness.are_alike
     monkeypatch.setattr(
-        audit_likeness, "_alike", lambda pairs, *rest: compared.append(len(pairs)) or alike(pairs, *rest)
+        audit_likeness, "are_alike", lambda pairs, *rest: compared.append(len(pairs)) or alike(pairs, *rest)
     )
     images = np.zeros((4000, 32, 32, 3), np.uint8)
     images[2000:] = scene(0, (32, 32)) // 2 + np.random.default_rng(0).integers(0, 2, (2000, 32, 32, 3))

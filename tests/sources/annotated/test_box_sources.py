@@ -148,7 +148,7 @@ def test_annotations_for_another_size_are_refused_and_those_without_one_are_used
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_moved_box_redoes_its_image_and_a_changed_class_redoes_nothing(tmp_path, kind, caplog, monkeypatch):
-    monkeypatch.setattr(base, "_SETTLED_NS", 0)
+    monkeypatch.setattr(base, "SETTLED_NS", 0)
     images = {f"{number:02d}.png": (48, 40, [("ant", 1, 1, 9, 9), ("bee", 2, 2, 9, 9)]) for number in range(40)}
     for number, file in enumerate(images):
         save_image(tmp_path / "data/images" / file, noise(number))

@@ -170,7 +170,7 @@ def test_masks_agree_with_rotated_photos(tmp_path, orientation):
 
 
 def test_an_edited_mask_or_value_map_is_noticed_and_renamed_classes_redo_nothing(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(base, "_SETTLED_NS", 0)
+    monkeypatch.setattr(base, "SETTLED_NS", 0)
     source = write_segmentation(tmp_path / "data", 40)
     whole(source, storage="memmap")
     save_image(tmp_path / "data/masks/000.png", IDS)

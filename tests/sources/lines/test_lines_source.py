@@ -243,7 +243,7 @@ def test_the_index_is_built_once_and_again_only_for_a_changed_file(tmp_path, cap
     write(root / "b.tsv", tsv(rows()))
     # Young files are known by their content, and settled ones by their stamps.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightning_lazydata.sources.base._SETTLED_NS", 10**15)
+        patch.setattr("lightning_lazydata.sources.base.SETTLED_NS", 10**15)
         lines(root).prepare_data()
         caplog.clear()
         lines(root, {"classes": ["spam", "ham", "eggs", "gone"]}).prepare_data()

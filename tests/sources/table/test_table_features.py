@@ -47,7 +47,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(table_file, "CHUNK_ROWS", 100)
     monkeypatch.setattr(computed, "BLOCK", 256)
     monkeypatch.setattr(table_rows, "MOST_HASHES_SORTED", 512)
-    monkeypatch.setattr(encoding, "_CELLS_AT_ONCE", 512)
+    monkeypatch.setattr(encoding, "CELLS_AT_ONCE", 512)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,223 @@
+"""Builds the datasets and loaders of a DataModule."""
+
+import dataclasses
+from typing import Any, Protocol
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_lazydata import config, system
+from lightning_lazydata.errors import BatchError, ConfigError, StepError, byte_size, log, warn
+from lightning_lazydata.fitted import FittedState
+from lightning_lazydata.index import Index
+from lightning_lazydata.loading import ranks, stream_factory, survey
+from lightning_lazydata.loading.batches import Collator
+from lightning_lazydata.loading.clock import Clock, Course
+from lightning_lazydata.loading.dataset import SplitDataset
+from lightning_lazydata.loading.encoding import Encoding
+from lightning_lazydata.loading.layout import Layout
+from lightning_lazydata.loading.loader import Loader, Plan
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.order import Order
+from lightning_lazydata.loading.stream_loader import Passes, StreamLoader
+from lightning_lazydata.loading.training_sampler import training_order
+from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.prepared import DataState
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.splits.names import stage_of
+from lightning_lazydata.storage.parse import name_of
+
+
+class Module(Protocol):
+    """What is read from the DataModule each time, since Lightning and its Tuner change it."""
+
+    trainer: Trainer | None
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def eval_batch_size(self) -> int | None: ...
+
+
+class LoaderBuilder:
+    """Puts a DataModule's data, options, fitted state and epochs together into loaders. The command uses it too."""
+
+    def __init__(self, module: Module, data: DataState, options: Options, seed: int | None) -> None:
+        self._module, self.data, self.options = module, data, options
+        self.clock = Clock(module, seed)
+        self.fitted = FittedState(data, self.clock)
+        self._announced = ""
+
+    def batch_size(self, stage: str) -> int:
+        return self._module.batch_size if stage == "train" else self._module.eval_batch_size or self._module.batch_size
+
+    def prepare(self) -> None:
+        for stream in self.data.streams.values():
+            # A dataset may download when it is made, and this is where one rank of a node does that.
+            _ = stream.dataset
+        if not self.data.has_index:
+            return
+        if self.clock.trainer and self.clock.trainer.state.fn != TrainerFn.FITTING:
+            # A model that was fitted on this module is about to be scored on it.
+            self.data.expect_classes(self.data.known_classes)
+        self.data.prepare(self._check_before_build)
+
+    def _check_before_build(self, index: Index, splits: Splits, tried: dict[int, Sample]) -> None:
+        if "train" in splits.rows:
+            training_order(index, splits["train"], self.options)
+        if self.data.config.grid:
+            return
+        trainer = self.clock.trainer
+        for stage in ("eval",) if trainer and not self.clock.fitting else ("train", "eval"):
+            stacked = self.batch_size(stage) > 1 and self.options.collate_fn is None
+            try:
+                survey.rehearse(index, splits, tried, self.data.pipeline.stage(stage), stacked)
+            except (BatchError, StepError) as error:
+                # Without a Trainer, there is no telling whether this stage will ever be batched.
+                if trainer and (stage == "train" or not self.clock.fitting or trainer.enable_validation):
+                    raise
+                warn(f"Loaders with the {stage} stage will fail. {error}")
+
+    def setup(self) -> None:
+        """Gives every rank the seed and the data of rank 0, and logs a summary. Every rank must call it."""
+        trainer = self.clock.trainer
+        leads = trainer is None or trainer.is_global_zero
+        if self.data.has_index and leads and not self.data.is_prepared:
+            self.prepare()
+        if self.data.has_index and trainer:
+            self.clock.agree_on_seed()
+            if trainer.world_size > 1:
+                handle = ranks.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
+                if not leads:
+                    self.data.follow(handle)
+        if ranks.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
+            self._announced = summary
+            log.info("%s", summary)
+            self._suggest_shards()
+
+    def _summary(self) -> str:
+        data = self.data
+        splits = [f"{split} streams from {stream.place()}" for split, stream in data.streams.items()]
+        if not data.has_index:
+            return f"{', '.join(splits)}; {data.pipeline}; workers {self.workers(next(iter(data.streams)))}"
+        rows, cache = data.prepared().splits.rows, data.config.cache
+        splits += [f"{split} {len(own):,}" for split, own in rows.items()]
+        storage = f"storage {name_of(cache.storage)} ({name_of(cache.codec)})"
+        return f"{', '.join(splits)}; {storage}; {data.pipeline}; workers {self.workers(next(iter(rows)))}"
+
+    def _suggest_shards(self) -> None:
+        if not self.data.has_index or self.options.shuffle is not True:
+            return
+        if (size := self.data.prepared().samples.stored_bytes()) > (memory := system.usable_memory()):
+            log.info(
+                "the data takes about %s, more than the %s of RAM, so a global shuffle will wait for the disk; "
+                "data.shuffle=shards keeps reads close together",
+                byte_size(size),
+                byte_size(memory),
+            )
+
+    def layout(self) -> Layout:
+        return Layout(self.fitted.normalization(), self.options.channels_last)
+
+    def unmeasured_layout(self) -> Layout:
+        """A format with the shapes and dtypes of the real one, for which no statistics have to be measured."""
+        setting = self.data.pipeline.normalization
+        return Layout(UNIT if isinstance(setting, str) else setting, self.options.channels_last)
+
+    def fields(self) -> dict[str, survey.Field]:
+        data, layout = self.data, self.unmeasured_layout()
+        if data.streams:
+            maker, rows = stream_factory.first_items(data, layout, self.clock.seed)
+            return survey.fields(maker, rows, layout, len(data.classes))
+        samples, splits = data.listed()
+        split, rows = next(iter(splits.rows.items()))
+        encoding = self.fitted.feature_encoding()
+        maker = Collator.of(samples, rows, data.pipeline.stage(stage_of(split)), encoding)
+        fields = survey.fields(maker, rows, layout, len(data.classes))
+        # A live step may have made other features of them.
+        if encoding and "features" in fields and fields["features"].shape == (len(encoding.names),):
+            fields["features"] = dataclasses.replace(fields["features"], categories=encoding.code_counts)
+        return fields
+
+    def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
+        self.data.require_index(split)
+        live = self.data.pipeline.stage(config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
+        prepared, options = self.data.prepared(), self.options
+        rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
+        maker = Collator.of(prepared.samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        return SplitDataset(maker, rows, self.layout(), self.clock.seed)
+
+    def workers(self, split: str, stage: str | None = None) -> int:
+        """The number of worker processes that a loader of this split gets."""
+        options, trainer, stage = self.options, self.clock.trainer, stage or stage_of(split)
+        if split in self.data.streams:
+            return stream_factory.workers(self.data.streams[split], split, options, ranks.ranks_on_node(trainer))
+        samples, splits = self.data.prepared().samples, self.data.prepared().splits
+        rows, live = splits[split], self.data.pipeline.stage(stage)
+        batch_size = self.batch_size("train" if split == stage == "train" else "eval")
+        bare = samples.index.meta.features and self.data.config.source.in_place and not live.steps
+        # Receiving a batch of features from a worker takes nearly as long as gathering it here.
+        if bare and options.num_workers == "auto" and options.collate_fn is None:
+            return 0
+
+        def batch_bytes() -> int:
+            encoding = self.fitted.encoding or Encoding.for_trial(samples.index, splits)
+            maker = Collator.of(samples, rows[:1], live, encoding)
+            return batch_size * survey.sample_bytes(maker, rows, self.unmeasured_layout())
+
+        size = (split == stage == "train" and options.samples_per_epoch) or len(rows)
+        steps = -(-size // (batch_size * ranks.rank_and_world(trainer)[1]))
+        return options.workers(steps, batch_bytes, ranks.ranks_on_node(trainer))
+
+    def loader(self, split: str, stage: str) -> Any:
+        """A `Loader`, or for a stream a `StreamLoader`."""
+        if split in self.data.streams:
+            return self._stream_loader(split, config.one_of(stage, ("train", "eval"), "stage"))
+        if not self.data.has_index:
+            raise ConfigError(
+                f"There is no {split} split, and none can be carved from a stream. Give it a source: "
+                f"source={{'train': ..., '{split}': ...}}."
+            )
+        if not self.data.is_prepared:
+            self.prepare()
+        dataset = self.dataset(split, stage)
+        if split == stage == "train":
+            step = self.batch_size("train") * ranks.rank_and_world(self.clock.trainer)[1]
+            order, data = training_order(dataset.maker.samples.index, dataset.rows, self.options, step)
+            course = Course(split, stage, order, self.batch_size("train"), self.options.drop_last, data)
+        else:
+            course = Course(split, stage, Order(len(dataset), len(dataset)), self.batch_size("eval"), False, "")
+        return Loader(dataset, Plan(course, self.clock, self.options, self.workers(split, stage), self._batch_stage()))
+
+    def _stream_loader(self, split: str, stage: str) -> StreamLoader:
+        trains, stream = split == stage == "train", self.data.streams[split]
+        size = self.batch_size("train" if trains else "eval")
+        recipe = stream_factory.recipe(self.data, split, stage, size, self.options)
+        batch_stage, sharded_by = self._batch_stage() if trains else None, stream_factory.sharded_by(stream, split)
+        workers = self.workers(split)
+        return StreamLoader(
+            Passes(split, recipe, self.layout(), batch_stage, self.clock, self.options, workers, sharded_by)
+        )
+
+    def _batch_stage(self) -> BatchStage | None:
+        steps = self.data.pipeline.batch_steps
+        return BatchStage(steps, len(self.data.classes)) if steps else None
+
+    def loaders(self, kind: str) -> Any:
+        """The loader of val, test or predict, or a list of them if there are several sets."""
+        sets = [name for name in self.data.streams if name.partition("/")[0] == kind]
+        if self.data.has_index:
+            if not self.data.is_prepared:
+                self.prepare()
+            sets += self.data.prepared().splits.sets(kind)
+        if not sets and kind == "val" and self.clock.fitting:
+            way = "set data.split.val=0.1"
+            if self.data.streams:
+                way = "give it a source: source={'train': ..., 'val': ...}"
+            self.clock.warn_once(f"There is no val split, so validation is skipped. To have one, {way}.")
+            return []
+        loaders = [self.loader(name, "eval") for name in sets or [kind]]
+        return loaders if len(loaders) > 1 else loaders[0]

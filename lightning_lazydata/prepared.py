@@ -1,0 +1,285 @@
+"""From a DataModule's arguments to samples that are ready to load.
+
+`DataConfig` says what the data is, and `PreparedData` is what came of preparing it. Neither ever changes. `DataState`
+is the one object that does: it holds a DataModule's current config, and the latest result.
+"""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
+from lightning_lazydata.cache_paths import CachePaths
+from lightning_lazydata.computed import blocks
+from lightning_lazydata.derived import DerivedFiles
+from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
+from lightning_lazydata.index import Index, mix
+from lightning_lazydata.loading.patches import Grid, Patches
+from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.sample import Sample
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.stream import Stream
+from lightning_lazydata.splits import Splits, SplitSpec, assign
+from lightning_lazydata.system import Portable, usable_memory
+
+# What building a cache holds in memory for each line, with room for long file names.
+_BUILD_BYTES = 400
+
+#: Runs before a build, and may stop it. It gets the index, its splits, and a few samples after `fixed` by their rows.
+Check = Callable[[Index, Splits, dict[int, Sample]], None]
+#: What another rank needs to open the same data: the index's file in the cache, and a hash of the splits.
+Handle = tuple[Path | None, int]
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """The samples and splits that loaders read, with the cache up to date."""
+
+    samples: Samples
+    splits: Splits
+    #: The samples before they are cut into patches. Without patches, it is `samples`.
+    whole: Samples
+    #: The fingerprint of `fixed` when the cache was opened. A global that a step uses may have changed since.
+    cached_with: str | None
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The keys that `on_error=skip` left out, each with its reason."""
+        return {self.whole.index.keys[row]: reason for row, reason in self.whole.unreadable.items()}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """A source with its split, pipeline and cache. `scan()` lists the samples; `prepare()` also builds the cache."""
+
+    source: Source
+    split: SplitSpec
+    pipeline: Pipeline
+    given_cache: Cache
+    grid: Grid | None = None
+
+    @property
+    def cache(self) -> Cache:
+        """The given cache, but with no storage where shards would only be a copy of the source."""
+        unneeded = self.source.in_place and not self.pipeline.steps["fixed"]
+        return dataclasses.replace(self.given_cache, storage=None) if unneeded else self.given_cache
+
+    def preprocessor(self) -> Maker:
+        return Maker(self.source, self.pipeline.stage("fixed"), self.cache.codec)
+
+    def scan(self, trained_on: Sequence[str] = ()) -> tuple[Samples, Splits]:
+        """Lists the source anew, and builds nothing. Its classes must be `trained_on`, if those are given."""
+        index = self.source.scan()
+        _check_classes(index.classes, trained_on)
+        if not len(index):
+            raise ConfigError(f"{self.source.place()} has no samples. Check data.source.")
+        if index.is_computed and self.cache.storage:
+            self._check_cacheable(len(index))
+            index = index.whole()
+        # The padding token goes into the index, so that it goes wherever the tokens go.
+        if (pad_id := pad_id_of(self.pipeline.steps["fixed"])) not in (0, index.meta.pad_id):
+            index = index.with_meta(pad_id=pad_id)
+        return LiveSamples(index, self.preprocessor()), self.assign(index)
+
+    def assign(self, index: Index) -> Splits:
+        derived = CachePaths(self.cache.folder).derived
+        return assign(index, self.split, self.source.anchor, derived, self.source.place())
+
+    def _check_cacheable(self, count: int) -> None:
+        if count * _BUILD_BYTES > usable_memory():
+            raise ConfigError(
+                f"Caching data.pipeline.fixed for the {count:,} lines of {self.source.place()} needs about "
+                f"{byte_size(count * _BUILD_BYTES)} of memory, more than there is. Run its steps live, with "
+                "data/storage=none."
+            )
+
+    def prepare(self, trained_on: Sequence[str] = (), check: Check | None = None) -> PreparedData:
+        """Lists the source anew, and brings the cache up to date."""
+        listing, splits = self.scan(trained_on)
+        if listing.unreadable and not self.cache.skip_unreadable:
+            raise UnreadableError(
+                f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
+            )
+        with self.cache.sync(self.source, self.pipeline.stage("fixed"), listing.index) as sync:
+            if check and sync.tried is not None:
+                check(listing.index, splits, sync.tried)
+            samples = sync.finish()
+        if samples.unreadable:
+            warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
+        return self._prepared(samples, splits)
+
+    def open(self, index: Index) -> PreparedData:
+        """Opens the data from an index that another process has prepared, without looking at the source."""
+        return self._prepared(self.cache.open(self.source, self.pipeline.stage("fixed"), index), self.assign(index))
+
+    def _prepared(self, whole: Samples, splits: Splits) -> PreparedData:
+        cached_with = _fixed_fingerprint(self.pipeline) if self.cache.storage else None
+        if whole.unreadable:
+            splits = splits.without(np.array(list(whole.unreadable)))
+        if self.grid is None:
+            return PreparedData(whole, splits, whole, cached_with)
+        patches = Patches(whole, self.grid)
+        return PreparedData(patches, patches.divided(splits), whole, cached_with)
+
+
+class DataState(Portable):
+    """A DataModule's data: the splits that have an index, listed and prepared on first use, and those that stream."""
+
+    def __init__(self, pipeline: Pipeline, config: DataConfig | None, streams: Mapping[str, Stream]) -> None:
+        self.pipeline, self._config, self.streams = pipeline, config, dict(streams)
+        self._listing: tuple[Samples, Splits] | None = None
+        self._prepared: PreparedData | None = None
+        self._trained_on: list[str] = []
+        named = {tuple(stream.classes) for stream in streams.values() if stream.classes}
+        if len(named) > 1:
+            raise ConfigError("The streams in data.source have different classes. Give each the same list.")
+        self._stream_classes = list(named.pop()) if named else []
+        self.expect_classes(self._stream_classes)
+
+    @property
+    def has_index(self) -> bool:
+        """False if every split is a stream."""
+        return self._config is not None
+
+    @property
+    def source(self) -> Source | Stream:
+        """The source of the splits that have an index, or else the first stream."""
+        return self._config.source if self._config else next(iter(self.streams.values()))
+
+    @property
+    def config(self) -> DataConfig:
+        """The config of the splits that have an index. Raises if there are none."""
+        if self._config is None:
+            raise _not_listable(self.source)
+        return self._config
+
+    def require_index(self, split: str | None) -> None:
+        """Raises if this split is a stream."""
+        if split in self.streams:
+            raise _not_listable(self.streams[split])
+
+    def set_pipeline(self, pipeline: Pipeline) -> None:
+        """What has been prepared is kept, unless `fixed` changes."""
+        cached_with = self._prepared and self._prepared.cached_with
+        if _fixed_fingerprint(pipeline) != (cached_with or _fixed_fingerprint(self.pipeline)):
+            self._listing = self._prepared = None
+        self.pipeline = pipeline
+        self._config = self._config and dataclasses.replace(self._config, pipeline=pipeline)
+
+    def scan(self) -> tuple[Samples, Splits]:
+        return self.config.scan(self._trained_on)
+
+    def listed(self) -> tuple[Samples, Splits]:
+        """The samples and splits, without a build unless they depend on one."""
+        if self._prepared or self.config.cache.skip_unreadable or self.config.grid:
+            return self.prepared().samples, self.prepared().splits
+        self._listing = self._listing or self.scan()
+        return self._listing
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._prepared is not None
+
+    def prepared(self) -> PreparedData:
+        return self._prepared or self.prepare()
+
+    def prepare(self, check: Check | None = None) -> PreparedData:
+        self._listing = self._prepared = None
+        self._prepared = self.config.prepare(self._trained_on, check)
+        return self._prepared
+
+    def handle(self) -> Handle:
+        prepared = self.prepared()
+        path = prepared.whole.index.path
+        hashes = (
+            mix(prepared.samples.index.hashes[rows[block]], number).sum()
+            for number, rows in enumerate(prepared.splits.rows.values())
+            for block in blocks(len(rows))
+        )
+        return path and path.relative_to(self.config.cache.folder), sum(map(int, hashes))
+
+    def follow(self, handle: Handle) -> None:
+        """Opens rank 0's data: by mapping its index, or where this node has no such file, by preparing it again."""
+        # Only a file's name vouches for the labels too.
+        if handle[0] and self._prepared and self.handle() == handle:
+            return
+        index = None
+        with contextlib.suppress(OSError, ValueError):
+            index = Index.load(self.config.cache.folder / handle[0]) if handle[0] else None
+        if index is None:
+            self.prepare()
+        else:
+            self._listing, self._prepared = None, self.config.open(index)
+        if self.handle()[1] != handle[1]:
+            raise ConfigError(
+                f"This rank finds other samples or splits in {self.source.place()} than rank 0 does. Give every node "
+                "the same data, and every rank the same data.split."
+            )
+
+    def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
+        """Writes the split lists. Unreadable samples keep their places, and with patches the lists name images."""
+        index = (self._prepared.whole if self._prepared else self.scan()[0]).index
+        splits, derived = self.config.assign(index), DerivedFiles(CachePaths(self.config.cache.folder).derived)
+        # Otherwise a rank could remove, as old, the lists that another has just written.
+        with derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
+            return splits.save(index, folder, overwrite)
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        self.listed()
+        return self._prepared.skipped if self._prepared else {}
+
+    @property
+    def known_classes(self) -> list[str]:
+        """The classes, as far as they are known without looking at the source."""
+        samples = self._prepared.samples if self._prepared else self._listing[0] if self._listing else None
+        return (samples.index.classes if samples is not None else []) or list(self._trained_on)
+
+    @property
+    def classes(self) -> list[str]:
+        if self.has_index and not (self._stream_classes or self._prepared or self._listing):
+            self._listing = self.scan()
+        return self._stream_classes or self.known_classes
+
+    def expect_classes(self, classes: list[str]) -> None:
+        """From now on, raises if the data's classes are not these, which a model was trained on."""
+        self._trained_on = list(classes)
+        _check_classes(self.known_classes, classes)
+
+
+def _not_listable(stream: Source | Stream) -> ConfigError:
+    return ConfigError(
+        f"{stream.place()} is a stream, so its samples cannot be listed, counted or looked up. Read them from a "
+        "loader, or give a source with random access."
+    )
+
+
+def _fixed_fingerprint(pipeline: Pipeline) -> str:
+    try:
+        return hash_of(Describer()(pipeline.steps["fixed"]))
+    except RecursionError:
+        # Like no other. Only a cache has to know such steps, and it refuses them by name.
+        return uuid.uuid4().hex
+
+
+def _check_classes(classes: list[str], trained_on: Sequence[str]) -> None:
+    old = list(trained_on)
+    if not old or not classes or classes == old:
+        return
+    gained, lost = ([name for name in one if name not in other] for one, other in ((classes, old), (old, classes)))
+    change = " and ".join(f"{verb} {names[:5]}" for verb, names in (("gained", gained), ("lost", lost)) if names)
+    raise ConfigError(
+        f"The classes are not those that the model was trained on: they have {change or 'another order'}, so "
+        "labels would mean other things. Restore the data, or set data.source.classes to the old names in their "
+        "order. To train on new classes, load only the model's weights, and make a new LazyDataModule. For "
+        "unlabelled photos in folders, give their source classes=[]."
+    )
