@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from lightning_lazydata import LazyDataModule
-from lightning_lazydata.inspection.audit import audit
+from lightning_lazydata.tools.audit.run import audit
 
 SIZE, COPY_SIZE = (320, 240), (213, 160)
 SKY = np.linspace(110, 0, 9).astype(np.uint8)[:, None, None]

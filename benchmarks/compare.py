@@ -13,26 +13,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from turns import CONTEXT, Result, photo_arguments, repeat_photos, take_turns
+from harness import CONTEXT, Result, photo_arguments, repeat_photos, take_turns
 
 # isort: split
+import baselines
 import cv2
 import numpy as np
-import peers
 import recipes
-from ours import Ours
-from peers import Peer
+from baselines import Peer
+from lazydata import Ours
 from recipes import Recipe
-from rivals import DALI, FFCV, LitData
+from third_party import DALI, FFCV, LitData
 from torchvision.datasets import ImageFolder
 
 RESIZED, PLAIN, SMALL = Recipe(), Recipe("plain"), Recipe("padded", 32, 32)
 _ON_THE_SAME_FORMAT = {
-    "hdf5": peers.HDF5,
-    "lmdb": peers.LMDB,
-    "pt": peers.Pt,
-    "webdataset": peers.WebDataset,
-    "files": peers.Files,
+    "hdf5": baselines.HDF5,
+    "lmdb": baselines.LMDB,
+    "pt": baselines.Pt,
+    "webdataset": baselines.WebDataset,
+    "files": baselines.Files,
 }
 TWO_RUNS = "two runs with half the workers each"
 
@@ -42,7 +42,7 @@ class Originals(Peer):
         """It reads the photos where they lie."""
 
     def loader(self, folder: Path, workers: int) -> Iterable[Any]:
-        return peers.image_folder(folder.parent / "photos", workers)
+        return baselines.image_folder(folder.parent / "photos", workers)
 
 
 def _ffcv(recipe: Recipe, codec: str = "raw") -> dict[str, Peer]:
@@ -60,8 +60,8 @@ MATCHES: dict[str, tuple[str, dict[str, Peer]]] = {
         {
             "lazydata": Ours(RESIZED),
             **_ffcv(RESIZED),
-            "hand-written memmap": peers.Memmap(RESIZED),
-            "hand-written HDF5": peers.HDF5(RESIZED),
+            "hand-written memmap": baselines.Memmap(RESIZED),
+            "hand-written HDF5": baselines.HDF5(RESIZED),
         },
     ),
     "jpeg": (
@@ -70,16 +70,16 @@ MATCHES: dict[str, tuple[str, dict[str, Peer]]] = {
             "lazydata": Ours(RESIZED, "jpeg"),
             **_ffcv(RESIZED, "jpeg"),
             "LitData": LitData(RESIZED, "jpeg"),
-            "WebDataset": peers.WebDataset(RESIZED, "jpeg"),
+            "WebDataset": baselines.WebDataset(RESIZED, "jpeg"),
             "DALI CPU": DALI(RESIZED, "jpeg"),
-            "ImageFolder": peers.JpegFolder(RESIZED, "jpeg"),
+            "ImageFolder": baselines.JpegFolder(RESIZED, "jpeg"),
         },
     ),
     "crop": (
         "Plain random crop and flip, stored raw",
-        {"lazydata": Ours(PLAIN), **_ffcv(PLAIN), "hand-written memmap": peers.Memmap(PLAIN)},
+        {"lazydata": Ours(PLAIN), **_ffcv(PLAIN), "hand-written memmap": baselines.Memmap(PLAIN)},
     ),
-    "small": ("32x32 pad, crop and flip", {"lazydata": Ours(SMALL), "hand-written memmap": peers.Memmap(SMALL)}),
+    "small": ("32x32 pad, crop and flip", {"lazydata": Ours(SMALL), "hand-written memmap": baselines.Memmap(SMALL)}),
     "overhead": (
         "Workers and the Trainer",
         {"lazydata": Ours(RESIZED), TWO_RUNS: Ours(RESIZED), "in a Trainer": Ours(RESIZED, in_trainer=True)},

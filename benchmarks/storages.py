@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import peers
+import baselines
+from harness import photo_arguments, repeat_photos
 from PIL import Image
-from turns import photo_arguments, repeat_photos
 
 from lightning_lazydata import LazyDataModule
 
@@ -21,9 +21,9 @@ STORAGES = ("memmap", "hdf5", "lmdb", "pt", "webdataset", "files")
 CODECS = ("raw", "png", "jpeg", "float16")
 # float16 leaves integer images as they are, so it is given floats.
 FLOATS = {
-    "fixed": {"SmallestMaxSize": {"max_size": peers.STORED, "interpolation": 3}, "ToFloat": {}},
-    "train": {"RandomResizedCrop": {"size": [peers.CROP, peers.CROP]}, "HorizontalFlip": {}},
-    "eval": {"CenterCrop": {"height": peers.CROP, "width": peers.CROP}},
+    "fixed": {"SmallestMaxSize": {"max_size": baselines.STORED, "interpolation": 3}, "ToFloat": {}},
+    "train": {"RandomResizedCrop": {"size": [baselines.CROP, baselines.CROP]}, "HorizontalFlip": {}},
+    "eval": {"CenterCrop": {"height": baselines.CROP, "width": baselines.CROP}},
     "normalize": "imagenet",
 }
 LARGE_WIDTH, LARGE_COUNT = 3000, 256
@@ -40,7 +40,7 @@ def seconds(work: Callable[[], Any]) -> float:
 def module(root: Path, cache: Path, workers: int, **arguments: Any) -> LazyDataModule:
     """A DataModule with an empty cache."""
     shutil.rmtree(cache, ignore_errors=True)
-    sizes = {"split": {"val": 0, "test": 0}, "batch_size": peers.BATCH, "num_workers": workers, "executor": workers}
+    sizes = {"split": {"val": 0, "test": 0}, "batch_size": baselines.BATCH, "num_workers": workers, "executor": workers}
     return LazyDataModule(root, cache_dir=cache, **sizes, **arguments)
 
 
@@ -72,7 +72,7 @@ def table(root: Path, cache: Path, count: int, workers: int) -> None:
 
 def payoff(name: str, root: Path, cache: Path, workers: int, turns: int) -> None:
     """The build's time includes listing the files and starting workers; the epoch's includes neither."""
-    uncached = epoch(peers.image_folder(root, workers))
+    uncached = epoch(baselines.image_folder(root, workers))
     uncached()
     pairs = [(seconds(module(root, cache, workers).prepare_data), seconds(uncached)) for _ in range(turns)]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 if TYPE_CHECKING:
+    from lightning_lazydata.callbacks.monitor import DataMonitor
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
-    from lightning_lazydata.monitor import DataMonitor
     from lightning_lazydata.pipeline.pipeline import Pipeline
     from lightning_lazydata.pipeline.step import Views
     from lightning_lazydata.pipeline.tokenize import Tokenize
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["DataMonitor", "LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Tokenize", "Views"]
 
 _HOMES = {
-    "DataMonitor": "monitor",
+    "DataMonitor": "callbacks.monitor",
     "LazyDataError": "errors",
     "LazyDataModule": "datamodule",
     "LazyDataWarning": "errors",

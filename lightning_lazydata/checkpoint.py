@@ -12,9 +12,9 @@ from lightning.pytorch import Trainer
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata import config
+from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.loading.encoding import Encoding
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 

@@ -10,26 +10,27 @@ from lightning.pytorch import LightningDataModule
 from PIL import Image
 
 from lightning_lazydata import checkpoint, config, fitted
-from lightning_lazydata.cache.crew import Crew
+from lightning_lazydata.batching import dry_run
+from lightning_lazydata.batching.dataset import SplitDataset
+from lightning_lazydata.batching.patches import Grid
+from lightning_lazydata.cache.executors import Crew
 from lightning_lazydata.cache.samples import Cache, cache_folder
-from lightning_lazydata.cache_paths import CachePaths
 from lightning_lazydata.config import DEFAULTS
+from lightning_lazydata.core.cache_paths import CachePaths
+from lightning_lazydata.core.index import Selection
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import pipeline_for, suited_to
 from lightning_lazydata.export.write import Export, export
-from lightning_lazydata.index import Selection
-from lightning_lazydata.inspection.preview import preview
-from lightning_lazydata.loading import stream_factory, survey
 from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.loading.dataset import SplitDataset
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.patches import Grid
+from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.prepared import DataConfig, DataState
-from lightning_lazydata.sources.parse import parse_source
+from lightning_lazydata.sources.registry import parse_source
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.parse import parse_storage
+from lightning_lazydata.tools.preview.run import preview
 
 _GROUPS = {
     group: choice for entry in DEFAULTS["defaults"] if isinstance(entry, dict) for group, choice in entry.items()
@@ -129,7 +130,7 @@ class LazyDataModule(LightningDataModule):
         shares, cache = suited_to(indexed, SplitSpec.parse(given["split"]), cache)
         steps = pipeline_for(indexed, given["pipeline"], self._preset)
         data = DataState(steps, None if indexed is None else DataConfig(indexed, shares, steps, cache, grid), streams)
-        stream_factory.check_arguments(data, shares, options, grid is not None, cache.skip_unreadable)
+        arguments.check_arguments(data, shares, options, grid is not None, cache.skip_unreadable)
         #: Internal, and free to change in any release. The `lazydata` command works through it.
         self.loader_builder = LoaderBuilder(
             self, data, options, None if seed is None else config.whole_number(seed, "data.seed", 0)
@@ -220,7 +221,7 @@ class LazyDataModule(LightningDataModule):
         return fitted.class_weights(samples, splits["train"], self.num_classes)
 
     @property
-    def fields(self) -> dict[str, survey.Field]:
+    def fields(self) -> dict[str, dry_run.Field]:
         """The shape, dtype and category count of each field of a training sample."""
         return self.loader_builder.fields()
 

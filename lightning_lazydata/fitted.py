@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.cache.estimate import spread
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.computed import blocks
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, warn
-from lightning_lazydata.loading.batches import Collator
-from lightning_lazydata.loading.clock import Clock
-from lightning_lazydata.loading.encoding import Encoding
-from lightning_lazydata.loading.schedule import Draw
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.prepared import DataState
-from lightning_lazydata.sample import Array
+from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.sampling.epochs import Clock
 
 MEASURED_SAMPLES = 2048
 

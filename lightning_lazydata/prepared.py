@@ -14,22 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.batching.patches import Grid, Patches
+from lightning_lazydata.cache.preprocess import Maker
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
-from lightning_lazydata.cache_paths import CachePaths
-from lightning_lazydata.computed import blocks
-from lightning_lazydata.derived import DerivedFiles
+from lightning_lazydata.core.cache_paths import CachePaths
+from lightning_lazydata.core.derived import DerivedFiles
+from lightning_lazydata.core.index import Index, mix
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.core.system import Portable, usable_memory
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
-from lightning_lazydata.index import Index, mix
-from lightning_lazydata.loading.patches import Grid, Patches
-from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.tokenize import pad_id_of
-from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.stream import Stream
+from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.splits import Splits, SplitSpec, assign
-from lightning_lazydata.system import Portable, usable_memory
 
 # What building a cache holds in memory for each line, with room for long file names.
 _BUILD_BYTES = 400

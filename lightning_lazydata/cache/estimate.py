@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata import system
-from lightning_lazydata.cache.maker import Maker, naming
+from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.core import system
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
-from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.sample import Array, Sample, same
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import reading
 from lightning_lazydata.shards.writer import write_draft

@@ -10,9 +10,9 @@ import cv2
 import PIL
 import torch
 
-from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache.preprocess import Maker
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer
 from lightning_lazydata.pipeline.step import Step, Takes
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of

@@ -12,16 +12,16 @@ import numpy as np
 import platformdirs
 
 from lightning_lazydata import config
-from lightning_lazydata.arrayfile import hold
-from lightning_lazydata.cache.crew import Crew
 from lightning_lazydata.cache.estimate import trial
-from lightning_lazydata.cache.maker import Maker, naming
-from lightning_lazydata.cache.update import Update, without_stamps
-from lightning_lazydata.cache_paths import CachePaths, StorePaths
+from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.sync import Update, without_stamps
+from lightning_lazydata.core.arrayfile import hold
+from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, LazyImage, Sample, size_of
 from lightning_lazydata.errors import StepError, UnreadableError, counted
-from lightning_lazydata.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sample import Array, LazyImage, Sample, size_of
 from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.madvise import will_need
 from lightning_lazydata.shards.reader import Prebuilt, ShardReader

@@ -17,12 +17,12 @@ from typing import Self
 import filelock
 import numpy as np
 
-from lightning_lazydata.arrayfile import read_json, write_json
 from lightning_lazydata.cache.recipe import CacheRecipe
-from lightning_lazydata.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
+from lightning_lazydata.core.arrayfile import read_json, write_json
+from lightning_lazydata.core.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, log
-from lightning_lazydata.pipeline.fingerprint import hash_of
-from lightning_lazydata.sample import Array
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import hash_of
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.writer import Draft, write_failure
 from lightning_lazydata.storage.base import Storage

@@ -2,7 +2,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lightning_lazydata.inspection.audit_report import Audit
+    from lightning_lazydata.tools.audit.report import Audit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> "Audit":
     from lightning_lazydata.cli.settings import datamodule
-    from lightning_lazydata.inspection.audit import audit
+    from lightning_lazydata.tools.audit.run import audit
 
     return audit(datamodule(args).loader_builder.data.config, args.limit)

@@ -35,11 +35,11 @@ def run(args: argparse.Namespace) -> object:
     place = settings.build(data).loader_builder.data.source.place() if settings.names_data(data) else None
 
     from lightning_lazydata.cache.samples import cache_folder
-    from lightning_lazydata.inspection import upkeep
+    from lightning_lazydata.tools import cache_admin
 
     folder = cache_folder(data.get("cache_dir"))
     if args.action == "list":
-        return upkeep.list_caches(folder, place)
+        return cache_admin.list_caches(folder, place)
     if args.action == "verify":
-        return upkeep.verify(folder, place, bool(args.repair))
-    return upkeep.clean(folder, place, _DAYS if args.older_than is None else args.older_than, bool(args.dry_run))
+        return cache_admin.verify(folder, place, bool(args.repair))
+    return cache_admin.clean(folder, place, _DAYS if args.older_than is None else args.older_than, bool(args.dry_run))

@@ -6,6 +6,6 @@ def run(args: argparse.Namespace) -> object:
 
     dm = datamodule(args)
 
-    from lightning_lazydata.inspection.summary import summarize
+    from lightning_lazydata.tools.info.summary import summarize
 
     return summarize(dm.loader_builder)

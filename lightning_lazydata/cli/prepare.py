@@ -10,6 +10,6 @@ def run(args: argparse.Namespace) -> object:
 
     dm = datamodule(args)
 
-    from lightning_lazydata.inspection.preparing import plan, prepare
+    from lightning_lazydata.tools.prepare import plan, prepare
 
     return plan(dm.loader_builder.data) if args.dry_run else prepare(dm.loader_builder)

@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> object:
     data = settings.compose(args)
     dm = settings.build(data)
 
-    from lightning_lazydata.inspection.tuning import tune
+    from lightning_lazydata.tools.tune.tuner import tune
 
     # Ended by a scheduler or by `timeout`, it still removes its trial cache.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

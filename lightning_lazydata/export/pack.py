@@ -10,11 +10,11 @@ import numpy as np
 
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.samples import Cache, CachedSamples, Samples
-from lightning_lazydata.computed import blocks
-from lightning_lazydata.derived import Append, DiskArrays
-from lightning_lazydata.index import ColumnWriter, Index, Ragged, Texts
-from lightning_lazydata.loading.order import RUN
-from lightning_lazydata.sample import Array
+from lightning_lazydata.core.derived import Append, DiskArrays
+from lightning_lazydata.core.index import ColumnWriter, Index, Ragged, Texts
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.sampling.samplers import RUN
 from lightning_lazydata.shards.format import TABLE
 from lightning_lazydata.shards.manifest import ROW, SHARD
 from lightning_lazydata.shards.writer import Draft, ShardWriter

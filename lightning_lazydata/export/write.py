@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import checkpoint
-from lightning_lazydata.arrayfile import PARTIAL
-from lightning_lazydata.cache_paths import EXPORTING
+from lightning_lazydata.core.arrayfile import PARTIAL
+from lightning_lazydata.core.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import fixed_steps, untrusted_part

@@ -1,1 +1,1 @@
-"""From prepared samples to batches: order, workers, buffers and the loader."""
+"""The loaders, their worker processes, and the shared memory that batches travel in."""

@@ -6,25 +6,28 @@ from typing import Any, Protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_lazydata import config, system
+from lightning_lazydata import config
+from lightning_lazydata.batching import dry_run
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.dataset import SplitDataset
+from lightning_lazydata.batching.encoding import Encoding
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.core import system
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, byte_size, log, warn
 from lightning_lazydata.fitted import FittedState
-from lightning_lazydata.index import Index
-from lightning_lazydata.loading import ranks, stream_factory, survey
-from lightning_lazydata.loading.batches import Collator
-from lightning_lazydata.loading.clock import Clock, Course
-from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.encoding import Encoding
-from lightning_lazydata.loading.layout import Layout
 from lightning_lazydata.loading.loader import Loader, Plan
 from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.order import Order
-from lightning_lazydata.loading.stream_loader import Passes, StreamLoader
-from lightning_lazydata.loading.training_sampler import training_order
+from lightning_lazydata.loading.stream import arguments
+from lightning_lazydata.loading.stream.loader import Passes, StreamLoader
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.prepared import DataState
-from lightning_lazydata.sample import Sample
+from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.epochs import Clock, Course
+from lightning_lazydata.sampling.samplers import Order
+from lightning_lazydata.sampling.training import training_order
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
 from lightning_lazydata.storage.parse import name_of
@@ -74,7 +77,7 @@ class LoaderBuilder:
         for stage in ("eval",) if trainer and not self.clock.fitting else ("train", "eval"):
             stacked = self.batch_size(stage) > 1 and self.options.collate_fn is None
             try:
-                survey.rehearse(index, splits, tried, self.data.pipeline.stage(stage), stacked)
+                dry_run.rehearse(index, splits, tried, self.data.pipeline.stage(stage), stacked)
             except (BatchError, StepError) as error:
                 # Without a Trainer, there is no telling whether this stage will ever be batched.
                 if trainer and (stage == "train" or not self.clock.fitting or trainer.enable_validation):
@@ -90,10 +93,10 @@ class LoaderBuilder:
         if self.data.has_index and trainer:
             self.clock.agree_on_seed()
             if trainer.world_size > 1:
-                handle = ranks.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
+                handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
                 if not leads:
                     self.data.follow(handle)
-        if ranks.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
+        if distributed.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
             self._announced = summary
             log.info("%s", summary)
             self._suggest_shards()
@@ -127,16 +130,16 @@ class LoaderBuilder:
         setting = self.data.pipeline.normalization
         return Layout(UNIT if isinstance(setting, str) else setting, self.options.channels_last)
 
-    def fields(self) -> dict[str, survey.Field]:
+    def fields(self) -> dict[str, dry_run.Field]:
         data, layout = self.data, self.unmeasured_layout()
         if data.streams:
-            maker, rows = stream_factory.first_items(data, layout, self.clock.seed)
-            return survey.fields(maker, rows, layout, len(data.classes))
+            maker, rows = arguments.first_items(data, layout, self.clock.seed)
+            return dry_run.fields(maker, rows, layout, len(data.classes))
         samples, splits = data.listed()
         split, rows = next(iter(splits.rows.items()))
         encoding = self.fitted.feature_encoding()
         maker = Collator.of(samples, rows, data.pipeline.stage(stage_of(split)), encoding)
-        fields = survey.fields(maker, rows, layout, len(data.classes))
+        fields = dry_run.fields(maker, rows, layout, len(data.classes))
         # A live step may have made other features of them.
         if encoding and "features" in fields and fields["features"].shape == (len(encoding.names),):
             fields["features"] = dataclasses.replace(fields["features"], categories=encoding.code_counts)
@@ -154,7 +157,7 @@ class LoaderBuilder:
         """The number of worker processes that a loader of this split gets."""
         options, trainer, stage = self.options, self.clock.trainer, stage or stage_of(split)
         if split in self.data.streams:
-            return stream_factory.workers(self.data.streams[split], split, options, ranks.ranks_on_node(trainer))
+            return arguments.workers(self.data.streams[split], split, options, distributed.ranks_on_node(trainer))
         samples, splits = self.data.prepared().samples, self.data.prepared().splits
         rows, live = splits[split], self.data.pipeline.stage(stage)
         batch_size = self.batch_size("train" if split == stage == "train" else "eval")
@@ -166,11 +169,11 @@ class LoaderBuilder:
         def batch_bytes() -> int:
             encoding = self.fitted.encoding or Encoding.for_trial(samples.index, splits)
             maker = Collator.of(samples, rows[:1], live, encoding)
-            return batch_size * survey.sample_bytes(maker, rows, self.unmeasured_layout())
+            return batch_size * dry_run.sample_bytes(maker, rows, self.unmeasured_layout())
 
         size = (split == stage == "train" and options.samples_per_epoch) or len(rows)
-        steps = -(-size // (batch_size * ranks.rank_and_world(trainer)[1]))
-        return options.workers(steps, batch_bytes, ranks.ranks_on_node(trainer))
+        steps = -(-size // (batch_size * distributed.rank_and_world(trainer)[1]))
+        return options.workers(steps, batch_bytes, distributed.ranks_on_node(trainer))
 
     def loader(self, split: str, stage: str) -> Any:
         """A `Loader`, or for a stream a `StreamLoader`."""
@@ -185,7 +188,7 @@ class LoaderBuilder:
             self.prepare()
         dataset = self.dataset(split, stage)
         if split == stage == "train":
-            step = self.batch_size("train") * ranks.rank_and_world(self.clock.trainer)[1]
+            step = self.batch_size("train") * distributed.rank_and_world(self.clock.trainer)[1]
             order, data = training_order(dataset.maker.samples.index, dataset.rows, self.options, step)
             course = Course(split, stage, order, self.batch_size("train"), self.options.drop_last, data)
         else:
@@ -195,8 +198,8 @@ class LoaderBuilder:
     def _stream_loader(self, split: str, stage: str) -> StreamLoader:
         trains, stream = split == stage == "train", self.data.streams[split]
         size = self.batch_size("train" if trains else "eval")
-        recipe = stream_factory.recipe(self.data, split, stage, size, self.options)
-        batch_stage, sharded_by = self._batch_stage() if trains else None, stream_factory.sharded_by(stream, split)
+        recipe = arguments.recipe(self.data, split, stage, size, self.options)
+        batch_stage, sharded_by = self._batch_stage() if trains else None, arguments.sharded_by(stream, split)
         workers = self.workers(split)
         return StreamLoader(
             Passes(split, recipe, self.layout(), batch_stage, self.clock, self.options, workers, sharded_by)

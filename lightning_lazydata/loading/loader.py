@@ -9,15 +9,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
-from lightning_lazydata.loading import ranks
-from lightning_lazydata.loading.buffers import Memory
-from lightning_lazydata.loading.clock import Clock, Course
-from lightning_lazydata.loading.dataset import SplitDataset
-from lightning_lazydata.loading.delivery import Collated, Delivery
-from lightning_lazydata.loading.feed import Feed, Route
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.dataset import SplitDataset
+from lightning_lazydata.batching.device import Collated, Delivery
 from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.schedule import Draw, Position, Schedule
+from lightning_lazydata.loading.worker_pool import Feed, Route
 from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.batch_sampler import Draw, Position, Schedule
+from lightning_lazydata.sampling.epochs import Clock, Course
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Loader(DataLoader[Any]):
         clock, course, maker = self.plan.clock, self.plan.course, self.dataset.maker
         schedule, position = self.sampler.last_pass = clock.begin(course, self.sampler.chosen, self.sampler.epoch)
         self.sampler.chosen = None
-        device = ranks.accelerator(clock.trainer)
+        device = distributed.accelerator(clock.trainer)
         stage = self.plan.batch_stage if course.trains else None
         delivery = Delivery(maker.output, self.dataset.layout, stage, device, self.plan.options.pins(device))
         route = Route(schedule, delivery.layout)
@@ -137,7 +137,7 @@ class Loader(DataLoader[Any]):
         idle = self._iterator
         clock, steps = self.plan.clock, route.schedule.pace.steps
         feed = idle or Feed(
-            self.dataset.maker, self.dataset.rows, self, ranks.ranks_on_node(clock.trainer), clock.warn_once
+            self.dataset.maker, self.dataset.rows, self, distributed.ranks_on_node(clock.trainer), clock.warn_once
         )
         self._iterator = None
         feed.open(route, position, steps * (2 if self.persistent_workers and self.plan.course.trains else 1))

@@ -11,13 +11,13 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_lazydata import config
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.core.system import Portable
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
-from lightning_lazydata.pipeline import albu, vision
-from lightning_lazydata.pipeline.held import held_generators
-from lightning_lazydata.pipeline.seeding import globals_kept, seed_globals
+from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.generators import held_generators
+from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
-from lightning_lazydata.sample import Sample
-from lightning_lazydata.system import Portable
 
 WHERE = "data.pipeline.batch"
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.errors import ConfigError, StepError
-from lightning_lazydata.pipeline import albu, fast, probe
-from lightning_lazydata.pipeline.fingerprint import Describer
+from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline.adapters import albu, planners
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer
 from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
 from lightning_lazydata.pipeline.step import Step
@@ -27,7 +28,7 @@ def divide(train: Any, eval: Any) -> tuple[Stages, Setting]:
         live, setting = shorter, closing[0]
     fixed = _fixed_prefix(*live)
     rest = {name: _rest(steps, fixed) for name, steps in zip(given, live, strict=True)}
-    if fixed and fast.resize_plan(fixed[0].transform):
+    if fixed and planners.resize_plan(fixed[0].transform):
         # Before a bare resize, a large JPEG is decoded at a reduced scale, which the Compose would never have seen.
         fixed = (dataclasses.replace(fixed[0], transform=albu.in_turn([fixed[0].transform])), *fixed[1:])
     return {"fixed": fixed, **rest}, setting

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from lightning_lazydata import config
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.pipeline import albu, vision
+from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.step import Step, Views, every_step
-from lightning_lazydata.sample import Array
 
 WHERE = "data.pipeline.normalize"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from lightning_lazydata.sample import Array, with_channels
+from lightning_lazydata.core.sample import Array, with_channels
 
 _COPY_BEFORE_FLIP_BYTES = 16384
 

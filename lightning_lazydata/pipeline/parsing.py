@@ -12,7 +12,7 @@ import torch
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, suggest
-from lightning_lazydata.pipeline import albu, vision
+from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.step import Step, Takes, Views
 from lightning_lazydata.pipeline.tokenize import Tokenize
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
-from lightning_lazydata.pipeline import albu, vision
-from lightning_lazydata.pipeline.seeding import seed_globals, states
+from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.rng import seed_globals, states
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step, Views
-from lightning_lazydata.sample import Array, Sample, same
 
 _WHERE = "data.pipeline.fixed"
 # A step may fire rarely, so it is tried many times, for as long as that stays quick. Users' code that moved no known

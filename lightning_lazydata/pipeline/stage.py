@@ -8,16 +8,16 @@ from typing import Any
 import cv2
 import numpy as np
 
+from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError
-from lightning_lazydata.fields import spatial_fields
-from lightning_lazydata.pipeline import albu, vision
-from lightning_lazydata.pipeline.fast import Planner, planner, resize_plan
-from lightning_lazydata.pipeline.held import held_generators
+from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.adapters.planners import Planner, planner, resize_plan
+from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.ops import ImageOp
-from lightning_lazydata.pipeline.seeding import Draws, globals_kept, seed_globals
+from lightning_lazydata.pipeline.rng import Draws, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.pipeline.tokenize import Tokenize
-from lightning_lazydata.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 
 #: What a stage will do to one sample: image ops, or the seed with which its steps are run by their libraries.
 Plan = list[ImageOp] | int

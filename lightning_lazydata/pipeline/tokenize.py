@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
+from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.step import Step
-from lightning_lazydata.sample import Sample
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")
 

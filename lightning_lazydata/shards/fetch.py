@@ -14,12 +14,12 @@ from typing import IO, TypeVar
 
 import filelock
 
-from lightning_lazydata.cache_paths import FETCHING, FetchedPaths
+from lightning_lazydata.core.cache_paths import FETCHING, FetchedPaths
+from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import CacheError, LazyDataError
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import NAME
-from lightning_lazydata.system import free_disk
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_lazydata.sample import Array
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.storage.base import Offsets, Record
 
 DIGEST = np.dtype("S16")

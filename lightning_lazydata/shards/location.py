@@ -14,7 +14,7 @@ import fsspec
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.arrayfile import atomic_write
+from lightning_lazydata.core.arrayfile import atomic_write
 from lightning_lazydata.errors import ConfigError, ExportError, LazyDataError, MissingExtraError
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.manifest import MANIFEST, checksum_in

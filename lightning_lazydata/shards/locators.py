@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
-from lightning_lazydata.arrayfile import map_arrays, map_file
+from lightning_lazydata.core.arrayfile import map_arrays, map_file
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, ExportError, LazyDataError
-from lightning_lazydata.sample import Array
 from lightning_lazydata.shards.fetch import ExportFiles
 from lightning_lazydata.shards.format import TABLE, ShardTable, has_offsets, is_whole, placement_in, size_in
 from lightning_lazydata.shards.manifest import ROW, SHARD, ExportManifest

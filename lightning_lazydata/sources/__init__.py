@@ -1,21 +1,21 @@
 """Sources: what the user has. To add one, subclass `Source`."""
 
-from lightning_lazydata.index import Index
-from lightning_lazydata.sources.arrays import Arrays
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.sources.annotated.coco import Coco
+from lightning_lazydata.sources.annotated.segmentation import Segmentation
+from lightning_lazydata.sources.annotated.voc import Voc
+from lightning_lazydata.sources.annotated.yolo import Yolo
 from lightning_lazydata.sources.base import Source, file_stamp
-from lightning_lazydata.sources.coco import Coco
-from lightning_lazydata.sources.dataset import Dataset
+from lightning_lazydata.sources.containers.arrays import Arrays
+from lightning_lazydata.sources.containers.lmdb import LMDB
+from lightning_lazydata.sources.containers.webdataset import WebDataset
+from lightning_lazydata.sources.datasets.map_style import Dataset
+from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.decode import ImageFile
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.image_folder import ImageFolder
-from lightning_lazydata.sources.lines import Lines
-from lightning_lazydata.sources.lmdb import LMDB
-from lightning_lazydata.sources.segmentation import Segmentation
-from lightning_lazydata.sources.stream import Stream
-from lightning_lazydata.sources.table import Table
-from lightning_lazydata.sources.voc import Voc
-from lightning_lazydata.sources.webdataset import WebDataset
-from lightning_lazydata.sources.yolo import Yolo
+from lightning_lazydata.sources.lines.source import Lines
+from lightning_lazydata.sources.table.source import Table
 
 __all__ = [
     "LMDB",

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some, suggest
-from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Array, Sample
 
 # Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
 SETTLED_NS = 2_000_000_000

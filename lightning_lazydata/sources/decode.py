@@ -13,8 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL import ImageFile as pillow_files
 
+from lightning_lazydata.core.sample import Array, Encoded, ResizePlan, with_channels
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.sample import Array, Encoded, ResizePlan, with_channels
 
 COLORS = ("rgb", "gray", "unchanged")
 # HEIC is listed so that such photos are reported as unreadable, and not passed over in silence.

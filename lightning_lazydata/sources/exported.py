@@ -7,8 +7,10 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_lazydata.arrayfile import hold, write_json
-from lightning_lazydata.cache_paths import FETCHED, FetchedPaths
+from lightning_lazydata.core.arrayfile import hold, write_json
+from lightning_lazydata.core.cache_paths import FETCHED, FetchedPaths
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import (
     ConfigError,
     ExportError,
@@ -16,8 +18,6 @@ from lightning_lazydata.errors import (
     UnreadableError,
     byte_size,
 )
-from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.shards.fetch import ExportFiles, default_limit
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.location import ExportLocation

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
+from lightning_lazydata.core.index import Index, Texts
+from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
-from lightning_lazydata.index import Index, Texts
-from lightning_lazydata.sample import Sample
 from lightning_lazydata.sources.base import Source, class_names, file_stamp, require, settle_classes
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.guess import suggest_source
 from lightning_lazydata.sources.labels import class_ids
-from lightning_lazydata.sources.layout import words_in
+from lightning_lazydata.sources.paths import words_in
 from lightning_lazydata.sources.walk import by_folder, entries, holds_images
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS, SPLIT_WORDS
 

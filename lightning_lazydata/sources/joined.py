@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata import computed
+from lightning_lazydata.core import lazy_columns
+from lightning_lazydata.core.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
+from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import LazyDataError, SourceError, some
-from lightning_lazydata.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
-from lightning_lazydata.sample import Array, Sample
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.cells import is_missing
 from lightning_lazydata.sources.labels import BACKGROUND, TextLabelSource, class_ids
-from lightning_lazydata.sources.table_features import joined_features
-from lightning_lazydata.sources.table_values import is_missing
+from lightning_lazydata.sources.table.features import joined_features
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels")
@@ -211,22 +211,22 @@ def _chained(indexes: Sequence[Index], splits: list[list[str]], names: list[str]
     tables, seen = [], set[tuple[str, str]]()
     for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
         table, codes = dict(index.columns), np.array([names.index(name) for name in own], np.int16)
-        constant = functools.partial(computed.by_part, len(index), np.zeros(1, np.int64))
+        constant = functools.partial(lazy_columns.by_part, len(index), np.zeros(1, np.int64))
         table["_part"] = constant(np.array([part], np.int16))
-        table["_split"] = computed.mapped_through(table["_split"], codes.take) if len(own) > 1 else constant(codes)
+        table["_split"] = lazy_columns.mapped_through(table["_split"], codes.take) if len(own) > 1 else constant(codes)
         if "label" in table:
             renumber: Any = functools.partial(_renumbered, own=index.classes, classes=classes)
-            table["label"] = computed.mapped_through(table["label"], renumber)
+            table["label"] = lazy_columns.mapped_through(table["label"], renumber)
         elif labels:
             table["label"] = constant(np.array([np.nan if labels[0].kind == "f" else NO_LABEL], labels[0]))
         if seen & (files := {(split, file) for split in own for file in index.meta.files}):
-            table["key"] = computed.mapped_through(
+            table["key"] = lazy_columns.mapped_through(
                 table["key"], functools.partial(np.add, np.array(f"{part}:", object))
             )
-            table["_hash"] = computed.mapped_through(table["_hash"], functools.partial(_salted, part))
+            table["_hash"] = lazy_columns.mapped_through(table["_hash"], functools.partial(_salted, part))
         seen |= files
         tables.append(table)
-    return {name: computed.chained([table[name] for table in tables]) for name in tables[0]}
+    return {name: lazy_columns.chained([table[name] for table in tables]) for name in tables[0]}
 
 
 def _salted(salt: int, hashes: Array) -> Array:

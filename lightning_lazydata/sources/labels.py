@@ -19,13 +19,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from lightning_lazydata.core.index import NO_LABEL
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError, some, warn
-from lightning_lazydata.index import NO_LABEL
-from lightning_lazydata.sample import Array
 from lightning_lazydata.sources.base import class_names, settle_classes
-from lightning_lazydata.sources.conform import as_texts
-from lightning_lazydata.sources.scratch import ScratchSource
-from lightning_lazydata.sources.table_values import (
+from lightning_lazydata.sources.cells import (
     ANY_NUMBER,
     WHOLE_NUMBER,
     TextCell,
@@ -33,6 +31,8 @@ from lightning_lazydata.sources.table_values import (
     cell_items,
     is_missing,
 )
+from lightning_lazydata.sources.containers.conform import as_texts
+from lightning_lazydata.sources.scratch import ScratchSource
 
 LABEL_TYPES = ("auto", "class", "regression")
 #: The name of class 0 of boxes, which detectors keep for "no object".

@@ -6,9 +6,9 @@ from typing import Self
 
 import xxhash
 
-from lightning_lazydata.derived import READ_BYTES, DerivedFiles
-from lightning_lazydata.index import Texts
-from lightning_lazydata.sample import Array
+from lightning_lazydata.core.derived import READ_BYTES, DerivedFiles
+from lightning_lazydata.core.index import Texts
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.sources.base import Source, file_stamp
 
 

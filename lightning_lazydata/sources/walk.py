@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_lazydata.cache_paths import STORE_NAME, StorePaths
+from lightning_lazydata.core.cache_paths import STORE_NAME, StorePaths
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.decode import EXTENSIONS
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.arrayfile import atomic_write
+from lightning_lazydata.core.arrayfile import atomic_write
+from lightning_lazydata.core.index import Texts
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, MissingFileError
-from lightning_lazydata.index import Texts
-from lightning_lazydata.sample import Array
 
 #: The list files' format. Format 1 is bare keys, as people and other tools write them. Later ones start with a header.
 FORMAT = 1

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from lightning_lazydata.computed import blocks
-from lightning_lazydata.index import Index
-from lightning_lazydata.sample import Array, as_bytes
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.splits.names import split_of
 
 _NO_SPLIT = -1

@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.common import epoch, noise, ready
 
-from lightning_lazydata import LazyDataError, Pipeline, fields
+from lightning_lazydata import LazyDataError, Pipeline
+from lightning_lazydata.core import fields
 from lightning_lazydata.sources import Index, Source
 
 

@@ -16,8 +16,8 @@ from support.training import SaveEverywhere, quiet_trainer
 from lightning_lazydata import Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.loading import data
-from lightning_lazydata.loading.order import ByLength
-from lightning_lazydata.loading.schedule import Pace, Position, Schedule
+from lightning_lazydata.sampling.batch_sampler import Pace, Position, Schedule
+from lightning_lazydata.sampling.samplers import ByLength
 from lightning_lazydata.storage.parse import STORAGES
 
 

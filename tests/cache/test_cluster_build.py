@@ -53,7 +53,7 @@ def cluster():
     with dask.config.set(settings):
         # Its first call sets a list of imports of its own.
         get_mp_context()
-        multiprocessing.set_forkserver_preload(["distributed", "lightning_lazydata.cache.builder"])
+        multiprocessing.set_forkserver_preload(["distributed", "lightning_lazydata.cache.build"])
         with local_cluster(2) as started:
             yield started
     multiprocessing.set_forkserver_preload(["__main__"])

@@ -33,7 +33,8 @@ from support.caches import (
 )
 from support.common import draw_photos, noise, save_image
 
-from lightning_lazydata import LazyDataWarning, system
+from lightning_lazydata import LazyDataWarning
+from lightning_lazydata.core import system
 from lightning_lazydata.errors import CacheError, UnreadableError
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.sources import decode
@@ -102,7 +103,7 @@ def test_a_cache_larger_than_ram_is_announced_with_its_size_as_jpeg(photos, monk
 
 @every_storage
 def test_the_announced_size_and_place_are_right(storage, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.cache.builder.TASKS_A_WORKER", 1)
+    monkeypatch.setattr("lightning_lazydata.cache.build.TASKS_A_WORKER", 1)
     source = noisy(200, 20)
     size, folder = re.fullmatch(r".* about ([\d.]+) kB in (.*)", account(unsplit(source, storage=storage))).groups()
     files = [path for path in Path(folder, "shards").rglob("*") if path.is_file()]

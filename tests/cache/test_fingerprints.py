@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lightning_lazydata import Tokenize, storage
-from lightning_lazydata.pipeline.fingerprint import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
 
 IMPORTS = """
 import argparse, collections, dataclasses, enum, functools, random, re, typing

@@ -19,7 +19,7 @@ from support.caches import (
 from support.common import code_blocks, draw_photos
 from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 
-from lightning_lazydata.cache import store, update
+from lightning_lazydata.cache import store, sync
 from lightning_lazydata.shards import format as shards
 
 RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/cache.md"))
@@ -35,10 +35,10 @@ def test_a_cache_from_an_earlier_version_is_reused(folder, monkeypatch):
     assert all(shards.is_intact(file, file.name.partition(".")[0]) for file in shard_files())
     # Other library versions rightly start another store, so they are set to those that wrote this one.
     libraries = json.loads(next(folder.glob("*/manifest.json")).read_text())["recipe"]["libraries"]
-    recipe_of = update.recipe_of
-    monkeypatch.setattr(update, "recipe_of", lambda *parts: recipe_of(*parts) | {"libraries": libraries})
+    recipe_of = sync.recipe_of
+    monkeypatch.setattr(sync, "recipe_of", lambda *parts: recipe_of(*parts) | {"libraries": libraries})
     # So may another zlib make other bytes of the same pixels.
-    monkeypatch.setattr(update, "SPOT_CHECKS", 0)
+    monkeypatch.setattr(sync, "SPOT_CHECKS", 0)
     before = snapshot()
     dm = module_of(folder.name, cache_dir())
     assert account(dm) == "reusing 3 samples"

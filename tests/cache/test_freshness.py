@@ -17,7 +17,7 @@ from support.common import draw_photos, module, noise, save_image
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.cache import progress, update
+from lightning_lazydata.cache import progress, sync
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, WorkerError
 from lightning_lazydata.sources import ImageFolder
 
@@ -55,7 +55,7 @@ def reads(monkeypatch):
 @pytest.fixture
 def no_net(monkeypatch):
     """So that a spot check cannot cover for the mechanism under test."""
-    monkeypatch.setattr(update, "SPOT_CHECKS", 0)
+    monkeypatch.setattr(sync, "SPOT_CHECKS", 0)
 
 
 def assert_fresh(dm, root):
@@ -259,7 +259,7 @@ def test_workers_with_other_globals_put_nothing_into_the_cache(root, monkeypatch
 def test_shards_that_agreed_by_chance_go_when_a_later_one_differs(monkeypatch):
     # Tasks have two samples, of which the first is compared. Both divisors make 0 of 0 and 1.
     samples = [{"image": np.full((4, 4, 3), n // 2 if n in (0, 2) else 80 + n, np.uint8)} for n in range(64)]
-    monkeypatch.setattr("lightning_lazydata.cache.builder.workers_for", lambda *_: 2)
+    monkeypatch.setattr("lightning_lazydata.cache.build.workers_for", lambda *_: 2)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
         started_before.submit(int).result()
         monkeypatch.setitem(globals(), "DIVISOR", 8)

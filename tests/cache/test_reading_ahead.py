@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.caches import Listed, unsplit, wait_until
 
-from lightning_lazydata.cache import ahead
-from lightning_lazydata.cache.maker import Maker
+from lightning_lazydata.cache import read_ahead
+from lightning_lazydata.cache.preprocess import Maker
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.storage import Codec
@@ -27,7 +27,7 @@ class Noted(Listed):
         return super().read(row)
 
     def ahead(self):
-        return ahead.read_ahead(Maker(self, Stage((), "fixed"), Codec()), self.scan())
+        return read_ahead.read_ahead(Maker(self, Stage((), "fixed"), Codec()), self.scan())
 
 
 @pytest.mark.parametrize("thread_safe", [False, True])
@@ -40,7 +40,7 @@ def test_each_sample_comes_once_in_order_or_its_error_does(count, thread_safe):
 
 
 def test_large_samples_are_read_only_a_few_ahead_and_closing_ends_the_thread(monkeypatch):
-    monkeypatch.setattr(ahead, "CHUNK_BYTES", 3000)
+    monkeypatch.setattr(read_ahead, "CHUNK_BYTES", 3000)
     source, threads = Noted(200, True), set(threading.enumerate())
     read = source.ahead()
     for _ in range(50):

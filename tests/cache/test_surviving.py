@@ -27,7 +27,7 @@ from support.caches import (
 )
 from support.common import assert_same, draw_photos, noise, ready, save_image
 
-from lightning_lazydata.cache.crew import Crew
+from lightning_lazydata.cache.executors import Crew
 from lightning_lazydata.cache.samples import Cache
 from lightning_lazydata.errors import WorkerError
 from lightning_lazydata.pipeline.stage import Stage

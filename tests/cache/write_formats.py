@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from support.caches import BUILT_IN, STORAGES, Listed, unsplit, with_masks
 
-from lightning_lazydata.cache import builder, store
+from lightning_lazydata.cache import build, store
 
 FOLDER = Path(__file__).with_name("formats")
 SAMPLES = with_masks(3)
@@ -39,7 +39,7 @@ def module_of(case, cache):
 
 
 if __name__ == "__main__":
-    builder.TASKS_A_WORKER = 1
+    build.TASKS_A_WORKER = 1
     (target := FOLDER / str(store.FORMAT)).mkdir(parents=True, exist_ok=True)
     for case in CASES:
         if not (target / case).exists():

@@ -7,7 +7,8 @@ from lightning.pytorch.loggers import Logger
 from support.common import module
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_lazydata import DataMonitor, LazyDataError, LazyDataWarning, monitor
+from lightning_lazydata import DataMonitor, LazyDataError, LazyDataWarning
+from lightning_lazydata.callbacks import monitor
 
 
 class Clock:

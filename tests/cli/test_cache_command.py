@@ -233,7 +233,7 @@ def test_a_cache_that_another_process_is_reading_is_spared_until_it_dies(pets):
 
 @pytest.mark.parametrize("built_before", [False, True])
 def test_a_cache_that_another_process_is_building_or_opening_is_spared(pets, built_before, monkeypatch):
-    from lightning_lazydata.cache.maker import Maker
+    from lightning_lazydata.cache.preprocess import Maker
 
     def prepare(pipe):
         transform = Maker.transform

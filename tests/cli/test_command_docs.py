@@ -5,8 +5,9 @@ import pytest
 from support.command import lazydata
 from support.common import code_blocks, page_text
 
-from lightning_lazydata import cli, system
-from lightning_lazydata.inspection import tuning
+from lightning_lazydata import cli
+from lightning_lazydata.core import system
+from lightning_lazydata.tools.tune import tuner
 
 PAGE = "docs/cli.md"
 
@@ -14,8 +15,8 @@ PAGE = "docs/cli.md"
 @pytest.fixture
 def short_trials(monkeypatch):
     """The same trials, only shorter."""
-    monkeypatch.setattr(tuning, "TRIAL_SHARE", 1e-3)
-    monkeypatch.setattr(tuning, "MOST_SAMPLED", 4)
+    monkeypatch.setattr(tuner, "TRIAL_SHARE", 1e-3)
+    monkeypatch.setattr(tuner, "MOST_SAMPLED", 4)
     monkeypatch.setattr(system, "usable_cpus", lambda: 1)
 
 

@@ -7,8 +7,9 @@ import pytest
 from support.command import lazydata
 from torch.utils.data import IterableDataset
 
-from lightning_lazydata import LazyDataModule, system
-from lightning_lazydata.inspection import tuning
+from lightning_lazydata import LazyDataModule
+from lightning_lazydata.core import system
+from lightning_lazydata.tools.tune import tuner
 
 
 class Ticks(IterableDataset):
@@ -63,7 +64,7 @@ def test_prepare_says_that_such_data_needs_no_cache(text, features, options):
 
 
 def test_tune_tries_only_workers_where_nothing_is_cached(text, features, monkeypatch):
-    monkeypatch.setattr(tuning, "TRIAL_SHARE", 0.02 / 600)
+    monkeypatch.setattr(tuner, "TRIAL_SHARE", 0.02 / 600)
     monkeypatch.setattr(system, "usable_cpus", lambda: 1)
     for words in (text, features):
         report = lazydata("tune", *words, "--seconds", 600, "--json").json

@@ -10,12 +10,13 @@ import pytest
 from support.command import lazydata
 from support.common import module
 
-from lightning_lazydata import Pipeline, system
+from lightning_lazydata import Pipeline
+from lightning_lazydata.core import system
+from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import byte_size
-from lightning_lazydata.index import Index
-from lightning_lazydata.inspection import trials, tuning, verdict
-from lightning_lazydata.inspection.verdict import Trial
 from lightning_lazydata.sources import Source
+from lightning_lazydata.tools.tune import trials, tune_report, tuner
+from lightning_lazydata.tools.tune.tune_report import Trial
 
 SMALL = "data.pipeline.size=28", "data.batch_size=4"
 
@@ -31,8 +32,8 @@ def brief(monkeypatch, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setattr(system, "usable_cpus", lambda: 2)
-    monkeypatch.setattr(tuning, "TRIAL_SHARE", 0.02 / 600)
-    monkeypatch.setattr(tuning, "MOST_SAMPLED", 6)
+    monkeypatch.setattr(tuner, "TRIAL_SHARE", 0.02 / 600)
+    monkeypatch.setattr(tuner, "MOST_SAMPLED", 6)
     yield
     assert not list(scratch.glob("lazydata*"))
     assert not (tmp_path / "cache").exists()
@@ -45,7 +46,7 @@ def speeds(monkeypatch):
 
     def speed(bench, workers, batch_size, seconds):
         cache = bench.builder.data.config.cache
-        rate = table.get((workers, tuning.name_of(cache.storage), tuning.name_of(cache.codec)), 100)
+        rate = table.get((workers, tuner.name_of(cache.storage), tuner.name_of(cache.codec)), 100)
         return trials.Speed(rate.pop(0) if isinstance(rate, list) else rate, 1e-6)
 
     monkeypatch.setattr(trials.Bench, "speed", speed)
@@ -80,7 +81,7 @@ def test_every_step_worker_count_storage_and_codec_is_measured(photos):
     ("stage", "storage", "blamed"), [("train", "memmap", True), ("fixed", "memmap", False), ("fixed", "none", True)]
 )
 def test_a_slow_step_is_the_bottleneck_only_if_it_runs_every_epoch(photos, speeds, monkeypatch, stage, storage, blamed):
-    monkeypatch.setattr(tuning, "MOST_SAMPLED", 2)
+    monkeypatch.setattr(tuner, "MOST_SAMPLED", 2)
     own = f"+data.pipeline.{stage}.own._target_={__name__}.slow"
     sentence = tune(photos, "data/pipeline=imagenet", own, f"data/storage={storage}", "--json").json["bottleneck"]
     assert sentence.startswith(f"The bottleneck is {stage}.own,") == blamed
@@ -126,7 +127,7 @@ def test_a_cache_beyond_the_ram_gives_way_to_one_that_fits(photos, speeds, monke
 
 
 def test_a_cache_beyond_the_disk_is_marked_unless_it_is_there_already(photos, speeds, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "free_disk", lambda folder: 100_000)
+    monkeypatch.setattr(tuner, "free_disk", lambda folder: 100_000)
     words = photos, f"data.cache_dir={tmp_path / 'own'}"
     assert tune(*words, "--json").json["trials"][0]["obstacle"] == "larger than the free disk"
     lazydata("prepare", *words, *SMALL)
@@ -169,11 +170,11 @@ class Vectors(Source):
 @pytest.mark.parametrize(("cost", "least_trials"), [(0.01, 9), (1.2, 3), (5, 0)])
 def test_it_keeps_to_its_time_however_large_or_slow_the_data(speeds, monkeypatch, cost, least_trials):
     source = Vectors(100_000, cost)
-    monkeypatch.setattr(tuning, "MOST_SAMPLED", 2048)
-    monkeypatch.setattr(tuning, "time", source)
-    monkeypatch.setattr(tuning.timing, "time", source)
-    monkeypatch.setattr(tuning.timing, "MOST_LIVE", 4)
-    report = tuning.tune(module(source, pipeline=Pipeline(), on_error="skip", batch_size=8).loader_builder, 45, ())
+    monkeypatch.setattr(tuner, "MOST_SAMPLED", 2048)
+    monkeypatch.setattr(tuner, "time", source)
+    monkeypatch.setattr(tuner.timing, "time", source)
+    monkeypatch.setattr(tuner.timing, "MOST_LIVE", 4)
+    report = tuner.tune(module(source, pipeline=Pipeline(), on_error="skip", batch_size=8).loader_builder, 45, ())
     assert source.now <= 45
     assert len(report.trials) >= least_trials
     assert {trial.codec for trial in report.trials} <= {"raw"}
@@ -192,7 +193,7 @@ def test_the_fewest_workers_that_keep_up_are_advised_and_none_only_if_the_hand_o
     def best(*rates):
         one = Trial(0, "memmap", "raw", 0, 0, None, False)
         raced = [dataclasses.replace(one, workers=workers, samples_per_second=rate) for workers, rate in rates]
-        return verdict.with_best_workers(raced, 1e-3).workers
+        return tune_report.with_best_workers(raced, 1e-3).workers
 
     assert best((1, 100), (0, 900), (2, 105)) == 1
     assert best((1, 100), (2, 200), (4, 390), (8, 400)) == 4

@@ -28,7 +28,7 @@ from support.exports import PLAIN, Noise, Proxy, assert_equal, everything, from_
 from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingExtraError, MissingFileError
 from lightning_lazydata.export import pack
-from lightning_lazydata.loading import order
+from lightning_lazydata.sampling import samplers
 from lightning_lazydata.shards import location
 from lightning_lazydata.shards.manifest import NAME
 
@@ -85,7 +85,7 @@ def proxy(server):
     return server
 
 
-def original(count=SHARDS * order.RUN, **arguments):
+def original(count=SHARDS * samplers.RUN, **arguments):
     defaults = {"pipeline": PLAIN, "storage": "none", "split": {"val": 0, "test": 0}, "batch_size": 64}
     return module(Noise(count), **defaults | arguments)
 
@@ -171,7 +171,7 @@ def test_the_shards_of_patches_are_fetched_ahead_too(url, proxy):
 
 
 def test_fetching_stays_ahead_and_within_a_small_cache(url, proxy, monkeypatch):
-    monkeypatch.setattr(order, "WINDOW", order.RUN)
+    monkeypatch.setattr(samplers, "WINDOW", samplers.RUN)
     fetch, seen = location.ExportLocation.fetch, []
 
     def watched(place, name, file):

@@ -16,7 +16,7 @@ from support.common import ready
 from support.workers import big, running, shared_map_of, wait_until
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.index import Index
+from lightning_lazydata.core.index import Index
 from lightning_lazydata.sources import Source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -50,7 +50,7 @@ def numbers(count, **arguments):
 @pytest.mark.parametrize("balance", [None, "classes"])
 def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
     # The order is worked out a block at a time. A small block lets a small dataset show what really grows.
-    monkeypatch.setattr("lightning_lazydata.loading.order.BLOCK", 256)
+    monkeypatch.setattr("lightning_lazydata.sampling.samplers.BLOCK", 256)
 
     def cost(count):
         numbers(count)

@@ -14,7 +14,7 @@ from support.workers import big, copied, shared_map_of
 from torch.utils.data import IterableDataset
 
 from lightning_lazydata import LazyDataWarning, Pipeline
-from lightning_lazydata.loading import feed
+from lightning_lazydata.loading import worker_pool
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MANY = {"pipeline": big(), "batch_size": 2}
@@ -23,7 +23,7 @@ MANY = {"pipeline": big(), "batch_size": 2}
 @pytest.fixture(autouse=True)
 def a_batch_a_task(monkeypatch):
     """As with photos of a real size. Else a few tasks would hold the whole epoch, and no buffer be used twice."""
-    monkeypatch.setattr(feed, "MOST_BATCHES_A_TASK", 1)
+    monkeypatch.setattr(worker_pool, "MOST_BATCHES_A_TASK", 1)
 
 
 def epochs(loader, count):
@@ -112,7 +112,7 @@ def test_buffers_grow_to_fit_batches_of_varying_size(photos):
 
 @on_linux
 def test_buffers_stay_within_a_quarter_of_the_memory(photos, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.system.usable_memory", lambda: 4 * 3 * (2 * 3 * 64 * 64 * 4))
+    monkeypatch.setattr("lightning_lazydata.core.system.usable_memory", lambda: 4 * 3 * (2 * 3 * 64 * 64 * 4))
     hoard = epoch(photos, num_workers=1, **MANY)
     assert len({shared_map_of(images) for images, _ in hoard} - {None}) == 3
     assert_same(hoard, epoch(photos, **MANY))

@@ -8,8 +8,8 @@ from support.common import assert_same, epoch, module, ready
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline, Views
-from lightning_lazydata.loading import ranks
 from lightning_lazydata.loading.options import Options
+from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sources import Index, Source
 
 FIXED = [A.Resize(16, 16)]
@@ -196,7 +196,7 @@ def test_it_repeats_exactly_on_resume(photos, device, tmp_path):
 def test_batches_that_are_finished_on_the_device_are_those_that_workers_finish(photos, device, arguments, monkeypatch):
     expected = fit(module(photos, **arguments))
     # Without a GPU, the CPU stands in for one: batches go ahead as uint8 and are finished on arrival.
-    monkeypatch.setattr(ranks, "accelerator", lambda trainer: torch.device(device))
+    monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device(device))
     torch.testing.assert_close(fit(module(photos, **arguments), device), expected, rtol=0, atol=1e-6, check_stride=True)
 
 

@@ -11,8 +11,8 @@ import pytest
 from support.common import assert_same, epoch, noise, ready
 
 from lightning_lazydata import LazyDataError, Pipeline
-from lightning_lazydata.pipeline import fast
-from lightning_lazydata.pipeline.seeding import Draws
+from lightning_lazydata.pipeline.adapters import planners
+from lightning_lazydata.pipeline.rng import Draws
 from lightning_lazydata.storage import Jpeg
 
 INTERPOLATIONS = [cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA, cv2.INTER_LANCZOS4]
@@ -56,7 +56,7 @@ def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
     draw, recognized = random.Random(seed), set()
     for _ in range(100):
         transforms = [any_step(draw) for _ in range(draw.randint(1, 4))]
-        recognized |= {type(transform).__name__ for transform in transforms if fast.planner(transform)}
+        recognized |= {type(transform).__name__ for transform in transforms if planners.planner(transform)}
         stage = Pipeline(train=transforms).stage("train")
         for sample_seed in (draw.getrandbits(64) for _ in range(3)):
             image = noise(sample_seed, draw.randint(20, 60), draw.randint(20, 60), draw.choice([1, 3, 3, 4]))
@@ -66,7 +66,7 @@ def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
                 np.testing.assert_array_equal(
                     stage({"image": image}, sample_seed, out)["image"], expected, str(stage.steps)
                 )
-    assert recognized == set(fast.PLANNERS)
+    assert recognized == set(planners.PLANNERS)
 
 
 def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_data):
@@ -84,7 +84,7 @@ def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_dat
 def test_batches_are_the_same_with_the_fast_paths_off(photos, preset, channels_last, monkeypatch):
     arguments = {"pipeline": {"name": preset, "size": 28, "normalize": None}, "channels_last": channels_last}
     quick = epoch(photos, **arguments)
-    monkeypatch.setattr(fast, "PLANNERS", {})
+    monkeypatch.setattr(planners, "PLANNERS", {})
     assert_same(epoch(photos, storage="none", **arguments), quick)
 
 
@@ -103,13 +103,13 @@ def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos,
     draw, source = random.Random(0), {"root": photos, "color": color}
     runs = []
     for number in range(24):
-        steps = [step for step in (any_step(draw) for _ in range(3)) if fast.planner(step)]
+        steps = [step for step in (any_step(draw) for _ in range(3)) if planners.planner(step)]
         steps += [draw.choice([A.RandomCrop(24, 24, pad_if_needed=True), A.Resize(80, 80)]), A.HorizontalFlip()]
         pipeline = Pipeline(train=steps, eval=[A.Resize(8, 8)], normalize=[None, "imagenet"][number % 2])
         codec = "raw" if number % 3 else "jpeg"
         runs.append({"pipeline": pipeline, "channels_last": number % 4 < 2, "split": {"train": 16}, "codec": codec})
     with monkeypatch.context() as patched:
-        patched.setattr(fast, "PLANNERS", {})
+        patched.setattr(planners, "PLANNERS", {})
         expected = [epoch(source, **arguments) for arguments in runs]
     loaders = [ready(source, **arguments).train_dataloader() for arguments in runs]
     monkeypatch.delattr(A.BasicTransform, "__call__")
@@ -119,7 +119,7 @@ def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos,
 @pytest.mark.parametrize("seed", range(4))
 def test_a_plan_is_plain_numbers_and_executing_it_draws_nothing(seed):
     draw = random.Random(seed)
-    transforms = [step for step in (any_step(draw) for _ in range(8)) if fast.planner(step)]
+    transforms = [step for step in (any_step(draw) for _ in range(8)) if planners.planner(step)]
     stage = Pipeline(train=transforms).stage("train")
     images = [noise(number, 30 + number, 50 - number) for number in range(10)]
     plans = [stage.plan({"image": image}, number) for number, image in enumerate(images)]

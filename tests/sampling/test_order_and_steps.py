@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from lightning_lazydata.loading.order import BLOCK, RUN, WINDOW, Order, permute
-from lightning_lazydata.loading.schedule import Pace, Position, Schedule
+from lightning_lazydata.sampling.batch_sampler import Pace, Position, Schedule
+from lightning_lazydata.sampling.samplers import BLOCK, RUN, WINDOW, Order, permute
 
 
 def drawn(order, seed=0, epoch=0):

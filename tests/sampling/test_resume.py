@@ -273,7 +273,7 @@ def test_a_module_of_another_class_name_resumes_without_its_state(photos, run):
 
 
 def test_lightnings_private_counter_is_the_batches_trained_on_and_checkpoints_restore_it(photos, tmp_path):
-    """If this fails after an upgrade of Lightning, loading/cursor.py must follow."""
+    """If this fails after an upgrade of Lightning, sampling/resume.py must follow."""
     counts = []
 
     class Counting(Recorder):

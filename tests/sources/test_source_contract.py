@@ -13,7 +13,7 @@ from support.training import SaveEverywhere, quiet_trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.sources import Index, Source
-from lightning_lazydata.sources.parse import KINDS
+from lightning_lazydata.sources.registry import KINDS
 from lightning_lazydata.storage.parse import STORAGES
 
 WRITERS = {

@@ -10,12 +10,12 @@ from support.annotated import by_key, whole, write
 from support.common import noise, save_image
 
 from lightning_lazydata.errors import LazyDataError
-from lightning_lazydata.sources.arrays import Arrays
-from lightning_lazydata.sources.dataset import Dataset
+from lightning_lazydata.sources.annotated.segmentation import Segmentation
+from lightning_lazydata.sources.annotated.yolo import Yolo
+from lightning_lazydata.sources.containers.arrays import Arrays
+from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.labels import typed_labels
-from lightning_lazydata.sources.segmentation import Segmentation
-from lightning_lazydata.sources.table import Table
-from lightning_lazydata.sources.yolo import Yolo
+from lightning_lazydata.sources.table.source import Table
 
 IDS = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
 

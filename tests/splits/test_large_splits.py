@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from support.texts import ALL, content, lines, rows, tsv, write
 
-from lightning_lazydata import computed
+from lightning_lazydata.core import lazy_columns
+from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.index import Index
-from lightning_lazydata.loading import order, survey
+from lightning_lazydata.sampling import samplers
 from lightning_lazydata.splits import SplitSpec, assign, streamed
 
 assigning = sys.modules["lightning_lazydata.splits.assign"]
@@ -19,7 +19,7 @@ assigning = sys.modules["lightning_lazydata.splits.assign"]
 @pytest.fixture
 def small_limits(monkeypatch):
     monkeypatch.setattr(assigning, "MAX_SORTED_SAMPLES", 10)
-    monkeypatch.setattr(computed, "BLOCK", 700)
+    monkeypatch.setattr(lazy_columns, "BLOCK", 700)
     monkeypatch.setattr(streamed, "MAX_CANDIDATES", 40)
     monkeypatch.setattr(streamed, "MAX_HISTOGRAM_CELLS", 64)
 
@@ -108,10 +108,10 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
 @pytest.mark.parametrize("shuffle", [True, "shards"])
 def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
     # No machine could hold a number for each of so many samples.
-    first, second = (order.Order(10**13, 300, shuffle).at(0, epoch, np.arange(300))[0].tolist() for epoch in (0, 1))
+    first, second = (samplers.Order(10**13, 300, shuffle).at(0, epoch, np.arange(300))[0].tolist() for epoch in (0, 1))
     assert len(set(first)) == len(set(second)) == 300 < len({*first, *second})
     count, size = 1_100_000, 2_750_000
-    samples, repeats = order.Order(count, size, shuffle).at(0, 0, np.arange(size))
+    samples, repeats = samplers.Order(count, size, shuffle).at(0, 0, np.arange(size))
     assert set(np.bincount(samples, minlength=count)) == {2, 3}
     assert np.bincount(repeats * count + samples).max() == 1
 

@@ -105,7 +105,7 @@ def account(dm):
     """Prepares the data, and returns what the cache said."""
     lines, logger = [], logging.getLogger("lightning_lazydata")
     handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage()) if record.module == "update" else None
+    handler.emit = lambda record: lines.append(record.getMessage()) if record.module == "sync" else None
     logger.addHandler(handler)
     try:
         dm.prepare_data()

@@ -11,8 +11,8 @@ from support.annotated import write_coco, write_segmentation
 from support.command import lazydata
 from support.common import module, noise, save_image
 
-from lightning_lazydata.inspection import audit_likeness
-from lightning_lazydata.inspection.audit import audit
+from lightning_lazydata.tools.audit import near_duplicates
+from lightning_lazydata.tools.audit.run import audit
 
 
 def audited(source, limit=20, **arguments):
@@ -123,9 +123,9 @@ def test_report_is_the_same_from_processes_and_from_an_executor(root):
 
 
 def test_thousands_of_blank_or_alike_images_give_a_short_report_from_few_comparisons(monkeypatch):
-    compared, alike = [], audit_likeness.are_alike
+    compared, alike = [], near_duplicates.are_alike
     monkeypatch.setattr(
-        audit_likeness, "are_alike", lambda pairs, *rest: compared.append(len(pairs)) or alike(pairs, *rest)
+        near_duplicates, "are_alike", lambda pairs, *rest: compared.append(len(pairs)) or alike(pairs, *rest)
     )
     images = np.zeros((4000, 32, 32, 3), np.uint8)
     images[2000:] = scene(0, (32, 32)) // 2 + np.random.default_rng(0).integers(0, 2, (2000, 32, 32, 3))

@@ -13,8 +13,7 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, UnreadableError
-from lightning_lazydata.inspection import preview
-from lightning_lazydata.inspection.preview_picture import colour_of, describe, lettering, picture
+from lightning_lazydata.tools.preview.picture import colour_of, describe, lettering, picture
 
 CROPS = {"fixed": [A.Resize(44, 44)], "train": [A.RandomCrop(22, 22)], "eval": [A.CenterCrop(22, 22)]}
 
@@ -24,9 +23,9 @@ def shown(monkeypatch):
     """Makes a preview, and gives the titles and rows that went onto its sheet."""
 
     def run(dm, *arguments, **options):
-        seen, sheet = [], preview.sheet
+        seen, sheet = [], run.sheet
         with monkeypatch.context() as patch:
-            patch.setattr(preview, "sheet", lambda *parts: seen.append(parts) or sheet(*parts))
+            patch.setattr(run, "sheet", lambda *parts: seen.append(parts) or sheet(*parts))
             dm.preview(*arguments, **options)
         return seen[0][:2]
 

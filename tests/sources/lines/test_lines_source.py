@@ -8,9 +8,9 @@ from support.configs import from_hydra
 from support.texts import ALL, content, lines, rows, tsv, write
 from support.training import our_warnings
 
-from lightning_lazydata import system
+from lightning_lazydata.core import system
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
-from lightning_lazydata.sources import line_listing, line_scan
+from lightning_lazydata.sources.lines import index, scan
 
 FORMS = {
     "a.tsv": tsv(rows()),
@@ -29,7 +29,7 @@ SAVED = {
 
 @pytest.fixture(params=[1 << 20, 61], ids=["one block", "many blocks"])
 def any_blocks(request, monkeypatch):
-    monkeypatch.setattr(line_scan, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(scan, "BLOCK_BYTES", request.param)
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -86,14 +86,14 @@ def test_a_malformed_line_is_named_by_file_and_number_or_skipped(name, bad, caus
 
 
 def test_a_file_in_another_format_is_refused_without_listing_every_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(line_listing, "MOST_MALFORMED", 10)
+    monkeypatch.setattr(index, "MOST_MALFORMED", 10)
     with pytest.raises(SourceError, match=r"a\.txt, line 1 has no tab.*over 10 lines"):
         lines(write(tmp_path / "a.txt", FORMS["a.txt"]), {"format": "tsv"}).prepare_data()
 
 
 @pytest.mark.parametrize("end", [b"", b"\nlast\n"])
 def test_a_line_over_the_limit_is_named(end, tmp_path):
-    longest = b"x" * line_scan.MOST_LINE_BYTES
+    longest = b"x" * scan.MOST_LINE_BYTES
     path = write(tmp_path / "a.txt", b"first\n\n" + longest + end)
     assert len(lines(path, split=ALL).dataset("train")[1]["text"]) == len(longest)
     with pytest.raises(SourceError, match=r"a\.txt, line 3 is longer than 16\.8 MB"):

@@ -13,10 +13,12 @@ import torch
 from support.common import REPOSITORY, assert_same, noise, save_image
 from support.training import our_warnings, quiet_trainer
 
-from lightning_lazydata import LazyDataModule, Pipeline, Tokenize, computed
+from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
+from lightning_lazydata.batching import encoding
+from lightning_lazydata.core import lazy_columns
 from lightning_lazydata.errors import ConfigError, SourceError
-from lightning_lazydata.loading import encoding
-from lightning_lazydata.sources import Table, table_file, table_rows
+from lightning_lazydata.sources import Table
+from lightning_lazydata.sources.table import file, scanner
 
 # In train, size has the mean 3 and the deviation 2. The other rows would move both, and add a colour.
 TABLE = """id,size,colour,kind,part
@@ -43,10 +45,10 @@ def features(dm, split):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(table_file, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr(table_file, "CHUNK_ROWS", 100)
-    monkeypatch.setattr(computed, "BLOCK", 256)
-    monkeypatch.setattr(table_rows, "MOST_HASHES_SORTED", 512)
+    monkeypatch.setattr(file, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(file, "CHUNK_ROWS", 100)
+    monkeypatch.setattr(lazy_columns, "BLOCK", 256)
+    monkeypatch.setattr(scanner, "MOST_HASHES_SORTED", 512)
     monkeypatch.setattr(encoding, "CELLS_AT_ONCE", 512)
 
 
@@ -77,9 +79,9 @@ def test_fields_size_a_model_and_batches_are_features_and_labels(tmp_path):
 
 def test_features_alone_need_no_shards_no_loop_over_rows_and_one_conversion(tmp_path, monkeypatch):
     given = source(tmp_path)
-    monkeypatch.setattr("lightning_lazydata.sources.table.file_version", lambda path: 1)
+    monkeypatch.setattr("lightning_lazydata.sources.table.source.file_version", lambda path: 1)
     LazyDataModule(given).prepare_data()
-    monkeypatch.setattr(table_file.TableFile, "chunks", None)
+    monkeypatch.setattr(file.TableFile, "chunks", None)
     loader = LazyDataModule(given).val_dataloader()
     monkeypatch.setattr(Table, "read", None)
     assert (next(iter(loader))[0].tolist(), loader.num_workers) == (VAL, 0)

@@ -15,7 +15,7 @@ from support.common import module, noise, ready, save_image
 from support.training import our_warnings
 
 from lightning_lazydata import errors
-from lightning_lazydata.sources import table_file
+from lightning_lazydata.sources.table import file as table_file
 
 
 @pytest.fixture

@@ -1,0 +1,92 @@
+"""This package as a contestant."""
+
+import logging
+import queue
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import albumentations as A
+import cv2
+import lightning as L
+from baselines import Peer
+from recipes import BATCH
+
+from lightning_lazydata import LazyDataModule, Pipeline
+
+logging.getLogger("lightning_lazydata").setLevel(logging.WARNING)
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", module="lightning")
+
+
+@dataclass
+class Ours(Peer):
+    """It starts from the photos, which lie beside its folder."""
+
+    storage: str = "memmap"
+    #: With a preset, batches are as a user gets them by default. Without, they are channels-last uint8.
+    preset: str | None = None
+    in_trainer: bool = False
+
+    def module(self, folder: Path, workers: int) -> LazyDataModule:
+        # The peers can hold only squares, so beside them we store the same pixels.
+        square = A.Resize(self.recipe.stored, self.recipe.stored, interpolation=cv2.INTER_AREA)
+        return LazyDataModule(
+            folder.parent / "photos",
+            split={"val": 0, "test": 0},
+            pipeline=self.preset or Pipeline(fixed=[square], train=self.recipe.steps(), normalize=None),
+            channels_last=not self.preset,
+            storage=self.storage,
+            codec=self.codec,
+            cache_dir=folder,
+            batch_size=BATCH,
+            num_workers=workers,
+        )
+
+    def write(self, folder: Path, images: Any, labels: Any) -> None:
+        self.module(folder, 0).prepare_data()
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        dm = self.module(folder, workers)
+        return _EmptySteps(dm).epochs() if self.in_trainer else dm.train_dataloader()
+
+
+class _EmptySteps(L.LightningModule):
+    """A Trainer's fit, which runs one epoch each time that it is iterated."""
+
+    def __init__(self, dm: LazyDataModule) -> None:
+        super().__init__()
+        self._dm, self._images = dm, 0
+        self._go, self._done = threading.Semaphore(0), queue.Queue[int]()
+
+    def epochs(self) -> Iterable[Any]:
+        off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        trainer = L.Trainer(accelerator="cpu", max_epochs=-1, limit_val_batches=0, **off)
+        threading.Thread(target=trainer.fit, args=(self, self._dm), daemon=True).start()
+        return _Epochs(self._go, self._done)
+
+    def configure_optimizers(self) -> None:
+        return None
+
+    def on_train_epoch_start(self) -> None:
+        self._go.acquire()
+        self._images = 0
+
+    def training_step(self, batch: Any, index: int) -> None:
+        self._images += len(batch[0])
+
+    def on_train_epoch_end(self) -> None:
+        self._done.put(self._images)
+
+
+@dataclass
+class _Epochs:
+    go: threading.Semaphore
+    done: queue.Queue[int]
+
+    def __iter__(self) -> Iterator[Any]:
+        self.go.release()
+        yield [range(self.done.get())]

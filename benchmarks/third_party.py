@@ -1,0 +1,90 @@
+"""The fastest loaders that can be installed. Each is optional, and is imported only when it runs."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import albumentations as A
+import cv2
+import numpy as np
+from baselines import JpegFolder, Peer, decode, jpeg
+from recipes import BATCH
+
+
+class FFCV(Peer):
+    needs = "ffcv"
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        from ffcv.fields import IntField, RGBImageField
+        from ffcv.writer import DatasetWriter
+
+        image = RGBImageField(write_mode="jpg" if self.codec == "jpeg" else "raw", jpeg_quality=90)
+        writer = DatasetWriter(str(folder / "photos.beton"), {"image": image, "label": IntField()}, num_workers=2)
+        writer.from_indexed_dataset(list(zip(images, labels.tolist(), strict=True)))
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        from ffcv import transforms
+        from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+        from ffcv.loader import Loader, OrderOption
+
+        # FFCV has no plain random crop. With one scale and ratio, its resized crop is one, and the resize is a copy.
+        area = (self.recipe.size / self.recipe.stored) ** 2
+        ranges = {"scale": (area, area), "ratio": (1.0, 1.0)} if self.recipe.crop == "plain" else {}
+        crop = RandomResizedCropRGBImageDecoder((self.recipe.size, self.recipe.size), **ranges)
+        pipelines = {
+            "image": [crop, *[transforms.RandomHorizontalFlip()] * self.recipe.flip, transforms.ToTensor()],
+            "label": [IntDecoder(), transforms.ToTensor()],
+        }
+        file = str(folder / "photos.beton")
+        return Loader(
+            file, BATCH, workers, os_cache=True, order=OrderOption.RANDOM, drop_last=False, pipelines=pipelines
+        )
+
+
+class LitData(Peer):
+    needs = "litdata"
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        from litdata.streaming import Cache
+
+        chunks = Cache(str(folder), chunk_bytes="64MB")
+        for position, row in enumerate(np.random.default_rng(0).permutation(len(images))):
+            chunks[position] = jpeg(images[row]), int(labels[row])
+        chunks.done()
+        chunks.merge()
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        from litdata import StreamingDataLoader, StreamingDataset
+
+        cv2.setNumThreads(0)
+        augment = A.Compose(self.recipe.steps())
+        dataset = StreamingDataset(
+            str(folder), shuffle=True, transform=lambda record: (augment(image=decode(record[0]))["image"], record[1])
+        )
+        return StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers, persistent_workers=True)
+
+
+class DALI(JpegFolder):
+    """The CPU pipeline, which decodes only the part of a JPEG that the crop needs."""
+
+    needs = "nvidia.dali"
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        from nvidia.dali import fn, pipeline_def
+
+        @pipeline_def(batch_size=BATCH, num_threads=workers, device_id=None)
+        def steps() -> Any:
+            files, labels = fn.readers.file(
+                file_root=str(folder), shuffle_after_epoch=True, pad_last_batch=True, name="r"
+            )
+            crops = fn.decoders.image_random_crop(files, device="cpu", random_area=[0.08, 1.0])
+            resized = fn.resize(crops, size=[self.recipe.size] * 2, antialias=False)
+            return fn.flip(resized, horizontal=fn.random.coin_flip()), labels
+
+        self._pipeline = steps()
+        self._pipeline.build()
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        for left in range(self._pipeline.epoch_size("r"), 0, -BATCH):
+            yield [output.as_array()[:left] for output in self._pipeline.run()]

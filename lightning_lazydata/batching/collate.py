@@ -1,0 +1,188 @@
+"""The collator, which makes every batch in four moves: fetch, plan, execute and collate."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.images import ImageList, ImageStack, Layout
+from lightning_lazydata.batching.output import Output
+from lightning_lazydata.cache.preprocess import naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.fields import IMAGE, VALUE, Mismatch, Schema, Tokens, columns_of, token_mask
+from lightning_lazydata.core.index import Index, Ragged
+from lightning_lazydata.core.lazy_columns import Computed, blocks
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.core.system import Portable
+from lightning_lazydata.errors import BatchError, StepError
+from lightning_lazydata.pipeline.rng import globals_kept, sample_seeds, seed_globals
+from lightning_lazydata.pipeline.stage import Plan, Stage
+from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.sampling.batch_sampler import Draw
+
+#: Gives the `features` of some rows of an index, encoded as they were fitted on the training split.
+Encode = Callable[[Index, Array], Array]
+#: Each field's values, in the order of a batch's samples.
+Columns = dict[str, Any]
+#: A row of the index, its fetched sample, and the plan for it.
+_Planned = tuple[int, Sample, Plan]
+
+# For each field of a box, the column of the index that has it.
+_BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
+
+
+@dataclass(frozen=True)
+class Collator(Portable):
+    """Makes batches and single items from rows of an index. It is all that a worker needs."""
+
+    samples: Samples
+    stage: Stage
+    schema: Schema
+    output: Output
+    encode: Encode | None = None
+    #: What a batch's `index` holds for each row, if not the row itself.
+    numbers: Array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        samples: Samples,
+        rows: Array,
+        stage: Stage,
+        encode: Encode | None = None,
+        as_dict: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> Self:
+        """The collator for these rows. If none of them has a label, batches have no `label`."""
+        index = samples.index
+        names = [name for name in index.columns if name != "key" and not name.startswith("_")]
+        if "label" in names and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
+            names.remove("label")
+        schema = Schema(
+            detection=index.box_labels is not None,
+            ragged=frozenset(name for name in names if isinstance(index.columns[name], Ragged)),
+            pad_id=pad_id_of(stage.steps) or index.meta.pad_id,
+        )
+        return cls(samples, stage, schema, Output(as_dict, collate_fn, tuple(names)), encode)
+
+    def seeds(self, request: Draw) -> list[int]:
+        return sample_seeds(self.samples.index.hashes[request.rows], request.seed, request.epoch, request.repeats)
+
+    def batch(self, request: Draw, layout: Layout, memory: Memory) -> Any:
+        """A batch as a dict of fields, which `output` has yet to format; or whatever the `collate_fn` makes."""
+        self.samples.expect(request.rows)
+        if self.output.collate_fn is not None:
+            items = [self.output.format(item) for item in self.items(request, layout)]
+            with globals_kept():
+                seed_globals(self.seeds(request)[0] ^ 1)
+                return self.output.collate_fn(items)
+        try:
+            fields = self._collate(request, layout, memory)
+        except Mismatch as mismatch:
+            first, other = (self.samples.index.keys[request.rows[at]] for at in (0, mismatch.position))
+            raise BatchError(
+                f"Samples reach the batch with a different {mismatch.what}: {first} has {mismatch.first} and {other} "
+                f"has {mismatch.other}. Make them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
+            ) from None
+        if self.output.as_dict:
+            fields["index"] = torch.tensor(self._numbers(request.rows), dtype=torch.int64)
+        return fields
+
+    def items(self, request: Draw, layout: Layout) -> list[Sample]:
+        """The samples one by one, as dicts of tensors."""
+        items, memory = [], Memory()
+        with self.stage.isolated():
+            for sample, number in zip(self.arrays(request), self._numbers(request.rows).tolist(), strict=True):
+                item = {}
+                for name, value in sample.items():
+                    kind = self.schema.named.get(name, VALUE)
+                    item[name] = layout.tensor(memory, value) if kind == IMAGE else kind.item(value, memory.empty)
+                items.append({**item, "index": number})
+        return items
+
+    def arrays(self, request: Draw) -> Iterator[Sample]:
+        """The samples one by one, as the live stage leaves them. Iterate inside `stage.isolated()`."""
+        return self._executed(self._planned(request, None, self._index_columns(request.rows)))
+
+    def _collate(self, request: Draw, layout: Layout, memory: Memory) -> Sample:
+        images = ImageList(layout, memory) if self.schema.detection else ImageStack(layout, memory, len(request.rows))
+        from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
+        if read is not None and not self.stage.steps:
+            # With no step to run, nothing needs the samples one by one.
+            columns = read | from_index
+            for image in columns.pop("image", ()):
+                images.append(image)
+            return self._fields(images, columns, memory)
+        # Numbers that no step looks at go from the index to the batch as whole arrays.
+        sees_all = self.stage.sees_every_field or self.schema.detection
+        seen = {name: values for name, values in from_index.items() if sees_all or type(values) is list}
+        planned: Iterable[_Planned] = self._planned(request, read, seen)
+        if self.samples.lazy:
+            # A resize pushes the interpreter out of the CPU's cache, and Python that runs between resizes costs
+            # several times more. So where a fetched sample holds no pixels, all draws come first.
+            planned = list(planned)
+        samples: list[Sample] = []
+        with self.stage.isolated():
+            for sample in self._executed(planned, images):
+                if "image" in sample:
+                    images.append(sample.pop("image"))
+                samples.append(sample)
+        if len(images) not in (0, len(samples)):
+            raise BatchError(f"data.pipeline.{self.stage.name} leaves only some samples an image. Leave each one.")
+        unseen = {name: values for name, values in from_index.items() if name not in seen}
+        return self._fields(images, columns_of(samples) | unseen, memory)
+
+    def _index_columns(self, rows: Array) -> Columns:
+        """The fields that the index holds: an array for a column of numbers, and a list for any other."""
+        index, columns = self.samples.index, Columns()
+        for name in self.output.index_fields:
+            column = index.columns[name]
+            if self.encode and name == "features":
+                columns[name] = self.encode(index, rows)
+            elif isinstance(column, np.ndarray | Computed) and column.dtype.kind in "biuf":
+                columns[name] = np.asarray(column[rows])
+            else:
+                columns[name] = [column[row] for row in rows.tolist()]
+        return columns
+
+    def _planned(self, request: Draw, read: Columns | None, extra: Columns) -> Iterator[_Planned]:
+        """Fetches each sample, unless the batch was `read` at once, adds the `extra` fields, and draws its plan."""
+        fetch, plan, trains = self.samples.fetch, self.stage.plan, self.stage.name == "train"
+        given = (*(read or {}).items(), *extra.items())
+        for at, (row, seed) in enumerate(zip(request.rows.tolist(), self.seeds(request), strict=True)):
+            sample = fetch(row, seed if trains else None) if read is None else {}
+            for name, values in given:
+                sample[name] = values[at]
+            if "box_ids" in sample:
+                self._label_boxes(sample, row)
+            yield row, sample, plan(sample, seed)
+
+    def _label_boxes(self, sample: Sample, row: int) -> None:
+        """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes."""
+        ids, columns = sample.pop("box_ids"), self.samples.index.columns
+        sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
+
+    def _executed(self, planned: Iterable[_Planned], images: ImageList | ImageStack | None = None) -> Iterator[Sample]:
+        execute = self.stage.execute
+        for row, sample, plan in planned:
+            try:
+                yield execute(sample, plan, None if images is None else images.out)
+            except StepError:
+                with naming(self.samples.index.keys[row]):
+                    raise
+
+    def _fields(self, images: ImageList | ImageStack, columns: Columns, memory: Memory) -> Sample:
+        """The image comes first, then the tokens with their `attention_mask`, then the rest."""
+        kinds = self.schema.kinds(columns)
+        collated = {name: kind.collate(name, columns[name], memory.empty) for name, kind in kinds.items()}
+        first: Sample = {"image": images.result()} if images else {}
+        if "input_ids" in columns:
+            first |= {name: collated[name] for name, kind in kinds.items() if type(kind) is Tokens}
+            first["attention_mask"] = torch.from_numpy(token_mask(columns["input_ids"]).astype(np.int64))
+        return first | collated
+
+    def _numbers(self, rows: Array) -> Array:
+        return rows if self.numbers is None else self.numbers[rows]

@@ -1,0 +1,134 @@
+"""The device stage: moves each batch to the Trainer's device, runs the `batch` steps, and normalizes."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.output import Output
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.pipeline.batch import WHERE, BatchStage
+from lightning_lazydata.pipeline.normalize import UNIT, Normalization
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    """One for all passes: the allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+class Collated(NamedTuple):
+    """A batch as the collator made it."""
+
+    batch: Any
+    #: Each sample's seed. Only `batch` steps need them.
+    seeds: list[int]
+
+
+class Delivery:
+    """The last part of a pass, for indexed data and streams alike. `device` is None where batches stay on the CPU."""
+
+    def __init__(
+        self, output: Output, layout: Layout, stage: BatchStage | None, device: torch.device | None, pin: bool
+    ) -> None:
+        if stage and output.collate_fn is not None:
+            raise _not_stacked()
+        self._output, self._final, self._stage, self._pin = output, layout, stage, pin
+        self._device = device if output.collate_fn is None else None
+        on_cuda = self._device is not None and self._device.type == "cuda"
+        self._copies: Any = _copy_stream(self._device) if on_cuda else None
+        normalization = layout.normalization
+        if stage and normalization:
+            # Only the scaling to 0-1 comes before the stage.
+            normalization = Normalization(scale=normalization.scale)
+        #: What the workers make. uint8 images are a quarter of their final size, so they travel unfinished.
+        self.layout = dataclasses.replace(layout, normalization=normalization, finish_later=bool(stage or self._device))
+
+    def __call__(self, batches: Iterable[Collated]) -> Iterator[Any]:
+        """Yields the finished batches, and keeps none that it has yielded."""
+        sent = itertools.starmap(self._send, batches)
+        # One batch ahead, so that its copy runs while the device works on this one.
+        waiting = list(itertools.islice(sent, 1 if self._device else 0))
+        while True:
+            waiting.extend(itertools.islice(sent, 1))
+            if not waiting:
+                return
+            yield self._finish(*waiting.pop(0))
+
+    def _send(self, batch: Any, seeds: list[int]) -> tuple[Any, list[int], Any]:
+        """Starts the batch's copy to the device. The last item is the CUDA event of its arrival, if there is one."""
+        if self._pin:
+            batch = pin_memory(batch)  # type: ignore[no-untyped-call]
+        if self._device is None:
+            return batch, seeds, None
+        if self._copies is None:
+            return apply_to_collection(batch, torch.Tensor, self._moved), seeds, None
+        with torch.cuda.stream(self._copies):
+            return apply_to_collection(batch, torch.Tensor, self._moved), seeds, self._copies.record_event()
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Apple's GPUs have no float64; Lightning casts such fields, or reports them, in its own transfer.
+        return tensor if tensor.dtype == torch.float64 else tensor.to(self._device, non_blocking=self._pin)
+
+    def _finish(self, batch: Any, seeds: list[int], arrived: Any) -> Any:
+        if self._output.collate_fn is not None:
+            return batch
+        if arrived is not None:
+            working = torch.cuda.current_stream(self._device)
+            working.wait_event(arrived)
+            # Or the allocator would hand this memory to the next copy while the step still reads it.
+            apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.is_cuda and tensor.record_stream(working))
+        if self._stage:
+            batch = self._through_stage(batch, self._stage, seeds)
+        elif self.layout.finish_later and "image" in batch:
+            batch["image"] = apply_to_collection(batch["image"], torch.Tensor, self._normalized)
+        return self._output.format(batch)
+
+    def _in_order(self, images: torch.Tensor) -> torch.Tensor:
+        if not self._final.channels_last:
+            return images.contiguous()
+        return images.movedim(-3, -1).contiguous().movedim(-1, -3)
+
+    def _normalized(self, images: torch.Tensor) -> torch.Tensor:
+        images, normalization = self._in_order(images), self._final.normalization
+        return normalization.on_device(images) if normalization and images.dtype == torch.uint8 else images
+
+    def _through_stage(self, batch: Sample, stage: BatchStage, seeds: list[int]) -> Sample:
+        if "image" not in batch:
+            raise ConfigError(f"{WHERE} works on images, and this data has no image. Use data.pipeline.train.")
+        has_views = isinstance(batch["image"], list)
+        if has_views and batch["image"][0].ndim == 3:
+            raise _not_stacked()
+        if has_views and stage.mixes:
+            raise ConfigError(f"{WHERE} would mix several views by different shares, under one label. Use one view.")
+        results = []
+        for number, images in enumerate(batch["image"] if has_views else [batch["image"]]):
+            white = UNIT.white(np.dtype(str(images.dtype).removeprefix("torch.")))
+            result = stage({**batch, "image": self._in_order(images).float() / white}, [s ^ number for s in seeds])
+            floats = self._in_order(result["image"])
+            if normalization := self._final.normalization:
+                were_uint8 = images.dtype == torch.uint8
+                mean, std = normalization.tensors(floats, were_uint8)
+                floats = floats * (white / normalization.scale) if were_uint8 and normalization.scale else floats
+                result["image"] = (floats - mean).div_(std)
+            else:
+                result["image"] = (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(
+                    images.dtype
+                )
+            results.append(result)
+        return {**results[0], "image": [result["image"] for result in results]} if has_views else results[0]
+
+
+def _not_stacked() -> ConfigError:
+    return ConfigError(
+        f"{WHERE} needs images that are stacked into one tensor, which they are not with boxes or a collate_fn. Move "
+        "its steps to data.pipeline.train."
+    )

@@ -1,0 +1,80 @@
+"""Makes a few samples or a batch ahead of loading, to learn their shapes and size, or to raise an error early."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.encoding import Encoding
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.cache.estimate import spread
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.lazy_columns import places_of
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.splits import Splits
+
+#: How many samples decide which lengths of a field vary.
+LOOKED_AT = 8
+
+
+@dataclass(frozen=True)
+class Field:
+    """One field of a sample, as a batch has it less the batch's own dimension. None stands for a length that varies."""
+
+    shape: tuple[int | None, ...]
+    dtype: Any
+    #: For class ids, how many classes there are. For a table's features, how many codes each column has, with 0
+    #: for a column of numbers.
+    categories: int | tuple[int, ...] | None = None
+
+
+def fields(maker: Collator, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
+    items = maker.items(Draw.once(spread(rows, LOOKED_AT)), layout)
+    columns = {name: [item[name] for item in items] for name in items[0] if name != "index"}
+    found = {}
+    for name, kind in maker.schema.kinds(columns).items():
+        if isinstance(first := columns[name][0], str):
+            found[name] = Field((), str)
+            continue
+        values = [torch.as_tensor(value[0] if isinstance(first, list) else value) for value in columns[name]]
+        axes = zip(*(value.shape for value in values), strict=False)
+        shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
+        if kind.ragged:
+            shape[0] = None
+        categories = classes or None if name in ("label", "labels", "mask") else None
+        found[name] = Field(tuple(shape), values[0].dtype, categories)
+    return found
+
+
+def sample_bytes(maker: Collator, rows: Array, layout: Layout) -> int:
+    values = maker.items(Draw.once(rows[:1]), layout)[0].values()
+    tensors = (tensor for value in values for tensor in (value if isinstance(value, list) else [value]))
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
+
+
+def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stage, stacked: bool) -> None:
+    """Puts a few samples through a live stage and into a batch, to raise now what would be raised after the build."""
+    rows = np.array(list(tried), np.int64)
+    names = [name for name in splits.rows if (name == "train") == (stage.name == "train")]
+    # Splits that were carved from one pool are alike, so any of its samples can stand in for them.
+    carved = [
+        splits.rows[name] for name in splits.rows if name == "train" or name.partition("/")[0] not in splits.from_source
+    ]
+    pools = [[splits.rows[name]] for name in names if name != "train" and name.partition("/")[0] in splits.from_source]
+    if len(pools) < len(names):
+        pools.append([part for part in carved if part is not splits.rows.get("predict")])
+    encoding = Encoding.for_trial(index, splits) if stage.steps else None
+    for pool in pools:
+        if len(among := rows[np.isin(rows, [row for part in pool for row in part[places_of(rows, part)]])]):
+            maker = Collator.of(Held(index, tried), among, stage, encoding)
+            if stacked:
+                maker.batch(Draw.once(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
+            else:
+                maker.items(Draw.once(among[:1]), Layout(None, channels_last=True))

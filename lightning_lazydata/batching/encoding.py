@@ -1,0 +1,168 @@
+"""What a table's features become in a batch: codes and statistics, fitted on the training split alone."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_lazydata.cache.estimate import spread
+from lightning_lazydata.core.index import Index, hash_texts
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import ConfigError, SourceError, some
+from lightning_lazydata.sources.table.features import CATEGORY, NUMBER
+from lightning_lazydata.splits import Splits
+
+MOST_CATEGORIES = 1_000_000
+CELLS_AT_ONCE = 1 << 20
+_TRIAL_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Plain values, as a checkpoint holds them. Code 0 is a category that is missing, or that training did not have."""
+
+    names: list[str]
+    #: For each column of categories, those that have the codes from 1 on.
+    categories: dict[str, list[str]]
+    mean: list[float]
+    std: list[float]
+    standardize: bool
+    missing: str | float
+
+    @classmethod
+    def fit(cls, index: Index, rows: Array) -> Self:
+        meta = index.meta.features
+        assert meta is not None
+        kinds = dict(zip(meta["names"], meta["kinds"], strict=True))
+        categories = {name: _categories(index, rows, name) for name, kind in kinds.items() if kind == CATEGORY}
+        mean, std = _moments(index.columns["features"], rows)
+        return cls(meta["names"], categories, mean.tolist(), std.tolist(), meta["standardize"], meta["missing"])
+
+    @classmethod
+    def for_trial(cls, index: Index, splits: Splits) -> Self | None:
+        """A quick stand-in, for trying live steps before the real one is fitted or loaded. Its codes are valid."""
+        if not index.meta.features:
+            return None
+        split, rows = next(iter(splits.rows.items()))
+        fitted = cls.fit(index, spread(rows, _TRIAL_ROWS))
+        return fitted if split == "train" else replace(fitted, categories={name: [] for name in fitted.categories})
+
+    @property
+    def code_counts(self) -> tuple[int, ...]:
+        return tuple(len(self.categories[name]) + 1 if name in self.categories else 0 for name in self.names)
+
+    def check(self, index: Index) -> None:
+        """Holds other rows to the columns that these were fitted on."""
+        meta = index.meta.features
+        if not meta or meta["names"] != self.names:
+            raise ConfigError(
+                f"The model was trained on the features {some(self.names, 20)}, but the data has "
+                f"{some(meta['names'], 20) if meta else 'none'}. Set data.source.features to the same columns, in "
+                "that order."
+            )
+        for name, kind in zip(self.names, meta["kinds"], strict=True):
+            if kind == NUMBER and name in self.categories:
+                raise SourceError(
+                    f"{name} held categories in training, but numbers here. List it in data.source.categorical."
+                )
+            if kind == CATEGORY and name not in self.categories:
+                raise SourceError(f"{name} held numbers in training, but categories here. Write plain numbers in it.")
+
+    @functools.cached_property
+    def _terms(self) -> tuple[Array, Array, Array]:
+        """What is taken from each number, what it is then multiplied by, and what stands for a missing one."""
+        mean, std = np.array(self.mean), np.array(self.std)
+        shift = mean * self.standardize
+        fill = {"mean": mean - shift, "keep": np.nan}[self.missing] if isinstance(self.missing, str) else self.missing
+        return shift, 1 / std, np.broadcast_to(fill, mean.shape).astype(np.float32)
+
+    @functools.cached_property
+    def _codes(self) -> list[tuple[int, str, "_Codes"]]:
+        """For each column of categories: its place, its column in the index, and its codes."""
+        return [(self.names.index(n), f"_category_hash:{n}", _Codes(known)) for n, known in self.categories.items()]
+
+    def __call__(self, index: Index, rows: Array) -> Array:
+        shift, scale, fill = self._terms
+        raw = index.columns["features"].take(rows, axis=0)
+        if self.standardize:
+            raw -= shift
+            raw *= scale
+        features: Array = raw.astype(np.float32)
+        for place, column, codes in self._codes:
+            # A column that has only gaps was never seen to hold categories.
+            features[:, place] = codes(index.columns[column].take(rows)) if column in index.columns else 0
+        gaps = np.flatnonzero(np.isnan(features))
+        features.put(gaps, fill[gaps % len(fill)])
+        return features
+
+    def to_stored(self) -> dict[str, Any]:
+        """Its form in checkpoints."""
+        return {
+            "names": self.names,
+            "categories": self.categories,
+            "mean": self.mean,
+            "std": self.std,
+            "standardize": self.standardize,
+            "missing": self.missing,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls(*(stored[key] for key in ("names", "categories", "mean", "std", "standardize", "missing")))
+
+
+class _Codes:
+    """From categories' hashes to their codes. A hash's last bits lead to most; searching takes three times as long."""
+
+    def __init__(self, categories: list[str]) -> None:
+        self._hashes = np.concatenate([np.zeros(1, np.uint64), hash_texts(categories)]).view(np.int64)
+        self._order = np.argsort(self._hashes)
+        self._sorted = self._hashes[self._order]
+        self._guesses = np.zeros(1 << min(len(categories).bit_length() + 7, 22), np.int32)
+        self._guesses[self._hashes & (len(self._guesses) - 1)] = np.arange(len(self._hashes))
+
+    def __call__(self, hashes: Array) -> Array:
+        hashes = hashes.view(np.int64)
+        codes: Array = self._guesses.take(hashes & (len(self._guesses) - 1))
+        if len(wrong := np.flatnonzero(self._hashes.take(codes) != hashes)):
+            found = self._sorted.searchsorted(hashes[wrong], "right") - 1
+            codes[wrong] = self._order[found] * (self._sorted[found] == hashes[wrong])
+        return codes
+
+
+def _blocks(rows: Array, width: int = 1) -> Iterator[Array]:
+    step = max(1, CELLS_AT_ONCE // width)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def _categories(index: Index, rows: Array, name: str) -> list[str]:
+    hashes, texts = index.columns[f"_category_hash:{name}"], index.columns[f"_category:{name}"]
+    found: dict[int, int] = {}
+    for block in _blocks(rows, 8):
+        distinct, firsts = np.unique(hashes[block], return_index=True)
+        found |= zip(distinct.tolist(), block[firsts].tolist(), strict=True)
+        found.pop(0, None)
+        if len(found) > MOST_CATEGORIES:
+            raise SourceError(
+                f"The feature {name} has over {MOST_CATEGORIES:,} categories in the training split. If it is an id or "
+                "free text, give it as data.source.key or data.source.text. If not, merge the rare ones."
+            )
+    return sorted(texts[row] for row in found.values())
+
+
+def _moments(features: Array, rows: Array) -> tuple[Array, Array]:
+    """Each column's mean and deviation, less its gaps. A column with no spread gets the deviation 1."""
+    width = features.shape[1]
+    count, total, squares = np.zeros((3, width))
+    for block in _blocks(rows, width):
+        values = features.take(block, axis=0)
+        count += (~np.isnan(values)).sum(axis=0)
+        total += np.nansum(values, axis=0)
+    mean = total / count.clip(1)
+    for block in _blocks(rows, width):
+        squares += np.nansum((features.take(block, axis=0) - mean) ** 2, axis=0)
+    std = np.sqrt(squares / count.clip(1))
+    # Summing leaves a constant such as 0.1 a deviation of rounding errors.
+    return mean, np.where(std > 1e-11 * np.abs(mean), std, 1.0)

@@ -1,0 +1,129 @@
+"""The images of a batch: their dtype and memory order, and the array that they are written into."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.core.fields import Mismatch
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.pipeline.normalize import Normalization, write_image
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the images of a batch are normalized, and ordered in memory."""
+
+    normalization: Normalization | None
+    channels_last: bool
+    #: Whether uint8 images are left as they are, to be normalized on the device.
+    finish_later: bool = False
+
+    def allocate(self, memory: Memory, count: int, image: Array) -> Array:
+        """An array for `count` images like this one, of shape (count, channels, height, width)."""
+        height, width, channels = image.shape
+        dtype = np.float32 if self._applied_to(image) else image.dtype
+        if self.channels_last or (self.finish_later and dtype == np.uint8):
+            return memory.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
+        return memory.empty((count, channels, height, width), dtype)
+
+    def write(self, image: Array, out: Array) -> None:
+        write_image(image, out, self._applied_to(image))
+
+    def _applied_to(self, image: Array) -> Normalization | None:
+        return None if self.finish_later and image.dtype == np.uint8 else self.normalization
+
+    def tensor(self, memory: Memory, image: Array | list[Array]) -> Any:
+        """One sample's image as a tensor, or its views as a list of tensors."""
+        if isinstance(image, list):
+            return [self.tensor(memory, view) for view in image]
+        out = self.allocate(memory, 1, image)[0]
+        self.write(image, out)
+        return torch.from_numpy(out)
+
+
+class ImageList:
+    """Collects a batch's images as a list of tensors, which may differ in size."""
+
+    #: A buffer that the next image may be made in, to save a copy.
+    out: Array | None = None
+
+    def __init__(self, layout: Layout, memory: Memory) -> None:
+        self._layout, self._memory = layout, memory
+        self._tensors: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def append(self, image: Any) -> None:
+        self._tensors.append(self._layout.tensor(self._memory, image))
+
+    def result(self) -> Any:
+        return self._tensors
+
+
+class ImageStack:
+    """Collects a batch's images in one tensor, or in one for each view.
+
+    Each image is written as soon as it is made, while it is still in the CPU's cache.
+    """
+
+    #: A buffer that the next image may be made in, to save a copy.
+    out: Array | None = None
+
+    def __init__(self, layout: Layout, memory: Memory, count: int) -> None:
+        self._layout, self._memory, self._count = layout, memory, count
+        self._views: list[_View] = []
+        self._has_views, self._length = False, 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def append(self, image: Any) -> None:
+        position, views = self._length, image if type(image) is list else (image,)
+        if not position:
+            self._has_views = views is image
+            self._views = [_View(self._layout, self._memory, self._count, view) for view in views]
+        if len(views) != len(self._views):
+            raise Mismatch("number of views", position, len(self._views), len(views))
+        for number, view in enumerate(views):
+            self._views[number].write(position, view)
+        self._length = position = position + 1
+        self.out = self._views[0].buffers[position]
+
+    def result(self) -> Any:
+        tensors = [torch.from_numpy(view.array) for view in self._views]
+        return tensors if self._has_views else tensors[0]
+
+
+class _View:
+    """The array that holds one view of every sample."""
+
+    def __init__(self, layout: Layout, memory: Memory, count: int, first: Array) -> None:
+        self._layout, self._form = layout, (first.shape, first.dtype)
+        self.array = layout.allocate(memory, count, first)
+        interleaved = self.array.transpose(0, 2, 3, 1)
+        self._direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
+        #: Where each image may be made: its final place if OpenCV can write there, or else one scratch array.
+        self.buffers: list[Any] = [np.empty(first.shape, np.uint8)] * (count + 1)
+        if self._direct:
+            # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
+            self.buffers[:count] = interleaved.reshape(-1).reshape(interleaved.shape)
+
+    def write(self, position: int, image: Array) -> None:
+        if self._direct and image is self.buffers[position]:
+            return
+        if (form := (image.shape, image.dtype)) != self._form:
+            raise Mismatch("image size", position, _describe(*self._form), _describe(*form))
+        if self._direct:
+            # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
+            cv2.copyTo(image, None, self.buffers[position])
+        else:
+            self._layout.write(image, self.array[position])
+
+
+def _describe(shape: tuple[int, ...], dtype: Any) -> str:
+    return f"{'x'.join(map(str, shape))} {dtype}"

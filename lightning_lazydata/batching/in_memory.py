@@ -1,0 +1,22 @@
+"""Samples that are already made, to be put through a live stage and into batches."""
+
+from collections.abc import Mapping, Sequence
+
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Sample
+
+
+class Held(Samples):
+    """`samples` has them by their rows in the index."""
+
+    def __init__(self, index: Index, samples: Mapping[int, Sample] | Sequence[Sample]) -> None:
+        super().__init__(index)
+        self._samples = samples
+
+    @property
+    def maps_images(self) -> bool:
+        return True
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        return dict(self._samples[row])

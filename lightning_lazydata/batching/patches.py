@@ -1,0 +1,96 @@
+"""Cuts huge images into windows: a grid for evaluation, and as many at random places for training."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.index import Index, Texts, hash_texts
+from lightning_lazydata.core.sample import Array, Sample, keep_boxes, move_keypoints
+from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.splits import Splits
+
+_WORTH_A_WARNING = 16
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The `patches` argument: heights and widths."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int]
+
+    @classmethod
+    def parse(cls, spec: Any) -> Self:
+        def pair(value: Any, where: str) -> tuple[int, int]:
+            height, width = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
+            return config.whole_number(height, where), config.whole_number(width, where)
+
+        spec = spec if isinstance(spec, dict) else {"size": spec}
+        config.check_keys(spec, ("size", "stride"), "data.patches")
+        size = pair(spec.get("size"), "data.patches.size")
+        return cls(size, size if spec.get("stride") is None else pair(spec["stride"], "data.patches.stride"))
+
+    def corners(self, shape: tuple[int, ...], key: str) -> Array:
+        """The top and left of each window. The last of a row or column moves in, to end at the image's edge."""
+        if shape[0] < self.size[0] or shape[1] < self.size[1]:
+            raise ConfigError(
+                f"{key} is {shape[0]}x{shape[1]}, smaller than data.patches. Lower the size, or add PadIfNeeded to "
+                "data.pipeline.fixed."
+            )
+        axes = zip(shape[:2], self.size, self.stride, strict=True)
+        tops, lefts = ([*range(0, length - size, stride), length - size] for length, size, stride in axes)
+        return np.array([(top, left) for top in tops for left in lefts], np.int32)
+
+
+def _shape(sample: Sample) -> tuple[int, ...]:
+    if "image" not in sample:
+        raise ConfigError("data.patches is set, but the samples have no image to cut. Leave it out.")
+    return tuple(sample["image"].shape)
+
+
+class Patches(Samples):
+    """Each window is a sample, with a key such as `slide.tif@512,1024`. Its `window` is its top and left."""
+
+    def __init__(self, whole: Samples, grid: Grid) -> None:
+        self._whole, self._size = whole, grid.size
+        readable = np.setdiff1d(np.arange(len(whole.index)), list(whole.unreadable))
+        corners = [grid.corners(_shape(whole.read(row)), whole.index.keys[row]) for row in readable.tolist()]
+        if not whole.maps_images and max(map(len, corners)) >= _WORTH_A_WARNING:
+            warn(
+                "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "
+                "with the storage memmap, pt, webdataset or uncompressed hdf5."
+            )
+        images, windows = np.repeat(readable, list(map(len, corners))), np.concatenate(corners)
+        taken = whole.index.take(images)
+        keys = Texts.of(f"{key}@{top},{left}" for key, (top, left) in zip(taken.keys, windows.tolist(), strict=True))
+        columns = {**taken.columns, "key": keys, "_hash": hash_texts(keys), "_image": images, "_window": windows}
+        super().__init__(Index.of_columns(columns, taken.meta).with_meta(unreadable={}))
+
+    def divided(self, splits: Splits) -> Splits:
+        """The images' splits, as splits of their windows: no image has windows in two."""
+        images = self.index.columns["_image"]
+        return Splits(
+            {name: np.flatnonzero(np.isin(images, rows)) for name, rows in splits.rows.items()}, splits.from_source
+        )
+
+    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        return self._whole.fetching_ahead(self.index.columns["_image"][rows] for rows in batches)
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        sample = self._whole.read(self.index.columns["_image"].item(row))
+        (height, width), shape = self._size, sample["image"].shape
+        top, left = self.index.columns["_window"][row].tolist()
+        if seed is not None:
+            top, left = (seed >> 32) % (shape[0] - height + 1), (seed & 0xFFFFFFFF) % (shape[1] - width + 1)
+        for name in ("image", "mask"):
+            if name in sample:
+                sample[name] = np.array(sample[name][top : top + height, left : left + width])
+        if "keypoints" in sample:
+            sample["keypoints"] = move_keypoints(sample, sample["keypoints"][..., :2] - (left, top))
+        if "boxes" in sample:
+            sample = keep_boxes(sample, sample["boxes"] - (left, top, left, top), np.arange(len(sample["boxes"])))
+        return {**sample, "window": np.array([top, left])}

@@ -1,0 +1,211 @@
+"""Builds the shards that a store lacks, in parallel, and commits each one as it is finished."""
+
+import contextlib
+import itertools
+import math
+import socket
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from lightning_lazydata.cache.estimate import BuildEstimate
+from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.preprocess import TOLERANCE, Maker, naming
+from lightning_lazydata.cache.progress import progress
+from lightning_lazydata.cache.read_ahead import read_ahead
+from lightning_lazydata.cache.store import Store
+from lightning_lazydata.core import system
+from lightning_lazydata.core.arrayfile import map_arrays
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample, digest, same
+from lightning_lazydata.errors import UnreadableError, WorkerError
+from lightning_lazydata.shards.format import DIGEST
+from lightning_lazydata.shards.reader import reading
+from lightning_lazydata.shards.writer import Draft, ShardWriter
+from lightning_lazydata.storage.base import Record, Storage
+
+# A task is limited in bytes, seconds and samples, and to a sixteenth of a worker's share, so that a crash loses little.
+SHARD_BYTES, _TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
+# How many tasks have a record made again by `_WorkerCheck`.
+_COMPARED = 3
+
+
+@dataclass
+class TaskResult:
+    """What one task of a build made. Samples are numbered by their position in the task."""
+
+    #: Empty for a sample that could not be opened.
+    digests: list[bytes] = field(default_factory=list)
+    drafts: list[Draft] = field(default_factory=list)
+    unreadable: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BuildJob(system.Portable):
+    """What a worker runs for each task: it preprocesses the task's samples, and writes drafts into `folder`."""
+
+    maker: Maker
+    storage: Storage
+    folder: Path
+
+    def run(self, index: Index) -> TaskResult:
+        with contextlib.closing(read_ahead(self.maker, index)) as read:
+            return self._write_shards(index, read)
+
+    def _write_shards(self, index: Index, read: Iterable[Sample | UnreadableError]) -> TaskResult:
+        result = TaskResult()
+        writer = ShardWriter[bytes](
+            self.folder, self.storage, 2 * SHARD_BYTES, lambda draft, _: result.drafts.append(draft)
+        )
+        for position, raw in enumerate(read):
+            result.digests.append(b"")
+            with naming(index.keys[position]):
+                try:
+                    if isinstance(raw, UnreadableError):
+                        raise raw
+                    # Filed under the bytes that were really decoded, even if the file has changed since it was listed.
+                    result.digests[position] = digest(raw)
+                    record = self.maker.record(raw)
+                except UnreadableError as error:
+                    result.unreadable[position] = str(error)
+                    continue
+            # A small view would keep its whole decoded image alive.
+            record = {name: np.array(array) if _is_view_of_larger(array) else array for name, array in record.items()}
+            # Keyed by the digest, so that samples with the same content share a record.
+            writer.add(result.digests[position], record, result.digests[position])
+        writer.flush()
+        return result
+
+
+@dataclass(frozen=True)
+class _RemoteJob(system.Portable):
+    """A `BuildJob` for a worker that may be on another machine. It first checks the worker's files and libraries."""
+
+    job: BuildJob
+    libraries: dict[str, Any]
+
+    def run(self, index: Index) -> TaskResult:
+        worker = f"data.executor: the worker on {socket.gethostname()}"
+        if not self.job.folder.is_dir():
+            raise WorkerError(
+                f"{worker} cannot see the cache's folder {self.job.folder.parents[2]}. Set data.cache_dir to a folder "
+                "that every worker has at the same path."
+            )
+        for name, wanted in self.libraries.items():
+            found = str(getattr(sys.modules.get(name), "__version__", wanted)).partition("+")[0]
+            if found != str(wanted):
+                raise WorkerError(
+                    f"{worker} has {name} {found} and this machine has {wanted}, so their pixels may differ. Start "
+                    "the workers from the same environment."
+                )
+        return self.job.run(index)
+
+    def check(self, index: Index, task: Array, result: TaskResult) -> None:
+        """Raises if a file that the worker could not open can be read here, since on_error=skip must not drop it."""
+        for at in [at for at in result.unreadable if not result.digests[at]][:1]:
+            with contextlib.suppress(UnreadableError):
+                self.job.maker.read(index.row(int(task[at])))
+                raise WorkerError(
+                    f"data.executor: this machine can read {index.keys[task[at]]}, but a worker cannot: "
+                    f"{result.unreadable[at]}. Give every worker {self.job.maker.source.place()} at the same path."
+                )
+
+
+def _is_view_of_larger(array: Array) -> bool:
+    return isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
+
+
+def workers_for(crew: Crew, estimate: BuildEstimate, count: int) -> int:
+    """How many workers should build `count` samples; 0 to build them in this process."""
+    return crew.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
+
+
+def build(
+    job: BuildJob, store: Store, index: Index, rows: Array, digests: Array, estimate: BuildEstimate, crew: Crew
+) -> dict[int, str]:
+    """Builds these rows of the index, and writes their digests into `digests`. Returns why any could not be read."""
+    workers = workers_for(crew, estimate, len(rows))
+    share = len(rows) / (TASKS_A_WORKER * max(1, workers))
+    size = math.ceil(
+        min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
+    )
+    tasks = (rows[first : first + size] for first in range(0, len(rows), size))
+    unreadable: dict[int, str] = {}
+    remote = _RemoteJob(job, store.recipe["libraries"]) if crew.is_external else None
+    worker_check = _WorkerCheck(job, store, index) if workers and crew.reimports_modules else None
+    finished = crew.run((remote or job).run, index, tasks, workers)
+    with contextlib.closing(finished), progress("caching", len(rows)) as advance:
+        for task, result in finished:
+            if worker_check:
+                worker_check.check(task, result)
+            _commit(result, store)
+            if remote:
+                remote.check(index, task, result)
+            digests[task] = result.digests
+            unreadable |= {int(task[at]): why for at, why in result.unreadable.items()}
+            advance(len(task))
+    return unreadable
+
+
+class _WorkerCheck:
+    """Checks that workers make the same records as this process, by making a few of them again here.
+
+    The recipe describes this process's code, and a worker that imported it anew may have other code or globals.
+    """
+
+    def __init__(self, job: BuildJob, store: Store, index: Index) -> None:
+        self._job, self._store, self._index = job, store, index
+        #: The shards of each task that has been compared.
+        self._passed: list[list[str]] = []
+
+    def check(self, task: Array, result: TaskResult) -> None:
+        for at in [at for at in result.unreadable if result.digests[at]][:1]:
+            if self._record(int(task[at]), result.digests[at]) is not None:
+                self._refuse(
+                    f"{self._index.keys[task[at]]} can be decoded here, but not in a worker: {result.unreadable[at]}. "
+                    "Workers import your modules anew, so they miss a decoder that was registered since the import. "
+                    "Register it in a module that they import"
+                )
+        if result.drafts and len(self._passed) < _COMPARED:
+            self._compare(task, result)
+            self._passed.append([draft.name for draft in result.drafts])
+
+    def _compare(self, task: Array, result: TaskResult) -> None:
+        draft = result.drafts[0]
+        first = map_arrays(draft.table)[0]["digest"][0]
+        at = np.flatnonzero(np.array(result.digests, DIGEST) == first)[0]
+        if (ours := self._record(int(task[at]), result.digests[at])) is None:
+            return
+        with reading(draft, self._job.storage) as read:
+            agrees = same(ours, read(0), TOLERANCE)
+        if not agrees:
+            self._refuse(
+                f"data.pipeline.fixed gives another result for {self._index.keys[task[at]]} in a worker than here. "
+                "Workers import your modules anew, so they miss a global that was set, or see a file that was edited, "
+                "since the import. Pass such a value to the step as an argument"
+            )
+
+    def _record(self, row: int, content: bytes) -> Record | None:
+        """The row's record as this process makes it. None if it is unreadable, or its digest is no longer `content`."""
+        with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
+            raw = self._job.maker.read(self._index.row(row))
+            return self._job.maker.record(raw) if digest(raw) == content else None
+        return None
+
+    def _refuse(self, reason: str) -> NoReturn:
+        # Only one sample of each earlier task was compared, so those shards cannot be trusted either.
+        for name in itertools.chain(*self._passed):
+            self._store.discard(name)
+        raise WorkerError(f"{reason}, or set data.executor=0.")
+
+
+def _commit(result: TaskResult, store: Store) -> None:
+    for draft in result.drafts:
+        store.commit(draft)
+    # A file that could not be opened has no digest, and may open next time.
+    if undecodable := {result.digests[at]: why for at, why in result.unreadable.items() if result.digests[at]}:
+        store.commit_unreadable(undecodable)

@@ -1,0 +1,255 @@
+"""Finds the files that this package wrote in a cache folder, by their names.
+
+Other files and all links are never listed, so the cleaner cannot remove them.
+"""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_lazydata.cache.store import FORMAT
+from lightning_lazydata.core import cache_paths
+from lightning_lazydata.core.arrayfile import PARTIAL, load_bundle, read_json
+from lightning_lazydata.core.cache_paths import CachePaths, FetchedPaths, StorePaths
+from lightning_lazydata.shards import format as shards
+from lightning_lazydata.storage.parse import STORAGES
+
+
+def list_matching(folder: Path, pattern: str, *, folders: bool | None = False) -> list[Path]:
+    """The entries whose whole names match: files, or `folders`, or with None both. Links are left out."""
+    if folder.is_symlink():
+        return []
+    try:
+        with os.scandir(folder) as found:
+            named = [entry for entry in found if re.fullmatch(pattern, entry.name) and not entry.is_symlink()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(Path(entry) for entry in named if folders in (None, entry.is_dir()))
+
+
+def _is_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
+
+
+def _statuses(paths: Iterable[Path]) -> Iterator[os.stat_result]:
+    for path in paths:
+        # A build may be renaming it.
+        with contextlib.suppress(FileNotFoundError):
+            yield path.lstat()
+
+
+def total_size(files: Iterable[Path]) -> int:
+    return sum(status.st_size for status in _statuses(files))
+
+
+def last_changed(paths: Iterable[Path]) -> float:
+    """The latest modification time, or 0 if none of the paths exists."""
+    return max((status.st_mtime for status in _statuses(paths)), default=0.0)
+
+
+@contextlib.contextmanager
+def lock_if_unused(files: Iterable[Path]) -> Iterator[bool]:
+    """Tries to lock all the files, and gives False if a run holds any. A run that starts meanwhile waits."""
+    with contextlib.ExitStack() as stack:
+        try:
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):
+                    _lock(file, stack)
+        except OSError:
+            # Also where the file system has no locks, since then there is no telling.
+            free = False
+            stack.close()
+        else:
+            free = True
+        yield free
+
+
+def _lock(file: Path, stack: contextlib.ExitStack) -> None:
+    if sys.platform == "win32":
+        # Refused while the file is open.
+        os.rename(file, file)
+    else:
+        import fcntl
+
+        # NFS gives an exclusive lock only on a file that is open for writing.
+        descriptor = os.open(file, os.O_RDWR if os.access(file, os.W_OK) else os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@dataclass(frozen=True)
+class SourceNote:
+    """A store's record of which index a source had when it was last prepared."""
+
+    file: Path
+    place: str
+    index: Path
+
+    def is_of(self, place: str | None) -> bool:
+        """Whether its source is at this place or inside this folder. None matches every source."""
+        return place in (None, self.place) or any(Path(p).is_relative_to(place or "") for p in self.place.split(" + "))
+
+
+def _manifests(cache_dir: Path) -> Iterator[tuple[StorePaths, dict[str, Any]]]:
+    for paths in map(StorePaths, list_matching(cache_dir, cache_paths.STORE_NAME, folders=True)):
+        manifest = read_json(paths.manifest) if _is_file(paths.manifest) else None
+        if isinstance(manifest, dict) and isinstance(manifest.get("format"), int):
+            yield paths, manifest
+
+
+def stores_of_later_releases(cache_dir: Path) -> list[Path]:
+    return [paths.folder for paths, manifest in _manifests(cache_dir) if manifest["format"] > FORMAT]
+
+
+@dataclass(frozen=True)
+class StoreFiles:
+    """Lists the files of one store on the disk."""
+
+    paths: StorePaths
+    recipe: dict[str, Any]
+    suffix: str
+
+    @classmethod
+    def all_in(cls, cache_dir: Path) -> Iterator["StoreFiles"]:
+        """The stores in a cache folder, but for those of later releases, whose files may have other names."""
+        for paths, manifest in _manifests(cache_dir):
+            if 1 <= manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
+                yield cls(paths, manifest["recipe"], manifest["suffix"])
+
+    @property
+    def name(self) -> str:
+        return self.paths.folder.name
+
+    def indexes(self) -> list[Path]:
+        return list_matching(self.paths.indexes, cache_paths.INDEX_NAME)
+
+    def notes(self) -> list[SourceNote]:
+        read = ((file, read_json(file)) for file in list_matching(self.paths.notes, cache_paths.NOTE_NAME))
+        return [
+            SourceNote(file, note["place"], self.paths.indexes / note["index"])
+            for file, note in read
+            if isinstance(note, dict) and {"place", "index"} <= note.keys()
+        ]
+
+    def locks(self) -> list[Path]:
+        """The files that a run holds while it opens the store, reads it or builds it."""
+        return [self.paths.manifest, *self.indexes(), *list_matching(self.paths.work, cache_paths.JOB_LOCK_NAME)]
+
+    def last_used(self) -> float:
+        return last_changed([self.paths.manifest, *self.indexes(), *self._tables()])
+
+    def _tables(self) -> list[Path]:
+        return list_matching(self.paths.shards, cache_paths.SHARD_NAME + re.escape(shards.TABLE))
+
+    def shard_data(self) -> dict[str, Path | None]:
+        """Each shard's file or folder, by its name; None if it has only its table."""
+        data: dict[str, Path | None] = {table.name.removesuffix(shards.TABLE): None for table in self._tables()}
+        for path in list_matching(self.paths.shards, cache_paths.SHARD_NAME + re.escape(self.suffix), folders=None):
+            data[path.name.removesuffix(self.suffix)] = path
+        return data
+
+    def table(self, name: str) -> Path:
+        return self.paths.shard(name, shards.TABLE)
+
+    def shard_files(self, name: str, data: Path | None) -> list[Path]:
+        """A shard's files in the order of removal. The table is first, since without it the shard is absent."""
+        table = [self.table(name)] if _is_file(self.table(name)) else []
+        if data is None or not data.is_dir():
+            return table + ([data] if data else [])
+        own_storage = self.recipe["storage"]["name"] not in STORAGES
+        return table + list_matching(
+            data, ".*" if own_storage and shards.is_whole(data, name) else cache_paths.MEMBER_NAME
+        )
+
+    def _jobs(self) -> list[Path]:
+        return list_matching(self.paths.work, cache_paths.JOB_NAME, folders=True)
+
+    def _drafts(self) -> list[Path]:
+        return [draft for job in self._jobs() for draft in list_matching(job, cache_paths.DRAFT_NAME, folders=None)]
+
+    def leftovers(self) -> list[Path]:
+        """The drafts and partial files of writers that did not finish."""
+        folders = self.paths.folder, self.paths.shards, self.paths.indexes, self.paths.notes
+        files = [file for folder in folders for file in list_matching(folder, PARTIAL)]
+        for draft in self._drafts():
+            files += list_matching(draft, cache_paths.MEMBER_NAME) if draft.is_dir() else [draft]
+        return files
+
+    def files(self) -> list[Path]:
+        """All files in the order of removal. The manifest is last, so that a half-removed store is still found."""
+        return [
+            *(note.file for note in self.notes()),
+            *(file for name, data in self.shard_data().items() for file in self.shard_files(name, data)),
+            *list_matching(self.paths.shards, cache_paths.UNREADABLE_NAME),
+            *self.leftovers(),
+            *reversed(self.locks()),
+        ]
+
+    def folders(self) -> list[Path]:
+        """All folders, innermost first. The store's own is last."""
+        parts = self.paths.shards, self.paths.indexes, self.paths.notes, self.paths.work
+        paths = [*self._drafts(), *self._jobs(), *self.shard_data().values(), *parts, self.paths.folder]
+        return [path for path in paths if path and path.is_dir() and not path.is_symlink()]
+
+    def dead(self, current: Iterable[SourceNote]) -> list[Path]:
+        """The files that none of these sources needs.
+
+        A shard that no index names is kept: it is from a build that was stopped, and the next one will use it.
+        """
+        live = {note.index for note in current}
+        named = {index: _shards_of(index) for index in self.indexes()}
+        needed = {name for index in live for name in named.get(index, ())}
+        unwanted = {name for names in named.values() for name in names} - needed
+        data = self.shard_data()
+        return [
+            *(file for name in sorted(unwanted & data.keys()) for file in self.shard_files(name, data[name])),
+            *(index for index in named if index not in live),
+            *self.leftovers(),
+        ]
+
+    def is_superseded(self) -> bool:
+        """Whether its recipe has a later generation, which is the only one that runs look at."""
+        ours = self.paths
+        others = map(StorePaths, list_matching(ours.folder.parent, cache_paths.STORE_NAME, folders=True))
+        return any(other.recipe_hash == ours.recipe_hash and other.generation > ours.generation for other in others)
+
+
+def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]:
+    """The files outside the stores, each with a description. With `place`, only those known to be that source's."""
+    paths = CachePaths(cache_dir)
+    for file in list_matching(paths.derived, cache_paths.KEPT_NAME):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            subject = load_bundle(file)[0]["subject"]
+            if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
+                yield file, subject
+    for folder in list_matching(paths.derived, cache_paths.FETCHED_NAME, folders=True):
+        file = FetchedPaths(folder).note
+        if _is_file(file) and isinstance(note := read_json(file), dict) and place in (None, note.get("place")):
+            yield file, f"what was fetched of the export {note.get('place')}"
+    if place is None:
+        for folder, pattern, what in (
+            (paths.indexes, cache_paths.INDEX_NAME, "the index of data with no storage"),
+            (paths.derived, cache_paths.LISTING_NAME, "the listing of a source"),
+            (paths.derived, cache_paths.UNPACKED_NAME, "an unpacked copy of a compressed source"),
+        ):
+            yield from ((file, what) for file in list_matching(folder, pattern))
+
+
+def parts_of_side_file(side_file: Path) -> tuple[list[Path], list[Path]]:
+    """The files and folders to count or remove with a side file, which is itself the last of the files."""
+    if side_file != FetchedPaths(side_file.parent).note:
+        return [side_file], []
+    return [*list_matching(side_file.parent, cache_paths.FETCHED_FILE_NAME), side_file], [side_file.parent]
+
+
+def _shards_of(index: Path) -> list[str]:
+    """The names of the shards that an index file refers to."""
+    try:
+        return list(load_bundle(index)[0]["shards"])
+    except (OSError, ValueError, KeyError):
+        return []

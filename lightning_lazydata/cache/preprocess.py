@@ -1,0 +1,78 @@
+"""Preprocessing, which takes a sample from the source to a record of the cache: read, decode, `fixed`, encode."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.core.sample import Encoded, Sample, with_channels
+from lightning_lazydata.errors import StepError, UnreadableError
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.storage.base import Record
+from lightning_lazydata.storage.codecs import Codec
+
+#: How far floats may differ when a record is made again for comparison.
+TOLERANCE = 1e-3
+
+
+@contextlib.contextmanager
+def naming(key: str) -> Iterator[None]:
+    """Puts the sample's key before the message of a `StepError` or an `UnreadableError` from the block."""
+    try:
+        yield
+    except (StepError, UnreadableError) as error:
+        raise type(error)(f"{key}: {error}") from error.__cause__
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Preprocesses a source's samples. `stage` is the pipeline's `fixed` stage."""
+
+    source: Source
+    stage: Stage
+    codec: Codec
+    #: False to make empty records, when the only aim is to find unreadable samples.
+    keeps_pixels: bool = True
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        """The sample as the source gives it, with its files not yet decoded."""
+        try:
+            return self.source.read(row)
+        except UnreadableError:
+            raise
+        except OSError as error:
+            raise UnreadableError(f"cannot be read ({error})") from error
+        except StopIteration as error:
+            # As from `next(folder.glob(...))`. Let through, it would end the loop that asked, with samples left out.
+            raise UnreadableError("cannot be read (the source raised StopIteration)") from error
+
+    def decode(self, raw: Sample) -> Sample:
+        """Decodes the sample's files into arrays."""
+        # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
+        resize = self.stage.resize_plan if len(raw) == 1 else None
+        sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
+        if "image" in sample:
+            sample["image"] = with_channels(np.asarray(sample["image"]))
+        if "mask" in sample and "image" in sample and sample["mask"].shape[:2] != sample["image"].shape[:2]:
+            raise UnreadableError(
+                f"its image is {sample['image'].shape[:2]} but its mask is {sample['mask'].shape[:2]}"
+            )
+        if "boxes" in sample:
+            # Labels stay in the index, so that changing one redoes no pixels. A box's id is its place there.
+            sample.setdefault("box_ids", np.arange(len(sample["boxes"])))
+        return sample
+
+    def transform(self, decoded: Sample) -> Sample:
+        """Runs the `fixed` stage."""
+        with self.stage.isolated():
+            return self.stage(decoded, 0)
+
+    def encode(self, sample: Sample) -> Record:
+        return self.codec.to_record(sample) if self.keeps_pixels else {}
+
+    def record(self, raw: Sample) -> Record:
+        """Decodes, transforms and encodes what `read` returned."""
+        return self.encode(self.transform(self.decode(raw)))

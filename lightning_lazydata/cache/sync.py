@@ -1,0 +1,237 @@
+"""Syncs the cache with a source: finds what is missing or stale, builds it, and logs one line that says why."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from lightning_lazydata.cache.build import BuildJob, build
+from lightning_lazydata.cache.digests import DigestCache, read_digests
+from lightning_lazydata.cache.estimate import BuildEstimate, check_disk_space, trial
+from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.preprocess import TOLERANCE, Maker, naming
+from lightning_lazydata.cache.recipe import differences, recipe_of
+from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
+from lightning_lazydata.core.arrayfile import hold, read_json, write_json
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample, digest, same
+from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
+from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
+from lightning_lazydata.shards.locators import CacheLocator, close_shards
+from lightning_lazydata.shards.reader import ShardReader
+from lightning_lazydata.storage.base import Storage
+
+#: How many cached samples each sync makes again, and how many undecodable ones it tries again.
+SPOT_CHECKS = 3
+
+
+def _random_rows(rows: Array) -> list[int]:
+    """A few of the rows. They differ in each run, so that over time every sample is checked."""
+    return list(np.random.default_rng().choice(rows, min(len(rows), SPOT_CHECKS), replace=False).tolist())
+
+
+def without_stamps(index: Index, **columns: Array) -> Index:
+    """The index with these further columns, and without the stamps, which only a sync needs."""
+    kept = {name: column for name, column in index.columns.items() if name != "_stamp"}
+    return Index.of_columns(kept | columns, index.meta)
+
+
+class Update:
+    """One sync of a store with a source. Call `begin`, then `finish`, and in any case `close`."""
+
+    #: Where the store has each sample's record, from `begin` on.
+    _found: RecordLocations
+
+    def __init__(self, maker: Maker, storage: Storage, index: Index, cache_dir: Path) -> None:
+        self._maker, self._index = maker, index
+        self._store = Store.newest(cache_dir, recipe_of(maker, storage), storage)
+        self._digest_cache = DigestCache(cache_dir, maker, index)
+        self._digests = self._digest_cache.digests()
+        #: Which samples have yet to be hashed.
+        self._unread = self._digests == b""
+        self._stamps_failed = False
+        #: Why samples could not even be opened, by their rows.
+        self._unopened: dict[int, str] = {}
+        self._reasons: list[str] = []
+        self._build_lock = contextlib.ExitStack()
+        #: The folder for drafts and the trial's figures, from `begin`, if there is anything to build.
+        self._pending: tuple[Path, BuildEstimate] | None = None
+
+    def begin(self) -> dict[int, Sample] | None:
+        """Finds what is missing, and returns a few of those samples after `fixed` by their rows, or None."""
+        # Until an index is held, this keeps a cleaner away from the shards that are found.
+        hold(self._store.paths.manifest, self)
+        self._found = self._retry_unreadable(self._spot_check(self._locate()))
+        if not len(self._found.missing()):
+            return None
+        # The job is named by its keys, so a copy of the data waits for this build, and other data does not.
+        drafts = self._build_lock.enter_context(self._store.building(f"{int(self._index.hashes.sum()):016x}"))
+        hold(self._store.paths.manifest, self)
+        # Whoever had the lock may have built it all.
+        self._found = self._locate()
+        if not len(missing := self._found.missing()):
+            return None
+        estimate = trial(self._maker, self._index, missing)
+        self._pending = drafts, estimate
+        return estimate.samples
+
+    def close(self) -> None:
+        """Releases the build lock, if it is held."""
+        self._build_lock.close()
+
+    def finish(self, crew: Crew) -> Index:
+        """Builds what is missing, and returns the index with the place of each sample's record."""
+        if self._pending:
+            self._found = self._build(self._found, *self._pending, crew)
+        else:
+            log.info("reusing %s", self._count_cached(self._found))
+        self.close()
+        found = self._found
+        self._digest_cache.save(self._digests)
+        self._digest_cache.save_recipe(self._store.recipe)
+        placed = without_stamps(self._index, _shard=found.shard, _row=found.row).with_meta(
+            store=self._store.folder.name, shards=found.names, unreadable=dict(sorted(found.unreadable.items()))
+        )
+        index = placed.shared(self._store.paths.indexes)
+        if index.path:
+            self._note_current_index(index.path)
+        return index
+
+    def outlook(self) -> tuple[Store, RecordLocations, str]:
+        """A dry run: the store, what it holds of the source, and a description of the work. Nothing is written."""
+        found = self._locate()
+        return self._store, found, self._describe_work(found, found.missing())
+
+    def _note_current_index(self, index: Path) -> None:
+        """Records which index is this source's, so that the cleaner knows its earlier ones to be superseded."""
+        source = self._maker.source
+        # Data in memory has no path to identify it, so each of its indexes gets its own note and is never superseded.
+        source_hash = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
+        note = {"format": 1, "place": source.place(), "index": index.name}
+        if read_json(file := self._store.paths.note(source_hash)) != note:
+            with contextlib.suppress(OSError):
+                write_json(file, note)
+
+    def _locate(self) -> RecordLocations:
+        """Hashes the samples whose digests are not known, and looks all of them up in the store."""
+        # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
+        if self._unread.any() and not self._store.is_empty():
+            rows = np.flatnonzero(self._unread)
+            self._digests[rows], self._unopened = read_digests(self._maker, self._index, rows)
+            self._unread[:] = False
+        found = self._store.locate(self._digests)
+        found.unreadable |= self._unopened
+        return found
+
+    def _retry_unreadable(self, found: RecordLocations) -> RecordLocations:
+        """Tries a few undecodable samples again: a decoder may have been installed, or memory freed, since."""
+        for row in _random_rows(np.array([row for row in found.unreadable if row not in self._unopened], int)):
+            with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
+                self._maker.record(self._maker.read(self._index.row(row)))
+                self._store.forget_unreadable()
+                self._reasons.append(f"{self._index.keys[row]} can now be read")
+                return self._locate()
+        return found
+
+    def _spot_check(self, found: RecordLocations) -> RecordLocations:
+        """Makes a few cached samples again, to catch a change that the recipe and the stamps have missed."""
+        reader = ShardReader(CacheLocator(self._store.paths.shards, found.names, self._store.storage))
+        try:
+            for row in _random_rows(np.flatnonzero(found.shard != ABSENT)):
+                if self._invalidate_if_stale(row, reader, found):
+                    return self._spot_check(self._locate())
+        finally:
+            close_shards()
+        return found
+
+    def _invalidate_if_stale(self, row: int, reader: ShardReader, found: RecordLocations) -> bool:
+        """Compares a cached record with a fresh one. If they differ, invalidates what is to blame and returns True.
+
+        To blame are the stamps if the content has changed, the shard if it fails its checksum, and otherwise `fixed`,
+        which starts a new generation of the store.
+        """
+        key, name = self._index.keys[row], found.names[found.shard[row]]
+        with naming(key):
+            try:
+                raw = self._maker.read(self._index.row(row))
+            except UnreadableError:
+                raw = {}
+            if digest(raw).rstrip(b"\0") != self._digests[row]:
+                if self._stamps_failed:
+                    raise CacheError(
+                        f"{key} is different each time that it is read. Use data/storage=none for such data."
+                    )
+                self._stamps_failed = True
+                self._unread[:] = True
+                return True
+            try:
+                fresh = self._maker.record(raw)
+            except UnreadableError:
+                # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
+                return False
+        try:
+            if same(fresh, reader.read(int(found.shard[row]), int(found.row[row])), TOLERANCE):
+                return False
+        except Exception:
+            if self._store.is_intact(name):
+                raise
+        if self._store.is_intact(name):
+            with naming(key):
+                probe.check_by_running(self._maker.stage.steps, self._maker.decode(raw))
+            self._store = dataclasses.replace(self._store, generation=self._store.generation + 1)
+            self._reasons.append(
+                f"fixed now gives another result for {key}, through something outside its code and arguments"
+            )
+        else:
+            # If one shard is corrupt, others may be too.
+            corrupt = [other for other in found.names if not self._store.is_intact(other)]
+            for other in corrupt:
+                self._store.discard(other)
+            self._reasons.append(f"{counted(len(corrupt), 'shard')} failed the checksum")
+        return True
+
+    def _build(self, found: RecordLocations, drafts: Path, estimate: BuildEstimate, crew: Crew) -> RecordLocations:
+        """Builds the missing records, and returns where all of them are."""
+        missing = found.missing()
+        size = check_disk_space(estimate, self._store.storage, len(missing), len(self._index), drafts)
+        estimate.samples, estimate.records = {}, []
+        log.info("%s, about %s in %s", self._describe_work(found, missing), byte_size(size), self._store.folder)
+        self._digest_cache.save_recipe(self._store.recipe)
+        for name in found.damaged:
+            self._store.discard(name)
+        job = BuildJob(self._maker, self._store.storage, drafts)
+        unreadable = build(job, self._store, self._index, missing, self._digests, estimate, crew)
+        found = self._store.locate(self._digests)
+        found.unreadable |= self._unopened | unreadable
+        if len(found.missing()):
+            raise CacheError(f"Shards were removed from {self._store.folder} during the build. Run again.")
+        return found
+
+    def _count_cached(self, found: RecordLocations) -> str:
+        return counted(int((found.shard != ABSENT).sum()), "sample")
+
+    def _describe_work(self, found: RecordLocations, missing: Array) -> str:
+        """The log line of a build, such as `reusing 10 samples; 2 new, 1 changed`."""
+        reasons, seen_before = list(self._reasons), (self._digest_cache.previous != b"").any()
+        if found.damaged:
+            reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
+        # If this store has some of the data, the last recipe is of a pipeline that is used beside it: not a change.
+        if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
+            reasons += differences(last, self._store.recipe)
+            if not reasons and self._store.generation and seen_before:
+                reasons.append("an earlier run found that fixed now gives other results")
+        work = counted(len(missing), "sample")
+        previous = self._digest_cache.previous[missing]
+        new, changed = (
+            int((previous == b"").sum()),
+            int(((previous != b"") & (previous != self._digests[missing])).sum()),
+        )
+        if reasons:
+            work = f"rebuilding: {some(reasons, 3)}; {work}"
+        elif seen_before and not self._unread.any() and new + changed == len(missing):
+            work = ", ".join(f"{count:,} {kind}" for count, kind in ((new, "new"), (changed, "changed")) if count)
+        else:
+            work = f"building {work}"
+        return f"reusing {self._count_cached(found)}; {work}" if found.names else work

@@ -1,0 +1,188 @@
+"""Kinds of field, and the schema that gives each field of a sample its kind.
+
+A field's kind decides whether geometric steps move it, and what form it has in a batch. To add a kind, subclass `Kind`
+and name the fields that have it in `KINDS`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample
+
+#: Allocates an array of a batch from its shape and dtype, as `np.empty` does. In a worker, it gives shared memory.
+Empty = Callable[[tuple[int, ...], Any], Array]
+
+# The label that the losses of torch and of Hugging Face models ignore.
+_IGNORE_INDEX = -100
+
+
+class Mismatch(Exception):
+    """The sample at `position` of a batch is unlike the first. The collator reports it with their keys."""
+
+    def __init__(self, what: str, position: int, first: object, other: object) -> None:
+        self.what, self.position, self.first, self.other = what, position, first, other
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The base of all kinds, and the kind of a plain value: numbers are stacked, and anything else makes a list."""
+
+    #: Whether it has coordinates in the image, so that a crop or a flip has to move it too.
+    spatial: bool = False
+    #: Whether its integers are ids of classes or tokens, which torch takes as int64.
+    ids: bool = False
+    #: Whether the length of its first axis differs from sample to sample.
+    ragged: ClassVar[bool] = False
+
+    def item(self, value: Any, empty: Empty) -> Any:
+        """One sample's value, copied into a tensor. A single integer becomes an int, and text stays as it is."""
+        if isinstance(value, np.integer):
+            return int(value)
+        if not isinstance(value, np.ndarray | np.number | np.bool_):
+            return value
+        copy = empty(value.shape, self._dtype(value))
+        copy[...] = value
+        return torch.from_numpy(copy)
+
+    def collate(self, name: str, values: Sequence[Any], empty: Empty) -> Any:
+        """The field in a batch, from each sample's value. `values` is an array if they come from the index as one."""
+        if isinstance(values, np.ndarray):
+            return self.item(values, empty)
+        if _is_scalar(values[0]):
+            return torch.from_numpy(np.array(values, np.float32 if type(values[0]) is float else None))
+        if not isinstance(values[0], np.ndarray | torch.Tensor):
+            return values
+        first = np.asarray(values[0])
+        stacked = empty((len(values), *first.shape), self._dtype(first))
+        for position, value in enumerate(values):
+            if value.shape != first.shape:
+                raise Mismatch(f"shape of {name}", position, first.shape, tuple(value.shape))
+            stacked[position] = value
+        return torch.from_numpy(stacked)
+
+    def _dtype(self, array: Any) -> Any:
+        return np.int64 if self.ids and array.dtype.kind in "biu" else array.dtype.newbyteorder("=")
+
+
+class Listed(Kind):
+    """Arrays of any length, such as boxes. A batch has a list of tensors."""
+
+    ragged = True
+
+    def collate(self, name: str, values: Sequence[Any], empty: Empty) -> Any:
+        if _is_scalar(values[0]):
+            return super().collate(name, values, empty)
+        return [self.item(value, empty) for value in values]
+
+
+@dataclass(frozen=True)
+class Tokens(Kind):
+    """A value for each token of a text. A batch is padded to its longest sample."""
+
+    pad: int = 0
+    ragged = True
+
+    def collate(self, name: str, values: Sequence[Any], empty: Empty) -> Any:
+        # An empty list has no dtype of its own.
+        flat = np.concatenate([row for row in values if len(row)] or [np.arange(0)])
+        if flat.dtype.kind not in "biuf":
+            return super().collate(name, values, empty)
+        mask = token_mask(values)
+        padded = empty(mask.shape, flat.dtype if flat.dtype.kind == "f" else np.int64)
+        padded[...] = self.pad
+        padded[mask] = flat
+        return torch.from_numpy(padded)
+
+
+class Image(Kind):
+    """The pixels that steps work on. `normalize` applies to them, and the collator writes them as NCHW."""
+
+
+IMAGE, VALUE = Image(), Kind()
+
+#: The kind of each field that the package knows by name. Any other field is a plain value.
+KINDS: dict[str, Kind] = {
+    "image": IMAGE,
+    "mask": Kind(spatial=True, ids=True),
+    "boxes": Listed(spatial=True),
+    "keypoints": Kind(spatial=True),
+    "labels": Kind(ids=True),
+    "input_ids": Kind(ids=True),
+    "attention_mask": Kind(ids=True),
+}
+
+
+def spatial_fields() -> frozenset[str]:
+    """The names of the fields that move with the image."""
+    return frozenset(name for name, kind in KINDS.items() if kind.spatial)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The kinds of a dataset's fields."""
+
+    #: For detection, whose models take lists: images may differ in size, and no array is stacked.
+    detection: bool = False
+    #: The columns of the index whose rows differ in length.
+    ragged: frozenset[str] = frozenset()
+    #: What `input_ids` are padded with.
+    pad_id: int = 0
+    named: Mapping[str, Kind] = field(default_factory=lambda: dict(KINDS))
+
+    def kinds(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Kind]:
+        """Each field's kind, given its values in some samples.
+
+        Two kinds go by the company that a field keeps, and a live step may add such a field. Beside `input_ids`, one
+        with a value for each token is `Tokens`. Beside `boxes`, those with a row for each box are `Listed`.
+        """
+        return {name: self._kind(name, columns) for name in columns}
+
+    def _kind(self, name: str, columns: Mapping[str, Sequence[Any]]) -> Kind:
+        kind = self.named.get(name, VALUE)
+        if "input_ids" in columns and _has_one_for_each_token(name, columns):
+            return Tokens(ids=kind.ids, pad={"input_ids": self.pad_id, "labels": _IGNORE_INDEX}.get(name, 0))
+        for_each_box = name in BOX_FIELDS and "boxes" in columns
+        if type(kind) is Kind and (for_each_box or name in self.ragged):
+            return Listed(kind.spatial, kind.ids)
+        if type(kind) is Kind and self.detection:
+            return _Unstacked(kind.spatial, kind.ids)
+        return kind
+
+
+class _Unstacked(Listed):
+    """An array of a detection sample that is not about its boxes. It is listed as the images are."""
+
+    ragged = False
+
+
+def columns_of(samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    """Each field of the first sample, with its values in all of them."""
+    columns = {}
+    for name in samples[0]:
+        try:
+            columns[name] = [sample[name] for sample in samples]
+        except KeyError:
+            position = next(at for at, sample in enumerate(samples) if name not in sample)
+            raise Mismatch("set of fields", position, repr(name), "none such") from None
+    return columns
+
+
+def token_mask(rows: Sequence[Any]) -> Array:
+    """Which places of a padded batch hold a token."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return np.arange(lengths.max()) < lengths[:, None]
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, np.number | np.bool_ | int | float)
+
+
+def _has_one_for_each_token(name: str, columns: Mapping[str, Sequence[Any]]) -> bool:
+    return name not in ("image", "label", "features") and all(
+        isinstance(row, np.ndarray | torch.Tensor | list) and getattr(row, "ndim", 1) == 1 and len(row) == len(ids)
+        for row, ids in zip(columns[name], columns["input_ids"], strict=True)
+    )

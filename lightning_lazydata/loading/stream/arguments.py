@@ -1,0 +1,72 @@
+"""What the DataModule's arguments mean for a split that is a stream."""
+
+import numpy as np
+
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.dry_run import LOOKED_AT
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.output import Output
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.stream.reader import Reader, Recipe, Seat
+from lightning_lazydata.prepared import DataState
+from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.splits.names import stage_of
+
+_ENDLESS = 1 << 62
+
+
+def check_arguments(data: DataState, split: SplitSpec, options: Options, patches: bool, skips: bool) -> None:
+    """Raises for an argument that needs an index where there is only a stream."""
+    carved = split.folds or any(share not in (0, "auto") for share in split.shares.values())
+    unusable = {
+        "split": carved and not data.has_index,
+        "balance": options.balance and "train" in data.streams,
+        "group_by_length": options.group_by_length and "train" in data.streams,
+        "patches": patches and data.streams,
+        "on_error=skip": skips and not data.has_index,
+    }
+    for name in (name for name, given in unusable.items() if given):
+        fix = "Give each split its own: source={'train': ..., 'val': ...}." if name == "split" else "Leave it out."
+        raise ConfigError(f"data.{name} needs a list of the samples, which a stream does not have. {fix}")
+
+
+def sharded_by(stream: Stream, split: str) -> str | None:
+    """What the stream is left to divide itself among."""
+    # Uneven shards lose their ends under DDP. A score must not, so evaluation divides the whole where it can.
+    given = stream.sharded_by
+    return given if split == "train" else {"workers": None, "both": "ranks"}.get(given or "", given)
+
+
+def workers(stream: Stream, split: str, options: Options, ranks_on_node: int) -> int:
+    count = options.workers(_ENDLESS, lambda: 0, ranks_on_node)
+    # Each further worker would read the whole stream again.
+    rereads = options.num_workers == "auto" and sharded_by(stream, split) not in ("workers", "both")
+    return min(count, 1) if rereads else count
+
+
+def recipe(data: DataState, split: str, stage: str, batch_size: int, options: Options) -> Recipe:
+    trains = split == stage == "train"
+    return Recipe(
+        data.streams[split],
+        data.pipeline.stage("fixed"),
+        data.pipeline.stage(stage),
+        batch_size,
+        Output(options.as_dict, options.collate_fn),
+        shuffle=trains and bool(options.shuffle),
+        drop_last=trains and options.drop_last,
+        limit=options.samples_per_epoch if trains else None,
+    )
+
+
+def first_items(data: DataState, layout: Layout, seed: int) -> tuple[Collator, Array]:
+    """A collator that holds the first few items of the first stream, and their rows."""
+    split, stream = next(iter(data.streams.items()))
+    few = Recipe(stream, data.pipeline.stage("fixed"), data.pipeline.stage(stage_of(split)), LOOKED_AT, Output())
+    reader = Reader(few, Seat(), seed, 0, layout)
+    reader.open()
+    if not (part := reader.part()):
+        raise SourceError(f"{stream.place()} gave no samples. Make its __iter__ start afresh for each pass.")
+    return few.maker(part), np.arange(len(part))

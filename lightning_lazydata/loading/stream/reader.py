@@ -1,0 +1,176 @@
+"""One worker's way through a stream: read, shuffle, keep its own share, and make batches of it."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data._utils import worker as torch_worker
+
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.device import Collated
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.batching.output import Output
+from lightning_lazydata.cache.preprocess import naming
+from lightning_lazydata.core.fields import Schema
+from lightning_lazydata.core.index import Index, mix
+from lightning_lazydata.core.sample import digest
+from lightning_lazydata.core.system import Portable
+from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.sampling.batch_sampler import Draw, Pace
+from lightning_lazydata.sources.datasets.stream import Stream
+
+# Items are read so many at a time, since swapping the random state costs more than a small item does.
+_BLOCK = 32
+_HEAD = 4
+
+#: An item, after its place in what the dataset gave.
+Numbered = tuple[int, Any]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which reader this is, and what the dataset divides itself among."""
+
+    rank: int = 0
+    world: int = 1
+    worker: int = 0
+    workers: int = 1
+    sharded_by: str | None = None
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """Which of how many different streams this reader gets."""
+        if self.sharded_by == "ranks":
+            return self.rank, self.world
+        return (self.rank * self.workers + self.worker, self.world * self.workers) if self.sharded_by else (0, 1)
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """The worker and the count of workers that the dataset is told of."""
+        return {"workers": self.shard, "both": (self.worker, self.workers)}.get(self.sharded_by or "", (0, 1))
+
+
+@dataclass(frozen=True)
+class Recipe(Portable):
+    """What is the same for every reader and every pass of a loader."""
+
+    stream: Stream
+    fixed: Stage
+    stage: Stage
+    batch_size: int
+    output: Output
+    shuffle: bool = False
+    drop_last: bool = False
+    limit: int | None = None
+
+    def maker(self, part: list[Numbered], shard: int = 0) -> Collator:
+        """Takes these items through `fixed`, and serves them as the rows of an index of their own."""
+        keys, samples = [f"item {number} of shard {shard}" if shard else f"item {number}" for number, _ in part], []
+        with self.fixed.isolated():
+            for key, (number, item) in zip(keys, part, strict=True):
+                with naming(key):
+                    samples.append(self.fixed(self.stream.sample(item, number), 0))
+        schema = Schema("boxes" in samples[0], pad_id=pad_id_of(self.stage.steps) or pad_id_of(self.fixed.steps))
+        numbers = np.array([number for number, _ in part])
+        return Collator(Held(Index(keys), samples), self.stage, schema, self.output, numbers=numbers)
+
+
+class Reader:
+    """For one pass. Readers of the same shard see the same items in the same order, so they divide it in silence."""
+
+    def __init__(self, recipe: Recipe, seat: Seat, seed: int, epoch: int, layout: Layout) -> None:
+        self._recipe, self._seat, self._seed, self._epoch, self._layout = recipe, seat, seed, epoch, layout
+        self._parts: Iterator[list[Numbered]] = iter(())
+
+    def _salted(self, *salts: int) -> int:
+        return int(mix(np.zeros(1), self._seed, self._epoch, *salts)[0])
+
+    @contextlib.contextmanager
+    def as_shown(self, block: int = -1) -> Iterator[None]:
+        """The user's code runs inside this, with the worker and the random state that its shard's readers share."""
+        number, count = self._seat.shown
+        real, dataset = torch_worker._worker_info, self._recipe.stream.dataset  # noqa: SLF001
+        info: Any = torch_worker.WorkerInfo
+        torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)  # noqa: SLF001
+        try:
+            with globals_kept():
+                seed_globals(self._salted(number, block))
+                yield
+        finally:
+            torch_worker._worker_info = real  # noqa: SLF001
+
+    def _read(self) -> Iterator[Any]:
+        items = self._recipe.stream.items(self._epoch)
+        for block in itertools.count():
+            with self.as_shown(block):
+                part = list(itertools.islice(items, _BLOCK))
+            yield from part
+            if len(part) < _BLOCK:
+                return
+
+    def open(self) -> tuple[int, bytes]:
+        """Starts the pass. Returns its shard, and a hash of the first items, by which readers can be compared."""
+        recipe, (shard, shards) = self._recipe, self._seat.shard
+        items: Iterator[Numbered] = enumerate(self._read())
+        head = list(itertools.islice(items, _HEAD))
+        items = itertools.chain(head, items)
+        if recipe.shuffle:
+            items = _shuffled(items, recipe.stream.shuffle_buffer, random.Random(self._salted(shard, -2)))
+        if recipe.limit is not None:
+            items = itertools.islice(items, len(range(shard, recipe.limit, shards)))
+        self._parts = self._own(items)
+        samples = [recipe.stream.sample(item, number) for number, item in head]
+        if samples and recipe.fixed.steps:
+            with naming("item 0"):
+                probe.check_by_running(recipe.fixed.steps, samples[0])
+        return shard, b"".join(map(digest, samples))
+
+    def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:
+        seat = self._seat
+        rank, world = (0, 1) if seat.sharded_by else (seat.rank, seat.world)
+        worker, workers = (0, 1) if seat.sharded_by in ("workers", "both") else (seat.worker, seat.workers)
+        steps = _steps(items, self._recipe.batch_size, world, self._recipe.drop_last)
+        return (step[rank::world] for step in itertools.islice(steps, worker, None, workers))
+
+    def part(self) -> list[Numbered]:
+        """The items of this reader's next batch, or none at the end."""
+        return next(self._parts, [])
+
+    def next(self, memory: Memory) -> Collated | None:
+        if not (part := self.part()):
+            return None
+        maker = self._recipe.maker(part, self._seat.shard[0])
+        request = Draw.once(np.arange(len(part)), self._seed, self._epoch)
+        return Collated(maker.batch(request, self._layout, memory), maker.seeds(request))
+
+
+def _shuffled(items: Iterator[Numbered], size: int, draws: random.Random) -> Iterator[Numbered]:
+    buffer = list(itertools.islice(items, size))
+    for item in items:
+        place = draws.randrange(size)
+        yield buffer[place]
+        buffer[place] = item
+    draws.shuffle(buffer)
+    yield from buffer
+
+
+def _steps(items: Iterator[Numbered], batch_size: int, world: int, drop_last: bool) -> Iterator[list[Numbered]]:
+    """The samples of all ranks for each step. It reads a step ahead, so that the last two can share a short tail."""
+    step, waiting = batch_size * world, list[Numbered]()
+    while True:
+        waiting += itertools.islice(items, 2 * step - len(waiting))
+        # With a sample to a batch, a shared tail would leave ranks idle in two steps and not in one.
+        taken = Pace(len(waiting) if batch_size > 1 else min(len(waiting), step), step, drop_last).take(0)
+        if not taken:
+            return
+        yield waiting[:taken]
+        del waiting[:taken]

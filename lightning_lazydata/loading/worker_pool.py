@@ -1,0 +1,185 @@
+"""Keeps torch's own workers supplied with tasks, and hands their batches over in order.
+
+The workers see one endless stream. So they can start on the next epoch before this one ends, and what an abandoned
+pass left in flight is simply received and dropped: no buffer is reused while a worker may still be writing to it.
+"""
+
+import contextlib
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.core import system
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import LazyDataError, WorkerError
+from lightning_lazydata.loading.processes import Processes
+from lightning_lazydata.loading.shared_memory import Lease, Loan, Packed, Slots
+from lightning_lazydata.sampling.batch_sampler import Draw, Position, Schedule
+
+# A task costs about a millisecond of CPU in queues, so batches travel several to a task, within these bounds.
+_TASK_SECONDS, _TASK_BYTES, MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
+_SPARE_SLOTS = 6
+
+
+@dataclass(frozen=True)
+class Route:
+    """A pass's batches: which samples, of which rows of the index, and in what layout."""
+
+    schedule: Schedule
+    layout: Layout
+
+    def draw(self, rows: Array, position: Position) -> Draw:
+        samples, repeats = self.schedule.samples(position)
+        return Draw(rows[samples], repeats, self.schedule.seed, position.epoch)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """An error waits in its batch's place, and is raised only if that batch is asked for."""
+
+    packed: Packed | None
+    trace: str
+
+    def error(self, lease: Lease) -> BaseException:
+        try:
+            assert self.packed
+            error: BaseException = lease.loads(self.packed)
+        except Exception:
+            # An error that does not survive pickling still gets its words across.
+            return WorkerError(f"A data worker failed:\n{self.trace}")
+        if not isinstance(error, LazyDataError) or "direct cause" in self.trace:
+            error.add_note(f"\nIn the worker:\n{self.trace}")
+        return error
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    batches: list[Packed | _Failure]
+    loan: Loan
+    seconds: float
+
+
+class _Callback(system.Portable):
+    def __init__(self, function: Callable[[int], None] | None) -> None:
+        self.function = function
+
+
+class _Worker(Dataset[_Parcel]):
+    """The dataset that torch's workers hold: its keys are tasks."""
+
+    def __init__(self, maker: Collator, slots: Slots, on_start: _Callback) -> None:
+        self._maker, self._slots, self._on_start = maker, slots, on_start
+        self._failed_start: _Failure | None = None
+
+    def start(self, number: int) -> None:
+        self._pool = self._slots.pool(number)
+        try:
+            if self._on_start.function is not None:
+                self._on_start.function(number)
+        except Exception as error:
+            self._failed_start = self._failure(error)
+
+    def __getitem__(self, task: list[tuple[Draw, Layout]]) -> _Parcel:
+        started = time.perf_counter()
+        batches = [self._failed_start or self._batch(draw, layout) for draw, layout in task]
+        return _Parcel(batches, self._pool.end_task(), time.perf_counter() - started)
+
+    def _batch(self, draw: Draw, layout: Layout) -> Packed | _Failure:
+        try:
+            return self._pool.dumps(self._maker.batch(draw, layout, self._pool))
+        except Exception as error:
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> _Failure:
+        trace, packed = traceback.format_exc(), None
+        with contextlib.suppress(Exception):
+            packed = self._pool.dumps(error)
+        return _Failure(packed, trace)
+
+
+class _Tasks:
+    """The endless stream. Batches are numbered as they are issued; from `until` on, tasks are empty."""
+
+    def __init__(self, rows: Array) -> None:
+        self._rows = rows
+        self.route: Route | None = None
+        self.position = Position()
+        self.issued = self.until = 0
+        self.batches_a_task = 1
+
+    def __iter__(self) -> Iterator[list[tuple[Draw, Layout]]]:
+        while True:
+            task: list[tuple[Draw, Layout]] = []
+            while self.route and self.issued < self.until and len(task) < self.batches_a_task:
+                task.append((self.route.draw(self._rows, self.position), self.route.layout))
+                self.position = self.route.schedule.pace.after(self.position)
+                self.issued += 1
+            yield task
+
+
+class Feed:
+    """A set of workers, which serves one pass at a time. They end when it is freed."""
+
+    def __init__(
+        self, maker: Collator, rows: Array, like: DataLoader[Any], ranks: int, warn: Callable[[str], None]
+    ) -> None:
+        """`like` is the loader whose workers these are."""
+        context = system.process_context(like.multiprocessing_context)
+        self._slots = Slots(context, like.num_workers, (like.prefetch_factor or 0) + _SPARE_SLOTS, ranks)
+        self._tasks, self._warn = _Tasks(rows), warn
+        self._options: dict[str, Any] = {
+            "dataset": _Worker(maker, self._slots, _Callback(like.worker_init_fn)),
+            "num_workers": like.num_workers,
+            "prefetch_factor": like.prefetch_factor,
+            "timeout": like.timeout,
+            "multiprocessing_context": context,
+        }
+        self._processes: Processes | None = None
+        self._buffers: dict[int, Array] = {}
+        self._ready: deque[tuple[Packed | _Failure, Lease]] = deque()
+        self._received = self._served = 0
+        self._next: tuple[Route, Position] | None = None
+
+    def open(self, route: Route, position: Position, count: int) -> None:
+        """Starts a pass that may be asked for `count` batches, keeping what was made ahead if it is what comes next."""
+        if self._next != (route, position):
+            self._ready.clear()
+            self._served = self._tasks.issued
+            self._tasks.route, self._tasks.position, self._next = route, position, (route, position)
+        self._tasks.until = self._served + count
+
+    def take(self) -> Any:
+        while not self._ready:
+            self._receive()
+        assert self._next is not None
+        route, position = self._next
+        self._next, self._served = (route, route.schedule.pace.after(position)), self._served + 1
+        packed, lease = self._ready.popleft()
+        if isinstance(packed, _Failure):
+            raise packed.error(lease)
+        return lease.loads(packed)
+
+    def _receive(self) -> None:
+        self._processes = self._processes or Processes(sampler=self._tasks, **self._options)
+        parcel: _Parcel = self._processes.receive()
+        lease = self._slots.lease(parcel.loan, self._buffers, self._warn)
+        self._ready.extend((packed, lease) for packed in parcel.batches[max(0, self._served - self._received) :])
+        self._received += len(parcel.batches)
+        if parcel.batches:
+            load = max(parcel.seconds / _TASK_SECONDS, parcel.loan.size / _TASK_BYTES)
+            self._tasks.batches_a_task = max(1, min(MOST_BATCHES_A_TASK, int(len(parcel.batches) / load)))
+
+    def close(self) -> None:
+        """Ends the workers now: a traceback would keep them alive for as long as it is kept."""
+        if self._processes is not None:
+            self._processes.close()
+        self._processes = None
+        self._buffers.clear()
+        self._ready.clear()

@@ -1,0 +1,1 @@
+"""All that this package knows of each augmentation library."""

@@ -1,0 +1,198 @@
+"""All that this package knows of torchvision's transforms."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.pipeline.step import Step, Takes
+
+_NEEDS_TENSOR = {"RandomErasing", "JPEG"}
+_NEEDS_FLOATS = {"GaussianNoise", "LinearTransformation", "Normalize"}
+# The first version of the transforms knows only images, but these leave masks and boxes valid.
+_PIXELS_ONLY = {"ColorJitter", "GaussianBlur", "Grayscale", "RandomGrayscale", "RandomInvert", "RandomPosterize"}
+_PIXELS_ONLY |= {"RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize", "RandomApply"}
+_PIXELS_ONLY |= {"Compose", "RandomChoice", "RandomOrder", "RandomErasing", "Normalize", "ToPILImage"}
+_PIXELS_ONLY |= {"ConvertImageDtype", "ToDtype"}
+
+
+def stock_name(transform: Any) -> str | None:
+    kind = type(transform)
+    return kind.__name__ if kind.__module__.startswith("torchvision.") else None
+
+
+def _descends_from(transform: Any, module: str) -> bool:
+    return any(kind.__module__.startswith(module) for kind in type(transform).__mro__)
+
+
+def is_transform(value: Any) -> bool:
+    return _descends_from(value, "torchvision.")
+
+
+def is_class_name(name: str) -> bool:
+    from torchvision.transforms import v2
+
+    return isinstance(getattr(v2, name, None), type)
+
+
+def nested(transform: Any) -> Iterator[Any]:
+    """The transform and all those inside it."""
+    yield transform
+    inside = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
+    for inner in inside if isinstance(inside, list | tuple | torch.nn.ModuleList | torch.nn.Sequential) else ():
+        yield from nested(inner)
+
+
+def unpack(transform: Any) -> list[Any] | None:
+    """The transforms of a Compose."""
+    if type(transform) is torch.nn.Sequential:
+        return list(transform)
+    return list(transform.transforms) if stock_name(transform) == "Compose" else None
+
+
+def in_turn(first: Any, second: Any) -> Any:
+    from torchvision.transforms import Compose
+
+    return Compose([first, second])
+
+
+def is_users(transform: Any) -> bool:
+    return stock_name(transform) in (None, "Lambda")
+
+
+def may_return_anything(transform: Any) -> bool:
+    return any(is_users(inner) or stock_name(inner) in ("FiveCrop", "TenCrop") for inner in nested(transform))
+
+
+def check(transform: Any, where: str) -> None:
+    for inner in nested(transform):
+        name = stock_name(inner)
+        if name in ("MixUp", "CutMix"):
+            raise ConfigError(f"{where}: {name} mixes whole batches. Move it to data.pipeline.batch.")
+        if name == "ConvertBoundingBoxFormat" and str(inner.format).rpartition(".")[2].upper() != "XYXY":
+            raise ConfigError(
+                f"{where}: boxes are xyxy pixels in every stage. Remove {name}, and convert in the model."
+            )
+
+
+def chance(transform: Any) -> float | None:
+    """The p of a transform that runs only sometimes."""
+    p = getattr(transform, "p", None) if stock_name(transform) else None
+    return p if isinstance(p, float) and 0 < p < 1 else None
+
+
+def conversion(transform: Any) -> Takes | None:
+    """For a step that only changes how the image is held, what the steps after it take."""
+    name = stock_name(transform)
+    if name == "ToTensor":
+        return "float"
+    if name == "ConvertImageDtype" or (name == "ToDtype" and transform.scale):
+        dtypes = transform.dtype.values() if isinstance(transform.dtype, dict) else [transform.dtype]
+        return "float" if torch.float32 in dtypes else "tensor" if transform.dtype == torch.uint8 else None
+    if name in ("ToImage", "PILToTensor"):
+        return "tensor"
+    return "pil" if name == "ToPILImage" else None
+
+
+def does_nothing_here(transform: Any) -> bool:
+    """Batches are plain tensors, boxes are xyxy, and points that leave the image are marked after every step."""
+    return stock_name(transform) in ("ToPureTensor", "SanitizeKeyPoints", "ConvertBoundingBoxFormat")
+
+
+def form(transform: Any, offered: Takes) -> Takes:
+    """What to call the transform with, where a Compose would have offered it this."""
+    names = {stock_name(inner) for inner in nested(transform)}
+    if names & {"ToTensor", "ToImage", "PILToTensor"}:
+        return offered
+    # A fill that is given for tv_tensors.Image would not apply to a PIL image.
+    for_tensors = any(issubclass(kind, torch.Tensor) and kind.__name__ == "Image" for kind in _filled_types(transform))
+    if names & _NEEDS_FLOATS:
+        return "float"
+    return "tensor" if offered == "pil" and (for_tensors or names & _NEEDS_TENSOR) else offered
+
+
+def _fills(transform: Any) -> Iterator[tuple[Any, Any]]:
+    for inner in nested(transform):
+        fill = getattr(inner, "fill", None)
+        yield from fill.items() if isinstance(fill, dict) else [("others", fill)]
+
+
+def _filled_types(transform: Any) -> list[type]:
+    return [kind for kind, _ in _fills(transform) if isinstance(kind, type)]
+
+
+class Runner:
+    """Runs a step that takes an image, or in torchvision's second version, the image with its mask and boxes."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._spatial = step, spatial_fields()
+        self._takes_all = _descends_from(step.transform, "torchvision.transforms.v2")
+        self._moves_pixels = any(stock_name(inner) not in _PIXELS_ONLY for inner in nested(step.transform))
+        self._mask_fills = [fill for _, fill in _fills(step.transform)]
+
+    def __call__(self, sample: Sample) -> Sample:
+        if stock_name(self._step.transform) == "SanitizeBoundingBoxes":
+            return self._sanitized(sample) if "boxes" in sample else sample
+        image = self._offer(sample["image"])
+        annotated = not self._spatial.isdisjoint(sample)
+        if annotated and self._moves_pixels and self._takes_all:
+            return self._with_annotations(sample, image)
+        if annotated and self._moves_pixels:
+            raise TypeError(
+                "it sees only the image, so masks and boxes would not follow; use torchvision.transforms.v2, "
+                "or a function of the sample dict"
+            )
+        return {**sample, "image": _to_array(self._step.transform(image))}
+
+    def _sanitized(self, sample: Sample) -> Sample:
+        # The transform itself would look for labels where the user's old Dataset kept them.
+        sides, limits = sample["boxes"][:, 2:] - sample["boxes"][:, :2], self._step.transform
+        rows = np.flatnonzero((sides >= limits.min_size).all(axis=1) & (sides.prod(axis=1) >= limits.min_area))
+        return keep_boxes(sample, sample["boxes"][rows], rows)
+
+    def _offer(self, image: Array) -> Any:
+        if self._step.takes == "pil" and image.dtype == np.uint8 and image.shape[2] in (1, 3):
+            return Image.fromarray(image[:, :, 0] if image.shape[2] == 1 else image)
+        tensor = torch.from_numpy(image.transpose(2, 0, 1).copy())
+        if self._step.takes == "float" and not tensor.is_floating_point():
+            return tensor.float() / np.iinfo(image.dtype).max
+        return tensor
+
+    def _with_annotations(self, sample: Sample, image: Any) -> Sample:
+        from torchvision import tv_tensors
+
+        canvas = sample["image"].shape[:2]
+        data = {"image": tv_tensors.Image(image) if isinstance(image, torch.Tensor) else image}
+        if "mask" in sample:
+            data["mask"] = tv_tensors.Mask(
+                sample["mask"].astype(np.float32 if sample["mask"].dtype.kind == "f" else np.int32)
+            )
+        if "boxes" in sample:
+            data["boxes"] = tv_tensors.BoundingBoxes(sample["boxes"].copy(), format="XYXY", canvas_size=canvas)
+        if "keypoints" in sample:
+            data["points"] = tv_tensors.KeyPoints(sample["keypoints"][..., :2].copy(), canvas_size=canvas)
+        result = self._step.transform(data)
+        moved = {**sample, "image": _to_array(result["image"])}
+        if "mask" in sample:
+            moved["mask"] = result["mask"].numpy().astype(mask_dtype(sample["mask"].dtype, self._mask_fills))
+        if "keypoints" in sample:
+            moved["keypoints"] = move_keypoints(moved, result["points"].numpy())
+        return (
+            keep_boxes(moved, result["boxes"].numpy(), np.arange(len(sample["boxes"]))) if "boxes" in sample else moved
+        )
+
+
+def _to_array(image: Any) -> Any:
+    if isinstance(image, list | tuple) or (isinstance(image, torch.Tensor) and image.ndim == 4):
+        return [_to_array(view) for view in image]
+    if isinstance(image, torch.Tensor):
+        image = (image.movedim(0, -1) if image.ndim == 3 else image).detach().cpu().contiguous().numpy()
+    array = np.asarray(image)
+    if array.ndim not in (2, 3):
+        raise TypeError(f"it returned the shape {array.shape}, which is not an image; reshape in the model")
+    return with_channels(array)

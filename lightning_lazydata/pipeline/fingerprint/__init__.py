@@ -1,0 +1,1 @@
+"""Fingerprints of steps and sources, by which the cache notices a change."""

@@ -1,0 +1,83 @@
+"""Gives each sample its own randomness, and leaves the caller's alone."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_lazydata.core.index import mix
+from lightning_lazydata.core.sample import Array
+
+_SPREAD = 0x2360ED051FC65DA44385DF649FCCF645
+_GLOBALS = (random, np.random, torch.default_generator)
+
+
+def sample_seeds(key_hashes: Array, seed: int, epoch: int, repeats: Array | int = 0) -> list[int]:
+    seeds: list[int] = mix(key_hashes, seed, epoch, repeats).tolist()
+    return seeds
+
+
+class Draws:
+    """The two generators that a stage's albumentations transforms share. Reseeding costs less than making new ones."""
+
+    def __init__(self) -> None:
+        self.python = random.Random(0)
+        self.numpy = np.random.Generator(np.random.PCG64(0))
+
+    def reseed(self, seed: int, numpy_too: bool = True) -> None:
+        self.python.seed(seed)
+        if numpy_too:
+            self.numpy.bit_generator.state = {
+                "bit_generator": "PCG64",
+                "state": {"state": seed * _SPREAD % 2**128, "inc": seed << 1 | 1},
+                "has_uint32": 0,
+                "uinteger": 0,
+            }
+
+
+def seed_globals(seed: int, held: Sequence[Any] = ()) -> None:
+    """Seeds the generators that torchvision and users' code draw from, each differently so that none are tied."""
+    random.seed(seed + 2**64)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 2])
+    torch.default_generator.manual_seed(seed)
+    cv2.setRNGSeed(seed >> 33)
+    if not held:
+        return
+    for generator, own in zip(held, mix(np.arange(len(held)), seed).tolist(), strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed([own & 0xFFFFFFFF, own >> 32, 3])
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own)
+
+
+def states(held: Sequence[Any] = ()) -> list[Any]:
+    """The state of each global generator, and then of each of these."""
+    return [_access(generator)[0]() for generator in (*_GLOBALS, *held)]
+
+
+@contextlib.contextmanager
+def globals_kept(held: Sequence[Any] = ()) -> Iterator[None]:
+    before = states(held)
+    try:
+        yield
+    finally:
+        for generator, state in zip((*_GLOBALS, *held), before, strict=True):
+            _access(generator)[1](state)
+
+
+def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The functions that get and set a generator's state."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state

@@ -1,0 +1,96 @@
+"""How an epoch is cut into steps, and a step among the ranks. Nothing here has state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.sampling.samplers import Order
+
+
+@dataclass(frozen=True)
+class Position:
+    """The start of a step: the data epoch, and the samples (of all ranks) and steps that it has had."""
+
+    epoch: int = 0
+    consumed: int = 0
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Pace:
+    """`batch` is the batch size times the ranks. Steps depend only on that product, so ranks can change."""
+
+    size: int
+    batch: int
+    drop_last: bool = False
+    #: The steps after which the Trainer ends an epoch, if that is before the data does.
+    limit: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.size // self.batch if self.drop_last else -(-self.size // self.batch)
+
+    def take(self, consumed: int) -> int:
+        left = max(0, self.size - consumed)
+        if self.drop_last:
+            return self.batch if left >= self.batch else 0
+        if left <= self.batch:
+            return left
+        # The last two steps share a short tail, so that every rank has a sample and BatchNorm never a lone one.
+        return (left + 1) // 2 if 2 * left < 3 * self.batch else self.batch
+
+    def settled(self, position: Position) -> Position:
+        """The position, or the start of the next epoch if this one is over."""
+        over = not self.take(position.consumed) or (self.limit is not None and position.step >= self.limit)
+        return Position(position.epoch + 1) if over else position
+
+    def after(self, position: Position, steps: int = 1) -> Position:
+        while steps:
+            # Up to the tail or the limit, every step is a full one, so they are taken in one stride.
+            full = (self.size - position.consumed) // self.batch - 1
+            stride = max(1, min(steps, full, steps if self.limit is None else self.limit - position.step))
+            consumed = position.consumed + stride * self.take(position.consumed)
+            position, steps = self.settled(Position(position.epoch, consumed, position.step + stride)), steps - stride
+        return position
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One rank's part of a step: rows of the index, and all else that their pixels depend on."""
+
+    rows: Array
+    repeats: Array
+    seed: int
+    epoch: int
+
+    @classmethod
+    def once(cls, rows: Array, seed: int = 0, epoch: int = 0) -> "Draw":
+        """Each of the rows, as it is drawn the first time."""
+        return cls(rows, np.zeros(len(rows), np.int64), seed, epoch)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    order: Order
+    pace: Pace
+    seed: int
+    rank: int
+    world: int
+    #: For `overfit_batches`: every epoch has the first one's samples.
+    same_samples: bool = False
+
+    def samples(self, position: Position) -> tuple[Array, Array]:
+        """This rank's samples, by their place in the split, and their repeat numbers."""
+        taken = self.pace.take(position.consumed)
+        first = position.consumed + (self.rank - position.consumed) % self.world
+        # A step with fewer samples than ranks borrows those that follow it.
+        places = np.arange(first, position.consumed + max(taken, self.world), self.world)
+        epoch = 0 if self.same_samples else position.epoch
+        samples, repeats = self.order.at(self.seed, epoch, places % self.pace.size)
+        return samples, repeats + (places >= position.consumed + taken) * (places + 1) * self.pace.size
+
+    def borrowed(self, consumed: int = 0) -> int:
+        """How many repeats the rest of an epoch has, made so that every rank has a sample at every step."""
+        rest = Pace(self.pace.size - consumed, self.pace.batch)
+        return 0 if self.pace.drop_last else max(0, self.world * rest.steps - rest.size)

@@ -1,0 +1,133 @@
+"""Decides each pass of a loader: its seed, its ranks and where it starts."""
+
+import dataclasses
+import os
+from collections import Counter
+from dataclasses import dataclass
+from typing import Protocol
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_lazydata.errors import ConfigError, counted, warn
+from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.batch_sampler import Pace, Position, Schedule
+from lightning_lazydata.sampling.resume import Cursor
+from lightning_lazydata.sampling.samplers import Order
+
+_NOTABLE_BIAS = 0.001
+
+
+class Owner(Protocol):
+    trainer: Trainer | None
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a loader goes through."""
+
+    split: str
+    stage: str
+    order: Order
+    batch_size: int
+    drop_last: bool
+    #: A hash of the samples and of how they are drawn.
+    data: str
+
+    @property
+    def trains(self) -> bool:
+        return self.split == self.stage == "train"
+
+
+class Clock:
+    """One for each DataModule, shared by its loaders."""
+
+    def __init__(self, owner: Owner, seed: int | None) -> None:
+        self._owner, self._given_seed = owner, seed
+        self._agreed_seed: int | None = None
+        #: For each split, the epoch of its next pass through the `train` stage outside a fit.
+        self.next_epoch: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        self.cursor = Cursor()
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return distributed.running(self._owner.trainer)
+
+    @property
+    def fitting(self) -> Trainer | None:
+        return trainer if (trainer := self.trainer) and trainer.state.fn == TrainerFn.FITTING else None
+
+    def _own_seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._given_seed is None else self._given_seed
+
+    def agree_on_seed(self) -> None:
+        """Settles the seed, as rank 0's. Every rank must call this."""
+        self._agreed_seed = distributed.from_rank_zero(self.trainer, self._own_seed())
+
+    @property
+    def seed(self) -> int:
+        # A resumed run keeps its checkpoint's seed, unless the DataModule was given one of its own.
+        resumed = self.cursor.seed(self.trainer) if self._given_seed is None else None
+        return next(seed for seed in (resumed, self._agreed_seed, self._own_seed()) if seed is not None)
+
+    def pace(self, course: Course) -> Pace:
+        pace = Pace(
+            course.order.size, course.batch_size * distributed.rank_and_world(self.trainer)[1], course.drop_last
+        )
+        if not pace.steps:
+            raise ConfigError(
+                f"data.drop_last drops all {counted(pace.size, 'training sample')}, since a step takes {pace.batch}. "
+                "Lower data.batch_size, or turn drop_last off."
+            )
+        return pace
+
+    def schedule(self, course: Course) -> Schedule:
+        return Schedule(course.order, self.pace(course), self.seed, *distributed.rank_and_world(self.trainer))
+
+    def begin(self, course: Course, chosen: int | None, at_least: int) -> tuple[Schedule, Position]:
+        """Opens a pass. Outside a fit, it is the `chosen` epoch, or else the next one that is `at_least` that."""
+        if course.trains and not self.trainer:
+            self.agree_on_seed()
+        schedule = self.schedule(course)
+        self._warn_of_unevenness(course, schedule)
+        if course.trains and (trainer := self.fitting):
+            limit = trainer.num_training_batches
+            pace = dataclasses.replace(schedule.pace, limit=int(limit) if 0 < limit < schedule.pace.steps else None)
+            schedule = dataclasses.replace(schedule, pace=pace, same_samples=vars(trainer)["overfit_batches"] > 0)
+            position = self.cursor.start(trainer, pace, schedule.seed, course.data)
+            if not schedule.borrowed() and (repeats := schedule.borrowed(position.consumed)):
+                self.warn_once(
+                    f"What is left of the resumed pass does not go round {schedule.world} ranks, so it repeats "
+                    f"{counted(repeats, 'sample')}. Later passes repeat none."
+                )
+            return schedule, position
+        if course.stage != "train":
+            return schedule, Position()
+        epoch = max(self.next_epoch[course.split], at_least) if chosen is None else chosen
+        self.next_epoch[course.split] = epoch + 1
+        return schedule, Position(epoch)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned and distributed.rank_and_world(self.trainer)[0] == 0:
+            self._warned.add(message)
+            warn(message)
+
+    def _warn_of_unevenness(self, course: Course, schedule: Schedule) -> None:
+        size, world = schedule.pace.size, schedule.world
+        if repeats := schedule.borrowed():
+            self.warn_once(
+                f"Each pass over {course.split} repeats {counted(repeats, 'sample')}, so that all {world} "
+                "ranks have one at every step. To avoid it, use "
+                f"{'fewer ranks' if size < world else 'a batch size above 1'}."
+            )
+        elif (
+            self.trainer
+            and course.split.startswith(("val", "test"))
+            and (bias := size / (size - size % world) - 1) > _NOTABLE_BIAS
+        ):
+            self.warn_once(
+                f"{world} ranks hold unequal shares of the {size:,} {course.split} samples, so Lightning's mean of a "
+                f"value logged with sync_dist=True comes out {bias:.1%} too high. Log a torchmetrics metric, which "
+                "is exact."
+            )

@@ -1,0 +1,201 @@
+"""The base of the COCO, VOC and YOLO sources. Each parses its format into a `BoxIndexBuilder`.
+
+The boxes and keypoints are then columns of the index, so reading a sample opens only its image.
+"""
+
+import array
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Index, Ragged
+from lightning_lazydata.core.sample import Array, Sample, as_bytes
+from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.sources import paths
+from lightning_lazydata.sources.base import Source, file_stamp, settle_classes
+from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.labels import BACKGROUND, class_ids, normalized_classes
+
+#: Given as an image's size, it says that the coordinates of its boxes are fractions of the image.
+FRACTIONS = (0, 0)
+# A thinner box counts as empty. Even as a fraction of the image, one this wide has an area in float32 pixels.
+_LEAST_SIDE = 1e-6
+
+
+class DetectionSource(Source):
+    """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`."""
+
+    preset = "detection"
+    thread_safe = True
+    root: Path
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        images: str | None = None,
+        annotations: str | None = None,
+        classes: Sequence[str] | None = None,
+        color: str = "rgb",
+    ) -> None:
+        self.root = config.absolute(root, "data.source.root")
+        self.images = paths.path_option(images, "images")
+        self.annotations = paths.path_option(annotations, "annotations")
+        self.classes = normalized_classes(classes)
+        self.color = config.one_of(color, COLORS, "data.source.color")
+
+    @property
+    def anchor(self) -> Path:
+        return self.root.parent if self.root.is_file() else self.root
+
+    def decoding(self) -> dict[str, Any]:
+        return {"color": self.color}
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        photo = paths.read_bytes(self.anchor, row["key"])
+        sample: Sample = {"image": ImageFile(photo, self.color)}
+        if not row["_annotated"]:
+            return sample
+        header, size = paths.ImageHeader.of(photo), tuple(row["_size"].tolist())
+        corners = np.array(row["_boxes"], np.float32).reshape(-1, 2, 2)
+        if size == FRACTIONS:
+            orientation, corners = 1, corners * np.array([header.width, header.height], np.float32)
+        else:
+            orientation = header.annotation_orientation(size[0], size[1], "its annotations are for")
+        corners = np.sort(_upright_points(corners, orientation, header.width, header.height), axis=1)
+        sample["boxes"] = corners.reshape(-1, 4)
+        if "_keypoints" in row:
+            # A joined source has this column if any of its parts has.
+            points = np.zeros((len(corners), *row["_keypoints"].shape[1:]), np.float32)
+            points[: len(row["_keypoints"])] = row["_keypoints"]
+            seen = points[..., 2] > 0
+            # A keypoint is the index of a pixel, whereas a box's corner lies between pixels, hence the - 1.
+            points[seen, :2] = _upright_points(points[seen, :2], orientation, header.width - 1, header.height - 1)
+            sample["keypoints"] = points
+        return sample
+
+
+def _upright_points(points: Array, orientation: int, right: int, bottom: int) -> Array:
+    """Moves points on a photo's stored pixels to where `decode.upright` puts those pixels."""
+    x, y = np.moveaxis(points[..., ::-1] if orientation > 4 else points, -1, 0)
+    return np.stack(
+        [right - x if orientation in (2, 3, 6, 7) else x, bottom - y if orientation in (3, 4, 7, 8) else y], axis=-1
+    )
+
+
+class BoxIndexBuilder:
+    """Collects images and their boxes, and builds their index."""
+
+    def __init__(self, source: DetectionSource) -> None:
+        self._source, self._folder = source, source.anchor
+        self._keys: dict[str, str] = {}
+        self._names: dict[str, int] = {}
+        self._annotated, self._sizes, self._counts = array.array("B"), array.array("i"), array.array("q")
+        self._corners, self._codes, self._crowds = array.array("f"), array.array("q"), array.array("B")
+        self._points, self._point_boxes, self._point_counts = array.array("f"), array.array("q"), array.array("q")
+
+    def add_image(self, key: str, split: str, size: tuple[int, int] | None, annotated: bool = True) -> None:
+        """Adds an image. `size` is the width and height at which its boxes were drawn, or None if that is unknown."""
+        if key in self._keys:
+            where = f"in both {self._keys[key]} and {split}" if self._keys[key] != split else "listed twice"
+            raise SourceError(f"{self._source.root}: {key} is {where}. Keep one.")
+        self._keys[key] = split
+        self._annotated.append(annotated)
+        self._sizes.extend(size or (self._measure(key) if annotated else FRACTIONS))
+        self._counts.append(0)
+
+    def _measure(self, key: str) -> tuple[int, int]:
+        try:
+            return paths.ImageHeader.of(paths.read_bytes(self._folder, key))[:2]
+        except OSError:
+            # It is reported when it is read, with the other unreadable samples.
+            return 2**31 - 1, 2**31 - 1
+
+    def add_box(self, name: str, corners: Iterable[float], crowd: bool = False, points: Sequence[float] = ()) -> None:
+        """Adds a box to the image that was added last. `points` has x, y and visibility for each keypoint."""
+        if points:
+            self._points.extend(points)
+            self._point_boxes.append(len(self._codes))
+            self._point_counts.append(len(points) // 3)
+        self._corners.extend(corners)
+        self._codes.append(self._names.setdefault(name, len(self._names)))
+        self._crowds.append(crowd)
+        self._counts[-1] += 1
+
+    def index(self, declared: Sequence[str] | None = None, columns: Mapping[str, Any] | None = None) -> Index:
+        """Builds the index, without empty boxes. `declared` are the classes that the format lists, in its order."""
+        keys, splits = list(self._keys), list(self._keys.values())
+        if not keys:
+            raise MissingFileError(f"{self._source.root} lists no images. Check data.source.images and annotations.")
+        sizes = np.asarray(self._sizes).reshape(-1, 2)
+        owners = np.repeat(np.arange(len(keys)), self._counts)
+        boxes = np.clip(np.asarray(self._corners).reshape(-1, 4), 0, np.tile(np.maximum(sizes, 1), 2)[owners])
+        has_area = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
+        if not has_area.all():
+            where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
+            count = counted(int((~has_area).sum()), "annotation")
+            warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
+        classes = self._classes(declared, np.array(splits)[owners])
+        ids = class_ids(self._names, classes)
+        counts = np.bincount(owners[has_area], minlength=len(keys))
+        geometry = {"_boxes": Ragged.of_lengths(boxes[has_area].astype(np.float32), counts)}
+        if self._points:
+            geometry["_keypoints"] = Ragged.of_lengths(self._keypoints(sizes[owners])[has_area], counts)
+        annotated = np.asarray(self._annotated, bool)
+        stamps = paths.joint_stamps(
+            [file_stamp(f"{self._folder}/{key}") for key in keys],
+            *map(_hashes, geometry.values()),
+            *(sizes.T + 1),
+            annotated + 1,
+        )
+        return Index(
+            keys,
+            classes=classes,
+            splits=splits if any(splits) else None,
+            stamps=stamps,
+            columns={
+                **geometry,
+                "_size": sizes,
+                "_annotated": annotated,
+                "_box_labels": Ragged.of_lengths(ids[np.asarray(self._codes)[has_area]], counts),
+                "_box_iscrowd": Ragged.of_lengths(np.asarray(self._crowds, np.int64)[has_area], counts),
+                **(columns or {}),
+            },
+        )
+
+    def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> list[str]:
+        if BACKGROUND in self._names:
+            raise SourceError(
+                f"{self._source.root} has boxes of the class {BACKGROUND!r}, the name of label 0, which detectors keep "
+                "for no object. Rename that class, or remove its boxes."
+            )
+        names, codes = list(self._names), np.asarray(self._codes)
+        found = {
+            split or "the data": [names[code] for code in np.unique(codes[box_splits == split])]
+            for split in dict.fromkeys(self._keys.values())
+        }
+        given = self._source.classes if self._source.classes is not None else declared
+        return list(dict.fromkeys([BACKGROUND, *settle_classes(found, given, self._source.root)]))
+
+    def _keypoints(self, sizes: Array) -> Array:
+        """Each box's keypoints, padded to one count. Those that are absent or off the image are (0, 0, 0)."""
+        counts = np.asarray(self._point_counts)
+        points = np.zeros((len(sizes), counts.max(), 3), np.float32)
+        places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        points[np.repeat(self._point_boxes, counts), places] = np.asarray(self._points).reshape(-1, 3)
+        inside = ((points[..., :2] >= 0) & (points[..., :2] <= sizes[:, None])).all(axis=-1)
+        points[~inside | (points[..., 2] <= 0)] = 0
+        return points
+
+
+def _hashes(column: Ragged) -> Array:
+    """A hash of each row of a ragged column."""
+    width = int(np.prod(column.values.shape[1:])) * column.values.itemsize
+    packed, bounds = as_bytes(column.values).data, (column.offsets * width).tolist()
+    hashes = (xxhash.xxh3_64_intdigest(packed[start:end], width) for start, end in itertools.pairwise(bounds))
+    return np.fromiter(hashes, np.uint64)

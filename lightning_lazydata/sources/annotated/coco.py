@@ -1,0 +1,155 @@
+"""The `coco` source: boxes, and keypoints if there are any, from COCO's JSON."""
+
+import contextlib
+import mmap
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError
+from lightning_lazydata.sources import paths
+from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.labels import normalize_class_name
+from lightning_lazydata.splits.names import SPLIT_WORD
+
+_USUAL_ANNOTATIONS = (
+    *("annotations/instances_{split}.json", "annotations/{split}.json", "{split}/_annotations.coco.json"),
+    *("{split}.json", "annotations/instances_default.json", "_annotations.coco.json", "annotations.json"),
+)
+
+_Id = int | str
+
+
+# Only these fields are parsed, which skips the polygons that make up most of a file.
+class _Image(msgspec.Struct, gc=False):
+    id: _Id
+    file_name: str
+    width: int | None = None
+    height: int | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: _Id
+    category_id: _Id
+    bbox: tuple[float, float, float, float]
+    iscrowd: bool | float | None = False
+    keypoints: tuple[float, ...] | None = None
+
+
+class _Category(msgspec.Struct, gc=False):
+    id: _Id
+    name: str | int
+
+
+class _CocoFile(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation] | None = None
+    categories: list[_Category] = []
+
+
+class Coco(DetectionSource):
+    """Images with boxes in COCO's format. `root` is a folder in COCO's layout, or one JSON file."""
+
+    @property
+    def preset(self) -> str:  # type: ignore[override]
+        """`keypoints` if the data has any, else `detection`, whose flip would turn a left eye into a right one."""
+        # `scan` reports what is wrong with the files.
+        with contextlib.suppress(LazyDataError, OSError, ValueError):
+            path = next(iter(self._files().values()))
+            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                if re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]]', data):
+                    return "keypoints"
+        return "detection"
+
+    def scan(self) -> Index:
+        builder = BoxIndexBuilder(self)
+        classes: list[str] = []
+        image_ids: list[_Id] = []
+        for split, path in self._files().items():
+            file = _parse(path)
+            categories = sorted(file.categories, key=lambda category: (len(str(category.id)), str(category.id)))
+            names = {str(category.id): normalize_class_name(str(category.name)) for category in categories}
+            if len(names) < len(categories):
+                raise SourceError(f"{path} gives two categories the same id. Give each its own.")
+            classes += names.values()
+            image_ids += [image.id for image in file.images]
+            self._add_file(file, path, split, names, builder)
+        whole = all(isinstance(number, int) and abs(number) < 2**63 for number in image_ids)
+        return builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
+
+    def _files(self) -> dict[str, Path]:
+        """Each split's JSON file. The split is "" if the data has none."""
+        if require(self.root).is_file() and not self.annotations:
+            return {"": self.root}
+        if found := paths.first_found(self.anchor, [self.annotations] if self.annotations else _USUAL_ANNOTATIONS):
+            return {split: paths.fill_path(self.anchor, found[0], word) for split, word in found[1].items()}
+        raise MissingFileError(
+            f"{self.anchor} has no {self.annotations or _USUAL_ANNOTATIONS[0]}. Set data.source.annotations to the "
+            "JSON file; {split} in it stands for train, val and test, with or without a year."
+        )
+
+    def _add_file(
+        self, file: _CocoFile, path: Path, split: str, names: dict[str, str], builder: BoxIndexBuilder
+    ) -> None:
+        of_image: dict[str, list[_Annotation]] = defaultdict(list)
+        for annotation in file.annotations or ():
+            of_image[str(annotation.image_id)].append(annotation)
+        ids = {str(image.id) for image in file.images}
+        if len(ids) < len(file.images):
+            raise SourceError(f"{path} gives two images the same id. Give each its own.")
+        if strays := sorted(of_image.keys() - ids):
+            raise SourceError(f"{path} has annotations for the image_id {strays[0]}, which it does not list. Add it.")
+        files = [paths.normalize_path(image.file_name) for image in file.images]
+        prefix = self._prefix(path, files)
+        annotated = bool(file.annotations) or (file.annotations is not None and split != "test")
+        for image, name in zip(file.images, files, strict=True):
+            known = 0 < (image.width or 0) < 2**31 and 0 < (image.height or 0) < 2**31
+            size = (image.width or 0, image.height or 0) if known else None
+            builder.add_image(name if name.startswith("/") else prefix + name, split, size, annotated)
+            for annotation in of_image.get(str(image.id), ()):
+                if (category := names.get(str(annotation.category_id))) is None:
+                    raise SourceError(
+                        f"{path}: {name} has the category_id {annotation.category_id}, which it does not list. Add it."
+                    )
+                if len(points := annotation.keypoints or ()) % 3:
+                    raise SourceError(
+                        f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
+                    )
+                x, y, width, height = annotation.bbox
+                builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points)
+
+    def _prefix(self, path: Path, files: list[str]) -> str:
+        """Finds the folder of one JSON file's images, and returns it as the prefix of their keys."""
+        name = f"{paths.key_prefix(self.anchor, path.parent)}{path.name}"
+        words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", name)]
+        word = words[-1] if words else "default"
+        if self.images:
+            folders = [paths.fill_path(self.anchor, self.images, word)]
+        else:
+            near = dict.fromkeys(
+                [self.anchor, path.parent, *[path.parent.parent] * (path.parent.name == "annotations")]
+            )
+            folders = [
+                paths.fill_path(top, place, word)
+                for place in ("{split}", "images/{split}", "{split}/images", "images", ".")
+                for top in near
+            ]
+        for folder in folders:
+            if not files or (folder.is_dir() and any((folder / file).is_file() for file in files[:100])):
+                return paths.key_prefix(self.anchor, folder)
+        raise MissingFileError(
+            f"{path} lists {files[0]}, which is not in {folders[0] if self.images else 'any of the usual folders'}. "
+            "Set data.source.images to the folder where its file names start."
+        )
+
+
+def _parse(path: Path) -> _CocoFile:
+    try:
+        # Not strict: exporters write 640.0 and "640" for a width.
+        return msgspec.json.decode(paths.read_text(path), type=_CocoFile, strict=False)
+    except msgspec.DecodeError as error:
+        raise SourceError(f"{path} is not COCO JSON with boxes: {error}. Mend it, or export it again.") from error

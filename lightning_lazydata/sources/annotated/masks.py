@@ -1,0 +1,246 @@
+"""Decodes segmentation masks to arrays of class ids."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Texts, hash_texts
+from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
+from lightning_lazydata.sources.decode import ImageFile, exif_orientation, opened, upright
+from lightning_lazydata.sources.paths import ImageHeader, file_stamps, read_bytes
+
+_MOST_CLASSES = 65536
+# Without names for the classes, their number is taken from this many masks, or fewer if they are large.
+_LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
+# Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
+_STRIP_PIXELS = 1 << 16
+_UNMAPPED = -(2**31)
+_PNG_DEPTH, _TIFF_DEPTHS = 24, 258
+
+
+@dataclass(frozen=True)
+class MaskFile(Encoded):
+    """The bytes of a mask file, and how to turn its pixels into class ids.
+
+    Args:
+        values: pairs of a pixel value and its class id. Colours are packed as 0xRRGGBB.
+        by_color: whether the pixel values are colours.
+        classes: the number of classes.
+        ignore_index: the one id that is allowed outside the classes.
+        photo: the header of its image, whose size and orientation the mask must fit.
+    """
+
+    values: tuple[tuple[int, int], ...]
+    by_color: bool
+    classes: int
+    ignore_index: int | None
+    photo: ImageHeader | None
+
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        pixels, orientation = self._pixels()
+        if self.photo and orientation == 1:
+            orientation = self.photo.annotation_orientation(pixels.shape[1], pixels.shape[0], "its mask is")
+            pixels = upright(pixels, orientation)
+        least, most = min(0, self.ignore_index or 0), max(self.classes - 1, self.ignore_index or 0)
+        kinds = (np.uint8, np.int16, np.int32)
+        ids = np.empty(pixels.shape[:2], next(k for k in kinds if np.iinfo(k).min <= least and most <= np.iinfo(k).max))
+        rows = max(1, _STRIP_PIXELS // pixels.shape[1])
+        for top in range(0, len(pixels), rows):
+            ids[top : top + rows] = self._ids(self._values(pixels[top : top + rows]))
+        return ids
+
+    def signature(self) -> str:
+        photo = (
+            self.photo and f"Frame(width={self.photo.width}, height={self.photo.height}, turn={self.photo.orientation})"
+        )
+        return (
+            f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
+            f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}"
+        )
+
+    def _pixels(self) -> tuple[Array, int]:
+        """The mask's pixels, made upright by its own EXIF orientation, and that orientation."""
+        try:
+            # OpenCV would replace a palette's ids by their colours.
+            with opened(self.data) as image:
+                image.load()
+                orientation = exif_orientation(image)
+                if not self.by_color and _has_deep_channels(image, self.data):
+                    deep = ImageFile(self.data, "unchanged").decode()
+                    return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], orientation
+                if _is_drawn_in_alpha(image):
+                    raise UnreadableError("it is one colour, and only its transparency varies; save that as grey")
+                image = ImageOps.exif_transpose(image) if orientation != 1 else image
+                if self.by_color or len(image.getbands()) > 2:
+                    image = image.convert("RGB")
+                elif len(image.getbands()) == 2:
+                    image = image.getchannel(0)
+                elif image.mode == "1" and 255 in dict(self.values):
+                    image = image.convert("L")
+                pixels = np.asarray(image)
+        except UnreadableError as error:
+            raise UnreadableError(f"its mask: {error}") from error
+        return pixels, orientation
+
+    def _values(self, pixels: Array) -> Array:
+        """One int32 for each pixel: its grey value, or its packed colour."""
+        if pixels.ndim == 2:
+            if pixels.dtype.kind == "f" and (pixels != np.rint(pixels)).any():
+                raise UnreadableError("its mask holds fractions, not class ids")
+            return pixels.astype(np.int32)
+        red, green, blue = (pixels[:, :, channel].astype(np.int32) for channel in range(3))
+        colors: Array = red << 16 | green << 8 | blue
+        if self.by_color:
+            return colors
+        if (red != green).any() or (red != blue).any():
+            raise UnreadableError(
+                f"its mask has the colours {some([f'#{color:06x}' for color in np.unique(colors)], 8)}; give each a "
+                "class in data.source.mask_values, as in {'#000000': background, '#ff0000': road}"
+            )
+        return red
+
+    def _mapped(self, values: Array) -> Array:
+        keys, targets = np.array(sorted(self.values), np.int32).T
+        at = np.minimum(np.searchsorted(keys, values), len(keys) - 1)
+        # A value that is not listed stays as it is, unless that would merge it with a class that is.
+        taken = self.by_color or np.isin(values, targets[targets != self.ignore_index])
+        return np.where(keys[at] == values, targets[at], np.where(taken, _UNMAPPED, values))
+
+    def _ids(self, values: Array) -> Array:
+        """The class id of each value. Raises if one is neither a class nor `ignore_index`."""
+        ids = values
+        if self.values:
+            # A look-up table is several times as fast, where the values are few enough for one.
+            few = values.min() >= 0 and (top := int(values.max())) < _MOST_CLASSES
+            ids = self._mapped(np.arange(top + 1, dtype=np.int32)).take(values) if few else self._mapped(values)
+        invalid = ((ids < 0) | (ids >= self.classes)) & _not_ignored(ids, self.ignore_index)
+        if not invalid.any():
+            return ids
+        found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[invalid])])
+        if self.data.startswith(b"\xff\xd8"):
+            raise UnreadableError(f"its mask is a JPEG, which blurs class ids into such as {found}; save masks as PNG")
+        if (ids[invalid] == _UNMAPPED).any():
+            raise UnreadableError(f"its mask has {found}, which data.source.mask_values lacks; add that there")
+        raise UnreadableError(
+            f"its mask has {found}, but the class ids are 0 to {self.classes - 1}; list every class in "
+            "data.source.classes, or set data.source.ignore_index or data.source.mask_values"
+        )
+
+
+class MaskOptions:
+    """A source's `mask_values`, `ignore_index` and `classes`, checked: what the pixel values of its masks mean."""
+
+    def __init__(self, mask_values: Any, ignore_index: Any, classes: Sequence[str] | None) -> None:
+        if ignore_index is not None:
+            ignore_index = config.whole_number(ignore_index, "data.source.ignore_index", _UNMAPPED + 1, 2**31 - 1)
+        given = config.plain(mask_values) or {}
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"data.source.mask_values cannot be {given!r}. Give a mapping, such as {{255: 1}}.")
+        names = list(dict.fromkeys(target for target in given.values() if isinstance(target, str)))
+        if names and classes is None and any(not isinstance(t, str) and t != ignore_index for t in given.values()):
+            raise ConfigError("data.source.mask_values mixes names and ids. Use one kind, or set data.source.classes.")
+        self.ignore_index: int | None = ignore_index
+        self.classes = list(classes) if classes is not None else names or None
+        keys = [_key(key) for key in given]
+        if len({is_color for _, is_color in keys}) > 1:
+            raise ConfigError("data.source.mask_values mixes colours and single values. Use one kind.")
+        self.by_color = any(is_color for _, is_color in keys)
+        self.values = tuple((key, self._id(target)) for (key, _), target in zip(keys, given.values(), strict=True))
+
+    def _id(self, target: Any) -> int:
+        if isinstance(target, str):
+            if target not in (self.classes or ()):
+                raise ConfigError(
+                    f"data.source.mask_values has {target!r}, which data.source.classes lacks. "
+                    f"{suggest(target, self.classes or ())}"
+                )
+            return (self.classes or []).index(target)
+        if self.ignore_index is not None and target == self.ignore_index:
+            return self.ignore_index
+        count = len(self.classes) if self.classes else _MOST_CLASSES
+        return config.whole_number(target, "A class id in data.source.mask_values", 0, count - 1)
+
+    def file(self, data: bytes, classes: int, photo: bytes | None = None) -> MaskFile:
+        return MaskFile(
+            data, self.values, self.by_color, classes, self.ignore_index, ImageHeader.of(photo) if photo else None
+        )
+
+    def list_files(self, folder: Path, masks: Texts, place: object) -> tuple[list[str], dict[str, Any], list[Array]]:
+        """The classes, the index's columns and the stamps for masks at these paths. An empty path is no mask."""
+        stamps = file_stamps(folder, masks)
+        classes = self.find_classes(masks, functools.partial(read_bytes, folder), place)
+        counts = np.full(len(masks), len(classes), np.int32)
+        columns = {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
+        return classes, columns, [stamps, counts]
+
+    def find_classes(self, masks: Texts, read: Callable[[str], bytes], place: object) -> list[str]:
+        """The classes that were named, or else the ids up to the highest that a sample of the masks holds."""
+        if self.classes is not None:
+            return self.classes
+        highest = max((target for _, target in self.values if target != self.ignore_index), default=0)
+        failures, looked, pixels = [], 0, 0
+        for name in (masks[row] for row in np.argsort(hash_texts(masks)).tolist() if masks[row]):
+            if self.by_color or looked >= _LOOK_AT_MASKS or pixels >= _LOOK_AT_PIXELS:
+                break
+            looked += 1
+            try:
+                ids = self.file(read(name), _MOST_CLASSES).decode()
+            except OSError as error:
+                failures.append(f"{name}: {error}")
+                continue
+            pixels += ids.size
+            top = int(ids.max(initial=0, where=_not_ignored(ids, self.ignore_index)))
+            if top in (255, 65535) and top > highest:
+                raise SourceError(
+                    f"{place}: {name} has the value {top}. If that marks the object, set data.source.mask_values="
+                    f"{{{top}: 1}}. If it marks pixels of no class, set data.source.ignore_index={top}."
+                )
+            highest = max(highest, top)
+        if failures and len(failures) == looked:
+            raise SourceError(f"{place}: no mask can be used. {failures[0]}.")
+        return [str(number) for number in range(highest + 1)]
+
+
+def _has_deep_channels(image: Image.Image, data: bytes) -> bool:
+    """Whether it has several channels of 16 bits, of which Pillow keeps only the high bytes."""
+    if len(image.getbands()) == 1:
+        return False
+    return data[_PNG_DEPTH] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(_TIFF_DEPTHS, ())
+
+
+def _is_drawn_in_alpha(image: Image.Image) -> bool:
+    if image.mode not in ("LA", "RGBA"):
+        return False
+    ranges: Any = image.getextrema()
+    return [low != high for low, high in ranges] == [False] * (len(ranges) - 1) + [True]
+
+
+def _not_ignored(ids: Array, ignore_index: int | None) -> Any:
+    # Compared with None, each pixel would become a Python object.
+    return True if ignore_index is None else ids != ignore_index
+
+
+def _key(key: Any) -> tuple[int, bool]:
+    """A key of `mask_values` as a number, and whether it is a colour. YAML has no tuples, so it may be text."""
+    text = ",".join(map(str, key)) if isinstance(key, tuple) else str(key).strip("()[] ")
+    if re.fullmatch("#[0-9a-fA-F]{6}", text):
+        return int(text[1:], 16), True
+    with contextlib.suppress(ValueError):
+        parts = [int(part) for part in re.split(r"[,\s]+", text)]
+        if len(parts) == 3:
+            return int.from_bytes(bytes(parts)), True
+        if len(parts) == 1 and abs(parts[0]) < 2**31:
+            return parts[0], False
+    raise ConfigError(
+        f"data.source.mask_values has the key {key!r}. Its keys are what the masks hold: values such as 255, or "
+        "colours such as '#ff0000' and '255,0,0'."
+    )

@@ -1,0 +1,129 @@
+"""The `voc` source: Pascal VOC, with an XML file for each image, and lists of names for the splits."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.sources import paths
+from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.labels import normalize_class_name
+from lightning_lazydata.sources.walk import walk
+
+_USUAL_IMAGES = ("JPEGImages", "images/{split}", "{split}/images", "images", "{split}", ".")
+_LISTS = "ImageSets/Main/{split}.txt"
+
+
+class Voc(DetectionSource):
+    """Images with boxes in Pascal VOC's format.
+
+    `root` has `JPEGImages`, `Annotations` and `ImageSets/Main`, or images with their XML files beside them.
+    """
+
+    def scan(self) -> Index:
+        if not (found := paths.first_found(require(self.root), [self.images] if self.images else _USUAL_IMAGES)):
+            raise MissingFileError(f"{self.root} has no folder {self.images}. Correct data.source.images.")
+        template, words = found
+        builder = BoxIndexBuilder(self)
+        for folder_split, word in words.items():
+            images = paths.fill_path(self.root, template, word)
+            annotations = self._annotation_folder(template, word)
+            photos, files = _by_stem(images), {paths.stem(n): e.path for n, e in walk(str(annotations), "", (".xml",))}
+            parts = {folder_split: list(photos)} if folder_split else self._lists(photos, images)
+            prefix = paths.key_prefix(self.root, images)
+            for split, stems in parts.items():
+                unannotated = [photos[stem] for stem in stems if stem not in files]
+                if len(unannotated) == len(stems) and split != "test":
+                    raise MissingFileError(
+                        f"{annotations} has no XML file with the name of {'a ' + split if split else 'an'} image in "
+                        f"{images}. Set data.source.images and data.source.annotations to the two folders."
+                    )
+                if 0 < len(unannotated) < len(stems):
+                    count = counted(len(unannotated), "image")
+                    warn(f"{annotations} has no XML file for {count}, left for predict: {some(unannotated, 3)}.")
+                for stem in stems:
+                    if stem in files:
+                        _add(builder, prefix + photos[stem], split, files[stem])
+                    else:
+                        builder.add_image(prefix + photos[stem], split, None, annotated=False)
+        return builder.index()
+
+    def _annotation_folder(self, images: str, word: str) -> Path:
+        if self.annotations:
+            return require(paths.fill_path(self.root, self.annotations, word), "data.source.annotations")
+        usual = [
+            images.replace("JPEGImages", "images").replace("images", name) for name in ("Annotations", "annotations")
+        ]
+        folders = (paths.fill_path(self.root, place, word) for place in (*usual, "Annotations") if place != images)
+        return next((folder for folder in folders if folder.is_dir()), paths.fill_path(self.root, images, word))
+
+    def _lists(self, photos: dict[str, str], images: Path) -> dict[str, list[str]]:
+        """The names in each split, or all under "" if there are no lists."""
+        words = paths.find_splits(self.root, _LISTS)
+        lists = {
+            split: list(_listed(paths.fill_path(self.root, _LISTS, word), photos, images))
+            for split, word in words.items()
+        }
+        if not lists.get("train") and (both := paths.fill_path(self.root, _LISTS, "trainval")).is_file():
+            val = set(lists.pop("val", ()))
+            stems = list(_listed(both, photos, images))
+            lists = {**lists, "train": [stem for stem in stems if stem not in val], "val": sorted(val)}
+        return {split: stems for split, stems in lists.items() if stems} or {"": list(photos)}
+
+
+def _by_stem(images: Path) -> dict[str, str]:
+    photos: dict[str, str] = {}
+    for name, _ in walk(str(images)):
+        if (other := photos.setdefault(paths.stem(name), name)) != name:
+            raise SourceError(f"{images} has both {other} and {name}, which would share an XML file. Rename one.")
+    return photos
+
+
+def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
+    """The stem of each image that a split's list file names."""
+    for number, line in paths.read_lines(path):
+        name = paths.normalize_path(line.strip('"'))
+        spellings = (name, paths.stem(name), paths.stem(name.rpartition("/")[2]))
+        if (stem := next((stem for stem in spellings if stem in photos), None)) is None:
+            raise MissingFileError(
+                f"{path}, line {number}: {images} has no image named {line!r}. Correct or remove the line."
+            )
+        yield stem
+
+
+def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
+    """Adds an image, and the boxes in its XML file."""
+    try:
+        top = ElementTree.fromstring(paths.read_bytes(None, path))
+    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+        raise SourceError(f"{path} cannot be read as XML ({error}). Mend it, and save it as UTF-8.") from error
+    if top.tag != "annotation":
+        raise SourceError(
+            f"{path} starts with <{top.tag}>, where Pascal VOC has <annotation>. Export it in that format."
+        )
+    size = top.find("size")
+    # Some tools write no size, or 0 by 0.
+    width, height = (int(_number(size, side, path, "0")) for side in ("width", "height"))
+    builder.add_image(key, split, (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None)
+    # Only direct children: a person's <part>s have boxes of their own.
+    for thing in top.findall("object"):
+        if not (name := normalize_class_name(thing.findtext("name") or "")):
+            raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
+        box = thing.find("bndbox")
+        corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]
+        builder.add_box(name, corners, (thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
+
+
+def _number(parent: ElementTree.Element | None, tag: str, path: str, default: str = "") -> float:
+    text = (None if parent is None else parent.findtext(tag)) or default
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        problem = f"has <{tag}>{text}</{tag}>" if text else f"has an <object> with no <{tag}> in its <bndbox>"
+        raise SourceError(f"{path} {problem}. Give a number of pixels there, such as 12.5.")
+    return number

@@ -1,0 +1,178 @@
+"""The `yolo` source: a text file of boxes for each image, and a YAML file that names the classes and splits."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.errors import MissingFileError, SourceError, some, warn
+from lightning_lazydata.sources import paths
+from lightning_lazydata.sources.annotated.boxes import FRACTIONS, BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.labels import BACKGROUND, normalize_class_name
+from lightning_lazydata.sources.walk import entries, walk
+from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
+
+_USUAL_IMAGES = ("images/{split}", "{split}/images", "images", "{split}", ".")
+_NAME_FILES = ("classes.txt", "obj.names", "labels/classes.txt")
+_MOST_CLASSES = 100_000
+
+
+class Yolo(DetectionSource):
+    """Images with boxes in YOLO's format. `root` is a folder in YOLO's layout, or its YAML file."""
+
+    def scan(self) -> Index:
+        path, settings = self._settings()
+        names = self._names(path, settings)
+        # Without names, the classes are named by their ids, up to the highest that is used.
+        numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
+        builder, highest, folder = BoxIndexBuilder(self), 0, str(self.anchor)
+        for split, places in self._places(path, settings).items():
+            pairs = [pair for place, word in places for pair in self._pairs(place, word)]
+            if not pairs:
+                raise MissingFileError(f"{places[0][0]} holds no images. Correct {path or 'data.source.images'}.")
+            present = [os.path.isfile(os.path.join(folder, labels)) for _, labels in pairs]
+            if not any(present) and split != "test":
+                raise MissingFileError(
+                    f"{self.anchor}: no {split + ' ' if split else ''}image has a label file; {pairs[0][0]} looks for "
+                    f"{pairs[0][1]}. Set data.source.annotations to the folder that holds them."
+                )
+            annotated = any(present)
+            for (key, labels), exists in zip(pairs, present, strict=True):
+                builder.add_image(key, split, FRACTIONS, annotated)
+                for number, corners in (
+                    _boxes(f"{folder}/{labels}", len(names or numbers), "kpt_shape" in settings) if exists else ()
+                ):
+                    builder.add_box((names or numbers)[number], corners)
+                    highest = max(highest, number)
+        return builder.index(names or numbers[: highest + 1])
+
+    def _settings(self) -> tuple[Path | None, dict[str, Any]]:
+        """The YAML file's path and content, if there is one."""
+        if require(self.root).is_file():
+            return self.root, _load(self.root)
+        files = {Path(entry.path): _load(Path(entry.path)) for entry in entries(str(self.root), (".yaml", ".yml"))[0]}
+        fitting = [(path, settings) for path, settings in files.items() if "names" in settings or "train" in settings]
+        if len(fitting) > 1:
+            raise SourceError(
+                f"{self.root} has {some([path.name for path, _ in fitting])}. Give one of them as data.source.root."
+            )
+        return fitting[0] if fitting else (None, {})
+
+    def _names(self, path: Path | None, settings: dict[str, Any]) -> list[str] | None:
+        """The name of each class id."""
+        names = settings.get("names")
+        if not names:
+            file = next((self.anchor / name for name in _NAME_FILES if (self.anchor / name).is_file()), None)
+            if file:
+                return list(map(normalize_class_name, filter(str.strip, paths.read_text(file).splitlines()))) or None
+            return [name for name in self.classes or () if name != BACKGROUND] or None
+        if isinstance(names, dict):
+            names = [names.get(str(number)) for number in range(len(names))]
+        if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
+            raise SourceError(f"{path}: names must be a list of names, or give one for each id from 0 on. Correct it.")
+        return list(map(normalize_class_name, names))
+
+    def _places(self, path: Path | None, settings: dict[str, Any]) -> dict[str, list[tuple[Path, str]]]:
+        """Each split's folders and list files, with the word that `{split}` stands for."""
+        given = {
+            split: settings[word]
+            for word, split in SPLIT_WORDS.items()
+            if settings.get(word, "") not in ("", "null", "~", [])
+        }
+        if self.images or not given:
+            if not (found := paths.first_found(self.anchor, [self.images] if self.images else _USUAL_IMAGES)):
+                raise MissingFileError(f"{self.anchor} has no folder {self.images}. Correct data.source.images.")
+            return {split: [(paths.fill_path(self.anchor, found[0], word), word)] for split, word in found[1].items()}
+        places: dict[str, list[tuple[Path, str]]] = {}
+        for split, entry in given.items():
+            try:
+                named = [self._find(path, settings, split, e) for e in (entry if isinstance(entry, list) else [entry])]
+            except MissingFileError as error:
+                # Roboflow names a test folder even where it exports none.
+                if split != "test" or len(given) == 1:
+                    raise
+                warn(f"{error} Until then it is left out.")
+                continue
+            own = [(place, place.parent.name if place.name == "images" else place.stem) for place in named]
+            if same := next((other for other in places if places[other] == own), None):
+                warn(f"{path} gives the same images for {same} and {split}. They count as {same} only.")
+            else:
+                places[split] = own
+        return places
+
+    def _find(self, path: Path | None, settings: dict[str, Any], split: str, entry: Any) -> Path:
+        """The existing folder or list file that an entry of the YAML file stands for."""
+        # Published files keep the `path` of their maker's machine, and Roboflow's start each split with `../`.
+        name, top = paths.normalize_path(str(entry)), paths.normalize_path(str(settings.get("path") or "."))
+        places = [paths.fill_path(self.anchor, p) for p in (os.path.join(top, name), name.removeprefix("../"), name)]
+        # A path from another machine is found by its end, as long as that says which split it is.
+        parts = name.split("/")
+        ends = ("/".join(parts[first:]) for first in range(1, len(parts)))
+        places += [paths.fill_path(self.anchor, end) for end in ends if re.search(SPLIT_WORD, end)]
+        if found := next((place for place in places if place.exists()), None):
+            return found
+        raise MissingFileError(f"{path} gives {entry!r} for {split}, but {places[0]} does not exist. Correct it there.")
+
+    def _pairs(self, place: Path, word: str) -> Iterator[tuple[str, str]]:
+        """The key of each image in a folder or list file, and the path of its labels from the root."""
+        given = self.annotations and paths.key_prefix(self.anchor, paths.fill_path(self.anchor, self.annotations, word))
+        if place.is_file():
+            above = paths.key_prefix(self.anchor, place.parent)
+            lines = (paths.normalize_path(line) for _, line in paths.read_lines(place))
+            keys = (line if os.path.isabs(line) else paths.normalize_path(above + line) for line in lines)
+            named = [(key, key.rpartition("/")[2]) for key in keys]
+        else:
+            prefix = paths.key_prefix(self.anchor, place)
+            named = [(prefix + name, name) for name, _ in walk(str(place))]
+        has_labels: dict[str, bool] = {}
+        for key, name in named:
+            before, images, after = f"/{key}".rpartition("/images/")
+            labels = f"{before}/labels/"[1:]
+            if images and labels not in has_labels:
+                has_labels[labels] = (self.anchor / labels).is_dir()
+            usual = labels + after if images and has_labels[labels] else key
+            yield key, f"{paths.stem(usual if given is None else given + name)}.txt"
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        # Every value stays text, so that a class may be named `no` or `010`.
+        settings = yaml.load(paths.read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise SourceError(f"{path} is not valid YAML. Mend it.\n{error}") from error
+    return settings if isinstance(settings, dict) else {}
+
+
+def _boxes(path: str, classes: int, pose: bool) -> Iterator[tuple[int, Sequence[float]]]:
+    """Each line's class id and corners. A polygon gives the box around it, and a pose's keypoints are passed over."""
+    for number, line in paths.read_lines(path):
+        try:
+            kind, *values = map(float, line.split()[: 5 if pose else None])
+        except ValueError:
+            kind, values = 0, []
+        if problem := _problem(kind, values, classes):
+            raise SourceError(f"{path}, line {number}: {line[:80]!r} {problem}.")
+        if len(values) == 4:
+            x, y, width, height = values
+            yield int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        else:
+            yield int(kind), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
+
+
+def _problem(kind: float, values: list[float], classes: int) -> str | None:
+    """What is wrong with a line of a label file, if anything."""
+    if len(values) < 4 or len(values) % 2 or math.isnan(sum(values)):
+        return "is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1"
+    if not (0 <= kind < classes and kind == int(kind)):
+        return f"has a class id that is not one of 0 to {classes - 1}. Correct it, or name that class"
+    if min(values) < -1 or max(values) > 2:
+        return "is not in fractions of the image. Divide by its width and height"
+    if len(values) > 4 and 2 in values[6::3]:
+        return "has the visibility of keypoints, so it is no polygon. Give kpt_shape in the YAML file"
+    return None

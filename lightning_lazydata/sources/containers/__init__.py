@@ -1,0 +1,1 @@
+"""Sources that hold many samples in one file: HDF5, npy, npz, LMDB and tar."""

@@ -1,0 +1,184 @@
+"""Reads arrays in HDF5, npy and npz files a row at a time. No file stays open or locked between reads."""
+
+import contextlib
+import functools
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from lightning_lazydata.core.derived import DerivedFiles
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import SourceError, suggest
+from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.sources.scratch import file_version
+
+# For chunked HDF5: the most bytes of rows that are kept in memory, and how far consecutive reads are read ahead.
+_MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20
+_MOST_OPEN = 16
+_ZIP_HEADER = struct.Struct("<26xHH")
+
+
+@dataclass(frozen=True)
+class ArrayLocation:
+    """Where an array is on disk: an npy file, a name in an HDF5 or npz file, or the file of a user's `np.memmap`."""
+
+    path: Path
+    name: str | None = None
+    #: For an `np.memmap`: its dtype, offset, shape and order.
+    layout: tuple[Any, ...] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}" if self.name else str(self.path)
+
+    def signature(self) -> dict[str, Any]:
+        """Its part of the source's identity. If this changes, every cache reads and hashes the arrays again."""
+        return {"class": "lightning_lazydata.Stored", "layout": self.layout, "name": self.name, "path": self.path}
+
+    def rows(self, scratch: DerivedFiles) -> Any:
+        """Opens the array, as an object with a shape and a dtype that can be indexed by row."""
+        status = os.stat(self.path)
+        # A changed file is opened again: reading an old map of one that has shrunk would kill the process.
+        return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    def stamp(self, scratch: DerivedFiles) -> int:
+        return 0 if getattr(self.rows(scratch), "external_data", False) else file_stamp(self.path)
+
+
+@functools.lru_cache(maxsize=_MOST_OPEN)
+def _opened(location: ArrayLocation, scratch: DerivedFiles, state: tuple[int, ...]) -> Any:
+    if location.layout:
+        return _mapped(location.path, location, *location.layout)
+    if location.name is None:
+        return _npy(location.path, 0, location)
+    if h5py.is_hdf5(location.path):
+        return _hdf5(location)
+    if zipfile.is_zipfile(location.path):
+        return _npz(location, scratch)
+    raise SourceError(
+        f"{location.path} is not a whole HDF5 or npz file, so it has no array {location.name!r}. "
+        "Correct data.source.root."
+    )
+
+
+def close_open_arrays() -> None:
+    _opened.cache_clear()
+
+
+def _mapped(path: Path, location: ArrayLocation, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if offset + size > os.path.getsize(path):
+        raise SourceError(f"{location} is cut short. Fetch or save it again.")
+    return np.asarray(np.memmap(path, dtype, "r", offset, shape, order)) if size else np.empty(shape, dtype)
+
+
+def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
+    with open(path, "rb") as file:
+        file.seek(start)
+        try:
+            old = np.lib.format.read_magic(file) == (1, 0)
+            header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = header(file)
+        except ValueError as error:
+            raise SourceError(
+                f"{location} is not an npy array. For HDF5 and npz, give the file as data.source.root and "
+                "name the array."
+            ) from error
+        offset = file.tell()
+    if dtype.hasobject:
+        raise SourceError(f"{location} holds pickled objects, which are never loaded. Save it as numbers or as str.")
+    return _mapped(path, location, dtype, offset, shape, "F" if fortran else "C")
+
+
+def _no_such_array(location: ArrayLocation, names: list[str]) -> SourceError:
+    return SourceError(f"{location.path} has no array {location.name!r}. {suggest(location.name, names)}")
+
+
+def _npz(location: ArrayLocation, scratch: DerivedFiles) -> Array:
+    with zipfile.ZipFile(location.path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if location.name not in members:
+            raise _no_such_array(location, list(members))
+        member = members[location.name]
+        if member.compress_type != zipfile.ZIP_STORED:
+
+            def opener() -> IO[bytes]:
+                return archive.open(member)
+
+            return _npy(scratch.unpacked(str(location), file_version(location.path), opener), 0, location)
+    with open(location.path, "rb") as file:
+        file.seek(member.header_offset)
+        lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+    return _npy(location.path, member.header_offset + _ZIP_HEADER.size + sum(lengths), location)
+
+
+@contextlib.contextmanager
+def _hdf5_file(path: Path) -> Iterator[Any]:
+    try:
+        file = h5py.File(path, "r")
+    except OSError as error:
+        raise SourceError(f"{path} cannot be opened ({error}). Close what is writing it, or fetch it again.") from error
+    with file:
+        yield file
+
+
+def _hdf5_names(file: Any) -> list[str]:
+    names: list[str] = []
+    file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    return names
+
+
+def array_names(path: Path) -> list[str]:
+    """The names of the arrays in an HDF5 or npz file, or in a folder of npy files."""
+    if require(path).is_dir():
+        return sorted(file.name for file in path.glob("*.npy"))
+    if h5py.is_hdf5(path):
+        with _hdf5_file(path) as file:
+            return _hdf5_names(file)
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+def _hdf5(location: ArrayLocation) -> Any:
+    with _hdf5_file(location.path) as file:
+        dataset = file.get(location.name)
+        if not isinstance(dataset, h5py.Dataset):
+            raise _no_such_array(location, _hdf5_names(file))
+        external_data = bool(dataset.is_virtual or dataset.external or dataset.file != file)
+        offset = None if external_data or dataset.dtype.kind not in "biuf" else dataset.id.get_offset()
+        if offset is not None and not file.userblock_size:
+            return _mapped(location.path, location, dataset.dtype, offset, dataset.shape, "C")
+        return _ChunkedArray(location, dataset, external_data)
+
+
+class _ChunkedArray:
+    """An HDF5 array that cannot be memory-mapped. Rows that share a chunk are read together, to inflate it once."""
+
+    def __init__(self, location: ArrayLocation, dataset: Any, external_data: bool) -> None:
+        self._stored, self.shape, self.dtype = location, dataset.shape or (), dataset.dtype
+        #: Whether the values lie in other files, whose changes this file's stamp does not show.
+        self.external_data = external_data
+        row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+        self._together = max(1, min(dataset.chunks[0] if dataset.chunks else 1, _MOST_BLOCK_BYTES // row_bytes))
+        self._ahead = self._together * max(1, _READ_AHEAD_BYTES // (row_bytes * self._together))
+        self._block: tuple[int, Array] = (-1, np.empty(0))
+
+    def __getitem__(self, row: int | slice) -> Any:
+        if isinstance(row, slice):
+            with _hdf5_file(self._stored.path) as file:
+                return file[self._stored.name][row]
+        first, block = self._block
+        if not first <= row < first + len(block):
+            count = self._ahead if row == first + len(block) else self._together
+            first = row - row % self._together
+            self._block = first, block = first, self[first : first + count]
+        return block[row - first]

@@ -1,0 +1,158 @@
+"""The `arrays` source: arrays with a row for each sample, in HDF5, npz or npy files, or in memory."""
+
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Index, Texts
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.errors import ConfigError, SourceError, some
+from lightning_lazydata.sources.base import class_names, require
+from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
+from lightning_lazydata.sources.labels import parse_label_array
+from lightning_lazydata.sources.scratch import ScratchSource
+
+# The fields that are read a row at a time, with the numbers of axes allowed. Others are read whole, into the index.
+_READ_BY_ROW = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
+
+
+class Arrays(ScratchSource):
+    """Samples that are rows of arrays.
+
+    Each field is an array's name in the HDF5 or npz file at `root`, the path of an npy file, or an array in memory.
+    `extra` maps the names of further fields to arrays. `channels` is first or last, for shapes that do not tell.
+    """
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        image: Any = None,
+        mask: Any = None,
+        features: Any = None,
+        label: Any = None,
+        group: Any = None,
+        extra: Mapping[str, Any] | Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
+        channels: str = "auto",
+    ) -> None:
+        self.root = None if root is None else config.absolute(root, "data.source.root")
+        self.classes = class_names(classes)
+        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+        if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
+            image = self.root
+        given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}
+        further = conform.extra_fields(extra, given)
+        self.arrays = {name: self._locate(name, one) for name, one in (given | further).items() if one is not None}
+
+    def _locate(self, field: str, given: Any) -> ArrayLocation | Array:
+        if isinstance(given, str | os.PathLike):
+            path = Path(given).expanduser()
+            if self.root is not None and path.suffix != ".npy" and not self.root.is_dir():
+                return ArrayLocation(self.root, str(given))
+            return ArrayLocation(self.anchor / path if self.anchor else config.absolute(path, f"data.source.{field}"))
+        # These two are kept as paths: an h5py Dataset cannot be pickled for a worker, and a memmap is copied whole.
+        if isinstance(given, h5py.Dataset) and given.file.mode == "r" and os.path.isfile(given.file.filename):
+            return ArrayLocation(Path(given.file.filename).absolute(), given.name)
+        if isinstance(given, np.memmap) and isinstance(given.base, mmap.mmap) and given.mode == "r" and given.filename:
+            layout = given.dtype, given.offset, given.shape, "C" if given.flags.c_contiguous else "F"
+            return ArrayLocation(Path(given.filename), layout=layout)
+        try:
+            return conform.to_numpy(given)
+        except ValueError as error:
+            raise ConfigError(
+                f"The rows of data.source.{field} differ in shape. Give such data as a Dataset."
+            ) from error
+
+    def place(self) -> str:
+        first = next(iter(self.arrays.values()), self.root)
+        return str(first) if isinstance(first, ArrayLocation | Path) else "the data in memory"
+
+    def _rows(self, field: str) -> Any:
+        array = self.arrays[field]
+        return array.rows(self.scratch) if isinstance(array, ArrayLocation) else array
+
+    def _describe(self, field: str) -> str:
+        """A field's config key and file, for errors."""
+        return f"data.source.{field}" + (
+            f" ({array})" if isinstance(array := self.arrays[field], ArrayLocation) else ""
+        )
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        number = int(row["key"])
+        return {
+            field: conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels)
+            for field in _READ_BY_ROW
+            if field in self.arrays
+        }
+
+    def scan(self) -> Index:
+        close_open_arrays()
+        count = self._checked_length()
+        whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in _READ_BY_ROW}
+        labels, classes = None, self.classes or []
+        if "label" in whole:
+            labels, classes = parse_label_array(whole.pop("label"), self.classes, self._describe("label"))
+        groups = conform.as_texts(whole.pop("group"), self._describe("group")) if "group" in whole else None
+        columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
+        if "mask" in self.arrays:
+            columns |= conform.mask_columns(count, classes)
+        read = [self.arrays[field] for field in _READ_BY_ROW if field in self.arrays]
+        stamps = tuple(array.stamp(self.scratch) if isinstance(array, ArrayLocation) else 0 for array in read)
+        stamp = hash(stamps) % 2**63 if all(stamps) else 0
+        return Index(
+            map(str, range(count)),
+            labels=labels,
+            classes=classes,
+            groups=groups,
+            stamps=np.full(count, stamp, np.uint64),
+            columns=columns,
+        )
+
+    def identity(self) -> object:
+        read = {field: array for field, array in self.arrays.items() if field in _READ_BY_ROW}
+        files = {field: array.signature() for field, array in read.items() if isinstance(array, ArrayLocation)}
+        return type(self), files, self.channels
+
+    def _column(self, field: str, values: Array) -> Any:
+        if values.dtype.kind in "biuf":
+            return conform.as_numbers(values, field)
+        return Texts.of(conform.as_texts(values, self._describe(field)))
+
+    def _checked_length(self) -> int:
+        """The number of samples. Raises if an array is absent, or has the wrong shape or length."""
+        if "image" not in self.arrays and "features" not in self.arrays:
+            names = array_names(self.root) if self.root else []
+            hint = f" {self.root} has: {some(names, 25)}." if names else ""
+            raise ConfigError(f"data.source.image or data.source.features must name an array.{hint}")
+        lengths = {}
+        for field, array in self.arrays.items():
+            if isinstance(array, ArrayLocation) and require(array.path, f"data.source.{field}").is_dir():
+                raise SourceError(f"{self._describe(field)} is a folder. Name an npy file.")
+            rows = self._rows(field)
+            if not rows.shape or (
+                field in _READ_BY_ROW and (len(rows.shape) not in _READ_BY_ROW[field] or rows.dtype.kind not in "biuf")
+            ):
+                raise SourceError(
+                    f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} "
+                    "for each sample along its first axis."
+                )
+            if field == "image" and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
+                raise SourceError(
+                    f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. "
+                    "Set data.source.channels to first or last."
+                )
+            lengths[field] = int(rows.shape[0])
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{self._describe(field)} has {length:,}" for field, length in lengths.items())
+            raise SourceError(f"The arrays differ in length: {found}. Name arrays with a row for each sample.")
+        return next(iter(lengths.values()))

@@ -1,0 +1,97 @@
+"""The base of the LMDB and WebDataset sources, which store one byte string for each field of a sample."""
+
+import io
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Index, Texts, mix
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.errors import SourceError, UnreadableError
+from lightning_lazydata.sources.annotated.masks import MaskOptions
+from lightning_lazydata.sources.base import class_names
+from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.labels import parse_label_array, typed_labels
+from lightning_lazydata.sources.scratch import ScratchSource
+
+#: The fields that `read` gives. All others are text, and go into the index.
+PIXELS = ("image", "mask")
+_NPY = b"\x93NUMPY"
+_PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def as_text(data: bytes, place: str) -> str:
+    """Decodes a field that is stored as text. `place` names it in an error."""
+    text = data.decode("utf-8-sig", "replace").strip()
+    if "\ufffd" in text or "\0" in text:
+        kind = "a pickle, which is never loaded" if data.startswith(_PICKLES) else f"{data[:16]!r}, not UTF-8 text"
+        raise SourceError(f"{place} is {kind}. Store it as text, or read it in a Dataset of your own.")
+    return text
+
+
+class RecordSource(ScratchSource):
+    """A source of byte strings. `fields` maps each field's name to where it is: a key pattern or an extension."""
+
+    thread_safe = True
+    root: Path
+
+    def __init__(
+        self, fields: Mapping[str, Any], extra: Any, classes: Any, color: str, channels: str, *masks: Any
+    ) -> None:
+        further = conform.extra_fields(extra, fields)
+        self.fields = {name: place for name, place in {**fields, **further}.items() if place is not None}
+        self.classes = class_names(classes)
+        self.color = config.one_of(color, COLORS, "data.source.color")
+        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+        mask_values, ignore_index = masks
+        self.masks = MaskOptions(mask_values, ignore_index, self.classes) if "mask" in self.fields else None
+        self.preset = "segmentation" if self.masks else "imagenet"
+
+    def decoding(self) -> dict[str, Any]:
+        return {"color": self.color}
+
+    def _sample(self, contents: Mapping[str, bytes], row: Mapping[str, Any]) -> Sample:
+        """A sample from the bytes of its image and mask, each an image file or an npy array."""
+        sample: Sample = {}
+        for field, data in contents.items():
+            if data.startswith(_PICKLES):
+                raise UnreadableError(f"its {field} is a pickle, which is never loaded; read it in a Dataset instead")
+            if data.startswith(_NPY):
+                if field == "mask" and self.masks and self.masks.values:
+                    raise UnreadableError("its mask is an npy array, which data.source.mask_values cannot map")
+                try:
+                    array = np.load(io.BytesIO(data), allow_pickle=False)
+                except (ValueError, EOFError) as error:
+                    raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
+                sample[field] = conform.as_field(field, array, self.channels)
+            elif field == "mask" and self.masks:
+                photo = None if contents["image"].startswith(_NPY) else contents["image"]
+                sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo)
+            else:
+                sample[field] = ImageFile(data, self.color)
+        return sample
+
+    def _index(
+        self,
+        keys: Texts,
+        texts: Mapping[str, Texts],
+        stamps: Any,
+        columns: Mapping[str, Any],
+        mask_of: Callable[[int], bytes],
+    ) -> Index:
+        """Builds the index. `texts` has the fields that are not pixels, and `mask_of` reads the mask of a row."""
+        columns = {**columns, **{name: column for name, column in texts.items() if name != "label"}}
+        labels, classes = None, self.classes or []
+        if "label" in texts:
+            labels, classes = parse_label_array(typed_labels(list(texts["label"])), self.classes, self.place())
+        if self.masks:
+            if not mask_of(0).startswith(_NPY):
+                rows = {key: row for row, key in enumerate(keys)}
+                classes = self.masks.find_classes(keys, lambda key: mask_of(rows[key]), self.place())
+            columns |= conform.mask_columns(len(keys), classes)
+            stamps = np.where(stamps == 0, 0, mix(stamps, len(classes)))
+        return Index(keys, labels=labels, classes=classes, stamps=stamps, columns=columns)

@@ -1,0 +1,246 @@
+"""The `webdataset` source: tar shards, in which members that share a name up to its first dot are one sample."""
+
+import bz2
+import glob
+import gzip
+import json
+import lzma
+import os
+import tarfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from braceexpand import braceexpand
+from tqdm.auto import tqdm
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Index, Texts, hash_texts
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some
+from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.sources.containers.records import PIXELS, RecordSource, as_text
+from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
+from lightning_lazydata.sources.walk import nearest_folder, walk
+
+AUTO = "auto"
+_SHARDS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_COMPRESSED: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_AUTOMATIC = {"image": [extension[1:] for extension in EXTENSIONS], "label": ["cls"]}
+
+#: Where a member's bytes start in its tar, and how many there are.
+Span = tuple[int, int]
+
+
+class WebDataset(RecordSource):
+    """Samples in WebDataset tar shards.
+
+    `root` is a tar, a folder of them, or a pattern such as `train-{000..099}.tar` or `train-*.tgz`. Each field is a
+    member's extension, or several as in `jpg;png`. `json:label` is one entry of a JSON member.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        image: str = AUTO,
+        mask: str | None = None,
+        label: str | None = AUTO,
+        extra: Mapping[str, str] | Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
+        color: str = "rgb",
+        channels: str = "auto",
+        mask_values: Mapping[Any, Any] | None = None,
+        ignore_index: int | None = None,
+    ) -> None:
+        if "://" in str(root):
+            raise ConfigError(f"data.source.root is the URL {root}. Download the shards, and give their path.")
+        self.root = config.absolute(root, "data.source.root")
+        fields = {"image": image or AUTO, "mask": mask, "label": label}
+        super().__init__(fields, extra, classes, color, channels, mask_values, ignore_index)
+        if odd := [field for field, given in self.fields.items() if not isinstance(given, str)]:
+            raise ConfigError(f"data.source.{odd[0]} cannot be {self.fields[odd[0]]!r}. Give an extension, as text.")
+        if self.fields["image"].endswith("npy"):
+            self.preset = "plain"
+
+    @property
+    def anchor(self) -> Path:
+        return nearest_folder(self.root)
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        with self._open(Path(row["_tar"]), int(row["_tar_version"])) as tar:
+            contents = {field: _content(tar, row[f"_{field}_span"]) for field in PIXELS if field in self.fields}
+        return self._sample(contents, row)
+
+    def _open(self, shard: Path, version: int) -> IO[bytes]:
+        """Opens a shard, or its unpacked copy if it is compressed.
+
+        Each read opens it anew: forked workers that shared a descriptor would move each other's offset.
+        """
+        with open(shard, "rb", buffering=0) as file:
+            start = file.read(8)
+        for magic, opener in _COMPRESSED.items():
+            if start.startswith(magic):
+                return open(self.scratch.unpacked(str(shard), version, lambda: opener(shard)), "rb")  # noqa: B023
+        return open(shard, "rb")
+
+    def _shards(self) -> list[Path]:
+        if os.path.isdir(self.root):
+            found = [entry.path for _, entry in walk(str(self.root), extensions=_SHARDS)]
+        elif os.path.exists(self.root):
+            found = [str(self.root)]
+        else:
+            folder = self.anchor
+            try:
+                names = list(braceexpand(str(self.root.relative_to(folder)), escape=False))
+            except ValueError as error:
+                raise ConfigError(f"data.source.root: the braces in {self.root} do not pair. Mend them.") from error
+            found = [
+                str(require(folder / match))
+                for name in names
+                for match in sorted(glob.glob(name, root_dir=folder)) or [name]
+            ]
+        if not found:
+            raise MissingFileError(f"data.source.root: {self.root} holds no {', '.join(_SHARDS)} files. Correct it.")
+        return [Path(path) for path in dict.fromkeys(found)]
+
+    def scan(self) -> Index:
+        shards = self._shards()
+        stamps = np.array([file_stamp(shard) for shard in shards], np.uint64)
+        versions = [file_version(shard) for shard in shards]
+        progress = tqdm(list(zip(shards, versions, strict=True)), desc="listing", unit="shard", delay=2, leave=False)
+        listings = [self._listing(shard, version) for shard, version in progress]
+        owners = np.repeat(np.arange(len(shards)), [len(listing["image"]) for listing in listings])
+        if not len(owners):
+            raise SourceError(f"{self.root} holds no samples. Its members need names such as 0001.jpg and 0001.cls.")
+        texts = {
+            field: Texts.of(text for listing in listings for text in unpack_texts(field, listing))
+            for field in ("key", *self.fields)
+            if field not in PIXELS
+        }
+        keys = self._prefix_repeated_keys(texts.pop("key"), shards, owners)
+        if self.fields.get("label") == AUTO:
+            lacking = np.diff(texts["label"].offsets) == 0
+            if lacking.all():
+                del texts["label"]
+            elif lacking.any():
+                raise SourceError(
+                    f"{shards[owners[lacking.argmax()]]}: {keys[int(lacking.argmax())]} has no cls member, as others "
+                    "have. Add it, or set data.source.label=null."
+                )
+        columns: dict[str, Any] = {
+            "_tar": Texts.of(map(str, shards)).take(owners),
+            "_tar_version": np.array(versions, np.uint64)[owners],
+            **{f"_{f}_span": np.concatenate([one[f] for one in listings]) for f in PIXELS if f in self.fields},
+        }
+
+        def mask_of(row: int) -> bytes:
+            with self._open(shards[owners[row]], versions[owners[row]]) as tar:
+                return _content(tar, columns["_mask_span"][row])
+
+        return self._index(keys, texts, stamps[owners], columns, mask_of)
+
+    def _prefix_repeated_keys(self, keys: Texts, shards: list[Path], owners: Array) -> Texts:
+        """Makes keys unique where shards number their samples alike: a repeated one gets its shard's name in front."""
+        repeated = np.ones(len(keys), bool)
+        repeated[np.unique(hash_texts(keys), return_index=True)[1]] = False
+        if not repeated.any():
+            return keys
+        names = [Path(os.path.relpath(shard, self.anchor)).as_posix() for shard in shards]
+        rows = zip(keys, repeated, owners, strict=True)
+        return Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
+
+    def _listing(self, shard: Path, version: int) -> dict[str, Array]:
+        """A shard's keys, spans and texts. They are cached, since listing a tar takes a read for each member."""
+        subject = f"{shard} {self.fields}"
+        if (listing := self.scratch.load_listing(subject, version)) is None:
+            with self._open(shard, version) as tar:
+                listing = self._list(tar, shard)
+            self.scratch.save_listing(subject, version, listing)
+        return listing
+
+    def _list(self, tar: IO[bytes], shard: Path) -> dict[str, Array]:
+        wanted = {field: _extensions(field, given) for field, given in self.fields.items()}
+        columns: dict[str, list[Any]] = {field: [] for field in ("key", *self.fields)}
+        samples = _samples(tar, shard)
+        for key, members in sorted(samples.items()):
+            found = {field: next((e for e in choices if e in members), None) for field, choices in wanted.items()}
+            # A README is not a sample.
+            if not any(found.values()):
+                continue
+            columns["key"].append(key)
+            for field, extension in found.items():
+                if extension is None and (field, self.fields[field]) != ("label", AUTO):
+                    raise self._no_member(f"{shard}: {key}", field, list(members))
+                if extension is None:
+                    columns[field].append("")
+                elif field in PIXELS:
+                    columns[field].append(members[extension])
+                else:
+                    place = f"{shard}: {key}.{extension}"
+                    text = as_text(_content(tar, members[extension]), place)
+                    columns[field].append(_entry(text, self.fields[field].partition(":")[2], place, field))
+        if samples and not columns["key"]:
+            raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
+        listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in PIXELS if field in columns}
+        for field, texts in columns.items():
+            listing |= pack_texts(field, Texts.of(texts))
+        return listing
+
+    def _no_member(self, place: str, field: str, extensions: list[str]) -> SourceError:
+        return SourceError(
+            f"{place} has no member for data.source.{field}={self.fields[field]}; it has {some(extensions, 10)}. "
+            "Name the extension: all that follows the first dot of a member's name."
+        )
+
+
+def _extensions(field: str, given: str) -> list[str]:
+    if given == AUTO and field in _AUTOMATIC:
+        return _AUTOMATIC[field]
+    return [extension.lstrip(".") for extension in given.partition(":")[0].lower().split(";")]
+
+
+def _entry(text: str, name: str, place: str, field: str) -> str:
+    """The entry `name` of a JSON member, as text. Without a name, the whole member."""
+    if not name:
+        return text
+    try:
+        value = json.loads(text)[name]
+    except (ValueError, KeyError, TypeError) as error:
+        raise SourceError(f"{place} is not JSON with an entry {name!r}: {text[:80]!r}. Name one it has.") from error
+    if field == "label" and (value is None or isinstance(value, list | dict)):
+        raise SourceError(f"{place} has {json.dumps(value):.80} as its {name}. A label is one name or number.")
+    return str(value)
+
+
+def _content(tar: IO[bytes], span: Any) -> bytes:
+    tar.seek(int(span[0]))
+    return tar.read(int(span[1]))
+
+
+def _samples(file: IO[bytes], shard: Path) -> dict[str, dict[str, Span]]:
+    """Lists a tar: for each key, the span of each member by its extension. The members need not be adjacent."""
+    samples: dict[str, dict[str, Span]] = {}
+    spans: dict[str, Span] = {}
+    try:
+        with tarfile.open(fileobj=file, mode="r:") as tar:
+            for member in tar:
+                span = spans.get(member.linkname) if member.islnk() else (member.offset_data, member.size)
+                if span is None or not (member.isreg() or member.islnk()):
+                    continue
+                spans[member.name] = span
+                folder, slash, name = member.name.removeprefix("./").rpartition("/")
+                stem, _, extension = name.partition(".")
+                if stem and extension:
+                    members = samples.setdefault(folder + slash + stem, {})
+                    if members.setdefault(extension.lower(), span) != span:
+                        raise SourceError(f"{shard} has {member.name} twice. Keep one.")
+            # tarfile takes a damaged or missing header for the end, and says nothing.
+            file.seek(tar.offset)
+            if not (end := file.read(1 << 20)) or any(end):
+                raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
+    except tarfile.TarError as error:
+        raise SourceError(f"{shard} is not a whole tar ({error}). Fetch or pack it again.") from error
+    return samples

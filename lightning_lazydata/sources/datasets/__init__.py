@@ -1,0 +1,1 @@
+"""Sources that wrap a user's own Dataset or IterableDataset."""

@@ -1,0 +1,104 @@
+"""Converts the items of a user's dataset (tuples or dicts, of PIL images, tensors or arrays) to samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lightning_lazydata import config
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.decode import COLORS
+
+
+class ItemForm:
+    """Converts a dataset's item to a sample. `place` names the dataset in errors."""
+
+    def __init__(self, place: str, fields: Any, color: str, channels: str) -> None:
+        self.place, self.fields = place, config.plain(fields)
+        if not isinstance(self.fields, Mapping | None):
+            raise ConfigError(f"data.source.fields cannot be {fields!r}. Give a mapping, as in {{image: 0, label: 2}}.")
+        self.color = config.one_of(color, COLORS, "data.source.color")
+        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+
+    def sample(self, item: Any, number: int) -> Sample:
+        return {name: self._field(name, value, number) for name, value in self._named(item).items()}
+
+    def _named(self, item: Any) -> dict[str, Any]:
+        """The item's values by field name: as `fields` says, or else by the usual forms of an item."""
+        if self.fields:
+            try:
+                return {name: item[place] for name, place in self.fields.items()}
+            except (LookupError, TypeError) as error:
+                raise self._misfit(item, f"have no {error}") from error
+        if isinstance(item, Mapping):
+            if "image" not in item and "features" not in item:
+                raise self._misfit(item, "have neither an image nor features")
+            entries = entries_of(item)
+            # Hugging Face's sets call a sample's class `labels`.
+            if "labels" in entries and not {"label", "boxes"} & entries.keys():
+                entries["label"] = entries.pop("labels")
+            return entries
+        given, *targets = parts_of(item)
+        if len(targets) > 1 or isinstance(given, str | list | tuple):
+            raise self._misfit(item, "are not an input and a target")
+        named = {"image" if _axes(given) > 1 else "features": given}
+        for target in targets:
+            if isinstance(target, Mapping) and "boxes" in target and "labels" in target:
+                named |= {"boxes": target["boxes"], "labels": target["labels"]}
+            elif target is not None:
+                named["mask" if "image" in named and _axes(target) > 1 else "label"] = target
+        return named
+
+    def _misfit(self, item: Any, why: str) -> SourceError:
+        form = list(item) if isinstance(item, Mapping) else [type(part).__name__ for part in parts_of(item)]
+        return SourceError(
+            f"The items of {self.place} are {form}, and {why}. Give each field's key or position in "
+            "data.source.fields, as in {image: 0, label: 2}."
+        )
+
+    def _field(self, name: str, value: Any, number: int) -> Any:
+        if isinstance(value, str) and name not in ("image", "mask", "features"):
+            return value
+        channels = self.channels
+        if isinstance(value, Image.Image):
+            value, channels = (self._in_color(value) if name == "image" else value), "last"
+        try:
+            array = conform.to_numpy(value)
+        except ValueError:
+            array = np.array(None)
+        if array.dtype.kind not in "biuf":
+            raise SourceError(
+                f"Item {number} of {self.place} has a {type(value).__name__} as its {name}. Return numbers or text, "
+                "or leave it out with data.source.fields. COCO and VOC have sources of their own."
+            )
+        if name == "boxes":
+            return array.astype(np.float32).reshape(-1, 4)
+        if name == "image" and channels == "auto" and array.ndim == 3:
+            usual = "first" if isinstance(value, torch.Tensor) else "last"
+            channels = (
+                usual if array.shape[0 if usual == "first" else 2] <= 4 else conform.channel_place(array.shape) or usual
+            )
+        return conform.as_field(name, array, channels)
+
+    def _in_color(self, image: Image.Image) -> Image.Image:
+        plain = {"1": "L", "P": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(image.mode, image.mode)
+        mode = {"rgb": "RGB", "gray": "L"}.get(self.color, plain)
+        return image if mode == image.mode else image.convert(mode)
+
+
+def entries_of(item: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a dict item, without those whose names are reserved."""
+    return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
+
+
+def parts_of(item: Any) -> Sequence[Any]:
+    """The values of a tuple or list item. Any other item is one value."""
+    return item if isinstance(item, tuple | list) else (item,)
+
+
+def _axes(value: Any) -> int:
+    return 2 if isinstance(value, Image.Image) else int(getattr(value, "ndim", 0))

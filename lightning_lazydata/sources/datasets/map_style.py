@@ -1,0 +1,209 @@
+"""The `dataset` source: any map-style Dataset. It has no files to watch, so changes are found by hashing items."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import NO_LABEL, Index, Ragged, Texts
+from lightning_lazydata.core.sample import Array, Sample, digest
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.sources.base import class_names
+from lightning_lazydata.sources.datasets.items import ItemForm
+from lightning_lazydata.sources.datasets.wrapper import Wrapping
+from lightning_lazydata.sources.labels import BACKGROUND, parse_label_array
+from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack_texts
+
+_PROBED, _REPEATS = 8, 4
+# Small values that go into the index, so that a change in them redoes no pixels.
+_INDEXED = ("label", "labels")
+
+
+def is_dataset(value: Any) -> bool:
+    sized = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    plain = isinstance(value, str | bytes | Mapping | list | tuple | type | np.ndarray | torch.Tensor)
+    return isinstance(value, torch.utils.data.Dataset) or (sized and not plain)
+
+
+class Dataset(Wrapping, ScratchSource):
+    """A map-style Dataset as a source.
+
+    Args:
+        dataset: the Dataset, or its `{_target_: ...}`, which is not instantiated until the data is listed.
+        version: without it, every run reads every item to see what has changed. With it, only a few are read, until the
+            version changes.
+        fields: each field's key or position in an item, where items are not in a usual form.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        version: str | int | None = None,
+        fields: Mapping[str, str | int] | None = None,
+        classes: Sequence[str] | None = None,
+        color: str = "unchanged",
+        channels: str = "auto",
+    ) -> None:
+        super().__init__(dataset, version)
+        if self._config and isinstance(root := self._config.get("root"), str) and "://" not in root:
+            # After Hydra's chdir, a relative root would be downloaded into each run's folder.
+            self._config = {**self._config, "root": str(config.absolute(root, "data.source.dataset.root"))}
+        self.classes = class_names(classes)
+        self._form = ItemForm(self.place(), fields, color, channels)
+
+    def _checked(self, dataset: Any) -> Any:
+        indexed = not isinstance(dataset, torch.utils.data.IterableDataset | str | Mapping | type)
+        if not (indexed and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise ConfigError(
+                f"data.source.dataset cannot be {type(dataset).__name__} {dataset!r:.80}. Give a map-style Dataset, "
+                "with __len__ and __getitem__, or its {_target_: ...}."
+            )
+        return dataset
+
+    def _make(self) -> Any:
+        # Ranks that ask for the classes at once must not download into one folder together.
+        with self.scratch.lock(self.place()):
+            return super()._make()
+
+    def identity(self) -> object:
+        # A stamp here is a hash of the item itself, so no option or code can make it stale.
+        return None
+
+    def place(self) -> str:
+        options = self._config or getattr(self._made, "__dict__", {})
+        # The cache remembers digests by place, so the train and test sets of one Dataset class need different ones.
+        shown = {key: options.get(key) for key in ("root", "train", "split")}
+        shown["len"] = None if self._config else len(self.dataset)
+        plain = (f"{key}={value}" for key, value in shown.items() if isinstance(value, str | int | os.PathLike))
+        return f"{self._name}({', '.join(plain)})"
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        return _without_indexed(self._item(int(row["key"])))
+
+    def _item(self, number: int) -> Sample:
+        dataset = self.dataset
+        try:
+            item = dataset[number]
+        except Exception as error:
+            raise UnreadableError(f"the Dataset raised {type(error).__name__}: {error}") from error
+        return self._form.sample(item, number)
+
+    def scan(self) -> Index:
+        self._made = None if self._config else self._made
+        count = len(self.dataset)
+        if not count:
+            return Index([])
+        subject = f"{self.place()} {self._config} {self._form.fields} {count} {self._probe(count)}"
+        listing = self.scratch.load_listing(subject, self.version) if self.version else None
+        if listing is None:
+            listing = self._list(count)
+            if self.version and listing["stamps"].all():
+                self.scratch.save_listing(subject, self.version, listing)
+        return self._index(listing)
+
+    def _probe(self, count: int) -> list[str]:
+        """Hashes a few items, to tell apart Datasets of one class. Raises if an item changes between reads."""
+        hashes: list[str] = []
+        failure = None
+        for number in np.unique(np.linspace(0, count - 1, _PROBED).astype(int)).tolist():
+            try:
+                seen = {digest(self._item(number)).hex() for _ in range(_REPEATS)}
+            except UnreadableError as error:
+                failure = error
+                continue
+            if len(seen) > 1:
+                raise SourceError(
+                    f"Item {number} of {self.place()} is different each time that it is read, so the cache would keep "
+                    "one outcome for ever. Take the random transform off the Dataset, and put it in "
+                    "data.pipeline.train, or give it to Pipeline.from_compose."
+                )
+            hashes += seen
+        if not hashes:
+            raise SourceError(f"No item of {self.place()} can be read: {failure}") from failure
+        return hashes
+
+    def _list(self, count: int) -> dict[str, Array]:
+        """Reads every item, for its stamp and for the fields that go into the index."""
+        stamps, targets = np.zeros(count, np.uint64), np.ones(count, bool)
+        values: dict[str, list[Any]] = {}
+        with tqdm(range(count), desc="listing", unit="sample", delay=2, leave=False) as numbers:
+            for number in numbers:
+                try:
+                    item = self._item(number)
+                except UnreadableError:
+                    # The build reports it, with the others that cannot be read.
+                    continue
+                read = _without_indexed(item)
+                stamps[number] = int.from_bytes(digest(read)[:8]) or 1
+                targets[number] = "mask" in item or "boxes" in item
+                for name in item.keys() - read.keys():
+                    if name not in values:
+                        values[name] = [None] * count
+                    values[name][number] = item[name]
+        listing = {"stamps": stamps, "targets": targets}
+        for name in sorted(values):
+            listing |= self._packed(name, values[name])
+        return listing
+
+    def _packed(self, name: str, values: list[Any]) -> dict[str, Array]:
+        """One field of all items as arrays for the listing. A value is None where an item lacks the field."""
+        first = next(value for value in values if value is not None)
+        if name == "labels":
+            rows = [np.zeros(0, np.int64) if row is None else row.reshape(-1) for row in values]
+            return {"labels": np.concatenate(rows), "box_counts": np.array(list(map(len, rows)))}
+        if len({getattr(value, "shape", None) for value in values if value is not None}) > 1:
+            raise SourceError(
+                f"The items of {self.place()} differ in the kind or shape of their {name}. Make them alike."
+            )
+        if isinstance(first, str):
+            blank = first if name == "label" else ""
+            return pack_texts(f"text {name}", Texts.of(blank if value is None else value for value in values))
+        none = np.full(first.shape, np.nan if first.dtype.kind == "f" else 0 if first.size > 1 else NO_LABEL)
+        return {name: np.stack([none.astype(first.dtype) if value is None else value for value in values])}
+
+    def _index(self, listing: dict[str, Array]) -> Index:
+        texts = (name for name in listing if name.startswith("text ") and not name.endswith(":offsets"))
+        columns: dict[str, Any] = {name.removeprefix("text "): unpack_texts(name, listing) for name in texts}
+        labels, classes = listing.get("label"), self.classes or []
+        if "label" in columns:
+            labels = np.array(list(columns.pop("label")), object)
+        if labels is not None:
+            labels, classes = parse_label_array(labels, self.classes, self.place(), _own_classes(self.dataset))
+        if "labels" in listing:
+            ids, classes = parse_label_array(listing["labels"], self.classes, self.place())
+            classes = self.classes or [BACKGROUND, *classes[1:]]
+            columns["_box_labels"] = Ragged.of_lengths(ids, listing["box_counts"])
+        index = Index(
+            map(str, range(len(listing["stamps"]))),
+            labels=labels,
+            classes=classes,
+            stamps=listing["stamps"],
+            columns=columns,
+        )
+        if listing["targets"].any():
+            readable = listing["stamps"] != 0
+            known = index.labelled() | (listing["targets"] & readable)
+            # An unreadable item counts as annotated if the others are, so that it keeps its place in the splits.
+            index.columns["_annotated"] = np.where(readable, known, known.any())
+        return index
+
+
+def _without_indexed(item: Sample) -> Sample:
+    """The item without its labels and texts, which the index holds."""
+    listed = _INDEXED if "boxes" in item else _INDEXED[:1]
+    return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
+
+
+def _own_classes(dataset: Any) -> list[str]:
+    """The `classes` attribute of a torchvision Dataset, unless a target_transform may have changed the ids."""
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", None)
+    usable = isinstance(names, list | tuple) and getattr(dataset, "target_transform", None) is None
+    names = [str(name) for name in names or ()] if usable else []
+    return names if len(set(names)) == len(names) else []

@@ -1,0 +1,1 @@
+"""The `lines` source: text files with one sample on each line."""

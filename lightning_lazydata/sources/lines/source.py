@@ -1,0 +1,260 @@
+"""The `lines` source: text files with one sample on each line. They are read in place, however large they are."""
+
+import glob
+import itertools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import NO_LABEL, Index, IndexMeta
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.cells import TextColumn
+from lightning_lazydata.sources.labels import LABEL_TYPES, Labeller, TextLabelSource, normalized_classes
+from lightning_lazydata.sources.lines.formats import FORMATS, LineFormat, line_encoding
+from lightning_lazydata.sources.lines.index import LineFile, LineIndex, file_state
+from lightning_lazydata.sources.lines.scan import MOST_LINE_BYTES, SIZE_BITS, fault_message
+from lightning_lazydata.sources.paths import words_in
+from lightning_lazydata.sources.walk import nearest_folder, walk
+from lightning_lazydata.splits.names import SPLIT_WORDS
+
+AUTO = "auto"
+_EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_NOT_DATA = ("readme", "license", "licence")
+_FEW_LINES, _LOOKED_AT = 100, 20
+
+
+class Lines(TextLabelSource):
+    """Samples that are the lines of text files.
+
+    `root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
+
+    Args:
+        format: plain, tsv (`label<TAB>text`) or jsonl. By default it follows the extension, or else is plain.
+        text: the JSON key of the text.
+        label: the JSON key of the label. None, in any format, for no labels.
+        label_type: class or regression. By default it is told from the labels, as in a table.
+        header: whether each file's first line is skipped. By default, if it is a tsv's and names `label`.
+    """
+
+    in_place = thread_safe = True
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        format: str = AUTO,
+        text: str = "text",
+        label: str | None = "label",
+        label_type: str = AUTO,
+        header: bool | None = None,
+        classes: Sequence[str] | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        self.root: Path = config.absolute(root, "data.source.root")
+        if not isinstance(text, str) or not isinstance(label, str | None) or text == label:
+            raise ConfigError(f"data.source.text and label cannot be {text!r} and {label!r}. Give two JSON keys.")
+        if (usual := line_encoding(encoding)) is None:
+            raise ConfigError(
+                f"data.source.encoding cannot be {encoding!r}. Give one that extends ASCII, such as utf-8 or cp1252, "
+                "or save the file as UTF-8."
+            )
+        self._guesses_format = format == AUTO
+        if format == AUTO and self.root.suffix.lower() in _EXTENSIONS and not self.root.is_dir():
+            format = _EXTENSIONS[self.root.suffix.lower()]
+        self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
+        self.label_type = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
+        self.header = config.one_of(header, (None, True, False), "data.source.header")
+        self.text, self.label, self.encoding, self.classes = text, label, usual, normalized_classes(classes)
+        self.labeller = Labeller(self.label_type, None, self.classes, self.root, takes_tags=False)
+
+    @property
+    def anchor(self) -> Path:
+        return nearest_folder(self.root)
+
+    def _format_of(self, name: str) -> str:
+        return _EXTENSIONS.get(os.path.splitext(name)[1].lower(), "plain") if self.format == AUTO else self.format
+
+    def _line_format(self, name: str) -> LineFormat:
+        regression = self.label_type == "regression"
+        return LineFormat(self._format_of(name), self.encoding, self.text, self.label, self.header, regression)
+
+    def _names(self) -> list[str]:
+        """The files' paths, relative to `anchor`."""
+        if self.root.is_dir():
+            found = [name for name, _ in walk(str(self.root), extensions=(*_EXTENSIONS,))]
+            found = [name for name in found if Path(name).stem.lower() not in _NOT_DATA]
+        elif self.root.exists() or not glob.has_magic(str(self.root)):
+            found = [require(self.root).name]
+        else:
+            paths = self.anchor.glob(str(self.root.relative_to(self.anchor)))
+            found = sorted(p.relative_to(self.anchor).as_posix() for p in paths if p.is_file() and p.name[0] != ".")
+        if not found:
+            raise MissingFileError(
+                f"data.source.root: {self.root} has no files of lines. A folder's must end in "
+                f"{', '.join(_EXTENSIONS)}; for others, give one file, or a pattern such as 'part-*'."
+            )
+        if other := [name for name in found if self._format_of(name) != self._format_of(found[0])]:
+            raise SourceError(
+                f"{self.root} has files of two formats, {found[0]} and {other[0]}. Give a pattern that matches one "
+                "kind, or set data.source.format."
+            )
+        return found
+
+    def scan(self) -> Index:
+        names, folder = self._names(), self.anchor
+        form = self._line_format(names[0])
+        listing = LineIndex(
+            [LineFile.at(name, folder / name) for name in names], form, self.scratch.folder, self.place()
+        )
+        if not listing.count:
+            raise SourceError(f"{self.root} has no lines with text. Check data.source.root.")
+        columns, classes = listing.columns(), list(self.classes or ())
+        if form.labelled and form.regression:
+            numbers = listing.stored("labels")
+            if not all(np.isnan(numbers[block]).all() for block in blocks(listing.count)):
+                columns["label"], classes = listing.labels(None), []
+        elif self.labeller.has_labels(listing.names):
+            values, classes = self._label_values(listing.names, listing.count)
+            columns["label"] = listing.labels(values)
+            if classes and form.format == "tsv" and self.header is None and listing.count >= _FEW_LINES:
+                self._warn_if_header(listing)
+        if (
+            "label" not in columns
+            and self.label not in (None, "label")
+            and not (listing.names or len(listing.malformed))
+        ):
+            raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
+        splits = self._splits(names)
+        if distinct := list(dict.fromkeys(splits)):
+            sizes = np.diff(listing.firsts, append=listing.count)
+            if empty := set(splits) - set(itertools.compress(splits, sizes)):
+                raise SourceError(f"{folder / names[splits.index(min(empty))]} has no lines. Fill it, or move it away.")
+            columns["_split"] = listing.per_file([distinct.index(split) for split in splits], np.int16)
+        faults = {row: fault_message(int(columns["_span"][row]), form) for row in listing.malformed.tolist()}
+        index = Index.of_columns(columns, IndexMeta(classes, distinct, faults, names))
+        if form.format == "plain" and self._guesses_format:
+            self._warn_if_tabs(index, listing.malformed)
+        return index
+
+    def _splits(self, names: list[str]) -> list[str]:
+        """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
+        if len(names) == 1 or not self.root.is_dir():
+            return []
+        splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
+        # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
+        within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
+        if all(within) and "train" in within and len(set(within)) > 1:
+            return within
+        if not any(splits):
+            return []
+        if not all(splits):
+            raise SourceError(
+                f"{self.root} has {names[splits.index('')]} beside files that are named for splits. Move it, or give "
+                "each split its source: source={'train': ..., 'val': ...}."
+            )
+        return splits
+
+    def _warn_if_tabs(self, index: Index, malformed: Array) -> None:
+        rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), malformed)
+        if len(rows) and all("\t" in text.strip() for text in self.read_many(index, rows)["text"]):
+            warn(
+                f"{self.root} is read as plain text with no labels, but its lines have tabs. For label<TAB>text, set "
+                "data.source.format=tsv; if the tabs are part of the text, plain."
+            )
+
+    def _warn_if_header(self, listing: LineIndex) -> None:
+        """Warns if the first line's label occurs only on first lines, which suggests a header."""
+        codes = listing.stored("labels")
+        if (first := codes[0]) == NO_LABEL:
+            return
+        for block in blocks(listing.count):
+            if not np.isin(block.start + np.flatnonzero(codes[block] == first), listing.firsts).all():
+                return
+        warn(
+            f"{self.root}: only a file's first line has the label {listing.names[first]!r}, which is now a class. If "
+            "that line is a header, set data.source.header=true; if it is data, false."
+        )
+
+    def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
+        """The label for each code of `LabelCodes`, with a last one for no label, and the classes."""
+        column = TextColumn("a label", lambda row: str(self.root), decimal_comma=False)
+        column.extend([*names, ""])
+        values, classes = self.labeller([column], False, np.full(len(names) + 1, "the data"))
+        if self.label_type == AUTO and self.classes is None and count >= _FEW_LINES and len(classes) > 0.9 * count:
+            raise SourceError(
+                f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "
+                "the label, use the table source; else set data.source.label_type to class or regression."
+            )
+        return values, classes
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        return {"text": self._texts(self.anchor, row["_file"], int(row["_state"]), [int(row["_span"])])[0]}
+
+    def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
+        columns, folder = index.columns, self.anchor
+        names, states, spans = (columns[name][rows].tolist() for name in ("_file", "_state", "_span"))
+        if names.count(names[0]) == len(names):
+            return {"text": self._texts(folder, names[0], states[0], spans)}
+        places, texts = defaultdict(list), [""] * len(names)
+        for place, name in enumerate(names):
+            places[name].append(place)
+        for name, own in places.items():
+            for at, text in zip(own, self._texts(folder, name, states[own[0]], [spans[at] for at in own]), strict=True):
+                texts[at] = text
+        return {"text": texts}
+
+    def _texts(self, folder: Path, name: str, state: int, spans: list[int]) -> list[str]:
+        """Reads the texts at these spans of one file. Raises if the file has changed since it was indexed."""
+        path, form, sizes = (
+            os.path.join(folder, name),
+            self._line_format(name),
+            [span & MOST_LINE_BYTES for span in spans],
+        )
+        if 0 in sizes:
+            raise UnreadableError(fault_message(spans[sizes.index(0)], form))
+        try:
+            # Not memory-mapped, which would kill the process if the file shrank.
+            with open(path, "rb", buffering=0) as file:
+                lines = _read(file.fileno(), sizes, [span >> SIZE_BITS for span in spans])
+                if file_state(os.fstat(file.fileno())) == state:
+                    return form.texts(lines)
+        except FileNotFoundError:
+            pass
+        raise SourceError(f"{path} has changed since its lines were indexed. Run again, and it is indexed anew.")
+
+
+def _split_within(name: str) -> str:
+    found = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else ""
+
+
+if sys.platform == "linux":
+    import resource
+
+    _last_disk_reads = [0]
+
+    def _read(descriptor: int, sizes: list[int], starts: list[int]) -> list[bytes]:
+        before, _last_disk_reads[0] = _last_disk_reads[0], resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        # If the last batch missed the page cache, ask the disk for all of these lines at once.
+        if before != _last_disk_reads[0]:
+            for start, size in zip(starts, sizes, strict=True):
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+        return list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
+
+else:
+
+    def _read(descriptor: int, sizes: list[int], starts: list[int]) -> list[bytes]:
+        lines = []
+        for start, size in zip(starts, sizes, strict=True):
+            os.lseek(descriptor, start, os.SEEK_SET)
+            lines.append(os.read(descriptor, size))
+        return lines

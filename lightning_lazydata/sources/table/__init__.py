@@ -1,0 +1,1 @@
+"""The `table` source: CSV, TSV, JSONL and Parquet."""

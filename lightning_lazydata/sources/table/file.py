@@ -1,0 +1,307 @@
+"""Reads a table's file in chunks of text cells, without interpreting them."""
+
+import codecs
+import contextlib
+import csv
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
+from lightning_lazydata.sources.cells import TextCell, TextColumn
+from lightning_lazydata.sources.decode import EXTENSIONS
+
+#: The columns of a list that has no header.
+LIST_COLUMNS = ("path", "label")
+
+_DELIMITERS = ",;\t|"
+_CELL_SEPARATOR = "\x1f"
+_HEADER_WITHIN = 50
+#: The size of a chunk: in rows for JSONL, Parquet and lists, and in bytes for CSV.
+CHUNK_ROWS, CHUNK_BYTES = 16384, 1 << 22
+_IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TableChunk:
+    """Some consecutive rows of a table, as the cells of each column that was asked for."""
+
+    #: Each row's number as an editor or a spreadsheet shows it.
+    rows: list[int]
+    cells: dict[str, list[TextCell]]
+    file: "TableFile"
+
+    def column(self, name: str) -> TextColumn:
+        return self.file.column(name, self.cells[name], self.rows)
+
+
+class TableFile:
+    """A reader of CSV, TSV, JSONL, Parquet, or a `path label` list.
+
+    A CSV's header and delimiter are those that give the most of the `wanted` columns. `long_cells` allows for longer
+    rows, at a cost in memory.
+    """
+
+    def __init__(self, path: Path, wanted: Sequence[str], encoding: str, long_cells: bool = True) -> None:
+        self.path, self._encoding, self._long_cells = path, encoding, long_cells
+        self.delimiter, self._header_row = "", 0
+        self.columns: list[str] = []
+        suffix = path.suffix.lower()
+        self.kind = {".parquet": "parquet", ".pq": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}.get(suffix, "csv")
+        if suffix in (".xlsx", ".xls", ".ods", ".json", ".gz", ".zip"):
+            raise SourceError(f"{path} cannot be read as a table. Save it as CSV, TSV, JSONL or Parquet.")
+        with self._as_source_errors():
+            if self.kind == "parquet":
+                self.columns = config.extra("pyarrow.parquet", "table").read_schema(path).names
+            elif not any(self._lines()):
+                raise SourceError(f"{path} is empty. Give a table with a row for each sample.")
+            elif self.kind == "jsonl":
+                self._find_keys(wanted)
+            else:
+                self._find_header(wanted)
+
+    @property
+    def decimal_comma(self) -> bool:
+        return self.delimiter == ";"
+
+    def position(self, name: str, where: str = "data.source") -> int:
+        """The position of the column with this name, or else with one that differs only in case and spaces."""
+        found = [at for at, column in enumerate(self.columns) if column == name]
+        found = found or [at for at, column in enumerate(self.columns) if _folded(column) == _folded(name)]
+        if len(found) > 1:
+            raise SourceError(f"{where}: {self.path} has {len(found)} columns named {name!r}. Rename all but one.")
+        if not found:
+            hint = suggest(name, self.columns)
+            raise SourceError(
+                f"{where}: {self.path} has no column {name!r}. Its columns are: {some(self.columns, 50) or 'none'}. "
+                f"{hint if hint.endswith('?') else 'Name one of them.'}"
+            )
+        return found[0]
+
+    def chunks(self, names: Iterable[str]) -> Iterator[TableChunk]:
+        """Reads these columns, a chunk at a time. Blank rows are left out."""
+        positions = {name: self.position(name) for name in names}
+        read = {"csv": self._csv, "parquet": self._parquet, "jsonl": self._jsonl, "list": self._list}[self.kind]
+        with self._as_source_errors():
+            for rows, columns in read(list(positions.values())):
+                if rows:
+                    yield TableChunk(rows, dict(zip(positions, columns, strict=True)), self)
+
+    def column(self, name: str, cells: Sequence[TextCell], rows: Sequence[int]) -> TextColumn:
+        """These cells as a column whose errors name this file and their `rows` in it."""
+        column = TextColumn(name, lambda at: f"{self.path}, row {rows[at]}", self.decimal_comma)
+        column.extend(cells)
+        return column
+
+    @contextlib.contextmanager
+    def _as_source_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SourceError:
+            raise
+        except (ValueError, OSError, csv.Error) as error:
+            if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+                raise SourceError(
+                    f"{self.path} is not {self._encoding} text. Set data.source.encoding to its encoding, such as "
+                    "cp1252 for a CSV from Excel on Windows, or utf-16."
+                ) from error
+            if "straddl" in str(error):
+                raise SourceError(
+                    f"{self.path} has a row of over {byte_size(self._chunk_bytes())}, or a quote that is never closed. "
+                    "Close the quote, or save the table as Parquet or JSONL."
+                ) from error
+            raise SourceError(f"{self.path} cannot be read as a table ({error}). Mend it, or save it again.") from error
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, with their numbers."""
+        encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
+        with open(self.path, encoding=encoding) as file:
+            yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
+
+    def _find_header(self, wanted: Sequence[str]) -> None:
+        top = list(itertools.islice(self._lines(), _HEADER_WITHIN))
+        names = set(map(_folded, wanted))
+        readings = [
+            (
+                number,
+                delimiter,
+                [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+            )
+            for number, line in top
+            for delimiter in _DELIMITERS
+        ]
+
+        def fit(reading: tuple[int, str, list[str]]) -> tuple[int, int]:
+            found = len(names & set(map(_folded, reading[2])))
+            # If no line has a wanted name, the fullest one is taken, so that the error lists its columns.
+            return found, sum(map(bool, reading[2])) if not found else len(reading[2]) > 1
+
+        self._header_row, self.delimiter, self.columns = best = max(readings, key=fit)
+        bare = self.path.suffix.lower() not in (".csv", ".tsv") or _IMAGE_FIRST.fullmatch(top[0][1].strip())
+        if not fit(best)[0] and names <= set(LIST_COLUMNS) and bare:
+            self.kind, self.columns = "list", list(LIST_COLUMNS)
+
+    def _chunk_bytes(self) -> int:
+        """The size of a CSV's chunks. A row must fit in one, but Arrow reads 32 ahead, so they are kept small."""
+        return max(CHUNK_BYTES if self._long_cells else CHUNK_BYTES // 4, 256 * len(self.columns))
+
+    def _csv(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+        arrow, reader = config.extra("pyarrow", "table"), config.extra("pyarrow.csv", "table")
+        compute = config.extra("pyarrow.compute", "table")
+        names = [str(position) for position in range(len(self.columns))]
+        uneven: dict[int, Any] = {}
+
+        def note(row: Any) -> str:
+            uneven[row.number] = row
+            return "skip"
+
+        options = {
+            "read_options": reader.ReadOptions(
+                use_threads=False,
+                block_size=self._chunk_bytes(),
+                skip_rows=self._header_row,
+                column_names=names,
+                encoding=self._encoding,
+            ),
+            "parse_options": reader.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
+            ),
+            "convert_options": reader.ConvertOptions(column_types=dict.fromkeys(names, arrow.string())),
+        }
+        numbers = (number for number in itertools.count(self._header_row + 1) if number not in uneven)
+        if not any(number > self._header_row for number, _ in self._lines()):
+            return
+        dropped = list(self._rows_without_data())
+        no_data = arrow.array([_CELL_SEPARATOR.join(cells) for cells in dropped])
+        last, seeks_header = "", self.columns not in dropped
+        with reader.open_csv(str(self.path), **options) as batches:
+            for batch in batches:
+                self._check_cell_counts(uneven.values())
+                last = batch.columns[-1][-1].as_py() if len(batch) else last
+                # To Arrow, quotes are part of the text if a space was typed after the delimiter.
+                bare = (compute.replace_substring_regex(column, r'^ +"(.*)" *$', r"\1") for column in batch.columns)
+                columns = [compute.utf8_trim_whitespace(column) for column in bare]
+                joined = compute.binary_join_element_wise(*columns, _CELL_SEPARATOR)
+                filled = compute.invert(compute.is_in(joined, no_data))
+                rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
+                if (
+                    seeks_header
+                    and (at := joined.filter(filled).index(_CELL_SEPARATOR.join(self.columns)).as_py()) >= 0
+                ):
+                    seeks_header = False
+                    warn(f"{self.path}, row {rows[at]} is the same as the header. If it is no sample, remove it.")
+                yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
+        self._check_cell_counts(uneven.values())
+        # Arrow lets a quote that is never closed swallow the rest of the file.
+        if self.delimiter in last.partition("\n")[2] and self._open_quote():
+            raise SourceError(f"{self.path}, row {rows[-1]}: a quote is never closed. Close it, or remove it.")
+
+    def _rows_without_data(self) -> Iterator[list[str]]:
+        """The rows to drop: a blank one, and a repeat of the header, which concatenated files have.
+
+        A header such as 0,1,2 could also be data, so its repeats are dropped only after a BOM.
+        """
+        yield [""] * len(self.columns)
+        first, *others = self.columns
+        yield [f"\ufeff{first}", *others]
+        # After a BOM, Arrow takes quotes for text.
+        yield [f'\ufeff"{first}"', *others]
+        if others and any(len(name.encode()) > 1 and name[0].isalpha() for name in self.columns):
+            yield self.columns
+
+    def _open_quote(self) -> bool:
+        return sum(line.count('"') for number, line in self._lines() if number > self._header_row) % 2 == 1
+
+    def _check_cell_counts(self, rows: Iterable[Any]) -> None:
+        for row in list(rows):
+            if row.text.strip(f"{self.delimiter} \t\x1a"):
+                raise SourceError(
+                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {row.actual_columns} cells, where the "
+                    f"header has {row.expected_columns}. Give every row each cell, with quotes around any that holds "
+                    f"{self.delimiter!r}."
+                )
+
+    def _parquet(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+        names, first = [self.columns[position] for position in positions], 1
+        with config.extra("pyarrow.parquet", "table").ParquetFile(self.path) as file:
+            for batch in file.iter_batches(CHUNK_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
+                rows = list(range(first, first := first + len(batch)))
+                yield rows, [self._cells(batch.column(name).to_pylist(), name) for name in names]
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        # Numbers stay as they are written, as in a CSV; Arrow would turn a text that looks like a date into one.
+        decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
+        for number, line in self._lines():
+            try:
+                record = decode(line)
+            except ValueError as error:
+                raise SourceError(f"{self.path}, row {number} is not JSON ({error}). Mend it.") from error
+            if not isinstance(record, dict):
+                raise SourceError(f"{self.path}, row {number} is not a JSON object. Put one on each line.")
+            yield number, record
+
+    def _find_keys(self, wanted: Sequence[str]) -> None:
+        """Finds a JSONL file's columns. A record may omit keys, so this reads until each wanted one is seen."""
+        names, seen = set(map(_folded, wanted)), set[str]()
+        for _, record in self._records():
+            self.columns += [key for key in record if _folded(key) not in seen]
+            seen.update(map(_folded, record))
+            if names <= seen:
+                break
+
+    def _jsonl(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+        names, records = [self.columns[position] for position in positions], self._records()
+        while part := list(itertools.islice(records, CHUNK_ROWS)):
+            yield (
+                [number for number, _ in part],
+                [self._cells([_value(r, name) for _, r in part], name) for name in names],
+            )
+
+    def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+        lines = ((number, line.strip()) for number, line in self._lines() if not line.startswith("#"))
+        while part := list(itertools.islice(lines, CHUNK_ROWS)):
+            pairs = [_path_and_label(line) for _, line in part]
+            yield [number for number, _ in part], [[pair[position] for pair in pairs] for position in positions]
+
+    def _cells(self, values: list[Any], name: str) -> list[TextCell]:
+        def text(value: Any) -> str:
+            if isinstance(value, dict | list | bytes):
+                raise SourceError(
+                    f"{self.path}: the column {name!r} holds {type(value).__name__}. Give text or numbers."
+                )
+            # NaN is how pandas writes a missing value.
+            return (
+                ""
+                if value is None or value != value
+                else str(value).lower()
+                if isinstance(value, bool)
+                else str(value).strip()
+            )
+
+        return [tuple(map(text, value)) if isinstance(value, list) else text(value) for value in values]
+
+
+def _value(record: dict[str, Any], name: str) -> Any:
+    if name in record:
+        return record[name]
+    return next((value for key, value in record.items() if _folded(key) == _folded(name)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _folded(name: str) -> str:
+    """A column's name as it is compared: without regard to case, underscores or runs of spaces."""
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+def _path_and_label(line: str) -> tuple[str, str]:
+    """Splits a line of a list after the image's extension, or failing that, before the last word."""
+    if match := _IMAGE_FIRST.fullmatch(line):
+        return match[1], (match[2] or "").strip('"')
+    path, *label = line.rsplit(maxsplit=1)
+    return path, "".join(label)

@@ -1,0 +1,82 @@
+"""Turns a table's cells into the paths of images and masks."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from lightning_lazydata.core.index import Texts
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import MissingFileError, SourceError
+from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.paths import normalize_path, stem
+from lightning_lazydata.sources.table.file import TableChunk
+from lightning_lazydata.sources.walk import entries, walk
+
+# Not `str.format`, which would take a column named `file.name` for an attribute.
+_PLACEHOLDER = re.compile(r"\{([^{}]+?)(?::0(\d{1,2})d?)?\}")
+_SEARCHED_FILES = 100_000
+
+
+class Template:
+    """How a row names its file: by one column, or by a path with columns in braces, such as `images/{id}.jpg`.
+
+    `{id:06d}` pads with zeros. `option` is the argument that it came from, for errors.
+    """
+
+    def __init__(self, text: str, option: str) -> None:
+        pieces = _PLACEHOLDER.split(os.path.expanduser(text)) if _PLACEHOLDER.search(text) else ["", text, None, ""]
+        self._option = option
+        self.columns: list[str] = [str(name) for name in pieces[1::3]]
+        self._texts, self._widths = [str(piece) for piece in pieces[::3]], [int(width or 0) for width in pieces[2::3]]
+
+    def paths(self, chunk: TableChunk, resolve: "PathResolver", optional: bool = False) -> list[str]:
+        """Each row's file, relative to the table's folder. If it is optional, a row with an empty cell gets ""."""
+        rows = zip(*(chunk.column(name).each_row(optional) for name in self.columns), strict=True)
+        return [resolve(self._filled(cells)) if all(cells) else "" for cells in rows]
+
+    def check_any_exists(self, table: Path, paths: Texts, lines: Array) -> None:
+        """Raises if no row's file exists. A few missing ones are reported when they are read, and can be skipped."""
+        if any(paths) and not any(os.path.isfile(os.path.join(table.parent, path)) for path in paths if path):
+            row = next(row for row, path in enumerate(paths) if path)
+            raise MissingFileError(
+                f"{table}, row {lines[row]}: {table.parent / paths[row]} does not exist, nor does the {self._option} "
+                f"of any other row. {self._advice(table.parent, paths[row])}"
+            )
+
+    def _filled(self, cells: Iterable[str]) -> str:
+        path = self._texts[0]
+        for cell, width, after in zip(cells, self._widths, self._texts[1:], strict=True):
+            path += cell.zfill(width) + after
+        return path
+
+    def _advice(self, folder: Path, path: str) -> str:
+        """Suggests a template, from where a file with this path's name is, if there is one."""
+        name, fix = path.rpartition("/")[2], f"Set data.source.{self._option} to a template such as"
+        for key, entry in itertools.islice(walk(str(folder)), _SEARCHED_FILES):
+            if name in (entry.name, stem(entry.name)):
+                return f"There is {key}. {fix} '{key.removesuffix(entry.name)}{{{self.columns[-1]}}}'."
+        return f"Paths start at the table's folder. {fix} 'images/{{{self.columns[-1]}}}.jpg'."
+
+
+class PathResolver:
+    """Normalizes paths relative to a folder, and looks up the extension of one that lacks it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._prefix = folder, f"{folder.as_posix()}/"
+        self._stems: dict[str, dict[str, list[str]]] = {}
+
+    def __call__(self, written: str) -> str:
+        path = normalize_path(written).removeprefix(self._prefix)
+        if path.lower().endswith(EXTENSIONS):
+            return path
+        parent, slash, name = path.rpartition("/")
+        if parent not in self._stems:
+            stems = self._stems[parent] = {}
+            for entry in entries(str(self._folder / parent))[0] if os.path.isdir(self._folder / parent) else ():
+                stems.setdefault(stem(entry.name), []).append(entry.name)
+        found = self._stems[parent].get(name, [name])
+        if len(found) > 1:
+            raise SourceError(f"{self._folder / path} could be {' or '.join(found)}. Put the extension in a template.")
+        return f"{parent}{slash}{found[0]}"

@@ -1,0 +1,1 @@
+"""`lazydata audit`: finds unreadable samples, copies across splits, and conflicting labels."""

@@ -1,0 +1,100 @@
+"""Decodes every sample once, and keeps the little that an audit needs of it."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from lightning_lazydata.cache.estimate import trial
+from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.progress import progress
+from lightning_lazydata.core.index import Index, encode_text
+from lightning_lazydata.core.sample import Array, Encoded, Sample, digest
+from lightning_lazydata.core.system import Portable
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.tools.audit.near_duplicates import SIDE, THUMBNAIL, thumbnail
+
+_INPUTS = ("image", "features", "text")
+_TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 1.0, 4096, 4
+
+
+@dataclass
+class Reading:
+    """For each row of an index. `inputs` hashes what a model would be given, without the label, mask or boxes."""
+
+    inputs: Array
+    #: None for data without images.
+    thumbnails: Array | None
+    #: The classes in each mask, as packed bits.
+    mask_classes: Array
+    unreadable: dict[int, str]
+
+    @classmethod
+    def empty(cls, index: Index, has_masks: bool) -> "Reading":
+        width = math.ceil(len(index.classes) / 8) if has_masks else 0
+        return cls(np.zeros(len(index), "V16"), None, np.zeros((len(index), width), np.uint8), {})
+
+    def put_thumbnails(self, rows: Array | int, thumbnails: Array) -> None:
+        if self.thumbnails is None:
+            self.thumbnails = np.zeros(len(self.inputs), THUMBNAIL)
+        self.thumbnails[rows] = thumbnails
+
+
+@dataclass(frozen=True)
+class _Reader(Portable):
+    maker: Maker
+    has_masks: bool
+
+    def run(self, index: Index) -> Reading:
+        reading, classes = Reading.empty(index, self.has_masks), len(index.classes)
+        for position in range(len(index)):
+            row = index.row(position)
+            try:
+                raw = self.maker.read(row)
+                reading.inputs[position] = digest(_inputs({**row, **raw}))
+                if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
+                    # Large JPEGs can then be decoded at an eighth of their size.
+                    raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
+                sample = self.maker.decode(raw)
+            except UnreadableError as error:
+                reading.unreadable[position] = str(error)
+                continue
+            if "image" in sample:
+                reading.put_thumbnails(position, thumbnail(sample["image"]))
+            if self.has_masks and "mask" in sample:
+                reading.mask_classes[position] = np.packbits(np.isin(np.arange(classes), np.unique(sample["mask"])))
+        return reading
+
+
+def _inputs(fields: Sample) -> Sample:
+    names = [name for name in _INPUTS if name in fields]
+    names = names or [name for name in fields if name not in ("key", "label") and not name.startswith("_")]
+    return {n: np.frombuffer(encode_text(v), np.uint8) if isinstance(v := fields[n], str) else v for n in names}
+
+
+def read_all(source: Source, index: Index, crew: Crew) -> Reading:
+    maker, rows = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False), np.arange(len(index))
+    estimate = trial(maker, index, rows)
+    reader = _Reader(maker, "_mask" in index.columns or any("mask" in sample for sample in estimate.samples.values()))
+    estimate.samples.clear()
+    workers = crew.size(estimate.seconds * len(rows), (64 << 20) + 8 * estimate.decoded_bytes)
+    size = min(len(rows) / (TASKS_A_WORKER * max(1, workers)), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
+    tasks = np.array_split(rows, math.ceil(len(rows) / max(1, size)))
+    whole = Reading.empty(index, reader.has_masks)
+    with (
+        contextlib.closing(crew.run(reader.run, index, tasks, workers)) as done,
+        progress("reading", len(rows)) as advance,
+    ):
+        for task, part in done:
+            whole.inputs[task], whole.mask_classes[task] = part.inputs, part.mask_classes
+            whole.unreadable |= {int(task[position]): reason for position, reason in part.unreadable.items()}
+            if part.thumbnails is not None:
+                whole.put_thumbnails(task, part.thumbnails)
+            advance(len(task))
+    return whole

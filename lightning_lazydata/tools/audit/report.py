@@ -1,0 +1,111 @@
+"""What an audit found. Each list is cut to a limit, and says how long it would have been."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from lightning_lazydata.errors import counted
+from lightning_lazydata.tools.text import table
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Listed(Generic[_Item]):
+    count: int
+    listed: list[_Item]
+    JSON_KEYS = ("count", "listed")
+
+    def lines(self, show: Callable[[list[_Item]], str]) -> str:
+        left_out = self.count - len(self.listed)
+        return show(self.listed) + (f"\nand {left_out:,} more" if left_out else "")
+
+
+@dataclass(frozen=True)
+class Member:
+    key: str
+    #: None for a sample that data.split leaves unused.
+    split: str | None
+    label: str
+    JSON_KEYS = ("key", "split", "label")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Copies of one input. Among those listed, each split and label comes once before any comes twice."""
+
+    #: `exact` if all have the same bytes, else `near`.
+    match: str
+    #: How many of the samples each split has.
+    splits: dict[str, int]
+    samples: Listed[Member]
+    JSON_KEYS = ("match", "splits", "samples")
+
+    def __str__(self) -> str:
+        shares = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
+        members = self.samples.lines(lambda listed: table((m.split or "unused", m.key, m.label) for m in listed))
+        return f"{self.match} copies ({shares or 'unused'})\n{_indented(members)}"
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    key: str
+    reason: str
+    JSON_KEYS = ("key", "reason")
+
+
+@dataclass(frozen=True)
+class Audit:
+    samples: int
+    unreadable: Listed[Unreadable]
+    across_splits: Listed[Group]
+    conflicting_labels: Listed[Group]
+    #: By split, for the splits that lack any.
+    missing_classes: dict[str, Listed[str]]
+    #: Groups of copies that agree in split and label. They skew no score, so they are only counted.
+    other_duplicates: int
+    JSON_KEYS = ("samples", "unreadable", "across_splits", "conflicting_labels", "missing_classes", "other_duplicates")
+
+    @property
+    def failed(self) -> bool:
+        """A missing class is often meant, as in a small validation set, so it is listed without failing the audit."""
+        return bool(self.unreadable.count or self.across_splits.count or self.conflicting_labels.count)
+
+    def __str__(self) -> str:
+        def groups(listed: list[Group]) -> str:
+            return "\n".join(map(str, listed))
+
+        unreadable = self.unreadable.lines(lambda listed: "\n".join(f"{one.key}: {one.reason}" for one in listed))
+        missing = "\n".join(
+            f"{split} lacks {names.lines(', '.join)}".replace("\n", " ")
+            for split, names in self.missing_classes.items()
+        )
+        sections = (
+            ("Unreadable", self.unreadable.count, "sample", unreadable),
+            ("Duplicates across splits", self.across_splits.count, "group", self.across_splits.lines(groups)),
+            (
+                "Duplicates with conflicting labels",
+                self.conflicting_labels.count,
+                "group",
+                self.conflicting_labels.lines(groups),
+            ),
+            ("Missing classes", len(self.missing_classes), "split", missing),
+        )
+        lines = [f"Read {counted(self.samples, 'sample')}."]
+        lines += [
+            f"{title}: {counted(count, noun)}\n{_indented(text)}" if count else f"{title}: none"
+            for title, count, noun, text in sections
+        ]
+        if self.other_duplicates:
+            lines.append(f"Duplicates with one split and label: {counted(self.other_duplicates, 'group')}, not listed")
+        listings: list[Listed[Any]] = [self.unreadable, self.across_splits, self.conflicting_labels]
+        listings += self.missing_classes.values()
+        listings += [group.samples for group in (*self.across_splits.listed, *self.conflicting_labels.listed)]
+        if any(listing.count > len(listing.listed) for listing in listings):
+            lines.append("Some lists were cut short. Raise --limit to see more.")
+        return "\n".join(lines)
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "  ")

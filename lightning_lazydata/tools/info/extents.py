@@ -1,0 +1,120 @@
+"""The shape of each field on its way to a batch, over a few samples."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.encoding import Encoding
+from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.batching.patches import Patches
+from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Encoded, Sample
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.splits.names import stage_of
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.tools.subset import at_random, index_of
+
+POINTS = ("source", "fixed", "batch")
+_MOST_LOOKED_AT, _PATIENCE_S, _MOST_BATCHED = 200, 3.0, 8
+#: The length of an axis that is only known to vary.
+_VARIES = -1
+
+_Form = tuple[tuple[int, ...], str]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A field's shape, axis by axis. The length of a text is in characters."""
+
+    least: list[int]
+    median: list[int]
+    most: list[int]
+    dtype: str
+    JSON_KEYS = ("least", "median", "most", "dtype")
+
+    @classmethod
+    def of(cls, forms: Sequence[_Form]) -> "Extent":
+        shapes = np.array([shape for shape, _ in forms if len(shape) == len(forms[0][0])], np.int64)
+        least, median, most = np.sort(shapes, axis=0)[[0, len(shapes) // 2, -1]].tolist()
+        return cls(least, median, most, " or ".join(sorted({dtype for _, dtype in forms})))
+
+    def __str__(self) -> str:
+        axes = zip(self.least, self.most, strict=True)
+        lengths = (
+            "any" if least == _VARIES else str(least) if least == most else f"{least}-{most}" for least, most in axes
+        )
+        return f"{' x '.join(lengths)} {self.dtype}".strip()
+
+
+class LookOver:
+    def __init__(self) -> None:
+        #: Each field's forms at each point.
+        self.fields: dict[str, dict[str, list[_Form]]] = {}
+        self.unreadable: list[str] = []
+        self.count, self.decodes = 0, False
+
+    def extents(self) -> dict[str, dict[str, Extent]]:
+        return {
+            name: {point: Extent.of(seen) for point, seen in points.items()} for name, points in self.fields.items()
+        }
+
+    def stream(self, builder: LoaderBuilder) -> None:
+        for name, field in builder.fields().items():
+            shape = tuple(_VARIES if length is None else length for length in field.shape)
+            dtype = "text" if field.dtype is str else str(field.dtype).removeprefix("torch.")
+            self.fields[name] = {"batch": [(shape, dtype)]}
+
+    def listed(self, builder: LoaderBuilder, index: Index, splits: Splits) -> None:
+        data = builder.data.config
+        if not (kept := self._through_fixed(data, index)):
+            return
+        samples: Samples = Held(index_of(index, list(kept)), list(kept.values()))
+        if data.grid:
+            samples = Patches(samples, data.grid)
+        rows = np.arange(min(len(samples.index), _MOST_BATCHED))
+        stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
+        maker = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
+        for item in maker.items(Draw.once(rows), builder.unmeasured_layout()):
+            self._note("batch", item)
+
+    def _through_fixed(self, data: DataConfig, index: Index) -> dict[int, Sample]:
+        """Returns the first few results."""
+        source, deadline = data.source, time.monotonic() + _PATIENCE_S
+        # With no step to plan for, a large JPEG is decoded at its full size.
+        decoder, maker = (Maker(source, stage, Codec()) for stage in (Stage((), "fixed"), data.pipeline.stage("fixed")))
+        kept: dict[int, Sample] = {}
+        for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
+            try:
+                with naming(index.keys[row]):
+                    raw = decoder.read(index.row(row))
+                    fixed = maker.transform(decoded := decoder.decode(raw))
+            except UnreadableError:
+                self.unreadable.append(index.keys[row])
+                continue
+            self.count += 1
+            self.decodes |= any(isinstance(value, Encoded) for value in raw.values())
+            self._note("source", decoded)
+            self._note("fixed", fixed)
+            if len(kept) < (1 if data.grid else _MOST_BATCHED):
+                kept[row] = fixed
+            if time.monotonic() > deadline:
+                break
+        return kept
+
+    def _note(self, point: str, sample: Sample) -> None:
+        for name, value in sample.items():
+            if name not in ("index", "box_ids"):
+                # Of several views, the first stands for all.
+                array = np.asarray(value[0] if name == "image" and isinstance(value, list) else value)
+                form = ((len(value),), "text") if isinstance(value, str) else (array.shape, array.dtype.name)
+                self.fields.setdefault(name, {}).setdefault(point, []).append(form)

@@ -1,0 +1,141 @@
+"""What the data holds, and what becomes of it. No cache is built."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import counted, some
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.tools.info.extents import POINTS, Extent, LookOver
+from lightning_lazydata.tools.prepare import CacheState, look, no_cache, storage_of
+from lightning_lazydata.tools.text import table
+
+_MOST_CLASSES_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Split:
+    #: None for a stream.
+    samples: int | None
+    #: How many samples, or for detection boxes, each class has. Masks are not counted.
+    classes: dict[str, int] | None
+    JSON_KEYS = ("samples", "classes")
+
+
+@dataclass(frozen=True)
+class Summary:
+    source: str
+    classes: list[str]
+    splits: dict[str, Split]
+    #: What the counts of classes count: samples or boxes.
+    counting: str
+    looked_at: int
+    unreadable: list[str]
+    #: For each field, its extent at each point on the way where it exists: source, fixed and batch.
+    fields: dict[str, dict[str, Extent]]
+    cached_steps: list[str]
+    live_steps: dict[str, list[str]]
+    cache: CacheState
+    JSON_KEYS = (
+        "source",
+        "classes",
+        "splits",
+        "counting",
+        "looked_at",
+        "unreadable",
+        "fields",
+        "cached_steps",
+        "live_steps",
+        "cache",
+    )
+
+    def __str__(self) -> str:
+        fields = [(name, *(extents.get(point, "") for point in POINTS)) for name, extents in self.fields.items()]
+        notes = [f"Sizes are those of {counted(self.looked_at, 'sample')}; in a batch, of a few."] * bool(
+            self.looked_at
+        )
+        if image := self.fields.get("image", {}).get("source"):
+            notes.append(f"The median image is {image.median[0]} high and {image.median[1]} wide.")
+            if (fixed := self.fields["image"].get("fixed")) and fixed.median[0] >= 2 * image.median[0]:
+                notes.append("`fixed` enlarges it. To save room, lower data.pipeline.size or choose another preset.")
+        if self.unreadable:
+            notes.append(f"Met and could not read: {some(self.unreadable, 3)}. `lazydata audit` finds them all.")
+        steps = [
+            ("cached", ", ".join(self.cached_steps) or "nothing"),
+            *((f"live, {stage}", ", ".join(names) or "nothing") for stage, names in self.live_steps.items()),
+        ]
+        sizes = table([("field", "in the source", "after fixed", "in a batch"), *fields])
+        return "\n\n".join([self.source, self._counts(), "\n".join([sizes, *notes]), table(steps), str(self.cache)])
+
+    def _counts(self) -> str:
+        splits = self.splits.values()
+        rows: list[Sequence[object]] = [
+            ("", *self.splits),
+            ("samples", *("a stream" if split.samples is None else split.samples for split in splits)),
+        ]
+        if not any(split.classes for split in splits):
+            listed = f"\n{len(self.classes):,} classes: {some(self.classes, _MOST_CLASSES_SHOWN)}" * bool(self.classes)
+            return table(rows, "<" + ">" * len(splits)) + listed
+        counts = [split.classes or {} for split in splits]
+        names = list({name: None for own in counts for name in own})
+        if len(names) > _MOST_CLASSES_SHOWN:
+            names.sort(key=lambda name: -sum(own.get(name, 0) for own in counts))
+        heading = "classes" if self.counting == "samples" else f"classes, and their {self.counting}"
+        rows.append((heading, *(sum(map(bool, own.values())) for own in counts)))
+        rows += [(f"  {name}", *(own.get(name, "") for own in counts)) for name in names[:_MOST_CLASSES_SHOWN]]
+        more = f"\n  and {len(names) - _MOST_CLASSES_SHOWN:,} rarer ones, which --json lists"
+        return table(rows, "<" + ">" * len(splits)) + more * (len(names) > _MOST_CLASSES_SHOWN)
+
+
+def summarize(builder: LoaderBuilder) -> Summary:
+    data = builder.data
+    splits = {name: Split(None, None) for name in data.streams}
+    cache, look_over = no_cache(data), LookOver()
+    if not data.has_index:
+        classes = data.classes
+        look_over.stream(builder)
+    else:
+        listing, listed = data.scan()
+        index, classes = listing.index, listing.index.classes
+        splits |= {name: Split(len(rows), _class_counts(index, rows)) for name, rows in listed.rows.items()}
+        look_over.listed(builder, index, listed)
+        if storage := storage_of(data):
+            cache = look(data.config, storage, index)[0]
+    steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
+    made = ["decode"] * look_over.decodes + steps.pop("fixed")
+    every_time = ([] if cache.folder else made) + ["patches"] * bool(data.has_index and data.config.grid)
+    live = {name: every_time + names for name, names in steps.items()}
+    if data.pipeline.batch_steps:
+        live["batch"] = [step.name for step in data.pipeline.batch_steps]
+    if "image" in look_over.fields and data.pipeline.normalize is not None:
+        live["normalize"] = [str(data.pipeline.normalize)]
+    return Summary(
+        data.source.place(),
+        classes,
+        splits,
+        "boxes" if "boxes" in look_over.fields else "samples",
+        look_over.count,
+        look_over.unreadable,
+        look_over.extents(),
+        made if cache.folder else [],
+        live,
+        cache,
+    )
+
+
+def _class_counts(index: Index, rows: Array) -> dict[str, int] | None:
+    classes = index.classes
+    if index.box_labels is not None:
+        counts = np.bincount(index.box_labels.take(rows).values, minlength=len(classes))
+        return dict(zip(classes[1:], counts[1:].tolist(), strict=True))
+    if not classes or "label" not in index.columns:
+        return None
+    counts = np.zeros(len(classes), np.int64)
+    for block in blocks(len(rows)):
+        labels = index.columns["label"][rows[block]]
+        counts += np.bincount(labels[labels >= 0], minlength=len(classes)) if labels.ndim == 1 else (labels > 0).sum(0)
+    return dict(zip(classes, counts.tolist(), strict=True)) if counts.any() else None

@@ -1,0 +1,27 @@
+"""A sample's label in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.core.index import NO_LABEL
+
+
+def name_of(number: int, classes: Sequence[str]) -> str:
+    return classes[number] if 0 <= number < len(classes) else str(number)
+
+
+def label_text(label: Any, classes: Sequence[str]) -> str:
+    """A class id, a row of flags or shares for the classes, or numbers to regress. Empty if there is no label."""
+    if label is None or isinstance(label, str):
+        return label or ""
+    values = np.asarray(label)
+    if values.ndim == 0 and values.dtype.kind != "f":
+        return "" if values == NO_LABEL else name_of(int(values), classes)
+    if np.isnan(values).all():
+        return ""
+    if values.shape == (len(classes),):
+        present = np.flatnonzero(values > 0).tolist()
+        return ", ".join(classes[at] + ("" if values[at] == 1 else f" {values[at]:.2f}") for at in present) or "none"
+    return ", ".join(f"{value:g}" for value in values.ravel().tolist())

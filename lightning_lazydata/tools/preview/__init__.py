@@ -1,0 +1,1 @@
+"""`dm.preview()` and `lazydata preview`: a picture of a few samples at each stage."""

@@ -1,0 +1,171 @@
+"""A few samples on their way: from the source, through the cache, to what training and evaluation make of them.
+
+They are made on the spot with the loader's own parts and seeds, so no cache is needed, and the pixels are the same.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from lightning_lazydata import config
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.device import Collated, Delivery
+from lightning_lazydata.batching.encoding import Encoding
+from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.batching.output import Output
+from lightning_lazydata.batching.patches import Patches
+from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.fields import Schema
+from lightning_lazydata.core.index import Index, Texts, hash_texts, mix
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
+from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.tools.labels import label_text
+from lightning_lazydata.tools.preview.sheet import Row, cell, sheet
+
+_MOST_SAMPLES, _MOST_AUGMENTATIONS, _MOST_SKIPPED = 100, 16, 50
+
+
+def preview(
+    data: DataConfig, seed: int, split: str | None, samples: int | Sequence[str], augmentations: int
+) -> Image.Image:
+    """`samples` is a count, or keys, which are shown as if they were in the split. Only train is augmented."""
+    augmentations = config.whole_number(augmentations, "augmentations", 0, _MOST_AUGMENTATIONS)
+    listing, splits = data.scan()
+    index = listing.index
+    split = split or next(iter(splits.rows))
+    rows = splits[split]
+    if isinstance(samples, Sequence):
+        rows = _named(index, [samples] if isinstance(samples, str) else list(samples))
+        count = len(rows)
+    else:
+        count = config.whole_number(samples, "samples", 1, _MOST_SAMPLES)
+        rows = _varied(index, rows, seed)[: count + _MOST_SKIPPED]
+    epochs = augmentations if split == "train" else 0
+    follow = functools.partial(_follow, data, Encoding.for_trial(index, splits), seed, epochs)
+    ways = _readable(index, rows, count, follow)
+    for epoch in range(epochs if data.pipeline.batch else 0):
+        _through_batch_stage(data, ways, seed, epoch)
+    titles = ["source", "cached" if data.cache.storage else "after fixed"]
+    titles += [*(f"train, epoch {epoch}" for epoch in range(epochs)), "eval"]
+    return sheet(titles, [way.row() for way in ways], index.classes)
+
+
+def _named(index: Index, keys: list[str]) -> Array:
+    config.whole_number(len(keys), "The number of keys", 1, _MOST_SAMPLES)
+    found = [np.flatnonzero(index.hashes == wanted) for wanted in hash_texts(map(str, keys))]
+    if absent := [repr(key) for key, rows in zip(keys, found, strict=True) if not len(rows)]:
+        raise ConfigError(f"No sample has the key {some(absent)}. Give keys such as {index.keys[0]!r}.")
+    return np.concatenate(found)[:_MOST_SAMPLES]
+
+
+def _varied(index: Index, rows: Array, seed: int) -> Array:
+    """The rows at random, but with classes taking turns, and images that have boxes first."""
+    rows = rows[np.argsort(mix(index.hashes[rows], seed))]
+    turns = np.zeros(len(rows), np.int64)
+    if index.box_labels is not None:
+        turns[np.diff(index.box_labels.offsets)[rows] == 0] = 1
+    elif (ids := index.class_ids) is not None:
+        order = np.argsort(ids[rows], kind="stable")
+        turns[order] = np.arange(len(rows)) - np.searchsorted(ids[rows][order], ids[rows][order])
+    return np.take(rows, np.argsort(turns, kind="stable"))
+
+
+@dataclass(frozen=True)
+class _Way:
+    """One sample's way. Its whole images are kept only as pictures, since they may be huge."""
+
+    start: Row
+    #: The one row that the live stages got, which with patches is a window.
+    index: Index
+    trained: list[Sample]
+    evaluated: Sample
+
+    def row(self) -> Row:
+        cells = list(self.start.cells)
+        for sample in (*self.trained, self.evaluated):
+            label = label_text(sample.get("label"), self.index.classes)
+            cells.append(cell(sample, self.index.classes, "" if label == self.start.label else label))
+        return Row(self.start.key, self.start.label, cells)
+
+
+def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _Way]) -> list[_Way]:
+    ways: list[_Way] = []
+    skipped: list[str] = []
+    for row in rows:
+        try:
+            ways.append(follow(index.take(row[None])))
+        except UnreadableError as error:
+            skipped.append(str(error))
+        if len(ways) == count:
+            break
+    if not ways:
+        raise UnreadableError(f"No sample that was tried can be read: {some(skipped, 3)}. Mend them.")
+    if skipped:
+        warn(f"The preview leaves out {counted(len(skipped), 'unreadable sample')}: {some(skipped, 3)}.")
+    return ways
+
+
+def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Way:
+    """The way of the index's only sample."""
+    nothing, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
+    plain = Maker(data.source, nothing, codec)
+    with naming(key):
+        raw = plain.read(index.row(0))
+        source = _through(Held(index, {0: plain.decode(raw)}), 0, nothing)
+        if "image" not in source:
+            raise ConfigError(
+                f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
+                "print dm.dataset('train')[0]."
+            )
+        samples: Samples = Held(
+            index, {0: codec.to_sample(Maker(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
+        )
+    cached, row = _through(samples, 0, nothing), 0
+    if data.grid:
+        samples = Patches(samples, data.grid)
+        row = len(samples.index) // 2
+        top, left = samples.index.columns["_window"][row].tolist()
+        cached["_outline"] = left, top, left + data.grid.size[1], top + data.grid.size[0]
+    cells = [cell(source, index.classes), cell(cached, index.classes)]
+    return _Way(
+        Row(key, label_text(source.get("label"), index.classes), cells),
+        samples.index.take(np.array([row])),
+        [_through(samples, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
+        _through(samples, row, data.pipeline.stage("eval"), encoding, seed),
+    )
+
+
+def _through(
+    samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
+) -> Sample:
+    draw = Draw.once(np.array([row]), seed, epoch)
+    maker = Collator.of(samples, draw.rows, stage, encoding)
+    with stage.isolated():
+        return next(maker.arrays(draw))
+
+
+def _through_batch_stage(data: DataConfig, ways: list[_Way], seed: int, epoch: int) -> None:
+    """The rows of the preview stand in for a batch, so MixUp mixes each with the one above."""
+    first = ways[0].index
+    keys = Texts.of(way.index.keys[0] for way in ways)
+    index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
+    held = Held(index, [way.trained[epoch] for way in ways])
+    maker = Collator(held, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
+    stage = BatchStage(data.pipeline.batch_steps, len(index.classes))
+    delivery = Delivery(maker.output, Layout(None, False), stage, None, False)
+    draw = Draw.once(np.arange(len(ways)), seed, epoch)
+    batch = next(delivery([Collated(maker.batch(draw, delivery.layout, Memory()), maker.seeds(draw))]))
+    views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
+    for position, way in enumerate(ways):
+        way.trained[epoch] = {name: batch[name][position].numpy() for name in ("mask", "label") if name in batch}
+        way.trained[epoch]["image"] = [view[position].permute(1, 2, 0).numpy() for view in views]

@@ -1,0 +1,102 @@
+"""Lays pictures of samples out in rows and columns, with their captions and a legend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.tools.labels import name_of
+from lightning_lazydata.tools.preview.picture import BLACK, WHITE, colour_of, describe, lettering, picture
+
+_ROOM, _LEAST_WIDTH, _GAP, _VIEW_GAP, _LINE = (256, 176), 96, 8, 2, 18
+# Boxes and keypoints are often small.
+_ROOM_FOR_BOXES = 288, 240
+_GREY, _RULE = (105, 105, 105), (220, 220, 220)
+_MOST_IN_LEGEND = 60
+
+
+@dataclass(frozen=True)
+class Cell:
+    picture: Image.Image
+    caption: str
+    #: The classes that the picture has in colour.
+    drawn: set[int]
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    label: str
+    cells: list[Cell]
+
+
+def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
+    """Several views stand side by side; of more than two, the smaller ones go in two lines at half the size."""
+    views = sample["image"] if isinstance(sample["image"], list) else [sample["image"]]
+    caption = caption or ", ".join(dict.fromkeys(map(describe, views)))
+    caption += ", with eval's patch" if "_outline" in sample else ""
+    largest = max(len(view) for view in views)
+    placed: list[tuple[Image.Image, int, int]] = []
+    drawn: set[int] = set()
+    left = right = top = 0
+    for position, view in enumerate(views):
+        halved = len(views) > 2 and (len(view) < largest or all(len(other) == largest for other in views))
+        room = ((_ROOM[0] - _VIEW_GAP) // 2, (_ROOM[1] - _VIEW_GAP) // 2) if halved else _ROOM
+        image, own = picture({**sample, "image": view}, classes, _ROOM_FOR_BOXES if "boxes" in sample else room)
+        if position and top + image.height > _ROOM[1]:
+            left, top = right + _VIEW_GAP, 0
+        placed.append((image, left, top))
+        right, top, drawn = max(right, left + image.width), top + image.height + _VIEW_GAP, drawn | own
+    whole = Image.new("RGB", (right, max(top + image.height for image, _, top in placed)), WHITE)
+    for image, left, top in placed:
+        whole.paste(image, (left, top))
+    return Cell(whole, caption, drawn)
+
+
+def sheet(titles: Sequence[str], rows: Sequence[Row], classes: Sequence[str]) -> Image.Image:
+    widths = [max(_LEAST_WIDTH, *(row.cells[at].picture.width for row in rows)) for at in range(len(titles))]
+    *lefts, width = np.cumsum([_GAP, *(each + _GAP for each in widths)]).tolist()
+    heights = [max(cell.picture.height for cell in row.cells) + 2 * _LINE + _GAP for row in rows]
+    *tops, bottom = np.cumsum([_LINE + _GAP, *heights]).tolist()
+    legend = _legend(sorted({number for row in rows for cell in row.cells for number in cell.drawn}), classes, width)
+    page = Image.new("RGB", (width, bottom + (legend[-1][1] + _LINE + _GAP if legend else 0)), WHITE)
+    pen = ImageDraw.Draw(page)
+
+    def write(text: str, left: float, top: float, room: float, size: int, grey: bool, keep_end: bool = False) -> float:
+        shown, font = lettering(text, size, room, keep_end)
+        pen.text((left, top + _LINE / 2), shown, _GREY if grey else BLACK, font, "lm")
+        return float(font.getlength(shown))
+
+    for title, left, room in zip(titles, lefts, widths, strict=True):
+        write(title, left, _GAP / 2, room, 14, grey=False)
+    for row, top in zip(rows, tops, strict=True):
+        pen.line((_GAP, top, width - _GAP, top), _RULE)
+        used = write(row.label, _GAP, top + 2, width / 2, 13, grey=False) + _GAP if row.label else 0
+        key = f"(sample {row.key})" if row.key.isdigit() else row.key
+        write(key, _GAP + used, top + 2, width - used - 2 * _GAP, 12, grey=True, keep_end=True)
+        for one, left, room in zip(row.cells, lefts, widths, strict=True):
+            page.paste(one.picture, (left, top + _LINE + 4))
+            write(one.caption, left, top + _LINE + 4 + one.picture.height, room, 11, grey=True)
+    for left, top, number, name in legend:
+        if number is not None:
+            pen.rectangle((left, bottom + top + 3, left + 11, bottom + top + 14), colour_of(number))
+        write(name, left + 16, bottom + top, _ROOM[0], 12, grey=False)
+    return page
+
+
+def _legend(numbers: list[int], classes: Sequence[str], width: int) -> list[tuple[int, int, int | None, str]]:
+    """The left, top, class and name of each entry."""
+    names: list[tuple[int | None, str]] = [(number, name_of(number, classes)) for number in numbers[:_MOST_IN_LEGEND]]
+    if len(numbers) > len(names):
+        names.append((None, f"and {len(numbers) - len(names):,} more"))
+    entries, left, top = [], _GAP, 0
+    for number, name in names:
+        shown, font = lettering(name, 12, _ROOM[0])
+        length = round(font.getlength(shown)) + 16 + 2 * _GAP
+        if left > _GAP and left + length > width:
+            left, top = _GAP, top + _LINE
+        entries.append((left, top, number, name))
+        left += length
+    return entries

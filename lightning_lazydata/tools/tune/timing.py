@@ -1,0 +1,154 @@
+"""The time that one sample takes in each step of loading."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.dataset import SplitDataset
+from lightning_lazydata.batching.device import Collated, Delivery
+from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.sampling.batch_sampler import Draw
+
+T = TypeVar("T")
+
+ONCE, EACH_EPOCH, WITH_WORKERS, ON_DEVICE = "once", "each epoch", "with workers", "on the device"
+READ, DECODE, READ_CACHE = "read", "decode", "read the cache"
+COLLATE, HAND_OVER = "normalize and collate", "hand-over"
+MOST_LIVE = 200
+
+
+@dataclass(frozen=True)
+class StepTime:
+    step: str
+    when: str
+    #: For one sample, on one core.
+    microseconds: float
+    JSON_KEYS = ("step", "when", "microseconds")
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+
+    def time(self, step: str, function: Callable[..., T], *arguments: Any, samples: int = 1) -> T:
+        started = time.perf_counter()
+        result = function(*arguments)
+        self._seconds[step].append((time.perf_counter() - started) / samples)
+        return result
+
+    def through(self, stages: Sequence[Stage], sample: Sample, seed: int) -> Sample:
+        for number, stage in enumerate(stages):
+            with stage.isolated():
+                sample = self.time(f"{stage.name}.{stage.steps[0].name}", stage, sample, seed ^ number)
+        return sample
+
+    def times(self, when: str) -> list[StepTime]:
+        """Means, less each step's first call, which pays for imports and tables."""
+        return [StepTime(step, when, 1e6 * float(np.mean(all_[1:] or all_))) for step, all_ in self._seconds.items()]
+
+
+def _one_by_one(stage: Stage, name: str) -> list[Stage]:
+    return [Stage((step,), name) for step in stage.steps]
+
+
+def through_fixed(maker: Maker, index: Index, rows: Array, watch: Stopwatch) -> Iterator[tuple[int, Sample, Sample]]:
+    """Each readable row, with what the source read and the sample after `fixed`."""
+    stages, failure, any_read = _one_by_one(maker.stage, "fixed"), None, False
+    for row in rows.tolist():
+        try:
+            with naming(index.keys[row]):
+                raw = watch.time(READ, maker.read, index.row(row))
+                sample = watch.through(stages, watch.time(DECODE, maker.decode, raw), 0)
+        except UnreadableError as error:
+            failure = error
+        else:
+            any_read = True
+            yield row, raw, sample
+    if not any_read:
+        raise UnreadableError(f"None of the samples that were tried can be read. {failure}")
+
+
+def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size: int, seconds: float) -> list[StepTime]:
+    """What a worker does with a sample that has been through `fixed`."""
+    watch, deadline = Stopwatch(), time.monotonic() + seconds
+    reader = dataclasses.replace(dataset.maker, stage=Stage((), "train"))
+    stages, made = _one_by_one(dataset.maker.stage, stage_name), {}
+    draw = _draw(dataset.rows, MOST_LIVE)
+    for row, seed in zip(draw.rows.tolist(), reader.seeds(draw), strict=True):
+        # The first read may open a shard, which a run does only once.
+        sample = next(reader.arrays(Draw.once(np.array([row]))))
+        if cached:
+            watch.time(READ_CACHE, reader.samples.read, row, seed)
+        with naming(reader.samples.index.keys[row]):
+            made[row] = watch.through(stages, sample, seed)
+        if len(made) > batch_size:
+            del made[next(iter(made))]
+        if time.monotonic() > deadline:
+            break
+    held: Samples = Held(reader.samples.index, made)
+    draw, memory = _draw(np.array(list(made)), batch_size), _Reused()
+    together = reader.samples.read_many(draw.rows)
+    if together is not None and not stages and reader.output.collate_fn is None:
+        held = _HeldTogether(reader.samples.index, together)
+    collator = dataclasses.replace(reader, samples=held)
+    for _ in range(4):
+        if together is not None:
+            watch.time(READ, reader.samples.read_many, draw.rows, samples=batch_size)
+        watch.time(COLLATE, collator.batch, draw, dataset.layout, memory, samples=batch_size)
+        if time.monotonic() > deadline + seconds:
+            break
+    return sorted(watch.times(EACH_EPOCH), key=lambda step: step.step != READ)
+
+
+def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) -> list[StepTime]:
+    """The steps of the `batch` stage, each with the conversions around it, on this process's CPU."""
+    watch, draw = Stopwatch(), _draw(dataset.rows, batch_size)
+    for step in steps:
+        stage = BatchStage((step,), len(dataset.maker.samples.index.classes))
+        delivery = Delivery(dataset.maker.output, dataset.layout, stage, None, False)
+        made = [dataset.maker.batch(draw, delivery.layout, Memory()) for _ in range(2)]
+        batches = delivery([Collated(batch, dataset.maker.seeds(draw)) for batch in made])
+        for _ in made:
+            watch.time(f"batch.{step.name}", next, batches, samples=batch_size)
+    return watch.times(ON_DEVICE)
+
+
+def _draw(rows: Array, count: int) -> Draw:
+    """The rows, round and round."""
+    return Draw(np.resize(rows, count), np.arange(count) // len(rows), 0, 0)
+
+
+class _HeldTogether(Held):
+    """One batch of a source that is read in place, which is collated without a look at each sample."""
+
+    def __init__(self, index: Index, fields: dict[str, list[Any]]) -> None:
+        super().__init__(index, {})
+        self._fields = fields
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]]:
+        return self._fields
+
+
+class _Reused(Memory):
+    """As a worker's buffers are: fresh memory would cost more than what is written to it."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Any, Array] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if (form := (shape, np.dtype(dtype))) not in self._arrays:
+            self._arrays[form] = np.empty(shape, dtype)
+        return self._arrays[form]

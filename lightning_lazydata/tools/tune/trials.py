@@ -1,0 +1,102 @@
+"""Runs the real loader on a part of the data, with one setting after another, until the time is up."""
+
+import contextlib
+import dataclasses
+import itertools
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+from lightning_lazydata.batching.dataset import SplitDataset
+from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.samples import Cache, CachedSamples
+from lightning_lazydata.core.sample import size_of
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.loading.options import Options
+from lightning_lazydata.pipeline.pipeline import replaced
+from lightning_lazydata.prepared import DataConfig, DataState
+from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.tools.prepare import space_for_one
+from lightning_lazydata.tools.subset import Part
+
+# An epoch of this many draws from the part never ends, so no measurement holds an epoch's start.
+_ENDLESS = 1 << 24
+_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Speed:
+    samples_per_second: float
+    #: The CPU time that a sample takes in the process that receives it.
+    receiving_seconds: float
+
+
+class Bench:
+    """Keeps one cache at a time in `folder`, which is the caller's to remove."""
+
+    def __init__(self, like: DataConfig, options: Options, part: Part, stage: str, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        # The batch stage runs on the Trainer's device, where no setting of the loader changes its speed.
+        steps = {**like.pipeline.steps, "train": like.pipeline.steps[stage]}
+        pipeline = replaced(like.pipeline, steps=steps, batch_steps=())
+        self._config = dataclasses.replace(
+            like, source=part, split=SplitSpec.parse({"val": 0, "test": 0}), pipeline=pipeline
+        )
+        self._module = SimpleNamespace(trainer=None, batch_size=1, eval_batch_size=None)
+        self._builder: LoaderBuilder | None = None
+
+    @property
+    def builder(self) -> LoaderBuilder:
+        """The builder of loaders over the cache that is in use."""
+        assert self._builder is not None
+        return self._builder
+
+    def use(self, storage: Storage | None, codec: Codec) -> SplitDataset:
+        """Builds the part's cache, unless it is the one in use."""
+        cache = Cache(self._folder, storage, codec, Crew(0, None), skip_unreadable=False)
+        if self._builder is None or self._builder.data.config.cache != cache:
+            self._builder = None
+            shutil.rmtree(self._folder, ignore_errors=True)
+            data = DataState(self._config.pipeline, dataclasses.replace(self._config, given_cache=cache), {})
+            data.prepare()
+            options = dataclasses.replace(
+                self._options, shuffle=True, balance=None, samples_per_epoch=_ENDLESS, persistent_workers=False
+            )
+            self._builder = LoaderBuilder(self._module, data, options, 0)
+        return self._builder.dataset("train")
+
+    def bytes_a_sample(self) -> float:
+        """The disk space of a sample. The files' sizes would not do: these shards are so small that headers count."""
+        samples, storage = self.builder.data.prepared().whole, self.builder.data.config.cache.storage
+        assert isinstance(samples, CachedSamples)
+        assert storage is not None
+        shards = samples.index.columns["_shard"].tolist()
+        sizes = [size_of(samples.record(row)) for row in range(len(shards))]
+        like = [samples.record(row) for row, shard in enumerate(shards) if shard == shards[0]][:_TRIED]
+        return space_for_one(storage, sum(sizes) / len(sizes), like)
+
+    def given_workers(self, scale: float, batch_size: int) -> int:
+        """What the user's `num_workers` comes to, on a split that is `scale` times the part."""
+        data, given, self._module.batch_size = self.builder.data, self._options, batch_size
+        epoch = given.samples_per_epoch or round(scale * len(data.prepared().splits["train"]))
+        options = dataclasses.replace(given, samples_per_epoch=epoch)
+        return LoaderBuilder(self._module, data, options, 0).workers("train")
+
+    def speed(self, workers: int, batch_size: int, seconds: float) -> Speed:
+        """In the steady state: each worker's first batches, which pay for its start and its buffers, are not timed."""
+        options, self._module.batch_size = self.builder.options, batch_size
+        options.num_workers, turn = workers, max(1, workers)
+        loader = self.builder.loader("train", "train")
+        with contextlib.closing(iter(loader)) as batches:
+            for _ in itertools.islice(batches, turn * (options.prefetch_factor + 1)):
+                pass
+            started, cpu, count = time.perf_counter(), time.process_time(), 0
+            for count, _ in enumerate(batches, 1):
+                if count % turn == 0 and time.perf_counter() - started >= seconds:
+                    break
+            samples = count * batch_size
+            return Speed(samples / (time.perf_counter() - started), (time.process_time() - cpu) / samples)

@@ -1,0 +1,241 @@
+"""Finds out, on a sample and in a set time, where loading spends its time and which settings are faster."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from lightning_lazydata.batching import dry_run
+from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.recipe import recipe_of
+from lightning_lazydata.cache.store import Store
+from lightning_lazydata.core import system
+from lightning_lazydata.core.sample import size_of
+from lightning_lazydata.core.system import free_disk
+from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.shards.format import TABLE, size_in
+from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
+from lightning_lazydata.tools.subset import Part, at_random
+from lightning_lazydata.tools.tune import timing, tune_report
+from lightning_lazydata.tools.tune.timing import StepTime
+from lightning_lazydata.tools.tune.trials import Bench
+from lightning_lazydata.tools.tune.tune_report import Trial, Tuning
+
+MOST_SAMPLED, MOST_SAMPLED_BYTES = 2048, 128 << 20
+# Parts of the time for making the sample once, and for one measurement.
+_SAMPLING_SHARE, TRIAL_SHARE = 1 / 50, 1 / 40
+# A build also tries and probes its samples, so it makes about this many more.
+_EXTRA_MAKES = 20
+# The rest of the RAM is for the model and the workers.
+_CACHE_SHARE_OF_RAM = 0.8
+_NO_TIME = "for lack of time (raise --seconds)"
+
+
+def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> Tuning:
+    """Neither reads nor writes the real cache. `listed` has the arguments in the user's config."""
+    if "train" in builder.data.streams or not builder.data.has_index:
+        raise ConfigError(
+            "tune draws a sample at random, which a stream does not allow. To see whether training waits for it, use "
+            "the DataMonitor callback."
+        )
+    with tempfile.TemporaryDirectory(prefix="lazydata-tune-") as folder:
+        tuner = _Tuner(builder, seconds, Path(folder, "cache"))
+        log.info("measuring, for up to %g s", seconds)
+        with _hushed():
+            return tuner.run(listed)
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """What the trials' caches have to say is not about the user's."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore", category=LazyDataWarning):
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            yield
+    finally:
+        log.setLevel(level)
+
+
+class _Tuner:
+    def __init__(self, builder: LoaderBuilder, seconds: float, folder: Path) -> None:
+        self._deadline, self._slice = time.monotonic() + seconds, seconds * TRIAL_SHARE
+        self._data, self._options, self._batch_size = builder.data.config, builder.options, builder.batch_size("train")
+        self._cache = self._data.cache
+        self._left_out: dict[str, str] = {}
+        self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
+        self._receiving: list[float] = []
+        self._longest_trial = 0.0
+
+        data = self._data
+        listing, splits = data.scan()
+        # Listing millions of files can take all of the time, and what was asked for is the measurement.
+        self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
+        self._in_place = data.source.in_place and not data.pipeline.fixed
+        split, rows = next(iter(splits.rows.items()))
+        self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
+        self._in_split, self._given_batch_size = len(rows), self._batch_size
+        maker, watch = Maker(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
+        taken, read_bytes, made_bytes = [], 0, 0
+        enough = time.monotonic() + seconds * _SAMPLING_SHARE
+        for row, raw, sample in timing.through_fixed(
+            maker, listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
+        ):
+            taken.append(row)
+            read_bytes, made_bytes = read_bytes + size_of(raw), made_bytes + size_of(sample)
+            self._image = np.asarray(sample["image"]).dtype if "image" in sample else None
+            if time.monotonic() > enough or made_bytes > MOST_SAMPLED_BYTES:
+                break
+        self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
+        self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
+        self._making = sum(step.microseconds for step in self._steps) / 1e6
+        self._bench = Bench(data, self._options, Part(data.source, listing.index, taken), self._stage, folder)
+
+    def run(self, listed: Collection[str]) -> Tuning:
+        trials: list[Trial] = []
+        chosen: list[Trial] = []
+        if self._has_time(self._making * (self._sampled + _EXTRA_MAKES)):
+            trials = self._try_workers(self._time_live_steps())
+            [base] = self._confirmed(
+                trials, 0, lambda: [tune_report.with_best_workers(trials, min(self._receiving, default=0))]
+            )
+            at, first_format = trials.index(base), len(trials)
+            trials += [] if self._in_place else self._try_formats(base.workers)
+            chosen = self._confirmed(trials, at, lambda: tune_report.choices(trials[at], trials[first_format:]))
+        else:
+            self._left_out["the loader"] = _NO_TIME
+        if self._receiving:
+            when = timing.EACH_EPOCH if trials[0].workers else timing.WITH_WORKERS
+            self._steps.append(StepTime(timing.HAND_OVER, when, 1e6 * min(self._receiving)))
+        steps = sorted(self._steps, key=lambda step: step.when == timing.ON_DEVICE)
+        advice = [
+            tune_report.advise(trials[0], trial, self._count, listed) for trial in chosen if trial is not trials[0]
+        ]
+        return Tuning(
+            self._count,
+            self._sampled,
+            self._batch_size,
+            steps,
+            tune_report.bottleneck(steps, not self._in_place),
+            trials,
+            self._left_out,
+            advice,
+        )
+
+    def _has_time(self, seconds: float) -> bool:
+        return time.monotonic() + seconds < self._deadline
+
+    def _time_live_steps(self) -> int:
+        """Returns the size of a batch."""
+        dataset = self._bench.use(self._cache.storage, self._cache.codec)
+        started = time.monotonic()
+        maker = dataset.maker
+        batch_bytes = self._batch_size * dry_run.sample_bytes(maker, dataset.rows, dataset.layout)
+        # A trial needs several batches, so where one would take seconds they are made smaller.
+        once = time.monotonic()
+        dry_run.sample_bytes(maker, dataset.rows, dataset.layout)
+        each = min(once - started, time.monotonic() - once)
+        self._batch_size = max(1, min(self._batch_size, int(self._slice / 4 / max(each, 1e-6))))
+        cached = self._cache.storage is not None
+        live = timing.live_times(dataset, self._stage, cached, self._batch_size, self._slice)
+        # What is read in place is read a batch at a time, and not decoded.
+        self._steps = live if self._in_place else self._steps + live
+        if self._stage == "train":
+            self._steps += timing.batch_times(dataset, self._data.pipeline.batch_steps, self._batch_size)
+        return batch_bytes
+
+    def _try_workers(self, batch_bytes: int) -> list[Trial]:
+        options, cpus = self._options, system.usable_cpus()
+        yours = self._bench.given_workers(self._in_split / self._sampled, self._given_batch_size)
+        storage, codec = self._cache.storage, self._cache.codec
+        trials = [self._trial(yours, storage, codec)]
+        in_flight = (options.prefetch_factor + 2) * batch_bytes
+        forked = system.process_context(options.multiprocessing_context).get_start_method() == "fork"
+        counts = (
+            sorted({0, cpus, *(2**power for power in range(cpus.bit_length()))}) if system.can_start_workers() else []
+        )
+        for count in (count for count in counts if count != yours):
+            name = f"workers {count}"
+            if count * (in_flight + (0 if forked else system.SPAWNED_WORKER_BYTES)) > system.usable_memory() / 4:
+                self._left_out[name] = "as they would take over a quarter of the RAM"
+            elif os.path.isdir("/dev/shm") and count * in_flight > shutil.disk_usage("/dev/shm").free:
+                self._left_out[name] = "as their batches would not fit in /dev/shm"
+            elif not self._has_time(self._longest_trial):
+                self._left_out[name] = _NO_TIME
+            else:
+                trials.append(self._trial(count, storage, codec))
+        return trials
+
+    def _try_formats(self, workers: int) -> list[Trial]:
+        """Those that differ most come first, in case the time runs out."""
+        codecs = [] if self._image is None else ["float16"] if self._image.kind == "f" else ["jpeg", "png"]
+        lossy = name_of(self._cache.codec) if self._cache.codec.lossy else "raw"
+        names = [("memmap", "raw"), *(("memmap", codec) for codec in codecs), ("none", "raw")]
+        trials = []
+        for storage_name, codec_name in [*names, *((storage, lossy) for storage in STORAGES)]:
+            name = storage_name if codec_name == lossy else f"{storage_name} with {codec_name}"
+            if (storage_name, codec_name) in self._formats:
+                continue
+            making = self._making * (self._sampled + _EXTRA_MAKES + (storage_name == "none") * 5 * self._batch_size)
+            # Two more trials confirm the winner.
+            if not self._has_time(3 * self._longest_trial + making):
+                self._left_out[name] = _NO_TIME
+                continue
+            try:
+                own = codec_name == name_of(self._cache.codec) or codec_name not in CODECS
+                trials.append(
+                    self._trial(workers, *parse_storage(storage_name, self._cache.codec if own else codec_name))
+                )
+            except MissingExtraError:
+                self._left_out[name] = "as its package is not installed"
+            except ConfigError:
+                self._left_out[name] = "as it cannot hold these samples"
+        return trials
+
+    def _confirmed(self, trials: list[Trial], rival: int, choose: Callable[[], list[Trial]]) -> list[Trial]:
+        """The best of many short trials is often only the luckiest, so each choice and its rival are measured again."""
+        again: set[int] = set()
+        while winners := {trials.index(trial) for trial in choose()} - again - {rival}:
+            for position in sorted((winners | {rival}) - again):
+                old = trials[position]
+                if self._has_time(self._longest_trial):
+                    trials[position] = self._trial(old.workers, *self._formats[old.storage, old.codec])
+                again.add(position)
+        return choose()
+
+    def _written(self, storage: Storage) -> int:
+        """How much of the user's own cache is on the disk already."""
+        recipe = recipe_of(self._data.preprocessor(), storage)
+        shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
+        return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
+
+    def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
+        started = time.monotonic()
+        self._bench.use(storage, codec)
+        speed = self._bench.speed(workers, self._batch_size, self._slice)
+        self._longest_trial = max(self._longest_trial, time.monotonic() - started)
+        self._formats[name_of(storage), name_of(codec)] = storage, codec
+        yours = self._cache
+        if workers and storage is yours.storage:
+            self._receiving.append(speed.receiving_seconds)
+        size = round(self._count * (self._bench.bytes_a_sample() if storage else self._source_bytes))
+        obstacle = None
+        if storage and size > free_disk(yours.folder) + (self._written(storage) if storage is yours.storage else 0):
+            obstacle = tune_report.TOO_LARGE_FOR_DISK
+        elif size > _CACHE_SHARE_OF_RAM * system.usable_memory():
+            obstacle = tune_report.TOO_LARGE_FOR_RAM
+        changes_pixels = codec is not yours.codec and (codec.lossy or yours.codec.lossy)
+        return Trial(
+            workers, name_of(storage), name_of(codec), speed.samples_per_second, size, obstacle, changes_pixels
+        )
