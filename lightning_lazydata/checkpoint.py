@@ -25,14 +25,14 @@ _DISPENSABLE = ("executor", "multiprocessing_context", "worker_init_fn")
 
 
 def save_state(builder: LoaderBuilder, trainer: Trainer | None) -> dict[str, Any]:
-    fitted, clock = builder.fitted, builder.clock
+    fitted, epochs = builder.fitted, builder.epochs
     return {
         "format": STATE_FORMAT,
         "classes": builder.data.known_classes,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
-        "cursor": clock.cursor.state(trainer),
-        "next_epoch": clock.next_epoch["train"],
+        "cursor": epochs.resume.state(trainer),
+        "next_epoch": epochs.next_epoch["train"],
     }
 
 
@@ -43,18 +43,18 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
         raise ConfigError(
             f"The checkpoint's data state has format {state['format']}, from a later release. Upgrade this package."
         )
-    fitted, clock = builder.fitted, builder.clock
+    fitted, epochs = builder.fitted, builder.epochs
     builder.data.expect_classes(state["classes"])
     if state["normalization"]:
         fitted.statistics = Normalization.of(**state["normalization"])
     if state.get("features"):
         fitted.encoding = Encoding.from_stored(state["features"])
     # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
-    if trainer := clock.fitting:
-        clock.cursor.load(trainer, state["cursor"])
+    if trainer := epochs.fitting:
+        epochs.resume.load(trainer, state["cursor"])
     # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.
-    if not clock.trainer or (clock.fitting and "train" in builder.data.streams):
-        clock.next_epoch["train"] = state["next_epoch"]
+    if not epochs.trainer or (epochs.fitting and "train" in builder.data.streams):
+        epochs.next_epoch["train"] = state["next_epoch"]
 
 
 def storable(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def comparable(value: Any) -> Any:
         return type(value).__name__, id(value)
 
 
-def mind_late_change(given: Mapping[str, Any], name: str, value: Any) -> None:
+def warn_if_reassigned(given: Mapping[str, Any], name: str, value: Any) -> None:
     """Warns of `dm.<argument> = ...`. It is no error, since a subclass may keep its own value under that name."""
     if name in given and comparable(value) != given[name]:
         warn(f"Setting dm.{name} changes nothing once the module is made. Pass it to LazyDataModule.")

@@ -13,17 +13,17 @@ from lightning_lazydata import checkpoint, config, fitted
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.patches import Grid
-from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.executors import BuildExecutor
 from lightning_lazydata.cache.samples import Cache, cache_folder
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.index import Selection
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.export.read import pipeline_for, suited_to
-from lightning_lazydata.export.write import Export, export
+from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
+from lightning_lazydata.export.write import ExportReport, export
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.loader import Loader
-from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.prepared import DataConfig, DataState
@@ -116,18 +116,18 @@ class LazyDataModule(LightningDataModule):
         self.save_hyperparameters(checkpoint.storable(given), logger=False)
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
-        options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
+        options = LoaderOptions(**{field.name: given[field.name] for field in dataclasses.fields(LoaderOptions)})
         cache = Cache(
             cache_folder(cache_dir),
             *parse_storage(given["storage"], given["codec"]),
-            Crew.parse(given["executor"], multiprocessing_context),
+            BuildExecutor.parse(given["executor"], multiprocessing_context),
             skip_unreadable=config.one_of(on_error, ("raise", "skip"), "data.on_error") == "skip",
         )
         indexed, streams = parse_source(given["source"], CachePaths(cache.folder).derived)
         grid = None if patches is None else Grid.parse(given["patches"])
         # A source's preset shrinks whole images, which is what patches are there to avoid.
         self._preset = "plain" if grid or streams or indexed is None else indexed.preset
-        shares, cache = suited_to(indexed, SplitSpec.parse(given["split"]), cache)
+        shares, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
         steps = pipeline_for(indexed, given["pipeline"], self._preset)
         data = DataState(steps, None if indexed is None else DataConfig(indexed, shares, steps, cache, grid), streams)
         arguments.check_arguments(data, shares, options, grid is not None, cache.skip_unreadable)
@@ -138,7 +138,7 @@ class LazyDataModule(LightningDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(self, "loader_builder") and not hasattr(type(self), name):
-            checkpoint.mind_late_change(self._arguments, name, value)
+            checkpoint.warn_if_reassigned(self._arguments, name, value)
         super().__setattr__(name, value)
 
     @property
@@ -168,7 +168,7 @@ class LazyDataModule(LightningDataModule):
         builder = self.loader_builder
         builder.data.set_pipeline(pipeline_for(builder.data.source, config.plain(pipeline), self._preset))
         # A model that is in training keeps the statistics that it started with.
-        if not builder.clock.trainer:
+        if not builder.epochs.trainer:
             builder.fitted.statistics = None
         self.hparams.update(checkpoint.storable({"pipeline": config.plain(pipeline)}))
 
@@ -254,7 +254,7 @@ class LazyDataModule(LightningDataModule):
         """
         return self.loader_builder.data.save_split(config.absolute(folder, "folder"), overwrite)
 
-    def export(self, destination: str | Path, *, overwrite: bool = False) -> Export:
+    def export(self, destination: str | Path, *, overwrite: bool = False) -> ExportReport:
         """Writes the samples after `fixed`, with their labels, splits and pipeline, to a folder or an fsspec URL.
 
         The source `exported` trains from it without the originals. `overwrite` replaces an export that is there.
@@ -269,4 +269,4 @@ class LazyDataModule(LightningDataModule):
         `samples` is a count, or keys. A notebook shows the result, and `.save("preview.png")` writes it. No cache is
         built.
         """
-        return preview(self.loader_builder.data.config, self.loader_builder.clock.seed, split, samples, augmentations)
+        return preview(self.loader_builder.data.config, self.loader_builder.epochs.seed, split, samples, augmentations)

@@ -7,15 +7,15 @@ import torch
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.cache.estimate import spread
+from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.prepared import DataState
-from lightning_lazydata.sampling.batch_sampler import Draw
-from lightning_lazydata.sampling.epochs import Clock
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.sampling.epochs import EpochTracker
 
 MEASURED_SAMPLES = 2048
 
@@ -23,8 +23,8 @@ MEASURED_SAMPLES = 2048
 class FittedState:
     """The values that a model's inputs depend on. Each is measured on first use, unless a checkpoint has set it."""
 
-    def __init__(self, data: DataState, clock: Clock) -> None:
-        self._data, self._clock = data, clock
+    def __init__(self, data: DataState, epochs: EpochTracker) -> None:
+        self._data, self._epochs = data, epochs
         #: For `normalize: dataset`.
         self.statistics: Normalization | None = None
         self.encoding: Encoding | None = None
@@ -52,10 +52,10 @@ class FittedState:
                 "data.pipeline.normalize=dataset measures images, and this data has none. Leave it out. For a "
                 "table's features, set data.source.standardize=true."
             )
-        maker = Collator.of(samples, rows, self._data.pipeline.stage("eval"), self.feature_encoding())
+        collator = Collator.of(samples, rows, self._data.pipeline.stage("eval"), self.feature_encoding())
         rows = np.sort(rows[np.argsort(samples.index.hashes[rows])[:MEASURED_SAMPLES]])
-        with maker.stage.isolated():
-            images = (sample["image"] for sample in maker.arrays(Draw.once(rows)))
+        with collator.stage.isolated():
+            images = (sample["image"] for sample in collator.arrays(BatchRequest.once(rows)))
             return Normalization.measure(image[0] if isinstance(image, list) else image for image in images)
 
     def feature_encoding(self) -> Encoding | None:
@@ -67,7 +67,7 @@ class FittedState:
                     "Features are fitted on the training split, and there is none. Pass the checkpoint as ckpt_path, "
                     "or give the training table too: source={'train': ..., 'predict': ...}."
                 )
-            if self._clock.trainer and not self._clock.fitting and not samples.index.labelled(splits["train"]).any():
+            if self._epochs.trainer and not self._epochs.fitting and not samples.index.labelled(splits["train"]).any():
                 warn(
                     "Features are being fitted on rows without labels, so their codes and statistics may not be those "
                     "that the model was trained with. Pass the checkpoint as ckpt_path."
@@ -89,7 +89,7 @@ def class_weights(samples: Samples, rows: Array, classes: int) -> torch.Tensor:
     elif "label" in index.columns and classes:
         counts = np.nansum(index.columns["label"][rows], axis=0)
     elif classes and "mask" in samples.read(int(rows[0])):
-        masks = (samples.read(row)["mask"].ravel() for row in spread(rows, MEASURED_SAMPLES).tolist())
+        masks = (samples.read(row)["mask"].ravel() for row in evenly_spaced(rows, MEASURED_SAMPLES).tolist())
         counts = sum(np.bincount(mask[(mask >= 0) & (mask < classes)], minlength=classes) for mask in masks)
     else:
         raise ConfigError("This data has no classes, so it has no class weights. Give the source labels.")

@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.batching.patches import Grid, Patches
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index, mix
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Sample
-from lightning_lazydata.core.system import Portable, usable_memory
+from lightning_lazydata.core.system import CloudPickleMixin, usable_memory
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.sources.base import Source
@@ -73,8 +73,8 @@ class DataConfig:
         unneeded = self.source.in_place and not self.pipeline.steps["fixed"]
         return dataclasses.replace(self.given_cache, storage=None) if unneeded else self.given_cache
 
-    def preprocessor(self) -> Maker:
-        return Maker(self.source, self.pipeline.stage("fixed"), self.cache.codec)
+    def preprocessor(self) -> Preprocessor:
+        return Preprocessor(self.source, self.pipeline.stage("fixed"), self.cache.codec)
 
     def scan(self, trained_on: Sequence[str] = ()) -> tuple[Samples, Splits]:
         """Lists the source anew, and builds nothing. Its classes must be `trained_on`, if those are given."""
@@ -82,7 +82,7 @@ class DataConfig:
         _check_classes(index.classes, trained_on)
         if not len(index):
             raise ConfigError(f"{self.source.place()} has no samples. Check data.source.")
-        if index.is_computed and self.cache.storage:
+        if index.is_lazy and self.cache.storage:
             self._check_cacheable(len(index))
             index = index.whole()
         # The padding token goes into the index, so that it goes wherever the tokens go.
@@ -131,7 +131,7 @@ class DataConfig:
         return PreparedData(patches, patches.divided(splits), whole, cached_with)
 
 
-class DataState(Portable):
+class DataState(CloudPickleMixin):
     """A DataModule's data: the splits that have an index, listed and prepared on first use, and those that stream."""
 
     def __init__(self, pipeline: Pipeline, config: DataConfig | None, streams: Mapping[str, Stream]) -> None:
@@ -265,7 +265,7 @@ def _not_listable(stream: Source | Stream) -> ConfigError:
 
 def _fixed_fingerprint(pipeline: Pipeline) -> str:
     try:
-        return hash_of(Describer()(pipeline.steps["fixed"]))
+        return hash_of(Fingerprinter()(pipeline.steps["fixed"]))
     except RecursionError:
         # Like no other. Only a cache has to know such steps, and it refuses them by name.
         return uuid.uuid4().hex

@@ -7,7 +7,7 @@ import numpy as np
 from lightning_lazydata.core.sample import Array
 
 
-class Memory:
+class Allocator:
     """Allocates arrays in this process's own memory. A worker has a subclass, which allocates shared memory."""
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -7,21 +7,21 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lightning_lazydata.batching.allocator import Memory
-from lightning_lazydata.batching.images import ImageList, ImageStack, Layout
+from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.cache.preprocess import naming
+from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.fields import IMAGE, VALUE, Mismatch, Schema, Tokens, columns_of, token_mask
 from lightning_lazydata.core.index import Index, Ragged
-from lightning_lazydata.core.lazy_columns import Computed, blocks
+from lightning_lazydata.core.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.core.system import Portable
+from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import BatchError, StepError
 from lightning_lazydata.pipeline.rng import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.pipeline.stage import Plan, Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
-from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 
 #: Gives the `features` of some rows of an index, encoded as they were fitted on the training split.
 Encode = Callable[[Index, Array], Array]
@@ -35,7 +35,7 @@ _BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
 
 
 @dataclass(frozen=True)
-class Collator(Portable):
+class Collator(CloudPickleMixin):
     """Makes batches and single items from rows of an index. It is all that a worker needs."""
 
     samples: Samples
@@ -68,19 +68,19 @@ class Collator(Portable):
         )
         return cls(samples, stage, schema, Output(as_dict, collate_fn, tuple(names)), encode)
 
-    def seeds(self, request: Draw) -> list[int]:
+    def seeds(self, request: BatchRequest) -> list[int]:
         return sample_seeds(self.samples.index.hashes[request.rows], request.seed, request.epoch, request.repeats)
 
-    def batch(self, request: Draw, layout: Layout, memory: Memory) -> Any:
+    def batch(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Any:
         """A batch as a dict of fields, which `output` has yet to format; or whatever the `collate_fn` makes."""
         self.samples.expect(request.rows)
         if self.output.collate_fn is not None:
-            items = [self.output.format(item) for item in self.items(request, layout)]
+            items = [self.output.format(item) for item in self.items(request, image_format)]
             with globals_kept():
                 seed_globals(self.seeds(request)[0] ^ 1)
                 return self.output.collate_fn(items)
         try:
-            fields = self._collate(request, layout, memory)
+            fields = self._collate(request, image_format, allocator)
         except Mismatch as mismatch:
             first, other = (self.samples.index.keys[request.rows[at]] for at in (0, mismatch.position))
             raise BatchError(
@@ -91,31 +91,37 @@ class Collator(Portable):
             fields["index"] = torch.tensor(self._numbers(request.rows), dtype=torch.int64)
         return fields
 
-    def items(self, request: Draw, layout: Layout) -> list[Sample]:
+    def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
         """The samples one by one, as dicts of tensors."""
-        items, memory = [], Memory()
+        items, allocator = [], Allocator()
         with self.stage.isolated():
             for sample, number in zip(self.arrays(request), self._numbers(request.rows).tolist(), strict=True):
                 item = {}
                 for name, value in sample.items():
                     kind = self.schema.named.get(name, VALUE)
-                    item[name] = layout.tensor(memory, value) if kind == IMAGE else kind.item(value, memory.empty)
+                    item[name] = (
+                        image_format.tensor(allocator, value) if kind == IMAGE else kind.item(value, allocator.empty)
+                    )
                 items.append({**item, "index": number})
         return items
 
-    def arrays(self, request: Draw) -> Iterator[Sample]:
+    def arrays(self, request: BatchRequest) -> Iterator[Sample]:
         """The samples one by one, as the live stage leaves them. Iterate inside `stage.isolated()`."""
         return self._executed(self._planned(request, None, self._index_columns(request.rows)))
 
-    def _collate(self, request: Draw, layout: Layout, memory: Memory) -> Sample:
-        images = ImageList(layout, memory) if self.schema.detection else ImageStack(layout, memory, len(request.rows))
+    def _collate(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Sample:
+        images = (
+            ImageList(image_format, allocator)
+            if self.schema.detection
+            else ImageStack(image_format, allocator, len(request.rows))
+        )
         from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
         if read is not None and not self.stage.steps:
             # With no step to run, nothing needs the samples one by one.
             columns = read | from_index
             for image in columns.pop("image", ()):
                 images.append(image)
-            return self._fields(images, columns, memory)
+            return self._fields(images, columns, allocator)
         # Numbers that no step looks at go from the index to the batch as whole arrays.
         sees_all = self.stage.sees_every_field or self.schema.detection
         seen = {name: values for name, values in from_index.items() if sees_all or type(values) is list}
@@ -133,7 +139,7 @@ class Collator(Portable):
         if len(images) not in (0, len(samples)):
             raise BatchError(f"data.pipeline.{self.stage.name} leaves only some samples an image. Leave each one.")
         unseen = {name: values for name, values in from_index.items() if name not in seen}
-        return self._fields(images, columns_of(samples) | unseen, memory)
+        return self._fields(images, columns_of(samples) | unseen, allocator)
 
     def _index_columns(self, rows: Array) -> Columns:
         """The fields that the index holds: an array for a column of numbers, and a list for any other."""
@@ -142,13 +148,13 @@ class Collator(Portable):
             column = index.columns[name]
             if self.encode and name == "features":
                 columns[name] = self.encode(index, rows)
-            elif isinstance(column, np.ndarray | Computed) and column.dtype.kind in "biuf":
+            elif isinstance(column, np.ndarray | LazyColumn) and column.dtype.kind in "biuf":
                 columns[name] = np.asarray(column[rows])
             else:
                 columns[name] = [column[row] for row in rows.tolist()]
         return columns
 
-    def _planned(self, request: Draw, read: Columns | None, extra: Columns) -> Iterator[_Planned]:
+    def _planned(self, request: BatchRequest, read: Columns | None, extra: Columns) -> Iterator[_Planned]:
         """Fetches each sample, unless the batch was `read` at once, adds the `extra` fields, and draws its plan."""
         fetch, plan, trains = self.samples.fetch, self.stage.plan, self.stage.name == "train"
         given = (*(read or {}).items(), *extra.items())
@@ -171,13 +177,13 @@ class Collator(Portable):
             try:
                 yield execute(sample, plan, None if images is None else images.out)
             except StepError:
-                with naming(self.samples.index.keys[row]):
+                with with_sample_key(self.samples.index.keys[row]):
                     raise
 
-    def _fields(self, images: ImageList | ImageStack, columns: Columns, memory: Memory) -> Sample:
+    def _fields(self, images: ImageList | ImageStack, columns: Columns, allocator: Allocator) -> Sample:
         """The image comes first, then the tokens with their `attention_mask`, then the rest."""
         kinds = self.schema.kinds(columns)
-        collated = {name: kind.collate(name, columns[name], memory.empty) for name, kind in kinds.items()}
+        collated = {name: kind.collate(name, columns[name], allocator.empty) for name, kind in kinds.items()}
         first: Sample = {"image": images.result()} if images else {}
         if "input_ids" in columns:
             first |= {name: collated[name] for name, kind in kinds.items() if type(kind) is Tokens}

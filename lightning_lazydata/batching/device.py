@@ -11,7 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError
@@ -33,24 +33,31 @@ class Collated(NamedTuple):
     seeds: list[int]
 
 
-class Delivery:
+class DevicePrefetcher:
     """The last part of a pass, for indexed data and streams alike. `device` is None where batches stay on the CPU."""
 
     def __init__(
-        self, output: Output, layout: Layout, stage: BatchStage | None, device: torch.device | None, pin: bool
+        self,
+        output: Output,
+        image_format: ImageFormat,
+        stage: BatchStage | None,
+        device: torch.device | None,
+        pin: bool,
     ) -> None:
         if stage and output.collate_fn is not None:
             raise _not_stacked()
-        self._output, self._final, self._stage, self._pin = output, layout, stage, pin
+        self._output, self._final, self._stage, self._pin = output, image_format, stage, pin
         self._device = device if output.collate_fn is None else None
         on_cuda = self._device is not None and self._device.type == "cuda"
         self._copies: Any = _copy_stream(self._device) if on_cuda else None
-        normalization = layout.normalization
+        normalization = image_format.normalization
         if stage and normalization:
             # Only the scaling to 0-1 comes before the stage.
             normalization = Normalization(scale=normalization.scale)
         #: What the workers make. uint8 images are a quarter of their final size, so they travel unfinished.
-        self.layout = dataclasses.replace(layout, normalization=normalization, finish_later=bool(stage or self._device))
+        self.image_format = dataclasses.replace(
+            image_format, normalization=normalization, finish_later=bool(stage or self._device)
+        )
 
     def __call__(self, batches: Iterable[Collated]) -> Iterator[Any]:
         """Yields the finished batches, and keeps none that it has yielded."""
@@ -88,7 +95,7 @@ class Delivery:
             apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.is_cuda and tensor.record_stream(working))
         if self._stage:
             batch = self._through_stage(batch, self._stage, seeds)
-        elif self.layout.finish_later and "image" in batch:
+        elif self.image_format.finish_later and "image" in batch:
             batch["image"] = apply_to_collection(batch["image"], torch.Tensor, self._normalized)
         return self._output.format(batch)
 

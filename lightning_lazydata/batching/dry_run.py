@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.batching.images import Layout
-from lightning_lazydata.batching.in_memory import Held
-from lightning_lazydata.cache.estimate import spread
+from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.batching.in_memory import InMemorySamples
+from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.lazy_columns import places_of
+from lightning_lazydata.core.lazy_columns import rows_with
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 
 #: How many samples decide which lengths of a field vary.
@@ -35,11 +35,11 @@ class Field:
     categories: int | tuple[int, ...] | None = None
 
 
-def fields(maker: Collator, rows: Array, layout: Layout, classes: int) -> dict[str, Field]:
-    items = maker.items(Draw.once(spread(rows, LOOKED_AT)), layout)
+def fields(collator: Collator, rows: Array, image_format: ImageFormat, classes: int) -> dict[str, Field]:
+    items = collator.items(BatchRequest.once(evenly_spaced(rows, LOOKED_AT)), image_format)
     columns = {name: [item[name] for item in items] for name in items[0] if name != "index"}
     found = {}
-    for name, kind in maker.schema.kinds(columns).items():
+    for name, kind in collator.schema.kinds(columns).items():
         if isinstance(first := columns[name][0], str):
             found[name] = Field((), str)
             continue
@@ -53,13 +53,13 @@ def fields(maker: Collator, rows: Array, layout: Layout, classes: int) -> dict[s
     return found
 
 
-def sample_bytes(maker: Collator, rows: Array, layout: Layout) -> int:
-    values = maker.items(Draw.once(rows[:1]), layout)[0].values()
+def sample_bytes(collator: Collator, rows: Array, image_format: ImageFormat) -> int:
+    values = collator.items(BatchRequest.once(rows[:1]), image_format)[0].values()
     tensors = (tensor for value in values for tensor in (value if isinstance(value, list) else [value]))
     return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
-def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stage, stacked: bool) -> None:
+def dry_run_batch(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stage, stacked: bool) -> None:
     """Puts a few samples through a live stage and into a batch, to raise now what would be raised after the build."""
     rows = np.array(list(tried), np.int64)
     names = [name for name in splits.rows if (name == "train") == (stage.name == "train")]
@@ -72,9 +72,11 @@ def rehearse(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stag
         pools.append([part for part in carved if part is not splits.rows.get("predict")])
     encoding = Encoding.for_trial(index, splits) if stage.steps else None
     for pool in pools:
-        if len(among := rows[np.isin(rows, [row for part in pool for row in part[places_of(rows, part)]])]):
-            maker = Collator.of(Held(index, tried), among, stage, encoding)
+        if len(among := rows[np.isin(rows, [row for part in pool for row in part[rows_with(rows, part)]])]):
+            collator = Collator.of(InMemorySamples(index, tried), among, stage, encoding)
             if stacked:
-                maker.batch(Draw.once(among), Layout(UNIT, channels_last=True, finish_later=True), Memory())
+                collator.batch(
+                    BatchRequest.once(among), ImageFormat(UNIT, channels_last=True, finish_later=True), Allocator()
+                )
             else:
-                maker.items(Draw.once(among[:1]), Layout(None, channels_last=True))
+                collator.items(BatchRequest.once(among[:1]), ImageFormat(None, channels_last=True))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_lazydata.cache.estimate import spread
+from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.core.index import Index, hash_texts
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, SourceError, some
@@ -46,7 +46,7 @@ class Encoding:
         if not index.meta.features:
             return None
         split, rows = next(iter(splits.rows.items()))
-        fitted = cls.fit(index, spread(rows, _TRIAL_ROWS))
+        fitted = cls.fit(index, evenly_spaced(rows, _TRIAL_ROWS))
         return fitted if split == "train" else replace(fitted, categories={name: [] for name in fitted.categories})
 
     @property

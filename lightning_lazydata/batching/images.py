@@ -7,14 +7,14 @@ import cv2
 import numpy as np
 import torch
 
-from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.core.fields import Mismatch
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.pipeline.normalize import Normalization, write_image
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageFormat:
     """How the images of a batch are normalized, and ordered in memory."""
 
     normalization: Normalization | None
@@ -22,13 +22,13 @@ class Layout:
     #: Whether uint8 images are left as they are, to be normalized on the device.
     finish_later: bool = False
 
-    def allocate(self, memory: Memory, count: int, image: Array) -> Array:
+    def allocate(self, allocator: Allocator, count: int, image: Array) -> Array:
         """An array for `count` images like this one, of shape (count, channels, height, width)."""
         height, width, channels = image.shape
         dtype = np.float32 if self._applied_to(image) else image.dtype
         if self.channels_last or (self.finish_later and dtype == np.uint8):
-            return memory.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
-        return memory.empty((count, channels, height, width), dtype)
+            return allocator.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
+        return allocator.empty((count, channels, height, width), dtype)
 
     def write(self, image: Array, out: Array) -> None:
         write_image(image, out, self._applied_to(image))
@@ -36,11 +36,11 @@ class Layout:
     def _applied_to(self, image: Array) -> Normalization | None:
         return None if self.finish_later and image.dtype == np.uint8 else self.normalization
 
-    def tensor(self, memory: Memory, image: Array | list[Array]) -> Any:
+    def tensor(self, allocator: Allocator, image: Array | list[Array]) -> Any:
         """One sample's image as a tensor, or its views as a list of tensors."""
         if isinstance(image, list):
-            return [self.tensor(memory, view) for view in image]
-        out = self.allocate(memory, 1, image)[0]
+            return [self.tensor(allocator, view) for view in image]
+        out = self.allocate(allocator, 1, image)[0]
         self.write(image, out)
         return torch.from_numpy(out)
 
@@ -51,15 +51,15 @@ class ImageList:
     #: A buffer that the next image may be made in, to save a copy.
     out: Array | None = None
 
-    def __init__(self, layout: Layout, memory: Memory) -> None:
-        self._layout, self._memory = layout, memory
+    def __init__(self, image_format: ImageFormat, allocator: Allocator) -> None:
+        self._image_format, self._allocator = image_format, allocator
         self._tensors: list[Any] = []
 
     def __len__(self) -> int:
         return len(self._tensors)
 
     def append(self, image: Any) -> None:
-        self._tensors.append(self._layout.tensor(self._memory, image))
+        self._tensors.append(self._image_format.tensor(self._allocator, image))
 
     def result(self) -> Any:
         return self._tensors
@@ -74,8 +74,8 @@ class ImageStack:
     #: A buffer that the next image may be made in, to save a copy.
     out: Array | None = None
 
-    def __init__(self, layout: Layout, memory: Memory, count: int) -> None:
-        self._layout, self._memory, self._count = layout, memory, count
+    def __init__(self, image_format: ImageFormat, allocator: Allocator, count: int) -> None:
+        self._image_format, self._allocator, self._count = image_format, allocator, count
         self._views: list[_View] = []
         self._has_views, self._length = False, 0
 
@@ -86,7 +86,7 @@ class ImageStack:
         position, views = self._length, image if type(image) is list else (image,)
         if not position:
             self._has_views = views is image
-            self._views = [_View(self._layout, self._memory, self._count, view) for view in views]
+            self._views = [_View(self._image_format, self._allocator, self._count, view) for view in views]
         if len(views) != len(self._views):
             raise Mismatch("number of views", position, len(self._views), len(views))
         for number, view in enumerate(views):
@@ -102,9 +102,9 @@ class ImageStack:
 class _View:
     """The array that holds one view of every sample."""
 
-    def __init__(self, layout: Layout, memory: Memory, count: int, first: Array) -> None:
-        self._layout, self._form = layout, (first.shape, first.dtype)
-        self.array = layout.allocate(memory, count, first)
+    def __init__(self, image_format: ImageFormat, allocator: Allocator, count: int, first: Array) -> None:
+        self._image_format, self._form = image_format, (first.shape, first.dtype)
+        self.array = image_format.allocate(allocator, count, first)
         interleaved = self.array.transpose(0, 2, 3, 1)
         self._direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
         #: Where each image may be made: its final place if OpenCV can write there, or else one scratch array.
@@ -122,7 +122,7 @@ class _View:
             # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
             cv2.copyTo(image, None, self.buffers[position])
         else:
-            self._layout.write(image, self.array[position])
+            self._image_format.write(image, self.array[position])
 
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> str:

@@ -7,7 +7,7 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Sample
 
 
-class Held(Samples):
+class InMemorySamples(Samples):
     """`samples` has them by their rows in the index."""
 
     def __init__(self, index: Index, samples: Mapping[int, Sample] | Sequence[Sample]) -> None:

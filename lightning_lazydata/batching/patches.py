@@ -77,8 +77,8 @@ class Patches(Samples):
             {name: np.flatnonzero(np.isin(images, rows)) for name, rows in splits.rows.items()}, splits.from_source
         )
 
-    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
-        return self._whole.fetching_ahead(self.index.columns["_image"][rows] for rows in batches)
+    def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        return self._whole.prefetch(self.index.columns["_image"][rows] for rows in batches)
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         sample = self._whole.read(self.index.columns["_image"].item(row))

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lightning_lazydata.cache.estimate import BuildEstimate
-from lightning_lazydata.cache.executors import Crew
-from lightning_lazydata.cache.preprocess import TOLERANCE, Maker, naming
+from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.preprocess import TOLERANCE, Preprocessor, with_sample_key
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.read_ahead import read_ahead
 from lightning_lazydata.cache.store import Store
@@ -45,15 +45,15 @@ class TaskResult:
 
 
 @dataclass(frozen=True)
-class BuildJob(system.Portable):
+class BuildJob(system.CloudPickleMixin):
     """What a worker runs for each task: it preprocesses the task's samples, and writes drafts into `folder`."""
 
-    maker: Maker
+    preprocessor: Preprocessor
     storage: Storage
     folder: Path
 
     def run(self, index: Index) -> TaskResult:
-        with contextlib.closing(read_ahead(self.maker, index)) as read:
+        with contextlib.closing(read_ahead(self.preprocessor, index)) as read:
             return self._write_shards(index, read)
 
     def _write_shards(self, index: Index, read: Iterable[Sample | UnreadableError]) -> TaskResult:
@@ -63,13 +63,13 @@ class BuildJob(system.Portable):
         )
         for position, raw in enumerate(read):
             result.digests.append(b"")
-            with naming(index.keys[position]):
+            with with_sample_key(index.keys[position]):
                 try:
                     if isinstance(raw, UnreadableError):
                         raise raw
                     # Filed under the bytes that were really decoded, even if the file has changed since it was listed.
                     result.digests[position] = digest(raw)
-                    record = self.maker.record(raw)
+                    record = self.preprocessor.record(raw)
                 except UnreadableError as error:
                     result.unreadable[position] = str(error)
                     continue
@@ -82,7 +82,7 @@ class BuildJob(system.Portable):
 
 
 @dataclass(frozen=True)
-class _RemoteJob(system.Portable):
+class _RemoteJob(system.CloudPickleMixin):
     """A `BuildJob` for a worker that may be on another machine. It first checks the worker's files and libraries."""
 
     job: BuildJob
@@ -108,10 +108,11 @@ class _RemoteJob(system.Portable):
         """Raises if a file that the worker could not open can be read here, since on_error=skip must not drop it."""
         for at in [at for at in result.unreadable if not result.digests[at]][:1]:
             with contextlib.suppress(UnreadableError):
-                self.job.maker.read(index.row(int(task[at])))
+                self.job.preprocessor.read(index.row(int(task[at])))
                 raise WorkerError(
                     f"data.executor: this machine can read {index.keys[task[at]]}, but a worker cannot: "
-                    f"{result.unreadable[at]}. Give every worker {self.job.maker.source.place()} at the same path."
+                    f"{result.unreadable[at]}. Give every worker {self.job.preprocessor.source.place()} at the same "
+                    "path."
                 )
 
 
@@ -119,25 +120,31 @@ def _is_view_of_larger(array: Array) -> bool:
     return isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
 
 
-def workers_for(crew: Crew, estimate: BuildEstimate, count: int) -> int:
+def workers_for(executor: BuildExecutor, estimate: BuildEstimate, count: int) -> int:
     """How many workers should build `count` samples; 0 to build them in this process."""
-    return crew.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
+    return executor.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
 
 
 def build(
-    job: BuildJob, store: Store, index: Index, rows: Array, digests: Array, estimate: BuildEstimate, crew: Crew
+    job: BuildJob,
+    store: Store,
+    index: Index,
+    rows: Array,
+    digests: Array,
+    estimate: BuildEstimate,
+    executor: BuildExecutor,
 ) -> dict[int, str]:
     """Builds these rows of the index, and writes their digests into `digests`. Returns why any could not be read."""
-    workers = workers_for(crew, estimate, len(rows))
+    workers = workers_for(executor, estimate, len(rows))
     share = len(rows) / (TASKS_A_WORKER * max(1, workers))
     size = math.ceil(
         min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     )
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
-    remote = _RemoteJob(job, store.recipe["libraries"]) if crew.is_external else None
-    worker_check = _WorkerCheck(job, store, index) if workers and crew.reimports_modules else None
-    finished = crew.run((remote or job).run, index, tasks, workers)
+    remote = _RemoteJob(job, store.recipe["libraries"]) if executor.is_external else None
+    worker_check = _WorkerCheck(job, store, index) if workers and executor.reimports_modules else None
+    finished = executor.run((remote or job).run, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
         for task, result in finished:
             if worker_check:
@@ -191,9 +198,9 @@ class _WorkerCheck:
 
     def _record(self, row: int, content: bytes) -> Record | None:
         """The row's record as this process makes it. None if it is unreadable, or its digest is no longer `content`."""
-        with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
-            raw = self._job.maker.read(self._index.row(row))
-            return self._job.maker.record(raw) if digest(raw) == content else None
+        with with_sample_key(self._index.keys[row]), contextlib.suppress(UnreadableError):
+            raw = self._job.preprocessor.read(self._index.row(row))
+            return self._job.preprocessor.record(raw) if digest(raw) == content else None
         return None
 
     def _refuse(self, reason: str) -> NoReturn:

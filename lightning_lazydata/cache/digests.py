@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.core.arrayfile import load_bundle, read_json, save_bundle, write_json
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.index import Index, mix
 from lightning_lazydata.core.sample import Array, digest
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.shards.format import DIGEST
 
 _READERS, _ROWS_A_TASK = 4, 64
@@ -27,14 +27,14 @@ _READERS, _ROWS_A_TASK = 4, 64
 class DigestCache:
     """The stamps and digests of one source's samples as of its last sync, and the recipe that it last used."""
 
-    def __init__(self, cache_dir: Path, maker: Maker, index: Index) -> None:
-        self._place, self._keeps_pixels = maker.source.place(), maker.keeps_pixels
+    def __init__(self, cache_dir: Path, preprocessor: Preprocessor, index: Index) -> None:
+        self._place, self._keeps_pixels = preprocessor.source.place(), preprocessor.keeps_pixels
         paths = CachePaths(cache_dir)
         self._path, self._recipe_path = paths.digests(self._place), paths.last_recipe(self._place)
         self._names = mix(index.hashes, index.columns.get("_part", 0))
         stamps = index.columns.get("_stamp", np.zeros(len(index), np.uint64))
         # The source's options and code are mixed in, since others may read something else from the same file.
-        reading = int(hash_of(Describer()(maker.source.identity())), 16) if stamps.any() else 0
+        reading = int(hash_of(Fingerprinter()(preprocessor.source.identity())), 16) if stamps.any() else 0
         self._stamps = np.where(stamps == 0, np.uint64(0), mix(stamps, reading))
         #: Each sample's digest when it was last seen, or empty if its key is new.
         self.previous: Array = np.zeros(len(index), DIGEST)
@@ -71,13 +71,13 @@ class DigestCache:
                 write_json(self._recipe_path, {"format": 1, "place": self._place, "recipe": recipe})
 
 
-def read_digests(maker: Maker, index: Index, rows: Array) -> tuple[Array, dict[int, str]]:
+def read_digests(preprocessor: Preprocessor, index: Index, rows: Array) -> tuple[Array, dict[int, str]]:
     """Reads and hashes these samples. One that cannot be read gets an empty digest, and a reason under its row."""
     reasons: dict[int, str] = {}
 
     def one(row: int) -> bytes:
         try:
-            return digest(maker.read(index.row(row)))
+            return digest(preprocessor.read(index.row(row)))
         except UnreadableError as error:
             reasons[row] = str(error)
             return b""
@@ -89,7 +89,7 @@ def read_digests(maker: Maker, index: Index, rows: Array) -> tuple[Array, dict[i
     threads = ThreadPoolExecutor(_READERS)
     try:
         with progress("checking", len(rows)) as advance:
-            run = threads.map if maker.source.thread_safe else map
+            run = threads.map if preprocessor.source.thread_safe else map
             for part in run(several, range(0, len(rows), _ROWS_A_TASK)):
                 found.append(part)
                 advance(len(part))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, same
@@ -39,24 +39,24 @@ class BuildEstimate:
     records: list[Record] = field(default_factory=list)
 
 
-def spread(rows: Array, count: int) -> Array:
+def evenly_spaced(rows: Array, count: int) -> Array:
     """Up to `count` of the rows, evenly spaced."""
     return np.take(rows, np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))
 
 
-def trial(maker: Maker, index: Index, rows: Array) -> BuildEstimate:
+def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> BuildEstimate:
     """Preprocesses a few of the rows and measures them. Raises if a step of `fixed` turns out to be random."""
     estimate = BuildEstimate()
     seconds: list[float] = []
     sizes: list[int] = []
-    for row in spread(rows, _SAMPLES).tolist():
+    for row in evenly_spaced(rows, _SAMPLES).tolist():
         if len(sizes) >= _PROBED and (sum(seconds) > _PATIENCE_S or sum(sizes) > _MOST_KEPT_BYTES):
             break
-        with naming(index.keys[row]), contextlib.suppress(UnreadableError):
+        with with_sample_key(index.keys[row]), contextlib.suppress(UnreadableError):
             started = time.perf_counter()
-            decoded = maker.decode(maker.read(index.row(row)))
-            sample = estimate.samples[row] = maker.transform(decoded)
-            record = maker.encode(sample)
+            decoded = preprocessor.decode(preprocessor.read(index.row(row)))
+            sample = estimate.samples[row] = preprocessor.transform(decoded)
+            record = preprocessor.encode(sample)
             seconds.append(time.perf_counter() - started)
             sizes.append(sum(array.nbytes for array in record.values()))
             if not estimate.records or (
@@ -65,7 +65,7 @@ def trial(maker: Maker, index: Index, rows: Array) -> BuildEstimate:
                 estimate.records.append(record)
             estimate.decoded_bytes = max(estimate.decoded_bytes, sum(np.asarray(v).nbytes for v in decoded.values()))
             if len(sizes) <= _PROBED:
-                probe.check_by_running(maker.stage.steps, decoded)
+                probe.check_by_running(preprocessor.stage.steps, decoded)
     if sizes:
         estimate.seconds, estimate.record_bytes = float(np.median(seconds)), float(np.mean(sizes))
     return estimate

@@ -33,32 +33,32 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
-class Crew:
-    """Runs the tasks of a build. It holds the `executor` argument, and the start method of local processes."""
+class BuildExecutor:
+    """Runs the tasks of a build. It holds the `backend` argument, and the start method of local processes."""
 
-    executor: Executor | DaskCluster | int | None
+    backend: Executor | DaskCluster | int | None
     context: Any
 
     @classmethod
-    def parse(cls, executor: Any, context: Any) -> "Crew":
-        executor = config.instantiate(executor, "data.executor")
-        if isinstance(executor, str):
-            if "://" not in executor:
+    def parse(cls, backend: Any, context: Any) -> "BuildExecutor":
+        backend = config.instantiate(backend, "data.executor")
+        if isinstance(backend, str):
+            if "://" not in backend:
                 raise ConfigError(
-                    f"data.executor cannot be {executor!r}. Give a number of processes, an Executor, or the address "
+                    f"data.executor cannot be {backend!r}. Give a number of processes, an Executor, or the address "
                     "of a Dask scheduler, as in tcp://host:8786."
                 )
-            executor = DaskCluster(executor)
-        elif address := _scheduler_of(executor):
+            backend = DaskCluster(backend)
+        elif address := _scheduler_of(backend):
             raise ConfigError(f"data.executor takes Dask by its scheduler's address. Give {address!r}.")
-        elif not isinstance(executor, Executor | None):
-            executor = config.whole_number(executor, "data.executor (an Executor, or a number of processes)", 0)
-        return cls(executor, context)
+        elif not isinstance(backend, Executor | None):
+            backend = config.whole_number(backend, "data.executor (an Executor, or a number of processes)", 0)
+        return cls(backend, context)
 
     @property
     def is_external(self) -> bool:
         """Whether the workers are not our own, and so may be on other machines."""
-        return isinstance(self.executor, Executor | DaskCluster)
+        return isinstance(self.backend, Executor | DaskCluster)
 
     @property
     def reimports_modules(self) -> bool:
@@ -67,13 +67,13 @@ class Crew:
 
     def size(self, seconds: float, task_bytes: float) -> int:
         """How many workers to use for a job that would take one process `seconds`; 0 to run it in this process."""
-        if isinstance(self.executor, DaskCluster):
+        if isinstance(self.backend, DaskCluster):
             # Twice its threads, so that none idles while its next task is on the way.
-            return 2 * self.executor.threads()
-        if isinstance(self.executor, Executor):
-            return max(system.usable_cpus(), int(getattr(self.executor, "_max_workers", 32)))
-        if self.executor is not None:
-            return self.executor
+            return 2 * self.backend.threads()
+        if isinstance(self.backend, Executor):
+            return max(system.usable_cpus(), int(getattr(self.backend, "_max_workers", 32)))
+        if self.backend is not None:
+            return self.backend
         method = system.process_context(self.context).get_start_method()
         if seconds < _WORTH_WORKERS_S[method] or not system.can_start_workers():
             return 0
@@ -104,22 +104,22 @@ class Crew:
                         yield running.pop(future), future.result()
             finally:
                 # A user's executor outlives the job. Our own pool is stopped instead.
-                for future in running if isinstance(self.executor, Executor) else ():
+                for future in running if isinstance(self.backend, Executor) else ():
                     future.cancel()
 
     @contextlib.contextmanager
     def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
         """Starts the workers, and gives the function that submits a task and the one that checks their health."""
         try:
-            if isinstance(executor := self.executor, DaskCluster):
-                with executor.session() as session:
+            if isinstance(backend := self.backend, DaskCluster):
+                with backend.session() as session:
                     shared = session.shared(cloudpickle.dumps(work))
                     yield lambda index: session.submit(_run_packed, shared, index), session.check
-            elif isinstance(executor, Executor):
+            elif isinstance(backend, Executor):
                 packed = cloudpickle.dumps(work)
                 # Threads would each restore a random state that another had seeded.
                 with globals_kept():
-                    yield lambda index: executor.submit(_run_packed, packed, index), _nothing
+                    yield lambda index: backend.submit(_run_packed, packed, index), _nothing
             elif workers:
                 with _local_pool(work, system.process_context(self.context), workers) as submit:
                     yield submit, _nothing

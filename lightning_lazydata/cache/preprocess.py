@@ -19,7 +19,7 @@ TOLERANCE = 1e-3
 
 
 @contextlib.contextmanager
-def naming(key: str) -> Iterator[None]:
+def with_sample_key(key: str) -> Iterator[None]:
     """Puts the sample's key before the message of a `StepError` or an `UnreadableError` from the block."""
     try:
         yield
@@ -28,7 +28,7 @@ def naming(key: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Maker:
+class Preprocessor:
     """Preprocesses a source's samples. `stage` is the pipeline's `fixed` stage."""
 
     source: Source

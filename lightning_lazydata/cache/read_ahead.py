@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Sample, size_of
 from lightning_lazydata.errors import UnreadableError
@@ -12,12 +12,12 @@ from lightning_lazydata.errors import UnreadableError
 CHUNK_SAMPLES, CHUNK_BYTES = 64, 16 << 20
 
 
-def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError, None, None]:
+def read_ahead(preprocessor: Preprocessor, index: Index) -> Generator[Sample | UnreadableError, None, None]:
     """Yields each row's undecoded sample in order, or its error. A thread is used only if the source allows it."""
 
     def read_row(row: int) -> Sample | UnreadableError:
         try:
-            return maker.read(index.row(row))
+            return preprocessor.read(index.row(row))
         except UnreadableError as error:
             return error
 
@@ -29,7 +29,7 @@ def read_ahead(maker: Maker, index: Index) -> Generator[Sample | UnreadableError
                 break
         return read
 
-    if not maker.source.thread_safe:
+    if not preprocessor.source.thread_safe:
         yield from map(read_row, range(len(index)))
         return
     # Chunks start small, since there is nothing to decode until the first has been read.

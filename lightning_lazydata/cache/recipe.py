@@ -10,9 +10,9 @@ import cv2
 import PIL
 import torch
 
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.step import Step, Takes
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of
@@ -35,8 +35,8 @@ _TAKES: dict[Takes, str] = {
 }
 
 
-def recipe_of(maker: Maker, storage: Storage) -> CacheRecipe:
-    describe = Describer()
+def recipe_of(preprocessor: Preprocessor, storage: Storage) -> CacheRecipe:
+    describe = Fingerprinter()
 
     def part(value: Any) -> dict[str, Any]:
         if (name := name_of(value)) in _OPTIONS and type(value) is (STORAGES | CODECS)[name]:
@@ -61,10 +61,10 @@ def recipe_of(maker: Maker, storage: Storage) -> CacheRecipe:
         }
 
     recipe = {
-        "storage": part(storage) if maker.keeps_pixels else {"name": "none"},
-        "codec": part(maker.codec),
-        "source": describe(maker.source.decoding()),
-        "fixed": {s.name: step(s) for s in maker.stage.steps},
+        "storage": part(storage) if preprocessor.keeps_pixels else {"name": "none"},
+        "codec": part(preprocessor.codec),
+        "source": describe(preprocessor.source.decoding()),
+        "fixed": {s.name: step(s) for s in preprocessor.stage.steps},
     }
     libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
     if "torchvision" in libraries:

@@ -12,11 +12,11 @@ import numpy as np
 import platformdirs
 
 from lightning_lazydata import config
-from lightning_lazydata.cache.estimate import trial
-from lightning_lazydata.cache.executors import Crew
-from lightning_lazydata.cache.preprocess import Maker, naming
-from lightning_lazydata.cache.sync import Update, without_stamps
-from lightning_lazydata.core.arrayfile import hold
+from lightning_lazydata.cache.estimate import estimate_build
+from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
+from lightning_lazydata.cache.sync import CacheSync, without_stamps
+from lightning_lazydata.core.arrayfile import mark_in_use
 from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, LazyImage, Sample, size_of
@@ -68,7 +68,7 @@ class Samples(ABC):
     def expect(self, rows: Array) -> None:  # noqa: B027
         """A hint that these rows are about to be read."""
 
-    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+    def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         """Given the rows of a pass's batches, downloads their shards in time. Take an item before each batch."""
         yield from ()
 
@@ -88,7 +88,7 @@ class Samples(ABC):
         return self.index.meta.unreadable
 
 
-class CachedSamples(Samples):
+class ShardSamples(Samples):
     """Samples that are read from shards, those of a cache or of an export."""
 
     def __init__(self, index: Index, reader: ShardReader, codec: Codec) -> None:
@@ -115,7 +115,7 @@ class CachedSamples(Samples):
         if self._locator.files_stay and self._locator.is_mapped:
             will_need(array for row in rows.tolist() for array in self.record(row).values())
 
-    def fetching_ahead(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+    def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         return self._locator.prefetch(self.index.columns[self._shard_column][rows] for rows in batches)
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
@@ -145,38 +145,40 @@ class CachedSamples(Samples):
 class LiveSamples(Samples):
     """Samples that are read from the source and put through `fixed` each time."""
 
-    def __init__(self, index: Index, maker: Maker) -> None:
+    def __init__(self, index: Index, preprocessor: Preprocessor) -> None:
         super().__init__(index)
-        self._maker = maker
+        self._preprocessor = preprocessor
 
     def stored_bytes(self) -> int:
         sizes = []
         for row in range(0, len(self.index), len(self.index) // _WEIGHED) if len(self.index) >= _WORTH_WEIGHING else ():
             with contextlib.suppress(UnreadableError):
-                sizes.append(size_of(self._maker.read(self.index.row(row))))
+                sizes.append(size_of(self._preprocessor.read(self.index.row(row))))
         return sum(sizes) * len(self.index) // max(1, len(sizes))
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
-        if not self._maker.source.in_place:
+        if not self._preprocessor.source.in_place:
             return None
         try:
-            read = self._maker.source.read_many(self.index, rows)
+            read = self._preprocessor.source.read_many(self.index, rows)
         except StopIteration:
             # Let through, it would end the epoch. Reading one by one names the sample as unreadable.
             return None
-        if not self._maker.stage.steps:
+        if not self._preprocessor.stage.steps:
             return read
         # If a sample fails or differs from the rest, fall back on reading one by one, which names it in the error.
         with contextlib.suppress(StepError):
-            made = [self._maker.transform({name: read[name][at] for name in read}) for at in range(len(rows))]
+            made = [self._preprocessor.transform({name: read[name][at] for name in read}) for at in range(len(rows))]
             if all(sample.keys() == made[0].keys() for sample in made):
                 return {name: [sample[name] for sample in made] for name in made[0]}
         return None
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         try:
-            with naming(self.index.keys[row]):
-                return self._maker.transform(self._maker.decode(self._maker.read(self.index.row(row))))
+            with with_sample_key(self.index.keys[row]):
+                return self._preprocessor.transform(
+                    self._preprocessor.decode(self._preprocessor.read(self.index.row(row)))
+                )
         except UnreadableError as error:
             raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
 
@@ -202,7 +204,7 @@ class Cache:
     folder: Path
     storage: Storage | None
     codec: Codec
-    crew: Crew
+    executor: BuildExecutor
     skip_unreadable: bool
 
     @contextlib.contextmanager
@@ -215,23 +217,25 @@ class Cache:
             yield PendingSync(None, lambda: self.open(source, fixed, index))
         elif self.storage is None:
             rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
-            maker = Maker(source, fixed, Codec(), keeps_pixels=False)
-            yield PendingSync(trial(maker, index, rows).samples, lambda: self._finish_live(source, fixed, index))
+            preprocessor = Preprocessor(source, fixed, Codec(), keeps_pixels=False)
+            yield PendingSync(
+                estimate_build(preprocessor, index, rows).samples, lambda: self._finish_live(source, fixed, index)
+            )
         else:
             with contextlib.closing(
-                Update(Maker(source, fixed, self.codec), self.storage, index, self.folder)
-            ) as update:
-                yield PendingSync(update.begin(), lambda: self._open_readable(source, fixed, update.finish(self.crew)))
+                CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder)
+            ) as sync:
+                yield PendingSync(sync.begin(), lambda: self._open_readable(source, fixed, sync.finish(self.executor)))
 
     def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
         if self.skip_unreadable and not source.in_place:
-            decoder = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
-            # `update` lives until we return, so its hold on the store lasts until the samples hold their index.
-            with contextlib.closing(Update(decoder, Memmap(), index, self.folder)) as update:
-                update.begin()
-                index = update.finish(self.crew)
-        elif not (index.is_computed or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
+            decoder = Preprocessor(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
+            # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.
+            with contextlib.closing(CacheSync(decoder, Memmap(), index, self.folder)) as sync:
+                sync.begin()
+                index = sync.finish(self.executor)
+        elif not (index.is_lazy or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
             index = without_stamps(index).shared(CachePaths(self.folder).indexes)
         return self._open_readable(source, fixed, index)
 
@@ -248,16 +252,16 @@ class Cache:
     def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """The samples of an index that `sync` made, in this process or another."""
         if isinstance(source, Prebuilt):
-            return CachedSamples(index, *source.prebuilt_shards())
+            return ShardSamples(index, *source.prebuilt_shards())
         samples: Samples
         if self.storage is None:
-            samples = LiveSamples(index, Maker(source, fixed, self.codec))
+            samples = LiveSamples(index, Preprocessor(source, fixed, self.codec))
         else:
             store = StorePaths(self.folder / str(index.meta.store))
             locator = CacheLocator(store.shards, index.meta.shards, self.storage)
-            samples = CachedSamples(index, ShardReader(locator), self.codec)
+            samples = ShardSamples(index, ShardReader(locator), self.codec)
         if index.path:
-            hold(index.path, samples)
+            mark_in_use(index.path, samples)
         return samples
 
 

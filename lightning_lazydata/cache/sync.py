@@ -8,17 +8,17 @@ import numpy as np
 
 from lightning_lazydata.cache.build import BuildJob, build
 from lightning_lazydata.cache.digests import DigestCache, read_digests
-from lightning_lazydata.cache.estimate import BuildEstimate, check_disk_space, trial
-from lightning_lazydata.cache.executors import Crew
-from lightning_lazydata.cache.preprocess import TOLERANCE, Maker, naming
+from lightning_lazydata.cache.estimate import BuildEstimate, check_disk_space, estimate_build
+from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.preprocess import TOLERANCE, Preprocessor, with_sample_key
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
-from lightning_lazydata.core.arrayfile import hold, read_json, write_json
+from lightning_lazydata.core.arrayfile import mark_in_use, read_json, write_json
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, digest, same
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.shards.locators import CacheLocator, close_shards
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Storage
@@ -38,16 +38,16 @@ def without_stamps(index: Index, **columns: Array) -> Index:
     return Index.of_columns(kept | columns, index.meta)
 
 
-class Update:
+class CacheSync:
     """One sync of a store with a source. Call `begin`, then `finish`, and in any case `close`."""
 
     #: Where the store has each sample's record, from `begin` on.
     _found: RecordLocations
 
-    def __init__(self, maker: Maker, storage: Storage, index: Index, cache_dir: Path) -> None:
-        self._maker, self._index = maker, index
-        self._store = Store.newest(cache_dir, recipe_of(maker, storage), storage)
-        self._digest_cache = DigestCache(cache_dir, maker, index)
+    def __init__(self, preprocessor: Preprocessor, storage: Storage, index: Index, cache_dir: Path) -> None:
+        self._preprocessor, self._index = preprocessor, index
+        self._store = Store.newest(cache_dir, recipe_of(preprocessor, storage), storage)
+        self._digest_cache = DigestCache(cache_dir, preprocessor, index)
         self._digests = self._digest_cache.digests()
         #: Which samples have yet to be hashed.
         self._unread = self._digests == b""
@@ -62,18 +62,18 @@ class Update:
     def begin(self) -> dict[int, Sample] | None:
         """Finds what is missing, and returns a few of those samples after `fixed` by their rows, or None."""
         # Until an index is held, this keeps a cleaner away from the shards that are found.
-        hold(self._store.paths.manifest, self)
+        mark_in_use(self._store.paths.manifest, self)
         self._found = self._retry_unreadable(self._spot_check(self._locate()))
         if not len(self._found.missing()):
             return None
         # The job is named by its keys, so a copy of the data waits for this build, and other data does not.
         drafts = self._build_lock.enter_context(self._store.building(f"{int(self._index.hashes.sum()):016x}"))
-        hold(self._store.paths.manifest, self)
+        mark_in_use(self._store.paths.manifest, self)
         # Whoever had the lock may have built it all.
         self._found = self._locate()
         if not len(missing := self._found.missing()):
             return None
-        estimate = trial(self._maker, self._index, missing)
+        estimate = estimate_build(self._preprocessor, self._index, missing)
         self._pending = drafts, estimate
         return estimate.samples
 
@@ -81,10 +81,10 @@ class Update:
         """Releases the build lock, if it is held."""
         self._build_lock.close()
 
-    def finish(self, crew: Crew) -> Index:
+    def finish(self, executor: BuildExecutor) -> Index:
         """Builds what is missing, and returns the index with the place of each sample's record."""
         if self._pending:
-            self._found = self._build(self._found, *self._pending, crew)
+            self._found = self._build(self._found, *self._pending, executor)
         else:
             log.info("reusing %s", self._count_cached(self._found))
         self.close()
@@ -99,16 +99,18 @@ class Update:
             self._note_current_index(index.path)
         return index
 
-    def outlook(self) -> tuple[Store, RecordLocations, str]:
+    def dry_run(self) -> tuple[Store, RecordLocations, str]:
         """A dry run: the store, what it holds of the source, and a description of the work. Nothing is written."""
         found = self._locate()
         return self._store, found, self._describe_work(found, found.missing())
 
     def _note_current_index(self, index: Path) -> None:
         """Records which index is this source's, so that the cleaner knows its earlier ones to be superseded."""
-        source = self._maker.source
+        source = self._preprocessor.source
         # Data in memory has no path to identify it, so each of its indexes gets its own note and is never superseded.
-        source_hash = hash_of([source.place(), Describer()(source.identity())]) if source.anchor else index.stem[:16]
+        source_hash = (
+            hash_of([source.place(), Fingerprinter()(source.identity())]) if source.anchor else index.stem[:16]
+        )
         note = {"format": 1, "place": source.place(), "index": index.name}
         if read_json(file := self._store.paths.note(source_hash)) != note:
             with contextlib.suppress(OSError):
@@ -119,7 +121,7 @@ class Update:
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)
-            self._digests[rows], self._unopened = read_digests(self._maker, self._index, rows)
+            self._digests[rows], self._unopened = read_digests(self._preprocessor, self._index, rows)
             self._unread[:] = False
         found = self._store.locate(self._digests)
         found.unreadable |= self._unopened
@@ -128,8 +130,8 @@ class Update:
     def _retry_unreadable(self, found: RecordLocations) -> RecordLocations:
         """Tries a few undecodable samples again: a decoder may have been installed, or memory freed, since."""
         for row in _random_rows(np.array([row for row in found.unreadable if row not in self._unopened], int)):
-            with naming(self._index.keys[row]), contextlib.suppress(UnreadableError):
-                self._maker.record(self._maker.read(self._index.row(row)))
+            with with_sample_key(self._index.keys[row]), contextlib.suppress(UnreadableError):
+                self._preprocessor.record(self._preprocessor.read(self._index.row(row)))
                 self._store.forget_unreadable()
                 self._reasons.append(f"{self._index.keys[row]} can now be read")
                 return self._locate()
@@ -153,9 +155,9 @@ class Update:
         which starts a new generation of the store.
         """
         key, name = self._index.keys[row], found.names[found.shard[row]]
-        with naming(key):
+        with with_sample_key(key):
             try:
-                raw = self._maker.read(self._index.row(row))
+                raw = self._preprocessor.read(self._index.row(row))
             except UnreadableError:
                 raw = {}
             if digest(raw).rstrip(b"\0") != self._digests[row]:
@@ -167,7 +169,7 @@ class Update:
                 self._unread[:] = True
                 return True
             try:
-                fresh = self._maker.record(raw)
+                fresh = self._preprocessor.record(raw)
             except UnreadableError:
                 # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
                 return False
@@ -178,8 +180,8 @@ class Update:
             if self._store.is_intact(name):
                 raise
         if self._store.is_intact(name):
-            with naming(key):
-                probe.check_by_running(self._maker.stage.steps, self._maker.decode(raw))
+            with with_sample_key(key):
+                probe.check_by_running(self._preprocessor.stage.steps, self._preprocessor.decode(raw))
             self._store = dataclasses.replace(self._store, generation=self._store.generation + 1)
             self._reasons.append(
                 f"fixed now gives another result for {key}, through something outside its code and arguments"
@@ -192,7 +194,9 @@ class Update:
             self._reasons.append(f"{counted(len(corrupt), 'shard')} failed the checksum")
         return True
 
-    def _build(self, found: RecordLocations, drafts: Path, estimate: BuildEstimate, crew: Crew) -> RecordLocations:
+    def _build(
+        self, found: RecordLocations, drafts: Path, estimate: BuildEstimate, executor: BuildExecutor
+    ) -> RecordLocations:
         """Builds the missing records, and returns where all of them are."""
         missing = found.missing()
         size = check_disk_space(estimate, self._store.storage, len(missing), len(self._index), drafts)
@@ -201,8 +205,8 @@ class Update:
         self._digest_cache.save_recipe(self._store.recipe)
         for name in found.damaged:
             self._store.discard(name)
-        job = BuildJob(self._maker, self._store.storage, drafts)
-        unreadable = build(job, self._store, self._index, missing, self._digests, estimate, crew)
+        job = BuildJob(self._preprocessor, self._store.storage, drafts)
+        unreadable = build(job, self._store, self._index, missing, self._digests, estimate, executor)
         found = self._store.locate(self._digests)
         found.unreadable |= self._unopened | unreadable
         if len(found.missing()):

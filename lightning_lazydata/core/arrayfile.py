@@ -48,7 +48,7 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def hold(path: Path, user: object) -> None:
+def mark_in_use(path: Path, user: object) -> None:
     """Protects a file from cache cleaning: sets its time stamp to now, and takes a shared lock while `user` lives.
 
     It waits for a cleaner that has the file locked. It does what the system allows, and never fails.

@@ -23,7 +23,7 @@ import filelock
 import numpy as np
 import xxhash
 
-from lightning_lazydata.core.arrayfile import atomic_write, hold, load_bundle, save_bundle
+from lightning_lazydata.core.arrayfile import atomic_write, load_bundle, mark_in_use, save_bundle
 from lightning_lazydata.core.cache_paths import KEPT, LISTING, LOCK, UNPACKED
 from lightning_lazydata.core.index import encode_text
 from lightning_lazydata.core.sample import Array, as_bytes
@@ -45,7 +45,7 @@ class DiskArrays:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        hold(path, self)
+        mark_in_use(path, self)
         self.meta, self.arrays = load_bundle(path)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata.core.arrayfile import load_bundle, save_bundle
-from lightning_lazydata.core.lazy_columns import Computed
+from lightning_lazydata.core.lazy_columns import LazyColumn
 from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import SourceError
 
@@ -104,7 +104,7 @@ def _column(values: Any) -> Column:
 
 def _packed(values: Any) -> Any:
     """Rows of a column, with those of computed text packed as `Texts`."""
-    if not isinstance(values, Computed | np.ndarray):
+    if not isinstance(values, LazyColumn | np.ndarray):
         return values
     return Texts.of(values) if values.dtype == object else np.asarray(values)
 
@@ -269,13 +269,13 @@ class Index:
         return labels
 
     @property
-    def is_computed(self) -> bool:
-        """Whether its columns are `Computed`, so that it may be far larger than memory."""
-        return isinstance(self.columns["key"], Computed)
+    def is_lazy(self) -> bool:
+        """Whether its columns are `LazyColumn`, so that it may be far larger than memory."""
+        return isinstance(self.columns["key"], LazyColumn)
 
     def whole(self) -> Self:
         """This index, with any computed columns as packed arrays."""
-        if not self.is_computed:
+        if not self.is_lazy:
             return self
         return self.of_columns({name: _packed(column) for name, column in self.columns.items()}, self.meta)
 

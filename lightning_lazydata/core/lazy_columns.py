@@ -19,7 +19,7 @@ def blocks(count: int) -> Iterator[slice]:
     return (slice(first, min(first + BLOCK, count)) for first in range(0, count, BLOCK))
 
 
-class Computed:
+class LazyColumn:
     """A lazy, read-only column. Index it as an array: by a row, a slice or an array of rows.
 
     `function` gives the values for an array of row numbers, and must be picklable. Text has the dtype `object`.
@@ -58,29 +58,29 @@ def part_of(firsts: Array, rows: Array) -> Array:
     return np.zeros(len(rows), np.int64) if len(firsts) == 1 else np.searchsorted(firsts, rows, "right") - 1
 
 
-def by_part(length: int, firsts: Array, values: Array) -> Computed:
+def by_part(length: int, firsts: Array, values: Array) -> LazyColumn:
     """A lazy column that has `values[i]` in every row of part i."""
-    return Computed(length, functools.partial(_by_part, firsts, values))
+    return LazyColumn(length, functools.partial(_by_part, firsts, values))
 
 
 def _by_part(firsts: Array, values: Array, rows: Array) -> Array:
     return np.asarray(values[part_of(firsts, rows)])
 
 
-def mapped_through(column: Any, function: Callable[[Array], Array]) -> Computed:
+def lazy_map(column: Any, function: Callable[[Array], Array]) -> LazyColumn:
     """A lazy column of `function` applied to the column's values."""
-    return Computed(len(column), functools.partial(_through, column, function))
+    return LazyColumn(len(column), functools.partial(_through, column, function))
 
 
 def _through(column: Any, function: Callable[[Array], Array], rows: Array) -> Array:
     return function(column[rows])
 
 
-def chained(columns: Sequence[Any]) -> Computed:
+def lazy_concatenate(columns: Sequence[Any]) -> LazyColumn:
     """A lazy concatenation of the columns."""
     ends = np.cumsum([len(column) for column in columns])
     model = np.concatenate([column[:0] for column in columns])
-    return Computed(int(ends[-1]), functools.partial(_chained, list(columns), np.r_[0, ends[:-1]], model))
+    return LazyColumn(int(ends[-1]), functools.partial(_chained, list(columns), np.r_[0, ends[:-1]], model))
 
 
 def _chained(columns: Sequence[Any], firsts: Array, model: Array, rows: Array) -> Array:
@@ -91,16 +91,16 @@ def _chained(columns: Sequence[Any], firsts: Array, model: Array, rows: Array) -
     return values
 
 
-def leaving_out(column: Any, places: Array) -> Computed:
+def without_rows(column: Any, places: Array) -> LazyColumn:
     """A lazy column without the rows at `places`, which must be sorted."""
-    return Computed(len(column) - len(places), functools.partial(_past, column, places - np.arange(len(places))))
+    return LazyColumn(len(column) - len(places), functools.partial(_past, column, places - np.arange(len(places))))
 
 
 def _past(column: Any, gaps: Array, rows: Array) -> Array:
     return np.asarray(column[rows + np.searchsorted(gaps, rows, "right")])
 
 
-def places_of(values: Array, column: Any) -> Array:
+def rows_with(values: Array, column: Any) -> Array:
     """The rows whose value is one of `values`. The column is read a block at a time."""
     found = (block.start + np.flatnonzero(np.isin(column[block], values)) for block in blocks(len(column)))
     return np.concatenate([np.arange(0), *found])

@@ -79,7 +79,7 @@ def process_context(context: Any) -> Any:
     return multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
 
 
-class Portable:
+class CloudPickleMixin:
     """A mixin that pickles an object's attributes with cloudpickle.
 
     The object can then be sent to a spawned process even if it holds lambdas, or classes from a notebook cell.

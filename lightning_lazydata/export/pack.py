@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.cache.progress import progress
-from lightning_lazydata.cache.samples import Cache, CachedSamples, Samples
+from lightning_lazydata.cache.samples import Cache, Samples, ShardSamples
 from lightning_lazydata.core.derived import Append, DiskArrays
 from lightning_lazydata.core.index import ColumnWriter, Index, Ragged, Texts
 from lightning_lazydata.core.lazy_columns import blocks
@@ -43,7 +43,7 @@ class ExportPacker:
     def __init__(self, samples: Samples, cache: Cache, drafts: Path, upload: Callable[[Path, str], str]) -> None:
         self._samples, self._drafts, self._upload = samples, drafts, upload
         self._storage = _WRITTEN_AS.get(type(cache.storage), Memmap)()
-        codec = samples.codec if isinstance(samples, CachedSamples) else cache.codec
+        codec = samples.codec if isinstance(samples, ShardSamples) else cache.codec
         # Only its own class could decode what a user's codec made, so those images are exported decoded.
         self._is_builtin_codec = type(codec) in CODECS.values()
         self._codec = codec if self._is_builtin_codec else Codec()
@@ -79,7 +79,7 @@ class ExportPacker:
 
     def _record(self, row: int) -> Record:
         """The stored record where there is one, so that a lossy image is not encoded a second time."""
-        if isinstance(self._samples, CachedSamples) and self._is_builtin_codec:
+        if isinstance(self._samples, ShardSamples) and self._is_builtin_codec:
             return self._samples.record(row)
         return self._codec.to_record(self._samples.read(row))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.cache.samples import Cache
 from lightning_lazydata.errors import ConfigError, log, some
@@ -29,7 +29,7 @@ from lightning_lazydata.storage.memmap import Memmap
 _UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
 
 
-def suited_to(source: Source | None, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
+def apply_export_defaults(source: Source | None, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
     """Returns the `split` and the cache to use with this source. They are changed only for an export."""
     if isinstance(source, Joined) and any(isinstance(part, Exported) for part, _ in source.parts):
         raise ConfigError(
@@ -50,7 +50,7 @@ def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]
 
     Everything but numbers is hashed, since a function may refer to a password.
     """
-    steps = recipe_of(Maker(source, pipeline.stage("fixed"), Codec()), Memmap())["fixed"]
+    steps = recipe_of(Preprocessor(source, pipeline.stage("fixed"), Codec()), Memmap())["fixed"]
     return {
         name: {key: v if isinstance(v, int | float | None) else {"hash": hash_of(v)} for key, v in options.items()}
         for name, options in steps.items()

@@ -35,7 +35,7 @@ _UPLOADS = 4
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportReport:
     """The report that `dm.export` returns."""
 
     root: str
@@ -49,7 +49,7 @@ class Export:
         return f"Exported {counts} ({byte_size(self.bytes)}) to {self.root}. Train from it with data/source=exported."
 
 
-def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: bool) -> Export:
+def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: bool) -> ExportReport:
     location = ExportLocation.parse(destination, "destination")
     if builder.data.streams:
         raise ConfigError("A stream has no list of samples, so it cannot be exported. Save it, and export that.")
@@ -87,7 +87,7 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
         cause = "has Python objects" if pipeline is None else f"has a {untrusted_part(pipeline)}"
         warn(f"The pipeline {cause}, so whoever trains from {location.url} must give it again as data.pipeline.")
     size = sum(map(size_in, (manifest.index, *manifest.shard_files())))
-    return Export(location.url, manifest.splits, len(manifest.shards), size)
+    return ExportReport(location.url, manifest.splits, len(manifest.shards), size)
 
 
 def _is_export_file(name: str) -> bool:

@@ -11,29 +11,29 @@ from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, byte_size, log, warn
 from lightning_lazydata.fitted import FittedState
-from lightning_lazydata.loading.loader import Loader, Plan
-from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.loader import Loader, LoaderConfig
+from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream import arguments
-from lightning_lazydata.loading.stream.loader import Passes, StreamLoader
+from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.prepared import DataState
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.epochs import Clock, Course
-from lightning_lazydata.sampling.samplers import Order
-from lightning_lazydata.sampling.training import training_order
+from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
+from lightning_lazydata.sampling.samplers import Sampler
+from lightning_lazydata.sampling.training import training_sampler
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
 from lightning_lazydata.storage.parse import name_of
 
 
-class Module(Protocol):
+class DataModuleLike(Protocol):
     """What is read from the DataModule each time, since Lightning and its Tuner change it."""
 
     trainer: Trainer | None
@@ -48,10 +48,10 @@ class Module(Protocol):
 class LoaderBuilder:
     """Puts a DataModule's data, options, fitted state and epochs together into loaders. The command uses it too."""
 
-    def __init__(self, module: Module, data: DataState, options: Options, seed: int | None) -> None:
+    def __init__(self, module: DataModuleLike, data: DataState, options: LoaderOptions, seed: int | None) -> None:
         self._module, self.data, self.options = module, data, options
-        self.clock = Clock(module, seed)
-        self.fitted = FittedState(data, self.clock)
+        self.epochs = EpochTracker(module, seed)
+        self.fitted = FittedState(data, self.epochs)
         self._announced = ""
 
     def batch_size(self, stage: str) -> int:
@@ -63,35 +63,35 @@ class LoaderBuilder:
             _ = stream.dataset
         if not self.data.has_index:
             return
-        if self.clock.trainer and self.clock.trainer.state.fn != TrainerFn.FITTING:
+        if self.epochs.trainer and self.epochs.trainer.state.fn != TrainerFn.FITTING:
             # A model that was fitted on this module is about to be scored on it.
             self.data.expect_classes(self.data.known_classes)
         self.data.prepare(self._check_before_build)
 
     def _check_before_build(self, index: Index, splits: Splits, tried: dict[int, Sample]) -> None:
         if "train" in splits.rows:
-            training_order(index, splits["train"], self.options)
+            training_sampler(index, splits["train"], self.options)
         if self.data.config.grid:
             return
-        trainer = self.clock.trainer
-        for stage in ("eval",) if trainer and not self.clock.fitting else ("train", "eval"):
+        trainer = self.epochs.trainer
+        for stage in ("eval",) if trainer and not self.epochs.fitting else ("train", "eval"):
             stacked = self.batch_size(stage) > 1 and self.options.collate_fn is None
             try:
-                dry_run.rehearse(index, splits, tried, self.data.pipeline.stage(stage), stacked)
+                dry_run.dry_run_batch(index, splits, tried, self.data.pipeline.stage(stage), stacked)
             except (BatchError, StepError) as error:
                 # Without a Trainer, there is no telling whether this stage will ever be batched.
-                if trainer and (stage == "train" or not self.clock.fitting or trainer.enable_validation):
+                if trainer and (stage == "train" or not self.epochs.fitting or trainer.enable_validation):
                     raise
                 warn(f"Loaders with the {stage} stage will fail. {error}")
 
     def setup(self) -> None:
         """Gives every rank the seed and the data of rank 0, and logs a summary. Every rank must call it."""
-        trainer = self.clock.trainer
+        trainer = self.epochs.trainer
         leads = trainer is None or trainer.is_global_zero
         if self.data.has_index and leads and not self.data.is_prepared:
             self.prepare()
         if self.data.has_index and trainer:
-            self.clock.agree_on_seed()
+            self.epochs.agree_on_seed()
             if trainer.world_size > 1:
                 handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
                 if not leads:
@@ -122,24 +122,24 @@ class LoaderBuilder:
                 byte_size(memory),
             )
 
-    def layout(self) -> Layout:
-        return Layout(self.fitted.normalization(), self.options.channels_last)
+    def image_format(self) -> ImageFormat:
+        return ImageFormat(self.fitted.normalization(), self.options.channels_last)
 
-    def unmeasured_layout(self) -> Layout:
+    def unmeasured_format(self) -> ImageFormat:
         """A format with the shapes and dtypes of the real one, for which no statistics have to be measured."""
         setting = self.data.pipeline.normalization
-        return Layout(UNIT if isinstance(setting, str) else setting, self.options.channels_last)
+        return ImageFormat(UNIT if isinstance(setting, str) else setting, self.options.channels_last)
 
     def fields(self) -> dict[str, dry_run.Field]:
-        data, layout = self.data, self.unmeasured_layout()
+        data, image_format = self.data, self.unmeasured_format()
         if data.streams:
-            maker, rows = arguments.first_items(data, layout, self.clock.seed)
-            return dry_run.fields(maker, rows, layout, len(data.classes))
+            collator, rows = arguments.first_items(data, image_format, self.epochs.seed)
+            return dry_run.fields(collator, rows, image_format, len(data.classes))
         samples, splits = data.listed()
         split, rows = next(iter(splits.rows.items()))
         encoding = self.fitted.feature_encoding()
-        maker = Collator.of(samples, rows, data.pipeline.stage(stage_of(split)), encoding)
-        fields = dry_run.fields(maker, rows, layout, len(data.classes))
+        collator = Collator.of(samples, rows, data.pipeline.stage(stage_of(split)), encoding)
+        fields = dry_run.fields(collator, rows, image_format, len(data.classes))
         # A live step may have made other features of them.
         if encoding and "features" in fields and fields["features"].shape == (len(encoding.names),):
             fields["features"] = dataclasses.replace(fields["features"], categories=encoding.code_counts)
@@ -150,12 +150,12 @@ class LoaderBuilder:
         live = self.data.pipeline.stage(config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
         prepared, options = self.data.prepared(), self.options
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
-        maker = Collator.of(prepared.samples, rows, live, encoding, options.as_dict, options.collate_fn)
-        return SplitDataset(maker, rows, self.layout(), self.clock.seed)
+        collator = Collator.of(prepared.samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        return SplitDataset(collator, rows, self.image_format(), self.epochs.seed)
 
     def workers(self, split: str, stage: str | None = None) -> int:
         """The number of worker processes that a loader of this split gets."""
-        options, trainer, stage = self.options, self.clock.trainer, stage or stage_of(split)
+        options, trainer, stage = self.options, self.epochs.trainer, stage or stage_of(split)
         if split in self.data.streams:
             return arguments.workers(self.data.streams[split], split, options, distributed.ranks_on_node(trainer))
         samples, splits = self.data.prepared().samples, self.data.prepared().splits
@@ -168,8 +168,8 @@ class LoaderBuilder:
 
         def batch_bytes() -> int:
             encoding = self.fitted.encoding or Encoding.for_trial(samples.index, splits)
-            maker = Collator.of(samples, rows[:1], live, encoding)
-            return batch_size * dry_run.sample_bytes(maker, rows, self.unmeasured_layout())
+            collator = Collator.of(samples, rows[:1], live, encoding)
+            return batch_size * dry_run.sample_bytes(collator, rows, self.unmeasured_format())
 
         size = (split == stage == "train" and options.samples_per_epoch) or len(rows)
         steps = -(-size // (batch_size * distributed.rank_and_world(trainer)[1]))
@@ -188,21 +188,27 @@ class LoaderBuilder:
             self.prepare()
         dataset = self.dataset(split, stage)
         if split == stage == "train":
-            step = self.batch_size("train") * distributed.rank_and_world(self.clock.trainer)[1]
-            order, data = training_order(dataset.maker.samples.index, dataset.rows, self.options, step)
-            course = Course(split, stage, order, self.batch_size("train"), self.options.drop_last, data)
+            step = self.batch_size("train") * distributed.rank_and_world(self.epochs.trainer)[1]
+            sampler, data = training_sampler(dataset.collator.samples.index, dataset.rows, self.options, step)
+            sampling = SamplingConfig(split, stage, sampler, self.batch_size("train"), self.options.drop_last, data)
         else:
-            course = Course(split, stage, Order(len(dataset), len(dataset)), self.batch_size("eval"), False, "")
-        return Loader(dataset, Plan(course, self.clock, self.options, self.workers(split, stage), self._batch_stage()))
+            sampling = SamplingConfig(
+                split, stage, Sampler(len(dataset), len(dataset)), self.batch_size("eval"), False, ""
+            )
+        return Loader(
+            dataset, LoaderConfig(sampling, self.epochs, self.options, self.workers(split, stage), self._batch_stage())
+        )
 
     def _stream_loader(self, split: str, stage: str) -> StreamLoader:
         trains, stream = split == stage == "train", self.data.streams[split]
         size = self.batch_size("train" if trains else "eval")
-        recipe = arguments.recipe(self.data, split, stage, size, self.options)
+        recipe = arguments.stream_config(self.data, split, stage, size, self.options)
         batch_stage, sharded_by = self._batch_stage() if trains else None, arguments.sharded_by(stream, split)
         workers = self.workers(split)
         return StreamLoader(
-            Passes(split, recipe, self.layout(), batch_stage, self.clock, self.options, workers, sharded_by)
+            StreamDataset(
+                split, recipe, self.image_format(), batch_stage, self.epochs, self.options, workers, sharded_by
+            )
         )
 
     def _batch_stage(self) -> BatchStage | None:
@@ -216,11 +222,11 @@ class LoaderBuilder:
             if not self.data.is_prepared:
                 self.prepare()
             sets += self.data.prepared().splits.sets(kind)
-        if not sets and kind == "val" and self.clock.fitting:
+        if not sets and kind == "val" and self.epochs.fitting:
             way = "set data.split.val=0.1"
             if self.data.streams:
                 way = "give it a source: source={'train': ..., 'val': ...}"
-            self.clock.warn_once(f"There is no val split, so validation is skipped. To have one, {way}.")
+            self.epochs.warn_once(f"There is no val split, so validation is skipped. To have one, {way}.")
             return []
         loaders = [self.loader(name, "eval") for name in sets or [kind]]
         return loaders if len(loaders) > 1 else loaders[0]

@@ -16,7 +16,7 @@ _FORKED_WORKER_BYTES = 50 << 20
 
 
 @dataclass
-class Options(system.Portable):
+class LoaderOptions(system.CloudPickleMixin):
     """Each is the `LazyDataModule` argument of its name."""
 
     num_workers: int | str

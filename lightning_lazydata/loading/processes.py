@@ -37,7 +37,7 @@ def _as_it_is(result: Any) -> Any:
     return result
 
 
-class Processes:
+class WorkerProcesses:
     """Gives the results of the sampler's tasks in order. The workers end when this is closed or freed, or at exit."""
 
     def __init__(self, **options: Any) -> None:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.core import system
 from lightning_lazydata.core.sample import Array
 
@@ -42,7 +42,7 @@ _CANNOT_PASS = (
 )
 
 
-class _Posted:
+class _PickledBuffer:
     """A buffer that arrives as a tensor. It is pickled here and now: the queue drops a message that it fails to
     pickle, and the receiver would wait for ever."""
 
@@ -73,7 +73,7 @@ class Packed(NamedTuple):
     largest: int
 
 
-class Pool(Memory):
+class SharedAllocator(Allocator):
     """A worker's buffers. `lent` has a byte for each slot of every worker; this worker's are `slots`."""
 
     def __init__(self, lent: Any, slots: range, most_bytes: int) -> None:
@@ -84,7 +84,7 @@ class Pool(Memory):
 
     def _begin(self) -> None:
         self._taken: list[int] = []
-        self._fresh: dict[int, _Posted] = {}
+        self._fresh: dict[int, _PickledBuffer] = {}
         self._offset = self._task_bytes = 0
         self._trouble: str | None = None
 
@@ -128,7 +128,7 @@ class Pool(Memory):
             if os.path.isdir(_SHM) and shutil.disk_usage(_SHM).free < size + _SHM_RESERVE:
                 raise RuntimeError("no room")
             tensor = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]  # noqa: SLF001
-            self._fresh[slot], self._buffers[slot] = _Posted(tensor), tensor.numpy()
+            self._fresh[slot], self._buffers[slot] = _PickledBuffer(tensor), tensor.numpy()
             return True
         except RuntimeError:
             self._trouble = _TOO_SMALL
@@ -167,9 +167,9 @@ def _from_main(name: str) -> Any:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, pool: Pool) -> None:
+    def __init__(self, file: io.BytesIO, allocator: SharedAllocator) -> None:
         super().__init__(file, protocol=5)
-        self._pool, self.largest = pool, 0
+        self._allocator, self.largest = allocator, 0
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not torch.Tensor:
@@ -179,7 +179,7 @@ class _Packer(pickle.Pickler):
         except (TypeError, RuntimeError):
             return None
         self.largest = max(self.largest, array.nbytes)
-        return self._pool.reference(array)
+        return self._allocator.reference(array)
 
     def reducer_override(self, value: Any) -> Any:
         # A spawned worker has only a copy of a class from a script or a notebook cell. The receiver has the original.
@@ -223,15 +223,15 @@ class Lease:
                 self._lent[slot] = 0
 
 
-class Slots:
+class SharedSlots:
     """Which of a loader's buffers are lent, in memory that it shares with its workers. Each has `each` of them."""
 
     def __init__(self, context: Any, workers: int, each: int, ranks_on_node: int) -> None:
         self._lent, self._each = context.RawArray("b", workers * each), each
         self._most_bytes = system.usable_memory() // (4 * workers * ranks_on_node)
 
-    def pool(self, worker: int) -> Pool:
-        return Pool(self._lent, range(worker * self._each, (worker + 1) * self._each), self._most_bytes)
+    def allocator(self, worker: int) -> SharedAllocator:
+        return SharedAllocator(self._lent, range(worker * self._each, (worker + 1) * self._each), self._most_bytes)
 
     def lease(self, loan: Loan, seen: dict[int, Array], warn: Callable[[str], None]) -> Lease:
         """`seen` has the buffers that the receiver has mapped, and gains the loan's fresh ones."""

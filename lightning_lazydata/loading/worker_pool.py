@@ -15,13 +15,13 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_lazydata.batching.collate import Collator
-from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.core import system
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import LazyDataError, WorkerError
-from lightning_lazydata.loading.processes import Processes
-from lightning_lazydata.loading.shared_memory import Lease, Loan, Packed, Slots
-from lightning_lazydata.sampling.batch_sampler import Draw, Position, Schedule
+from lightning_lazydata.loading.processes import WorkerProcesses
+from lightning_lazydata.loading.shared_memory import Lease, Loan, Packed, SharedSlots
+from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position
 
 # A task costs about a millisecond of CPU in queues, so batches travel several to a task, within these bounds.
 _TASK_SECONDS, _TASK_BYTES, MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
@@ -29,15 +29,15 @@ _SPARE_SLOTS = 6
 
 
 @dataclass(frozen=True)
-class Route:
+class EpochPlan:
     """A pass's batches: which samples, of which rows of the index, and in what layout."""
 
-    schedule: Schedule
-    layout: Layout
+    batch_sampler: BatchSampler
+    image_format: ImageFormat
 
-    def draw(self, rows: Array, position: Position) -> Draw:
-        samples, repeats = self.schedule.samples(position)
-        return Draw(rows[samples], repeats, self.schedule.seed, position.epoch)
+    def request(self, rows: Array, position: Position) -> BatchRequest:
+        samples, repeats = self.batch_sampler.samples(position)
+        return BatchRequest(rows[samples], repeats, self.batch_sampler.seed, position.epoch)
 
 
 @dataclass(frozen=True)
@@ -60,47 +60,47 @@ class _Failure:
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _TaskOutput:
     batches: list[Packed | _Failure]
     loan: Loan
     seconds: float
 
 
-class _Callback(system.Portable):
+class _Callback(system.CloudPickleMixin):
     def __init__(self, function: Callable[[int], None] | None) -> None:
         self.function = function
 
 
-class _Worker(Dataset[_Parcel]):
+class _TaskDataset(Dataset[_TaskOutput]):
     """The dataset that torch's workers hold: its keys are tasks."""
 
-    def __init__(self, maker: Collator, slots: Slots, on_start: _Callback) -> None:
-        self._maker, self._slots, self._on_start = maker, slots, on_start
+    def __init__(self, collator: Collator, slots: SharedSlots, on_start: _Callback) -> None:
+        self._collator, self._slots, self._on_start = collator, slots, on_start
         self._failed_start: _Failure | None = None
 
     def start(self, number: int) -> None:
-        self._pool = self._slots.pool(number)
+        self._allocator = self._slots.allocator(number)
         try:
             if self._on_start.function is not None:
                 self._on_start.function(number)
         except Exception as error:
             self._failed_start = self._failure(error)
 
-    def __getitem__(self, task: list[tuple[Draw, Layout]]) -> _Parcel:
+    def __getitem__(self, task: list[tuple[BatchRequest, ImageFormat]]) -> _TaskOutput:
         started = time.perf_counter()
-        batches = [self._failed_start or self._batch(draw, layout) for draw, layout in task]
-        return _Parcel(batches, self._pool.end_task(), time.perf_counter() - started)
+        batches = [self._failed_start or self._batch(request, image_format) for request, image_format in task]
+        return _TaskOutput(batches, self._allocator.end_task(), time.perf_counter() - started)
 
-    def _batch(self, draw: Draw, layout: Layout) -> Packed | _Failure:
+    def _batch(self, request: BatchRequest, image_format: ImageFormat) -> Packed | _Failure:
         try:
-            return self._pool.dumps(self._maker.batch(draw, layout, self._pool))
+            return self._allocator.dumps(self._collator.batch(request, image_format, self._allocator))
         except Exception as error:
             return self._failure(error)
 
     def _failure(self, error: Exception) -> _Failure:
         trace, packed = traceback.format_exc(), None
         with contextlib.suppress(Exception):
-            packed = self._pool.dumps(error)
+            packed = self._allocator.dumps(error)
         return _Failure(packed, trace)
 
 
@@ -109,72 +109,72 @@ class _Tasks:
 
     def __init__(self, rows: Array) -> None:
         self._rows = rows
-        self.route: Route | None = None
+        self.plan: EpochPlan | None = None
         self.position = Position()
         self.issued = self.until = 0
         self.batches_a_task = 1
 
-    def __iter__(self) -> Iterator[list[tuple[Draw, Layout]]]:
+    def __iter__(self) -> Iterator[list[tuple[BatchRequest, ImageFormat]]]:
         while True:
-            task: list[tuple[Draw, Layout]] = []
-            while self.route and self.issued < self.until and len(task) < self.batches_a_task:
-                task.append((self.route.draw(self._rows, self.position), self.route.layout))
-                self.position = self.route.schedule.pace.after(self.position)
+            task: list[tuple[BatchRequest, ImageFormat]] = []
+            while self.plan and self.issued < self.until and len(task) < self.batches_a_task:
+                task.append((self.plan.request(self._rows, self.position), self.plan.image_format))
+                self.position = self.plan.batch_sampler.epoch_steps.after(self.position)
                 self.issued += 1
             yield task
 
 
-class Feed:
+class WorkerPool:
     """A set of workers, which serves one pass at a time. They end when it is freed."""
 
     def __init__(
-        self, maker: Collator, rows: Array, like: DataLoader[Any], ranks: int, warn: Callable[[str], None]
+        self, collator: Collator, rows: Array, like: DataLoader[Any], ranks: int, warn: Callable[[str], None]
     ) -> None:
         """`like` is the loader whose workers these are."""
         context = system.process_context(like.multiprocessing_context)
-        self._slots = Slots(context, like.num_workers, (like.prefetch_factor or 0) + _SPARE_SLOTS, ranks)
+        self._slots = SharedSlots(context, like.num_workers, (like.prefetch_factor or 0) + _SPARE_SLOTS, ranks)
         self._tasks, self._warn = _Tasks(rows), warn
         self._options: dict[str, Any] = {
-            "dataset": _Worker(maker, self._slots, _Callback(like.worker_init_fn)),
+            "dataset": _TaskDataset(collator, self._slots, _Callback(like.worker_init_fn)),
             "num_workers": like.num_workers,
             "prefetch_factor": like.prefetch_factor,
             "timeout": like.timeout,
             "multiprocessing_context": context,
         }
-        self._processes: Processes | None = None
+        self._processes: WorkerProcesses | None = None
         self._buffers: dict[int, Array] = {}
         self._ready: deque[tuple[Packed | _Failure, Lease]] = deque()
         self._received = self._served = 0
-        self._next: tuple[Route, Position] | None = None
+        self._next: tuple[EpochPlan, Position] | None = None
 
-    def open(self, route: Route, position: Position, count: int) -> None:
+    def open(self, plan: EpochPlan, position: Position, count: int) -> None:
         """Starts a pass that may be asked for `count` batches, keeping what was made ahead if it is what comes next."""
-        if self._next != (route, position):
+        if self._next != (plan, position):
             self._ready.clear()
             self._served = self._tasks.issued
-            self._tasks.route, self._tasks.position, self._next = route, position, (route, position)
+            self._tasks.plan, self._tasks.position, self._next = plan, position, (plan, position)
         self._tasks.until = self._served + count
 
     def take(self) -> Any:
         while not self._ready:
             self._receive()
         assert self._next is not None
-        route, position = self._next
-        self._next, self._served = (route, route.schedule.pace.after(position)), self._served + 1
+        plan, position = self._next
+        self._next, self._served = (plan, plan.batch_sampler.epoch_steps.after(position)), self._served + 1
         packed, lease = self._ready.popleft()
         if isinstance(packed, _Failure):
             raise packed.error(lease)
         return lease.loads(packed)
 
     def _receive(self) -> None:
-        self._processes = self._processes or Processes(sampler=self._tasks, **self._options)
-        parcel: _Parcel = self._processes.receive()
-        lease = self._slots.lease(parcel.loan, self._buffers, self._warn)
-        self._ready.extend((packed, lease) for packed in parcel.batches[max(0, self._served - self._received) :])
-        self._received += len(parcel.batches)
-        if parcel.batches:
-            load = max(parcel.seconds / _TASK_SECONDS, parcel.loan.size / _TASK_BYTES)
-            self._tasks.batches_a_task = max(1, min(MOST_BATCHES_A_TASK, int(len(parcel.batches) / load)))
+        self._processes = self._processes or WorkerProcesses(sampler=self._tasks, **self._options)
+        output: _TaskOutput = self._processes.receive()
+        lease = self._slots.lease(output.loan, self._buffers, self._warn)
+        self._ready.extend((packed, lease) for packed in output.batches[max(0, self._served - self._received) :])
+        self._received += len(output.batches)
+        if output.batches:
+            load = max(output.seconds / _TASK_SECONDS, output.loan.size / _TASK_BYTES)
+            self._tasks.batches_a_task = max(1, min(MOST_BATCHES_A_TASK, int(len(output.batches) / load)))
 
     def close(self) -> None:
         """Ends the workers now: a traceback would keep them alive for as long as it is kept."""

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import config
 from lightning_lazydata.core.sample import Sample
-from lightning_lazydata.core.system import Portable
+from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.generators import held_generators
@@ -89,7 +89,7 @@ def _parts(transform: Any) -> Iterator[Any]:
         yield from _parts(inner)
 
 
-class BatchStage(Portable):
+class BatchStage(CloudPickleMixin):
     """Its draws depend only on the seeds of the batch's samples, so they repeat on resume."""
 
     def __init__(self, steps: Sequence[Step], classes: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_lazydata.errors import ConfigError, StepError
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.adapters import albu, planners
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
 from lightning_lazydata.pipeline.step import Step
@@ -41,7 +41,7 @@ def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step
     for pair in zip(train, eval, strict=False):
         if pair[0].box_limits != pair[1].box_limits and albu.stock_name(pair[0].transform) in _KEEP_BOXES:
             pair = dataclasses.replace(pair[0], box_limits={}), dataclasses.replace(pair[1], box_limits={})
-        if Describer()(pair[0]) != Describer()(pair[1]) or albu.further_fields(pair[0].transform):
+        if Fingerprinter()(pair[0]) != Fingerprinter()(pair[1]) or albu.further_fields(pair[0].transform):
             break
         try:
             probe.check_declared(pair[:1])

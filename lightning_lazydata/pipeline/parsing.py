@@ -28,7 +28,7 @@ def parse_with_form(spec: Any, where: str, on_image: bool = False) -> tuple[tupl
 
     With `on_image`, a function takes the image, as it does in a torchvision Compose.
     """
-    reading = _Reading(where)
+    reading = _StageParser(where)
     reading.add_all(_transforms(config.plain(spec), where), on_image, {})
     return numbered(reading.steps), reading.offered
 
@@ -108,7 +108,7 @@ def _name(transform: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-class _Reading:
+class _StageParser:
     """Makes steps of copies of the transforms, with each Compose opened up and each mere conversion left out."""
 
     def __init__(self, where: str) -> None:

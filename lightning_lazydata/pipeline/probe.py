@@ -93,9 +93,9 @@ def _numbers(step: Step) -> list[float]:
 
 
 def _has_drawn(stage: Stage) -> bool:
-    generators = [stage.draws.python, stage.draws.numpy, *stage.held]
+    generators = [stage.rng.python, stage.rng.numpy, *stage.held]
     after = states(generators)
-    stage.draws.reseed(_SEED, stage.uses_numpy)
+    stage.rng.reseed(_SEED, stage.uses_numpy)
     if stage.uses_globals:
         seed_globals(_SEED, stage.held)
     return _comparable(states(generators)) != _comparable(after)

@@ -21,7 +21,7 @@ def sample_seeds(key_hashes: Array, seed: int, epoch: int, repeats: Array | int 
     return seeds
 
 
-class Draws:
+class StageRng:
     """The two generators that a stage's albumentations transforms share. Reseeding costs less than making new ones."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.adapters.planners import Planner, planner, resize_plan
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.ops import ImageOp
-from lightning_lazydata.pipeline.rng import Draws, globals_kept, seed_globals
+from lightning_lazydata.pipeline.rng import StageRng, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.pipeline.tokenize import Tokenize
 
@@ -34,7 +34,7 @@ class Stage:
 
     def __init__(self, steps: Sequence[Step], name: str, fast: bool = True) -> None:
         self.steps, self.name, self._fast = copy.deepcopy(tuple(steps)), name, fast
-        self.draws = Draws()
+        self.rng = StageRng()
         self._spatial = spatial_fields()
         self._runners = [self._runner(step) for step in self.steps]
         planners = [(step.transform.should_apply, plan) for step in self.steps if (plan := self._planner(step))]
@@ -42,7 +42,7 @@ class Stage:
         inner = [step for step in every_step(self.steps) if not isinstance(step.transform, Views)]
         users = [step.transform for step in inner if _may_use_globals(step)]
         self.uses_globals = bool(users)
-        self.held = held_generators(users, but=(self.draws.python, self.draws.numpy))
+        self.held = held_generators(users, but=(self.rng.python, self.rng.numpy))
         #: Whether a step may look at fields other than the image and what moves with it.
         self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
         self.uses_numpy = not all(planner(step.transform) for step in inner)
@@ -67,7 +67,7 @@ class Stage:
         """
         if not (self._planners and self._takes_ops(sample)):
             return seed
-        self.draws.python.seed(seed)
+        self.rng.python.seed(seed)
         plan: list[ImageOp] = []
         shape = sample["image"].shape
         try:
@@ -109,7 +109,7 @@ class Stage:
         )
 
     def _run_steps(self, sample: Sample, seed: Any, out: Array | None) -> Sample:
-        self.draws.reseed(seed, self.uses_numpy)
+        self.rng.reseed(seed, self.uses_numpy)
         if self.uses_globals:
             seed_globals(seed, self.held)
         for step, runner in zip(self.steps, self._runners, strict=True):
@@ -137,7 +137,7 @@ class Stage:
             return self._views(step.transform)
         if step.takes == "sample":
             return lambda sample, out: _call_function(step.transform, sample)
-        run = albu.Runner(step, self.draws) if step.takes == "keywords" else vision.Runner(step)
+        run = albu.AlbumentationsRunner(step, self.rng) if step.takes == "keywords" else vision.TorchvisionRunner(step)
         if (draw := self._planner(step)) is None:
             return lambda sample, out: run(sample)
         fires = step.transform.should_apply

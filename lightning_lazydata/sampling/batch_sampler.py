@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_lazydata.core.sample import Array
-from lightning_lazydata.sampling.samplers import Order
+from lightning_lazydata.sampling.samplers import Sampler
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Pace:
+class EpochSteps:
     """`batch` is the batch size times the ranks. Steps depend only on that product, so ranks can change."""
 
     size: int
@@ -56,7 +56,7 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Draw:
+class BatchRequest:
     """One rank's part of a step: rows of the index, and all else that their pixels depend on."""
 
     rows: Array
@@ -65,15 +65,15 @@ class Draw:
     epoch: int
 
     @classmethod
-    def once(cls, rows: Array, seed: int = 0, epoch: int = 0) -> "Draw":
+    def once(cls, rows: Array, seed: int = 0, epoch: int = 0) -> "BatchRequest":
         """Each of the rows, as it is drawn the first time."""
         return cls(rows, np.zeros(len(rows), np.int64), seed, epoch)
 
 
 @dataclass(frozen=True)
-class Schedule:
-    order: Order
-    pace: Pace
+class BatchSampler:
+    sampler: Sampler
+    epoch_steps: EpochSteps
     seed: int
     rank: int
     world: int
@@ -82,15 +82,15 @@ class Schedule:
 
     def samples(self, position: Position) -> tuple[Array, Array]:
         """This rank's samples, by their place in the split, and their repeat numbers."""
-        taken = self.pace.take(position.consumed)
+        taken = self.epoch_steps.take(position.consumed)
         first = position.consumed + (self.rank - position.consumed) % self.world
         # A step with fewer samples than ranks borrows those that follow it.
         places = np.arange(first, position.consumed + max(taken, self.world), self.world)
         epoch = 0 if self.same_samples else position.epoch
-        samples, repeats = self.order.at(self.seed, epoch, places % self.pace.size)
-        return samples, repeats + (places >= position.consumed + taken) * (places + 1) * self.pace.size
+        samples, repeats = self.sampler.at(self.seed, epoch, places % self.epoch_steps.size)
+        return samples, repeats + (places >= position.consumed + taken) * (places + 1) * self.epoch_steps.size
 
     def borrowed(self, consumed: int = 0) -> int:
         """How many repeats the rest of an epoch has, made so that every rank has a sample at every step."""
-        rest = Pace(self.pace.size - consumed, self.pace.batch)
-        return 0 if self.pace.drop_last else max(0, self.world * rest.steps - rest.size)
+        rest = EpochSteps(self.epoch_steps.size - consumed, self.epoch_steps.batch)
+        return 0 if self.epoch_steps.drop_last else max(0, self.world * rest.steps - rest.size)

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_lazydata.errors import warn
-from lightning_lazydata.sampling.batch_sampler import Pace, Position
+from lightning_lazydata.sampling.batch_sampler import EpochSteps, Position
 
 
 def _progress(trainer: Trainer) -> Any:
@@ -20,101 +20,110 @@ def _progress(trainer: Trainer) -> Any:
 
 
 @dataclass(frozen=True)
-class Mark:
+class ResumeState:
     """The position when the Trainer had processed so many batches, and what has been in force since."""
 
     position: Position
     processed: int
-    pace: Pace
+    epoch_steps: EpochSteps
     seed: int
     #: A hash of the training samples and of how they are drawn.
-    data: str
+    fingerprint: str
 
-    def advanced(self, processed: int) -> "Mark":
+    def advanced(self, processed: int) -> "ResumeState":
         # The Tuner sets the counter back after its trials.
         start, steps = (
             (Position(), processed) if processed < self.processed else (self.position, processed - self.processed)
         )
-        return dataclasses.replace(self, position=self.pace.after(start, steps), processed=processed)
+        return dataclasses.replace(self, position=self.epoch_steps.after(start, steps), processed=processed)
 
     def to_stored(self) -> dict[str, Any]:
         """Its form in checkpoints."""
-        position, pace = self.position, self.pace
+        position, epoch_steps = self.position, self.epoch_steps
         return {
             "position": {"epoch": position.epoch, "consumed": position.consumed, "step": position.step},
             "processed": self.processed,
-            "pace": {"size": pace.size, "batch": pace.batch, "drop_last": pace.drop_last, "limit": pace.limit},
+            "pace": {
+                "size": epoch_steps.size,
+                "batch": epoch_steps.batch,
+                "drop_last": epoch_steps.drop_last,
+                "limit": epoch_steps.limit,
+            },
             "seed": self.seed,
-            "data": self.data,
+            "data": self.fingerprint,
         }
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> "Mark":
+    def from_stored(cls, stored: dict[str, Any]) -> "ResumeState":
         position = Position(*(stored["position"][key] for key in ("epoch", "consumed", "step")))
-        pace = Pace(*(stored["pace"][key] for key in ("size", "batch", "drop_last", "limit")))
-        return cls(position, stored["processed"], pace, stored["seed"], stored["data"])
+        epoch_steps = EpochSteps(*(stored["pace"][key] for key in ("size", "batch", "drop_last", "limit")))
+        return cls(position, stored["processed"], epoch_steps, stored["seed"], stored["data"])
 
 
-class Cursor:
+class ResumeTracker:
     """It belongs to one Trainer at a time: a new Trainer starts at epoch 0, and the same one goes on."""
 
     def __init__(self) -> None:
         self._progress: Any = None
-        self._mark: Mark | None = None
+        self._saved: ResumeState | None = None
         self._restored = False
 
-    def _mark_of(self, trainer: Trainer | None) -> Mark | None:
-        return self._mark if trainer is not None and _progress(trainer) is self._progress else None
+    def _saved_for(self, trainer: Trainer | None) -> ResumeState | None:
+        return self._saved if trainer is not None and _progress(trainer) is self._progress else None
 
-    def _awaits_counter(self, mark: Mark) -> bool:
+    def _awaits_counter(self, saved: ResumeState) -> bool:
         """Lightning restores its counter only after `on_fit_start`, where a model may already look at a batch."""
-        return self._restored and self._progress.total.processed < mark.processed
+        return self._restored and self._progress.total.processed < saved.processed
 
     def seed(self, trainer: Trainer | None) -> int | None:
         """The seed that this Trainer's run has been using."""
-        mark = self._mark_of(trainer)
-        return mark.seed if mark else None
+        saved = self._saved_for(trainer)
+        return saved.seed if saved else None
 
-    def start(self, trainer: Trainer, pace: Pace, seed: int, data: str) -> Position:
+    def start(self, trainer: Trainer, epoch_steps: EpochSteps, seed: int, fingerprint: str) -> Position:
         """The position of the Trainer's next batch."""
         progress = _progress(trainer)
         processed = int(progress.total.processed)
-        if (old := self._mark_of(trainer)) and self._awaits_counter(old):
-            return pace.settled(old.position)
+        if (old := self._saved_for(trainer)) and self._awaits_counter(old):
+            return epoch_steps.settled(old.position)
         if old:
-            position = self._carried_over(old.advanced(processed), pace, seed, data, trainer.is_global_zero)
+            position = self._carried_over(
+                old.advanced(processed), epoch_steps, seed, fingerprint, trainer.is_global_zero
+            )
         else:
             # Either a fresh run, or a checkpoint without our state, as one from a DataModule of another class name.
-            position = pace.after(Position(), processed)
+            position = epoch_steps.after(Position(), processed)
             if position.consumed and not progress.current.processed:
                 position = Position(position.epoch + 1)
-        self._progress, self._mark, self._restored = progress, Mark(position, processed, pace, seed, data), False
+        self._progress, self._restored = progress, False
+        self._saved = ResumeState(position, processed, epoch_steps, seed, fingerprint)
         return position
 
-    def _carried_over(self, old: Mark, pace: Pace, seed: int, data: str, speak: bool) -> Position:
+    def _carried_over(
+        self, old: ResumeState, epoch_steps: EpochSteps, seed: int, fingerprint: str, warns: bool
+    ) -> Position:
         position = old.position
-        speak = speak and (position.consumed > 0 or (self._restored and old.processed > 0))
-        if (data, seed) != (old.data, old.seed):
-            if speak:
+        warns = warns and (position.consumed > 0 or (self._restored and old.processed > 0))
+        if (fingerprint, seed) != (old.fingerprint, old.seed):
+            if warns:
                 what = f"The seed changed ({old.seed} -> {seed})"
-                if data != old.data:
-                    what = (
-                        f"The training data, or how it is drawn, changed ({old.pace.size:,} -> {pace.size:,} samples)"
-                    )
+                if fingerprint != old.fingerprint:
+                    sizes = f"{old.epoch_steps.size:,} -> {epoch_steps.size:,} samples"
+                    what = f"The training data, or how it is drawn, changed ({sizes})"
                 warn(f"{what} since training stopped, so a new pass over the data opens.")
             return Position(position.epoch + 1) if position.consumed else position
-        if pace.batch != old.pace.batch and speak:
+        if epoch_steps.batch != old.epoch_steps.batch and warns:
             warn(
-                f"The batch size times ranks changed ({old.pace.batch} -> {pace.batch}) since training stopped. "
-                "It goes on at the next unseen sample, in other steps than before."
+                f"The batch size times ranks changed ({old.epoch_steps.batch} -> {epoch_steps.batch}) since training "
+                "stopped. It goes on at the next unseen sample, in other steps than before."
             )
-        return pace.settled(position)
+        return epoch_steps.settled(position)
 
     def state(self, trainer: Trainer | None) -> dict[str, Any] | None:
-        if (mark := self._mark_of(trainer)) is None:
+        if (saved := self._saved_for(trainer)) is None:
             return None
-        return (mark if self._awaits_counter(mark) else mark.advanced(self._progress.total.processed)).to_stored()
+        return (saved if self._awaits_counter(saved) else saved.advanced(self._progress.total.processed)).to_stored()
 
     def load(self, trainer: Trainer, state: dict[str, Any] | None) -> None:
         self._progress, self._restored = _progress(trainer), True
-        self._mark = Mark.from_stored(state) if state else None
+        self._saved = ResumeState.from_stored(state) if state else None

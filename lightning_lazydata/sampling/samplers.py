@@ -66,7 +66,7 @@ def _looked_up(places: Array, size: int, block: Callable[[int], tuple[Array, Arr
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class Sampler:
     """An epoch of `size` draws from `count` samples. A plain permutation, unless it has weights or another size."""
 
     count: int
@@ -106,7 +106,7 @@ class Order:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ByLength(Order):
+class LengthGroupedSampler(Sampler):
     """The same draws, moved within pools of steps so that each step has samples of like length."""
 
     #: The length of each sample, by an array of them.
@@ -136,13 +136,13 @@ class ByLength(Order):
 
 
 @functools.lru_cache(maxsize=1)
-def _first_draws(order: Order, key: int) -> Array:
+def _first_draws(sampler: Sampler, key: int) -> Array:
     """The number of draws before each sample's first. Each gets its expected number, rounded up or down at random."""
-    weights = np.ones(order.count) if order.weights is None else order.weights
-    turns = mix(np.arange(order.count), key)
-    line = np.argsort(turns) if order.strata is None else np.lexsort((turns, order.strata))
+    weights = np.ones(sampler.count) if sampler.weights is None else sampler.weights
+    turns = mix(np.arange(sampler.count), key)
+    line = np.argsort(turns) if sampler.strata is None else np.lexsort((turns, sampler.strata))
     reached = np.cumsum(weights[line], dtype=np.float64)
-    ends = np.floor(reached / reached[-1] * order.size + key % 2**20 / 2**20).astype(np.int64)
-    draws = np.empty(order.count, np.int64)
+    ends = np.floor(reached / reached[-1] * sampler.size + key % 2**20 / 2**20).astype(np.int64)
+    draws = np.empty(sampler.count, np.int64)
     draws[line] = np.diff(ends, prepend=0)
-    return np.asarray(np.cumsum(draws) - draws, np.min_scalar_type(-order.size - 1))
+    return np.asarray(np.cumsum(draws) - draws, np.min_scalar_type(-sampler.size - 1))

@@ -6,10 +6,10 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata.core.index import Index, Ragged
-from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, blocks, mapped_through
+from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, blocks, lazy_map
 from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import ConfigError, suggest
-from lightning_lazydata.sampling.samplers import ByLength, Order
+from lightning_lazydata.sampling.samplers import LengthGroupedSampler, Sampler
 
 
 class SamplerOptions(Protocol):
@@ -21,28 +21,28 @@ class SamplerOptions(Protocol):
     group_by_length: bool
 
 
-def training_order(index: Index, rows: Array, options: SamplerOptions, step: int = 1) -> tuple[Order, str]:
+def training_sampler(index: Index, rows: Array, options: SamplerOptions, step: int = 1) -> tuple[Sampler, str]:
     """The sampler, and its fingerprint: a hash of all that it depends on but the seed. `step` is the global batch."""
     weights, strata = _weights(index, rows, options.balance) if options.balance else (None, None)
     drawn = len(rows), options.samples_per_epoch or len(rows), options.shuffle, weights, strata
-    order = Order(*drawn)
-    hasher = xxhash.xxh3_64(f"{order.size} {order.shuffle}".encode())
+    sampler = Sampler(*drawn)
+    hasher = xxhash.xxh3_64(f"{sampler.size} {sampler.shuffle}".encode())
     if options.group_by_length:
         if "_length" not in index.columns:
             raise ConfigError("data.group_by_length needs texts, from lines or a table's text column. Leave it out.")
-        order = ByLength(*drawn, lengths=mapped_through(rows, index.columns["_length"].__getitem__), step=step)
+        sampler = LengthGroupedSampler(*drawn, lengths=lazy_map(rows, index.columns["_length"].__getitem__), step=step)
         hasher.update(f"in steps of {step}".encode())
     for block in blocks(len(rows)):
         hasher.update(as_bytes(index.hashes[rows[block]]).data)
-        if isinstance(order, ByLength):
-            hasher.update(as_bytes(order.lengths[block]).data)
+        if isinstance(sampler, LengthGroupedSampler):
+            hasher.update(as_bytes(sampler.lengths[block]).data)
     if weights is not None:
         hasher.update(as_bytes(weights).data)
-    return order, hasher.hexdigest()
+    return sampler, hasher.hexdigest()
 
 
 def _weights(index: Index, rows: Array, balance: str) -> tuple[Array, Array | None]:
-    if index.is_computed and len(rows) > MOST_IN_MEMORY:
+    if index.is_lazy and len(rows) > MOST_IN_MEMORY:
         raise ConfigError(
             f"data.balance holds a weight for each sample in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not "
             f"{len(rows):,}. Weigh the loss with dm.class_weights instead."

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_lazydata.core.arrayfile import hold, write_json
+from lightning_lazydata.core.arrayfile import mark_in_use, write_json
 from lightning_lazydata.core.cache_paths import FETCHED, FetchedPaths
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
@@ -89,7 +89,7 @@ class Exported(ScratchSource):
             if not note.exists():
                 write_json(note, {"format": 1, "place": self.place()})
         files = ExportFiles(self._location, folder, limit)
-        hold(note, files)
+        mark_in_use(note, files)
         return files
 
     @functools.cached_property

@@ -111,7 +111,7 @@ class Joined(Source):
         meta = replace(
             indexes[0].meta, classes=classes, splits=names if decided else [], unreadable=_unreadable(indexes)
         )
-        if all(index.is_computed for index in indexes):
+        if all(index.is_lazy for index in indexes):
             return Index.of_columns(_chained(indexes, splits, names, classes), meta)
         indexes = [index.whole() for index in indexes]
         tables = []
@@ -213,20 +213,18 @@ def _chained(indexes: Sequence[Index], splits: list[list[str]], names: list[str]
         table, codes = dict(index.columns), np.array([names.index(name) for name in own], np.int16)
         constant = functools.partial(lazy_columns.by_part, len(index), np.zeros(1, np.int64))
         table["_part"] = constant(np.array([part], np.int16))
-        table["_split"] = lazy_columns.mapped_through(table["_split"], codes.take) if len(own) > 1 else constant(codes)
+        table["_split"] = lazy_columns.lazy_map(table["_split"], codes.take) if len(own) > 1 else constant(codes)
         if "label" in table:
             renumber: Any = functools.partial(_renumbered, own=index.classes, classes=classes)
-            table["label"] = lazy_columns.mapped_through(table["label"], renumber)
+            table["label"] = lazy_columns.lazy_map(table["label"], renumber)
         elif labels:
             table["label"] = constant(np.array([np.nan if labels[0].kind == "f" else NO_LABEL], labels[0]))
         if seen & (files := {(split, file) for split in own for file in index.meta.files}):
-            table["key"] = lazy_columns.mapped_through(
-                table["key"], functools.partial(np.add, np.array(f"{part}:", object))
-            )
-            table["_hash"] = lazy_columns.mapped_through(table["_hash"], functools.partial(_salted, part))
+            table["key"] = lazy_columns.lazy_map(table["key"], functools.partial(np.add, np.array(f"{part}:", object)))
+            table["_hash"] = lazy_columns.lazy_map(table["_hash"], functools.partial(_salted, part))
         seen |= files
         tables.append(table)
-    return {name: lazy_columns.chained([table[name] for table in tables]) for name in tables[0]}
+    return {name: lazy_columns.lazy_concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 def _salted(salt: int, hashes: Array) -> Array:

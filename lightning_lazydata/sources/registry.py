@@ -27,7 +27,7 @@ from lightning_lazydata.sources.scratch import ScratchSource
 from lightning_lazydata.sources.table.source import Table
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
 
-KINDS: dict[str, Callable[..., Source | Stream]] = {
+SOURCES: dict[str, Callable[..., Source | Stream]] = {
     "image_folder": ImageFolder,
     "table": Table,
     "segmentation": Segmentation,
@@ -103,14 +103,14 @@ def _listed(spec: Any, where: str) -> list[tuple[Any, str]]:
 def _one(spec: Any, where: str) -> Source | Stream:
     """Builds one source from a path, a config or a Dataset."""
     if isinstance(spec, str | os.PathLike):
-        if spec in KINDS and not os.path.exists(spec):
+        if spec in SOURCES and not os.path.exists(spec):
             raise ConfigError(
                 f"{where} is only the name {spec!r}. Choose it with data/source={spec}, and set its root."
             )
         spec = {"root": spec}
     if isinstance(spec, dict) and "_target_" in spec:
         # Hydra merges a user's `_target_` into the default group, whose name then stays behind.
-        options = {key: value for key, value in spec.items() if key != "name" or value not in KINDS}
+        options = {key: value for key, value in spec.items() if key != "name" or value not in SOURCES}
         target = config.locate(spec["_target_"], where)
         # A Dataset may download when it is made, so that waits for `prepare_data`.
         if isinstance(target, type) and issubclass(target, IterableDataset):
@@ -126,4 +126,4 @@ def _one(spec: Any, where: str) -> Source | Stream:
         return Stream(spec)
     if not isinstance(spec, Source | Stream) and is_dataset(spec):
         return Dataset(spec)
-    return config.build(spec, KINDS, Source | Stream, where)
+    return config.build(spec, SOURCES, Source | Stream, where)

@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_lazydata.core.derived import Append, DiskArrays
 from lightning_lazydata.core.index import Index, hash_texts
-from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, leaving_out, places_of
+from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, rows_with, without_rows
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
 from lightning_lazydata.splits import named
@@ -56,7 +56,7 @@ class Splits:
 
     def without(self, dropped: Array) -> "Splits":
         """These splits less the rows in `dropped`, which are those of unreadable samples."""
-        rows: dict[str, Any] = {name: leaving_out(rows, places_of(dropped, rows)) for name, rows in self.rows.items()}
+        rows: dict[str, Any] = {name: without_rows(rows, rows_with(dropped, rows)) for name, rows in self.rows.items()}
         rows = rows if self.kept else {name: np.asarray(left) for name, left in rows.items()}
         for name in rows:
             if not len(rows[name]):
@@ -120,7 +120,7 @@ def assign(
 
     if scratch and not by_key and len(index) > MAX_SORTED_SAMPLES:
         # Where the cache cannot be written, an index that is in memory can be split there too.
-        with contextlib.suppress(*(() if index.is_computed else (CacheError,))):
+        with contextlib.suppress(*(() if index.is_lazy else (CacheError,))):
             subject = f"the split of {place} ({spec.to_stored()})"
             kept = DiskArrays.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
             return Splits(_in_split_order(kept.arrays), from_source, kept)
@@ -135,7 +135,7 @@ def assign(
 
 def _load_whole(index: Index, what: str, fix: str) -> Index:
     """The index with all its columns in memory, for the option `what`. An index too large for that is refused."""
-    if index.is_computed and len(index) > MOST_IN_MEMORY:
+    if index.is_lazy and len(index) > MOST_IN_MEMORY:
         raise ConfigError(
             f"{what} holds every key in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not {len(index):,}. {fix}"
         )

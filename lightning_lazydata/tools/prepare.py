@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_lazydata.cache.build import workers_for
-from lightning_lazydata.cache.estimate import TABLE_BYTES, trial, try_storage
+from lightning_lazydata.cache.estimate import TABLE_BYTES, estimate_build, try_storage
 from lightning_lazydata.cache.store import ABSENT
-from lightning_lazydata.cache.sync import Update
+from lightning_lazydata.cache.sync import CacheSync
 from lightning_lazydata.core import system
 from lightning_lazydata.core.cache_paths import StorePaths
 from lightning_lazydata.core.index import Index
@@ -49,7 +49,7 @@ class CacheState:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     cache: CacheState
     work: str | None = None
     #: Estimates from a few samples.
@@ -74,7 +74,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PrepareReport:
     cache: CacheState
     seconds: float
     #: The keys that `on_error=skip` left out, each with its reason.
@@ -103,7 +103,7 @@ def no_cache(data: DataState) -> CacheState:
 
 def look(data: DataConfig, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
     """The cache's state, the rows that it lacks, and why it lacks them. Nothing is written."""
-    store, found, work = Update(data.preprocessor(), storage, index, data.cache.folder).outlook()
+    store, found, work = CacheSync(data.preprocessor(), storage, index, data.cache.folder).dry_run()
     missing, cached = found.missing(), int((found.shard != ABSENT).sum())
     state = dataclasses.replace(
         _holding(data, storage, store.folder, found.names),
@@ -120,25 +120,25 @@ def _holding(data: DataConfig, storage: Storage, folder: Path, names: list[str])
     return CacheState(name_of(storage), name_of(data.cache.codec), folder, bytes=sum(map(shards.size_of, files)))
 
 
-def plan(data_state: DataState) -> Plan:
+def plan(data_state: DataState) -> BuildPlan:
     if (storage := storage_of(data_state)) is None:
-        return Plan(no_cache(data_state))
+        return BuildPlan(no_cache(data_state))
     data, index = data_state.config, data_state.scan()[0].index
     state, missing, work = look(data, storage, index)
     if not len(missing):
-        return Plan(state)
-    estimate = trial(data.preprocessor(), index, missing)
+        return BuildPlan(state)
+    estimate = estimate_build(data.preprocessor(), index, missing)
     each = space_for_one(storage, estimate.record_bytes, estimate.records)
     seconds = estimate.seconds * len(missing)
-    crew = data.cache.crew
-    processes = max(1, workers_for(crew, estimate, len(missing)))
+    executor = data.cache.executor
+    processes = max(1, workers_for(executor, estimate, len(missing)))
     # More local processes than CPUs are no faster.
-    speedup = min(processes, system.usable_cpus()) if isinstance(crew.executor, int) else processes
+    speedup = min(processes, system.usable_cpus()) if isinstance(executor.backend, int) else processes
     size = round(len(missing) * each)
-    return Plan(state, work, size, seconds / speedup, processes, system.free_disk(data.cache.folder))
+    return BuildPlan(state, work, size, seconds / speedup, processes, system.free_disk(data.cache.folder))
 
 
-def prepare(builder: LoaderBuilder) -> Prepared:
+def prepare(builder: LoaderBuilder) -> PrepareReport:
     started, data = time.monotonic(), builder.data
     builder.prepare()
     state, skipped = no_cache(data), data.skipped if data.is_prepared else {}
@@ -150,4 +150,4 @@ def prepare(builder: LoaderBuilder) -> Prepared:
             cached=len(index) - len(skipped),
             unreadable=len(skipped),
         )
-    return Prepared(state, time.monotonic() - started, skipped)
+    return PrepareReport(state, time.monotonic() - started, skipped)

@@ -16,8 +16,8 @@ from support.training import SaveEverywhere, quiet_trainer
 from lightning_lazydata import Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.loading import data
-from lightning_lazydata.sampling.batch_sampler import Pace, Position, Schedule
-from lightning_lazydata.sampling.samplers import ByLength
+from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
+from lightning_lazydata.sampling.samplers import LengthGroupedSampler
 from lightning_lazydata.storage.parse import STORAGES
 
 
@@ -182,11 +182,11 @@ def test_grouping_by_length_cuts_padding_and_keeps_each_sample_once(tmp_path):
 @pytest.mark.parametrize("shuffle", [True, "shards", False])
 @pytest.mark.parametrize(("count", "world", "batch"), [(3, 1, 8), (403, 2, 2), (1000, 3, 5), (801, 4, 4)])
 def test_ranks_share_each_step_of_like_lengths(count, world, batch, shuffle):
-    lengths, pace = np.random.default_rng(0).integers(1, 100, count), Pace(count, world * batch)
+    lengths, pace = np.random.default_rng(0).integers(1, 100, count), EpochSteps(count, world * batch)
     steps = []
     for rank in range(world):
-        order = ByLength(count, count, shuffle, lengths=lengths, step=pace.batch)
-        schedule = Schedule(order, pace, 0, rank, world)
+        order = LengthGroupedSampler(count, count, shuffle, lengths=lengths, step=pace.batch)
+        schedule = BatchSampler(order, pace, 0, rank, world)
         steps.append([schedule.samples(pace.after(Position(), step))[0] for step in range(pace.steps)])
     assert all(1 <= len(part) <= batch for own in steps for part in own)
     together = [np.concatenate(parts) for parts in zip(*steps, strict=True)]

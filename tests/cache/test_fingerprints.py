@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lightning_lazydata import Tokenize, storage
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 
 IMPORTS = """
 import argparse, collections, dataclasses, enum, functools, random, re, typing
@@ -111,7 +111,7 @@ def in_a_cell(source, choice):
     namespace = {"__name__": "__main__"}
     exec(IMPORTS, namespace)
     exec(compile(source.replace("@@", choice), f"<cell {os.urandom(4).hex()}>", "exec"), namespace)
-    return hash_of(Describer()(namespace["step"]))
+    return hash_of(Fingerprinter()(namespace["step"]))
 
 
 def all_fingerprints():
@@ -158,7 +158,7 @@ def test_the_libraries_that_code_leans_on_are_gathered():
 
         return scipy.ndimage.zoom(sample, 2)
 
-    (describe := Describer())(step)
+    (describe := Fingerprinter())(step)
     assert describe.libraries == {"scipy": importlib.import_module("scipy").__version__}
 
 
@@ -173,7 +173,7 @@ def test_a_library_in_another_site_packages_counts_by_its_version(tmp_path, monk
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "loaded_module.py").write_text("__version__ = '1.2'\ndef scale(s): return s")
     monkeypatch.syspath_prepend(folder)
-    (describe := Describer())(importlib.import_module("loaded_module").scale)
+    (describe := Fingerprinter())(importlib.import_module("loaded_module").scale)
     assert describe.libraries == {"loaded_module": "1.2"}
 
 
@@ -182,11 +182,11 @@ def test_a_users_subclass_stores_only_the_public_name_of_its_base(name):
     class Own(getattr(storage, name)):
         pass
 
-    assert Describer()(Own)["bases"] == [f"lightning_lazydata.{name}"]
+    assert Fingerprinter()(Own)["bases"] == [f"lightning_lazydata.{name}"]
 
 
 def test_tokenize_is_stored_by_its_public_name_and_arguments():
-    assert Describer()(Tokenize(len, max_length=8, pad_id=1)) == {
+    assert Fingerprinter()(Tokenize(len, max_length=8, pad_id=1)) == {
         "class": "lightning_lazydata.Tokenize",
         "max_length": 8,
         "pad_id": 1,

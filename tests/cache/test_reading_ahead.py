@@ -7,7 +7,7 @@ import pytest
 from support.caches import Listed, unsplit, wait_until
 
 from lightning_lazydata.cache import read_ahead
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.storage import Codec
@@ -27,7 +27,7 @@ class Noted(Listed):
         return super().read(row)
 
     def ahead(self):
-        return read_ahead.read_ahead(Maker(self, Stage((), "fixed"), Codec()), self.scan())
+        return read_ahead.read_ahead(Preprocessor(self, Stage((), "fixed"), Codec()), self.scan())
 
 
 @pytest.mark.parametrize("thread_safe", [False, True])

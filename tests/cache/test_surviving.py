@@ -27,7 +27,7 @@ from support.caches import (
 )
 from support.common import assert_same, draw_photos, noise, ready, save_image
 
-from lightning_lazydata.cache.executors import Crew
+from lightning_lazydata.cache.executors import BuildExecutor
 from lightning_lazydata.cache.samples import Cache
 from lightning_lazydata.errors import WorkerError
 from lightning_lazydata.pipeline.stage import Stage
@@ -142,7 +142,7 @@ def test_the_workers_of_a_users_executor_do_not_keep_a_dead_builds_lock(tmp_path
 
 
 def test_a_sync_that_is_left_unfinished_builds_nothing_and_blocks_nobody():
-    source, cache = noisy(4), Cache(cache_dir(), Memmap(), Codec(), Crew(0, None), skip_unreadable=False)
+    source, cache = noisy(4), Cache(cache_dir(), Memmap(), Codec(), BuildExecutor(0, None), skip_unreadable=False)
     with cache.sync(source, Stage((), "fixed"), source.scan()) as abandoned:
         assert_samples(list(abandoned.tried.values()), source.samples)
     assert records() == 0

@@ -233,10 +233,10 @@ def test_a_cache_that_another_process_is_reading_is_spared_until_it_dies(pets):
 
 @pytest.mark.parametrize("built_before", [False, True])
 def test_a_cache_that_another_process_is_building_or_opening_is_spared(pets, built_before, monkeypatch):
-    from lightning_lazydata.cache.preprocess import Maker
+    from lightning_lazydata.cache.preprocess import Preprocessor
 
     def prepare(pipe):
-        transform = Maker.transform
+        transform = Preprocessor.transform
 
         def pause(*arguments):
             monkeypatch.undo()
@@ -244,7 +244,7 @@ def test_a_cache_that_another_process_is_building_or_opening_is_spared(pets, bui
             pipe.recv()
             return transform(*arguments)
 
-        monkeypatch.setattr(Maker, "transform", pause)
+        monkeypatch.setattr(Preprocessor, "transform", pause)
         module(pets).prepare_data()
 
     if built_before:

@@ -49,7 +49,7 @@ def speeds(monkeypatch):
         rate = table.get((workers, tuner.name_of(cache.storage), tuner.name_of(cache.codec)), 100)
         return trials.Speed(rate.pop(0) if isinstance(rate, list) else rate, 1e-6)
 
-    monkeypatch.setattr(trials.Bench, "speed", speed)
+    monkeypatch.setattr(trials.TrialRunner, "speed", speed)
     return table
 
 
@@ -185,7 +185,7 @@ def test_an_interrupted_run_leaves_nothing_behind(photos, monkeypatch):
     def terminated(*arguments):
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(trials.Bench, "speed", terminated)
+    monkeypatch.setattr(trials.TrialRunner, "speed", terminated)
     assert tune(photos).status == 130
 
 

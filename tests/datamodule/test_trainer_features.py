@@ -29,8 +29,8 @@ from lightning_lazydata import LazyDataModule, Pipeline
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.epochs import Clock, Course
-from lightning_lazydata.sampling.samplers import Order
+from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
+from lightning_lazydata.sampling.samplers import Sampler
 
 
 @pytest.fixture
@@ -105,9 +105,9 @@ def test_predict_without_a_source_says_how_to_give_one(photos):
 def test_the_bias_of_sync_dist_is_reported_only_past_a_thousandth(monkeypatch, size, world, warned):
     """Real ranks confirm the figure itself, in the DDP tests."""
     monkeypatch.setattr(distributed, "rank_and_world", lambda trainer: (0, world))
-    monkeypatch.setattr(Clock, "trainer", quiet_trainer())
+    monkeypatch.setattr(EpochTracker, "trainer", quiet_trainer())
     with our_warnings() as messages:
-        Clock(None, 0).begin(Course("val", "eval", Order(size, size), 4, False, ""), None, 0)
+        EpochTracker(None, 0).begin(SamplingConfig("val", "eval", Sampler(size, size), 4, False, ""), None, 0)
     assert ["too high" in message for message in messages] == [True] * warned
 
 

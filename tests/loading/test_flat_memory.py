@@ -63,7 +63,7 @@ def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
             )
         finally:
             tracemalloc.stop()
-        return loader.dataset.maker.samples.index.path.stat().st_size + sum(trace.size for trace in arrays.traces)
+        return loader.dataset.collator.samples.index.path.stat().st_size + sum(trace.size for trace in arrays.traces)
 
     beyond_the_key = (cost(6000) - cost(1000)) / 5000 - 10
     assert 40 < beyond_the_key <= 64
@@ -71,8 +71,8 @@ def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
 
 @pytest.mark.parametrize(("storage", "count"), [("memmap", 6000), ("none", 30000)])
 def test_a_spawned_worker_or_rank_gets_the_index_as_a_path_and_maps_it(storage, count):
-    maker = numbers(count, storage=storage).dataset("train").maker
-    sent = pickle.dumps(maker)
+    collator = numbers(count, storage=storage).dataset("train").collator
+    sent = pickle.dumps(collator)
     index = pickle.loads(sent).samples.index
     assert len(sent) < 5000 and index.keys[count - 1] == f"{count - 1:010d}"
     maps = [line.split()[0].split("-") for line in open("/proc/self/maps") if str(index.path) in line]  # noqa: SIM115

@@ -63,7 +63,7 @@ assert len(rest.seen) == 10 and len(rest.pids) == 1 and os.getpid() not in rest.
 
 loader = module(photos, num_workers=1, collate_fn=Batch).train_dataloader()
 worker = psutil.Process(next(iter(loader)).pid)
-assert str(loader.dataset.maker.samples.index.path) in [mapped.path for mapped in worker.memory_maps()]
+assert str(loader.dataset.collator.samples.index.path) in [mapped.path for mapped in worker.memory_maps()]
 print(json.dumps([child.pid for child in psutil.Process().children(recursive=True)]), flush=True)
 os.kill(os.getpid(), 9)
 """

@@ -8,7 +8,7 @@ from support.common import assert_same, epoch, module, ready
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline, Views
-from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sources import Index, Source
 
@@ -257,5 +257,5 @@ def test_a_collated_batch_is_pinned_by_its_own_method(photos, monkeypatch):
         def pin_memory(self):
             return "pinned"
 
-    monkeypatch.setattr(Options, "pins", lambda self, device: True)
+    monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
     assert set(epoch(photos, collate_fn=Own)) == {"pinned"}

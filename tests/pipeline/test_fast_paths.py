@@ -12,7 +12,7 @@ from support.common import assert_same, epoch, noise, ready
 
 from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.pipeline.adapters import planners
-from lightning_lazydata.pipeline.rng import Draws
+from lightning_lazydata.pipeline.rng import StageRng
 from lightning_lazydata.storage import Jpeg
 
 INTERPOLATIONS = [cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA, cv2.INTER_LANCZOS4]
@@ -44,10 +44,10 @@ def any_step(draw):
 
 
 def through_compose(transforms, image, seed):
-    draws = Draws()
+    rng = StageRng()
     compose = A.Compose(copy.deepcopy(transforms))
-    compose.set_random_state(draws.numpy, draws.python)
-    draws.reseed(seed)
+    compose.set_random_state(rng.numpy, rng.python)
+    rng.reseed(seed)
     return compose(image=image, force_apply=True)["image"]
 
 
@@ -124,11 +124,11 @@ def test_a_plan_is_plain_numbers_and_executing_it_draws_nothing(seed):
     images = [noise(number, 30 + number, 50 - number) for number in range(10)]
     plans = [stage.plan({"image": image}, number) for number, image in enumerate(images)]
     assert all(isinstance(plan, list) for plan in plans) and any(plans) and json.dumps(plans)
-    before = stage.draws.python.getstate(), stage.draws.numpy.bit_generator.state
+    before = stage.rng.python.getstate(), stage.rng.numpy.bit_generator.state
     for number in reversed(range(10)):
         made = stage.execute({"image": images[number]}, plans[number])
         np.testing.assert_array_equal(made["image"], through_compose(transforms, images[number], number))
-    assert (stage.draws.python.getstate(), stage.draws.numpy.bit_generator.state) == before
+    assert (stage.rng.python.getstate(), stage.rng.numpy.bit_generator.state) == before
 
 
 def test_a_subclass_of_a_recognized_step_runs_its_own_code(photos):

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 from lightning_lazydata import Pipeline
 from lightning_lazydata.core.index import hash_texts
 from lightning_lazydata.errors import ConfigError, StepError
-from lightning_lazydata.pipeline.rng import Draws, globals_kept, sample_seeds, seed_globals
+from lightning_lazydata.pipeline.rng import StageRng, globals_kept, sample_seeds, seed_globals
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SEEDS = sample_seeds(hash_texts(f"{i:04d}" for i in range(16)), 0, 0)
@@ -29,7 +29,7 @@ def directly(compose, seed, image, **fields):
         seed_globals(seed)
         if not isinstance(compose, A.Compose):
             return compose(Image.fromarray(image.squeeze()))
-        draws = Draws()
+        draws = StageRng()
         draws.reseed(seed)
         compose.set_random_state(draws.numpy, draws.python)
         return compose(force_apply=True, image=image, **fields)

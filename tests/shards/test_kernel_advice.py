@@ -14,7 +14,7 @@ def test_a_cold_batch_reads_its_own_records_and_not_their_neighbours(tmp_path):
     dm = ready(tmp_path / "photos", pipeline="plain", executor=0)
     shards = [path for path in (tmp_path / "cache").glob("*/shards/*.npy") if not path.name.endswith(".rows.npy")]
     loader = dm.train_dataloader()
-    samples = loader.dataset.maker.samples
+    samples = loader.dataset.collator.samples
     rows = np.arange(0, 400, 50)
     for row in rows:
         samples.read(int(row))

@@ -13,7 +13,7 @@ from support.training import SaveEverywhere, quiet_trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.sources import Index, Source
-from lightning_lazydata.sources.registry import KINDS
+from lightning_lazydata.sources.registry import SOURCES
 from lightning_lazydata.storage.parse import STORAGES
 
 WRITERS = {
@@ -98,7 +98,7 @@ def batches(dm):
 
 
 def test_every_shipped_source_has_a_config_and_is_under_contract():
-    assert set(config.shipped_names("source")) - {"splits"} == set(KINDS) <= {*WRITERS, *APART}
+    assert set(config.shipped_names("source")) - {"splits"} == set(SOURCES) <= {*WRITERS, *APART}
 
 
 def test_batches_are_the_same_in_every_storage_and_with_none(case):

@@ -8,7 +8,7 @@ from support.texts import write
 
 from lightning_lazydata import sources
 from lightning_lazydata.core.arrayfile import load_bundle
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Describer, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 
 MASKS = {"mask_values": {255: 1}, "ignore_index": 9}
 OPTIONS = {
@@ -42,7 +42,7 @@ IDENTITIES = {
 def test_a_source_keeps_its_identity_so_that_an_upgrade_reads_no_file_again(name):
     """It holds the names of the source's attributes and of their classes. To rename one, write out `identity`."""
     source = getattr(sources, name)("/no/such/data", **OPTIONS[name])
-    assert hash_of(Describer()(source.identity())) == IDENTITIES[name]
+    assert hash_of(Fingerprinter()(source.identity())) == IDENTITIES[name]
 
 
 def test_a_converted_table_keeps_its_name_so_that_an_upgrade_converts_nothing_again(tmp_path):

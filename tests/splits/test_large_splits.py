@@ -10,7 +10,7 @@ from support.texts import ALL, content, lines, rows, tsv, write
 from lightning_lazydata.core import lazy_columns
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sampling import samplers
+from lightning_lazydata.sampling import samplers, training
 from lightning_lazydata.splits import SplitSpec, assign, streamed
 
 assigning = sys.modules["lightning_lazydata.splits.assign"]
@@ -96,7 +96,7 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
     assert len({key[-1] for key in lines(root, split=by_key[1]).keys("val")}) == 1
     assert content(lines(root, split=lines(root).save_split(tmp_path))) == content(lines(root))
     assert len(lines(root, balance="classes").train_dataloader()) == 5
-    for module in (assigning, survey):
+    for module in (assigning, training):
         monkeypatch.setattr(module, "MOST_IN_MEMORY", 20)
     for split in by_key:
         with pytest.raises(ConfigError, match=r"up to 20 lines, not 42. Give fractions"):
@@ -108,10 +108,12 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
 @pytest.mark.parametrize("shuffle", [True, "shards"])
 def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
     # No machine could hold a number for each of so many samples.
-    first, second = (samplers.Order(10**13, 300, shuffle).at(0, epoch, np.arange(300))[0].tolist() for epoch in (0, 1))
+    first, second = (
+        samplers.Sampler(10**13, 300, shuffle).at(0, epoch, np.arange(300))[0].tolist() for epoch in (0, 1)
+    )
     assert len(set(first)) == len(set(second)) == 300 < len({*first, *second})
     count, size = 1_100_000, 2_750_000
-    samples, repeats = samplers.Order(count, size, shuffle).at(0, 0, np.arange(size))
+    samples, repeats = samplers.Sampler(count, size, shuffle).at(0, 0, np.arange(size))
     assert set(np.bincount(samples, minlength=count)) == {2, 3}
     assert np.bincount(repeats * count + samples).max() == 1
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dry_run import LOOKED_AT
-from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, SourceError
-from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.stream.reader import Reader, Recipe, Seat
+from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
 from lightning_lazydata.prepared import DataState
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.splits import SplitSpec
@@ -18,7 +18,7 @@ from lightning_lazydata.splits.names import stage_of
 _ENDLESS = 1 << 62
 
 
-def check_arguments(data: DataState, split: SplitSpec, options: Options, patches: bool, skips: bool) -> None:
+def check_arguments(data: DataState, split: SplitSpec, options: LoaderOptions, patches: bool, skips: bool) -> None:
     """Raises for an argument that needs an index where there is only a stream."""
     carved = split.folds or any(share not in (0, "auto") for share in split.shares.values())
     unusable = {
@@ -40,16 +40,16 @@ def sharded_by(stream: Stream, split: str) -> str | None:
     return given if split == "train" else {"workers": None, "both": "ranks"}.get(given or "", given)
 
 
-def workers(stream: Stream, split: str, options: Options, ranks_on_node: int) -> int:
+def workers(stream: Stream, split: str, options: LoaderOptions, ranks_on_node: int) -> int:
     count = options.workers(_ENDLESS, lambda: 0, ranks_on_node)
     # Each further worker would read the whole stream again.
     rereads = options.num_workers == "auto" and sharded_by(stream, split) not in ("workers", "both")
     return min(count, 1) if rereads else count
 
 
-def recipe(data: DataState, split: str, stage: str, batch_size: int, options: Options) -> Recipe:
+def stream_config(data: DataState, split: str, stage: str, batch_size: int, options: LoaderOptions) -> StreamConfig:
     trains = split == stage == "train"
-    return Recipe(
+    return StreamConfig(
         data.streams[split],
         data.pipeline.stage("fixed"),
         data.pipeline.stage(stage),
@@ -61,12 +61,12 @@ def recipe(data: DataState, split: str, stage: str, batch_size: int, options: Op
     )
 
 
-def first_items(data: DataState, layout: Layout, seed: int) -> tuple[Collator, Array]:
+def first_items(data: DataState, image_format: ImageFormat, seed: int) -> tuple[Collator, Array]:
     """A collator that holds the first few items of the first stream, and their rows."""
     split, stream = next(iter(data.streams.items()))
-    few = Recipe(stream, data.pipeline.stage("fixed"), data.pipeline.stage(stage_of(split)), LOOKED_AT, Output())
-    reader = Reader(few, Seat(), seed, 0, layout)
+    few = StreamConfig(stream, data.pipeline.stage("fixed"), data.pipeline.stage(stage_of(split)), LOOKED_AT, Output())
+    reader = StreamReader(few, ShardInfo(), seed, 0, image_format)
     reader.open()
     if not (part := reader.part()):
         raise SourceError(f"{stream.place()} gave no samples. Make its __iter__ start afresh for each pass.")
-    return few.maker(part), np.arange(len(part))
+    return few.collator(part), np.arange(len(part))

@@ -13,25 +13,25 @@ import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_lazydata.batching.allocator import Memory
-from lightning_lazydata.batching.device import Collated, Delivery
-from lightning_lazydata.batching.images import Layout
+from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.core import system
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, SourceError
-from lightning_lazydata.loading.options import Options
-from lightning_lazydata.loading.processes import Processes
-from lightning_lazydata.loading.shared_memory import Loan, Packed, Pool, Slots
-from lightning_lazydata.loading.stream.reader import Reader, Recipe, Seat
+from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.loading.processes import WorkerProcesses
+from lightning_lazydata.loading.shared_memory import Loan, Packed, SharedAllocator, SharedSlots
+from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.epochs import Clock
+from lightning_lazydata.sampling.epochs import EpochTracker
 
 _SPARE_SLOTS = 4
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
-class _Peers:
+class _RankGroup:
     """The ranks, in a group of their own on the CPU, so that asking them never waits for a GPU."""
 
     def __init__(self, world: int) -> None:
@@ -59,48 +59,48 @@ class _Peers:
         return int(count) / dist.get_world_size()
 
 
-class _Worker(system.Portable, Dataset[tuple[Packed, Loan]]):
+class _ReaderDataset(system.CloudPickleMixin, Dataset[tuple[Packed, Loan]]):
     """The dataset that torch's workers hold. They get tasks in turn: each one's first opens its pass."""
 
-    def __init__(self, readers: list[Reader], on_start: Callable[[int], None] | None) -> None:
+    def __init__(self, readers: list[StreamReader], on_start: Callable[[int], None] | None) -> None:
         self._readers, self._on_start = readers, on_start
 
-    def start(self, number: int, pool: Pool) -> None:
-        self._reader, self._pool = self._readers[number], pool
+    def start(self, number: int, allocator: SharedAllocator) -> None:
+        self._reader, self._allocator = self._readers[number], allocator
 
     def __getitem__(self, task: int) -> tuple[Packed, Loan]:
         if task >= len(self._readers):
-            return self._pool.dumps(self._reader.next(self._pool)), self._pool.end_task()
+            return self._allocator.dumps(self._reader.next(self._allocator)), self._allocator.end_task()
         if self._on_start is not None:
             with self._reader.as_shown():
                 info: Any = torch.utils.data.get_worker_info()
                 self._on_start(info.id)
-        return self._pool.dumps(self._reader.open()), self._pool.end_task()
+        return self._allocator.dumps(self._reader.open()), self._allocator.end_task()
 
 
-class _Lender(Dataset[tuple[Packed, Loan]]):
+class _SharedMemoryDataset(Dataset[tuple[Packed, Loan]]):
     """Gives a worker its buffers. It stands apart because only multiprocessing's own pickler can send `slots`."""
 
-    def __init__(self, worker: _Worker, slots: Slots) -> None:
+    def __init__(self, worker: _ReaderDataset, slots: SharedSlots) -> None:
         self._worker, self._slots = worker, slots
 
     def start(self, number: int) -> None:
-        self._worker.start(number, self._slots.pool(number))
+        self._worker.start(number, self._slots.allocator(number))
 
     def __getitem__(self, task: int) -> tuple[Packed, Loan]:
         return self._worker[task]
 
 
 @dataclass(eq=False)
-class Passes(IterableDataset[Any]):
+class StreamDataset(IterableDataset[Any]):
     """Each iteration is a pass of finished batches."""
 
     split: str
-    recipe: Recipe
-    layout: Layout
+    config: StreamConfig
+    image_format: ImageFormat
     batch_stage: BatchStage | None
-    clock: Clock
-    options: Options
+    epochs: EpochTracker
+    options: LoaderOptions
     workers: int
     sharded_by: str | None
     chosen: int | None = None
@@ -109,35 +109,37 @@ class Passes(IterableDataset[Any]):
         self.chosen = int(epoch)
 
     def _epoch(self) -> int:
-        if self.recipe.stage.name != "train":
+        if self.config.stage.name != "train":
             return 0
-        epoch, self.chosen = self.clock.next_epoch[self.split] if self.chosen is None else self.chosen, None
-        self.clock.next_epoch[self.split] = epoch + 1
+        epoch, self.chosen = self.epochs.next_epoch[self.split] if self.chosen is None else self.chosen, None
+        self.epochs.next_epoch[self.split] = epoch + 1
         return epoch
 
     def __iter__(self) -> Iterator[Any]:
-        rank, world = distributed.rank_and_world(self.clock.trainer)
-        peers = _Peers(world)
-        seed, epoch, workers = peers.gather((self.clock.seed, self._epoch(), self.workers))[0]
-        device = distributed.accelerator(self.clock.trainer)
-        delivery = Delivery(self.recipe.output, self.layout, self.batch_stage, device, self.options.pins(device))
-        seats = [Seat(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
-        overfits = (trainer := self.clock.fitting) and vars(trainer)["overfit_batches"] > 0
-        recipe = replace(self.recipe, shuffle=False) if overfits else self.recipe
-        readers = [Reader(recipe, seat, seed, epoch, delivery.layout) for seat in seats]
+        rank, world = distributed.rank_and_world(self.epochs.trainer)
+        ranks = _RankGroup(world)
+        seed, epoch, workers = ranks.gather((self.epochs.seed, self._epoch(), self.workers))[0]
+        device = distributed.accelerator(self.epochs.trainer)
+        prefetcher = DevicePrefetcher(
+            self.config.output, self.image_format, self.batch_stage, device, self.options.pins(device)
+        )
+        shard_infos = [ShardInfo(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
+        overfits = (trainer := self.epochs.fitting) and vars(trainer)["overfit_batches"] > 0
+        config = replace(self.config, shuffle=False) if overfits else self.config
+        readers = [StreamReader(config, shard_info, seed, epoch, prefetcher.image_format) for shard_info in shard_infos]
         with contextlib.closing(self._from_workers(readers) if workers else _from_here(readers[0])) as results:
-            heads = peers.gather(list(itertools.islice(results, len(readers))))
+            heads = ranks.gather(list(itertools.islice(results, len(readers))))
             self._check([head for of_rank in heads for head in of_rank])
-            yield from delivery(self._in_step(_until_all_end(results, len(readers)), peers))
+            yield from prefetcher(self._in_step(_until_all_end(results, len(readers)), ranks))
 
-    def _from_workers(self, readers: list[Reader]) -> Generator[Any, None, None]:
+    def _from_workers(self, readers: list[StreamReader]) -> Generator[Any, None, None]:
         options, count = self.options, len(readers)
         context = system.process_context(options.multiprocessing_context)
-        slots = Slots(
-            context, count, options.prefetch_factor + _SPARE_SLOTS, distributed.ranks_on_node(self.clock.trainer)
+        slots = SharedSlots(
+            context, count, options.prefetch_factor + _SPARE_SLOTS, distributed.ranks_on_node(self.epochs.trainer)
         )
-        processes = Processes(
-            dataset=_Lender(_Worker(readers, options.worker_init_fn), slots),
+        processes = WorkerProcesses(
+            dataset=_SharedMemoryDataset(_ReaderDataset(readers, options.worker_init_fn), slots),
             sampler=itertools.count(),
             num_workers=count,
             prefetch_factor=options.prefetch_factor,
@@ -148,13 +150,13 @@ class Passes(IterableDataset[Any]):
         try:
             while True:
                 packed, loan = processes.receive()
-                yield slots.lease(loan, buffers, self.clock.warn_once).loads(packed)
+                yield slots.lease(loan, buffers, self.epochs.warn_once).loads(packed)
         finally:
             processes.close()
 
     def _check(self, heads: list[tuple[int, bytes]]) -> None:
         """Readers of one shard must get the same items, and readers of different ones must not."""
-        place, seen = self.recipe.stream.place(), defaultdict[int, set[bytes]](set)
+        place, seen = self.config.stream.place(), defaultdict[int, set[bytes]](set)
         for shard, head in heads:
             seen[shard].add(head)
         if any(len(own) > 1 for own in seen.values()):
@@ -168,31 +170,31 @@ class Passes(IterableDataset[Any]):
             raise SourceError(f"{place} gave no {self.split} samples. Make its __iter__ start afresh for each pass.")
         if len(set(filled)) < len(filled):
             raise SourceError(
-                f"data.source.sharded_by is {self.recipe.stream.sharded_by}, but {place} gives two workers or ranks "
+                f"data.source.sharded_by is {self.config.stream.sharded_by}, but {place} gives two workers or ranks "
                 "the same items. Leave sharded_by out, and the stream is divided for you."
             )
 
-    def _in_step(self, batches: Iterator[Collated], peers: _Peers) -> Iterator[Collated]:
-        trainer = self.clock.trainer
+    def _in_step(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
+        trainer = self.epochs.trainer
         # Prediction exchanges nothing between ranks, so none has to wait for another, or to leave a sample out.
         if trainer and trainer.state.fn == TrainerFn.PREDICTING:
             yield from batches
             return
-        while (share := peers.share((made := next(batches, None)) is not None)) == 1:
+        while (share := ranks.share((made := next(batches, None)) is not None)) == 1:
             assert made is not None
             yield made
         if share:
             remedy = "Give the ranks equal shards" if self.sharded_by else "Use a batch size above 1"
-            self.clock.warn_once(
+            self.epochs.warn_once(
                 f"A rank ran out of {self.split} samples before the others, so the pass ends there for all, and what "
                 f"they had left is not used. {remedy} to use it all."
             )
 
 
-def _from_here(reader: Reader) -> Generator[Any, None, None]:
+def _from_here(reader: StreamReader) -> Generator[Any, None, None]:
     yield reader.open()
     while True:
-        yield reader.next(Memory())
+        yield reader.next(Allocator())
 
 
 def _until_all_end(results: Iterator[Collated | None], readers: int) -> Iterator[Collated]:
@@ -207,10 +209,10 @@ def _until_all_end(results: Iterator[Collated | None], readers: int) -> Iterator
 class StreamLoader(DataLoader[Any]):
     """Yields finished batches. Lightning and Fabric leave the loader of an IterableDataset undivided."""
 
-    dataset: Passes
+    dataset: StreamDataset
 
-    def __init__(self, dataset: Passes, **from_lightning: Any) -> None:
-        super().__init__(dataset, batch_size=dataset.recipe.batch_size, num_workers=dataset.workers)
+    def __init__(self, dataset: StreamDataset, **from_lightning: Any) -> None:
+        super().__init__(dataset, batch_size=dataset.config.batch_size, num_workers=dataset.workers)
         # An attribute, since Fabric's wrapper copies a loader's attributes but not its methods.
         self.set_epoch = dataset.choose
 

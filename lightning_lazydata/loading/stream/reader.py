@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 from torch.utils.data._utils import worker as torch_worker
 
-from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.device import Collated
-from lightning_lazydata.batching.images import Layout
-from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.cache.preprocess import naming
+from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.index import Index, mix
 from lightning_lazydata.core.sample import digest
-from lightning_lazydata.core.system import Portable
+from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
-from lightning_lazydata.sampling.batch_sampler import Draw, Pace
+from lightning_lazydata.sampling.batch_sampler import BatchRequest, EpochSteps
 from lightning_lazydata.sources.datasets.stream import Stream
 
 # Items are read so many at a time, since swapping the random state costs more than a small item does.
@@ -37,7 +37,7 @@ Numbered = tuple[int, Any]
 
 
 @dataclass(frozen=True)
-class Seat:
+class ShardInfo:
     """Which reader this is, and what the dataset divides itself among."""
 
     rank: int = 0
@@ -60,7 +60,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Recipe(Portable):
+class StreamConfig(CloudPickleMixin):
     """What is the same for every reader and every pass of a loader."""
 
     stream: Stream
@@ -72,23 +72,31 @@ class Recipe(Portable):
     drop_last: bool = False
     limit: int | None = None
 
-    def maker(self, part: list[Numbered], shard: int = 0) -> Collator:
+    def collator(self, part: list[Numbered], shard: int = 0) -> Collator:
         """Takes these items through `fixed`, and serves them as the rows of an index of their own."""
         keys, samples = [f"item {number} of shard {shard}" if shard else f"item {number}" for number, _ in part], []
         with self.fixed.isolated():
             for key, (number, item) in zip(keys, part, strict=True):
-                with naming(key):
+                with with_sample_key(key):
                     samples.append(self.fixed(self.stream.sample(item, number), 0))
         schema = Schema("boxes" in samples[0], pad_id=pad_id_of(self.stage.steps) or pad_id_of(self.fixed.steps))
         numbers = np.array([number for number, _ in part])
-        return Collator(Held(Index(keys), samples), self.stage, schema, self.output, numbers=numbers)
+        return Collator(InMemorySamples(Index(keys), samples), self.stage, schema, self.output, numbers=numbers)
 
 
-class Reader:
+class StreamReader:
     """For one pass. Readers of the same shard see the same items in the same order, so they divide it in silence."""
 
-    def __init__(self, recipe: Recipe, seat: Seat, seed: int, epoch: int, layout: Layout) -> None:
-        self._recipe, self._seat, self._seed, self._epoch, self._layout = recipe, seat, seed, epoch, layout
+    def __init__(
+        self, config: StreamConfig, shard_info: ShardInfo, seed: int, epoch: int, image_format: ImageFormat
+    ) -> None:
+        self._config, self._shard_info, self._seed, self._epoch, self._image_format = (
+            config,
+            shard_info,
+            seed,
+            epoch,
+            image_format,
+        )
         self._parts: Iterator[list[Numbered]] = iter(())
 
     def _salted(self, *salts: int) -> int:
@@ -97,8 +105,8 @@ class Reader:
     @contextlib.contextmanager
     def as_shown(self, block: int = -1) -> Iterator[None]:
         """The user's code runs inside this, with the worker and the random state that its shard's readers share."""
-        number, count = self._seat.shown
-        real, dataset = torch_worker._worker_info, self._recipe.stream.dataset  # noqa: SLF001
+        number, count = self._shard_info.shown
+        real, dataset = torch_worker._worker_info, self._config.stream.dataset  # noqa: SLF001
         info: Any = torch_worker.WorkerInfo
         torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)  # noqa: SLF001
         try:
@@ -109,7 +117,7 @@ class Reader:
             torch_worker._worker_info = real  # noqa: SLF001
 
     def _read(self) -> Iterator[Any]:
-        items = self._recipe.stream.items(self._epoch)
+        items = self._config.stream.items(self._epoch)
         for block in itertools.count():
             with self.as_shown(block):
                 part = list(itertools.islice(items, _BLOCK))
@@ -119,38 +127,40 @@ class Reader:
 
     def open(self) -> tuple[int, bytes]:
         """Starts the pass. Returns its shard, and a hash of the first items, by which readers can be compared."""
-        recipe, (shard, shards) = self._recipe, self._seat.shard
+        config, (shard, shards) = self._config, self._shard_info.shard
         items: Iterator[Numbered] = enumerate(self._read())
         head = list(itertools.islice(items, _HEAD))
         items = itertools.chain(head, items)
-        if recipe.shuffle:
-            items = _shuffled(items, recipe.stream.shuffle_buffer, random.Random(self._salted(shard, -2)))
-        if recipe.limit is not None:
-            items = itertools.islice(items, len(range(shard, recipe.limit, shards)))
+        if config.shuffle:
+            items = _shuffled(items, config.stream.shuffle_buffer, random.Random(self._salted(shard, -2)))
+        if config.limit is not None:
+            items = itertools.islice(items, len(range(shard, config.limit, shards)))
         self._parts = self._own(items)
-        samples = [recipe.stream.sample(item, number) for number, item in head]
-        if samples and recipe.fixed.steps:
-            with naming("item 0"):
-                probe.check_by_running(recipe.fixed.steps, samples[0])
+        samples = [config.stream.sample(item, number) for number, item in head]
+        if samples and config.fixed.steps:
+            with with_sample_key("item 0"):
+                probe.check_by_running(config.fixed.steps, samples[0])
         return shard, b"".join(map(digest, samples))
 
     def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:
-        seat = self._seat
-        rank, world = (0, 1) if seat.sharded_by else (seat.rank, seat.world)
-        worker, workers = (0, 1) if seat.sharded_by in ("workers", "both") else (seat.worker, seat.workers)
-        steps = _steps(items, self._recipe.batch_size, world, self._recipe.drop_last)
+        shard_info = self._shard_info
+        rank, world = (0, 1) if shard_info.sharded_by else (shard_info.rank, shard_info.world)
+        worker, workers = (
+            (0, 1) if shard_info.sharded_by in ("workers", "both") else (shard_info.worker, shard_info.workers)
+        )
+        steps = _steps(items, self._config.batch_size, world, self._config.drop_last)
         return (step[rank::world] for step in itertools.islice(steps, worker, None, workers))
 
     def part(self) -> list[Numbered]:
         """The items of this reader's next batch, or none at the end."""
         return next(self._parts, [])
 
-    def next(self, memory: Memory) -> Collated | None:
+    def next(self, allocator: Allocator) -> Collated | None:
         if not (part := self.part()):
             return None
-        maker = self._recipe.maker(part, self._seat.shard[0])
-        request = Draw.once(np.arange(len(part)), self._seed, self._epoch)
-        return Collated(maker.batch(request, self._layout, memory), maker.seeds(request))
+        collator = self._config.collator(part, self._shard_info.shard[0])
+        request = BatchRequest.once(np.arange(len(part)), self._seed, self._epoch)
+        return Collated(collator.batch(request, self._image_format, allocator), collator.seeds(request))
 
 
 def _shuffled(items: Iterator[Numbered], size: int, draws: random.Random) -> Iterator[Numbered]:
@@ -169,7 +179,7 @@ def _steps(items: Iterator[Numbered], batch_size: int, world: int, drop_last: bo
     while True:
         waiting += itertools.islice(items, 2 * step - len(waiting))
         # With a sample to a batch, a shared tail would leave ranks idle in two steps and not in one.
-        taken = Pace(len(waiting) if batch_size > 1 else min(len(waiting), step), step, drop_last).take(0)
+        taken = EpochSteps(len(waiting) if batch_size > 1 else min(len(waiting), step), step, drop_last).take(0)
         if not taken:
             return
         yield waiting[:taken]

@@ -15,7 +15,7 @@ from lightning_lazydata import config
 from lightning_lazydata.core.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.generators import held_generators
-from lightning_lazydata.pipeline.rng import Draws
+from lightning_lazydata.pipeline.rng import StageRng
 from lightning_lazydata.pipeline.step import Step
 
 _BASES = (A.BasicTransform, A.BaseCompose)
@@ -121,13 +121,13 @@ def drawn_numbers(transform: Any) -> list[float]:
     return [value for params in drawn for value in params.values() if isinstance(value, float)]
 
 
-class Runner:
+class AlbumentationsRunner:
     """Runs an albumentations step on a sample."""
 
-    def __init__(self, step: Step, draws: Draws) -> None:
-        self._step, self._draws = step, draws
+    def __init__(self, step: Step, rng: StageRng) -> None:
+        self._step, self._rng = step, rng
         # Each transform gets the same two generators. Seeding each alike would tie their decisions together.
-        step.transform.set_random_state(draws.numpy, draws.python)
+        step.transform.set_random_state(rng.numpy, rng.python)
         self._composed: dict[bool, Any] = {}
         self._fields = ("image", "mask", *sorted(further_fields(step.transform)))
         self._mask_fills = [getattr(inner, "fill_mask", None) for inner, _ in nested(step.transform, "")]
@@ -178,7 +178,7 @@ class Runner:
                     ),
                     keypoint_params=A.KeypointParams("xy", remove_invisible=False) if with_points else None,
                 )
-            composed.set_random_state(self._draws.numpy, self._draws.python)
+            composed.set_random_state(self._rng.numpy, self._rng.python)
             self._composed[with_points] = composed
         return self._composed[with_points]
 

@@ -126,7 +126,7 @@ def _filled_types(transform: Any) -> list[type]:
     return [kind for kind, _ in _fills(transform) if isinstance(kind, type)]
 
 
-class Runner:
+class TorchvisionRunner:
     """Runs a step that takes an image, or in torchvision's second version, the image with its mask and boxes."""
 
     def __init__(self, step: Step) -> None:

@@ -101,7 +101,7 @@ def _names_in_user_methods(kind: type) -> set[str]:
     return {name for body in bodies for code in bytecode.code_objects(body) for name in code.co_names}
 
 
-class Describer:
+class Fingerprinter:
     """A callable that returns a value's fingerprint, as a JSON value.
 
     `libraries` collects the version of each installed package that the described values use.

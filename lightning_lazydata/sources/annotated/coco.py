@@ -25,7 +25,7 @@ _Id = int | str
 
 
 # Only these fields are parsed, which skips the polygons that make up most of a file.
-class _Image(msgspec.Struct, gc=False):
+class _CocoImage(msgspec.Struct, gc=False):
     id: _Id
     file_name: str
     width: int | None = None
@@ -46,7 +46,7 @@ class _Category(msgspec.Struct, gc=False):
 
 
 class _CocoFile(msgspec.Struct):
-    images: list[_Image]
+    images: list[_CocoImage]
     annotations: list[_Annotation] | None = None
     categories: list[_Category] = []
 

@@ -14,7 +14,7 @@ from lightning_lazydata.core.sample import Array, Sample, digest
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.datasets.items import ItemForm
-from lightning_lazydata.sources.datasets.wrapper import Wrapping
+from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
 from lightning_lazydata.sources.labels import BACKGROUND, parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack_texts
 
@@ -29,7 +29,7 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, torch.utils.data.Dataset) or (sized and not plain)
 
 
-class Dataset(Wrapping, ScratchSource):
+class Dataset(DatasetWrapper, ScratchSource):
     """A map-style Dataset as a source.
 
     Args:

@@ -11,12 +11,12 @@ from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.datasets.items import ItemForm, entries_of, parts_of
-from lightning_lazydata.sources.datasets.wrapper import Wrapping
+from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
 
 SHARDED_BY = (None, "workers", "ranks", "both")
 
 
-class Stream(Wrapping):
+class Stream(DatasetWrapper):
     """`dataset` is an IterableDataset, or its `{_target_: ...}`, which is not made until it is read.
 
     Each worker of each rank reads all of it and keeps its own share, whether or not it looks at `get_worker_info`.

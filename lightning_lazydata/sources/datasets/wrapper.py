@@ -6,7 +6,7 @@ from typing import Any
 from lightning_lazydata import config
 
 
-class Wrapping(ABC):
+class DatasetWrapper(ABC):
     """A holder of a user's dataset: the object, or its `{_target_: ...}` config.
 
     From a config, each process instantiates the dataset when it first needs it.

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_lazydata.core.derived import Append, DiskArrays
 from lightning_lazydata.core.index import NO_LABEL, hash_texts, mix
-from lightning_lazydata.core.lazy_columns import Computed, blocks, by_part, part_of
+from lightning_lazydata.core.lazy_columns import LazyColumn, blocks, by_part, part_of
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError, byte_size, counted, log
 from lightning_lazydata.sources.lines.formats import LineFormat
@@ -62,20 +62,20 @@ class LineIndex:
         self.malformed: Array = self.kept.arrays["malformed"]
         self._files = files
 
-    def per_file(self, values: list[Any], dtype: Any) -> Computed:
+    def per_file(self, values: list[Any], dtype: Any) -> LazyColumn:
         """A lazy column that has each file's value in all of its rows."""
         return by_part(self.count, self.firsts, np.array(values, dtype))
 
-    def stored(self, name: str) -> Computed:
+    def stored(self, name: str) -> LazyColumn:
         """A lazy column of one cached array."""
-        return Computed(self.count, functools.partial(_stored, self.kept, name))
+        return LazyColumn(self.count, functools.partial(_stored, self.kept, name))
 
     def columns(self) -> dict[str, Any]:
         files, names = self._files, [file.name for file in self._files]
-        sizes = Computed(self.count, functools.partial(_sizes, self.kept))
+        sizes = LazyColumn(self.count, functools.partial(_sizes, self.kept))
         return {
-            "key": Computed(self.count, functools.partial(_keys, self.firsts, names)),
-            "_hash": Computed(self.count, functools.partial(_hashes, self.firsts, hash_texts(names))),
+            "key": LazyColumn(self.count, functools.partial(_keys, self.firsts, names)),
+            "_hash": LazyColumn(self.count, functools.partial(_hashes, self.firsts, hash_texts(names))),
             "_file": self.per_file(names, object),
             "_state": self.per_file([file_state(file.status) for file in files], np.int64),
             "_stamp": self.per_file([file.version for file in files], np.uint64),
@@ -83,12 +83,12 @@ class LineIndex:
             "_length": self.stored("lengths") if "lengths" in self.kept.arrays else sizes,
         }
 
-    def labels(self, values: Array | None) -> Computed:
+    def labels(self, values: Array | None) -> LazyColumn:
         """A lazy column of labels.
 
         `values` has the label for each code, and a last one for no label. It is None if the cache holds numbers.
         """
-        return Computed(self.count, functools.partial(_labels, self.kept, values))
+        return LazyColumn(self.count, functools.partial(_labels, self.kept, values))
 
 
 def _stored(kept: DiskArrays, name: str, rows: Array) -> Array:

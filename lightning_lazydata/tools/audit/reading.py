@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from lightning_lazydata.cache.estimate import trial
-from lightning_lazydata.cache.executors import Crew
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.estimate import estimate_build
+from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.core.index import Index, encode_text
 from lightning_lazydata.core.sample import Array, Encoded, Sample, digest
-from lightning_lazydata.core.system import Portable
+from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
@@ -25,7 +25,7 @@ _TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 1.0, 4096, 4
 
 
 @dataclass
-class Reading:
+class DecodedSummary:
     """For each row of an index. `inputs` hashes what a model would be given, without the label, mask or boxes."""
 
     inputs: Array
@@ -36,7 +36,7 @@ class Reading:
     unreadable: dict[int, str]
 
     @classmethod
-    def empty(cls, index: Index, has_masks: bool) -> "Reading":
+    def empty(cls, index: Index, has_masks: bool) -> "DecodedSummary":
         width = math.ceil(len(index.classes) / 8) if has_masks else 0
         return cls(np.zeros(len(index), "V16"), None, np.zeros((len(index), width), np.uint8), {})
 
@@ -47,21 +47,21 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class _Reader(Portable):
-    maker: Maker
+class _SampleDecoder(CloudPickleMixin):
+    preprocessor: Preprocessor
     has_masks: bool
 
-    def run(self, index: Index) -> Reading:
-        reading, classes = Reading.empty(index, self.has_masks), len(index.classes)
+    def run(self, index: Index) -> DecodedSummary:
+        reading, classes = DecodedSummary.empty(index, self.has_masks), len(index.classes)
         for position in range(len(index)):
             row = index.row(position)
             try:
-                raw = self.maker.read(row)
+                raw = self.preprocessor.read(row)
                 reading.inputs[position] = digest(_inputs({**row, **raw}))
                 if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
                     # Large JPEGs can then be decoded at an eighth of their size.
                     raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
-                sample = self.maker.decode(raw)
+                sample = self.preprocessor.decode(raw)
             except UnreadableError as error:
                 reading.unreadable[position] = str(error)
                 continue
@@ -78,17 +78,19 @@ def _inputs(fields: Sample) -> Sample:
     return {n: np.frombuffer(encode_text(v), np.uint8) if isinstance(v := fields[n], str) else v for n in names}
 
 
-def read_all(source: Source, index: Index, crew: Crew) -> Reading:
-    maker, rows = Maker(source, Stage((), "fixed"), Codec(), keeps_pixels=False), np.arange(len(index))
-    estimate = trial(maker, index, rows)
-    reader = _Reader(maker, "_mask" in index.columns or any("mask" in sample for sample in estimate.samples.values()))
+def read_all(source: Source, index: Index, executor: BuildExecutor) -> DecodedSummary:
+    preprocessor, rows = Preprocessor(source, Stage((), "fixed"), Codec(), keeps_pixels=False), np.arange(len(index))
+    estimate = estimate_build(preprocessor, index, rows)
+    reader = _SampleDecoder(
+        preprocessor, "_mask" in index.columns or any("mask" in sample for sample in estimate.samples.values())
+    )
     estimate.samples.clear()
-    workers = crew.size(estimate.seconds * len(rows), (64 << 20) + 8 * estimate.decoded_bytes)
+    workers = executor.size(estimate.seconds * len(rows), (64 << 20) + 8 * estimate.decoded_bytes)
     size = min(len(rows) / (TASKS_A_WORKER * max(1, workers)), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     tasks = np.array_split(rows, math.ceil(len(rows) / max(1, size)))
-    whole = Reading.empty(index, reader.has_masks)
+    whole = DecodedSummary.empty(index, reader.has_masks)
     with (
-        contextlib.closing(crew.run(reader.run, index, tasks, workers)) as done,
+        contextlib.closing(executor.run(reader.run, index, tasks, workers)) as done,
         progress("reading", len(rows)) as advance,
     ):
         for task, part in done:

@@ -12,7 +12,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
-class Listed(Generic[_Item]):
+class Findings(Generic[_Item]):
     count: int
     listed: list[_Item]
     JSON_KEYS = ("count", "listed")
@@ -39,7 +39,7 @@ class Group:
     match: str
     #: How many of the samples each split has.
     splits: dict[str, int]
-    samples: Listed[Member]
+    samples: Findings[Member]
     JSON_KEYS = ("match", "splits", "samples")
 
     def __str__(self) -> str:
@@ -58,11 +58,11 @@ class Unreadable:
 @dataclass(frozen=True)
 class Audit:
     samples: int
-    unreadable: Listed[Unreadable]
-    across_splits: Listed[Group]
-    conflicting_labels: Listed[Group]
+    unreadable: Findings[Unreadable]
+    across_splits: Findings[Group]
+    conflicting_labels: Findings[Group]
     #: By split, for the splits that lack any.
-    missing_classes: dict[str, Listed[str]]
+    missing_classes: dict[str, Findings[str]]
     #: Groups of copies that agree in split and label. They skew no score, so they are only counted.
     other_duplicates: int
     JSON_KEYS = ("samples", "unreadable", "across_splits", "conflicting_labels", "missing_classes", "other_duplicates")
@@ -99,7 +99,7 @@ class Audit:
         ]
         if self.other_duplicates:
             lines.append(f"Duplicates with one split and label: {counted(self.other_duplicates, 'group')}, not listed")
-        listings: list[Listed[Any]] = [self.unreadable, self.across_splits, self.conflicting_labels]
+        listings: list[Findings[Any]] = [self.unreadable, self.across_splits, self.conflicting_labels]
         listings += self.missing_classes.values()
         listings += [group.samples for group in (*self.across_splits.listed, *self.conflicting_labels.listed)]
         if any(listing.count > len(listing.listed) for listing in listings):

@@ -14,8 +14,8 @@ from lightning_lazydata.core.sample import Array
 from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.tools.audit.near_duplicates import families
-from lightning_lazydata.tools.audit.reading import Reading, read_all
-from lightning_lazydata.tools.audit.report import Audit, Group, Listed, Member, Unreadable
+from lightning_lazydata.tools.audit.reading import DecodedSummary, read_all
+from lightning_lazydata.tools.audit.report import Audit, Findings, Group, Member, Unreadable
 from lightning_lazydata.tools.labels import label_text
 
 
@@ -24,7 +24,7 @@ def audit(data: DataConfig, limit: int) -> Audit:
     limit = config.whole_number(limit, "limit")
     listing, splits = data.scan()
     index = listing.index
-    reading = read_all(data.source, index, data.cache.crew)
+    reading = read_all(data.source, index, data.cache.executor)
     readable = np.ones(len(index), bool)
     readable[list(reading.unreadable)] = False
     names: list[str | None] = [*splits.rows, None]
@@ -46,11 +46,11 @@ def audit(data: DataConfig, limit: int) -> Audit:
     unreadable = [Unreadable(index.keys[row], reason) for row, reason in sorted(reading.unreadable.items())[:limit]]
     return Audit(
         len(index),
-        Listed(len(reading.unreadable), unreadable),
-        Listed(int(counts["leaks"]), leaks),
-        Listed(int(counts["conflicts"]), conflicts),
+        Findings(len(reading.unreadable), unreadable),
+        Findings(int(counts["leaks"]), leaks),
+        Findings(int(counts["conflicts"]), conflicts),
         {
-            name: Listed(len(lacks), lacks[:limit])
+            name: Findings(len(lacks), lacks[:limit])
             for name, lacks in _missing(index, splits, reading, readable)
             if lacks
         },
@@ -58,7 +58,7 @@ def audit(data: DataConfig, limit: int) -> Audit:
     )
 
 
-def _copies(reading: Reading, rows: Array) -> Iterator[Array]:
+def _copies(reading: DecodedSummary, rows: Array) -> Iterator[Array]:
     """The rows of each group of copies, larger groups first."""
     _, firsts, family = np.unique(reading.inputs[rows], return_index=True, return_inverse=True)
     if reading.thumbnails is not None:
@@ -81,10 +81,12 @@ def _group(members: list[Member], exact: bool, splits: list[str], limit: int) ->
 
     shares = Counter(member.split for member in members)
     shown = sorted(sorted(members, key=turn)[:limit], key=lambda member: [*splits, None].index(member.split))
-    return Group("exact" if exact else "near", {s: shares[s] for s in splits if shares[s]}, Listed(len(members), shown))
+    return Group(
+        "exact" if exact else "near", {s: shares[s] for s in splits if shares[s]}, Findings(len(members), shown)
+    )
 
 
-def _label(index: Index, reading: Reading, row: int) -> str:
+def _label(index: Index, reading: DecodedSummary, row: int) -> str:
     """Masks and boxes go by the classes that they hold, which a resized copy keeps. Empty for no label."""
     columns, classes = index.columns, index.meta.classes
     if "_annotated" in columns and not columns["_annotated"][row]:
@@ -96,7 +98,7 @@ def _label(index: Index, reading: Reading, row: int) -> str:
     return label_text(columns["label"][row], classes) if "label" in columns else ", ".join(in_mask)
 
 
-def _missing(index: Index, splits: Splits, reading: Reading, readable: Array) -> Iterator[tuple[str, list[str]]]:
+def _missing(index: Index, splits: Splits, reading: DecodedSummary, readable: Array) -> Iterator[tuple[str, list[str]]]:
     """A split with no labels at all, as test often is, lacks nothing."""
     columns, classes = index.columns, index.classes
     has_target = columns.get("_annotated", index.labelled() | reading.mask_classes.any(axis=1))

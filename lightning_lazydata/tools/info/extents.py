@@ -8,9 +8,9 @@ import numpy as np
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.patches import Patches
-from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Encoded, Sample
@@ -18,7 +18,7 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.prepared import DataConfig
-from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
 from lightning_lazydata.storage.codecs import Codec
@@ -56,7 +56,7 @@ class Extent:
         return f"{' x '.join(lengths)} {self.dtype}".strip()
 
 
-class LookOver:
+class ShapeSurvey:
     def __init__(self) -> None:
         #: Each field's forms at each point.
         self.fields: dict[str, dict[str, list[_Form]]] = {}
@@ -78,26 +78,28 @@ class LookOver:
         data = builder.data.config
         if not (kept := self._through_fixed(data, index)):
             return
-        samples: Samples = Held(index_of(index, list(kept)), list(kept.values()))
+        samples: Samples = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
             samples = Patches(samples, data.grid)
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
         stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
-        maker = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
-        for item in maker.items(Draw.once(rows), builder.unmeasured_layout()):
+        collator = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
+        for item in collator.items(BatchRequest.once(rows), builder.unmeasured_format()):
             self._note("batch", item)
 
     def _through_fixed(self, data: DataConfig, index: Index) -> dict[int, Sample]:
         """Returns the first few results."""
         source, deadline = data.source, time.monotonic() + _PATIENCE_S
         # With no step to plan for, a large JPEG is decoded at its full size.
-        decoder, maker = (Maker(source, stage, Codec()) for stage in (Stage((), "fixed"), data.pipeline.stage("fixed")))
+        decoder, preprocessor = (
+            Preprocessor(source, stage, Codec()) for stage in (Stage((), "fixed"), data.pipeline.stage("fixed"))
+        )
         kept: dict[int, Sample] = {}
         for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
             try:
-                with naming(index.keys[row]):
+                with with_sample_key(index.keys[row]):
                     raw = decoder.read(index.row(row))
-                    fixed = maker.transform(decoded := decoder.decode(raw))
+                    fixed = preprocessor.transform(decoded := decoder.decode(raw))
             except UnreadableError:
                 self.unreadable.append(index.keys[row])
                 continue

@@ -10,7 +10,7 @@ from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import counted, some
 from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.tools.info.extents import POINTS, Extent, LookOver
+from lightning_lazydata.tools.info.extents import POINTS, Extent, ShapeSurvey
 from lightning_lazydata.tools.prepare import CacheState, look, no_cache, storage_of
 from lightning_lazydata.tools.text import table
 
@@ -94,33 +94,33 @@ class Summary:
 def summarize(builder: LoaderBuilder) -> Summary:
     data = builder.data
     splits = {name: Split(None, None) for name in data.streams}
-    cache, look_over = no_cache(data), LookOver()
+    cache, survey = no_cache(data), ShapeSurvey()
     if not data.has_index:
         classes = data.classes
-        look_over.stream(builder)
+        survey.stream(builder)
     else:
         listing, listed = data.scan()
         index, classes = listing.index, listing.index.classes
         splits |= {name: Split(len(rows), _class_counts(index, rows)) for name, rows in listed.rows.items()}
-        look_over.listed(builder, index, listed)
+        survey.listed(builder, index, listed)
         if storage := storage_of(data):
             cache = look(data.config, storage, index)[0]
     steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
-    made = ["decode"] * look_over.decodes + steps.pop("fixed")
+    made = ["decode"] * survey.decodes + steps.pop("fixed")
     every_time = ([] if cache.folder else made) + ["patches"] * bool(data.has_index and data.config.grid)
     live = {name: every_time + names for name, names in steps.items()}
     if data.pipeline.batch_steps:
         live["batch"] = [step.name for step in data.pipeline.batch_steps]
-    if "image" in look_over.fields and data.pipeline.normalize is not None:
+    if "image" in survey.fields and data.pipeline.normalize is not None:
         live["normalize"] = [str(data.pipeline.normalize)]
     return Summary(
         data.source.place(),
         classes,
         splits,
-        "boxes" if "boxes" in look_over.fields else "samples",
-        look_over.count,
-        look_over.unreadable,
-        look_over.extents(),
+        "boxes" if "boxes" in survey.fields else "samples",
+        survey.count,
+        survey.unreadable,
+        survey.extents(),
         made if cache.folder else [],
         live,
         cache,

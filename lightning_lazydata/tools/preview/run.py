@@ -11,15 +11,15 @@ import numpy as np
 from PIL import Image
 
 from lightning_lazydata import config
-from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
-from lightning_lazydata.batching.device import Collated, Delivery
+from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.batching.images import Layout
-from lightning_lazydata.batching.in_memory import Held
+from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.patches import Patches
-from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.index import Index, Texts, hash_texts, mix
@@ -28,7 +28,7 @@ from lightning_lazydata.errors import ConfigError, UnreadableError, counted, som
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.prepared import DataConfig
-from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.tools.labels import label_text
 from lightning_lazydata.tools.preview.sheet import Row, cell, sheet
 
@@ -52,12 +52,12 @@ def preview(
         rows = _varied(index, rows, seed)[: count + _MOST_SKIPPED]
     epochs = augmentations if split == "train" else 0
     follow = functools.partial(_follow, data, Encoding.for_trial(index, splits), seed, epochs)
-    ways = _readable(index, rows, count, follow)
+    traces = _readable(index, rows, count, follow)
     for epoch in range(epochs if data.pipeline.batch else 0):
-        _through_batch_stage(data, ways, seed, epoch)
+        _through_batch_stage(data, traces, seed, epoch)
     titles = ["source", "cached" if data.cache.storage else "after fixed"]
     titles += [*(f"train, epoch {epoch}" for epoch in range(epochs)), "eval"]
-    return sheet(titles, [way.row() for way in ways], index.classes)
+    return sheet(titles, [trace.row() for trace in traces], index.classes)
 
 
 def _named(index: Index, keys: list[str]) -> Array:
@@ -81,7 +81,7 @@ def _varied(index: Index, rows: Array, seed: int) -> Array:
 
 
 @dataclass(frozen=True)
-class _Way:
+class _Trace:
     """One sample's way. Its whole images are kept only as pictures, since they may be huge."""
 
     start: Row
@@ -98,37 +98,37 @@ class _Way:
         return Row(self.start.key, self.start.label, cells)
 
 
-def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _Way]) -> list[_Way]:
-    ways: list[_Way] = []
+def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _Trace]) -> list[_Trace]:
+    traces: list[_Trace] = []
     skipped: list[str] = []
     for row in rows:
         try:
-            ways.append(follow(index.take(row[None])))
+            traces.append(follow(index.take(row[None])))
         except UnreadableError as error:
             skipped.append(str(error))
-        if len(ways) == count:
+        if len(traces) == count:
             break
-    if not ways:
+    if not traces:
         raise UnreadableError(f"No sample that was tried can be read: {some(skipped, 3)}. Mend them.")
     if skipped:
         warn(f"The preview leaves out {counted(len(skipped), 'unreadable sample')}: {some(skipped, 3)}.")
-    return ways
+    return traces
 
 
-def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Way:
+def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Trace:
     """The way of the index's only sample."""
     nothing, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
-    plain = Maker(data.source, nothing, codec)
-    with naming(key):
+    plain = Preprocessor(data.source, nothing, codec)
+    with with_sample_key(key):
         raw = plain.read(index.row(0))
-        source = _through(Held(index, {0: plain.decode(raw)}), 0, nothing)
+        source = _through(InMemorySamples(index, {0: plain.decode(raw)}), 0, nothing)
         if "image" not in source:
             raise ConfigError(
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
                 "print dm.dataset('train')[0]."
             )
-        samples: Samples = Held(
-            index, {0: codec.to_sample(Maker(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
+        samples: Samples = InMemorySamples(
+            index, {0: codec.to_sample(Preprocessor(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
         )
     cached, row = _through(samples, 0, nothing), 0
     if data.grid:
@@ -137,7 +137,7 @@ def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int,
         top, left = samples.index.columns["_window"][row].tolist()
         cached["_outline"] = left, top, left + data.grid.size[1], top + data.grid.size[0]
     cells = [cell(source, index.classes), cell(cached, index.classes)]
-    return _Way(
+    return _Trace(
         Row(key, label_text(source.get("label"), index.classes), cells),
         samples.index.take(np.array([row])),
         [_through(samples, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
@@ -148,24 +148,26 @@ def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int,
 def _through(
     samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
 ) -> Sample:
-    draw = Draw.once(np.array([row]), seed, epoch)
-    maker = Collator.of(samples, draw.rows, stage, encoding)
+    request = BatchRequest.once(np.array([row]), seed, epoch)
+    collator = Collator.of(samples, request.rows, stage, encoding)
     with stage.isolated():
-        return next(maker.arrays(draw))
+        return next(collator.arrays(request))
 
 
-def _through_batch_stage(data: DataConfig, ways: list[_Way], seed: int, epoch: int) -> None:
+def _through_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: int) -> None:
     """The rows of the preview stand in for a batch, so MixUp mixes each with the one above."""
-    first = ways[0].index
-    keys = Texts.of(way.index.keys[0] for way in ways)
+    first = traces[0].index
+    keys = Texts.of(trace.index.keys[0] for trace in traces)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
-    held = Held(index, [way.trained[epoch] for way in ways])
-    maker = Collator(held, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
+    held = InMemorySamples(index, [trace.trained[epoch] for trace in traces])
+    collator = Collator(held, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
     stage = BatchStage(data.pipeline.batch_steps, len(index.classes))
-    delivery = Delivery(maker.output, Layout(None, False), stage, None, False)
-    draw = Draw.once(np.arange(len(ways)), seed, epoch)
-    batch = next(delivery([Collated(maker.batch(draw, delivery.layout, Memory()), maker.seeds(draw))]))
+    prefetcher = DevicePrefetcher(collator.output, ImageFormat(None, False), stage, None, False)
+    request = BatchRequest.once(np.arange(len(traces)), seed, epoch)
+    batch = next(
+        prefetcher([Collated(collator.batch(request, prefetcher.image_format, Allocator()), collator.seeds(request))])
+    )
     views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
-    for position, way in enumerate(ways):
-        way.trained[epoch] = {name: batch[name][position].numpy() for name in ("mask", "label") if name in batch}
-        way.trained[epoch]["image"] = [view[position].permute(1, 2, 0).numpy() for view in views]
+    for position, trace in enumerate(traces):
+        trace.trained[epoch] = {name: batch[name][position].numpy() for name in ("mask", "label") if name in batch}
+        trace.trained[epoch]["image"] = [view[position].permute(1, 2, 0).numpy() for view in views]

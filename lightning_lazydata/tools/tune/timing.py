@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lightning_lazydata.batching.allocator import Memory
+from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.batching.device import Collated, Delivery
-from lightning_lazydata.batching.in_memory import Held
-from lightning_lazydata.cache.preprocess import Maker, naming
+from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.in_memory import InMemorySamples
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.sampling.batch_sampler import Draw
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 
 T = TypeVar("T")
 
@@ -64,14 +64,16 @@ def _one_by_one(stage: Stage, name: str) -> list[Stage]:
     return [Stage((step,), name) for step in stage.steps]
 
 
-def through_fixed(maker: Maker, index: Index, rows: Array, watch: Stopwatch) -> Iterator[tuple[int, Sample, Sample]]:
+def through_fixed(
+    preprocessor: Preprocessor, index: Index, rows: Array, watch: Stopwatch
+) -> Iterator[tuple[int, Sample, Sample]]:
     """Each readable row, with what the source read and the sample after `fixed`."""
-    stages, failure, any_read = _one_by_one(maker.stage, "fixed"), None, False
+    stages, failure, any_read = _one_by_one(preprocessor.stage, "fixed"), None, False
     for row in rows.tolist():
         try:
-            with naming(index.keys[row]):
-                raw = watch.time(READ, maker.read, index.row(row))
-                sample = watch.through(stages, watch.time(DECODE, maker.decode, raw), 0)
+            with with_sample_key(index.keys[row]):
+                raw = watch.time(READ, preprocessor.read, index.row(row))
+                sample = watch.through(stages, watch.time(DECODE, preprocessor.decode, raw), 0)
         except UnreadableError as error:
             failure = error
         else:
@@ -84,30 +86,30 @@ def through_fixed(maker: Maker, index: Index, rows: Array, watch: Stopwatch) -> 
 def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size: int, seconds: float) -> list[StepTime]:
     """What a worker does with a sample that has been through `fixed`."""
     watch, deadline = Stopwatch(), time.monotonic() + seconds
-    reader = dataclasses.replace(dataset.maker, stage=Stage((), "train"))
-    stages, made = _one_by_one(dataset.maker.stage, stage_name), {}
-    draw = _draw(dataset.rows, MOST_LIVE)
-    for row, seed in zip(draw.rows.tolist(), reader.seeds(draw), strict=True):
+    reader = dataclasses.replace(dataset.collator, stage=Stage((), "train"))
+    stages, made = _one_by_one(dataset.collator.stage, stage_name), {}
+    request = _draw(dataset.rows, MOST_LIVE)
+    for row, seed in zip(request.rows.tolist(), reader.seeds(request), strict=True):
         # The first read may open a shard, which a run does only once.
-        sample = next(reader.arrays(Draw.once(np.array([row]))))
+        sample = next(reader.arrays(BatchRequest.once(np.array([row]))))
         if cached:
             watch.time(READ_CACHE, reader.samples.read, row, seed)
-        with naming(reader.samples.index.keys[row]):
+        with with_sample_key(reader.samples.index.keys[row]):
             made[row] = watch.through(stages, sample, seed)
         if len(made) > batch_size:
             del made[next(iter(made))]
         if time.monotonic() > deadline:
             break
-    held: Samples = Held(reader.samples.index, made)
-    draw, memory = _draw(np.array(list(made)), batch_size), _Reused()
-    together = reader.samples.read_many(draw.rows)
+    held: Samples = InMemorySamples(reader.samples.index, made)
+    request, memory = _draw(np.array(list(made)), batch_size), _Reused()
+    together = reader.samples.read_many(request.rows)
     if together is not None and not stages and reader.output.collate_fn is None:
         held = _HeldTogether(reader.samples.index, together)
     collator = dataclasses.replace(reader, samples=held)
     for _ in range(4):
         if together is not None:
-            watch.time(READ, reader.samples.read_many, draw.rows, samples=batch_size)
-        watch.time(COLLATE, collator.batch, draw, dataset.layout, memory, samples=batch_size)
+            watch.time(READ, reader.samples.read_many, request.rows, samples=batch_size)
+        watch.time(COLLATE, collator.batch, request, dataset.image_format, memory, samples=batch_size)
         if time.monotonic() > deadline + seconds:
             break
     return sorted(watch.times(EACH_EPOCH), key=lambda step: step.step != READ)
@@ -115,23 +117,23 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
 
 def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) -> list[StepTime]:
     """The steps of the `batch` stage, each with the conversions around it, on this process's CPU."""
-    watch, draw = Stopwatch(), _draw(dataset.rows, batch_size)
+    watch, request = Stopwatch(), _draw(dataset.rows, batch_size)
     for step in steps:
-        stage = BatchStage((step,), len(dataset.maker.samples.index.classes))
-        delivery = Delivery(dataset.maker.output, dataset.layout, stage, None, False)
-        made = [dataset.maker.batch(draw, delivery.layout, Memory()) for _ in range(2)]
-        batches = delivery([Collated(batch, dataset.maker.seeds(draw)) for batch in made])
+        stage = BatchStage((step,), len(dataset.collator.samples.index.classes))
+        prefetcher = DevicePrefetcher(dataset.collator.output, dataset.image_format, stage, None, False)
+        made = [dataset.collator.batch(request, prefetcher.image_format, Allocator()) for _ in range(2)]
+        batches = prefetcher([Collated(batch, dataset.collator.seeds(request)) for batch in made])
         for _ in made:
             watch.time(f"batch.{step.name}", next, batches, samples=batch_size)
     return watch.times(ON_DEVICE)
 
 
-def _draw(rows: Array, count: int) -> Draw:
+def _draw(rows: Array, count: int) -> BatchRequest:
     """The rows, round and round."""
-    return Draw(np.resize(rows, count), np.arange(count) // len(rows), 0, 0)
+    return BatchRequest(np.resize(rows, count), np.arange(count) // len(rows), 0, 0)
 
 
-class _HeldTogether(Held):
+class _HeldTogether(InMemorySamples):
     """One batch of a source that is read in place, which is collated without a look at each sample."""
 
     def __init__(self, index: Index, fields: dict[str, list[Any]]) -> None:
@@ -142,7 +144,7 @@ class _HeldTogether(Held):
         return self._fields
 
 
-class _Reused(Memory):
+class _Reused(Allocator):
     """As a worker's buffers are: fresh memory would cost more than what is written to it."""
 
     def __init__(self) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.cache.executors import Crew
-from lightning_lazydata.cache.samples import Cache, CachedSamples
+from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.samples import Cache, ShardSamples
 from lightning_lazydata.core.sample import size_of
 from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.loading.options import Options
+from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.pipeline.pipeline import replaced
 from lightning_lazydata.prepared import DataConfig, DataState
 from lightning_lazydata.splits import SplitSpec
@@ -35,10 +35,10 @@ class Speed:
     receiving_seconds: float
 
 
-class Bench:
+class TrialRunner:
     """Keeps one cache at a time in `folder`, which is the caller's to remove."""
 
-    def __init__(self, like: DataConfig, options: Options, part: Part, stage: str, folder: Path) -> None:
+    def __init__(self, like: DataConfig, options: LoaderOptions, part: Part, stage: str, folder: Path) -> None:
         self._options, self._folder = options, folder
         # The batch stage runs on the Trainer's device, where no setting of the loader changes its speed.
         steps = {**like.pipeline.steps, "train": like.pipeline.steps[stage]}
@@ -57,7 +57,7 @@ class Bench:
 
     def use(self, storage: Storage | None, codec: Codec) -> SplitDataset:
         """Builds the part's cache, unless it is the one in use."""
-        cache = Cache(self._folder, storage, codec, Crew(0, None), skip_unreadable=False)
+        cache = Cache(self._folder, storage, codec, BuildExecutor(0, None), skip_unreadable=False)
         if self._builder is None or self._builder.data.config.cache != cache:
             self._builder = None
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -72,7 +72,7 @@ class Bench:
     def bytes_a_sample(self) -> float:
         """The disk space of a sample. The files' sizes would not do: these shards are so small that headers count."""
         samples, storage = self.builder.data.prepared().whole, self.builder.data.config.cache.storage
-        assert isinstance(samples, CachedSamples)
+        assert isinstance(samples, ShardSamples)
         assert storage is not None
         shards = samples.index.columns["_shard"].tolist()
         sizes = [size_of(samples.record(row)) for row in range(len(shards))]

@@ -45,7 +45,7 @@ class Advice:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TuneReport:
     samples: int
     sampled: int
     batch_size: int

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata.batching import dry_run
-from lightning_lazydata.cache.preprocess import Maker
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.core import system
@@ -28,8 +28,8 @@ from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_st
 from lightning_lazydata.tools.subset import Part, at_random
 from lightning_lazydata.tools.tune import timing, tune_report
 from lightning_lazydata.tools.tune.timing import StepTime
-from lightning_lazydata.tools.tune.trials import Bench
-from lightning_lazydata.tools.tune.tune_report import Trial, Tuning
+from lightning_lazydata.tools.tune.trials import TrialRunner
+from lightning_lazydata.tools.tune.tune_report import Trial, TuneReport
 
 MOST_SAMPLED, MOST_SAMPLED_BYTES = 2048, 128 << 20
 # Parts of the time for making the sample once, and for one measurement.
@@ -41,7 +41,7 @@ _CACHE_SHARE_OF_RAM = 0.8
 _NO_TIME = "for lack of time (raise --seconds)"
 
 
-def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> Tuning:
+def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> TuneReport:
     """Neither reads nor writes the real cache. `listed` has the arguments in the user's config."""
     if "train" in builder.data.streams or not builder.data.has_index:
         raise ConfigError(
@@ -86,11 +86,11 @@ class _Tuner:
         split, rows = next(iter(splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
         self._in_split, self._given_batch_size = len(rows), self._batch_size
-        maker, watch = Maker(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
+        preprocessor, watch = Preprocessor(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
         taken, read_bytes, made_bytes = [], 0, 0
         enough = time.monotonic() + seconds * _SAMPLING_SHARE
         for row, raw, sample in timing.through_fixed(
-            maker, listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
+            preprocessor, listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
         ):
             taken.append(row)
             read_bytes, made_bytes = read_bytes + size_of(raw), made_bytes + size_of(sample)
@@ -100,9 +100,9 @@ class _Tuner:
         self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
         self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
         self._making = sum(step.microseconds for step in self._steps) / 1e6
-        self._bench = Bench(data, self._options, Part(data.source, listing.index, taken), self._stage, folder)
+        self._runner = TrialRunner(data, self._options, Part(data.source, listing.index, taken), self._stage, folder)
 
-    def run(self, listed: Collection[str]) -> Tuning:
+    def run(self, listed: Collection[str]) -> TuneReport:
         trials: list[Trial] = []
         chosen: list[Trial] = []
         if self._has_time(self._making * (self._sampled + _EXTRA_MAKES)):
@@ -122,7 +122,7 @@ class _Tuner:
         advice = [
             tune_report.advise(trials[0], trial, self._count, listed) for trial in chosen if trial is not trials[0]
         ]
-        return Tuning(
+        return TuneReport(
             self._count,
             self._sampled,
             self._batch_size,
@@ -138,13 +138,13 @@ class _Tuner:
 
     def _time_live_steps(self) -> int:
         """Returns the size of a batch."""
-        dataset = self._bench.use(self._cache.storage, self._cache.codec)
+        dataset = self._runner.use(self._cache.storage, self._cache.codec)
         started = time.monotonic()
-        maker = dataset.maker
-        batch_bytes = self._batch_size * dry_run.sample_bytes(maker, dataset.rows, dataset.layout)
+        collator = dataset.collator
+        batch_bytes = self._batch_size * dry_run.sample_bytes(collator, dataset.rows, dataset.image_format)
         # A trial needs several batches, so where one would take seconds they are made smaller.
         once = time.monotonic()
-        dry_run.sample_bytes(maker, dataset.rows, dataset.layout)
+        dry_run.sample_bytes(collator, dataset.rows, dataset.image_format)
         each = min(once - started, time.monotonic() - once)
         self._batch_size = max(1, min(self._batch_size, int(self._slice / 4 / max(each, 1e-6))))
         cached = self._cache.storage is not None
@@ -157,7 +157,7 @@ class _Tuner:
 
     def _try_workers(self, batch_bytes: int) -> list[Trial]:
         options, cpus = self._options, system.usable_cpus()
-        yours = self._bench.given_workers(self._in_split / self._sampled, self._given_batch_size)
+        yours = self._runner.given_workers(self._in_split / self._sampled, self._given_batch_size)
         storage, codec = self._cache.storage, self._cache.codec
         trials = [self._trial(yours, storage, codec)]
         in_flight = (options.prefetch_factor + 2) * batch_bytes
@@ -222,14 +222,14 @@ class _Tuner:
 
     def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
         started = time.monotonic()
-        self._bench.use(storage, codec)
-        speed = self._bench.speed(workers, self._batch_size, self._slice)
+        self._runner.use(storage, codec)
+        speed = self._runner.speed(workers, self._batch_size, self._slice)
         self._longest_trial = max(self._longest_trial, time.monotonic() - started)
         self._formats[name_of(storage), name_of(codec)] = storage, codec
         yours = self._cache
         if workers and storage is yours.storage:
             self._receiving.append(speed.receiving_seconds)
-        size = round(self._count * (self._bench.bytes_a_sample() if storage else self._source_bytes))
+        size = round(self._count * (self._runner.bytes_a_sample() if storage else self._source_bytes))
         obstacle = None
         if storage and size > free_disk(yours.folder) + (self._written(storage) if storage is yours.storage else 0):
             obstacle = tune_report.TOO_LARGE_FOR_DISK

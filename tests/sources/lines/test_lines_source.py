@@ -234,7 +234,7 @@ def test_joined_sources_match_classes_by_name_and_keep_keys_apart(tmp_path):
         assert content(dm) == [("x", "1"), ("z", "2"), ("y", "3")]
     assert (content(dm, "val"), content(dm, "predict")) == ([("z", "4")], [(None, "5")])
     assert list(dm.keys("train")) == ["a.tsv:1", "a.tsv:2", "1:a.tsv:1"]
-    assert dm.dataset("train").maker.samples.index.is_computed
+    assert dm.dataset("train").collator.samples.index.is_lazy
 
 
 def test_the_index_is_built_once_and_again_only_for_a_changed_file(tmp_path, caplog):
