@@ -1,4 +1,4 @@
-"""A split as a plain map-style Dataset."""
+"""What `dm.dataset(split)` returns."""
 
 import operator
 from typing import Any
@@ -12,7 +12,7 @@ from lightning_lazydata.sampling.batch_sampler import BatchRequest
 
 
 class SplitDataset(Dataset[Any]):
-    """Item i is sample i of the split, with the pixels that the loader gives it in the same epoch."""
+    """A split as a map-style Dataset. An item has the pixels that the loader gives it in the same epoch."""
 
     def __init__(self, collator: Collator, rows: Array, image_format: ImageFormat, seed: int) -> None:
         self.collator, self.rows, self.image_format, self._seed = collator, rows, image_format, seed

@@ -21,7 +21,7 @@ from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 
 @functools.cache
 def _copy_stream(device: torch.device) -> Any:
-    """One for all passes: the allocator keeps freed memory apart for each stream."""
+    """The CUDA stream for copies. All passes share it, since the allocator keeps freed memory apart by stream."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
@@ -34,7 +34,7 @@ class Collated(NamedTuple):
 
 
 class DevicePrefetcher:
-    """The last part of a pass, for indexed data and streams alike. `device` is None where batches stay on the CPU."""
+    """Finishes batches on the device, and copies one ahead. `device` is None where batches stay on the CPU."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class DevicePrefetcher:
         if stage and normalization:
             # Only the scaling to 0-1 comes before the stage.
             normalization = Normalization(scale=normalization.scale)
-        #: What the workers make. uint8 images are a quarter of their final size, so they travel unfinished.
+        #: The format that workers make. uint8 images are a quarter of their final size, so they travel unfinished.
         self.image_format = dataclasses.replace(
             image_format, normalization=normalization, finish_later=bool(stage or self._device)
         )

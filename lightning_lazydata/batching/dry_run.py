@@ -36,6 +36,7 @@ class Field:
 
 
 def fields(collator: Collator, rows: Array, image_format: ImageFormat, classes: int) -> dict[str, Field]:
+    """The shape and dtype of each field, from a few of these rows."""
     items = collator.items(BatchRequest.once(evenly_spaced(rows, LOOKED_AT)), image_format)
     columns = {name: [item[name] for item in items] for name in items[0] if name != "index"}
     found = {}

@@ -1,4 +1,4 @@
-"""Samples that are already made, to be put through a live stage and into batches."""
+"""Samples that are held in memory, so that a collator can batch them without a cache."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +8,7 @@ from lightning_lazydata.core.sample import Sample
 
 
 class InMemorySamples(Samples):
-    """`samples` has them by their rows in the index."""
+    """Samples after `fixed`, in a list or a mapping by their rows in the index."""
 
     def __init__(self, index: Index, samples: Mapping[int, Sample] | Sequence[Sample]) -> None:
         super().__init__(index)

@@ -18,7 +18,7 @@ _WORTH_A_WARNING = 16
 
 @dataclass(frozen=True)
 class Grid:
-    """The `patches` argument: heights and widths."""
+    """The `patches` argument: the size and stride of the windows, each as (height, width)."""
 
     size: tuple[int, int]
     stride: tuple[int, int]
@@ -53,7 +53,7 @@ def _shape(sample: Sample) -> tuple[int, ...]:
 
 
 class Patches(Samples):
-    """Each window is a sample, with a key such as `slide.tif@512,1024`. Its `window` is its top and left."""
+    """The windows of some images, as samples. A key is like `slide.tif@512,1024`, and `window` is its top and left."""
 
     def __init__(self, whole: Samples, grid: Grid) -> None:
         self._whole, self._size = whole, grid.size

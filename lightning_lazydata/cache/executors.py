@@ -85,7 +85,7 @@ class BuildExecutor:
     ) -> Generator[tuple[Array, T], None, None]:
         """Runs `work` on each task's part of the index, and yields the task's rows and result as each finishes.
 
-        Closing the generator stops the workers. `work` must be picklable, as a method of a Portable is.
+        Closing the generator stops the workers. `work` must be picklable, as a method of a `CloudPickleMixin` is.
         """
         waiting = iter(tasks)
         running: dict[Future[T], Array] = {}

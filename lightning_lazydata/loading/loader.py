@@ -1,4 +1,4 @@
-"""The loader: a DataLoader in the shape that Lightning and Fabric leave alone."""
+"""The loader of a split that has an index: a DataLoader, in a form that Lightning and Fabric do not rebuild."""
 
 import contextlib
 import itertools
@@ -22,6 +22,8 @@ from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """All that a `Loader` needs besides its dataset."""
+
     sampling: SamplingConfig
     epochs: EpochTracker
     options: LoaderOptions
@@ -30,7 +32,11 @@ class LoaderConfig:
 
 
 class _SamplerView(DistributedSampler[int], SequentialSampler):
-    """Lightning shards again what is no DistributedSampler, and to overfit replaces what is no SequentialSampler."""
+    """The loader's `sampler` attribute: it shows the order of a pass to Lightning, and receives `set_epoch`.
+
+    It has these bases because Lightning replaces a sampler that is no DistributedSampler under DDP, and one that is no
+    SequentialSampler with `overfit_batches`.
+    """
 
     def __init__(self, config: LoaderConfig) -> None:
         self.config, self.epoch = config, 0
@@ -49,9 +55,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
     def batches(self) -> Iterator[list[int]]:
         """The latest pass, as places in the loader's dataset."""
         batch_sampler, position = self.last_pass or (self.config.epochs.batch_sampler(self.config.sampling), Position())
-        for _ in range(batch_sampler.epoch_steps.steps):
-            yield batch_sampler.samples(position)[0].tolist()
-            position = batch_sampler.epoch_steps.after(position)
+        return (batch_sampler.samples(step)[0].tolist() for step in batch_sampler.epoch_steps.positions(position))
 
     def __iter__(self) -> Iterator[int]:
         return (place for batch in self.batches() for place in batch)
@@ -61,7 +65,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
 
 
 class _BatchSamplerView:
-    """`predict` makes another from these three arguments, and wraps it to record the indices that it yields."""
+    """The loader's `batch_sampler` attribute. `predict` remakes it from these arguments, and records its indices."""
 
     def __init__(self, sampler: _SamplerView, batch_size: int, drop_last: bool) -> None:
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
@@ -74,7 +78,7 @@ class _BatchSamplerView:
 
 
 class Loader(DataLoader[Any]):
-    """Yields finished batches. Its length is that of a whole epoch, also when a run resumes in the middle of one."""
+    """A DataLoader that yields finished batches. Its length is a whole epoch's, also when a run resumes mid-epoch."""
 
     dataset: SplitDataset
     sampler: _SamplerView
@@ -131,9 +135,7 @@ class Loader(DataLoader[Any]):
                 yield next(batches)
 
     def _requests(self, plan: EpochPlan, position: Position) -> Iterator[BatchRequest]:
-        for _ in range(plan.batch_sampler.epoch_steps.steps):
-            yield plan.request(self.dataset.rows, position)
-            position = plan.batch_sampler.epoch_steps.after(position)
+        return (plan.request(self.dataset.rows, step) for step in plan.batch_sampler.epoch_steps.positions(position))
 
     def _from_here(self, plan: EpochPlan, position: Position) -> Generator[Any, None, None]:
         return (
@@ -142,7 +144,7 @@ class Loader(DataLoader[Any]):
         )
 
     def _from_workers(self, plan: EpochPlan, position: Position) -> Generator[Any, None, None]:
-        # An idle feed waits in `_iterator`, which Lightning clears to stop workers. A second live pass gets its own.
+        # An idle pool waits in `_iterator`, which Lightning clears to stop workers. A second live pass gets its own.
         idle = self._iterator
         epochs, steps = self.config.epochs, plan.batch_sampler.epoch_steps.steps
         pool = idle or WorkerPool(
@@ -150,17 +152,17 @@ class Loader(DataLoader[Any]):
         )
         self._iterator = None
         pool.open(plan, position, steps * (2 if self.persistent_workers and self.config.sampling.trains else 1))
-        sound = False
+        reusable = False
         try:
             for _ in range(steps):
-                sound = False
+                reusable = False
                 batch = [pool.take()]
-                sound = True
+                reusable = True
                 # Popped, so that this frame does not keep the batch's buffer from going back.
                 yield batch.pop()
         finally:
-            if sound and self.persistent_workers and self._iterator is None:
-                # After an error in any loader hook, Lightning goes on recording setattr, which would keep the feed.
+            if reusable and self.persistent_workers and self._iterator is None:
+                # After an error in any loader hook, Lightning goes on recording setattr, which would keep the pool.
                 self.__dict__["_iterator"] = pool
             else:
                 pool.close()

@@ -17,7 +17,7 @@ _FORKED_WORKER_BYTES = 50 << 20
 
 @dataclass
 class LoaderOptions(system.CloudPickleMixin):
-    """Each is the `LazyDataModule` argument of its name."""
+    """The loaders' options. Each is the `LazyDataModule` argument of the same name."""
 
     num_workers: int | str
     shuffle: bool | str
@@ -64,6 +64,7 @@ class LoaderOptions(system.CloudPickleMixin):
             )
 
     def workers(self, steps: int, batch_bytes: Callable[[], int], ranks_on_node: int) -> int:
+        """The number of workers for a pass of so many steps: the given one, or for `auto`, what the machine allows."""
         if isinstance(self.num_workers, int):
             if self.num_workers and not system.can_start_workers():
                 warn(
@@ -83,7 +84,7 @@ class LoaderOptions(system.CloudPickleMixin):
         return max(1, min(system.usable_cpus() // ranks_on_node, affordable, steps, _MOST_AUTO_WORKERS))
 
     def for_dataloader(self, workers: int) -> dict[str, Any]:
-        """DataLoader refuses those that need workers when there are none."""
+        """The options as DataLoader's arguments, less those that it refuses when there are no workers."""
         names = ("persistent_workers", "prefetch_factor", "timeout", "multiprocessing_context", "worker_init_fn")
         needing_workers = {name: getattr(self, name) for name in names} if workers else {}
         return {"num_workers": workers, "pin_memory": bool(self.pin_memory), **needing_workers}

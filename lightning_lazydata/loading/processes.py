@@ -1,4 +1,4 @@
-"""torch's own workers, with a sure end: all that touches the private parts of DataLoader's iterator is here."""
+"""Starts, watches and stops torch's worker processes. Only this file uses the private parts of their iterator."""
 
 import contextlib
 import multiprocessing
@@ -38,7 +38,7 @@ def _as_it_is(result: Any) -> Any:
 
 
 class WorkerProcesses:
-    """Gives the results of the sampler's tasks in order. The workers end when this is closed or freed, or at exit."""
+    """A DataLoader's workers, whose results come in order. They end when this is closed or freed, or at exit."""
 
     def __init__(self, **options: Any) -> None:
         self._timeout = options["timeout"]

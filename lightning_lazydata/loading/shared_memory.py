@@ -43,8 +43,10 @@ _CANNOT_PASS = (
 
 
 class _PickledBuffer:
-    """A buffer that arrives as a tensor. It is pickled here and now: the queue drops a message that it fails to
-    pickle, and the receiver would wait for ever."""
+    """A shared buffer on its way to the receiver, where it unpickles as a tensor.
+
+    It is pickled at once: the queue drops a message that it fails to pickle, and the receiver would wait for ever.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._pickled = bytes(ForkingPickler.dumps(tensor))
@@ -67,14 +69,14 @@ class Loan:
 
 
 class Packed(NamedTuple):
-    """A batch on its way, and the bytes of its largest tensor."""
+    """A pickled batch, and the bytes of its largest tensor."""
 
     pickled: bytes
     largest: int
 
 
 class SharedAllocator(Allocator):
-    """A worker's buffers. `lent` has a byte for each slot of every worker; this worker's are `slots`."""
+    """Allocates in one worker's shared buffers. `lent` has a byte for every worker's slots; its own are `slots`."""
 
     def __init__(self, lent: Any, slots: range, most_bytes: int) -> None:
         self._lent, self._slots, self._most_bytes = lent, slots, most_bytes
@@ -150,6 +152,7 @@ class SharedAllocator(Allocator):
         return Packed(file.getvalue(), packer.largest)
 
     def reference(self, array: Array) -> tuple[Any, ...]:
+        """The array's place in a buffer, into which it is copied if need be. With no room, the array itself."""
         if place := self._place(array):
             return place
         # Sent as torch sends it, each tensor would hold a file descriptor. Its axes go in memory order, which keeps
@@ -224,7 +227,7 @@ class Lease:
 
 
 class SharedSlots:
-    """Which of a loader's buffers are lent, in memory that it shares with its workers. Each has `each` of them."""
+    """A flag for each of a loader's buffers that says whether it is lent. Every worker has `each` buffers."""
 
     def __init__(self, context: Any, workers: int, each: int, ranks_on_node: int) -> None:
         self._lent, self._each = context.RawArray("b", workers * each), each

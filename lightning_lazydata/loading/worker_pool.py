@@ -1,6 +1,6 @@
-"""Keeps torch's own workers supplied with tasks, and hands their batches over in order.
+"""The worker pool: keeps torch's own worker processes supplied with tasks, and returns their batches in order.
 
-The workers see one endless stream. So they can start on the next epoch before this one ends, and what an abandoned
+The workers see one endless queue. So they can start on the next epoch before this one ends, and what an abandoned
 pass left in flight is simply received and dropped: no buffer is reused while a worker may still be writing to it.
 """
 
@@ -30,7 +30,7 @@ _SPARE_SLOTS = 6
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """A pass's batches: which samples, of which rows of the index, and in what layout."""
+    """What decides the batches of a pass: the batch sampler, and the format of their images."""
 
     batch_sampler: BatchSampler
     image_format: ImageFormat
@@ -42,7 +42,7 @@ class EpochPlan:
 
 @dataclass(frozen=True)
 class _Failure:
-    """An error waits in its batch's place, and is raised only if that batch is asked for."""
+    """A worker's error, sent in place of a batch. It is raised only if that batch is asked for."""
 
     packed: Packed | None
     trace: str
@@ -52,7 +52,7 @@ class _Failure:
             assert self.packed
             error: BaseException = lease.loads(self.packed)
         except Exception:
-            # An error that does not survive pickling still gets its words across.
+            # An error that does not survive pickling is reported by its traceback.
             return WorkerError(f"A data worker failed:\n{self.trace}")
         if not isinstance(error, LazyDataError) or "direct cause" in self.trace:
             error.add_note(f"\nIn the worker:\n{self.trace}")
@@ -61,18 +61,22 @@ class _Failure:
 
 @dataclass(frozen=True)
 class _TaskOutput:
+    """What a worker sends back for one task, with the time that it took."""
+
     batches: list[Packed | _Failure]
     loan: Loan
     seconds: float
 
 
 class _Callback(system.CloudPickleMixin):
+    """Holds the user's `worker_init_fn`, so that a lambda reaches a spawned worker too."""
+
     def __init__(self, function: Callable[[int], None] | None) -> None:
         self.function = function
 
 
 class _TaskDataset(Dataset[_TaskOutput]):
-    """The dataset that torch's workers hold: its keys are tasks."""
+    """The dataset in each of torch's workers. It is indexed by a task, which is a list of batch requests."""
 
     def __init__(self, collator: Collator, slots: SharedSlots, on_start: _Callback) -> None:
         self._collator, self._slots, self._on_start = collator, slots, on_start
@@ -105,7 +109,7 @@ class _TaskDataset(Dataset[_TaskOutput]):
 
 
 class _Tasks:
-    """The endless stream. Batches are numbered as they are issued; from `until` on, tasks are empty."""
+    """The endless sampler of tasks. Batches are numbered as they are issued; from `until` on, tasks are empty."""
 
     def __init__(self, rows: Array) -> None:
         self._rows = rows
@@ -156,6 +160,7 @@ class WorkerPool:
         self._tasks.until = self._served + count
 
     def take(self) -> Any:
+        """The next batch of the pass."""
         while not self._ready:
             self._receive()
         assert self._next is not None

@@ -1,4 +1,4 @@
-"""Gives each sample its own randomness, and leaves the caller's alone."""
+"""Random number generators: seeds them for each sample, and restores the caller's state afterwards."""
 
 import contextlib
 import random
@@ -17,6 +17,7 @@ _GLOBALS = (random, np.random, torch.default_generator)
 
 
 def sample_seeds(key_hashes: Array, seed: int, epoch: int, repeats: Array | int = 0) -> list[int]:
+    """Each sample's seed, which depends on its key and not on its batch, worker or rank."""
     seeds: list[int] = mix(key_hashes, seed, epoch, repeats).tolist()
     return seeds
 
@@ -65,6 +66,7 @@ def states(held: Sequence[Any] = ()) -> list[Any]:
 
 @contextlib.contextmanager
 def globals_kept(held: Sequence[Any] = ()) -> Iterator[None]:
+    """A context that restores the state of the global generators, and of these, when it ends."""
     before = states(held)
     try:
         yield

@@ -1,5 +1,6 @@
-"""How an epoch is cut into steps, and a step among the ranks. Nothing here has state."""
+"""Divides an epoch into steps, and each step among the ranks. Nothing here has state."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from lightning_lazydata.sampling.samplers import Sampler
 
 @dataclass(frozen=True)
 class Position:
-    """The start of a step: the data epoch, and the samples (of all ranks) and steps that it has had."""
+    """The start of a step: its epoch, and how many samples (of all ranks) and steps of that epoch came before."""
 
     epoch: int = 0
     consumed: int = 0
@@ -19,7 +20,10 @@ class Position:
 
 @dataclass(frozen=True)
 class EpochSteps:
-    """`batch` is the batch size times the ranks. Steps depend only on that product, so ranks can change."""
+    """The division of an epoch of `size` samples into steps.
+
+    `batch` is the batch size times the ranks. Steps depend only on that product, so a run can resume on other ranks.
+    """
 
     size: int
     batch: int
@@ -32,6 +36,7 @@ class EpochSteps:
         return self.size // self.batch if self.drop_last else -(-self.size // self.batch)
 
     def take(self, consumed: int) -> int:
+        """The number of samples, of all ranks, in the step that follows `consumed` samples."""
         left = max(0, self.size - consumed)
         if self.drop_last:
             return self.batch if left >= self.batch else 0
@@ -46,6 +51,7 @@ class EpochSteps:
         return Position(position.epoch + 1) if over else position
 
     def after(self, position: Position, steps: int = 1) -> Position:
+        """The position so many steps later, which may be in a later epoch."""
         while steps:
             # Up to the tail or the limit, every step is a full one, so they are taken in one stride.
             full = (self.size - position.consumed) // self.batch - 1
@@ -54,24 +60,33 @@ class EpochSteps:
             position, steps = self.settled(Position(position.epoch, consumed, position.step + stride)), steps - stride
         return position
 
+    def positions(self, start: Position) -> Iterator[Position]:
+        """The position of each step of a pass. A pass that starts mid-epoch runs on into the next epoch."""
+        for _ in range(self.steps):
+            yield start
+            start = self.after(start)
+
 
 @dataclass(frozen=True)
 class BatchRequest:
-    """One rank's part of a step: rows of the index, and all else that their pixels depend on."""
+    """What one batch is to hold: rows of the index, and all else that their pixels depend on."""
 
     rows: Array
+    #: For each row, a number that differs between its draws in one epoch, so that each is augmented differently.
     repeats: Array
     seed: int
     epoch: int
 
     @classmethod
     def once(cls, rows: Array, seed: int = 0, epoch: int = 0) -> "BatchRequest":
-        """Each of the rows, as it is drawn the first time."""
+        """A request for the first draw of each row."""
         return cls(rows, np.zeros(len(rows), np.int64), seed, epoch)
 
 
 @dataclass(frozen=True)
 class BatchSampler:
+    """Gives one rank its samples for any step. It works with every sampler."""
+
     sampler: Sampler
     epoch_steps: EpochSteps
     seed: int

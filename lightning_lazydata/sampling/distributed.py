@@ -1,4 +1,4 @@
-"""This process among its peers: under a running Trainer, under Fabric or plain torch.distributed, or alone."""
+"""The rank and device of this process: under a running Trainer, under Fabric or torch.distributed, or alone."""
 
 import os
 from typing import Any, TypeVar
@@ -36,7 +36,7 @@ def ranks_on_node(trainer: Trainer | None) -> int:
 
 
 def from_rank_zero(trainer: Trainer | None, value: T) -> T:
-    """Every rank must call this at the same point."""
+    """Rank 0's value. Every rank must call this at the same point."""
     if trainer := running(trainer):
         return trainer.strategy.broadcast(value)
     values = [value]

@@ -1,4 +1,4 @@
-"""Decides each pass of a loader: its seed, its ranks and where it starts."""
+"""Decides how each pass over a split starts: with which seed, in which epoch, and at which step."""
 
 import dataclasses
 import os
@@ -24,14 +24,14 @@ class HasTrainer(Protocol):
 
 @dataclass(frozen=True)
 class SamplingConfig:
-    """What a loader goes through."""
+    """How one loader draws its samples and groups them into batches."""
 
     split: str
     stage: str
     sampler: Sampler
     batch_size: int
     drop_last: bool
-    #: A hash of the samples and of how they are drawn.
+    #: A hash of the samples and of how they are drawn. A run resumes mid-epoch only if it is unchanged.
     fingerprint: str
 
     @property
@@ -40,7 +40,10 @@ class SamplingConfig:
 
 
 class EpochTracker:
-    """One for each DataModule, shared by its loaders."""
+    """Keeps the seed and the current epoch of a DataModule. All of its loaders share one.
+
+    Inside `trainer.fit`, the position comes from `resume`. Elsewhere, each training pass counts as an epoch.
+    """
 
     def __init__(self, owner: HasTrainer, seed: int | None) -> None:
         self._owner, self._given_seed = owner, seed
@@ -52,17 +55,19 @@ class EpochTracker:
 
     @property
     def trainer(self) -> Trainer | None:
+        """The module's Trainer, while it is running."""
         return distributed.running(self._owner.trainer)
 
     @property
     def fitting(self) -> Trainer | None:
+        """The module's Trainer, while it is inside `fit`."""
         return trainer if (trainer := self.trainer) and trainer.state.fn == TrainerFn.FITTING else None
 
     def _own_seed(self) -> int:
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._given_seed is None else self._given_seed
 
     def agree_on_seed(self) -> None:
-        """Settles the seed, as rank 0's. Every rank must call this."""
+        """Makes every rank use the seed of rank 0. Every rank must call this."""
         self._agreed_seed = distributed.from_rank_zero(self.trainer, self._own_seed())
 
     @property
@@ -88,7 +93,7 @@ class EpochTracker:
         )
 
     def begin(self, sampling: SamplingConfig, chosen: int | None, at_least: int) -> tuple[BatchSampler, Position]:
-        """Opens a pass. Outside a fit, it is the `chosen` epoch, or else the next one that is `at_least` that."""
+        """Starts a pass. Outside a fit, its epoch is `chosen`, or else the next one, but no lower than `at_least`."""
         if sampling.trains and not self.trainer:
             self.agree_on_seed()
         batch_sampler = self.batch_sampler(sampling)

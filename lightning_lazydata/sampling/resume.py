@@ -1,7 +1,8 @@
-"""Where training stands in the data, told from the batches that the Trainer has processed.
+"""Exact resume: works out the position in the data from the number of batches that the Trainer has processed.
 
 Counting what the loader yields would run ahead of training, and Lightning hands a loader's own state back only from
-some checkpoints. So the cursor keeps a mark, and advances it by a counter that every checkpoint restores.
+some checkpoints. So a position is saved with the Trainer's batch counter, which every checkpoint restores, and is
+advanced by as many steps as that counter has gained since.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ def _progress(trainer: Trainer) -> Any:
 
 @dataclass(frozen=True)
 class ResumeState:
-    """The position when the Trainer had processed so many batches, and what has been in force since."""
+    """The position in the data after `processed` batches, with the settings under which later steps are taken."""
 
     position: Position
     processed: int
@@ -61,7 +62,7 @@ class ResumeState:
 
 
 class ResumeTracker:
-    """It belongs to one Trainer at a time: a new Trainer starts at epoch 0, and the same one goes on."""
+    """Follows one Trainer's position in the data. A new Trainer starts at epoch 0, and the same one goes on."""
 
     def __init__(self) -> None:
         self._progress: Any = None
@@ -72,7 +73,7 @@ class ResumeTracker:
         return self._saved if trainer is not None and _progress(trainer) is self._progress else None
 
     def _awaits_counter(self, saved: ResumeState) -> bool:
-        """Lightning restores its counter only after `on_fit_start`, where a model may already look at a batch."""
+        """Whether Lightning has yet to restore its counter, as in `on_fit_start`, where a model may read a batch."""
         return self._restored and self._progress.total.processed < saved.processed
 
     def seed(self, trainer: Trainer | None) -> int | None:
@@ -102,6 +103,7 @@ class ResumeTracker:
     def _carried_over(
         self, old: ResumeState, epoch_steps: EpochSteps, seed: int, fingerprint: str, warns: bool
     ) -> Position:
+        """Where to go on from `old`. If the data or the seed has changed, that is the start of the next epoch."""
         position = old.position
         warns = warns and (position.consumed > 0 or (self._restored and old.processed > 0))
         if (fingerprint, seed) != (old.fingerprint, old.seed):

@@ -1,4 +1,8 @@
-"""Which sample stands at each place of an epoch: a pure function of the seed and the epoch."""
+"""Samplers, which say which sample stands at each place of an epoch.
+
+A sampler is a pure function of the seed, the epoch and the place, so any step can be worked out without the earlier
+ones. To add one, subclass `Sampler`, override `at`, and choose it in `training.py`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -42,13 +46,14 @@ def permute(places: Array, size: int, key: int) -> Array:
 
 
 def _in_windows(places: Array, size: int, key: int) -> Array:
+    """As `permute`, for `shuffle="shards"`: samples that are near in the epoch come from few runs of neighbours."""
     mixed = np.empty_like(places)
     for window in np.unique(places // WINDOW).tolist():
         first, inside = window * WINDOW, places // WINDOW == window
         mixed[inside] = first + permute(places[inside] - first, min(WINDOW, size - first), _key(key, window))
     whole = mixed < size // RUN * RUN
     mixed[whole] = permute(mixed[whole] // RUN, size // RUN, key) * RUN + mixed[whole] % RUN
-    # Turning the whole keeps the last, short run from always being the same samples.
+    # Rotating the whole keeps the last, short run from always being the same samples.
     return np.asarray((mixed + key % size) % size)
 
 
@@ -67,7 +72,7 @@ def _looked_up(places: Array, size: int, block: Callable[[int], tuple[Array, Arr
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """An epoch of `size` draws from `count` samples. A plain permutation, unless it has weights or another size."""
+    """Draws an epoch of `size` from `count` samples. Without weights, and with `size == count`, it is a permutation."""
 
     count: int
     size: int
@@ -78,7 +83,7 @@ class Sampler:
     _recent: dict[tuple[int, ...], tuple[Array, Array]] = field(default_factory=dict, repr=False)
 
     def at(self, seed: int, epoch: int, places: Array) -> tuple[Array, Array]:
-        """The samples at these places, and for each, how many times it has been drawn besides."""
+        """The samples at these places, and for each, which of that sample's draws in the epoch this is."""
         return _looked_up(places, BLOCK, functools.partial(self._block, seed, epoch))
 
     def _block(self, seed: int, epoch: int, block: int) -> tuple[Array, Array]:
@@ -107,9 +112,9 @@ class Sampler:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LengthGroupedSampler(Sampler):
-    """The same draws, moved within pools of steps so that each step has samples of like length."""
+    """Makes the draws of `Sampler`, and sorts them within pools of steps so that a step has samples of like length."""
 
-    #: The length of each sample, by an array of them.
+    #: A column with the length of each sample.
     lengths: Any
     #: The samples of one step, on all ranks.
     step: int
@@ -129,8 +134,8 @@ class LengthGroupedSampler(Sampler):
             # A last, short step is left as it was drawn, or drop_last would always drop the longest.
             moved, steps = np.arange(len(samples)), len(samples) // self.step
             ranked = np.argsort(self.lengths[samples[: steps * self.step]], kind="stable").reshape(steps, self.step)
-            turns = permute(np.arange(steps), steps, _key(seed, epoch, 2, pool)) if self.shuffle else slice(None)
-            moved[: ranked.size] = ranked[turns].ravel()
+            step_order = permute(np.arange(steps), steps, _key(seed, epoch, 2, pool)) if self.shuffle else slice(None)
+            moved[: ranked.size] = ranked[step_order].ravel()
             self._pools[seed, epoch, pool] = samples[moved], repeats[moved]
         return self._pools[seed, epoch, pool]
 
@@ -139,10 +144,10 @@ class LengthGroupedSampler(Sampler):
 def _first_draws(sampler: Sampler, key: int) -> Array:
     """The number of draws before each sample's first. Each gets its expected number, rounded up or down at random."""
     weights = np.ones(sampler.count) if sampler.weights is None else sampler.weights
-    turns = mix(np.arange(sampler.count), key)
-    line = np.argsort(turns) if sampler.strata is None else np.lexsort((turns, sampler.strata))
-    reached = np.cumsum(weights[line], dtype=np.float64)
+    keys = mix(np.arange(sampler.count), key)
+    shuffled = np.argsort(keys) if sampler.strata is None else np.lexsort((keys, sampler.strata))
+    reached = np.cumsum(weights[shuffled], dtype=np.float64)
     ends = np.floor(reached / reached[-1] * sampler.size + key % 2**20 / 2**20).astype(np.int64)
     draws = np.empty(sampler.count, np.int64)
-    draws[line] = np.diff(ends, prepend=0)
+    draws[shuffled] = np.diff(ends, prepend=0)
     return np.asarray(np.cumsum(draws) - draws, np.min_scalar_type(-sampler.size - 1))

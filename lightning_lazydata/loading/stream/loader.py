@@ -32,7 +32,7 @@ _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 class _RankGroup:
-    """The ranks, in a group of their own on the CPU, so that asking them never waits for a GPU."""
+    """A process group of all ranks on the CPU, so that talking to them never waits for a GPU."""
 
     def __init__(self, world: int) -> None:
         self._group = None
@@ -51,7 +51,7 @@ class _RankGroup:
         return values
 
     def share(self, holds: bool) -> float:
-        """Of how many of the ranks this holds, from 0 to 1."""
+        """The fraction of the ranks that gave True."""
         if self._group is None:
             return float(holds)
         count = torch.tensor(int(holds))
@@ -60,7 +60,7 @@ class _RankGroup:
 
 
 class _ReaderDataset(system.CloudPickleMixin, Dataset[tuple[Packed, Loan]]):
-    """The dataset that torch's workers hold. They get tasks in turn: each one's first opens its pass."""
+    """Runs one reader in each of torch's workers. Their first task opens the pass, and each later one makes a batch."""
 
     def __init__(self, readers: list[StreamReader], on_start: Callable[[int], None] | None) -> None:
         self._readers, self._on_start = readers, on_start
@@ -72,14 +72,14 @@ class _ReaderDataset(system.CloudPickleMixin, Dataset[tuple[Packed, Loan]]):
         if task >= len(self._readers):
             return self._allocator.dumps(self._reader.next(self._allocator)), self._allocator.end_task()
         if self._on_start is not None:
-            with self._reader.as_shown():
+            with self._reader.dataset_context():
                 info: Any = torch.utils.data.get_worker_info()
                 self._on_start(info.id)
         return self._allocator.dumps(self._reader.open()), self._allocator.end_task()
 
 
 class _SharedMemoryDataset(Dataset[tuple[Packed, Loan]]):
-    """Gives a worker its buffers. It stands apart because only multiprocessing's own pickler can send `slots`."""
+    """Gives a `_ReaderDataset` its buffers. It is apart because only multiprocessing's pickler can send `slots`."""
 
     def __init__(self, worker: _ReaderDataset, slots: SharedSlots) -> None:
         self._worker, self._slots = worker, slots
@@ -93,7 +93,7 @@ class _SharedMemoryDataset(Dataset[tuple[Packed, Loan]]):
 
 @dataclass(eq=False)
 class StreamDataset(IterableDataset[Any]):
-    """Each iteration is a pass of finished batches."""
+    """A stream as an IterableDataset of finished batches. Each iteration is one pass."""
 
     split: str
     config: StreamConfig
@@ -155,7 +155,7 @@ class StreamDataset(IterableDataset[Any]):
             processes.close()
 
     def _check(self, heads: list[tuple[int, bytes]]) -> None:
-        """Readers of one shard must get the same items, and readers of different ones must not."""
+        """Raises unless readers of one shard got the same first items, and readers of different shards did not."""
         place, seen = self.config.stream.place(), defaultdict[int, set[bytes]](set)
         for shard, head in heads:
             seen[shard].add(head)
@@ -175,6 +175,7 @@ class StreamDataset(IterableDataset[Any]):
             )
 
     def _in_step(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
+        """Yields batches for as long as every rank has one."""
         trainer = self.epochs.trainer
         # Prediction exchanges nothing between ranks, so none has to wait for another, or to leave a sample out.
         if trainer and trainer.state.fn == TrainerFn.PREDICTING:
@@ -207,7 +208,7 @@ def _until_all_end(results: Iterator[Collated | None], readers: int) -> Iterator
 
 
 class StreamLoader(DataLoader[Any]):
-    """Yields finished batches. Lightning and Fabric leave the loader of an IterableDataset undivided."""
+    """The DataLoader of a stream. Lightning and Fabric leave the loader of an IterableDataset undivided."""
 
     dataset: StreamDataset
 

@@ -1,4 +1,4 @@
-"""One worker's way through a stream: read, shuffle, keep its own share, and make batches of it."""
+"""Reads a stream in one worker: shuffles it, keeps the worker's share, and makes batches of that."""
 
 import contextlib
 import itertools
@@ -32,13 +32,13 @@ from lightning_lazydata.sources.datasets.stream import Stream
 _BLOCK = 32
 _HEAD = 4
 
-#: An item, after its place in what the dataset gave.
+#: An item's place in what the dataset gave, and the item.
 Numbered = tuple[int, Any]
 
 
 @dataclass(frozen=True)
 class ShardInfo:
-    """Which reader this is, and what the dataset divides itself among."""
+    """A reader's rank and worker, and whether the user's dataset divides itself among those."""
 
     rank: int = 0
     world: int = 1
@@ -48,20 +48,20 @@ class ShardInfo:
 
     @property
     def shard(self) -> tuple[int, int]:
-        """Which of how many different streams this reader gets."""
+        """The number of the shard that the user's dataset gives this reader, and the count of shards."""
         if self.sharded_by == "ranks":
             return self.rank, self.world
         return (self.rank * self.workers + self.worker, self.world * self.workers) if self.sharded_by else (0, 1)
 
     @property
-    def shown(self) -> tuple[int, int]:
-        """The worker and the count of workers that the dataset is told of."""
+    def worker_info(self) -> tuple[int, int]:
+        """The `id` and `num_workers` that `get_worker_info()` gives the user's dataset."""
         return {"workers": self.shard, "both": (self.worker, self.workers)}.get(self.sharded_by or "", (0, 1))
 
 
 @dataclass(frozen=True)
 class StreamConfig(CloudPickleMixin):
-    """What is the same for every reader and every pass of a loader."""
+    """A stream with its stages and batching options, which are the same for every reader and every pass."""
 
     stream: Stream
     fixed: Stage
@@ -73,7 +73,7 @@ class StreamConfig(CloudPickleMixin):
     limit: int | None = None
 
     def collator(self, part: list[Numbered], shard: int = 0) -> Collator:
-        """Takes these items through `fixed`, and serves them as the rows of an index of their own."""
+        """A collator over these items after `fixed`. They are the rows of a small index of their own."""
         keys, samples = [f"item {number} of shard {shard}" if shard else f"item {number}" for number, _ in part], []
         with self.fixed.isolated():
             for key, (number, item) in zip(keys, part, strict=True):
@@ -85,7 +85,7 @@ class StreamConfig(CloudPickleMixin):
 
 
 class StreamReader:
-    """For one pass. Readers of the same shard see the same items in the same order, so they divide it in silence."""
+    """Reads one pass. Readers of one shard see the same items in the same order, so they divide it without talking."""
 
     def __init__(
         self, config: StreamConfig, shard_info: ShardInfo, seed: int, epoch: int, image_format: ImageFormat
@@ -103,9 +103,9 @@ class StreamReader:
         return int(mix(np.zeros(1), self._seed, self._epoch, *salts)[0])
 
     @contextlib.contextmanager
-    def as_shown(self, block: int = -1) -> Iterator[None]:
-        """The user's code runs inside this, with the worker and the random state that its shard's readers share."""
-        number, count = self._shard_info.shown
+    def dataset_context(self, block: int = -1) -> Iterator[None]:
+        """A context for the user's dataset, with the worker info and random state that a shard's readers share."""
+        number, count = self._shard_info.worker_info
         real, dataset = torch_worker._worker_info, self._config.stream.dataset  # noqa: SLF001
         info: Any = torch_worker.WorkerInfo
         torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)  # noqa: SLF001
@@ -119,7 +119,7 @@ class StreamReader:
     def _read(self) -> Iterator[Any]:
         items = self._config.stream.items(self._epoch)
         for block in itertools.count():
-            with self.as_shown(block):
+            with self.dataset_context(block):
                 part = list(itertools.islice(items, _BLOCK))
             yield from part
             if len(part) < _BLOCK:
