@@ -1,4 +1,4 @@
-"""What a table's features become in a batch: codes and statistics, fitted on the training split alone."""
+"""Encodes a table's features for a batch, with category codes and statistics fitted on the training split alone."""
 
 import functools
 from collections.abc import Iterator
@@ -21,10 +21,13 @@ _TRIAL_ROWS = 4096
 
 @dataclass(frozen=True)
 class Encoding:
-    """Plain values, as a checkpoint holds them. Code 0 is a category that is missing, or that training did not have."""
+    """Turns feature columns into float32: codes categories, standardizes numbers, and fills missing values.
+
+    Its fields are plain values, so a checkpoint can hold them. Code 0 is a missing or unseen category.
+    """
 
     names: list[str]
-    #: For each column of categories, those that have the codes from 1 on.
+    #: For each categorical column, its categories in the order of their codes, which start at 1.
     categories: dict[str, list[str]]
     mean: list[float]
     std: list[float]
@@ -42,7 +45,7 @@ class Encoding:
 
     @classmethod
     def for_trial(cls, index: Index, splits: Splits) -> Self | None:
-        """A quick stand-in, for trying live steps before the real one is fitted or loaded. Its codes are valid."""
+        """A quick encoding from a few rows, for trying steps before the real one exists. Its codes stay in range."""
         if not index.meta.features:
             return None
         split, rows = next(iter(splits.rows.items()))
@@ -54,7 +57,7 @@ class Encoding:
         return tuple(len(self.categories[name]) + 1 if name in self.categories else 0 for name in self.names)
 
     def check(self, index: Index) -> None:
-        """Holds other rows to the columns that these were fitted on."""
+        """Raises unless the index has the feature columns that this was fitted on, with the same kinds."""
         meta = index.meta.features
         if not meta or meta["names"] != self.names:
             raise ConfigError(
@@ -72,7 +75,7 @@ class Encoding:
 
     @functools.cached_property
     def _terms(self) -> tuple[Array, Array, Array]:
-        """What is taken from each number, what it is then multiplied by, and what stands for a missing one."""
+        """For each column: the shift to subtract, the scale to multiply by, and the fill for a missing value."""
         mean, std = np.array(self.mean), np.array(self.std)
         shift = mean * self.standardize
         fill = {"mean": mean - shift, "keep": np.nan}[self.missing] if isinstance(self.missing, str) else self.missing
@@ -80,7 +83,7 @@ class Encoding:
 
     @functools.cached_property
     def _codes(self) -> list[tuple[int, str, "_Codes"]]:
-        """For each column of categories: its place, its column in the index, and its codes."""
+        """For each categorical feature: its position, its column in the index, and its code lookup."""
         return [(self.names.index(n), f"_category_hash:{n}", _Codes(known)) for n, known in self.categories.items()]
 
     def __call__(self, index: Index, rows: Array) -> Array:
@@ -90,11 +93,11 @@ class Encoding:
             raw -= shift
             raw *= scale
         features: Array = raw.astype(np.float32)
-        for place, column, codes in self._codes:
-            # A column that has only gaps was never seen to hold categories.
-            features[:, place] = codes(index.columns[column].take(rows)) if column in index.columns else 0
-        gaps = np.flatnonzero(np.isnan(features))
-        features.put(gaps, fill[gaps % len(fill)])
+        for position, column, codes in self._codes:
+            # The index has no hashes for a column whose values are all missing.
+            features[:, position] = codes(index.columns[column].take(rows)) if column in index.columns else 0
+        missing_at = np.flatnonzero(np.isnan(features))
+        features.put(missing_at, fill[missing_at % len(fill)])
         return features
 
     def to_stored(self) -> dict[str, Any]:
@@ -114,7 +117,7 @@ class Encoding:
 
 
 class _Codes:
-    """From categories' hashes to their codes. A hash's last bits lead to most; searching takes three times as long."""
+    """Maps category hashes to codes. A table on the low bits finds most; binary search, 3 times slower, the rest."""
 
     def __init__(self, categories: list[str]) -> None:
         self._hashes = np.concatenate([np.zeros(1, np.uint64), hash_texts(categories)]).view(np.int64)
@@ -153,7 +156,7 @@ def _categories(index: Index, rows: Array, name: str) -> list[str]:
 
 
 def _moments(features: Array, rows: Array) -> tuple[Array, Array]:
-    """Each column's mean and deviation, less its gaps. A column with no spread gets the deviation 1."""
+    """Each column's mean and standard deviation, ignoring NaN. A constant column gets the deviation 1."""
     width = features.shape[1]
     count, total, squares = np.zeros((3, width))
     for block in _blocks(rows, width):
@@ -164,5 +167,5 @@ def _moments(features: Array, rows: Array) -> tuple[Array, Array]:
     for block in _blocks(rows, width):
         squares += np.nansum((features.take(block, axis=0) - mean) ** 2, axis=0)
     std = np.sqrt(squares / count.clip(1))
-    # Summing leaves a constant such as 0.1 a deviation of rounding errors.
+    # Rounding errors give a constant such as 0.1 a tiny deviation, which counts as none.
     return mean, np.where(std > 1e-11 * np.abs(mean), std, 1.0)

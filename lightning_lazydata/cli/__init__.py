@@ -45,17 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Whatever a user's step prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _print_stderr(f"warning: {message}")
             report = command.run(args)
-        _show(json.dumps(report, default=_plain, indent=2) if args.json else str(report))
+        _print_stdout(json.dumps(report, default=_to_json, indent=2) if args.json else str(report))
     except KeyboardInterrupt:
-        _say("interrupted")
+        _print_stderr("interrupted")
         return _INTERRUPTED
     except Exception as error:
         if args.traceback:
             raise
         expected = isinstance(error, LazyDataError | OSError)
-        _say(
+        _print_stderr(
             f"error: {error}" if expected else f"error: {type(error).__name__}: {error}\nAdd --traceback to see where."
         )
         return _ERROR
@@ -88,7 +88,7 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {key: getattr(value, key) for key in value.JSON_KEYS}  # type: ignore[union-attr]
     if isinstance(value, datetime.datetime):
@@ -96,16 +96,16 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _say(message: str) -> None:
+def _print_stderr(message: str) -> None:
     print(f"lazydata: {message}", file=sys.stderr)
 
 
-def _show(text: str) -> None:
+def _print_stdout(text: str) -> None:
     # A file's name may hold what the terminal's encoding cannot.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, flush=True)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would flush again at exit, and complain.
+        # The reader, such as `head`, closed the pipe. Python would flush again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

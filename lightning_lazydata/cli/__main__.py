@@ -1,3 +1,5 @@
+"""Runs the `lazydata` command as `python -m lightning_lazydata.cli`."""
+
 import sys
 
 from lightning_lazydata.cli import main

@@ -1,3 +1,5 @@
+"""`lazydata audit`: finds unreadable files, duplicates and missing classes."""
+
 import argparse
 from typing import TYPE_CHECKING
 

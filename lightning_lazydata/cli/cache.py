@@ -1,3 +1,5 @@
+"""`lazydata cache`: lists, verifies or cleans the caches."""
+
 import argparse
 import math
 

@@ -1,3 +1,5 @@
+"""`lazydata export`: writes a self-contained copy of the data to train from elsewhere."""
+
 import argparse
 
 

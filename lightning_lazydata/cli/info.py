@@ -1,3 +1,5 @@
+"""`lazydata info`: shows the splits, classes, sizes, steps and cache."""
+
 import argparse
 
 

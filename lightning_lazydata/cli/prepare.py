@@ -1,3 +1,5 @@
+"""`lazydata prepare`: builds or updates the cache."""
+
 import argparse
 
 

@@ -1,3 +1,5 @@
+"""`lazydata preview`: writes a picture of samples, as they are cached and augmented."""
+
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +9,8 @@ from lightning_lazydata.errors import ConfigError
 
 @dataclass(frozen=True)
 class Written:
+    """The report of `lazydata preview`: the PNG file that it wrote."""
+
     path: Path
     width: int
     height: int

@@ -1,4 +1,4 @@
-"""From a command's overrides and config options to the DataModule's arguments, and the DataModule."""
+"""Composes the Hydra config from a command's arguments, and builds the DataModule from it."""
 
 import argparse
 import os
@@ -66,15 +66,15 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
         )
     overrides = [word for word in args.overrides if word not in paths]
     try:
-        whole = _compose(args.config_dir, args.config_name, overrides)
-        if not isinstance(whole.get("data"), DictConfig):
+        composed = _compose(args.config_dir, args.config_name, overrides)
+        if not isinstance(composed.get("data"), DictConfig):
             raise ConfigError("The config has no `data` node. Add `- data: lazy` to its defaults, or pass +data=lazy.")
         if args.config_dir is None and args.config_name is None:
-            for key in whole.keys() - {"data", "hydra"}:
-                warn(f"{key!s} is not under `data`, so it has no effect.{_meant(str(key))}")
+            for key in composed.keys() - {"data", "hydra"}:
+                warn(f"{key!s} is not under `data`, so it has no effect.{_prefix_hint(str(key))}")
         if paths:
-            _set_root(whole, paths[0])
-        return _resolved(whole)
+            _set_root(composed, paths[0])
+        return _resolved(composed)
     except OverrideParseException as error:
         key, _, value = error.override.partition("=")
         quoted = shlex.quote(key + '="' + value.replace('"', r"\"") + '"')
@@ -82,7 +82,7 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
             f"Hydra cannot parse the override {error.override!r}. Put its value in inner quotes: {quoted}"
         ) from error
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise ConfigError(_explained(error, args, overrides)) from error
+        raise ConfigError(_error_message(error, args, overrides)) from error
 
 
 def _is_path(word: str) -> bool:
@@ -102,7 +102,7 @@ def _compose(folder: str | None, name: str | None, overrides: list[str]) -> Dict
         there = sorted(path.stem for path in Path(place).glob("*.yaml"))
         hint = suggest(name, there) if there else "That folder has no .yaml file."
         raise MissingFileError(f"There is no config {file}. Check --config-dir and --config-name. {hint}")
-    # The shipped groups are on offer even to a project that has not opted in.
+    # Make the shipped config groups available even if the project has no `hydra.searchpath`.
     searched = [*OmegaConf.select(OmegaConf.load(file), "hydra.searchpath", default=[]), f"pkg://{_SHIPPED}"]
     if len(searched) == 1 and not any(word.lstrip("+").startswith("hydra.searchpath=") for word in overrides):
         overrides = [f"hydra.searchpath=[{searched[0]}]", *overrides]
@@ -110,16 +110,16 @@ def _compose(folder: str | None, name: str | None, overrides: list[str]) -> Dict
         return hydra.compose(name, overrides, return_hydra_config=True)
 
 
-def _set_root(whole: DictConfig, path: str) -> None:
-    """Set after composing, so that the path never meets Hydra's grammar."""
+def _set_root(composed: DictConfig, path: str) -> None:
+    """Sets the source's path in the composed config. As an override, it would have to fit Hydra's grammar."""
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
-    source = whole.data.get("source")
+    source = composed.data.get("source")
     if source in config.shipped_names("source"):
         raise ConfigError(f"data.source={source} would be taken for a path. Write data/source={source}, with a slash.")
     if not isinstance(source, DictConfig):
-        OmegaConf.update(whole, "data.source", literal, force_add=True)
+        OmegaConf.update(composed, "data.source", literal, force_add=True)
     elif any(key in source.keys() for key in ("root", "name", "_target_")):  # noqa: SIM118, `in` hides a ??? value
-        OmegaConf.update(whole, "data.source.root", literal, force_add=True)
+        OmegaConf.update(composed, "data.source.root", literal, force_add=True)
     else:
         raise ConfigError(
             f"The path {path!r} stands for data.source.root, but data.source has a source for each split. Say which "
@@ -127,20 +127,20 @@ def _set_root(whole: DictConfig, path: str) -> None:
         )
 
 
-def _resolved(whole: DictConfig) -> dict[str, Any]:
+def _resolved(composed: DictConfig) -> dict[str, Any]:
     # `${hydra:runtime.cwd}` reads this global.
     running = HydraConfig.instance()
     before = running.cfg
-    running.set_config(whole)
+    running.set_config(composed)
     try:
-        data: dict[str, Any] = config.plain(whole.data)
+        data: dict[str, Any] = config.plain(composed.data)
         return data
     finally:
         running.cfg = before
 
 
-def _explained(error: Exception, args: argparse.Namespace, overrides: list[str]) -> str:
-    """Hydra's message, less its dump of the search path; for a misspelt argument, the nearest name."""
+def _error_message(error: Exception, args: argparse.Namespace, overrides: list[str]) -> str:
+    """An error message from Hydra's, without the search path, and with the nearest name for a misspelt key."""
     message = str(error).partition("Config search path:")[0].strip()
     if unknown := re.match(r"Could not override 'data\.(\w+)'", message):
         config.check_keys([unknown[1]], _ARGUMENTS, "data")
@@ -149,13 +149,13 @@ def _explained(error: Exception, args: argparse.Namespace, overrides: list[str])
     if unknown := re.match(r"Could not override '([\w.]+)'", message):
         # Hydra's advice to add a `+` is of no use for a key that is misspelt, or that lacks its `data.`.
         groups = [word for word in overrides if "/" in word.partition("=")[0]]
-        if meant := _meant(unknown[1]) or _nearest_beside(unknown[1], args, groups):
-            return f"The config has no {unknown[1]}.{meant}"
+        if hint := _prefix_hint(unknown[1]) or _unknown_key_hint(unknown[1], args, groups):
+            return f"The config has no {unknown[1]}.{hint}"
     return f"{message}\n{error.__cause__}" if message.startswith("Error merging") and error.__cause__ else message
 
 
-def _meant(key: str) -> str:
-    """A sentence for a key that was given without its `data.`, or else nothing."""
+def _prefix_hint(key: str) -> str:
+    """A "Did you mean" hint for a key that was given without its `data.`, or else ""."""
     if key in ("source", "storage", "pipeline"):
         return f" Did you mean data/{key}?"
     if key in config.PARENT_OF and key not in _ARGUMENTS:
@@ -163,14 +163,14 @@ def _meant(key: str) -> str:
     return f" Did you mean data.{key}?" if key.partition(".")[0] in _ARGUMENTS else ""
 
 
-def _nearest_beside(key: str, args: argparse.Namespace, groups: list[str]) -> str:
+def _unknown_key_hint(key: str, args: argparse.Namespace, groups: list[str]) -> str:
     parent, _, name = key.rpartition(".")
-    whole = _compose(args.config_dir, args.config_name, groups)
-    if _STEP.match(key) and OmegaConf.select(whole, "data.pipeline") == config.shipped("pipeline/auto"):
+    composed = _compose(args.config_dir, args.config_name, groups)
+    if _STEP.match(key) and OmegaConf.select(composed, "data.pipeline") == config.shipped("pipeline/auto"):
         return " The default pipeline has no steps to edit. Name the preset too, as in data/pipeline=imagenet."
     if args.config_dir is None and args.config_name is None and not key.startswith("data."):
         return " Its keys start with `data.`; for others, give your own config with --config-name."
-    if isinstance(node := OmegaConf.select(whole, parent), str) and parent == "data.codec":
+    if isinstance(node := OmegaConf.select(composed, parent), str) and parent == "data.codec":
         return f" Give the codec whole, as in 'data.codec={{name:jpeg,{name}:...}}'."
     if not isinstance(node, DictConfig):
         return ""

@@ -1,3 +1,5 @@
+"""`lazydata tune`: times each step of loading, and finds faster settings."""
+
 import argparse
 import math
 import signal
@@ -21,7 +23,7 @@ def run(args: argparse.Namespace) -> object:
 
     from lightning_lazydata.tools.tune.tuner import tune
 
-    # Ended by a scheduler or by `timeout`, it still removes its trial cache.
+    # Treat SIGTERM as Ctrl-C, so that the trial cache is removed when a scheduler or `timeout` ends the run.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return tune(dm.loader_builder, args.seconds, data.keys())

@@ -1,4 +1,4 @@
-"""Keys, labels and groups in packed arrays, with no Python object per sample."""
+"""`Index`: the samples' keys, labels and groups in packed arrays, with no Python object per sample."""
 
 import io
 import itertools
@@ -103,18 +103,18 @@ def _column(values: Any) -> Column:
 
 
 def _packed(values: Any) -> Any:
-    """Rows of a column, with those of computed text packed as `Texts`."""
+    """A column in packed form: a lazy one is computed, and Python strings become `Texts`."""
     if not isinstance(values, LazyColumn | np.ndarray):
         return values
     return Texts.of(values) if values.dtype == object else np.asarray(values)
 
 
 class ColumnWriter:
-    """Hands columns to `append`, a block at a time, as the named arrays that `Index.load` reads."""
+    """Writes columns a block at a time, by calling `append` with the named arrays that `Index.load` reads."""
 
     def __init__(self, append: Callable[[str, Array], None]) -> None:
         self._append = append
-        #: For each column that has begun, the values that its ragged rows have had.
+        #: For each column written so far, the offset at which its next ragged block starts.
         self.ends: dict[str, int] = {}
 
     def __call__(self, name: str, block: Column) -> None:
@@ -131,7 +131,7 @@ class FeatureColumns(TypedDict):
     """The columns of a table that make up its `features`, and the source's options for them."""
 
     names: list[str]
-    #: `number` or `category`, or None for a column that holds only gaps.
+    #: `number` or `category`, or None for a column whose values are all missing.
     kinds: list[str | None]
     standardize: bool
     missing: str | float
@@ -139,19 +139,19 @@ class FeatureColumns(TypedDict):
 
 @dataclass(frozen=True)
 class IndexMeta:
-    """What an index knows besides its columns."""
+    """An index's metadata: everything that is not a column."""
 
     classes: list[str] = field(default_factory=list)
     #: The splits that the codes in the column `_split` stand for, if the source decides them.
     splits: list[str] = field(default_factory=list)
-    #: Why samples cannot be read, by their rows.
+    #: For each unreadable row, the reason.
     unreadable: dict[int, str] = field(default_factory=dict)
     #: The files whose lines are the samples.
     files: list[str] = field(default_factory=list)
     features: FeatureColumns | None = None
     #: What cached tokens are padded with.
     pad_id: int = 0
-    #: The cache's store that holds the records, and the shards there that the column `_shard` counts.
+    #: The cache's store that holds the records, and its shards, which the column `_shard` indexes.
     store: str | None = None
     shards: list[str] = field(default_factory=list)
 
@@ -183,7 +183,7 @@ class IndexMeta:
 
 
 class Index:
-    """What a source lists: one row for each sample.
+    """A table of a source's samples, with one row for each. `Source.scan` returns it.
 
     Args:
         keys: each sample's stable, unique name.
@@ -258,7 +258,7 @@ class Index:
 
     @property
     def class_ids(self) -> Array | None:
-        """The labels, if each is one class."""
+        """The labels if each is a single class id, or else None."""
         labels: Array | None = self.columns.get("label")
         return labels if labels is not None and labels.ndim == 1 and labels.dtype.kind == "i" else None
 

@@ -16,23 +16,23 @@ import xxhash
 Array = npt.NDArray[Any]
 Sample = dict[str, Any]
 
-# From an image's height and width, the height, width and interpolation that it is about to be resized to.
+# Maps an image's height and width to the height, width and interpolation of the resize that comes next.
 ResizePlan = Callable[[int, int], tuple[int, int, int]]
 
 
 @dataclass(frozen=True)
 class Encoded(ABC):
-    """A field as its file holds it. It identifies the content, and is decoded only if the cache lacks the result."""
+    """A field's undecoded bytes, such as a JPEG file. They are hashed, and decoded only on a cache miss."""
 
     data: bytes
 
     @abstractmethod
     def decode(self, resize: ResizePlan | None = None) -> Array:
-        """Raises UnreadableError for bad data. Given `resize`, it may return the image already resized."""
+        """Decodes the data, or raises UnreadableError. Given `resize`, it may return the image already resized."""
 
     @abstractmethod
     def signature(self) -> str:
-        """What the digest holds besides the bytes. Caches are filed by it, so its wording may never change."""
+        """Text that is hashed with the bytes, such as decoding options. Caches are keyed by it: never reword it."""
 
 
 class LazyImage(NamedTuple):
@@ -49,7 +49,7 @@ def with_channels(image: Array) -> Array:
 
 
 def digest(sample: Sample) -> bytes:
-    """16 bytes that identify what a source read, wherever it was read from."""
+    """A 16-byte hash of a sample's content, which does not depend on where it was read from."""
     hasher = xxhash.xxh3_128()
     content: bytes | Array
     for name, value in sorted(sample.items()):
@@ -69,12 +69,12 @@ def size_of(sample: Sample) -> int:
 
 
 def as_bytes(array: Array) -> Array:
-    """The array's bytes in C order, with no copy where they already lie so."""
+    """The array's bytes in C order. A contiguous array is not copied."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
-    """Whether two samples hold equal arrays. Floats may differ by the tolerance, or by less in a faint array."""
+    """Whether two samples hold equal arrays. Floats may differ by `tolerance`, scaled down if all are below 1."""
 
     def equal(one: Array, other: Array) -> bool:
         if one.shape != other.shape or one.dtype != other.dtype:
@@ -92,11 +92,11 @@ BOX_FIELDS = ("labels", "box_ids", "iscrowd", "keypoints")
 
 
 def keep_boxes(sample: Sample, boxes: Array, rows: Array) -> Sample:
-    """The sample with new boxes, which came from these rows of its old ones. Those with no area are dropped."""
+    """The sample with new boxes, clipped to the image, less empty ones. `rows` gives each one's old position."""
     height, width = sample["image"].shape[:2]
     boxes = np.clip(boxes, 0, [width, height, width, height]).astype(np.float32)
-    solid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return {**sample, "boxes": boxes[solid], **{f: sample[f][rows[solid]] for f in BOX_FIELDS if f in sample}}
+    has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return {**sample, "boxes": boxes[has_area], **{f: sample[f][rows[has_area]] for f in BOX_FIELDS if f in sample}}
 
 
 def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
@@ -110,7 +110,7 @@ def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
 
 
 def move_keypoints(sample: Sample, points: Array) -> Array:
-    """The sample's keypoints at new places. Those that left the image become (0, 0, 0), as COCO marks the absent."""
+    """The sample's keypoints, moved to `points`. Those outside the image become (0, 0, 0), COCO's mark for absent."""
     height, width = sample["image"].shape[:2]
     keypoints = np.array(sample["keypoints"], np.float32)
     keypoints[..., :2] = points.reshape(keypoints[..., :2].shape)

@@ -23,7 +23,7 @@ WHERE = "data.pipeline.batch"
 
 
 def transform_class(name: str, where: str) -> Any:
-    """In this stage, a config key names one of torchvision's v2 transforms."""
+    """The torchvision v2 transform class that a config key of this stage names."""
     kinds = {key: kind for key, kind in vars(v2).items() if isinstance(kind, type) and issubclass(kind, v2.Transform)}
     if name not in kinds:
         raise ConfigError(f"{where} is not a transform of torchvision.transforms.v2. {suggest(name, kinds)}")
@@ -90,7 +90,7 @@ def _parts(transform: Any) -> Iterator[Any]:
 
 
 class BatchStage(CloudPickleMixin):
-    """Its draws depend only on the seeds of the batch's samples, so they repeat on resume."""
+    """Runs the `batch` steps on a batch. It is seeded from the samples' seeds alone, so it repeats on resume."""
 
     def __init__(self, steps: Sequence[Step], classes: int) -> None:
         self._steps, self._classes = copy.deepcopy(tuple(steps)), classes
@@ -101,12 +101,12 @@ class BatchStage(CloudPickleMixin):
         device = batch["image"].device
         with torch.no_grad(), globals_kept(self._held), _generator_kept(device):
             for number, step in enumerate(self._steps):
-                own = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]
-                seed_globals(own[0], self._held)
+                step_seeds = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]
+                seed_globals(step_seeds[0], self._held)
                 if device.type != "cpu":
-                    torch.get_device_module(device).manual_seed(own[0])
+                    torch.get_device_module(device).manual_seed(step_seeds[0])
                 try:
-                    batch = self._runner(step.transform, batch)(batch, own)
+                    batch = self._runner(step.transform, batch)(batch, step_seeds)
                 except (LazyDataError, torch.OutOfMemoryError):
                     raise
                 except Exception as error:
@@ -118,7 +118,7 @@ class BatchStage(CloudPickleMixin):
 
     def _runner(self, transform: Any, batch: Sample) -> Callable[[Sample, list[int]], Sample]:
         if not isinstance(transform, torch.nn.Module) and not vision.is_transform(transform):
-            return functools.partial(_function, transform)
+            return functools.partial(_run_function, transform)
         for name in ("boxes", "keypoints"):
             if name in batch:
                 raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")
@@ -127,9 +127,9 @@ class BatchStage(CloudPickleMixin):
         if isinstance(transform, torch.nn.Module):
             transform.to(batch["image"].device)
         if _mixes(transform):
-            return functools.partial(_mixing, transform, self._classes)
+            return functools.partial(_run_mixing, transform, self._classes)
         in_torchvision = any(map(vision.is_transform, _parts(transform)))
-        return functools.partial(_each_sample if in_torchvision else _whole, transform)
+        return functools.partial(_run_per_sample if in_torchvision else _run_on_batch, transform)
 
 
 def _generator_kept(device: torch.device) -> Any:
@@ -138,33 +138,33 @@ def _generator_kept(device: torch.device) -> Any:
     )
 
 
-def _function(function: Callable[[Sample], Any], batch: Sample, seeds: list[int]) -> Sample:
+def _run_function(function: Callable[[Sample], Any], batch: Sample, seeds: list[int]) -> Sample:
     result = function(dict(batch))
     if not isinstance(result, dict):
         raise TypeError(f"it returned {type(result).__name__}, but a function must return the batch dict")
     return result
 
 
-def _leaves_masks_behind() -> TypeError:
+def _mask_error() -> TypeError:
     return TypeError("it sees only images, so masks would not follow; use torchvision's v2, Kornia or a function")
 
 
-def _whole(module: Any, batch: Sample, seeds: list[int]) -> Sample:
-    """Kornia draws for each sample by itself."""
+def _run_on_batch(module: Any, batch: Sample, seeds: list[int]) -> Sample:
+    """Calls a module once on the whole batch. Kornia draws separate parameters for each sample."""
     if "mask" not in batch:
         return {**batch, "image": module(batch["image"])}
     if not type(module).__module__.startswith("kornia.augmentation"):
-        raise _leaves_masks_behind()
-    together = config.extra("kornia.augmentation", "kornia").AugmentationSequential
-    together = module if isinstance(module, together) else together(module)
-    images, masks = together(batch["image"], batch["mask"][:, None].float(), data_keys=["input", "mask"])
+        raise _mask_error()
+    sequential = config.extra("kornia.augmentation", "kornia").AugmentationSequential
+    sequential = module if isinstance(module, sequential) else sequential(module)
+    images, masks = sequential(batch["image"], batch["mask"][:, None].float(), data_keys=["input", "mask"])
     return {**batch, "image": images, "mask": masks[:, 0].long()}
 
 
-def _each_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:
-    """torchvision draws once for each call, so each sample gets a call."""
+def _run_per_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:
+    """Calls a transform on each sample, since torchvision draws its parameters once per call."""
     if "mask" in batch and not isinstance(transform, v2.Transform):
-        raise _leaves_masks_behind()
+        raise _mask_error()
     results = []
     for position, seed in enumerate(seeds):
         torch.default_generator.manual_seed(seed)
@@ -175,18 +175,18 @@ def _each_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:
     return batch | {name: torch.stack(column) for name, column in zip(("image", "mask"), zip(*results), strict=False)}  # noqa: B905
 
 
-def _mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -> Sample:
-    """Each sample is mixed with the one before it, by its own draw. Class ids become rows of class shares."""
+def _run_mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -> Sample:
+    """Runs MixUp or CutMix on each sample and the one before it, with its own seed. Class ids become soft labels."""
     if "label" not in batch or "mask" in batch:
         raise TypeError("mixing needs a label for each image, and no mask")
     if "features" in batch:
         raise TypeError("features would not be mixed with their images and labels; use a function")
     images, labels = batch["image"], batch["label"]
     if labels.is_floating_point():
-        shares = labels
+        soft_labels = labels
     else:
-        shares = (labels if labels.ndim > 1 else torch.nn.functional.one_hot(labels, classes)).float()
-    rows = shares.reshape(len(shares), -1)
+        soft_labels = (labels if labels.ndim > 1 else torch.nn.functional.one_hot(labels, classes)).float()
+    rows = soft_labels.reshape(len(soft_labels), -1)
     images, rows = torch.cat([images[-1:], images]), torch.cat([rows[-1:], rows])
     mixed_images, mixed_rows = [], []
     for position, seed in enumerate(seeds):
@@ -194,4 +194,4 @@ def _mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -> Sa
         pair = transform(images[position : position + 2], rows[position : position + 2])
         mixed_images.append(pair[0][1])
         mixed_rows.append(pair[1][1])
-    return {**batch, "image": torch.stack(mixed_images), "label": torch.stack(mixed_rows).reshape(shares.shape)}
+    return {**batch, "image": torch.stack(mixed_images), "label": torch.stack(mixed_rows).reshape(soft_labels.shape)}

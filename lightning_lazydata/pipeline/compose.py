@@ -1,4 +1,4 @@
-"""Divides two existing Composes into stages that give the same results."""
+"""Splits a train and an eval Compose into `fixed`, `train` and `eval` stages that give the same results."""
 
 import dataclasses
 from typing import Any
@@ -29,13 +29,13 @@ def divide(train: Any, eval: Any) -> tuple[Stages, Setting]:
     fixed = _fixed_prefix(*live)
     rest = {name: _rest(steps, fixed) for name, steps in zip(given, live, strict=True)}
     if fixed and planners.resize_plan(fixed[0].transform):
-        # Before a bare resize, a large JPEG is decoded at a reduced scale, which the Compose would never have seen.
+        # Wrap a leading resize, or large JPEGs would be decoded at a reduced scale and differ from the Compose's.
         fixed = (dataclasses.replace(fixed[0], transform=albu.in_turn([fixed[0].transform])), *fixed[1:])
     return {"fixed": fixed, **rest}, setting
 
 
 def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step, ...]:
-    """The steps that both start with, while they are not random. Floats, at four times the size, stay live."""
+    """The leading steps that both share and that are not random. It stops before floats, which are 4 times larger."""
     sample = {"image": np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)}
     prefix = []
     for pair in zip(train, eval, strict=False):
@@ -55,7 +55,13 @@ def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step
 
 
 def _rest(steps: tuple[Step, ...], fixed: tuple[Step, ...]) -> tuple[Step, ...]:
-    """The steps after the fixed ones, led by a filter for any limits on the size of boxes that those left out."""
-    owed = [step.box_limits for step, shared in zip(steps, fixed, strict=False) if step.box_limits != shared.box_limits]
-    limits = {name: limit for name, limit in (owed[-1] if owed else {}).items() if name != "min_visibility"}
+    """The steps after the fixed ones. If those lost their box size limits, a filter that applies them comes first."""
+    dropped_limits = [
+        step.box_limits for step, shared in zip(steps, fixed, strict=False) if step.box_limits != shared.box_limits
+    ]
+    limits = {
+        name: limit
+        for name, limit in (dropped_limits[-1] if dropped_limits else {}).items()
+        if name != "min_visibility"
+    }
     return numbered([Step("BboxParams", albu.box_filter(), "keywords", limits)] * bool(limits) + [*steps[len(fixed) :]])

@@ -1,4 +1,4 @@
-"""The `normalize` setting, and the last move of an image: from height x width x channels to its place in a batch."""
+"""The `normalize` setting, and `write_image`, which normalizes an image as it copies it into a batch."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ WHERE = "data.pipeline.normalize"
 
 @dataclass(frozen=True)
 class Normalization:
-    """`(x / scale - mean) / std` in float32. Unless given, the scale is white for uint8 and uint16, and else 1."""
+    """`(x / scale - mean) / std` in float32. The default scale is 255 for uint8, 65535 for uint16, and else 1."""
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
@@ -62,13 +62,15 @@ class Normalization:
         return self.scale or {"uint8": 255.0, "uint16": 65535.0}.get(np.dtype(dtype).name, 1.0)
 
     def per_channel(self, channels: int) -> tuple[Array, Array]:
-        own = _IMAGENET_GREY if dataclasses.replace(self, scale=None) == IMAGENET and channels == 1 else self
-        if len(own.mean) not in (1, channels):
+        effective = _IMAGENET_GREY if dataclasses.replace(self, scale=None) == IMAGENET and channels == 1 else self
+        if len(effective.mean) not in (1, channels):
             raise ConfigError(
-                f"{WHERE} has {len(own.mean)} means, but the image has {channels} channels. "
+                f"{WHERE} has {len(effective.mean)} means, but the image has {channels} channels. "
                 "Give a mean and std for each, or use normalize=dataset."
             )
-        return np.resize(np.array(own.mean, np.float32), channels), np.resize(np.array(own.std, np.float32), channels)
+        return np.resize(np.array(effective.mean, np.float32), channels), np.resize(
+            np.array(effective.std, np.float32), channels
+        )
 
     def for_uint8(self, channels: int) -> tuple[Array, Array]:
         if self.white(np.uint8) == 255 and max(self.mean) > 1:
@@ -79,13 +81,13 @@ class Normalization:
         return self.per_channel(channels)
 
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
-        """Finishes uint8 images that are (..., channels, height, width), with the arithmetic of `write_image`."""
+        """Normalizes uint8 images of shape (..., channels, height, width), with the arithmetic of `write_image`."""
         mean, std = self.tensors(images, were_uint8=True)
         return images.float().div_(self.white(np.uint8)).sub_(mean).div_(std)
 
     def tensors(self, images: torch.Tensor, were_uint8: bool) -> list[torch.Tensor]:
-        """The mean and std on the images' device. They are kept there, since a copy would wait for all its work."""
-        return _on(images.device, self, images.shape[-3], were_uint8)
+        """The mean and std on the images' device. They are cached, since each copy to a GPU would synchronize it."""
+        return _device_tensors(images.device, self, images.shape[-3], were_uint8)
 
 
 UNIT = Normalization()
@@ -127,14 +129,17 @@ def _normalization(transform: Any, literally: bool) -> Normalization | None:
     if vision.stock_name(transform) == "Normalize":
         return Normalization.of(transform.mean, transform.std)
     if albu.stock_name(transform) == "Normalize" and transform.normalization == "standard" and transform.p >= 1:
-        # Its default of 255 is meant as white, which for floats and uint16 it is not.
+        # The default max_pixel_value of 255 is read as "the dtype's maximum", so floats and uint16 scale correctly.
         scale = None if transform.max_pixel_value == 255 and not literally else float(transform.max_pixel_value)
         return Normalization.of(transform.mean, transform.std, scale)
     return None
 
 
 def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[tuple[Step, ...], Normalization | None]:
-    """The steps less their only Normalize, and what it does, if it comes last: in a `Views`, last in every view."""
+    """Splits off a final Normalize, if it is the only one: the other steps, and its Normalization or None.
+
+    In a `Views`, it must be last in every view.
+    """
     last = steps[-1].transform if steps else None
     rest, found = steps[:-1], _normalization(last, literally)
     if isinstance(last, Views):
@@ -145,12 +150,12 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
 
 
 def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
-    """Takes a Normalize that closes the stages as the setting. One that other steps follow stays a step."""
+    """Moves a final Normalize out of the stages and into the setting. One that other steps follow stays a step."""
     fixed = stages["fixed"]
-    ways = {name: fixed + stages[name] for name in ("train", "eval") if _normalizes(fixed + stages[name])}
-    if not ways:
+    normalizing = {name: fixed + stages[name] for name in ("train", "eval") if _normalizes(fixed + stages[name])}
+    if not normalizing:
         return dict(stages), setting
-    closing = {without_closing(steps)[1] for steps in ways.values()}
+    closing = {without_closing(steps)[1] for steps in normalizing.values()}
     if setting not in (UNIT, None) and closing != {setting}:
         raise ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
     if None not in closing:
@@ -158,8 +163,8 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
             raise ConfigError("data.pipeline.train and eval close with different Normalize steps. Make them the same.")
         taken = {name: without_closing(stages[name])[0] for name in ("fixed", "train", "eval")}
         return {**stages, **taken}, closing.pop()
-    if len(ways) == 1:
-        (has,), (lacks,) = ways, {"train", "eval"} - set(ways)
+    if len(normalizing) == 1:
+        (has,), (lacks,) = normalizing, {"train", "eval"} - set(normalizing)
         raise ConfigError(
             f"data.pipeline.{has} has a Normalize among its steps and {lacks} has none, so their images would differ "
             f"in range. Add it to data.pipeline.{lacks}, or set {WHERE} in its place."
@@ -168,7 +173,9 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
 
 
 @functools.lru_cache(maxsize=16)
-def _on(device: torch.device, normalization: Normalization, channels: int, uint8: bool) -> list[torch.Tensor]:
+def _device_tensors(
+    device: torch.device, normalization: Normalization, channels: int, uint8: bool
+) -> list[torch.Tensor]:
     rows = normalization.for_uint8(channels) if uint8 else normalization.per_channel(channels)
     with torch.inference_mode(False):
         return [torch.from_numpy(values)[:, None, None].to(device) for values in rows]
@@ -176,7 +183,7 @@ def _on(device: torch.device, normalization: Normalization, channels: int, uint8
 
 @functools.lru_cache(maxsize=16)
 def _tables(normalization: Normalization, channels: int) -> tuple[list[Array], Array]:
-    """What each uint8 value becomes: a table for each channel, and the same interleaved."""
+    """Lookup tables from uint8 to normalized floats: one for each channel, and the same interleaved."""
     mean, std = normalization.for_uint8(channels)
     table = (np.arange(256, dtype=np.float32)[:, None] / np.float32(normalization.white(np.uint8)) - mean) / std
     return list(np.ascontiguousarray(table.T)), table[None]

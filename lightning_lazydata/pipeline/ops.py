@@ -1,6 +1,6 @@
 """Image ops: crops, resizes, pads and flips as plain numbers, each with the OpenCV call that carries it out.
 
-`apply` draws nothing. Its `out` is an optional output buffer, which may be ignored, so use the returned image.
+`apply` is not random. Its `out` is an optional output buffer, which may be ignored, so use the returned image.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ _COPY_BEFORE_FLIP_BYTES = 16384
 
 
 class Crop(NamedTuple):
+    """Crops to `image[top:bottom, left:right]`, without a copy."""
+
     top: int
     bottom: int
     left: int
@@ -25,6 +27,8 @@ class Crop(NamedTuple):
 
 
 class Resize(NamedTuple):
+    """Resizes to a height and width, with an OpenCV interpolation."""
+
     height: int
     width: int
     interpolation: int
@@ -40,6 +44,8 @@ class Resize(NamedTuple):
 
 
 class Pad(NamedTuple):
+    """Adds this many pixels on each side, with an OpenCV border mode."""
+
     top: int
     bottom: int
     left: int
@@ -53,6 +59,8 @@ class Pad(NamedTuple):
 
 
 class Flip(NamedTuple):
+    """Mirrors the image along one axis."""
+
     #: 0 swaps top and bottom, and 1 swaps left and right.
     axis: int
 

@@ -1,4 +1,4 @@
-"""A stage, from a list or a mapping, in Python or config, to its steps."""
+"""Parses a stage, given as a list or a mapping in Python or a config, into its steps."""
 
 import copy
 import dataclasses
@@ -24,17 +24,17 @@ def parse_stage(spec: Any, where: str) -> tuple[Step, ...]:
 
 
 def parse_with_form(spec: Any, where: str, on_image: bool = False) -> tuple[tuple[Step, ...], Takes]:
-    """The steps, and the form in which a Compose of them would leave the image.
+    """The steps, and the image type (PIL, tensor or float) that a Compose of them would return.
 
     With `on_image`, a function takes the image, as it does in a torchvision Compose.
     """
-    reading = _StageParser(where)
-    reading.add_all(_transforms(config.plain(spec), where), on_image, {})
-    return numbered(reading.steps), reading.offered
+    parser = _StageParser(where)
+    parser.add_all(_transforms(config.plain(spec), where), on_image, {})
+    return numbered(parser.steps), parser.offered
 
 
 def numbered(steps: Iterable[Step]) -> tuple[Step, ...]:
-    """The steps under names that differ: a second Blur is Blur_2."""
+    """The steps with unique names: a second Blur becomes Blur_2."""
     named: dict[str, Step] = {}
     for step in steps:
         name, number = step.name, 1
@@ -65,7 +65,7 @@ def _transforms(spec: Any, where: str) -> list[_Named]:
 
 
 def _check_turned_off(stage: dict[Any, Any], where: str) -> None:
-    """A misspelt `HorizontalFlp: null` would leave the step on."""
+    """Refuses a misspelt `HorizontalFlp: null`, which would leave the step on."""
     on = [name for name, entry in stage.items() if entry is not None and name in albu.classes()]
     for name in (str(name) for name, entry in stage.items() if entry is None):
         if _class_name(name) not in albu.classes() and (near := difflib.get_close_matches(name, on, 1, 0.85)):
@@ -97,8 +97,10 @@ def _from_entry(name: str, entry: Any, where: str) -> Any:
         raise ConfigError(f"{where} is not an albumentations transform. {fix}")
     for key in {"transforms", "first", "second"} & set(options):
         inner = [transform for _, transform in _transforms(options[key], f"{where}.{key}")]
-        if alien := [transform for transform in inner if not albu.is_transform(transform)]:
-            raise ConfigError(f"{where}.{key} holds only albumentations transforms. Move {_name(alien[0])} out of it.")
+        if foreign := [transform for transform in inner if not albu.is_transform(transform)]:
+            raise ConfigError(
+                f"{where}.{key} holds only albumentations transforms. Move {_name(foreign[0])} out of it."
+            )
         options[key] = inner if key == "transforms" else inner[0] if len(inner) == 1 else albu.in_turn(inner)
     return albu.make(name, config.instantiate(options, where), where)
 
@@ -109,14 +111,14 @@ def _name(transform: Any) -> str:
 
 
 class _StageParser:
-    """Makes steps of copies of the transforms, with each Compose opened up and each mere conversion left out."""
+    """Turns copies of transforms into steps. It flattens each Compose, and drops mere conversions such as ToTensor."""
 
     def __init__(self, where: str) -> None:
         self.where = where
         self.steps: list[Step] = []
-        #: How a torchvision Compose would hold the image at this point.
+        #: The image type that a torchvision Compose would have at this point.
         self.offered: Takes = "pil"
-        self._last_was_open = False
+        self._last_was_untyped = False
 
     def add_all(self, transforms: Iterable[_Named], on_image: bool, box_limits: Mapping[str, float]) -> None:
         for key, transform in transforms:
@@ -130,7 +132,7 @@ class _StageParser:
                 self._add(key or _name(transform), transform, on_image, box_limits)
 
     def _add(self, name: str, transform: Any, on_image: bool, box_limits: Mapping[str, float]) -> None:
-        where, follows_open, self._last_was_open = f"{self.where}.{name}", self._last_was_open, False
+        where, follows_untyped, self._last_was_untyped = f"{self.where}.{name}", self._last_was_untyped, False
         vision.check(transform, where)
         if isinstance(transform, Step):
             self.steps.append(transform)
@@ -144,27 +146,27 @@ class _StageParser:
         elif converts_to := vision.conversion(transform):
             self._convert(name, transform, converts_to)
         elif albu.is_transform(transform):
-            own = _copy(transform, where)
-            limits = box_limits or albu.box_limits(own)
-            albu.adopt(own, where)
-            self.steps.append(Step(name, own, "keywords", limits))
+            copied = _copy(transform, where)
+            limits = box_limits or albu.box_limits(copied)
+            albu.adopt(copied, where)
+            self.steps.append(Step(name, copied, "keywords", limits))
         elif not (on_image or vision.is_transform(transform)):
             self.steps.append(Step(name, _copy(transform, where), "sample"))
         elif not vision.does_nothing_here(transform):
             step = Step(name, _copy(transform, where), vision.form(transform, self.offered))
-            if follows_open and on_image and vision.is_users(transform):
+            if follows_untyped and on_image and vision.is_users(transform):
                 # It expects just what the step before it returns, which may be an array or a tuple of crops.
                 last = self.steps.pop()
                 step = Step(f"{last.name}+{name}", vision.in_turn(last.transform, step.transform), last.takes)
             self.steps.append(step)
-            self._last_was_open = vision.may_return_anything(step.transform)
+            self._last_was_untyped = vision.may_return_anything(step.transform)
 
     def _convert(self, name: str, transform: Any, converts_to: Takes) -> None:
         last = self.steps[-1] if self.steps else None
         holds_floats = last is not None and last.takes == "float" and not vision.conversion(last.transform)
         if vision.stock_name(transform) == "ToImage" and self.offered == "float":
             return
-        # Once a step has made floats, the way back to uint8 has to be taken.
+        # After a step that makes floats, a conversion back to uint8 changes values, so it stays a step.
         if holds_floats and converts_to != "float":
             self.steps.append(Step(name, _copy(transform, f"{self.where}.{name}"), "float"))
         self.offered = converts_to

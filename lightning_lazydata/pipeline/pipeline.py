@@ -16,10 +16,11 @@ _P = TypeVar("_P", bound="Pipeline")
 
 
 class Pipeline:
-    """Steps are copied, never altered. An omitted stage is empty.
+    """The transforms that samples go through, in stages, and how images are normalized.
 
     A step is an albumentations transform, a torchvision transform, a `Views`, or a function from the sample dict to a
-    sample dict. A stage is a list of steps, or a mapping as in a config.
+    sample dict. A stage is a list of steps, or a mapping as in a config; an omitted stage is empty. Steps are copied,
+    never altered.
 
     Args:
         fixed: runs once for each sample, and its result is cached. It may not be random.
@@ -28,7 +29,7 @@ class Pipeline:
         batch: runs after `train` on whole batches of floats in 0-1, on the Trainer's device. Its steps are
             torchvision or Kornia modules, or functions of the batch dict.
         normalize: `unit` (floats in 0-1), `imagenet`, `dataset` (measured on the training split), `{mean, std}`, or
-            None to keep uint8. A Normalize or ToTensor step that closes the stages is taken as this setting.
+            None to keep uint8. A Normalize or ToTensor step that ends the stages is taken as this setting.
     """
 
     @config.suggests_arguments("data.pipeline")
@@ -49,7 +50,7 @@ class Pipeline:
 
     @classmethod
     def preset(cls, name: str, **options: Any) -> Self:
-        """A shipped pipeline. `size` sets every crop, `stored_size` follows unless given; `normalize` may be set."""
+        """A shipped pipeline. Its options are `size` (of crops), `stored_size` (follows `size`) and `normalize`."""
         config.check_keys(options, ("size", "stored_size", "normalize"), "data.pipeline")
         presets.preset_config(name)
         spec = {"name": name, **config.plain(options)}
@@ -57,10 +58,10 @@ class Pipeline:
 
     @classmethod
     def from_compose(cls, train: Any, eval: Any) -> Self:
-        """Takes two albumentations or torchvision Composes, and gives what they give.
+        """A pipeline that gives the same results as two albumentations or torchvision Composes.
 
-        The fixed steps that both start with are cached, and the division is logged. As in torchvision, a function here
-        takes the image.
+        The non-random steps that both start with are cached, and the stages are logged. As in torchvision, a function
+        here takes the image.
         """
         pipeline = cls()
         pipeline.steps, pipeline.normalization = compose.divide(train, eval)
@@ -102,13 +103,13 @@ class Pipeline:
 
 def replaced(pipeline: _P, **attributes: Any) -> _P:
     """A copy of the pipeline with other values for some attributes."""
-    twin = copy.copy(pipeline)
-    vars(twin).update(attributes)
-    return twin
+    copied = copy.copy(pipeline)
+    vars(copied).update(attributes)
+    return copied
 
 
 def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
-    """The `pipeline` argument: a preset's name, a Pipeline, or its config."""
+    """Parses the `pipeline` argument: a preset's name, a Pipeline, or its config."""
     if isinstance(spec, str | None):
         spec = {"name": spec or presets.AUTO}
     if isinstance(spec, dict) and "_target_" in spec:

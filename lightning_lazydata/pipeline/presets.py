@@ -1,4 +1,4 @@
-"""Pipeline configs: the presets in `conf/data/pipeline`, and the words `$size` and `$stored_size` in any."""
+"""Reads pipeline configs: loads the presets in `conf/data/pipeline`, and fills in `$size` and `$stored_size`."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ def preset_config(name: str) -> dict[str, Any]:
 
 
 def without_unset(spec: dict[str, Any]) -> dict[str, Any]:
-    """The config less the placeholders of the group `auto`."""
+    """The config without the placeholder values that the config group `auto` puts in it."""
     return {
         key: value
         for key, value in spec.items()
@@ -28,14 +28,14 @@ def without_unset(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(base: Any, edit: Any) -> Any:
-    """Mappings merge and all else replaces, as in Hydra. Unlike OmegaConf's merge, this takes any object."""
+    """Merges two configs as Hydra does: mappings merge, all else replaces. Unlike OmegaConf, it takes any object."""
     if not (isinstance(base, dict) and isinstance(edit, dict)) or "_target_" in edit:
         return edit
     return base | {key: _merged(base.get(key), value) for key, value in edit.items()}
 
 
 def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
-    """The arguments of `Pipeline` for a config. It edits the preset that it names, or with no steps, the source's."""
+    """`Pipeline`'s arguments for a config, merged over the preset it names, or if it has no steps, the source's."""
     config.check_keys(spec, (*STAGES, "batch", *_SIZES, "normalize", "name"), "data.pipeline")
     spec = without_unset(spec)
     if "name" in spec or not any(stage in spec for stage in STAGES):

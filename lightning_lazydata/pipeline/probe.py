@@ -17,9 +17,9 @@ from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step, Views
 
 _WHERE = "data.pipeline.fixed"
-# A step may fire rarely, so it is tried many times, for as long as that stays quick. Users' code that moved no known
-# generator is tried too, though more briefly: it may make one of its own.
-_FEW_TRIES, _MANY_TRIES, _PATIENCE_S, _BRIEFLY_S = 3, 300, 2.0, 0.25
+# A step may fire rarely, so it is tried many times, within a time limit. Users' code that drew from no known
+# generator is tried too, with the shorter limit: it may make a generator of its own.
+_FEW_TRIES, _MANY_TRIES, _TIME_LIMIT_S, _SHORT_TIME_LIMIT_S = 3, 300, 2.0, 0.25
 _SEED = 0x9E3779B97F4A7C15
 
 
@@ -53,12 +53,12 @@ def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
                     f"{_WHERE}.{step.name} makes several images of one, and the cache keeps one. "
                     "Move it to data.pipeline.train or eval."
                 )
-            drew, users = _has_drawn(stage), _is_users(step)
-            if drew or users:
-                _compare_runs(stage, sample, _PATIENCE_S if drew else _BRIEFLY_S)
-            if drew and not users and "image" in sample:
+            drew, is_users = _has_drawn(stage), _is_users(step)
+            if drew or is_users:
+                _compare_runs(stage, sample, _TIME_LIMIT_S if drew else _SHORT_TIME_LIMIT_S)
+            if drew and not is_users and "image" in sample:
                 with contextlib.suppress(StepError):
-                    _compare_runs(stage, {"image": _larger_noise(sample["image"])}, _BRIEFLY_S)
+                    _compare_runs(stage, {"image": _larger_noise(sample["image"])}, _SHORT_TIME_LIMIT_S)
         sample = result
     return sample
 
@@ -70,14 +70,14 @@ def _is_users(step: Step) -> bool:
 
 
 def _larger_noise(image: Array) -> Array:
-    """A blank image hides a rotation, one of the crop's size hides a random crop, and a tiny one hides much."""
+    """A larger image of noise to test with. A blank image hides a rotation, and a small one hides a random crop."""
     height, width = (max(side + 8, 256) for side in image.shape[:2])
     noise = np.random.default_rng(0).integers(0, 256, (height, width, image.shape[2]), np.uint8)
     return (noise / 255 if image.dtype.kind == "f" else noise).astype(image.dtype)
 
 
-def _compare_runs(stage: Stage, sample: Sample, patience: float) -> None:
-    step, deadline = stage.steps[0], time.monotonic() + patience
+def _compare_runs(stage: Stage, sample: Sample, time_limit: float) -> None:
+    step, deadline = stage.steps[0], time.monotonic() + time_limit
     first, numbers = stage(sample, _SEED), _numbers(step)
     for attempt in range(_MANY_TRIES):
         if attempt >= _FEW_TRIES and time.monotonic() > deadline:

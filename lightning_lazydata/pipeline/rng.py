@@ -48,25 +48,25 @@ def seed_globals(seed: int, held: Sequence[Any] = ()) -> None:
     cv2.setRNGSeed(seed >> 33)
     if not held:
         return
-    for generator, own in zip(held, mix(np.arange(len(held)), seed).tolist(), strict=True):
+    for generator, generator_seed in zip(held, mix(np.arange(len(held)), seed).tolist(), strict=True):
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
+            generator.bit_generator.state = type(generator.bit_generator)(generator_seed).state
         elif isinstance(generator, np.random.RandomState):
-            generator.seed([own & 0xFFFFFFFF, own >> 32, 3])
+            generator.seed([generator_seed & 0xFFFFFFFF, generator_seed >> 32, 3])
         elif isinstance(generator, torch.Generator):
-            generator.manual_seed(own)
+            generator.manual_seed(generator_seed)
         else:
-            generator.seed(own)
+            generator.seed(generator_seed)
 
 
 def states(held: Sequence[Any] = ()) -> list[Any]:
-    """The state of each global generator, and then of each of these."""
+    """The states of the global generators, followed by those of the generators in `held`."""
     return [_access(generator)[0]() for generator in (*_GLOBALS, *held)]
 
 
 @contextlib.contextmanager
 def globals_kept(held: Sequence[Any] = ()) -> Iterator[None]:
-    """A context that restores the state of the global generators, and of these, when it ends."""
+    """A context that restores the state of the global generators, and of those in `held`, when it ends."""
     before = states(held)
     try:
         yield

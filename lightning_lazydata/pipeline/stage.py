@@ -27,7 +27,7 @@ _UINT8 = np.dtype(np.uint8)
 
 
 class Stage:
-    """A copy of the steps, bound to its own random generators. `name` is fixed, train or eval.
+    """Runs steps on one sample, with its own copy of them and its own generators. `name` is fixed, train or eval.
 
     With `fast=False`, every step is run by its library.
     """
@@ -60,10 +60,10 @@ class Stage:
         return self.execute(dict(sample), self.plan(sample, seed), out)
 
     def plan(self, sample: Sample, seed: int) -> Plan:
-        """Makes the sample's random draws, from the shape of its image alone.
+        """Makes the sample's random draws, from the shape of its image alone, and returns them as image ops.
 
-        That takes a planner for every step. Steps share one generator, so what a step draws depends on what those
-        before it drew, and an unknown step draws only as it runs. Then the plan is just the seed.
+        If any step has no planner, it returns just the seed: steps share one generator, so each draw depends on the
+        earlier ones, and a step without a planner draws only as it runs.
         """
         if not (self._planners and self._takes_ops(sample)):
             return seed
@@ -76,7 +76,7 @@ class Stage:
                     ops, shape = draw(shape)
                     plan += ops
         except Exception:
-            # Run step by step, it meets the same error, and the message names the step.
+            # Fall back to running step by step, which raises the same error with the step's name.
             return seed
         return plan
 
@@ -183,7 +183,7 @@ def _on_each_view(runner: _Runner, sample: Sample, out: Array | None) -> Sample:
 
 
 def _call_function(function: Callable[[Sample], Any], sample: Sample) -> Sample:
-    # The function may write to what it gets, which could be the cache's map or the user's own array.
+    # The function may write to what it gets, which could be the memory-mapped cache or the user's own array.
     result = function(
         {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sample.items()}
     )

@@ -1,4 +1,4 @@
-"""The description of one step of a stage."""
+"""`Step`, one transform of a stage, and `Views`, a step that makes several views of an image."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ Takes = Literal["keywords", "sample", "pil", "tensor", "float"]
 
 @dataclass(frozen=True)
 class Step:
+    """One transform of a stage, with its name and the type of input that it takes."""
+
     name: str
     transform: Any
     takes: Takes

@@ -1,4 +1,4 @@
-"""A sample's label in words."""
+"""Formats a sample's label as text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ def name_of(number: int, classes: Sequence[str]) -> str:
 
 
 def label_text(label: Any, classes: Sequence[str]) -> str:
-    """A class id, a row of flags or shares for the classes, or numbers to regress. Empty if there is no label."""
+    """A label as text, or "" for none. It may be a class id, a multi-hot or soft label, or regression targets."""
     if label is None or isinstance(label, str):
         return label or ""
     values = np.asarray(label)

@@ -1,4 +1,4 @@
-"""How far the cache is from complete, what the rest would take, and the build itself."""
+"""`lazydata prepare`: reports the cache's state, estimates the remaining work, and builds the cache."""
 
 import dataclasses
 import tempfile
@@ -26,6 +26,8 @@ from lightning_lazydata.tools.text import duration
 
 @dataclass(frozen=True)
 class CacheState:
+    """Where the cache is, its format and size, and how many samples it holds and lacks."""
+
     storage: str = "none"
     codec: str = "raw"
     folder: Path | None = None
@@ -34,7 +36,7 @@ class CacheState:
     cached: int = 0
     to_build: int = 0
     unreadable: int = 0
-    #: Of the shards that hold this data.
+    #: The size of the shards that hold this data.
     bytes: int = 0
     why_none: str | None = None
     JSON_KEYS = ("storage", "codec", "folder", "state", "cached", "to_build", "unreadable", "bytes", "why_none")
@@ -43,13 +45,15 @@ class CacheState:
         if self.why_none:
             return f"There is no cache: {self.why_none}."
         counts = {"cached": self.cached, "to build": self.to_build, "unreadable": self.unreadable}
-        said = [f"{count:,} {what}" for what, count in counts.items() if count]
+        parts = [f"{count:,} {what}" for what, count in counts.items() if count]
         size = f", {byte_size(self.bytes)}" if self.bytes else ""
-        return f"Cache: {self.state} ({', '.join(said)}){size}, {self.storage} with {self.codec}, in {self.folder}"
+        return f"Cache: {self.state} ({', '.join(parts)}){size}, {self.storage} with {self.codec}, in {self.folder}"
 
 
 @dataclass(frozen=True)
 class BuildPlan:
+    """The report of `lazydata prepare --dry-run`: the work to do, and its estimated size and time."""
+
     cache: CacheState
     work: str | None = None
     #: Estimates from a few samples.
@@ -75,6 +79,8 @@ class BuildPlan:
 
 @dataclass(frozen=True)
 class PrepareReport:
+    """The report of `lazydata prepare`."""
+
     cache: CacheState
     seconds: float
     #: The keys that `on_error=skip` left out, each with its reason.
@@ -106,7 +112,7 @@ def look(data: DataConfig, storage: Storage, index: Index) -> tuple[CacheState, 
     store, found, work = CacheSync(data.preprocessor(), storage, index, data.cache.folder).dry_run()
     missing, cached = found.missing(), int((found.shard != ABSENT).sum())
     state = dataclasses.replace(
-        _holding(data, storage, store.folder, found.names),
+        _state_of_shards(data, storage, store.folder, found.names),
         state="complete" if not len(missing) else "partial" if cached else "not built",
         cached=cached,
         to_build=len(missing),
@@ -115,7 +121,7 @@ def look(data: DataConfig, storage: Storage, index: Index) -> tuple[CacheState, 
     return state, missing, work
 
 
-def _holding(data: DataConfig, storage: Storage, folder: Path, names: list[str]) -> CacheState:
+def _state_of_shards(data: DataConfig, storage: Storage, folder: Path, names: list[str]) -> CacheState:
     files = (StorePaths(folder).shard(name, suffix) for name in names for suffix in (storage.suffix, shards.TABLE))
     return CacheState(name_of(storage), name_of(data.cache.codec), folder, bytes=sum(map(shards.size_of, files)))
 
@@ -145,7 +151,7 @@ def prepare(builder: LoaderBuilder) -> PrepareReport:
     if storage := storage_of(data):
         index = data.prepared().whole.index
         state = dataclasses.replace(
-            _holding(data.config, storage, data.config.cache.folder / str(index.meta.store), index.meta.shards),
+            _state_of_shards(data.config, storage, data.config.cache.folder / str(index.meta.store), index.meta.shards),
             state="complete",
             cached=len(index) - len(skipped),
             unreadable=len(skipped),

@@ -1,4 +1,4 @@
-"""Small parts of the data, which stand in for the whole."""
+"""Small subsets of the data, on which the tools measure."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,24 +11,24 @@ from lightning_lazydata.sources.base import Source
 
 
 def at_random(among: int, count: int) -> Array:
-    """Up to `count` places, the same each time, in an order of which any start is a fair sample too."""
+    """Up to `count` random indices below `among`, the same each time. Any prefix is a uniform sample too."""
     return np.random.default_rng(0).choice(among, min(count, among), replace=False)
 
 
 def index_of(index: Index, rows: Sequence[int]) -> Index:
-    """Some readable rows, in no split or group."""
+    """An index of just these rows, which must be readable. It has no splits or groups."""
     taken = index.take(np.array(rows))
     columns = {name: column for name, column in taken.columns.items() if name != "_group"}
     return Index.of_columns(columns, taken.meta).with_meta(splits=[], unreadable={})
 
 
 class Part(Source):
-    """Some rows of a source that is already listed."""
+    """A source made of some rows of another, which is already scanned."""
 
     def __init__(self, whole: Source, index: Index, rows: Sequence[int]) -> None:
         self._whole, self._index = whole, index_of(index, sorted(rows))
         self.in_place, self._rows = whole.in_place, np.sort(rows)
-        # Its `read_many` expects the columns as it listed them. Any other index would only weigh on spawned workers.
+        # An in-place source's `read_many` needs its full index. Others drop it, or spawned workers would copy it.
         self._listed = index if whole.in_place else self._index
 
     def scan(self) -> Index:

@@ -1,1 +1,1 @@
-"""All that this package knows of each augmentation library."""
+"""Adapters for the augmentation libraries, albumentations and torchvision."""

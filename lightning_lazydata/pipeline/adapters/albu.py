@@ -1,4 +1,4 @@
-"""All that this package knows of albumentations."""
+"""The albumentations adapter: builds, checks, inspects and runs its transforms."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ from lightning_lazydata.pipeline.step import Step
 _BASES = (A.BasicTransform, A.BaseCompose)
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 
-#: Attributes that a transform keeps for its own running, and that say nothing about its result.
+#: A transform's internal attributes, which do not affect its result. Fingerprints leave them out.
 BOOKKEEPING = frozenset(
     {"params", "processors", "seed", "random_generator", "py_random", "invalid_args", "_key2func", "_available_keys"}
     | {"_strict", "replay_mode", "save_applied_params", "_images_was_list", "_masks_was_list"}
@@ -76,7 +76,7 @@ def box_limits(transform: Any) -> dict[str, float]:
 
 
 def adopt(transform: Any, where: str) -> None:
-    """Checks our copy of a user's transform, and keeps it from interpolating masks."""
+    """Checks our copy of a user's transform and edits it: masks are not interpolated, and box settings are cleared."""
     for inner, place in nested(transform, where):
         if isinstance(inner, A.Transform3D):
             raise ConfigError(f"{place} works on volumes, and would leave an image as it is. Remove it.")
@@ -87,14 +87,14 @@ def adopt(transform: Any, where: str) -> None:
             inner.mask_interpolation = cv2.INTER_NEAREST
         if getattr(inner, "area_for_downscale", None) == "image_mask":
             inner.area_for_downscale = "image"
-        # These describe boxes in the form of the user's old Dataset. The Runner brings its own.
+        # Processors expect the box format of the user's old Dataset. AlbumentationsRunner sets up its own.
         inner.processors = {}
         if isinstance(inner, A.BaseCompose):
             inner.check_each_transform = ()
 
 
 def further_fields(transform: Any) -> set[str]:
-    """The fields besides image and mask that it works on: additional targets, and such as FDA's reference images."""
+    """The fields that a transform uses besides image and mask: additional targets, or FDA's reference images."""
     inside = [inner for inner, _ in nested(transform, "")] if is_transform(transform) else []
     names = {name for t in inside for name in (*t._additional_targets, *getattr(t, "targets_as_params", ()))}  # noqa: SLF001
     return names - {"image", "mask", "bboxes", "keypoints"}
@@ -116,7 +116,7 @@ def chance(transform: Any, where: str) -> tuple[str, float] | None:
 
 
 def drawn_numbers(transform: Any) -> list[float]:
-    """The real numbers that the transform last ran with."""
+    """The float parameters that the transform drew in its last call."""
     drawn = [getattr(inner, "params", {}) for inner, _ in nested(transform, "")]
     return [value for params in drawn for value in params.values() if isinstance(value, float)]
 
@@ -147,7 +147,7 @@ class AlbumentationsRunner:
         result = self._compose(with_points)(force_apply=True, **data, **places)
         moved = self._with_pixels(sample, data, result)
         if with_points:
-            # Until the boxes are settled, each point is known by its number.
+            # Keypoints are replaced by their numbers until it is known which boxes survive.
             moved["keypoints"] = np.arange(len(places["keypoints"])).reshape(sample["keypoints"].shape[:-1])
         if "boxes" in sample:
             boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
@@ -188,7 +188,7 @@ def _numbered(rows: Any) -> Any:
 
 
 def _find_points(sample: Sample, found: Array) -> Array:
-    """Where each of the sample's numbered points is among rows of x, y and number, or (-1, -1) if it is gone."""
+    """Each numbered keypoint's new position, looked up in `found` (rows of x, y, number), or (-1, -1) if it is gone."""
     numbers = sample["keypoints"]
     height, width = sample["image"].shape[:2]
     bounds = np.array([0, 0, width, height])
@@ -210,7 +210,7 @@ def _find_points(sample: Sample, found: Array) -> Array:
 
 
 def box_filter() -> Any:
-    """A step that changes nothing, to carry limits on boxes."""
+    """A transform that changes nothing, for a step whose only job is to apply box limits."""
     return A.NoOp(p=1)
 
 

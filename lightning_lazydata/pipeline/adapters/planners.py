@@ -82,7 +82,7 @@ def _flip(axis: int, transform: Any, shape: Shape) -> Drawn:
 
 
 _RESIZES = ("Resize", "SmallestMaxSize", "LongestMaxSize")
-#: By the name of the albumentations class.
+#: The planner of each albumentations class, by its name.
 PLANNERS: dict[str | None, Callable[..., Drawn]] = {
     **dict.fromkeys(_RESIZES, _resize),
     "Pad": _pad,
@@ -107,7 +107,7 @@ def planner(transform: Any) -> Planner | None:
 
 
 def resize_plan(transform: Any) -> ResizePlan | None:
-    """For a plain resize, the size that it makes, so that a large JPEG can be decoded at a reduced scale."""
+    """For a plain resize, a function that gives its output size, so a large JPEG can be decoded at a reduced scale."""
     if albu.stock_name(transform) not in _RESIZES or transform.p < 1:
         return None
     if not transform.area_for_downscale and transform.interpolation in (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):

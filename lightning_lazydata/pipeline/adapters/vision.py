@@ -1,4 +1,4 @@
-"""All that this package knows of torchvision's transforms."""
+"""The torchvision adapter: checks, inspects and runs its transforms."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from lightning_lazydata.pipeline.step import Step, Takes
 
 _NEEDS_TENSOR = {"RandomErasing", "JPEG"}
 _NEEDS_FLOATS = {"GaussianNoise", "LinearTransformation", "Normalize"}
-# The first version of the transforms knows only images, but these leave masks and boxes valid.
+# v1 transforms see only the image, but these move no pixels, so masks and boxes stay valid.
 _PIXELS_ONLY = {"ColorJitter", "GaussianBlur", "Grayscale", "RandomGrayscale", "RandomInvert", "RandomPosterize"}
 _PIXELS_ONLY |= {"RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize", "RandomApply"}
 _PIXELS_ONLY |= {"Compose", "RandomChoice", "RandomOrder", "RandomErasing", "Normalize", "ToPILImage"}
@@ -87,7 +87,7 @@ def chance(transform: Any) -> float | None:
 
 
 def conversion(transform: Any) -> Takes | None:
-    """For a step that only changes how the image is held, what the steps after it take."""
+    """For a mere conversion such as ToTensor, the image type that it produces. For any other transform, None."""
     name = stock_name(transform)
     if name == "ToTensor":
         return "float"
@@ -100,12 +100,12 @@ def conversion(transform: Any) -> Takes | None:
 
 
 def does_nothing_here(transform: Any) -> bool:
-    """Batches are plain tensors, boxes are xyxy, and points that leave the image are marked after every step."""
+    """Whether a transform is redundant: batches are plain tensors, boxes are xyxy, and lost keypoints are marked."""
     return stock_name(transform) in ("ToPureTensor", "SanitizeKeyPoints", "ConvertBoundingBoxFormat")
 
 
 def form(transform: Any, offered: Takes) -> Takes:
-    """What to call the transform with, where a Compose would have offered it this."""
+    """The image type to call the transform with, given the type that a Compose would have passed it."""
     names = {stock_name(inner) for inner in nested(transform)}
     if names & {"ToTensor", "ToImage", "PILToTensor"}:
         return offered
@@ -127,7 +127,7 @@ def _filled_types(transform: Any) -> list[type]:
 
 
 class TorchvisionRunner:
-    """Runs a step that takes an image, or in torchvision's second version, the image with its mask and boxes."""
+    """Runs a torchvision step on a sample. A v2 transform also gets the mask, boxes and keypoints."""
 
     def __init__(self, step: Step) -> None:
         self._step, self._spatial = step, spatial_fields()

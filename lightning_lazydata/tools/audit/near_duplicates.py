@@ -1,7 +1,7 @@
 """Finds the images that are resized or re-encoded copies of each other, in near-linear time.
 
-Each image becomes a thumbnail. The thumbnails are sorted many times, each time by their sides of other random planes,
-so that look-alikes are neighbours at least once. Only neighbours are compared.
+Each image becomes a thumbnail. The thumbnails are sorted many times, each time by a new random-hyperplane hash, so
+that similar ones are neighbours at least once. Only neighbours are compared.
 """
 
 import cv2
@@ -12,21 +12,21 @@ from scipy.sparse.csgraph import connected_components
 from lightning_lazydata.core.sample import Array
 
 SIDE, _COLOUR_SIDE = 32, 4
-#: `shades` are in 32nds of the image's own contrast, which makes dim and 16-bit images like any other.
+#: `shades` are grey levels, in 32nds of their standard deviation, so dim and 16-bit images compare like any other.
 THUMBNAIL = np.dtype([("shades", np.int8, (SIDE, SIDE)), ("colours", np.uint8, (_COLOUR_SIDE, _COLOUR_SIDE, 3))])
 _CONTRAST = 32
 
-# How far a copy may differ: in shades on the whole and at the worst pixel, and in levels of colour.
+# The most that a copy may differ: in shades (root mean square, and at any one pixel), and in colour levels.
 _MEAN_GAP, _WORST_GAP, _COLOUR_GAP = 0.2 * _CONTRAST, 0.9 * _CONTRAST, 16
-_SORTS, _NEIGHBOURS, _SKETCH_SIDE, _AT_ONCE = 16, 4, 8, 4096
+_SORTS, _NEIGHBOURS, _SKETCH_SIDE, _CHUNK_SIZE = 16, 4, 8, 4096
 
 
 def thumbnail(image: Array) -> Array:
-    """One record of THUMBNAIL. Its shades are all 0 if it has nothing to be known by."""
+    """The image as one THUMBNAIL record. A flat image has all its shades 0."""
     usual = image.dtype == np.uint8 and image.shape[2] in (1, 3)
     small = _shrunk(image if usual else _three_bands(image), SIDE).astype(np.float32).reshape(SIDE, SIDE, -1)
     if image.dtype != np.uint8:
-        # Other depths have no known white. It is taken after shrinking, which evens out hot pixels as a resize does.
+        # Other dtypes have no fixed range, so scale by the maximum. Shrinking first evens out hot pixels.
         small = small / (np.abs(small).max() or 1) * 255
     grey = small @ np.full(small.shape[2], 1 / small.shape[2], np.float32)
     grey -= grey.mean()
@@ -39,7 +39,7 @@ def thumbnail(image: Array) -> Array:
 
 
 def _three_bands(image: Array) -> Array:
-    """Finite floats, with the channels averaged into three bands, or into one if there are fewer."""
+    """The image as finite floats, with its channels averaged into three, or into one if there are fewer."""
     stride = max(1, min(image.shape[:2]) // (16 * SIDE))
     values = np.nan_to_num(image[::stride, ::stride].astype(np.float32), posinf=0, neginf=0)
     parts = np.array_split(values, 3, axis=2) if image.shape[2] >= 3 else [values]
@@ -51,29 +51,29 @@ def _shrunk(image: Array, side: int) -> Array:
 
 
 def families(thumbnails: Array, rows: Array) -> Array:
-    """For each of these rows, a number that it shares with its look-alikes, and with theirs."""
-    sketches = np.concatenate([_sketches(thumbnails["shades"][part]) for part in _in_parts(rows)])
+    """A cluster id for each row. Near-duplicates share one, and so do chains of them."""
+    sketches = np.concatenate([_sketches(thumbnails["shades"][part]) for part in _chunks(rows)])
     family = np.arange(len(rows))
-    shown = np.flatnonzero(sketches.any(axis=1))
-    if len(shown) < 2:
+    not_flat = np.flatnonzero(sketches.any(axis=1))
+    if len(not_flat) < 2:
         return family
-    spread = _evened(sketches[shown])
+    whitened = _whitened(sketches[not_flat])
     generator = np.random.default_rng(0)
     for _ in range(_SORTS):
-        sides = spread @ generator.standard_normal((spread.shape[1], 64), np.float32) > 0
-        order = shown[np.argsort(np.packbits(sides, axis=1).view(">u8")[:, 0], kind="stable")]
+        hash_bits = whitened @ generator.standard_normal((whitened.shape[1], 64), np.float32) > 0
+        order = not_flat[np.argsort(np.packbits(hash_bits, axis=1).view(">u8")[:, 0], kind="stable")]
         for step in range(1, _NEIGHBOURS + 1):
             pairs = np.stack([order[:-step], order[step:]], axis=1)
             pairs = pairs[family[pairs[:, 0]] != family[pairs[:, 1]]]
-            found = np.concatenate([are_alike(part, sketches, thumbnails, rows) for part in _in_parts(pairs)])
+            found = np.concatenate([are_alike(part, sketches, thumbnails, rows) for part in _chunks(pairs)])
             if len(found):
                 links = coo_array((np.ones(len(found), bool), tuple(family[found].T)), (len(rows), len(rows)))
                 family = connected_components(links, directed=False)[1][family]
     return family
 
 
-def _in_parts(values: Array) -> list[Array]:
-    return np.array_split(values, len(values) // _AT_ONCE + 1)
+def _chunks(values: Array) -> list[Array]:
+    return np.array_split(values, len(values) // _CHUNK_SIZE + 1)
 
 
 def _sketches(shades: Array) -> Array:
@@ -82,15 +82,15 @@ def _sketches(shades: Array) -> Array:
     return np.asarray(blocks.mean(axis=(2, 4), dtype=np.float32).reshape(len(shades), _SKETCH_SIDE**2))
 
 
-def _evened(sketches: Array) -> Array:
-    """Tones down what the whole set varies in most, such as a bright sky, or all planes would cut it the same way."""
+def _whitened(sketches: Array) -> Array:
+    """Partly whitens the sketches, or what varies most in the whole set, such as the sky, would decide every hash."""
     centred = sketches - sketches.mean(axis=0)
     variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
     return np.asarray(centred @ (axes / (variances + 1) ** 0.25), np.float32)
 
 
 def are_alike(pairs: Array, sketches: Array, thumbnails: Array, rows: Array) -> Array:
-    """The pairs that are copies. Sketches are never further apart than thumbnails, so they rule most out cheaply."""
+    """The pairs that are copies. 8x8 sketches never differ more than thumbnails, so they rule most out cheaply."""
     pairs = pairs[np.square(sketches[pairs[:, 0]] - sketches[pairs[:, 1]]).mean(axis=1) <= _MEAN_GAP**2]
     one, other = thumbnails[rows[pairs[:, 0]]], thumbnails[rows[pairs[:, 1]]]
     shades, colours = (np.abs(one[name].astype(np.int16) - other[name]) for name in ("shades", "colours"))

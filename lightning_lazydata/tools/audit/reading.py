@@ -1,4 +1,4 @@
-"""Decodes every sample once, and keeps the little that an audit needs of it."""
+"""Decodes every sample once, and keeps what an audit needs: a hash, a thumbnail and the mask's classes."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ _TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 1.0, 4096, 4
 
 @dataclass
 class DecodedSummary:
-    """For each row of an index. `inputs` hashes what a model would be given, without the label, mask or boxes."""
+    """What an audit keeps of each row. `inputs` is a hash of the model's input, without the label, mask or boxes."""
 
     inputs: Array
     #: None for data without images.
@@ -48,28 +48,30 @@ class DecodedSummary:
 
 @dataclass(frozen=True)
 class _SampleDecoder(CloudPickleMixin):
+    """The task that a worker runs: decodes some rows into a `DecodedSummary`."""
+
     preprocessor: Preprocessor
     has_masks: bool
 
     def run(self, index: Index) -> DecodedSummary:
-        reading, classes = DecodedSummary.empty(index, self.has_masks), len(index.classes)
+        summary, classes = DecodedSummary.empty(index, self.has_masks), len(index.classes)
         for position in range(len(index)):
             row = index.row(position)
             try:
                 raw = self.preprocessor.read(row)
-                reading.inputs[position] = digest(_inputs({**row, **raw}))
+                summary.inputs[position] = digest(_inputs({**row, **raw}))
                 if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
                     # Large JPEGs can then be decoded at an eighth of their size.
                     raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
                 sample = self.preprocessor.decode(raw)
             except UnreadableError as error:
-                reading.unreadable[position] = str(error)
+                summary.unreadable[position] = str(error)
                 continue
             if "image" in sample:
-                reading.put_thumbnails(position, thumbnail(sample["image"]))
+                summary.put_thumbnails(position, thumbnail(sample["image"]))
             if self.has_masks and "mask" in sample:
-                reading.mask_classes[position] = np.packbits(np.isin(np.arange(classes), np.unique(sample["mask"])))
-        return reading
+                summary.mask_classes[position] = np.packbits(np.isin(np.arange(classes), np.unique(sample["mask"])))
+        return summary
 
 
 def _inputs(fields: Sample) -> Sample:
@@ -81,16 +83,16 @@ def _inputs(fields: Sample) -> Sample:
 def read_all(source: Source, index: Index, executor: BuildExecutor) -> DecodedSummary:
     preprocessor, rows = Preprocessor(source, Stage((), "fixed"), Codec(), keeps_pixels=False), np.arange(len(index))
     estimate = estimate_build(preprocessor, index, rows)
-    reader = _SampleDecoder(
+    decoder = _SampleDecoder(
         preprocessor, "_mask" in index.columns or any("mask" in sample for sample in estimate.samples.values())
     )
     estimate.samples.clear()
     workers = executor.size(estimate.seconds * len(rows), (64 << 20) + 8 * estimate.decoded_bytes)
     size = min(len(rows) / (TASKS_A_WORKER * max(1, workers)), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     tasks = np.array_split(rows, math.ceil(len(rows) / max(1, size)))
-    whole = DecodedSummary.empty(index, reader.has_masks)
+    whole = DecodedSummary.empty(index, decoder.has_masks)
     with (
-        contextlib.closing(executor.run(reader.run, index, tasks, workers)) as done,
+        contextlib.closing(executor.run(decoder.run, index, tasks, workers)) as done,
         progress("reading", len(rows)) as advance,
     ):
         for task, part in done:

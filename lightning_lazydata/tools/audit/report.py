@@ -1,4 +1,4 @@
-"""What an audit found. Each list is cut to a limit, and says how long it would have been."""
+"""The report of an audit. Each list in it is cut to a limit, and keeps its full count."""
 
 import textwrap
 from collections.abc import Callable
@@ -13,6 +13,8 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Findings(Generic[_Item]):
+    """The number of findings of one type, and the first few of them."""
+
     count: int
     listed: list[_Item]
     JSON_KEYS = ("count", "listed")
@@ -24,6 +26,8 @@ class Findings(Generic[_Item]):
 
 @dataclass(frozen=True)
 class Member:
+    """One sample in a group of duplicates."""
+
     key: str
     #: None for a sample that data.split leaves unused.
     split: str | None
@@ -33,7 +37,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Group:
-    """Copies of one input. Among those listed, each split and label comes once before any comes twice."""
+    """A group of duplicates. If its list is cut short, samples with different splits and labels are kept first."""
 
     #: `exact` if all have the same bytes, else `near`.
     match: str
@@ -43,13 +47,15 @@ class Group:
     JSON_KEYS = ("match", "splits", "samples")
 
     def __str__(self) -> str:
-        shares = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
+        counts = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
         members = self.samples.lines(lambda listed: table((m.split or "unused", m.key, m.label) for m in listed))
-        return f"{self.match} copies ({shares or 'unused'})\n{_indented(members)}"
+        return f"{self.match} copies ({counts or 'unused'})\n{_indented(members)}"
 
 
 @dataclass(frozen=True)
 class Unreadable:
+    """A sample that cannot be read, and why."""
+
     key: str
     reason: str
     JSON_KEYS = ("key", "reason")
@@ -57,11 +63,13 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class Audit:
+    """The report of `lazydata audit`."""
+
     samples: int
     unreadable: Findings[Unreadable]
     across_splits: Findings[Group]
     conflicting_labels: Findings[Group]
-    #: By split, for the splits that lack any.
+    #: The classes that each split lacks. Splits that lack none are left out.
     missing_classes: dict[str, Findings[str]]
     #: Groups of copies that agree in split and label. They skew no score, so they are only counted.
     other_duplicates: int
@@ -69,7 +77,7 @@ class Audit:
 
     @property
     def failed(self) -> bool:
-        """A missing class is often meant, as in a small validation set, so it is listed without failing the audit."""
+        """Whether it found faults. A missing class is not one: it is often intended, as in a small validation set."""
         return bool(self.unreadable.count or self.across_splits.count or self.conflicting_labels.count)
 
     def __str__(self) -> str:

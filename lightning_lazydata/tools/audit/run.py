@@ -1,6 +1,6 @@
-"""Looks for what spoils a score: unreadable samples, copies across splits or labels, and classes that a split lacks.
+"""Runs an audit: finds unreadable samples, duplicates across splits or labels, and classes that a split lacks.
 
-It works on the source's whole samples, so the pipeline and the cache play no part.
+It reads the source directly, so the pipeline and the cache play no part.
 """
 
 from collections import Counter
@@ -20,13 +20,13 @@ from lightning_lazydata.tools.labels import label_text
 
 
 def audit(data: DataConfig, limit: int) -> Audit:
-    """`limit` is the most entries in any one list of the report."""
+    """Audits the data. `limit` is the most entries in any one list of the report."""
     limit = config.whole_number(limit, "limit")
     listing, splits = data.scan()
     index = listing.index
-    reading = read_all(data.source, index, data.cache.executor)
+    summary = read_all(data.source, index, data.cache.executor)
     readable = np.ones(len(index), bool)
-    readable[list(reading.unreadable)] = False
+    readable[list(summary.unreadable)] = False
     names: list[str | None] = [*splits.rows, None]
     split_of = np.full(len(index), -1, np.int16)
     # A sample without a label may be in predict as well as in test, which comes first.
@@ -35,73 +35,75 @@ def audit(data: DataConfig, limit: int) -> Audit:
     leaks: list[Group] = []
     conflicts: list[Group] = []
     counts: Counter[str] = Counter()
-    for rows in _copies(reading, np.flatnonzero(readable)):
-        members = [Member(index.keys[row], names[split_of[row]], _label(index, reading, row)) for row in rows.tolist()]
+    for rows in _copies(summary, np.flatnonzero(readable)):
+        members = [Member(index.keys[row], names[split_of[row]], _label(index, summary, row)) for row in rows.tolist()]
         leak = len({member.split for member in members} - {None}) > 1
         conflict = len({member.label for member in members} - {""}) > 1
         counts.update(leaks=leak, conflicts=conflict, others=not (leak or conflict))
         for found, listed in ((leak, leaks), (conflict, conflicts)):
             if found and len(listed) < limit:
-                listed.append(_group(members, len(np.unique(reading.inputs[rows])) == 1, list(splits.rows), limit))
-    unreadable = [Unreadable(index.keys[row], reason) for row, reason in sorted(reading.unreadable.items())[:limit]]
+                listed.append(_group(members, len(np.unique(summary.inputs[rows])) == 1, list(splits.rows), limit))
+    unreadable = [Unreadable(index.keys[row], reason) for row, reason in sorted(summary.unreadable.items())[:limit]]
     return Audit(
         len(index),
-        Findings(len(reading.unreadable), unreadable),
+        Findings(len(summary.unreadable), unreadable),
         Findings(int(counts["leaks"]), leaks),
         Findings(int(counts["conflicts"]), conflicts),
         {
             name: Findings(len(lacks), lacks[:limit])
-            for name, lacks in _missing(index, splits, reading, readable)
+            for name, lacks in _missing_classes(index, splits, summary, readable)
             if lacks
         },
         int(counts["others"]),
     )
 
 
-def _copies(reading: DecodedSummary, rows: Array) -> Iterator[Array]:
+def _copies(summary: DecodedSummary, rows: Array) -> Iterator[Array]:
     """The rows of each group of copies, larger groups first."""
-    _, firsts, family = np.unique(reading.inputs[rows], return_index=True, return_inverse=True)
-    if reading.thumbnails is not None:
-        # One of each set of exact copies stands for it, however many there are.
-        family = families(reading.thumbnails, rows[firsts])[family]
-    _, leaders, family, sizes = np.unique(family, return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, family = np.unique(summary.inputs[rows], return_index=True, return_inverse=True)
+    if summary.thumbnails is not None:
+        # Compare only one thumbnail from each set of exact copies.
+        family = families(summary.thumbnails, rows[firsts])[family]
+    _, first_members, family, sizes = np.unique(family, return_index=True, return_inverse=True, return_counts=True)
     by_family, ends = rows[np.argsort(family, kind="stable")], np.cumsum(sizes)
-    for number in np.lexsort((leaders, -sizes))[: np.count_nonzero(sizes > 1)]:
+    for number in np.lexsort((first_members, -sizes))[: np.count_nonzero(sizes > 1)]:
         yield by_family[ends[number] - sizes[number] : ends[number]]
 
 
 def _group(members: list[Member], exact: bool, splits: list[str], limit: int) -> Group:
     seen: Counter[tuple[str, str | None]] = Counter()
 
-    def turn(member: Member) -> tuple[int, int]:
+    def rank(member: Member) -> tuple[int, int]:
         kinds = ("split", member.split), ("label", member.label)
         before = sorted(seen[kind] for kind in kinds)
         seen.update(kinds)
         return before[0], before[1]
 
-    shares = Counter(member.split for member in members)
-    shown = sorted(sorted(members, key=turn)[:limit], key=lambda member: [*splits, None].index(member.split))
+    counts = Counter(member.split for member in members)
+    shown = sorted(sorted(members, key=rank)[:limit], key=lambda member: [*splits, None].index(member.split))
     return Group(
-        "exact" if exact else "near", {s: shares[s] for s in splits if shares[s]}, Findings(len(members), shown)
+        "exact" if exact else "near", {s: counts[s] for s in splits if counts[s]}, Findings(len(members), shown)
     )
 
 
-def _label(index: Index, reading: DecodedSummary, row: int) -> str:
-    """Masks and boxes go by the classes that they hold, which a resized copy keeps. Empty for no label."""
+def _label(index: Index, summary: DecodedSummary, row: int) -> str:
+    """A row's label as text, or "" for none. For masks and boxes it is their classes, which resizing keeps."""
     columns, classes = index.columns, index.meta.classes
     if "_annotated" in columns and not columns["_annotated"][row]:
         return ""
     if index.box_labels is not None:
         boxes = sorted(Counter(index.box_labels[row].tolist()).items())
         return ", ".join(f"{count} {classes[number]}" for number, count in boxes) or "no boxes"
-    in_mask = [classes[number] for number in np.flatnonzero(np.unpackbits(reading.mask_classes[row]))]
+    in_mask = [classes[number] for number in np.flatnonzero(np.unpackbits(summary.mask_classes[row]))]
     return label_text(columns["label"][row], classes) if "label" in columns else ", ".join(in_mask)
 
 
-def _missing(index: Index, splits: Splits, reading: DecodedSummary, readable: Array) -> Iterator[tuple[str, list[str]]]:
-    """A split with no labels at all, as test often is, lacks nothing."""
+def _missing_classes(
+    index: Index, splits: Splits, summary: DecodedSummary, readable: Array
+) -> Iterator[tuple[str, list[str]]]:
+    """Each split's name and the classes that it lacks. A split with no labels, as test often is, is skipped."""
     columns, classes = index.columns, index.classes
-    has_target = columns.get("_annotated", index.labelled() | reading.mask_classes.any(axis=1))
+    has_target = columns.get("_annotated", index.labelled() | summary.mask_classes.any(axis=1))
     for name, rows in splits.rows.items():
         if not classes or name == "predict" or not has_target[rows].any():
             continue
@@ -114,5 +116,5 @@ def _missing(index: Index, splits: Splits, reading: DecodedSummary, readable: Ar
         elif "label" in columns:
             present = np.flatnonzero((columns["label"][rows] > 0).any(axis=0))
         else:
-            present = np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(reading.mask_classes[rows], axis=0)))
+            present = np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(summary.mask_classes[rows], axis=0)))
         yield name, [classes[number] for number in np.setdiff1d(np.arange(len(classes)), present)]

@@ -1,4 +1,4 @@
-"""The shape of each field on its way to a batch, over a few samples."""
+"""Measures each field's shape on a few samples: in the source, after `fixed`, and in a batch."""
 
 import time
 from collections.abc import Sequence
@@ -25,16 +25,16 @@ from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.subset import at_random, index_of
 
 POINTS = ("source", "fixed", "batch")
-_MOST_LOOKED_AT, _PATIENCE_S, _MOST_BATCHED = 200, 3.0, 8
+_MOST_LOOKED_AT, _TIME_LIMIT_S, _MOST_BATCHED = 200, 3.0, 8
 #: The length of an axis that is only known to vary.
 _VARIES = -1
 
-_Form = tuple[tuple[int, ...], str]
+_ShapeAndDtype = tuple[tuple[int, ...], str]
 
 
 @dataclass(frozen=True)
 class Extent:
-    """A field's shape, axis by axis. The length of a text is in characters."""
+    """The range of a field's shapes, axis by axis, and its dtype. The length of a text is in characters."""
 
     least: list[int]
     median: list[int]
@@ -43,7 +43,7 @@ class Extent:
     JSON_KEYS = ("least", "median", "most", "dtype")
 
     @classmethod
-    def of(cls, forms: Sequence[_Form]) -> "Extent":
+    def of(cls, forms: Sequence[_ShapeAndDtype]) -> "Extent":
         shapes = np.array([shape for shape, _ in forms if len(shape) == len(forms[0][0])], np.int64)
         least, median, most = np.sort(shapes, axis=0)[[0, len(shapes) // 2, -1]].tolist()
         return cls(least, median, most, " or ".join(sorted({dtype for _, dtype in forms})))
@@ -57,9 +57,11 @@ class Extent:
 
 
 class ShapeSurvey:
+    """Collects the shapes and dtypes of fields: `listed` for data with an index, `stream` for a stream."""
+
     def __init__(self) -> None:
-        #: Each field's forms at each point.
-        self.fields: dict[str, dict[str, list[_Form]]] = {}
+        #: The shapes and dtypes that were seen, by field and then by entry of POINTS.
+        self.fields: dict[str, dict[str, list[_ShapeAndDtype]]] = {}
         self.unreadable: list[str] = []
         self.count, self.decodes = 0, False
 
@@ -85,12 +87,12 @@ class ShapeSurvey:
         stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
         collator = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
         for item in collator.items(BatchRequest.once(rows), builder.unmeasured_format()):
-            self._note("batch", item)
+            self._record("batch", item)
 
     def _through_fixed(self, data: DataConfig, index: Index) -> dict[int, Sample]:
-        """Returns the first few results."""
-        source, deadline = data.source, time.monotonic() + _PATIENCE_S
-        # With no step to plan for, a large JPEG is decoded at its full size.
+        """Runs random samples through `fixed` and records their shapes. Returns the first few results, by row."""
+        source, deadline = data.source, time.monotonic() + _TIME_LIMIT_S
+        # The decoder has no steps, since a leading resize would make it decode large JPEGs at a reduced size.
         decoder, preprocessor = (
             Preprocessor(source, stage, Codec()) for stage in (Stage((), "fixed"), data.pipeline.stage("fixed"))
         )
@@ -105,18 +107,18 @@ class ShapeSurvey:
                 continue
             self.count += 1
             self.decodes |= any(isinstance(value, Encoded) for value in raw.values())
-            self._note("source", decoded)
-            self._note("fixed", fixed)
+            self._record("source", decoded)
+            self._record("fixed", fixed)
             if len(kept) < (1 if data.grid else _MOST_BATCHED):
                 kept[row] = fixed
             if time.monotonic() > deadline:
                 break
         return kept
 
-    def _note(self, point: str, sample: Sample) -> None:
+    def _record(self, point: str, sample: Sample) -> None:
         for name, value in sample.items():
             if name not in ("index", "box_ids"):
-                # Of several views, the first stands for all.
+                # Of several views, only the first is measured.
                 array = np.asarray(value[0] if name == "image" and isinstance(value, list) else value)
                 form = ((len(value),), "text") if isinstance(value, str) else (array.shape, array.dtype.name)
                 self.fields.setdefault(name, {}).setdefault(point, []).append(form)

@@ -1,4 +1,4 @@
-"""What the data holds, and what becomes of it. No cache is built."""
+"""Summarizes the data's splits, classes, shapes, steps and cache, without building the cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _MOST_CLASSES_SHOWN = 30
 
 @dataclass(frozen=True)
 class Split:
+    """The size of one split, and its class counts."""
+
     #: None for a stream.
     samples: int | None
     #: How many samples, or for detection boxes, each class has. Masks are not counted.
@@ -28,14 +30,16 @@ class Split:
 
 @dataclass(frozen=True)
 class Summary:
+    """The report of `lazydata info`."""
+
     source: str
     classes: list[str]
     splits: dict[str, Split]
-    #: What the counts of classes count: samples or boxes.
+    #: The unit of the class counts: samples or boxes.
     counting: str
     looked_at: int
     unreadable: list[str]
-    #: For each field, its extent at each point on the way where it exists: source, fixed and batch.
+    #: Each field's shapes at `source`, `fixed` and `batch`, where it exists.
     fields: dict[str, dict[str, Extent]]
     cached_steps: list[str]
     live_steps: dict[str, list[str]]
@@ -81,12 +85,15 @@ class Summary:
             listed = f"\n{len(self.classes):,} classes: {some(self.classes, _MOST_CLASSES_SHOWN)}" * bool(self.classes)
             return table(rows, "<" + ">" * len(splits)) + listed
         counts = [split.classes or {} for split in splits]
-        names = list({name: None for own in counts for name in own})
+        names = list({name: None for split_counts in counts for name in split_counts})
         if len(names) > _MOST_CLASSES_SHOWN:
-            names.sort(key=lambda name: -sum(own.get(name, 0) for own in counts))
+            names.sort(key=lambda name: -sum(split_counts.get(name, 0) for split_counts in counts))
         heading = "classes" if self.counting == "samples" else f"classes, and their {self.counting}"
-        rows.append((heading, *(sum(map(bool, own.values())) for own in counts)))
-        rows += [(f"  {name}", *(own.get(name, "") for own in counts)) for name in names[:_MOST_CLASSES_SHOWN]]
+        rows.append((heading, *(sum(map(bool, split_counts.values())) for split_counts in counts)))
+        rows += [
+            (f"  {name}", *(split_counts.get(name, "") for split_counts in counts))
+            for name in names[:_MOST_CLASSES_SHOWN]
+        ]
         more = f"\n  and {len(names) - _MOST_CLASSES_SHOWN:,} rarer ones, which --json lists"
         return table(rows, "<" + ">" * len(splits)) + more * (len(names) > _MOST_CLASSES_SHOWN)
 
@@ -106,8 +113,8 @@ def summarize(builder: LoaderBuilder) -> Summary:
         if storage := storage_of(data):
             cache = look(data.config, storage, index)[0]
     steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
-    made = ["decode"] * survey.decodes + steps.pop("fixed")
-    every_time = ([] if cache.folder else made) + ["patches"] * bool(data.has_index and data.config.grid)
+    fixed_steps = ["decode"] * survey.decodes + steps.pop("fixed")
+    every_time = ([] if cache.folder else fixed_steps) + ["patches"] * bool(data.has_index and data.config.grid)
     live = {name: every_time + names for name, names in steps.items()}
     if data.pipeline.batch_steps:
         live["batch"] = [step.name for step in data.pipeline.batch_steps]
@@ -121,7 +128,7 @@ def summarize(builder: LoaderBuilder) -> Summary:
         survey.count,
         survey.unreadable,
         survey.extents(),
-        made if cache.folder else [],
+        fixed_steps if cache.folder else [],
         live,
         cache,
     )

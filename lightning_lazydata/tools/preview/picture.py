@@ -1,4 +1,4 @@
-"""Draws one sample: its image as a screen can show it, under its mask, boxes and keypoints."""
+"""Draws one sample: its image as 8-bit RGB, with its mask, boxes and keypoints on top."""
 
 import colorsys
 import contextlib
@@ -31,15 +31,15 @@ def _fonts(size: int) -> list[Any]:
 
 
 @functools.lru_cache(4096)
-def _has(font: Any, letter: str) -> bool:
+def _has_glyph(font: Any, letter: str) -> bool:
     return letter.isprintable() and bytes(font.getmask(letter)) != bytes(font.getmask("\uffff"))
 
 
 def lettering(text: str, size: int, width: float, keep_end: bool = False) -> tuple[str, Any]:
-    """The text cut to a width, and its font. A letter that no font has becomes its code, which tells names apart."""
+    """The text cut to a width, and its font. Characters that the font lacks are escaped, so names stay distinct."""
     text = text[-_MOST_LETTERS:] if keep_end else text[:_MOST_LETTERS]
-    font = max(_fonts(size), key=lambda font: sum(_has(font, letter) for letter in text))
-    shown = text = "".join(c if _has(font, c) else c.encode("unicode_escape").decode() for c in text)
+    font = max(_fonts(size), key=lambda font: sum(_has_glyph(font, letter) for letter in text))
+    shown = text = "".join(c if _has_glyph(font, c) else c.encode("unicode_escape").decode() for c in text)
     while text and font.getlength(shown) > width:
         text = text[1:] if keep_end else text[:-1]
         shown = f"…{text}" if keep_end else f"{text}…"
@@ -47,7 +47,7 @@ def lettering(text: str, size: int, width: float, keep_end: bool = False) -> tup
 
 
 def colour_of(number: int) -> Colour:
-    """Hues a golden angle apart, so that classes with close ids differ most."""
+    """The colour of a class id. Hues are a golden angle apart, so that close ids differ most."""
     shades = colorsys.hsv_to_rgb(
         (0.55 + number * 0.381966) % 1, (0.85, 0.6)[number // 8 % 2], (1, 0.85)[number // 5 % 2]
     )
@@ -61,7 +61,7 @@ def painted(ids: Array, classes: Sequence[str]) -> Array:
 
 
 def describe(image: Array) -> str:
-    """The image's width and height, and whatever the picture cannot show of it."""
+    """A caption for an image: its size, and its channels, dtype and range where they are not those of 8-bit RGB."""
     height, width, channels = image.shape
     size = f"{width}×{height}" + ("" if channels == 3 else f"×{channels}")
     return size if image.dtype == np.uint8 else "{} {} {:.5g}–{:.5g}".format(size, image.dtype, *_range(image))
@@ -75,7 +75,7 @@ def _range(image: Array) -> tuple[float, float]:
 
 
 def _screen_pixels(image: Array, size: tuple[int, int]) -> Array:
-    """RGB from the first three channels, or grey from the first. Depths other than bytes are stretched to be seen."""
+    """The image as RGB in 0-255, from its first three channels or its first. Dtypes other than uint8 are stretched."""
     stride = max(1, image.shape[1] // (8 * size[0]))
     pixels = image[::stride, ::stride, : 3 if image.shape[2] >= 3 else 1].astype(np.float32)
     if image.dtype != np.uint8:
@@ -108,7 +108,7 @@ def picture(sample: Sample, classes: Sequence[str], room: tuple[int, int]) -> tu
         _draw_boxes(pen, np.asarray(sample["boxes"]) * scale, labels, classes, size)
         drawn |= set(labels)
     for points in sample.get("keypoints", ()):
-        # Dots of one size would hide a small figure.
+        # A small figure gets smaller dots, which would otherwise hide it.
         extent = np.ptp(points[points[:, 2] > 0, :2], axis=0).max() * scale if (points[:, 2] > 0).any() else 0
         radius = 2 if 0 < extent < 60 else 3
         for number, (x, y, seen) in enumerate(points):
@@ -136,7 +136,7 @@ def _paint_mask(pixels: Array, mask: Array, classes: Sequence[str]) -> set[int]:
 
 
 def _draw_boxes(pen: Any, boxes: Array, labels: list[int], classes: Sequence[str], size: tuple[int, int]) -> None:
-    """Where names would hide the image, the legend alone gives them."""
+    """Draws the boxes. They are named only if there are few, since many names would hide the image."""
     few = len(boxes) <= _MOST_NAMED_BOXES
     for (left, top, right, bottom), label in zip(boxes.tolist(), labels, strict=True):
         corners = left, top, max(left, right - 1), max(top, bottom - 1)

@@ -1,6 +1,6 @@
-"""A few samples on their way: from the source, through the cache, to what training and evaluation make of them.
+"""Makes a preview: a few samples as they are in the source, in the cache, and after `train` and `eval`.
 
-They are made on the spot with the loader's own parts and seeds, so no cache is needed, and the pixels are the same.
+They are computed with the loader's own code and seeds, so no cache is needed, and the pixels are the same.
 """
 
 import functools
@@ -38,29 +38,29 @@ _MOST_SAMPLES, _MOST_AUGMENTATIONS, _MOST_SKIPPED = 100, 16, 50
 def preview(
     data: DataConfig, seed: int, split: str | None, samples: int | Sequence[str], augmentations: int
 ) -> Image.Image:
-    """`samples` is a count, or keys, which are shown as if they were in the split. Only train is augmented."""
+    """Draws the preview. `samples` is a count, or keys, which need not be in the split. Only train is augmented."""
     augmentations = config.whole_number(augmentations, "augmentations", 0, _MOST_AUGMENTATIONS)
     listing, splits = data.scan()
     index = listing.index
     split = split or next(iter(splits.rows))
     rows = splits[split]
     if isinstance(samples, Sequence):
-        rows = _named(index, [samples] if isinstance(samples, str) else list(samples))
+        rows = _rows_of_keys(index, [samples] if isinstance(samples, str) else list(samples))
         count = len(rows)
     else:
         count = config.whole_number(samples, "samples", 1, _MOST_SAMPLES)
-        rows = _varied(index, rows, seed)[: count + _MOST_SKIPPED]
+        rows = _varied_rows(index, rows, seed)[: count + _MOST_SKIPPED]
     epochs = augmentations if split == "train" else 0
-    follow = functools.partial(_follow, data, Encoding.for_trial(index, splits), seed, epochs)
-    traces = _readable(index, rows, count, follow)
+    trace_sample = functools.partial(_trace_sample, data, Encoding.for_trial(index, splits), seed, epochs)
+    traces = _trace_readable(index, rows, count, trace_sample)
     for epoch in range(epochs if data.pipeline.batch else 0):
-        _through_batch_stage(data, traces, seed, epoch)
+        _run_batch_stage(data, traces, seed, epoch)
     titles = ["source", "cached" if data.cache.storage else "after fixed"]
     titles += [*(f"train, epoch {epoch}" for epoch in range(epochs)), "eval"]
     return sheet(titles, [trace.row() for trace in traces], index.classes)
 
 
-def _named(index: Index, keys: list[str]) -> Array:
+def _rows_of_keys(index: Index, keys: list[str]) -> Array:
     config.whole_number(len(keys), "The number of keys", 1, _MOST_SAMPLES)
     found = [np.flatnonzero(index.hashes == wanted) for wanted in hash_texts(map(str, keys))]
     if absent := [repr(key) for key, rows in zip(keys, found, strict=True) if not len(rows)]:
@@ -68,24 +68,24 @@ def _named(index: Index, keys: list[str]) -> Array:
     return np.concatenate(found)[:_MOST_SAMPLES]
 
 
-def _varied(index: Index, rows: Array, seed: int) -> Array:
-    """The rows at random, but with classes taking turns, and images that have boxes first."""
+def _varied_rows(index: Index, rows: Array, seed: int) -> Array:
+    """The rows shuffled, then interleaved by class, or for detection with the images that have boxes first."""
     rows = rows[np.argsort(mix(index.hashes[rows], seed))]
-    turns = np.zeros(len(rows), np.int64)
+    ranks = np.zeros(len(rows), np.int64)
     if index.box_labels is not None:
-        turns[np.diff(index.box_labels.offsets)[rows] == 0] = 1
+        ranks[np.diff(index.box_labels.offsets)[rows] == 0] = 1
     elif (ids := index.class_ids) is not None:
         order = np.argsort(ids[rows], kind="stable")
-        turns[order] = np.arange(len(rows)) - np.searchsorted(ids[rows][order], ids[rows][order])
-    return np.take(rows, np.argsort(turns, kind="stable"))
+        ranks[order] = np.arange(len(rows)) - np.searchsorted(ids[rows][order], ids[rows][order])
+    return np.take(rows, np.argsort(ranks, kind="stable"))
 
 
 @dataclass(frozen=True)
 class _Trace:
-    """One sample's way. Its whole images are kept only as pictures, since they may be huge."""
+    """One sample at each stage. The source and cached images may be huge, so only their small pictures are kept."""
 
     start: Row
-    #: The one row that the live stages got, which with patches is a window.
+    #: The one row that `train` and `eval` ran on. With patches, it is one patch.
     index: Index
     trained: list[Sample]
     evaluated: Sample
@@ -98,12 +98,12 @@ class _Trace:
         return Row(self.start.key, self.start.label, cells)
 
 
-def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _Trace]) -> list[_Trace]:
+def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callable[[Index], _Trace]) -> list[_Trace]:
     traces: list[_Trace] = []
     skipped: list[str] = []
     for row in rows:
         try:
-            traces.append(follow(index.take(row[None])))
+            traces.append(trace_sample(index.take(row[None])))
         except UnreadableError as error:
             skipped.append(str(error))
         if len(traces) == count:
@@ -115,13 +115,13 @@ def _readable(index: Index, rows: Array, count: int, follow: Callable[[Index], _
     return traces
 
 
-def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Trace:
-    """The way of the index's only sample."""
-    nothing, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
-    plain = Preprocessor(data.source, nothing, codec)
+def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Trace:
+    """Runs the only sample of `index` through every stage."""
+    no_steps, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
+    plain = Preprocessor(data.source, no_steps, codec)
     with with_sample_key(key):
         raw = plain.read(index.row(0))
-        source = _through(InMemorySamples(index, {0: plain.decode(raw)}), 0, nothing)
+        source = _run_stage(InMemorySamples(index, {0: plain.decode(raw)}), 0, no_steps)
         if "image" not in source:
             raise ConfigError(
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
@@ -130,7 +130,7 @@ def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int,
         samples: Samples = InMemorySamples(
             index, {0: codec.to_sample(Preprocessor(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
         )
-    cached, row = _through(samples, 0, nothing), 0
+    cached, row = _run_stage(samples, 0, no_steps), 0
     if data.grid:
         samples = Patches(samples, data.grid)
         row = len(samples.index) // 2
@@ -140,12 +140,12 @@ def _follow(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int,
     return _Trace(
         Row(key, label_text(source.get("label"), index.classes), cells),
         samples.index.take(np.array([row])),
-        [_through(samples, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
-        _through(samples, row, data.pipeline.stage("eval"), encoding, seed),
+        [_run_stage(samples, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
+        _run_stage(samples, row, data.pipeline.stage("eval"), encoding, seed),
     )
 
 
-def _through(
+def _run_stage(
     samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
 ) -> Sample:
     request = BatchRequest.once(np.array([row]), seed, epoch)
@@ -154,13 +154,13 @@ def _through(
         return next(collator.arrays(request))
 
 
-def _through_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: int) -> None:
-    """The rows of the preview stand in for a batch, so MixUp mixes each with the one above."""
+def _run_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: int) -> None:
+    """Runs the `batch` stage with the preview's rows as one batch, so MixUp mixes each with the one above."""
     first = traces[0].index
     keys = Texts.of(trace.index.keys[0] for trace in traces)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
-    held = InMemorySamples(index, [trace.trained[epoch] for trace in traces])
-    collator = Collator(held, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
+    samples = InMemorySamples(index, [trace.trained[epoch] for trace in traces])
+    collator = Collator(samples, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
     stage = BatchStage(data.pipeline.batch_steps, len(index.classes))
     prefetcher = DevicePrefetcher(collator.output, ImageFormat(None, False), stage, None, False)
     request = BatchRequest.once(np.arange(len(traces)), seed, epoch)

@@ -10,30 +10,34 @@ from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.tools.labels import name_of
 from lightning_lazydata.tools.preview.picture import BLACK, WHITE, colour_of, describe, lettering, picture
 
-_ROOM, _LEAST_WIDTH, _GAP, _VIEW_GAP, _LINE = (256, 176), 96, 8, 2, 18
+_CELL_SIZE, _LEAST_WIDTH, _GAP, _VIEW_GAP, _LINE = (256, 176), 96, 8, 2, 18
 # Boxes and keypoints are often small.
-_ROOM_FOR_BOXES = 288, 240
+_CELL_SIZE_WITH_BOXES = 288, 240
 _GREY, _RULE = (105, 105, 105), (220, 220, 220)
 _MOST_IN_LEGEND = 60
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One picture in the grid, with its caption."""
+
     picture: Image.Image
     caption: str
-    #: The classes that the picture has in colour.
+    #: The class ids drawn on the picture, for the legend.
     drawn: set[int]
 
 
 @dataclass(frozen=True)
 class Row:
+    """One sample's row of the grid, with a cell for each stage."""
+
     key: str
     label: str
     cells: list[Cell]
 
 
 def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
-    """Several views stand side by side; of more than two, the smaller ones go in two lines at half the size."""
+    """Draws a sample's cell, with its views side by side. Of more than two, the smaller are halved and stacked."""
     views = sample["image"] if isinstance(sample["image"], list) else [sample["image"]]
     caption = caption or ", ".join(dict.fromkeys(map(describe, views)))
     caption += ", with eval's patch" if "_outline" in sample else ""
@@ -43,12 +47,14 @@ def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
     left = right = top = 0
     for position, view in enumerate(views):
         halved = len(views) > 2 and (len(view) < largest or all(len(other) == largest for other in views))
-        room = ((_ROOM[0] - _VIEW_GAP) // 2, (_ROOM[1] - _VIEW_GAP) // 2) if halved else _ROOM
-        image, own = picture({**sample, "image": view}, classes, _ROOM_FOR_BOXES if "boxes" in sample else room)
-        if position and top + image.height > _ROOM[1]:
+        room = ((_CELL_SIZE[0] - _VIEW_GAP) // 2, (_CELL_SIZE[1] - _VIEW_GAP) // 2) if halved else _CELL_SIZE
+        image, view_classes = picture(
+            {**sample, "image": view}, classes, _CELL_SIZE_WITH_BOXES if "boxes" in sample else room
+        )
+        if position and top + image.height > _CELL_SIZE[1]:
             left, top = right + _VIEW_GAP, 0
         placed.append((image, left, top))
-        right, top, drawn = max(right, left + image.width), top + image.height + _VIEW_GAP, drawn | own
+        right, top, drawn = max(right, left + image.width), top + image.height + _VIEW_GAP, drawn | view_classes
     whole = Image.new("RGB", (right, max(top + image.height for image, _, top in placed)), WHITE)
     for image, left, top in placed:
         whole.paste(image, (left, top))
@@ -82,7 +88,7 @@ def sheet(titles: Sequence[str], rows: Sequence[Row], classes: Sequence[str]) ->
     for left, top, number, name in legend:
         if number is not None:
             pen.rectangle((left, bottom + top + 3, left + 11, bottom + top + 14), colour_of(number))
-        write(name, left + 16, bottom + top, _ROOM[0], 12, grey=False)
+        write(name, left + 16, bottom + top, _CELL_SIZE[0], 12, grey=False)
     return page
 
 
@@ -93,7 +99,7 @@ def _legend(numbers: list[int], classes: Sequence[str], width: int) -> list[tupl
         names.append((None, f"and {len(numbers) - len(names):,} more"))
     entries, left, top = [], _GAP, 0
     for number, name in names:
-        shown, font = lettering(name, 12, _ROOM[0])
+        shown, font = lettering(name, 12, _CELL_SIZE[0])
         length = round(font.getlength(shown)) + 16 + 2 * _GAP
         if left > _GAP and left + length > width:
             left, top = _GAP, top + _LINE

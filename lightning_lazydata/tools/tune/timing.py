@@ -32,6 +32,8 @@ MOST_LIVE = 200
 
 @dataclass(frozen=True)
 class StepTime:
+    """The time that one step of loading takes, and when it runs."""
+
     step: str
     when: str
     #: For one sample, on one core.
@@ -40,6 +42,8 @@ class StepTime:
 
 
 class Stopwatch:
+    """Times calls, and keeps the times by step name."""
+
     def __init__(self) -> None:
         self._seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -56,11 +60,11 @@ class Stopwatch:
         return sample
 
     def times(self, when: str) -> list[StepTime]:
-        """Means, less each step's first call, which pays for imports and tables."""
+        """Each step's mean time. Its first call is left out, since it pays for imports and lookup tables."""
         return [StepTime(step, when, 1e6 * float(np.mean(all_[1:] or all_))) for step, all_ in self._seconds.items()]
 
 
-def _one_by_one(stage: Stage, name: str) -> list[Stage]:
+def _stage_per_step(stage: Stage, name: str) -> list[Stage]:
     return [Stage((step,), name) for step in stage.steps]
 
 
@@ -68,7 +72,7 @@ def through_fixed(
     preprocessor: Preprocessor, index: Index, rows: Array, watch: Stopwatch
 ) -> Iterator[tuple[int, Sample, Sample]]:
     """Each readable row, with what the source read and the sample after `fixed`."""
-    stages, failure, any_read = _one_by_one(preprocessor.stage, "fixed"), None, False
+    stages, failure, any_read = _stage_per_step(preprocessor.stage, "fixed"), None, False
     for row in rows.tolist():
         try:
             with with_sample_key(index.keys[row]):
@@ -84,57 +88,57 @@ def through_fixed(
 
 
 def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size: int, seconds: float) -> list[StepTime]:
-    """What a worker does with a sample that has been through `fixed`."""
+    """Times a worker's steps after `fixed`: reading the cache, each live transform, and collating."""
     watch, deadline = Stopwatch(), time.monotonic() + seconds
     reader = dataclasses.replace(dataset.collator, stage=Stage((), "train"))
-    stages, made = _one_by_one(dataset.collator.stage, stage_name), {}
-    request = _draw(dataset.rows, MOST_LIVE)
+    stages, transformed = _stage_per_step(dataset.collator.stage, stage_name), {}
+    request = _request(dataset.rows, MOST_LIVE)
     for row, seed in zip(request.rows.tolist(), reader.seeds(request), strict=True):
         # The first read may open a shard, which a run does only once.
         sample = next(reader.arrays(BatchRequest.once(np.array([row]))))
         if cached:
             watch.time(READ_CACHE, reader.samples.read, row, seed)
         with with_sample_key(reader.samples.index.keys[row]):
-            made[row] = watch.through(stages, sample, seed)
-        if len(made) > batch_size:
-            del made[next(iter(made))]
+            transformed[row] = watch.through(stages, sample, seed)
+        if len(transformed) > batch_size:
+            del transformed[next(iter(transformed))]
         if time.monotonic() > deadline:
             break
-    held: Samples = InMemorySamples(reader.samples.index, made)
-    request, memory = _draw(np.array(list(made)), batch_size), _Reused()
-    together = reader.samples.read_many(request.rows)
-    if together is not None and not stages and reader.output.collate_fn is None:
-        held = _HeldTogether(reader.samples.index, together)
-    collator = dataclasses.replace(reader, samples=held)
+    in_memory: Samples = InMemorySamples(reader.samples.index, transformed)
+    request, allocator = _request(np.array(list(transformed)), batch_size), _ReusingAllocator()
+    bulk = reader.samples.read_many(request.rows)
+    if bulk is not None and not stages and reader.output.collate_fn is None:
+        in_memory = _BulkSamples(reader.samples.index, bulk)
+    collator = dataclasses.replace(reader, samples=in_memory)
     for _ in range(4):
-        if together is not None:
+        if bulk is not None:
             watch.time(READ, reader.samples.read_many, request.rows, samples=batch_size)
-        watch.time(COLLATE, collator.batch, request, dataset.image_format, memory, samples=batch_size)
+        watch.time(COLLATE, collator.batch, request, dataset.image_format, allocator, samples=batch_size)
         if time.monotonic() > deadline + seconds:
             break
     return sorted(watch.times(EACH_EPOCH), key=lambda step: step.step != READ)
 
 
 def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) -> list[StepTime]:
-    """The steps of the `batch` stage, each with the conversions around it, on this process's CPU."""
-    watch, request = Stopwatch(), _draw(dataset.rows, batch_size)
+    """Times each step of the `batch` stage, with the conversions around it, on this process's CPU."""
+    watch, request = Stopwatch(), _request(dataset.rows, batch_size)
     for step in steps:
         stage = BatchStage((step,), len(dataset.collator.samples.index.classes))
         prefetcher = DevicePrefetcher(dataset.collator.output, dataset.image_format, stage, None, False)
-        made = [dataset.collator.batch(request, prefetcher.image_format, Allocator()) for _ in range(2)]
-        batches = prefetcher([Collated(batch, dataset.collator.seeds(request)) for batch in made])
-        for _ in made:
+        collated = [dataset.collator.batch(request, prefetcher.image_format, Allocator()) for _ in range(2)]
+        batches = prefetcher([Collated(batch, dataset.collator.seeds(request)) for batch in collated])
+        for _ in collated:
             watch.time(f"batch.{step.name}", next, batches, samples=batch_size)
     return watch.times(ON_DEVICE)
 
 
-def _draw(rows: Array, count: int) -> BatchRequest:
-    """The rows, round and round."""
+def _request(rows: Array, count: int) -> BatchRequest:
+    """A request for `count` samples, which repeats the rows as often as needed."""
     return BatchRequest(np.resize(rows, count), np.arange(count) // len(rows), 0, 0)
 
 
-class _HeldTogether(InMemorySamples):
-    """One batch of a source that is read in place, which is collated without a look at each sample."""
+class _BulkSamples(InMemorySamples):
+    """One batch from an in-place source, kept as `read_many` returned it, so it is collated in bulk."""
 
     def __init__(self, index: Index, fields: dict[str, list[Any]]) -> None:
         super().__init__(index, {})
@@ -144,8 +148,8 @@ class _HeldTogether(InMemorySamples):
         return self._fields
 
 
-class _Reused(Allocator):
-    """As a worker's buffers are: fresh memory would cost more than what is written to it."""
+class _ReusingAllocator(Allocator):
+    """An allocator that reuses its arrays, as a worker does. Fresh memory would cost more than the writes to it."""
 
     def __init__(self) -> None:
         self._arrays: dict[Any, Array] = {}

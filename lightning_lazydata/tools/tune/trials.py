@@ -1,4 +1,4 @@
-"""Runs the real loader on a part of the data, with one setting after another, until the time is up."""
+"""Measures the real loader's speed on a subset of the data, with one setting at a time."""
 
 import contextlib
 import dataclasses
@@ -23,20 +23,22 @@ from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.prepare import space_for_one
 from lightning_lazydata.tools.subset import Part
 
-# An epoch of this many draws from the part never ends, so no measurement holds an epoch's start.
+# An epoch of this many samples outlasts any trial, so no measurement includes the start of an epoch.
 _ENDLESS = 1 << 24
-_TRIED = 8
+_SIZING_RECORDS = 8
 
 
 @dataclass(frozen=True)
 class Speed:
+    """The measured throughput of a loader."""
+
     samples_per_second: float
     #: The CPU time that a sample takes in the process that receives it.
     receiving_seconds: float
 
 
 class TrialRunner:
-    """Keeps one cache at a time in `folder`, which is the caller's to remove."""
+    """Builds caches of a subset, one at a time, and times loaders on them. The caller removes `folder`."""
 
     def __init__(self, like: DataConfig, options: LoaderOptions, part: Part, stage: str, folder: Path) -> None:
         self._options, self._folder = options, folder
@@ -56,7 +58,7 @@ class TrialRunner:
         return self._builder
 
     def use(self, storage: Storage | None, codec: Codec) -> SplitDataset:
-        """Builds the part's cache, unless it is the one in use."""
+        """Switches to this storage and codec, building the cache if needed. Returns the training dataset."""
         cache = Cache(self._folder, storage, codec, BuildExecutor(0, None), skip_unreadable=False)
         if self._builder is None or self._builder.data.config.cache != cache:
             self._builder = None
@@ -70,33 +72,33 @@ class TrialRunner:
         return self._builder.dataset("train")
 
     def bytes_a_sample(self) -> float:
-        """The disk space of a sample. The files' sizes would not do: these shards are so small that headers count."""
+        """The disk space of a sample in a full-size shard. These shards are so small that headers would skew it."""
         samples, storage = self.builder.data.prepared().whole, self.builder.data.config.cache.storage
         assert isinstance(samples, ShardSamples)
         assert storage is not None
         shards = samples.index.columns["_shard"].tolist()
         sizes = [size_of(samples.record(row)) for row in range(len(shards))]
-        like = [samples.record(row) for row, shard in enumerate(shards) if shard == shards[0]][:_TRIED]
+        like = [samples.record(row) for row, shard in enumerate(shards) if shard == shards[0]][:_SIZING_RECORDS]
         return space_for_one(storage, sum(sizes) / len(sizes), like)
 
     def given_workers(self, scale: float, batch_size: int) -> int:
-        """What the user's `num_workers` comes to, on a split that is `scale` times the part."""
+        """The number of workers that the user's settings give, on a split `scale` times the size of the subset."""
         data, given, self._module.batch_size = self.builder.data, self._options, batch_size
         epoch = given.samples_per_epoch or round(scale * len(data.prepared().splits["train"]))
         options = dataclasses.replace(given, samples_per_epoch=epoch)
         return LoaderBuilder(self._module, data, options, 0).workers("train")
 
     def speed(self, workers: int, batch_size: int, seconds: float) -> Speed:
-        """In the steady state: each worker's first batches, which pay for its start and its buffers, are not timed."""
+        """Measures the steady-state speed. Each worker's first batches, which pay for its start, are not timed."""
         options, self._module.batch_size = self.builder.options, batch_size
-        options.num_workers, turn = workers, max(1, workers)
+        options.num_workers, round_size = workers, max(1, workers)
         loader = self.builder.loader("train", "train")
         with contextlib.closing(iter(loader)) as batches:
-            for _ in itertools.islice(batches, turn * (options.prefetch_factor + 1)):
+            for _ in itertools.islice(batches, round_size * (options.prefetch_factor + 1)):
                 pass
             started, cpu, count = time.perf_counter(), time.process_time(), 0
             for count, _ in enumerate(batches, 1):
-                if count % turn == 0 and time.perf_counter() - started >= seconds:
+                if count % round_size == 0 and time.perf_counter() - started >= seconds:
                     break
             samples = count * batch_size
             return Speed(samples / (time.perf_counter() - started), (time.process_time() - cpu) / samples)

@@ -1,4 +1,4 @@
-"""What `tune` found, and what follows from it."""
+"""The report of `tune`, and the rules that turn its measurements into advice."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -24,13 +24,15 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Trial:
+    """One measured combination of workers, storage and codec."""
+
     workers: int
     storage: str
     codec: str
     samples_per_second: float
-    #: For all the data. With no storage, it is the size of the source.
+    #: The cache's estimated size for all the data. With no storage, it is the size of the source.
     bytes: int
-    #: Why the whole would not load as fast as the sample did.
+    #: Why the full data would not load as fast as the subset did.
     obstacle: str | None
     changes_pixels: bool
     JSON_KEYS = ("workers", "storage", "codec", "samples_per_second", "bytes", "obstacle", "changes_pixels")
@@ -38,6 +40,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Advice:
+    """Hydra overrides to recommend, and why."""
+
     overrides: list[str]
     changes_pixels: bool
     reason: str
@@ -46,6 +50,8 @@ class Advice:
 
 @dataclass(frozen=True)
 class TuneReport:
+    """The report of `lazydata tune`."""
+
     samples: int
     sampled: int
     batch_size: int
@@ -121,17 +127,17 @@ def better(trials: Sequence[Trial], than: Trial) -> Trial:
 def with_best_workers(trials: Sequence[Trial], hand_over_seconds: float) -> Trial:
     """Of trials that differ only in workers, the one with the fewest that is about as fast as any.
 
-    Only workers load while the model computes, so having none wins only if a sample is made faster than handed over.
+    Workers load while the model computes, so having none wins only if making a sample is faster than receiving one.
     """
     yours = trials[0]
     for trial in trials:
         if not trial.workers and trial.samples_per_second * hand_over_seconds > WORTH_CHANGING:
             return trial
-    rivals = sorted((trial for trial in trials if trial.workers), key=lambda trial: trial.workers)
-    fastest = max((trial.samples_per_second for trial in rivals), default=0)
+    candidates = sorted((trial for trial in trials if trial.workers), key=lambda trial: trial.workers)
+    fastest = max((trial.samples_per_second for trial in candidates), default=0)
     if fastest <= WORTH_CHANGING * yours.samples_per_second:
         return yours
-    return next(trial for trial in rivals if trial.samples_per_second >= 0.95 * fastest)
+    return next(trial for trial in candidates if trial.samples_per_second >= 0.95 * fastest)
 
 
 def choices(base: Trial, formats: Sequence[Trial]) -> list[Trial]:
@@ -141,9 +147,9 @@ def choices(base: Trial, formats: Sequence[Trial]) -> list[Trial]:
 
 
 def advise(yours: Trial, chosen: Trial, samples: int, listed: Collection[str]) -> Advice:
-    """`listed` has the arguments in the user's config; Hydra wants `++` before any other."""
+    """The overrides that turn `yours` into `chosen`. Arguments not `listed` in the user's config need Hydra's `++`."""
     changes = {"num_workers": "workers", "storage": "storage", "codec": "codec"}
-    # With a dot, since a group would lose to a storage that the user's own YAML sets.
+    # `data.storage`, not the group `data/storage`, which would lose to a value in the user's own YAML.
     overrides = [
         f"{'' if argument in listed else '++'}data.{argument}={getattr(chosen, field)}"
         for argument, field in changes.items()

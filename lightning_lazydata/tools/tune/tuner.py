@@ -1,4 +1,4 @@
-"""Finds out, on a sample and in a set time, where loading spends its time and which settings are faster."""
+"""Runs `tune`: measures, on a subset and within a time limit, where loading is slow and which settings are faster."""
 
 import contextlib
 import logging
@@ -32,17 +32,17 @@ from lightning_lazydata.tools.tune.trials import TrialRunner
 from lightning_lazydata.tools.tune.tune_report import Trial, TuneReport
 
 MOST_SAMPLED, MOST_SAMPLED_BYTES = 2048, 128 << 20
-# Parts of the time for making the sample once, and for one measurement.
+# Shares of the time limit: for preprocessing the subset once, and for one trial.
 _SAMPLING_SHARE, TRIAL_SHARE = 1 / 50, 1 / 40
-# A build also tries and probes its samples, so it makes about this many more.
-_EXTRA_MAKES = 20
+# A build preprocesses about this many extra samples, for its estimate and its check for randomness.
+_EXTRA_SAMPLES = 20
 # The rest of the RAM is for the model and the workers.
 _CACHE_SHARE_OF_RAM = 0.8
 _NO_TIME = "for lack of time (raise --seconds)"
 
 
 def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> TuneReport:
-    """Neither reads nor writes the real cache. `listed` has the arguments in the user's config."""
+    """Runs the trials, without touching the real cache. `listed` names the arguments in the user's config."""
     if "train" in builder.data.streams or not builder.data.has_index:
         raise ConfigError(
             "tune draws a sample at random, which a stream does not allow. To see whether training waits for it, use "
@@ -51,13 +51,13 @@ def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> Tun
     with tempfile.TemporaryDirectory(prefix="lazydata-tune-") as folder:
         tuner = _Tuner(builder, seconds, Path(folder, "cache"))
         log.info("measuring, for up to %g s", seconds)
-        with _hushed():
+        with _quiet():
             return tuner.run(listed)
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """What the trials' caches have to say is not about the user's."""
+def _quiet() -> Iterator[None]:
+    """Silences logs and warnings, which would be about the trial caches and not the user's."""
     level = log.level
     log.setLevel(logging.WARNING)
     try:
@@ -69,8 +69,10 @@ def _hushed() -> Iterator[None]:
 
 
 class _Tuner:
+    """One run of `tune`: picks a subset, times each step, then tries worker counts, storages and codecs."""
+
     def __init__(self, builder: LoaderBuilder, seconds: float, folder: Path) -> None:
-        self._deadline, self._slice = time.monotonic() + seconds, seconds * TRIAL_SHARE
+        self._deadline, self._trial_seconds = time.monotonic() + seconds, seconds * TRIAL_SHARE
         self._data, self._options, self._batch_size = builder.data.config, builder.options, builder.batch_size("train")
         self._cache = self._data.cache
         self._left_out: dict[str, str] = {}
@@ -80,32 +82,32 @@ class _Tuner:
 
         data = self._data
         listing, splits = data.scan()
-        # Listing millions of files can take all of the time, and what was asked for is the measurement.
+        # Listing millions of files can use up the time limit, so keep at least half of it for measuring.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
         self._in_place = data.source.in_place and not data.pipeline.fixed
         split, rows = next(iter(splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
         self._in_split, self._given_batch_size = len(rows), self._batch_size
         preprocessor, watch = Preprocessor(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
-        taken, read_bytes, made_bytes = [], 0, 0
-        enough = time.monotonic() + seconds * _SAMPLING_SHARE
+        taken, read_bytes, fixed_bytes = [], 0, 0
+        sampling_deadline = time.monotonic() + seconds * _SAMPLING_SHARE
         for row, raw, sample in timing.through_fixed(
             preprocessor, listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
         ):
             taken.append(row)
-            read_bytes, made_bytes = read_bytes + size_of(raw), made_bytes + size_of(sample)
-            self._image = np.asarray(sample["image"]).dtype if "image" in sample else None
-            if time.monotonic() > enough or made_bytes > MOST_SAMPLED_BYTES:
+            read_bytes, fixed_bytes = read_bytes + size_of(raw), fixed_bytes + size_of(sample)
+            self._image_dtype = np.asarray(sample["image"]).dtype if "image" in sample else None
+            if time.monotonic() > sampling_deadline or fixed_bytes > MOST_SAMPLED_BYTES:
                 break
         self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
         self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
-        self._making = sum(step.microseconds for step in self._steps) / 1e6
+        self._preprocess_seconds = sum(step.microseconds for step in self._steps) / 1e6
         self._runner = TrialRunner(data, self._options, Part(data.source, listing.index, taken), self._stage, folder)
 
     def run(self, listed: Collection[str]) -> TuneReport:
         trials: list[Trial] = []
         chosen: list[Trial] = []
-        if self._has_time(self._making * (self._sampled + _EXTRA_MAKES)):
+        if self._has_time(self._preprocess_seconds * (self._sampled + _EXTRA_SAMPLES)):
             trials = self._try_workers(self._time_live_steps())
             [base] = self._confirmed(
                 trials, 0, lambda: [tune_report.with_best_workers(trials, min(self._receiving, default=0))]
@@ -137,7 +139,7 @@ class _Tuner:
         return time.monotonic() + seconds < self._deadline
 
     def _time_live_steps(self) -> int:
-        """Returns the size of a batch."""
+        """Times the steps that run each epoch. Returns the size of a batch in bytes."""
         dataset = self._runner.use(self._cache.storage, self._cache.codec)
         started = time.monotonic()
         collator = dataset.collator
@@ -146,10 +148,10 @@ class _Tuner:
         once = time.monotonic()
         dry_run.sample_bytes(collator, dataset.rows, dataset.image_format)
         each = min(once - started, time.monotonic() - once)
-        self._batch_size = max(1, min(self._batch_size, int(self._slice / 4 / max(each, 1e-6))))
+        self._batch_size = max(1, min(self._batch_size, int(self._trial_seconds / 4 / max(each, 1e-6))))
         cached = self._cache.storage is not None
-        live = timing.live_times(dataset, self._stage, cached, self._batch_size, self._slice)
-        # What is read in place is read a batch at a time, and not decoded.
+        live = timing.live_times(dataset, self._stage, cached, self._batch_size, self._trial_seconds)
+        # An in-place source is read a batch at a time and not decoded, so the earlier timings do not apply.
         self._steps = live if self._in_place else self._steps + live
         if self._stage == "train":
             self._steps += timing.batch_times(dataset, self._data.pipeline.batch_steps, self._batch_size)
@@ -178,8 +180,8 @@ class _Tuner:
         return trials
 
     def _try_formats(self, workers: int) -> list[Trial]:
-        """Those that differ most come first, in case the time runs out."""
-        codecs = [] if self._image is None else ["float16"] if self._image.kind == "f" else ["jpeg", "png"]
+        """Tries storages and codecs. Those that differ most come first, in case the time runs out."""
+        codecs = [] if self._image_dtype is None else ["float16"] if self._image_dtype.kind == "f" else ["jpeg", "png"]
         lossy = name_of(self._cache.codec) if self._cache.codec.lossy else "raw"
         names = [("memmap", "raw"), *(("memmap", codec) for codec in codecs), ("none", "raw")]
         trials = []
@@ -187,15 +189,17 @@ class _Tuner:
             name = storage_name if codec_name == lossy else f"{storage_name} with {codec_name}"
             if (storage_name, codec_name) in self._formats:
                 continue
-            making = self._making * (self._sampled + _EXTRA_MAKES + (storage_name == "none") * 5 * self._batch_size)
+            build_seconds = self._preprocess_seconds * (
+                self._sampled + _EXTRA_SAMPLES + (storage_name == "none") * 5 * self._batch_size
+            )
             # Two more trials confirm the winner.
-            if not self._has_time(3 * self._longest_trial + making):
+            if not self._has_time(3 * self._longest_trial + build_seconds):
                 self._left_out[name] = _NO_TIME
                 continue
             try:
-                own = codec_name == name_of(self._cache.codec) or codec_name not in CODECS
+                same_codec = codec_name == name_of(self._cache.codec) or codec_name not in CODECS
                 trials.append(
-                    self._trial(workers, *parse_storage(storage_name, self._cache.codec if own else codec_name))
+                    self._trial(workers, *parse_storage(storage_name, self._cache.codec if same_codec else codec_name))
                 )
             except MissingExtraError:
                 self._left_out[name] = "as its package is not installed"
@@ -203,19 +207,19 @@ class _Tuner:
                 self._left_out[name] = "as it cannot hold these samples"
         return trials
 
-    def _confirmed(self, trials: list[Trial], rival: int, choose: Callable[[], list[Trial]]) -> list[Trial]:
-        """The best of many short trials is often only the luckiest, so each choice and its rival are measured again."""
-        again: set[int] = set()
-        while winners := {trials.index(trial) for trial in choose()} - again - {rival}:
-            for position in sorted((winners | {rival}) - again):
+    def _confirmed(self, trials: list[Trial], baseline: int, choose: Callable[[], list[Trial]]) -> list[Trial]:
+        """Measures each winner and the baseline again, then chooses: the best short trial may just have been lucky."""
+        remeasured: set[int] = set()
+        while winners := {trials.index(trial) for trial in choose()} - remeasured - {baseline}:
+            for position in sorted((winners | {baseline}) - remeasured):
                 old = trials[position]
                 if self._has_time(self._longest_trial):
                     trials[position] = self._trial(old.workers, *self._formats[old.storage, old.codec])
-                again.add(position)
+                remeasured.add(position)
         return choose()
 
     def _written(self, storage: Storage) -> int:
-        """How much of the user's own cache is on the disk already."""
+        """The bytes of the user's own cache that are on the disk already."""
         recipe = recipe_of(self._data.preprocessor(), storage)
         shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
         return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
@@ -223,7 +227,7 @@ class _Tuner:
     def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
         started = time.monotonic()
         self._runner.use(storage, codec)
-        speed = self._runner.speed(workers, self._batch_size, self._slice)
+        speed = self._runner.speed(workers, self._batch_size, self._trial_seconds)
         self._longest_trial = max(self._longest_trial, time.monotonic() - started)
         self._formats[name_of(storage), name_of(codec)] = storage, codec
         yours = self._cache
