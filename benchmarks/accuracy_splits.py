@@ -21,7 +21,7 @@ def features(backbone: Any, batches: Iterable[Any]) -> torch.Tensor:
 
 
 def passes(name: str, root: Path, backbone: Any, epochs: int) -> list[torch.Tensor]:
-    """The features of every photo in ImageFolder's order: for each training epoch, and last for testing."""
+    """Every photo's features, in ImageFolder's order: a tensor for each training epoch, then one for testing."""
     if name == "torchvision":
         stages = ["train"] * epochs + ["test"]
         return [features(backbone, DataLoader(ImageFolder(root, RECIPES[stage]), BATCH)) for stage in stages]
@@ -34,13 +34,15 @@ def passes(name: str, root: Path, backbone: Any, epochs: int) -> list[torch.Tens
         return [features(backbone, loader)[order] for loader in loaders]
 
 
-def score(made: list[torch.Tensor], labels: torch.Tensor, seed: int) -> float:
+def score(epoch_features: list[torch.Tensor], labels: torch.Tensor, seed: int) -> float:
     torch.manual_seed(seed)
     test, train = torch.randperm(len(labels)).tensor_split([len(labels) // 3])
     steps = [
-        (epoch[rows], labels[rows]) for epoch in made[:-1] for rows in train[torch.randperm(len(train))].split(BATCH)
+        (epoch[rows], labels[rows])
+        for epoch in epoch_features[:-1]
+        for rows in train[torch.randperm(len(train))].split(BATCH)
     ]
-    return accuracy(lambda given: given, steps, [(made[-1][test], labels[test])], int(labels.max()) + 1, 1)
+    return accuracy(lambda given: given, steps, [(epoch_features[-1][test], labels[test])], int(labels.max()) + 1, 1)
 
 
 def main() -> None:
@@ -54,8 +56,8 @@ def main() -> None:
     labels = torch.tensor(ImageFolder(options.folder).targets)
     torch.manual_seed(0)
     for name in ("torchvision", "raw", "jpeg"):
-        made = passes(name, options.folder, backbone, options.epochs)
-        scores = [score(made, labels, seed) for seed in range(options.splits)]
+        epoch_features = passes(name, options.folder, backbone, options.epochs)
+        scores = [score(epoch_features, labels, seed) for seed in range(options.splits)]
         print(f"{name:<12}{statistics.mean(scores):.1%}, deviation {statistics.stdev(scores):.1%}", flush=True)
 
 

@@ -29,7 +29,7 @@ def picture(number: int) -> np.ndarray:
 
 
 def draw_folder(root: Path, count: int) -> Path:
-    """Files from an earlier run are kept."""
+    """Writes the synthetic images. Files from an earlier run are kept."""
     for number in range(count):
         copy = number % 100 == COPY
         shown = number - 50 if copy else number
@@ -55,8 +55,8 @@ def main() -> None:
         listed = (*report.across_splits.listed, *report.conflicting_labels.listed)
         groups = {frozenset(int(Path(member.key).stem) for member in group.samples.listed) for group in listed}
         planted = {frozenset((number - 50, number)) for number in range(COPY, count, 100)}
-        masses = {frozenset(number for number in range(count) if number % 100 in kind) for kind in (BLANK, SAME)}
-        false = len(groups - planted - masses) + report.other_duplicates
+        identical = {frozenset(number for number in range(count) if number % 100 in kind) for kind in (BLANK, SAME)}
+        false = len(groups - planted - identical) + report.other_duplicates
         found = f"{len(groups & planted):,} of {len(planted):,}"
         print(f"| {count:,} | {seconds:.1f} | {seconds / count * 1e6:.0f} | {found} | {false} |")
 

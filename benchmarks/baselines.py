@@ -1,7 +1,4 @@
-"""The loaders that people write by hand, each as well as it is usually written.
-
-A peer is a class: `write` stores the photos in its format, and `loader` opens them for training.
-"""
+"""Baselines: the loaders that people write by hand, each as well as it is usually written."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -48,7 +45,9 @@ def decode(data: bytes) -> np.ndarray:
 
 
 @dataclass
-class Peer:
+class Baseline:
+    """A loader to compare: `write` stores the photos in its format, and `loader` opens them for training."""
+
     recipe: Recipe
     codec: str = "raw"
     #: The module that it needs, if that may be missing.
@@ -61,7 +60,7 @@ class Peer:
         raise NotImplementedError
 
 
-class _Indexed(Peer, Dataset[Any]):
+class _Indexed(Baseline, Dataset[Any]):
     """A map-style Dataset that opens its files in the worker, and augments through albumentations."""
 
     def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
@@ -79,7 +78,7 @@ class _Indexed(Peer, Dataset[Any]):
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         if self.images is None:
             self.images = self.open()
-            # Or forked workers would all draw the same.
+            # Otherwise forked workers would all draw the same augmentations.
             self.augment.set_random_seed(torch.initial_seed() % 2**32)
         return torch.from_numpy(self.augment(image=self.read(row))["image"]), int(self.labels[row])
 
@@ -94,6 +93,8 @@ class _Indexed(Peer, Dataset[Any]):
 
 
 class Memmap(_Indexed):
+    """All images in one memory-mapped .npy file."""
+
     def store(self, folder: Path, images: np.ndarray) -> None:
         np.save(folder / "images.npy", images)
 
@@ -102,6 +103,8 @@ class Memmap(_Indexed):
 
 
 class HDF5(_Indexed):
+    """All images in one HDF5 dataset."""
+
     def store(self, folder: Path, images: np.ndarray) -> None:
         with h5py.File(folder / "images.h5", "w") as file:
             file["images"] = images
@@ -111,6 +114,8 @@ class HDF5(_Indexed):
 
 
 class Pt(_Indexed):
+    """All images in one memory-mapped `torch.save` file."""
+
     def store(self, folder: Path, images: np.ndarray) -> None:
         torch.save(torch.tensor(images), folder / "images.pt")
 
@@ -119,6 +124,8 @@ class Pt(_Indexed):
 
 
 class LMDB(_Indexed):
+    """An LMDB record for each image."""
+
     needs = "lmdb"
 
     def store(self, folder: Path, images: np.ndarray) -> None:
@@ -138,6 +145,8 @@ class LMDB(_Indexed):
 
 
 class Files(_Indexed):
+    """A .npy file for each image."""
+
     def store(self, folder: Path, images: np.ndarray) -> None:
         for row, image in enumerate(images):
             np.save(folder / f"{row}.npy", image)
@@ -149,7 +158,7 @@ class Files(_Indexed):
         return np.load(self.folder / f"{row}.npy")
 
 
-class JpegFolder(Peer):
+class JpegFolder(Baseline):
     """torchvision's ImageFolder on photos that were resized beforehand."""
 
     def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
@@ -162,7 +171,9 @@ class JpegFolder(Peer):
         return data_loader(ImageFolder(folder, transforms.Compose(steps)), workers)
 
 
-class WebDataset(Peer):
+class WebDataset(Baseline):
+    """Tar shards, read by the webdataset library."""
+
     needs = "webdataset"
 
     def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:

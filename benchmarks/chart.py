@@ -12,11 +12,11 @@ def main() -> None:
     parser.add_argument("figures", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, default=Path("docs/performance.png"))
     options = parser.parse_args()
-    matches = {title: rows for path in options.figures for title, rows in json.loads(path.read_text()).items()}
-    heights = [len(rows) + 0.5 for rows in matches.values()]
+    comparisons = {title: rows for path in options.figures for title, rows in json.loads(path.read_text()).items()}
+    heights = [len(rows) + 0.5 for rows in comparisons.values()]
     figure = Figure((8, 0.24 * sum(heights) + 0.6 * len(heights)), layout="constrained")
-    panels = figure.subplots(len(matches), height_ratios=heights, squeeze=False)[:, 0]
-    for axes, (title, rows) in zip(panels, matches.items(), strict=True):
+    panels = figure.subplots(len(comparisons), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, (title, rows) in zip(panels, comparisons.items(), strict=True):
         rates = [row["Images/s"] for row in rows]
         bars = axes.barh([row["Loader"] for row in rows], rates, color=["#6c3fd1"] + ["#b4b4bd"] * (len(rows) - 1))
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)

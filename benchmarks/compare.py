@@ -20,8 +20,8 @@ import baselines
 import cv2
 import numpy as np
 import recipes
-from baselines import Peer
-from lazydata import Ours
+from baselines import Baseline
+from lazydata import LazyData
 from recipes import Recipe
 from third_party import DALI, FFCV, LitData
 from torchvision.datasets import ImageFolder
@@ -37,28 +37,30 @@ _ON_THE_SAME_FORMAT = {
 TWO_RUNS = "two runs with half the workers each"
 
 
-class Originals(Peer):
+class Originals(Baseline):
+    """torchvision's ImageFolder on the original photos."""
+
     def write(self, folder: Path, images: Any, labels: Any) -> None:
-        """It reads the photos where they lie."""
+        """Writes nothing, since it reads the originals."""
 
     def loader(self, folder: Path, workers: int) -> Iterable[Any]:
         return baselines.image_folder(folder.parent / "photos", workers)
 
 
-def _ffcv(recipe: Recipe, codec: str = "raw") -> dict[str, Peer]:
+def _ffcv(recipe: Recipe, codec: str = "raw") -> dict[str, Baseline]:
     return {"FFCV": FFCV(recipe, codec), "FFCV, no flip": FFCV(dataclasses.replace(recipe, flip=False), codec)}
 
 
-#: Each match's title and contestants. Ratios are to its first.
-MATCHES: dict[str, tuple[str, dict[str, Peer]]] = {
+#: Each comparison's title and loaders. Ratios are to its first loader.
+COMPARISONS: dict[str, tuple[str, dict[str, Baseline]]] = {
     "photos": (
         "Random resized crop and flip from the photos, contiguous normalized float32",
-        {"lazydata": Ours(RESIZED, preset="imagenet"), "ImageFolder": Originals(RESIZED)},
+        {"lazydata": LazyData(RESIZED, preset="imagenet"), "ImageFolder": Originals(RESIZED)},
     ),
     "raw": (
         "Random resized crop and flip, stored raw",
         {
-            "lazydata": Ours(RESIZED),
+            "lazydata": LazyData(RESIZED),
             **_ffcv(RESIZED),
             "hand-written memmap": baselines.Memmap(RESIZED),
             "hand-written HDF5": baselines.HDF5(RESIZED),
@@ -67,7 +69,7 @@ MATCHES: dict[str, tuple[str, dict[str, Peer]]] = {
     "jpeg": (
         "Random resized crop and flip, stored as JPEG at quality 90",
         {
-            "lazydata": Ours(RESIZED, "jpeg"),
+            "lazydata": LazyData(RESIZED, "jpeg"),
             **_ffcv(RESIZED, "jpeg"),
             "LitData": LitData(RESIZED, "jpeg"),
             "WebDataset": baselines.WebDataset(RESIZED, "jpeg"),
@@ -77,16 +79,23 @@ MATCHES: dict[str, tuple[str, dict[str, Peer]]] = {
     ),
     "crop": (
         "Plain random crop and flip, stored raw",
-        {"lazydata": Ours(PLAIN), **_ffcv(PLAIN), "hand-written memmap": baselines.Memmap(PLAIN)},
+        {"lazydata": LazyData(PLAIN), **_ffcv(PLAIN), "hand-written memmap": baselines.Memmap(PLAIN)},
     ),
-    "small": ("32x32 pad, crop and flip", {"lazydata": Ours(SMALL), "hand-written memmap": baselines.Memmap(SMALL)}),
+    "small": (
+        "32x32 pad, crop and flip",
+        {"lazydata": LazyData(SMALL), "hand-written memmap": baselines.Memmap(SMALL)},
+    ),
     "overhead": (
         "Workers and the Trainer",
-        {"lazydata": Ours(RESIZED), TWO_RUNS: Ours(RESIZED), "in a Trainer": Ours(RESIZED, in_trainer=True)},
+        {
+            "lazydata": LazyData(RESIZED),
+            TWO_RUNS: LazyData(RESIZED),
+            "in a Trainer": LazyData(RESIZED, in_trainer=True),
+        },
     ),
     **{
-        name: (f"Storage {name}", {"lazydata": Ours(RESIZED, storage=name), "hand-written": peer(RESIZED)})
-        for name, peer in _ON_THE_SAME_FORMAT.items()
+        name: (f"Storage {name}", {"lazydata": LazyData(RESIZED, storage=name), "hand-written": baseline(RESIZED)})
+        for name, baseline in _ON_THE_SAME_FORMAT.items()
     },
 }
 
@@ -95,23 +104,23 @@ def _installed(module: str) -> bool:
     return all(importlib.util.find_spec(name) for name in (module.partition(".")[0], module))
 
 
-def _write(peer: Peer, folder: Path) -> None:
+def _write(baseline: Baseline, folder: Path) -> None:
     multiprocessing.set_start_method("fork", force=True)
-    samples, side = ImageFolder(folder.parent / "photos").samples, peer.recipe.stored
+    samples, side = ImageFolder(folder.parent / "photos").samples, baseline.recipe.stored
     if not (squares := folder.parent / f"squares{side}.npy").exists():
         photos = (cv2.imread(path, cv2.IMREAD_COLOR_RGB) for path, _ in samples)
         np.save(squares, [cv2.resize(photo, (side, side), interpolation=cv2.INTER_AREA) for photo in photos])
     folder.mkdir()
-    peer.write(folder, np.asarray(np.load(squares, mmap_mode="r")), np.array([label for _, label in samples]))
+    baseline.write(folder, np.asarray(np.load(squares, mmap_mode="r")), np.array([label for _, label in samples]))
 
 
-def _stored(peer: Peer, scratch: Path) -> Path:
-    """The peer's folder, which is written by a process of its own, once for all that can share it."""
-    options = {name: value for name, value in vars(peer).items() if name not in ("recipe", "in_trainer")}
-    folder = scratch / "-".join(map(str, (type(peer).__name__, peer.recipe.stored, *options.values())))
+def _stored(baseline: Baseline, scratch: Path) -> Path:
+    """The folder of a baseline's data. A separate process writes it, once for all baselines that can share it."""
+    options = {name: value for name, value in vars(baseline).items() if name not in ("recipe", "in_trainer")}
+    folder = scratch / "-".join(map(str, (type(baseline).__name__, baseline.recipe.stored, *options.values())))
     if not folder.exists():
         with ProcessPoolExecutor(1, CONTEXT) as process:
-            process.submit(_write, peer, folder).result()
+            process.submit(_write, baseline, folder).result()
         os.sync()
     return folder
 
@@ -129,21 +138,23 @@ def _row(name: str, result: Result, first: Result, disk: int) -> dict[str, Any]:
     }
 
 
-def play(contestants: dict[str, Peer], scratch: Path, workers: int, turns: int, seconds: float) -> list[dict[str, Any]]:
+def run_comparison(
+    loaders: dict[str, Baseline], scratch: Path, workers: int, turns: int, seconds: float
+) -> list[dict[str, Any]]:
     counts = np.bincount(ImageFolder(scratch / "photos").targets).tolist()
     makers: dict[str, Any] = {}
     checks, disk = {}, {}
-    for name, peer in contestants.items():
-        if not _installed(peer.needs):
-            print(f"{name} sits out: {peer.needs} is not installed")
+    for name, baseline in loaders.items():
+        if not _installed(baseline.needs):
+            print(f"{name} sits out: {baseline.needs} is not installed")
             continue
-        folder = _stored(peer, scratch)
-        makers[name] = partial(peer.loader, folder, workers)
+        folder = _stored(baseline, scratch)
+        makers[name] = partial(baseline.loader, folder, workers)
         if name == TWO_RUNS:
-            makers[name] = [partial(peer.loader, folder, workers // 2)] * 2
-        if not getattr(peer, "in_trainer", False):
-            checks[name] = partial(recipes.check, peer.recipe, counts)
-        files = (scratch / "photos" if isinstance(peer, Originals) else folder).rglob("*")
+            makers[name] = [partial(baseline.loader, folder, workers // 2)] * 2
+        if not getattr(baseline, "in_trainer", False):
+            checks[name] = partial(recipes.check, baseline.recipe, counts)
+        files = (scratch / "photos" if isinstance(baseline, Originals) else folder).rglob("*")
         disk[name] = sum(file.stat().st_blocks * 512 for file in files)
     results = take_turns(makers, turns, seconds, checks)
     return [_row(name, result, results["lazydata"], disk[name]) for name, result in results.items()]
@@ -152,7 +163,7 @@ def play(contestants: dict[str, Peer], scratch: Path, workers: int, turns: int, 
 def main() -> None:
     parser = photo_arguments(__doc__)
     parser.set_defaults(count=5120)
-    parser.add_argument("--match", nargs="+", choices=MATCHES, default=list(MATCHES))
+    parser.add_argument("--match", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
     parser.add_argument("--keep", type=Path, help="a folder to keep the contestants' data in, for the next run")
     parser.add_argument("--json", type=Path, help="also write the figures here, for chart.py")
@@ -163,8 +174,8 @@ def main() -> None:
         if not (scratch / "photos").exists():
             repeat_photos(options.folder, scratch / "photos", options.count - recipes.PROBES, options.width)
             recipes.add_probes(scratch / "photos")
-        for title, contestants in map(MATCHES.get, options.match):
-            rows = figures[title] = play(contestants, scratch, options.workers, options.turns, options.seconds)
+        for title, loaders in map(COMPARISONS.get, options.match):
+            rows = figures[title] = run_comparison(loaders, scratch, options.workers, options.turns, options.seconds)
             lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
             cells = ([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in line] for line in lines)
             print(f"\n### {title}\n", *(f"| {' | '.join(line)} |" for line in cells), sep="\n", flush=True)

@@ -30,15 +30,15 @@ BATCH, BLOCK = 1024, 20_000
 
 
 def write_table(path: Path, rows: int) -> Path:
-    draws = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with open(path, "wb") as file:
         for first in range(0, rows, BLOCK):
             count = min(BLOCK, rows - first)
             columns = {
-                n: pyarrow.array(draws.normal(size=count).round(4), mask=draws.random(count) < 0.01) for n in NUMBERS
+                n: pyarrow.array(rng.normal(size=count).round(4), mask=rng.random(count) < 0.01) for n in NUMBERS
             }
-            columns |= {name: np.char.add("v", draws.integers(0, 50, count).astype(str)) for name in CATEGORIES}
-            table = pyarrow.table({**columns, "label": draws.integers(0, 10, count)})
+            columns |= {name: np.char.add("v", rng.integers(0, 50, count).astype(str)) for name in CATEGORIES}
+            table = pyarrow.table({**columns, "label": rng.integers(0, 10, count)})
             pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not first))
     return path
 
@@ -105,12 +105,12 @@ def main() -> None:
             for name, loader in loaders.items():
                 rate(loader, 0.001)
                 rates[name].append(rate(loader, 0.5))
-                # Lets its workers finish what they are making ahead.
+                # Lets its workers finish prefetching.
                 time.sleep(0.2)
-    best = max(statistics.median(own) for name, own in rates.items() if name.startswith("Dataset"))
-    for name, own in rates.items():
-        median = statistics.median(own)
-        print(f"{name:<30} {median:>11,.0f} rows/s ({min(own):,.0f}-{max(own):,.0f})  {median / best:.1f}x")
+    best = max(statistics.median(measured) for name, measured in rates.items() if name.startswith("Dataset"))
+    for name, measured in rates.items():
+        median = statistics.median(measured)
+        print(f"{name:<30} {median:>11,.0f} rows/s ({min(measured):,.0f}-{max(measured):,.0f})  {median / best:.1f}x")
 
 
 if __name__ == "__main__":

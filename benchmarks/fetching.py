@@ -25,7 +25,7 @@ CASES = ((True, 1.01, None), ("shards", 0.25, None), (False, 0.05, None), (True,
 
 
 class Tiles(Source):
-    """8 kB each, so that a shard is one run of shuffle="shards", as it is for photos."""
+    """Synthetic samples of 8 kB, so that a shard is one run of shuffle="shards", as it is for photos."""
 
     def scan(self) -> Index:
         return Index(map(str, range(COUNT)))

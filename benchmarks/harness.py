@@ -1,4 +1,4 @@
-"""Times loaders against each other: each in its own process, taking turns, so that all meet the same machine."""
+"""Times loaders against each other. Each has its own process, and they alternate, so all see the same machine load."""
 
 import argparse
 import multiprocessing
@@ -18,14 +18,14 @@ MakeLoader = Callable[[], Iterable[Any]]
 Check = Callable[[Iterable[Any]], None]
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
-# Contestants start from one process that has done the imports, which are no part of any figure.
+# Loaders are forked from one process that has done the imports, so no figure includes them.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["albumentations", "torchvision", "lightning_lazydata.datamodule"])
 
 
 @dataclass
 class Result:
-    """For each turn, images a second of wall time, and microseconds of CPU time an image over all processes."""
+    """One loader's measurements. For each turn: images a second, and CPU microseconds an image over all processes."""
 
     rates: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
@@ -54,7 +54,7 @@ def photo_arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 def repeat_photos(folder: Path, target: Path, count: int, width: int | None) -> Path:
-    """Class folders with `count` photos. Each copy ends in its own bytes, or the cache would keep only one of them."""
+    """Copies photos into class folders, `count` in all. Each gets unique last bytes, or the cache would deduplicate."""
 
     def suits(path: Path) -> bool:
         with Image.open(path) as image:
@@ -76,7 +76,7 @@ def _cpu_seconds() -> float:
 
 
 def _memory_in_use() -> int:
-    """Of the whole machine, so that pages which processes share count once. The page cache does not count."""
+    """The machine's anonymous and shared bytes, so pages that processes share count once. Not the page cache."""
     lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     return 1024 * (int(lines["AnonPages:"]) + int(lines["Shmem:"]))
 
@@ -96,7 +96,7 @@ def _serve(make: MakeLoader, pipe: Connection, seconds: float, check: Check | No
         check(loader)
     pipe.send((arrivals[0] - started, memory))
     while pipe.recv():
-        # An untimed epoch first, so that batches that were made ahead, between turns, are not counted as free.
+        # An untimed epoch first, so that batches prefetched between turns are not counted as free.
         one_epoch()
         images, cpu, started = 0, _cpu_seconds(), time.perf_counter()
         while (wall := time.perf_counter() - started) < seconds:
@@ -105,33 +105,35 @@ def _serve(make: MakeLoader, pipe: Connection, seconds: float, check: Check | No
 
 
 def take_turns(
-    contestants: Mapping[str, MakeLoader | list[MakeLoader]],
+    loaders: Mapping[str, MakeLoader | list[MakeLoader]],
     turns: int,
     seconds: float = 2.0,
     checks: Mapping[str, Check] | None = None,
 ) -> dict[str, Result]:
-    """Times whole warm epochs, for at least `seconds` a turn. A list of makers runs at once, and its rates add up."""
-    results = {name: Result() for name in contestants}
-    pipes: dict[str, list[Connection]] = {name: [] for name in contestants}
+    """Times whole warm epochs, for at least `seconds` a turn. Loaders in a list run at once, and their rates add up."""
+    results = {name: Result() for name in loaders}
+    pipes: dict[str, list[Connection]] = {name: [] for name in loaders}
     processes = []
     try:
-        for name, makers in contestants.items():
+        for name, makers in loaders.items():
             for make in makers if isinstance(makers, list) else [makers]:
-                ours, theirs = CONTEXT.Pipe()
-                processes.append(CONTEXT.Process(target=_serve, args=(make, theirs, seconds, (checks or {}).get(name))))
+                parent_end, child_end = CONTEXT.Pipe()
+                processes.append(
+                    CONTEXT.Process(target=_serve, args=(make, child_end, seconds, (checks or {}).get(name)))
+                )
                 processes[-1].start()
-                theirs.close()
-                pipes[name].append(ours)
-                ours.send(multiprocessing.get_start_method())
-                results[name].first_batch, memory = ours.recv()
+                child_end.close()
+                pipes[name].append(parent_end)
+                parent_end.send(multiprocessing.get_start_method())
+                results[name].first_batch, memory = parent_end.recv()
                 results[name].memory += memory
         for _ in range(turns):
-            for name, own in pipes.items():
-                # Lets the last contestant's workers finish what they are making ahead.
+            for name, loader_pipes in pipes.items():
+                # Lets the previous loader's workers finish prefetching.
                 time.sleep(0.3)
-                for pipe in own:
+                for pipe in loader_pipes:
                     pipe.send(True)
-                rates, cpu = zip(*(pipe.recv() for pipe in own), strict=True)
+                rates, cpu = zip(*(pipe.recv() for pipe in loader_pipes), strict=True)
                 results[name].rates.append(sum(rates))
                 results[name].cpu.append(statistics.mean(cpu))
     except EOFError:
@@ -141,6 +143,6 @@ def take_turns(
             family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
             for member in family:
                 member.kill()
-            # Or their memory would come free while the next contestant's is measured.
+            # Otherwise their memory would be freed while the next loader's is measured.
             psutil.wait_procs(family, timeout=1)
     return results

@@ -1,4 +1,4 @@
-"""This package as a contestant."""
+"""This package's loader, behind the same interface as the baselines."""
 
 import logging
 import queue
@@ -12,7 +12,7 @@ from typing import Any
 import albumentations as A
 import cv2
 import lightning as L
-from baselines import Peer
+from baselines import Baseline
 from recipes import BATCH
 
 from lightning_lazydata import LazyDataModule, Pipeline
@@ -23,8 +23,8 @@ warnings.filterwarnings("ignore", module="lightning")
 
 
 @dataclass
-class Ours(Peer):
-    """It starts from the photos, which lie beside its folder."""
+class LazyData(Baseline):
+    """A LazyDataModule's training loader. It builds its cache from the original photos, next to its folder."""
 
     storage: str = "memmap"
     #: With a preset, batches are as a user gets them by default. Without, they are channels-last uint8.
@@ -32,7 +32,7 @@ class Ours(Peer):
     in_trainer: bool = False
 
     def module(self, folder: Path, workers: int) -> LazyDataModule:
-        # The peers can hold only squares, so beside them we store the same pixels.
+        # The baselines can store only squares, so we store the same pixels.
         square = A.Resize(self.recipe.stored, self.recipe.stored, interpolation=cv2.INTER_AREA)
         return LazyDataModule(
             folder.parent / "photos",
@@ -55,7 +55,7 @@ class Ours(Peer):
 
 
 class _EmptySteps(L.LightningModule):
-    """A Trainer's fit, which runs one epoch each time that it is iterated."""
+    """A model whose training step only counts images, to measure the loader inside a Trainer."""
 
     def __init__(self, dm: LazyDataModule) -> None:
         super().__init__()
@@ -84,6 +84,8 @@ class _EmptySteps(L.LightningModule):
 
 @dataclass
 class _Epochs:
+    """An iterable that lets the Trainer run one epoch per iteration, and yields one stand-in batch of that size."""
+
     go: threading.Semaphore
     done: queue.Queue[int]
 

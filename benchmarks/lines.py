@@ -21,7 +21,7 @@ CLASSES = 100
 
 
 def write_lines(path: Path, count: int) -> Path:
-    """Kept from an earlier run if that one finished it."""
+    """Writes the synthetic file, unless an earlier run finished it."""
     if not path.exists():
         random, each = np.random.default_rng(0), count // CLASSES
         letters = random.choice(np.frombuffer(b"etaoin shrdlu ", np.uint8), 1 << 20).tobytes()
@@ -51,7 +51,7 @@ def warm(path: Path) -> None:
 
 
 class Peak(threading.Thread):
-    """The most anonymous memory that this process has had, looked at 20 times a second."""
+    """A thread that tracks this process's peak anonymous memory, sampled 20 times a second."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -70,10 +70,10 @@ def read(loader: Any, seconds: float) -> tuple[float, float]:
     next(batches)
     started = time.perf_counter()
     for number, batch in enumerate(batches):
-        own = batch.get("label", batch.get("labels"))
-        lines += len(own)
+        batch_labels = batch.get("label", batch.get("labels"))
+        lines += len(batch_labels)
         if number % 64 == 0:
-            labels.append(len(set(own.tolist())))
+            labels.append(len(set(batch_labels.tolist())))
         if time.perf_counter() - started > seconds:
             break
     return lines / (time.perf_counter() - started), float(np.mean(labels))

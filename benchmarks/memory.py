@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 CLASSES, BATCH = 1000, 256
-CONTESTANTS = ("lazydata", "ImageFolder")
+LOADERS = ("lazydata", "ImageFolder")
 
 
 def draw_folder(root: Path, count: int) -> Path:
-    """Kept from an earlier run if that one finished it."""
+    """Writes the synthetic images, unless an earlier run finished them."""
     if not (finished := root / ".finished").exists():
         for label in range(min(CLASSES, count)):
             (folder := root / f"n{label:08d}").mkdir(parents=True, exist_ok=True)
@@ -30,13 +30,13 @@ def draw_folder(root: Path, count: int) -> Path:
 
 
 def anonymous_mb(pid: int | str | None) -> float:
-    """RSS and USS would also count the cache's mapped files, which the kernel can drop whenever it needs the room."""
+    """A process's anonymous memory. RSS and USS would also count mapped cache files, which the kernel can drop."""
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous:")) * 1024 / 1e6
 
 
-def loader_of(contestant: str, root: Path, **options: Any) -> Iterable[Any]:
-    if contestant == "lazydata":
+def loader_of(loader_name: str, root: Path, **options: Any) -> Iterable[Any]:
+    if loader_name == "lazydata":
         from lightning_lazydata import LazyDataModule
 
         cache = root.with_name(f"{root.name}-cache")
@@ -45,15 +45,15 @@ def loader_of(contestant: str, root: Path, **options: Any) -> Iterable[Any]:
     from torch.utils.data import DataLoader
     from torchvision.datasets import ImageFolder
 
-    # It grows by touching its list of samples. Decoding them as well would only make the benchmark slow.
+    # Its workers grow by touching the list of samples. Decoding them as well would only make the benchmark slow.
     return DataLoader(ImageFolder(root, loader=len), shuffle=True, **options)
 
 
-def measure(contestant: str, root: Path, start: str, workers: int, epochs: int) -> tuple[list[float], float]:
-    """The largest worker after each epoch, and this process at the end."""
+def measure(loader_name: str, root: Path, start: str, workers: int, epochs: int) -> tuple[list[float], float]:
+    """The anonymous MB of the largest worker after each epoch, and of this process at the end."""
     # This process was itself spawned, which would otherwise decide how the cache's builders start.
     multiprocessing.set_start_method(start, force=True)
-    loader = loader_of(contestant, root, batch_size=BATCH, num_workers=workers, persistent_workers=True)
+    loader = loader_of(loader_name, root, batch_size=BATCH, num_workers=workers, persistent_workers=True)
     after = []
     for _ in range(epochs):
         for _ in loader:
@@ -65,7 +65,7 @@ def measure(contestant: str, root: Path, start: str, workers: int, epochs: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 1_000_000])
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
+    parser.add_argument("--contestants", nargs="+", choices=LOADERS, default=LOADERS)
     parser.add_argument("--start", nargs="+", choices=("fork", "spawn", "forkserver"), default=["fork", "spawn"])
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=3)
@@ -74,13 +74,15 @@ def main() -> None:
     print(f"Anonymous MB, {options.workers} workers, batches of {BATCH}")
     print(f"{'loader':<13}{'start':<11}{'samples':>10}{'main':>8}   largest worker after each epoch")
     with tempfile.TemporaryDirectory() as scratch:
-        for contestant, start, count in itertools.product(options.contestants, options.start, options.counts):
+        for loader_name, start, count in itertools.product(options.contestants, options.start, options.counts):
             root = draw_folder((options.keep or Path(scratch)) / str(count), count)
             # A new process for each, so that no worker inherits what an earlier measurement left.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                after, own = fresh.submit(measure, contestant, root, start, options.workers, options.epochs).result()
+                after, main_mb = fresh.submit(
+                    measure, loader_name, root, start, options.workers, options.epochs
+                ).result()
             figures = "".join(f"{mb:8.1f}" for mb in after)
-            print(f"{contestant:<13}{start:<11}{count:>10,}{own:8.1f}{figures}", flush=True)
+            print(f"{loader_name:<13}{start:<11}{count:>10,}{main_mb:8.1f}{figures}", flush=True)
 
 
 if __name__ == "__main__":

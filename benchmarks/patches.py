@@ -42,7 +42,7 @@ def watch(worker: int) -> None:
 
 
 def draw(folder: Path, side: int) -> dict[str, Any]:
-    """Two RGB images and their masks, as npy files."""
+    """Writes two RGB images and their masks as npy files, and returns their source's config."""
     for name, shape, values in (("image", (side, side, 3), 256), ("mask", (side, side), 4)):
         array = np.lib.format.open_memmap(folder / f"{name}{side}.npy", "w+", np.uint8, (2, *shape))
         array[0] = np.random.default_rng(0).integers(0, values, shape[1:], np.uint8)
@@ -84,7 +84,7 @@ def main() -> None:
             (side // 5, small, "memmap"),
             (side, small, "memmap"),
             (side, large, "memmap"),
-            # With no cache each patch reads its whole image, which shows that the measure would see that.
+            # A control: with no cache, each patch reads its whole image, and the figure must show it.
             (side, small, "none"),
         ):
             grown = growth(sources[length], patch, storage, 1 if storage == "none" else BATCHES)

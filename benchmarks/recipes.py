@@ -1,4 +1,4 @@
-"""What every contestant is asked to do, and a check that it did."""
+"""The augmentation that every loader in a comparison must do, and a check that it did."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _PROBE_BLUE = 200
 
 @dataclass(frozen=True)
 class Recipe:
-    """`crop` is resized (a random resized crop), plain, or padded (by 4 pixels first). A flip follows."""
+    """A crop and a flip. `crop` is resized (a random resized crop), plain, or padded (by 4 pixels first)."""
 
     crop: str = "resized"
     stored: int = 256

@@ -20,7 +20,7 @@ CLASSES = 100
 
 
 def make_files(root: Path, count: int) -> None:
-    """Tiny images that each end in their own bytes. Reopening reads none but three, so their size plays no part."""
+    """Writes tiny images, each with unique last bytes. Reopening reads only three, so their size does not matter."""
     image = io.BytesIO()
     Image.new("RGB", (8, 8)).save(image, "JPEG")
     partial = root.with_suffix(".partial")
@@ -39,7 +39,7 @@ def _memory(field: str) -> int:
 
 
 def open_cache(root: Path) -> tuple[float, int]:
-    """Seconds, and the most that resident memory rose by."""
+    """Opens the cache. Returns the seconds taken, and the peak rise in resident memory."""
     before, started = _memory("VmRSS"), time.perf_counter()
     dm = LazyDataModule(root, pipeline="plain", cache_dir=root.with_suffix(".cache"))
     dm.prepare_data()

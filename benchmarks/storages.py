@@ -30,7 +30,7 @@ LARGE_WIDTH, LARGE_COUNT = 3000, 256
 
 
 def seconds(work: Callable[[], Any]) -> float:
-    # So that nothing waits for the disk to take what an earlier step wrote or deleted.
+    # Flush earlier writes and deletions first, so that they are not timed.
     os.sync()
     started = time.perf_counter()
     work()
@@ -71,12 +71,12 @@ def table(root: Path, cache: Path, count: int, workers: int) -> None:
 
 
 def payoff(name: str, root: Path, cache: Path, workers: int, turns: int) -> None:
-    """The build's time includes listing the files and starting workers; the epoch's includes neither."""
+    """Compares a build with one uncached epoch. Only the build's time includes listing files and starting workers."""
     uncached = epoch(baselines.image_folder(root, workers))
     uncached()
     pairs = [(seconds(module(root, cache, workers).prepare_data), seconds(uncached)) for _ in range(turns)]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    ratios = [build / peer for build, peer in pairs]
+    ratios = [build / baseline for build, baseline in pairs]
     print(
         f"{name}: raw build {ours:.2f} s, ImageFolder epoch {theirs:.2f} s, "
         f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"

@@ -7,11 +7,13 @@ from typing import Any
 import albumentations as A
 import cv2
 import numpy as np
-from baselines import JpegFolder, Peer, decode, jpeg
+from baselines import Baseline, JpegFolder, decode, jpeg
 from recipes import BATCH
 
 
-class FFCV(Peer):
+class FFCV(Baseline):
+    """FFCV's loader, on its own .beton file."""
+
     needs = "ffcv"
 
     def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
@@ -41,7 +43,9 @@ class FFCV(Peer):
         )
 
 
-class LitData(Peer):
+class LitData(Baseline):
+    """LitData's streaming loader, on chunks of JPEGs."""
+
     needs = "litdata"
 
     def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
@@ -65,7 +69,7 @@ class LitData(Peer):
 
 
 class DALI(JpegFolder):
-    """The CPU pipeline, which decodes only the part of a JPEG that the crop needs."""
+    """DALI's CPU pipeline, which decodes only the part of a JPEG that the crop needs."""
 
     needs = "nvidia.dali"
 
