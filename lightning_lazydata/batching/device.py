@@ -112,7 +112,7 @@ class DevicePrefetcher:
         if "image" not in batch:
             raise ConfigError(f"{WHERE} works on images, and this data has no image. Use data.pipeline.train.")
         has_views = isinstance(batch["image"], list)
-        if has_views and batch["image"][0].ndim == 3:
+        if has_views and getattr(batch["image"][0], "ndim", 3) == 3:
             raise _not_stacked()
         if has_views and stage.mixes:
             raise ConfigError(f"{WHERE} would mix several views by different shares, under one label. Use one view.")

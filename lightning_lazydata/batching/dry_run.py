@@ -47,7 +47,7 @@ def fields(collator: Collator, rows: Array, image_format: ImageFormat, classes: 
         values = [torch.as_tensor(value[0] if isinstance(first, list) else value) for value in columns[name]]
         axes = zip(*(value.shape for value in values), strict=False)
         shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
-        if kind.ragged:
+        if kind.ragged and shape:
             shape[0] = None
         categories = classes or None if name in ("label", "labels", "mask") else None
         found[name] = Field(tuple(shape), values[0].dtype, categories)

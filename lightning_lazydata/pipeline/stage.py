@@ -3,9 +3,8 @@
 import contextlib
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 
 from lightning_lazydata.core.fields import spatial_fields
@@ -19,11 +18,16 @@ from lightning_lazydata.pipeline.rng import StageRng, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.pipeline.tokenize import Tokenize
 
-#: What a stage will do to one sample: image ops, or the seed with which its steps are run by their libraries.
-Plan = list[ImageOp] | int
-
 _Runner = Callable[[Sample, Array | None], Sample]
 _UINT8 = np.dtype(np.uint8)
+
+
+class Plan(NamedTuple):
+    """What a stage will do to one sample."""
+
+    seed: int
+    #: None if the steps are to be run by their libraries, which then draw from the seed.
+    ops: list[ImageOp] | None
 
 
 class Stage:
@@ -62,11 +66,11 @@ class Stage:
     def plan(self, sample: Sample, seed: int) -> Plan:
         """Makes the sample's random draws, from the shape of its image alone, and returns them as image ops.
 
-        If any step has no planner, it returns just the seed: steps share one generator, so each draw depends on the
+        If any step has no planner, the plan has no ops: steps share one generator, so each draw depends on the
         earlier ones, and a step without a planner draws only as it runs.
         """
         if not (self._planners and self._takes_ops(sample)):
-            return seed
+            return Plan(seed, None)
         self.rng.python.seed(seed)
         plan: list[ImageOp] = []
         shape = sample["image"].shape
@@ -77,8 +81,8 @@ class Stage:
                     plan += ops
         except Exception:
             # Fall back to running step by step, which raises the same error with the step's name.
-            return seed
-        return plan
+            return Plan(seed, None)
+        return Plan(seed, plan)
 
     def execute(self, sample: Sample, plan: Plan, out: Array | None = None) -> Sample:
         """Carries out a plan. It may change the dict, but not its arrays, of which the result may hold views.
@@ -87,14 +91,15 @@ class Stage:
         """
         image: Any = sample.get("image")
         if type(image) is LazyImage:
-            image = sample["image"] = image.decode(image.stored)
-        if type(plan) is not list:
-            return self._run_steps(sample, plan, out) if self.steps else sample
+            # In a new dict, since the caller may keep the given one for a whole batch.
+            sample = {**sample, "image": (image := image.decode(image.stored))}
+        if plan.ops is None:
+            return self._run_steps(sample, plan.seed, out) if self.steps else sample
         try:
-            for op in plan:
+            for op in plan.ops:
                 image = op.apply(image, out)
-        except cv2.error as error:
-            raise StepError(self._failure(type(op).__name__, sample, error)) from error
+        except Exception:
+            return self._run_steps(sample, plan.seed, out)
         sample["image"] = image
         return sample
 
@@ -108,7 +113,7 @@ class Stage:
             and self._spatial.isdisjoint(sample)
         )
 
-    def _run_steps(self, sample: Sample, seed: Any, out: Array | None) -> Sample:
+    def _run_steps(self, sample: Sample, seed: int, out: Array | None) -> Sample:
         self.rng.reseed(seed, self.uses_numpy)
         if self.uses_globals:
             seed_globals(seed, self.held)

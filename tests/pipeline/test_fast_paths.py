@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import weakref
 
 import albumentations as A
 import cv2
@@ -123,7 +124,7 @@ def test_a_plan_is_plain_numbers_and_executing_it_draws_nothing(seed):
     stage = Pipeline(train=transforms).stage("train")
     images = [noise(number, 30 + number, 50 - number) for number in range(10)]
     plans = [stage.plan({"image": image}, number) for number, image in enumerate(images)]
-    assert all(isinstance(plan, list) for plan in plans) and any(plans) and json.dumps(plans)
+    assert all(plan.ops is not None for plan in plans) and any(plan.ops for plan in plans) and json.dumps(plans)
     before = stage.rng.python.getstate(), stage.rng.numpy.bit_generator.state
     for number in reversed(range(10)):
         made = stage.execute({"image": images[number]}, plans[number])
@@ -144,3 +145,24 @@ def test_a_crop_larger_than_the_image_names_the_step():
     stage = Pipeline(train=[A.RandomCrop(64, 64)]).stage("train")
     with pytest.raises(LazyDataError, match=r"train\.RandomCrop failed on a uint8 image of shape \(40, 48, 3\)"):
         stage({"image": noise(0)}, 0)
+
+
+def test_an_op_that_fails_is_reported_under_the_name_of_its_step():
+    stage = Pipeline(train={"border": A.PadIfNeeded(60, 60, fill=(1, 2, 3, 4, 5))}).stage("train")
+    with pytest.raises(LazyDataError, match=r"train\.border failed"):
+        stage({"image": noise(0)}, 0)
+
+
+def test_a_batch_of_cached_jpegs_is_decoded_one_image_at_a_time(photos, monkeypatch):
+    pipeline = Pipeline(fixed=[A.Resize(40, 40)], train=[A.RandomCrop(8, 8), A.InvertImg(p=1)])
+    loader = ready(photos, pipeline=pipeline, codec="jpeg", batch_size=16).train_dataloader()
+    decode, decoded, alive = Jpeg.decode, [], []
+
+    def watched(codec, stored):
+        alive.append(sum(image() is not None for image in decoded))
+        decoded.append(weakref.ref(image := decode(codec, stored)))
+        return image
+
+    monkeypatch.setattr(Jpeg, "decode", watched)
+    next(iter(loader))
+    assert len(alive) == 16 and max(alive) <= 1

@@ -23,9 +23,9 @@ def shown(monkeypatch):
     """Makes a preview, and gives the titles and rows that went onto its sheet."""
 
     def run(dm, *arguments, **options):
-        seen, sheet = [], run.sheet
+        seen, sheet = [], preview.sheet
         with monkeypatch.context() as patch:
-            patch.setattr(run, "sheet", lambda *parts: seen.append(parts) or sheet(*parts))
+            patch.setattr(preview, "sheet", lambda *parts: seen.append(parts) or sheet(*parts))
             dm.preview(*arguments, **options)
         return seen[0][:2]
 
