@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, UnreadableError
+from lightning_lazydata.tools.preview import run as preview
 from lightning_lazydata.tools.preview.picture import colour_of, describe, lettering, picture
 
 CROPS = {"fixed": [A.Resize(44, 44)], "train": [A.RandomCrop(22, 22)], "eval": [A.CenterCrop(22, 22)]}
