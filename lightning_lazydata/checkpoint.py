@@ -29,6 +29,7 @@ def save_state(builder: LoaderBuilder, trainer: Trainer | None) -> dict[str, Any
     return {
         "format": STATE_FORMAT,
         "classes": builder.data.known_classes,
+        "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
         "cursor": epochs.resume.state(trainer),
@@ -45,6 +46,7 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
         )
     fitted, epochs = builder.fitted, builder.epochs
     builder.data.expect_classes(state["classes"])
+    builder.data.trained_split = state.get("split")
     if state["normalization"]:
         fitted.statistics = Normalization.of(**state["normalization"])
     if state.get("features"):

@@ -141,6 +141,12 @@ class LazyDataModule(LightningDataModule):
             checkpoint.warn_if_reassigned(self._arguments, name, value)
         super().__setattr__(name, value)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.loader_builder.describe()})"
+
+    # Lightning's own makes every loader, which builds the cache.
+    __str__ = __repr__
+
     @property
     def batch_size(self) -> int:
         return self._batch_size

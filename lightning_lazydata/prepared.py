@@ -6,6 +6,7 @@ is the one object that does: it holds a DataModule's current config, and the lat
 
 import contextlib
 import dataclasses
+import functools
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,8 @@ from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.derived import DerivedFiles
-from lightning_lazydata.core.index import Index, mix
-from lightning_lazydata.core.lazy_columns import blocks
-from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.system import CloudPickleMixin, usable_memory
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
@@ -29,15 +29,16 @@ from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
-from lightning_lazydata.splits import Splits, SplitSpec, assign
+from lightning_lazydata.sources.overlap import warn_of_shared_files
+from lightning_lazydata.splits import Splits, SplitSpec, assign, changes
 
 # What building a cache holds in memory for each line, with room for long file names.
 _BUILD_BYTES = 400
 
 #: Runs before a build, and may stop it. It gets the index, its splits, and a few samples after `fixed` by their rows.
 Check = Callable[[Index, Splits, dict[int, Sample]], None]
-#: What another rank needs to open the same data: the index's file in the cache, and a hash of the splits.
-Handle = tuple[Path | None, int]
+#: What another rank needs to open the same data: the index's file in the cache, and a hash of each split.
+Handle = tuple[Path | None, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class PreparedData:
     splits: Splits
     #: The samples before they are cut into patches. Without patches, it is `samples`.
     whole: Samples
+    #: The splits of `whole`, with its unreadable samples.
+    assigned: Splits
     #: The fingerprint of `fixed` when the cache was opened. A global that a step uses may have changed since.
     cached_with: str | None
 
@@ -55,6 +58,10 @@ class PreparedData:
     def skipped(self) -> dict[str, str]:
         """The keys that `on_error=skip` left out, each with its reason."""
         return {self.whole.index.keys[row]: reason for row, reason in self.whole.unreadable.items()}
+
+    @functools.cached_property
+    def split_fingerprints(self) -> dict[str, str]:
+        return changes.fingerprints(self.whole.index, self.assigned)
 
 
 @dataclass(frozen=True)
@@ -76,8 +83,12 @@ class DataConfig:
     def preprocessor(self) -> Preprocessor:
         return Preprocessor(self.source, self.pipeline.stage("fixed"), self.cache.codec)
 
-    def scan(self, trained_on: Sequence[str] = ()) -> tuple[Samples, Splits]:
-        """Lists the source anew, and builds nothing. Its classes must be `trained_on`, if those are given."""
+    def scan(self, trained_on: Sequence[str] = (), known: Array | None = None) -> tuple[Samples, Splits]:
+        """Lists the source anew, and builds nothing. Its classes must be `trained_on`, if those are given.
+
+        `known` has the hashes of an earlier listing's keys. Samples that have come since are then left out, unless
+        they are for `predict`, so that they move no other sample to another split.
+        """
         index = self.source.scan()
         _check_classes(index.classes, trained_on)
         if not len(index):
@@ -88,7 +99,15 @@ class DataConfig:
         # The padding token goes into the index, so that it goes wherever the tokens go.
         if (pad_id := pad_id_of(self.pipeline.steps["fixed"])) not in (0, index.meta.pad_id):
             index = index.with_meta(pad_id=pad_id)
-        return LiveSamples(index, self.preprocessor()), self.assign(index)
+        splits = self.assign(index)
+        if known is not None and not (index.is_lazy or index.meta.unreadable):
+            kept = np.isin(index.hashes, known)
+            kept[splits.rows.get("predict", [])] = True
+            # If a sample has gone too, the split cannot be kept.
+            if not kept.all() and np.isin(known, index.hashes).all():
+                splits = self.assign(index := index.take(np.flatnonzero(kept)))
+        warn_of_shared_files(self.source, index, splits.rows)
+        return LiveSamples(index, self.preprocessor()), splits
 
     def assign(self, index: Index) -> Splits:
         derived = CachePaths(self.cache.folder).derived
@@ -102,9 +121,11 @@ class DataConfig:
                 "data/storage=none."
             )
 
-    def prepare(self, trained_on: Sequence[str] = (), check: Check | None = None) -> PreparedData:
-        """Lists the source anew, and brings the cache up to date."""
-        listing, splits = self.scan(trained_on)
+    def prepare(
+        self, trained_on: Sequence[str] = (), check: Check | None = None, known: Array | None = None
+    ) -> PreparedData:
+        """Lists the source anew, as `scan` does, and brings the cache up to date."""
+        listing, splits = self.scan(trained_on, known)
         if listing.unreadable and not self.cache.skip_unreadable:
             raise UnreadableError(
                 f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
@@ -121,14 +142,13 @@ class DataConfig:
         """Opens the data from an index that another process has prepared, without looking at the source."""
         return self._prepared(self.cache.open(self.source, self.pipeline.stage("fixed"), index), self.assign(index))
 
-    def _prepared(self, whole: Samples, splits: Splits) -> PreparedData:
+    def _prepared(self, whole: Samples, assigned: Splits) -> PreparedData:
         cached_with = _fixed_fingerprint(self.pipeline) if self.cache.storage else None
-        if whole.unreadable:
-            splits = splits.without(np.array(list(whole.unreadable)))
+        splits = assigned.without(np.array(list(whole.unreadable))) if whole.unreadable else assigned
         if self.grid is None:
-            return PreparedData(whole, splits, whole, cached_with)
+            return PreparedData(whole, splits, whole, assigned, cached_with)
         patches = Patches(whole, self.grid)
-        return PreparedData(patches, patches.divided(splits), whole, cached_with)
+        return PreparedData(patches, patches.divided(splits), whole, assigned, cached_with)
 
 
 class DataState(CloudPickleMixin):
@@ -138,7 +158,11 @@ class DataState(CloudPickleMixin):
         self.pipeline, self._config, self.streams = pipeline, config, dict(streams)
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: PreparedData | None = None
+        #: Data that has to be prepared again, with the same samples in each split.
+        self._outdated: PreparedData | None = None
         self._trained_on: list[str] = []
+        #: The fingerprints of the split that a model was last trained with, here or in a restored checkpoint.
+        self.trained_split: dict[str, str] | None = None
         named = {tuple(stream.classes) for stream in streams.values() if stream.classes}
         if len(named) > 1:
             raise ConfigError("The streams in data.source have different classes. Give each the same list.")
@@ -171,12 +195,22 @@ class DataState(CloudPickleMixin):
         """What has been prepared is kept, unless `fixed` changes."""
         cached_with = self._prepared and self._prepared.cached_with
         if _fixed_fingerprint(pipeline) != (cached_with or _fixed_fingerprint(self.pipeline)):
-            self._listing = self._prepared = None
+            self.expire(keep_split=True)
         self.pipeline = pipeline
         self._config = self._config and dataclasses.replace(self._config, pipeline=pipeline)
 
+    def expire(self, keep_split: bool) -> None:
+        """Has the source listed again on next use. With `keep_split`, new samples are taken up only for `predict`."""
+        self._outdated = (self._prepared or self._outdated) if keep_split else None
+        self._listing = self._prepared = None
+
+    def _known_keys(self) -> Array | None:
+        if self._outdated is None or (index := self._outdated.whole.index).is_lazy:
+            return None
+        return np.delete(index.hashes, self._outdated.assigned.rows.get("predict", []))
+
     def scan(self) -> tuple[Samples, Splits]:
-        return self.config.scan(self._trained_on)
+        return self.config.scan(self._trained_on, self._known_keys())
 
     def listed(self) -> tuple[Samples, Splits]:
         """The samples and splits, without a build unless they depend on one."""
@@ -194,21 +228,23 @@ class DataState(CloudPickleMixin):
 
     def prepare(self, check: Check | None = None) -> PreparedData:
         self._listing = self._prepared = None
-        self._prepared = self.config.prepare(self._trained_on, check)
+        self._prepared, self._outdated = self.config.prepare(self._trained_on, check, self._known_keys()), None
         return self._prepared
+
+    def changed_sets(self) -> list[str]:
+        """The val and test sets that may now hold samples that the model was trained on."""
+        if not self.trained_split:
+            return []
+        return changes.changed_sets(self.prepared().assigned, self.prepared().split_fingerprints, self.trained_split)
 
     def handle(self) -> Handle:
         prepared = self.prepared()
         path = prepared.whole.index.path
-        hashes = (
-            mix(prepared.samples.index.hashes[rows[block]], number).sum()
-            for number, rows in enumerate(prepared.splits.rows.values())
-            for block in blocks(len(rows))
-        )
-        return path and path.relative_to(self.config.cache.folder), sum(map(int, hashes))
+        hashes = changes.fingerprints(prepared.samples.index, prepared.splits)
+        return path and path.relative_to(self.config.cache.folder), hashes
 
-    def follow(self, handle: Handle) -> None:
-        """Opens rank 0's data: by mapping its index, or where this node has no such file, by preparing it again."""
+    def follow(self, handle: Handle, prepare: Callable[[], object]) -> None:
+        """Opens rank 0's data: by mapping its index, or where this node has no such file, by calling `prepare`."""
         # Only a file's name vouches for the labels too.
         if handle[0] and self._prepared and self.handle() == handle:
             return
@@ -216,9 +252,9 @@ class DataState(CloudPickleMixin):
         with contextlib.suppress(OSError, ValueError):
             index = Index.load(self.config.cache.folder / handle[0]) if handle[0] else None
         if index is None:
-            self.prepare()
+            prepare()
         else:
-            self._listing, self._prepared = None, self.config.open(index)
+            self._listing, self._outdated, self._prepared = None, None, self.config.open(index)
         if self.handle()[1] != handle[1]:
             raise ConfigError(
                 f"This rank finds other samples or splits in {self.source.place()} than rank 0 does. Give every node "
@@ -243,6 +279,12 @@ class DataState(CloudPickleMixin):
         """The classes, as far as they are known without looking at the source."""
         samples = self._prepared.samples if self._prepared else self._listing[0] if self._listing else None
         return (samples.index.classes if samples is not None else []) or list(self._trained_on)
+
+    @property
+    def known_sizes(self) -> dict[str, int]:
+        """The size of each split that has an index, or nothing if the source has not been listed."""
+        splits = self._prepared.splits if self._prepared else self._listing and self._listing[1]
+        return {name: len(rows) for name, rows in splits.rows.items()} if splits else {}
 
     @property
     def classes(self) -> list[str]:

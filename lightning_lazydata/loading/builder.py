@@ -58,15 +58,29 @@ class LoaderBuilder:
         return self._module.batch_size if stage == "train" else self._module.eval_batch_size or self._module.batch_size
 
     def prepare(self) -> None:
+        """Lists the source and updates the cache. The Trainer's validate, test and predict keep the module's split."""
+        trainer, data = self.epochs.trainer, self.data
+        if trainer is None or self.epochs.fitting:
+            data.expire(keep_split=False)
+        else:
+            # A model that was fitted on this module is about to be scored on it.
+            data.expect_classes(data.known_classes)
+            if not data.is_prepared or self._lists_again(trainer):
+                data.expire(keep_split=True)
+        self._prepare_if_needed()
+
+    def _lists_again(self, trainer: Trainer) -> bool:
+        """Whether a later stage needs a new listing: for new files to predict, or because the cache was deleted."""
+        prepared = self.data.prepared()
+        deleted = (path := prepared.whole.index.path) is not None and not path.exists()
+        return deleted or (trainer.state.fn == TrainerFn.PREDICTING and "predict" in prepared.splits.rows)
+
+    def _prepare_if_needed(self) -> None:
         for stream in self.data.streams.values():
             # A dataset may download when it is made, and this is where one rank of a node does that.
             _ = stream.dataset
-        if not self.data.has_index:
-            return
-        if self.epochs.trainer and self.epochs.trainer.state.fn != TrainerFn.FITTING:
-            # A model that was fitted on this module is about to be scored on it.
-            self.data.expect_classes(self.data.known_classes)
-        self.data.prepare(self._check_before_build)
+        if self.data.has_index and not self.data.is_prepared:
+            self.data.prepare(self._check_before_build)
 
     def _check_before_build(self, index: Index, splits: Splits, tried: dict[int, Sample]) -> None:
         if "train" in splits.rows:
@@ -88,28 +102,37 @@ class LoaderBuilder:
         """Gives every rank the seed and the data of rank 0, and logs a summary. Every rank must call it."""
         trainer = self.epochs.trainer
         leads = trainer is None or trainer.is_global_zero
-        if self.data.has_index and leads and not self.data.is_prepared:
-            self.prepare()
+        if self.data.has_index and leads:
+            self._prepare_if_needed()
         if self.data.has_index and trainer:
             self.epochs.agree_on_seed()
             if trainer.world_size > 1:
-                handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, 0))
+                handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, {}))
                 if not leads:
-                    self.data.follow(handle)
+                    self.data.follow(handle, self.prepare)
         if distributed.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
             self._announced = summary
             log.info("%s", summary)
             self._suggest_shards()
 
-    def _summary(self) -> str:
+    def _holdings(self) -> str:
         data = self.data
         splits = [f"{split} streams from {stream.place()}" for split, stream in data.streams.items()]
         if not data.has_index:
-            return f"{', '.join(splits)}; {data.pipeline}; workers {self.workers(next(iter(data.streams)))}"
-        rows, cache = data.prepared().splits.rows, data.config.cache
-        splits += [f"{split} {len(own):,}" for split, own in rows.items()]
-        storage = f"storage {name_of(cache.storage)} ({name_of(cache.codec)})"
-        return f"{', '.join(splits)}; {storage}; {data.pipeline}; workers {self.workers(next(iter(rows)))}"
+            return f"{', '.join(splits)}; {data.pipeline}"
+        splits += [f"{split} {size:,}" for split, size in data.known_sizes.items()] or ["not listed yet"]
+        cache = data.config.cache
+        return f"{', '.join(splits)}; storage {name_of(cache.storage)} ({name_of(cache.codec)}); {data.pipeline}"
+
+    def _summary(self) -> str:
+        return f"{self._holdings()}; workers {self.workers(next(iter(self.data.known_sizes or self.data.streams)))}"
+
+    def describe(self) -> str:
+        """What the module holds, as far as that is known without looking at the source."""
+        data = self.data
+        place = [data.source.place()] if data.has_index else []
+        classes = [f"{len(data.known_classes):,} classes"] if data.known_classes else []
+        return "; ".join([*place, *classes, self._holdings(), f"batch size {self.batch_size('train')}"])
 
     def _suggest_shards(self) -> None:
         if not self.data.has_index or self.options.shuffle is not True:
@@ -151,7 +174,20 @@ class LoaderBuilder:
         prepared, options = self.data.prepared(), self.options
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
         collator = Collator.of(prepared.samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        if split != "predict":
+            self._check_split(trains=split == live.name == "train")
         return SplitDataset(collator, rows, self.image_format(), self.epochs.seed)
+
+    def _check_split(self, trains: bool) -> None:
+        """Warns if the split is not the one that the model was trained with. Training makes it that one."""
+        if changed := self.data.changed_sets():
+            self.epochs.warn_once(
+                f"The split has changed since the model was trained, so {' and '.join(changed)} may hold samples that "
+                "it was trained on. Restore the files and data.split. To keep a split as files come and go, use "
+                "dm.save_split."
+            )
+        if trains:
+            self.data.trained_split = self.data.prepared().split_fingerprints
 
     def workers(self, split: str, stage: str | None = None) -> int:
         """The number of worker processes that a loader of this split gets."""
@@ -184,8 +220,7 @@ class LoaderBuilder:
                 f"There is no {split} split, and none can be carved from a stream. Give it a source: "
                 f"source={{'train': ..., '{split}': ...}}."
             )
-        if not self.data.is_prepared:
-            self.prepare()
+        self._prepare_if_needed()
         dataset = self.dataset(split, stage)
         if split == stage == "train":
             step = self.batch_size("train") * distributed.rank_and_world(self.epochs.trainer)[1]
@@ -219,8 +254,7 @@ class LoaderBuilder:
         """The loader of val, test or predict, or a list of them if there are several sets."""
         sets = [name for name in self.data.streams if name.partition("/")[0] == kind]
         if self.data.has_index:
-            if not self.data.is_prepared:
-                self.prepare()
+            self._prepare_if_needed()
             sets += self.data.prepared().splits.sets(kind)
         if not sets and kind == "val" and self.epochs.fitting:
             way = "set data.split.val=0.1"

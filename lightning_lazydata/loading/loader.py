@@ -18,6 +18,7 @@ from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
+from lightning_lazydata.sampling.resume import overruns_epoch
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class Loader(DataLoader[Any]):
             sampling, self.sampler.chosen, self.sampler.epoch
         )
         self.sampler.chosen = None
+        if sampling.trains and epochs.fitting and not position.consumed and overruns_epoch(epochs.fitting):
+            return
         device = distributed.accelerator(epochs.trainer)
         stage = self.config.batch_stage if sampling.trains else None
         prefetcher = DevicePrefetcher(

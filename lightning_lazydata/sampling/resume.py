@@ -16,8 +16,18 @@ from lightning_lazydata.sampling.batch_sampler import EpochSteps, Position
 
 
 def _progress(trainer: Trainer) -> Any:
-    """The one private part of Lightning that this package reads."""
+    """Lightning's count of batches. Only this file touches private parts of Lightning."""
     return trainer.fit_loop.epoch_loop.batch_progress
+
+
+def overruns_epoch(trainer: Trainer) -> bool:
+    """Whether Lightning has restored an epoch that was complete, and is asking for one more batch of it.
+
+    It does so if no validation is due at that epoch's end. The batch would get an optimizer step of its own.
+    """
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher  # noqa: SLF001
+    restored = loop.restarting and not loop.restarted_on_train_batch_end
+    return bool(restored and _progress(trainer).is_last_batch and fetcher and fetcher.fetched)
 
 
 @dataclass(frozen=True)

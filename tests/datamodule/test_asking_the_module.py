@@ -193,3 +193,13 @@ def test_ranks_that_overwrite_together_each_find_the_new_lists(photos, tmp_path)
         for seed in range(25):
             modules = [module(photos, split={"val": 0.3, "seed": seed}) for _ in range(4)]
             assert list(ranks.map(save, modules)) == [list(modules[0].keys("val"))] * 4
+
+
+def test_printing_the_module_says_what_it_holds_and_neither_lists_nor_builds(photos, tmp_path):
+    assert "not listed yet" in str(module(tmp_path / "absent"))
+    assert (dm := module(photos)).classes
+    assert str(dm) == repr(dm)
+    assert str(dm).startswith(
+        f"LazyDataModule({photos}; 3 classes; train 48, val 6, test 6; storage memmap (raw); Pipe"
+    )
+    assert not (tmp_path / "cache").exists()

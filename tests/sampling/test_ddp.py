@@ -191,4 +191,4 @@ def test_a_node_with_other_samples_than_rank_0_is_an_error(photos, tmp_path, sto
     leader = data(photos, storage=storage).loader_builder.data
     follower = data(copy, storage=storage, cache_dir=tmp_path / "own").loader_builder.data
     with pytest.raises(ConfigError, match="other samples or splits"):
-        follower.follow(leader.handle())
+        follower.follow(leader.handle(), follower.prepare)

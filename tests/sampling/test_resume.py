@@ -124,6 +124,23 @@ def test_a_stopped_run_resumes_exactly(photos, tmp_path, run, batch, how, settin
     assert_resumes(run[0][:12], checkpoint, data(Watched(photos)), len(first), **settings)
 
 
+class Stepping(Recorder):
+    """Each batch comes with its index in the epoch, and the optimizer steps before it."""
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch)
+        self.steps["train"][-1] = (self.steps["train"][-1], batch_idx, self.global_step)
+        return loss
+
+
+@pytest.mark.parametrize("end", [{"max_steps": 6}, {"max_epochs": 3}], ids=str)
+@pytest.mark.parametrize("validation", [{"val_check_interval": 3}, {"limit_val_batches": 0}, {}], ids=str)
+def test_sigterm_on_an_epochs_last_batch_shifts_no_optimizer_step(photos, tmp_path, validation, end):
+    settings = {"accumulate_grad_batches": 3, **validation, **end}
+    checkpoint = stopped(data(photos), tmp_path, STEPS, "sigterm", **settings)[1]
+    assert fit(data(photos), checkpoint, Stepping, **settings) == fit(data(photos), None, Stepping, **settings)[STEPS:]
+
+
 @pytest.mark.parametrize("settings", [{"max_epochs": 3}, {"max_steps": 12}], ids=str)
 @pytest.mark.parametrize(("one", "two"), [(1, 1), (2, 2), (3, 3), (4, 2), (4, 4)])
 def test_two_sigterms_in_a_row_resume_exactly(photos, tmp_path, run, one, two, settings):
