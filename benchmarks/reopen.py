@@ -1,12 +1,16 @@
 """Time and memory to reopen a finished cache, with the listing of the files, the freshness check and the split.
 
 The files and their caches are made in the folder once, and kept: a million take over 4 GB and several minutes.
+
+With --updates, it instead compares a cache that grew by many small updates with a fresh one of the same files.
 """
 
 import argparse
+import gc
 import io
 import logging
 import multiprocessing
+import shutil
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -17,21 +21,26 @@ from PIL import Image
 from lightning_lazydata import LazyDataModule
 
 CLASSES = 100
+# The time stamps of files younger than this are not trusted.
+SETTLE_S = 2
+FILES_AN_UPDATE = 32
 
 
-def make_files(root: Path, count: int) -> None:
+def write_files(root: Path, numbers: range) -> None:
     """Writes tiny images, each with unique last bytes. Reopening reads only three, so their size does not matter."""
     image = io.BytesIO()
     Image.new("RGB", (8, 8)).save(image, "JPEG")
-    partial = root.with_suffix(".partial")
     for label in range(CLASSES):
-        (folder := partial / f"class{label:03d}").mkdir(parents=True, exist_ok=True)
-        for number in range(label, count, CLASSES):
+        (folder := root / f"class{label:03d}").mkdir(parents=True, exist_ok=True)
+        for number in numbers[(label - numbers.start) % CLASSES :: CLASSES]:
             if not (file := folder / f"photo_{number:08d}.jpg").exists():
                 file.write_bytes(image.getvalue() + b"%d" % number)
+
+
+def make_files(root: Path, count: int) -> None:
+    write_files(partial := root.with_suffix(".partial"), range(count))
     partial.rename(root)
-    # The time stamps of files younger than this are not trusted.
-    time.sleep(2)
+    time.sleep(SETTLE_S)
 
 
 def _memory(field: str) -> int:
@@ -52,13 +61,47 @@ def in_new_process(root: Path) -> tuple[float, int]:
         return process.submit(open_cache, root).result()
 
 
+def cpu_seconds(root: Path, cache: Path) -> float:
+    """The CPU time of opening this cache, and bringing it up to date."""
+    gc.collect()
+    started = time.process_time()
+    dm = LazyDataModule(root, pipeline="plain", cache_dir=cache)
+    dm.prepare_data()
+    dm.setup("fit")
+    return time.process_time() - started
+
+
+def after_updates(folder: Path, updates: int, turns: int) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    root, caches = folder / "files", {name: folder / name for name in ("fresh", "updated")}
+    # Nearly all objects are the libraries', which would otherwise be gone through at each collection.
+    gc.freeze()
+    for count in range(CLASSES, CLASSES + FILES_AN_UPDATE * updates + 1, FILES_AN_UPDATE):
+        write_files(root, range(count))
+        cpu_seconds(root, caches["updated"])
+    time.sleep(SETTLE_S)
+    # The first turn builds the fresh cache, and saves the last stamps.
+    rounds = [[cpu_seconds(root, cache) for cache in caches.values()] for _ in range(1 + turns)][1:]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    for (name, cache), took in zip(caches.items(), medians, strict=True):
+        shards, indexes = (len(list(cache.glob(pattern))) for pattern in ("*/shards/*.rows.npy", "*/indexes/*"))
+        print(
+            f"{name}: {count:,} files, {shards:,} shards, {indexes:,} indexes; {took * 1e3:.0f} ms of CPU, "
+            f"{took / medians[0]:.2f} times the fresh cache's"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a scratch folder")
     parser.add_argument("--counts", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--turns", type=int, default=3, help="0 only makes the files and caches")
+    parser.add_argument("--updates", type=int, help=f"how many times {FILES_AN_UPDATE} files are added")
     options = parser.parse_args()
     logging.getLogger("lightning_lazydata").setLevel(logging.WARNING)
+    if options.updates:
+        after_updates(options.folder.absolute() / "updates", options.updates, options.turns)
+        return
     for count in options.counts:
         root = options.folder.absolute() / str(count)
         if not root.exists():

@@ -12,16 +12,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lightning_lazydata.cache.agreement import agrees, cpu_fingerprint
+from lightning_lazydata.cache.crashes import Crash, commit_crash, run_surviving
 from lightning_lazydata.cache.estimate import BuildEstimate
 from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.preprocess import TOLERANCE, Preprocessor, with_sample_key
+from lightning_lazydata.cache.preprocess import Preprocessor, is_fault_of_content, with_sample_key
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.cache.read_ahead import read_ahead
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.core import system
 from lightning_lazydata.core.arrayfile import map_arrays
 from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample, digest, same
+from lightning_lazydata.core.sample import Array, Sample, digest
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.shards.format import DIGEST
 from lightning_lazydata.shards.reader import reading
@@ -30,6 +32,8 @@ from lightning_lazydata.storage.base import Record, Storage
 
 # A task is limited in bytes, seconds and samples, and to a sixteenth of a worker's share, so that a crash loses little.
 SHARD_BYTES, _TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 64 << 20, 10.0, 16384, 16
+# An update is not cut into tasks shorter than this just to keep workers busy: each start reads every shard's table.
+_LEAST_TASK_SECONDS = 0.5
 # How many tasks have a record made again by `_WorkerCheck`.
 _COMPARED = 3
 
@@ -42,6 +46,9 @@ class TaskResult:
     digests: list[bytes] = field(default_factory=list)
     drafts: list[Draft] = field(default_factory=list)
     unreadable: dict[int, str] = field(default_factory=dict)
+    #: The unreadable samples whose content is at fault. Any other may be read next time.
+    undecodable: list[int] = field(default_factory=list)
+    cpu: str = field(default_factory=cpu_fingerprint)
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,8 @@ class BuildJob(system.CloudPickleMixin):
                     record = self.preprocessor.record(raw)
                 except UnreadableError as error:
                     result.unreadable[position] = str(error)
+                    if result.digests[position] and is_fault_of_content(error):
+                        result.undecodable.append(position)
                     continue
             # A small view would keep its whole decoded image alive.
             record = {name: np.array(array) if _is_view_of_larger(array) else array for name, array in record.items()}
@@ -133,20 +142,31 @@ def build(
     digests: Array,
     estimate: BuildEstimate,
     executor: BuildExecutor,
-) -> dict[int, str]:
-    """Builds these rows of the index, and writes their digests into `digests`. Returns why any could not be read."""
+) -> tuple[list[str], dict[int, str]]:
+    """Builds these rows of the index, and writes their digests into `digests`.
+
+    Returns the names of the new shards, and why any rows could not be read.
+    """
     workers = workers_for(executor, estimate, len(rows))
-    share = len(rows) / (TASKS_A_WORKER * max(1, workers))
+    share = min(
+        len(index) / (TASKS_A_WORKER * max(1, workers)),
+        max(len(rows) / max(1, workers), _LEAST_TASK_SECONDS / estimate.seconds),
+    )
     size = math.ceil(
         min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     )
+    names: list[str] = []
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
     unreadable: dict[int, str] = {}
     remote = _RemoteJob(job, store.recipe["libraries"]) if executor.is_external else None
     worker_check = _WorkerCheck(job, store, index) if workers and executor.reimports_modules else None
-    finished = executor.run((remote or job).run, index, tasks, workers)
+    finished = run_surviving(executor, (remote or job).run, job.preprocessor, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
         for task, result in finished:
+            advance(len(task))
+            if isinstance(result, Crash):
+                digests[task], unreadable[int(task[0])] = commit_crash(result, store), result.reason
+                continue
             if worker_check:
                 worker_check.check(task, result)
             _commit(result, store)
@@ -154,8 +174,8 @@ def build(
                 remote.check(index, task, result)
             digests[task] = result.digests
             unreadable |= {int(task[at]): why for at, why in result.unreadable.items()}
-            advance(len(task))
-    return unreadable
+            names += [draft.name for draft in result.drafts]
+    return names, unreadable
 
 
 class _WorkerCheck:
@@ -170,8 +190,8 @@ class _WorkerCheck:
         self._passed: list[list[str]] = []
 
     def check(self, task: Array, result: TaskResult) -> None:
-        for at in [at for at in result.unreadable if result.digests[at]][:1]:
-            if self._record(int(task[at]), result.digests[at]) is not None:
+        for at in result.undecodable[:1]:
+            if self._made(int(task[at]), result.digests[at]):
                 self._refuse(
                     f"{self._index.keys[task[at]]} can be decoded here, but not in a worker: {result.unreadable[at]}. "
                     "Workers import your modules anew, so they miss a decoder that was registered since the import. "
@@ -185,22 +205,22 @@ class _WorkerCheck:
         draft = result.drafts[0]
         first = map_arrays(draft.table)[0]["digest"][0]
         at = np.flatnonzero(np.array(result.digests, DIGEST) == first)[0]
-        if (ours := self._record(int(task[at]), result.digests[at])) is None:
+        if not (made := self._made(int(task[at]), result.digests[at])):
             return
         with reading(draft, self._job.storage) as read:
-            agrees = same(ours, read(0), TOLERANCE)
-        if not agrees:
+            is_same = agrees(self._job.preprocessor, *made, read(0), result.cpu)
+        if not is_same:
             self._refuse(
                 f"data.pipeline.fixed gives another result for {self._index.keys[task[at]]} in a worker than here. "
                 "Workers import your modules anew, so they miss a global that was set, or see a file that was edited, "
                 "since the import. Pass such a value to the step as an argument"
             )
 
-    def _record(self, row: int, content: bytes) -> Record | None:
-        """The row's record as this process makes it. None if it is unreadable, or its digest is no longer `content`."""
+    def _made(self, row: int, content: bytes) -> tuple[Sample, Record] | None:
+        """The row as this process reads it, and its record. None if it is unreadable, or no longer has this digest."""
         with with_sample_key(self._index.keys[row]), contextlib.suppress(UnreadableError):
             raw = self._job.preprocessor.read(self._index.row(row))
-            return self._job.preprocessor.record(raw) if digest(raw) == content else None
+            return (raw, self._job.preprocessor.record(raw)) if digest(raw) == content else None
         return None
 
     def _refuse(self, reason: str) -> NoReturn:
@@ -211,8 +231,8 @@ class _WorkerCheck:
 
 
 def _commit(result: TaskResult, store: Store) -> None:
+    store.note_cpu(result.cpu)
     for draft in result.drafts:
         store.commit(draft)
-    # A file that could not be opened has no digest, and may open next time.
-    if undecodable := {result.digests[at]: why for at, why in result.unreadable.items() if result.digests[at]}:
-        store.commit_unreadable(undecodable)
+    if result.undecodable:
+        store.commit_unreadable({result.digests[at]: result.unreadable[at] for at in result.undecodable})

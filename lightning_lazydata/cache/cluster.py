@@ -2,16 +2,26 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_lazydata import config
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import WorkerError, log
 
 #: How long the scheduler may be silent, and how long it may have no worker: enough for one to be restarted.
 CONNECT_S, NO_WORKERS_S = 10.0, 60.0
+
+
+class WorkerDiedError(WorkerError):
+    """A worker process, here or on a cluster, ended in the middle of a job."""
+
+    #: The rows of each task that was begun or queued, and is not finished.
+    lost: Sequence[Array] = ()
+    #: What ended it, such as a segmentation fault, if that is known.
+    how: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,10 +51,7 @@ class DaskCluster:
         try:
             yield DaskSession(client, self.address)
         except distributed.KilledWorker as error:
-            raise WorkerError(
-                f"Several workers of {self.address} died on the same samples, most often for lack of memory. Finished "
-                "shards are kept: give each worker more memory or fewer threads, and run again."
-            ) from error
+            raise WorkerDiedError(f"Several workers of {self.address} died on the same samples.") from error
         except (CancelledError, distributed.client.ClosedClientError) as error:
             raise _lost(self.address) from error
         finally:

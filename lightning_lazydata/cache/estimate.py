@@ -21,8 +21,8 @@ from lightning_lazydata.storage.base import Record, Storage, schema
 from lightning_lazydata.storage.codecs import Jpeg
 from lightning_lazydata.storage.parse import name_of
 
-# A trial makes up to _SAMPLES and probes the first _PROBED for randomness. It stops early at a time or a size.
-_SAMPLES, _PROBED, _PATIENCE_S, _MOST_KEPT_BYTES = 12, 2, 2.0, 128 << 20
+# A trial makes up to TRIAL_SAMPLES and probes the first _PROBED for randomness. It stops early at a time or a size.
+TRIAL_SAMPLES, _PROBED, _PATIENCE_S, _MOST_KEPT_BYTES = 12, 2, 2.0, 128 << 20
 TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
 
 
@@ -49,7 +49,7 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
     estimate = BuildEstimate()
     seconds: list[float] = []
     sizes: list[int] = []
-    for row in evenly_spaced(rows, _SAMPLES).tolist():
+    for row in evenly_spaced(rows, TRIAL_SAMPLES).tolist():
         if len(sizes) >= _PROBED and (sum(seconds) > _PATIENCE_S or sum(sizes) > _MOST_KEPT_BYTES):
             break
         with with_sample_key(index.keys[row]), contextlib.suppress(UnreadableError):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import multiprocessing
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -13,11 +14,11 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from lightning_lazydata import config
-from lightning_lazydata.cache.cluster import DaskCluster
+from lightning_lazydata.cache.cluster import DaskCluster, WorkerDiedError
 from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array
-from lightning_lazydata.errors import ConfigError, WorkerError
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.rng import globals_kept
 
 T = TypeVar("T")
@@ -89,23 +90,33 @@ class BuildExecutor:
         """
         waiting = iter(tasks)
         running: dict[Future[T], Array] = {}
-        with self._submitter(work, workers) as (submit, check):
-            try:
-                while True:
-                    # Two tasks for each worker, so that none idles while the caller handles a result.
-                    for task in itertools.islice(waiting, max(1, 2 * workers) - len(running)):
-                        running[submit(index.take(task))] = task
-                    if not running:
-                        return
-                    while not (done := wait(running, _CHECK_EVERY_S, FIRST_COMPLETED).done):
-                        check()
-                    # Successes come first, so that their shards are kept when a failure is raised.
-                    for future in sorted(done, key=_failed):
-                        yield running.pop(future), future.result()
-            finally:
-                # A user's executor outlives the job. Our own pool is stopped instead.
-                for future in running if isinstance(self.backend, Executor) else ():
-                    future.cancel()
+        unsent: list[Array] = []
+        try:
+            with self._submitter(work, workers) as (submit, check):
+                try:
+                    while True:
+                        # Two tasks for each worker, so that none idles while the caller handles a result.
+                        unsent += itertools.islice(waiting, max(1, 2 * workers) - len(running))
+                        while unsent:
+                            future = submit(index.take(unsent[0]))
+                            running[future] = unsent.pop(0)
+                        if not running:
+                            return
+                        while not (done := wait(running, _CHECK_EVERY_S, FIRST_COMPLETED).done):
+                            check()
+                        # Successes come first, so that their shards are kept when a failure is raised.
+                        for future in sorted(done, key=_failed):
+                            yield running[future], future.result()
+                            del running[future]
+                finally:
+                    # A user's executor outlives the job. Our own pool is stopped instead.
+                    for future in running if isinstance(self.backend, Executor) else ():
+                        future.cancel()
+        except WorkerDiedError as death:
+            # Tasks that failed come first: on a cluster, the others are not to blame.
+            order = sorted(running, key=lambda future: not (future.done() and not future.cancelled()))
+            death.lost = [running[future] for future in order] + unsent
+            raise
 
     @contextlib.contextmanager
     def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
@@ -126,11 +137,7 @@ class BuildExecutor:
             else:
                 yield lambda index: _finished(work(index)), _nothing
         except BrokenExecutor as error:
-            raise WorkerError(
-                "A process that was decoding samples died, most often for lack of memory. Finished shards are kept: "
-                "run again, if need be with fewer processes (data.executor=1). On Windows and macOS, a script must "
-                "start its work under `if __name__ == '__main__':`."
-            ) from error
+            raise WorkerDiedError("A process of data.executor died while it was preprocessing samples.") from error
 
 
 def _scheduler_of(given: Any) -> str | None:
@@ -150,14 +157,22 @@ def _failed(future: Future[Any]) -> bool:
 def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
     """Starts worker processes, each of which gets `work` once. An error in the block stops them at once."""
     stop = context.RawValue("b", 0)
-    with ProcessPoolExecutor(workers, context, _start_worker, (work, stop)) as pool:
-        try:
-            with system.starting_workers():
-                pool.submit(int)
-            yield lambda index: pool.submit(_run_in_worker, index)
-        except BaseException:
-            stop.value = 1
-            raise
+    others, ours = set(multiprocessing.active_children()), set()
+    try:
+        with ProcessPoolExecutor(workers, context, _start_worker, (work, stop)) as pool:
+            try:
+                with system.starting_workers():
+                    pool.submit(int)
+                ours = set(multiprocessing.active_children()) - others
+                yield lambda index: pool.submit(_run_in_worker, index)
+            except BaseException:
+                stop.value = 1
+                raise
+    except BrokenExecutor as error:
+        death = WorkerDiedError("A process that was preprocessing samples died.")
+        if len(ours) == 1 and (code := ours.pop().exitcode):
+            death.how = f"exit code {code}" if code > 0 else signal.strsignal(-code) or f"signal {-code}"
+        raise death from error
 
 
 def _finished(result: Any) -> Future[Any]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.cache.store import FORMAT
+from lightning_lazydata.cache.store import later_format, read_manifest
 from lightning_lazydata.core import cache_paths
-from lightning_lazydata.core.arrayfile import PARTIAL, load_bundle, read_json
+from lightning_lazydata.core.arrayfile import PARTIAL, load_bundle, read_json, remove_unless_in_use, write_json
 from lightning_lazydata.core.cache_paths import CachePaths, FetchedPaths, StorePaths
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.storage.parse import STORAGES
@@ -95,15 +95,14 @@ class SourceNote:
         return place in (None, self.place) or any(Path(p).is_relative_to(place or "") for p in self.place.split(" + "))
 
 
-def _manifests(cache_dir: Path) -> Iterator[tuple[StorePaths, dict[str, Any]]]:
-    for paths in map(StorePaths, list_matching(cache_dir, cache_paths.STORE_NAME, folders=True)):
-        manifest = read_json(paths.manifest) if _is_file(paths.manifest) else None
-        if isinstance(manifest, dict) and isinstance(manifest.get("format"), int):
-            yield paths, manifest
+def store_folders(cache_dir: Path) -> list[StorePaths]:
+    """The folders that are named as stores are and have a manifest, sound or not."""
+    named = map(StorePaths, list_matching(cache_dir, cache_paths.STORE_NAME, folders=True))
+    return [paths for paths in named if _is_file(paths.manifest)]
 
 
 def stores_of_later_releases(cache_dir: Path) -> list[Path]:
-    return [paths.folder for paths, manifest in _manifests(cache_dir) if manifest["format"] > FORMAT]
+    return [paths.folder for paths in store_folders(cache_dir) if later_format(paths)]
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,8 @@ class StoreFiles:
     @classmethod
     def all_in(cls, cache_dir: Path) -> Iterator["StoreFiles"]:
         """The stores in a cache folder, but for those of later releases, whose files may have other names."""
-        for paths, manifest in _manifests(cache_dir):
-            if 1 <= manifest["format"] <= FORMAT and {"recipe", "suffix"} <= manifest.keys():
+        for paths in store_folders(cache_dir):
+            if manifest := read_manifest(paths):
                 yield cls(paths, manifest["recipe"], manifest["suffix"])
 
     @property
@@ -133,7 +132,7 @@ class StoreFiles:
         return [
             SourceNote(file, note["place"], self.paths.indexes / note["index"])
             for file, note in read
-            if isinstance(note, dict) and {"place", "index"} <= note.keys()
+            if {"place", "index"} <= note.keys()
         ]
 
     def locks(self) -> list[Path]:
@@ -212,25 +211,53 @@ class StoreFiles:
             *self.leftovers(),
         ]
 
-    def is_superseded(self) -> bool:
-        """Whether its recipe has a later generation, which is the only one that runs look at."""
-        ours = self.paths
-        others = map(StorePaths, list_matching(ours.folder.parent, cache_paths.STORE_NAME, folders=True))
-        return any(other.recipe_hash == ours.recipe_hash and other.generation > ours.generation for other in others)
+
+def remove_files(files: Iterable[Path], folders: Iterable[Path]) -> None:
+    """Removes the files, and then those of the folders that are empty."""
+    for file in files:
+        file.unlink(missing_ok=True)
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def remove_if_empty(paths: StorePaths) -> None:
+    """Removes a store that holds no shard and no index, unless a run is using it."""
+    if manifest := read_manifest(paths):
+        store = StoreFiles(paths, manifest["recipe"], manifest["suffix"])
+        with contextlib.suppress(OSError), lock_if_unused(store.locks()) as free:
+            if free and not (store.shard_data() or store.indexes()):
+                remove_files(store.files(), store.folders())
+
+
+def note_index(paths: StorePaths, source_hash: str, place: str, index: Path) -> None:
+    """Records a source's current index, and removes its previous one if that is of no more use.
+
+    The previous one stays while it alone names some shard, since that is how the cleaner knows the shard to be dead.
+    """
+    note = {"format": 1, "place": place, "index": index.name}
+    if (before := read_json(paths.note(source_hash))) != note:
+        write_json(paths.note(source_hash), note)
+        if re.fullmatch(cache_paths.INDEX_NAME, str(before.get("index"))):
+            previous = paths.indexes / before["index"]
+            noted = {read_json(file).get("index") for file in list_matching(paths.notes, cache_paths.NOTE_NAME)}
+            if previous.name not in noted and set(_shards_of(previous)) <= set(_shards_of(index)):
+                remove_unless_in_use(previous)
 
 
 def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]:
     """The files outside the stores, each with a description. With `place`, only those known to be that source's."""
     paths = CachePaths(cache_dir)
     for file in list_matching(paths.derived, cache_paths.KEPT_NAME):
+        subject = "a damaged file"
         with contextlib.suppress(OSError, ValueError, KeyError):
-            subject = load_bundle(file)[0]["subject"]
-            if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
-                yield file, subject
+            subject = load_bundle(file, check=False)[0]["subject"]
+        if place is None or re.search(rf"{re.escape(place)}($|[ /\\])", subject):
+            yield file, subject
     for folder in list_matching(paths.derived, cache_paths.FETCHED_NAME, folders=True):
         file = FetchedPaths(folder).note
-        if _is_file(file) and isinstance(note := read_json(file), dict) and place in (None, note.get("place")):
-            yield file, f"what was fetched of the export {note.get('place')}"
+        if _is_file(file) and place in (None, export := read_json(file).get("place")):
+            yield file, f"what was fetched of the export {export}"
     if place is None:
         for folder, pattern, what in (
             (paths.indexes, cache_paths.INDEX_NAME, "the index of data with no storage"),
@@ -243,7 +270,7 @@ def side_files(cache_dir: Path, place: str | None) -> Iterator[tuple[Path, str]]
 def parts_of_side_file(side_file: Path) -> tuple[list[Path], list[Path]]:
     """The files and folders to count or remove with a side file, which is itself the last of the files."""
     if side_file != FetchedPaths(side_file.parent).note:
-        return [side_file], []
+        return [*filter(_is_file, [side_file.with_suffix(cache_paths.CHECKSUM)]), side_file], []
     return [*list_matching(side_file.parent, cache_paths.FETCHED_FILE_NAME), side_file], [side_file.parent]
 
 

@@ -1,6 +1,7 @@
 """Preprocessing, which takes a sample from the source to a record of the cache: read, decode, `fixed`, encode."""
 
 import contextlib
+import errno
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,23 +9,38 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.core.sample import Encoded, Sample, with_channels
-from lightning_lazydata.errors import StepError, UnreadableError
+from lightning_lazydata.errors import LazyDataError, StepError, UnreadableError
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
 
-#: How far floats may differ when a record is made again for comparison.
-TOLERANCE = 1e-3
+
+class OutOfMemoryError(LazyDataError, MemoryError):
+    """There is too little memory to preprocess a sample."""
 
 
 @contextlib.contextmanager
 def with_sample_key(key: str) -> Iterator[None]:
-    """Puts the sample's key before the message of a `StepError` or an `UnreadableError` from the block."""
+    """Puts the sample's key before the message of a `StepError`, `UnreadableError` or `MemoryError` from the block."""
     try:
         yield
     except (StepError, UnreadableError) as error:
         raise type(error)(f"{key}: {error}") from error.__cause__
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"{key}: out of memory{f' ({error})' if str(error) else ''}. Free some, or use fewer processes "
+            "(data.executor, data.num_workers)."
+        ) from error
+
+
+def is_fault_of_content(error: BaseException | None) -> bool:
+    """Whether the same bytes would fail again: no lack of memory and no failed system call lies behind the error."""
+    while error is not None:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)):
+            return False
+        error = error.__cause__ or error.__context__
+    return True
 
 
 @dataclass(frozen=True)

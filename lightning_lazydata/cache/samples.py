@@ -225,7 +225,9 @@ class Cache:
             with contextlib.closing(
                 CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder)
             ) as sync:
-                yield PendingSync(sync.begin(), lambda: self._open_readable(source, fixed, sync.finish(self.executor)))
+                yield PendingSync(
+                    sync.begin(self.executor), lambda: self._open_readable(source, fixed, sync.finish(self.executor))
+                )
 
     def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
@@ -233,7 +235,7 @@ class Cache:
             decoder = Preprocessor(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
             # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.
             with contextlib.closing(CacheSync(decoder, Memmap(), index, self.folder)) as sync:
-                sync.begin()
+                sync.begin(self.executor)
                 index = sync.finish(self.executor)
         elif not (index.is_lazy or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
             index = without_stamps(index).shared(CachePaths(self.folder).indexes)

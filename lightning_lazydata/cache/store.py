@@ -9,20 +9,20 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import filelock
 import numpy as np
 
+from lightning_lazydata.cache.agreement import cpu_fingerprint
 from lightning_lazydata.cache.recipe import CacheRecipe
-from lightning_lazydata.core.arrayfile import read_json, write_json
+from lightning_lazydata.core.arrayfile import hash_of, mark_in_use, read_json, write_json
 from lightning_lazydata.core.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, log
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import hash_of
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.writer import Draft, write_failure
 from lightning_lazydata.storage.base import Storage
@@ -31,6 +31,25 @@ FORMAT = 1
 ABSENT = -1
 _WRITERS = ("lightning-lazydata", "numpy", "torch", "h5py", "lmdb")
 _TABLE_NAME = re.compile(f"({SHARD_NAME}){re.escape(shards.TABLE)}")
+
+
+def later_format(paths: StorePaths) -> int | None:
+    """The store's format, if it is from a later release."""
+    written_in = read_json(paths.manifest, check=False).get("format")
+    return written_in if isinstance(written_in, int) and written_in > FORMAT else None
+
+
+def read_manifest(paths: StorePaths) -> dict[str, Any]:
+    """A store's manifest, or an empty dict if it is absent or damaged."""
+    manifest = read_json(paths.manifest)
+    is_sound = manifest.get("format") == FORMAT and hash_of(manifest.get("recipe")) == paths.recipe_hash
+    return manifest if is_sound and "suffix" in manifest else {}
+
+
+def read_unreadable(file: Path) -> dict[str, str]:
+    """A list of undecodable samples, which is named by its hash. An empty dict if it is damaged."""
+    listed = read_json(file)
+    return listed if file.name.startswith(hash_of(listed)) else {}
 
 
 @dataclass
@@ -59,19 +78,26 @@ class Store:
     cache_dir: Path
     recipe: CacheRecipe
     storage: Storage
-    #: Rises when the recipe turns out to give other pixels than it did. Runs that read the old ones are left alone.
+    #: Tells apart the stores of a recipe that has given several results, as one that reads a file may.
     generation: int
+    #: For a new generation, the digest of a sample on which it differs from an earlier one.
+    differs_at: bytes = b""
 
     @classmethod
-    def newest(cls, cache_dir: Path, recipe: CacheRecipe, storage: Storage) -> Self:
-        """The recipe's latest generation. Its folder need not exist yet."""
-        store = cls(cache_dir, recipe, storage, CachePaths(cache_dir).newest_generation(hash_of(recipe)))
-        manifest = read_json(store.paths.manifest)
-        if manifest and manifest["format"] > FORMAT:
-            raise CacheError(
-                f"{store.folder} is in format {manifest['format']}, from a later release. Upgrade this package."
-            )
-        return store
+    def generations(cls, cache_dir: Path, recipe: CacheRecipe, storage: Storage) -> list[Self]:
+        """The recipe's stores, the latest first. If it has none, the first one, whose folder does not exist yet."""
+        stores = []
+        for generation in CachePaths(cache_dir).generations(hash_of(recipe)) or [0]:
+            store = cls(cache_dir, recipe, storage, generation)
+            if written_in := later_format(store.paths):
+                raise CacheError(
+                    f"{store.folder} is in format {written_in}, from a later release. Upgrade this package."
+                )
+            stores.append(replace(store, differs_at=bytes.fromhex(store.manifest().get("differs_at", ""))))
+        return stores
+
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.paths)
 
     @functools.cached_property
     def paths(self) -> StorePaths:
@@ -118,7 +144,7 @@ class Store:
                 found.names.append(name)
         found.shard, found.row = found.shard[back], found.row[back]
         if len(absent := found.missing()):
-            lists = (read_json(self.shard_folder / file) or {} for file in listing if file.endswith(UNREADABLE))
+            lists = (read_unreadable(self.shard_folder / file) for file in listing if file.endswith(UNREADABLE))
             reasons = {bytes.fromhex(key).rstrip(b"\0"): reason for listed in lists for key, reason in listed.items()}
             known = absent[np.isin(digests[absent], np.array(list(reasons), shards.DIGEST))]
             found.unreadable = {row: reasons[digests[row]] for row in known.tolist()}
@@ -132,15 +158,20 @@ class Store:
         return None
 
     @contextlib.contextmanager
-    def building(self, job: str) -> Iterator[Path]:
+    def building(self, job: str, user: object) -> Iterator[Path]:
         """Takes the lock of this job, waiting if another process has it, and gives a folder for drafts.
 
-        The lock is released if its holder dies.
+        The lock is released if its holder dies. The store is in use for as long as `user` lives.
         """
         drafts = self.paths.work / job
         with contextlib.ExitStack() as stack:
             with _writing_in(self.paths.work):
                 self._create()
+                mark_in_use(self.paths.manifest, user)
+                # A build that gave up may have removed the store just before that.
+                if not self.paths.manifest.exists():
+                    self._create()
+                    mark_in_use(self.paths.manifest, user)
                 lock = filelock.FileLock(self.paths.job_lock(job))
                 try:
                     stack.enter_context(lock.acquire(timeout=0.5))
@@ -155,11 +186,23 @@ class Store:
     def _create(self) -> None:
         self.paths.work.mkdir(parents=True, exist_ok=True)
         self.shard_folder.mkdir(exist_ok=True)
-        if not read_json(self.paths.manifest):
+        self.mend_manifest()
+
+    def mend_manifest(self) -> None:
+        """Writes the manifest, unless there is a sound one."""
+        if not self.manifest():
+            manifest = {"format": FORMAT, "suffix": self.storage.suffix, "recipe": self.recipe}
+            cpu = cpu_fingerprint() if self.is_empty() else None
             write_json(
                 self.paths.manifest,
-                {"format": FORMAT, "suffix": self.storage.suffix, "recipe": self.recipe, "written_by": _versions()},
+                manifest | {"written_by": _versions(), "cpu": cpu, "differs_at": self.differs_at.hex()},
             )
+
+    def note_cpu(self, cpu: str) -> None:
+        """Call it before adding records. The manifest names a kind of CPU only while that kind made them all."""
+        if (manifest := self.manifest()).get("cpu") not in (cpu, None):
+            with _writing_in(self.folder):
+                write_json(self.paths.manifest, manifest | {"cpu": None})
 
     def _sweep(self, job: str) -> None:
         """Removes the drafts of builds that died."""
@@ -190,13 +233,16 @@ class Store:
         """Records why these digests cannot be decoded, so that later runs need not try them all again."""
         listed = {digest.hex(): reason for digest, reason in reasons.items()}
         with _writing_in(self.shard_folder):
-            write_json(self.shard_folder / f"{hash_of(listed)}{UNREADABLE}", listed)
+            write_json(self.shard_folder / f"{hash_of(listed)}{UNREADABLE}", listed, checksum=False)
 
     def discard(self, name: str) -> None:
         self._remove(self._table(name), self._data(name))
 
-    def forget_unreadable(self) -> None:
-        self._remove(*self.shard_folder.glob(f"*{UNREADABLE}"))
+    def forget_unreadable(self, is_obsolete: Callable[[bytes, str], bool]) -> None:
+        """Removes each list of undecodable samples that has a digest and reason for which `is_obsolete` holds."""
+        for file in list(self.shard_folder.glob(f"*{UNREADABLE}")):
+            if any(is_obsolete(bytes.fromhex(key).rstrip(b"\0"), why) for key, why in read_unreadable(file).items()):
+                self._remove(file)
 
     def _remove(self, *paths: Path) -> None:
         with _writing_in(self.shard_folder):

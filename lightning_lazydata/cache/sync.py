@@ -6,19 +6,28 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_lazydata.cache import crashes
+from lightning_lazydata.cache.agreement import TOLERANCE, agrees
 from lightning_lazydata.cache.build import BuildJob, build
 from lightning_lazydata.cache.digests import DigestCache, read_digests
-from lightning_lazydata.cache.estimate import BuildEstimate, check_disk_space, estimate_build
+from lightning_lazydata.cache.estimate import (
+    TRIAL_SAMPLES,
+    BuildEstimate,
+    check_disk_space,
+    estimate_build,
+    evenly_spaced,
+)
 from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.preprocess import TOLERANCE, Preprocessor, with_sample_key
+from lightning_lazydata.cache.inventory import note_index, remove_if_empty
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
-from lightning_lazydata.core.arrayfile import mark_in_use, read_json, write_json
+from lightning_lazydata.core.arrayfile import hash_of, mark_in_use
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, digest, same
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.shards.locators import CacheLocator, close_shards
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Storage
@@ -46,7 +55,12 @@ class CacheSync:
 
     def __init__(self, preprocessor: Preprocessor, storage: Storage, index: Index, cache_dir: Path) -> None:
         self._preprocessor, self._index = preprocessor, index
-        self._store = Store.newest(cache_dir, recipe_of(preprocessor, storage), storage)
+        self._stores = Store.generations(cache_dir, recipe_of(preprocessor, storage), storage)
+        self._store = self._stores[0]
+        #: The rows on which a store was found to differ from what `fixed` gives now, by its generation.
+        self._differing: dict[int, int] = {}
+        #: The store's shards that were there for a spot check, or that this sync made.
+        self._trusted: set[str] = set()
         self._digest_cache = DigestCache(cache_dir, preprocessor, index)
         self._digests = self._digest_cache.digests()
         #: Which samples have yet to be hashed.
@@ -56,38 +70,53 @@ class CacheSync:
         self._unopened: dict[int, str] = {}
         self._reasons: list[str] = []
         self._build_lock = contextlib.ExitStack()
+        #: While this object lives, the stores that were looked at are in use, which keeps a cleaner away.
+        self._user = contextlib.ExitStack()
         #: The folder for drafts and the trial's figures, from `begin`, if there is anything to build.
         self._pending: tuple[Path, BuildEstimate] | None = None
 
-    def begin(self) -> dict[int, Sample] | None:
+    def begin(self, executor: BuildExecutor) -> dict[int, Sample] | None:
         """Finds what is missing, and returns a few of those samples after `fixed` by their rows, or None."""
-        # Until an index is held, this keeps a cleaner away from the shards that are found.
-        mark_in_use(self._store.paths.manifest, self)
-        self._found = self._retry_unreadable(self._spot_check(self._locate()))
-        if not len(self._found.missing()):
-            return None
-        # The job is named by its keys, so a copy of the data waits for this build, and other data does not.
-        drafts = self._build_lock.enter_context(self._store.building(f"{int(self._index.hashes.sum()):016x}"))
-        mark_in_use(self._store.paths.manifest, self)
-        # Whoever had the lock may have built it all.
-        self._found = self._locate()
-        if not len(missing := self._found.missing()):
-            return None
-        estimate = estimate_build(self._preprocessor, self._index, missing)
-        self._pending = drafts, estimate
-        return estimate.samples
+        self._found = self._retry_unreadable(self._spot_check(self._locate(hold=True)), executor)
+        self._plan_build(executor)
+        return self._pending and self._pending[1].samples
+
+    def _plan_build(self, executor: BuildExecutor) -> None:
+        """If records are missing, takes the lock for building them and runs the trial."""
+        self._pending = locked = None
+        while len(self._found.missing()) and locked != self._store.generation:
+            self._build_lock.close()
+            # The job is named by its keys, so a copy of the data waits for this build, and other data does not.
+            job, locked = f"{int(self._index.hashes.sum()):016x}", self._store.generation
+            drafts = self._build_lock.enter_context(self._store.building(job, self._user))
+            # Whoever had the lock may have built it all, and with other results than this process would get.
+            self._found = self._spot_check(self._locate())
+        trial = evenly_spaced(self._found.missing(), TRIAL_SAMPLES)
+        for row, crash in crashes.before_trial(executor, self._preprocessor, self._index, trial):
+            self._digests[row], self._found.unreadable[row] = crashes.commit_crash(crash, self._store), crash.reason
+            self._unread[row] = False
+            trial = trial[trial != row]
+        if len(self._found.missing()):
+            self._pending = drafts, estimate_build(self._preprocessor, self._index, trial)
 
     def close(self) -> None:
-        """Releases the build lock, if it is held."""
+        """Releases the build lock, if it is held, and removes the store if nothing came of the build."""
         self._build_lock.close()
+        if self._store.is_empty():
+            self._user = contextlib.ExitStack()
+            remove_if_empty(self._store.paths)
 
     def finish(self, executor: BuildExecutor) -> Index:
         """Builds what is missing, and returns the index with the place of each sample's record."""
-        if self._pending:
-            self._found = self._build(self._found, *self._pending, executor)
-        else:
+        if not self._pending:
             log.info("reusing %s", self._count_cached(self._found))
-        self.close()
+        while self._pending:
+            # A build of overlapping data may have added records meanwhile.
+            self._found = self._spot_check(self._build(self._found, *self._pending, executor))
+            self._plan_build(executor)
+        self._build_lock.close()
+        with contextlib.suppress(OSError):
+            self._store.mend_manifest()
         found = self._found
         self._digest_cache.save(self._digests)
         self._digest_cache.save_recipe(self._store.recipe)
@@ -96,6 +125,7 @@ class CacheSync:
         )
         index = placed.shared(self._store.paths.indexes)
         if index.path:
+            mark_in_use(index.path, self._user)
             self._note_current_index(index.path)
         return index
 
@@ -111,13 +141,13 @@ class CacheSync:
         source_hash = (
             hash_of([source.place(), Fingerprinter()(source.identity())]) if source.anchor else index.stem[:16]
         )
-        note = {"format": 1, "place": source.place(), "index": index.name}
-        if read_json(file := self._store.paths.note(source_hash)) != note:
-            with contextlib.suppress(OSError):
-                write_json(file, note)
+        with contextlib.suppress(OSError):
+            note_index(self._store.paths, source_hash, source.place(), index)
 
-    def _locate(self) -> RecordLocations:
+    def _locate(self, hold: bool = False) -> RecordLocations:
         """Hashes the samples whose digests are not known, and looks all of them up in the store."""
+        if hold:
+            mark_in_use(self._store.paths.manifest, self._user)
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)
@@ -127,32 +157,64 @@ class CacheSync:
         found.unreadable |= self._unopened
         return found
 
-    def _retry_unreadable(self, found: RecordLocations) -> RecordLocations:
+    def _retry_unreadable(self, found: RecordLocations, executor: BuildExecutor) -> RecordLocations:
         """Tries a few undecodable samples again: a decoder may have been installed, or memory freed, since."""
         for row in _random_rows(np.array([row for row in found.unreadable if row not in self._unopened], int)):
-            with with_sample_key(self._index.keys[row]), contextlib.suppress(UnreadableError):
-                self._preprocessor.record(self._preprocessor.read(self._index.row(row)))
-                self._store.forget_unreadable()
-                self._reasons.append(f"{self._index.keys[row]} can now be read")
-                return self._locate()
+            if crashes.is_crash(found.unreadable[row]):
+                if crashes.crashes_again(executor, self._preprocessor, self._index, row):
+                    continue
+                self._store.forget_unreadable(lambda content, _: content == self._digests[row])  # noqa: B023
+            else:
+                try:
+                    with with_sample_key(self._index.keys[row]):
+                        self._preprocessor.record(self._preprocessor.read(self._index.row(row)))
+                except (UnreadableError, MemoryError):
+                    continue
+                self._store.forget_unreadable(lambda _, reason: not crashes.is_crash(reason))
+            self._reasons.append(f"{self._index.keys[row]} can now be read")
+            return self._retry_unreadable(self._locate(), executor)
         return found
 
     def _spot_check(self, found: RecordLocations) -> RecordLocations:
-        """Makes a few cached samples again, to catch a change that the recipe and the stamps have missed."""
+        """Makes a few cached samples again, to catch a change that the recipe and the stamps have missed.
+
+        Samples that have told the recipe's stores apart come first, since the change may affect few others.
+        """
+        # The last entry stands for ABSENT.
+        unchecked = np.array([*(name not in self._trusted for name in found.names), False])[found.shard]
+        telling = [*self._differing.values()]
+        for content in filter(None, (store.differs_at for store in reversed(self._stores))):
+            telling += np.flatnonzero(self._digests == content)[:1].tolist()
+        rows = [row for row in telling if unchecked[row]] + _random_rows(np.flatnonzero(unchecked))
         reader = ShardReader(CacheLocator(self._store.paths.shards, found.names, self._store.storage))
         try:
-            for row in _random_rows(np.flatnonzero(found.shard != ABSENT)):
+            for row in dict.fromkeys(rows):
                 if self._invalidate_if_stale(row, reader, found):
-                    return self._spot_check(self._locate())
+                    return self._spot_check(self._locate(hold=True))
         finally:
             close_shards()
+        self._trusted.update(found.names)
         return found
+
+    def _leave_store(self, row: int) -> None:
+        """Moves on from a store that differs at this row: to another that has the sample, or else to a new one."""
+        self._differing[self._store.generation], self._trusted = row, set()
+        self._stores = Store.generations(self._store.cache_dir, self._store.recipe, self._store.storage)
+        for store in self._stores:
+            if store.generation not in self._differing and store.locate(self._digests[[row]]).names:
+                self._store = store
+                return
+        # The latest may be one that another process has just begun, for the same reason.
+        latest = self._stores[0]
+        if latest.generation <= max(self._differing):
+            latest = dataclasses.replace(latest, generation=max(self._differing) + 1, differs_at=self._digests[row])
+        self._store = latest
 
     def _invalidate_if_stale(self, row: int, reader: ShardReader, found: RecordLocations) -> bool:
         """Compares a cached record with a fresh one. If they differ, invalidates what is to blame and returns True.
 
         To blame are the stamps if the content has changed, the shard if it fails its checksum, and otherwise `fixed`,
-        which starts a new generation of the store.
+        in which case the sync moves to another store of the recipe.
         """
         key, name = self._index.keys[row], found.names[found.shard[row]]
         with with_sample_key(key):
@@ -170,22 +232,26 @@ class CacheSync:
                 return True
             try:
                 fresh = self._preprocessor.record(raw)
-            except UnreadableError:
+            except (UnreadableError, MemoryError):
                 # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
                 return False
         try:
-            if same(fresh, reader.read(int(found.shard[row]), int(found.row[row])), TOLERANCE):
+            stored = reader.read(int(found.shard[row]), int(found.row[row]))
+            if same(fresh, stored, TOLERANCE):
                 return False
         except Exception:
             if self._store.is_intact(name):
                 raise
         if self._store.is_intact(name):
             with with_sample_key(key):
+                if agrees(self._preprocessor, raw, fresh, stored, self._store.manifest().get("cpu")):
+                    return False
                 probe.check_by_running(self._preprocessor.stage.steps, self._preprocessor.decode(raw))
-            self._store = dataclasses.replace(self._store, generation=self._store.generation + 1)
-            self._reasons.append(
-                f"fixed now gives another result for {key}, through something outside its code and arguments"
-            )
+            if not self._differing:
+                self._reasons.append(
+                    f"fixed now gives another result for {key}, through something outside its code and arguments"
+                )
+            self._leave_store(row)
         else:
             # If one shard is corrupt, others may be too.
             corrupt = [other for other in found.names if not self._store.is_intact(other)]
@@ -206,9 +272,11 @@ class CacheSync:
         for name in found.damaged:
             self._store.discard(name)
         job = BuildJob(self._preprocessor, self._store.storage, drafts)
-        unreadable = build(job, self._store, self._index, missing, self._digests, estimate, executor)
-        found = self._store.locate(self._digests)
-        found.unreadable |= self._unopened | unreadable
+        names, unreadable = build(job, self._store, self._index, missing, self._digests, estimate, executor)
+        self._trusted.update(names)
+        self._unread[:] = False
+        self._unopened |= unreadable
+        found = self._locate()
         if len(found.missing()):
             raise CacheError(f"Shards were removed from {self._store.folder} during the build. Run again.")
         return found
@@ -232,6 +300,9 @@ class CacheSync:
             int((previous == b"").sum()),
             int(((previous != b"") & (previous != self._digests[missing])).sum()),
         )
+        if self._differing and found.names:
+            # It has gone back to a store that it agrees with.
+            reasons = reasons[1:]
         if reasons:
             work = f"rebuilding: {some(reasons, 3)}; {work}"
         elif seen_before and not self._unread.any() and new + changed == len(missing):

@@ -10,7 +10,7 @@ _OPTIONS = {"repair": "verify", "dry_run": "clean", "older_than": "clean"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "All caches in data.cache_dir are meant, unless a path or your config names a source."
     parser.add_argument("action", choices=("list", "verify", "clean"))
-    parser.add_argument("--repair", action="store_true", default=None, help="verify: remove damaged shards")
+    parser.add_argument("--repair", action="store_true", default=None, help="verify: remove damaged files")
     parser.add_argument("--dry-run", action="store_true", default=None, help="clean: only say what would go")
     parser.add_argument(
         "--older-than",
@@ -37,11 +37,11 @@ def run(args: argparse.Namespace) -> object:
     place = settings.build(data).loader_builder.data.source.place() if settings.names_data(data) else None
 
     from lightning_lazydata.cache.samples import cache_folder
-    from lightning_lazydata.tools import cache_admin
+    from lightning_lazydata.tools import cache_admin, cache_verify
 
     folder = cache_folder(data.get("cache_dir"))
     if args.action == "list":
         return cache_admin.list_caches(folder, place)
     if args.action == "verify":
-        return cache_admin.verify(folder, place, bool(args.repair))
+        return cache_verify.verify(folder, place, bool(args.repair))
     return cache_admin.clean(folder, place, _DAYS if args.older_than is None else args.older_than, bool(args.dry_run))

@@ -13,6 +13,8 @@ from lightning_lazydata.core.index import encode_text
 
 #: Suffixes of the derived files of sources.
 KEPT, LISTING, UNPACKED, LOCK = ".kept", ".listing", ".unpacked", ".lock"
+#: The suffix of the file beside an unpacked copy that holds its checksum.
+CHECKSUM = ".checksum"
 #: The suffix of the folder, among the derived files, that holds what was fetched of an export.
 FETCHED = ".export"
 #: The suffix of a file there that is still being fetched.
@@ -71,10 +73,10 @@ class CachePaths:
     def store(self, recipe_hash: str, generation: int) -> "StorePaths":
         return StorePaths(self.folder / f"{recipe_hash}-{generation}")
 
-    def newest_generation(self, recipe_hash: str) -> int:
-        """0 if the recipe has no store yet."""
+    def generations(self, recipe_hash: str) -> list[int]:
+        """Those that the recipe has a store of, the latest first."""
         found = (path for path in self.folder.glob(f"{recipe_hash}-*") if re.fullmatch(STORE_NAME, path.name))
-        return max((StorePaths(path).generation for path in found), default=0)
+        return sorted((StorePaths(path).generation for path in found), reverse=True)
 
 
 @dataclass(frozen=True)

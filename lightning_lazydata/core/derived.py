@@ -5,7 +5,9 @@ for one `version` of that subject. There are three kinds:
 
 - `.kept`: arrays that may be too large for memory, such as the offsets of a text's lines. See `DiskArrays`.
 - `.listing`: small arrays, such as a tar's list of members. Where they cannot be saved, they are made each time.
-- `.unpacked`: a decompressed copy of an archive.
+- `.unpacked`: a decompressed copy of an archive, with its checksum in a file beside it.
+
+One that fails its checksum is made again.
 """
 
 import contextlib
@@ -13,7 +15,6 @@ import functools
 import json
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -22,9 +23,18 @@ from typing import IO, Any, Self
 import filelock
 import numpy as np
 import xxhash
+from torch.utils.data import get_worker_info
 
-from lightning_lazydata.core.arrayfile import atomic_write, load_bundle, mark_in_use, save_bundle
-from lightning_lazydata.core.cache_paths import KEPT, LISTING, LOCK, UNPACKED
+from lightning_lazydata.core.arrayfile import (
+    CHECKED_AT_OPEN_BYTES,
+    atomic_write,
+    hash_file,
+    load_bundle,
+    mark_in_use,
+    remove_unless_in_use,
+    save_bundle,
+)
+from lightning_lazydata.core.cache_paths import CHECKSUM, KEPT, LISTING, LOCK, UNPACKED
 from lightning_lazydata.core.index import encode_text
 from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import CacheError, LazyDataError, SourceError, log
@@ -43,13 +53,13 @@ class DiskArrays:
     Cleaning the cache leaves the file alone while this object lives. It is pickled as its path.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, check: bool = True) -> None:
         self.path = path
         mark_in_use(path, self)
-        self.meta, self.arrays = load_bundle(path)
+        self.meta, self.arrays = load_bundle(path, check=check)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DiskArrays, (self.path,)
+        return DiskArrays, (self.path, False)
 
     @classmethod
     def of(cls, folder: Path, subject: str, version: object, fill: Callable[[Append], Mapping[str, Any]]) -> Self:
@@ -67,9 +77,9 @@ class DiskArrays:
             with _spools(folder) as (append, arrays):
                 meta = {**fill(append), "format": FORMAT, "subject": subject}
                 save_bundle(path, meta, arrays())
-            made = cls(path)
+            made = cls(path, check=False)
             for other in _versions(path):
-                _remove_unless_held(other)
+                remove_unless_in_use(other)
             return made
 
     @classmethod
@@ -105,7 +115,7 @@ class DerivedFiles:
             meta, arrays = load_bundle(self.path(subject, LISTING))
         except (OSError, ValueError):
             return None
-        return {name: np.array(array) for name, array in arrays.items()} if meta["version"] == version else None
+        return {name: np.array(array) for name, array in arrays.items()} if meta.get("version") == version else None
 
     def save_listing(self, subject: str, version: object, arrays: dict[str, Array]) -> None:
         with contextlib.suppress(OSError):
@@ -117,20 +127,39 @@ class DerivedFiles:
         Reading the stream itself by offset would decompress it from the start for each sample.
         """
         path = self.path(subject, f"-{version:016x}{UNPACKED}")
+        if path not in self._touched:
+            self._touched.add(path)
+            with contextlib.suppress(OSError):
+                # Cleaning goes by the time stamp. A copy that it removes during a run is simply made again.
+                os.utime(path)
+                # A loader's workers would each read every copy, in every epoch.
+                if not get_worker_info() and path.stat().st_size <= CHECKED_AT_OPEN_BYTES:
+                    try:
+                        check_unpacked(path)
+                    except ValueError:
+                        path.unlink()
         if not path.exists():
             with _writing(self.path(subject, LOCK), f"{subject} cannot be unpacked into {path.parent}"):
                 if not path.exists():
                     log.info("unpacking %s into %s", subject, path.parent)
-                    for old in _versions(path):
+                    for old in _versions(path) + _versions(path.with_suffix(CHECKSUM)):
                         old.unlink(missing_ok=True)
-                    with atomic_write(path) as file:
-                        file.writelines(_decompressed(subject, opener))
-        elif path not in self._touched:
-            # Cleaning goes by the time stamp. A copy that it removes during a run is simply made again.
-            self._touched.add(path)
-            with contextlib.suppress(OSError):
-                os.utime(path)
+                    hasher = xxhash.xxh3_64()
+                    with atomic_write(path) as file, atomic_write(path.with_suffix(CHECKSUM)) as beside:
+                        for block in _decompressed(subject, opener):
+                            file.write(block)
+                            hasher.update(block)
+                        beside.write(hasher.hexdigest().encode())
         return path
+
+
+def check_unpacked(path: Path) -> bool:
+    """Raises ValueError if an unpacked copy fails its checksum. Returns False if it has none."""
+    if not (beside := path.with_suffix(CHECKSUM)).exists():
+        return False
+    if beside.read_bytes() != hash_file(path).encode():
+        raise ValueError(f"{path} fails its checksum")
+    return True
 
 
 @functools.cache
@@ -177,16 +206,6 @@ def _decompressed(subject: str, opener: Callable[[], IO[bytes]]) -> Iterator[byt
     # Each decompressor has errors of its own.
     except Exception as error:
         raise SourceError(f"{subject} is damaged or cut short ({error}). Fetch it again.") from error
-
-
-def _remove_unless_held(path: Path) -> None:
-    # Windows refuses by itself to remove a file that is open.
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(stack.enter_context(open(path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        path.unlink()
 
 
 @contextlib.contextmanager

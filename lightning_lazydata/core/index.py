@@ -1,5 +1,6 @@
 """`Index`: the samples' keys, labels and groups in packed arrays, with no Python object per sample."""
 
+import contextlib
 import io
 import itertools
 import json
@@ -11,7 +12,7 @@ from typing import Any, Self, TypedDict
 import numpy as np
 import xxhash
 
-from lightning_lazydata.core.arrayfile import load_bundle, save_bundle
+from lightning_lazydata.core.arrayfile import check_bundle, load_bundle, save_bundle
 from lightning_lazydata.core.lazy_columns import LazyColumn
 from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import SourceError
@@ -312,23 +313,36 @@ class Index:
 
         Where the folder cannot be written, the index stays in memory.
         """
-        hasher = xxhash.xxh3_128(json.dumps(self.meta.to_stored()).encode())
-        for name, array in self._arrays().items():
-            hasher.update(f"{name} {array.dtype.str} {array.shape}".encode())
-            hasher.update(as_bytes(array).data)
-        path = folder / f"{hasher.hexdigest()}.index"
+        path = folder / self.file_name()
         try:
-            return self.load(path)
+            self.check_file(path)
+            return self.load(path, check=False)
         except (OSError, ValueError):
             try:
                 save_bundle(path, {**self.meta.to_stored(), "format": FORMAT}, self._arrays())
             except OSError:
                 return self
-        return self.load(path)
+        return self.load(path, check=False)
+
+    def file_name(self) -> str:
+        """The name that `shared` gives its file: a hash of the content."""
+        hasher = xxhash.xxh3_128(json.dumps(self.meta.to_stored()).encode())
+        for name, array in self._arrays().items():
+            hasher.update(f"{name} {array.dtype.str} {array.shape}".encode())
+            hasher.update(as_bytes(array).data)
+        return f"{hasher.hexdigest()}.index"
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        meta, arrays = load_bundle(path)
+    def check_file(cls, path: Path) -> None:
+        """Raises ValueError if a file that `shared` wrote is damaged. One with no checksum is checked by its name."""
+        with contextlib.suppress(KeyError, TypeError):
+            if check_bundle(path) or cls.load(path, check=False).file_name() == path.name:
+                return
+        raise ValueError(f"{path} fails its checksum")
+
+    @classmethod
+    def load(cls, path: Path, check: bool = True) -> Self:
+        meta, arrays = load_bundle(path, check=check)
         columns: dict[str, Column] = {}
         for label, array in arrays.items():
             kind, name = label.split(":", 1)
@@ -342,7 +356,7 @@ class Index:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a mapped array would copy it into every spawned worker.
-        return (self.load, (self.path,)) if self.path else (self.of_columns, (self.columns, self.meta))
+        return (self.load, (self.path, False)) if self.path else (self.of_columns, (self.columns, self.meta))
 
 
 class Selection(Sequence[Any]):

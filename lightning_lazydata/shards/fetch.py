@@ -14,12 +14,13 @@ from typing import IO, TypeVar
 
 import filelock
 
+from lightning_lazydata.core.arrayfile import CHECKED_AT_OPEN_BYTES
 from lightning_lazydata.core.cache_paths import FETCHING, FetchedPaths
 from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import CacheError, LazyDataError
-from lightning_lazydata.shards.format import size_in
+from lightning_lazydata.shards.format import checksum, size_in
 from lightning_lazydata.shards.location import ExportLocation
-from lightning_lazydata.shards.manifest import NAME
+from lightning_lazydata.shards.manifest import NAME, checksum_in
 
 T = TypeVar("T")
 
@@ -71,6 +72,9 @@ class ExportFiles:
     def _open_if_whole(self, name: str, opener: Callable[[Path], T]) -> T:
         # Reading a map past the end of its file would kill the process.
         if (self.folder / name).stat().st_size != size_in(name):
+            raise FileNotFoundError(name)
+        is_checked = name.endswith(".index") and size_in(name) <= CHECKED_AT_OPEN_BYTES
+        if is_checked and checksum(self.folder / name) != checksum_in(name):
             raise FileNotFoundError(name)
         return opener(self.folder / name)
 

@@ -6,6 +6,7 @@ Names carry a size and a checksum, so a listing of the folder tells whether a fi
 a shard are named `<hash of the table>-<bytes>-<checksum>`. In an export, each file is named `<checksum>-<bytes>`.
 """
 
+import functools
 import os
 import shutil
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lightning_lazydata.core.arrayfile import hash_file, read_header
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.storage.base import Offsets, Record
 
@@ -72,10 +74,24 @@ def table_hash(table: ShardTable) -> str:
 def load_table(path: Path, name: str) -> ShardTable | None:
     """Reads a cached shard's table into memory. None if it is not the table that the shard's name vouches for."""
     try:
-        table = np.load(path, allow_pickle=False)
-    except (ValueError, EOFError):
+        with open(path, "rb") as file:
+            shape, dtype = read_header(file)
+            table = np.frombuffer(file.read(), dtype)
+    except ValueError:
         return None
-    return table if name.startswith(table_hash(table)) else None
+    return table if table.shape == shape and _is_table(dtype) and name.startswith(table_hash(table)) else None
+
+
+@functools.lru_cache(64)
+def _is_table(dtype: np.dtype[Any]) -> bool:
+    """Whether these are the columns of `make_table`. The hash in a shard's name covers the rows, not the header."""
+    found = [(name, dtype[name].base.str) for name in dtype.names or ()]
+    fields = [name.removesuffix(":dtype") for name, _ in found if name.endswith(":dtype")]
+    parts = [("dtype", "|S8"), ("shape", "<i8"), ("offset", "<i8")]
+    return any(
+        found == [("digest", DIGEST.str), *((f"{field}:{part}", kind) for field in fields for part, kind in columns)]
+        for columns in (parts, parts[:2])
+    )
 
 
 def files_of(path: Path) -> list[Path]:
@@ -92,11 +108,9 @@ def size_of(path: Path) -> int:
 
 def checksum(path: Path) -> str:
     """XXH3-64 of the file, or of a folder's files in the order of their names."""
-    hasher, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 18))
+    hasher = xxhash.xxh3_64()
     for part in files_of(path):
-        with open(part, "rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                hasher.update(buffer[:count])
+        hash_file(part, hasher=hasher)
     return hasher.hexdigest()
 
 

@@ -1,20 +1,19 @@
-"""Lists, verifies and cleans the caches in a folder. `place` limits each to the caches of one source."""
+"""Lists and cleans the caches in a folder. `place` limits each to the caches of one source."""
 
-import contextlib
 import datetime
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
+from lightning_lazydata.cache.compact import Compaction
 from lightning_lazydata.cache.inventory import (
     StoreFiles,
     last_changed,
     list_matching,
     lock_if_unused,
     parts_of_side_file,
+    remove_files,
     side_files,
     stores_of_later_releases,
     total_size,
@@ -22,7 +21,6 @@ from lightning_lazydata.cache.inventory import (
 from lightning_lazydata.core.arrayfile import PARTIAL
 from lightning_lazydata.core.cache_paths import DIGESTS_NAME, CachePaths
 from lightning_lazydata.errors import byte_size, counted, some
-from lightning_lazydata.shards import format as shards
 from lightning_lazydata.tools.text import duration, table
 
 _DAY_S = 86400
@@ -105,35 +103,6 @@ def _date(timestamp: float) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(timestamp).astimezone()
 
 
-@dataclass
-class VerifyReport:
-    """The report of `lazydata cache verify`."""
-
-    folder: Path
-    shards: int = 0
-    bytes: int = 0
-    #: What is wrong with each damaged shard, by its path.
-    damaged: dict[str, str] = field(default_factory=dict)
-    removed: list[str] = field(default_factory=list)
-    #: The reason for each folder that was left out, by its path.
-    not_checked: dict[str, str] = field(default_factory=dict)
-    JSON_KEYS = ("folder", "shards", "bytes", "damaged", "removed", "not_checked")
-
-    @property
-    def failed(self) -> bool:
-        return len(self.removed) < len(self.damaged)
-
-    def __str__(self) -> str:
-        lines = [f"{path}: {fault}{' (removed)' * (path in self.removed)}" for path, fault in self.damaged.items()]
-        lines += [f"{path}: not checked, as {why}" for path, why in self.not_checked.items()]
-        checked = f"Checked {counted(self.shards, 'shard')}, {byte_size(self.bytes)}, in {self.folder}"
-        if self.failed:
-            advice = " While no run uses them, `lazydata cache verify --repair` removes them, to be rebuilt."
-        else:
-            advice = " The next run rebuilds them." * bool(self.damaged)
-        return "\n".join([*lines, f"{checked}: {len(self.damaged) or 'none'} damaged.{advice}"])
-
-
 @dataclass(frozen=True)
 class Removal:
     """A group of files that `lazydata cache clean` removed."""
@@ -153,17 +122,21 @@ class CleanReport:
     removed: list[Removal] = field(default_factory=list)
     #: Caches that were spared because a run is using them.
     in_use: list[str] = field(default_factory=list)
-    JSON_KEYS = ("folder", "dry_run", "removed", "in_use")
+    #: The shards that were rewritten, with about how many bytes of dead records they held.
+    compacted: list[Removal] = field(default_factory=list)
+    JSON_KEYS = ("folder", "dry_run", "removed", "in_use", "compacted")
 
     def __str__(self) -> str:
         lines = [table([(one.name, byte_size(one.bytes), one.what) for one in self.removed], "<>")] * bool(self.removed)
+        verb = "Would compact" if self.dry_run else "Compacted"
+        lines += [f"{verb} {one.what}, in {one.name}." for one in self.compacted]
         lines += [f"Spared, as in use: {', '.join(self.in_use)}."] * bool(self.in_use)
-        total = byte_size(sum(one.bytes for one in self.removed))
-        outcome = f"{'Would free' if self.dry_run else 'Freed'} {total}" if self.removed else "Nothing to remove"
+        freed = sum(one.bytes for one in (*self.removed, *self.compacted))
+        outcome = f"{'Would free' if self.dry_run else 'Freed'} {byte_size(freed)}" if freed else "Nothing to remove"
         return "\n".join([*lines, f"{outcome} in {self.folder}."])
 
 
-def _stores(folder: Path, place: str | None) -> Iterator[StoreFiles]:
+def stores_of(folder: Path, place: str | None) -> Iterator[StoreFiles]:
     for store in StoreFiles.all_in(folder.resolve()):
         if place is None or any(note.is_of(place) for note in store.notes()):
             yield store
@@ -171,7 +144,7 @@ def _stores(folder: Path, place: str | None) -> Iterator[StoreFiles]:
 
 def list_caches(folder: Path, place: str | None) -> CacheListing:
     found = []
-    for store in _stores(folder, place):
+    for store in stores_of(folder, place):
         with lock_if_unused(store.locks()) as free:
             in_use = not free
         notes, files = store.notes(), store.files()
@@ -183,7 +156,7 @@ def list_caches(folder: Path, place: str | None) -> CacheListing:
                 store.recipe["codec"]["name"],
                 list(store.recipe["fixed"]),
                 total_size(files),
-                0 if in_use else total_size(files if store.is_superseded() else store.dead(notes)),
+                0 if in_use else total_size(store.dead(notes)),
                 _date(store.last_used()),
                 in_use,
             )
@@ -201,10 +174,10 @@ def list_caches(folder: Path, place: str | None) -> CacheListing:
                     not free,
                 )
             )
-    return CacheListing(folder, place, found, beside, _skipped_stores(folder))
+    return CacheListing(folder, place, found, beside, skipped_stores(folder))
 
 
-def _skipped_stores(folder: Path) -> dict[str, str]:
+def skipped_stores(folder: Path) -> dict[str, str]:
     return dict.fromkeys(map(str, stores_of_later_releases(folder.resolve())), _LATER)
 
 
@@ -212,46 +185,8 @@ def _short_name(file: Path) -> str:
     return f"{file.parent.name}/{file.name}"
 
 
-def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
-    """Checks the size and checksum of every shard. `repair` removes the damaged ones of stores that are not in use."""
-    report = VerifyReport(folder, not_checked=_skipped_stores(folder))
-    for store in _stores(folder, place):
-        if store.paths.shards.is_symlink():
-            report.not_checked[str(store.paths.shards)] = "it is a link"
-        # A shard that has no table yet is being committed, or was never finished.
-        held = {name: data for name, data in store.shard_data().items() if store.table(name).exists()}
-        damaged = {}
-        for name, data in tqdm(held.items(), store.name, unit="shard", delay=0.5, leave=False, disable=None):
-            report.shards, report.bytes = report.shards + 1, report.bytes + total_size(store.shard_files(name, data))
-            if fault := _fault(name, data, store.table(name)):
-                damaged[name] = str(data or store.table(name))
-                report.damaged[damaged[name]] = fault
-        if repair and damaged:
-            with lock_if_unused(store.locks()) as free:
-                for name in damaged if free else ():
-                    _remove(store.shard_files(name, held[name]), store.folders()[:-1])
-                    report.removed.append(damaged[name])
-    return report
-
-
-def _fault(name: str, data: Path | None, table_file: Path) -> str | None:
-    """What is wrong with a shard, or None."""
-    if data is None:
-        return "its shard is missing"
-    try:
-        if not shards.is_whole(data, name):
-            return "it has the wrong size"
-        if not shards.is_intact(data, name):
-            return "it fails its checksum"
-        if shards.load_table(table_file, name) is None:
-            return "its table is damaged"
-    except OSError as error:
-        return f"it cannot be read ({error.strerror})"
-    return None
-
-
 def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanReport:
-    """Removes dead shards, and what has not been used for so many days."""
+    """Removes dead shards and what has not been used for so many days, and compacts the shards that are left."""
     report, limit = CleanReport(folder, dry_run), time.time() - days * _DAY_S
     forgotten: set[Path] = set()
 
@@ -260,12 +195,12 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanR
             report.removed.append(Removal(name, what, total_size(files)))
             forgotten.update(files)
             if not dry_run:
-                _remove(files, folders)
+                remove_files(files, folders)
 
     def is_old(changed: float) -> bool:
         return not days or changed < limit
 
-    for store in _stores(folder, place):
+    for store in stores_of(folder, place):
         with lock_if_unused(store.locks()) as free:
             if not free:
                 report.in_use.append(store.name)
@@ -273,14 +208,19 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanR
             notes = store.notes()
             old = [note for note in notes if note.is_of(place) and is_old(last_changed([note.index]))]
             names = some(sorted({note.place for note in old}), 3)
-            if store.is_superseded():
-                remove(store.name, "the whole cache, which a rebuild replaced", store.files(), store.folders())
-            elif len(old) == len(notes) and is_old(store.last_used()):
+            if len(old) == len(notes) and is_old(store.last_used()):
                 remove(store.name, f"the whole cache of {names or 'no source'}", store.files(), store.folders())
             else:
-                files = [*store.dead(note for note in notes if note not in old), *(note.file for note in old)]
+                current = [note for note in notes if note not in old]
+                files = [*store.dead(current), *(note.file for note in old)]
                 what = f"the shards of {names}, and dead ones" if old else "dead shards and leftovers"
                 remove(store.name, what, files, store.folders()[:-1])
+                if (compaction := Compaction(store, current)).shards:
+                    what = f"{counted(compaction.shards, 'shard')}, small or partly dead"
+                    report.compacted.append(Removal(store.name, what, compaction.dead_bytes))
+                    if not dry_run:
+                        compaction.run()
+                        remove_files(store.dead(store.notes()), store.folders()[:-1])
 
     paths = CachePaths(root := folder.resolve())
     for file, what in side_files(root, place):
@@ -299,12 +239,3 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanR
     if not report.in_use:
         remove(paths.derived.name, "stamps of sources with no cache", unwanted, ())
     return report
-
-
-def _remove(files: Iterable[Path], folders: Iterable[Path]) -> None:
-    """Removes the files, and then those of the folders that are empty."""
-    for file in files:
-        file.unlink(missing_ok=True)
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()

@@ -30,6 +30,15 @@ CHANGES = {
     "helper": ("def a(s): return s + @@\ndef b(s): return a(s)\nstep = lambda s: b(s)", "2", "3"),
     "recursion": ("def step(s, n=3): return step(s + @@, n - 1) if n else s", "2", "3"),
     "array": ("T = np.zeros(5000); T[2500] = @@\nstep = lambda s: T[s]", "2", "3"),
+    "frompyfunc": ("f = np.frompyfunc(lambda x: x * @@, 1, 1)\nstep = lambda s: f(s)", "2", "3"),
+    "setter": ("class C:\n k = property(lambda c: 1, lambda c, v: v * @@)\nstep = C()", "2", "3"),
+    "__new__": ("class C:\n def __new__(cls, s): return s * @@\nstep = lambda s: C(s)", "2", "3"),
+    "__class_getitem__": ("class C:\n def __class_getitem__(c, s): return s * @@\nstep = lambda s: C[s]", "2", "3"),
+    "cached special method": ("class C:\n __getitem__ = functools.cache(lambda c, s: @@)\nstep = C()", "2", "3"),
+    "metaclass": ("class M(type):\n def __call__(c, s): return s * @@\nclass step(metaclass=M): pass", "2", "3"),
+    "pickled by name": ("class C:\n k = @@\n def __reduce__(self): return 'step'\nstep = C()", "2", "3"),
+    "globals()": ("def by(s): return s * @@\nstep = lambda s: globals()[s.name](s)", "2", "3"),
+    "eval": ("size = @@\nstep = lambda s: eval('s * size')", "2", "3"),
     "bound builtin": ("take = np.full(3, @@).take\nstep = lambda s: take(s)", "2", "3"),
     "method of a global": ("T = {1: @@}\nstep = lambda s: T.get(s)", "2", "3"),
     "large dict": ("T = {n: n for n in range(9000)} | {7: @@}\nstep = lambda s: T[s]", "2", "3"),
@@ -102,6 +111,9 @@ NO_CHANGES = {
     "list that is only added to": ("seen = [0] * @@\nstep = lambda s: seen.append(1) or s", "2", "3"),
     "Compose's seed": ("class C(A.ImageOnlyTransform): pass\nA.Compose([step := C(p=1)], seed=@@)", "2", "None"),
     "TorchScript's place": ("step = torch.jit.CompilationUnit('@@def f(x): return x * 2\\n').f", "", "\\n\\n"),
+    "a method named eval": ("K = @@\nstep = lambda s: s.eval()", "2", "3"),
+    "library imported by name": ("import importlib\nK = @@\nstep = lambda s: importlib.import_module('cv2')", "2", "3"),
+    "notebook's history": ("In = [@@]; _i1 = _ = @@\nstep = lambda s: globals()[s]", "2", "3"),
     "generator's state": ("r = random.Random(@@)\nstep = lambda s: r.uniform(1, 1)", "2", "3"),
 }
 
@@ -132,10 +144,10 @@ def test_what_cannot_matter_is_not_seen(source, one, other):
     "source",
     [
         "import my_steps\nstep = lambda s: my_steps.scale(s)",
-        "import my_steps\nstep = lambda s, m=None: (m or my_steps).scale(s) if s else (my_steps, s.scale)",
         "from my_steps import scale as step",
         "def step(s):\n from my_steps import scale\n return scale(s)",
         "def step(s):\n import my_steps\n return my_steps.scale(s)",
+        "def step(s):\n import my_steps as m, os\n return [m.scale(x) for x in s], os",
     ],
 )
 def test_of_a_users_module_only_what_is_used_counts(source, tmp_path, monkeypatch):
@@ -150,6 +162,40 @@ def test_of_a_users_module_only_what_is_used_counts(source, tmp_path, monkeypatc
             del sys.modules["my_steps"]
 
     assert fingerprint(2, 0) == fingerprint(2, 1) != fingerprint(3, 0)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import own.config as c\nstep = lambda s: (lambda s, settings: settings.SIZE)(s, c)",
+        "import own.config\ndef shrink(s, c): return c.SIZE\nstep = lambda s: shrink(s, own.config)",
+        "from own import config\ndef step(s, c=config): return c.SIZE",
+        "from own import config\nstep = functools.partial(lambda s, c: c.SIZE, c=config)",
+        "from own import config\nclass C: pass\nstep = C(); step.config = config",
+        "from own import config\nstep = lambda s: getattr(config, s.name)",
+        "def step(s):\n from own import config\n return getattr(config, s.name)",
+        "def step(s):\n import own.config as c\n return [getattr(c, name) for name in s]",
+        "import importlib\nstep = lambda s: importlib.import_module('own.config').SIZE",
+        "from importlib import import_module\nstep = lambda s: import_module(f'own.{s}').SIZE",
+        "def step(s):\n import importlib\n return importlib.import_module('.config', 'own').SIZE",
+        "step = functools.partial(lambda s, name: __import__(name).config.SIZE, name='own.config')",
+        "import sys, own.config\nstep = lambda s: sys.modules['own.config'].SIZE",
+    ],
+)
+def test_a_module_that_cannot_be_followed_counts_whole(source, tmp_path, monkeypatch):
+    def fingerprint(size, comment=""):
+        (folder := tmp_path / os.urandom(4).hex() / "own").mkdir(parents=True)
+        (folder / "__init__.py").touch()
+        (folder / "config.py").write_text(f"{comment}from .sizes import SIZE")
+        (folder / "sizes.py").write_text(f"SIZE = {size}")
+        monkeypatch.syspath_prepend(folder.parent)
+        try:
+            return in_a_cell(source, "")
+        finally:
+            for name in ("own", "own.config", "own.sizes"):
+                sys.modules.pop(name, None)
+
+    assert fingerprint(2) == fingerprint(2, "# note\n") != fingerprint(3)
 
 
 def test_the_libraries_that_code_leans_on_are_gathered():

@@ -29,7 +29,6 @@ from support.common import assert_same, draw_photos, noise, ready, save_image
 
 from lightning_lazydata.cache.executors import BuildExecutor
 from lightning_lazydata.cache.samples import Cache
-from lightning_lazydata.errors import WorkerError
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.storage import Codec, Memmap
 
@@ -63,33 +62,28 @@ def no_drafts():
     return not [path for path in cache_dir().glob("*/work/*") if path.is_dir()]
 
 
-@pytest.mark.parametrize(
-    ("blow", "workers"), [("kill", 0), ("kill", 2), ("ctrl-c", 0), ("ctrl-c", 2), ("dead worker", 2)]
-)
+@pytest.mark.parametrize(("blow", "workers"), [("kill", 0), ("kill", 2), ("ctrl-c", 0), ("ctrl-c", 2)])
 def test_a_stopped_build_leaves_no_process_and_goes_on_where_it_was(blow, workers, tmp_path):
     source, tally, stall = noisy(COUNT), Tally(tmp_path / "tally"), Stall(tmp_path)
     child = Child(unsplit(source, [stall, tally], executor=workers).prepare_data)
     try:
-        stalled = stall.wait()
+        stall.wait()
         family = psutil.Process(child.process.pid).children(recursive=True)
         assert len(family) == workers
         if blow == "kill":
             child.process.kill()
             assert child.exit_code() == -signal.SIGKILL
-        elif blow == "ctrl-c":
+        else:
             os.killpg(child.process.pid, signal.SIGINT)
             assert child.outcome()[1].endswith("KeyboardInterrupt\n")
-        else:
-            os.kill(stalled, signal.SIGKILL)
-            assert f"{WorkerError.__name__}: A process that was decoding samples died" in child.outcome()[1]
         wait_until(lambda: not any(map(is_running, family)))
     finally:
         stall.flag.unlink()
     kept, before = records(), snapshot()
     made = {image for process, image in tally.take() if not workers or int(process) != child.process.pid}
     assert COUNT // 2 <= kept < COUNT
-    # In the parent, the trial before the build has also made twelve.
-    assert len(made) - kept <= (COUNT // 8 if workers else 12)
+    # The trial before the build has also made twelve.
+    assert len(made) - kept <= 12 + (COUNT // 8 if workers else 0)
     dm = unsplit(source, [stall, tally])
     assert account(dm).startswith(f"reusing {kept} samples; building {COUNT - kept} sample")
     assert tally.images() <= COUNT - kept + 3

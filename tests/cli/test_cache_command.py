@@ -108,11 +108,12 @@ def test_clean_reclaims_dead_shards_and_the_dry_run_foretells_it(pets, cache):
     (pets / "dog" / "dog_000.jpg").unlink()
     build(pets)
     before, dead = files_in(cache), caches()[0]["dead_bytes"]
-    foretold = lazydata("cache", "clean", "--dry-run", "--json").json["removed"]
+    foretold = lazydata("cache", "clean", "--dry-run", "--json").json
     assert files_in(cache) == before
-    assert lazydata("cache", "clean", "--json").json["removed"] == foretold
-    assert sum(map(len, before.values())) - sum(map(len, files_in(cache).values())) == foretold[0]["bytes"] == dead
-    assert (len(shards_of(store)), to_build(pets)) == (9, 0)
+    assert lazydata("cache", "clean", "--json").json == foretold | {"dry_run": False}
+    assert sum(map(len, before.values())) - sum(map(len, files_in(cache).values())) >= dead > 0
+    assert [one["bytes"] for one in foretold["removed"]] == [dead]
+    assert (len(shards_of(store)), to_build(pets)) == (1, 0)
     assert "Nothing to remove" in lazydata("cache", "clean").out
 
 
@@ -140,9 +141,12 @@ def test_an_old_cache_goes_whole_and_a_recent_one_stays(pets):
     assert (old.exists(), to_build(pets)) == (False, 0)
 
 
-def test_a_cache_that_a_rebuild_replaced_goes(pets):
+def test_an_earlier_store_of_a_recipe_ages_like_any_other(pets):
     first = build(pets)
     second = Path(shutil.copytree(first, first.with_name(f"{first.name[:-1]}1")))
+    lazydata("cache", "clean")
+    assert first.exists()
+    age(first, 31)
     lazydata("cache", "clean")
     assert (first.exists(), second.exists(), to_build(pets)) == (False, True, 0)
 

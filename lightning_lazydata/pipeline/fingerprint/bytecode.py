@@ -4,6 +4,7 @@ import contextlib
 import dis
 import importlib
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,9 @@ _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 # These only write to a list or set, so what it already holds cannot change the function's result.
 _ONLY_WRITES = {(list, "append"), (list, "extend"), (set, "add")}
+# The builtins and modules by which code can reach what it does not name.
+_READS_GLOBALS, _IMPORTS_BY_NAME = ("globals", "eval", "exec"), ("__import__", "eval", "exec")
+_IMPORT_MACHINERY = ("importlib", "pkgutil", "pydoc", "runpy")
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -44,27 +48,81 @@ def closure_values(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def referenced_values(function: types.FunctionType, is_opaque: Callable[[Any], bool]) -> dict[str, Any]:
-    """The globals, closed-over values and imports that the function uses, by name.
+class Reach:
+    """What a function uses from outside itself.
 
     Of `cfg.size` or `cfg["size"]` only that member counts, because the rest of a config, or of the model that a lambda
     was made in, differs from run to run. A value for which `is_opaque` holds counts as a whole.
     """
-    found: dict[str, Any] = {}
-    scopes = dict.fromkeys(_LOADS_GLOBAL, function.__globals__) | dict.fromkeys(_LOADS_CELL, closure_values(function))
-    for code in code_objects(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname in scopes and step.argval in scopes[step.opname]:
-                name, value = _follow_members(step.argval, scopes[step.opname][step.argval], steps[at + 1 :], is_opaque)
-                found[name] = value
-            elif step.opname == "IMPORT_NAME":
-                level, members = steps[at - 2].argval, steps[at - 1].argval
-                # Imported here, so that the answer does not depend on whether the function has run yet.
-                with contextlib.suppress(ImportError):
-                    module = importlib.__import__(step.argval, function.__globals__, None, members or (), level)
-                    found[f"import {'.' * level}{step.argval}"] = module
-    return dict(sorted(found.items()))
+
+    def __init__(self, function: types.FunctionType, is_opaque: Callable[[Any], bool]) -> None:
+        #: The globals, closed-over values and imports, by name.
+        self.values: dict[str, Any] = {}
+        #: The modules that it does something with besides looking up a member that it names.
+        self.passed_on: dict[str, Any] = {}
+        #: Whether it may use any of its globals, and whether it may use any module.
+        self.reads_globals = self.imports_by_name = False
+        self._function, self._is_opaque = function, is_opaque
+        self._scopes = dict.fromkeys(_LOADS_GLOBAL, function.__globals__)
+        self._scopes |= dict.fromkeys(_LOADS_CELL, closure_values(function))
+        #: The values of the local names that its own imports have set.
+        self._imported: dict[str, Any] = {}
+        bodies = [
+            [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+            for code in code_objects(function.__code__)
+        ]
+        for read in (self._read_import, self._read_load):
+            for steps in bodies:
+                for at in range(len(steps)):
+                    read(steps, at)
+        self.values = dict(sorted(self.values.items()))
+
+    def _read_import(self, steps: list[dis.Instruction], at: int) -> None:
+        if steps[at].opname != "IMPORT_NAME":
+            return
+        name, level, members = steps[at].argval, steps[at - 2].argval, steps[at - 1].argval
+        # Imported here, so that the answer does not depend on whether the function has run yet.
+        with contextlib.suppress(ImportError):
+            value = module = importlib.__import__(name, self._function.__globals__, None, members or (), level)
+            self.values[f"import {'.' * level}{name}"] = module
+            left = len(members or [name])
+            for step in steps[at + 1 :]:
+                if step.opname == "IMPORT_FROM":
+                    value = getattr(module if members else value, step.argval, None)
+                elif step.opname.startswith("STORE_"):
+                    self._imported[step.argval[0] if isinstance(step.argval, tuple) else step.argval] = value
+                    if not (left := left - 1):
+                        break
+
+    def _read_load(self, steps: list[dis.Instruction], at: int) -> None:
+        step = steps[at]
+        if step.opname in self._scopes and step.argval in self._scopes[step.opname]:
+            name, value = self._use(step.argval, self._scopes[step.opname][step.argval], steps[at + 1 :])
+            self.values[name] = value
+        elif step.opname in _LOADS_GLOBAL:
+            self.reads_globals |= step.argval in _READS_GLOBALS
+            self.imports_by_name |= step.argval in _IMPORTS_BY_NAME
+        elif "LOAD_FAST" in step.opname or step.opname in _LOADS_CELL:
+            # From Python 3.13, one instruction may load two names, or store one and load another.
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            for place, name in enumerate(names, 1):
+                if name in self._imported and (place > 1 or step.opname.startswith("LOAD")):
+                    self._use(name, self._imported[name], steps[at + 1 :] if place == len(names) else [])
+
+    def _use(self, name: str, value: Any, following: list[dis.Instruction]) -> tuple[str, Any]:
+        name, value = _follow_members(name, value, following, self._is_opaque)
+        if isinstance(value, types.ModuleType):
+            self.passed_on[name] = value
+        is_registry = value is sys.modules or (value is sys and following[0].argval == "modules")
+        self.imports_by_name |= is_registry or _is_import_machinery(value)
+        return name, value
+
+
+def _is_import_machinery(value: Any) -> bool:
+    if not isinstance(value, types.ModuleType | types.FunctionType):
+        return False
+    module = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+    return str(module).partition(".")[0] in _IMPORT_MACHINERY
 
 
 def _follow_members(
