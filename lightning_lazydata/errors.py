@@ -2,12 +2,24 @@
 
 import difflib
 import logging
+import re
 import warnings
 from collections.abc import Iterable
+
+# What a terminal would obey and not show: control codes but tab and newline, and marks that reorder text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udc9f]")
+
+
+def printable(text: str) -> str:
+    """The text with its control codes written out, as `\\x1b`. Names in the user's data may hold any."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class LazyDataError(Exception):
     """The base of every error that this package raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ConfigError(LazyDataError, ValueError):
@@ -32,6 +44,10 @@ class MissingExtraError(LazyDataError, ImportError):
 
 class UnreadableError(LazyDataError, OSError):
     """A sample cannot be read or decoded."""
+
+
+class OutOfMemoryError(LazyDataError, MemoryError):
+    """Memory ran out while a file was read or decoded. The file may be sound."""
 
 
 class StepError(LazyDataError, RuntimeError):
@@ -59,7 +75,7 @@ class LazyDataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LazyDataWarning, stacklevel=2)
+    warnings.warn(printable(message), LazyDataWarning, stacklevel=2)
 
 
 def suggest(name: object, options: Iterable[str]) -> str:
@@ -72,7 +88,7 @@ def suggest(name: object, options: Iterable[str]) -> str:
 
 def some(items: list[str], most: int = 5) -> str:
     """The first few of a list, and how many more there are."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+    return printable(", ".join(items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def counted(count: int, noun: str) -> str:
@@ -89,7 +105,14 @@ def byte_size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    if _CONTROL.search(message := record.getMessage()):
+        record.msg, record.args = printable(message), ()
+    return True
+
+
 log = logging.getLogger("lightning_lazydata")
+log.addFilter(_make_printable)
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 # This handler prints only until the program sets up logging, as Hydra does, so that no line appears twice.

@@ -19,7 +19,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_lazydata.errors import LazyDataError
+from lightning_lazydata.errors import LazyDataError, printable
 
 COMMANDS = {
     "prepare": "Build or update the cache.",
@@ -97,7 +97,7 @@ def _to_json(value: Any) -> Any:
 
 
 def _print_stderr(message: str) -> None:
-    print(f"lazydata: {message}", file=sys.stderr)
+    print(f"lazydata: {printable(message)}", file=sys.stderr)
 
 
 def _print_stdout(text: str) -> None:
@@ -105,7 +105,7 @@ def _print_stdout(text: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        print(text, flush=True)
+        print(printable(text), flush=True)
     except BrokenPipeError:
         # The reader, such as `head`, closed the pipe. Python would flush again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

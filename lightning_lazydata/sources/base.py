@@ -80,9 +80,11 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
 
 
 def require(path: Path, where: str = "data.source.root") -> Path:
-    """The path, which must exist."""
-    if path.exists():
+    """The path, which must be a file or a folder."""
+    if path.is_file() or path.is_dir():
         return path
+    if path.exists():
+        raise SourceError(f"{where}: {path} is a pipe or a device. Save what it gives as a file.")
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggest(path.name, siblings) if siblings else ""
     raise MissingFileError(f"{where}: {path} does not exist. {hint if hint.endswith('?') else 'Correct the path.'}")

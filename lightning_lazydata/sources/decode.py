@@ -2,11 +2,13 @@
 
 import contextlib
 import io
+import re
 import struct
 import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import IO
 
 import cv2
 import numpy as np
@@ -14,7 +16,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL import ImageFile as pillow_files
 
 from lightning_lazydata.core.sample import Array, Encoded, ResizePlan, with_channels
-from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.core.user_files import parsing
+from lightning_lazydata.errors import LazyDataError, OutOfMemoryError, UnreadableError, byte_size
 
 COLORS = ("rgb", "gray", "unchanged")
 # HEIC is listed so that such photos are reported as unreadable, and not passed over in silence.
@@ -23,11 +26,18 @@ EXTENSIONS = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 )
 MAX_PIXELS = 500_000_000
+#: How the files of these formats start.
+NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# A file larger than the first is read only if a header within the second describes an image to match.
+_CHECKED_FROM, _HEADER_BYTES = 256_000_000, 1 << 22
+# About the most that a pixel takes, in a file or in a decoder's memory.
+_PIXEL_BYTES = 24
+_NO_MEMORY = re.compile(r"out of memory|insufficient memory|bad_alloc|can(no|')t allocate memory", re.IGNORECASE)
 
 # A JPEG of this many pixels is decoded at 1/2, 1/4 or 1/8 scale, if that is still twice the size it is resized to.
 _REDUCE_FROM = 1_000_000
 _REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
-_PNG_COLOR_TYPE, _GREY_WITH_ALPHA = 25, 4
+_PNG_DEPTH, _TIFF_DEPTHS, _PNG_COLOR_TYPE, _GREY_WITH_ALPHA = 24, 258, 25, 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class ImageFile(Encoded):
                 pixels = _jpeg(self.data, image, resize)
             else:
                 pixels = _any_format(self.data, image, keep_depth=self.color == "unchanged")
-        return _in_color(with_channels(pixels), self.color)
+            return _in_color(with_channels(pixels), self.color)
 
     def signature(self) -> str:
         # A user's subclass counts by its own name, and by the attributes that it adds.
@@ -82,24 +92,85 @@ class _PillowSettings:
 _pillow_settings = _PillowSettings()
 
 
+def image_bytes(file: IO[bytes], size: int, name: str) -> bytes:
+    """The next `size` bytes of a file, which hold an image. If they are many, its header must account for them."""
+    if size > _CHECKED_FROM:
+        head = file.read(_HEADER_BYTES)
+        file.seek(-len(head), io.SEEK_CUR)
+        # These two may have any number of bands.
+        if not head.startswith((NPY, *TIFF)):
+            with opened(head) as image:
+                if size > _CHECKED_FROM + _PIXEL_BYTES * image.width * image.height:
+                    raise UnreadableError(f"{byte_size(size)} is too much for an image of {image.width}x{image.height}")
+    with parsing(name):
+        # One read gives at most 2 GB.
+        parts = [file.read(size)]
+        while (size := size - len(parts[-1])) and parts[-1]:
+            parts.append(file.read(size))
+        return b"".join(parts)
+
+
+@contextlib.contextmanager
+def decoding(width: int, height: int, pixel_bytes: int = _PIXEL_BYTES) -> Iterator[None]:
+    """A block that decodes an image of this size. An error in it becomes an UnreadableError, or an OutOfMemoryError.
+
+    The cache remembers the first kind, so it must be a fault of the file.
+    """
+    if width * height > MAX_PIXELS:
+        raise UnreadableError(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels")
+    try:
+        yield
+    except LazyDataError:
+        raise
+    except Exception as error:
+        # libjpeg and others report a failed allocation as they report damage, so the memory is asked for again.
+        if is_out_of_memory(error) or not _can_allocate(width * height * pixel_bytes):
+            raise OutOfMemoryError(
+                f"Memory ran out while decoding an image of {width}x{height}. Free some, or use fewer workers."
+            ) from error
+        raise UnreadableError(f"truncated or damaged ({error})") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether this is a MemoryError, or what OpenCV, Pillow, torch or the system raise in its place."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def _can_allocate(size: int) -> bool:
+    try:
+        return np.empty(size, np.uint8) is not None
+    except MemoryError:
+        return False
+
+
 @contextlib.contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
-    """Opens an image with Pillow, which reads only its header. Any error in the block becomes an UnreadableError."""
+    """Opens an image with Pillow, which reads only its header. Errors in the block are those of `decoding`."""
     if not data:
         raise UnreadableError("the file is empty")
-    try:
-        with _pillow_settings, Image.open(io.BytesIO(data)) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+    with _pillow_settings:
+        with decoding(*_webp_size(data)):
+            try:
+                image = Image.open(io.BytesIO(data))
+            except UnidentifiedImageError as error:
+                if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+                    raise UnreadableError("it is a HEIC photo; convert it to JPEG") from error
+                raise UnreadableError(
+                    f"not in an image format that can be read; it starts with {data[:16]!r}"
+                ) from error
+        with image, decoding(*image.size):
             yield image
-    except (UnreadableError, MemoryError):
-        raise
-    except UnidentifiedImageError as error:
-        if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
-            raise UnreadableError("it is a HEIC photo; convert it to JPEG") from error
-        raise UnreadableError(f"not in an image format that can be read; it starts with {data[:16]!r}") from error
-    except Exception as error:
-        raise UnreadableError(f"truncated or damaged ({error})") from error
+
+
+def _webp_size(data: bytes) -> tuple[int, int]:
+    """The width and height of a WebP, for which Pillow allocates as it opens it. Any other file gives zeros."""
+    bits = int.from_bytes(data[21:30], "little")
+    sizes = {
+        b"WEBPVP8 ": (bits >> 40 & 0x3FFF, bits >> 56 & 0x3FFF),
+        b"WEBPVP8L": ((bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1),
+        b"WEBPVP8X": ((bits >> 24 & 0xFFFFFF) + 1, (bits >> 48) + 1),
+    }
+    return sizes.get(bytes(data[8:16]), (0, 0))
 
 
 def exif_orientation(image: Image.Image) -> int:
@@ -129,17 +200,25 @@ def _jpeg(data: bytes, image: Image.Image, resize: ResizePlan | None) -> Array:
     scale = target and next((s for s in _REDUCED if height >= 2 * s * target[0] and width >= 2 * s * target[1]), None)
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags | (_REDUCED[scale] if scale else 0))
     if pixels is None:
-        raise UnreadableError("truncated or damaged JPEG")
+        raise ValueError("the JPEG decoder gave up")
     pixels = upright(pixels, orientation)
     # The size comes from the full dimensions: from the reduced ones it would often be a pixel off.
     return np.asarray(cv2.resize(pixels, target[1::-1], interpolation=target[2]) if target and scale else pixels)
 
 
+def has_deep_channels(image: Image.Image, data: bytes) -> bool:
+    """Whether it has several channels of 16 bits, of which Pillow keeps only the high bytes."""
+    if len(image.getbands()) == 1:
+        return False
+    return data[_PNG_DEPTH] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(_TIFF_DEPTHS, ())
+
+
 def _any_format(data: bytes, image: Image.Image, keep_depth: bool) -> Array:
-    if keep_depth and image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF"):
-        # Pillow cuts 16-bit colour down to 8 bits silently.
+    if keep_depth and image.mode in ("RGB", "RGBA") and has_deep_channels(image, data):
         deep = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-        if deep is not None and deep.dtype == np.uint16 and deep.ndim == 3:
+        if deep is None:
+            raise ValueError("the 16-bit decoder gave up")
+        if deep.dtype == np.uint16 and deep.ndim == 3:
             grey = image.format == "PNG" and data[_PNG_COLOR_TYPE] == _GREY_WITH_ALPHA
             deep = deep[:, :, [0, 3] if grey else [2, 1, 0, 3][: len(image.mode)]]
             return upright(deep, 1 if image.format == "TIFF" else exif_orientation(image))

@@ -19,7 +19,7 @@ from lightning_lazydata.sources.base import Source, class_names, file_stamp, req
 from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
 from lightning_lazydata.sources.guess import suggest_source
 from lightning_lazydata.sources.labels import class_ids
-from lightning_lazydata.sources.paths import words_in
+from lightning_lazydata.sources.paths import read_image, words_in
 from lightning_lazydata.sources.walk import by_folder, entries, holds_images
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS, SPLIT_WORDS
 
@@ -54,8 +54,7 @@ class ImageFolder(Source):
         return {"color": self.color}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        with open(os.path.join(self.root, row["key"]), "rb", buffering=0) as file:
-            return {"image": ImageFile(file.readall(), self.color)}
+        return {"image": ImageFile(read_image(self.root, row["key"]), self.color)}
 
     def scan(self) -> Index:
         if not require(self.root).is_dir():
@@ -72,7 +71,7 @@ class ImageFolder(Source):
 
         def keys() -> Iterator[list[str]]:
             for run in runs:
-                for prefix, files in by_folder(os.path.join(self.root, run.prefix), run.prefix):
+                for prefix, files in by_folder(os.path.join(self.root, run.prefix), run.prefix, root=self.root):
                     stamps.extend([file_stamp(entry.path) for entry in files])
                     run.count += len(files)
                     yield [prefix + entry.name for entry in files]

@@ -1,11 +1,11 @@
 """Helpers for sources that are folders of files: paths with `{split}` in them, reading, stamps and image headers."""
 
+import contextlib
 import glob
-import io
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.core.index import mix
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.user_files import open_file, parsing, read_whole, text_lines
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.sources.base import file_stamp
-from lightning_lazydata.sources.decode import exif_orientation, opened
+from lightning_lazydata.sources.decode import exif_orientation, image_bytes, opened
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 SPLIT = "{split}"
@@ -87,25 +88,34 @@ def stem(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def read_bytes(folder: Path | None, path: str) -> bytes:
-    with open(os.path.normpath(os.path.join(folder or "", path)), "rb", buffering=0) as file:
-        return file.readall()
+def read_image(folder: Path, path: str) -> bytes:
+    """The bytes of an image or mask file."""
+    with open_file(os.path.normpath(os.path.join(folder, path))) as file:
+        return image_bytes(file, os.fstat(file.fileno()).st_size, path)
 
 
-def read_text(path: str | Path) -> str:
+@contextlib.contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turns a failure to read a text file in the block into an error that names the file."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall().decode("utf-8-sig")
+        with parsing(path):
+            yield
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
         raise SourceError(f"{path} cannot be read ({error.strerror}). Mend it.") from error
 
 
+def read_text(path: str | Path) -> str:
+    with reading(path):
+        return read_whole(path).decode("utf-8-sig")
+
+
 def read_lines(path: str | Path) -> list[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
-    lines = enumerate(map(str.strip, io.StringIO(read_text(path), newline=None)), 1)
-    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+    with reading(path):
+        lines = enumerate(map(str.strip, text_lines(path)), 1)
+        return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
 def file_stamps(folder: Path, paths: Iterable[str]) -> Array:

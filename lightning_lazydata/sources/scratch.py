@@ -9,6 +9,7 @@ import xxhash
 from lightning_lazydata.core.derived import READ_BYTES, DerivedFiles
 from lightning_lazydata.core.index import Texts
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.user_files import open_file
 from lightning_lazydata.sources.base import Source, file_stamp
 
 
@@ -17,7 +18,7 @@ def file_version(path: Path) -> int:
     if stamp := file_stamp(path):
         return stamp
     hasher = xxhash.xxh3_64()
-    with open(path, "rb") as file:
+    with open_file(path) as file:
         while block := file.read(READ_BYTES):
             hasher.update(block)
     return hasher.intdigest()

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ _SYSTEM_FOLDERS = {
     "system volume information",
     "lost+found",
 }
+#: How deep folders may be nested, and how often links may lead to one folder.
+MOST_DEPTH, MOST_VISITS = 100, 1000
 _NAME = operator.attrgetter("name")
 
 
@@ -60,19 +63,41 @@ def walk(
 
 
 def by_folder(
-    folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
+    folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS, root: Path | None = None
 ) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """As `walk`, but gives each folder's prefix and files together. Links are followed, unless they form a loop."""
+    """As `walk`, but gives each folder's prefix and files together.
+
+    Links are followed, except those that lead back up: to a folder that holds the link, or the source's `root`.
+    """
+    top, visits = _real(root or folder), Counter[str]()
 
     def below(folder: str, prefix: str, trail: tuple[str, ...]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        if len(trail) > MOST_DEPTH:
+            raise SourceError(f"{folder} is over the limit of {MOST_DEPTH} nested folders. Move its files up.")
         files, folders = entries(folder, extensions)
         yield prefix, files
         for entry in folders:
-            real = os.path.join(os.path.realpath(entry.path), "")
-            if not any(visited.startswith(real) for visited in trail):
-                yield from below(entry.path, f"{prefix}{entry.name}/", (*trail, real))
+            real = _real(entry.path)
+            if trail[-1].startswith(real) or top.startswith(real):
+                continue
+            if any(visited.startswith(real) for visited in trail):
+                raise SourceError(
+                    f"{entry.path} leads back to {real}: these folders link to each other, so their files would be "
+                    "listed many times. Remove the links."
+                )
+            if entry.is_symlink():
+                visits[real] += 1
+            if visits[real] > MOST_VISITS:
+                raise SourceError(
+                    f"{entry.path} is one of over {MOST_VISITS:,} ways to reach {real} through links. Remove the links."
+                )
+            yield from below(entry.path, f"{prefix}{entry.name}/", (*trail, real))
 
-    return below(folder, prefix, (os.path.join(os.path.realpath(folder), ""),))
+    return below(folder, prefix, (_real(folder),))
+
+
+def _real(folder: str | Path) -> str:
+    return os.path.join(os.path.realpath(folder), "")
 
 
 def nearest_folder(path: Path) -> Path:

@@ -14,6 +14,7 @@ from lightning_lazydata import config
 from lightning_lazydata.core.arrayfile import atomic_write
 from lightning_lazydata.core.index import Texts
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.user_files import text_lines
 from lightning_lazydata.errors import ConfigError, MissingFileError
 
 #: The list files' format. Format 1 is bare keys, as people and other tools write them. Later ones start with a header.
@@ -48,7 +49,7 @@ def match_pattern(keys: Texts, pattern: str, where: str) -> Array:
 def read_list(path: Path, where: str) -> list[str]:
     """The lines of a list file. A header line is made blank, so that the others keep their numbers."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = [line.removesuffix("\n") for line in text_lines(path)] or [""]
     except UnicodeDecodeError as error:
         raise ConfigError(f"{where}: {path} is not UTF-8 text. Save it as UTF-8.") from error
     if header := _HEADER.fullmatch(lines[0]):
@@ -91,8 +92,8 @@ def _list_content(keys: Texts) -> bytes:
 
 
 def _read_if_present(path: Path) -> bytes | None:
-    # Git on Windows changes the line ends.
-    return path.read_bytes().replace(b"\r\n", b"\n") if path.exists() else None
+    # Read as lines, since Git on Windows changes their ends.
+    return "".join(text_lines(path, "latin-1")).encode("latin-1") if path.exists() else None
 
 
 def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
@@ -121,7 +122,7 @@ def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: s
         found = find(line)
         if found is None:
             raise ConfigError(
-                f"{origin}, line {number}: {line.strip()!r} is not a sample that this split can take. "
+                f"{origin}, line {number}: {line.strip()[:200]!r} is not a sample that this split can take. "
                 f"Remove the line, or give a key such as {keys[0]!r} or a file name."
             )
         if found == _AMBIGUOUS:

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
+from lightning_lazydata.errors import printable
+
 
 def table(rows: Iterable[Sequence[object]], align: str = "") -> str:
     """Rows as columns. `align` has a `<` or `>` for each column; those that it leaves out go to the left."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    cells = [list(map(_cell, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(align.ljust(len(widths), "<"), widths, strict=False)]
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
+
+
+def _cell(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else printable(str(value)).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def duration(seconds: float) -> str:

@@ -57,7 +57,7 @@ class DetectionSource(Source):
         return {"color": self.color}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        photo = paths.read_bytes(self.anchor, row["key"])
+        photo = paths.read_image(self.anchor, row["key"])
         sample: Sample = {"image": ImageFile(photo, self.color)}
         if not row["_annotated"]:
             return sample
@@ -111,7 +111,7 @@ class BoxIndexBuilder:
 
     def _measure(self, key: str) -> tuple[int, int]:
         try:
-            return paths.ImageHeader.of(paths.read_bytes(self._folder, key))[:2]
+            return paths.ImageHeader.of(paths.read_image(self._folder, key))[:2]
         except OSError:
             # It is reported when it is read, with the other unreadable samples.
             return 2**31 - 1, 2**31 - 1

@@ -1,18 +1,22 @@
 """The `coco` source: boxes, and keypoints if there are any, from COCO's JSON."""
 
+import codecs
 import contextlib
 import mmap
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.user_files import open_file
 from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
 from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.json_text import decode_json
 from lightning_lazydata.sources.labels import normalize_class_name
 from lightning_lazydata.splits.names import SPLIT_WORD
 
@@ -21,13 +25,14 @@ _USUAL_ANNOTATIONS = (
     *("{split}.json", "annotations/instances_default.json", "_annotations.coco.json", "annotations.json"),
 )
 
-_Id = int | str
+_Name = Annotated[str, msgspec.Meta(max_length=32_768)]
+_Id = int | _Name
 
 
 # Only these fields are parsed, which skips the polygons that make up most of a file.
 class _CocoImage(msgspec.Struct, gc=False):
     id: _Id
-    file_name: str
+    file_name: _Name
     width: int | None = None
     height: int | None = None
 
@@ -42,7 +47,7 @@ class _Annotation(msgspec.Struct, gc=False):
 
 class _Category(msgspec.Struct, gc=False):
     id: _Id
-    name: str | int
+    name: _Id
 
 
 class _CocoFile(msgspec.Struct):
@@ -60,9 +65,8 @@ class Coco(DetectionSource):
         # `scan` reports what is wrong with the files.
         with contextlib.suppress(LazyDataError, OSError, ValueError):
             path = next(iter(self._files().values()))
-            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                if re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]]', data):
-                    return "keypoints"
+            if re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]]', _mapped(path)):
+                return "keypoints"
         return "detection"
 
     def scan(self) -> Index:
@@ -147,9 +151,19 @@ class Coco(DetectionSource):
         )
 
 
+def _mapped(path: Path) -> memoryview:
+    """The file without its BOM. It is mapped and not read, since a sound one may be a single line of gigabytes."""
+    with open_file(path) as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b"")
+    return data[len(codecs.BOM_UTF8) :] if data[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8 else data
+
+
 def _parse(path: Path) -> _CocoFile:
     try:
-        # Not strict: exporters write 640.0 and "640" for a width.
-        return msgspec.json.decode(paths.read_text(path), type=_CocoFile, strict=False)
+        with paths.reading(path):
+            data = _mapped(path)
+            codecs.getincrementaldecoder("utf-8")().decode(data[:1024])
+            # Not strict: exporters write 640.0 and "640" for a width.
+            return decode_json(msgspec.json.Decoder(_CocoFile, strict=False).decode, data)
     except msgspec.DecodeError as error:
         raise SourceError(f"{path} is not COCO JSON with boxes: {error}. Mend it, or export it again.") from error

@@ -15,8 +15,8 @@ from lightning_lazydata import config
 from lightning_lazydata.core.index import Texts, hash_texts
 from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
-from lightning_lazydata.sources.decode import ImageFile, exif_orientation, opened, upright
-from lightning_lazydata.sources.paths import ImageHeader, file_stamps, read_bytes
+from lightning_lazydata.sources.decode import ImageFile, exif_orientation, has_deep_channels, opened, upright
+from lightning_lazydata.sources.paths import ImageHeader, file_stamps, read_image
 
 _MOST_CLASSES = 65536
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
@@ -24,7 +24,6 @@ _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
 _STRIP_PIXELS = 1 << 16
 _UNMAPPED = -(2**31)
-_PNG_DEPTH, _TIFF_DEPTHS = 24, 258
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class MaskFile(Encoded):
             with opened(self.data) as image:
                 image.load()
                 orientation = exif_orientation(image)
-                if not self.by_color and _has_deep_channels(image, self.data):
+                if not self.by_color and has_deep_channels(image, self.data):
                     deep = ImageFile(self.data, "unchanged").decode()
                     return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], orientation
                 if _is_drawn_in_alpha(image):
@@ -177,7 +176,7 @@ class MaskOptions:
     def list_files(self, folder: Path, masks: Texts, place: object) -> tuple[list[str], dict[str, Any], list[Array]]:
         """The classes, the index's columns and the stamps for masks at these paths. An empty path is no mask."""
         stamps = file_stamps(folder, masks)
-        classes = self.find_classes(masks, functools.partial(read_bytes, folder), place)
+        classes = self.find_classes(masks, functools.partial(read_image, folder), place)
         counts = np.full(len(masks), len(classes), np.int32)
         columns = {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
         return classes, columns, [stamps, counts]
@@ -208,13 +207,6 @@ class MaskOptions:
         if failures and len(failures) == looked:
             raise SourceError(f"{place}: no mask can be used. {failures[0]}.")
         return [str(number) for number in range(highest + 1)]
-
-
-def _has_deep_channels(image: Image.Image, data: bytes) -> bool:
-    """Whether it has several channels of 16 bits, of which Pillow keeps only the high bytes."""
-    if len(image.getbands()) == 1:
-        return False
-    return data[_PNG_DEPTH] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(_TIFF_DEPTHS, ())
 
 
 def _is_drawn_in_alpha(image: Image.Image) -> bool:

@@ -50,11 +50,11 @@ class Segmentation(Source):
         return {"color": self.color}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        photo = paths.read_bytes(self.root, row["key"])
+        photo = paths.read_image(self.root, row["key"])
         sample: Sample = {"image": ImageFile(photo, self.color)}
         if row["_mask"]:
             try:
-                data = paths.read_bytes(self.root, row["_mask"])
+                data = paths.read_image(self.root, row["_mask"])
             except FileNotFoundError as error:
                 raise UnreadableError(f"its mask {row['_mask']} does not exist") from error
             sample["mask"] = self.meaning.file(data, int(row["_mask_classes"]), photo)

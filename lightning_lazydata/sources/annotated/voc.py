@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.user_files import read_whole
 from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
@@ -89,7 +90,7 @@ def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
         spellings = (name, paths.stem(name), paths.stem(name.rpartition("/")[2]))
         if (stem := next((stem for stem in spellings if stem in photos), None)) is None:
             raise MissingFileError(
-                f"{path}, line {number}: {images} has no image named {line!r}. Correct or remove the line."
+                f"{path}, line {number}: {images} has no image named {line[:200]!r}. Correct or remove the line."
             )
         yield stem
 
@@ -97,7 +98,9 @@ def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
 def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
     """Adds an image, and the boxes in its XML file."""
     try:
-        top = ElementTree.fromstring(paths.read_bytes(None, path))
+        top = ElementTree.fromstring(read_whole(path))
+    except SourceError:
+        raise
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
         raise SourceError(f"{path} cannot be read as XML ({error}). Mend it, and save it as UTF-8.") from error
     if top.tag != "annotation":

@@ -143,7 +143,8 @@ class Yolo(DetectionSource):
 def _load(path: Path) -> dict[str, Any]:
     try:
         # Every value stays text, so that a class may be named `no` or `010`.
-        settings = yaml.load(paths.read_text(path), yaml.BaseLoader)
+        with paths.reading(path):
+            settings = yaml.load(paths.read_text(path), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise SourceError(f"{path} is not valid YAML. Mend it.\n{error}") from error
     return settings if isinstance(settings, dict) else {}

@@ -18,10 +18,11 @@ from tqdm.auto import tqdm
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index, Texts, hash_texts
 from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some
+from lightning_lazydata.core.user_files import MOST_LINE, open_file
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, some
 from lightning_lazydata.sources.base import file_stamp, require
 from lightning_lazydata.sources.containers.records import PIXELS, RecordSource, as_text
-from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.decode import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
 from lightning_lazydata.sources.walk import nearest_folder, walk
 
@@ -71,7 +72,9 @@ class WebDataset(RecordSource):
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         with self._open(Path(row["_tar"]), int(row["_tar_version"])) as tar:
-            contents = {field: _content(tar, row[f"_{field}_span"]) for field in PIXELS if field in self.fields}
+            contents = {
+                field: _pixels(tar, row[f"_{field}_span"], row["key"]) for field in PIXELS if field in self.fields
+            }
         return self._sample(contents, row)
 
     def _open(self, shard: Path, version: int) -> IO[bytes]:
@@ -79,7 +82,7 @@ class WebDataset(RecordSource):
 
         Each read opens it anew: forked workers that shared a descriptor would move each other's offset.
         """
-        with open(shard, "rb", buffering=0) as file:
+        with open_file(shard) as file:
             start = file.read(8)
         for magic, opener in _COMPRESSED.items():
             if start.startswith(magic):
@@ -138,7 +141,7 @@ class WebDataset(RecordSource):
 
         def mask_of(row: int) -> bytes:
             with self._open(shards[owners[row]], versions[owners[row]]) as tar:
-                return _content(tar, columns["_mask_span"][row])
+                return _pixels(tar, columns["_mask_span"][row], keys[row])
 
         return self._index(keys, texts, stamps[owners], columns, mask_of)
 
@@ -180,7 +183,7 @@ class WebDataset(RecordSource):
                     columns[field].append(members[extension])
                 else:
                     place = f"{shard}: {key}.{extension}"
-                    text = as_text(_content(tar, members[extension]), place)
+                    text = _text(tar, members[extension], place)
                     columns[field].append(_entry(text, self.fields[field].partition(":")[2], place, field))
         if samples and not columns["key"]:
             raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
@@ -208,16 +211,23 @@ def _entry(text: str, name: str, place: str, field: str) -> str:
         return text
     try:
         value = json.loads(text)[name]
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise SourceError(f"{place} is not JSON with an entry {name!r}: {text[:80]!r}. Name one it has.") from error
     if field == "label" and (value is None or isinstance(value, list | dict)):
         raise SourceError(f"{place} has {json.dumps(value):.80} as its {name}. A label is one name or number.")
     return str(value)
 
 
-def _content(tar: IO[bytes], span: Any) -> bytes:
+def _pixels(tar: IO[bytes], span: Any, key: str) -> bytes:
     tar.seek(int(span[0]))
-    return tar.read(int(span[1]))
+    return image_bytes(tar, int(span[1]), key)
+
+
+def _text(tar: IO[bytes], span: Span, place: str) -> str:
+    if span[1] > MOST_LINE:
+        raise SourceError(f"{place} is over the limit of {byte_size(MOST_LINE)} for a text. Name another member.")
+    tar.seek(span[0])
+    return as_text(tar.read(span[1]), place)
 
 
 def _samples(file: IO[bytes], shard: Path) -> dict[str, dict[str, Span]]:

@@ -13,6 +13,7 @@ from lightning_lazydata.core.derived import Append, DiskArrays
 from lightning_lazydata.core.index import NO_LABEL, hash_texts, mix
 from lightning_lazydata.core.lazy_columns import LazyColumn, blocks, by_part, part_of
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.user_files import open_file
 from lightning_lazydata.errors import SourceError, byte_size, counted, log
 from lightning_lazydata.sources.lines.formats import LineFormat
 from lightning_lazydata.sources.lines.scan import MOST_FILE_BYTES, MOST_LINE_BYTES, LabelCodes, fault_message, scan
@@ -41,7 +42,7 @@ class LineFile:
             status = path.stat()
             if status.st_size >= MOST_FILE_BYTES:
                 raise SourceError(f"{path} is larger than {byte_size(MOST_FILE_BYTES)}. Split it into several files.")
-            with open(path, "rb"):
+            with open_file(path):
                 return cls(name, path, status, file_version(path))
         except OSError as error:
             raise SourceError(f"{path} cannot be read ({error.strerror}). Mend it, or move it away.") from error

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
+from lightning_lazydata.core.user_files import parsing, text_lines
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
 from lightning_lazydata.sources.cells import TextCell, TextColumn
 from lightning_lazydata.sources.decode import EXTENSIONS
@@ -102,7 +103,8 @@ class TableFile:
     @contextlib.contextmanager
     def _as_source_errors(self) -> Iterator[None]:
         try:
-            yield
+            with parsing(self.path):
+                yield
         except SourceError:
             raise
         except (ValueError, OSError, csv.Error) as error:
@@ -121,8 +123,8 @@ class TableFile:
     def _lines(self) -> Iterator[tuple[int, str]]:
         """The lines that are not blank, with their numbers."""
         encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
-        with open(self.path, encoding=encoding) as file:
-            yield from ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if line.strip())
+        lines = enumerate(text_lines(self.path, encoding), 1)
+        return ((number, line.rstrip("\n")) for number, line in lines if line.strip())
 
     def _find_header(self, wanted: Sequence[str]) -> None:
         top = list(itertools.islice(self._lines(), _HEADER_WITHIN))

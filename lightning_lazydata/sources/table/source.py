@@ -115,7 +115,7 @@ class Table(TextLabelSource):
     def read(self, row: Mapping[str, Any]) -> Sample:
         def content(path: str) -> bytes:
             try:
-                return paths.read_bytes(self.root.parent, path)
+                return paths.read_image(self.root.parent, path)
             except FileNotFoundError as error:
                 raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
 
