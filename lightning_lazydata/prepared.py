@@ -24,11 +24,14 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.system import CloudPickleMixin, usable_memory
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
+from lightning_lazydata.pipeline.checks import check_mask_padding
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.sources.annotated.masks import ignore_index_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.sources.overlap import warn_of_shared_files
 from lightning_lazydata.splits import Splits, SplitSpec, assign, changes
 
@@ -125,6 +128,8 @@ class DataConfig:
         self, trained_on: Sequence[str] = (), check: Check | None = None, known: Array | None = None
     ) -> PreparedData:
         """Lists the source anew, as `scan` does, and brings the cache up to date."""
+        sources = [part for part, _ in self.source.parts] if isinstance(self.source, Joined) else [self.source]
+        check_mask_padding(self.pipeline.steps, ignore_index_of(sources))
         listing, splits = self.scan(trained_on, known)
         if listing.unreadable and not self.cache.skip_unreadable:
             raise UnreadableError(

@@ -1,7 +1,7 @@
 """The collator, which makes every batch in four moves: fetch, plan, execute and collate."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,8 @@ from lightning_lazydata.core.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import BatchError, StepError
+from lightning_lazydata.pipeline.adapters import albu
+from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.rng import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.pipeline.stage import Plan, Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
@@ -45,6 +47,7 @@ class Collator(CloudPickleMixin):
     encode: Encode | None = None
     #: What a batch's `index` holds for each row, if not the row itself.
     numbers: Array | None = None
+    _checked: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
     def of(
@@ -66,7 +69,8 @@ class Collator(CloudPickleMixin):
             ragged=frozenset(name for name in names if isinstance(index.columns[name], Ragged)),
             pad_id=pad_id_of(stage.steps) or index.meta.pad_id,
         )
-        return cls(samples, stage, schema, Output(as_dict, collate_fn, tuple(names)), encode)
+        for_steps = frozenset(name for step in stage.steps for name in albu.metadata_fields(step.transform))
+        return cls(samples, stage, schema, Output(as_dict, collate_fn, tuple(names), for_steps), encode)
 
     def seeds(self, request: BatchRequest) -> list[int]:
         return sample_seeds(self.samples.index.hashes[request.rows], request.seed, request.epoch, request.repeats)
@@ -164,6 +168,10 @@ class Collator(CloudPickleMixin):
                 sample[name] = values[at]
             if "box_ids" in sample:
                 self._label_boxes(sample, row)
+            if not self._checked:
+                self._checked.append(True)
+                columns = {name: self.samples.index.columns[name][row] for name in self.output.index_fields}
+                check_alignment(self.stage.steps, self.stage.name, columns | sample)
             yield row, sample, plan(sample, seed)
 
     def _label_boxes(self, sample: Sample, row: int) -> None:

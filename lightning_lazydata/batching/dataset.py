@@ -1,30 +1,58 @@
 """What `dm.dataset(split)` returns."""
 
+import mmap
 import operator
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+
+# Items of a larger split share counters, which only makes them skip some epochs' draws.
+_MOST_COUNTERS = 1 << 24
 
 
 class SplitDataset(Dataset[Any]):
-    """A split as a map-style Dataset. An item has the pixels that the loader gives it in the same epoch."""
+    """A split as a map-style Dataset.
+
+    Through the `train` stage, the first read of an item has the pixels that the loader gives it in epoch 0, the next
+    those of epoch 1, and so on, whichever worker reads it. After `set_epoch`, every read has those of that epoch.
+    """
 
     def __init__(self, collator: Collator, rows: Array, image_format: ImageFormat, seed: int) -> None:
         self.collator, self.rows, self.image_format, self._seed = collator, rows, image_format, seed
-        self._epoch = 0
+        self._trains, self._rank = collator.stage.name == "train", distributed.rank_and_world(None)[0]
+        #: Whether an epoch is chosen, that epoch, and then how often each item has been read.
+        self._state = _shared_with_workers(2 + min(len(rows), _MOST_COUNTERS) * self._trains)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self._state.is_shared():  # type: ignore[no-untyped-call]
+            self._state = _shared_with_workers(len(self._state)).copy_(self._state)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch whose augmentation the `train` stage draws. Evaluation always draws as epoch 0."""
-        self._epoch = operator.index(epoch) if self.collator.stage.name == "train" else 0
+        self._state.numpy()[:2] = True, operator.index(epoch)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, position: int) -> Any:
-        request = BatchRequest.once(self.rows[[operator.index(position)]], self._seed, self._epoch)
+        position, state = range(len(self))[operator.index(position)], self._state.numpy()
+        request = BatchRequest.once(self.rows[[position]], self._seed, int(state[1]) * self._trains)
+        if self._trains and not state[0]:
+            counter = 2 + position % _MOST_COUNTERS
+            # Each rank counts its own reads, so the rank keeps their draws apart.
+            request = BatchRequest(request.rows, request.repeats + self._rank, self._seed, int(state[counter]))
+            state[counter] += 1
         return self.collator.output.format(self.collator.items(request, self.image_format)[0])
+
+
+def _shared_with_workers(count: int) -> torch.Tensor:
+    """Zeros that take no memory until they are used. A forked worker inherits them, and torch sends a spawned one."""
+    return torch.frombuffer(mmap.mmap(-1, 8 * count), dtype=torch.int64)

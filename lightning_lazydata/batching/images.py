@@ -10,6 +10,7 @@ import torch
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.core.fields import Mismatch
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.errors import BatchError
 from lightning_lazydata.pipeline.normalize import Normalization, write_image
 
 
@@ -24,6 +25,8 @@ class ImageFormat:
 
     def allocate(self, allocator: Allocator, count: int, image: Array) -> Array:
         """An array for `count` images like this one, of shape (count, channels, height, width)."""
+        if image.ndim != 3:
+            raise BatchError(f"An image has the shape {image.shape}. Leave it as height x width x channels.")
         height, width, channels = image.shape
         dtype = np.float32 if self._applied_to(image) else image.dtype
         if self.channels_last or (self.finish_later and dtype == np.uint8):

@@ -1,10 +1,11 @@
 """The form in which a model gets a batch: `(input, target)`, a dict of fields, or what a `collate_fn` makes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_lazydata.core.sample import BOX_FIELDS, Sample
+from lightning_lazydata.errors import some, warn
 
 
 @dataclass(frozen=True)
@@ -15,25 +16,33 @@ class Output:
     collate_fn: Callable[[list[Any]], Any] | None = None
     #: The columns of the index that become fields.
     index_fields: tuple[str, ...] = ()
+    #: Fields that are there for steps or the sampler, so that a model will not miss them.
+    internal: frozenset[str] = frozenset()
+    _reported: set[str] = field(default_factory=lambda: {"index", "window", "box_ids"}, compare=False, repr=False)
 
     def format(self, fields: Sample) -> Any:
         """The fields of a batch or of one item, as the model takes them."""
         if "input_ids" in fields:
             # As Hugging Face models take them: `model(**batch)`.
-            extras = () if self.as_dict else {"index", *self.index_fields} - {"label", "features", "input_ids"}
+            extras = set() if self.as_dict else {"index", *self.index_fields} - {"label", "features", "input_ids"}
+            self._warn_of_dropped(fields, fields.keys() - extras)
             names = {} if "labels" in fields else {"label": "labels"}
             return {names.get(name, name): value for name, value in fields.items() if name not in extras}
-        given = fields.get("image", fields.get("features"))
-        if "text" in fields and "image" not in fields:
-            given = None
-        elif "image" in fields and "features" in fields and "boxes" not in fields:
-            given = fields["image"], fields["features"]
-        if self.as_dict or given is None:
+        inputs = [name for name in ("image", "features") if name in fields][: 1 if "boxes" in fields else 2]
+        if self.as_dict or not inputs or ("text" in fields and "image" not in fields):
             return fields
+        given = fields[inputs[0]] if len(inputs) == 1 else tuple(fields[name] for name in inputs)
         if "boxes" in fields:
             target = {name: fields[name] for name in ("boxes", *BOX_FIELDS) if name in fields}
+            self._warn_of_dropped(fields, [*inputs, *target])
             if isinstance(fields["boxes"], list):
                 return given, [dict(zip(target, values, strict=True)) for values in zip(*target.values(), strict=True)]
             return given, target
-        target_name = next((name for name in ("mask", "label") if name in fields), None)
-        return (given, fields[target_name]) if target_name else given
+        targets = [name for name in ("mask", "label") if name in fields][:1]
+        self._warn_of_dropped(fields, inputs + targets)
+        return (given, fields[targets[0]]) if targets else given
+
+    def _warn_of_dropped(self, fields: Sample, kept: Iterable[str]) -> None:
+        if dropped := fields.keys() - kept - self.internal - self._reported:
+            self._reported.update(dropped)
+            warn(f"Batches leave out {some(sorted(map(repr, dropped)))}. To get every field, set data.as_dict=true.")

@@ -11,6 +11,7 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.index import Index, Texts, hash_texts
 from lightning_lazydata.core.sample import Array, Sample, keep_boxes, move_keypoints
 from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.pipeline.checks import warn_of_fields_left_behind
 from lightning_lazydata.splits import Splits
 
 _WORTH_A_WARNING = 16
@@ -59,6 +60,8 @@ class Patches(Samples):
         self._whole, self._size = whole, grid.size
         readable = np.setdiff1d(np.arange(len(whole.index)), list(whole.unreadable))
         corners = [grid.corners(_shape(whole.read(row)), whole.index.keys[row]) for row in readable.tolist()]
+        first = int(readable[0])
+        warn_of_fields_left_behind({**whole.index.row(first), **whole.read(first)}, "data.patches")
         if not whole.maps_images and max(map(len, corners)) >= _WORTH_A_WARNING:
             warn(
                 "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "

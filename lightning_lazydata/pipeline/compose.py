@@ -9,7 +9,7 @@ from lightning_lazydata.errors import ConfigError, StepError
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.adapters import albu, planners
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, without_closing
+from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, common, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
 from lightning_lazydata.pipeline.step import Step
 
@@ -24,8 +24,8 @@ def divide(train: Any, eval: Any) -> tuple[Stages, Setting]:
     shorter, closing = zip(*(without_closing(steps, literally=True) for steps in live), strict=True)
     # Without scaling, ToTensorV2 and PILToTensor give uint8.
     setting: Setting = None if set(forms) == {"tensor"} else UNIT
-    if closing[0] and closing[0] == closing[1]:
-        live, setting = shorter, closing[0]
+    if shared := common(closing):
+        live, setting = shorter, shared
     fixed = _fixed_prefix(*live)
     rest = {name: _rest(steps, fixed) for name, steps in zip(given, live, strict=True)}
     if fixed and planners.resize_plan(fixed[0].transform):

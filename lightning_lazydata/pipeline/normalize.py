@@ -58,11 +58,20 @@ class Normalization:
         """Its form in checkpoints and exports, which `of` takes as keywords."""
         return {"mean": self.mean, "std": self.std, "scale": self.scale}
 
+    def is_close(self, other: object) -> bool:
+        """Whether the other is the same but for float32's rounding."""
+        if not isinstance(other, Normalization) or self.scale != other.scale:
+            return False
+        own, others = np.array((self.mean, self.std)), np.array((other.mean, other.std))
+        return (own.size == others.size or 2 in (own.size, others.size)) and np.allclose(own, others, 1e-6, 0)
+
     def white(self, dtype: Any) -> float:
         return self.scale or {"uint8": 255.0, "uint16": 65535.0}.get(np.dtype(dtype).name, 1.0)
 
     def per_channel(self, channels: int) -> tuple[Array, Array]:
-        effective = _IMAGENET_GREY if dataclasses.replace(self, scale=None) == IMAGENET and channels == 1 else self
+        effective = (
+            _IMAGENET_GREY if channels == 1 and IMAGENET.is_close(dataclasses.replace(self, scale=None)) else self
+        )
         if len(effective.mean) not in (1, channels):
             raise ConfigError(
                 f"{WHERE} has {len(effective.mean)} means, but the image has {channels} channels. "
@@ -125,6 +134,24 @@ def _normalizes(steps: Iterable[Step]) -> bool:
     return False
 
 
+def may_normalize(steps: Iterable[Step]) -> bool:
+    """Whether any of the steps normalizes, or is the user's own code and so might."""
+
+    def is_opaque(step: Step) -> bool:
+        if step.takes == "keywords":
+            return albu.runs_user_code(step.transform)
+        inside = () if isinstance(step.transform, Views) else vision.nested(step.transform)
+        return any(vision.is_users(inner) or vision.is_weights_preset(inner) for inner in inside)
+
+    return _normalizes(steps := list(steps)) or any(map(is_opaque, every_step(steps)))
+
+
+def common(found: Iterable[Normalization | None]) -> Normalization | None:
+    """The first of these normalizations, if all are the same."""
+    first, *others = found
+    return first if first and all(map(first.is_close, others)) else None
+
+
 def _normalization(transform: Any, literally: bool) -> Normalization | None:
     if vision.stock_name(transform) == "Normalize":
         return Normalization.of(transform.mean, transform.std)
@@ -145,7 +172,7 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
     if isinstance(last, Views):
         branches, closing = zip(*(without_closing(branch, literally) for branch in last.transforms), strict=True)
         rest += (dataclasses.replace(steps[-1], transform=Views(branches, last.count)),)
-        found = closing[0] if len(set(closing)) == 1 else None
+        found = common(closing)
     return (rest, found) if found and not _normalizes(rest) else (steps, None)
 
 
@@ -155,14 +182,17 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
     normalizing = {name: fixed + stages[name] for name in ("train", "eval") if _normalizes(fixed + stages[name])}
     if not normalizing:
         return dict(stages), setting
-    closing = {without_closing(steps)[1] for steps in normalizing.values()}
-    if setting not in (UNIT, None) and closing != {setting}:
+    closing = [without_closing(steps)[1] for steps in normalizing.values()]
+    shared = common(closing)
+    if setting not in (UNIT, None) and not (shared and shared.is_close(setting)):
         raise ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
+    if any(vision.is_weights_preset(step.transform) for step in every_step(stages["train"] + stages["eval"])):
+        return dict(stages), setting
     if None not in closing:
-        if len(closing) > 1:
+        if shared is None:
             raise ConfigError("data.pipeline.train and eval close with different Normalize steps. Make them the same.")
         taken = {name: without_closing(stages[name])[0] for name in ("fixed", "train", "eval")}
-        return {**stages, **taken}, closing.pop()
+        return {**stages, **taken}, shared
     if len(normalizing) == 1:
         (has,), (lacks,) = normalizing, {"train", "eval"} - set(normalizing)
         raise ConfigError(

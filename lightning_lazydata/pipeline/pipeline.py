@@ -8,6 +8,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.batch import parse_batch
+from lightning_lazydata.pipeline.checks import RangeCheck
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
 from lightning_lazydata.pipeline.parsing import parse_with_form
 from lightning_lazydata.pipeline.stage import Stage
@@ -70,7 +71,7 @@ class Pipeline:
 
     def stage(self, name: str) -> Stage:
         """Internal: the steps of `fixed`, `train` or `eval`, ready to run."""
-        return Stage(self.steps[name], name)
+        return Stage(self.steps[name], name, range_check=RangeCheck(self.steps, name, self.normalization))
 
     @property
     def fixed(self) -> list[Any]:

@@ -12,6 +12,7 @@ import torch
 from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.rng import seed_globals, states
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step, Views
@@ -44,6 +45,7 @@ def check_declared(steps: Sequence[Step]) -> None:
 
 def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
     """Runs the steps, and refuses one whose result depends on the seed. A range of one value is not random."""
+    check_alignment(steps, "fixed", sample)
     for step in steps:
         stage = Stage([step], "fixed", fast=False)
         with stage.isolated():

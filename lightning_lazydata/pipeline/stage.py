@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError
 from lightning_lazydata.pipeline.adapters import albu, vision
-from lightning_lazydata.pipeline.adapters.planners import Planner, planner, resize_plan
+from lightning_lazydata.pipeline.adapters.planners import Planner, planner, refuse_sliver, resize_plan
+from lightning_lazydata.pipeline.checks import RangeCheck, channels_last
 from lightning_lazydata.pipeline.generators import held_generators
+from lightning_lazydata.pipeline.normalize import may_normalize
 from lightning_lazydata.pipeline.ops import ImageOp
 from lightning_lazydata.pipeline.rng import StageRng, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
@@ -36,9 +39,11 @@ class Stage:
     With `fast=False`, every step is run by its library.
     """
 
-    def __init__(self, steps: Sequence[Step], name: str, fast: bool = True) -> None:
+    def __init__(
+        self, steps: Sequence[Step], name: str, fast: bool = True, range_check: RangeCheck | None = None
+    ) -> None:
         self.steps, self.name, self._fast = copy.deepcopy(tuple(steps)), name, fast
-        self.rng = StageRng()
+        self.rng, self._range_check = StageRng(), range_check
         self._spatial = spatial_fields()
         self._runners = [self._runner(step) for step in self.steps]
         planners = [(step.transform.should_apply, plan) for step in self.steps if (plan := self._planner(step))]
@@ -50,10 +55,13 @@ class Stage:
         #: Whether a step may look at fields other than the image and what moves with it.
         self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
         self.uses_numpy = not all(planner(step.transform) for step in inner)
+        converting = [step for step in self.steps if not planner(step.transform)]
+        converting = [step for step in converting if may_normalize([step])] or converting
+        self._last_to_convert = converting[-1].name if converting else None
         self.resize_plan = resize_plan(self.steps[0].transform) if self.steps else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.steps, self.name, self._fast)
+        return Stage, (self.steps, self.name, self._fast, self._range_check)
 
     def isolated(self) -> contextlib.AbstractContextManager[None]:
         """A context for calls, which restores the caller's Python, NumPy and torch random state afterwards."""
@@ -117,6 +125,7 @@ class Stage:
         self.rng.reseed(seed, self.uses_numpy)
         if self.uses_globals:
             seed_globals(seed, self.held)
+        given = sample.get("image")
         for step, runner in zip(self.steps, self._runners, strict=True):
             try:
                 sample = _on_each_view(runner, sample, out)
@@ -124,6 +133,9 @@ class Stage:
                 raise
             except Exception as error:
                 raise StepError(self._failure(step.name, sample, error)) from error
+        if self._range_check and self._last_to_convert and isinstance(given, np.ndarray):
+            for image in views if type(views := sample.get("image", [])) is list else [views]:
+                self._range_check(self._last_to_convert, given, image)
         return sample
 
     def _planner(self, step: Step) -> Planner | None:
@@ -140,9 +152,7 @@ class Stage:
     def _runner(self, step: Step) -> _Runner:
         if isinstance(step.transform, Views):
             return self._views(step.transform)
-        if step.takes == "sample":
-            return lambda sample, out: _call_function(step.transform, sample)
-        run = albu.AlbumentationsRunner(step, self.rng) if step.takes == "keywords" else vision.TorchvisionRunner(step)
+        run = self._library_runner(step)
         if (draw := self._planner(step)) is None:
             return lambda sample, out: run(sample)
         fires = step.transform.should_apply
@@ -156,6 +166,27 @@ class Stage:
             return {**sample, "image": image}
 
         return run_as_ops
+
+    def _library_runner(self, step: Step) -> Callable[[Sample], Sample]:
+        run: Callable[[Sample], Sample] = functools.partial(_call_function, step.transform)
+        if step.takes != "sample":
+            run = (
+                albu.AlbumentationsRunner(step, self.rng)
+                if step.takes == "keywords"
+                else vision.TorchvisionRunner(step)
+            )
+        side = albu.shorter_side(step.transform) or vision.shorter_side(step.transform)
+
+        def checked(sample: Sample) -> Sample:
+            if not isinstance(given := sample.get("image"), np.ndarray):
+                return run(sample)
+            refuse_sliver(given.shape[0], given.shape[1], side)
+            result = run(sample)
+            if "image" in result:
+                result["image"] = channels_last(given, result["image"])
+            return result
+
+        return checked
 
     def _views(self, views: Views) -> _Runner:
         branches = [[self._runner(step) for step in steps] for steps in views.transforms]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, warn
 
 # What a step is called with: albumentations' keywords, the sample dict, or the image in the form that it would have
 # had at this place in a torchvision Compose.
@@ -26,13 +26,15 @@ class Step:
 class Views:
     """A step that turns the image into a list of independently drawn views, as SimCLR and multi-crop need.
 
-    `Views(steps, count=2)` runs the steps twice. With a count for each of several lists of steps,
-    `Views([large, small], count=[2, 6])` gives eight views. Later steps run on each view.
+    `Views(steps)` runs one list of steps twice, or `count` times. `Views([weak, strong])` gives one view for each list
+    of steps, and `Views([large, small], count=[2, 6])` gives eight. Later steps run on each view.
     """
 
-    def __init__(self, transforms: Any, count: int | Sequence[int] = 2) -> None:
-        several = isinstance(count, Sequence) and not isinstance(count, str)
+    def __init__(self, transforms: Any, count: int | Sequence[int] | None = None) -> None:
         transforms = config.plain(transforms)
+        if not (isinstance(count, Sequence) and not isinstance(count, str)):
+            count = _counts_meant(transforms, count)
+        several = isinstance(count, Sequence) and not isinstance(count, str)
         if not several:
             transforms = [transforms]
         elif not isinstance(transforms, list | tuple | dict):
@@ -48,6 +50,32 @@ class Views:
 
     def __call__(self, sample: Any) -> Any:
         raise TypeError("Views works only as a step of a Pipeline's train or eval stage.")
+
+
+def _counts_meant(transforms: Any, count: Any) -> Any:
+    """The `count` argument, or where it is left out, one view for each of several lists of steps, and else two."""
+    items = list(transforms.values()) if isinstance(transforms, dict) else transforms
+    if isinstance(items, list | tuple) and len(items) > 1:
+        names = list(map(str, transforms)) if isinstance(transforms, dict) else [""] * len(items)
+        lists = list(map(_is_list_of_steps, names, items))
+        composes = [type(item).__name__ == "Compose" for item in items]
+        # In a list, a mapping with one step may be a step or a list of steps, so it goes by the other items.
+        could_be = [isinstance(item, dict) and "_target_" not in item and not names[0] for item in items]
+        if any(lists + composes) and all(map(any, zip(lists, composes, could_be, strict=True))):
+            if count is None and any(lists):
+                return [1] * len(items)
+            warn(
+                f"Views chains its {len(items)} lists of steps, so every view gets them all. For one view from each, "
+                f"give count={[1] * len(items)}. To chain them without this warning, put their steps in one list."
+            )
+    return 2 if count is None else count
+
+
+def _is_list_of_steps(name: str, item: Any) -> bool:
+    """`name` is its key in a config, if it has one. A step's key is its class's name, unless it has a `_target_`."""
+    if isinstance(item, dict) and "_target_" not in item:
+        return name[:1].islower() if name else len(item) != 1
+    return isinstance(item, list | tuple)
 
 
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:

@@ -106,6 +106,7 @@ class Shift(A.NoOp):
 
 def test_a_transforms_own_generator_is_seeded_when_it_moves_boxes():
     dataset = serve([scene(0)] * 2, Pipeline(train=[Shift()])).dataset("train")
+    dataset.set_epoch(0)
     first, other, again = (dataset[position][1]["boxes"].tolist() for position in (0, 1, 0))
     assert first == again != other
 

@@ -14,11 +14,13 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.core.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.pipeline.adapters import dtypes
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.rng import StageRng
 from lightning_lazydata.pipeline.step import Step
 
 _BASES = (A.BasicTransform, A.BaseCompose)
+_CONVERSIONS = (None, "Lambda", "ToFloat", "FromFloat", "Normalize")
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 
 #: A transform's internal attributes, which do not affect its result. Fingerprints leave them out.
@@ -100,8 +102,46 @@ def further_fields(transform: Any) -> set[str]:
     return names - {"image", "mask", "bboxes", "keypoints"}
 
 
+def metadata_fields(transform: Any) -> set[str]:
+    """The fields that it only reads, such as FDA's reference images."""
+    return {name for inner in _leaves(transform) for name in inner.targets_as_params} & further_fields(transform)
+
+
 def runs_user_code(transform: Any) -> bool:
     return any(stock_name(inner) in (None, "Lambda") for inner, _ in nested(transform, ""))
+
+
+def _leaves(transform: Any) -> list[Any]:
+    inside = [inner for inner, _ in nested(transform, "")] if is_transform(transform) else []
+    return [inner for inner in inside if isinstance(inner, A.BasicTransform) and inner.p > 0]
+
+
+def moves_pixels(transform: Any) -> bool:
+    stays = ("NoOp", "Lambda", "Morphological")
+    return any(
+        isinstance(inner, A.DualTransform) and stock_name(inner) not in stays and not _drops_pixels(inner)
+        for inner in _leaves(transform)
+    )
+
+
+def _drops_pixels(transform: Any) -> bool:
+    return ".dropout." in type(transform).__module__ or stock_name(transform) == "PixelDropout"
+
+
+def pads_mask_with_zero(transform: Any) -> bool:
+    return any(
+        getattr(inner, "fill_mask", None) == 0
+        and getattr(inner, "border_mode", None) == cv2.BORDER_CONSTANT
+        and getattr(inner, "pad_if_needed", True)
+        and not getattr(inner, "crop_border", False)
+        for inner in _leaves(transform)
+    )
+
+
+def shorter_side(transform: Any) -> int:
+    """The length that the transform scales an image's shorter side to, or 0 if it does no such thing."""
+    sizes = [inner.max_size or 0 for inner in _leaves(transform) if isinstance(inner, A.SmallestMaxSize)]
+    return int(max(map(np.max, sizes), default=0))
 
 
 def chance(transform: Any, where: str) -> tuple[str, float] | None:
@@ -132,8 +172,25 @@ class AlbumentationsRunner:
         self._fields = ("image", "mask", *sorted(further_fields(step.transform)))
         self._mask_fills = [getattr(inner, "fill_mask", None) for inner, _ in nested(step.transform, "")]
         self._leaves_boxes = isinstance(step.transform, A.ImageOnlyTransform) and not step.box_limits
+        # These change the dtype on purpose, or may.
+        converts = any(stock_name(inner) in _CONVERSIONS for inner in _leaves(step.transform))
+        self._colour_steps = [
+            inner for inner in _leaves(step.transform) if isinstance(inner, A.ImageOnlyTransform) and not converts
+        ]
+        self._needs_floats: dict[tuple[Any, int], bool] = {}
 
     def __call__(self, sample: Sample) -> Sample:
+        image: Any = sample.get("image")
+        if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype in dtypes.NATIVE:
+            return self._run(sample)
+        if (form := (image.dtype, image.shape[2])) not in self._needs_floats:
+            self._needs_floats[form] = any(dtypes.needs_floats(inner, *form) for inner in self._colour_steps)
+        if not self._needs_floats[form]:
+            return self._run(sample)
+        result = self._run({**sample, "image": dtypes.to_floats(image)})
+        return {**result, "image": dtypes.from_floats(result["image"], image.dtype)}
+
+    def _run(self, sample: Sample) -> Sample:
         data: Sample = {name: sample[name] for name in self._fields if name in sample}
         if "mask" in data:
             data["mask"] = data["mask"].astype(mask_dtype(data["mask"].dtype, self._mask_fills), copy=False)

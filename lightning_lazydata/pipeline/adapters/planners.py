@@ -11,8 +11,11 @@ from typing import Any
 import cv2
 
 from lightning_lazydata.core.sample import ResizePlan
+from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.ops import Crop, Flip, ImageOp, Pad, Resize
+
+MOST_ENLARGED_ASPECT = 200
 
 Shape = tuple[int, ...]
 #: A step's ops, and the shape of the image after them.
@@ -33,9 +36,20 @@ def _resized_crop(transform: Any, shape: Shape) -> Drawn:
     return (Crop(top, bottom, left, right), Resize(height, width, interpolation)), (height, width, shape[2])
 
 
+def refuse_sliver(height: int, width: int, shorter_side: float) -> None:
+    """Raises if scaling the image's shorter side to this length would make a few pixels into a huge image."""
+    if min(height, width) < shorter_side and max(height, width) > MOST_ENLARGED_ASPECT * min(height, width):
+        raise UnreadableError(
+            f"it is {height} by {width} pixels, and an image that is over {MOST_ENLARGED_ASPECT} times as long as it "
+            "is wide is not enlarged by its shorter side (to keep it, resize by the longer side)"
+        )
+
+
 def _resize_op(transform: Any, height: int, width: int) -> Resize:
     if hasattr(transform, "max_size"):
         scale = _draw(transform, (height, width))["scale"]
+        if albu.stock_name(transform) == "SmallestMaxSize":
+            refuse_sliver(height, width, scale * min(height, width))
         size, shrinks = (max(1, round(height * scale)), max(1, round(width * scale))), scale < 1
     else:
         size, shrinks = (transform.height, transform.width), transform.height < height or transform.width < width

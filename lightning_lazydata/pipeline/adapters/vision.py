@@ -19,6 +19,7 @@ _PIXELS_ONLY = {"ColorJitter", "GaussianBlur", "Grayscale", "RandomGrayscale", "
 _PIXELS_ONLY |= {"RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize", "RandomApply"}
 _PIXELS_ONLY |= {"Compose", "RandomChoice", "RandomOrder", "RandomErasing", "Normalize", "ToPILImage"}
 _PIXELS_ONLY |= {"ConvertImageDtype", "ToDtype"}
+_V2_PIXELS_ONLY = {"GaussianNoise", "JPEG", "RGB", "RandomPhotometricDistort", "RandomChannelPermutation", "Identity"}
 
 
 def stock_name(transform: Any) -> str | None:
@@ -120,6 +121,34 @@ def _fills(transform: Any) -> Iterator[tuple[Any, Any]]:
     for inner in nested(transform):
         fill = getattr(inner, "fill", None)
         yield from fill.items() if isinstance(fill, dict) else [("others", fill)]
+
+
+def moves_pixels(transform: Any) -> bool:
+    return any(
+        stock_name(inner) not in (None, "Lambda", *_PIXELS_ONLY, *_V2_PIXELS_ONLY) for inner in nested(transform)
+    )
+
+
+def pads_mask_with_zero(transform: Any) -> bool:
+    def pads(inner: Any) -> bool:
+        if not hasattr(inner, "fill") or getattr(inner, "padding_mode", "constant") != "constant":
+            return False
+        fills = inner.fill if isinstance(inner.fill, dict) else {"others": inner.fill}
+        fill = next((v for kind, v in fills.items() if getattr(kind, "__name__", "") == "Mask"), fills.get("others"))
+        return not fill and bool(stock_name(inner) != "RandomCrop" or inner.padding or inner.pad_if_needed)
+
+    return is_transform(transform) and any(map(pads, nested(transform)))
+
+
+def shorter_side(transform: Any) -> int:
+    """The length that the transform scales an image's shorter side to, or 0 if it does no such thing."""
+    resizes = (inner for inner in nested(transform) if stock_name(inner) == "Resize" and not inner.max_size)
+    return max((int(np.max(inner.size)) for inner in resizes if np.size(inner.size) == 1), default=0)
+
+
+def is_weights_preset(transform: Any) -> bool:
+    """Whether it is what `weights.transforms()` gives, which resizes, crops and normalizes in one."""
+    return type(transform).__module__ == "torchvision.transforms._presets" and hasattr(transform, "mean")
 
 
 def _filled_types(transform: Any) -> list[type]:

@@ -216,6 +216,12 @@ def _is_drawn_in_alpha(image: Image.Image) -> bool:
     return [low != high for low, high in ranges] == [False] * (len(ranges) - 1) + [True]
 
 
+def ignore_index_of(sources: Sequence[object]) -> int | None:
+    """The `ignore_index` of the first of these sources that has one."""
+    options = (value for source in sources for value in vars(source).values() if isinstance(value, MaskOptions))
+    return next((found.ignore_index for found in options if found.ignore_index is not None), None)
+
+
 def _not_ignored(ids: Array, ignore_index: int | None) -> Any:
     # Compared with None, each pixel would become a Python object.
     return True if ignore_index is None else ids != ignore_index

@@ -1,0 +1,116 @@
+"""Checks of what steps do to a sample, for mistakes that would otherwise give wrong batches without an error."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.sample import BOX_FIELDS, Array
+from lightning_lazydata.errors import StepError, warn
+from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, WHERE, Setting, may_normalize
+from lightning_lazydata.pipeline.step import Step, every_step
+
+# Floats in 0-1 cannot reach these, with or without noise. Most normalized photos reach one.
+_NORMALIZED_MEAN, _NORMALIZED_STD = -0.1, 0.75
+# Floats that were made from integers and reach this were not scaled.
+_UNSCALED = 16
+_PIXELS_LOOKED_AT = 32
+
+
+class RangeCheck:
+    """Checks that the floats which a stage makes of an integer image suit the `normalize` that follows."""
+
+    def __init__(self, steps: Mapping[str, Sequence[Step]], stage: str, setting: Setting) -> None:
+        self._stage, self._setting, self._warned = stage, setting, False
+        self._other = {"train": "eval", "eval": "train"}.get(stage)
+        # An empty train stage says nothing, since a module that only predicts has no use for one.
+        self._other_is_plain = self._other is not None and (
+            (stage == "train" or bool(steps["train"])) and not may_normalize(steps[self._other])
+        )
+
+    def __call__(self, step: str, given: Array, image: Array) -> None:
+        """`given` is the image that the stage got, and `step` the last one that may have changed its range."""
+        if self._setting is None or image.dtype.kind != "f":
+            return
+        where, pixels = f"data.pipeline.{self._stage}.{step}", _thinned(image)
+        if _is_normalized(pixels) and (given.dtype.kind == "u" or 0 <= given.min() <= given.max() <= 1):
+            if self._setting not in (UNIT, "dataset"):
+                raise StepError(
+                    f"{where} gives an image that is already normalized ({pixels.min():.2g} to {pixels.max():.2g}), "
+                    f"and {WHERE}, or a Normalize that closes a stage, would normalize it again. Normalize in one way "
+                    "only: turn it off in this step, or do it in a step of each stage."
+                )
+            if self._other_is_plain:
+                self._warn(
+                    f"{where} normalizes the image, and no step in data.pipeline.{self._other} does, so the two give "
+                    "a model different ranges. Normalize in both stages, or in neither."
+                )
+        elif given.dtype.kind == "u" and self._setting in (UNIT, IMAGENET) and pixels.max() > _UNSCALED:
+            self._warn(
+                f"{where} turns a {given.dtype} image into floats of up to {pixels.max():.4g}, and floats are not "
+                f"scaled to 0-1. Return {given.dtype}, or floats in 0-1; to keep this range, set {WHERE}=null."
+            )
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(message)
+
+
+def _thinned(image: Array) -> Array:
+    rows, columns = (max(1, side // _PIXELS_LOOKED_AT) for side in image.shape[:2])
+    return image[::rows, ::columns].astype(np.float32)
+
+
+def _is_normalized(pixels: Array) -> bool:
+    return bool(pixels.min() < 0 and (pixels.mean() < _NORMALIZED_MEAN or pixels.std() > _NORMALIZED_STD))
+
+
+def channels_last(given: Array, image: Any) -> Any:
+    """A step's result as height x width x channels, if it came back with its channels first."""
+    if type(image) is list:
+        return [channels_last(given, view) for view in image]
+    if not isinstance(image, np.ndarray) or image.ndim != 3 or image.shape[:2] == given.shape[:2]:
+        return image
+    channels = (1, 3, 4, given.shape[2])
+    is_first = image.shape[0] in channels and image.shape[2] not in channels
+    return np.ascontiguousarray(image.transpose(1, 2, 0)) if is_first else image
+
+
+def warn_of_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Iterable[str] = ()) -> None:
+    """Warns of an array that has the image's height and width, and that `mover` will not move with the image."""
+    size = getattr(sample.get("image"), "shape", (1, 1))[:2]
+    known = {"image", *spatial_fields(), *BOX_FIELDS, *moved}
+    for name, value in sample.items():
+        shape = getattr(value, "shape", ())
+        if name not in known and min(size) > 1 and size in (shape[:2], shape[-2:]):
+            warn(
+                f"The field {name!r} has the image's height and width, but {mover} moves only the image, its mask, "
+                "boxes and keypoints, so it will no longer line up. Give it as the mask, or move both in a function."
+            )
+
+
+def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any]) -> None:
+    """Warns of a field that the first step to move the image leaves behind."""
+    for step in every_step(steps):
+        if albu.moves_pixels(step.transform) or (step.takes != "sample" and vision.moves_pixels(step.transform)):
+            where = f"data.pipeline.{stage}.{step.name}"
+            return warn_of_fields_left_behind(sample, where, albu.further_fields(step.transform))
+
+
+def check_mask_padding(stages: Mapping[str, Sequence[Step]], ignore_index: int | None) -> None:
+    """Warns of a step that pads masks with class 0, although the source has a value for pixels of no class."""
+    for stage, steps in stages.items() if ignore_index else ():
+        for step in steps:
+            if albu.pads_mask_with_zero(step.transform):
+                fix = f"fill_mask={ignore_index}"
+            elif vision.pads_mask_with_zero(step.transform):
+                fix = f"fill={{tv_tensors.Mask: {ignore_index}, 'others': 0}}, which is torchvision's fill_mask"
+            else:
+                continue
+            warn(
+                f"data.pipeline.{stage}.{step.name} pads masks with class 0, although data.source.ignore_index is "
+                f"{ignore_index}. To have the loss ignore the padding, set {fix}."
+            )
