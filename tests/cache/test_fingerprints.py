@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 
@@ -229,6 +230,13 @@ def test_a_users_subclass_stores_only_the_public_name_of_its_base(name):
         pass
 
     assert Fingerprinter()(Own)["bases"] == [f"lightning_lazydata.{name}"]
+
+
+def test_code_that_can_be_followed_adds_nothing_to_what_the_release_stored():
+    for name in ("subclass with a schema", "named tuple", "slots", "enum's method", "decorated", "helper"):
+        namespace = {"__name__": "__main__"}
+        exec(IMPORTS + CHANGES[name][0].replace("@@", "2"), namespace)
+        assert not re.search("'(holds|all of|imports)'", str(Fingerprinter()(namespace["step"]))), name
 
 
 def test_tokenize_is_stored_by_its_public_name_and_arguments():

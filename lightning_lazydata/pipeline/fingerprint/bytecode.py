@@ -81,6 +81,7 @@ class Reach:
         if steps[at].opname != "IMPORT_NAME":
             return
         name, level, members = steps[at].argval, steps[at - 2].argval, steps[at - 1].argval
+        value: Any
         # Imported here, so that the answer does not depend on whether the function has run yet.
         with contextlib.suppress(ImportError):
             value = module = importlib.__import__(name, self._function.__globals__, None, members or (), level)

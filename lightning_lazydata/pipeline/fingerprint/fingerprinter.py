@@ -88,6 +88,11 @@ class Fingerprinter:
         """Adds to a description only if there is something to add, so that other stored fingerprints stay valid."""
         return {"value": description, label: self._of(more)} if more else description
 
+    def _with_code_in(self, description: Any, *holders: Any) -> Any:
+        """Adds the user's code that these objects hold, unless it counts already."""
+        hidden = [code for code in unfollowed.code_in(*holders) if id(code) not in self._descriptions]
+        return self._with(description, "holds", hidden)
+
     def _of(self, value: Any) -> Any:
         if type(value) is str:
             self._texts.add(value)
@@ -184,10 +189,7 @@ class Fingerprinter:
         if isinstance(value, staticmethod | classmethod):
             return self._of(value.__func__)
         if isinstance(value, property | functools.cached_property):
-            getter = value.fget if isinstance(value, property) else value.func
-            return self._with(
-                self._of(getter), "holds", [code for code in unfollowed.code_in(value) if code is not getter]
-            )
+            return self._with_code_in(self._of(value.fget if isinstance(value, property) else value.func), value)
         if isinstance(value, functools.partial):
             return {
                 "function": self._of(value.func),
@@ -203,7 +205,7 @@ class Fingerprinter:
         if isinstance(value, types.ModuleType | types.BuiltinFunctionType):
             return self._by_name(value)
         if isinstance(value, np.ufunc):
-            return self._with(self._by_name(value), "holds", unfollowed.code_in(value))
+            return self._with_code_in(self._by_name(value), value)
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, _SCRIPTS) and hasattr(value, "inlined_graph"):
@@ -270,13 +272,12 @@ class Fingerprinter:
         }
         description = {"bases": [self._of(base) for base in kind.__bases__], **self._of(members)}
         special = [m for name, m in sorted(vars(kind).items()) if name not in members and hasattr(type(m), "__get__")]
-        hidden = [code for code in unfollowed.code_in(*special) if code is not kind]
-        return self._with(description, "holds", hidden + unfollowed.code_in(type(kind)))
+        return self._with_code_in(description, *special, type(kind))
 
     def _object(self, value: Any) -> Any:
         """Describes an instance by its class and by the state that pickle would save."""
         state: Any
-        hidden: list[Any] = []
+        opaque = None
         if albu.is_transform(value):
             state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
             # A Compose writes its seed on all that it holds, but a user's subclass may keep a parameter there.
@@ -292,9 +293,9 @@ class Fingerprinter:
                 if not is_library(type(value).__module__):
                     recipe = None, (), getattr(value, "__dict__", None)
                 elif not isinstance(value, torch.jit.ScriptModule):
-                    hidden = unfollowed.code_in(value)
+                    opaque = value
             if isinstance(recipe, str):
-                return self._with(recipe, "holds", unfollowed.code_in(value))
+                return self._with_code_in(recipe, value)
             _, args, state, items, pairs = (*recipe, None, None, None)[:5]
             made_of = [[arg for arg in args or () if arg is not type(value)], list(items or ()), list(pairs or ())]
             state = dict(state) if isinstance(state, Mapping) else {} if state is None else {"state": state}
@@ -304,4 +305,4 @@ class Fingerprinter:
             "class": self._of(type(value)),
             **{str(name): self._of(state[name]) for name in sorted(state, key=str)},
         }
-        return self._with(described, "holds", hidden)
+        return self._with_code_in(described, opaque)

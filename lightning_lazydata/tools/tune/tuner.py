@@ -221,7 +221,7 @@ class _Tuner:
     def _written(self, storage: Storage) -> int:
         """The bytes of the user's own cache that are on the disk already."""
         recipe = recipe_of(self._data.preprocessor(), storage)
-        shards = Store.newest(self._cache.folder, recipe, storage).shard_folder
+        shards = Store.generations(self._cache.folder, recipe, storage)[0].shard_folder
         return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
 
     def _trial(self, workers: int, storage: Storage | None, codec: Codec) -> Trial:
