@@ -10,7 +10,6 @@ import pytest
 from support.command import files_in, lazydata
 from support.common import assert_same, draw_photos, module, noise, ready, save_image
 
-from lightning_lazydata import Pipeline
 from lightning_lazydata.storage.memmap import Memmap
 
 FORK = multiprocessing.get_context("fork")
@@ -36,7 +35,7 @@ def build(root, **arguments):
     data = (dm := module(root, **arguments)).loader_builder.data
     dm.prepare_data()
     store = data.config.cache.folder / data.prepared().samples.index.meta.store
-    data.set_pipeline(Pipeline())
+    data.expire(keep_split=False)
     return store
 
 
