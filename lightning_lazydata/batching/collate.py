@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import with_sample_key
@@ -17,8 +18,9 @@ from lightning_lazydata.core.index import Index, Ragged
 from lightning_lazydata.core.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.system import CloudPickleMixin
-from lightning_lazydata.errors import BatchError, StepError
+from lightning_lazydata.errors import BatchError, StepError, UnreadableError
 from lightning_lazydata.pipeline.adapters import albu
+from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.rng import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.pipeline.stage import Plan, Stage
@@ -111,29 +113,33 @@ class Collator(CloudPickleMixin):
 
     def arrays(self, request: BatchRequest) -> Iterator[Sample]:
         """The samples one by one, as the live stage leaves them. Iterate inside `stage.isolated()`."""
-        return self._executed(self._planned(request, None, self._index_columns(request.rows)))
+        rows, seeds = request.rows, self.seeds(request)
+        return self._executed(self._planned(rows, seeds, self._fetched(rows, seeds, None, self._index_columns(rows))))
 
     def _collate(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Sample:
+        from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
+        if read is not None and not self.stage.steps and "image" not in read:
+            # With no step to run and no image to write, nothing needs the samples one by one.
+            return self._fields({}, read | from_index, allocator)
+        # Numbers that no step looks at go from the index to the batch as whole arrays.
+        sees_all = self.stage.sees_every_field or self.schema.detection
+        seen = {name: values for name, values in from_index.items() if sees_all or type(values) is list}
+        unseen = {name: values for name, values in from_index.items() if name not in seen}
+        seeds = self.seeds(request)
+        fetched: Iterable[Sample] = self._fetched(request.rows, seeds, read, seen)
+        if self.samples.lazy or read is not None:
+            if compiled := self._compiled(fetched := list(fetched), seeds):
+                return self._fields(compiled.execute(image_format, allocator), compiled.columns | unseen, allocator)
+            # A resize pushes the interpreter out of the CPU's cache, and Python that runs between resizes costs
+            # several times more. So where fetched samples are at hand anyway, all draws come first.
+            planned: Iterable[_Planned] = list(self._planned(request.rows, seeds, fetched))
+        else:
+            planned = self._planned(request.rows, seeds, fetched)
         images = (
             ImageList(image_format, allocator)
             if self.schema.detection
             else ImageStack(image_format, allocator, len(request.rows))
         )
-        from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
-        if read is not None and not self.stage.steps:
-            # With no step to run, nothing needs the samples one by one.
-            columns = read | from_index
-            for image in columns.pop("image", ()):
-                images.append(image)
-            return self._fields(images, columns, allocator)
-        # Numbers that no step looks at go from the index to the batch as whole arrays.
-        sees_all = self.stage.sees_every_field or self.schema.detection
-        seen = {name: values for name, values in from_index.items() if sees_all or type(values) is list}
-        planned: Iterable[_Planned] = self._planned(request, read, seen)
-        if self.samples.lazy:
-            # A resize pushes the interpreter out of the CPU's cache, and Python that runs between resizes costs
-            # several times more. So where a fetched sample holds no pixels, all draws come first.
-            planned = list(planned)
         samples: list[Sample] = []
         with self.stage.isolated():
             for sample in self._executed(planned, images):
@@ -142,8 +148,15 @@ class Collator(CloudPickleMixin):
                 samples.append(sample)
         if len(images) not in (0, len(samples)):
             raise BatchError(f"data.pipeline.{self.stage.name} leaves only some samples an image. Leave each one.")
-        unseen = {name: values for name, values in from_index.items() if name not in seen}
-        return self._fields(images, columns_of(samples) | unseen, allocator)
+        return self._fields({"image": images.result()} if images else {}, columns_of(samples) | unseen, allocator)
+
+    def _compiled(self, samples: list[Sample], seeds: list[int]) -> CompiledBatch | None:
+        """The batch planned for the kernels, or None. A sample's fault is left for the library's route to name."""
+        try:
+            check_sample(stage := self.stage.compiled(), samples[0])
+            return CompiledBatch(stage, columns_of(samples), seeds, stacked=not self.schema.detection)
+        except (NoKernel, Mismatch, UnreadableError):
+            return None
 
     def _index_columns(self, rows: Array) -> Columns:
         """The fields that the index holds: an array for a column of numbers, and a list for any other."""
@@ -158,12 +171,13 @@ class Collator(CloudPickleMixin):
                 columns[name] = [column[row] for row in rows.tolist()]
         return columns
 
-    def _planned(self, request: BatchRequest, read: Columns | None, extra: Columns) -> Iterator[_Planned]:
-        """Fetches each sample, unless the batch was `read` at once, adds the `extra` fields, and draws its plan."""
-        fetch, plan, trains = self.samples.fetch, self.stage.plan, self.stage.name == "train"
+    def _fetched(self, rows: Array, seeds: list[int], read: Columns | None, extra: Columns) -> Iterator[Sample]:
+        """Fetches each sample, unless the batch was `read` at once, and adds the `extra` fields."""
         given = (*(read or {}).items(), *extra.items())
-        for at, (row, seed) in enumerate(zip(request.rows.tolist(), self.seeds(request), strict=True)):
-            sample = fetch(row, seed if trains else None) if read is None else {}
+        samples: Iterable[Sample] = ({} for _ in seeds)
+        if read is None:
+            samples = self.samples.fetch(rows, seeds if self.stage.name == "train" else [None] * len(seeds))
+        for at, (row, sample) in enumerate(zip(rows.tolist(), samples, strict=True)):
             for name, values in given:
                 sample[name] = values[at]
             if "box_ids" in sample:
@@ -172,7 +186,13 @@ class Collator(CloudPickleMixin):
                 self._checked.append(True)
                 columns = {name: self.samples.index.columns[name][row] for name in self.output.index_fields}
                 check_alignment(self.stage.steps, self.stage.name, columns | sample)
-            yield row, sample, plan(sample, seed)
+            yield sample
+
+    def _planned(self, rows: Array, seeds: list[int], samples: Iterable[Sample]) -> Iterator[_Planned]:
+        plan = self.stage.plan
+        return (
+            (row, sample, plan(sample, seed)) for row, seed, sample in zip(rows.tolist(), seeds, samples, strict=True)
+        )
 
     def _label_boxes(self, sample: Sample, row: int) -> None:
         """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes."""
@@ -184,15 +204,18 @@ class Collator(CloudPickleMixin):
         for row, sample, plan in planned:
             try:
                 yield execute(sample, plan, None if images is None else images.out)
-            except StepError:
+            except (StepError, UnreadableError):
                 with with_sample_key(self.samples.index.keys[row]):
                     raise
 
-    def _fields(self, images: ImageList | ImageStack, columns: Columns, allocator: Allocator) -> Sample:
-        """The image comes first, then the tokens with their `attention_mask`, then the rest."""
+    def _fields(self, made: Sample, columns: Columns, allocator: Allocator) -> Sample:
+        """Collates the columns that are not `made` yet. The image comes first, then tokens, then the rest."""
         kinds = self.schema.kinds(columns)
-        collated = {name: kind.collate(name, columns[name], allocator.empty) for name, kind in kinds.items()}
-        first: Sample = {"image": images.result()} if images else {}
+        collated = {
+            name: made[name] if name in made else kind.collate(name, columns[name], allocator.empty)
+            for name, kind in kinds.items()
+        }
+        first: Sample = {"image": made["image"]} if "image" in made else {}
         if "input_ids" in columns:
             first |= {name: collated[name] for name, kind in kinds.items() if type(kind) is Tokens}
             first["attention_mask"] = torch.from_numpy(token_mask(columns["input_ids"]).astype(np.int64))

@@ -23,27 +23,28 @@ class ImageFormat:
     #: Whether uint8 images are left as they are, to be normalized on the device.
     finish_later: bool = False
 
-    def allocate(self, allocator: Allocator, count: int, image: Array) -> Array:
-        """An array for `count` images like this one, of shape (count, channels, height, width)."""
-        if image.ndim != 3:
-            raise BatchError(f"An image has the shape {image.shape}. Leave it as height x width x channels.")
-        height, width, channels = image.shape
-        dtype = np.float32 if self._applied_to(image) else image.dtype
+    def allocate(self, allocator: Allocator, count: int, shape: tuple[int, ...], dtype: Any) -> Array:
+        """An array of (count, channels, height, width), for images that have this shape and dtype now."""
+        if len(shape) != 3:
+            raise BatchError(f"An image has the shape {shape}. Leave it as height x width x channels.")
+        height, width, channels = shape
+        dtype = np.float32 if self.normalization_for(dtype) else dtype
         if self.channels_last or (self.finish_later and dtype == np.uint8):
             return allocator.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
         return allocator.empty((count, channels, height, width), dtype)
 
     def write(self, image: Array, out: Array) -> None:
-        write_image(image, out, self._applied_to(image))
+        write_image(image, out, self.normalization_for(image.dtype))
 
-    def _applied_to(self, image: Array) -> Normalization | None:
-        return None if self.finish_later and image.dtype == np.uint8 else self.normalization
+    def normalization_for(self, dtype: Any) -> Normalization | None:
+        """What is applied to an image of this dtype as it is written."""
+        return None if self.finish_later and dtype == np.uint8 else self.normalization
 
     def tensor(self, allocator: Allocator, image: Array | list[Array]) -> Any:
         """One sample's image as a tensor, or its views as a list of tensors."""
         if isinstance(image, list):
             return [self.tensor(allocator, view) for view in image]
-        out = self.allocate(allocator, 1, image)[0]
+        out = self.allocate(allocator, 1, image.shape, image.dtype)[0]
         self.write(image, out)
         return torch.from_numpy(out)
 
@@ -107,7 +108,7 @@ class _View:
 
     def __init__(self, image_format: ImageFormat, allocator: Allocator, count: int, first: Array) -> None:
         self._image_format, self._form = image_format, (first.shape, first.dtype)
-        self.array = image_format.allocate(allocator, count, first)
+        self.array = image_format.allocate(allocator, count, first.shape, first.dtype)
         interleaved = self.array.transpose(0, 2, 3, 1)
         self._direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
         #: Where each image may be made: its final place if OpenCV can write there, or else one scratch array.

@@ -18,5 +18,9 @@ class InMemorySamples(Samples):
     def maps_images(self) -> bool:
         return True
 
+    @property
+    def lazy(self) -> bool:
+        return True
+
     def read(self, row: int, seed: int | None = None) -> Sample:
         return dict(self._samples[row])

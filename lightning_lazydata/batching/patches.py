@@ -1,5 +1,6 @@
 """Cuts huge images into windows: a grid for evaluation, and as many at random places for training."""
 
+import functools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -83,6 +84,10 @@ class Patches(Samples):
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         return self._whole.prefetch(self.index.columns["_image"][rows] for rows in batches)
 
+    @functools.cached_property
+    def lazy(self) -> bool:
+        return self._whole.lazy and self._whole.maps_images
+
     def read(self, row: int, seed: int | None = None) -> Sample:
         sample = self._whole.read(self.index.columns["_image"].item(row))
         (height, width), shape = self._size, sample["image"].shape
@@ -91,7 +96,9 @@ class Patches(Samples):
             top, left = (seed >> 32) % (shape[0] - height + 1), (seed & 0xFFFFFFFF) % (shape[1] - width + 1)
         for name in ("image", "mask"):
             if name in sample:
-                sample[name] = np.array(sample[name][top : top + height, left : left + width])
+                window = sample[name][top : top + height, left : left + width]
+                # A view would keep a whole decoded image alive.
+                sample[name] = window if self.lazy else np.array(window)
         if "keypoints" in sample:
             sample["keypoints"] = move_keypoints(sample, sample["keypoints"][..., :2] - (left, top))
         if "boxes" in sample:

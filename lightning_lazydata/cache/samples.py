@@ -3,7 +3,7 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,9 +53,9 @@ class Samples(ABC):
     def read(self, row: int, seed: int | None = None) -> Sample:
         """One sample. `seed` is given in training, for samples that are drawn at random, as patches are."""
 
-    def fetch(self, row: int, seed: int | None = None) -> Sample:
-        """As `read`, but the image may be a `LazyImage`, which the stage decodes when it executes its plan."""
-        return self.read(row, seed)
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        """As `read` for each row, but an image may be a `LazyImage`, which is decoded when its plan is executed."""
+        return (self.read(row, seed) for row, seed in zip(rows.tolist(), seeds, strict=True))
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
         """The values of these rows by field, or None if they have to be read one by one."""
@@ -124,9 +124,15 @@ class ShardSamples(Samples):
     def read(self, row: int, seed: int | None = None) -> Sample:
         return self.codec.to_sample(self.record(row))
 
-    def fetch(self, row: int, seed: int | None = None) -> Sample:
-        record = self.record(row)
-        if type(self.codec) is Jpeg and Jpeg.field in record:
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        if not self._has_records:
+            return super().fetch(rows, seeds)
+        places = (self.index.columns[name][rows].tolist() for name in (self._shard_column, self._row_column))
+        to_sample = self._with_lazy_image if type(self.codec) is Jpeg else self.codec.to_sample
+        return (to_sample(self._reader.read(shard, row)) for shard, row in zip(*places, strict=True))
+
+    def _with_lazy_image(self, record: Record) -> Sample:
+        if Jpeg.field in record:
             # If its header is damaged, decoding it says so.
             with contextlib.suppress(ValueError):
                 shape = jpeg_shape(record[Jpeg.field])

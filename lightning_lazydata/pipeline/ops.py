@@ -1,14 +1,16 @@
-"""Image ops: crops, resizes, pads and flips as plain numbers, each with the OpenCV call that carries it out.
+"""Image ops: crops, resizes, pads and flips as plain numbers, each with the call that carries it out on one image.
 
 `apply` is not random. Its `out` is an optional output buffer, which may be ignored, so use the returned image.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from lightning_lazydata.core.sample import Array, with_channels
+from lightning_lazydata.kernels import available
 
 _COPY_BEFORE_FLIP_BYTES = 16384
 
@@ -40,6 +42,11 @@ class Resize(NamedTuple):
             return image
         if out is not None and (out.shape != shape or np.may_share_memory(image, out)):
             out = None
+        if interpolation == cv2.INTER_LINEAR and image.shape[2] in available.CHANNELS and not available.why_off():
+            out = np.empty(shape, np.uint8) if out is None else out
+            with contextlib.suppress(NotImplementedError):
+                available.resize(image, out)
+                return out
         return with_channels(cv2.resize(image, (width, height), out, interpolation=interpolation))
 
 

@@ -40,6 +40,26 @@ class StageRng:
             }
 
 
+class Uniforms:
+    """Each sample's random numbers in 0-1, drawn beforehand. Samples take them at their own pace."""
+
+    def __init__(self, numbers: Array) -> None:
+        self._numbers, self._next = numbers.reshape(-1), np.arange(len(numbers)) * numbers.shape[1]
+
+    def ahead(self, count: int) -> Array:
+        """Each sample's next numbers, which are not used up."""
+        return np.asarray(self._numbers[self._next[:, None] + np.arange(count)])
+
+    def skip(self, counts: Array) -> None:
+        self._next += counts
+
+    def take(self, count: int, takers: Any) -> Array:
+        """Each sample's next numbers, which are used up where `takers` is true."""
+        numbers = self.ahead(count)
+        self.skip(count * takers)
+        return numbers
+
+
 def seed_globals(seed: int, held: Sequence[Any] = ()) -> None:
     """Seeds the generators that torchvision and users' code draw from, each differently so that none are tied."""
     random.seed(seed + 2**64)

@@ -11,8 +11,11 @@ import numpy as np
 from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError
+from lightning_lazydata.kernels import available
 from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.adapters.planners import Planner, planner, refuse_sliver, resize_plan
+from lightning_lazydata.pipeline.batch_plan import CompiledStage
 from lightning_lazydata.pipeline.checks import RangeCheck, channels_last
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.normalize import may_normalize
@@ -62,6 +65,19 @@ class Stage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stage, (self.steps, self.name, self._fast, self._range_check)
+
+    @functools.cached_property
+    def _compiled(self) -> CompiledStage | str:
+        try:
+            return CompiledStage(self.steps) if self._fast else "fast paths are off"
+        except NoKernel as reason:
+            return str(reason)
+
+    def compiled(self) -> CompiledStage:
+        """The stage as the kernels run it, a batch at a time. Raises NoKernel with the reason if they cannot."""
+        if isinstance(compiled := available.why_off() or self._compiled, str):
+            raise NoKernel(compiled)
+        return compiled
 
     def isolated(self) -> contextlib.AbstractContextManager[None]:
         """A context for calls, which restores the caller's Python, NumPy and torch random state afterwards."""

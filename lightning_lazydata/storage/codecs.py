@@ -13,6 +13,8 @@ from lightning_lazydata.storage.base import Record
 
 # A field of text is held as the bytes of a UTF-8 file.
 _TEXT = ".txt"
+# By the number of channels, the width of the units that OpenCV codes a JPEG in; and the usual width of a tile.
+_JPEG_UNIT, _JPEG_TILE = {1: 8, 3: 16}, 32
 
 _DAMAGED = "A cached image is damaged. Delete its shard, and the next run rebuilds it."
 
@@ -65,12 +67,14 @@ class _FileCodec(Codec):
     dtypes: ClassVar[tuple[str, ...]]
     channels: ClassVar[tuple[int, ...]]
 
-    def _options(self) -> list[int]:
+    def _options(self, image: Array) -> list[int]:
         return []
 
     def encode(self, image: Array) -> Array:
         if image.ndim == 3 and image.dtype.name in self.dtypes and image.shape[2] in self.channels:
-            done, data = cv2.imencode(f".{self.field.partition('.')[2]}", _swap_red_and_blue(image), self._options())
+            done, data = cv2.imencode(
+                f".{self.field.partition('.')[2]}", _swap_red_and_blue(image), self._options(image)
+            )
             if done:
                 return np.asarray(data).reshape(-1)
         raise ConfigError(
@@ -110,8 +114,13 @@ class Jpeg(_FileCodec):
     def __init__(self, quality: int = 90) -> None:
         self.quality = config.whole_number(quality, "data.codec.quality", 1, 100)
 
-    def _options(self) -> list[int]:
-        return [cv2.IMWRITE_JPEG_QUALITY, self.quality]
+    def _options(self, image: Array) -> list[int]:
+        # Restart markers make it a grid of tiles, so that a crop needs only some decoded. They change no pixel. A row
+        # has to be whole tiles, and a tile is 32 pixels wide where it can be, since each marker takes about 3 bytes.
+        unit = _JPEG_UNIT[image.shape[2]]
+        units = -(-image.shape[1] // unit)
+        interval = next(count for count in (_JPEG_TILE // unit, 3, 2, 1) if units % count == 0)
+        return [cv2.IMWRITE_JPEG_QUALITY, self.quality, cv2.IMWRITE_JPEG_RST_INTERVAL, interval]
 
     def decode(self, stored: Array) -> Array:
         # The same pixels as OpenCV's, in a fifth less time.

@@ -45,7 +45,7 @@ def refuse_sliver(height: int, width: int, shorter_side: float) -> None:
         )
 
 
-def _resize_op(transform: Any, height: int, width: int) -> Resize:
+def resize_op(transform: Any, height: int, width: int) -> Resize:
     if hasattr(transform, "max_size"):
         scale = _draw(transform, (height, width))["scale"]
         if albu.stock_name(transform) == "SmallestMaxSize":
@@ -57,7 +57,7 @@ def _resize_op(transform: Any, height: int, width: int) -> Resize:
 
 
 def _resize(transform: Any, shape: Shape) -> Drawn:
-    resize = _resize_op(transform, *shape[:2])
+    resize = resize_op(transform, *shape[:2])
     return (resize,), (resize.height, resize.width, shape[2])
 
 
@@ -126,4 +126,4 @@ def resize_plan(transform: Any) -> ResizePlan | None:
         return None
     if not transform.area_for_downscale and transform.interpolation in (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
         return None
-    return partial(_resize_op, transform) if isinstance(getattr(transform, "max_size", 0), int) else None
+    return partial(resize_op, transform) if isinstance(getattr(transform, "max_size", 0), int) else None

@@ -1,0 +1,119 @@
+/* What the compiled kernels share. Only module.c knows Python, and it checks every argument before a kernel runs. */
+#pragma once
+
+#if !defined(__x86_64__) || !defined(__GNUC__)
+#error "The kernels need x86-64 and GCC or Clang. The package works without them."
+#endif
+
+#include <immintrin.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Only marked functions use these instructions, so the module loads on any x86-64 and can ask the CPU first. */
+#define AVX2 __attribute__((target("avx2,fma")))
+
+enum {
+    LANE = 16,   /* Bytes in half a vector, within which a shuffle can move them. */
+    VECTOR = 32, /* Bytes in a vector. */
+    CACHE_LINE = 64,
+    MOST_CHANNELS = 4,
+    FLOATS = VECTOR / sizeof(float),
+    PHASES = 3, /* So many vectors of interleaved floats hold whole pixels of 1, 3 or 4 channels. */
+};
+
+/* How one axis of the output comes from the source. kernels/warp.py draws this, and builds it from a plan's ops. */
+typedef struct {
+    int64_t start, length; /* The window in the source, */
+    int64_t scaled;        /* which is resized to this length, */
+    int64_t first, kept;   /* of which this part is kept, */
+    int64_t flipped;       /* perhaps reversed, */
+    int64_t before, size;  /* and put this far into an output of this size. The rest is padding. */
+} Axis;
+
+typedef struct {
+    Axis y, x;
+} Warp;
+
+/* The window of a uint8 source. The pixels of a row lie side by side, and nothing outside them is ever loaded. */
+typedef struct {
+    const uint8_t *pixels;
+    ptrdiff_t row_stride;
+    int channels;
+} Window;
+
+/* 1 / d, to twice a float's precision. store.c explains it. */
+typedef struct {
+    __m256 high, low;
+} Divisor;
+
+typedef struct {
+    Divisor white, std;
+    __m256 mean;
+} Constants;
+
+/* `(x / white - mean) / std` in float32, for each channel. `normalization_prepare` works out the rest from those. */
+typedef struct {
+    float white, mean[MOST_CHANNELS], std[MOST_CHANNELS];
+    float table[MOST_CHANNELS][256]; /* The result for each byte. */
+    Constants planar[MOST_CHANNELS], interleaved[PHASES];
+    bool vectors_are_exact; /* Whether the constants give the whole table. */
+} Normalization;
+
+/* Where an image goes: as uint8, or as float32 if it has a normalization. */
+typedef struct {
+    char *pixels;
+    ptrdiff_t row_stride, plane_stride; /* The plane stride is 0 where channels are interleaved. */
+    int channels;
+    const Normalization *normalization;
+    bool streaming; /* Whether to write past the CPU's cache, which a large batch would only flush. */
+} Target;
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* The output's row or column that the kept part's `i`th goes to. */
+static inline int64_t place_of(const Axis *axis, int64_t i) {
+    return axis->before + (axis->flipped ? axis->kept - 1 - i : i);
+}
+
+/* Asks for a row that is needed soon. Records lie all over a large file, so the CPU cannot foresee them. */
+static inline void prefetch_row(const uint8_t *row, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
+    __builtin_prefetch(row + bytes - 1);
+}
+
+AVX2 static inline __m256i load_vector(const void *from) { return _mm256_loadu_si256(from); }
+
+AVX2 static inline __m256i load_lanes(const void *low, const void *high) { return _mm256_loadu2_m128i(high, low); }
+
+AVX2 static inline void store_vector(void *to, __m256i value, bool streaming) {
+    if (streaming) _mm256_stream_si256(to, value);
+    else _mm256_storeu_si256(to, value);
+}
+
+/* Streaming stores need an aligned address. */
+static inline bool can_stream(bool streaming, const void *to) { return streaming && (uintptr_t)to % VECTOR == 0; }
+
+/* resize.c. It gives the kept rows one by one, from the top, and returns NULL if there is no memory. */
+typedef struct Resizer Resizer;
+Resizer *resizer_new(const Window *window, const Warp *warp);
+void resizer_row(Resizer *resizer, int64_t row, uint8_t *out, bool streaming); /* It writes whole vectors. */
+
+/* flip.c */
+void flip_row(const uint8_t *row, int64_t pixels, int channels, uint8_t *out);
+
+/* store.c */
+void normalization_prepare(Normalization *normalization, int channels);
+void store_row(const uint8_t *row, int64_t pixels, const Target *target, int64_t y);
+
+/* image.c and mask.c return false if there is no memory. */
+bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Target *target);
+bool warp_mask(const Window *window, const Warp *warp, bool centred, int64_t fill, int64_t *out, bool streaming);
+
+/* uniforms.c */
+void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, double *out);
+
+/* jpeg.c. `box` is top, bottom, left, right. It returns the size of the JPEG in `out`, or 0 if it cannot make one. */
+size_t cut_jpeg(const uint8_t *jpeg, size_t size, int64_t box[4], uint8_t *out);
