@@ -11,7 +11,7 @@ import cv2
 import h5py
 import numpy as np
 import torch
-from recipes import BATCH, Recipe
+from recipes import BATCH, Recipe, mask_of
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -75,11 +75,14 @@ class _Indexed(Baseline, Dataset[Any]):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, row: int) -> tuple[Any, ...]:
         if self.images is None:
             self.images = self.open()
             # Otherwise forked workers would all draw the same augmentations.
             self.augment.set_random_seed(torch.initial_seed() % 2**32)
+        return self.augmented(row)
+
+    def augmented(self, row: int) -> tuple[Any, ...]:
         return torch.from_numpy(self.augment(image=self.read(row))["image"]), int(self.labels[row])
 
     def store(self, folder: Path, images: np.ndarray) -> None:
@@ -100,6 +103,22 @@ class Memmap(_Indexed):
 
     def open(self) -> Any:
         return np.asarray(np.load(self.folder / "images.npy", mmap_mode="c"))
+
+
+class MemmapWithMasks(Memmap):
+    """All images in one memory-mapped .npy file, and their masks in another."""
+
+    def store(self, folder: Path, images: np.ndarray) -> None:
+        super().store(folder, images)
+        np.save(folder / "masks.npy", mask_of(images))
+
+    def open(self) -> Any:
+        self.masks = np.asarray(np.load(self.folder / "masks.npy", mmap_mode="c"))
+        return super().open()
+
+    def augmented(self, row: int) -> tuple[Any, ...]:
+        made = self.augment(image=self.images[row], mask=self.masks[row])
+        return torch.from_numpy(made["image"]), int(self.labels[row]), torch.from_numpy(made["mask"]).long()
 
 
 class HDF5(_Indexed):

@@ -1,4 +1,4 @@
-"""Times warm training epochs beside other loaders, on any folder of photos. Peers that are not installed sit out."""
+"""Times warm training epochs beside other loaders, on any folder of photos. Any that is not installed is skipped."""
 
 import dataclasses
 import importlib.util
@@ -27,6 +27,7 @@ from third_party import DALI, FFCV, LitData
 from torchvision.datasets import ImageFolder
 
 RESIZED, PLAIN, SMALL = Recipe(), Recipe("plain"), Recipe("padded", 32, 32)
+MASKED = Recipe(masks=True)
 _ON_THE_SAME_FORMAT = {
     "hdf5": baselines.HDF5,
     "lmdb": baselines.LMDB,
@@ -47,6 +48,11 @@ class Originals(Baseline):
         return baselines.image_folder(folder.parent / "photos", workers)
 
 
+def _lazydata(*arguments: Any, **options: Any) -> dict[str, Baseline]:
+    loader = LazyData(*arguments, **options)
+    return {"lazydata": loader, "lazydata, no kernels": dataclasses.replace(loader, kernels=False)}
+
+
 def _ffcv(recipe: Recipe, codec: str = "raw") -> dict[str, Baseline]:
     return {"FFCV": FFCV(recipe, codec), "FFCV, no flip": FFCV(dataclasses.replace(recipe, flip=False), codec)}
 
@@ -55,12 +61,13 @@ def _ffcv(recipe: Recipe, codec: str = "raw") -> dict[str, Baseline]:
 COMPARISONS: dict[str, tuple[str, dict[str, Baseline]]] = {
     "photos": (
         "Random resized crop and flip from the photos, contiguous normalized float32",
-        {"lazydata": LazyData(RESIZED, preset="imagenet"), "ImageFolder": Originals(RESIZED)},
+        {**_lazydata(RESIZED, preset="imagenet"), "ImageFolder": Originals(RESIZED)},
     ),
     "raw": (
         "Random resized crop and flip, stored raw",
         {
-            "lazydata": LazyData(RESIZED),
+            **_lazydata(RESIZED),
+            "a bare copy": LazyData(dataclasses.replace(PLAIN, flip=False)),
             **_ffcv(RESIZED),
             "hand-written memmap": baselines.Memmap(RESIZED),
             "hand-written HDF5": baselines.HDF5(RESIZED),
@@ -69,7 +76,7 @@ COMPARISONS: dict[str, tuple[str, dict[str, Baseline]]] = {
     "jpeg": (
         "Random resized crop and flip, stored as JPEG at quality 90",
         {
-            "lazydata": LazyData(RESIZED, "jpeg"),
+            **_lazydata(RESIZED, "jpeg"),
             **_ffcv(RESIZED, "jpeg"),
             "LitData": LitData(RESIZED, "jpeg"),
             "WebDataset": baselines.WebDataset(RESIZED, "jpeg"),
@@ -79,16 +86,21 @@ COMPARISONS: dict[str, tuple[str, dict[str, Baseline]]] = {
     ),
     "crop": (
         "Plain random crop and flip, stored raw",
-        {"lazydata": LazyData(PLAIN), **_ffcv(PLAIN), "hand-written memmap": baselines.Memmap(PLAIN)},
+        {**_lazydata(PLAIN), **_ffcv(PLAIN), "hand-written memmap": baselines.Memmap(PLAIN)},
+    ),
+    "mask": (
+        "Random resized crop and flip of an image and its mask, stored raw",
+        {**_lazydata(MASKED), "hand-written memmap": baselines.MemmapWithMasks(MASKED)},
     ),
     "small": (
         "32x32 pad, crop and flip",
-        {"lazydata": LazyData(SMALL), "hand-written memmap": baselines.Memmap(SMALL)},
+        {**_lazydata(SMALL), "hand-written memmap": baselines.Memmap(SMALL)},
     ),
     "overhead": (
         "Workers and the Trainer",
         {
-            "lazydata": LazyData(RESIZED),
+            **_lazydata(RESIZED),
+            "a bare copy": LazyData(dataclasses.replace(PLAIN, flip=False)),
             TWO_RUNS: LazyData(RESIZED),
             "in a Trainer": LazyData(RESIZED, in_trainer=True),
         },
@@ -116,8 +128,13 @@ def _write(baseline: Baseline, folder: Path) -> None:
 
 def _stored(baseline: Baseline, scratch: Path) -> Path:
     """The folder of a baseline's data. A separate process writes it, once for all baselines that can share it."""
-    options = {name: value for name, value in vars(baseline).items() if name not in ("recipe", "in_trainer")}
-    folder = scratch / "-".join(map(str, (type(baseline).__name__, baseline.recipe.stored, *options.values())))
+    options = {name: value for name, value in vars(baseline).items() if name not in ("recipe", "in_trainer", "kernels")}
+    folder = scratch / "-".join(
+        map(
+            str,
+            (type(baseline).__name__, baseline.recipe.stored, *["masks"] * baseline.recipe.masks, *options.values()),
+        )
+    )
     if not folder.exists():
         with ProcessPoolExecutor(1, CONTEXT) as process:
             process.submit(_write, baseline, folder).result()
@@ -165,7 +182,7 @@ def main() -> None:
     parser.set_defaults(count=5120)
     parser.add_argument("--match", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
-    parser.add_argument("--keep", type=Path, help="a folder to keep the contestants' data in, for the next run")
+    parser.add_argument("--keep", type=Path, help="a folder to keep the loaders' data in, for the next run")
     parser.add_argument("--json", type=Path, help="also write the figures here, for chart.py")
     options = parser.parse_args()
     figures = {}

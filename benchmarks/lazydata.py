@@ -1,6 +1,7 @@
 """This package's loader, behind the same interface as the baselines."""
 
 import logging
+import os
 import queue
 import threading
 import warnings
@@ -13,7 +14,7 @@ import albumentations as A
 import cv2
 import lightning as L
 from baselines import Baseline
-from recipes import BATCH
+from recipes import BATCH, mask_of
 
 from lightning_lazydata import LazyDataModule, Pipeline
 
@@ -30,6 +31,7 @@ class LazyData(Baseline):
     #: With a preset, batches are as a user gets them by default. Without, they are channels-last uint8.
     preset: str | None = None
     in_trainer: bool = False
+    kernels: bool = True
 
     def module(self, folder: Path, workers: int) -> LazyDataModule:
         # The baselines can store only squares, so we store the same pixels.
@@ -37,8 +39,10 @@ class LazyData(Baseline):
         return LazyDataModule(
             folder.parent / "photos",
             split={"val": 0, "test": 0},
-            pipeline=self.preset or Pipeline(fixed=[square], train=self.recipe.steps(), normalize=None),
+            pipeline=self.preset
+            or Pipeline(fixed=[square] + [_add_mask] * self.recipe.masks, train=self.recipe.steps(), normalize=None),
             channels_last=not self.preset,
+            as_dict=self.recipe.masks,
             storage=self.storage,
             codec=self.codec,
             cache_dir=folder,
@@ -50,8 +54,25 @@ class LazyData(Baseline):
         self.module(folder, 0).prepare_data()
 
     def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        os.environ["LAZYDATA_KERNELS"] = str(int(self.kernels))
         dm = self.module(folder, workers)
+        if self.recipe.masks:
+            return _WithMasks(dm.train_dataloader())
         return _EmptySteps(dm).epochs() if self.in_trainer else dm.train_dataloader()
+
+
+def _add_mask(sample: dict[str, Any]) -> dict[str, Any]:
+    return {**sample, "mask": mask_of(sample["image"])}
+
+
+@dataclass
+class _WithMasks:
+    """A loader's dict batches as tuples."""
+
+    loader: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((batch["image"], batch["label"], batch["mask"]) for batch in self.loader)
 
 
 class _EmptySteps(L.LightningModule):

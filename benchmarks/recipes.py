@@ -21,11 +21,18 @@ class Recipe:
     stored: int = 256
     size: int = 224
     flip: bool = True
+    #: Whether each image has a mask, which comes third in a batch, as int64.
+    masks: bool = False
 
     def steps(self) -> list[Any]:
         side = self.size
         crop = A.RandomResizedCrop((side, side)) if self.crop == "resized" else A.RandomCrop(side, side)
         return [A.Pad(4)] * (self.crop == "padded") + [crop] + [A.HorizontalFlip()] * self.flip
+
+
+def mask_of(image: np.ndarray) -> np.ndarray:
+    """A mask that follows from its image, so that a check can tell whether they were moved together."""
+    return image[..., 0] // 64
 
 
 def add_probes(root: Path) -> None:
@@ -40,7 +47,7 @@ def add_probes(root: Path) -> None:
 def check(recipe: Recipe, counts: list[int], loader: Iterable[Any]) -> None:
     """Fails unless an epoch has each class's count, shuffled, as RGB crops that move and flip, rightly labelled."""
     labels, probes = [], []
-    for images, batch_labels in loader:
+    for images, batch_labels, *masks in loader:
         images, batch_labels = np.asarray(images), np.asarray(batch_labels).ravel()
         if images.dtype == np.float32:
             assert images.flags.c_contiguous
@@ -50,6 +57,8 @@ def check(recipe: Recipe, counts: list[int], loader: Iterable[Any]) -> None:
             images = images.transpose(0, 2, 3, 1) if images.shape[1] == 3 else images
             assert images.dtype == np.uint8 and images.flags.c_contiguous
             probes += list(images[batch_labels == PROBE_LABEL].astype(float))
+        if recipe.masks:
+            assert masks[0].numpy().dtype == np.int64 and (masks[0].numpy() == mask_of(images)).mean() > 0.9
         labels += batch_labels.tolist()
     assert np.bincount(labels).tolist() == counts, "not every sample came once"
     assert np.count_nonzero(np.diff(labels)) > len(labels) / 10, "not shuffled"

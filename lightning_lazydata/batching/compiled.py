@@ -15,6 +15,7 @@ from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.batch_ops import move_annotations
 from lightning_lazydata.pipeline.batch_plan import CompiledStage, ViewPlan
+from lightning_lazydata.pipeline.stage import Stage
 
 _UINT8 = np.dtype(np.uint8)
 _CHANNELS = [(count,) for count in available.CHANNELS]
@@ -35,6 +36,19 @@ def check_sample(stage: CompiledStage, sample: Sample) -> None:
             raise NoKernel("this version of OpenCV resizes masks in another way")
     if ("boxes" in sample and stage.limits_boxes) or ("keypoints" in sample and "boxes" not in sample):
         raise NoKernel("kernels take no limits on boxes, and no keypoints without boxes")
+
+
+def kernel_report(stage: Stage, sample: Sample | None, at_hand: bool = True) -> str:
+    """Says whether the kernels make a stage's batches, or why not. `at_hand`: a batch can be fetched whole."""
+    try:
+        compiled = stage.compiled()
+        if not at_hand:
+            raise NoKernel("its samples are not in mapped files, so only its resizes are")
+        if sample is not None:
+            check_sample(compiled, sample)
+    except NoKernel as reason:
+        return f"{stage.name} is not compiled ({reason})"
+    return f"{stage.name} is compiled"
 
 
 class CompiledBatch:

@@ -32,7 +32,9 @@ def cpu_fingerprint() -> str:
 
 def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record, their_cpu: str | None) -> bool:
     """Whether our record of `raw` is theirs, but for rounding if their kind of CPU is another or is not known."""
-    if same(ours, theirs, TOLERANCE):
+    # Decoded, since the same pixels can be encoded in other bytes, as a JPEG with and without tiles is.
+    here, there = (preprocessor.codec.to_sample(dict(record)) for record in (ours, theirs))
+    if same(here, there, TOLERANCE):
         return True
     if their_cpu == cpu_fingerprint() or ours.keys() != theirs.keys():
         return False
@@ -42,8 +44,7 @@ def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record
     image = decoded["image"]
     raised = np.random.default_rng(0).integers(0, 2, image.shape, bool)
     nudged = np.where(image == np.iinfo(image.dtype).max, image - raised, image + raised)
-    records = ours, theirs, preprocessor.encode(preprocessor.transform({**decoded, "image": nudged}))
-    here, there, moved = map(preprocessor.codec.to_sample, records)
+    moved = preprocessor.codec.to_sample(preprocessor.encode(preprocessor.transform({**decoded, "image": nudged})))
     return all(
         same({name: value}, {name: there[name]}, TOLERANCE) or _is_within(value, there[name], moved.get(name))
         for name, value in here.items()

@@ -24,7 +24,9 @@ try:
     _NOT_LOADED = None
 except ImportError as error:
     native = None
-    _NOT_LOADED = str(error) if "AVX2" in str(error) else "they were not built, which takes x86-64 and GCC or Clang"
+    _NOT_LOADED = (
+        str(error) if "AVX2" in str(error) else "the kernels were not built, which takes x86-64 and GCC or Clang"
+    )
 
 SWITCH = "LAZYDATA_KERNELS"
 NO_FILL = (0, 0, 0, 0)
@@ -38,7 +40,7 @@ def why_off() -> str | None:
     """The reason why the kernels are not used, or None if they are."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH}=0"
-    return _NOT_LOADED or ((library := library_that_differs()) and f"they differ from {library}")
+    return _NOT_LOADED or ((library := library_that_differs()) and f"the kernels differ from {library}")
 
 
 def resize(image: Array, out: Array) -> None:

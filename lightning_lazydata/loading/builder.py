@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_lazydata import config
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.compiled import kernel_report
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
@@ -125,7 +126,19 @@ class LoaderBuilder:
         return f"{', '.join(splits)}; storage {name_of(cache.storage)} ({name_of(cache.codec)}); {data.pipeline}"
 
     def _summary(self) -> str:
-        return f"{self._holdings()}; workers {self.workers(next(iter(self.data.known_sizes or self.data.streams)))}"
+        workers = self.workers(next(iter(self.data.known_sizes or self.data.streams)))
+        return "; ".join([self._holdings(), *self._kernel_reports(), f"workers {workers}"])
+
+    def _kernel_reports(self) -> list[str]:
+        """For each live stage that works on images, whether it is compiled."""
+        sample, at_hand = None, True
+        if self.data.has_index:
+            samples, rows = self.data.prepared().samples, next(iter(self.data.prepared().splits.rows.values()))
+            sample = next(samples.fetch(rows[:1], [None])) if samples.lazy else None
+            at_hand = samples.lazy or (self.data.config.source.in_place and not self.data.config.cache.storage)
+        stages = [self.data.pipeline.stage(name) for name in ("train", "eval")]
+        has_images = "image" in sample if sample else any(step.takes != "sample" for s in stages for step in s.steps)
+        return [kernel_report(stage, sample, at_hand) for stage in stages if has_images]
 
     def describe(self) -> str:
         """What the module holds, as far as that is known without looking at the source."""

@@ -1,5 +1,6 @@
 import ast
 import importlib.metadata
+import os
 import re
 import shutil
 import site
@@ -12,7 +13,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.common import REPOSITORY, code_blocks
+import torch
+from support.common import REPOSITORY, assert_same, code_blocks
 
 APP = """
 import hydra, lightning, torch
@@ -35,6 +37,7 @@ def main(cfg):
     trainer.fit(Model(dm.num_classes), dm)
     import lightning_lazydata.conf
     print(trainer.global_step, "steps with", lightning_lazydata.conf.__file__)
+    torch.save(list(dm.train_dataloader()), "batches.pt")
 
 if __name__ == "__main__":
     main()
@@ -52,45 +55,67 @@ def run(*command, **options):
     return done.stdout
 
 
-def pip(*arguments):
-    run(sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments, "--no-deps", "--no-index")
+def pip(*arguments, **options):
+    run(sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments, "--no-deps", "--no-index", **options)
 
 
 def shipped(folder):
     files = (REPOSITORY / folder).rglob("*")
-    return [file for file in files if file.is_file() and "__pycache__" not in file.parts]
+    return [file for file in files if file.is_file() and "__pycache__" not in file.parts and file.suffix != ".so"]
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built from the git URL of a copy, so that a file which git ignores is missed here as it is by users."""
+def git_url(tmp_path_factory):
+    """The URL of a copy, so that a file which git ignores is missed here as it is by users."""
     copy = tmp_path_factory.mktemp("checkout")
     for name in ("lightning_lazydata", "conf"):
-        shutil.copytree(REPOSITORY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(REPOSITORY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(REPOSITORY / name, copy)
     git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
     for words in ("init", "add .", "commit -m copy"):
         run(*git, *words.split())
-    pip("wheel", f"git+{copy.as_uri()}", "--no-build-isolation", "--wheel-dir", copy / "dist")
-    return next((copy / "dist").glob("*-py3-none-any.whl"))
+    return f"git+{copy.as_uri()}"
 
 
-def test_the_wheel_holds_every_file_and_trains_a_users_app_in_a_new_environment(wheel, tmp_path, photos):
-    expected = {file.relative_to(REPOSITORY).as_posix() for file in shipped("lightning_lazydata")}
+def train_an_app(install, home, photos, **options):
+    """Installs the package in a new environment, and returns an app's output and its batches."""
+    venv.create(home, symlinks=True)
+    python, packages = home / "bin/python", Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    # This borrows the dependencies, which are gigabytes. It runs no .pth file of theirs, so no editable install.
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    pip(
+        "--python",
+        python,
+        "install",
+        "--ignore-installed",
+        "--no-build-isolation",
+        "--no-cache-dir",
+        install,
+        **options,
+    )
+    (home / "app.py").write_text(APP)
+    (home / "app.yaml").write_text(code_blocks("docs/configuration.md", "yaml")[0])
+    output = run(python, "app.py", f"data.source.root={photos}", "data.pipeline.size=28", cwd=home)
+    assert f"2 steps with {packages}/lightning_lazydata/conf/__init__.py" in output
+    return output, torch.load(home / "batches.pt")
+
+
+def test_a_wheel_with_kernels_and_an_install_without_a_compiler_give_the_same_batches(git_url, tmp_path, photos):
+    pip("wheel", git_url, "--no-build-isolation", "--wheel-dir", tmp_path)
+    [wheel] = tmp_path.glob("*-cp311-abi3-*.whl")
+    expected = {
+        file.relative_to(REPOSITORY).as_posix() for file in shipped("lightning_lazydata") if file.suffix != ".c"
+    }
     expected |= {f"lightning_lazydata/{file.relative_to(REPOSITORY).as_posix()}" for file in shipped("conf")}
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert held == expected - {"lightning_lazydata/kernels/kernels.h"} | {"lightning_lazydata/kernels/_native.abi3.so"}
 
-    venv.create(home := tmp_path / "env", symlinks=True)
-    pip("--python", home / "bin/python", "install", wheel)
-    # This borrows the dependencies, which are gigabytes. It runs no .pth file of theirs, so no editable install.
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    (tmp_path / "app.py").write_text(APP)
-    (tmp_path / "app.yaml").write_text(code_blocks("docs/configuration.md", "yaml")[0])
-    output = run(home / "bin/python", "app.py", f"data.source.root={photos}", "data.pipeline.size=28", cwd=tmp_path)
-    assert f"2 steps with {packages}/lightning_lazydata/conf/__init__.py" in output
+    compiled, batches = train_an_app(wheel, tmp_path / "with", photos)
+    plain, same_batches = train_an_app(git_url, tmp_path / "without", photos, env=os.environ | {"CC": "no-compiler"})
+    assert "train is compiled" in compiled and "train is not compiled (the kernels were not built" in plain
+    assert_same(batches, same_batches)
 
 
 def test_finding_the_configs_does_not_import_torch():

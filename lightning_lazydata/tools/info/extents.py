@@ -63,6 +63,8 @@ class ShapeSurvey:
         #: The shapes and dtypes that were seen, by field and then by entry of POINTS.
         self.fields: dict[str, dict[str, list[_ShapeAndDtype]]] = {}
         self.unreadable: list[str] = []
+        #: One sample after `fixed`.
+        self.example: Sample | None = None
         self.count, self.decodes = 0, False
 
     def extents(self) -> dict[str, dict[str, Extent]]:
@@ -80,6 +82,7 @@ class ShapeSurvey:
         data = builder.data.config
         if not (kept := self._through_fixed(data, index)):
             return
+        self.example = next(iter(kept.values()))
         samples: Samples = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
             samples = Patches(samples, data.grid)

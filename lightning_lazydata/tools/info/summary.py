@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_lazydata.batching.compiled import kernel_report
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
@@ -43,6 +44,8 @@ class Summary:
     fields: dict[str, dict[str, Extent]]
     cached_steps: list[str]
     live_steps: dict[str, list[str]]
+    #: For each live stage, whether the compiled kernels make its batches, or why not.
+    kernels: list[str]
     cache: CacheState
     JSON_KEYS = (
         "source",
@@ -54,6 +57,7 @@ class Summary:
         "fields",
         "cached_steps",
         "live_steps",
+        "kernels",
         "cache",
     )
 
@@ -71,6 +75,7 @@ class Summary:
         steps = [
             ("cached", ", ".join(self.cached_steps) or "nothing"),
             *((f"live, {stage}", ", ".join(names) or "nothing") for stage, names in self.live_steps.items()),
+            *[("kernels", "; ".join(self.kernels))] * bool(self.kernels),
         ]
         sizes = table([("field", "in the source", "after fixed", "in a batch"), *fields])
         return "\n\n".join([self.source, self._counts(), "\n".join([sizes, *notes]), table(steps), str(self.cache)])
@@ -120,6 +125,7 @@ def summarize(builder: LoaderBuilder) -> Summary:
         live["batch"] = [step.name for step in data.pipeline.batch_steps]
     if "image" in survey.fields and data.pipeline.normalize is not None:
         live["normalize"] = [str(data.pipeline.normalize)]
+    stages = [data.pipeline.stage(name) for name in ("train", "eval") if "image" in survey.fields]
     return Summary(
         data.source.place(),
         classes,
@@ -130,6 +136,7 @@ def summarize(builder: LoaderBuilder) -> Summary:
         survey.extents(),
         fixed_steps if cache.folder else [],
         live,
+        [kernel_report(stage, survey.example) for stage in stages],
         cache,
     )
 
