@@ -150,6 +150,12 @@ class Collator(CloudPickleMixin):
             raise BatchError(f"data.pipeline.{self.stage.name} leaves only some samples an image. Leave each one.")
         return self._fields({"image": images.result()} if images else {}, columns_of(samples) | unseen, allocator)
 
+    def is_compiled(self, rows: Array) -> bool:
+        """Whether the kernels make the batches of these rows, as far as the first of them tells."""
+        if self.output.collate_fn is not None or not self.samples.lazy:
+            return False
+        return self._compiled(list(self.samples.fetch(rows[:1], [None])), [0]) is not None
+
     def _compiled(self, samples: list[Sample], seeds: list[int]) -> CompiledBatch | None:
         """The batch planned for the kernels, or None. A sample's fault is left for the library's route to name."""
         try:

@@ -21,7 +21,6 @@ enum {
     BLOCK = 16,      /* The values that one vector of sums holds. */
     RING = 4,        /* The rows of sums that are kept: two in use, and two just made. */
     ROWS_AHEAD = 8,  /* How far ahead source rows are prefetched. */
-    ZERO_BYTE = 0x80 /* In a shuffle, this gives 0. */
 };
 
 typedef struct {
@@ -43,7 +42,8 @@ struct Resizer {
     int64_t values;  /* In a row of the output, rounded up to whole vectors. */
     Block *blocks;
     int loads;       /* For each group: 1, 2, or 0 if the image shrinks too much for vectors, about threefold. */
-    Taps *columns;   /* For each value of a row. Its taps are byte offsets. */
+    int32_t *taps[2];                  /* For each value of a row, the bytes of the source that it is made of, */
+    int8_t (*minus_high)[2], (*low)[2]; /* and the parts of their weights. */
     Taps *rows;      /* For each kept row. Its taps are places in `needed`. */
     int32_t *needed; /* The source rows that are needed, in order. */
     int16_t *sums[RING];
@@ -64,20 +64,26 @@ static inline Taps taps_at(const Axis *axis, double scale, int64_t i, bool is_x)
 
 static double scale_of(const Axis *axis) { return 1 / ((double)axis->scaled / (double)axis->length); }
 
-/* A horizontal flip costs nothing, as it only reverses this table. */
-static void plan_columns(Resizer *resizer, const Axis *x) {
-    int channels = resizer->window.channels;
-    double scale = scale_of(x);
-    Taps *column = resizer->columns;
-    for (int64_t i = 0; i < x->kept; i++) {
-        Taps taps = taps_at(x, scale, x->first + (x->flipped ? x->kept - 1 - i : i), true);
-        for (int channel = 0; channel < channels; channel++, column++) {
-            *column = taps;
-            column->tap[0] = taps.tap[0] * channels + channel;
-            column->tap[1] = taps.tap[1] * channels + channel;
+/* A horizontal flip costs nothing, as it only reverses these tables. Each pixel writes MOST_CHANNELS entries, of which
+ * the next pixel overwrites those that it has too many. The last pixel is repeated to fill the last vector. */
+AVX2 static void plan_columns(Resizer *resizer, const Axis *x) {
+    const Resizer r = *resizer;
+    const Axis axis = *x;
+    int channels = r.window.channels;
+    double scale = scale_of(&axis);
+    for (int64_t pixel = 0, at = 0; at < r.values; pixel++, at += channels) {
+        int64_t i = least(pixel, axis.kept - 1);
+        Taps taps = taps_at(&axis, scale, axis.first + (axis.flipped ? axis.kept - 1 - i : i), true);
+        unsigned minus_high = 0, low = 0;
+        for (int side = 0; side < 2; side++) {
+            __m128i bytes = _mm_add_epi32(_mm_set1_epi32(taps.tap[side] * channels), _mm_setr_epi32(0, 1, 2, 3));
+            _mm_storeu_si128((void *)(r.taps[side] + at), bytes);
+            minus_high |= (unsigned)(-(taps.weight[side] >> SUM_SHIFT) & 0xFF) << 8 * side;
+            low |= (unsigned)(taps.weight[side] & ((1 << SUM_SHIFT) - 1)) << 8 * side;
         }
+        _mm_storel_epi64((void *)(r.minus_high + at), _mm_set1_epi16((short)minus_high));
+        _mm_storel_epi64((void *)(r.low + at), _mm_set1_epi16((short)low));
     }
-    for (; column < resizer->columns + resizer->values; column++) *column = column[-1];
 }
 
 /* Where a value stands in a row of sums. Packing two vectors into bytes swaps their middle groups, so these are too. */
@@ -86,26 +92,31 @@ static inline int64_t swapped(int64_t value) {
     return value ^ bits * (GROUP | BLOCK);
 }
 
-static inline bool plan_blocks(Resizer *resizer, int loads) {
-    if (resizer->row_bytes < LANE) return false;
-    int share = GROUP / loads;
-    for (int64_t first = 0; first < resizer->values; first += share) {
-        const Taps *taps = resizer->columns + first;
-        Block *block = resizer->blocks + swapped(first) / BLOCK;
-        int64_t place = swapped(first) % BLOCK, load = first % GROUP / share;
-        /* No later than this, so that the load ends within the window. */
-        int64_t offset = resizer->row_bytes - LANE;
-        for (int i = 0; i < share; i++) offset = least(offset, taps[i].tap[0]);
-        block->offset[load][place / GROUP] = offset;
-        for (int i = 0; i < share; i++) {
-            if (taps[i].tap[1] - offset >= LANE) return false;
-            for (int side = 0; side < 2; side++) {
-                block->shuffle[load][place + i][side] = (uint8_t)(taps[i].tap[side] - offset);
-                if (loads == 2) block->shuffle[1 - load][place + i][side] = ZERO_BYTE;
-                block->minus_high[place + i][side] = (int8_t)-(taps[i].weight[side] >> SUM_SHIFT);
-                block->low[place + i][side] = (int8_t)(taps[i].weight[side] & ((1 << SUM_SHIFT) - 1));
-            }
-        }
+/* False if some group's taps do not fit in so many loads. */
+AVX2 static bool plan_blocks(const Resizer *r, int loads) {
+    if (r->row_bytes < LANE) return false;
+    for (int64_t first = 0; first < r->values; first += GROUP) {
+        Block *block = r->blocks + swapped(first) / BLOCK;
+        int64_t place = swapped(first) % BLOCK;
+        __m256i near = load_vector(r->taps[0] + first), far = load_vector(r->taps[1] + first);
+        /* A load starts at the least tap that it serves, or so much earlier that it ends within the window. */
+        __m256i start = _mm256_min_epi32(near, _mm256_set1_epi32((int)r->row_bytes - LANE));
+        start = _mm256_min_epi32(start, _mm256_shuffle_epi32(start, _MM_SHUFFLE(1, 0, 3, 2)));
+        start = _mm256_min_epi32(start, _mm256_shuffle_epi32(start, _MM_SHUFFLE(2, 3, 0, 1)));
+        if (loads == 1) start = _mm256_min_epi32(start, _mm256_permute2x128_si256(start, start, 1));
+        near = _mm256_sub_epi32(near, start), far = _mm256_sub_epi32(far, start);
+        if (_mm256_movemask_epi8(_mm256_cmpgt_epi32(far, _mm256_set1_epi32(LANE - 1)))) return false;
+
+        __m256i pairs = near | _mm256_slli_epi32(far, 8);
+        __m128i shuffle = _mm_packus_epi32(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+        __m128i later_half = loads == 2 ? _mm_set_epi64x(-1, 0) : _mm_setzero_si128();
+        /* A byte with its top bit set shuffles in a 0. */
+        _mm_storeu_si128((void *)block->shuffle[0][place], shuffle | later_half);
+        _mm_storeu_si128((void *)block->shuffle[1][place], shuffle | ~later_half);
+        block->offset[0][place / GROUP] = _mm256_extract_epi32(start, 0);
+        block->offset[1][place / GROUP] = _mm256_extract_epi32(start, GROUP / 2);
+        memcpy(block->minus_high + place, r->minus_high + first, LANE);
+        memcpy(block->low + place, r->low + first, LANE);
     }
     return true;
 }
@@ -132,7 +143,8 @@ static const uint8_t *source_row(const Resizer *resizer, int64_t place) {
 Resizer *resizer_new(const Window *window, const Warp *warp) {
     int64_t values = warp->x.kept * window->channels, padded = (values + VECTOR - 1) / VECTOR * VECTOR;
     size_t sums = (size_t)padded * sizeof(int16_t), blocks = (size_t)padded / BLOCK * sizeof(Block);
-    size_t columns = (size_t)padded * sizeof(Taps), rows = (size_t)warp->y.kept * sizeof(Taps);
+    size_t entries = (size_t)padded + MOST_CHANNELS, columns = entries * (2 * sizeof(int32_t) + 4);
+    size_t rows = (size_t)warp->y.kept * sizeof(Taps);
     size_t needed = (size_t)warp->y.kept * 2 * sizeof(int32_t);
     Resizer *resizer = malloc(sizeof(Resizer) + CACHE_LINE + RING * sums + blocks + columns + rows + needed);
     if (!resizer) return NULL;
@@ -141,7 +153,10 @@ Resizer *resizer_new(const Window *window, const Warp *warp) {
     memory += -(uintptr_t)memory % CACHE_LINE;
     for (int i = 0; i < RING; i++, memory += sums) resizer->sums[i] = (int16_t *)memory;
     resizer->blocks = (Block *)memory;
-    resizer->columns = (Taps *)(memory += blocks);
+    resizer->taps[0] = (int32_t *)(memory += blocks);
+    resizer->taps[1] = resizer->taps[0] + entries;
+    resizer->minus_high = (void *)(resizer->taps[1] + entries);
+    resizer->low = resizer->minus_high + entries;
     resizer->rows = (Taps *)(memory += columns);
     resizer->needed = (int32_t *)(memory + rows);
     plan_rows(resizer, &warp->y);
@@ -175,10 +190,14 @@ AVX2 static inline void sum_two_rows(Resizer *resizer, int loads) {
         store_vector(lower_sums + at, second, false);
     }
     for (int64_t i = 0; !loads && i < values; i++) {
-        Taps t = resizer->columns[i];
-        int64_t at = swapped(i);
-        upper_sums[at] = (int16_t)((upper[t.tap[0]] * t.weight[0] + upper[t.tap[1]] * t.weight[1]) >> SUM_SHIFT);
-        lower_sums[at] = (int16_t)((lower[t.tap[0]] * t.weight[0] + lower[t.tap[1]] * t.weight[1]) >> SUM_SHIFT);
+        int upper_sum = 0, lower_sum = 0;
+        for (int side = 0; side < 2; side++) {
+            int weight = resizer->low[i][side] - resizer->minus_high[i][side] * (1 << SUM_SHIFT);
+            upper_sum += upper[resizer->taps[side][i]] * weight;
+            lower_sum += lower[resizer->taps[side][i]] * weight;
+        }
+        upper_sums[swapped(i)] = (int16_t)(upper_sum >> SUM_SHIFT);
+        lower_sums[swapped(i)] = (int16_t)(lower_sum >> SUM_SHIFT);
     }
 }
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
+from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.worker_pool import EpochPlan, WorkerPool
 from lightning_lazydata.pipeline.batch import BatchStage
@@ -19,6 +21,8 @@ from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
 from lightning_lazydata.sampling.resume import overruns_epoch
+
+LARGE_BATCH_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -146,12 +150,25 @@ class Loader(DataLoader[Any]):
             for request in self._requests(plan, position)
         )
 
+    def _prefetch(self, plan: EpochPlan) -> int:
+        """The tasks that each worker gets ahead. Kernels are so quick and steady that a second hides no wait."""
+        collator, rows, given = self.dataset.collator, self.dataset.rows, self.prefetch_factor or 1
+        if given != DEFAULTS["prefetch_factor"] or not collator.is_compiled(rows):
+            return given
+        size = self.config.sampling.batch_size * dry_run.sample_bytes(collator, rows, plan.image_format)
+        return 1 if size >= LARGE_BATCH_BYTES else given
+
     def _from_workers(self, plan: EpochPlan, position: Position) -> Generator[Any, None, None]:
         # An idle pool waits in `_iterator`, which Lightning clears to stop workers. A second live pass gets its own.
         idle = self._iterator
         epochs, steps = self.config.epochs, plan.batch_sampler.epoch_steps.steps
         pool = idle or WorkerPool(
-            self.dataset.collator, self.dataset.rows, self, distributed.ranks_on_node(epochs.trainer), epochs.warn_once
+            self.dataset.collator,
+            self.dataset.rows,
+            self,
+            self._prefetch(plan),
+            distributed.ranks_on_node(epochs.trainer),
+            epochs.warn_once,
         )
         self._iterator = None
         pool.open(plan, position, steps * (2 if self.persistent_workers and self.config.sampling.trains else 1))

@@ -5,7 +5,6 @@ pass left in flight is simply received and dropped: no buffer is reused while a 
 """
 
 import contextlib
-import itertools
 import time
 import traceback
 from collections import deque
@@ -27,8 +26,6 @@ from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler
 # A task costs about a millisecond of CPU in queues, so batches travel several to a task, within these bounds.
 _TASK_SECONDS, _TASK_BYTES, MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
 _SPARE_SLOTS = 6
-# A worker that makes large batches this fast is not sent a second task ahead. That would hide no wait worth its buffer.
-_LARGE_BATCH_BYTES, _FAST_BYTES_A_SECOND = 64 << 20, 1e9
 
 
 @dataclass(frozen=True)
@@ -114,21 +111,17 @@ class _TaskDataset(Dataset[_TaskOutput]):
 class _Tasks:
     """The endless sampler of tasks. Batches are numbered as they are issued; from `until` on, tasks are empty."""
 
-    def __init__(self, rows: Array, workers: int, prefetch: int) -> None:
-        self._rows, self._workers, self._prefetch = rows, workers, prefetch
-        #: Whether only one of the `prefetch` tasks that each worker has at a time holds batches.
-        self.one_at_a_time = True
+    def __init__(self, rows: Array) -> None:
+        self._rows = rows
         self.plan: EpochPlan | None = None
         self.position = Position()
         self.issued = self.until = 0
         self.batches_a_task = 1
 
     def __iter__(self) -> Iterator[list[tuple[BatchRequest, ImageFormat]]]:
-        for number in itertools.count():
+        while True:
             task: list[tuple[BatchRequest, ImageFormat]] = []
-            # torch deals tasks to the workers in turn.
-            is_filled = not self.one_at_a_time or number // self._workers % self._prefetch == 0
-            while is_filled and self.plan and self.issued < self.until and len(task) < self.batches_a_task:
+            while self.plan and self.issued < self.until and len(task) < self.batches_a_task:
                 task.append((self.plan.request(self._rows, self.position), self.plan.image_format))
                 self.position = self.plan.batch_sampler.epoch_steps.after(self.position)
                 self.issued += 1
@@ -139,16 +132,22 @@ class WorkerPool:
     """A set of workers, which serves one pass at a time. They end when it is freed."""
 
     def __init__(
-        self, collator: Collator, rows: Array, like: DataLoader[Any], ranks: int, warn: Callable[[str], None]
+        self,
+        collator: Collator,
+        rows: Array,
+        like: DataLoader[Any],
+        prefetch: int,
+        ranks: int,
+        warn: Callable[[str], None],
     ) -> None:
         """`like` is the loader whose workers these are."""
         context = system.process_context(like.multiprocessing_context)
-        self._slots = SharedSlots(context, like.num_workers, (like.prefetch_factor or 0) + _SPARE_SLOTS, ranks)
-        self._tasks, self._warn = _Tasks(rows, like.num_workers, like.prefetch_factor or 1), warn
+        self._slots = SharedSlots(context, like.num_workers, prefetch + _SPARE_SLOTS, ranks)
+        self._tasks, self._warn = _Tasks(rows), warn
         self._options: dict[str, Any] = {
             "dataset": _TaskDataset(collator, self._slots, _Callback(like.worker_init_fn)),
             "num_workers": like.num_workers,
-            "prefetch_factor": like.prefetch_factor,
+            "prefetch_factor": prefetch,
             "timeout": like.timeout,
             "multiprocessing_context": context,
         }
@@ -187,10 +186,6 @@ class WorkerPool:
         if output.batches:
             load = max(output.seconds / _TASK_SECONDS, output.loan.size / _TASK_BYTES)
             self._tasks.batches_a_task = max(1, min(MOST_BATCHES_A_TASK, int(len(output.batches) / load)))
-            size = output.loan.size
-            # Time that goes on touching a new buffer says nothing of the worker's speed.
-            seconds = 0 if output.loan.fresh else output.seconds
-            self._tasks.one_at_a_time = size >= max(_LARGE_BATCH_BYTES, seconds * _FAST_BYTES_A_SECOND)
 
     def close(self) -> None:
         """Ends the workers now: a traceback would keep them alive for as long as it is kept."""

@@ -67,6 +67,20 @@ def record_at(placement: Placement, data: Array, row: int) -> Record:
     }
 
 
+def stacked_records(placement: Placement, data: Array) -> list[tuple[str, Array]] | None:
+    """Each field of all records as one view of the mapped data file, if they have one shape and lie evenly apart."""
+    stacks = []
+    for field, dtype, shapes, offsets in placement:
+        gaps = np.diff(offsets)
+        if not (len(gaps) and shapes.shape[1] and (shapes == shapes[0]).all() and (gaps == gaps[0]).all()):
+            return None
+        first = np.ndarray(shapes[0].tolist(), dtype, data, offsets[0])
+        stacks.append(
+            (field, np.ndarray((len(shapes), *first.shape), dtype, data, offsets[0], (gaps[0], *first.strides)))
+        )
+    return stacks
+
+
 def table_hash(table: ShardTable) -> str:
     return xxhash.xxh3_64_hexdigest(table.tobytes())
 

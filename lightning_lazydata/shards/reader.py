@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 from lightning_lazydata.errors import LazyDataError
-from lightning_lazydata.shards.format import fields_in, has_offsets, placement_in, record_at
+from lightning_lazydata.shards.format import fields_in, has_offsets, placement_in, record_at, stacked_records
 from lightning_lazydata.shards.locators import CacheLocator, Locator, RowReader, close_shards
 from lightning_lazydata.shards.writer import Draft
 from lightning_lazydata.storage.base import Record, Storage
@@ -47,7 +47,10 @@ def _row_reader(locator: Locator, shard: int) -> RowReader:
         return locator.parser(shard, fields)
     placement = placement_in(table)
     if locator.files_stay:
-        return functools.partial(record_at, placement, locator.data(shard))
+        # Taking a row of an array costs a fraction of making an array from the table.
+        if stacks := stacked_records(placement, data := locator.data(shard)):
+            return lambda row: {field: stack[row] for field, stack in stacks}
+        return functools.partial(record_at, placement, data)
     # An evicted file takes up the disk for as long as it is mapped, so this map lives no longer than its record.
     return lambda row: record_at(placement, locator.data(shard), row)
 

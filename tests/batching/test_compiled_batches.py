@@ -179,3 +179,18 @@ def test_a_cached_jpeg_has_tiles_and_the_pixels_of_one_without(width, channels):
     stored, plain = Jpeg().encode(image), cv2.imencode(".jpg", image[:, :, ::-1], [cv2.IMWRITE_JPEG_QUALITY, 90])[1]
     assert np.array_equal(Jpeg().decode(stored), Jpeg().decode(plain.reshape(-1)))
     assert len(available.native.cut_jpeg(stored, 0, 4, 0, 4)[0]) < len(plain)
+
+
+@pytest.mark.parametrize(("prefetch_factor", "most"), [(2, 2), (3, 4)])
+def test_large_compiled_batches_take_fewer_buffers_unless_more_are_asked_for(
+    photos, prefetch_factor, most, monkeypatch
+):
+    monkeypatch.setattr("lightning_lazydata.loading.loader.LARGE_BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr("lightning_lazydata.loading.worker_pool.MOST_BATCHES_A_TASK", 1)
+    pipeline, buffers = Pipeline(train=[A.Resize(128, 128)], eval=[A.Resize(8, 8)]), set()
+    for images, _ in ready(
+        photos, pipeline=pipeline, num_workers=1, prefetch_factor=prefetch_factor
+    ).train_dataloader():
+        buffers.add(images.data_ptr())
+        del images
+    assert len(buffers) <= most and (prefetch_factor == 2 or len(buffers) > 2)
