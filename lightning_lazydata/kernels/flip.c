@@ -1,21 +1,49 @@
-/* Reverses the pixels of a row. A resized row needs none of this, since resize.c makes it reversed. */
+/* Reverses the pixels of a row. A resized row needs none of this, since resize.c makes it reversed.
+ *
+ * With 3 channels, a lane of the output starts and ends within a pixel, so its bytes come from a span of the source
+ * that is up to REACH longer on each side. Two loads cover that span, and two shuffles pick from them. Every PHASES
+ * vectors, the pattern repeats; it starts and ends with a whole pixel, so no load has to reach out of the row there.
+ */
 #include "kernels.h"
 
-/* For each number of channels, the shuffle that reverses the whole pixels at the end of a lane. */
-static const uint8_t REVERSED[MOST_CHANNELS + 1][LANE] = {
-    [1] = {15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0},
-    [3] = {13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, 0},
-    [4] = {12, 13, 14, 15, 8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3},
-};
+enum { REACH = 2, ZERO_BYTE = 0x80 /* In a shuffle, this gives 0. */ };
 
-AVX2 void flip_row(const uint8_t *row, int64_t pixels, int channels, uint8_t *out) {
-    __m128i shuffle = _mm_loadu_si128((const void *)REVERSED[channels]);
-    int64_t left = pixels * channels, step = LANE - LANE % channels;
-    for (; left >= LANE; left -= step, out += step) {
-        __m128i lane = _mm_loadu_si128((const void *)(row + left - LANE));
-        _mm_storeu_si128((void *)out, _mm_shuffle_epi8(lane, shuffle));
+static inline int early_by(int lane) { return lane == 2 * PHASES - 1 ? 0 : REACH; }
+static inline int late_by(int lane) { return lane == 0 ? 0 : REACH; }
+
+void flip_prepare(Flip *flip, int channels) {
+    for (int at = 0; at < PHASES * VECTOR; at++) {
+        int lane = at / LANE, pixel = at / channels;
+        /* Where the byte comes from, counted from the start of the lane's mirror image. */
+        int place = (lane + 1) * LANE - (pixel + 1) * channels + at % channels;
+        bool is_early = place + early_by(lane) < LANE;
+        flip->early[at] = is_early ? (uint8_t)(place + early_by(lane)) : ZERO_BYTE;
+        flip->late[at] = is_early ? ZERO_BYTE : (uint8_t)(place - late_by(lane));
     }
-    for (; left; left -= channels) {
-        for (int channel = 0; channel < channels; channel++) *out++ = row[left - channels + channel];
+}
+
+AVX2 static inline void flip_vectors(const Flip *flip, const uint8_t *end, uint8_t *out, bool streaming) {
+    for (int phase = 0; phase < PHASES; phase++) {
+        int lane = 2 * phase;
+        const uint8_t *low = end - (lane + 1) * LANE, *high = low - LANE;
+        __m256i early = load_lanes(low - early_by(lane), high - early_by(lane + 1));
+        __m256i late = load_lanes(low + late_by(lane), high + late_by(lane + 1));
+        early = _mm256_shuffle_epi8(early, load_vector(flip->early + phase * VECTOR));
+        late = _mm256_shuffle_epi8(late, load_vector(flip->late + phase * VECTOR));
+        store_vector(out + phase * VECTOR, early | late, streaming);
+    }
+}
+
+AVX2 void flip_row(const Flip *flip, const uint8_t *row, int64_t pixels, int channels, uint8_t *out, bool streaming) {
+    const int64_t bytes = pixels * channels, step = PHASES * VECTOR;
+    int64_t at = 0;
+    for (; at + step <= bytes; at += step) flip_vectors(flip, row + bytes - at, out + at, streaming);
+    if (at && at < bytes) {
+        /* The rest, with some of what is done already. */
+        flip_vectors(flip, row + step, out + bytes - step, false);
+        return;
+    }
+    for (; at < bytes; at += channels) {
+        for (int channel = 0; channel < channels; channel++) out[at + channel] = row[bytes - at - channels + channel];
     }
 }

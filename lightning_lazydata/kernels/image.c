@@ -5,15 +5,16 @@
 
 enum { ROWS_AHEAD = 8 };
 
-bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Target *target) {
+bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Flip *flip, const Target *target) {
     const Axis *y = &warp->y, *x = &warp->x;
     int channels = window->channels;
     int64_t kept_rows = x->kept ? y->kept : 0, kept_bytes = x->kept * channels;
     int64_t left_bytes = x->before * channels, line_bytes = x->size * channels;
     bool resized = kept_rows && (y->scaled != y->length || x->scaled != x->length);
     bool padded = x->kept != x->size || y->kept != y->size;
-    /* Whether a resized row is just what the target takes. */
-    bool direct = resized && !padded && !target->normalization && !target->plane_stride && line_bytes % VECTOR == 0;
+    /* Whether a resized or flipped row is just what the target takes, so that it can be made there. */
+    bool direct = !padded && !target->normalization && !target->plane_stride &&
+                  (resized ? line_bytes % VECTOR == 0 : x->flipped);
 
     /* A row of padding, and after it the row that is being made. */
     uint8_t *padding = malloc((size_t)(2 * line_bytes + CACHE_LINE + VECTOR));
@@ -32,24 +33,22 @@ bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, con
         if (row < y->before || row >= y->before + kept_rows) store_row(padding, x->size, target, row);
     }
     for (int64_t row = 0; row < kept_rows; row++) {
-        if (direct) {
-            uint8_t *out = (uint8_t *)target->pixels + place_of(y, row) * target->row_stride;
-            resizer_row(resizer, row, out, can_stream(target->streaming, out));
-            continue;
-        }
+        uint8_t *out = direct ? (uint8_t *)target->pixels + place_of(y, row) * target->row_stride : kept;
+        bool streaming = can_stream(direct && target->streaming, out);
         const uint8_t *made = line;
         if (resized) {
-            resizer_row(resizer, row, kept, false);
+            resizer_row(resizer, row, out, streaming);
             /* That may have run into the padding on the right. */
             if (padded) memcpy(kept + kept_bytes, padding, (size_t)(line_bytes - left_bytes - kept_bytes));
         } else {
             const uint8_t *source = window->pixels + (y->first + row) * window->row_stride + x->first * channels;
             if (row + ROWS_AHEAD < kept_rows) prefetch_row(source + ROWS_AHEAD * window->row_stride, kept_bytes);
-            if (x->flipped) flip_row(source, x->kept, channels, kept);
+            streaming = streaming && kept_bytes % (PHASES * VECTOR) == 0;
+            if (x->flipped) flip_row(flip, source, x->kept, channels, out, streaming);
             else if (padded) memcpy(kept, source, (size_t)kept_bytes);
             else made = source;
         }
-        store_row(made, x->size, target, place_of(y, row));
+        if (!direct) store_row(made, x->size, target, place_of(y, row));
     }
     free(padding);
     free(resizer);

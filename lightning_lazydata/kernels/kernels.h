@@ -20,7 +20,7 @@ enum {
     CACHE_LINE = 64,
     MOST_CHANNELS = 4,
     FLOATS = VECTOR / sizeof(float),
-    PHASES = 3, /* So many vectors of interleaved floats hold whole pixels of 1, 3 or 4 channels. */
+    PHASES = 3, /* So many vectors, of bytes or of floats, hold whole pixels of 1, 3 or 4 channels. */
 };
 
 /* How one axis of the output comes from the source. kernels/warp.py draws this, and builds it from a plan's ops. */
@@ -102,14 +102,18 @@ Resizer *resizer_new(const Window *window, const Warp *warp);
 void resizer_row(Resizer *resizer, int64_t row, uint8_t *out, bool streaming); /* It writes whole vectors. */
 
 /* flip.c */
-void flip_row(const uint8_t *row, int64_t pixels, int channels, uint8_t *out);
+typedef struct {
+    uint8_t early[PHASES * VECTOR], late[PHASES * VECTOR];
+} Flip;
+void flip_prepare(Flip *flip, int channels);
+void flip_row(const Flip *flip, const uint8_t *row, int64_t pixels, int channels, uint8_t *out, bool streaming);
 
 /* store.c */
 void normalization_prepare(Normalization *normalization, int channels);
 void store_row(const uint8_t *row, int64_t pixels, const Target *target, int64_t y);
 
 /* image.c and mask.c return false if there is no memory. */
-bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Target *target);
+bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Flip *flip, const Target *target);
 bool warp_mask(const Window *window, const Warp *warp, bool centred, int64_t fill, int64_t *out, bool streaming);
 
 /* uniforms.c */

@@ -113,11 +113,14 @@ static bool check_images(const Batch *batch, bool as_floats) {
 
 static bool run_images(const Batch *batch, const uint8_t *fill, Normalization *normalization, bool streaming) {
     bool done = true;
-    if (normalization && batch->count) normalization_prepare(normalization, batch->jobs[0].window.channels);
+    if (!batch->count) return true;
+    Flip flip;
+    flip_prepare(&flip, batch->jobs[0].window.channels);
+    if (normalization) normalization_prepare(normalization, batch->jobs[0].window.channels);
     for (const Job *job = batch->jobs; done && job < batch->jobs + batch->count; job++) {
         ptrdiff_t plane_stride = is_planar(&job->out) ? job->out.strides[0] : 0;
         Target target = {job->out.buf, job->out.strides[1], plane_stride, job->window.channels, normalization, streaming};
-        done = warp_image(&job->window, &job->warp, fill, &target);
+        done = warp_image(&job->window, &job->warp, fill, &flip, &target);
     }
     _mm_sfence();
     return done;
