@@ -64,6 +64,11 @@ def test_the_first_example_trains(page, names):
     assert names["trainer"].global_step == 1
 
 
+def test_the_kernels_example_logs_what_it_says(names, caplog):
+    exec(example := code_blocks("docs/kernels.md", "python")[0], names)
+    assert example.partition("...; ")[2].partition("workers")[0] in caplog.text
+
+
 def test_the_batch_stage_example_mixes_labels(names):
     exec(code_blocks("docs/batch-stage.md", "python")[0], names)
     images, labels = next(iter(LazyDataModule("data/flowers", pipeline=names["pipeline"]).train_dataloader()))
