@@ -12,15 +12,26 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 if TYPE_CHECKING:
     from lightning_lazydata.callbacks.monitor import DataMonitor
+    from lightning_lazydata.combined import Combined
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
     from lightning_lazydata.pipeline.pipeline import Pipeline
     from lightning_lazydata.pipeline.step import Views
     from lightning_lazydata.pipeline.tokenize import Tokenize
 
-__all__ = ["DataMonitor", "LazyDataError", "LazyDataModule", "LazyDataWarning", "Pipeline", "Tokenize", "Views"]
+__all__ = [
+    "Combined",
+    "DataMonitor",
+    "LazyDataError",
+    "LazyDataModule",
+    "LazyDataWarning",
+    "Pipeline",
+    "Tokenize",
+    "Views",
+]
 
 _HOMES = {
+    "Combined": "combined",
     "DataMonitor": "callbacks.monitor",
     "LazyDataError": "errors",
     "LazyDataModule": "datamodule",

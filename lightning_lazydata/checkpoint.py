@@ -5,45 +5,110 @@ Both are plain values only, so that checkpoints load with `weights_only=True`.
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
-from lightning.pytorch import Trainer
+from lightning.fabric.utilities.cloud_io import _load as pl_load
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata import config
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.image_files import color_of, names_images
+from lightning_lazydata.splits.names import SPLITS
 
-STATE_FORMAT = 1
+#: Format 2 is format 1 with a selection, which a release that cannot follow one must refuse.
+STATE_FORMAT = 2
 _NOT_SAVED = "<an object, not saved>"
 # These change no batch, so a restored module can do without them.
 _DISPENSABLE = ("executor", "multiprocessing_context", "worker_init_fn")
 
 
-def save_state(builder: LoaderBuilder, trainer: Trainer | None) -> dict[str, Any]:
+class RestoredAnywhere:
+    """A mixin for a DataModule, whose checkpoint then loads in any working folder, and for data with no `train`."""
+
+    @_restricted_classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Makes the module again from a checkpoint. Keyword arguments replace those that it holds.
+
+        A relative path that leads nowhere from the working folder starts from the one that the module was made in.
+        """
+        weights_only = args[2] if len(args) > 2 else kwargs.get("weights_only")
+        saved, state = _read_ahead(checkpoint_path, weights_only, cls.__qualname__)
+        source = config.plain(kwargs.get("source"))
+        if isinstance(source, dict) and source.keys() <= set(SPLITS) - {"train"}:
+            kwargs = _without_training(saved, state) | kwargs | {"source": _in_color(source, state.get("color"))}
+        with config.starting_from(state.get("folders", ())):
+            return cast(Self, super().load_from_checkpoint(checkpoint_path, *args, **kwargs))  # type: ignore[misc]
+
+
+def _read_ahead(file: Any, weights_only: bool | None, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A checkpoint's arguments, and its state for the class of this name, which Lightning hands over too late."""
+    start = file.tell() if hasattr(file, "seek") else None
+    contents = pl_load(file, "cpu", weights_only)
+    if start is not None:
+        file.seek(start)
+    return contents.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}), contents.get(name, {})
+
+
+def _without_training(arguments: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """What must replace the saved arguments when the training source is left out."""
+    # There is nothing to divide, and `auto` has to stay the preset that the model was trained with.
+    changed: dict[str, Any] = {"split": None} if "split" in arguments else {}
+    if "pipeline" in arguments and state.get("preset"):
+        spec = {} if arguments["pipeline"] in (None, presets.AUTO) else arguments["pipeline"]
+        if isinstance(spec, dict) and not presets.without_unset(spec).keys() & {"name", "_target_", *presets.STAGES}:
+            changed["pipeline"] = spec | {"name": state["preset"]}
+    return changed
+
+
+def _in_color(source: dict[str, Any], color: str | None) -> dict[str, Any]:
+    """The splits' sources, with each that is only a path, or a list of files, decoded as the training images were."""
+
+    def one(given: Any) -> Any:
+        bare = isinstance(given, str | os.PathLike) or (isinstance(given, list | tuple) and names_images(given))
+        return {"root": given, "color": color} if bare and color not in (None, "rgb") else given
+
+    return {split: one(given) for split, given in source.items()}
+
+
+def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> dict[str, Any]:
     fitted, epochs = builder.fitted, builder.epochs
     return {
-        "format": STATE_FORMAT,
+        "format": STATE_FORMAT if epochs.order.has_selection else 1,
+        "folders": list(builder.data.folders),
+        # An export's default is its own pipeline, and no preset.
+        "preset": None if isinstance(builder.data.source, Exported) else preset,
+        "color": color_of(builder.data.source),
         "classes": builder.data.known_classes,
         "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
         "cursor": epochs.resume.state(trainer),
+        "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
     }
 
 
-def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
-    if "format" not in state:
-        raise ConfigError("This is not the state of a LazyDataModule. Give what its state_dict() returned.")
-    if state["format"] > STATE_FORMAT:
+def check_format(state: dict[str, Any], key: str, owner: str, newest: int) -> None:
+    """Raises unless this is a state that `owner` can read. `key` is one that only its states have."""
+    if state.get("format", 0) > newest:
         raise ConfigError(
             f"The checkpoint's data state has format {state['format']}, from a later release. Upgrade this package."
         )
+    if key not in state:
+        raise ConfigError(f"This is not the state of a {owner}. Give what its state_dict() returned.")
+
+
+def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
+    check_format(state, "cursor", "LazyDataModule", STATE_FORMAT)
     fitted, epochs = builder.fitted, builder.epochs
     builder.data.expect_classes(state["classes"])
     builder.data.trained_split = state.get("split")
@@ -54,6 +119,8 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
     # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
     if trainer := epochs.fitting:
         epochs.resume.load(trainer, state["cursor"])
+    if epochs.fitting or not epochs.trainer:
+        epochs.order.load(state.get("order"))
     # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.
     if not epochs.trainer or (epochs.fitting and "train" in builder.data.streams):
         epochs.next_epoch["train"] = state["next_epoch"]
@@ -103,6 +170,6 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, Pipeline) and value.spec is not None:
-        return _plain(value.spec)
+    if isinstance(value, Pipeline) and (spec := value.to_config()) is not None:
+        return _plain(spec)
     raise TypeError(type(value))

@@ -3,13 +3,16 @@
 Throughout, `where` is the config key that an error message names, such as `data.split.seed`.
 """
 
+import contextlib
+import contextvars
 import functools
 import importlib
 import importlib.resources
 import inspect
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -56,12 +59,50 @@ PARENT_OF = {
     **dict.fromkeys(("size", "stored_size", "normalize"), "pipeline"),
 }
 
+_IN_MEMORY = (
+    "The default storage, memmap, is read through the system's page cache, so what fits in RAM stays "
+    "there, shared by all workers."
+)
+# What other libraries call things, where the nearest name of ours means something else. A value follows a `=`.
+_ANSWERS = {
+    **dict.fromkeys(
+        (f"{parent}.{key}" for parent in ("data", "data.pipeline") for key in ("image_size", "img_size", "crop_size")),
+        "Set data.pipeline.size, as in pipeline={'size': 160}.",
+    ),
+    **dict.fromkeys(("data.in_memory", "data.keep_in_memory", "data.preload"), _IN_MEMORY),
+    **{f"data.storage.name={name}": f"Leave it out. {_IN_MEMORY}" for name in ("ram", "memory", "in_memory")},
+    "data.batch_sampler": "Give data.sampler: repeated, pk, or a function that returns an epoch's order.",
+}
+
+_earlier_folders = contextvars.ContextVar[tuple[str, ...]]("earlier_folders", default=())
+
+
+def start_folders() -> tuple[str, ...]:
+    """Where relative paths may start: the folder that the user ran in, even after Hydra's chdir, then earlier ones."""
+    return tuple(dict.fromkeys([hydra.utils.to_absolute_path("."), *_earlier_folders.get()]))
+
+
+@contextlib.contextmanager
+def starting_from(folders: Iterable[str]) -> Iterator[None]:
+    """In this block, a relative path may also start from these folders, in which a checkpoint's module was made."""
+    token = _earlier_folders.set(tuple(folders))
+    try:
+        yield
+    finally:
+        _earlier_folders.reset(token)
+
 
 def absolute(path: Any, where: str) -> Path:
-    """Makes a path absolute. A relative one starts from the folder that the user ran in, even after Hydra's chdir."""
+    """Makes a path absolute. A relative one starts from the first of `start_folders` that has it, else the first."""
     if not isinstance(path, str | int | os.PathLike) or path in ("", MISSING):
         raise ConfigError(f"{where} is not set to a path (it is {path!r}). Set it, as in {where}=data/photos.")
-    return Path(hydra.utils.to_absolute_path(os.path.expanduser(str(path))))
+    given = Path(os.path.expanduser(str(path)))
+    if given.is_absolute():
+        return given
+    places = [Path(folder, given) for folder in start_folders()]
+    # What comes before a wildcard or a {split} has to exist.
+    found = (place for place in places if os.path.exists(re.split(r"[^/\\]*[*?\[{]", str(place))[0]))
+    return next((place for place in places if os.path.exists(place)), None) or next(found, places[0])
 
 
 def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None:
@@ -70,13 +111,14 @@ def check_keys(given: Iterable[Any], known: Collection[str], where: str) -> None
         if key not in known:
             parent = PARENT_OF.get(key) if where == "data" else None
             hint = f"Did you mean data.{parent}.{key}?" if parent else suggest(key, known)
-            raise ConfigError(f"{where}.{key} is not a known option. {hint}")
+            raise ConfigError(f"{where}.{key} is not a known option. {_ANSWERS.get(f'{where}.{key}', hint)}")
 
 
 def one_of(value: T, options: Collection[Any], where: str) -> T:
     """Returns the value if it is one of the options. Only text is compared by equality, so 1 is not True."""
     if not any(value is option or (isinstance(value, str) and value == option) for option in options):
-        raise ConfigError(f"{where} cannot be {value!r}. {suggest(value, map(str, options))}")
+        hint = _ANSWERS.get(f"{where}={value}".lower()) or suggest(value, map(str, options))
+        raise ConfigError(f"{where} cannot be {value!r}. {hint}")
     return value
 
 

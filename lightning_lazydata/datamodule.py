@@ -1,9 +1,9 @@
 """Lightning's hooks. This wires the rest together, and holds no logic of its own."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -25,11 +25,16 @@ from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream import arguments
+from lightning_lazydata.loading.summary import describe
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.presets import PresetName
 from lightning_lazydata.prepared import DataConfig, DataState
+from lightning_lazydata.sampling.choice import parse_sampler
 from lightning_lazydata.sources.registry import parse_source
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.parse import parse_storage
+from lightning_lazydata.tools import serving
+from lightning_lazydata.tools.info.summary import Summary, summarize
 from lightning_lazydata.tools.preview.run import preview
 
 _GROUPS = {
@@ -37,9 +42,12 @@ _GROUPS = {
 }
 # LightningCLI takes dotted overrides, such as --data.pipeline.size=160, only for a type that names dict.
 _Spec: TypeAlias = dict[str, Any] | Any
+# These names are for editors to complete. The registries decide.
+_StorageName: TypeAlias = Literal["memmap", "hdf5", "lmdb", "pt", "webdataset", "files", "none"]
+_CodecName: TypeAlias = Literal["raw", "png", "jpeg", "float16"]
 
 
-class LazyDataModule(LightningDataModule):
+class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     """Train, validation, test and prediction loaders from a source, through a cache.
 
     A source, storage or codec is a name, `{name: ..., options}`, `{_target_: ...}` or an object.
@@ -62,6 +70,8 @@ class LazyDataModule(LightningDataModule):
         group_by_length: in training, batches hold texts of like length, which cuts padding.
         balance: `classes`, or the name of a field of weights, to draw training samples by.
         samples_per_epoch: how many training samples an epoch draws.
+        sampler: `{name: repeated, times: 3}`, `{name: pk, per_class: 4}`, or a function `(labels, epoch, rng)` that
+            returns an epoch's order as positions in `labels`.
         patches: a window size, or `{size, stride}`, to train on random windows and evaluate on a grid.
         as_dict: gives dict batches, with every field and `index`.
         channels_last: the memory order of images. Their shape is NCHW either way.
@@ -83,23 +93,24 @@ class LazyDataModule(LightningDataModule):
         source: _Spec,
         *,
         split: dict[str, Any] | None = None,
-        pipeline: _Spec = _GROUPS["pipeline"],
-        storage: _Spec = _GROUPS["storage"],
-        codec: _Spec = DEFAULTS["codec"],
+        pipeline: Literal["auto"] | PresetName | _Spec = _GROUPS["pipeline"],
+        storage: _StorageName | _Spec = _GROUPS["storage"],
+        codec: _CodecName | _Spec = DEFAULTS["codec"],
         cache_dir: str | Path | None = DEFAULTS["cache_dir"],
         batch_size: int = DEFAULTS["batch_size"],
         eval_batch_size: int | None = DEFAULTS["eval_batch_size"],
         num_workers: int | str = DEFAULTS["num_workers"],
         seed: int | None = DEFAULTS["seed"],
-        shuffle: bool | str = DEFAULTS["shuffle"],
+        shuffle: bool | Literal["shards"] = DEFAULTS["shuffle"],
         drop_last: bool = DEFAULTS["drop_last"],
         group_by_length: bool = DEFAULTS["group_by_length"],
         balance: str | None = DEFAULTS["balance"],
         samples_per_epoch: int | None = DEFAULTS["samples_per_epoch"],
+        sampler: Literal["repeated", "pk"] | _Spec = DEFAULTS["sampler"],
         patches: _Spec = DEFAULTS["patches"],
         as_dict: bool = DEFAULTS["as_dict"],
         channels_last: bool = DEFAULTS["channels_last"],
-        on_error: str = DEFAULTS["on_error"],
+        on_error: Literal["raise", "skip"] = DEFAULTS["on_error"],
         executor: _Spec = DEFAULTS["executor"],
         collate_fn: Callable[[list[Any]], Any] | None = DEFAULTS["collate_fn"],
         pin_memory: bool | None = DEFAULTS["pin_memory"],
@@ -112,8 +123,6 @@ class LazyDataModule(LightningDataModule):
         given = {name: config.plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         checkpoint.check_restored(given)
-        # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
-        self.save_hyperparameters(checkpoint.storable(given), logger=False)
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         options = LoaderOptions(**{field.name: given[field.name] for field in dataclasses.fields(LoaderOptions)})
@@ -130,10 +139,13 @@ class LazyDataModule(LightningDataModule):
         shares, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
         steps = pipeline_for(indexed, given["pipeline"], self._preset)
         data = DataState(steps, None if indexed is None else DataConfig(indexed, shares, steps, cache, grid), streams)
-        arguments.check_arguments(data, shares, options, grid is not None, cache.skip_unreadable)
+        choice = parse_sampler(given["sampler"], options)
+        arguments.check_arguments(data, shares, options, choice is not None, grid is not None, cache.skip_unreadable)
+        # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
+        self.save_hyperparameters(checkpoint.storable(given), logger=False)
         #: Internal, and free to change in any release. The `lazydata` command works through it.
         self.loader_builder = LoaderBuilder(
-            self, data, options, None if seed is None else config.whole_number(seed, "data.seed", 0)
+            self, data, options, None if seed is None else config.whole_number(seed, "data.seed", 0), choice
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -142,7 +154,7 @@ class LazyDataModule(LightningDataModule):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.loader_builder.describe()})"
+        return f"{type(self).__name__}({describe(self.loader_builder.data, self.batch_size)})"
 
     # Lightning's own makes every loader, which builds the cache.
     __str__ = __repr__
@@ -198,14 +210,25 @@ class LazyDataModule(LightningDataModule):
         return self.loader_builder.loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.save_state(self.loader_builder, self.trainer)
+        return checkpoint.save_state(self.loader_builder, self.trainer, self._preset)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.load_state(self.loader_builder, state_dict)
 
-    def dataloader(self, split: str, stage: str = "eval") -> Loader:
-        """Any split through either live stage. All but the training loader keep the order of `keys(split)`."""
-        return cast(Loader, self.loader_builder.loader(split, stage))
+    def dataloader(self, split: str, stage: str = "eval", *, keys: Iterable[str] | None = None) -> Loader:
+        """Any split through either live stage. All but the training loader keep the order of `keys(split)`.
+
+        With `keys`, it serves only those samples of the split, in that order.
+        """
+        return cast(Loader, self.loader_builder.loader(split, stage, keys))
+
+    def select(self, keys: Iterable[str] | None = None, weights: Any = None) -> None:
+        """From the next epoch on, trains on these samples, drawn in proportion to these weights.
+
+        `weights` go with `keys`, or without them with `keys("train")`. Each call replaces the last, so `select()` goes
+        back to the whole split. Under DDP every rank must call it, and rank 0's arguments hold.
+        """
+        self.loader_builder.select(keys, weights)
 
     def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
         """The split as a map-style Dataset, by default through its own stage."""
@@ -235,6 +258,28 @@ class LazyDataModule(LightningDataModule):
     def skipped(self) -> dict[str, str]:
         """The keys that `on_error="skip"` left out, each with its reason."""
         return self.loader_builder.data.skipped
+
+    @property
+    def mean(self) -> tuple[float, ...] | None:
+        """What `normalize` subtracts, for each channel or for all. None if it is off."""
+        return serving.statistics(self.loader_builder)[0]
+
+    @property
+    def std(self) -> tuple[float, ...] | None:
+        """What `normalize` then divides by."""
+        return serving.statistics(self.loader_builder)[1]
+
+    def denormalize(self, images: Any) -> Any:
+        """Undoes `mean` and `std`, on the images' device, which gives floats in 0-1 to show."""
+        return serving.denormalize(self.loader_builder, images)
+
+    def transform(self, image: Any) -> Any:
+        """The tensor that evaluation would make of one image: a path, a PIL image or an array."""
+        return serving.transform(self.loader_builder, image)
+
+    def info(self) -> Summary:
+        """The report of `lazydata info`, to print. No cache is built."""
+        return summarize(self.loader_builder)
 
     def keys(self, split: str | None = None) -> Sequence[str]:
         """A split's keys in evaluation order. With no split, item i is the key of a batch's `index` value i."""

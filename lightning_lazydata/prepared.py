@@ -18,6 +18,7 @@ import numpy as np
 from lightning_lazydata.batching.patches import Grid, Patches
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
+from lightning_lazydata.config import start_folders, starting_from
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
@@ -76,6 +77,8 @@ class DataConfig:
     pipeline: Pipeline
     given_cache: Cache
     grid: Grid | None = None
+    #: Where the relative paths that are opened late, such as those of split lists, may start.
+    folders: tuple[str, ...] = dataclasses.field(default_factory=start_folders)
 
     @property
     def cache(self) -> Cache:
@@ -92,7 +95,8 @@ class DataConfig:
         `known` has the hashes of an earlier listing's keys. Samples that have come since are then left out, unless
         they are for `predict`, so that they move no other sample to another split.
         """
-        index = self.source.scan()
+        with starting_from(self.folders):
+            index = self.source.scan()
         _check_classes(index.classes, trained_on)
         if not len(index):
             raise ConfigError(f"{self.source.place()} has no samples. Check data.source.")
@@ -114,7 +118,8 @@ class DataConfig:
 
     def assign(self, index: Index) -> Splits:
         derived = CachePaths(self.cache.folder).derived
-        return assign(index, self.split, self.source.anchor, derived, self.source.place())
+        with starting_from(self.folders):
+            return assign(index, self.split, self.source.anchor, derived, self.source.place())
 
     def _check_cacheable(self, count: int) -> None:
         if count * _BUILD_BYTES > usable_memory():
@@ -161,6 +166,7 @@ class DataState(CloudPickleMixin):
 
     def __init__(self, pipeline: Pipeline, config: DataConfig | None, streams: Mapping[str, Stream]) -> None:
         self.pipeline, self._config, self.streams = pipeline, config, dict(streams)
+        self.folders = start_folders()
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: PreparedData | None = None
         #: Data that has to be prepared again, with the same samples in each split.

@@ -30,6 +30,7 @@ drop_last: false
 group_by_length: false
 balance: null             # classes, or a field of weights
 samples_per_epoch: null
+sampler: null             # {name: repeated, times: 3}, {name: pk, per_class: 4}, or a function's _target_
 patches: null             # a window's size, or {size: [h, w], stride: [h, w]}
 as_dict: false
 channels_last: false

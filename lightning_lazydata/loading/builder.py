@@ -1,6 +1,7 @@
 """Builds the datasets and loaders of a DataModule."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
@@ -9,29 +10,28 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_lazydata import config
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.collate import Collator
-from lightning_lazydata.batching.compiled import kernel_report
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Sample
-from lightning_lazydata.errors import BatchError, ConfigError, StepError, byte_size, log, warn
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
 from lightning_lazydata.fitted import FittedState
 from lightning_lazydata.loading.loader import Loader, LoaderConfig
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
+from lightning_lazydata.loading.summary import explain_erasing, holdings, kernel_reports, suggest_shards
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.prepared import DataState
 from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.choice import PK, Custom, SamplerChoice, contradiction
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
-from lightning_lazydata.sampling.samplers import Sampler
-from lightning_lazydata.sampling.training import training_sampler
+from lightning_lazydata.sampling.selection import Selected, positions_of
+from lightning_lazydata.sampling.training import TrainingSamplers
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
-from lightning_lazydata.storage.parse import name_of
 
 
 class DataModuleLike(Protocol):
@@ -49,8 +49,15 @@ class DataModuleLike(Protocol):
 class LoaderBuilder:
     """Puts a DataModule's data, options, fitted state and epochs together into loaders. The command uses it too."""
 
-    def __init__(self, module: DataModuleLike, data: DataState, options: LoaderOptions, seed: int | None) -> None:
-        self._module, self.data, self.options = module, data, options
+    def __init__(
+        self,
+        module: DataModuleLike,
+        data: DataState,
+        options: LoaderOptions,
+        seed: int | None,
+        sampler: SamplerChoice = None,
+    ) -> None:
+        self._module, self.data, self.options, self._sampler = module, data, options, sampler
         self.epochs = EpochTracker(module, seed)
         self.fitted = FittedState(data, self.epochs)
         self._announced = ""
@@ -84,8 +91,9 @@ class LoaderBuilder:
             self.data.prepare(self._check_before_build)
 
     def _check_before_build(self, index: Index, splits: Splits, tried: dict[int, Sample]) -> None:
-        if "train" in splits.rows:
-            training_sampler(index, splits["train"], self.options)
+        # The user's function is called only for an epoch that is due, and with the samples that it will draw from.
+        if "train" in splits.rows and not isinstance(self._sampler, Custom):
+            self._samplers(index, splits["train"]).get(1, None, 0, 0)
         if self.data.config.grid:
             return
         trainer = self.epochs.trainer
@@ -99,6 +107,25 @@ class LoaderBuilder:
                     raise
                 warn(f"Loaders with the {stage} stage will fail. {error}")
 
+    def _samplers(self, index: Index, rows: Array) -> TrainingSamplers:
+        return TrainingSamplers(index, rows, self.options, self._sampler, self.batch_size("train"))
+
+    def select(self, keys: Iterable[str] | None, weights: Any) -> None:
+        """Has training draw from these samples from the next epoch on. Every rank must call it, and rank 0's holds."""
+        self.data.require_index("train")
+        samples, splits = self.data.listed()
+        chosen: Selected | ConfigError
+        try:
+            if weights is not None and isinstance(self._sampler, PK | Custom):
+                raise contradiction(self._sampler, "select's weights")
+            chosen = Selected.of(samples.index, splits["train"], keys, weights)
+        except ConfigError as error:
+            # Raised on one rank alone, it would leave the others waiting.
+            chosen = error
+        if isinstance(chosen := distributed.from_rank_zero(self.epochs.trainer, chosen), ConfigError):
+            raise chosen
+        self.epochs.order.pending = chosen
+
     def setup(self) -> None:
         """Gives every rank the seed and the data of rank 0, and logs a summary. Every rank must call it."""
         trainer = self.epochs.trainer
@@ -111,52 +138,18 @@ class LoaderBuilder:
                 handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, {}))
                 if not leads:
                     self.data.follow(handle, self.prepare)
+                # Before the ranks met, each may have selected other samples.
+                self.epochs.order = distributed.from_rank_zero(trainer, self.epochs.order)
         if distributed.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
             self._announced = summary
             log.info("%s", summary)
-            self._suggest_shards()
-
-    def _holdings(self) -> str:
-        data = self.data
-        splits = [f"{split} streams from {stream.place()}" for split, stream in data.streams.items()]
-        if not data.has_index:
-            return f"{', '.join(splits)}; {data.pipeline}"
-        splits += [f"{split} {size:,}" for split, size in data.known_sizes.items()] or ["not listed yet"]
-        cache = data.config.cache
-        return f"{', '.join(splits)}; storage {name_of(cache.storage)} ({name_of(cache.codec)}); {data.pipeline}"
+            explain_erasing(self.data.pipeline)
+            if self.data.has_index and self.options.shuffle is True:
+                suggest_shards(self.data.prepared().samples)
 
     def _summary(self) -> str:
         workers = self.workers(next(iter(self.data.known_sizes or self.data.streams)))
-        return "; ".join([self._holdings(), *self._kernel_reports(), f"workers {workers}"])
-
-    def _kernel_reports(self) -> list[str]:
-        """For each live stage that works on images, whether it is compiled."""
-        sample, at_hand = None, True
-        if self.data.has_index:
-            samples, rows = self.data.prepared().samples, next(iter(self.data.prepared().splits.rows.values()))
-            sample = next(samples.fetch(rows[:1], [None])) if samples.lazy else None
-            at_hand = samples.lazy or (self.data.config.source.in_place and not self.data.config.cache.storage)
-        stages = [self.data.pipeline.stage(name) for name in ("train", "eval")]
-        has_images = "image" in sample if sample else any(step.takes != "sample" for s in stages for step in s.steps)
-        return [kernel_report(stage, sample, at_hand) for stage in stages if has_images]
-
-    def describe(self) -> str:
-        """What the module holds, as far as that is known without looking at the source."""
-        data = self.data
-        place = [data.source.place()] if data.has_index else []
-        classes = [f"{len(data.known_classes):,} classes"] if data.known_classes else []
-        return "; ".join([*place, *classes, self._holdings(), f"batch size {self.batch_size('train')}"])
-
-    def _suggest_shards(self) -> None:
-        if not self.data.has_index or self.options.shuffle is not True:
-            return
-        if (size := self.data.prepared().samples.stored_bytes()) > (memory := system.usable_memory()):
-            log.info(
-                "the data takes about %s, more than the %s of RAM, so a global shuffle will wait for the disk; "
-                "data.shuffle=shards keeps reads close together",
-                byte_size(size),
-                byte_size(memory),
-            )
+        return "; ".join([holdings(self.data), *kernel_reports(self.data), f"workers {workers}"])
 
     def image_format(self) -> ImageFormat:
         return ImageFormat(self.fitted.normalization(), self.options.channels_last)
@@ -181,14 +174,16 @@ class LoaderBuilder:
             fields["features"] = dataclasses.replace(fields["features"], categories=encoding.code_counts)
         return fields
 
-    def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
+    def dataset(self, split: str, stage: str | None = None, keys: Iterable[str] | None = None) -> SplitDataset:
         self.data.require_index(split)
         live = self.data.pipeline.stage(config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
         prepared, options = self.data.prepared(), self.options
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
         collator = Collator.of(prepared.samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        if keys is not None:
+            rows = rows[positions_of(keys, prepared.samples.index, rows, split)]
         if split != "predict":
-            self._check_split(trains=split == live.name == "train")
+            self._check_split(trains=split == live.name == "train" and keys is None)
         return SplitDataset(collator, rows, self.image_format(), self.epochs.seed)
 
     def _check_split(self, trains: bool) -> None:
@@ -224,25 +219,26 @@ class LoaderBuilder:
         steps = -(-size // (batch_size * distributed.rank_and_world(trainer)[1]))
         return options.workers(steps, batch_bytes, distributed.ranks_on_node(trainer))
 
-    def loader(self, split: str, stage: str) -> Any:
-        """A `Loader`, or for a stream a `StreamLoader`."""
-        if split in self.data.streams:
+    def loader(self, split: str, stage: str, keys: Iterable[str] | None = None) -> Any:
+        """A `Loader`, or for a stream a `StreamLoader`. With `keys`, it serves those samples in that order."""
+        if split in self.data.streams and keys is None:
             return self._stream_loader(split, config.one_of(stage, ("train", "eval"), "stage"))
-        if not self.data.has_index:
+        if not self.data.has_index and keys is None:
             raise ConfigError(
                 f"There is no {split} split, and none can be carved from a stream. Give it a source: "
                 f"source={{'train': ..., '{split}': ...}}."
             )
         self._prepare_if_needed()
-        dataset = self.dataset(split, stage)
-        if split == stage == "train":
-            step = self.batch_size("train") * distributed.rank_and_world(self.epochs.trainer)[1]
-            sampler, data = training_sampler(dataset.collator.samples.index, dataset.rows, self.options, step)
-            sampling = SamplingConfig(split, stage, sampler, self.batch_size("train"), self.options.drop_last, data)
+        dataset = self.dataset(split, stage, keys)
+        if split == stage == "train" and keys is None:
+            samplers = self._samplers(dataset.collator.samples.index, dataset.rows)
+            sampling = SamplingConfig(split, stage, len(dataset), self.batch_size("train"), samplers)
+            # Its errors belong here, and not in the first call of `len`.
+            self.epochs.sampler(sampling)
         else:
-            sampling = SamplingConfig(
-                split, stage, Sampler(len(dataset), len(dataset)), self.batch_size("eval"), False, ""
-            )
+            # Under a name of their own, passes over some keys leave the split's count of epochs alone.
+            name = split if keys is None else f"the given keys of {split}"
+            sampling = SamplingConfig(name, stage, len(dataset), self.batch_size("eval"))
         return Loader(
             dataset, LoaderConfig(sampling, self.epochs, self.options, self.workers(split, stage), self._batch_stage())
         )

@@ -14,13 +14,13 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.config import DEFAULTS
+from lightning_lazydata.errors import warn
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.worker_pool import EpochPlan, WorkerPool
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
-from lightning_lazydata.sampling.resume import overruns_epoch
 
 LARGE_BATCH_BYTES = 64 << 20
 
@@ -56,6 +56,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
     def set_epoch(self, epoch: int) -> None:
         """The least epoch of the next pass. Fabric calls this with a count of its own, which a choice overrules."""
         self.epoch = 0 if self._ever_chosen else epoch
+        self.config.epochs.before_epoch(self.config.sampling)
 
     def batches(self) -> Iterator[list[int]]:
         """The latest pass, as places in the loader's dataset."""
@@ -79,7 +80,7 @@ class _BatchSamplerView:
         return self.sampler.batches()
 
     def __len__(self) -> int:
-        return self.sampler.config.epochs.epoch_steps(self.sampler.config.sampling).steps
+        return self.sampler.config.epochs.batch_sampler(self.sampler.config.sampling).epoch_steps.steps
 
 
 class Loader(DataLoader[Any]):
@@ -109,20 +110,22 @@ class Loader(DataLoader[Any]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """See `state_dict`."""
+        if self.config.sampling.trains and self.config.epochs.trainer is None:
+            warn(
+                "A training loader is being resumed without its LazyDataModule, which holds its position, so it "
+                "starts a pass from the beginning. Give the Trainer the module itself, or for several, "
+                "Combined(labelled=dm1, unlabelled=dm2)."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_iterator": None, "worker_init_fn": None}
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls iter() before
         # it has restored its progress.
         epochs, sampling, collator = self.config.epochs, self.config.sampling, self.dataset.collator
-        batch_sampler, position = self.sampler.last_pass = epochs.begin(
-            sampling, self.sampler.chosen, self.sampler.epoch
-        )
-        self.sampler.chosen = None
-        if sampling.trains and epochs.fitting and not position.consumed and overruns_epoch(epochs.fitting):
-            return
+        batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
+        self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
         device = distributed.accelerator(epochs.trainer)
         stage = self.config.batch_stage if sampling.trains else None
         prefetcher = DevicePrefetcher(
@@ -135,10 +138,12 @@ class Loader(DataLoader[Any]):
         with contextlib.closing(made), contextlib.closing(downloads):
             seeds = map(collator.seeds, self._requests(plan, position)) if stage else itertools.repeat([])
             batches = prefetcher(map(Collated, made, seeds))
-            for _ in range(batch_sampler.epoch_steps.steps):
+            reached = position
+            for _ in range(steps):
                 next(downloads, None)
                 if recorded is not None:
                     next(recorded)
+                epochs.count_batch(sampling, reached := batch_sampler.epoch_steps.after(reached))
                 yield next(batches)
 
     def _requests(self, plan: EpochPlan, position: Position) -> Iterator[BatchRequest]:

@@ -52,7 +52,8 @@ class LoaderOptions(system.CloudPickleMixin):
             self.samples_per_epoch = config.whole_number(self.samples_per_epoch, "data.samples_per_epoch")
         if not isinstance(self.balance, str | None):
             raise ConfigError(
-                f"data.balance cannot be {self.balance!r}. Give 'classes', or the name of a field of weights."
+                f"data.balance cannot be a {type(self.balance).__name__}. Give 'classes', or the name of a field of "
+                "weights. For an array of weights, call dm.select(weights=...)."
             )
         if not isinstance(self.timeout, numbers.Real) or self.timeout < 0:
             raise ConfigError(f"data.timeout cannot be {self.timeout!r}. Give seconds, or 0 for none.")

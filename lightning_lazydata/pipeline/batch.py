@@ -49,6 +49,12 @@ def parse_batch(spec: Any) -> tuple[Step, ...]:
     return steps
 
 
+def erases_to_black(steps: Sequence[Step]) -> bool:
+    """Whether there is a RandomErasing that fills with 0, which is the mean only after normalizing."""
+    erasers = (part for step in steps for part in _parts(step.transform) if vision.stock_name(part) == "RandomErasing")
+    return any(eraser.value in (0, [0]) for eraser in erasers)
+
+
 def _normalizes(part: Any) -> bool:
     kind = type(part)
     return kind.__name__ == "Normalize" and kind.__module__.startswith(("torchvision.", "kornia."))

@@ -2,18 +2,49 @@
 
 import copy
 import dataclasses
+import warnings
+from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, log
+from lightning_lazydata.errors import ConfigError, log, warn
 from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.batch import parse_batch
 from lightning_lazydata.pipeline.checks import RangeCheck
+from lightning_lazydata.pipeline.describe import as_config, fingerprints
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
 from lightning_lazydata.pipeline.parsing import parse_with_form
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.step import Step
 
 _P = TypeVar("_P", bound="Pipeline")
+_FROM_COMPOSE = "lightning_lazydata.Pipeline.from_compose"
+
+
+def _warns(method: str) -> Any:
+    def edit(self: "_Transforms", *arguments: Any) -> Any:
+        warn(
+            "This edits only a copy of the pipeline's steps. To change them, make a new one, as in dm.pipeline = "
+            "Pipeline(fixed=old.fixed, train=[*old.train, step], eval=old.eval, normalize=old.normalize)."
+        )
+        return getattr(list, method)(self, *arguments)
+
+    return edit
+
+
+class _Transforms(list[Any]):
+    """A list of a stage's transforms. It is a copy, so editing it gives a warning."""
+
+    append, extend, insert, remove, pop, clear, __setitem__, __delitem__ = map(
+        _warns, ("append", "extend", "insert", "remove", "pop", "clear", "__setitem__", "__delitem__")
+    )
+
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> Self:
+        return cls(step.transform for step in steps)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (list(self),)
 
 
 class Pipeline:
@@ -48,9 +79,10 @@ class Pipeline:
         self.batch_steps = parse_batch(batch)
         # The config that makes this pipeline again, if it was made from one.
         self.spec: dict[str, Any] | None = None
+        self._described = as_config({**given, "batch": batch, "normalize": normalize})
 
     @classmethod
-    def preset(cls, name: str, **options: Any) -> Self:
+    def preset(cls, name: presets.PresetName | str, **options: Any) -> Self:
         """A shipped pipeline. Its options are `size` (of crops), `stored_size` (follows `size`) and `normalize`."""
         config.check_keys(options, ("size", "stored_size", "normalize"), "data.pipeline")
         presets.preset_config(name)
@@ -64,10 +96,30 @@ class Pipeline:
         The non-random steps that both start with are cached, and the stages are logged. As in torchvision, a function
         here takes the image.
         """
-        pipeline = cls()
-        pipeline.steps, pipeline.normalization = compose.divide(train, eval)
+        pipeline = cls._divided(train, eval)
         log.info("%s", pipeline)
-        return pipeline
+        return replaced(pipeline, _described=as_config({"_target_": _FROM_COMPOSE, "train": train, "eval": eval}))
+
+    @classmethod
+    def _divided(cls, train: Any, eval: Any) -> Self:
+        steps, normalization = compose.divide(train, eval)
+        return replaced(cls(), steps=steps, normalization=normalization)
+
+    def to_config(self) -> dict[str, Any] | None:
+        """Internal: a config that makes this pipeline again. None if there is none, as with a function for a step."""
+        if self.spec is not None or (spec := self._described) is None:
+            return self.spec
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if "_target_" in spec:
+                    again = Pipeline._divided(*config.instantiate([spec["train"], spec["eval"]], "data.pipeline"))
+                else:
+                    again = parse_pipeline(spec, "plain")
+            old, new = (list(fingerprints({**one.steps, "batch": one.batch_steps})) for one in (self, again))
+        except Exception:
+            # A constructor may refuse its own attributes in any way.
+            return None
+        return spec if (old, self.normalization) == (new, again.normalization) else None
 
     def stage(self, name: str) -> Stage:
         """Internal: the steps of `fixed`, `train` or `eval`, ready to run."""
@@ -75,19 +127,19 @@ class Pipeline:
 
     @property
     def fixed(self) -> list[Any]:
-        return [step.transform for step in self.steps["fixed"]]
+        return _Transforms.of(self.steps["fixed"])
 
     @property
     def train(self) -> list[Any]:
-        return [step.transform for step in self.steps["train"]]
+        return _Transforms.of(self.steps["train"])
 
     @property
     def eval(self) -> list[Any]:
-        return [step.transform for step in self.steps["eval"]]
+        return _Transforms.of(self.steps["eval"])
 
     @property
     def batch(self) -> list[Any]:
-        return [step.transform for step in self.batch_steps]
+        return _Transforms.of(self.batch_steps)
 
     @property
     def normalize(self) -> str | dict[str, list[float]] | None:

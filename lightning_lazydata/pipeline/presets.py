@@ -1,12 +1,16 @@
 """Reads pipeline configs: loads the presets in `conf/data/pipeline`, and fills in `$size` and `$stored_size`."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 
 AUTO = "auto"
+#: For editors. The files in `conf/data/pipeline` decide.
+PresetName = Literal[
+    "cifar", "detection", "imagenet", "imagenet_strong", "keypoints", "plain", "segmentation", "text", "whole"
+]
 STAGES = ("fixed", "train", "eval")
 _SIZES = ("size", "stored_size")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_lazydata.core.sample import Array
-from lightning_lazydata.sampling.samplers import Sampler
+from lightning_lazydata.sampling.samplers import SamplerLike
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class EpochSteps:
     @property
     def steps(self) -> int:
         return self.size // self.batch if self.drop_last else -(-self.size // self.batch)
+
+    def rest(self, consumed: int) -> "EpochSteps":
+        """What is left of an epoch after `consumed` samples."""
+        return EpochSteps(self.size - consumed, self.batch, self.drop_last)
 
     def take(self, consumed: int) -> int:
         """The number of samples, of all ranks, in the step that follows `consumed` samples."""
@@ -87,7 +91,7 @@ class BatchRequest:
 class BatchSampler:
     """Gives one rank its samples for any step. It works with every sampler."""
 
-    sampler: Sampler
+    sampler: SamplerLike
     epoch_steps: EpochSteps
     seed: int
     rank: int
@@ -107,5 +111,5 @@ class BatchSampler:
 
     def borrowed(self, consumed: int = 0) -> int:
         """How many repeats the rest of an epoch has, made so that every rank has a sample at every step."""
-        rest = EpochSteps(self.epoch_steps.size - consumed, self.epoch_steps.batch)
+        rest = self.epoch_steps.rest(consumed)
         return 0 if self.epoch_steps.drop_last else max(0, self.world * rest.steps - rest.size)

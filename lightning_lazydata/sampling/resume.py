@@ -9,9 +9,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
-from lightning_lazydata.errors import warn
+from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.sampling.batch_sampler import EpochSteps, Position
 
 
@@ -25,9 +26,45 @@ def overruns_epoch(trainer: Trainer) -> bool:
 
     It does so if no validation is due at that epoch's end. The batch would get an optimizer step of its own.
     """
-    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher  # noqa: SLF001
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
     restored = loop.restarting and not loop.restarted_on_train_batch_end
     return bool(restored and _progress(trainer).is_last_batch and fetcher and fetcher.fetched)
+
+
+def is_restarting(trainer: Trainer) -> bool:
+    """Whether Lightning has yet to settle if the epoch that it restored is over."""
+    return bool(trainer.fit_loop.restarting)
+
+
+def at_first_batch(trainer: Trainer) -> bool:
+    """Whether the Trainer has begun no batch of its epoch."""
+    return not _progress(trainer).current.ready
+
+
+def reread_epoch_length(trainer: Trainer) -> None:
+    """Has the Trainer take up a new length of its training loader, which it reads only when it makes the loader.
+
+    `reload_dataloaders_every_n_epochs` would do that too. But it restarts the workers, comes before
+    `on_train_epoch_start`, and miscounts when a longer epoch follows a resume from an epoch's last batch.
+    """
+    loop, settings = trainer.fit_loop, vars(trainer)
+    combined, fetcher, limit = loop._combined_loader, loop._data_fetcher, settings["limit_train_batches"]
+    if combined is None or fetcher is None or combined.limits is None:
+        return
+    for number, length in enumerate(map(sized_len, combined.flattened)):
+        if length:
+            combined.limits[number] = min(length, limit) if isinstance(limit, int) else max(1, int(length * limit))
+    if (steps := sized_len(combined)) is None or steps == loop.max_batches:
+        return
+    loop.max_batches = fetcher.length = steps
+    interval = settings["val_check_interval"]
+    if isinstance(interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(1, int(steps * interval))
+    elif (trainer.val_check_batch or 0) > steps and trainer.check_val_every_n_epoch and trainer.enable_validation:
+        raise ConfigError(
+            f"An epoch now has {steps} steps, fewer than the Trainer's val_check_interval={interval}, so it would "
+            "never validate. Give val_check_interval as a fraction, or set data.samples_per_epoch."
+        )
 
 
 @dataclass(frozen=True)
@@ -82,9 +119,20 @@ class ResumeTracker:
     def _saved_for(self, trainer: Trainer | None) -> ResumeState | None:
         return self._saved if trainer is not None and _progress(trainer) is self._progress else None
 
-    def _awaits_counter(self, saved: ResumeState) -> bool:
+    def awaits_counter(self) -> bool:
         """Whether Lightning has yet to restore its counter, as in `on_fit_start`, where a model may read a batch."""
-        return self._restored and self._progress.total.processed < saved.processed
+        return self._restored and self._saved is not None and self._progress.total.processed < self._saved.processed
+
+    def follows(self, trainer: Trainer | None) -> bool:
+        """Whether this Trainer has begun a pass, or restored one."""
+        return self._saved_for(trainer) is not None
+
+    def go_on(self, position: Position, epoch_steps: EpochSteps, fingerprint: str) -> None:
+        """Right after `start`, notes that the pass has another sampler on purpose."""
+        assert self._saved is not None
+        self._saved = dataclasses.replace(
+            self._saved, position=position, epoch_steps=epoch_steps, fingerprint=fingerprint
+        )
 
     def seed(self, trainer: Trainer | None) -> int | None:
         """The seed that this Trainer's run has been using."""
@@ -95,7 +143,7 @@ class ResumeTracker:
         """The position of the Trainer's next batch."""
         progress = _progress(trainer)
         processed = int(progress.total.processed)
-        if (old := self._saved_for(trainer)) and self._awaits_counter(old):
+        if (old := self._saved_for(trainer)) and self.awaits_counter():
             return epoch_steps.settled(old.position)
         if old:
             position = self._carried_over(
@@ -134,7 +182,7 @@ class ResumeTracker:
     def state(self, trainer: Trainer | None) -> dict[str, Any] | None:
         if (saved := self._saved_for(trainer)) is None:
             return None
-        return (saved if self._awaits_counter(saved) else saved.advanced(self._progress.total.processed)).to_stored()
+        return (saved if self.awaits_counter() else saved.advanced(self._progress.total.processed)).to_stored()
 
     def load(self, trainer: Trainer, state: dict[str, Any] | None) -> None:
         self._progress, self._restored = _progress(trainer), True

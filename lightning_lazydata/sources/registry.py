@@ -20,6 +20,7 @@ from lightning_lazydata.sources.containers.webdataset import WebDataset
 from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.image_files import ImageFiles, color_of, names_images
 from lightning_lazydata.sources.image_folder import ImageFolder
 from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines.source import Lines
@@ -50,8 +51,10 @@ def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source | None,
 
     If every split is a stream, the source is None. `scratch` is the folder for derived files.
     """
-    parts, keys, streams = [], [], dict[str, Stream]()
+    parts, keys, streams = list[tuple[Source, str | None]](), [], dict[str, Stream]()
     for split, given, where in _by_split(spec):
+        if split == "predict":
+            given = _image_files(given, color_of(parts[0][0]) if parts else None) or given
         for one, key in (listed := _listed(given, where)):
             with errors_at(key):
                 source = _one(one, key)
@@ -85,6 +88,14 @@ def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
             )
         elif given is not None:
             yield split, given, f"{_WHERE}.{split}"
+
+
+def _image_files(given: Any, color: str | None) -> ImageFiles | None:
+    """The source of an image file or a list of them, also as `{root: ..., color: ...}`. For all else, None."""
+    if isinstance(given, dict) and given.keys() <= {"root", "color"}:
+        given, color = given.get("root"), given.get("color", color)
+    files = given if isinstance(given, list | tuple) else [given]
+    return ImageFiles(files, color or "rgb") if names_images(files) else None
 
 
 def _is_one_source(spec: dict[str, Any]) -> bool:

@@ -148,8 +148,8 @@ def _file_name(key: str) -> str:
 
 def _root_spellings(folder: Path) -> list[str]:
     """The folder's absolute path and, if it is inside the working folder, its relative one."""
-    start = config.absolute(".", "")
-    return [str(folder), *([str(folder.relative_to(start))] if folder.is_relative_to(start) else [])]
+    starts = (start for start in config.start_folders() if folder.is_relative_to(start))
+    return [str(folder), *(str(folder.relative_to(start)) for start in starts)]
 
 
 # How a line may name a key, in order of precedence. Lists such as VOC's and Food-101's leave out the extension.

@@ -16,7 +16,7 @@ from support.training import SaveEverywhere, quiet_trainer
 from lightning_lazydata import Pipeline, Tokenize, prepared
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
-from lightning_lazydata.sampling.samplers import LengthGroupedSampler
+from lightning_lazydata.sampling.samplers import LengthGroupedSampler, Sampler
 from lightning_lazydata.storage.parse import STORAGES
 
 
@@ -184,7 +184,7 @@ def test_ranks_share_each_step_of_like_lengths(count, world, batch, shuffle):
     lengths, pace = np.random.default_rng(0).integers(1, 100, count), EpochSteps(count, world * batch)
     steps = []
     for rank in range(world):
-        order = LengthGroupedSampler(count, count, shuffle, lengths=lengths, step=pace.batch)
+        order = LengthGroupedSampler(Sampler(count, count, shuffle), lengths, pace.batch, bool(shuffle))
         schedule = BatchSampler(order, pace, 0, rank, world)
         steps.append([schedule.samples(pace.after(Position(), step))[0] for step in range(pace.steps)])
     assert all(1 <= len(part) <= batch for own in steps for part in own)

@@ -174,4 +174,4 @@ def test_another_objects_state_is_refused(photos):
 
 def test_a_state_of_a_later_format_asks_for_an_upgrade(tmp_path):
     with pytest.raises(ConfigError, match="Upgrade"):
-        resumed_from({"format": 2}, tmp_path)
+        resumed_from({"format": 3}, tmp_path)

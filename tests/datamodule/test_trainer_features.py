@@ -30,7 +30,6 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
-from lightning_lazydata.sampling.samplers import Sampler
 
 
 @pytest.fixture
@@ -107,7 +106,7 @@ def test_the_bias_of_sync_dist_is_reported_only_past_a_thousandth(monkeypatch, s
     monkeypatch.setattr(distributed, "rank_and_world", lambda trainer: (0, world))
     monkeypatch.setattr(EpochTracker, "trainer", quiet_trainer())
     with our_warnings() as messages:
-        EpochTracker(None, 0).begin(SamplingConfig("val", "eval", Sampler(size, size), 4, False, ""), None, 0)
+        EpochTracker(None, 0).begin(SamplingConfig("val", "eval", size, 4), None, 0)
     assert ["too high" in message for message in messages] == [True] * warned
 
 

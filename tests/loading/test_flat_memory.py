@@ -69,6 +69,17 @@ def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
     assert 40 < beyond_the_key <= 64
 
 
+@pytest.mark.parametrize(
+    "sampler", ["repeated", {"name": "pk", "per_class": 256}, lambda labels, *_: np.argsort(labels)]
+)
+def test_neither_a_sampler_nor_a_selection_travels_to_a_spawned_worker(sampler):
+    dm = numbers(6000, sampler=sampler)
+    dm.select(dm.keys("train")[::2])
+    loader = dm.train_dataloader()
+    features, _ = next(iter(loader))
+    assert len(features) == 512 and len(pickle.dumps(loader.dataset.collator)) < 5000
+
+
 @pytest.mark.parametrize(("storage", "count"), [("memmap", 6000), ("none", 30000)])
 def test_a_spawned_worker_or_rank_gets_the_index_as_a_path_and_maps_it(storage, count):
     collator = numbers(count, storage=storage).dataset("train").collator

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.common import REPOSITORY, code_blocks, draw_photos
 
-from lightning_lazydata import LazyDataModule
+from lightning_lazydata import Combined, LazyDataModule
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -76,7 +76,7 @@ def test_the_batch_stage_example_mixes_labels(names):
 
 
 def test_the_recipes_run(names):
-    folds, frozen, augmented = code_blocks("docs/recipes.md", "python")
+    folds, frozen, augmented = code_blocks("docs/recipes.md", "python")[:3]
     exec(folds, names)
     assert len({score["loss"] for score in names["scores"]}) == 5
     exec(frozen, names)
@@ -84,6 +84,27 @@ def test_the_recipes_run(names):
     exec(augmented, names)
     assert list(names["predictions"]) == list(names["dm"].keys("test"))
     assert not torch.equal(*names["passes"][:2])
+
+
+@pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
+@pytest.mark.parametrize(("block", "steps"), [(3, 2 * 2), (4, 1 + 2 + 3), (5, 2 * 3)], ids=["pk", "active", "fixmatch"])
+def test_the_recipes_for_sampling_train(names, block, steps):
+    exec(code_blocks("docs/recipes.md", "python")[block], names)
+    assert names["trainer"].global_step == steps
+    assert all(weights.isfinite().all() for weights in names["trainer"].model.parameters())
+
+
+def test_the_sampling_page_runs(names, tmp_path):
+    samplers, selections, several = code_blocks("docs/sampling.md", "python")
+    modules = [eval(line, {"LazyDataModule": LazyDataModule}) for line in samplers.splitlines()]
+    assert [len(dm.train_dataloader().sampler) for dm in modules] == [17, 16, 17]
+    keys = (dm := modules[0]).keys("train")
+    names |= {"dm": dm, "labelled": keys[:5], "losses": [1] * 17, "hard": keys[:2], "hard_losses": [1, 2]}
+    exec(selections, names := names | {"pool": keys[5:], "Combined": Combined, "LazyDataModule": LazyDataModule})
+    assert len(names["loader"].dataset) == 12
+    draw_photos(tmp_path / "data" / "sketches", {"daisy": 3})
+    exec(several, names)
+    assert len(names["labels"]) == 17
 
 
 def test_a_project_laid_out_like_the_template_takes_the_configs_of_the_page(names, tmp_path):

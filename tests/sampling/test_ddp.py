@@ -11,7 +11,7 @@ import shutil
 import pytest
 from support import ddp
 from support.common import REPOSITORY, noise, save_image
-from support.ddp import BALANCED, Grow, Reporter, launch, ranked
+from support.ddp import BALANCED, DRAWS, Grow, Reporter, drawing, launch, ranked
 from support.training import SaveEverywhere, Seen, data, fit, keys_of, our_warnings, quiet_trainer
 
 from lightning_lazydata import LazyDataModule
@@ -24,15 +24,15 @@ class Checks:
         self.whole = self.single("fit")["train"]
 
     def single(self, action, settings=None, **arguments):
-        model, trainer = Reporter(), quiet_trainer(max_epochs=2, **(settings or {}))
-        getattr(trainer, action)(model, ranked(self.photos, 1, **arguments))
+        model, trainer = Reporter(), quiet_trainer(**({"max_epochs": 2} | (settings or {})))
+        getattr(trainer, action)(model, drawing(self.photos, 1, **arguments))
         return model.steps | {"metrics": trainer.callback_metrics}
 
     def check(self, name):
         self.ranks = [json.loads((self.folder / f"{name}-{rank}.json").read_text()) for rank in range(self.world)]
         assert not any(report.get("warnings") for report in self.ranks[1:])
         self.warnings = self.ranks[0].get("warnings")
-        getattr(self, f"check_{name}")()
+        self.check_draw(name) if "draw_" in name else getattr(self, f"check_{name}")()
 
     def steps(self, stage):
         """The samples of each step, from all ranks, which must have taken as many steps."""
@@ -89,6 +89,18 @@ class Checks:
     def check_resume_balance(self):
         self.assert_steps("train", self.single("fit", **BALANCED)["train"][2:])
 
+    def check_draw(self, name):
+        resumes, _, kind = name.partition("draw_")
+        arguments, callbacks = DRAWS[kind]
+        alone = self.single("fit", {"callbacks": list(callbacks), "max_epochs": 3}, **arguments)["train"]
+        self.assert_steps("train", alone[2:] if resumes else alone)
+        assert not any("changed" in message for message in self.warnings)
+        if kind == "pk":
+            assert {len({sample[1] for sample in batch}) for report in self.ranks for batch in report["train"]} == {1}
+
+    def check_select_before_the_ranks_meet(self):
+        assert sorted(keys_of(self.steps("train"))) == sorted(ranked(self.photos, 1).keys("train")[::3])
+
     def check_overfit(self):
         assert [keys_of([step]) for step in self.steps("train")] == [sorted(keys_of([s])) for s in self.whole[:2]] * 2
 
@@ -144,10 +156,15 @@ def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
         run_and_check(photos, tmp_path, [(strategy, world, name) for name in names])
 
 
+def test_samplers_select_and_combined_on_2_ranks_have_the_samples_of_one_process(photos, tmp_path):
+    names = [f"{resumes}draw_{kind}" for kind in DRAWS for resumes in ("", "resume_")]
+    run_and_check(photos, tmp_path, [("cluster", 2, name) for name in (*names, "select_before_the_ranks_meet")])
+
+
 def test_ddp_spawn_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
     """A spawned rank takes seconds to start, so most come from a fork server, through the same launcher."""
     plans = [("ddp_spawn", 2, "fit")]
-    plans += [("forkserver", 2, name) for name in ("resume", "test", "predict")]
+    plans += [("forkserver", 2, name) for name in ("resume", "test", "predict", "draw_combined")]
     plans += [("forkserver", 3, name) for name in ("fit", "validate", "predict", "resume_from_2_ranks")]
     run_and_check(photos, tmp_path, plans)
 

@@ -16,11 +16,13 @@ from support.training import (
     Estimating,
     Recorder,
     SaveEverywhere,
+    Selecting,
     Watched,
     assert_resumes,
     batches_before,
     data,
     fit,
+    growing,
     keys_of,
     our_warnings,
     quiet_trainer,
@@ -86,12 +88,24 @@ GRID = {
     "reloaded_loaders": ({"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}, {}, 8),
     "drop_last_and_shards": ({"max_epochs": 2}, {"drop_last": True, "shuffle": "shards"}, 6),
     "balance_and_samples_per_epoch": ({"max_epochs": 2}, {"balance": "classes", "samples_per_epoch": 17}, 10),
+    "repeated": ({"max_epochs": 2}, {"sampler": "repeated"}, 8),
+    "pk": ({"max_steps": 7}, {"sampler": {"name": "pk", "per_class": 2}}, 7),
+    "function": ({"max_epochs": 3}, {"sampler": growing}, 9),
+    "function_and_max_steps": ({"max_steps": 8, "limit_val_batches": 0}, {"sampler": growing}, 8),
+    "select": ({"max_epochs": 4, "callbacks": [Selecting()]}, {}, 11),
+    "select_and_reload": (
+        {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "callbacks": [Selecting()]},
+        {},
+        10,
+    ),
+    "select_weights": ({"max_steps": 8, "limit_train_batches": 0.8, "callbacks": [Selecting(weighted=True)]}, {}, 8),
 }
 
 
 @pytest.mark.parametrize(("settings", "arguments", "length"), GRID.values(), ids=GRID)
 def test_every_checkpoint_resumes_exactly_and_reads_nothing_to_skip(photos, tmp_path, settings, arguments, length):
-    whole = fit(data(Watched(photos), **arguments), callbacks=[SaveEverywhere(tmp_path)], **settings)
+    saving = settings | {"callbacks": [*settings.get("callbacks", ()), SaveEverywhere(tmp_path)]}
+    whole = fit(data(Watched(photos), **arguments), **saving)
     checkpoints = [path for path in sorted(tmp_path.glob("*.ckpt")) if batches_before(path) < length]
     assert len(whole) == length <= len(checkpoints)
     for checkpoint in checkpoints:
@@ -122,6 +136,15 @@ def test_a_stopped_run_resumes_exactly(photos, tmp_path, run, batch, how, settin
     first, checkpoint = stopped(data(photos), tmp_path, batch, how, **settings)
     assert len(first) == batch - (how == "exception")
     assert_resumes(run[0][:12], checkpoint, data(Watched(photos)), len(first), **settings)
+
+
+@pytest.mark.parametrize("end", [{"max_steps": 9}, {"max_epochs": 3}], ids=str)
+@pytest.mark.parametrize("how", ["sigterm", "exception"])
+@pytest.mark.parametrize("batch", [2, 3, 4])
+def test_a_stopped_run_whose_epochs_grow_resumes_exactly(photos, tmp_path, batch, how, end):
+    whole = fit(data(photos, sampler=growing), **end)
+    first, checkpoint = stopped(data(photos, sampler=growing), tmp_path, batch, how, **end)
+    assert_resumes(whole, checkpoint, data(Watched(photos), sampler=growing), len(first), **end)
 
 
 class Stepping(Recorder):

@@ -20,10 +20,10 @@ import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from support.programs import run_python
-from support.training import READS, Recorder, SaveEverywhere, Watched, quiet_trainer, seen
+from support.training import READS, Recorder, SaveEverywhere, Selecting, Watched, growing, quiet_trainer, seen
 from torchmetrics import MeanMetric
 
-from lightning_lazydata import LazyDataModule
+from lightning_lazydata import Combined, LazyDataModule
 from lightning_lazydata.errors import LazyDataWarning
 
 #: The batch size times ranks. An epoch of the 19 training samples is 6 + 6 + 4 + 3.
@@ -93,6 +93,25 @@ def ranked(photos, world, **arguments):
     return Ranked(**(defaults | arguments))
 
 
+#: For each way to change what is drawn, the module's arguments and the Trainer's callbacks.
+DRAWS = {
+    "repeated": ({"sampler": "repeated"}, []),
+    "pk": ({"sampler": {"name": "pk", "per_class": 3}}, []),
+    "function": ({"sampler": growing}, []),
+    "select": ({}, [Selecting(weighted=True)]),
+    "combined": ({"combined": True}, [Selecting(part="other")]),
+}
+
+
+def drawing(photos, world, combined=False, **arguments):
+    first = ranked(photos, world, **arguments)
+    if not combined:
+        return first
+    dm = Combined(labelled=first, other=ranked(photos, world, **arguments, batch_size=4 // world))
+    dm.reads_to_prepare = 0
+    return dm
+
+
 class Reporter(Recorder):
     """Has a collective in every step, which hangs unless all ranks take it."""
 
@@ -156,7 +175,7 @@ class Scenarios:
         READS.clear()
         strategy = DDPStrategy(start_method="forkserver") if self.strategy == "forkserver" else self.strategy
         trainer = quiet_trainer(**({"devices": self.world, "strategy": strategy, "max_epochs": 2} | settings))
-        dm = ranked(self.photos, self.world, **({"cache_dir": self.folder / "cache"} | (data or {})))
+        dm = drawing(self.photos, self.world, **({"cache_dir": self.folder / "cache"} | (data or {})))
         getattr(trainer, action)(self.model, dm, ckpt_path=checkpoint)
 
     def fit(self):
@@ -187,6 +206,20 @@ class Scenarios:
 
     def resume_balance(self):
         self.run(checkpoint=self.folder / "balance" / "batch-2.ckpt", data=BALANCED)
+
+    def draw(self):
+        """The scenario `draw_pk`, say, runs with DRAWS["pk"], and `resume_draw_pk` goes on from its second batch."""
+        resumes, _, kind = self.name.partition("draw_")
+        arguments, callbacks = DRAWS[kind]
+        checkpoint = self.folder / kind / "batch-2.ckpt" if resumes else None
+        saving = [] if resumes else [SaveEverywhere(self.folder / kind, ["batch"])]
+        self.run(checkpoint=checkpoint, data=arguments, callbacks=[*callbacks, *saving], max_epochs=3)
+
+    def select_before_the_ranks_meet(self):
+        dm = ranked(self.photos, self.world, cache_dir=self.folder / "cache")
+        with mock.patch("torch.distributed.is_initialized", return_value=False):
+            dm.select(dm.keys("train")[int(os.environ["LOCAL_RANK"]) :: 3])
+        quiet_trainer(devices=self.world, strategy=self.strategy, max_epochs=1).fit(self.model, dm)
 
     def overfit(self):
         self.run(overfit_batches=2)
@@ -228,7 +261,9 @@ class Scenarios:
 
 def main(folder, photos, *plans):
     def run(strategy, world, name):
-        getattr(Scenarios(Path(folder), Path(photos), strategy, int(world), name), name)()
+        getattr(
+            Scenarios(Path(folder), Path(photos), strategy, int(world), name), "draw" if "draw_" in name else name
+        )()
 
     plans = [plan.split(":") for plan in plans]
     strategy, world, _ = plans[0]

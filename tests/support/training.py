@@ -10,6 +10,7 @@ import lightning
 import torch
 from support.common import module
 
+from lightning_lazydata import Combined
 from lightning_lazydata.errors import LazyDataWarning
 from lightning_lazydata.sources.image_folder import ImageFolder
 
@@ -36,6 +37,10 @@ class Seen(NamedTuple):
 
 
 def seen(batch, dm):
+    if isinstance(dm, Combined):
+        # Its training batches have one of each part, and all others are the first part's.
+        batches = dict(zip(dm.parts, [batch], strict=False)) if "index" in batch else batch
+        return [sample for name in batches for sample in seen(batches[name], dm.parts[name])]
     keys = dm.keys()
     labels = batch["label"].tolist() if "label" in batch else [-1] * len(batch["index"])
     return [
@@ -64,7 +69,7 @@ class Recorder(lightning.LightningModule):
 
     def training_step(self, batch):
         self.record("train", batch)
-        return (self.weight - batch["image"].mean()) ** 2
+        return (self.weight - batch.get("labelled", batch)["image"].mean()) ** 2
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         if not self.trainer.sanity_checking:
@@ -109,6 +114,25 @@ class SaveEverywhere(lightning.Callback):
         self.save("epoch", trainer, model)
 
 
+def growing(labels, epoch, rng):
+    """A sampler whose epochs have 6, 10, 14... samples."""
+    return rng.integers(len(labels), size=6 + 4 * epoch)
+
+
+class Selecting(lightning.Callback):
+    """At a hook, selects the first 6, 13, 3 or 9 training samples, according to the epoch."""
+
+    def __init__(self, hook="on_train_batch_end", part=None, weighted=False):
+        self.part, self.weighted = part, weighted
+        setattr(self, hook, self.select)
+
+    def select(self, trainer, *_, **__):
+        dm = trainer.datamodule.parts[self.part] if self.part else trainer.datamodule
+        # Only rank 0's arguments count.
+        size = (6, 13, 3, 9)[(trainer.current_epoch + trainer.global_rank) % 4]
+        dm.select(dm.keys("train")[:size], range(size) if self.weighted else None)
+
+
 def batches_before(checkpoint):
     return int(checkpoint.stem.rpartition("-")[2])
 
@@ -145,11 +169,11 @@ class _ForgetReads(lightning.Callback):
         READS.clear()
 
 
-def assert_resumes(whole, checkpoint, dm, done=None, **settings):
+def assert_resumes(whole, checkpoint, dm, done=None, callbacks=(), **settings):
     """The resumed run has the rest of `whole`, pixels included, without a warning or a sample read in vain."""
     done = batches_before(checkpoint) if done is None else done
     with our_warnings() as messages:
-        rest = fit(dm, checkpoint, callbacks=[_ForgetReads()], **settings)
+        rest = fit(dm, checkpoint, callbacks=[_ForgetReads(), *callbacks], **settings)
     assert rest == whole[done:], checkpoint.name
     assert messages == []
     if dm.hparams.storage == "none" and dm.hparams.num_workers == 0:

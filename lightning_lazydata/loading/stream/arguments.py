@@ -18,11 +18,14 @@ from lightning_lazydata.splits.names import stage_of
 _ENDLESS = 1 << 62
 
 
-def check_arguments(data: DataState, split: SplitSpec, options: LoaderOptions, patches: bool, skips: bool) -> None:
+def check_arguments(
+    data: DataState, split: SplitSpec, options: LoaderOptions, sampler: bool, patches: bool, skips: bool
+) -> None:
     """Raises for an argument that needs an index where there is only a stream."""
     carved = split.folds or any(share not in (0, "auto") for share in split.shares.values())
     unusable = {
         "split": carved and not data.has_index,
+        "sampler": sampler and "train" in data.streams,
         "balance": options.balance and "train" in data.streams,
         "group_by_length": options.group_by_length and "train" in data.streams,
         "patches": patches and data.streams,

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.decode import COLORS
@@ -26,6 +26,10 @@ class ItemForm:
 
     def sample(self, item: Any, number: int) -> Sample:
         return {name: self._field(name, value, number) for name, value in self._named(item).items()}
+
+    def image(self, value: Any) -> Array:
+        """A PIL image, tensor or array, as an item's image is converted."""
+        return np.asarray(self._field("image", value, 0))
 
     def _named(self, item: Any) -> dict[str, Any]:
         """The item's values by field name: as `fields` says, or else by the usual forms of an item."""

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from lightning_lazydata import config
 from lightning_lazydata.core.index import NO_LABEL, Index, Ragged, Texts
 from lightning_lazydata.core.sample import Array, Sample, digest
-from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, warn
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.datasets.items import ItemForm
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
@@ -54,7 +54,7 @@ class Dataset(DatasetWrapper, ScratchSource):
             # After Hydra's chdir, a relative root would be downloaded into each run's folder.
             self._config = {**self._config, "root": str(config.absolute(root, "data.source.dataset.root"))}
         self.classes = class_names(classes)
-        self._form = ItemForm(self.place(), fields, color, channels)
+        self.form = ItemForm(self.place(), fields, color, channels)
 
     def _checked(self, dataset: Any) -> Any:
         indexed = not isinstance(dataset, torch.utils.data.IterableDataset | str | Mapping | type)
@@ -91,14 +91,14 @@ class Dataset(DatasetWrapper, ScratchSource):
             item = dataset[number]
         except Exception as error:
             raise UnreadableError(f"the Dataset raised {type(error).__name__}: {error}") from error
-        return self._form.sample(item, number)
+        return self.form.sample(item, number)
 
     def scan(self) -> Index:
         self._made = None if self._config else self._made
         count = len(self.dataset)
         if not count:
             return Index([])
-        subject = f"{self.place()} {self._config} {self._form.fields} {count} {self._probe(count)}"
+        subject = f"{self.place()} {self._config} {self.form.fields} {count} {self._probe(count)}"
         listing = self.scratch.load_listing(subject, self.version) if self.version else None
         if listing is None:
             listing = self._list(count)
@@ -131,6 +131,7 @@ class Dataset(DatasetWrapper, ScratchSource):
         """Reads every item, for its stamp and for the fields that go into the index."""
         stamps, targets = np.zeros(count, np.uint64), np.ones(count, bool)
         values: dict[str, list[Any]] = {}
+        first_with_channels: dict[int, int] = {}
         with tqdm(range(count), desc="listing", unit="sample", delay=2, leave=False) as numbers:
             for number in numbers:
                 try:
@@ -139,12 +140,21 @@ class Dataset(DatasetWrapper, ScratchSource):
                     # The build reports it, with the others that cannot be read.
                     continue
                 read = _without_indexed(item)
+                if "image" in read:
+                    first_with_channels.setdefault(read["image"].shape[2], number)
                 stamps[number] = int.from_bytes(digest(read)[:8]) or 1
                 targets[number] = "mask" in item or "boxes" in item
                 for name in item.keys() - read.keys():
                     if name not in values:
                         values[name] = [None] * count
                     values[name][number] = item[name]
+        if len(first_with_channels) > 1:
+            kinds = " and ".join(f"item {number} has {count}" for count, number in first_with_channels.items())
+            warn(
+                f"The images of {self.place()} differ in their channels: {kinds}. Unless a step makes them alike, no "
+                "batch can hold both. For PIL images, set data.source.color: "
+                "source={'name': 'dataset', 'dataset': ..., 'color': 'rgb'}."
+            )
         listing = {"stamps": stamps, "targets": targets}
         for name in sorted(values):
             listing |= self._packed(name, values[name])

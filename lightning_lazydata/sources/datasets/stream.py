@@ -41,7 +41,7 @@ class Stream(DatasetWrapper):
         self.sharded_by = config.one_of(sharded_by, SHARDED_BY, "data.source.sharded_by")
         self.classes = class_names(classes) or []
         self._ids = {name: number for number, name in enumerate(self.classes)}
-        self._form = _StreamForm(self.place(), fields, color, channels)
+        self.form = _StreamForm(self.place(), fields, color, channels)
 
     def _checked(self, dataset: Any) -> Any:
         once = isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset)
@@ -61,7 +61,7 @@ class Stream(DatasetWrapper):
         yield from self.dataset
 
     def sample(self, item: Any, number: int) -> Sample:
-        sample = self._form.sample(item, number)
+        sample = self.form.sample(item, number)
         if isinstance(label := sample.get("label"), str):
             if label not in self._ids:
                 hint = suggest(label, self.classes) if self.classes else ""

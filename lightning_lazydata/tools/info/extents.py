@@ -13,7 +13,7 @@ from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Encoded, Sample
+from lightning_lazydata.core.sample import Array, Encoded, Sample
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.stage import Stage
@@ -65,6 +65,8 @@ class ShapeSurvey:
         self.unreadable: list[str] = []
         #: One sample after `fixed`.
         self.example: Sample | None = None
+        #: For the row of each mask that was seen, its pixels of each class. Empty if samples have labels or boxes.
+        self.pixels: dict[int, Array] = {}
         self.count, self.decodes = 0, False
 
     def extents(self) -> dict[str, dict[str, Extent]]:
@@ -110,6 +112,8 @@ class ShapeSurvey:
                 continue
             self.count += 1
             self.decodes |= any(isinstance(value, Encoded) for value in raw.values())
+            if "mask" in decoded and index.classes and not {"label", "_box_labels"} & index.columns.keys():
+                self._count_pixels(row, decoded["mask"], len(index.classes))
             self._record("source", decoded)
             self._record("fixed", fixed)
             if len(kept) < (1 if data.grid else _MOST_BATCHED):
@@ -117,6 +121,10 @@ class ShapeSurvey:
             if time.monotonic() > deadline:
                 break
         return kept
+
+    def _count_pixels(self, row: int, mask: Array, classes: int) -> None:
+        if mask.ndim == 2 and mask.dtype.kind in "biu":
+            self.pixels[row] = np.bincount(mask[(mask >= 0) & (mask < classes)].astype(np.int64), minlength=classes)
 
     def _record(self, point: str, sample: Sample) -> None:
         for name, value in sample.items():

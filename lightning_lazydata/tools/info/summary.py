@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_lazydata.batching.compiled import kernel_report
 from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.lazy_columns import blocks, rows_with
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import counted, some
 from lightning_lazydata.loading.builder import LoaderBuilder
@@ -24,19 +24,19 @@ class Split:
 
     #: None for a stream.
     samples: int | None
-    #: How many samples, or for detection boxes, each class has. Masks are not counted.
+    #: How many samples, boxes or pixels each class has.
     classes: dict[str, int] | None
     JSON_KEYS = ("samples", "classes")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary:
     """The report of `lazydata info`."""
 
     source: str
     classes: list[str]
     splits: dict[str, Split]
-    #: The unit of the class counts: samples or boxes.
+    #: The unit of the class counts: samples, boxes, or the pixels of masks.
     counting: str
     looked_at: int
     unreadable: list[str]
@@ -70,6 +70,8 @@ class Summary:
             notes.append(f"The median image is {image.median[0]} high and {image.median[1]} wide.")
             if (fixed := self.fields["image"].get("fixed")) and fixed.median[0] >= 2 * image.median[0]:
                 notes.append("`fixed` enlarges it. To save room, lower data.pipeline.size or choose another preset.")
+        if self.counting == "pixels":
+            notes.append("The classes' pixels are counted in those samples' masks, as the source has them.")
         if self.unreadable:
             notes.append(f"Met and could not read: {some(self.unreadable, 3)}. `lazydata audit` finds them all.")
         steps = [
@@ -79,6 +81,9 @@ class Summary:
         ]
         sizes = table([("field", "in the source", "after fixed", "in a batch"), *fields])
         return "\n\n".join([self.source, self._counts(), "\n".join([sizes, *notes]), table(steps), str(self.cache)])
+
+    # For a notebook, which shows `dm.info()` by its repr.
+    __repr__ = __str__
 
     def _counts(self) -> str:
         splits = self.splits.values()
@@ -113,8 +118,10 @@ def summarize(builder: LoaderBuilder) -> Summary:
     else:
         listing, listed = data.scan()
         index, classes = listing.index, listing.index.classes
-        splits |= {name: Split(len(rows), _class_counts(index, rows)) for name, rows in listed.rows.items()}
         survey.listed(builder, index, listed)
+        for name, rows in listed.rows.items():
+            counts = _pixel_counts(survey.pixels, classes, rows) if survey.pixels else _class_counts(index, rows)
+            splits[name] = Split(len(rows), counts)
         if storage := storage_of(data):
             cache = look(data.config, storage, index)[0]
     steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
@@ -130,7 +137,7 @@ def summarize(builder: LoaderBuilder) -> Summary:
         data.source.place(),
         classes,
         splits,
-        "boxes" if "boxes" in survey.fields else "samples",
+        "pixels" if survey.pixels else "boxes" if "boxes" in survey.fields else "samples",
         survey.count,
         survey.unreadable,
         survey.extents(),
@@ -139,6 +146,12 @@ def summarize(builder: LoaderBuilder) -> Summary:
         [kernel_report(stage, survey.example) for stage in stages],
         cache,
     )
+
+
+def _pixel_counts(pixels: dict[int, Array], classes: list[str], rows: Array) -> dict[str, int] | None:
+    """Adds up the counts of those masks that are in the split."""
+    own = [pixels[row] for row in rows[rows_with(np.array(list(pixels)), rows)].tolist()]
+    return dict(zip(classes, np.sum(own, axis=0).tolist(), strict=True)) if own else None
 
 
 def _class_counts(index: Index, rows: Array) -> dict[str, int] | None:

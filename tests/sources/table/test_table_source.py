@@ -360,7 +360,7 @@ def test_a_word_that_is_a_class_of_one_joined_source_is_a_class_of_all(with_labe
     with our_warnings() as messages:
         dm = module({"train": named, "val": with_labels("val", ["none"]), "test": numbered})
         assert [dm.classes[label] for label in (*dm.labels("val"), *dm.labels("test"))] == ["none", "none", "1", "2"]
-    assert [message for message in messages if "images/a.png" not in message] == []
+    assert [message for message in messages if not message.startswith("Both ")] == []
     with our_warnings():
         assert len(whole([numbered, named]).keys("train")) == 7
 

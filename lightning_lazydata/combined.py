@@ -1,0 +1,129 @@
+"""`Combined`, a DataModule that trains on several `LazyDataModule`s at once."""
+
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningDataModule, Trainer
+
+from lightning_lazydata import checkpoint, config
+from lightning_lazydata.datamodule import LazyDataModule
+from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.loading.combined import CombinedLoader
+from lightning_lazydata.splits.names import HELD_OUT_SPLITS, split_of
+
+
+class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
+    """Several training sets, as in `Combined(labelled=dm1, unlabelled=dm2)`. A batch is a dict with one of each.
+
+    The first part sets the length of an epoch, and gives validation, test and prediction. The others go through whole
+    passes, one after another, wherever an epoch ends. A part is a `LazyDataModule`, or a mapping of its arguments.
+    """
+
+    def __init__(self, **parts: LazyDataModule | dict[str, Any]) -> None:
+        checkpoint.check_restored(parts)
+        #: Each part by its name.
+        self.parts = {name: _parse_part(config.plain(part), name) for name, part in parts.items()}
+        if len(set(map(id, self.parts.values()))) < max(2, len(parts)):
+            raise ConfigError("Combined takes two or more different modules: Combined(labelled=dm1, unlabelled=dm2).")
+        self._first, *self._others = self.parts.values()
+        self._folders = config.start_folders()
+        super().__init__()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={part!r}' for name, part in self.parts.items())})"
+
+    __str__ = __repr__
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._first.trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        for part in self.parts.values():
+            part.trainer = trainer
+
+    @property
+    def hparams(self) -> Any:
+        """Each part's arguments. A subclass of either class cannot be made again from those."""
+        if type(self) is not Combined:
+            return super().hparams
+        parts = {
+            name: dict(part.hparams) if type(part) is LazyDataModule else part for name, part in self.parts.items()
+        }
+        return checkpoint.storable(parts)
+
+    def _in_use(self) -> list[LazyDataModule]:
+        epochs = self._first.loader_builder.epochs
+        return [self._first] if epochs.trainer and not epochs.fitting else list(self.parts.values())
+
+    def prepare_data(self) -> None:
+        for part in self._in_use():
+            part.prepare_data()
+
+    def setup(self, stage: str | None = None) -> None:
+        for part in self._in_use():
+            part.setup(stage)
+
+    def teardown(self, stage: str) -> None:
+        for part in self._in_use():
+            part.teardown(stage)
+
+    def train_dataloader(self) -> CombinedLoader:
+        loader = CombinedLoader({name: part.train_dataloader() for name, part in self.parts.items()})
+        for name in list(self.parts)[1:]:
+            _warn_of_leak(self._first, self.parts[name], name)
+        return loader
+
+    def val_dataloader(self) -> Any:
+        return self._first.val_dataloader()
+
+    def test_dataloader(self) -> Any:
+        return self._first.test_dataloader()
+
+    def predict_dataloader(self) -> Any:
+        return self._first.predict_dataloader()
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        return {"format": 1, "folders": list(self._folders), "parts": parts}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.check_format(state_dict, "parts", "Combined", 1)
+        if list(saved := state_dict["parts"]) != list(self.parts):
+            raise ConfigError(
+                f"The checkpoint has the parts {list(saved)}, and this Combined has {list(self.parts)}. Give the same "
+                "names in the same order, or load only the model's weights."
+            )
+        for name, part in self.parts.items():
+            part.load_state_dict(saved[name])
+
+
+def _parse_part(part: Any, name: str) -> LazyDataModule:
+    if isinstance(part, dict):
+        arguments = {key: value for key, value in part.items() if not key.startswith("_")}
+        part = config.call(config.locate(part.get("_target_", LazyDataModule), name), arguments, name)
+    if not isinstance(part, LazyDataModule):
+        raise ConfigError(f"Combined's {name} cannot be a {type(part).__name__}. Give a LazyDataModule.")
+    if "train" in part.loader_builder.data.streams:
+        raise ConfigError(
+            f"Combined's {name} trains on a stream, which has no place to go on from in the next epoch. Give a source "
+            "with random access."
+        )
+    return part
+
+
+def _warn_of_leak(first: LazyDataModule, other: LazyDataModule, name: str) -> None:
+    """Warns if another part trains on what the first holds out, as when they split one source differently."""
+    scored, trained = (part.loader_builder.data for part in (first, other))
+    ours, theirs = scored.prepared(), trained.prepared()
+    if scored.source.place() != trained.source.place() or theirs.whole.index.is_lazy:
+        return
+    training = theirs.whole.index.hashes[theirs.assigned["train"]]
+    for split, rows in ours.assigned.rows.items():
+        drawn = split_of(split) in HELD_OUT_SPLITS and split_of(split) not in ours.assigned.from_source
+        if drawn and (shared := int(np.isin(ours.whole.index.hashes[rows], training).sum())):
+            first.loader_builder.epochs.warn_once(
+                f"Combined's {name} trains on {counted(shared, 'sample')} of the first part's {split} split. Give both "
+                "parts the same val, test and seed in their `split`."
+            )

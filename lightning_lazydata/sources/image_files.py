@@ -1,0 +1,55 @@
+"""The source behind `source={"predict": "a.jpg"}` and `source={"predict": ["a.jpg", "b.jpg"]}`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.errors import some
+from lightning_lazydata.sources.base import Source, file_stamp, require
+from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
+from lightning_lazydata.sources.paths import read_image
+
+
+class ImageFiles(Source):
+    """Image files with no labels, in the given order. A key is the path as it was given."""
+
+    preset = "imagenet"
+    thread_safe = True
+
+    def __init__(self, files: Sequence[str | os.PathLike[str]], color: str = "rgb") -> None:
+        self._keys = [os.fspath(file) for file in files]
+        self._files = [config.absolute(file, "data.source.predict") for file in files]
+        self.color = config.one_of(color, COLORS, "data.source.color")
+
+    def place(self) -> str:
+        return some([str(file) for file in self._files], 1)
+
+    def decoding(self) -> dict[str, Any]:
+        return {"color": self.color}
+
+    def scan(self) -> Index:
+        stamps = [file_stamp(require(file, "data.source.predict")) for file in self._files]
+        return Index(self._keys, stamps=stamps, columns={"_number": range(len(self._keys))})
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        file = self._files[row["_number"]]
+        return {"image": ImageFile(read_image(file.parent, file.name), self.color)}
+
+
+def names_images(paths: Sequence[Any]) -> bool:
+    """Whether these are all paths of image files, to go by their extensions."""
+    return bool(paths) and all(
+        isinstance(path, str | os.PathLike)
+        and os.fspath(path).lower().endswith(EXTENSIONS)
+        and not config.absolute(path, "data.source.predict").is_dir()
+        for path in paths
+    )
+
+
+def color_of(source: object) -> str | None:
+    """The `color` in which a source decodes files, or for several sources the first's. None if it decodes none."""
+    color = source.decoding().get("color") if isinstance(source, Source) else None
+    return color[0] if isinstance(color, list) else color
