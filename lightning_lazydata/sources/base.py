@@ -11,10 +11,13 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.core.user_files import read_whole
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some, suggest
 
 # Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
 SETTLED_NS = 2_000_000_000
+#: Mixed into the stamps of content that the first release may have misread, such as TIFF, so that it is hashed again.
+REDECODED = 2
 
 
 class Source(ABC):
@@ -76,7 +79,8 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
     if abs(time.time_ns() - status.st_ctime_ns) < SETTLED_NS:
         return 0
     # ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
-    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)) % 2**63 or 1
+    state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return hash((*state, REDECODED) if str(file).lower().endswith((".tif", ".tiff")) else state) % 2**63 or 1
 
 
 def require(path: Path, where: str = "data.source.root") -> Path:
@@ -90,13 +94,26 @@ def require(path: Path, where: str = "data.source.root") -> Path:
     raise MissingFileError(f"{where}: {path} does not exist. {hint if hint.endswith('?') else 'Correct the path.'}")
 
 
-def class_names(classes: Iterable[Any] | None) -> list[str] | None:
-    """The `classes` argument, checked."""
+def class_names(classes: Iterable[Any] | Path | None) -> list[str] | None:
+    """The `classes` argument, checked: a list of names, or the path of a file that has one on each line."""
     if classes is None:
         return None
     names = config.plain(classes)
-    if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
-        raise ConfigError(f"data.source.classes cannot be {names!r}. Give a list of names.")
+    if isinstance(names, str | os.PathLike) and (path := config.absolute(names, "data.source.classes")).is_file():
+        try:
+            names = [line.strip() for line in read_whole(path).decode("utf-8-sig").splitlines() if line.strip()]
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"data.source.classes: {path} is not UTF-8 text. Save it as UTF-8.") from error
+    if isinstance(names, Mapping):
+        raise ConfigError(
+            "data.source.classes cannot be a mapping here. Give a list of names; for masks, data.source.mask_values "
+            "merges and renames."
+        )
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise ConfigError(
+            f"data.source.classes cannot be {names!r}. Give a list of names, or the path of a file of names, from the "
+            "working folder."
+        )
     names = list(names)
     if any(isinstance(name, bool | None) for name in names):
         raise ConfigError(f"data.source.classes was read as {names}. Put quotes around names such as 'no' and 'on'.")
@@ -105,9 +122,16 @@ def class_names(classes: Iterable[Any] | None) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def settle_classes(found: Mapping[str, Iterable[str]], given: Sequence[str] | None, place: object) -> list[str]:
-    """The classes in id order: those given, else the sorted ones of train. `found` has each split's classes."""
+def settle_classes(
+    found: Mapping[str, Iterable[str]], given: Sequence[str] | None, place: object, mapped: bool = False
+) -> list[str]:
+    """The classes in id order: those given, else the sorted ones of train. `found` has each split's classes.
+
+    Names that are yet to be `mapped` to classes may come from any split.
+    """
     names = {split: set(classes) for split, classes in found.items()}
+    if mapped:
+        names = {"the data": set().union(*names.values())}
     known = list(given) if given is not None else sorted(names.get("train") or set().union(*names.values()))
     for split, classes in names.items():
         if not (unknown := sorted(classes - set(known))):
@@ -117,6 +141,6 @@ def settle_classes(found: Mapping[str, Iterable[str]], given: Sequence[str] | No
         raise SourceError(
             f"{place}: {split} has the class {some([repr(name) for name in unknown])}, which {lacking} lacks. "
             f"{hint + ' ' if hint.endswith('?') else ''}Rename or remove it, or list every class in "
-            "data.source.classes."
+            "data.source.classes, where a mapping merges or drops classes."
         )
     return known

@@ -19,8 +19,8 @@ _BY_CONTENT = {
     "coco": ("annotations/*.json", "*annotations*.json", "*/_annotations.coco.json"),
     "voc": ("[Aa]nnotations/*.xml", "*.xml", "train/*.xml"),
     "yolo": ("labels/*.txt", "labels/*/*.txt", "*/labels/*.txt"),
-    "segmentation": ("*masks", "train*annot", "train/masks"),
-    "table": ("*.csv", "*.parquet"),
+    "segmentation": ("*masks", "train*annot", "train/masks", "JPEGImages"),
+    "table": ("*.csv", "*.parquet", "data/*.parquet"),
     "webdataset": ("*.tar",),
     "arrays": ("*.h5", "*.npz"),
 }

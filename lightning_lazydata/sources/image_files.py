@@ -9,26 +9,29 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import some
 from lightning_lazydata.sources.base import Source, file_stamp, require
-from lightning_lazydata.sources.decode import COLORS, EXTENSIONS, ImageFile
-from lightning_lazydata.sources.paths import read_image
+from lightning_lazydata.sources.decode import COLORS
+from lightning_lazydata.sources.image_source import FileOptions, ImageSource
+from lightning_lazydata.sources.joined import Joined
 
 
-class ImageFiles(Source):
-    """Image files with no labels, in the given order. A key is the path as it was given."""
+class ImageFiles(ImageSource):
+    """Image files with no labels, in the given order. A key is the path as it was given.
+
+    They are read with the `bands` and `loader` of the source `like`.
+    """
 
     preset = "imagenet"
     thread_safe = True
 
-    def __init__(self, files: Sequence[str | os.PathLike[str]], color: str = "rgb") -> None:
+    def __init__(self, files: Sequence[str | os.PathLike[str]], color: str = "rgb", like: object = None) -> None:
         self._keys = [os.fspath(file) for file in files]
         self._files = [config.absolute(file, "data.source.predict") for file in files]
         self.color = config.one_of(color, COLORS, "data.source.color")
+        self.files = files_of(like)
+        self.thread_safe = not self.files.loader
 
     def place(self) -> str:
         return some([str(file) for file in self._files], 1)
-
-    def decoding(self) -> dict[str, Any]:
-        return {"color": self.color}
 
     def scan(self) -> Index:
         stamps = [file_stamp(require(file, "data.source.predict")) for file in self._files]
@@ -36,17 +39,23 @@ class ImageFiles(Source):
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         file = self._files[row["_number"]]
-        return {"image": ImageFile(read_image(file.parent, file.name), self.color)}
+        return {"image": self._image(self.files.read(file.parent, file.name), row["key"])}
 
 
-def names_images(paths: Sequence[Any]) -> bool:
+def names_images(paths: Sequence[Any], like: object = None) -> bool:
     """Whether these are all paths of image files, to go by their extensions."""
     return bool(paths) and all(
         isinstance(path, str | os.PathLike)
-        and os.fspath(path).lower().endswith(EXTENSIONS)
+        and os.fspath(path).lower().endswith(files_of(like).any_extension)
         and not config.absolute(path, "data.source.predict").is_dir()
         for path in paths
     )
+
+
+def files_of(source: object) -> FileOptions:
+    """How a source reads its image files, or for several sources the first."""
+    first = source.parts[0][0] if isinstance(source, Joined) else source
+    return first.files if isinstance(first, ImageSource) else FileOptions()
 
 
 def color_of(source: object) -> str | None:

@@ -15,6 +15,7 @@ from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.cells import is_missing
+from lightning_lazydata.sources.classes import warn_if_val_lacks_targets, warn_of_spellings
 from lightning_lazydata.sources.labels import BACKGROUND, TextLabelSource, class_ids
 from lightning_lazydata.sources.table.features import joined_features
 
@@ -102,6 +103,14 @@ class Joined(Source):
 
     def scan(self) -> Index:
         indexes = self._scanned()
+        index = self._joined(indexes)
+        if any(split for _, split in self.parts):
+            warn_if_val_lacks_targets(index, self.place())
+        if all(index.classes != own.classes for own in indexes):
+            warn_of_spellings(index.classes, self.place())
+        return index
+
+    def _joined(self, indexes: list[Index]) -> Index:
         splits = [
             self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
         ]

@@ -15,7 +15,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -75,6 +75,7 @@ class Labeller:
     takes_tags: bool = True
     #: Words such as `none` that are classes of a source that is joined to this one.
     words: tuple[str, ...] = ()
+    mapped: ClassVar[bool] = False
 
     def has_labels(self, cells: Iterable[TextCell]) -> bool:
         """Whether any cell is a label, and not empty or a word such as NA."""
@@ -154,7 +155,7 @@ class Labeller:
             }
             for split in np.unique(splits)
         }
-        classes = settle_classes(found, self.classes, self.place)
+        classes = settle_classes(found, self.classes, self.place, self.mapped)
         if self.classes is not None:
             return classes
         if all(map(ANY_NUMBER.fullmatch, classes)):
@@ -210,6 +211,12 @@ class Labeller:
         if self.classes is not None and len(self.classes) != len(columns):
             raise SourceError(f"data.source.classes must name each of the {len(columns)} label columns. Correct it.")
         return labels, list(self.classes or [column.name for column in columns])
+
+
+class MappedLabeller(Labeller):
+    """The labeller of a source whose `classes` is a mapping. It finds the names that are then mapped."""
+
+    mapped = True
 
 
 class TextLabelSource(ScratchSource):

@@ -14,10 +14,10 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.core.index import mix
 from lightning_lazydata.core.sample import Array
-from lightning_lazydata.core.user_files import open_file, parsing, read_whole, text_lines
+from lightning_lazydata.core.user_files import parsing, read_whole, text_lines
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.sources.base import file_stamp
-from lightning_lazydata.sources.decode import exif_orientation, image_bytes, opened
+from lightning_lazydata.sources.decoders import NPY, exif_orientation, npy_array, opened, tiff_header
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 SPLIT = "{split}"
@@ -83,15 +83,33 @@ def words_in(name: str) -> set[str]:
     return set(re.findall("[a-z]+", name.lower()))
 
 
+def file_splits(names: list[str], root: Path) -> list[str]:
+    """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
+    if len(names) == 1:
+        return []
+    splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
+    # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
+    within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
+    if all(within) and "train" in within and len(set(within)) > 1:
+        return within
+    if not any(splits):
+        return []
+    if not all(splits):
+        raise SourceError(
+            f"{root} has {names[splits.index('')]} beside files that are named for splits. Move it, or give "
+            "each split its source: source={'train': ..., 'val': ...}."
+        )
+    return splits
+
+
+def _split_within(name: str) -> str:
+    found = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else ""
+
+
 def stem(path: str) -> str:
     """The path without its extension, which it must have."""
     return path.rpartition(".")[0]
-
-
-def read_image(folder: Path, path: str) -> bytes:
-    """The bytes of an image or mask file."""
-    with open_file(os.path.normpath(os.path.join(folder, path))) as file:
-        return image_bytes(file, os.fstat(file.fileno()).st_size, path)
 
 
 @contextlib.contextmanager
@@ -139,6 +157,12 @@ class ImageHeader(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes) -> "ImageHeader":
+        if data.startswith(NPY):
+            height, width, _ = npy_array(data).shape
+            return cls(width, height, 1)
+        if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True):
+            width, height = (tiff.height, tiff.width) if tiff.orientation > 4 else (tiff.width, tiff.height)
+            return cls(width, height, tiff.orientation)
         with opened(data) as image:
             # To look for EXIF in a PNG, Pillow decodes all of it.
             plain = image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"exif", b"xmp"))

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.sources import decode
 from lightning_lazydata.sources.annotated.coco import Coco
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
@@ -17,6 +18,7 @@ from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.arrays import Arrays
 from lightning_lazydata.sources.containers.lmdb import LMDB
 from lightning_lazydata.sources.containers.webdataset import WebDataset
+from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
@@ -25,6 +27,7 @@ from lightning_lazydata.sources.image_folder import ImageFolder
 from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines.source import Lines
 from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.sources.table.parquet import is_frame
 from lightning_lazydata.sources.table.source import Table
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
 
@@ -51,10 +54,11 @@ def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source | None,
 
     If every split is a stream, the source is None. `scratch` is the folder for derived files.
     """
+    decode.warned.clear()
     parts, keys, streams = list[tuple[Source, str | None]](), [], dict[str, Stream]()
-    for split, given, where in _by_split(spec):
+    for split, given, where in _by_split(hugging_face.by_split(spec, _WHERE)):
         if split == "predict":
-            given = _image_files(given, color_of(parts[0][0]) if parts else None) or given
+            given = _image_files(given, parts[0][0] if parts else None) or given
         for one, key in (listed := _listed(given, where)):
             with errors_at(key):
                 source = _one(one, key)
@@ -90,12 +94,13 @@ def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
             yield split, given, f"{_WHERE}.{split}"
 
 
-def _image_files(given: Any, color: str | None) -> ImageFiles | None:
+def _image_files(given: Any, like: Source | None) -> ImageFiles | None:
     """The source of an image file or a list of them, also as `{root: ..., color: ...}`. For all else, None."""
+    color = color_of(like)
     if isinstance(given, dict) and given.keys() <= {"root", "color"}:
         given, color = given.get("root"), given.get("color", color)
     files = given if isinstance(given, list | tuple) else [given]
-    return ImageFiles(files, color or "rgb") if names_images(files) else None
+    return ImageFiles(files, color or "rgb", like) if names_images(files, like) else None
 
 
 def _is_one_source(spec: dict[str, Any]) -> bool:
@@ -133,6 +138,8 @@ def _one(spec: Any, where: str) -> Source | Stream:
         if "name" in spec and any(split in spec for split in SPLITS):
             raise ConfigError(f"{where} has both a name and splits. In Hydra, start from data/source=splits.")
         spec = {"name": "image_folder", **spec}
+    if is_frame(spec):
+        raise ConfigError(f"{where} is a table. Name its columns: {{'name': 'table', 'root': frame, 'label': ...}}.")
     if isinstance(spec, IterableDataset):
         return Stream(spec)
     if not isinstance(spec, Source | Stream) and is_dataset(spec):

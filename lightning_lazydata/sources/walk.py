@@ -10,10 +10,10 @@ from pathlib import Path
 
 from lightning_lazydata.core.cache_paths import STORE_NAME, StorePaths
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.decoders import EXTENSIONS
 
 # Folders that archivers, file servers and Windows add to people's data.
-_SYSTEM_FOLDERS = {
+SYSTEM_FOLDERS = {
     "__macosx",
     "__pycache__",
     "@eadir",
@@ -41,7 +41,7 @@ def entries(
                 if (name := entry.name.lower())[0] == ".":
                     continue
                 if entry.is_dir():
-                    if name not in _SYSTEM_FOLDERS and not _is_store(entry):
+                    if name not in SYSTEM_FOLDERS and not _is_store(entry):
                         folders.append(entry)
                 elif name.endswith(extensions):
                     files.append(entry)
@@ -105,9 +105,9 @@ def nearest_folder(path: Path) -> Path:
     return next((folder for folder in (path, *path.parents) if os.path.isdir(folder)), Path(path.anchor))
 
 
-def holds_images(folder: str) -> bool:
+def holds_images(folder: str, extensions: tuple[str, ...]) -> bool:
     # Usually the first entry answers, which spares listing a large folder twice.
     with contextlib.suppress(OSError), os.scandir(folder) as found:
-        if any(e.name.lower().endswith(EXTENSIONS) and not e.name.startswith(".") and e.is_file() for e in found):
+        if any(e.name.lower().endswith(extensions) and not e.name.startswith(".") and e.is_file() for e in found):
             return True
-    return next(walk(folder), None) is not None
+    return next(walk(folder, "", extensions), None) is not None

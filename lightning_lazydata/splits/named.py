@@ -2,10 +2,11 @@
 
 import fnmatch
 import functools
+import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,14 @@ from lightning_lazydata.core.index import Texts
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.core.user_files import text_lines
 from lightning_lazydata.errors import ConfigError, MissingFileError
+from lightning_lazydata.splits.path_ends import match_ends
 
 #: The list files' format. Format 1 is bare keys, as people and other tools write them. Later ones start with a header.
 FORMAT = 1
 _HEADER = re.compile(r"# lazydata split list, format (\d{1,9})\s*")
-_AMBIGUOUS = -1
+AMBIGUOUS = -1
+_SEPARATOR, _EXTENSION, _NUMBERS = map(re.compile, (r"[\s,;]+", r"\.[A-Za-z]\w{1,4}$", r"[-+.\d\s,;]+"))
+_LONGEST_NAME = 4096
 
 
 def find_list(share: str, folder: Path | None, where: str) -> Path | None:
@@ -96,14 +100,17 @@ def _read_if_present(path: Path) -> bytes | None:
     return "".join(text_lines(path, "latin-1")).encode("latin-1") if path.exists() else None
 
 
-def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
-    """A mask of the keys that the lines name. A line may start with the source's root, `folder`."""
+def find_rows(keys: Texts | Sequence[str], lines: Sequence[str], folder: Path | None) -> list[int | None]:
+    """The row of the key that each line names: None for none, and `AMBIGUOUS` for several.
+
+    A line may start with the source's root, `folder`, or with the folders of another machine, and end in a label.
+    """
 
     @functools.cache
     def table(form: Callable[[str], str]) -> dict[str, int]:
         rows: dict[str, int] = {}
         for row, text in enumerate(map(form, keys)):
-            rows[text] = _AMBIGUOUS if text in rows else row
+            rows[text] = AMBIGUOUS if text in rows else row
         return rows
 
     roots = [_normalize(os.path.join(root, "")) for root in _root_spellings(folder)] if folder else []
@@ -112,20 +119,50 @@ def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: s
         if line in table(str):
             return table(str)[line]
         text = _normalize(line.strip().strip('"'))
-        spellings = (_normalize(line), text, *(text.removeprefix(root) for root in roots))
+        spellings = (_normalize(line), text, *(text.removeprefix(root) for root in roots), without_decimal_zero(text))
         return next((table(form)[text] for form in _KEY_FORMS for text in spellings if text in table(form)), None)
 
+    rows = list(map(find, lines))
+    if None not in rows:
+        return rows
+    labelled = all(_SEPARATOR.search(line.strip()) for line in lines)
+    names = {at: _names_in(lines[at], labelled) for at, row in enumerate(rows) if row is None}
+    for at, own in names.items():
+        rows[at] = next((row for row in map(find, own) if row is not None), None)
+    for form in (_normalize, _stem):
+        if lost := {at: own for at, own in names.items() if rows[at] is None}:
+            taken = [form(keys[row]) for row in rows if row is not None and row != AMBIGUOUS]
+            ends = match_ends(itertools.chain(*lost.values()), table(form), taken)
+            for at, own in lost.items():
+                if found := next(filter(None, map(ends.get, own)), None):
+                    rows[at] = table(form)[found[0]] if len(found) == 1 else AMBIGUOUS
+    return rows
+
+
+def _names_in(line: str, labelled: bool) -> list[str]:
+    """The line, and if it may end in labels, each start of it that has an extension or is followed by numbers."""
+    line = line.strip()[:_LONGEST_NAME]
+    cuts = [(line[: gap.start()].strip('"'), line[gap.end() :]) for gap in _SEPARATOR.finditer(line) if labelled]
+    names = [name for name, rest in reversed(cuts) if _EXTENSION.search(name) or _NUMBERS.fullmatch(rest)]
+    return list(map(_normalize, [line.strip('"'), *names]))
+
+
+def without_decimal_zero(text: str) -> str:
+    """`1` for `1.0`, as pandas writes whole numbers in a column that has gaps. Other text stays as it is."""
+    return text[:-2] if text.endswith(".0") and text[:-2].removeprefix("-").isdecimal() else text
+
+
+def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: str) -> Array:
+    """A mask of the keys that the lines name, as `find_rows` reads them."""
     chosen = np.zeros(len(keys), bool)
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        found = find(line)
+    filled = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    for (number, line), found in zip(filled.items(), find_rows(keys, list(filled.values()), folder), strict=True):
         if found is None:
             raise ConfigError(
                 f"{origin}, line {number}: {line.strip()[:200]!r} is not a sample that this split can take. "
                 f"Remove the line, or give a key such as {keys[0]!r} or a file name."
             )
-        if found == _AMBIGUOUS:
+        if found == AMBIGUOUS:
             raise ConfigError(
                 f"{origin}, line {number}: several samples are named {line.strip()!r}. Give the whole key."
             )
@@ -142,6 +179,10 @@ def _normalize(key: str) -> str:
     return key.replace("\\", "/").removeprefix("./")
 
 
+def _stem(key: str) -> str:
+    return os.path.splitext(_normalize(key))[0]
+
+
 def _file_name(key: str) -> str:
     return _normalize(key).rpartition("/")[2]
 
@@ -156,6 +197,6 @@ def _root_spellings(folder: Path) -> list[str]:
 _KEY_FORMS: tuple[Callable[[str], str], ...] = (
     _normalize,
     _file_name,
-    lambda key: os.path.splitext(_normalize(key))[0],
+    _stem,
     lambda key: os.path.splitext(_file_name(key))[0],
 )

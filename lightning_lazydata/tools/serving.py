@@ -23,11 +23,10 @@ from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.datasets.items import ItemForm
 from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.datasets.stream import Stream
-from lightning_lazydata.sources.decode import ImageFile
+from lightning_lazydata.sources.decode import ImageFile, SourceImage
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.image_files import ImageFiles, color_of
+from lightning_lazydata.sources.image_files import ImageFiles, color_of, files_of
 from lightning_lazydata.sources.joined import Joined
-from lightning_lazydata.sources.paths import read_image
 from lightning_lazydata.storage.codecs import Codec
 
 # The presets of sources whose images come with annotations, and are therefore never decoded at a reduced size.
@@ -60,7 +59,8 @@ def _as_source_gives(image: Any, source: object) -> ImageFile | Array:
     form = source.form if isinstance(source, Dataset | Stream) else ItemForm("transform", None, "unchanged", "auto")
     if isinstance(image, str | os.PathLike):
         path = require(config.absolute(image, "image"), "image")
-        return ImageFile(read_image(path.parent, path.name), color or form.color)
+        files = files_of(source)
+        return SourceImage(files.read(path.parent, path.name), color or form.color, files.bands, str(path))
     if not isinstance(image, Image.Image | np.ndarray | torch.Tensor):
         raise ConfigError(f"transform cannot take a {type(image).__name__}. Give a path, a PIL image or an array.")
     if color is None or (color == "unchanged" and not isinstance(image, Image.Image)):

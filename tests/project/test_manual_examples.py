@@ -3,6 +3,7 @@
 import pickle
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import albumentations as A
@@ -10,10 +11,12 @@ import cv2
 import h5py
 import lightning
 import numpy as np
+import pandas
 import pytest
 import torch
 import torchvision
 from omegaconf import OmegaConf
+from PIL import Image
 from support import annotated
 from support.command import lazydata
 from support.common import REPOSITORY, code_blocks, draw_photos, noise, page_text, save_image
@@ -131,10 +134,18 @@ def test_each_row_of_the_sources_page_reads_what_it_describes():
     for name in ("coco", "voc", "yolo"):
         getattr(annotated, f"write_{name}")(Path(name), count=2)
     module("flowers").export("exports/flowers")
+    shutil.make_archive("flowers", "zip", "flowers")
+    save_image(Path("pets/pug_12.jpg"), noise(0))
+    save_image(Path("voc/SegmentationClass/000.png"), np.ones((40, 48), np.uint8))
+    save_image(Path("scenes/a/0.tif"), noise(0, channels=4))
+    annotated.write(Path("scans/a/0.dcm"), encoded(noise(0)))
+    Path("data").mkdir(exist_ok=True)
+    pandas.DataFrame({"image": [encoded(noise(0))]}).to_parquet("data/train-0.parquet")
+    names = {"frame": pandas.read_csv("train.csv"), "read_dicom": Image.open}
 
     sources = re.findall(r'^\| [^|]+ \| `([{"].*?)` \|', page_text("docs/sources.md"), re.MULTILINE)
-    assert len(sources) == 22
-    assert [source for source in sources if not len(batch(module(eval(source))))] == []
+    assert len(sources) == 30
+    assert [source for source in sources if not len(batch(module(eval(source, names))))] == []
 
 
 def test_the_arrays_of_the_arrays_and_datasets_page():

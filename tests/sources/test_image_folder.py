@@ -195,7 +195,7 @@ def test_mixed_modes_come_out_as_color_says(tmp_path, color, channels):
         ([], {"root": "no/such"}, FileNotFoundError, "data.source.root: .*no/such does not exist. Correct the path"),
         ([], {"root": "."}, MissingFileError, "holds no images. Point it at a folder of .jpg"),
         (["a/1.txt"], {"root": "."}, MissingFileError, "holds no images"),
-        (["a.zip"], {"root": "a.zip"}, SourceError, "a.zip is a file. Give a folder"),
+        (["a.zip"], {"root": "a.zip"}, SourceError, "a.zip is not a whole zip"),
         ([], {"root": None}, ConfigError, "data.source.root is not set to a path"),
         ([], {"name": "image_folder"}, ConfigError, "data.source.root is required"),
         (["train/cat/1.jpg", "val/Cats/1.jpg"], {"root": "."}, SourceError,

@@ -6,6 +6,7 @@ label: null
 extra: null               # {field: pattern}
 classes: null
 color: rgb
+bands: null
 channels: auto            # of npy values
 mask_values: null
 ignore_index: null

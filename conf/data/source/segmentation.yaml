@@ -6,5 +6,10 @@ image_suffix: ""
 mask_suffix: ""
 mask_values: null         # values or colours to classes, such as {255: 1}
 ignore_index: null
+lists: null               # files that list the splits, such as "{split}.txt"
 classes: null
 color: rgb
+bands: null               # which channels to take, from 0, such as [3, 2, 1]
+extensions: null          # the files to list, such as [.dcm]
+loader: null              # {_target_: a.function}, which reads the file at a path
+mask_loader: null

@@ -1,5 +1,5 @@
 name: table
-root: ???                 # a CSV, TSV, JSONL or Parquet file, or a list of `path label` lines
+root: ???                 # a CSV, TSV, JSON, JSONL or Parquet file, Parquet shards, or `path label` lines
 image: null               # a column, or a template such as "images/{id}.jpg"
 mask: null                # likewise
 text: null                # a column
@@ -14,8 +14,13 @@ standardize: false
 missing: mean             # for a missing number: mean, keep (NaN) or a number
 label_type: auto          # class or regression
 label_separator: null     # what stands between several classes in one cell
+flag_values: null         # for several label columns, such as {blank: 0, -1: 1}
 mask_values: null
 ignore_index: null
 classes: null
 color: rgb
+bands: null               # which channels to take, from 0, such as [3, 2, 1]
+extensions: null          # the files to list, such as [.dcm]
+loader: null              # {_target_: a.function}, which reads the file at a path
+mask_loader: null
 encoding: utf-8

@@ -2,5 +2,9 @@ name: voc
 root: ???
 images: null              # JPEGImages
 annotations: null         # Annotations
+lists: null               # files that list the splits, such as "{split}.txt"
 classes: null
 color: rgb
+bands: null               # which channels to take, from 0, such as [3, 2, 1]
+extensions: null          # the files to list, such as [.dcm]
+loader: null              # {_target_: a.function}, which reads the file at a path

@@ -6,6 +6,7 @@ label: auto               # cls, if the shards have it
 extra: null               # {field: extension}
 classes: null
 color: rgb
+bands: null
 channels: auto            # of npy members
 mask_values: null
 ignore_index: null

@@ -5,6 +5,7 @@ The boxes and keypoints are then columns of the index, so reading a sample opens
 
 import array
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Ragged
+from lightning_lazydata.core.index import NO_LABEL, Index, Ragged
 from lightning_lazydata.core.sample import Array, Sample, as_bytes
 from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
 from lightning_lazydata.sources import paths
-from lightning_lazydata.sources.base import Source, file_stamp, settle_classes
-from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.base import file_stamp, settle_classes
+from lightning_lazydata.sources.classes import Classes, ClassSource, warn_if_val_lacks_targets, warn_of_spellings
+from lightning_lazydata.sources.image_source import ImageSource, Loader
 from lightning_lazydata.sources.labels import BACKGROUND, class_ids, normalized_classes
+from lightning_lazydata.sources.listed_files import listed_splits, lists_option, warn_of_unused_splits
 
 #: Given as an image's size, it says that the coordinates of its boxes are fractions of the image.
 FRACTIONS = (0, 0)
@@ -27,12 +30,14 @@ FRACTIONS = (0, 0)
 _LEAST_SIDE = 1e-6
 
 
-class DetectionSource(Source):
+class DetectionSource(ImageSource, ClassSource):
     """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`."""
 
     preset = "detection"
     thread_safe = True
     root: Path
+    # An instance has its own only if one is given, since its attributes make up its `identity`.
+    lists: str | None = None
 
     def __init__(
         self,
@@ -40,25 +45,42 @@ class DetectionSource(Source):
         *,
         images: str | None = None,
         annotations: str | None = None,
-        classes: Sequence[str] | None = None,
+        lists: str | bool | None = None,
+        classes: Classes = None,
         color: str = "rgb",
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
     ) -> None:
         self.root = config.absolute(root, "data.source.root")
         self.images = paths.path_option(images, "images")
         self.annotations = paths.path_option(annotations, "annotations")
-        self.classes = normalized_classes(classes)
-        self.color = config.one_of(color, COLORS, "data.source.color")
+        self._set_classes(classes, normalized_classes)
+        self._set_files(color, bands, extensions, loader)
+        if lists is not None:
+            self.lists = lists_option(lists)
 
     @property
     def anchor(self) -> Path:
         return self.root.parent if self.root.is_file() else self.root
 
-    def decoding(self) -> dict[str, Any]:
-        return {"color": self.color}
+    def _finished(self, index: Index) -> Index:
+        """Applies `lists`. The builder has already applied a mapping of classes, since that may drop boxes."""
+        if self.lists:
+            splits = listed_splits(self.anchor, self.lists, list(index.keys))
+            names = list(dict.fromkeys(splits.values()))
+            index = index.take(np.array(list(splits))).with_meta(splits=names)
+            index.columns["_split"] = np.array(list(map(names.index, splits.values())), np.int16)
+        elif self.lists is None and not index.meta.splits and not (self.images or self.root.suffix == ".json"):
+            warn_of_unused_splits(self.anchor, index.keys)
+        warn_if_val_lacks_targets(index, self.root)
+        if self.classes is None and not self.class_map:
+            warn_of_spellings(index.classes[1:], self.root)
+        return index
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        photo = paths.read_image(self.anchor, row["key"])
-        sample: Sample = {"image": ImageFile(photo, self.color)}
+        photo = self.files.read(self.anchor, row["key"])
+        sample: Sample = {"image": self._image(photo, row["key"])}
         if not row["_annotated"]:
             return sample
         header, size = paths.ImageHeader.of(photo), tuple(row["_size"].tolist())
@@ -111,7 +133,7 @@ class BoxIndexBuilder:
 
     def _measure(self, key: str) -> tuple[int, int]:
         try:
-            return paths.ImageHeader.of(paths.read_image(self._folder, key))[:2]
+            return paths.ImageHeader.of(self._source.files.read(self._folder, key))[:2]
         except OSError:
             # It is reported when it is read, with the other unreadable samples.
             return 2**31 - 1, 2**31 - 1
@@ -140,8 +162,9 @@ class BoxIndexBuilder:
             where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
             count = counted(int((~has_area).sum()), "annotation")
             warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
-        classes = self._classes(declared, np.array(splits)[owners])
-        ids = class_ids(self._names, classes)
+        classes, names = self._classes(declared, np.array(splits)[owners])
+        ids = class_ids(names, classes)
+        has_area &= ids[np.asarray(self._codes)] != NO_LABEL
         counts = np.bincount(owners[has_area], minlength=len(keys))
         geometry = {"_boxes": Ragged.of_lengths(boxes[has_area].astype(np.float32), counts)}
         if self._points:
@@ -168,19 +191,26 @@ class BoxIndexBuilder:
             },
         )
 
-    def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> list[str]:
-        if BACKGROUND in self._names:
+    def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> tuple[list[str], Sequence[str | None]]:
+        """The classes in id order, and the class of each name that boxes have, or None if it is left out."""
+        source, names, codes = self._source, list(self._names), np.asarray(self._codes)
+        if source.class_map:
+            own = list(dict.fromkeys([*(declared or ()), *sorted(names)]))
+            classes, mapped = source.class_map.resolve(own, names, source.root)
+            renamed = dict(zip(own, mapped, strict=True))
+        else:
+            found = {
+                split or "the data": [names[code] for code in np.unique(codes[box_splits == split])]
+                for split in dict.fromkeys(self._keys.values())
+            }
+            renamed, classes = dict(zip(names, names, strict=True)), []
+        if BACKGROUND in map(renamed.get, names):
             raise SourceError(
-                f"{self._source.root} has boxes of the class {BACKGROUND!r}, the name of label 0, which detectors keep "
+                f"{source.root} has boxes of the class {BACKGROUND!r}, the name of label 0, which detectors keep "
                 "for no object. Rename that class, or remove its boxes."
             )
-        names, codes = list(self._names), np.asarray(self._codes)
-        found = {
-            split or "the data": [names[code] for code in np.unique(codes[box_splits == split])]
-            for split in dict.fromkeys(self._keys.values())
-        }
-        given = self._source.classes if self._source.classes is not None else declared
-        return list(dict.fromkeys([BACKGROUND, *settle_classes(found, given, self._source.root)]))
+        classes = classes or settle_classes(found, declared if source.classes is None else source.classes, source.root)
+        return list(dict.fromkeys([BACKGROUND, *classes])), [renamed[name] for name in names]
 
     def _keypoints(self, sizes: Array) -> Array:
         """Each box's keypoints, padded to one count. Those that are absent or off the image are (0, 0, 0)."""
@@ -199,3 +229,12 @@ def _hashes(column: Ragged) -> Array:
     packed, bounds = as_bytes(column.values).data, (column.offsets * width).tolist()
     hashes = (xxhash.xxh3_64_intdigest(packed[start:end], width) for start, end in itertools.pairwise(bounds))
     return np.fromiter(hashes, np.uint64)
+
+
+def warn_of_repeated_names(names: Iterable[str], place: object) -> None:
+    """Warns if a format's own list of classes has a name twice."""
+    if twice := [repr(name) for name, count in Counter(names).items() if count > 1]:
+        warn(
+            f"{place} has the name {some(twice)} twice. Both are one class, so later classes get lower labels than "
+            "their place in that list. If they are two classes, rename one there."
+        )

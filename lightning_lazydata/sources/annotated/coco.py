@@ -3,21 +3,24 @@
 import codecs
 import contextlib
 import mmap
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.user_files import open_file
-from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError
+from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, some, warn
 from lightning_lazydata.sources import paths
-from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource, warn_of_repeated_names
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.json_text import decode_json
 from lightning_lazydata.sources.labels import normalize_class_name
+from lightning_lazydata.sources.listed_files import moved_files
 from lightning_lazydata.splits.names import SPLIT_WORD
 
 _USUAL_ANNOTATIONS = (
@@ -79,11 +82,27 @@ class Coco(DetectionSource):
             names = {str(category.id): normalize_class_name(str(category.name)) for category in categories}
             if len(names) < len(categories):
                 raise SourceError(f"{path} gives two categories the same id. Give each its own.")
+            if not classes:
+                warn_of_repeated_names(names.values(), path)
             classes += names.values()
             image_ids += [image.id for image in file.images]
             self._add_file(file, path, split, names, builder)
         whole = all(isinstance(number, int) and abs(number) < 2**63 for number in image_ids)
-        return builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
+        index = builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
+        if self.classes is None and not self.class_map:
+            self._warn_of_unused_classes(index)
+        return self._finished(index)
+
+    def _warn_of_unused_classes(self, index: Index) -> None:
+        """Warns of categories that have no boxes and move later ones up, as Roboflow's parent category does."""
+        classes, used = index.classes, set(np.unique(index.columns["_box_labels"].values).tolist())
+        if unused := [repr(classes[number]) for number in range(1, max(used, default=0)) if number not in used]:
+            kept = [classes[number] for number in sorted(used)]
+            setting = f"data.source.classes={kept}" if len(kept) <= 25 else "data.source.classes to the others"
+            warn(
+                f"{self.root}: the category {some(unused)} has no boxes, but takes up a label, so later classes get "
+                f"higher ones. To drop it, set {setting}. To keep it, list it there too."
+            )
 
     def _files(self) -> dict[str, Path]:
         """Each split's JSON file. The split is "" if the data has none."""
@@ -108,7 +127,7 @@ class Coco(DetectionSource):
         if strays := sorted(of_image.keys() - ids):
             raise SourceError(f"{path} has annotations for the image_id {strays[0]}, which it does not list. Add it.")
         files = [paths.normalize_path(image.file_name) for image in file.images]
-        prefix = self._prefix(path, files)
+        prefix, files = self._located(path, files)
         annotated = bool(file.annotations) or (file.annotations is not None and split != "test")
         for image, name in zip(file.images, files, strict=True):
             known = 0 < (image.width or 0) < 2**31 and 0 < (image.height or 0) < 2**31
@@ -126,8 +145,8 @@ class Coco(DetectionSource):
                 x, y, width, height = annotation.bbox
                 builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points)
 
-    def _prefix(self, path: Path, files: list[str]) -> str:
-        """Finds the folder of one JSON file's images, and returns it as the prefix of their keys."""
+    def _located(self, path: Path, files: list[str]) -> tuple[str, list[str]]:
+        """Finds the folder of one JSON file's images. Returns it as the prefix of their keys, and their paths in it."""
         name = f"{paths.key_prefix(self.anchor, path.parent)}{path.name}"
         words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", name)]
         word = words[-1] if words else "default"
@@ -142,9 +161,13 @@ class Coco(DetectionSource):
                 for place in ("{split}", "images/{split}", "{split}/images", "images", ".")
                 for top in near
             ]
-        for folder in folders:
-            if not files or (folder.is_dir() and any((folder / file).is_file() for file in files[:100])):
-                return paths.key_prefix(self.anchor, folder)
+        folders = list(dict.fromkeys(folders))
+        usual = next(
+            (f for f in folders if not files or (f.is_dir() and any(os.path.isfile(f / n) for n in files[:100]))), None
+        )
+        for folder in [usual] if usual else filter(Path.is_dir, folders):
+            if (moved := moved_files(folder, files, self.files.any_extension, path)) or usual:
+                return paths.key_prefix(self.anchor, folder), [moved.get(file, file) for file in files]
         raise MissingFileError(
             f"{path} lists {files[0]}, which is not in {folders[0] if self.images else 'any of the usual folders'}. "
             "Set data.source.images to the folder where its file names start."
@@ -155,7 +178,7 @@ def _mapped(path: Path) -> memoryview:
     """The file without its BOM. It is mapped and not read, since a sound one may be a single line of gigabytes."""
     with open_file(path) as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b"")
-    return data[len(codecs.BOM_UTF8) :] if data[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8 else data
+    return data[len(codecs.BOM_UTF8) :] if bytes(data[: len(codecs.BOM_UTF8)]) == codecs.BOM_UTF8 else data
 
 
 def _parse(path: Path) -> _CocoFile:

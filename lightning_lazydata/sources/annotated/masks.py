@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,20 @@ from lightning_lazydata import config
 from lightning_lazydata.core.index import Texts, hash_texts
 from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
-from lightning_lazydata.sources.decode import ImageFile, exif_orientation, has_deep_channels, opened, upright
-from lightning_lazydata.sources.paths import ImageHeader, file_stamps, read_image
+from lightning_lazydata.sources.decode import ImageFile
+from lightning_lazydata.sources.decoders import (
+    NPY,
+    decoder_mark,
+    exif_orientation,
+    has_deep_channels,
+    npy_array,
+    opened,
+    tiff_header,
+    tiff_pixels,
+    upright,
+)
+from lightning_lazydata.sources.image_source import FileOptions
+from lightning_lazydata.sources.paths import ImageHeader, file_stamps
 
 _MOST_CLASSES = 65536
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
@@ -24,6 +36,8 @@ _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
 _STRIP_PIXELS = 1 << 16
 _UNMAPPED = -(2**31)
+# A soft edge has shades from this one up, and at most this share of its pixels equal their neighbours.
+_FAINT, _MOST_EVEN = 64, 0.2
 
 
 @dataclass(frozen=True)
@@ -63,12 +77,16 @@ class MaskFile(Encoded):
         )
         return (
             f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
-            f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}"
+            f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}{decoder_mark(self.data, True)}"
         )
 
     def _pixels(self) -> tuple[Array, int]:
         """The mask's pixels, made upright by its own EXIF orientation, and that orientation."""
         try:
+            if self.data.startswith(NPY):
+                return self._of_bands(npy_array(self.data), False), 1
+            if (tiff := tiff_header(self.data)) and not tiff.suits_pillow(unchanged=True):
+                return self._of_bands(tiff_pixels(tiff, True), tiff.is_picture), tiff.orientation
             # OpenCV would replace a palette's ids by their colours.
             with opened(self.data) as image:
                 image.load()
@@ -89,6 +107,33 @@ class MaskFile(Encoded):
         except UnreadableError as error:
             raise UnreadableError(f"its mask: {error}") from error
         return pixels, orientation
+
+    def _of_bands(self, pixels: Array, is_picture: bool) -> Array:
+        """An array of any number of bands, as grey or as colours."""
+        if not is_picture and pixels.shape[2] not in (1, 3):
+            raise UnreadableError(f"it has {pixels.shape[2]} bands, not one class id for each pixel")
+        if pixels.shape[2] > 2:
+            return pixels[:, :, :3]
+        return pixels[:, :, [0, 0, 0]] if self.by_color else pixels[:, :, 0]
+
+    def soft_edges(self) -> str | None:
+        """Advice for a black and white mask whose other values all lie along edges, and None for any other mask."""
+        pixels = self._pixels()[0]
+        if self.by_color or pixels.dtype != np.uint8 or (pixels.ndim > 2 and (pixels != pixels[:, :, :1]).any()):
+            return None
+        grey, listed = pixels if pixels.ndim == 2 else pixels[:, :, 0], dict(self.values)
+        corner = grey[:-1, :-1]
+        stray = ~np.isin(corner, [0, 255, self.ignore_index or 0, *listed])
+        even = (corner == grey[1:, :-1]) & (corner == grey[:-1, 1:])
+        shades = np.unique(corner[stray])
+        if not len(shades) or shades[-1] < _FAINT or even[stray].mean() > _MOST_EVEN:
+            return None
+        if 255 not in listed and (len(shades) < 3 or grey.max() < 255):
+            return None
+        return (
+            f"has soft edges, with {len(shades)} shades between black and white; to threshold them, set "
+            "data.source.mask_values={'0-127': 0, '128-255': 1}"
+        )
 
     def _values(self, pixels: Array) -> Array:
         """One int32 for each pixel: its grey value, or its packed colour."""
@@ -127,6 +172,8 @@ class MaskFile(Encoded):
         found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[invalid])])
         if self.data.startswith(b"\xff\xd8"):
             raise UnreadableError(f"its mask is a JPEG, which blurs class ids into such as {found}; save masks as PNG")
+        if advice := self.soft_edges():
+            raise UnreadableError(f"its mask {advice}")
         if (ids[invalid] == _UNMAPPED).any():
             raise UnreadableError(f"its mask has {found}, which data.source.mask_values lacks; add that there")
         raise UnreadableError(
@@ -144,6 +191,7 @@ class MaskOptions:
         given = config.plain(mask_values) or {}
         if not isinstance(given, Mapping):
             raise ConfigError(f"data.source.mask_values cannot be {given!r}. Give a mapping, such as {{255: 1}}.")
+        given = {one: target for key, target in given.items() for one in _each_value(key)}
         names = list(dict.fromkeys(target for target in given.values() if isinstance(target, str)))
         if names and classes is None and any(not isinstance(t, str) and t != ignore_index for t in given.values()):
             raise ConfigError("data.source.mask_values mixes names and ids. Use one kind, or set data.source.classes.")
@@ -173,10 +221,12 @@ class MaskOptions:
             data, self.values, self.by_color, classes, self.ignore_index, ImageHeader.of(photo) if photo else None
         )
 
-    def list_files(self, folder: Path, masks: Texts, place: object) -> tuple[list[str], dict[str, Any], list[Array]]:
+    def list_files(
+        self, folder: Path, masks: Texts, files: FileOptions, place: object
+    ) -> tuple[list[str], dict[str, Any], list[Array]]:
         """The classes, the index's columns and the stamps for masks at these paths. An empty path is no mask."""
         stamps = file_stamps(folder, masks)
-        classes = self.find_classes(masks, functools.partial(read_image, folder), place)
+        classes = self.find_classes(masks, functools.partial(files.read, folder, mask=True), place)
         counts = np.full(len(masks), len(classes), np.int32)
         columns = {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
         return classes, columns, [stamps, counts]
@@ -192,12 +242,15 @@ class MaskOptions:
                 break
             looked += 1
             try:
-                ids = self.file(read(name), _MOST_CLASSES).decode()
+                file = self.file(read(name), _MOST_CLASSES)
+                ids = file.decode()
             except OSError as error:
                 failures.append(f"{name}: {error}")
                 continue
             pixels += ids.size
             top = int(ids.max(initial=0, where=_not_ignored(ids, self.ignore_index)))
+            if top >= max(_FAINT, highest + 1) and (advice := file.soft_edges()):
+                raise SourceError(f"{place}: {name} {advice}. If they are classes, list them in data.source.classes.")
             if top in (255, 65535) and top > highest:
                 raise SourceError(
                     f"{place}: {name} has the value {top}. If that marks the object, set data.source.mask_values="
@@ -227,6 +280,12 @@ def _not_ignored(ids: Array, ignore_index: int | None) -> Any:
     return True if ignore_index is None else ids != ignore_index
 
 
+def _each_value(key: Any) -> Iterable[Any]:
+    """The values of a key of `mask_values` that is a range, such as `128-255`. Any other key stands for itself."""
+    match = re.fullmatch(r"([0-9]{1,5}) ?- ?([0-9]{1,5})", str(key))
+    return (match and range(int(match[1]), int(match[2]) + 1)) or [key]
+
+
 def _key(key: Any) -> tuple[int, bool]:
     """A key of `mask_values` as a number, and whether it is a colour. YAML has no tuples, so it may be text."""
     text = ",".join(map(str, key)) if isinstance(key, tuple) else str(key).strip("()[] ")
@@ -239,6 +298,6 @@ def _key(key: Any) -> tuple[int, bool]:
         if len(parts) == 1 and abs(parts[0]) < 2**31:
             return parts[0], False
     raise ConfigError(
-        f"data.source.mask_values has the key {key!r}. Its keys are what the masks hold: values such as 255, or "
-        "colours such as '#ff0000' and '255,0,0'."
+        f"data.source.mask_values has the key {key!r}. Its keys are what the masks hold: values such as 255, "
+        "ranges such as '128-255', or colours such as '#ff0000' and '255,0,0'."
     )

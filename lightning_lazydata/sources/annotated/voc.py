@@ -11,8 +11,10 @@ from lightning_lazydata.errors import MissingFileError, SourceError, counted, so
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
 from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.image_source import FileOptions
 from lightning_lazydata.sources.labels import normalize_class_name
 from lightning_lazydata.sources.walk import walk
+from lightning_lazydata.splits import named
 
 _USUAL_IMAGES = ("JPEGImages", "images/{split}", "{split}/images", "images", "{split}", ".")
 _LISTS = "ImageSets/Main/{split}.txt"
@@ -32,8 +34,13 @@ class Voc(DetectionSource):
         for folder_split, word in words.items():
             images = paths.fill_path(self.root, template, word)
             annotations = self._annotation_folder(template, word)
-            photos, files = _by_stem(images), {paths.stem(n): e.path for n, e in walk(str(annotations), "", (".xml",))}
-            parts = {folder_split: list(photos)} if folder_split else self._lists(photos, images)
+            photos, files = (
+                _by_stem(images, self.files),
+                {paths.stem(n): e.path for n, e in walk(str(annotations), "", (".xml",))},
+            )
+            parts = (
+                {folder_split: list(photos)} if folder_split or self.lists is not None else self._lists(photos, images)
+            )
             prefix = paths.key_prefix(self.root, images)
             for split, stems in parts.items():
                 unannotated = [photos[stem] for stem in stems if stem not in files]
@@ -50,7 +57,7 @@ class Voc(DetectionSource):
                         _add(builder, prefix + photos[stem], split, files[stem])
                     else:
                         builder.add_image(prefix + photos[stem], split, None, annotated=False)
-        return builder.index()
+        return self._finished(builder.index())
 
     def _annotation_folder(self, images: str, word: str) -> Path:
         if self.annotations:
@@ -75,19 +82,22 @@ class Voc(DetectionSource):
         return {split: stems for split, stems in lists.items() if stems} or {"": list(photos)}
 
 
-def _by_stem(images: Path) -> dict[str, str]:
+def _by_stem(images: Path, files: FileOptions) -> dict[str, str]:
     photos: dict[str, str] = {}
-    for name, _ in walk(str(images)):
-        if (other := photos.setdefault(paths.stem(name), name)) != name:
+    for name in files.images_in(images):
+        if (other := photos.setdefault(files.stem(name), name)) != name:
             raise SourceError(f"{images} has both {other} and {name}, which would share an XML file. Rename one.")
     return photos
 
 
 def _listed(path: Path, photos: dict[str, str], images: Path) -> Iterator[str]:
     """The stem of each image that a split's list file names."""
-    for number, line in paths.read_lines(path):
+    lines, stems = paths.read_lines(path), list(photos)
+    rows = named.find_rows(list(photos.values()), [line for _, line in lines], None)
+    for (number, line), row in zip(lines, rows, strict=True):
         name = paths.normalize_path(line.strip('"'))
-        spellings = (name, paths.stem(name), paths.stem(name.rpartition("/")[2]))
+        found = [] if row is None or row == named.AMBIGUOUS else [stems[row]]
+        spellings = (name, paths.stem(name), *found, paths.stem(name.rpartition("/")[2]))
         if (stem := next((stem for stem in spellings if stem in photos), None)) is None:
             raise MissingFileError(
                 f"{path}, line {number}: {images} has no image named {line[:200]!r}. Correct or remove the line."

@@ -9,26 +9,77 @@ from typing import Any
 
 import yaml
 
+from lightning_lazydata import config
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import MissingFileError, SourceError, some, warn
 from lightning_lazydata.sources import paths
-from lightning_lazydata.sources.annotated.boxes import FRACTIONS, BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.annotated.boxes import (
+    FRACTIONS,
+    BoxIndexBuilder,
+    DetectionSource,
+    warn_of_repeated_names,
+)
 from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.classes import Classes
+from lightning_lazydata.sources.image_source import Loader
 from lightning_lazydata.sources.labels import BACKGROUND, normalize_class_name
-from lightning_lazydata.sources.walk import entries, walk
+from lightning_lazydata.sources.listed_files import moved_files
+from lightning_lazydata.sources.walk import entries
 from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
 
 _USUAL_IMAGES = ("images/{split}", "{split}/images", "images", "{split}", ".")
 _NAME_FILES = ("classes.txt", "obj.names", "labels/classes.txt")
 _MOST_CLASSES = 100_000
+_SAY_WHICH = "Set data.source.line_format to box to pass over all that follows the box, or to polygon"
 
 
 class Yolo(DetectionSource):
-    """Images with boxes in YOLO's format. `root` is a folder in YOLO's layout, or its YAML file."""
+    """Images with boxes in YOLO's format. `root` is a folder in YOLO's layout, or its YAML file.
+
+    `line_format` says what a line with more than four numbers after its class is: a `box` with further columns, or a
+    `polygon`.
+    """
+
+    # An instance has its own only if one is given, since its attributes make up its `identity`.
+    line_format = "auto"
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        images: str | None = None,
+        annotations: str | None = None,
+        lists: str | bool | None = None,
+        line_format: str = "auto",
+        classes: Classes = None,
+        color: str = "rgb",
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
+    ) -> None:
+        super().__init__(
+            root,
+            images=images,
+            annotations=annotations,
+            lists=lists,
+            classes=classes,
+            color=color,
+            bands=bands,
+            extensions=extensions,
+            loader=loader,
+        )
+        if config.one_of(line_format, ("auto", "box", "polygon"), "data.source.line_format") != "auto":
+            self.line_format = line_format
 
     def scan(self) -> Index:
         path, settings = self._settings()
         names = self._names(path, settings)
+        warn_of_repeated_names(names or (), path or self.root)
+        count = int(nc) if re.fullmatch(r"[0-9]{1,5}", nc := str(settings.get("nc"))) else 0
+        if names and count not in (0, len(names)):
+            warn(f"{path} has nc: {count}, but there are {len(names)} names, which are used. Correct one of the two.")
+        names = names or [str(number) for number in range(count)] or None
+        lines = _LabelLines("box" if "kpt_shape" in settings else self.line_format, len(names or ()) or _MOST_CLASSES)
         # Without names, the classes are named by their ids, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
         builder, highest, folder = BoxIndexBuilder(self), 0, str(self.anchor)
@@ -45,12 +96,11 @@ class Yolo(DetectionSource):
             annotated = any(present)
             for (key, labels), exists in zip(pairs, present, strict=True):
                 builder.add_image(key, split, FRACTIONS, annotated)
-                for number, corners in (
-                    _boxes(f"{folder}/{labels}", len(names or numbers), "kpt_shape" in settings) if exists else ()
-                ):
+                for number, corners in lines.boxes(f"{folder}/{labels}") if exists else ():
                     builder.add_box((names or numbers)[number], corners)
                     highest = max(highest, number)
-        return builder.index(names or numbers[: highest + 1])
+        lines.check_triangles()
+        return self._finished(builder.index(names or numbers[: highest + 1]))
 
     def _settings(self) -> tuple[Path | None, dict[str, Any]]:
         """The YAML file's path and content, if there is one."""
@@ -62,6 +112,7 @@ class Yolo(DetectionSource):
             raise SourceError(
                 f"{self.root} has {some([path.name for path, _ in fitting])}. Give one of them as data.source.root."
             )
+        fitting = fitting or [(path, settings) for path, settings in files.items() if settings.keys() == {"nc"}]
         return fitting[0] if fitting else (None, {})
 
     def _names(self, path: Path | None, settings: dict[str, Any]) -> list[str] | None:
@@ -125,11 +176,12 @@ class Yolo(DetectionSource):
         if place.is_file():
             above = paths.key_prefix(self.anchor, place.parent)
             lines = (paths.normalize_path(line) for _, line in paths.read_lines(place))
-            keys = (line if os.path.isabs(line) else paths.normalize_path(above + line) for line in lines)
-            named = [(key, key.rpartition("/")[2]) for key in keys]
+            keys = [line if os.path.isabs(line) else paths.normalize_path(above + line) for line in lines]
+            moved = moved_files(self.anchor, keys, self.files.any_extension, place)
+            named = [(moved.get(key, key), moved.get(key, key).rpartition("/")[2]) for key in keys]
         else:
             prefix = paths.key_prefix(self.anchor, place)
-            named = [(prefix + name, name) for name, _ in walk(str(place))]
+            named = [(prefix + name, name) for name in self.files.images_in(place)]
         has_labels: dict[str, bool] = {}
         for key, name in named:
             before, images, after = f"/{key}".rpartition("/images/")
@@ -137,7 +189,7 @@ class Yolo(DetectionSource):
             if images and labels not in has_labels:
                 has_labels[labels] = (self.anchor / labels).is_dir()
             usual = labels + after if images and has_labels[labels] else key
-            yield key, f"{paths.stem(usual if given is None else given + name)}.txt"
+            yield key, f"{self.files.stem(usual if given is None else given + name)}.txt"
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -150,30 +202,54 @@ def _load(path: Path) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def _boxes(path: str, classes: int, pose: bool) -> Iterator[tuple[int, Sequence[float]]]:
-    """Each line's class id and corners. A polygon gives the box around it, and a pose's keypoints are passed over."""
-    for number, line in paths.read_lines(path):
-        try:
-            kind, *values = map(float, line.split()[: 5 if pose else None])
-        except ValueError:
-            kind, values = 0, []
-        if problem := _problem(kind, values, classes):
-            raise SourceError(f"{path}, line {number}: {line[:80]!r} {problem}.")
-        if len(values) == 4:
-            x, y, width, height = values
-            yield int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        else:
+class _LabelLines:
+    """Parses the label files of one source. `form` is its `line_format`, and `classes` their number."""
+
+    def __init__(self, form: str, classes: int) -> None:
+        self._form, self._classes = form, classes
+        # Six numbers may be a triangle, or a box with its confidence and its track. Other lines tell which.
+        self._has_polygons, self._first_six, self._all_tracked = False, "", True
+
+    def boxes(self, path: str) -> Iterator[tuple[int, Sequence[float]]]:
+        """Each line's class id and corners. A polygon gives the box around it."""
+        for number, line in paths.read_lines(path):
+            try:
+                kind, *values = map(float, line.split()[: 5 if self._form == "box" else None])
+            except ValueError:
+                kind, values = 0, []
+            if problem := self._problem(kind, values):
+                raise SourceError(f"{path}, line {number}: {line[:80]!r} {problem}.")
+            if len(values) == 4:
+                x, y, width, height = values
+                self._all_tracked = False
+                yield int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+                continue
+            if len(values) == 6:
+                self._first_six = self._first_six or f"{path}, line {number}: {line[:80]!r}"
+                self._all_tracked &= values[4].is_integer() or values[5].is_integer()
+            self._has_polygons |= len(values) > 6
             yield int(kind), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
 
+    def check_triangles(self) -> None:
+        """Raises or warns if lines were read as triangles, and no line is surely a polygon."""
+        if self._form == "auto" and self._first_six and not self._has_polygons:
+            message = f"{self._first_six} may be a triangle, or a box with two further columns. {_SAY_WHICH}"
+            if self._all_tracked:
+                raise SourceError(f"{message}.")
+            warn(f"{message}. It is read as a triangle.")
 
-def _problem(kind: float, values: list[float], classes: int) -> str | None:
-    """What is wrong with a line of a label file, if anything."""
-    if len(values) < 4 or len(values) % 2 or math.isnan(sum(values)):
-        return "is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1"
-    if not (0 <= kind < classes and kind == int(kind)):
-        return f"has a class id that is not one of 0 to {classes - 1}. Correct it, or name that class"
-    if min(values) < -1 or max(values) > 2:
-        return "is not in fractions of the image. Divide by its width and height"
-    if len(values) > 4 and 2 in values[6::3]:
-        return "has the visibility of keypoints, so it is no polygon. Give kpt_shape in the YAML file"
-    return None
+    def _problem(self, kind: float, values: list[float]) -> str | None:
+        """What is wrong with a line of a label file, if anything."""
+        if len(values) < 4 or len(values) % 2 or math.isnan(sum(values)):
+            further = f". {_SAY_WHICH}" * (len(values) > 4 and self._form == "auto")
+            return f"is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1{further}"
+        if not (0 <= kind < self._classes and kind == int(kind)):
+            return f"has a class id that is not one of 0 to {self._classes - 1}. Correct it, or name that class"
+        if self._form == "auto" and 2 in values[6::3]:
+            return "has the visibility of keypoints, so it is no polygon. Give kpt_shape in the YAML file"
+        is_box = min(values[:4]) >= -1 and max(values[:4]) <= 2
+        if self._form == "auto" and is_box and any(v.is_integer() and v not in (0, 1) for v in values[4:]):
+            return f"has a number such as a track's id after its box, so it is no polygon. {_SAY_WHICH}"
+        if min(values) < -1 or max(values) > 2:
+            return "is not in fractions of the image. Divide by its width and height"
+        return None

@@ -17,12 +17,12 @@ import numpy as np
 from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError, suggest
-from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.sources.base import REDECODED, file_stamp, require
 from lightning_lazydata.sources.scratch import file_version
 
 # For chunked HDF5: the most bytes of rows that are kept in memory, and how far consecutive reads are read ahead.
 _MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20
-_MOST_OPEN = 16
+_MOST_OPEN, _MOST_VIRTUAL_DEPTH = 16, 16
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
@@ -49,7 +49,10 @@ class ArrayLocation:
         return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def stamp(self, scratch: DerivedFiles) -> int:
-        return 0 if getattr(self.rows(scratch), "external_data", False) else file_stamp(self.path)
+        rows, stamp = self.rows(scratch), file_stamp(self.path)
+        if not isinstance(rows, _ChunkedArray):
+            return stamp
+        return 0 if rows.external_data or not stamp else stamp + REDECODED * rows.converted
 
 
 @functools.lru_cache(maxsize=_MOST_OPEN)
@@ -154,10 +157,43 @@ def _hdf5(location: ArrayLocation) -> Any:
         if not isinstance(dataset, h5py.Dataset):
             raise _no_such_array(location, _hdf5_names(file))
         external_data = bool(dataset.is_virtual or dataset.external or dataset.file != file)
-        offset = None if external_data or dataset.dtype.kind not in "biuf" else dataset.id.get_offset()
+        _check_virtual(dataset, location)
+        mappable = not external_data and dataset.dtype.kind in "biuf" and not _is_converted(dataset)
+        offset = dataset.id.get_offset() if mappable else None
         if offset is not None and not file.userblock_size:
             return _mapped(location.path, location, dataset.dtype, offset, dataset.shape, "C")
         return _ChunkedArray(location, dataset, external_data)
+
+
+def _is_converted(dataset: Any) -> bool:
+    """Whether its numbers are stored in a type that NumPy lacks, such as bfloat16, which HDF5 converts as it reads."""
+    return dataset.dtype.kind in "biuf" and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True)
+
+
+def _check_virtual(dataset: Any, location: ArrayLocation, depth: int = 0) -> None:
+    """Raises if a part of a virtual dataset is missing, since HDF5 would give zeros for it."""
+    if not dataset.is_virtual:
+        return
+    own = Path(dataset.file.filename)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent)).split(os.pathsep)
+    folders = [*map(Path, filter(None, prefixes)), own.parent, Path()]
+    for name, array in dict.fromkeys((part.file_name, part.dset_name) for part in dataset.virtual_sources()):
+        # These stand for as many numbered parts as there are.
+        if "%b" in name + array:
+            continue
+        # Where HDF5 looks, in its order.
+        path = Path(name.replace("%%", "%"))
+        places = [folder / (path.name if path.is_absolute() else path) for folder in folders]
+        places = [own] if name == "." else [path] * path.is_absolute() + places
+        found = next((place for place in places if place.is_file()), None)
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(_hdf5_file(found)) if found else {}
+            if not isinstance(part := file.get(array), h5py.Dataset) or depth > _MOST_VIRTUAL_DEPTH:
+                raise SourceError(
+                    f"{location} is a virtual dataset, and its part {name}:{array} cannot be found. Put that file "
+                    f"beside {own.name}."
+                )
+            _check_virtual(part, location, depth + 1)
 
 
 class _ChunkedArray:
@@ -167,6 +203,7 @@ class _ChunkedArray:
         self._stored, self.shape, self.dtype = location, dataset.shape or (), dataset.dtype
         #: Whether the values lie in other files, whose changes this file's stamp does not show.
         self.external_data = external_data
+        self.converted = _is_converted(dataset)
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         self._together = max(1, min(dataset.chunks[0] if dataset.chunks else 1, _MOST_BLOCK_BYTES // row_bytes))
         self._ahead = self._together * max(1, _READ_AHEAD_BYTES // (row_bytes * self._together))

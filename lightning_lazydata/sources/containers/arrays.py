@@ -13,7 +13,8 @@ from lightning_lazydata import config
 from lightning_lazydata.core.index import Index, Texts
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError, some
-from lightning_lazydata.sources.base import class_names, require
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.classes import Classes, ClassSource
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
 from lightning_lazydata.sources.labels import parse_label_array
@@ -23,7 +24,7 @@ from lightning_lazydata.sources.scratch import ScratchSource
 _READ_BY_ROW = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
 
 
-class Arrays(ScratchSource):
+class Arrays(ScratchSource, ClassSource):
     """Samples that are rows of arrays.
 
     Each field is an array's name in the HDF5 or npz file at `root`, the path of an npy file, or an array in memory.
@@ -42,11 +43,11 @@ class Arrays(ScratchSource):
         label: Any = None,
         group: Any = None,
         extra: Mapping[str, Any] | Sequence[str] | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes = None,
         channels: str = "auto",
     ) -> None:
         self.root = None if root is None else config.absolute(root, "data.source.root")
-        self.classes = class_names(classes)
+        self._set_classes(classes)
         self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
         if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
             image = self.root
@@ -109,7 +110,7 @@ class Arrays(ScratchSource):
         read = [self.arrays[field] for field in _READ_BY_ROW if field in self.arrays]
         stamps = tuple(array.stamp(self.scratch) if isinstance(array, ArrayLocation) else 0 for array in read)
         stamp = hash(stamps) % 2**63 if all(stamps) else 0
-        return Index(
+        index = Index(
             map(str, range(count)),
             labels=labels,
             classes=classes,
@@ -117,6 +118,7 @@ class Arrays(ScratchSource):
             stamps=np.full(count, stamp, np.uint64),
             columns=columns,
         )
+        return self._finished(index)
 
     def identity(self) -> object:
         read = {field: array for field, array in self.arrays.items() if field in _READ_BY_ROW}

@@ -16,8 +16,10 @@ from lightning_lazydata import config
 from lightning_lazydata.core.index import Index, Texts
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
-from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.sources.base import REDECODED, file_stamp, require
+from lightning_lazydata.sources.classes import Classes
 from lightning_lazydata.sources.containers.records import PIXELS, RecordSource, as_text
+from lightning_lazydata.sources.decoders import TIFF
 
 # lmdb refuses a second open of a file, in a forked child too. So it is open for one read, in one thread, and never
 # across a fork.
@@ -75,8 +77,9 @@ class LMDB(RecordSource):
         mask: str | None = None,
         label: str | None = None,
         extra: Mapping[str, str] | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes = None,
         color: str = "rgb",
+        bands: Sequence[int] | None = None,
         channels: str = "auto",
         mask_values: Mapping[Any, Any] | None = None,
         ignore_index: int | None = None,
@@ -84,7 +87,7 @@ class LMDB(RecordSource):
         config.extra("lmdb", "lmdb")
         self.root = config.absolute(root, "data.source.root")
         fields = {"image": image, "mask": mask, "label": label}
-        super().__init__(fields, extra, classes, color, channels, mask_values, ignore_index)
+        super().__init__(fields, extra, classes, color, bands, channels, mask_values, ignore_index)
         self._patterns = {field: _Pattern(text, field) for field, text in {"image": image, **self.fields}.items()}
         if len({pattern.variable for pattern in self._patterns.values()}) > 1:
             raise ConfigError("data.source has key patterns with {index} and others with {key}. Use one of the two.")
@@ -137,6 +140,8 @@ class LMDB(RecordSource):
                     if field not in PIXELS
                 }
                 # A writer that maps the file may leave its time stamps as they were.
+                first = [transaction.get(self._patterns[f].key(values[0]), b"") for f in PIXELS if f in self.fields]
+                stamp += REDECODED * bool(stamp and any(data.startswith(TIFF) for data in first))
                 stamps = np.full(len(keys), stamp and stamp ^ transaction.id(), np.uint64)
                 return self._index(keys, texts, stamps, {}, lambda row: self._get(transaction, "mask", values[row]))
             except UnreadableError as error:

@@ -12,15 +12,16 @@ from lightning_lazydata.core.index import Index, Texts, mix
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import SourceError, UnreadableError
 from lightning_lazydata.sources.annotated.masks import MaskOptions
-from lightning_lazydata.sources.base import class_names
+from lightning_lazydata.sources.classes import ClassSource
 from lightning_lazydata.sources.containers import conform
-from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.decode import take_bands
+from lightning_lazydata.sources.decoders import NPY
+from lightning_lazydata.sources.image_source import ImageSource
 from lightning_lazydata.sources.labels import parse_label_array, typed_labels
 from lightning_lazydata.sources.scratch import ScratchSource
 
 #: The fields that `read` gives. All others are text, and go into the index.
 PIXELS = ("image", "mask")
-_NPY = b"\x93NUMPY"
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
@@ -33,26 +34,23 @@ def as_text(data: bytes, place: str) -> str:
     return text
 
 
-class RecordSource(ScratchSource):
+class RecordSource(ScratchSource, ImageSource, ClassSource):
     """A source of byte strings. `fields` maps each field's name to where it is: a key pattern or an extension."""
 
     thread_safe = True
     root: Path
 
     def __init__(
-        self, fields: Mapping[str, Any], extra: Any, classes: Any, color: str, channels: str, *masks: Any
+        self, fields: Mapping[str, Any], extra: Any, classes: Any, color: str, bands: Any, channels: str, *masks: Any
     ) -> None:
         further = conform.extra_fields(extra, fields)
         self.fields = {name: place for name, place in {**fields, **further}.items() if place is not None}
-        self.classes = class_names(classes)
-        self.color = config.one_of(color, COLORS, "data.source.color")
+        self._set_classes(classes)
+        self._set_files(color, bands)
         self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
         mask_values, ignore_index = masks
         self.masks = MaskOptions(mask_values, ignore_index, self.classes) if "mask" in self.fields else None
         self.preset = "segmentation" if self.masks else "imagenet"
-
-    def decoding(self) -> dict[str, Any]:
-        return {"color": self.color}
 
     def _sample(self, contents: Mapping[str, bytes], row: Mapping[str, Any]) -> Sample:
         """A sample from the bytes of its image and mask, each an image file or an npy array."""
@@ -60,7 +58,7 @@ class RecordSource(ScratchSource):
         for field, data in contents.items():
             if data.startswith(_PICKLES):
                 raise UnreadableError(f"its {field} is a pickle, which is never loaded; read it in a Dataset instead")
-            if data.startswith(_NPY):
+            if data.startswith(NPY):
                 if field == "mask" and self.masks and self.masks.values:
                     raise UnreadableError("its mask is an npy array, which data.source.mask_values cannot map")
                 try:
@@ -68,11 +66,13 @@ class RecordSource(ScratchSource):
                 except (ValueError, EOFError) as error:
                     raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
                 sample[field] = conform.as_field(field, array, self.channels)
+                if field == "image" and self.files.bands:
+                    sample[field] = take_bands(sample[field], self.files.bands)
             elif field == "mask" and self.masks:
-                photo = None if contents["image"].startswith(_NPY) else contents["image"]
+                photo = None if contents["image"].startswith(NPY) else contents["image"]
                 sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo)
             else:
-                sample[field] = ImageFile(data, self.color)
+                sample[field] = self._image(data, row["key"])
         return sample
 
     def _index(
@@ -89,9 +89,9 @@ class RecordSource(ScratchSource):
         if "label" in texts:
             labels, classes = parse_label_array(typed_labels(list(texts["label"])), self.classes, self.place())
         if self.masks:
-            if not mask_of(0).startswith(_NPY):
+            if not mask_of(0).startswith(NPY):
                 rows = {key: row for row, key in enumerate(keys)}
                 classes = self.masks.find_classes(keys, lambda key: mask_of(rows[key]), self.place())
             columns |= conform.mask_columns(len(keys), classes)
             stamps = np.where(stamps == 0, 0, mix(stamps, len(classes)))
-        return Index(keys, labels=labels, classes=classes, stamps=stamps, columns=columns)
+        return self._finished(Index(keys, labels=labels, classes=classes, stamps=stamps, columns=columns))

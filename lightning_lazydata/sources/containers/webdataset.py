@@ -6,7 +6,7 @@ import gzip
 import json
 import lzma
 import os
-import tarfile
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -19,20 +19,25 @@ from lightning_lazydata import config
 from lightning_lazydata.core.index import Index, Texts, hash_texts
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.user_files import MOST_LINE, open_file
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, some
-from lightning_lazydata.sources.base import file_stamp, require
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, some, warn
+from lightning_lazydata.sources.base import REDECODED, file_stamp, require
+from lightning_lazydata.sources.classes import Classes
 from lightning_lazydata.sources.containers.records import PIXELS, RecordSource, as_text
-from lightning_lazydata.sources.decode import EXTENSIONS, image_bytes
+from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup
+from lightning_lazydata.sources.decoders import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
 from lightning_lazydata.sources.walk import nearest_folder, walk
 
 AUTO = "auto"
-_SHARDS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-_COMPRESSED: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_SHARDS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tbz2", ".txz")
+_COMPRESSED: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+#: The version of the format in which a tar's list of members is cached.
+_LISTING = 2
 _AUTOMATIC = {"image": [extension[1:] for extension in EXTENSIONS], "label": ["cls"]}
-
-#: Where a member's bytes start in its tar, and how many there are.
-Span = tuple[int, int]
 
 
 class WebDataset(RecordSource):
@@ -50,8 +55,9 @@ class WebDataset(RecordSource):
         mask: str | None = None,
         label: str | None = AUTO,
         extra: Mapping[str, str] | Sequence[str] | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes = None,
         color: str = "rgb",
+        bands: Sequence[int] | None = None,
         channels: str = "auto",
         mask_values: Mapping[Any, Any] | None = None,
         ignore_index: int | None = None,
@@ -60,7 +66,7 @@ class WebDataset(RecordSource):
             raise ConfigError(f"data.source.root is the URL {root}. Download the shards, and give their path.")
         self.root = config.absolute(root, "data.source.root")
         fields = {"image": image or AUTO, "mask": mask, "label": label}
-        super().__init__(fields, extra, classes, color, channels, mask_values, ignore_index)
+        super().__init__(fields, extra, classes, color, bands, channels, mask_values, ignore_index)
         if odd := [field for field, given in self.fields.items() if not isinstance(given, str)]:
             raise ConfigError(f"data.source.{odd[0]} cannot be {self.fields[odd[0]]!r}. Give an extension, as text.")
         if self.fields["image"].endswith("npy"):
@@ -83,9 +89,9 @@ class WebDataset(RecordSource):
         Each read opens it anew: forked workers that shared a descriptor would move each other's offset.
         """
         with open_file(shard) as file:
-            start = file.read(8)
+            start = file.read(16)
         for magic, opener in _COMPRESSED.items():
-            if start.startswith(magic):
+            if re.match(magic, start):
                 return open(self.scratch.unpacked(str(shard), version, lambda: opener(shard)), "rb")  # noqa: B023
         return open(shard, "rb")
 
@@ -143,7 +149,14 @@ class WebDataset(RecordSource):
             with self._open(shards[owners[row]], versions[owners[row]]) as tar:
                 return _pixels(tar, columns["_mask_span"][row], keys[row])
 
-        return self._index(keys, texts, stamps[owners], columns, mask_of)
+        if passed := [name for listing in listings for name in unpack_texts("_passed", listing)]:
+            warn(
+                f"{self.root}: passing over {counted(len(passed), 'image')} whose name up to its first dot is another "
+                f"sample's: {some(passed, 3)}. If they are samples, take that dot out of their names."
+            )
+        stamps, tiffs = stamps[owners], np.concatenate([listing["_tiff"] for listing in listings])
+        stamps[tiffs & (stamps != 0)] += np.uint64(REDECODED)
+        return self._index(keys, texts, stamps, columns, mask_of)
 
     def _prefix_repeated_keys(self, keys: Texts, shards: list[Path], owners: Array) -> Texts:
         """Makes keys unique where shards number their samples alike: a repeated one gets its shard's name in front."""
@@ -157,7 +170,7 @@ class WebDataset(RecordSource):
 
     def _listing(self, shard: Path, version: int) -> dict[str, Array]:
         """A shard's keys, spans and texts. They are cached, since listing a tar takes a read for each member."""
-        subject = f"{shard} {self.fields}"
+        subject = f"{shard} {self.fields} {_LISTING}"
         if (listing := self.scratch.load_listing(subject, version)) is None:
             with self._open(shard, version) as tar:
                 listing = self._list(tar, shard)
@@ -167,7 +180,8 @@ class WebDataset(RecordSource):
     def _list(self, tar: IO[bytes], shard: Path) -> dict[str, Array]:
         wanted = {field: _extensions(field, given) for field, given in self.fields.items()}
         columns: dict[str, list[Any]] = {field: [] for field in ("key", *self.fields)}
-        samples = _samples(tar, shard)
+        samples = list_samples(tar, shard)
+        passed = regroup(samples, wanted)
         for key, members in sorted(samples.items()):
             found = {field: next((e for e in choices if e in members), None) for field, choices in wanted.items()}
             # A README is not a sample.
@@ -188,7 +202,9 @@ class WebDataset(RecordSource):
         if samples and not columns["key"]:
             raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
         listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in PIXELS if field in columns}
-        for field, texts in columns.items():
+        starts = zip(*(spans[:, 0].tolist() for spans in listing.values()), strict=True)
+        listing["_tiff"] = np.array([any(is_tiff(tar, start) for start in own) for own in starts], bool)
+        for field, texts in {**columns, "_passed": passed}.items():
             listing |= pack_texts(field, Texts.of(texts))
         return listing
 
@@ -228,29 +244,3 @@ def _text(tar: IO[bytes], span: Span, place: str) -> str:
         raise SourceError(f"{place} is over the limit of {byte_size(MOST_LINE)} for a text. Name another member.")
     tar.seek(span[0])
     return as_text(tar.read(span[1]), place)
-
-
-def _samples(file: IO[bytes], shard: Path) -> dict[str, dict[str, Span]]:
-    """Lists a tar: for each key, the span of each member by its extension. The members need not be adjacent."""
-    samples: dict[str, dict[str, Span]] = {}
-    spans: dict[str, Span] = {}
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            for member in tar:
-                span = spans.get(member.linkname) if member.islnk() else (member.offset_data, member.size)
-                if span is None or not (member.isreg() or member.islnk()):
-                    continue
-                spans[member.name] = span
-                folder, slash, name = member.name.removeprefix("./").rpartition("/")
-                stem, _, extension = name.partition(".")
-                if stem and extension:
-                    members = samples.setdefault(folder + slash + stem, {})
-                    if members.setdefault(extension.lower(), span) != span:
-                        raise SourceError(f"{shard} has {member.name} twice. Keep one.")
-            # tarfile takes a damaged or missing header for the end, and says nothing.
-            file.seek(tar.offset)
-            if not (end := file.read(1 << 20)) or any(end):
-                raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
-    except tarfile.TarError as error:
-        raise SourceError(f"{shard} is not a whole tar ({error}). Fetch or pack it again.") from error
-    return samples

@@ -1,7 +1,7 @@
 """The `dataset` source: any map-style Dataset. It has no files to watch, so changes are found by hashing items."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from tqdm.auto import tqdm
 from lightning_lazydata import config
 from lightning_lazydata.core.index import NO_LABEL, Index, Ragged, Texts
 from lightning_lazydata.core.sample import Array, Sample, digest
-from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, warn
-from lightning_lazydata.sources.base import class_names
+from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError, UnreadableError, warn
+from lightning_lazydata.sources.classes import Classes, ClassSource
+from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.items import ItemForm
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
+from lightning_lazydata.sources.decoders import is_out_of_memory
 from lightning_lazydata.sources.labels import BACKGROUND, parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack_texts
 
@@ -29,7 +31,7 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, torch.utils.data.Dataset) or (sized and not plain)
 
 
-class Dataset(DatasetWrapper, ScratchSource):
+class Dataset(DatasetWrapper, ScratchSource, ClassSource):
     """A map-style Dataset as a source.
 
     Args:
@@ -45,7 +47,7 @@ class Dataset(DatasetWrapper, ScratchSource):
         *,
         version: str | int | None = None,
         fields: Mapping[str, str | int] | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes = None,
         color: str = "unchanged",
         channels: str = "auto",
     ) -> None:
@@ -53,7 +55,7 @@ class Dataset(DatasetWrapper, ScratchSource):
         if self._config and isinstance(root := self._config.get("root"), str) and "://" not in root:
             # After Hydra's chdir, a relative root would be downloaded into each run's folder.
             self._config = {**self._config, "root": str(config.absolute(root, "data.source.dataset.root"))}
-        self.classes = class_names(classes)
+        self._set_classes(classes)
         self.form = ItemForm(self.place(), fields, color, channels)
 
     def _checked(self, dataset: Any) -> Any:
@@ -90,7 +92,10 @@ class Dataset(DatasetWrapper, ScratchSource):
         try:
             item = dataset[number]
         except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfMemoryError(f"Memory ran out while reading item {number} of {self.place()}.") from error
             raise UnreadableError(f"the Dataset raised {type(error).__name__}: {error}") from error
+        self.form.fields = self.form.fields or hugging_face.usual_fields(dataset)
         return self.form.sample(item, number)
 
     def scan(self) -> Index:
@@ -104,7 +109,7 @@ class Dataset(DatasetWrapper, ScratchSource):
             listing = self._list(count)
             if self.version and listing["stamps"].all():
                 self.scratch.save_listing(subject, self.version, listing)
-        return self._index(listing)
+        return self._finished(self._index(listing))
 
     def _probe(self, count: int) -> list[str]:
         """Hashes a few items, to tell apart Datasets of one class. Raises if an item changes between reads."""
@@ -183,7 +188,8 @@ class Dataset(DatasetWrapper, ScratchSource):
         if "label" in columns:
             labels = np.array(list(columns.pop("label")), object)
         if labels is not None:
-            labels, classes = parse_label_array(labels, self.classes, self.place(), _own_classes(self.dataset))
+            names = hugging_face.label_names(self.dataset, self.form.fields) or _own_classes(self.dataset)
+            labels, classes = parse_label_array(labels, self.classes, self.place(), names)
         if "labels" in listing:
             ids, classes = parse_label_array(listing["labels"], self.classes, self.place())
             classes = self.classes or [BACKGROUND, *classes[1:]]

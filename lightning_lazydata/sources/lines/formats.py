@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from lightning_lazydata.errors import SourceError
+from lightning_lazydata.sources.json_text import decode_json
 
 FORMATS = ("plain", "tsv", "jsonl")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
@@ -55,7 +56,11 @@ class LineFormat:
 
     def records(self, lines: list[bytes]) -> list[Any]:
         given = lines if self.encoding == "utf-8" else [line.decode(self.encoding) for line in lines]
-        return list(map(_json_decoder(self.text, self.label), given))
+        decode = _json_decoder(self.text, self.label)
+        try:
+            return list(map(decode, given))
+        except msgspec.DecodeError:
+            return [decode_json(decode, line.decode(self.encoding).encode()) for line in lines]
 
     def header_lines(self, first: list[bytes], place: object) -> int:
         """How many of a file's first lines are not data: a tsv's line that names `label`, and any titles above it."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,13 @@ from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.cells import TextColumn
-from lightning_lazydata.sources.labels import LABEL_TYPES, Labeller, TextLabelSource, normalized_classes
+from lightning_lazydata.sources.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels import LABEL_TYPES, TextLabelSource, normalized_classes
 from lightning_lazydata.sources.lines.formats import FORMATS, LineFormat, line_encoding
 from lightning_lazydata.sources.lines.index import LineFile, LineIndex, file_state
 from lightning_lazydata.sources.lines.scan import MOST_LINE_BYTES, SIZE_BITS, fault_message
-from lightning_lazydata.sources.paths import words_in
+from lightning_lazydata.sources.paths import file_splits
 from lightning_lazydata.sources.walk import nearest_folder, walk
-from lightning_lazydata.splits.names import SPLIT_WORDS
 
 AUTO = "auto"
 _EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
@@ -32,7 +32,7 @@ _NOT_DATA = ("readme", "license", "licence")
 _FEW_LINES, _LOOKED_AT = 100, 20
 
 
-class Lines(TextLabelSource):
+class Lines(TextLabelSource, ClassSource):
     """Samples that are the lines of text files.
 
     `root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
@@ -56,7 +56,7 @@ class Lines(TextLabelSource):
         label: str | None = "label",
         label_type: str = AUTO,
         header: bool | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes = None,
         encoding: str = "utf-8",
     ) -> None:
         self.root: Path = config.absolute(root, "data.source.root")
@@ -73,8 +73,9 @@ class Lines(TextLabelSource):
         self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
         self.label_type = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         self.header = config.one_of(header, (None, True, False), "data.source.header")
-        self.text, self.label, self.encoding, self.classes = text, label, usual, normalized_classes(classes)
-        self.labeller = Labeller(self.label_type, None, self.classes, self.root, takes_tags=False)
+        self.text, self.label, self.encoding = text, label, usual
+        self._set_classes(classes, normalized_classes)
+        self.labeller = self._labeller(self.label_type, None, self.root, takes_tags=False)
 
     @property
     def anchor(self) -> Path:
@@ -133,7 +134,7 @@ class Lines(TextLabelSource):
             and not (listing.names or len(listing.malformed))
         ):
             raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
-        splits = self._splits(names)
+        splits = file_splits(names, self.root) if self.root.is_dir() else []
         if distinct := list(dict.fromkeys(splits)):
             sizes = np.diff(listing.firsts, append=listing.count)
             if empty := set(splits) - set(itertools.compress(splits, sizes)):
@@ -143,25 +144,7 @@ class Lines(TextLabelSource):
         index = Index.of_columns(columns, IndexMeta(classes, distinct, faults, names))
         if form.format == "plain" and self._guesses_format:
             self._warn_if_tabs(index, listing.malformed)
-        return index
-
-    def _splits(self, names: list[str]) -> list[str]:
-        """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
-        if len(names) == 1 or not self.root.is_dir():
-            return []
-        splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
-        # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
-        within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
-        if all(within) and "train" in within and len(set(within)) > 1:
-            return within
-        if not any(splits):
-            return []
-        if not all(splits):
-            raise SourceError(
-                f"{self.root} has {names[splits.index('')]} beside files that are named for splits. Move it, or give "
-                "each split its source: source={'train': ..., 'val': ...}."
-            )
-        return splits
+        return self._finished(index)
 
     def _warn_if_tabs(self, index: Index, malformed: Array) -> None:
         rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), malformed)
@@ -230,11 +213,6 @@ class Lines(TextLabelSource):
         except FileNotFoundError:
             pass
         raise SourceError(f"{path} has changed since its lines were indexed. Run again, and it is indexed anew.")
-
-
-def _split_within(name: str) -> str:
-    found = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
-    return found.pop() if len(found) == 1 else ""
 
 
 if sys.platform == "linux":

@@ -7,16 +7,16 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.core.user_files import parsing, text_lines
+from lightning_lazydata.core.user_files import parsing, read_whole, text_lines
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
 from lightning_lazydata.sources.cells import TextCell, TextColumn
-from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.decoders import EXTENSIONS
 
 #: The columns of a list that has no header.
 LIST_COLUMNS = ("path", "label")
@@ -26,7 +26,11 @@ _CELL_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 50
 #: The size of a chunk: in rows for JSONL, Parquet and lists, and in bytes for CSV.
 CHUNK_ROWS, CHUNK_BYTES = 16384, 1 << 22
-_IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, EXTENSIONS))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE)
+# Numbers stay as they are written, as in a CSV; Arrow would turn a text that looks like a date into one.
+_decode_json: Callable[[str], Any] = json.JSONDecoder(parse_int=str, parse_float=str).decode
+_IMAGE_FIRST = re.compile(
+    rf'"?(.*?(?:{"|".join(map(re.escape, (*EXTENSIONS, ".npy")))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class TableChunk:
 
 
 class TableFile:
-    """A reader of CSV, TSV, JSONL, Parquet, or a `path label` list.
+    """A reader of CSV, TSV, JSONL, a JSON array of objects, or a `path label` list.
 
     A CSV's header and delimiter are those that give the most of the `wanted` columns. `long_cells` allows for longer
     rows, at a cost in memory.
@@ -54,13 +58,12 @@ class TableFile:
         self.delimiter, self._header_row = "", 0
         self.columns: list[str] = []
         suffix = path.suffix.lower()
-        self.kind = {".parquet": "parquet", ".pq": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}.get(suffix, "csv")
-        if suffix in (".xlsx", ".xls", ".ods", ".json", ".gz", ".zip"):
-            raise SourceError(f"{path} cannot be read as a table. Save it as CSV, TSV, JSONL or Parquet.")
+        self.kind = {".json": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl"}.get(suffix, "csv")
+        if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
+            raise SourceError(f"{path} cannot be read as a table. Save it as CSV, TSV, JSON, JSONL or Parquet.")
         with self._as_source_errors():
-            if self.kind == "parquet":
-                self.columns = config.extra("pyarrow.parquet", "table").read_schema(path).names
-            elif not any(self._lines()):
+            self._array = self._json_array() if suffix == ".json" else None
+            if not (any(self._lines()) if self._array is None else self._array):
                 raise SourceError(f"{path} is empty. Give a table with a row for each sample.")
             elif self.kind == "jsonl":
                 self._find_keys(wanted)
@@ -88,11 +91,14 @@ class TableFile:
     def chunks(self, names: Iterable[str]) -> Iterator[TableChunk]:
         """Reads these columns, a chunk at a time. Blank rows are left out."""
         positions = {name: self.position(name) for name in names}
-        read = {"csv": self._csv, "parquet": self._parquet, "jsonl": self._jsonl, "list": self._list}[self.kind]
         with self._as_source_errors():
-            for rows, columns in read(list(positions.values())):
+            for rows, columns in self._read(list(positions.values())):
                 if rows:
                     yield TableChunk(rows, dict(zip(positions, columns, strict=True)), self)
+
+    def _read(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+        """Each chunk's row numbers, and its cells in these columns."""
+        return {"csv": self._csv, "jsonl": self._jsonl, "list": self._list}[self.kind](positions)
 
     def column(self, name: str, cells: Sequence[TextCell], rows: Sequence[int]) -> TextColumn:
         """These cells as a column whose errors name this file and their `rows` in it."""
@@ -120,10 +126,19 @@ class TableFile:
                 ) from error
             raise SourceError(f"{self.path} cannot be read as a table ({error}). Mend it, or save it again.") from error
 
+    @property
+    def _codec(self) -> str:
+        return "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
+
+    def _json_array(self) -> list[Any] | None:
+        """The items of a file that is one JSON array. None if it is not, since `.json` files may be JSONL too."""
+        with open(self.path, encoding=self._codec) as file:
+            start = file.read(1024).lstrip()
+        return _decode_json(read_whole(self.path).decode(self._codec)) if start.startswith("[") else None
+
     def _lines(self) -> Iterator[tuple[int, str]]:
         """The lines that are not blank, with their numbers."""
-        encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
-        lines = enumerate(text_lines(self.path, encoding), 1)
+        lines = enumerate(text_lines(self.path, self._codec), 1)
         return ((number, line.rstrip("\n")) for number, line in lines if line.strip())
 
     def _find_header(self, wanted: Sequence[str]) -> None:
@@ -229,23 +244,15 @@ class TableFile:
                     f"{self.delimiter!r}."
                 )
 
-    def _parquet(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
-        names, first = [self.columns[position] for position in positions], 1
-        with config.extra("pyarrow.parquet", "table").ParquetFile(self.path) as file:
-            for batch in file.iter_batches(CHUNK_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
-                rows = list(range(first, first := first + len(batch)))
-                yield rows, [self._cells(batch.column(name).to_pylist(), name) for name in names]
-
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        # Numbers stay as they are written, as in a CSV; Arrow would turn a text that looks like a date into one.
-        decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
-        for number, line in self._lines():
+        forms = "Put one object on each line, or all of them in one array in a .json file."
+        for number, item in self._lines() if self._array is None else enumerate(self._array, 1):
             try:
-                record = decode(line)
+                record = _decode_json(item) if self._array is None else item
             except ValueError as error:
-                raise SourceError(f"{self.path}, row {number} is not JSON ({error}). Mend it.") from error
+                raise SourceError(f"{self.path}, row {number} is not JSON ({error}). Mend it. {forms}") from error
             if not isinstance(record, dict):
-                raise SourceError(f"{self.path}, row {number} is not a JSON object. Put one on each line.")
+                raise SourceError(f"{self.path}, row {number} is not a JSON object. {forms}")
             yield number, record
 
     def _find_keys(self, wanted: Sequence[str]) -> None:

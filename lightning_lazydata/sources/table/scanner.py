@@ -46,6 +46,7 @@ class TableScanner:
     labeller: Labeller
     image: Template | None = None
     mask: Template | None = None
+    resolve: PathResolver | None = None
 
     def signature(self) -> str:
         """The options as text. What `to_disk` wrote is filed under a hash of it, so its wording may never change."""
@@ -72,7 +73,7 @@ class TableScanner:
             return self._scan(file, write, _SpooledLabels(file, self, spool)).to_stored()
 
     def _scan(self, file: TableFile, write: _Write, labels: "_MemoryLabels | _SpooledLabels") -> IndexMeta:
-        parser, resolve = FeatureParser(self.features, file.path, file.decimal_comma), PathResolver(file.path.parent)
+        parser = FeatureParser(self.features, file.path, file.decimal_comma)
         count, lines, split_codes, begun = 0, array.array("q"), dict[str, int](), set[str]()
         # An extra's dtype depends on all of its rows.
         extras = {name: file.column(name, [], lines) for name in self.extra if self.listed}
@@ -80,7 +81,7 @@ class TableScanner:
             columns = self._contents(chunk, parser)
             if self.listed:
                 splits = _split_names(chunk.column(self.split)) if self.split else [""] * len(chunk.rows)
-                columns |= self._listing(chunk, count, resolve)
+                columns |= self._listing(chunk, count)
                 if self.split:
                     codes = [split_codes.setdefault(name, len(split_codes)) for name in splits]
                     columns["_split"] = np.array(codes, np.int16)
@@ -120,15 +121,15 @@ class TableScanner:
             columns |= {"_text": packed, "_length": np.diff(packed.offsets), "_stamp": hash_texts(texts) | np.uint64(1)}
         return columns
 
-    def _listing(self, chunk: TableChunk, first: int, resolve: PathResolver) -> dict[str, Column]:
+    def _listing(self, chunk: TableChunk, first: int) -> dict[str, Column]:
         """The index's columns for a chunk's files, keys and groups. `first` is the number of samples before it."""
         columns: dict[str, Column] = {}
         keys = list(map(str, range(first, first + len(chunk.rows))))
-        if self.image:
-            keys = self.image.paths(chunk, resolve)
+        if self.image and self.resolve:
+            keys = self.image.paths(chunk, self.resolve)
             columns["_image"] = Texts.of(keys)
-        if self.mask:
-            columns["_mask"] = Texts.of(self.mask.paths(chunk, resolve, optional=True))
+        if self.mask and self.resolve:
+            columns["_mask"] = Texts.of(self.mask.paths(chunk, self.resolve, optional=True))
         if self.key:
             keys = chunk.column(self.key).each_row()
         columns |= {"key": Texts.of(keys), "_hash": hash_texts(keys), "_line": np.array(chunk.rows, np.int64)}

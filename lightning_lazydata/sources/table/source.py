@@ -1,10 +1,12 @@
 """The `table` source: a CSV, TSV, JSONL or Parquet file with a row for each sample."""
 
 import codecs
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,25 +14,35 @@ import xxhash
 
 from lightning_lazydata import config
 from lightning_lazydata.core.derived import DiskArrays
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.core.index import Index, Texts, hash_texts
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample
-from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, counted, log, some
+from lightning_lazydata.errors import (
+    ConfigError,
+    UnreadableError,
+    counted,
+    some,
+    warn,
+)
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.masks import MaskOptions
-from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.decode import COLORS, ImageFile
+from lightning_lazydata.sources.classes import Classes, ClassSource
+from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.image_source import ImageSource, Loader
 from lightning_lazydata.sources.labels import (
     LABEL_TYPES,
-    Labeller,
     TextLabelSource,
+    normalize_class_name,
     normalized_classes,
 )
+from lightning_lazydata.sources.listed_files import moved_files
 from lightning_lazydata.sources.scratch import file_version
+from lightning_lazydata.sources.table import checks, parquet
 from lightning_lazydata.sources.table.features import FeatureOptions
 from lightning_lazydata.sources.table.file import LIST_COLUMNS, TableFile
+from lightning_lazydata.sources.table.parquet import ParquetTable
 from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
-from lightning_lazydata.sources.table.templates import Template
+from lightning_lazydata.sources.table.templates import PathResolver, Template
+from lightning_lazydata.sources.walk import nearest_folder
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
 #: The version of the format in which features and text are cached.
@@ -39,8 +51,10 @@ _FORMAT = 1
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 
 
-class Table(TextLabelSource):
-    """Samples that are the rows of a table: CSV, TSV, JSONL or Parquet, or a `path label` list.
+class Table(TextLabelSource, ImageSource, ClassSource):
+    """Samples that are the rows of a table: CSV, TSV, JSON, JSONL, Parquet, a `path label` list, or a DataFrame.
+
+    For Parquet, `root` may also be a folder of shards, or a pattern such as `train-*.parquet`.
 
     Most arguments name columns. `image` and `mask` may also be templates, such as `images/{id}.jpg`. `features` are
     columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and
@@ -49,10 +63,14 @@ class Table(TextLabelSource):
 
     thread_safe = True
     root: Path
+    # An instance has its own only if they are given, since its attributes make up its `identity`.
+    #: A DataFrame, as Parquet.
+    frame: bytes | None = None
+    flag_values: Mapping[float | str, float] = MappingProxyType({})
 
     def __init__(
         self,
-        root: str | Path,
+        root: Any,
         *,
         image: str | None = None,
         mask: str | None = None,
@@ -68,12 +86,20 @@ class Table(TextLabelSource):
         missing: str | float = "mean",
         label_type: str = "auto",
         label_separator: str | None = None,
+        flag_values: Mapping[Any, float | None] | None = None,
         mask_values: Mapping[Any, int | str] | None = None,
         ignore_index: int | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes = None,
         color: str = "rgb",
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
+        mask_loader: Loader | None = None,
         encoding: str = "utf-8",
     ) -> None:
+        if parquet.is_frame(root):
+            # Its paths start at the working folder.
+            self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
         self.root = config.absolute(root, "data.source.root")
         self.image, self.mask = _template(image, "image"), _template(mask, "mask")
         self.label, self.several_labels = _names(label, "label"), isinstance(config.plain(label), list | tuple)
@@ -90,7 +116,11 @@ class Table(TextLabelSource):
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
                 "letter case, or rename the column."
             )
-        self.classes = normalized_classes(classes)
+        if flag_values is not None:
+            self.flag_values = checks.flag_values(flag_values)
+            if not self.several_labels:
+                raise ConfigError("data.source.flag_values is for flags in columns. Give data.source.label as a list.")
+        self._set_classes(classes, normalized_classes)
         kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         if label_separator is not None and (
             not isinstance(label_separator, str) or not label_separator or kind == "regression"
@@ -98,46 +128,103 @@ class Table(TextLabelSource):
             raise ConfigError(
                 f"data.source.label_separator cannot be {label_separator!r} here. Give the text between classes."
             )
-        self.labeller = Labeller(kind, label_separator, None if self.mask else self.classes, self.root)
+        labeller = self._labeller(kind, label_separator, self.root)
+        self.labeller = replace(labeller, classes=None) if self.mask else labeller
         self.meaning = MaskOptions(mask_values, ignore_index, self.classes)
         if self.mask and self.label:
             raise ConfigError("data.source has both mask and label. Move the label's column to data.source.extra.")
-        self.color = config.one_of(color, COLORS, "data.source.color")
+        self._set_files(color, bands, extensions, loader, mask_loader)
         try:
             self.encoding = codecs.lookup(str(encoding)).name
         except LookupError as error:
             raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
         self.preset = "segmentation" if self.mask else "plain" if self.in_place else "imagenet"
 
-    def decoding(self) -> dict[str, Any]:
-        return {"color": self.color}
+    @property
+    def anchor(self) -> Path:
+        return nearest_folder(self.root)
+
+    def identity(self) -> object:
+        # What a DataFrame holds is in the stamps, as what a file holds is.
+        return type(self), {name: value for name, value in vars(self).items() if name not in ("scratch", "frame")}
+
+    def _content(self, path: str, row: Mapping[str, Any], field: str) -> bytes:
+        """The bytes of a row's image or mask: those of a file, or those embedded at `shard:row`."""
+        if column := row.get(f"_{field}_column"):
+            name, _, number = path.rpartition(":")
+            shard, version = self.frame or self.anchor / name, int(row["_shard_version"])
+            return parquet.read_embedded(shard, version, column, int(number), self.scratch.folder)
+        try:
+            return self.files.read(self.anchor, path, mask=field == "mask")
+        except FileNotFoundError as error:
+            raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        def content(path: str) -> bytes:
-            try:
-                return paths.read_image(self.root.parent, path)
-            except FileNotFoundError as error:
-                raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
-
         sample: Sample = {"text": row["_text"]} if self.text else {}
         if self.in_place:
             return sample
-        photo = content(row["_image"])
-        sample["image"] = ImageFile(photo, self.color)
+        photo = self._content(row["_image"], row, "image")
+        sample["image"] = self._image(photo, row["_image"])
         if self.mask and row["_mask"]:
-            sample["mask"] = self.meaning.file(content(row["_mask"]), int(row["_mask_classes"]), photo)
+            mask = self._content(row["_mask"], row, "mask")
+            sample["mask"] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
         return sample
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         return {"text": list(index.columns["_text"].take(rows))} if self.text else {}
 
     def scan(self) -> Index:
-        file, label = self._open()
+        if not (shards := {"DataFrame": self.frame} if self.frame else parquet.find_shards(self.root)):
+            return self._scan(TableFile(self.root, self._wanted(), self.encoding, bool(self.text) or not self.in_place))
+        file = ParquetTable(self.root, shards)
+        return self._with_metadata(file)._scan(file)  # noqa: SLF001
+
+    def _scan(self, file: TableFile) -> Index:
+        label = self._checked_label(file)
         index = self._converted(file) if self.in_place else self._of_images(file, label)
         if self.key or not self.in_place:
             check_keys(index, self.root)
-        self._log_unlabelled(index)
-        return index
+        if self.label and "label" not in index.columns:
+            warn(
+                f"{self.root}: the column {some(self.label)} is empty in every row, so no sample has a label. Name "
+                "another in data.source.label, or for a table to predict on, none."
+            )
+        elif self.several_labels and self.label and self.labeller.kind != "regression":
+            index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
+        checks.warn_of_categories(index, self.features.categorical, self.root)
+        checks.log_unlabelled(index, bool(self.mask), self.root)
+        return self._finished(index)
+
+    def _with_metadata(self, file: ParquetTable) -> "Table":
+        """A copy of the source with what the files say of themselves: image columns, class names and splits."""
+        twin, images, names = copy.copy(self), file.image_columns(), file.class_names()
+        if not (self.image or self.mask or self.in_place) and len(images) == 1:
+            twin.image = Template(images[0], "image")
+            twin.label = self.label or list(names) * (len(names) == 1)
+        for option, template in (("image", twin.image), ("mask", twin.mask)):
+            for name in template.columns if template else ():
+                file.images |= {file.columns[file.position(name, f"data.source.{option}")]}.intersection(images)
+        if not self.split and parquet.SHARD_SPLIT in file.columns:
+            twin.split = parquet.SHARD_SPLIT
+        if len(twin.label) != 1 or self.several_labels or self.labeller.kind == "regression":
+            return twin
+        column = file.columns[file.position(twin.label[0], "data.source.label")]
+        if column in names and (file.images or not self.root.is_file()):
+            classes = self.classes or list(map(normalize_class_name, names[column]))
+            file.named, twin.labeller = column, replace(self.labeller, classes=classes)
+        elif column in names and self.classes is None and not self.class_map:
+            # Checkpoints of the first release, which read such a file, know its classes by their numbers.
+            warn(
+                f"{self.root}: the classes are the numbers in {column}, though the file names them "
+                f"{some(names[column])}. For the names, give the root as a pattern, such as '{self.root.name}*'."
+            )
+        return twin
+
+    def _version(self, file: TableFile) -> object:
+        """A value that changes with the table's content."""
+        if not isinstance(file, ParquetTable) or self.root.is_file():
+            return file_version(self.root)
+        return [[name, parquet.shard_version(shard)] for name, shard in file.shards.items()]
 
     def _scanner(self) -> TableScanner:
         listing = (self.key, self.group, self.split, self.label, self.several_labels, self.extra, self.labeller)
@@ -146,52 +233,77 @@ class Table(TextLabelSource):
     def _converted(self, file: TableFile) -> Index:
         """The features and text, mapped from a file in the cache. Without images, that is the whole index."""
         scanner, folder = self._scanner(), self.scratch.folder
-        options = xxhash.xxh3_64_hexdigest(f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]".encode())
+        options = xxhash.xxh3_64_hexdigest(
+            f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
+        )
         fill = functools.partial(scanner.to_disk, file, folder)
-        kept = DiskArrays.of(folder, f"the columns ({options}) of {self.root}", file_version(self.root), fill)
+        version = self._version(file)
+        # DataFrames of one length have one name, and must not replace each other's files.
+        subject = f"the columns ({options}) of {self.root}{f' {version}' if self.frame else ''}"
+        kept = DiskArrays.of(folder, subject, version, fill)
         return Index.load(kept.path)
 
     def _of_images(self, file: TableFile, label: list[str]) -> Index:
         """The index of a table of images. It depends on the image files too, so only features and text are cached."""
-        image, folder = self.image or Template(LIST_COLUMNS[0], "image"), self.root.parent
+        image, folder = self.image or Template(LIST_COLUMNS[0], "image"), self.anchor
         no_contents: dict[str, Any] = {"features": replace(self.features, columns=[], categorical=[]), "text": None}
         scanner = replace(self._scanner(), **no_contents, listed=True, label=label, image=image, mask=self.mask)
-        listed = scanner.to_memory(file)
-        columns, meta, masks = listed.columns, listed.meta, listed.columns.pop("_mask", None)
-        image.check_any_exists(self.root, columns["_image"], columns["_line"])
-        stamps = [paths.file_stamps(folder, columns["_image"])]
+        listed = replace(scanner, resolve=PathResolver(folder, self.files)).to_memory(file)
+        columns, meta = listed.columns, listed.meta
+        templates = {"image": image, **({"mask": self.mask} if self.mask else {})}
+        stamps = self._embed(file, templates, columns) if isinstance(file, ParquetTable) else []
+        on_disk = {f"_{field}": template for field, template in templates.items() if f"_{field}_column" not in columns}
+        written = [path for name in on_disk for path in columns[name]]
+        moved = moved_files(folder, written, self.files.any_extension, self.root)
+        for name, template in on_disk.items():
+            if moved:
+                columns[name] = Texts.of(moved.get(path, path) for path in columns[name])
+            template.check_any_exists(self.root, folder, columns[name], columns["_line"])
+        if moved and not self.key:
+            columns |= {"key": columns["_image"], "_hash": hash_texts(columns["_image"])}
+        if "_image" in on_disk:
+            stamps.append(paths.file_stamps(folder, columns["_image"]))
+        masks = columns.pop("_mask", None)
         if self.text or self.features.columns:
             contents = self._converted(file)
             stamps.append(contents.columns.pop("_stamp"))
             columns, meta = columns | contents.columns, replace(meta, features=contents.meta.features)
         if self.mask:
-            self.mask.check_any_exists(self.root, masks, columns["_line"])
-            classes, mask_columns, mask_stamps = self.meaning.list_files(folder, masks, self.root)
+            if "_mask" in on_disk:
+                classes, mask_columns, mask_stamps = self.meaning.list_files(folder, masks, self.files, self.root)
+            else:
+                rows = {path: row for row, path in enumerate(masks)}
+                classes = self.meaning.find_classes(
+                    masks, lambda path: self._content(path, listed.row(rows[path]), "mask"), self.root
+                )
+                mask_columns = {"_mask": masks, **conform.mask_columns(len(masks), classes)}
+                mask_stamps = [mask_columns["_mask_classes"]]
             columns, meta = columns | mask_columns, replace(meta, classes=classes)
             stamps += mask_stamps
         columns["_stamp"] = paths.joint_stamps(*stamps)
         return Index.of_columns({name: columns[name] for name in (*_FIRST_COLUMNS, *columns) if name in columns}, meta)
 
-    def _log_unlabelled(self, index: Index) -> None:
-        """Logs the rows that lack a label or mask where others have one, since they are left out of training."""
-        held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
-        columns, count, first, any_annotated = index.columns, 0, list[int](), False
-        for rows in blocks(len(index)):
-            annotated = columns["_annotated"][rows] if self.mask else index.labelled(rows)
-            unlabelled = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
-            first += columns["_line"][rows][unlabelled][: 5 - len(first)].tolist()
-            count, any_annotated = count + int(unlabelled.sum()), any_annotated or bool(annotated.any())
-        if count and any_annotated:
-            what = f"{counted(count, 'row')} with no {'mask' if self.mask else 'label'}"
-            more = f" and {count - len(first):,} more" if count > len(first) else ""
-            log.warning("%s: %s, left for predict: %s%s", self.root, what, ", ".join(map(str, first)), more)
+    def _embed(self, file: ParquetTable, templates: Mapping[str, Template], columns: dict[str, Any]) -> list[Array]:
+        """Adds the index's columns for images and masks that the table holds itself, and returns their stamps."""
+        stamps = []
+        for field, template in templates.items():
+            name = file.columns[file.position(template.columns[0])]
+            if name not in file.images or not file.is_embedded(name):
+                continue
+            if self.files.mask_loader if field == "mask" else self.files.loader:
+                raise ConfigError(f"A loader reads files, but {self.root} holds each {field} itself. Leave it out.")
+            numbers = {shard: number for number, shard in enumerate(file.shards)}
+            owners = np.fromiter((numbers[path.rpartition(":")[0]] for path in columns[f"_{field}"]), np.int64)
+            versions = np.array(list(map(parquet.shard_version, file.shards.values())), np.uint64)[owners]
+            columns |= {f"_{field}_column": Texts.of([name]).take(0 * owners), "_shard_version": versions}
+            # With `key`, a row keeps its name when it moves, so its place counts too.
+            stamps += [versions, hash_texts(columns[f"_{field}"]) | np.uint64(1)]
+        return stamps
 
-    def _open(self) -> tuple[TableFile, list[str]]:
-        """Opens the file, and checks that it has every column that is named. Also returns the label's columns."""
-        if not require(self.root).is_file():
-            raise SourceError(f"data.source.root: {self.root} is a folder. Give the table's file.")
+    def _options(self) -> dict[str, list[str]]:
+        """The columns that each argument names."""
         single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
-        options = {
+        return {
             "image": self.image.columns if self.image else [],
             "mask": self.mask.columns if self.mask else [],
             "features": self.features.columns,
@@ -199,8 +311,13 @@ class Table(TextLabelSource):
             **{option: [name] for option, name in single.items() if name},
             "extra": self.extra,
         }
-        wanted = [name for names in options.values() for name in names] or LIST_COLUMNS[:1]
-        file = TableFile(self.root, wanted, self.encoding, long_cells=bool(self.text) or not self.in_place)
+
+    def _wanted(self) -> Sequence[str]:
+        return [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
+
+    def _checked_label(self, file: TableFile) -> list[str]:
+        """Checks that the file has every column that is named, and returns those of the label."""
+        options = self._options()
         if file.kind == "list" and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
             options["label"] = self.label or ([] if self.mask else [LIST_COLUMNS[1]])
@@ -213,7 +330,7 @@ class Table(TextLabelSource):
         for option, names in options.items():
             for name in names:
                 file.position(name, f"data.source.{option}")
-        return file, options["label"]
+        return options["label"]
 
 
 def _name(value: Any, option: str) -> str | None:

@@ -9,10 +9,11 @@ from pathlib import Path
 from lightning_lazydata.core.index import Texts
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import MissingFileError, SourceError
-from lightning_lazydata.sources.decode import EXTENSIONS
+from lightning_lazydata.sources.image_source import FileOptions
 from lightning_lazydata.sources.paths import normalize_path, stem
 from lightning_lazydata.sources.table.file import TableChunk
 from lightning_lazydata.sources.walk import entries, walk
+from lightning_lazydata.splits.named import without_decimal_zero
 
 # Not `str.format`, which would take a column named `file.name` for an attribute.
 _PLACEHOLDER = re.compile(r"\{([^{}]+?)(?::0(\d{1,2})d?)?\}")
@@ -34,15 +35,19 @@ class Template:
     def paths(self, chunk: TableChunk, resolve: "PathResolver", optional: bool = False) -> list[str]:
         """Each row's file, relative to the table's folder. If it is optional, a row with an empty cell gets ""."""
         rows = zip(*(chunk.column(name).each_row(optional) for name in self.columns), strict=True)
-        return [resolve(self._filled(cells)) if all(cells) else "" for cells in rows]
+        return [self._path(cells, resolve) if all(cells) else "" for cells in rows]
 
-    def check_any_exists(self, table: Path, paths: Texts, lines: Array) -> None:
+    def _path(self, cells: tuple[str, ...], resolve: "PathResolver") -> str:
+        path, whole = resolve(self._filled(cells)), tuple(map(without_decimal_zero, cells))
+        return path if whole == cells or resolve.exists(path) else resolve(self._filled(whole))
+
+    def check_any_exists(self, table: Path, folder: Path, paths: Texts, lines: Array) -> None:
         """Raises if no row's file exists. A few missing ones are reported when they are read, and can be skipped."""
-        if any(paths) and not any(os.path.isfile(os.path.join(table.parent, path)) for path in paths if path):
+        if any(paths) and not any(os.path.isfile(os.path.join(folder, path)) for path in paths if path):
             row = next(row for row, path in enumerate(paths) if path)
             raise MissingFileError(
-                f"{table}, row {lines[row]}: {table.parent / paths[row]} does not exist, nor does the {self._option} "
-                f"of any other row. {self._advice(table.parent, paths[row])}"
+                f"{table}, row {lines[row]}: {folder / paths[row]} does not exist, nor does the {self._option} "
+                f"of any other row. {self._advice(folder, paths[row])}"
             )
 
     def _filled(self, cells: Iterable[str]) -> str:
@@ -63,20 +68,27 @@ class Template:
 class PathResolver:
     """Normalizes paths relative to a folder, and looks up the extension of one that lacks it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._prefix = folder, f"{folder.as_posix()}/"
+    def __init__(self, folder: Path, files: FileOptions) -> None:
+        self._folder, self._prefix, self._files = folder, f"{folder.as_posix()}/", files
+        self._extensions = files.any_extension
         self._stems: dict[str, dict[str, list[str]]] = {}
+
+    def exists(self, path: str) -> bool:
+        return os.path.isfile(os.path.join(self._folder, path))
 
     def __call__(self, written: str) -> str:
         path = normalize_path(written).removeprefix(self._prefix)
-        if path.lower().endswith(EXTENSIONS):
+        if path.lower().endswith(self._extensions):
             return path
         parent, slash, name = path.rpartition("/")
         if parent not in self._stems:
             stems = self._stems[parent] = {}
-            for entry in entries(str(self._folder / parent))[0] if os.path.isdir(self._folder / parent) else ():
-                stems.setdefault(stem(entry.name), []).append(entry.name)
+            here = str(self._folder / parent)
+            for entry in entries(here, self._extensions)[0] if os.path.isdir(here) else ():
+                stems.setdefault(self._files.stem(entry.name), []).append(entry.name)
         found = self._stems[parent].get(name, [name])
+        if len(found) > 1:
+            found = [file for file in found if file.lower().endswith(self._files.listings[0])] or found
         if len(found) > 1:
             raise SourceError(f"{self._folder / path} could be {' or '.join(found)}. Put the extension in a template.")
         return f"{parent}{slash}{found[0]}"

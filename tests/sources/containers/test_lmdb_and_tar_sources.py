@@ -216,7 +216,7 @@ def test_a_shard_that_is_cut_short_is_refused_wherever_the_cut_is(tmp_path, mode
 @pytest.mark.parametrize(
     ("members", "options", "message"),
     [
-        ({"img.v2.png": PNGS[0]}, {}, "no member for data.source.image=auto; it has v2.png"),
+        ({"img.v2.wav": PNGS[0]}, {}, "no member for data.source.image=auto; it has v2.wav"),
         ({"a.png": PNGS[0], "a.cls": b"1"}, {"image": "jpg"}, "a has no member for data.source.image=jpg; it has png"),
         ({"a.png": PNGS[0], "a.cls": b"1", "b.png": PNGS[1]}, {}, "b has no cls member"),
         ([("a.png", PNGS[0]), ("a.png", PNGS[1])], {}, "a.png twice"),

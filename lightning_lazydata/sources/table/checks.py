@@ -1,0 +1,89 @@
+"""Looks over a table's index for missing labels, flags that are not 0 or 1, and categories that may be one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.lazy_columns import blocks
+from lightning_lazydata.errors import ConfigError, counted, log, some, warn
+from lightning_lazydata.sources.classes import spelt_alike
+
+BLANK = "blank"
+_LOOKED_AT = 200_000
+
+
+def flag_values(given: Any) -> dict[float | str, float]:
+    """The `flag_values` argument, checked."""
+    try:
+        values = config.plain(given).items()
+        return {key if key == BLANK else float(key): math.nan if new is None else float(new) for key, new in values}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"data.source.flag_values cannot be {given!r}. Map {BLANK} or a number to a number, or to null for NaN, "
+            f"as in {{{BLANK}: 0, -1: 1}}."
+        ) from error
+
+
+def with_flags(index: Index, values: Mapping[float | str, float], classes: Sequence[str], place: object) -> Index:
+    """The index of a table with several label columns, with `values` applied, and `classes` if they hold flags."""
+    labels, columns = index.columns["label"], index.columns
+    if values:
+        # A split with no flags at all has no labels.
+        splits = columns.get("_split", np.zeros(len(index), np.int16))
+        in_use = np.isin(splits, np.unique(splits[index.labelled()]))[:, None]
+        cases = [(np.isnan(labels) & in_use) if old == BLANK else labels == old for old in values]
+        labels = np.select(cases, list(values.values()), labels).astype(np.float32)
+        index = Index.of_columns({**columns, "label": labels}, index.meta)
+    blanks = unsure = 0
+    for rows in blocks(len(index)):
+        flags = labels[rows][index.labelled(rows)]
+        if not (index.classes or np.isin(flags[~np.isnan(flags)], (-1, 0, 1, *values.values())).all()):
+            return index
+        blanks, unsure = blanks + int(np.isnan(flags).sum()), unsure + int((flags == -1).sum())
+    if blanks and BLANK not in values and not any(map(math.isnan, values.values())):
+        warn(
+            f"{place}: the label columns have {counted(blanks, 'blank cell')}, which batches have as NaN. If a blank "
+            f"means no, set data.source.flag_values={{{BLANK!r}: 0}}. To keep NaN, map it to null."
+        )
+    if unsure and -1 not in values:
+        warn(
+            f"{place}: the label columns have -1 in {counted(unsure, 'cell')} among 0 and 1, which batches keep. Say "
+            "what it means, as in data.source.flag_values={-1: 0}. For quantities, set label_type=regression."
+        )
+    return index if index.classes else index.with_meta(classes=list(classes))
+
+
+def warn_of_categories(index: Index, confirmed: Sequence[str], place: object) -> None:
+    """Warns of a feature's categories that are spelt alike. Of a large table, evenly spaced rows are looked at."""
+    step = -(-len(index) // _LOOKED_AT)
+    for name in index.meta.features["names"] if index.meta.features else ():
+        if name in confirmed or (texts := index.columns.get(f"_category:{name}")) is None:
+            continue
+        hashes, found = index.columns[f"_category_hash:{name}"][::step], set[str]()
+        for rows in blocks(len(hashes)):
+            found.update(texts.take((rows.start + np.unique(hashes[rows], return_index=True)[1]) * step))
+        if groups := spelt_alike(sorted(found)):
+            warn(
+                f"{place}: {name} has {some([' and '.join(map(repr, group)) for group in groups], 3)}, which may be "
+                "spellings of one category, but each gets its own code. Write them alike, or to keep them apart, "
+                "list the column in data.source.categorical."
+            )
+
+
+def log_unlabelled(index: Index, masks: bool, place: object) -> None:
+    """Logs the rows that lack a label or mask where others have one, since they are left out of training."""
+    held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
+    columns, count, first, any_annotated = index.columns, 0, list[int](), False
+    for rows in blocks(len(index)):
+        annotated = columns["_annotated"][rows] if masks else index.labelled(rows)
+        unlabelled = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
+        first += columns["_line"][rows][unlabelled][: 5 - len(first)].tolist()
+        count, any_annotated = count + int(unlabelled.sum()), any_annotated or bool(annotated.any())
+    if count and any_annotated:
+        what = f"{counted(count, 'row')} with no {'mask' if masks else 'label'}"
+        more = f" and {count - len(first):,} more" if count > len(first) else ""
+        log.warning("%s: %s, left for predict: %s%s", place, what, ", ".join(map(str, first)), more)

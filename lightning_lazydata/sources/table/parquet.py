@@ -1,0 +1,252 @@
+"""Reads Parquet as a table: one file, the shards of a Hugging Face data set, or a DataFrame."""
+
+import contextlib
+import functools
+import glob
+import io
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lightning_lazydata import config
+from lightning_lazydata.core.derived import Append, DiskArrays
+from lightning_lazydata.core.index import ColumnWriter, Ragged
+from lightning_lazydata.errors import CacheError, ConfigError, MissingFileError, SourceError, UnreadableError
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.cells import TextCell
+from lightning_lazydata.sources.paths import file_splits
+from lightning_lazydata.sources.scratch import file_version
+from lightning_lazydata.sources.table.file import CHUNK_ROWS, TableFile
+from lightning_lazydata.sources.walk import nearest_folder, walk
+
+SUFFIXES = (".parquet", ".pq")
+#: The name of the column that gives each row the split that its shard is named for.
+SHARD_SPLIT = "(split)"
+# A row group is read whole for any one of its images. The images of a file with larger ones are unpacked instead.
+_GROUP_BYTES, _GROUP_ROWS, _UNPACKED_AT_ONCE = 32 << 20, 1024, 16
+
+#: A Parquet file, or its content.
+Shard = Path | bytes
+
+
+def _opened(shard: Shard) -> Any:
+    file = io.BytesIO(shard) if isinstance(shard, bytes) else shard
+    return config.extra("pyarrow.parquet", "table").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+
+def find_shards(root: Path) -> dict[str, Shard]:
+    """The Parquet files by their paths from the root's folder, or none if the table is in another format."""
+    folder = nearest_folder(root)
+    if root.is_dir():
+        if not (names := [name for name, _ in walk(str(root), "", SUFFIXES)]):
+            raise SourceError(f"data.source.root: {root} is a folder. Give the table's file.")
+    elif not root.exists() and glob.has_magic(str(root)):
+        found = glob.glob(str(root.relative_to(folder)), root_dir=folder)
+        names = sorted(Path(name).as_posix() for name in found if name.lower().endswith(SUFFIXES))
+        if not names:
+            raise MissingFileError(
+                f"data.source.root: {root} matches no Parquet file. Correct it; for other formats, give a "
+                "list of sources."
+            )
+    else:
+        names = [root.name] * (require(root).suffix.lower() in SUFFIXES)
+    return {name: require(folder / name) for name in names}
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is a DataFrame of pandas or Polars, or an Arrow table."""
+    return hasattr(value, "__arrow_c_stream__")
+
+
+def frame_as_parquet(frame: Any) -> bytes:
+    arrow = config.extra("pyarrow", "table")
+    if hasattr(frame, "reset_index"):
+        frame = frame.reset_index() if any(frame.index.names) and not set(frame.index.names) & set(frame) else frame
+        names = list(map(str, frame.columns))
+        table = arrow.table([_pandas_column(frame.iloc[:, at]) for at in range(len(names))], names=names)
+    else:
+        table = arrow.table(frame)
+    try:
+        config.extra("pyarrow.parquet", "table").write_table(table, content := io.BytesIO())
+    except arrow.ArrowException as error:
+        raise ConfigError(f"data.source.root has a column that cannot be read ({error}). Drop it.") from error
+    return content.getvalue()
+
+
+def _pandas_column(column: Any) -> Any:
+    arrow = config.extra("pyarrow", "table")
+    try:
+        return arrow.array(column, from_pandas=True)
+    except (arrow.ArrowException, OverflowError):
+        # Paths, or numbers among text: as they would be in a CSV.
+        return arrow.array([None if gap else str(cell) for cell, gap in zip(column, column.isna(), strict=True)])
+
+
+class ParquetTable(TableFile):
+    """The rows of some Parquet files, one after another. `path` names them all, and `shards` has each by its name."""
+
+    def __init__(self, path: Path, shards: Mapping[str, Shard]) -> None:
+        self.path, self.shards, self.kind, self.delimiter, self._encoding = path, shards, "parquet", "", "utf-8"
+        self._splits = dict(zip(shards, file_splits(list(shards), path), strict=False))
+        with self._as_source_errors(), _opened(next(iter(shards.values()))) as file:
+            self._schema, self._metadata = file.schema_arrow, file.metadata
+        self.columns = [*self._schema.names, *[SHARD_SPLIT] * bool(self._splits)]
+        #: The columns to read as images. A cell is then `shard:row` if the image is embedded, and else its path.
+        self.images: set[str] = set()
+        #: The column whose class ids are read as their names.
+        self.named: str | None = None
+
+    def image_columns(self) -> list[str]:
+        """The columns of bytes, or of the `{bytes, path}` that Hugging Face keeps an image as."""
+        kinds = {field.name: str(field.type) for field in self._schema}
+        return [name for name, kind in kinds.items() if kind.endswith("binary") or _has_bytes(self._schema, name)]
+
+    def is_embedded(self, name: str) -> bool:
+        """False for a column of `{bytes, path}` that has only paths."""
+        chunks = _chunks(self._metadata, _bytes_of(self._schema, name))
+        return not all(chunk.statistics and chunk.statistics.null_count == chunk.num_values for chunk in chunks)
+
+    def class_names(self, schema: Any = None) -> dict[str, list[str]]:
+        """The names of each `ClassLabel` column's ids, from Hugging Face's metadata."""
+        try:
+            features = json.loads((schema or self._schema).metadata[b"huggingface"])["info"]["features"]
+            items = {
+                name: one[0] if isinstance(one, list) else one.get("feature", one) for name, one in features.items()
+            }
+            return {
+                name: list(map(str, one["names"])) for name, one in items.items() if one.get("_type") == "ClassLabel"
+            }
+        except (TypeError, LookupError, ValueError, AttributeError):
+            return {}
+
+    def _read(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+        names, first = [self.columns[position] for position in positions], 1
+        embedded = set(filter(self.is_embedded, self.images))
+        stored = {
+            name: f"{name}.path" if name in self.images else name for name in set(names) - {*embedded, SHARD_SPLIT}
+        }
+        for shard, content in self.shards.items():
+            with _naming(self.path, shard), _opened(content) as file:
+                if lacking := set(names) - {*file.schema_arrow.names, SHARD_SPLIT}:
+                    raise SourceError(f"{self.path}: {shard} has no column {min(lacking)!r}. Move that file away.")
+                classes, start = self.class_names(file.schema_arrow), 0
+                for batch in file.iter_batches(CHUNK_ROWS, columns=list(stored.values()), use_threads=False):
+                    rows, cells = range(start, start := start + len(batch)), []
+                    for name in names:
+                        if name in embedded:
+                            values: list[Any] = [f"{shard}:{row}" for row in rows]
+                        elif name == SHARD_SPLIT:
+                            values = [self._splits[shard]] * len(rows)
+                        else:
+                            values = batch.column(name).to_pylist()
+                        if name in self.images - embedded:
+                            values = [value and value["path"] for value in values]
+                        elif name == self.named:
+                            own = classes.get(name) or self.class_names()[name]
+                            values = [_name_of(value, own) for value in values]
+                        cells.append(self._cells(values, name))
+                    yield list(range(first, first := first + len(rows))), cells
+
+
+def _name_of(value: Any, names: Sequence[str]) -> Any:
+    if isinstance(value, list):
+        return [_name_of(item, names) for item in value]
+    if not isinstance(value, int) or value >= len(names):
+        return value
+    # Hugging Face marks a sample with no label by -1.
+    return names[value] if value >= 0 else None
+
+
+@contextlib.contextmanager
+def _naming(table: Path, shard: str) -> Iterator[None]:
+    try:
+        yield
+    except (SourceError, CacheError):
+        raise
+    except (ValueError, OSError) as error:
+        place = table if table.name == shard else f"{table}: {shard}"
+        raise SourceError(f"{place} cannot be read as a table ({error}). Fetch or save it again.") from error
+
+
+def _has_bytes(schema: Any, name: str) -> bool:
+    kind = schema.field(schema.names.index(name)).type
+    return str(kind).startswith("struct<") and {"bytes", "path"} <= {field.name for field in kind}
+
+
+def _bytes_of(schema: Any, name: str) -> str:
+    """Parquet's name for the bytes of an image column."""
+    return f"{name}.bytes" if _has_bytes(schema, name) else name
+
+
+def _chunks(metadata: Any, column: str) -> list[Any]:
+    """The metadata of a column's part in each row group."""
+    at = [metadata.schema.column(at).path for at in range(metadata.num_columns)].index(column)
+    return [metadata.row_group(group).column(at) for group in range(metadata.num_row_groups)]
+
+
+def shard_version(shard: Shard) -> int:
+    """A number that changes with the shard."""
+    return xxhash.xxh3_64_intdigest(shard) if isinstance(shard, bytes) else file_version(shard)
+
+
+class _ImageColumn:
+    """The embedded images of one column of one shard, read by row."""
+
+    def __init__(self, shard: Shard, name: str, version: int, scratch: Path) -> None:
+        self._shard, self._name, self._unpacked = shard, name, None
+        with _opened(shard) as file:
+            self._column = _bytes_of(file.schema_arrow, name)
+            chunks = _chunks(file.metadata, self._column)
+        self._firsts = np.cumsum([0, *(chunk.num_values for chunk in chunks)])
+        if any(chunk.total_uncompressed_size > _GROUP_BYTES or chunk.num_values > _GROUP_ROWS for chunk in chunks):
+            subject = f"the images ({name}) of {shard if isinstance(shard, Path) else version}"
+            self._unpacked = DiskArrays.of(scratch, subject, version, self._unpack)
+
+    def _unpack(self, append: Append) -> Mapping[str, Any]:
+        write = ColumnWriter(append)
+        with _opened(self._shard) as file:
+            for batch in file.iter_batches(_UNPACKED_AT_ONCE, columns=[self._column], use_threads=False):
+                images = [image or b"" for image in _flat(batch.column(0)).to_pylist()]
+                write("", Ragged.of_lengths(np.frombuffer(b"".join(images), np.uint8), list(map(len, images))))
+        return {}
+
+    def group(self, number: int) -> Any:
+        with _opened(self._shard) as file:
+            return _flat(file.read_row_group(number, [self._column], use_threads=False).column(0))
+
+    def __getitem__(self, row: int) -> bytes:
+        if self._unpacked:
+            return bytes(Ragged(self._unpacked.arrays["ragged:"], self._unpacked.arrays["offsets:"])[row])
+        number = int(np.searchsorted(self._firsts, row, "right")) - 1
+        return _group(self, number)[row - int(self._firsts[number])].as_py() or b""
+
+
+def _flat(column: Any) -> Any:
+    return column.flatten()[0] if str(column.type).startswith("struct<") else column
+
+
+_column = functools.lru_cache(maxsize=64)(_ImageColumn)
+_group = functools.lru_cache(maxsize=4)(_ImageColumn.group)
+# With it, threads that want neighbouring rows read their group once. A forked process takes its own.
+_locks: dict[int, threading.Lock] = {}
+
+
+def read_embedded(shard: Shard, version: int, column: str, row: int, scratch: Path) -> bytes:
+    """The bytes of an embedded image. `version` changes with the shard, and `scratch` is for derived files."""
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        try:
+            data = _column(shard, column, version, scratch)[row]
+        except CacheError as error:
+            # An OSError would count as a fault of the sample.
+            raise SourceError(str(error)) from error
+        except (ValueError, LookupError) as error:
+            raise UnreadableError(f"its {column} cannot be read ({error})") from error
+    if not data:
+        raise UnreadableError(f"its {column} has no bytes")
+    return data
