@@ -30,7 +30,12 @@ def check_sample(stage: CompiledStage, sample: Sample) -> None:
     if spatial - {"mask", "boxes", "keypoints"} or (spatial and stage.has_views):
         raise NoKernel(f"kernels cannot move {' and '.join(sorted(spatial))} here")
     if "mask" in sample:
-        if sample["mask"].dtype != _UINT8 or sample["mask"].ndim != 2 or stage.mask_fill % 1:
+        if (
+            sample["mask"].dtype != _UINT8
+            or sample["mask"].ndim != 2
+            or stage.mask_fill % 1
+            or abs(stage.mask_fill) >= 2**31
+        ):
             raise NoKernel("kernels take uint8 masks")
         if stage.mask_interpolation is not None and not available.masks_match(stage.mask_interpolation):
             raise NoKernel("this version of OpenCV resizes masks in another way")

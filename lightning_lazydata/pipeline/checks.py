@@ -9,13 +9,14 @@ from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import BOX_FIELDS, Array
 from lightning_lazydata.errors import StepError, warn
 from lightning_lazydata.pipeline.adapters import albu, vision
-from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, WHERE, Setting, may_normalize
+from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, WHERE, Normalization, Setting, may_normalize
 from lightning_lazydata.pipeline.step import Step, every_step
 
 # Floats in 0-1 cannot reach these, with or without noise. Most normalized photos reach one.
 _NORMALIZED_MEAN, _NORMALIZED_STD = -0.1, 0.75
-# Floats that were made from integers and reach this were not scaled.
+# Floats that were made from integers and reach this were not scaled, nor normalized.
 _UNSCALED = 16
+_MOST_UNIT_STD = 0.5
 _PIXELS_LOOKED_AT = 32
 
 
@@ -24,6 +25,7 @@ class RangeCheck:
 
     def __init__(self, steps: Mapping[str, Sequence[Step]], stage: str, setting: Setting) -> None:
         self._stage, self._setting, self._warned = stage, setting, False
+        self._may_normalize = may_normalize(steps[stage])
         self._other = {"train": "eval", "eval": "train"}.get(stage)
         # An empty train stage says nothing, since a module that only predicts has no use for one.
         self._other_is_plain = self._other is not None and (
@@ -35,14 +37,19 @@ class RangeCheck:
         if self._setting is None or image.dtype.kind != "f":
             return
         where, pixels = f"data.pipeline.{self._stage}.{step}", _thinned(image)
-        if _is_normalized(pixels) and (given.dtype.kind == "u" or 0 <= given.min() <= given.max() <= 1):
-            if self._setting not in (UNIT, "dataset"):
-                raise StepError(
-                    f"{where} gives an image that is already normalized ({pixels.min():.2g} to {pixels.max():.2g}), "
-                    f"and {WHERE}, or a Normalize that closes a stage, would normalize it again. Normalize in one way "
-                    "only: turn it off in this step, or do it in a step of each stage."
-                )
-            if self._other_is_plain:
+        was_in_range = given.dtype.kind == "u" or 0 <= given.min() <= given.max() <= 1
+        if self._may_normalize and was_in_range and _is_normalized(pixels):
+            twice = (
+                f"{where} gives an image that is already normalized ({pixels.min():.2g} to {pixels.max():.2g}), "
+                f"and {WHERE}, or a Normalize that closes a stage, would normalize it again. Normalize in one way "
+                "only: turn it off in this step, or do it in a step of each stage."
+            )
+            if IMAGENET.is_close(self._setting):
+                raise StepError(twice)
+            # A user's own mean and std may be meant for just this range. Those for 0-1 have a std of a half at most.
+            if isinstance(self._setting, Normalization) and max(self._setting.std) <= _MOST_UNIT_STD:
+                self._warn(twice)
+            if self._other_is_plain and self._setting in (UNIT, "dataset"):
                 self._warn(
                     f"{where} normalizes the image, and no step in data.pipeline.{self._other} does, so the two give "
                     "a model different ranges. Normalize in both stages, or in neither."
@@ -65,7 +72,11 @@ def _thinned(image: Array) -> Array:
 
 
 def _is_normalized(pixels: Array) -> bool:
-    return bool(pixels.min() < 0 and (pixels.mean() < _NORMALIZED_MEAN or pixels.std() > _NORMALIZED_STD))
+    return bool(
+        -_UNSCALED < pixels.min() < 0
+        and pixels.max() < _UNSCALED
+        and (pixels.mean() < _NORMALIZED_MEAN or pixels.std() > _NORMALIZED_STD)
+    )
 
 
 def channels_last(given: Array, image: Any) -> Any:
@@ -74,8 +85,10 @@ def channels_last(given: Array, image: Any) -> Any:
         return [channels_last(given, view) for view in image]
     if not isinstance(image, np.ndarray) or image.ndim != 3 or image.shape[:2] == given.shape[:2]:
         return image
-    channels = (1, 3, 4, given.shape[2])
-    is_first = image.shape[0] in channels and image.shape[2] not in channels
+    channels = (1, 3, given.shape[2])
+    is_first = image.shape[1:] == given.shape[:2] or (
+        image.shape[0] in channels and image.shape[2] not in (4, *channels)
+    )
     return np.ascontiguousarray(image.transpose(1, 2, 0)) if is_first else image
 
 

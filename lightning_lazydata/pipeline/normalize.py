@@ -179,14 +179,20 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
 def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
     """Moves a final Normalize out of the stages and into the setting. One that other steps follow stays a step."""
     fixed = stages["fixed"]
+    has_preset = any(
+        vision.is_weights_preset(step.transform) for steps in stages.values() for step in every_step(steps)
+    )
+    twice = ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
+    if has_preset and isinstance(setting, Normalization) and setting != UNIT:
+        raise ConfigError(f"{twice} The transforms() of torchvision's weights end with one.")
     normalizing = {name: fixed + stages[name] for name in ("train", "eval") if _normalizes(fixed + stages[name])}
     if not normalizing:
         return dict(stages), setting
     closing = [without_closing(steps)[1] for steps in normalizing.values()]
     shared = common(closing)
     if setting not in (UNIT, None) and not (shared and shared.is_close(setting)):
-        raise ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
-    if any(vision.is_weights_preset(step.transform) for step in every_step(stages["train"] + stages["eval"])):
+        raise twice
+    if has_preset:
         return dict(stages), setting
     if None not in closing:
         if shared is None:

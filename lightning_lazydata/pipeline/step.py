@@ -61,12 +61,13 @@ def _counts_meant(transforms: Any, count: Any) -> Any:
         composes = [type(item).__name__ == "Compose" for item in items]
         # In a list, a mapping with one step may be a step or a list of steps, so it goes by the other items.
         could_be = [isinstance(item, dict) and "_target_" not in item and not names[0] for item in items]
-        if any(lists + composes) and all(map(any, zip(lists, composes, could_be, strict=True))):
-            if count is None and any(lists):
+        only_lists = all(map(any, zip(lists, composes, could_be, strict=True)))
+        if any(lists) or all(composes):
+            if count is None and any(lists) and only_lists:
                 return [1] * len(items)
             warn(
-                f"Views chains its {len(items)} lists of steps, so every view gets them all. For one view from each, "
-                f"give count={[1] * len(items)}. To chain them without this warning, put their steps in one list."
+                "Views chains its steps and lists of steps, so every view gets them all. For one view from "
+                f"each, give count={[1] * len(items)}. To chain them without this warning, put their steps in one list."
             )
     return 2 if count is None else count
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_lazydata.core.cache_paths import STORE_NAME, StorePaths
-from lightning_lazydata.errors import SourceError
+from lightning_lazydata.errors import SourceError, warn
 from lightning_lazydata.sources.decoders import EXTENSIONS
 
 # Folders that archivers, file servers and Windows add to people's data.
@@ -69,7 +69,7 @@ def by_folder(
 
     Links are followed, except those that lead back up: to a folder that holds the link, or the source's `root`.
     """
-    top, visits = _real(root or folder), Counter[str]()
+    top, visits, repeated = _real(root or folder), Counter[str](), list[str]()
 
     def below(folder: str, prefix: str, trail: tuple[str, ...]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
         if len(trail) > MOST_DEPTH:
@@ -85,8 +85,10 @@ def by_folder(
                     f"{entry.path} leads back to {real}: these folders link to each other, so their files would be "
                     "listed many times. Remove the links."
                 )
-            if entry.is_symlink():
-                visits[real] += 1
+            visits[real] += 1
+            if visits[real] == 2 and not repeated:
+                repeated.append(real)
+                warn(f"Links lead to {real} more than once, so its files are listed again, as under {entry.path}.")
             if visits[real] > MOST_VISITS:
                 raise SourceError(
                     f"{entry.path} is one of over {MOST_VISITS:,} ways to reach {real} through links. Remove the links."

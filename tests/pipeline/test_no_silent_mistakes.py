@@ -89,7 +89,7 @@ def test_one_list_of_steps_gives_two_views(transforms):
 
 
 def test_views_that_may_mean_either_are_chained_with_a_warning():
-    for arguments in ([[A.Compose([]), T.Compose([])]], [[[], []], 2]):
+    for arguments in ([[A.Compose([]), T.Compose([])]], [[[], []], 2], [[A.NoOp(), [A.NoOp()]]]):
         with pytest.warns(LazyDataWarning, match=r"give count=\[1, 1\]"):
             assert Views(*arguments).count == [2]
 
@@ -106,11 +106,10 @@ WEIGHTS = ResNet50_Weights.DEFAULT.transforms(crop_size=32, resize_size=40)
 
 
 @pytest.mark.parametrize("stage", ["eval", "fixed"])
-@pytest.mark.parametrize("step", [WEIGHTS, standardize, as_a_processor_does])
+@pytest.mark.parametrize("step", [standardize, as_a_processor_does])
 def test_a_step_that_normalizes_is_refused_beside_normalize(step, stage):
     pipeline = Pipeline(**{stage: [step, A.HorizontalFlip(p=1)]}, normalize="imagenet")
-    name = getattr(step, "__name__", "ImageClassification")
-    refused = pytest.raises(StepError, match=f"{stage}.{name} gives an image that is already normalized")
+    refused = pytest.raises(StepError, match=f"{stage}.{step.__name__} gives an image that is already normalized")
     with refused, warnings.catch_warnings(action="ignore"):
         through(noises(2), pipeline, "eval")
 
@@ -317,3 +316,45 @@ def test_random_steps_over_random_fields_are_aligned_and_scaled_or_refused(seed)
             own = shown == CLASSES[label - 1]
             assert own[top:bottom, left:right].sum() >= 0.85 * own.sum(), steps
     assert outcomes.count("checked") >= 10 and "refused" in outcomes
+
+
+def test_steps_that_leave_0_to_1_on_purpose_are_not_taken_for_normalizing():
+    def hounsfield(sample):
+        return {"image": sample["image"].astype("f4") - 1024}
+
+    scan = noise(0).astype(np.uint16) * 8
+    erasing = Pipeline(
+        train=[v2.ToDtype(torch.float32, True), v2.RandomErasing(1, (0.7, 0.8), (1, 1), "random")], normalize="imagenet"
+    )
+    with no_warning():
+        assert through([scan], Pipeline(train=[hounsfield], normalize={"mean": 400, "std": 800})).min() < -1.5
+        assert through(noises(2), erasing).min() < -5
+
+
+def test_the_transforms_of_weights_are_refused_beside_normalize_whatever_the_pixels():
+    with pytest.raises(LazyDataError, match=r"has a Normalize step.* is set as well"):
+        Pipeline(eval=[WEIGHTS], normalize="imagenet")
+
+
+def test_a_step_that_clips_a_scan_to_0_to_1_gives_a_warning():
+    scan = smooth("f4") * 4000 - 1000
+    with pytest.warns(LazyDataWarning, match="GaussNoise clips floats to 0-1"):
+        through([scan], Pipeline(train=[A.GaussNoise(p=1)]))
+
+
+def test_more_planes_are_turned_back_and_a_small_image_of_many_channels_is_not():
+    doubled = Pipeline(train=[lambda s: {"image": np.dstack([s["image"]] * 2).transpose(2, 0, 1)}])
+    folded = Pipeline(train=[lambda s: {"image": s["image"].reshape(4, 4, 48)}])
+    assert through(noises(1), doubled).shape == (1, 6, 40, 48) and through(noises(1, 16, 16), folded).shape == (
+        1,
+        48,
+        4,
+        4,
+    )
+
+
+def test_a_file_that_links_list_twice_gives_a_warning(tmp_path):
+    save_image(tmp_path / "data/cat/indoors/a.png", noise(0))
+    (tmp_path / "data/cat/again").symlink_to(tmp_path / "data/cat/indoors")
+    with pytest.warns(LazyDataWarning, match="indoors/ more than once"):
+        assert len(module(tmp_path / "data", split={"val": 0, "test": 0}).keys("train")) == 2

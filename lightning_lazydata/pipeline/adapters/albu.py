@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.core.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline.adapters import dtypes
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.rng import StageRng
@@ -177,12 +177,22 @@ class AlbumentationsRunner:
         self._colour_steps = [
             inner for inner in _leaves(step.transform) if isinstance(inner, A.ImageOnlyTransform) and not converts
         ]
+        self._warned = False
         self._needs_floats: dict[tuple[Any, int], bool] = {}
 
     def __call__(self, sample: Sample) -> Sample:
         image: Any = sample.get("image")
-        if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype in dtypes.NATIVE:
+        if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype == np.uint8:
             return self._run(sample)
+        if image.dtype == np.float32:
+            result = self._run(sample)
+            if not self._warned and dtypes.was_clipped(image, result["image"]):
+                self._warned = True
+                warn(
+                    f"{self._step.name} clips floats to 0-1, and it got an image of {image.min():.4g} to "
+                    f"{image.max():.4g}. Scale the image to 0-1 in a step before it."
+                )
+            return result
         if (form := (image.dtype, image.shape[2])) not in self._needs_floats:
             self._needs_floats[form] = any(dtypes.needs_floats(inner, *form) for inner in self._colour_steps)
         if not self._needs_floats[form]:

@@ -126,7 +126,8 @@ def _pad(transform: Any) -> BatchPlanner:
         return [params[side] for side in _SIDES]
 
     def draw(size: Array, uniforms: Uniforms, fired: Array) -> list[BatchOp]:
-        found = sides(size)
+        if ((found := sides(size)) < 0).any():
+            raise NoKernel("the padding is negative")
         return [BatchPad(found[:, :2], found[:, 2:])]
 
     return BatchPlanner(draw, transform.p, fills=_fills(transform, getattr(transform, "position", "")))

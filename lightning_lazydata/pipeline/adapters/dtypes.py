@@ -12,7 +12,8 @@ import numpy as np
 
 from lightning_lazydata.core.sample import Array
 
-NATIVE = (np.dtype(np.uint8), np.dtype(np.float32))
+# Noise or a sharp resize takes floats in 0-1 no further than this from the middle.
+_FAR_OUTSIDE = 1.5
 _TRIED_SIDE, _TOLERANCE = 64, 0.02
 
 
@@ -29,6 +30,11 @@ def to_floats(image: Array) -> Array:
 def from_floats(image: Array, dtype: np.dtype[Any]) -> Array:
     scaled = image if dtype.kind == "f" else np.rint(image.clip(0, 1) * np.float64(_white(dtype)))
     return scaled.astype(dtype)
+
+
+def was_clipped(given: Array, made: Array) -> bool:
+    """Whether a step has cut floats that lay far outside 0-1, such as a CT scan's, down to that range."""
+    return bool(np.abs(given[::4, ::4] - 0.5).max() > _FAR_OUTSIDE and 0 <= made.min() <= made.max() <= 1)
 
 
 def needs_floats(transform: Any, dtype: np.dtype[Any], channels: int) -> bool:
