@@ -10,6 +10,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "like_windows: runs as with --like-windows")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--like-windows", action="store_true", help="refuse to delete or replace open and mapped files")
+
+
 def pytest_collection_modifyitems(config, items):
     # Named in pyproject.toml, this class would make pytest import torch before it reads this file: too early for
     # OMP_NUM_THREADS, and in xdist's controller too.
@@ -35,6 +43,15 @@ def own_cache_and_seed(tmp_path, monkeypatch):
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(name, "0")
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def like_windows(request, monkeypatch):
+    """With --like-windows, or for a test with that mark, files behave as they do there."""
+    if request.config.getoption("--like-windows") or request.node.get_closest_marker("like_windows"):
+        from support.windows import imitate
+
+        imitate(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -91,11 +91,18 @@ class Collator(CloudPickleMixin):
             first, other = (self.samples.index.keys[request.rows[at]] for at in (0, mismatch.position))
             raise BatchError(
                 f"Samples reach the batch with a different {mismatch.what}: {first} has {mismatch.first} and {other} "
-                f"has {mismatch.other}. Make them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
+                f"has {mismatch.other}. {self._remedy(mismatch)}"
             ) from None
         if self.output.as_dict:
             fields["index"] = torch.tensor(self._numbers(request.rows), dtype=torch.int64)
         return fields
+
+    def _remedy(self, mismatch: Mismatch) -> str:
+        # An image is described as `24x32x3 uint8`.
+        first, other = (str(form).partition(" ")[0].split("x") for form in (mismatch.first, mismatch.other))
+        if mismatch.what == "image size" and first[:2] == other[:2] and first[2:] != other[2:]:
+            return "Their channel counts differ: set data.source.color to rgb or gray."
+        return f"Make them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
 
     def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
         """The samples one by one, as dicts of tensors."""

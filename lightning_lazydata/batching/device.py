@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,13 @@ from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 def _copy_stream(device: torch.device) -> Any:
     """The CUDA stream for copies. All passes share it, since the allocator keeps freed memory apart by stream."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _start_sender(gpu: int | None) -> None:
+    # As in torch's own pinning thread: a copy would start a pool of threads, and a context on the first GPU.
+    torch.set_num_threads(1)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
 
 
 class Collated(NamedTuple):
@@ -61,14 +69,20 @@ class DevicePrefetcher:
 
     def __call__(self, batches: Iterable[Collated]) -> Iterator[Any]:
         """Yields the finished batches, and keeps none that it has yielded."""
-        sent = itertools.starmap(self._send, batches)
-        # One batch ahead, so that its copy runs while the device works on this one.
-        waiting = list(itertools.islice(sent, 1 if self._device else 0))
-        while True:
-            waiting.extend(itertools.islice(sent, 1))
-            if not waiting:
-                return
-            yield self._finish(*waiting.pop(0))
+        if not (self._device or self._pin):
+            yield from itertools.starmap(self._finish, batches)
+            return
+        # One batch ahead and in a thread, so that it is pinned and copied while the step before it runs.
+        gpu = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
+        sender = ThreadPoolExecutor(1, "lazydata-send", _start_sender, (gpu,))
+        try:
+            sent = itertools.starmap(functools.partial(sender.submit, self._send), batches)
+            waiting = list(itertools.islice(sent, 1))
+            while waiting:
+                waiting.extend(itertools.islice(sent, 1))
+                yield self._finish(*waiting.pop(0).result())
+        finally:
+            sender.shutdown(wait=False, cancel_futures=True)
 
     def _send(self, batch: Any, seeds: list[int]) -> tuple[Any, list[int], Any]:
         """Starts the batch's copy to the device. The last item is the CUDA event of its arrival, if there is one."""
@@ -85,7 +99,7 @@ class DevicePrefetcher:
         # Apple's GPUs have no float64; Lightning casts such fields, or reports them, in its own transfer.
         return tensor if tensor.dtype == torch.float64 else tensor.to(self._device, non_blocking=self._pin)
 
-    def _finish(self, batch: Any, seeds: list[int], arrived: Any) -> Any:
+    def _finish(self, batch: Any, seeds: list[int], arrived: Any = None) -> Any:
         if self._output.collate_fn is not None:
             return batch
         if arrived is not None:

@@ -18,7 +18,7 @@ from lightning_lazydata.cache.cluster import DaskCluster, WorkerDiedError
 from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, StepError, log
 from lightning_lazydata.pipeline.rng import globals_kept
 
 T = TypeVar("T")
@@ -117,6 +117,13 @@ class BuildExecutor:
             order = sorted(running, key=lambda future: not (future.done() and not future.cancelled()))
             death.lost = [running[future] for future in order] + unsent
             raise
+        except StepError:
+            if not workers or self.reimports_modules:
+                raise
+        # CUDA, for one, does not survive a fork. A step that is itself at fault fails here too.
+        log.info("a step failed in a forked worker, as one that uses CUDA does; going on in this process")
+        failed_first = sorted(running, key=lambda future: not (future.done() and _failed(future)))
+        yield from self.run(work, index, itertools.chain(map(running.pop, failed_first), unsent, waiting), 0)
 
     @contextlib.contextmanager
     def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
@@ -159,7 +166,7 @@ def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
     stop = context.RawValue("b", 0)
     others, ours = set(multiprocessing.active_children()), set()
     try:
-        with ProcessPoolExecutor(workers, context, _start_worker, (work, stop)) as pool:
+        with ProcessPoolExecutor(system.allowed_workers(workers), context, _start_worker, (work, stop)) as pool:
             try:
                 with system.starting_workers():
                     pool.submit(int)

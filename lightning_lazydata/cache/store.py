@@ -14,13 +14,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import numpy as np
 
 from lightning_lazydata.cache.agreement import cpu_fingerprint
 from lightning_lazydata.cache.recipe import CacheRecipe
 from lightning_lazydata.core.arrayfile import hash_of, mark_in_use, read_json, write_json
 from lightning_lazydata.core.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
+from lightning_lazydata.core.locks import locked
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, log
 from lightning_lazydata.shards import format as shards
@@ -172,12 +172,11 @@ class Store:
                 if not self.paths.manifest.exists():
                     self._create()
                     mark_in_use(self.paths.manifest, user)
-                lock = filelock.FileLock(self.paths.job_lock(job))
                 try:
-                    stack.enter_context(lock.acquire(timeout=0.5))
-                except filelock.Timeout:
+                    stack.enter_context(locked(self.paths.job_lock(job), 0.5))
+                except TimeoutError:
                     log.info("waiting for another process that is building this cache in %s", self.folder)
-                    stack.enter_context(lock.acquire())
+                    stack.enter_context(locked(self.paths.job_lock(job)))
                 self._sweep(job)
                 drafts.mkdir(exist_ok=True)
             stack.callback(shards.remove, drafts)
@@ -208,7 +207,7 @@ class Store:
         """Removes the drafts of builds that died."""
         shards.remove(self.paths.work / job)
         for folder in filter(Path.is_dir, self.paths.work.iterdir()):
-            with contextlib.suppress(OSError), filelock.FileLock(self.paths.job_lock(folder.name), timeout=0):
+            with contextlib.suppress(OSError), locked(self.paths.job_lock(folder.name), 0):
                 shards.remove(folder)
 
     def commit(self, draft: Draft) -> None:
@@ -255,6 +254,8 @@ def _writing_in(folder: Path) -> Iterator[None]:
     """Turns a failed write into an error that gives the free space and the remedy."""
     try:
         yield
+    except CacheError:
+        raise
     except OSError as error:
         raise write_failure(folder, error) from error
 

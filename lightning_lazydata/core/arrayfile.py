@@ -4,10 +4,12 @@ The first release wrote no checksums. Its files are read without one.
 """
 
 import contextlib
+import ctypes
 import functools
 import io
 import json
 import math
+import mmap
 import os
 import sys
 import uuid
@@ -104,20 +106,43 @@ def remove_unless_in_use(path: Path) -> None:
         path.unlink()
 
 
-def map_file(path: Path) -> np.ndarray[Any, Any]:
-    """Memory-maps a file as read-only bytes.
+@functools.cache
+def _libc() -> Any:
+    libc, address, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype, libc.mmap.argtypes = address, [address, size, number, number, number, ctypes.c_long]
+    libc.munmap.argtypes = [address, size]
+    return libc
 
-    Unlike `mmap`, torch keeps no descriptor open, so thousands of files can be mapped.
+
+class _Map:
+    """A read-only map of a file, in a form that NumPy takes. It lasts as long as any array on it.
+
+    Python's `mmap` keeps a descriptor open for each map. torch's is writable, so it is charged as memory.
     """
-    import torch
 
-    size = os.path.getsize(path)
-    try:
-        data = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
-    except RuntimeError as error:
-        raise CacheError(f"{path} cannot be mapped into memory: {error}") from error
-    data.flags.writeable = False
-    return data
+    def __init__(self, descriptor: int, size: int) -> None:
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+def map_file(path: Path) -> np.ndarray[Any, Any]:
+    """Memory-maps a file as read-only bytes. It keeps no descriptor open, so thousands of files can be mapped."""
+    with open(path, "rb", buffering=0) as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            return np.frombuffer(b"", np.uint8)
+        try:
+            if os.name == "nt":
+                # There a map holds a handle, of which a process may have millions.
+                return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+            return np.asarray(_Map(file.fileno(), size))
+        except OSError as error:
+            raise CacheError(
+                f"{path} cannot be mapped into memory: {error.strerror}. Check ulimit -v and vm.max_map_count, and "
+                "that its file system can map files."
+            ) from error
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:

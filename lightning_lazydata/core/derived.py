@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
-import filelock
 import numpy as np
 import xxhash
 from torch.utils.data import get_worker_info
@@ -36,6 +35,7 @@ from lightning_lazydata.core.arrayfile import (
 )
 from lightning_lazydata.core.cache_paths import CHECKSUM, KEPT, LISTING, LOCK, UNPACKED
 from lightning_lazydata.core.index import encode_text
+from lightning_lazydata.core.locks import locked
 from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import CacheError, LazyDataError, SourceError, log
 
@@ -181,7 +181,7 @@ def _locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path))
+            stack.enter_context(locked(path))
         yield
 
 

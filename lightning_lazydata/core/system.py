@@ -25,34 +25,56 @@ SPAWNED_WORKER_BYTES = 500 << 20
 _FITS_A_PIPE_BYTES = 4 << 10
 _pickling = threading.local()
 
-# A container's limits, in the files of cgroup v2 and of v1.
-CGROUP = Path("/sys/fs/cgroup")
-_CPU_LIMITS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
-_MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
+CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The files of each limit, by the controller that has them in cgroup v1. That of v2 has no name.
+_CPU_LIMITS = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+_MEMORY_LIMITS = {"": ("memory.max",), "memory": ("memory.limit_in_bytes",)}
+# Windows waits on at most 63 handles at once, and a pool needs two of its own.
+_MOST_ON_WINDOWS = 61
 
 
-def _read_cgroup(*files: str) -> list[int]:
-    """The numbers in these cgroup files, or none if a file is absent or says `max`."""
-    try:
-        return [int(word) for file in files for word in (CGROUP / file).read_text().split()]
-    except (OSError, ValueError):
-        return []
+def _cgroup_limits(limits: dict[str, tuple[str, ...]]) -> Iterator[list[int]]:
+    """The numbers of each limit that is set on this process's cgroup or on one above it, such as its job's."""
+    own = {}
+    with contextlib.suppress(OSError, ValueError):
+        lines = (line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines())
+        own = {name: path for _, names, path in lines for name in names.split(",")}
+    for controller, files in limits.items():
+        group = Path(own.get(controller, "").lstrip("/"))
+        for folder in (CGROUP / controller / above for above in (group, *group.parents)):
+            # A file is absent, or says `max` or -1, where there is no limit.
+            with contextlib.suppress(OSError, ValueError):
+                numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
+                if min(numbers) > 0:
+                    yield numbers
+
+
+def _cpu_quota() -> float:
+    return min((math.ceil(time / period) for time, period in _cgroup_limits(_CPU_LIMITS)), default=math.inf)
 
 
 def usable_cpus() -> int:
-    """How many CPUs this process may use, given its affinity and its container's quota."""
+    """How many CPUs this process may use, given its affinity and the quota of its container or job."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in _CPU_LIMITS:
-        if (limit := _read_cgroup(*files)) and limit[0] > 0:
-            count = min(count, math.ceil(limit[0] / limit[1]))
-    return count
+    return int(min(count, _cpu_quota()))
+
+
+def cpus_for_each(ranks: int) -> int:
+    """How many CPUs each of the node's ranks may use."""
+    own, of_job = usable_cpus(), os.environ.get("SLURM_CPUS_ON_NODE", "")
+    # Where srun has bound each task, `own` is one rank's share already, so what is divided is the job's.
+    shared = int(min(int(of_job), _cpu_quota())) if of_job.isdecimal() else own
+    return min(own, shared // ranks)
 
 
 def usable_memory() -> int:
-    """The machine's memory in bytes, or its container's limit if that is lower."""
-    return min(
-        [int(psutil.virtual_memory().total), *(limit for file in _MEMORY_LIMITS for limit in _read_cgroup(file))]
-    )
+    """The machine's memory in bytes, or the limit of this process's container or job if that is lower."""
+    return min([int(psutil.virtual_memory().total), *(limit for (limit,) in _cgroup_limits(_MEMORY_LIMITS))])
+
+
+def allowed_workers(count: int) -> int:
+    """As many of `count` worker processes as this system lets one pool have."""
+    return min(count, _MOST_ON_WINDOWS) if sys.platform == "win32" else count
 
 
 def nearest_existing(folder: Path) -> Path:

@@ -127,10 +127,9 @@ class Loader(DataLoader[Any]):
         batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
         self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
         device = distributed.accelerator(epochs.trainer)
+        pins, device = self.config.options.pins(device), None if distributed.transfer_hook(epochs.trainer) else device
         stage = self.config.batch_stage if sampling.trains else None
-        prefetcher = DevicePrefetcher(
-            collator.output, self.dataset.image_format, stage, device, self.config.options.pins(device)
-        )
+        prefetcher = DevicePrefetcher(collator.output, self.dataset.image_format, stage, device, pins)
         plan = EpochPlan(batch_sampler, prefetcher.image_format)
         recorded = None if isinstance(self.batch_sampler, _BatchSamplerView) else iter(self.batch_sampler or ())
         made = (self._from_workers if self.num_workers else self._from_here)(plan, position)

@@ -73,7 +73,7 @@ class LoaderOptions(system.CloudPickleMixin):
                     "or on Linux without /dev/shm. Batches are the same, but made in this process."
                 )
                 return 0
-            return self.num_workers
+            return system.allowed_workers(self.num_workers)
         if steps < 2 or not system.can_start_workers():
             return 0
         forked = system.process_context(self.multiprocessing_context).get_start_method() == "fork"
@@ -82,7 +82,7 @@ class LoaderOptions(system.CloudPickleMixin):
         ) * batch_bytes()
         # A quarter of the memory for each of the training and validation loaders leaves half for the model.
         affordable = system.usable_memory() // (4 * each * ranks_on_node)
-        return max(1, min(system.usable_cpus() // ranks_on_node, affordable, steps, _MOST_AUTO_WORKERS))
+        return max(1, min(system.cpus_for_each(ranks_on_node), affordable, steps, _MOST_AUTO_WORKERS))
 
     def for_dataloader(self, workers: int) -> dict[str, Any]:
         """The options as DataLoader's arguments, less those that it refuses when there are no workers."""

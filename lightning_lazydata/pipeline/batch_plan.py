@@ -1,5 +1,6 @@
 """Plans a stage for a whole batch, in the form that the compiled kernels carry out."""
 
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -71,7 +72,11 @@ class CompiledStage:
     def plan(self, sizes: Array, seeds: Sequence[int]) -> list[ViewPlan]:
         """Makes every random draw for images of these heights and widths. There is one plan unless it has `Views`."""
         numbers = np.empty((len(seeds), self._most_draws))
-        available.native.uniforms(np.array(seeds, np.uint64), numbers)
+        if available.why_off():
+            # Decoding on the device needs the plan, but no kernel.
+            numbers[:] = [[rng.random() for _ in range(self._most_draws)] for rng in map(random.Random, seeds)]
+        else:
+            available.native.uniforms(np.array(seeds, np.uint64), numbers)
         uniforms = Uniforms(numbers)
         shared = _after(ViewPlan(Warps.whole(sizes), []), self._shared, uniforms)
         views = [_after(shared, planners, uniforms) for planners in self._views]

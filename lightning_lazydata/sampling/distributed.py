@@ -1,14 +1,20 @@
 """The rank and device of this process: under a running Trainer, under Fabric or torch.distributed, or alone."""
 
 import os
-from typing import Any, TypeVar
+import pickle
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 T = TypeVar("T")
+
+# Lightning promises these hooks a batch on the CPU.
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
 
 def running(trainer: Trainer | None) -> Trainer | None:
@@ -21,31 +27,65 @@ def _in_group() -> bool:
 
 
 def rank_and_world(trainer: Trainer | None) -> tuple[int, int]:
+    """This process's rank of the data, and their count. Under tensor parallelism, several processes are one rank."""
     if trainer := running(trainer):
-        # Under model parallelism, several processes are one rank of the data.
         place: dict[str, Any] = trainer.distributed_sampler_kwargs or {}
         return place.get("rank", 0), place.get("num_replicas", 1)
-    return (dist.get_rank(), dist.get_world_size()) if _in_group() else (0, 1)
+    if not _in_group():
+        return 0, 1
+    # Fabric tells a loader nothing of its device mesh, but torch names the mesh's groups after its dimensions.
+    groups = reversed(dist.distributed_c10d._world.pg_map)  # noqa: SLF001
+    group = next((group for group in groups if group.group_desc == "mesh_data_parallel"), None)
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def processes(trainer: Trainer | None) -> int:
+    """How many processes work together."""
+    if trainer := running(trainer):
+        return trainer.world_size
+    return dist.get_world_size() if _in_group() else 1
+
+
+def shards_model(trainer: Trainer) -> bool:
+    """Whether each rank holds a part of the model, so that every forward pass needs all of them."""
+    return isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
 
 
 def ranks_on_node(trainer: Trainer | None) -> int:
     if trainer := running(trainer):
         return trainer.num_devices
-    world = dist.get_world_size() if _in_group() else 1
+    world = processes(None)
     return int(os.environ.get("LOCAL_WORLD_SIZE") or min(world, torch.cuda.device_count() or world))
 
 
 def from_rank_zero(trainer: Trainer | None, value: T) -> T:
     """Rank 0's value. Every rank must call this at the same point."""
     if trainer := running(trainer):
-        return trainer.strategy.broadcast(value)
+        # As bytes, since XLA's broadcast unpickles only tensors and plain values.
+        sent = trainer.strategy.broadcast(pickle.dumps(value) if trainer.is_global_zero else b"")
+        return value if trainer.is_global_zero else cast(T, pickle.loads(sent))
     values = [value]
     if _in_group():
         dist.broadcast_object_list(values)
     return values[0]
 
 
+def from_node_leader(trainer: Trainer, value: T) -> T | None:
+    """The value of this node's first rank, or None without torch.distributed. Every rank must call this."""
+    if not _in_group():
+        return None
+    offers: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(offers, {} if trainer.local_rank else {trainer.node_rank: value})
+    return next((offer[trainer.node_rank] for offer in offers if trainer.node_rank in offer), None)
+
+
 def accelerator(trainer: Trainer | None) -> torch.device | None:
-    """The device to finish images on. XLA feeds its devices through a loader of its own."""
+    """The Trainer's device, unless it is the CPU. XLA feeds its devices through a loader of its own."""
     device = trainer.strategy.root_device if trainer is not None and running(trainer) else None
     return device if device is not None and device.type not in ("cpu", "xla") else None
+
+
+def transfer_hook(trainer: Trainer | None) -> str | None:
+    """The name of a hook, of the model or the DataModule, that has to get each batch on the CPU."""
+    owners = (trainer.lightning_module, getattr(trainer, "datamodule", None)) if trainer else ()
+    return next((hook for hook in _TRANSFER_HOOKS for owner in owners if is_overridden(hook, owner)), None)

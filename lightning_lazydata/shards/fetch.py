@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
-import filelock
-
 from lightning_lazydata.core.arrayfile import CHECKED_AT_OPEN_BYTES
 from lightning_lazydata.core.cache_paths import FETCHING, FetchedPaths
+from lightning_lazydata.core.locks import locked
 from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import CacheError, LazyDataError
 from lightning_lazydata.shards.format import checksum, size_in
@@ -92,8 +91,8 @@ class ExportFiles:
                 mark.touch()
         return path
 
-    def _fetch_lock(self, name: str, timeout: float = -1) -> filelock.BaseFileLock:
-        return filelock.FileLock(self._paths.fetch_lock(name), timeout)
+    def _fetch_lock(self, name: str, timeout: float = -1) -> contextlib.AbstractContextManager[None]:
+        return locked(self._paths.fetch_lock(name), timeout)
 
     def _fetch_and_open(self, name: str, opener: Callable[[Path], T]) -> T:
         partial = self.folder / f"{name}{FETCHING}"
@@ -110,8 +109,8 @@ class ExportFiles:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _eviction_lock(self) -> filelock.BaseFileLock:
-        return filelock.FileLock(self._paths.eviction_lock)
+    def _eviction_lock(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self._paths.eviction_lock)
 
     def _reserve(self, name: str, partial: Path) -> IO[bytes]:
         """Opens `partial` at its full size, which counts against the limit from now on.
@@ -150,7 +149,7 @@ class ExportFiles:
                 break
             # Only a process that died leaves a partial file whose lock is free.
             lock = self._fetch_lock(name, 0) if name.endswith(FETCHING) else contextlib.nullcontext()
-            with contextlib.suppress(filelock.Timeout), lock:
+            with contextlib.suppress(TimeoutError), lock:
                 (self.folder / name).unlink(missing_ok=True)
                 used -= size
         return used

@@ -106,7 +106,11 @@ class ExportLocation:
             nonlocal done
             while done < size:
                 end = min(done + PIECE_BYTES, size)
-                if len(piece := system.cat_file(path, start=done, end=end)) != end - done:
+                if len(piece := system.cat_file(path, start=done, end=end)) == size:
+                    # A server without ranges sends the whole file, whatever it is asked for.
+                    hasher.reset()
+                    done, end = 0, size
+                if len(piece) != end - done:
                     raise _DamagedError("it is cut short")
                 if file:
                     file.seek(done)

@@ -60,7 +60,8 @@ def reading(draft: Draft, storage: Storage) -> Iterator[RowReader]:
     """Gives the function that reads a row of a draft. Afterwards the draft is closed, and can be moved or removed."""
     locator = CacheLocator(draft.data.parent, [draft.name], storage, draft.data.name.removesuffix(storage.suffix))
     try:
-        yield functools.partial(ShardReader(locator).read, 0)
+        # Copies, from a reader that is not kept: Windows cannot move or remove a file while any view of it lives.
+        yield lambda row: {field: array.copy() for field, array in ShardReader(locator).read(0, row).items()}
     finally:
         close_shards()
 

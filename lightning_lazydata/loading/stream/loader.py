@@ -1,12 +1,13 @@
 """The loader of a stream. It has no length, so the ranks tell each other at every step whether they can go on."""
 
 import contextlib
+import copy
 import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -117,12 +118,11 @@ class StreamDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         rank, world = distributed.rank_and_world(self.epochs.trainer)
-        ranks = _RankGroup(world)
+        ranks = _RankGroup(distributed.processes(self.epochs.trainer))
         seed, epoch, workers = ranks.gather((self.epochs.seed, self._epoch(), self.workers))[0]
         device = distributed.accelerator(self.epochs.trainer)
-        prefetcher = DevicePrefetcher(
-            self.config.output, self.image_format, self.batch_stage, device, self.options.pins(device)
-        )
+        pins, device = self.options.pins(device), None if distributed.transfer_hook(self.epochs.trainer) else device
+        prefetcher = DevicePrefetcher(self.config.output, self.image_format, self.batch_stage, device, pins)
         shard_infos = [ShardInfo(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
         overfits = (trainer := self.epochs.fitting) and vars(trainer)["overfit_batches"] > 0
         config = replace(self.config, shuffle=False) if overfits else self.config
@@ -177,9 +177,9 @@ class StreamDataset(IterableDataset[Any]):
     def _in_step(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
         """Yields batches for as long as every rank has one."""
         trainer = self.epochs.trainer
-        # Prediction exchanges nothing between ranks, so none has to wait for another, or to leave a sample out.
+        # Prediction leaves no sample out. With a whole model on each rank, none has to wait for another either.
         if trainer and trainer.state.fn == TrainerFn.PREDICTING:
-            yield from batches
+            yield from self._filled(batches, ranks) if distributed.shards_model(trainer) else batches
             return
         while (share := ranks.share((made := next(batches, None)) is not None)) == 1:
             assert made is not None
@@ -190,6 +190,19 @@ class StreamDataset(IterableDataset[Any]):
                 f"A rank ran out of {self.split} samples before the others, so the pass ends there for all, and what "
                 f"they had left is not used. {remedy} to use it all."
             )
+
+    def _filled(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
+        """Yields batches for as long as any rank has one. A rank that has run out repeats one of another rank's."""
+        filler = None
+        while share := ranks.share((made := next(batches, None)) is not None):
+            if share < 1 and filler is None:
+                filler = next(filter(None, ranks.gather(made)))
+                self.epochs.warn_once(
+                    f"A rank ran out of {self.split} samples before the others. A sharded model needs every rank at "
+                    "every step, so it repeats another rank's batch: drop repeated predictions, or give the ranks "
+                    "equal shards."
+                )
+            yield made or copy.deepcopy(cast(Collated, filler))
 
 
 def _from_here(reader: StreamReader) -> Generator[Any, None, None]:

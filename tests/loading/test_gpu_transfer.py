@@ -1,0 +1,116 @@
+"""A batch's way to an accelerator. The `meta` device and a slow stand-in for pinning imitate one."""
+
+import os
+import threading
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from support.caches import cached, noisy, unsplit
+from support.common import assert_same, epoch, module, noise, save_image
+from support.training import quiet_trainer
+
+from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata.batching import device
+from lightning_lazydata.errors import BatchError, StepError
+from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.sampling import distributed
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+class Model(lightning.LightningModule):
+    def test_step(self, batch):
+        self.arrived = batch[0]
+
+
+def hooked(base, hook, seen):
+    def note(self, batch, *_):
+        seen.append(batch[0].numpy())
+        return batch
+
+    return type("Hooked", (base,), {hook: note})
+
+
+@pytest.mark.parametrize("owner", ["model", "module"])
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "transfer_batch_to_device"])
+def test_hooks_that_are_promised_the_cpu_get_finished_batches_there(photos, monkeypatch, hook, owner):
+    monkeypatch.setattr(distributed, "accelerator", lambda trainer: trainer and torch.device("meta"))
+    seen, arguments = [], {"pipeline": {"size": 28}, "num_workers": 0}
+    model = (hooked(Model, hook, seen) if owner == "model" else Model)()
+    dm = (hooked(LazyDataModule, hook, seen) if owner == "module" else LazyDataModule)(photos, **arguments)
+    quiet_trainer().test(model, dm, verbose=False)
+    np.testing.assert_array_equal(seen, [batch[0].numpy() for batch in dm.test_dataloader()])
+
+
+def test_without_such_a_hook_the_loader_copies_to_the_device(photos, monkeypatch):
+    class Peeking(Model):
+        def on_test_start(self):
+            self.peeked = next(iter(self.trainer.test_dataloaders))[0]
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device("meta"))
+    with pytest.raises(SystemExit):
+        quiet_trainer().test(model := Peeking(), module(photos), verbose=False)
+    assert model.peeked.is_meta and model.peeked.dtype == torch.float32
+
+
+def test_the_next_batch_is_pinned_in_another_thread_while_this_one_is_used(photos, monkeypatch):
+    expected, threads, turn = epoch(photos), [], threading.Semaphore()
+
+    def pin(batch):
+        assert turn.acquire(timeout=60)
+        threads.append(threading.current_thread())
+        return batch
+
+    monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
+    monkeypatch.setattr(device, "pin_memory", pin)
+    batches = []
+    # A batch can be pinned only once the one before it has been handed over.
+    for batch in module(photos).train_dataloader():
+        batches.append(batch)
+        turn.release()
+    assert_same(batches, expected)
+    assert len(threads) == 6 and threading.current_thread() not in threads
+
+
+def like_cuda(sample):
+    if os.getpid() != int(os.environ["CUDA_OWNER"]):
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+    return {**sample, "image": 255 - sample["image"]}
+
+
+def on_cuda(sample):
+    return {**sample, "image": (255 - torch.from_numpy(sample["image"]).cuda()).cpu().numpy()}
+
+
+@pytest.mark.parametrize("step", [like_cuda, pytest.param(on_cuda, marks=needs_gpu, id="cuda")])
+def test_a_fixed_step_that_cannot_run_after_a_fork_is_built_here(monkeypatch, caplog, step):
+    monkeypatch.setenv("CUDA_OWNER", str(os.getpid()))
+    source = noisy(40)
+    built = cached(unsplit(source, [step], executor=2, multiprocessing_context="fork"))
+    plain = cached(unsplit(source, storage="none"))
+    np.testing.assert_array_equal([s["image"] for s in built], [255 - s["image"] for s in plain])
+    assert "going on in this process" in caplog.text
+
+
+def test_a_step_that_fails_here_too_is_reported():
+    source = noisy(40)
+    bad = source.samples[22]["image"].tobytes()
+
+    def picky(sample):
+        assert sample["image"].tobytes() != bad, "not this one"
+        return sample
+
+    with pytest.raises(StepError, match="not this one"):
+        unsplit(source, [picky], executor=2, multiprocessing_context="fork").prepare_data()
+
+
+@pytest.mark.parametrize(("other", "advice"), [((8, 8, 4), r"data\.source\.color"), ((8, 9, 3), "a crop or a resize")])
+def test_unlike_images_get_the_advice_that_fits(tmp_path, other, advice):
+    for number, shape in enumerate([(8, 8, 3), other]):
+        save_image(tmp_path / "data" / "a" / f"{number}.png", noise(number, *shape))
+    source = {"name": "image_folder", "root": tmp_path / "data", "color": "unchanged"}
+    with pytest.raises(BatchError, match=advice):
+        epoch(source, pipeline=Pipeline(normalize=None), split={"val": 0, "test": 0}, storage="none")
