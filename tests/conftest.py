@@ -12,6 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "like_windows: runs as with --like-windows")
+    config.addinivalue_line("markers", "posix: about what Windows does in another way, so --like-windows leaves it be")
 
 
 def pytest_addoption(parser):
@@ -48,7 +49,8 @@ def own_cache_and_seed(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def like_windows(request, monkeypatch):
     """With --like-windows, or for a test with that mark, files behave as they do there."""
-    if request.config.getoption("--like-windows") or request.node.get_closest_marker("like_windows"):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "like_windows" in marks or (request.config.getoption("--like-windows") and "posix" not in marks):
         from support.windows import imitate
 
         imitate(monkeypatch)

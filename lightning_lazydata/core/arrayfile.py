@@ -63,8 +63,15 @@ def hash_of(value: Any) -> str:
 
 
 def write_json(path: Path, value: Mapping[str, Any], *, checksum: bool = True) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps({**value, "checksum": hash_of(value)} if checksum else value, indent=1).encode())
+    content = json.dumps({**value, "checksum": hash_of(value)} if checksum else value, indent=1).encode()
+    try:
+        with atomic_write(path) as file:
+            file.write(content)
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
+        # There a file that is marked as in use cannot be replaced. Half of it is no JSON, so it reads as absent.
+        path.write_bytes(content)
 
 
 def read_json(path: Path, *, check: bool = True) -> dict[str, Any]:

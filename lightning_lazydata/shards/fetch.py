@@ -150,7 +150,9 @@ class ExportFiles:
             # Only a process that died leaves a partial file whose lock is free.
             lock = self._fetch_lock(name, 0) if name.endswith(FETCHING) else contextlib.nullcontext()
             with contextlib.suppress(TimeoutError), lock:
-                (self.folder / name).unlink(missing_ok=True)
+                # Windows keeps a file that is still mapped, until a later eviction.
+                with contextlib.suppress(PermissionError):
+                    (self.folder / name).unlink(missing_ok=True)
                 used -= size
         return used
 
