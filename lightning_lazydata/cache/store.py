@@ -128,14 +128,19 @@ class Store:
 
     def locate(self, digests: Array) -> RecordLocations:
         """Looks the digests up in the shards' tables, and in the lists of undecodable samples."""
-        wanted, back = np.unique(digests, return_inverse=True)
+        key = _leading_number
+        keys, first, back = np.unique(key(digests), return_index=True, return_inverse=True)
+        if ((wanted := digests[first])[back] != digests).any():
+            # Two digests start alike, so they are sorted whole, which is several times slower.
+            key, (keys, back) = np.asarray, np.unique(digests, return_inverse=True)
+            wanted = keys
         found = RecordLocations(np.full(len(wanted), ABSENT, np.int32), np.zeros(len(wanted), np.int32))
         listing = self._listing()
         for name in (match[1] for match in map(_TABLE_NAME.fullmatch, listing) if match):
             if (held := self._digests_in(name)) is None:
                 found.damaged.append(name)
                 continue
-            at = np.minimum(np.searchsorted(wanted, held), len(wanted) - 1)
+            at = np.minimum(np.searchsorted(keys, key(held)), len(wanted) - 1)
             rows = np.flatnonzero((wanted[at] == held) & (found.shard[at] == ABSENT))
             if len(rows) and not shards.is_whole(self._data(name), name):
                 found.damaged.append(name)
@@ -247,6 +252,10 @@ class Store:
         with _writing_in(self.shard_folder):
             for path in paths:
                 shards.remove(path)
+
+
+def _leading_number(digests: Array) -> Array:
+    return digests.astype("S8").view(np.uint64)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """The contract of a source."""
 
+import contextlib
+import functools
+import operator
 import os
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index
@@ -18,6 +23,9 @@ from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 SETTLED_NS = 2_000_000_000
 #: Mixed into the stamps of content that the first release may have misread, such as TIFF, so that it is hashed again.
 REDECODED = 2
+_TIFF = (".tif", ".tiff")
+# ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
+_STATE = operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 class Source(ABC):
@@ -78,9 +86,21 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
         return 0
     if abs(time.time_ns() - status.st_ctime_ns) < SETTLED_NS:
         return 0
-    # ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
-    state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    return hash((*state, REDECODED) if str(file).lower().endswith((".tif", ".tiff")) else state) % 2**63 or 1
+    state = _STATE(status)
+    return hash((*state, REDECODED) if str(file).lower().endswith(_TIFF) else state) % 2**63 or 1
+
+
+def file_stamps(folder: str, names: list[str]) -> list[int]:
+    """The `file_stamp` of each of these files in a folder, in half the time: the folder is looked up only once."""
+    if names and os.stat in os.supports_dir_fd and ".tif" not in "/".join(names).lower():
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            started = time.time_ns()
+            states = list(map(_STATE, map(functools.partial(os.stat, dir_fd=descriptor), names)))
+            stamps = np.fromiter(map(hash, states), np.int64, len(names)) & (2**63 - 1)
+            if max(map(operator.itemgetter(2), states)) <= started - SETTLED_NS:
+                return list(np.maximum(stamps, 1).tolist())
+    return [file_stamp(os.path.join(folder, name)) for name in names]
 
 
 def require(path: Path, where: str = "data.source.root") -> Path:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_lazydata.errors import LazyDataError, SourceError, UnreadableError
-from lightning_lazydata.sources.base import file_stamp
+from lightning_lazydata.sources.base import file_stamps
 from lightning_lazydata.sources.decoders import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.image_source import FileOptions
 from lightning_lazydata.sources.paths import normalize_path
@@ -40,7 +40,8 @@ class DiskTree:
     def files(self, prefix: str) -> Iterator[tuple[list[str], list[int]]]:
         """For the folder and each one below it, the keys and the stamps of its images."""
         for at, files in by_folder(os.path.join(self.root, prefix), prefix, self.extensions, self.root):
-            yield [at + entry.name for entry in files], [file_stamp(entry.path) for entry in files]
+            names = [entry.name for entry in files]
+            yield [at + name for name in names], file_stamps(os.path.join(self.root, at), names)
 
 
 class ZipTree(DiskTree):

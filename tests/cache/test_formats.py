@@ -11,6 +11,7 @@ from support.caches import (
     assert_samples,
     cache_dir,
     cached,
+    noisy,
     shard_files,
     snapshot,
     tables,
@@ -79,3 +80,9 @@ def test_webdataset_decodes_png_members_in_rgb_order():
     read = webdataset.WebDataset([str(file) for file in shard_files()], shardshuffle=False).decode("rgb8")
     found = sorted(({"image": s["image.png"], "mask": s["mask.npy"]} for s in read), key=lambda s: len(s["mask"]))
     assert_samples(found, SAMPLES)
+
+
+def test_digests_that_start_alike_are_told_apart(monkeypatch):
+    monkeypatch.setattr(store, "_leading_number", lambda digests: np.zeros(len(digests), np.uint64))
+    source = noisy(9)
+    assert_samples(cached(unsplit(source)), source.samples)

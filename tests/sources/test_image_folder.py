@@ -9,7 +9,7 @@ from support.common import draw_photos, module, noise, ready, save_image
 
 from lightning_lazydata import LazyDataWarning, Pipeline
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
-from lightning_lazydata.sources import ImageFolder
+from lightning_lazydata.sources import ImageFolder, base
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
 
@@ -216,3 +216,13 @@ def test_bad_input_is_refused_before_anything_is_cached(tmp_path, monkeypatch, k
     with pytest.raises(error, match=message):
         module(source).prepare_data()
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("names", [["a.jpg", "b.png"], ["a.jpg", "c.TIF"], ["a.jpg", "gone.jpg"]])
+@pytest.mark.parametrize("settled_ns", [0, 10**15])
+def test_a_folders_stamps_are_those_of_its_files(tmp_path, monkeypatch, names, settled_ns):
+    for name in ("a.jpg", "b.png", "c.TIF"):
+        (tmp_path / name).write_text(name)
+    monkeypatch.setattr(base, "SETTLED_NS", settled_ns)
+    stamps = base.file_stamps(str(tmp_path), names)
+    assert stamps == [base.file_stamp(tmp_path / name) for name in names] and bool(stamps[0]) != bool(settled_ns)
