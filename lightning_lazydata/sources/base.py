@@ -124,6 +124,8 @@ def class_names(classes: Iterable[Any] | Path | None) -> list[str] | None:
             names = [line.strip() for line in read_whole(path).decode("utf-8-sig").splitlines() if line.strip()]
         except UnicodeDecodeError as error:
             raise ConfigError(f"data.source.classes: {path} is not UTF-8 text. Save it as UTF-8.") from error
+        if not names:
+            raise ConfigError(f"data.source.classes: {path} is empty. Put a class's name on each line.")
     if isinstance(names, Mapping):
         raise ConfigError(
             "data.source.classes cannot be a mapping here. Give a list of names; for masks, data.source.mask_values "

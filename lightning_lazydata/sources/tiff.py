@@ -39,7 +39,8 @@ class Tiff:
             and (shape[0] == shape[1] != shape[2] or shape[2] < min(*shape[:2], _MOST_PAGE_BANDS))
         )
         self._whole = self._rows_are_pages or (stacked and pages_are_bands)
-        self.height, self.width = shape[:2] if self._rows_are_pages else (page.imagelength, page.imagewidth)
+        self.height: int = shape[0] if self._rows_are_pages else page.imagelength
+        self.width: int = shape[1] if self._rows_are_pages else page.imagewidth
         self.bands = shape[2 if self._rows_are_pages else 0] if self._whole else page.samplesperpixel
         #: Whether further pages of the same image are passed over.
         self.drops_pages = not self._whole and len(shape) > len(page.shape)
@@ -68,6 +69,7 @@ class Tiff:
         little = page.parent.byteorder == "<"
         if page.sampleformat != _UNSIGNED:
             known = (page.sampleformat, bits) in ((_SIGNED, 16), (_SIGNED, 32), (_FLOAT, 32))
+            known &= page.sampleformat == _FLOAT or page.photometric == _BLACK_IS_ZERO
             return self.bands == 1 and known and (little or not compressed)
         if self.bands == 1:
             plain = bits in (1, 2, 4, 8) or (bits == 16 and page.photometric == _BLACK_IS_ZERO)
@@ -87,7 +89,7 @@ class Tiff:
         """The stored pixels, as height x width x bands. Unless `unchanged`, they are scaled so that 0 is black."""
         page = self._page
         try:
-            pixels = (self._stack if self._whole else page).asarray(maxworkers=1)
+            pixels: Array = (self._stack if self._whole else page).asarray(maxworkers=1)
         except Exception as error:
             if "imagecodecs" in str(error) and not importlib.util.find_spec("imagecodecs"):
                 config.extra("imagecodecs", "tiff")

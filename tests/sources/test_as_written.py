@@ -5,6 +5,7 @@ import bz2
 import contextlib
 import json
 import re
+import tarfile
 import warnings
 
 import cv2
@@ -59,6 +60,15 @@ def test_paths_from_another_machine_are_found_by_their_ends(tmp_path, folder):
         assert list(source.scan().keys) == keys
     assert by_key(whole(Yolo(root)))[keys[1]]["boxes"].tolist() == [[10, 5, 30, 15]]
     assert list(module({"root": root, "classes": []}, split={"val": written[:1], "test": 0}).keys("val")) == keys[:1]
+
+
+def test_a_link_in_a_tar_gives_the_member_that_it_names(tmp_path):
+    save_tar(tmp_path / "a.tar", {"d/a.png": encoded(noise(0))})
+    link = tarfile.TarInfo("d/b.png")
+    link.type, link.linkname = tarfile.SYMTYPE, "a.png"
+    with tarfile.open(tmp_path / "a.tar", "a") as tar:
+        tar.addfile(link)
+    assert np.array_equal(by_key(whole(WebDataset(tmp_path / "a.tar")))["d/b"]["image"].permute(1, 2, 0), noise(0))
 
 
 def test_a_path_that_fits_two_files_is_refused(tmp_path):

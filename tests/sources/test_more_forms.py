@@ -203,6 +203,8 @@ def test_labels_come_from_file_names(tmp_path):
 
 
 def test_classes_may_be_a_file_of_names(tmp_path, photos):
+    with pytest.raises(ConfigError, match=r"n\.txt is empty"):
+        module({"root": photos, "classes": write(tmp_path / "n.txt", "\n")})
     assert (
         module({"root": photos, "classes": write(tmp_path / "n.txt", "\ufefffox\r\ndog\n\ncat\n")}).classes[0] == "fox"
     )

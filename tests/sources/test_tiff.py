@@ -77,6 +77,8 @@ def test_twelve_bits_and_white_as_zero_are_scaled_to_a_picture():
     assert ImageFile(tiff(ramp, bitspersample=12), "gray").decode()[0, :, 0].tolist() == [0, 128, 255]
     assert np.array_equal(ImageFile(tiff(ramp, bitspersample=12), "unchanged").decode(), ramp)
     assert ImageFile(tiff(ramp * 16, photometric="miniswhite"), "gray").decode()[0, :, 0].tolist() == [255, 127, 0]
+    signed = values("i2", 1)
+    assert np.array_equal(ImageFile(tiff(signed, photometric="miniswhite"), "unchanged").decode(), signed)
 
 
 def test_bands_are_chosen_in_their_order(tmp_path):
