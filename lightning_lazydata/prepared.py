@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.batching.patches import Grid, Patches
+from lightning_lazydata.cache.copies import CachedCopies, Offline
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
 from lightning_lazydata.config import start_folders, starting_from
@@ -29,20 +30,24 @@ from lightning_lazydata.pipeline.checks import check_mask_padding
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.annotated.masks import ignore_index_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.sources.overlap import warn_of_shared_files
 from lightning_lazydata.splits import Splits, SplitSpec, assign, changes
+from lightning_lazydata.storage.codecs import Codec
 
 # What building a cache holds in memory for each line, with room for long file names.
 _BUILD_BYTES = 400
 
-#: Runs before a build, and may stop it. It gets the index, its splits, and a few samples after `fixed` by their rows.
-Check = Callable[[Index, Splits, dict[int, Sample]], None]
-#: What another rank needs to open the same data: the index's file in the cache, and a hash of each split.
-Handle = tuple[Path | None, dict[str, str]]
+#: Runs before a build, and may stop it. It gets the index, its splits, a few of the samples to be built by their rows,
+#: and the live stages that will get such samples.
+Check = Callable[[Index, Splits, dict[int, Sample], tuple[str, ...]], None]
+#: What another rank needs to open the same data: the index's file in the cache, a hash of each split, and the file of
+#: the offline copies' index.
+Handle = tuple[Path | None, dict[str, str], Path | None]
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,13 @@ class PreparedData:
     assigned: Splits
     #: The fingerprint of `fixed` when the cache was opened. A global that a step uses may have changed since.
     cached_with: str | None
+    #: The offline copies of the training samples in `whole`, once they have been prepared.
+    copies: Samples | None = None
+
+    @property
+    def training_images(self) -> Array:
+        """The rows of `whole` that training reads."""
+        return np.setdiff1d(np.asarray(self.assigned.rows.get("train", ()), np.int64), list(self.whole.unreadable))
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -83,8 +95,16 @@ class DataConfig:
     @property
     def cache(self) -> Cache:
         """The given cache, but with no storage where shards would only be a copy of the source."""
+        if isinstance(self.source, Prebuilt):
+            return dataclasses.replace(self.given_cache, storage=None, codec=Codec())
         unneeded = self.source.in_place and not self.pipeline.steps["fixed"]
         return dataclasses.replace(self.given_cache, storage=None) if unneeded else self.given_cache
+
+    @property
+    def offline(self) -> Offline | None:
+        """What makes the offline copies, if the pipeline has any."""
+        copies = self.pipeline.copies
+        return Offline(self.source, self.pipeline.stage("offline"), copies, self.given_cache) if copies else None
 
     def preprocessor(self) -> Preprocessor:
         return Preprocessor(self.source, self.pipeline.stage("fixed"), self.cache.codec)
@@ -142,7 +162,7 @@ class DataConfig:
             )
         with self.cache.sync(self.source, self.pipeline.stage("fixed"), listing.index) as sync:
             if check and sync.tried is not None:
-                check(listing.index, splits, sync.tried)
+                check(listing.index, splits, sync.tried, ("eval",) if self.pipeline.copies else ("train", "eval"))
             samples = sync.finish()
         if samples.unreadable:
             warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
@@ -166,6 +186,7 @@ class DataState(CloudPickleMixin):
 
     def __init__(self, pipeline: Pipeline, config: DataConfig | None, streams: Mapping[str, Stream]) -> None:
         self.pipeline, self._config, self.streams = pipeline, config, dict(streams)
+        self._check_offline(pipeline)
         self.folders = start_folders()
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: PreparedData | None = None
@@ -202,8 +223,17 @@ class DataState(CloudPickleMixin):
         if split in self.streams:
             raise _not_listable(self.streams[split])
 
+    def _check_offline(self, pipeline: Pipeline) -> None:
+        if pipeline.copies and "train" in self.streams:
+            raise ConfigError(
+                "data.pipeline.offline needs a list of the samples, which a stream does not have. Move its steps to "
+                "data.pipeline.train."
+            )
+
     def set_pipeline(self, pipeline: Pipeline) -> None:
-        """What has been prepared is kept, unless `fixed` changes."""
+        """What has been prepared is kept, unless `fixed` changes. Offline copies are looked up again."""
+        self._check_offline(pipeline)
+        self._prepared = self._prepared and dataclasses.replace(self._prepared, copies=None)
         cached_with = self._prepared and self._prepared.cached_with
         if _fixed_fingerprint(pipeline) != (cached_with or _fixed_fingerprint(self.pipeline)):
             self.expire(keep_split=True)
@@ -242,6 +272,29 @@ class DataState(CloudPickleMixin):
         self._prepared, self._outdated = self.config.prepare(self._trained_on, check, self._known_keys()), None
         return self._prepared
 
+    def copies(self, check: Check | None = None) -> Samples | None:
+        """The offline copies of the training images, built on first use. None if there are to be none."""
+        prepared, offline = self.prepared(), self.config.offline
+        if prepared.copies is None and offline and len(rows := prepared.training_images):
+            index, splits = prepared.whole.index, prepared.assigned
+            made = offline.prepare(prepared.whole, rows, lambda few: check and check(index, splits, few, ("train",)))
+            self._prepared = prepared = dataclasses.replace(prepared, copies=made)
+        return prepared.copies
+
+    def samples_for(self, split: str, stage: str, check: Check | None = None) -> Samples:
+        """What a loader reads. Only the training split's `train` stage gets offline copies."""
+        samples = self.prepared().samples
+        if not split == stage == "train" or (copies := self.copies(check)) is None:
+            return samples
+        return samples.of_copies(copies) if isinstance(samples, Patches) else copies
+
+    def samples_to_try(self, split: str, stage: str) -> Samples:
+        """Samples of the same shapes as `samples_for` gives, for which no copies are built."""
+        (samples, splits), offline = self.listed(), self.config.offline
+        if not split == stage == "train" or offline is None or self.config.grid:
+            return samples
+        return (self._prepared and self._prepared.copies) or offline.unbuilt(samples, splits[split])
+
     def changed_sets(self) -> list[str]:
         """The val and test sets that may now hold samples that the model was trained on."""
         if not self.trained_split:
@@ -252,17 +305,21 @@ class DataState(CloudPickleMixin):
         prepared = self.prepared()
         path = prepared.whole.index.path
         hashes = changes.fingerprints(prepared.samples.index, prepared.splits)
-        return path and path.relative_to(self.config.cache.folder), hashes
+        copies = prepared.copies.stored.index.path if isinstance(prepared.copies, CachedCopies) else None
+        folder = self.config.cache.folder
+        return path and path.relative_to(folder), hashes, copies and copies.relative_to(folder)
+
+    def _load_index(self, file: Path | None) -> Index | None:
+        with contextlib.suppress(OSError, ValueError):
+            return Index.load(self.config.cache.folder / file) if file else None
+        return None
 
     def follow(self, handle: Handle, prepare: Callable[[], object]) -> None:
         """Opens rank 0's data: by mapping its index, or where this node has no such file, by calling `prepare`."""
         # Only a file's name vouches for the labels too.
         if handle[0] and self._prepared and self.handle() == handle:
             return
-        index = None
-        with contextlib.suppress(OSError, ValueError):
-            index = Index.load(self.config.cache.folder / handle[0]) if handle[0] else None
-        if index is None:
+        if (index := self._load_index(handle[0])) is None:
             prepare()
         else:
             self._listing, self._outdated, self._prepared = None, None, self.config.open(index)
@@ -271,6 +328,8 @@ class DataState(CloudPickleMixin):
                 f"This rank finds other samples or splits in {self.source.place()} than rank 0 does. Give every node "
                 "the same data, and every rank the same data.split."
             )
+        if (offline := self.config.offline) and (index := self._load_index(handle[2])) is not None:
+            self._prepared = dataclasses.replace(self.prepared(), copies=offline.open(self.prepared().whole, index))
 
     def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Writes the split lists. Unreadable samples keep their places, and with patches the lists name images."""

@@ -77,9 +77,13 @@ class Collator(CloudPickleMixin):
     def seeds(self, request: BatchRequest) -> list[int]:
         return sample_seeds(self.samples.index.hashes[request.rows], request.seed, request.epoch, request.repeats)
 
+    def rows_to_read(self, request: BatchRequest) -> Array:
+        """The request's rows, or with offline copies those of the copies whose turn it is."""
+        return self.samples.copy_rows(request.rows, request.repeats.astype(np.int64) + request.epoch)
+
     def batch(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Any:
         """A batch as a dict of fields, which `output` has yet to format; or whatever the `collate_fn` makes."""
-        self.samples.expect(request.rows)
+        self.samples.expect(self.rows_to_read(request))
         if self.output.collate_fn is not None:
             items = [self.output.format(item) for item in self.items(request, image_format)]
             with globals_kept():
@@ -121,7 +125,8 @@ class Collator(CloudPickleMixin):
     def arrays(self, request: BatchRequest) -> Iterator[Sample]:
         """The samples one by one, as the live stage leaves them. Iterate inside `stage.isolated()`."""
         rows, seeds = request.rows, self.seeds(request)
-        return self._executed(self._planned(rows, seeds, self._fetched(rows, seeds, None, self._index_columns(rows))))
+        fetched = self._fetched(request, seeds, None, self._index_columns(rows))
+        return self._executed(self._planned(rows, seeds, fetched))
 
     def _collate(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Sample:
         from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
@@ -133,7 +138,7 @@ class Collator(CloudPickleMixin):
         seen = {name: values for name, values in from_index.items() if sees_all or type(values) is list}
         unseen = {name: values for name, values in from_index.items() if name not in seen}
         seeds = self.seeds(request)
-        fetched: Iterable[Sample] = self._fetched(request.rows, seeds, read, seen)
+        fetched: Iterable[Sample] = self._fetched(request, seeds, read, seen)
         if self.samples.lazy or read is not None:
             if compiled := self._compiled(fetched := list(fetched), seeds):
                 return self._fields(compiled.execute(image_format, allocator), compiled.columns | unseen, allocator)
@@ -184,13 +189,16 @@ class Collator(CloudPickleMixin):
                 columns[name] = [column[row] for row in rows.tolist()]
         return columns
 
-    def _fetched(self, rows: Array, seeds: list[int], read: Columns | None, extra: Columns) -> Iterator[Sample]:
+    def _fetched(
+        self, request: BatchRequest, seeds: list[int], read: Columns | None, extra: Columns
+    ) -> Iterator[Sample]:
         """Fetches each sample, unless the batch was `read` at once, and adds the `extra` fields."""
         given = (*(read or {}).items(), *extra.items())
         samples: Iterable[Sample] = ({} for _ in seeds)
         if read is None:
-            samples = self.samples.fetch(rows, seeds if self.stage.name == "train" else [None] * len(seeds))
-        for at, (row, sample) in enumerate(zip(rows.tolist(), samples, strict=True)):
+            trains = self.stage.name == "train"
+            samples = self.samples.fetch(self.rows_to_read(request), seeds if trains else [None] * len(seeds))
+        for at, (row, sample) in enumerate(zip(request.rows.tolist(), samples, strict=True)):
             for name, values in given:
                 sample[name] = values[at]
             if "box_ids" in sample:

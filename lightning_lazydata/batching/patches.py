@@ -1,5 +1,6 @@
 """Cuts huge images into windows: a grid for evaluation, and as many at random places for training."""
 
+import copy
 import functools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -81,17 +82,32 @@ class Patches(Samples):
             {name: np.flatnonzero(np.isin(images, rows)) for name, rows in splits.rows.items()}, splits.from_source
         )
 
+    def of_copies(self, copies: Samples) -> Self:
+        """The same windows, cut from the images' offline copies."""
+        patches = copy.copy(self)
+        vars(patches).update(_whole=copies, copies=copies.copies, lazy=copies.lazy and copies.maps_images)
+        return patches
+
+    def _images(self, rows: Any) -> Any:
+        copies, rows = divmod(rows, len(self.index))
+        return self.index.columns["_image"][rows] + copies * len(self._whole.index)
+
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
-        return self._whole.prefetch(self.index.columns["_image"][rows] for rows in batches)
+        return self._whole.prefetch(map(self._images, batches))
 
     @functools.cached_property
     def lazy(self) -> bool:
         return self._whole.lazy and self._whole.maps_images
 
     def read(self, row: int, seed: int | None = None) -> Sample:
-        sample = self._whole.read(self.index.columns["_image"].item(row))
+        sample, row = self._whole.read(int(self._images(row))), row % len(self.index)
         (height, width), shape = self._size, sample["image"].shape
         top, left = self.index.columns["_window"][row].tolist()
+        if shape[0] < height or shape[1] < width:
+            raise ConfigError(
+                f"data.pipeline.offline leaves the image of {self.index.keys[row]} {shape[0]}x{shape[1]}, smaller than "
+                "data.patches. Lower the size, or keep the image larger."
+            )
         if seed is not None:
             top, left = (seed >> 32) % (shape[0] - height + 1), (seed & 0xFFFFFFFF) % (shape[1] - width + 1)
         for name in ("image", "mask"):

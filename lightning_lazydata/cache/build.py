@@ -211,7 +211,8 @@ class _WorkerCheck:
             is_same = agrees(self._job.preprocessor, *made, read(0), result.cpu)
         if not is_same:
             self._refuse(
-                f"data.pipeline.fixed gives another result for {self._index.keys[task[at]]} in a worker than here. "
+                f"data.pipeline.{self._job.preprocessor.stage.name} gives another result for "
+                f"{self._index.keys[task[at]]} in a worker than here. "
                 "Workers import your modules anew, so they miss a global that was set, or see a file that was edited, "
                 "since the import. Pass such a value to the step as an argument"
             )

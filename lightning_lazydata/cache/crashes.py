@@ -107,7 +107,8 @@ def run_surviving(
                 if len(crashed) > max(_MOST_CRASHES, finished):
                     raise WorkerError(
                         f"Most samples crash the process that preprocesses them ({death.how or 'cause unknown'}): "
-                        f"{some(crashed)}. Mend the source or data.pipeline.fixed, or free some memory."
+                        f"{some(crashed)}. Mend the source or data.pipeline.{preprocessor.stage.name}, or free some "
+                        "memory."
                     ) from death
                 yield task, _crash(executor, preprocessor, index, task, death.how)
         if len(crashed) == known:

@@ -13,7 +13,6 @@ from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
-from lightning_lazydata.pipeline import probe
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import reading
 from lightning_lazydata.shards.writer import write_draft
@@ -65,7 +64,7 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
                 estimate.records.append(record)
             estimate.decoded_bytes = max(estimate.decoded_bytes, sum(np.asarray(v).nbytes for v in decoded.values()))
             if len(sizes) <= _PROBED:
-                probe.check_by_running(preprocessor.stage.steps, decoded)
+                preprocessor.check_repeatable(decoded)
     if sizes:
         estimate.seconds, estimate.record_bytes = float(np.median(seconds)), float(np.mean(sizes))
     return estimate

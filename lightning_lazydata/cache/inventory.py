@@ -92,7 +92,9 @@ class SourceNote:
 
     def is_of(self, place: str | None) -> bool:
         """Whether its source is at this place or inside this folder. None matches every source."""
-        return place in (None, self.place) or any(Path(p).is_relative_to(place or "") for p in self.place.split(" + "))
+        if place is None or f"{self.place} + ".startswith(f"{place} + "):
+            return True
+        return any(Path(part).is_relative_to(place) for part in self.place.split(" + "))
 
 
 def store_folders(cache_dir: Path) -> list[StorePaths]:

@@ -10,10 +10,14 @@ import numpy as np
 
 from lightning_lazydata.core.sample import Encoded, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError, UnreadableError
+from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
+
+#: The field in which the source of offline copies gives the seed for one. It is hashed with the rest: never reword it.
+SEED = "offline seed"
 
 
 class OutOfMemoryError(LazyDataError, MemoryError):
@@ -45,7 +49,7 @@ def is_fault_of_content(error: BaseException | None) -> bool:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """Preprocesses a source's samples. `stage` is the pipeline's `fixed` stage."""
+    """Preprocesses a source's samples. `stage` is the pipeline's `fixed` stage, or for copies `offline`."""
 
     source: Source
     stage: Stage
@@ -82,9 +86,19 @@ class Preprocessor:
         return sample
 
     def transform(self, decoded: Sample) -> Sample:
-        """Runs the `fixed` stage."""
+        """Runs the stage."""
+        sample = dict(decoded)
+        seed = int(sample.pop(SEED, 0))
         with self.stage.isolated():
-            return self.stage(decoded, 0)
+            return self.stage(sample, seed)
+
+    def check_repeatable(self, decoded: Sample) -> None:
+        """Refuses a step whose result the cache could not make again."""
+        if SEED in (sample := dict(decoded)):
+            seed = int(sample.pop(SEED))
+            probe.check_seeded(self.stage.steps, sample, seed)
+        else:
+            probe.check_by_running(self.stage.steps, sample)
 
     def encode(self, sample: Sample) -> Record:
         return self.codec.to_record(sample) if self.keeps_pixels else {}

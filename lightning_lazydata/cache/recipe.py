@@ -1,6 +1,6 @@
 """A recipe describes everything that decides a cached record, apart from the sample's own content.
 
-That is the storage, the codec, the source's decoding, the steps of `fixed`, and the versions of their libraries.
+That is the storage, the codec, the source's decoding, the steps of `fixed` or `offline`, and their libraries' versions.
 """
 
 from collections.abc import Iterator
@@ -50,8 +50,8 @@ def recipe_of(preprocessor: Preprocessor, storage: Storage) -> CacheRecipe:
             description = describe(one.transform)
         except RecursionError as error:
             raise ConfigError(
-                f"data.pipeline.fixed.{one.name} reaches too much code or data to tell when it has changed. Install "
-                "the libraries that it uses with pip into this environment, or set data/storage=none."
+                f"data.pipeline.{preprocessor.stage.name}.{one.name} reaches too much code or data to tell when it has "
+                "changed. Install the libraries that it uses with pip into this environment, or set data/storage=none."
             ) from error
         options = description if isinstance(description, dict) else {"function": description}
         return {
@@ -64,8 +64,8 @@ def recipe_of(preprocessor: Preprocessor, storage: Storage) -> CacheRecipe:
         "storage": part(storage) if preprocessor.keeps_pixels else {"name": "none"},
         "codec": part(preprocessor.codec),
         "source": describe(preprocessor.source.decoding()),
-        "fixed": {s.name: step(s) for s in preprocessor.stage.steps},
-    }
+        "fixed": {},
+    } | {preprocessor.stage.name: {s.name: step(s) for s in preprocessor.stage.steps}}
     libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
     if "torchvision" in libraries:
         libraries["torch"] = torch.__version__

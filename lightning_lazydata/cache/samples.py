@@ -46,6 +46,9 @@ def cache_folder(given: Any) -> Path:
 class Samples(ABC):
     """Reads the samples of an index by row. Their arrays may be read-only views of the cache."""
 
+    #: How many offline copies each sample has. Copy k of a row is read as the row `row + k * len(index)`.
+    copies = 1
+
     def __init__(self, index: Index) -> None:
         self.index = index
 
@@ -56,6 +59,10 @@ class Samples(ABC):
     def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
         """As `read` for each row, but an image may be a `LazyImage`, which is decoded when its plan is executed."""
         return (self.read(row, seed) for row, seed in zip(rows.tolist(), seeds, strict=True))
+
+    def copy_rows(self, rows: Array, turns: Array | int) -> Array:
+        """The rows to read for these draws. With each further turn, a sample gives its next copy."""
+        return rows if self.copies == 1 else rows + np.asarray(turns, np.int64) % self.copies * len(self.index)
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
         """The values of these rows by field, or None if they have to be read one by one."""
@@ -93,10 +100,14 @@ class ShardSamples(Samples):
 
     def __init__(self, index: Index, reader: ShardReader, codec: Codec) -> None:
         super().__init__(index)
-        self.codec, self._reader, self._locator = codec, reader, reader.locator
+        self.codec, self.reader, self._locator = codec, reader, reader.locator
         self._shard_column, self._row_column = reader.locator.columns
         # An export of a table of features has no shards: its index is all there is to it.
-        self._has_records = self._shard_column in index.columns
+        self.has_records = self._shard_column in index.columns
+
+    def places(self, rows: Any) -> tuple[Any, Any]:
+        """The shard and the row in it, of one row or of an array of them."""
+        return self.index.columns[self._shard_column][rows], self.index.columns[self._row_column][rows]
 
     @property
     def maps_images(self) -> bool:
@@ -109,27 +120,28 @@ class ShardSamples(Samples):
         return cheap and self._locator.files_stay
 
     def stored_bytes(self) -> int:
-        return self._locator.nbytes
+        return self._locator.nbytes // self.copies
 
     def expect(self, rows: Array) -> None:
-        if self._locator.files_stay and self._locator.is_mapped:
-            will_need(array for row in rows.tolist() for array in self.record(row).values())
+        if self.has_records and self._locator.files_stay and self._locator.is_mapped:
+            records = map(self.reader.read, *(column.tolist() for column in self.places(rows)))
+            will_need(array for record in records for array in record.values())
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
-        return self._locator.prefetch(self.index.columns[self._shard_column][rows] for rows in batches)
+        return self._locator.prefetch(self.places(rows)[0] for rows in batches)
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
-        return None if self._has_records else {}
+        return None if self.has_records else {}
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         return self.codec.to_sample(self.record(row))
 
     def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
-        if not self._has_records:
+        if not self.has_records:
             return super().fetch(rows, seeds)
-        places = (self.index.columns[name][rows].tolist() for name in (self._shard_column, self._row_column))
+        places = (column.tolist() for column in self.places(rows))
         to_sample = self._with_lazy_image if type(self.codec) is Jpeg else self.codec.to_sample
-        return (to_sample(self._reader.read(shard, row)) for shard, row in zip(*places, strict=True))
+        return (to_sample(self.reader.read(shard, row)) for shard, row in zip(*places, strict=True))
 
     def _with_lazy_image(self, record: Record) -> Sample:
         if Jpeg.field in record:
@@ -142,10 +154,10 @@ class ShardSamples(Samples):
 
     def record(self, row: int) -> Record:
         """The sample as it is stored, before the codec decodes it."""
-        if not self._has_records:
+        if not self.has_records:
             return {}
-        columns = self.index.columns
-        return self._reader.read(columns[self._shard_column].item(row), columns[self._row_column].item(row))
+        shard, row = self.places(row)
+        return self.reader.read(int(shard), int(row))
 
 
 class LiveSamples(Samples):

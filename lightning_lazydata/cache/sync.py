@@ -26,7 +26,6 @@ from lightning_lazydata.core.arrayfile import hash_of, mark_in_use
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, digest, same
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
-from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.shards.locators import CacheLocator, close_shards
 from lightning_lazydata.shards.reader import ShardReader
@@ -56,7 +55,8 @@ class CacheSync:
     def __init__(self, preprocessor: Preprocessor, storage: Storage, index: Index, cache_dir: Path) -> None:
         self._preprocessor, self._index = preprocessor, index
         self._stores = Store.generations(cache_dir, recipe_of(preprocessor, storage), storage)
-        self._store = self._stores[0]
+        self._store, self._stage = self._stores[0], preprocessor.stage.name
+        self._heading = "" if self._stage == "fixed" else "offline copies: "
         #: The rows on which a store was found to differ from what `fixed` gives now, by its generation.
         self._differing: dict[int, int] = {}
         #: The store's shards that were there for a spot check, or that this sync made.
@@ -109,7 +109,7 @@ class CacheSync:
     def finish(self, executor: BuildExecutor) -> Index:
         """Builds what is missing, and returns the index with the place of each sample's record."""
         if not self._pending:
-            log.info("reusing %s", self._count_cached(self._found))
+            log.info("%sreusing %s", self._heading, self._count_cached(self._found))
         while self._pending:
             # A build of overlapping data may have added records meanwhile.
             self._found = self._spot_check(self._build(self._found, *self._pending, executor))
@@ -246,10 +246,11 @@ class CacheSync:
             with with_sample_key(key):
                 if agrees(self._preprocessor, raw, fresh, stored, self._store.manifest().get("cpu")):
                     return False
-                probe.check_by_running(self._preprocessor.stage.steps, self._preprocessor.decode(raw))
+                self._preprocessor.check_repeatable(self._preprocessor.decode(raw))
             if not self._differing:
                 self._reasons.append(
-                    f"fixed now gives another result for {key}, through something outside its code and arguments"
+                    f"{self._stage} now gives another result for {key}, through something outside its code and "
+                    "arguments"
                 )
             self._leave_store(row)
         else:
@@ -293,7 +294,7 @@ class CacheSync:
         if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
             reasons += differences(last, self._store.recipe)
             if not reasons and self._store.generation and seen_before:
-                reasons.append("an earlier run found that fixed now gives other results")
+                reasons.append(f"an earlier run found that {self._stage} now gives other results")
         work = counted(len(missing), "sample")
         previous = self._digest_cache.previous[missing]
         new, changed = (
@@ -309,4 +310,4 @@ class CacheSync:
             work = ", ".join(f"{count:,} {kind}" for count, kind in ((new, "new"), (changed, "changed")) if count)
         else:
             work = f"building {work}"
-        return f"reusing {self._count_cached(found)}; {work}" if found.names else work
+        return self._heading + (f"reusing {self._count_cached(found)}; {work}" if found.names else work)

@@ -16,7 +16,7 @@ from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.sampling.samplers import RUN
 from lightning_lazydata.shards.format import TABLE
-from lightning_lazydata.shards.manifest import ROW, SHARD
+from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS, ROW, SHARD
 from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.assign import groups_of
@@ -59,40 +59,54 @@ class ExportPacker:
         if self._samples.read_many(np.asarray(next(iter(splits.rows.values()))[:1])) == {}:
             return
         self.columns = {name: _column_on_disk(self._drafts, len(index), np.int32) for name in (SHARD, ROW)}
-        writer = ShardWriter(self._drafts, self._storage, MOST_BYTES, self._written)
-        with progress("exporting", sum(map(len, splits.rows.values()))) as advance:
-            for rows in splits.rows.values():
+        self._pack(self._samples, list(splits.rows.values()), 0, self.columns[SHARD], self.columns[ROW])
+
+    def pack_copies(self, copies: Samples, rows: Array) -> None:
+        """Writes the offline copies of these rows. A shard has one copy of its samples, so an epoch needs only some."""
+        shape = len(copies.index), copies.copies
+        self.columns |= {name: _column_on_disk(self._drafts, shape, np.int32) for name in (COPY_SHARDS, COPY_ROWS)}
+        for copy in range(copies.copies):
+            self._pack(copies, [rows], copy, self.columns[COPY_SHARDS][:, copy], self.columns[COPY_ROWS][:, copy])
+
+    def _pack(self, samples: Samples, parts: list[Array], copy: int, shards: Array, places: Array) -> None:
+        """Writes each part's rows into shards of their own, and notes where they are in `shards` and `places`."""
+
+        def written(draft: Draft, rows: list[int]) -> None:
+            shards[rows], places[rows] = len(self.names), np.arange(len(rows))
+            self.names.append((self._upload(draft.data, self._storage.suffix), self._upload(draft.table, TABLE)))
+
+        writer = ShardWriter(self._drafts, self._storage, MOST_BYTES, written)
+        with progress("exporting", sum(map(len, parts))) as advance:
+            for rows in parts:
                 for first in range(0, len(rows), RUN):
                     run = np.asarray(rows[first : first + RUN])
                     # Rows that have a shard are left out: a sample with no label is in predict and another split.
-                    for row, record in self._records(run[self.columns[SHARD][run] < 0]):
+                    new = run[shards[run] < 0]
+                    for row, record in zip(
+                        new.tolist(), self._records(samples, samples.copy_rows(new, copy)), strict=True
+                    ):
                         # Copied, since a view keeps all that it is a part of alive.
                         writer.add(row, {name: np.array(array) for name, array in record.items()})
                     writer.flush(LEAST_BYTES)
                     advance(len(run))
                 writer.flush()
 
-    def _records(self, rows: Array) -> Iterator[tuple[int, Record]]:
-        fields = self._samples.read_many(rows) if len(rows) else None
+    def _records(self, samples: Samples, rows: Array) -> Iterator[Record]:
+        fields = samples.read_many(rows) if len(rows) else None
         for at, row in enumerate(rows.tolist()):
-            yield row, self._codec.to_record({f: v[at] for f, v in fields.items()}) if fields else self._record(row)
-
-    def _record(self, row: int) -> Record:
-        """The stored record where there is one, so that a lossy image is not encoded a second time."""
-        if isinstance(self._samples, ShardSamples) and self._is_builtin_codec:
-            return self._samples.record(row)
-        return self._codec.to_record(self._samples.read(row))
-
-    def _written(self, draft: Draft, rows: list[int]) -> None:
-        self.columns[SHARD][rows] = len(self.names)
-        self.columns[ROW][rows] = np.arange(len(rows))
-        self.names.append((self._upload(draft.data, self._storage.suffix), self._upload(draft.table, TABLE)))
+            if fields:
+                yield self._codec.to_record({name: values[at] for name, values in fields.items()})
+            elif isinstance(samples, ShardSamples) and self._is_builtin_codec:
+                # As it is stored, so that a lossy image is not encoded a second time.
+                yield samples.record(row)
+            else:
+                yield self._codec.to_record(samples.read(row))
 
 
-def _column_on_disk(folder: Path, length: int, dtype: Any) -> Array:
+def _column_on_disk(folder: Path, shape: int | tuple[int, int], dtype: Any) -> Array:
     """A column of -1, mapped from a temporary file."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        column = np.asarray(np.memmap(file, dtype, "w+", shape=length))
+        column = np.asarray(np.memmap(file, dtype, "w+", shape=shape))
     column[:] = -1
     return column
 

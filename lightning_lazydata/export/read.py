@@ -24,6 +24,7 @@ from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.splits.spec import AUTO
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.memmap import Memmap
+from lightning_lazydata.storage.parse import CODECS
 
 # With these, a config runs code, or opens a file or a download of its own choosing.
 _UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
@@ -42,15 +43,16 @@ def apply_export_defaults(source: Source | None, split: SplitSpec, cache: Cache)
     has_val = any(name.startswith("val") for name in source.manifest.splits)
     if split.shares["val"] == AUTO and not split.folds and not has_val:
         split = dataclasses.replace(split, shares={**split.shares, "val": 0})
-    return split, dataclasses.replace(cache, storage=None, codec=Codec(), skip_unreadable=True)
+    # The storage and the codec serve only for offline copies that the export lacks.
+    return split, dataclasses.replace(cache, codec=CODECS[source.manifest.codec](), skip_unreadable=True)
 
 
-def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]:
-    """A description of the `fixed` stage, to compare with another.
+def cached_steps(source: Source, pipeline: Pipeline, stage: str) -> dict[str, dict[str, Any]]:
+    """A description of `fixed` or `offline`, to compare with another.
 
     Everything but numbers is hashed, since a function may refer to a password.
     """
-    steps = recipe_of(Preprocessor(source, pipeline.stage("fixed"), Codec()), Memmap())["fixed"]
+    steps = recipe_of(Preprocessor(source, pipeline.stage(stage), Codec()), Memmap())[stage]
     return {
         name: {key: v if isinstance(v, int | float | None) else {"hash": hash_of(v)} for key, v in options.items()}
         for name, options in steps.items()
@@ -59,8 +61,35 @@ def fixed_steps(source: Source, pipeline: Pipeline) -> dict[str, dict[str, Any]]
 
 def pipeline_for(source: object, spec: Any, preset: str) -> Pipeline:
     """Parses the `pipeline` argument. For an export, it defaults to the stored one, and has no `fixed` steps."""
-    if not isinstance(source, Exported):
-        return parse_pipeline(spec, preset)
+    if isinstance(source, Exported):
+        return _with_exported_copies(source, _without_fixed(source, spec, preset), preset)
+    if (pipeline := parse_pipeline(spec, preset)).copies and not pipeline.offline:
+        raise ConfigError(
+            "data.pipeline.copies is set, but data.pipeline.offline has no steps. Give some, or remove it."
+        )
+    return pipeline
+
+
+def _with_exported_copies(source: Exported, pipeline: Pipeline, preset: str) -> Pipeline:
+    """The pipeline with no `offline` steps, which stands for the export's copies, unless it asks for other ones."""
+    held = source.manifest.copies
+    if not pipeline.offline:
+        if (pipeline.copies or 0) > held:
+            raise ConfigError(
+                f"data.pipeline.copies={pipeline.copies}, but {source.place()} has {held}. Lower it, or give the steps "
+                "that make them as data.pipeline.offline."
+            )
+        return replaced(pipeline, copies=held) if held and pipeline.copies is None else pipeline
+    if (pipeline.copies or 0) > held or any(
+        differences(source.manifest.offline, cached_steps(source, pipeline, "offline"))
+    ):
+        return pipeline
+    log.info("data.pipeline.offline is not run, since the export has copies from the same steps")
+    live = None if pipeline.spec is None else {**presets.arguments(pipeline.spec, preset), "offline": None}
+    return replaced(pipeline, steps={name: pipeline.steps[name] for name in presets.STAGES}, spec=live)
+
+
+def _without_fixed(source: Exported, spec: Any, preset: str) -> Pipeline:
     edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
     if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES}:
         return _stored_pipeline(source, edits)
@@ -68,7 +97,8 @@ def pipeline_for(source: object, spec: Any, preset: str) -> Pipeline:
     if not pipeline.fixed:
         return pipeline
     done = source.manifest.fixed
-    if changes := [text.replace(".hash", "") for text in differences(done, fixed_steps(source, pipeline), "fixed")]:
+    given = cached_steps(source, pipeline, "fixed")
+    if changes := [text.replace(".hash", "") for text in differences(done, given, "fixed")]:
         raise ConfigError(
             f"data.pipeline.fixed is not what {source.place()} was made with: {some(changes, 3)}. An export has been "
             f"through its own ({', '.join(done) or 'no steps'}) and runs no other. Leave fixed out, move new steps to "

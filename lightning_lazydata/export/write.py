@@ -22,10 +22,11 @@ from lightning_lazydata.core.arrayfile import PARTIAL
 from lightning_lazydata.core.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import ExportPacker, write_index
-from lightning_lazydata.export.read import fixed_steps, untrusted_part
+from lightning_lazydata.export.read import cached_steps, untrusted_part
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.prepared import DataState
 from lightning_lazydata.shards.format import checksum, size_in
 from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, is_manifest
@@ -58,8 +59,9 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
         raise ExportError(f"{location.url} is the source itself. Export to another place.")
     present = _check_destination(location, overwrite)
     # The source is scanned again, and without patches: whoever trains cuts their own.
-    prepared = dataclasses.replace(data, grid=None).prepare()
-    samples, splits = prepared.samples, prepared.splits
+    state = DataState(data.pipeline, dataclasses.replace(data, grid=None), {})
+    samples, splits, copies = state.prepared().samples, state.prepared().splits, state.copies()
+    earlier = data.source.manifest if isinstance(data.source, Exported) else None
     pipeline = _live_config(data.pipeline, preset)
     normalize: Any = data.pipeline.normalization
     if normalize == "dataset" and "train" in splits.rows:
@@ -68,15 +70,15 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
     with _draft_folder(data.cache.folder) as drafts, _uploader(location, present) as upload:
         packer = ExportPacker(samples, data.cache, drafts, upload)
         packer.pack(splits)
+        if copies:
+            packer.pack_copies(copies, splits["train"])
         manifest = ExportManifest(
             written_by=importlib.metadata.version("lightning-lazydata"),
             splits={name: len(rows) for name, rows in splits.rows.items()},
             codec=packer.codec_name,
-            fixed=(
-                data.source.manifest.fixed
-                if isinstance(data.source, Exported)
-                else fixed_steps(data.source, data.pipeline)
-            ),
+            fixed=earlier.fixed if earlier else cached_steps(data.source, data.pipeline, "fixed"),
+            copies=copies.copies if copies else 0,
+            offline=cached_steps(data.source, data.pipeline, "offline") or (earlier.offline if earlier else {}),
             pipeline=pipeline,
             normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
             index=upload(write_index(samples.index, splits, packer.columns, data.split.group, drafts), ".index"),

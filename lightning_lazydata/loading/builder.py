@@ -76,6 +76,8 @@ class LoaderBuilder:
             if not data.is_prepared or self._lists_again(trainer):
                 data.expire(keep_split=True)
         self._prepare_if_needed()
+        if data.has_index and (trainer is None or self.epochs.fitting):
+            data.copies(self._check_before_build)
 
     def _lists_again(self, trainer: Trainer) -> bool:
         """Whether a later stage needs a new listing: for new files to predict, or because the cache was deleted."""
@@ -90,14 +92,16 @@ class LoaderBuilder:
         if self.data.has_index and not self.data.is_prepared:
             self.data.prepare(self._check_before_build)
 
-    def _check_before_build(self, index: Index, splits: Splits, tried: dict[int, Sample]) -> None:
+    def _check_before_build(
+        self, index: Index, splits: Splits, tried: dict[int, Sample], stages: tuple[str, ...]
+    ) -> None:
         # The user's function is called only for an epoch that is due, and with the samples that it will draw from.
         if "train" in splits.rows and not isinstance(self._sampler, Custom):
             self._samplers(index, splits["train"]).get(1, None, 0, 0)
         if self.data.config.grid:
             return
         trainer = self.epochs.trainer
-        for stage in ("eval",) if trainer and not self.epochs.fitting else ("train", "eval"):
+        for stage in ("eval",) if trainer and not self.epochs.fitting else stages:
             stacked = self.batch_size(stage) > 1 and self.options.collate_fn is None
             try:
                 dry_run.dry_run_batch(index, splits, tried, self.data.pipeline.stage(stage), stacked)
@@ -135,7 +139,7 @@ class LoaderBuilder:
         if self.data.has_index and trainer:
             self.epochs.agree_on_seed()
             if trainer.world_size > 1:
-                handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, {}))
+                handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, {}, None))
                 if not leads:
                     self.data.follow(handle, self.prepare)
                 # Before the ranks met, each may have selected other samples.
@@ -167,6 +171,7 @@ class LoaderBuilder:
         samples, splits = data.listed()
         split, rows = next(iter(splits.rows.items()))
         encoding = self.fitted.feature_encoding()
+        samples = data.samples_to_try(split, stage_of(split))
         collator = Collator.of(samples, rows, data.pipeline.stage(stage_of(split)), encoding)
         fields = dry_run.fields(collator, rows, image_format, len(data.classes))
         # A live step may have made other features of them.
@@ -179,7 +184,8 @@ class LoaderBuilder:
         live = self.data.pipeline.stage(config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
         prepared, options = self.data.prepared(), self.options
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
-        collator = Collator.of(prepared.samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        samples = self.data.samples_for(split, live.name, self._check_before_build)
+        collator = Collator.of(samples, rows, live, encoding, options.as_dict, options.collate_fn)
         if keys is not None:
             rows = rows[positions_of(keys, prepared.samples.index, rows, split)]
         if split != "predict":
@@ -212,7 +218,7 @@ class LoaderBuilder:
 
         def batch_bytes() -> int:
             encoding = self.fitted.encoding or Encoding.for_trial(samples.index, splits)
-            collator = Collator.of(samples, rows[:1], live, encoding)
+            collator = Collator.of(self.data.samples_to_try(split, live.name), rows[:1], live, encoding)
             return batch_size * dry_run.sample_bytes(collator, rows, self.unmeasured_format())
 
         size = (split == stage == "train" and options.samples_per_epoch) or len(rows)

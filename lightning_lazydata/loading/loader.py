@@ -133,7 +133,7 @@ class Loader(DataLoader[Any]):
         plan = EpochPlan(batch_sampler, prefetcher.image_format)
         recorded = None if isinstance(self.batch_sampler, _BatchSamplerView) else iter(self.batch_sampler or ())
         made = (self._from_workers if self.num_workers else self._from_here)(plan, position)
-        downloads = collator.samples.prefetch(request.rows for request in self._requests(plan, position))
+        downloads = collator.samples.prefetch(map(collator.rows_to_read, self._requests(plan, position)))
         with contextlib.closing(made), contextlib.closing(downloads):
             seeds = map(collator.seeds, self._requests(plan, position)) if stage else itertools.repeat([])
             batches = prefetcher(map(Collated, made, seeds))

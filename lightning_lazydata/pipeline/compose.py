@@ -1,23 +1,29 @@
 """Splits a train and an eval Compose into `fixed`, `train` and `eval` stages that give the same results."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError, StepError
+from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.errors import ConfigError, LazyDataError, StepError
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.adapters import albu, planners
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, common, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
+from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step
 
 # These leave every box in full view, so they can be cached whatever limits each Compose puts on boxes.
 _KEEP_BOXES = ("Resize", "SmallestMaxSize", "LongestMaxSize", "Pad", "PadIfNeeded")
 
 
-def divide(train: Any, eval: Any) -> tuple[Stages, Setting]:
+def divide(train: Any, eval: Any, first: Any = None) -> tuple[Stages, Setting]:
+    """The stages and their `normalize`. `first` has steps that `fixed` is to start with."""
+    leading = parse_with_form(first, "data.pipeline.fixed", on_image=True)[0]
+    probe.check_declared(leading)
     given = {"train": train, "eval": eval}
     parsed = [parse_with_form(compose, f"data.pipeline.{name}", on_image=True) for name, compose in given.items()]
     live, forms = zip(*parsed, strict=True)
@@ -28,15 +34,37 @@ def divide(train: Any, eval: Any) -> tuple[Stages, Setting]:
         live, setting = shorter, shared
     fixed = _fixed_prefix(*live)
     rest = {name: _rest(steps, fixed) for name, steps in zip(given, live, strict=True)}
-    if fixed and planners.resize_plan(fixed[0].transform):
+    if fixed and not leading and planners.resize_plan(fixed[0].transform):
         # Wrap a leading resize, or large JPEGs would be decoded at a reduced scale and differ from the Compose's.
         fixed = (dataclasses.replace(fixed[0], transform=albu.in_turn([fixed[0].transform])), *fixed[1:])
-    return {"fixed": fixed, **rest}, setting
+    return {"fixed": numbered(leading + fixed), **rest}, setting
+
+
+def size_advice(stages: Stages) -> str:
+    """A remark for the log if photos would be cached whole, although evaluation shrinks them."""
+
+    def shrinks(name: str) -> bool:
+        stage, photo = Stage(stages[name], name), _photo()
+        with stage.isolated(), contextlib.suppress(LazyDataError):
+            image = stage(photo, 0)["image"]
+            return bool((image[0] if isinstance(image, list) else image).size < photo["image"].size)
+        return False
+
+    if shrinks("fixed") or not shrinks("eval"):
+        return ""
+    return (
+        "; images are cached at full size, which for large photos is slow and takes much disk. To shrink them once, "
+        "give fixed=, such as fixed=v2.Resize(256)"
+    )
+
+
+def _photo() -> Sample:
+    return {"image": np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)}
 
 
 def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step, ...]:
     """The leading steps that both share and that are not random. It stops before floats, which are 4 times larger."""
-    sample = {"image": np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)}
+    sample = _photo()
     prefix = []
     for pair in zip(train, eval, strict=False):
         if pair[0].box_limits != pair[1].box_limits and albu.stock_name(pair[0].transform) in _KEEP_BOXES:

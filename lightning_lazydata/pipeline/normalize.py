@@ -125,7 +125,7 @@ def _is_normalize(transform: Any) -> bool:
     return "Normalize" in (albu.stock_name(transform), vision.stock_name(transform))
 
 
-def _normalizes(steps: Iterable[Step]) -> bool:
+def normalizes(steps: Iterable[Step]) -> bool:
     """Whether there is a Normalize among the steps, however deep."""
     for step in every_step(list(steps)):
         inside = (t for t, _ in albu.nested(step.transform, "")) if step.takes == "keywords" else None
@@ -143,7 +143,7 @@ def may_normalize(steps: Iterable[Step]) -> bool:
         inside = () if isinstance(step.transform, Views) else vision.nested(step.transform)
         return any(vision.is_users(inner) or vision.is_weights_preset(inner) for inner in inside)
 
-    return _normalizes(steps := list(steps)) or any(map(is_opaque, every_step(steps)))
+    return normalizes(steps := list(steps)) or any(map(is_opaque, every_step(steps)))
 
 
 def common(found: Iterable[Normalization | None]) -> Normalization | None:
@@ -173,7 +173,7 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
         branches, closing = zip(*(without_closing(branch, literally) for branch in last.transforms), strict=True)
         rest += (dataclasses.replace(steps[-1], transform=Views(branches, last.count)),)
         found = common(closing)
-    return (rest, found) if found and not _normalizes(rest) else (steps, None)
+    return (rest, found) if found and not normalizes(rest) else (steps, None)
 
 
 def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
@@ -185,7 +185,7 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
     twice = ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
     if has_preset and isinstance(setting, Normalization) and setting != UNIT:
         raise ConfigError(f"{twice} The transforms() of torchvision's weights end with one.")
-    normalizing = {name: fixed + stages[name] for name in ("train", "eval") if _normalizes(fixed + stages[name])}
+    normalizing = {name: fixed + stages[name] for name in ("train", "eval") if normalizes(fixed + stages[name])}
     if not normalizing:
         return dict(stages), setting
     closing = [without_closing(steps)[1] for steps in normalizing.values()]

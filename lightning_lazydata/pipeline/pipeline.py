@@ -12,13 +12,21 @@ from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.batch import parse_batch
 from lightning_lazydata.pipeline.checks import RangeCheck
 from lightning_lazydata.pipeline.describe import as_config, fingerprints
-from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, Normalization, parse_normalize, take_closing
+from lightning_lazydata.pipeline.normalize import (
+    IMAGENET,
+    UNIT,
+    Normalization,
+    normalizes,
+    parse_normalize,
+    take_closing,
+)
 from lightning_lazydata.pipeline.parsing import parse_with_form
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step
 
 _P = TypeVar("_P", bound="Pipeline")
 _FROM_COMPOSE = "lightning_lazydata.Pipeline.from_compose"
+MOST_COPIES = 1000
 
 
 def _warns(method: str) -> Any:
@@ -56,6 +64,9 @@ class Pipeline:
 
     Args:
         fixed: runs once for each sample, and its result is cached. It may not be random.
+        offline: runs after `fixed` on training samples only, and may be random. It is for steps that are too slow for
+            every epoch: `copies` results are cached for each sample, and the epochs take them in turn.
+        copies: how many results of `offline` each sample has. 0 turns the stage off.
         train: runs in each worker, every epoch.
         eval: runs in place of `train` for validation, test and prediction.
         batch: runs after `train` on whole batches of floats in 0-1, on the Trainer's device. Its steps are
@@ -64,9 +75,20 @@ class Pipeline:
             None to keep uint8. A Normalize or ToTensor step that ends the stages is taken as this setting.
     """
 
+    # For a pipeline that an earlier release pickled.
+    copies: int | None = None
+
     @config.suggests_arguments("data.pipeline")
     def __init__(
-        self, *, fixed: Any = None, train: Any = None, eval: Any = None, batch: Any = None, normalize: Any = "unit"
+        self,
+        *,
+        fixed: Any = None,
+        offline: Any = None,
+        copies: int | None = None,
+        train: Any = None,
+        eval: Any = None,
+        batch: Any = None,
+        normalize: Any = "unit",
     ) -> None:
         given = {"fixed": fixed, "train": train, "eval": eval}
         parsed = {name: parse_with_form(spec, f"data.pipeline.{name}") for name, spec in given.items()}
@@ -77,32 +99,41 @@ class Pipeline:
         self.steps, self.normalization = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
         probe.check_declared(self.steps["fixed"])
         self.batch_steps = parse_batch(batch)
+        self.copies = None if copies is None else config.whole_number(copies, "data.pipeline.copies", 0, MOST_COPIES)
+        if steps := _parse_offline(offline, self.copies):
+            self.steps = {"fixed": (), "offline": steps} | self.steps
+        given |= {} if copies is None else {"offline": offline, "copies": copies}
         # The config that makes this pipeline again, if it was made from one.
         self.spec: dict[str, Any] | None = None
         self._described = as_config({**given, "batch": batch, "normalize": normalize})
 
     @classmethod
     def preset(cls, name: presets.PresetName | str, **options: Any) -> Self:
-        """A shipped pipeline. Its options are `size` (of crops), `stored_size` (follows `size`) and `normalize`."""
-        config.check_keys(options, ("size", "stored_size", "normalize"), "data.pipeline")
+        """A shipped pipeline.
+
+        Its options are `size` (of crops), `stored_size` (follows `size`), `interpolation` (of the resizes in `train`
+        and `eval`), and the arguments `offline`, `copies`, `batch` and `normalize`.
+        """
+        config.check_keys(options, presets.OPTIONS, "data.pipeline")
         presets.preset_config(name)
         spec = {"name": name, **config.plain(options)}
         return replaced(cls(**presets.arguments(spec, "plain")), spec=spec)
 
     @classmethod
-    def from_compose(cls, train: Any, eval: Any) -> Self:
+    def from_compose(cls, train: Any, eval: Any, *, fixed: Any = None) -> Self:
         """A pipeline that gives the same results as two albumentations or torchvision Composes.
 
         The non-random steps that both start with are cached, and the stages are logged. As in torchvision, a function
-        here takes the image.
+        here takes the image. `fixed` has steps to run before both and to cache, such as a resize of large photos.
         """
-        pipeline = cls._divided(train, eval)
-        log.info("%s", pipeline)
-        return replaced(pipeline, _described=as_config({"_target_": _FROM_COMPOSE, "train": train, "eval": eval}))
+        given = {"train": train, "eval": eval} | ({} if fixed is None else {"fixed": fixed})
+        pipeline = cls._divided(**given)
+        log.info("%s%s", pipeline, compose.size_advice(pipeline.steps) if fixed is None else "")
+        return replaced(pipeline, _described=as_config({"_target_": _FROM_COMPOSE, **given}))
 
     @classmethod
-    def _divided(cls, train: Any, eval: Any) -> Self:
-        steps, normalization = compose.divide(train, eval)
+    def _divided(cls, train: Any, eval: Any, fixed: Any = None) -> Self:
+        steps, normalization = compose.divide(train, eval, fixed)
         return replaced(cls(), steps=steps, normalization=normalization)
 
     def to_config(self) -> dict[str, Any] | None:
@@ -112,7 +143,8 @@ class Pipeline:
         try:
             with warnings.catch_warnings(action="ignore"):
                 if "_target_" in spec:
-                    again = Pipeline._divided(*config.instantiate([spec["train"], spec["eval"]], "data.pipeline"))
+                    composes = [spec.get(name) for name in ("train", "eval", "fixed")]
+                    again = Pipeline._divided(*config.instantiate(composes, "data.pipeline"))
                 else:
                     again = parse_pipeline(spec, "plain")
             old, new = (list(fingerprints({**one.steps, "batch": one.batch_steps})) for one in (self, again))
@@ -122,12 +154,17 @@ class Pipeline:
         return spec if (old, self.normalization) == (new, again.normalization) else None
 
     def stage(self, name: str) -> Stage:
-        """Internal: the steps of `fixed`, `train` or `eval`, ready to run."""
-        return Stage(self.steps[name], name, range_check=RangeCheck(self.steps, name, self.normalization))
+        """Internal: the steps of `fixed`, `offline`, `train` or `eval`, ready to run."""
+        steps = {"offline": (), **self.steps}
+        return Stage(steps[name], name, range_check=RangeCheck(steps, name, self.normalization))
 
     @property
     def fixed(self) -> list[Any]:
         return _Transforms.of(self.steps["fixed"])
+
+    @property
+    def offline(self) -> list[Any]:
+        return _Transforms.of(self.steps.get("offline", ()))
 
     @property
     def train(self) -> list[Any]:
@@ -151,7 +188,22 @@ class Pipeline:
     def __repr__(self) -> str:
         shown = {**self.steps, "batch": self.batch_steps} if self.batch_steps else self.steps
         stages = (f"{name}=[{', '.join(step.name for step in steps)}]" for name, steps in shown.items())
-        return f"Pipeline({', '.join(stages)}, normalize={self.normalize!r})"
+        copies = f", copies={self.copies}" if self.copies else ""
+        return f"Pipeline({', '.join(stages)}{copies}, normalize={self.normalize!r})"
+
+
+def _parse_offline(spec: Any, copies: int | None) -> tuple[Step, ...]:
+    steps = parse_with_form(spec, "data.pipeline.offline")[0]
+    if steps and copies is None:
+        raise ConfigError(
+            "data.pipeline.offline has steps, but data.pipeline.copies is not set. Say how many results to cache for "
+            "each sample, such as copies=8."
+        )
+    if normalizes(steps):
+        raise ConfigError(
+            "data.pipeline.offline has a Normalize, which evaluation would not get. Use data.pipeline.normalize."
+        )
+    return steps if copies else ()
 
 
 def replaced(pipeline: _P, **attributes: Any) -> _P:

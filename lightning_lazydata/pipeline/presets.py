@@ -3,16 +3,38 @@
 import functools
 from typing import Any, Literal
 
+import cv2
+
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 
 AUTO = "auto"
 #: For editors. The files in `conf/data/pipeline` decide.
 PresetName = Literal[
-    "cifar", "detection", "imagenet", "imagenet_strong", "keypoints", "plain", "segmentation", "text", "whole"
+    "cifar",
+    "detection",
+    "imagenet",
+    "imagenet_strong",
+    "keypoints",
+    "plain",
+    "randaugment",
+    "segmentation",
+    "simclr",
+    "text",
+    "whole",
 ]
 STAGES = ("fixed", "train", "eval")
 _SIZES = ("size", "stored_size")
+#: What a config may set besides its stages and the name of its preset.
+OPTIONS = (*_SIZES, "interpolation", "offline", "copies", "batch", "normalize")
+_RESIZES = ("Resize", "RandomResizedCrop", "SmallestMaxSize", "LongestMaxSize")
+_INTERPOLATIONS = {
+    "nearest": cv2.INTER_NEAREST,
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+    "area": cv2.INTER_AREA,
+    "lanczos": cv2.INTER_LANCZOS4,
+}
 
 
 def preset_config(name: str) -> dict[str, Any]:
@@ -27,7 +49,7 @@ def without_unset(spec: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in spec.items()
-        if not (key in _SIZES and value is None) and not (isinstance(value, str) and value == AUTO)
+        if not (key in (*_SIZES, "interpolation") and value is None) and not (isinstance(value, str) and value == AUTO)
     }
 
 
@@ -40,7 +62,7 @@ def _merged(base: Any, edit: Any) -> Any:
 
 def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
     """`Pipeline`'s arguments for a config, merged over the preset it names, or if it has no steps, the source's."""
-    config.check_keys(spec, (*STAGES, "batch", *_SIZES, "normalize", "name"), "data.pipeline")
+    config.check_keys(spec, (*STAGES, *OPTIONS, "name"), "data.pipeline")
     spec = without_unset(spec)
     if "name" in spec or not any(stage in spec for stage in STAGES):
         spec = _merged(preset_config(spec.pop("name", source_preset)), spec)
@@ -52,6 +74,8 @@ def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
     sizes = {"stored_size": round(given["size"] * 256 / 224), **given} if "size" in given else given
     if sizes.get("stored_size", 0) < sizes.get("size", 0):
         raise ConfigError(f"data.pipeline.stored_size={sizes['stored_size']} is below size={sizes['size']}. Raise it.")
+    if (interpolation := spec.pop("interpolation", None)) is not None:
+        spec |= _with_interpolation({stage: spec.get(stage) for stage in ("train", "eval")}, interpolation)
     seen: set[Any] = set()
     filled: dict[str, Any] = _fill(spec, sizes, seen)
     for key, size in given.items():
@@ -59,6 +83,31 @@ def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
         if not seen & {f"${key}", size} and not (key == "size" and "$stored_size" in seen):
             raise ConfigError(f"data.pipeline.{key}={size} is used by no step. Remove it, or write ${key} in a step.")
     return filled
+
+
+def _with_interpolation(stages: dict[str, Any], name: Any) -> dict[str, Any]:
+    """The stages with this interpolation, a name or OpenCV's number, in each resize that does not set its own."""
+    known = type(name) is int and name in _INTERPOLATIONS.values()
+    number = name if known else _INTERPOLATIONS[config.one_of(name, _INTERPOLATIONS, "data.pipeline.interpolation")]
+    resizes = []
+
+    def edited(value: Any, key: str = "") -> Any:
+        if isinstance(value, list | tuple):
+            return [edited(item) for item in value]
+        if not isinstance(value, dict) or "_target_" in value:
+            return value
+        if key.partition("_")[0] in _RESIZES:
+            resizes.append(key)
+            return {"interpolation": number} | value
+        return {inner: edited(item, str(inner)) for inner, item in value.items()}
+
+    stages = {stage: edited(steps) for stage, steps in stages.items()}
+    if not resizes:
+        raise ConfigError(
+            f"data.pipeline.interpolation={name} is used by no step: train and eval name no albumentations resize. "
+            "Remove it, or set it in a step."
+        )
+    return stages
 
 
 def _fill(value: Any, sizes: dict[str, int], seen: set[Any]) -> Any:

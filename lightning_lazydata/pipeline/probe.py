@@ -1,4 +1,4 @@
-"""Finds randomness in the `fixed` stage, which the cache would freeze."""
+"""Finds randomness in `fixed`, which the cache would freeze, and randomness in `offline` that no seed controls."""
 
 import contextlib
 import pickle
@@ -27,7 +27,8 @@ _SEED = 0x9E3779B97F4A7C15
 def _refuse(where: str, reason: str, fix: str) -> RandomStepError:
     return RandomStepError(
         f"{where} is random ({reason}), so the cache would keep one outcome for ever. "
-        f"Move it to data.pipeline.train, or {fix}."
+        f"Move it to data.pipeline.train, or {fix}. If it is too slow for every epoch, data.pipeline.offline caches "
+        "several outcomes."
     )
 
 
@@ -50,11 +51,7 @@ def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
         stage = Stage([step], "fixed", fast=False)
         with stage.isolated():
             result = stage(sample, _SEED)
-            if isinstance(result.get("image"), list):
-                raise ConfigError(
-                    f"{_WHERE}.{step.name} makes several images of one, and the cache keeps one. "
-                    "Move it to data.pipeline.train or eval."
-                )
+            _check_one_image(result, f"{_WHERE}.{step.name}")
             drew, is_users = _has_drawn(stage), _is_users(step)
             if drew or is_users:
                 _compare_runs(stage, sample, _TIME_LIMIT_S if drew else _SHORT_TIME_LIMIT_S)
@@ -63,6 +60,29 @@ def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
                     _compare_runs(stage, {"image": _larger_noise(sample["image"])}, _SHORT_TIME_LIMIT_S)
         sample = result
     return sample
+
+
+def check_seeded(steps: Sequence[Step], sample: Sample, seed: int) -> None:
+    """Runs the steps of `offline`, and refuses one that gives two results for one seed."""
+    check_alignment(steps, "offline", sample)
+    for step in steps:
+        stage, where = Stage([step], "offline"), f"data.pipeline.offline.{step.name}"
+        with stage.isolated():
+            _check_one_image(result := stage(sample, seed), where)
+            if _is_users(step) and not all(same(result, stage(sample, seed), 1e-5) for _ in range(_FEW_TRIES)):
+                raise RandomStepError(
+                    f"{where} gives two results for one sample and seed, so its copies could not be checked or made "
+                    "again. Let it draw from random, np.random, torch's CPU generator, or a generator that it keeps as "
+                    "an attribute. On a GPU, also call torch.use_deterministic_algorithms(True)."
+                )
+        sample = result
+
+
+def _check_one_image(sample: Sample, where: str) -> None:
+    if isinstance(sample.get("image"), list):
+        raise ConfigError(
+            f"{where} makes several images of one, and the cache keeps one. Move it to data.pipeline.train or eval."
+        )
 
 
 def _is_users(step: Step) -> bool:

@@ -13,10 +13,13 @@ import msgspec
 
 from lightning_lazydata.errors import SourceError
 
-FORMAT = 1
+#: The second is the first with offline copies, which a release that would not serve them must refuse.
+FORMAT, FORMAT_WITH_COPIES = 1, 2
 MANIFEST = "export.json"
 #: The index's columns that say where a sample is. One that is in no split has the shard -1.
 SHARD, ROW = "_export_shard", "_export_row"
+#: The same for a training sample's offline copies, with a value for each copy.
+COPY_SHARDS, COPY_ROWS = "_export_copy_shards", "_export_copy_rows"
 
 _KIND = "lightning-lazydata export"
 NAME = re.compile(r"\A[0-9a-f]{16}-[0-9]{1,15}\.(index|rows\.npy|npy|h5|pt|tar)\Z")
@@ -50,6 +53,9 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     index: _Name
     #: Each shard's file and its table.
     shards: list[tuple[_Name, _Name]]
+    #: How many offline copies each training sample has, and what the steps that made them were.
+    copies: Annotated[int, msgspec.Meta(ge=0)] = 0
+    offline: dict[str, dict[str, Any]] = {}
 
     @classmethod
     def parse(cls, content: bytes, url: str) -> Self:
@@ -57,7 +63,7 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
             raise SourceError(f"{url}/{MANIFEST} was not written by dm.export. Point data.source.root at an export.")
         try:
             fields = json.loads(content)
-            if fields["format"] > FORMAT:
+            if fields["format"] > FORMAT_WITH_COPIES:
                 raise SourceError(
                     f"{url} is an export in format {fields['format']}, from a later release. Upgrade this package."
                 )
@@ -68,7 +74,12 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
             raise SourceError(f"{url}/{MANIFEST} is damaged ({error}). Copy or export it again.") from error
 
     def dumps(self) -> bytes:
-        return json.dumps(msgspec.to_builtins(self), indent=1).encode()
+        fields = msgspec.to_builtins(self)
+        if self.copies:
+            fields["format"] = FORMAT_WITH_COPIES
+        else:
+            del fields["copies"], fields["offline"]
+        return json.dumps(fields, indent=1).encode()
 
     def shard_files(self) -> Iterator[str]:
         """The names of all the shards' data files and tables."""

@@ -38,12 +38,25 @@ class StoreInfo:
     storage: str
     codec: str
     fixed: list[str]
+    #: The steps that made it, if it holds offline copies.
+    offline: list[str]
     bytes: int
     #: The part of `bytes` that no source needs any more.
     dead_bytes: int
     last_used: datetime.datetime
     in_use: bool
-    JSON_KEYS = ("name", "sources", "storage", "codec", "fixed", "bytes", "dead_bytes", "last_used", "in_use")
+    JSON_KEYS = (
+        "name",
+        "sources",
+        "storage",
+        "codec",
+        "fixed",
+        "offline",
+        "bytes",
+        "dead_bytes",
+        "last_used",
+        "in_use",
+    )
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class CacheListing:
                 byte_size(entry.dead_bytes) if entry.dead_bytes else "",
                 _last_use(entry),
                 f"{entry.storage}, {entry.codec}",
-                ", ".join(entry.fixed),
+                f"offline: {', '.join(entry.offline)}" if entry.offline else ", ".join(entry.fixed),
                 some(entry.sources, 3) or "(unfinished)",
             )
             for entry in self.caches
@@ -155,6 +168,7 @@ def list_caches(folder: Path, place: str | None) -> CacheListing:
                 store.recipe["storage"]["name"],
                 store.recipe["codec"]["name"],
                 list(store.recipe["fixed"]),
+                list(store.recipe.get("offline", ())),
                 total_size(files),
                 0 if in_use else total_size(store.dead(notes)),
                 _date(store.last_used()),

@@ -6,20 +6,26 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from lightning_lazydata.cache.build import workers_for
-from lightning_lazydata.cache.estimate import TABLE_BYTES, estimate_build, try_storage
-from lightning_lazydata.cache.store import ABSENT
-from lightning_lazydata.cache.sync import CacheSync
+from lightning_lazydata.cache.copies import CachedCopies, CopySource, Offline
+from lightning_lazydata.cache.estimate import TABLE_BYTES, TRIAL_SAMPLES, estimate_build, evenly_spaced, try_storage
+from lightning_lazydata.cache.preprocess import Preprocessor
+from lightning_lazydata.cache.samples import Cache, Samples
+from lightning_lazydata.cache.store import ABSENT, RecordLocations
+from lightning_lazydata.cache.sync import CacheSync, without_stamps
 from lightning_lazydata.core import system
 from lightning_lazydata.core.cache_paths import StorePaths
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array
-from lightning_lazydata.errors import byte_size, some
+from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.prepared import DataConfig, DataState
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import name_of
 from lightning_lazydata.tools.text import duration
 
@@ -50,6 +56,10 @@ class CacheState:
         return f"Cache: {self.state} ({', '.join(parts)}){size}, {self.storage} with {self.codec}, in {self.folder}"
 
 
+def _caches(cache: CacheState, copies: CacheState | None) -> str:
+    return f"{cache}\n{str(copies).replace('Cache', 'Offline copies', 1)}" if copies else str(cache)
+
+
 @dataclass(frozen=True)
 class BuildPlan:
     """The report of `lazydata prepare --dry-run`: the work to do, and its estimated size and time."""
@@ -61,18 +71,21 @@ class BuildPlan:
     seconds: float = 0.0
     processes: int = 0
     free_bytes: int | None = None
-    JSON_KEYS = ("cache", "work", "bytes", "seconds", "processes", "free_bytes")
+    #: The cache of offline copies, if there is one.
+    copies: CacheState | None = None
+    JSON_KEYS = ("cache", "copies", "work", "bytes", "seconds", "processes", "free_bytes")
 
     @property
     def failed(self) -> bool:
         return self.free_bytes is not None and self.bytes > self.free_bytes
 
     def __str__(self) -> str:
+        caches = _caches(self.cache, self.copies)
         if self.work is None:
-            return f"{self.cache}\nNothing to do."
+            return f"{caches}\nNothing to do."
         room = "That does NOT fit in" if self.failed else "The disk has"
         return (
-            f"{self.cache}\nTo do: {self.work}.\nAbout {byte_size(self.bytes)} and {duration(self.seconds)}, "
+            f"{caches}\nTo do: {self.work}.\nAbout {byte_size(self.bytes)} and {duration(self.seconds)}, "
             f"{self.processes} at a time. {room} {byte_size(self.free_bytes or 0)} free. Nothing was built."
         )
 
@@ -85,11 +98,12 @@ class PrepareReport:
     seconds: float
     #: The keys that `on_error=skip` left out, each with its reason.
     skipped: dict[str, str]
-    JSON_KEYS = ("cache", "seconds", "skipped")
+    copies: CacheState | None
+    JSON_KEYS = ("cache", "copies", "seconds", "skipped")
 
     def __str__(self) -> str:
         skipped = f" Left out as unreadable: {some(list(self.skipped))}." if self.skipped else ""
-        return f"{self.cache}\nReady in {duration(self.seconds)}.{skipped}"
+        return f"{_caches(self.cache, self.copies)}\nReady in {duration(self.seconds)}.{skipped}"
 
 
 def storage_of(data: DataState) -> Storage | None:
@@ -107,53 +121,110 @@ def no_cache(data: DataState) -> CacheState:
     return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 
-def look(data: DataConfig, storage: Storage, index: Index) -> tuple[CacheState, Array, str]:
-    """The cache's state, the rows that it lacks, and why it lacks them. Nothing is written."""
-    store, found, work = CacheSync(data.preprocessor(), storage, index, data.cache.folder).dry_run()
-    missing, cached = found.missing(), int((found.shard != ABSENT).sum())
-    state = dataclasses.replace(
-        _state_of_shards(data, storage, store.folder, found.names),
-        state="complete" if not len(missing) else "partial" if cached else "not built",
-        cached=cached,
-        to_build=len(missing),
-        unreadable=len(found.unreadable),
-    )
-    return state, missing, work
+def look(data: DataConfig, storage: Storage, index: Index) -> CacheState:
+    """The cache's state. Nothing is written."""
+    return _look(data.preprocessor(), storage, index, data.cache.folder)[0]
 
 
-def _state_of_shards(data: DataConfig, storage: Storage, folder: Path, names: list[str]) -> CacheState:
+def _look(
+    preprocessor: Preprocessor, storage: Storage, index: Index, folder: Path
+) -> tuple[CacheState, RecordLocations, str]:
+    """The cache's state, where its records are, and why it lacks the others."""
+    store, found, work = CacheSync(preprocessor, storage, index, folder).dry_run()
+    state = _state(storage, preprocessor.codec, store.folder, found.names)
+    counts = int((found.shard != ABSENT).sum()), len(found.missing()), len(found.unreadable)
+    return _counted(state, *counts), found, work
+
+
+def _state(storage: Storage, codec: Codec, folder: Path, names: list[str]) -> CacheState:
     files = (StorePaths(folder).shard(name, suffix) for name in names for suffix in (storage.suffix, shards.TABLE))
-    return CacheState(name_of(storage), name_of(data.cache.codec), folder, bytes=sum(map(shards.size_of, files)))
+    return CacheState(name_of(storage), name_of(codec), folder, bytes=sum(map(shards.size_of, files)))
+
+
+def _counted(state: CacheState, cached: int, to_build: int, unreadable: int) -> CacheState:
+    name = "complete" if not to_build else "partial" if cached else "not built"
+    return dataclasses.replace(state, state=name, cached=cached, to_build=to_build, unreadable=unreadable)
 
 
 def plan(data_state: DataState) -> BuildPlan:
-    if (storage := storage_of(data_state)) is None:
+    offline = data_state.config.offline if data_state.has_index else None
+    if (storage := storage_of(data_state)) is None and not (offline and offline.is_cached):
         return BuildPlan(no_cache(data_state))
-    data, index = data_state.config, data_state.scan()[0].index
-    state, missing, work = look(data, storage, index)
-    if not len(missing):
-        return BuildPlan(state)
-    estimate = estimate_build(data.preprocessor(), index, missing)
-    each = space_for_one(storage, estimate.record_bytes, estimate.records)
-    seconds = estimate.seconds * len(missing)
-    executor = data.cache.executor
-    processes = max(1, workers_for(executor, estimate, len(missing)))
+    data, (listing, splits) = data_state.config, data_state.scan()
+    index, missing = listing.index, np.zeros(0, int)
+    if storage is None:
+        result, unreadable = BuildPlan(no_cache(data_state)), list(listing.unreadable)
+    else:
+        state, found, work = _look(data.preprocessor(), storage, index, data.cache.folder)
+        result, missing, unreadable = BuildPlan(state), found.missing(), list(found.unreadable)
+        result = _with_work(result, data.cache, data.preprocessor(), index, missing, len(missing), work)
+        assert state.folder
+        index = without_stamps(index, _shard=found.shard, _row=found.row)
+        index = index.with_meta(store=state.folder.name, shards=found.names)
+    rows = np.setdiff1d(np.asarray(splits.rows.get("train", ()), np.int64), unreadable)
+    if not (offline and offline.is_cached and len(rows)):
+        return result
+    cached = data.cache.open(data.source, data.pipeline.stage("fixed"), index)
+    return _with_copies(result, offline, listing, cached, rows, np.setdiff1d(rows, missing))
+
+
+def _with_copies(
+    plan: BuildPlan, offline: Offline, listing: Samples, cached: Samples, rows: Array, held: Array
+) -> BuildPlan:
+    """Adds the work for the copies of `rows`. Those of a sample that is not `held` in the cache count as missing."""
+    cache, count = offline.cache, len(rows) * offline.copies
+    assert cache.storage
+
+    def copies_of(samples: Samples, rows: Array, copies: int) -> tuple[Preprocessor, Index]:
+        source = CopySource(offline.source, samples, rows, copies)
+        return Preprocessor(source, offline.stage, cache.codec), source.scan()
+
+    preprocessor, index = copies_of(cached if len(held) else listing, held if len(held) else rows[:1], offline.copies)
+    state, _, work = _look(preprocessor, cache.storage, index, cache.folder)
+    if len(held) < len(rows):
+        have = state.cached if len(held) else 0
+        state = _counted(state, have, count - have - state.unreadable, state.unreadable)
+        work = f"offline copies: building {counted(state.to_build, 'sample')}"
+    preprocessor, index = copies_of(
+        *((cached, held) if len(held) else (listing, evenly_spaced(rows, TRIAL_SAMPLES))), 1
+    )
+    plan = dataclasses.replace(plan, copies=state)
+    return _with_work(plan, cache, preprocessor, index, np.arange(len(index)), state.to_build, work)
+
+
+def _with_work(
+    plan: BuildPlan, cache: Cache, preprocessor: Preprocessor, index: Index, like: Array, count: int, work: str
+) -> BuildPlan:
+    """Adds the building of `count` samples, as estimated from a few of the rows `like`."""
+    if not count:
+        return plan
+    assert cache.storage
+    estimate = estimate_build(preprocessor, index, like)
+    processes = max(1, workers_for(cache.executor, estimate, count))
     # More local processes than CPUs are no faster.
-    speedup = min(processes, system.usable_cpus()) if isinstance(executor.backend, int) else processes
-    size = round(len(missing) * each)
-    return BuildPlan(state, work, size, seconds / speedup, processes, system.free_disk(data.cache.folder))
+    speedup = min(processes, system.usable_cpus()) if isinstance(cache.executor.backend, int) else processes
+    return dataclasses.replace(
+        plan,
+        work=f"{plan.work}; {work}" if plan.work else work,
+        bytes=plan.bytes + round(count * space_for_one(cache.storage, estimate.record_bytes, estimate.records)),
+        seconds=plan.seconds + estimate.seconds * count / speedup,
+        processes=max(plan.processes, processes),
+        free_bytes=system.free_disk(cache.folder),
+    )
 
 
 def prepare(builder: LoaderBuilder) -> PrepareReport:
     started, data = time.monotonic(), builder.data
     builder.prepare()
-    state, skipped = no_cache(data), data.skipped if data.is_prepared else {}
-    if storage := storage_of(data):
-        index = data.prepared().whole.index
-        state = dataclasses.replace(
-            _state_of_shards(data.config, storage, data.config.cache.folder / str(index.meta.store), index.meta.shards),
-            state="complete",
-            cached=len(index) - len(skipped),
-            unreadable=len(skipped),
-        )
-    return PrepareReport(state, time.monotonic() - started, skipped)
+    state, skipped, copies = no_cache(data), data.skipped if data.is_prepared else {}, None
+    if storage_of(data):
+        state = _built(data.config.cache, data.prepared().whole.index)
+    if data.has_index and isinstance(made := data.copies(), CachedCopies):
+        copies = _built(data.config.given_cache, made.stored.index)
+    return PrepareReport(state, time.monotonic() - started, skipped, copies)
+
+
+def _built(cache: Cache, index: Index) -> CacheState:
+    assert cache.storage
+    state = _state(cache.storage, cache.codec, cache.folder / str(index.meta.store), index.meta.shards)
+    return _counted(state, len(index) - len(index.meta.unreadable), 0, len(index.meta.unreadable))

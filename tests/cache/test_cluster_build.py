@@ -87,6 +87,16 @@ def expected(photos, tmp_path_factory):
     return epoch(photos, pipeline=pipeline(), executor=0, cache_dir=tmp_path_factory.mktemp("local"))
 
 
+def test_a_cluster_builds_offline_copies(photos, address, tmp_path):
+    calls = tmp_path / "calls"
+    steps = [A.Rotate(p=1), in_workers(calls.touch)]
+    copying = Pipeline(fixed=[A.Resize(32, 32)], offline=steps, copies=2)
+    local = epoch(photos, pipeline=copying, executor=0, cache_dir=tmp_path / "local")
+    assert not calls.exists()
+    assert_same(epoch(photos, pipeline=copying, executor=address), local)
+    assert calls.exists()
+
+
 def test_a_cluster_builds_the_batches_of_a_local_build_even_if_a_worker_is_killed(photos, address, expected, tmp_path):
     calls, killed = tmp_path / "calls", tmp_path / "killed"
 

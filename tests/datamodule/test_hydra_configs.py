@@ -57,7 +57,7 @@ def test_every_storage_config_feeds_a_trainer_the_same_batches(app, caplog, stor
     assert f"storage {storage} " in set_up_line(app("data.pipeline.size=28", f"data/storage={storage}"), caplog)
 
 
-@pytest.mark.parametrize("preset", sorted(set(config.shipped_names("pipeline")) - ANNOTATED - {"text"}))
+@pytest.mark.parametrize("preset", sorted(set(config.shipped_names("pipeline")) - ANNOTATED - {"text", "simclr"}))
 def test_every_pipeline_config_feeds_a_trainer_what_python_does(app, preset):
     seen = fit_and_test(app(f"data/pipeline={preset}"))
     size = {"plain": (40, 48), "cifar": (32, 32)}.get(preset, (224, 224))

@@ -104,8 +104,8 @@ def test_a_damaged_file_is_named(out, tmp_path, which, harm, said):
 
 def test_a_manifest_that_is_cut_short_or_of_a_later_format_is_refused(out):
     content = (out / "export.json").read_bytes()
-    edit_manifest(out, format=2, shards="anything")
-    with pytest.raises(SourceError, match="format 2, from a later release"):
+    edit_manifest(out, format=3, shards="anything")
+    with pytest.raises(SourceError, match="format 3, from a later release"):
         from_export(out)
     (out / "export.json").write_bytes(content[:200])
     with pytest.raises(SourceError, match=r"export\.json is damaged"):

@@ -219,3 +219,18 @@ def test_policies_mix_with_albumentations_and_functions(library, name):
 def test_a_step_that_cannot_work_here_says_why(step, error, message):
     with pytest.raises(error, match=message):
         through(noises(2), Pipeline(train=[step]))
+
+
+def test_fixed_runs_before_both_composes_and_the_log_suggests_it(caplog):
+    train, evaluate = [v2.RandomResizedCrop(16), v2.ToImage()], [v2.Resize(20), v2.CenterCrop(16), v2.ToImage()]
+    Pipeline.from_compose(v2.Compose(train), v2.Compose(evaluate))
+    assert "cached at full size" in caplog.text
+    caplog.clear()
+    pipeline = Pipeline.from_compose(v2.Compose(train), v2.Compose(evaluate), fixed=v2.Resize(24))
+    by_hand = Pipeline.from_compose(v2.Compose([v2.Resize(24), *train]), v2.Compose([v2.Resize(24), *evaluate]))
+    assert "fixed=[Resize]" in caplog.text and "full size" not in caplog.text
+    for stage in ("train", "eval"):
+        assert_same(through(noises(4), pipeline, stage), through(noises(4), by_hand, stage))
+    assert pipeline.to_config()["fixed"]["size"] == [24]
+    with pytest.raises(ConfigError, match=r"fixed\.RandomHorizontalFlip is random"):
+        Pipeline.from_compose(v2.Compose(train), v2.Compose(evaluate), fixed=v2.RandomHorizontalFlip())

@@ -5,7 +5,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from support.common import assert_same, noise
-from support.pipelines import chw, through
+from support.pipelines import chw, serve, through
+from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
@@ -26,12 +27,33 @@ def composed(photos):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("name", ["imagenet", "imagenet_strong", "whole", "cifar"])
+@pytest.mark.parametrize("name", ["imagenet", "imagenet_strong", "randaugment", "whole", "cifar"])
 def test_size_sets_every_crop_whatever_the_images_shape(name, channels):
     images = [noise(0, *shape, channels) for shape in [(90, 30), (30, 90), (1, 1), (7, 200), (20, 20)] * 4]
     for stage in ("train", "eval"):
         result = through(images, Pipeline.preset(name, size=20), stage)
         assert (result.shape, result.dtype) == ((20, channels, 20, 20), torch.float32)
+
+
+def test_simclr_gives_two_views_in_training_and_one_image_in_evaluation(composed):
+    dm = serve([noise(0), noise(1)], composed("data/pipeline=simclr", "data.pipeline.size=20"), as_dict=True)
+    first, second = next(iter(dm.train_dataloader()))["image"]
+    assert first.shape == second.shape == next(iter(dm.dataloader("train")))["image"].shape == (2, 3, 20, 20)
+    assert not torch.equal(first, second)
+
+
+def test_interpolation_sets_the_live_resizes_and_leaves_the_cache_alone(composed):
+    from_hydra = composed("data/pipeline=segmentation", "data.pipeline.interpolation=bicubic")
+    for pipeline in (Pipeline.preset("segmentation", interpolation=cv2.INTER_CUBIC), from_hydra):
+        resizes = pipeline.fixed[0], pipeline.train[0], pipeline.eval[0]
+        assert [step.interpolation for step in resizes] == [cv2.INTER_AREA, cv2.INTER_CUBIC, cv2.INTER_CUBIC]
+    views = Pipeline.preset("simclr", interpolation="lanczos").train[0]
+    assert views.transforms[0][0].transform.interpolation == cv2.INTER_LANCZOS4
+
+
+def test_a_preset_takes_a_batch_stage():
+    dm = serve([noise(0), noise(1)], Pipeline.preset("plain", batch=[v2.RandomInvert(p=1)]))
+    torch.testing.assert_close(next(iter(dm.train_dataloader())), 1 - next(iter(dm.dataloader("train"))))
 
 
 def test_imagenet_evaluates_on_the_centre_of_an_area_resize():
@@ -56,6 +78,8 @@ def test_stored_size_follows_size_unless_given(options, stored, size):
         ("imagenet", {"sise": 3}, "Did you mean 'size'"),
         ("imagenet", {"size": 0}, r"data\.pipeline\.size cannot be 0"),
         ("imagenet", {"stored_size": 100}, "stored_size=100 is below size=224"),
+        ("imagenet", {"interpolation": "cubic"}, "Did you mean 'bicubic'"),
+        ("whole", {"interpolation": "bicubic"}, "interpolation=bicubic is used by no step"),
         ("plain", {"size": 64}, "size=64 is used by no step"),
     ],
 )
@@ -71,7 +95,7 @@ def test_a_misspelt_stage_or_a_bare_compose_says_what_to_write(photos):
         LazyDataModule(photos, pipeline=A.Compose([A.Blur()]))
 
 
-@pytest.mark.parametrize("name", ["imagenet", "imagenet_strong", "whole", "cifar", "plain"])
+@pytest.mark.parametrize("name", ["imagenet", "imagenet_strong", "randaugment", "whole", "cifar", "plain"])
 def test_hydra_and_python_make_the_same_preset(name, composed):
     ours, theirs = Pipeline.preset(name), composed(f"data/pipeline={name}")
     assert repr([ours, ours.fixed, ours.train, ours.eval]) == repr([theirs, theirs.fixed, theirs.train, theirs.eval])

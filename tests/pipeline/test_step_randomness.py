@@ -161,7 +161,8 @@ def test_a_step_that_fires_by_chance_is_refused_in_fixed_at_once(step, name):
         Pipeline(fixed=[step])
     assert str(caught.value) == (
         f"data.pipeline.fixed.{name} is random (p=0.5), so the cache would keep one outcome for ever. "
-        "Move it to data.pipeline.train, or set p=1."
+        "Move it to data.pipeline.train, or set p=1. If it is too slow for every epoch, data.pipeline.offline caches "
+        "several outcomes."
     )
 
 

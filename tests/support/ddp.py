@@ -98,6 +98,7 @@ DRAWS = {
     "repeated": ({"sampler": "repeated"}, []),
     "pk": ({"sampler": {"name": "pk", "per_class": 3}}, []),
     "function": ({"sampler": growing}, []),
+    "offline": ({"pipeline": {"size": 28, "offline": {"Rotate": {"p": 1}}, "copies": 2}}, []),
     "select": ({}, [Selecting(weighted=True)]),
     "combined": ({"combined": True}, [Selecting(part="other")]),
 }

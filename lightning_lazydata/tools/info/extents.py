@@ -88,6 +88,8 @@ class ShapeSurvey:
         samples: Samples = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
             samples = Patches(samples, data.grid)
+        elif (offline := data.offline) and offline.stage.steps and "train" in splits.rows:
+            samples = offline.unbuilt(samples, np.arange(len(kept)))
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
         stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
         collator = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))

@@ -123,10 +123,16 @@ def summarize(builder: LoaderBuilder) -> Summary:
             counts = _pixel_counts(survey.pixels, classes, rows) if survey.pixels else _class_counts(index, rows)
             splits[name] = Split(len(rows), counts)
         if storage := storage_of(data):
-            cache = look(data.config, storage, index)[0]
+            cache = look(data.config, storage, index)
     steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
     fixed_steps = ["decode"] * survey.decodes + steps.pop("fixed")
     every_time = ([] if cache.folder else fixed_steps) + ["patches"] * bool(data.has_index and data.config.grid)
+    if offline := steps.pop("offline", []):
+        if data.has_index and data.config.given_cache.storage:
+            copies = [f"{data.pipeline.copies} offline copies ({', '.join(offline)})"]
+            steps["train"] = copies + steps["train"]
+        else:
+            steps["train"] = offline + steps["train"]
     live = {name: every_time + names for name, names in steps.items()}
     if data.pipeline.batch_steps:
         live["batch"] = [step.name for step in data.pipeline.batch_steps]

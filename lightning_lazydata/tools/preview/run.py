@@ -29,6 +29,7 @@ from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.labels import label_text
 from lightning_lazydata.tools.preview.sheet import Row, cell, sheet
 
@@ -56,8 +57,11 @@ def preview(
     for epoch in range(epochs if data.pipeline.batch else 0):
         _run_batch_stage(data, traces, seed, epoch)
     titles = ["source", "cached" if data.cache.storage else "after fixed"]
-    titles += [*(f"train, epoch {epoch}" for epoch in range(epochs)), "eval"]
-    return sheet(titles, [trace.row() for trace in traces], index.classes)
+    copies = data.pipeline.copies
+    titles += [
+        f"epoch {epoch}, copy {epoch % copies}" if copies else f"train, epoch {epoch}" for epoch in range(epochs)
+    ]
+    return sheet([*titles, "eval"], [trace.row() for trace in traces], index.classes)
 
 
 def _rows_of_keys(index: Index, keys: list[str]) -> Array:
@@ -117,7 +121,7 @@ def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callabl
 
 def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Trace:
     """Runs the only sample of `index` through every stage."""
-    no_steps, codec, key = Stage((), "fixed"), data.cache.codec, index.keys[0]
+    no_steps, codec, key = Stage((), "fixed"), data.cache.codec if data.cache.storage else Codec(), index.keys[0]
     plain = Preprocessor(data.source, no_steps, codec)
     with with_sample_key(key):
         raw = plain.read(index.row(0))
@@ -131,8 +135,10 @@ def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs
             index, {0: codec.to_sample(Preprocessor(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
         )
     cached, row = _run_stage(samples, 0, no_steps), 0
+    trained = offline.unbuilt(samples, np.arange(1)) if epochs and (offline := data.offline) else samples
     if data.grid:
         samples = Patches(samples, data.grid)
+        trained = samples.of_copies(trained)
         row = len(samples.index) // 2
         top, left = samples.index.columns["_window"][row].tolist()
         cached["_outline"] = left, top, left + data.grid.size[1], top + data.grid.size[0]
@@ -140,7 +146,7 @@ def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs
     return _Trace(
         Row(key, label_text(source.get("label"), index.classes), cells),
         samples.index.take(np.array([row])),
-        [_run_stage(samples, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
+        [_run_stage(trained, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
         _run_stage(samples, row, data.pipeline.stage("eval"), encoding, seed),
     )
 

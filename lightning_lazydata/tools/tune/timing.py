@@ -69,15 +69,17 @@ def _stage_per_step(stage: Stage, name: str) -> list[Stage]:
 
 
 def through_fixed(
-    preprocessor: Preprocessor, index: Index, rows: Array, watch: Stopwatch
+    preprocessor: Preprocessor, offline: Stage, index: Index, rows: Array, watch: Stopwatch
 ) -> Iterator[tuple[int, Sample, Sample]]:
-    """Each readable row, with what the source read and the sample after `fixed`."""
+    """Each readable row, with what the source read and the sample after `fixed`. It also times `offline`."""
+    offline_stages = _stage_per_step(offline, "offline")
     stages, failure, any_read = _stage_per_step(preprocessor.stage, "fixed"), None, False
     for row in rows.tolist():
         try:
             with with_sample_key(index.keys[row]):
                 raw = watch.time(READ, preprocessor.read, index.row(row))
                 sample = watch.through(stages, watch.time(DECODE, preprocessor.decode, raw), 0)
+                watch.through(offline_stages, sample, row)
         except UnreadableError as error:
             failure = error
         else:

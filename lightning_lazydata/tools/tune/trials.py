@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.samples import Cache, ShardSamples
+from lightning_lazydata.cache.samples import Cache, Samples, ShardSamples
 from lightning_lazydata.core.sample import size_of
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.options import LoaderOptions
@@ -44,7 +46,9 @@ class TrialRunner:
         self._options, self._folder = options, folder
         # The batch stage runs on the Trainer's device, where no setting of the loader changes its speed.
         steps = {**like.pipeline.steps, "train": like.pipeline.steps[stage]}
-        pipeline = replaced(like.pipeline, steps=steps, batch_steps=())
+        # One copy loads as fast as many. An export's own copies load like its samples.
+        copies = int(stage == "train" and "offline" in steps)
+        pipeline = replaced(like.pipeline, steps=steps, batch_steps=(), copies=copies)
         self._config = dataclasses.replace(
             like, source=part, split=SplitSpec.parse({"val": 0, "test": 0}), pipeline=pipeline
         )
@@ -60,7 +64,7 @@ class TrialRunner:
     def use(self, storage: Storage | None, codec: Codec) -> SplitDataset:
         """Switches to this storage and codec, building the cache if needed. Returns the training dataset."""
         cache = Cache(self._folder, storage, codec, BuildExecutor(0, None), skip_unreadable=False)
-        if self._builder is None or self._builder.data.config.cache != cache:
+        if self._builder is None or self._builder.data.config.given_cache != cache:
             self._builder = None
             shutil.rmtree(self._folder, ignore_errors=True)
             data = DataState(self._config.pipeline, dataclasses.replace(self._config, given_cache=cache), {})
@@ -71,12 +75,17 @@ class TrialRunner:
             self._builder = LoaderBuilder(self._module, data, options, 0)
         return self._builder.dataset("train")
 
-    def bytes_a_sample(self) -> float:
-        """The disk space of a sample in a full-size shard. These shards are so small that headers would skew it."""
-        samples, storage = self.builder.data.prepared().whole, self.builder.data.config.cache.storage
-        assert isinstance(samples, ShardSamples)
-        assert storage is not None
-        shards = samples.index.columns["_shard"].tolist()
+    def bytes_a_sample(self, copies: float) -> float:
+        """The disk space of a sample and of so many offline copies."""
+        data = self.builder.data
+        return self._bytes_a_record(data.prepared().whole) + copies * self._bytes_a_record(data.copies())
+
+    def _bytes_a_record(self, samples: Samples | None) -> float:
+        """The disk space of a record in a full-size shard. These shards are so small that headers would skew it."""
+        storage = self.builder.data.config.given_cache.storage
+        if not isinstance(samples, ShardSamples) or storage is None:
+            return 0
+        shards = samples.places(np.arange(len(samples.index)))[0].tolist()
         sizes = [size_of(samples.record(row)) for row in range(len(shards))]
         like = [samples.record(row) for row, shard in enumerate(shards) if shard == shards[0]][:_SIZING_RECORDS]
         return space_for_one(storage, sum(sizes) / len(sizes), like)

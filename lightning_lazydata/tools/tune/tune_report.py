@@ -16,6 +16,11 @@ _REMEDIES = {
     timing.READ: "a storage would read the source only once",
     timing.DECODE: "a storage would decode only once",
     "fixed": "a storage would run it only once",
+    "offline": "a storage would run it only once for each copy",
+    "train": (
+        "use more workers or a cheaper step, move it to fixed if it is not random, or to offline, which caches several "
+        "of its results"
+    ),
     timing.READ_CACHE: "memmap with the codec raw reads fastest",
     timing.COLLATE: "under a Trainer on an accelerator, images are normalized there instead",
     timing.HAND_OVER: "larger batches would lower it",

@@ -74,7 +74,8 @@ class _Tuner:
     def __init__(self, builder: LoaderBuilder, seconds: float, folder: Path) -> None:
         self._deadline, self._trial_seconds = time.monotonic() + seconds, seconds * TRIAL_SHARE
         self._data, self._options, self._batch_size = builder.data.config, builder.options, builder.batch_size("train")
-        self._cache = self._data.cache
+        # Copies are cached even for a source that is read in place.
+        self._cache = self._data.given_cache if self._data.pipeline.offline else self._data.cache
         self._left_out: dict[str, str] = {}
         self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
         self._receiving: list[float] = []
@@ -84,7 +85,7 @@ class _Tuner:
         listing, splits = data.scan()
         # Listing millions of files can use up the time limit, so keep at least half of it for measuring.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
-        self._in_place = data.source.in_place and not data.pipeline.fixed
+        self._in_place = data.source.in_place and not (data.pipeline.fixed or data.pipeline.offline)
         split, rows = next(iter(splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
         self._in_split, self._given_batch_size = len(rows), self._batch_size
@@ -92,7 +93,7 @@ class _Tuner:
         taken, read_bytes, fixed_bytes = [], 0, 0
         sampling_deadline = time.monotonic() + seconds * _SAMPLING_SHARE
         for row, raw, sample in timing.through_fixed(
-            preprocessor, listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
+            preprocessor, data.pipeline.stage("offline"), listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
         ):
             taken.append(row)
             read_bytes, fixed_bytes = read_bytes + size_of(raw), fixed_bytes + size_of(sample)
@@ -233,7 +234,8 @@ class _Tuner:
         yours = self._cache
         if workers and storage is yours.storage:
             self._receiving.append(speed.receiving_seconds)
-        size = round(self._count * (self._runner.bytes_a_sample() if storage else self._source_bytes))
+        copies = (self._data.pipeline.copies or 0) * self._in_split / self._count
+        size = round(self._count * (self._runner.bytes_a_sample(copies) if storage else self._source_bytes))
         obstacle = None
         if storage and size > free_disk(yours.folder) + (self._written(storage) if storage is yours.storage else 0):
             obstacle = tune_report.TOO_LARGE_FOR_DISK
