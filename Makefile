@@ -28,14 +28,14 @@ lint: .venv/installed
 # The kernels' tests, on a copy of the package whose kernels are built with AddressSanitizer and UBSan.
 sanitize: .venv/installed
 	rm -rf build/sanitized && mkdir -p build/sanitized
-	cp -r lightning_lazydata tests/kernels/test_warps.py build/sanitized
+	cp -r lightning_lazydata tests/kernels/*.py build/sanitized
 	$(CC) -shared -fPIC -O2 -g -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all \
 		$(WARNINGS) $(INCLUDE) $(KERNELS) -o build/sanitized/lightning_lazydata/kernels/_native.abi3.so
 	cd build/sanitized && LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-		$(abspath $(BIN))/python -m pytest -q -s -c /dev/null -p no:cacheprovider test_warps.py
+		$(abspath $(BIN))/python -m pytest -q -s -c /dev/null -p no:cacheprovider test_*.py
 
 # Installing also builds the kernels, in place.
-.venv/installed: pyproject.toml $(KERNELS) lightning_lazydata/kernels/kernels.h
+.venv/installed: pyproject.toml $(KERNELS) $(wildcard lightning_lazydata/kernels/*.h)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

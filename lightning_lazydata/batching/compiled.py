@@ -11,10 +11,12 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample
 from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.operation import DIFFERING
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.batch_ops import move_annotations
 from lightning_lazydata.pipeline.batch_plan import CompiledStage, ViewPlan
+from lightning_lazydata.pipeline.normalize import kernel_constants
 from lightning_lazydata.pipeline.stage import Stage
 
 _UINT8 = np.dtype(np.uint8)
@@ -52,6 +54,9 @@ def kernel_report(stage: Stage, sample: Sample | None, at_hand: bool = True) -> 
         if sample is not None:
             check_sample(compiled, sample)
     except NoKernel as reason:
+        if (called := stage.called_transforms(sample)) is not None:
+            but = f" but for {', '.join(dict.fromkeys(called + DIFFERING))}" if called or DIFFERING else ""
+            return f"{stage.name} is compiled step by step{but}"
         return f"{stage.name} is not compiled ({reason})"
     return f"{stage.name} is compiled"
 
@@ -105,10 +110,8 @@ class CompiledBatch:
         return list(map(torch.from_numpy, arrays)), arrays
 
     def _write_images(self, outs: list[list[Array]], image_format: ImageFormat) -> None:
-        images, constants = self.columns["image"], None
-        if normalization := image_format.normalization_for(_UINT8):
-            mean, std = (np.resize(row, 4).tolist() for row in normalization.for_uint8(self._channels))
-            constants = normalization.white(_UINT8), mean, std
+        images = self.columns["image"]
+        constants = kernel_constants(image_format.normalization_for(_UINT8), self._channels)
         if not any(type(image) is LazyImage for image in images):
             for view, own in zip(self._views, outs, strict=True):
                 _with_dense_rows(

@@ -27,3 +27,33 @@ def uniforms(seeds: Array, out: Array, /) -> None:
 
 def cut_jpeg(jpeg: Array, top: int, bottom: int, left: int, right: int, /) -> tuple[bytes, int, int] | None:
     """A smaller JPEG that has the same pixels in this box, with its top and left. None if it has no tiles."""
+
+# The rest take contiguous height x width x 3 uint8 images. `out` has the image's size, and may be the image itself.
+# `filter` is one of Pillow's, and `opencv` chooses OpenCV's arithmetic over Pillow's.
+
+def resample(image: Array, out: Array, filter: int, vertical_first: bool, /) -> None:
+    """Pillow's resize to the size of `out`, which must be another array. The image may be a crop."""
+
+def affine(image: Array, out: Array, matrix: Sequence[float], filter: int, fill: Sequence[int], /) -> None:
+    """Pillow's affine transform."""
+
+def sharpen(image: Array, out: Array, factor: float, /) -> None:
+    """Pillow's `ImageEnhance.Sharpness`."""
+
+def convolve(padded: Array, out: Array, estimates: Array, down: Array, across: Array, /) -> None:
+    """torch's convolution of a padded image, given the float32 result of filtering one axis after the other."""
+
+def look_up(image: Array, out: Array, tables: bytes, /) -> None:
+    """Replaces each level by its entry in a table of 256. There is one table, or one for each channel."""
+
+def saturate(image: Array, out: Array, factor: float, opencv: bool, /) -> None:
+    """Blends the image with its grey."""
+
+def shift_hue(image: Array, out: Array, shift: int, opencv: bool, /) -> None:
+    """Goes to 8-bit HSV, adds to the hue, and goes back."""
+
+def sum_grey(image: Array, opencv: bool, /) -> int:
+    """The sum of the pixels' grey levels."""
+
+def count_levels(image: Array, /) -> bytes:
+    """Each channel's histogram, as 3 x 256 int64."""

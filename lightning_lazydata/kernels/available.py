@@ -36,11 +36,14 @@ CHANNELS = (1, 3, 4)
 _SOURCE, _TRIED_SIZES = (46, 62), ((64, 96), (41, 53), (33, 85), (23, 31), (9, 7))
 
 
+def why_absent() -> str | None:
+    """The reason why no kernel can run, or None."""
+    return f"{SWITCH}=0" if os.environ.get(SWITCH) == "0" else _NOT_LOADED
+
+
 def why_off() -> str | None:
-    """The reason why the kernels are not used, or None if they are."""
-    if os.environ.get(SWITCH) == "0":
-        return f"{SWITCH}=0"
-    return _NOT_LOADED or ((library := library_that_differs()) and f"the kernels differ from {library}")
+    """The reason why the kernels that make whole batches are not used, or None if they are."""
+    return why_absent() or ((library := library_that_differs()) and f"the kernels differ from {library}")
 
 
 def resize(image: Array, out: Array) -> None:

@@ -1,4 +1,4 @@
-/* What the compiled kernels share. Only module.c knows Python, and it checks every argument before a kernel runs. */
+/* What the compiled kernels share. Only the two module files know Python, and they check every argument. */
 #pragma once
 
 #if !defined(__x86_64__) || !defined(__GNUC__)

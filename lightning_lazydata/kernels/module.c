@@ -217,11 +217,15 @@ static PyMethodDef FUNCTIONS[] = {
     {NULL, NULL, 0, NULL},
 };
 
+extern PyMethodDef RGB_FUNCTIONS[]; /* rgb_module.c */
+
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = FUNCTIONS};
 
 PyMODINIT_FUNC PyInit__native(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
         return PyErr_Format(PyExc_ImportError, "this CPU has no AVX2");
     }
-    return PyModule_Create(&MODULE);
+    PyObject *module = PyModule_Create(&MODULE);
+    if (module && PyModule_AddFunctions(module, RGB_FUNCTIONS)) Py_CLEAR(module);
+    return module;
 }

@@ -1,5 +1,6 @@
 """The `normalize` setting, and `write_image`, which normalizes an image as it copies it into a batch."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,8 @@ import torch
 from lightning_lazydata import config
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.warp import resize_table
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 
@@ -225,11 +228,27 @@ def _tables(normalization: Normalization, channels: int) -> tuple[list[Array], A
     return list(np.ascontiguousarray(table.T)), table[None]
 
 
-def write_image(image: Array, out: Array, normalization: Normalization | None) -> None:
-    """Writes an image into `out`, which is channels x height x width in either memory order."""
+@functools.lru_cache(maxsize=16)
+def kernel_constants(normalization: Normalization | None, channels: int) -> Any:
+    """A normalization of uint8 images as the kernels take it."""
+    if normalization is None:
+        return None
+    return normalization.white(np.uint8), *(np.resize(row, 4).tolist() for row in normalization.for_uint8(channels))
+
+
+def write_image(image: Array, out: Array, normalization: Normalization | None, streaming: bool = True) -> None:
+    """Writes an image into `out`, which is channels x height x width in either memory order.
+
+    `streaming` writes past the CPU's cache, which suits an image that no step will read.
+    """
     channels, interleaved = image.shape[2], out.transpose(1, 2, 0)
+    if image.dtype == np.uint8 and channels in available.CHANNELS and image.size and not available.why_off():
+        constants, table = kernel_constants(normalization, channels), resize_table(image.shape, image.shape)
+        with contextlib.suppress(NotImplementedError):
+            available.native.warp_images([image], [out], table, available.NO_FILL, constants, streaming)
+            return
     if image.dtype != np.uint8 or channels > 4:
-        if normalization is not None:
+        if normalization is not None and not (normalization == UNIT and image.dtype == np.float32):
             mean, std = normalization.per_channel(channels)
             image = (image.astype(np.float32) / np.float32(normalization.white(image.dtype)) - mean) / std
         interleaved[...] = image

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cv2
@@ -82,3 +83,5 @@ class Flip(NamedTuple):
 
 
 ImageOp = Crop | Resize | Pad | Flip
+#: A direct step, which draws and does in one call. It takes a uint8 RGB image and `out`, as `apply` does.
+Direct = Callable[[Array, Array | None], Array]

@@ -145,6 +145,9 @@ class _StageParser:
             self.offered = "tensor"
         elif converts_to := vision.conversion(transform):
             self._convert(name, transform, converts_to)
+        elif vision.timm_name(transform) == "MaybeToTensor" and not self.where.endswith(".fixed"):
+            # In `fixed` it stays a step, since the steps there identify caches that exist.
+            self.offered = "float" if self.offered == "pil" else self.offered
         elif albu.is_transform(transform):
             copied = _copy(transform, where)
             limits = box_limits or albu.box_limits(copied)

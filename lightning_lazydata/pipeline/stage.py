@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
@@ -14,12 +15,13 @@ from lightning_lazydata.errors import LazyDataError, StepError
 from lightning_lazydata.kernels import available
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
+from lightning_lazydata.pipeline.adapters.direct import direct_step
 from lightning_lazydata.pipeline.adapters.planners import Planner, planner, refuse_sliver, resize_plan
 from lightning_lazydata.pipeline.batch_plan import CompiledStage
 from lightning_lazydata.pipeline.checks import RangeCheck, channels_last
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.normalize import may_normalize
-from lightning_lazydata.pipeline.ops import ImageOp
+from lightning_lazydata.pipeline.ops import Direct, ImageOp
 from lightning_lazydata.pipeline.rng import StageRng, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.pipeline.tokenize import Tokenize
@@ -48,12 +50,21 @@ class Stage:
         self.steps, self.name, self._fast = copy.deepcopy(tuple(steps)), name, fast
         self.rng, self._range_check = StageRng(), range_check
         self._spatial = spatial_fields()
+        #: By the id of each step that has a direct form: the transforms inside it that are still called, and whether
+        #: it can run beside masks and boxes.
+        self._direct: dict[int, tuple[list[str], bool]] = {}
         self._runners = [self._runner(step) for step in self.steps]
         planners = [(step.transform.should_apply, plan) for step in self.steps if (plan := self._planner(step))]
         self._planners = planners if len(planners) == len(self.steps) else None
         inner = [step for step in every_step(self.steps) if not isinstance(step.transform, Views)]
         users = [step.transform for step in inner if _may_use_globals(step)]
         self.uses_globals = bool(users)
+        # Seeding every generator takes as long as a resize, and torchvision's direct steps need only torch's.
+        self._needs_only_torch = bool(inner) and all(
+            vision.stock_name(step.transform) and id(step) in self._direct and not self._direct[id(step)][0]
+            for step in inner
+        )
+        self._has_views = len(inner) != len(list(every_step(self.steps)))
         self.held = held_generators(users, but=(self.rng.python, self.rng.numpy))
         #: Whether a step may look at fields other than the image and what moves with it.
         self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
@@ -78,6 +89,18 @@ class Stage:
         if isinstance(compiled := available.why_off() or self._compiled, str):
             raise NoKernel(compiled)
         return compiled
+
+    def called_transforms(self, sample: Sample | None) -> list[str] | None:
+        """The transforms that run in their libraries for such a sample. None if no step runs as a direct step."""
+        called: list[str] = []
+        any_direct, takes_ops = False, sample is None or self._takes_ops(sample)
+        for step in every_step(self.steps):
+            inside, beside_annotations = self._direct.get(id(step), (None, False))
+            if inside is not None and (sample is None or self._takes_direct(sample, beside_annotations)):
+                called, any_direct = called + inside, True
+            elif not (isinstance(step.transform, Views) or (takes_ops and planner(step.transform))):
+                called.append(step.name)
+        return called if any_direct else None
 
     def isolated(self) -> contextlib.AbstractContextManager[None]:
         """A context for calls, which restores the caller's Python, NumPy and torch random state afterwards."""
@@ -137,10 +160,27 @@ class Stage:
             and self._spatial.isdisjoint(sample)
         )
 
+    def _takes_direct(self, sample: Sample, beside_annotations: bool) -> bool:
+        image: Any = sample.get("image")
+        return (
+            type(image) in (np.ndarray, LazyImage)
+            and image.dtype == _UINT8
+            and image.shape[2:] == (3,)
+            and (beside_annotations or self._spatial.isdisjoint(sample))
+            # albumentations' adapter makes such a mask uint8.
+            and not ("mask" in sample and sample["mask"].dtype == np.bool_)
+        )
+
     def _run_steps(self, sample: Sample, seed: int, out: Array | None) -> Sample:
-        self.rng.reseed(seed, self.uses_numpy)
-        if self.uses_globals:
-            seed_globals(seed, self.held)
+        if self._needs_only_torch:
+            torch.default_generator.manual_seed(seed)
+        else:
+            self.rng.reseed(seed, self.uses_numpy)
+            if self.uses_globals:
+                seed_globals(seed, self.held)
+        if self._has_views:
+            # `out` is the first view's place, so it cannot hold an image that other views are made from.
+            out = None
         given = sample.get("image")
         for step, runner in zip(self.steps, self._runners, strict=True):
             try:
@@ -170,12 +210,12 @@ class Stage:
             return self._views(step.transform)
         run = self._library_runner(step)
         if (draw := self._planner(step)) is None:
-            return lambda sample, out: run(sample)
+            return run
         fires = step.transform.should_apply
 
         def run_as_ops(sample: Sample, out: Array | None) -> Sample:
             if not self._takes_ops(sample):
-                return run(sample)
+                return run(sample, out)
             image = sample["image"]
             for op in draw(image.shape)[0] if fires() else ():
                 image = op.apply(image, out)
@@ -183,21 +223,32 @@ class Stage:
 
         return run_as_ops
 
-    def _library_runner(self, step: Step) -> Callable[[Sample], Sample]:
-        run: Callable[[Sample], Sample] = functools.partial(_call_function, step.transform)
+    def _library_runner(self, step: Step) -> _Runner:
+        """Runs a step as a direct step where it can, and else by calling it."""
+        call: Callable[[Sample], Sample] = functools.partial(_call_function, step.transform)
         if step.takes != "sample":
-            run = (
+            call = (
                 albu.AlbumentationsRunner(step, self.rng)
                 if step.takes == "keywords"
                 else vision.TorchvisionRunner(step)
             )
         side = albu.shorter_side(step.transform) or vision.shorter_side(step.transform)
+        direct: Direct | None = None
+        beside_annotations = getattr(call, "leaves_annotations", False)
+        if self._fast and not available.why_absent() and (found := direct_step(step)):
+            direct, self._direct[id(step)] = found[0], (found[1], beside_annotations)
 
-        def checked(sample: Sample) -> Sample:
+        def checked(sample: Sample, out: Array | None) -> Sample:
             if not isinstance(given := sample.get("image"), np.ndarray):
-                return run(sample)
+                return call(sample)
             refuse_sliver(given.shape[0], given.shape[1], side)
-            result = run(sample)
+            result: Sample
+            if direct and self._takes_direct(sample, beside_annotations):
+                result = {**sample, "image": direct(given, out)}
+                if not self._direct[id(step)][0]:
+                    return result
+            else:
+                result = call(sample)
             if "image" in result:
                 result["image"] = channels_last(given, result["image"])
             return result

@@ -127,7 +127,7 @@ def test_evaluation_exports_and_arrays_take_the_kernels(photos, tmp_path, both_w
 @pytest.mark.parametrize(
     ("steps", "reason"),
     [
-        ([*CROP_AND_FLIP, A.ColorJitter()], "ColorJitter: it has no kernel"),
+        ([*CROP_AND_FLIP, A.Sharpen()], "Sharpen: it has no kernel"),
         ([A.Resize(9, 9, cv2.INTER_CUBIC)], "Resize: only INTER_LINEAR"),
         (CROP_AND_FLIP[::-1], "RandomResizedCrop: a kernel resizes only before any flip"),
         ([A.Pad(2, border_mode=cv2.BORDER_REFLECT)], "Pad: only constant padding"),

@@ -171,7 +171,8 @@ class AlbumentationsRunner:
         self._composed: dict[bool, Any] = {}
         self._fields = ("image", "mask", *sorted(further_fields(step.transform)))
         self._mask_fills = [getattr(inner, "fill_mask", None) for inner, _ in nested(step.transform, "")]
-        self._leaves_boxes = isinstance(step.transform, A.ImageOnlyTransform) and not step.box_limits
+        #: Whether masks, boxes and keypoints come out as they went in.
+        self.leaves_annotations = isinstance(step.transform, A.ImageOnlyTransform) and not step.box_limits
         # These change the dtype on purpose, or may.
         converts = any(stock_name(inner) in _CONVERSIONS for inner in _leaves(step.transform))
         self._colour_steps = [
@@ -205,7 +206,7 @@ class AlbumentationsRunner:
         if "mask" in data:
             data["mask"] = data["mask"].astype(mask_dtype(data["mask"].dtype, self._mask_fills), copy=False)
         with_points = "keypoints" in sample
-        if self._leaves_boxes or not ("boxes" in sample or with_points):
+        if self.leaves_annotations or not ("boxes" in sample or with_points):
             return self._with_pixels(sample, data, self._step.transform(**data))
         # A last column of row numbers tells which boxes and points come through.
         places = {"bboxes": _numbered(sample.get("boxes", np.empty((0, 4))))}

@@ -1,4 +1,7 @@
-"""The torchvision adapter: checks, inspects and runs its transforms."""
+"""The torchvision adapter: checks, inspects and runs its transforms, and others that take the image alone.
+
+Those are timm's transforms and Hugging Face's image processors. Neither library is imported.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +23,7 @@ _PIXELS_ONLY |= {"RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast"
 _PIXELS_ONLY |= {"Compose", "RandomChoice", "RandomOrder", "RandomErasing", "Normalize", "ToPILImage"}
 _PIXELS_ONLY |= {"ConvertImageDtype", "ToDtype"}
 _V2_PIXELS_ONLY = {"GaussianNoise", "JPEG", "RGB", "RandomPhotometricDistort", "RandomChannelPermutation", "Identity"}
+_TIMM_KEEPS_FORM = {"RandomResizedCropAndInterpolation", "RandAugment", "AutoAugment", "RandomErasing"}
 
 
 def stock_name(transform: Any) -> str | None:
@@ -32,7 +36,23 @@ def _descends_from(transform: Any, module: str) -> bool:
 
 
 def is_transform(value: Any) -> bool:
-    return _descends_from(value, "torchvision.")
+    return _descends_from(value, "torchvision.") or bool(timm_name(value)) or _is_processor(value)
+
+
+def _called_class(transform: Any) -> type:
+    """The class whose code runs when the transform is called, which is the user's own if it overrides that."""
+    caller = "forward" if isinstance(transform, torch.nn.Module) else "__call__"
+    return next((kind for kind in type(transform).__mro__ if caller in vars(kind)), type(transform))
+
+
+def timm_name(transform: Any) -> str | None:
+    kind = _called_class(transform)
+    return kind.__name__ if kind.__module__.startswith("timm.") else None
+
+
+def _is_processor(value: Any) -> bool:
+    is_one = any(kind.__name__ == "BaseImageProcessor" for kind in type(value).__mro__)
+    return is_one and _called_class(value).__module__.startswith("transformers")
 
 
 def is_class_name(name: str) -> bool:
@@ -67,7 +87,10 @@ def is_users(transform: Any) -> bool:
 
 
 def may_return_anything(transform: Any) -> bool:
-    return any(is_users(inner) or stock_name(inner) in ("FiveCrop", "TenCrop") for inner in nested(transform))
+    return any(
+        (is_users(inner) and timm_name(inner) not in _TIMM_KEEPS_FORM) or stock_name(inner) in ("FiveCrop", "TenCrop")
+        for inner in nested(transform)
+    )
 
 
 def check(transform: Any, where: str) -> None:
@@ -112,7 +135,7 @@ def form(transform: Any, offered: Takes) -> Takes:
         return offered
     # A fill that is given for tv_tensors.Image would not apply to a PIL image.
     for_tensors = any(issubclass(kind, torch.Tensor) and kind.__name__ == "Image" for kind in _filled_types(transform))
-    if names & _NEEDS_FLOATS:
+    if names & _NEEDS_FLOATS or (offered == "pil" and timm_name(transform) == "RandomErasing"):
         return "float"
     return "tensor" if offered == "pil" and (for_tensors or names & _NEEDS_TENSOR) else offered
 
@@ -161,22 +184,28 @@ class TorchvisionRunner:
     def __init__(self, step: Step) -> None:
         self._step, self._spatial = step, spatial_fields()
         self._takes_all = _descends_from(step.transform, "torchvision.transforms.v2")
-        self._moves_pixels = any(stock_name(inner) not in _PIXELS_ONLY for inner in nested(step.transform))
+        #: Whether masks, boxes and keypoints come out as they went in.
+        self.leaves_annotations = all(stock_name(inner) in _PIXELS_ONLY for inner in nested(step.transform))
+        self._is_processor = _is_processor(step.transform)
         self._mask_fills = [fill for _, fill in _fills(step.transform)]
 
     def __call__(self, sample: Sample) -> Sample:
         if stock_name(self._step.transform) == "SanitizeBoundingBoxes":
             return self._sanitized(sample) if "boxes" in sample else sample
         image = self._offer(sample["image"])
-        annotated = not self._spatial.isdisjoint(sample)
-        if annotated and self._moves_pixels and self._takes_all:
+        annotated = not (self.leaves_annotations or self._spatial.isdisjoint(sample))
+        if annotated and self._takes_all:
             return self._with_annotations(sample, image)
-        if annotated and self._moves_pixels:
+        if annotated:
             raise TypeError(
                 "it sees only the image, so masks and boxes would not follow; use torchvision.transforms.v2, "
                 "or a function of the sample dict"
             )
-        return {**sample, "image": _to_array(self._step.transform(image))}
+        if self._is_processor:
+            return {**sample, "image": _to_array(self._step.transform(image, return_tensors="pt")["pixel_values"][0])}
+        # Floats that came with their channels apart stay so, since each transposition costs more than most steps.
+        in_planes = sample["image"].dtype == np.float32 and sample["image"].transpose(2, 0, 1).flags.c_contiguous
+        return {**sample, "image": _to_array(self._step.transform(image), in_planes)}
 
     def _sanitized(self, sample: Sample) -> Sample:
         # The transform itself would look for labels where the user's old Dataset kept them.
@@ -216,11 +245,12 @@ class TorchvisionRunner:
         )
 
 
-def _to_array(image: Any) -> Any:
+def _to_array(image: Any, in_planes: bool = False) -> Any:
     if isinstance(image, list | tuple) or (isinstance(image, torch.Tensor) and image.ndim == 4):
         return [_to_array(view) for view in image]
     if isinstance(image, torch.Tensor):
-        image = (image.movedim(0, -1) if image.ndim == 3 else image).detach().cpu().contiguous().numpy()
+        image = (image.movedim(0, -1) if image.ndim == 3 else image).detach().cpu()
+        image = (image if in_planes else image.contiguous()).numpy()
     array = np.asarray(image)
     if array.ndim not in (2, 3):
         raise TypeError(f"it returned the shape {array.shape}, which is not an image; reshape in the model")

@@ -1,0 +1,74 @@
+/* Pillow's affine transform. The matrix takes the centre of an output pixel to a point in the source.
+ *
+ * NEAREST steps through the source in 16.16 fixed point. The other filters work in doubles, along x and then along y,
+ * repeat the pixels at the edge, and truncate. A point outside the source gives the fill.
+ */
+#include "rgb.h"
+
+enum { FRACTION_BITS = 16 };
+
+static inline int64_t fixed(double value) { return (int64_t)floor(value * (1 << FRACTION_BITS) + 0.5); }
+
+AVX2 static void nearest_row(Rgb image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
+    const int64_t x_step = fixed(m[0]), y_step = fixed(m[3]);
+    int64_t x_at = fixed(m[2] + m[0] * 0.5 + m[1] * 0.5) + y * fixed(m[1]);
+    int64_t y_at = fixed(m[5] + m[3] * 0.5 + m[4] * 0.5) + y * fixed(m[4]);
+    for (int64_t x = 0; x < image.width; x++, x_at += x_step, y_at += y_step) {
+        const int64_t column = x_at >> FRACTION_BITS, row = y_at >> FRACTION_BITS;
+        const bool inside = (uint64_t)column < (uint64_t)image.width && (uint64_t)row < (uint64_t)image.height;
+        memcpy(out + x * RGB, inside ? image.pixels + row * image.row_stride + column * RGB : fill, RGB + 1);
+    }
+}
+
+/* A pixel's channels, and a fourth value that is ignored. */
+INLINE __m256d load_pixel(const uint8_t *pixel) { return _mm256_cvtepi32_pd(_mm_cvtepu8_epi32(_mm_loadu_si32(pixel))); }
+
+/* The value at `t`, which is 0 at `b` and 1 at `c`. */
+INLINE __m256d interpolated(Filter filter, __m256d a, __m256d b, __m256d c, __m256d d, double t) {
+    if (filter == BILINEAR) return b + (c - b) * t;
+    return b + t * (c - a + t * (2 * (a - b) + c - d + t * (b - a - c + d)));
+}
+
+/* A shear or a shift lands on whole pixels along one axis, where there is then nothing to interpolate. */
+INLINE __m256d along_row(Filter filter, const uint8_t *row, int64_t x, double t, int64_t last) {
+    const __m256d b = load_pixel(row + most(x, 0) * RGB);
+    if (t == 0) return b;
+    const __m256d a = load_pixel(row + most(x - 1, 0) * RGB), c = load_pixel(row + least(x + 1, last) * RGB);
+    return interpolated(filter, a, b, c, load_pixel(row + least(x + 2, last) * RGB), t);
+}
+
+INLINE void filtered_row(Filter filter, Rgb image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
+    const double x_by_y = m[1] * ((double)y + 0.5), y_by_y = m[4] * ((double)y + 0.5);
+    double centre = 0.5;
+    for (int64_t x = 0; x < image.width; x++, centre++) {
+        const double x_at = m[0] * centre + x_by_y + m[2], y_at = m[3] * centre + y_by_y + m[5];
+        if (!(x_at >= 0 && x_at < (double)image.width && y_at >= 0 && y_at < (double)image.height)) {
+            memcpy(out + x * RGB, fill, RGB + 1);
+            continue;
+        }
+        const double left = floor(x_at - 0.5), top = floor(y_at - 0.5), across = x_at - 0.5 - left, down = y_at - 0.5 - top;
+#define ROW(offset) \
+    along_row(filter, image.pixels + clamped((int64_t)top + offset, 0, image.height - 1) * image.row_stride, (int64_t)left, across, image.width - 1)
+        const __m256d value = down == 0 ? ROW(0) : interpolated(filter, ROW(-1), ROW(0), ROW(1), ROW(2), down);
+        const __m128i whole = _mm256_cvttpd_epi32(value), shorts = _mm_packs_epi32(whole, whole);
+        _mm_storeu_si32(out + x * RGB, _mm_packus_epi16(shorts, shorts));
+    }
+}
+
+AVX2 bool affine(const Rgb *image, const Rgb *out, const double matrix[6], Filter filter, const uint8_t fill[RGB]) {
+    /* Pixels move as four bytes, so the source and a row of the output are copies with one to spare. */
+    const size_t row_bytes = (size_t)image->width * RGB, bytes = (size_t)image->height * row_bytes;
+    const uint8_t wide_fill[] = {fill[0], fill[1], fill[2], 0};
+    const Rgb copy = {malloc(bytes + row_bytes + 1), image->height, image->width, image->width * RGB};
+    if (!copy.pixels) return false;
+    memcpy(copy.pixels, image->pixels, bytes);
+    uint8_t *row = copy.pixels + bytes;
+    for (int64_t y = 0; y < image->height; y++) {
+        if (filter == NEAREST) nearest_row(copy, matrix, y, wide_fill, row);
+        else if (filter == BILINEAR) filtered_row(BILINEAR, copy, matrix, y, wide_fill, row);
+        else filtered_row(BICUBIC, copy, matrix, y, wide_fill, row);
+        memcpy(out->pixels + (size_t)y * row_bytes, row, row_bytes);
+    }
+    free(copy.pixels);
+    return true;
+}
