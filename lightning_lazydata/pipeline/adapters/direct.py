@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.sample import Array, with_channels
 from lightning_lazydata.errors import warn
 from lightning_lazydata.pipeline.adapters import albu, direct_albu, direct_timm, direct_vision, vision
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
@@ -78,7 +78,7 @@ def _one_of(container: Any) -> tuple[Direct, list[str]] | None:
         at = container.random_generator.choice(len(directs), p=container.transforms_ps)
         if direct := directs[at]:
             return direct(image, out)
-        return np.atleast_3d(container.transforms[at](force_apply=True, image=image)["image"])
+        return with_channels(container.transforms[at](force_apply=True, image=image)["image"])
 
     return run, [type(t).__name__ for t, direct in zip(container.transforms, directs, strict=True) if not direct]
 
@@ -86,7 +86,9 @@ def _one_of(container: Any) -> tuple[Direct, list[str]] | None:
 def _checked(transform: Any) -> Direct | None:
     kind: type = type(transform)
     is_hooked = isinstance(transform, torch.nn.Module) and (transform._forward_hooks or transform._forward_pre_hooks)  # noqa: SLF001
-    entry = MAKERS.get(kind.__module__.partition(".")[0], {}).get(kind.__name__)
+    entry: tuple[Callable[[Any], Direct], Any] | None = MAKERS.get(kind.__module__.partition(".")[0], {}).get(
+        kind.__name__
+    )
     if entry and not is_hooked and _agrees(kind, *entry):
         # An argument that a direct step does not expect is left for the library to use or to refuse.
         with contextlib.suppress(NoKernel, TypeError, ValueError):
