@@ -81,6 +81,8 @@ def test_a_local_export_takes_the_fast_path_of_a_cache(few, tmp_path, codec, mon
     original.export(tmp_path / "out")
     loader = from_export(tmp_path / "out").train_dataloader()
     # The fast path plans a whole batch before it touches a pixel, and never calls albumentations.
+    # The compiled route has tests of its own.
+    monkeypatch.setenv("LAZYDATA_KERNELS", "0")
     calls = []
     for name in ("plan", "execute"):
         real = getattr(Stage, name)
