@@ -73,7 +73,7 @@ def main() -> None:
     color = trained_on.get("color", "rgb") if isinstance(trained_on, dict) else "rgb"
     photos = {"name": "image_folder", "root": args.photos, "classes": [], "color": color}
     dm = LazyDataModule.load_from_checkpoint(
-        args.checkpoint, source={"predict": photos}, split=None, storage="none", codec="raw", cache_dir=None
+        args.checkpoint, source={"predict": photos}, storage="none", codec="raw", cache_dir=None
     )
     model = Predictor.load_from_checkpoint(
         args.checkpoint, channels=dm.fields["image"].shape[0], classes=dm.num_classes, learning_rate=0.0

@@ -21,14 +21,16 @@ class SplitDataset(Dataset[Any]):
     """A split as a map-style Dataset.
 
     Through the `train` stage, the first read of an item has the pixels that the loader gives it in epoch 0, the next
-    those of epoch 1, and so on, whichever worker reads it. After `set_epoch`, every read has those of that epoch.
+    those of epoch 1, and so on, whichever worker reads it. One that is made during a fit starts from the
+    Trainer's epoch. After `set_epoch`, every read has those of that epoch.
     """
 
     def __init__(self, collator: Collator, rows: Array, image_format: ImageFormat, seed: int) -> None:
         self.collator, self.rows, self.image_format, self._seed = collator, rows, image_format, seed
         self._trains, self._rank = collator.stage.name == "train", distributed.rank_and_world(None)[0]
-        #: Whether an epoch is chosen, that epoch, and then how often each item has been read.
+        #: Whether an epoch is chosen, that epoch or else the first, and then how often each item has been read.
         self._state = _shared_with_workers(2 + min(len(rows), _MOST_COUNTERS) * self._trains)
+        self._state[1] = distributed.fit_epoch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -48,7 +50,8 @@ class SplitDataset(Dataset[Any]):
         if self._trains and not state[0]:
             counter = 2 + position % _MOST_COUNTERS
             # Each rank counts its own reads, so the rank keeps their draws apart.
-            request = BatchRequest(request.rows, request.repeats + self._rank, self._seed, int(state[counter]))
+            epoch = request.epoch + int(state[counter])
+            request = BatchRequest(request.rows, request.repeats + self._rank, self._seed, epoch)
             state[counter] += 1
         return self.collator.output.format(self.collator.items(request, self.image_format)[0])
 

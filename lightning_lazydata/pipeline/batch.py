@@ -15,6 +15,7 @@ from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
 from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
@@ -102,9 +103,13 @@ class BatchStage(CloudPickleMixin):
         self._steps, self._classes = copy.deepcopy(tuple(steps)), classes
         self._held = held_generators(step.transform for step in self._steps)
         self.mixes = any(_mixes(step.transform) for step in self._steps)
+        self._checked = False
 
     def __call__(self, batch: Sample, seeds: Sequence[int]) -> Sample:
         device = batch["image"].device
+        if not self._checked:
+            self._checked, first = True, {name: value[0] for name, value in batch.items() if torch.is_tensor(value)}
+            check_alignment(self._steps, "batch", first | {"image": first["image"].movedim(0, -1)})
         with torch.no_grad(), globals_kept(self._held), _generator_kept(device):
             for number, step in enumerate(self._steps):
                 step_seeds = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import BOX_FIELDS, Array
@@ -18,6 +19,8 @@ _NORMALIZED_MEAN, _NORMALIZED_STD = -0.1, 0.75
 _UNSCALED = 16
 _MOST_UNIT_STD = 0.5
 _PIXELS_LOOKED_AT = 32
+_KORNIA_MOVES = {"GeometricAugmentationBase2D", "RandomElasticTransform", "RandomFisheye", "RandomThinPlateSpline"}
+_KORNIA_PADS = {"RandomRotation", "RandomPerspective", "RandomAffine", "RandomShear", "RandomTranslate"}
 
 
 class RangeCheck:
@@ -105,10 +108,25 @@ def warn_of_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Ite
             )
 
 
+def _kornia_parts(transform: Any, names: set[str]) -> list[Any]:
+    """The modules in a step that are of the Kornia classes with these names."""
+    parts = transform.modules() if isinstance(transform, torch.nn.Module) else ()
+    return [
+        part
+        for part in parts
+        if any(kind.__name__ in names and kind.__module__.startswith("kornia.") for kind in type(part).__mro__)
+    ]
+
+
+def _kornia_pads_with_zero(part: Any) -> bool:
+    return getattr(part.flags.get("padding_mode"), "name", "ZEROS") == "ZEROS"
+
+
 def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any]) -> None:
     """Warns of a field that the first step to move the image leaves behind."""
     for step in every_step(steps):
-        if albu.moves_pixels(step.transform) or (step.takes != "sample" and vision.moves_pixels(step.transform)):
+        in_vision = step.takes != "sample" and vision.moves_pixels(step.transform)
+        if in_vision or albu.moves_pixels(step.transform) or _kornia_parts(step.transform, _KORNIA_MOVES):
             where = f"data.pipeline.{stage}.{step.name}"
             return warn_of_fields_left_behind(sample, where, albu.further_fields(step.transform))
 
@@ -116,11 +134,13 @@ def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any]
 def check_mask_padding(stages: Mapping[str, Sequence[Step]], ignore_index: int | None) -> None:
     """Warns of a step that pads masks with class 0, although the source has a value for pixels of no class."""
     for stage, steps in stages.items() if ignore_index else ():
-        for step in steps:
+        for step in every_step(steps):
             if albu.pads_mask_with_zero(step.transform):
                 fix = f"fill_mask={ignore_index}"
             elif vision.pads_mask_with_zero(step.transform):
                 fix = f"fill={{tv_tensors.Mask: {ignore_index}, 'others': 0}}, which is torchvision's fill_mask"
+            elif any(map(_kornia_pads_with_zero, _kornia_parts(step.transform, _KORNIA_PADS))):
+                fix = f"fill={{tv_tensors.Mask: {ignore_index}, 'others': 0}} in torchvision's v2 form of this step"
             else:
                 continue
             warn(

@@ -2,13 +2,14 @@
 
 import os
 import pickle
+import traceback
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 T = TypeVar("T")
@@ -20,6 +21,15 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 def running(trainer: Trainer | None) -> Trainer | None:
     """The Trainer, if it is inside fit, validate, test or predict. It stays attached to a DataModule afterwards."""
     return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
+
+
+def fit_epoch() -> int:
+    """The epoch of the fit that is calling this code, or 0. A module that a model holds is attached to no Trainer."""
+    for frame, _ in traceback.walk_stack(None):
+        owner = frame.f_locals.get("self") if frame.f_globals.get("__name__") == Trainer.__module__ else None
+        if isinstance(owner, Trainer):
+            return owner.current_epoch if owner.state.fn == TrainerFn.FITTING else 0
+    return 0
 
 
 def _in_group() -> bool:

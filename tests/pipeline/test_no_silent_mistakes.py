@@ -13,6 +13,7 @@ import torch
 import torchvision.transforms as T
 from support.common import assert_same, epoch, module, noise, ready, save_image
 from support.pipelines import CLASSES, chw, noises, runner, scene, serve, through, transform_classes
+from support.training import Recorder, quiet_trainer
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.models import ResNet50_Weights
@@ -205,6 +206,31 @@ def test_an_array_that_fixed_leaves_behind_gives_a_warning_and_one_that_follows_
     with no_warning():
         for steps in ([A.ColorJitter(), A.CoarseDropout(), v2.ColorJitter()], [both]):
             assert len(list(serve(samples, Pipeline(train=steps), as_dict=True).train_dataloader())) == 1
+
+
+@pytest.mark.parametrize("library", ["torchvision.transforms.v2", "kornia.augmentation"])
+def test_an_array_that_a_batch_step_leaves_behind_gives_a_warning(library):
+    steps, samples = pytest.importorskip(library), [{"image": noise(0), "depth": noise(1, channels=1)}]
+    with pytest.warns(LazyDataWarning, match="'depth' .* data.pipeline.batch.RandomVerticalFlip moves only"):
+        list(serve(samples, Pipeline(batch=[steps.RandomVerticalFlip()]), as_dict=True).train_dataloader())
+    with no_warning():
+        list(serve(samples, Pipeline(batch=[steps.RandomGrayscale()]), as_dict=True).train_dataloader())
+
+
+def test_a_dataset_that_is_made_anew_in_each_epoch_of_a_fit_has_that_epochs_pixels(photos):
+    dm, trained = module(photos, pipeline=CROP, storage="none"), []
+
+    class Reloading(Recorder):
+        def train_dataloader(self):
+            return DataLoader(dm.dataset("train"), sampler=[0])
+
+        def training_step(self, batch):
+            trained.append(batch[0][0])
+
+    quiet_trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1, limit_val_batches=0).fit(Reloading())
+    outside = dm.dataset("train")
+    assert_same(trained, [outside[0][0] for _ in range(3)])
+    assert not torch.equal(*trained[:2])
 
 
 def test_a_field_that_tuples_leave_out_gives_one_warning(tmp_path):
