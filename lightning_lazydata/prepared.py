@@ -385,7 +385,9 @@ def _fixed_fingerprint(pipeline: Pipeline) -> str:
 
 def _check_classes(classes: list[str], trained_on: Sequence[str]) -> None:
     old = list(trained_on)
-    if not old or not classes or classes == old:
+    # Classes that were known only by their ids may have been given names, as those of a Hugging Face Dataset have.
+    named = old == [str(number) for number in range(len(classes))][: len(old)] and not all(map(str.isdecimal, classes))
+    if not old or not classes or classes == old or named:
         return
     gained, lost = ([name for name in one if name not in other] for one, other in ((classes, old), (old, classes)))
     change = " and ".join(f"{verb} {names[:5]}" for verb, names in (("gained", gained), ("lost", lost)) if names)

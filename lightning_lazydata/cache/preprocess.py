@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.core.sample import Encoded, Sample, with_channels
-from lightning_lazydata.errors import LazyDataError, StepError, UnreadableError
+from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
@@ -18,10 +18,6 @@ from lightning_lazydata.storage.codecs import Codec
 
 #: The field in which the source of offline copies gives the seed for one. It is hashed with the rest: never reword it.
 SEED = "offline seed"
-
-
-class OutOfMemoryError(LazyDataError, MemoryError):
-    """There is too little memory to preprocess a sample."""
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ from lightning_lazydata.core.cache_paths import CHECKSUM, KEPT, LISTING, LOCK, U
 from lightning_lazydata.core.index import encode_text
 from lightning_lazydata.core.locks import locked
 from lightning_lazydata.core.sample import Array, as_bytes
-from lightning_lazydata.errors import CacheError, LazyDataError, SourceError, log
+from lightning_lazydata.errors import CacheError, LazyDataError, OutOfMemoryError, SourceError, log
 
 FORMAT = 1
 #: How much of a file is read at once, to unpack or hash it.
@@ -203,6 +203,8 @@ def _decompressed(subject: str, opener: Callable[[], IO[bytes]]) -> Iterator[byt
         with opener() as stream:
             while block := stream.read(READ_BYTES):
                 yield block
+    except MemoryError as error:
+        raise OutOfMemoryError(f"Memory ran out while unpacking {subject}. Free some.") from error
     # Each decompressor has errors of its own.
     except Exception as error:
         raise SourceError(f"{subject} is damaged or cut short ({error}). Fetch it again.") from error

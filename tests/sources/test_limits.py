@@ -13,7 +13,15 @@ from support.command import lazydata
 from support.common import draw_photos, module, noise, ready, save_image
 from support.programs import run_python
 
-from lightning_lazydata.errors import LazyDataError, LazyDataWarning, SourceError, UnreadableError, log
+from lightning_lazydata.core import derived
+from lightning_lazydata.errors import (
+    LazyDataError,
+    LazyDataWarning,
+    OutOfMemoryError,
+    SourceError,
+    UnreadableError,
+    log,
+)
 from lightning_lazydata.sources import ImageFolder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory, and sparse files")
@@ -204,3 +212,11 @@ def test_control_codes_in_names_reach_no_terminal(tmp_path, caplog):
     for text in (*texts, str(error.value), str(warned[-1].message), caplog.messages[-1]):
         assert r"a\x1b[2J\x9b\r" in text
         assert text.replace("\n", "").isprintable()
+
+
+def test_a_lack_of_memory_while_unpacking_is_not_called_damage(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as tar:
+        tar.add(write(tmp_path / "0.cls", "1"), "0.cls")
+    monkeypatch.setattr(derived, "READ_BYTES", 2 * GB)
+    with capped(), pytest.raises(OutOfMemoryError, match=r"unpacking .*a\.tgz"):
+        module({"name": "webdataset", "root": tmp_path / "a.tgz"}).keys()

@@ -144,6 +144,16 @@ def test_a_hugging_face_dataset_gives_its_class_names_and_splits():
         module(datasets.DatasetDict(sets, unsupervised=sets["train"]))
 
 
+def test_a_model_that_knew_its_classes_by_their_ids_takes_their_names():
+    dm = whole(flowers(range(3)))
+    for ids in (["0", "1", "2"], ["0", "1"]):
+        dm.load_state_dict(dm.state_dict() | {"classes": ids})
+        assert dm.classes == NAMES
+    for others in (["0", "2"], ["0", "1", "2", "3"]):
+        with pytest.raises(ConfigError, match="not those that the model was trained on"):
+            dm.load_state_dict(dm.state_dict() | {"classes": others})
+
+
 def test_a_dataframe_or_a_json_array_reads_as_its_csv_does(tmp_path, monkeypatch):
     source = annotated.write_table(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -154,8 +164,9 @@ def test_a_dataframe_or_a_json_array_reads_as_its_csv_does(tmp_path, monkeypatch
     expected = epoch(source, as_dict=True)
     for root in (frame, frame.set_index("id"), pyarrow.table(frame.drop(columns="notes")), "t.json", "lines.json"):
         assert_same(epoch({**source, "root": root}, as_dict=True), expected)
-    with pytest.raises(ConfigError, match="'root': frame"):
-        module({"train": frame})
+    for bare in (frame, {"train": frame}, [frame], pyarrow.table({"a": [1]})):
+        with pytest.raises(ConfigError, match="'root': frame"):
+            module(bare)
 
 
 def test_an_edited_dataframe_is_noticed_and_its_checkpoint_is_plain(tmp_path):

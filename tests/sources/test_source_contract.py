@@ -122,6 +122,8 @@ def test_a_spawned_process_builds_and_reads_the_same_samples(cases):
             case = cases[name, "kept"]
             live = case.ready(storage="none").dataset("train")
             built = case.ready(executor=spawned).dataset("train")
+            live.set_epoch(0)
+            built.set_epoch(0)
             assert spawned.submit(items_of, live).result() == items_of(live), name
             assert spawned.submit(items_of, built).result() == items_of(live), name
 
