@@ -61,6 +61,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         storage: memmap, hdf5, lmdb, pt, webdataset, files, or none for no cache.
         codec: raw, png, jpeg or float16.
         cache_dir: by default $LAZYDATA_CACHE, else the user's cache folder.
+        local_cache_dir: a folder on the node's own disk, to which shards are copied in the background.
+        rescan: False starts from the last listing of the source, for data that does not change.
+        decode: `device` decodes, crops and flips a jpeg cache on the Trainer's device, and not in the workers.
         batch_size: for each device.
         eval_batch_size: by default, batch_size.
         num_workers: a count, or auto to suit this rank's CPUs and the memory.
@@ -97,6 +100,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         storage: _StorageName | _Spec = _GROUPS["storage"],
         codec: _CodecName | _Spec = DEFAULTS["codec"],
         cache_dir: str | Path | None = DEFAULTS["cache_dir"],
+        local_cache_dir: str | Path | None = DEFAULTS["local_cache_dir"],
+        rescan: bool = DEFAULTS["rescan"],
+        decode: Literal["workers", "device"] = DEFAULTS["decode"],
         batch_size: int = DEFAULTS["batch_size"],
         eval_batch_size: int | None = DEFAULTS["eval_batch_size"],
         num_workers: int | str = DEFAULTS["num_workers"],
@@ -138,7 +144,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         self._preset = "plain" if grid or streams or indexed is None else indexed.preset
         shares, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
         steps = pipeline_for(indexed, given["pipeline"], self._preset)
-        data = DataState(steps, None if indexed is None else DataConfig(indexed, shares, steps, cache, grid), streams)
+        rescan = config.flag(given["rescan"], "data.rescan")
+        listed = None if indexed is None else DataConfig(indexed, shares, steps, cache, grid, rescan)
+        data = DataState(steps, listed, streams)
         choice = parse_sampler(given["sampler"], options)
         arguments.check_arguments(data, shares, options, choice is not None, grid is not None, cache.skip_unreadable)
         # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.

@@ -17,6 +17,7 @@ import numpy as np
 
 from lightning_lazydata.batching.patches import Grid, Patches
 from lightning_lazydata.cache.copies import CachedCopies, Offline
+from lightning_lazydata.cache.last_index import LastIndex
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
 from lightning_lazydata.config import start_folders, starting_from
@@ -25,7 +26,7 @@ from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.system import CloudPickleMixin, usable_memory
-from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
+from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, counted, log, warn
 from lightning_lazydata.pipeline.checks import check_mask_padding
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.pipeline.pipeline import Pipeline
@@ -89,6 +90,7 @@ class DataConfig:
     pipeline: Pipeline
     given_cache: Cache
     grid: Grid | None = None
+    rescan: bool = True
     #: Where the relative paths that are opened late, such as those of split lists, may start.
     folders: tuple[str, ...] = dataclasses.field(default_factory=start_folders)
 
@@ -149,21 +151,35 @@ class DataConfig:
                 "data/storage=none."
             )
 
+    def _check_padding(self) -> None:
+        sources = [part for part, _ in self.source.parts] if isinstance(self.source, Joined) else [self.source]
+        check_mask_padding(self.pipeline.steps, ignore_index_of(sources))
+
+    def reopen(self, trained_on: Sequence[str]) -> PreparedData | None:
+        """With `rescan=False`, the data as it was last prepared, if the cache still has all of that."""
+        if self.rescan or (index := LastIndex(self.cache, self.preprocessor()).load()) is None:
+            return None
+        self._check_padding()
+        _check_classes(index.classes, trained_on)
+        return self.open(index)
+
     def prepare(
         self, trained_on: Sequence[str] = (), check: Check | None = None, known: Array | None = None
     ) -> PreparedData:
         """Lists the source anew, as `scan` does, and brings the cache up to date."""
-        sources = [part for part, _ in self.source.parts] if isinstance(self.source, Joined) else [self.source]
-        check_mask_padding(self.pipeline.steps, ignore_index_of(sources))
+        self._check_padding()
         listing, splits = self.scan(trained_on, known)
         if listing.unreadable and not self.cache.skip_unreadable:
             raise UnreadableError(
                 f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
             )
+        last = LastIndex(self.cache, self.preprocessor())
         with self.cache.sync(self.source, self.pipeline.stage("fixed"), listing.index) as sync:
             if check and sync.tried is not None:
                 check(listing.index, splits, sync.tried, ("eval",) if self.pipeline.copies else ("train", "eval"))
             samples = sync.finish()
+        if known is None:
+            last.save(samples.index)
         if samples.unreadable:
             warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
         return self._prepared(samples, splits)
@@ -193,6 +209,7 @@ class DataState(CloudPickleMixin):
         #: Data that has to be prepared again, with the same samples in each split.
         self._outdated: PreparedData | None = None
         self._trained_on: list[str] = []
+        self._reopened = False
         #: The fingerprints of the split that a model was last trained with, here or in a restored checkpoint.
         self.trained_split: dict[str, str] | None = None
         named = {tuple(stream.classes) for stream in streams.values() if stream.classes}
@@ -255,7 +272,7 @@ class DataState(CloudPickleMixin):
 
     def listed(self) -> tuple[Samples, Splits]:
         """The samples and splits, without a build unless they depend on one."""
-        if self._prepared or self.config.cache.skip_unreadable or self.config.grid:
+        if self._prepared or self._reopen() or self.config.cache.skip_unreadable or self.config.grid:
             return self.prepared().samples, self.prepared().splits
         self._listing = self._listing or self.scan()
         return self._listing
@@ -269,8 +286,19 @@ class DataState(CloudPickleMixin):
 
     def prepare(self, check: Check | None = None) -> PreparedData:
         self._listing = self._prepared = None
-        self._prepared, self._outdated = self.config.prepare(self._trained_on, check, self._known_keys()), None
-        return self._prepared
+        prepared = self._reopen() or self.config.prepare(self._trained_on, check, self._known_keys())
+        self._prepared, self._outdated = prepared, None
+        return prepared
+
+    def _reopen(self) -> PreparedData | None:
+        """Takes up the last listing where `rescan=False` allows it, and says so once."""
+        if self._outdated or self._listing or not (prepared := self.config.reopen(self._trained_on)):
+            return None
+        if not self._reopened:
+            count = counted(len(prepared.whole.index) - len(prepared.whole.unreadable), "sample")
+            log.info("reusing %s without looking at %s, since data.rescan is false", count, self.source.place())
+        self._prepared, self._reopened = prepared, True
+        return prepared
 
     def copies(self, check: Check | None = None) -> Samples | None:
         """The offline copies of the training images, built on first use. None if there are to be none."""
@@ -358,7 +386,7 @@ class DataState(CloudPickleMixin):
 
     @property
     def classes(self) -> list[str]:
-        if self.has_index and not (self._stream_classes or self._prepared or self._listing):
+        if self.has_index and not (self._stream_classes or self._prepared or self._listing or self._reopen()):
             self._listing = self.scan()
         return self._stream_classes or self.known_classes
 

@@ -21,6 +21,9 @@ split:                    # train, val, test: a fraction, a count, a key pattern
 
 codec: raw                # raw, png, jpeg, float16, or {name: jpeg, quality: 90}
 cache_dir: null           # $LAZYDATA_CACHE, else the user's cache folder
+local_cache_dir: null     # a folder on the node's own disk, to which shards are copied in the background
+rescan: true              # false trusts the last listing of the source
+decode: workers           # or device, with codec jpeg
 batch_size: 64
 eval_batch_size: null     # batch_size
 num_workers: auto

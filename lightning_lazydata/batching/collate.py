@@ -9,6 +9,7 @@ import torch
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
+from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable, planner_of
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import with_sample_key
@@ -139,8 +140,9 @@ class Collator(CloudPickleMixin):
         unseen = {name: values for name, values in from_index.items() if name not in seen}
         seeds = self.seeds(request)
         fetched: Iterable[Sample] = self._fetched(request, seeds, read, seen)
-        if self.samples.lazy or read is not None:
-            if compiled := self._compiled(fetched := list(fetched), seeds):
+        on_device = isinstance(image_format, Undecoded)
+        if self.samples.lazy or read is not None or on_device:
+            if compiled := self._compiled(fetched := list(fetched), seeds, on_device):
                 return self._fields(compiled.execute(image_format, allocator), compiled.columns | unseen, allocator)
             # A resize pushes the interpreter out of the CPU's cache, and Python that runs between resizes costs
             # several times more. So where fetched samples are at hand anyway, all draws come first.
@@ -168,9 +170,12 @@ class Collator(CloudPickleMixin):
             return False
         return self._compiled(list(self.samples.fetch(rows[:1], [None])), [0]) is not None
 
-    def _compiled(self, samples: list[Sample], seeds: list[int]) -> CompiledBatch | None:
-        """The batch planned for the kernels, or None. A sample's fault is left for the library's route to name."""
+    def _compiled(self, samples: list[Sample], seeds: list[int], on_device: bool = False) -> CompiledBatch | None:
+        """The batch planned whole, or None. A sample's fault is left for the library's route to name."""
         try:
+            if on_device:
+                check_decodable(stage := planner_of(self.stage), samples[0])
+                return DeviceBatch(stage, columns_of(samples), seeds, stacked=not self.schema.detection)
             check_sample(stage := self.stage.compiled(), samples[0])
             return CompiledBatch(stage, columns_of(samples), seeds, stacked=not self.schema.detection)
         except (NoKernel, Mismatch, UnreadableError):

@@ -1,6 +1,5 @@
 """The device stage: moves each batch to the Trainer's device, runs the `batch` steps, and normalizes."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from lightning_lazydata.batching.device_decoding import EncodedImages, Undecoded
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.core.sample import Sample
@@ -51,6 +51,7 @@ class DevicePrefetcher:
         stage: BatchStage | None,
         device: torch.device | None,
         pin: bool,
+        decodes: bool = False,
     ) -> None:
         if stage and output.collate_fn is not None:
             raise _not_stacked()
@@ -63,14 +64,14 @@ class DevicePrefetcher:
             # Only the scaling to 0-1 comes before the stage.
             normalization = Normalization(scale=normalization.scale)
         #: The format that workers make. uint8 images are a quarter of their final size, so they travel unfinished.
-        self.image_format = dataclasses.replace(
-            image_format, normalization=normalization, finish_later=bool(stage or self._device)
+        self.image_format = (Undecoded if decodes else ImageFormat)(
+            normalization, image_format.channels_last, finish_later=bool(stage or self._device or decodes)
         )
 
     def __call__(self, batches: Iterable[Collated]) -> Iterator[Any]:
         """Yields the finished batches, and keeps none that it has yielded."""
         if not (self._device or self._pin):
-            yield from itertools.starmap(self._finish, batches)
+            yield from itertools.starmap(self._finish, itertools.starmap(self._send, batches))
             return
         # One batch ahead and in a thread, so that it is pinned and copied while the step before it runs.
         gpu = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
@@ -88,18 +89,24 @@ class DevicePrefetcher:
         """Starts the batch's copy to the device. The last item is the CUDA event of its arrival, if there is one."""
         if self._pin:
             batch = pin_memory(batch)  # type: ignore[no-untyped-call]
-        if self._device is None:
-            return batch, seeds, None
         if self._copies is None:
-            return apply_to_collection(batch, torch.Tensor, self._moved), seeds, None
+            return self._on_device(batch), seeds, None
         with torch.cuda.stream(self._copies):
-            return apply_to_collection(batch, torch.Tensor, self._moved), seeds, self._copies.record_event()
+            return self._on_device(batch), seeds, self._copies.record_event()
+
+    def _on_device(self, batch: Any) -> Any:
+        if isinstance(self.image_format, Undecoded) and isinstance(batch["image"], EncodedImages):
+            if self._copies is not None:
+                # The decoder writes on a stream of its own, into memory that the last batch's work may still read.
+                self._copies.synchronize()
+            batch["image"] = batch["image"].decode(self._device or torch.device("cpu"))
+        return apply_to_collection(batch, torch.Tensor, self._moved) if self._device else batch
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         # Apple's GPUs have no float64; Lightning casts such fields, or reports them, in its own transfer.
         return tensor if tensor.dtype == torch.float64 else tensor.to(self._device, non_blocking=self._pin)
 
-    def _finish(self, batch: Any, seeds: list[int], arrived: Any = None) -> Any:
+    def _finish(self, batch: Any, seeds: list[int], arrived: Any) -> Any:
         if self._output.collate_fn is not None:
             return batch
         if arrived is not None:

@@ -26,7 +26,7 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, digest
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.shards.format import DIGEST
-from lightning_lazydata.shards.reader import reading
+from lightning_lazydata.shards.reader import read_draft
 from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.storage.base import Record, Storage
 
@@ -207,9 +207,7 @@ class _WorkerCheck:
         at = np.flatnonzero(np.array(result.digests, DIGEST) == first)[0]
         if not (made := self._made(int(task[at]), result.digests[at])):
             return
-        with reading(draft, self._job.storage) as read:
-            is_same = agrees(self._job.preprocessor, *made, read(0), result.cpu)
-        if not is_same:
+        if not agrees(self._job.preprocessor, *made, read_draft(draft, self._job.storage, 0), result.cpu):
             self._refuse(
                 f"data.pipeline.{self._job.preprocessor.stage.name} gives another result for "
                 f"{self._index.keys[task[at]]} in a worker than here. "

@@ -14,7 +14,7 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.shards import format as shards
-from lightning_lazydata.shards.reader import reading
+from lightning_lazydata.shards.reader import read_draft
 from lightning_lazydata.shards.writer import write_draft
 from lightning_lazydata.storage.base import Record, Storage, schema
 from lightning_lazydata.storage.codecs import Jpeg
@@ -77,9 +77,7 @@ def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
     # Subtracting the sizes of two shards cancels a shard's fixed overhead.
     once, twice = (write_draft(folder, storage, [b""] * len(held), held) for held in (records, 2 * records))
     try:
-        with reading(once, storage) as read:
-            faithful = all(same(record, read(row)) for row, record in enumerate(records))
-        if not faithful:
+        if not all(same(record, read_draft(once, storage, row)) for row, record in enumerate(records)):
             raise CacheError(
                 f"data.storage: {name_of(storage)} does not give back the arrays that it was given. Mend its offsets "
                 "or its open(), so that values, shapes and dtypes are kept."

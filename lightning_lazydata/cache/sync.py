@@ -27,8 +27,8 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, digest, same
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.shards.locators import CacheLocator, close_shards
-from lightning_lazydata.shards.reader import ShardReader
+from lightning_lazydata.shards.locators import CacheLocator
+from lightning_lazydata.shards.reader import read_once
 from lightning_lazydata.storage.base import Storage
 
 #: How many cached samples each sync makes again, and how many undecodable ones it tries again.
@@ -186,13 +186,10 @@ class CacheSync:
         for content in filter(None, (store.differs_at for store in reversed(self._stores))):
             telling += np.flatnonzero(self._digests == content)[:1].tolist()
         rows = [row for row in telling if unchecked[row]] + _random_rows(np.flatnonzero(unchecked))
-        reader = ShardReader(CacheLocator(self._store.paths.shards, found.names, self._store.storage))
-        try:
-            for row in dict.fromkeys(rows):
-                if self._invalidate_if_stale(row, reader, found):
-                    return self._spot_check(self._locate(hold=True))
-        finally:
-            close_shards()
+        locator = CacheLocator(self._store.paths.shards, found.names, self._store.storage)
+        for row in dict.fromkeys(rows):
+            if self._invalidate_if_stale(row, locator, found):
+                return self._spot_check(self._locate(hold=True))
         self._trusted.update(found.names)
         return found
 
@@ -210,7 +207,7 @@ class CacheSync:
             latest = dataclasses.replace(latest, generation=max(self._differing) + 1, differs_at=self._digests[row])
         self._store = latest
 
-    def _invalidate_if_stale(self, row: int, reader: ShardReader, found: RecordLocations) -> bool:
+    def _invalidate_if_stale(self, row: int, locator: CacheLocator, found: RecordLocations) -> bool:
         """Compares a cached record with a fresh one. If they differ, invalidates what is to blame and returns True.
 
         To blame are the stamps if the content has changed, the shard if it fails its checksum, and otherwise `fixed`,
@@ -236,7 +233,7 @@ class CacheSync:
                 # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
                 return False
         try:
-            stored = reader.read(int(found.shard[row]), int(found.row[row]))
+            stored = read_once(locator, int(found.shard[row]), int(found.row[row]))
             if same(fresh, stored, TOLERANCE):
                 return False
         except Exception:

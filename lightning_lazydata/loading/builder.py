@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata import config
-from lightning_lazydata.batching import dry_run
+from lightning_lazydata.batching import device_decoding, dry_run
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.cache.samples import ShardSamples
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
@@ -30,8 +32,10 @@ from lightning_lazydata.sampling.choice import PK, Custom, SamplerChoice, contra
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
 from lightning_lazydata.sampling.selection import Selected, positions_of
 from lightning_lazydata.sampling.training import TrainingSamplers
+from lightning_lazydata.shards.staging import StagedReader
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
+from lightning_lazydata.storage.codecs import Jpeg
 
 
 class DataModuleLike(Protocol):
@@ -83,9 +87,19 @@ class LoaderBuilder:
         """Whether a later stage needs a new listing: for new files to predict, or because the cache was deleted."""
         prepared = self.data.prepared()
         deleted = (path := prepared.whole.index.path) is not None and not path.exists()
-        return deleted or (trainer.state.fn == TrainerFn.PREDICTING and "predict" in prepared.splits.rows)
+        predicts = trainer.state.fn == TrainerFn.PREDICTING and "predict" in prepared.splits.rows
+        return deleted or (predicts and self.data.config.rescan)
+
+    def _check_decoding(self) -> None:
+        """Raises now what `decode="device"` would raise after the build."""
+        if type(self.data.config.given_cache.codec) is not Jpeg or self.data.config.grid:
+            raise device_decoding.not_jpeg()
+        for stage in ("eval",) if self.epochs.trainer and not self.epochs.fitting else ("train", "eval"):
+            device_decoding.planner_of(self.data.pipeline.stage(stage))
 
     def _prepare_if_needed(self) -> None:
+        if self.options.decode == "device":
+            self._check_decoding()
         for stream in self.data.streams.values():
             # A dataset may download when it is made, and this is where one rank of a node does that.
             _ = stream.dataset
@@ -139,9 +153,7 @@ class LoaderBuilder:
         if self.data.has_index and trainer:
             self.epochs.agree_on_seed()
             if trainer.world_size > 1:
-                handle = distributed.from_rank_zero(trainer, self.data.handle() if leads else (None, {}, None))
-                if not leads:
-                    self.data.follow(handle, self.prepare)
+                self._share_data(trainer)
                 # Before the ranks met, each may have selected other samples.
                 self.epochs.order = distributed.from_rank_zero(trainer, self.epochs.order)
         if distributed.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
@@ -150,6 +162,17 @@ class LoaderBuilder:
             explain_erasing(self.data.pipeline)
             if self.data.has_index and self.options.shuffle is True:
                 suggest_shards(self.data.prepared().samples)
+
+    def _share_data(self, trainer: Trainer) -> None:
+        """Has every other rank open the index that rank 0 prepared, or that its own node's first rank did."""
+        data, per_node = self.data, getattr(self._module, "prepare_data_per_node", False)
+        prepared_here = trainer.is_global_zero or (not trainer.local_rank and per_node and data.is_prepared)
+        own = data.handle() if prepared_here else None
+        handle, local = distributed.from_rank_zero(trainer, own), distributed.from_node_leader(trainer, own)
+        if handle and not trainer.is_global_zero:
+            # A node with its own cache has other shards if it built with other workers, and so other index files.
+            shared = all((data.config.cache.folder / file).exists() for file in (handle[0], handle[2]) if file)
+            data.follow(local if local and local[1] == handle[1] and not shared else handle, self.prepare)
 
     def _summary(self) -> str:
         workers = self.workers(next(iter(self.data.known_sizes or self.data.streams)))
@@ -190,7 +213,23 @@ class LoaderBuilder:
             rows = rows[positions_of(keys, prepared.samples.index, rows, split)]
         if split != "predict":
             self._check_split(trains=split == live.name == "train" and keys is None)
+        if options.local_cache_dir:
+            self._stage_shards(options.local_cache_dir)
         return SplitDataset(collator, rows, self.image_format(), self.epochs.seed)
+
+    def _stage_shards(self, folder: Path) -> None:
+        """Has the samples read from copies of their shards in this folder, and starts to make those."""
+        prepared = self.data.prepared()
+        stored = [s for s in (prepared.copies, prepared.whole) if isinstance(s, ShardSamples)]
+        if not (stored := [samples for samples in stored if samples.reader.locator.files()]):
+            self.epochs.warn_once(
+                "data.local_cache_dir is not used: it takes the shards of a cache, or of an export in a folder, and "
+                "this data has none. For an export at a URL, put data.cache_dir on the local disk."
+            )
+        for samples in stored:
+            if not isinstance(samples.reader, StagedReader):
+                samples.reader = StagedReader(samples.reader.locator, folder)
+            samples.reader.start()
 
     def _check_split(self, trains: bool) -> None:
         """Warns if the split is not the one that the model was trained with. Training makes it that one."""

@@ -13,6 +13,7 @@ from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.device_decoding import Undecoded
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.errors import warn
 from lightning_lazydata.loading.options import LoaderOptions
@@ -127,9 +128,13 @@ class Loader(DataLoader[Any]):
         batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
         self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
         device = distributed.accelerator(epochs.trainer)
-        pins, device = self.config.options.pins(device), None if distributed.transfer_hook(epochs.trainer) else device
+        pins, decodes = self.config.options.pins(device), self.config.options.decode == "device"
+        if device and (hook := distributed.transfer_hook(epochs.trainer)):
+            if decodes:
+                epochs.warn_once(f"data.decode=device is passed over, since {hook} has to get batches on the CPU.")
+            device, decodes = None, False
         stage = self.config.batch_stage if sampling.trains else None
-        prefetcher = DevicePrefetcher(collator.output, self.dataset.image_format, stage, device, pins)
+        prefetcher = DevicePrefetcher(collator.output, self.dataset.image_format, stage, device, pins, decodes)
         plan = EpochPlan(batch_sampler, prefetcher.image_format)
         recorded = None if isinstance(self.batch_sampler, _BatchSamplerView) else iter(self.batch_sampler or ())
         made = (self._from_workers if self.num_workers else self._from_here)(plan, position)
@@ -157,7 +162,9 @@ class Loader(DataLoader[Any]):
     def _prefetch(self, plan: EpochPlan) -> int:
         """The tasks that each worker gets ahead. Kernels are so quick and steady that a second hides no wait."""
         collator, rows, given = self.dataset.collator, self.dataset.rows, self.prefetch_factor or 1
-        if given != DEFAULTS["prefetch_factor"] or not collator.is_compiled(rows):
+        if given != DEFAULTS["prefetch_factor"] or isinstance(plan.image_format, Undecoded):
+            return given
+        if not collator.is_compiled(rows):
             return given
         size = self.config.sampling.batch_size * dry_run.sample_bytes(collator, rows, plan.image_format)
         return 1 if size >= LARGE_BATCH_BYTES else given

@@ -3,11 +3,13 @@
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_lazydata import config
+from lightning_lazydata.batching.device_decoding import refusal
 from lightning_lazydata.core import system
 from lightning_lazydata.errors import ConfigError, warn
 
@@ -27,6 +29,8 @@ class LoaderOptions(system.CloudPickleMixin):
     samples_per_epoch: int | None
     as_dict: bool
     channels_last: bool
+    decode: str
+    local_cache_dir: Path | None
     collate_fn: Callable[[list[Any]], Any] | None
     pin_memory: bool | None
     persistent_workers: bool
@@ -44,6 +48,10 @@ class LoaderOptions(system.CloudPickleMixin):
         for name in ("collate_fn", "worker_init_fn"):
             setattr(self, name, config.function(getattr(self, name), f"data.{name}"))
         config.one_of(self.shuffle, (True, False, "shards"), "data.shuffle")
+        if config.one_of(self.decode, ("workers", "device"), "data.decode") == "device" and self.collate_fn:
+            raise refusal("cannot give images to a collate_fn, which runs in a worker", "Leave that out")
+        if self.local_cache_dir is not None:
+            self.local_cache_dir = config.absolute(self.local_cache_dir, "data.local_cache_dir")
         config.one_of(self.pin_memory, (None, True, False), "data.pin_memory")
         config.whole_number(self.prefetch_factor, "data.prefetch_factor")
         if self.num_workers != "auto":

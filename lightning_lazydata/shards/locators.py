@@ -11,8 +11,19 @@ from lightning_lazydata.core.arrayfile import map_arrays, map_file
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, ExportError, LazyDataError
 from lightning_lazydata.shards.fetch import ExportFiles
-from lightning_lazydata.shards.format import TABLE, ShardTable, has_offsets, is_whole, placement_in, size_in
-from lightning_lazydata.shards.manifest import ROW, SHARD, ExportManifest
+from lightning_lazydata.shards.format import (
+    TABLE,
+    ShardTable,
+    checksum,
+    has_offsets,
+    is_intact,
+    is_whole,
+    load_table,
+    placement_in,
+    size_in,
+)
+from lightning_lazydata.shards.location import ExportLocation
+from lightning_lazydata.shards.manifest import ROW, SHARD, ExportManifest, checksum_in
 from lightning_lazydata.shards.prefetch import prefetch_shards
 from lightning_lazydata.storage.base import Record, Shard, Storage
 
@@ -72,6 +83,18 @@ class Locator(ABC):
     def damaged(self, shard: int, cause: Exception) -> LazyDataError:
         """The error that names a damaged shard and the remedy."""
 
+    @abstractmethod
+    def files(self) -> list[tuple[Path, Path]]:
+        """Each shard's data and table, which lie in one folder. None of an export at a URL."""
+
+    @abstractmethod
+    def moved_to(self, folder: Path) -> "Locator":
+        """The locator of copies of those files in this folder."""
+
+    @abstractmethod
+    def is_intact(self, shard: int) -> bool:
+        """Whether both of the shard's `files` pass their checksums. This reads all of them."""
+
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         """Given each coming sample's shard, batch by batch, fetches files in time. Take an item before each batch."""
         yield from ()
@@ -130,6 +153,16 @@ class CacheLocator(Locator):
         path = self._path(shard, self._storage.suffix)
         return CacheError(f"The shard {path} was removed or damaged while in use. Run again, and it is rebuilt.")
 
+    def files(self) -> list[tuple[Path, Path]]:
+        return [(self._path(at, self._storage.suffix), self._path(at, TABLE)) for at in range(len(self._names))]
+
+    def moved_to(self, folder: Path) -> Locator:
+        return CacheLocator(folder, self._names, self._storage)
+
+    def is_intact(self, shard: int) -> bool:
+        name, data, table = self._names[shard], self._path(shard, self._storage.suffix), self._path(shard, TABLE)
+        return is_intact(data, name) and load_table(table, name) is not None
+
 
 class ExportLocator(Locator):
     """The shards of an export, read where they lie or copied here on demand.
@@ -167,6 +200,17 @@ class ExportLocator(Locator):
         return ExportError(
             f"{self._files.location.url}: shard {shard} is not as dm.export writes one ({cause}). Export it again."
         )
+
+    def files(self) -> list[tuple[Path, Path]]:
+        folder = self._files.location.folder
+        return [(folder / data, folder / table) for data, table in self._manifest.shards] if folder else []
+
+    def moved_to(self, folder: Path) -> Locator:
+        return ExportLocator(ExportFiles(ExportLocation(str(folder), folder), folder, 0), self._manifest)
+
+    def is_intact(self, shard: int) -> bool:
+        folder, names = self._files.location.folder, self._manifest.shards[shard]
+        return folder is not None and all(checksum(folder / name) == checksum_in(name) for name in names)
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         if self._manifest.shards and not self._files.location.folder:

@@ -1,8 +1,6 @@
 """Reads records from shards, wherever a locator finds them, with a bounded number of them mapped."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 from lightning_lazydata.errors import LazyDataError
@@ -55,15 +53,18 @@ def _row_reader(locator: Locator, shard: int) -> RowReader:
     return lambda row: record_at(placement, locator.data(shard), row)
 
 
-@contextlib.contextmanager
-def reading(draft: Draft, storage: Storage) -> Iterator[RowReader]:
-    """Gives the function that reads a row of a draft. Afterwards the draft is closed, and can be moved or removed."""
-    locator = CacheLocator(draft.data.parent, [draft.name], storage, draft.data.name.removesuffix(storage.suffix))
+def read_once(locator: Locator, shard: int, row: int) -> Record:
+    """A copy of one record. Its shard is then neither open nor mapped, so that Windows too can move or remove it."""
     try:
-        # Copies, from a reader that is not kept: Windows cannot move or remove a file while any view of it lives.
-        yield lambda row: {field: array.copy() for field, array in ShardReader(locator).read(0, row).items()}
+        return {field: array.copy() for field, array in ShardReader(locator).read(shard, row).items()}
     finally:
         close_shards()
+
+
+def read_draft(draft: Draft, storage: Storage, row: int) -> Record:
+    """A copy of one record of a draft."""
+    stem = draft.data.name.removesuffix(storage.suffix)
+    return read_once(CacheLocator(draft.data.parent, [draft.name], storage, stem), 0, row)
 
 
 @runtime_checkable

@@ -28,6 +28,7 @@ def check_arguments(
         "sampler": sampler and "train" in data.streams,
         "balance": options.balance and "train" in data.streams,
         "group_by_length": options.group_by_length and "train" in data.streams,
+        "decode=device": options.decode == "device" and data.streams,
         "patches": patches and data.streams,
         "on_error=skip": skips and not data.has_index,
     }

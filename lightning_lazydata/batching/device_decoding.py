@@ -1,0 +1,149 @@
+"""`decode="device"`: workers send each batch's JPEGs and its plan, and the Trainer's device executes the plan.
+
+The plan is the one that the compiled kernels get, so crops and flips are drawn as by default. Pixels differ a little,
+since the decoder and the rounding are others. Masks and boxes are moved in the worker.
+"""
+
+import itertools
+import weakref
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.compiled import CompiledBatch
+from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.sample import Array, LazyImage, Sample
+from lightning_lazydata.errors import CacheError, ConfigError
+from lightning_lazydata.kernels.warp import Warps
+from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
+from lightning_lazydata.pipeline.batch_plan import CompiledStage
+from lightning_lazydata.pipeline.stage import Stage
+
+_planners: "weakref.WeakKeyDictionary[Stage, CompiledStage]" = weakref.WeakKeyDictionary()
+
+
+class Undecoded(ImageFormat):
+    """The format that asks a worker for `EncodedImages`."""
+
+
+def refusal(reason: str, fix: str) -> ConfigError:
+    return ConfigError(f"data.decode=device {reason}. {fix}, or set data.decode=workers.")
+
+
+def planner_of(stage: Stage) -> CompiledStage:
+    """The stage as a batch plan. Raises, with the step's name, if the device cannot run it."""
+    try:
+        return _planners.get(stage) or _planners.setdefault(stage, CompiledStage(stage.steps))
+    except NoKernel as reason:
+        raise refusal(
+            f"cannot run data.pipeline.{stage.name}.{reason}",
+            "It runs albumentations' crops, flips and constant pads, and one bilinear resize. Move other steps to "
+            "data.pipeline.batch",
+        ) from None
+
+
+def not_jpeg() -> ConfigError:
+    return refusal("needs images that are stored as JPEG", "Set data.codec=jpeg, with a storage and no patches")
+
+
+def check_decodable(stage: CompiledStage, sample: Sample) -> None:
+    """Raises unless the device can decode samples like this one, and all that moves with the image can follow it."""
+    if type(sample.get("image")) is not LazyImage:
+        raise not_jpeg()
+    spatial = spatial_fields() & sample.keys()
+    movable = {"boxes", "keypoints"} if "boxes" in sample and not stage.limits_boxes else set()
+    if "mask" in sample and sample["mask"].dtype == np.uint8 and sample["mask"].ndim == 2 and not stage.mask_fill % 1:
+        movable.add("mask")
+    if stuck := spatial if stage.has_views else spatial - movable:
+        raise refusal(
+            f"cannot move {' and '.join(sorted(stuck))} with these images",
+            "It moves uint8 masks, and boxes with their keypoints, with no views and no limits on boxes. Change those",
+        )
+
+
+class EncodedImages:
+    """A batch's JPEGs end to end, with the warps of each view: what a worker sends in place of the images."""
+
+    def __init__(
+        self, jpegs: list[Array], views: list[Warps], stage: CompiledStage, stacked: bool, allocator: Allocator
+    ) -> None:
+        self._lengths = list(map(len, jpegs))
+        self._data = torch.from_numpy(np.concatenate(jpegs, out=allocator.empty((sum(self._lengths),), np.uint8)))
+        self._tables = [warps.tightened().table() for warps in views]
+        self._fill, self._has_views, self._stacked = stage.fill, stage.has_views, stacked
+
+    def decode(self, device: torch.device) -> Any:
+        """The batch's `image` as uint8 on the device, in the form that a worker would have given it."""
+        from torchvision.io import decode_jpeg
+
+        # Of the accelerators, only CUDA has a decoder.
+        decoder = device if device.type == "cuda" else "cpu"
+        try:
+            images = decode_jpeg(list(self._data.split(self._lengths)), device=decoder)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise CacheError(
+                f"A batch's JPEGs cannot be decoded on {device}: {error}. Run `lazydata cache verify`, or set "
+                "data.decode=workers."
+            ) from error
+        views: list[Any] = [_warped(images, table, self._fill, device) for table in self._tables]
+        if not self._stacked:
+            sizes = (table[..., -1].tolist() for table in self._tables)
+            views = [[i[:, :h, :w] for i, (h, w) in zip(*pair, strict=True)] for pair in zip(views, sizes, strict=True)]
+            return list(map(list, zip(*views, strict=True))) if self._has_views else views[0]
+        return views if self._has_views else views[0]
+
+
+def _warped(images: list[torch.Tensor], table: Array, fill: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Carries out a table of warps on images of channels x height x width. The batch is as large as its largest."""
+    windows, channels = table[..., :2].tolist(), len(images[0])
+    batch = images[0].new_zeros((len(images), channels, *table[..., 1].max(axis=0).tolist()))
+    for out, image, ((top, height), (left, width)) in zip(batch, images, windows, strict=True):
+        out[:, :height, :width] = image[:, top : top + height, left : left + width]
+    batch, numbers, padding = batch.to(device), torch.from_numpy(table).to(device), []
+    for axis, size in enumerate(table[..., -1].max(axis=0).tolist()):
+        # Each has a row for each sample, and is broadcast along the places of the output.
+        _, length, scaled, first, kept, flipped, before, _ = numbers[:, axis, :, None].unbind(1)
+        place = torch.arange(size, device=device) - before
+        centre = first + torch.where(flipped > 0, kept - 1 - place, place) + 0.5
+        source = (centre * (length / scaled) - 0.5).clamp_(min=0).minimum(length - 1)
+        along = (len(images), 1, size, 1) if axis == 0 else (len(images), 1, 1, size)
+        shape = [size if at == axis + 2 else count for at, count in enumerate(batch.shape)]
+        low, high = (batch.gather(axis + 2, tap.long().view(along).expand(shape)) for tap in (source, source.ceil()))
+        batch = low.float().lerp_(high.float(), source.frac().view(along))
+        padding.append(((place < 0) | (place >= kept)).view(along))
+    colour = torch.tensor(fill[:channels], dtype=torch.uint8, device=device).view(-1, 1, 1)
+    return torch.where(padding[0] | padding[1], colour, batch.round_().to(torch.uint8))
+
+
+class DeviceBatch(CompiledBatch):
+    """A planned batch whose images are left for the device."""
+
+    def execute(self, image_format: ImageFormat, allocator: Allocator) -> Sample:
+        jpegs, views = [image.stored for image in self.columns["image"]], [view.warps for view in self._views]
+        fields: Sample = {"image": EncodedImages(jpegs, views, self._stage, self._stacked, allocator)}
+        if "mask" in self.columns:
+            fields["mask"] = self._masks(views[0], allocator)
+        if "boxes" in self.columns and self._views[0].steps:
+            self._move_boxes(self._views[0])
+        return fields
+
+    def _masks(self, warps: Warps, allocator: Allocator) -> Any:
+        field, outs = self._allocated(warps, lambda count, size: allocator.empty((count, *size), np.int64))
+        for mask, out, numbers in zip(self.columns["mask"], outs, np.stack(warps, axis=1).tolist(), strict=True):
+            start, length, scaled, first, kept, flipped, before, _ = numbers
+            mask = mask[_part(start, length)]
+            if scaled != length:
+                mask = cv2.resize(mask, scaled[::-1], interpolation=self._stage.mask_interpolation)
+            out[...] = self._stage.mask_fill
+            out[_part(before, kept)] = np.flip(mask[_part(first, kept)], tuple(itertools.compress((0, 1), flipped)))
+        return field
+
+
+def _part(starts: list[int], lengths: list[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(starts, lengths, strict=True))

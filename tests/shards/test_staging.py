@@ -1,0 +1,125 @@
+"""local_cache_dir: shards are copied in the background, once and checked, and no batch changes."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from support.caches import shard_files
+from support.common import assert_same, epoch, module, ready
+from support.exports import from_export
+
+from lightning_lazydata import LazyDataWarning
+from lightning_lazydata.shards import staging
+
+
+def finish_staging():
+    for thread in threading.enumerate():
+        if thread.name == "lazydata-staging":
+            thread.join()
+
+
+def first_epoch(loader):
+    loader.set_epoch(0)
+    return list(loader)
+
+
+def staged(folder):
+    return sorted(folder.glob("*/*.rows.npy"))
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """The files that staging has copied. It waits until `copies.may_start` is set."""
+
+    class Copies(list):
+        may_start = threading.Event()
+
+    made, copy = Copies(), staging._copy  # noqa: SLF001
+
+    def slow(original, target):
+        assert made.may_start.wait(60)
+        made.append(original)
+        copy(original, target)
+
+    monkeypatch.setattr(staging, "_copy", slow)
+    yield made
+    made.may_start.set()
+    finish_staging()
+
+
+@pytest.mark.parametrize(("storage", "workers"), [("memmap", 0), ("memmap", 1), ("files", 0), ("lmdb", 0)])
+def test_training_starts_at_once_and_moves_to_the_copies(photos, tmp_path, copies, storage, workers):
+    expected, local = epoch(photos, storage=storage), tmp_path / "local"
+    loader = ready(photos, storage=storage, num_workers=workers, local_cache_dir=local).train_dataloader()
+    assert_same(first_epoch(loader), expected)
+    assert not staged(local)
+    copies.may_start.set()
+    finish_staging()
+    # Even what is mapped already now gives other bytes.
+    for file in (file for file in (tmp_path / "cache").glob("*/shards/**/*") if file.is_file()):
+        if not file.name.endswith(".rows.npy"):
+            with open(file, "r+b") as opened:
+                opened.write(bytes(file.stat().st_size))
+    assert_same(first_epoch(loader), expected)
+
+
+def test_an_export_on_a_mounted_disk_is_staged(photos, tmp_path):
+    module(photos).export(tmp_path / "export")
+    expected = list(from_export(tmp_path / "export").train_dataloader())
+    loader = from_export(tmp_path / "export", local_cache_dir=tmp_path / "local").train_dataloader()
+    finish_staging()
+    shutil.rmtree(tmp_path / "export")
+    assert_same(list(loader), expected)
+
+
+def test_ranks_and_later_runs_copy_each_shard_once(photos, tmp_path, copies):
+    for _ in range(3):
+        ready(photos, local_cache_dir=tmp_path / "local").train_dataloader()
+    copies.may_start.set()
+    finish_staging()
+    assert len(copies) == len(set(copies)) == 2 * len(shard_files()) == 2 * len(staged(tmp_path / "local"))
+
+
+def test_a_copy_that_fails_its_checksum_is_never_read(photos, tmp_path, monkeypatch, caplog):
+    expected = epoch(photos)
+    monkeypatch.setattr(shutil, "copyfile", lambda old, new: Path(new).write_bytes(old.read_bytes()[:-1] + b"?"))
+    loader = ready(photos, local_cache_dir=tmp_path / "local").train_dataloader()
+    finish_staging()
+    assert_same(list(loader), expected)
+    assert not staged(tmp_path / "local") and "fails its checksum" in caplog.text
+
+
+def test_staging_stops_within_the_free_space(photos, tmp_path, monkeypatch, caplog):
+    expected, local = epoch(photos), tmp_path / "local"
+    room = staging.RESERVE_BYTES + sum(file.stat().st_size for file in shard_files()) // 2
+    used = lambda: sum(file.stat().st_size for file in local.rglob("*.npy") if ".rows" not in file.name)  # noqa: E731
+    monkeypatch.setattr(staging, "free_disk", lambda folder: room - used())
+    loader = ready(photos, local_cache_dir=local).train_dataloader()
+    finish_staging()
+    assert_same(list(loader), expected)
+    assert 0 < used() <= room - staging.RESERVE_BYTES and "did not fit" in caplog.text
+
+
+def test_copies_that_are_cut_short_are_passed_over_and_made_again(photos, tmp_path):
+    expected, local = epoch(photos), tmp_path / "local"
+    loader = ready(photos, local_cache_dir=local).train_dataloader()
+    finish_staging()
+    (data := next(local.glob(f"*/{shard_files()[0].name}"))).write_bytes(b"")
+    (data.parent / "partial").mkdir()
+    assert_same(list(loader), expected)
+    ready(photos, local_cache_dir=local).train_dataloader()
+    finish_staging()
+    assert data.read_bytes() == shard_files()[0].read_bytes() and not (data.parent / "partial").exists()
+
+
+def test_a_folder_that_cannot_be_made_stops_nothing(photos, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert_same(epoch(photos, local_cache_dir=tmp_path / "file" / "local"), epoch(photos))
+    finish_staging()
+    assert "training goes on without it" in caplog.text
+
+
+def test_data_without_shards_gets_a_warning(photos, tmp_path):
+    with pytest.warns(LazyDataWarning, match="local_cache_dir is not used"):
+        module(photos, storage="none", local_cache_dir=tmp_path).train_dataloader()
