@@ -1,11 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# For `lowest` and `newest`.
+UV ?= $(BIN)/uv
+ENVIRONMENTS ?= build/environments
+EXTRAS := dask kornia lmdb s3 table text tiff
+PARALLEL ?= -n 2 --dist worksteal
+
 KERNELS := $(wildcard lightning_lazydata/kernels/*.c)
 INCLUDE = -I$(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: demo test quick lint sanitize
+.PHONY: demo test quick lint sanitize gpu windows lowest newest
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
@@ -17,6 +23,29 @@ test: .venv/installed
 
 quick: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+# Every test that needs a GPU has `cuda` in its name or its case. PHOTOS may name a folder of JPEGs.
+gpu: .venv/installed
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(BIN)/python -m pytest -q -k cuda --ignore tests/released
+	$(BIN)/python benchmarks/gpu.py $(PHOTOS)
+
+# The quick tests, where no open or mapped file can be deleted or replaced.
+windows: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" --like-windows
+
+# The quick tests on the lowest versions that pyproject.toml allows, and on Python 3.13. Each installs torch anew.
+# The versions are overrides, since the extra `dev` would raise some of them.
+lowest: VERSION := --python 3.11
+lowest: RESOLUTION := lowest-direct
+newest: VERSION := --python 3.13
+newest: RESOLUTION := highest
+lowest newest: .venv/installed
+	$(UV) venv --quiet --clear $(VERSION) $(ENVIRONMENTS)/$@
+	$(UV) pip compile --quiet $(VERSION) --resolution $(RESOLUTION) $(EXTRAS:%=--extra %) pyproject.toml \
+		-o $(ENVIRONMENTS)/$@/versions.txt
+	$(UV) pip install --quiet --python $(ENVIRONMENTS)/$@ --override $(ENVIRONMENTS)/$@/versions.txt --editable ".[dev]"
+	$(ENVIRONMENTS)/$@/bin/python -m pytest -q $(PARALLEL) -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -47,18 +47,18 @@ def _memory(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
-def open_cache(root: Path) -> tuple[float, int]:
-    """Opens the cache. Returns the seconds taken, and the peak rise in resident memory."""
+def open_cache(root: Path, rescan: bool) -> tuple[float, float, int]:
+    """Opens the cache in a new process. Returns the seconds taken, the CPU's, and the peak rise in resident memory."""
     before, started = _memory("VmRSS"), time.perf_counter()
-    dm = LazyDataModule(root, pipeline="plain", cache_dir=root.with_suffix(".cache"))
+    dm = LazyDataModule(root, pipeline="plain", cache_dir=root.with_suffix(".cache"), rescan=rescan)
     dm.prepare_data()
     dm.setup("fit")
-    return time.perf_counter() - started, _memory("VmHWM") - before
+    return time.perf_counter() - started, time.process_time(), _memory("VmHWM") - before
 
 
-def in_new_process(root: Path) -> tuple[float, int]:
+def in_new_process(root: Path, rescan: bool = True) -> tuple[float, float, int]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(open_cache, root).result()
+        return process.submit(open_cache, root, rescan).result()
 
 
 def cpu_seconds(root: Path, cache: Path) -> float:
@@ -107,12 +107,13 @@ def main() -> None:
         if not root.exists():
             make_files(root, count)
         in_new_process(root)
-        if options.turns:
-            times, rises = zip(*(in_new_process(root) for _ in range(options.turns)), strict=True)
+        for rescan in (True, False) if options.turns else ():
+            times, cpu, rises = zip(*(in_new_process(root, rescan) for _ in range(options.turns)), strict=True)
             took, rise = statistics.median(times), statistics.median(rises)
             print(
-                f"{count:>9,} files: {took:.2f} s ({min(times):.2f}-{max(times):.2f}), {took / count * 1e6:.1f} us a "
-                f"file; peak memory +{rise / 1e6:.0f} MB, {rise / count:.0f} B a file"
+                f"{count:>9,} files, rescan={rescan}: {took:.2f} s ({min(times):.2f}-{max(times):.2f}), "
+                f"{statistics.median(cpu):.2f} s of CPU, {took / count * 1e6:.1f} us a file; peak memory "
+                f"+{rise / 1e6:.0f} MB, {rise / count:.0f} B a file"
             )
 
 

@@ -7,6 +7,7 @@ a shard are named `<hash of the table>-<bytes>-<checksum>`. In an export, each f
 """
 
 import functools
+import gc
 import os
 import shutil
 from collections.abc import Sequence
@@ -149,5 +150,10 @@ def is_intact(path: Path, name: str) -> bool:
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
-    else:
+        return
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        # On Windows, a module that was dropped keeps its files mapped until it is collected.
+        gc.collect()
         path.unlink(missing_ok=True)

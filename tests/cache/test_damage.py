@@ -37,7 +37,7 @@ from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.core import system
 from lightning_lazydata.errors import CacheError, UnreadableError
 from lightning_lazydata.shards import format as shards
-from lightning_lazydata.sources import decode
+from lightning_lazydata.sources import decoders
 
 NOBODY = 65534
 
@@ -288,7 +288,7 @@ def test_an_image_that_was_unreadable_is_tried_again(tmp_path, monkeypatch):
     root = draw_photos(tmp_path / "photos", {"cat": 3})
     save_image(root / "cat/large.jpg", noise(0, 100, 100))
     with monkeypatch.context() as patch, pytest.raises(UnreadableError, match=r"large\.jpg"):
-        patch.setattr(decode, "MAX_PIXELS", 5000)
+        patch.setattr(decoders, "MAX_PIXELS", 5000)
         unsplit(root, [A.Resize(8, 8)]).prepare_data()
     assert "cat/large.jpg can now be read; 1 sample" in account(unsplit(root, [A.Resize(8, 8)]))
 

@@ -271,7 +271,7 @@ def test_shards_that_agreed_by_chance_go_when_a_later_one_differs(monkeypatch):
 def test_a_photo_that_only_workers_cannot_decode_is_not_skipped(root, monkeypatch):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
         with monkeypatch.context() as only_there:
-            only_there.setattr("lightning_lazydata.sources.decode.MAX_PIXELS", 1)
+            only_there.setattr("lightning_lazydata.sources.decoders.MAX_PIXELS", 1)
             started_before.submit(int).result()
         with pytest.raises(WorkerError, match="can be decoded here, but not in a worker"):
             unsplit(root, executor=started_before, on_error="skip").prepare_data()
@@ -334,7 +334,7 @@ def test_samples_that_a_step_finds_unreadable_are_not_redone(root):
 
 def test_a_cache_serves_a_process_that_lacks_its_decoder(root, monkeypatch):
     account(unsplit(root))
-    monkeypatch.setattr("lightning_lazydata.sources.decode.MAX_PIXELS", 1)
+    monkeypatch.setattr("lightning_lazydata.sources.decoders.MAX_PIXELS", 1)
     assert account(unsplit(root)) == "reusing 12 samples"
 
 
