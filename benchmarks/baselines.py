@@ -11,7 +11,8 @@ import cv2
 import h5py
 import numpy as np
 import torch
-from recipes import BATCH, Recipe, mask_of
+from PIL import Image
+from recipes import BATCH, FirstViewFirst, Recipe, mask_of
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -103,6 +104,22 @@ class Memmap(_Indexed):
 
     def open(self) -> Any:
         return np.asarray(np.load(self.folder / "images.npy", mmap_mode="c"))
+
+
+class MemmapWithPillow(Memmap):
+    """The same file, augmented through a torchvision Compose on PIL images, or through one for each view."""
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        self.labels, self.folder, steps = np.load(folder / "labels.npy"), folder, self.recipe.steps()
+        self.images, self.has_views = self.open(), isinstance(steps[0], list)
+        self.composes = list(map(transforms.Compose, steps if self.has_views else [steps]))
+        return FirstViewFirst(data_loader(self, workers)) if self.has_views else data_loader(self, workers)
+
+    def augmented(self, row: int) -> tuple[Any, ...]:
+        picture = Image.fromarray(self.images[row])
+        views = [compose(picture) for compose in self.composes]
+        views = [view if isinstance(view, torch.Tensor) else torch.from_numpy(np.array(view)) for view in views]
+        return views if self.has_views else views[0], int(self.labels[row])
 
 
 class MemmapWithMasks(Memmap):

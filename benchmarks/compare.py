@@ -23,7 +23,7 @@ import recipes
 from baselines import Baseline
 from lazydata import LazyData
 from recipes import Recipe
-from third_party import DALI, FFCV, LitData
+from third_party import DALI, FFCV, DALIOnMemmap, LitData
 from torchvision.datasets import ImageFolder
 
 RESIZED, PLAIN, SMALL = Recipe(), Recipe("plain"), Recipe("padded", 32, 32)
@@ -35,6 +35,7 @@ _ON_THE_SAME_FORMAT = {
     "webdataset": baselines.WebDataset,
     "files": baselines.Files,
 }
+_NAMES = {FFCV: "FFCV", DALIOnMemmap: "DALI CPU"}
 TWO_RUNS = "two runs with half the workers each"
 
 
@@ -55,6 +56,13 @@ def _lazydata(*arguments: Any, **options: Any) -> dict[str, Baseline]:
 
 def _ffcv(recipe: Recipe, codec: str = "raw") -> dict[str, Baseline]:
     return {"FFCV": FFCV(recipe, codec), "FFCV, no flip": FFCV(dataclasses.replace(recipe, flip=False), codec)}
+
+
+def _published(name: str, title: str, *others: type[Baseline]) -> dict[str, tuple[str, dict[str, Baseline]]]:
+    recipe = Recipe(name=name)
+    by_hand = baselines.Memmap if name in ("colour", "strong") else baselines.MemmapWithPillow
+    loaders = {**_lazydata(recipe), "hand-written memmap": by_hand(recipe)}
+    return {name: (f"{title}, stored raw", loaders | {_NAMES[other]: other(recipe) for other in others})}
 
 
 #: Each comparison's title and loaders. Ratios are to its first loader.
@@ -96,6 +104,12 @@ COMPARISONS: dict[str, tuple[str, dict[str, Baseline]]] = {
         "32x32 pad, crop and flip",
         {**_lazydata(SMALL), "hand-written memmap": baselines.Memmap(SMALL)},
     ),
+    **_published("torchvision", "torchvision's random resized crop and flip", FFCV, DALIOnMemmap),
+    **_published("randaugment", "torchvision's crop, flip and RandAugment", DALIOnMemmap),
+    **_published("colour", "albumentations' crop, flip, colour jitter, grey and blur", DALIOnMemmap),
+    **_published("timm", "timm's bicubic crop, flip, RandAugment and erasing, as normalized float32"),
+    **_published("strong", "The preset imagenet_strong"),
+    **_published("dino", "DINO's ten views of each photo"),
     "overhead": (
         "Workers and the Trainer",
         {

@@ -14,9 +14,9 @@ import albumentations as A
 import cv2
 import lightning as L
 from baselines import Baseline
-from recipes import BATCH, mask_of
+from recipes import BATCH, FirstViewFirst, mask_of
 
-from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata import LazyDataModule, Pipeline, Views
 
 logging.getLogger("lightning_lazydata").setLevel(logging.WARNING)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -36,12 +36,15 @@ class LazyData(Baseline):
     def module(self, folder: Path, workers: int) -> LazyDataModule:
         # The baselines can store only squares, so we store the same pixels.
         square = A.Resize(self.recipe.stored, self.recipe.stored, interpolation=cv2.INTER_AREA)
+        steps, floats = self.recipe.steps(), self.recipe.name == "timm"
+        steps = [Views(steps)] if isinstance(steps[0], list) else steps
+        # Where training normalizes in a step, evaluation must too.
+        fixed, evaluate = [square] + [_add_mask] * self.recipe.masks, steps * floats
         return LazyDataModule(
             folder.parent / "photos",
             split={"val": 0, "test": 0},
-            pipeline=self.preset
-            or Pipeline(fixed=[square] + [_add_mask] * self.recipe.masks, train=self.recipe.steps(), normalize=None),
-            channels_last=not self.preset,
+            pipeline=self.preset or Pipeline(fixed=fixed, train=steps, eval=evaluate, normalize=None),
+            channels_last=not (self.preset or floats),
             as_dict=self.recipe.masks,
             storage=self.storage,
             codec=self.codec,
@@ -56,6 +59,8 @@ class LazyData(Baseline):
     def loader(self, folder: Path, workers: int) -> Iterable[Any]:
         os.environ["LAZYDATA_KERNELS"] = str(int(self.kernels))
         dm = self.module(folder, workers)
+        if self.recipe.name == "dino":
+            return FirstViewFirst(dm.train_dataloader())
         if self.recipe.masks:
             return _WithMasks(dm.train_dataloader())
         return _EmptySteps(dm).epochs() if self.in_trainer else dm.train_dataloader()

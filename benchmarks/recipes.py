@@ -1,6 +1,6 @@
 """The augmentation that every loader in a comparison must do, and a check that it did."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import albumentations as A
 import cv2
 import numpy as np
+from torchvision.transforms import v2
 
 BATCH, PROBES, PROBE_LABEL = 128, 48, 0
 _PROBE_BLUE = 200
@@ -23,11 +24,74 @@ class Recipe:
     flip: bool = True
     #: Whether each image has a mask, which comes third in a batch, as int64.
     masks: bool = False
+    #: One of `PUBLISHED`, which then takes the place of the crop and the flip.
+    name: str | None = None
 
     def steps(self) -> list[Any]:
+        if self.name:
+            return PUBLISHED[self.name](self.size)
         side = self.size
         crop = A.RandomResizedCrop((side, side)) if self.crop == "resized" else A.RandomCrop(side, side)
         return [A.Pad(4)] * (self.crop == "padded") + [crop] + [A.HorizontalFlip()] * self.flip
+
+
+def _torchvision(side: int) -> list[Any]:
+    return [v2.RandomResizedCrop(side), v2.RandomHorizontalFlip()]
+
+
+def _colour(side: int) -> list[Any]:
+    return [*Recipe(size=side).steps(), A.ColorJitter(p=0.8), A.ToGray(p=0.2), A.GaussianBlur(p=0.5)]
+
+
+def _timm(side: int) -> list[Any]:
+    from timm.data import create_transform
+
+    options = {"interpolation": "bicubic", "auto_augment": "rand-m9-mstd0.5", "re_prob": 0.25, "re_mode": "pixel"}
+    return list(create_transform(side, is_training=True, **options).transforms)
+
+
+def _strong(side: int) -> list[Any]:
+    from lightning_lazydata import Pipeline
+
+    return Pipeline.preset("imagenet_strong", size=side).train
+
+
+def _dino(side: int) -> list[Any]:
+    """A list of steps for each view."""
+
+    def view(size: int, scale: tuple[float, float], blur: float, *last: Any) -> list[Any]:
+        return [
+            v2.RandomResizedCrop(size, scale, interpolation=v2.InterpolationMode.BICUBIC),
+            v2.RandomHorizontalFlip(),
+            v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8),
+            v2.RandomGrayscale(p=0.2),
+            v2.RandomApply([v2.GaussianBlur(9)], p=blur),
+            *last,
+        ]
+
+    large = [view(side, (0.4, 1), 1.0), view(side, (0.4, 1), 0.1, v2.RandomSolarize(128, p=0.2))]
+    return large + [view(96, (0.05, 0.4), 0.5)] * 8
+
+
+#: Recipes that people train with. Each gives its steps for a size of crop. timm's gives normalized floats.
+PUBLISHED = {
+    "torchvision": _torchvision,
+    "randaugment": lambda side: [*_torchvision(side), v2.RandAugment()],
+    "colour": _colour,
+    "timm": _timm,
+    "strong": _strong,
+    "dino": _dino,
+}
+
+
+@dataclass
+class FirstViewFirst:
+    """A loader's batches of several views as (first view, labels, other views...), so that each photo counts once."""
+
+    loader: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((views[0], labels, *views[1:]) for views, labels in self.loader)
 
 
 def mask_of(image: np.ndarray) -> np.ndarray:
@@ -63,6 +127,12 @@ def check(recipe: Recipe, counts: list[int], loader: Iterable[Any]) -> None:
     assert np.bincount(labels).tolist() == counts, "not every sample came once"
     assert np.count_nonzero(np.diff(labels)) > len(labels) / 10, "not shuffled"
     assert {probe.shape for probe in probes} == {(recipe.size, recipe.size, 3)}
+    if recipe.name not in (None, "torchvision"):
+        # These change colours and geometry at once, so a probe no longer tells where it is from.
+        blues = np.array([probe[..., 2].mean() for probe in probes])
+        assert np.count_nonzero(np.abs(blues - _PROBE_BLUE) > 5) > len(blues) / 10, "the colours do not change"
+        assert len({probe.tobytes() for probe in probes}) == len(probes), "the crop does not move"
+        return
     near, far = recipe.size // 4, recipe.size - recipe.size // 4
     corners = np.array([[probe[near, near], probe[far, far]] for probe in probes])
     assert np.abs(corners[:, :, 2] - _PROBE_BLUE).max() < 12, "wrong pixels, channels or labels"

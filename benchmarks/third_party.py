@@ -7,7 +7,7 @@ from typing import Any
 import albumentations as A
 import cv2
 import numpy as np
-from baselines import Baseline, JpegFolder, decode, jpeg
+from baselines import Baseline, JpegFolder, Memmap, decode, jpeg
 from recipes import BATCH
 
 
@@ -92,3 +92,48 @@ class DALI(JpegFolder):
     def __iter__(self) -> Iterator[Any]:
         for left in range(self._pipeline.epoch_size("r"), 0, -BATCH):
             yield [output.as_array()[:left] for output in self._pipeline.run()]
+
+
+class DALIOnMemmap(Memmap):
+    """DALI's CPU pipeline on raw images, with its own versions of a published recipe's steps."""
+
+    needs = "nvidia.dali"
+
+    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
+        from nvidia.dali import fn, pipeline_def, types
+        from nvidia.dali.auto_aug.rand_augment import rand_augment
+
+        self.folder, self.labels = folder, np.load(folder / "labels.npy")
+        images, name, size = self.open(), self.recipe.name, [self.recipe.size] * 2
+
+        def batches() -> Iterator[Any]:
+            order = np.random.default_rng().permutation(len(images))
+            for rows in np.split(order, range(BATCH, len(order), BATCH)):
+                yield [images[row] for row in rows], self.labels[rows, None]
+
+        @pipeline_def(batch_size=BATCH, num_threads=workers, device_id=None, enable_conditionals=True)
+        def steps() -> Any:
+            image, labels = fn.external_source(batches, 2, cycle="quiet", layout=["HWC", ""])
+            image = fn.random_resized_crop(image, size=size, antialias=name != "colour")
+            image = fn.flip(image, horizontal=fn.random.coin_flip())
+            if name == "randaugment":
+                image = rand_augment(image, n=2, m=9, shape=size, interp_type=types.INTERP_NN)
+            if name == "colour":
+                if fn.random.coin_flip(probability=0.8):
+                    factors = {
+                        key: fn.random.uniform(range=[0.8, 1.2]) for key in ("brightness", "contrast", "saturation")
+                    }
+                    image = fn.color_twist(image, hue=fn.random.uniform(range=[-180, 180]), **factors)
+                if fn.random.coin_flip(probability=0.2):
+                    image = fn.saturation(image, saturation=0)
+                if fn.random.coin_flip():
+                    image = fn.gaussian_blur(image, sigma=fn.random.uniform(range=[0.5, 3]))
+            return image, labels
+
+        self._pipeline = steps()
+        self._pipeline.build()
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        for _ in range(0, len(self.labels), BATCH):
+            yield [output.as_array() for output in self._pipeline.run()]
