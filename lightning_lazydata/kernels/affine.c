@@ -46,9 +46,13 @@ INLINE void filtered_row(Filter filter, Rgb image, const double *m, int64_t y, c
             memcpy(out + x * RGB, fill, RGB + 1);
             continue;
         }
-        const double left = floor(x_at - 0.5), top = floor(y_at - 0.5), across = x_at - 0.5 - left, down = y_at - 0.5 - top;
+        const double left = floor(x_at - 0.5), top = floor(y_at - 0.5), across = x_at - 0.5 - left,
+                     down = y_at - 0.5 - top;
 #define ROW(offset) \
-    along_row(filter, image.pixels + clamped((int64_t)top + offset, 0, image.height - 1) * image.row_stride, (int64_t)left, across, image.width - 1)
+    along_row( \
+        filter, image.pixels + clamped((int64_t)top + offset, 0, image.height - 1) * image.row_stride, (int64_t)left, \
+        across, image.width - 1 \
+    )
         const __m256d value = down == 0 ? ROW(0) : interpolated(filter, ROW(-1), ROW(0), ROW(1), ROW(2), down);
         const __m128i whole = _mm256_cvttpd_epi32(value), shorts = _mm_packs_epi32(whole, whole);
         _mm_storeu_si32(out + x * RGB, _mm_packus_epi16(shorts, shorts));

@@ -40,7 +40,8 @@ INLINE void store_pixels(uint8_t *to, Pixels pixels) {
 }
 
 /* Writes `change(pixels, number)` for `count` pixels. The last few go through a copy, which has room for a group. */
-INLINE void change_pixels(const uint8_t *from, uint8_t *to, int64_t count, Pixels change(Pixels, double), double number) {
+INLINE void
+change_pixels(const uint8_t *from, uint8_t *to, int64_t count, Pixels change(Pixels, double), double number) {
     for (; count >= GROUP; count -= GROUP, from += GROUP * RGB, to += GROUP * RGB) {
         store_pixels(to, change(load_pixels(from), number));
     }
@@ -52,7 +53,9 @@ INLINE void change_pixels(const uint8_t *from, uint8_t *to, int64_t count, Pixel
     }
 }
 
-INLINE Ints where(Ints holds, Ints yes, Ints no) { return (Ints)_mm256_blendv_epi8((__m256i)no, (__m256i)yes, (__m256i)holds); }
+INLINE Ints where(Ints holds, Ints yes, Ints no) {
+    return (Ints)_mm256_blendv_epi8((__m256i)no, (__m256i)yes, (__m256i)holds);
+}
 INLINE Ints larger(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE Ints smaller(Ints a, Ints b) { return (Ints)_mm256_min_epi32((__m256i)a, (__m256i)b); }
 INLINE Floats nonzero(Ints divisor) { return to_floats(larger(divisor, (Ints){0} + 1)); }
@@ -77,7 +80,9 @@ AVX2 int64_t sum_grey(const Rgb *image, bool opencv) {
 
 INLINE Pixels pillow_saturated(Pixels p, double factor) {
     const Ints base = grey(p, false);
-    return (Pixels){blended(base, p.red, (float)factor), blended(base, p.green, (float)factor), blended(base, p.blue, (float)factor)};
+    return (Pixels){
+        blended(base, p.red, (float)factor), blended(base, p.green, (float)factor), blended(base, p.blue, (float)factor)
+    };
 }
 
 /* `addWeighted` of the image and its grey. */

@@ -32,7 +32,9 @@ AVX2 void convolve(const Rgb *padded, const Rgb *out, const float *estimates, Ta
                 const Floats estimate = _mm256_loadu_ps(estimates + y * bytes + at);
                 const Floats off = estimate - to_floats(levels[i] = rounded(estimate));
                 if (_mm256_movemask_ps((__m256)((off > 0.5f - doubt) | (off < doubt - 0.5f)))) {
-                    levels[i] = rounded(exact_sums(padded->pixels + y * padded->row_stride + at, padded->row_stride, down, across));
+                    levels[i] = rounded(
+                        exact_sums(padded->pixels + y * padded->row_stride + at, padded->row_stride, down, across)
+                    );
                 }
             }
             store_bytes(out->pixels + y * bytes + start, levels);

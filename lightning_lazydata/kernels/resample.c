@@ -55,7 +55,9 @@ AVX2 static Weights weigh(int64_t from, int64_t to, Filter filter) {
 }
 
 /* `spread` has the weights in the order of their use. It loads and stores past the ends of both rows. */
-INLINE void resample_row(const uint8_t *row, const int32_t *first, const __m256i *spread, int64_t taps, int64_t width, uint8_t *out) {
+INLINE void resample_row(
+    const uint8_t *row, const int32_t *first, const __m256i *spread, int64_t taps, int64_t width, uint8_t *out
+) {
     const __m256i first_pixel = (__m256i)((Ints){0, 1, 2, ZEROED, 0, 1, 2, ZEROED} | UPPER_BYTES_ZEROED);
     const __m128i close_up = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, ZEROED, ZEROED, ZEROED, ZEROED);
     for (int64_t x = 0; x < width; x += GROUP) {
@@ -69,7 +71,8 @@ INLINE void resample_row(const uint8_t *row, const int32_t *first, const __m256i
             }
             sums[i] = sum >> FRACTION_BITS;
         }
-        __m256i bytes = _mm256_shuffle_epi8(packed(sums[0], sums[1], sums[2], sums[3]), _mm256_set_m128i(close_up, close_up));
+        __m256i bytes =
+            _mm256_shuffle_epi8(packed(sums[0], sums[1], sums[2], sums[3]), _mm256_set_m128i(close_up, close_up));
         _mm_storeu_si128((__m128i *)(out + x * RGB), _mm256_castsi256_si128(bytes));
         _mm_storeu_si128((__m128i *)(out + (x + GROUP / 2) * RGB), _mm256_extracti128_si256(bytes, 1));
     }
@@ -85,7 +88,9 @@ AVX2 static bool horizontal_pass(const Rgb *image, const Rgb *out, Filter filter
     const bool done = axis.first && spread && row;
     for (int64_t x = 0; done && x < out->width; x += GROUP) {
         for (int64_t at = x * axis.taps; at < (x + GROUP / 2) * axis.taps; at++) {
-            *next++ = _mm256_set_m128i(_mm_set1_epi32(axis.weights[at + GROUP / 2 * axis.taps]), _mm_set1_epi32(axis.weights[at]));
+            *next++ = _mm256_set_m128i(
+                _mm_set1_epi32(axis.weights[at + GROUP / 2 * axis.taps]), _mm_set1_epi32(axis.weights[at])
+            );
         }
     }
     for (int64_t y = 0; done && y < image->height; y++) {
@@ -106,7 +111,8 @@ AVX2 static bool horizontal_pass(const Rgb *image, const Rgb *out, Filter filter
     return done;
 }
 
-INLINE void mix_rows(const uint8_t *rows, ptrdiff_t stride, const int32_t *weights, int64_t taps, int64_t bytes, uint8_t *out) {
+INLINE void
+mix_rows(const uint8_t *rows, ptrdiff_t stride, const int32_t *weights, int64_t taps, int64_t bytes, uint8_t *out) {
     for (int64_t next = 0; bytes >= VECTOR && next < bytes; next += VECTOR) {
         const int64_t at = least(next, bytes - VECTOR); /* The last vector overlaps the one before. */
         Ints sums[4];

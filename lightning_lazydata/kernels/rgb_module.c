@@ -25,9 +25,10 @@ static bool require(bool holds, PyObject *kind, const char *why) {
 static bool open_rgb(PyObject *array, Py_buffer *buffer, Rgb *image, int flags, bool may_have_gaps) {
     if (PyObject_GetBuffer(array, buffer, flags)) return false;
     const Py_ssize_t *shape = buffer->shape, *strides = buffer->strides;
-    bool fits = buffer->ndim == 3 && !strcmp(buffer->format, "B") && shape[2] == RGB && buffer->len > 0 &&
-                shape[0] <= MOST_SIDE && shape[1] <= MOST_SIDE &&
-                (may_have_gaps ? strides[2] == 1 && (strides[1] == RGB || shape[1] == 1) : PyBuffer_IsContiguous(buffer, 'C'));
+    bool fits =
+        buffer->ndim == 3 && !strcmp(buffer->format, "B") && shape[2] == RGB && buffer->len > 0 &&
+        shape[0] <= MOST_SIDE && shape[1] <= MOST_SIDE &&
+        (may_have_gaps ? strides[2] == 1 && (strides[1] == RGB || shape[1] == 1) : PyBuffer_IsContiguous(buffer, 'C'));
     if (fits) *image = (Rgb){buffer->buf, shape[0], shape[1], may_have_gaps ? strides[0] : shape[1] * RGB};
     return require(fits, PyExc_NotImplementedError, "an image is not dense rows of uint8 RGB pixels, or is too large");
 }
@@ -36,8 +37,10 @@ static bool open_rgb(PyObject *array, Py_buffer *buffer, Rgb *image, int flags, 
 static bool open_pair(Pair *pair, PyObject *image, PyObject *out, bool resizing) {
     return open_rgb(image, pair->buffers, &pair->image, PyBUF_RECORDS_RO, resizing) &&
            open_rgb(out, pair->buffers + 1, &pair->out, PyBUF_RECORDS, false) &&
-           require(resizing || (pair->image.height == pair->out.height && pair->image.width == pair->out.width),
-                   PyExc_ValueError, "the output has another size than the image");
+           require(
+               resizing || (pair->image.height == pair->out.height && pair->image.width == pair->out.width),
+               PyExc_ValueError, "the output has another size than the image"
+           );
 }
 
 static PyObject *close_pair(Pair *pair, bool done) {
@@ -56,7 +59,10 @@ static bool is_filter(int filter, bool nearest_too) {
     return require(known, PyExc_NotImplementedError, "this filter has no kernel");
 }
 
-#define WITHOUT_GIL(statement) Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS
+#define WITHOUT_GIL(statement) \
+    Py_BEGIN_ALLOW_THREADS \
+    statement; \
+    Py_END_ALLOW_THREADS
 
 static PyObject *py_resample(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
@@ -95,7 +101,8 @@ static PyObject *py_sharpen(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static bool holds_floats(const Py_buffer *buffer, int64_t count) {
-    bool holds = count > 0 && buffer->len == count * (int64_t)sizeof(float) && (uintptr_t)buffer->buf % sizeof(float) == 0;
+    bool holds =
+        count > 0 && buffer->len == count * (int64_t)sizeof(float) && (uintptr_t)buffer->buf % sizeof(float) == 0;
     return require(holds, PyExc_ValueError, "the floats do not fit the images");
 }
 
@@ -107,8 +114,8 @@ static PyObject *py_convolve(PyObject *Py_UNUSED(module), PyObject *arguments) {
     bool done = open_pair(&pair, padded, out, true);
     const Taps rows = {down.buf, pair.image.height - pair.out.height + 1};
     const Taps columns = {across.buf, pair.image.width - pair.out.width + 1};
-    done = done && holds_floats(&estimates, pair.out.height * pair.out.width * RGB) && holds_floats(&down, rows.count) &&
-           holds_floats(&across, columns.count) &&
+    done = done && holds_floats(&estimates, pair.out.height * pair.out.width * RGB) &&
+           holds_floats(&down, rows.count) && holds_floats(&across, columns.count) &&
            require(pair.out.width * RGB >= VECTOR, PyExc_NotImplementedError, "the image is too narrow");
     if (done) WITHOUT_GIL(convolve(&pair.image, &pair.out, estimates.buf, rows, columns))
     PyBuffer_Release(&estimates), PyBuffer_Release(&down), PyBuffer_Release(&across);
@@ -120,7 +127,8 @@ static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Pair pair = {0};
     const char *tables;
     Py_ssize_t size;
-    bool done = PyArg_ParseTuple(arguments, "OOy#", &image, &out, &tables, &size) && open_pair(&pair, image, out, false) &&
+    bool done = PyArg_ParseTuple(arguments, "OOy#", &image, &out, &tables, &size) &&
+                open_pair(&pair, image, out, false) &&
                 require(size == LEVELS || size == RGB * LEVELS, PyExc_ValueError, "there are not 1 or 3 tables");
     if (done) WITHOUT_GIL(look_up(&pair.image, &pair.out, (const uint8_t *)tables, size == LEVELS))
     return close_pair(&pair, done);
@@ -142,7 +150,8 @@ static PyObject *py_shift_hue(PyObject *Py_UNUSED(module), PyObject *arguments) 
     Pair pair = {0};
     uint8_t shift;
     int opencv;
-    bool done = PyArg_ParseTuple(arguments, "OObp", &image, &out, &shift, &opencv) && open_pair(&pair, image, out, false);
+    bool done =
+        PyArg_ParseTuple(arguments, "OObp", &image, &out, &shift, &opencv) && open_pair(&pair, image, out, false);
     if (done) WITHOUT_GIL(shift_hue(&pair.image, &pair.out, shift, opencv))
     return close_pair(&pair, done);
 }
@@ -153,7 +162,8 @@ static PyObject *py_sum_grey(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Rgb image;
     int opencv;
     long long sum = 0;
-    bool done = PyArg_ParseTuple(arguments, "Op", &array, &opencv) && open_rgb(array, &buffer, &image, PyBUF_RECORDS_RO, false);
+    bool done =
+        PyArg_ParseTuple(arguments, "Op", &array, &opencv) && open_rgb(array, &buffer, &image, PyBUF_RECORDS_RO, false);
     if (done) WITHOUT_GIL(sum = sum_grey(&image, opencv))
     PyBuffer_Release(&buffer);
     return done ? PyLong_FromLongLong(sum) : NULL;
@@ -170,14 +180,9 @@ static PyObject *py_count_levels(PyObject *Py_UNUSED(module), PyObject *array) {
 }
 
 PyMethodDef RGB_FUNCTIONS[] = {
-    {"resample", py_resample, METH_VARARGS, NULL},
-    {"affine", py_affine, METH_VARARGS, NULL},
-    {"sharpen", py_sharpen, METH_VARARGS, NULL},
-    {"convolve", py_convolve, METH_VARARGS, NULL},
-    {"look_up", py_look_up, METH_VARARGS, NULL},
-    {"saturate", py_saturate, METH_VARARGS, NULL},
-    {"shift_hue", py_shift_hue, METH_VARARGS, NULL},
-    {"sum_grey", py_sum_grey, METH_VARARGS, NULL},
-    {"count_levels", py_count_levels, METH_O, NULL},
-    {NULL, NULL, 0, NULL},
+    {"resample", py_resample, METH_VARARGS, NULL},   {"affine", py_affine, METH_VARARGS, NULL},
+    {"sharpen", py_sharpen, METH_VARARGS, NULL},     {"convolve", py_convolve, METH_VARARGS, NULL},
+    {"look_up", py_look_up, METH_VARARGS, NULL},     {"saturate", py_saturate, METH_VARARGS, NULL},
+    {"shift_hue", py_shift_hue, METH_VARARGS, NULL}, {"sum_grey", py_sum_grey, METH_VARARGS, NULL},
+    {"count_levels", py_count_levels, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };

@@ -22,7 +22,8 @@ AVX2 bool sharpen(const Rgb *image, const Rgb *out, float factor) {
                 const uint8_t *centre = copy + y * row_bytes + RGB + at + i * FLOATS;
                 Ints sum = widened(centre) * (CENTRE_WEIGHT - 1);
                 for (int down = -1; down <= 1; down++) {
-                    for (int across = -1; across <= 1; across++) sum += widened(centre + down * row_bytes + across * RGB);
+                    for (int across = -1; across <= 1; across++)
+                        sum += widened(centre + down * row_bytes + across * RGB);
                 }
                 results[i] = blended(rounded(to_floats(sum) * (1.0f / TOTAL_WEIGHT)), widened(centre), factor);
             }

@@ -26,11 +26,13 @@ AVX2 void look_up(const Rgb *image, const Rgb *out, const uint8_t *tables, bool 
     if (one_for_all) {
         uint8_t steps[LEVELS];
         for (int i = 0; i < LEVELS; i++) steps[i] = i % HALF < LANE ? tables[i] : tables[i] ^ tables[i - LANE];
-        for (; at + VECTOR <= bytes; at += VECTOR) store_vector(to + at, look_up_vector(load_vector(from + at), steps), false);
+        for (; at + VECTOR <= bytes; at += VECTOR)
+            store_vector(to + at, look_up_vector(load_vector(from + at), steps), false);
         for (; at < bytes; at++) to[at] = tables[from[at]];
     }
     for (; at < bytes; at += RGB) {
-        for (int channel = 0; channel < RGB; channel++) to[at + channel] = tables[channel * LEVELS + from[at + channel]];
+        for (int channel = 0; channel < RGB; channel++)
+            to[at + channel] = tables[channel * LEVELS + from[at + channel]];
     }
 }
 

@@ -191,3 +191,10 @@ def test_a_hugging_face_processor_is_a_step(photos, stage):
     plain = ready(photos, pipeline=Pipeline(normalize=None), split={"val": 0, "test": 0}, batch_size=1)
     pictures = [v2.functional.to_pil_image(images[0]) for images, _ in plain.dataloader("train", "eval")]
     assert torch.equal(made, processor(pictures, return_tensors="pt")["pixel_values"])
+
+
+def test_floats_that_a_direct_normalize_leaves_in_fixed_are_cached_as_they_are(photos):
+    steps = [v2.Resize((9, 12)), v2.ToTensor(), v2.Normalize([0.5], [0.25]), v2.RandomHorizontalFlip(p=1)]
+    assert_same(
+        epoch(photos, pipeline=Pipeline(fixed=steps)), epoch(photos, pipeline=Pipeline(train=steps, eval=steps))
+    )

@@ -94,6 +94,29 @@ def test_the_recipes_for_sampling_train(names, block, steps):
     assert all(weights.isfinite().all() for weights in names["trainer"].model.parameters())
 
 
+@pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
+@pytest.mark.parametrize(
+    ("mark", "sides", "called"),
+    [
+        ("create_transform", [224], " but for RandomErasing"),
+        ("TrivialAugmentWide", [176], " but for RandomErasing"),
+        ("RandomSolarize", [224] * 2 + [96] * 8, ""),
+        ("ViTImageProcessor", [224], " but for ViTImageProcessor"),
+    ],
+    ids=["timm", "torchvision", "dino", "processor"],
+)
+def test_the_recipes_for_augmentation_are_compiled(names, mark, sides, called, caplog):
+    if "Processor" in mark:
+        pytest.importorskip("transformers")
+    exec(next(block for block in code_blocks("docs/recipes.md", "python") if mark in block), names)
+    names["dm"].setup()
+    images = next(iter(names["dm"].train_dataloader()))[0]
+    views = images if isinstance(images, list) else [images]
+    assert [view.shape[1:] for view in views] == [(3, side, side) for side in sides]
+    assert all(-6 < view.min() < 0 < view.max() < 6 for view in views)
+    assert f"train is compiled step by step{called}; eval is compiled step by step" in caplog.text
+
+
 def test_the_sampling_page_runs(names, tmp_path):
     samplers, selections, several = code_blocks("docs/sampling.md", "python")
     modules = [eval(line, {"LazyDataModule": LazyDataModule}) for line in samplers.splitlines()]
