@@ -77,7 +77,7 @@ class DevicePrefetcher:
         gpu = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
         sender = ThreadPoolExecutor(1, "lazydata-send", _start_sender, (gpu,))
         try:
-            sent = itertools.starmap(functools.partial(sender.submit, self._send), batches)
+            sent = map(lambda made: sender.submit(self._send, *made), batches)  # noqa: C417
             waiting = list(itertools.islice(sent, 1))
             while waiting:
                 waiting.extend(itertools.islice(sent, 1))

@@ -83,7 +83,7 @@ class EncodedImages:
         # Of the accelerators, only CUDA has a decoder.
         decoder = device if device.type == "cuda" else "cpu"
         try:
-            images = decode_jpeg(list(self._data.split(self._lengths)), device=decoder)
+            images = decode_jpeg(list(torch.split(self._data, self._lengths)), device=decoder)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

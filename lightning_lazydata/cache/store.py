@@ -128,7 +128,7 @@ class Store:
 
     def locate(self, digests: Array) -> RecordLocations:
         """Looks the digests up in the shards' tables, and in the lists of undecodable samples."""
-        key = _leading_number
+        key: Callable[[Array], Any] = _leading_number
         keys, first, back = np.unique(key(digests), return_index=True, return_inverse=True)
         if ((wanted := digests[first])[back] != digests).any():
             # Two digests start alike, so they are sorted whole, which is several times slower.

@@ -11,7 +11,7 @@ import shutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ _MEMORY_LIMITS = {"": ("memory.max",), "memory": ("memory.limit_in_bytes",)}
 _MOST_ON_WINDOWS = 61
 
 
-def _cgroup_limits(limits: dict[str, tuple[str, ...]]) -> Iterator[list[int]]:
+def _cgroup_limits(limits: Mapping[str, tuple[str, ...]]) -> Iterator[list[int]]:
     """The numbers of each limit that is set on this process's cgroup or on one above it, such as its job's."""
     own = {}
     with contextlib.suppress(OSError, ValueError):
