@@ -1,6 +1,7 @@
 """Lightning's hooks. This wires the rest together, and holds no logic of its own."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, cast
@@ -45,6 +46,13 @@ _Spec: TypeAlias = dict[str, Any] | Any
 # These names are for editors to complete. The registries decide.
 _StorageName: TypeAlias = Literal["memmap", "hdf5", "lmdb", "pt", "webdataset", "files", "none"]
 _CodecName: TypeAlias = Literal["raw", "png", "jpeg", "float16"]
+
+
+class _Replaceable(functools.cached_property[tuple[float, ...] | None]):
+    """A property that gives way to an attribute, since subclasses often keep a `mean` and `std` of their own."""
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        return self if module is None else self.func(module)
 
 
 class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
@@ -267,12 +275,12 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         """The keys that `on_error="skip"` left out, each with its reason."""
         return self.loader_builder.data.skipped
 
-    @property
+    @_Replaceable
     def mean(self) -> tuple[float, ...] | None:
         """What `normalize` subtracts, for each channel or for all. None if it is off."""
         return serving.statistics(self.loader_builder)[0]
 
-    @property
+    @_Replaceable
     def std(self) -> tuple[float, ...] | None:
         """What `normalize` then divides by."""
         return serving.statistics(self.loader_builder)[1]

@@ -78,7 +78,8 @@ class PreparedData:
 
     @functools.cached_property
     def split_fingerprints(self) -> dict[str, str]:
-        return changes.fingerprints(self.whole.index, self.assigned)
+        drawn_as = self.assigned.drawn_as if isinstance(self.assigned, changes.KeptSplits) else {}
+        return {**changes.fingerprints(self.whole.index, self.assigned), **drawn_as}
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,10 @@ class DataConfig:
     def preprocessor(self) -> Preprocessor:
         return Preprocessor(self.source, self.pipeline.stage("fixed"), self.cache.codec)
 
-    def scan(self, trained_on: Sequence[str] = (), known: Array | None = None) -> tuple[Samples, Splits]:
+    def scan(self, trained_on: Sequence[str] = (), earlier: PreparedData | None = None) -> tuple[Samples, Splits]:
         """Lists the source anew, and builds nothing. Its classes must be `trained_on`, if those are given.
 
-        `known` has the hashes of an earlier listing's keys. Samples that have come since are then left out, unless
-        they are for `predict`, so that they move no other sample to another split.
+        With `earlier`, its split is kept, and only the sets that the source defines take up new samples.
         """
         with starting_from(self.folders):
             index = self.source.scan()
@@ -128,13 +128,7 @@ class DataConfig:
         # The padding token goes into the index, so that it goes wherever the tokens go.
         if (pad_id := pad_id_of(self.pipeline.steps["fixed"])) not in (0, index.meta.pad_id):
             index = index.with_meta(pad_id=pad_id)
-        splits = self.assign(index)
-        if known is not None and not (index.is_lazy or index.meta.unreadable):
-            kept = np.isin(index.hashes, known)
-            kept[splits.rows.get("predict", [])] = True
-            # If a sample has gone too, the split cannot be kept.
-            if not kept.all() and np.isin(known, index.hashes).all():
-                splits = self.assign(index := index.take(np.flatnonzero(kept)))
+        index, splits = self._divided(index, earlier)
         warn_of_shared_files(self.source, index, splits.rows)
         return LiveSamples(index, self.preprocessor()), splits
 
@@ -142,6 +136,12 @@ class DataConfig:
         derived = CachePaths(self.cache.folder).derived
         with starting_from(self.folders):
             return assign(index, self.split, self.source.anchor, derived, self.source.place())
+
+    def _divided(self, index: Index, earlier: PreparedData | None) -> tuple[Index, Splits]:
+        if earlier is None:
+            return index, self.assign(index)
+        old = earlier.whole.index, earlier.assigned, earlier.split_fingerprints
+        return changes.carried_over(index, self.assign(index), *old)
 
     def _check_cacheable(self, count: int) -> None:
         if count * _BUILD_BYTES > usable_memory():
@@ -151,24 +151,18 @@ class DataConfig:
                 "data/storage=none."
             )
 
-    def _check_padding(self) -> None:
-        sources = [part for part, _ in self.source.parts] if isinstance(self.source, Joined) else [self.source]
-        check_mask_padding(self.pipeline.steps, ignore_index_of(sources))
-
     def reopen(self, trained_on: Sequence[str]) -> PreparedData | None:
         """With `rescan=False`, the data as it was last prepared, if the cache still has all of that."""
         if self.rescan or (index := LastIndex(self.cache, self.preprocessor()).load()) is None:
             return None
-        self._check_padding()
         _check_classes(index.classes, trained_on)
         return self.open(index)
 
     def prepare(
-        self, trained_on: Sequence[str] = (), check: Check | None = None, known: Array | None = None
+        self, trained_on: Sequence[str] = (), check: Check | None = None, earlier: PreparedData | None = None
     ) -> PreparedData:
         """Lists the source anew, as `scan` does, and brings the cache up to date."""
-        self._check_padding()
-        listing, splits = self.scan(trained_on, known)
+        listing, splits = self.scan(trained_on, earlier)
         if listing.unreadable and not self.cache.skip_unreadable:
             raise UnreadableError(
                 f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
@@ -178,15 +172,16 @@ class DataConfig:
             if check and sync.tried is not None:
                 check(listing.index, splits, sync.tried, ("eval",) if self.pipeline.copies else ("train", "eval"))
             samples = sync.finish()
-        if known is None:
+        if earlier is None:
             last.save(samples.index)
         if samples.unreadable:
             warn(f"Leaving out what cannot be read. {list_unreadable(samples, self.source)}")
         return self._prepared(samples, splits)
 
-    def open(self, index: Index) -> PreparedData:
+    def open(self, index: Index, earlier: PreparedData | None = None) -> PreparedData:
         """Opens the data from an index that another process has prepared, without looking at the source."""
-        return self._prepared(self.cache.open(self.source, self.pipeline.stage("fixed"), index), self.assign(index))
+        index, splits = self._divided(index, earlier)
+        return self._prepared(self.cache.open(self.source, self.pipeline.stage("fixed"), index), splits)
 
     def _prepared(self, whole: Samples, assigned: Splits) -> PreparedData:
         cached_with = _fixed_fingerprint(self.pipeline) if self.cache.storage else None
@@ -202,7 +197,7 @@ class DataState(CloudPickleMixin):
 
     def __init__(self, pipeline: Pipeline, config: DataConfig | None, streams: Mapping[str, Stream]) -> None:
         self.pipeline, self._config, self.streams = pipeline, config, dict(streams)
-        self._check_offline(pipeline)
+        self._check(pipeline)
         self.folders = start_folders()
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: PreparedData | None = None
@@ -210,7 +205,7 @@ class DataState(CloudPickleMixin):
         self._outdated: PreparedData | None = None
         self._trained_on: list[str] = []
         self._reopened = False
-        #: The fingerprints of the split that a model was last trained with, here or in a restored checkpoint.
+        #: A record of the split that a model was last trained with, here or in a restored checkpoint.
         self.trained_split: dict[str, str] | None = None
         named = {tuple(stream.classes) for stream in streams.values() if stream.classes}
         if len(named) > 1:
@@ -240,7 +235,9 @@ class DataState(CloudPickleMixin):
         if split in self.streams:
             raise _not_listable(self.streams[split])
 
-    def _check_offline(self, pipeline: Pipeline) -> None:
+    def _check(self, pipeline: Pipeline) -> None:
+        sources = [part for part, _ in self.source.parts] if isinstance(self.source, Joined) else [self.source]
+        check_mask_padding({**pipeline.steps, "batch": pipeline.batch_steps}, ignore_index_of(sources))
         if pipeline.copies and "train" in self.streams:
             raise ConfigError(
                 "data.pipeline.offline needs a list of the samples, which a stream does not have. Move its steps to "
@@ -249,7 +246,7 @@ class DataState(CloudPickleMixin):
 
     def set_pipeline(self, pipeline: Pipeline) -> None:
         """What has been prepared is kept, unless `fixed` changes. Offline copies are looked up again."""
-        self._check_offline(pipeline)
+        self._check(pipeline)
         self._prepared = self._prepared and dataclasses.replace(self._prepared, copies=None)
         cached_with = self._prepared and self._prepared.cached_with
         if _fixed_fingerprint(pipeline) != (cached_with or _fixed_fingerprint(self.pipeline)):
@@ -258,17 +255,20 @@ class DataState(CloudPickleMixin):
         self._config = self._config and dataclasses.replace(self._config, pipeline=pipeline)
 
     def expire(self, keep_split: bool) -> None:
-        """Has the source listed again on next use. With `keep_split`, new samples are taken up only for `predict`."""
+        """Has the source listed again on next use. With `keep_split`, only its own sets take up new samples."""
         self._outdated = (self._prepared or self._outdated) if keep_split else None
         self._listing = self._prepared = None
 
-    def _known_keys(self) -> Array | None:
-        if self._outdated is None or (index := self._outdated.whole.index).is_lazy:
-            return None
-        return np.delete(index.hashes, self._outdated.assigned.rows.get("predict", []))
+    def for_export(self) -> "DataState":
+        """The data as it is listed now, without patches. The split that a model was trained with is kept."""
+        state = DataState(self.pipeline, dataclasses.replace(self.config, grid=None), {})
+        state.trained_split, state._outdated = self.trained_split, self._prepared or self._outdated
+        state.expire(keep_split=self.trained_split is not None)
+        state.check_split(trains=False)
+        return state
 
     def scan(self) -> tuple[Samples, Splits]:
-        return self.config.scan(self._trained_on, self._known_keys())
+        return self.config.scan(self._trained_on, self._outdated)
 
     def listed(self) -> tuple[Samples, Splits]:
         """The samples and splits, without a build unless they depend on one."""
@@ -286,7 +286,7 @@ class DataState(CloudPickleMixin):
 
     def prepare(self, check: Check | None = None) -> PreparedData:
         self._listing = self._prepared = None
-        prepared = self._reopen() or self.config.prepare(self._trained_on, check, self._known_keys())
+        prepared = self._reopen() or self.config.prepare(self._trained_on, check, self._outdated)
         self._prepared, self._outdated = prepared, None
         return prepared
 
@@ -323,11 +323,20 @@ class DataState(CloudPickleMixin):
             return samples
         return (self._prepared and self._prepared.copies) or offline.unbuilt(samples, splits[split])
 
-    def changed_sets(self) -> list[str]:
-        """The val and test sets that may now hold samples that the model was trained on."""
-        if not self.trained_split:
-            return []
-        return changes.changed_sets(self.prepared().assigned, self.prepared().split_fingerprints, self.trained_split)
+    def check_split(self, trains: bool, warns: Callable[[str], None] = warn) -> None:
+        """Warns if the split is not the one that the model was trained with. Training makes it that one."""
+        if not (trains or self.trained_split):
+            return
+        prepared = self.prepared()
+        now = prepared.whole.index, prepared.assigned, prepared.split_fingerprints, self.config.split
+        if self.trained_split and (changed := changes.changed_sets(*now, self.trained_split)):
+            warns(
+                f"The split has changed since the model was trained, so {' and '.join(changed)} may hold samples that "
+                "it was trained on. Restore the files and data.split. To keep a split as files come and go, use "
+                "dm.save_split."
+            )
+        if trains:
+            self.trained_split = changes.record(*now)
 
     def handle(self) -> Handle:
         prepared = self.prepared()
@@ -350,7 +359,11 @@ class DataState(CloudPickleMixin):
         if (index := self._load_index(handle[0])) is None:
             prepare()
         else:
+            earlier = self._prepared or self._outdated
             self._listing, self._outdated, self._prepared = None, None, self.config.open(index)
+            if earlier and self.handle()[1] != handle[1]:
+                # Rank 0 has kept its split.
+                self._prepared = self.config.open(index, earlier)
         if self.handle()[1] != handle[1]:
             raise ConfigError(
                 f"This rank finds other samples or splits in {self.source.place()} than rank 0 does. Give every node "
@@ -361,11 +374,11 @@ class DataState(CloudPickleMixin):
 
     def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Writes the split lists. Unreadable samples keep their places, and with patches the lists name images."""
-        index = (self._prepared.whole if self._prepared else self.scan()[0]).index
-        splits, derived = self.config.assign(index), DerivedFiles(CachePaths(self.config.cache.folder).derived)
+        samples, splits = (self._prepared.whole, self._prepared.assigned) if self._prepared else self.scan()
+        derived = DerivedFiles(CachePaths(self.config.cache.folder).derived)
         # Otherwise a rank could remove, as old, the lists that another has just written.
         with derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
-            return splits.save(index, folder, overwrite)
+            return splits.save(samples.index, folder, overwrite)
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -5,7 +5,6 @@ The cache's own shards cannot simply be copied: they also hold deleted samples, 
 """
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import re
@@ -26,7 +25,6 @@ from lightning_lazydata.export.read import cached_steps, untrusted_part
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.prepared import DataState
 from lightning_lazydata.shards.format import checksum, size_in
 from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, is_manifest
@@ -58,8 +56,7 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
     if isinstance(data.source, Exported) and data.source.place() == location.url:
         raise ExportError(f"{location.url} is the source itself. Export to another place.")
     present = _check_destination(location, overwrite)
-    # The source is scanned again, and without patches: whoever trains cuts their own.
-    state = DataState(data.pipeline, dataclasses.replace(data, grid=None), {})
+    state = builder.data.for_export()
     samples, splits, copies = state.prepared().samples, state.prepared().splits, state.copies()
     earlier = data.source.manifest if isinstance(data.source, Exported) else None
     pipeline = _live_config(data.pipeline, preset)

@@ -65,6 +65,8 @@ class LoaderBuilder:
         self.epochs = EpochTracker(module, seed)
         self.fitted = FittedState(data, self.epochs)
         self._announced = ""
+        #: The stages that have yet to run after the last fit, and need no listing of their own.
+        self._after_fit: set[TrainerFn | None] = set()
 
     def batch_size(self, stage: str) -> int:
         return self._module.batch_size if stage == "train" else self._module.eval_batch_size or self._module.batch_size
@@ -84,7 +86,9 @@ class LoaderBuilder:
             data.copies(self._check_before_build)
 
     def _lists_again(self, trainer: Trainer) -> bool:
-        """Whether a later stage needs a new listing: for new files to predict, or because the cache was deleted."""
+        """Whether a later stage needs a new listing. Right after a fit, only files to predict or a lost cache do."""
+        if trainer.state.fn not in self._after_fit and self.data.config.rescan:
+            return True
         prepared = self.data.prepared()
         deleted = (path := prepared.whole.index.path) is not None and not path.exists()
         predicts = trainer.state.fn == TrainerFn.PREDICTING and "predict" in prepared.splits.rows
@@ -156,6 +160,8 @@ class LoaderBuilder:
                 self._share_data(trainer)
                 # Before the ranks met, each may have selected other samples.
                 self.epochs.order = distributed.from_rank_zero(trainer, self.epochs.order)
+        if trainer:
+            self._after_fit = set(TrainerFn) if self.epochs.fitting else self._after_fit - {trainer.state.fn}
         if distributed.rank_and_world(trainer)[0] == 0 and (summary := self._summary()) != self._announced:
             self._announced = summary
             log.info("%s", summary)
@@ -209,10 +215,13 @@ class LoaderBuilder:
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
         samples = self.data.samples_for(split, live.name, self._check_before_build)
         collator = Collator.of(samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        if options.balance:
+            output = dataclasses.replace(collator.output, internal=collator.output.internal | {options.balance})
+            collator = dataclasses.replace(collator, output=output)
         if keys is not None:
             rows = rows[positions_of(keys, prepared.samples.index, rows, split)]
         if split != "predict":
-            self._check_split(trains=split == live.name == "train" and keys is None)
+            self.data.check_split(split == live.name == "train" and keys is None, self.epochs.warn_once)
         if options.local_cache_dir:
             self._stage_shards(options.local_cache_dir)
         return SplitDataset(collator, rows, self.image_format(), self.epochs.seed)
@@ -230,17 +239,6 @@ class LoaderBuilder:
             if not isinstance(samples.reader, StagedReader):
                 samples.reader = StagedReader(samples.reader.locator, folder)
             samples.reader.start()
-
-    def _check_split(self, trains: bool) -> None:
-        """Warns if the split is not the one that the model was trained with. Training makes it that one."""
-        if changed := self.data.changed_sets():
-            self.epochs.warn_once(
-                f"The split has changed since the model was trained, so {' and '.join(changed)} may hold samples that "
-                "it was trained on. Restore the files and data.split. To keep a split as files come and go, use "
-                "dm.save_split."
-            )
-        if trains:
-            self.data.trained_split = self.data.prepared().split_fingerprints
 
     def workers(self, split: str, stage: str | None = None) -> int:
         """The number of worker processes that a loader of this split gets."""

@@ -9,7 +9,7 @@ from support import annotated
 from support.common import assert_same, module, noise, save_image
 from support.training import Recorder, data, keys_of, quiet_trainer
 
-from lightning_lazydata import Pipeline, Views
+from lightning_lazydata import LazyDataModule, Pipeline, Views
 from lightning_lazydata.errors import ConfigError, MissingFileError
 
 
@@ -80,6 +80,20 @@ def test_denormalize_mean_and_std_undo_normalize(photos, normalize, color):
         images * torch.tensor(dm.std)[:, None, None] + torch.tensor(dm.mean)[:, None, None], pixels / 255
     )
     assert (raw.mean, raw.std, raw.denormalize(pixels) is pixels) == (None, None, True)
+
+
+def test_a_subclass_may_keep_its_own_mean_and_std(photos):
+    class Own(LazyDataModule):
+        def __init__(self):
+            self.mean = 1
+            super().__init__(photos)
+            self.std = 2
+
+    assert (Own().mean, Own().std) == (1, 2)
+    dm = module(photos, pipeline=Pipeline(normalize={"mean": 0.5, "std": 0.25}))
+    assert dm.mean == (0.5,)
+    dm.pipeline = Pipeline(normalize=None)
+    assert dm.mean is None
 
 
 @pytest.mark.parametrize("storage", ["none", "memmap"])

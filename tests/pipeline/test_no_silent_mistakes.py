@@ -276,6 +276,27 @@ def test_padding_a_mask_with_class_0_beside_an_ignore_index_gives_a_warning(step
         ready(source, **arguments)
 
 
+def test_padding_with_class_0_gives_a_warning_in_a_later_pipeline_and_in_the_batch_stage(tmp_path):
+    kornia = pytest.importorskip("kornia.augmentation")
+    save_image(tmp_path / "data/images/a.png", noise(0))
+    save_image(tmp_path / "data/masks/a.png", noise(0)[:, :, 0] % 2)
+    source = {"name": "segmentation", "root": tmp_path / "data", "classes": ["sky", "road"], "ignore_index": 255}
+    dm = ready(source, pipeline=Pipeline(), split={"val": 0, "test": 0}, storage="none")
+    for stage, step in (("train", A.Rotate()), ("batch", v2.RandomRotation(9)), ("batch", kornia.RandomAffine(9))):
+        with pytest.warns(LazyDataWarning, match=f"pipeline.{stage}.* pads masks with class 0"):
+            dm.pipeline = Pipeline(**{stage: [step]})
+    with no_warning():
+        dm.pipeline = Pipeline(batch=[kornia.RandomAffine(9, padding_mode="reflection"), kornia.RandomVerticalFlip()])
+
+
+def test_the_field_of_balance_is_not_missed_in_tuples(tmp_path):
+    save_image(tmp_path / "a.png", noise(0))
+    (tmp_path / "t.csv").write_text("id,file,w\n" + "".join(f"{n},a.png,{n}\n" for n in range(20)))
+    table = {"name": "table", "root": tmp_path / "t.csv", "image": "file", "extra": ["w"], "key": "id"}
+    with no_warning():
+        assert len(epoch(table, split={"val": 0, "test": 0}, storage="none", balance="w")) == 3
+
+
 @pytest.mark.parametrize(
     "pipeline", ["imagenet", Pipeline(fixed=[A.NoOp(p=1), T.Resize(256)], train=[T.CenterCrop(9)])]
 )

@@ -1,5 +1,6 @@
 """A model is never scored on samples that it was trained on without a word."""
 
+import copy
 import shutil
 from unittest import mock
 
@@ -8,7 +9,7 @@ import pytest
 from support.common import draw_photos, noise, save_image
 from support.training import Recorder, data, fit, keys_of, our_warnings, quiet_trainer
 
-from lightning_lazydata import Pipeline
+from lightning_lazydata import LazyDataWarning, Pipeline
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources import ImageFolder
 
@@ -50,6 +51,66 @@ def test_validate_and_test_keep_the_split_of_fit_and_list_nothing(root, change, 
         trainer.test(model, dm, verbose=False)
     assert (keys_of(model.steps["val"]), keys_of(model.steps["test"])) == (before["val"] * 2, before["test"])
     assert messages == []
+
+
+@pytest.mark.parametrize("storage", ["none", "memmap"])
+def test_a_stage_that_runs_again_takes_up_the_sources_own_new_samples_and_keeps_the_rest(root, tmp_path, storage):
+    own = draw_photos(tmp_path / "own", {"cat": 2, "dog": 2})
+    trainer, model = fitted(dm := data({"train": root, "test": own}, split={"val": 0.25}, storage=storage))
+    before = keys_by_split(dm)
+    trainer.test(model, dm, verbose=False)
+    add(root)
+    save_image(own / "dog" / "new.jpg", noise(0))
+    with our_warnings() as messages:
+        trainer.test(model := Recorder(), dm, verbose=False)
+    assert keys_of(model.steps["test"]) == [*before["test"], "dog/new.jpg"]
+    assert (keys_by_split(dm) | {"test": before["test"]}, len(dm.keys()), messages) == (before, 29, [])
+
+
+def write_table(root, labels):
+    files = sorted(file.relative_to(root) for file in root.glob("*/*"))
+    (root / "t.csv").write_text("file,kind\n" + "".join(f"{file},{labels(n)}\n" for n, file in enumerate(files)))
+    return {"name": "table", "root": root / "t.csv", "image": "file", "label": "kind"}
+
+
+def test_a_stage_that_runs_again_takes_up_new_labels_which_move_no_sample(root, tmp_path):
+    table = write_table(root, lambda n: "ab"[n < 12])
+    trainer, model = fitted(dm := data(table, split=SHARES, storage="memmap"))
+    follower = copy.deepcopy(dm)
+    before = keys_by_split(dm)
+    trainer.validate(model, dm, verbose=False)
+    write_table(root, lambda n: "ab"[n % 2])
+    with our_warnings() as messages:
+        trainer.validate(model := Recorder(), dm, verbose=False)
+    assert keys_by_split(data(table, split=SHARES)) != before
+    assert [(s.key, s.label) for step in model.steps["val"] for s in step] == [
+        (key, int(key[-5]) % 2) for key in before["val"]
+    ]
+    assert (keys_by_split(dm), messages) == (before, [])
+    assert keys_by_split(data(table, split=dm.save_split(tmp_path / "lists"))) == before
+    follower.loader_builder.data.follow(dm.loader_builder.data.handle(), pytest.fail)
+    assert (keys_by_split(follower), list(follower.labels())) == (before, list(dm.labels()))
+
+
+def test_a_file_that_has_gone_leaves_a_kept_split_and_moves_no_other(root):
+    trainer, model = fitted(dm := data(root, split=SHARES))
+    before = keys_by_split(dm)
+    trainer.test(model, dm, verbose=False)
+    (root / before["test"].pop()).unlink()
+    with our_warnings() as messages:
+        trainer.test(model, dm, verbose=False)
+    assert keys_by_split(dm) == before
+    assert [message[:27] for message in messages] == ["The split has lost 1 sample"]
+
+
+def test_an_export_has_the_split_that_the_module_trained_with(root, tmp_path):
+    fitted(dm := data(root, split=SHARES, storage="memmap"))
+    add(root)
+    dm.export(tmp_path / "export")
+    assert keys_by_split(data({"name": "exported", "root": tmp_path / "export"}, split=None)) == keys_by_split(dm)
+    (restored := data(root, split=SHARES, storage="memmap")).load_state_dict(dm.state_dict())
+    with pytest.warns(LazyDataWarning, match="The split has changed"):
+        restored.export(tmp_path / "other")
 
 
 def test_predict_takes_up_new_files_of_its_own_and_moves_no_other(root, tmp_path):
@@ -116,6 +177,30 @@ def test_other_test_data_or_patches_are_no_changed_split(root, photos, tmp_path)
         for dm in (data({"test": other}, split=None), data(root, split=SHARES, patches=32, pipeline=Pipeline())):
             quiet_trainer().test(Recorder(), dm, ckpt_path=checkpoint, verbose=False)
     assert messages == []
+
+
+def warns_of_change(checkpoint, source, split):
+    with our_warnings() as messages:
+        quiet_trainer().test(Recorder(), data(source, split=split), ckpt_path=checkpoint, verbose=False)
+    return any(message.startswith("The split has changed") for message in messages)
+
+
+def test_a_stable_split_has_changed_only_if_it_may_have_moved_a_sample(root, tmp_path):
+    stable = SHARES | {"stable": True}
+    fitted(data(root, split=stable))[0].save_checkpoint(checkpoint := tmp_path / "saved.ckpt")
+    add(root)
+    assert not warns_of_change(checkpoint, root, stable)
+    assert warns_of_change(checkpoint, root, stable | {"seed": 1})
+    rename(root)
+    assert warns_of_change(checkpoint, root, stable)
+
+
+def test_testing_on_all_of_a_folder_gives_a_warning_only_if_the_model_trained_on_it(root, tmp_path):
+    fitted(data(root, split=SHARES))[0].save_checkpoint(checkpoint := tmp_path / "saved.ckpt")
+    other, whole = draw_photos(tmp_path / "other", {"cat": 2, "dog": 2}), {"test": 1.0, "val": 0}
+    assert not warns_of_change(checkpoint, other, whole)
+    add(root)
+    assert warns_of_change(checkpoint, root, whole)
 
 
 def shared_file_warnings(source, **arguments):
