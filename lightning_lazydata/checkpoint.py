@@ -21,7 +21,7 @@ from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.image_files import color_of, names_images
+from lightning_lazydata.sources.image_files import file_options, names_images
 from lightning_lazydata.splits.names import SPLITS
 
 #: Format 2 is format 1 with a selection, which a release that cannot follow one must refuse.
@@ -44,7 +44,8 @@ class RestoredAnywhere:
         saved, state = _read_ahead(checkpoint_path, weights_only, cls.__qualname__)
         source = config.plain(kwargs.get("source"))
         if isinstance(source, dict) and source.keys() <= set(SPLITS) - {"train"}:
-            kwargs = _without_training(saved, state) | kwargs | {"source": _in_color(source, state.get("color"))}
+            source = _read_as_trained(source, state.get("files", {}))
+            kwargs = _without_training(saved, state) | kwargs | {"source": source}
         with config.starting_from(state.get("folders", ())):
             return cast(Self, super().load_from_checkpoint(checkpoint_path, *args, **kwargs))  # type: ignore[misc]
 
@@ -69,24 +70,31 @@ def _without_training(arguments: dict[str, Any], state: dict[str, Any]) -> dict[
     return changed
 
 
-def _in_color(source: dict[str, Any], color: str | None) -> dict[str, Any]:
-    """The splits' sources, with each that is only a path, or a list of files, decoded as the training images were."""
+def _read_as_trained(source: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The splits' sources, with each that is only a path, or a list of files, read as the training images were."""
 
     def one(given: Any) -> Any:
-        bare = isinstance(given, str | os.PathLike) or (isinstance(given, list | tuple) and names_images(given))
-        return {"root": given, "color": color} if bare and color not in (None, "rgb") else given
+        files = isinstance(given, list | tuple) and names_images(given, options)
+        if not (options and (files or isinstance(given, str | os.PathLike))):
+            return given
+        if "loader" in options:
+            raise ConfigError(
+                "The training images were read by a loader, which the checkpoint does not hold. Pass it again, as in "
+                f"source={{'predict': {{'root': {given!r:.80}, 'loader': ...}}}}, with training's color and bands."
+            )
+        return {"root": given, **options}
 
     return {split: one(given) for split, given in source.items()}
 
 
 def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> dict[str, Any]:
-    fitted, epochs = builder.fitted, builder.epochs
+    fitted, epochs, options = builder.fitted, builder.epochs, file_options(builder.data.source)
     return {
         "format": STATE_FORMAT if epochs.order.has_selection else 1,
         "folders": list(builder.data.folders),
         # An export's default is its own pipeline, and no preset.
         "preset": None if isinstance(builder.data.source, Exported) else preset,
-        "color": color_of(builder.data.source),
+        "files": _plain(options | {"loader": _NOT_SAVED} if "loader" in options else options),
         "classes": builder.data.known_classes,
         "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
@@ -135,6 +143,12 @@ def storable(arguments: dict[str, Any]) -> dict[str, Any]:
         except TypeError:
             saved[name] = None if name in _DISPENSABLE else _NOT_SAVED
     return saved
+
+
+def save_arguments(module: LightningDataModule, arguments: dict[str, Any]) -> None:
+    """Called from `__init__` itself, Lightning would compare them with a subclass's, which fails for a DataFrame."""
+    # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
+    module.save_hyperparameters(storable(arguments), logger=False)
 
 
 def check_restored(arguments: dict[str, Any]) -> None:

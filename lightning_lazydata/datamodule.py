@@ -157,8 +157,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         data = DataState(steps, listed, streams)
         choice = parse_sampler(given["sampler"], options)
         arguments.check_arguments(data, shares, options, choice is not None, grid is not None, cache.skip_unreadable)
-        # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
-        self.save_hyperparameters(checkpoint.storable(given), logger=False)
+        checkpoint.save_arguments(self, given)
         #: Internal, and free to change in any release. The `lazydata` command works through it.
         self.loader_builder = LoaderBuilder(
             self, data, options, None if seed is None else config.whole_number(seed, "data.seed", 0), choice

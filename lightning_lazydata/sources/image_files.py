@@ -9,26 +9,22 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import some
 from lightning_lazydata.sources.base import Source, file_stamp, require
-from lightning_lazydata.sources.decode import COLORS
-from lightning_lazydata.sources.image_source import FileOptions, ImageSource
+from lightning_lazydata.sources.image_source import FileOptions, ImageSource, parse_extensions
 from lightning_lazydata.sources.joined import Joined
+
+FILE_OPTIONS = ("color", "bands", "extensions", "loader")
 
 
 class ImageFiles(ImageSource):
-    """Image files with no labels, in the given order. A key is the path as it was given.
-
-    They are read with the `bands` and `loader` of the source `like`.
-    """
+    """Image files with no labels, in the given order. A key is the path as it was given."""
 
     preset = "imagenet"
     thread_safe = True
 
-    def __init__(self, files: Sequence[str | os.PathLike[str]], color: str = "rgb", like: object = None) -> None:
+    def __init__(self, files: Sequence[str | os.PathLike[str]], color: str = "rgb", **options: Any) -> None:
         self._keys = [os.fspath(file) for file in files]
         self._files = [config.absolute(file, "data.source.predict") for file in files]
-        self.color = config.one_of(color, COLORS, "data.source.color")
-        self.files = files_of(like)
-        self.thread_safe = not self.files.loader
+        self._set_files(color, **options)
 
     def place(self) -> str:
         return some([str(file) for file in self._files], 1)
@@ -42,14 +38,21 @@ class ImageFiles(ImageSource):
         return {"image": self._image(self.files.read(file.parent, file.name), row["key"])}
 
 
-def names_images(paths: Sequence[Any], like: object = None) -> bool:
-    """Whether these are all paths of image files, to go by their extensions."""
+def names_images(paths: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Whether these are all paths of image files, to go by their extensions and those in `options`."""
+    extensions = FileOptions(extensions=parse_extensions(options.get("extensions"))).any_extension
     return bool(paths) and all(
         isinstance(path, str | os.PathLike)
-        and os.fspath(path).lower().endswith(files_of(like).any_extension)
+        and os.fspath(path).lower().endswith(extensions)
         and not config.absolute(path, "data.source.predict").is_dir()
         for path in paths
     )
+
+
+def file_options(source: object) -> dict[str, Any]:
+    """The arguments with which another source would read files as this one does, less those that are defaults."""
+    options = {"color": color_of(source), **vars(files_of(source))}
+    return {name: options[name] for name in FILE_OPTIONS if options[name] not in (None, "rgb")}
 
 
 def files_of(source: object) -> FileOptions:

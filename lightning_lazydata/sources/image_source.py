@@ -68,12 +68,12 @@ class ImageSource(Source):
     files = FileOptions()
 
     def _set_files(
-        self, color: str, bands: Any, extensions: Any = None, loader: Any = None, mask_loader: Any = None
+        self, color: str, bands: Any = None, extensions: Any = None, loader: Any = None, mask_loader: Any = None
     ) -> None:
         self.color = config.one_of(color, decode.COLORS, "data.source.color")
         files = FileOptions(
             _bands(config.plain(bands), color),
-            _extensions(config.plain(extensions)),
+            parse_extensions(config.plain(extensions)),
             config.function(config.plain(loader), "data.source.loader"),
             config.function(config.plain(mask_loader), "data.source.mask_loader"),
         )
@@ -102,7 +102,7 @@ def _bands(bands: Any, color: str) -> tuple[int, ...] | None:
     return tuple(config.whole_number(band, "A band in data.source.bands", 0) for band in bands)
 
 
-def _extensions(given: Any) -> tuple[str, ...] | None:
+def parse_extensions(given: Any) -> tuple[str, ...] | None:
     if given is None:
         return None
     names = [given] if isinstance(given, str) else given

@@ -16,6 +16,7 @@ from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.cells import is_missing
 from lightning_lazydata.sources.classes import warn_if_val_lacks_targets, warn_of_spellings
+from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.labels import BACKGROUND, TextLabelSource, class_ids
 from lightning_lazydata.sources.table.features import joined_features
 
@@ -101,8 +102,18 @@ class Joined(Source):
             indexes.append(index)
         return indexes
 
+    def _numbered_alike(self, indexes: list[Index]) -> list[Index]:
+        """Beside a part whose classes are numbers, a Hugging Face Dataset matches by its ids, not by their names."""
+        named = [isinstance(source, Dataset) and source.has_label_names for source, _ in self.parts]
+        if not any("".join(index.classes).isdecimal() for index, own in zip(indexes, named, strict=True) if not own):
+            return indexes
+        return [
+            index.with_meta(classes=list(map(str, range(index.columns["label"].max() + 1)))) if own else index
+            for index, own in zip(indexes, named, strict=True)
+        ]
+
     def scan(self) -> Index:
-        indexes = self._scanned()
+        indexes = self._numbered_alike(self._scanned())
         index = self._joined(indexes)
         if any(split for _, split in self.parts):
             warn_if_val_lacks_targets(index, self.place())

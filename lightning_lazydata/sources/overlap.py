@@ -1,4 +1,4 @@
-"""Finds image files that are in two splits, as happens when several rows of a table, or several sources, name them."""
+"""Finds image files that are in two splits, as happens when several rows of a table, sources or links name them."""
 
 import itertools
 import os
@@ -18,16 +18,25 @@ from lightning_lazydata.splits.names import split_of
 def warn_of_shared_files(source: Source, index: Index, splits: Mapping[str, Array]) -> None:
     """Warns if one file is in two of train, val and test. `splits` has the rows of each set."""
     parts = [part for part, _ in source.parts] if isinstance(source, Joined) else [source]
-    if index.is_lazy or not (suspects := _suspects(parts)):
+    if index.is_lazy:
         return
     # Rows whose file is not looked at keep 0.
-    files = np.zeros(len(index), np.uint64)
+    files, suspects = np.zeros(len(index), np.uint64), _suspects(parts)
     owners = index.columns["_part"] if isinstance(source, Joined) else np.zeros(len(index), np.int16)
-    for number in suspects:
+    for number, part in enumerate(parts):
         rows = np.flatnonzero(owners == number)
         # The keys of arrays and archives are no files.
-        if os.path.isfile(next(iter(_paths(parts[number], index, rows[:1])))):
-            files[rows] = hash_texts(_paths(parts[number], index, rows))
+        if part.in_place or not part.anchor or not any(map(os.path.isfile, _paths(part, index, rows[:1]))):
+            continue
+        if number in suspects:
+            files[rows] = hash_texts(_paths(part, index, rows))
+        elif (stamps := index.columns.get("_stamp")) is not None:
+            # Links to one file have its stamp, so only rows whose stamp is repeated are followed.
+            ordered = np.sort(stamps[stamps != 0])
+            rows = rows[np.isin(stamps[rows], ordered[1:][ordered[1:] == ordered[:-1]])]
+            files[rows] = hash_texts(map(os.path.realpath, _paths(part, index, rows)))
+    if not files.any():
+        return
     for one, other in itertools.combinations([name for name in splits if name != "predict"], 2):
         shared = np.setdiff1d(np.intersect1d(files[splits[one]], files[splits[other]]), [np.uint64(0)])
         if len(shared) and split_of(one) != split_of(other):

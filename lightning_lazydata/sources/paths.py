@@ -83,15 +83,16 @@ def words_in(name: str) -> set[str]:
     return set(re.findall("[a-z]+", name.lower()))
 
 
-def file_splits(names: list[str], root: Path) -> list[str]:
+def file_splits(names: list[str], root: Path, shards: bool = False) -> list[str]:
     """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
     if len(names) == 1:
         return []
     splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
     # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
+    # Among `shards`, whose names are no titles, it counts as soon as two splits are named.
     within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
-    if all(within) and "train" in within and len(set(within)) > 1:
-        return within
+    if len(set(within) - {""}) > 1 and (shards or (all(within) and "train" in within)):
+        splits = within
     if not any(splits):
         return []
     if not all(splits):

@@ -22,7 +22,7 @@ from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.image_files import ImageFiles, color_of, names_images
+from lightning_lazydata.sources.image_files import FILE_OPTIONS, ImageFiles, file_options, names_images
 from lightning_lazydata.sources.image_folder import ImageFolder
 from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines.source import Lines
@@ -96,11 +96,12 @@ def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
 
 def _image_files(given: Any, like: Source | None) -> ImageFiles | None:
     """The source of an image file or a list of them, also as `{root: ..., color: ...}`. For all else, None."""
-    color = color_of(like)
-    if isinstance(given, dict) and given.keys() <= {"root", "color"}:
-        given, color = given.get("root"), given.get("color", color)
+    options = file_options(like)
+    if isinstance(given, dict) and given.keys() <= {"root", *FILE_OPTIONS}:
+        options |= given
+        given = options.pop("root", None)
     files = given if isinstance(given, list | tuple) else [given]
-    return ImageFiles(files, color or "rgb", like) if names_images(files, like) else None
+    return ImageFiles(files, **options) if names_images(files, options) else None
 
 
 def _is_one_source(spec: dict[str, Any]) -> bool:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from lightning_lazydata.errors import LazyDataError, SourceError, UnreadableError
 from lightning_lazydata.sources.base import file_stamps
-from lightning_lazydata.sources.decoders import EXTENSIONS, image_bytes
+from lightning_lazydata.sources.decoders import image_bytes
 from lightning_lazydata.sources.image_source import FileOptions
 from lightning_lazydata.sources.paths import normalize_path
 from lightning_lazydata.sources.walk import MOST_DEPTH, SYSTEM_FOLDERS, by_folder, entries, holds_images
 from lightning_lazydata.splits.names import SPLIT_FOLDERS
 
 _UTF8_NAME = 0x800
+_Members = dict[str, zipfile.ZipInfo]
 
 
 def is_zip(root: Path) -> bool:
@@ -49,10 +50,10 @@ class ZipTree(DiskTree):
 
     def __init__(self, root: Path, extensions: tuple[str, ...]) -> None:
         super().__init__(root, extensions)
-        self._members = _members(root)[1]
+        self._members = _members(root, extensions)[1]
         self._files: dict[str, list[str]] = defaultdict(list)
         self._folders: dict[str, set[str]] = defaultdict(set)
-        for key in sorted(key for key in self._members if key.lower().endswith(extensions)):
+        for key in sorted(self._members):
             prefix = ""
             for name in key.split("/")[:-1]:
                 self._folders[prefix].add(name)
@@ -71,7 +72,7 @@ class ZipTree(DiskTree):
 
 def read_member(root: Path, key: str, files: FileOptions) -> bytes:
     """As `FileOptions.read`, for a file in a zip."""
-    archive, members = _members(root)
+    archive, members = _members(root, next(own for own in files.listings if key.lower().endswith(own)))
     try:
         if files.loader:
             with tempfile.TemporaryDirectory() as folder:
@@ -85,35 +86,38 @@ def read_member(root: Path, key: str, files: FileOptions) -> bytes:
         raise UnreadableError(f"cannot be unpacked from {root.name} ({error})") from error
 
 
-def _members(root: Path) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
+def _members(root: Path, extensions: tuple[str, ...]) -> tuple[zipfile.ZipFile, _Members]:
     status = root.stat()
     # Forked workers that shared a descriptor would move each other's offset.
-    return _opened(root, os.getpid(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _opened(root, extensions, os.getpid(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=4)
-def _opened(root: Path, process: int, state: tuple[int, ...]) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
-    """The open zip, and its files by their keys."""
+def _opened(root: Path, extensions: tuple[str, ...], *state: int) -> tuple[zipfile.ZipFile, _Members]:
+    """The open zip, and its files with these extensions by their keys."""
     try:
         archive = zipfile.ZipFile(root)
     except (zipfile.BadZipFile, OSError) as error:
         raise SourceError(f"{root} is not a whole zip ({error}). Fetch or pack it again.") from error
-    members = {}
+    members: _Members = {}
     for member in archive.infolist():
         # macOS and Linux write names in UTF-8 without saying so.
         raw = member.filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
         name = member.filename if "\ufffd" in (text := raw.decode(errors="replace")) else text
-        parts = normalize_path(name).lstrip("/").split("/")
+        # As unzip does, this takes off a start that leads out of the folder, as `zip -r a.zip ../photos` leaves.
+        parts = normalize_path(f"/{name}").lstrip("/").split("/")
         if len(parts) > MOST_DEPTH:
             raise SourceError(f"{root}: {name[:200]} is over the limit of {MOST_DEPTH} nested folders. Pack it again.")
-        if not member.is_dir() and not any(part[:1] in "." or part.lower() in SYSTEM_FOLDERS for part in parts):
-            members["/".join(parts)] = member
+        hidden = any(part.startswith(".") or part.lower() in SYSTEM_FOLDERS for part in parts)
+        wanted = not hidden and name.lower().endswith(extensions)
+        if wanted and members.setdefault("/".join(parts), member).CRC != member.CRC:
+            raise SourceError(f"{root} has two different files named {name}. Pack it again, with one.")
     return archive, _below_top(members)
 
 
-def _below_top(members: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+def _below_top(members: _Members) -> _Members:
     """Takes off the folder that was zipped, if all the classes or splits are in one."""
-    tops = {key.partition("/")[0] for key in members if "/" in key or key.lower().endswith(EXTENSIONS)}
-    if len(tops) != 1 or (top := tops.pop()).lower() in SPLIT_FOLDERS or not any("/" in key for key in members):
+    tops = {"".join(key.partition("/")[:2]) for key in members}
+    if len(tops) != 1 or not (top := tops.pop()).endswith("/") or top[:-1].lower() in SPLIT_FOLDERS:
         return members
-    return _below_top({key.removeprefix(f"{top}/"): member for key, member in members.items() if "/" in key})
+    return _below_top({key.removeprefix(top): member for key, member in members.items()})

@@ -96,3 +96,18 @@ def test_new_photos_need_no_split_and_get_the_preset_and_color_of_training(tmp_p
     restored = LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": tmp_path / new})
     assert repr(restored.pipeline) == repr(dm.pipeline)
     assert_same(next(iter(restored.predict_dataloader()))["image"][0], dm.transform(tmp_path / "images/000.png"))
+
+
+def test_new_photos_get_the_bands_of_training_and_ask_for_its_loader(tmp_path, photos):
+    dm, file = data({"root": photos, "bands": [2, 1, 0]}, pipeline={"size": 16}), photos / "cat/cat_000.jpg"
+    checkpoint = saved(dm, tmp_path / "saved.ckpt")
+    for new in (file.parent, file, [file]):
+        restored = LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": new})
+        assert_same(next(iter(restored.predict_dataloader()))["image"][0], dm.transform(file))
+    dm = data({"root": photos, "loader": "cv2.imread"}, pipeline={"size": 16})
+    checkpoint = saved(dm, tmp_path / "saved.ckpt")
+    with pytest.raises(ConfigError, match="read by a loader"):
+        LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": file})
+    given = {"root": file, "loader": "cv2.imread"}
+    restored = LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": given})
+    assert_same(next(iter(restored.predict_dataloader()))["image"][0], dm.transform(file))

@@ -11,6 +11,7 @@ import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 from PIL import Image
 from support import annotated
 from support.annotated import by_key, unchanged, whole, write
@@ -18,6 +19,7 @@ from support.common import assert_same, epoch, module, noise, ready, save_image
 from support.containers import encoded
 from support.training import quiet_trainer
 
+from lightning_lazydata import LazyDataModule
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, SourceError, UnreadableError
 from lightning_lazydata.sources import Arrays, ImageFolder, Lines, Table, base
 from lightning_lazydata.sources.table import parquet
@@ -115,12 +117,20 @@ def reviews():
     return datasets.Dataset.from_dict({"text": ["good", "bad"], "label": [2, 1]}, features)
 
 
-def test_one_parquet_file_of_text_keeps_its_numbered_classes(tmp_path):
+def test_one_parquet_file_of_text_keeps_its_numbered_classes(tmp_path, caplog):
     reviews().to_parquet(tmp_path / "t.parquet")
-    with pytest.warns(LazyDataWarning, match=r"names them tulip.*'t\.parquet\*'"):
-        assert Table(tmp_path / "t.parquet", text="text", label="label").scan().classes == ["1", "2"]
-    index = Table(tmp_path / "t.parquet*", text="text", label="label").scan()
-    assert (index.classes, index.columns["label"].tolist()) == (NAMES, [2, 1])
+    assert Table(tmp_path / "t.parquet", text="text", label="label").scan().classes == ["1", "2"]
+    assert "data.source.classes: tulip, daisy, rose" in caplog.text
+    for root, classes in (("t.parquet*", None), ("t.parquet", NAMES), ("t.parquet", {"tulip": "tulip", "*": "*"})):
+        index = Table(tmp_path / root, text="text", label="label", classes=classes).scan()
+        assert (index.classes, index.columns["label"].tolist()) == (NAMES, [2, 1])
+
+
+def test_parquet_shards_of_several_splits_are_never_pooled(tmp_path):
+    shutil.copy(shards(tmp_path) / "test-0.parquet", tmp_path / "unsupervised-0.parquet")
+    with pytest.raises(SourceError, match=r"unsupervised-0\.parquet beside files that are named for splits"):
+        Table(tmp_path).scan()
+    assert Table(tmp_path / "[tv][ea]*.parquet").scan().meta.splits == ["test", "val"]
 
 
 def test_a_damaged_shard_is_named(tmp_path):
@@ -142,6 +152,13 @@ def test_a_hugging_face_dataset_gives_its_class_names_and_splits():
     assert (sample["text"], dm.classes[sample["label"]]) == ("good", "rose")
     with pytest.raises(ConfigError, match="'unsupervised', which is not train, val or test"):
         module(datasets.DatasetDict(sets, unsupervised=sets["train"]))
+
+
+def test_beside_numbered_classes_a_hugging_face_dataset_matches_by_its_ids():
+    other = torch.utils.data.Subset([(noise(seed), 2 - seed) for seed in range(3)], range(3))
+    dm = unchanged({"train": flowers(range(3)), "val": other})
+    assert (dm.classes, list(dm.labels("train")), list(dm.labels("val"))) == (["0", "1", "2"], [0, 1, 2], [2, 1, 0])
+    assert whole([flowers(range(2)), other]).classes == ["0", "1", "2"]
 
 
 def test_a_model_that_knew_its_classes_by_their_ids_takes_their_names():
@@ -169,6 +186,15 @@ def test_a_dataframe_or_a_json_array_reads_as_its_csv_does(tmp_path, monkeypatch
             module(bare)
 
 
+def test_a_subclass_may_take_a_dataframe():
+    class Mine(LazyDataModule):
+        def __init__(self, frame):
+            super().__init__({"name": "table", "root": frame, "features": ["x"], "label": "y"}, seed=3)
+
+    dm = Mine(pandas.DataFrame({"x": [1.5] * 4, "y": list("abab")}))
+    assert (dm.classes, dm.hparams["seed"]) == (["a", "b"], 3)
+
+
 def test_an_edited_dataframe_is_noticed_and_its_checkpoint_is_plain(tmp_path):
     from support.containers import Whole
 
@@ -181,10 +207,10 @@ def test_an_edited_dataframe_is_noticed_and_its_checkpoint_is_plain(tmp_path):
     assert b"pandas" not in (tmp_path / "a.ckpt").read_bytes()
 
 
-@pytest.mark.parametrize("top", ["", "flowers/", "2024\\flowers\\"])
+@pytest.mark.parametrize("top", ["", "flowers/", "2024\\flowers\\", "../flowers/", "/"])
 def test_a_zip_reads_as_its_folder_does(tmp_path, photos, top):
     with zipfile.ZipFile(path := tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in ("README.txt", "__MACOSX/cat/._a.jpg", f"{top}cat/.a.jpg"):
+        for name in ("README.txt", "meta/notes.txt", "__MACOSX/cat/._a.jpg", f"{top}cat/.a.jpg"):
             archive.writestr(name, "no image")
         for file in sorted(photos.rglob("*.jpg"), reverse=True):
             archive.writestr(f"{top}{file.relative_to(photos).as_posix()}", file.read_bytes())
@@ -202,6 +228,14 @@ def test_a_zip_keeps_its_splits_and_names_a_damaged_member(tmp_path):
     data[data.index(b"val/a/0.png") + 200] ^= 1
     with pytest.raises(UnreadableError, match=r"val/a/0\.png.*cannot be unpacked"):
         unchanged(write(tmp_path / "damaged.zip", bytes(data)), storage="memmap")
+
+
+def test_a_zip_with_two_files_of_one_name_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for seed, name in enumerate(("a/0.png", "./a/0.png")):
+            archive.writestr(name, encoded(noise(seed)))
+    with pytest.raises(SourceError, match=r"two different files named \./a/0\.png"):
+        ImageFolder(tmp_path / "a.zip").scan()
 
 
 def test_labels_come_from_file_names(tmp_path):

@@ -232,3 +232,16 @@ def test_a_file_that_two_sources_have_gives_a_warning(root, tmp_path):
     assert shared_file_warnings([root, root], split={"group": r"\w+\.jpg"}) == []
     assert shared_file_warnings({"train": root, "predict": root / "cat"}) == []
     assert shared_file_warnings({"train": root, "val": shutil.copytree(root, tmp_path / "copy")}, split=None) == []
+
+
+def test_a_file_that_is_linked_into_two_splits_gives_a_warning(root, tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_lazydata.sources.base.SETTLED_NS", 0)
+    files, links = sorted(root.glob("*/*")), tmp_path / "links"
+    for split, own in (("train", files[::2]), ("test", files[1::2])):
+        for file in own:
+            (links / split / file.parent.name).mkdir(parents=True, exist_ok=True)
+            (links / split / file.relative_to(root)).symlink_to(file)
+    assert shared_file_warnings(links, split={"val": 0}) == []
+    (links / "test/cat/again.jpg").symlink_to(files[0])
+    for source in (links, {"train": links / "train", "test": links / "test"}):
+        assert shared_file_warnings(source, split={"val": 0})[0].startswith("Both train and test have 1 file")

@@ -84,6 +84,11 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
         plain = (f"{key}={value}" for key, value in shown.items() if isinstance(value, str | int | os.PathLike))
         return f"{self._name}({', '.join(plain)})"
 
+    @property
+    def has_label_names(self) -> bool:
+        """Whether its classes are the names that a Hugging Face Dataset gives its ids."""
+        return not (self.classes or self.class_map) and bool(hugging_face.label_names(self.dataset, self.form.fields))
+
     def read(self, row: Mapping[str, Any]) -> Sample:
         return _without_indexed(self._item(int(row["key"])))
 

@@ -93,7 +93,7 @@ class ParquetTable(TableFile):
 
     def __init__(self, path: Path, shards: Mapping[str, Shard]) -> None:
         self.path, self.shards, self.kind, self.delimiter, self._encoding = path, shards, "parquet", "", "utf-8"
-        self._splits = dict(zip(shards, file_splits(list(shards), path), strict=False))
+        self._splits = dict(zip(shards, file_splits(list(shards), path, shards=True), strict=False))
         with self._as_source_errors(), _opened(next(iter(shards.values()))) as file:
             self._schema, self._metadata = file.schema_arrow, file.metadata
         self.columns = [*self._schema.names, *[SHARD_SPLIT] * bool(self._splits)]

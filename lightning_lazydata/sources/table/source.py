@@ -16,24 +16,13 @@ from lightning_lazydata import config
 from lightning_lazydata.core.derived import DiskArrays
 from lightning_lazydata.core.index import Index, Texts, hash_texts
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample
-from lightning_lazydata.errors import (
-    ConfigError,
-    UnreadableError,
-    counted,
-    some,
-    warn,
-)
+from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some, warn
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.classes import Classes, ClassSource
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.image_source import ImageSource, Loader
-from lightning_lazydata.sources.labels import (
-    LABEL_TYPES,
-    TextLabelSource,
-    normalize_class_name,
-    normalized_classes,
-)
+from lightning_lazydata.sources.labels import LABEL_TYPES, TextLabelSource, normalize_class_name, normalized_classes
 from lightning_lazydata.sources.listed_files import moved_files
 from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table import checks, parquet
@@ -209,15 +198,14 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         if len(twin.label) != 1 or self.several_labels or self.labeller.kind == "regression":
             return twin
         column = file.columns[file.position(twin.label[0], "data.source.label")]
-        if column in names and (file.images or not self.root.is_file()):
+        given = {*(self.classes or ()), *(self.class_map.names if self.class_map else ())}
+        asked = any(not name.isdecimal() for name in given.intersection(names.get(column, ())))
+        if column in names and (asked or file.images or not self.root.is_file()):
             classes = self.classes or list(map(normalize_class_name, names[column]))
             file.named, twin.labeller = column, replace(self.labeller, classes=classes)
-        elif column in names and self.classes is None and not self.class_map:
-            # Checkpoints of the first release, which read such a file, know its classes by their numbers.
-            warn(
-                f"{self.root}: the classes are the numbers in {column}, though the file names them "
-                f"{some(names[column])}. For the names, give the root as a pattern, such as '{self.root.name}*'."
-            )
+        elif column in names and not given:
+            # The first release read such a file, and its programs keep their class ids.
+            log.info("%s: to use its class names, list them in data.source.classes: %s", self.root, some(names[column]))
         return twin
 
     def _version(self, file: TableFile) -> object:
