@@ -90,7 +90,7 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
     return hash((*state, REDECODED) if str(file).lower().endswith(_TIFF) else state) % 2**63 or 1
 
 
-def file_stamps(folder: str, names: list[str]) -> list[int]:
+def stamps_in_folder(folder: str, names: list[str]) -> list[int]:
     """The `file_stamp` of each of these files in a folder, in half the time: the folder is looked up only once."""
     if names and os.stat in os.supports_dir_fd and ".tif" not in "/".join(names).lower():
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

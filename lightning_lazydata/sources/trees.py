@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_lazydata.errors import LazyDataError, SourceError, UnreadableError
-from lightning_lazydata.sources.base import file_stamps
+from lightning_lazydata.sources.base import stamps_in_folder
 from lightning_lazydata.sources.decoders import image_bytes
 from lightning_lazydata.sources.image_source import FileOptions
 from lightning_lazydata.sources.paths import normalize_path
@@ -42,7 +42,7 @@ class DiskTree:
         """For the folder and each one below it, the keys and the stamps of its images."""
         for at, files in by_folder(os.path.join(self.root, prefix), prefix, self.extensions, self.root):
             names = [entry.name for entry in files]
-            yield [at + name for name in names], file_stamps(os.path.join(self.root, at), names)
+            yield [at + name for name in names], stamps_in_folder(os.path.join(self.root, at), names)
 
 
 class ZipTree(DiskTree):

@@ -7,6 +7,7 @@ import albumentations as A
 import pytest
 import torch
 from albumentations.pytorch import ToTensorV2
+from PIL import Image
 from support import annotated
 from support.common import assert_same, code_blocks
 from support.training import Recorder, data, fit, quiet_trainer
@@ -104,10 +105,10 @@ def test_new_photos_get_the_bands_of_training_and_ask_for_its_loader(tmp_path, p
     for new in (file.parent, file, [file]):
         restored = LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": new})
         assert_same(next(iter(restored.predict_dataloader()))["image"][0], dm.transform(file))
-    dm = data({"root": photos, "loader": "cv2.imread"}, pipeline={"size": 16})
+    dm = data({"root": photos, "loader": Image.open}, pipeline={"size": 16})
     checkpoint = saved(dm, tmp_path / "saved.ckpt")
     with pytest.raises(ConfigError, match="read by a loader"):
         LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": file})
-    given = {"root": file, "loader": "cv2.imread"}
+    given = {"root": file, "loader": Image.open}
     restored = LazyDataModule.load_from_checkpoint(checkpoint, source={"predict": given})
     assert_same(next(iter(restored.predict_dataloader()))["image"][0], dm.transform(file))

@@ -224,5 +224,5 @@ def test_a_folders_stamps_are_those_of_its_files(tmp_path, monkeypatch, names, s
     for name in ("a.jpg", "b.png", "c.TIF"):
         (tmp_path / name).write_text(name)
     monkeypatch.setattr(base, "SETTLED_NS", settled_ns)
-    stamps = base.file_stamps(str(tmp_path), names)
+    stamps = base.stamps_in_folder(str(tmp_path), names)
     assert stamps == [base.file_stamp(tmp_path / name) for name in names] and bool(stamps[0]) != bool(settled_ns)
