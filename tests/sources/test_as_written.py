@@ -224,6 +224,16 @@ def test_a_coco_category_with_no_boxes_is_named_and_nan_in_unused_fields_is_read
     assert whole(Lines(lines)).dataset("train")[0]["text"] == "NaN"
 
 
+def test_a_part_of_a_larger_coco_set_keeps_its_labels_without_a_warning(tmp_path):
+    write_coco(tmp_path, 6)
+    content = json.loads((path := tmp_path / "annotations.json").read_text())
+    content["categories"] += [{"id": number, "name": f"class {number}"} for number in range(1000, 1005)]
+    content["annotations"][-1]["category_id"] = 1004
+    write(path, json.dumps(content))
+    with no_warning():
+        assert Coco(tmp_path).scan().classes[-2:] == ["class 1003", "class 1004"]
+
+
 def test_a_val_split_without_labels_gives_a_warning(tmp_path):
     root = images(tmp_path / "d", "train/a/0.png", "train/b/0.png", "val/0.png")
     table = write(root / "t.csv", "p,y,s\ntrain/a/0.png,a,train\nval/0.png,,val")

@@ -96,7 +96,9 @@ class Coco(DetectionSource):
     def _warn_of_unused_classes(self, index: Index) -> None:
         """Warns of categories that have no boxes and move later ones up, as Roboflow's parent category does."""
         classes, used = index.classes, set(np.unique(index.columns["_box_labels"].values).tolist())
-        if unused := [repr(classes[number]) for number in range(1, max(used, default=0)) if number not in used]:
+        unused = [repr(classes[number]) for number in range(1, max(used, default=0)) if number not in used]
+        # Many gaps mark a part of a larger set, which is meant to keep that set's labels.
+        if unused and (1 not in used or len(unused) <= 3):
             kept = [classes[number] for number in sorted(used)]
             setting = f"data.source.classes={kept}" if len(kept) <= 25 else "data.source.classes to the others"
             warn(
