@@ -105,12 +105,14 @@ def test_a_wheel_with_kernels_and_an_install_without_a_compiler_give_the_same_ba
     pip("wheel", git_url, "--no-build-isolation", "--wheel-dir", tmp_path)
     [wheel] = tmp_path.glob("*-cp311-abi3-*.whl")
     expected = {
-        file.relative_to(REPOSITORY).as_posix() for file in shipped("lightning_lazydata") if file.suffix != ".c"
+        file.relative_to(REPOSITORY).as_posix()
+        for file in shipped("lightning_lazydata")
+        if file.suffix not in (".c", ".h")
     }
     expected |= {f"lightning_lazydata/{file.relative_to(REPOSITORY).as_posix()}" for file in shipped("conf")}
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert held == expected - {"lightning_lazydata/kernels/kernels.h"} | {"lightning_lazydata/kernels/_native.abi3.so"}
+    assert held == expected | {"lightning_lazydata/kernels/_native.abi3.so"}
 
     compiled, batches = train_an_app(wheel, tmp_path / "with", photos)
     plain, same_batches = train_an_app(git_url, tmp_path / "without", photos, env=os.environ | {"CC": "no-compiler"})

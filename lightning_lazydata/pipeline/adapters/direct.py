@@ -75,7 +75,7 @@ def _one_of(container: Any) -> tuple[Direct, list[str]] | None:
     def run(image: Array, out: Array | None) -> Array:
         if not container.py_random.random() < container.p:
             return image
-        at = container.random_generator.choice(len(directs), p=container.transforms_ps)
+        at: int = container.random_generator.choice(len(directs), p=container.transforms_ps)
         if direct := directs[at]:
             return direct(image, out)
         return with_channels(container.transforms[at](force_apply=True, image=image)["image"])
