@@ -42,8 +42,8 @@ newest: VERSION := --python 3.13
 newest: RESOLUTION := highest
 lowest newest: .venv/installed
 	$(UV) venv --quiet --clear $(VERSION) $(ENVIRONMENTS)/$@
-	$(UV) pip compile --quiet $(VERSION) --resolution $(RESOLUTION) $(EXTRAS:%=--extra %) pyproject.toml \
-		-o $(ENVIRONMENTS)/$@/versions.txt
+	$(UV) pip compile --quiet $(VERSION) --resolution $(RESOLUTION) $(EXTRAS:%=--extra %) --no-strip-extras \
+		pyproject.toml -o $(ENVIRONMENTS)/$@/versions.txt
 	$(UV) pip install --quiet --python $(ENVIRONMENTS)/$@ --override $(ENVIRONMENTS)/$@/versions.txt --editable ".[dev]"
 	$(ENVIRONMENTS)/$@/bin/python -m pytest -q $(PARALLEL) -m "not slow"
 
