@@ -15,7 +15,7 @@ from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.core.arrayfile import load_bundle, read_json, save_bundle, write_json
 from lightning_lazydata.core.cache_paths import CachePaths
-from lightning_lazydata.core.index import Index, mix
+from lightning_lazydata.core.index import Index, mix, nearest
 from lightning_lazydata.core.sample import Array, digest
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
@@ -42,7 +42,7 @@ class DigestCache:
         self._count = 0
         with contextlib.suppress(OSError, ValueError):
             old = load_bundle(self._path)[1]
-            at = np.minimum(np.searchsorted(old["names"], self._names), len(old["names"]) - 1)
+            at = nearest(old["names"], self._names)
             known = old["names"][at] == self._names
             self.previous[known] = old["digests"][at[known]]
             self._unchanged = known & (old["stamps"][at] == self._stamps)

@@ -20,6 +20,7 @@ from lightning_lazydata.cache.agreement import cpu_fingerprint
 from lightning_lazydata.cache.recipe import CacheRecipe
 from lightning_lazydata.core.arrayfile import hash_of, mark_in_use, read_json, write_json
 from lightning_lazydata.core.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
+from lightning_lazydata.core.index import nearest
 from lightning_lazydata.core.locks import locked
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, log
@@ -140,7 +141,7 @@ class Store:
             if (held := self._digests_in(name)) is None:
                 found.damaged.append(name)
                 continue
-            at = np.minimum(np.searchsorted(keys, key(held)), len(wanted) - 1)
+            at = nearest(keys, key(held))
             rows = np.flatnonzero((wanted[at] == held) & (found.shard[at] == ABSENT))
             if len(rows) and not shards.is_whole(self._data(name), name):
                 found.damaged.append(name)

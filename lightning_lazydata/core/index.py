@@ -43,6 +43,14 @@ def mix(values: Array, *salts: int | Array) -> Array:
     return mixed
 
 
+def nearest(ordered: Array, values: Array) -> Array:
+    """For each value, its place in a sorted array if it is there, and some other place if not."""
+    # Values that are looked up in order find the array in the CPU's cache, which more than pays for sorting them.
+    order, places = np.argsort(values), np.empty(len(values), np.intp)
+    places[order] = np.searchsorted(ordered, values[order])
+    return np.minimum(places, len(ordered) - 1)
+
+
 class Ragged:
     """A column whose rows differ in length: row i is `values[offsets[i]:offsets[i + 1]]`."""
 

@@ -12,12 +12,28 @@ from lightning_lazydata.errors import CacheError
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
+def _check_is_held(path: Path) -> None:
+    """Raises if a lock was refused for want of locks, which older releases of filelock take for another's hold."""
+    try:
+        import fcntl
+
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (ImportError, OSError) as error:
+        if getattr(error, "errno", None) in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+
+
 @contextlib.contextmanager
 def locked(path: Path, timeout: float = -1) -> Iterator[None]:
     """Holds the lock of this file. Raises TimeoutError if another has it for `timeout` seconds; -1 waits for ever."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(path, timeout))
+            try:
+                stack.enter_context(filelock.FileLock(path, 0))
+            except TimeoutError:
+                _check_is_held(path)
+                stack.enter_context(filelock.FileLock(path, timeout))
         except (NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
                 raise
