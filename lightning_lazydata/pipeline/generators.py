@@ -64,7 +64,8 @@ def _children(value: Any) -> Iterable[Any]:
         return () if _is_library(value.__module__) else (*value.__bases__, *vars(value).values())
     if issubclass(kind, types.ModuleType) or not kind.__dictoffset__ or str(kind.__module__).startswith(_OWN_PREFIX):
         return ()
-    return kind, *vars(value).values()
+    # From Python 3.13 on, some built-in objects have room for a dict and do not show it.
+    return kind, *getattr(value, "__dict__", {}).values()
 
 
 def _function_children(function: types.FunctionType) -> Iterator[Any]:
