@@ -22,8 +22,8 @@ def _scaled_levels(factor: float, offset: float = 0.0) -> Array:
 
 
 def _contrast_levels(mean: float, factor: float) -> Array:
-    # The library's mean is a NumPy scalar, which makes the table's sum float64.
-    return _scaled_levels(factor, np.float64(mean) * (1 - factor) if factor else int(mean + 0.5))
+    # With a Python float the table's sum stays float32, as the library's does.
+    return _scaled_levels(factor, float(mean) * (1 - factor) if factor else int(mean + 0.5))
 
 
 brightness = Operation(

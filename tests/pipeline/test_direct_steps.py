@@ -150,6 +150,28 @@ def test_a_step_on_tensors_or_with_a_hook_or_beside_a_mask_that_it_moves_is_call
     assert_same(stage(sample, 1), Stage(stage.steps, "train", fast=False)(sample, 1))
 
 
+def test_a_container_with_a_hook_is_called():
+    hooked = v2.RandomApply([v2.RandomGrayscale()])
+    hooked.register_forward_hook(lambda module, given, made: made.crop((0, 0, 2, 2)))
+    assert Pipeline(train=[hooked]).stage("train")({"image": noise(0)}, 0)["image"].shape == (2, 2, 3)
+
+
+@pytest.mark.parametrize("T", [v1, v2])
+def test_a_timm_step_in_a_torchvision_container_draws_from_the_samples_seed(T):
+    transforms = [T.RandomApply([timm.RandomResizedCropAndInterpolation(9), T.RandomGrayscale()], 1)]
+    stage = Pipeline(train=transforms).stage("train")
+    for seed in range(3):
+        assert_same(stage({"image": noise(0)}, seed)["image"], through_library(transforms, noise(0), seed))
+
+
+def test_contrast_rounds_as_albumentations_does_at_a_level_that_equals_the_mean():
+    transforms = [A.ColorJitter(0, 0.9, 0, 0, p=1)]
+    stage = Pipeline(train=transforms).stage("train")
+    for level in range(0, 256, 5):
+        image = np.full((4, 5, 3), level, np.uint8)
+        assert_same(stage({"image": image}, level)["image"], through_library(transforms, image, level))
+
+
 def test_a_class_that_draws_in_another_way_is_left_to_its_library():
     class RandomGrayscale(v2.RandomGrayscale):
         __module__ = v2.RandomGrayscale.__module__

@@ -33,7 +33,7 @@ def direct_step(step: Step) -> tuple[Direct, list[str]] | None:
     # On tensors, torchvision has other arithmetic.
     if step.takes not in (("float",) if name == "Normalize" else ("keywords", "pil")):
         return None
-    if albu.further_fields(step.transform):
+    if albu.further_fields(step.transform) or any(map(_is_hooked, vision.nested(step.transform))):
         return None
     if name == "RandomApply":
         return _random_apply(step)
@@ -44,6 +44,10 @@ def direct_step(step: Step) -> tuple[Direct, list[str]] | None:
     return _when_it_fires(step.transform, direct), []
 
 
+def _is_hooked(transform: Any) -> bool:
+    return any(getattr(transform, hooks, None) for hooks in ("_forward_hooks", "_forward_pre_hooks"))
+
+
 def _when_it_fires(transform: Any, direct: Direct) -> Direct:
     if not albu.is_transform(transform):
         return direct
@@ -52,7 +56,8 @@ def _when_it_fires(transform: Any, direct: Direct) -> Direct:
 
 def _random_apply(step: Step) -> tuple[Direct, list[str]]:
     transforms = list(step.transform.transforms)
-    directs = list(filter(None, map(_checked, transforms)))
+    # A stage seeds only torch for a direct step of torchvision, so another library's transform in it is called.
+    directs = list(filter(None, map(_checked, filter(vision.stock_name, transforms))))
     if len(directs) < len(transforms):
         # They are called as the container would call them, but no PIL image is made unless it fires.
         call = vision.TorchvisionRunner(Step(step.name, functools.reduce(vision.in_turn, transforms), step.takes))
@@ -85,11 +90,9 @@ def _one_of(container: Any) -> tuple[Direct, list[str]] | None:
 
 def _checked(transform: Any) -> Direct | None:
     kind: type = type(transform)
-    is_hooked = isinstance(transform, torch.nn.Module) and (transform._forward_hooks or transform._forward_pre_hooks)  # noqa: SLF001
-    entry: tuple[Callable[[Any], Direct], Any] | None = MAKERS.get(kind.__module__.partition(".")[0], {}).get(
-        kind.__name__
-    )
-    if entry and not is_hooked and _agrees(kind, *entry):
+    entry: tuple[Callable[[Any], Direct], Any] | None
+    entry = MAKERS.get(kind.__module__.partition(".")[0], {}).get(kind.__name__)
+    if entry and _agrees(kind, *entry):
         # An argument that a direct step does not expect is left for the library to use or to refuse.
         with contextlib.suppress(NoKernel, TypeError, ValueError):
             return entry[0](transform)
