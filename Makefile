@@ -38,12 +38,15 @@ windows: .venv/installed
 # The versions are overrides, since the extra `dev` would raise some of them.
 lowest: VERSION := --python 3.11
 lowest: RESOLUTION := lowest-direct
+# What only tests import, in releases that run on the lowest NumPy and pyarrow.
+lowest: ALSO := pandas==2.2.2 datasets==4.0.0
 newest: VERSION := --python 3.13
 newest: RESOLUTION := highest
 lowest newest: .venv/installed
 	$(UV) venv --quiet --clear $(VERSION) $(ENVIRONMENTS)/$@
 	$(UV) pip compile --quiet $(VERSION) --resolution $(RESOLUTION) $(EXTRAS:%=--extra %) --no-strip-extras \
 		pyproject.toml -o $(ENVIRONMENTS)/$@/versions.txt
+	printf '%s\n' $(ALSO) >> $(ENVIRONMENTS)/$@/versions.txt
 	$(UV) pip install --quiet --python $(ENVIRONMENTS)/$@ --override $(ENVIRONMENTS)/$@/versions.txt --editable ".[dev]"
 	$(ENVIRONMENTS)/$@/bin/python -m pytest -q $(PARALLEL) -m "not slow"
 

@@ -81,8 +81,11 @@ class Texts(Ragged):
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> Self:
-        packed = io.BytesIO()
-        lengths = np.fromiter(map(packed.write, map(encode_text, texts)), np.int64)
+        packed, rest, sizes = io.BytesIO(), iter(texts), [np.zeros(0, np.int64)]
+        while block := list(itertools.islice(rest, 4096)):
+            packed.write(encode_text(joined := "".join(block)))
+            sizes.append(np.fromiter(map(len, block if joined.isascii() else map(encode_text, block)), np.int64))
+        lengths = np.concatenate(sizes)
         return cls.of_lengths(np.frombuffer(packed.getvalue(), np.uint8), lengths)
 
     def __getitem__(self, row: int) -> str:

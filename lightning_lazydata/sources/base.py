@@ -1,8 +1,6 @@
 """The contract of a source."""
 
 import contextlib
-import functools
-import operator
 import os
 import time
 from abc import ABC, abstractmethod
@@ -10,8 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index
@@ -24,8 +20,6 @@ SETTLED_NS = 2_000_000_000
 #: Mixed into the stamps of content that the first release may have misread, such as TIFF, so that it is hashed again.
 REDECODED = 2
 _TIFF = (".tif", ".tiff")
-# ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
-_STATE = operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 class Source(ABC):
@@ -86,7 +80,8 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
         return 0
     if abs(time.time_ns() - status.st_ctime_ns) < SETTLED_NS:
         return 0
-    state = _STATE(status)
+    # ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
+    state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
     return hash((*state, REDECODED) if str(file).lower().endswith(_TIFF) else state) % 2**63 or 1
 
 
@@ -95,11 +90,14 @@ def stamps_in_folder(folder: str, names: list[str]) -> list[int]:
     if names and os.stat in os.supports_dir_fd and ".tif" not in "/".join(names).lower():
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            started = time.time_ns()
-            states = list(map(_STATE, map(functools.partial(os.stat, dir_fd=descriptor), names)))
-            stamps = np.fromiter(map(hash, states), np.int64, len(names)) & (2**63 - 1)
-            if max(map(operator.itemgetter(2), states)) <= started - SETTLED_NS:
-                return list(np.maximum(stamps, 1).tolist())
+            now, statuses = time.time_ns(), (os.stat(name, dir_fd=descriptor) for name in names)
+            # What `file_stamp` does, without a call for each file.
+            return [
+                hash((s.st_size, s.st_mtime_ns, ctime, s.st_ino)) % 2**63 or 1
+                if abs(now - (ctime := s.st_ctime_ns)) >= SETTLED_NS
+                else 0
+                for s in statuses
+            ]
     return [file_stamp(os.path.join(folder, name)) for name in names]
 
 

@@ -339,7 +339,7 @@ def test_a_cache_serves_a_process_that_lacks_its_decoder(root, monkeypatch):
 
 
 def test_the_spot_check_catches_stamps_that_lie(root, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.sources.trees.file_stamps", lambda folder, names: [1] * len(names))
+    monkeypatch.setattr("lightning_lazydata.sources.trees.stamps_in_folder", lambda folder, names: [1] * len(names))
     account(unsplit(root))
     for number, file in enumerate(root.rglob("*.bmp")):
         save_image(file, noise(100 + number, 16, 16))

@@ -32,7 +32,10 @@ def values(dtype, bands):
 def tiff(pixels, planarconfig="contig", **options):
     pixels = pixels.transpose(2, 0, 1) if planarconfig == "separate" else pixels
     options |= {"planarconfig": planarconfig} if planarconfig and pixels.squeeze().ndim > 2 else {}
-    tifffile.imwrite(file := io.BytesIO(), pixels.squeeze(), **{"photometric": "minisblack", **options})
+    try:
+        tifffile.imwrite(file := io.BytesIO(), pixels.squeeze(), **{"photometric": "minisblack", **options})
+    except NotImplementedError as error:
+        pytest.skip(f"this imagecodecs cannot write the file: {error}")
     return file.getvalue()
 
 
