@@ -9,6 +9,7 @@ import logging
 import shutil
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,9 @@ def epochs(root: Path, workers: int, count: int, **arguments: Any) -> list[float
         arrivals = [time.perf_counter() for _ in loader]
         ends.append(arrivals[-1])
         first.append(arrivals[0] - started)
+    for thread in threading.enumerate():
+        if thread.name == "lazydata-staging":
+            thread.join()
     return [first[0], *(end - start for start, end in itertools.pairwise(ends))]
 
 

@@ -3,9 +3,11 @@
 A copy is checked before it gets its name, and its table goes last, so a reader has only to see that the table exists.
 """
 
+import itertools
 import os
 import shutil
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from lightning_lazydata.storage.base import Record
 
 #: What staging leaves free on the local disk.
 RESERVE_BYTES = 10**9
+# One stream gets only a part of a network file system's rate.
+_STREAMS = 4
 
 
 class StagedReader(ShardReader):
@@ -56,39 +60,57 @@ class StagedReader(ShardReader):
             self.copier.start()
 
     def _stage(self) -> None:
+        errors: list[OSError] = []
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with locked(self._folder / "staging.lock"):
-                if copied := self._copy_missing():
-                    log.info("staged %s in %s", counted(copied, "shard"), self._folder)
+                remove(self._folder / "partial")
+                missing = [shard for shard in range(len(self._files)) if not self._is_staged(shard)]
+                room = free_disk(self._folder) - RESERVE_BYTES
+                sizes = itertools.accumulate(size_in(self._files[shard][0].name) for shard in missing)
+                fitting = [shard for shard, size in zip(missing, sizes, strict=True) if size <= room]
+                # Not a pool's threads, which the program would wait for as it ends.
+                work = (iter(fitting), errors)
+                streams = [threading.Thread(target=self._copy_each, args=work, daemon=True) for _ in range(_STREAMS)]
+                for stream in streams:
+                    stream.start()
+                for stream in streams:
+                    stream.join()
+                remove(self._folder / "partial")
+            if copied := sum(map(self._is_staged, fitting)):
+                log.info("staged %s in %s", counted(copied, "shard"), self._folder)
+            if left := len(missing) - len(fitting):
+                raise OSError(f"{counted(left, 'shard')} did not fit. Set data.local_cache_dir to a larger disk.")
         except OSError as error:
-            log.warning("staging in %s has stopped, and training goes on without it: %s", self._folder, error)
+            errors.append(error)
+        if errors:
+            log.warning("staging in %s has stopped, and training goes on without it: %s", self._folder, errors[0])
 
-    def _copy_missing(self) -> int:
-        partial, copied = self._folder / "partial", 0
+    def _is_staged(self, shard: int) -> bool:
+        name = self._files[shard][0].name
+        return os.path.exists(self._tables[shard]) and is_whole(self._folder / name, name)
+
+    def _copy_each(self, shards: Iterator[int], errors: list[OSError]) -> None:
         try:
-            for shard, (data, table) in enumerate(self._files):
-                if os.path.exists(self._tables[shard]) and is_whole(self._folder / data.name, data.name):
-                    continue
-                remove(partial)
-                if (free := free_disk(self._folder)) < size_in(data.name) + RESERVE_BYTES:
-                    raise OSError(
-                        f"only {byte_size(free)} is free, and {counted(len(self._files) - shard, 'shard')} did not "
-                        "fit. Set data.local_cache_dir to a larger disk."
-                    )
-                partial.mkdir()
-                for file in (data, table):
-                    _copy(file, partial / file.name)
-                if not self.locator.moved_to(partial).is_intact(shard):
-                    log.warning("the copy of %s fails its checksum, so that shard is read where it lies", data)
-                    continue
-                for file in (data, table):
-                    remove(self._folder / file.name)
-                    os.replace(partial / file.name, self._folder / file.name)
-                copied += 1
-        finally:
-            remove(partial)
-        return copied
+            while not errors and (shard := next(shards, None)) is not None:
+                # Others may fill the disk too.
+                if (free := free_disk(self._folder)) < RESERVE_BYTES:
+                    raise OSError(f"only {byte_size(free)} is free. Set data.local_cache_dir to a larger disk.")
+                self._copy_shard(shard)
+        except OSError as error:
+            errors.append(error)
+
+    def _copy_shard(self, shard: int) -> None:
+        files, partial = self._files[shard], self._folder / "partial" / str(shard)
+        partial.mkdir(parents=True)
+        for file in files:
+            _copy(file, partial / file.name)
+        if not self.locator.moved_to(partial).is_intact(shard):
+            log.warning("the copy of %s fails its checksum, so that shard is read where it lies", files[0])
+            return
+        for file in files:
+            remove(self._folder / file.name)
+            os.replace(partial / file.name, self._folder / file.name)
 
 
 def _copy(original: Path, copy: Path) -> None:
