@@ -93,12 +93,12 @@ def test_a_copy_that_fails_its_checksum_is_never_read(photos, tmp_path, monkeypa
 def test_staging_stops_within_the_free_space(photos, tmp_path, monkeypatch, caplog):
     expected, local = epoch(photos), tmp_path / "local"
     room = staging.RESERVE_BYTES + sum(file.stat().st_size for file in shard_files()) // 2
-    used = lambda: sum(file.stat().st_size for file in local.rglob("*.npy") if ".rows" not in file.name)  # noqa: E731
-    monkeypatch.setattr(staging, "free_disk", lambda folder: room - used())
+    monkeypatch.setattr(staging, "free_disk", lambda folder: room)
     loader = ready(photos, local_cache_dir=local).train_dataloader()
     finish_staging()
     assert_same(list(loader), expected)
-    assert 0 < used() <= room - staging.RESERVE_BYTES and "did not fit" in caplog.text
+    used = sum(file.stat().st_size for file in local.rglob("*.npy") if ".rows" not in file.name)
+    assert 0 < used <= room - staging.RESERVE_BYTES and "did not fit" in caplog.text
 
 
 def test_copies_that_are_cut_short_are_passed_over_and_made_again(photos, tmp_path):
