@@ -6,6 +6,7 @@ import os
 import sys
 
 import numpy as np
+import PIL
 import pytest
 import tifffile
 from PIL import Image
@@ -43,6 +44,9 @@ def tiff(pixels, planarconfig="contig", **options):
 def test_every_layout_gives_the_values_that_were_written(dtype):
     layouts = itertools.product("<>", ("contig", "separate"), (None, (16, 16)), (None, "zlib", "lzw", "zstd"))
     for (photometric, bands, extra), (order, planar, tile, compression) in itertools.product(FORMS, layouts):
+        if extra == [0] and dtype in ("u1", "u2") and int(PIL.__version__.partition(".")[0]) < 13:
+            # Earlier releases of Pillow cannot read every layout with one extra band of no stated meaning.
+            continue
         pixels = values(dtype, bands)
         options = {"byteorder": order, "tile": tile, "compression": compression, "extrasamples": extra}
         data, case = tiff(pixels, planar, photometric=photometric, **options), (photometric, bands, planar, options)
