@@ -19,6 +19,7 @@ from lightning_lazydata.cache.samples import Cache, cache_folder
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.index import Selection
+from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
 from lightning_lazydata.export.write import ExportReport, export
@@ -29,7 +30,7 @@ from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.loading.summary import describe
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.presets import PresetName
-from lightning_lazydata.prepared import DataConfig, DataState
+from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sampling.choice import parse_sampler
 from lightning_lazydata.sources.registry import parse_source
 from lightning_lazydata.splits import SplitSpec

@@ -11,9 +11,9 @@ from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline.normalize import Normalization
-from lightning_lazydata.prepared import DataState
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.epochs import EpochTracker
 

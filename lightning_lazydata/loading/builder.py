@@ -17,6 +17,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.cache.samples import ShardSamples
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
 from lightning_lazydata.fitted import FittedState
 from lightning_lazydata.loading.loader import Loader, LoaderConfig
@@ -26,7 +27,6 @@ from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
 from lightning_lazydata.loading.summary import explain_erasing, holdings, kernel_reports, suggest_shards
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT
-from lightning_lazydata.prepared import DataState
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.choice import PK, Custom, SamplerChoice, contradiction
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig

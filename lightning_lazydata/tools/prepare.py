@@ -19,9 +19,10 @@ from lightning_lazydata.core import system
 from lightning_lazydata.core.cache_paths import StorePaths
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.prepared import DataConfig, DataState
+from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.storage.base import Record, Storage

@@ -7,10 +7,10 @@ from lightning_lazydata.batching.dry_run import LOOKED_AT
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
-from lightning_lazydata.prepared import DataState
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.splits.names import stage_of
