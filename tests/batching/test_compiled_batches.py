@@ -12,6 +12,7 @@ from support.pipelines import Samples, scene, serve
 from lightning_lazydata import LazyDataError, LazyDataWarning, Pipeline, Views
 from lightning_lazydata.batching.compiled import CompiledBatch
 from lightning_lazydata.kernels import available
+from lightning_lazydata.loading import worker_pool
 from lightning_lazydata.pipeline.adapters import planners
 from lightning_lazydata.storage import Jpeg
 
@@ -181,16 +182,11 @@ def test_a_cached_jpeg_has_tiles_and_the_pixels_of_one_without(width, channels):
     assert len(available.native.cut_jpeg(stored, 0, 4, 0, 4)[0]) < len(plain)
 
 
-@pytest.mark.parametrize(("prefetch_factor", "most"), [(2, 2), (3, 4)])
-def test_large_compiled_batches_take_fewer_buffers_unless_more_are_asked_for(
-    photos, prefetch_factor, most, monkeypatch
-):
+@pytest.mark.parametrize(("side", "given", "used"), [(128, 2, 1), (128, 3, 3), (32, 2, 2)])
+def test_workers_get_one_large_compiled_batch_ahead_unless_more_are_asked_for(photos, side, given, used, monkeypatch):
     monkeypatch.setattr("lightning_lazydata.loading.loader.LARGE_BATCH_BYTES", 1 << 20)
-    monkeypatch.setattr("lightning_lazydata.loading.worker_pool.MOST_BATCHES_A_TASK", 1)
-    pipeline, buffers = Pipeline(train=[A.Resize(128, 128)], eval=[A.Resize(8, 8)]), set()
-    for images, _ in ready(
-        photos, pipeline=pipeline, num_workers=1, prefetch_factor=prefetch_factor
-    ).train_dataloader():
-        buffers.add(images.data_ptr())
-        del images
-    assert len(buffers) <= most and (prefetch_factor == 2 or len(buffers) > 2)
+    started, start = [], worker_pool.WorkerProcesses
+    monkeypatch.setattr(worker_pool, "WorkerProcesses", lambda **options: started.append(options) or start(**options))
+    pipeline = Pipeline(train=[A.Resize(side, side)], eval=[A.Resize(8, 8)])
+    assert len(epoch(photos, pipeline=pipeline, num_workers=1, prefetch_factor=given)) == 6
+    assert [options["prefetch_factor"] for options in started] == [used]
