@@ -78,10 +78,11 @@ static inline int64_t place_of(const Axis *axis, int64_t i) {
     return axis->before + (axis->flipped ? axis->kept - 1 - i : i);
 }
 
-/* Asks for a row that is needed soon. Records lie all over a large file, so the CPU cannot foresee them. */
+/* Asks for a row that is needed soon. Records lie all over a large file, so the CPU cannot foresee them. A row is
+ * read once, so it is kept out of the outer caches, where it would push out the interpreter. */
 static inline void prefetch_row(const uint8_t *row, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
-    __builtin_prefetch(row + bytes - 1);
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 0);
+    __builtin_prefetch(row + bytes - 1, 0, 0);
 }
 
 AVX2 static inline __m256i load_vector(const void *from) { return _mm256_loadu_si256(from); }

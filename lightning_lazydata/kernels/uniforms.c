@@ -6,11 +6,11 @@
  */
 #include "kernels.h"
 
-enum { WORDS = 624, TWIST_DISTANCE = 397, SIDE_BY_SIDE = 16 };
+enum { WORDS = 624, TWIST_DISTANCE = 397, SIDE_BY_SIDE = VECTOR / sizeof(uint32_t) };
 static const uint32_t TOP_BIT = 0x80000000, TWIST = 0x9908b0df;
 
 /* One word of the state of each generator. */
-typedef uint32_t Words __attribute__((vector_size(SIDE_BY_SIDE * sizeof(uint32_t))));
+typedef uint32_t Words __attribute__((vector_size(VECTOR)));
 
 AVX2 static void seed_states(const uint64_t *seeds, int64_t count, Words *state) {
     /* What is added at even and at odd steps: a seed's two halves in turn, or its only one each time. */
