@@ -35,6 +35,7 @@ class DataState(CloudPickleMixin):
     def __init__(self, pipeline: Pipeline, config: DataConfig | None, streams: Mapping[str, Stream]) -> None:
         self.pipeline, self._config, self.streams = pipeline, config, dict(streams)
         self._check(pipeline)
+        self._use(pipeline)
         self.folders = start_folders()
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: PreparedData | None = None
@@ -86,10 +87,18 @@ class DataState(CloudPickleMixin):
         self._check(pipeline)
         self._prepared = self._prepared and dataclasses.replace(self._prepared, copies=None)
         cached_with = self._prepared and self._prepared.cached_with
-        if fixed_fingerprint(pipeline) != (cached_with or fixed_fingerprint(self.pipeline)):
+        other_steps = fixed_fingerprint(pipeline) != (cached_with or fixed_fingerprint(self.pipeline))
+        if other_steps or pipeline.schema != self.pipeline.schema:
             self.expire(keep_split=True)
-        self.pipeline = pipeline
-        self._config = self._config and dataclasses.replace(self._config, pipeline=pipeline)
+        self._use(pipeline)
+
+    def _use(self, pipeline: Pipeline) -> None:
+        """Takes the pipeline, and tells the sources the kinds of their fields."""
+        self.pipeline, kinds = pipeline, pipeline.schema.declared
+        self.streams = {split: stream.with_kinds(kinds) for split, stream in self.streams.items()}
+        if self._config:
+            source = self._config.source.with_kinds(kinds)
+            self._config = dataclasses.replace(self._config, source=source, pipeline=pipeline)
 
     def expire(self, keep_split: bool) -> None:
         """Has the source listed again on next use. With `keep_split`, only its own sets take up new samples."""

@@ -20,6 +20,7 @@ from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.core.cache_paths import CachePaths
 from lightning_lazydata.core.index import Selection
 from lightning_lazydata.data_state import DataState
+from lightning_lazydata.declared import parse_schema
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
 from lightning_lazydata.export.write import ExportReport, export
@@ -85,6 +86,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         sampler: `{name: repeated, times: 3}`, `{name: pk, per_class: 4}`, or a function `(labels, epoch, rng)` that
             returns an epoch's order as positions in `labels`.
         patches: a window size, or `{size, stride}`, to train on random windows and evaluate on a grid.
+        kinds: the kinds of further fields, so that they move with the image: `{"after": "image", "depth": "map"}`.
+        aligned: False gives each of a sample's images its own random draws. By default they share them.
+        flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions, or auto for the source's.
         as_dict: gives dict batches, with every field and `index`.
         channels_last: the memory order of images. Their shape is NCHW either way.
         on_error: raise, or skip to leave unreadable samples out.
@@ -123,6 +127,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         samples_per_epoch: int | None = DEFAULTS["samples_per_epoch"],
         sampler: Literal["repeated", "pk"] | _Spec = DEFAULTS["sampler"],
         patches: _Spec = DEFAULTS["patches"],
+        kinds: dict[str, Any] | None = DEFAULTS["kinds"],
+        aligned: bool | None = DEFAULTS["aligned"],
+        flip_pairs: Literal["auto"] | Sequence[Sequence[int]] | None = DEFAULTS["flip_pairs"],
         as_dict: bool = DEFAULTS["as_dict"],
         channels_last: bool = DEFAULTS["channels_last"],
         on_error: Literal["raise", "skip"] = DEFAULTS["on_error"],
@@ -152,7 +159,8 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         # A source's preset shrinks whole images, which is what patches are there to avoid.
         self._preset = "plain" if grid or streams or indexed is None else indexed.preset
         shares, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
-        steps = pipeline_for(indexed, given["pipeline"], self._preset)
+        self._schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed)
+        steps = pipeline_for(indexed, given["pipeline"], self._preset).with_schema(self._schema)
         rescan = config.flag(given["rescan"], "data.rescan")
         listed = None if indexed is None else DataConfig(indexed, shares, steps, cache, grid, rescan)
         data = DataState(steps, listed, streams)
@@ -200,7 +208,8 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     @pipeline.setter
     def pipeline(self, pipeline: Any) -> None:
         builder = self.loader_builder
-        builder.data.set_pipeline(pipeline_for(builder.data.source, config.plain(pipeline), self._preset))
+        steps = pipeline_for(builder.data.source, config.plain(pipeline), self._preset)
+        builder.data.set_pipeline(steps.with_schema(self._schema))
         # A model that is in training keeps the statistics that it started with.
         if not builder.epochs.trainer:
             builder.fitted.statistics = None

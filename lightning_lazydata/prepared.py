@@ -176,7 +176,7 @@ class DataConfig:
         splits = assigned.without(np.array(list(whole.unreadable))) if whole.unreadable else assigned
         if self.grid is None:
             return PreparedData(whole, splits, whole, assigned, cached_with)
-        patches = Patches(whole, self.grid)
+        patches = Patches(whole, self.grid, self.pipeline.schema)
         return PreparedData(patches, patches.divided(splits), whole, assigned, cached_with)
 
 

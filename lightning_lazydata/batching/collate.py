@@ -1,5 +1,6 @@
 """The collator, which makes every batch in four moves: fetch, plan, execute and collate."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,14 +13,15 @@ from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable, planner_of
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
+from lightning_lazydata.batching.partners import Drawn, Partners, label_boxes
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.fields import IMAGE, VALUE, Mismatch, Schema, Tokens, columns_of, token_mask
+from lightning_lazydata.core.fields import VALUE, Mismatch, Schema, Tokens, columns_of, token_mask
 from lightning_lazydata.core.index import Index, Ragged
 from lightning_lazydata.core.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.core.system import CloudPickleMixin
-from lightning_lazydata.errors import BatchError, StepError, UnreadableError
+from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.checks import check_alignment
@@ -35,9 +37,6 @@ Columns = dict[str, Any]
 #: A row of the index, its fetched sample, and the plan for it.
 _Planned = tuple[int, Sample, Plan]
 
-# For each field of a box, the column of the index that has it.
-_BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
-
 
 @dataclass(frozen=True)
 class Collator(CloudPickleMixin):
@@ -50,6 +49,8 @@ class Collator(CloudPickleMixin):
     encode: Encode | None = None
     #: What a batch's `index` holds for each row, if not the row itself.
     numbers: Array | None = None
+    #: Where steps that need other samples get them.
+    partners: Partners | None = None
     _checked: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
@@ -62,18 +63,20 @@ class Collator(CloudPickleMixin):
         as_dict: bool = True,
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> Self:
-        """The collator for these rows. If none of them has a label, batches have no `label`."""
+        """The collator for these rows, which are also the partners. If none has a label, batches have no `label`."""
         index = samples.index
         names = [name for name in index.columns if name != "key" and not name.startswith("_")]
         if "label" in names and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
             names.remove("label")
-        schema = Schema(
+        schema = dataclasses.replace(
+            stage.schema,
             detection=index.box_labels is not None,
             ragged=frozenset(name for name in names if isinstance(index.columns[name], Ragged)),
             pad_id=pad_id_of(stage.steps) or index.meta.pad_id,
         )
         for_steps = frozenset(name for step in stage.steps for name in albu.metadata_fields(step.transform))
-        return cls(samples, stage, schema, Output(as_dict, collate_fn, tuple(names), for_steps), encode)
+        output = Output(as_dict, collate_fn, tuple(names), for_steps, schema, index.meta.image_name)
+        return cls(samples, stage, schema, output, encode, partners=Partners(samples, rows) if stage.partners else None)
 
     def seeds(self, request: BatchRequest) -> list[int]:
         return sample_seeds(self.samples.index.hashes[request.rows], request.seed, request.epoch, request.repeats)
@@ -105,7 +108,7 @@ class Collator(CloudPickleMixin):
     def _remedy(self, mismatch: Mismatch) -> str:
         # An image is described as `24x32x3 uint8`.
         first, other = (str(form).partition(" ")[0].split("x") for form in (mismatch.first, mismatch.other))
-        if mismatch.what == "image size" and first[:2] == other[:2] and first[2:] != other[2:]:
+        if mismatch.what.endswith(" size") and first[:2] == other[:2] and first[2:] != other[2:]:
             return "Their channel counts differ: set data.source.color to rgb or gray."
         return f"Make them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
 
@@ -117,9 +120,8 @@ class Collator(CloudPickleMixin):
                 item = {}
                 for name, value in sample.items():
                     kind = self.schema.named.get(name, VALUE)
-                    item[name] = (
-                        image_format.tensor(allocator, value) if kind == IMAGE else kind.item(value, allocator.empty)
-                    )
+                    own = image_format.for_kind(kind)
+                    item[name] = own.tensor(allocator, value) if own else kind.item(value, allocator.empty)
                 items.append({**item, "index": number})
         return items
 
@@ -133,27 +135,28 @@ class Collator(CloudPickleMixin):
         from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
         if read is not None and not self.stage.steps and "image" not in read:
             # With no step to run and no image to write, nothing needs the samples one by one.
-            return self._fields({}, read | from_index, allocator)
+            return self._fields({}, read | from_index, image_format, allocator)
         # Numbers that no step looks at go from the index to the batch as whole arrays.
         sees_all = self.stage.sees_every_field or self.schema.detection
-        seen = {name: values for name, values in from_index.items() if sees_all or type(values) is list}
+        seen = {
+            name: values
+            for name, values in from_index.items()
+            if sees_all or type(values) is list or name in self.schema.spatial
+        }
         unseen = {name: values for name, values in from_index.items() if name not in seen}
         seeds = self.seeds(request)
         fetched: Iterable[Sample] = self._fetched(request, seeds, read, seen)
         on_device = isinstance(image_format, Undecoded)
         if self.samples.lazy or read is not None or on_device:
             if compiled := self._compiled(fetched := list(fetched), seeds, on_device):
-                return self._fields(compiled.execute(image_format, allocator), compiled.columns | unseen, allocator)
+                made = compiled.execute(image_format, allocator)
+                return self._fields(made, compiled.columns | unseen, image_format, allocator)
             # A resize pushes the interpreter out of the CPU's cache, and Python that runs between resizes costs
             # several times more. So where fetched samples are at hand anyway, all draws come first.
             planned: Iterable[_Planned] = list(self._planned(request.rows, seeds, fetched))
         else:
             planned = self._planned(request.rows, seeds, fetched)
-        images = (
-            ImageList(image_format, allocator)
-            if self.schema.detection
-            else ImageStack(image_format, allocator, len(request.rows))
-        )
+        images = self._images("image", image_format, allocator, len(request.rows))
         samples: list[Sample] = []
         with self.stage.isolated():
             for sample in self._executed(planned, images):
@@ -162,7 +165,13 @@ class Collator(CloudPickleMixin):
                 samples.append(sample)
         if len(images) not in (0, len(samples)):
             raise BatchError(f"data.pipeline.{self.stage.name} leaves only some samples an image. Leave each one.")
-        return self._fields({"image": images.result()} if images else {}, columns_of(samples) | unseen, allocator)
+        made = {"image": images.result()} if images else {}
+        return self._fields(made, columns_of(samples) | unseen, image_format, allocator)
+
+    def _images(self, name: str, image_format: ImageFormat, allocator: Allocator, count: int) -> ImageList | ImageStack:
+        if self.schema.detection:
+            return ImageList(image_format, allocator)
+        return ImageStack(name, image_format, allocator, count)
 
     def is_compiled(self, rows: Array) -> bool:
         """Whether the kernels make the batches of these rows, as far as the first of them tells."""
@@ -174,10 +183,10 @@ class Collator(CloudPickleMixin):
         """The batch planned whole, or None. A sample's fault is left for the library's route to name."""
         try:
             if on_device:
-                check_decodable(stage := planner_of(self.stage), samples[0])
-                return DeviceBatch(stage, columns_of(samples), seeds, stacked=not self.schema.detection)
-            check_sample(stage := self.stage.compiled(), samples[0])
-            return CompiledBatch(stage, columns_of(samples), seeds, stacked=not self.schema.detection)
+                check_decodable(stage := planner_of(self.stage), self.schema, samples[0])
+                return DeviceBatch(stage, self.schema, columns_of(samples), seeds)
+            check_sample(stage := self.stage.compiled(), self.schema, samples[0])
+            return CompiledBatch(stage, self.schema, columns_of(samples), seeds)
         except (NoKernel, Mismatch, UnreadableError):
             return None
 
@@ -207,12 +216,20 @@ class Collator(CloudPickleMixin):
             for name, values in given:
                 sample[name] = values[at]
             if "box_ids" in sample:
-                self._label_boxes(sample, row)
+                label_boxes(sample, self.samples.index, row)
             if not self._checked:
+                self._check({name: self.samples.index.columns[name][row] for name in self.output.index_fields} | sample)
                 self._checked.append(True)
-                columns = {name: self.samples.index.columns[name][row] for name in self.output.index_fields}
-                check_alignment(self.stage.steps, self.stage.name, columns | sample)
-            yield sample
+            yield self.partners.drawn(self.stage.partners, seeds[at]) | sample if self.partners else sample
+
+    def _check(self, sample: Sample) -> None:
+        """Checks the first sample's fields against their kinds."""
+        check_alignment(self.stage.steps, self.stage.name, sample, self.schema)
+        # Other splits may have no targets, and a function may add a field.
+        if self.stage.name == "train" and not any(step.takes == "sample" for step in self.stage.steps):
+            names = list(self.output.named(sample))
+            if absent := sorted(self.schema.required - {*names, *sample}):
+                raise ConfigError(f"data.kinds has {absent[0]!r}, but the samples' fields are {some(names, 10)}.")
 
     def _planned(self, rows: Array, seeds: list[int], samples: Iterable[Sample]) -> Iterator[_Planned]:
         plan = self.stage.plan
@@ -220,27 +237,30 @@ class Collator(CloudPickleMixin):
             (row, sample, plan(sample, seed)) for row, seed, sample in zip(rows.tolist(), seeds, samples, strict=True)
         )
 
-    def _label_boxes(self, sample: Sample, row: int) -> None:
-        """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes."""
-        ids, columns = sample.pop("box_ids"), self.samples.index.columns
-        sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
-
     def _executed(self, planned: Iterable[_Planned], images: ImageList | ImageStack | None = None) -> Iterator[Sample]:
         execute = self.stage.execute
         for row, sample, plan in planned:
             try:
-                yield execute(sample, plan, None if images is None else images.out)
+                made = execute(sample, plan, None if images is None else images.out)
+                yield {name: v for name, v in made.items() if type(v) is not Drawn} if self.partners else made
             except (StepError, UnreadableError):
                 with with_sample_key(self.samples.index.keys[row]):
                     raise
 
-    def _fields(self, made: Sample, columns: Columns, allocator: Allocator) -> Sample:
+    def _fields(self, made: Sample, columns: Columns, image_format: ImageFormat, allocator: Allocator) -> Sample:
         """Collates the columns that are not `made` yet. The image comes first, then tokens, then the rest."""
         kinds = self.schema.kinds(columns)
-        collated = {
-            name: made[name] if name in made else kind.collate(name, columns[name], allocator.empty)
-            for name, kind in kinds.items()
-        }
+        collated = {}
+        for name, kind in kinds.items():
+            if name in made:
+                collated[name] = made[name]
+            elif own := image_format.for_kind(kind):
+                images = self._images(name, own, allocator, len(columns[name]))
+                for image in columns[name]:
+                    images.append(image)
+                collated[name] = images.result()
+            else:
+                collated[name] = kind.collate(name, columns[name], allocator.empty)
         first: Sample = {"image": made["image"]} if "image" in made else {}
         if "input_ids" in columns:
             first |= {name: collated[name] for name, kind in kinds.items() if type(kind) is Tokens}

@@ -117,7 +117,8 @@ class DevicePrefetcher:
         if self._stage:
             batch = self._through_stage(batch, self._stage, seeds)
         elif self.image_format.finish_later and "image" in batch:
-            batch["image"] = apply_to_collection(batch["image"], torch.Tensor, self._normalized)
+            for name in batch.keys() & {"image", *self._output.schema.images}:
+                batch[name] = apply_to_collection(batch[name], torch.Tensor, self._normalized)
         return self._output.format(batch)
 
     def _in_order(self, images: torch.Tensor) -> torch.Tensor:
@@ -139,20 +140,25 @@ class DevicePrefetcher:
             raise ConfigError(f"{WHERE} would mix several views by different shares, under one label. Use one view.")
         results = []
         for number, images in enumerate(batch["image"] if has_views else [batch["image"]]):
-            white = UNIT.white(np.dtype(str(images.dtype).removeprefix("torch.")))
-            result = stage({**batch, "image": self._in_order(images).float() / white}, [s ^ number for s in seeds])
-            floats = self._in_order(result["image"])
-            if normalization := self._final.normalization:
-                were_uint8 = images.dtype == torch.uint8
-                mean, std = normalization.tensors(floats, were_uint8)
-                floats = floats * (white / normalization.scale) if were_uint8 and normalization.scale else floats
-                result["image"] = (floats - mean).div_(std)
-            else:
-                result["image"] = (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(
-                    images.dtype
-                )
-            results.append(result)
+            given = {"image": images} | {name: batch[name] for name in self._output.schema.images if name in batch}
+            floats = {name: self._in_order(one).float() / _white(one.dtype) for name, one in given.items()}
+            result = stage(batch | floats, [s ^ number for s in seeds])
+            results.append(result | {name: self._from_floats(result[name], one.dtype) for name, one in given.items()})
         return {**results[0], "image": [result["image"] for result in results]} if has_views else results[0]
+
+    def _from_floats(self, floats: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Finishes images in 0-1 that came to the `batch` stage in this dtype."""
+        floats, white = self._in_order(floats), _white(dtype)
+        if not (normalization := self._final.normalization):
+            return (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(dtype)
+        were_uint8 = dtype == torch.uint8
+        mean, std = normalization.tensors(floats, were_uint8)
+        floats = floats * (white / normalization.scale) if were_uint8 and normalization.scale else floats
+        return (floats - mean).div_(std)
+
+
+def _white(dtype: torch.dtype) -> float:
+    return UNIT.white(np.dtype(str(dtype).removeprefix("torch.")))
 
 
 def _not_stacked() -> ConfigError:

@@ -1,21 +1,19 @@
 """`decode="device"`: workers send each batch's JPEGs and its plan, and the Trainer's device executes the plan.
 
 The plan is the one that the compiled kernels get, so crops and flips are drawn as by default. Pixels differ a little,
-since the decoder and the rounding are others. Masks and boxes are moved in the worker.
+since the decoder and the rounding are others. All other fields are moved in the worker.
 """
 
-import itertools
 import weakref
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.batching.compiled import CompiledBatch
+from lightning_lazydata.batching.compiled import CompiledBatch, stuck_fields
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.sample import Array, LazyImage, Sample
 from lightning_lazydata.errors import CacheError, ConfigError
 from lightning_lazydata.kernels.warp import Warps
@@ -50,18 +48,14 @@ def not_jpeg() -> ConfigError:
     return refusal("needs images that are stored as JPEG", "Set data.codec=jpeg, with a storage and no patches")
 
 
-def check_decodable(stage: CompiledStage, sample: Sample) -> None:
+def check_decodable(stage: CompiledStage, schema: Schema, sample: Sample) -> None:
     """Raises unless the device can decode samples like this one, and all that moves with the image can follow it."""
     if type(sample.get("image")) is not LazyImage:
         raise not_jpeg()
-    spatial = spatial_fields() & sample.keys()
-    movable = {"boxes", "keypoints"} if "boxes" in sample and not stage.limits_boxes else set()
-    if "mask" in sample and sample["mask"].dtype == np.uint8 and sample["mask"].ndim == 2 and not stage.mask_fill % 1:
-        movable.add("mask")
-    if stuck := spatial if stage.has_views else spatial - movable:
+    if stuck := stuck_fields(stage, schema, sample):
         raise refusal(
-            f"cannot move {' and '.join(sorted(stuck))} with these images",
-            "It moves uint8 masks, and boxes with their keypoints, with no views and no limits on boxes. Change those",
+            f"cannot move {' and '.join(stuck)} with these images",
+            "It moves arrays of up to 16 bits or float32, with no views and no limits on boxes. Change those",
         )
 
 
@@ -124,26 +118,6 @@ def _warped(images: list[torch.Tensor], table: Array, fill: tuple[int, ...], dev
 class DeviceBatch(CompiledBatch):
     """A planned batch whose images are left for the device."""
 
-    def execute(self, image_format: ImageFormat, allocator: Allocator) -> Sample:
+    def _image(self, image_format: ImageFormat, allocator: Allocator) -> Any:
         jpegs, views = [image.stored for image in self.columns["image"]], [view.warps for view in self._views]
-        fields: Sample = {"image": EncodedImages(jpegs, views, self._stage, self._stacked, allocator)}
-        if "mask" in self.columns:
-            fields["mask"] = self._masks(views[0], allocator)
-        if "boxes" in self.columns and self._views[0].steps:
-            self._move_boxes(self._views[0])
-        return fields
-
-    def _masks(self, warps: Warps, allocator: Allocator) -> Any:
-        field, outs = self._allocated(warps, lambda count, size: allocator.empty((count, *size), np.int64))
-        for mask, out, numbers in zip(self.columns["mask"], outs, np.stack(warps, axis=1).tolist(), strict=True):
-            start, length, scaled, first, kept, flipped, before, _ = numbers
-            mask = mask[_part(start, length)]
-            if scaled != length:
-                mask = cv2.resize(mask, scaled[::-1], interpolation=self._stage.mask_interpolation)
-            out[...] = self._stage.mask_fill
-            out[_part(before, kept)] = np.flip(mask[_part(first, kept)], tuple(itertools.compress((0, 1), flipped)))
-        return field
-
-
-def _part(starts: list[int], lengths: list[int]) -> tuple[slice, ...]:
-    return tuple(slice(start, start + length) for start, length in zip(starts, lengths, strict=True))
+        return EncodedImages(jpegs, views, self._stage, self._stacked, allocator)

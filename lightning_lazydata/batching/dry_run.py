@@ -12,6 +12,7 @@ from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.cache.estimate import evenly_spaced
+from lightning_lazydata.core.fields import MAP
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.lazy_columns import rows_with
 from lightning_lazydata.core.sample import Array, Sample
@@ -49,9 +50,9 @@ def fields(collator: Collator, rows: Array, image_format: ImageFormat, classes: 
         shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
         if kind.ragged and shape:
             shape[0] = None
-        categories = classes or None if name in ("label", "labels", "mask") else None
+        categories = classes or None if name in ("label", "labels", "mask") and kind != MAP else None
         found[name] = Field(tuple(shape), values[0].dtype, categories)
-    return found
+    return collator.output.named(found)
 
 
 def sample_bytes(collator: Collator, rows: Array, image_format: ImageFormat) -> int:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.core.fields import Mismatch
+from lightning_lazydata.core.fields import IMAGE, MAP, Kind, Mismatch
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import BatchError
-from lightning_lazydata.pipeline.normalize import Normalization, write_image
+from lightning_lazydata.pipeline.normalize import UNIT, Normalization, write_image
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class ImageFormat:
         """What is applied to an image of this dtype as it is written."""
         return None if self.finish_later and dtype == np.uint8 else self.normalization
 
+    def for_kind(self, kind: Kind) -> "ImageFormat | None":
+        """The format of a field of this kind, or None if it is no image and no map."""
+        return self if kind == IMAGE else _MAP_FORMAT if kind == MAP else None
+
     def tensor(self, allocator: Allocator, image: Array | list[Array]) -> Any:
         """One sample's image as a tensor, or its views as a list of tensors."""
         if isinstance(image, list):
@@ -47,6 +51,16 @@ class ImageFormat:
         out = self.allocate(allocator, 1, image.shape, image.dtype)[0]
         self.write(image, out)
         return torch.from_numpy(out)
+
+
+class _MapFormat(ImageFormat):
+    """Maps are float32: uint8 becomes 0-1, and other values stay."""
+
+    def normalization_for(self, dtype: Any) -> Normalization | None:
+        return UNIT if dtype == np.uint8 else self.normalization
+
+
+_MAP_FORMAT = _MapFormat(Normalization(scale=1.0), channels_last=False)
 
 
 class ImageList:
@@ -78,8 +92,8 @@ class ImageStack:
     #: A buffer that the next image may be made in, to save a copy.
     out: Array | None = None
 
-    def __init__(self, image_format: ImageFormat, allocator: Allocator, count: int) -> None:
-        self._image_format, self._allocator, self._count = image_format, allocator, count
+    def __init__(self, name: str, image_format: ImageFormat, allocator: Allocator, count: int) -> None:
+        self._name, self._image_format, self._allocator, self._count = name, image_format, allocator, count
         self._views: list[_View] = []
         self._has_views, self._length = False, 0
 
@@ -94,7 +108,7 @@ class ImageStack:
         if len(views) != len(self._views):
             raise Mismatch("number of views", position, len(self._views), len(views))
         for number, view in enumerate(views):
-            self._views[number].write(position, view)
+            self._views[number].write(self._name, position, view)
         self._length = position = position + 1
         self.out = self._views[0].buffers[position]
 
@@ -117,11 +131,11 @@ class _View:
             # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
             self.buffers[:count] = interleaved.reshape(-1).reshape(interleaved.shape)
 
-    def write(self, position: int, image: Array) -> None:
+    def write(self, name: str, position: int, image: Array) -> None:
         if self._direct and image is self.buffers[position]:
             return
         if (form := (image.shape, image.dtype)) != self._form:
-            raise Mismatch("image size", position, _describe(*self._form), _describe(*form))
+            raise Mismatch(f"{name} size", position, _describe(*self._form), _describe(*form))
         if self._direct:
             # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
             cv2.copyTo(image, None, self.buffers[position])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_lazydata.core.fields import BY_NAME, Schema
 from lightning_lazydata.core.sample import BOX_FIELDS, Sample
 from lightning_lazydata.errors import some, warn
 
@@ -18,7 +19,16 @@ class Output:
     index_fields: tuple[str, ...] = ()
     #: Fields that are there for steps or the sampler, so that a model will not miss them.
     internal: frozenset[str] = frozenset()
+    schema: Schema = field(default_factory=Schema)
+    #: The user's name for `image`, if it is another.
+    image_name: str | None = None
     _reported: set[str] = field(default_factory=lambda: {"index", "window", "box_ids"}, compare=False, repr=False)
+
+    def named(self, fields: Sample) -> Sample:
+        """The fields under the names that the user gave them."""
+        names = {kind: name for name, kind in self.schema.declared.items() if kind in BY_NAME}
+        names |= {"image": self.image_name} if self.image_name else {}
+        return {names.get(name, name): value for name, value in fields.items()} if names else fields
 
     def format(self, fields: Sample) -> Any:
         """The fields of a batch or of one item, as the model takes them."""
@@ -28,9 +38,10 @@ class Output:
             self._warn_of_dropped(fields, fields.keys() - extras)
             names = {} if "labels" in fields else {"label": "labels"}
             return {names.get(name, name): value for name, value in fields.items() if name not in extras}
-        inputs = [name for name in ("image", "features") if name in fields][: 1 if "boxes" in fields else 2]
+        inputs = [name for name in ("image", *self.schema.images) if name in fields]
+        inputs += ["features"] if "features" in fields and not (inputs and "boxes" in fields) else []
         if self.as_dict or not inputs or ("text" in fields and "image" not in fields):
-            return fields
+            return self.named(fields)
         given = fields[inputs[0]] if len(inputs) == 1 else tuple(fields[name] for name in inputs)
         if "boxes" in fields:
             target = {name: fields[name] for name in ("boxes", *BOX_FIELDS) if name in fields}
@@ -38,7 +49,9 @@ class Output:
             if isinstance(fields["boxes"], list):
                 return given, [dict(zip(target, values, strict=True)) for values in zip(*target.values(), strict=True)]
             return given, target
-        targets = [name for name in ("mask", "label") if name in fields][:1]
+        declared = [*self.schema.followers, *({"keypoints"} & set(self.schema.declared.values()))]
+        preferred = ("mask", *({"target"} & set(declared)), "label", *declared)
+        targets = [name for name in preferred if name in fields][:1]
         self._warn_of_dropped(fields, inputs + targets)
         return (given, fields[targets[0]]) if targets else given
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.fields import MAP, Schema
 from lightning_lazydata.core.index import Index, Texts, hash_texts
-from lightning_lazydata.core.sample import Array, Sample, keep_boxes, move_keypoints
+from lightning_lazydata.core.sample import Array, Sample, keep_boxes, move_keypoints, scale_of
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline.checks import warn_of_fields_left_behind
+from lightning_lazydata.pipeline.moves import misfit
 from lightning_lazydata.splits import Splits
 
 _WORTH_A_WARNING = 16
@@ -58,12 +60,12 @@ def _shape(sample: Sample) -> tuple[int, ...]:
 class Patches(Samples):
     """The windows of some images, as samples. A key is like `slide.tif@512,1024`, and `window` is its top and left."""
 
-    def __init__(self, whole: Samples, grid: Grid) -> None:
-        self._whole, self._size = whole, grid.size
+    def __init__(self, whole: Samples, grid: Grid, schema: Schema) -> None:
+        self._whole, self._size, self._schema = whole, grid.size, schema
         readable = np.setdiff1d(np.arange(len(whole.index)), list(whole.unreadable))
         corners = [grid.corners(_shape(whole.read(row)), whole.index.keys[row]) for row in readable.tolist()]
         first = int(readable[0])
-        warn_of_fields_left_behind({**whole.index.row(first), **whole.read(first)}, "data.patches")
+        warn_of_fields_left_behind({**whole.index.row(first), **whole.read(first)}, "data.patches", schema.named)
         if not whole.maps_images and max(map(len, corners)) >= _WORTH_A_WARNING:
             warn(
                 "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "
@@ -110,13 +112,20 @@ class Patches(Samples):
             )
         if seed is not None:
             top, left = (seed >> 32) % (shape[0] - height + 1), (seed & 0xFFFFFFFF) % (shape[1] - width + 1)
-        for name in ("image", "mask"):
+        for name in ("image", "mask", *self._schema.images, *self._schema.followers):
             if name in sample:
-                window = sample[name][top : top + height, left : left + width]
+                scale = scale_of(sample[name], shape)
+                if scale != 1 and not (scale and self._schema.named[name] == MAP):
+                    raise ConfigError(
+                        f"data.patches cannot cut {self.index.keys[row]}: {misfit(name, sample[name], shape)}."
+                    )
+                window = sample[name][scale * top : scale * (top + height), scale * left : scale * (left + width)]
                 # A view would keep a whole decoded image alive.
                 sample[name] = window if self.lazy else np.array(window)
         if "keypoints" in sample:
             sample["keypoints"] = move_keypoints(sample, sample["keypoints"][..., :2] - (left, top))
         if "boxes" in sample:
+            if "masks" in sample:
+                sample["masks"] = sample["masks"][:, top : top + height, left : left + width]
             sample = keep_boxes(sample, sample["boxes"] - (left, top, left, top), np.arange(len(sample["boxes"])))
         return {**sample, "window": np.array([top, left])}

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Encoded, Sample, with_channels
+from lightning_lazydata.core.fields import MAP, with_channel_axes, with_own_names
+from lightning_lazydata.core.sample import Encoded, Sample, scale_of, with_channels
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
 from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline.moves import misfit
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.containers.conform import as_instances
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
 
@@ -70,12 +73,15 @@ class Preprocessor:
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
+        sample = with_channel_axes(with_own_names(sample, self.stage.schema.declared), self.stage.schema)
         if "image" in sample:
             sample["image"] = with_channels(np.asarray(sample["image"]))
         if "mask" in sample and "image" in sample and sample["mask"].shape[:2] != sample["image"].shape[:2]:
             raise UnreadableError(
                 f"its image is {sample['image'].shape[:2]} but its mask is {sample['mask'].shape[:2]}"
             )
+        if "boxes" in sample and "masks" in sample and "image" in sample:
+            sample["masks"] = as_instances(sample["masks"], len(sample["boxes"]), sample["image"].shape[:2])
         if "boxes" in sample:
             # Labels stay in the index, so that changing one redoes no pixels. A box's id is its place there.
             sample.setdefault("box_ids", np.arange(len(sample["boxes"])))
@@ -86,15 +92,20 @@ class Preprocessor:
         sample = dict(decoded)
         seed = int(sample.pop(SEED, 0))
         with self.stage.isolated():
-            return self.stage(sample, seed)
+            sample = self.stage(sample, seed)
+        if self.keeps_pixels and isinstance(image := sample.get("image"), np.ndarray):
+            for name in sample.keys() & set(self.stage.schema.followers):
+                if self.stage.schema.named[name] == MAP and not scale_of(sample[name], image.shape):
+                    raise UnreadableError(misfit(name, sample[name], image.shape))
+        return sample
 
     def check_repeatable(self, decoded: Sample) -> None:
         """Refuses a step whose result the cache could not make again."""
         if SEED in (sample := dict(decoded)):
             seed = int(sample.pop(SEED))
-            probe.check_seeded(self.stage.steps, sample, seed)
+            probe.check_seeded(self.stage.steps, sample, seed, self.stage.schema)
         else:
-            probe.check_by_running(self.stage.steps, sample)
+            probe.check_by_running(self.stage.steps, sample, self.stage.schema)
 
     def encode(self, sample: Sample) -> Record:
         return self.codec.to_record(sample) if self.keeps_pixels else {}

@@ -1,6 +1,7 @@
 """A recipe describes everything that decides a cached record, apart from the sample's own content.
 
-That is the storage, the codec, the source's decoding, the steps of `fixed` or `offline`, and their libraries' versions.
+That is the storage, the codec, the source's decoding, the fields' kinds, the steps of `fixed` or `offline`, and their
+libraries' versions.
 """
 
 from collections.abc import Iterator
@@ -66,6 +67,11 @@ def recipe_of(preprocessor: Preprocessor, storage: Storage) -> CacheRecipe:
         "source": describe(preprocessor.source.decoding()),
         "fixed": {},
     } | {preprocessor.stage.name: {s.name: step(s) for s in preprocessor.stage.steps}}
+    schema = preprocessor.stage.schema
+    recipe |= {"kinds": dict(schema.declared)} if schema.declared else {}
+    recipe |= {"aligned": False} if schema.images and not schema.aligned else {}
+    if schema.flip_pairs and preprocessor.stage.may_mirror:
+        recipe["flip_pairs"] = list(map(list, schema.flip_pairs))
     libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
     if "torchvision" in libraries:
         libraries["torch"] = torch.__version__

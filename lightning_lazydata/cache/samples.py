@@ -250,7 +250,7 @@ class Cache:
     def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
         if self.skip_unreadable and not source.in_place:
-            decoder = Preprocessor(source, Stage((), "fixed"), Codec(), keeps_pixels=False)
+            decoder = Preprocessor(source, fixed.with_steps(()), Codec(), keeps_pixels=False)
             # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.
             with contextlib.closing(CacheSync(decoder, Memmap(), index, self.folder)) as sync:
                 sync.begin(self.executor)

@@ -1,9 +1,10 @@
 """Kinds of field, and the schema that gives each field of a sample its kind.
 
 A field's kind decides whether geometric steps move it, and what form it has in a batch. To add a kind, subclass `Kind`
-and name the fields that have it in `KINDS`.
+and name the fields that have it in `KINDS`, or the kind itself in `DECLARABLE`.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample
+from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample, with_channels
 
 #: Allocates an array of a batch from its shape and dtype, as `np.empty` does. In a worker, it gives shared memory.
 Empty = Callable[[tuple[int, ...], Any], Array]
@@ -102,23 +103,33 @@ class Image(Kind):
     """The pixels that steps work on. `normalize` applies to them, and the collator writes them as NCHW."""
 
 
-IMAGE, VALUE = Image(), Kind()
+class Map(Kind):
+    """Values for each pixel, such as depth. They are interpolated, never recoloured, and written as NCHW floats."""
+
+
+IMAGE, MAP, MASK, VALUE = Image(spatial=True), Map(spatial=True), Kind(spatial=True, ids=True), Kind()
+#: The kind of `masks` beside `boxes`: boxes x height x width, in uint8.
+INSTANCES = Listed(spatial=True)
 
 #: The kind of each field that the package knows by name. Any other field is a plain value.
 KINDS: dict[str, Kind] = {
     "image": IMAGE,
-    "mask": Kind(spatial=True, ids=True),
+    "mask": MASK,
     "boxes": Listed(spatial=True),
     "keypoints": Kind(spatial=True),
     "labels": Kind(ids=True),
     "input_ids": Kind(ids=True),
     "attention_mask": Kind(ids=True),
 }
+#: The kinds of which a sample has one field at most. Inside the package, that field has the kind's name.
+BY_NAME = ("boxes", "keypoints", "masks")
+#: The kinds that the `kinds` argument takes.
+DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "mask": MASK, "value": VALUE} | dict.fromkeys(BY_NAME)
 
 
-def spatial_fields() -> frozenset[str]:
-    """The names of the fields that move with the image."""
-    return frozenset(name for name, kind in KINDS.items() if kind.spatial)
+def with_own_names(sample: Sample, declared: Mapping[str, str]) -> Sample:
+    """The sample, with a field that is declared as boxes, keypoints or masks under that name."""
+    return {declared[name] if declared.get(name) in BY_NAME else name: value for name, value in sample.items()}
 
 
 @dataclass(frozen=True)
@@ -131,7 +142,34 @@ class Schema:
     ragged: frozenset[str] = frozenset()
     #: What `input_ids` are padded with.
     pad_id: int = 0
-    named: Mapping[str, Kind] = field(default_factory=lambda: dict(KINDS))
+    #: The name of each field's kind, as the `kinds` argument, the source and `additional_targets` give them.
+    declared: Mapping[str, str] = field(default_factory=dict)
+    #: The fields that the `kinds` argument names, which training samples must have.
+    required: frozenset[str] = frozenset()
+    #: Whether a sample's images share their random draws.
+    aligned: bool = True
+    #: The keypoints that change places when the image is mirrored.
+    flip_pairs: tuple[tuple[int, int], ...] = ()
+
+    @functools.cached_property
+    def named(self) -> dict[str, Kind]:
+        """The kind of each field that has one by its name."""
+        return {name: kind for name, word in self.declared.items() if (kind := DECLARABLE[word])} | KINDS
+
+    @functools.cached_property
+    def spatial(self) -> frozenset[str]:
+        """The fields that move with `image`."""
+        return frozenset(name for name, kind in self.named.items() if kind.spatial) - {"image"}
+
+    @functools.cached_property
+    def images(self) -> tuple[str, ...]:
+        """The images besides `image`."""
+        return tuple(name for name, kind in self.named.items() if kind == IMAGE and name != "image")
+
+    @functools.cached_property
+    def followers(self) -> tuple[str, ...]:
+        """The maps, and the masks besides `mask`. No library is given these."""
+        return tuple(name for name, kind in self.named.items() if kind in (MAP, MASK) and name != "mask")
 
     def kinds(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Kind]:
         """Each field's kind, given its values in some samples.
@@ -157,6 +195,14 @@ class _Unstacked(Listed):
     """An array of a detection sample that is not about its boxes. It is listed as the images are."""
 
     ragged = False
+
+
+def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
+    """The sample, with each further image and each map as height x width x channels. It changes the dict."""
+    for name in schema.declared:
+        if name in sample and name != "image" and schema.named.get(name) in (IMAGE, MAP):
+            sample[name] = with_channels(np.asarray(sample[name]))
+    return sample
 
 
 def columns_of(samples: Sequence[Sample]) -> dict[str, list[Any]]:

@@ -163,6 +163,8 @@ class IndexMeta:
     features: FeatureColumns | None = None
     #: What cached tokens are padded with.
     pad_id: int = 0
+    #: The user's name for the field `image`, if it is another, as with `before` and `after`.
+    image_name: str | None = None
     #: The cache's store that holds the records, and its shards, which the column `_shard` indexes.
     store: str | None = None
     shards: list[str] = field(default_factory=list)
@@ -176,6 +178,7 @@ class IndexMeta:
             **({**unreadable, "files": self.files} if self.files else {}),
             **({"features": self.features} if self.features else {}),
             **({"pad_id": self.pad_id} if self.pad_id else {}),
+            **({"image_name": self.image_name} if self.image_name else {}),
             **({"store": self.store, "shards": self.shards} if self.store else {}),
             **(unreadable if self.store or self.unreadable else {}),
         }
@@ -189,6 +192,7 @@ class IndexMeta:
             files=stored.get("files", []),
             features=stored.get("features"),
             pad_id=stored.get("pad_id", 0),
+            image_name=stored.get("image_name"),
             store=stored.get("store"),
             shards=stored.get("shards", []),
         )

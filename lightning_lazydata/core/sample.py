@@ -1,17 +1,20 @@
 """A sample is a dict of fields, and these are its helpers. `fields.py` gives each field a kind.
 
 `image` is height x width x channels, also when it is grey; `mask` is height x width. `boxes` are rows of
-x0, y0, x1, y1 in pixels, and `keypoints` holds, for each box, rows of x, y and visibility.
+x0, y0, x1, y1 in pixels, and `masks` has a plane for each. `keypoints` holds, for each box or for the whole image, rows
+of x, y and perhaps visibility.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import xxhash
+
+from lightning_lazydata.errors import ConfigError
 
 Array = npt.NDArray[Any]
 Sample = dict[str, Any]
@@ -46,6 +49,12 @@ class LazyImage(NamedTuple):
 
 def with_channels(image: Array) -> Array:
     return image[:, :, None] if image.ndim == 2 else image
+
+
+def scale_of(array: Array, size: Sequence[int]) -> int:
+    """How many times as high and wide as an image of this size the array is, or 0 if that is no whole number."""
+    scale = array.shape[0] // size[0]
+    return int(scale) if array.shape[:2] == (scale * size[0], scale * size[1]) else 0
 
 
 def digest(sample: Sample) -> bytes:
@@ -88,7 +97,7 @@ def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
 
 
 #: Fields that have a row for each of the sample's `boxes`, and follow them through crops.
-BOX_FIELDS = ("labels", "box_ids", "iscrowd", "keypoints")
+BOX_FIELDS = ("labels", "box_ids", "iscrowd", "keypoints", "masks")
 
 
 def keep_boxes(sample: Sample, boxes: Array, rows: Array) -> Sample:
@@ -110,11 +119,27 @@ def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
 
 
 def move_keypoints(sample: Sample, points: Array) -> Array:
-    """The sample's keypoints, moved to `points`. Those outside the image become (0, 0, 0), COCO's mark for absent."""
+    """The sample's keypoints, moved to `points`.
+
+    Those outside the image become (0, 0, 0), COCO's mark for absent. Without a visibility, they stay where they are.
+    """
     height, width = sample["image"].shape[:2]
     keypoints = np.array(sample["keypoints"], np.float32)
     keypoints[..., :2] = points.reshape(keypoints[..., :2].shape)
+    if keypoints.shape[-1] == 2:
+        return keypoints
     inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] < (width, height))).all(axis=-1)
     keypoints[..., :2] = keypoints[..., :2].clip(0)
     keypoints[~inside | (keypoints[..., 2] == 0)] = 0
     return keypoints
+
+
+def mirror_keypoints(keypoints: Array, pairs: Sequence[tuple[int, int]]) -> Array:
+    """The keypoints of a mirrored image, in which each left one has become a right one."""
+    order, sides = np.arange(keypoints.shape[-2]), np.array(pairs)
+    if not keypoints.size:
+        return keypoints
+    if sides.max() >= len(order):
+        raise ConfigError(f"data.flip_pairs has {sides.max()}, but there are {len(order)} keypoints. Count from 0.")
+    order[sides] = sides[:, ::-1]
+    return keypoints[..., order, :]

@@ -59,7 +59,7 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
     state = builder.data.for_export()
     samples, splits, copies = state.prepared().samples, state.prepared().splits, state.copies()
     earlier = data.source.manifest if isinstance(data.source, Exported) else None
-    pipeline = _live_config(data.pipeline, preset)
+    pipeline, schema = _live_config(data.pipeline, preset), data.pipeline.schema
     normalize: Any = data.pipeline.normalization
     if normalize == "dataset" and "train" in splits.rows:
         # Measuring it again would fetch thousands of shards before the first step.
@@ -76,6 +76,9 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
             fixed=earlier.fixed if earlier else cached_steps(data.source, data.pipeline, "fixed"),
             copies=copies.copies if copies else 0,
             offline=cached_steps(data.source, data.pipeline, "offline") or (earlier.offline if earlier else {}),
+            kinds=dict(schema.declared),  # type: ignore[arg-type]
+            aligned=schema.aligned,
+            flip_pairs=list(schema.flip_pairs),
             pipeline=pipeline,
             normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
             index=upload(write_index(samples.index, splits, packer.columns, data.split.group, drafts), ".index"),

@@ -14,6 +14,7 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.batching.partners import Partners
 from lightning_lazydata.cache.samples import ShardSamples
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
@@ -215,6 +216,8 @@ class LoaderBuilder:
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
         samples = self.data.samples_for(split, live.name, self._check_before_build)
         collator = Collator.of(samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        if live.partners and "train" in prepared.splits.rows:
+            collator = dataclasses.replace(collator, partners=Partners(samples, prepared.splits["train"]))
         if options.balance:
             output = dataclasses.replace(collator.output, internal=collator.output.internal | {options.balance})
             collator = dataclasses.replace(collator, output=output)
@@ -300,7 +303,7 @@ class LoaderBuilder:
 
     def _batch_stage(self) -> BatchStage | None:
         steps = self.data.pipeline.batch_steps
-        return BatchStage(steps, len(self.data.classes)) if steps else None
+        return BatchStage(steps, len(self.data.classes), self.data.pipeline.schema) if steps else None
 
     def loaders(self, kind: str) -> Any:
         """The loader of val, test or predict, or a list of them if there are several sets."""

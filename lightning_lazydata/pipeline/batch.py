@@ -11,11 +11,12 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_lazydata import config
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
 from lightning_lazydata.pipeline.adapters import albu, vision
-from lightning_lazydata.pipeline.checks import check_alignment
+from lightning_lazydata.pipeline.checks import check_alignment, moves_pixels
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
@@ -99,8 +100,8 @@ def _parts(transform: Any) -> Iterator[Any]:
 class BatchStage(CloudPickleMixin):
     """Runs the `batch` steps on a batch. It is seeded from the samples' seeds alone, so it repeats on resume."""
 
-    def __init__(self, steps: Sequence[Step], classes: int) -> None:
-        self._steps, self._classes = copy.deepcopy(tuple(steps)), classes
+    def __init__(self, steps: Sequence[Step], classes: int, schema: Schema) -> None:
+        self._steps, self._classes, self._schema = copy.deepcopy(tuple(steps)), classes, schema
         self._held = held_generators(step.transform for step in self._steps)
         self.mixes = any(_mixes(step.transform) for step in self._steps)
         self._checked = False
@@ -109,15 +110,12 @@ class BatchStage(CloudPickleMixin):
         device = batch["image"].device
         if not self._checked:
             self._checked, first = True, {name: value[0] for name, value in batch.items() if torch.is_tensor(value)}
-            check_alignment(self._steps, "batch", first | {"image": first["image"].movedim(0, -1)})
+            check_alignment(self._steps, "batch", first | {"image": first["image"].movedim(0, -1)}, self._schema)
         with torch.no_grad(), globals_kept(self._held), _generator_kept(device):
             for number, step in enumerate(self._steps):
                 step_seeds = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]
-                seed_globals(step_seeds[0], self._held)
-                if device.type != "cpu":
-                    torch.get_device_module(device).manual_seed(step_seeds[0])
                 try:
-                    batch = self._runner(step.transform, batch)(batch, step_seeds)
+                    batch = self._run(step, batch, step_seeds)
                 except (LazyDataError, torch.OutOfMemoryError):
                     raise
                 except Exception as error:
@@ -127,10 +125,33 @@ class BatchStage(CloudPickleMixin):
                     ) from error
         return batch
 
-    def _runner(self, transform: Any, batch: Sample) -> Callable[[Sample, list[int]], Sample]:
-        if not isinstance(transform, torch.nn.Module) and not vision.is_transform(transform):
-            return functools.partial(_run_function, transform)
-        for name in ("boxes", "keypoints"):
+    def _run(self, step: Step, batch: Sample, seeds: list[int]) -> Sample:
+        """A function gets the whole batch. Any other step runs on each image, from the same seeds if aligned."""
+
+        def seeded(runner: Callable[[Sample, list[int]], Sample], batch: Sample, seeds: list[int]) -> Sample:
+            seed_globals(seeds[0], self._held)
+            if (device := batch["image"].device).type != "cpu":
+                torch.get_device_module(device).manual_seed(seeds[0])
+            return runner(batch, seeds)
+
+        if not isinstance(step.transform, torch.nn.Module) and not vision.is_transform(step.transform):
+            return seeded(functools.partial(_run_function, step.transform), batch, seeds)
+        runner = self._runner(step, batch)
+        result = seeded(runner, batch, seeds)
+        # Mixed labels hold only if every image is mixed by the same share.
+        shared = self._schema.aligned or _mixes(step.transform)
+        for number, name in enumerate((name for name in self._schema.images if name in batch), 1):
+            if shared and batch[name].shape[-2:] != batch["image"].shape[-2:]:
+                raise ValueError(f"{name!r} is not of the image's size, so they cannot share a draw")
+            own = seeds if shared else [seed ^ number for seed in seeds]
+            result[name] = seeded(runner, {**batch, "image": batch[name]}, own)["image"]
+        return result
+
+    def _runner(self, step: Step, batch: Sample) -> Callable[[Sample, list[int]], Sample]:
+        transform = step.transform
+        in_library = type(transform).__module__.startswith(("torchvision.", "kornia."))
+        recolours = in_library and not (moves_pixels(step) or _mixes(transform))
+        for name in ("boxes", "keypoints", *(() if recolours else self._schema.followers)):
             if name in batch:
                 raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")
         if "mask" in batch and batch["mask"].ndim != 3:

@@ -112,8 +112,10 @@ def move_annotations(
             for op, size in zip(ops, sizes, strict=False):
                 moved = op.move_points(moved, owner, size[owner, None])
             points = np.where(moves, moved, points)
-            keypoints[..., 1::-1] = points.clip(0)
-            keypoints[~((points > -1) & (points < new)).all(axis=2) | (keypoints[..., 2] == 0)] = 0
+            keypoints[..., 1::-1] = points
+            if keypoints.shape[-1] > 2:
+                keypoints[..., 1::-1] = points.clip(0)
+                keypoints[~((points > -1) & (points < new)).all(axis=2) | (keypoints[..., 2] == 0)] = 0
     return left, corners[..., ::-1].reshape(-1, 4), keypoints
 
 

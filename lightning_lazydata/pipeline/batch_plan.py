@@ -71,18 +71,30 @@ class CompiledStage:
 
     def plan(self, sizes: Array, seeds: Sequence[int]) -> list[ViewPlan]:
         """Makes every random draw for images of these heights and widths. There is one plan unless it has `Views`."""
-        numbers = np.empty((len(seeds), self._most_draws))
-        if available.why_off():
-            # Decoding on the device needs the plan, but no kernel.
-            numbers[:] = [[rng.random() for _ in range(self._most_draws)] for rng in map(random.Random, seeds)]
-        else:
-            available.native.uniforms(np.array(seeds, np.uint64), numbers)
-        uniforms = Uniforms(numbers)
+        uniforms = _uniforms(seeds, self._most_draws)
         shared = _after(ViewPlan(Warps.whole(sizes), []), self._shared, uniforms)
         views = [_after(shared, planners, uniforms) for planners in self._views]
         for planner in self._later:
             views = [_after(view, [planner], uniforms) for view in views]
         return views
+
+    def plan_apart(self, sizes: Sequence[Array], seeds: Sequence[int]) -> list[ViewPlan]:
+        """A plan for each of a sample's images that are not aligned. Each step draws for one after the other."""
+        uniforms = _uniforms(seeds, self._most_draws * len(sizes))
+        plans = [ViewPlan(Warps.whole(size), []) for size in sizes]
+        for planner in self._shared:
+            plans = [_after(plan, [planner], uniforms) for plan in plans]
+        return plans
+
+
+def _uniforms(seeds: Sequence[int], count: int) -> Uniforms:
+    numbers = np.empty((len(seeds), count))
+    if available.why_off():
+        # Decoding on the device needs the plan, but no kernel.
+        numbers[:] = [[rng.random() for _ in range(count)] for rng in map(random.Random, seeds)]
+    else:
+        available.native.uniforms(np.array(seeds, np.uint64), numbers)
+    return Uniforms(numbers)
 
 
 def _after(plan: ViewPlan, planners: list[BatchPlanner], uniforms: Uniforms) -> ViewPlan:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.sample import BOX_FIELDS, Array
 from lightning_lazydata.errors import StepError, warn
 from lightning_lazydata.pipeline.adapters import albu, vision
@@ -95,16 +95,16 @@ def channels_last(given: Array, image: Any) -> Any:
     return np.ascontiguousarray(image.transpose(1, 2, 0)) if is_first else image
 
 
-def warn_of_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Iterable[str] = ()) -> None:
+def warn_of_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Iterable[str]) -> None:
     """Warns of an array that has the image's height and width, and that `mover` will not move with the image."""
     size = getattr(sample.get("image"), "shape", (1, 1))[:2]
-    known = {"image", *spatial_fields(), *BOX_FIELDS, *moved}
+    known = {"image", *(BOX_FIELDS if "boxes" in sample else ()), *moved}
     for name, value in sample.items():
         shape = getattr(value, "shape", ())
         if name not in known and min(size) > 1 and size in (shape[:2], shape[-2:]):
             warn(
-                f"The field {name!r} has the image's height and width, but {mover} moves only the image, its mask, "
-                "boxes and keypoints, so it will no longer line up. Give it as the mask, or move both in a function."
+                f"The field {name!r} has the image's height and width, but {mover} moves only fields that have a kind, "
+                f"so it will no longer line up. Give it one, such as kinds={{{name!r}: 'map'}}."
             )
 
 
@@ -122,13 +122,17 @@ def _kornia_pads_with_zero(part: Any) -> bool:
     return getattr(part.flags.get("padding_mode"), "name", "ZEROS") == "ZEROS"
 
 
-def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any]) -> None:
+def moves_pixels(step: Step) -> bool:
+    """Whether a library's step is known to change the image's geometry."""
+    in_vision = step.takes != "sample" and vision.moves_pixels(step.transform)
+    return in_vision or albu.moves_pixels(step.transform) or bool(_kornia_parts(step.transform, _KORNIA_MOVES))
+
+
+def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any], schema: Schema) -> None:
     """Warns of a field that the first step to move the image leaves behind."""
-    for step in every_step(steps):
-        in_vision = step.takes != "sample" and vision.moves_pixels(step.transform)
-        if in_vision or albu.moves_pixels(step.transform) or _kornia_parts(step.transform, _KORNIA_MOVES):
-            where = f"data.pipeline.{stage}.{step.name}"
-            return warn_of_fields_left_behind(sample, where, albu.further_fields(step.transform))
+    if step := next(filter(moves_pixels, every_step(steps)), None):
+        known = {*schema.named, *albu.further_fields(step.transform)}
+        warn_of_fields_left_behind(sample, f"data.pipeline.{stage}.{step.name}", known)
 
 
 def check_mask_padding(stages: Mapping[str, Sequence[Step]], ignore_index: int | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError
 from lightning_lazydata.pipeline import probe
@@ -69,11 +70,12 @@ def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step
     for pair in zip(train, eval, strict=False):
         if pair[0].box_limits != pair[1].box_limits and albu.stock_name(pair[0].transform) in _KEEP_BOXES:
             pair = dataclasses.replace(pair[0], box_limits={}), dataclasses.replace(pair[1], box_limits={})
-        if Fingerprinter()(pair[0]) != Fingerprinter()(pair[1]) or albu.further_fields(pair[0].transform):
+        has_more_fields = albu.further_fields(pair[0].transform) or albu.declared_kinds(pair[0].transform)
+        if Fingerprinter()(pair[0]) != Fingerprinter()(pair[1]) or has_more_fields:
             break
         try:
             probe.check_declared(pair[:1])
-            sample = probe.check_by_running(pair[:1], sample)
+            sample = probe.check_by_running(pair[:1], sample, Schema())
         except (ConfigError, StepError):
             break
         if sample["image"].dtype != np.uint8:

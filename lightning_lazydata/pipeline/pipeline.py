@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
 from lightning_lazydata import config
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.errors import ConfigError, log, warn
 from lightning_lazydata.pipeline import compose, presets, probe
+from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.batch import parse_batch
 from lightning_lazydata.pipeline.checks import RangeCheck
 from lightning_lazydata.pipeline.describe import as_config, fingerprints
@@ -22,7 +24,7 @@ from lightning_lazydata.pipeline.normalize import (
 )
 from lightning_lazydata.pipeline.parsing import parse_with_form
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.pipeline.step import Step
+from lightning_lazydata.pipeline.step import Step, every_step
 
 _P = TypeVar("_P", bound="Pipeline")
 _FROM_COMPOSE = "lightning_lazydata.Pipeline.from_compose"
@@ -77,6 +79,8 @@ class Pipeline:
 
     # For a pipeline that an earlier release pickled.
     copies: int | None = None
+    # What the DataModule that holds it knows of the fields.
+    _given_schema = Schema()
 
     @config.suggests_arguments("data.pipeline")
     def __init__(
@@ -156,7 +160,18 @@ class Pipeline:
     def stage(self, name: str) -> Stage:
         """Internal: the steps of `fixed`, `offline`, `train` or `eval`, ready to run."""
         steps = {"offline": (), **self.steps}
-        return Stage(steps[name], name, range_check=RangeCheck(steps, name, self.normalization))
+        return Stage(steps[name], name, self.schema, range_check=RangeCheck(steps, name, self.normalization))
+
+    @property
+    def schema(self) -> Schema:
+        """Internal: the kinds of the fields, with those that `additional_targets` give."""
+        steps = (step for stage in self.steps.values() for step in every_step(stage))
+        implied = {name: kind for step in steps for name, kind in albu.declared_kinds(step.transform).items()}
+        return dataclasses.replace(self._given_schema, declared={**implied, **self._given_schema.declared})
+
+    def with_schema(self, schema: Schema) -> Self:
+        """Internal: the pipeline for samples with these fields."""
+        return self if schema == self._given_schema else replaced(self, _given_schema=schema)
 
     @property
     def fixed(self) -> list[Any]:

@@ -1,19 +1,17 @@
 """Finds randomness in `fixed`, which the cache would freeze, and randomness in `offline` that no seed controls."""
 
 import contextlib
-import pickle
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
 
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.checks import check_alignment
-from lightning_lazydata.pipeline.rng import seed_globals, states
+from lightning_lazydata.pipeline.rng import GLOBALS, Snapshot, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step, Views
 
@@ -44,11 +42,11 @@ def check_declared(steps: Sequence[Step]) -> None:
             raise _refuse(where, f"p={p:g}", "set p=1")
 
 
-def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
+def check_by_running(steps: Sequence[Step], sample: Sample, schema: Schema) -> Sample:
     """Runs the steps, and refuses one whose result depends on the seed. A range of one value is not random."""
-    check_alignment(steps, "fixed", sample)
+    check_alignment(steps, "fixed", sample, schema)
     for step in steps:
-        stage = Stage([step], "fixed", fast=False)
+        stage = Stage([step], "fixed", schema, fast=False)
         with stage.isolated():
             result = stage(sample, _SEED)
             _check_one_image(result, f"{_WHERE}.{step.name}")
@@ -62,11 +60,11 @@ def check_by_running(steps: Sequence[Step], sample: Sample) -> Sample:
     return sample
 
 
-def check_seeded(steps: Sequence[Step], sample: Sample, seed: int) -> None:
+def check_seeded(steps: Sequence[Step], sample: Sample, seed: int, schema: Schema) -> None:
     """Runs the steps of `offline`, and refuses one that gives two results for one seed."""
-    check_alignment(steps, "offline", sample)
+    check_alignment(steps, "offline", sample, schema)
     for step in steps:
-        stage, where = Stage([step], "offline"), f"data.pipeline.offline.{step.name}"
+        stage, where = Stage([step], "offline", schema), f"data.pipeline.offline.{step.name}"
         with stage.isolated():
             _check_one_image(result := stage(sample, seed), where)
             if _is_users(step) and not all(same(result, stage(sample, seed), 1e-5) for _ in range(_FEW_TRIES)):
@@ -115,13 +113,8 @@ def _numbers(step: Step) -> list[float]:
 
 
 def _has_drawn(stage: Stage) -> bool:
-    generators = [stage.rng.python, stage.rng.numpy, *stage.held]
-    after = states(generators)
+    after = Snapshot([*GLOBALS, stage.rng.python, stage.rng.numpy, *stage.held])
     stage.rng.reseed(_SEED, stage.uses_numpy)
     if stage.uses_globals:
         seed_globals(_SEED, stage.held)
-    return _comparable(states(generators)) != _comparable(after)
-
-
-def _comparable(generator_states: list[Any]) -> bytes:
-    return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in generator_states])
+    return not after.is_current()

@@ -1,6 +1,7 @@
 """Random number generators: seeds them for each sample, and restores the caller's state afterwards."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from lightning_lazydata.core.index import mix
 from lightning_lazydata.core.sample import Array
 
 _SPREAD = 0x2360ED051FC65DA44385DF649FCCF645
-_GLOBALS = (random, np.random, torch.default_generator)
+GLOBALS = (random, np.random, torch.default_generator)
 
 
 def sample_seeds(key_hashes: Array, seed: int, epoch: int, repeats: Array | int = 0) -> list[int]:
@@ -79,20 +80,34 @@ def seed_globals(seed: int, held: Sequence[Any] = ()) -> None:
             generator.seed(generator_seed)
 
 
-def states(held: Sequence[Any] = ()) -> list[Any]:
-    """The states of the global generators, followed by those of the generators in `held`."""
-    return [_access(generator)[0]() for generator in (*_GLOBALS, *held)]
-
-
 @contextlib.contextmanager
 def globals_kept(held: Sequence[Any] = ()) -> Iterator[None]:
     """A context that restores the state of the global generators, and of those in `held`, when it ends."""
-    before = states(held)
+    before = Snapshot((*GLOBALS, *held))
     try:
         yield
     finally:
-        for generator, state in zip((*_GLOBALS, *held), before, strict=True):
+        before.restore()
+
+
+class Snapshot:
+    """The state of some generators at one moment."""
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators, self._states = generators, [_access(generator)[0]() for generator in generators]
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
             _access(generator)[1](state)
+
+    def is_current(self) -> bool:
+        """Whether the generators are in this state now."""
+        now = [_access(generator)[0]() for generator in self._generators]
+        return _comparable(self._states) == _comparable(now)
+
+
+def _comparable(states: list[Any]) -> bytes:
+    return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
 
 
 def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,24 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_lazydata.core.fields import spatial_fields
+from lightning_lazydata.core.fields import Schema, with_channel_axes
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError
 from lightning_lazydata.kernels import available
-from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.pipeline.adapters import albu, albu_moves, vision
+from lightning_lazydata.pipeline.adapters.albu_runner import AlbumentationsRunner
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.adapters.direct import direct_step
 from lightning_lazydata.pipeline.adapters.planners import Planner, planner, refuse_sliver, resize_plan
 from lightning_lazydata.pipeline.batch_plan import CompiledStage
 from lightning_lazydata.pipeline.checks import RangeCheck, channels_last
 from lightning_lazydata.pipeline.generators import held_generators
+from lightning_lazydata.pipeline.images import Runner, on_each_image
+from lightning_lazydata.pipeline.moves import run_with_followers
 from lightning_lazydata.pipeline.normalize import may_normalize
 from lightning_lazydata.pipeline.ops import Direct, ImageOp
-from lightning_lazydata.pipeline.rng import StageRng, globals_kept, seed_globals
+from lightning_lazydata.pipeline.rng import GLOBALS, StageRng, globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 from lightning_lazydata.pipeline.tokenize import Tokenize
 
-_Runner = Callable[[Sample, Array | None], Sample]
 _UINT8 = np.dtype(np.uint8)
 
 
@@ -45,15 +48,21 @@ class Stage:
     """
 
     def __init__(
-        self, steps: Sequence[Step], name: str, fast: bool = True, range_check: RangeCheck | None = None
+        self,
+        steps: Sequence[Step],
+        name: str,
+        schema: Schema | None = None,
+        fast: bool = True,
+        range_check: RangeCheck | None = None,
     ) -> None:
         self.steps, self.name, self._fast = copy.deepcopy(tuple(steps)), name, fast
         self.rng, self._range_check = StageRng(), range_check
-        self._spatial = spatial_fields()
+        self.schema = dataclasses.replace(schema or Schema())
+        self._spatial = self.schema.spatial
         #: By the id of each step that has a direct form: the transforms inside it that are still called, and whether
         #: it can run beside masks and boxes.
         self._direct: dict[int, tuple[list[str], bool]] = {}
-        self._runners = [self._runner(step) for step in self.steps]
+        runners = [self._runner(step) for step in self.steps]
         planners = [(step.transform.should_apply, plan) for step in self.steps if (plan := self._planner(step))]
         self._planners = planners if len(planners) == len(self.steps) else None
         inner = [step for step in every_step(self.steps) if not isinstance(step.transform, Views)]
@@ -66,6 +75,9 @@ class Stage:
         )
         self._has_views = len(inner) != len(list(every_step(self.steps)))
         self.held = held_generators(users, but=(self.rng.python, self.rng.numpy))
+        self._runners = list(map(self._on_each_image, self.steps, runners))
+        #: The other samples that steps need, by the field in which they look for them.
+        self.partners = {name: need for step in inner for name, need in albu.partners_needed(step.transform).items()}
         #: Whether a step may look at fields other than the image and what moves with it.
         self.sees_every_field = any(step.takes == "sample" or albu.further_fields(step.transform) for step in inner)
         self.uses_numpy = not all(planner(step.transform) for step in inner)
@@ -75,7 +87,19 @@ class Stage:
         self.resize_plan = resize_plan(self.steps[0].transform) if self.steps else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.steps, self.name, self._fast, self._range_check)
+        return Stage, (self.steps, self.name, self.schema, self._fast, self._range_check)
+
+    def with_steps(self, steps: Sequence[Step]) -> "Stage":
+        """A stage for the same fields that runs other steps."""
+        return Stage(steps, self.name, self.schema)
+
+    @property
+    def may_mirror(self) -> bool:
+        """Whether a step may swap left and right."""
+        inside = [
+            inner for step in self.steps for inner in (*albu.leaves(step.transform), *vision.nested(step.transform))
+        ]
+        return any(albu_moves.may_mirror(inner) or "Flip" in type(inner).__name__ for inner in inside)
 
     @functools.cached_property
     def _compiled(self) -> CompiledStage | str:
@@ -205,7 +229,14 @@ class Stage:
             fix = f"Steps in fixed get only {', '.join(sample)}. Move one that needs more to train and eval."
         return f"data.pipeline.{self.name}.{step} failed on {given}: {type(error).__name__}: {error}. {fix}"
 
-    def _runner(self, step: Step) -> _Runner:
+    def _on_each_image(self, step: Step, run: Runner) -> Runner:
+        """A function gets the whole sample. Any other step takes one image."""
+        if not self.schema.images or step.takes == "sample":
+            return run
+        generators = [self.rng.python, self.rng.numpy, *((*GLOBALS, *self.held) if _may_use_globals(step) else ())]
+        return on_each_image(run, step, self.schema, generators)
+
+    def _runner(self, step: Step) -> Runner:
         if isinstance(step.transform, Views):
             return self._views(step.transform)
         run = self._library_runner(step)
@@ -223,18 +254,20 @@ class Stage:
 
         return run_as_ops
 
-    def _library_runner(self, step: Step) -> _Runner:
+    def _library_runner(self, step: Step) -> Runner:
         """Runs a step as a direct step where it can, and else by calling it."""
-        call: Callable[[Sample], Sample] = functools.partial(_call_function, step.transform)
+        call: Callable[[Sample], Sample] = functools.partial(_call_function, step.transform, self.schema)
+        beside_annotations = False
         if step.takes != "sample":
-            call = (
-                albu.AlbumentationsRunner(step, self.rng)
+            library = (
+                AlbumentationsRunner(step, self.rng)
                 if step.takes == "keywords"
-                else vision.TorchvisionRunner(step)
+                else vision.TorchvisionRunner(step, self._spatial)
             )
+            beside_annotations = library.leaves_annotations
+            call = library if beside_annotations else functools.partial(run_with_followers, library, schema=self.schema)
         side = albu.shorter_side(step.transform) or vision.shorter_side(step.transform)
         direct: Direct | None = None
-        beside_annotations = getattr(call, "leaves_annotations", False)
         if self._fast and not available.why_absent() and (found := direct_step(step)):
             direct, self._direct[id(step)] = found[0], (found[1], beside_annotations)
 
@@ -255,17 +288,19 @@ class Stage:
 
         return checked
 
-    def _views(self, views: Views) -> _Runner:
+    def _views(self, views: Views) -> Runner:
         branches = [[self._runner(step) for step in steps] for steps in views.transforms]
 
-        def one_view(sample: Sample, runners: list[_Runner]) -> Any:
+        def one_view(sample: Sample, runners: list[Runner]) -> Any:
             for runner in runners:
                 sample = runner(sample, None)
             return sample["image"]
 
         def run(sample: Sample, out: Array | None) -> Sample:
-            if "mask" in sample or "boxes" in sample:
-                raise TypeError("a mask or boxes cannot follow several views")
+            if spatial := sorted(self._spatial & sample.keys()):
+                raise TypeError(
+                    f"a mask or boxes cannot follow several views, nor can any field such as {spatial[0]!r}"
+                )
             pairs = zip(branches, views.count, strict=True)
             return {**sample, "image": [one_view(sample, runners) for runners, count in pairs for _ in range(count)]}
 
@@ -278,14 +313,14 @@ def _may_use_globals(step: Step) -> bool:
     return step.takes != "keywords" or albu.runs_user_code(step.transform)
 
 
-def _on_each_view(runner: _Runner, sample: Sample, out: Array | None) -> Sample:
+def _on_each_view(runner: Runner, sample: Sample, out: Array | None) -> Sample:
     if type(sample.get("image")) is not list:
         return runner(sample, out)
     results = [runner({**sample, "image": view}, None) for view in sample["image"]]
     return {**results[0], "image": [result["image"] for result in results]}
 
 
-def _call_function(function: Callable[[Sample], Any], sample: Sample) -> Sample:
+def _call_function(function: Callable[[Sample], Any], schema: Schema, sample: Sample) -> Sample:
     # The function may write to what it gets, which could be the memory-mapped cache or the user's own array.
     result = function(
         {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sample.items()}
@@ -297,6 +332,7 @@ def _call_function(function: Callable[[Sample], Any], sample: Sample) -> Sample:
         result["image"] = [with_channels(np.asarray(view)) for view in image]
     elif image is not None:
         result["image"] = with_channels(np.asarray(image))
+    result = with_channel_axes(result, schema)
     if uneven := [
         f for f in BOX_FIELDS if "boxes" in result and f in result and len(result[f]) != len(result["boxes"])
     ]:

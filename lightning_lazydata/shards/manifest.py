@@ -13,8 +13,9 @@ import msgspec
 
 from lightning_lazydata.errors import SourceError
 
-#: The second is the first with offline copies, which a release that would not serve them must refuse.
-FORMAT, FORMAT_WITH_COPIES = 1, 2
+#: The second is the first with any of `_LATER_KEYS`, which a release that would ignore them must refuse.
+FORMAT, LATEST_FORMAT = 1, 2
+_LATER_KEYS = {"copies": 0, "offline": {}, "kinds": {}, "aligned": True, "flip_pairs": []}
 MANIFEST = "export.json"
 #: The index's columns that say where a sample is. One that is in no split has the shard -1.
 SHARD, ROW = "_export_shard", "_export_row"
@@ -56,6 +57,10 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     #: How many offline copies each training sample has, and what the steps that made them were.
     copies: Annotated[int, msgspec.Meta(ge=0)] = 0
     offline: dict[str, dict[str, Any]] = {}
+    #: As the DataModule's arguments of these names.
+    kinds: dict[str, Literal["image", "map", "mask", "masks", "boxes", "keypoints", "value"]] = {}
+    aligned: bool = True
+    flip_pairs: list[tuple[int, int]] = []
 
     @classmethod
     def parse(cls, content: bytes, url: str) -> Self:
@@ -63,7 +68,7 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
             raise SourceError(f"{url}/{MANIFEST} was not written by dm.export. Point data.source.root at an export.")
         try:
             fields = json.loads(content)
-            if fields["format"] > FORMAT_WITH_COPIES:
+            if fields["format"] > LATEST_FORMAT:
                 raise SourceError(
                     f"{url} is an export in format {fields['format']}, from a later release. Upgrade this package."
                 )
@@ -75,10 +80,11 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def dumps(self) -> bytes:
         fields = msgspec.to_builtins(self)
-        if self.copies:
-            fields["format"] = FORMAT_WITH_COPIES
-        else:
-            del fields["copies"], fields["offline"]
+        if not self.copies:
+            fields["offline"] = {}
+        fields = {key: value for key, value in fields.items() if key not in _LATER_KEYS or value != _LATER_KEYS[key]}
+        if fields.keys() & _LATER_KEYS:
+            fields["format"] = LATEST_FORMAT
         return json.dumps(fields, indent=1).encode()
 
     def shard_files(self) -> Iterator[str]:

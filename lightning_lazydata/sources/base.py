@@ -1,13 +1,14 @@
 """The contract of a source."""
 
 import contextlib
+import copy
 import os
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index
@@ -36,6 +37,8 @@ class Source(ABC):
     thread_safe: bool = False
     #: Whether `scan` finds all that is unreadable, and reading is so quick that an empty `fixed` caches nothing.
     in_place: bool = False
+    #: The kinds of its fields that have none by their names, such as `{"target": "map"}`.
+    field_kinds: Mapping[str, str] = {}
 
     @abstractmethod
     def scan(self) -> Index:
@@ -52,6 +55,19 @@ class Source(ABC):
         """For a source that is read in place: each field of these rows. Override it if that can be done faster."""
         samples = [self.read(index.row(row)) for row in rows.tolist()]
         return {name: [sample[name] for sample in samples] for name in samples[0]}
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> Self:
+        """The source for fields of these kinds, which tell it how to read them. It is a copy if any is new to it."""
+        if kinds.items() <= self.field_kinds.items():
+            return self
+        source = copy.copy(self)
+        # Not by assignment, which a frozen dataclass refuses.
+        vars(source)["field_kinds"] = {**self.field_kinds, **kinds}
+        return source
+
+    def flip_pairs(self) -> list[tuple[int, int]] | None:
+        """The positions of each left keypoint and its right one, or None if the source does not know them."""
+        return None
 
     def decoding(self) -> dict[str, Any]:
         """The options that change how files become pixels, to be named in the cache's recipe."""

@@ -56,6 +56,16 @@ class Exported(ScratchSource):
     def in_place(self) -> bool:  # type: ignore[override]
         return not self.manifest.shards
 
+    @property
+    def field_kinds(self) -> Mapping[str, str]:  # type: ignore[override]
+        return self.manifest.kinds
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> "Exported":
+        return self
+
+    def flip_pairs(self) -> list[tuple[int, int]] | None:
+        return self.manifest.flip_pairs or None
+
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         return {}
 

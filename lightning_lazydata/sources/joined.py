@@ -48,6 +48,15 @@ class Joined(Source):
         self.preset = self.parts[0][0].preset
         self.thread_safe = all(source.thread_safe for source, _ in self.parts)
         self.in_place = all(source.in_place for source, _ in self.parts)
+        self.field_kinds = {name: kind for source, _ in self.parts for name, kind in source.field_kinds.items()}
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> "Joined":
+        return (
+            Joined([(source.with_kinds(kinds), split) for source, split in self.parts], self._keys) if kinds else self
+        )
+
+    def flip_pairs(self) -> list[tuple[int, int]] | None:
+        return self.parts[0][0].flip_pairs()
 
     def identity(self) -> Any:
         return [source.identity() for source, _ in self.parts]

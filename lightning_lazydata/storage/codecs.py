@@ -1,4 +1,4 @@
-"""Codecs, which encode a sample's image for a shard. Every other field, masks included, is stored as it is."""
+"""Codecs, which encode a sample's image for a shard. The masks of boxes are stored as runs, and all else as it is."""
 
 from typing import ClassVar
 
@@ -13,6 +13,8 @@ from lightning_lazydata.storage.base import Record
 
 # A field of text is held as the bytes of a UTF-8 file.
 _TEXT = ".txt"
+# The masks of boxes are held as int32: their shape, each run's value, and each run's length.
+_RUNS = "masks_runs"
 # By the number of channels, the width of the units that OpenCV codes a JPEG in; and the usual width of a tile.
 _JPEG_UNIT, _JPEG_TILE = {1: 8, 3: 16}, 32
 
@@ -44,6 +46,8 @@ class Codec:
                     "field must be numbers or text, under a name of letters, digits and underscores."
                 )
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
+            if name == "masks" and "boxes" in sample and (array.dtype, array.ndim) == (np.uint8, 3):
+                name, array = _RUNS, _to_runs(array)
             record[self.field if name == "image" else name + _TEXT * is_text] = (
                 self.encode(array) if name == "image" else array
             )
@@ -56,9 +60,26 @@ class Codec:
             if len(record) == 1:
                 return record
         sample: Sample = record
+        if _RUNS in record:
+            sample["masks"] = _from_runs(record.pop(_RUNS))
         for name in [name for name in record if name.endswith(_TEXT)]:
             sample[name.removesuffix(_TEXT)] = record.pop(name).tobytes().decode("utf-8", "surrogatepass")
         return sample
+
+
+def _to_runs(masks: Array) -> Array:
+    values, lengths = [], []
+    # Plane by plane, so that no run is too long for int32.
+    for plane in masks.reshape(len(masks), masks.shape[1] * masks.shape[2]):
+        starts = np.concatenate([[0], np.flatnonzero(plane[1:] != plane[:-1]) + 1])
+        values.append(plane[starts])
+        lengths.append(np.diff(starts, append=len(plane)))
+    return np.concatenate([masks.shape, *values, *lengths]).astype(np.int32)
+
+
+def _from_runs(runs: Array) -> Array:
+    values, lengths = runs[3:].reshape(2, -1)
+    return np.repeat(values.astype(np.uint8), lengths).reshape(runs[:3].tolist())
 
 
 class _FileCodec(Codec):

@@ -10,38 +10,11 @@ from support.common import assert_same, epoch, noise, ready
 from support.pipelines import Samples, scene, serve
 
 from lightning_lazydata import LazyDataError, LazyDataWarning, Pipeline, Views
-from lightning_lazydata.batching.compiled import CompiledBatch
 from lightning_lazydata.kernels import available
 from lightning_lazydata.loading import worker_pool
-from lightning_lazydata.pipeline.adapters import planners
 from lightning_lazydata.storage import Jpeg
 
 CROP_AND_FLIP = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip()]
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The batches that the kernels have made."""
-    made, execute = [], CompiledBatch.execute
-    monkeypatch.setattr(CompiledBatch, "execute", lambda *given: made.append(True) or execute(*given))
-    return made
-
-
-@pytest.fixture
-def both_ways(monkeypatch, compiled):
-    """Checks that a module's batches are those of the library, and returns whether the kernels made them."""
-
-    def check(make, stage="train"):
-        with monkeypatch.context() as patched:
-            patched.setenv(available.SWITCH, "0")
-            patched.setattr(planners, "PLANNERS", {})
-            expected = list(make().dataloader("train", stage))
-        loader = make().dataloader("train", stage)
-        compiled.clear()
-        assert_same(list(loader), expected)
-        return len(compiled) == len(expected)
-
-    return check
 
 
 def any_steps(draw, ends_square):

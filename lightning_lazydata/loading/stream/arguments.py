@@ -58,7 +58,7 @@ def stream_config(data: DataState, split: str, stage: str, batch_size: int, opti
         data.pipeline.stage("fixed"),
         data.pipeline.stage(stage),
         batch_size,
-        Output(options.as_dict, options.collate_fn),
+        Output(options.as_dict, options.collate_fn, schema=data.pipeline.schema),
         shuffle=trains and bool(options.shuffle),
         drop_last=trains and options.drop_last,
         limit=options.samples_per_epoch if trains else None,
@@ -68,7 +68,8 @@ def stream_config(data: DataState, split: str, stage: str, batch_size: int, opti
 def first_items(data: DataState, image_format: ImageFormat, seed: int) -> tuple[Collator, Array]:
     """A collator that holds the first few items of the first stream, and their rows."""
     split, stream = next(iter(data.streams.items()))
-    few = StreamConfig(stream, data.pipeline.stage("fixed"), data.pipeline.stage(stage_of(split)), LOOKED_AT, Output())
+    stages = data.pipeline.stage("fixed"), data.pipeline.stage(stage_of(split))
+    few = StreamConfig(stream, *stages, LOOKED_AT, Output(schema=data.pipeline.schema))
     reader = StreamReader(few, ShardInfo(), seed, 0, image_format)
     reader.open()
     if not (part := reader.part()):

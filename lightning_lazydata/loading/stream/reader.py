@@ -1,6 +1,7 @@
 """Reads a stream in one worker: shuffles it, keeps the worker's share, and makes batches of that."""
 
 import contextlib
+import dataclasses
 import itertools
 import random
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import with_sample_key
-from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.index import Index, mix
 from lightning_lazydata.core.sample import digest
 from lightning_lazydata.core.system import CloudPickleMixin
@@ -79,7 +79,8 @@ class StreamConfig(CloudPickleMixin):
             for key, (number, item) in zip(keys, part, strict=True):
                 with with_sample_key(key):
                     samples.append(self.fixed(self.stream.sample(item, number), 0))
-        schema = Schema("boxes" in samples[0], pad_id=pad_id_of(self.stage.steps) or pad_id_of(self.fixed.steps))
+        pad_id = pad_id_of(self.stage.steps) or pad_id_of(self.fixed.steps)
+        schema = dataclasses.replace(self.stage.schema, detection="boxes" in samples[0], pad_id=pad_id)
         numbers = np.array([number for number, _ in part])
         return Collator(InMemorySamples(Index(keys), samples), self.stage, schema, self.output, numbers=numbers)
 
@@ -139,7 +140,7 @@ class StreamReader:
         samples = [config.stream.sample(item, number) for number, item in head]
         if samples and config.fixed.steps:
             with with_sample_key("item 0"):
-                probe.check_by_running(config.fixed.steps, samples[0])
+                probe.check_by_running(config.fixed.steps, samples[0], config.fixed.schema)
         return shard, b"".join(map(digest, samples))
 
     def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:

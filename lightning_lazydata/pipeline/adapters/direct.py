@@ -17,6 +17,7 @@ import torch
 from lightning_lazydata.core.sample import Array, with_channels
 from lightning_lazydata.errors import warn
 from lightning_lazydata.pipeline.adapters import albu, direct_albu, direct_timm, direct_vision, vision
+from lightning_lazydata.pipeline.adapters.albu_runner import AlbumentationsRunner
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.ops import Direct
 from lightning_lazydata.pipeline.rng import StageRng, globals_kept, seed_globals
@@ -115,7 +116,7 @@ def _agrees(kind: type, make: Callable[[Any], Direct], example: Any) -> bool:
         transform = example(kind) if callable(example) else kind(*example)
         direct = _when_it_fires(transform, make(transform))
         library: Any = (
-            albu.AlbumentationsRunner(Step("", transform, "keywords"), rng)
+            AlbumentationsRunner(Step("", transform, "keywords"), rng)
             if albu.is_transform(transform)
             else vision.TorchvisionRunner(Step("", transform, vision.form(transform, "pil")))
         )

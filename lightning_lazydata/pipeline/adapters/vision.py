@@ -3,16 +3,19 @@
 Those are timm's transforms and Hugging Face's image processors. Neither library is imported.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torchvision import tv_tensors
 
-from lightning_lazydata.core.fields import spatial_fields
 from lightning_lazydata.core.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.pipeline.adapters import vision_moves
+from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.step import Step, Takes
 
 _NEEDS_TENSOR = {"RandomErasing", "JPEG"}
@@ -181,24 +184,27 @@ def _filled_types(transform: Any) -> list[type]:
 class TorchvisionRunner:
     """Runs a torchvision step on a sample. A v2 transform also gets the mask, boxes and keypoints."""
 
-    def __init__(self, step: Step) -> None:
-        self._step, self._spatial = step, spatial_fields()
+    mosaic_field: str | None = None
+
+    def __init__(self, step: Step, spatial: frozenset[str] = frozenset()) -> None:
+        self._step, self._spatial = step, spatial
+        self.warping = [name for name in map(stock_name, nested(step.transform)) if name in vision_moves.WARPING]
         self._takes_all = _descends_from(step.transform, "torchvision.transforms.v2")
         #: Whether masks, boxes and keypoints come out as they went in.
         self.leaves_annotations = all(stock_name(inner) in _PIXELS_ONLY for inner in nested(step.transform))
         self._is_processor = _is_processor(step.transform)
         self._mask_fills = [fill for _, fill in _fills(step.transform)]
 
-    def __call__(self, sample: Sample) -> Sample:
+    def __call__(self, sample: Sample, moves: list[Move] | None = None) -> Sample:
         if stock_name(self._step.transform) == "SanitizeBoundingBoxes":
             return self._sanitized(sample) if "boxes" in sample else sample
         image = self._offer(sample["image"])
         annotated = not (self.leaves_annotations or self._spatial.isdisjoint(sample))
         if annotated and self._takes_all:
-            return self._with_annotations(sample, image)
+            return self._with_annotations(sample, image, moves)
         if annotated:
             raise TypeError(
-                "it sees only the image, so masks and boxes would not follow; use torchvision.transforms.v2, "
+                "it sees only the image, so masks, maps and boxes would not follow; use torchvision.transforms.v2, "
                 "or a function of the sample dict"
             )
         if self._is_processor:
@@ -221,9 +227,7 @@ class TorchvisionRunner:
             return tensor.float() / np.iinfo(image.dtype).max
         return tensor
 
-    def _with_annotations(self, sample: Sample, image: Any) -> Sample:
-        from torchvision import tv_tensors
-
+    def _with_annotations(self, sample: Sample, image: Any, moves: list[Move] | None) -> Sample:
         canvas = sample["image"].shape[:2]
         data = {"image": tv_tensors.Image(image) if isinstance(image, torch.Tensor) else image}
         if "mask" in sample:
@@ -234,7 +238,12 @@ class TorchvisionRunner:
             data["boxes"] = tv_tensors.BoundingBoxes(sample["boxes"].copy(), format="XYXY", canvas_size=canvas)
         if "keypoints" in sample:
             data["points"] = tv_tensors.KeyPoints(sample["keypoints"][..., :2].copy(), canvas_size=canvas)
+        if moves is not None:
+            data["witness"] = vision_moves.witness(canvas, moves)
         result = self._step.transform(data)
+        if moves:
+            fill = vision_moves.mask_fill(list(nested(self._step.transform)))
+            moves[:] = [move._replace(apply=functools.partial(move.apply, fill=fill)) for move in moves]
         moved = {**sample, "image": _to_array(result["image"])}
         if "mask" in sample:
             moved["mask"] = result["mask"].numpy().astype(mask_dtype(sample["mask"].dtype, self._mask_fills))

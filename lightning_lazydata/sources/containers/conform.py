@@ -54,6 +54,21 @@ def as_mask(array: Array) -> Array:
     raise UnreadableError("its mask holds values too large for class ids")
 
 
+def as_instances(masks: Any, boxes: int, size: Sequence[int]) -> Array:
+    """The masks of an image's boxes, as boxes x height x width in uint8."""
+    array = np.asarray(masks)
+    if not (boxes or array.size):
+        return np.zeros((0, *size), np.uint8)
+    if array.shape not in ((boxes, *size), (boxes, 1, *size)):
+        raise UnreadableError(
+            f"its masks are {array.shape}, not a plane of {tuple(size)} for each of its {boxes} boxes"
+        )
+    planes = array.reshape(boxes, *size).astype(np.uint8, copy=False)
+    if array.dtype != np.uint8 and not np.array_equal(planes, array.reshape(planes.shape)):
+        raise UnreadableError("its masks hold fractions or large values, not 0 and 1")
+    return planes
+
+
 def as_numbers(array: Array, name: str) -> Array:
     """A field that is no image or mask: floats as float32, and integers as int64. Features are always floats."""
     if array.dtype.kind not in "biuf":
@@ -74,11 +89,14 @@ def to_numpy(value: Any) -> Array:
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
-def as_field(name: str, array: Array, channels: str) -> Array:
-    """The array converted as the field of this name needs."""
-    return (
-        as_image(array, channels) if name == "image" else as_mask(array) if name == "mask" else as_numbers(array, name)
-    )
+def as_field(name: str, array: Array, channels: str, kind: str | None = None) -> Array:
+    """The array converted as a field of this name, or of this declared kind, needs."""
+    if name == "image" or kind in ("image", "map"):
+        return as_image(array, channels)
+    # `additional_targets` calls a mask whatever is not to be interpolated, such as sparse depth.
+    if name == "mask" or (kind == "mask" and array.dtype.kind != "f" and (array.ndim == 2 or 1 in array.shape)):
+        return as_mask(array)
+    return as_image(array, channels) if kind == "mask" and array.ndim == 3 else as_numbers(array, name)
 
 
 def mask_columns(count: int, classes: Sequence[str]) -> dict[str, Array]:

@@ -1,13 +1,15 @@
 """Converts the items of a user's dataset (tuples or dicts, of PIL images, tensors or arrays) to samples."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
 
 from lightning_lazydata import config
+from lightning_lazydata.core.fields import with_own_names
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.sources.containers import conform
@@ -17,6 +19,9 @@ from lightning_lazydata.sources.decode import COLORS
 class ItemForm:
     """Converts a dataset's item to a sample. `place` names the dataset in errors."""
 
+    #: The declared kinds of fields.
+    kinds: Mapping[str, str] = {}
+
     def __init__(self, place: str, fields: Any, color: str, channels: str) -> None:
         self.place, self.fields = place, config.plain(fields)
         if not isinstance(self.fields, Mapping | None):
@@ -24,8 +29,27 @@ class ItemForm:
         self.color = config.one_of(color, COLORS, "data.source.color")
         self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
 
+    def with_kinds(self, kinds: Mapping[str, str]) -> Self:
+        form = copy.copy(self)
+        form.kinds = {**self.kinds, **kinds}
+        return form
+
     def sample(self, item: Any, number: int) -> Sample:
-        return {name: self._field(name, value, number) for name, value in self._named(item).items()}
+        named = with_own_names(self._named(item), self.kinds)
+        first = self._first_image(named)
+        sample = {"image" if name == first else name: value for name, value in named.items()}
+        sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
+        if "boxes" in sample and "masks" in sample and "image" in sample:
+            sample["masks"] = conform.as_instances(sample["masks"], len(sample["boxes"]), sample["image"].shape[:2])
+        return sample
+
+    def image_name(self, item: Any) -> str | None:
+        """The name of the item's field that serves as `image`, if it has none of that name."""
+        return self._first_image(self._named(item))
+
+    def _first_image(self, named: Mapping[str, Any]) -> str | None:
+        images = (name for name, kind in self.kinds.items() if kind == "image" and name in named)
+        return None if "image" in named else next(images, None)
 
     def image(self, value: Any) -> Array:
         """A PIL image, tensor or array, as an item's image is converted."""
@@ -39,9 +63,9 @@ class ItemForm:
             except (LookupError, TypeError) as error:
                 raise self._misfit(item, f"have no {error}") from error
         if isinstance(item, Mapping):
-            if "image" not in item and "features" not in item:
+            if "image" not in item and "features" not in item and not self._first_image(item):
                 raise self._misfit(item, "have neither an image nor features")
-            entries = entries_of(item)
+            entries = with_own_names(entries_of(item), self.kinds)
             # Hugging Face's sets call a sample's class `labels`.
             if "labels" in entries and not {"label", "boxes"} & entries.keys():
                 entries["label"] = entries.pop("labels")
@@ -52,9 +76,10 @@ class ItemForm:
         named = {"image" if _axes(given) > 1 else "features": given}
         for target in targets:
             if isinstance(target, Mapping) and "boxes" in target and "labels" in target:
-                named |= {"boxes": target["boxes"], "labels": target["labels"]}
+                named |= {name: target[name] for name in ("boxes", "labels", "masks", "keypoints") if name in target}
             elif target is not None:
-                named["mask" if "image" in named and _axes(target) > 1 else "label"] = target
+                dense = next(iter(self.kinds)) if len(self.kinds) == 1 else "mask"
+                named[dense if "image" in named and _axes(target) > 1 else "label"] = target
         return named
 
     def _misfit(self, item: Any, why: str) -> SourceError:
@@ -64,12 +89,13 @@ class ItemForm:
             "data.source.fields, as in {image: 0, label: 2}."
         )
 
-    def _field(self, name: str, value: Any, number: int) -> Any:
-        if isinstance(value, str) and name not in ("image", "mask", "features"):
+    def _field(self, name: str, value: Any, number: int, has_boxes: bool = False) -> Any:
+        kind = name if name in ("image", "mask") else self.kinds.get(name)
+        if isinstance(value, str) and kind in (None, "value") and name != "features":
             return value
         channels = self.channels
         if isinstance(value, Image.Image):
-            value, channels = (self._in_color(value) if name == "image" else value), "last"
+            value, channels = (self._in_color(value) if kind == "image" else value), "last"
         try:
             array = conform.to_numpy(value)
         except ValueError:
@@ -81,12 +107,14 @@ class ItemForm:
             )
         if name == "boxes":
             return array.astype(np.float32).reshape(-1, 4)
-        if name == "image" and channels == "auto" and array.ndim == 3:
+        if name == "masks" and has_boxes:
+            return array
+        if kind in ("image", "map", "mask") and channels == "auto" and array.ndim == 3:
             usual = "first" if isinstance(value, torch.Tensor) else "last"
             channels = (
                 usual if array.shape[0 if usual == "first" else 2] <= 4 else conform.channel_place(array.shape) or usual
             )
-        return conform.as_field(name, array, channels)
+        return conform.as_field(name, array, channels, kind)
 
     def _in_color(self, image: Image.Image) -> Image.Image:
         plain = {"1": "L", "P": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(image.mode, image.mode)

@@ -72,6 +72,11 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
         with self.scratch.lock(self.place()):
             return super()._make()
 
+    def with_kinds(self, kinds: Mapping[str, str]) -> "Dataset":
+        if (source := super().with_kinds(kinds)) is not self:
+            source.form = self.form.with_kinds(kinds)
+        return source
+
     def identity(self) -> object:
         # A stamp here is a hash of the item itself, so no option or code can make it stale.
         return None
@@ -90,9 +95,12 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
         return not (self.classes or self.class_map) and bool(hugging_face.label_names(self.dataset, self.form.fields))
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        return _without_indexed(self._item(int(row["key"])))
+        return self._without_indexed(self._item(int(row["key"])))
 
     def _item(self, number: int) -> Sample:
+        return self.form.sample(self._raw_item(number), number)
+
+    def _raw_item(self, number: int) -> Any:
         dataset = self.dataset
         try:
             item = dataset[number]
@@ -101,7 +109,12 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
                 raise OutOfMemoryError(f"Memory ran out while reading item {number} of {self.place()}.") from error
             raise UnreadableError(f"the Dataset raised {type(error).__name__}: {error}") from error
         self.form.fields = self.form.fields or hugging_face.usual_fields(dataset)
-        return self.form.sample(item, number)
+        return item
+
+    def _without_indexed(self, item: Sample) -> Sample:
+        """The item without its labels and texts, which the index holds."""
+        listed = {*(_INDEXED if "boxes" in item else _INDEXED[:1])} - self.field_kinds.keys()
+        return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
 
     def scan(self) -> Index:
         self._made = None if self._config else self._made
@@ -109,12 +122,16 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
         if not count:
             return Index([])
         subject = f"{self.place()} {self._config} {self.form.fields} {count} {self._probe(count)}"
+        subject += f" {self.field_kinds}" if self.field_kinds else ""
         listing = self.scratch.load_listing(subject, self.version) if self.version else None
         if listing is None:
             listing = self._list(count)
             if self.version and listing["stamps"].all():
                 self.scratch.save_listing(subject, self.version, listing)
-        return self._finished(self._index(listing))
+        index = self._finished(self._index(listing))
+        if "image" not in self.field_kinds.values():
+            return index
+        return index.with_meta(image_name=self.form.image_name(self._raw_item(int(listing["stamps"].argmax()))))
 
     def _probe(self, count: int) -> list[str]:
         """Hashes a few items, to tell apart Datasets of one class. Raises if an item changes between reads."""
@@ -149,7 +166,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
                 except UnreadableError:
                     # The build reports it, with the others that cannot be read.
                     continue
-                read = _without_indexed(item)
+                read = self._without_indexed(item)
                 if "image" in read:
                     first_with_channels.setdefault(read["image"].shape[2], number)
                 stamps[number] = int.from_bytes(digest(read)[:8]) or 1
@@ -212,12 +229,6 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
             # An unreadable item counts as annotated if the others are, so that it keeps its place in the splits.
             index.columns["_annotated"] = np.where(readable, known, known.any())
         return index
-
-
-def _without_indexed(item: Sample) -> Sample:
-    """The item without its labels and texts, which the index holds."""
-    listed = _INDEXED if "boxes" in item else _INDEXED[:1]
-    return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
 
 
 def _own_classes(dataset: Any) -> list[str]:

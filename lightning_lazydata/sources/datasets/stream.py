@@ -1,5 +1,6 @@
 """An IterableDataset: samples that can be read only in order, so that there is no index and no cache."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,13 @@ class Stream(DatasetWrapper):
                 "for each pass, or its {_target_: ...}."
             )
         return dataset
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> "Stream":
+        if kinds.items() <= self.form.kinds.items():
+            return self
+        stream = copy.copy(self)
+        stream.form = self.form.with_kinds(kinds)
+        return stream
 
     def place(self) -> str:
         return f"{self._name}(version={self.version})" if self.version else self._name

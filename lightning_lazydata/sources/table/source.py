@@ -33,7 +33,7 @@ from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
 from lightning_lazydata.sources.table.templates import PathResolver, Template
 from lightning_lazydata.sources.walk import nearest_folder
 
-_RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *BOX_FIELDS)
+_RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *(set(BOX_FIELDS) - {"masks"}))
 #: The version of the format in which features and text are cached.
 _FORMAT = 1
 #: An index's file is named by a hash of its content, so the order of its columns may not change.

@@ -16,7 +16,6 @@ from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Encoded, Sample
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
@@ -87,7 +86,7 @@ class ShapeSurvey:
         self.example = next(iter(kept.values()))
         samples: Samples = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
-            samples = Patches(samples, data.grid)
+            samples = Patches(samples, data.grid, data.pipeline.schema)
         elif (offline := data.offline) and offline.stage.steps and "train" in splits.rows:
             samples = offline.unbuilt(samples, np.arange(len(kept)))
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
@@ -100,9 +99,8 @@ class ShapeSurvey:
         """Runs random samples through `fixed` and records their shapes. Returns the first few results, by row."""
         source, deadline = data.source, time.monotonic() + _TIME_LIMIT_S
         # The decoder has no steps, since a leading resize would make it decode large JPEGs at a reduced size.
-        decoder, preprocessor = (
-            Preprocessor(source, stage, Codec()) for stage in (Stage((), "fixed"), data.pipeline.stage("fixed"))
-        )
+        fixed = data.pipeline.stage("fixed")
+        decoder, preprocessor = (Preprocessor(source, stage, Codec()) for stage in (fixed.with_steps(()), fixed))
         kept: dict[int, Sample] = {}
         for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
             try:

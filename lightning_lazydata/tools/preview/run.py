@@ -3,6 +3,7 @@
 They are computed with the loader's own code and seeds, so no cache is needed, and the pixels are the same.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,6 @@ from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
@@ -121,7 +121,8 @@ def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callabl
 
 def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Trace:
     """Runs the only sample of `index` through every stage."""
-    no_steps, codec, key = Stage((), "fixed"), data.cache.codec if data.cache.storage else Codec(), index.keys[0]
+    no_steps = Stage((), "fixed", data.pipeline.schema)
+    codec, key = data.cache.codec if data.cache.storage else Codec(), index.keys[0]
     plain = Preprocessor(data.source, no_steps, codec)
     with with_sample_key(key):
         raw = plain.read(index.row(0))
@@ -137,7 +138,7 @@ def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs
     cached, row = _run_stage(samples, 0, no_steps), 0
     trained = offline.unbuilt(samples, np.arange(1)) if epochs and (offline := data.offline) else samples
     if data.grid:
-        samples = Patches(samples, data.grid)
+        samples = Patches(samples, data.grid, data.pipeline.schema)
         trained = samples.of_copies(trained)
         row = len(samples.index) // 2
         top, left = samples.index.columns["_window"][row].tolist()
@@ -166,8 +167,9 @@ def _run_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: i
     keys = Texts.of(trace.index.keys[0] for trace in traces)
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
     samples = InMemorySamples(index, [trace.trained[epoch] for trace in traces])
-    collator = Collator(samples, Stage((), "train"), Schema(detection=index.box_labels is not None), Output())
-    stage = BatchStage(data.pipeline.batch_steps, len(index.classes))
+    schema = dataclasses.replace(data.pipeline.schema, detection=index.box_labels is not None)
+    collator = Collator(samples, Stage((), "train", schema), schema, Output(schema=schema))
+    stage = BatchStage(data.pipeline.batch_steps, len(index.classes), schema)
     prefetcher = DevicePrefetcher(collator.output, ImageFormat(None, False), stage, None, False)
     request = BatchRequest.once(np.arange(len(traces)), seed, epoch)
     batch = next(

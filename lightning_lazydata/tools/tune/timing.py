@@ -65,7 +65,7 @@ class Stopwatch:
 
 
 def _stage_per_step(stage: Stage, name: str) -> list[Stage]:
-    return [Stage((step,), name) for step in stage.steps]
+    return [Stage((step,), name, stage.schema) for step in stage.steps]
 
 
 def through_fixed(
@@ -92,7 +92,7 @@ def through_fixed(
 def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size: int, seconds: float) -> list[StepTime]:
     """Times a worker's steps after `fixed`: reading the cache, each live transform, and collating."""
     watch, deadline = Stopwatch(), time.monotonic() + seconds
-    reader = dataclasses.replace(dataset.collator, stage=Stage((), "train"))
+    reader = dataclasses.replace(dataset.collator, stage=Stage((), "train", dataset.collator.schema))
     stages, transformed = _stage_per_step(dataset.collator.stage, stage_name), {}
     request = _request(dataset.rows, MOST_LIVE)
     for row, seed in zip(request.rows.tolist(), reader.seeds(request), strict=True):
@@ -125,7 +125,7 @@ def batch_times(dataset: SplitDataset, steps: Sequence[Any], batch_size: int) ->
     """Times each step of the `batch` stage, with the conversions around it, on this process's CPU."""
     watch, request = Stopwatch(), _request(dataset.rows, batch_size)
     for step in steps:
-        stage = BatchStage((step,), len(dataset.collator.samples.index.classes))
+        stage = BatchStage((step,), len(dataset.collator.samples.index.classes), dataset.collator.schema)
         prefetcher = DevicePrefetcher(dataset.collator.output, dataset.image_format, stage, None, False)
         collated = [dataset.collator.batch(request, prefetcher.image_format, Allocator()) for _ in range(2)]
         batches = prefetcher([Collated(batch, dataset.collator.seeds(request)) for batch in collated])

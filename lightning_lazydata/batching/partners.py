@@ -1,0 +1,46 @@
+"""Partners: the other samples that steps such as Mosaic, FDA and HistogramMatching need."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.index import Index, mix
+from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.pipeline.adapters.albu import Need
+
+# For each field of a box, the column of the index that has it.
+_BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
+
+
+def label_boxes(sample: Sample, index: Index, row: int) -> Sample:
+    """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes."""
+    if "box_ids" in sample:
+        ids, columns = sample.pop("box_ids"), index.columns
+        sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
+    return sample
+
+
+class Drawn(list[Any]):
+    """Partners that the collator has added to a sample, and takes out again."""
+
+
+class Partners(NamedTuple):
+    """The samples that partners are drawn from, as they are after `fixed`."""
+
+    samples: Samples
+    rows: Array
+
+    def drawn(self, needs: Mapping[str, Need], seed: int) -> dict[str, Drawn]:
+        """The partners of the sample with this seed, by the field in which a step looks for them."""
+        found = {}
+        for number, (name, need) in enumerate(needs.items()):
+            seeds = mix(np.arange(need.count), seed, number)
+            rows = self.rows[(mix(seeds, 1) % np.uint64(len(self.rows))).astype(np.int64)].tolist()
+            samples = [
+                label_boxes(self.samples.read(row, own), self.samples.index, row)
+                for row, own in zip(rows, seeds.tolist(), strict=True)
+            ]
+            found[name] = Drawn(samples if need.whole else [sample["image"] for sample in samples])
+        return found

@@ -1,0 +1,189 @@
+"""Runs an albumentations step on a sample, with its mask, boxes and keypoints."""
+
+import copy
+import functools
+import warnings
+from typing import Any
+
+import albumentations as A
+import numpy as np
+
+from lightning_lazydata.core.sample import (
+    BOX_FIELDS,
+    Array,
+    Sample,
+    keep_boxes,
+    mask_dtype,
+    move_keypoints,
+    with_channels,
+)
+from lightning_lazydata.errors import warn
+from lightning_lazydata.pipeline.adapters import albu, albu_moves, dtypes
+from lightning_lazydata.pipeline.generators import held_generators
+from lightning_lazydata.pipeline.moves import Move
+from lightning_lazydata.pipeline.rng import StageRng
+from lightning_lazydata.pipeline.step import Step
+
+_CONVERSIONS = (None, "Lambda", "ToFloat", "FromFloat", "Normalize")
+
+
+class AlbumentationsRunner:
+    """Runs an albumentations step on a sample."""
+
+    def __init__(self, step: Step, rng: StageRng) -> None:
+        self._step, self._rng = step, rng
+        # Each transform gets the same two generators. Seeding each alike would tie their decisions together.
+        step.transform.set_random_state(rng.numpy, rng.python)
+        self._composed: dict[bool, Any] = {}
+        self._fields = ("image", "mask", *sorted(albu.further_fields(step.transform)))
+        self._mask_fills = [getattr(inner, "fill_mask", None) for inner, _ in albu.nested(step.transform, "")]
+        #: Whether masks, boxes and keypoints come out as they went in.
+        self.leaves_annotations = isinstance(step.transform, A.ImageOnlyTransform) and not step.box_limits
+        # These change the dtype on purpose, or may.
+        converts = any(albu.stock_name(inner) in _CONVERSIONS for inner in albu.leaves(step.transform))
+        self._colour_steps = [
+            inner for inner in albu.leaves(step.transform) if isinstance(inner, A.ImageOnlyTransform) and not converts
+        ]
+        self._needs, self.mosaic_field = albu.partners_needed(step.transform), albu.mosaic_field(step.transform)
+        movers = filter(albu.moves_pixels, albu.leaves(step.transform))
+        self.warping = [type(inner).__name__ for inner in movers if not albu_moves.keeps_scale(inner)]
+        self._warned = False
+        self._needs_floats: dict[tuple[Any, int], bool] = {}
+
+    def __call__(self, sample: Sample, moves: list[Move] | None = None) -> Sample:
+        for name in self._needs.keys() - sample.keys():
+            if self._needs[name].count:
+                raise ValueError(
+                    "it needs other samples, which only train and eval are given, and not for a stream; move it "
+                    f"there, or put a function before it that adds {name!r}"
+                )
+            sample = {**sample, name: []}
+        image: Any = sample.get("image")
+        if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype == np.uint8:
+            return self._run(sample, moves)
+        if image.dtype == np.float32:
+            result = self._run(sample, moves)
+            if not self._warned and dtypes.was_clipped(image, result["image"]):
+                self._warned = True
+                warn(
+                    f"{self._step.name} clips floats to 0-1, and it got an image of {image.min():.4g} to "
+                    f"{image.max():.4g}. Scale the image to 0-1 in a step before it."
+                )
+            return result
+        if (form := (image.dtype, image.shape[2])) not in self._needs_floats:
+            self._needs_floats[form] = any(dtypes.needs_floats(inner, *form) for inner in self._colour_steps)
+        if not self._needs_floats[form]:
+            return self._run(sample, moves)
+        result = self._run({**sample, "image": dtypes.to_floats(image)}, moves)
+        return {**result, "image": dtypes.from_floats(result["image"], image.dtype)}
+
+    def _run(self, sample: Sample, moves: list[Move] | None) -> Sample:
+        data: Sample = {name: sample[name] for name in self._fields if name in sample}
+        if "mask" in data:
+            data["mask"] = data["mask"].astype(mask_dtype(data["mask"].dtype, self._mask_fills), copy=False)
+        log = {} if moves is None else {albu_moves.LOG: albu_moves.Log(moves)}
+        with_points = "keypoints" in sample
+        if self.leaves_annotations or not ("boxes" in sample or with_points):
+            return self._with_pixels(sample, data, (self._recording if log else self._step.transform)(**data, **log))
+        data |= _numbered_places(sample, 0)
+        if self.mosaic_field and self.mosaic_field in sample and "boxes" in sample:
+            sample, data[self.mosaic_field] = _with_partners(sample, sample[self.mosaic_field])
+        result = self._compose(with_points)(force_apply=True, **data, **log)
+        moved = self._with_pixels(sample, data, result)
+        if with_points:
+            # Keypoints are replaced by their numbers until it is known which boxes survive.
+            rows = sample["keypoints"].reshape(-1, sample["keypoints"].shape[-1])
+            moved["keypoints"] = np.arange(len(rows)).reshape(sample["keypoints"].shape[:-1])
+        if "boxes" in sample:
+            boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+            moved = keep_boxes(moved, boxes[:, :4], boxes[:, 4].astype(int))
+        if with_points:
+            points = _find_points(moved, np.asarray(result["keypoints"], np.float32).reshape(-1, 3))
+            moved["keypoints"] = rows[moved["keypoints"]]
+            moved["keypoints"] = move_keypoints(moved, points)
+        return moved
+
+    def _with_pixels(self, sample: Sample, given: Sample, result: dict[str, Any]) -> Sample:
+        made = {name: result[name] for name in self._fields if name in given and name not in self._needs}
+        changed = {**sample, **made, "image": with_channels(result["image"])}
+        if "mask" in given:
+            # Whether a mask keeps its dtype depends on which transforms fired.
+            changed["mask"] = result["mask"].astype(given["mask"].dtype, copy=False)
+        return changed
+
+    def _recording_copy(self) -> Any:
+        """A copy of the transform that records its moves, and shares the generators that are seeded."""
+        shared = {id(generator): generator for generator in held_generators([self._step.transform])}
+        transform = copy.deepcopy(self._step.transform, shared)
+        for inner in albu.leaves(transform):
+            if isinstance(inner, A.DualTransform):
+                albu_moves.record_calls(inner, albu.moves_pixels(inner))
+        return transform
+
+    @functools.cached_property
+    def _recording(self) -> Any:
+        return self._recording_copy()
+
+    def _compose(self, with_points: bool) -> Any:
+        if with_points not in self._composed:
+            # A Compose alters what it wraps, so it gets a copy of its own.
+            with warnings.catch_warnings(action="ignore"):
+                composed = A.Compose(
+                    [self._recording_copy()],
+                    bbox_params=A.BboxParams(
+                        "pascal_voc", clip=True, filter_invalid_bboxes=True, **self._step.box_limits
+                    ),
+                    keypoint_params=A.KeypointParams("xy", remove_invisible=False) if with_points else None,
+                )
+            composed.set_random_state(self._rng.numpy, self._rng.python)
+            self._composed[with_points] = composed
+        return self._composed[with_points]
+
+
+def _numbered_places(sample: Sample, first: int) -> Sample:
+    """Boxes and keypoints for the library. A last column of row numbers tells which of them come through."""
+    boxes = np.reshape(sample.get("boxes", ()), (-1, 4))
+    places = {"bboxes": np.column_stack([boxes, first + np.arange(len(boxes))])}
+    if "keypoints" in sample:
+        points = sample["keypoints"][..., :2].reshape(-1, 2)
+        numbers = first * sample["keypoints"].shape[-2] + np.arange(len(points))
+        places["keypoints"] = np.column_stack([points, numbers])
+    return {name: rows.astype(np.float32) for name, rows in places.items()}
+
+
+def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list[Sample]]:
+    """The sample with its partners' boxes after its own, and the partners as a Mosaic takes them."""
+    names = [name for name in ("boxes", *BOX_FIELDS) if name in sample]
+    joined, given = {name: sample[name] for name in names}, []
+    for partner in partners:
+        own = {name: sample[name][:0] for name in names}
+        if len(boxes := partner.get("boxes", partner.get("bboxes", ()))):
+            if lacking := [name for name in names[1:] if name not in partner]:
+                raise ValueError(f"one of its partners has boxes but no {lacking[0]!r}; give each the sample's fields")
+            own = {name: np.asarray(partner[name]) for name in names[1:]} | {"boxes": np.asarray(boxes)[:, :4]}
+        pixels = {name: partner[name] for name in ("image", "mask") if name in partner}
+        given.append(pixels | _numbered_places(own, len(joined["boxes"])))
+        joined = {name: np.concatenate([joined[name], own[name]]) for name in names}
+    return sample | joined, given
+
+
+def _find_points(sample: Sample, found: Array) -> Array:
+    """Each numbered keypoint's new position, looked up in `found` (rows of x, y, number), or (-1, -1) if it is gone."""
+    numbers = sample["keypoints"]
+    height, width = sample["image"].shape[:2]
+    bounds = np.array([0, 0, width, height])
+    repeated = np.zeros(1, bool)
+    if "boxes" in sample and numbers.size:
+        # A reflecting border repeats objects. Each copy of a box takes only the copies of its points that it holds.
+        bounds = sample["boxes"][:, None]
+        repeated = np.bincount(numbers[:, 0])[numbers[:, :1]] > 1
+    found = np.concatenate([found[np.argsort(found[:, 2])], [[-1, -1, -1]]])
+    first, end = np.searchsorted(found[:-1, 2], [numbers, numbers + 1])
+    points = np.full((*numbers.shape, 2), -1, np.float32)
+    least = np.broadcast_to(np.where(repeated, 1.0, np.inf), numbers.shape).copy()
+    for nth in range(int((end - first).max(initial=0))):
+        copies = found[np.minimum(first + nth, end), :2]
+        outside = np.maximum(bounds[..., :2] - copies, copies - bounds[..., 2:]).max(axis=-1)
+        better = (first + nth < end) & (outside < least)
+        points[better], least[better] = copies[better], outside[better]
+    return points

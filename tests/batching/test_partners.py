@@ -1,0 +1,74 @@
+"""Steps that need other samples get them from the training split."""
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+from support.common import assert_same, noise
+from support.pipelines import CLASSES, scene, serve
+
+from lightning_lazydata import LazyDataError, Pipeline
+
+MOSAIC = A.Mosaic(target_size=(96, 96), cell_shape=(64, 80), p=1)
+
+
+def scenes(count):
+    """Scenes with one, two or three of their objects annotated."""
+    made = []
+    for seed in range(count):
+        sample = scene(seed)
+        masks = np.stack([sample["mask"] == value for value in CLASSES]).astype(np.uint8)
+        rows = {name: sample[name][: seed % 3 + 1] for name in ("boxes", "keypoints")} | {
+            "masks": masks[: seed % 3 + 1]
+        }
+        made.append(sample | rows | {"after": sample["image"], "clean": sample["image"]})
+    return made
+
+
+@pytest.mark.parametrize("step", [MOSAIC, A.Sequential([A.HorizontalFlip(), MOSAIC, A.VerticalFlip()], p=1)])
+def test_a_mosaic_keeps_its_partners_boxes_classes_masks_and_keypoints(step):
+    dm = serve(
+        scenes(9), Pipeline(train=[step], normalize=None), kinds={"clean": "map", "after": "value"}, as_dict=True
+    )
+    counts = []
+    for item in dm.dataset("train"):
+        counts.append(len(item["boxes"]))
+        assert "mosaic_metadata" not in item
+        assert_same(item["clean"], item["image"] / 255)
+        for box, label, mask, points in zip(*(item[f] for f in ("boxes", "labels", "masks", "keypoints")), strict=True):
+            left, top, right, bottom = box.round().int().tolist()
+            assert (item["mask"][top:bottom, left:right] == CLASSES[label - 1]).all()
+            assert mask.sum() == mask[top:bottom, left:right].sum() == (bottom - top) * (right - left)
+            assert all(left <= x <= right and top <= y <= bottom for x, y, seen in points.tolist() if seen)
+    assert max(counts) > 3
+
+
+def test_aligned_images_get_the_same_mosaic():
+    kinds = {"after": "image", "clean": "map"}
+    for item in serve(scenes(4), Pipeline(train=[MOSAIC]), kinds=kinds, as_dict=True).dataset("train"):
+        assert_same(item["after"], item["image"])
+
+
+@pytest.mark.parametrize("step", [A.FDA(p=1), A.HistogramMatching(p=1), A.PixelDistributionAdaptation(p=1), MOSAIC])
+def test_partners_depend_on_the_seed_and_not_on_the_batch_or_the_worker(step):
+    def images(**arguments):
+        dm = serve([noise(n) // (n + 1) for n in range(6)], Pipeline(train=[step]), **arguments)
+        return torch.cat(list(dm.train_dataloader()))
+
+    assert_same(images(batch_size=6), images(batch_size=1, num_workers=1, storage="memmap"))
+    assert not torch.equal(images(), images(seed=1))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_partners_are_training_samples(split):
+    flat = [np.full((64, 80, 3), 10 * (n + 1), np.uint8) for n in range(12)]
+    dm = serve(flat, Pipeline(train=[MOSAIC], eval=[MOSAIC], normalize=None), split={"val": 6, "test": 0})
+    training, partners = {10 * (int(key) + 1) for key in dm.keys("train")}, set()
+    for key, image in zip(dm.keys(split), dm.dataset(split), strict=True):
+        partners |= set(image.unique().tolist()) - {10 * (int(key) + 1)}
+    assert len(partners) > 2 and partners <= training
+
+
+def test_a_stage_that_has_no_partners_says_so():
+    with pytest.raises(LazyDataError, match="needs other samples, which only train and eval are given"):
+        serve([noise(0)], Pipeline(offline=[A.FDA(p=1)], copies=1))
