@@ -36,7 +36,7 @@ class Partners(NamedTuple):
         """The partners of the sample with this seed, by the field in which a step looks for them."""
         found = {}
         for number, (name, need) in enumerate(needs.items()):
-            seeds = mix(np.arange(need.count), seed, number)
+            seeds = mix(np.arange(need.samples), seed, number)
             rows = self.rows[(mix(seeds, 1) % np.uint64(len(self.rows))).astype(np.int64)].tolist()
             samples = [
                 label_boxes(self.samples.read(row, own), self.samples.index, row)

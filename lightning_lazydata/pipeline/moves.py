@@ -5,7 +5,7 @@ records, and keypoints are swapped by them, in the same way for every library.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -124,8 +124,9 @@ def _instances(moves: list[Move], group: list[Sample], kept: list[tuple[int, int
     blanks = [np.zeros(one["image"].shape[:2], np.uint8) for one in group]
     masks = np.zeros((len(kept), *moved["image"].shape[:2]), np.uint8)
     for out, box, (owner, row) in zip(masks, moved["boxes"], kept, strict=True):
-        own, *others = [*blanks[:owner], np.asarray(group[owner]["masks"][row], np.uint8), *blanks[owner + 1 :]]
-        plane, part = _follow(moves, "masks", own, INSTANCES, others), np.s_[:, :]
+        planes = [*blanks[:owner], np.asarray(group[owner]["masks"][row], np.uint8), *blanks[owner + 1 :]]
+        plane = _follow(moves, "masks", planes[0], INSTANCES, planes[1:])
+        part: Any = np.s_[:, :]
         if kept.count((owner, row)) > 1:
             # A reflecting border repeats objects. Each copy of a box takes only the pixels that it holds.
             part = np.s_[int(box[1]) : int(np.ceil(box[3])), int(box[0]) : int(np.ceil(box[2]))]

@@ -46,7 +46,7 @@ class Codec:
                     "field must be numbers or text, under a name of letters, digits and underscores."
                 )
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
-            if name == "masks" and "boxes" in sample and (array.dtype, array.ndim) == (np.uint8, 3):
+            if name == "masks" and "boxes" in sample and array.dtype == np.uint8 and array.ndim == 3:
                 name, array = _RUNS, _to_runs(array)
             record[self.field if name == "image" else name + _TEXT * is_text] = (
                 self.encode(array) if name == "image" else array

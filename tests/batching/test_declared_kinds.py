@@ -69,7 +69,11 @@ def assert_aligned(item):
     assert item["masks"].dtype == torch.uint8 and len(item["masks"]) == len(item["boxes"])
     for label in item["labels"].unique():
         union = item["masks"][item["labels"] == label].any(dim=0).bool()
-        assert (union != (item["mask"] == CLASSES[label - 1])).float().mean() < 0.005
+        # A reflecting border may show a part of an object that gets no box.
+        boxed = union.clone()
+        for left, top, right, bottom in item["boxes"][item["labels"] == label].round().int().tolist():
+            boxed[top:bottom, left:right] = True
+        assert (union != (boxed & (item["mask"] == CLASSES[label - 1]))).float().mean() < 0.005
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -117,7 +121,7 @@ def test_fields_of_other_sizes_are_refused_unless_fixed_resizes_them():
     sample = {"image": noise(0), "after": noise(1, 30, 30), "depth": np.ones((25, 31), np.float32)}
     with pytest.raises(LazyDataError, match="its depth is 25x31 and its image 40x48"):
         items([sample], [], kinds={"depth": "map"})
-    with pytest.raises(LazyDataError, match="'after' .* cannot share a draw"):
+    with pytest.raises(LazyDataError, match=r"'after' .* cannot share a draw"):
         items([sample], [A.RandomCrop(8, 8)], kinds={"after": "image"})
     dm = serve([sample], Pipeline(fixed=[A.Resize(16, 20)]), kinds={"after": "image", "depth": "map"}, as_dict=True)
     assert [dm.fields[name].shape for name in sample] == [(3, 16, 20), (3, 16, 20), (1, 16, 20)]
@@ -201,7 +205,7 @@ def test_fields_keep_the_names_that_the_user_gave_them():
     pipeline = Pipeline(train=[A.HorizontalFlip(p=1)], normalize=None)
     dm = ready(dataset, pipeline=pipeline, kinds=kinds, as_dict=True, split=EVERYTHING_TRAINS)
     (batch,) = dm.train_dataloader()
-    assert list(dm.fields) == list(kinds) and batch.keys() == {*kinds, "index"}
+    assert dm.fields.keys() == kinds.keys() and batch.keys() == {*kinds, "index"}
     assert_same(batch["before"][0], chw(noise(0)).flip(2))
     assert batch["landmarks"].tolist() == [[[46, 2], [17, 4]]]
 

@@ -104,7 +104,7 @@ def declared_kinds(transform: Any) -> dict[str, str]:
 class Need(NamedTuple):
     """The other samples that a transform needs."""
 
-    count: int
+    samples: int
     #: Whether it takes samples, and not only their images.
     whole: bool
 

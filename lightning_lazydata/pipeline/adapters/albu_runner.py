@@ -52,7 +52,7 @@ class AlbumentationsRunner:
 
     def __call__(self, sample: Sample, moves: list[Move] | None = None) -> Sample:
         for name in self._needs.keys() - sample.keys():
-            if self._needs[name].count:
+            if self._needs[name].samples:
                 raise ValueError(
                     "it needs other samples, which only train and eval are given, and not for a stream; move it "
                     f"there, or put a function before it that adds {name!r}"
@@ -157,7 +157,8 @@ def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list
     joined, given = {name: sample[name] for name in names}, []
     for partner in partners:
         own = {name: sample[name][:0] for name in names}
-        if len(boxes := partner.get("boxes", partner.get("bboxes", ()))):
+        boxes: Any = partner.get("boxes", partner.get("bboxes", ()))
+        if len(boxes):
             if lacking := [name for name in names[1:] if name not in partner]:
                 raise ValueError(f"one of its partners has boxes but no {lacking[0]!r}; give each the sample's fields")
             own = {name: np.asarray(partner[name]) for name in names[1:]} | {"boxes": np.asarray(boxes)[:, :4]}

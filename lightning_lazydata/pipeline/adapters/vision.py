@@ -3,7 +3,6 @@
 Those are timm's transforms and Hugging Face's image processors. Neither library is imported.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -243,7 +242,7 @@ class TorchvisionRunner:
         result = self._step.transform(data)
         if moves:
             fill = vision_moves.mask_fill(list(nested(self._step.transform)))
-            moves[:] = [move._replace(apply=functools.partial(move.apply, fill=fill)) for move in moves]
+            moves[:] = [vision_moves.with_fill(move, fill) for move in moves]
         moved = {**sample, "image": _to_array(result["image"])}
         if "mask" in sample:
             moved["mask"] = result["mask"].numpy().astype(mask_dtype(sample["mask"].dtype, self._mask_fills))

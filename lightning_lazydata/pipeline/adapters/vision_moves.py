@@ -41,6 +41,12 @@ def mask_fill(transforms: Sequence[Any]) -> Any:
     return next((fill.get(tv_tensors.Mask, fill.get("others")) or 0 for fill in fills), 0)
 
 
+def with_fill(move: Move, fill: Any) -> Move:
+    """The move, padding masks with `fill`."""
+    replayed: Any = move.apply
+    return move._replace(apply=functools.partial(replayed, fill=fill))
+
+
 def _record(functional: Any, blank: Witness, *args: Any, **kwargs: Any) -> Witness:
     bound = inspect.signature(functional).bind(blank, *args, **kwargs).arguments
     options = dict(list(bound.items())[1:]) | ({"fill": 0} if "fill" in bound else {})

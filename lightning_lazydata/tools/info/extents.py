@@ -99,8 +99,8 @@ class ShapeSurvey:
         """Runs random samples through `fixed` and records their shapes. Returns the first few results, by row."""
         source, deadline = data.source, time.monotonic() + _TIME_LIMIT_S
         # The decoder has no steps, since a leading resize would make it decode large JPEGs at a reduced size.
-        fixed = data.pipeline.stage("fixed")
-        decoder, preprocessor = (Preprocessor(source, stage, Codec()) for stage in (fixed.with_steps(()), fixed))
+        stage = data.pipeline.stage("fixed")
+        decoder, preprocessor = (Preprocessor(source, steps, Codec()) for steps in (stage.with_steps(()), stage))
         kept: dict[int, Sample] = {}
         for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
             try:
