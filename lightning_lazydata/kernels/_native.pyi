@@ -49,8 +49,8 @@ def look_up(image: Array, out: Array, tables: bytes, /) -> None:
 def saturate(image: Array, out: Array, factor: float, opencv: bool, /) -> None:
     """Blends the image with its grey."""
 
-def shift_hue(image: Array, out: Array, shift: int, opencv: bool, /) -> None:
-    """Goes to 8-bit HSV, adds to the hue, and goes back."""
+def shift_hue(image: Array, out: Array, shift: int, group: int, /) -> None:
+    """Goes to 8-bit HSV, adds to the hue, and goes back: as OpenCV does in groups of pixels, or with 0, as Pillow."""
 
 def sum_grey(image: Array, opencv: bool, /) -> int:
     """The sum of the pixels' grey levels."""

@@ -8,7 +8,6 @@ enum {
     GROUP = 8,
     OPENCV_HUES = 180,
     OPENCV_HSV_BITS = 12,
-    OPENCV_HSV_GROUP = 32, /* OpenCV truncates RGB in whole groups of a row, and rounds it in the rest. */
 };
 
 typedef struct {
@@ -151,13 +150,14 @@ INLINE Pixels opencv_shifted(Pixels p, double shift, Ints to_level(Floats)) {
 INLINE Pixels opencv_shifted_in_groups(Pixels p, double shift) { return opencv_shifted(p, shift, truncated); }
 INLINE Pixels opencv_shifted_in_rest(Pixels p, double shift) { return opencv_shifted(p, shift, rounded); }
 
-/* `shift` is in the library's steps of hue, and is less than a turn. */
-AVX2 void shift_hue(const Rgb *image, const Rgb *out, int shift, bool opencv) {
-    const int64_t rest = image->width % OPENCV_HSV_GROUP, grouped = image->width - rest;
+/* `shift` is in the library's steps of hue, and is less than a turn. OpenCV truncates RGB in whole groups of a row's
+ * pixels, and rounds it in the rest. A `group` of 0 stands for Pillow. */
+AVX2 void shift_hue(const Rgb *image, const Rgb *out, int shift, int group) {
+    const int64_t rest = group ? image->width % group : 0, grouped = image->width - rest;
     for (int64_t y = 0; y < image->height; y++) {
         const uint8_t *from = image->pixels + y * image->width * RGB;
         uint8_t *to = out->pixels + y * image->width * RGB;
-        if (opencv) {
+        if (group) {
             change_pixels(from, to, grouped, opencv_shifted_in_groups, shift);
             change_pixels(from + grouped * RGB, to + grouped * RGB, rest, opencv_shifted_in_rest, shift);
         } else {

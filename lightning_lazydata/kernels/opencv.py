@@ -1,5 +1,6 @@
 """The operations of OpenCV that albumentations' colour steps come down to, on uint8 RGB arrays."""
 
+import functools
 import math
 
 import cv2
@@ -59,12 +60,20 @@ def _hue_shifted(image: Array, turns: float) -> Array:
     return np.asarray(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
 
 
+@functools.cache
+def _hsv_group() -> int:
+    """How many pixels OpenCV takes from HSV at once, which depends on its version and on the CPU."""
+    # A row of one short of 256 leaves the longest rest, whose pixels are rounded as the last one is.
+    row = cv2.cvtColor(np.full((1, 255, 3), (10, 100, 200), np.uint8), cv2.COLOR_HSV2RGB)[0]
+    return min(int((row == row[-1]).all(axis=1).sum()) + 1, 255)
+
+
 def _hue(image: Array, out: Array, turns: float) -> None:
     shift = _HUES * turns
     if shift + 2 * _HUES == math.ceil(shift) + 2 * _HUES and shift % 1:
         # So nearly whole that adding some hues rounds it up, and adding others does not.
         raise NotImplementedError
-    native.shift_hue(image, out, math.floor(shift) % _HUES, True)
+    native.shift_hue(image, out, math.floor(shift) % _HUES, _hsv_group())
 
 
 hue = Operation("OpenCV's HSV", _hue_shifted, _hue, [(0.07,), (-0.31,), (0.44,)])

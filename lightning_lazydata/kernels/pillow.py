@@ -136,7 +136,7 @@ def _hue_shifted(image: Array, shift: int) -> Image.Image:
 hue = Operation(
     "Pillow's HSV",
     _hue_shifted,
-    lambda image, out, shift: native.shift_hue(image, out, shift % 256, False),
+    lambda image, out, shift: native.shift_hue(image, out, shift % 256, 0),
     [(0,), (-20,)],
 )
 

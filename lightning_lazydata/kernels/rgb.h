@@ -73,4 +73,4 @@ void count_levels(const Rgb *image, int64_t counts[RGB][LEVELS]);
 /* colour.c. Each follows OpenCV's arithmetic, or else Pillow's. */
 int64_t sum_grey(const Rgb *image, bool opencv);
 void saturate(const Rgb *image, const Rgb *out, double factor, bool opencv);
-void shift_hue(const Rgb *image, const Rgb *out, int shift, bool opencv);
+void shift_hue(const Rgb *image, const Rgb *out, int shift, int group);

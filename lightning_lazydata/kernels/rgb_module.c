@@ -148,11 +148,10 @@ static PyObject *py_saturate(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyObject *py_shift_hue(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
-    uint8_t shift;
-    int opencv;
+    uint8_t shift, group;
     bool done =
-        PyArg_ParseTuple(arguments, "OObp", &image, &out, &shift, &opencv) && open_pair(&pair, image, out, false);
-    if (done) WITHOUT_GIL(shift_hue(&pair.image, &pair.out, shift, opencv))
+        PyArg_ParseTuple(arguments, "OObb", &image, &out, &shift, &group) && open_pair(&pair, image, out, false);
+    if (done) WITHOUT_GIL(shift_hue(&pair.image, &pair.out, shift, group))
     return close_pair(&pair, done);
 }
 

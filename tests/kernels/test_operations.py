@@ -123,7 +123,7 @@ def test_wrong_arrays_are_refused():
         lambda image, out: native.sharpen(image, out, 1.5),
         lambda image, out: native.look_up(image, out, bytes(256)),
         lambda image, out: native.saturate(image, out, 1.5, False),
-        lambda image, out: native.shift_hue(image, out, 1, True),
+        lambda image, out: native.shift_hue(image, out, 1, 32),
     ]
     wrong = [
         good[..., :2],
