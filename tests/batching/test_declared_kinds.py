@@ -69,10 +69,10 @@ def assert_aligned(item):
     assert item["masks"].dtype == torch.uint8 and len(item["masks"]) == len(item["boxes"])
     for label in item["labels"].unique():
         union = item["masks"][item["labels"] == label].any(dim=0).bool()
-        # A reflecting border may show a part of an object that gets no box.
+        # A reflecting border may show a part of an object that gets no box, and its boxes are a pixel off.
         boxed = union.clone()
         for left, top, right, bottom in item["boxes"][item["labels"] == label].round().int().tolist():
-            boxed[top:bottom, left:right] = True
+            boxed[top + 1 : bottom - 1, left + 1 : right - 1] = True
         assert (union != (boxed & (item["mask"] == CLASSES[label - 1]))).float().mean() < 0.005
 
 

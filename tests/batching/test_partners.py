@@ -71,4 +71,4 @@ def test_partners_are_training_samples(split):
 
 def test_a_stage_that_has_no_partners_says_so():
     with pytest.raises(LazyDataError, match="needs other samples, which only train and eval are given"):
-        serve([noise(0)], Pipeline(offline=[A.FDA(p=1)], copies=1)).train_dataloader()
+        list(serve([noise(0)], Pipeline(offline=[A.FDA(p=1)], copies=1)).train_dataloader())

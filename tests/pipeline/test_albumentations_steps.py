@@ -150,7 +150,7 @@ def test_additional_targets_follow_the_image():
     samples = [{"image": image, "depth": image[..., 0].copy()} for image in noises(8)]
     compose = A.Compose([A.RandomCrop(20, 20), A.HorizontalFlip()], additional_targets={"depth": "mask"})
     (batch,) = serve(samples, Pipeline(train=compose, normalize=None), as_dict=True).train_dataloader()
-    assert_same(batch["depth"], batch["image"][:, 0])
+    assert_same(batch["depth"], batch["image"][:, 0].long())
 
 
 def test_a_function_can_hand_a_transform_its_reference_images():
