@@ -20,6 +20,8 @@ from lightning_lazydata.errors import SourceError
 FORMAT = 1
 NO_LABEL = -1
 
+CategoryId = int | str | None
+
 
 def encode_text(text: str) -> bytes:
     # File names that are not valid UTF-8 reach Python as lone surrogates.
@@ -149,6 +151,16 @@ class FeatureColumns(TypedDict):
     missing: str | float
 
 
+def category_ids_of(
+    classes: Iterable[str], categories: Iterable[tuple[str | None, CategoryId]]
+) -> tuple[CategoryId, ...]:
+    """`IndexMeta.category_ids` for these classes, from pairs of a class and an id. It is empty if there are none."""
+    found: dict[str | None, CategoryId] = {}
+    for name, number in categories:
+        found[name] = number if found.get(name, number) == number else None
+    return tuple(map(found.get, classes)) if found else ()
+
+
 @dataclass(frozen=True)
 class IndexMeta:
     """An index's metadata: everything that is not a column."""
@@ -165,9 +177,16 @@ class IndexMeta:
     pad_id: int = 0
     #: The user's name for the field `image`, if it is another, as with `before` and `after`.
     image_name: str | None = None
+    #: For a COCO source, the id that its files give each of `classes`: None where they give none, or several.
+    category_ids: tuple[CategoryId, ...] = ()
     #: The cache's store that holds the records, and its shards, which the column `_shard` indexes.
     store: str | None = None
     shards: list[str] = field(default_factory=list)
+
+    @property
+    def categories(self) -> list[tuple[str, CategoryId]]:
+        """Each class with its category id, if there are any."""
+        return list(zip(self.classes, self.category_ids, strict=False))
 
     def to_stored(self) -> dict[str, Any]:
         """Its form in an index file. The file is named by a hash of this, so the order of the keys counts too."""
@@ -179,6 +198,7 @@ class IndexMeta:
             **({"features": self.features} if self.features else {}),
             **({"pad_id": self.pad_id} if self.pad_id else {}),
             **({"image_name": self.image_name} if self.image_name else {}),
+            **({"category_ids": list(self.category_ids)} if self.category_ids else {}),
             **({"store": self.store, "shards": self.shards} if self.store else {}),
             **(unreadable if self.store or self.unreadable else {}),
         }
@@ -193,6 +213,7 @@ class IndexMeta:
             features=stored.get("features"),
             pad_id=stored.get("pad_id", 0),
             image_name=stored.get("image_name"),
+            category_ids=tuple(stored.get("category_ids", ())),
             store=stored.get("store"),
             shards=stored.get("shards", []),
         )
@@ -251,7 +272,9 @@ class Index:
         return index
 
     def with_meta(self, **changes: Any) -> Self:
-        """The same columns, with these fields of `meta` replaced."""
+        """The same columns, with these fields of `meta` replaced. Category ids follow their classes by name."""
+        if "classes" in changes:
+            changes.setdefault("category_ids", category_ids_of(changes["classes"], self.meta.categories))
         return self.of_columns(self.columns, replace(self.meta, **changes))
 
     def __len__(self) -> int:

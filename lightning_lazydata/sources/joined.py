@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.core import lazy_columns
-from lightning_lazydata.core.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
+from lightning_lazydata.core.index import NO_LABEL, Column, Index, Ragged, Texts, category_ids_of, hash_texts, mix
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.sources.base import Source
@@ -138,7 +138,11 @@ class Joined(Source):
         names = list({name: None for own in splits for name in own})
         decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
         meta = replace(
-            indexes[0].meta, classes=classes, splits=names if decided else [], unreadable=_unreadable(indexes)
+            indexes[0].meta,
+            classes=classes,
+            splits=names if decided else [],
+            unreadable=_unreadable(indexes),
+            category_ids=category_ids_of(classes, (pair for index in indexes for pair in index.meta.categories)),
         )
         if all(index.is_lazy for index in indexes):
             return Index.of_columns(_chained(indexes, splits, names, classes), meta)
@@ -277,7 +281,7 @@ def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
                    for c, t in zip(ragged, tables, strict=True)]  # fmt: skip
         values = np.concatenate([column.values for column in ragged if isinstance(column, Ragged)])
         return model.of_lengths(values, np.concatenate(lengths))
-    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if name == "label" else 0
+    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if name in ("label", "_image_id") else 0
     return np.concatenate(
         [
             np.asarray(t[name]) if name in t else np.full((len(t["key"]), *model.shape[1:]), blank, model.dtype)

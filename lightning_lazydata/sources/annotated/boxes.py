@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import NO_LABEL, Index, Ragged
+from lightning_lazydata.core.index import NO_LABEL, CategoryId, Index, Ragged, category_ids_of
 from lightning_lazydata.core.sample import Array, Sample, as_bytes
 from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
 from lightning_lazydata.sources import paths
@@ -149,8 +149,16 @@ class BoxIndexBuilder:
         self._crowds.append(crowd)
         self._counts[-1] += 1
 
-    def index(self, declared: Sequence[str] | None = None, columns: Mapping[str, Any] | None = None) -> Index:
-        """Builds the index, without empty boxes. `declared` are the classes that the format lists, in its order."""
+    def index(
+        self,
+        declared: Sequence[str] | None = None,
+        columns: Mapping[str, Any] | None = None,
+        category_ids: Sequence[CategoryId] = (),
+    ) -> Index:
+        """Builds the index, without empty boxes.
+
+        `declared` are the classes that the format lists, in its order, and `category_ids` its own ids for them.
+        """
         keys, splits = list(self._keys), list(self._keys.values())
         if not keys:
             raise MissingFileError(f"{self._source.root} lists no images. Check data.source.images and annotations.")
@@ -162,8 +170,9 @@ class BoxIndexBuilder:
             where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
             count = counted(int((~has_area).sum()), "annotation")
             warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
-        classes, names = self._classes(declared, np.array(splits)[owners])
-        ids = class_ids(names, classes)
+        classes, renamed = self._classes(declared, np.array(splits)[owners])
+        ids = class_ids([renamed[name] for name in self._names], classes)
+        categories = zip(map(renamed.get, declared or ()), category_ids, strict=False)
         has_area &= ids[np.asarray(self._codes)] != NO_LABEL
         counts = np.bincount(owners[has_area], minlength=len(keys))
         geometry = {"_boxes": Ragged.of_lengths(boxes[has_area].astype(np.float32), counts)}
@@ -189,10 +198,10 @@ class BoxIndexBuilder:
                 "_box_iscrowd": Ragged.of_lengths(np.asarray(self._crowds, np.int64)[has_area], counts),
                 **(columns or {}),
             },
-        )
+        ).with_meta(category_ids=category_ids_of(classes, categories))
 
-    def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> tuple[list[str], Sequence[str | None]]:
-        """The classes in id order, and the class of each name that boxes have, or None if it is left out."""
+    def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> tuple[list[str], dict[str, str | None]]:
+        """The classes in id order, and the class of each name in the data, or None if it is left out."""
         source, names, codes = self._source, list(self._names), np.asarray(self._codes)
         if source.class_map:
             own = list(dict.fromkeys([*(declared or ()), *sorted(names)]))
@@ -203,14 +212,14 @@ class BoxIndexBuilder:
                 split or "the data": [names[code] for code in np.unique(codes[box_splits == split])]
                 for split in dict.fromkeys(self._keys.values())
             }
-            renamed, classes = dict(zip(names, names, strict=True)), []
+            renamed, classes = {name: name for name in (*(declared or ()), *names)}, []
         if BACKGROUND in map(renamed.get, names):
             raise SourceError(
                 f"{source.root} has boxes of the class {BACKGROUND!r}, the name of label 0, which detectors keep "
                 "for no object. Rename that class, or remove its boxes."
             )
         classes = classes or settle_classes(found, declared if source.classes is None else source.classes, source.root)
-        return list(dict.fromkeys([BACKGROUND, *classes])), [renamed[name] for name in names]
+        return list(dict.fromkeys([BACKGROUND, *classes])), renamed
 
     def _keypoints(self, sizes: Array) -> Array:
         """Each box's keypoints, padded to one count. Those that are absent or off the image are (0, 0, 0)."""

@@ -75,6 +75,7 @@ class Coco(DetectionSource):
     def scan(self) -> Index:
         builder = BoxIndexBuilder(self)
         classes: list[str] = []
+        category_ids: list[_Id] = []
         image_ids: list[_Id] = []
         for split, path in self._files().items():
             file = _parse(path)
@@ -85,10 +86,13 @@ class Coco(DetectionSource):
             if not classes:
                 warn_of_repeated_names(names.values(), path)
             classes += names.values()
+            category_ids += [category.id for category in categories]
             image_ids += [image.id for image in file.images]
             self._add_file(file, path, split, names, builder)
         whole = all(isinstance(number, int) and abs(number) < 2**63 for number in image_ids)
-        index = builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))})
+        index = builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))}, category_ids)
+        # Any source may have a field `image_id`. This column says that the ids are those of a COCO file.
+        index.columns["_image_id"] = index.columns["image_id"]
         if self.classes is None and not self.class_map:
             self._warn_of_unused_classes(index)
         return self._finished(index)
