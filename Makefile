@@ -4,7 +4,7 @@ BIN := .venv/bin
 # For `lowest` and `newest`.
 UV ?= $(BIN)/uv
 ENVIRONMENTS ?= build/environments
-EXTRAS := dask kornia lmdb s3 table text tiff
+EXTRAS := coco dask kornia lmdb s3 table text tiff
 PARALLEL ?= -n 2 --dist worksteal
 
 KERNELS := $(wildcard lightning_lazydata/kernels/*.c)

@@ -56,7 +56,10 @@ class Joined(Source):
         )
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:
-        return self.parts[0][0].flip_pairs()
+        known = [pairs for source, _ in self.parts if (pairs := source.flip_pairs()) is not None]
+        if any(pairs != known[0] for pairs in known):
+            raise SourceError("The sources differ in their left and right keypoints. Join only sources that agree.")
+        return known[0] if known else None
 
     def identity(self) -> Any:
         return [source.identity() for source, _ in self.parts]
@@ -134,6 +137,7 @@ class Joined(Source):
         splits = [
             self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
         ]
+        self._check_masks(indexes, splits)
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
         decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
@@ -173,6 +177,14 @@ class Joined(Source):
                 "Point it at one of them, or give it as the whole source."
             )
         return [split] if split else own or ["train"]
+
+    def _check_masks(self, indexes: Sequence[Index], splits: Sequence[list[str]]) -> None:
+        """Refuses a split in which only some parts' boxes have masks."""
+        parts = list(zip(indexes, splits, self._keys, strict=True))
+        masked = {split for index, own, _ in parts if "_segmentations" in index.columns for split in own}
+        for index, own, where in parts:
+            if "_boxes" in index.columns and "_segmentations" not in index.columns and masked.intersection(own):
+                raise SourceError(f"{where} has no masks, but another source of its split has. Set masks in each.")
 
     def _classes(self, indexes: Sequence[Index]) -> list[str]:
         """The classes of the training parts: in the order of a part that has them all, or else sorted."""

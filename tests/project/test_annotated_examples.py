@@ -17,11 +17,11 @@ from lightning_lazydata import config, sources
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
-    def run(name, *arguments):
+    def run(name, *arguments, split="test"):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(REPOSITORY / "examples" / name), run_name="__main__")
-        return float(re.search(r"test: \D+([\d.]+)%", capsys.readouterr().out)[1])
+        return float(re.search(rf"{split}: \D+([\d.]+)%", capsys.readouterr().out)[1])
 
     return run
 
@@ -34,6 +34,10 @@ def test_the_segmentation_example_learns_camvid(run, real_data):
 @pytest.mark.filterwarnings("ignore:.*dropped 2 annotations")
 def test_the_detection_example_learns_to_find_blood_cells(run, real_data):
     assert run("detection.py", real_data / "blood-cells-voc", "--epochs", 5, "--size", 128) > 45
+
+
+def test_the_instances_example_learns_the_masks_of_its_few_coco_photos(run, real_data):
+    assert run("instances.py", real_data / "coco", "--epochs", 20, "--size", 96, split="train") > 10
 
 
 @pytest.mark.parametrize("kind", ["Table", "Segmentation", "Coco", "Voc", "Yolo"])

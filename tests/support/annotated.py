@@ -57,6 +57,15 @@ def write_coco(root, count=20):
     return {"name": "coco", "root": str(root)}
 
 
+def write_coco_masks(root, count=20):
+    source, content = write_coco(root, count), json.loads((root / "annotations.json").read_text())
+    for annotation in content["annotations"]:
+        x, y, width, height = annotation["bbox"]
+        annotation["segmentation"] = [[x, y, x + width, y, x, y + height]]
+    (root / "annotations.json").write_text(json.dumps(content))
+    return source | {"masks": True}
+
+
 def voc_xml(width, height, objects):
     """`objects` has (name, x0, y0, x1, y1)."""
     box = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>"

@@ -1,4 +1,4 @@
-# As detection, but with no flip, which would leave left and right keypoints under each other's names.
+# As detection, but with no flip, which without flip_pairs would leave left and right keypoints under each other's names.
 defaults:
   - detection
   - _self_

@@ -3,6 +3,7 @@ root: ???
 images: null              # {split}, images/{split} or images
 annotations: null         # annotations/instances_{split}.json
 lists: null               # files that list the splits, such as "{split}.txt"
+masks: false              # also read each box's polygons or RLE
 classes: null
 color: rgb
 bands: null               # which channels to take, from 0, such as [3, 2, 1]

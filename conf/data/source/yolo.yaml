@@ -4,6 +4,7 @@ images: null              # what the YAML file says, else images/{split}
 annotations: null         # labels in place of images
 lists: null               # files that list the splits, such as "{split}.txt"
 line_format: auto         # box or polygon
+masks: false              # also read each polygon as a mask
 classes: null
 color: rgb
 bands: null               # which channels to take, from 0, such as [3, 2, 1]

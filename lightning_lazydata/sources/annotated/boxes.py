@@ -1,23 +1,26 @@
 """The base of the COCO, VOC and YOLO sources. Each parses its format into a `BoxIndexBuilder`.
 
-The boxes and keypoints are then columns of the index, so reading a sample opens only its image.
+The boxes and keypoints are then columns of the index, so reading a sample without masks opens only its image.
 """
 
 import array
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import NO_LABEL, CategoryId, Index, Ragged, category_ids_of
 from lightning_lazydata.core.sample import Array, Sample, as_bytes
-from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.errors import MissingFileError, SourceError, UnreadableError, counted, some, warn
 from lightning_lazydata.sources import paths
+from lightning_lazydata.sources.annotated.instances import Place, Segmentations, mask_api
 from lightning_lazydata.sources.base import file_stamp, settle_classes
 from lightning_lazydata.sources.classes import Classes, ClassSource, warn_if_val_lacks_targets, warn_of_spellings
 from lightning_lazydata.sources.image_source import ImageSource, Loader
@@ -38,6 +41,7 @@ class DetectionSource(ImageSource, ClassSource):
     root: Path
     # An instance has its own only if one is given, since its attributes make up its `identity`.
     lists: str | None = None
+    masks = False
 
     def __init__(
         self,
@@ -59,6 +63,11 @@ class DetectionSource(ImageSource, ClassSource):
         self._set_files(color, bands, extensions, loader)
         if lists is not None:
             self.lists = lists_option(lists)
+
+    def _set_masks(self, masks: bool) -> None:
+        if config.flag(masks, "data.source.masks"):
+            mask_api()
+            self.masks = True
 
     @property
     def anchor(self) -> Path:
@@ -84,22 +93,39 @@ class DetectionSource(ImageSource, ClassSource):
         if not row["_annotated"]:
             return sample
         header, size = paths.ImageHeader.of(photo), tuple(row["_size"].tolist())
-        corners = np.array(row["_boxes"], np.float32).reshape(-1, 2, 2)
-        if size == FRACTIONS:
-            orientation, corners = 1, corners * np.array([header.width, header.height], np.float32)
-        else:
-            orientation = header.annotation_orientation(size[0], size[1], "its annotations are for")
+        width, height = header[:2] if size == FRACTIONS else size
+        orientation = header.annotation_orientation(width, height, "its annotations are for")
+        scale = np.array((width, height) if size == FRACTIONS else 1, np.float32)
+        corners = np.array(row["_boxes"], np.float32).reshape(-1, 2, 2) * scale
         corners = np.sort(_upright_points(corners, orientation, header.width, header.height), axis=1)
         sample["boxes"] = corners.reshape(-1, 4)
         if "_keypoints" in row:
             # A joined source has this column if any of its parts has.
             points = np.zeros((len(corners), *row["_keypoints"].shape[1:]), np.float32)
             points[: len(row["_keypoints"])] = row["_keypoints"]
+            points[..., :2] *= scale
             seen = points[..., 2] > 0
             # A keypoint is the index of a pixel, whereas a box's corner lies between pixels, hence the - 1.
             points[seen, :2] = _upright_points(points[seen, :2], orientation, header.width - 1, header.height - 1)
             sample["keypoints"] = points
+        if self.masks:
+            sample["masks"] = Segmentations(self._segmentations(row), width, height, orientation, size == FRACTIONS)
         return sample
+
+    def _segmentations(self, row: Mapping[str, Any]) -> bytes:
+        """The segmentation of each of the sample's boxes, as a JSON list without white space."""
+        path, places = self.anchor / row["_segmentation_file"], [Place(*p) for p in row["_segmentations"].tolist()]
+        present = [place for place in places if place.length]
+        with contextlib.suppress(ValueError):
+            texts = self._read_segmentations(path, present) if present else []
+            found = {Place.of(place.start, text): text for place, text in zip(present, texts, strict=True)}
+            if found.keys() == set(present):
+                return msgspec.json.format(b"[%b]" % b",".join(found.get(p, b"null") for p in places), indent=-1)
+        raise UnreadableError(f"{path} has changed since the data was listed")
+
+    def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
+        """For a format that has `masks`: what is at these places of the file, as COCO's JSON would have it."""
+        raise NotImplementedError
 
 
 def _upright_points(points: Array, orientation: int, right: int, bottom: int) -> Array:
@@ -120,6 +146,7 @@ class BoxIndexBuilder:
         self._annotated, self._sizes, self._counts = array.array("B"), array.array("i"), array.array("q")
         self._corners, self._codes, self._crowds = array.array("f"), array.array("q"), array.array("B")
         self._points, self._point_boxes, self._point_counts = array.array("f"), array.array("q"), array.array("q")
+        self._places = array.array("Q")
 
     def add_image(self, key: str, split: str, size: tuple[int, int] | None, annotated: bool = True) -> None:
         """Adds an image. `size` is the width and height at which its boxes were drawn, or None if that is unknown."""
@@ -138,8 +165,19 @@ class BoxIndexBuilder:
             # It is reported when it is read, with the other unreadable samples.
             return 2**31 - 1, 2**31 - 1
 
-    def add_box(self, name: str, corners: Iterable[float], crowd: bool = False, points: Sequence[float] = ()) -> None:
-        """Adds a box to the image that was added last. `points` has x, y and visibility for each keypoint."""
+    def add_box(
+        self,
+        name: str,
+        corners: Iterable[float],
+        crowd: bool = False,
+        points: Sequence[float] = (),
+        place: Sequence[int] = (),
+    ) -> None:
+        """Adds a box to the image that was added last.
+
+        `points` has x, y and visibility for each keypoint. With `masks`, `place` is the `Place` of its segmentation.
+        """
+        self._places.extend(place)
         if points:
             self._points.extend(points)
             self._point_boxes.append(len(self._codes))
@@ -164,7 +202,8 @@ class BoxIndexBuilder:
             raise MissingFileError(f"{self._source.root} lists no images. Check data.source.images and annotations.")
         sizes = np.asarray(self._sizes).reshape(-1, 2)
         owners = np.repeat(np.arange(len(keys)), self._counts)
-        boxes = np.clip(np.asarray(self._corners).reshape(-1, 4), 0, np.tile(np.maximum(sizes, 1), 2)[owners])
+        limits = np.maximum(sizes, 1)[owners]
+        boxes = np.clip(np.asarray(self._corners).reshape(-1, 4), 0, np.tile(limits, 2))
         has_area = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
         if not has_area.all():
             where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
@@ -177,11 +216,18 @@ class BoxIndexBuilder:
         counts = np.bincount(owners[has_area], minlength=len(keys))
         geometry = {"_boxes": Ragged.of_lengths(boxes[has_area].astype(np.float32), counts)}
         if self._points:
-            geometry["_keypoints"] = Ragged.of_lengths(self._keypoints(sizes[owners])[has_area], counts)
+            geometry["_keypoints"] = Ragged.of_lengths(self._keypoints(limits)[has_area], counts)
+        hashed = list(geometry.values())
+        if self._source.masks:
+            places = np.asarray(self._places).reshape(-1, 3)[has_area]
+            self._check_segmentations(places[:, 1] > 0, owners[has_area])
+            geometry["_segmentations"] = Ragged.of_lengths(places, counts)
+            # Not their places, which an edit earlier in the file moves.
+            hashed.append(Ragged.of_lengths(places[:, 2], counts))
         annotated = np.asarray(self._annotated, bool)
         stamps = paths.joint_stamps(
             [file_stamp(f"{self._folder}/{key}") for key in keys],
-            *map(_hashes, geometry.values()),
+            *map(_hashes, hashed),
             *(sizes.T + 1),
             annotated + 1,
         )
@@ -199,6 +245,18 @@ class BoxIndexBuilder:
                 **(columns or {}),
             },
         ).with_meta(category_ids=category_ids_of(classes, categories))
+
+    def _check_segmentations(self, present: Array, owners: Array) -> None:
+        if present.all():
+            return
+        root, keys = self._source.root, list(self._keys)
+        if not present.any():
+            raise SourceError(
+                f"data.source.masks is set, but {root} has only boxes, with no polygons or RLE. Export it with its "
+                "segmentations, or leave masks out."
+            )
+        count, where = counted(int((~present).sum()), "annotation"), [keys[row] for row in np.unique(owners[~present])]
+        warn(f"{root}: an empty mask stands for the missing segmentation of {count}, in {some(where, 3)}.")
 
     def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> tuple[list[str], dict[str, str | None]]:
         """The classes in id order, and the class of each name in the data, or None if it is left out."""

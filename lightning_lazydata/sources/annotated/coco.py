@@ -1,4 +1,4 @@
-"""The `coco` source: boxes, and keypoints if there are any, from COCO's JSON."""
+"""The `coco` source: boxes, keypoints if there are any, and masks if they are asked for, from COCO's JSON."""
 
 import codecs
 import contextlib
@@ -6,18 +6,24 @@ import mmap
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
 
 from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.sample import Array
 from lightning_lazydata.core.user_files import open_file
-from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, some, warn
+from lightning_lazydata.errors import ConfigError, LazyDataError, MissingFileError, SourceError, some, warn
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource, warn_of_repeated_names
+from lightning_lazydata.sources.annotated.instances import Place
+from lightning_lazydata.sources.annotated.sides import pairs_by_name
 from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.classes import Classes
+from lightning_lazydata.sources.image_source import Loader
 from lightning_lazydata.sources.json_text import decode_json
 from lightning_lazydata.sources.labels import normalize_class_name
 from lightning_lazydata.sources.listed_files import moved_files
@@ -30,9 +36,12 @@ _USUAL_ANNOTATIONS = (
 
 _Name = Annotated[str, msgspec.Meta(max_length=32_768)]
 _Id = int | _Name
+_T = TypeVar("_T")
+# Tools write a missing segmentation as null, [], [[]] or {}, none of which has a digit.
+_DIGIT = re.compile(rb"\d")
 
 
-# Only these fields are parsed, which skips the polygons that make up most of a file.
+# Only these fields are parsed. The polygons that make up most of a file stay text, which is not even copied.
 class _CocoImage(msgspec.Struct, gc=False):
     id: _Id
     file_name: _Name
@@ -46,6 +55,7 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: tuple[float, float, float, float]
     iscrowd: bool | float | None = False
     keypoints: tuple[float, ...] | None = None
+    segmentation: msgspec.Raw = msgspec.Raw()
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -59,8 +69,46 @@ class _CocoFile(msgspec.Struct):
     categories: list[_Category] = []
 
 
+class _Skeleton(msgspec.Struct):
+    keypoints: tuple[_Id, ...] | None = None
+
+
+class _Skeletons(msgspec.Struct):
+    categories: list[_Skeleton] = []
+
+
 class Coco(DetectionSource):
-    """Images with boxes in COCO's format. `root` is a folder in COCO's layout, or one JSON file."""
+    """Images with boxes in COCO's format. `root` is a folder in COCO's layout, or one JSON file.
+
+    With `masks`, each box also has the mask of its `segmentation`.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        images: str | None = None,
+        annotations: str | None = None,
+        lists: str | bool | None = None,
+        masks: bool = False,
+        classes: Classes = None,
+        color: str = "rgb",
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
+    ) -> None:
+        super().__init__(
+            root,
+            images=images,
+            annotations=annotations,
+            lists=lists,
+            classes=classes,
+            color=color,
+            bands=bands,
+            extensions=extensions,
+            loader=loader,
+        )
+        self._set_masks(masks)
 
     @property
     def preset(self) -> str:  # type: ignore[override]
@@ -72,13 +120,25 @@ class Coco(DetectionSource):
                 return "keypoints"
         return "detection"
 
+    def flip_pairs(self) -> list[tuple[int, int]] | None:
+        path = next(iter(self._files().values()))
+        skeletons = {category.keypoints for category in _parse(path, _Skeletons).categories}
+        found = {tuple(pairs_by_name(list(map(str, names)), path)) for names in skeletons if names}
+        if len(found) > 1:
+            raise ConfigError(
+                f"data.flip_pairs is auto, but the categories of {path} have their left and right keypoints at "
+                "different positions. Give them one order, or do not flip."
+            )
+        return next((list(pairs) for pairs in found if pairs), None)
+
     def scan(self) -> Index:
         builder = BoxIndexBuilder(self)
         classes: list[str] = []
         category_ids: list[_Id] = []
         image_ids: list[_Id] = []
+        files: list[str] = []
         for split, path in self._files().items():
-            file = _parse(path)
+            file = _parse(path, _CocoFile)
             categories = sorted(file.categories, key=lambda category: (len(str(category.id)), str(category.id)))
             names = {str(category.id): normalize_class_name(str(category.name)) for category in categories}
             if len(names) < len(categories):
@@ -88,14 +148,28 @@ class Coco(DetectionSource):
             classes += names.values()
             category_ids += [category.id for category in categories]
             image_ids += [image.id for image in file.images]
+            files += [self._name_of(path)] * len(file.images)
             self._add_file(file, path, split, names, builder)
         whole = all(isinstance(number, int) and abs(number) < 2**63 for number in image_ids)
-        index = builder.index(classes, {"image_id": image_ids if whole else list(map(str, image_ids))}, category_ids)
+        columns = {"image_id": image_ids if whole else list(map(str, image_ids))}
+        index = builder.index(classes, columns | ({"_segmentation_file": files} if self.masks else {}), category_ids)
         # Any source may have a field `image_id`. This column says that the ids are those of a COCO file.
         index.columns["_image_id"] = index.columns["image_id"]
         if self.classes is None and not self.class_map:
             self._warn_of_unused_classes(index)
         return self._finished(index)
+
+    def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
+        texts = []
+        with open_file(path) as file:
+            for place in places:
+                file.seek(place.start)
+                texts.append(file.read(place.length))
+        return texts
+
+    def _name_of(self, path: Path) -> str:
+        """A file's path from the anchor."""
+        return f"{paths.key_prefix(self.anchor, path.parent)}{path.name}"
 
     def _warn_of_unused_classes(self, index: Index) -> None:
         """Warns of categories that have no boxes and move later ones up, as Roboflow's parent category does."""
@@ -124,9 +198,10 @@ class Coco(DetectionSource):
     def _add_file(
         self, file: _CocoFile, path: Path, split: str, names: dict[str, str], builder: BoxIndexBuilder
     ) -> None:
-        of_image: dict[str, list[_Annotation]] = defaultdict(list)
-        for annotation in file.annotations or ():
-            of_image[str(annotation.image_id)].append(annotation)
+        annotations, of_image = file.annotations or [], defaultdict[str, list[int]](list)
+        for number, annotation in enumerate(annotations):
+            of_image[str(annotation.image_id)].append(number)
+        places = _places(path, annotations) if self.masks else None
         ids = {str(image.id) for image in file.images}
         if len(ids) < len(file.images):
             raise SourceError(f"{path} gives two images the same id. Give each its own.")
@@ -139,7 +214,8 @@ class Coco(DetectionSource):
             known = 0 < (image.width or 0) < 2**31 and 0 < (image.height or 0) < 2**31
             size = (image.width or 0, image.height or 0) if known else None
             builder.add_image(name if name.startswith("/") else prefix + name, split, size, annotated)
-            for annotation in of_image.get(str(image.id), ()):
+            for number in of_image.get(str(image.id), ()):
+                annotation, place = annotations[number], () if places is None else places[number].tolist()
                 if (category := names.get(str(annotation.category_id))) is None:
                     raise SourceError(
                         f"{path}: {name} has the category_id {annotation.category_id}, which it does not list. Add it."
@@ -149,11 +225,11 @@ class Coco(DetectionSource):
                         f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
                     )
                 x, y, width, height = annotation.bbox
-                builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points)
+                builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points, place)
 
     def _located(self, path: Path, files: list[str]) -> tuple[str, list[str]]:
         """Finds the folder of one JSON file's images. Returns it as the prefix of their keys, and their paths in it."""
-        name = f"{paths.key_prefix(self.anchor, path.parent)}{path.name}"
+        name = self._name_of(path)
         words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", name)]
         word = words[-1] if words else "default"
         if self.images:
@@ -187,12 +263,25 @@ def _mapped(path: Path) -> memoryview:
     return data[len(codecs.BOM_UTF8) :] if bytes(data[: len(codecs.BOM_UTF8)]) == codecs.BOM_UTF8 else data
 
 
-def _parse(path: Path) -> _CocoFile:
+def _places(path: Path, annotations: Sequence[_Annotation]) -> Array:
+    """The `Place` of each annotation's segmentation, in bytes."""
+    content: Any = _mapped(path).obj
+    places, end = np.zeros((len(annotations), 3), np.uint64), 0
+    for number, annotation in enumerate(annotations):
+        if _DIGIT.search(text := memoryview(annotation.segmentation)):
+            # They are in the file's order, so each search is short.
+            if (start := content.find(text, end)) < 0:
+                raise SourceError(f"{path}: a segmentation of the image_id {annotation.image_id} has NaN. Remove it.")
+            places[number], end = Place.of(start, text), start + len(text)
+    return places
+
+
+def _parse(path: Path, form: type[_T]) -> _T:
     try:
         with paths.reading(path):
             data = _mapped(path)
             codecs.getincrementaldecoder("utf-8")().decode(data[:1024])
             # Not strict: exporters write 640.0 and "640" for a width.
-            return decode_json(msgspec.json.Decoder(_CocoFile, strict=False).decode, data)
+            return decode_json(msgspec.json.Decoder(form, strict=False).decode, data)
     except msgspec.DecodeError as error:
         raise SourceError(f"{path} is not COCO JSON with boxes: {error}. Mend it, or export it again.") from error

@@ -1,17 +1,19 @@
 """The `yolo` source: a text file of boxes for each image, and a YAML file that names the classes and splits."""
 
+import contextlib
 import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import yaml
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index
-from lightning_lazydata.errors import MissingFileError, SourceError, some, warn
+from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, some, warn
 from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.boxes import (
     FRACTIONS,
@@ -19,6 +21,7 @@ from lightning_lazydata.sources.annotated.boxes import (
     DetectionSource,
     warn_of_repeated_names,
 )
+from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.classes import Classes
 from lightning_lazydata.sources.image_source import Loader
@@ -37,7 +40,7 @@ class Yolo(DetectionSource):
     """Images with boxes in YOLO's format. `root` is a folder in YOLO's layout, or its YAML file.
 
     `line_format` says what a line with more than four numbers after its class is: a `box` with further columns, or a
-    `polygon`.
+    `polygon`. Left at `auto`, it is a pose if the YAML file has `kpt_shape`. With `masks`, polygons give masks.
     """
 
     # An instance has its own only if one is given, since its attributes make up its `identity`.
@@ -51,6 +54,7 @@ class Yolo(DetectionSource):
         annotations: str | None = None,
         lists: str | bool | None = None,
         line_format: str = "auto",
+        masks: bool = False,
         classes: Classes = None,
         color: str = "rgb",
         bands: Sequence[int] | None = None,
@@ -70,6 +74,27 @@ class Yolo(DetectionSource):
         )
         if config.one_of(line_format, ("auto", "box", "polygon"), "data.source.line_format") != "auto":
             self.line_format = line_format
+        self._set_masks(masks)
+
+    @property
+    def preset(self) -> str:  # type: ignore[override]
+        # `scan` reports what is wrong with the files.
+        with contextlib.suppress(LazyDataError, OSError):
+            if self._pose_shape(*self._settings()):
+                return "keypoints"
+        return "detection"
+
+    def flip_pairs(self) -> list[tuple[int, int]] | None:
+        path, settings = self._settings()
+        if not (shape := self._pose_shape(path, settings)) or "flip_idx" not in settings:
+            return None
+        order, positions = _whole_numbers(settings["flip_idx"]), list(range(shape[0]))
+        if sorted(order) != positions or [order[other] for other in order] != positions:
+            raise SourceError(
+                f"{path}: flip_idx must give each of the {shape[0]} keypoints the position of its mirror image, as "
+                "[0, 2, 1] does for a nose and two eyes. Correct it."
+            )
+        return [(one, other) for one, other in enumerate(order) if one < other]
 
     def scan(self) -> Index:
         path, settings = self._settings()
@@ -79,10 +104,12 @@ class Yolo(DetectionSource):
         if names and count not in (0, len(names)):
             warn(f"{path} has nc: {count}, but there are {len(names)} names, which are used. Correct one of the two.")
         names = names or [str(number) for number in range(count)] or None
-        lines = _LabelLines("box" if "kpt_shape" in settings else self.line_format, len(names or ()) or _MOST_CLASSES)
+        form = "box" if "kpt_shape" in settings else self.line_format
+        lines = _LabelLines(form, len(names or ()) or _MOST_CLASSES, self._pose_shape(path, settings))
         # Without names, the classes are named by their ids, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
         builder, highest, folder = BoxIndexBuilder(self), 0, str(self.anchor)
+        files: list[str] = []
         for split, places in self._places(path, settings).items():
             pairs = [pair for place, word in places for pair in self._pairs(place, word)]
             if not pairs:
@@ -96,11 +123,26 @@ class Yolo(DetectionSource):
             annotated = any(present)
             for (key, labels), exists in zip(pairs, present, strict=True):
                 builder.add_image(key, split, FRACTIONS, annotated)
-                for number, corners in lines.boxes(f"{folder}/{labels}") if exists else ():
-                    builder.add_box((names or numbers)[number], corners)
-                    highest = max(highest, number)
+                files.append(labels)
+                for line in lines.objects(f"{folder}/{labels}") if exists else ():
+                    place = line.place() if self.masks else ()
+                    builder.add_box((names or numbers)[line.kind], line.corners, points=line.points, place=place)
+                    highest = max(highest, line.kind)
         lines.check_triangles()
-        return self._finished(builder.index(names or numbers[: highest + 1]))
+        columns = {"_segmentation_file": files} if self.masks else {}
+        return self._finished(builder.index(names or numbers[: highest + 1], columns))
+
+    def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
+        lines = dict(paths.read_lines(path))
+        return [msgspec.json.encode(list(map(float, lines.get(place.start, "").split()[1:]))) for place in places]
+
+    def _pose_shape(self, path: Path | None, settings: dict[str, Any]) -> list[int] | None:
+        """How many keypoints a line has and how many numbers for each, if the lines are read as poses."""
+        if "kpt_shape" not in settings or self.line_format != "auto":
+            return None
+        if len(shape := _whole_numbers(settings["kpt_shape"])) != 2 or not shape[0] or shape[1] not in (2, 3):
+            raise SourceError(f"{path}: kpt_shape must be the number of keypoints and 2 or 3, as in [17, 3]. Mend it.")
+        return shape
 
     def _settings(self) -> tuple[Path | None, dict[str, Any]]:
         """The YAML file's path and content, if there is one."""
@@ -202,16 +244,39 @@ def _load(path: Path) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-class _LabelLines:
-    """Parses the label files of one source. `form` is its `line_format`, and `classes` their number."""
+def _whole_numbers(value: Any) -> list[int]:
+    """A list of numbers in the YAML file, or an empty one if it is anything else."""
+    whole = isinstance(value, list) and all(re.fullmatch(r"[0-9]{1,5}", str(item)) for item in value)
+    return list(map(int, value)) if whole else []
 
-    def __init__(self, form: str, classes: int) -> None:
-        self._form, self._classes = form, classes
+
+class _Object(NamedTuple):
+    """What a line of a label file says."""
+
+    line: int
+    kind: int
+    corners: Sequence[float]
+    #: x, y and visibility for each keypoint.
+    points: Sequence[float] = ()
+    polygon: Sequence[float] = ()
+
+    def place(self) -> Place:
+        return Place.of(self.line, msgspec.json.encode(self.polygon)) if self.polygon else Place()
+
+
+class _LabelLines:
+    """Parses the label files of one source. `form` is its `line_format`, and `classes` their number.
+
+    With `pose`, which is the `kpt_shape`, keypoints follow each box.
+    """
+
+    def __init__(self, form: str, classes: int, pose: Sequence[int] | None) -> None:
+        self._form, self._classes, self._pose = form, classes, pose
         # Six numbers may be a triangle, or a box with its confidence and its track. Other lines tell which.
         self._has_polygons, self._first_six, self._all_tracked = False, "", True
 
-    def boxes(self, path: str) -> Iterator[tuple[int, Sequence[float]]]:
-        """Each line's class id and corners. A polygon gives the box around it."""
+    def objects(self, path: str) -> Iterator[_Object]:
+        """The object on each line. A polygon's box is the one around it."""
         for number, line in paths.read_lines(path):
             try:
                 kind, *values = map(float, line.split()[: 5 if self._form == "box" else None])
@@ -222,13 +287,28 @@ class _LabelLines:
             if len(values) == 4:
                 x, y, width, height = values
                 self._all_tracked = False
-                yield int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+                points = self._keypoints(line, f"{path}, line {number}", *self._pose) if self._pose else ()
+                yield _Object(number, int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), points)
                 continue
             if len(values) == 6:
                 self._first_six = self._first_six or f"{path}, line {number}: {line[:80]!r}"
                 self._all_tracked &= values[4].is_integer() or values[5].is_integer()
             self._has_polygons |= len(values) > 6
-            yield int(kind), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
+            corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+            yield _Object(number, int(kind), corners, polygon=values)
+
+    @staticmethod
+    def _keypoints(line: str, where: str, count: int, width: int) -> Sequence[float]:
+        """The keypoints after a line's box. Where the file has no visibility, all are visible but those at 0, 0."""
+        with contextlib.suppress(ValueError):
+            values = list(map(float, line.split()[5:])) or [0] * count * width
+            pairs = list(zip(values[::width], values[1::width], strict=True))
+            if len(values) == count * width and all(-1 <= x <= 2 and -1 <= y <= 2 for x, y in pairs):
+                return values if width == 3 else [v for x, y in pairs for v in (x, y, 2 if x or y else 0)]
+        raise SourceError(
+            f"{where}: {line[:80]!r} does not end in {count} keypoints of {width} numbers, in fractions of the image, "
+            "as kpt_shape says. Correct it, or set data.source.line_format=box to read only the boxes."
+        )
 
     def check_triangles(self) -> None:
         """Raises or warns if lines were read as triangles, and no line is surely a polygon."""

@@ -1,0 +1,118 @@
+"""Segmentations: the polygons and run-length encodings (RLE) that become the masks of boxes, through pycocotools.
+
+They make up most of an annotation file, so they stay there. The index has only the `Place` of each.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from lightning_lazydata import config
+from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.sources.decoders import upright
+
+# pycocotools walks along a polygon's whole outline, so a point may lie only so many image sizes away.
+_FARTHEST = 10
+# A number of a compressed RLE is some characters that say `more follows`, and one that does not.
+_COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])++")
+
+
+class Place(NamedTuple):
+    """Where a segmentation is in its file, in the format's own units, and its hash. All are 0 for none."""
+
+    start: int = 0
+    length: int = 0
+    hash: int = 0
+
+    @classmethod
+    def of(cls, start: int, text: Any) -> "Place":
+        return cls(start, len(text), xxhash.xxh3_64_intdigest(text))
+
+
+class _Rle(msgspec.Struct):
+    size: tuple[int, int]
+    counts: str | list[Annotated[int, msgspec.Meta(ge=0)]]
+
+
+# Some tools write a single polygon without the list around it.
+_DECODER = msgspec.json.Decoder(list[_Rle | list[list[float] | float] | None], strict=False)
+
+
+def mask_api() -> Any:
+    return config.extra("pycocotools.mask", "coco")
+
+
+@dataclass(frozen=True)
+class Segmentations(Encoded):
+    """A JSON list with the COCO `segmentation` of each box, or null. It decodes to boxes x height x width."""
+
+    #: The size of the image on which they were drawn, and the EXIF orientation that makes that upright.
+    width: int
+    height: int
+    orientation: int
+    #: Whether coordinates are fractions of the image.
+    fractions: bool
+
+    def signature(self) -> str:
+        return f"segmentations {self.width}x{self.height} {self.orientation} {self.fractions}"
+
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        try:
+            shapes = _DECODER.decode(self.data)
+        except msgspec.DecodeError as error:
+            raise UnreadableError(f"a segmentation is neither polygons nor an RLE ({error})") from error
+        size = (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+        masks = np.zeros((len(shapes), *size), np.uint8)
+        for mask, shape in zip(masks, shapes, strict=True):
+            if rle := shape and (self._of_rle(shape) if isinstance(shape, _Rle) else self._of_polygons(shape)):
+                plane = upright(_pixels(rle), self.orientation)
+                # Rows that are never written to take no memory.
+                rows = plane.any(axis=1)
+                mask[rows] = plane[rows]
+        return masks
+
+    def _of_polygons(self, parts: Sequence[Any]) -> Any:
+        """The polygons as one compressed RLE, or None if none has three points."""
+        parts = parts if any(isinstance(part, list) for part in parts) else [parts]
+        is_list_of_points = len(parts) > 2 and all(np.size(part) == 2 for part in parts)
+        if is_list_of_points or any(np.size(part) % 2 for part in parts):
+            raise UnreadableError("a segmentation's polygons are not lists of x, y, x, y, ...")
+        scale = (self.width, self.height) if self.fractions else 1
+        polygons = [(np.reshape(part, (-1, 2)) * scale).ravel() for part in parts if len(part) >= 6]
+        if not all(np.abs(polygon).max() <= _FARTHEST * max(self.width, self.height) for polygon in polygons):
+            raise UnreadableError(f"a polygon has a point far outside its image of {self.width}x{self.height}")
+        return mask_api().merge(mask_api().frPyObjects(polygons, self.height, self.width)) if polygons else None
+
+    def _of_rle(self, given: _Rle) -> Any:
+        """The RLE in compressed form. pycocotools would fill the rest of a short one with whatever is in memory."""
+        if given.size != (self.height, self.width):
+            raise UnreadableError(
+                f"an RLE has the size {list(given.size)}, but its image's height and width are "
+                f"{[self.height, self.width]}"
+            )
+        rle, area = msgspec.structs.asdict(given), self.height * self.width
+        if isinstance(given.counts, list):
+            if sum(given.counts) == area:
+                return mask_api().frPyObjects(rle, self.height, self.width)
+        elif _COMPRESSED.fullmatch(given.counts) and _fits(given.counts, area) and not _fits(given.counts, area - 1):
+            return rle
+        raise UnreadableError(f"the counts of an RLE are damaged: they do not add up to {self.width}x{self.height}")
+
+
+def _pixels(rle: Any) -> Array:
+    return np.asarray(mask_api().decode(rle))
+
+
+def _fits(counts: str, area: int) -> bool:
+    """Whether a compressed RLE has at most so many pixels."""
+    try:
+        _pixels({"size": [area, 1], "counts": counts})
+    except ValueError:
+        return False
+    return True
