@@ -9,11 +9,10 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from pycocotools import mask as mask_api
 from pycocotools.coco import COCO
 from support.annotated import box_around, by_key, save_turned, stored, unchanged, whole, write, write_voc
-from support.common import assert_same, code_blocks, module, noise, ready, save_image
+from support.common import assert_same, code_blocks, module, noise, save_image
 from support.configs import from_hydra
 
 from lightning_lazydata import Pipeline, errors
@@ -151,7 +150,7 @@ def test_masks_agree_with_rotated_photos(tmp_path):
             things[file], sizes[file] = [thing(compressed(mask), (x0, y0, x1 - x0, y1 - y0))], mask.shape
     samples = by_key(whole(coco(tmp_path, things, sizes=sizes))).values()
     assert len(samples) == 12
-    assert all(np.array_equal(s["masks"], [SHAPE]) and np.array_equal(s["image"][0] > 0.5, SHAPE) for s in samples)
+    assert all(np.array_equal(s["masks"], [SHAPE]) and np.array_equal(s["image"][0] > 127, SHAPE) for s in samples)
 
 
 def test_masks_fit_a_jpeg_that_is_large_enough_to_be_decoded_at_a_reduced_size(tmp_path):
