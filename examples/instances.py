@@ -47,7 +47,9 @@ class Segmenter(lightning.LightningModule):
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         images, targets = batch
-        return torch.stack(list(self.network(images, targets).values())).sum()
+        losses = self.network(images, targets)
+        self.log("mask_loss", losses["loss_mask"], on_step=False, on_epoch=True, prog_bar=True, batch_size=len(images))
+        return torch.stack(list(losses.values())).sum()
 
     def test_step(self, batch: Batch) -> None:
         """Logs the mean, over the objects, of the best overlap that a predicted mask of their class has with them."""
@@ -63,8 +65,8 @@ class Segmenter(lightning.LightningModule):
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a Mask R-CNN on a folder in COCO's layout.")
     parser.add_argument("root")
-    parser.add_argument("--epochs", type=int, default=100)
-    parser.add_argument("--size", type=int, default=256)
+    parser.add_argument("--epochs", type=int, default=200)
+    parser.add_argument("--size", type=int, default=128)
     args = parser.parse_args()
 
     lightning.seed_everything(0, verbose=False)
@@ -73,6 +75,7 @@ def main() -> None:
     model = Segmenter(small_mask_rcnn(dm.num_classes, args.size))
     trainer = lightning.Trainer(max_epochs=args.epochs, logger=False, enable_checkpointing=False)
     trainer.fit(model, dm)
+    print(f"last epoch: mask loss {trainer.callback_metrics['mask_loss']:.3f}")
     for split in ("train", "val"):
         iou = trainer.test(model, dm.dataloader(split, stage="eval"), verbose=False)[0]["iou"]
         print(f"{split}: mask IoU {iou:.1%}")

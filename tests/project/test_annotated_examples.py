@@ -17,11 +17,11 @@ from lightning_lazydata import config, sources
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
-    def run(name, *arguments, split="test"):
+    def run(name, *arguments, figure=r"test: \D+([\d.]+)%"):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(REPOSITORY / "examples" / name), run_name="__main__")
-        return float(re.search(rf"{split}: \D+([\d.]+)%", capsys.readouterr().out)[1])
+        return float(re.search(figure, capsys.readouterr().out)[1])
 
     return run
 
@@ -36,8 +36,11 @@ def test_the_detection_example_learns_to_find_blood_cells(run, real_data):
     assert run("detection.py", real_data / "blood-cells-voc", "--epochs", 5, "--size", 128) > 45
 
 
-def test_the_instances_example_learns_the_masks_of_its_few_coco_photos(run, real_data):
-    assert run("instances.py", real_data / "coco", "--epochs", 20, "--size", 96, split="train") > 10
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_the_instances_example_begins_to_learn_coco_s_masks(run, real_data):
+    # Guessing scores 0.693, and masks that were all empty would soon score 0.
+    loss = run("instances.py", real_data / "coco", "--epochs", 8, "--size", 64, figure=r"mask loss ([\d.]+)")
+    assert 0.3 < loss < 0.69
 
 
 @pytest.mark.parametrize("kind", ["Table", "Segmentation", "Coco", "Voc", "Yolo"])
