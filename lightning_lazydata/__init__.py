@@ -12,6 +12,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 if TYPE_CHECKING:
     from lightning_lazydata.callbacks.monitor import DataMonitor
+    from lightning_lazydata.callbacks.writer import PredictionWriter
     from lightning_lazydata.combined import Combined
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
@@ -26,6 +27,7 @@ __all__ = [
     "LazyDataModule",
     "LazyDataWarning",
     "Pipeline",
+    "PredictionWriter",
     "Tokenize",
     "Views",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "LazyDataModule": "datamodule",
     "LazyDataWarning": "errors",
     "Pipeline": "pipeline.pipeline",
+    "PredictionWriter": "callbacks.writer",
     "Tokenize": "pipeline.tokenize",
     "Views": "pipeline.step",
 }

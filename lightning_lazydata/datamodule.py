@@ -18,7 +18,7 @@ from lightning_lazydata.cache.executors import BuildExecutor
 from lightning_lazydata.cache.samples import Cache, cache_folder
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.core.cache_paths import CachePaths
-from lightning_lazydata.core.index import Selection
+from lightning_lazydata.core.index import CategoryId, Selection
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.declared import parse_schema
 from lightning_lazydata.errors import ConfigError
@@ -39,6 +39,7 @@ from lightning_lazydata.storage.parse import parse_storage
 from lightning_lazydata.tools import serving
 from lightning_lazydata.tools.info.summary import Summary, summarize
 from lightning_lazydata.tools.preview.run import preview
+from lightning_lazydata.tools.to_source import WayBack
 
 _GROUPS = {
     group: choice for entry in DEFAULTS["defaults"] if isinstance(entry, dict) for group, choice in entry.items()
@@ -268,6 +269,11 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         return len(self.classes)
 
     @property
+    def category_ids(self) -> list[CategoryId] | None:
+        """For a COCO source, its files' own id for each of `classes`, or None where they have none. Else None."""
+        return self.loader_builder.fitted.category_ids() or None
+
+    @property
     def class_weights(self) -> torch.Tensor:
         """Inverse class frequencies of the training split, for a loss's `weight`."""
         self.loader_builder.data.require_index("train")
@@ -301,6 +307,16 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     def transform(self, image: Any) -> Any:
         """The tensor that evaluation would make of one image: a path, a PIL image or an array."""
         return serving.transform(self.loader_builder, image)
+
+    def to_source(
+        self, index: Any, *, mask: Any = None, boxes: Any = None, keypoints: Any = None, masks: Any = None
+    ) -> dict[str, Any]:
+        """Takes predictions for one evaluated sample back through `eval` and `fixed`, to its source's coordinates.
+
+        `index` is the sample's value of a batch's `index`. The result has an entry for each other argument given.
+        """
+        given = {"mask": mask, "boxes": boxes, "keypoints": keypoints, "masks": masks}
+        return WayBack.of(self.loader_builder)(index, {name: v for name, v in given.items() if v is not None})
 
     def info(self) -> Summary:
         """The report of `lazydata info`, to print. No cache is built."""

@@ -9,6 +9,7 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.index import CategoryId
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.data_state import DataState
@@ -28,6 +29,12 @@ class FittedState:
         #: For `normalize: dataset`.
         self.statistics: Normalization | None = None
         self.encoding: Encoding | None = None
+        self.restored_category_ids: list[CategoryId] = []
+
+    def category_ids(self) -> list[CategoryId]:
+        """Each class's id in the source's COCO files, or else in those that the model was trained on. May be empty."""
+        own = self._data.listed()[0].index.meta.category_ids if self._data.has_index else ()
+        return list(own or self.restored_category_ids)
 
     def normalization(self) -> Normalization | None:
         """The pipeline's `normalize`, with `dataset` replaced by the measured statistics."""

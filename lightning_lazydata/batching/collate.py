@@ -12,6 +12,7 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable, planner_of
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
+from lightning_lazydata.batching.origins import Frames, image_ids, images_of
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.partners import Drawn, Partners, label_boxes
 from lightning_lazydata.cache.preprocess import with_sample_key
@@ -51,6 +52,8 @@ class Collator(CloudPickleMixin):
     numbers: Array | None = None
     #: Where steps that need other samples get them.
     partners: Partners | None = None
+    #: For detection, a row for each whole image that starts with its height and width in the source.
+    original_sizes: Frames | Array | None = None
     _checked: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
@@ -101,9 +104,25 @@ class Collator(CloudPickleMixin):
                 f"Samples reach the batch with a different {mismatch.what}: {first} has {mismatch.first} and {other} "
                 f"has {mismatch.other}. {self._remedy(mismatch)}"
             ) from None
-        if self.output.as_dict:
+        if self.output.as_dict or "boxes" in fields:
             fields["index"] = torch.tensor(self._numbers(request.rows), dtype=torch.int64)
-        return fields
+        return fields | self._origins(request.rows, fields)
+
+    def _origins(self, rows: Array, fields: Sample) -> Sample:
+        """For detection, the `image_id` and `original_size` of these rows, unless the fields have their own."""
+        has_target = "boxes" in fields and "input_ids" not in fields
+        if self.original_sizes is None or not (self.output.as_dict or has_target):
+            return {}
+        index, origins = self.samples.index, {}
+        own = fields.get("image_id")
+        # A target has only tensors, so there the image's number stands in for an id that is text.
+        is_text = isinstance(own[0] if isinstance(own, list) else own, str)
+        if own is None or (not self.output.as_dict and (is_text or "image_id" in index.columns)):
+            numbered = is_text or self.numbers is not None
+            origins["image_id"] = self._numbers(images_of(index, rows)) if numbered else image_ids(index, rows)
+        if "original_size" not in fields:
+            origins["original_size"] = self.original_sizes[images_of(index, rows)][:, :2]
+        return {name: torch.from_numpy(np.array(values, np.int64)) for name, values in origins.items()}
 
     def _remedy(self, mismatch: Mismatch) -> str:
         # An image is described as `24x32x3 uint8`.
@@ -116,13 +135,14 @@ class Collator(CloudPickleMixin):
         """The samples one by one, as dicts of tensors."""
         items, allocator = [], Allocator()
         with self.stage.isolated():
-            for sample, number in zip(self.arrays(request), self._numbers(request.rows).tolist(), strict=True):
+            for sample, rows in zip(self.arrays(request), request.rows[:, None], strict=True):
                 item = {}
                 for name, value in sample.items():
                     kind = self.schema.named.get(name, VALUE)
                     own = image_format.for_kind(kind)
                     item[name] = own.tensor(allocator, value) if own else kind.item(value, allocator.empty)
-                items.append({**item, "index": number})
+                item |= {name: values[0] for name, values in self._origins(rows, item).items()}
+                items.append({**item, "index": int(self._numbers(rows)[0])})
         return items
 
     def arrays(self, request: BatchRequest) -> Iterator[Sample]:

@@ -4,9 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from lightning_lazydata.core.fields import BY_NAME, Schema
 from lightning_lazydata.core.sample import BOX_FIELDS, Sample
 from lightning_lazydata.errors import some, warn
+
+#: What a detection target says of its whole sample.
+_ORIGIN = ("image_id", "index", "original_size")
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,12 @@ class Output:
         given = fields[inputs[0]] if len(inputs) == 1 else tuple(fields[name] for name in inputs)
         if "boxes" in fields:
             target = {name: fields[name] for name in ("boxes", *BOX_FIELDS) if name in fields}
+            if "original_size" in fields:
+                target |= {name: fields[name] for name in _ORIGIN if name in fields}
             self._warn_of_dropped(fields, [*inputs, *target])
             if isinstance(fields["boxes"], list):
                 return given, [dict(zip(target, values, strict=True)) for values in zip(*target.values(), strict=True)]
-            return given, target
+            return given, {name: torch.tensor(v) if type(v) is int else v for name, v in target.items()}
         declared = [*self.schema.followers, *({"keypoints"} & set(self.schema.declared.values()))]
         preferred = ("mask", *({"target"} & set(declared)), "label", *declared)
         targets = [name for name in preferred if name in fields][:1]

@@ -56,7 +56,7 @@ class EpochTracker:
     """
 
     def __init__(self, owner: HasTrainer, seed: int | None) -> None:
-        self._owner, self._given_seed = owner, seed
+        self.owner, self._given_seed = owner, seed
         self._agreed_seed: int | None = None
         #: For each split, the epoch of its next pass through the `train` stage outside a fit.
         self.next_epoch: Counter[str] = Counter()
@@ -66,7 +66,7 @@ class EpochTracker:
     @property
     def trainer(self) -> Trainer | None:
         """The module's Trainer, while it is running."""
-        return distributed.running(self._owner.trainer)
+        return distributed.running(self.owner.trainer)
 
     @property
     def fitting(self) -> Trainer | None:

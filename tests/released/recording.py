@@ -61,6 +61,7 @@ def assert_as_recorded(name, batches):
     """
     content = lzma.decompress((RECORDED / f"{name}.pt.xz").read_bytes())
     expected, found = torch.load(io.BytesIO(content), weights_only=True), leaves(batches)
+    found = {path: leaf for path, leaf in found.items() if path in expected or not is_added(path, expected)}
     assert forms(found) == forms(expected)
     rounds_otherwise = changed(PIXEL_MAKERS)
     for path, tensor in expected.items():
@@ -74,6 +75,12 @@ def assert_as_recorded(name, batches):
             torch.testing.assert_close(
                 found[path], tensor, rtol=tolerance, atol=tolerance, msg=lambda text, path=path: f"{path}: {text}"
             )
+
+
+def is_added(path, expected):
+    """Whether it is one of the keys that later releases put beside the boxes of a target or a dict batch."""
+    parent, _, key = path.rpartition("/")
+    return key in ("image_id", "index", "original_size") and f"{parent}/boxes" in expected
 
 
 def forms(found):

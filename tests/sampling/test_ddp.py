@@ -188,7 +188,7 @@ def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_pat
     for name, pixels in {"007.png": light, "=1+1.png": dark, "a,b.png": dark, "b/c.png": light, "é.png": light}.items():
         save_image(tmp_path / "new" / name, pixels)
 
-    arguments = ["model.ckpt", "new", "out/classes.csv", "--devices=2", "--accelerator=cpu"]
+    arguments = ["model.ckpt", "new", "out", "--devices=2", "--accelerator=cpu"]
     launch(REPOSITORY / "examples" / "predict.py", *arguments, cwd=tmp_path)
     with (tmp_path / "out" / "classes.csv").open(encoding="utf-8", newline="") as file:
         assert list(csv.reader(file)) == [

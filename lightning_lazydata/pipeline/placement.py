@@ -1,0 +1,111 @@
+"""`Placement`: where a source image lies in what the steps made of it, and so the way back for predictions."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from lightning_lazydata.core.fields import INSTANCES
+from lightning_lazydata.core.sample import Array
+from lightning_lazydata.pipeline.moves import Move, Size
+
+_SWAP = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 1]])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A chain of crops, pads, resizes, flips and right-angle turns. Its matrices take the source's (y, x, 1) along."""
+
+    source: Size
+    size: Size
+    #: For the edges between pixels, which is what boxes have.
+    edges: Array
+    #: For keypoints. Libraries flip those as the indices of pixels, but scale them as edges.
+    points: Array
+    #: The corners of the part of the source that no crop has cut off: (top, left) and (bottom, right).
+    seen: Array
+    #: Whether a step has swapped left and right keypoints.
+    mirrored: bool = False
+
+    @classmethod
+    def of(cls, size: Size) -> Self:
+        """An image that nothing has been done to."""
+        return cls(size, size, np.eye(3), np.eye(3), np.array([(0, 0), size], float))
+
+    def then(self, move: Move, point_scale: float | None = None) -> Self:
+        """The placement after one more move. `point_scale` is a resize's factor for keypoints, if that is its own."""
+        edges, points = np.eye(3), np.eye(3)
+        if window := move.window:
+            corner = np.array([window.top, window.left])
+            scale = np.divide(move.after, (window.bottom, window.right) - corner)
+            for matrix, factor in ((edges, scale), (points, point_scale or scale)):
+                matrix[(0, 1), (0, 1)], matrix[:2, 2] = factor, -corner * factor
+        else:
+            # What is no window is a flip, a turn or nothing, and four numbered pixels show which.
+            corners = np.asarray(move.apply(np.array([[0, 1], [2, 3]], np.uint8), INSTANCES, ())).reshape(4)
+            for axis, flipped in enumerate(divmod(int(corners[0]), 2)):
+                for matrix, end in ((edges, move.before[axis]), (points, move.before[axis] - 1)):
+                    matrix[axis, [axis, 2]] = (-1, end) if flipped else (1, 0)
+            if corners[0] ^ corners[1] == 2:
+                edges, points = _SWAP @ edges, _SWAP @ points
+        edges, points = edges @ self.edges, points @ self.points
+        held = np.sort(_mapped(np.linalg.inv(edges), np.array([(0, 0), move.after])), axis=0)
+        seen = self.seen.clip(held[0], held[1])
+        return dataclasses.replace(
+            self, size=move.after, edges=edges, points=points, seen=seen, mirrored=self.mirrored != move.mirrors
+        )
+
+    @property
+    def region(self) -> tuple[slice, slice]:
+        """The source's pixels whose centres are seen."""
+        (top, left), (bottom, right) = np.rint(self.seen).astype(int).tolist()
+        return slice(top, bottom), slice(left, right)
+
+    def boxes(self, boxes: Array) -> Array:
+        """Rows of x0, y0, x1, y1 in the source, clipped to the part that is seen."""
+        corners = _mapped(np.linalg.inv(self.edges), boxes.reshape(-1, 2, 2)[..., ::-1])
+        return np.sort(corners, axis=1).clip(self.seen[0], self.seen[1])[..., ::-1].reshape(boxes.shape)
+
+    def keypoints(self, keypoints: Array) -> Array:
+        """Rows of x, y and perhaps visibility in the source. (0, 0, 0) stays, since it marks a point as absent."""
+        moved = keypoints.astype(float)
+        moved[..., 1::-1] = _mapped(np.linalg.inv(self.points), keypoints[..., 1::-1])
+        if keypoints.shape[-1] > 2:
+            moved[~keypoints.any(axis=-1)] = 0
+        return moved
+
+    def pixels(self, planes: Array, fill: float) -> Array:
+        """Planes (..., height, width) that cover the result at any resolution, at the source's size.
+
+        Floats are interpolated, and anything else takes the nearest value. Where nothing is seen, they are `fill`.
+        """
+        matrix = np.diag([*np.divide(planes.shape[-2:], self.size), 1]) @ self.edges
+        if not matrix[0, 0]:
+            matrix, planes = _SWAP @ matrix, planes.swapaxes(-1, -2)
+        for axis, part in enumerate(self.region):
+            centres = (np.arange(part.start, part.stop) + 0.5) * matrix[axis, axis] + matrix[axis, 2]
+            planes = _sampled(planes, centres, axis - 2)
+        if planes.shape[-2:] == self.source:
+            return planes
+        whole = np.full((*planes.shape[:-2], *self.source), fill, planes.dtype)
+        whole[(..., *self.region)] = planes
+        return whole
+
+
+def _mapped(matrix: Array, places: Array) -> Array:
+    return np.asarray(places @ matrix[:2, :2].T + matrix[:2, 2])
+
+
+def _sampled(planes: Array, places: Array, axis: int) -> Array:
+    """The values at these distances from the planes' first edge, along the axis -2 or -1."""
+    count = planes.shape[axis]
+    if np.array_equal(places, np.arange(count) + 0.5):
+        return planes
+    if planes.dtype.kind != "f":
+        return planes.take(places.astype(np.intp), axis, mode="clip")
+    shares, before = np.modf((places - 0.5).clip(0, count - 1))
+    weights = shares.astype(planes.dtype).reshape(-1, *[1] * (-1 - axis))
+    # Where a pixel is hit exactly, its neighbour is left out, which may be NaN.
+    first, second = (planes.take(at.astype(np.intp), axis, mode="clip") for at in (before, before + (shares > 0)))
+    return np.asarray(first + (second - first) * weights)
