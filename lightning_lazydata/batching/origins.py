@@ -59,7 +59,7 @@ def read_frame(source: Source, row: Mapping[str, Any]) -> Frame:
 
 
 class Frames:
-    """The frames of an index's samples, as rows of an array. Each is read from the source when it is first asked for."""
+    """The frames of an index's samples, as an array's rows. Each is read from the source when first asked for."""
 
     def __init__(self, source: Source, index: Index) -> None:
         self._source, self._index = source, index

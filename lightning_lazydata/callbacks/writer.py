@@ -29,7 +29,9 @@ class PredictionWriter(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         given = trainer.predict_dataloaders
-        loaders = list(given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given])
+        loaders = list(
+            given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given]
+        )
         self._loaders = []
         for number, loader in enumerate(loaders):
             if not isinstance(loader, Loader) or loader.config.sampling.trains:
@@ -40,7 +42,9 @@ class PredictionWriter(Callback):
             module: Any = loader.config.epochs.owner
             converter = Converter(module.loader_builder, loader.config.sampling.stage)
             if converter.index is not loader.dataset.collator.samples.index:
-                raise ConfigError("The module's data has been prepared again since this loader was made. Make a new one.")
+                raise ConfigError(
+                    "The module's data has been prepared again since this loader was made. Make a new one."
+                )
             folder = self.folder / str(number) if len(loaders) > 1 else self.folder
             if trainer.is_global_zero:
                 try:

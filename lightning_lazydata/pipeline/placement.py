@@ -1,9 +1,9 @@
 """`Placement`: where a source image lies in what the steps made of it, and so the way back for predictions."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+import cv2
 import numpy as np
 
 from lightning_lazydata.core.fields import INSTANCES
@@ -11,6 +11,8 @@ from lightning_lazydata.core.sample import Array
 from lightning_lazydata.pipeline.moves import Move, Size
 
 _SWAP = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 1]])
+#: For the resizes that scale keypoints by one factor, the side that decides it.
+_SIDES: dict[str | None, Any] = {"LongestMaxSize": np.argmax, "SmallestMaxSize": np.argmin}
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Placement:
     edges: Array
     #: For keypoints. Libraries flip those as the indices of pixels, but scale them as edges.
     points: Array
+    #: For masks of ids, which most resizes shift by up to half a pixel.
+    ids: Array
     #: The corners of the part of the source that no crop has cut off: (top, left) and (bottom, right).
     seen: Array
     #: Whether a step has swapped left and right keypoints.
@@ -31,16 +35,21 @@ class Placement:
     @classmethod
     def of(cls, size: Size) -> Self:
         """An image that nothing has been done to."""
-        return cls(size, size, np.eye(3), np.eye(3), np.array([(0, 0), size], float))
+        return cls(size, size, np.eye(3), np.eye(3), np.eye(3), np.array([(0, 0), size], float))
 
-    def then(self, move: Move, point_scale: float | None = None) -> Self:
-        """The placement after one more move. `point_scale` is a resize's factor for keypoints, if that is its own."""
-        edges, points = np.eye(3), np.eye(3)
+    def then(self, move: Move, name: str | None = None, mask_interpolation: Any = None) -> Self:
+        """The placement after one more move, by an albumentations class of this `name` or by another transform."""
+        edges, points, shift = np.eye(3), np.eye(3), np.eye(3)
         if window := move.window:
             corner = np.array([window.top, window.left])
-            scale = np.divide(move.after, (window.bottom, window.right) - corner)
-            for matrix, factor in ((edges, scale), (points, point_scale or scale)):
+            sides = np.array([window.bottom, window.right]) - corner
+            scale = move.after / sides
+            for matrix, factor in ((edges, scale), (points, scale[_SIDES[name](sides)] if name in _SIDES else scale)):
                 matrix[(0, 1), (0, 1)], matrix[:2, 2] = factor, -corner * factor
+            if mask_interpolation == cv2.INTER_NEAREST:
+                # It samples at each pixel's corner, not its centre. By a whole factor, it takes a pixel's own block.
+                common = np.gcd(move.after, sides)
+                shift[:2, 2] = (common < np.minimum(move.after, sides)) * (1 - common / sides) / 2
         else:
             # What is no window is a flip, a turn or nothing, and four numbered pixels show which.
             corners = np.asarray(move.apply(np.array([[0, 1], [2, 3]], np.uint8), INSTANCES, ())).reshape(4)
@@ -49,12 +58,10 @@ class Placement:
                     matrix[axis, [axis, 2]] = (-1, end) if flipped else (1, 0)
             if corners[0] ^ corners[1] == 2:
                 edges, points = _SWAP @ edges, _SWAP @ points
-        edges, points = edges @ self.edges, points @ self.points
+        edges, points, ids = edges @ self.edges, points @ self.points, shift @ edges @ self.ids
         held = np.sort(_mapped(np.linalg.inv(edges), np.array([(0, 0), move.after])), axis=0)
         seen = self.seen.clip(held[0], held[1])
-        return dataclasses.replace(
-            self, size=move.after, edges=edges, points=points, seen=seen, mirrored=self.mirrored != move.mirrors
-        )
+        return type(self)(self.source, move.after, edges, points, ids, seen, self.mirrored != move.mirrors)
 
     @property
     def region(self) -> tuple[slice, slice]:
@@ -75,17 +82,22 @@ class Placement:
             moved[~keypoints.any(axis=-1)] = 0
         return moved
 
-    def pixels(self, planes: Array, fill: float) -> Array:
+    def pixels(self, planes: Array, fill: float, as_ids: bool = True) -> Array:
         """Planes (..., height, width) that cover the result at any resolution, at the source's size.
 
         Floats are interpolated, and anything else takes the nearest value. Where nothing is seen, they are `fill`.
+        Without `as_ids`, they are taken to have been resized as the image was.
         """
-        matrix = np.diag([*np.divide(planes.shape[-2:], self.size), 1]) @ self.edges
-        if not matrix[0, 0]:
-            matrix, planes = _SWAP @ matrix, planes.swapaxes(-1, -2)
+        to_planes = np.diag([*np.divide(planes.shape[-2:], self.size), 1])
+        if not self.edges[0, 0]:
+            to_planes, planes = _SWAP @ to_planes, planes.swapaxes(-1, -2)
+        matrix = to_planes @ (self.ids if as_ids else self.edges)
+        # Beyond the centres of these pixels lies padding.
+        first, last = np.sort(_mapped(to_planes @ self.edges, self.seen), axis=0).round(6)
+        first, last = np.floor(first) + 0.5, np.ceil(last) - 0.5
         for axis, part in enumerate(self.region):
             centres = (np.arange(part.start, part.stop) + 0.5) * matrix[axis, axis] + matrix[axis, 2]
-            planes = _sampled(planes, centres, axis - 2)
+            planes = _sampled(planes, centres.clip(first[axis], last[axis]), axis - 2)
         if planes.shape[-2:] == self.source:
             return planes
         whole = np.full((*planes.shape[:-2], *self.source), fill, planes.dtype)

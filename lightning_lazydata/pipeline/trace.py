@@ -3,7 +3,9 @@
 import copy
 from typing import Any
 
+import cv2
 import numpy as np
+from torchvision.transforms import InterpolationMode
 
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import StepError
@@ -15,9 +17,6 @@ from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.pipeline.rng import GLOBALS, Snapshot, globals_kept, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.step import Step, Views
-
-#: For albumentations' resizes that scale keypoints by one factor, the side that decides it.
-_SIDES = {"LongestMaxSize": np.argmax, "SmallestMaxSize": np.argmin}
 
 
 def window_move(before: Size, top: int, left: int, size: Size, after: Size | None = None) -> Move:
@@ -62,9 +61,7 @@ class Tracer:
             for step, run, recorder in zip(stage.steps, stage._runners, self._recorders, strict=True):  # noqa: SLF001
                 sample, moves = self._traced(step, run, recorder, sample)
                 for move in moves:
-                    side = _SIDES.get(albu.stock_name(step.transform) or "")
-                    scale = side and np.divide(move.after, move.before)[side(move.before)]
-                    placement = placement.then(move, scale)
+                    placement = placement.then(move, albu.stock_name(step.transform), _mask_interpolation(step))
         return placement
 
     def _traced(self, step: Step, run: Any, recorder: Recorder | None, sample: Sample) -> tuple[Sample, list[Move]]:
@@ -95,6 +92,16 @@ class Tracer:
         if not moves and (_has_moved(spot, made, other) if _is_opaque(step) else moves_pixels(step) and not recorder):
             raise cannot_undo(stage.name, step.name, "it moves pixels and does not tell where")
         return result, moves
+
+
+def _mask_interpolation(step: Step) -> int:
+    """OpenCV's name for how the step resizes masks."""
+    is_exact = any(
+        getattr(inner, "mask_interpolation", None) == cv2.INTER_NEAREST_EXACT
+        or getattr(inner, "interpolation", None) in ("nearest-exact", InterpolationMode.NEAREST_EXACT)
+        for inner in (*albu.leaves(step.transform), *vision.nested(step.transform))
+    )
+    return cv2.INTER_NEAREST_EXACT if is_exact else cv2.INTER_NEAREST
 
 
 def _is_opaque(step: Step) -> bool:

@@ -6,6 +6,7 @@ import re
 import weakref
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -83,7 +84,9 @@ class WayBack:
                 "or if they have masks or boxes, export them again."
             )
         placement, size = _upright(frame), self._prepared.whole.read(image)["image"].shape[:2]
-        return placement.then(window_move(placement.size, 0, 0, placement.size, size))
+        name, options = next(reversed(source.manifest.fixed.items()), (None, {}))
+        move = window_move(placement.size, 0, 0, placement.size, size)
+        return placement.then(move, name, options.get("mask_interpolation", cv2.INTER_NEAREST))
 
     def placement(self, row: int, in_window: bool = False) -> Placement:
         """The placement of a sample after `eval`: in its source, or with `in_window` in the patch that was cut."""
@@ -127,7 +130,7 @@ class WayBack:
         fits = len(sides) == 2 and all(sides) and abs(sides[0] * width - sides[1] * height) < height + width
         _check(name, values, fits, f"planes of {height}x{width}, as evaluation gave the image, or of those proportions")
         if name == "masks" or values.dtype.kind not in "iu":
-            return placement.pixels(values, 0)
+            return placement.pixels(values, 0, as_ids=name == "masks" or values.dtype == bool)
         # An ignore_index of -100 does not fit into uint8.
         fits = np.iinfo(values.dtype).min <= self.fill <= np.iinfo(values.dtype).max
         return placement.pixels(values if fits else values.astype(np.int32), self.fill)

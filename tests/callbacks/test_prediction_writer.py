@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -17,9 +16,8 @@ from support import annotated, predicting
 from support.common import code_blocks, module, noise, save_image
 from support.ddp import launch
 from support.predicting import Oracle, write
-from support.training import quiet_trainer
 
-from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline
+from lightning_lazydata import LazyDataWarning, Pipeline
 from lightning_lazydata.callbacks.stitching import MaskStitcher
 from lightning_lazydata.errors import ConfigError
 
@@ -43,6 +41,11 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def scored(target):
+    """A person without keypoints is not looked for, so finding one counts as a mistake unless it ranks last."""
+    return target | {"scores": target["keypoints"].any(dim=(1, 2))} if "keypoints" in target else target
+
+
 def average_precision(truth, results, kind):
     coco = COCO(str(truth))
     scorer = COCOeval(coco, coco.loadRes(str(results)), kind)
@@ -51,14 +54,15 @@ def average_precision(truth, results, kind):
 
 
 @pytest.mark.parametrize(
-    ("file", "kind", "size"), [("instances", "bbox", 200), ("instances", "segm", 800), ("person_keypoints", "keypoints", 200)]
+    ("file", "kind", "size"),
+    [("instances", "bbox", 200), ("instances", "segm", 800), ("person_keypoints", "keypoints", 200)],
 )
 def test_ground_truth_scores_a_full_ap_against_the_original_file(real_data, tmp_path, file, kind, size):
     source = {"name": "coco", "root": real_data / "coco", "annotations": f"annotations/{file}_{{split}}.json"}
     source |= {"masks": True} if kind == "segm" else {}
     steps = Pipeline(fixed=[A.LongestMaxSize(size)], eval=[A.PadIfNeeded(size, size), A.HorizontalFlip()])
     dm = module(source, pipeline=steps, split={"test": 0}, flip_pairs="auto" if kind == "keypoints" else None)
-    write(tmp_path, dm.val_dataloader())
+    write(tmp_path, dm.val_dataloader(), lambda batch: list(map(scored, batch[1])))
     truth = real_data / f"coco/annotations/{file}_val2017.json"
     assert average_precision(truth, tmp_path / "results.json", kind) > 0.99
 
@@ -81,7 +85,9 @@ def one_hot(batch):
 @pytest.mark.parametrize("patches", [None, 16, {"size": [16, 12], "stride": [5, 7]}])
 def test_masks_come_back_through_fixed_and_eval(tmp_path, patches, answer):
     source = annotated.write_segmentation(tmp_path / "data", 4)
-    steps = Pipeline(fixed=[A.PadIfNeeded(45, 55), A.Transpose(p=1)], eval=[A.RandomScale((1, 1), p=1), A.VerticalFlip()])
+    steps = Pipeline(
+        fixed=[A.PadIfNeeded(45, 55), A.Transpose(p=1)], eval=[A.RandomScale((1, 1), p=1), A.VerticalFlip()]
+    )
     write(tmp_path / "out", loader(source, pipeline=steps, patches=patches), answer)
     listed = rows(tmp_path / "out/masks.csv")
     assert listed == [["key", "file"], *([f"images/00{n}.png", f"masks/images/00{n}.png"] for n in range(4))]

@@ -1,13 +1,11 @@
 """`dm.to_source`, and what detection targets say of their source."""
 
-import json
 import shutil
 
 import albumentations as A
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from support import annotated
 from support.common import assert_same, module, noise, save_image
 from support.training import our_warnings
@@ -51,7 +49,10 @@ def scenes(fixed, steps, **arguments):
 @pytest.mark.parametrize(
     ("fixed", "steps"),
     [
-        ([A.LongestMaxSize(150)], [A.RandomCrop(100, 104), A.HorizontalFlip(), A.PadIfNeeded(120, 130, position="random")]),
+        (
+            [A.LongestMaxSize(150)],
+            [A.RandomCrop(100, 104), A.HorizontalFlip(), A.PadIfNeeded(120, 130, position="random")],
+        ),
         ([A.Transpose(p=1)], [A.RandomBrightnessContrast(), A.D4(), A.OneOf([A.RandomRotate90(), A.Pad(3)]), A.Blur()]),
         ([v2.Resize((130, 160))], [darken, v2.RandomCrop(120), v2.RandomVerticalFlip(), v2.Pad(4)]),
         ([A.CenterCrop(36, 40)], [A.BBoxSafeRandomCrop(), A.VerticalFlip()]),
@@ -67,6 +68,22 @@ def test_every_annotation_comes_back(fixed, steps):
         assert [back[name].dtype for name in names] == [batch[name][at].dtype for name in names]
         for name in names:
             np.testing.assert_allclose(back[name], truth[name], atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        A.Resize(59, 70),
+        A.Resize(59, 70, mask_interpolation=6),
+        v2.Resize((59, 70)),
+        v2.Resize((59, 70), T.InterpolationMode.NEAREST_EXACT),
+    ],
+)
+def test_a_slightly_enlarged_mask_comes_back_pixel_for_pixel(resize):
+    mask = noise(0, 50, 56)[:, :, 0]
+    source = {"name": "arrays", "image": noise(1, 50, 56)[None], "mask": mask[None]}
+    dm = module(source, pipeline=Pipeline(eval=[resize, A.Pad(2)]), split=WHOLE)
+    np.testing.assert_array_equal(dm.to_source(0, mask=dm.dataset("train", "eval")[0][1])["mask"], mask)
 
 
 def test_a_patch_goes_to_its_place_and_scores_may_be_coarser():

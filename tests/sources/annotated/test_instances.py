@@ -9,11 +9,10 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from pycocotools import mask as mask_api
 from pycocotools.coco import COCO
 from support.annotated import box_around, by_key, save_turned, stored, unchanged, whole, write, write_voc
-from support.common import assert_same, code_blocks, module, noise, ready, save_image
+from support.common import assert_same, code_blocks, module, noise, save_image
 from support.configs import from_hydra
 
 from lightning_lazydata import Pipeline, errors
