@@ -8,12 +8,14 @@ import cv2
 import numpy as np
 import torch
 
+from lightning_lazydata import config
+from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.origins import image_ids, images_of
 from lightning_lazydata.callbacks.prediction_files import PredictionFiles
 from lightning_lazydata.callbacks.stitching import BoxStitcher, MaskStitcher
 from lightning_lazydata.core.fields import MAP
 from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.errors import ConfigError, MissingExtraError, warn
+from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.tools.to_source import WayBack, as_array
@@ -69,15 +71,18 @@ def _unusable(what: str) -> ConfigError:
 class Converter:
     """Makes a `Prediction` of what the model gave for a sample. Every rank has one."""
 
-    def __init__(self, builder: LoaderBuilder, stage: str) -> None:
-        self._builder, self._stage, self.grid = builder, stage, builder.data.config.grid
-        self.index, self._classes = builder.data.prepared().samples.index, builder.data.classes
+    def __init__(self, builder: LoaderBuilder, collator: Collator) -> None:
+        self._builder, self._stage, self.grid = builder, collator.stage.name, builder.data.config.grid
+        self.index, self._classes = collator.samples.index, builder.data.classes
 
     @functools.cached_property
     def way_back(self) -> WayBack:
         if self._stage != "eval":
             raise ConfigError("PredictionWriter takes masks and boxes back through eval only. Give it that stage.")
-        return WayBack.of(self._builder)
+        way_back = WayBack.of(self._builder)
+        if not np.array_equal(way_back.index.hashes, self.index.hashes):
+            raise ConfigError("The module's samples have changed since this loader was made. Make a new one.")
+        return way_back
 
     def __call__(self, row: int, given: Array | Sample) -> Prediction:
         if isinstance(given, dict):
@@ -123,7 +128,7 @@ class Converter:
         values, for_each_class = given.reshape(-1), given.size == len(self._classes) > 1
         has_flags = "label" in self.index.columns and self.index.columns["label"].ndim > 1
         if given.dtype.kind == "f" and for_each_class and not has_flags:
-            values = values.argmax(keepdims=True)
+            values = values.argmax(axis=0, keepdims=True)
         if len(values) == 1 and values.dtype.kind != "f":
             return [("class", str(values[0]) if values.dtype.kind == "U" else self._name(int(values[0])))]
         numbered = [f"value_{at}" for at in range(len(values))] if len(values) > 1 else ["value"]
@@ -161,21 +166,15 @@ class Converter:
         return results
 
     def _run_lengths(self, placement: Placement, mask: Array) -> dict[str, Any]:
-        try:
-            from pycocotools.mask import encode
-        except ImportError as error:
-            raise MissingExtraError(
-                "Writing the masks of boxes needs pycocotools: pip install 'lightning-lazydata[coco]'"
-            ) from error
         # Interpolated before the threshold, which gives an enlarged mask a smooth outline.
         plane = mask.astype(np.float32) if mask.dtype.kind == "f" else (mask > 0).astype(np.float32)
         plane = self.way_back.undone(placement, "masks", plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
-        encoded = encode(np.asfortranarray(plane > 0.5).view(np.uint8))
+        encoded = config.extra("pycocotools.mask", "coco").encode(np.asfortranarray(plane > 0.5).view(np.uint8))
         return {"size": list(placement.source), "counts": encoded["counts"].decode()}
 
 
 def png(ids: Array) -> bytes:
-    return cv2.imencode(".png", ids)[1].tobytes()
+    return bytes(cv2.imencode(".png", ids)[1])
 
 
 class Collector:

@@ -40,11 +40,7 @@ class PredictionWriter(Callback):
                     "loader of your own. Give trainer.predict a LazyDataModule, or dm.dataloader(split)."
                 )
             module: Any = loader.config.epochs.owner
-            converter = Converter(module.loader_builder, loader.config.sampling.stage)
-            if converter.index is not loader.dataset.collator.samples.index:
-                raise ConfigError(
-                    "The module's data has been prepared again since this loader was made. Make a new one."
-                )
+            converter = Converter(module.loader_builder, loader.dataset.collator)
             folder = self.folder / str(number) if len(loaders) > 1 else self.folder
             if trainer.is_global_zero:
                 try:

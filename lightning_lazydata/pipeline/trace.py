@@ -101,7 +101,7 @@ def _mask_interpolation(step: Step) -> int:
         or getattr(inner, "interpolation", None) in ("nearest-exact", InterpolationMode.NEAREST_EXACT)
         for inner in (*albu.leaves(step.transform), *vision.nested(step.transform))
     )
-    return cv2.INTER_NEAREST_EXACT if is_exact else cv2.INTER_NEAREST
+    return int(cv2.INTER_NEAREST_EXACT if is_exact else cv2.INTER_NEAREST)
 
 
 def _is_opaque(step: Step) -> bool:

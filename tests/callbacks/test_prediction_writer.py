@@ -190,6 +190,17 @@ def test_a_loader_without_keys_is_refused(tmp_path):
         write(tmp_path, torch.utils.data.DataLoader([(0, 1)]))
 
 
+def test_a_loader_serves_until_the_samples_change(tmp_path):
+    dm = module(annotated.write_segmentation(tmp_path / "data", 2), split=WHOLE, pipeline={"size": 16})
+    early = dm.dataloader("train")
+    dm.prepare_data()
+    assert len(rows(write(tmp_path / "out", early) / "masks.csv")) == 3
+    (tmp_path / "data/images/000.png").unlink()
+    dm.prepare_data()
+    with pytest.raises(ConfigError, match="samples have changed"):
+        write(tmp_path / "out", early)
+
+
 def test_a_checkpoint_brings_the_category_ids_to_new_photos(tmp_path):
     trained = module(annotated.write_coco(tmp_path / "data", 3), split=WHOLE)
     trained.prepare_data()

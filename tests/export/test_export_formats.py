@@ -27,6 +27,8 @@ def test_a_stored_export_gives_the_batches_of_its_day(stored, given):
     dm = from_export(stored / "export", as_dict=True, pipeline=pipeline)
     assert (dm.classes, keys_of(dm)) == (expected["classes"], expected["keys"])
     found = leaves(list(dm.dataloader("val")))
+    # Detection batches have since gained this field.
+    found = {name: values for name, values in found.items() if "/original_size " not in name}
     assert found.keys() == expected["val"].keys()
     for name, values in found.items():
         assert values == pytest.approx(expected["val"][name], abs=1e-5, nan_ok=True), name
