@@ -96,7 +96,6 @@ def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> 
         "preset": None if isinstance(builder.data.source, Exported) else preset,
         "files": _plain(options | {"loader": _NOT_SAVED} if "loader" in options else options),
         "classes": builder.data.known_classes,
-        "category_ids": fitted.category_ids() if builder.data.is_prepared else fitted.restored_category_ids,
         "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
@@ -121,7 +120,6 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
     fitted, epochs = builder.fitted, builder.epochs
     builder.data.expect_classes(state["classes"])
     builder.data.trained_split = state.get("split")
-    fitted.restored_category_ids = state.get("category_ids", [])
     if state["normalization"]:
         fitted.statistics = Normalization.of(**state["normalization"])
     if state.get("features"):
