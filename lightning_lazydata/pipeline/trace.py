@@ -72,8 +72,11 @@ class Tracer:
         if isinstance(step.transform, Views):
             raise cannot_undo(stage.name, step.name, "it makes several views")
         if recorder and moves_pixels(step):
-            # torchvision records moves only beside a mask.
-            recorder({"mask": np.zeros(image.shape[:2], np.uint8), **sample}, moves)
+            try:
+                # torchvision records moves only beside a mask.
+                recorder({"mask": np.zeros(image.shape[:2], np.uint8), **sample}, moves)
+            except (TypeError, ValueError) as error:
+                raise cannot_undo(stage.name, step.name, f"a mask cannot follow it ({error})") from error
             if recorder.warping and any(move.window is None for move in moves):
                 raise cannot_undo(stage.name, step.name, f"{recorder.warping[0]} warps the image")
             start.restore()

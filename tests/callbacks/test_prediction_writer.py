@@ -61,7 +61,8 @@ def test_ground_truth_scores_a_full_ap_against_the_original_file(real_data, tmp_
     source = {"name": "coco", "root": real_data / "coco", "annotations": f"annotations/{file}_{{split}}.json"}
     source |= {"masks": True} if kind == "segm" else {}
     steps = Pipeline(fixed=[A.LongestMaxSize(size)], eval=[A.PadIfNeeded(size, size), A.HorizontalFlip()])
-    dm = module(source, pipeline=steps, split={"test": 0}, flip_pairs="auto" if kind == "keypoints" else None)
+    pairs = "auto" if kind == "keypoints" else None
+    dm = module(source, pipeline=steps, split={"test": 0}, flip_pairs=pairs, storage="none")
     write(tmp_path, dm.val_dataloader(), lambda batch: list(map(scored, batch[1])))
     truth = real_data / f"coco/annotations/{file}_val2017.json"
     assert average_precision(truth, tmp_path / "results.json", kind) > 0.99
@@ -69,7 +70,7 @@ def test_ground_truth_scores_a_full_ap_against_the_original_file(real_data, tmp_
 
 def test_stitched_patches_equal_the_source_masks(real_data, tmp_path):
     source = {"name": "segmentation", "root": real_data / "camvid", "images": "{split}", "masks": "{split}annot"}
-    dm = module(source, pipeline="plain", patches={"size": 128, "stride": 100}, storage="memmap")
+    dm = module(source, pipeline="plain", patches={"size": 128, "stride": 100}, executor=0)
     write(tmp_path / "out", dm.val_dataloader())
     truths = sorted((real_data / "camvid/valannot").glob("*.png"))
     assert len(truths) == len(list((tmp_path / "out").rglob("*.png"))) == 4

@@ -127,6 +127,7 @@ def test_results_are_in_the_frame_that_the_annotations_are_in(tmp_path, orientat
     [
         ("eval", A.Rotate((30, 30), p=1), "Rotate"),
         ("fixed", v2.RandomAffine((10, 10)), "RandomAffine"),
+        ("eval", v2.RandAugment(), "RandAugment"),
         ("eval", mirror, "mirror"),
         ("fixed", lambda sample: {"image": sample["image"][1:]}, "lambda"),
         ("eval", T.RandomHorizontalFlip(1), "RandomHorizontalFlip"),
