@@ -156,7 +156,7 @@ def test_forms_of_item(item, options, fields):
     dm = served({"name": "dataset", "dataset": Items([item] * 2), **options}, storage="memmap")
     sample = dm.dataset("train")[0]
     assert torch.equal(sample["image"], CHW)
-    assert sample.keys() == {"image", "index", *fields}
+    assert sample.keys() == {"image", "index", *fields, *(("image_id", "original_size") if "boxes" in fields else ())}
     for name, value in fields.items():
         np.testing.assert_array_equal(sample[name], value)
 
