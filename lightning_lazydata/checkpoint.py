@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata import config
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.errors import ConfigError, some, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
@@ -96,6 +96,7 @@ def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> 
         "preset": None if isinstance(builder.data.source, Exported) else preset,
         "files": _plain(options | {"loader": _NOT_SAVED} if "loader" in options else options),
         "classes": builder.data.known_classes,
+        **({"label_classes": named} if (named := _label_classes(builder)) else {}),
         "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
@@ -103,6 +104,11 @@ def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> 
         "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
     }
+
+
+def _label_classes(builder: LoaderBuilder) -> dict[str, list[str]]:
+    """The classes of each of several named labels, if the data has been prepared."""
+    return builder.data.prepared().whole.index.meta.label_classes if builder.data.is_prepared else {}
 
 
 def check_format(state: dict[str, Any], key: str, owner: str, newest: int) -> None:
@@ -119,6 +125,12 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
     check_format(state, "cursor", "LazyDataModule", STATE_FORMAT)
     fitted, epochs = builder.fitted, builder.epochs
     builder.data.expect_classes(state["classes"])
+    for name, classes in _label_classes(builder).items():
+        if classes and classes != (old := state.get("label_classes", {}).get(name) or classes):
+            raise ConfigError(
+                f"The classes of {name} are not those that the model was trained on: {some(old)}. Restore the data, "
+                f"or list them in that order as data.source.label.{name}."
+            )
     builder.data.trained_split = state.get("split")
     if state["normalization"]:
         fitted.statistics = Normalization.of(**state["normalization"])

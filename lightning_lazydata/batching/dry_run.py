@@ -1,6 +1,6 @@
 """Makes a few samples or a batch ahead of loading, to learn their shapes and size, or to raise an error early."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.core.fields import MAP
-from lightning_lazydata.core.index import Index
+from lightning_lazydata.core.index import LABEL_PREFIX, Index
 from lightning_lazydata.core.lazy_columns import rows_with
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.pipeline.normalize import UNIT
@@ -52,6 +52,10 @@ def fields(collator: Collator, rows: Array, image_format: ImageFormat, classes: 
             shape[0] = None
         categories = classes or None if name in ("label", "labels", "mask") and kind != MAP else None
         found[name] = Field(tuple(shape), values[0].dtype, categories)
+    meta = collator.samples.index.meta
+    for name, own in meta.label_fields.items():
+        if own in found:
+            found[LABEL_PREFIX + name] = replace(found.pop(own), categories=len(meta.label_classes[name]) or None)
     return collator.output.named(found)
 
 

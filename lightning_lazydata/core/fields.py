@@ -12,13 +12,15 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample, with_channels
+from lightning_lazydata.core.sample import BOX_FIELDS, NO_VOLUMES, Array, Sample, refuse_volume, with_channels
+from lightning_lazydata.errors import UnreadableError
 
 #: Allocates an array of a batch from its shape and dtype, as `np.empty` does. In a worker, it gives shared memory.
 Empty = Callable[[tuple[int, ...], Any], Array]
 
 # The label that the losses of torch and of Hugging Face models ignore.
 _IGNORE_INDEX = -100
+_MAP_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)
 
 
 class Mismatch(Exception):
@@ -199,10 +201,23 @@ class _Unstacked(Listed):
 
 def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
     """The sample, with each further image and each map as height x width x channels. It changes the dict."""
+    refuse_volumes(sample, schema.named)
     for name in schema.declared:
-        if name in sample and name != "image" and schema.named.get(name) in (IMAGE, MAP):
-            sample[name] = with_channels(np.asarray(sample[name]))
+        if name in sample and name != "image" and (kind := schema.named.get(name)) in (IMAGE, MAP):
+            array = with_channels(np.asarray(sample[name]))
+            # OpenCV cannot interpolate other types.
+            sample[name] = array if kind == IMAGE or array.dtype in _MAP_DTYPES else array.astype(np.float32)
     return sample
+
+
+def refuse_volumes(sample: Sample, kinds: Mapping[str, Kind | None]) -> None:
+    """Raises for a field with a fourth axis, and for a mask that shows an image's third to be depth or time."""
+    image = getattr(sample.get("image"), "shape", ())
+    for name, value in sample.items():
+        if (kind := kinds.get(name)) in (IMAGE, MAP, MASK):
+            refuse_volume(name, shape := getattr(value, "shape", ()))
+            if kind == MASK and len(shape) == 3 and shape == image and shape[2] > 4:
+                raise UnreadableError(f"its image and its {name} both have the shape {shape}; {NO_VOLUMES}")
 
 
 def columns_of(samples: Sequence[Sample]) -> dict[str, list[Any]]:

@@ -14,10 +14,13 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, UnreadableError
 
 Array = npt.NDArray[Any]
 Sample = dict[str, Any]
+
+#: What an error about an array with too many axes ends with.
+NO_VOLUMES = "volumes and clips are not supported, so give each slice or frame as a sample"
 
 # Maps an image's height and width to the height, width and interpolation of the resize that comes next.
 ResizePlan = Callable[[int, int], tuple[int, int, int]]
@@ -49,6 +52,12 @@ class LazyImage(NamedTuple):
 
 def with_channels(image: Array) -> Array:
     return image[:, :, None] if image.ndim == 2 else image
+
+
+def refuse_volume(name: str, shape: Sequence[int]) -> None:
+    """Raises if an image, map or mask has more axes than height, width and channels."""
+    if len(shape) > 3:
+        raise UnreadableError(f"its {name} has the shape {tuple(shape)}; {NO_VOLUMES}")
 
 
 def scale_of(array: Array, size: Sequence[int]) -> int:

@@ -2,6 +2,7 @@
 
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.sources.annotated.coco import Coco
+from lightning_lazydata.sources.annotated.pairs import Pairs
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
 from lightning_lazydata.sources.annotated.yolo import Yolo
@@ -27,6 +28,7 @@ __all__ = [
     "ImageFolder",
     "Index",
     "Lines",
+    "Pairs",
     "Segmentation",
     "Source",
     "Stream",

@@ -38,5 +38,10 @@ def suggest_source(root: Path) -> str:
     return ""
 
 
+def is_export(root: Path) -> bool:
+    """Whether `dm.export` wrote this folder. Labelling tools write an `export.json` too, but no index."""
+    return (root / "export.json").is_file() and any(root.glob("*.index"))
+
+
 def _choose(name: str) -> str:
     return f"try data/source={name} (in Python, {{'name': {name!r}, 'root': ...}})"

@@ -17,7 +17,7 @@ from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, some, warn
 from lightning_lazydata.sources.base import require, settle_classes
 from lightning_lazydata.sources.classes import Classes, ClassSource
-from lightning_lazydata.sources.guess import suggest_source
+from lightning_lazydata.sources.guess import is_export, suggest_source
 from lightning_lazydata.sources.image_source import ImageSource, Loader
 from lightning_lazydata.sources.labels import class_ids
 from lightning_lazydata.sources.paths import words_in
@@ -125,6 +125,8 @@ class ImageFolder(ImageSource, ClassSource):
         if not require(self.root).is_dir() and not is_zip(self.root):
             fix = suggest_source(self.root) or f"Or choose another data/source: {_other_names()}."
             raise SourceError(f"data.source.root: {self.root} is a file. Give a folder of images. {fix}")
+        if is_export(self.root):
+            raise SourceError(f"data.source.root: {self.root} is an export. {suggest_source(self.root)}")
         for extensions in self.files.listings:
             tree = (ZipTree if is_zip(self.root) else DiskTree)(self.root, extensions)
             if any(top := tree.contents("")):

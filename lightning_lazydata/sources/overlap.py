@@ -54,7 +54,10 @@ def _suspects(parts: list[Source]) -> list[int]:
     """The sources whose files may be named twice. Others are passed over, since a path for each sample takes time."""
     folders = {n: part.anchor.resolve() for n, part in enumerate(parts) if part.anchor and not part.in_place}
     # A table's paths may lead anywhere.
-    if any(isinstance(part := parts[number], Table) and (part.key or len(parts) > 1) for number in folders):
+    if any(
+        isinstance(part := parts[number], Table) and (part.key or part.field_kinds or len(parts) > 1)
+        for number in folders
+    ):
         return list(folders)
     nested = (pair for pair in itertools.permutations(folders, 2) if folders[pair[0]].is_relative_to(folders[pair[1]]))
     return sorted(set(itertools.chain.from_iterable(nested)))

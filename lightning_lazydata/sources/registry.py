@@ -11,6 +11,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources import decode
 from lightning_lazydata.sources.annotated.coco import Coco
+from lightning_lazydata.sources.annotated.pairs import Pairs
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
 from lightning_lazydata.sources.annotated.yolo import Yolo
@@ -35,6 +36,7 @@ SOURCES: dict[str, Callable[..., Source | Stream]] = {
     "image_folder": ImageFolder,
     "table": Table,
     "segmentation": Segmentation,
+    "pairs": Pairs,
     "coco": Coco,
     "voc": Voc,
     "yolo": Yolo,

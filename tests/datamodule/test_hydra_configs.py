@@ -12,8 +12,8 @@ from support.configs import OPT_IN, fit_and_test, from_hydra
 from lightning_lazydata import LazyDataError, LazyDataModule, config
 
 SMALL = ("data.num_workers=0", "data.executor=0")
-# These need masks or boxes, and run with their sources.
-ANNOTATED = {"segmentation", "detection", "keypoints"}
+# These need masks, targets or boxes, and run with their sources.
+ANNOTATED = {"segmentation", "pairs", "detection", "keypoints"}
 
 
 @pytest.fixture(scope="module")

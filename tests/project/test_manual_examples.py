@@ -100,7 +100,7 @@ def test_the_splits_page():
 
 
 def test_the_sources_page():
-    (table,), (segmentations,) = code_blocks("docs/sources.md"), code_blocks("docs/source-reference.md")
+    (table,), (segmentations, pairs) = code_blocks("docs/sources.md"), code_blocks("docs/source-reference.md")
     Path("train.csv").write_text("id,species\n7,wren\n")
     for image in ("images/7.jpg", "camvid/train/a.png", "carvana/train/a.jpg", "roads/images/a.png"):
         save_image(Path(image), noise(0))
@@ -110,6 +110,12 @@ def test_the_sources_page():
     assert run(table)["dm"].classes == ["wren"]
     for source in each_line(segmentations):
         assert batch(module(source))[1].unique().tolist() == [1]
+    for image in ("sidd/noisy/a", "nyu/train/rgb/a", "DIV2K/DIV2K_train_LR_bicubic/X2/0001x2", "sidd/clean/a"):
+        save_image(Path(f"{image}.png"), noise(0))
+    save_image(Path("nyu/train/depth/a.png"), np.ones((40, 48), np.uint16))
+    save_image(Path("DIV2K/DIV2K_train_HR/0001.png"), noise(0, 80, 96))
+    shapes = [batch(module(source))[1].shape[1:] for source in eval("[" + pairs.replace("}\n", "},") + "]")]
+    assert shapes == [(3, 128, 128), (1, 128, 128), (3, 256, 256)]
 
 
 def test_each_row_of_the_sources_page_reads_what_it_describes():
@@ -119,9 +125,13 @@ def test_each_row_of_the_sources_page_reads_what_it_describes():
         save_image(Path(image), noise(0))
     for mask, value in (("roads/masks/a.png", 1), ("cars/masks/a.png", 255)):
         save_image(Path(mask), np.full((40, 48), value, np.uint8))
-    header = "path,species,tags,age,mask_path,island,mass,review,stars"
-    for name in ("train", "tags", "ages", "pairs", "penguins", "reviews"):
-        Path(f"{name}.csv").write_text(f"{header}\nimages/a.jpg,wren,haze road,7,roads/masks/a.png,A,3.5,good,5\n")
+    for image in ("sidd/noisy/a", "sidd/clean/a", "sr/small/0001x2", "sr/large/0001"):
+        save_image(Path(f"{image}.png"), noise(0))
+    header = "path,species,tags,age,mask_path,island,mass,review,stars,before,after,depth,change"
+    row = "images/a.jpg,wren,haze road,7,roads/masks/a.png,A,3.5,good,5" + ",roads/masks/a.png" * 4
+    for name in ("train", "tags", "ages", "birds", "pairs", "penguins", "reviews"):
+        Path(f"{name}.csv").write_text(f"{header}\n{row}\n")
+    np.save("clean.npy", noise(1)[None])
     Path("list.txt").write_text("images/a.jpg cat\n")
     Path("reviews.tsv").write_text("good\ta b\n")
     with h5py.File("cats.h5", "w") as file:
@@ -144,7 +154,7 @@ def test_each_row_of_the_sources_page_reads_what_it_describes():
     names = {"frame": pandas.read_csv("train.csv"), "read_dicom": Image.open}
 
     sources = re.findall(r'^\| [^|]+ \| `([{"].*?)` \|', page_text("docs/sources.md"), re.MULTILINE)
-    assert len(sources) == 30
+    assert len(sources) == 36
     assert [source for source in sources if not len(batch(module(eval(source, names))))] == []
 
 
@@ -154,8 +164,9 @@ def test_the_arrays_of_the_arrays_and_datasets_page():
         file["train/x"], file["train/y"] = images, labels
     np.save("x.npy", images)
     np.save("masks.npy", images[..., 0] % 2)
+    np.save("clean.npy", images)
     modules = each_line(code_blocks("docs/arrays-and-datasets.md")[0], x=np.ones((10, 4)), y=labels)
-    assert [[part.ndim for part in batch(dm)] for dm in modules] == [[4, 1], [4, 3], [2, 1]]
+    assert [[part.ndim for part in batch(dm)] for dm in modules] == [[4, 1], [4, 3], [4, 4], [2, 1]]
 
 
 def test_the_other_sources_of_that_page(monkeypatch):

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import hydra
 import pytest
 from omegaconf import OmegaConf
-from support import annotated, containers, texts
+from support import annotated, containers, dense, texts
 from support.common import noise, save_image
 from support.containers import Whole, as_plain, items_of, snapshot, wait_until_stamped
 from support.training import SaveEverywhere, quiet_trainer
@@ -20,6 +20,7 @@ WRITERS = {
     "image_folder": containers.write_image_folder,
     "table": annotated.write_table,
     "segmentation": annotated.write_segmentation,
+    "pairs": dense.write_pairs,
     "coco": annotated.write_coco,
     "voc": annotated.write_voc,
     "yolo": annotated.write_yolo,
@@ -136,7 +137,7 @@ def test_each_sample_is_in_one_split_and_comes_once(case):
     assert sorted(row for part in rows for row in part) == list(range(20))
     assert rows[0] != sorted(rows[0])
     assert len(set(dm.keys())) == 20
-    assert dm.num_classes in (3, 4)
+    assert dm.num_classes in (3, 4) or "target" in dm.fields
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -2,6 +2,7 @@ name: arrays
 root: null                # an HDF5 or npz file, or a folder of npy files
 image: null               # each field: an array's name in that file, or an npy file
 mask: null
+target: null              # a map: a clean or larger image, or depth
 features: null
 label: null
 group: null

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Index, Texts
-from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.core.sample import NO_VOLUMES, Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.classes import Classes, ClassSource
@@ -20,15 +20,16 @@ from lightning_lazydata.sources.containers.array_files import ArrayLocation, arr
 from lightning_lazydata.sources.labels import parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource
 
-# The fields that are read a row at a time, with the numbers of axes allowed. Others are read whole, into the index.
-_READ_BY_ROW = {"image": (3, 4), "mask": (3, 4), "features": range(1, 33)}
+# The numbers of axes that the array of a field of each kind may have.
+_AXES = {**dict.fromkeys(("image", "map", "mask"), (3, 4)), "features": range(1, 33)}
 
 
 class Arrays(ScratchSource, ClassSource):
     """Samples that are rows of arrays.
 
     Each field is an array's name in the HDF5 or npz file at `root`, the path of an npy file, or an array in memory.
-    `extra` maps the names of further fields to arrays. `channels` is first or last, for shapes that do not tell.
+    `target` is a map, and `extra` maps the names of further fields to arrays. `channels` is first or last, for shapes
+    that do not tell.
     """
 
     thread_safe = True
@@ -39,6 +40,7 @@ class Arrays(ScratchSource, ClassSource):
         *,
         image: Any = None,
         mask: Any = None,
+        target: Any = None,
         features: Any = None,
         label: Any = None,
         group: Any = None,
@@ -52,6 +54,10 @@ class Arrays(ScratchSource, ClassSource):
         if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
             image = self.root
         given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}
+        if target is not None:
+            if image is None:
+                raise ConfigError("data.source.target is a map for each image. Give numbers as data.source.label.")
+            given["target"], self.field_kinds = target, {"target": "map"}
         further = conform.extra_fields(extra, given)
         self.arrays = {name: self._locate(name, one) for name, one in (given | further).items() if one is not None}
 
@@ -78,6 +84,11 @@ class Arrays(ScratchSource, ClassSource):
         first = next(iter(self.arrays.values()), self.root)
         return str(first) if isinstance(first, ArrayLocation | Path) else "the data in memory"
 
+    def _read_by_row(self) -> dict[str, str]:
+        """The kind of each field that is read a row at a time. Others are read whole, into the index."""
+        declared = {name: self.field_kinds[name] for name in conform.declared_arrays(self.arrays, self.field_kinds)}
+        return {name: name for name in ("image", "mask", "features") if name in self.arrays} | declared
+
     def _rows(self, field: str) -> Any:
         array = self.arrays[field]
         return array.rows(self.scratch) if isinstance(array, ArrayLocation) else array
@@ -91,15 +102,14 @@ class Arrays(ScratchSource, ClassSource):
     def read(self, row: Mapping[str, Any]) -> Sample:
         number = int(row["key"])
         return {
-            field: conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels)
-            for field in _READ_BY_ROW
-            if field in self.arrays
+            field: conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
+            for field, kind in self._read_by_row().items()
         }
 
     def scan(self) -> Index:
         close_open_arrays()
-        count = self._checked_length()
-        whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in _READ_BY_ROW}
+        count, by_row = self._checked_length(), self._read_by_row()
+        whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in by_row}
         labels, classes = None, self.classes or []
         if "label" in whole:
             labels, classes = parse_label_array(whole.pop("label"), self.classes, self._describe("label"))
@@ -107,7 +117,9 @@ class Arrays(ScratchSource, ClassSource):
         columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
         if "mask" in self.arrays:
             columns |= conform.mask_columns(count, classes)
-        read = [self.arrays[field] for field in _READ_BY_ROW if field in self.arrays]
+        elif "target" in by_row and labels is None:
+            columns["_annotated"] = np.ones(count, bool)
+        read = [self.arrays[field] for field in by_row]
         stamps = tuple(array.stamp(self.scratch) if isinstance(array, ArrayLocation) else 0 for array in read)
         stamp = hash(stamps) % 2**63 if all(stamps) else 0
         index = Index(
@@ -121,9 +133,9 @@ class Arrays(ScratchSource, ClassSource):
         return self._finished(index)
 
     def identity(self) -> object:
-        read = {field: array for field, array in self.arrays.items() if field in _READ_BY_ROW}
+        read = {field: self.arrays[field] for field in self._read_by_row()}
         files = {field: array.signature() for field, array in read.items() if isinstance(array, ArrayLocation)}
-        return type(self), files, self.channels
+        return type(self), files, self.channels, *self.field_kinds.items()
 
     def _column(self, field: str, values: Array) -> Any:
         if values.dtype.kind in "biuf":
@@ -136,19 +148,19 @@ class Arrays(ScratchSource, ClassSource):
             names = array_names(self.root) if self.root else []
             hint = f" {self.root} has: {some(names, 25)}." if names else ""
             raise ConfigError(f"data.source.image or data.source.features must name an array.{hint}")
-        lengths = {}
+        lengths, kinds = {}, self._read_by_row()
         for field, array in self.arrays.items():
             if isinstance(array, ArrayLocation) and require(array.path, f"data.source.{field}").is_dir():
                 raise SourceError(f"{self._describe(field)} is a folder. Name an npy file.")
-            rows = self._rows(field)
+            rows, kind = self._rows(field), kinds.get(field, "")
             if not rows.shape or (
-                field in _READ_BY_ROW and (len(rows.shape) not in _READ_BY_ROW[field] or rows.dtype.kind not in "biuf")
+                kind in _AXES and (len(rows.shape) not in _AXES[kind] or rows.dtype.kind not in "biuf")
             ):
                 raise SourceError(
-                    f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one {field} "
-                    "for each sample along its first axis."
+                    f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one "
+                    f"{kind or field} for each sample along its first axis{f'; {NO_VOLUMES}' * (len(rows.shape) > 4)}."
                 )
-            if field == "image" and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
+            if kind in ("image", "map") and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
                 raise SourceError(
                     f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. "
                     "Set data.source.channels to first or last."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Array, with_channels
+from lightning_lazydata.core.sample import NO_VOLUMES, Array, refuse_volume, with_channels
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 
 CHANNELS = ("auto", "first", "last")
@@ -45,7 +45,10 @@ def as_mask(array: Array) -> Array:
     if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
         array = array[:, :, 0] if array.shape[2] == 1 else array[0]
     if array.ndim != 2 or array.dtype.kind not in "biuf" or not array.size:
-        raise UnreadableError(f"its mask is {array.dtype} of shape {array.shape}, not a class id for each pixel")
+        volume = f"; {NO_VOLUMES}" * (array.ndim > 2)
+        raise UnreadableError(
+            f"its mask is {array.dtype} of shape {array.shape}, not a class id for each pixel{volume}"
+        )
     if array.dtype.kind == "f" and not (np.isfinite(array) & (array == np.rint(array))).all():
         raise UnreadableError("its mask holds fractions, not class ids")
     for kind in (np.uint8, np.int16, np.int32):
@@ -91,12 +94,19 @@ def to_numpy(value: Any) -> Array:
 
 def as_field(name: str, array: Array, channels: str, kind: str | None = None) -> Array:
     """The array converted as a field of this name, or of this declared kind, needs."""
+    if name in ("image", "mask") or kind in ("image", "map", "mask"):
+        refuse_volume(name, array.shape)
     if name == "image" or kind in ("image", "map"):
         return as_image(array, channels)
     # `additional_targets` calls a mask whatever is not to be interpolated, such as sparse depth.
     if name == "mask" or (kind == "mask" and array.dtype.kind != "f" and (array.ndim == 2 or 1 in array.shape)):
         return as_mask(array)
     return as_image(array, channels) if kind == "mask" and array.ndim == 3 else as_numbers(array, name)
+
+
+def declared_arrays(fields: Iterable[str], kinds: Mapping[str, str]) -> list[str]:
+    """The further fields that move with the image by their declared kinds, so that the index cannot hold them."""
+    return [name for name in fields if name not in ("image", "mask") and kinds.get(name, "value") != "value"]
 
 
 def mask_columns(count: int, classes: Sequence[str]) -> dict[str, Array]:

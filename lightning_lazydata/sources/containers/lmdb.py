@@ -18,7 +18,7 @@ from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
 from lightning_lazydata.sources.classes import Classes
-from lightning_lazydata.sources.containers.records import PIXELS, RecordSource, as_text
+from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.decoders import TIFF
 
 # lmdb refuses a second open of a file, in a forked child too. So it is open for one read, in one thread, and never
@@ -114,7 +114,7 @@ class LMDB(RecordSource):
     def read(self, row: Mapping[str, Any]) -> Sample:
         value = self._patterns["image"].value(row["key"].encode(errors="surrogateescape"))
         with self._transaction() as transaction:
-            contents = {field: self._get(transaction, field, value) for field in PIXELS if field in self.fields}
+            contents = {field: self._get(transaction, field, value) for field in self._pixel_fields}
         return self._sample(contents, row)
 
     def _get(self, transaction: Any, field: str, value: Any) -> bytes:
@@ -137,10 +137,10 @@ class LMDB(RecordSource):
                         for key, value in zip(keys, values, strict=True)
                     )
                     for field in self.fields
-                    if field not in PIXELS
+                    if field not in self._pixel_fields
                 }
                 # A writer that maps the file may leave its time stamps as they were.
-                first = [transaction.get(self._patterns[f].key(values[0]), b"") for f in PIXELS if f in self.fields]
+                first = [transaction.get(self._patterns[f].key(values[0]), b"") for f in self._pixel_fields]
                 stamp += REDECODED * bool(stamp and any(data.startswith(TIFF) for data in first))
                 stamps = np.full(len(keys), stamp and stamp ^ transaction.id(), np.uint64)
                 return self._index(keys, texts, stamps, {}, lambda row: self._get(transaction, "mask", values[row]))

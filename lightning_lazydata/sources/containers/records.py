@@ -16,12 +16,11 @@ from lightning_lazydata.sources.classes import ClassSource
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.decode import take_bands
 from lightning_lazydata.sources.decoders import NPY
+from lightning_lazydata.sources.field_files import FILE_KINDS, field_file
 from lightning_lazydata.sources.image_source import ImageSource
 from lightning_lazydata.sources.labels import parse_label_array, typed_labels
 from lightning_lazydata.sources.scratch import ScratchSource
 
-#: The fields that `read` gives. All others are text, and go into the index.
-PIXELS = ("image", "mask")
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
@@ -52,10 +51,17 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
         self.masks = MaskOptions(mask_values, ignore_index, self.classes) if "mask" in self.fields else None
         self.preset = "segmentation" if self.masks else "imagenet"
 
+    @property
+    def _pixel_fields(self) -> list[str]:
+        """The fields that `read` gives. All others are text, and go into the index."""
+        own = [field for field in ("image", "mask") if field in self.fields]
+        return own + conform.declared_arrays(self.fields, self.field_kinds)
+
     def _sample(self, contents: Mapping[str, bytes], row: Mapping[str, Any]) -> Sample:
-        """A sample from the bytes of its image and mask, each an image file or an npy array."""
+        """A sample from the bytes of its `_pixel_fields`, each an image file or an npy array."""
         sample: Sample = {}
         for field, data in contents.items():
+            kind = field if field in ("image", "mask") else self.field_kinds[field]
             if data.startswith(_PICKLES):
                 raise UnreadableError(f"its {field} is a pickle, which is never loaded; read it in a Dataset instead")
             if data.startswith(NPY):
@@ -65,14 +71,18 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
                     array = np.load(io.BytesIO(data), allow_pickle=False)
                 except (ValueError, EOFError) as error:
                     raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
-                sample[field] = conform.as_field(field, array, self.channels)
-                if field == "image" and self.files.bands:
+                sample[field] = conform.as_field(field, array, self.channels, kind)
+                if kind == "image" and self.files.bands:
                     sample[field] = take_bands(sample[field], self.files.bands)
             elif field == "mask" and self.masks:
                 photo = None if contents["image"].startswith(NPY) else contents["image"]
                 sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo)
-            else:
+            elif field == "image":
                 sample[field] = self._image(data, row["key"])
+            elif kind in FILE_KINDS:
+                sample[field] = field_file(self, field, data, f"({self.fields[field]})")
+            else:
+                raise UnreadableError(f"its {field} is not an npy array, as {kind} must be")
         return sample
 
     def _index(

@@ -22,7 +22,7 @@ from lightning_lazydata.core.user_files import MOST_LINE, open_file
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, some, warn
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
 from lightning_lazydata.sources.classes import Classes
-from lightning_lazydata.sources.containers.records import PIXELS, RecordSource, as_text
+from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup
 from lightning_lazydata.sources.decoders import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
@@ -78,9 +78,7 @@ class WebDataset(RecordSource):
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         with self._open(Path(row["_tar"]), int(row["_tar_version"])) as tar:
-            contents = {
-                field: _pixels(tar, row[f"_{field}_span"], row["key"]) for field in PIXELS if field in self.fields
-            }
+            contents = {field: _pixels(tar, row[f"_{field}_span"], row["key"]) for field in self._pixel_fields}
         return self._sample(contents, row)
 
     def _open(self, shard: Path, version: int) -> IO[bytes]:
@@ -127,7 +125,7 @@ class WebDataset(RecordSource):
         texts = {
             field: Texts.of(text for listing in listings for text in unpack_texts(field, listing))
             for field in ("key", *self.fields)
-            if field not in PIXELS
+            if field not in self._pixel_fields
         }
         keys = self._prefix_repeated_keys(texts.pop("key"), shards, owners)
         if self.fields.get("label") == AUTO:
@@ -142,7 +140,7 @@ class WebDataset(RecordSource):
         columns: dict[str, Any] = {
             "_tar": Texts.of(map(str, shards)).take(owners),
             "_tar_version": np.array(versions, np.uint64)[owners],
-            **{f"_{f}_span": np.concatenate([one[f] for one in listings]) for f in PIXELS if f in self.fields},
+            **{f"_{f}_span": np.concatenate([one[f] for one in listings]) for f in self._pixel_fields},
         }
 
         def mask_of(row: int) -> bytes:
@@ -171,6 +169,7 @@ class WebDataset(RecordSource):
     def _listing(self, shard: Path, version: int) -> dict[str, Array]:
         """A shard's keys, spans and texts. They are cached, since listing a tar takes a read for each member."""
         subject = f"{shard} {self.fields} {_LISTING}"
+        subject += f" {self._pixel_fields}" if self.field_kinds else ""
         if (listing := self.scratch.load_listing(subject, version)) is None:
             with self._open(shard, version) as tar:
                 listing = self._list(tar, shard)
@@ -180,6 +179,7 @@ class WebDataset(RecordSource):
     def _list(self, tar: IO[bytes], shard: Path) -> dict[str, Array]:
         wanted = {field: _extensions(field, given) for field, given in self.fields.items()}
         columns: dict[str, list[Any]] = {field: [] for field in ("key", *self.fields)}
+        pixel_fields = self._pixel_fields
         samples = list_samples(tar, shard)
         passed = regroup(samples, wanted)
         for key, members in sorted(samples.items()):
@@ -193,7 +193,7 @@ class WebDataset(RecordSource):
                     raise self._no_member(f"{shard}: {key}", field, list(members))
                 if extension is None:
                     columns[field].append("")
-                elif field in PIXELS:
+                elif field in pixel_fields:
                     columns[field].append(members[extension])
                 else:
                     place = f"{shard}: {key}.{extension}"
@@ -201,7 +201,7 @@ class WebDataset(RecordSource):
                     columns[field].append(_entry(text, self.fields[field].partition(":")[2], place, field))
         if samples and not columns["key"]:
             raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
-        listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in PIXELS if field in columns}
+        listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in pixel_fields}
         starts = zip(*(spans[:, 0].tolist() for spans in listing.values()), strict=True)
         listing["_tiff"] = np.array([any(is_tiff(tar, start) for start in own) for own in starts], bool)
         for field, texts in {**columns, "_passed": passed}.items():

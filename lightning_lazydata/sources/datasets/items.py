@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from lightning_lazydata import config
-from lightning_lazydata.core.fields import with_own_names
+from lightning_lazydata.core.fields import DECLARABLE, KINDS, refuse_volumes, with_own_names
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.sources.containers import conform
@@ -39,6 +39,7 @@ class ItemForm:
         first = self._first_image(named)
         sample = {"image" if name == first else name: value for name, value in named.items()}
         sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
+        refuse_volumes(sample, {name: DECLARABLE[kind] for name, kind in self.kinds.items()} | KINDS)
         if "boxes" in sample and "masks" in sample and "image" in sample:
             sample["masks"] = conform.as_instances(sample["masks"], len(sample["boxes"]), sample["image"].shape[:2])
         return sample

@@ -74,16 +74,28 @@ def warn_of_categories(index: Index, confirmed: Sequence[str], place: object) ->
             )
 
 
-def log_unlabelled(index: Index, masks: bool, place: object) -> None:
-    """Logs the rows that lack a label or mask where others have one, since they are left out of training."""
+def warn_of_missing_labels(index: Index, place: object) -> None:
+    """Warns of the rows that have some of several named labels and lack others, since they are trained on."""
+    for name, field in index.meta.label_fields.items():
+        if count := sum(
+            int((index.labelled(rows) & ~index.labelled(rows, field)).sum()) for rows in blocks(len(index))
+        ):
+            warn(
+                f"{place}: {name} is empty in {counted(count, 'row')} with another label. Batches have -1 for a "
+                "missing class and NaN for a missing number, so have the loss ignore those."
+            )
+
+
+def log_unlabelled(index: Index, what: str, place: object) -> None:
+    """Logs the rows that lack a label, mask or target where others have one, since they are left out of training."""
     held_out = [code for code, name in enumerate(index.meta.splits) if name in ("test", "predict")]
     columns, count, first, any_annotated = index.columns, 0, list[int](), False
     for rows in blocks(len(index)):
-        annotated = columns["_annotated"][rows] if masks else index.labelled(rows)
+        annotated = columns["_annotated"][rows] if "_annotated" in columns else index.labelled(rows)
         unlabelled = ~annotated & ~np.isin(columns["_split"][rows], held_out) if held_out else ~annotated
         first += columns["_line"][rows][unlabelled][: 5 - len(first)].tolist()
         count, any_annotated = count + int(unlabelled.sum()), any_annotated or bool(annotated.any())
     if count and any_annotated:
-        what = f"{counted(count, 'row')} with no {'mask' if masks else 'label'}"
+        what = f"{counted(count, 'row')} with no {what}"
         more = f" and {count - len(first):,} more" if count > len(first) else ""
         log.warning("%s: %s, left for predict: %s%s", place, what, ", ".join(map(str, first)), more)

@@ -88,6 +88,9 @@ class TableFile:
             )
         return found[0]
 
+    def has_column(self, name: str) -> bool:
+        return _folded(name) in map(_folded, self.columns)
+
     def chunks(self, names: Iterable[str]) -> Iterator[TableChunk]:
         """Reads these columns, a chunk at a time. Blank rows are left out."""
         positions = {name: self.position(name) for name in names}

@@ -1,10 +1,12 @@
 """The table scanner: one pass over a table's file, a chunk of rows at a time, that makes the columns of an index."""
 
 import array
+import contextlib
 import dataclasses
+import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +14,7 @@ import numpy as np
 
 from lightning_lazydata.core import lazy_columns
 from lightning_lazydata.core.derived import Append
-from lightning_lazydata.core.index import Column, ColumnWriter, Index, IndexMeta, Texts, hash_texts
+from lightning_lazydata.core.index import LABEL_PREFIX, Column, ColumnWriter, Index, IndexMeta, Texts, hash_texts
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.cells import TextCell, TextColumn
@@ -24,6 +26,8 @@ from lightning_lazydata.splits.names import SPLIT_CELLS
 
 #: The most hashes that are sorted in memory at once, in the search for a repeated key.
 MOST_HASHES_SORTED = 1 << 22
+
+_LABEL_ARGUMENT = re.compile(r"data\.source\.(label_type|classes(, where [^.]*)?)")
 
 #: Adds a block of rows to the index's column of this name.
 _Write = Callable[[str, Column], None]
@@ -44,8 +48,10 @@ class TableScanner:
     several_labels: bool
     extra: list[str]
     labeller: Labeller
-    image: Template | None = None
-    mask: Template | None = None
+    #: For several named labels, each one's labeller. The one that `label` and `labeller` describe has None.
+    labellers: Mapping[str, Labeller | None] = dataclasses.field(default_factory=dict)
+    #: The templates of a row's files, by the index's columns for their paths.
+    files: Mapping[str, Template] = dataclasses.field(default_factory=dict)
     resolve: PathResolver | None = None
 
     def signature(self) -> str:
@@ -58,21 +64,31 @@ class TableScanner:
             f"label={self.label!a}, several_labels={self.several_labels}, extra={self.extra!a}, "
             f"labeller=Labeller(kind={labeller.kind!a}, separator={labeller.separator!a}, "
             f"classes={labeller.classes!a}, place={labeller.place!a}, takes_tags=True, words={labeller.words!a}))"
-        )
+        ) + "".join(f" {name!a} {own and (own.kind, own.classes)!a}" for name, own in self.labellers.items())
 
     def to_memory(self, file: TableFile) -> Index:
         """Scans the table into an index in memory."""
         blocks: dict[str, list[Any]] = defaultdict(list)
-        meta = self._scan(file, lambda name, block: blocks[name].append(block), _MemoryLabels(file, self))
+        meta = self._scan(file, lambda name, block: blocks[name].append(block), _MemoryLabels)
         return Index.of_columns({name: _concatenated(blocks.pop(name)) for name in list(blocks)}, meta)
 
     def to_disk(self, file: TableFile, folder: Path, append: Append) -> Mapping[str, Any]:
         """Scans the table into `DiskArrays`, in memory that does not grow with its rows, unless it has extras."""
         write = ColumnWriter(append)
-        with tempfile.TemporaryFile(dir=folder) as spool:
-            return self._scan(file, write, _SpooledLabels(file, self, spool)).to_stored()
+        with contextlib.ExitStack() as stack:
 
-    def _scan(self, file: TableFile, write: _Write, labels: "_MemoryLabels | _SpooledLabels") -> IndexMeta:
+            def spooled(file: TableFile, scanner: TableScanner) -> _SpooledLabels:
+                return _SpooledLabels(file, scanner, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+
+            return self._scan(file, write, spooled).to_stored()
+
+    def _scan(self, file: TableFile, write: _Write, collector: Callable[[TableFile, "TableScanner"], Any]) -> IndexMeta:
+        labels = collector(file, self)
+        others = {
+            name: collector(file, dataclasses.replace(self, label=[name], labeller=own))
+            for name, own in self.labellers.items()
+            if own and self.listed
+        }
         parser = FeatureParser(self.features, file.path, file.decimal_comma)
         count, lines, split_codes, begun = 0, array.array("q"), dict[str, int](), set[str]()
         # An extra's dtype depends on all of its rows.
@@ -87,6 +103,9 @@ class TableScanner:
                     columns["_split"] = np.array(codes, np.int16)
                 if self.label:
                     labels.add(chunk, splits, write)
+                for name, other in others.items():
+                    with _as_label(name, write) as own:
+                        other.add(chunk, splits, own)
                 lines.extend(chunk.rows if extras else ())
                 for name, values in extras.items():
                     values.extend(chunk.cells[name])
@@ -101,14 +120,19 @@ class TableScanner:
         classes = labels.finish(write)
         for name, values in extras.items():
             write(name, values.as_extra())
-        return IndexMeta(classes, list(split_codes), features=parser.meta() if self.features.columns else None)
+        named: dict[str, list[str] | None] = dict.fromkeys(self.labellers if self.listed else ())
+        for name, other in others.items():
+            with _as_label(name, write) as own:
+                named[name] = other.finish(own)
+        features = parser.meta() if self.features.columns else None
+        return IndexMeta(classes, list(split_codes), features=features, labels=named)
 
     def _names(self) -> list[str]:
         """The table's columns that are read."""
         names = [*self.features.columns, self.text]
         if self.listed:
-            names += [name for template in (self.image, self.mask) if template for name in template.columns]
-            names += [self.key, self.group, self.split, *self.label, *self.extra]
+            names += [name for template in self.files.values() for name in template.columns]
+            names += [self.key, self.group, self.split, *self.label, *self.labellers, *self.extra]
         return [name for name in names if name]
 
     def _contents(self, chunk: TableChunk, parser: FeatureParser) -> dict[str, Column]:
@@ -125,11 +149,9 @@ class TableScanner:
         """The index's columns for a chunk's files, keys and groups. `first` is the number of samples before it."""
         columns: dict[str, Column] = {}
         keys = list(map(str, range(first, first + len(chunk.rows))))
-        if self.image and self.resolve:
-            keys = self.image.paths(chunk, self.resolve)
-            columns["_image"] = Texts.of(keys)
-        if self.mask and self.resolve:
-            columns["_mask"] = Texts.of(self.mask.paths(chunk, self.resolve, optional=True))
+        if self.resolve:
+            found = {name: template.paths(chunk, self.resolve) for name, template in self.files.items()}
+            keys, columns = found["_image"], {name: Texts.of(paths) for name, paths in found.items()}
         if self.key:
             keys = chunk.column(self.key).each_row()
         columns |= {"key": Texts.of(keys), "_hash": hash_texts(keys), "_line": np.array(chunk.rows, np.int64)}
@@ -225,6 +247,15 @@ class _SpooledLabels:
         self._spool.seek(0)
         self._spool.truncate()
         self._distinct, self._lines = {}, []
+
+
+@contextlib.contextmanager
+def _as_label(name: str, write: _Write) -> Iterator[_Write]:
+    """Gives the `write` for a further label. Errors in the block name the argument that sets its type and classes."""
+    try:
+        yield lambda _, block: write(LABEL_PREFIX + name, block)
+    except SourceError as error:
+        raise SourceError(_LABEL_ARGUMENT.sub(lambda _: f"data.source.label.{name}", str(error))) from error
 
 
 def _split_names(column: TextColumn) -> list[str]:

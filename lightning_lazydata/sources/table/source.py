@@ -3,6 +3,7 @@
 import codecs
 import copy
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,8 +22,15 @@ from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.classes import Classes, ClassSource
 from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.field_files import FILE_KINDS, field_file, target_color_option
 from lightning_lazydata.sources.image_source import ImageSource, Loader
-from lightning_lazydata.sources.labels import LABEL_TYPES, TextLabelSource, normalize_class_name, normalized_classes
+from lightning_lazydata.sources.labels import (
+    LABEL_TYPES,
+    Labeller,
+    TextLabelSource,
+    normalize_class_name,
+    normalized_classes,
+)
 from lightning_lazydata.sources.listed_files import moved_files
 from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table import checks, parquet
@@ -38,6 +46,9 @@ _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxe
 _FORMAT = 1
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
+#: How the index's column for the paths of a further field starts, after its underscore.
+_FURTHER = "file:"
+_FIELD_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*")
 
 
 class Table(TextLabelSource, ImageSource, ClassSource):
@@ -45,9 +56,10 @@ class Table(TextLabelSource, ImageSource, ClassSource):
 
     For Parquet, `root` may also be a folder of shards, or a pattern such as `train-*.parquet`.
 
-    Most arguments name columns. `image` and `mask` may also be templates, such as `images/{id}.jpg`. `features` are
-    columns of numbers or categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and
-    `categorical` lists the columns whose numbers are really categories.
+    Most arguments name columns. `image`, `mask` and `target` may also be templates, such as `images/{id}.jpg`, and
+    `image` a list. `label` may map several columns to `class` or `regression`. `features` are columns of numbers or
+    categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and `categorical` lists the
+    columns whose numbers are really categories.
     """
 
     thread_safe = True
@@ -56,16 +68,23 @@ class Table(TextLabelSource, ImageSource, ClassSource):
     #: A DataFrame, as Parquet.
     frame: bytes | None = None
     flag_values: Mapping[float | str, float] = MappingProxyType({})
+    #: The files of the fields besides `image` and `mask`.
+    further: Mapping[str, Template] = MappingProxyType({})
+    image_name: str | None = None
+    target_color: str | None = None
+    #: For several named labels, each one's labeller. The one that `label` and `labeller` describe has None.
+    labellers: Mapping[str, Labeller | None] = MappingProxyType({})
 
     def __init__(
         self,
         root: Any,
         *,
-        image: str | None = None,
+        image: str | Sequence[str] | None = None,
         mask: str | None = None,
+        target: str | None = None,
         text: str | None = None,
         features: Sequence[str] = (),
-        label: str | Sequence[str] | None = None,
+        label: str | Sequence[str] | Mapping[str, Any] | None = None,
         key: str | None = None,
         group: str | None = None,
         split: str | None = None,
@@ -80,6 +99,7 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         ignore_index: int | None = None,
         classes: Classes = None,
         color: str = "rgb",
+        target_color: str | None = None,
         bands: Sequence[int] | None = None,
         extensions: Sequence[str] | None = None,
         loader: Loader | None = None,
@@ -90,17 +110,26 @@ class Table(TextLabelSource, ImageSource, ClassSource):
             # Its paths start at the working folder.
             self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
         self.root = config.absolute(root, "data.source.root")
-        self.image, self.mask = _template(image, "image"), _template(mask, "mask")
+        self._set_templates(_names(image, "image"), mask, target)
+        if target_color is not None:
+            self.target_color = target_color_option(target_color)
+        if isinstance(types := config.plain(label), Mapping):
+            if (label_type, label_separator, flag_values) != ("auto", None, None):
+                raise ConfigError(
+                    "data.source.label gives each label its type, so leave out label_type, label_separator and "
+                    "flag_values."
+                )
+            label, label_type, classes = self._set_labellers(types, classes)
         self.label, self.several_labels = _names(label, "label"), isinstance(config.plain(label), list | tuple)
         self.key, self.group, self.split = _name(key, "key"), _name(group, "group"), _name(split, "split")
         self.text, self.extra = _name(text, "text"), _names(extra, "extra")
         self.features = FeatureOptions(
             _names(features, "features"), _names(categorical, "categorical"), standardize, missing
         )
-        if leaked := [name for name in self.label if name in self.features.columns]:
+        if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
             raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
-        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask)
-        if taken := [name for name in self.extra if name in _RESERVED or name.startswith("_")]:
+        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask or self.further)
+        if taken := [name for name in self.extra if name in (*_RESERVED, *self.field_kinds) or name.startswith("_")]:
             raise ConfigError(
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
                 "letter case, or rename the column."
@@ -127,7 +156,48 @@ class Table(TextLabelSource, ImageSource, ClassSource):
             self.encoding = codecs.lookup(str(encoding)).name
         except LookupError as error:
             raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
-        self.preset = "segmentation" if self.mask else "plain" if self.in_place else "imagenet"
+        dense = "segmentation" if self.mask else "pairs" if target else None
+        self.preset = dense or ("plain" if self.in_place else "imagenet")
+
+    def _set_templates(self, images: list[str], mask: Any, target: Any) -> None:
+        """Each of several images has its column's name, or where that is no name for a field, one such as `image_2`."""
+        self.image, self.mask = _template(images[0] if images else None, "image"), _template(mask, "mask")
+        further, kinds = {}, {}
+        for number, text in enumerate(images if len(images) > 1 else (), 1):
+            usable = _FIELD_NAME.fullmatch(text) and text not in (
+                *_RESERVED,
+                "window",
+                "masks",
+                *["target"] * bool(target),
+            )
+            if (name := text if usable else f"image_{number}") in kinds:
+                raise ConfigError(f"data.source.image has {name!r} twice. List each column once.")
+            if number > 1:
+                further[name], kinds[name] = Template(text, "image"), "image"
+            elif usable:
+                self.image_name, kinds[name] = name, "image"
+        if template := _template(target, "target"):
+            further["target"], kinds["target"] = template, "map"
+        if further:
+            self.further, self.field_kinds = further, kinds
+
+    def _set_labellers(self, types: Mapping[Any, Any], classes: Classes) -> tuple[str, str, Classes]:
+        """Returns the column, type and classes of the main label: the first with classes, or else the first."""
+        own: dict[str, Labeller] = {}
+        for name, kind in types.items():
+            names = normalized_classes(kind) if isinstance(kind, list | tuple) else None
+            kind = "class" if names else config.one_of(kind, ("class", "regression"), f"data.source.label.{name}")
+            own[str(name)] = Labeller(kind, None, names, self.root, takes_tags=False)
+        if not own:
+            raise ConfigError("data.source.label is empty. Map each label's column to class or regression.")
+        main = min(own, key=lambda name: own[name].kind != "class")
+        if classes is not None and (own[main].classes or own[main].kind != "class"):
+            raise ConfigError(
+                "data.source.classes is for the first label whose type is class, and that has no list of its own. "
+                "Leave it out."
+            )
+        self.labellers = {**own, main: None}
+        return main, own[main].kind, own[main].classes or classes
 
     @property
     def anchor(self) -> Path:
@@ -137,14 +207,14 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         # What a DataFrame holds is in the stamps, as what a file holds is.
         return type(self), {name: value for name, value in vars(self).items() if name not in ("scratch", "frame")}
 
-    def _content(self, path: str, row: Mapping[str, Any], field: str) -> bytes:
-        """The bytes of a row's image or mask: those of a file, or those embedded at `shard:row`."""
+    def _content(self, path: str, row: Mapping[str, Any], field: str, is_image: bool = False) -> bytes:
+        """The bytes of one of a row's files: those of a file, or those embedded at `shard:row`."""
         if column := row.get(f"_{field}_column"):
             name, _, number = path.rpartition(":")
             shard, version = self.frame or self.anchor / name, int(row["_shard_version"])
             return parquet.read_embedded(shard, version, column, int(number), self.scratch.folder)
         try:
-            return self.files.read(self.anchor, path, mask=field == "mask")
+            return self.files.read(self.anchor, path, mask=not is_image)
         except FileNotFoundError as error:
             raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
 
@@ -152,11 +222,15 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         sample: Sample = {"text": row["_text"]} if self.text else {}
         if self.in_place:
             return sample
-        photo = self._content(row["_image"], row, "image")
+        photo = self._content(row["_image"], row, "image", is_image=True)
         sample["image"] = self._image(photo, row["_image"])
         if self.mask and row["_mask"]:
             mask = self._content(row["_mask"], row, "mask")
             sample["mask"] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
+        for name, kind in self.field_kinds.items():
+            if path := row.get(f"_{_FURTHER}{name}"):
+                data = self._content(path, row, _FURTHER + name, kind == "image")
+                sample[name] = field_file(self, name, data, path, self.target_color)
         return sample
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
@@ -164,25 +238,52 @@ class Table(TextLabelSource, ImageSource, ClassSource):
 
     def scan(self) -> Index:
         if not (shards := {"DataFrame": self.frame} if self.frame else parquet.find_shards(self.root)):
-            return self._scan(TableFile(self.root, self._wanted(), self.encoding, bool(self.text) or not self.in_place))
+            file = TableFile(self.root, self._wanted(), self.encoding, bool(self.text) or not self.in_place)
+            return self._with_declared(file)._scan(file)  # noqa: SLF001
         file = ParquetTable(self.root, shards)
-        return self._with_metadata(file)._scan(file)  # noqa: SLF001
+        return self._with_declared(file)._with_metadata(file)._scan(file)  # noqa: SLF001
+
+    def _with_declared(self, file: TableFile) -> "Table":
+        """A copy of the source that reads as files the columns that `kinds` names, and this table has."""
+        twin, further = copy.copy(self), dict(self.further)
+        for name in conform.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
+            if name in (*further, self.image_name) or not file.has_column(name):
+                continue
+            if (kind := self.field_kinds[name]) not in FILE_KINDS:
+                raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
+            if kind == "image" and self.image and self.image.columns == [name]:
+                twin.image_name = name
+            else:
+                further[name] = Template(name, "target" if kind == "map" else kind)
+        twin.further, twin.extra = further, [name for name in self.extra if name not in further]
+        return twin
+
+    def _templates(self, image: Template | None) -> dict[str, Template]:
+        """Where each of a row's files is. The index has its path under this name, after an underscore."""
+        further = {_FURTHER + name: template for name, template in self.further.items()}
+        return {field: one for field, one in {"image": image, "mask": self.mask, **further}.items() if one}
 
     def _scan(self, file: TableFile) -> Index:
         label = self._checked_label(file)
         index = self._converted(file) if self.in_place else self._of_images(file, label)
         if self.key or not self.in_place:
             check_keys(index, self.root)
-        if self.label and "label" not in index.columns:
+        if self.label and not index.columns.keys() & {"label", *index.meta.label_fields.values()}:
             warn(
-                f"{self.root}: the column {some(self.label)} is empty in every row, so no sample has a label. Name "
-                "another in data.source.label, or for a table to predict on, none."
+                f"{self.root}: the column {some(list(self.labellers or self.label))} is empty in every row, so no "
+                "sample has a label. Name another in data.source.label, or for a table to predict on, none."
             )
         elif self.several_labels and self.label and self.labeller.kind != "regression":
             index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
         checks.warn_of_categories(index, self.features.categorical, self.root)
-        checks.log_unlabelled(index, bool(self.mask), self.root)
+        checks.warn_of_missing_labels(index, self.root)
+        targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(label)
+        checks.log_unlabelled(index, " or ".join(targets), self.root)
         return self._finished(index)
+
+    def _dense_fields(self) -> list[str]:
+        """The further maps and masks."""
+        return [name for name in self.further if self.field_kinds[name] != "image"]
 
     def _with_metadata(self, file: ParquetTable) -> "Table":
         """A copy of the source with what the files say of themselves: image columns, class names and splits."""
@@ -190,9 +291,9 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         if not (self.image or self.mask or self.in_place) and len(images) == 1:
             twin.image = Template(images[0], "image")
             twin.label = self.label or list(names) * (len(names) == 1)
-        for option, template in (("image", twin.image), ("mask", twin.mask)):
-            for name in template.columns if template else ():
-                file.images |= {file.columns[file.position(name, f"data.source.{option}")]}.intersection(images)
+        for template in self._templates(twin.image).values():
+            for name in filter(file.has_column, template.columns):
+                file.images |= {file.columns[file.position(name)]}.intersection(images)
         if not self.split and parquet.SHARD_SPLIT in file.columns:
             twin.split = parquet.SHARD_SPLIT
         if len(twin.label) != 1 or self.several_labels or self.labeller.kind == "regression":
@@ -216,7 +317,7 @@ class Table(TextLabelSource, ImageSource, ClassSource):
 
     def _scanner(self) -> TableScanner:
         listing = (self.key, self.group, self.split, self.label, self.several_labels, self.extra, self.labeller)
-        return TableScanner(self.features, self.text, self.in_place, *listing)
+        return TableScanner(self.features, self.text, self.in_place, *listing, self.labellers)
 
     def _converted(self, file: TableFile) -> Index:
         """The features and text, mapped from a file in the cache. Without images, that is the whole index."""
@@ -235,22 +336,24 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         """The index of a table of images. It depends on the image files too, so only features and text are cached."""
         image, folder = self.image or Template(LIST_COLUMNS[0], "image"), self.anchor
         no_contents: dict[str, Any] = {"features": replace(self.features, columns=[], categorical=[]), "text": None}
-        scanner = replace(self._scanner(), **no_contents, listed=True, label=label, image=image, mask=self.mask)
+        templates = self._templates(image)
+        files = {f"_{field}": template for field, template in templates.items()}
+        scanner = replace(self._scanner(), **no_contents, listed=True, label=label, files=files)
         listed = replace(scanner, resolve=PathResolver(folder, self.files)).to_memory(file)
-        columns, meta = listed.columns, listed.meta
-        templates = {"image": image, **({"mask": self.mask} if self.mask else {})}
+        columns, meta = listed.columns, replace(listed.meta, image_name=self.image_name)
         stamps = self._embed(file, templates, columns) if isinstance(file, ParquetTable) else []
-        on_disk = {f"_{field}": template for field, template in templates.items() if f"_{field}_column" not in columns}
+        on_disk = {name: template for name, template in files.items() if f"{name}_column" not in columns}
         written = [path for name in on_disk for path in columns[name]]
         moved = moved_files(folder, written, self.files.any_extension, self.root)
         for name, template in on_disk.items():
             if moved:
                 columns[name] = Texts.of(moved.get(path, path) for path in columns[name])
             template.check_any_exists(self.root, folder, columns[name], columns["_line"])
-        if moved and not self.key:
-            columns |= {"key": columns["_image"], "_hash": hash_texts(columns["_image"])}
-        if "_image" in on_disk:
-            stamps.append(paths.file_stamps(folder, columns["_image"]))
+        others = [columns[f"_{_FURTHER}{name}"] for name in self.further if self.field_kinds[name] == "image"]
+        if (moved or others) and not self.key:
+            keys = _keys(columns["_image"], others)
+            columns |= {"key": keys, "_hash": hash_texts(keys)}
+        stamps += [paths.file_stamps(folder, columns[name]) for name in on_disk if name != "_mask"]
         masks = columns.pop("_mask", None)
         if self.text or self.features.columns:
             contents = self._converted(file)
@@ -268,6 +371,9 @@ class Table(TextLabelSource, ImageSource, ClassSource):
                 mask_stamps = [mask_columns["_mask_classes"]]
             columns, meta = columns | mask_columns, replace(meta, classes=classes)
             stamps += mask_stamps
+        if dense := [np.diff(columns[f"_{_FURTHER}{name}"].offsets) > 0 for name in self._dense_fields()]:
+            dense += [columns["_annotated"]] if self.mask else [listed.labelled()] if "label" in columns else []
+            columns["_annotated"] = np.all(dense, axis=0)
         columns["_stamp"] = paths.joint_stamps(*stamps)
         return Index.of_columns({name: columns[name] for name in (*_FIRST_COLUMNS, *columns) if name in columns}, meta)
 
@@ -278,8 +384,9 @@ class Table(TextLabelSource, ImageSource, ClassSource):
             name = file.columns[file.position(template.columns[0])]
             if name not in file.images or not file.is_embedded(name):
                 continue
-            if self.files.mask_loader if field == "mask" else self.files.loader:
-                raise ConfigError(f"A loader reads files, but {self.root} holds each {field} itself. Leave it out.")
+            own = field.removeprefix(_FURTHER)
+            if self.files.loader if self.field_kinds.get(own, own) == "image" else self.files.mask_loader:
+                raise ConfigError(f"A loader reads files, but {self.root} holds each {own} itself. Leave it out.")
             numbers = {shard: number for number, shard in enumerate(file.shards)}
             owners = np.fromiter((numbers[path.rpartition(":")[0]] for path in columns[f"_{field}"]), np.int64)
             versions = np.array(list(map(parquet.shard_version, file.shards.values())), np.uint64)[owners]
@@ -290,25 +397,29 @@ class Table(TextLabelSource, ImageSource, ClassSource):
 
     def _options(self) -> dict[str, list[str]]:
         """The columns that each argument names."""
+        target = (further := dict(self.further)).pop("target", None)
         single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
         return {
-            "image": self.image.columns if self.image else [],
+            "image": [name for template in (self.image, *further.values()) if template for name in template.columns],
+            "target": target.columns if target else [],
             "mask": self.mask.columns if self.mask else [],
             "features": self.features.columns,
-            "label": self.label,
+            "label": list(self.labellers or self.label),
             **{option: [name] for option, name in single.items() if name},
             "extra": self.extra,
         }
 
     def _wanted(self) -> Sequence[str]:
-        return [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
+        named = [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
+        # JSON's first records may leave out a key that `kinds` names.
+        return [*named, *self.field_kinds] if "json" in self.root.suffix.lower() else named
 
     def _checked_label(self, file: TableFile) -> list[str]:
         """Checks that the file has every column that is named, and returns those of the label."""
         options = self._options()
         if file.kind == "list" and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
-            options["label"] = self.label or ([] if self.mask else [LIST_COLUMNS[1]])
+            options["label"] = options["label"] or ([] if self.mask or self.further else [LIST_COLUMNS[1]])
         elif not self.image and not self.in_place:
             raise ConfigError(
                 f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
@@ -318,7 +429,14 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         for option, names in options.items():
             for name in names:
                 file.position(name, f"data.source.{option}")
-        return options["label"]
+        return self.label or options["label"]
+
+
+def _keys(images: Texts, others: list[Texts]) -> Texts:
+    """Each row's image. Where rows share it, as in pairs to compare, their other images follow: `a.jpg+b.jpg`."""
+    _, places, counts = np.unique(hash_texts(images), return_inverse=True, return_counts=True)
+    rows = zip(counts[places] > 1, images, *others, strict=True)
+    return Texts.of("+".join(files) if shared else files[0] for shared, *files in rows)
 
 
 def _name(value: Any, option: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Turns a table's cells into the paths of images and masks."""
+"""Turns a table's cells into the paths of images, masks and maps."""
 
 import itertools
 import os
@@ -32,8 +32,9 @@ class Template:
         self.columns: list[str] = [str(name) for name in pieces[1::3]]
         self._texts, self._widths = [str(piece) for piece in pieces[::3]], [int(width or 0) for width in pieces[2::3]]
 
-    def paths(self, chunk: TableChunk, resolve: "PathResolver", optional: bool = False) -> list[str]:
-        """Each row's file, relative to the table's folder. If it is optional, a row with an empty cell gets ""."""
+    def paths(self, chunk: TableChunk, resolve: "PathResolver") -> list[str]:
+        """Each row's file, relative to the table's folder. An empty cell gives "", or for an image an error."""
+        optional = self._option != "image"
         rows = zip(*(chunk.column(name).each_row(optional) for name in self.columns), strict=True)
         return [self._path(cells, resolve) if all(cells) else "" for cells in rows]
 
