@@ -3,7 +3,6 @@
 import codecs
 import copy
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +33,13 @@ from lightning_lazydata.sources.labels import (
 from lightning_lazydata.sources.listed_files import moved_files
 from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table import checks, parquet
+from lightning_lazydata.sources.table.arguments import (
+    column_name,
+    column_names,
+    file_template,
+    image_templates,
+    named_labellers,
+)
 from lightning_lazydata.sources.table.features import FeatureOptions
 from lightning_lazydata.sources.table.file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table.parquet import ParquetTable
@@ -48,7 +54,6 @@ _FORMAT = 1
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 #: How the index's column for the paths of a further field starts, after its underscore.
 _FURTHER = "file:"
-_FIELD_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*")
 
 
 class Table(TextLabelSource, ImageSource, ClassSource):
@@ -110,7 +115,7 @@ class Table(TextLabelSource, ImageSource, ClassSource):
             # Its paths start at the working folder.
             self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
         self.root = config.absolute(root, "data.source.root")
-        self._set_templates(_names(image, "image"), mask, target)
+        self._set_templates(image, mask, target)
         if target_color is not None:
             self.target_color = target_color_option(target_color)
         if isinstance(types := config.plain(label), Mapping):
@@ -120,11 +125,15 @@ class Table(TextLabelSource, ImageSource, ClassSource):
                     "flag_values."
                 )
             label, label_type, classes = self._set_labellers(types, classes)
-        self.label, self.several_labels = _names(label, "label"), isinstance(config.plain(label), list | tuple)
-        self.key, self.group, self.split = _name(key, "key"), _name(group, "group"), _name(split, "split")
-        self.text, self.extra = _name(text, "text"), _names(extra, "extra")
+        self.label, self.several_labels = column_names(label, "label"), isinstance(config.plain(label), list | tuple)
+        self.key, self.group, self.split = (
+            column_name(key, "key"),
+            column_name(group, "group"),
+            column_name(split, "split"),
+        )
+        self.text, self.extra = column_name(text, "text"), column_names(extra, "extra")
         self.features = FeatureOptions(
-            _names(features, "features"), _names(categorical, "categorical"), standardize, missing
+            column_names(features, "features"), column_names(categorical, "categorical"), standardize, missing
         )
         if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
             raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
@@ -159,37 +168,19 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         dense = "segmentation" if self.mask else "pairs" if target else None
         self.preset = dense or ("plain" if self.in_place else "imagenet")
 
-    def _set_templates(self, images: list[str], mask: Any, target: Any) -> None:
-        """Each of several images has its column's name, or where that is no name for a field, one such as `image_2`."""
-        self.image, self.mask = _template(images[0] if images else None, "image"), _template(mask, "mask")
-        further, kinds = {}, {}
-        for number, text in enumerate(images if len(images) > 1 else (), 1):
-            usable = _FIELD_NAME.fullmatch(text) and text not in (
-                *_RESERVED,
-                "window",
-                "masks",
-                *["target"] * bool(target),
-            )
-            if (name := text if usable else f"image_{number}") in kinds:
-                raise ConfigError(f"data.source.image has {name!r} twice. List each column once.")
-            if number > 1:
-                further[name], kinds[name] = Template(text, "image"), "image"
-            elif usable:
-                self.image_name, kinds[name] = name, "image"
-        if template := _template(target, "target"):
+    def _set_templates(self, image: Any, mask: Any, target: Any) -> None:
+        further = image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
+        kinds = {name: "image" for name in further if name != "image"}
+        first = next(iter(further), "image")
+        self.image, self.mask = further.pop(first, None), file_template(mask, "mask")
+        if template := file_template(target, "target"):
             further["target"], kinds["target"] = template, "map"
         if further:
-            self.further, self.field_kinds = further, kinds
+            self.further, self.field_kinds, self.image_name = further, kinds, first if first in kinds else None
 
     def _set_labellers(self, types: Mapping[Any, Any], classes: Classes) -> tuple[str, str, Classes]:
         """Returns the column, type and classes of the main label: the first with classes, or else the first."""
-        own: dict[str, Labeller] = {}
-        for name, kind in types.items():
-            names = normalized_classes(kind) if isinstance(kind, list | tuple) else None
-            kind = "class" if names else config.one_of(kind, ("class", "regression"), f"data.source.label.{name}")
-            own[str(name)] = Labeller(kind, None, names, self.root, takes_tags=False)
-        if not own:
-            raise ConfigError("data.source.label is empty. Map each label's column to class or regression.")
+        own = named_labellers(types, self.root)
         main = min(own, key=lambda name: own[name].kind != "class")
         if classes is not None and (own[main].classes or own[main].kind != "class"):
             raise ConfigError(
@@ -437,20 +428,3 @@ def _keys(images: Texts, others: list[Texts]) -> Texts:
     _, places, counts = np.unique(hash_texts(images), return_inverse=True, return_counts=True)
     rows = zip(counts[places] > 1, images, *others, strict=True)
     return Texts.of("+".join(files) if shared else files[0] for shared, *files in rows)
-
-
-def _name(value: Any, option: str) -> str | None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, str | int) or value == ""):
-        raise ConfigError(f"data.source.{option} cannot be {value!r}. Give a column's name; in YAML, put it in quotes.")
-    return None if value is None else str(value)
-
-
-def _names(value: Any, option: str) -> list[str]:
-    given = config.plain(value)
-    names = [_name(name, option) for name in (given if isinstance(given, list | tuple) else [given])]
-    return [name for name in names if name is not None]
-
-
-def _template(value: Any, option: str) -> Template | None:
-    name = _name(value, option)
-    return None if name is None else Template(name, option)
