@@ -61,7 +61,7 @@ class Upscaler(lightning.LightningModule):
         images, targets = batch
         return nn.functional.mse_loss(self(images), targets)
 
-    def test_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: Batch) -> None:
         images, targets = batch
         for name, guesses in (("network", self(images)), ("bicubic", bicubic(images))):
             errors = (guesses.clamp(0, 1) - targets).square().mean((1, 2, 3))
@@ -81,14 +81,13 @@ def main() -> None:
         dm = LazyDataModule(
             {"name": "pairs", "root": folder, "images": "small", "targets": "large", "image_suffix": f"x{SCALE}"},
             pipeline=Pipeline.preset("pairs", size=args.size),
-            split={"val": 0, "test": 0.1},
             cache_dir=Path(folder, "cache"),
             batch_size=8,
         )
         model, trainer = Upscaler(), lightning.Trainer(max_epochs=args.epochs, logger=False, enable_checkpointing=False)
         trainer.fit(model, dm)
-        scores = trainer.test(model, dm, verbose=False)[0]
-    print(f"test: PSNR {scores['network']:.2f} dB, against {scores['bicubic']:.2f} dB for bicubic")
+        scores = trainer.validate(model, dm, verbose=False)[0]
+    print(f"val: PSNR {scores['network']:.2f} dB, against {scores['bicubic']:.2f} dB for bicubic")
 
 
 if __name__ == "__main__":

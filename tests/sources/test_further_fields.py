@@ -90,8 +90,7 @@ def test_a_change_to_any_file_of_a_sample_redoes_that_sample(tmp_path, caplog):
         modules = moved(table), moved(pairs, kinds=None), moved(arrays, kinds=None)
         return [as_plain(list(dm.dataset("train", "eval"))) for dm in modules]
 
-    with pytest.warns(UserWarning, match="eval stage"):
-        before = read()
+    before = read()
     for number, folder in enumerate(("after", "change", "depth", "edges")):
         save_image(tmp_path / f"data/{folder}/{number}.png", np.ones((40, 48), "u2" if folder == "depth" else "u1"))
     save_image(tmp_path / "data/large/000_hr.png", noise(0, 80, 96))

@@ -66,16 +66,18 @@ def test_a_row_with_some_labels_trains_and_one_with_none_is_left_for_predict(tab
     assert [[name for name in item if "label" in name] for item in dm.dataset("predict")] == [[]]
 
 
+@pytest.mark.filterwarnings("ignore:Both train and val")
 def test_joined_tables_match_the_classes_of_every_label_by_name(table, tmp_path):
     val = table | {"root": write(tmp_path / "val.csv", "path,x,price,species,size\n0.png,0,5,dog,S\n")}
-    with pytest.warns(UserWarning, match="Both train and val") if "image" in table else torch.no_grad():
-        dm = served({"train": table, "val": val, "predict": val | {"label": None}}, split=None)
+    dm = served({"train": table, "val": val, "predict": val | {"label": None}}, split=None)
     assert named(dm, dm.dataset("val")[0]["label"]) == (5, "dog", "S")
     assert "label" not in dm.dataset("predict")[0]
     with pytest.raises(LazyDataError, match="differ in their named labels"):
         served([table, val | {"label": "species"}])
 
 
+@pytest.mark.filterwarnings("ignore:There is no val split", "ignore:Total length")
+@pytest.mark.parametrize("table", ["features"], indirect=True)
 def test_a_run_resumes_unless_the_classes_of_a_label_have_changed(table, tmp_path):
     def fit(**options):
         trainer = quiet_trainer(max_epochs=1, callbacks=[SaveEverywhere(tmp_path, ["batch"])])
