@@ -216,7 +216,7 @@ def refuse_volumes(sample: Sample, kinds: Mapping[str, Kind | None]) -> None:
     for name, value in sample.items():
         if (kind := kinds.get(name)) in (IMAGE, MAP, MASK):
             refuse_volume(name, shape := getattr(value, "shape", ()))
-            if kind == MASK and len(shape) == 3 and shape == image and shape[2] > 4:
+            if kind == MASK and shape == image and shape[2:] > (4,):
                 raise UnreadableError(f"its image and its {name} both have the shape {shape}; {NO_VOLUMES}")
 
 

@@ -34,7 +34,7 @@ def image_templates(value: Any, taken: Collection[str]) -> dict[str, Template]:
 
     Each of several has its column's name. Where that is `taken` or is no name, they are `image`, `image_2` and so on.
     """
-    texts, templates = column_names(value, "image"), {}
+    texts, templates = column_names(value, "image"), dict[str, Template]()
     for number, text in enumerate(texts, 1):
         is_named = len(texts) > 1 and _FIELD_NAME.fullmatch(text) and text not in taken
         if (name := text if is_named else f"image_{number}" if templates else "image") in templates:
