@@ -1,7 +1,7 @@
 """Looks over a table's index for missing labels, flags that are not 0 or 1, and categories that may be one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,14 @@ def warn_of_categories(index: Index, confirmed: Sequence[str], place: object) ->
             )
 
 
-def warn_of_missing_labels(index: Index, place: object) -> None:
-    """Warns of the rows that have some of several named labels and lack others, since they are trained on."""
+def warn_of_named_labels(index: Index, listed: Collection[str], place: object) -> None:
+    """Warns of rows that lack some of several labels, and of classes that are spelt alike and were not `listed`."""
     for name, field in index.meta.label_fields.items():
+        if name not in listed and (groups := spelt_alike(index.meta.labels[name] or ())):
+            warn(
+                f"{place}: {name} has {' and '.join(map(repr, groups[0]))}, which may be spellings of one class. Write "
+                f"them alike, or to keep them apart, list every class as data.source.label.{name}."
+            )
         if count := sum(
             int((index.labelled(rows) & ~index.labelled(rows, field)).sum()) for rows in blocks(len(index))
         ):

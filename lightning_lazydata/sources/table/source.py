@@ -267,7 +267,9 @@ class Table(TextLabelSource, ImageSource, ClassSource):
         elif self.several_labels and self.label and self.labeller.kind != "regression":
             index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
         checks.warn_of_categories(index, self.features.categorical, self.root)
-        checks.warn_of_missing_labels(index, self.root)
+        checks.warn_of_named_labels(
+            index, [name for name, own in self.labellers.items() if own and own.classes], self.root
+        )
         targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(label)
         checks.log_unlabelled(index, " or ".join(targets), self.root)
         return self._finished(index)

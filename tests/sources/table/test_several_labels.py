@@ -66,6 +66,12 @@ def test_a_row_with_some_labels_trains_and_one_with_none_is_left_for_predict(tab
     assert [[name for name in item if "label" in name] for item in dm.dataset("predict")] == [[]]
 
 
+def test_the_classes_of_any_label_that_are_spelt_alike_give_a_warning(table):
+    write(table["root"], "path,x,price,species,size\n0.png,0,1,cat,big\n1.png,1,2,dog,Big\n")
+    with pytest.warns(UserWarning, match="size has 'Big' and 'big'"):
+        served(table)
+
+
 @pytest.mark.filterwarnings("ignore:Both train and val")
 def test_joined_tables_match_the_classes_of_every_label_by_name(table, tmp_path):
     val = table | {"root": write(tmp_path / "val.csv", "path,x,price,species,size\n0.png,0,5,dog,S\n")}
