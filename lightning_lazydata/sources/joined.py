@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.core import lazy_columns
-from lightning_lazydata.core.index import NO_LABEL, Column, Index, Ragged, Texts, hash_texts, mix
+from lightning_lazydata.core.index import NO_LABEL, Column, Index, Ragged, Texts, category_ids_of, hash_texts, mix
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.sources.base import Source
@@ -56,7 +56,10 @@ class Joined(Source):
         )
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:
-        return self.parts[0][0].flip_pairs()
+        known = [pairs for source, _ in self.parts if (pairs := source.flip_pairs()) is not None]
+        if any(pairs != known[0] for pairs in known):
+            raise SourceError("The sources differ in their left and right keypoints. Join only sources that agree.")
+        return known[0] if known else None
 
     def identity(self) -> Any:
         return [source.identity() for source, _ in self.parts]
@@ -134,11 +137,16 @@ class Joined(Source):
         splits = [
             self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
         ]
+        self._check_masks(indexes, splits)
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
         decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
         meta = replace(
-            indexes[0].meta, classes=classes, splits=names if decided else [], unreadable=_unreadable(indexes)
+            indexes[0].meta,
+            classes=classes,
+            splits=names if decided else [],
+            unreadable=_unreadable(indexes),
+            category_ids=category_ids_of(classes, (pair for index in indexes for pair in index.meta.categories)),
         )
         if all(index.is_lazy for index in indexes):
             return Index.of_columns(_chained(indexes, splits, names, classes), meta)
@@ -169,6 +177,14 @@ class Joined(Source):
                 "Point it at one of them, or give it as the whole source."
             )
         return [split] if split else own or ["train"]
+
+    def _check_masks(self, indexes: Sequence[Index], splits: Sequence[list[str]]) -> None:
+        """Refuses a split in which only some parts' boxes have masks."""
+        parts = list(zip(indexes, splits, self._keys, strict=True))
+        masked = {split for index, own, _ in parts if "_segmentations" in index.columns for split in own}
+        for index, own, where in parts:
+            if "_boxes" in index.columns and "_segmentations" not in index.columns and masked.intersection(own):
+                raise SourceError(f"{where} has no masks, but another source of its split has. Set masks in each.")
 
     def _classes(self, indexes: Sequence[Index]) -> list[str]:
         """The classes of the training parts: in the order of a part that has them all, or else sorted."""
@@ -277,7 +293,7 @@ def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
                    for c, t in zip(ragged, tables, strict=True)]  # fmt: skip
         values = np.concatenate([column.values for column in ragged if isinstance(column, Ragged)])
         return model.of_lengths(values, np.concatenate(lengths))
-    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if name == "label" else 0
+    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if name in ("label", "_image_id") else 0
     return np.concatenate(
         [
             np.asarray(t[name]) if name in t else np.full((len(t["key"]), *model.shape[1:]), blank, model.dtype)
