@@ -22,6 +22,7 @@ WRITERS = {
     "segmentation": annotated.write_segmentation,
     "pairs": dense.write_pairs,
     "coco": annotated.write_coco,
+    "coco-masks": annotated.write_coco_masks,
     "voc": annotated.write_voc,
     "yolo": annotated.write_yolo,
     "arrays": containers.write_hdf5,
