@@ -90,6 +90,8 @@ def run_with_followers(step: Recorder, sample: Sample, schema: Schema) -> Sample
         moved[name] = _follow(moves, name, sample[name], schema.named[name], [one[name] for one in partners])
     if has_instances:
         moved["masks"] = _instances(moves, [sample, *partners], [owners[number] for number in moved["masks"]], moved)
+    if swaps and partners and any(move.mirrors for move in moves[:-1]):
+        raise ValueError("it flips some parts of a mosaic only, so keypoints cannot swap; make the flip its own step")
     if swaps and sum(move.mirrors for move in moves) % 2:
         moved["keypoints"] = mirror_keypoints(moved["keypoints"], schema.flip_pairs)
     return moved
