@@ -1,15 +1,23 @@
 """Formats a sample's label as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.index import NO_LABEL
+from lightning_lazydata.core.index import NO_LABEL, IndexMeta
 
 
 def name_of(number: int, classes: Sequence[str]) -> str:
     return classes[number] if 0 <= number < len(classes) else str(number)
+
+
+def labels_text(sample: Mapping[str, Any], meta: IndexMeta) -> str:
+    """A sample's label as text, or each of its named labels."""
+    if not meta.labels:
+        return label_text(sample.get("label"), meta.classes)
+    texts = {name: label_text(sample.get(own), meta.label_classes[name]) for name, own in meta.label_fields.items()}
+    return ", ".join(f"{name}: {text}" for name, text in texts.items() if text)
 
 
 def label_text(label: Any, classes: Sequence[str]) -> str:

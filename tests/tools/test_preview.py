@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from support.annotated import write_coco, write_segmentation
 from support.command import lazydata
-from support.common import REPOSITORY, draw_photos, module, noise, ready
+from support.common import REPOSITORY, draw_photos, module, noise, ready, save_image
 from support.pipelines import EVERYTHING_TRAINS, serve
 from torch.utils.data import Subset
 from torchvision.transforms import v2
@@ -283,3 +283,12 @@ def test_patches_get_partners_from_other_images(shown):
     flat = [np.full((30, 30, 3), 20 * (n + 1), np.uint8) for n in range(6)]
     dm = serve(flat, Pipeline(train=[A.Mosaic(target_size=(22, 22), cell_shape=(22, 22), p=1)]), patches=22)
     assert len({shade for cell in shown(dm, samples=1)[1][0].cells for shade in np.unique(cell.picture)} - {255}) > 2
+
+
+def test_every_named_label_is_shown(tmp_path, shown):
+    save_image(tmp_path / "a.png", noise(0))
+    (tmp_path / "t.csv").write_text("path,kind,price\na.png,wren,3.5\n")
+    source = {"name": "table", "root": tmp_path / "t.csv", "image": "path"}
+    source["label"] = {"price": "regression", "kind": "class"}
+    (row,) = shown(module(source, pipeline=Pipeline(batch=[v2.RandomInvert()])))[1]
+    assert row.label == "price: 3.5, kind: wren" and {cell.caption for cell in row.cells} == {"48×40"}

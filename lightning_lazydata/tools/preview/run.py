@@ -33,7 +33,7 @@ from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.storage.codecs import Codec
-from lightning_lazydata.tools.labels import label_text
+from lightning_lazydata.tools.labels import labels_text
 from lightning_lazydata.tools.preview.sheet import Cell, Row, cell, further_cells, further_rows, sheet
 from lightning_lazydata.tools.subset import at_random, index_of
 
@@ -137,7 +137,7 @@ class _Trace:
     def rows(self, schema: Schema) -> list[Row]:
         cells = list(self.start.cells)
         for sample in (*self.trained, self.evaluated):
-            label = label_text(sample.get("label"), self.index.classes)
+            label = labels_text(sample, self.index.meta)
             cells.append(cell(sample, self.index.classes, "" if label == self.start.label else label))
         further = self.further + [further_cells(sample, schema) for sample in (*self.trained, self.evaluated)]
         return [Row(self.start.key, self.start.label, cells), *further_rows(further)]
@@ -189,7 +189,7 @@ def _trace_sample(
     cells = [cell(source, index.classes), cell(cached, index.classes)]
     train, evaluate = data.pipeline.stage("train"), data.pipeline.stage("eval")
     return _Trace(
-        Row(key, label_text(source.get("label"), index.classes), cells),
+        Row(key, labels_text(source, index.meta), cells),
         [further_cells(sample, no_steps.schema) for sample in (source, cached)],
         samples.index.take(np.array([row])),
         [_run_stage(trained, row, train, encoding, partners.get("train"), seed, epoch) for epoch in range(epochs)],
@@ -230,6 +230,6 @@ def _run_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: i
     views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
     for position, trace in enumerate(traces):
         made = trace.trained[epoch] = {"image": [view[position].permute(1, 2, 0).numpy() for view in views]}
-        for name in batch.keys() & {"label", *schema.spatial}:
+        for name in batch.keys() & {"label", *index.meta.label_fields.values(), *schema.spatial}:
             value = batch[name][position]
             made[name] = (value.permute(1, 2, 0) if schema.named.get(name) in (IMAGE, MAP) else value).numpy()
