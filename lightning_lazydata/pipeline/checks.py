@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.core.fields import Schema
+from lightning_lazydata.core.fields import IMAGE, MAP, Schema
 from lightning_lazydata.core.sample import BOX_FIELDS, Array
-from lightning_lazydata.errors import StepError, warn
+from lightning_lazydata.errors import ConfigError, StepError, warn
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, WHERE, Normalization, Setting, may_normalize
 from lightning_lazydata.pipeline.step import Step, every_step
@@ -129,7 +129,13 @@ def moves_pixels(step: Step) -> bool:
 
 
 def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any], schema: Schema) -> None:
-    """Warns of a field that the first step to move the image leaves behind."""
+    """Refuses a field that lacks its kind's form. Warns of one that the first step to move the image leaves behind."""
+    for name, value in sample.items():
+        if name in schema.declared and schema.named.get(name) in (IMAGE, MAP) and getattr(value, "ndim", 3) == 2:
+            raise ConfigError(
+                f"The field {name!r} is {value.shape}, with no axis for channels, so it was stored without its kind. "
+                "Export the originals again with data.kinds. In a source of your own, add the axis."
+            )
     if step := next(filter(moves_pixels, every_step(steps)), None):
         known = {*schema.named, *albu.further_fields(step.transform)}
         warn_of_fields_left_behind(sample, f"data.pipeline.{stage}.{step.name}", known)

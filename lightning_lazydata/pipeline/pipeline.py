@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from lightning_lazydata import config
@@ -81,6 +81,8 @@ class Pipeline:
     copies: int | None = None
     # What the DataModule that holds it knows of the fields.
     _given_schema = Schema()
+    # The kinds that `additional_targets` gave, also on a Normalize that is no longer among the steps.
+    _implied_kinds: Mapping[str, str] = {}
 
     @config.suggests_arguments("data.pipeline")
     def __init__(
@@ -101,6 +103,7 @@ class Pipeline:
             setting = UNIT
         # These attributes are the package's own. Users read the properties below.
         self.steps, self.normalization = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
+        self._implied_kinds = _kinds_of(step.transform for steps, _ in parsed.values() for step in steps)
         probe.check_declared(self.steps["fixed"])
         self.batch_steps = parse_batch(batch)
         self.copies = None if copies is None else config.whole_number(copies, "data.pipeline.copies", 0, MOST_COPIES)
@@ -138,7 +141,7 @@ class Pipeline:
     @classmethod
     def _divided(cls, train: Any, eval: Any, fixed: Any = None) -> Self:
         steps, normalization = compose.divide(train, eval, fixed)
-        return replaced(cls(), steps=steps, normalization=normalization)
+        return replaced(cls(), steps=steps, normalization=normalization, _implied_kinds=_kinds_of([train, eval]))
 
     def to_config(self) -> dict[str, Any] | None:
         """Internal: a config that makes this pipeline again. None if there is none, as with a function for a step."""
@@ -166,7 +169,7 @@ class Pipeline:
     def schema(self) -> Schema:
         """Internal: the kinds of the fields, with those that `additional_targets` give."""
         steps = (step for stage in self.steps.values() for step in every_step(stage))
-        implied = {name: kind for step in steps for name, kind in albu.declared_kinds(step.transform).items()}
+        implied = {**self._implied_kinds, **_kinds_of(step.transform for step in steps)}
         return dataclasses.replace(self._given_schema, declared={**implied, **self._given_schema.declared})
 
     def with_schema(self, schema: Schema) -> Self:
@@ -205,6 +208,10 @@ class Pipeline:
         stages = (f"{name}=[{', '.join(step.name for step in steps)}]" for name, steps in shown.items())
         copies = f", copies={self.copies}" if self.copies else ""
         return f"Pipeline({', '.join(stages)}{copies}, normalize={self.normalize!r})"
+
+
+def _kinds_of(transforms: Iterable[Any]) -> dict[str, str]:
+    return {name: kind for transform in transforms for name, kind in albu.declared_kinds(transform).items()}
 
 
 def _parse_offline(spec: Any, copies: int | None) -> tuple[Step, ...]:

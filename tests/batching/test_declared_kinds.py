@@ -304,7 +304,7 @@ def test_a_transform_whose_moves_cannot_be_recorded_is_refused():
         list(serve([enlarged(0, 1)], pipeline, kinds={"target": "map"}).train_dataloader())
 
 
-@pytest.mark.parametrize("step", [A.TimeMasking(p=1), A.Lambda(image=upside_down)])
+@pytest.mark.parametrize("step", [{"TimeMasking": {"p": 1}}, A.Lambda(image=upside_down)])
 def test_a_step_for_the_image_alone_leaves_a_larger_map_as_it_is(step):
     (item,) = items([sample := enlarged(0)], [step], kinds={"target": "map"})
     assert_same(item["target"], chw(sample["target"]) / 255)
@@ -321,3 +321,18 @@ def test_the_mean_is_known_when_the_first_image_has_another_name():
     dataset = as_dataset([{"before": noise(0, channels=1), "after": noise(1, channels=1)}])
     options = {"pipeline": Pipeline(normalize="imagenet"), "split": EVERYTHING_TRAINS}
     assert ready(dataset, kinds={"before": "image", "after": "image"}, **options).mean == pytest.approx([0.449])
+
+
+@pytest.mark.parametrize("make", [Pipeline, Pipeline.from_compose])
+def test_additional_targets_give_kinds_even_if_normalizing_is_the_only_step(make):
+    compose = A.Compose([A.Normalize(), A.ToTensorV2()], additional_targets={"after": "image"})
+    image, after = serve([{"image": noise(0), "after": noise(0)}], make(train=compose, eval=compose)).dataset("train")[
+        0
+    ]
+    assert_same(after, image)
+
+
+def test_a_kind_that_an_export_was_made_without_is_refused(tmp_path):
+    serve([{"image": noise(0), "depth": np.ones((40, 48), np.float32)}], {"train": {}}).export(tmp_path / "out")
+    with pytest.raises(LazyDataError, match="stored without its kind"):
+        ready({"name": "exported", "root": tmp_path / "out"}, pipeline=None, kinds={"depth": "map"}).dataset("train")[0]

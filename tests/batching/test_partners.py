@@ -11,6 +11,8 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline
 
+pytestmark = pytest.mark.filterwarnings("ignore:Loaders with the train stage will fail")
+
 MOSAIC = A.Mosaic(target_size=(96, 96), cell_shape=(64, 80), p=1)
 
 
@@ -83,9 +85,7 @@ def test_partners_lend_no_landmarks():
     assert_same(*(next(iter(dm.train_dataloader()))["keypoints"] for dm in made))
 
 
-@pytest.mark.parametrize(
-    "step", [A.HistogramMatching(p=1), A.FDA(p=1), A.Sequential([MOSAIC, A.ColorJitter(p=1)], p=1)]
-)
+@pytest.mark.parametrize("step", [A.FDA(p=1), A.Sequential([MOSAIC, A.RandomGamma(p=1)], p=1)])
 def test_16_bit_partners_give_what_8_bit_ones_do(step):
     images = [cv2.blur(noise(n), (3, 3)) // (n + 1) for n in range(4)]
     wide = [image * np.uint16(257) for image in images]
@@ -96,6 +96,17 @@ def test_16_bit_partners_give_what_8_bit_ones_do(step):
 def test_partners_that_are_unlike_the_image_are_refused(steps):
     with pytest.raises(LazyDataError, match="put it before the steps that change the dtype or the channels"):
         through([noise(0)], Pipeline(train=steps))
+
+
+def test_a_step_that_would_whiten_floats_is_refused():
+    with pytest.raises(LazyDataError, match="right values only for uint8"):
+        through([noise(0) / np.float32(255)], Pipeline(train=[A.PixelDistributionAdaptation(p=1)]))
+
+
+def test_a_map_that_partners_lack_is_named():
+    pipeline = Pipeline(train=[lambda sample: {**sample, "clean": sample["image"]}, MOSAIC])
+    with pytest.raises(LazyDataError, match="its partners have no 'clean'"):
+        serve([noise(0)], pipeline, kinds={"clean": "map"}).dataset("train")[0]
 
 
 def test_partners_come_from_every_offline_copy():

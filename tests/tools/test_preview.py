@@ -233,7 +233,12 @@ def test_real_keypoints_are_drawn(real_data, shown):
 
 def test_each_further_field_gets_a_row_with_the_loaders_pixels(shown):
     image = noise(0, 44, 44)
-    sample = {"image": image, "after": noise(1, 44, 44), "target": enlarged(image, 2), "edges": image[..., 0] // 128}
+    sample = {
+        "image": image,
+        "after": noise(1, 44, 44),
+        "target": enlarged(image, 2),
+        "edges": image[..., 0] // 128 * 255,
+    }
     kinds = {"after": "image", "target": "map", "edges": "mask"}
     dm = serve([sample], Pipeline(train=CROPS["train"], normalize=None), kinds=kinds, as_dict=True)
     item, (_, after, target, edges) = dm.dataset("train")[0], shown(dm, augmentations=1)[1]
@@ -242,7 +247,7 @@ def test_each_further_field_gets_a_row_with_the_loaders_pixels(shown):
     np.testing.assert_array_equal(after.cells[2].picture, enlarged(item["after"], 8))
     np.testing.assert_array_equal(target.cells[2].picture, enlarged((item["target"] * 255).round(), 4))
     tinted = (np.asarray(edges.cells[2].picture) != enlarged(item["image"], 8)).any(axis=2)
-    np.testing.assert_array_equal(tinted, enlarged(item["edges"].numpy(), 8))
+    np.testing.assert_array_equal(tinted, enlarged(item["edges"].numpy() > 0, 8))
 
 
 def test_further_fields_and_landmarks_come_through_the_batch_stage(shown):

@@ -45,6 +45,8 @@ class AlbumentationsRunner:
             inner for inner in albu.leaves(step.transform) if isinstance(inner, A.ImageOnlyTransform) and not converts
         ]
         self._needs, self.mosaic_field = albu.partners_needed(step.transform), albu.mosaic_field(step.transform)
+        # On other dtypes it gives a white or a black image.
+        self._needs_uint8 = any(isinstance(t, A.PixelDistributionAdaptation) for t in albu.leaves(step.transform))
         movers = filter(albu.moves_pixels, albu.leaves(step.transform))
         self.warping = [type(inner).__name__ for inner in movers if not albu_moves.keeps_scale(inner)]
         self._warned = False
@@ -62,6 +64,8 @@ class AlbumentationsRunner:
         for name in self._needs:
             if type(sample[name]) is albu.Drawn:
                 _check_partners(image, sample[name])
+                if self._needs_uint8 and image.dtype != np.uint8:
+                    raise TypeError("PixelDistributionAdaptation gives right values only for uint8")
         if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype == np.uint8:
             return self._run(sample, moves)
         if image.dtype == np.float32:

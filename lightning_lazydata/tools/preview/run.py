@@ -68,7 +68,9 @@ def preview(
     titles += [
         f"epoch {epoch}, copy {epoch % copies}" if copies else f"train, epoch {epoch}" for epoch in range(epochs)
     ]
-    return sheet([*titles, "eval"], [row for trace in traces for row in trace.rows(data.pipeline.schema)], index.classes)
+    return sheet(
+        [*titles, "eval"], [row for trace in traces for row in trace.rows(data.pipeline.schema)], index.classes
+    )
 
 
 def _rows_of_keys(index: Index, keys: list[str]) -> Array:

@@ -16,6 +16,8 @@ _CELL_SIZE, _LEAST_WIDTH, _GAP, _VIEW_GAP, _LINE = (256, 176), 96, 8, 2, 18
 _CELL_SIZE_WITH_BOXES = 288, 240
 _GREY, _RULE = (105, 105, 105), (220, 220, 220)
 _MOST_IN_LEGEND = 60
+# A further mask's values need not be the legend's classes, and 255 may be one. All but 0 get a colour.
+_ANY_CLASSES = ("0",) * 2**16
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,9 @@ def further_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
     for name in (name for name in (*schema.images, *schema.followers) if name in sample):
         value = sample[name]
         if schema.named[name] == MASK and value.dtype.kind != "f":
-            # Its values need not be the classes of the legend.
-            on_image = cell({"image": sample["image"], "mask": value, **room}, (), describe(with_channels(value)))
+            on_image = cell(
+                {"image": sample["image"], "mask": value, **room}, _ANY_CLASSES, describe(with_channels(value))
+            )
             cells[name] = Cell(on_image.picture, on_image.caption, set())
         else:
             cells[name] = cell({"image": value if isinstance(value, list) else with_channels(value), **room}, ())
