@@ -22,7 +22,7 @@ from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
 
 WHERE = "data.pipeline.batch"
-_KNOWN_MODULES = ("torchvision.transforms.", "torch.nn.modules.container")
+_KNOWN_MODULES: tuple[str, ...] = ("torchvision.transforms.", "torch.nn.modules.container")
 _KNOWN_MODULES += ("kornia.augmentation.", "kornia.color.", "kornia.enhance.", "kornia.filters.")
 
 
