@@ -1,13 +1,14 @@
 """Partners: the other samples that steps such as Mosaic, FDA and HistogramMatching need."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.index import Index, mix
 from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.pipeline.adapters.albu import Drawn as Drawn
 from lightning_lazydata.pipeline.adapters.albu import Need
 
 # For each field of a box, the column of the index that has it.
@@ -22,12 +23,8 @@ def label_boxes(sample: Sample, index: Index, row: int) -> Sample:
     return sample
 
 
-class Drawn(list[Any]):
-    """Partners that the collator has added to a sample, and takes out again."""
-
-
 class Partners(NamedTuple):
-    """The samples that partners are drawn from, as they are after `fixed`."""
+    """The samples that partners are drawn from, as they are after `fixed`, or any one of their offline copies."""
 
     samples: Samples
     rows: Array
@@ -37,10 +34,11 @@ class Partners(NamedTuple):
         found = {}
         for number, (name, need) in enumerate(needs.items()):
             seeds = mix(np.arange(need.samples), seed, number)
-            rows = self.rows[(mix(seeds, 1) % np.uint64(len(self.rows))).astype(np.int64)].tolist()
+            rows = self.rows[(mix(seeds, 1) % np.uint64(len(self.rows))).astype(np.int64)]
+            read = self.samples.copy_rows(rows, mix(seeds, 2) % np.uint64(self.samples.copies))
             samples = [
-                label_boxes(self.samples.read(row, own), self.samples.index, row)
-                for row, own in zip(rows, seeds.tolist(), strict=True)
+                label_boxes(self.samples.read(copy, own), self.samples.index, row)
+                for row, copy, own in zip(rows.tolist(), read.tolist(), seeds.tolist(), strict=True)
             ]
             found[name] = Drawn(samples if need.whole else [sample["image"] for sample in samples])
         return found

@@ -22,6 +22,8 @@ from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
 
 WHERE = "data.pipeline.batch"
+_KNOWN_MODULES = ("torchvision.transforms.", "torch.nn.modules.container")
+_KNOWN_MODULES += ("kornia.augmentation.", "kornia.color.", "kornia.enhance.", "kornia.filters.")
 
 
 def transform_class(name: str, where: str) -> Any:
@@ -60,6 +62,11 @@ def erases_to_black(steps: Sequence[Step]) -> bool:
 def _normalizes(part: Any) -> bool:
     kind = type(part)
     return kind.__name__ == "Normalize" and kind.__module__.startswith(("torchvision.", "kornia."))
+
+
+def _is_known(part: Any) -> bool:
+    """Whether `moves_pixels` can tell what a part of a step does."""
+    return type(part).__module__.startswith(_KNOWN_MODULES) and type(part).__name__ != "Lambda"
 
 
 def _mixes(transform: Any) -> bool:
@@ -149,8 +156,7 @@ class BatchStage(CloudPickleMixin):
 
     def _runner(self, step: Step, batch: Sample) -> Callable[[Sample, list[int]], Sample]:
         transform = step.transform
-        in_library = type(transform).__module__.startswith(("torchvision.", "kornia."))
-        recolours = in_library and not (moves_pixels(step) or _mixes(transform))
+        recolours = all(map(_is_known, _parts(transform))) and not (moves_pixels(step) or _mixes(transform))
         for name in ("boxes", "keypoints", *(() if recolours else self._schema.followers)):
             if name in batch:
                 raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")

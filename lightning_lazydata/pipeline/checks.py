@@ -95,6 +95,14 @@ def channels_last(given: Array, image: Any) -> Any:
     return np.ascontiguousarray(image.transpose(1, 2, 0)) if is_first else image
 
 
+def refuse_volume(image: Any) -> None:
+    if len(getattr(image, "shape", ())) > 3:
+        raise StepError(
+            f"An image has the shape {image.shape}, as a volume or a clip does, and those are not supported. Make "
+            "each slice or frame a sample, or stack them as channels: height x width x channels."
+        )
+
+
 def warn_of_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Iterable[str]) -> None:
     """Warns of an array that has the image's height and width, and that `mover` will not move with the image."""
     size = getattr(sample.get("image"), "shape", (1, 1))[:2]
@@ -130,6 +138,8 @@ def moves_pixels(step: Step) -> bool:
 
 def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any], schema: Schema) -> None:
     """Warns of a field that the first step to move the image leaves behind."""
+    for name in ("image", *schema.images, *schema.followers):
+        refuse_volume(sample.get(name))
     if step := next(filter(moves_pixels, every_step(steps)), None):
         known = {*schema.named, *albu.further_fields(step.transform)}
         warn_of_fields_left_behind(sample, f"data.pipeline.{stage}.{step.name}", known)

@@ -42,7 +42,7 @@ def on_each_image(run: Runner, step: Step, schema: Schema, generators: Sequence[
                 )
             other = alone(sample, name, hidden if fits else hidden | {"mask", "boxes", *BOX_FIELDS})
             if mosaic in other:
-                other[mosaic] = [alone(partner, name, hidden) for partner in sample[mosaic]]
+                other[mosaic] = albu.Drawn(alone(partner, name, hidden) for partner in sample[mosaic])
             if start:
                 start.restore()
             result[name] = run(other, None)["image"]

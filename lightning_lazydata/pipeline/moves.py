@@ -14,6 +14,7 @@ from lightning_lazydata.core.fields import INSTANCES, MAP, Kind, Schema
 from lightning_lazydata.core.sample import Array, Sample, mirror_keypoints, scale_of, with_channels
 
 Size = tuple[int, int]
+_KEPT_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)
 
 
 class Window(NamedTuple):
@@ -90,12 +91,17 @@ def run_with_followers(step: Recorder, sample: Sample, schema: Schema) -> Sample
         moved[name] = _follow(moves, name, sample[name], schema.named[name], [one[name] for one in partners])
     if has_instances:
         moved["masks"] = _instances(moves, [sample, *partners], [owners[number] for number in moved["masks"]], moved)
+    if swaps and partners and any(move.mirrors for move in moves[:-1]):
+        raise ValueError("it flips some parts of a mosaic only, so keypoints cannot swap; make the flip its own step")
     if swaps and sum(move.mirrors for move in moves) % 2:
         moved["keypoints"] = mirror_keypoints(moved["keypoints"], schema.flip_pairs)
     return moved
 
 
 def _follow(moves: Iterable[Move], name: str, array: Array, kind: Kind, others: Sequence[Array]) -> Array:
+    if kind == MAP:
+        # OpenCV interpolates few other dtypes, and a bool map must not be taken for 8-bit pixels.
+        array, *others = (one if one.dtype in _KEPT_DTYPES else one.astype(np.float32) for one in (array, *others))
     for move in moves:
         window = move.window
         scale = scale_of(array, move.before) if kind == MAP else int(array.shape[:2] == move.before)

@@ -20,7 +20,7 @@ from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.adapters.direct import direct_step
 from lightning_lazydata.pipeline.adapters.planners import Planner, planner, refuse_sliver, resize_plan
 from lightning_lazydata.pipeline.batch_plan import CompiledStage
-from lightning_lazydata.pipeline.checks import RangeCheck, channels_last
+from lightning_lazydata.pipeline.checks import RangeCheck, channels_last, refuse_volume
 from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.images import Runner, on_each_image
 from lightning_lazydata.pipeline.moves import run_with_followers
@@ -205,7 +205,7 @@ class Stage:
         if self._has_views:
             # `out` is the first view's place, so it cannot hold an image that other views are made from.
             out = None
-        given = sample.get("image")
+        refuse_volume(given := sample.get("image"))
         for step, runner in zip(self.steps, self._runners, strict=True):
             try:
                 sample = _on_each_view(runner, sample, out)
@@ -332,6 +332,7 @@ def _call_function(function: Callable[[Sample], Any], schema: Schema, sample: Sa
         result["image"] = [with_channels(np.asarray(view)) for view in image]
     elif image is not None:
         result["image"] = with_channels(np.asarray(image))
+        refuse_volume(result["image"])
     result = with_channel_axes(result, schema)
     if uneven := [
         f for f in BOX_FIELDS if "boxes" in result and f in result and len(result[f]) != len(result["boxes"])

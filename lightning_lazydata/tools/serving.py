@@ -1,5 +1,6 @@
 """Single images outside any loader: to what evaluation would make of one, and back from a batch to pixels."""
 
+import dataclasses
 import io
 import os
 from typing import Any
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 from lightning_lazydata import config
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.in_memory import InMemorySamples
+from lightning_lazydata.batching.partners import Partners
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array
@@ -51,6 +53,9 @@ def transform(builder: LoaderBuilder, image: Any) -> Any:
         sample = codec.to_sample(preprocessor.record({"image": given}))
     rows = np.arange(1)
     collator = Collator.of(InMemorySamples(Index([key]), [sample]), rows, data.pipeline.stage("eval"))
+    if collator.partners:
+        samples, splits = data.listed()
+        collator = dataclasses.replace(collator, partners=Partners(samples, splits["train"]))
     return collator.items(BatchRequest.once(rows, builder.epochs.seed), builder.image_format())[0]["image"]
 
 
@@ -84,10 +89,16 @@ def statistics(builder: LoaderBuilder) -> tuple[tuple[float, ...], tuple[float, 
         return None, None
     # ImageNet's have another form for grey images. The source's files are looked at only if its color does not tell.
     color = color_of(builder.data.source) if normalization.mean == IMAGENET.mean else "rgb"
-    if color == "gray" or (color != "rgb" and builder.fields()["image"].shape[0] == 1):
+    if color == "gray" or (color != "rgb" and _channels(builder) == 1):
         mean, std = normalization.per_channel(1)
         return tuple(mean.tolist()), tuple(std.tolist())
     return normalization.mean, normalization.std
+
+
+def _channels(builder: LoaderBuilder) -> int | None:
+    fields = builder.fields()
+    # The first image may have the user's name.
+    return next(fields[name] for name in ("image", *builder.data.pipeline.schema.images) if name in fields).shape[0]
 
 
 def denormalize(builder: LoaderBuilder, images: Any) -> Any:

@@ -274,3 +274,58 @@ def test_batch_steps_run_on_every_image_and_refuse_to_leave_a_map_behind():
 def test_a_wrong_argument_is_named(arguments, message):
     with pytest.raises(LazyDataError, match=message):
         items([{"image": noise(0), "depth": noise(0)}], [], **arguments)
+
+
+def upside_down(array, **params):
+    return array[::-1]
+
+
+class Turned(v2.Transform):
+    def transform(self, given, params):
+        return given.flip(-2) if torch.is_tensor(given) else given.rotate(180)
+
+
+class Flipped(v2.Transform):
+    def transform(self, given, params):
+        return v2.functional.vertical_flip(given)
+
+
+@pytest.mark.parametrize("step", [A.Lambda(image=upside_down, mask=upside_down), Flipped()])
+def test_a_map_follows_the_users_own_transform(step):
+    (item,) = items([enlarged(0, 1)], [step], kinds={"target": "map"})
+    assert_same(item["target"], chw(noise(0, 64, 80)).flip(1) / 255)
+
+
+def test_a_transform_whose_moves_cannot_be_recorded_is_refused():
+    with pytest.raises(LazyDataError, match="code of its own, which maps and further masks cannot follow"):
+        items([enlarged(0, 1)], [Turned()], kinds={"target": "map"})
+    pipeline = Pipeline(batch=[v2.RandomApply([Turned()])])
+    with pytest.raises(LazyDataError, match="target would not follow"):
+        list(serve([enlarged(0, 1)], pipeline, kinds={"target": "map"}).train_dataloader())
+
+
+@pytest.mark.parametrize("step", [A.TimeMasking(p=1), A.Lambda(image=upside_down)])
+def test_a_step_for_the_image_alone_leaves_a_larger_map_as_it_is(step):
+    (item,) = items([sample := enlarged(0)], [step], kinds={"target": "map"})
+    assert_same(item["target"], chw(sample["target"]) / 255)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int32, np.float64])
+def test_a_map_of_any_dtype_keeps_its_values(dtype):
+    samples = [{"image": noise(0), "weight": np.ones((40, 48), dtype)}] * 8
+    dm = serve(samples, Pipeline(train=[A.HorizontalFlip(), A.Resize(20, 20)]), kinds={"weight": "map"})
+    assert_same(next(iter(dm.train_dataloader()))[1], torch.ones(8, 1, 20, 20))
+
+
+def test_the_mean_is_known_when_the_first_image_has_another_name():
+    dataset = as_dataset([{"before": noise(0, channels=1), "after": noise(1, channels=1)}])
+    options = {"pipeline": Pipeline(normalize="imagenet"), "split": EVERYTHING_TRAINS}
+    assert ready(dataset, kinds={"before": "image", "after": "image"}, **options).mean == pytest.approx([0.449])
+
+
+@pytest.mark.parametrize("stages", [{}, {"fixed": [A.Resize(8, 8)]}, {"train": [v2.RandomCrop(4)]}])
+@pytest.mark.parametrize("name", ["image", "depth"])
+def test_a_volume_is_refused(name, stages):
+    sample = {"image": noise(0), "depth": noise(0)} | {name: np.zeros((40, 48, 6, 3), np.uint8)}
+    with pytest.raises(LazyDataError, match="volume"):
+        list(serve([sample], Pipeline(**stages), kinds={"depth": "map"}).train_dataloader())

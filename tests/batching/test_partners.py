@@ -1,11 +1,13 @@
 """Steps that need other samples get them from the training split."""
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torch
 from support.common import assert_same, noise
-from support.pipelines import CLASSES, scene, serve
+from support.pipelines import CLASSES, scene, serve, through
+from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline
 
@@ -72,3 +74,44 @@ def test_partners_are_training_samples(split):
 def test_a_stage_that_has_no_partners_says_so():
     with pytest.raises(LazyDataError, match="needs other samples, which only train and eval are given"):
         list(serve([noise(0)], Pipeline(offline=[A.FDA(p=1)], copies=1)).train_dataloader())
+
+
+def test_partners_lend_no_landmarks():
+    faces = [{"image": noise(0, 64, 80), "keypoints": np.float32([[30, 30, 2], [40, 30, 2], [35, 40, 2]])}] * 12
+    alone = Pipeline(train=[lambda s: {**s, "mosaic_metadata": [{"image": s["image"]}] * 3}, MOSAIC])
+    made = [serve(faces, steps, as_dict=True, batch_size=12) for steps in (Pipeline(train=[MOSAIC]), alone)]
+    assert_same(*(next(iter(dm.train_dataloader()))["keypoints"] for dm in made))
+
+
+@pytest.mark.parametrize(
+    "step", [A.HistogramMatching(p=1), A.FDA(p=1), A.Sequential([MOSAIC, A.ColorJitter(p=1)], p=1)]
+)
+def test_16_bit_partners_give_what_8_bit_ones_do(step):
+    images = [cv2.blur(noise(n), (3, 3)) // (n + 1) for n in range(4)]
+    wide = [image * np.uint16(257) for image in images]
+    assert (through(wide, Pipeline(train=[step])) - through(images, Pipeline(train=[step]))).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("steps", [[A.ToFloat(), MOSAIC], [A.ToFloat(), A.FDA(p=1)], [v2.Grayscale(), MOSAIC]])
+def test_partners_that_are_unlike_the_image_are_refused(steps):
+    with pytest.raises(LazyDataError, match="put it before the steps that change the dtype or the channels"):
+        through([noise(0)], Pipeline(train=steps))
+
+
+def test_partners_come_from_every_offline_copy():
+    def shade(sample):
+        return {"image": np.full_like(sample["image"], np.random.randint(256))}
+
+    pipeline = Pipeline(offline=[shade], copies=3, train=[MOSAIC], normalize=None)
+    assert len(through([noise(0)] * 8, pipeline, storage="memmap").unique()) == 3
+
+
+def test_keypoints_cannot_swap_in_a_part_of_a_mosaic():
+    step = A.Sequential([A.HorizontalFlip(p=1), MOSAIC], p=1)
+    with pytest.raises(LazyDataError, match="make the flip its own step"):
+        serve([scene(0)], Pipeline(train=[step]), flip_pairs=[[0, 1]]).dataset("train")[0]
+
+
+def test_a_single_image_gets_training_partners_too():
+    dm = serve([np.full((8, 8, 3), 200, np.uint8)], Pipeline(eval=[A.HistogramMatching(blend_ratio=(1, 1), p=1)]))
+    assert (dm.transform(noise(0)) * 255).round().unique().tolist() == [200]

@@ -199,3 +199,8 @@ def test_the_fewest_workers_that_keep_up_are_advised_and_none_only_if_the_hand_o
     assert best((1, 100), (2, 200), (4, 390), (8, 400)) == 4
     assert best((1, 100), (0, 2000)) == 0
     assert best((0, 100), (1, 90)) == 0
+
+
+def test_a_step_that_needs_partners_is_timed_with_them(photos, speeds):
+    report = tune(photos, "+data.pipeline.train.FDA.p=1", "data/pipeline=imagenet", "--json").json
+    assert {"read partners", "train.FDA"} <= {step["step"] for step in report["steps"]}

@@ -10,6 +10,7 @@ from PIL import Image
 from support.annotated import write_coco, write_segmentation
 from support.command import lazydata
 from support.common import module, noise, save_image
+from torch.utils.data import Subset
 
 from lightning_lazydata.tools.audit import near_duplicates
 from lightning_lazydata.tools.audit.run import audit
@@ -231,3 +232,9 @@ def test_handwritten_digits_and_street_scenes_raise_no_false_alarm(real_data):
     for source in ({"name": "arrays", "image": np.frombuffer(digits, np.uint8, offset=16).reshape(-1, 28, 28)}, camvid):
         report = audited(source)
         assert (report.failed, report.other_duplicates) == (False, 0)
+
+
+def test_pairs_are_copies_only_if_all_their_images_are():
+    pairs = [{"image": scene(0), "other": scene(seed)[..., 0], "label": n} for n, seed in enumerate((1, 2, 2))]
+    options = {"kinds": {"other": "image"}, "split": {"val": 0, "test": 0}}
+    assert keys(audited(Subset(pairs, range(3)), **options).conflicting_labels) == [["1", "2"]]

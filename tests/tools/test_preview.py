@@ -9,6 +9,8 @@ from PIL import Image
 from support.annotated import write_coco, write_segmentation
 from support.command import lazydata
 from support.common import REPOSITORY, draw_photos, module, noise, ready
+from support.pipelines import EVERYTHING_TRAINS, serve
+from torch.utils.data import Subset
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
@@ -227,3 +229,57 @@ def test_real_keypoints_are_drawn(real_data, shown):
     source = {"name": "coco", "root": real_data / "coco", "annotations": "annotations/person_keypoints_{split}.json"}
     cells = shown(module(source, pipeline="auto"), samples="train2017/000000579003.jpg")[1][0].cells
     assert all(has_colour(cell.picture, colour_of(5)) for cell in cells)
+
+
+def test_each_further_field_gets_a_row_with_the_loaders_pixels(shown):
+    image = noise(0, 44, 44)
+    sample = {"image": image, "after": noise(1, 44, 44), "target": enlarged(image, 2), "edges": image[..., 0] // 128}
+    kinds = {"after": "image", "target": "map", "edges": "mask"}
+    dm = serve([sample], Pipeline(train=CROPS["train"], normalize=None), kinds=kinds, as_dict=True)
+    item, (_, after, target, edges) = dm.dataset("train")[0], shown(dm, augmentations=1)[1]
+    assert [row.label for row in (after, target, edges)] == list(kinds)
+    assert [cell.caption for cell in target.cells] == ["88×88", "88×88", "44×44", "88×88"]
+    np.testing.assert_array_equal(after.cells[2].picture, enlarged(item["after"], 8))
+    np.testing.assert_array_equal(target.cells[2].picture, enlarged((item["target"] * 255).round(), 4))
+    tinted = (np.asarray(edges.cells[2].picture) != enlarged(item["image"], 8)).any(axis=2)
+    np.testing.assert_array_equal(tinted, enlarged(item["edges"].numpy(), 8))
+
+
+def test_further_fields_and_landmarks_come_through_the_batch_stage(shown):
+    sample = {"before": noise(0, 44, 44), "after": noise(1, 44, 44), "points": np.float32([[9, 9]])}
+    kinds = {"before": "image", "after": "image", "points": "keypoints", "target": "map"}
+    pipeline = Pipeline(
+        train=[lambda sample: {**sample, "target": sample["after"]}],
+        batch=[lambda batch: {**batch, "after": 1 - batch["after"]}],
+    )
+    dm = module(Subset([sample], [0]), kinds=kinds, pipeline=pipeline, split=EVERYTHING_TRAINS)
+    first, after, target = shown(dm, augmentations=1)[1]
+    assert all(cell.picture.getpixel((38, 38)) == colour_of(0) for cell in first.cells)
+    np.testing.assert_array_equal(after.cells[2].picture, 255 - enlarged(sample["after"], 4))
+    np.testing.assert_array_equal(target.cells[2].picture, enlarged(sample["after"], 4))
+    assert [bool(cell.caption) for cell in target.cells] == [False, False, True, False]
+
+
+def test_the_mask_of_a_box_is_tinted_in_its_colour():
+    masks = np.zeros((1, 100, 100), np.uint8)
+    masks[0, 40:90, 10:50] = 1
+    sample = {"image": np.zeros((100, 100, 3), np.uint8), "boxes": np.float32([[5, 5, 95, 95]]), "labels": [2]}
+    image, _ = picture(sample | {"masks": masks}, [], (100, 100))
+    np.testing.assert_allclose(image.getpixel((30, 60)), 0.45 * np.array(colour_of(2)), atol=1)
+    assert image.getpixel((70, 60)) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("offline", [{}, {"offline": [A.ColorJitter(p=1)], "copies": 2}])
+@pytest.mark.parametrize("step", [A.Mosaic(target_size=(44, 44), cell_shape=(44, 44), p=1), A.FDA(p=1)])
+def test_partners_are_those_of_the_loader(photos, shown, step, offline):
+    pipeline = Pipeline(fixed=CROPS["fixed"], train=[step], eval=[step], normalize=None, **offline)
+    dm = ready(photos, pipeline=pipeline, codec="jpeg", executor=0)
+    *_, trained, evaluated = shown(dm, samples=dm.keys("train")[3], augmentations=1)[1][0].cells
+    for cell, stage in ((trained, "train"), (evaluated, "eval")):
+        np.testing.assert_array_equal(cell.picture, enlarged(dm.dataset("train", stage)[3][0], 4))
+
+
+def test_patches_get_partners_from_other_images(shown):
+    flat = [np.full((30, 30, 3), 20 * (n + 1), np.uint8) for n in range(6)]
+    dm = serve(flat, Pipeline(train=[A.Mosaic(target_size=(22, 22), cell_shape=(22, 22), p=1)]), patches=22)
+    assert len({shade for cell in shown(dm, samples=1)[1][0].cells for shade in np.unique(cell.picture)} - {255}) > 2

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import albumentations as A
 import cv2
 import numpy as np
+from albumentations.augmentations.pixel.functional import noop
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
@@ -109,6 +110,10 @@ class Need(NamedTuple):
     whole: bool
 
 
+class Drawn(list[Any]):
+    """Partners that the collator has added to a sample, and takes out again."""
+
+
 def partners_needed(transform: Any) -> dict[str, Need]:
     """What the transforms in a step need, by the field in which each looks for it."""
     needs = {}
@@ -140,15 +145,16 @@ def leaves(transform: Any) -> list[Any]:
 
 
 def moves_pixels(transform: Any) -> bool:
-    stays = ("NoOp", "Lambda", "Morphological")
-    return any(
-        isinstance(inner, A.DualTransform) and stock_name(inner) not in stays and not _drops_pixels(inner)
-        for inner in leaves(transform)
-    )
+    return any(map(_moves_pixels, leaves(transform)))
 
 
-def _drops_pixels(transform: Any) -> bool:
-    return ".dropout." in type(transform).__module__ or stock_name(transform) == "PixelDropout"
+def _moves_pixels(leaf: Any) -> bool:
+    if isinstance(leaf, A.Lambda):
+        given = {name for name, function in leaf.custom_apply_fns.items() if function is not noop}
+        return "image" in given and len(given) > 1
+    drops = any(".dropout." in kind.__module__ for kind in type(leaf).__mro__)
+    stays = drops or isinstance(leaf, A.NoOp | A.Morphological | A.PixelDropout | A.OverlayElements)
+    return isinstance(leaf, A.DualTransform) and not stays
 
 
 def pads_mask_with_zero(transform: Any) -> bool:

@@ -59,6 +59,9 @@ class AlbumentationsRunner:
                 )
             sample = {**sample, name: []}
         image: Any = sample.get("image")
+        for name in self._needs:
+            if type(sample[name]) is albu.Drawn:
+                _check_partners(image, sample[name])
         if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype == np.uint8:
             return self._run(sample, moves)
         if image.dtype == np.float32:
@@ -74,8 +77,10 @@ class AlbumentationsRunner:
             self._needs_floats[form] = any(dtypes.needs_floats(inner, *form) for inner in self._colour_steps)
         if not self._needs_floats[form]:
             return self._run(sample, moves)
-        result = self._run({**sample, "image": dtypes.to_floats(image)}, moves)
-        return {**result, "image": dtypes.from_floats(result["image"], image.dtype)}
+        partners = {name: sample[name] for name in self._needs}
+        floats = {name: list(map(_in_floats, own)) for name, own in partners.items()}
+        result = self._run(_in_floats(sample) | floats, moves)
+        return {**result, **partners, "image": dtypes.from_floats(result["image"], image.dtype)}
 
     def _run(self, sample: Sample, moves: list[Move] | None) -> Sample:
         data: Sample = {name: sample[name] for name in self._fields if name in sample}
@@ -86,7 +91,7 @@ class AlbumentationsRunner:
         if self.leaves_annotations or not ("boxes" in sample or with_points):
             return self._with_pixels(sample, data, (self._recording if log else self._step.transform)(**data, **log))
         data |= _numbered_places(sample, 0)
-        if self.mosaic_field and self.mosaic_field in sample and "boxes" in sample:
+        if self.mosaic_field and self.mosaic_field in sample:
             sample, data[self.mosaic_field] = _with_partners(sample, sample[self.mosaic_field])
         result = self._compose(with_points)(force_apply=True, **data, **log)
         moved = self._with_pixels(sample, data, result)
@@ -140,6 +145,20 @@ class AlbumentationsRunner:
         return self._composed[with_points]
 
 
+def _check_partners(image: Array, partners: list[Any]) -> None:
+    for other in (partner["image"] if isinstance(partner, dict) else partner for partner in partners):
+        if (other.dtype, other.shape[2]) != (image.dtype, image.shape[2]):
+            raise ValueError(
+                f"its partners come from the cache, where one is {other.dtype} of shape {other.shape}; put it before "
+                "the steps that change the dtype or the channels"
+            )
+
+
+def _in_floats(given: Any) -> Any:
+    """An image, or a sample with its image, as floats in 0-1."""
+    return {**given, "image": dtypes.to_floats(given["image"])} if isinstance(given, dict) else dtypes.to_floats(given)
+
+
 def _numbered_places(sample: Sample, first: int) -> Sample:
     """Boxes and keypoints for the library. A last column of row numbers tells which of them come through."""
     boxes = np.reshape(sample.get("boxes", ()), (-1, 4))
@@ -152,18 +171,21 @@ def _numbered_places(sample: Sample, first: int) -> Sample:
 
 
 def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list[Sample]]:
-    """The sample with its partners' boxes after its own, and the partners as a Mosaic takes them."""
-    names = [name for name in ("boxes", *BOX_FIELDS) if name in sample]
+    """The sample with its partners' boxes after its own, and the partners as a Mosaic takes them.
+
+    Keypoints that have no boxes are a fixed number for each image, so those of partners are left out.
+    """
+    names = [name for name in ("boxes", *BOX_FIELDS) if name in sample] if "boxes" in sample else ["keypoints"]
     joined, given = {name: sample[name] for name in names}, []
     for partner in partners:
         own = {name: sample[name][:0] for name in names}
         boxes: Any = partner.get("boxes", partner.get("bboxes", ()))
-        if len(boxes):
+        if len(boxes) and "boxes" in sample:
             if lacking := [name for name in names[1:] if name not in partner]:
                 raise ValueError(f"one of its partners has boxes but no {lacking[0]!r}; give each the sample's fields")
             own = {name: np.asarray(partner[name]) for name in names[1:]} | {"boxes": np.asarray(boxes)[:, :4]}
         pixels = {name: partner[name] for name in ("image", "mask") if name in partner}
-        given.append(pixels | _numbered_places(own, len(joined["boxes"])))
+        given.append(pixels | _numbered_places(own, len(joined.get("boxes", ()))))
         joined = {name: np.concatenate([joined[name], own[name]]) for name in names}
     return sample | joined, given
 

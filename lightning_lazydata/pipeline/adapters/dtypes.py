@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.pipeline.adapters import albu
 
 # Noise or a sharp resize takes floats in 0-1 no further than this from the middle.
 _FAR_OUTSIDE = 1.5
@@ -41,14 +42,15 @@ def needs_floats(transform: Any, dtype: np.dtype[Any], channels: int) -> bool:
     """Whether the transform runs on this dtype, but gives another result than it does on the same image as floats."""
     ramp = np.linspace(0, 1, _TRIED_SIDE**2 * channels, dtype=np.float32).reshape(_TRIED_SIDE, _TRIED_SIDE, channels)
 
-    def run(image: Array) -> Array:
+    def run(image: Array, reference: Array) -> Array:
         twin = copy.deepcopy(transform)
         twin.set_random_seed(0)
+        references = {name: [reference] for name in albu.partners_needed(twin)}
         with warnings.catch_warnings(action="ignore"):
-            return np.asarray(twin(image=image, force_apply=True)["image"])
+            return np.asarray(twin(image=image, force_apply=True, **references)["image"])
 
     try:
-        own, expected = run(from_floats(ramp, dtype)), run(ramp.copy())
+        own, expected = run(from_floats(ramp, dtype), from_floats(ramp**2, dtype)), run(ramp.copy(), ramp**2)
     except Exception:
         # The real call will say what is wrong, if anything is.
         return False

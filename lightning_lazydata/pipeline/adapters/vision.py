@@ -240,6 +240,11 @@ class TorchvisionRunner:
         if moves is not None:
             data["witness"] = vision_moves.witness(canvas, moves)
         result = self._step.transform(data)
+        if moves is not None and getattr(result["witness"], "moves", None) is not moves:
+            raise TypeError(
+                "it changes masks by code of its own, which maps and further masks cannot follow; call v2.functional "
+                "in it, let it skip all but images, or use a function of the sample dict"
+            )
         if moves:
             fill = vision_moves.mask_fill(list(nested(self._step.transform)))
             moves[:] = [vision_moves.with_fill(move, fill) for move in moves]

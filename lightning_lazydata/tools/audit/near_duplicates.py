@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.sample import Array, with_channels
 
 SIDE, _COLOUR_SIDE = 32, 4
 #: `shades` are grey levels, in 32nds of their standard deviation, so dim and 16-bit images compare like any other.
@@ -21,8 +21,11 @@ _MEAN_GAP, _WORST_GAP, _COLOUR_GAP = 0.2 * _CONTRAST, 0.9 * _CONTRAST, 16
 _SORTS, _NEIGHBOURS, _SKETCH_SIDE, _CHUNK_SIZE = 16, 4, 8, 4096
 
 
-def thumbnail(image: Array) -> Array:
-    """The image as one THUMBNAIL record. A flat image has all its shades 0."""
+def thumbnail(image: Array, *others: Array) -> Array:
+    """A sample's images, side by side, as one THUMBNAIL record. A flat image has all its shades 0."""
+    if others:
+        parts = (with_channels(_shrunk(_three_bands(one), SIDE)) for one in (image, *others))
+        image = np.hstack([np.broadcast_to(part, (SIDE, SIDE, 3)) for part in parts])
     usual = image.dtype == np.uint8 and image.shape[2] in (1, 3)
     small = _shrunk(image if usual else _three_bands(image), SIDE).astype(np.float32).reshape(SIDE, SIDE, -1)
     if image.dtype != np.uint8:

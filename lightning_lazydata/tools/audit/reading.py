@@ -11,6 +11,7 @@ from lightning_lazydata.cache.estimate import estimate_build
 from lightning_lazydata.cache.executors import BuildExecutor
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.progress import progress
+from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.index import Index, encode_text
 from lightning_lazydata.core.sample import Array, Encoded, Sample, digest
 from lightning_lazydata.core.system import CloudPickleMixin
@@ -55,11 +56,12 @@ class _SampleDecoder(CloudPickleMixin):
 
     def run(self, index: Index) -> DecodedSummary:
         summary, classes = DecodedSummary.empty(index, self.has_masks), len(index.classes)
+        further = self.preprocessor.stage.schema.images
         for position in range(len(index)):
             row = index.row(position)
             try:
                 raw = self.preprocessor.read(row)
-                summary.inputs[position] = digest(_inputs({**row, **raw}))
+                summary.inputs[position] = digest(_inputs({**row, **raw}, further))
                 if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
                     # Large JPEGs can then be decoded at an eighth of their size.
                     raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
@@ -68,20 +70,22 @@ class _SampleDecoder(CloudPickleMixin):
                 summary.unreadable[position] = str(error)
                 continue
             if "image" in sample:
-                summary.put_thumbnails(position, thumbnail(sample["image"]))
+                images = [sample[name] for name in ("image", *further) if name in sample]
+                summary.put_thumbnails(position, thumbnail(*images))
             if self.has_masks and "mask" in sample:
                 summary.mask_classes[position] = np.packbits(np.isin(np.arange(classes), np.unique(sample["mask"])))
         return summary
 
 
-def _inputs(fields: Sample) -> Sample:
-    names = [name for name in _INPUTS if name in fields]
+def _inputs(fields: Sample, further_images: tuple[str, ...]) -> Sample:
+    names = [name for name in (*_INPUTS, *further_images) if name in fields]
     names = names or [name for name in fields if name not in ("key", "label") and not name.startswith("_")]
     return {n: np.frombuffer(encode_text(v), np.uint8) if isinstance(v := fields[n], str) else v for n in names}
 
 
-def read_all(source: Source, index: Index, executor: BuildExecutor) -> DecodedSummary:
-    preprocessor, rows = Preprocessor(source, Stage((), "fixed"), Codec(), keeps_pixels=False), np.arange(len(index))
+def read_all(source: Source, index: Index, schema: Schema, executor: BuildExecutor) -> DecodedSummary:
+    preprocessor = Preprocessor(source, Stage((), "fixed", schema), Codec(), keeps_pixels=False)
+    rows = np.arange(len(index))
     estimate = estimate_build(preprocessor, index, rows)
     decoder = _SampleDecoder(
         preprocessor, "_mask" in index.columns or any("mask" in sample for sample in estimate.samples.values())

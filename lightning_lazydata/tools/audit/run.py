@@ -24,7 +24,7 @@ def audit(data: DataConfig, limit: int) -> Audit:
     limit = config.whole_number(limit, "limit")
     listing, splits = data.scan()
     index = listing.index
-    summary = read_all(data.source, index, data.cache.executor)
+    summary = read_all(data.source, index, data.pipeline.schema, data.cache.executor)
     readable = np.ones(len(index), bool)
     readable[list(summary.unreadable)] = False
     names: list[str | None] = [*splits.rows, None]

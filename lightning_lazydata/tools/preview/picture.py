@@ -1,4 +1,4 @@
-"""Draws one sample: its image as 8-bit RGB, with its mask, boxes and keypoints on top."""
+"""Draws one sample: its image as 8-bit RGB, with its masks, boxes and keypoints on top."""
 
 import colorsys
 import contextlib
@@ -99,15 +99,18 @@ def picture(sample: Sample, classes: Sequence[str], room: tuple[int, int]) -> tu
     pixels, drawn = _screen_pixels(sample["image"], size), set()
     if "mask" in sample:
         drawn |= _paint_mask(pixels, np.asarray(sample["mask"]), classes)
+    labels = np.asarray(sample.get("labels", np.zeros(len(sample["boxes"]))) if "boxes" in sample else (), int).tolist()
+    for plane, label in zip(sample.get("masks", ()), labels, strict=False) if labels else ():
+        inside = _sampled(plane, pixels) > 0
+        _tint(pixels, np.array(colour_of(label), np.float32), inside, inside)
     result = Image.fromarray(np.rint(pixels).astype(np.uint8))
     pen = ImageDraw.Draw(result)
     for corners in np.reshape(sample.get("_outline", ()), (-1, 4)) * scale:
         pen.rectangle([*corners[:2], *np.maximum(corners[:2], corners[2:] - 1)], outline=WHITE, width=2)
     if "boxes" in sample:
-        labels = np.asarray(sample.get("labels", np.zeros(len(sample["boxes"])))).astype(int).tolist()
         _draw_boxes(pen, np.asarray(sample["boxes"]) * scale, labels, classes, size)
         drawn |= set(labels)
-    for points in sample.get("keypoints", ()):
+    for points in _figures(sample.get("keypoints")):
         # A small figure gets smaller dots, which would otherwise hide it.
         extent = np.ptp(points[points[:, 2] > 0, :2], axis=0).max() * scale if (points[:, 2] > 0).any() else 0
         radius = 2 if 0 < extent < 60 else 3
@@ -119,19 +122,36 @@ def picture(sample: Sample, classes: Sequence[str], room: tuple[int, int]) -> tu
     return result, drawn
 
 
-def _paint_mask(pixels: Array, mask: Array, classes: Sequence[str]) -> set[int]:
+def _figures(keypoints: Array | None) -> Array:
+    """The keypoints as figures x points x (x, y, visibility)."""
+    if keypoints is None or not np.size(keypoints):
+        return np.zeros((0, 0, 3))
+    figures = np.reshape(keypoints, (-1, *keypoints.shape[-2:]))
+    return np.dstack([figures, np.ones(figures.shape[:2])])[..., :3]
+
+
+def _sampled(mask: Array, pixels: Array) -> Array:
+    """The mask's value under each of the pixels."""
     rows, columns = (((np.arange(new) + 0.5) * old / new).astype(int) for new, old in zip(pixels.shape, mask.shape[:2]))  # noqa: B905
-    small = mask[np.ix_(rows, columns)]
+    return np.asarray(mask[np.ix_(rows, columns)])
+
+
+def _tint(pixels: Array, colours: Array, regions: Array, where: Array) -> None:
+    """Blends the colours in, more strongly at the edges between regions."""
+    around = np.pad(regions, 1, "edge")
+    edges = (around[:-2, 1:-1] != around[2:, 1:-1]) | (around[1:-1, :-2] != around[1:-1, 2:])
+    pixels += (colours - pixels) * (np.where(edges, 0.8, _MASK_OPACITY) * where)[:, :, None]
+
+
+def _paint_mask(pixels: Array, mask: Array, classes: Sequence[str]) -> set[int]:
+    small = _sampled(mask, pixels)
     if small.ndim == 3:
         # A plane for each class.
         small = small[:, :, 0] if small.shape[2] == 1 else np.where(small.any(axis=2), small.argmax(axis=2), -1)
     small = np.rint(np.nan_to_num(small.astype(np.float64), nan=-1)).astype(np.int64)
     ids, places = np.unique(small, return_inverse=True)
     colours = np.array([colour_of(number) for number in ids.tolist()], np.float32)[places.reshape(small.shape)]
-    around = np.pad(small, 1, "edge")
-    edges = (around[:-2, 1:-1] != around[2:, 1:-1]) | (around[1:-1, :-2] != around[1:-1, 2:])
-    opacity = (np.where(edges, 0.8, _MASK_OPACITY) * painted(small, classes))[:, :, None]
-    pixels += (colours - pixels) * opacity
+    _tint(pixels, colours, small, painted(small, classes))
     return set(ids[painted(ids, classes)].tolist())
 
 

@@ -19,9 +19,11 @@ from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.output import Output
+from lightning_lazydata.batching.partners import Partners
 from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
+from lightning_lazydata.core.fields import IMAGE, MAP, Schema, with_own_names
 from lightning_lazydata.core.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
@@ -29,11 +31,15 @@ from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.splits import Splits
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.labels import label_text
-from lightning_lazydata.tools.preview.sheet import Row, cell, sheet
+from lightning_lazydata.tools.preview.sheet import Cell, Row, cell, further_cells, further_rows, sheet
+from lightning_lazydata.tools.subset import at_random, index_of
 
 _MOST_SAMPLES, _MOST_AUGMENTATIONS, _MOST_SKIPPED = 100, 16, 50
+# Listing patches reads each image, so their partners come from this many images only.
+_CUT_FOR_PARTNERS = 8
 
 
 def preview(
@@ -52,7 +58,8 @@ def preview(
         count = config.whole_number(samples, "samples", 1, _MOST_SAMPLES)
         rows = _varied_rows(index, rows, seed)[: count + _MOST_SKIPPED]
     epochs = augmentations if split == "train" else 0
-    trace_sample = functools.partial(_trace_sample, data, Encoding.for_trial(index, splits), seed, epochs)
+    partners = _partners(data, listing, splits, split)
+    trace_sample = functools.partial(_trace_sample, data, Encoding.for_trial(index, splits), partners, seed, epochs)
     traces = _trace_readable(index, rows, count, trace_sample)
     for epoch in range(epochs if data.pipeline.batch else 0):
         _run_batch_stage(data, traces, seed, epoch)
@@ -61,7 +68,7 @@ def preview(
     titles += [
         f"epoch {epoch}, copy {epoch % copies}" if copies else f"train, epoch {epoch}" for epoch in range(epochs)
     ]
-    return sheet([*titles, "eval"], [trace.row() for trace in traces], index.classes)
+    return sheet([*titles, "eval"], [row for trace in traces for row in trace.rows(data.pipeline.schema)], index.classes)
 
 
 def _rows_of_keys(index: Index, keys: list[str]) -> Array:
@@ -84,22 +91,56 @@ def _varied_rows(index: Index, rows: Array, seed: int) -> Array:
     return np.take(rows, np.argsort(ranks, kind="stable"))
 
 
+class _AsCached(Samples):
+    """The samples as the cache would hold them, made on demand."""
+
+    def __init__(self, index: Index, data: DataConfig) -> None:
+        super().__init__(index)
+        self._make = Preprocessor(
+            data.source, data.pipeline.stage("fixed"), data.cache.codec if data.cache.storage else Codec()
+        )
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        with with_sample_key(self.index.keys[row]):
+            return self._make.codec.to_sample(self._make.record(self._make.read(self.index.row(row))))
+
+
+def _partners(data: DataConfig, listing: Samples, splits: Splits, split: str) -> dict[str, Partners]:
+    """For each live stage that needs other samples, those that a loader would give it."""
+    if not (stages := [name for name in ("train", "eval") if data.pipeline.stage(name).partners]):
+        return {}
+    index, rows = listing.index, np.asarray(splits.rows.get("train", splits[split]))
+    rows = rows[~np.isin(rows, list(listing.unreadable))]
+    if data.grid:
+        index = index_of(index, rows[at_random(len(rows), _CUT_FOR_PARTNERS)].tolist())
+        rows = np.arange(len(index))
+    samples: Samples = _AsCached(index, data)
+    trained = offline.unbuilt(samples, rows) if split == "train" and (offline := data.offline) else samples
+    if data.grid:
+        samples = Patches(samples, data.grid, data.pipeline.schema)
+        trained, rows = samples.of_copies(trained), np.arange(len(samples.index))
+    return {name: Partners(trained if name == "train" else samples, rows) for name in stages}
+
+
 @dataclass(frozen=True)
 class _Trace:
     """One sample at each stage. The source and cached images may be huge, so only their small pictures are kept."""
 
     start: Row
+    #: The cells of the further fields, in the source and as cached.
+    further: list[dict[str, Cell]]
     #: The one row that `train` and `eval` ran on. With patches, it is one patch.
     index: Index
     trained: list[Sample]
     evaluated: Sample
 
-    def row(self) -> Row:
+    def rows(self, schema: Schema) -> list[Row]:
         cells = list(self.start.cells)
         for sample in (*self.trained, self.evaluated):
             label = label_text(sample.get("label"), self.index.classes)
             cells.append(cell(sample, self.index.classes, "" if label == self.start.label else label))
-        return Row(self.start.key, self.start.label, cells)
+        further = self.further + [further_cells(sample, schema) for sample in (*self.trained, self.evaluated)]
+        return [Row(self.start.key, self.start.label, cells), *further_rows(further)]
 
 
 def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callable[[Index], _Trace]) -> list[_Trace]:
@@ -119,7 +160,9 @@ def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callabl
     return traces
 
 
-def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs: int, index: Index) -> _Trace:
+def _trace_sample(
+    data: DataConfig, encoding: Encoding | None, partners: dict[str, Partners], seed: int, epochs: int, index: Index
+) -> _Trace:
     """Runs the only sample of `index` through every stage."""
     no_steps = Stage((), "fixed", data.pipeline.schema)
     codec, key = data.cache.codec if data.cache.storage else Codec(), index.keys[0]
@@ -144,19 +187,27 @@ def _trace_sample(data: DataConfig, encoding: Encoding | None, seed: int, epochs
         top, left = samples.index.columns["_window"][row].tolist()
         cached["_outline"] = left, top, left + data.grid.size[1], top + data.grid.size[0]
     cells = [cell(source, index.classes), cell(cached, index.classes)]
+    train, evaluate = data.pipeline.stage("train"), data.pipeline.stage("eval")
     return _Trace(
         Row(key, label_text(source.get("label"), index.classes), cells),
+        [further_cells(sample, no_steps.schema) for sample in (source, cached)],
         samples.index.take(np.array([row])),
-        [_run_stage(trained, row, data.pipeline.stage("train"), encoding, seed, epoch) for epoch in range(epochs)],
-        _run_stage(samples, row, data.pipeline.stage("eval"), encoding, seed),
+        [_run_stage(trained, row, train, encoding, partners.get("train"), seed, epoch) for epoch in range(epochs)],
+        _run_stage(samples, row, evaluate, encoding, partners.get("eval"), seed),
     )
 
 
 def _run_stage(
-    samples: Samples, row: int, stage: Stage, encoding: Encoding | None = None, seed: int = 0, epoch: int = 0
+    samples: Samples,
+    row: int,
+    stage: Stage,
+    encoding: Encoding | None = None,
+    partners: Partners | None = None,
+    seed: int = 0,
+    epoch: int = 0,
 ) -> Sample:
     request = BatchRequest.once(np.array([row]), seed, epoch)
-    collator = Collator.of(samples, request.rows, stage, encoding)
+    collator = dataclasses.replace(Collator.of(samples, request.rows, stage, encoding), partners=partners)
     with stage.isolated():
         return next(collator.arrays(request))
 
@@ -168,14 +219,17 @@ def _run_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: i
     index = Index.of_columns({**first.columns, "key": keys, "_hash": hash_texts(keys)}, first.meta)
     samples = InMemorySamples(index, [trace.trained[epoch] for trace in traces])
     schema = dataclasses.replace(data.pipeline.schema, detection=index.box_labels is not None)
-    collator = Collator(samples, Stage((), "train", schema), schema, Output(schema=schema))
+    collator = Collator(samples, Stage((), "batch", schema), schema, Output(schema=schema))
     stage = BatchStage(data.pipeline.batch_steps, len(index.classes), schema)
     prefetcher = DevicePrefetcher(collator.output, ImageFormat(None, False), stage, None, False)
     request = BatchRequest.once(np.arange(len(traces)), seed, epoch)
     batch = next(
         prefetcher([Collated(collator.batch(request, prefetcher.image_format, Allocator()), collator.seeds(request))])
     )
+    batch = with_own_names(batch, schema.declared)
     views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
     for position, trace in enumerate(traces):
-        trace.trained[epoch] = {name: batch[name][position].numpy() for name in ("mask", "label") if name in batch}
-        trace.trained[epoch]["image"] = [view[position].permute(1, 2, 0).numpy() for view in views]
+        made = trace.trained[epoch] = {"image": [view[position].permute(1, 2, 0).numpy() for view in views]}
+        for name in batch.keys() & {"label", *schema.spatial}:
+            value = batch[name][position]
+            made[name] = (value.permute(1, 2, 0) if schema.named.get(name) in (IMAGE, MAP) else value).numpy()

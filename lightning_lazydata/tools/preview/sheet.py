@@ -1,12 +1,13 @@
 """Lays pictures of samples out in rows and columns, with their captions and a legend."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lightning_lazydata.core.sample import Sample
+from lightning_lazydata.core.fields import MASK, Schema
+from lightning_lazydata.core.sample import Sample, with_channels
 from lightning_lazydata.tools.labels import name_of
 from lightning_lazydata.tools.preview.picture import BLACK, WHITE, colour_of, describe, lettering, picture
 
@@ -29,7 +30,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
-    """One sample's row of the grid, with a cell for each stage."""
+    """A row of the grid, with a cell for each stage. One with no key shows a further field of the sample above."""
 
     key: str
     label: str
@@ -61,6 +62,27 @@ def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
     return Cell(whole, caption, drawn)
 
 
+def further_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
+    """A cell for each further image, map and mask. A mask of integers is drawn on the image, and the others alone."""
+    cells, room = {}, {"boxes": np.zeros((0, 4))} if "boxes" in sample else {}
+    for name in (name for name in (*schema.images, *schema.followers) if name in sample):
+        value = sample[name]
+        if schema.named[name] == MASK and value.dtype.kind != "f":
+            # Its values need not be the classes of the legend.
+            on_image = cell({"image": sample["image"], "mask": value, **room}, (), describe(with_channels(value)))
+            cells[name] = Cell(on_image.picture, on_image.caption, set())
+        else:
+            cells[name] = cell({"image": value if isinstance(value, list) else with_channels(value), **room}, ())
+    return cells
+
+
+def further_rows(stages: Sequence[Mapping[str, Cell]]) -> list[Row]:
+    """A row for each field that any stage has a cell of."""
+    blank = Cell(Image.new("RGB", (1, 1), WHITE), "", set())
+    names = dict.fromkeys(name for cells in stages for name in cells)
+    return [Row("", name, [cells.get(name, blank) for cells in stages]) for name in names]
+
+
 def sheet(titles: Sequence[str], rows: Sequence[Row], classes: Sequence[str]) -> Image.Image:
     widths = [max(_LEAST_WIDTH, *(row.cells[at].picture.width for row in rows)) for at in range(len(titles))]
     *lefts, width = np.cumsum([_GAP, *(each + _GAP for each in widths)]).tolist()
@@ -78,7 +100,7 @@ def sheet(titles: Sequence[str], rows: Sequence[Row], classes: Sequence[str]) ->
     for title, left, room in zip(titles, lefts, widths, strict=True):
         write(title, left, _GAP / 2, room, 14, grey=False)
     for row, top in zip(rows, tops, strict=True):
-        pen.line((_GAP, top, width - _GAP, top), _RULE)
+        pen.line((_GAP, top, width - _GAP, top), _RULE if row.key else WHITE)
         used = write(row.label, _GAP, top + 2, width / 2, 13, grey=False) + _GAP if row.label else 0
         key = f"(sample {row.key})" if row.key.isdigit() else row.key
         write(key, _GAP + used, top + 2, width - used - 2 * _GAP, 12, grey=True, keep_end=True)

@@ -25,7 +25,7 @@ from lightning_lazydata.sampling.batch_sampler import BatchRequest
 T = TypeVar("T")
 
 ONCE, EACH_EPOCH, WITH_WORKERS, ON_DEVICE = "once", "each epoch", "with workers", "on the device"
-READ, DECODE, READ_CACHE = "read", "decode", "read the cache"
+READ, DECODE, READ_CACHE, READ_PARTNERS = "read", "decode", "read the cache", "read partners"
 COLLATE, HAND_OVER = "normalize and collate", "hand-over"
 MOST_LIVE = 200
 
@@ -94,14 +94,16 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     watch, deadline = Stopwatch(), time.monotonic() + seconds
     reader = dataclasses.replace(dataset.collator, stage=Stage((), "train", dataset.collator.schema))
     stages, transformed = _stage_per_step(dataset.collator.stage, stage_name), {}
-    request = _request(dataset.rows, MOST_LIVE)
+    request, needs = _request(dataset.rows, MOST_LIVE), dataset.collator.stage.partners
     for row, seed in zip(request.rows.tolist(), reader.seeds(request), strict=True):
         # The first read may open a shard, which a run does only once.
         sample = next(reader.arrays(BatchRequest.once(np.array([row]))))
         if cached:
             watch.time(READ_CACHE, reader.samples.read, row, seed)
         with with_sample_key(reader.samples.index.keys[row]):
-            transformed[row] = watch.through(stages, sample, seed)
+            drawn = watch.time(READ_PARTNERS, reader.partners.drawn, needs, seed) if reader.partners else {}
+            made = watch.through(stages, drawn | sample, seed)
+        transformed[row] = {name: value for name, value in made.items() if name not in drawn}
         if len(transformed) > batch_size:
             del transformed[next(iter(transformed))]
         if time.monotonic() > deadline:

@@ -22,6 +22,7 @@ _REMEDIES = {
         "of its results"
     ),
     timing.READ_CACHE: "memmap with the codec raw reads fastest",
+    timing.READ_PARTNERS: "memmap with the codec raw reads fastest",
     timing.COLLATE: "under a Trainer on an accelerator, images are normalized there instead",
     timing.HAND_OVER: "larger batches would lower it",
 }
