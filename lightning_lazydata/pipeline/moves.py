@@ -73,6 +73,8 @@ def run_with_followers(step: Recorder, sample: Sample, schema: Schema) -> Sample
             "flips, right-angle turns and resizes can"
         )
     partners = list(sample.get(step.mosaic_field, ())) if step.mosaic_field else []
+    if lacking := [name for name in names for one in partners if name not in one]:
+        raise ValueError(f"its partners have no {lacking[0]!r}; add that field in fixed, or after this step")
     given = dict(sample)
     if has_instances:
         # Masks are replaced by their numbers until it is known which boxes survive.
@@ -90,6 +92,8 @@ def run_with_followers(step: Recorder, sample: Sample, schema: Schema) -> Sample
         moved[name] = _follow(moves, name, sample[name], schema.named[name], [one[name] for one in partners])
     if has_instances:
         moved["masks"] = _instances(moves, [sample, *partners], [owners[number] for number in moved["masks"]], moved)
+    if swaps and partners and any(move.mirrors for move in moves[:-1]):
+        raise ValueError("it flips some parts of a mosaic only, so keypoints cannot swap; make the flip its own step")
     if swaps and sum(move.mirrors for move in moves) % 2:
         moved["keypoints"] = mirror_keypoints(moved["keypoints"], schema.flip_pairs)
     return moved
