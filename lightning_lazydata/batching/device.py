@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lightning_lazydata.batching.device_decoding import EncodedImages, Undecoded
+from lightning_lazydata.batching.device_decoding import EncodedImages, Undecoded, not_jpeg
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.core.sample import Sample
@@ -42,7 +42,7 @@ class Collated(NamedTuple):
 
 
 class DevicePrefetcher:
-    """Finishes batches on the device, and copies one ahead. `device` is None where batches stay on the CPU."""
+    """Finishes batches on the device; CUDA gets them one ahead. `device` is None where batches stay on the CPU."""
 
     def __init__(
         self,
@@ -70,7 +70,8 @@ class DevicePrefetcher:
 
     def __call__(self, batches: Iterable[Collated]) -> Iterator[Any]:
         """Yields the finished batches, and keeps none that it has yielded."""
-        if not (self._device or self._pin):
+        # Only CUDA gains from a thread, and Apple's GPUs crash the process when two threads use them.
+        if self._copies is None and not self._pin:
             yield from itertools.starmap(self._finish, itertools.starmap(self._send, batches))
             return
         # One batch ahead and in a thread, so that it is pinned and copied while the step before it runs.
@@ -80,7 +81,12 @@ class DevicePrefetcher:
             sent = map(lambda made: sender.submit(self._send, *made), batches)  # noqa: C417
             waiting = list(itertools.islice(sent, 1))
             while waiting:
-                waiting.extend(itertools.islice(sent, 1))
+                try:
+                    waiting.extend(itertools.islice(sent, 1))
+                except Exception as error:
+                    # It is raised only if that batch is asked for.
+                    waiting.append(Future())
+                    waiting[-1].set_exception(error)
                 yield self._finish(*waiting.pop(0).result())
         finally:
             sender.shutdown(wait=False, cancel_futures=True)
@@ -95,7 +101,10 @@ class DevicePrefetcher:
             return self._on_device(batch), seeds, self._copies.record_event()
 
     def _on_device(self, batch: Any) -> Any:
-        if isinstance(self.image_format, Undecoded) and isinstance(batch["image"], EncodedImages):
+        decodes = isinstance(self.image_format, Undecoded)
+        if decodes and "image" not in batch:
+            raise not_jpeg()
+        if decodes and isinstance(batch["image"], EncodedImages):
             if self._copies is not None:
                 # The decoder writes on a stream of its own, into memory that the last batch's work may still read.
                 self._copies.synchronize()
@@ -104,7 +113,8 @@ class DevicePrefetcher:
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         # Apple's GPUs have no float64; Lightning casts such fields, or reports them, in its own transfer.
-        return tensor if tensor.dtype == torch.float64 else tensor.to(self._device, non_blocking=self._pin)
+        stays = tensor.dtype == torch.float64 and self._device is not None and self._device.type == "mps"
+        return tensor if stays else tensor.to(self._device, non_blocking=self._pin)
 
     def _finish(self, batch: Any, seeds: list[int], arrived: Any) -> Any:
         if self._output.collate_fn is not None:

@@ -55,7 +55,7 @@ def check_decodable(stage: CompiledStage, schema: Schema, sample: Sample) -> Non
     if stuck := stuck_fields(stage, schema, sample):
         raise refusal(
             f"cannot move {' and '.join(stuck)} with these images",
-            "It moves arrays of up to 16 bits or float32, with no views and no limits on boxes. Change those",
+            "It moves up to 4 channels of uint8, 16 bits or float32, with no views or limits on boxes. Change those",
         )
 
 

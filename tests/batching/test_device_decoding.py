@@ -158,6 +158,13 @@ def test_a_mask_that_cannot_follow_is_refused(scenes):
         epoch(scenes, pipeline=Pipeline(fixed=[add], train=STEPS["imagenet"]), codec="jpeg", decode="device")
 
 
+def test_a_table_of_features_is_refused(tmp_path):
+    (path := tmp_path / "table.csv").write_text("a,label\n" + "1,x\n2,y\n" * 10)
+    source = {"name": "table", "root": path, "features": ["a"], "label": "label"}
+    with pytest.raises(ConfigError, match="needs images"):
+        epoch(source, pipeline=None, codec="jpeg", decode="device")
+
+
 def test_images_that_end_up_unlike_are_named(scenes):
     with pytest.warns(match="will fail"), pytest.raises(BatchError, match=r"image size: class\d/\d+\.png"):
         epoch(scenes, pipeline=Pipeline(), codec="jpeg", decode="device")

@@ -3,12 +3,14 @@
 import os
 import threading
 
+import albumentations as A
 import lightning
 import numpy as np
 import pytest
 import torch
 from support.caches import cached, noisy, unsplit
 from support.common import assert_same, epoch, module, noise, save_image
+from support.pipelines import CLASSES, scene, serve
 from support.training import quiet_trainer
 
 from lightning_lazydata import LazyDataModule, Pipeline
@@ -73,6 +75,69 @@ def test_the_next_batch_is_pinned_in_another_thread_while_this_one_is_used(photo
         turn.release()
     assert_same(batches, expected)
     assert len(threads) == 6 and threading.current_thread() not in threads
+
+
+@pytest.mark.filterwarnings("ignore:Loaders with the train stage will fail")
+def test_a_batch_that_is_made_ahead_raises_only_when_it_is_asked_for(monkeypatch):
+    def picky(sample):
+        assert not sample["image"].any(), "not this one"
+        return sample
+
+    monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
+    monkeypatch.setattr(device, "pin_memory", lambda batch: batch)
+    images = [np.full((4, 4, 3), number == 13, np.uint8) for number in range(30)]
+    batches = iter(serve(images, Pipeline(train=[picky]), batch_size=13).train_dataloader())
+    assert len(next(batches)) == 13
+    with pytest.raises(StepError, match="not this one"):
+        next(batches)
+
+
+def every_kind(boxes):
+    samples = [scene(seed) for seed in range(6)]
+    for sample in samples:
+        image, mask = sample["image"], sample["mask"]
+        sample |= {"after": 255 - image, "deep": image * np.uint16(9), "depth": np.float32(mask), "edges": mask}
+        sample |= {"masks": np.uint8([mask == value for value in CLASSES]), "weight": np.float64(mask.mean())}
+    left_out = () if boxes else ("boxes", "masks", "keypoints")
+    return [{name: value for name, value in sample.items() if name not in left_out} for sample in samples]
+
+
+@pytest.mark.filterwarnings("ignore:.*TorchCodec:DeprecationWarning")
+@pytest.mark.parametrize("decode", ["workers", "device"])
+@pytest.mark.parametrize("boxes", [False, True])
+@pytest.mark.parametrize("place", ["meta", "cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_every_kind_of_field_arrives_on_the_device_as_it_is_on_the_cpu(monkeypatch, place, boxes, decode):
+    def batches(**arguments):
+        pipeline = Pipeline(train=[A.RandomResizedCrop((40, 44)), A.HorizontalFlip()], normalize="imagenet")
+        kinds = {"after": "image", "deep": "image", "depth": "map", "edges": "mask"}
+        arguments |= {
+            "storage": "memmap",
+            "codec": "jpeg",
+            "as_dict": True,
+            "batch_size": 2,
+            "flip_pairs": [[0, 1]] * boxes,
+        }
+        return list(serve(every_kind(boxes), pipeline, kinds=kinds, **arguments).train_dataloader())
+
+    expected = batches()
+    monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device(place))
+    for wanted, found in zip(expected, batches(decode=decode), strict=True):
+        assert list(wanted) == list(found)
+        for name in wanted:
+            for one, other in zip(wanted[name], found[name], strict=True):
+                assert (other.device.type, other.shape, other.dtype) == (place, one.shape, one.dtype), name
+                if place != "meta" and (name, decode) == ("image", "device"):
+                    assert (one - other.cpu()).abs().mean() < 2 / 255 / 0.224
+                elif place != "meta":
+                    torch.testing.assert_close(other.cpu(), one, rtol=0, atol=1e-6)
+
+
+def test_a_device_other_than_nvidias_is_used_by_one_thread_only(photos, monkeypatch):
+    threads, to = set(), torch.Tensor.to
+    monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device("meta"))
+    monkeypatch.setattr(torch.Tensor, "to", lambda *a, **k: threads.add(threading.current_thread()) or to(*a, **k))
+    assert all(images.is_meta for images, _ in epoch(photos))
+    assert threads == {threading.current_thread()}
 
 
 def like_cuda(sample):
