@@ -1,5 +1,6 @@
 """The rank and device of this process: under a running Trainer, under Fabric or torch.distributed, or alone."""
 
+import base64
 import os
 import pickle
 import traceback
@@ -71,9 +72,11 @@ def ranks_on_node(trainer: Trainer | None) -> int:
 def from_rank_zero(trainer: Trainer | None, value: T) -> T:
     """Rank 0's value. Every rank must call this at the same point."""
     if trainer := running(trainer):
-        # As bytes, since XLA's broadcast unpickles only tensors and plain values.
-        sent = trainer.strategy.broadcast(pickle.dumps(value) if trainer.is_global_zero else b"")
-        return value if trainer.is_global_zero else cast(T, pickle.loads(sent))
+        # XLA's broadcast unpickles only plain values, and needs one of the same size from every rank.
+        text = base64.b64encode(pickle.dumps(value)).decode() if trainer.is_global_zero else ""
+        length = int(trainer.strategy.broadcast(f"{len(text):020}"))
+        text = trainer.strategy.broadcast(text.ljust(length))
+        return value if trainer.is_global_zero else cast(T, pickle.loads(base64.b64decode(text)))
     values = [value]
     if _in_group():
         dist.broadcast_object_list(values)

@@ -1,11 +1,12 @@
 """Tensor parallelism, sharded models, XLA and nodes with their own disks, as far as CPUs can stand in for them."""
 
-import io
+import functools
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import torch
+from lightning.pytorch.strategies import XLAStrategy
 from lightning.pytorch.trainer.states import TrainerStatus
 from support import sharded
 from support.ddp import launch
@@ -42,16 +43,27 @@ def test_nodes_with_their_own_caches_list_the_source_once_each(photos, tmp_path)
     assert len(keys) == len(set(keys)) == 48
 
 
-def test_any_value_survives_a_broadcast_like_that_of_xla():
-    wire = io.BytesIO()
+def test_any_value_survives_the_broadcast_of_lightnings_xla_strategy(monkeypatch):
+    wire = []
 
-    def broadcast(value):
-        if not wire.getvalue():
-            torch.save(value, wire)
-        return torch.load(io.BytesIO(wire.getvalue()))
+    def broadcast(rank, tensors, root_ordinal):
+        # XLA adds up all ranks' tensors, having zeroed all but the root's.
+        if rank == root_ordinal:
+            wire.append(tensors[0])
+        else:
+            tensors[0].zero_().add_(wire.pop(0))
 
-    state, strategy = SimpleNamespace(status=TrainerStatus.RUNNING), SimpleNamespace(broadcast=broadcast)
-    leader, follower = (SimpleNamespace(state=state, strategy=strategy, is_global_zero=zero) for zero in (True, False))
-    distributed.from_rank_zero(leader, (Path("a/b.index"), OrderState()))
-    path, order = distributed.from_rank_zero(follower, None)
+    def run(rank, value):
+        model = SimpleNamespace(collective_broadcast=functools.partial(broadcast, rank))
+        for name in ("torch_xla", "torch_xla.core", "torch_xla.core.xla_model"):
+            monkeypatch.setitem(sys.modules, name, SimpleNamespace(core=SimpleNamespace(xla_model=model)))
+        strategy = SimpleNamespace(_launched=True, root_device="cpu")
+        strategy.broadcast = functools.partial(XLAStrategy.broadcast, strategy)
+        state = SimpleNamespace(status=TrainerStatus.RUNNING)
+        return distributed.from_rank_zero(
+            SimpleNamespace(state=state, strategy=strategy, is_global_zero=not rank), value
+        )
+
+    run(0, (Path("a/b.index"), OrderState()))
+    path, order = run(1, None)
     assert path == Path("a/b.index") and type(order) is OrderState
