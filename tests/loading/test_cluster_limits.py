@@ -7,7 +7,6 @@ import http.server
 import os
 import threading
 
-import filelock
 import pytest
 from support.common import assert_same, epoch, module
 from support.exports import assert_equal, everything, from_export
@@ -96,14 +95,8 @@ def test_without_flock_a_build_names_the_cause_and_a_finished_cache_is_read(phot
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
-    def as_filelock_3_20(*_):
-        raise NotImplementedError("FileSystem does not appear to support flock; use SoftFileLock instead")
-
     expected = epoch(photos)
     monkeypatch.setattr(fcntl, "flock", refuse)
-    if code == errno.ENOSYS:
-        # Later releases fall back on a lock of their own.
-        monkeypatch.setattr(filelock.FileLock, "acquire", as_filelock_3_20)
     assert_same(epoch(photos), expected)
     with pytest.raises(CacheError, match=r"^The file system of .* has no locks \(flock\)"):
         epoch(photos, cache_dir=tmp_path / "new")
