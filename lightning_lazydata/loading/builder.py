@@ -238,10 +238,12 @@ class LoaderBuilder:
                 "data.local_cache_dir is not used: it takes the shards of a cache, or of an export in a folder, and "
                 "this data has none. For an export at a URL, put data.cache_dir on the local disk."
             )
+        # One after the other, so that what training reads comes first, and gets the room if there is too little.
+        copier = None
         for samples in stored:
             if not isinstance(samples.reader, StagedReader):
                 samples.reader = StagedReader(samples.reader.locator, folder)
-            samples.reader.start()
+            copier = samples.reader.start(copier)
 
     def workers(self, split: str, stage: str | None = None) -> int:
         """The number of worker processes that a loader of this split gets."""

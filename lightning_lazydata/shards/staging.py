@@ -1,6 +1,7 @@
 """Staging: copies shards from a slow shared disk to the node's own in the background, and reads each copy once there.
 
-A copy is checked before it gets its name, and its table goes last, so a reader has only to see that the table exists.
+A copy that passes its checksum gets a mark: an empty file whose name has the copy's sizes and times. So a reader has
+only to see that the mark exists, and a copy that was changed since has none.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from lightning_lazydata.core.arrayfile import hash_of
 from lightning_lazydata.core.locks import locked
 from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import LazyDataError, byte_size, counted, log
-from lightning_lazydata.shards.format import is_whole, remove, size_in
+from lightning_lazydata.shards.format import files_of, remove, size_in
 from lightning_lazydata.shards.locators import Locator
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Record
@@ -37,13 +38,13 @@ class StagedReader(ShardReader):
         self._tables = [str(self._folder / table.name) for _, table in self._files]
         #: Whether a shard's copy can be read, for those that have one.
         self._sound: dict[int, bool] = {}
-        self.copier: threading.Thread | None = None
+        self._copier: threading.Thread | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StagedReader, (self.locator, self._local_dir)
 
     def read(self, shard: int, row: int) -> Record:
-        if shard not in self._sound and os.path.exists(self._tables[shard]):
+        if shard not in self._sound and self._is_staged(shard):
             self._sound[shard] = True
         if self._sound.get(shard):
             try:
@@ -53,19 +54,24 @@ class StagedReader(ShardReader):
                 self._sound[shard] = False
         return super().read(shard, row)
 
-    def start(self) -> None:
-        """Starts copying, unless it has begun. Of a node's processes, one copies, and another goes on if that dies."""
-        if self.copier is None:
-            self.copier = threading.Thread(target=self._stage, name="lazydata-staging", daemon=True)
-            self.copier.start()
+    def start(self, after: threading.Thread | None) -> threading.Thread:
+        """The thread that copies, once `after` has ended. Of a node's processes, one copies at a time."""
+        if self._copier is None:
+            self._copier = threading.Thread(target=self._stage, args=(after,), name="lazydata-staging", daemon=True)
+            self._copier.start()
+        return self._copier
 
-    def _stage(self) -> None:
+    def _stage(self, after: threading.Thread | None) -> None:
+        if after:
+            after.join()
         errors: list[OSError] = []
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with locked(self._folder / "staging.lock"):
                 remove(self._folder / "partial")
                 missing = [shard for shard in range(len(self._files)) if not self._is_staged(shard)]
+                for file in (file for shard in missing for file in self._files[shard]):
+                    remove(self._folder / file.name)
                 room = free_disk(self._folder) - RESERVE_BYTES
                 sizes = itertools.accumulate(size_in(self._files[shard][0].name) for shard in missing)
                 fitting = [shard for shard, size in zip(missing, sizes, strict=True) if size <= room]
@@ -86,9 +92,17 @@ class StagedReader(ShardReader):
         if errors:
             log.warning("staging in %s has stopped, and training goes on without it: %s", self._folder, errors[0])
 
+    def _mark(self, shard: int) -> Path:
+        data, table = (self._folder / file.name for file in self._files[shard])
+        stamp = hash_of([(status.st_size, status.st_mtime_ns) for status in map(os.stat, (table, *files_of(data)))])
+        return self._folder / f"{data.name}.{stamp}.staged"
+
     def _is_staged(self, shard: int) -> bool:
-        name = self._files[shard][0].name
-        return os.path.exists(self._tables[shard]) and is_whole(self._folder / name, name)
+        try:
+            # The first test is the quick one, which every read makes until the copy is there.
+            return os.path.exists(self._tables[shard]) and self._mark(shard).exists()
+        except OSError:
+            return False
 
     def _copy_each(self, shards: Iterator[int], errors: list[OSError]) -> None:
         try:
@@ -109,8 +123,8 @@ class StagedReader(ShardReader):
             log.warning("the copy of %s fails its checksum, so that shard is read where it lies", files[0])
             return
         for file in files:
-            remove(self._folder / file.name)
             os.replace(partial / file.name, self._folder / file.name)
+        self._mark(shard).touch()
 
 
 def _copy(original: Path, copy: Path) -> None:

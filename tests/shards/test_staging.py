@@ -1,15 +1,19 @@
 """local_cache_dir: shards are copied in the background, once and checked, and no batch changes."""
 
+import errno
+import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
+import albumentations as A
 import pytest
-from support.caches import shard_files
+from support.caches import Child, shard_files
 from support.common import assert_same, epoch, module, ready
 from support.exports import from_export
 
-from lightning_lazydata import LazyDataWarning
+from lightning_lazydata import LazyDataWarning, Pipeline
 from lightning_lazydata.shards import staging
 
 
@@ -111,6 +115,72 @@ def test_copies_that_are_cut_short_are_passed_over_and_made_again(photos, tmp_pa
     ready(photos, local_cache_dir=local).train_dataloader()
     finish_staging()
     assert data.read_bytes() == shard_files()[0].read_bytes() and not (data.parent / "partial").exists()
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".rows.npy"])
+def test_a_later_run_reads_no_copy_that_was_written_over(photos, tmp_path, copies, suffix):
+    expected, local = epoch(photos), tmp_path / "local"
+    copies.may_start.set()
+    ready(photos, local_cache_dir=local).train_dataloader()
+    finish_staging()
+    damaged = [next(local.glob(f"*/{file.stem}{suffix}")) for file in shard_files()]
+    sound = [file.read_bytes() for file in damaged]
+    for file in damaged:
+        file.write_bytes(bytes(file.stat().st_size))
+    copies.may_start.clear()
+    loader = ready(photos, local_cache_dir=local).train_dataloader()
+    assert_same(first_epoch(loader), expected)
+    copies.may_start.set()
+    finish_staging()
+    assert [file.read_bytes() for file in damaged] == sound
+    shutil.rmtree(tmp_path / "cache")
+    assert_same(first_epoch(loader), expected)
+
+
+def test_a_rank_goes_on_where_another_was_killed(photos, tmp_path, copies):
+    expected, local = epoch(photos), tmp_path / "local"
+
+    def killed():
+        def copy(original, target):
+            if staged(local):
+                target.write_bytes(b"half")
+                os.kill(os.getpid(), signal.SIGKILL)
+            shutil.copyfile(original, target)
+
+        staging._copy, staging._STREAMS = copy, 1  # noqa: SLF001
+        ready(photos, local_cache_dir=local).train_dataloader()
+        finish_staging()
+
+    assert Child(killed).exit_code() == -signal.SIGKILL
+    copies.may_start.set()
+    loader = ready(photos, local_cache_dir=local).train_dataloader()
+    finish_staging()
+    assert len(copies) == 2 * (len(shard_files()) - 1) > 0 and not list(local.glob("*/partial"))
+    shutil.rmtree(tmp_path / "cache")
+    assert_same(list(loader), expected)
+
+
+def test_a_disk_that_fills_up_keeps_no_part_of_a_copy(photos, tmp_path, monkeypatch, caplog):
+    def full(original, target):
+        target.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    expected, local = epoch(photos), tmp_path / "local"
+    monkeypatch.setattr(shutil, "copyfile", full)
+    loader = ready(photos, local_cache_dir=local).train_dataloader()
+    finish_staging()
+    assert_same(list(loader), expected)
+    assert not list(local.rglob("*.npy")) and caplog.text.count("No space left") == 1
+
+
+def test_offline_copies_are_staged_first(photos, tmp_path, copies):
+    pipeline = Pipeline(fixed=[A.Resize(16, 16)], offline=[A.RandomCrop(8, 8)], copies=2)
+    copies.may_start.set()
+    (dm := ready(photos, pipeline=pipeline, local_cache_dir=tmp_path / "local")).train_dataloader()
+    finish_staging()
+    prepared = dm.loader_builder.data.prepared()
+    stores = [samples.reader.locator.files() for samples in (prepared.copies, prepared.whole)]
+    assert [file.parent for file in copies] == [file.parent for store in stores for shard in store for file in shard]
 
 
 def test_a_folder_that_cannot_be_made_stops_nothing(photos, tmp_path, caplog):
