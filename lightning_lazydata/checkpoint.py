@@ -100,6 +100,7 @@ def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> 
         "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
+        "category_ids": fitted.category_ids() if builder.data.is_prepared else fitted.restored_category_ids,
         "cursor": epochs.resume.state(trainer),
         "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
@@ -136,6 +137,7 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
         fitted.statistics = Normalization.of(**state["normalization"])
     if state.get("features"):
         fitted.encoding = Encoding.from_stored(state["features"])
+    fitted.restored_category_ids = state.get("category_ids", [])
     # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
     if trainer := epochs.fitting:
         epochs.resume.load(trainer, state["cursor"])

@@ -274,6 +274,11 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         return self.loader_builder.fitted.category_ids() or None
 
     @property
+    def label_classes(self) -> dict[str, list[str]]:
+        """The classes of each of several named labels. A regression label has none."""
+        return self.loader_builder.data.listed()[0].index.meta.label_classes
+
+    @property
     def class_weights(self) -> torch.Tensor:
         """Inverse class frequencies of the training split, for a loss's `weight`."""
         self.loader_builder.data.require_index("train")

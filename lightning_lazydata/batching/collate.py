@@ -69,8 +69,9 @@ class Collator(CloudPickleMixin):
         """The collator for these rows, which are also the partners. If none has a label, batches have no `label`."""
         index = samples.index
         names = [name for name in index.columns if name != "key" and not name.startswith("_")]
-        if "label" in names and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
-            names.remove("label")
+        labels = {"label", *index.meta.label_fields.values()}.intersection(names)
+        if labels and not any(index.labelled(rows[block]).any() for block in blocks(len(rows))):
+            names = [name for name in names if name not in labels]
         schema = dataclasses.replace(
             stage.schema,
             detection=index.box_labels is not None,
@@ -78,7 +79,9 @@ class Collator(CloudPickleMixin):
             pad_id=pad_id_of(stage.steps) or index.meta.pad_id,
         )
         for_steps = frozenset(name for step in stage.steps for name in albu.metadata_fields(step.transform))
-        output = Output(as_dict, collate_fn, tuple(names), for_steps, schema, index.meta.image_name)
+        output = Output(
+            as_dict, collate_fn, tuple(names), for_steps, schema, index.meta.image_name, index.meta.label_fields
+        )
         return cls(samples, stage, schema, output, encode, partners=Partners(samples, rows) if stage.partners else None)
 
     def seeds(self, request: BatchRequest) -> list[int]:
@@ -128,7 +131,8 @@ class Collator(CloudPickleMixin):
         # An image is described as `24x32x3 uint8`.
         first, other = (str(form).partition(" ")[0].split("x") for form in (mismatch.first, mismatch.other))
         if mismatch.what.endswith(" size") and first[:2] == other[:2] and first[2:] != other[2:]:
-            return "Their channel counts differ: set data.source.color to rgb or gray."
+            option = "target_color" if mismatch.what == "target size" else "color"
+            return f"Their channel counts differ: set data.source.{option} to rgb or gray."
         return f"Make them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
 
     def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:

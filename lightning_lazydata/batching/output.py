@@ -27,6 +27,8 @@ class Output:
     schema: Schema = field(default_factory=Schema)
     #: The user's name for `image`, if it is another.
     image_name: str | None = None
+    #: The field of each of several named labels.
+    labels: dict[str, str] = field(default_factory=dict)
     _reported: set[str] = field(default_factory=lambda: {"index", "window", "box_ids"}, compare=False, repr=False)
 
     def named(self, fields: Sample) -> Sample:
@@ -37,6 +39,9 @@ class Output:
 
     def format(self, fields: Sample) -> Any:
         """The fields of a batch or of one item, as the model takes them."""
+        if label := {name: fields[own] for name, own in self.labels.items() if own in fields}:
+            fields = {name: value for name, value in fields.items() if name not in self.labels.values()}
+            fields["label"] = label
         if "input_ids" in fields:
             # As Hugging Face models take them: `model(**batch)`.
             extras = set() if self.as_dict else {"index", *self.index_fields} - {"label", "features", "input_ids"}

@@ -12,7 +12,7 @@ from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
 from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
-from lightning_lazydata.shards.format import TABLE, is_whole
+from lightning_lazydata.shards.format import TABLE, is_whole, load_table
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.arrays import Arrays
 from lightning_lazydata.sources.joined import Joined
@@ -47,13 +47,14 @@ class LastIndex:
             self._notes.save_listing(self._subject, None, {"path": np.frombuffer(path.encode(), np.uint8)})
 
     def load(self) -> Index | None:
-        """The index, or None unless it and all of its shards are still there."""
+        """The index, or None unless it and all of its shards are still there, with sound tables."""
         if path := self._path():
             with contextlib.suppress(OSError, ValueError):
                 index, storage = Index.load(path), self._cache.storage
                 store = StorePaths(self._cache.folder / str(index.meta.store))
                 if storage is None or all(
-                    is_whole(store.shard(name, storage.suffix), name) and store.shard(name, TABLE).exists()
+                    is_whole(store.shard(name, storage.suffix), name)
+                    and load_table(store.shard(name, TABLE), name) is not None
                     for name in index.meta.shards
                 ):
                     return index

@@ -1,7 +1,7 @@
 """Turns what `predict_step` returned for one loader into rows, masks and COCO results in the source's coordinates."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import cv2
@@ -39,8 +39,11 @@ class Prediction(NamedTuple):
     results: list[dict[str, Any]] | None = None
 
 
-def per_sample(outputs: Any, count: int) -> list[Any]:
-    """What `predict_step` returned, as an array for each sample, or for detection a dict of arrays."""
+def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[Any]:
+    """What `predict_step` returned, as an array for each sample; for detection or several `labels`, a dict of them."""
+    if isinstance(outputs, Mapping) and (names := [name for name in labels if name in outputs]):
+        columns = (per_sample(outputs[name], count) for name in names)
+        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
     if isinstance(outputs, Mapping) and "boxes" in outputs:
         names = [name for name in _OF_BOXES if name in outputs]
         outputs = [{name: outputs[name][at] for name in names} for at in range(len(outputs["boxes"]))]
@@ -59,6 +62,12 @@ def per_sample(outputs: Any, count: int) -> list[Any]:
 
 def _entry(value: Any) -> Any:
     return next((value[name] for name in _ENTRIES if name in value), value) if isinstance(value, Mapping) else value
+
+
+def _name(label: int, classes: list[str]) -> str:
+    if classes and not 0 <= label < len(classes):
+        raise ConfigError(f"predict_step gave the class id {label}, but there are {len(classes)} classes.")
+    return classes[label] if classes else str(label)
 
 
 def _unusable(what: str) -> ConfigError:
@@ -85,6 +94,8 @@ class Converter:
         return way_back
 
     def __call__(self, row: int, given: Array | Sample) -> Prediction:
+        if isinstance(given, dict) and "boxes" not in given:
+            return Prediction(row, cells=[cell for name in given for cell in self._cells(given[name], name)])
         if isinstance(given, dict):
             return Prediction(row, results=self._results(row, given))
         if given.ndim < 2 and given.dtype.kind in "biufU":
@@ -119,21 +130,21 @@ class Converter:
         dtype = np.uint8 if most <= np.iinfo(np.uint8).max else np.uint16
         return np.where(ids < 0, dtype(np.iinfo(dtype).max), ids.astype(dtype))
 
-    def _name(self, label: int) -> str:
-        if self._classes and not 0 <= label < len(self._classes):
-            raise ConfigError(f"predict_step gave the class id {label}, but there are {len(self._classes)} classes.")
-        return self._classes[label] if self._classes else str(label)
-
-    def _cells(self, given: Array) -> list[tuple[str, Any]]:
-        values, for_each_class = given.reshape(-1), given.size == len(self._classes) > 1
-        has_flags = "label" in self.index.columns and self.index.columns["label"].ndim > 1
+    def _cells(self, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
+        """The headings and values for the label, or for the one of several that has this name."""
+        meta = self.index.meta
+        classes, column = (meta.label_classes[name], meta.label_fields[name]) if name else (self._classes, "label")
+        values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
+        has_flags = column in self.index.columns and self.index.columns[column].ndim > 1
         if given.dtype.kind == "f" and for_each_class and not has_flags:
             values = values.argmax(axis=0, keepdims=True)
         if len(values) == 1 and values.dtype.kind != "f":
-            return [("class", str(values[0]) if values.dtype.kind == "U" else self._name(int(values[0])))]
-        numbered = [f"value_{at}" for at in range(len(values))] if len(values) > 1 else ["value"]
-        cells = list(values.astype(int) if values.dtype == bool else values)
-        return list(zip(self._classes if for_each_class else numbered, cells, strict=True))
+            return [(name or "class", str(values[0]) if values.dtype.kind == "U" else _name(int(values[0]), classes))]
+        word = name or "value"
+        headings = [f"{word}_{at}" for at in range(len(values))] if len(values) > 1 else [word]
+        if for_each_class:
+            headings = [f"{name}_{one}" if name else one for one in classes]
+        return list(zip(headings, values.astype(int) if values.dtype == bool else values, strict=True))
 
     def _results(self, row: int, given: Sample) -> list[dict[str, Any]]:
         count = len(given["boxes"])
@@ -152,7 +163,7 @@ class Converter:
         }
         results, category_ids = [], self._builder.fitted.category_ids()
         for at, label in enumerate(given["labels"].astype(int).tolist()):
-            result = image | {"category_name": self._name(label)}
+            result = image | {"category_name": _name(label, self._classes)}
             result["category_id"] = category_ids[label] if category_ids else label
             result["bbox"] = boxes[at].round(_DIGITS).tolist()
             result["score"] = float(given["scores"][at]) if "scores" in given else 1.0

@@ -61,10 +61,11 @@ class PredictionWriter(Callback):
         loader, converter, collector = self._loaders[dataloader_idx]
         sampler = loader.config.epochs.batch_sampler(loader.config.sampling)
         places, repeats = sampler.samples(sampler.epoch_steps.after(Position(), batch_idx))
+        predicted = per_sample(outputs, len(places), converter.index.meta.labels)
         # A repeat is there only to give this rank something to do.
         own = {
             place: converter(int(loader.dataset.rows[place]), given)
-            for place, repeat, given in zip(places.tolist(), repeats, per_sample(outputs, len(places)), strict=True)
+            for place, repeat, given in zip(places.tolist(), repeats, predicted, strict=True)
             if not repeat
         }
         for _, prediction in sorted(_gathered(trainer, own).items()):

@@ -19,6 +19,8 @@ from lightning_lazydata.errors import SourceError
 
 FORMAT = 1
 NO_LABEL = -1
+#: Of several named labels, the main one is the column `label`. The others have this before their names.
+LABEL_PREFIX = "label."
 
 CategoryId = int | str | None
 
@@ -179,6 +181,8 @@ class IndexMeta:
     image_name: str | None = None
     #: For a COCO source, the id that its files give each of `classes`: None where they give none, or several.
     category_ids: tuple[CategoryId, ...] = ()
+    #: For several named labels, the classes of each. The main one has None, since its own are `classes`.
+    labels: dict[str, list[str] | None] = field(default_factory=dict)
     #: The cache's store that holds the records, and its shards, which the column `_shard` indexes.
     store: str | None = None
     shards: list[str] = field(default_factory=list)
@@ -187,6 +191,15 @@ class IndexMeta:
     def categories(self) -> list[tuple[str, CategoryId]]:
         """Each class with its category id, if there are any."""
         return list(zip(self.classes, self.category_ids, strict=False))
+
+    @property
+    def label_fields(self) -> dict[str, str]:
+        """The column of each of several named labels."""
+        return {name: "label" if own is None else LABEL_PREFIX + name for name, own in self.labels.items()}
+
+    @property
+    def label_classes(self) -> dict[str, list[str]]:
+        return {name: list(self.classes if own is None else own) for name, own in self.labels.items()}
 
     def to_stored(self) -> dict[str, Any]:
         """Its form in an index file. The file is named by a hash of this, so the order of the keys counts too."""
@@ -199,6 +212,7 @@ class IndexMeta:
             **({"pad_id": self.pad_id} if self.pad_id else {}),
             **({"image_name": self.image_name} if self.image_name else {}),
             **({"category_ids": list(self.category_ids)} if self.category_ids else {}),
+            **({"labels": list(self.labels.items())} if self.labels else {}),
             **({"store": self.store, "shards": self.shards} if self.store else {}),
             **(unreadable if self.store or self.unreadable else {}),
         }
@@ -214,6 +228,7 @@ class IndexMeta:
             pad_id=stored.get("pad_id", 0),
             image_name=stored.get("image_name"),
             category_ids=tuple(stored.get("category_ids", ())),
+            labels=dict(stored.get("labels", ())),
             store=stored.get("store"),
             shards=stored.get("shards", []),
         )
@@ -318,11 +333,13 @@ class Index:
             return self
         return self.of_columns({name: _packed(column) for name, column in self.columns.items()}, self.meta)
 
-    def labelled(self, rows: Array | slice = slice(None)) -> Array:
-        """Which of the rows have a label."""
-        if "label" not in self.columns:
+    def labelled(self, rows: Array | slice = slice(None), column: str | None = None) -> Array:
+        """Which of the rows have a label: in this column, or else in any."""
+        if column is None and self.meta.labels:
+            return np.asarray(np.any([self.labelled(rows, own) for own in self.meta.label_fields.values()], axis=0))
+        if (column := column or "label") not in self.columns:
             return np.zeros(len(range(len(self))[rows] if isinstance(rows, slice) else rows), bool)
-        labels = self.columns["label"][rows]
+        labels = self.columns[column][rows]
         absent = np.isnan(labels) if labels.dtype.kind == "f" else labels == NO_LABEL
         return np.asarray(~absent.all(axis=tuple(range(1, labels.ndim))))
 

@@ -14,8 +14,11 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.batching.origins import Frames, original_sizes
 from lightning_lazydata.batching.partners import Partners
 from lightning_lazydata.cache.samples import ShardSamples
+from lightning_lazydata.core.cache_paths import CachePaths
+from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.data_state import DataState
@@ -110,6 +113,12 @@ class LoaderBuilder:
             _ = stream.dataset
         if self.data.has_index and not self.data.is_prepared:
             self.data.prepare(self._check_before_build)
+            # Any that have to be read are read here, where the other ranks wait without a time-out.
+            self._original_sizes()
+
+    def _original_sizes(self) -> Frames | Array | None:
+        derived = DerivedFiles(CachePaths(self.data.config.cache.folder).derived)
+        return original_sizes(self.data.config.source, self.data.prepared().whole.index, derived)
 
     def _check_before_build(
         self, index: Index, splits: Splits, tried: dict[int, Sample], stages: tuple[str, ...]
@@ -148,6 +157,11 @@ class LoaderBuilder:
         if isinstance(chosen := distributed.from_rank_zero(self.epochs.trainer, chosen), ConfigError):
             raise chosen
         self.epochs.order.pending = chosen
+        if keys is not None and any(need.whole for need in self.data.pipeline.stage("train").partners.values()):
+            self.epochs.warn_once(
+                "Mosaic takes its partners from the whole training split, so the model also sees the annotations of "
+                "samples that select leaves out. To hide those, leave them out of data.split."
+            )
 
     def setup(self) -> None:
         """Gives every rank the seed and the data of rank 0, and logs a summary. Every rank must call it."""
@@ -216,6 +230,7 @@ class LoaderBuilder:
         rows, encoding = prepared.splits[split], self.fitted.feature_encoding()
         samples = self.data.samples_for(split, live.name, self._check_before_build)
         collator = Collator.of(samples, rows, live, encoding, options.as_dict, options.collate_fn)
+        collator = dataclasses.replace(collator, original_sizes=self._original_sizes())
         if live.partners and "train" in prepared.splits.rows:
             collator = dataclasses.replace(collator, partners=Partners(samples, prepared.splits["train"]))
         if options.balance:

@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import config
 from lightning_lazydata.core.fields import Schema
+from lightning_lazydata.core.index import LABEL_PREFIX
 from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
@@ -217,6 +218,8 @@ def _run_mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -
     """Runs MixUp or CutMix on each sample and the one before it, with its own seed. Class ids become soft labels."""
     if "label" not in batch or "mask" in batch:
         raise TypeError("mixing needs a label for each image, and no mask")
+    if any(name.startswith(LABEL_PREFIX) for name in batch):
+        raise TypeError("only one of several labels would be mixed with the images; use a function")
     if "features" in batch:
         raise TypeError("features would not be mixed with their images and labels; use a function")
     images, labels = batch["image"], batch["label"]

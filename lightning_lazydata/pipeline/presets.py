@@ -16,6 +16,7 @@ PresetName = Literal[
     "imagenet",
     "imagenet_strong",
     "keypoints",
+    "pairs",
     "plain",
     "randaugment",
     "segmentation",

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL import ImageFile as pillow_files
 
-from lightning_lazydata.core.sample import Array, ResizePlan, with_channels
+from lightning_lazydata.core.sample import NO_VOLUMES, Array, ResizePlan, with_channels
 from lightning_lazydata.core.user_files import parsing
 from lightning_lazydata.errors import LazyDataError, OutOfMemoryError, UnreadableError, byte_size
 from lightning_lazydata.sources.containers import conform
@@ -49,7 +49,8 @@ def npy_array(data: bytes) -> Array:
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
         if len(shape) not in (2, 3) or dtype.kind not in "biuf" or 0 in shape:
-            raise UnreadableError(f"{dtype} of shape {shape} is not one image; for many, use data/source=arrays")
+            many = f"; {NO_VOLUMES}" * (len(shape) > 3)
+            raise UnreadableError(f"{dtype} of shape {shape} is not one image; for many, use data/source=arrays{many}")
         array = np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran else "C")
     place = conform.channel_place(shape) or ("first" if shape[0] < min(shape[1:]) else "last")
     return array.transpose(1, 2, 0) if place == "first" else with_channels(array)

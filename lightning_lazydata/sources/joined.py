@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.core import lazy_columns
-from lightning_lazydata.core.index import NO_LABEL, Column, Index, Ragged, Texts, category_ids_of, hash_texts, mix
+from lightning_lazydata.core.index import (
+    LABEL_PREFIX,
+    NO_LABEL,
+    Column,
+    Index,
+    Ragged,
+    Texts,
+    category_ids_of,
+    hash_texts,
+    mix,
+)
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.sources.base import Source
@@ -124,8 +134,28 @@ class Joined(Source):
             for index, own in zip(indexes, named, strict=True)
         ]
 
+    def _with_common_labels(self, indexes: list[Index]) -> list[Index]:
+        """The indexes with the classes of each further named label matched by name, as those of the main one are."""
+        fields = [index.meta.label_fields for index in indexes if index.meta.labels or "label" in index.columns]
+        if any(own != fields[0] for own in fields):
+            raise SourceError(
+                "The sources differ in their named labels. Give each the same data.source.label, or none."
+            )
+        if not any(fields):
+            return indexes
+        labels: dict[str, list[str] | None] = dict.fromkeys(fields[0])
+        tables = [dict(index.columns) for index in indexes]
+        for name, field in fields[0].items():
+            if field != "label":
+                own = [index.with_meta(classes=index.meta.labels.get(name) or []) for index in indexes]
+                labels[name] = classes = self._classes(own)
+                for table, index in zip(tables, own, strict=True):
+                    if field in table:
+                        table[field] = _renumbered(table[field], index.classes, classes)
+        return [Index.of_columns(t, replace(i.meta, labels=labels)) for t, i in zip(tables, indexes, strict=True)]
+
     def scan(self) -> Index:
-        indexes = self._numbered_alike(self._scanned())
+        indexes = self._with_common_labels(self._numbered_alike(self._scanned()))
         index = self._joined(indexes)
         if any(split for _, split in self.parts):
             warn_if_val_lacks_targets(index, self.place())
@@ -293,7 +323,8 @@ def _concatenate(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
                    for c, t in zip(ragged, tables, strict=True)]  # fmt: skip
         values = np.concatenate([column.values for column in ragged if isinstance(column, Ragged)])
         return model.of_lengths(values, np.concatenate(lengths))
-    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if name in ("label", "_image_id") else 0
+    is_id = name in ("label", "_image_id") or name.startswith(LABEL_PREFIX)
+    blank = np.nan if model.dtype.kind == "f" else NO_LABEL if is_id else 0
     return np.concatenate(
         [
             np.asarray(t[name]) if name in t else np.full((len(t["key"]), *model.shape[1:]), blank, model.dtype)

@@ -5,7 +5,7 @@ import shutil
 import pandas as pd
 import pytest
 from support.annotated import write_table
-from support.caches import shard_files
+from support.caches import shard_files, tables
 from support.common import assert_same, draw_photos, epoch, module, ready
 
 from lightning_lazydata.cache import samples
@@ -67,4 +67,11 @@ def test_a_table_in_memory_is_always_listed(tmp_path):
 def test_a_cache_that_has_lost_files_is_mended(root, tmp_path, lost):
     expected = epoch(root)
     shard_files()[0].unlink() if lost == "shard" else shutil.rmtree(tmp_path / "cache")
+    assert_same(epoch(root, rescan=False), expected)
+
+
+def test_a_damaged_table_is_made_again(root):
+    expected = epoch(root)
+    for table in tables():
+        table.write_bytes(table.read_bytes()[:-8] + bytes(8))
     assert_same(epoch(root, rescan=False), expected)

@@ -186,6 +186,12 @@ def test_what_cannot_be_written_is_refused(tmp_path, answer, message):
     assert contents(tmp_path / "data") == before
 
 
+def test_several_labels_have_a_column_each(tmp_path):
+    source = annotated.write_table(tmp_path, 2) | {"label": {"weight": "regression", "species": "class"}, "extra": None}
+    out = write(tmp_path / "out", loader(source, batch_size=1))
+    assert rows(out / "classes.csv") == [["key", "weight", "species"], ["000", "1.0", "cat"], ["001", "1.5", "dog"]]
+
+
 def test_a_loader_without_keys_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="each sample's key"):
         write(tmp_path, torch.utils.data.DataLoader([(0, 1)]))

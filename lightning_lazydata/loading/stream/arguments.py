@@ -1,5 +1,7 @@
 """What the DataModule's arguments mean for a split that is a stream."""
 
+import dataclasses
+
 import numpy as np
 
 from lightning_lazydata.batching.collate import Collator
@@ -74,4 +76,4 @@ def first_items(data: DataState, image_format: ImageFormat, seed: int) -> tuple[
     reader.open()
     if not (part := reader.part()):
         raise SourceError(f"{stream.place()} gave no samples. Make its __iter__ start afresh for each pass.")
-    return few.collator(part), np.arange(len(part))
+    return dataclasses.replace(few.collator(part), original_sizes=None), np.arange(len(part))

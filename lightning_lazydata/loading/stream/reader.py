@@ -75,14 +75,20 @@ class StreamConfig(CloudPickleMixin):
     def collator(self, part: list[Numbered], shard: int = 0) -> Collator:
         """A collator over these items after `fixed`. They are the rows of a small index of their own."""
         keys, samples = [f"item {number} of shard {shard}" if shard else f"item {number}" for number, _ in part], []
+        sizes: list[tuple[int, ...]] = []
         with self.fixed.isolated():
             for key, (number, item) in zip(keys, part, strict=True):
                 with with_sample_key(key):
-                    samples.append(self.fixed(self.stream.sample(item, number), 0))
+                    samples.append(self.fixed(given := self.stream.sample(item, number), 0))
+                sizes.append(np.shape(given.get("image", ()))[:2])
         pad_id = pad_id_of(self.stage.steps) or pad_id_of(self.fixed.steps)
         schema = dataclasses.replace(self.stage.schema, detection="boxes" in samples[0], pad_id=pad_id)
+        if schema.images:
+            # A stream's first image is `image` in batches too, whatever name was declared for it.
+            schema = dataclasses.replace(schema, required=schema.required - {self.stream.form.image_name(part[0][1])})
         numbers = np.array([number for number, _ in part])
-        return Collator(InMemorySamples(Index(keys), samples), self.stage, schema, self.output, numbers=numbers)
+        held, original = InMemorySamples(Index(keys), samples), np.array(sizes) if schema.detection else None
+        return Collator(held, self.stage, schema, self.output, numbers=numbers, original_sizes=original)
 
 
 class StreamReader:

@@ -79,9 +79,16 @@ class ItemForm:
             if isinstance(target, Mapping) and "boxes" in target and "labels" in target:
                 named |= {name: target[name] for name in ("boxes", "labels", "masks", "keypoints") if name in target}
             elif target is not None:
-                dense = next(iter(self.kinds)) if len(self.kinds) == 1 else "mask"
-                named[dense if "image" in named and _axes(target) > 1 else "label"] = target
+                named[self._dense_name(target) if "image" in named and _axes(target) > 1 else "label"] = target
         return named
+
+    def _dense_name(self, target: Any) -> str:
+        """The name of the second array of a pair: the one declared field, or else `mask`."""
+        name, kind = next(iter(self.kinds.items())) if len(self.kinds) == 1 else ("mask", "value")
+        # `additional_targets` may declare an image or a mask that the Dataset does not have.
+        if kind in ("image", "mask") and (array := conform.to_numpy(target)).dtype.kind != "f":
+            return "mask" if array.squeeze().ndim <= 2 else name
+        return name
 
     def _misfit(self, item: Any, why: str) -> SourceError:
         form = list(item) if isinstance(item, Mapping) else [type(part).__name__ for part in parts_of(item)]
