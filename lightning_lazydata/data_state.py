@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_lazydata.batching.foreground import Foreground
 from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.copies import CachedCopies
 from lightning_lazydata.cache.samples import Samples
@@ -73,9 +74,12 @@ class DataState(CloudPickleMixin):
         if split in self.streams:
             raise _not_listable(self.streams[split])
 
+    def _ignore_index(self) -> int | None:
+        source = self.source
+        return ignore_index_of([part for part, _ in source.parts] if isinstance(source, Joined) else [source])
+
     def _check(self, pipeline: Pipeline) -> None:
-        sources = [part for part, _ in self.source.parts] if isinstance(self.source, Joined) else [self.source]
-        check_mask_padding({**pipeline.steps, "batch": pipeline.batch_steps}, ignore_index_of(sources))
+        check_mask_padding({**pipeline.steps, "batch": pipeline.batch_steps}, self._ignore_index())
         if pipeline.copies and "train" in self.streams:
             raise ConfigError(
                 "data.pipeline.offline needs a list of the samples, which a stream does not have. Move its steps to "
@@ -88,17 +92,26 @@ class DataState(CloudPickleMixin):
         self._prepared = self._prepared and dataclasses.replace(self._prepared, copies=None)
         cached_with = self._prepared and self._prepared.cached_with
         other_steps = fixed_fingerprint(pipeline) != (cached_with or fixed_fingerprint(self.pipeline))
+        other_steps |= self._reads_scenes(pipeline) != self._reads_scenes(self.pipeline)
         if other_steps or pipeline.schema != self.pipeline.schema:
             self.expire(keep_split=True)
         self._use(pipeline)
+
+    def _reads_scenes(self, pipeline: Pipeline) -> bool:
+        """Whether large images may stay in their files: only windows are wanted, and no step needs a whole image."""
+        return bool(self._config and self._config.grid and not pipeline.steps["fixed"] and not pipeline.copies)
 
     def _use(self, pipeline: Pipeline) -> None:
         """Takes the pipeline, and tells the sources the kinds of their fields."""
         self.pipeline, kinds = pipeline, pipeline.schema.declared
         self.streams = {split: stream.with_kinds(kinds) for split, stream in self.streams.items()}
         if self._config:
-            source = self._config.source.with_kinds(kinds)
-            self._config = dataclasses.replace(self._config, source=source, pipeline=pipeline)
+            source = self._config.source.with_kinds(kinds).with_scenes(self._reads_scenes(pipeline))
+            if (grid := self._config.grid) and grid.foreground:
+                derived = DerivedFiles(CachePaths(self._config.given_cache.folder).derived)
+                foreground = Foreground(grid.foreground.share, self._ignore_index(), derived)
+                grid = dataclasses.replace(grid, foreground=foreground)
+            self._config = dataclasses.replace(self._config, source=source, pipeline=pipeline, grid=grid)
 
     def expire(self, keep_split: bool) -> None:
         """Has the source listed again on next use. With `keep_split`, only its own sets take up new samples."""
@@ -107,7 +120,9 @@ class DataState(CloudPickleMixin):
 
     def for_export(self) -> "DataState":
         """The data as it is listed now, without patches. The split that a model was trained with is kept."""
-        state = DataState(self.pipeline, dataclasses.replace(self.config, grid=None), {})
+        state = DataState(self.pipeline, self.config, {})
+        # Not before, so that the source still reads scenes.
+        state._config = dataclasses.replace(state.config, grid=None)
         state.trained_split, state._outdated = self.trained_split, self._prepared or self._outdated
         state.expire(keep_split=self.trained_split is not None)
         state.check_split(trains=False)

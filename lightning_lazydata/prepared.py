@@ -177,6 +177,7 @@ class DataConfig:
         if self.grid is None:
             return PreparedData(whole, splits, whole, assigned, cached_with)
         patches = Patches(whole, self.grid, self.pipeline.schema)
+        patches.find_foreground(np.asarray(splits.rows.get("train", ()), np.int64))
         return PreparedData(patches, patches.divided(splits), whole, assigned, cached_with)
 
 

@@ -12,6 +12,7 @@ from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.core import system
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample, same
+from lightning_lazydata.core.scene import Scene, scenes_of
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, byte_size, warn
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import read_draft
@@ -62,7 +63,8 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
                 sum(sizes) < _MOST_WRITTEN_BYTES and schema(record) == schema(estimate.records[0])
             ):
                 estimate.records.append(record)
-            estimate.decoded_bytes = max(estimate.decoded_bytes, sum(np.asarray(v).nbytes for v in decoded.values()))
+            held = sum(np.asarray(value).nbytes for value in decoded.values() if not isinstance(value, Scene))
+            estimate.decoded_bytes = max(estimate.decoded_bytes, held)
             if len(sizes) <= _PROBED:
                 preprocessor.check_repeatable(decoded)
     if sizes:
@@ -114,7 +116,7 @@ def check_disk_space(estimate: BuildEstimate, storage: Storage, to_build: int, i
 
 def _jpeg_hint(estimate: BuildEstimate, count: int) -> str:
     """A sentence with the size of `count` samples under codec=jpeg, if that is much smaller."""
-    if not estimate.samples:
+    if not estimate.samples or any(map(scenes_of, estimate.samples.values())):
         return ""
     try:
         size = np.mean([sum(a.nbytes for a in Jpeg().to_record(s).values()) for s in estimate.samples.values()])

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_lazydata.core.fields import MAP, with_channel_axes, with_own_names
 from lightning_lazydata.core.sample import Encoded, Sample, scale_of, with_channels
+from lightning_lazydata.core.scene import Scene, scenes_of
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.moves import misfit
@@ -21,6 +22,8 @@ from lightning_lazydata.storage.codecs import Codec
 
 #: The field in which the source of offline copies gives the seed for one. It is hashed with the rest: never reword it.
 SEED = "offline seed"
+#: The field of a record whose scenes were left in their files. It lists all the sample's fields. 1 is its format.
+FIELDS = "lazydata_fields_1"
 
 
 @contextlib.contextmanager
@@ -73,8 +76,11 @@ class Preprocessor:
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
-        sample = with_channel_axes(with_own_names(sample, self.stage.schema.declared), self.stage.schema)
-        if "image" in sample:
+        sample = with_own_names(sample, self.stage.schema.declared)
+        # A scene has its channel axis already, and making an array of it would read it whole.
+        scenes = scenes_of(sample)
+        sample |= with_channel_axes({name: sample[name] for name in sample if name not in scenes}, self.stage.schema)
+        if "image" in sample and "image" not in scenes:
             sample["image"] = with_channels(np.asarray(sample["image"]))
         if "mask" in sample and "image" in sample and sample["mask"].shape[:2] != sample["image"].shape[:2]:
             raise UnreadableError(
@@ -93,7 +99,7 @@ class Preprocessor:
         seed = int(sample.pop(SEED, 0))
         with self.stage.isolated():
             sample = self.stage(sample, seed)
-        if self.keeps_pixels and isinstance(image := sample.get("image"), np.ndarray):
+        if self.keeps_pixels and isinstance(image := sample.get("image"), np.ndarray | Scene):
             for name in sample.keys() & set(self.stage.schema.followers):
                 if self.stage.schema.named[name] == MAP and not scale_of(sample[name], image.shape):
                     raise UnreadableError(misfit(name, sample[name], image.shape))
@@ -108,6 +114,8 @@ class Preprocessor:
             probe.check_by_running(self.stage.steps, sample, self.stage.schema)
 
     def encode(self, sample: Sample) -> Record:
+        if scenes := scenes_of(sample):
+            sample = {**{name: sample[name] for name in sample if name not in scenes}, FIELDS: " ".join(sample)}
         return self.codec.to_record(sample) if self.keeps_pixels else {}
 
     def record(self, raw: Sample) -> Record:

@@ -14,7 +14,7 @@ import platformdirs
 from lightning_lazydata import config
 from lightning_lazydata.cache.estimate import estimate_build
 from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
+from lightning_lazydata.cache.preprocess import FIELDS, Preprocessor, with_sample_key
 from lightning_lazydata.cache.sync import CacheSync, without_stamps
 from lightning_lazydata.core.arrayfile import mark_in_use
 from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
@@ -159,6 +159,37 @@ class ShardSamples(Samples):
         shard, row = self.places(row)
         return self.reader.read(int(shard), int(row))
 
+    def is_whole(self, record: Record) -> bool:
+        """Whether a record holds all of its sample."""
+        return True
+
+
+class SceneSamples(ShardSamples):
+    """Cached samples whose scenes are not in the shards, but are read from the source."""
+
+    def __init__(self, index: Index, reader: ShardReader, preprocessor: Preprocessor) -> None:
+        super().__init__(index, reader, preprocessor.codec)
+        self._preprocessor = preprocessor
+        self._scenes: dict[int, Sample] = {}
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        sample = super().read(row)
+        if FIELDS not in sample:
+            return sample
+        names = sample[FIELDS].split()
+        if row not in self._scenes:
+            with with_sample_key(self.index.keys[row]):
+                raw = self._preprocessor.read(self.index.row(row))
+                self._scenes[row] = self._preprocessor.decode({name: raw[name] for name in names if name not in sample})
+        sample |= self._scenes[row]
+        return {name: sample[name] for name in names}
+
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        return Samples.fetch(self, rows, seeds)
+
+    def is_whole(self, record: Record) -> bool:
+        return not any(name.startswith(FIELDS) for name in record)
+
 
 class LiveSamples(Samples):
     """Samples that are read from the source and put through `fixed` each time."""
@@ -278,8 +309,11 @@ class Cache:
             samples = LiveSamples(index, Preprocessor(source, fixed, self.codec))
         else:
             store = StorePaths(self.folder / str(index.meta.store))
-            locator = CacheLocator(store.shards, index.meta.shards, self.storage)
-            samples = ShardSamples(index, ShardReader(locator), self.codec)
+            reader = ShardReader(CacheLocator(store.shards, index.meta.shards, self.storage))
+            if source.reads_scenes:
+                samples = SceneSamples(index, reader, Preprocessor(source, fixed, self.codec))
+            else:
+                samples = ShardSamples(index, reader, self.codec)
         if index.path:
             mark_in_use(index.path, samples)
         return samples

@@ -19,6 +19,7 @@ from lightning_lazydata.sources.decoders import (
     tiff_header,
     tiff_pixels,
 )
+from lightning_lazydata.sources.large_tiff import LargeTiff
 
 COLORS = ("rgb", "gray", "unchanged")
 
@@ -50,6 +51,9 @@ class SourceImage(ImageFile):
         return ImageFile(self.data, self.color).signature() + (f" bands {list(self.bands)}" if self.bands else "")
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
+        if isinstance(self.data, LargeTiff):
+            self._warn_of_pages(self.data.drops_pages)
+            return self.data.scene(self)
         pixels, is_picture, has_alpha = self._stored(resize)
         with decoding(pixels.shape[1], pixels.shape[0]):
             if self.bands:
@@ -74,12 +78,8 @@ class SourceImage(ImageFile):
         if self.data.startswith(NPY):
             return conform.as_image(npy_array(self.data), "last"), False, False
         unchanged = self.color == "unchanged" or bool(self.bands)
-        if (tiff := tiff_header(self.data, bool(self.bands))) and tiff.drops_pages:
-            _warn_once(
-                "pages",
-                f"{self.name} has several pages, of which only the first is read. If they are its bands, list them, "
-                "as in data.source.bands=[0, 1, 2].",
-            )
+        if tiff := tiff_header(self.data, bool(self.bands)):
+            self._warn_of_pages(tiff.drops_pages)
         if tiff and not tiff.suits_pillow(unchanged):
             return tiff_pixels(tiff, self.color == "unchanged"), tiff.is_picture, tiff.has_alpha
         with opened(self.data) as image:
@@ -88,6 +88,14 @@ class SourceImage(ImageFile):
             else:
                 pixels = with_channels(pillow_pixels(self.data, image, keep_depth=self.color == "unchanged"))
         return pixels, True, pixels.shape[2] in (2, 4)
+
+    def _warn_of_pages(self, dropped: bool) -> None:
+        if dropped:
+            _warn_once(
+                "pages",
+                f"{self.name} has several pages, of which only the first is read. If they are its bands, list them, "
+                "as in data.source.bands=[0, 1, 2].",
+            )
 
 
 #: The kinds of warning that decoding has given. Each is given for one file, until this is cleared for other data.

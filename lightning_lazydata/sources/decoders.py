@@ -28,6 +28,10 @@ EXTENSIONS = (
 )
 MAX_PIXELS = 500_000_000
 _MOST_BAND_PIXELS = 4 * MAX_PIXELS
+_BY_WINDOW = (
+    "an upright, tiled TIFF of any size is read by window if data.patches is set and data.pipeline has no fixed or "
+    "offline steps"
+)
 #: How the files of these formats start.
 NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # A file larger than the first is read only if a header within the second describes an image to match.
@@ -58,17 +62,24 @@ def npy_array(data: bytes) -> Array:
 def tiff_header(data: bytes, pages_are_bands: bool = False) -> Tiff | None:
     """None for another format, or for a header that tifffile cannot parse, which Pillow may yet read or report."""
     if data.startswith(TIFF):
-        with contextlib.suppress(UnreadableError), _pillow_settings, decoding(0, 0):
-            return Tiff(data, pages_are_bands)
+        with contextlib.suppress(UnreadableError), pillow_settings, decoding(0, 0):
+            return Tiff(io.BytesIO(data), pages_are_bands)
+    return None
+
+
+def over_limit(height: int, width: int, bands: int = 1) -> str | None:
+    """Why an image of this size is not decoded whole, or None if it is."""
+    if width * height * bands > _MOST_BAND_PIXELS and bands > 1:
+        return f"{width}x{height}x{bands} is over the limit of {_MOST_BAND_PIXELS:,} values; {_BY_WINDOW}"
+    if width * height > MAX_PIXELS:
+        return f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels; {_BY_WINDOW}"
     return None
 
 
 def tiff_pixels(tiff: Tiff, unchanged: bool) -> Array:
-    if tiff.width * tiff.height * tiff.bands > _MOST_BAND_PIXELS:
-        raise UnreadableError(
-            f"{tiff.width}x{tiff.height}x{tiff.bands} is over the limit of {_MOST_BAND_PIXELS:,} values"
-        )
-    with _pillow_settings, decoding(tiff.width, tiff.height):
+    if reason := over_limit(tiff.height, tiff.width, tiff.bands):
+        raise UnreadableError(reason)
+    with pillow_settings, decoding(tiff.width, tiff.height):
         return upright(tiff.pixels(unchanged), tiff.orientation)
 
 
@@ -110,7 +121,7 @@ class _PillowSettings:
                 self._undo.close()
 
 
-_pillow_settings = _PillowSettings()
+pillow_settings = _PillowSettings()
 
 
 def image_bytes(file: IO[bytes], size: int, name: str) -> bytes:
@@ -137,8 +148,8 @@ def decoding(width: int, height: int, pixel_bytes: int = _PIXEL_BYTES) -> Iterat
 
     The cache remembers the first kind, so it must be a fault of the file.
     """
-    if width * height > MAX_PIXELS:
-        raise UnreadableError(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels")
+    if reason := over_limit(height, width):
+        raise UnreadableError(reason)
     try:
         yield
     except LazyDataError:
@@ -167,7 +178,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
     """Opens an image with Pillow, which reads only its header. Errors in the block are those of `decoding`."""
     if not data:
         raise UnreadableError("the file is empty")
-    with _pillow_settings:
+    with pillow_settings:
         with decoding(*_webp_size(data)):
             try:
                 image = Image.open(io.BytesIO(data))

@@ -1,11 +1,12 @@
 """What the sources of image files share: which files are listed, and how they are read and decoded."""
 
+import copy
 import io
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 import numpy as np
 from PIL import Image
@@ -16,6 +17,7 @@ from lightning_lazydata.errors import ConfigError, OutOfMemoryError, UnreadableE
 from lightning_lazydata.sources import decode, decoders
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.large_tiff import LargeTiff
 from lightning_lazydata.sources.walk import walk
 
 #: A user's function that reads the file at a path, and returns an array, a tensor or a PIL image.
@@ -57,7 +59,18 @@ class FileOptions:
         with open_file(file) as opened:
             if loader := self.mask_loader if mask else self.loader:
                 return _loaded(loader, file, mask)
-            return decoders.image_bytes(opened, os.fstat(opened.fileno()).st_size, path)
+            large = self._large(opened, file, mask)
+            return large or decoders.image_bytes(opened, os.fstat(opened.fileno()).st_size, path)
+
+    def _large(self, opened: IO[bytes], file: str, mask: bool) -> LargeTiff | None:
+        return None
+
+
+class SceneFiles(FileOptions):
+    """The same options, for a source that reads scenes: a large TIFF is left in its file."""
+
+    def _large(self, opened: IO[bytes], file: str, mask: bool) -> LargeTiff | None:
+        return LargeTiff.of(opened, file, bool(self.bands) and not mask, mask)
 
 
 class ImageSource(Source):
@@ -81,6 +94,17 @@ class ImageSource(Source):
             self.files = files
         if files.loader or files.mask_loader:
             self.thread_safe = False
+
+    def with_scenes(self, wanted: bool) -> Self:
+        if wanted == self.reads_scenes:
+            return self
+        source = copy.copy(self)
+        source.files, source.reads_scenes = (SceneFiles if wanted else FileOptions)(**vars(self.files)), wanted
+        if not wanted:
+            del source.reads_scenes
+        if source.files == FileOptions():
+            del source.files
+        return source
 
     def decoding(self) -> dict[str, Any]:
         options = {"bands": self.files.bands, "loader": self.files.loader, "mask_loader": self.files.mask_loader}

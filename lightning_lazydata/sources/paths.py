@@ -18,6 +18,7 @@ from lightning_lazydata.core.user_files import parsing, read_whole, text_lines
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.sources.base import file_stamp
 from lightning_lazydata.sources.decoders import NPY, exif_orientation, npy_array, opened, tiff_header
+from lightning_lazydata.sources.large_tiff import LargeTiff
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 SPLIT = "{split}"
@@ -158,8 +159,8 @@ class ImageHeader(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes) -> "ImageHeader":
-        if data.startswith(NPY):
-            height, width, _ = npy_array(data).shape
+        if isinstance(data, LargeTiff) or data.startswith(NPY):
+            height, width, _ = (data if isinstance(data, LargeTiff) else npy_array(data)).shape
             return cls(width, height, 1)
         if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True):
             width, height = (tiff.height, tiff.width) if tiff.orientation > 4 else (tiff.width, tiff.height)

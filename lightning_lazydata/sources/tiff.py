@@ -1,8 +1,7 @@
 """Decodes with tifffile the TIFF files that Pillow gets wrong: planar, signed, deep, or of many bands."""
 
 import importlib.util
-import io
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import tifffile
@@ -25,11 +24,11 @@ class Tiff:
     `pages_are_bands` says to read a stack of pages with one band each as a single image.
     """
 
-    def __init__(self, data: bytes, pages_are_bands: bool = False) -> None:
-        file = tifffile.TiffFile(io.BytesIO(data))
+    def __init__(self, content: IO[bytes], pages_are_bands: bool = False) -> None:
+        file = tifffile.TiffFile(content)
         page: Any = file.pages.first
         stack: Any = file.series[0] if file.pages.is_multipage else page
-        self._page, self._stack = page, stack
+        self.page, self._stack = page, stack
         shape: tuple[int, ...] = stack.shape
         stacked = len(shape) == 3 and page.samplesperpixel == 1
         # Given height x width x bands and no more, tifffile writes each row of pixels as a page.
@@ -50,12 +49,18 @@ class Tiff:
         orientation = page.tags.valueof(_ORIENTATION, 1)
         self.orientation = int(orientation) if orientation in range(1, 9) else 1
 
+    def pages(self) -> list[Any]:
+        """The image's page, or the page of each band. Empty if its pages are neither."""
+        if not self._whole:
+            return [self.page]
+        return [] if self._rows_are_pages or len(self._stack) != self.bands else list(self._stack)
+
     def suits_pillow(self, unchanged: bool) -> bool:
         """Whether Pillow, with OpenCV for 16-bit colour, gives the right picture, or if `unchanged` the right values.
 
         The cache files other images under another name, so this decides which records of the first release are reused.
         """
-        page, bits = self._page, self._page.bitspersample
+        page, bits = self.page, self.page.bitspersample
         compressed, extra = page.compression != _UNCOMPRESSED, tuple(page.extrasamples)
         if self._whole:
             return False
@@ -87,7 +92,7 @@ class Tiff:
 
     def pixels(self, unchanged: bool) -> Array:
         """The stored pixels, as height x width x bands. Unless `unchanged`, they are scaled so that 0 is black."""
-        page = self._page
+        page = self.page
         try:
             pixels: Array = (self._stack if self._whole else page).asarray(maxworkers=1)
         except Exception as error:

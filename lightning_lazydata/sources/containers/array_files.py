@@ -48,6 +48,10 @@ class ArrayLocation:
         # A changed file is opened again: reading an old map of one that has shrunk would kill the process.
         return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
+    def open(self, scratch: DerivedFiles) -> Any:
+        """As `rows`, but anew. The file is let go of with the result."""
+        return _opened.__wrapped__(self, scratch, ())
+
     def stamp(self, scratch: DerivedFiles) -> int:
         rows, stamp = self.rows(scratch), file_stamp(self.path)
         if not isinstance(rows, _ChunkedArray):
@@ -204,13 +208,16 @@ class _ChunkedArray:
         #: Whether the values lie in other files, whose changes this file's stamp does not show.
         self.external_data = external_data
         self.converted = _is_converted(dataset)
+        is_packed = dataset.chunks and dataset.id.get_create_plist().get_nfilters()
+        #: How much has to be inflated to read one value.
+        self.packed_bytes = math.prod(dataset.chunks) * self.dtype.itemsize if is_packed else 0
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         self._together = max(1, min(dataset.chunks[0] if dataset.chunks else 1, _MOST_BLOCK_BYTES // row_bytes))
         self._ahead = self._together * max(1, _READ_AHEAD_BYTES // (row_bytes * self._together))
         self._block: tuple[int, Array] = (-1, np.empty(0))
 
-    def __getitem__(self, row: int | slice) -> Any:
-        if isinstance(row, slice):
+    def __getitem__(self, row: int | slice | tuple[Any, ...]) -> Any:
+        if isinstance(row, slice | tuple):
             with _hdf5_file(self._stored.path) as file:
                 return file[self._stored.name][row]
         first, block = self._block

@@ -1,0 +1,78 @@
+"""Reads a large image or mask by window, where it is a row of an array in an HDF5, npy or npz file."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_lazydata.core import scene
+from lightning_lazydata.core.derived import DerivedFiles
+from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.errors import UnreadableError, warn
+from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.containers.array_files import ArrayLocation, close_open_arrays
+from lightning_lazydata.sources.decoders import decoding
+
+
+@dataclass(frozen=True)
+class LargeRow(Encoded):
+    """One row of an array, which decodes to a `Scene`. `data` is not its content, but changes with its file."""
+
+    location: ArrayLocation
+    scratch: DerivedFiles
+    number: int
+    shape: tuple[int, ...]
+    channels_first: bool
+    field: str
+    kind: str | None
+
+    @classmethod
+    def of(
+        cls, location: ArrayLocation, scratch: DerivedFiles, number: int, field: str, kind: str | None, channels: str
+    ) -> Self | None:
+        """None for a row that is to be read whole. `kind` is the field's declared one."""
+        rows = location.rows(scratch)
+        shape, kind = tuple(rows.shape[1:]), field if field in ("image", "mask") else kind
+        if kind not in ("image", "map", "mask") or len(shape) not in (2, 3):
+            return None
+        if kind == "mask" and len(shape) == 3:
+            place = "last" if shape[2] == 1 else "first" if shape[0] == 1 else None
+        else:
+            place = conform.channel_place(shape) if channels == "auto" or len(shape) == 2 else channels
+        if place is None or not scene.is_large((*shape[1:], shape[0]) if place == "first" else shape, rows.dtype):
+            return None
+        if getattr(rows, "packed_bytes", 0) > scene.LARGE_BYTES:
+            warn(
+                f"{location} is compressed in chunks that are too large to read by window, so each {field} is read "
+                "whole. Save it in chunks of about 256 x 256 pixels."
+            )
+            return None
+        close_open_arrays()
+        status = os.stat(location.path)
+        state = f"{location.path.name!a} {location.name!a} {number} {status.st_size} {status.st_mtime_ns}"
+        return cls(state.encode(), location, scratch, number, shape, place == "first", field, kind)
+
+    def signature(self) -> str:
+        return f"large row 1 {self.shape} {self.channels_first}"
+
+    def decode(self, resize: ResizePlan | None = None) -> Any:
+        name = f"{self.location} {self.location.layout} row {self.number}"
+        return scene.Scene(self.shape[self.channels_first :][:2], self._window, name, self._stamp)
+
+    def _stamp(self) -> int:
+        stamp = self.location.stamp(self.scratch)
+        close_open_arrays()
+        return stamp
+
+    def _window(self, rows: slice, columns: slice) -> Array:
+        with decoding(columns.stop - columns.start, rows.stop - rows.start):
+            # Opened for each window, since a map that stays would come to hold every page that was read.
+            array = self.location.open(self.scratch)
+            if array.shape[1:] != self.shape or array.shape[0] <= self.number:
+                raise UnreadableError(f"{self.location} {scene.RESHAPED}")
+            if self.channels_first:
+                window = np.moveaxis(array[self.number, :, rows, columns], 0, 2)
+            else:
+                window = array[self.number, rows, columns]
+            return conform.as_field(self.field, window, "last", self.kind)
