@@ -2,14 +2,15 @@
 
 import contextlib
 import errno
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.fields import MAP, with_channel_axes, with_own_names
-from lightning_lazydata.core.sample import Encoded, Sample, scale_of, with_channels
+from lightning_lazydata.core.fields import MAP, Schema, with_channel_axes, with_own_names
+from lightning_lazydata.core.sample import Array, Encoded, Sample, scale_of, with_channels
 from lightning_lazydata.core.scene import Scene, scenes_of
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
 from lightning_lazydata.pipeline import probe
@@ -49,6 +50,10 @@ def is_fault_of_content(error: BaseException | None) -> bool:
     return True
 
 
+def _as_declared(schema: Schema, name: str, window: Array) -> Array:
+    return np.asarray(with_channel_axes({name: window}, schema)[name])
+
+
 @dataclass(frozen=True)
 class Preprocessor:
     """Preprocesses a source's samples. `stage` is the pipeline's `fixed` stage, or for copies `offline`."""
@@ -77,8 +82,9 @@ class Preprocessor:
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
         sample = with_own_names(sample, self.stage.schema.declared)
-        # A scene has its channel axis already, and making an array of it would read it whole.
         scenes = scenes_of(sample)
+        for name in scenes.keys() & self.stage.schema.declared.keys():
+            sample[name] = scenes[name].then(functools.partial(_as_declared, self.stage.schema, name))
         sample |= with_channel_axes({name: sample[name] for name in sample if name not in scenes}, self.stage.schema)
         if "image" in sample and "image" not in scenes:
             sample["image"] = with_channels(np.asarray(sample["image"]))
@@ -121,3 +127,14 @@ class Preprocessor:
     def record(self, raw: Sample) -> Record:
         """Decodes, transforms and encodes what `read` returned."""
         return self.encode(self.transform(self.decode(raw)))
+
+    def as_cached(self, raw: Sample) -> Sample:
+        """What the cache would give back for what `read` returned."""
+        sample = self.transform(self.decode(raw))
+        return with_scenes(self.codec.to_sample(self.encode(sample)), scenes_of(sample))
+
+
+def with_scenes(stored: Sample, scenes: Mapping[str, Any]) -> Sample:
+    """A cached sample with its scenes put back in their places."""
+    fields = {**stored, **scenes}
+    return {name: fields[name] for name in stored[FIELDS].split()} if scenes else stored

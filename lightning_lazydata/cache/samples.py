@@ -14,7 +14,7 @@ import platformdirs
 from lightning_lazydata import config
 from lightning_lazydata.cache.estimate import estimate_build
 from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.preprocess import FIELDS, Preprocessor, with_sample_key
+from lightning_lazydata.cache.preprocess import FIELDS, Preprocessor, with_sample_key, with_scenes
 from lightning_lazydata.cache.sync import CacheSync, without_stamps
 from lightning_lazydata.core.arrayfile import mark_in_use
 from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
@@ -176,13 +176,12 @@ class SceneSamples(ShardSamples):
         sample = super().read(row)
         if FIELDS not in sample:
             return sample
-        names = sample[FIELDS].split()
         if row not in self._scenes:
+            names = [name for name in sample[FIELDS].split() if name not in sample]
             with with_sample_key(self.index.keys[row]):
                 raw = self._preprocessor.read(self.index.row(row))
-                self._scenes[row] = self._preprocessor.decode({name: raw[name] for name in names if name not in sample})
-        sample |= self._scenes[row]
-        return {name: sample[name] for name in names}
+                self._scenes[row] = self._preprocessor.decode({name: raw[name] for name in names})
+        return with_scenes(sample, self._scenes[row])
 
     def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
         return Samples.fetch(self, rows, seeds)

@@ -62,6 +62,15 @@ class Scene:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:, :], dtype)
 
+    def then(self, convert: Callable[[Array], Array]) -> "Scene":
+        """The scene whose windows are this one's, converted."""
+        return Scene(self.shape[:2], lambda rows, columns: convert(self._read(rows, columns)), self.name, self.stamp)
+
+    def overview(self, side: int) -> Array:
+        """Evenly spaced pixels of it, at most so many each way."""
+        step = -(-max(self.shape[:2]) // side)
+        return self[::step, ::step]
+
     def on_disk(self, folder: Path, dtype: Any = None) -> Array:
         """All of it, as an array that is mapped from a temporary file in this folder."""
         with tempfile.TemporaryFile(dir=folder) as file:

@@ -1,6 +1,5 @@
 """What the sources of image files share: which files are listed, and how they are read and decoded."""
 
-import copy
 import io
 import os
 from collections.abc import Callable, Sequence
@@ -98,10 +97,8 @@ class ImageSource(Source):
     def with_scenes(self, wanted: bool) -> Self:
         if wanted == self.reads_scenes:
             return self
-        source = copy.copy(self)
-        source.files, source.reads_scenes = (SceneFiles if wanted else FileOptions)(**vars(self.files)), wanted
-        if not wanted:
-            del source.reads_scenes
+        source = self._reading_scenes(wanted)
+        source.files = (SceneFiles if wanted else FileOptions)(**vars(self.files))
         if source.files == FileOptions():
             del source.files
         return source

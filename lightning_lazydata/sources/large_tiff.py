@@ -155,13 +155,16 @@ class LargeTiff(bytes):
 
     def scene(self, encoded: Encoded) -> Array:
         """The `Scene`, in an array's place, whose windows are decoded as `encoded` decodes its data."""
-        read, stamp = functools.partial(self._window, encoded), functools.partial(file_stamp, self.path)
+        read, stamp = functools.partial(self._decoded, encoded), functools.partial(file_stamp, self.path)
         return cast(Array, scene.Scene(self.shape[:2], read, f"{self.path} {encoded.signature()}", stamp))
 
-    def _window(self, encoded: Encoded, rows: slice, columns: slice) -> Array:
+    def _decoded(self, encoded: Encoded, rows: slice, columns: slice) -> Array:
+        return dataclasses.replace(encoded, data=self.window(rows, columns)).decode()
+
+    def window(self, rows: slice, columns: slice) -> bytes:
+        """A TIFF file of these rows and columns."""
         with decoders.decoding(columns.stop - columns.start, rows.stop - rows.start), open_file(self.path) as file:
             tiles = _tiles_of(file, self.path, self.pages_are_bands)
             if tiles is None or tiles.shape != self.shape:
                 raise UnreadableError(f"{os.path.basename(self.path)} {scene.RESHAPED}")
-            data = tiles.window(file, rows, columns)
-        return dataclasses.replace(encoded, data=data).decode()
+            return tiles.window(file, rows, columns)

@@ -25,15 +25,15 @@ class LargeRow(Encoded):
     shape: tuple[int, ...]
     channels_first: bool
     field: str
-    kind: str | None
+    kind: str
 
     @classmethod
     def of(
-        cls, location: ArrayLocation, scratch: DerivedFiles, number: int, field: str, kind: str | None, channels: str
+        cls, location: ArrayLocation, scratch: DerivedFiles, number: int, field: str, kind: str, channels: str
     ) -> Self | None:
-        """None for a row that is to be read whole. `kind` is the field's declared one."""
+        """None for a row that is to be read whole."""
         rows = location.rows(scratch)
-        shape, kind = tuple(rows.shape[1:]), field if field in ("image", "mask") else kind
+        shape = tuple(rows.shape[1:])
         if kind not in ("image", "map", "mask") or len(shape) not in (2, 3):
             return None
         if kind == "mask" and len(shape) == 3:
