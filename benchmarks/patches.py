@@ -1,94 +1,134 @@
-"""A worker's memory when it cuts patches from huge images with masks.
+"""Each process's peak memory with `patches` on huge scenes, and how long they take to prepare and to read.
 
 python benchmarks/patches.py
 
-The figure is the most anonymous memory that the worker held while it served 40 training batches of 8, less what it
-held at its start. Pages of the mapped cache are not counted: they are shared, and the system can drop them. Linux only.
+It draws a tiled TIFF of 23,000 pixels a side with its mask, and two HDF5 scenes of 430 MB with theirs. A new process
+then prepares each, and has one worker serve training and evaluation batches of 8 windows of 256. `Resident` is the
+system's own peak. `Anonymous` leaves out mapped files, such as torch's code, which processes share and the system can
+drop; it is sampled every 5 ms. Linux only.
 """
 
 import argparse
+import itertools
+import json
 import logging
 import multiprocessing
-import os
+import re
+import subprocess
+import sys
 import tempfile
 import threading
 import time
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
+import tifffile
 
-from lightning_lazydata import LazyDataModule, LazyDataWarning
+from lightning_lazydata import LazyDataModule
 
-BATCHES, BATCH_SIZE = 40, 8
-GROWTH = multiprocessing.get_context("fork").RawValue("q", 0)
+BATCHES, BATCH_SIZE, TILE = 40, 8, 256
+#: The peak resident and anonymous bytes of the main process, and then of a worker.
+PEAKS = multiprocessing.get_context("fork").RawArray("q", 4)
+TIFF = {"name": "segmentation", "root": "tiff"}
+CHUNKED, CONTIGUOUS = (
+    {"name": "arrays", "root": name, "image": "image", "mask": "mask"} for name in ("chunked.h5", "contiguous.h5")
+)
+CASES = {
+    "Tiled TIFF": (TIFF, {}),
+    "Tiled TIFF, foreground": (TIFF, {"patches": {"size": TILE, "foreground": 0.5}}),
+    "Tiled TIFF, storage none": (TIFF, {"storage": "none"}),
+    "HDF5 in gzip chunks": (CHUNKED, {}),
+    "HDF5, contiguous": (CONTIGUOUS, {}),
+}
 
 
-def anonymous_bytes() -> int:
-    resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+def memory() -> tuple[int, int]:
+    status = Path("/proc/self/status").read_text()
+    resident, anonymous = (int(re.findall(rf"{name}:\s*(\d+)", status)[0]) << 10 for name in ("VmHWM", "RssAnon"))
+    return resident, anonymous
 
 
-def watch(worker: int) -> None:
-    start = anonymous_bytes()
-
+def watch(worker: int = -1) -> None:
     def sample() -> None:
         while True:
-            GROWTH.value = max(GROWTH.value, anonymous_bytes() - start)
-            time.sleep(0.001)
+            for at, size in enumerate(memory(), 2 * (worker + 1)):
+                PEAKS[at] = max(PEAKS[at], size)
+            time.sleep(0.005)
 
     threading.Thread(target=sample, daemon=True).start()
 
 
-def draw(folder: Path, side: int) -> dict[str, Any]:
-    """Writes two RGB images and their masks as npy files, and returns their source's config."""
-    for name, shape, values in (("image", (side, side, 3), 256), ("mask", (side, side), 4)):
-        array = np.lib.format.open_memmap(folder / f"{name}{side}.npy", "w+", np.uint8, (2, *shape))
-        array[0] = np.random.default_rng(0).integers(0, values, shape[1:], np.uint8)
-        array[1] = array[0, 0, ::-1]
-    return {"name": "arrays", "root": folder, "image": f"image{side}.npy", "mask": f"mask{side}.npy"}
+def tiles(side: int, mask: bool) -> Iterator[np.ndarray]:
+    """Tiles of noise that deflates to about half, or of a mask in which one tile in fifty has a class."""
+    noise = np.random.default_rng(0).integers(0, 16, (TILE, TILE, 3), np.uint8)
+    for number in range((-(-side // TILE)) ** 2):
+        yield np.full((TILE, TILE), number % 50 == 0, np.uint8) if mask else noise + number % 200
 
 
-def growth(source: dict[str, Any], patch: int, storage: str, batches: int) -> int:
-    GROWTH.value = 0
-    dm = LazyDataModule(
-        source,
-        patches=patch,
-        split={"val": 0, "test": 0},
-        storage=storage,
-        cache_dir=source["root"] / "cache",
-        batch_size=BATCH_SIZE,
-        samples_per_epoch=batches * BATCH_SIZE,
-        num_workers=1,
-        multiprocessing_context="fork",
-        persistent_workers=False,
-        worker_init_fn=watch,
-    )
-    for images, masks in dm.train_dataloader():
-        assert images.shape[2:] == masks.shape[1:] == (patch, patch)
-    return int(GROWTH.value)
+def draw(folder: Path, tiff_side: int, side: int) -> None:
+    for name, bands in (("image", (3,)), ("mask", ())):
+        (path := folder / f"tiff/{name}s/scene.tif").parent.mkdir(parents=True)
+        options: Any = {"tile": (TILE, TILE), "compression": "zlib", "compressionargs": {"level": 1}}
+        tifffile.imwrite(path, tiles(tiff_side, not bands), shape=(tiff_side, tiff_side, *bands), dtype="u1", **options)
+        count = -(-side // TILE)
+        whole = np.array(list(tiles(side, not bands))).reshape(count, count, TILE, TILE, *bands).swapaxes(1, 2)
+        whole = whole.reshape(count * TILE, count * TILE, *bands)[:side, :side]
+        chunked = {"chunks": (1, TILE, TILE, *bands), "compression": 1}
+        for source, options in ((CHUNKED, chunked), (CONTIGUOUS, {})):
+            with h5py.File(folder / source["root"], "a") as file:
+                scenes = file.create_dataset(name, (2, *whole.shape), "u1", **options)
+                scenes[0] = scenes[1] = whole
+
+
+def measure(folder: Path, case: str) -> list[float]:
+    """The anonymous MB after the imports, the peaks in MB, the seconds to prepare, and training windows a second."""
+    source, arguments = CASES[case]
+    at_start = memory()[1]
+    watch()
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        dm = LazyDataModule(
+            source | {"root": folder / source["root"]},
+            **{"patches": TILE} | arguments,
+            split={"val": 0, "test": 0},
+            cache_dir=cache,
+            batch_size=BATCH_SIZE,
+            num_workers=1,
+            multiprocessing_context="fork",
+            persistent_workers=False,
+            worker_init_fn=watch,
+        )
+        started = time.perf_counter()
+        dm.prepare_data()
+        seconds = [time.perf_counter() - started]
+        for loader in (dm.train_dataloader(), dm.dataloader("train", "eval")):
+            started = time.perf_counter()
+            for images, masks in itertools.islice(loader, BATCHES):
+                assert images.shape[2:] == masks.shape[1:] == (TILE, TILE)
+            seconds.append(time.perf_counter() - started)
+    return [*(size / 1e6 for size in (at_start, *PEAKS)), seconds[0], BATCHES * BATCH_SIZE / seconds[1]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--side", type=int, default=10_000)
-    side = parser.parse_args().side
+    parser.add_argument("--tiff-side", type=int, default=23_000)
+    parser.add_argument("--hdf5-side", type=int, default=12_000)
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
     logging.getLogger("lightning_lazydata").setLevel(logging.WARNING)
-    warnings.simplefilter("ignore", LazyDataWarning)
-    print("| Image | Image and mask | Patch | Storage | Worker's growth |\n|---|---|---|---|---|")
+    if given.measure:
+        print(json.dumps(measure(Path(given.measure[0]), given.measure[1])))
+        return
+    print("| Scenes | Imports, anonymous | Main: resident, anonymous | Worker: resident, anonymous | Prepare | Windows/s |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        sources = {length: draw(Path(folder), length) for length in (side // 5, side)}
-        small, large = side // 40, side // 10
-        for length, patch, storage in (
-            (side // 5, small, "memmap"),
-            (side, small, "memmap"),
-            (side, large, "memmap"),
-            # A control: with no cache, each patch reads its whole image, and the figure must show it.
-            (side, small, "none"),
-        ):
-            grown = growth(sources[length], patch, storage, 1 if storage == "none" else BATCHES)
-            print(f"| {length:,}² | {4 * length**2 / 1e6:.0f} MB | {patch:,}² | {storage} | {grown / 1e6:.1f} MB |")
+        draw(Path(folder), given.tiff_side, given.hdf5_side)
+        for case in CASES:
+            figures = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", folder, case]))
+            row = "| {} | {:.0f} MB | {:.0f}, {:.0f} MB | {:.0f}, {:.0f} MB | {:.1f} s | {:.0f} |"
+            print(row.format(case, *figures), flush=True)
 
 
 if __name__ == "__main__":

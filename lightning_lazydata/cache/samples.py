@@ -159,8 +159,8 @@ class ShardSamples(Samples):
         shard, row = self.places(row)
         return self.reader.read(int(shard), int(row))
 
-    def is_whole(self, record: Record) -> bool:
-        """Whether a record holds all of its sample."""
+    def is_whole(self, row: int) -> bool:
+        """Whether the row's record holds all of its sample."""
         return True
 
 
@@ -186,8 +186,8 @@ class SceneSamples(ShardSamples):
     def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
         return Samples.fetch(self, rows, seeds)
 
-    def is_whole(self, record: Record) -> bool:
-        return not any(name.startswith(FIELDS) for name in record)
+    def is_whole(self, row: int) -> bool:
+        return not any(name.startswith(FIELDS) for name in self.record(row))
 
 
 class LiveSamples(Samples):

@@ -146,7 +146,7 @@ class LargeTiff(bytes):
             if not tiles.has_codecs:
                 config.extra("imagecodecs", "tiff")
         # Pillow has codecs of its own. And a window would inflate whole rows of strips, which only a mask does quickly.
-        elif not tiles.has_codecs or (tiles.has_packed_strips and not mask):
+        elif not tiles.has_codecs or (tiles.has_packed_strips and not (mask and tiles.shape[2] == 1)):
             return None
         status = os.fstat(file.fileno())
         large = cls(f"large TIFF 1 {os.path.basename(path)!a} {status.st_size} {status.st_mtime_ns}".encode())
