@@ -14,7 +14,7 @@ from lightning_lazydata.core.sample import Array, Sample
 #: An array of more bytes than this is worth reading by window.
 LARGE_BYTES = 32 << 20
 #: A pass over an array takes it in blocks of about this size, whose corners are multiples of CELL.
-BLOCK_BYTES, CELL = 16 << 20, 256
+BLOCK_BYTES, CELL = 4 << 20, 256
 #: What is said of a scene's file that no longer fits the windows that were listed.
 RESHAPED = "has changed its size or layout since the data was prepared; run again"
 
@@ -51,13 +51,11 @@ class Scene:
         return self.shape[0]
 
     def __getitem__(self, key: tuple[Any, ...]) -> Array:
-        """Rows and columns are slices, or rising numbers as from `np.ix_`."""
-        axes = list(zip(key[:2], self.shape[:2], strict=True))
-        if all(isinstance(axis, slice) and axis.step in (None, 1) for axis, _ in axes):
-            pixels = self._read(*(slice(*axis.indices(length)[:2]) for axis, length in axes))
-        else:
-            pixels = _gathered(self, *(tuple(np.arange(length)[axis].ravel().tolist()) for axis, length in axes))
-        return pixels[:, :, *key[2:]]
+        """Rows, columns and perhaps channels, each a slice or rising numbers as from `np.ix_`."""
+        axes = list(zip(key, self.shape, strict=False))
+        if all(isinstance(axis, slice) and axis.step is None for axis, _ in axes):
+            return self._read(*(slice(*axis.indices(length)[:2]) for axis, length in axes[:2]))[:, :, *key[2:]]
+        return _gathered(self, *(tuple(np.arange(length)[axis].ravel().tolist()) for axis, length in axes))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:, :], dtype)
@@ -106,13 +104,13 @@ def blocks_of(array: Array | Scene) -> Iterator[tuple[slice, slice, Array]]:
 # A preview draws a scene's image and mask twice, and each time would be a pass over their files.
 @functools.lru_cache(maxsize=3)
 def _gathered(scene: Scene, *wanted: tuple[int, ...]) -> Array:
-    """The pixels at these rows and columns, read block by block."""
+    """The pixels at these rows, columns and perhaps channels, read block by block."""
     down, across = (
         [(part, [at - part.start for at in numbers if part.start <= at < part.stop]) for part in parts]
-        for parts, numbers in zip(_block_slices(scene), wanted, strict=True)
+        for parts, numbers in zip(_block_slices(scene), wanted, strict=False)
     )
     strips = (
-        np.concatenate([scene[rows, columns][np.ix_(ys, xs)] for columns, xs in across if xs], axis=1)
+        np.concatenate([scene[rows, columns][np.ix_(ys, xs, *wanted[2:])] for columns, xs in across if xs], axis=1)
         for rows, ys in down
         if ys
     )

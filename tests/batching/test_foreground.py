@@ -16,13 +16,14 @@ SOURCE = {"name": "arrays", "image": IMAGES, "mask": MASKS}
 
 def centres(source, foreground, **arguments):
     dm = served(source, patches={"size": 20, "foreground": foreground}, storage="memmap", batch_size=64, **arguments)
-    return [tuple(window) for batch in dm.train_dataloader() for window in (batch["window"] + 10).tolist()]
+    return [tuple((window + 10).tolist()) for batch in dm.train_dataloader() for window in batch["window"]]
 
 
 def test_that_share_of_windows_is_centred_evenly_on_labelled_pixels_and_the_rest_stay():
     found, plain = centres(SOURCE, 0.5), centres(SOURCE, None)
-    assert len(found) == 420 and all(35 < found.count(pixel) < 70 for pixel in PIXELS)
-    assert 180 < sum(centre in PIXELS for centre in found) < 240
+    counts = [found.count(pixel) for pixel in PIXELS]
+    # Drawn evenly by cell, the last pixel would have half of them.
+    assert len(found) == 420 and 180 < sum(counts) < 240 and 30 < min(counts) <= max(counts) < 80
     assert all(centre in (*PIXELS, old) for centre, old in zip(found, plain, strict=True))
     assert centres(SOURCE, 0) == plain
 

@@ -159,7 +159,7 @@ def test_workers_read_scenes_and_inherit_no_open_file(slides, tmp_path, lower, k
     lower()
     dm = served(source, patches=(37, 41), storage="memmap", num_workers=1, multiprocessing_context="fork")
     dataset = dm.dataset("train", "eval")
-    assert as_plain(pickle.loads(pickle.dumps(dataset.collator)).samples.read(3)["mask"]) == MASK[33:, :41].tolist()
+    assert np.array_equal(pickle.loads(pickle.dumps(dataset.collator)).samples.read(3)["mask"], MASK[33:, :41])
     held = [file.path for file in (*psutil.Process().open_files(), *psutil.Process().memory_maps())]
     assert not [path for path in held if path.startswith(str(slides["root"]))]
     assert as_plain(list(dm.train_dataloader()))[0] == batches(source)[0]
@@ -189,7 +189,7 @@ def test_a_cache_without_its_scenes_is_not_taken_for_whole_images(slides, lower,
         assert served(source, storage="memmap", rescan=rescan).dataset("train")[0]["image"].shape == (3, 70, 100)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"patches": 32, "pipeline": Pipeline(fixed=[A.NoOp()])}])
+@pytest.mark.parametrize("arguments", [{}, {"patches": 32, "pipeline": Pipeline(fixed=[A.NoOp(p=1)])}])
 def test_the_refusal_of_a_whole_scene_names_the_way_to_read_it(slides, lower, arguments):
     lower()
     with pytest.raises((SourceError, UnreadableError), match=r"over the limit.*data\.patches is set and.*no fixed"):
@@ -228,11 +228,11 @@ def test_damage_is_named(slides, lower):
 
 
 def test_blank_tiles_of_a_sparse_tiff_are_zeros(slides, lower):
-    tiles = (np.ones((16, 16), np.uint8) if number == 1 else None for number in range(35))
+    tiles = (np.ones((16, 16), np.uint8) if number == 0 else None for number in range(35))
     write(slides["root"] / "masks/a.tif", tiles, shape=MASK.shape, dtype="u1", **TILED)
     lower()
     mask = served(slides, patches=32).dataset("train", "eval")[0]["mask"]
-    assert mask.sum() == mask[:16, 16:].sum() == 256
+    assert mask.sum() == mask[:16, :16].sum() == 256
 
 
 def test_hdf5_that_is_compressed_as_one_chunk_is_read_whole_with_a_warning(tmp_path, lower):
