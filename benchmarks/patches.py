@@ -84,9 +84,9 @@ def draw(folder: Path, tiff_side: int, side: int) -> None:
 
 
 def measure(folder: Path, case: str) -> list[float]:
-    """The anonymous MB after the imports, the peaks in MB, the seconds to prepare, and training windows a second."""
+    """The MB after the imports and at the peaks, the seconds to prepare, and training windows a second."""
     source, arguments = CASES[case]
-    at_start = memory()[1]
+    at_start = memory()
     watch()
     with tempfile.TemporaryDirectory(dir=folder) as cache:
         dm = LazyDataModule(
@@ -108,7 +108,7 @@ def measure(folder: Path, case: str) -> list[float]:
             for images, masks in itertools.islice(loader, BATCHES):
                 assert images.shape[2:] == masks.shape[1:] == (TILE, TILE)
             seconds.append(time.perf_counter() - started)
-    return [*(size / 1e6 for size in (at_start, *PEAKS)), seconds[0], BATCHES * BATCH_SIZE / seconds[1]]
+    return [*(size / 1e6 for size in (*at_start, *PEAKS)), seconds[0], BATCHES * BATCH_SIZE / seconds[1]]
 
 
 def main() -> None:
@@ -122,14 +122,14 @@ def main() -> None:
         print(json.dumps(measure(Path(given.measure[0]), given.measure[1])))
         return
     print(
-        "| Scenes | Imports, anonymous | Main: resident, anonymous | Worker: resident, anonymous | Prepare | Windows/s |"
+        "| Scenes | After imports | Main: resident, anonymous | Worker: resident, anonymous | Prepare | Windows/s |"
     )
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         draw(Path(folder), given.tiff_side, given.hdf5_side)
         for case in CASES:
             figures = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", folder, case]))
-            row = "| {} | {:.0f} MB | {:.0f}, {:.0f} MB | {:.0f}, {:.0f} MB | {:.1f} s | {:.0f} |"
+            row = "| {} | {:.0f}, {:.0f} MB | {:.0f}, {:.0f} MB | {:.0f}, {:.0f} MB | {:.1f} s | {:.0f} |"
             print(row.format(case, *figures), flush=True)
 
 

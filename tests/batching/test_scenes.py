@@ -32,7 +32,7 @@ def lower(monkeypatch):
         for name, value in (("LARGE_BYTES", 8000), ("BLOCK_BYTES", 4096), ("CELL", 16)):
             monkeypatch.setattr(scene, name, value)
         monkeypatch.setattr(decoders, "MAX_PIXELS", most_pixels)
-        large_tiff._header.cache_clear()
+        large_tiff._header.cache_clear()  # noqa: SLF001
 
     return lower
 
@@ -223,7 +223,7 @@ def test_damage_is_named(slides, lower):
     write(slides["root"] / "masks/a.tif", MASK * 255)
     with pytest.raises(SourceError, match=r"If that marks the object, set data\.source\.mask_values"):
         served(slides, patches=32)
-    with pytest.raises(UnreadableError, match="its mask has 25.*but the class ids are 0 to 2"):
+    with pytest.raises(UnreadableError, match=r"its mask has 25.*but the class ids are 0 to 2"):
         batches(source)
 
 
@@ -263,7 +263,7 @@ def test_the_tools_hold_no_whole_scene(slides, lower, tmp_path):
     words = f"data.source.root={slides['root']}", "data/source=segmentation", "data.patches=32", "--json"
     assert lazydata("prepare", "--dry-run", *words, f"data.cache_dir={tmp_path}/new").json["bytes"] < MASK.nbytes
     audit = lazydata("audit", *words, "data.split={val:1,test:0}").json
-    assert (audit["unreadable"]["count"], audit["leaks"]["count"]) == (0, 1)
+    assert (audit["unreadable"]["count"], audit["across_splits"]["count"]) == (0, 1)
 
 
 @pytest.mark.parametrize("storage", ["memmap", "none"])
