@@ -121,9 +121,7 @@ def main() -> None:
     if given.measure:
         print(json.dumps(measure(Path(given.measure[0]), given.measure[1])))
         return
-    print(
-        "| Scenes | After imports | Main: resident, anonymous | Worker: resident, anonymous | Prepare | Windows/s |"
-    )
+    print("| Scenes | After imports | Main: resident, anonymous | Worker: resident, anonymous | Prepare | Windows/s |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         draw(Path(folder), given.tiff_side, given.hdf5_side)

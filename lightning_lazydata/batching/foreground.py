@@ -4,7 +4,6 @@ Each mask is read once, to count its labelled pixels in cells. A draw then picks
 that cell.
 """
 
-import numbers
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -31,7 +30,7 @@ class Foreground:
 
     @classmethod
     def parse(cls, share: Any) -> Self | None:
-        if share is not None and (isinstance(share, bool) or not (isinstance(share, numbers.Real) and 0 <= share <= 1)):
+        if share is not None and (isinstance(share, bool) or not (isinstance(share, int | float) and 0 <= share <= 1)):
             raise ConfigError(f"data.patches.foreground cannot be {share!r}. Give a share from 0 to 1, such as 0.5.")
         return cls(float(share)) if share else None
 

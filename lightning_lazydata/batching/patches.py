@@ -80,7 +80,7 @@ class Patches(Samples):
             self._has_scenes |= bool(scenes_of(sample))
             if any(isinstance(sample.get(name), np.ndarray) for name in self._pixels):
                 most_of_one_array = max(most_of_one_array, len(corners[-1]))
-            mask = self._centres and self._centres.mask_of(sample)
+            mask = self._centres.mask_of(sample) if self._centres else None
             self._has_targets |= mask is not None or "boxes" in sample
             if mask is not None and is_large(mask.shape, mask.dtype):
                 self._large_masks.append(row)
@@ -102,7 +102,7 @@ class Patches(Samples):
         index, foreground = self._whole.index, self._grid.foreground
         # Beside labels or boxes, the classes are not those of the masks.
         classes = 0 if {"label", "_box_labels"} & index.columns.keys() else len(index.classes)
-        return foreground and Centres(foreground, self._schema, classes)
+        return Centres(foreground, self._schema, classes) if foreground else None
 
     def find_foreground(self, rows: Array) -> None:
         """Counts the labelled pixels in the large masks of these training images, once for all workers."""

@@ -44,7 +44,7 @@ class _Tiles:
         self._decode = functools.partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
         # Plain rows that lie end to end are read in part, however large their strips are.
         is_raw = not page.is_tiled and (page.compression, page.predictor, page.fillorder) == (1, 1, 1)
-        is_raw &= page.bitspersample >= 8 and self._sizes.all() and (self._starts[:, 1:] == ends[:, :-1]).all()
+        is_raw &= bool(page.bitspersample >= 8 and self._sizes.all() and (self._starts[:, 1:] == ends[:, :-1]).all())
         self._raw_dtype = self.dtype.newbyteorder(page.parent.byteorder) if is_raw else None
         self.has_packed_strips = not (is_raw or page.is_tiled)
         self.has_large_tiles = not is_raw and scene.is_large((*self._tile, tiff.bands // grid[0]), self.dtype)

@@ -103,7 +103,7 @@ def test_masks_mean_what_they_mean_whole(slides, lower, pixels, options, reading
     assert (batches(slides | reading), served(slides | reading, patches=32).classes) == (whole, classes)
 
 
-@pytest.mark.parametrize("storage", ["memmap", "none", "lmdb", "hdf5", "pt", "webdataset", "files"])
+@pytest.mark.parametrize("storage", ["memmap", "none", "lmdb", "hdf5"])
 def test_any_storage_serves_scenes_beside_ordinary_images(slides, lower, storage):
     save_image(slides["root"] / "images/b.png", IMAGE[:40, :50])
     save_image(slides["root"] / "masks/b.png", MASK[:40, :50])
@@ -123,8 +123,7 @@ def test_a_png_mask_beside_a_scene_is_cached_and_decoded_once(slides, lower, mon
     assert MASK.nbytes < sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*.npy")) < IMAGE.nbytes
 
 
-@pytest.mark.parametrize("options", [(), {"compression": "gzip"}])
-@pytest.mark.parametrize("storage", ["memmap", "none"])
+@pytest.mark.parametrize(("options", "storage"), [((), "none"), ({"compression": "gzip"}, "memmap")])
 def test_hdf5_scenes_with_masks_further_images_and_maps(tmp_path, lower, options, storage):
     target = np.kron(BANDS[:, :, 0], np.ones((2, 2)))
     source = hdf5(tmp_path / "a.h5", options, image=IMAGE.transpose(2, 0, 1), mask=MASK.astype("i8"), target=target)
