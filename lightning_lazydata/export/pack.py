@@ -14,6 +14,7 @@ from lightning_lazydata.core.derived import Append, DiskArrays
 from lightning_lazydata.core.index import ColumnWriter, Index, Ragged, Texts
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
+from lightning_lazydata.core.scene import scenes_of
 from lightning_lazydata.sampling.samplers import RUN
 from lightning_lazydata.shards.format import TABLE
 from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS, ROW, SHARD
@@ -87,8 +88,9 @@ class ExportPacker:
                     for row, record in zip(
                         new.tolist(), self._records(samples, samples.copy_rows(new, copy)), strict=True
                     ):
-                        # Copied, since a view keeps all that it is a part of alive.
-                        writer.add(row, {name: np.array(array) for name, array in record.items()})
+                        # Copied, since a view keeps all that it is a part of alive. A large one is written at once.
+                        is_large = sum(array.nbytes for array in record.values()) >= MOST_BYTES
+                        writer.add(row, record if is_large else {n: np.array(array) for n, array in record.items()})
                     writer.flush(LEAST_BYTES)
                     advance(len(run))
                 writer.flush()
@@ -98,11 +100,13 @@ class ExportPacker:
         for at, row in enumerate(rows.tolist()):
             if fields:
                 yield self._codec.to_record({name: values[at] for name, values in fields.items()})
-            elif isinstance(samples, ShardSamples) and self._is_builtin_codec:
+            elif isinstance(samples, ShardSamples) and self._is_builtin_codec and samples.is_whole(row):
                 # As it is stored, so that a lossy image is not encoded a second time.
                 yield samples.record(row)
             else:
-                yield self._codec.to_record(samples.read(row))
+                sample = samples.read(row)
+                spooled = {name: scene.on_disk(self._drafts) for name, scene in scenes_of(sample).items()}
+                yield self._codec.to_record(sample | spooled)
 
 
 def _column_on_disk(folder: Path, shape: int | tuple[int, int], dtype: Any) -> Array:

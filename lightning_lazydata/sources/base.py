@@ -39,6 +39,8 @@ class Source(ABC):
     in_place: bool = False
     #: The kinds of its fields that have none by their names, such as `{"target": "map"}`.
     field_kinds: Mapping[str, str] = {}
+    #: Whether `read` leaves large images, maps and masks in their files, to be decoded as a `Scene`.
+    reads_scenes: bool = False
 
     @abstractmethod
     def scan(self) -> Index:
@@ -63,6 +65,18 @@ class Source(ABC):
         source = copy.copy(self)
         # Not by assignment, which a frozen dataclass refuses.
         vars(source)["field_kinds"] = {**self.field_kinds, **kinds}
+        return source
+
+    def with_scenes(self, wanted: bool) -> Self:
+        """The source with `reads_scenes` as wanted, if it can read scenes."""
+        return self
+
+    def _reading_scenes(self, wanted: bool) -> Self:
+        """A copy. It has `reads_scenes` as its own only if that is set, since attributes make up an `identity`."""
+        source = copy.copy(self)
+        source.reads_scenes = wanted
+        if not wanted:
+            del source.reads_scenes
         return source
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:

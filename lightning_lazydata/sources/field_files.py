@@ -1,16 +1,18 @@
 """The files that a sample has besides its image and its mask. Each is decoded as its field's kind needs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from lightning_lazydata import config
 from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.core.scene import Scene
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.decode import COLORS, SourceImage
 from lightning_lazydata.sources.decoders import NPY, has_deep_channels, opened, tiff_header
 from lightning_lazydata.sources.image_source import ImageSource
+from lightning_lazydata.sources.large_tiff import LargeTiff
 
 #: The kinds of field that an image file can hold.
 FILE_KINDS = ("image", "map", "mask")
@@ -30,7 +32,9 @@ class FieldFile(Encoded):
             pixels = self.file.decode()
         except UnreadableError as error:
             raise UnreadableError(f"{self.what}: {str(error).removeprefix('its mask: ')}") from error
-        return conform.as_mask(pixels) if self.is_mask else pixels
+        if not self.is_mask:
+            return pixels
+        return cast(Array, pixels.then(conform.as_mask)) if isinstance(pixels, Scene) else conform.as_mask(pixels)
 
     def signature(self) -> str:
         return self.file.signature()
@@ -58,6 +62,8 @@ def field_file(source: ImageSource, field: str, data: bytes, name: str, map_colo
 
 def _is_colour_photo(data: bytes) -> bool:
     """Whether the file's header describes colours in 8 bits."""
+    if isinstance(data, LargeTiff):
+        data = data.window(slice(0, 1), slice(0, 1))
     if data.startswith(NPY) or ((tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True)):
         return False
     try:

@@ -57,6 +57,7 @@ class Joined(Source):
         self.parts, self._keys = list(parts), list(keys)
         self.preset = self.parts[0][0].preset
         self.thread_safe = all(source.thread_safe for source, _ in self.parts)
+        self.reads_scenes = any(source.reads_scenes for source, _ in self.parts)
         self.in_place = all(source.in_place for source, _ in self.parts)
         self.field_kinds = {name: kind for source, _ in self.parts for name, kind in source.field_kinds.items()}
 
@@ -64,6 +65,10 @@ class Joined(Source):
         return (
             Joined([(source.with_kinds(kinds), split) for source, split in self.parts], self._keys) if kinds else self
         )
+
+    def with_scenes(self, wanted: bool) -> "Joined":
+        parts = [(source.with_scenes(wanted), split) for source, split in self.parts]
+        return self if wanted == self.reads_scenes else Joined(parts, self._keys)
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:
         known = [pairs for source, _ in self.parts if (pairs := source.flip_pairs()) is not None]

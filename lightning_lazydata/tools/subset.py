@@ -28,6 +28,7 @@ class Part(Source):
     def __init__(self, whole: Source, index: Index, rows: Sequence[int]) -> None:
         self._whole, self._index = whole, index_of(index, sorted(rows))
         self.in_place, self._rows = whole.in_place, np.sort(rows)
+        self.reads_scenes = whole.reads_scenes
         # An in-place source's `read_many` needs its full index. Others drop it, or spawned workers would copy it.
         self._listed = index if whole.in_place else self._index
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from lightning_lazydata import config
 from lightning_lazydata.core.index import Texts, hash_texts
 from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.core.scene import blocks_of
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
 from lightning_lazydata.sources.decode import ImageFile
 from lightning_lazydata.sources.decoders import (
@@ -28,6 +29,7 @@ from lightning_lazydata.sources.decoders import (
     upright,
 )
 from lightning_lazydata.sources.image_source import FileOptions
+from lightning_lazydata.sources.large_tiff import LargeTiff
 from lightning_lazydata.sources.paths import ImageHeader, file_stamps
 
 _MOST_CLASSES = 65536
@@ -59,6 +61,8 @@ class MaskFile(Encoded):
     photo: ImageHeader | None
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
+        if isinstance(self.data, LargeTiff):
+            return self.data.scene(replace(self, photo=None))
         pixels, orientation = self._pixels()
         if self.photo and orientation == 1:
             orientation = self.photo.annotation_orientation(pixels.shape[1], pixels.shape[0], "its mask is")
@@ -118,6 +122,8 @@ class MaskFile(Encoded):
 
     def soft_edges(self) -> str | None:
         """Advice for a black and white mask whose other values all lie along edges, and None for any other mask."""
+        if isinstance(self.data, LargeTiff):
+            return None
         pixels = self._pixels()[0]
         if self.by_color or pixels.dtype != np.uint8 or (pixels.ndim > 2 and (pixels != pixels[:, :, :1]).any()):
             return None
@@ -244,11 +250,12 @@ class MaskOptions:
             try:
                 file = self.file(read(name), _MOST_CLASSES)
                 ids = file.decode()
+                blocks = (block for _, _, block in blocks_of(ids))
+                top = max(int(block.max(initial=0, where=_not_ignored(block, self.ignore_index))) for block in blocks)
             except OSError as error:
                 failures.append(f"{name}: {error}")
                 continue
             pixels += ids.size
-            top = int(ids.max(initial=0, where=_not_ignored(ids, self.ignore_index)))
             if top >= max(_FAINT, highest + 1) and (advice := file.soft_edges()):
                 raise SourceError(f"{place}: {name} {advice}. If they are classes, list them in data.source.classes.")
             if top in (255, 65535) and top > highest:

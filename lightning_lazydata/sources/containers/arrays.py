@@ -4,7 +4,7 @@ import mmap
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import h5py
 import numpy as np
@@ -17,6 +17,7 @@ from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.classes import Classes, ClassSource
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
+from lightning_lazydata.sources.containers.large_rows import LargeRow
 from lightning_lazydata.sources.labels import parse_label_array
 from lightning_lazydata.sources.scratch import ScratchSource
 
@@ -100,11 +101,16 @@ class Arrays(ScratchSource, ClassSource):
         )
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        number = int(row["key"])
-        return {
-            field: conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
-            for field, kind in self._read_by_row().items()
-        }
+        return {field: self._field(field, kind, int(row["key"])) for field, kind in self._read_by_row().items()}
+
+    def _field(self, field: str, kind: str, number: int) -> Array | LargeRow:
+        array, large = self.arrays[field], None
+        if self.reads_scenes and isinstance(array, ArrayLocation):
+            large = LargeRow.of(array, self.scratch, number, field, kind, self.channels)
+        return large or conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
+
+    def with_scenes(self, wanted: bool) -> Self:
+        return self if wanted == self.reads_scenes else self._reading_scenes(wanted)
 
     def scan(self) -> Index:
         close_open_arrays()
@@ -135,7 +141,7 @@ class Arrays(ScratchSource, ClassSource):
     def identity(self) -> object:
         read = {field: self.arrays[field] for field in self._read_by_row()}
         files = {field: array.signature() for field, array in read.items() if isinstance(array, ArrayLocation)}
-        return type(self), files, self.channels, *self.field_kinds.items()
+        return type(self), files, self.channels, *["scenes"] * self.reads_scenes, *self.field_kinds.items()
 
     def _column(self, field: str, values: Array) -> Any:
         if values.dtype.kind in "biuf":

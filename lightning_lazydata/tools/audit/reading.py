@@ -14,6 +14,7 @@ from lightning_lazydata.cache.progress import progress
 from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.core.index import Index, encode_text
 from lightning_lazydata.core.sample import Array, Encoded, Sample, digest
+from lightning_lazydata.core.scene import blocks_of, scenes_of
 from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.stage import Stage
@@ -22,6 +23,7 @@ from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.audit.near_duplicates import SIDE, THUMBNAIL, thumbnail
 
 _INPUTS = ("image", "features", "text")
+_OVERVIEW = 1024
 _TASK_SECONDS, TASK_SAMPLES, TASKS_A_WORKER = 1.0, 4096, 4
 
 
@@ -61,19 +63,23 @@ class _SampleDecoder(CloudPickleMixin):
             row = index.row(position)
             try:
                 raw = self.preprocessor.read(row)
-                summary.inputs[position] = digest(_inputs({**row, **raw}, further))
+                inputs = _inputs({**row, **raw}, further)
                 if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
                     # Large JPEGs can then be decoded at an eighth of their size.
                     raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
                 sample = self.preprocessor.decode(raw)
+                # A scene is known by its overview.
+                small = {name: one.overview(_OVERVIEW) for name, one in scenes_of(sample).items() if name in inputs}
+                summary.inputs[position], sample = digest(inputs | small), sample | small
+                if self.has_masks and "mask" in sample:
+                    found = np.concatenate([np.unique(block) for _, _, block in blocks_of(sample["mask"])])
+                    summary.mask_classes[position] = np.packbits(np.isin(np.arange(classes), found))
             except UnreadableError as error:
                 summary.unreadable[position] = str(error)
                 continue
             if "image" in sample:
                 images = [sample[name] for name in ("image", *further) if name in sample]
                 summary.put_thumbnails(position, thumbnail(*images))
-            if self.has_masks and "mask" in sample:
-                summary.mask_classes[position] = np.packbits(np.isin(np.arange(classes), np.unique(sample["mask"])))
         return summary
 
 

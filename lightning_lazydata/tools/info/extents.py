@@ -14,6 +14,7 @@ from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Encoded, Sample
+from lightning_lazydata.core.scene import Scene, blocks_of
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.prepared import DataConfig
@@ -87,6 +88,7 @@ class ShapeSurvey:
         samples: Samples = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
         if data.grid:
             samples = Patches(samples, data.grid, data.pipeline.schema)
+            self.example = samples.read(0)
         elif (offline := data.offline) and offline.stage.steps and "train" in splits.rows:
             samples = offline.unbuilt(samples, np.arange(len(kept)))
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
@@ -124,12 +126,14 @@ class ShapeSurvey:
 
     def _count_pixels(self, row: int, mask: Array, classes: int) -> None:
         if mask.ndim == 2 and mask.dtype.kind in "biu":
-            self.pixels[row] = np.bincount(mask[(mask >= 0) & (mask < classes)].astype(np.int64), minlength=classes)
+            ids = (block[(block >= 0) & (block < classes)].astype(np.int64) for _, _, block in blocks_of(mask))
+            self.pixels[row] = np.sum([np.bincount(part, minlength=classes) for part in ids], axis=0)
 
     def _record(self, point: str, sample: Sample) -> None:
         for name, value in sample.items():
             if name not in ("index", "box_ids"):
                 # Of several views, only the first is measured.
-                array = np.asarray(value[0] if name == "image" and isinstance(value, list) else value)
+                first = value[0] if name == "image" and isinstance(value, list) else value
+                array = first if isinstance(first, Scene) else np.asarray(first)
                 form = ((len(value),), "text") if isinstance(value, str) else (array.shape, array.dtype.name)
                 self.fields.setdefault(name, {}).setdefault(point, []).append(form)

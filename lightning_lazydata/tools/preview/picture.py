@@ -98,7 +98,7 @@ def picture(sample: Sample, classes: Sequence[str], room: tuple[int, int]) -> tu
     size = max(1, round(width * scale)), max(1, round(height * scale))
     pixels, drawn = _screen_pixels(sample["image"], size), set()
     if "mask" in sample:
-        drawn |= _paint_mask(pixels, np.asarray(sample["mask"]), classes)
+        drawn |= _paint_mask(pixels, sample["mask"], classes)
     labels = np.asarray(sample.get("labels", np.zeros(len(sample["boxes"]))) if "boxes" in sample else (), int).tolist()
     for plane, label in zip(sample.get("masks", ()), labels, strict=False) if labels else ():
         inside = _sampled(plane, pixels) > 0

@@ -26,6 +26,7 @@ from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.core.fields import IMAGE, MAP, Schema, with_own_names
 from lightning_lazydata.core.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.core.scene import scenes_of
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
@@ -104,7 +105,7 @@ class _AsCached(Samples):
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         with with_sample_key(self.index.keys[row]):
-            return self._make.codec.to_sample(self._make.record(self._make.read(self.index.row(row))))
+            return self._make.as_cached(self._make.read(self.index.row(row)))
 
 
 def _partners(data: DataConfig, listing: Samples, splits: Splits, split: str) -> dict[str, Partners]:
@@ -177,9 +178,9 @@ def _trace_sample(
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
                 "print dm.dataset('train')[0]."
             )
-        samples: Samples = InMemorySamples(
-            index, {0: codec.to_sample(Preprocessor(data.source, data.pipeline.stage("fixed"), codec).record(raw))}
-        )
+        fixed = Preprocessor(data.source, data.pipeline.stage("fixed"), codec).as_cached(raw)
+        # The same scenes, so that their files are gone through once.
+        samples: Samples = InMemorySamples(index, {0: fixed | scenes_of(source)})
     cached, row = _run_stage(samples, 0, no_steps), 0
     trained = offline.unbuilt(samples, np.arange(1)) if epochs and (offline := data.offline) else samples
     if data.grid:

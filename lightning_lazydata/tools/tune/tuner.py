@@ -18,6 +18,7 @@ from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.core import system
 from lightning_lazydata.core.sample import size_of
+from lightning_lazydata.core.scene import scenes_of
 from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.loading.builder import LoaderBuilder
@@ -96,6 +97,7 @@ class _Tuner:
             preprocessor, data.pipeline.stage("offline"), listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
         ):
             taken.append(row)
+            sample = {**sample, **{name: scene[:1, :1] for name, scene in scenes_of(sample).items()}}
             read_bytes, fixed_bytes = read_bytes + size_of(raw), fixed_bytes + size_of(sample)
             self._image_dtype = np.asarray(sample["image"]).dtype if "image" in sample else None
             if time.monotonic() > sampling_deadline or fixed_bytes > MOST_SAMPLED_BYTES:
