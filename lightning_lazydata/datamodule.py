@@ -86,7 +86,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         samples_per_epoch: how many training samples an epoch draws.
         sampler: `{name: repeated, times: 3}`, `{name: pk, per_class: 4}`, or a function `(labels, epoch, rng)` that
             returns an epoch's order as positions in `labels`.
-        patches: a window size, or `{size, stride}`, to train on random windows and evaluate on a grid.
+        patches: a window size, or `{size, stride, foreground}`, to train on random windows and evaluate on a grid.
         kinds: the kinds of further fields, so that they move with the image: `{"after": "image", "depth": "map"}`.
         aligned: False gives each of a sample's images its own random draws. By default they share them.
         flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions, or auto for the source's.

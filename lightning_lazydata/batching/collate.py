@@ -17,7 +17,7 @@ from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.partners import Drawn, Partners, label_boxes
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.fields import VALUE, Mismatch, Schema, Tokens, columns_of, token_mask
+from lightning_lazydata.core.fields import VALUE, Mismatch, Schema, Tokens, columns_of, refuse_volumes, token_mask
 from lightning_lazydata.core.index import Index, Ragged
 from lightning_lazydata.core.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.core.sample import Array, Sample
@@ -266,6 +266,7 @@ class Collator(CloudPickleMixin):
         for row, sample, plan in planned:
             try:
                 made = execute(sample, plan, None if images is None else images.out)
+                refuse_volumes(made, self.schema.named)
                 yield {name: v for name, v in made.items() if type(v) is not Drawn} if self.partners else made
             except (StepError, UnreadableError):
                 with with_sample_key(self.samples.index.keys[row]):

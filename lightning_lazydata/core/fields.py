@@ -201,7 +201,8 @@ class _Unstacked(Listed):
 
 def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
     """The sample, with each further image and each map as height x width x channels. It changes the dict."""
-    refuse_volumes(sample, schema.named)
+    # `image` and `mask` are refused only where they reach a library or a batch, since a function may yet slice them.
+    refuse_volumes(sample, {name: kind for name, kind in schema.named.items() if name not in KINDS})
     for name in schema.declared:
         if name in sample and name != "image" and (kind := schema.named.get(name)) in (IMAGE, MAP):
             array = with_channels(np.asarray(sample[name]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_lazydata.core.fields import Schema, with_channel_axes
+from lightning_lazydata.core.fields import Schema, refuse_volumes, with_channel_axes
 from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError
 from lightning_lazydata.kernels import available
@@ -180,6 +180,7 @@ class Stage:
         return (
             type(image) in (np.ndarray, LazyImage)
             and image.dtype == _UINT8
+            and len(image.shape) == 3
             and image.shape[2] <= 4
             and self._spatial.isdisjoint(sample)
         )
@@ -212,6 +213,8 @@ class Stage:
             except (LazyDataError, MemoryError):
                 raise
             except Exception as error:
+                if step.takes != "sample":
+                    refuse_volumes(sample, self.schema.named)
                 raise StepError(self._failure(step.name, sample, error)) from error
         if self._range_check and self._last_to_convert and isinstance(given, np.ndarray):
             for image in views if type(views := sample.get("image", [])) is list else [views]:

@@ -11,6 +11,7 @@ from support.containers import as_plain, encoded, pixels, save_lmdb, save_tar, s
 from support.dense import enlarged, write_changes, write_pairs
 from support.pipelines import EVERYTHING_TRAINS, Samples
 from torch.utils.data import IterableDataset, Subset
+from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.kernels import available
@@ -205,6 +206,34 @@ def test_a_volume_or_a_clip_is_refused(wrap, sample):
     kinds = {name: KINDS[name] for name in sample if name in KINDS}
     with pytest.raises(LazyDataError, match="volumes and clips are not supported"):
         list(module(wrap([sample]), pipeline="plain", kinds=kinds, split=EVERYTHING_TRAINS).train_dataloader())
+
+
+@pytest.mark.parametrize("stage", ["fixed", "train"])
+@pytest.mark.parametrize(
+    "step", [A.Resize(4, 4), A.HorizontalFlip(p=1), v2.Resize((4, 4))], ids=lambda s: type(s).__name__
+)
+@pytest.mark.parametrize("sample", [{"image": CLIP}, {"image": VOLUME, "mask": VOLUME}], ids=["clip", "volume"])
+def test_a_volume_or_a_clip_is_refused_whatever_a_library_makes_of_it(stage, step, sample):
+    with pytest.raises(LazyDataError, match="volumes and clips are not supported"):
+        list(
+            module(Samples([sample]), pipeline=Pipeline(**{stage: [step]}), split=EVERYTHING_TRAINS).train_dataloader()
+        )
+
+
+def as_it_is(sample):
+    return sample
+
+
+def second_frame(sample):
+    return {name: value[1] if name in ("image", "mask") else value for name, value in sample.items()}
+
+
+@pytest.mark.parametrize("stage", ["fixed", "train"])
+def test_a_function_may_take_one_frame_of_a_clip(stage):
+    clip = np.random.default_rng(0).integers(0, 256, CLIP.shape, np.uint8)
+    pipeline = Pipeline(**{stage: [as_it_is, second_frame]}, normalize=None)
+    ((images, *_),) = module(Samples([{"image": clip}]), pipeline=pipeline, split=EVERYTHING_TRAINS).train_dataloader()
+    assert_same(images[0], torch.from_numpy(clip[1]).permute(2, 0, 1))
 
 
 def test_volumes_and_clips_in_files_are_refused(tmp_path):
