@@ -208,13 +208,13 @@ class Stage:
             out = None
         given = sample.get("image")
         for step, runner in zip(self.steps, self._runners, strict=True):
+            if step.takes != "sample":
+                refuse_volumes(sample, self.schema.named)
             try:
                 sample = _on_each_view(runner, sample, out)
             except (LazyDataError, MemoryError):
                 raise
             except Exception as error:
-                if step.takes != "sample":
-                    refuse_volumes(sample, self.schema.named)
                 raise StepError(self._failure(step.name, sample, error)) from error
         if self._range_check and self._last_to_convert and isinstance(given, np.ndarray):
             for image in views if type(views := sample.get("image", [])) is list else [views]:

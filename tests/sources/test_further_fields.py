@@ -228,11 +228,11 @@ def second_frame(sample):
     return {name: value[1] if name in ("image", "mask") else value for name, value in sample.items()}
 
 
-@pytest.mark.parametrize("stage", ["fixed", "train"])
-def test_a_function_may_take_one_frame_of_a_clip(stage):
+@pytest.mark.parametrize("stages", [["fixed"], ["train", "eval"]])
+def test_a_function_may_take_one_frame_of_a_clip(stages):
     clip = np.random.default_rng(0).integers(0, 256, CLIP.shape, np.uint8)
-    pipeline = Pipeline(**{stage: [as_it_is, second_frame]}, normalize=None)
-    ((images, *_),) = module(Samples([{"image": clip}]), pipeline=pipeline, split=EVERYTHING_TRAINS).train_dataloader()
+    pipeline = Pipeline(**dict.fromkeys(stages, (as_it_is, second_frame)), normalize=None)
+    (images,) = module(Samples([{"image": clip}]), pipeline=pipeline, split=EVERYTHING_TRAINS).train_dataloader()
     assert_same(images[0], torch.from_numpy(clip[1]).permute(2, 0, 1))
 
 
