@@ -22,7 +22,7 @@ SMALL = "data.pipeline.size=28", "data.batch_size=4"
 
 
 def slow(sample):
-    time.sleep(0.05)
+    time.sleep(0.025)
     return sample
 
 

@@ -11,7 +11,6 @@ import atexit
 import contextlib
 import fcntl
 import functools
-import gc
 import importlib
 import json
 import os
@@ -67,8 +66,6 @@ def serve():
     """Answers each request with the child's pid, and then with its exit status."""
     for name in PRELOADED:
         importlib.import_module(name)
-    # Spares each child a last garbage collection of all that was imported, which takes about a second.
-    atexit.register(gc.freeze)
     for request in sys.stdin:
         if not (pid := os.fork()):
             return become_program(*json.loads(request))
