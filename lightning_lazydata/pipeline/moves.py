@@ -75,6 +75,9 @@ def run_with_followers(step: Recorder, sample: Sample, schema: Schema) -> Sample
     partners = list(sample.get(step.mosaic_field, ())) if step.mosaic_field else []
     if lacking := [name for name in names for one in partners if name not in one]:
         raise ValueError(f"its partners have no {lacking[0]!r}; add that field in fixed, or after this step")
+    maps = [name for name in names if schema.named[name] == MAP]
+    if unlike := [name for name in maps for one in partners if one[name].dtype != sample[name].dtype]:
+        raise ValueError(f"its partners' {unlike[0]!r} has another dtype; convert it in fixed, or after this step")
     given = dict(sample)
     if has_instances:
         # Masks are replaced by their numbers until it is known which boxes survive.

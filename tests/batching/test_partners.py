@@ -126,3 +126,22 @@ def test_keypoints_cannot_swap_in_a_part_of_a_mosaic():
 def test_a_single_image_gets_training_partners_too():
     dm = serve([np.full((8, 8, 3), 200, np.uint8)], Pipeline(eval=[A.HistogramMatching(blend_ratio=(1, 1), p=1)]))
     assert (dm.transform(noise(0)) * 255).round().unique().tolist() == [200]
+
+
+@pytest.mark.parametrize("boxes", [{}, {"boxes": np.float32([[1, 1, 9, 9]])}])
+def test_a_mosaic_keeps_ids_and_padding_that_the_dtype_of_one_mask_cannot_hold(boxes):
+    masks = [np.full((20, 48), value, dtype) for value, dtype in ((1, "u1"), (300, "i2"), (2, "u1"), (-1, "i2"))]
+    samples = [{"image": np.full((20, 48, 1), n + 1, "u1"), "mask": m, "edges": m} | boxes for n, m in enumerate(masks)]
+    for fill in (7, -100):
+        step = A.Mosaic(target_size=(96, 96), cell_shape=(64, 64), fit_mode="contain", fill_mask=fill, p=1)
+        dm = serve(samples, Pipeline(train=[step], normalize=None), kinds={"edges": "mask"}, as_dict=True)
+        for item in dm.dataset("train"):
+            expected = torch.tensor([fill, 1, 300, 2, -1])[item["image"][0].long()]
+            assert_same([item["mask"], item["edges"]], [expected] * 2)
+
+
+def test_a_map_that_is_in_other_units_than_its_partners_is_refused():
+    pipeline = Pipeline(train=[lambda sample: {**sample, "depth": sample["depth"] / 1000}, MOSAIC])
+    dm = serve([{"image": noise(0), "depth": np.ones((40, 48), np.uint16)}], pipeline, kinds={"depth": "map"})
+    with pytest.raises(LazyDataError, match="partners' 'depth' has another dtype"):
+        dm.dataset("train")[0]

@@ -76,7 +76,7 @@ def _replay(
     if not moves_pixels and kind != MASK:
         return array
     fill = getattr(transform, "fill_mask", None) if kind == MASK else 0
-    array = array.astype(mask_dtype(array.dtype, [fill]), copy=False)
+    array = array.astype(mask_dtype(np.result_type(array, *others), [fill]), copy=False)
     if kind in (MAP, INSTANCES) or isinstance(transform, A.Mosaic):
         transform = copy.copy(transform)
         transform.fill = transform.fill_mask = fill
@@ -86,5 +86,5 @@ def _replay(
     transform.py_random = random.Random()
     transform.py_random.setstate(params["state"])
     transform.interpolation = transform.interpolation if kind == MAP else transform.mask_interpolation
-    data = {"image": array, transform.metadata_key: [{"image": other} for other in others]}
+    data = {"image": array, transform.metadata_key: [{"image": np.asarray(other, array.dtype)} for other in others]}
     return transform.apply(array, **transform.get_params_dependent_on_data({}, data))

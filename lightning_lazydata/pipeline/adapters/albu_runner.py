@@ -89,14 +89,20 @@ class AlbumentationsRunner:
     def _run(self, sample: Sample, moves: list[Move] | None) -> Sample:
         data: Sample = {name: sample[name] for name in self._fields if name in sample}
         if "mask" in data:
-            data["mask"] = data["mask"].astype(mask_dtype(data["mask"].dtype, self._mask_fills), copy=False)
+            # A mosaic has the dtype of the sample's own mask, and pads each partner in that of the partner's.
+            partners = [dict(one) for one in data.get(self.mosaic_field or "", ())]
+            masked = [one for one in (data, *partners) if one.get("mask") is not None]
+            dtype = mask_dtype(np.result_type(*(one["mask"] for one in masked)), self._mask_fills)
+            for one in masked:
+                one["mask"] = one["mask"].astype(dtype, copy=False)
+            data |= {self.mosaic_field: partners} if self.mosaic_field and partners else {}
         log = {} if moves is None else {albu_moves.LOG: albu_moves.Log(moves)}
         with_points = "keypoints" in sample
         if self.leaves_annotations or not ("boxes" in sample or with_points):
             return self._with_pixels(sample, data, (self._recording if log else self._step.transform)(**data, **log))
         data |= _numbered_places(sample, 0)
         if self.mosaic_field and self.mosaic_field in sample:
-            sample, data[self.mosaic_field] = _with_partners(sample, sample[self.mosaic_field])
+            sample, data[self.mosaic_field] = _with_partners(sample, data[self.mosaic_field])
         result = self._compose(with_points)(force_apply=True, **data, **log)
         moved = self._with_pixels(sample, data, result)
         if with_points:
