@@ -33,3 +33,37 @@ def test_select_warns_that_a_mosaic_shows_other_samples():
     dm = serve([scene(0), scene(1)], Pipeline(train=[A.Mosaic()]))
     with pytest.warns(LazyDataWarning, match="samples that select leaves out"):
         dm.select(dm.keys("train")[:1])
+
+
+BOXED = {"boxes": [[2, 2, 9, 9]], "labels": [1]}
+NO_BOXES = {"boxes": [], "labels": []}
+
+
+def targets_of(*targets):
+    dataset = Subset([(noise(number), target) for number, target in enumerate(targets)], range(len(targets)))
+    pipeline = Pipeline(fixed=[A.Resize(20, 24)])
+    ((_, made),) = ready(dataset, pipeline=pipeline, split=EVERYTHING_TRAINS, shuffle=False).train_dataloader()
+    return made
+
+
+def test_masks_of_255_reach_the_model_as_ones():
+    (target,) = targets_of(BOXED | {"masks": np.full((1, 40, 48), 255, np.uint8)})
+    assert_same(target["masks"], torch.ones(1, 20, 24, dtype=torch.uint8))
+
+
+def test_an_image_with_no_objects_gets_the_fields_of_the_others():
+    full = BOXED | {"masks": np.ones((1, 40, 48), bool), "keypoints": np.ones((1, 5, 3))}
+    *empty, last = targets_of(NO_BOXES, NO_BOXES | {"masks": None, "keypoints": []}, {"image_id": 7}, full)
+    for target in empty:
+        assert all(target[name].shape == (0, *last[name].shape[1:]) for name in full)
+        assert all(target[name].dtype == last[name].dtype for name in full)
+
+
+@pytest.mark.parametrize(
+    "other", [{"masks": [[[2, 2, 9, 2, 9, 9]]]}, {"masks": np.ones((1, 28, 28))}, {"keypoints": np.ones((1, 15))}]
+)
+def test_masks_and_keypoints_of_another_form_are_left_out_of_a_target(other):
+    (name,) = other
+    with pytest.warns(LazyDataWarning, match=f"has {name} that are not .*, so they are left out"):
+        made = targets_of(BOXED | other, NO_BOXES | {name: []})
+    assert [name in target for target in made] == [False, False]

@@ -58,7 +58,7 @@ def as_mask(array: Array) -> Array:
 
 
 def as_instances(masks: Any, boxes: int, size: Sequence[int]) -> Array:
-    """The masks of an image's boxes, as boxes x height x width in uint8."""
+    """The masks of an image's boxes, as boxes x height x width of 0 and 1 in uint8."""
     array = np.asarray(masks)
     if not (boxes or array.size):
         return np.zeros((0, *size), np.uint8)
@@ -69,7 +69,8 @@ def as_instances(masks: Any, boxes: int, size: Sequence[int]) -> Array:
     planes = array.reshape(boxes, *size).astype(np.uint8, copy=False)
     if array.dtype != np.uint8 and not np.array_equal(planes, array.reshape(planes.shape)):
         raise UnreadableError("its masks hold fractions or large values, not 0 and 1")
-    return planes
+    # Image files mark an object with 255.
+    return np.minimum(planes, 1) if planes.max(initial=0) > 1 else planes
 
 
 def as_numbers(array: Array, name: str) -> Array:

@@ -1,5 +1,6 @@
 """Converts the items of a user's dataset (tuples or dicts, of PIL images, tensors or arrays) to samples."""
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -11,9 +12,12 @@ from PIL import Image
 from lightning_lazydata import config
 from lightning_lazydata.core.fields import DECLARABLE, KINDS, refuse_volumes, with_own_names
 from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, warn
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.decode import COLORS
+
+# What a pair's target may have besides its boxes and labels, and in what form.
+_OPTIONAL = {"masks": "0 and 1 in boxes x height x width", "keypoints": "boxes x keypoints x 2 or 3"}
 
 
 class ItemForm:
@@ -38,11 +42,28 @@ class ItemForm:
         named = with_own_names(self._named(item), self.kinds)
         first = self._first_image(named)
         sample = {"image" if name == first else name: value for name, value in named.items()}
+        is_pair = not (self.fields or isinstance(item, Mapping))
+        optional = {name: sample.pop(name) for name in _OPTIONAL if is_pair and "boxes" in sample and name in sample}
         sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
         refuse_volumes(sample, {name: DECLARABLE[kind] for name, kind in self.kinds.items()} | KINDS)
         if "boxes" in sample and "masks" in sample and "image" in sample:
             sample["masks"] = conform.as_instances(sample["masks"], len(sample["boxes"]), sample["image"].shape[:2])
+        for name, value in optional.items():
+            sample |= self._if_it_fits(name, value, sample, number)
         return sample
+
+    def _if_it_fits(self, name: str, value: Any, sample: Sample, number: int) -> Sample:
+        """The masks or keypoints of a pair's target. In another form, such as polygons, they are left out."""
+        count = len(sample["boxes"])
+        with contextlib.suppress(SourceError, UnreadableError):
+            array = np.asarray(self._field(name, value, number, has_boxes=True))
+            if name == "masks" and "image" in sample:
+                return {name: conform.as_instances(array, count, sample["image"].shape[:2])}
+            if name == "keypoints" and array.ndim == 3 and array.shape[::2] in ((count, 2), (count, 3)):
+                return {name: array}
+        if count:
+            warn(f"A target of {self.place} has {name} that are not {_OPTIONAL[name]}, so they are left out.")
+        return {}
 
     def image_name(self, item: Any) -> str | None:
         """The name of the item's field that serves as `image`, if it has none of that name."""
@@ -77,7 +98,10 @@ class ItemForm:
         named = {"image" if _axes(given) > 1 else "features": given}
         for target in targets:
             if isinstance(target, Mapping) and "boxes" in target and "labels" in target:
-                named |= {name: target[name] for name in ("boxes", "labels", "masks", "keypoints") if name in target}
+                named |= {name: target[name] for name in ("boxes", "labels", *_OPTIONAL) if name in target}
+            elif isinstance(target, Mapping) and target.keys() <= {"image_id"}:
+                # As torchvision's CocoDetection gives an image with no objects.
+                named |= {"boxes": (), "labels": np.arange(0)}
             elif target is not None:
                 named[self._dense_name(target) if "image" in named and _axes(target) > 1 else "label"] = target
         return named

@@ -1,5 +1,7 @@
 """The `dataset` source: any map-style Dataset. It has no files to watch, so changes are found by hashing items."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +12,10 @@ from tqdm.auto import tqdm
 
 from lightning_lazydata import config
 from lightning_lazydata.core.index import NO_LABEL, Index, Ragged, Texts
-from lightning_lazydata.core.sample import Array, Sample, digest
+from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample, digest
 from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError, UnreadableError, warn
 from lightning_lazydata.sources.classes import Classes, ClassSource
+from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.items import ItemForm
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
@@ -98,7 +101,21 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
         return self._without_indexed(self._item(int(row["key"])))
 
     def _item(self, number: int) -> Sample:
-        return self.form.sample(self._raw_item(number), number)
+        item = self.form.sample(self._raw_item(number), number)
+        if "boxes" not in item or "image" not in item or len(item["boxes"]) or not self._empty_rows:
+            return item
+        # For an image with no objects, Datasets leave these out or give them any shape.
+        item = {name: value for name, value in item.items() if name not in BOX_FIELDS} | self._empty_rows
+        return item | ({"masks": conform.as_instances((), 0, item["image"].shape[:2])} if "masks" in item else {})
+
+    @functools.cached_property
+    def _empty_rows(self) -> Sample:
+        """Each field of the boxes of the first item that has some, with no rows."""
+        for number in range(len(self.dataset)):
+            with contextlib.suppress(UnreadableError):
+                if len((item := self.form.sample(self._raw_item(number), number)).get("boxes", ())):
+                    return {name: np.atleast_1d(item[name])[:0].copy() for name in BOX_FIELDS if name in item}
+        return {}
 
     def _raw_item(self, number: int) -> Any:
         dataset = self.dataset
@@ -118,6 +135,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
 
     def scan(self) -> Index:
         self._made = None if self._config else self._made
+        vars(self).pop("_empty_rows", None)
         count = len(self.dataset)
         if not count:
             return Index([])
