@@ -17,7 +17,7 @@ def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | Non
     """What the arguments and the source say of the fields. An export has its own defaults."""
     stored = source.manifest if isinstance(source, Exported) else None
     given = _kinds(kinds)
-    if flip_pairs == "auto" and (flip_pairs := None if source is None else source.flip_pairs()) is None:
+    if str(flip_pairs) == "auto" and (flip_pairs := None if source is None else source.flip_pairs()) is None:
         raise ConfigError(
             "data.flip_pairs is auto, but the source names no left and right keypoints, as COCO's keypoint names or "
             "YOLO's flip_idx do. Give the pairs, as in [[1, 2], [3, 4]]."
@@ -53,9 +53,9 @@ def _kinds(given: Any) -> dict[str, str]:
 
 
 def _pairs(given: Any) -> tuple[tuple[int, int], ...]:
-    pairs = given.tolist() if hasattr(given, "tolist") else () if given is None else given
+    pairs = () if given is None else given
     if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
-        raise ConfigError(f"data.flip_pairs cannot be {given!r}. Give auto, or pairs of positions: [[1, 2], [3, 4]].")
+        raise ConfigError(f"data.flip_pairs cannot be {given!r}. Give auto, or a list of pairs: [[1, 2], [3, 4]].")
     numbers = [config.whole_number(number, "data.flip_pairs", 0) for pair in pairs for number in pair]
     if twice := [number for number, count in Counter(numbers).items() if count > 1]:
         raise ConfigError(f"data.flip_pairs has keypoint {twice[0]} twice. List each pair once.")

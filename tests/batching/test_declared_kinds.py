@@ -267,7 +267,8 @@ def test_batch_steps_run_on_every_image_and_refuse_to_leave_a_map_behind():
         ({"kinds": {"mask": "map"}}, "a meaning of its own"),
         ({"kinds": {"a": "boxes", "b": "boxes"}}, "two fields of boxes"),
         ({"flip_pairs": "auto"}, "names no left and right keypoints"),
-        ({"flip_pairs": [1, 2]}, "pairs of positions"),
+        ({"flip_pairs": [1, 2]}, "a list of pairs"),
+        ({"flip_pairs": np.array([[1, 2]])}, "a list of pairs"),
         ({"flip_pairs": [[1, 2], [2, 1]]}, "twice"),
     ],
 )
