@@ -173,6 +173,8 @@ class Joined(Source):
             self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
         ]
         self._check_masks(indexes, splits)
+        if len({index.meta.image_name for index in indexes} - {None}) > 1:
+            raise SourceError("The sources differ in the name of their first image. Give each the same one first.")
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
         decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))

@@ -73,6 +73,12 @@ def test_the_names_of_a_tables_images(tmp_path, image, kinds, names):
     assert list(dm.fields) == names
 
 
+def test_joined_tables_must_start_with_the_same_image(tmp_path):
+    source = write_changes(tmp_path, 1)
+    with pytest.raises(LazyDataError, match="differ in the name of their first image"):
+        served({"train": source, "val": source | {"image": ["after", "before"]}})
+
+
 def test_parquet_may_hold_every_file_itself(tmp_path):
     source = write_changes(tmp_path)
     frame = pandas.read_csv(source["root"], index_col="id").map(lambda path: (tmp_path / path).read_bytes())
