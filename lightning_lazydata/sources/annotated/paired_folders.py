@@ -105,10 +105,16 @@ class PairedFolders(ImageSource):
             return ((key, "") for key in stems)
         if not any(stem in by_stem for stem in stems.values()):
             require(others, f"data.source.{what}s")
+            if not names:
+                raise MissingFileError(
+                    f"{others} has no images. For files such as .pfm or .exr, list the extensions of the images and "
+                    f"the {what}s in data.source.extensions, and if Pillow cannot read them, set data.source."
+                    f"{what}_loader."
+                )
             whole = [stem + self.image_suffix for stem in stems.values()]
             raise MissingFileError(
                 f"No image in {images} has a {what}: {next(iter(stems))} looks for {next(iter(stems.values()))}"
-                f"{suffix}.* in {others}, which has {names[0] if names else 'no images'}. Set "
+                f"{suffix}.* in {others}, which has {names[0]}. Set "
                 f"data.source.{what}_suffix and data.source.image_suffix to the endings that the names do not share"
                 f"{_suffix_advice(whole, set(map(self.files.stem, names)) - set(whole), what)}."
             )

@@ -148,6 +148,8 @@ def test_a_target_may_have_a_loader_of_its_own(tmp_path):
     save_image(tmp_path / "images/a.png", noise(0))
     (tmp_path / "targets").mkdir()
     np.savetxt(tmp_path / "targets/a.txt", np.full((40, 48), 2.5))
+    with pytest.raises(LazyDataError, match=r"targets has no images.*data\.source\.extensions"):
+        ready(pair(tmp_path))
     source = pair(tmp_path, extensions=[".png", ".txt"])
     (item,) = served(source | {"target_loader": np.loadtxt}).dataset("train")
     assert item["target"].unique().tolist() == [2.5]
