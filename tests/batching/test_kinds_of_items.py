@@ -51,6 +51,12 @@ def test_masks_of_255_reach_the_model_as_ones():
     assert_same(target["masks"], torch.ones(1, 20, 24, dtype=torch.uint8))
 
 
+def test_a_targets_own_image_id_is_kept():
+    ids = (139, torch.tensor([285]), np.int32(7), "text", None)
+    made = targets_of(*(BOXED | {"image_id": given} for given in ids), {"image_id": 632}, BOXED)
+    assert [int(target["image_id"]) for target in made] == [139, 285, 7, 3, 4, 632, 6]
+
+
 def test_an_image_with_no_objects_gets_the_fields_of_the_others():
     full = BOXED | {"masks": np.ones((1, 40, 48), bool), "keypoints": np.ones((1, 5, 3))}
     *empty, last = targets_of(NO_BOXES, NO_BOXES | {"masks": None, "keypoints": []}, {"image_id": 7}, full)

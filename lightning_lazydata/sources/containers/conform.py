@@ -64,7 +64,8 @@ def as_instances(masks: Any, boxes: int, size: Sequence[int]) -> Array:
         return np.zeros((0, *size), np.uint8)
     if array.shape not in ((boxes, *size), (boxes, 1, *size)):
         raise UnreadableError(
-            f"its masks are {array.shape}, not a plane of {tuple(size)} for each of its {boxes} boxes"
+            f"its masks are {array.shape}, not a plane of {tuple(size)} for each of its {boxes} boxes; a field "
+            "that is something else needs another name"
         )
     planes = array.reshape(boxes, *size).astype(np.uint8, copy=False)
     if array.dtype != np.uint8 and not np.array_equal(planes, array.reshape(planes.shape)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -157,6 +158,15 @@ class ItemForm:
 def entries_of(item: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a dict item, without those whose names are reserved."""
     return {name: value for name, value in item.items() if name not in ("key", "index") and name[:1] != "_"}
+
+
+def image_id_of(item: Any) -> Sample:
+    """The `image_id` of a pair's target, as the index's column `_image_id`, if it is one integer."""
+    target = parts_of(item)[-1]
+    if target is not item and isinstance(target, Mapping):
+        with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+            return {"_image_id": np.array(operator.index(conform.to_numpy(target["image_id"]).item()), np.int64)}
+    return {}
 
 
 def parts_of(item: Any) -> Sequence[Any]:

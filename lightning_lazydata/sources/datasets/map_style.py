@@ -17,7 +17,7 @@ from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError
 from lightning_lazydata.sources.classes import Classes, ClassSource
 from lightning_lazydata.sources.containers import conform
 from lightning_lazydata.sources.datasets import hugging_face
-from lightning_lazydata.sources.datasets.items import ItemForm
+from lightning_lazydata.sources.datasets.items import ItemForm, image_id_of
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
 from lightning_lazydata.sources.decoders import is_out_of_memory
 from lightning_lazydata.sources.labels import BACKGROUND, parse_label_array
@@ -25,7 +25,7 @@ from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack
 
 _PROBED, _REPEATS = 8, 4
 # Small values that go into the index, so that a change in them redoes no pixels.
-_INDEXED = ("label", "labels")
+_INDEXED = ("label", "_image_id")
 
 
 def is_dataset(value: Any) -> bool:
@@ -101,7 +101,8 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
         return self._without_indexed(self._item(int(row["key"])))
 
     def _item(self, number: int) -> Sample:
-        item = self.form.sample(self._raw_item(number), number)
+        item = self.form.sample(raw := self._raw_item(number), number)
+        item |= image_id_of(raw) if "boxes" in item else {}
         if "boxes" not in item or "image" not in item or len(item["boxes"]) or not self._empty_rows:
             return item
         # For an image with no objects, Datasets leave these out or give them any shape.
@@ -130,7 +131,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
 
     def _without_indexed(self, item: Sample) -> Sample:
         """The item without its labels and texts, which the index holds."""
-        listed = {*(_INDEXED if "boxes" in item else _INDEXED[:1])} - self.field_kinds.keys()
+        listed = {*_INDEXED, *["labels"] * ("boxes" in item)} - self.field_kinds.keys()
         return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
 
     def scan(self) -> Index:
@@ -224,6 +225,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
     def _index(self, listing: dict[str, Array]) -> Index:
         texts = (name for name in listing if name.startswith("text ") and not name.endswith(":offsets"))
         columns: dict[str, Any] = {name.removeprefix("text "): unpack_texts(name, listing) for name in texts}
+        columns |= {"_image_id": listing["_image_id"]} if "_image_id" in listing else {}
         labels, classes = listing.get("label"), self.classes or []
         if "label" in columns:
             labels = np.array(list(columns.pop("label")), object)
