@@ -13,6 +13,8 @@ from lightning_lazydata.sources.decoders import EXTENSIONS
 
 CLASSES, MASKS, RESULTS = "classes.csv", "masks.csv", "results.json"
 _MASK_FOLDER, _PARTIAL, _LONGEST_NAME = "masks", ".partial", 200
+#: How each file begins, which tells it from one of the user's own.
+_STARTS: dict[str, Any] = {CLASSES: b'"key",', MASKS: b'"key","file"', RESULTS: (b'[\n{"image_id"', b"[\n]")}
 # What some file system refuses or gives a meaning: signs, a closing dot or space (so `..` too), and Windows' devices.
 _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).', re.IGNORECASE
@@ -30,9 +32,15 @@ class PredictionFiles:
 
     def _file(self, name: str, head: str) -> IO[str]:
         if name not in self._files:
-            path = self.folder / f"{name}{_PARTIAL}"
+            path, old = self.folder / f"{name}{_PARTIAL}", self.folder / name
+            if old.exists():
+                with old.open("rb") as earlier:
+                    if not earlier.read(100).startswith(_STARTS[name]):
+                        raise ConfigError(f"{old} is a file that no PredictionWriter wrote. Give it another folder.")
             file = self._stack.enter_context(path.open("w", newline="", encoding="utf-8", errors="backslashreplace"))
             self._files[name] = file
+            # It would pass for this run's, and list masks that are about to be replaced.
+            old.unlink(missing_ok=True)
             file.write(head)
         return self._files[name]
 
@@ -48,8 +56,8 @@ class PredictionFiles:
             self._results += 1
 
     def add_mask(self, key: str, png: bytes) -> None:
-        masks = self.folder / _MASK_FOLDER
-        if not self._mask_names and any(masks.glob("*")) and not any(self.folder.glob(f"{MASKS}*")):
+        masks, lists = self.folder / _MASK_FOLDER, (self.folder / MASKS, self.folder / f"{MASKS}{_PARTIAL}")
+        if not self._mask_names and any(masks.glob("*")) and not any(map(Path.exists, lists)):
             raise ConfigError(f"{masks} holds files that no PredictionWriter wrote. Give it another folder.")
         stem, number = _file_stem(key), 1
         name = f"{stem}.png"

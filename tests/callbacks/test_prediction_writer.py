@@ -186,6 +186,29 @@ def test_what_cannot_be_written_is_refused(tmp_path, answer, message):
     assert contents(tmp_path / "data") == before
 
 
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("masks.csv", lambda batch: batch[1]),
+        ("classes.csv", lambda batch: [0]),
+        ("results.json", lambda batch: [{"boxes": [], "labels": []}]),
+    ],
+)
+def test_only_a_writers_own_files_are_replaced(tmp_path, name, answer):
+    samples = loader(annotated.write_segmentation(tmp_path / "data", 2), batch_size=1)
+    annotated.write(tmp_path / "data" / name, "key,image,mask\n")
+    before = contents(tmp_path / "data")
+    with pytest.raises(ConfigError, match=f"{name} is a file that no PredictionWriter wrote"):
+        write(tmp_path / "data", samples, answer)
+    assert contents(tmp_path / "data") == before
+
+    once = iter([answer])
+    write(tmp_path / "out", samples, answer)
+    with pytest.raises(IndexError):
+        write(tmp_path / "out", samples, lambda batch: next(once, lambda _: [][0])(batch))
+    assert [file.name for file in (tmp_path / "out").glob("*.*")] == [f"{name}.partial"]
+
+
 def test_several_labels_have_a_column_each(tmp_path):
     source = annotated.write_table(tmp_path, 2) | {"label": {"weight": "regression", "species": "class"}, "extra": None}
     out = write(tmp_path / "out", loader(source, batch_size=1))
