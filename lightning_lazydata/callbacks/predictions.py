@@ -23,7 +23,7 @@ from lightning_lazydata.tools.to_source import WayBack, as_array
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
 _ENTRIES = ("mask", "label", "logits", "out")
 _OF_BOXES = ("boxes", "labels", "scores", "masks", "keypoints")
-_DIGITS = 3
+_DIGITS, _MOST_SCORE = 3, 1e25
 
 
 class Prediction(NamedTuple):
@@ -95,16 +95,17 @@ class Converter:
 
     def __call__(self, row: int, given: Array | Sample) -> Prediction:
         if isinstance(given, dict) and "boxes" not in given:
-            return Prediction(row, cells=[cell for name in given for cell in self._cells(given[name], name)])
+            return Prediction(row, cells=[cell for name in given for cell in self._cells(row, given[name], name)])
         if isinstance(given, dict):
             return Prediction(row, results=self._results(row, given))
         if given.ndim < 2 and given.dtype.kind in "biufU":
-            return Prediction(row, cells=self._cells(given))
+            return Prediction(row, cells=self._cells(row, given))
         given = given[0] if given.ndim == 3 and len(given) == 1 else given
         if given.dtype.kind not in {2: "biu", 3: "f"}.get(given.ndim, ""):
             raise _unusable(f"{given.dtype} of shape {given.shape}")
         if given.ndim == 3 and not self._classes and MAP in self._builder.data.pipeline.schema.named.values():
             raise ConfigError("PredictionWriter writes no maps, only classes. Take each back with dm.to_source.")
+        given = self._scores(row, given) if given.ndim == 3 else given
         placement = self.way_back.placement(row, in_window=True)
         undone = functools.partial(self.way_back.undone, placement, "mask")
         if given.ndim == 2:
@@ -123,6 +124,14 @@ class Converter:
             ids = self.storable(ids)
         return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=png(ids))
 
+    def _scores(self, row: int, scores: Array) -> Array:
+        """Scores that can be compared and blended. Infinite ones, as for a class that is ruled out, become finite."""
+        if np.isfinite(scores).all():
+            return scores
+        if np.isnan(scores).any():
+            raise ConfigError(f"predict_step gave NaN for {self.index.keys[row]}, so no class has the highest score.")
+        return scores.astype(np.float32).clip(-_MOST_SCORE, _MOST_SCORE)
+
     def storable(self, ids: Array) -> Array:
         """Class ids in 8 bits, or if they need them 16. A negative `ignore_index` becomes the highest value."""
         if (most := max(ids.max(), len(self._classes) - 1)) > np.iinfo(np.uint16).max:
@@ -130,14 +139,14 @@ class Converter:
         dtype = np.uint8 if most <= np.iinfo(np.uint8).max else np.uint16
         return np.where(ids < 0, dtype(np.iinfo(dtype).max), ids.astype(dtype))
 
-    def _cells(self, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
+    def _cells(self, row: int, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
         """The headings and values for the label, or for the one of several that has this name."""
         meta = self.index.meta
         classes, column = (meta.label_classes[name], meta.label_fields[name]) if name else (self._classes, "label")
         values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
         has_flags = column in self.index.columns and self.index.columns[column].ndim > 1
         if given.dtype.kind == "f" and for_each_class and not has_flags:
-            values = values.argmax(axis=0, keepdims=True)
+            values = self._scores(row, values).argmax(axis=0, keepdims=True)
         if len(values) == 1 and values.dtype.kind != "f":
             return [(name or "class", str(values[0]) if values.dtype.kind == "U" else _name(int(values[0]), classes))]
         word = name or "value"

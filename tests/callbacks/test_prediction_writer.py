@@ -82,7 +82,7 @@ def one_hot(batch):
     return torch.nn.functional.one_hot(batch[1], 4).movedim(-1, 1).to(torch.bfloat16)
 
 
-@pytest.mark.parametrize("answer", [lambda batch: batch[1], one_hot], ids=["ids", "scores"])
+@pytest.mark.parametrize("answer", [lambda batch: batch[1], lambda batch: one_hot(batch).log()], ids=["ids", "scores"])
 @pytest.mark.parametrize("patches", [None, 16, {"size": [16, 12], "stride": [5, 7]}])
 def test_masks_come_back_through_fixed_and_eval(tmp_path, patches, answer):
     source = annotated.write_segmentation(tmp_path / "data", 4)
@@ -175,6 +175,8 @@ def test_each_loader_has_a_table(tmp_path, answer, expected):
         (lambda batch: [9, 9], "class id 9, but there are 4"),
         (lambda batch: [{"boxes": torch.ones(1, 4)}] * 2, "the shapes"),
         (lambda batch: [{"boxes": torch.ones(1, 4) / 0, "labels": [1]}] * 2, "infinity for images/000.png"),
+        (lambda batch: one_hot(batch) / 0, "NaN for images/000.png"),
+        (lambda batch: torch.zeros(2, 4) / 0, "NaN for images/000.png"),
         (lambda batch: batch[1], "holds files that no PredictionWriter wrote"),
     ],
 )
