@@ -18,7 +18,7 @@ from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.placement import Placement
-from lightning_lazydata.tools.to_source import WayBack, as_array
+from lightning_lazydata.tools.to_source import WayBack, as_array, check_planes
 
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
 _ENTRIES = ("mask", "label", "logits", "out")
@@ -188,8 +188,11 @@ class Converter:
     def _run_lengths(self, placement: Placement, mask: Array) -> dict[str, Any]:
         # Interpolated before the threshold, which gives an enlarged mask a smooth outline.
         plane = mask.astype(np.float32) if mask.dtype.kind == "f" else (mask > 0).astype(np.float32)
-        plane = self.way_back.undone(placement, "masks", plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
-        encoded = config.extra("pycocotools.mask", "coco").encode(np.asfortranarray(plane > 0.5).view(np.uint8))
+        check_planes(placement, "masks", plane := plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
+        # Zeros that are never written take no memory, so a patch of a scene costs little more than its own pixels.
+        whole = np.zeros(placement.source, np.uint8, order="F")
+        whole[placement.region] = placement.in_region(plane, as_ids=True) > 0.5
+        encoded = config.extra("pycocotools.mask", "coco").encode(whole)
         return {"size": list(placement.source), "counts": encoded["counts"].decode()}
 
 

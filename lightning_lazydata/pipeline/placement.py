@@ -83,10 +83,18 @@ class Placement:
         return moved
 
     def pixels(self, planes: Array, fill: float, as_ids: bool = True) -> Array:
-        """Planes (..., height, width) that cover the result at any resolution, at the source's size.
+        """The planes of `in_region` at the source's size. Where nothing is seen, they are `fill`."""
+        if (planes := self.in_region(planes, as_ids)).shape[-2:] == self.source:
+            return planes
+        whole = np.full((*planes.shape[:-2], *self.source), fill, planes.dtype)
+        whole[(..., *self.region)] = planes
+        return whole
 
-        Floats are interpolated, and anything else takes the nearest value. Where nothing is seen, they are `fill`.
-        Without `as_ids`, they are taken to have been resized as the image was.
+    def in_region(self, planes: Array, as_ids: bool) -> Array:
+        """Planes (..., height, width) that cover the result at any resolution, for the source's pixels in `region`.
+
+        Floats are interpolated, and anything else takes the nearest value. Without `as_ids`, they are taken to have
+        been resized as the image was.
         """
         to_planes = np.diag([*np.divide(planes.shape[-2:], self.size), 1])
         if not self.edges[0, 0]:
@@ -98,11 +106,7 @@ class Placement:
         for axis, part in enumerate(self.region):
             centres = (np.arange(part.start, part.stop) + 0.5) * matrix[axis, axis] + matrix[axis, 2]
             planes = _sampled(planes, centres.clip(first[axis], last[axis]), axis - 2)
-        if planes.shape[-2:] == self.source:
-            return planes
-        whole = np.full((*planes.shape[:-2], *self.source), fill, planes.dtype)
-        whole[(..., *self.region)] = planes
-        return whole
+        return planes
 
 
 def _mapped(matrix: Array, places: Array) -> Array:

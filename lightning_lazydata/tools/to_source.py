@@ -125,10 +125,7 @@ class WayBack:
             _check(name, values, values.ndim > 1 and values.shape[-1] in (2, 3), "rows of x, y and perhaps a third")
             pairs = self.pipeline.schema.flip_pairs
             return placement.keypoints(mirror_keypoints(values, pairs) if pairs and placement.mirrored else values)
-        (height, width), sides = placement.size, values.shape[-2:]
-        # A network's stride may round either side.
-        fits = len(sides) == 2 and all(sides) and abs(sides[0] * width - sides[1] * height) < height + width
-        _check(name, values, fits, f"planes of {height}x{width}, as evaluation gave the image, or of those proportions")
+        check_planes(placement, name, values)
         if name == "masks" or values.dtype.kind not in "iu":
             return placement.pixels(values, 0, as_ids=name == "masks" or values.dtype == bool)
         # An ignore_index of -100 does not fit into uint8.
@@ -140,6 +137,13 @@ def _upright(frame: Frame) -> Placement:
     size = frame[:2]
     turn = Move(size, size[::-1], lambda array, *_: upright(array, frame.orientation))
     return Placement.of(size).then(turn) if frame.orientation > 4 else Placement.of(size)
+
+
+def check_planes(placement: Placement, name: str, values: Array) -> None:
+    (height, width), sides = placement.size, values.shape[-2:]
+    # A network's stride may round either side.
+    fits = len(sides) == 2 and all(sides) and abs(sides[0] * width - sides[1] * height) < height + width
+    _check(name, values, fits, f"planes of {height}x{width}, as evaluation gave the image, or of those proportions")
 
 
 def _check(name: str, values: Array, fits: bool, form: str) -> None:

@@ -128,6 +128,12 @@ def test_boxes_of_patches_are_those_of_the_whole_image_once_each(tmp_path):
     assert [[one[name] for name in fields] for one in found] == [[one[name] for name in fields] for one in truth]
 
 
+def test_the_masks_of_boxes_in_patches_are_those_of_the_whole_image(tmp_path):
+    source = annotated.write_coco_masks(tmp_path / "data", 3)
+    patches = loader(source, patches={"size": [36, 44], "stride": 2})
+    assert contents(write(tmp_path / "cut", patches)) == contents(write(tmp_path / "whole", loader(source)))
+
+
 def test_an_image_that_lacks_patches_is_not_written(tmp_path):
     dm = module(annotated.write_segmentation(tmp_path / "data", 2), split=WHOLE, pipeline="plain", patches=32)
     with pytest.warns(LazyDataWarning, match="ended before images/001.png@9,0"):
