@@ -71,7 +71,8 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
         packer.pack(splits)
         if copies:
             packer.pack_copies(copies, splits["train"])
-        if samples.index.columns.keys() & {"_box_labels", "_mask_classes", FRAME}:
+        first = samples.read(int(next(iter(splits.rows.values()))[0])) if packer.names else {}
+        if samples.index.columns.keys() & {"_box_labels", "_mask_classes", FRAME} or schema.spatial & first.keys():
             derived = DerivedFiles(CachePaths(data.cache.folder).derived)
             packer.columns[FRAME] = Frames(data.source, samples.index).all(derived)
         manifest = ExportManifest(

@@ -2,13 +2,15 @@
 
 import functools
 import operator
-import re
 import weakref
 from typing import Any
 
+import albumentations as A
 import cv2
 import numpy as np
 import torch
+from torchvision import transforms
+from torchvision.transforms import v2
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.origins import UNKNOWN, Frame, images_of, read_frame
@@ -16,6 +18,7 @@ from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.core.sample import Array, Sample, mirror_keypoints
 from lightning_lazydata.errors import ConfigError, UnreadableError
 from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.pipeline.trace import Tracer, cannot_undo, window_move
@@ -26,7 +29,7 @@ from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.storage.codecs import Codec
 
-_RESIZE = re.compile(r"(Resize|LongestMaxSize|SmallestMaxSize)(_\d+)?")
+_RESIZES = (A.Resize, A.LongestMaxSize, A.SmallestMaxSize, v2.Resize, transforms.Resize)
 # Not on the module, which has to stay picklable.
 _LAST: "weakref.WeakKeyDictionary[LoaderBuilder, WayBack]" = weakref.WeakKeyDictionary()
 
@@ -76,15 +79,16 @@ class WayBack:
         return self._fixed(_upright(frame), sample, 0)
 
     def _of_exported(self, source: Exported, image: int, frame: Frame) -> Placement:
-        if step := next((name for name in source.manifest.fixed if not _RESIZE.fullmatch(name)), None):
-            raise cannot_undo("fixed", step, "an export does not hold its steps, and it is more than a resize")
+        name, options = None, {}
+        for step, options in source.manifest.fixed.items():
+            if not (name := _resize_names().get(options.get("class", {}).get("hash"))):
+                raise cannot_undo("fixed", step, "an export does not hold its steps, and it is more than a resize")
         if frame == UNKNOWN:
             raise ConfigError(
                 f"{source.place()} does not hold the original sizes of its images. Use a module with the originals, "
-                "or if they have masks or boxes, export them again."
+                "or if they have masks, maps, boxes or keypoints, export them again."
             )
         placement, size = _upright(frame), self._prepared.whole.read(image)["image"].shape[:2]
-        name, options = next(reversed(source.manifest.fixed.items()), (None, {}))
         move = window_move(placement.size, 0, 0, placement.size, size)
         return placement.then(move, name, options.get("mask_interpolation", cv2.INTER_NEAREST))
 
@@ -131,6 +135,12 @@ class WayBack:
         # An ignore_index of -100 does not fit into uint8.
         fits = np.iinfo(values.dtype).min <= self.fill <= np.iinfo(values.dtype).max
         return placement.pixels(values if fits else values.astype(np.int32), self.fill)
+
+
+@functools.cache
+def _resize_names() -> dict[str, str]:
+    """The classes that only resize, by the hash that an export holds. A step's own name is the user's choice."""
+    return {hash_of(Fingerprinter()(resize)): resize.__name__ for resize in _RESIZES}
 
 
 def _upright(frame: Frame) -> Placement:

@@ -180,6 +180,21 @@ def test_targets_say_where_they_come_from_on_every_route(tmp_path, name, storage
     np.testing.assert_allclose(exported.to_source(3, boxes=targets[3]["boxes"])["boxes"], [[2, 6, 20, 30]], atol=1e-3)
 
 
+def export_of(folder, source, fixed):
+    module(source, pipeline={"fixed": fixed}, split=WHOLE, executor=0).export(folder)
+    return module({"name": "exported", "root": folder}, pipeline="auto")
+
+
+def test_an_export_of_a_datasets_masks_goes_back_by_what_its_steps_are(tmp_path):
+    source = {"name": "dataset", "dataset": [(noise(0), np.zeros((40, 48), np.uint8))]}
+    size = {"height": 20, "width": 24}
+    dm = export_of(tmp_path / "a", source, {"shrink": {"_target_": "albumentations.Resize", **size}})
+    assert dm.to_source(0, boxes=[[1, 2, 3, 4]])["boxes"].tolist() == [[2, 4, 6, 8]]
+    dm = export_of(tmp_path / "b", source, {"Resize": {"_target_": "albumentations.CenterCrop", **size}})
+    with pytest.raises(StepError, match="Resize cannot be undone"):
+        dm.to_source(0, boxes=[[1, 2, 3, 4]])
+
+
 def test_a_patch_has_the_id_and_size_of_its_image(tmp_path):
     dm = module(annotated.write_yolo(tmp_path, 2), pipeline="plain", split=WHOLE, patches=40)
     assert origins(targets_of(dm))[1:3] == [[0, 1, [40, 48]], [1, 2, [41, 49]]]
