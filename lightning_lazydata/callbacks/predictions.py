@@ -41,9 +41,10 @@ class Prediction(NamedTuple):
 
 def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[Any]:
     """What `predict_step` returned, as an array for each sample; for detection or several `labels`, a dict of them."""
-    if isinstance(outputs, Mapping) and (names := [name for name in labels if name in outputs]):
-        columns = (per_sample(outputs[name], count) for name in names)
-        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    for named in (_entry(outputs), outputs):
+        if isinstance(named, Mapping) and (names := [name for name in labels if name in named]):
+            columns = (per_sample(named[name], count) for name in names)
+            return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
     if isinstance(outputs, Mapping) and "boxes" in outputs:
         names = [name for name in _OF_BOXES if name in outputs]
         outputs = [{name: outputs[name][at] for name in names} for at in range(len(outputs["boxes"]))]

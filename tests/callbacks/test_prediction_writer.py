@@ -221,6 +221,8 @@ def test_several_labels_have_a_column_each(tmp_path):
     source = annotated.write_table(tmp_path, 2) | {"label": {"weight": "regression", "species": "class"}, "extra": None}
     out = write(tmp_path / "out", loader(source, batch_size=1))
     assert rows(out / "classes.csv") == [["key", "weight", "species"], ["000", "1.0", "cat"], ["001", "1.5", "dog"]]
+    as_dict = loader(source, batch_size=1, as_dict=True)
+    assert contents(write(tmp_path / "dict", as_dict, lambda batch: batch)) == contents(out)
 
 
 def test_a_loader_without_keys_is_refused(tmp_path):
