@@ -79,7 +79,7 @@ class WayBack:
         return self._fixed(_upright(frame), sample, 0)
 
     def _of_exported(self, source: Exported, image: int, frame: Frame) -> Placement:
-        name, options = None, {}
+        name, options = None, dict[str, Any]()
         for step, options in source.manifest.fixed.items():
             if not (name := _resize_names().get(options.get("class", {}).get("hash"))):
                 raise cannot_undo("fixed", step, "an export does not hold its steps, and it is more than a resize")
