@@ -18,12 +18,12 @@ from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.placement import Placement
-from lightning_lazydata.tools.to_source import WayBack, as_array
+from lightning_lazydata.tools.to_source import WayBack, as_array, check_planes
 
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
 _ENTRIES = ("mask", "label", "logits", "out")
 _OF_BOXES = ("boxes", "labels", "scores", "masks", "keypoints")
-_DIGITS = 3
+_DIGITS, _MOST_SCORE = 3, 1e25
 
 
 class Prediction(NamedTuple):
@@ -41,9 +41,10 @@ class Prediction(NamedTuple):
 
 def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[Any]:
     """What `predict_step` returned, as an array for each sample; for detection or several `labels`, a dict of them."""
-    if isinstance(outputs, Mapping) and (names := [name for name in labels if name in outputs]):
-        columns = (per_sample(outputs[name], count) for name in names)
-        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    for named in (_entry(outputs), outputs):
+        if isinstance(named, Mapping) and (names := [name for name in labels if name in named]):
+            columns = (per_sample(named[name], count) for name in names)
+            return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
     if isinstance(outputs, Mapping) and "boxes" in outputs:
         names = [name for name in _OF_BOXES if name in outputs]
         outputs = [{name: outputs[name][at] for name in names} for at in range(len(outputs["boxes"]))]
@@ -95,16 +96,17 @@ class Converter:
 
     def __call__(self, row: int, given: Array | Sample) -> Prediction:
         if isinstance(given, dict) and "boxes" not in given:
-            return Prediction(row, cells=[cell for name in given for cell in self._cells(given[name], name)])
+            return Prediction(row, cells=[cell for name in given for cell in self._cells(row, given[name], name)])
         if isinstance(given, dict):
             return Prediction(row, results=self._results(row, given))
         if given.ndim < 2 and given.dtype.kind in "biufU":
-            return Prediction(row, cells=self._cells(given))
+            return Prediction(row, cells=self._cells(row, given))
         given = given[0] if given.ndim == 3 and len(given) == 1 else given
         if given.dtype.kind not in {2: "biu", 3: "f"}.get(given.ndim, ""):
             raise _unusable(f"{given.dtype} of shape {given.shape}")
         if given.ndim == 3 and not self._classes and MAP in self._builder.data.pipeline.schema.named.values():
             raise ConfigError("PredictionWriter writes no maps, only classes. Take each back with dm.to_source.")
+        given = self._scores(row, given) if given.ndim == 3 else given
         placement = self.way_back.placement(row, in_window=True)
         undone = functools.partial(self.way_back.undone, placement, "mask")
         if given.ndim == 2:
@@ -123,6 +125,14 @@ class Converter:
             ids = self.storable(ids)
         return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=png(ids))
 
+    def _scores(self, row: int, scores: Array) -> Array:
+        """Scores that can be compared and blended. Infinite ones, as for a class that is ruled out, become finite."""
+        if np.isfinite(scores).all():
+            return scores
+        if np.isnan(scores).any():
+            raise ConfigError(f"predict_step gave NaN for {self.index.keys[row]}, so no class has the highest score.")
+        return scores.astype(np.float32).clip(-_MOST_SCORE, _MOST_SCORE)
+
     def storable(self, ids: Array) -> Array:
         """Class ids in 8 bits, or if they need them 16. A negative `ignore_index` becomes the highest value."""
         if (most := max(ids.max(), len(self._classes) - 1)) > np.iinfo(np.uint16).max:
@@ -130,14 +140,14 @@ class Converter:
         dtype = np.uint8 if most <= np.iinfo(np.uint8).max else np.uint16
         return np.where(ids < 0, dtype(np.iinfo(dtype).max), ids.astype(dtype))
 
-    def _cells(self, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
+    def _cells(self, row: int, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
         """The headings and values for the label, or for the one of several that has this name."""
         meta = self.index.meta
         classes, column = (meta.label_classes[name], meta.label_fields[name]) if name else (self._classes, "label")
         values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
         has_flags = column in self.index.columns and self.index.columns[column].ndim > 1
         if given.dtype.kind == "f" and for_each_class and not has_flags:
-            values = values.argmax(axis=0, keepdims=True)
+            values = self._scores(row, values).argmax(axis=0, keepdims=True)
         if len(values) == 1 and values.dtype.kind != "f":
             return [(name or "class", str(values[0]) if values.dtype.kind == "U" else _name(int(values[0]), classes))]
         word = name or "value"
@@ -179,8 +189,11 @@ class Converter:
     def _run_lengths(self, placement: Placement, mask: Array) -> dict[str, Any]:
         # Interpolated before the threshold, which gives an enlarged mask a smooth outline.
         plane = mask.astype(np.float32) if mask.dtype.kind == "f" else (mask > 0).astype(np.float32)
-        plane = self.way_back.undone(placement, "masks", plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
-        encoded = config.extra("pycocotools.mask", "coco").encode(np.asfortranarray(plane > 0.5).view(np.uint8))
+        check_planes(placement, "masks", plane := plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
+        # Zeros that are never written take no memory, so a patch of a scene costs little more than its own pixels.
+        whole = np.zeros(placement.source, np.uint8, order="F")
+        whole[placement.region] = placement.in_region(plane, as_ids=True) > 0.5
+        encoded = config.extra("pycocotools.mask", "coco").encode(whole)
         return {"size": list(placement.source), "counts": encoded["counts"].decode()}
 
 

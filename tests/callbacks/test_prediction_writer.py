@@ -82,7 +82,7 @@ def one_hot(batch):
     return torch.nn.functional.one_hot(batch[1], 4).movedim(-1, 1).to(torch.bfloat16)
 
 
-@pytest.mark.parametrize("answer", [lambda batch: batch[1], one_hot], ids=["ids", "scores"])
+@pytest.mark.parametrize("answer", [lambda batch: batch[1], lambda batch: one_hot(batch).log()], ids=["ids", "scores"])
 @pytest.mark.parametrize("patches", [None, 16, {"size": [16, 12], "stride": [5, 7]}])
 def test_masks_come_back_through_fixed_and_eval(tmp_path, patches, answer):
     source = annotated.write_segmentation(tmp_path / "data", 4)
@@ -126,6 +126,12 @@ def test_boxes_of_patches_are_those_of_the_whole_image_once_each(tmp_path):
     found = json.loads((tmp_path / "out/results.json").read_text())
     fields = ("image_id", "category_id", "bbox")
     assert [[one[name] for name in fields] for one in found] == [[one[name] for name in fields] for one in truth]
+
+
+def test_the_masks_of_boxes_in_patches_are_those_of_the_whole_image(tmp_path):
+    source = annotated.write_coco_masks(tmp_path / "data", 3)
+    patches = loader(source, patches={"size": [36, 44], "stride": 2})
+    assert contents(write(tmp_path / "cut", patches)) == contents(write(tmp_path / "whole", loader(source)))
 
 
 def test_an_image_that_lacks_patches_is_not_written(tmp_path):
@@ -175,6 +181,8 @@ def test_each_loader_has_a_table(tmp_path, answer, expected):
         (lambda batch: [9, 9], "class id 9, but there are 4"),
         (lambda batch: [{"boxes": torch.ones(1, 4)}] * 2, "the shapes"),
         (lambda batch: [{"boxes": torch.ones(1, 4) / 0, "labels": [1]}] * 2, "infinity for images/000.png"),
+        (lambda batch: one_hot(batch) / 0, "NaN for images/000.png"),
+        (lambda batch: torch.zeros(2, 4) / 0, "NaN for images/000.png"),
         (lambda batch: batch[1], "holds files that no PredictionWriter wrote"),
     ],
 )
@@ -186,10 +194,35 @@ def test_what_cannot_be_written_is_refused(tmp_path, answer, message):
     assert contents(tmp_path / "data") == before
 
 
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("masks.csv", lambda batch: batch[1]),
+        ("classes.csv", lambda batch: [0]),
+        ("results.json", lambda batch: [{"boxes": [], "labels": []}]),
+    ],
+)
+def test_only_a_writers_own_files_are_replaced(tmp_path, name, answer):
+    samples = loader(annotated.write_segmentation(tmp_path / "data", 2), batch_size=1)
+    annotated.write(tmp_path / "data" / name, "key,image,mask\n")
+    before = contents(tmp_path / "data")
+    with pytest.raises(ConfigError, match=f"{name} is a file that no PredictionWriter wrote"):
+        write(tmp_path / "data", samples, answer)
+    assert contents(tmp_path / "data") == before
+
+    once = iter([answer])
+    write(tmp_path / "out", samples, answer)
+    with pytest.raises(IndexError):
+        write(tmp_path / "out", samples, lambda batch: next(once, lambda _: [][0])(batch))
+    assert [file.name for file in (tmp_path / "out").glob("*.*")] == [f"{name}.partial"]
+
+
 def test_several_labels_have_a_column_each(tmp_path):
     source = annotated.write_table(tmp_path, 2) | {"label": {"weight": "regression", "species": "class"}, "extra": None}
     out = write(tmp_path / "out", loader(source, batch_size=1))
     assert rows(out / "classes.csv") == [["key", "weight", "species"], ["000", "1.0", "cat"], ["001", "1.5", "dog"]]
+    as_dict = loader(source, batch_size=1, as_dict=True)
+    assert contents(write(tmp_path / "dict", as_dict, lambda batch: batch)) == contents(out)
 
 
 def test_a_loader_without_keys_is_refused(tmp_path):
