@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from lightning_lazydata import config
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, some, warn
+from lightning_lazydata.fitted import TARGETS
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
@@ -96,7 +97,7 @@ def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> 
         "preset": None if isinstance(builder.data.source, Exported) else preset,
         "files": _plain(options | {"loader": _NOT_SAVED} if "loader" in options else options),
         "classes": builder.data.known_classes,
-        **({"label_classes": named} if (named := _label_classes(builder)) else {}),
+        **fitted.targets(builder.data.prepared().whole.index if builder.data.is_prepared else None),
         "split": builder.data.trained_split,
         "normalization": fitted.statistics and fitted.statistics.to_stored(),
         "features": fitted.encoding and fitted.encoding.to_stored(),
@@ -138,6 +139,7 @@ def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
     if state.get("features"):
         fitted.encoding = Encoding.from_stored(state["features"])
     fitted.restored_category_ids = state.get("category_ids", [])
+    fitted.restored_targets = {name: state[name] for name in TARGETS if name in state}
     # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
     if trainer := epochs.fitting:
         epochs.resume.load(trainer, state["cursor"])

@@ -22,6 +22,7 @@ from lightning_lazydata.prepared import Check, DataConfig, PreparedData, check_c
 from lightning_lazydata.sources.annotated.masks import ignore_index_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.splits import Splits, changes
 
@@ -38,6 +39,8 @@ class DataState(CloudPickleMixin):
         self._check(pipeline)
         self._use(pipeline)
         self.folders = start_folders()
+        #: How often the pipeline has been replaced.
+        self.pipeline_number = 0
         self._listing: tuple[Samples, Splits] | None = None
         self._prepared: PreparedData | None = None
         #: Data that has to be prepared again, with the same samples in each split.
@@ -74,12 +77,14 @@ class DataState(CloudPickleMixin):
         if split in self.streams:
             raise _not_listable(self.streams[split])
 
-    def _ignore_index(self) -> int | None:
-        source = self.source
+    @property
+    def ignore_index(self) -> int | None:
+        if isinstance(source := self.source, Exported):
+            return source.manifest.ignore_index
         return ignore_index_of([part for part, _ in source.parts] if isinstance(source, Joined) else [source])
 
     def _check(self, pipeline: Pipeline) -> None:
-        check_mask_padding({**pipeline.steps, "batch": pipeline.batch_steps}, self._ignore_index())
+        check_mask_padding({**pipeline.steps, "batch": pipeline.batch_steps}, self.ignore_index)
         if pipeline.copies and "train" in self.streams:
             raise ConfigError(
                 "data.pipeline.offline needs a list of the samples, which a stream does not have. Move its steps to "
@@ -96,6 +101,7 @@ class DataState(CloudPickleMixin):
         if other_steps or pipeline.schema != self.pipeline.schema:
             self.expire(keep_split=True)
         self._use(pipeline)
+        self.pipeline_number += 1
 
     def _reads_scenes(self, pipeline: Pipeline) -> bool:
         """Whether large images may stay in their files: only windows are wanted, and no step needs a whole image."""
@@ -109,7 +115,7 @@ class DataState(CloudPickleMixin):
             source = self._config.source.with_kinds(kinds).with_scenes(self._reads_scenes(pipeline))
             if (grid := self._config.grid) and grid.foreground:
                 derived = DerivedFiles(CachePaths(self._config.given_cache.folder).derived)
-                foreground = Foreground(grid.foreground.share, self._ignore_index(), derived)
+                foreground = Foreground(grid.foreground.share, self.ignore_index, derived)
                 grid = dataclasses.replace(grid, foreground=foreground)
             self._config = dataclasses.replace(self._config, source=source, pipeline=pipeline, grid=grid)
 

@@ -9,7 +9,8 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.cache.estimate import evenly_spaced
 from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.index import CategoryId
+from lightning_lazydata.core.fields import MAP
+from lightning_lazydata.core.index import CategoryId, Index
 from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.core.sample import Array
 from lightning_lazydata.data_state import DataState
@@ -19,6 +20,8 @@ from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.epochs import EpochTracker
 
 MEASURED_SAMPLES = 2048
+#: The classes of each of several named labels, the labels that have a row of values, and the fields that are maps.
+TARGETS = ("label_classes", "row_labels", "maps")
 
 
 class FittedState:
@@ -30,6 +33,16 @@ class FittedState:
         self.statistics: Normalization | None = None
         self.encoding: Encoding | None = None
         self.restored_category_ids: list[CategoryId] = []
+        self.restored_targets: dict[str, Any] = {}
+
+    def targets(self, index: Index | None) -> dict[str, Any]:
+        """Those of `TARGETS` that this data has, or else that the model was trained with."""
+        own: dict[str, Any] = {"maps": [name for name, kind in self._data.pipeline.schema.named.items() if kind == MAP]}
+        if index is not None:
+            fields = index.meta.label_fields or {"label": "label"}
+            own["row_labels"] = [name for name in fields if getattr(index.columns.get(fields[name]), "ndim", 1) > 1]
+            own["label_classes"] = index.meta.label_classes
+        return self.restored_targets | {name: value for name, value in own.items() if value}
 
     def category_ids(self) -> list[CategoryId]:
         """Each class's id in the source's COCO files, or else in those that the model was trained on. May be empty."""

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from lightning_lazydata import config
-from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.origins import image_ids, images_of
 from lightning_lazydata.callbacks.prediction_files import PredictionFiles
 from lightning_lazydata.callbacks.stitching import BoxStitcher, MaskStitcher
-from lightning_lazydata.core.fields import MAP
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.tools.to_source import WayBack, as_array, check_planes
 
@@ -81,14 +80,20 @@ def _unusable(what: str) -> ConfigError:
 class Converter:
     """Makes a `Prediction` of what the model gave for a sample. Every rank has one."""
 
-    def __init__(self, builder: LoaderBuilder, collator: Collator) -> None:
+    def __init__(self, builder: LoaderBuilder, loader: Loader) -> None:
+        collator, self._pipeline_number = loader.dataset.collator, loader.config.pipeline_number
         self._builder, self._stage, self.grid = builder, collator.stage.name, builder.data.config.grid
         self.index, self._classes = collator.samples.index, builder.data.classes
+        self._targets = builder.fitted.targets(self.index)
+        #: The classes of each of several named labels.
+        self.labels: dict[str, list[str]] = self._targets.get("label_classes", {})
 
     @functools.cached_property
     def way_back(self) -> WayBack:
         if self._stage != "eval":
             raise ConfigError("PredictionWriter takes masks and boxes back through eval only. Give it that stage.")
+        if self._pipeline_number != self._builder.data.pipeline_number:
+            raise ConfigError("The module's pipeline has changed since this loader was made. Make a new one.")
         way_back = WayBack.of(self._builder)
         if not np.array_equal(way_back.index.hashes, self.index.hashes):
             raise ConfigError("The module's samples have changed since this loader was made. Make a new one.")
@@ -104,7 +109,7 @@ class Converter:
         given = given[0] if given.ndim == 3 and len(given) == 1 else given
         if given.dtype.kind not in {2: "biu", 3: "f"}.get(given.ndim, ""):
             raise _unusable(f"{given.dtype} of shape {given.shape}")
-        if given.ndim == 3 and not self._classes and MAP in self._builder.data.pipeline.schema.named.values():
+        if given.ndim == 3 and not self._classes and "maps" in self._targets:
             raise ConfigError("PredictionWriter writes no maps, only classes. Take each back with dm.to_source.")
         given = self._scores(row, given) if given.ndim == 3 else given
         placement = self.way_back.placement(row, in_window=True)
@@ -142,10 +147,9 @@ class Converter:
 
     def _cells(self, row: int, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
         """The headings and values for the label, or for the one of several that has this name."""
-        meta = self.index.meta
-        classes, column = (meta.label_classes[name], meta.label_fields[name]) if name else (self._classes, "label")
+        classes = self.labels[name] if name else self._classes
         values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
-        has_flags = column in self.index.columns and self.index.columns[column].ndim > 1
+        has_flags = (name or "label") in self._targets.get("row_labels", ())
         if given.dtype.kind == "f" and for_each_class and not has_flags:
             values = self._scores(row, values).argmax(axis=0, keepdims=True)
         if len(values) == 1 and values.dtype.kind != "f":

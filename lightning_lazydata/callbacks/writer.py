@@ -40,7 +40,7 @@ class PredictionWriter(Callback):
                     "loader of your own. Give trainer.predict a LazyDataModule, or dm.dataloader(split)."
                 )
             module: Any = loader.config.epochs.owner
-            converter = Converter(module.loader_builder, loader.dataset.collator)
+            converter = Converter(module.loader_builder, loader)
             folder = self.folder / str(number) if len(loaders) > 1 else self.folder
             if trainer.is_global_zero:
                 try:
@@ -61,7 +61,7 @@ class PredictionWriter(Callback):
         loader, converter, collector = self._loaders[dataloader_idx]
         sampler = loader.config.epochs.batch_sampler(loader.config.sampling)
         places, repeats = sampler.samples(sampler.epoch_steps.after(Position(), batch_idx))
-        predicted = per_sample(outputs, len(places), converter.index.meta.labels)
+        predicted = per_sample(outputs, len(places), converter.labels)
         # A repeat is there only to give this rank something to do.
         own = {
             place: converter(int(loader.dataset.rows[place]), given)

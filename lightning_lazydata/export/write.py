@@ -85,6 +85,7 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
             kinds=dict(schema.declared),  # type: ignore[arg-type]
             aligned=schema.aligned,
             flip_pairs=list(schema.flip_pairs),
+            ignore_index=builder.data.ignore_index,
             pipeline=pipeline,
             normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
             index=upload(write_index(samples.index, splits, packer.columns, data.split.group, drafts), ".index"),

@@ -302,9 +302,8 @@ class LoaderBuilder:
             # Under a name of their own, passes over some keys leave the split's count of epochs alone.
             name = split if keys is None else f"the given keys of {split}"
             sampling = SamplingConfig(name, stage, len(dataset), self.batch_size("eval"))
-        return Loader(
-            dataset, LoaderConfig(sampling, self.epochs, self.options, self.workers(split, stage), self._batch_stage())
-        )
+        workers, number = self.workers(split, stage), self.data.pipeline_number
+        return Loader(dataset, LoaderConfig(sampling, self.epochs, self.options, workers, self._batch_stage(), number))
 
     def _stream_loader(self, split: str, stage: str) -> StreamLoader:
         trains, stream = split == stage == "train", self.data.streams[split]

@@ -35,6 +35,8 @@ class LoaderConfig:
     options: LoaderOptions
     workers: int
     batch_stage: BatchStage | None = None
+    #: The module's `pipeline_number` when the loader was made.
+    pipeline_number: int = 0
 
 
 class _SamplerView(DistributedSampler[int], SequentialSampler):

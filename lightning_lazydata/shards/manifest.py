@@ -61,6 +61,8 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     kinds: dict[str, Literal["image", "map", "mask", "masks", "boxes", "keypoints", "value"]] = {}
     aligned: bool = True
     flip_pairs: list[tuple[int, int]] = []
+    #: The source's. A release that does not know it still serves the same samples.
+    ignore_index: int | None = None
 
     @classmethod
     def parse(cls, content: bytes, url: str) -> Self:
@@ -80,6 +82,8 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def dumps(self) -> bytes:
         fields = msgspec.to_builtins(self)
+        if self.ignore_index is None:
+            del fields["ignore_index"]
         if not self.copies:
             fields["offline"] = {}
         fields = {key: value for key, value in fields.items() if key not in _LATER_KEYS or value != _LATER_KEYS[key]}

@@ -200,6 +200,11 @@ class Joined(Source):
                 table.setdefault("_annotated", index.labelled())
             tables.append(table)
         columns = {name: _concatenate(name, tables) for name in {name: None for table in tables for name in table}}
+        ids, shown = columns.get("_image_id"), columns.get("image_id")
+        if isinstance(ids, np.ndarray) and isinstance(shown, np.ndarray):
+            # Dict batches show this column, so an image without an id gets its number there too.
+            lacks = np.repeat(["image_id" not in table for table in tables], list(map(len, indexes)))
+            columns["image_id"] = np.where(lacks, np.where(ids == -1, np.arange(len(ids)), ids), shown)
         _prefix_repeated_keys(columns)
         return Index.of_columns(
             columns, replace(meta, features=joined_features(index.meta.features for index in indexes))

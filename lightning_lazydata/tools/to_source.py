@@ -23,10 +23,8 @@ from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.pipeline.trace import Tracer, cannot_undo, window_move
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
-from lightning_lazydata.sources.annotated.masks import ignore_index_of
 from lightning_lazydata.sources.decoders import upright
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.storage.codecs import Codec
 
 _RESIZES = (A.Resize, A.LongestMaxSize, A.SmallestMaxSize, v2.Resize, transforms.Resize)
@@ -49,9 +47,8 @@ class WayBack:
         self._fetcher = Collator.of(
             self._prepared.samples, np.arange(len(self.index)), live.with_steps(()), builder.fitted.feature_encoding()
         )
-        sources = [part for part, _ in self._source.parts] if isinstance(self._source, Joined) else [self._source]
         #: What a mask has where the model saw nothing.
-        self.fill = ignore_index_of(sources) or 0
+        self.fill = data.ignore_index or 0
         # The patches of an image come one after another.
         self.of_image = functools.lru_cache(2)(self._of_image)
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from support import annotated, predicting
+from support import annotated, dense, predicting
 from support.common import code_blocks, module, noise, save_image
 from support.ddp import launch
 from support.predicting import Oracle, write
@@ -225,6 +225,33 @@ def test_several_labels_have_a_column_each(tmp_path):
     assert contents(write(tmp_path / "dict", as_dict, lambda batch: batch)) == contents(out)
 
 
+def test_a_checkpoint_tells_what_the_model_predicts_for_new_photos(tmp_path):
+    def written(source, output):
+        trained, dm = (
+            module(one, pipeline="plain", batch_size=1) for one in (source, {"predict": tmp_path / "images"})
+        )
+        trained.prepare_data()
+        dm.load_state_dict(trained.state_dict())
+        return rows(write(tmp_path / "out", dm, lambda batch: output) / "classes.csv")
+
+    table = annotated.write_table(tmp_path, 1) | {"extra": None}
+    (tmp_path / "train.csv").write_text("id,a,b,kind\n000,1,1,cat\n")
+    assert written(table | {"label": ["a", "b"]}, [[0.5, 1]]) == [["key", "a", "b"], ["000.png", "0.5", "1.0"]]
+    several = table | {"label": {"a": "regression", "kind": "class"}}
+    assert written(several, {"a": [0.5], "kind": [0]}) == [["key", "a", "kind"], ["000.png", "0.5", "cat"]]
+    with pytest.raises(ConfigError, match="writes no maps"):
+        written(dense.write_pairs(tmp_path / "pairs", 1), torch.rand(1, 3, 80, 96))
+
+
+def test_a_datasets_own_image_ids_are_kept(tmp_path):
+    target = {"boxes": [[1, 2, 3, 4]], "labels": [1]}
+    items = [(noise(0), target | {"image_id": torch.tensor([70])}), {"image": noise(1), "image_id": 71, **target}]
+    for item, number in zip(items, (70, 71), strict=True):
+        samples = loader({"name": "dataset", "dataset": [item]})
+        assert next(iter(samples))[1][0]["image_id"] == number
+        assert json.loads((write(tmp_path, samples) / "results.json").read_text())[0]["image_id"] == number
+
+
 def test_a_loader_without_keys_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="each sample's key"):
         write(tmp_path, torch.utils.data.DataLoader([(0, 1)]))
@@ -238,6 +265,9 @@ def test_a_loader_serves_until_the_samples_change(tmp_path):
     (tmp_path / "data/images/000.png").unlink()
     dm.prepare_data()
     with pytest.raises(ConfigError, match="samples have changed"):
+        write(tmp_path / "out", early)
+    early, dm.pipeline = dm.dataloader("train"), {"size": 8}
+    with pytest.raises(ConfigError, match="pipeline has changed"):
         write(tmp_path / "out", early)
 
 

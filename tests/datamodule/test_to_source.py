@@ -195,6 +195,17 @@ def test_an_export_of_a_datasets_masks_goes_back_by_what_its_steps_are(tmp_path)
         dm.to_source(0, boxes=[[1, 2, 3, 4]])
 
 
+def test_an_export_keeps_the_ignore_index(tmp_path):
+    dm = export_of(tmp_path / "export", annotated.write_segmentation(tmp_path / "data", 1) | {"ignore_index": 9}, None)
+    dm.pipeline = Pipeline(eval=[A.CenterCrop(8, 8)])
+    assert dm.to_source(0, mask=np.zeros((8, 8), int))["mask"][0, 0] == 9
+
+
+def test_a_joined_image_without_an_id_has_its_number_in_a_dict_too(tmp_path):
+    dm = annotated.whole([annotated.write_coco(tmp_path / "coco", 2), annotated.write_voc(tmp_path / "voc", 2)])
+    assert next(iter(dm.dataloader("train")))["image_id"].tolist() == [100, 101, 2, 3]
+
+
 def test_a_patch_has_the_id_and_size_of_its_image(tmp_path):
     dm = module(annotated.write_yolo(tmp_path, 2), pipeline="plain", split=WHOLE, patches=40)
     assert origins(targets_of(dm))[1:3] == [[0, 1, [40, 48]], [1, 2, [41, 49]]]

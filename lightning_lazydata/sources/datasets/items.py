@@ -161,9 +161,8 @@ def entries_of(item: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def image_id_of(item: Any) -> Sample:
-    """The `image_id` of a pair's target, as the index's column `_image_id`, if it is one integer."""
-    target = parts_of(item)[-1]
-    if target is not item and isinstance(target, Mapping):
+    """The `image_id` of a dict item or a pair's target, as the index's column `_image_id`, if it is one integer."""
+    if isinstance(target := parts_of(item)[-1], Mapping):
         with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
             return {"_image_id": np.array(operator.index(conform.to_numpy(target["image_id"]).item()), np.int64)}
     return {}
