@@ -32,6 +32,7 @@ from lightning_lazydata import LazyDataModule
 BATCHES, BATCH_SIZE, TILE = 40, 8, 256
 #: The peak resident and anonymous bytes of the main process, and then of a worker.
 PEAKS = multiprocessing.get_context("fork").RawArray("q", 4)
+MEASURED = threading.Event()
 TIFF = {"name": "segmentation", "root": "tiff"}
 CHUNKED, CONTIGUOUS = (
     {"name": "arrays", "root": name, "image": "image", "mask": "mask"} for name in ("chunked.h5", "contiguous.h5")
@@ -53,7 +54,7 @@ def memory() -> tuple[int, int]:
 
 def watch(worker: int = -1) -> None:
     def sample() -> None:
-        while True:
+        while not MEASURED.is_set():
             for at, size in enumerate(memory(), 2 * (worker + 1)):
                 PEAKS[at] = max(PEAKS[at], size)
             time.sleep(0.005)
@@ -83,6 +84,14 @@ def draw(folder: Path, tiff_side: int, side: int) -> None:
                 scenes[0] = scenes[1] = whole
 
 
+def serve(loader: Any) -> float:
+    """Takes some batches, and returns the windows a second."""
+    started = time.perf_counter()
+    for images, masks in itertools.islice(loader, BATCHES):
+        assert images.shape[2:] == masks.shape[1:] == (TILE, TILE)
+    return BATCHES * BATCH_SIZE / (time.perf_counter() - started)
+
+
 def measure(folder: Path, case: str) -> list[float]:
     """The MB after the imports and at the peaks, the seconds to prepare, and training windows a second."""
     source, arguments = CASES[case]
@@ -102,13 +111,13 @@ def measure(folder: Path, case: str) -> list[float]:
         )
         started = time.perf_counter()
         dm.prepare_data()
-        seconds = [time.perf_counter() - started]
-        for loader in (dm.train_dataloader(), dm.dataloader("train", "eval")):
-            started = time.perf_counter()
-            for images, masks in itertools.islice(loader, BATCHES):
-                assert images.shape[2:] == masks.shape[1:] == (TILE, TILE)
-            seconds.append(time.perf_counter() - started)
-    return [*(size / 1e6 for size in (*at_start, *PEAKS)), seconds[0], BATCHES * BATCH_SIZE / seconds[1]]
+        preparing = time.perf_counter() - started
+        serve(dm.train_dataloader())
+        serve(dm.dataloader("train", "eval"))
+        # Watching the memory slows a worker, so speed has a pass of its own.
+        MEASURED.set()
+        speed = serve(dm.train_dataloader())
+    return [*(size / 1e6 for size in (*at_start, *PEAKS)), preparing, speed]
 
 
 def main() -> None:
