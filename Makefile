@@ -11,14 +11,15 @@ KERNELS := $(wildcard lightning_lazydata/kernels/*.c)
 INCLUDE = -I$(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
+# Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick lint sanitize gpu windows lowest newest
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
 
-# Tests start dozens of Pythons, and with PYTHONDONTWRITEBYTECODE set, each would compile the package anew.
 test: .venv/installed
-	$(BIN)/python -m compileall -q lightning_lazydata tests/support
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 quick: .venv/installed

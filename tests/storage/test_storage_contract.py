@@ -2,8 +2,6 @@
 
 import os
 import resource
-import subprocess
-import sys
 from pathlib import Path
 
 import h5py
@@ -28,6 +26,7 @@ from support.caches import (
     with_masks,
 )
 from support.common import noise
+from support.programs import run_python
 
 from lightning_lazydata.cache import build
 from lightning_lazydata.errors import CacheError, ConfigError
@@ -47,7 +46,7 @@ def test_forked_workers_of_two_modules_read_what_the_parent_has_open(photos, sto
 
 def test_every_storage_works_under_forkserver_and_spawn(photos):
     script = Path(__file__).with_name("storages_under.py")
-    done = subprocess.run([sys.executable, script, photos], capture_output=True, text=True, timeout=380)
+    done = run_python(script, photos)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
