@@ -55,8 +55,10 @@ class Stage:
         fast: bool = True,
         range_check: RangeCheck | None = None,
     ) -> None:
-        self.steps, self.name, self._fast = copy.deepcopy(tuple(steps)), name, fast
         self.rng, self._range_check = StageRng(), range_check
+        # albumentations' transforms are about to be given the stage's generator, and their own are slow to copy.
+        replaced = {id(t.py_random): self.rng.python for step in every_step(steps) for t in albu.leaves(step.transform)}
+        self.steps, self.name, self._fast = copy.deepcopy(tuple(steps), replaced), name, fast
         self.schema = dataclasses.replace(schema or Schema())
         self._spatial = self.schema.spatial
         #: By the id of each step that has a direct form: the transforms inside it that are still called, and whether

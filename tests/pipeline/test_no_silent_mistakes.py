@@ -54,6 +54,8 @@ def test_a_dataset_in_a_loader_of_ones_own_draws_anew_until_an_epoch_is_set(work
     assert_same([torch.cat(list(loader)) for _ in range(3)], epochs[:3])
     dataset.set_epoch(5)
     assert_same([torch.cat(list(loader)) for _ in range(2)], [epochs[5]] * 2)
+    # Left to the garbage collector, torch's loader waits 5 seconds for each persistent worker.
+    del loader
 
 
 def test_each_repeat_that_a_sampler_draws_is_augmented_anew_but_not_in_evaluation():
