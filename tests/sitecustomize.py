@@ -6,5 +6,5 @@ Garbage collection of all that torch and Lightning import takes a tenth of the s
 import atexit
 import gc
 
-gc.set_threshold(100_000)
+gc.set_threshold(20_000)
 atexit.register(gc.freeze)

@@ -1,5 +1,6 @@
 """What every storage must do, a user's own included."""
 
+import gc
 import os
 import resource
 from pathlib import Path
@@ -153,6 +154,8 @@ def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeyp
             assert np.array_equal(samples.read(row)["image"], source.samples[row]["image"])
         return psutil.Process().num_fds() - before, Path("/proc/self/maps").read_text().count(f"{cache_dir()}/")
 
+    # The files of earlier tests' modules would count against the limit.
+    gc.collect()
     descriptors, maps = Child(read_all).result()
     assert len(tables()) == count
     assert descriptors <= 256 + 8
