@@ -11,8 +11,6 @@ from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.copies import CachedCopies
 from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.config import start_folders
-from lightning_lazydata.core.cache_paths import CachePaths
-from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, counted, log, warn
@@ -114,8 +112,7 @@ class DataState(CloudPickleMixin):
         if self._config:
             source = self._config.source.with_kinds(kinds).with_scenes(self._reads_scenes(pipeline))
             if (grid := self._config.grid) and grid.foreground:
-                derived = DerivedFiles(CachePaths(self._config.given_cache.folder).derived)
-                foreground = Foreground(grid.foreground.share, self.ignore_index, derived)
+                foreground = Foreground(grid.foreground.share, self.ignore_index, self._config.given_cache.derived)
                 grid = dataclasses.replace(grid, foreground=foreground)
             self._config = dataclasses.replace(self._config, source=source, pipeline=pipeline, grid=grid)
 
@@ -242,9 +239,8 @@ class DataState(CloudPickleMixin):
     def save_split(self, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Writes the split lists. Unreadable samples keep their places, and with patches the lists name images."""
         samples, splits = (self._prepared.whole, self._prepared.assigned) if self._prepared else self.scan()
-        derived = DerivedFiles(CachePaths(self.config.cache.folder).derived)
         # Otherwise a rank could remove, as old, the lists that another has just written.
-        with derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
+        with self.config.cache.derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
             return splits.save(samples.index, folder, overwrite)
 
     @property

@@ -8,8 +8,7 @@ import numpy as np
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.cache.samples import Cache
-from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
-from lightning_lazydata.core.derived import DerivedFiles
+from lightning_lazydata.core.cache_paths import StorePaths
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.shards.format import TABLE, is_whole, load_table
@@ -29,7 +28,7 @@ class LastIndex:
     """A note in the cache of the latest index of one source and recipe. Data that lies in memory gets none."""
 
     def __init__(self, cache: Cache, preprocessor: Preprocessor) -> None:
-        self._cache, self._notes, source = cache, DerivedFiles(CachePaths(cache.folder).derived), preprocessor.source
+        self._cache, self._notes, source = cache, cache.derived, preprocessor.source
         self._subject = None
         parts = source.parts if isinstance(source, Joined) else [(source, None)]
         if all(_is_files(part) for part, _ in parts):

@@ -18,6 +18,7 @@ from lightning_lazydata.cache.preprocess import FIELDS, Preprocessor, with_sampl
 from lightning_lazydata.cache.sync import CacheSync, without_stamps
 from lightning_lazydata.core.arrayfile import mark_in_use
 from lightning_lazydata.core.cache_paths import CachePaths, StorePaths
+from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, LazyImage, Sample, size_of
 from lightning_lazydata.errors import StepError, UnreadableError, counted
@@ -254,6 +255,11 @@ class Cache:
     codec: Codec
     executor: BuildExecutor
     skip_unreadable: bool
+
+    @property
+    def derived(self) -> DerivedFiles:
+        """The derived files that are kept beside the stores."""
+        return DerivedFiles(CachePaths(self.folder).derived)
 
     @contextlib.contextmanager
     def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:

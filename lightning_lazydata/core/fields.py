@@ -159,6 +159,11 @@ class Schema:
         return {name: kind for name, word in self.declared.items() if (kind := DECLARABLE[word])} | KINDS
 
     @functools.cached_property
+    def further(self) -> dict[str, Kind]:
+        """The kind of each field that has one only because it was declared."""
+        return {name: kind for name, kind in self.named.items() if name not in KINDS}
+
+    @functools.cached_property
     def spatial(self) -> frozenset[str]:
         """The fields that move with `image`."""
         return frozenset(name for name, kind in self.named.items() if kind.spatial) - {"image"}
@@ -202,7 +207,7 @@ class _Unstacked(Listed):
 def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
     """The sample, with each further image and each map as height x width x channels. It changes the dict."""
     # `image` and `mask` are refused only where they reach a library or a batch, since a function may yet slice them.
-    refuse_volumes(sample, {name: kind for name, kind in schema.named.items() if name not in KINDS})
+    refuse_volumes(sample, schema.further)
     for name in schema.declared:
         if name in sample and name != "image" and (kind := schema.named.get(name)) in (IMAGE, MAP):
             array = with_channels(np.asarray(sample[name]))

@@ -19,8 +19,7 @@ from typing import Any
 from lightning_lazydata import checkpoint
 from lightning_lazydata.batching.origins import FRAME, Frames
 from lightning_lazydata.core.arrayfile import PARTIAL
-from lightning_lazydata.core.cache_paths import EXPORTING, CachePaths
-from lightning_lazydata.core.derived import DerivedFiles
+from lightning_lazydata.core.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import cached_steps, untrusted_part
@@ -73,8 +72,7 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
             packer.pack_copies(copies, splits["train"])
         first = samples.read(int(next(iter(splits.rows.values()))[0])) if packer.names else {}
         if samples.index.columns.keys() & {"_box_labels", "_mask_classes", FRAME} or schema.spatial & first.keys():
-            derived = DerivedFiles(CachePaths(data.cache.folder).derived)
-            packer.columns[FRAME] = Frames(data.source, samples.index).all(derived)
+            packer.columns[FRAME] = Frames(data.source, samples.index).all(data.cache.derived)
         manifest = ExportManifest(
             written_by=importlib.metadata.version("lightning-lazydata"),
             splits={name: len(rows) for name, rows in splits.rows.items()},

@@ -17,8 +17,6 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.origins import Frames, original_sizes
 from lightning_lazydata.batching.partners import Partners
 from lightning_lazydata.cache.samples import ShardSamples
-from lightning_lazydata.core.cache_paths import CachePaths
-from lightning_lazydata.core.derived import DerivedFiles
 from lightning_lazydata.core.index import Index
 from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.data_state import DataState
@@ -117,8 +115,7 @@ class LoaderBuilder:
             self._original_sizes()
 
     def _original_sizes(self) -> Frames | Array | None:
-        derived = DerivedFiles(CachePaths(self.data.config.cache.folder).derived)
-        return original_sizes(self.data.config.source, self.data.prepared().whole.index, derived)
+        return original_sizes(self.data.config.source, self.data.prepared().whole.index, self.data.config.cache.derived)
 
     def _check_before_build(
         self, index: Index, splits: Splits, tried: dict[int, Sample], stages: tuple[str, ...]

@@ -77,7 +77,8 @@ class Stage:
         )
         self._has_views = len(inner) != len(list(every_step(self.steps)))
         self.held = held_generators(users, but=(self.rng.python, self.rng.numpy))
-        self._runners = list(map(self._on_each_image, self.steps, runners))
+        #: For each step, the function that runs it.
+        self.runners = list(map(self._on_each_image, self.steps, runners))
         #: The other samples that steps need, by the field in which they look for them.
         self.partners = {name: need for step in inner for name, need in albu.partners_needed(step.transform).items()}
         #: Whether a step may look at fields other than the image and what moves with it.
@@ -209,7 +210,7 @@ class Stage:
             # `out` is the first view's place, so it cannot hold an image that other views are made from.
             out = None
         given = sample.get("image")
-        for step, runner in zip(self.steps, self._runners, strict=True):
+        for step, runner in zip(self.steps, self.runners, strict=True):
             if step.takes != "sample":
                 refuse_volumes(sample, self.schema.named)
             try:

@@ -58,7 +58,7 @@ class Tracer:
         with globals_kept(stage.held):
             stage.rng.reseed(seed)
             seed_globals(seed, stage.held)
-            for step, run, recorder in zip(stage.steps, stage._runners, self._recorders, strict=True):  # noqa: SLF001
+            for step, run, recorder in zip(stage.steps, stage.runners, self._recorders, strict=True):
                 sample, moves = self._traced(step, run, recorder, sample)
                 for move in moves:
                     placement = placement.then(move, albu.stock_name(step.transform), _mask_interpolation(step))
