@@ -39,7 +39,7 @@ from lightning_lazydata.storage.parse import parse_storage
 from lightning_lazydata.tools import serving
 from lightning_lazydata.tools.info.summary import Summary, summarize
 from lightning_lazydata.tools.preview.run import preview
-from lightning_lazydata.tools.to_source import WayBack
+from lightning_lazydata.tools.to_source import InverseTransform
 
 _GROUPS = {
     group: choice for entry in DEFAULTS["defaults"] if isinstance(entry, dict) for group, choice in entry.items()
@@ -321,7 +321,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         `index` is the sample's value of a batch's `index`. The result has an entry for each other argument given.
         """
         given = {"mask": mask, "boxes": boxes, "keypoints": keypoints, "masks": masks}
-        return WayBack.of(self.loader_builder)(index, {name: v for name, v in given.items() if v is not None})
+        return InverseTransform.of(self.loader_builder)(index, {name: v for name, v in given.items() if v is not None})
 
     def info(self) -> Summary:
         """The report of `lazydata info`, to print. No cache is built."""

@@ -12,7 +12,7 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable, planner_of
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
-from lightning_lazydata.batching.origins import Frames, image_ids, images_of
+from lightning_lazydata.batching.origins import OriginalSizes, image_ids, images_of
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.partners import Drawn, Partners, label_boxes
 from lightning_lazydata.cache.preprocess import with_sample_key
@@ -53,7 +53,7 @@ class Collator(CloudPickleMixin):
     #: Where steps that need other samples get them.
     partners: Partners | None = None
     #: For detection, a row for each whole image that starts with its height and width in the source.
-    original_sizes: Frames | Array | None = None
+    original_sizes: OriginalSizes | Array | None = None
     _checked: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What is known of a sample's image as the source has it: its id, and the frame that its annotations are drawn in.
+"""What is known of a sample's image as the source has it: its id, and the size that its annotations are drawn in.
 
 Records hold neither, so that they stay the same whoever asks.
 """
@@ -20,12 +20,12 @@ from lightning_lazydata.sources.decode import ImageFile, SourceImage
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.paths import ImageHeader
 
-#: The column in which an export's index has each sample's `Frame`.
-FRAME = "_frame"
+#: The column in which an export's index has each sample's `OriginalSize`.
+ORIGINAL_SIZE = "_frame"
 _FORMAT, _THREADS, _BLOCK = 1, 8, 256
 
 
-class Frame(NamedTuple):
+class OriginalSize(NamedTuple):
     """The size of a source's image, and the EXIF orientation that turns it into what the pipeline gets.
 
     That is 1, unless the annotations were drawn on the stored pixels of a photo that lies on its side.
@@ -36,30 +36,30 @@ class Frame(NamedTuple):
     orientation: int = 1
 
 
-UNKNOWN = Frame(-1, -1)
+UNKNOWN = OriginalSize(-1, -1)
 
 
-def read_frame(source: Source, row: Mapping[str, Any]) -> Frame:
-    """The frame of a sample, for which no more than its files' headers are decoded."""
-    if FRAME in row:
-        return Frame(*row[FRAME].tolist())
+def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
+    """The original size of a sample, for which no more than its files' headers are decoded."""
+    if ORIGINAL_SIZE in row:
+        return OriginalSize(*row[ORIGINAL_SIZE].tolist())
     if isinstance(source, Exported) and source.manifest.fixed:
         return UNKNOWN
     raw: Sample = source.read(row)
     if type(image := raw.get("image")) not in (ImageFile, SourceImage):
         pixels = image.decode() if isinstance(image, Encoded) else image
-        return UNKNOWN if pixels is None else Frame(*np.shape(pixels)[:2])
+        return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[:2])
     width, height, orientation = ImageHeader.of(raw["image"].data)
     drawn_on = tuple(row.get("_size", ()))
     if orientation > 4 and isinstance(mask := raw.get("mask"), MaskFile):
         header = ImageHeader.of(mask.data)
         drawn_on = header[:2] if header.orientation == 1 else ()
     sideways = orientation > 4 and drawn_on == (height, width) != (width, height)
-    return Frame(width, height, orientation) if sideways else Frame(height, width)
+    return OriginalSize(width, height, orientation) if sideways else OriginalSize(height, width)
 
 
-class Frames:
-    """The frames of an index's samples, as an array's rows. Each is read from the source when first asked for."""
+class OriginalSizes:
+    """The original sizes of an index's samples, as an array's rows. Each is read when first asked for."""
 
     def __init__(self, source: Source, index: Index) -> None:
         self._source, self._index = source, index
@@ -73,16 +73,16 @@ class Frames:
 
     def _read(self, row: int) -> None:
         try:
-            self.known[row] = read_frame(self._source, self._index.row(row))
+            self.known[row] = read_original_size(self._source, self._index.row(row))
         except OSError:
             # A cache can outlive its source.
             self.known[row] = UNKNOWN
 
     def all(self, derived: DerivedFiles) -> Array:
-        """Every frame. Those of cached samples are kept among the derived files, by the place of their records."""
+        """Every size. Those of cached samples are kept among the derived files, by the place of their records."""
         index, subject = self._index, f"the image sizes of {self._source.place()} in {self._index.meta.store}"
-        if FRAME in index.columns:
-            return np.asarray(index.columns[FRAME])
+        if ORIGINAL_SIZE in index.columns:
+            return np.asarray(index.columns[ORIGINAL_SIZE])
         self.known[list(index.meta.unreadable)] = UNKNOWN
         if not index.meta.store:
             self._read_missing()
@@ -100,7 +100,7 @@ class Frames:
         return self.known
 
     def _read_missing(self) -> int:
-        """Reads the frames that are not known yet, and returns their number."""
+        """Reads the sizes that are not known yet, and returns their number."""
         rows = np.flatnonzero(self.known[:, 2] == 0).tolist()
         with progress("measuring images", len(rows)) as advance, ThreadPoolExecutor(_THREADS) as threads:
             each: Any = threads.map if self._source.thread_safe else map
@@ -109,7 +109,7 @@ class Frames:
         return len(rows)
 
 
-def original_sizes(source: Source, index: Index, derived: DerivedFiles) -> Frames | Array | None:
+def original_sizes(source: Source, index: Index, derived: DerivedFiles) -> OriginalSizes | Array | None:
     """For detection data, a table whose rows start with each image's height and width.
 
     Annotation files give most. Any others are read now if there is a cache, so that its loaders never need the source.
@@ -118,8 +118,8 @@ def original_sizes(source: Source, index: Index, derived: DerivedFiles) -> Frame
         return None
     if "_size" in index.columns and index.columns["_size"].all():
         return np.asarray(index.columns["_size"][:, ::-1])
-    frames = Frames(source, index)
-    return frames.all(derived) if index.meta.store or FRAME in index.columns else frames
+    sizes = OriginalSizes(source, index)
+    return sizes.all(derived) if index.meta.store or ORIGINAL_SIZE in index.columns else sizes
 
 
 def images_of(index: Index, rows: Any) -> Any:

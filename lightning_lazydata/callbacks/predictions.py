@@ -17,7 +17,7 @@ from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.pipeline.placement import Placement
-from lightning_lazydata.tools.to_source import WayBack, as_array, check_planes
+from lightning_lazydata.tools.to_source import InverseTransform, as_array, check_planes
 
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
 _ENTRIES = ("mask", "label", "logits", "out")
@@ -77,7 +77,7 @@ def _unusable(what: str) -> ConfigError:
     )
 
 
-class Converter:
+class PredictionConverter:
     """Makes a `Prediction` of what the model gave for a sample. Every rank has one."""
 
     def __init__(self, builder: LoaderBuilder, loader: Loader) -> None:
@@ -89,15 +89,15 @@ class Converter:
         self.labels: dict[str, list[str]] = self._targets.get("label_classes", {})
 
     @functools.cached_property
-    def way_back(self) -> WayBack:
+    def inverse(self) -> InverseTransform:
         if self._stage != "eval":
             raise ConfigError("PredictionWriter takes masks and boxes back through eval only. Give it that stage.")
         if self._pipeline_number != self._builder.data.pipeline_number:
             raise ConfigError("The module's pipeline has changed since this loader was made. Make a new one.")
-        way_back = WayBack.of(self._builder)
-        if not np.array_equal(way_back.index.hashes, self.index.hashes):
+        inverse = InverseTransform.of(self._builder)
+        if not np.array_equal(inverse.index.hashes, self.index.hashes):
             raise ConfigError("The module's samples have changed since this loader was made. Make a new one.")
-        return way_back
+        return inverse
 
     def __call__(self, row: int, given: Array | Sample) -> Prediction:
         if isinstance(given, dict) and "boxes" not in given:
@@ -112,15 +112,15 @@ class Converter:
         if given.ndim == 3 and not self._classes and "maps" in self._targets:
             raise ConfigError("PredictionWriter writes no maps, only classes. Take each back with dm.to_source.")
         given = self._scores(row, given) if given.ndim == 3 else given
-        placement = self.way_back.placement(row, in_window=True)
-        undone = functools.partial(self.way_back.undone, placement, "mask")
+        placement = self.inverse.placement(row, in_window=True)
+        undone = functools.partial(self.inverse.undone, placement, "mask")
         if given.ndim == 2:
             ids = self.storable(undone(given.astype(np.uint8) if given.dtype == bool else given))
         elif self.grid:
             # A copy, since the stitcher keeps it, and it may be a view of a whole batch.
             return Prediction(row, patch=(undone(given).copy(), placement.region))
         else:
-            ids = np.full(placement.source, self.way_back.fill, np.int32)
+            ids = np.full(placement.source, self.inverse.fill, np.int32)
             # A class at a time, since the scores of all at the source's size may not fit into memory.
             best, seen = np.full(ids[placement.region].shape, -np.inf, given.dtype), ids[placement.region]
             for number, plane in enumerate(given):
@@ -168,12 +168,12 @@ class Converter:
             return []
         if not all(np.isfinite(given[name]).all() for name in given.keys() - {"masks"}):
             raise ConfigError(f"predict_step gave NaN or infinity for {self.index.keys[row]}, which JSON cannot hold.")
-        back, placement = self.way_back, self.way_back.placement(row)
-        boxes = back.undone(placement, "boxes", given["boxes"])
+        inverse, placement = self.inverse, self.inverse.placement(row)
+        boxes = inverse.undone(placement, "boxes", given["boxes"])
         boxes[:, 2:] -= boxes[:, :2]
         image = {
             "image_id": image_ids(self.index, np.array([row]))[0],
-            "file_name": back.whole.keys[int(images_of(self.index, row))],
+            "file_name": inverse.whole.keys[int(images_of(self.index, row))],
         }
         results, category_ids = [], self._builder.fitted.category_ids()
         for at, label in enumerate(given["labels"].astype(int).tolist()):
@@ -184,7 +184,7 @@ class Converter:
             if "masks" in given:
                 result["segmentation"] = self._run_lengths(placement, given["masks"][at])
             if "keypoints" in given:
-                points = back.undone(placement, "keypoints", given["keypoints"][at]).round(_DIGITS)
+                points = inverse.undone(placement, "keypoints", given["keypoints"][at]).round(_DIGITS)
                 points = np.pad(points, [(0, 0), (0, 3 - points.shape[1])], constant_values=1)
                 result["keypoints"] = points.reshape(-1).tolist()
             results.append(result)
@@ -205,10 +205,10 @@ def png(ids: Array) -> bytes:
     return bytes(cv2.imencode(".png", ids)[1])
 
 
-class Collector:
+class PredictionCollector:
     """Writes the predictions of all ranks, in the loader's order. A patch waits for the rest of its image."""
 
-    def __init__(self, converter: Converter, files: PredictionFiles) -> None:
+    def __init__(self, converter: PredictionConverter, files: PredictionFiles) -> None:
         self._converter, self._index, self.files = converter, converter.index, files
         self._stitcher: MaskStitcher | BoxStitcher | None = None
         #: The rows of the patches that the current image still lacks.
@@ -228,13 +228,13 @@ class Collector:
 
     def _add_patch(self, row: int, patch: tuple[Any, ...], size: tuple[int, int]) -> None:
         images, corners = self._index.columns["_image"], self._index.columns["_window"]
-        back, image = self._converter.way_back, int(images[row])
+        inverse, image = self._converter.inverse, int(images[row])
         if self._stitcher is None:
             self._due = range(*np.searchsorted(images, [image, image + 1]).tolist())
             self._stitcher = BoxStitcher(size)
             if isinstance(values := patch[0], np.ndarray):
-                fill = self._converter.storable(np.array([back.fill, len(values) - 1 if values.ndim == 3 else 0]))[0]
-                self._stitcher = MaskStitcher(corners[self._due], back.of_image(image).size, fill, self.files.folder)
+                fill = self._converter.storable(np.array([inverse.fill, len(values) - 1 if values.ndim == 3 else 0]))[0]
+                self._stitcher = MaskStitcher(corners[self._due], inverse.of_image(image).size, fill, self.files.folder)
         if row != self._due[0]:
             raise ConfigError(
                 f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. To be "
@@ -248,7 +248,9 @@ class Collector:
         if isinstance(stitcher, BoxStitcher):
             self.files.add_results(stitcher.results())
         else:
-            self.files.add_mask(back.whole.keys[image], png(back.of_image(image).pixels(stitcher.mask, stitcher.fill)))
+            self.files.add_mask(
+                inverse.whole.keys[image], png(inverse.of_image(image).pixels(stitcher.mask, stitcher.fill))
+            )
 
     def finish(self) -> list[str]:
         """Completes the files, and returns their names."""

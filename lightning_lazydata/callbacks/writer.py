@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.callbacks.prediction_files import PredictionFiles
-from lightning_lazydata.callbacks.predictions import Collector, Converter, Prediction, per_sample
+from lightning_lazydata.callbacks.predictions import Prediction, PredictionCollector, PredictionConverter, per_sample
 from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.sampling.batch_sampler import Position
@@ -25,7 +25,7 @@ class PredictionWriter(Callback):
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = config.absolute(folder, "PredictionWriter.folder")
-        self._loaders: list[tuple[Loader, Converter, Collector]] = []
+        self._loaders: list[tuple[Loader, PredictionConverter, PredictionCollector]] = []
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         given = trainer.predict_dataloaders
@@ -40,14 +40,14 @@ class PredictionWriter(Callback):
                     "loader of your own. Give trainer.predict a LazyDataModule, or dm.dataloader(split)."
                 )
             module: Any = loader.config.epochs.owner
-            converter = Converter(module.loader_builder, loader)
+            converter = PredictionConverter(module.loader_builder, loader)
             folder = self.folder / str(number) if len(loaders) > 1 else self.folder
             if trainer.is_global_zero:
                 try:
                     folder.mkdir(parents=True, exist_ok=True)
                 except OSError as error:
                     raise ConfigError(f"PredictionWriter cannot make the folder {folder} ({error}).") from error
-            self._loaders.append((loader, converter, Collector(converter, PredictionFiles(folder))))
+            self._loaders.append((loader, converter, PredictionCollector(converter, PredictionFiles(folder))))
 
     def on_predict_batch_end(
         self,

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import checkpoint
-from lightning_lazydata.batching.origins import FRAME, Frames
+from lightning_lazydata.batching.origins import ORIGINAL_SIZE, OriginalSizes
 from lightning_lazydata.core.arrayfile import PARTIAL
 from lightning_lazydata.core.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
@@ -71,8 +71,11 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
         if copies:
             packer.pack_copies(copies, splits["train"])
         first = samples.read(int(next(iter(splits.rows.values()))[0])) if packer.names else {}
-        if samples.index.columns.keys() & {"_box_labels", "_mask_classes", FRAME} or schema.spatial & first.keys():
-            packer.columns[FRAME] = Frames(data.source, samples.index).all(data.cache.derived)
+        if (
+            samples.index.columns.keys() & {"_box_labels", "_mask_classes", ORIGINAL_SIZE}
+            or schema.spatial & first.keys()
+        ):
+            packer.columns[ORIGINAL_SIZE] = OriginalSizes(data.source, samples.index).all(data.cache.derived)
         manifest = ExportManifest(
             written_by=importlib.metadata.version("lightning-lazydata"),
             splits={name: len(rows) for name, rows in splits.rows.items()},

@@ -14,7 +14,7 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.batching.origins import Frames, original_sizes
+from lightning_lazydata.batching.origins import OriginalSizes, original_sizes
 from lightning_lazydata.batching.partners import Partners
 from lightning_lazydata.cache.samples import ShardSamples
 from lightning_lazydata.core.index import Index
@@ -114,7 +114,7 @@ class LoaderBuilder:
             # Any that have to be read are read here, where the other ranks wait without a time-out.
             self._original_sizes()
 
-    def _original_sizes(self) -> Frames | Array | None:
+    def _original_sizes(self) -> OriginalSizes | Array | None:
         return original_sizes(self.data.config.source, self.data.prepared().whole.index, self.data.config.cache.derived)
 
     def _check_before_build(

@@ -32,7 +32,7 @@ def cannot_undo(stage: str, step: str, why: str) -> StepError:
     )
 
 
-class Tracer:
+class GeometryTracer:
     """Traces the steps of one stage."""
 
     def __init__(self, stage: Stage) -> None:

@@ -13,7 +13,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from lightning_lazydata.batching.collate import Collator
-from lightning_lazydata.batching.origins import UNKNOWN, Frame, images_of, read_frame
+from lightning_lazydata.batching.origins import UNKNOWN, OriginalSize, images_of, read_original_size
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.core.sample import Array, Sample, mirror_keypoints
 from lightning_lazydata.errors import ConfigError, UnreadableError
@@ -21,7 +21,7 @@ from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.placement import Placement
-from lightning_lazydata.pipeline.trace import Tracer, cannot_undo, window_move
+from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo, window_move
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.decoders import upright
 from lightning_lazydata.sources.exported import Exported
@@ -29,11 +29,11 @@ from lightning_lazydata.storage.codecs import Codec
 
 _RESIZES = (A.Resize, A.LongestMaxSize, A.SmallestMaxSize, v2.Resize, transforms.Resize)
 # Not on the module, which has to stay picklable.
-_LAST: "weakref.WeakKeyDictionary[LoaderBuilder, WayBack]" = weakref.WeakKeyDictionary()
+_LAST: "weakref.WeakKeyDictionary[LoaderBuilder, InverseTransform]" = weakref.WeakKeyDictionary()
 
 
-class WayBack:
-    """The way from each evaluated sample back to its source, for a module's data and pipeline as they are now."""
+class InverseTransform:
+    """The inverse of each evaluated sample's geometric steps, for a module's data and pipeline as they are now."""
 
     def __init__(self, builder: LoaderBuilder) -> None:
         data = builder.data
@@ -41,7 +41,7 @@ class WayBack:
         self.pipeline, self._prepared = data.pipeline, data.prepared()
         self.index, self.whole = self._prepared.samples.index, self._prepared.whole.index
         fixed, live = data.pipeline.stage("fixed"), data.pipeline.stage("eval")
-        self._fixed, self._eval = Tracer(fixed), Tracer(live)
+        self._fixed, self._eval = GeometryTracer(fixed), GeometryTracer(live)
         # With no steps, it never decodes at a reduced size.
         self._decoder = Preprocessor(self._source, fixed.with_steps(()), Codec())
         self._fetcher = Collator.of(
@@ -53,7 +53,7 @@ class WayBack:
         self.of_image = functools.lru_cache(2)(self._of_image)
 
     @classmethod
-    def of(cls, builder: LoaderBuilder) -> "WayBack":
+    def of(cls, builder: LoaderBuilder) -> "InverseTransform":
         """The module's own, which is made again when its pipeline or its samples have changed."""
         data, last = builder.data, _LAST.get(builder)
         if not (last and last.pipeline is data.pipeline and last.index is data.prepared().samples.index):
@@ -65,27 +65,27 @@ class WayBack:
         """The placement of a whole image after `fixed`."""
         row = self.whole.row(image)
         if isinstance(self._source, Exported):
-            return self._of_exported(self._source, image, read_frame(self._source, row))
+            return self._of_exported(self._source, image, read_original_size(self._source, row))
         try:
-            frame = read_frame(self._source, row)
+            original = read_original_size(self._source, row)
         except OSError as error:
             raise UnreadableError(f"its size is needed, and it cannot be read ({error})") from error
-        if frame == UNKNOWN:
+        if original == UNKNOWN:
             raise ConfigError(f"The samples of {self._source.place()} have no image to go back to.")
         sample = self._decoder.decode(self._decoder.read(row)) if self._fixed.needs_sample else None
-        return self._fixed(_upright(frame), sample, 0)
+        return self._fixed(_upright(original), sample, 0)
 
-    def _of_exported(self, source: Exported, image: int, frame: Frame) -> Placement:
+    def _of_exported(self, source: Exported, image: int, original: OriginalSize) -> Placement:
         name, options = None, dict[str, Any]()
         for step, options in source.manifest.fixed.items():
             if not (name := _resize_names().get(options.get("class", {}).get("hash"))):
                 raise cannot_undo("fixed", step, "an export does not hold its steps, and it is more than a resize")
-        if frame == UNKNOWN:
+        if original == UNKNOWN:
             raise ConfigError(
                 f"{source.place()} does not hold the original sizes of its images. Use a module with the originals, "
                 "or if they have masks, maps, boxes or keypoints, export them again."
             )
-        placement, size = _upright(frame), self._prepared.whole.read(image)["image"].shape[:2]
+        placement, size = _upright(original), self._prepared.whole.read(image)["image"].shape[:2]
         move = window_move(placement.size, 0, 0, placement.size, size)
         return placement.then(move, name, options.get("mask_interpolation", cv2.INTER_NEAREST))
 
@@ -140,10 +140,10 @@ def _resize_names() -> dict[str, str]:
     return {hash_of(Fingerprinter()(resize)): resize.__name__ for resize in _RESIZES}
 
 
-def _upright(frame: Frame) -> Placement:
-    size = frame[:2]
-    turn = Move(size, size[::-1], lambda array, *_: upright(array, frame.orientation))
-    return Placement.of(size).then(turn) if frame.orientation > 4 else Placement.of(size)
+def _upright(original: OriginalSize) -> Placement:
+    size = original[:2]
+    turn = Move(size, size[::-1], lambda array, *_: upright(array, original.orientation))
+    return Placement.of(size).then(turn) if original.orientation > 4 else Placement.of(size)
 
 
 def check_planes(placement: Placement, name: str, values: Array) -> None:
