@@ -7,7 +7,7 @@ ENVIRONMENTS ?= build/environments
 EXTRAS := coco dask kornia lmdb s3 table text tiff
 PARALLEL ?= -n 2 --dist worksteal
 
-KERNELS := $(wildcard lightning_lazydata/kernels/*.c)
+KERNELS := $(wildcard lightning_lazydata/kernels/csrc/*.c)
 INCLUDE = -I$(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
@@ -68,7 +68,7 @@ sanitize: .venv/installed
 		$(abspath $(BIN))/python -m pytest -q -s -c /dev/null -p no:cacheprovider test_*.py
 
 # Installing also builds the kernels, in place.
-.venv/installed: pyproject.toml $(KERNELS) $(wildcard lightning_lazydata/kernels/*.h)
+.venv/installed: pyproject.toml constraints.txt $(KERNELS) $(wildcard lightning_lazydata/kernels/csrc/*.h)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
