@@ -16,7 +16,7 @@ import numpy as np
 
 from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline
 from lightning_lazydata.shards.format import size_in
-from lightning_lazydata.shards.location import ExportLocation
+from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources import Index, Source
 
 COUNT, BATCH_SIZE = 1 << 17, 64

@@ -17,7 +17,7 @@ from typing import Any
 from harness import photo_arguments, repeat_photos
 
 from lightning_lazydata import LazyDataModule
-from lightning_lazydata.cache import samples
+from lightning_lazydata.samples import stored
 from lightning_lazydata.shards.reader import ShardReader
 
 
@@ -39,7 +39,7 @@ def slow_down(folder: Path, latency: float, rate: float) -> None:
 
     ShardReader.read, shutil.copyfile = slow_read, slow_copy
     # Its advice to the kernel reads no record, but would be charged for each.
-    samples.will_need = lambda arrays: None
+    stored.will_need = lambda arrays: None
 
 
 def epochs(root: Path, workers: int, count: int, **arguments: Any) -> list[float]:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 if TYPE_CHECKING:
-    from lightning_lazydata.callbacks.monitor import DataMonitor
-    from lightning_lazydata.callbacks.writer import PredictionWriter
     from lightning_lazydata.combined import Combined
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
     from lightning_lazydata.pipeline.pipeline import Pipeline
     from lightning_lazydata.pipeline.step import Views
     from lightning_lazydata.pipeline.tokenize import Tokenize
+    from lightning_lazydata.predictions.writer import PredictionWriter
+    from lightning_lazydata.tools.monitor import DataMonitor
 
 __all__ = [
     "Combined",
@@ -34,12 +34,12 @@ __all__ = [
 
 _HOMES = {
     "Combined": "combined",
-    "DataMonitor": "callbacks.monitor",
+    "DataMonitor": "tools.monitor",
     "LazyDataError": "errors",
     "LazyDataModule": "datamodule",
     "LazyDataWarning": "errors",
     "Pipeline": "pipeline.pipeline",
-    "PredictionWriter": "callbacks.writer",
+    "PredictionWriter": "predictions.writer",
     "Tokenize": "pipeline.tokenize",
     "Views": "pipeline.step",
 }

@@ -22,7 +22,7 @@ from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.image_files import file_options, names_images
+from lightning_lazydata.sources.folders.single_images import file_options, names_images
 from lightning_lazydata.splits.names import SPLITS
 
 #: Format 2 is format 1 with a selection, which a release that cannot follow one must refuse.

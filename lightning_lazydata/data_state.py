@@ -6,23 +6,23 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.batching.foreground import Foreground
-from lightning_lazydata.batching.patches import Patches
-from lightning_lazydata.cache.copies import CachedCopies
-from lightning_lazydata.cache.samples import Samples
 from lightning_lazydata.config import start_folders
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, counted, log, warn
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.checks import check_mask_padding
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.prepared import Check, DataConfig, PreparedData, check_classes, fixed_fingerprint
+from lightning_lazydata.samples.copies import CachedCopies
+from lightning_lazydata.samples.foreground import Foreground
+from lightning_lazydata.samples.patches import Patches
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sources.annotated.masks import ignore_index_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.splits import Splits, changes
+from lightning_lazydata.system import CloudPickleMixin
 
 #: What another rank needs to open the same data: the index's file in the cache, a hash of each split, and the file of
 #: the offline copies' index.

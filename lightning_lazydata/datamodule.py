@@ -13,17 +13,15 @@ from PIL import Image
 from lightning_lazydata import checkpoint, config, fitted
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.batching.patches import Grid
-from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.samples import Cache, cache_folder
+from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.config import DEFAULTS
-from lightning_lazydata.core.cache_paths import CachePaths
-from lightning_lazydata.core.index import CategoryId, Selection
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.declared import parse_schema
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
 from lightning_lazydata.export.write import ExportReport, export
+from lightning_lazydata.files.cache_paths import CachePaths
+from lightning_lazydata.index.index import CategoryId, Selection
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.loading.options import LoaderOptions
@@ -31,15 +29,17 @@ from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.loading.summary import describe
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.presets import PresetName
+from lightning_lazydata.predictions.to_source import InverseTransform
 from lightning_lazydata.prepared import DataConfig
-from lightning_lazydata.sampling.choice import parse_sampler
+from lightning_lazydata.samples.patches import Grid
+from lightning_lazydata.samples.stored import Cache, cache_folder
+from lightning_lazydata.sampling.parse import parse_sampler
 from lightning_lazydata.sources.registry import parse_source
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.parse import parse_storage
-from lightning_lazydata.tools import serving
+from lightning_lazydata.tools import single_images
 from lightning_lazydata.tools.info.summary import Summary, summarize
 from lightning_lazydata.tools.preview.run import preview
-from lightning_lazydata.tools.to_source import InverseTransform
 
 _GROUPS = {
     group: choice for entry in DEFAULTS["defaults"] if isinstance(entry, dict) for group, choice in entry.items()
@@ -298,20 +298,20 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     @_Replaceable
     def mean(self) -> tuple[float, ...] | None:
         """What `normalize` subtracts, for each channel or for all. None if it is off."""
-        return serving.statistics(self.loader_builder)[0]
+        return single_images.statistics(self.loader_builder)[0]
 
     @_Replaceable
     def std(self) -> tuple[float, ...] | None:
         """What `normalize` then divides by."""
-        return serving.statistics(self.loader_builder)[1]
+        return single_images.statistics(self.loader_builder)[1]
 
     def denormalize(self, images: Any) -> Any:
         """Undoes `mean` and `std`, on the images' device, which gives floats in 0-1 to show."""
-        return serving.denormalize(self.loader_builder, images)
+        return single_images.denormalize(self.loader_builder, images)
 
     def transform(self, image: Any) -> Any:
         """The tensor that evaluation would make of one image: a path, a PIL image or an array."""
-        return serving.transform(self.loader_builder, image)
+        return single_images.transform(self.loader_builder, image)
 
     def to_source(
         self, index: Any, *, mask: Any = None, boxes: Any = None, keypoints: Any = None, masks: Any = None

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.core.fields import BY_NAME, DECLARABLE, KINDS, Schema
-from lightning_lazydata.core.sample import BOX_FIELDS
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported
 

@@ -7,15 +7,15 @@ import torch
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.cache.estimate import evenly_spaced
-from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.fields import MAP
-from lightning_lazydata.core.index import CategoryId, Index
-from lightning_lazydata.core.lazy_columns import blocks
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.fields.kinds import MAP
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import CategoryId, Index
+from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.pipeline.normalize import Normalization
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.epochs import EpochTracker
 

@@ -11,25 +11,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_lazydata.batching.patches import Grid, Patches
-from lightning_lazydata.cache.copies import Offline
-from lightning_lazydata.cache.last_index import LastIndex
 from lightning_lazydata.cache.preprocess import Preprocessor
-from lightning_lazydata.cache.samples import Cache, LiveSamples, Samples, list_unreadable
 from lightning_lazydata.config import start_folders, starting_from
-from lightning_lazydata.core.cache_paths import CachePaths
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.core.system import usable_memory
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.files.cache_paths import CachePaths
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.samples.copies import Offline
+from lightning_lazydata.samples.last_index import LastIndex
+from lightning_lazydata.samples.patches import Grid, Patches
+from lightning_lazydata.samples.stored import Cache, LiveSamples, Samples, list_unreadable
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.overlap import warn_of_shared_files
+from lightning_lazydata.sources.folders.overlap import warn_of_shared_files
 from lightning_lazydata.splits import Splits, SplitSpec, assign, changes
 from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.system import usable_memory
 
 # What building a cache holds in memory for each line, with room for long file names.
 _BUILD_BYTES = 400

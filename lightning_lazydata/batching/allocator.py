@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 
 class Allocator:

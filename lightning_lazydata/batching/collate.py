@@ -12,24 +12,24 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable, planner_of
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
-from lightning_lazydata.batching.origins import OriginalSizes, image_ids, images_of
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.batching.partners import Drawn, Partners, label_boxes
 from lightning_lazydata.cache.preprocess import with_sample_key
-from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.fields import VALUE, Mismatch, Schema, Tokens, columns_of, refuse_volumes, token_mask
-from lightning_lazydata.core.index import Index, Ragged
-from lightning_lazydata.core.lazy_columns import LazyColumn, blocks
-from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
+from lightning_lazydata.fields.kinds import VALUE, Mismatch, Schema, Tokens, columns_of, refuse_volumes, token_mask
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import Index, Ragged
+from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.rng import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.pipeline.stage import Plan, Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.samples.originals import OriginalSizes, image_ids, images_of
+from lightning_lazydata.samples.partners import Drawn, Partners, label_boxes
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.system import CloudPickleMixin
 
 #: Gives the `features` of some rows of an index, encoded as they were fitted on the training split.
 Encode = Callable[[Index, Array], Array]

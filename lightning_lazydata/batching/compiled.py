@@ -8,8 +8,8 @@ import torch
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core.fields import IMAGE, MAP, MASK, Schema
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, mirror_keypoints
+from lightning_lazydata.fields.kinds import IMAGE, MAP, MASK, Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample, mirror_keypoints
 from lightning_lazydata.kernels import available
 from lightning_lazydata.kernels.operation import DIFFERING
 from lightning_lazydata.kernels.warp import Warps

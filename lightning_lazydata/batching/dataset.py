@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 

@@ -14,8 +14,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from lightning_lazydata.batching.device_decoding import EncodedImages, Undecoded, not_jpeg
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.pipeline.batch import WHERE, BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 

@@ -13,9 +13,9 @@ import torch
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch, stuck_fields
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core.fields import Schema
-from lightning_lazydata.core.sample import Array, LazyImage, Sample
 from lightning_lazydata.errors import CacheError, ConfigError
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import Array, LazyImage, Sample
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.batch_plan import CompiledStage

@@ -10,14 +10,14 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.batching.in_memory import InMemorySamples
-from lightning_lazydata.cache.estimate import evenly_spaced
-from lightning_lazydata.core.fields import MAP
-from lightning_lazydata.core.index import LABEL_PREFIX, Index
-from lightning_lazydata.core.lazy_columns import rows_with
-from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.cache.build.trial import evenly_spaced
+from lightning_lazydata.fields.kinds import MAP
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import LABEL_PREFIX, Index
+from lightning_lazydata.index.lazy_columns import rows_with
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 

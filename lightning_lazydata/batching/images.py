@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.core.fields import IMAGE, MAP, Kind, Mismatch
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import BatchError
+from lightning_lazydata.fields.kinds import IMAGE, MAP, Kind, Mismatch
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization, write_image
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from lightning_lazydata.core.fields import BY_NAME, Schema
-from lightning_lazydata.core.sample import BOX_FIELDS, Sample
 from lightning_lazydata.errors import some, warn
+from lightning_lazydata.fields.kinds import BY_NAME, Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS, Sample
 
 #: What a detection target says of its whole sample.
 _ORIGIN = ("image_id", "index", "original_size")

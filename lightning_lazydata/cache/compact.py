@@ -13,19 +13,19 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata.cache.build import SHARD_BYTES, TASK_SAMPLES
+from lightning_lazydata.cache.build.shards import SHARD_BYTES, TASK_SAMPLES
 from lightning_lazydata.cache.inventory import SourceNote, StoreFiles
 from lightning_lazydata.cache.store import ABSENT, Store
-from lightning_lazydata.core.arrayfile import read_json, write_json
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array
-from lightning_lazydata.core.system import free_disk
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.arrayfile import read_json, write_json
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.locators import CacheLocator, close_shards
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.storage.memmap import Memmap
 from lightning_lazydata.storage.parse import STORAGES
+from lightning_lazydata.system import free_disk
 
 # A shard is small below this share of a full one, and partly dead from this share of its records.
 _SMALL, _DEAD = 0.25, 0.1

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.cache.store import later_format, read_manifest
-from lightning_lazydata.core import cache_paths
-from lightning_lazydata.core.arrayfile import PARTIAL, load_bundle, read_json, remove_unless_in_use, write_json
-from lightning_lazydata.core.cache_paths import CachePaths, FetchedPaths, StorePaths
+from lightning_lazydata.files import cache_paths
+from lightning_lazydata.files.arrayfile import PARTIAL, load_bundle, read_json, remove_unless_in_use, write_json
+from lightning_lazydata.files.cache_paths import CachePaths, FetchedPaths, StorePaths
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.storage.parse import STORAGES
 

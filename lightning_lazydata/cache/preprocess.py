@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.fields import MAP, Schema, with_channel_axes, with_own_names
-from lightning_lazydata.core.sample import Array, Encoded, Sample, scale_of, with_channels
-from lightning_lazydata.core.scene import Scene, scenes_of
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
+from lightning_lazydata.fields.kinds import MAP, Schema, with_channel_axes, with_own_names
+from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels
+from lightning_lazydata.fields.scene import Scene, scenes_of
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.moves import misfit
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.containers.conform import as_instances
+from lightning_lazydata.sources.containers.array_fields import as_instances
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
 

@@ -16,14 +16,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_lazydata.cache.agreement import cpu_fingerprint
+from lightning_lazydata.cache.compare_records import cpu_fingerprint
 from lightning_lazydata.cache.recipe import CacheRecipe
-from lightning_lazydata.core.arrayfile import hash_of, mark_in_use, read_json, write_json
-from lightning_lazydata.core.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
-from lightning_lazydata.core.index import nearest
-from lightning_lazydata.core.locks import locked
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, log
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.arrayfile import hash_of, mark_in_use, read_json, write_json
+from lightning_lazydata.files.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
+from lightning_lazydata.files.locks import locked
+from lightning_lazydata.index.index import nearest
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.writer import Draft, write_failure
 from lightning_lazydata.storage.base import Storage

@@ -6,27 +6,27 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata.cache import crashes
-from lightning_lazydata.cache.agreement import TOLERANCE, agrees
-from lightning_lazydata.cache.build import BuildJob, build
-from lightning_lazydata.cache.digests import DigestCache, read_digests
-from lightning_lazydata.cache.estimate import (
+from lightning_lazydata.cache.build import crashes
+from lightning_lazydata.cache.build.executors import BuildExecutor
+from lightning_lazydata.cache.build.shards import BuildJob, build
+from lightning_lazydata.cache.build.trial import (
     TRIAL_SAMPLES,
     BuildEstimate,
     check_disk_space,
     estimate_build,
     evenly_spaced,
 )
-from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.compare_records import TOLERANCE, agrees
+from lightning_lazydata.cache.digests import DigestCache, read_digests
 from lightning_lazydata.cache.inventory import note_index, remove_if_empty
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
-from lightning_lazydata.core.arrayfile import hash_of, mark_in_use
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample, digest, same
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.fields.sample import Array, Sample, digest, same
+from lightning_lazydata.files.arrayfile import hash_of, mark_in_use
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.reader import read_once
 from lightning_lazydata.storage.base import Storage

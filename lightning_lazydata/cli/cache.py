@@ -36,12 +36,12 @@ def run(args: argparse.Namespace) -> object:
     data = settings.compose(args)
     place = settings.build(data).loader_builder.data.source.place() if settings.names_data(data) else None
 
-    from lightning_lazydata.cache.samples import cache_folder
-    from lightning_lazydata.tools import cache_admin, cache_verify
+    from lightning_lazydata.samples.stored import cache_folder
+    from lightning_lazydata.tools.cache import admin, verify
 
     folder = cache_folder(data.get("cache_dir"))
     if args.action == "list":
-        return cache_admin.list_caches(folder, place)
+        return admin.list_caches(folder, place)
     if args.action == "verify":
-        return cache_verify.verify(folder, place, bool(args.repair))
-    return cache_admin.clean(folder, place, _DAYS if args.older_than is None else args.older_than, bool(args.dry_run))
+        return verify.verify(folder, place, bool(args.repair))
+    return admin.clean(folder, place, _DAYS if args.older_than is None else args.older_than, bool(args.dry_run))

@@ -10,12 +10,12 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import differences, recipe_of
-from lightning_lazydata.cache.samples import Cache
 from lightning_lazydata.errors import ConfigError, log, some
+from lightning_lazydata.fingerprint.fingerprinter import hash_of
 from lightning_lazydata.pipeline import presets
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import hash_of
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline, replaced
+from lightning_lazydata.samples.stored import Cache
 from lightning_lazydata.shards.manifest import MANIFEST
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported

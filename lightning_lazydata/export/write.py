@@ -17,18 +17,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import checkpoint
-from lightning_lazydata.batching.origins import ORIGINAL_SIZE, OriginalSizes
-from lightning_lazydata.core.arrayfile import PARTIAL
-from lightning_lazydata.core.cache_paths import EXPORTING
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import cached_steps, untrusted_part
+from lightning_lazydata.files.arrayfile import PARTIAL
+from lightning_lazydata.files.cache_paths import EXPORTING
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.samples.originals import ORIGINAL_SIZE, OriginalSizes
 from lightning_lazydata.shards.format import checksum, size_in
-from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, is_manifest
+from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources.exported import Exported
 
 _UPLOADS = 4

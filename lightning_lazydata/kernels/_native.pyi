@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 def warp_images(
     sources: list[Array],

@@ -13,8 +13,8 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import warn
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.warp import resize_table
 
 native: Any

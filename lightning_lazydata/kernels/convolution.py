@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.available import native
 from lightning_lazydata.kernels.operation import Operation
 

@@ -6,7 +6,7 @@ import math
 import cv2
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.available import native
 from lightning_lazydata.kernels.operation import LEVELS, Operation
 

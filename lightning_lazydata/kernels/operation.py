@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import warn
+from lightning_lazydata.fields.sample import Array
 
 #: The operations whose kernel was found to differ from their library in this process, by name.
 DIFFERING: list[str] = []

@@ -14,14 +14,11 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.batching.origins import OriginalSizes, original_sizes
-from lightning_lazydata.batching.partners import Partners
-from lightning_lazydata.cache.samples import ShardSamples
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, log, warn
+from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fitted import FittedState
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.loading.loader import Loader, LoaderConfig
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream import arguments
@@ -29,9 +26,12 @@ from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
 from lightning_lazydata.loading.summary import explain_erasing, holdings, kernel_reports, suggest_shards
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
+from lightning_lazydata.samples.partners import Partners
+from lightning_lazydata.samples.stored import ShardSamples
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.choice import PK, Custom, SamplerChoice, contradiction
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
+from lightning_lazydata.sampling.parse import PK, Custom, SamplerChoice, contradiction
 from lightning_lazydata.sampling.selection import Selected, positions_of
 from lightning_lazydata.sampling.training import TrainingSamplers
 from lightning_lazydata.shards.staging import StagedReader

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from lightning_lazydata import config
+from lightning_lazydata import config, system
 from lightning_lazydata.batching.device_decoding import refusal
-from lightning_lazydata.core import system
 from lightning_lazydata.errors import ConfigError, warn
 
 _MOST_AUTO_WORKERS = 16

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_lazydata.core import system
+from lightning_lazydata import system
 from lightning_lazydata.errors import WorkerError
 
 _DYING_SECONDS = 1.0

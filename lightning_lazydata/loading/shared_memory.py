@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_lazydata import system
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.core import system
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 _ALIGNMENT = 64
 # Smaller arrays are copied through the pipe, so that keeping a batch's labels keeps no buffer.

@@ -1,13 +1,13 @@
 """What a DataModule says of itself, in its log line and its `repr`."""
 
+from lightning_lazydata import system
 from lightning_lazydata.batching.compiled import kernel_report
-from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core import system
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import byte_size, log
 from lightning_lazydata.pipeline.batch import erases_to_black
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.storage.parse import name_of
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_lazydata import system
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core import system
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import LazyDataError, WorkerError
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.loading.processes import WorkerProcesses
 from lightning_lazydata.loading.shared_memory import Lease, Loan, Packed, SharedSlots
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position

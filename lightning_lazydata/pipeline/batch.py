@@ -11,16 +11,16 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_lazydata import config
-from lightning_lazydata.core.fields import Schema
-from lightning_lazydata.core.index import LABEL_PREFIX
-from lightning_lazydata.core.sample import Sample
-from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.fingerprint.generators import held_generators
+from lightning_lazydata.index.index import LABEL_PREFIX
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.checks import check_alignment, moves_pixels
-from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.step import Step, Views
+from lightning_lazydata.system import CloudPickleMixin
 
 WHERE = "data.pipeline.batch"
 _KNOWN_MODULES: tuple[str, ...] = ("torchvision.transforms.", "torch.nn.modules.container")

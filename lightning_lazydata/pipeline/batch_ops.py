@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.warp import Warps
 
 

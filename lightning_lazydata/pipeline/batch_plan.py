@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import available
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.pipeline.adapters.batch_planners import BatchPlanner, NoKernel, batch_planner

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.core.fields import IMAGE, MAP, Schema
-from lightning_lazydata.core.sample import BOX_FIELDS, Array
 from lightning_lazydata.errors import ConfigError, StepError, warn
+from lightning_lazydata.fields.kinds import IMAGE, MAP, Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, WHERE, Normalization, Setting, may_normalize
 from lightning_lazydata.pipeline.step import Step, every_step

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.fields import Schema
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, LazyDataError, StepError
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.adapters import albu, planners
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, common, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
 from lightning_lazydata.pipeline.stage import Stage

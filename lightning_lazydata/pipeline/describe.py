@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from lightning_lazydata import config
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.adapters import albu, vision
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.step import Step, Views, every_step
 
 # Where each library exports its transforms. Their inner modules are no part of its interface.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_lazydata.core.fields import Schema
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.pipeline.adapters import albu, planners, vision
 from lightning_lazydata.pipeline.rng import Snapshot
 from lightning_lazydata.pipeline.step import Step

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import cv2
 import numpy as np
 
-from lightning_lazydata.core.fields import INSTANCES, MAP, Kind, Schema
-from lightning_lazydata.core.sample import Array, Sample, mirror_keypoints, scale_of, with_channels
+from lightning_lazydata.fields.kinds import INSTANCES, MAP, Kind, Schema
+from lightning_lazydata.fields.sample import Array, Sample, mirror_keypoints, scale_of, with_channels
 
 Size = tuple[int, int]
 

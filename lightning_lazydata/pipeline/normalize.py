@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import available
 from lightning_lazydata.kernels.warp import resize_table
 from lightning_lazydata.pipeline.adapters import albu, vision

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from lightning_lazydata.core.sample import Array, with_channels
+from lightning_lazydata.fields.sample import Array, with_channels
 from lightning_lazydata.kernels import available
 
 _COPY_BEFORE_FLIP_BYTES = 16384

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from lightning_lazydata import config
-from lightning_lazydata.core.fields import Schema
 from lightning_lazydata.errors import ConfigError, log, warn
+from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.batch import parse_batch

@@ -6,8 +6,8 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
-from lightning_lazydata.core.fields import INSTANCES
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.kinds import INSTANCES
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.pipeline.moves import Move, Size
 
 _SWAP = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 1]])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_lazydata.core.fields import Schema
-from lightning_lazydata.core.sample import Array, Sample, same
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import Array, Sample, same
 from lightning_lazydata.pipeline.adapters import albu, vision
 from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.rng import GLOBALS, Snapshot, seed_globals

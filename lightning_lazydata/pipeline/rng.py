@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 import torch
 
-from lightning_lazydata.core.index import mix
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import mix
 
 _SPREAD = 0x2360ED051FC65DA44385DF649FCCF645
 GLOBALS = (random, np.random, torch.default_generator)

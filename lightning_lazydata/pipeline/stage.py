@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_lazydata.core.fields import Schema, refuse_volumes, with_channel_axes
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
 from lightning_lazydata.errors import LazyDataError, StepError
+from lightning_lazydata.fields.kinds import Schema, refuse_volumes, with_channel_axes
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample, with_channels
+from lightning_lazydata.fingerprint.generators import held_generators
 from lightning_lazydata.kernels import available
 from lightning_lazydata.pipeline.adapters import albu, albu_moves, vision
 from lightning_lazydata.pipeline.adapters.albu_runner import AlbumentationsRunner
@@ -21,7 +22,6 @@ from lightning_lazydata.pipeline.adapters.direct import direct_step
 from lightning_lazydata.pipeline.adapters.planners import Planner, planner, refuse_sliver, resize_plan
 from lightning_lazydata.pipeline.batch_plan import CompiledStage
 from lightning_lazydata.pipeline.checks import RangeCheck, channels_last
-from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.images import Runner, on_each_image
 from lightning_lazydata.pipeline.moves import run_with_followers
 from lightning_lazydata.pipeline.normalize import may_normalize

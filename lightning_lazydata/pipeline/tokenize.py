@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.pipeline.step import Step
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 from torchvision.transforms import InterpolationMode
 
-from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import StepError
+from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.pipeline.adapters import albu, planners, vision
 from lightning_lazydata.pipeline.adapters.albu_runner import AlbumentationsRunner
 from lightning_lazydata.pipeline.checks import moves_pixels

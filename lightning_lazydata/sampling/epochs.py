@@ -10,12 +10,12 @@ import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_lazydata.core.index import mix
 from lightning_lazydata.errors import ConfigError, counted, warn
+from lightning_lazydata.index.index import mix
 from lightning_lazydata.sampling import distributed, resume
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
-from lightning_lazydata.sampling.choice import Custom
 from lightning_lazydata.sampling.order import OrderState
+from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.samplers import Sampler, SamplerLike
 from lightning_lazydata.sampling.training import TrainingSamplers
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import xxhash
 
-from lightning_lazydata.core.index import Index, Texts, hash_texts
-from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, blocks
-from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import ConfigError, counted, warn
+from lightning_lazydata.fields.sample import Array, as_bytes
+from lightning_lazydata.index.index import Index, Texts, hash_texts
+from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks
 
 
 @dataclass(frozen=True, eq=False)

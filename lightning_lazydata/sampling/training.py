@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_lazydata.core.index import NO_LABEL, Index, Ragged
-from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, blocks, lazy_map
-from lightning_lazydata.core.sample import Array, as_bytes
 from lightning_lazydata.errors import ConfigError, counted, suggest
-from lightning_lazydata.sampling.choice import PK, WHERE, Custom, Repeated, SamplerChoice, SamplerOptions
+from lightning_lazydata.fields.sample import Array, as_bytes
+from lightning_lazydata.index.index import NO_LABEL, Index, Ragged
+from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks, lazy_map
+from lightning_lazydata.sampling.parse import PK, WHERE, Custom, Repeated, SamplerChoice, SamplerOptions
 from lightning_lazydata.sampling.samplers import (
     LengthGroupedSampler,
     ListedSampler,

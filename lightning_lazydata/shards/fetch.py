@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
-from lightning_lazydata.core.arrayfile import CHECKED_AT_OPEN_BYTES
-from lightning_lazydata.core.cache_paths import FETCHING, FetchedPaths
-from lightning_lazydata.core.locks import locked
-from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import CacheError, LazyDataError
+from lightning_lazydata.files.arrayfile import CHECKED_AT_OPEN_BYTES
+from lightning_lazydata.files.cache_paths import FETCHING, FetchedPaths
+from lightning_lazydata.files.locks import locked
 from lightning_lazydata.shards.format import checksum, size_in
-from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import NAME, checksum_in
+from lightning_lazydata.shards.transfer import ExportLocation
+from lightning_lazydata.system import free_disk
 
 T = TypeVar("T")
 

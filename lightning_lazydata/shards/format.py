@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_lazydata.core.arrayfile import hash_file, read_header
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.arrayfile import hash_file, read_header
 from lightning_lazydata.storage.base import Offsets, Record
 
 DIGEST = np.dtype("S16")

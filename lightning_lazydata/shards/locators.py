@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
-from lightning_lazydata.core.arrayfile import map_arrays, map_file
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, ExportError, LazyDataError
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.arrayfile import map_arrays, map_file
 from lightning_lazydata.shards.fetch import ExportFiles
 from lightning_lazydata.shards.format import (
     TABLE,
@@ -22,9 +22,9 @@ from lightning_lazydata.shards.format import (
     placement_in,
     size_in,
 )
-from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.manifest import ROW, SHARD, ExportManifest, checksum_in
 from lightning_lazydata.shards.prefetch import prefetch_shards
+from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.storage.base import Record, Shard, Storage
 
 #: Reads one shard's record by its row.

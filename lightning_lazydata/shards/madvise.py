@@ -8,7 +8,7 @@ import mmap
 import sys
 from collections.abc import Iterable
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 # Larger arrays are left to page faults, since a crop may need only a small part of one.
 _MOST_BYTES = 4 << 20

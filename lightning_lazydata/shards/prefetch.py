@@ -8,8 +8,8 @@ import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import byte_size, warn
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.shards.fetch import ExportFiles
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.manifest import ExportManifest

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.core.arrayfile import hash_of
-from lightning_lazydata.core.locks import locked
-from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import LazyDataError, byte_size, counted, log
+from lightning_lazydata.files.arrayfile import hash_of
+from lightning_lazydata.files.locks import locked
 from lightning_lazydata.shards.format import files_of, remove, size_in
 from lightning_lazydata.shards.locators import Locator
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.storage.base import Record
+from lightning_lazydata.system import free_disk
 
 #: What staging leaves free on the local disk.
 RESERVE_BYTES = 10**9

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from lightning_lazydata.core.arrayfile import write_array
-from lightning_lazydata.core.system import free_disk, nearest_existing
 from lightning_lazydata.errors import CacheError, LazyDataError, byte_size
+from lightning_lazydata.files.arrayfile import write_array
 from lightning_lazydata.shards.format import TABLE, checksum, make_table, size_of, table_hash
 from lightning_lazydata.storage.base import Record, Storage, schema
 from lightning_lazydata.storage.parse import STORAGES, name_of
+from lightning_lazydata.system import free_disk, nearest_existing
 
 Key = TypeVar("Key")
 

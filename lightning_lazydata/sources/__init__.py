@@ -1,6 +1,6 @@
 """Sources: what the user has. To add one, subclass `Source`."""
 
-from lightning_lazydata.core.index import Index
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.coco import Coco
 from lightning_lazydata.sources.annotated.pairs import Pairs
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
@@ -12,9 +12,9 @@ from lightning_lazydata.sources.containers.lmdb import LMDB
 from lightning_lazydata.sources.containers.webdataset import WebDataset
 from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.datasets.stream import Stream
-from lightning_lazydata.sources.decode import ImageFile
+from lightning_lazydata.sources.decoding.images import ImageFile
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.image_folder import ImageFolder
+from lightning_lazydata.sources.folders.image_folder import ImageFolder
 from lightning_lazydata.sources.lines.source import Lines
 from lightning_lazydata.sources.table.source import Table
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.core.user_files import read_whole
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some, suggest
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.files.user_files import read_whole
+from lightning_lazydata.index.index import Index
 
 # Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
 SETTLED_NS = 2_000_000_000

@@ -7,10 +7,6 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_lazydata.core.arrayfile import mark_in_use, write_json
-from lightning_lazydata.core.cache_paths import FETCHED, FetchedPaths
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import (
     ConfigError,
     ExportError,
@@ -18,16 +14,20 @@ from lightning_lazydata.errors import (
     UnreadableError,
     byte_size,
 )
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.files.arrayfile import mark_in_use, write_json
+from lightning_lazydata.files.cache_paths import FETCHED, FetchedPaths
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.fetch import ExportFiles, default_limit
 from lightning_lazydata.shards.format import size_in
-from lightning_lazydata.shards.location import ExportLocation
 from lightning_lazydata.shards.locators import ExportLocator
 from lightning_lazydata.shards.manifest import MANIFEST, ROW, SHARD, ExportManifest
 from lightning_lazydata.shards.reader import ShardReader
+from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources.base import class_names, require, settle_classes
-from lightning_lazydata.sources.decode import ImageFile
+from lightning_lazydata.sources.decoding.images import ImageFile
+from lightning_lazydata.sources.derived_files import ScratchSource
 from lightning_lazydata.sources.joined import renumbered
-from lightning_lazydata.sources.scratch import ScratchSource
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS
 

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core import lazy_columns
-from lightning_lazydata.core.index import (
+from lightning_lazydata.errors import LazyDataError, SourceError, some
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index import lazy_columns
+from lightning_lazydata.index.index import (
     LABEL_PREFIX,
     NO_LABEL,
     Column,
@@ -21,13 +23,11 @@ from lightning_lazydata.core.index import (
     hash_texts,
     mix,
 )
-from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.cells import is_missing
-from lightning_lazydata.sources.classes import warn_if_val_lacks_targets, warn_of_spellings
 from lightning_lazydata.sources.datasets.map_style import Dataset
-from lightning_lazydata.sources.labels import BACKGROUND, TextLabelSource, class_ids
+from lightning_lazydata.sources.labels.cells import is_missing
+from lightning_lazydata.sources.labels.classes import warn_if_val_lacks_targets, warn_of_spellings
+from lightning_lazydata.sources.labels.parse import BACKGROUND, TextLabelSource, class_ids
 from lightning_lazydata.sources.table.features import joined_features
 
 # Columns of class ids, which are renumbered so that classes match by name.

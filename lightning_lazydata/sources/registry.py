@@ -9,7 +9,6 @@ from torch.utils.data import IterableDataset
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sources import decode
 from lightning_lazydata.sources.annotated.coco import Coco
 from lightning_lazydata.sources.annotated.pairs import Pairs
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
@@ -22,12 +21,13 @@ from lightning_lazydata.sources.containers.webdataset import WebDataset
 from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
 from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.sources.decoding import images
+from lightning_lazydata.sources.derived_files import ScratchSource
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.image_files import FILE_OPTIONS, ImageFiles, file_options, names_images
-from lightning_lazydata.sources.image_folder import ImageFolder
+from lightning_lazydata.sources.folders.image_folder import ImageFolder
+from lightning_lazydata.sources.folders.single_images import FILE_OPTIONS, ImageFiles, file_options, names_images
 from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines.source import Lines
-from lightning_lazydata.sources.scratch import ScratchSource
 from lightning_lazydata.sources.table.parquet import is_frame
 from lightning_lazydata.sources.table.source import Table
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
@@ -56,7 +56,7 @@ def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source | None,
 
     If every split is a stream, the source is None. `scratch` is the folder for derived files.
     """
-    decode.warned.clear()
+    images.warned.clear()
     parts, keys, streams = list[tuple[Source, str | None]](), [], dict[str, Stream]()
     for split, given, where in _by_split(hugging_face.by_split(spec, _WHERE)):
         if split == "predict":

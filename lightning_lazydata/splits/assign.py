@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.derived import Append, DiskArrays
-from lightning_lazydata.core.index import Index, hash_texts
-from lightning_lazydata.core.lazy_columns import MOST_IN_MEMORY, rows_with, without_rows
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.index.index import Index, hash_texts
+from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, rows_with, without_rows
 from lightning_lazydata.splits import named
 from lightning_lazydata.splits.draw import InMemoryPool
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, LABELLED_SPLITS, SPLITS, split_of

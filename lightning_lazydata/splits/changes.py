@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lightning_lazydata.core.index import Index, mix
-from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.errors import counted, warn
+from lightning_lazydata.index.index import Index, mix
+from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.splits.assign import Splits
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, split_of
 from lightning_lazydata.splits.spec import SplitSpec

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from lightning_lazydata.core.index import mix
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import mix
 from lightning_lazydata.splits.partition import Partition
 
 SORT_KEY_BITS = 53

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.lazy_columns import blocks
-from lightning_lazydata.core.sample import Array, as_bytes
+from lightning_lazydata.fields.sample import Array, as_bytes
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.splits.names import split_of
 
 _NO_SPLIT = -1

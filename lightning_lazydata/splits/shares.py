@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Protocol, TypeVar
 
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS
 from lightning_lazydata.splits.spec import AUTO, DEFAULT_FRACTION, TOLERANCE, Share, SplitSpec, check_fractions
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 #: A stored sample, as arrays by field. A field with an extension, such as `image.jpg`, holds the bytes of such a file.
 Record = dict[str, Array]

@@ -7,8 +7,8 @@ import numpy as np
 import simplejpeg
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Array, Sample, with_channels
 from lightning_lazydata.errors import CacheError, ConfigError
+from lightning_lazydata.fields.sample import Array, Sample, with_channels
 from lightning_lazydata.storage.base import Record
 
 # A field of text is held as the bytes of a UTF-8 file.

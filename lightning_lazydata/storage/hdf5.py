@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.storage.base import Offsets, Record, Shard, Storage
 from lightning_lazydata.storage.layouts import flatten_field
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 
 def flatten_field(arrays: Sequence[Array]) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata.core.sample import as_bytes
+from lightning_lazydata.fields.sample import as_bytes
 from lightning_lazydata.storage.base import Offsets, Record, Storage
 
 _ALIGNMENT = 16

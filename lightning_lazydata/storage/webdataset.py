@@ -4,7 +4,7 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_lazydata.core.sample import as_bytes
+from lightning_lazydata.fields.sample import as_bytes
 from lightning_lazydata.storage.base import Offsets, Record, Storage
 from lightning_lazydata.storage.layouts import member_header, member_name
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.index import NO_LABEL, IndexMeta
+from lightning_lazydata.index.index import NO_LABEL, IndexMeta
 
 
 def name_of(number: int, classes: Sequence[str]) -> str:

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata.cache.build import workers_for
-from lightning_lazydata.cache.copies import CachedCopies, CopySource, Offline
-from lightning_lazydata.cache.estimate import TABLE_BYTES, TRIAL_SAMPLES, estimate_build, evenly_spaced, try_storage
+from lightning_lazydata import system
+from lightning_lazydata.cache.build.shards import workers_for
+from lightning_lazydata.cache.build.trial import TABLE_BYTES, TRIAL_SAMPLES, estimate_build, evenly_spaced, try_storage
 from lightning_lazydata.cache.preprocess import Preprocessor
-from lightning_lazydata.cache.samples import Cache, Samples
 from lightning_lazydata.cache.store import ABSENT, RecordLocations
 from lightning_lazydata.cache.sync import CacheSync, without_stamps
-from lightning_lazydata.core import system
-from lightning_lazydata.core.cache_paths import StorePaths
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import byte_size, counted, some
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.cache_paths import StorePaths
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.samples.copies import CachedCopies, CopySource, Offline
+from lightning_lazydata.samples.stored import Cache, Samples
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.storage.base import Record, Storage

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
 
 

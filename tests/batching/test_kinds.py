@@ -7,7 +7,7 @@ import torch
 from support.common import epoch, noise, ready
 
 from lightning_lazydata import LazyDataError, Pipeline
-from lightning_lazydata.core import fields
+from lightning_lazydata.fields import kinds
 from lightning_lazydata.sources import Index, Source
 
 
@@ -22,7 +22,7 @@ class Scans(Source):
         return {"image": noise(number), "points": np.full((number + 1, 3), number, np.float32)}
 
 
-class PointCloud(fields.Kind):
+class PointCloud(kinds.Kind):
     """A batch has all the points end to end, with how many each sample has."""
 
     ragged = True
@@ -38,7 +38,7 @@ ARGUMENTS = {"split": {"val": 0, "test": 0}, "shuffle": False, "batch_size": 3, 
 
 @pytest.mark.parametrize(("storage", "num_workers"), [("memmap", 0), ("memmap", 1), ("none", 0)])
 def test_a_new_kind_is_a_class_and_a_line_in_the_table(storage, num_workers, monkeypatch):
-    monkeypatch.setitem(fields.KINDS, "points", PointCloud())
+    monkeypatch.setitem(kinds.KINDS, "points", PointCloud())
     pipeline = Pipeline(train=[A.RandomCrop(8, 8)])
     dm = ready(Scans(), pipeline=pipeline, storage=storage, num_workers=num_workers, **ARGUMENTS)
     first, second = dm.train_dataloader()

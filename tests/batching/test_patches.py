@@ -7,8 +7,8 @@ from support.common import module, noise, ready
 from support.containers import as_plain, served
 from support.training import SaveEverywhere, fit
 
-from lightning_lazydata.batching.patches import Grid
 from lightning_lazydata.errors import ConfigError, LazyDataWarning
+from lightning_lazydata.samples.patches import Grid
 
 IMAGES = np.stack([noise(seed, 50, 70) for seed in range(4)])
 MASKS = IMAGES[..., 1] % 5

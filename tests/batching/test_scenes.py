@@ -16,9 +16,10 @@ from support.containers import as_plain, served
 from support.training import our_warnings
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.core import scene
 from lightning_lazydata.errors import LazyDataWarning, SourceError, UnreadableError
-from lightning_lazydata.sources import base, decoders, large_tiff
+from lightning_lazydata.fields import scene
+from lightning_lazydata.sources import base
+from lightning_lazydata.sources.decoding import formats, large_tiff
 
 IMAGE, MASK = noise(0, 70, 100), noise(1, 70, 100)[:, :, 0] % 3
 TILED = {"tile": (16, 16), "compression": "zlib"}
@@ -31,7 +32,7 @@ def lower(monkeypatch):
     def lower(most_pixels=3000):
         for name, value in (("LARGE_BYTES", 8000), ("BLOCK_BYTES", 4096), ("CELL", 16)):
             monkeypatch.setattr(scene, name, value)
-        monkeypatch.setattr(decoders, "MAX_PIXELS", most_pixels)
+        monkeypatch.setattr(formats, "MAX_PIXELS", most_pixels)
         large_tiff._header.cache_clear()  # noqa: SLF001
 
     return lower

@@ -10,9 +10,9 @@ from support.caches import cache_dir, noisy, tables, unsplit
 from support.command import lazydata
 from support.common import draw_photos, module
 
-from lightning_lazydata.core import arrayfile
-from lightning_lazydata.core.derived import DerivedFiles
-from lightning_lazydata.core.index import Index
+from lightning_lazydata.files import arrayfile
+from lightning_lazydata.files.derived import DerivedFiles
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards import format as shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:Leaving out")

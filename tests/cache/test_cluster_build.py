@@ -23,7 +23,7 @@ from support.command import lazydata
 from support.common import assert_same, code_blocks, epoch, module
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.cache import cluster as dask_support
+from lightning_lazydata.cache.build import cluster as dask_support
 from lightning_lazydata.errors import ConfigError, MissingExtraError, StepError, WorkerError
 
 # A path that is another folder for each process, as a node's own disk is.
@@ -53,7 +53,7 @@ def cluster():
     with dask.config.set(settings):
         # Its first call sets a list of imports of its own.
         get_mp_context()
-        multiprocessing.set_forkserver_preload(["distributed", "lightning_lazydata.cache.build"])
+        multiprocessing.set_forkserver_preload(["distributed", "lightning_lazydata.cache.build.shards"])
         with local_cluster(2) as started:
             yield started
     multiprocessing.set_forkserver_preload(["__main__"])

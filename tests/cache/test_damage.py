@@ -33,11 +33,10 @@ from support.caches import (
 )
 from support.common import draw_photos, noise, save_image
 
-from lightning_lazydata import LazyDataWarning
-from lightning_lazydata.core import system
+from lightning_lazydata import LazyDataWarning, system
 from lightning_lazydata.errors import CacheError, UnreadableError
 from lightning_lazydata.shards import format as shards
-from lightning_lazydata.sources import decoders
+from lightning_lazydata.sources.decoding import formats
 
 NOBODY = 65534
 
@@ -103,7 +102,7 @@ def test_a_cache_larger_than_ram_is_announced_with_its_size_as_jpeg(photos, monk
 
 @every_storage
 def test_the_announced_size_and_place_are_right(storage, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.cache.build.TASKS_A_WORKER", 1)
+    monkeypatch.setattr("lightning_lazydata.cache.build.shards.TASKS_A_WORKER", 1)
     source = noisy(200, 20)
     size, folder = re.fullmatch(r".* about ([\d.]+) kB in (.*)", account(unsplit(source, storage=storage))).groups()
     files = [path for path in Path(folder, "shards").rglob("*") if path.is_file()]
@@ -288,7 +287,7 @@ def test_an_image_that_was_unreadable_is_tried_again(tmp_path, monkeypatch):
     root = draw_photos(tmp_path / "photos", {"cat": 3})
     save_image(root / "cat/large.jpg", noise(0, 100, 100))
     with monkeypatch.context() as patch, pytest.raises(UnreadableError, match=r"large\.jpg"):
-        patch.setattr(decoders, "MAX_PIXELS", 5000)
+        patch.setattr(formats, "MAX_PIXELS", 5000)
         unsplit(root, [A.Resize(8, 8)]).prepare_data()
     assert "cat/large.jpg can now be read; 1 sample" in account(unsplit(root, [A.Resize(8, 8)]))
 

@@ -17,7 +17,8 @@ from support.common import draw_photos, module, noise, save_image
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.cache import progress, sync
+from lightning_lazydata.cache import sync
+from lightning_lazydata.cache.build import progress
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, WorkerError
 from lightning_lazydata.sources import ImageFolder
 
@@ -259,7 +260,7 @@ def test_workers_with_other_globals_put_nothing_into_the_cache(root, monkeypatch
 def test_shards_that_agreed_by_chance_go_when_a_later_one_differs(monkeypatch):
     # Tasks have two samples, of which the first is compared. Both divisors make 0 of 0 and 1.
     samples = [{"image": np.full((4, 4, 3), n // 2 if n in (0, 2) else 80 + n, np.uint8)} for n in range(64)]
-    monkeypatch.setattr("lightning_lazydata.cache.build.workers_for", lambda *_: 2)
+    monkeypatch.setattr("lightning_lazydata.cache.build.shards.workers_for", lambda *_: 2)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
         started_before.submit(int).result()
         monkeypatch.setitem(globals(), "DIVISOR", 8)
@@ -271,7 +272,7 @@ def test_shards_that_agreed_by_chance_go_when_a_later_one_differs(monkeypatch):
 def test_a_photo_that_only_workers_cannot_decode_is_not_skipped(root, monkeypatch):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as started_before:
         with monkeypatch.context() as only_there:
-            only_there.setattr("lightning_lazydata.sources.decoders.MAX_PIXELS", 1)
+            only_there.setattr("lightning_lazydata.sources.decoding.formats.MAX_PIXELS", 1)
             started_before.submit(int).result()
         with pytest.raises(WorkerError, match="can be decoded here, but not in a worker"):
             unsplit(root, executor=started_before, on_error="skip").prepare_data()
@@ -334,12 +335,14 @@ def test_samples_that_a_step_finds_unreadable_are_not_redone(root):
 
 def test_a_cache_serves_a_process_that_lacks_its_decoder(root, monkeypatch):
     account(unsplit(root))
-    monkeypatch.setattr("lightning_lazydata.sources.decoders.MAX_PIXELS", 1)
+    monkeypatch.setattr("lightning_lazydata.sources.decoding.formats.MAX_PIXELS", 1)
     assert account(unsplit(root)) == "reusing 12 samples"
 
 
 def test_the_spot_check_catches_stamps_that_lie(root, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.sources.trees.stamps_in_folder", lambda folder, names: [1] * len(names))
+    monkeypatch.setattr(
+        "lightning_lazydata.sources.folders.listing.stamps_in_folder", lambda folder, names: [1] * len(names)
+    )
     account(unsplit(root))
     for number, file in enumerate(root.rglob("*.bmp")):
         save_image(file, noise(100 + number, 16, 16))

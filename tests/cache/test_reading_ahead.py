@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.caches import Listed, unsplit, wait_until
 
-from lightning_lazydata.cache import read_ahead
+from lightning_lazydata.cache.build import read_ahead
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.pipeline.stage import Stage

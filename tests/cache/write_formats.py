@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from support.caches import BUILT_IN, STORAGES, Listed, unsplit, with_masks
 
-from lightning_lazydata.cache import build, store
+from lightning_lazydata.cache import store
+from lightning_lazydata.cache.build import shards
 
 FOLDER = Path(__file__).with_name("formats")
 SAMPLES = with_masks(3)
@@ -39,7 +40,7 @@ def module_of(case, cache):
 
 
 if __name__ == "__main__":
-    build.TASKS_A_WORKER = 1
+    shards.TASKS_A_WORKER = 1
     (target := FOLDER / str(store.FORMAT)).mkdir(parents=True, exist_ok=True)
     for case in CASES:
         if not (target / case).exists():

@@ -5,8 +5,7 @@ import pytest
 from support.command import lazydata
 from support.common import code_blocks, page_text
 
-from lightning_lazydata import cli
-from lightning_lazydata.core import system
+from lightning_lazydata import cli, system
 from lightning_lazydata.tools.tune import tuner
 
 PAGE = "docs/cli.md"

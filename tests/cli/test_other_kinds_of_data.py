@@ -7,8 +7,7 @@ import pytest
 from support.command import lazydata
 from torch.utils.data import IterableDataset
 
-from lightning_lazydata import LazyDataModule
-from lightning_lazydata.core import system
+from lightning_lazydata import LazyDataModule, system
 from lightning_lazydata.tools.tune import tuner
 
 

@@ -10,10 +10,9 @@ import pytest
 from support.command import lazydata
 from support.common import module
 
-from lightning_lazydata import Pipeline
-from lightning_lazydata.core import system
-from lightning_lazydata.core.index import Index
+from lightning_lazydata import Pipeline, system
 from lightning_lazydata.errors import byte_size
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources import Source
 from lightning_lazydata.tools.tune import trials, tune_report, tuner
 from lightning_lazydata.tools.tune.tune_report import Trial

@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataModule, Pipeline, config
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sampling.choice import SAMPLERS
+from lightning_lazydata.sampling.parse import SAMPLERS
 from lightning_lazydata.storage.parse import CODECS, STORAGES
 
 

@@ -26,8 +26,8 @@ from support.training import (
 )
 
 from lightning_lazydata import LazyDataModule, Pipeline
-from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
 

@@ -29,7 +29,7 @@ from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingExtraError, MissingFileError
 from lightning_lazydata.export import pack
 from lightning_lazydata.sampling import samplers
-from lightning_lazydata.shards import location
+from lightning_lazydata.shards import transfer
 from lightning_lazydata.shards.manifest import NAME
 
 # A shard and its table take about 32 kB.
@@ -68,7 +68,7 @@ def server():
     proxy = Proxy(moto.get_host_and_port()[1])
     with endpoint(proxy.server_address[1]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(logging.getLogger("werkzeug"), "disabled", True)
-        patch.setattr(location, "PAUSES_S", (0, 0, 0, 0))
+        patch.setattr(transfer, "PAUSES_S", (0, 0, 0, 0))
         patch.setattr(pack, "LEAST_BYTES", 1)
         # So that it is our retries that are tested, and not those of s3fs.
         patch.setattr("s3fs.S3FileSystem.retries", 1)
@@ -172,14 +172,14 @@ def test_the_shards_of_patches_are_fetched_ahead_too(url, proxy):
 
 def test_fetching_stays_ahead_and_within_a_small_cache(url, proxy, monkeypatch):
     monkeypatch.setattr(samplers, "WINDOW", samplers.RUN)
-    fetch, seen = location.ExportLocation.fetch, []
+    fetch, seen = transfer.ExportLocation.fetch, []
 
     def watched(place, name, file):
         with contextlib.suppress(FileNotFoundError):
             seen.append(held_bytes())
         fetch(place, name, file)
 
-    monkeypatch.setattr(location.ExportLocation, "fetch", watched)
+    monkeypatch.setattr(transfer.ExportLocation, "fetch", watched)
     dm = remote(url, 8, shuffle="shards")
     assert_equal(one_epoch(dm), one_epoch(original(shuffle="shards")))
     assert 6 * SHARD_BYTES < max(seen) <= 8 * SHARD_BYTES
@@ -200,7 +200,7 @@ def test_a_cache_of_two_shards_serves_workers_in_a_global_shuffle_with_a_warning
 
 
 def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch):
-    entered, release, fetch = threading.Event(), threading.Event(), location.ExportLocation.fetch
+    entered, release, fetch = threading.Event(), threading.Event(), transfer.ExportLocation.fetch
     dm = remote(url, shuffle=False)
     dm.dataset("train")[0]
     running = []
@@ -212,7 +212,7 @@ def test_a_fork_waits_for_the_fetches_that_are_under_way(url, proxy, monkeypatch
         fetch(place, name, file)
         running.remove(name)
 
-    monkeypatch.setattr(location.ExportLocation, "fetch", slow)
+    monkeypatch.setattr(transfer.ExportLocation, "fetch", slow)
     next(batches := iter(dm.train_dataloader()))
     assert entered.wait(120)
     # Hooks run in reverse order, so this one lets the fetches go on just before the package's own waits for them.
@@ -225,8 +225,8 @@ def test_the_room_of_a_process_that_died_while_fetching_is_taken_back(url, proxy
     dataset = remote(url, 1).dataset("train")
 
     def die():
-        fetch = location.ExportLocation.fetch
-        location.ExportLocation.fetch = lambda place, name, file: (
+        fetch = transfer.ExportLocation.fetch
+        transfer.ExportLocation.fetch = lambda place, name, file: (
             fetch(place, name, file) if ".rows" in name else os.kill(os.getpid(), signal.SIGKILL)
         )
         dataset[0]
@@ -246,7 +246,7 @@ def test_dropped_connections_and_changed_bytes_are_tried_again(url, proxy, about
 
 def test_a_large_file_goes_on_from_its_last_good_piece(url, proxy, monkeypatch):
     dataset = remote(url).dataset("train")
-    monkeypatch.setattr(location, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 10_000)
     proxy.about, proxy.faults = b"-24704.npy", [None, None, "cut"]
     assert_equal(dataset[127], original().dataset("train")[127])
     assert list(fetches(proxy).values()) == [4]

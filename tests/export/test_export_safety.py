@@ -14,7 +14,7 @@ from support.exports import PLAIN, Noise, assert_equal, edit_manifest, everythin
 
 from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingFileError, SourceError
-from lightning_lazydata.shards.location import ExportLocation
+from lightning_lazydata.shards.transfer import ExportLocation
 
 
 def original(seed=0):

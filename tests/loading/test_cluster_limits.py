@@ -12,10 +12,10 @@ from support.common import assert_same, epoch, module
 from support.exports import assert_equal, everything, from_export
 from support.programs import run_python
 
-from lightning_lazydata.core import system
-from lightning_lazydata.core.arrayfile import map_file
+from lightning_lazydata import system
 from lightning_lazydata.errors import CacheError
-from lightning_lazydata.shards import location
+from lightning_lazydata.files.arrayfile import map_file
+from lightning_lazydata.shards import transfer
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_file_larger_than_ram_and_ulimit_is_mapped_in_another_process(tmp_path
         "-c",
         f"""
 import resource
-from lightning_lazydata.core.arrayfile import map_file
+from lightning_lazydata.files.arrayfile import map_file
 resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
 print(len(data := map_file({str(tmp_path / "sparse")!r})), data[-1])
 """,
@@ -104,7 +104,7 @@ def test_without_flock_a_build_names_the_cause_and_a_finished_cache_is_read(phot
 
 def test_an_export_is_read_from_a_server_without_ranges(photos, tmp_path, monkeypatch):
     (dm := module(photos)).export(tmp_path / "export")
-    monkeypatch.setattr(location, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 1000)
     monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "log_message", lambda *_: None)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

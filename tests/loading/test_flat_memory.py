@@ -16,7 +16,7 @@ from support.common import ready
 from support.workers import big, running, shared_map_of, wait_until
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.core.index import Index
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources import Source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -112,7 +112,7 @@ def test_buffers_grow_to_fit_batches_of_varying_size(photos):
 
 @on_linux
 def test_buffers_stay_within_a_quarter_of_the_memory(photos, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.core.system.usable_memory", lambda: 4 * 3 * (2 * 3 * 64 * 64 * 4))
+    monkeypatch.setattr("lightning_lazydata.system.usable_memory", lambda: 4 * 3 * (2 * 3 * 64 * 64 * 4))
     hoard = epoch(photos, num_workers=1, **MANY)
     assert len({shared_map_of(images) for images, _ in hoard} - {None}) == 3
     assert_same(hoard, epoch(photos, **MANY))

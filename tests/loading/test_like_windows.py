@@ -10,8 +10,9 @@ from support.caches import assert_samples, cached, every_storage, noisy, shard_f
 from support.common import module
 from support.exports import assert_equal, from_export, quietly
 
-from lightning_lazydata.cache import executors
-from lightning_lazydata.core import arrayfile, system
+from lightning_lazydata import system
+from lightning_lazydata.cache.build import executors
+from lightning_lazydata.files import arrayfile
 from lightning_lazydata.shards.format import remove
 
 pytestmark = pytest.mark.like_windows

@@ -13,8 +13,7 @@ from support.common import assert_same, epoch, module, ready
 from support.workers import big, running, wait_until
 from torch.utils.data import get_worker_info
 
-from lightning_lazydata import Pipeline
-from lightning_lazydata.core import system
+from lightning_lazydata import Pipeline, system
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, WorkerError
 
 

@@ -10,8 +10,8 @@ from support.common import assert_same, noise
 from support.pipelines import CLASSES, chw, noises, runner, scene, serve, through, transform_classes
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.core.sample import same
 from lightning_lazydata.errors import ConfigError, StepError
+from lightning_lazydata.fields.sample import same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

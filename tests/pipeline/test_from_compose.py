@@ -15,8 +15,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.core.index import hash_texts
 from lightning_lazydata.errors import ConfigError, StepError
+from lightning_lazydata.index.index import hash_texts
 from lightning_lazydata.pipeline.rng import StageRng, globals_kept, sample_seeds, seed_globals
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

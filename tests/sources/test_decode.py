@@ -15,7 +15,8 @@ from support.common import noise, ready
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.sources import ImageFile, decoders
+from lightning_lazydata.sources import ImageFile
+from lightning_lazydata.sources.decoding import formats
 
 
 def encoded(image, format, **options):
@@ -258,12 +259,12 @@ def test_pillows_own_limit_does_not_apply_and_is_restored_after_overlapping_thre
     entered, first_left, found = threading.Event(), threading.Event(), []
 
     def second():
-        with decoders.opened(data) as image:
+        with formats.opened(data) as image:
             entered.set()
             first_left.wait(60)
             found.append(np.asarray(image))
 
-    with decoders.opened(data):
+    with formats.opened(data):
         (thread := threading.Thread(target=second)).start()
         entered.wait(60)
     first_left.set()
@@ -273,7 +274,7 @@ def test_pillows_own_limit_does_not_apply_and_is_restored_after_overlapping_thre
 
 
 def test_pillows_switch_for_truncated_files_changes_nothing_and_is_kept(monkeypatch):
-    monkeypatch.setattr(decoders.pillow_files, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(formats.pillow_files, "LOAD_TRUNCATED_IMAGES", True)
     with pytest.raises(UnreadableError, match="truncated"):
         decoded(encoded(noise(0), "PNG")[:3000])
-    assert decoders.pillow_files.LOAD_TRUNCATED_IMAGES is True
+    assert formats.pillow_files.LOAD_TRUNCATED_IMAGES is True

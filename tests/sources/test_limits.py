@@ -13,7 +13,6 @@ from support.command import lazydata
 from support.common import draw_photos, module, noise, ready, save_image
 from support.programs import run_python
 
-from lightning_lazydata.core import derived
 from lightning_lazydata.errors import (
     LazyDataError,
     LazyDataWarning,
@@ -22,6 +21,7 @@ from lightning_lazydata.errors import (
     UnreadableError,
     log,
 )
+from lightning_lazydata.files import derived
 from lightning_lazydata.sources import ImageFolder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory, and sparse files")

@@ -7,8 +7,8 @@ import xxhash
 from support.texts import write
 
 from lightning_lazydata import sources
-from lightning_lazydata.core.arrayfile import load_bundle
-from lightning_lazydata.pipeline.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.files.arrayfile import load_bundle
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
 
 MASKS = {"mask_values": {255: 1}, "ignore_index": 9}
 OPTIONS = {

@@ -16,8 +16,9 @@ from support.containers import save_tar
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, UnreadableError
-from lightning_lazydata.sources import ImageFile, base, decode, decoders, file_stamp
+from lightning_lazydata.sources import ImageFile, base, file_stamp
 from lightning_lazydata.sources.containers import webdataset
+from lightning_lazydata.sources.decoding import formats, images
 
 FORMS = [("minisblack", 1, None), *(("minisblack", 2, [extra]) for extra in (0, 2)), ("minisblack", 3, None)]
 FORMS += [("minisblack", 13, None), ("rgb", 3, None), *(("rgb", 4, [extra]) for extra in (0, 1, 2)), ("rgb", 5, [0, 0])]
@@ -141,8 +142,8 @@ def test_only_records_that_were_misread_are_made_again(tmp_path, monkeypatch, ca
     save_tar(tmp_path / "d" / "a.tar", files)
     source, options = {"name": kind, "root": tmp_path / "d", "classes": []}, {"pipeline": Pipeline(normalize=None)}
     with monkeypatch.context() as first_release:
-        first_release.setattr(decoders, "tiff_header", lambda *arguments: None)
-        first_release.setattr(decode, "tiff_header", lambda *arguments: None)
+        first_release.setattr(formats, "tiff_header", lambda *arguments: None)
+        first_release.setattr(images, "tiff_header", lambda *arguments: None)
         for module in (base, webdataset):
             first_release.setattr(module, "REDECODED", 0)
         assert not np.array_equal(whole(source, storage="memmap").dataset("train")[9]["image"][0], pixels[..., 0] >> 8)

@@ -14,7 +14,7 @@ from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.yolo import Yolo
 from lightning_lazydata.sources.containers.arrays import Arrays
 from lightning_lazydata.sources.datasets.map_style import Dataset
-from lightning_lazydata.sources.labels import typed_labels
+from lightning_lazydata.sources.labels.parse import typed_labels
 from lightning_lazydata.sources.table.source import Table
 
 IDS = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3

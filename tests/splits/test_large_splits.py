@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from support.texts import ALL, content, lines, rows, tsv, write
 
-from lightning_lazydata.core import lazy_columns
-from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.index import lazy_columns
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sampling import samplers, training
 from lightning_lazydata.splits import SplitSpec, assign, streamed
 

@@ -29,7 +29,7 @@ from support.caches import (
 from support.common import noise
 from support.programs import run_python
 
-from lightning_lazydata.cache import build
+from lightning_lazydata.cache.build import shards
 from lightning_lazydata.errors import CacheError, ConfigError
 from lightning_lazydata.shards import reader
 from lightning_lazydata.storage import Memmap
@@ -37,7 +37,7 @@ from lightning_lazydata.storage import Memmap
 
 @pytest.fixture
 def few_shards(monkeypatch):
-    monkeypatch.setattr(build, "TASKS_A_WORKER", 2)
+    monkeypatch.setattr(shards, "TASKS_A_WORKER", 2)
 
 
 @every_storage
@@ -139,7 +139,7 @@ def test_hdf5_compresses_in_chunks_smaller_than_a_record(compression, few_shards
 def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeypatch):
     """Each way of reading: by a map, through a handle (two kinds), and with none."""
     count = 2000 if name == "memmap" else 600
-    monkeypatch.setattr(build, "SHARD_BYTES", 1)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(reader, "MOST_MAPPED", 500)
     source = noisy(count, 2)

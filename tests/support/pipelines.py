@@ -8,7 +8,7 @@ import torch
 from support.common import module, noise
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.core.index import Index, Ragged
+from lightning_lazydata.index.index import Index, Ragged
 from lightning_lazydata.sources import Source
 
 EVERYTHING_TRAINS = {"val": 0, "test": 0}

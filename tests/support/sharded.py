@@ -19,7 +19,7 @@ from support.training import Recorder, our_warnings, quiet_trainer, seen
 from torch.utils.data import IterableDataset
 
 from lightning_lazydata import LazyDataModule
-from lightning_lazydata.sources.image_folder import ImageFolder
+from lightning_lazydata.sources.folders.image_folder import ImageFolder
 
 
 class Numbers(IterableDataset):

@@ -12,7 +12,7 @@ from support.common import module
 
 from lightning_lazydata import Combined
 from lightning_lazydata.errors import LazyDataWarning
-from lightning_lazydata.sources.image_folder import ImageFolder
+from lightning_lazydata.sources.folders.image_folder import ImageFolder
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 

@@ -10,7 +10,7 @@ import sys
 import types
 
 from lightning_lazydata.cache import inventory
-from lightning_lazydata.core import arrayfile
+from lightning_lazydata.files import arrayfile
 
 
 def held_files():

@@ -8,9 +8,9 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dry_run import LOOKED_AT
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
 from lightning_lazydata.sources.datasets.stream import Stream

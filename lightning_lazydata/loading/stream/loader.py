@@ -14,12 +14,12 @@ import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from lightning_lazydata import system
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.core import system
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.processes import WorkerProcesses
 from lightning_lazydata.loading.shared_memory import Loan, Packed, SharedAllocator, SharedSlots

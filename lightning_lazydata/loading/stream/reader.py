@@ -15,18 +15,18 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.device import Collated
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import with_sample_key
-from lightning_lazydata.core.index import Index, mix
-from lightning_lazydata.core.sample import digest
-from lightning_lazydata.core.system import CloudPickleMixin
+from lightning_lazydata.fields.sample import digest
+from lightning_lazydata.index.index import Index, mix
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
+from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, EpochSteps
 from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.system import CloudPickleMixin
 
 # Items are read so many at a time, since swapping the random state costs more than a small item does.
 _BLOCK = 32

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import albumentations as A
 import numpy as np
 
-from lightning_lazydata.core.fields import INSTANCES, MAP, MASK, Kind
-from lightning_lazydata.core.sample import Array, mask_dtype
+from lightning_lazydata.fields.kinds import INSTANCES, MAP, MASK, Kind
+from lightning_lazydata.fields.sample import Array, mask_dtype
 from lightning_lazydata.pipeline.moves import Move, Window
 
 #: The keyword under which a call carries its `Log`. albumentations passes on what it does not know.

@@ -8,7 +8,8 @@ from typing import Any
 import albumentations as A
 import numpy as np
 
-from lightning_lazydata.core.sample import (
+from lightning_lazydata.errors import warn
+from lightning_lazydata.fields.sample import (
     BOX_FIELDS,
     Array,
     Sample,
@@ -17,9 +18,8 @@ from lightning_lazydata.core.sample import (
     move_keypoints,
     with_channels,
 )
-from lightning_lazydata.errors import warn
+from lightning_lazydata.fingerprint.generators import held_generators
 from lightning_lazydata.pipeline.adapters import albu, albu_moves, dtypes
-from lightning_lazydata.pipeline.generators import held_generators
 from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.rng import StageRng
 from lightning_lazydata.pipeline.step import Step

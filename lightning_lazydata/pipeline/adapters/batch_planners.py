@@ -12,7 +12,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.adapters.planners import planner, resize_op
 from lightning_lazydata.pipeline.batch_ops import BatchCrop, BatchFlip, BatchOp, BatchPad, BatchResize

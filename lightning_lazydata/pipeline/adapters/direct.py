@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import Array, with_channels
 from lightning_lazydata.errors import warn
+from lightning_lazydata.fields.sample import Array, with_channels
 from lightning_lazydata.pipeline.adapters import albu, direct_albu, direct_timm, direct_vision, vision
 from lightning_lazydata.pipeline.adapters.albu_runner import AlbumentationsRunner
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel

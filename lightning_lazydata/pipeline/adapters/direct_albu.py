@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import opencv
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.ops import Direct

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import pillow
 from lightning_lazydata.kernels.operation import LEVELS
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel

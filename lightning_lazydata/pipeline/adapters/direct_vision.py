@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import torch
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import convolution, pillow
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
 from lightning_lazydata.pipeline.normalize import Normalization, write_image

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
 
 # Noise or a sharp resize takes floats in 0-1 no further than this from the middle.
 _FAR_OUTSIDE = 1.5

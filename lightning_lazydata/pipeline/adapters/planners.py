@@ -10,8 +10,8 @@ from typing import Any
 
 import cv2
 
-from lightning_lazydata.core.sample import ResizePlan
 from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.fields.sample import ResizePlan
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.ops import Crop, Flip, ImageOp, Pad, Resize
 

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from lightning_lazydata.core.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 from lightning_lazydata.pipeline.adapters import vision_moves
 from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.step import Step, Takes

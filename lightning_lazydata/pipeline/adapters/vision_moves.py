@@ -11,8 +11,8 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
-from lightning_lazydata.core.fields import MAP, MASK, Kind
-from lightning_lazydata.core.sample import Array, mask_dtype, with_channels
+from lightning_lazydata.fields.kinds import MAP, MASK, Kind
+from lightning_lazydata.fields.sample import Array, mask_dtype, with_channels
 from lightning_lazydata.pipeline.moves import Move, Window
 
 _FLIPS = (F.horizontal_flip, F.vertical_flip)

@@ -16,16 +16,16 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import NO_LABEL, CategoryId, Index, Ragged, category_ids_of
-from lightning_lazydata.core.sample import Array, Sample, as_bytes
 from lightning_lazydata.errors import MissingFileError, SourceError, UnreadableError, counted, some, warn
-from lightning_lazydata.sources import paths
+from lightning_lazydata.fields.sample import Array, Sample, as_bytes
+from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index, Ragged, category_ids_of
 from lightning_lazydata.sources.annotated.instances import Place, Segmentations, mask_api
 from lightning_lazydata.sources.base import file_stamp, settle_classes
-from lightning_lazydata.sources.classes import Classes, ClassSource, warn_if_val_lacks_targets, warn_of_spellings
-from lightning_lazydata.sources.image_source import ImageSource, Loader
-from lightning_lazydata.sources.labels import BACKGROUND, class_ids, normalized_classes
-from lightning_lazydata.sources.listed_files import listed_splits, lists_option, warn_of_unused_splits
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import ImageSource, Loader
+from lightning_lazydata.sources.folders.file_lists import listed_splits, lists_option, warn_of_unused_splits
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource, warn_if_val_lacks_targets, warn_of_spellings
+from lightning_lazydata.sources.labels.parse import BACKGROUND, class_ids, normalized_classes
 
 #: Given as an image's size, it says that the coordinates of its boxes are fractions of the image.
 FRACTIONS = (0, 0)

@@ -13,20 +13,20 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array
-from lightning_lazydata.core.user_files import open_file
 from lightning_lazydata.errors import ConfigError, LazyDataError, MissingFileError, SourceError, some, warn
-from lightning_lazydata.sources import paths
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.user_files import open_file
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource, warn_of_repeated_names
+from lightning_lazydata.sources.annotated.flip_pairs import pairs_by_name
 from lightning_lazydata.sources.annotated.instances import Place
-from lightning_lazydata.sources.annotated.sides import pairs_by_name
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.classes import Classes
-from lightning_lazydata.sources.image_source import Loader
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import Loader
+from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.json_text import decode_json
-from lightning_lazydata.sources.labels import normalize_class_name
-from lightning_lazydata.sources.listed_files import moved_files
+from lightning_lazydata.sources.labels.classes import Classes
+from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.splits.names import SPLIT_WORD
 
 _USUAL_ANNOTATIONS = (

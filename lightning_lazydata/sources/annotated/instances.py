@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.sources.decoders import upright
+from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.sources.decoding.formats import upright
 
 # pycocotools walks along a polygon's whole outline, so a point may lie only so many image sizes away.
 _FARTHEST = 10

@@ -12,12 +12,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Texts, hash_texts
-from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
-from lightning_lazydata.core.scene import blocks_of
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
-from lightning_lazydata.sources.decode import ImageFile
-from lightning_lazydata.sources.decoders import (
+from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.fields.scene import blocks_of
+from lightning_lazydata.index.index import Texts, hash_texts
+from lightning_lazydata.sources.decoding.formats import (
     NPY,
     decoder_mark,
     exif_orientation,
@@ -28,9 +27,10 @@ from lightning_lazydata.sources.decoders import (
     tiff_pixels,
     upright,
 )
-from lightning_lazydata.sources.image_source import FileOptions
-from lightning_lazydata.sources.large_tiff import LargeTiff
-from lightning_lazydata.sources.paths import ImageHeader, file_stamps
+from lightning_lazydata.sources.decoding.images import ImageFile
+from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.folders.base import FileOptions
+from lightning_lazydata.sources.folders.paths import ImageHeader, file_stamps
 
 _MOST_CLASSES = 65536
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.

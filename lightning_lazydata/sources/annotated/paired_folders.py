@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
-from lightning_lazydata.sources import paths
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.image_source import ARRAYS, ImageSource
-from lightning_lazydata.sources.listed_files import listed_splits, warn_of_unused_splits
-from lightning_lazydata.sources.walk import walk
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import ARRAYS, ImageSource
+from lightning_lazydata.sources.folders.file_lists import listed_splits, warn_of_unused_splits
+from lightning_lazydata.sources.folders.walk import walk
 
 USUAL_IMAGES = ("images/{split}", "{split}/images", "images")
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Texts
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.sources import paths
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.index.index import Index, Texts
 from lightning_lazydata.sources.annotated.paired_folders import Counterparts, PairedFolders
-from lightning_lazydata.sources.classes import warn_if_val_lacks_targets
-from lightning_lazydata.sources.field_files import field_file, target_color_option
-from lightning_lazydata.sources.image_source import Loader
-from lightning_lazydata.sources.listed_files import lists_option
+from lightning_lazydata.sources.decoding.extra_fields import field_file, target_color_option
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import Loader
+from lightning_lazydata.sources.folders.file_lists import lists_option
+from lightning_lazydata.sources.labels.classes import warn_if_val_lacks_targets
 
 
 class Pairs(PairedFolders):

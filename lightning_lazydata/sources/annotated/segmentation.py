@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Texts
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.sources import paths
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.index.index import Index, Texts
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.annotated.paired_folders import USUAL_IMAGES, Counterparts, PairedFolders
 from lightning_lazydata.sources.base import class_names
-from lightning_lazydata.sources.classes import warn_if_val_lacks_targets
-from lightning_lazydata.sources.image_source import Loader
-from lightning_lazydata.sources.listed_files import find_lists, lists_option
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import Loader
+from lightning_lazydata.sources.folders.file_lists import find_lists, lists_option
+from lightning_lazydata.sources.labels.classes import warn_if_val_lacks_targets
 
 # The layout of Pascal VOC, which DAVIS and others follow. Each has its own folders for masks and lists.
 _VOC_IMAGES, _VOC_MASKS, _VOC_VOID = "JPEGImages", "SegmentationClass", 255

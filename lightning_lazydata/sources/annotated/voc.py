@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.user_files import read_whole
 from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
-from lightning_lazydata.sources import paths
+from lightning_lazydata.files.user_files import read_whole
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.image_source import FileOptions
-from lightning_lazydata.sources.labels import normalize_class_name
-from lightning_lazydata.sources.walk import walk
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import FileOptions
+from lightning_lazydata.sources.folders.walk import walk
+from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.splits import named
 
 _USUAL_IMAGES = ("JPEGImages", "images/{split}", "{split}/images", "images", "{split}", ".")

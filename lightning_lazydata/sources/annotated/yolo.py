@@ -12,9 +12,8 @@ import msgspec
 import yaml
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index
 from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, some, warn
-from lightning_lazydata.sources import paths
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.boxes import (
     FRACTIONS,
     BoxIndexBuilder,
@@ -23,11 +22,12 @@ from lightning_lazydata.sources.annotated.boxes import (
 )
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.classes import Classes
-from lightning_lazydata.sources.image_source import Loader
-from lightning_lazydata.sources.labels import BACKGROUND, normalize_class_name
-from lightning_lazydata.sources.listed_files import moved_files
-from lightning_lazydata.sources.walk import entries
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import Loader
+from lightning_lazydata.sources.folders.file_lists import moved_files
+from lightning_lazydata.sources.folders.walk import entries
+from lightning_lazydata.sources.labels.classes import Classes
+from lightning_lazydata.sources.labels.parse import BACKGROUND, normalize_class_name
 from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
 
 _USUAL_IMAGES = ("images/{split}", "{split}/images", "images", "{split}", ".")

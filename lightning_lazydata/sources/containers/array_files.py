@@ -14,11 +14,11 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from lightning_lazydata.core.derived import DerivedFiles
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError, suggest
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
-from lightning_lazydata.sources.scratch import file_version
+from lightning_lazydata.sources.derived_files import file_version
 
 # For chunked HDF5: the most bytes of rows that are kept in memory, and how far consecutive reads are read ahead.
 _MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20

@@ -10,16 +10,16 @@ import h5py
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Texts
-from lightning_lazydata.core.sample import NO_VOLUMES, Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError, some
+from lightning_lazydata.fields.sample import NO_VOLUMES, Array, Sample
+from lightning_lazydata.index.index import Index, Texts
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.classes import Classes, ClassSource
-from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
 from lightning_lazydata.sources.containers.large_rows import LargeRow
-from lightning_lazydata.sources.labels import parse_label_array
-from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels.parse import parse_label_array
 
 # The numbers of axes that the array of a field of each kind may have.
 _AXES = {**dict.fromkeys(("image", "map", "mask"), (3, 4)), "features": range(1, 33)}
@@ -51,7 +51,7 @@ class Arrays(ScratchSource, ClassSource):
     ) -> None:
         self.root = None if root is None else config.absolute(root, "data.source.root")
         self._set_classes(classes)
-        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+        self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
         if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
             image = self.root
         given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}
@@ -59,7 +59,7 @@ class Arrays(ScratchSource, ClassSource):
             if image is None:
                 raise ConfigError("data.source.target is a map for each image. Give numbers as data.source.label.")
             given["target"], self.field_kinds = target, {"target": "map"}
-        further = conform.extra_fields(extra, given)
+        further = array_fields.extra_fields(extra, given)
         self.arrays = {name: self._locate(name, one) for name, one in (given | further).items() if one is not None}
 
     def _locate(self, field: str, given: Any) -> ArrayLocation | Array:
@@ -75,7 +75,7 @@ class Arrays(ScratchSource, ClassSource):
             layout = given.dtype, given.offset, given.shape, "C" if given.flags.c_contiguous else "F"
             return ArrayLocation(Path(given.filename), layout=layout)
         try:
-            return conform.to_numpy(given)
+            return array_fields.to_numpy(given)
         except ValueError as error:
             raise ConfigError(
                 f"The rows of data.source.{field} differ in shape. Give such data as a Dataset."
@@ -87,7 +87,9 @@ class Arrays(ScratchSource, ClassSource):
 
     def _read_by_row(self) -> dict[str, str]:
         """The kind of each field that is read a row at a time. Others are read whole, into the index."""
-        declared = {name: self.field_kinds[name] for name in conform.declared_arrays(self.arrays, self.field_kinds)}
+        declared = {
+            name: self.field_kinds[name] for name in array_fields.declared_arrays(self.arrays, self.field_kinds)
+        }
         return {name: name for name in ("image", "mask", "features") if name in self.arrays} | declared
 
     def _rows(self, field: str) -> Any:
@@ -107,7 +109,7 @@ class Arrays(ScratchSource, ClassSource):
         array, large = self.arrays[field], None
         if self.reads_scenes and isinstance(array, ArrayLocation):
             large = LargeRow.of(array, self.scratch, number, field, kind, self.channels)
-        return large or conform.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
+        return large or array_fields.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
 
     def with_scenes(self, wanted: bool) -> Self:
         return self if wanted == self.reads_scenes else self._reading_scenes(wanted)
@@ -119,10 +121,10 @@ class Arrays(ScratchSource, ClassSource):
         labels, classes = None, self.classes or []
         if "label" in whole:
             labels, classes = parse_label_array(whole.pop("label"), self.classes, self._describe("label"))
-        groups = conform.as_texts(whole.pop("group"), self._describe("group")) if "group" in whole else None
+        groups = array_fields.as_texts(whole.pop("group"), self._describe("group")) if "group" in whole else None
         columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
         if "mask" in self.arrays:
-            columns |= conform.mask_columns(count, classes)
+            columns |= array_fields.mask_columns(count, classes)
         elif "target" in by_row and labels is None:
             columns["_annotated"] = np.ones(count, bool)
         read = [self.arrays[field] for field in by_row]
@@ -145,8 +147,8 @@ class Arrays(ScratchSource, ClassSource):
 
     def _column(self, field: str, values: Array) -> Any:
         if values.dtype.kind in "biuf":
-            return conform.as_numbers(values, field)
-        return Texts.of(conform.as_texts(values, self._describe(field)))
+            return array_fields.as_numbers(values, field)
+        return Texts.of(array_fields.as_texts(values, self._describe(field)))
 
     def _checked_length(self) -> int:
         """The number of samples. Raises if an array is absent, or has the wrong shape or length."""
@@ -166,7 +168,7 @@ class Arrays(ScratchSource, ClassSource):
                     f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one "
                     f"{kind or field} for each sample along its first axis{f'; {NO_VOLUMES}' * (len(rows.shape) > 4)}."
                 )
-            if kind in ("image", "map") and self.channels == "auto" and not conform.channel_place(rows.shape[1:]):
+            if kind in ("image", "map") and self.channels == "auto" and not array_fields.channel_place(rows.shape[1:]):
                 raise SourceError(
                     f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. "
                     "Set data.source.channels to first or last."

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_lazydata.core import scene
-from lightning_lazydata.core.derived import DerivedFiles
-from lightning_lazydata.core.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.errors import UnreadableError, warn
-from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.fields import scene
+from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.files.derived import DerivedFiles
+from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, close_open_arrays
-from lightning_lazydata.sources.decoders import decoding
+from lightning_lazydata.sources.decoding.formats import decoding
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class LargeRow(Encoded):
         if kind == "mask" and len(shape) == 3:
             place = "last" if shape[2] == 1 else "first" if shape[0] == 1 else None
         else:
-            place = conform.channel_place(shape) if channels == "auto" or len(shape) == 2 else channels
+            place = array_fields.channel_place(shape) if channels == "auto" or len(shape) == 2 else channels
         if place is None or not scene.is_large((*shape[1:], shape[0]) if place == "first" else shape, rows.dtype):
             return None
         if getattr(rows, "packed_bytes", 0) > scene.LARGE_BYTES:
@@ -75,4 +75,4 @@ class LargeRow(Encoded):
                 window = np.moveaxis(array[self.number, :, rows, columns], 0, 2)
             else:
                 window = array[self.number, rows, columns]
-            return conform.as_field(self.field, window, "last", self.kind)
+            return array_fields.as_field(self.field, window, "last", self.kind)

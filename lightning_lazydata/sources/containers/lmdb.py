@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Texts
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.index.index import Index, Texts
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
-from lightning_lazydata.sources.classes import Classes
 from lightning_lazydata.sources.containers.records import RecordSource, as_text
-from lightning_lazydata.sources.decoders import TIFF
+from lightning_lazydata.sources.decoding.formats import TIFF
+from lightning_lazydata.sources.labels.classes import Classes
 
 # lmdb refuses a second open of a file, in a forked child too. So it is open for one read, in one thread, and never
 # across a fork.

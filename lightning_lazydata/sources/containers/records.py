@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Texts, mix
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import SourceError, UnreadableError
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.index.index import Index, Texts, mix
 from lightning_lazydata.sources.annotated.masks import MaskOptions
-from lightning_lazydata.sources.classes import ClassSource
-from lightning_lazydata.sources.containers import conform
-from lightning_lazydata.sources.decode import take_bands
-from lightning_lazydata.sources.decoders import NPY
-from lightning_lazydata.sources.field_files import FILE_KINDS, field_file
-from lightning_lazydata.sources.image_source import ImageSource
-from lightning_lazydata.sources.labels import parse_label_array, typed_labels
-from lightning_lazydata.sources.scratch import ScratchSource
+from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file
+from lightning_lazydata.sources.decoding.formats import NPY
+from lightning_lazydata.sources.decoding.images import take_bands
+from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.folders.base import ImageSource
+from lightning_lazydata.sources.labels.classes import ClassSource
+from lightning_lazydata.sources.labels.parse import parse_label_array, typed_labels
 
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -42,11 +42,11 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
     def __init__(
         self, fields: Mapping[str, Any], extra: Any, classes: Any, color: str, bands: Any, channels: str, *masks: Any
     ) -> None:
-        further = conform.extra_fields(extra, fields)
+        further = array_fields.extra_fields(extra, fields)
         self.fields = {name: place for name, place in {**fields, **further}.items() if place is not None}
         self._set_classes(classes)
         self._set_files(color, bands)
-        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+        self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
         mask_values, ignore_index = masks
         self.masks = MaskOptions(mask_values, ignore_index, self.classes) if "mask" in self.fields else None
         self.preset = "segmentation" if self.masks else "imagenet"
@@ -55,7 +55,7 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
     def _pixel_fields(self) -> list[str]:
         """The fields that `read` gives. All others are text, and go into the index."""
         own = [field for field in ("image", "mask") if field in self.fields]
-        return own + conform.declared_arrays(self.fields, self.field_kinds)
+        return own + array_fields.declared_arrays(self.fields, self.field_kinds)
 
     def _sample(self, contents: Mapping[str, bytes], row: Mapping[str, Any]) -> Sample:
         """A sample from the bytes of its `_pixel_fields`, each an image file or an npy array."""
@@ -71,7 +71,7 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
                     array = np.load(io.BytesIO(data), allow_pickle=False)
                 except (ValueError, EOFError) as error:
                     raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
-                sample[field] = conform.as_field(field, array, self.channels, kind)
+                sample[field] = array_fields.as_field(field, array, self.channels, kind)
                 if kind == "image" and self.files.bands:
                     sample[field] = take_bands(sample[field], self.files.bands)
             elif field == "mask" and self.masks:
@@ -102,6 +102,6 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
             if not mask_of(0).startswith(NPY):
                 rows = {key: row for row, key in enumerate(keys)}
                 classes = self.masks.find_classes(keys, lambda key: mask_of(rows[key]), self.place())
-            columns |= conform.mask_columns(len(keys), classes)
+            columns |= array_fields.mask_columns(len(keys), classes)
             stamps = np.where(stamps == 0, 0, mix(stamps, len(classes)))
         return self._finished(Index(keys, labels=labels, classes=classes, stamps=stamps, columns=columns))

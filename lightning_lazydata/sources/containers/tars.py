@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.sources.decoders import TIFF
+from lightning_lazydata.sources.decoding.formats import TIFF
 
 #: Where a member's bytes start in its tar, and how many there are.
 Span = tuple[int, int]

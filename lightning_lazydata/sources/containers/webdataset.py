@@ -16,17 +16,17 @@ from braceexpand import braceexpand
 from tqdm.auto import tqdm
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index, Texts, hash_texts
-from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.core.user_files import MOST_LINE, open_file
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, some, warn
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.files.user_files import MOST_LINE, open_file
+from lightning_lazydata.index.index import Index, Texts, hash_texts
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
-from lightning_lazydata.sources.classes import Classes
 from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup
-from lightning_lazydata.sources.decoders import EXTENSIONS, image_bytes
-from lightning_lazydata.sources.scratch import file_version, pack_texts, unpack_texts
-from lightning_lazydata.sources.walk import nearest_folder, walk
+from lightning_lazydata.sources.decoding.formats import EXTENSIONS, image_bytes
+from lightning_lazydata.sources.derived_files import file_version, pack_texts, unpack_texts
+from lightning_lazydata.sources.folders.walk import nearest_folder, walk
+from lightning_lazydata.sources.labels.classes import Classes
 
 AUTO = "auto"
 _SHARDS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tbz2", ".txz")

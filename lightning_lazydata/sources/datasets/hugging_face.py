@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sources.paths import words_in
+from lightning_lazydata.sources.folders.paths import words_in
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLIT_CELLS
 
 

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from lightning_lazydata import config
-from lightning_lazydata.core.fields import DECLARABLE, KINDS, refuse_volumes, with_own_names
-from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, warn
-from lightning_lazydata.sources.containers import conform
-from lightning_lazydata.sources.decode import COLORS
+from lightning_lazydata.fields.kinds import DECLARABLE, KINDS, refuse_volumes, with_own_names
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.images import COLORS
 
 # What a pair's target may have besides its boxes and labels, and in what form.
 _OPTIONAL = {"masks": "0 and 1 in boxes x height x width", "keypoints": "boxes x keypoints x 2 or 3"}
@@ -32,7 +32,7 @@ class ItemForm:
         if not isinstance(self.fields, Mapping | None):
             raise ConfigError(f"data.source.fields cannot be {fields!r}. Give a mapping, as in {{image: 0, label: 2}}.")
         self.color = config.one_of(color, COLORS, "data.source.color")
-        self.channels = config.one_of(channels, conform.CHANNELS, "data.source.channels")
+        self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
 
     def with_kinds(self, kinds: Mapping[str, str]) -> Self:
         form = copy.copy(self)
@@ -48,7 +48,9 @@ class ItemForm:
         sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
         refuse_volumes(sample, {name: DECLARABLE[kind] for name, kind in self.kinds.items()} | KINDS)
         if "boxes" in sample and "masks" in sample and "image" in sample:
-            sample["masks"] = conform.as_instances(sample["masks"], len(sample["boxes"]), sample["image"].shape[:2])
+            sample["masks"] = array_fields.as_instances(
+                sample["masks"], len(sample["boxes"]), sample["image"].shape[:2]
+            )
         for name, value in optional.items():
             sample |= self._if_it_fits(name, value, sample, number)
         return sample
@@ -59,7 +61,7 @@ class ItemForm:
         with contextlib.suppress(SourceError, UnreadableError):
             array = np.asarray(self._field(name, value, number, has_boxes=True))
             if name == "masks" and "image" in sample:
-                return {name: conform.as_instances(array, count, sample["image"].shape[:2])}
+                return {name: array_fields.as_instances(array, count, sample["image"].shape[:2])}
             if name == "keypoints" and array.ndim == 3 and array.shape[::2] in ((count, 2), (count, 3)):
                 return {name: array}
         if count:
@@ -111,7 +113,7 @@ class ItemForm:
         """The name of the second array of a pair: the one declared field, or else `mask`."""
         name, kind = next(iter(self.kinds.items())) if len(self.kinds) == 1 else ("mask", "value")
         # `additional_targets` may declare an image or a mask that the Dataset does not have.
-        if kind in ("image", "mask") and (array := conform.to_numpy(target)).dtype.kind != "f":
+        if kind in ("image", "mask") and (array := array_fields.to_numpy(target)).dtype.kind != "f":
             return "mask" if array.squeeze().ndim <= 2 else name
         return name
 
@@ -130,7 +132,7 @@ class ItemForm:
         if isinstance(value, Image.Image):
             value, channels = (self._in_color(value) if kind == "image" else value), "last"
         try:
-            array = conform.to_numpy(value)
+            array = array_fields.to_numpy(value)
         except ValueError:
             array = np.array(None)
         if array.dtype.kind not in "biuf":
@@ -145,9 +147,11 @@ class ItemForm:
         if kind in ("image", "map", "mask") and channels == "auto" and array.ndim == 3:
             usual = "first" if isinstance(value, torch.Tensor) else "last"
             channels = (
-                usual if array.shape[0 if usual == "first" else 2] <= 4 else conform.channel_place(array.shape) or usual
+                usual
+                if array.shape[0 if usual == "first" else 2] <= 4
+                else array_fields.channel_place(array.shape) or usual
             )
-        return conform.as_field(name, array, channels, kind)
+        return array_fields.as_field(name, array, channels, kind)
 
     def _in_color(self, image: Image.Image) -> Image.Image:
         plain = {"1": "L", "P": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(image.mode, image.mode)
@@ -164,7 +168,7 @@ def image_id_of(item: Any) -> Sample:
     """The `image_id` of a dict item or a pair's target, as the index's column `_image_id`, if it is one integer."""
     if isinstance(target := parts_of(item)[-1], Mapping):
         with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-            return {"_image_id": np.array(operator.index(conform.to_numpy(target["image_id"]).item()), np.int64)}
+            return {"_image_id": np.array(operator.index(array_fields.to_numpy(target["image_id"]).item()), np.int64)}
     return {}
 
 

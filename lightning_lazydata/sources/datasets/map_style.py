@@ -11,17 +11,17 @@ import torch
 from tqdm.auto import tqdm
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import NO_LABEL, Index, Ragged, Texts
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample, digest
 from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError, UnreadableError, warn
-from lightning_lazydata.sources.classes import Classes, ClassSource
-from lightning_lazydata.sources.containers import conform
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample, digest
+from lightning_lazydata.index.index import NO_LABEL, Index, Ragged, Texts
+from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.items import ItemForm, image_id_of
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
-from lightning_lazydata.sources.decoders import is_out_of_memory
-from lightning_lazydata.sources.labels import BACKGROUND, parse_label_array
-from lightning_lazydata.sources.scratch import ScratchSource, pack_texts, unpack_texts
+from lightning_lazydata.sources.decoding.formats import is_out_of_memory
+from lightning_lazydata.sources.derived_files import ScratchSource, pack_texts, unpack_texts
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels.parse import BACKGROUND, parse_label_array
 
 _PROBED, _REPEATS = 8, 4
 # Small values that go into the index, so that a change in them redoes no pixels.
@@ -107,7 +107,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
             return item
         # For an image with no objects, Datasets leave these out or give them any shape.
         item = {name: value for name, value in item.items() if name not in BOX_FIELDS} | self._empty_rows
-        return item | ({"masks": conform.as_instances((), 0, item["image"].shape[:2])} if "masks" in item else {})
+        return item | ({"masks": array_fields.as_instances((), 0, item["image"].shape[:2])} if "masks" in item else {})
 
     @functools.cached_property
     def _empty_rows(self) -> Sample:

@@ -8,8 +8,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from lightning_lazydata import config
-from lightning_lazydata.core.sample import Sample
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
+from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.datasets.items import ItemForm, entries_of, parts_of
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper

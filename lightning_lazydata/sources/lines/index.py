@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.core.derived import Append, DiskArrays
-from lightning_lazydata.core.index import NO_LABEL, hash_texts, mix
-from lightning_lazydata.core.lazy_columns import LazyColumn, blocks, by_part, part_of
-from lightning_lazydata.core.sample import Array
-from lightning_lazydata.core.user_files import open_file
 from lightning_lazydata.errors import SourceError, byte_size, counted, log
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.files.user_files import open_file
+from lightning_lazydata.index.index import NO_LABEL, hash_texts, mix
+from lightning_lazydata.index.lazy_columns import LazyColumn, blocks, by_part, part_of
+from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.lines.formats import LineFormat
 from lightning_lazydata.sources.lines.scan import MOST_FILE_BYTES, MOST_LINE_BYTES, LabelCodes, fault_message, scan
-from lightning_lazydata.sources.scratch import file_version
 
 MOST_MALFORMED = 10_000
 

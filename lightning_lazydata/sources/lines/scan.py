@@ -9,11 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from lightning_lazydata.core.index import NO_LABEL, mix
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError, byte_size
-from lightning_lazydata.sources.cells import is_missing
-from lightning_lazydata.sources.labels import normalize_class_name
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import NO_LABEL, mix
+from lightning_lazydata.sources.labels.cells import is_missing
+from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.sources.lines.formats import LineFormat, unquoted
 
 # A span is a uint64 that locates a line: its size in the low SIZE_BITS, and its offset in the rest. A malformed line

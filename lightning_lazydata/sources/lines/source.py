@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import NO_LABEL, Index, IndexMeta
-from lightning_lazydata.core.lazy_columns import blocks
-from lightning_lazydata.core.sample import Array, Sample
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import NO_LABEL, Index, IndexMeta
+from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.cells import TextColumn
-from lightning_lazydata.sources.classes import Classes, ClassSource
-from lightning_lazydata.sources.labels import LABEL_TYPES, TextLabelSource, normalized_classes
+from lightning_lazydata.sources.folders.paths import file_splits
+from lightning_lazydata.sources.folders.walk import nearest_folder, walk
+from lightning_lazydata.sources.labels.cells import TextColumn
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels.parse import LABEL_TYPES, TextLabelSource, normalized_classes
 from lightning_lazydata.sources.lines.formats import FORMATS, LineFormat, line_encoding
 from lightning_lazydata.sources.lines.index import LineFile, LineIndex, file_state
 from lightning_lazydata.sources.lines.scan import MOST_LINE_BYTES, SIZE_BITS, fault_message
-from lightning_lazydata.sources.paths import file_splits
-from lightning_lazydata.sources.walk import nearest_folder, walk
 
 AUTO = "auto"
 _EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}

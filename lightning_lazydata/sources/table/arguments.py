@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sources.labels import Labeller, normalized_classes
+from lightning_lazydata.sources.labels.parse import Labeller, normalized_classes
 from lightning_lazydata.sources.table.templates import Template
 
 _FIELD_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.lazy_columns import blocks
 from lightning_lazydata.errors import ConfigError, counted, log, some, warn
-from lightning_lazydata.sources.classes import spelt_alike
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.lazy_columns import blocks
+from lightning_lazydata.sources.labels.classes import spelt_alike
 
 BLANK = "blank"
 _LOOKED_AT = 200_000

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.core.user_files import parsing, read_whole, text_lines
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
-from lightning_lazydata.sources.cells import TextCell, TextColumn
-from lightning_lazydata.sources.decoders import EXTENSIONS
+from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
+from lightning_lazydata.sources.decoding.formats import EXTENSIONS
+from lightning_lazydata.sources.labels.cells import TextCell, TextColumn
 
 #: The columns of a list that has no header.
 LIST_COLUMNS = ("path", "label")

@@ -15,15 +15,15 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.core.derived import Append, DiskArrays
-from lightning_lazydata.core.index import ColumnWriter, Ragged
 from lightning_lazydata.errors import CacheError, ConfigError, MissingFileError, SourceError, UnreadableError
+from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.index.index import ColumnWriter, Ragged
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.cells import TextCell
-from lightning_lazydata.sources.paths import file_splits
-from lightning_lazydata.sources.scratch import file_version
+from lightning_lazydata.sources.derived_files import file_version
+from lightning_lazydata.sources.folders.paths import file_splits
+from lightning_lazydata.sources.folders.walk import nearest_folder, walk
+from lightning_lazydata.sources.labels.cells import TextCell
 from lightning_lazydata.sources.table.file import CHUNK_ROWS, TableFile
-from lightning_lazydata.sources.walk import nearest_folder, walk
 
 SUFFIXES = (".parquet", ".pq")
 #: The name of the column that gives each row the split that its shard is named for.

@@ -12,13 +12,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from lightning_lazydata.core import lazy_columns
-from lightning_lazydata.core.derived import Append
-from lightning_lazydata.core.index import LABEL_PREFIX, Column, ColumnWriter, Index, IndexMeta, Texts, hash_texts
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.sources.cells import TextCell, TextColumn
-from lightning_lazydata.sources.labels import Labeller
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.derived import Append
+from lightning_lazydata.index import lazy_columns
+from lightning_lazydata.index.index import LABEL_PREFIX, Column, ColumnWriter, Index, IndexMeta, Texts, hash_texts
+from lightning_lazydata.sources.labels.cells import TextCell, TextColumn
+from lightning_lazydata.sources.labels.parse import Labeller
 from lightning_lazydata.sources.table.features import FeatureOptions, FeatureParser
 from lightning_lazydata.sources.table.file import TableChunk, TableFile
 from lightning_lazydata.sources.table.templates import PathResolver, Template

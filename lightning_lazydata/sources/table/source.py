@@ -13,25 +13,26 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.core.derived import DiskArrays
-from lightning_lazydata.core.index import Index, Texts, hash_texts
-from lightning_lazydata.core.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some, warn
-from lightning_lazydata.sources import paths
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample
+from lightning_lazydata.files.derived import DiskArrays
+from lightning_lazydata.index.index import Index, Texts, hash_texts
 from lightning_lazydata.sources.annotated.masks import MaskOptions
-from lightning_lazydata.sources.classes import Classes, ClassSource
-from lightning_lazydata.sources.containers import conform
-from lightning_lazydata.sources.field_files import FILE_KINDS, field_file, target_color_option
-from lightning_lazydata.sources.image_source import ImageSource, Loader
-from lightning_lazydata.sources.labels import (
+from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file, target_color_option
+from lightning_lazydata.sources.derived_files import file_version
+from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import ImageSource, Loader
+from lightning_lazydata.sources.folders.file_lists import moved_files
+from lightning_lazydata.sources.folders.walk import nearest_folder
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels.parse import (
     LABEL_TYPES,
     Labeller,
     TextLabelSource,
     normalize_class_name,
     normalized_classes,
 )
-from lightning_lazydata.sources.listed_files import moved_files
-from lightning_lazydata.sources.scratch import file_version
 from lightning_lazydata.sources.table import checks, parquet
 from lightning_lazydata.sources.table.arguments import (
     column_name,
@@ -45,7 +46,6 @@ from lightning_lazydata.sources.table.file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table.parquet import ParquetTable
 from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
 from lightning_lazydata.sources.table.templates import PathResolver, Template
-from lightning_lazydata.sources.walk import nearest_folder
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *(set(BOX_FIELDS) - {"masks"}))
 #: The version of the format in which features and text are cached.
@@ -237,7 +237,7 @@ class Table(TextLabelSource, ImageSource, ClassSource):
     def _with_declared(self, file: TableFile) -> "Table":
         """A copy of the source that reads as files the columns that `kinds` names, and this table has."""
         twin, further = copy.copy(self), dict(self.further)
-        for name in conform.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
+        for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
             if name in (*further, self.image_name) or not file.has_column(name):
                 continue
             if (kind := self.field_kinds[name]) not in FILE_KINDS:
@@ -360,7 +360,7 @@ class Table(TextLabelSource, ImageSource, ClassSource):
                 classes = self.meaning.find_classes(
                     masks, lambda path: self._content(path, listed.row(rows[path]), "mask"), self.root
                 )
-                mask_columns = {"_mask": masks, **conform.mask_columns(len(masks), classes)}
+                mask_columns = {"_mask": masks, **array_fields.mask_columns(len(masks), classes)}
                 mask_stamps = [mask_columns["_mask_classes"]]
             columns, meta = columns | mask_columns, replace(meta, classes=classes)
             stamps += mask_stamps

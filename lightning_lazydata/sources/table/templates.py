@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from lightning_lazydata.core.index import Texts
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import MissingFileError, SourceError
-from lightning_lazydata.sources.image_source import FileOptions
-from lightning_lazydata.sources.paths import normalize_path, stem
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import Texts
+from lightning_lazydata.sources.folders.base import FileOptions
+from lightning_lazydata.sources.folders.paths import normalize_path, stem
+from lightning_lazydata.sources.folders.walk import entries, walk
 from lightning_lazydata.sources.table.file import TableChunk
-from lightning_lazydata.sources.walk import entries, walk
 from lightning_lazydata.splits.named import without_decimal_zero
 
 # Not `str.format`, which would take a column named `file.name` for an attribute.

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lightning_lazydata.core.sample import Array, with_channels
+from lightning_lazydata.fields.sample import Array, with_channels
 
 SIDE, _COLOUR_SIDE = 32, 4
 #: `shades` are grey levels, in 32nds of their standard deviation, so dim and 16-bit images compare like any other.

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from lightning_lazydata.cache.estimate import estimate_build
-from lightning_lazydata.cache.executors import BuildExecutor
+from lightning_lazydata.cache.build.executors import BuildExecutor
+from lightning_lazydata.cache.build.progress import progress
+from lightning_lazydata.cache.build.trial import estimate_build
 from lightning_lazydata.cache.preprocess import Preprocessor
-from lightning_lazydata.cache.progress import progress
-from lightning_lazydata.core.fields import Schema
-from lightning_lazydata.core.index import Index, encode_text
-from lightning_lazydata.core.sample import Array, Encoded, Sample, digest
-from lightning_lazydata.core.scene import blocks_of, scenes_of
-from lightning_lazydata.core.system import CloudPickleMixin
 from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import Array, Encoded, Sample, digest
+from lightning_lazydata.fields.scene import blocks_of, scenes_of
+from lightning_lazydata.index.index import Index, encode_text
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.system import CloudPickleMixin
 from lightning_lazydata.tools.audit.near_duplicates import SIDE, THUMBNAIL, thumbnail
 
 _INPUTS = ("image", "features", "text")

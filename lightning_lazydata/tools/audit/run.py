@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.tools.audit.near_duplicates import families

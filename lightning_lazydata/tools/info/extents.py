@@ -8,16 +8,16 @@ import numpy as np
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.batching.in_memory import InMemorySamples
-from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
-from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.sample import Array, Encoded, Sample
-from lightning_lazydata.core.scene import Scene, blocks_of
 from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.fields.sample import Array, Encoded, Sample
+from lightning_lazydata.fields.scene import Scene, blocks_of
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.samples.in_memory import InMemorySamples
+from lightning_lazydata.samples.patches import Patches
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of

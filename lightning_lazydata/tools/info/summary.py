@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_lazydata.batching.compiled import kernel_report
-from lightning_lazydata.core.index import Index
-from lightning_lazydata.core.lazy_columns import blocks, rows_with
-from lightning_lazydata.core.sample import Array
 from lightning_lazydata.errors import counted, some
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.lazy_columns import blocks, rows_with
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.tools.info.extents import POINTS, Extent, ShapeSurvey
 from lightning_lazydata.tools.prepare import CacheState, look, no_cache, storage_of

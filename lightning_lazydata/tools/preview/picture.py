@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_lazydata.core.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.tools.labels import name_of
 
 Colour = tuple[int, int, int]

@@ -17,20 +17,20 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
-from lightning_lazydata.batching.in_memory import InMemorySamples
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.batching.partners import Partners
-from lightning_lazydata.batching.patches import Patches
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
-from lightning_lazydata.cache.samples import Samples
-from lightning_lazydata.core.fields import IMAGE, MAP, Schema, with_own_names
-from lightning_lazydata.core.index import Index, Texts, hash_texts, mix
-from lightning_lazydata.core.sample import Array, Sample
-from lightning_lazydata.core.scene import scenes_of
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
+from lightning_lazydata.fields.kinds import IMAGE, MAP, Schema, with_own_names
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.scene import scenes_of
+from lightning_lazydata.index.index import Index, Texts, hash_texts, mix
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.samples.in_memory import InMemorySamples
+from lightning_lazydata.samples.partners import Partners
+from lightning_lazydata.samples.patches import Patches
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.storage.codecs import Codec

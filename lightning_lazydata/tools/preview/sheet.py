@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lightning_lazydata.core.fields import MASK, Schema
-from lightning_lazydata.core.sample import Sample, with_channels
+from lightning_lazydata.fields.kinds import MASK, Schema
+from lightning_lazydata.fields.sample import Sample, with_channels
 from lightning_lazydata.tools.labels import name_of
 from lightning_lazydata.tools.preview.picture import BLACK, WHITE, colour_of, describe, lettering, picture
 

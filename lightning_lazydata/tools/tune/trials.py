@@ -12,14 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.cache.executors import BuildExecutor
-from lightning_lazydata.cache.samples import Cache, Samples, ShardSamples
-from lightning_lazydata.core.sample import size_of
+from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.data_state import DataState
+from lightning_lazydata.fields.sample import size_of
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.pipeline.pipeline import replaced
 from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.samples.stored import Cache, Samples, ShardSamples
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec

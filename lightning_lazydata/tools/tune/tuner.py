@@ -12,20 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_lazydata import system
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.cache.store import Store
-from lightning_lazydata.core import system
-from lightning_lazydata.core.sample import size_of
-from lightning_lazydata.core.scene import scenes_of
-from lightning_lazydata.core.system import free_disk
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
+from lightning_lazydata.fields.sample import size_of
+from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.shards.format import TABLE, size_in
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
+from lightning_lazydata.system import free_disk
 from lightning_lazydata.tools.subset import Part, at_random
 from lightning_lazydata.tools.tune import timing, tune_report
 from lightning_lazydata.tools.tune.timing import StepTime

@@ -8,7 +8,7 @@ from support.configs import from_hydra
 from support.texts import ALL, content, lines, rows, tsv, write
 from support.training import our_warnings
 
-from lightning_lazydata.core import system
+from lightning_lazydata import system
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
 from lightning_lazydata.sources.lines import index, scan
 

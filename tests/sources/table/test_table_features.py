@@ -15,8 +15,8 @@ from support.training import our_warnings, quiet_trainer
 
 from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.batching import encoding
-from lightning_lazydata.core import lazy_columns
 from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.sources import Table
 from lightning_lazydata.sources.table import file, scanner
 
@@ -128,7 +128,7 @@ def test_a_label_for_regression_and_a_repeated_key_are_followed_across_chunks(tm
 
 @pytest.mark.usefixtures("small_chunks")
 def test_converting_takes_no_more_memory_for_more_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.sources.scratch.READ_BYTES", 4096)
+    monkeypatch.setattr("lightning_lazydata.sources.derived_files.READ_BYTES", 4096)
 
     def peak(count):
         options = generated(tmp_path, count, features=["id", "colour"], label="size", text="note", key="id")

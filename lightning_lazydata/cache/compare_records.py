@@ -1,0 +1,58 @@
+"""Tells whether two records of one sample are the same result, even if different CPUs made them.
+
+OpenCV's cubic resize, for one, rounds a few pixels in a hundred the other way on another kind of CPU. Later steps and
+the codec may scale that or spread it, so what it amounts to is measured: by changing the input by one level.
+"""
+
+import platform
+
+import cv2
+import numpy as np
+import torch
+import xxhash
+
+from lightning_lazydata.cache.preprocess import Preprocessor
+from lightning_lazydata.fields.sample import Array, Sample, same
+from lightning_lazydata.storage.base import Record
+
+#: How far floats may differ when a record is made again for comparison.
+TOLERANCE = 1e-3
+# Another CPU's mean and largest difference, as multiples of those from raising half of the input's values by a level.
+_MEAN, _LARGEST = 0.9, 4.0
+
+
+def cpu_fingerprint() -> str:
+    """A hash that is the same on machines that round pixels in the same way."""
+    pattern = (np.arange(16 * 16 * 3, dtype=np.float32) ** 2 % 251).reshape(16, 16, 3)
+    hasher = xxhash.xxh3_64(f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}".encode())
+    for image in (pattern, pattern.astype(np.uint8)):
+        hasher.update(cv2.resize(image, (37, 29), interpolation=cv2.INTER_CUBIC).tobytes())
+    return hasher.hexdigest()
+
+
+def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record, their_cpu: str | None) -> bool:
+    """Whether our record of `raw` is theirs, but for rounding if their kind of CPU is another or is not known."""
+    # Decoded, since the same pixels can be encoded in other bytes, as a JPEG with and without tiles is.
+    here, there = (preprocessor.codec.to_sample(dict(record)) for record in (ours, theirs))
+    if same(here, there, TOLERANCE):
+        return True
+    if their_cpu == cpu_fingerprint() or ours.keys() != theirs.keys():
+        return False
+    decoded = preprocessor.decode(raw)
+    if "image" not in decoded or decoded["image"].dtype.kind not in "iu":
+        return False
+    image = decoded["image"]
+    raised = np.random.default_rng(0).integers(0, 2, image.shape, bool)
+    nudged = np.where(image == np.iinfo(image.dtype).max, image - raised, image + raised)
+    moved = preprocessor.codec.to_sample(preprocessor.encode(preprocessor.transform({**decoded, "image": nudged})))
+    return all(
+        same({name: value}, {name: there[name]}, TOLERANCE) or _is_within(value, there[name], moved.get(name))
+        for name, value in here.items()
+    )
+
+
+def _is_within(ours: Array, theirs: Array, moved: Array | None) -> bool:
+    if moved is None or ours.dtype != theirs.dtype or not ours.shape == theirs.shape == moved.shape:
+        return False
+    found, allowed = (np.abs(np.subtract(other, ours, dtype=np.float64)) for other in (theirs, moved))
+    return bool(found.mean() <= _MEAN * allowed.mean() and found.max() <= _LARGEST * allowed.max())

@@ -1,0 +1,1 @@
+"""The index: every sample's key, label and group, in packed arrays."""

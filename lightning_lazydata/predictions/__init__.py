@@ -1,0 +1,1 @@
+"""Maps predictions back to the source's coordinates, and writes them to files."""

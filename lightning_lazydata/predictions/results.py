@@ -1,0 +1,259 @@
+"""Turns what `predict_step` returned for one loader into rows, masks and COCO results in the source's coordinates."""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.loading.loader import Loader
+from lightning_lazydata.pipeline.placement import Placement
+from lightning_lazydata.predictions.files import PredictionFiles
+from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
+from lightning_lazydata.predictions.to_source import InverseTransform, as_array, check_planes
+from lightning_lazydata.samples.originals import image_ids, images_of
+
+#: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
+_ENTRIES = ("mask", "label", "logits", "out")
+_OF_BOXES = ("boxes", "labels", "scores", "masks", "keypoints")
+_DIGITS, _MOST_SCORE = 3, 1e25
+
+
+class Prediction(NamedTuple):
+    """One sample's prediction, ready to be written or stitched. Beside `row`, one field is set."""
+
+    row: int
+    #: The cells of a table's row, with their headings.
+    cells: list[tuple[str, Any]] | None = None
+    #: A PNG file.
+    mask: bytes | None = None
+    #: A patch's class ids or scores, and the part of it that the model has seen.
+    patch: tuple[Array, tuple[slice, slice]] | None = None
+    results: list[dict[str, Any]] | None = None
+
+
+def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[Any]:
+    """What `predict_step` returned, as an array for each sample; for detection or several `labels`, a dict of them."""
+    for named in (_entry(outputs), outputs):
+        if isinstance(named, Mapping) and (names := [name for name in labels if name in named]):
+            columns = (per_sample(named[name], count) for name in names)
+            return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    if isinstance(outputs, Mapping) and "boxes" in outputs:
+        names = [name for name in _OF_BOXES if name in outputs]
+        outputs = [{name: outputs[name][at] for name in names} for at in range(len(outputs["boxes"]))]
+    given = _entry(outputs)
+    if not isinstance(given, list | tuple | np.ndarray | torch.Tensor) or getattr(given, "ndim", 1) == 0:
+        raise _unusable(f"a {type(outputs).__name__}")
+    if len(given) != count:
+        raise _unusable(f"a {type(given).__name__} of {len(given)} for a batch of {count}")
+    return [
+        {name: as_array(one[name]) for name in _OF_BOXES if name in one}
+        if isinstance(one, Mapping) and "boxes" in one
+        else as_array(_entry(one))
+        for one in (as_array(given) if isinstance(given, torch.Tensor) else given)
+    ]
+
+
+def _entry(value: Any) -> Any:
+    return next((value[name] for name in _ENTRIES if name in value), value) if isinstance(value, Mapping) else value
+
+
+def _name(label: int, classes: list[str]) -> str:
+    if classes and not 0 <= label < len(classes):
+        raise ConfigError(f"predict_step gave the class id {label}, but there are {len(classes)} classes.")
+    return classes[label] if classes else str(label)
+
+
+def _unusable(what: str) -> ConfigError:
+    return ConfigError(
+        f"PredictionWriter cannot write {what}. Have predict_step return, for each sample, a class id or scores, a "
+        "mask of class ids or scores for two or more classes, or a dict with boxes and labels."
+    )
+
+
+class PredictionConverter:
+    """Makes a `Prediction` of what the model gave for a sample. Every rank has one."""
+
+    def __init__(self, builder: LoaderBuilder, loader: Loader) -> None:
+        collator, self._pipeline_number = loader.dataset.collator, loader.config.pipeline_number
+        self._builder, self._stage, self.grid = builder, collator.stage.name, builder.data.config.grid
+        self.index, self._classes = collator.samples.index, builder.data.classes
+        self._targets = builder.fitted.targets(self.index)
+        #: The classes of each of several named labels.
+        self.labels: dict[str, list[str]] = self._targets.get("label_classes", {})
+
+    @functools.cached_property
+    def inverse(self) -> InverseTransform:
+        if self._stage != "eval":
+            raise ConfigError("PredictionWriter takes masks and boxes back through eval only. Give it that stage.")
+        if self._pipeline_number != self._builder.data.pipeline_number:
+            raise ConfigError("The module's pipeline has changed since this loader was made. Make a new one.")
+        inverse = InverseTransform.of(self._builder)
+        if not np.array_equal(inverse.index.hashes, self.index.hashes):
+            raise ConfigError("The module's samples have changed since this loader was made. Make a new one.")
+        return inverse
+
+    def __call__(self, row: int, given: Array | Sample) -> Prediction:
+        if isinstance(given, dict) and "boxes" not in given:
+            return Prediction(row, cells=[cell for name in given for cell in self._cells(row, given[name], name)])
+        if isinstance(given, dict):
+            return Prediction(row, results=self._results(row, given))
+        if given.ndim < 2 and given.dtype.kind in "biufU":
+            return Prediction(row, cells=self._cells(row, given))
+        given = given[0] if given.ndim == 3 and len(given) == 1 else given
+        if given.dtype.kind not in {2: "biu", 3: "f"}.get(given.ndim, ""):
+            raise _unusable(f"{given.dtype} of shape {given.shape}")
+        if given.ndim == 3 and not self._classes and "maps" in self._targets:
+            raise ConfigError("PredictionWriter writes no maps, only classes. Take each back with dm.to_source.")
+        given = self._scores(row, given) if given.ndim == 3 else given
+        placement = self.inverse.placement(row, in_window=True)
+        undone = functools.partial(self.inverse.undone, placement, "mask")
+        if given.ndim == 2:
+            ids = self.storable(undone(given.astype(np.uint8) if given.dtype == bool else given))
+        elif self.grid:
+            # A copy, since the stitcher keeps it, and it may be a view of a whole batch.
+            return Prediction(row, patch=(undone(given).copy(), placement.region))
+        else:
+            ids = np.full(placement.source, self.inverse.fill, np.int32)
+            # A class at a time, since the scores of all at the source's size may not fit into memory.
+            best, seen = np.full(ids[placement.region].shape, -np.inf, given.dtype), ids[placement.region]
+            for number, plane in enumerate(given):
+                scores = undone(plane)[placement.region]
+                np.copyto(seen, number, where=scores > best)
+                np.maximum(best, scores, out=best)
+            ids = self.storable(ids)
+        return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=png(ids))
+
+    def _scores(self, row: int, scores: Array) -> Array:
+        """Scores that can be compared and blended. Infinite ones, as for a class that is ruled out, become finite."""
+        if np.isfinite(scores).all():
+            return scores
+        if np.isnan(scores).any():
+            raise ConfigError(f"predict_step gave NaN for {self.index.keys[row]}, so no class has the highest score.")
+        return scores.astype(np.float32).clip(-_MOST_SCORE, _MOST_SCORE)
+
+    def storable(self, ids: Array) -> Array:
+        """Class ids in 8 bits, or if they need them 16. A negative `ignore_index` becomes the highest value."""
+        if (most := max(ids.max(), len(self._classes) - 1)) > np.iinfo(np.uint16).max:
+            raise _unusable(f"the class id {most} into a PNG")
+        dtype = np.uint8 if most <= np.iinfo(np.uint8).max else np.uint16
+        return np.where(ids < 0, dtype(np.iinfo(dtype).max), ids.astype(dtype))
+
+    def _cells(self, row: int, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
+        """The headings and values for the label, or for the one of several that has this name."""
+        classes = self.labels[name] if name else self._classes
+        values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
+        has_flags = (name or "label") in self._targets.get("row_labels", ())
+        if given.dtype.kind == "f" and for_each_class and not has_flags:
+            values = self._scores(row, values).argmax(axis=0, keepdims=True)
+        if len(values) == 1 and values.dtype.kind != "f":
+            return [(name or "class", str(values[0]) if values.dtype.kind == "U" else _name(int(values[0]), classes))]
+        word = name or "value"
+        headings = [f"{word}_{at}" for at in range(len(values))] if len(values) > 1 else [word]
+        if for_each_class:
+            headings = [f"{name}_{one}" if name else one for one in classes]
+        return list(zip(headings, values.astype(int) if values.dtype == bool else values, strict=True))
+
+    def _results(self, row: int, given: Sample) -> list[dict[str, Any]]:
+        count = len(given["boxes"])
+        if "labels" not in given or any(values.shape[:1] != (count,) for values in given.values()):
+            raise _unusable(f"the shapes { {name: values.shape for name, values in given.items()} }")
+        if not count:
+            return []
+        if not all(np.isfinite(given[name]).all() for name in given.keys() - {"masks"}):
+            raise ConfigError(f"predict_step gave NaN or infinity for {self.index.keys[row]}, which JSON cannot hold.")
+        inverse, placement = self.inverse, self.inverse.placement(row)
+        boxes = inverse.undone(placement, "boxes", given["boxes"])
+        boxes[:, 2:] -= boxes[:, :2]
+        image = {
+            "image_id": image_ids(self.index, np.array([row]))[0],
+            "file_name": inverse.whole.keys[int(images_of(self.index, row))],
+        }
+        results, category_ids = [], self._builder.fitted.category_ids()
+        for at, label in enumerate(given["labels"].astype(int).tolist()):
+            result = image | {"category_name": _name(label, self._classes)}
+            result["category_id"] = category_ids[label] if category_ids else label
+            result["bbox"] = boxes[at].round(_DIGITS).tolist()
+            result["score"] = float(given["scores"][at]) if "scores" in given else 1.0
+            if "masks" in given:
+                result["segmentation"] = self._run_lengths(placement, given["masks"][at])
+            if "keypoints" in given:
+                points = inverse.undone(placement, "keypoints", given["keypoints"][at]).round(_DIGITS)
+                points = np.pad(points, [(0, 0), (0, 3 - points.shape[1])], constant_values=1)
+                result["keypoints"] = points.reshape(-1).tolist()
+            results.append(result)
+        return results
+
+    def _run_lengths(self, placement: Placement, mask: Array) -> dict[str, Any]:
+        # Interpolated before the threshold, which gives an enlarged mask a smooth outline.
+        plane = mask.astype(np.float32) if mask.dtype.kind == "f" else (mask > 0).astype(np.float32)
+        check_planes(placement, "masks", plane := plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
+        # Zeros that are never written take no memory, so a patch of a scene costs little more than its own pixels.
+        whole = np.zeros(placement.source, np.uint8, order="F")
+        whole[placement.region] = placement.in_region(plane, as_ids=True) > 0.5
+        encoded = config.extra("pycocotools.mask", "coco").encode(whole)
+        return {"size": list(placement.source), "counts": encoded["counts"].decode()}
+
+
+def png(ids: Array) -> bytes:
+    return bytes(cv2.imencode(".png", ids)[1])
+
+
+class PredictionCollector:
+    """Writes the predictions of all ranks, in the loader's order. A patch waits for the rest of its image."""
+
+    def __init__(self, converter: PredictionConverter, files: PredictionFiles) -> None:
+        self._converter, self._index, self.files = converter, converter.index, files
+        self._stitcher: MaskStitcher | BoxStitcher | None = None
+        #: The rows of the patches that the current image still lacks.
+        self._due = range(0)
+
+    def add(self, prediction: Prediction) -> None:
+        row, cells, mask, patch, results = prediction
+        if cells is not None:
+            headings, values = zip(("key", self._index.keys[row]), *cells, strict=True)
+            self.files.add_row(headings, values)
+        elif mask is not None:
+            self.files.add_mask(self._index.keys[row], mask)
+        elif self._converter.grid:
+            self._add_patch(row, patch or (results,), self._converter.grid.size)
+        else:
+            self.files.add_results(results or ())
+
+    def _add_patch(self, row: int, patch: tuple[Any, ...], size: tuple[int, int]) -> None:
+        images, corners = self._index.columns["_image"], self._index.columns["_window"]
+        inverse, image = self._converter.inverse, int(images[row])
+        if self._stitcher is None:
+            self._due = range(*np.searchsorted(images, [image, image + 1]).tolist())
+            self._stitcher = BoxStitcher(size)
+            if isinstance(values := patch[0], np.ndarray):
+                fill = self._converter.storable(np.array([inverse.fill, len(values) - 1 if values.ndim == 3 else 0]))[0]
+                self._stitcher = MaskStitcher(corners[self._due], inverse.of_image(image).size, fill, self.files.folder)
+        if row != self._due[0]:
+            raise ConfigError(
+                f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. To be "
+                "stitched, an image needs all of its patches, in the order of dm.keys."
+            )
+        self._stitcher.add(*corners[row].tolist(), *patch)
+        self._due = self._due[1:]
+        if self._due:
+            return
+        stitcher, self._stitcher = self._stitcher, None
+        if isinstance(stitcher, BoxStitcher):
+            self.files.add_results(stitcher.results())
+        else:
+            self.files.add_mask(
+                inverse.whole.keys[image], png(inverse.of_image(image).pixels(stitcher.mask, stitcher.fill))
+            )
+
+    def finish(self) -> list[str]:
+        """Completes the files, and returns their names."""
+        if self._due:
+            warn(f"Prediction ended before {self._index.keys[self._due[0]]}, so its image is not written.")
+        return self.files.finish()

@@ -1,0 +1,172 @@
+"""Takes what a model predicted for an evaluated sample back to the coordinates of the source's image."""
+
+import functools
+import operator
+import weakref
+from typing import Any
+
+import albumentations as A
+import cv2
+import numpy as np
+import torch
+from torchvision import transforms
+from torchvision.transforms import v2
+
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
+from lightning_lazydata.errors import ConfigError, UnreadableError
+from lightning_lazydata.fields.sample import Array, Sample, mirror_keypoints
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.pipeline.moves import Move
+from lightning_lazydata.pipeline.placement import Placement
+from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo, window_move
+from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_of, read_original_size
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.sources.decoding.formats import upright
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.storage.codecs import Codec
+
+_RESIZES = (A.Resize, A.LongestMaxSize, A.SmallestMaxSize, v2.Resize, transforms.Resize)
+# Not on the module, which has to stay picklable.
+_LAST: "weakref.WeakKeyDictionary[LoaderBuilder, InverseTransform]" = weakref.WeakKeyDictionary()
+
+
+class InverseTransform:
+    """The inverse of each evaluated sample's geometric steps, for a module's data and pipeline as they are now."""
+
+    def __init__(self, builder: LoaderBuilder) -> None:
+        data = builder.data
+        self._source, self._grid, self.seed = data.config.source, data.config.grid, builder.epochs.seed
+        self.pipeline, self._prepared = data.pipeline, data.prepared()
+        self.index, self.whole = self._prepared.samples.index, self._prepared.whole.index
+        fixed, live = data.pipeline.stage("fixed"), data.pipeline.stage("eval")
+        self._fixed, self._eval = GeometryTracer(fixed), GeometryTracer(live)
+        # With no steps, it never decodes at a reduced size.
+        self._decoder = Preprocessor(self._source, fixed.with_steps(()), Codec())
+        self._fetcher = Collator.of(
+            self._prepared.samples, np.arange(len(self.index)), live.with_steps(()), builder.fitted.feature_encoding()
+        )
+        #: What a mask has where the model saw nothing.
+        self.fill = data.ignore_index or 0
+        # The patches of an image come one after another.
+        self.of_image = functools.lru_cache(2)(self._of_image)
+
+    @classmethod
+    def of(cls, builder: LoaderBuilder) -> "InverseTransform":
+        """The module's own, which is made again when its pipeline or its samples have changed."""
+        data, last = builder.data, _LAST.get(builder)
+        if not (last and last.pipeline is data.pipeline and last.index is data.prepared().samples.index):
+            last = _LAST[builder] = cls(builder)
+        last.seed = builder.epochs.seed
+        return last
+
+    def _of_image(self, image: int) -> Placement:
+        """The placement of a whole image after `fixed`."""
+        row = self.whole.row(image)
+        if isinstance(self._source, Exported):
+            return self._of_exported(self._source, image, read_original_size(self._source, row))
+        try:
+            original = read_original_size(self._source, row)
+        except OSError as error:
+            raise UnreadableError(f"its size is needed, and it cannot be read ({error})") from error
+        if original == UNKNOWN:
+            raise ConfigError(f"The samples of {self._source.place()} have no image to go back to.")
+        sample = self._decoder.decode(self._decoder.read(row)) if self._fixed.needs_sample else None
+        return self._fixed(_upright(original), sample, 0)
+
+    def _of_exported(self, source: Exported, image: int, original: OriginalSize) -> Placement:
+        name, options = None, dict[str, Any]()
+        for step, options in source.manifest.fixed.items():
+            if not (name := _resize_names().get(options.get("class", {}).get("hash"))):
+                raise cannot_undo("fixed", step, "an export does not hold its steps, and it is more than a resize")
+        if original == UNKNOWN:
+            raise ConfigError(
+                f"{source.place()} does not hold the original sizes of its images. Use a module with the originals, "
+                "or if they have masks, maps, boxes or keypoints, export them again."
+            )
+        placement, size = _upright(original), self._prepared.whole.read(image)["image"].shape[:2]
+        move = window_move(placement.size, 0, 0, placement.size, size)
+        return placement.then(move, name, options.get("mask_interpolation", cv2.INTER_NEAREST))
+
+    def placement(self, row: int, in_window: bool = False) -> Placement:
+        """The placement of a sample after `eval`: in its source, or with `in_window` in the patch that was cut."""
+        request = BatchRequest.once(np.array([row]), self.seed)
+        with with_sample_key(self.index.keys[row]):
+            if self._grid and in_window:
+                placement = Placement.of(self._grid.size)
+            else:
+                placement = self.of_image(int(images_of(self.index, row)))
+                if self._grid:
+                    top, left = self.index.columns["_window"][row].tolist()
+                    placement = placement.then(window_move(placement.size, top, left, self._grid.size))
+            sample = next(self._fetcher.arrays(request)) if self._eval.needs_sample else None
+            return self._eval(placement, sample, self._fetcher.seeds(request)[0])
+
+    def __call__(self, index: Any, fields: Sample) -> Sample:
+        """The fields of the sample with this `index`, each in the source's coordinates and of the type that it had."""
+        try:
+            row = range(len(self.index))[operator.index(index)]
+        except (TypeError, IndexError):
+            row = None
+        if row is None or row != index:
+            raise ConfigError(
+                f"to_source cannot take the index {index!r}. Give one value of a batch's `index`, from 0 to "
+                f"{len(self.index) - 1}."
+            )
+        placement = self.placement(row)
+        return {name: _like(value, self.undone(placement, name, as_array(value))) for name, value in fields.items()}
+
+    def undone(self, placement: Placement, name: str, values: Array) -> Array:
+        """`boxes`, `keypoints`, `mask` or `masks`, taken back."""
+        if name == "boxes":
+            _check(name, values, values.shape[-1:] == (4,) or not values.size, "rows of x0, y0, x1, y1")
+            return placement.boxes(values)
+        if name == "keypoints":
+            _check(name, values, values.ndim > 1 and values.shape[-1] in (2, 3), "rows of x, y and perhaps a third")
+            pairs = self.pipeline.schema.flip_pairs
+            return placement.keypoints(mirror_keypoints(values, pairs) if pairs and placement.mirrored else values)
+        check_planes(placement, name, values)
+        if name == "masks" or values.dtype.kind not in "iu":
+            return placement.pixels(values, 0, as_ids=name == "masks" or values.dtype == bool)
+        # An ignore_index of -100 does not fit into uint8.
+        fits = np.iinfo(values.dtype).min <= self.fill <= np.iinfo(values.dtype).max
+        return placement.pixels(values if fits else values.astype(np.int32), self.fill)
+
+
+@functools.cache
+def _resize_names() -> dict[str, str]:
+    """The classes that only resize, by the hash that an export holds. A step's own name is the user's choice."""
+    return {hash_of(Fingerprinter()(resize)): resize.__name__ for resize in _RESIZES}
+
+
+def _upright(original: OriginalSize) -> Placement:
+    size = original[:2]
+    turn = Move(size, size[::-1], lambda array, *_: upright(array, original.orientation))
+    return Placement.of(size).then(turn) if original.orientation > 4 else Placement.of(size)
+
+
+def check_planes(placement: Placement, name: str, values: Array) -> None:
+    (height, width), sides = placement.size, values.shape[-2:]
+    # A network's stride may round either side.
+    fits = len(sides) == 2 and all(sides) and abs(sides[0] * width - sides[1] * height) < height + width
+    _check(name, values, fits, f"planes of {height}x{width}, as evaluation gave the image, or of those proportions")
+
+
+def _check(name: str, values: Array, fits: bool, form: str) -> None:
+    if not fits or values.dtype.kind not in "biuf":
+        raise ConfigError(f"The predicted {name} cannot be {values.dtype} of shape {values.shape}. Give {form}.")
+
+
+def as_array(value: Any) -> Array:
+    """A tensor on any device, or a list, as an array. Floats of 16 bits become float32."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    return (value.float() if value.dtype in (torch.float16, torch.bfloat16) else value).numpy(force=True)
+
+
+def _like(given: Any, made: Array) -> Any:
+    """A copy of `made` as a tensor on the device of `given`, if that is one. Coordinates are float32, or as given."""
+    dtype = np.float32 if made.dtype == np.float64 and as_array(given).dtype != np.float64 else made.dtype
+    made = np.array(made, dtype, order="C")
+    return torch.from_numpy(made).to(given.device) if isinstance(given, torch.Tensor) else made

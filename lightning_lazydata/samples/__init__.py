@@ -1,0 +1,1 @@
+"""Reads samples by row: from the cache, from the source or from memory, whole or as patches."""

@@ -1,0 +1,102 @@
+"""Draws the labelled pixel on which a training window is centred.
+
+Each mask is read once, to count its labelled pixels in cells. A draw then picks a cell by those counts, and reads only
+that cell.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields import scene
+from lightning_lazydata.fields.kinds import MASK, Schema
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.files.derived import DerivedFiles
+from lightning_lazydata.index.index import mix
+
+_FORMAT, _SALT, _MOST_KEPT = 1, 0xF06E, 1 << 14
+
+
+@dataclass(frozen=True)
+class Foreground:
+    """The share of training windows to centre on labelled pixels, and what it takes to find those."""
+
+    share: float
+    ignore_index: int | None = None
+    #: Where the counts of scenes are kept from run to run.
+    derived: DerivedFiles = field(default_factory=DerivedFiles)
+
+    @classmethod
+    def parse(cls, share: Any) -> Self | None:
+        if share is not None and (isinstance(share, bool) or not (isinstance(share, int | float) and 0 <= share <= 1)):
+            raise ConfigError(f"data.patches.foreground cannot be {share!r}. Give a share from 0 to 1, such as 0.5.")
+        return cls(float(share)) if share else None
+
+
+class Centres:
+    """Draws centres in the samples of one `Samples`. `classes` is how many the masks have, or 0 if that is unknown."""
+
+    def __init__(self, foreground: Foreground, schema: Schema, classes: int) -> None:
+        self._foreground, self._classes = foreground, classes
+        self._masks = ["mask", *(name for name in schema.followers if schema.named[name] == MASK)]
+        self._totals: dict[int, Array] = {}
+
+    def mask_of(self, sample: Sample) -> Any:
+        """The sample's `mask`, or else its first field of that kind, or None."""
+        return next((sample[name] for name in self._masks if name in sample), None)
+
+    def draw(self, row: int, sample: Sample, seed: int) -> tuple[int, int] | None:
+        """The y and x of a labelled pixel. None if this seed's window may lie anywhere, or nothing is labelled."""
+        chance, which, down, across = (mix(np.arange(4), seed, _SALT) >> np.uint64(11)) / 2**53
+        if chance >= self._foreground.share:
+            return None
+        if (mask := self.mask_of(sample)) is None:
+            if not len(boxes := sample.get("boxes", ())):
+                return None
+            left, top, right, bottom = boxes[int(which * len(boxes))].tolist()
+            return int(top + down * (bottom - top)), int(left + across * (right - left))
+        if not (totals := self.totals(row, mask))[-1]:
+            return None
+        cell = int(totals.searchsorted(int(which * totals[-1]), "right"))
+        top, left = (scene.CELL * number for number in divmod(cell, -(-mask.shape[1] // scene.CELL)))
+        pixels = np.argwhere(self._labelled(mask[top : top + scene.CELL, left : left + scene.CELL]))
+        # It is empty if the file has been edited since it was counted.
+        return tuple((pixels[int(down * len(pixels))] + (top, left)).tolist()) if len(pixels) else None
+
+    def totals(self, row: int, mask: Array | scene.Scene) -> Array:
+        """The running total of labelled pixels over the mask's cells, row by row."""
+        if (totals := self._totals.get(row)) is None:
+            if len(self._totals) >= _MOST_KEPT:
+                self._totals.clear()
+            totals = self._totals[row] = self._stored(mask) if isinstance(mask, scene.Scene) else self._counted(mask)
+        return totals
+
+    def _stored(self, mask: scene.Scene) -> Array:
+        if not (stamp := mask.stamp()):
+            return self._counted(mask)
+        derived, version = self._foreground.derived, [_FORMAT, scene.CELL, stamp]
+        subject = f"the labelled pixels of {mask.name} {self._classes} {self._foreground.ignore_index}"
+        with derived.lock(subject):
+            if (listing := derived.load_listing(subject, version)) is None:
+                derived.save_listing(subject, version, listing := {"totals": self._counted(mask)})
+        return listing["totals"]
+
+    def _counted(self, mask: Array | scene.Scene) -> Array:
+        side = scene.CELL
+        counts = np.zeros([-(-length // side) for length in mask.shape[:2]], np.int64)
+        for rows, columns, block in scene.blocks_of(mask):
+            labelled, own = self._labelled(block), counts[rows.start // side :, columns.start // side :]
+            for y, x in np.ndindex(*(-(-length // side) for length in labelled.shape)):
+                own[y, x] = np.count_nonzero(labelled[y * side : (y + 1) * side, x * side : (x + 1) * side])
+        return np.cumsum(counts)
+
+    def _labelled(self, ids: Array) -> Array:
+        labelled: Any = ids > 0
+        if self._foreground.ignore_index is not None:
+            labelled &= ids != self._foreground.ignore_index
+        if ids.ndim == 3:
+            # A plane for each class.
+            return np.asarray(labelled.any(axis=2))
+        return np.asarray(labelled & (ids < self._classes) if self._classes > 1 else labelled)

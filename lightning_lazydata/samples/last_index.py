@@ -1,0 +1,60 @@
+"""Finds the index that a source had when its cache was last synced, so that `rescan=False` need not list it."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+from lightning_lazydata.cache.preprocess import Preprocessor
+from lightning_lazydata.cache.recipe import recipe_of
+from lightning_lazydata.files.cache_paths import StorePaths
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.samples.stored import Cache
+from lightning_lazydata.shards.format import TABLE, is_whole, load_table
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.containers.arrays import Arrays
+from lightning_lazydata.sources.joined import Joined
+
+
+def _is_files(source: Source) -> bool:
+    """Whether the source's options and its files alone decide its listing, and its `identity` has those options."""
+    if source.in_place or isinstance(source, Arrays) or getattr(source, "frame", None) is not None:
+        return False
+    return source.anchor is not None and source.identity() is not None
+
+
+class LastIndex:
+    """A note in the cache of the latest index of one source and recipe. Data that lies in memory gets none."""
+
+    def __init__(self, cache: Cache, preprocessor: Preprocessor) -> None:
+        self._cache, self._notes, source = cache, cache.derived, preprocessor.source
+        self._subject = None
+        parts = source.parts if isinstance(source, Joined) else [(source, None)]
+        if all(_is_files(part) for part, _ in parts):
+            recipe = cache.storage and recipe_of(preprocessor, cache.storage)
+            options = [Fingerprinter()(source.identity()), [split for _, split in parts], cache.skip_unreadable]
+            self._subject = f"the last index of {source.place()} {hash_of([options, recipe])}"
+
+    def _path(self) -> Path | None:
+        note = self._notes.load_listing(self._subject, None) if self._subject else None
+        return self._cache.folder / note["path"].tobytes().decode() if note and len(note["path"]) else None
+
+    def save(self, index: Index) -> None:
+        if self._subject and self._path() != index.path:
+            path = index.path.relative_to(self._cache.folder).as_posix() if index.path else ""
+            self._notes.save_listing(self._subject, None, {"path": np.frombuffer(path.encode(), np.uint8)})
+
+    def load(self) -> Index | None:
+        """The index, or None unless it and all of its shards are still there, with sound tables."""
+        if path := self._path():
+            with contextlib.suppress(OSError, ValueError):
+                index, storage = Index.load(path), self._cache.storage
+                store = StorePaths(self._cache.folder / str(index.meta.store))
+                if storage is None or all(
+                    is_whole(store.shard(name, storage.suffix), name)
+                    and load_table(store.shard(name, TABLE), name) is not None
+                    for name in index.meta.shards
+                ):
+                    return index
+        return None

@@ -1,0 +1,134 @@
+"""What is known of a sample's image as the source has it: its id, and the size that its annotations are drawn in.
+
+Records hold neither, so that they stay the same whoever asks.
+"""
+
+import mmap
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lazydata.cache.build.progress import progress
+from lightning_lazydata.fields.sample import Array, Encoded, Sample
+from lightning_lazydata.files.derived import DerivedFiles
+from lightning_lazydata.index.index import Index, hash_texts, mix, nearest
+from lightning_lazydata.sources.annotated.masks import MaskFile
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.folders.paths import ImageHeader
+
+#: The column in which an export's index has each sample's `OriginalSize`.
+ORIGINAL_SIZE = "_frame"
+_FORMAT, _THREADS, _BLOCK = 1, 8, 256
+
+
+class OriginalSize(NamedTuple):
+    """The size of a source's image, and the EXIF orientation that turns it into what the pipeline gets.
+
+    That is 1, unless the annotations were drawn on the stored pixels of a photo that lies on its side.
+    """
+
+    height: int
+    width: int
+    orientation: int = 1
+
+
+UNKNOWN = OriginalSize(-1, -1)
+
+
+def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
+    """The original size of a sample, for which no more than its files' headers are decoded."""
+    if ORIGINAL_SIZE in row:
+        return OriginalSize(*row[ORIGINAL_SIZE].tolist())
+    if isinstance(source, Exported) and source.manifest.fixed:
+        return UNKNOWN
+    raw: Sample = source.read(row)
+    if type(image := raw.get("image")) not in (ImageFile, SourceImage):
+        pixels = image.decode() if isinstance(image, Encoded) else image
+        return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[:2])
+    width, height, orientation = ImageHeader.of(raw["image"].data)
+    drawn_on = tuple(row.get("_size", ()))
+    if orientation > 4 and isinstance(mask := raw.get("mask"), MaskFile):
+        header = ImageHeader.of(mask.data)
+        drawn_on = header[:2] if header.orientation == 1 else ()
+    sideways = orientation > 4 and drawn_on == (height, width) != (width, height)
+    return OriginalSize(width, height, orientation) if sideways else OriginalSize(height, width)
+
+
+class OriginalSizes:
+    """The original sizes of an index's samples, as an array's rows. Each is read when first asked for."""
+
+    def __init__(self, source: Source, index: Index) -> None:
+        self._source, self._index = source, index
+        # Zeros stand for what has yet to be read. Forked workers share the memory, so each file is read once a run.
+        self.known = np.frombuffer(mmap.mmap(-1, 12 * len(index)), np.int32).reshape(-1, 3)
+
+    def __getitem__(self, rows: Array) -> Array:
+        for row in rows[self.known[rows, 2] == 0].tolist():
+            self._read(row)
+        return np.asarray(self.known[rows])
+
+    def _read(self, row: int) -> None:
+        try:
+            self.known[row] = read_original_size(self._source, self._index.row(row))
+        except OSError:
+            # A cache can outlive its source.
+            self.known[row] = UNKNOWN
+
+    def all(self, derived: DerivedFiles) -> Array:
+        """Every size. Those of cached samples are kept among the derived files, by the place of their records."""
+        index, subject = self._index, f"the image sizes of {self._source.place()} in {self._index.meta.store}"
+        if ORIGINAL_SIZE in index.columns:
+            return np.asarray(index.columns[ORIGINAL_SIZE])
+        self.known[list(index.meta.unreadable)] = UNKNOWN
+        if not index.meta.store:
+            self._read_missing()
+            return self.known
+        places = mix(hash_texts(index.meta.shards)[index.columns["_shard"]], index.columns["_row"])
+        with derived.lock(subject):
+            if (kept := derived.load_listing(subject, _FORMAT)) and len(kept["places"]):
+                at = nearest(kept["places"], places)
+                found = (kept["places"][at] == places) & (self.known[:, 2] == 0)
+                self.known[found] = kept["frames"][at[found]]
+            if self._read_missing():
+                rows = np.argsort(places)
+                rows = rows[self.known[rows, 0] > 0]
+                derived.save_listing(subject, _FORMAT, {"places": places[rows], "frames": self.known[rows]})
+        return self.known
+
+    def _read_missing(self) -> int:
+        """Reads the sizes that are not known yet, and returns their number."""
+        rows = np.flatnonzero(self.known[:, 2] == 0).tolist()
+        with progress("measuring images", len(rows)) as advance, ThreadPoolExecutor(_THREADS) as threads:
+            each: Any = threads.map if self._source.thread_safe else map
+            for first in range(0, len(rows), _BLOCK):
+                advance(len(list(each(self._read, rows[first : first + _BLOCK]))))
+        return len(rows)
+
+
+def original_sizes(source: Source, index: Index, derived: DerivedFiles) -> OriginalSizes | Array | None:
+    """For detection data, a table whose rows start with each image's height and width.
+
+    Annotation files give most. Any others are read now if there is a cache, so that its loaders never need the source.
+    """
+    if index.box_labels is None:
+        return None
+    if "_size" in index.columns and index.columns["_size"].all():
+        return np.asarray(index.columns["_size"][:, ::-1])
+    sizes = OriginalSizes(source, index)
+    return sizes.all(derived) if index.meta.store or ORIGINAL_SIZE in index.columns else sizes
+
+
+def images_of(index: Index, rows: Any) -> Any:
+    """The rows of the whole images that these samples are patches of, or else the rows themselves."""
+    return index.columns["_image"][rows] if "_window" in index.columns else rows
+
+
+def image_ids(index: Index, rows: Array) -> list[Any]:
+    """Each sample's `image_id`: the one that its source gives, or else its image's place in the index."""
+    own = index.columns.get("_image_id", index.columns.get("image_id"))
+    ids = [-1 if own is None else np.asarray(own[row]).tolist() for row in rows.tolist()]
+    return [image if given == -1 else given for given, image in zip(ids, images_of(index, rows).tolist(), strict=True)]

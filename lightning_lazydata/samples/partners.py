@@ -1,0 +1,44 @@
+"""Partners: the other samples that steps such as Mosaic, FDA and HistogramMatching need."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import Index, mix
+from lightning_lazydata.pipeline.adapters.albu import Drawn as Drawn
+from lightning_lazydata.pipeline.adapters.albu import Need
+from lightning_lazydata.samples.stored import Samples
+
+# For each field of a box, the column of the index that has it.
+_BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
+
+
+def label_boxes(sample: Sample, index: Index, row: int) -> Sample:
+    """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes."""
+    if "box_ids" in sample:
+        ids, columns = sample.pop("box_ids"), index.columns
+        sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
+    return sample
+
+
+class Partners(NamedTuple):
+    """The samples that partners are drawn from, as they are after `fixed`, or any one of their offline copies."""
+
+    samples: Samples
+    rows: Array
+
+    def drawn(self, needs: Mapping[str, Need], seed: int) -> dict[str, Drawn]:
+        """The partners of the sample with this seed, by the field in which a step looks for them."""
+        found = {}
+        for number, (name, need) in enumerate(needs.items()):
+            seeds = mix(np.arange(need.samples), seed, number)
+            rows = self.rows[(mix(seeds, 1) % np.uint64(len(self.rows))).astype(np.int64)]
+            read = self.samples.copy_rows(rows, mix(seeds, 2) % np.uint64(self.samples.copies))
+            samples = [
+                label_boxes(self.samples.read(copy, own), self.samples.index, row)
+                for row, copy, own in zip(rows.tolist(), read.tolist(), seeds.tolist(), strict=True)
+            ]
+            found[name] = Drawn(samples if need.whole else [sample["image"] for sample in samples])
+        return found

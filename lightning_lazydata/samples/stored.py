@@ -1,0 +1,333 @@
+"""Access to samples after `fixed`: read from shards or, with no storage, preprocessed on demand."""
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from lightning_lazydata import config
+from lightning_lazydata.cache.build.executors import BuildExecutor
+from lightning_lazydata.cache.build.trial import estimate_build
+from lightning_lazydata.cache.preprocess import FIELDS, Preprocessor, with_sample_key, with_scenes
+from lightning_lazydata.cache.sync import CacheSync, without_stamps
+from lightning_lazydata.errors import StepError, UnreadableError, counted
+from lightning_lazydata.fields.sample import Array, LazyImage, Sample, size_of
+from lightning_lazydata.files.arrayfile import mark_in_use
+from lightning_lazydata.files.cache_paths import CachePaths, StorePaths
+from lightning_lazydata.files.derived import DerivedFiles
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.shards.locators import CacheLocator
+from lightning_lazydata.shards.madvise import will_need
+from lightning_lazydata.shards.reader import Prebuilt, ShardReader
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.codecs import Codec, Jpeg, jpeg_shape
+from lightning_lazydata.storage.memmap import Memmap
+
+# With no storage, a smaller index is not worth a file.
+_WORTH_SHARING_BYTES = 1 << 20
+_MOST_LISTED, _MOST_TRIED = 50, 4096
+# The size of a source is estimated from so many samples, if it has at least so many.
+_WEIGHED, _WORTH_WEIGHING = 16, 1000
+
+
+def cache_folder(given: Any) -> Path:
+    """The `cache_dir` argument as an absolute path, or its default."""
+    default = os.environ.get("LAZYDATA_CACHE") or platformdirs.user_cache_dir("lightning-lazydata", appauthor=False)
+    return config.absolute(default if given is None else given, "data.cache_dir")
+
+
+class Samples(ABC):
+    """Reads the samples of an index by row. Their arrays may be read-only views of the cache."""
+
+    #: How many offline copies each sample has. Copy k of a row is read as the row `row + k * len(index)`.
+    copies = 1
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+
+    @abstractmethod
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        """One sample. `seed` is given in training, for samples that are drawn at random, as patches are."""
+
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        """As `read` for each row, but an image may be a `LazyImage`, which is decoded when its plan is executed."""
+        return (self.read(row, seed) for row, seed in zip(rows.tolist(), seeds, strict=True))
+
+    def copy_rows(self, rows: Array, turns: Array | int) -> Array:
+        """The rows to read for these draws. With each further turn, a sample gives its next copy."""
+        return rows if self.copies == 1 else rows + np.asarray(turns, np.int64) % self.copies * len(self.index)
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        """The values of these rows by field, or None if they have to be read one by one."""
+        return None
+
+    def stored_bytes(self) -> int:
+        """About how much a pass over all the samples reads, or 0 if that is not known."""
+        return 0
+
+    def expect(self, rows: Array) -> None:  # noqa: B027
+        """A hint that these rows are about to be read."""
+
+    def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        """Given the rows of a pass's batches, downloads their shards in time. Take an item before each batch."""
+        yield from ()
+
+    @property
+    def lazy(self) -> bool:
+        """Whether `fetch` touches no pixels, so that a whole batch's samples may be held at no cost."""
+        return False
+
+    @property
+    def maps_images(self) -> bool:
+        """Whether an image is a view of its shard, so that only the part that is used is ever read."""
+        return False
+
+    @property
+    def unreadable(self) -> dict[int, str]:
+        """Why samples cannot be read, by their rows."""
+        return self.index.meta.unreadable
+
+
+class ShardSamples(Samples):
+    """Samples that are read from shards, those of a cache or of an export."""
+
+    def __init__(self, index: Index, reader: ShardReader, codec: Codec) -> None:
+        super().__init__(index)
+        self.codec, self.reader, self._locator = codec, reader, reader.locator
+        self._shard_column, self._row_column = reader.locator.columns
+        # An export of a table of features has no shards: its index is all there is to it.
+        self.has_records = self._shard_column in index.columns
+
+    def places(self, rows: Any) -> tuple[Any, Any]:
+        """The shard and the row in it, of one row or of an array of them."""
+        return self.index.columns[self._shard_column][rows], self.index.columns[self._row_column][rows]
+
+    @property
+    def maps_images(self) -> bool:
+        return self.codec.field == "image" and not self.codec.lossy and self._locator.is_mapped
+
+    @property
+    def lazy(self) -> bool:
+        # A JPEG that a parser has copied out of its shard is small enough to hold.
+        cheap = type(self.codec) is Jpeg or (type(self.codec) is Codec and self._locator.is_mapped)
+        return cheap and self._locator.files_stay
+
+    def stored_bytes(self) -> int:
+        return self._locator.nbytes // self.copies
+
+    def expect(self, rows: Array) -> None:
+        if self.has_records and self._locator.files_stay and self._locator.is_mapped:
+            records = map(self.reader.read, *(column.tolist() for column in self.places(rows)))
+            will_need(array for record in records for array in record.values())
+
+    def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
+        return self._locator.prefetch(self.places(rows)[0] for rows in batches)
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        return None if self.has_records else {}
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        return self.codec.to_sample(self.record(row))
+
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        if not self.has_records:
+            return super().fetch(rows, seeds)
+        places = (column.tolist() for column in self.places(rows))
+        to_sample = self._with_lazy_image if type(self.codec) is Jpeg else self.codec.to_sample
+        return (to_sample(self.reader.read(shard, row)) for shard, row in zip(*places, strict=True))
+
+    def _with_lazy_image(self, record: Record) -> Sample:
+        if Jpeg.field in record:
+            # If its header is damaged, decoding it says so.
+            with contextlib.suppress(ValueError):
+                shape = jpeg_shape(record[Jpeg.field])
+                image = LazyImage(shape, np.dtype(np.uint8), record.pop(Jpeg.field), self.codec.decode)
+                return {**self.codec.to_sample(record), "image": image}
+        return self.codec.to_sample(record)
+
+    def record(self, row: int) -> Record:
+        """The sample as it is stored, before the codec decodes it."""
+        if not self.has_records:
+            return {}
+        shard, row = self.places(row)
+        return self.reader.read(int(shard), int(row))
+
+    def is_whole(self, row: int) -> bool:
+        """Whether the row's record holds all of its sample."""
+        return True
+
+
+class SceneSamples(ShardSamples):
+    """Cached samples whose scenes are not in the shards, but are read from the source."""
+
+    def __init__(self, index: Index, reader: ShardReader, preprocessor: Preprocessor) -> None:
+        super().__init__(index, reader, preprocessor.codec)
+        self._preprocessor = preprocessor
+        self._scenes: dict[int, Sample] = {}
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        sample = super().read(row)
+        if FIELDS not in sample:
+            return sample
+        if row not in self._scenes:
+            names = [name for name in sample[FIELDS].split() if name not in sample]
+            with with_sample_key(self.index.keys[row]):
+                raw = self._preprocessor.read(self.index.row(row))
+                self._scenes[row] = self._preprocessor.decode({name: raw[name] for name in names})
+        return with_scenes(sample, self._scenes[row])
+
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        return Samples.fetch(self, rows, seeds)
+
+    def is_whole(self, row: int) -> bool:
+        return not any(name.startswith(FIELDS) for name in self.record(row))
+
+
+class LiveSamples(Samples):
+    """Samples that are read from the source and put through `fixed` each time."""
+
+    def __init__(self, index: Index, preprocessor: Preprocessor) -> None:
+        super().__init__(index)
+        self._preprocessor = preprocessor
+
+    def stored_bytes(self) -> int:
+        sizes = []
+        for row in range(0, len(self.index), len(self.index) // _WEIGHED) if len(self.index) >= _WORTH_WEIGHING else ():
+            with contextlib.suppress(UnreadableError):
+                sizes.append(size_of(self._preprocessor.read(self.index.row(row))))
+        return sum(sizes) * len(self.index) // max(1, len(sizes))
+
+    def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
+        if not self._preprocessor.source.in_place:
+            return None
+        try:
+            read = self._preprocessor.source.read_many(self.index, rows)
+        except StopIteration:
+            # Let through, it would end the epoch. Reading one by one names the sample as unreadable.
+            return None
+        if not self._preprocessor.stage.steps:
+            return read
+        # If a sample fails or differs from the rest, fall back on reading one by one, which names it in the error.
+        with contextlib.suppress(StepError):
+            made = [self._preprocessor.transform({name: read[name][at] for name in read}) for at in range(len(rows))]
+            if all(sample.keys() == made[0].keys() for sample in made):
+                return {name: [sample[name] for sample in made] for name in made[0]}
+        return None
+
+    def read(self, row: int, seed: int | None = None) -> Sample:
+        try:
+            with with_sample_key(self.index.keys[row]):
+                return self._preprocessor.transform(
+                    self._preprocessor.decode(self._preprocessor.read(self.index.row(row)))
+                )
+        except UnreadableError as error:
+            raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
+
+
+@dataclass
+class PendingSync:
+    """A sync of the cache that has done only its quick part, so that the caller can check `tried` before a build."""
+
+    #: A few samples after `fixed`, by their rows; None if nothing is to be built.
+    tried: dict[int, Sample] | None
+    _build: Callable[[], Samples]
+
+    def finish(self) -> Samples:
+        """Builds what the cache lacks, and returns the samples. It drops `tried`, which may be large."""
+        self.tried = None
+        return self._build()
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The DataModule's arguments that say where and how samples are cached."""
+
+    folder: Path
+    storage: Storage | None
+    codec: Codec
+    executor: BuildExecutor
+    skip_unreadable: bool
+
+    @property
+    def derived(self) -> DerivedFiles:
+        """The derived files that are kept beside the stores."""
+        return DerivedFiles(CachePaths(self.folder).derived)
+
+    @contextlib.contextmanager
+    def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:
+        """Starts to bring the cache up to date with a source's index. Call `finish` inside the block.
+
+        Another process that would build the same samples waits until then, or until the block is left.
+        """
+        if isinstance(source, Prebuilt):
+            yield PendingSync(None, lambda: self.open(source, fixed, index))
+        elif self.storage is None:
+            rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
+            preprocessor = Preprocessor(source, fixed, Codec(), keeps_pixels=False)
+            yield PendingSync(
+                estimate_build(preprocessor, index, rows).samples, lambda: self._finish_live(source, fixed, index)
+            )
+        else:
+            with contextlib.closing(
+                CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder)
+            ) as sync:
+                yield PendingSync(
+                    sync.begin(self.executor), lambda: self._open_readable(source, fixed, sync.finish(self.executor))
+                )
+
+    def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
+        if self.skip_unreadable and not source.in_place:
+            decoder = Preprocessor(source, fixed.with_steps(()), Codec(), keeps_pixels=False)
+            # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.
+            with contextlib.closing(CacheSync(decoder, Memmap(), index, self.folder)) as sync:
+                sync.begin(self.executor)
+                index = sync.finish(self.executor)
+        elif not (index.is_lazy or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
+            index = without_stamps(index).shared(CachePaths(self.folder).indexes)
+        return self._open_readable(source, fixed, index)
+
+    def _open_readable(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        """As `open`, but raises if a sample is unreadable and may not be skipped."""
+        samples = self.open(source, fixed, index)
+        if samples.unreadable and not self.skip_unreadable:
+            raise UnreadableError(
+                f"{list_unreadable(samples, source)}\n"
+                "The rest is cached. Mend or remove these, or set data.on_error=skip."
+            )
+        return samples
+
+    def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
+        """The samples of an index that `sync` made, in this process or another."""
+        if isinstance(source, Prebuilt):
+            return ShardSamples(index, *source.prebuilt_shards())
+        samples: Samples
+        if self.storage is None:
+            samples = LiveSamples(index, Preprocessor(source, fixed, self.codec))
+        else:
+            store = StorePaths(self.folder / str(index.meta.store))
+            reader = ShardReader(CacheLocator(store.shards, index.meta.shards, self.storage))
+            if source.reads_scenes:
+                samples = SceneSamples(index, reader, Preprocessor(source, fixed, self.codec))
+            else:
+                samples = ShardSamples(index, reader, self.codec)
+        if index.path:
+            mark_in_use(index.path, samples)
+        return samples
+
+
+def list_unreadable(samples: Samples, source: Source) -> str:
+    """A message that lists the unreadable samples with their reasons."""
+    reasons = list(samples.unreadable.items())
+    lines = [f"  {samples.index.keys[row]}: {reason}" for row, reason in reasons[:_MOST_LISTED]]
+    if len(reasons) > _MOST_LISTED:
+        lines.append(f"  and {len(reasons) - _MOST_LISTED:,} more; with on_error=skip, dm.skipped has them all")
+    return "\n".join([f"{counted(len(reasons), 'sample')} of {source.place()} cannot be read:", *lines])

@@ -1,0 +1,142 @@
+"""An image file's bytes as a field of a sample: picks its decoder, and gives it the bands and colour asked for."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from lightning_lazydata.errors import UnreadableError, warn
+from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan, with_channels
+from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.formats import (
+    NPY,
+    decoder_mark,
+    decoding,
+    jpeg_pixels,
+    npy_array,
+    opened,
+    pillow_pixels,
+    tiff_header,
+    tiff_pixels,
+)
+from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+
+COLORS = ("rgb", "gray", "unchanged")
+
+
+@dataclass(frozen=True)
+class ImageFile(Encoded):
+    """The bytes of an image file, in any format, to be decoded as `color` says: rgb, gray or unchanged."""
+
+    color: str = "rgb"
+
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        return SourceImage(self.data, self.color).decode(resize)
+
+    def signature(self) -> str:
+        # A user's subclass counts by its own name, and by the attributes that it adds.
+        name = "ImageFile" if type(self) is ImageFile else type(self).__name__
+        added = {key: value for key, value in vars(self).items() if key not in ImageFile.__dataclass_fields__}
+        return f"{name} { {'color': self.color, **added} }{decoder_mark(self.data, self.color == 'unchanged')}"
+
+
+@dataclass(frozen=True)
+class SourceImage(ImageFile):
+    """An `ImageFile` from a built-in source: with the `bands` to take from it, and its `name` for warnings."""
+
+    bands: tuple[int, ...] | None = None
+    name: str = "An image"
+
+    def signature(self) -> str:
+        return ImageFile(self.data, self.color).signature() + (f" bands {list(self.bands)}" if self.bands else "")
+
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        if isinstance(self.data, LargeTiff):
+            self._warn_of_pages(self.data.drops_pages)
+            return self.data.scene(self)
+        pixels, is_picture, has_alpha = self._stored(resize)
+        with decoding(pixels.shape[1], pixels.shape[0]):
+            if self.bands:
+                pixels = take_bands(pixels, self.bands)
+            elif self.color != "unchanged" and not is_picture and pixels.shape[2] not in (1, 3):
+                raise UnreadableError(
+                    f"it has {pixels.shape[2]} bands; set data.source.color=unchanged to keep them all, or choose "
+                    "some, as in data.source.bands=[2, 1, 0]"
+                )
+            image = _in_color(pixels, self.color)
+        if has_alpha and not self.bands and self.color != "unchanged" and _varies_only_in_alpha(pixels):
+            _warn_once(
+                "alpha",
+                f"{self.name} is blank without its transparency, which data.source.color={self.color} drops. Other "
+                f"images may be too. Set data.source.bands=[{pixels.shape[2] - 1}] to take the drawing from it, or "
+                "data.source.color=unchanged to keep it.",
+            )
+        return image
+
+    def _stored(self, resize: ResizePlan | None) -> tuple[Array, bool, bool]:
+        """The upright pixels; whether the format says which bands are the picture; whether the last is alpha."""
+        if self.data.startswith(NPY):
+            return array_fields.as_image(npy_array(self.data), "last"), False, False
+        unchanged = self.color == "unchanged" or bool(self.bands)
+        if tiff := tiff_header(self.data, bool(self.bands)):
+            self._warn_of_pages(tiff.drops_pages)
+        if tiff and not tiff.suits_pillow(unchanged):
+            return tiff_pixels(tiff, self.color == "unchanged"), tiff.is_picture, tiff.has_alpha
+        with opened(self.data) as image:
+            if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+                pixels = with_channels(jpeg_pixels(self.data, image, resize))
+            else:
+                pixels = with_channels(pillow_pixels(self.data, image, keep_depth=self.color == "unchanged"))
+        return pixels, True, pixels.shape[2] in (2, 4)
+
+    def _warn_of_pages(self, dropped: bool) -> None:
+        if dropped:
+            _warn_once(
+                "pages",
+                f"{self.name} has several pages, of which only the first is read. If they are its bands, list them, "
+                "as in data.source.bands=[0, 1, 2].",
+            )
+
+
+#: The kinds of warning that decoding has given. Each is given for one file, until this is cleared for other data.
+warned: set[str] = set()
+
+
+def _warn_once(kind: str, message: str) -> None:
+    if kind not in warned:
+        warned.add(kind)
+        warn(message)
+
+
+def _varies_only_in_alpha(pixels: Array) -> bool:
+    def is_even(part: Array) -> bool:
+        return bool((part == part[0, 0]).all())
+
+    # A few pixels settle it for nearly every image.
+    return is_even(pixels[::16, ::16, :-1]) and is_even(pixels[:, :, :-1]) and not is_even(pixels[:, :, -1])
+
+
+def take_bands(pixels: Array, bands: tuple[int, ...]) -> Array:
+    if max(bands) >= pixels.shape[2]:
+        raise UnreadableError(f"its bands are 0 to {pixels.shape[2] - 1}, but data.source.bands has {max(bands)}")
+    return pixels.take(bands, axis=2)
+
+
+def _in_color(pixels: Array, color: str) -> Array:
+    if color == "unchanged":
+        return np.ascontiguousarray(pixels)
+    # Alpha is dropped, as torchvision's ImageFolder drops it.
+    pixels = _eight_bits(pixels[:, :, : 3 if pixels.shape[2] >= 3 else 1])
+    if pixels.shape[2] == (3 if color == "rgb" else 1):
+        return np.ascontiguousarray(pixels)
+    return with_channels(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if color == "rgb" else cv2.COLOR_RGB2GRAY))
+
+
+def _eight_bits(pixels: Array) -> Array:
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype == np.uint16:
+        return (pixels >> 8).astype(np.uint8)
+    if pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
+        return np.asarray(np.rint(pixels * 255), np.uint8)
+    raise UnreadableError(f"its {pixels.dtype} values have no known white point; set data.source.color=unchanged")

@@ -1,0 +1,1 @@
+"""Sources of image files in folders, and the listing of files that other sources share."""

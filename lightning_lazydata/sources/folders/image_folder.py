@@ -1,0 +1,220 @@
+"""The `image_folder` source: `root/class/**/image`, with or without split folders above the classes."""
+
+import array
+import glob
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.index.index import Index, Texts
+from lightning_lazydata.sources.base import require, settle_classes
+from lightning_lazydata.sources.folders.base import ImageSource, Loader
+from lightning_lazydata.sources.folders.listing import DiskTree, ZipTree, is_zip, read_member
+from lightning_lazydata.sources.folders.paths import words_in
+from lightning_lazydata.sources.guess import is_export, suggest_source
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels.parse import class_ids
+from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS, SPLIT_WORDS
+
+_HELD_OUT_WORDS = {"eval", *(word for word, split in SPLIT_WORDS.items() if split != "train")}
+# Image folders of annotated data sets, such as `JPEGImages` and `train2017`, which are unlikely to be classes.
+_NO_CLASS = re.compile(r"(jpeg|train_|test_)?images|(train|val|test)\d{4}", re.IGNORECASE)
+
+
+@dataclass
+class _ImageRun:
+    """Consecutive images of the index that share a split and a class (`name`), below the folder `prefix`."""
+
+    split: str
+    name: str | None
+    prefix: str
+    count: int = 0
+
+
+class ImageFolder(ImageSource, ClassSource):
+    """Images in a folder for each class, on disk or in a zip. A folder without classes is unlabelled data.
+
+    `label` is a regular expression that finds the class in each file's name instead.
+    """
+
+    preset = "imagenet"
+    thread_safe = True
+    root: Path
+    # An instance has its own only if one is given, since its attributes make up its `identity`.
+    label_pattern: re.Pattern[str] | None = None
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        label: str | None = None,
+        classes: Classes = None,
+        color: str = "rgb",
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
+    ) -> None:
+        self.root = config.absolute(root, "data.source.root")
+        self._set_classes(classes)
+        self._set_files(color, bands, extensions, loader)
+        if label is not None:
+            self.label_pattern = _pattern(label)
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        key = row["key"]
+        data = read_member(self.root, key, self.files) if is_zip(self.root) else self.files.read(self.root, key)
+        return {"image": self._image(data, key)}
+
+    def scan(self) -> Index:
+        tree, top = self._tree()
+        if splits := self._split_folders(tree, *top):
+            runs = [
+                run
+                for split, name in splits.items()
+                for run in self._runs(tree, split, f"{name}/", *tree.contents(f"{name}/"))
+            ]
+        else:
+            runs = self._runs(tree, "the root", "", *top)
+        stamps = array.array("Q")
+
+        def keys() -> Iterator[list[str]]:
+            for run in runs:
+                for names, own in tree.files(run.prefix):
+                    stamps.extend(own)
+                    run.count += len(names)
+                    yield names
+
+        texts = Texts.of(itertools.chain.from_iterable(keys()))
+        if self.label_pattern:
+            runs = self._named_runs(self.label_pattern, runs, texts)
+        elif self._guesses and not any(run.name for run in runs) and (fix := suggest_source(self.root)):
+            warn(f"{self.root} is read without labels. {fix} If you want none, set data.source.classes=[].")
+        found = {
+            split: [run.name for run in runs if run.split == split and run.name] for split in {r.split for r in runs}
+        }
+        classes = settle_classes(dict(sorted(found.items())), self.classes, self.root, bool(self.class_map))
+        if self.label_pattern and self.classes is None and all(map(str.isdecimal, classes)):
+            classes.sort(key=int)
+        labels = np.repeat(class_ids((run.name for run in runs), classes), [run.count for run in runs])
+        index = Index(
+            texts,
+            labels=labels if any(found.values()) else None,
+            classes=classes,
+            splits=(split for run in runs for split in itertools.repeat(run.split, run.count)) if splits else None,
+            stamps=stamps,
+        )
+        return self._finished(index)
+
+    @property
+    def _guesses(self) -> bool:
+        """Whether nothing says what the classes are, so that the folders' names need checking."""
+        return self.classes is None and not self.class_map and not self.label_pattern
+
+    def _tree(self) -> tuple[DiskTree, tuple[int, list[str]]]:
+        """The root's images, and their `contents` at the top."""
+        if glob.has_magic(str(self.root)) and not self.root.exists() and (fix := suggest_source(self.root)):
+            raise MissingFileError(f"data.source.root: {self.root} is no folder of images. {fix}")
+        if not require(self.root).is_dir() and not is_zip(self.root):
+            fix = suggest_source(self.root) or f"Or choose another data/source: {_other_names()}."
+            raise SourceError(f"data.source.root: {self.root} is a file. Give a folder of images. {fix}")
+        if is_export(self.root):
+            raise SourceError(f"data.source.root: {self.root} is an export. {suggest_source(self.root)}")
+        for extensions in self.files.listings:
+            tree = (ZipTree if is_zip(self.root) else DiskTree)(self.root, extensions)
+            if any(top := tree.contents("")):
+                return tree, top
+        fix = suggest_source(self.root) or (
+            f"Point it at a folder of {', '.join(self.files.listings[0])} files, set data.source.extensions and "
+            f"data.source.loader for another type, or choose another data/source: {_other_names()}."
+        )
+        raise MissingFileError(f"data.source.root: {self.root} holds no images. {fix}")
+
+    def _named_runs(self, pattern: re.Pattern[str], splits: list[_ImageRun], keys: Texts) -> list[_ImageRun]:
+        """Divides the run of each split by the class in each file's name. Only a whole test split may have none."""
+        runs, rest = [], iter(keys)
+        for whole in splits:
+            own = list(itertools.islice(rest, whole.count))
+            matches = (pattern.search(key if "/" in pattern.pattern else key.rpartition("/")[2]) for key in own)
+            names = [(match and match[pattern.groups]) or None for match in matches]
+            if None in names and (any(names) or whole.split != "test"):
+                raise SourceError(
+                    f"data.source.label={pattern.pattern!r} finds no class in the name of {own[names.index(None)]}. "
+                    "Correct it, or move that file away."
+                )
+            runs += [_ImageRun(whole.split, name, "", len(list(same))) for name, same in itertools.groupby(names)]
+        return runs
+
+    def _split_folders(self, tree: DiskTree, loose: int, folders: list[str]) -> dict[str, str]:
+        """Each split's folder, if the root's folders are splits and not classes. `loose` counts images beside them."""
+        named = [name for name in folders if name.lower() in SPLIT_FOLDERS]
+        if len(named) < len(folders):
+            if self.classes is None and not (self.class_map and set(folders) & set(self.class_map.names)):
+                self._check_are_classes(tree, folders, named)
+            return {}
+        if not named or (loose and self.classes == []) or set(named) <= set(self.classes or ()):
+            return {}
+        splits: dict[str, str] = {}
+        for name in named:
+            if (first := splits.setdefault(SPLIT_FOLDERS[name.lower()], name)) != name:
+                raise SourceError(f"{self.root} has both {first} and {name}, which are one split. Merge them.")
+        self._warn_of_loose_images(loose, "")
+        return {split: splits[split] for split in LABELLED_SPLITS if split in splits}
+
+    def _check_are_classes(self, tree: DiskTree, folders: list[str], named: list[str]) -> None:
+        """Raises if the folders look like splits with unusual names. `train` alone may be a class: the vehicle."""
+        likely = len(named) > 1
+        for train in (name for name in folders if "train" in map(SPLIT_WORDS.get, words_in(name))):
+            if len(classes := set(tree.contents(f"{train}/")[1])) > 1:
+                others = (name for name in folders if name != train)
+                likely |= any(
+                    _HELD_OUT_WORDS & words_in(n) or len(classes & {*tree.contents(n + "/")[1]}) > 1 for n in others
+                )
+        if likely:
+            raise SourceError(
+                f"The folders of {self.root} ({some(folders)}) look like splits, but are not only train, val and "
+                "test. Rename or move the others, or name each split's folder: source={'train': ..., 'val': ...}. "
+                f"If they are classes, list them in data.source.classes. {suggest_source(self.root)}".rstrip()
+            )
+
+    def _runs(self, tree: DiskTree, split: str, prefix: str, loose: int, names: list[str]) -> list[_ImageRun]:
+        if not names or self.classes == [] or self.label_pattern:
+            return [_ImageRun(split, None, prefix)]
+        if self._guesses and any(map(_NO_CLASS.fullmatch, names)) and (fix := suggest_source(self.root)):
+            raise SourceError(
+                f"{self.root} does not look like a folder for each class: its classes would be {some(names)}. {fix} "
+                "If they are classes, list them in data.source.classes."
+            )
+        self._warn_of_loose_images(loose, prefix)
+        if len(names) == 1 and self._guesses and len(below := tree.contents(f"{prefix}{names[0]}/")[1]) > 1:
+            warn(
+                f"{self.root / prefix} has the one class {names[0]!r}, with the folders {some(below)} in it. If those "
+                f"are the classes or splits, give {self.root / prefix / names[0]} as the root."
+            )
+        return [_ImageRun(split, name, f"{prefix}{name}/") for name in names]
+
+    def _warn_of_loose_images(self, loose: int, prefix: str) -> None:
+        if loose:
+            warn(f"Passing over {counted(loose, 'image')} beside the folders in {self.root / prefix}, in no class.")
+
+
+def _pattern(label: Any) -> re.Pattern[str]:
+    try:
+        if (pattern := re.compile(label)).groups <= 1:
+            return pattern
+    except (re.error, TypeError):
+        pass
+    raise ConfigError(
+        f"data.source.label cannot be {label!r}. Give a regular expression with at most one group, around the class."
+    )
+
+
+def _other_names() -> str:
+    return ", ".join(name for name in config.shipped_names("source") if name not in ("image_folder", "splits"))

@@ -1,0 +1,186 @@
+"""Helpers for sources that are folders of files: paths with `{split}` in them, reading, stamps and image headers."""
+
+import contextlib
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
+from lightning_lazydata.index.index import mix
+from lightning_lazydata.sources.base import file_stamp
+from lightning_lazydata.sources.decoding.formats import NPY, exif_orientation, npy_array, opened, tiff_header
+from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
+
+SPLIT = "{split}"
+
+
+def path_option(value: Any, name: str) -> str | None:
+    """Checks an option that is a path relative to the root, and gives it forward slashes."""
+    if value is None:
+        return None
+    if not isinstance(value, str | int | os.PathLike) or value in ("", config.MISSING):
+        raise ConfigError(
+            f"data.source.{name} cannot be {value!r}. Give a path; in YAML, put quotes around one that has braces."
+        )
+    return os.path.expanduser(str(value)).replace("\\", "/")
+
+
+def find_splits(folder: Path, template: str) -> dict[str, str]:
+    """Which splits have a path that fits the template, each with the word that stands for `{split}` in it.
+
+    For `images/{split}`, that may be `{"train": "train2017", "val": "val2017"}`. A template without `{split}` gives the
+    one entry `"": ""`, if it exists.
+    """
+    template = posixpath.normpath(template)
+    if SPLIT not in template:
+        return {"": ""} if (folder / template).exists() else {}
+    first, *rest = template.split(SPLIT)
+    pattern = re.compile(f"{re.escape(first)}({SPLIT_WORD})" + r"(?:\1)".join(map(re.escape, rest)))
+    words: dict[str, str] = {}
+    for path in sorted(glob.glob("*".join(map(glob.escape, [first, *rest])), root_dir=folder)):
+        if match := pattern.fullmatch(path.replace(os.sep, "/")):
+            split = SPLIT_WORDS[match[2].lower()]
+            if (other := words.setdefault(split, match[1])) != match[1]:
+                raise SourceError(
+                    f"{folder / template} fits both {other} and {match[1]}, which are one split. Write out what "
+                    "tells them apart, as in {split}2017, or move one away."
+                )
+    return {split: words[split] for split in LABELLED_SPLITS if split in words}
+
+
+def first_found(folder: Path, templates: Iterable[str]) -> tuple[str, dict[str, str]] | None:
+    """The first of the templates that fits an existing path, and its `find_splits`."""
+    return next(((template, words) for template in templates if (words := find_splits(folder, template))), None)
+
+
+def fill_path(folder: Path, path: str, word: str = "") -> Path:
+    """The path within the folder, with `word` in place of `{split}`."""
+    return Path(os.path.normpath(folder / path.replace(SPLIT, word)))
+
+
+def key_prefix(folder: Path, below: Path) -> str:
+    """The path from `folder` to `below`, with a final `/`: the start of the keys of the files in `below`."""
+    relative = os.path.relpath(below, folder).replace(os.sep, "/")
+    return "" if relative == "." else f"{relative}/"
+
+
+def normalize_path(path: str) -> str:
+    """A path from a user's file with forward slashes and no `.` parts, whichever system wrote it."""
+    return posixpath.normpath(path.replace("\\", "/"))
+
+
+def words_in(name: str) -> set[str]:
+    """The runs of letters in a file's or folder's name, in lower case, such as `imdb` and `train` in `IMDB_train2`."""
+    return set(re.findall("[a-z]+", name.lower()))
+
+
+def file_splits(names: list[str], root: Path, shards: bool = False) -> list[str]:
+    """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
+    if len(names) == 1:
+        return []
+    splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
+    # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
+    # Among `shards`, whose names are no titles, it counts as soon as two splits are named.
+    within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
+    if len(set(within) - {""}) > 1 and (shards or (all(within) and "train" in within)):
+        splits = within
+    if not any(splits):
+        return []
+    if not all(splits):
+        raise SourceError(
+            f"{root} has {names[splits.index('')]} beside files that are named for splits. Move it, or give "
+            "each split its source: source={'train': ..., 'val': ...}."
+        )
+    return splits
+
+
+def _split_within(name: str) -> str:
+    found = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else ""
+
+
+def stem(path: str) -> str:
+    """The path without its extension, which it must have."""
+    return path.rpartition(".")[0]
+
+
+@contextlib.contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turns a failure to read a text file in the block into an error that names the file."""
+    try:
+        with parsing(path):
+            yield
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise SourceError(f"{path} cannot be read ({error.strerror}). Mend it.") from error
+
+
+def read_text(path: str | Path) -> str:
+    with reading(path):
+        return read_whole(path).decode("utf-8-sig")
+
+
+def read_lines(path: str | Path) -> list[tuple[int, str]]:
+    """The lines that are neither blank nor comments, with their numbers."""
+    with reading(path):
+        lines = enumerate(map(str.strip, text_lines(path)), 1)
+        return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def file_stamps(folder: Path, paths: Iterable[str]) -> Array:
+    """The `file_stamp` of each path from the folder. An empty path stands for no file, and gets 1."""
+    start = str(folder)
+    return np.fromiter((file_stamp(os.path.join(start, path)) if path else 1 for path in paths), np.uint64)
+
+
+def joint_stamps(first: Any, *others: Any) -> Array:
+    """Combines several stamps for each sample into one. It is 0, for unknown, where any of them is."""
+    stamps = [np.asarray(part, np.uint64) for part in (first, *others)]
+    return np.where(np.all(stamps, axis=0), mix(np.zeros_like(stamps[0]), *stamps), np.uint64(0))
+
+
+class ImageHeader(NamedTuple):
+    """An image's width and height once it is upright, and the EXIF orientation that makes it so."""
+
+    width: int
+    height: int
+    orientation: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "ImageHeader":
+        if isinstance(data, LargeTiff) or data.startswith(NPY):
+            height, width, _ = (data if isinstance(data, LargeTiff) else npy_array(data)).shape
+            return cls(width, height, 1)
+        if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True):
+            width, height = (tiff.height, tiff.width) if tiff.orientation > 4 else (tiff.width, tiff.height)
+            return cls(width, height, tiff.orientation)
+        with opened(data) as image:
+            # To look for EXIF in a PNG, Pillow decodes all of it.
+            plain = image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"exif", b"xmp"))
+            orientation = 1 if plain else exif_orientation(image)
+            # Only for TIFF does Pillow give the size as shown.
+            width, height = image.size[::-1] if orientation > 4 and image.format != "TIFF" else image.size
+        return cls(width, height, orientation)
+
+    def annotation_orientation(self, width: int, height: int, what: str) -> int:
+        """The EXIF orientation to apply to annotations that were drawn on an image of this size.
+
+        Tools that ignore EXIF annotate the stored pixels. That shows only if the photo is stored on its side, when the
+        width and height are swapped. `what` names the annotations in an error.
+        """
+        if (width, height) == (self.width, self.height):
+            return 1
+        if self.orientation > 4 and (height, width) == (self.width, self.height):
+            return self.orientation
+        raise UnreadableError(f"its image is {self.width}x{self.height}, but {what} {width}x{height}")

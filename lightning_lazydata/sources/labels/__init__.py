@@ -1,0 +1,1 @@
+"""Parses labels and names classes."""

@@ -1,0 +1,1 @@
+"""Lists, cleans and verifies cache folders."""

@@ -1,0 +1,117 @@
+"""Single images outside any loader: to what evaluation would make of one, and back from a batch to pixels."""
+
+import dataclasses
+import io
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from PIL import Image, ImageOps
+
+from lightning_lazydata import config
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.pipeline.normalize import IMAGENET
+from lightning_lazydata.samples.in_memory import InMemorySamples
+from lightning_lazydata.samples.partners import Partners
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.datasets.items import ItemForm
+from lightning_lazydata.sources.datasets.map_style import Dataset
+from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.folders.single_images import ImageFiles, color_of, files_of
+from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.storage.codecs import Codec
+
+# The presets of sources whose images come with annotations, and are therefore never decoded at a reduced size.
+_ANNOTATED = ("segmentation", "detection", "keypoints")
+
+
+def transform(builder: LoaderBuilder, image: Any) -> Any:
+    """Decodes an image as the source would, and puts it through `fixed`, the codec, `eval` and `normalize`."""
+    data = builder.data
+    if isinstance(data.source, Exported):
+        raise ConfigError("An export does not hold its fixed steps. Call transform on a module with the originals.")
+    if data.has_index and data.config.grid:
+        raise ConfigError("With data.patches, an image is many samples. Give it as source={'predict': file}.")
+    source = data.source.parts[0][0] if isinstance(data.source, Joined) else data.source
+    key = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
+    codec = data.config.cache.codec if data.has_index and data.config.cache.storage else Codec()
+    preprocessor = Preprocessor(ImageFiles([]), data.pipeline.stage("fixed"), codec)
+    with with_sample_key(key):
+        given = _as_source_gives(image, source)
+        if isinstance(given, ImageFile) and getattr(source, "preset", None) in _ANNOTATED:
+            given = given.decode()
+        sample = codec.to_sample(preprocessor.record({"image": given}))
+    rows = np.arange(1)
+    collator = Collator.of(InMemorySamples(Index([key]), [sample]), rows, data.pipeline.stage("eval"))
+    if collator.partners:
+        samples, splits = data.listed()
+        collator = dataclasses.replace(collator, partners=Partners(samples, splits["train"]))
+    return collator.items(BatchRequest.once(rows, builder.epochs.seed), builder.image_format())[0]["image"]
+
+
+def _as_source_gives(image: Any, source: object) -> ImageFile | Array:
+    color = color_of(source)
+    form = source.form if isinstance(source, Dataset | Stream) else ItemForm("transform", None, "unchanged", "auto")
+    if isinstance(image, str | os.PathLike):
+        path = require(config.absolute(image, "image"), "image")
+        files = files_of(source)
+        return SourceImage(files.read(path.parent, path.name), color or form.color, files.bands, str(path))
+    if not isinstance(image, Image.Image | np.ndarray | torch.Tensor):
+        raise ConfigError(f"transform cannot take a {type(image).__name__}. Give a path, a PIL image or an array.")
+    if color is None or (color == "unchanged" and not isinstance(image, Image.Image)):
+        return form.image(image)
+    if not isinstance(image, Image.Image):
+        pixels = form.image(image)
+        if pixels.dtype != np.uint8 or pixels.shape[2] > 4:
+            raise ConfigError(
+                f"transform got {pixels.dtype} of shape {pixels.shape}, but the source's images are {color} in 8 bits. "
+                "Give uint8 with 1, 3 or 4 channels."
+            )
+        image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    # As a file, it gets the same conversion of colours as the source's own files.
+    ImageOps.exif_transpose(image).save(file := io.BytesIO(), "PNG" if image.mode == "P" else "TIFF", compression=None)
+    return ImageFile(file.getvalue(), color)
+
+
+def statistics(builder: LoaderBuilder) -> tuple[tuple[float, ...], tuple[float, ...]] | tuple[None, None]:
+    """The mean and standard deviation that images are normalized with."""
+    if (normalization := builder.fitted.normalization()) is None:
+        return None, None
+    # ImageNet's have another form for grey images. The source's files are looked at only if its color does not tell.
+    color = color_of(builder.data.source) if normalization.mean == IMAGENET.mean else "rgb"
+    if color == "gray" or (color != "rgb" and _channels(builder) == 1):
+        mean, std = normalization.per_channel(1)
+        return tuple(mean.tolist()), tuple(std.tolist())
+    return normalization.mean, normalization.std
+
+
+def _channels(builder: LoaderBuilder) -> int | None:
+    fields = builder.fields()
+    # The first image may have the user's name.
+    return next(fields[name] for name in ("image", *builder.data.pipeline.schema.images) if name in fields).shape[0]
+
+
+def denormalize(builder: LoaderBuilder, images: Any) -> Any:
+    """Undoes the mean and standard deviation, in a tensor or in each of a list."""
+    normalization = builder.fitted.normalization()
+
+    def undone(tensor: torch.Tensor) -> torch.Tensor:
+        if normalization is None:
+            return tensor
+        mean, std = normalization.tensors(tensor, were_uint8=False)
+        return tensor * std + mean
+
+    tensors = images if isinstance(images, list | tuple) else [images]
+    if not all(isinstance(tensor, torch.Tensor) and tensor.ndim >= 3 for tensor in tensors):
+        raise ConfigError("denormalize takes images as a loader gives them: tensors of (..., channels, height, width).")
+    return apply_to_collection(images, torch.Tensor, undone)
