@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from PIL import Image
 
 from lightning_lazydata import checkpoint, config, fitted
+from lightning_lazydata.accept import parse_accept
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.cache.build.executors import BuildExecutor
@@ -93,6 +94,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         as_dict: gives dict batches, with every field and `index`.
         channels_last: the memory order of images. Their shape is NCHW either way.
         on_error: raise, or skip to leave unreadable samples out.
+        accept: the names of checks that are to let the data pass, as their errors give them.
         executor: where the cache is built: a number of local processes (0 for this one), an Executor, or the
             address of a Dask scheduler.
         collate_fn: gets a list of the items that `dataset` gives, in the worker.
@@ -134,6 +136,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         as_dict: bool = DEFAULTS["as_dict"],
         channels_last: bool = DEFAULTS["channels_last"],
         on_error: Literal["raise", "skip"] = DEFAULTS["on_error"],
+        accept: str | Sequence[str] | None = DEFAULTS["accept"],
         executor: _Spec = DEFAULTS["executor"],
         collate_fn: Callable[[list[Any]], Any] | None = DEFAULTS["collate_fn"],
         pin_memory: bool | None = DEFAULTS["pin_memory"],
@@ -163,7 +166,8 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         self._schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed)
         steps = pipeline_for(indexed, given["pipeline"], self._preset).with_schema(self._schema)
         rescan = config.flag(given["rescan"], "data.rescan")
-        listed = None if indexed is None else DataConfig(indexed, shares, steps, cache, grid, rescan)
+        accepted = parse_accept(given["accept"])
+        listed = None if indexed is None else DataConfig(indexed, shares, steps, cache, grid, rescan, accepted)
         data = DataState(steps, listed, streams)
         choice = parse_sampler(given["sampler"], options)
         arguments.check_arguments(data, shares, options, choice is not None, grid is not None, cache.skip_unreadable)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_lazydata.accept import Accepted, accepting
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.config import start_folders, starting_from
 from lightning_lazydata.errors import ConfigError, UnreadableError, byte_size, warn
@@ -80,6 +81,7 @@ class DataConfig:
     given_cache: Cache
     grid: Grid | None = None
     rescan: bool = True
+    accept: Accepted = frozenset()
     #: Where the relative paths that are opened late, such as those of split lists, may start.
     folders: tuple[str, ...] = dataclasses.field(default_factory=start_folders)
 
@@ -105,7 +107,7 @@ class DataConfig:
 
         With `earlier`, its split is kept, and only the sets that the source defines take up new samples.
         """
-        with starting_from(self.folders):
+        with starting_from(self.folders), accepting(self.accept):
             index = self.source.scan()
         check_classes(index.classes, trained_on)
         if not len(index):
@@ -122,7 +124,7 @@ class DataConfig:
 
     def assign(self, index: Index) -> Splits:
         derived = CachePaths(self.cache.folder).derived
-        with starting_from(self.folders):
+        with starting_from(self.folders), accepting(self.accept):
             return assign(index, self.split, self.source.anchor, derived, self.source.place())
 
     def _divided(self, index: Index, earlier: PreparedData | None) -> tuple[Index, Splits]:
@@ -141,7 +143,7 @@ class DataConfig:
 
     def reopen(self, trained_on: Sequence[str]) -> PreparedData | None:
         """With `rescan=False`, the data as it was last prepared, if the cache still has all of that."""
-        if self.rescan or (index := LastIndex(self.cache, self.preprocessor()).load()) is None:
+        if self.rescan or (index := LastIndex(self.cache, self.preprocessor(), self.accept).load()) is None:
             return None
         check_classes(index.classes, trained_on)
         return self.open(index)
@@ -155,7 +157,7 @@ class DataConfig:
             raise UnreadableError(
                 f"{list_unreadable(listing, self.source)}\nMend or remove these, or set data.on_error=skip."
             )
-        last = LastIndex(self.cache, self.preprocessor())
+        last = LastIndex(self.cache, self.preprocessor(), self.accept)
         with self.cache.sync(self.source, self.pipeline.stage("fixed"), listing.index) as sync:
             if check and sync.tried is not None:
                 check(listing.index, splits, sync.tried, ("eval",) if self.pipeline.copies else ("train", "eval"))

@@ -41,6 +41,7 @@ flip_pairs: null          # auto, or the keypoints that a mirror swaps: [[1, 2],
 as_dict: false
 channels_last: false
 on_error: raise           # or skip
+accept: null              # the names of checks that are to let the data pass, as their errors give them
 executor: null            # local processes; or their number, or a Dask scheduler's tcp://host:port
 collate_fn: null
 pin_memory: null          # on with a Trainer on CUDA

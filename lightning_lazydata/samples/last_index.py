@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_lazydata.accept import Accepted
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.files.cache_paths import StorePaths
@@ -27,13 +28,15 @@ def _is_files(source: Source) -> bool:
 class LastIndex:
     """A note in the cache of the latest index of one source and recipe. Data that lies in memory gets none."""
 
-    def __init__(self, cache: Cache, preprocessor: Preprocessor) -> None:
+    def __init__(self, cache: Cache, preprocessor: Preprocessor, accept: Accepted) -> None:
         self._cache, self._notes, source = cache, cache.derived, preprocessor.source
         self._subject = None
         parts = source.parts if isinstance(source, Joined) else [(source, None)]
         if all(_is_files(part) for part, _ in parts):
             recipe = cache.storage and recipe_of(preprocessor, cache.storage)
             options = [Fingerprinter()(source.identity()), [split for _, split in parts], cache.skip_unreadable]
+            # A listing that passed only with `accept` must not stand in for one without it.
+            options += sorted(map(str, accept))
             self._subject = f"the last index of {source.place()} {hash_of([options, recipe])}"
 
     def _path(self) -> Path | None:
