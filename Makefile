@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL ?= -n 2 --dist worksteal
 
 # For `lowest` and `newest`.
 UV ?= $(BIN)/uv
 ENVIRONMENTS ?= build/environments
 EXTRAS := coco dask kornia lmdb s3 table text tiff
-PARALLEL ?= -n 2 --dist worksteal
 
 KERNELS := $(wildcard lightning_lazydata/kernels/csrc/*.c)
 INCLUDE = -I$(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
@@ -14,16 +14,20 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 # Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint sanitize gpu windows lowest newest
+.PHONY: demo test integration quick lint sanitize gpu windows lowest newest
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q $(PARALLEL) -m "not integration"
+
+# The wheel, an S3 server, a Dask cluster, and the examples' trainings.
+integration: .venv/installed
+	$(BIN)/python -m pytest -q $(PARALLEL) -m integration
 
 quick: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/python -m pytest -q $(PARALLEL) -m "not slow"
 
 # Every test that needs a GPU has `cuda` in its name or its case. PHOTOS may name a folder of JPEGs.
 gpu: .venv/installed
@@ -33,7 +37,7 @@ gpu: .venv/installed
 
 # The quick tests, where no open or mapped file can be deleted or replaced.
 windows: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" --like-windows
+	$(BIN)/python -m pytest -q $(PARALLEL) -m "not slow" --like-windows
 
 # The quick tests on the lowest versions that pyproject.toml allows, and on Python 3.13. Each installs torch anew.
 # The versions are overrides, since the extra `dev` would raise some of them.

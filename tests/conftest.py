@@ -11,6 +11,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "integration: the wheel, S3, Dask and the examples' trainings")
     config.addinivalue_line("markers", "like_windows: runs as with --like-windows")
     config.addinivalue_line("markers", "posix: about what Windows does in another way, so --like-windows leaves it be")
 
@@ -27,12 +28,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def mark_slow(items):
-    """Marks what `make quick` leaves out: the tests in slow.txt, those on real data, and all cases but a first."""
-    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
-    listed, seen = [line for line in lines if line and not line.startswith("#")], set()
+    """Adds `slow` to integration tests, to tests on real data, and to all cases of a test but its first."""
+    seen = set()
     for item in items:
         test = item.nodeid.partition("[")[0]
-        if test in seen or "real_data" in item.fixturenames or any(line in test for line in listed):
+        if test in seen or "real_data" in item.fixturenames or item.get_closest_marker("integration"):
             item.add_marker("slow")
         seen.add(test)
 
@@ -54,6 +54,12 @@ def like_windows(request, monkeypatch):
         from support.windows import imitate
 
         imitate(monkeypatch)
+
+
+@pytest.fixture
+def settled(monkeypatch):
+    """New files get stamps at once."""
+    monkeypatch.setattr("lightning_lazydata.sources.base.SETTLED_NS", 0)
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,7 @@ def any_steps(draw, ends_square):
     return steps + [A.RandomCrop(24, 28, pad_if_needed=True, **padding)] * ends_square
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", ["image", "image mask", "image boxes", "image mask boxes keypoints"])
 def test_any_steps_that_have_kernels_give_the_librarys_batches(fields, both_ways):
     draw, rng = random.Random(fields), np.random.default_rng(0)
@@ -89,6 +90,7 @@ def test_storages_jpegs_patches_and_views_take_the_kernels(photos, arguments, bo
     assert both_ways(lambda: ready(photos, **arguments))
 
 
+@pytest.mark.slow
 def test_evaluation_exports_and_arrays_take_the_kernels(photos, tmp_path, both_ways):
     assert both_ways(lambda: ready(photos), "eval")
     ready(photos).export(tmp_path / "out")

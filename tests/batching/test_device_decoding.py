@@ -73,6 +73,7 @@ def test_pixels_are_those_of_the_default_but_for_rounding(scenes, both_ways, nam
     assert_alike(*both_ways(scenes, STEPS[name]), levels=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [{"num_workers": 2}, {"channels_last": True}, {"storage": "lmdb"}], ids=str)
 def test_the_machinery_changes_nothing(scenes, both_ways, arguments):
     assert_alike(*both_ways(scenes, STEPS["imagenet"], **arguments))

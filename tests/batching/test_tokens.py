@@ -64,6 +64,7 @@ def test_further_fields_of_each_token_are_padded_and_labels_with_what_losses_ign
     assert batch["token_type_ids"].tolist() == batch["attention_mask"].tolist() == [[1, 1], [1, 0]]
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_cached_live_in_any_storage_and_from_a_table(path, tmp_path):
     def batches(source=path, pipeline=None, **arguments):
         dm = lines(source, pipeline=pipeline or cached(), split=ALL, **arguments)
@@ -142,6 +143,7 @@ def test_mistakes_are_named(path, photos, tmp_path, monkeypatch):
         lines(path, pipeline=cached()).prepare_data()
 
 
+@pytest.mark.slow
 def test_a_hub_tokenizer_is_named_in_a_config(tmp_path):
     path = write(tmp_path / "a.tsv", "a\tHello world, once more\nb\tHello\n")
     step = "data.pipeline.fixed.Tokenize"
@@ -150,6 +152,7 @@ def test_a_hub_tokenizer_is_named_in_a_config(tmp_path):
     assert batch["input_ids"].tolist() == [[101, 7592, 2088, 102], [101, 7592, 102, 0]]
 
 
+@pytest.mark.integration
 def test_the_example_learns_to_tell_spam(real_data, monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["text.py", str(real_data / "text/SMSSpamCollection"), "--epochs", "2"])
@@ -158,6 +161,7 @@ def test_the_example_learns_to_tell_spam(real_data, monkeypatch, capsys, tmp_pat
     assert float(re.search(r"test: \D+([\d.]+)%", capsys.readouterr().out)[1]) > 96
 
 
+@pytest.mark.slow
 def test_grouping_by_length_cuts_padding_and_keeps_each_sample_once(tmp_path):
     path = write(tmp_path / "a.tsv", tsv(rows(1003)))
 
@@ -193,6 +197,7 @@ def test_ranks_share_each_step_of_like_lengths(count, world, batch, shuffle):
     assert count < 100 or np.median([np.ptp(lengths[step]) for step in together]) < 5
 
 
+@pytest.mark.slow
 def test_grouped_batches_resume_exactly_and_another_batch_size_opens_a_new_pass(path, tmp_path):
     def fit(checkpoint=None, callbacks=(), batch_size=4):
         dm = lines(path, pipeline=live(), group_by_length=True, batch_size=batch_size)

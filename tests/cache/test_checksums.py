@@ -33,6 +33,7 @@ def each_flip(file):
             file.write_bytes(sound)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning", "ignore::UserWarning")
 def test_no_flipped_bit_changes_what_a_bundle_or_a_table_holds(tmp_path):
     arrayfile.save_bundle(bundle := tmp_path / "bundle", {"name": "a"}, {"labels": np.arange(3)})
@@ -81,6 +82,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repair", [False, True])
 def test_a_flipped_bit_in_each_kind_of_file_is_found_and_changes_no_label(labels_of, repair):
     expected = labels_of()

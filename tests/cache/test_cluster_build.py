@@ -87,6 +87,7 @@ def expected(photos, tmp_path_factory):
     return epoch(photos, pipeline=pipeline(), executor=0, cache_dir=tmp_path_factory.mktemp("local"))
 
 
+@pytest.mark.integration
 def test_a_cluster_builds_offline_copies(photos, address, tmp_path):
     calls = tmp_path / "calls"
     steps = [A.Rotate(p=1), in_workers(calls.touch)]
@@ -97,6 +98,7 @@ def test_a_cluster_builds_offline_copies(photos, address, tmp_path):
     assert calls.exists()
 
 
+@pytest.mark.integration
 def test_a_cluster_builds_the_batches_of_a_local_build_even_if_a_worker_is_killed(photos, address, expected, tmp_path):
     calls, killed = tmp_path / "calls", tmp_path / "killed"
 
@@ -113,17 +115,20 @@ def test_a_cluster_builds_the_batches_of_a_local_build_even_if_a_worker_is_kille
     assert not list(cache_dir().glob("*/work/*/*"))
 
 
+@pytest.mark.integration
 def test_samples_that_kill_every_worker_end_the_build(photos, address):
     fatal = in_workers(lambda: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(WorkerError, match="died on the same samples"):
         module(photos, pipeline=pipeline(fatal), executor=address).prepare_data()
 
 
+@pytest.mark.integration
 def test_a_workers_error_names_the_step_and_the_sample(photos, address):
     with pytest.raises(StepError, match=r"\.jpg: data\.pipeline\.fixed\.step failed .*ZeroDivisionError"):
         module(photos, pipeline=pipeline(in_workers(lambda: 1 / 0)), executor=address).prepare_data()
 
 
+@pytest.mark.integration
 @on_linux
 def test_a_cache_folder_that_workers_cannot_see_is_named(photos, address, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -131,6 +136,7 @@ def test_a_cache_folder_that_workers_cannot_see_is_named(photos, address, tmp_pa
         module(photos, executor=address, cache_dir=OWN_DISK / "mine").prepare_data()
 
 
+@pytest.mark.integration
 @on_linux
 def test_samples_that_workers_cannot_see_are_not_skipped(photos, address, monkeypatch):
     monkeypatch.chdir(photos.parent)
@@ -138,6 +144,7 @@ def test_samples_that_workers_cannot_see_are_not_skipped(photos, address, monkey
         module(OWN_DISK / photos.name, executor=address, on_error="skip").prepare_data()
 
 
+@pytest.mark.integration
 def test_workers_with_another_opencv_are_refused(photos, address, monkeypatch):
     monkeypatch.setattr(cv2, "__version__", "4.0.0")
     with pytest.raises(WorkerError, match=r"has cv2 .* and this machine has 4\.0\.0"):
@@ -145,6 +152,7 @@ def test_workers_with_another_opencv_are_refused(photos, address, monkeypatch):
     assert not tables()
 
 
+@pytest.mark.integration
 def test_an_unreachable_scheduler_is_an_error_unless_the_cache_is_complete(photos, expected, monkeypatch):
     monkeypatch.setattr(dask_support, "CONNECT_S", 0.3)
     with socket.socket() as closed:
@@ -156,12 +164,14 @@ def test_an_unreachable_scheduler_is_an_error_unless_the_cache_is_complete(photo
         assert_same(epoch(photos, pipeline=pipeline(), executor=address), expected)
 
 
+@pytest.mark.integration
 def test_a_scheduler_with_no_workers_is_not_waited_for(photos, monkeypatch):
     monkeypatch.setattr(dask_support, "NO_WORKERS_S", 0.3)
     with local_cluster(0) as empty, pytest.raises(WorkerError, match="has had no workers"):
         module(photos, executor=empty.scheduler_address).prepare_data()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("lost", "said"), [("workers", "has had no workers"), ("scheduler", "was lost")])
 def test_a_cluster_that_goes_away_midway_is_not_waited_for(photos, monkeypatch, lost, said):
     monkeypatch.setattr(dask_support, "NO_WORKERS_S", 0.3)
@@ -176,6 +186,7 @@ def test_a_cluster_that_goes_away_midway_is_not_waited_for(photos, monkeypatch, 
             module(photos, executor=going.scheduler_address).prepare_data()
 
 
+@pytest.mark.integration
 def test_other_ways_of_naming_dask_say_what_to_give(photos, cluster, monkeypatch):
     with Client(cluster, set_as_default=False) as client:
         for given in (cluster, client):
@@ -188,6 +199,7 @@ def test_other_ways_of_naming_dask_say_what_to_give(photos, cluster, monkeypatch
         module(photos, executor=cluster.scheduler_address).prepare_data()
 
 
+@pytest.mark.slow
 def test_threads_build_the_same_batches_and_leave_the_callers_random_state(photos, expected):
     def dawdle(sample):
         time.sleep(0.002)
@@ -199,6 +211,7 @@ def test_threads_build_the_same_batches_and_leave_the_callers_random_state(photo
     assert random.getstate() == before
 
 
+@pytest.mark.integration
 def test_the_command_of_the_manual_builds_on_the_cluster(photos, address, tmp_path):
     command = code_blocks("docs/cluster.md", "sh")[0].replace("tcp://host:8786", address)
     words = shlex.split(command.replace("/shared/flowers", str(photos)).replace("/shared", str(tmp_path)))

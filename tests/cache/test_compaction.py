@@ -45,6 +45,7 @@ def test_a_small_update_adds_one_shard_and_no_index(tmp_path):
         assert (len(tables()), len(indexes())) == (before + 1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", BUILT_IN)
 def test_clean_merges_small_shards_and_nothing_is_rebuilt(storage):
     sources = Listed(with_masks(6)), Listed([{"image": noise(n, 4, 4)} for n in range(3)] + with_masks(2))
@@ -61,6 +62,7 @@ def test_clean_merges_small_shards_and_nothing_is_rebuilt(storage):
     assert "ompact" not in lazydata("cache", "clean").out
 
 
+@pytest.mark.slow
 def test_clean_drops_the_dead_records_of_a_shard(tmp_path):
     add(root := tmp_path / "data", range(8))
     prepared(root)

@@ -68,6 +68,7 @@ def test_a_disk_that_fills_up_keeps_the_finished_shards(storage, tmp_path):
     assert_samples(cached(dm), source.samples)
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_in_a_worker_is_a_cache_error():
     source = noisy(8, 8)
     source.samples.extend({"image": noise(n, 8, 8)} for n in range(8, 40))
@@ -174,6 +175,7 @@ def public_folder():
         yield Path(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Leaving out")
 @every_storage
 def test_a_finished_cache_works_read_only(storage, public_folder):
@@ -218,6 +220,7 @@ def test_new_files_follow_the_umask(storage, umask):
     assert modes == {path: (0o777 if path.is_dir() else 0o666) & ~umask for path in modes}
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_an_index_tells_when_it_was_last_used_and_whether_it_is_in_use():
     def is_in_use():

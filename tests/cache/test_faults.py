@@ -33,6 +33,7 @@ def crashing(monkeypatch):
     monkeypatch.setenv("CRASH", "1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [1, 0], ids=["in the build", "in the trial"])
 def test_a_sample_that_crashes_a_worker_is_named_skipped_and_tried_again(number, crashing):
     def make(**arguments):
@@ -52,6 +53,7 @@ def test_a_sample_that_crashes_a_worker_is_named_skipped_and_tried_again(number,
     Child(run).result()
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_once_costs_no_sample(tmp_path):
     def step(sample):
         if sample["image"][0, 0, 0] == 1 and not (tmp_path / "killed").exists():
@@ -63,6 +65,7 @@ def test_a_worker_that_is_killed_once_costs_no_sample(tmp_path):
     assert (tmp_path / "killed").exists()
 
 
+@pytest.mark.slow
 def test_a_step_that_always_crashes_is_not_blamed_on_the_samples(crashing):
     dm = unsplit(numbered(64), [crash_on(*range(64))], executor=1, on_error="skip")
     assert "WorkerError: Most samples crash" in Child(dm.prepare_data).outcome()[1]

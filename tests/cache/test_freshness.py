@@ -162,6 +162,7 @@ def test_labels_split_seed_and_live_stages_redo_nothing(root):
     assert account(module(source, pipeline=live, seed=5, split={"val": 0.5, "test": 0})) == "reusing 12 samples"
 
 
+@pytest.mark.slow
 def test_two_pipelines_live_side_by_side(root):
     account(unsplit(root, [A.SmallestMaxSize(256)]))
     line = account(unsplit(root, [A.SmallestMaxSize(320)]))
@@ -226,6 +227,7 @@ def test_the_spot_check_catches_what_no_fingerprint_can_see(root, tmp_path):
     assert account(unsplit(root, [divide])) == "reusing 12 samples"
 
 
+@pytest.mark.slow
 def test_the_spot_check_sees_a_change_in_faint_floats_and_tells_other_data_why(root, photos, tmp_path):
     (setting := tmp_path / "setting").write_text("1e-7")
 
@@ -364,6 +366,7 @@ def test_the_manifest_has_the_format_the_recipe_and_the_versions(root):
         unsplit(root, [A.Resize(8, 9)], storage="hdf5").prepare_data()
 
 
+@pytest.mark.slow
 def test_a_log_gets_timed_lines_and_no_bar(tmp_path, capfd, caplog, monkeypatch):
     root = draw_photos(tmp_path / "photos", {"cat": 4})
     unsplit(root, [lambda sample: time.sleep(0.15) or sample]).prepare_data()

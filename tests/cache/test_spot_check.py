@@ -53,6 +53,7 @@ def test_a_job_is_not_served_what_another_made_with_another_setting(moment, monk
     assert_divided(unsplit(source, [divide]), source)
 
 
+@pytest.mark.slow
 def test_switching_a_setting_back_finds_its_store_again(monkeypatch):
     source, lines = noisy(8), []
     for divisor in "2423423":
@@ -108,6 +109,7 @@ def brighten(sample):
     return {"image": image}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "cpu"), [("48", another_cpu), ("1", contextlib.nullcontext)])
 def test_a_change_of_one_level_is_no_rounding_if_it_is_everywhere_or_on_the_same_cpu(photos, rows, cpu, monkeypatch):
     monkeypatch.setenv("ROWS", "0")

@@ -62,6 +62,7 @@ def no_drafts():
     return not [path for path in cache_dir().glob("*/work/*") if path.is_dir()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("blow", "workers"), [("kill", 0), ("kill", 2), ("ctrl-c", 0), ("ctrl-c", 2)])
 def test_a_stopped_build_leaves_no_process_and_goes_on_where_it_was(blow, workers, tmp_path):
     source, tally, stall = noisy(COUNT), Tally(tmp_path / "tally"), Stall(tmp_path)
@@ -95,6 +96,7 @@ def test_a_stopped_build_leaves_no_process_and_goes_on_where_it_was(blow, worker
     assert_same(batches(dm), batches(unsplit(source, cache_dir=tmp_path / "clean")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["memmap", "files"])
 def test_a_kill_before_or_after_any_rename_is_survived(storage, tmp_path):
     source = noisy(2)
@@ -120,6 +122,7 @@ def test_a_kill_before_or_after_any_rename_is_survived(storage, tmp_path):
     assert moment == 2 * 9
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_users_executor_do_not_keep_a_dead_builds_lock(tmp_path):
     source, stall = noisy(4 * COUNT), Stall(tmp_path)
     context = multiprocessing.get_context("fork")
@@ -154,6 +157,7 @@ def test_a_users_executor_builds_the_same_cache():
         assert_samples(cached(unsplit(source, [lambda sample: sample], executor=threads)), source.samples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["memmap", "lmdb"])
 def test_four_processes_on_a_cold_cache_all_succeed_and_one_builds(storage, photos, tmp_path):
     tally, barrier = Tally(tmp_path / "tally"), multiprocessing.get_context("fork").Barrier(4)
@@ -172,6 +176,7 @@ def test_four_processes_on_a_cold_cache_all_succeed_and_one_builds(storage, phot
         assert_samples(samples, cached(unsplit(photos, [A.Resize(8, 8)], storage="none")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["memmap", "files"])
 def test_builds_of_overlapping_data_race_in_one_store(storage):
     samples, barrier = noisy(16).samples, multiprocessing.get_context("fork").Barrier(4)

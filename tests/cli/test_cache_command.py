@@ -56,6 +56,7 @@ def to_build(root):
     return lazydata("prepare", root, "data.pipeline.size=28", "--dry-run", "--json").json["cache"]["to_build"]
 
 
+@pytest.mark.slow
 def test_list_says_what_is_there_and_when_it_was_last_used(pets):
     old, new = build(pets, storage="hdf5"), build(pets, codec="png")
     age(old, 3)
@@ -72,6 +73,7 @@ def test_list_says_what_is_there_and_when_it_was_last_used(pets):
     assert caches()[0]["name"] == old.name
 
 
+@pytest.mark.slow
 def test_the_folder_is_the_configs_and_an_absent_one_is_not_made(pets, cache, tmp_path):
     build(pets, cache_dir=tmp_path / "other")
     assert len(caches(f"data.cache_dir={tmp_path / 'other'}")) == 1
@@ -79,6 +81,7 @@ def test_the_folder_is_the_configs_and_an_absent_one_is_not_made(pets, cache, tm
     assert not cache.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "fault"),
     [
@@ -101,6 +104,7 @@ def test_verify_finds_damage_and_repair_has_only_that_rebuilt(pets, damage, faul
     assert (to_build(pets), lazydata("cache", "verify").status) == (1, 0)
 
 
+@pytest.mark.slow
 def test_clean_reclaims_dead_shards_and_the_dry_run_foretells_it(pets, cache):
     store = build(pets)
     save_image(pets / "cat" / "cat_000.jpg", noise(1))
@@ -116,6 +120,7 @@ def test_clean_reclaims_dead_shards_and_the_dry_run_foretells_it(pets, cache):
     assert "Nothing to remove" in lazydata("cache", "clean").out
 
 
+@pytest.mark.slow
 def test_sources_that_share_a_cache_age_and_are_cleaned_apart(pets, tmp_path):
     store = build(pets)
     age(store, 40)
@@ -132,6 +137,7 @@ def test_sources_that_share_a_cache_age_and_are_cleaned_apart(pets, tmp_path):
     assert (caches(fish), caches(birds)[0]["sources"]) == ([], [str(birds)])
 
 
+@pytest.mark.slow
 def test_an_old_cache_goes_whole_and_a_recent_one_stays(pets):
     old, recent = build(pets, storage="pt"), build(pets)
     age(old, 31)
@@ -140,6 +146,7 @@ def test_an_old_cache_goes_whole_and_a_recent_one_stays(pets):
     assert (old.exists(), to_build(pets)) == (False, 0)
 
 
+@pytest.mark.slow
 def test_an_earlier_store_of_a_recipe_ages_like_any_other(pets):
     first = build(pets)
     second = Path(shutil.copytree(first, first.with_name(f"{first.name[:-1]}1")))
@@ -207,6 +214,7 @@ def beside(target):
     return process, here
 
 
+@pytest.mark.slow
 def test_a_cache_that_another_process_is_reading_is_spared_until_it_dies(pets):
     def read(pipe):
         # Each of these shards is opened only when a batch needs it.
@@ -234,6 +242,7 @@ def test_a_cache_that_another_process_is_reading_is_spared_until_it_dies(pets):
     assert not store.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("built_before", [False, True])
 def test_a_cache_that_another_process_is_building_or_opening_is_spared(pets, built_before, monkeypatch):
     from lightning_lazydata.cache.preprocess import Preprocessor

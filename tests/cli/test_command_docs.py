@@ -19,6 +19,7 @@ def short_trials(monkeypatch):
     monkeypatch.setattr(system, "usable_cpus", lambda: 1)
 
 
+@pytest.mark.slow
 def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch, short_trials):
     for folder in ("data", "conf"):
         (tmp_path / folder).mkdir()
@@ -36,6 +37,7 @@ def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch, short_tr
         exec(block, {})
 
 
+@pytest.mark.slow
 def test_the_json_reports_have_the_keys_that_the_page_lists(photos, tmp_path, monkeypatch, short_trials):
     monkeypatch.chdir(tmp_path)
     rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", page_text(PAGE).split("\n## JSON\n")[1].split("\n## ")[0], re.M)

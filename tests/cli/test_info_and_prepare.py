@@ -2,9 +2,14 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+from support import annotated
 from support.command import files_in, lazydata
 from support.common import draw_photos, module, noise, save_image
+
+from lightning_lazydata import LazyDataModule
 
 SMALL = "data.pipeline.size=28"
 
@@ -52,6 +57,7 @@ def test_info_counts_boxes_and_shows_every_field(real_data):
     assert {"image", "boxes", "labels"} <= set(report["fields"])
 
 
+@pytest.mark.slow
 def test_the_state_follows_the_cache_and_the_dry_run_foretells_the_build(tmp_path):
     root = draw_photos(tmp_path / "pets", {"cat": 15, "dog": 15})
     words = root, "data.pipeline.size=56", "--json"
@@ -89,6 +95,7 @@ def test_a_dry_run_fails_if_the_cache_would_not_fit(photos, monkeypatch):
     assert "does NOT fit in 1 kB" in outcome.out
 
 
+@pytest.mark.slow
 def test_prepare_names_unreadable_files(tmp_path):
     root = draw_photos(tmp_path / "pets", {"cat": 20})
     (root / "cat" / "cut.jpg").write_bytes(b"not a photo")
@@ -103,3 +110,17 @@ def test_prepare_names_unreadable_files(tmp_path):
 def test_with_no_storage_prepare_says_that_there_is_no_cache(photos, options):
     outcome = lazydata("prepare", photos, SMALL, "data/storage=none", *options)
     assert (outcome.status, outcome.out.splitlines()[0]) == (0, "There is no cache: the storage is none.")
+
+
+def test_info_is_the_commands_report_and_builds_nothing(photos, tmp_path):
+    assert repr(LazyDataModule(photos).info()) == lazydata("info", photos).out.strip()
+    assert not list(tmp_path.glob("cache/*/shards/*"))
+
+
+def test_info_counts_the_pixels_of_each_class(tmp_path):
+    dm = module(annotated.write_segmentation(tmp_path, 10))
+    report = dm.info()
+    for split in ("train", "val"):
+        masks = [np.ravel(Image.open(tmp_path / "masks" / key.rpartition("/")[2])) for key in dm.keys(split)]
+        assert list(report.splits[split].classes.values()) == np.bincount(np.concatenate(masks), minlength=4).tolist()
+    assert "classes, and their pixels" in str(report)

@@ -53,6 +53,7 @@ def test_info_on_an_endless_stream():
     assert "features 3 float32" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--dry-run"]])
 def test_prepare_says_that_such_data_needs_no_cache(text, features, options):
     for words in (text, features, STREAM):
@@ -62,6 +63,7 @@ def test_prepare_says_that_such_data_needs_no_cache(text, features, options):
         assert (cache["storage"], cache["why_none"]) == ("none", "this source is read where it lies")
 
 
+@pytest.mark.slow
 def test_tune_tries_only_workers_where_nothing_is_cached(text, features, monkeypatch):
     monkeypatch.setattr(tuner, "TRIAL_SHARE", 0.02 / 600)
     monkeypatch.setattr(system, "usable_cpus", lambda: 1)
@@ -77,6 +79,7 @@ def test_tune_refuses_a_stream():
     assert "DataMonitor" in outcome.err
 
 
+@pytest.mark.slow
 def test_the_offsets_of_lines_are_listed_spared_in_use_and_then_cleaned(text, tmp_path):
     dm = LazyDataModule({"name": "lines", "root": text[0]})
     dm.prepare_data()

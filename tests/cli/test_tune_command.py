@@ -56,6 +56,7 @@ def tune(*words):
     return lazydata("tune", *words, *SMALL, "--seconds", 600)
 
 
+@pytest.mark.slow
 def test_every_step_worker_count_storage_and_codec_is_measured(photos):
     report = tune(photos, "--json").json
     once, live = ([s["step"] for s in report["steps"] if s["when"] == when] for when in ("once", "each epoch"))
@@ -76,6 +77,7 @@ def test_every_step_worker_count_storage_and_codec_is_measured(photos):
     assert tried[0]["bytes"] == pytest.approx(60 * 32 * 36 * 3, rel=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "storage", "blamed"), [("train", "memmap", True), ("fixed", "memmap", False), ("fixed", "none", True)]
 )
@@ -86,6 +88,7 @@ def test_a_slow_step_is_the_bottleneck_only_if_it_runs_every_epoch(photos, speed
     assert sentence.startswith(f"The bottleneck is {stage}.own,") == blamed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -108,11 +111,13 @@ def test_the_overrides_paste_as_they_are_and_those_that_change_pixels_are_marked
         assert (cache["storage"], cache["codec"]) == expected
 
 
+@pytest.mark.slow
 def test_a_win_that_does_not_repeat_is_not_advised(photos, speeds):
     speeds |= {(1, "memmap", "raw"): [500, 100], (2, "lmdb", "raw"): [500, 100]}
     assert "No overrides to paste" in tune(photos, "data.num_workers=2").out
 
 
+@pytest.mark.slow
 def test_a_cache_beyond_the_ram_gives_way_to_one_that_fits(photos, speeds, monkeypatch):
     monkeypatch.setattr(system, "usable_memory", lambda: 180_000)
     speeds |= {(1, "none", "raw"): 10, (1, "memmap", "jpeg"): 50}
@@ -125,6 +130,7 @@ def test_a_cache_beyond_the_ram_gives_way_to_one_that_fits(photos, speeds, monke
     assert report["advice"][0]["reason"].endswith(f"a gain if the disk gives under {break_even}/s")
 
 
+@pytest.mark.slow
 def test_a_cache_beyond_the_disk_is_marked_unless_it_is_there_already(photos, speeds, monkeypatch, tmp_path):
     monkeypatch.setattr(tuner, "free_disk", lambda folder: 100_000)
     words = photos, f"data.cache_dir={tmp_path / 'own'}"
@@ -133,6 +139,7 @@ def test_a_cache_beyond_the_disk_is_marked_unless_it_is_there_already(photos, sp
     assert tune(*words, "--json").json["trials"][0]["obstacle"] is None
 
 
+@pytest.mark.slow
 def test_workers_whose_batches_exceed_shared_memory_are_not_tried(photos, speeds, monkeypatch):
     real, batch = shutil.disk_usage, 4 * 3 * 28 * 28 * 4
     monkeypatch.setattr(
@@ -166,6 +173,7 @@ class Vectors(Source):
     perf_counter = monotonic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cost", "least_trials"), [(0.01, 9), (1.2, 3), (5, 0)])
 def test_it_keeps_to_its_time_however_large_or_slow_the_data(speeds, monkeypatch, cost, least_trials):
     source = Vectors(100_000, cost)
@@ -200,6 +208,7 @@ def test_the_fewest_workers_that_keep_up_are_advised_and_none_only_if_the_hand_o
     assert best((0, 100), (1, 90)) == 0
 
 
+@pytest.mark.slow
 def test_a_step_that_needs_partners_is_timed_with_them(photos, speeds):
     report = tune(photos, "+data.pipeline.train.FDA.p=1", "data/pipeline=imagenet", "--json").json
     assert {"read partners", "train.FDA"} <= {step["step"] for step in report["steps"]}

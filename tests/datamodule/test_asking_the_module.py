@@ -3,6 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import albumentations as A
 import pytest
 import torch
 from support.common import assert_same, draw_photos, module, ready
@@ -183,6 +184,7 @@ def test_data_that_is_named_as_a_list_is_never_replaced(tmp_path, overwrite):
         module({"name": "lines", "root": str(folder)}).save_split(folder / "train.txt" / "lists")
 
 
+@pytest.mark.slow
 def test_ranks_that_overwrite_together_each_find_the_new_lists(photos, tmp_path):
     def save(dm):
         together.wait(30)
@@ -203,3 +205,13 @@ def test_printing_the_module_says_what_it_holds_and_neither_lists_nor_builds(pho
         f"LazyDataModule({photos}; 3 classes; train 48, val 6, test 6; storage memmap (raw); Pipe"
     )
     assert not (tmp_path / "cache").exists()
+
+
+def test_editing_a_pipelines_list_of_steps_warns_that_it_is_a_copy(photos):
+    steps = (dm := module(photos)).pipeline.train
+    with our_warnings() as messages:
+        steps.append(A.Blur())
+        del dm.pipeline.eval[0]
+        longer = Pipeline(train=steps)
+    assert [message[:23] for message in messages] == ["This edits only a copy "] * 2
+    assert (len(longer.train), len(dm.pipeline.train), len(dm.pipeline.eval)) == (3, 2, 1)

@@ -20,6 +20,7 @@ def saved(dm, folder, steps=2):
     return folder / "saved.ckpt"
 
 
+@pytest.mark.slow
 def test_a_module_built_by_hydra_comes_back_from_its_checkpoint(photos, tmp_path):
     overrides = [f"source.root={photos}", "pipeline.size=28", "batch_size=5", "num_workers=0", "as_dict=true"]
     overrides = ["+data=lazy", "data/pipeline=imagenet", *(f"data.{override}" for override in overrides)]
@@ -32,6 +33,7 @@ def test_a_module_built_by_hydra_comes_back_from_its_checkpoint(photos, tmp_path
     assert fit(LazyDataModule.load_from_checkpoint(checkpoint), checkpoint, max_steps=4) == whole[2:]
 
 
+@pytest.mark.slow
 def test_paths_numpy_numbers_and_later_settings_are_saved_as_plain_values(photos, tmp_path):
     dm = data(photos, cache_dir=tmp_path, seed=np.int64(4), samples_per_epoch=np.int64(9), drop_last=True)
     dm.pipeline, dm.batch_size, dm.eval_batch_size = Pipeline.preset("whole", size=20), np.int64(3), 2
@@ -42,6 +44,7 @@ def test_paths_numpy_numbers_and_later_settings_are_saved_as_plain_values(photos
     assert fit(restored, max_epochs=1) == fit(dm, max_epochs=1)
 
 
+@pytest.mark.slow
 def test_objects_are_left_out_of_the_checkpoint_and_must_be_passed_again(photos, tmp_path):
     pipeline = Pipeline(fixed=[A.Resize(8, 8)], train=[lambda sample: sample])
     dm = data(photos, pipeline=pipeline, worker_init_fn=lambda number: None)
@@ -58,6 +61,7 @@ class Pets(LazyDataModule):
         self.save_hyperparameters()
 
 
+@pytest.mark.slow
 def test_a_subclass_with_arguments_of_its_own_comes_back_too(photos, tmp_path):
     restored = Pets.load_from_checkpoint(saved(Pets(str(photos), size=12), tmp_path))
     assert restored.fields["image"].shape == (3, 12, 12)
@@ -78,6 +82,7 @@ def grey_photos(root, levels):
     return root
 
 
+@pytest.mark.slow
 def test_dataset_statistics_and_classes_come_from_the_checkpoint(tmp_path):
     class Means(Recorder):
         def predict_step(self, batch):

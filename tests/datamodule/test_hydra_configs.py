@@ -2,14 +2,18 @@ import inspect
 import logging
 import re
 import shlex
+import typing
 
 import pytest
 from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
-from support.common import assert_same, code_blocks, noise, page_text, save_image
+from support.common import assert_same, code_blocks, module, noise, page_text, save_image
 from support.configs import OPT_IN, fit_and_test, from_hydra
 
 from lightning_lazydata import LazyDataError, LazyDataModule, config
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.sampling.parse import SAMPLERS
+from lightning_lazydata.storage.parse import CODECS, STORAGES
 
 SMALL = ("data.num_workers=0", "data.executor=0")
 # These need masks, targets or boxes, and run with their sources.
@@ -50,6 +54,7 @@ def set_up_line(dm, caplog):
     return caplog.messages[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", config.shipped_names("storage"))
 def test_every_storage_config_feeds_a_trainer_the_same_batches(app, caplog, storage):
     expected = fit_and_test(app("data.pipeline.size=28"))
@@ -57,6 +62,7 @@ def test_every_storage_config_feeds_a_trainer_the_same_batches(app, caplog, stor
     assert f"storage {storage} " in set_up_line(app("data.pipeline.size=28", f"data/storage={storage}"), caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", sorted(set(config.shipped_names("pipeline")) - ANNOTATED - {"text", "simclr"}))
 def test_every_pipeline_config_feeds_a_trainer_what_python_does(app, preset):
     seen = fit_and_test(app(f"data/pipeline={preset}"))
@@ -84,6 +90,7 @@ def test_the_manual_has_every_argument_and_split_key_with_its_default():
     assert config.DEFAULTS["split"].items() <= defaults("splits.md", "Keys").items()
 
 
+@pytest.mark.slow
 def test_every_command_line_of_the_manual_does_what_it_says(app, caplog):
     lines = [
         shlex.split(line)[2:]
@@ -105,6 +112,7 @@ def test_every_command_line_of_the_manual_does_what_it_says(app, caplog):
     assert_same(list(coded.dataloader("val")), list(python.dataloader("val")))
 
 
+@pytest.mark.slow
 def test_a_users_yaml_replaces_the_pipeline_whole_and_chooses_the_storage(app, caplog):
     opt_in, own = code_blocks("docs/configuration.md", "yaml")
     assert app(yaml=opt_in).pipeline.normalize == "imagenet"
@@ -125,6 +133,7 @@ def test_a_users_pipeline_inherits_neither_stages_nor_normalization(app):
     )
 
 
+@pytest.mark.slow
 def test_the_imagenet_preset_is_what_its_steps_spell_out(app):
     spelt_out = """
 data:
@@ -163,6 +172,7 @@ data:
     assert [len(dm.keys(split)) for split in ("train", "val/near", "val/far", "predict")] == [30, 6, 30, 4]
 
 
+@pytest.mark.slow
 def test_a_target_replaces_the_default_source(app):
     targets = ("+data.source._target_=lightning_lazydata.sources.ImageFolder", "data.pipeline.size=28")
     assert_same(fit_and_test(app(*targets)), fit_and_test(app("data.pipeline.size=28")))
@@ -202,3 +212,27 @@ def test_a_bad_key_or_value_is_named_before_anything_is_cached(app, tmp_path, ov
 def test_a_missing_extra_gives_the_install_command():
     with pytest.raises(ImportError, match=r"the extra \[tables\].*pip install absent$"):
         config.extra("absent.csv", "tables")
+
+
+def test_the_literal_types_list_every_name():
+    def names(argument):
+        parts = typing.get_args(typing.get_type_hints(LazyDataModule.__init__)[argument])
+        return {name for part in parts if typing.get_origin(part) is typing.Literal for name in typing.get_args(part)}
+
+    assert names("pipeline") == set(config.shipped_names("pipeline"))
+    assert (names("storage"), names("codec")) == ({*STORAGES, "none"}, set(CODECS))
+    assert (names("sampler"), names("shuffle")) == (set(SAMPLERS), {"shards"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [
+        ({"image_size": 160}, r"Set data\.pipeline\.size"),
+        ({"pipeline": {"image_size": 160}}, r"Set data\.pipeline\.size"),
+        ({"in_memory": True}, "what fits in RAM stays there"),
+        ({"storage": "RAM"}, "what fits in RAM stays there"),
+    ],
+)
+def test_another_librarys_name_gets_the_real_answer(photos, arguments, answer):
+    with pytest.raises(ConfigError, match=answer):
+        module(photos, **arguments)

@@ -74,6 +74,7 @@ def test_a_transform_that_its_arguments_do_not_make_again_is_not_saved(photos, t
             LazyDataModule.load_from_checkpoint(checkpoint)
 
 
+@pytest.mark.slow
 def test_relative_paths_load_from_any_folder_and_after_the_project_has_moved(photos, tmp_path, monkeypatch):
     shutil.copytree(photos, tmp_path / "project" / "data")
     monkeypatch.chdir(tmp_path / "project")
@@ -99,6 +100,7 @@ def test_new_photos_need_no_split_and_get_the_preset_and_color_of_training(tmp_p
     assert_same(next(iter(restored.predict_dataloader()))["image"][0], dm.transform(tmp_path / "images/000.png"))
 
 
+@pytest.mark.slow
 def test_new_photos_get_the_bands_of_training_and_ask_for_its_loader(tmp_path, photos):
     dm, file = data({"root": photos, "bands": [2, 1, 0]}, pipeline={"size": 16}), photos / "cat/cat_000.jpg"
     checkpoint = saved(dm, tmp_path / "saved.ckpt")

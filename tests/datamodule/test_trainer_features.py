@@ -110,6 +110,7 @@ def test_the_bias_of_sync_dist_is_reported_only_past_a_thousandth(monkeypatch, s
     assert ["too high" in message for message in messages] == [True] * warned
 
 
+@pytest.mark.slow
 def test_workers_end_with_the_fit_even_after_an_error_in_a_loader_hook(photos):
     with pytest.raises(ConfigError):
         quiet_trainer().predict(Recorder(), data(photos))
@@ -139,6 +140,7 @@ def test_limit_train_batches_draws_other_samples_each_epoch(photos, whole):
     assert fit(data(photos), max_epochs=3, limit_train_batches=2) == whole[0:2] + whole[4:6] + whole[8:10]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["power", "binsearch"])
 def test_scale_batch_size_leaves_the_order_untouched(photos, tmp_path, mode):
     class Cramped(Recorder):
@@ -157,6 +159,7 @@ def test_scale_batch_size_leaves_the_order_untouched(photos, tmp_path, mode):
     assert messages == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_lr_find_leaves_the_order_untouched(photos, tmp_path, whole, workers):
     dm, model = data(photos, num_workers=workers), Recorder()
@@ -188,6 +191,7 @@ class Growing(LazyDataModule):
         return super().train_dataloader()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_size", [36, None])
 def test_progressive_resizing_keeps_the_order_and_resumes_exactly(photos, tmp_path, whole, stored_size):
     def growing():
@@ -231,6 +235,7 @@ class Weighted(Watched):
         return Index.of_columns({**index.columns, "weight": np.array(self.by_class)[index.class_ids]}, index.meta)
 
 
+@pytest.mark.slow
 def test_a_field_of_weights_sets_how_often_samples_are_drawn(photos, tmp_path):
     def weighted(*by_class):
         return data(Weighted(photos, by_class), split={"train": 15}, balance="weight", samples_per_epoch=20)
@@ -254,6 +259,7 @@ def test_a_way_of_drawing_that_cannot_work_is_refused(photos, arguments, message
         fit(data(photos, **arguments), max_epochs=1)
 
 
+@pytest.mark.slow
 def test_lightning_cli_builds_the_module_and_its_saved_config_and_checkpoint_do_again(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["main.py"])
     monkeypatch.chdir(tmp_path)

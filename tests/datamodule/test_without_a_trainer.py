@@ -68,6 +68,7 @@ def test_evaluation_always_draws_as_epoch_0(photos):
     assert one_pass(dm.dataloader("val", "train"), dm) == first != one_pass(dm.dataloader("val", "train"), dm)
 
 
+@pytest.mark.slow
 def test_seed_everything_sets_the_order_unless_the_module_has_a_seed(photos, epochs):
     lightning.seed_everything(9, verbose=False)
     passes = [one_pass(dm.train_dataloader(), dm) for dm in (data(photos, seed=seed) for seed in (None, 9, 0))]
@@ -86,6 +87,7 @@ def test_a_loader_handed_to_fit_counts_epochs_and_resumes_at_the_start_of_one(ph
     assert fitted(3, tmp_path / "last.ckpt") == epochs[2]
 
 
+@pytest.mark.slow
 def test_fabric_counts_epochs_and_lets_set_epoch_choose(photos, epochs):
     dm = data(photos, num_workers=1)
     loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(dm.train_dataloader())

@@ -34,6 +34,7 @@ def assert_round_trip(source, folder, given=None, both=None, **arguments):
     return exported
 
 
+@pytest.mark.slow
 def test_an_export_needs_neither_the_originals_nor_their_cache(few, tmp_path):
     original = module(few, cache_dir=tmp_path / "theirs")
     expected, report = everything(original), original.export(tmp_path / "out")
@@ -118,6 +119,7 @@ def test_the_splits_are_those_that_were_exported(few, tmp_path, split):
     assert_round_trip(few, tmp_path / "out", split=split)
 
 
+@pytest.mark.slow
 def test_named_sets_and_samples_with_no_label_keep_their_splits(few, photos, tmp_path):
     sets = {"train": photos, "val": {"a": few, "b": few}, "predict": few / "cat"}
     exported = assert_round_trip(sets, tmp_path / "sets")
@@ -189,6 +191,7 @@ def test_lines_are_exported_as_text_or_as_tokens(tmp_path, tokens):
     assert_round_trip({"name": "lines", "root": file}, tmp_path / "out", pipeline=pipeline, both=both)
 
 
+@pytest.mark.slow
 def test_more_lines_than_one_block_are_exported_with_their_splits(tmp_path):
     (file := tmp_path / "t.tsv").write_text("".join(f"{'ab'[n % 2]}\tline {n}\n" for n in range(140_000)))
     original = module({"name": "lines", "root": file}, pipeline="auto", split={"train": 300, "val": 50, "test": 0})
@@ -269,6 +272,7 @@ def third(sample):
     return {**sample, "image": sample["image"] // 3}
 
 
+@pytest.mark.slow
 def test_the_command_exports_and_the_other_commands_read_an_export(few, tmp_path):
     small = ("data.pipeline.size=28", "data.executor=0", "data.num_workers=0")
     made = lazydata("export", few, "--to", tmp_path / "out", "--json", *small)

@@ -32,6 +32,8 @@ from lightning_lazydata.sampling import samplers
 from lightning_lazydata.shards import transfer
 from lightning_lazydata.shards.manifest import NAME
 
+pytestmark = pytest.mark.integration
+
 # A shard and its table take about 32 kB.
 SHARDS, SHARD_BYTES = 12, 32_100
 

@@ -85,6 +85,7 @@ def test_a_kernel_gives_its_librarys_pixels_and_stays_inside_its_arrays(tested):
     assert compared > 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tested", "shift"), [(pillow.hue, 37), (opencv.hue, -0.13)])
 def test_every_colours_hue_is_shifted_as_the_library_does(tested, shift):
     for red in range(0, 256, 32):

@@ -93,6 +93,7 @@ def any_image(draw, channels):
     return draw.choice([image, image, image[::2], image[::-1], image[:, image.shape[1] // 2 :]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [3, 1, 4])
 def test_any_warp_of_an_image_gives_opencvs_pixels_in_every_format(channels):
     draw = random.Random(channels)
@@ -124,6 +125,7 @@ def test_constants_that_vectors_cannot_divide_by_exactly_give_the_same_floats():
     assert np.array_equal(out[0], image[:, :, 0].astype(np.float32) / std)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interpolation", [cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT])
 def test_any_warp_of_a_mask_gives_opencvs_values(interpolation):
     assert available.masks_match(interpolation)
@@ -195,6 +197,7 @@ def any_jpeg(draw):
     return cv2.imencode(".jpg", image, options)[1].reshape(-1), (top, bottom, left, right)
 
 
+@pytest.mark.slow
 def test_the_tiles_under_a_box_decode_to_the_pixels_of_the_whole():
     draw, smaller = random.Random(0), 0
     for _ in range(1500):
@@ -207,6 +210,7 @@ def test_the_tiles_under_a_box_decode_to_the_pixels_of_the_whole():
     assert smaller > 500
 
 
+@pytest.mark.slow
 def test_a_jpeg_without_tiles_is_not_cut_and_a_damaged_one_is_not_overrun():
     for options in ([], [cv2.IMWRITE_JPEG_PROGRESSIVE, 1, cv2.IMWRITE_JPEG_RST_INTERVAL, 1]):
         assert native.cut_jpeg(cv2.imencode(".jpg", np.zeros((64, 64, 3), np.uint8), options)[1], 0, 8, 0, 8) is None

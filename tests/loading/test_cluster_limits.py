@@ -61,6 +61,7 @@ def test_the_lowest_limit_of_the_cgroups_above_a_process_counts(cgroups, monkeyp
     assert (system.usable_cpus(), system.usable_memory()) == (3, 7000)
 
 
+@pytest.mark.slow
 def test_a_file_larger_than_ram_and_ulimit_is_mapped_in_another_process(tmp_path):
     with open(tmp_path / "sparse", "wb") as file:
         file.truncate(size := 4 * system.usable_memory() + (16 << 30))
@@ -102,6 +103,7 @@ def test_without_flock_a_build_names_the_cause_and_a_finished_cache_is_read(phot
         epoch(photos, cache_dir=tmp_path / "new")
 
 
+@pytest.mark.slow
 def test_an_export_is_read_from_a_server_without_ranges(photos, tmp_path, monkeypatch):
     (dm := module(photos)).export(tmp_path / "export")
     monkeypatch.setattr(transfer, "PIECE_BYTES", 1000)

@@ -47,6 +47,7 @@ def numbers(count, **arguments):
     return ready(Numbers(count), pipeline=Pipeline(), executor=0, batch_size=512, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balance", [None, "classes"])
 def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
     # The order is worked out a block at a time. A small block lets a small dataset show what really grows.
@@ -69,6 +70,7 @@ def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
     assert 40 < beyond_the_key <= 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampler", ["repeated", {"name": "pk", "per_class": 256}, lambda labels, *_: np.argsort(labels)]
 )
@@ -80,6 +82,7 @@ def test_neither_a_sampler_nor_a_selection_travels_to_a_spawned_worker(sampler):
     assert len(features) == 512 and len(pickle.dumps(loader.dataset.collator)) < 5000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("storage", "count"), [("memmap", 6000), ("none", 30000)])
 def test_a_spawned_worker_or_rank_gets_the_index_as_a_path_and_maps_it(storage, count):
     collator = numbers(count, storage=storage).dataset("train").collator
@@ -98,6 +101,7 @@ def train_for_ever(photos, strategy, report):
     signal.pause()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_no_process_or_shared_memory_outlives_kill_9(photos, strategy):
     ours, theirs = multiprocessing.Pipe()

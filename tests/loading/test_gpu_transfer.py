@@ -150,6 +150,7 @@ def on_cuda(sample):
     return {**sample, "image": (255 - torch.from_numpy(sample["image"]).cuda()).cpu().numpy()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [like_cuda, pytest.param(on_cuda, marks=needs_gpu, id="cuda")])
 def test_a_fixed_step_that_cannot_run_after_a_fork_is_built_here(monkeypatch, caplog, step):
     monkeypatch.setenv("CUDA_OWNER", str(os.getpid()))
@@ -160,6 +161,7 @@ def test_a_fixed_step_that_cannot_run_after_a_fork_is_built_here(monkeypatch, ca
     assert "going on in this process" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_here_too_is_reported():
     source = noisy(40)
     bad = source.samples[22]["image"].tobytes()

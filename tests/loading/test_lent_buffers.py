@@ -30,6 +30,7 @@ def epochs(loader, count):
     return (batch for _ in range(count) for batch in loader)
 
 
+@pytest.mark.slow
 def test_listed_epoch_equals_the_epoch_copied_batch_by_batch(photos):
     loader = ready(photos, num_workers=2, **MANY).train_dataloader()
     one_by_one = copied(loader)
@@ -48,6 +49,7 @@ def test_writing_to_a_batch_changes_no_other_batch_nor_the_cache(photos, workers
     assert_same(list(loader), expected)
 
 
+@pytest.mark.slow
 def test_a_write_to_a_lent_batch_stays_and_goes_no_further(photos):
     kept, others = [], []
     for step, (images, _) in enumerate(ready(photos, num_workers=1, **MANY).train_dataloader()):
@@ -56,6 +58,7 @@ def test_a_write_to_a_lent_batch_stays_and_goes_no_further(photos):
     assert_same(others, [images for step, (images, _) in enumerate(epoch(photos, **MANY)) if step % 6])
 
 
+@pytest.mark.slow
 def test_any_view_keeps_its_buffer_from_being_reused(photos):
     views = [lambda x: x[1, 1:], torch.Tensor.numpy, torch.Tensor.detach, lambda x: x.data, torch.from_dlpack]
     loader = ready(photos, num_workers=1, **MANY).train_dataloader()
@@ -65,6 +68,7 @@ def test_any_view_keeps_its_buffer_from_being_reused(photos):
     assert_same(kept, [view(images) for view, (images, _) in zip(views, epoch(photos, **MANY), strict=False)])
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_normal_loop_reuses_a_few_buffers(photos):
     loader = ready(photos, num_workers=2, **MANY).train_dataloader()
@@ -73,6 +77,7 @@ def test_a_normal_loop_reuses_a_few_buffers(photos):
     assert len(set(places)) <= 2 * (loader.prefetch_factor + 2) < len(places) / 4
 
 
+@pytest.mark.slow
 @on_linux
 def test_buffers_are_used_again_once_a_hoard_is_dropped(photos):
     loader = ready(photos, num_workers=1, **MANY).train_dataloader()
@@ -82,6 +87,7 @@ def test_buffers_are_used_again_once_a_hoard_is_dropped(photos):
     assert all([shared_map_of(images) for images, _ in loader][4:])
 
 
+@pytest.mark.slow
 def test_abandoned_passes_do_not_write_into_the_next(photos):
     def slow(sample):
         time.sleep(0.002)
@@ -92,6 +98,7 @@ def test_abandoned_passes_do_not_write_into_the_next(photos):
         assert_same(list(itertools.islice(loader, taken)), list(itertools.islice(plain, taken)))
 
 
+@pytest.mark.slow
 def test_a_peek_in_the_middle_of_a_pass_disturbs_neither(photos):
     def with_a_peek(workers):
         loader = ready(photos, num_workers=workers, **MANY).train_dataloader()
@@ -101,6 +108,7 @@ def test_a_peek_in_the_middle_of_a_pass_disturbs_neither(photos):
     assert_same(with_a_peek(2), with_a_peek(0))
 
 
+@pytest.mark.slow
 @on_linux
 def test_buffers_grow_to_fit_batches_of_varying_size(photos):
     def any_size(sample):
@@ -110,6 +118,7 @@ def test_buffers_grow_to_fit_batches_of_varying_size(photos):
     assert all(shared_map_of(images) for images, _ in epochs(loader, 2))
 
 
+@pytest.mark.slow
 @on_linux
 def test_buffers_stay_within_a_quarter_of_the_memory(photos, monkeypatch):
     monkeypatch.setattr("lightning_lazydata.system.usable_memory", lambda: 4 * 3 * (2 * 3 * 64 * 64 * 4))
@@ -118,6 +127,7 @@ def test_buffers_stay_within_a_quarter_of_the_memory(photos, monkeypatch):
     assert_same(hoard, epoch(photos, **MANY))
 
 
+@pytest.mark.slow
 @on_linux
 def test_labels_keep_no_buffer_even_when_they_are_large(photos):
     def many_labels(sample):
@@ -128,6 +138,7 @@ def test_labels_keep_no_buffer_even_when_they_are_large(photos):
     assert all(place and not shared_map_of(labels) for labels, place in seen)
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("part", [0, 1], ids=["images", "labels"])
 def test_keeping_from_every_batch_holds_no_file_descriptors(photos, part):
@@ -143,6 +154,7 @@ class Noise(IterableDataset):
         return ((noise(number, 64, 64), number) for number in range(12))
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from lightning_lazydata.shards.format import remove
 pytestmark = pytest.mark.like_windows
 
 
+@pytest.mark.slow
 def test_the_imitation_refuses_to_remove_a_mapped_file(tmp_path):
     (path := tmp_path / "file").write_bytes(b"abc")
     view = arrayfile.map_file(path)
@@ -28,12 +29,14 @@ def test_the_imitation_refuses_to_remove_a_mapped_file(tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.slow
 @every_storage
 def test_a_first_build_works(storage):
     source = noisy(9)
     assert_samples(cached(unsplit(source, storage=storage)), source.samples)
 
 
+@pytest.mark.slow
 def test_shards_that_rot_are_replaced():
     source = noisy(9)
     unsplit(source).prepare_data()
@@ -50,6 +53,7 @@ def test_a_manifest_is_rewritten_while_it_is_in_use(tmp_path):
     del user
 
 
+@pytest.mark.slow
 def test_eviction_passes_over_a_shard_that_is_still_mapped(photos, tmp_path):
     (dm := module(photos)).export(url := f"memory://{tmp_path.name}")
     largest = max(map(len, (file.getvalue() for file in fsspec.filesystem("memory").store.values())))
@@ -59,6 +63,7 @@ def test_eviction_passes_over_a_shard_that_is_still_mapped(photos, tmp_path):
     assert_equal([sample["image"].tobytes() for sample in held], [sample["image"].tobytes() for sample in cached(dm)])
 
 
+@pytest.mark.slow
 def test_a_pool_and_a_loader_have_at_most_61_workers(photos, monkeypatch):
     asked = []
     monkeypatch.setattr(system, "sys", types.SimpleNamespace(platform="win32", modules={}))

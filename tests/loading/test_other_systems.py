@@ -7,7 +7,7 @@ import pytest
 from support.programs import run_python
 from support.workers import run_cell, running, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux stands in for the others")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Linux stands in for the others")]
 
 NOTEBOOK = """
 import json, multiprocessing, os, random, sys

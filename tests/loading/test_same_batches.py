@@ -28,6 +28,7 @@ def by_sample(batches):
     return {int(row): image for batch in batches for row, image in zip(batch["index"], batch["image"], strict=True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "machinery",
     [
@@ -43,6 +44,7 @@ def test_batches_are_those_made_without_workers(photos, machinery):
     assert_same(two_epochs(photos, **machinery), two_epochs(photos))
 
 
+@pytest.mark.slow
 def test_batch_size_and_dataset_give_a_sample_the_same_pixels(photos):
     dataset = ready(photos, **ARGUMENTS).dataset("train")
     for number, batches in enumerate(two_epochs(photos, batch_size=5, num_workers=2)):
@@ -50,6 +52,7 @@ def test_batch_size_and_dataset_give_a_sample_the_same_pixels(photos):
         assert_same(by_sample(batches), {item["index"]: item["image"] for item in dataset})
 
 
+@pytest.mark.slow
 def test_each_pass_has_each_sample_once_in_a_new_order(photos):
     dm = ready(photos, num_workers=3, batch_size=5, **ARGUMENTS)
     loader = dm.train_dataloader()
@@ -59,6 +62,7 @@ def test_each_pass_has_each_sample_once_in_a_new_order(photos):
     assert all(len({key[:3] for key in keys[:16]}) == 3 for keys in passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [8, 64])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_memory_order_survives_the_pipe_and_the_buffers(photos, size, channels_last):
@@ -73,6 +77,7 @@ def test_memory_order_survives_the_pipe_and_the_buffers(photos, size, channels_l
     assert_same(plain, collated)
 
 
+@pytest.mark.slow
 def test_collate_fn_may_return_any_kind_of_tensor(photos):
     def collate(items):
         images = torch.stack([image for image, _ in items])

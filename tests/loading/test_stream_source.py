@@ -48,6 +48,7 @@ def test_the_tail_is_shared_dropped_or_cut_as_asked():
     assert len(set(flat(labels(Counting(10**15), samples_per_epoch=10)))) == 10
 
 
+@pytest.mark.slow
 def test_workers_change_nothing_even_if_the_dataset_divides_itself_or_draws_at_random():
     expected = labels(stream(Counting(45)))
     assert labels(stream(Counting(45, by_worker=True)), num_workers=3) == expected
@@ -111,6 +112,7 @@ def test_a_stream_that_is_tokenized_already_is_padded():
     assert_same(batch, {name: torch.tensor(rows) for name, rows in expected.items()})
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_gives_the_same_batches():
     class Local(IterableDataset):
         def __iter__(self):
@@ -125,6 +127,7 @@ def test_a_spawned_worker_gives_the_same_batches():
     assert_same(batches(num_workers=1, multiprocessing_context="spawn"), expected)
 
 
+@pytest.mark.slow
 def test_a_trainer_with_workers_gets_each_sample_once_a_pass():
     sets = {"train": Counting(21, by_worker=True), "val": Counting(9), "test": Counting(5), "predict": Counting(6)}
     dm, model, trainer = LazyDataModule(sets, batch_size=4, num_workers=2), Notes(), quiet_trainer(max_epochs=2)
@@ -211,6 +214,7 @@ def test_a_stream_has_no_keys_no_dataset_and_no_carved_split():
         dm.test_dataloader()
 
 
+@pytest.mark.slow
 def test_real_ranks_take_equal_steps_with_no_duplicate(tmp_path):
     launch(streams.__file__, tmp_path)
     reports = {

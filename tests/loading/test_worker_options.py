@@ -30,6 +30,7 @@ def in_workers(action):
     return big(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [True, False])
 def test_persistent_workers_serve_every_epoch_and_end_with_the_loader(photos, persistent):
     loader = ready(photos, num_workers=2, collate_fn=own_pid, persistent_workers=persistent).train_dataloader()
@@ -42,6 +43,7 @@ def test_persistent_workers_serve_every_epoch_and_end_with_the_loader(photos, pe
     assert not any(map(running, first | second))
 
 
+@pytest.mark.slow
 def test_worker_init_fn_runs_once_in_each_worker(photos):
     called = []
     assert set(epoch(photos, num_workers=2, worker_init_fn=called.append, collate_fn=lambda _: (*called,))) == {
@@ -67,6 +69,7 @@ def test_prefetch_factor_is_how_far_a_worker_runs_ahead(photos, factor):
     assert made.value == 1 + factor
 
 
+@pytest.mark.slow
 def test_the_next_epoch_is_begun_before_it_is_asked_for_and_that_work_is_kept(photos):
     made = multiprocessing.Value("i", 0)
 
@@ -80,11 +83,13 @@ def test_the_next_epoch_is_begun_before_it_is_asked_for_and_that_work_is_kept(ph
     assert list(loader) == [7, 8, 9, 10, 11, 12]
 
 
+@pytest.mark.slow
 def test_options_that_need_workers_are_dropped_without_them(photos):
     options = {"persistent_workers": True, "prefetch_factor": 4, "timeout": 5, "multiprocessing_context": "spawn"}
     assert_same(epoch(photos, worker_init_fn=lambda number: 1 / 0, **options), epoch(photos))
 
 
+@pytest.mark.slow
 def test_pin_memory_pins_where_there_is_cuda_and_changes_no_value(photos):
     batches = epoch(photos, num_workers=1, pin_memory=True)
     assert batches[0][0].is_pinned() == torch.cuda.is_available()
@@ -126,6 +131,7 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
     assert system.usable_memory() > 1_000_000
 
 
+@pytest.mark.slow
 def test_timeout_ends_a_stuck_worker_and_names_the_option(photos):
     others = set(multiprocessing.active_children())
     with pytest.raises(WorkerError, match=r"in 0\.2 seconds\. Raise data\.timeout"):
@@ -133,6 +139,7 @@ def test_timeout_ends_a_stuck_worker_and_names_the_option(photos):
     assert set(multiprocessing.active_children()) <= others
 
 
+@pytest.mark.slow
 def test_a_failing_step_is_named_with_its_sample_and_line(photos):
     with pytest.raises(StepError, match=r"_\d{3}\.jpg") as caught:
         epoch(photos, num_workers=2, pipeline=in_workers(lambda: 1 / 0))
@@ -183,6 +190,7 @@ def test_a_dead_worker_is_a_clear_error(photos, end, words):
         epoch(photos, num_workers=2, pipeline=in_workers(end))
 
 
+@pytest.mark.slow
 def test_a_worker_killed_halfway_through_a_message_is_an_error_at_the_next_batch(photos):
     loader = ready(photos, num_workers=2, batch_size=1, collate_fn=lambda _: (os.getpid(), bytes(1 << 20)))
     batches = iter(loader := loader.train_dataloader())
@@ -196,6 +204,7 @@ def test_a_worker_killed_halfway_through_a_message_is_an_error_at_the_next_batch
     assert sum(1 for _ in loader) == len(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_workers_leave_a_signal_to_the_whole_job_to_their_parent(photos, sent):
     loader = ready(photos, num_workers=2, collate_fn=own_pid).train_dataloader()

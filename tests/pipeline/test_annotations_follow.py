@@ -78,6 +78,7 @@ def assert_on_objects(item, tight=True, slack=3):
             assert grown(region, 1)[int(y), int(x)] if visibility else x == y == 0
 
 
+@pytest.mark.slow
 def test_annotations_sit_on_their_objects_after_any_steps():
     boxes = points = count = 0
     for seed in range(len(TRAIN) * 2):

@@ -98,6 +98,7 @@ def test_each_sample_draws_for_itself_and_each_step_too(photos, library):
     assert sum(outcomes) == 48 and min(outcomes) >= 4
 
 
+@pytest.mark.slow
 def test_erasing_and_noise_differ_between_samples_and_not_with_the_machinery(photos):
     pipeline = with_batch(v2.RandomErasing(1, value=2), v2.GaussianNoise(sigma=0.01, clip=False))
     images = joined(photos, pipeline)[0]
@@ -180,6 +181,7 @@ def test_a_step_that_does_not_suit_the_batches_says_why(photos):
         epoch(photos, pipeline=with_batch(v2.MixUp()), collate_fn=list)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_repeats_exactly_on_resume(photos, device, tmp_path):
     arguments = {"pipeline": with_batch(K.ColorJiggle(0.3, 0.3), v2.GaussianNoise(), v2.CutMix()), "num_workers": 1}
@@ -259,3 +261,15 @@ def test_a_collated_batch_is_pinned_by_its_own_method(photos, monkeypatch):
 
     monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
     assert set(epoch(photos, collate_fn=Own)) == {"pinned"}
+
+
+def test_erasing_in_the_batch_stage_says_how_to_erase_to_the_mean(photos, caplog):
+    def erased_to_zero(value):
+        caplog.clear()
+        erasing = v2.RandomErasing(1.0, value=value)
+        dm = ready(photos, pipeline=Pipeline(fixed=A.Resize(8, 8), batch=erasing, normalize="imagenet"), storage="none")
+        images = next(iter(dm.train_dataloader()))[0]
+        return bool((images == 0).all(1).flatten(1).any(1).all()), "RandomErasing(value=dm.mean)" in caplog.text
+
+    assert erased_to_zero(0) == (False, True)
+    assert erased_to_zero(module(photos).mean) == (True, False)

@@ -85,6 +85,7 @@ def through_library(transforms, image, seed):
     return np.atleast_3d(v1.Compose(transforms)(Image.fromarray(image.squeeze())))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::lightning_lazydata.errors.LazyDataWarning", "ignore:The image is already gray")
 @pytest.mark.parametrize("any_step", [torchvision_step, timm_step, albumentations_step])
 def test_any_mix_of_steps_gives_the_pixels_of_their_library(any_step):
@@ -125,6 +126,7 @@ def test_steps_after_a_normalize_get_the_floats_of_the_compose(recipe):
         np.testing.assert_allclose(made, train(Image.fromarray(noise(seed))).permute(1, 2, 0), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_batches_are_the_same_without_the_kernels_and_the_set_up_line_says_what_is_compiled(
     photos, channels_last, monkeypatch, caplog
@@ -204,6 +206,7 @@ def test_bare_timm_steps_get_what_they_would_in_a_compose(photos):
     assert images.shape[1:] == (3, 24, 24) and (images == 0).all(1).flatten(1).any(1).all() and images.max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["fixed", "eval"])
 def test_a_hugging_face_processor_is_a_step(photos, stage):
     processor = pytest.importorskip("transformers").ViTImageProcessor(size={"height": 16, "width": 20})
@@ -215,6 +218,7 @@ def test_a_hugging_face_processor_is_a_step(photos, stage):
     assert torch.equal(made, processor(pictures, return_tensors="pt")["pixel_values"])
 
 
+@pytest.mark.slow
 def test_floats_that_a_direct_normalize_leaves_in_fixed_are_cached_as_they_are(photos):
     steps = [v2.Resize((9, 12)), v2.ToTensor(), v2.Normalize([0.5], [0.25]), v2.RandomHorizontalFlip(p=1)]
     assert_same(

@@ -52,6 +52,7 @@ def through_compose(transforms, image, seed):
     return compose(image=image, force_apply=True)["image"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
     draw, recognized = random.Random(seed), set()
@@ -99,6 +100,7 @@ def test_a_cached_jpeg_has_the_pixels_that_opencv_decodes(channels):
         Jpeg().decode(stored[:-20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("color", ["rgb", "gray"])
 def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos, color, monkeypatch):
     draw, source = random.Random(0), {"root": photos, "color": color}

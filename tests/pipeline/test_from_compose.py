@@ -10,7 +10,7 @@ import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
 from PIL import Image
 from support.common import assert_same, noise, ready, save_image
-from support.pipelines import EVERYTHING_TRAINS, noises, scene, serve, through
+from support.pipelines import EVERYTHING_TRAINS, MEAN, STD, noises, scene, serve, through
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -19,7 +19,6 @@ from lightning_lazydata.errors import ConfigError, StepError
 from lightning_lazydata.index.index import hash_texts
 from lightning_lazydata.pipeline.rng import StageRng, globals_kept, sample_seeds, seed_globals
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SEEDS = sample_seeds(hash_texts(f"{i:04d}" for i in range(16)), 0, 0)
 
 
@@ -157,6 +156,7 @@ def test_albumentations_composes_give_what_they_give_by_themselves(ending, conve
         torch.testing.assert_close(through(images, pipeline, stage), torch.stack(expected), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{"min_visibility": 0.6}, {"min_area": 280}, {"min_width": 17}])
 def test_bbox_params_drop_the_boxes_that_the_compose_drops(limits):
     def compose(*steps, **limits):

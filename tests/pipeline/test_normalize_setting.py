@@ -5,13 +5,12 @@ import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
 from support.common import assert_same
-from support.pipelines import chw, noises, serve, through
+from support.pipelines import MEAN, STD, chw, noises, serve, through
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
 from lightning_lazydata.errors import ConfigError
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGES = noises(4)
 PIXELS = torch.stack([chw(image) for image in IMAGES])
 

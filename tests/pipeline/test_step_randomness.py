@@ -119,6 +119,7 @@ def test_workers_draw_as_the_main_process_does(start):
     assert_same(through(images, pipeline, batch_size=3, **workers), through(images, pipeline))
 
 
+@pytest.mark.slow
 def test_seed_and_epoch_change_the_draws_of_every_kind_of_step():
     for steps in TWO_FLIPS.values():
         loader = serve([CORNERS] * 24, Pipeline(train=steps, normalize=None), batch_size=24).train_dataloader()

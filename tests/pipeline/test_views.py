@@ -3,11 +3,13 @@ import pytest
 import torch
 import torchvision.transforms as T
 from omegaconf import OmegaConf
-from support.common import assert_same, epoch, noise
+from support.common import assert_same, epoch, no_warning, noise
 from support.pipelines import chw, noises, scene, serve
 
-from lightning_lazydata import Pipeline, Views
+from lightning_lazydata import LazyDataWarning, Pipeline, Views
 from lightning_lazydata.errors import ConfigError, StepError
+
+FLIP, INVERT = {"HorizontalFlip": {"p": 1}}, {"InvertImg": {"p": 1}}
 
 MULTI_CROP = """
 train:
@@ -31,6 +33,7 @@ def test_views_of_one_sample_are_drawn_independently(flip):
     assert all(70 <= count <= 130 for count in torch.bincount(2 * first + second, minlength=4))
 
 
+@pytest.mark.slow
 def test_multi_crop_is_the_same_from_python_and_config_and_in_workers(photos):
     large, small = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip()], [A.RandomResizedCrop((8, 8))]
     batches = epoch(photos, pipeline=Pipeline(train=[Views([large, small], count=[2, 3])]), split={"val": 0, "test": 0})
@@ -70,3 +73,32 @@ def test_bad_views_are_named_with_their_fix(make, message):
 def test_views_refuse_samples_with_masks_or_boxes():
     with pytest.raises(StepError, match="cannot follow several views"):
         first_batch([scene(0)], Pipeline(train=[Views([])]))
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        Views([[A.HorizontalFlip(p=1)], [A.InvertImg(p=1)]]),
+        Views([A.Compose([A.HorizontalFlip(p=1)]), (A.InvertImg(p=1),)]),
+        {"Views": {"transforms": {"weak": FLIP, "strong": INVERT}}},
+        {"Views": {"transforms": [[FLIP], [INVERT]]}},
+        {"Views": {"transforms": [FLIP, {"NoOp": {}, **INVERT}]}},
+    ],
+)
+def test_several_lists_of_steps_give_one_view_each(views):
+    with no_warning():
+        [batch] = serve(noises(1), Pipeline(train=views, normalize=None)).train_dataloader()
+    assert_same(batch, [chw(noise(0)[:, ::-1])[None], chw(255 - noise(0))[None]])
+
+
+@pytest.mark.parametrize("transforms", [[FLIP, INVERT], FLIP | INVERT, [[FLIP, INVERT]]])
+def test_one_list_of_steps_gives_two_views(transforms):
+    with no_warning():
+        [batch] = serve(noises(1), Pipeline(train=[Views(transforms)], normalize=None)).train_dataloader()
+    assert_same(batch, [chw(255 - noise(0)[:, ::-1])[None]] * 2)
+
+
+def test_views_that_may_mean_either_are_chained_with_a_warning():
+    for arguments in ([[A.Compose([]), T.Compose([])]], [[[], []], 2], [[A.NoOp(), [A.NoOp()]]]):
+        with pytest.warns(LazyDataWarning, match=r"give count=\[1, 1\]"):
+            assert Views(*arguments).count == [2]

@@ -82,6 +82,7 @@ def one_hot(batch):
     return torch.nn.functional.one_hot(batch[1], 4).movedim(-1, 1).to(torch.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [lambda batch: batch[1], lambda batch: one_hot(batch).log()], ids=["ids", "scores"])
 @pytest.mark.parametrize("patches", [None, 16, {"size": [16, 12], "stride": [5, 7]}])
 def test_masks_come_back_through_fixed_and_eval(tmp_path, patches, answer):
@@ -143,6 +144,7 @@ def test_an_image_that_lacks_patches_is_not_written(tmp_path):
         write(tmp_path / "out", dm.dataloader("train", keys=dm.keys("train")[::2]))
 
 
+@pytest.mark.slow
 def test_keys_stay_text_and_inside_the_folder(tmp_path):
     keys = ["../../up", "/abs.jpg", "=1+1", "a.jpg", "A.png", "nul", "c:\\d?", "é" * 300, "007"]
     save_image(tmp_path / "a.png", noise(0))
@@ -283,6 +285,7 @@ def test_a_checkpoint_brings_the_category_ids_to_new_photos(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_two_ranks_write_the_files_of_one_process(tmp_path):
     masks = annotated.write_segmentation(tmp_path / "masks", 3)
     # With a batch of one and an odd count, the last step repeats a sample.

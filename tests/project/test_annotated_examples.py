@@ -26,16 +26,19 @@ def run(monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.mark.integration
 def test_the_segmentation_example_learns_camvid(run, real_data):
     # The commonest class covers under a third of the test pixels.
     assert run("segmentation.py", real_data / "camvid", "--epochs", 15, "--size", 64) > 45
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:.*dropped 2 annotations")
 def test_the_detection_example_learns_to_find_blood_cells(run, real_data):
     assert run("detection.py", real_data / "blood-cells-voc", "--epochs", 5, "--size", 128) > 45
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_the_instances_example_begins_to_learn_coco_s_masks(run, real_data):
     # Guessing scores 0.693, and masks that were all empty would soon score 0.

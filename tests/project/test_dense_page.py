@@ -30,6 +30,7 @@ def first(dm):
     return next(iter(dm.train_dataloader()))
 
 
+@pytest.mark.slow
 def test_the_pipelines_give_what_the_page_says(names):
     assert names["images"].shape[1:] == (3, 224, 224) and names["depths"].shape[1:] == (1, 224, 224)
     assert names["depths"].unique().tolist() == [7.5]

@@ -2,10 +2,12 @@
 
 import re
 
+import pytest
 from support.common import REPOSITORY
 from support.programs import run_python
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_times_every_route_in_another_process():
     small = ["--model=mobilenet_v3_small", "--size=32", "--batch=4", "--steps=2", "--count=20", "--cores=1"]
     done = run_python(REPOSITORY / "benchmarks" / "gpu.py", *small)

@@ -75,6 +75,7 @@ def test_the_batch_stage_example_mixes_labels(names):
     assert images.shape == (17, 3, 224, 224) and labels.shape == (17, 3)
 
 
+@pytest.mark.slow
 def test_the_recipes_run(names):
     folds, frozen, augmented = code_blocks("docs/recipes.md", "python")[:3]
     exec(folds, names)
@@ -86,6 +87,7 @@ def test_the_recipes_run(names):
     assert not torch.equal(*names["passes"][:2])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
 @pytest.mark.parametrize(("block", "steps"), [(3, 2 * 2), (4, 1 + 2 + 3), (5, 2 * 3)], ids=["pk", "active", "fixmatch"])
 def test_the_recipes_for_sampling_train(names, block, steps):
@@ -94,6 +96,7 @@ def test_the_recipes_for_sampling_train(names, block, steps):
     assert all(weights.isfinite().all() for weights in names["trainer"].model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
 @pytest.mark.parametrize(
     ("mark", "sides", "called"),

@@ -61,6 +61,7 @@ def batch(dm):
     return next(iter(dm.dataloader("train", stage="train")))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Loaders with the eval stage will fail")
 def test_the_pipelines_page():
     first, function, edited, composes, views = code_blocks("docs/pipelines.md")
@@ -78,6 +79,7 @@ def test_the_pipelines_page():
     assert sides == [[224] * 2, *[[224] * 2 + [96] * 6] * 2]
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_batch_stage_and_storages_pages():
     assert batch(typed("docs/batch-stage.md", "data.source.root=data/flowers"))[1].shape == (2, 2)
     for dm in (
@@ -99,6 +101,7 @@ def test_the_splits_page():
     assert list(run(freezing, dm=modules[-1])["dm"].keys("test")) == ["rose/2024_a.jpg"]
 
 
+@pytest.mark.slow
 def test_the_sources_page():
     (table,), (segmentations, pairs) = code_blocks("docs/sources.md"), code_blocks("docs/source-reference.md")
     Path("train.csv").write_text("id,species\n7,wren\n")
@@ -118,6 +121,7 @@ def test_the_sources_page():
     assert shapes == [(3, 128, 128), (1, 128, 128), (3, 256, 256)]
 
 
+@pytest.mark.slow
 def test_each_row_of_the_sources_page_reads_what_it_describes():
     for folder in ("flowers", "fruit/Training", "fruit/Testing", "photos"):
         draw_photos(Path(folder), {"daisy": 1, "rose": 1})
@@ -169,6 +173,7 @@ def test_the_arrays_of_the_arrays_and_datasets_page():
     assert [[part.ndim for part in batch(dm)] for dm in modules] == [[4, 1], [4, 3], [4, 4], [2, 1]]
 
 
+@pytest.mark.slow
 def test_the_other_sources_of_that_page(monkeypatch):
     _, words, shards, cifar = code_blocks("docs/arrays-and-datasets.md")
     image = encoded(noise(0, 8, 8))
@@ -201,6 +206,7 @@ def test_the_patches_page():
     assert [part.shape for part in batch(dm)] == [(2, 3, 512, 512), (2, 512, 512)]
 
 
+@pytest.mark.slow
 def test_the_first_examples_of_the_cache_and_memory_pages():
     assert lazydata(*shlex.split(code_blocks("docs/cache.md", "sh")[0])[1:]).status == 0
     assert list(Path("cache").rglob("*.rows.npy"))
@@ -220,6 +226,7 @@ class Echo(Recorder):
     validation_step = None
 
 
+@pytest.mark.slow
 def test_the_resume_page():
     resume, restore, growing, fabric = code_blocks("docs/resume-and-ddp.md")
     draw_photos(Path(), {"new_photos": 3})
@@ -251,6 +258,7 @@ def test_the_features_page():
     assert predicted[[0, 2]].tolist() == [3, 1] and predicted[1] > 100
 
 
+@pytest.mark.slow
 def test_the_text_page():
     Path("reviews.tsv").write_text("good\ta b\nbad\tb\n" * 5)
     tokenizer = Tokenizer(models.WordLevel({"[PAD]": 0, "a": 1, "b": 2}, "a"))

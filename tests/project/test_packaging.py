@@ -16,6 +16,8 @@ import pytest
 import torch
 from support.common import REPOSITORY, assert_same, code_blocks
 
+pytestmark = pytest.mark.slow
+
 APP = """
 import hydra, lightning, torch
 
@@ -101,6 +103,7 @@ def train_an_app(install, home, photos, **options):
     return output, torch.load(home / "batches.pt")
 
 
+@pytest.mark.integration
 def test_a_wheel_with_kernels_and_an_install_without_a_compiler_give_the_same_batches(git_url, tmp_path, photos):
     pip("wheel", git_url, "--no-build-isolation", "--wheel-dir", tmp_path)
     [wheel] = tmp_path.glob("*-cp311-abi3-*.whl")

@@ -8,6 +8,8 @@ import sys
 import pytest
 from support.common import REPOSITORY
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def train(tmp_path, monkeypatch, capfd):

@@ -3,10 +3,13 @@
 import json
 import shutil
 
+import pytest
+
 from . import commands
 from .recording import DATA, RECORDED
 
 
+@pytest.mark.slow
 def test_each_command_gives_the_keys_of_the_release(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(DATA, tmp_path / "data"))
     released, reports = json.loads((RECORDED / "json_keys.json").read_text()), commands.reports()

@@ -64,6 +64,7 @@ GRID = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "arguments", "selects"), GRID.values(), ids=GRID)
 def test_every_checkpoint_resumes_exactly(photos, tmp_path, settings, arguments, selects):
     callbacks = [Selecting(part=selects)] if selects else []
@@ -80,6 +81,7 @@ def test_a_selection_in_a_later_part_opens_a_new_pass_at_the_next_epoch(photos):
     assert sorted(keys_of(steps[4:6])) == sorted(keys_of(steps[6:])) == sorted(dm.parts["other"].keys("train")[:6])
 
 
+@pytest.mark.slow
 def test_a_plain_loop_and_workers_give_the_trainers_batches_and_the_state_resumes(photos):
     def epoch(loader):
         return [[sample for name in batch for sample in seen(batch[name], dm.parts[name])] for batch in loader]
@@ -93,6 +95,7 @@ def test_a_plain_loop_and_workers_give_the_trainers_batches_and_the_state_resume
     assert first + epoch(again.train_dataloader()) == model.steps["train"]
 
 
+@pytest.mark.slow
 def test_hydra_builds_it_and_a_checkpoint_makes_it_again(photos, tmp_path):
     (tmp_path / "train.yaml").write_text(code_blocks("docs/sampling.md", "yaml")[0])
     shared = [f"source.root={photos}", "pipeline.size=16", "num_workers=0", "as_dict=true", "storage=none"]

@@ -17,6 +17,8 @@ from support.training import SaveEverywhere, Seen, data, fit, keys_of, our_warni
 from lightning_lazydata import LazyDataModule
 from lightning_lazydata.errors import ConfigError
 
+pytestmark = pytest.mark.slow
+
 
 class Checks:
     def __init__(self, photos, folder, world):

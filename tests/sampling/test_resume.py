@@ -102,6 +102,7 @@ GRID = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "arguments", "length"), GRID.values(), ids=GRID)
 def test_every_checkpoint_resumes_exactly_and_reads_nothing_to_skip(photos, tmp_path, settings, arguments, length):
     saving = settings | {"callbacks": [*settings.get("callbacks", ()), SaveEverywhere(tmp_path)]}
@@ -119,6 +120,7 @@ def test_each_epoch_has_each_sample_once_in_another_order_with_other_pixels(phot
     assert len({sample.pixels for step in run[0] for sample in step}) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 3}, {"save_on_train_epoch_end": False}])
 def test_files_of_model_checkpoint_resume_exactly(photos, tmp_path, run, saving):
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, auto_insert_metric_name=False, **saving)
@@ -173,6 +175,7 @@ def test_two_sigterms_in_a_row_resume_exactly(photos, tmp_path, run, one, two, s
     assert_resumes(run[0][:12], checkpoint, data(Watched(photos)), one + two, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "settings"),
     [
@@ -192,6 +195,7 @@ def test_checkpoints_of_a_resumed_run_resume_exactly(photos, tmp_path, run, firs
             assert_resumes(whole, second, data(Watched(photos)), done, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "totals"),
     [({"max_epochs": 3}, [8, 10, 14, 8, 13]), ({"max_steps": 12}, [12] * 5)],
@@ -217,11 +221,13 @@ def test_the_order_holds_where_lightning_miscounts_steps(photos, tmp_path, run, 
     assert [done + len(rest) for done, rest in resumed] == totals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"num_workers": 2}, {"num_workers": 1, "storage": "hdf5"}, {"storage": "memmap"}])
 def test_workers_and_storage_may_change(photos, run, change):
     assert_resumes(run[0], run[1] / "batch-6.ckpt", data(photos, **change), max_epochs=4)
 
 
+@pytest.mark.slow
 def test_workers_that_run_ahead_do_not_move_the_checkpoint(photos, tmp_path, run):
     first, checkpoint = stopped(data(photos, num_workers=2), tmp_path, 6, "sigterm", max_epochs=4)
     assert first == run[0][:6]

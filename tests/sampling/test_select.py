@@ -98,6 +98,7 @@ def test_selections_at_an_epochs_ends_resume_exactly_from_epoch_checkpoints(phot
         assert_resumes(whole, checkpoint, data(Watched(photos)), callbacks=[Selecting(hook)], **settings)
 
 
+@pytest.mark.slow
 def test_a_checkpoints_selection_replaces_the_modules_unless_it_has_none(photos, tmp_path):
     keys = list(data(photos).keys("train"))
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from lightning.pytorch.strategies import XLAStrategy
 from lightning.pytorch.trainer.states import TrainerStatus
 from support import sharded
@@ -13,6 +14,8 @@ from support.ddp import launch
 
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.order import OrderState
+
+pytestmark = pytest.mark.slow
 
 
 def reports(folder, photos, scenario, ranks):

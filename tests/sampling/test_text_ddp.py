@@ -4,11 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 from support.ddp import launch
 from support.texts import letters, lines, rows, tsv, write
 from support.training import Recorder, quiet_trainer
 
 from lightning_lazydata import Pipeline, Tokenize
+
+pytestmark = pytest.mark.slow
 
 
 class Logged(Recorder):

@@ -52,6 +52,7 @@ def copies(monkeypatch):
     finish_staging()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("storage", "workers"), [("memmap", 0), ("memmap", 1), ("files", 0), ("lmdb", 0)])
 def test_training_starts_at_once_and_moves_to_the_copies(photos, tmp_path, copies, storage, workers):
     expected, local = epoch(photos, storage=storage), tmp_path / "local"
@@ -137,6 +138,7 @@ def test_a_later_run_reads_no_copy_that_was_written_over(photos, tmp_path, copie
     assert_same(first_epoch(loader), expected)
 
 
+@pytest.mark.slow
 def test_a_rank_goes_on_where_another_was_killed(photos, tmp_path, copies):
     expected, local = epoch(photos), tmp_path / "local"
 

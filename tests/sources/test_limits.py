@@ -57,6 +57,7 @@ def test_folders_that_link_to_each_other_are_refused(tmp_path, count):
             ImageFolder(root, classes=classes).scan()
 
 
+@pytest.mark.slow
 def test_links_that_multiply_without_a_loop_are_refused(tmp_path):
     for level in range(30):
         (tmp_path / str(level)).mkdir()
@@ -107,6 +108,7 @@ def test_a_pipe_in_place_of_any_other_file_is_refused(tmp_path, name, file, opti
         ready({"name": name, **options, "root": tmp_path / options.get("root", "")}, pipeline=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "start"),
     [("t.csv", ""), ("t.csv", "path\n" + "a.png\n" * 99), ("t.jsonl", '{"path": "a.png"}\n'), ("t.txt", "a.png x\n")],
@@ -118,6 +120,7 @@ def test_a_huge_line_in_a_table_is_refused(tmp_path, file, start):
         ready(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("writer", "file"),
     [
@@ -135,6 +138,7 @@ def test_a_huge_annotation_file_is_refused(tmp_path, writer, file):
         ready(source)
 
 
+@pytest.mark.slow
 def test_a_huge_split_list_is_refused_when_read_or_replaced(tmp_path, photos):
     path = sparse(tmp_path / "val.txt", "cat_000.jpg\n")
     with capped(), pytest.raises(SourceError, match=r"val\.txt, line 2 is over the limit"):
@@ -149,6 +153,7 @@ def test_text_nested_too_deeply_is_refused(tmp_path, name, file):
         ready({"name": name, "root": write(tmp_path / file, '{"a":' * 20_000)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("header", "reason"), [(False, "not in an image format"), (True, "3 GB is too much")])
 def test_a_huge_file_that_is_no_image_is_unreadable(tmp_path, header, reason):
     root = draw_photos(tmp_path / "data", {"a": 5, "b": 5})
@@ -157,6 +162,7 @@ def test_a_huge_file_that_is_no_image_is_unreadable(tmp_path, header, reason):
         ready(root, executor=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jpg", "a.cls"])
 def test_a_huge_member_of_a_tar_is_refused(tmp_path, name):
     other, huge = tarfile.TarInfo("a.png"), tarfile.TarInfo(name)
@@ -184,6 +190,7 @@ for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
 """
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_on_a_sound_image_is_a_memory_error(tmp_path):
     import cv2
 
@@ -196,6 +203,7 @@ def test_running_out_of_memory_on_a_sound_image_is_a_memory_error(tmp_path):
     assert done.stdout.splitlines() == [f"{name} decoded memory" for name in [*forms, "e.png"]], done.stderr
 
 
+@pytest.mark.slow
 def test_control_codes_in_names_reach_no_terminal(tmp_path, caplog):
     name = "a\x1b[2J\x9b\r\u202e"
     root = draw_photos(tmp_path / "data", {name: 5, "b": 5})

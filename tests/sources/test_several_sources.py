@@ -127,6 +127,7 @@ def test_the_documented_source_and_storage_serve_what_the_built_in_ones_do(tmp_p
     assert list((tmp_path / "cache").rglob("*.npz"))
 
 
+@pytest.mark.slow
 def test_the_documented_command_lines_compose(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     containers.write_zip(tmp_path)

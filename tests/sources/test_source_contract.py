@@ -103,6 +103,7 @@ def test_every_shipped_source_has_a_config_and_is_under_contract():
     assert set(config.shipped_names("source")) - {"splits"} == set(SOURCES) <= {*WRITERS, *APART}
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_in_every_storage_and_with_none(case):
     expected = batches(case.ready(storage="none"))
     assert len(expected[0]) == 4
@@ -110,6 +111,7 @@ def test_batches_are_the_same_in_every_storage_and_with_none(case):
         assert batches(case.ready(storage=storage)) == expected, storage
 
 
+@pytest.mark.slow
 def test_forked_workers_that_read_the_source_give_the_same_batches(case):
     expected = as_plain(list(case.ready(storage="none").train_dataloader()))
     live = case.ready(storage="none", num_workers=2, multiprocessing_context="fork")
@@ -118,6 +120,7 @@ def test_forked_workers_that_read_the_source_give_the_same_batches(case):
     assert as_plain(list(built.train_dataloader())) == expected
 
 
+@pytest.mark.slow
 def test_a_spawned_process_builds_and_reads_the_same_samples(cases):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as spawned:
         for name in WRITERS:

@@ -105,6 +105,7 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
         lines(root, balance="classes").prepare_data()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [True, "shards"])
 def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
     # No machine could hold a number for each of so many samples.
@@ -118,6 +119,7 @@ def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
     assert np.bincount(repeats * count + samples).max() == 1
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_line_count(tmp_path):
     def peak(count):
         block = "".join(f"{row % 3}\t{'x' * (row % 30 + 1)}\n" for row in range(1000))

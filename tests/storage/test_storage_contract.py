@@ -40,11 +40,13 @@ def few_shards(monkeypatch):
     monkeypatch.setattr(shards, "TASKS_A_WORKER", 2)
 
 
+@pytest.mark.slow
 @every_storage
 def test_forked_workers_of_two_modules_read_what_the_parent_has_open(photos, storage, few_shards):
     check_loaders(photos, storage, "fork")
 
 
+@pytest.mark.slow
 def test_every_storage_works_under_forkserver_and_spawn(photos):
     script = Path(__file__).with_name("storages_under.py")
     done = run_python(script, photos)
@@ -135,6 +137,7 @@ def test_hdf5_compresses_in_chunks_smaller_than_a_record(compression, few_shards
         assert data.id.get_storage_size() < data.size / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["memmap", "hdf5-lzf", "lmdb", "files"])
 def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeypatch):
     """Each way of reading: by a map, through a handle (two kinds), and with none."""

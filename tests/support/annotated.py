@@ -1,6 +1,8 @@
 """Tiny data sets for the sources with annotations. Each `write_*` fills a folder and returns the source's config."""
 
+import ast
 import json
+import re
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -132,3 +134,22 @@ def stored(upright, orientation):
 def box_around(pixels):
     rows, columns = np.nonzero(pixels)
     return [int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1]
+
+
+def advice(message, option):
+    """The value that a message says to give an option."""
+    return {option: ast.literal_eval(re.search(rf"data\.source\.{option}=(\{{.*?\}}|\[.*?\]|'.*?')", str(message))[1])}
+
+
+def save_images(root, *names):
+    for seed, name in enumerate(names):
+        save_image(root / name, noise(seed, 20, 40))
+    return root
+
+
+def splits_of(index):
+    return {key: index.meta.splits[code] for key, code in zip(index.keys, index.columns["_split"], strict=True)}
+
+
+def pixels_of(sample):
+    return sample["image"].permute(1, 2, 0).numpy()

@@ -1,14 +1,16 @@
 """What tests of every area share."""
 
+import contextlib
 import copy
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
-from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 #: Copying it takes a tenth of the time of reading its config again, and tests make thousands of modules.
@@ -62,3 +64,9 @@ def epoch(source, **arguments):
 def assert_same(first, second):
     """Batches, or lists of them, that are equal in structure, dtype and every value."""
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def no_warning():
+    with warnings.catch_warnings(action="error", category=LazyDataWarning):
+        yield

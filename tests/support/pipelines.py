@@ -3,6 +3,7 @@
 import inspect
 
 import albumentations as A
+import cv2
 import numpy as np
 import torch
 from support.common import module, noise
@@ -10,6 +11,8 @@ from support.common import module, noise
 from lightning_lazydata import Pipeline
 from lightning_lazydata.index.index import Index, Ragged
 from lightning_lazydata.sources import Source
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 EVERYTHING_TRAINS = {"val": 0, "test": 0}
 # Far apart, so that any blend of two is no class.
@@ -116,3 +119,12 @@ def scene(seed, height=64, width=80):
         boxes.append([x, y, x + w, y + h])
         points.append([[x + 6, y + 6, 2], [x + w - 7, y + h - 7, 1], [0, 0, 0]])
     return {"image": image, "mask": mask, "boxes": np.float32(boxes), "keypoints": np.float32(points)}
+
+
+def smooth(dtype, seed=0):
+    image = cv2.resize(noise(seed, 10, 12), (48, 40)) / 255
+    return image.astype(dtype) if np.dtype(dtype).kind == "f" else np.rint(image * np.iinfo(dtype).max).astype(dtype)
+
+
+def standardize(sample):
+    return {**sample, "image": (sample["image"] - sample["image"].mean()) / sample["image"].std()}

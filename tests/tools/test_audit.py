@@ -123,6 +123,7 @@ def test_report_is_the_same_from_processes_and_from_an_executor(root):
         assert audited(root, executor=2) == audited(root, executor=threads) == alone
 
 
+@pytest.mark.slow
 def test_thousands_of_blank_or_alike_images_give_a_short_report_from_few_comparisons(monkeypatch):
     compared, alike = [], near_duplicates.are_alike
     monkeypatch.setattr(

@@ -274,6 +274,7 @@ def test_the_mask_of_a_box_is_tinted_in_its_colour():
     assert image.getpixel((70, 60)) == (0, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offline", [{}, {"offline": [A.ColorJitter(p=1)], "copies": 2}])
 @pytest.mark.parametrize("step", [A.Mosaic(target_size=(44, 44), cell_shape=(44, 44), p=1), A.FDA(p=1)])
 def test_partners_are_those_of_the_loader(photos, shown, step, offline):

@@ -163,6 +163,7 @@ def test_a_moved_box_redoes_its_image_and_a_changed_class_redoes_nothing(tmp_pat
         assert any(re.match(line, message) for message in caplog.messages)
 
 
+@pytest.mark.slow
 def test_the_default_batch_of_each_format_goes_straight_into_faster_rcnn(tmp_path):
     model = fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=4, min_size=64, max_size=64)
     for writer in (write_coco, write_voc, write_yolo):

@@ -157,6 +157,7 @@ def test_a_target_may_have_a_loader_of_its_own(tmp_path):
         list(served(source | {"target_loader": np.load}).dataset("train"))
 
 
+@pytest.mark.integration
 def test_the_super_resolution_example_beats_bicubic(real_data, monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["example", str(real_data / "flowers/daisy"), "--epochs=5", "--size=24"])

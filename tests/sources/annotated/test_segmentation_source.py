@@ -1,14 +1,29 @@
 """Images paired with masks, and what a mask's values come to."""
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.annotated import by_key, save_turned, stored, unchanged, whole, write, write_segmentation
+from support.annotated import (
+    advice,
+    by_key,
+    save_images,
+    save_turned,
+    stored,
+    unchanged,
+    whole,
+    write,
+    write_segmentation,
+)
 from support.common import module, noise, ready, save_image
 
 from lightning_lazydata import Pipeline, errors
+from lightning_lazydata.errors import LazyDataError, SourceError, UnreadableError
 from lightning_lazydata.sources import base
+from lightning_lazydata.sources.annotated.segmentation import Segmentation
+
+STRIPES = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
 
 IDS = np.repeat(np.arange(40, dtype=np.uint8) % 3, 48).reshape(40, 48)
 COLORS = np.array([[0, 0, 0], [255, 0, 0], [0, 128, 64]], np.uint8)
@@ -193,3 +208,43 @@ def test_camvid_has_its_own_splits_and_each_file_s_pixels(real_data):
         for key, sample in samples.items():
             assert np.array_equal(sample["image"].permute(1, 2, 0), Image.open(root / key))
             assert np.array_equal(sample["mask"], Image.open(root / key.replace("/", "annot/")))
+
+
+@pytest.mark.parametrize("options", [{}, {"mask_values": {255: 1}}, {"mask_values": {255: 1}, "classes": ["a", "b"]}])
+def test_soft_edged_masks_are_refused_with_the_setting_that_thresholds_them(tmp_path, options):
+    mask = cv2.GaussianBlur(cv2.circle(np.zeros((20, 40), np.uint8), (20, 10), 7, 255, -1), (5, 5), 0)
+    save_image(save_images(tmp_path, "images/a.png") / "masks/a.png", mask)
+    with pytest.raises((SourceError, UnreadableError), match="soft edges") as error:
+        whole(Segmentation(tmp_path, **options), storage="memmap")
+    dm = whole(Segmentation(tmp_path, **advice(error.value, "mask_values")))
+    assert dm.num_classes == 2 and np.array_equal(dm.dataset("train")[0]["mask"], mask >= 128)
+
+
+def test_regions_of_high_ids_are_no_soft_edges(tmp_path):
+    mask = np.repeat(np.uint8([0, 100, 150, 200, 255]), 8)[None].repeat(20, 0)
+    save_image(save_images(tmp_path, "images/a.png") / "masks/a.png", mask)
+    assert len(Segmentation(tmp_path, ignore_index=255).scan().classes) == 201
+
+
+@pytest.mark.parametrize("extension", ["png", "tif"])
+def test_a_mask_with_three_16_bit_channels_keeps_its_ids(tmp_path, extension):
+    save_image(tmp_path / "images/a.png", noise(0, 6, 8))
+    write(tmp_path / f"masks/a.{extension}", cv2.imencode(f".{extension}", np.dstack([STRIPES] * 3).astype("u2"))[1])
+    assert (
+        by_key(whole({"name": "segmentation", "root": tmp_path}))["images/a.png"]["mask"].tolist() == STRIPES.tolist()
+    )
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_a_mask_that_is_drawn_in_transparency_is_refused(tmp_path, colours):
+    save_image(tmp_path / "images/a.png", noise(0, 6, 8))
+    save_image(tmp_path / "masks/a.png", np.dstack([STRIPES * 0] * colours + [STRIPES * 127]))
+    with pytest.raises(LazyDataError, match="only its transparency varies"):
+        Segmentation(tmp_path).scan()
+
+
+def test_a_test_folder_needs_no_masks_where_they_lie_beside_the_images(tmp_path):
+    for name in ("train/a.png", "train/a_mask.png", "test/b.png"):
+        save_image(tmp_path / name, STRIPES)
+    index = Segmentation(tmp_path, images="{split}", masks="{split}", mask_suffix="_mask").scan()
+    assert list(index.columns["_mask"]) == ["train/a_mask.png", ""]

@@ -5,6 +5,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from support.annotated import whole
 from support.common import ready
 from support.containers import column, pixels, served, wait_until_stamped
 
@@ -150,6 +151,7 @@ def test_the_user_may_hold_and_edit_the_hdf5_file_and_edits_are_noticed(tmp_path
         assert (column(served({"name": "arrays", "image": file["set/x"]}), "image")[2] == 7).all()
 
 
+@pytest.mark.slow
 def test_an_edit_behind_a_virtual_dataset_or_in_memory_is_noticed(tmp_path):
     behind = saved(tmp_path, "hdf5")["root"]
     layout = h5py.VirtualLayout(IMAGES.shape, np.uint8)
@@ -194,3 +196,32 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, form, file):
 def test_bad_input_names_the_cause(tmp_path, change, error, message):
     with pytest.raises(error, match=message):
         served(saved(tmp_path, "hdf5") | change)
+
+
+def test_hdf5_types_that_numpy_lacks_are_converted(tmp_path):
+    bfloat16, twelve_bits = h5py.h5t.IEEE_F32LE.copy(), h5py.h5t.STD_I16LE.copy()
+    bfloat16.set_fields(15, 7, 8, 0, 7)
+    bfloat16.set_size(2)
+    twelve_bits.set_precision(12)
+    twelve_bits.set_offset(2)
+    rows = np.float32([[1, -2, 96], [0, 7, -8]])
+    for kind in (bfloat16, twelve_bits):
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            h5py.Dataset(h5py.h5d.create(file.id, b"x", kind, h5py.h5s.create_simple((2, 3))))[:] = rows
+        dataset = whole({"name": "arrays", "root": tmp_path / "a.h5", "features": "x"}).dataset("train")
+        assert [dataset[row]["features"].tolist() for row in range(2)] == rows.tolist()
+
+
+def test_a_virtual_dataset_with_a_missing_part_is_refused(tmp_path):
+    layout = h5py.VirtualLayout((2, 3), "f4")
+    for row, name in enumerate(("0.h5", "/another/machine/1.h5")):
+        with h5py.File(tmp_path / f"{row}.h5", "w") as file:
+            file["x"] = np.full(3, row + 1, "f4")
+        layout[row] = h5py.VirtualSource(name, "x", (3,))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    source = {"name": "arrays", "root": tmp_path / "all.h5", "features": "x"}
+    assert whole(source).dataset("train")[1]["features"].tolist() == [2, 2, 2]
+    (tmp_path / "1.h5").unlink()
+    with pytest.raises(SourceError, match=r"machine/1\.h5:x cannot be found"):
+        whole(source)

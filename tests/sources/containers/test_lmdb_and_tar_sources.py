@@ -102,6 +102,7 @@ def test_labels_that_are_stored_as_text(tmp_path, texts, labels, classes):
     assert (dm.labels(), dm.classes) == (labels, classes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["PNG", "npy"])
 def test_masks_and_npy_members_in_both_containers(tmp_path, kind):
     images, masks = ([encoded(array, kind) for array in arrays] for arrays in (IMAGES, MASKS))
@@ -189,6 +190,7 @@ def test_several_extensions_json_entries_and_hard_links(tmp_path):
     np.testing.assert_array_equal(column(dm, "image"), IMAGES[[0, 0]])
 
 
+@pytest.mark.slow
 def test_a_gzipped_shard_is_inflated_and_listed_once_however_it_is_read(tmp_path, monkeypatch):
     path = save_tar(tmp_path / "a.tgz", pairs(range(12)), "w:gz")
     wait_until_stamped(tmp_path)

@@ -10,12 +10,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from support.common import REPOSITORY, assert_same, noise, save_image
+from support.annotated import write
+from support.common import REPOSITORY, assert_same, no_warning, noise, save_image
 from support.training import our_warnings, quiet_trainer
 
 from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.batching import encoding
-from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.errors import ConfigError, LazyDataWarning, SourceError
 from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.sources import Table
 from lightning_lazydata.sources.table import file, scanner
@@ -98,6 +99,7 @@ def generated(folder, count, **options):
     return source(folder, "\n".join(["id,size,colour,kind,note", *rows]), split=None, **options)
 
 
+@pytest.mark.slow
 def test_workers_live_steps_and_chunks_change_no_batch(tmp_path, request):
     def batches(**arguments):
         given = generated(tmp_path, 1000, standardize=True, key="id", group="id")
@@ -126,6 +128,7 @@ def test_a_label_for_regression_and_a_repeated_key_are_followed_across_chunks(tm
         LazyDataModule(given).prepare_data()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 def test_converting_takes_no_more_memory_for_more_rows(tmp_path, monkeypatch):
     monkeypatch.setattr("lightning_lazydata.sources.derived_files.READ_BYTES", 4096)
@@ -160,6 +163,7 @@ class Echo(lightning.LightningModule):
         return batch.tolist()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_scores_other_rows_with_the_training_codes(tmp_path):
     trainer, checkpoint = quiet_trainer(max_epochs=1, limit_val_batches=0), tmp_path / "a.ckpt"
     trainer.fit(Echo(), LazyDataModule(source(tmp_path, standardize=True)))
@@ -315,7 +319,16 @@ def test_a_column_of_ids_is_refused_as_categories(tmp_path, monkeypatch):
         LazyDataModule(source(tmp_path, features=["id"])).train_dataloader()
 
 
+@pytest.mark.integration
 def test_the_example_learns_the_penguins(real_data, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["features.py", str(real_data / "tables/penguins.csv"), "--epochs", "5"])
     runpy.run_path(str(REPOSITORY / "examples/features.py"), run_name="__main__")
     assert float(capsys.readouterr().out.rpartition("accuracy ")[2].strip("%\n")) > 90
+
+
+def test_categories_spelt_alike_give_a_warning(tmp_path):
+    path = write(tmp_path / "t.csv", "sex,blood\nMale,A+\nmale,A-\nmale.,a\nfemale,A\n")
+    with pytest.warns(LazyDataWarning, match=r"sex has 'Male' and 'male' and 'male\.'"):
+        Table(path, features=["sex"]).scan()
+    with no_warning():
+        Table(path, features=["sex", "blood"], categorical=["sex"]).scan()

@@ -124,6 +124,7 @@ def test_a_png_mask_beside_a_scene_is_cached_and_decoded_once(slides, lower, mon
     assert MASK.nbytes < sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*.npy")) < IMAGE.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "storage"), [((), "none"), ({"compression": "gzip"}, "memmap")])
 def test_hdf5_scenes_with_masks_further_images_and_maps(tmp_path, lower, options, storage):
     target = np.kron(BANDS[:, :, 0], np.ones((2, 2)))
@@ -140,6 +141,7 @@ def test_hdf5_scenes_with_masks_further_images_and_maps(tmp_path, lower, options
     assert len({one.name for one, _ in windows}) == 2 * 4
 
 
+@pytest.mark.slow
 def test_tiff_scenes_as_further_images_masks_and_maps_of_joined_tables(slides, lower):
     root = slides["root"]
     write(root / "after.tif", ~IMAGE)
@@ -153,6 +155,7 @@ def test_tiff_scenes_as_further_images_masks_and_maps_of_joined_tables(slides, l
     assert {"before", "after", "target", "roads"} <= whole[0].keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tiff", "hdf5"])
 def test_workers_read_scenes_and_inherit_no_open_file(slides, tmp_path, lower, kind):
     source = slides if kind == "tiff" else hdf5(slides["root"] / "a.h5", image=IMAGE, mask=MASK)
@@ -249,6 +252,7 @@ def test_scenes_take_the_kernels_and_get_no_warning_about_their_storage(slides, 
     assert dm.dataset("train").collator.samples.lazy and not messages
 
 
+@pytest.mark.slow
 def test_the_tools_hold_no_whole_scene(slides, lower, tmp_path):
     def results():
         dm = ready(slides, patches=32, pipeline="auto", split={"val": 0, "test": 0})
@@ -266,6 +270,7 @@ def test_the_tools_hold_no_whole_scene(slides, lower, tmp_path):
     assert (audit["unreadable"]["count"], audit["across_splits"]["count"]) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["memmap", "none"])
 def test_an_export_holds_the_scenes(slides, lower, tmp_path, storage):
     ids = np.where(np.arange(70)[:, None] > 60, 300, MASK.astype(np.int64))
@@ -275,6 +280,7 @@ def test_an_export_holds_the_scenes(slides, lower, tmp_path, storage):
         assert batches({"name": "exported", "root": tmp_path / str(number)}, split=None) == batches(source)
 
 
+@pytest.mark.slow
 def test_from_hydra_a_scenes_labelled_pixels_are_counted_once_until_it_changes(slides, lower, tmp_path, monkeypatch):
     def centres():
         words = "data/source=segmentation", f"data.source.root={slides['root']}", "data.source.classes=[a,b]"

@@ -60,6 +60,7 @@ def test_training_draws_new_windows_each_epoch_from_every_place():
     assert {window[1:] for epoch in epochs for window in epoch} == set(np.ndindex(3, 4))
 
 
+@pytest.mark.slow
 def test_windows_do_not_depend_on_storage_or_workers():
     ways = [{}, {"storage": "lmdb"}, {"storage": "memmap", "num_workers": 2, "multiprocessing_context": "fork"}]
     first, *others = (as_plain(list(served(SOURCE, patches=32, **way).train_dataloader())) for way in ways)
@@ -81,6 +82,7 @@ def test_boxes_and_their_labels_follow_the_window():
     assert found == [([[2, 2, 10, 10], [30, 20, 35, 30]], [1, 2]), ([[0, 20, 10, 30]], [2])]
 
 
+@pytest.mark.slow
 def test_patch_training_resumes_exactly(tmp_path):
     def data():
         return module(SOURCE, patches=32, pipeline="auto", as_dict=True, batch_size=4, split={"val": 1, "test": 1})

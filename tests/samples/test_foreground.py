@@ -57,6 +57,7 @@ def test_evaluation_keeps_its_grid():
     assert first == second
 
 
+@pytest.mark.slow
 def test_foreground_training_resumes_exactly_with_other_workers(tmp_path):
     def data(**arguments):
         patches = {"size": 100, "foreground": 0.5}

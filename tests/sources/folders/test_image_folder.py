@@ -226,3 +226,19 @@ def test_a_folders_stamps_are_those_of_its_files(tmp_path, monkeypatch, names, s
     monkeypatch.setattr(base, "SETTLED_NS", settled_ns)
     stamps = base.stamps_in_folder(str(tmp_path), names)
     assert stamps == [base.file_stamp(tmp_path / name) for name in names] and bool(stamps[0]) != bool(settled_ns)
+
+
+def test_a_file_that_links_list_twice_gives_a_warning(tmp_path):
+    save_image(tmp_path / "data/cat/indoors/a.png", noise(0))
+    (tmp_path / "data/cat/again").symlink_to(tmp_path / "data/cat/indoors")
+    with pytest.warns(LazyDataWarning, match="indoors/ more than once"):
+        assert len(module(tmp_path / "data", split={"val": 0, "test": 0}).keys("train")) == 2
+
+
+def test_labels_come_from_file_names(tmp_path):
+    for name in ("train/n10_a.png", "train/x/n02_b.png", "train/n10_c.png", "val/n02_d.png", "test/1.png"):
+        save_image(tmp_path / name, noise(0))
+    index = ImageFolder(tmp_path, label=r"(n\d+)_").scan()
+    assert index.classes == ["n02", "n10"] and index.columns["label"].tolist() == [1, 1, 0, 0, -1]
+    with pytest.raises(SourceError, match=r"finds no class in the name of train/n10_c\.png"):
+        ImageFolder(tmp_path, label=r"(n\d+)_[abd]").scan()

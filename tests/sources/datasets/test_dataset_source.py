@@ -10,12 +10,16 @@ import scipy.io
 import torch
 import torchvision
 from PIL import Image
-from support.common import REPOSITORY, module, ready
+from support.common import REPOSITORY, module, noise, ready
 from support.containers import column, pixels, served
+from support.training import our_warnings
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 from torchvision import transforms
 
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, SourceError, UnreadableError
+from lightning_lazydata.sources.datasets.map_style import Dataset
+
+IDS = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
 
 IMAGES = pixels(40)
 MADE = []
@@ -49,6 +53,7 @@ def test_torchvisions_mnist_gives_the_digits_in_the_idx_files(real_data):
     assert (dm.classes[7], dm.fields["image"].shape) == ("7 - seven", (1, 28, 28))
 
 
+@pytest.mark.integration
 def test_the_mnist_example_learns(real_data, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["mnist.py", str(real_data / "mnist"), "--epochs", "1"])
     runpy.run_path(str(REPOSITORY / "examples" / "mnist.py"), run_name="__main__")
@@ -197,3 +202,18 @@ class Stream(IterableDataset):
 def test_a_dataset_that_does_not_fit_names_the_cause(dataset, error, message):
     with pytest.raises(error, match=message):
         served({"name": "dataset", "dataset": dataset})
+
+
+def test_one_grey_photo_in_a_dataset_advises_color():
+    items = [(Image.fromarray(noise(number)).convert("L" if number == 2 else "RGB"), 0) for number in range(4)]
+    source = {"name": "dataset", "dataset": torch.utils.data.Subset(items, range(4))}
+    with pytest.warns(UserWarning, match=r"item 0 has 3 and item 2 has 1\..*data\.source\.color"):
+        module(source).keys()
+    with our_warnings() as messages:
+        assert next(iter(module(source | {"color": "rgb"}).train_dataloader()))[0].shape == (2, 3, 28, 28)
+    assert messages == []
+
+
+def test_an_item_s_labels_without_boxes_are_its_class():
+    index = Dataset([{"image": IDS + number, "labels": number % 2} for number in range(3)]).scan()
+    assert (index.columns["label"].tolist(), index.classes) == ([0, 1, 0], ["0", "1"])

@@ -11,10 +11,11 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from support.common import noise, ready
+from support.annotated import advice, by_key, whole
+from support.common import draw_photos, noise, ready
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.errors import LazyDataWarning, UnreadableError
 from lightning_lazydata.sources import ImageFile
 from lightning_lazydata.sources.decoding import formats
 
@@ -278,3 +279,18 @@ def test_pillows_switch_for_truncated_files_changes_nothing_and_is_kept(monkeypa
     with pytest.raises(UnreadableError, match="truncated"):
         decoded(encoded(noise(0), "PNG")[:3000])
     assert formats.pillow_files.LOAD_TRUNCATED_IMAGES is True
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+def test_a_drawing_that_is_only_in_its_transparency_gives_one_warning(tmp_path, mode):
+    root = draw_photos(tmp_path / "d", {"a": 1})
+    for seed in range(3):
+        drawing = Image.new(mode, (55, 40))
+        drawing.putalpha(Image.fromarray(noise(seed, 40, 55)[:, :, 0]))
+        drawing.save(root / "a" / f"{seed}.png")
+    with pytest.warns(LazyDataWarning, match=r"a/\d\.png is blank without its transparency") as caught:
+        whole(root, storage="memmap")
+    assert len(caught) == 1
+    (root / "a" / "a_000.jpg").unlink()
+    image = by_key(whole({"root": root, **advice(caught[0].message, "bands")}))["a/2.png"]["image"]
+    assert np.array_equal(image[1], noise(2, 40, 55)[:, :, 0])

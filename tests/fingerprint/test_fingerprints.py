@@ -248,6 +248,7 @@ def test_tokenize_is_stored_by_its_public_name_and_arguments():
     }
 
 
+@pytest.mark.slow
 def test_fingerprints_are_the_same_in_another_process():
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=True)

@@ -29,6 +29,7 @@ def scenes(count):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [MOSAIC, A.Sequential([A.HorizontalFlip(), MOSAIC, A.VerticalFlip()], p=1)])
 def test_a_mosaic_keeps_its_partners_boxes_classes_masks_and_keypoints(step):
     dm = serve(

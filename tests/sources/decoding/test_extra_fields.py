@@ -33,6 +33,7 @@ def assert_follow(batch, image="image"):
     assert_same(batch["edges"], red.long())
 
 
+@pytest.mark.slow
 def test_a_tables_files_move_together_in_every_storage_and_an_export(tmp_path, caplog):
     source = write_changes(tmp_path / "data")
     (batch,) = (dm := moved(source)).train_dataloader()
@@ -48,6 +49,7 @@ def test_a_tables_files_move_together_in_every_storage_and_an_export(tmp_path, c
     assert_follow(next(iter(moved(source, pipeline=Pipeline(normalize=None), patches=16).train_dataloader())), "before")
 
 
+@pytest.mark.slow
 def test_hydra_gives_two_images_and_a_mask_or_a_target(tmp_path):
     table = ["data/source=table", f"data.source.root={write_changes(tmp_path)['root']}", "data.pipeline.size=8"]
     (before, after), mask = from_hydra(
@@ -86,6 +88,7 @@ def test_parquet_may_hold_every_file_itself(tmp_path):
     assert_follow(next(iter(moved(source | {"root": tmp_path / "t.parquet"}).train_dataloader())), "before")
 
 
+@pytest.mark.slow
 def test_a_change_to_any_file_of_a_sample_redoes_that_sample(tmp_path, caplog):
     table, pairs = write_changes(tmp_path / "data"), write_pairs(tmp_path / "data", 6)
     np.save(tmp_path / "data/x.npy", images := pixels(6))

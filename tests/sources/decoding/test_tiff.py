@@ -41,6 +41,7 @@ def tiff(pixels, planarconfig="contig", **options):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["u2", "u1", "i1", "i2", "u4", "i4", "f2", "f4", "f8"])
 def test_every_layout_gives_the_values_that_were_written(dtype):
     layouts = itertools.product("<>", ("contig", "separate"), (None, (16, 16)), (None, "zlib", "lzw", "zstd"))

@@ -72,6 +72,7 @@ def test_copies_are_the_same_in_every_storage_and_under_every_seed(few, storage)
     assert epochs(copying(few, storage=storage, seed=5)) == epochs(copying(few, storage="none"))
 
 
+@pytest.mark.slow
 def test_copies_go_through_the_codec_and_reach_workers(few):
     exact = epochs(copying(few))
     assert epochs(copying(few, codec="png", num_workers=1, executor=1)) == exact
@@ -92,6 +93,7 @@ def test_the_repeats_of_an_epoch_get_other_copies(few):
     assert [len(set(images)) for images in found.values()] == [3, 3]
 
 
+@pytest.mark.slow
 def test_only_missing_copies_are_built_and_fixed_is_not_run_again(few, tmp_path):
     root, tally = shutil.copytree(few, tmp_path / "photos"), Tally(tmp_path / "calls")
 
@@ -203,6 +205,7 @@ def test_only_a_fit_builds_copies_and_offline_may_be_what_evens_the_sizes(few):
     assert records() == 9 + 18
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_same_copies(photos, tmp_path):
     def dm():
         return data(photos, storage="memmap", pipeline={"size": 28, "offline": ROTATE, "copies": 2}, executor=0)
@@ -252,6 +255,7 @@ def test_a_stream_is_refused():
         module(Endless(), pipeline=CONFIG)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [{}, {"codec": "jpeg", "storage": "webdataset"}, {"storage": "none"}])
 def test_an_export_holds_the_copies(few, tmp_path, arguments):
     dm = copying(few, **arguments)
@@ -286,6 +290,7 @@ def test_only_an_export_with_copies_has_format_2_and_a_stored_one_opens(few, tmp
     assert next(iter(stored.val_dataloader()))["image"].item() == 30
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_missing_copies_and_builds_nothing(few):
     def copies(*words):
         report = command("prepare", few, *words, "--json").json
@@ -301,6 +306,7 @@ def test_a_dry_run_counts_the_missing_copies_and_builds_nothing(few):
     assert records() == 9 + 12
 
 
+@pytest.mark.slow
 def test_the_other_commands_know_the_copies(few):
     assert "2 offline copies (Rotate)" in command("info", few, "+data.pipeline.copies=2").out
     assert command("prepare", few, "+data.pipeline.copies=2").status == 0
@@ -313,6 +319,7 @@ def test_the_other_commands_know_the_copies(few):
     assert records() == 0
 
 
+@pytest.mark.slow
 def test_tune_times_offline_once_and_counts_the_copies_in_the_size(few):
     def report(copies):
         return command(
@@ -335,6 +342,7 @@ def test_a_preview_shows_the_loaders_copies(few, codec, monkeypatch):
     assert [image.transpose(2, 0, 1).tobytes() for image in shown[2:5]] == epochs(dm)[key]
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     draw_photos(tmp_path / "data/flowers", {"daisy": 2, "rose": 1})
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,82 @@
+"""How the cells of a label column become classes, flags or numbers."""
+
+import json
+
+import numpy as np
+import pytest
+from support.annotated import save_images, write
+from support.common import module, no_warning, noise, save_image
+
+from lightning_lazydata.errors import LazyDataError, LazyDataWarning
+from lightning_lazydata.sources.containers.arrays import Arrays
+from lightning_lazydata.sources.labels.parse import typed_labels
+from lightning_lazydata.sources.table.source import Table
+
+
+def labels_of(root, name, content, **options):
+    for image in "ab":
+        save_image(root / f"{image}.png", noise(0, 6, 8))
+    index = Table(write(root / name, content), **options).scan()
+    return index.columns["label"].tolist(), index.classes
+
+
+@pytest.mark.parametrize("options", [{"image": "path"}, {"features": ["x"]}], ids=["images", "features"])
+def test_blank_and_uncertain_flags_are_counted_and_can_be_filled(tmp_path, options):
+    rows = "path,x,a,b,split\n0.png,1,1.0,,train\n1.png,2,-1,0,train\n2.png,3,,,train\n3.png,4,,,test\n"
+    path = write(save_images(tmp_path, "0.png") / "t.csv", rows)
+    options = {**options, "label": ["a", "b"], "split": "split"}
+    with pytest.warns(LazyDataWarning) as caught:
+        assert Table(path, **options).scan().classes == ["a", "b"]
+    assert "1 blank cell" in str(caught[0].message) and "-1 in 1 cell" in str(caught[1].message)
+    with no_warning():
+        index = Table(path, **options, flag_values={"blank": 0, -1: 1}).scan()
+        assert Table(path, **options, label_type="regression").scan().classes == []
+    np.testing.assert_array_equal(index.columns["label"], [[1, 0], [1, 0], [0, 0], [np.nan] * 2])
+
+
+def test_an_empty_label_column_gives_a_warning(tmp_path):
+    with pytest.warns(LazyDataWarning, match="the column y is empty in every row"):
+        Table(write(tmp_path / "t.csv", "x,y\n1,\n2,NA\n"), features=["x"], label="y").scan()
+
+
+def test_a_val_split_without_labels_gives_a_warning(tmp_path):
+    root = save_images(tmp_path / "d", "train/a/0.png", "train/b/0.png", "val/0.png")
+    table = write(root / "t.csv", "p,y,s\ntrain/a/0.png,a,train\nval/0.png,,val")
+    by_split = {"train": root / "train", "val": root / "val"}
+    for source in (root, by_split, Table(table, image="p", label="y", split="s")):
+        with pytest.warns(LazyDataWarning, match="val has no labels, though train has"):
+            assert "a" in module(source).classes
+
+
+@pytest.mark.parametrize("rows", [[[0, 1, 0], [1, 0, 1]], [[0, 1], [1, 0]]])
+def test_a_row_of_zeros_and_ones_is_a_flag_for_each_class(tmp_path, rows):
+    pairs, names = list(zip(["a.png", "b.png"], rows, strict=True)), ["x", "y", "z"][: len(rows[0])]
+    records = "\n".join(json.dumps({"id": path, "y": row}) for path, row in pairs)
+    assert labels_of(tmp_path, "t.jsonl", records, image="id", label="y", classes=names) == (rows, names)
+    lines = "\n".join(" ".join([path, *map(str, row)]) for path, row in pairs)
+    assert labels_of(tmp_path, "t.txt", lines, label_separator=" ") == (rows, ["0", "1", "2"][: len(names)])
+
+
+def test_lists_of_the_ids_0_and_1_stay_classes_and_uneven_flags_are_refused(tmp_path):
+    assert labels_of(tmp_path, "t.txt", "a.png 1\nb.png 0 1", label_separator=" ")[0] == [[0, 1], [1, 1]]
+    with pytest.raises(LazyDataError, match=r"row 2.*each of the 3 classes"):
+        labels_of(tmp_path, "t.txt", "a.png 1 0 0\nb.png 0 1", label_separator=" ")
+
+
+def test_lists_as_pandas_writes_them_give_their_names(tmp_path):
+    content = "id,y\na,\"['haze', 'road']\"\nb,['road']\n"
+    found = labels_of(tmp_path, "t.csv", content, image="id", label="y", label_separator=",")
+    assert found == ([[1, 1], [0, 1]], ["haze", "road"])
+
+
+def test_labels_of_minus_one_and_one_get_a_warning_whose_advice_works():
+    arrays = {"features": np.eye(3), "label": np.array([1, -1, 1])}
+    with pytest.warns(UserWarning, match=r"classes=\[-1, 1\]"):
+        Arrays(**arrays).scan()
+    assert Arrays(**arrays, classes=[-1, 1]).scan().columns["label"].tolist() == [1, 0, 1]
+
+
+def test_the_kind_of_text_labels_does_not_depend_on_the_order_of_a_set():
+    for number in range(1, 30):
+        assert typed_labels([f"0{number}", f"{number}.5"]).tolist() == [f"0{number}", f"{number}.5"]
+        assert typed_labels([f"+{number}", f"{number}.5"]).tolist() == [number, number + 0.5]

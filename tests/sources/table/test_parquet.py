@@ -1,0 +1,106 @@
+"""Parquet files and shards, as Hugging Face writes them."""
+
+import shutil
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from support.annotated import by_key, pixels_of, unchanged, whole, write
+from support.common import assert_same, epoch, noise, ready, save_image
+from support.containers import encoded
+from support.hugging_face import NAMES, flowers, reviews
+
+from lightning_lazydata.errors import SourceError
+from lightning_lazydata.sources import Table
+from lightning_lazydata.sources.table import parquet
+
+
+def shards(folder):
+    parts = {"train-0": range(5), "train-1": range(5, 9), "validation-0": range(9, 11), "test-0": range(11, 13)}
+    for name, seeds in parts.items():
+        flowers(seeds, labelled=name != "test-0").to_parquet(folder / f"{name}.parquet", batch_size=2)
+    return folder
+
+
+@pytest.mark.slow
+def test_parquet_shards_give_their_images_class_names_and_splits(tmp_path):
+    root = shards(tmp_path / "data")
+    dm = whole({"name": "table", "root": root / "train-*.parquet", "image": "image", "label": "label"})
+    assert dm.classes == NAMES and list(dm.keys())[4:6] == ["train-0.parquet:4", "train-1.parquet:0"]
+    for seed, sample in enumerate(by_key(dm).values()):
+        assert np.array_equal(pixels_of(sample), noise(seed)) and sample["label"] == seed % 3
+    dm = unchanged({"name": "table", "root": root})
+    assert [len(dm.keys(split)) for split in ("train", "val", "test")] == [9, 2, 2] and dm.classes == NAMES
+    assert "label" not in dm.dataset("test")[0]
+    expected = epoch(Table(root), storage="none")
+    assert_same(epoch(Table(root), storage="none", num_workers=2, multiprocessing_context="fork"), expected)
+    assert_same(epoch(Table(root), executor=2), expected)
+
+
+@pytest.mark.slow
+def test_a_warm_start_on_parquet_reads_only_the_spot_checks(tmp_path, monkeypatch, caplog, settled):
+    root, rows, read = shards(tmp_path / "data"), [], parquet.read_embedded
+    ready(Table(root))
+    monkeypatch.setattr(parquet, "read_embedded", lambda *arguments: rows.append(arguments) or read(*arguments))
+    ready(Table(root))
+    assert len(rows) <= 3
+    flowers([5, 6, 7, 99]).to_parquet(root / "train-1.parquet")
+    ready(Table(root))
+    assert "reusing 12 samples; 1 changed" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [50, None], ids=["small groups", "one group"])
+def test_a_larger_parquet_file_is_read_in_the_same_memory(tmp_path, monkeypatch, group):
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 100)
+
+    def held(count):
+        pictures = [encoded(noise(seed)) for seed in range(count)]
+        path = tmp_path / f"{count}.parquet"
+        pyarrow.parquet.write_table(pyarrow.table({"jpg": pictures}), path, row_group_size=group)
+        source, most = Table(path), 0
+        index = source.scan()
+        for row in range(count):
+            assert source.read(index.row(row))["image"].data == pictures[row]
+            most = max(most, pyarrow.total_allocated_bytes())
+        return most
+
+    assert held(2000) < held(200) + 2_000_000
+
+
+def test_parquet_may_embed_masks_or_hold_only_paths(tmp_path):
+    mask = noise(1)[:, :, 0] % 4
+    save_image(tmp_path / "a.png", noise(0))
+    kind = pyarrow.struct([("bytes", pyarrow.binary()), ("path", pyarrow.string())])
+    columns = {
+        "image": pyarrow.array([{"bytes": None, "path": "/old/a.png"}], kind),
+        "annotation": pyarrow.array([{"bytes": encoded(mask), "path": "a.png"}], kind),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "t.parquet")
+    dm = whole(Table(tmp_path / "t.parquet", image="image", mask="annotation"))
+    assert np.array_equal(pixels_of(sample := by_key(dm)["a.png"]), noise(0))
+    assert np.array_equal(sample["mask"], mask) and dm.num_classes == 4
+
+
+def test_one_parquet_file_of_text_keeps_its_numbered_classes(tmp_path, caplog):
+    reviews().to_parquet(tmp_path / "t.parquet")
+    assert Table(tmp_path / "t.parquet", text="text", label="label").scan().classes == ["1", "2"]
+    assert "data.source.classes: tulip, daisy, rose" in caplog.text
+    for root, classes in (("t.parquet*", None), ("t.parquet", NAMES), ("t.parquet", {"tulip": "tulip", "*": "*"})):
+        index = Table(tmp_path / root, text="text", label="label", classes=classes).scan()
+        assert (index.classes, index.columns["label"].tolist()) == (NAMES, [2, 1])
+
+
+@pytest.mark.slow
+def test_parquet_shards_of_several_splits_are_never_pooled(tmp_path):
+    shutil.copy(shards(tmp_path) / "test-0.parquet", tmp_path / "unsupervised-0.parquet")
+    with pytest.raises(SourceError, match=r"unsupervised-0\.parquet beside files that are named for splits"):
+        Table(tmp_path).scan()
+    assert Table(tmp_path / "[tv][ea]*.parquet").scan().meta.splits == ["test", "val"]
+
+
+def test_a_damaged_shard_is_named(tmp_path):
+    write(shards(tmp_path) / "train-1.parquet", "no table")
+    with pytest.raises(SourceError, match=r"train-1\.parquet cannot be read"):
+        Table(tmp_path).scan()
