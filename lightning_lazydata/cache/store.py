@@ -220,10 +220,8 @@ class Store:
         """Moves a draft into the store. The table goes last, since a shard counts as present once it has one."""
         target = self._data(draft.name)
         with _writing_in(self.shard_folder):
-            # Without this, a power cut could leave a file that has the right size and holds zeros.
-            for file in (*shards.files_of(draft.data), draft.table):
-                with open(file, "rb+", buffering=0) as written:
-                    os.fsync(written.fileno())
+            shards.flush_to_disk(draft.data)
+            shards.flush_to_disk(draft.table)
             if target.is_dir() and not shards.is_intact(target, draft.name):
                 shards.remove(target)
             try:

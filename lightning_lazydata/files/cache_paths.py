@@ -128,7 +128,7 @@ class StorePaths:
 
 @dataclass(frozen=True)
 class FetchedPaths:
-    """The bookkeeping in the folder of what was fetched of one export. Its files keep the names that they had."""
+    """The locks and notes in a folder of local copies of shards. The copies keep their original names."""
 
     folder: Path
 
@@ -149,6 +149,6 @@ class FetchedPaths:
         # Files share 256 locks, since a lock's file can never be removed safely.
         return self.folder / f"{name[:2]}{LOCK}"
 
-    def checked(self, name: str, stamp: int) -> Path:
-        """An empty file, which says that a local export's file passed its checksum when it had this stamp."""
-        return self.folder / f"{name}.{stamp:016x}.checked"
+    def checked(self, name: str, stamp: str) -> Path:
+        """An empty file, which says that a shard's file passed its checksum when it had this stamp."""
+        return self.folder / f"{name}.{stamp}.checked"

@@ -16,7 +16,8 @@ from lightning_lazydata.errors import CacheError, LazyDataError
 from lightning_lazydata.files.arrayfile import CHECKED_AT_OPEN_BYTES
 from lightning_lazydata.files.cache_paths import FETCHING, FetchedPaths
 from lightning_lazydata.files.locks import locked
-from lightning_lazydata.shards.format import checksum, size_in
+from lightning_lazydata.shards.copying import checked_mark, copying
+from lightning_lazydata.shards.format import checksum, flush_to_disk, size_in
 from lightning_lazydata.shards.manifest import NAME, checksum_in
 from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.system import free_disk
@@ -46,11 +47,17 @@ class ExportFiles:
         with contextlib.suppress(OSError):
             return self._open_if_whole(name, opener)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with self._fetch_lock(name):
+            with copying(self.folder / name) as partial:
                 with contextlib.suppress(OSError):
                     return self._open_if_whole(name, opener)
-                return self._fetch_and_open(name, opener)
+                with self._reserve(name, partial) as file:
+                    self.location.fetch(name, file)
+                flush_to_disk(partial)
+                # Nothing is evicted between these steps, so each fetch serves its caller however small the limit is.
+                with locked(self._paths.eviction_lock):
+                    os.replace(partial, self.folder / name)
+                    self.touch(name)
+                    return opener(self.folder / name)
         except LazyDataError:
             raise
         except OSError as error:
@@ -79,38 +86,15 @@ class ExportFiles:
 
     def _verified_path(self, export: Path, name: str) -> Path:
         """The path of a local export's file. Its checksum is verified once, and again whenever its stamp changes."""
-        path = export / name
         try:
-            status = path.lstat()
+            mark = checked_mark(path := export / name, self.folder)
         except FileNotFoundError as error:
             raise self.location.missing_file(name) from error
-        mark = self._paths.checked(name, hash((status.st_size, status.st_ctime_ns, status.st_ino)) % 2**64)
         if not mark.exists():
             self.location.fetch(name, None)
             with contextlib.suppress(OSError):
                 mark.touch()
         return path
-
-    def _fetch_lock(self, name: str, timeout: float = -1) -> contextlib.AbstractContextManager[None]:
-        return locked(self._paths.fetch_lock(name), timeout)
-
-    def _fetch_and_open(self, name: str, opener: Callable[[Path], T]) -> T:
-        partial = self.folder / f"{name}{FETCHING}"
-        try:
-            with self._reserve(name, partial) as file:
-                self.location.fetch(name, file)
-                file.flush()
-                os.fsync(file.fileno())
-            # Nothing is evicted between these steps, so each fetch serves its caller however small the limit is.
-            with self._eviction_lock():
-                os.replace(partial, self.folder / name)
-                self.touch(name)
-                return opener(self.folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def _eviction_lock(self) -> contextlib.AbstractContextManager[None]:
-        return locked(self._paths.eviction_lock)
 
     def _reserve(self, name: str, partial: Path) -> IO[bytes]:
         """Opens `partial` at its full size, which counts against the limit from now on.
@@ -118,8 +102,7 @@ class ExportFiles:
         If other fetches in progress take up the limit, it waits for them.
         """
         while True:
-            with self._eviction_lock():
-                partial.unlink(missing_ok=True)
+            with locked(self._paths.eviction_lock):
                 if name.endswith(".index") or self._claim(size_in(name)):
                     file = open(partial, "xb")  # noqa: SIM115
                     file.truncate(size_in(name))
@@ -148,7 +131,7 @@ class ExportFiles:
             if used <= target:
                 break
             # Only a process that died leaves a partial file whose lock is free.
-            lock = self._fetch_lock(name, 0) if name.endswith(FETCHING) else contextlib.nullcontext()
+            lock = locked(self._paths.fetch_lock(name), 0) if name.endswith(FETCHING) else contextlib.nullcontext()
             with contextlib.suppress(TimeoutError), lock:
                 # Windows keeps a file that is still mapped, until a later eviction.
                 with contextlib.suppress(PermissionError):

@@ -147,6 +147,13 @@ def is_intact(path: Path, name: str) -> bool:
     return is_whole(path, name) and checksum(path) == name.split("-")[2]
 
 
+def flush_to_disk(path: Path) -> None:
+    """Call it before a shard's file gets its name, or a power cut could leave it at its full size but with zeros."""
+    for file in files_of(path):
+        with open(file, "rb+", buffering=0) as written:
+            os.fsync(written.fileno())
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)

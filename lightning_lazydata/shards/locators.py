@@ -92,8 +92,8 @@ class Locator(ABC):
         """The locator of copies of those files in this folder."""
 
     @abstractmethod
-    def is_intact(self, shard: int) -> bool:
-        """Whether both of the shard's `files` pass their checksums. This reads all of them."""
+    def is_intact(self, copy: Path, name: str) -> bool:
+        """Whether a copy of the file with this name passes its checksum. This reads all of it."""
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         """Given each coming sample's shard, batch by batch, fetches files in time. Take an item before each batch."""
@@ -159,9 +159,10 @@ class CacheLocator(Locator):
     def moved_to(self, folder: Path) -> Locator:
         return CacheLocator(folder, self._names, self._storage)
 
-    def is_intact(self, shard: int) -> bool:
-        name, data, table = self._names[shard], self._path(shard, self._storage.suffix), self._path(shard, TABLE)
-        return is_intact(data, name) and load_table(table, name) is not None
+    def is_intact(self, copy: Path, name: str) -> bool:
+        if name.endswith(TABLE):
+            return load_table(copy, name) is not None
+        return is_intact(copy, name.removesuffix(self._storage.suffix))
 
 
 class ExportLocator(Locator):
@@ -208,9 +209,8 @@ class ExportLocator(Locator):
     def moved_to(self, folder: Path) -> Locator:
         return ExportLocator(ExportFiles(ExportLocation(str(folder), folder), folder, 0), self._manifest)
 
-    def is_intact(self, shard: int) -> bool:
-        folder, names = self._files.location.folder, self._manifest.shards[shard]
-        return folder is not None and all(checksum(folder / name) == checksum_in(name) for name in names)
+    def is_intact(self, copy: Path, name: str) -> bool:
+        return checksum(copy) == checksum_in(name)
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         if self._manifest.shards and not self._files.location.folder:

@@ -3,36 +3,36 @@
 import contextlib
 import functools
 import os
-import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 
 from lightning_lazydata.errors import byte_size, warn
 from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.shards.copying import THREADS, CopyThreads
 from lightning_lazydata.shards.fetch import ExportFiles
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.manifest import ExportManifest
 
-_THREADS = 4
 # Two windows of shuffle="shards", each of which needs nearly all of its shards in its first few batches.
 _SAMPLES_AHEAD = 16384
 # Fetching more than this many times the samples' own size gets a warning.
 _WASTEFUL = 4
 
-# A thread holds one while it fetches. A fork takes them all, so that no child inherits a lock of the HTTP client's.
-_fetching = [threading.Lock() for _ in range(_THREADS)]
+# A thread holds one place while it fetches. A fork takes them all, so that no child inherits a lock of the HTTP client.
+_fetching = threading.Semaphore(THREADS)
 _forking = threading.Lock()
 
 
 def _before_fork() -> None:
-    for lock in (_forking, *_fetching):
-        lock.acquire()
+    _forking.acquire()
+    for _ in range(THREADS):
+        _fetching.acquire()
 
 
 def _after_fork() -> None:
-    for lock in (*_fetching, _forking):
-        lock.release()
+    _fetching.release(THREADS)
+    _forking.release()
 
 
 @functools.cache
@@ -46,44 +46,14 @@ def _guard_forks() -> None:
         os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
-class _FetchThreads:
-    """Threads that fetch requested files in order. They start at the first request."""
-
-    def __init__(self, files: ExportFiles) -> None:
-        self._files = files
-        self._queue: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._requested: set[str] = set()
-        self._started = False
-
-    def request(self, name: str) -> None:
-        if not self._started:
-            self._started = True
-            _guard_forks()
-            for lock in _fetching:
-                threading.Thread(target=self._work, args=(lock,), daemon=True).start()
-        if name not in self._requested:
-            self._requested.add(name)
-            self._queue.put(name)
-
-    def cancel(self, name: str) -> None:
-        """Withdraws a request, if its fetch has not begun."""
-        self._requested.discard(name)
-
-    def close(self) -> None:
-        self._requested.clear()
-        for _ in _fetching:
-            self._queue.put(None)
-
-    def _work(self, lock: threading.Lock) -> None:
-        while (name := self._queue.get()) is not None:
-            # Lets a fork that is waiting go first.
-            with _forking:
-                pass
-            # Whoever needs the file tries again, and reports the failure with the batch.
-            with lock, contextlib.suppress(Exception):
-                if name in self._requested:
-                    self._files.open_with(name, os.stat)
-            self._requested.discard(name)
+def _fetch(files: ExportFiles, name: str) -> None:
+    # Lets a fork that is waiting go first.
+    with _forking:
+        _fetching.acquire()
+    # Whoever needs the file tries again, and reports the failure with the batch.
+    with contextlib.suppress(Exception):
+        files.open_with(name, os.stat)
+    _fetching.release()
 
 
 def prefetch_shards(
@@ -94,7 +64,8 @@ def prefetch_shards(
     `batches` gives the shard of each sample, batch by batch, and `nbytes` is the size of all the shards. It warns once
     if the cache is so small that shards are fetched many times over.
     """
-    fetchers, sample_bytes = _FetchThreads(files), nbytes / sum(manifest.splits.values())
+    _guard_forks()
+    fetchers, sample_bytes = CopyThreads(functools.partial(_fetch, files)), nbytes / sum(manifest.splits.values())
     # Half of the cache, so that what was fetched for a batch is not evicted for a later one.
     budget = nbytes if nbytes <= files.limit else files.limit // 2
     window: deque[tuple[int, set[str]]] = deque()

@@ -14,7 +14,7 @@ from support.common import assert_same, epoch, module, ready
 from support.exports import from_export
 
 from lightning_lazydata import LazyDataWarning, Pipeline
-from lightning_lazydata.shards import staging
+from lightning_lazydata.shards import copying, staging
 
 
 def finish_staging():
@@ -98,7 +98,8 @@ def test_a_copy_that_fails_its_checksum_is_never_read(photos, tmp_path, monkeypa
 def test_staging_stops_within_the_free_space(photos, tmp_path, monkeypatch, caplog):
     expected, local = epoch(photos), tmp_path / "local"
     room = staging.RESERVE_BYTES + sum(file.stat().st_size for file in shard_files()) // 2
-    monkeypatch.setattr(staging, "free_disk", lambda folder: room)
+    monkeypatch.setattr(copying, "THREADS", 1)
+    monkeypatch.setattr(staging, "free_disk", lambda folder: room - sum(f.stat().st_size for f in folder.iterdir()))
     loader = ready(photos, local_cache_dir=local).train_dataloader()
     finish_staging()
     assert_same(list(loader), expected)
@@ -111,11 +112,11 @@ def test_copies_that_are_cut_short_are_passed_over_and_made_again(photos, tmp_pa
     loader = ready(photos, local_cache_dir=local).train_dataloader()
     finish_staging()
     (data := next(local.glob(f"*/{shard_files()[0].name}"))).write_bytes(b"")
-    (data.parent / "partial").mkdir()
+    data.with_name(f"{data.name}.partial").touch()
     assert_same(list(loader), expected)
     ready(photos, local_cache_dir=local).train_dataloader()
     finish_staging()
-    assert data.read_bytes() == shard_files()[0].read_bytes() and not (data.parent / "partial").exists()
+    assert data.read_bytes() == shard_files()[0].read_bytes() and not list(local.glob("*/*.partial"))
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".rows.npy"])
@@ -149,7 +150,7 @@ def test_a_rank_goes_on_where_another_was_killed(photos, tmp_path, copies):
                 os.kill(os.getpid(), signal.SIGKILL)
             shutil.copyfile(original, target)
 
-        staging._copy, staging._STREAMS = copy, 1  # noqa: SLF001
+        staging._copy, copying.THREADS = copy, 1  # noqa: SLF001
         ready(photos, local_cache_dir=local).train_dataloader()
         finish_staging()
 
@@ -157,7 +158,7 @@ def test_a_rank_goes_on_where_another_was_killed(photos, tmp_path, copies):
     copies.may_start.set()
     loader = ready(photos, local_cache_dir=local).train_dataloader()
     finish_staging()
-    assert len(copies) == 2 * (len(shard_files()) - 1) > 0 and not list(local.glob("*/partial"))
+    assert len(copies) == 2 * (len(shard_files()) - 1) > 0 and not list(local.glob("*/*.partial"))
     shutil.rmtree(tmp_path / "cache")
     assert_same(list(loader), expected)
 
