@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.context
 import os
 import shutil
+import signal
 import sys
 import threading
 import weakref
@@ -31,6 +32,9 @@ _CPU_LIMITS = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us"
 _MEMORY_LIMITS = {"": ("memory.max",), "memory": ("memory.limit_in_bytes",)}
 # Windows waits on at most 63 handles at once, and a pool needs two of its own.
 _MOST_ON_WINDOWS = 61
+_JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+# A process causes these itself, as a step with a time limit does.
+_OWN_SIGNALS = ("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGCHLD", "SIGCLD")
 
 
 def _cgroup_limits(limits: Mapping[str, tuple[str, ...]]) -> Iterator[list[int]]:
@@ -132,26 +136,45 @@ def _send(writer: Any, state: bytes) -> None:
         writer.send_bytes(state)
 
 
-@contextlib.contextmanager
-def starting_workers() -> Iterator[None]:
-    """A context in which to fork workers, so that they take less memory.
+def _parents_signals() -> list[int]:
+    """The signals that a job sends to all of its processes, and that only the main one may act on.
 
-    It returns the parent's freed heap to the system, and freezes its live objects, whose pages a worker's garbage
-    collector would otherwise copy.
+    It may save a checkpoint and requeue itself, as Lightning does on SLURM's SIGUSR1, or be a notebook that goes on
+    after Ctrl-C. A forked worker inherits its handlers, and would save its own old copy of the model.
+    """
+    return [
+        one
+        for name, one in signal.Signals.__members__.items()
+        if name in _JOB_SIGNALS or (name not in _OWN_SIGNALS and callable(signal.getsignal(one)))
+    ]
+
+
+@contextlib.contextmanager
+def starting_workers(context: Any) -> Iterator[None]:
+    """A context in which to start workers with this multiprocessing context. Each must call `become_worker`.
+
+    To save memory, it returns the parent's freed heap to the system, and freezes its live objects, whose pages a
+    worker's garbage collector would otherwise copy. Signals wait until a forked worker has dropped their handlers.
     """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-    frozen_by_caller = gc.get_freeze_count() > 0
-    gc.freeze()
-    try:
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():
+            stack.callback(gc.unfreeze)
+        gc.freeze()
+        if context.get_start_method() == "fork":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, _parents_signals())
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
-    finally:
-        if not frozen_by_caller:
-            gc.unfreeze()
 
 
 def become_worker(stopped: Callable[[], bool] = lambda: False) -> None:
     """Sets up this process as a worker: it uses one thread, and exits once its parent is gone or `stopped()` holds."""
+    for one in (signals := _parents_signals()):
+        # Not SIG_IGN, which the programs that a step starts would inherit.
+        signal.signal(one, lambda number, frame: None)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     # setNumThreads(1) hangs in a forked child whose parent has used OpenCV's thread pool; 0 does not.
     cv2.setNumThreads(0)
     if "torch" in sys.modules:

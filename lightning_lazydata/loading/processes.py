@@ -1,4 +1,7 @@
-"""Starts, watches and stops torch's worker processes. Only this file uses the private parts of their iterator."""
+"""Runs a loader's work in torch's worker processes, and brings the results back through shared memory.
+
+Only this file uses the private parts of torch's DataLoader iterator.
+"""
 
 import contextlib
 import multiprocessing
@@ -7,23 +10,104 @@ import multiprocessing.util
 import os
 import signal
 import threading
+import time
+import traceback
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_lazydata import system
-from lightning_lazydata.errors import WorkerError
+from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.errors import LazyDataError, WorkerError
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.loading.shared_memory import Lease, Loan, Packed, SharedSlots
 
 _DYING_SECONDS = 1.0
+#: How many shared buffers a worker has beyond those of its prefetched tasks, for batches that are in use.
+_SPARE_SLOTS = 6
+
+
+@dataclass(frozen=True)
+class Work(system.CloudPickleMixin):
+    """What each worker does: `start` once, with the worker's number, and then `make` for each item of each task."""
+
+    start: Callable[[int], None] | None
+    make: Callable[[Any, Allocator], Any]
+
+
+class _Outcome(NamedTuple):
+    """What `Work.make` returned, or the error that it raised with its traceback."""
+
+    #: None for an error that cannot be pickled.
+    packed: Packed | None
+    trace: str = ""
+
+
+class Result(NamedTuple):
+    """An item's outcome in the main process. An error is raised only if the item is asked for."""
+
+    outcome: _Outcome
+    lease: Lease
+
+    def get(self) -> Any:
+        packed, trace = self.outcome
+        if packed and not trace:
+            return self.lease.loads(packed)
+        error: BaseException = WorkerError(f"A data worker failed:\n{trace}")
+        with contextlib.suppress(Exception):
+            assert packed
+            error = self.lease.loads(packed)
+            if not isinstance(error, LazyDataError) or "direct cause" in trace:
+                error.add_note(f"\nIn the worker:\n{trace}")
+        raise error
+
+
+class TaskResults(NamedTuple):
+    """The results of one task, with the worker's time and the shared memory that they took."""
+
+    results: list[Result]
+    seconds: float
+    nbytes: int
+
+
+class _Worker(Dataset[Any]):
+    """The dataset in each of torch's workers. It is indexed by a task, which is a list of items."""
+
+    def __init__(self, work: Work, slots: SharedSlots) -> None:
+        self._work, self._slots = work, slots
+        self._failed_start: _Outcome | None = None
+
+    def start(self, number: int) -> None:
+        self._allocator = self._slots.allocator(number)
+        try:
+            if self._work.start is not None:
+                self._work.start(number)
+        except Exception as error:
+            self._failed_start = self._failure(error)
+
+    def __getitem__(self, task: list[Any]) -> tuple[list[_Outcome], Loan, float]:
+        started = time.perf_counter()
+        outcomes = [self._failed_start or self._make(item) for item in task]
+        return outcomes, self._allocator.end_task(), time.perf_counter() - started
+
+    def _make(self, item: Any) -> _Outcome:
+        try:
+            return _Outcome(self._allocator.dumps(self._work.make(item, self._allocator)))
+        except Exception as error:
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> _Outcome:
+        trace, packed = traceback.format_exc(), None
+        with contextlib.suppress(Exception):
+            packed = self._allocator.dumps(error)
+        return _Outcome(packed, trace)
 
 
 def _start_worker(number: int) -> None:
-    # Ctrl-C and a scheduler's SIGTERM reach the whole job. The parent decides what follows: it may save a checkpoint,
-    # or be a notebook that goes on.
-    for sent_to_all in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(sent_to_all, lambda number, frame: None)
     # A program that the worker starts, such as torch's shared-memory manager, must not hold its pipes open.
     for descriptor in range(3, 1024) if os.name == "posix" else ():
         with contextlib.suppress(OSError):
@@ -38,11 +122,20 @@ def _as_it_is(result: Any) -> Any:
 
 
 class WorkerProcesses:
-    """A DataLoader's workers, whose results come in order. They end when this is closed or freed, or at exit."""
+    """Workers that take `tasks` in turn, and whose results come in order. They end when this is closed or freed.
 
-    def __init__(self, **options: Any) -> None:
-        self._timeout = options["timeout"]
-        self._results = _started(options)
+    `options` are a DataLoader's `num_workers`, `prefetch_factor`, `timeout` and `multiprocessing_context`.
+    """
+
+    def __init__(
+        self, work: Work, tasks: Iterable[list[Any]], ranks_on_node: int, warn: Callable[[str], None], **options: Any
+    ) -> None:
+        context = system.process_context(options.pop("multiprocessing_context"))
+        each = options["prefetch_factor"] + _SPARE_SLOTS
+        self._slots = SharedSlots(context, options["num_workers"], each, ranks_on_node)
+        self._buffers: dict[int, Array] = {}
+        self._timeout, self._warn = options["timeout"], warn
+        self._results = _started(context, dataset=_Worker(work, self._slots), sampler=tasks, **options)
         self._workers: list[Any] = self._results._workers
         # torch would raise a worker's death from a signal handler, at whatever line the training step has reached.
         torch._C._remove_worker_pids(id(self._results))
@@ -53,11 +146,20 @@ class WorkerProcesses:
         self._watcher = threading.Thread(target=_watch, args=(self._workers, self._ending, self._dead), daemon=True)
         self._watcher.start()
         # Unlike __del__, this keeps the queues working while a cycle is collected, and a forked child never runs it.
-        self.close = multiprocessing.util.Finalize(
+        self._stop = multiprocessing.util.Finalize(
             self, _end, (self._results, self._ending, self._dead), exitpriority=20
         )
 
-    def receive(self) -> Any:
+    def close(self) -> None:
+        self._stop()
+        self._buffers.clear()
+
+    def receive(self) -> TaskResults:
+        outcomes, loan, seconds = self._next()
+        lease = self._slots.lease(loan, self._buffers, self._warn)
+        return TaskResults([Result(outcome, lease) for outcome in outcomes], seconds, loan.size)
+
+    def _next(self) -> Any:
         try:
             return next(self._results)
         except Exception as error:
@@ -73,13 +175,18 @@ class WorkerProcesses:
             ) from error
 
 
-def _started(options: dict[str, Any]) -> Any:
+def _started(context: Any, **options: Any) -> Any:
     others = set(multiprocessing.active_children())
     # The outer loader has given torch's advice on the worker count. A generator of its own spares the caller's.
-    with warnings.catch_warnings(), system.starting_workers():
+    with warnings.catch_warnings(), system.starting_workers(context):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
-            batch_size=None, collate_fn=_as_it_is, worker_init_fn=_start_worker, generator=torch.Generator(), **options
+            batch_size=None,
+            collate_fn=_as_it_is,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),
+            multiprocessing_context=context,
+            **options,
         )
         try:
             return iter(loader)

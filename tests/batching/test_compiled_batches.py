@@ -161,7 +161,9 @@ def test_a_cached_jpeg_has_tiles_and_the_pixels_of_one_without(width, channels):
 def test_workers_get_one_large_compiled_batch_ahead_unless_more_are_asked_for(photos, side, given, used, monkeypatch):
     monkeypatch.setattr("lightning_lazydata.loading.loader.LARGE_BATCH_BYTES", 1 << 20)
     started, start = [], worker_pool.WorkerProcesses
-    monkeypatch.setattr(worker_pool, "WorkerProcesses", lambda **options: started.append(options) or start(**options))
+    monkeypatch.setattr(
+        worker_pool, "WorkerProcesses", lambda *a, **options: started.append(options) or start(*a, **options)
+    )
     pipeline = Pipeline(train=[A.Resize(side, side)], eval=[A.Resize(8, 8)])
     assert len(epoch(photos, pipeline=pipeline, num_workers=1, prefetch_factor=given)) == 6
     assert [options["prefetch_factor"] for options in started] == [used]

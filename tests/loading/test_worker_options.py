@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+import albumentations as A
 import pytest
 import torch
 from support.common import assert_same, epoch, module, ready
@@ -211,3 +212,26 @@ def test_workers_leave_a_signal_to_the_whole_job_to_their_parent(photos, sent):
     for pid in (pids := set(loader)):
         os.kill(pid, sent)
     assert {*loader, *loader, *loader} == pids
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP"])
+@pytest.mark.parametrize("stage", ["fixed", "train"])
+def test_workers_leave_a_jobs_signal_to_the_main_process(photos, tmp_path, name, stage):
+    """Lightning's handler of SLURM's requeue signal saves a checkpoint, which in a worker would be of step 0."""
+    number, parent = getattr(signal, name), os.getpid()
+
+    def signalled(sample):
+        if os.getpid() != parent:
+            os.kill(os.getpid(), number)
+        return sample
+
+    stages = {"fixed": [A.Resize(8, 8)], "train": []}
+    stages[stage].append(signalled)
+    before = signal.signal(number, lambda *_: (tmp_path / "saved").touch())
+    try:
+        assert len(epoch(photos, pipeline=Pipeline(**stages), num_workers=1, executor=1)) == 6
+        assert not (tmp_path / "saved").exists()
+        os.kill(parent, number)
+        assert (tmp_path / "saved").exists()
+    finally:
+        signal.signal(number, before)

@@ -167,7 +167,7 @@ def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
     try:
         with ProcessPoolExecutor(system.allowed_workers(workers), context, _start_worker, (work, stop)) as pool:
             try:
-                with system.starting_workers():
+                with system.starting_workers(context):
                     pool.submit(int)
                 ours = set(multiprocessing.active_children()) - others
                 yield lambda index: pool.submit(_run_in_worker, index)
@@ -191,10 +191,9 @@ _worker_job: list[_Work] = []
 
 
 def _start_worker(work: _Work, stop: Any) -> None:
-    # On Ctrl-C the parent stops us; a handler inherited from a Trainer must not keep us alive.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     system.become_worker(lambda: bool(stop.value))
+    # A pool ends its workers with SIGTERM once one of them has died.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Keeps freed memory for the next task. Otherwise glibc gives it back, and every image lands on fresh pages.
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -12,23 +12,19 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_lazydata import system
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.errors import ConfigError, SourceError
-from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.loading.options import LoaderOptions
-from lightning_lazydata.loading.processes import WorkerProcesses
-from lightning_lazydata.loading.shared_memory import Loan, Packed, SharedAllocator, SharedSlots
+from lightning_lazydata.loading.processes import Work, WorkerProcesses
 from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker
 
-_SPARE_SLOTS = 4
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -60,36 +56,22 @@ class _RankGroup:
         return int(count) / dist.get_world_size()
 
 
-class _ReaderDataset(system.CloudPickleMixin, Dataset[tuple[Packed, Loan]]):
-    """Runs one reader in each of torch's workers. Their first task opens the pass, and each later one makes a batch."""
+@dataclass(frozen=True)
+class _Readers:
+    """A pass's readers, which take turns. Each one's first turn opens it, and each later one makes a batch."""
 
-    def __init__(self, readers: list[StreamReader], on_start: Callable[[int], None] | None) -> None:
-        self._readers, self._on_start = readers, on_start
-
-    def start(self, number: int, allocator: SharedAllocator) -> None:
-        self._reader, self._allocator = self._readers[number], allocator
-
-    def __getitem__(self, task: int) -> tuple[Packed, Loan]:
-        if task >= len(self._readers):
-            return self._allocator.dumps(self._reader.next(self._allocator)), self._allocator.end_task()
-        if self._on_start is not None:
-            with self._reader.dataset_context():
-                info: Any = torch.utils.data.get_worker_info()
-                self._on_start(info.id)
-        return self._allocator.dumps(self._reader.open()), self._allocator.end_task()
-
-
-class _SharedMemoryDataset(Dataset[tuple[Packed, Loan]]):
-    """Gives a `_ReaderDataset` its buffers. It is apart because only multiprocessing's pickler can send `slots`."""
-
-    def __init__(self, worker: _ReaderDataset, slots: SharedSlots) -> None:
-        self._worker, self._slots = worker, slots
+    readers: list[StreamReader]
+    worker_init_fn: Callable[[int], None] | None
 
     def start(self, number: int) -> None:
-        self._worker.start(number, self._slots.allocator(number))
+        if self.worker_init_fn is not None:
+            with self.readers[number].dataset_context():
+                info: Any = torch.utils.data.get_worker_info()
+                self.worker_init_fn(info.id)
 
-    def __getitem__(self, task: int) -> tuple[Packed, Loan]:
-        return self._worker[task]
+    def make(self, turn: int, allocator: Allocator) -> Any:
+        reader = self.readers[turn % len(self.readers)]
+        return reader.open() if turn < len(self.readers) else reader.next(allocator)
 
 
 @dataclass(eq=False)
@@ -133,26 +115,20 @@ class StreamDataset(IterableDataset[Any]):
             yield from prefetcher(self._in_step(_until_all_end(results, len(readers)), ranks))
 
     def _from_workers(self, readers: list[StreamReader]) -> Generator[Any, None, None]:
-        options, count = self.options, len(readers)
-        context = system.process_context(options.multiprocessing_context)
-        slots = SharedSlots(
-            context, count, options.prefetch_factor + _SPARE_SLOTS, distributed.ranks_on_node(self.epochs.trainer)
-        )
+        options, work = self.options, _Readers(readers, self.options.worker_init_fn)
         processes = WorkerProcesses(
-            dataset=_SharedMemoryDataset(_ReaderDataset(readers, options.worker_init_fn), slots),
-            sampler=itertools.count(),
-            num_workers=count,
+            Work(work.start, work.make),
+            ([turn] for turn in itertools.count()),
+            distributed.ranks_on_node(self.epochs.trainer),
+            self.epochs.warn_once,
+            num_workers=len(readers),
             prefetch_factor=options.prefetch_factor,
             timeout=options.timeout,
-            multiprocessing_context=context,
+            multiprocessing_context=options.multiprocessing_context,
         )
-        buffers: dict[int, Array] = {}
-        try:
+        with contextlib.closing(processes):
             while True:
-                packed, loan = processes.receive()
-                yield slots.lease(loan, buffers, self.epochs.warn_once).loads(packed)
-        finally:
-            processes.close()
+                yield processes.receive().results[0].get()
 
     def _check(self, heads: list[tuple[int, bytes]]) -> None:
         """Raises unless readers of one shard got the same first items, and readers of different shards did not."""
