@@ -1,4 +1,5 @@
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ os.environ["MASTER_ADDR"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
 # The programs that tests start may import `support`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+# This process started before that path was set.
+runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 
 
 def pytest_configure(config):
