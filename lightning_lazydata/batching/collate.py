@@ -17,7 +17,8 @@ from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
 from lightning_lazydata.fields.kinds import VALUE, Mismatch, Schema, Tokens, columns_of, refuse_volumes, token_mask
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.index.index import Index, Ragged
+from lightning_lazydata.index.columns import Ragged
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel

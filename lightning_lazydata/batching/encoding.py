@@ -10,7 +10,8 @@ import numpy as np
 from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import Index, hash_texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.table.features import CATEGORY, NUMBER
 from lightning_lazydata.splits import Splits
 

@@ -1,116 +1,50 @@
-"""Atomic file writes, and files of JSON or of memory-mapped NumPy arrays that carry their own checksum.
+"""Memory-mapped files of NumPy arrays. A *bundle* is such a file with named arrays, JSON metadata and a checksum.
 
-The first release wrote no checksums. Its files are read without one.
+The first release wrote no checksums, so a bundle that has none is accepted.
 """
 
-import contextlib
 import ctypes
 import functools
-import io
 import json
 import math
 import mmap
 import os
-import sys
-import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import xxhash
 
 from lightning_lazydata.errors import CacheError
+from lightning_lazydata.files.atomic import PARTIAL, atomic_write, hash_file, hash_of, read_json, write_json
+from lightning_lazydata.files.in_use import mark_in_use, remove_unless_in_use
+from lightning_lazydata.files.npy import read_npy_header
+
+__all__ = [
+    "CHECKED_AT_OPEN_BYTES",
+    "PARTIAL",
+    "atomic_write",
+    "check_bundle",
+    "hash_file",
+    "hash_of",
+    "load_bundle",
+    "map_arrays",
+    "map_file",
+    "mark_in_use",
+    "read_header",
+    "read_json",
+    "remove_unless_in_use",
+    "save_bundle",
+    "write_array",
+    "write_json",
+]
 
 _ALIGNMENT = 64
 #: A larger file would slow each start down, so only `lazydata cache verify` reads all of it.
 CHECKED_AT_OPEN_BYTES = 256 << 20
 # A bundle's JSON starts with this text and then 16 hex digits, the checksum of every byte after them.
 _CHECKSUM_KEY, _CHECKSUM_DIGITS = b'{"checksum": "', 16
-#: The name of a file that `atomic_write` has not finished.
-PARTIAL = r"\.[0-9a-f]{32}\.partial"
-
-
-@contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a temporary file that replaces `path` once it is complete, so that no reader sees half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def hash_file(path: Path, start: int = 0, hasher: xxhash.xxh3_64 | None = None) -> str:
-    """XXH3-64 of a file from byte `start` on, after whatever `hasher` has been given."""
-    hasher, buffer = hasher or xxhash.xxh3_64(), memoryview(bytearray(1 << 18))
-    with open(path, "rb", buffering=0) as file:
-        file.seek(start)
-        while count := file.readinto(buffer):
-            hasher.update(buffer[:count])
-    return hasher.hexdigest()
-
-
-def hash_of(value: Any) -> str:
-    """A 64-bit hash of a JSON value, as hex digits."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
-
-
-def write_json(path: Path, value: Mapping[str, Any], *, checksum: bool = True) -> None:
-    content = json.dumps({**value, "checksum": hash_of(value)} if checksum else value, indent=1).encode()
-    try:
-        with atomic_write(path) as file:
-            file.write(content)
-    except PermissionError:
-        if sys.platform != "win32":
-            raise
-        # There a file that is marked as in use cannot be replaced. Half of it is no JSON, so it reads as absent.
-        path.write_bytes(content)
-
-
-def read_json(path: Path, *, check: bool = True) -> dict[str, Any]:
-    """What `write_json` wrote, or an empty dict if the file is absent or damaged."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(value, dict):
-        return {}
-    stated = value.pop("checksum", None)
-    return value if not check or stated in (None, hash_of(value)) else {}
-
-
-def mark_in_use(path: Path, user: object) -> None:
-    """Protects a file from cache cleaning: sets its time stamp to now, and takes a shared lock while `user` lives.
-
-    It waits for a cleaner that has the file locked. It does what the system allows, and never fails.
-    """
-    with contextlib.suppress(OSError):
-        os.utime(path)
-    with contextlib.suppress(OSError, ImportError):
-        descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(user, os.close, descriptor)
-        # On Windows, an open file cannot be deleted anyway.
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-
-def remove_unless_in_use(path: Path) -> None:
-    # Windows refuses by itself to remove a file that is open.
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(stack.enter_context(open(path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        path.unlink()
 
 
 @functools.cache
@@ -142,7 +76,7 @@ def map_file(path: Path) -> np.ndarray[Any, Any]:
             return np.frombuffer(b"", np.uint8)
         try:
             if os.name == "nt":
-                # There a map holds a handle, of which a process may have millions.
+                # On Windows a map holds a handle, of which a process may have millions.
                 return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
             return np.asarray(_Map(file.fileno(), size))
         except OSError as error:
@@ -153,21 +87,9 @@ def map_file(path: Path) -> np.ndarray[Any, Any]:
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Reads the header of a `.npy` block, and returns its shape and dtype. Raises ValueError if it is damaged."""
-    start = file.read(10)
-    return _parsed_header(start + file.read(int.from_bytes(start[8:], "little")))
-
-
-# Parsing takes longer than reading a shard's table, and most tables have the same header.
-@functools.lru_cache(256)
-def _parsed_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    try:
-        version = np.lib.format.read_magic(file := io.BytesIO(header))
-        shape, by_columns, dtype = np.lib.format.read_array_header_1_0(file)
-    # NumPy evaluates the header as Python, which can fail in many ways.
-    except Exception as error:
-        raise ValueError("the header of an array is damaged") from error
-    if version != (1, 0) or by_columns or dtype.hasobject or min(shape, default=0) < 0:
+    """The shape and dtype of a `.npy` block that `write_array` wrote. Raises ValueError if its header is damaged."""
+    shape, order, dtype = read_npy_header(file)
+    if order != "C" or dtype.hasobject:
         raise ValueError("the header of an array is damaged")
     return shape, dtype
 

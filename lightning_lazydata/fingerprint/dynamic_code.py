@@ -19,7 +19,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.files.arrayfile import hash_of
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.ownership import OWN_PACKAGE, is_installed, is_library, is_users_module
 
 # What Python and IPython keep among a module's globals.

@@ -38,7 +38,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata.fields.sample import as_bytes
-from lightning_lazydata.files.arrayfile import hash_of as hash_of
+from lightning_lazydata.files.atomic import hash_of as hash_of
 from lightning_lazydata.fingerprint import bytecode, dynamic_code
 from lightning_lazydata.fingerprint.generators import GENERATORS
 from lightning_lazydata.fingerprint.ownership import (

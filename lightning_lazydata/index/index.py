@@ -1,10 +1,8 @@
 """`Index`: the samples' keys, labels and groups in packed arrays, with no Python object per sample."""
 
 import contextlib
-import io
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypedDict
@@ -15,132 +13,44 @@ import xxhash
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array, as_bytes
 from lightning_lazydata.files.arrayfile import check_bundle, load_bundle, save_bundle
+from lightning_lazydata.index.columns import (
+    Column,
+    ColumnWriter,
+    Ragged,
+    Selection,
+    Texts,
+    as_column,
+    encode_text,
+    packed,
+)
+from lightning_lazydata.index.hashing import hash_texts, mix, nearest
 from lightning_lazydata.index.lazy_columns import LazyColumn
+
+__all__ = [
+    "LABEL_PREFIX",
+    "NO_LABEL",
+    "CategoryId",
+    "Column",
+    "ColumnWriter",
+    "FeatureColumns",
+    "Index",
+    "IndexMeta",
+    "Ragged",
+    "Selection",
+    "Texts",
+    "category_ids_of",
+    "encode_text",
+    "hash_texts",
+    "mix",
+    "nearest",
+]
 
 FORMAT = 1
 NO_LABEL = -1
-#: Of several named labels, the main one is the column `label`. The others have this before their names.
+#: With several named labels, the main one is the column `label`, and the others are `label.<name>`.
 LABEL_PREFIX = "label."
 
 CategoryId = int | str | None
-
-
-def encode_text(text: str) -> bytes:
-    # File names that are not valid UTF-8 reach Python as lone surrogates.
-    return text.encode("utf-8", "surrogatepass")
-
-
-def hash_texts(texts: Iterable[str]) -> Array:
-    encoded = texts.encoded() if isinstance(texts, Texts) else map(encode_text, texts)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64)
-
-
-def mix(values: Array, *salts: int | Array) -> Array:
-    """Hashes 64-bit values with each salt in turn, by the finalizer of SplitMix64."""
-    mixed = values.astype(np.uint64)
-    for salt in salts:
-        mixed = mixed ^ (np.uint64(salt % 2**64) if isinstance(salt, int) else salt.astype(np.uint64))
-        mixed = mixed + np.uint64(0x9E3779B97F4A7C15)
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        mixed = mixed ^ (mixed >> np.uint64(31))
-    return mixed
-
-
-def nearest(ordered: Array, values: Array) -> Array:
-    """For each value, its place in a sorted array if it is there, and some other place if not."""
-    # Values that are looked up in order find the array in the CPU's cache, which more than pays for sorting them.
-    order, places = np.argsort(values), np.empty(len(values), np.intp)
-    places[order] = np.searchsorted(ordered, values[order])
-    return np.minimum(places, len(ordered) - 1)
-
-
-class Ragged:
-    """A column whose rows differ in length: row i is `values[offsets[i]:offsets[i + 1]]`."""
-
-    def __init__(self, values: Array, offsets: Array) -> None:
-        self.values, self.offsets = values, offsets
-
-    @classmethod
-    def of_lengths(cls, values: Array, lengths: Any) -> Self:
-        return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, row: int) -> Any:
-        return self.values[self.offsets[row] : self.offsets[row + 1]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[row] for row in range(len(self)))
-
-    def take(self, rows: Array) -> Self:
-        starts, lengths = self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows]
-        shift = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        return self.of_lengths(self.values[shift + np.arange(len(shift))], lengths)
-
-
-class Texts(Ragged):
-    """A column of strings."""
-
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> Self:
-        packed, rest, sizes = io.BytesIO(), iter(texts), [np.zeros(0, np.int64)]
-        while block := list(itertools.islice(rest, 4096)):
-            packed.write(encode_text(joined := "".join(block)))
-            sizes.append(np.fromiter(map(len, block if joined.isascii() else map(encode_text, block)), np.int64))
-        lengths = np.concatenate(sizes)
-        return cls.of_lengths(np.frombuffer(packed.getvalue(), np.uint8), lengths)
-
-    def __getitem__(self, row: int) -> str:
-        return bytes(super().__getitem__(row)).decode("utf-8", "surrogatepass")
-
-    def __iter__(self) -> Iterator[str]:
-        return (str(text, "utf-8", "surrogatepass") for text in self.encoded())
-
-    def encoded(self) -> Iterator[memoryview]:
-        """The bytes of each row."""
-        packed = self.values.data
-        for first in range(0, len(self), 65536):
-            bounds = self.offsets[first : first + 65537].tolist()
-            for start, end in itertools.pairwise(bounds):
-                yield packed[start:end]
-
-
-Column = Array | Ragged
-
-
-def _column(values: Any) -> Column:
-    if isinstance(values, Ragged):
-        return values
-    if len(values) and isinstance(values[0], str):
-        return Texts.of(values)
-    return np.asarray(values)
-
-
-def _packed(values: Any) -> Any:
-    """A column in packed form: a lazy one is computed, and Python strings become `Texts`."""
-    if not isinstance(values, LazyColumn | np.ndarray):
-        return values
-    return Texts.of(values) if values.dtype == object else np.asarray(values)
-
-
-class ColumnWriter:
-    """Writes columns a block at a time, by calling `append` with the named arrays that `Index.load` reads."""
-
-    def __init__(self, append: Callable[[str, Array], None]) -> None:
-        self._append = append
-        #: For each column written so far, the offset at which its next ragged block starts.
-        self.ends: dict[str, int] = {}
-
-    def __call__(self, name: str, block: Column) -> None:
-        begun, end = name in self.ends, self.ends.setdefault(name, 0)
-        if isinstance(block, Ragged):
-            self._append(f"{'text' if isinstance(block, Texts) else 'ragged'}:{name}", block.values)
-            self._append(f"offsets:{name}", block.offsets[1:] + end if begun else block.offsets)
-            self.ends[name] += len(block.values)
-        else:
-            self._append(f"array:{name}", block)
 
 
 class FeatureColumns(TypedDict):
@@ -202,7 +112,7 @@ class IndexMeta:
         return {name: list(self.classes if own is None else own) for name, own in self.labels.items()}
 
     def to_stored(self) -> dict[str, Any]:
-        """Its form in an index file. The file is named by a hash of this, so the order of the keys counts too."""
+        """The metadata as an index file holds it. Its hash names the file, so the keys keep their order."""
         unreadable = {"unreadable": sorted([row, reason] for row, reason in self.unreadable.items())}
         return {
             "classes": self.classes,
@@ -245,7 +155,7 @@ class Index:
         groups: each sample's group; a group never straddles splits.
         stamps: for each sample, a 64-bit number that changes whenever its content may have, or 0 if that is not
             known. Samples without one are read and hashed each time that the cache is opened.
-        columns: further values for each sample. `read` gets them all, and those whose name does not start with an
+        columns: extra values for each sample. `read` gets them all, and those whose name does not start with an
             underscore become fields of the sample.
     """
 
@@ -275,7 +185,7 @@ class Index:
             self.columns["_group"] = hash_texts(map(str, groups))
         if stamps is not None:
             self.columns["_stamp"] = np.asarray(stamps).astype(np.uint64)
-        self.columns.update({name: _column(values) for name, values in (columns or {}).items()})
+        self.columns.update({name: as_column(values) for name, values in (columns or {}).items()})
         for name, column in self.columns.items():
             if len(column) != len(texts):
                 raise SourceError(f"The index has {len(texts)} keys but {len(column)} of {name!r}. Give one for each.")
@@ -331,10 +241,10 @@ class Index:
         """This index, with any computed columns as packed arrays."""
         if not self.is_lazy:
             return self
-        return self.of_columns({name: _packed(column) for name, column in self.columns.items()}, self.meta)
+        return self.of_columns({name: packed(column) for name, column in self.columns.items()}, self.meta)
 
     def labelled(self, rows: Array | slice = slice(None), column: str | None = None) -> Array:
-        """Which of the rows have a label: in this column, or else in any."""
+        """Whether each of these rows has a label: in `column`, or by default in any label column."""
         if column is None and self.meta.labels:
             return np.asarray(np.any([self.labelled(rows, own) for own in self.meta.label_fields.values()], axis=0))
         if (column := column or "label") not in self.columns:
@@ -348,7 +258,7 @@ class Index:
 
     def take(self, rows: Array) -> Self:
         return self.of_columns(
-            {name: c.take(rows) if isinstance(c, Ragged) else _packed(c[rows]) for name, c in self.columns.items()},
+            {name: c.take(rows) if isinstance(c, Ragged) else packed(c[rows]) for name, c in self.columns.items()},
             self.meta,
         )
 
@@ -389,7 +299,7 @@ class Index:
 
     @classmethod
     def check_file(cls, path: Path) -> None:
-        """Raises ValueError if a file that `shared` wrote is damaged. One with no checksum is checked by its name."""
+        """Raises ValueError if an index file is damaged. An old one has no checksum, but its name is its hash."""
         with contextlib.suppress(KeyError, TypeError):
             if check_bundle(path) or cls.load(path, check=False).file_name() == path.name:
                 return
@@ -412,25 +322,3 @@ class Index:
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a mapped array would copy it into every spawned worker.
         return (self.load, (self.path, False)) if self.path else (self.of_columns, (self.columns, self.meta))
-
-
-class Selection(Sequence[Any]):
-    """Some rows of a column, read as they are asked for."""
-
-    def __init__(self, column: Column, rows: Array | range) -> None:
-        self._column, self._rows = column, rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, position: Any) -> Any:
-        if isinstance(position, slice):
-            return Selection(self._column, self._rows[position])
-        value = self._column[int(self._rows[position.__index__()])]
-        return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        return f"[{', '.join(map(repr, self[:3]))}{f', ... ({len(self):,} in all)' if len(self) > 3 else ''}]"

@@ -14,7 +14,9 @@ import xxhash
 from lightning_lazydata.cache.preprocess import SEED, Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample, digest
-from lightning_lazydata.index.index import Index, IndexMeta, Texts, hash_texts, mix
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts, mix
+from lightning_lazydata.index.index import Index, IndexMeta
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.samples.stored import Cache, Samples, ShardSamples, list_unreadable
 from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS

@@ -14,7 +14,7 @@ from lightning_lazydata.fields import scene
 from lightning_lazydata.fields.kinds import MASK, Schema
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.derived import DerivedFiles
-from lightning_lazydata.index.index import mix
+from lightning_lazydata.index.hashing import mix
 
 _FORMAT, _SALT, _MOST_KEPT = 1, 0xF06E, 1 << 14
 

@@ -13,7 +13,8 @@ import numpy as np
 from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.files.derived import DerivedFiles
-from lightning_lazydata.index.index import Index, hash_texts, mix, nearest
+from lightning_lazydata.index.hashing import hash_texts, mix, nearest
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.masks import MaskFile
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.index.index import Index, mix
+from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.adapters.albu import Drawn as Drawn
 from lightning_lazydata.pipeline.adapters.albu import Need
 from lightning_lazydata.samples.stored import Samples

@@ -14,7 +14,9 @@ from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.fields.kinds import MAP, Schema
 from lightning_lazydata.fields.sample import Array, Sample, keep_boxes, move_keypoints, scale_of
 from lightning_lazydata.fields.scene import is_large, scenes_of
-from lightning_lazydata.index.index import Index, Texts, hash_texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.checks import warn_of_fields_left_behind
 from lightning_lazydata.pipeline.moves import misfit
 from lightning_lazydata.samples.foreground import Centres, Foreground

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata.errors import ConfigError, counted, warn
-from lightning_lazydata.index.index import mix
+from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.sampling import distributed, resume
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
 from lightning_lazydata.sampling.order import OrderState

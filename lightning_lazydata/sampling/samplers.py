@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import mix
+from lightning_lazydata.index.hashing import mix
 
 BLOCK = 1 << 16
 # With shuffle="shards", runs of neighbouring samples are shuffled, and then the samples within a window of runs.

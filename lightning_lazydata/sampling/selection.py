@@ -11,7 +11,9 @@ import xxhash
 
 from lightning_lazydata.errors import ConfigError, counted, warn
 from lightning_lazydata.fields.sample import Array, as_bytes
-from lightning_lazydata.index.index import Index, Texts, hash_texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks
 
 

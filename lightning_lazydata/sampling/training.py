@@ -9,7 +9,8 @@ import xxhash
 
 from lightning_lazydata.errors import ConfigError, counted, suggest
 from lightning_lazydata.fields.sample import Array, as_bytes
-from lightning_lazydata.index.index import NO_LABEL, Index, Ragged
+from lightning_lazydata.index.columns import Ragged
+from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks, lazy_map
 from lightning_lazydata.sampling.parse import PK, WHERE, Custom, Repeated, SamplerChoice, SamplerOptions
 from lightning_lazydata.sampling.samplers import (

@@ -9,7 +9,7 @@ import xxhash
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import READ_BYTES, DerivedFiles
 from lightning_lazydata.files.user_files import open_file
-from lightning_lazydata.index.index import Texts
+from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.sources.base import Source, file_stamp
 
 

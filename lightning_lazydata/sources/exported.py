@@ -15,8 +15,9 @@ from lightning_lazydata.errors import (
     byte_size,
 )
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.files.arrayfile import mark_in_use, write_json
+from lightning_lazydata.files.atomic import write_json
 from lightning_lazydata.files.cache_paths import FETCHED, FetchedPaths
+from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.fetch import ExportFiles, default_limit
 from lightning_lazydata.shards.format import size_in

@@ -12,17 +12,9 @@ import numpy as np
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index import lazy_columns
-from lightning_lazydata.index.index import (
-    LABEL_PREFIX,
-    NO_LABEL,
-    Column,
-    Index,
-    Ragged,
-    Texts,
-    category_ids_of,
-    hash_texts,
-    mix,
-)
+from lightning_lazydata.index.columns import Column, Ragged, Texts
+from lightning_lazydata.index.hashing import hash_texts, mix
+from lightning_lazydata.index.index import LABEL_PREFIX, NO_LABEL, Index, category_ids_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.labels.cells import is_missing

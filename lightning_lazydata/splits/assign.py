@@ -14,7 +14,8 @@ import numpy as np
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import Append, DiskArrays
-from lightning_lazydata.index.index import Index, hash_texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, rows_with, without_rows
 from lightning_lazydata.splits import named
 from lightning_lazydata.splits.draw import InMemoryPool

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lightning_lazydata.errors import counted, warn
-from lightning_lazydata.index.index import Index, mix
+from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.splits.assign import Splits
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, split_of

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import mix
+from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.splits.partition import Partition
 
 SORT_KEY_BITS = 53

@@ -14,9 +14,9 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.arrayfile import atomic_write
+from lightning_lazydata.files.atomic import atomic_write
 from lightning_lazydata.files.user_files import text_lines
-from lightning_lazydata.index.index import Texts
+from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.splits.path_ends import match_ends
 
 #: The list files' format. Format 1 is bare keys, as people and other tools write them. Later ones start with a header.

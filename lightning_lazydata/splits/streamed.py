@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import mix
+from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.splits.draw import SORT_KEY_BITS, sort_keys
 from lightning_lazydata.splits.partition import Partition
 

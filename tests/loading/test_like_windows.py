@@ -12,7 +12,7 @@ from support.exports import assert_equal, from_export, quietly
 
 from lightning_lazydata import system
 from lightning_lazydata.cache.build import executors
-from lightning_lazydata.files import arrayfile
+from lightning_lazydata.files import arrayfile, atomic, in_use
 from lightning_lazydata.shards.format import remove
 
 pytestmark = pytest.mark.like_windows
@@ -46,10 +46,10 @@ def test_shards_that_rot_are_replaced():
 
 
 def test_a_manifest_is_rewritten_while_it_is_in_use(tmp_path):
-    arrayfile.write_json(path := tmp_path / "manifest.json", {"cpu": "one"})
-    arrayfile.mark_in_use(path, user := noisy(1))
-    arrayfile.write_json(path, {"cpu": None})
-    assert arrayfile.read_json(path) == {"cpu": None} and os.listdir(tmp_path) == [path.name]
+    atomic.write_json(path := tmp_path / "manifest.json", {"cpu": "one"})
+    in_use.mark_in_use(path, user := noisy(1))
+    atomic.write_json(path, {"cpu": None})
+    assert atomic.read_json(path) == {"cpu": None} and os.listdir(tmp_path) == [path.name]
     del user
 
 

@@ -9,7 +9,8 @@ import torch
 from support.common import module, noise
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.index.index import Index, Ragged
+from lightning_lazydata.index.columns import Ragged
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources import Source
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -10,7 +10,7 @@ import sys
 import types
 
 from lightning_lazydata.cache import inventory
-from lightning_lazydata.files import arrayfile
+from lightning_lazydata.files import atomic, in_use
 
 
 def held_files():
@@ -45,5 +45,5 @@ def imitate(monkeypatch):
     for name in ("unlink", "remove", "rename", "replace"):
         monkeypatch.setattr(os, name, refusing(getattr(os, name)))
     # These have branches of their own for Windows.
-    for module in (arrayfile, inventory):
+    for module in (atomic, in_use, inventory):
         monkeypatch.setattr(module, "sys", types.SimpleNamespace(platform="win32"))

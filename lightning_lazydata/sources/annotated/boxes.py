@@ -18,7 +18,8 @@ import xxhash
 from lightning_lazydata import config
 from lightning_lazydata.errors import MissingFileError, SourceError, UnreadableError, counted, some, warn
 from lightning_lazydata.fields.sample import Array, Sample, as_bytes
-from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index, Ragged, category_ids_of
+from lightning_lazydata.index.columns import Ragged
+from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index, category_ids_of
 from lightning_lazydata.sources.annotated.instances import Place, Segmentations, mask_api
 from lightning_lazydata.sources.base import file_stamp, settle_classes
 from lightning_lazydata.sources.folders import paths

@@ -15,9 +15,10 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.fields.scene import blocks_of
-from lightning_lazydata.index.index import Texts, hash_texts
+from lightning_lazydata.files.npy import NPY
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.sources.decoding.formats import (
-    NPY,
     decoder_mark,
     exif_orientation,
     has_deep_channels,

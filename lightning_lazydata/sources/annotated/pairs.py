@@ -9,7 +9,8 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.index.index import Index, Texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.paired_folders import Counterparts, PairedFolders
 from lightning_lazydata.sources.decoding.extra_fields import field_file, target_color_option
 from lightning_lazydata.sources.folders import paths

@@ -7,7 +7,8 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.index.index import Index, Texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.annotated.paired_folders import USUAL_IMAGES, Counterparts, PairedFolders
 from lightning_lazydata.sources.base import class_names

@@ -17,6 +17,7 @@ import numpy as np
 from lightning_lazydata.errors import SourceError, suggest
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import DerivedFiles
+from lightning_lazydata.files.npy import read_npy_header
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
 from lightning_lazydata.sources.derived_files import file_version
 
@@ -90,9 +91,7 @@ def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
     with open(path, "rb") as file:
         file.seek(start)
         try:
-            old = np.lib.format.read_magic(file) == (1, 0)
-            header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            shape, fortran, dtype = header(file)
+            shape, order, dtype = read_npy_header(file)
         except ValueError as error:
             raise SourceError(
                 f"{location} is not an npy array. For HDF5 and npz, give the file as data.source.root and "
@@ -101,7 +100,7 @@ def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
         offset = file.tell()
     if dtype.hasobject:
         raise SourceError(f"{location} holds pickled objects, which are never loaded. Save it as numbers or as str.")
-    return _mapped(path, location, dtype, offset, shape, "F" if fortran else "C")
+    return _mapped(path, location, dtype, offset, shape, order)
 
 
 def _no_such_array(location: ArrayLocation, names: list[str]) -> SourceError:

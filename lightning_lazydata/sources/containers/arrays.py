@@ -12,7 +12,8 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.fields.sample import NO_VOLUMES, Array, Sample
-from lightning_lazydata.index.index import Index, Texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays

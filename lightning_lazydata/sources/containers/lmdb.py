@@ -15,7 +15,8 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.index.index import Index, Texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
 from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.decoding.formats import TIFF

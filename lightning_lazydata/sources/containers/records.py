@@ -10,11 +10,13 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, UnreadableError
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.index.index import Index, Texts, mix
+from lightning_lazydata.files.npy import NPY
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file
-from lightning_lazydata.sources.decoding.formats import NPY
 from lightning_lazydata.sources.decoding.images import take_bands
 from lightning_lazydata.sources.derived_files import ScratchSource
 from lightning_lazydata.sources.folders.base import ImageSource

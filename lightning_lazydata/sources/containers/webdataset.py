@@ -19,7 +19,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, some, warn
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.user_files import MOST_LINE, open_file
-from lightning_lazydata.index.index import Index, Texts, hash_texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
 from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup

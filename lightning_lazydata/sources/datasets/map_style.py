@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError, UnreadableError, warn
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample, digest
-from lightning_lazydata.index.index import NO_LABEL, Index, Ragged, Texts
+from lightning_lazydata.index.columns import Ragged, Texts
+from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.items import ItemForm, image_id_of

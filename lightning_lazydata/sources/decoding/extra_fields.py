@@ -7,9 +7,10 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.fields.scene import Scene
+from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
-from lightning_lazydata.sources.decoding.formats import NPY, has_deep_channels, opened, tiff_header
+from lightning_lazydata.sources.decoding.formats import has_deep_channels, opened, tiff_header
 from lightning_lazydata.sources.decoding.images import COLORS, SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.folders.base import ImageSource

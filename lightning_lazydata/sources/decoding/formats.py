@@ -17,6 +17,7 @@ from PIL import ImageFile as pillow_files
 
 from lightning_lazydata.errors import LazyDataError, OutOfMemoryError, UnreadableError, byte_size
 from lightning_lazydata.fields.sample import NO_VOLUMES, Array, ResizePlan, with_channels
+from lightning_lazydata.files.npy import NPY, read_npy_header
 from lightning_lazydata.files.user_files import parsing
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.tiff import Tiff
@@ -32,8 +33,8 @@ _BY_WINDOW = (
     "an upright, tiled TIFF of any size is read by window if data.patches is set and data.pipeline has no fixed or "
     "offline steps"
 )
-#: How the files of these formats start.
-NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+#: How a TIFF file may start.
+TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # A file larger than the first is read only if a header within the second describes an image to match.
 _CHECKED_FROM, _HEADER_BYTES = 256_000_000, 1 << 22
 # About the most that a pixel takes, in a file or in a decoder's memory.
@@ -49,13 +50,11 @@ _PNG_DEPTH, _TIFF_DEPTHS, _PNG_COLOR_TYPE, _GREY_WITH_ALPHA = 24, 258, 25, 4
 def npy_array(data: bytes) -> Array:
     """A view of the image or mask in an npy file, as height x width x channels."""
     with decoding(0, 0):
-        old = np.lib.format.read_magic(file := io.BytesIO(data)) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
+        shape, order, dtype = read_npy_header(file := io.BytesIO(data))
         if len(shape) not in (2, 3) or dtype.kind not in "biuf" or 0 in shape:
             many = f"; {NO_VOLUMES}" * (len(shape) > 3)
             raise UnreadableError(f"{dtype} of shape {shape} is not one image; for many, use data/source=arrays{many}")
-        array = np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran else "C")
+        array = np.ndarray(shape, dtype, data, file.tell(), order=order)
     place = array_fields.channel_place(shape) or ("first" if shape[0] < min(shape[1:]) else "last")
     return array.transpose(1, 2, 0) if place == "first" else with_channels(array)
 

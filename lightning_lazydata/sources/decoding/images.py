@@ -7,9 +7,9 @@ import numpy as np
 
 from lightning_lazydata.errors import UnreadableError, warn
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan, with_channels
+from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.formats import (
-    NPY,
     decoder_mark,
     decoding,
     jpeg_pixels,

@@ -14,7 +14,8 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, some, warn
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.index.index import Index, Texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require, settle_classes
 from lightning_lazydata.sources.folders.base import ImageSource, Loader
 from lightning_lazydata.sources.folders.listing import DiskTree, ZipTree, is_zip, read_member

@@ -8,7 +8,8 @@ import numpy as np
 
 from lightning_lazydata.errors import counted, warn
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import Index, hash_texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.sources.table.source import Table

@@ -14,10 +14,11 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
-from lightning_lazydata.index.index import mix
+from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.sources.base import file_stamp
-from lightning_lazydata.sources.decoding.formats import NPY, exif_orientation, npy_array, opened, tiff_header
+from lightning_lazydata.sources.decoding.formats import exif_orientation, npy_array, opened, tiff_header
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 

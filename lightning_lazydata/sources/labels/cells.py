@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import Column, Texts
+from lightning_lazydata.index.columns import Column, Texts
 
 #: A cell's text, stripped, and empty for no value. In JSONL and Parquet, it may be a list of such texts.
 TextCell = str | tuple[str, ...]

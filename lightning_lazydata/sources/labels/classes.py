@@ -13,7 +13,8 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, some, suggest, warn
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index import lazy_columns
-from lightning_lazydata.index.index import NO_LABEL, Index, Ragged
+from lightning_lazydata.index.columns import Ragged
+from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.sources.base import Source, class_names
 from lightning_lazydata.sources.labels.cells import is_missing
 from lightning_lazydata.sources.labels.parse import (

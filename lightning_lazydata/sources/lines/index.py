@@ -13,7 +13,8 @@ from lightning_lazydata.errors import SourceError, byte_size, counted, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import Append, DiskArrays
 from lightning_lazydata.files.user_files import open_file
-from lightning_lazydata.index.index import NO_LABEL, hash_texts, mix
+from lightning_lazydata.index.hashing import hash_texts, mix
+from lightning_lazydata.index.index import NO_LABEL
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks, by_part, part_of
 from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.lines.formats import LineFormat

@@ -11,7 +11,8 @@ import numpy as np
 
 from lightning_lazydata.errors import SourceError, byte_size
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import NO_LABEL, mix
+from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.index import NO_LABEL
 from lightning_lazydata.sources.labels.cells import is_missing
 from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.sources.lines.formats import LineFormat, unquoted

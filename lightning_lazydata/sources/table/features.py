@@ -15,7 +15,9 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, suggest
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import FeatureColumns, Texts, hash_texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import FeatureColumns
 from lightning_lazydata.sources.labels.cells import TextCell, parse_number
 from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.sources.table.file import TableChunk

@@ -17,7 +17,7 @@ import xxhash
 from lightning_lazydata import config
 from lightning_lazydata.errors import CacheError, ConfigError, MissingFileError, SourceError, UnreadableError
 from lightning_lazydata.files.derived import Append, DiskArrays
-from lightning_lazydata.index.index import ColumnWriter, Ragged
+from lightning_lazydata.index.columns import ColumnWriter, Ragged
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders.paths import file_splits

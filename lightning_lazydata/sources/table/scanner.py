@@ -16,7 +16,9 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import Append
 from lightning_lazydata.index import lazy_columns
-from lightning_lazydata.index.index import LABEL_PREFIX, Column, ColumnWriter, Index, IndexMeta, Texts, hash_texts
+from lightning_lazydata.index.columns import Column, ColumnWriter, Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import LABEL_PREFIX, Index, IndexMeta
 from lightning_lazydata.sources.labels.cells import TextCell, TextColumn
 from lightning_lazydata.sources.labels.parse import Labeller
 from lightning_lazydata.sources.table.features import FeatureOptions, FeatureParser

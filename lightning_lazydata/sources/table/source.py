@@ -16,7 +16,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some, warn
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.files.derived import DiskArrays
-from lightning_lazydata.index.index import Index, Texts, hash_texts
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file, target_color_option

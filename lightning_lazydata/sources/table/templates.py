@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lightning_lazydata.errors import MissingFileError, SourceError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import Texts
+from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import normalize_path, stem
 from lightning_lazydata.sources.folders.walk import entries, walk
