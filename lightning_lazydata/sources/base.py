@@ -71,12 +71,20 @@ class Source(ABC):
         """The source with `reads_scenes` as wanted, if it can read scenes."""
         return self
 
-    def _reading_scenes(self, wanted: bool) -> Self:
-        """A copy. It has `reads_scenes` as its own only if that is set, since attributes make up an `identity`."""
+    def _set_options(self, **options: Any) -> None:
+        """Sets attributes that have a default in the class, and leaves out those that equal it.
+
+        An instance's attributes make up its `identity`. So a new option costs those who do not use it no new hashing.
+        """
+        for name, value in options.items():
+            vars(self).pop(name, None)
+            if value != getattr(type(self), name):
+                setattr(self, name, value)
+
+    def _with_options(self, **options: Any) -> Self:
+        """A copy of the source, after `_set_options`."""
         source = copy.copy(self)
-        source.reads_scenes = wanted
-        if not wanted:
-            del source.reads_scenes
+        Source._set_options(source, **options)
         return source
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:

@@ -26,9 +26,9 @@ from lightning_lazydata.shards.manifest import MANIFEST, ROW, SHARD, ExportManif
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources.base import class_names, require, settle_classes
+from lightning_lazydata.sources.concatenation import renumbered
 from lightning_lazydata.sources.decoding.images import ImageFile
 from lightning_lazydata.sources.derived_files import ScratchSource
-from lightning_lazydata.sources.joined import renumbered
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS
 

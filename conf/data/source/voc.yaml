@@ -3,6 +3,7 @@ root: ???
 images: null              # JPEGImages
 annotations: null         # Annotations
 lists: null               # files that list the splits, such as "{split}.txt"
+masks: false              # VOC's XML has none
 classes: null
 color: rgb
 bands: null               # which channels to take, from 0, such as [3, 2, 1]

@@ -40,7 +40,6 @@ class DetectionSource(ImageSource, ClassSource):
     preset = "detection"
     thread_safe = True
     root: Path
-    # An instance has its own only if one is given, since its attributes make up its `identity`.
     lists: str | None = None
     masks = False
 
@@ -51,6 +50,7 @@ class DetectionSource(ImageSource, ClassSource):
         images: str | None = None,
         annotations: str | None = None,
         lists: str | bool | None = None,
+        masks: bool = False,
         classes: Classes = None,
         color: str = "rgb",
         bands: Sequence[int] | None = None,
@@ -62,13 +62,9 @@ class DetectionSource(ImageSource, ClassSource):
         self.annotations = paths.path_option(annotations, "annotations")
         self._set_classes(classes, normalized_classes)
         self._set_files(color, bands, extensions, loader)
-        if lists is not None:
-            self.lists = lists_option(lists)
-
-    def _set_masks(self, masks: bool) -> None:
-        if config.flag(masks, "data.source.masks"):
+        self._set_options(lists=lists_option(lists), masks=config.flag(masks, "data.source.masks"))
+        if masks:
             mask_api()
-            self.masks = True
 
     @property
     def anchor(self) -> Path:

@@ -22,10 +22,8 @@ from lightning_lazydata.sources.annotated.flip_pairs import pairs_by_name
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
-from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.json_text import decode_json
-from lightning_lazydata.sources.labels.classes import Classes
 from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.splits.names import SPLIT_WORD
 
@@ -82,33 +80,6 @@ class Coco(DetectionSource):
 
     With `masks`, each box also has the mask of its `segmentation`.
     """
-
-    def __init__(
-        self,
-        root: str | Path,
-        *,
-        images: str | None = None,
-        annotations: str | None = None,
-        lists: str | bool | None = None,
-        masks: bool = False,
-        classes: Classes = None,
-        color: str = "rgb",
-        bands: Sequence[int] | None = None,
-        extensions: Sequence[str] | None = None,
-        loader: Loader | None = None,
-    ) -> None:
-        super().__init__(
-            root,
-            images=images,
-            annotations=annotations,
-            lists=lists,
-            classes=classes,
-            color=color,
-            bands=bands,
-            extensions=extensions,
-            loader=loader,
-        )
-        self._set_masks(masks)
 
     @property
     def preset(self) -> str:  # type: ignore[override]

@@ -31,7 +31,6 @@ class PairedFolders(ImageSource):
     root: Path
     images: str | None
     image_suffix: str
-    # An instance has its own only if one is given, since its attributes make up its `identity`.
     lists: str | None = None
 
     @property

@@ -48,8 +48,7 @@ class Segmentation(PairedFolders):
         self.root = config.absolute(root, "data.source.root")
         self.images, self.masks = paths.path_option(images, "images"), paths.path_option(masks, "masks")
         self.image_suffix, self.mask_suffix = str(image_suffix or ""), str(mask_suffix or "")
-        if lists is not None:
-            self.lists = lists_option(lists)
+        self._set_options(lists=lists_option(lists))
         if ignore_index is None and not mask_values and self._voc_masks() == _VOC_MASKS:
             ignore_index = _VOC_VOID
         self.meaning = MaskOptions(mask_values, ignore_index, class_names(classes))

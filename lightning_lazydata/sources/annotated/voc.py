@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lightning_lazydata.errors import MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, some, warn
 from lightning_lazydata.files.user_files import read_whole
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
@@ -27,6 +27,8 @@ class Voc(DetectionSource):
     """
 
     def scan(self) -> Index:
+        if self.masks:
+            raise ConfigError("data.source.masks is set, but VOC's XML has none. Use data/source=segmentation.")
         if not (found := paths.first_found(require(self.root), [self.images] if self.images else _USUAL_IMAGES)):
             raise MissingFileError(f"{self.root} has no folder {self.images}. Correct data.source.images.")
         template, words = found

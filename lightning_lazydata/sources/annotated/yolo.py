@@ -43,7 +43,6 @@ class Yolo(DetectionSource):
     `polygon`. Left at `auto`, it is a pose if the YAML file has `kpt_shape`. With `masks`, polygons give masks.
     """
 
-    # An instance has its own only if one is given, since its attributes make up its `identity`.
     line_format = "auto"
 
     def __init__(
@@ -66,15 +65,14 @@ class Yolo(DetectionSource):
             images=images,
             annotations=annotations,
             lists=lists,
+            masks=masks,
             classes=classes,
             color=color,
             bands=bands,
             extensions=extensions,
             loader=loader,
         )
-        if config.one_of(line_format, ("auto", "box", "polygon"), "data.source.line_format") != "auto":
-            self.line_format = line_format
-        self._set_masks(masks)
+        self._set_options(line_format=config.one_of(line_format, ("auto", "box", "polygon"), "data.source.line_format"))
 
     @property
     def preset(self) -> str:  # type: ignore[override]

@@ -113,7 +113,7 @@ class Arrays(ScratchSource, ClassSource):
         return large or array_fields.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
 
     def with_scenes(self, wanted: bool) -> Self:
-        return self if wanted == self.reads_scenes else self._reading_scenes(wanted)
+        return self if wanted == self.reads_scenes else self._with_options(reads_scenes=wanted)
 
     def scan(self) -> Index:
         close_open_arrays()

@@ -76,7 +76,6 @@ class ImageSource(Source):
     """A source of encoded images."""
 
     color: str
-    # An instance has its own only if an option is set, since its attributes make up its `identity`.
     files = FileOptions()
 
     def _set_files(
@@ -89,19 +88,15 @@ class ImageSource(Source):
             config.function(config.plain(loader), "data.source.loader"),
             config.function(config.plain(mask_loader), "data.source.mask_loader"),
         )
-        if files != FileOptions():
-            self.files = files
+        self._set_options(files=files)
         if files.loader or files.mask_loader:
             self.thread_safe = False
 
     def with_scenes(self, wanted: bool) -> Self:
         if wanted == self.reads_scenes:
             return self
-        source = self._reading_scenes(wanted)
-        source.files = (SceneFiles if wanted else FileOptions)(**vars(self.files))
-        if source.files == FileOptions():
-            del source.files
-        return source
+        files = (SceneFiles if wanted else FileOptions)(**vars(self.files))
+        return self._with_options(reads_scenes=wanted, files=files)
 
     def decoding(self) -> dict[str, Any]:
         options = {"bands": self.files.bands, "loader": self.files.loader, "mask_loader": self.files.mask_loader}

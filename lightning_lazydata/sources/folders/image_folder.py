@@ -49,7 +49,6 @@ class ImageFolder(ImageSource, ClassSource):
     preset = "imagenet"
     thread_safe = True
     root: Path
-    # An instance has its own only if one is given, since its attributes make up its `identity`.
     label_pattern: re.Pattern[str] | None = None
 
     def __init__(
@@ -66,8 +65,7 @@ class ImageFolder(ImageSource, ClassSource):
         self.root = config.absolute(root, "data.source.root")
         self._set_classes(classes)
         self._set_files(color, bands, extensions, loader)
-        if label is not None:
-            self.label_pattern = _pattern(label)
+        self._set_options(label_pattern=None if label is None else _pattern(label))
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         key = row["key"]

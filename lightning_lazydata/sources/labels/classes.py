@@ -122,7 +122,6 @@ class ClassSource(Source):
     """A source whose `classes` may be a mapping. It then lists the data's own names, and `_finished` maps them."""
 
     classes: list[str] | None
-    # An instance has its own only if one is given, since its attributes make up its `identity`.
     class_map: ClassMap | None = None
 
     def _set_classes(self, classes: Any, parse: Callable[[Any], list[str] | None] = class_names) -> None:

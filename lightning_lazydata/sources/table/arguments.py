@@ -1,40 +1,201 @@
-"""Parses the arguments of the `table` source that name columns."""
+"""The arguments of the `table` source: checks them, and says which columns they name."""
 
+import codecs
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sources.labels.parse import Labeller, normalized_classes
+from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.fields.sample import BOX_FIELDS
+from lightning_lazydata.sources.annotated.masks import MaskOptions
+from lightning_lazydata.sources.decoding.extra_fields import target_color_option
+from lightning_lazydata.sources.folders.base import ImageSource, Loader
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.labels.parse import (
+    LABEL_TYPES,
+    Labeller,
+    TextLabelSource,
+    normalized_classes,
+)
+from lightning_lazydata.sources.table import checks, parquet
+from lightning_lazydata.sources.table.features import FeatureOptions
+from lightning_lazydata.sources.table.file import LIST_COLUMNS
 from lightning_lazydata.sources.table.templates import Template
 
+_RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *(set(BOX_FIELDS) - {"masks"}))
 _FIELD_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*")
 
 
-def column_name(value: Any, option: str) -> str | None:
+class TableArguments(TextLabelSource, ImageSource, ClassSource):
+    """The base of `Table`, which holds its checked arguments. It reads no file."""
+
+    root: Path
+    #: A DataFrame, as Parquet.
+    frame: bytes | None = None
+    flag_values: Mapping[float | str, float] = MappingProxyType({})
+    #: The files of the fields besides `image` and `mask`.
+    further: Mapping[str, Template] = MappingProxyType({})
+    image_name: str | None = None
+    target_color: str | None = None
+    #: For several named labels, each one's labeller. The one that `label` and `labeller` describe has None.
+    labellers: Mapping[str, Labeller | None] = MappingProxyType({})
+
+    def __init__(
+        self,
+        root: Any,
+        *,
+        image: str | Sequence[str] | None = None,
+        mask: str | None = None,
+        target: str | None = None,
+        text: str | None = None,
+        features: Sequence[str] = (),
+        label: str | Sequence[str] | Mapping[str, Any] | None = None,
+        key: str | None = None,
+        group: str | None = None,
+        split: str | None = None,
+        extra: Sequence[str] = (),
+        categorical: Sequence[str] = (),
+        standardize: bool = False,
+        missing: str | float = "mean",
+        label_type: str = "auto",
+        label_separator: str | None = None,
+        flag_values: Mapping[Any, float | None] | None = None,
+        mask_values: Mapping[Any, int | str] | None = None,
+        ignore_index: int | None = None,
+        classes: Classes = None,
+        color: str = "rgb",
+        target_color: str | None = None,
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
+        mask_loader: Loader | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        if parquet.is_frame(root):
+            # Its paths start at the working folder.
+            self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
+        self.root = config.absolute(root, "data.source.root")
+        self._set_templates(image, mask, target)
+        self._set_options(target_color=target_color_option(target_color))
+        if isinstance(types := config.plain(label), Mapping):
+            if (label_type, label_separator, flag_values) != ("auto", None, None):
+                raise ConfigError(
+                    "data.source.label gives each label its type, so leave out label_type, label_separator and "
+                    "flag_values."
+                )
+            label, label_type, classes = self._set_labellers(types, classes)
+        self.label, self.several_labels = _column_names(label, "label"), isinstance(config.plain(label), list | tuple)
+        self.key, self.group, self.split = (
+            _column_name(key, "key"),
+            _column_name(group, "group"),
+            _column_name(split, "split"),
+        )
+        self.text, self.extra = _column_name(text, "text"), _column_names(extra, "extra")
+        self.features = FeatureOptions(
+            _column_names(features, "features"), _column_names(categorical, "categorical"), standardize, missing
+        )
+        if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
+            raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
+        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask or self.further)
+        if taken := [name for name in self.extra if name in (*_RESERVED, *self.field_kinds) or name.startswith("_")]:
+            raise ConfigError(
+                f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
+                "letter case, or rename the column."
+            )
+        if flag_values is not None:
+            self.flag_values = checks.flag_values(flag_values)
+            if not self.several_labels:
+                raise ConfigError("data.source.flag_values is for flags in columns. Give data.source.label as a list.")
+        self._set_classes(classes, normalized_classes)
+        kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
+        if label_separator is not None and (
+            not isinstance(label_separator, str) or not label_separator or kind == "regression"
+        ):
+            raise ConfigError(
+                f"data.source.label_separator cannot be {label_separator!r} here. Give the text between classes."
+            )
+        labeller = self._labeller(kind, label_separator, self.root)
+        self.labeller = replace(labeller, classes=None) if self.mask else labeller
+        self.meaning = MaskOptions(mask_values, ignore_index, self.classes)
+        if self.mask and self.label:
+            raise ConfigError("data.source has both mask and label. Move the label's column to data.source.extra.")
+        self._set_files(color, bands, extensions, loader, mask_loader)
+        try:
+            self.encoding = codecs.lookup(str(encoding)).name
+        except LookupError as error:
+            raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
+        dense = "segmentation" if self.mask else "pairs" if target else None
+        self.preset = dense or ("plain" if self.in_place else "imagenet")
+
+    def _set_templates(self, image: Any, mask: Any, target: Any) -> None:
+        further = _image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
+        kinds = {name: "image" for name in further if name != "image"}
+        first = next(iter(further), "image")
+        self.image, self.mask = further.pop(first, None), _file_template(mask, "mask")
+        if template := _file_template(target, "target"):
+            further["target"], kinds["target"] = template, "map"
+        if further:
+            self.further, self.field_kinds, self.image_name = further, kinds, first if first in kinds else None
+
+    def _set_labellers(self, types: Mapping[Any, Any], classes: Classes) -> tuple[str, str, Classes]:
+        """Returns the column, type and classes of the main label: the first with classes, or else the first."""
+        own = _named_labellers(types, self.root)
+        main = min(own, key=lambda name: own[name].kind != "class")
+        if classes is not None and (own[main].classes or own[main].kind != "class"):
+            raise ConfigError(
+                "data.source.classes is for the first label whose type is class, and that has no list of its own. "
+                "Leave it out."
+            )
+        self.labellers = {**own, main: None}
+        return main, own[main].kind, own[main].classes or classes
+
+    def _options(self) -> dict[str, list[str]]:
+        """The columns that each argument names."""
+        target = (further := dict(self.further)).pop("target", None)
+        single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
+        return {
+            "image": [name for template in (self.image, *further.values()) if template for name in template.columns],
+            "target": target.columns if target else [],
+            "mask": self.mask.columns if self.mask else [],
+            "features": self.features.columns,
+            "label": list(self.labellers or self.label),
+            **{option: [name] for option, name in single.items() if name},
+            "extra": self.extra,
+        }
+
+    def _wanted(self) -> Sequence[str]:
+        named = [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
+        # JSON's first records may leave out a key that `kinds` names.
+        return [*named, *self.field_kinds] if "json" in self.root.suffix.lower() else named
+
+
+def _column_name(value: Any, option: str) -> str | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, str | int) or value == ""):
         raise ConfigError(f"data.source.{option} cannot be {value!r}. Give a column's name; in YAML, put it in quotes.")
     return None if value is None else str(value)
 
 
-def column_names(value: Any, option: str) -> list[str]:
+def _column_names(value: Any, option: str) -> list[str]:
     given = config.plain(value)
-    names = [column_name(name, option) for name in (given if isinstance(given, list | tuple) else [given])]
+    names = [_column_name(name, option) for name in (given if isinstance(given, list | tuple) else [given])]
     return [name for name in names if name is not None]
 
 
-def file_template(value: Any, option: str) -> Template | None:
-    name = column_name(value, option)
+def _file_template(value: Any, option: str) -> Template | None:
+    name = _column_name(value, option)
     return None if name is None else Template(name, option)
 
 
-def image_templates(value: Any, taken: Collection[str]) -> dict[str, Template]:
+def _image_templates(value: Any, taken: Collection[str]) -> dict[str, Template]:
     """The `image` argument, by each image's field.
 
     Each of several has its column's name. Where that is `taken` or is no name, they are `image`, `image_2` and so on.
     """
-    texts, templates = column_names(value, "image"), dict[str, Template]()
+    texts, templates = _column_names(value, "image"), dict[str, Template]()
     for number, text in enumerate(texts, 1):
         is_named = len(texts) > 1 and _FIELD_NAME.fullmatch(text) and text not in taken
         if (name := text if is_named else f"image_{number}" if templates else "image") in templates:
@@ -43,7 +204,7 @@ def image_templates(value: Any, taken: Collection[str]) -> dict[str, Template]:
     return templates
 
 
-def named_labellers(types: Mapping[Any, Any], place: object) -> dict[str, Labeller]:
+def _named_labellers(types: Mapping[Any, Any], place: object) -> dict[str, Labeller]:
     """The labeller of each column, for a `label` that maps columns to `class`, `regression` or a list of classes."""
     if not types:
         raise ConfigError("data.source.label is empty. Map each label's column to class or regression.")

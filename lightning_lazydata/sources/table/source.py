@@ -1,55 +1,37 @@
 """The `table` source: a CSV, TSV, JSONL or Parquet file with a row for each sample."""
 
-import codecs
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some, warn
-from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample
+from lightning_lazydata.errors import ConfigError, UnreadableError, log, some, warn
+from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.derived import DiskArrays
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
-from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file, target_color_option
+from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file
 from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders import paths
-from lightning_lazydata.sources.folders.base import ImageSource, Loader
 from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.folders.walk import nearest_folder
-from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import (
-    LABEL_TYPES,
-    Labeller,
-    TextLabelSource,
     normalize_class_name,
-    normalized_classes,
 )
 from lightning_lazydata.sources.table import checks, parquet
-from lightning_lazydata.sources.table.arguments import (
-    column_name,
-    column_names,
-    file_template,
-    image_templates,
-    named_labellers,
-)
-from lightning_lazydata.sources.table.features import FeatureOptions
+from lightning_lazydata.sources.table.arguments import TableArguments
 from lightning_lazydata.sources.table.file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table.parquet import ParquetTable
 from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
 from lightning_lazydata.sources.table.templates import PathResolver, Template
 
-_RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *(set(BOX_FIELDS) - {"masks"}))
 #: The version of the format in which features and text are cached.
 _FORMAT = 1
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
@@ -58,7 +40,7 @@ _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 _FURTHER = "file:"
 
 
-class Table(TextLabelSource, ImageSource, ClassSource):
+class Table(TableArguments):
     """Samples that are the rows of a table: CSV, TSV, JSON, JSONL, Parquet, a `path label` list, or a DataFrame.
 
     For Parquet, `root` may also be a folder of shards, or a pattern such as `train-*.parquet`.
@@ -70,127 +52,6 @@ class Table(TextLabelSource, ImageSource, ClassSource):
     """
 
     thread_safe = True
-    root: Path
-    # An instance has its own only if they are given, since its attributes make up its `identity`.
-    #: A DataFrame, as Parquet.
-    frame: bytes | None = None
-    flag_values: Mapping[float | str, float] = MappingProxyType({})
-    #: The files of the fields besides `image` and `mask`.
-    further: Mapping[str, Template] = MappingProxyType({})
-    image_name: str | None = None
-    target_color: str | None = None
-    #: For several named labels, each one's labeller. The one that `label` and `labeller` describe has None.
-    labellers: Mapping[str, Labeller | None] = MappingProxyType({})
-
-    def __init__(
-        self,
-        root: Any,
-        *,
-        image: str | Sequence[str] | None = None,
-        mask: str | None = None,
-        target: str | None = None,
-        text: str | None = None,
-        features: Sequence[str] = (),
-        label: str | Sequence[str] | Mapping[str, Any] | None = None,
-        key: str | None = None,
-        group: str | None = None,
-        split: str | None = None,
-        extra: Sequence[str] = (),
-        categorical: Sequence[str] = (),
-        standardize: bool = False,
-        missing: str | float = "mean",
-        label_type: str = "auto",
-        label_separator: str | None = None,
-        flag_values: Mapping[Any, float | None] | None = None,
-        mask_values: Mapping[Any, int | str] | None = None,
-        ignore_index: int | None = None,
-        classes: Classes = None,
-        color: str = "rgb",
-        target_color: str | None = None,
-        bands: Sequence[int] | None = None,
-        extensions: Sequence[str] | None = None,
-        loader: Loader | None = None,
-        mask_loader: Loader | None = None,
-        encoding: str = "utf-8",
-    ) -> None:
-        if parquet.is_frame(root):
-            # Its paths start at the working folder.
-            self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
-        self.root = config.absolute(root, "data.source.root")
-        self._set_templates(image, mask, target)
-        if target_color is not None:
-            self.target_color = target_color_option(target_color)
-        if isinstance(types := config.plain(label), Mapping):
-            if (label_type, label_separator, flag_values) != ("auto", None, None):
-                raise ConfigError(
-                    "data.source.label gives each label its type, so leave out label_type, label_separator and "
-                    "flag_values."
-                )
-            label, label_type, classes = self._set_labellers(types, classes)
-        self.label, self.several_labels = column_names(label, "label"), isinstance(config.plain(label), list | tuple)
-        self.key, self.group, self.split = (
-            column_name(key, "key"),
-            column_name(group, "group"),
-            column_name(split, "split"),
-        )
-        self.text, self.extra = column_name(text, "text"), column_names(extra, "extra")
-        self.features = FeatureOptions(
-            column_names(features, "features"), column_names(categorical, "categorical"), standardize, missing
-        )
-        if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
-            raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
-        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask or self.further)
-        if taken := [name for name in self.extra if name in (*_RESERVED, *self.field_kinds) or name.startswith("_")]:
-            raise ConfigError(
-                f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
-                "letter case, or rename the column."
-            )
-        if flag_values is not None:
-            self.flag_values = checks.flag_values(flag_values)
-            if not self.several_labels:
-                raise ConfigError("data.source.flag_values is for flags in columns. Give data.source.label as a list.")
-        self._set_classes(classes, normalized_classes)
-        kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
-        if label_separator is not None and (
-            not isinstance(label_separator, str) or not label_separator or kind == "regression"
-        ):
-            raise ConfigError(
-                f"data.source.label_separator cannot be {label_separator!r} here. Give the text between classes."
-            )
-        labeller = self._labeller(kind, label_separator, self.root)
-        self.labeller = replace(labeller, classes=None) if self.mask else labeller
-        self.meaning = MaskOptions(mask_values, ignore_index, self.classes)
-        if self.mask and self.label:
-            raise ConfigError("data.source has both mask and label. Move the label's column to data.source.extra.")
-        self._set_files(color, bands, extensions, loader, mask_loader)
-        try:
-            self.encoding = codecs.lookup(str(encoding)).name
-        except LookupError as error:
-            raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
-        dense = "segmentation" if self.mask else "pairs" if target else None
-        self.preset = dense or ("plain" if self.in_place else "imagenet")
-
-    def _set_templates(self, image: Any, mask: Any, target: Any) -> None:
-        further = image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
-        kinds = {name: "image" for name in further if name != "image"}
-        first = next(iter(further), "image")
-        self.image, self.mask = further.pop(first, None), file_template(mask, "mask")
-        if template := file_template(target, "target"):
-            further["target"], kinds["target"] = template, "map"
-        if further:
-            self.further, self.field_kinds, self.image_name = further, kinds, first if first in kinds else None
-
-    def _set_labellers(self, types: Mapping[Any, Any], classes: Classes) -> tuple[str, str, Classes]:
-        """Returns the column, type and classes of the main label: the first with classes, or else the first."""
-        own = named_labellers(types, self.root)
-        main = min(own, key=lambda name: own[name].kind != "class")
-        if classes is not None and (own[main].classes or own[main].kind != "class"):
-            raise ConfigError(
-                "data.source.classes is for the first label whose type is class, and that has no list of its own. "
-                "Leave it out."
-            )
-        self.labellers = {**own, main: None}
-        return main, own[main].kind, own[main].classes or classes
 
     @property
     def anchor(self) -> Path:
@@ -389,25 +250,6 @@ class Table(TextLabelSource, ImageSource, ClassSource):
             # With `key`, a row keeps its name when it moves, so its place counts too.
             stamps += [versions, hash_texts(columns[f"_{field}"]) | np.uint64(1)]
         return stamps
-
-    def _options(self) -> dict[str, list[str]]:
-        """The columns that each argument names."""
-        target = (further := dict(self.further)).pop("target", None)
-        single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
-        return {
-            "image": [name for template in (self.image, *further.values()) if template for name in template.columns],
-            "target": target.columns if target else [],
-            "mask": self.mask.columns if self.mask else [],
-            "features": self.features.columns,
-            "label": list(self.labellers or self.label),
-            **{option: [name] for option, name in single.items() if name},
-            "extra": self.extra,
-        }
-
-    def _wanted(self) -> Sequence[str]:
-        named = [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
-        # JSON's first records may leave out a key that `kinds` names.
-        return [*named, *self.field_kinds] if "json" in self.root.suffix.lower() else named
 
     def _checked_label(self, file: TableFile) -> list[str]:
         """Checks that the file has every column that is named, and returns those of the label."""
