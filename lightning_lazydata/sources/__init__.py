@@ -1,4 +1,4 @@
-"""Sources: what the user has. To add one, subclass `Source`."""
+"""Sources, which list and read each kind of data. To add one, subclass `Source`."""
 
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.coco import Coco

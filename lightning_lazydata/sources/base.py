@@ -1,4 +1,4 @@
-"""The contract of a source."""
+"""`Source`, the base class of every kind of data, and the file stamps and class lists that sources share."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ _TIFF = (".tif", ".tiff")
 
 
 class Source(ABC):
-    """What the user has. A source lists its samples and reads one; it is never written to.
+    """A user's data. A source lists its samples (`scan`) and reads one (`read`), and never writes to the data.
 
     It is pickled for workers, so it keeps options only: what `scan` learns of each sample goes into the index.
     """
@@ -35,9 +35,9 @@ class Source(ABC):
     root: Path | None = None
     #: Whether `read` may be called from several threads at once, which hides a slow disk's latency.
     thread_safe: bool = False
-    #: Whether `scan` finds all that is unreadable, and reading is so quick that an empty `fixed` caches nothing.
+    #: Whether it needs no cache unless `fixed` has steps: `read` is quick, and `scan` finds every unreadable sample.
     in_place: bool = False
-    #: The kinds of its fields that have none by their names, such as `{"target": "map"}`.
+    #: The kind of each field whose name does not imply one, such as `{"target": "map"}`.
     field_kinds: Mapping[str, str] = {}
     #: Whether `read` leaves large images, maps and masks in their files, to be decoded as a `Scene`.
     reads_scenes: bool = False
@@ -48,7 +48,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, row: Mapping[str, Any]) -> Sample:
-        """The fields of the sample with this row of the index (its `key` and its columns), less those in the index.
+        """Reads one sample, given its row of the index: `key` and the columns. It leaves out what the index holds.
 
         A field is an array, or an `ImageFile` that is decoded only when the cache lacks the result.
         """
@@ -59,7 +59,7 @@ class Source(ABC):
         return {name: [sample[name] for sample in samples] for name in samples[0]}
 
     def with_kinds(self, kinds: Mapping[str, str]) -> Self:
-        """The source for fields of these kinds, which tell it how to read them. It is a copy if any is new to it."""
+        """The source, told the kinds that the user declared, so that it decodes a mask as a mask, for example."""
         if kinds.items() <= self.field_kinds.items():
             return self
         source = copy.copy(self)
@@ -96,7 +96,7 @@ class Source(ABC):
         return {}
 
     def identity(self) -> Any:
-        """What must be unchanged for a stamp to vouch for a sample: by default, the source's options and code."""
+        """What decides how samples are read: by default, its options and code. A change has them hashed again."""
         return self
 
     def place(self) -> str:
@@ -105,7 +105,7 @@ class Source(ABC):
 
     @property
     def anchor(self) -> Path | None:
-        """Where relative paths start."""
+        """The folder from which the data's relative paths start."""
         root = None if self.root is None else Path(self.root)
         return root.parent if root and root.is_file() else root
 
@@ -140,7 +140,7 @@ def stamps_in_folder(folder: str, names: list[str]) -> list[int]:
 
 
 def require(path: Path, where: str = "data.source.root") -> Path:
-    """The path, which must be a file or a folder."""
+    """Returns the path, or raises if it is neither a file nor a folder."""
     if path.is_file() or path.is_dir():
         return path
     if path.exists():
@@ -185,7 +185,7 @@ def settle_classes(
 ) -> list[str]:
     """The classes in id order: those given, else the sorted ones of train. `found` has each split's classes.
 
-    Names that are yet to be `mapped` to classes may come from any split.
+    A class that train lacks is an error, unless the names are yet to be `mapped` by the `classes` argument.
     """
     names = {split: set(classes) for split, classes in found.items()}
     if mapped:

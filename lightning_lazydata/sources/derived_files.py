@@ -33,16 +33,16 @@ def unpack_texts(name: str, arrays: dict[str, Array]) -> Texts:
     return Texts(arrays[name], arrays[f"{name}:offsets"])
 
 
-class ScratchSource(Source):
-    """A source that keeps derived files in `scratch`: in the cache, or outside a DataModule, in a temporary folder."""
+class DerivedFilesSource(Source):
+    """A source with derived files. A DataModule keeps them in its cache; otherwise they go to a temporary folder."""
 
-    scratch = DerivedFiles()
+    derived = DerivedFiles()
 
     def keeping_files_in(self, folder: Path) -> Self:
         """A copy of the source that keeps its derived files in this folder."""
         twin = copy.copy(self)
-        twin.scratch = DerivedFiles(folder)
+        twin.derived = DerivedFiles(folder)
         return twin
 
     def identity(self) -> object:
-        return type(self), {name: value for name, value in vars(self).items() if name != "scratch"}
+        return type(self), {name: value for name, value in vars(self).items() if name != "derived"}

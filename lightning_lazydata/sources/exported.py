@@ -28,12 +28,12 @@ from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources.base import class_names, require, settle_classes
 from lightning_lazydata.sources.concatenation import renumbered
 from lightning_lazydata.sources.decoding.images import ImageFile
-from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS
 
 
-class Exported(ScratchSource):
+class Exported(DerivedFilesSource):
     """An export, in a folder or at an fsspec URL such as `s3://bucket/flowers`.
 
     Args:
@@ -87,7 +87,7 @@ class Exported(ScratchSource):
 
     @functools.cached_property
     def _files(self) -> ExportFiles:
-        folder = self.scratch.path(self.place(), FETCHED)
+        folder = self.derived.path(self.place(), FETCHED)
         limit = default_limit(folder) if self.cache_gb is None else round(self.cache_gb * 1e9)
         largest = max((size_in(data) + size_in(table) for data, table in self.manifest.shards), default=0)
         if limit < largest and not self.root:

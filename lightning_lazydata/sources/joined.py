@@ -124,7 +124,7 @@ class Joined(Source):
         return indexes
 
     def _numbered_alike(self, indexes: list[Index]) -> list[Index]:
-        """Beside a part whose classes are numbers, a Hugging Face Dataset matches by its ids, not by their names."""
+        """If one part's classes are numbers, names a Hugging Face Dataset's classes by their ids too, to match."""
         named = [isinstance(source, Dataset) and source.has_label_names for source, _ in self.parts]
         if not any("".join(index.classes).isdecimal() for index, own in zip(indexes, named, strict=True) if not own):
             return indexes
@@ -134,7 +134,7 @@ class Joined(Source):
         ]
 
     def _with_common_labels(self, indexes: list[Index]) -> list[Index]:
-        """The indexes with the classes of each further named label matched by name, as those of the main one are."""
+        """The indexes with the classes of each extra named label matched by name, as those of the main one are."""
         fields = [index.meta.label_fields for index in indexes if index.meta.labels or "label" in index.columns]
         if any(own != fields[0] for own in fields):
             raise SourceError(

@@ -13,7 +13,7 @@ _OUTSIDE_STRINGS = re.compile(rb'((?:"(?:[^"\\]++|\\.)*+"|[^"NI-]++|-(?!I))*+)(?
 
 
 def decode_json(decode: Callable[[Any], T], data: Any) -> T:
-    """Calls a msgspec decoder on a buffer of UTF-8, in which those two words are read as null."""
+    """Calls a msgspec decoder on a buffer of UTF-8, and reads `NaN` and `Infinity` as null."""
     try:
         return decode(data)
     except msgspec.DecodeError as error:

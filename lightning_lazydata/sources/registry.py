@@ -22,7 +22,7 @@ from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.decoding import images
-from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
 from lightning_lazydata.sources.folders.single_images import FILE_OPTIONS, ImageFiles, file_options, names_images
@@ -51,10 +51,10 @@ SOURCES: dict[str, Callable[..., Source | Stream]] = {
 _WHERE = "data.source"
 
 
-def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source | None, dict[str, Stream]]:
+def parse_source(spec: Any, derived: Path | None = None) -> tuple[Source | None, dict[str, Stream]]:
     """One source for all the splits that have an index, and the stream of each other split, by its name.
 
-    If every split is a stream, the source is None. `scratch` is the folder for derived files.
+    If every split is a stream, the source is None. `derived` is the folder for derived files.
     """
     images.warned.clear()
     parts, keys, streams = list[tuple[Source, str | None]](), [], dict[str, Stream]()
@@ -69,8 +69,8 @@ def parse_source(spec: Any, scratch: Path | None = None) -> tuple[Source | None,
                     raise ConfigError(f"{key} is a stream, which cannot be joined. Give one ChainDataset instead.")
                 streams[split or "train"] = source
                 continue
-            if scratch and isinstance(source, ScratchSource):
-                source = source.keeping_files_in(scratch)
+            if derived and isinstance(source, DerivedFilesSource):
+                source = source.keeping_files_in(derived)
             parts.append((source, split))
             keys.append(key)
     if streams and not parts:
@@ -97,7 +97,7 @@ def _by_split(spec: Any) -> Iterator[tuple[str | None, Any, str]]:
 
 
 def _image_files(given: Any, like: Source | None) -> ImageFiles | None:
-    """The source of an image file or a list of them, also as `{root: ..., color: ...}`. For all else, None."""
+    """A source for predicting on an image file or a list of them, decoded as `like` decodes. Otherwise None."""
     options = file_options(like)
     if isinstance(given, dict) and given.keys() <= {"root", *FILE_OPTIONS}:
         options |= given

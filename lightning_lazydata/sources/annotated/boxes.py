@@ -121,12 +121,12 @@ class DetectionSource(ImageSource, ClassSource):
         raise UnreadableError(f"{path} has changed since the data was listed")
 
     def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
-        """For a format that has `masks`: what is at these places of the file, as COCO's JSON would have it."""
+        """For a format that has `masks`: the segmentations at these places of the file, as COCO's JSON."""
         raise NotImplementedError
 
 
 def _upright_points(points: Array, orientation: int, right: int, bottom: int) -> Array:
-    """Moves points on a photo's stored pixels to where `decode.upright` puts those pixels."""
+    """Moves points on a photo's stored pixels to where `formats.upright` puts those pixels."""
     x, y = np.moveaxis(points[..., ::-1] if orientation > 4 else points, -1, 0)
     return np.stack(
         [right - x if orientation in (2, 3, 6, 7) else x, bottom - y if orientation in (3, 4, 7, 8) else y], axis=-1

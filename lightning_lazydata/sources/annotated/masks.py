@@ -122,7 +122,7 @@ class MaskFile(Encoded):
         return pixels[:, :, [0, 0, 0]] if self.by_color else pixels[:, :, 0]
 
     def soft_edges(self) -> str | None:
-        """Advice for a black and white mask whose other values all lie along edges, and None for any other mask."""
+        """Advice on thresholding, if this is a black and white mask with antialiased edges. Otherwise None."""
         if isinstance(self.data, LargeTiff):
             return None
         pixels = self._pixels()[0]

@@ -17,7 +17,7 @@ USUAL_IMAGES = ("images/{split}", "{split}/images", "images")
 
 
 class Counterparts(NamedTuple):
-    """The files that go with the images. `what` is `mask` or `target`, after which their arguments are named."""
+    """Where the masks or targets are. `what` is `mask` or `target`, which starts their arguments' names."""
 
     what: str
     folder: str | None
@@ -122,7 +122,7 @@ class PairedFolders(ImageSource):
 
 
 def _suffix_advice(images: list[str], others: Collection[str], what: str) -> str:
-    """The suffixes that pair most of these stems, going by the one that starts most like the first image's."""
+    """Suggests suffixes that would pair most files, by comparing the first image's name with the closest other."""
 
     def shared(other: str) -> int:
         return len(os.path.commonprefix([images[0], other]))  # noqa: RUF071

@@ -33,13 +33,13 @@ from lightning_lazydata.splits.names import SPLIT_WORD, SPLIT_WORDS
 _USUAL_IMAGES = ("images/{split}", "{split}/images", "images", "{split}", ".")
 _NAME_FILES = ("classes.txt", "obj.names", "labels/classes.txt")
 _MOST_CLASSES = 100_000
-_SAY_WHICH = "Set data.source.line_format to box to pass over all that follows the box, or to polygon"
+_SAY_WHICH = "Set data.source.line_format to box to skip all that follows the box, or to polygon"
 
 
 class Yolo(DetectionSource):
     """Images with boxes in YOLO's format. `root` is a folder in YOLO's layout, or its YAML file.
 
-    `line_format` says what a line with more than four numbers after its class is: a `box` with further columns, or a
+    `line_format` says what a line with more than four numbers after its class is: a `box` with extra columns, or a
     `polygon`. Left at `auto`, it is a pose if the YAML file has `kpt_shape`. With `masks`, polygons give masks.
     """
 
@@ -311,7 +311,7 @@ class _LabelLines:
     def check_triangles(self) -> None:
         """Raises or warns if lines were read as triangles, and no line is surely a polygon."""
         if self._form == "auto" and self._first_six and not self._has_polygons:
-            message = f"{self._first_six} may be a triangle, or a box with two further columns. {_SAY_WHICH}"
+            message = f"{self._first_six} may be a triangle, or a box with two extra columns. {_SAY_WHICH}"
             if self._all_tracked:
                 raise SourceError(f"{message}.")
             warn(f"{message}. It is read as a triangle.")
@@ -319,8 +319,8 @@ class _LabelLines:
     def _problem(self, kind: float, values: list[float]) -> str | None:
         """What is wrong with a line of a label file, if anything."""
         if len(values) < 4 or len(values) % 2 or math.isnan(sum(values)):
-            further = f". {_SAY_WHICH}" * (len(values) > 4 and self._form == "auto")
-            return f"is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1{further}"
+            more = f". {_SAY_WHICH}" * (len(values) > 4 and self._form == "auto")
+            return f"is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1{more}"
         if not (0 <= kind < self._classes and kind == int(kind)):
             return f"has a class id that is not one of 0 to {self._classes - 1}. Correct it, or name that class"
         if self._form == "auto" and 2 in values[6::3]:

@@ -107,7 +107,7 @@ def as_field(name: str, array: Array, channels: str, kind: str | None = None) ->
 
 
 def declared_arrays(fields: Iterable[str], kinds: Mapping[str, str]) -> list[str]:
-    """The further fields that move with the image by their declared kinds, so that the index cannot hold them."""
+    """The fields that `kinds` declares to move with the image. They are read with it, not held in the index."""
     return [name for name in fields if name not in ("image", "mask") and kinds.get(name, "value") != "value"]
 
 
@@ -117,7 +117,7 @@ def mask_columns(count: int, classes: Sequence[str]) -> dict[str, Array]:
 
 
 def extra_fields(extra: Any, taken: Iterable[str]) -> dict[str, Any]:
-    """The `extra` argument, checked, as a mapping from a field's name to where it is. A list's items are both."""
+    """The `extra` argument, checked, as a mapping from a field's name to where it is. A list gives both."""
     given = config.plain(extra) or {}
     names = [given] if isinstance(given, str) else given
     for name in names:

@@ -40,28 +40,28 @@ class ArrayLocation:
         return f"{self.path}:{self.name}" if self.name else str(self.path)
 
     def signature(self) -> dict[str, Any]:
-        """Its part of the source's identity. If this changes, every cache reads and hashes the arrays again."""
+        """The array's entry in the source's identity. Rewording it makes every cache hash the arrays again."""
         return {"class": "lightning_lazydata.Stored", "layout": self.layout, "name": self.name, "path": self.path}
 
-    def rows(self, scratch: DerivedFiles) -> Any:
+    def rows(self, derived: DerivedFiles) -> Any:
         """Opens the array, as an object with a shape and a dtype that can be indexed by row."""
         status = os.stat(self.path)
         # A changed file is opened again: reading an old map of one that has shrunk would kill the process.
-        return _opened(self, scratch, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return _opened(self, derived, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    def open(self, scratch: DerivedFiles) -> Any:
-        """As `rows`, but anew. The file is let go of with the result."""
-        return _opened.__wrapped__(self, scratch, ())
+    def open(self, derived: DerivedFiles) -> Any:
+        """As `rows`, but not cached, so the file is closed when the result is freed."""
+        return _opened.__wrapped__(self, derived, ())
 
-    def stamp(self, scratch: DerivedFiles) -> int:
-        rows, stamp = self.rows(scratch), file_stamp(self.path)
+    def stamp(self, derived: DerivedFiles) -> int:
+        rows, stamp = self.rows(derived), file_stamp(self.path)
         if not isinstance(rows, _ChunkedArray):
             return stamp
         return 0 if rows.external_data or not stamp else stamp + REDECODED * rows.converted
 
 
 @functools.lru_cache(maxsize=_MOST_OPEN)
-def _opened(location: ArrayLocation, scratch: DerivedFiles, state: tuple[int, ...]) -> Any:
+def _opened(location: ArrayLocation, derived: DerivedFiles, state: tuple[int, ...]) -> Any:
     if location.layout:
         return _mapped(location.path, location, *location.layout)
     if location.name is None:
@@ -69,7 +69,7 @@ def _opened(location: ArrayLocation, scratch: DerivedFiles, state: tuple[int, ..
     if h5py.is_hdf5(location.path):
         return _hdf5(location)
     if zipfile.is_zipfile(location.path):
-        return _npz(location, scratch)
+        return _npz(location, derived)
     raise SourceError(
         f"{location.path} is not a whole HDF5 or npz file, so it has no array {location.name!r}. "
         "Correct data.source.root."
@@ -107,7 +107,7 @@ def _no_such_array(location: ArrayLocation, names: list[str]) -> SourceError:
     return SourceError(f"{location.path} has no array {location.name!r}. {suggest(location.name, names)}")
 
 
-def _npz(location: ArrayLocation, scratch: DerivedFiles) -> Array:
+def _npz(location: ArrayLocation, derived: DerivedFiles) -> Array:
     with zipfile.ZipFile(location.path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         if location.name not in members:
@@ -118,7 +118,7 @@ def _npz(location: ArrayLocation, scratch: DerivedFiles) -> Array:
             def opener() -> IO[bytes]:
                 return archive.open(member)
 
-            return _npy(scratch.unpacked(str(location), file_version(location.path), opener), 0, location)
+            return _npy(derived.unpacked(str(location), file_version(location.path), opener), 0, location)
     with open(location.path, "rb") as file:
         file.seek(member.header_offset)
         lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))

@@ -18,7 +18,7 @@ from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
 from lightning_lazydata.sources.containers.large_rows import LargeRow
-from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import parse_label_array
 
@@ -26,11 +26,11 @@ from lightning_lazydata.sources.labels.parse import parse_label_array
 _AXES = {**dict.fromkeys(("image", "map", "mask"), (3, 4)), "features": range(1, 33)}
 
 
-class Arrays(ScratchSource, ClassSource):
+class Arrays(DerivedFilesSource, ClassSource):
     """Samples that are rows of arrays.
 
     Each field is an array's name in the HDF5 or npz file at `root`, the path of an npy file, or an array in memory.
-    `target` is a map, and `extra` maps the names of further fields to arrays. `channels` is first or last, for shapes
+    `target` is a map, and `extra` maps the names of extra fields to arrays. `channels` is first or last, for shapes
     that do not tell.
     """
 
@@ -60,8 +60,8 @@ class Arrays(ScratchSource, ClassSource):
             if image is None:
                 raise ConfigError("data.source.target is a map for each image. Give numbers as data.source.label.")
             given["target"], self.field_kinds = target, {"target": "map"}
-        further = array_fields.extra_fields(extra, given)
-        self.arrays = {name: self._locate(name, one) for name, one in (given | further).items() if one is not None}
+        more = array_fields.extra_fields(extra, given)
+        self.arrays = {name: self._locate(name, one) for name, one in (given | more).items() if one is not None}
 
     def _locate(self, field: str, given: Any) -> ArrayLocation | Array:
         if isinstance(given, str | os.PathLike):
@@ -95,7 +95,7 @@ class Arrays(ScratchSource, ClassSource):
 
     def _rows(self, field: str) -> Any:
         array = self.arrays[field]
-        return array.rows(self.scratch) if isinstance(array, ArrayLocation) else array
+        return array.rows(self.derived) if isinstance(array, ArrayLocation) else array
 
     def _describe(self, field: str) -> str:
         """A field's config key and file, for errors."""
@@ -109,7 +109,7 @@ class Arrays(ScratchSource, ClassSource):
     def _field(self, field: str, kind: str, number: int) -> Array | LargeRow:
         array, large = self.arrays[field], None
         if self.reads_scenes and isinstance(array, ArrayLocation):
-            large = LargeRow.of(array, self.scratch, number, field, kind, self.channels)
+            large = LargeRow.of(array, self.derived, number, field, kind, self.channels)
         return large or array_fields.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
 
     def with_scenes(self, wanted: bool) -> Self:
@@ -129,7 +129,7 @@ class Arrays(ScratchSource, ClassSource):
         elif "target" in by_row and labels is None:
             columns["_annotated"] = np.ones(count, bool)
         read = [self.arrays[field] for field in by_row]
-        stamps = tuple(array.stamp(self.scratch) if isinstance(array, ArrayLocation) else 0 for array in read)
+        stamps = tuple(array.stamp(self.derived) if isinstance(array, ArrayLocation) else 0 for array in read)
         stamp = hash(stamps) % 2**63 if all(stamps) else 0
         index = Index(
             map(str, range(count)),

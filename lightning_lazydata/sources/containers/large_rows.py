@@ -17,10 +17,10 @@ from lightning_lazydata.sources.decoding.formats import decoding
 
 @dataclass(frozen=True)
 class LargeRow(Encoded):
-    """One row of an array, which decodes to a `Scene`. `data` is not its content, but changes with its file."""
+    """One row of an array, which decodes to a `Scene`. `data` holds its file's size and time, not its content."""
 
     location: ArrayLocation
-    scratch: DerivedFiles
+    derived: DerivedFiles
     number: int
     shape: tuple[int, ...]
     channels_first: bool
@@ -29,10 +29,10 @@ class LargeRow(Encoded):
 
     @classmethod
     def of(
-        cls, location: ArrayLocation, scratch: DerivedFiles, number: int, field: str, kind: str, channels: str
+        cls, location: ArrayLocation, derived: DerivedFiles, number: int, field: str, kind: str, channels: str
     ) -> Self | None:
-        """None for a row that is to be read whole."""
-        rows = location.rows(scratch)
+        """The row as a `LargeRow`, or None if it is small or cannot be read by window."""
+        rows = location.rows(derived)
         shape = tuple(rows.shape[1:])
         if kind not in ("image", "map", "mask") or len(shape) not in (2, 3):
             return None
@@ -51,7 +51,7 @@ class LargeRow(Encoded):
         close_open_arrays()
         status = os.stat(location.path)
         state = f"{location.path.name!a} {location.name!a} {number} {status.st_size} {status.st_mtime_ns}"
-        return cls(state.encode(), location, scratch, number, shape, place == "first", field, kind)
+        return cls(state.encode(), location, derived, number, shape, place == "first", field, kind)
 
     def signature(self) -> str:
         return f"large row 1 {self.shape} {self.channels_first}"
@@ -61,14 +61,14 @@ class LargeRow(Encoded):
         return scene.Scene(self.shape[self.channels_first :][:2], self._window, name, self._stamp)
 
     def _stamp(self) -> int:
-        stamp = self.location.stamp(self.scratch)
+        stamp = self.location.stamp(self.derived)
         close_open_arrays()
         return stamp
 
     def _window(self, rows: slice, columns: slice) -> Array:
         with decoding(columns.stop - columns.start, rows.stop - rows.start):
             # Opened for each window, since a map that stays would come to hold every page that was read.
-            array = self.location.open(self.scratch)
+            array = self.location.open(self.derived)
             if array.shape[1:] != self.shape or array.shape[0] <= self.number:
                 raise UnreadableError(f"{self.location} {scene.RESHAPED}")
             if self.channels_first:

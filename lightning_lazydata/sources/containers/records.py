@@ -18,7 +18,7 @@ from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file
 from lightning_lazydata.sources.decoding.images import take_bands
-from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.labels.classes import ClassSource
 from lightning_lazydata.sources.labels.parse import parse_label_array, typed_labels
@@ -35,7 +35,7 @@ def as_text(data: bytes, place: str) -> str:
     return text
 
 
-class RecordSource(ScratchSource, ImageSource, ClassSource):
+class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
     """A source of byte strings. `fields` maps each field's name to where it is: a key pattern or an extension."""
 
     thread_safe = True
@@ -44,8 +44,8 @@ class RecordSource(ScratchSource, ImageSource, ClassSource):
     def __init__(
         self, fields: Mapping[str, Any], extra: Any, classes: Any, color: str, bands: Any, channels: str, *masks: Any
     ) -> None:
-        further = array_fields.extra_fields(extra, fields)
-        self.fields = {name: place for name, place in {**fields, **further}.items() if place is not None}
+        more = array_fields.extra_fields(extra, fields)
+        self.fields = {name: place for name, place in {**fields, **more}.items() if place is not None}
         self._set_classes(classes)
         self._set_files(color, bands)
         self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")

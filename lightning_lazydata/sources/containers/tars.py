@@ -16,7 +16,7 @@ Span = tuple[int, int]
 
 
 def list_samples(file: IO[bytes], shard: Path) -> dict[str, dict[str, Span]]:
-    """Lists a tar: for each name up to a first dot, the span of each member by the rest. They need not be adjacent."""
+    """Lists a tar as `{sample: {extension: span}}`, splitting names at the first dot. Members may be in any order."""
     samples: dict[str, dict[str, Span]] = {}
     spans: dict[str, Span] = {}
     for member in _members(file, shard):
@@ -64,8 +64,8 @@ def _members(file: IO[bytes], shard: Path) -> Iterator[tarfile.TarInfo]:
 def regroup(samples: dict[str, dict[str, Span]], wanted: Mapping[str, list[str]]) -> list[str]:
     """Makes samples of members whose own name has a dot, as `take 2.0.png` has. `wanted` has each field's extensions.
 
-    A lone image beside a sample, such as `a.depth.png` beside `a.png`, is taken for a further member of that sample.
-    Returns those of them that few other samples have.
+    A lone image beside a sample, such as `a.depth.png` beside `a.png`, is taken for an extra member of that sample.
+    Returns the names of such images where at most half of the samples have one, since they may be samples too.
     """
     extensions = sorted({extension for own in wanted.values() for extension in own}, key=len, reverse=True)
     counts, passed = Counter(name.lower() for members in samples.values() for name in members), []

@@ -92,7 +92,7 @@ class WebDataset(RecordSource):
             start = file.read(16)
         for magic, opener in _COMPRESSED.items():
             if re.match(magic, start):
-                return open(self.scratch.unpacked(str(shard), version, lambda: opener(shard)), "rb")  # noqa: B023
+                return open(self.derived.unpacked(str(shard), version, lambda: opener(shard)), "rb")  # noqa: B023
         return open(shard, "rb")
 
     def _shards(self) -> list[Path]:
@@ -151,7 +151,7 @@ class WebDataset(RecordSource):
 
         if passed := [name for listing in listings for name in unpack_texts("_passed", listing)]:
             warn(
-                f"{self.root}: passing over {counted(len(passed), 'image')} whose name up to its first dot is another "
+                f"{self.root}: skipping {counted(len(passed), 'image')} whose name up to its first dot is another "
                 f"sample's: {some(passed, 3)}. If they are samples, take that dot out of their names."
             )
         stamps, tiffs = stamps[owners], np.concatenate([listing["_tiff"] for listing in listings])
@@ -172,10 +172,10 @@ class WebDataset(RecordSource):
         """A shard's keys, spans and texts. They are cached, since listing a tar takes a read for each member."""
         subject = f"{shard} {self.fields} {_LISTING}"
         subject += f" {self._pixel_fields}" if self.field_kinds else ""
-        if (listing := self.scratch.load_listing(subject, version)) is None:
+        if (listing := self.derived.load_listing(subject, version)) is None:
             with self._open(shard, version) as tar:
                 listing = self._list(tar, shard)
-            self.scratch.save_listing(subject, version, listing)
+            self.derived.save_listing(subject, version, listing)
         return listing
 
     def _list(self, tar: IO[bytes], shard: Path) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""What the `dataset` source learns from Hugging Face's `Dataset` and `DatasetDict`, without importing them."""
+"""Reads the columns, class names and splits of Hugging Face's datasets, without importing that library."""
 
 from collections.abc import Mapping
 from typing import Any

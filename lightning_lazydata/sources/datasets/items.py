@@ -69,7 +69,7 @@ class ItemForm:
         return {}
 
     def image_name(self, item: Any) -> str | None:
-        """The name of the item's field that serves as `image`, if it has none of that name."""
+        """For an item with no field `image`, the name of the declared image that takes its place."""
         return self._first_image(self._named(item))
 
     def _first_image(self, named: Mapping[str, Any]) -> str | None:
@@ -110,7 +110,7 @@ class ItemForm:
         return named
 
     def _dense_name(self, target: Any) -> str:
-        """The name of the second array of a pair: the one declared field, or else `mask`."""
+        """The field name for the target of `(image, array)`: the only one in `kinds`, or else `mask`."""
         name, kind = next(iter(self.kinds.items())) if len(self.kinds) == 1 else ("mask", "value")
         # `additional_targets` may declare an image or a mask that the Dataset does not have.
         if kind in ("image", "mask") and (array := array_fields.to_numpy(target)).dtype.kind != "f":

@@ -20,7 +20,7 @@ from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.items import ItemForm, image_id_of
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
 from lightning_lazydata.sources.decoding.formats import is_out_of_memory
-from lightning_lazydata.sources.derived_files import ScratchSource, pack_texts, unpack_texts
+from lightning_lazydata.sources.derived_files import DerivedFilesSource, pack_texts, unpack_texts
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import BACKGROUND, parse_label_array
 
@@ -35,7 +35,7 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, torch.utils.data.Dataset) or (sized and not plain)
 
 
-class Dataset(DatasetWrapper, ScratchSource, ClassSource):
+class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
     """A map-style Dataset as a source.
 
     Args:
@@ -73,7 +73,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
 
     def _make(self) -> Any:
         # Ranks that ask for the classes at once must not download into one folder together.
-        with self.scratch.lock(self.place()):
+        with self.derived.lock(self.place()):
             return super()._make()
 
     def with_kinds(self, kinds: Mapping[str, str]) -> "Dataset":
@@ -112,7 +112,7 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
 
     @functools.cached_property
     def _empty_rows(self) -> Sample:
-        """Each field of the boxes of the first item that has some, with no rows."""
+        """Empty box fields, for an item with no objects, shaped like those of the first item that has some."""
         for number in range(len(self.dataset)):
             with contextlib.suppress(UnreadableError):
                 if len((item := self.form.sample(self._raw_item(number), number)).get("boxes", ())):
@@ -143,11 +143,11 @@ class Dataset(DatasetWrapper, ScratchSource, ClassSource):
             return Index([])
         subject = f"{self.place()} {self._config} {self.form.fields} {count} {self._probe(count)}"
         subject += f" {self.field_kinds}" if self.field_kinds else ""
-        listing = self.scratch.load_listing(subject, self.version) if self.version else None
+        listing = self.derived.load_listing(subject, self.version) if self.version else None
         if listing is None:
             listing = self._list(count)
             if self.version and listing["stamps"].all():
-                self.scratch.save_listing(subject, self.version, listing)
+                self.derived.save_listing(subject, self.version, listing)
         index = self._finished(self._index(listing))
         if "image" not in self.field_kinds.values():
             return index

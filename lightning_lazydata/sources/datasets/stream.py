@@ -82,7 +82,7 @@ class Stream(DatasetWrapper):
 
 
 class _StreamForm(ItemForm):
-    """Text is an input here, where a map-style Dataset's goes into the index."""
+    """Converts a stream's items, which may also be text: `{"text": ...}`, a string, or `(text, label)`."""
 
     def _named(self, item: Any) -> dict[str, Any]:
         if not self.fields and isinstance(item, Mapping) and ("text" in item or "input_ids" in item):

@@ -1,4 +1,4 @@
-"""What the `dataset` source and streams share."""
+"""The base of the `dataset` source and of streams, which both wrap a user's dataset."""
 
 from abc import ABC, abstractmethod
 from typing import Any

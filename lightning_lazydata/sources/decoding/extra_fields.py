@@ -22,7 +22,7 @@ _ANY_ID = 2**16
 
 @dataclass(frozen=True)
 class FieldFile(Encoded):
-    """The file of a further field. `what` names it in errors, which would otherwise seem to be about the image."""
+    """The file of an extra field. `what` names it in errors, which would otherwise seem to be about the image."""
 
     file: Encoded
     what: str
@@ -51,7 +51,7 @@ def target_color_option(color: Any) -> str | None:
 
 
 def field_file(source: ImageSource, field: str, data: bytes, name: str, map_color: str | None = None) -> FieldFile:
-    """The field that these bytes hold, of the file `name`.
+    """An extra field, from the bytes of its file. `name` is the file's name, for errors.
 
     An image is decoded as the source's images are, and a mask keeps its ids. Without a `map_color`, a map keeps its
     values, unless it is a colour photo.

@@ -22,7 +22,7 @@ from lightning_lazydata.files.user_files import parsing
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.tiff import Tiff
 
-# HEIC is listed so that such photos are reported as unreadable, and not passed over in silence.
+# HEIC is listed so that such photos are reported as unreadable, and not skipped in silence.
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
@@ -60,7 +60,7 @@ def npy_array(data: bytes) -> Array:
 
 
 def tiff_header(data: bytes, pages_are_bands: bool = False) -> Tiff | None:
-    """None for another format, or for a header that tifffile cannot parse, which Pillow may yet read or report."""
+    """A TIFF's header. None for another format, or if tifffile cannot parse it, which leaves the file to Pillow."""
     if data.startswith(TIFF):
         with contextlib.suppress(UnreadableError), pillow_settings, decoding(0, 0):
             return Tiff(io.BytesIO(data), pages_are_bands)
@@ -84,7 +84,7 @@ def tiff_pixels(tiff: Tiff, unchanged: bool) -> Array:
 
 
 def decoder_mark(data: bytes, unchanged: bool) -> str:
-    """What a signature ends with. It sets apart the files that the first release decoded wrongly, or not at all."""
+    """A suffix for a file's signature, so that records which an earlier release decoded wrongly are not reused."""
     if data.startswith(NPY):
         return " npy"
     return " tifffile" if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged) else ""
@@ -146,7 +146,7 @@ def image_bytes(file: IO[bytes], size: int, name: str) -> bytes:
 def decoding(width: int, height: int, pixel_bytes: int = _PIXEL_BYTES) -> Iterator[None]:
     """A block that decodes an image of this size. An error in it becomes an UnreadableError, or an OutOfMemoryError.
 
-    The cache remembers the first kind, so it must be a fault of the file.
+    The cache remembers an UnreadableError, so a lack of memory must never become one.
     """
     if reason := over_limit(height, width):
         raise UnreadableError(reason)

@@ -105,7 +105,7 @@ def _can_be_cut(tiff: Tiff) -> bool:
 
 @functools.lru_cache(maxsize=_MOST_HEADERS)
 def _header(path: str, pages_are_bands: bool, state: tuple[int, ...]) -> _Tiles | None:
-    """The tiles of the file in this state, or None if it is small, or cannot be read by window."""
+    """The file's tiles, or None if it is small or cannot be read by window. `state` only keys the cache."""
     with open_file(path) as file:
         try:
             with formats.pillow_settings, formats.decoding(0, 0):
@@ -127,7 +127,7 @@ def _tiles_of(file: IO[bytes], path: str, pages_are_bands: bool) -> _Tiles | Non
 
 
 class LargeTiff(bytes):
-    """Takes the place of a large TIFF file's bytes, which are never read whole. Its own bytes change with the file."""
+    """A stand-in for the bytes of a large TIFF, which is never read whole. It holds the file's name, size and time."""
 
     path: str
     pages_are_bands: bool
@@ -137,7 +137,7 @@ class LargeTiff(bytes):
 
     @classmethod
     def of(cls, file: IO[bytes], path: str, pages_are_bands: bool, mask: bool) -> Self | None:
-        """None for a file that is to be read whole."""
+        """The stand-in for this file, or None if the file is small or cannot be read by window."""
         is_tiff = file.read(4) in formats.TIFF
         file.seek(0)
         if not is_tiff or not (tiles := _tiles_of(file, path, pages_are_bands)):
@@ -154,7 +154,7 @@ class LargeTiff(bytes):
         return large
 
     def scene(self, encoded: Encoded) -> Array:
-        """The `Scene`, in an array's place, whose windows are decoded as `encoded` decodes its data."""
+        """The file as a `Scene`, which acts as its array. Each window is decoded with the options of `encoded`."""
         read, stamp = functools.partial(self._decoded, encoded), functools.partial(file_stamp, self.path)
         return cast(Array, scene.Scene(self.shape[:2], read, f"{self.path} {encoded.signature()}", stamp))
 

@@ -41,7 +41,7 @@ class Tiff:
         self.height: int = shape[0] if self._rows_are_pages else page.imagelength
         self.width: int = shape[1] if self._rows_are_pages else page.imagewidth
         self.bands = shape[2 if self._rows_are_pages else 0] if self._whole else page.samplesperpixel
-        #: Whether further pages of the same image are passed over.
+        #: Whether extra pages of the same image are skipped.
         self.drops_pages = not self._whole and len(shape) > len(page.shape)
         #: Whether the file says which bands make the picture: RGB, or grey and one more.
         self.is_picture = not self._whole and (page.photometric == _RGB or self.bands == 2)
@@ -58,7 +58,7 @@ class Tiff:
     def suits_pillow(self, unchanged: bool) -> bool:
         """Whether Pillow, with OpenCV for 16-bit colour, gives the right picture, or if `unchanged` the right values.
 
-        The cache files other images under another name, so this decides which records of the first release are reused.
+        Other files get another signature, so this also decides which records of the first release are reused.
         """
         page, bits = self.page, self.page.bitspersample
         compressed, extra = page.compression != _UNCOMPRESSED, tuple(page.extrasamples)

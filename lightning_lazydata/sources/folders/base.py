@@ -1,4 +1,4 @@
-"""What the sources of image files share: which files are listed, and how they are read and decoded."""
+"""The base of the sources of image files, and its options: which files are listed, and how they are read."""
 
 import io
 import os
@@ -35,7 +35,7 @@ class FileOptions:
 
     @property
     def listings(self) -> list[tuple[str, ...]]:
-        """The extensions to list, in turn until some are found. Beside images, npy files are something else."""
+        """The sets of extensions to try in turn. npy files count as images only where there are no others."""
         return [self.extensions] if self.extensions else [formats.EXTENSIONS, ARRAYS]
 
     @property

@@ -201,7 +201,7 @@ class ImageFolder(ImageSource, ClassSource):
 
     def _warn_of_loose_images(self, loose: int, prefix: str) -> None:
         if loose:
-            warn(f"Passing over {counted(loose, 'image')} beside the folders in {self.root / prefix}, in no class.")
+            warn(f"Skipping {counted(loose, 'image')} beside the folders in {self.root / prefix}, in no class.")
 
 
 def _pattern(label: Any) -> re.Pattern[str]:

@@ -46,7 +46,7 @@ class DiskTree:
 
 
 class ZipTree(DiskTree):
-    """The same for a zip. Its keys and their order are those of the unpacked folder."""
+    """A `DiskTree` of a zip's members. Its keys and their order are those of the unpacked folder."""
 
     def __init__(self, root: Path, extensions: tuple[str, ...]) -> None:
         super().__init__(root, extensions)
@@ -116,7 +116,7 @@ def _opened(root: Path, extensions: tuple[str, ...], *state: int) -> tuple[zipfi
 
 
 def _below_top(members: _Members) -> _Members:
-    """Takes off the folder that was zipped, if all the classes or splits are in one."""
+    """The members without the folder that was zipped, if a single one holds all the classes or splits."""
     tops = {"".join(key.partition("/")[:2]) for key in members}
     if len(tops) != 1 or not (top := tops.pop()).endswith("/") or top[:-1].lower() in SPLIT_FOLDERS:
         return members

@@ -52,7 +52,7 @@ def warn_of_shared_files(source: Source, index: Index, splits: Mapping[str, Arra
 
 
 def _suspects(parts: list[Source]) -> list[int]:
-    """The sources whose files may be named twice. Others are passed over, since a path for each sample takes time."""
+    """The sources whose files may be named twice. Others are skipped, since a path for each sample takes time."""
     folders = {n: part.anchor.resolve() for n, part in enumerate(parts) if part.anchor and not part.in_place}
     # A table's paths may lead anywhere.
     if any(

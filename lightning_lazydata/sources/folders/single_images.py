@@ -50,7 +50,7 @@ def names_images(paths: Sequence[Any], options: Mapping[str, Any]) -> bool:
 
 
 def file_options(source: object) -> dict[str, Any]:
-    """The arguments with which another source would read files as this one does, less those that are defaults."""
+    """The source's `color`, `bands`, `extensions` and `loader`, where they differ from the defaults."""
     options = {"color": color_of(source), **vars(files_of(source))}
     return {name: options[name] for name in FILE_OPTIONS if options[name] not in (None, "rgb")}
 

@@ -98,7 +98,7 @@ class TextColumn:
     def as_extra(self) -> Column:
         """The column as an extra field: int64, float32 or text, whichever first suits every row."""
         if any(isinstance(cell, tuple) for cell in self._distinct):
-            return self.numbers("A list that rides along must hold numbers.")
+            return self.numbers("A list in an extra column must hold numbers.")
         texts = self.texts()
         if all(WHOLE_NUMBER.fullmatch(text) for text in texts):
             return np.array(list(map(int, texts)), np.int64)[self.codes]

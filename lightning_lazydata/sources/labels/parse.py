@@ -24,7 +24,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import NO_LABEL
 from lightning_lazydata.sources.base import class_names, settle_classes
 from lightning_lazydata.sources.containers.array_fields import as_texts
-from lightning_lazydata.sources.derived_files import ScratchSource
+from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.cells import (
     ANY_NUMBER,
     WHOLE_NUMBER,
@@ -125,7 +125,7 @@ class Labeller:
         return True
 
     def _without_blanks(self, column: TextColumn, texts: list[str]) -> list[str]:
-        """Empties the texts such as NA, if all others are numbers and `classes` does not list them."""
+        """Replaces words such as NA by "", if all other labels are numbers and `classes` does not list them."""
         if any(column.number(text) is None for text in texts):
             return texts
         blanks = set(filter(self._is_blank, texts)) - {""}
@@ -219,7 +219,7 @@ class MappedLabeller(Labeller):
     mapped = True
 
 
-class TextLabelSource(ScratchSource):
+class TextLabelSource(DerivedFilesSource):
     """A source whose labels are text that a `Labeller` parses."""
 
     labeller: Labeller

@@ -79,7 +79,7 @@ class LineFormat:
         return 0
 
     def faults(self) -> tuple[str, ...]:
-        """The message for each fault code of `line_scan`."""
+        """The message for each fault code of `scan.py`."""
         labelled = f", and a name or a number under {self.label!r}" if self.label else ""
         return (
             f"is not {self.encoding} text (data.source.encoding)",

@@ -114,7 +114,7 @@ class Lines(TextLabelSource, ClassSource):
         names, folder = self._names(), self.anchor
         form = self._line_format(names[0])
         listing = LineIndex(
-            [LineFile.at(name, folder / name) for name in names], form, self.scratch.folder, self.place()
+            [LineFile.at(name, folder / name) for name in names], form, self.derived.folder, self.place()
         )
         if not listing.count:
             raise SourceError(f"{self.root} has no lines with text. Check data.source.root.")

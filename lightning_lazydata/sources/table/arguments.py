@@ -38,7 +38,7 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
     frame: bytes | None = None
     flag_values: Mapping[float | str, float] = MappingProxyType({})
     #: The files of the fields besides `image` and `mask`.
-    further: Mapping[str, Template] = MappingProxyType({})
+    extra_files: Mapping[str, Template] = MappingProxyType({})
     image_name: str | None = None
     target_color: str | None = None
     #: For several named labels, each one's labeller. The one that `label` and `labeller` describe has None.
@@ -100,7 +100,7 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         )
         if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
             raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
-        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask or self.further)
+        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask or self.extra_files)
         if taken := [name for name in self.extra if name in (*_RESERVED, *self.field_kinds) or name.startswith("_")]:
             raise ConfigError(
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
@@ -132,14 +132,14 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         self.preset = dense or ("plain" if self.in_place else "imagenet")
 
     def _set_templates(self, image: Any, mask: Any, target: Any) -> None:
-        further = _image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
-        kinds = {name: "image" for name in further if name != "image"}
-        first = next(iter(further), "image")
-        self.image, self.mask = further.pop(first, None), _file_template(mask, "mask")
+        extra_files = _image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
+        kinds = {name: "image" for name in extra_files if name != "image"}
+        first = next(iter(extra_files), "image")
+        self.image, self.mask = extra_files.pop(first, None), _file_template(mask, "mask")
         if template := _file_template(target, "target"):
-            further["target"], kinds["target"] = template, "map"
-        if further:
-            self.further, self.field_kinds, self.image_name = further, kinds, first if first in kinds else None
+            extra_files["target"], kinds["target"] = template, "map"
+        if extra_files:
+            self.extra_files, self.field_kinds, self.image_name = extra_files, kinds, first if first in kinds else None
 
     def _set_labellers(self, types: Mapping[Any, Any], classes: Classes) -> tuple[str, str, Classes]:
         """Returns the column, type and classes of the main label: the first with classes, or else the first."""
@@ -155,10 +155,12 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
 
     def _options(self) -> dict[str, list[str]]:
         """The columns that each argument names."""
-        target = (further := dict(self.further)).pop("target", None)
+        target = (extra_files := dict(self.extra_files)).pop("target", None)
         single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
         return {
-            "image": [name for template in (self.image, *further.values()) if template for name in template.columns],
+            "image": [
+                name for template in (self.image, *extra_files.values()) if template for name in template.columns
+            ],
             "target": target.columns if target else [],
             "mask": self.mask.columns if self.mask else [],
             "features": self.features.columns,

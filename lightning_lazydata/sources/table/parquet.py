@@ -89,7 +89,7 @@ def _pandas_column(column: Any) -> Any:
 
 
 class ParquetTable(TableFile):
-    """The rows of some Parquet files, one after another. `path` names them all, and `shards` has each by its name."""
+    """The rows of some Parquet files, one after another. `path` is their file, folder or pattern, for messages."""
 
     def __init__(self, path: Path, shards: Mapping[str, Shard]) -> None:
         self.path, self.shards, self.kind, self.delimiter, self._encoding = path, shards, "parquet", "", "utf-8"
@@ -198,7 +198,7 @@ def shard_version(shard: Shard) -> int:
 class _ImageColumn:
     """The embedded images of one column of one shard, read by row."""
 
-    def __init__(self, shard: Shard, name: str, version: int, scratch: Path) -> None:
+    def __init__(self, shard: Shard, name: str, version: int, derived: Path) -> None:
         self._shard, self._name, self._unpacked = shard, name, None
         with _opened(shard) as file:
             self._column = _bytes_of(file.schema_arrow, name)
@@ -206,7 +206,7 @@ class _ImageColumn:
         self._firsts = np.cumsum([0, *(chunk.num_values for chunk in chunks)])
         if any(chunk.total_uncompressed_size > _GROUP_BYTES or chunk.num_values > _GROUP_ROWS for chunk in chunks):
             subject = f"the images ({name}) of {shard if isinstance(shard, Path) else version}"
-            self._unpacked = DiskArrays.of(scratch, subject, version, self._unpack)
+            self._unpacked = DiskArrays.of(derived, subject, version, self._unpack)
 
     def _unpack(self, append: Append) -> Mapping[str, Any]:
         write = ColumnWriter(append)
@@ -237,11 +237,11 @@ _group = functools.lru_cache(maxsize=4)(_ImageColumn.group)
 _locks: dict[int, threading.Lock] = {}
 
 
-def read_embedded(shard: Shard, version: int, column: str, row: int, scratch: Path) -> bytes:
-    """The bytes of an embedded image. `version` changes with the shard, and `scratch` is for derived files."""
+def read_embedded(shard: Shard, version: int, column: str, row: int, derived: Path) -> bytes:
+    """The bytes of an embedded image. `version` changes with the shard, and `derived` is for derived files."""
     with _locks.setdefault(os.getpid(), threading.Lock()):
         try:
-            data = _column(shard, column, version, scratch)[row]
+            data = _column(shard, column, version, derived)[row]
         except CacheError as error:
             # An OSError would count as a fault of the sample.
             raise SourceError(str(error)) from error

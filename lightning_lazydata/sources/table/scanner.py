@@ -1,4 +1,4 @@
-"""The table scanner: one pass over a table's file, a chunk of rows at a time, that makes the columns of an index."""
+"""The table scanner: one skip a table's file, a chunk of rows at a time, that makes the columns of an index."""
 
 import array
 import contextlib
@@ -253,7 +253,7 @@ class _SpooledLabels:
 
 @contextlib.contextmanager
 def _as_label(name: str, write: _Write) -> Iterator[_Write]:
-    """Gives the `write` for a further label. Errors in the block name the argument that sets its type and classes."""
+    """Gives the `write` for a named label. Errors in the block name the argument that sets its type and classes."""
     try:
         yield lambda _, block: write(LABEL_PREFIX + name, block)
     except SourceError as error:

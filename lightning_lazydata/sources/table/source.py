@@ -36,8 +36,8 @@ from lightning_lazydata.sources.table.templates import PathResolver, Template
 _FORMAT = 1
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
-#: How the index's column for the paths of a further field starts, after its underscore.
-_FURTHER = "file:"
+#: The index holds the paths of an extra field's files in the column `_file:<field>`.
+_FILE_COLUMN = "file:"
 
 
 class Table(TableArguments):
@@ -59,14 +59,14 @@ class Table(TableArguments):
 
     def identity(self) -> object:
         # What a DataFrame holds is in the stamps, as what a file holds is.
-        return type(self), {name: value for name, value in vars(self).items() if name not in ("scratch", "frame")}
+        return type(self), {name: value for name, value in vars(self).items() if name not in ("derived", "frame")}
 
     def _content(self, path: str, row: Mapping[str, Any], field: str, is_image: bool = False) -> bytes:
         """The bytes of one of a row's files: those of a file, or those embedded at `shard:row`."""
         if column := row.get(f"_{field}_column"):
             name, _, number = path.rpartition(":")
             shard, version = self.frame or self.anchor / name, int(row["_shard_version"])
-            return parquet.read_embedded(shard, version, column, int(number), self.scratch.folder)
+            return parquet.read_embedded(shard, version, column, int(number), self.derived.folder)
         try:
             return self.files.read(self.anchor, path, mask=not is_image)
         except FileNotFoundError as error:
@@ -82,8 +82,8 @@ class Table(TableArguments):
             mask = self._content(row["_mask"], row, "mask")
             sample["mask"] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
         for name, kind in self.field_kinds.items():
-            if path := row.get(f"_{_FURTHER}{name}"):
-                data = self._content(path, row, _FURTHER + name, kind == "image")
+            if path := row.get(f"_{_FILE_COLUMN}{name}"):
+                data = self._content(path, row, _FILE_COLUMN + name, kind == "image")
                 sample[name] = field_file(self, name, data, path, self.target_color)
         return sample
 
@@ -98,24 +98,24 @@ class Table(TableArguments):
         return self._with_declared(file)._with_metadata(file)._scan(file)  # noqa: SLF001
 
     def _with_declared(self, file: TableFile) -> "Table":
-        """A copy of the source that reads as files the columns that `kinds` names, and this table has."""
-        twin, further = copy.copy(self), dict(self.further)
+        """A copy of the source in which each of the table's columns that `kinds` names holds paths of files."""
+        twin, extra_files = copy.copy(self), dict(self.extra_files)
         for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
-            if name in (*further, self.image_name) or not file.has_column(name):
+            if name in (*extra_files, self.image_name) or not file.has_column(name):
                 continue
             if (kind := self.field_kinds[name]) not in FILE_KINDS:
                 raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
             if kind == "image" and self.image and self.image.columns == [name]:
                 twin.image_name = name
             else:
-                further[name] = Template(name, "target" if kind == "map" else kind)
-        twin.further, twin.extra = further, [name for name in self.extra if name not in further]
+                extra_files[name] = Template(name, "target" if kind == "map" else kind)
+        twin.extra_files, twin.extra = extra_files, [name for name in self.extra if name not in extra_files]
         return twin
 
     def _templates(self, image: Template | None) -> dict[str, Template]:
         """Where each of a row's files is. The index has its path under this name, after an underscore."""
-        further = {_FURTHER + name: template for name, template in self.further.items()}
-        return {field: one for field, one in {"image": image, "mask": self.mask, **further}.items() if one}
+        extra_files = {_FILE_COLUMN + name: template for name, template in self.extra_files.items()}
+        return {field: one for field, one in {"image": image, "mask": self.mask, **extra_files}.items() if one}
 
     def _scan(self, file: TableFile) -> Index:
         label = self._checked_label(file)
@@ -138,11 +138,11 @@ class Table(TableArguments):
         return self._finished(index)
 
     def _dense_fields(self) -> list[str]:
-        """The further maps and masks."""
-        return [name for name in self.further if self.field_kinds[name] != "image"]
+        """The extra maps and masks."""
+        return [name for name in self.extra_files if self.field_kinds[name] != "image"]
 
     def _with_metadata(self, file: ParquetTable) -> "Table":
-        """A copy of the source with what the files say of themselves: image columns, class names and splits."""
+        """A copy of the source, completed from Parquet's metadata: image columns, class names and splits."""
         twin, images, names = copy.copy(self), file.image_columns(), file.class_names()
         if not (self.image or self.mask or self.in_place) and len(images) == 1:
             twin.image = Template(images[0], "image")
@@ -177,7 +177,7 @@ class Table(TableArguments):
 
     def _converted(self, file: TableFile) -> Index:
         """The features and text, mapped from a file in the cache. Without images, that is the whole index."""
-        scanner, folder = self._scanner(), self.scratch.folder
+        scanner, folder = self._scanner(), self.derived.folder
         options = xxhash.xxh3_64_hexdigest(
             f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
         )
@@ -205,7 +205,7 @@ class Table(TableArguments):
             if moved:
                 columns[name] = Texts.of(moved.get(path, path) for path in columns[name])
             template.check_any_exists(self.root, folder, columns[name], columns["_line"])
-        others = [columns[f"_{_FURTHER}{name}"] for name in self.further if self.field_kinds[name] == "image"]
+        others = [columns[f"_{_FILE_COLUMN}{name}"] for name in self.extra_files if self.field_kinds[name] == "image"]
         if (moved or others) and not self.key:
             keys = _keys(columns["_image"], others)
             columns |= {"key": keys, "_hash": hash_texts(keys)}
@@ -227,7 +227,7 @@ class Table(TableArguments):
                 mask_stamps = [mask_columns["_mask_classes"]]
             columns, meta = columns | mask_columns, replace(meta, classes=classes)
             stamps += mask_stamps
-        if dense := [np.diff(columns[f"_{_FURTHER}{name}"].offsets) > 0 for name in self._dense_fields()]:
+        if dense := [np.diff(columns[f"_{_FILE_COLUMN}{name}"].offsets) > 0 for name in self._dense_fields()]:
             dense += [columns["_annotated"]] if self.mask else [listed.labelled()] if "label" in columns else []
             columns["_annotated"] = np.all(dense, axis=0)
         columns["_stamp"] = paths.joint_stamps(*stamps)
@@ -240,7 +240,7 @@ class Table(TableArguments):
             name = file.columns[file.position(template.columns[0])]
             if name not in file.images or not file.is_embedded(name):
                 continue
-            own = field.removeprefix(_FURTHER)
+            own = field.removeprefix(_FILE_COLUMN)
             if self.files.loader if self.field_kinds.get(own, own) == "image" else self.files.mask_loader:
                 raise ConfigError(f"A loader reads files, but {self.root} holds each {own} itself. Leave it out.")
             numbers = {shard: number for number, shard in enumerate(file.shards)}
@@ -256,7 +256,7 @@ class Table(TableArguments):
         options = self._options()
         if file.kind == "list" and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
-            options["label"] = options["label"] or ([] if self.mask or self.further else [LIST_COLUMNS[1]])
+            options["label"] = options["label"] or ([] if self.mask or self.extra_files else [LIST_COLUMNS[1]])
         elif not self.image and not self.in_place:
             raise ConfigError(
                 f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
@@ -270,7 +270,7 @@ class Table(TableArguments):
 
 
 def _keys(images: Texts, others: list[Texts]) -> Texts:
-    """Each row's image. Where rows share it, as in pairs to compare, their other images follow: `a.jpg+b.jpg`."""
+    """Each row's key: its image's path, or where rows share that image, all of its images: `a.jpg+b.jpg`."""
     _, places, counts = np.unique(hash_texts(images), return_inverse=True, return_counts=True)
     rows = zip(counts[places] > 1, images, *others, strict=True)
     return Texts.of("+".join(files) if shared else files[0] for shared, *files in rows)

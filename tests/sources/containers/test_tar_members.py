@@ -32,7 +32,7 @@ def test_tar_members_with_dots_are_samples_and_metadata_is_not(tmp_path):
     with no_warning():
         assert sorted(whole(WebDataset(tmp_path / "a.tar")).keys()) == sorted(names)
     save_tar(tmp_path / "b.tar", dict.fromkeys(["a.png", "a.1.png", "b.png", "c.5.png"], image))
-    with pytest.warns(LazyDataWarning, match=r"passing over 1 image.*a\.1\.png"):
+    with pytest.warns(LazyDataWarning, match=r"skipping 1 image.*a\.1\.png"):
         assert list(WebDataset(tmp_path / "b.tar").scan().keys) == ["a", "b", "c.5"]
     save_tar(tmp_path / "c.tar", dict.fromkeys(["a.png", "a.depth.png", "b.png", "b.depth.png"], image))
     with no_warning():

@@ -64,7 +64,7 @@ def test_strays_hidden_files_and_litter_are_passed_over(tmp_path):
 
 
 def test_images_beside_the_classes_are_passed_over_with_a_warning(tmp_path):
-    with pytest.warns(LazyDataWarning, match="Passing over 1 image beside the folders"):
+    with pytest.warns(LazyDataWarning, match="Skipping 1 image beside the folders"):
         assert list(listing(tree(tmp_path, "a/1.jpg", "b/1.jpg", "preview.png"))) == ["a/1.jpg", "b/1.jpg"]
 
 
