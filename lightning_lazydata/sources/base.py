@@ -71,6 +71,10 @@ class Source(ABC):
         """The source with `reads_scenes` as wanted, if it can read scenes."""
         return self
 
+    def for_trained(self, classes: Sequence[str]) -> Self:
+        """The source as a model with these classes read it. It is `self`, unless an earlier release differed."""
+        return self
+
     def _set_options(self, **options: Any) -> None:
         """Sets attributes that have a default in the class, and leaves out those that equal it.
 

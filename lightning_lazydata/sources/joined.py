@@ -64,6 +64,11 @@ class Joined(Source):
         parts = [(source.with_scenes(wanted), split) for source, split in self.parts]
         return self if wanted == self.reads_scenes else Joined(parts, self._keys)
 
+    def for_trained(self, classes: Sequence[str]) -> "Joined":
+        parts = [(source.for_trained(classes), split) for source, split in self.parts]
+        same = all(new is old for (new, _), (old, _) in zip(parts, self.parts, strict=True))
+        return self if same else Joined(parts, self._keys)
+
     def flip_pairs(self) -> list[tuple[int, int]] | None:
         known = [pairs for source, _ in self.parts if (pairs := source.flip_pairs()) is not None]
         if any(pairs != known[0] for pairs in known):

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_lazydata.errors import ConfigError, UnreadableError, log, some, warn
+from lightning_lazydata.errors import ConfigError, UnreadableError, some, warn
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.derived import DiskArrays
 from lightning_lazydata.index.columns import Texts
@@ -22,6 +22,8 @@ from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.folders.walk import nearest_folder
+from lightning_lazydata.sources.labels.cells import WHOLE_NUMBER
+from lightning_lazydata.sources.labels.classes import OTHERS
 from lightning_lazydata.sources.labels.parse import (
     normalize_class_name,
 )
@@ -155,14 +157,24 @@ class Table(TableArguments):
         if len(twin.label) != 1 or self.several_labels or self.labeller.kind == "regression":
             return twin
         column = file.columns[file.position(twin.label[0], "data.source.label")]
-        given = {*(self.classes or ()), *(self.class_map.names if self.class_map else ())}
-        asked = any(not name.isdecimal() for name in given.intersection(names.get(column, ())))
-        if column in names and (asked or file.images or not self.root.is_file()):
+        given = {*(self.classes or ()), *(self.class_map.names if self.class_map else ())} - {OTHERS}
+        # Numbers in `classes` ask for the ids themselves, unless they are the names.
+        by_id = given and all(map(WHOLE_NUMBER.fullmatch, given)) and not given <= set(names.get(column, ()))
+        if column in names and not by_id:
             classes = self.classes or list(map(normalize_class_name, names[column]))
             file.named, twin.labeller = column, replace(self.labeller, classes=classes)
-        elif column in names and not given:
-            # The first release read such a file, and its programs keep their class ids.
-            log.info("%s: to use its class names, list them in data.source.classes: %s", self.root, some(names[column]))
+        return twin
+
+    def for_trained(self, classes: Sequence[str]) -> "Table":
+        # Earlier releases took the ids of one file's ClassLabel for its classes, so their checkpoints have those.
+        is_one_file = self.root.suffix.lower() in parquet.SUFFIXES and self.root.is_file()
+        are_ids = classes and all(map(WHOLE_NUMBER.fullmatch, classes))
+        if not (is_one_file and are_ids) or self.classes or self.class_map:
+            return self
+        if not ParquetTable(self.root, parquet.find_shards(self.root)).class_names():
+            return self
+        twin = copy.copy(self)
+        twin.classes, twin.labeller = list(classes), replace(self.labeller, classes=list(classes))
         return twin
 
     def _version(self, file: TableFile) -> object:

@@ -230,9 +230,10 @@ def test_a_folders_stamps_are_those_of_its_files(tmp_path, monkeypatch, names, s
 
 def test_a_file_that_links_list_twice_gives_a_warning(tmp_path):
     save_image(tmp_path / "data/cat/indoors/a.png", noise(0))
+    save_image(tmp_path / "data/dog/b.png", noise(1))
     (tmp_path / "data/cat/again").symlink_to(tmp_path / "data/cat/indoors")
     with pytest.warns(LazyDataWarning, match="indoors/ more than once"):
-        assert len(module(tmp_path / "data", split={"val": 0, "test": 0}).keys("train")) == 2
+        assert len(module(tmp_path / "data", split={"val": 0, "test": 0}).keys("train")) == 3
 
 
 def test_labels_come_from_file_names(tmp_path):

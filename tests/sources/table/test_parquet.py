@@ -1,5 +1,6 @@
 """Parquet files and shards, as Hugging Face writes them."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -83,11 +84,13 @@ def test_parquet_may_embed_masks_or_hold_only_paths(tmp_path):
     assert np.array_equal(sample["mask"], mask) and dm.num_classes == 4
 
 
-def test_one_parquet_file_of_text_keeps_its_numbered_classes(tmp_path, caplog):
+def test_one_parquet_file_gives_its_class_names_unless_its_ids_are_asked_for(tmp_path):
     reviews().to_parquet(tmp_path / "t.parquet")
-    assert Table(tmp_path / "t.parquet", text="text", label="label").scan().classes == ["1", "2"]
-    assert "data.source.classes: tulip, daisy, rose" in caplog.text
-    for root, classes in (("t.parquet*", None), ("t.parquet", NAMES), ("t.parquet", {"tulip": "tulip", "*": "*"})):
+    table = functools.partial(Table, tmp_path / "t.parquet", text="text", label="label")
+    for source in (table(classes=[1, 2]), table().for_trained(["1", "2"])):
+        assert (source.scan().classes, source.scan().columns["label"].tolist()) == (["1", "2"], [1, 0])
+    assert table().for_trained(NAMES).scan().classes == NAMES
+    for root, classes in (("t.parquet", None), ("t.parquet", NAMES), ("t.parquet", {"tulip": "tulip", "*": "*"})):
         index = Table(tmp_path / root, text="text", label="label", classes=classes).scan()
         assert (index.classes, index.columns["label"].tolist()) == (NAMES, [2, 1])
 
