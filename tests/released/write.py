@@ -25,9 +25,10 @@ from .recording import DATA, INSTALLED, RECORDED, record
 RELEASED_CODE = "593b0e519ca6910a"
 
 
-def code_hash():
+def require_code(expected, commit):
     files = sorted(Path(lightning_lazydata.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    if hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16] != expected:
+        raise SystemExit(f"{lightning_lazydata.__file__} is not commit {commit}. Run this with that commit installed.")
 
 
 @contextlib.contextmanager
@@ -90,8 +91,7 @@ def write_json_keys():
 
 
 if __name__ == "__main__":
-    if code_hash() != RELEASED_CODE:
-        raise SystemExit(f"{lightning_lazydata.__file__} is not commit 1fc729a. Run this with that commit installed.")
+    require_code(RELEASED_CODE, "1fc729a")
     RECORDED.mkdir()
     if not DATA.exists():
         drawing.draw_all(DATA)
