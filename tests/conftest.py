@@ -1,8 +1,10 @@
+import multiprocessing
 import os
 import runpy
 from pathlib import Path
 
 import pytest
+from support.programs import PRELOADED
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
@@ -11,6 +13,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 # This process started before that path was set.
 runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
+# A "forkserver" worker unpickles its arguments and imports the package as a "spawn" worker does, but starts at once.
+multiprocessing.set_forkserver_preload(list(PRELOADED))
 
 
 def pytest_configure(config):

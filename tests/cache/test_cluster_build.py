@@ -1,7 +1,7 @@
 """Builds on a real Dask cluster on loopback, and on other executors."""
 
 import logging
-import multiprocessing.forkserver
+import multiprocessing
 import os
 import random
 import shlex
@@ -21,6 +21,7 @@ from distributed.utils import get_mp_context
 from support.caches import cache_dir, tables
 from support.command import lazydata
 from support.common import assert_same, code_blocks, epoch, module
+from support.programs import PRELOADED
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.cache.build import cluster as dask_support
@@ -53,11 +54,9 @@ def cluster():
     with dask.config.set(settings):
         # Its first call sets a list of imports of its own.
         get_mp_context()
-        multiprocessing.set_forkserver_preload(["distributed", "lightning_lazydata.cache.build.shards"])
+        multiprocessing.set_forkserver_preload([*PRELOADED, "distributed"])
         with local_cluster(2) as started:
             yield started
-    multiprocessing.set_forkserver_preload(["__main__"])
-    multiprocessing.forkserver._forkserver._stop()  # noqa: SLF001
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ CROP = Pipeline(train=[A.RandomCrop(8, 8)], eval=[A.RandomCrop(8, 8)], normalize
         {},
         {"num_workers": 2},
         {"num_workers": 2, "persistent_workers": True},
-        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "forkserver"},
     ],
 )
 def test_a_dataset_in_a_loader_of_ones_own_draws_anew_until_an_epoch_is_set(workers):

@@ -1,5 +1,7 @@
 """The rest of Lightning: evaluation, prediction, debugging flags, the Tuner, the CLI and loaders that are reloaded."""
 
+import functools
+import gc
 import multiprocessing
 import sys
 from collections import Counter
@@ -142,7 +144,10 @@ def test_limit_train_batches_draws_other_samples_each_epoch(photos, whole):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["power", "binsearch"])
-def test_scale_batch_size_leaves_the_order_untouched(photos, tmp_path, mode):
+def test_scale_batch_size_leaves_the_order_untouched(photos, tmp_path, monkeypatch, mode):
+    # The Tuner collects garbage around each trial, and a full collection takes half a second.
+    monkeypatch.setattr(gc, "collect", functools.partial(gc.collect, 0))
+
     class Cramped(Recorder):
         def training_step(self, batch):
             if len(batch["index"]) > 5:

@@ -113,7 +113,7 @@ def test_a_stream_that_is_tokenized_already_is_padded():
 
 
 @pytest.mark.slow
-def test_a_spawned_worker_gives_the_same_batches():
+def test_a_worker_that_unpickles_the_stream_gives_the_same_batches():
     class Local(IterableDataset):
         def __iter__(self):
             return (("x" * random.randint(1, 9), number) for number in range(20))
@@ -124,7 +124,7 @@ def test_a_spawned_worker_gives_the_same_batches():
 
     expected = batches(num_workers=0)
     assert len(expected) == 5
-    assert_same(batches(num_workers=1, multiprocessing_context="spawn"), expected)
+    assert_same(batches(num_workers=1, multiprocessing_context="forkserver"), expected)
 
 
 @pytest.mark.slow

@@ -111,7 +111,7 @@ def test_a_transforms_own_generator_is_seeded_when_it_moves_boxes():
     assert first == again != other
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
 def test_workers_draw_as_the_main_process_does(start):
     steps = [wrapper, Flip(1), T.RandAugment(), A.GaussNoise(), *flips("own Generator", "numpy"), v2.AutoAugment()]
     images, pipeline = [noise(0)] * 16, Pipeline(train=steps)

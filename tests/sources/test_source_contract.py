@@ -8,13 +8,15 @@ import pytest
 from omegaconf import OmegaConf
 from support import annotated, containers, dense, texts
 from support.common import noise, save_image
-from support.containers import Whole, as_plain, items_of, snapshot, wait_until_stamped
+from support.containers import Whole, as_plain, items_of, snapshot
 from support.training import SaveEverywhere, quiet_trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.sources import Index, Source
 from lightning_lazydata.sources.registry import SOURCES
 from lightning_lazydata.storage.parse import STORAGES
+
+pytestmark = pytest.mark.usefixtures("settled")
 
 WRITERS = {
     "image_folder": containers.write_image_folder,
@@ -81,9 +83,7 @@ class Case:
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
-    made = {(name, use): Case(name, folder / f"{name}-{use}") for name in WRITERS for use in ("kept", "edited")}
-    wait_until_stamped(folder)
-    return made
+    return {(name, use): Case(name, folder / f"{name}-{use}") for name in WRITERS for use in ("kept", "edited")}
 
 
 @pytest.fixture(params=WRITERS)
@@ -121,16 +121,16 @@ def test_forked_workers_that_read_the_source_give_the_same_batches(case):
 
 
 @pytest.mark.slow
-def test_a_spawned_process_builds_and_reads_the_same_samples(cases):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as spawned:
+def test_a_new_process_builds_and_reads_the_same_samples(cases):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as other:
         for name in WRITERS:
             case = cases[name, "kept"]
             live = case.ready(storage="none").dataset("train")
-            built = case.ready(executor=spawned).dataset("train")
+            built = case.ready(executor=other).dataset("train")
             live.set_epoch(0)
             built.set_epoch(0)
-            assert spawned.submit(items_of, live).result() == items_of(live), name
-            assert spawned.submit(items_of, built).result() == items_of(live), name
+            assert other.submit(items_of, live).result() == items_of(live), name
+            assert other.submit(items_of, built).result() == items_of(live), name
 
 
 def test_each_sample_is_in_one_split_and_comes_once(case):

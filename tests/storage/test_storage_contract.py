@@ -1,7 +1,6 @@
 """What every storage must do, a user's own included."""
 
 import gc
-import os
 import resource
 from pathlib import Path
 
@@ -143,7 +142,6 @@ def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeyp
     """Each way of reading: by a map, through a handle (two kinds), and with none."""
     count = 2000 if name == "memmap" else 600
     monkeypatch.setattr(shards, "SHARD_BYTES", 1)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(reader, "MOST_MAPPED", 500)
     source = noisy(count, 2)
 

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import tarfile
-import time
 import zipfile
 
 import h5py
@@ -15,7 +14,6 @@ from support.common import code_blocks, noise, ready, save_image
 from support.training import Recorder
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.sources import file_stamp
 
 NAMES = ("cat", "dog", "fox")
 
@@ -120,12 +118,6 @@ def column(dm, field, split="train"):
     """A field of each sample, in evaluation order. Images are height x width x channels."""
     values = [item[field] for item in dm.dataset(split, "eval")]
     return [np.asarray(value.permute(1, 2, 0) if field == "image" else value) for value in values]
-
-
-def wait_until_stamped(folder):
-    """Files get stamps only once they are old enough for their time stamps to be trusted."""
-    while not all(map(file_stamp, folder.rglob("*"))):
-        time.sleep(0.1)
 
 
 def snapshot(folder):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.annotated import whole
 from support.common import ready
-from support.containers import column, pixels, served, wait_until_stamped
+from support.containers import column, pixels, served
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.sources import Arrays
@@ -151,14 +151,12 @@ def test_the_user_may_hold_and_edit_the_hdf5_file_and_edits_are_noticed(tmp_path
         assert (column(served({"name": "arrays", "image": file["set/x"]}), "image")[2] == 7).all()
 
 
-@pytest.mark.slow
-def test_an_edit_behind_a_virtual_dataset_or_in_memory_is_noticed(tmp_path):
+def test_an_edit_behind_a_virtual_dataset_or_in_memory_is_noticed(tmp_path, settled):
     behind = saved(tmp_path, "hdf5")["root"]
     layout = h5py.VirtualLayout(IMAGES.shape, np.uint8)
     layout[:] = h5py.VirtualSource(str(behind), "set/x", IMAGES.shape)
     with h5py.File(tmp_path / "virtual.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
-    wait_until_stamped(tmp_path)
     for source in (Arrays(tmp_path / "virtual.h5", image="x"), Arrays(image=IMAGES)):
         assert not source.scan().columns["_stamp"].any()
         np.testing.assert_array_equal(source.read({"key": "3"})["image"], IMAGES[3])

@@ -10,7 +10,7 @@ import pytest
 import webdataset
 from PIL import Image
 from support.common import ready
-from support.containers import column, encoded, pixels, save_lmdb, save_tar, served, wait_until_stamped
+from support.containers import column, encoded, pixels, save_lmdb, save_tar, served
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
 
@@ -190,10 +190,8 @@ def test_several_extensions_json_entries_and_hard_links(tmp_path):
     np.testing.assert_array_equal(column(dm, "image"), IMAGES[[0, 0]])
 
 
-@pytest.mark.slow
-def test_a_gzipped_shard_is_inflated_and_listed_once_however_it_is_read(tmp_path, monkeypatch):
+def test_a_gzipped_shard_is_inflated_and_listed_once_however_it_is_read(tmp_path, monkeypatch, settled):
     path = save_tar(tmp_path / "a.tgz", pairs(range(12)), "w:gz")
-    wait_until_stamped(tmp_path)
     opened = []
     for kind in (gzip.GzipFile, tarfile.TarFile):
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.common import assert_same, module, noise, ready, save_image
 from support.configs import from_hydra
-from support.containers import as_plain, encoded, pixels, save_lmdb, save_tar, served, wait_until_stamped
+from support.containers import as_plain, encoded, pixels, save_lmdb, save_tar, served
 from support.dense import enlarged, write_changes, write_pairs
 from support.pipelines import EVERYTHING_TRAINS, Samples
 from torch.utils.data import IterableDataset, Subset
@@ -88,13 +88,11 @@ def test_parquet_may_hold_every_file_itself(tmp_path):
     assert_follow(next(iter(moved(source | {"root": tmp_path / "t.parquet"}).train_dataloader())), "before")
 
 
-@pytest.mark.slow
-def test_a_change_to_any_file_of_a_sample_redoes_that_sample(tmp_path, caplog):
+def test_a_change_to_any_file_of_a_sample_redoes_that_sample(tmp_path, caplog, settled):
     table, pairs = write_changes(tmp_path / "data"), write_pairs(tmp_path / "data", 6)
     np.save(tmp_path / "data/x.npy", images := pixels(6))
     np.save(tmp_path / "data/y.npy", images)
     arrays = {"name": "arrays", "root": tmp_path / "data", "image": "x.npy", "target": "y.npy"}
-    wait_until_stamped(tmp_path / "data")
 
     def read():
         modules = moved(table), moved(pairs, kinds=None), moved(arrays, kinds=None)
