@@ -48,7 +48,7 @@ def main() -> None:
     args = parser.parse_args()
     print("| Images | Seconds | µs an image | Planted copies found | False alarms |\n|--:|--:|--:|--:|--:|")
     for count in args.counts:
-        data = LazyDataModule(draw_folder(args.folder / str(count), count)).loader_builder.data.config
+        data = LazyDataModule(draw_folder(args.folder / str(count), count)).module_state
         started = time.perf_counter()
         report = audit(data, limit=count)
         seconds = time.perf_counter() - started

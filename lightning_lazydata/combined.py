@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_lazydata import checkpoint, config
+from lightning_lazydata import config
 from lightning_lazydata.datamodule import LazyDataModule
 from lightning_lazydata.errors import ConfigError, counted
 from lightning_lazydata.loading.combined import CombinedLoader
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, split_of
+from lightning_lazydata.state import checkpoint
 
 
 class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
@@ -54,7 +55,7 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
         return checkpoint.storable(parts)
 
     def _in_use(self) -> list[LazyDataModule]:
-        epochs = self._first.loader_builder.epochs
+        epochs = self._first.module_state.epochs
         return [self._first] if epochs.trainer and not epochs.fitting else list(self.parts.values())
 
     def prepare_data(self) -> None:
@@ -105,7 +106,7 @@ def _parse_part(part: Any, name: str) -> LazyDataModule:
         part = config.call(config.locate(part.get("_target_", LazyDataModule), name), arguments, name)
     if not isinstance(part, LazyDataModule):
         raise ConfigError(f"Combined's {name} cannot be a {type(part).__name__}. Give a LazyDataModule.")
-    if "train" in part.loader_builder.data.streams:
+    if "train" in part.module_state.settings.streams:
         raise ConfigError(
             f"Combined's {name} trains on a stream, which has no place to go on from in the next epoch. Give a source "
             "with random access."
@@ -115,15 +116,15 @@ def _parse_part(part: Any, name: str) -> LazyDataModule:
 
 def _warn_of_leak(first: LazyDataModule, other: LazyDataModule, name: str) -> None:
     """Warns if another part trains on what the first holds out, as when they split one source differently."""
-    scored, trained = (part.loader_builder.data for part in (first, other))
-    ours, theirs = scored.prepared(), trained.prepared()
-    if scored.source.place() != trained.source.place() or theirs.whole.index.is_lazy:
+    scored, trained = (part.module_state for part in (first, other))
+    ours, theirs = scored.prepared().listing, trained.prepared().listing
+    if scored.settings.source.place() != trained.settings.source.place() or theirs.index.is_lazy:
         return
-    training = theirs.whole.index.hashes[theirs.assigned["train"]]
-    for split, rows in ours.assigned.rows.items():
-        drawn = split_of(split) in HELD_OUT_SPLITS and split_of(split) not in ours.assigned.from_source
-        if drawn and (shared := int(np.isin(ours.whole.index.hashes[rows], training).sum())):
-            first.loader_builder.epochs.warn_once(
+    training = theirs.index.hashes[theirs.splits["train"]]
+    for split, rows in ours.splits.rows.items():
+        drawn = split_of(split) in HELD_OUT_SPLITS and split_of(split) not in ours.splits.from_source
+        if drawn and (shared := int(np.isin(ours.index.hashes[rows], training).sum())):
+            first.module_state.epochs.warn_once(
                 f"Combined's {name} trains on {counted(shared, 'sample')} of the first part's {split} split. Give both "
                 "parts the same val, test and seed in their `split`."
             )

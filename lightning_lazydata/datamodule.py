@@ -1,6 +1,6 @@
-"""Lightning's hooks. This wires the rest together, and holds no logic of its own."""
+"""`LazyDataModule`: the public arguments, Lightning's hooks and the user's methods. `state/` does their work."""
 
-import dataclasses
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,34 +10,22 @@ import torch
 from lightning.pytorch import LightningDataModule
 from PIL import Image
 
-from lightning_lazydata import checkpoint, config, fitted
-from lightning_lazydata.accept import parse_accept
+from lightning_lazydata import arguments, config
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.config import DEFAULTS
-from lightning_lazydata.data_state import DataState
-from lightning_lazydata.declared import parse_schema
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
+from lightning_lazydata.export.read import pipeline_for
 from lightning_lazydata.export.write import ExportReport, export
-from lightning_lazydata.files.cache_paths import CachePaths
-from lightning_lazydata.index.index import CategoryId, Selection
-from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.index.columns import Selection
+from lightning_lazydata.index.index import CategoryId
 from lightning_lazydata.loading.loader import Loader
-from lightning_lazydata.loading.options import LoaderOptions
-from lightning_lazydata.loading.stream import arguments
-from lightning_lazydata.loading.summary import describe
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.presets import PresetName
 from lightning_lazydata.predictions.to_source import InverseTransform
-from lightning_lazydata.prepared import DataConfig
-from lightning_lazydata.samples.patches import Grid
-from lightning_lazydata.samples.stored import Cache, cache_folder
-from lightning_lazydata.sampling.parse import parse_sampler
-from lightning_lazydata.sources.registry import parse_source
-from lightning_lazydata.splits import SplitSpec
-from lightning_lazydata.storage.parse import parse_storage
+from lightning_lazydata.sampling import distributed
+from lightning_lazydata.state import checkpoint, loaders, measure, summary
+from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools import single_images
 from lightning_lazydata.tools.info.summary import Summary, summarize
 from lightning_lazydata.tools.preview.run import preview
@@ -88,7 +76,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         sampler: `{name: repeated, times: 3}`, `{name: pk, per_class: 4}`, or a function `(labels, epoch, rng)` that
             returns an epoch's order as positions in `labels`.
         patches: a window size, or `{size, stride, foreground}`, to train on random windows and evaluate on a grid.
-        kinds: the kinds of further fields, so that they move with the image: `{"after": "image", "depth": "map"}`.
+        kinds: the kinds of extra fields, so that they move with the image: `{"after": "image", "depth": "map"}`.
         aligned: False gives each of a sample's images its own random draws. By default they share them.
         flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions, or auto for the source's.
         as_dict: gives dict batches, with every field and `index`.
@@ -150,107 +138,90 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         super().__init__()
         checkpoint.check_restored(given)
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
-        self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
-        options = LoaderOptions(**{field.name: given[field.name] for field in dataclasses.fields(LoaderOptions)})
-        cache = Cache(
-            cache_folder(cache_dir),
-            *parse_storage(given["storage"], given["codec"]),
-            BuildExecutor.parse(given["executor"], multiprocessing_context),
-            skip_unreadable=config.one_of(on_error, ("raise", "skip"), "data.on_error") == "skip",
-        )
-        indexed, streams = parse_source(given["source"], CachePaths(cache.folder).derived)
-        grid = None if patches is None else Grid.parse(given["patches"])
-        # A source's preset shrinks whole images, which is what patches are there to avoid.
-        self._preset = "plain" if grid or streams or indexed is None else indexed.preset
-        shares, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
-        self._schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed)
-        steps = pipeline_for(indexed, given["pipeline"], self._preset).with_schema(self._schema)
-        rescan = config.flag(given["rescan"], "data.rescan")
-        accepted = parse_accept(given["accept"])
-        listed = None if indexed is None else DataConfig(indexed, shares, steps, cache, grid, rescan, accepted)
-        data = DataState(steps, listed, streams)
-        choice = parse_sampler(given["sampler"], options)
-        arguments.check_arguments(data, shares, options, choice is not None, grid is not None, cache.skip_unreadable)
+        settings = arguments.parse_settings(given)
         checkpoint.save_arguments(self, given)
-        #: Internal, and free to change in any release. The `lazydata` command works through it.
-        self.loader_builder = LoaderBuilder(
-            self, data, options, None if seed is None else config.whole_number(seed, "data.seed", 0), choice
-        )
+        #: Internal, and free to change in any release.
+        self.module_state = ModuleState(settings, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, "loader_builder") and not hasattr(type(self), name):
+        if hasattr(self, "module_state") and not hasattr(type(self), name):
             checkpoint.warn_if_reassigned(self._arguments, name, value)
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({describe(self.loader_builder.data, self.batch_size)})"
+        return f"{type(self).__name__}({summary.describe(self.module_state)})"
 
     # Lightning's own makes every loader, which builds the cache.
     __str__ = __repr__
 
     @property
     def batch_size(self) -> int:
-        return self._batch_size
+        return self.module_state.settings.batch_size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
-        self._batch_size = self.hparams["batch_size"] = config.whole_number(size, "data.batch_size")
+        self._set_batch_sizes(batch_size=arguments.parse_batch_size(size))
 
     @property
     def eval_batch_size(self) -> int | None:
-        return self._eval_batch_size
+        return self.module_state.settings.eval_batch_size
 
     @eval_batch_size.setter
     def eval_batch_size(self, size: int | None) -> None:
-        checked = None if size is None else config.whole_number(size, "data.eval_batch_size")
-        self._eval_batch_size = self.hparams["eval_batch_size"] = checked
+        self._set_batch_sizes(eval_batch_size=arguments.parse_eval_batch_size(size))
+
+    def _set_batch_sizes(self, **sizes: int | None) -> None:
+        # A subclass may set one before it calls `__init__`, whose argument then holds.
+        if hasattr(self, "module_state"):
+            self.module_state.set_loading(**sizes)
+            self.hparams.update(sizes)
 
     @property
     def pipeline(self) -> Pipeline:
-        """Setting it, or `batch_size`, holds from the next loader on."""
-        return self.loader_builder.data.pipeline
+        """The steps that samples go through. Setting it, or `batch_size`, holds from the next loader on."""
+        return self.module_state.settings.pipeline
 
     @pipeline.setter
     def pipeline(self, pipeline: Any) -> None:
-        builder = self.loader_builder
-        steps = pipeline_for(builder.data.source, config.plain(pipeline), self._preset)
-        builder.data.set_pipeline(steps.with_schema(self._schema))
-        # A model that is in training keeps the statistics that it started with.
-        if not builder.epochs.trainer:
-            builder.fitted.statistics = None
-        self.hparams.update(checkpoint.storable({"pipeline": config.plain(pipeline)}))
+        settings, given = self.module_state.settings, config.plain(pipeline)
+        steps = pipeline_for(settings.indexed, given, settings.preset).with_schema(settings.schema)
+        self.module_state.set_pipeline(steps)
+        self.hparams.update(checkpoint.storable({"pipeline": given}))
 
     def prepare_data(self) -> None:
-        """Looks at the source, and builds what the cache lacks."""
-        self.loader_builder.prepare()
+        """Lists the source, and builds what the cache lacks."""
+        self.module_state.prepare()
 
     def setup(self, stage: str | None = None) -> None:
-        self.loader_builder.setup()
+        """Gives every rank the seed and the data of rank 0, and logs a summary."""
+        self.module_state.setup()
+        if distributed.rank_and_world(self.trainer)[0] == 0:
+            summary.announce(self.module_state)
 
     def train_dataloader(self) -> Loader:
         return self.dataloader("train", "train")
 
     def val_dataloader(self) -> Any:
-        return self.loader_builder.loaders("val")
+        return loaders.evaluation_loaders(self.module_state, "val")
 
     def test_dataloader(self) -> Any:
-        return self.loader_builder.loaders("test")
+        return loaders.evaluation_loaders(self.module_state, "test")
 
     def predict_dataloader(self) -> Any:
-        return self.loader_builder.loaders("predict")
+        return loaders.evaluation_loaders(self.module_state, "predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.save_state(self.loader_builder, self.trainer, self._preset)
+        return checkpoint.save_state(self.module_state, self.trainer)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.load_state(self.loader_builder, state_dict)
+        checkpoint.load_state(self.module_state, state_dict)
 
     def dataloader(self, split: str, stage: str = "eval", *, keys: Iterable[str] | None = None) -> Loader:
         """Any split through either live stage. All but the training loader keep the order of `keys(split)`.
 
         With `keys`, it serves only those samples of the split, in that order.
         """
-        return cast(Loader, self.loader_builder.loader(split, stage, keys))
+        return cast(Loader, loaders.make_loader(self.module_state, split, stage, keys))
 
     def select(self, keys: Iterable[str] | None = None, weights: Any = None) -> None:
         """From the next epoch on, trains on these samples, drawn in proportion to these weights.
@@ -258,15 +229,21 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         `weights` go with `keys`, or without them with `keys("train")`. Each call replaces the last, so `select()` goes
         back to the whole split. Under DDP every rank must call it, and rank 0's arguments hold.
         """
-        self.loader_builder.select(keys, weights)
+        self.module_state.select(keys, weights)
 
     def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
         """The split as a map-style Dataset, by default through its own stage."""
-        return self.loader_builder.dataset(split, stage)
+        state = self.module_state
+        dataset = loaders.make_dataset(state, split, stage)
+        # In a fit, a subclass is making a loader of its own, which stands for ours.
+        if state.epochs.fitting and split == dataset.collator.stage.name == "train":
+            state.start_training()
+            loaders.start_staging(state)
+        return dataset
 
     @property
     def classes(self) -> list[str]:
-        return self.loader_builder.data.classes
+        return self.module_state.classes
 
     @property
     def num_classes(self) -> int:
@@ -275,47 +252,47 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     @property
     def category_ids(self) -> list[CategoryId] | None:
         """For a COCO source, its files' own id for each of `classes`, or None where they have none. Else None."""
-        return self.loader_builder.fitted.category_ids() or None
+        return self.module_state.category_ids() or None
 
     @property
     def label_classes(self) -> dict[str, list[str]]:
         """The classes of each of several named labels. A regression label has none."""
-        return self.loader_builder.data.listed()[0].index.meta.label_classes
+        return self.module_state.listing().index.meta.label_classes
 
     @property
     def class_weights(self) -> torch.Tensor:
         """Inverse class frequencies of the training split, for a loss's `weight`."""
-        self.loader_builder.data.require_index("train")
-        samples, splits = self.loader_builder.data.listed()
-        return fitted.class_weights(samples, splits["train"], self.num_classes)
+        self.module_state.settings.require_index("train")
+        samples, splits = self.module_state.listed()
+        return measure.class_weights(samples, splits["train"], self.num_classes)
 
     @property
     def fields(self) -> dict[str, dry_run.Field]:
         """The shape, dtype and category count of each field of a training sample."""
-        return self.loader_builder.fields()
+        return loaders.fields(self.module_state)
 
     @property
     def skipped(self) -> dict[str, str]:
         """The keys that `on_error="skip"` left out, each with its reason."""
-        return self.loader_builder.data.skipped
+        return self.module_state.skipped
 
     @_Replaceable
     def mean(self) -> tuple[float, ...] | None:
         """What `normalize` subtracts, for each channel or for all. None if it is off."""
-        return single_images.statistics(self.loader_builder)[0]
+        return single_images.statistics(self.module_state)[0]
 
     @_Replaceable
     def std(self) -> tuple[float, ...] | None:
         """What `normalize` then divides by."""
-        return single_images.statistics(self.loader_builder)[1]
+        return single_images.statistics(self.module_state)[1]
 
     def denormalize(self, images: Any) -> Any:
         """Undoes `mean` and `std`, on the images' device, which gives floats in 0-1 to show."""
-        return single_images.denormalize(self.loader_builder, images)
+        return single_images.denormalize(self.module_state, images)
 
     def transform(self, image: Any) -> Any:
         """The tensor that evaluation would make of one image: a path, a PIL image or an array."""
-        return single_images.transform(self.loader_builder, image)
+        return single_images.transform(self.module_state, image)
 
     def to_source(
         self, index: Any, *, mask: Any = None, boxes: Any = None, keypoints: Any = None, masks: Any = None
@@ -325,11 +302,11 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         `index` is the sample's value of a batch's `index`. The result has an entry for each other argument given.
         """
         given = {"mask": mask, "boxes": boxes, "keypoints": keypoints, "masks": masks}
-        return InverseTransform.of(self.loader_builder)(index, {name: v for name, v in given.items() if v is not None})
+        return InverseTransform.of(self.module_state)(index, {name: v for name, v in given.items() if v is not None})
 
     def info(self) -> Summary:
         """The report of `lazydata info`, to print. No cache is built."""
-        return summarize(self.loader_builder)
+        return summarize(self.module_state)
 
     def keys(self, split: str | None = None) -> Sequence[str]:
         """A split's keys in evaluation order. With no split, item i is the key of a batch's `index` value i."""
@@ -340,12 +317,11 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         return self._column("label", split)
 
     def _column(self, name: str, split: str | None) -> Sequence[Any]:
-        self.loader_builder.data.require_index(split)
-        samples, splits = self.loader_builder.data.listed()
+        self.module_state.settings.require_index(split)
+        samples, splits = self.module_state.listed()
         if name not in samples.index.columns:
-            raise ConfigError(
-                f"{self.loader_builder.data.source.place()} has no {name}s for whole samples. Read them from a loader."
-            )
+            place = self.module_state.settings.source.place()
+            raise ConfigError(f"{place} has no {name}s for whole samples. Read them from a loader.")
         return Selection(samples.index.columns[name], range(len(samples.index)) if split is None else splits[split])
 
     def save_split(self, folder: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
@@ -353,14 +329,18 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
 
         `overwrite` replaces the lists of another split that are there.
         """
-        return self.loader_builder.data.save_split(config.absolute(folder, "folder"), overwrite)
+        state, folder = self.module_state, config.absolute(folder, "folder")
+        listing = state.prepared().listing if state.is_prepared else state.list_anew()
+        # Otherwise a rank could remove, as old, the lists that another has just written.
+        with state.settings.cache.derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
+            return listing.splits.save(listing.index, folder, overwrite)
 
     def export(self, destination: str | Path, *, overwrite: bool = False) -> ExportReport:
         """Writes the samples after `fixed`, with their labels, splits and pipeline, to a folder or an fsspec URL.
 
         The source `exported` trains from it without the originals. `overwrite` replaces an export that is there.
         """
-        return export(self.loader_builder, self._preset, destination, overwrite)
+        return export(self.module_state, destination, overwrite)
 
     def preview(
         self, split: str | None = None, samples: int | Sequence[str] = 6, augmentations: int = 3
@@ -370,4 +350,5 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         `samples` is a count, or keys. A notebook shows the result, and `.save("preview.png")` writes it. No cache is
         built.
         """
-        return preview(self.loader_builder.data.config, self.loader_builder.epochs.seed, split, samples, augmentations)
+        state = self.module_state
+        return preview(state.settings, state.list_anew(), state.epochs.seed, split, samples, augmentations)

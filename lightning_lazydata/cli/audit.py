@@ -15,4 +15,4 @@ def run(args: argparse.Namespace) -> "Audit":
     from lightning_lazydata.cli.settings import datamodule
     from lightning_lazydata.tools.audit.run import audit
 
-    return audit(datamodule(args).loader_builder.data.config, args.limit)
+    return audit(datamodule(args).module_state, args.limit)

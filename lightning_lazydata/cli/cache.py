@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> object:
         if getattr(args, option) is not None and args.action != action:
             raise ConfigError(f"--{option.replace('_', '-')} is an option of `cache {action}`. Leave it out.")
     data = settings.compose(args)
-    place = settings.build(data).loader_builder.data.source.place() if settings.names_data(data) else None
+    place = settings.build(data).module_state.settings.any_source.place() if settings.names_data(data) else None
 
-    from lightning_lazydata.samples.stored import cache_folder
+    from lightning_lazydata.samples.cache import cache_folder
     from lightning_lazydata.tools.cache import admin, verify
 
     folder = cache_folder(data.get("cache_dir"))

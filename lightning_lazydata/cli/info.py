@@ -10,4 +10,4 @@ def run(args: argparse.Namespace) -> object:
 
     from lightning_lazydata.tools.info.summary import summarize
 
-    return summarize(dm.loader_builder)
+    return summarize(dm.module_state)

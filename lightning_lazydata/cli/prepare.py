@@ -14,4 +14,4 @@ def run(args: argparse.Namespace) -> object:
 
     from lightning_lazydata.tools.prepare import plan, prepare
 
-    return plan(dm.loader_builder.data) if args.dry_run else prepare(dm.loader_builder)
+    return plan(dm.module_state) if args.dry_run else prepare(dm.module_state)

@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> object:
     # Treat SIGTERM as Ctrl-C, so that the trial cache is removed when a scheduler or `timeout` ends the run.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return tune(dm.loader_builder, args.seconds, data.keys())
+        return tune(dm.module_state.settings, args.seconds, data.keys())
     finally:
         signal.signal(signal.SIGTERM, before)

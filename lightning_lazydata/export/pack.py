@@ -12,9 +12,11 @@ from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.files.derived import Append, DiskArrays
-from lightning_lazydata.index.index import ColumnWriter, Index, Ragged, Texts
+from lightning_lazydata.index.columns import ColumnWriter, Ragged, Texts
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
-from lightning_lazydata.samples.stored import Cache, Samples, ShardSamples
+from lightning_lazydata.samples.cache import Cache
+from lightning_lazydata.samples.stored import Samples, ShardSamples
 from lightning_lazydata.sampling.samplers import RUN
 from lightning_lazydata.shards.format import TABLE
 from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS, ROW, SHARD

@@ -15,7 +15,7 @@ from lightning_lazydata.fingerprint.fingerprinter import hash_of
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline, replaced
-from lightning_lazydata.samples.stored import Cache
+from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.shards.manifest import MANIFEST
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported

@@ -16,13 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata import checkpoint
 from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
 from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import cached_steps, untrusted_part
-from lightning_lazydata.files.arrayfile import PARTIAL
+from lightning_lazydata.files.atomic import PARTIAL
 from lightning_lazydata.files.cache_paths import EXPORTING
-from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.originals import ORIGINAL_SIZE, OriginalSizes
@@ -30,6 +28,9 @@ from lightning_lazydata.shards.format import checksum, size_in
 from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, is_manifest
 from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.state import checkpoint
+from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.prepared import with_copies
 
 _UPLOADS = 4
 
@@ -49,22 +50,24 @@ class ExportReport:
         return f"Exported {counts} ({byte_size(self.bytes)}) to {self.root}. Train from it with data/source=exported."
 
 
-def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: bool) -> ExportReport:
+def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportReport:
     location = ExportLocation.parse(destination, "destination")
-    if builder.data.streams:
+    data = state.settings
+    if data.streams:
         raise ConfigError("A stream has no list of samples, so it cannot be exported. Save it, and export that.")
-    data = builder.data.config
     if isinstance(data.source, Exported) and data.source.place() == location.url:
         raise ExportError(f"{location.url} is the source itself. Export to another place.")
     present = _check_destination(location, overwrite)
-    state = builder.data.for_export()
-    samples, splits, copies = state.prepared().samples, state.prepared().splits, state.copies()
+    whole = state.without_patches()
+    whole.check_split()
+    prepared = with_copies(whole.settings, whole.prepared())
+    samples, splits, copies = prepared.samples, prepared.splits, prepared.copies
     earlier = data.source.manifest if isinstance(data.source, Exported) else None
-    pipeline, schema = _live_config(data.pipeline, preset), data.pipeline.schema
+    pipeline, schema = _live_config(data.pipeline, data.preset), data.pipeline.schema
     normalize: Any = data.pipeline.normalization
     if normalize == "dataset" and "train" in splits.rows:
         # Measuring it again would fetch thousands of shards before the first step.
-        normalize = builder.fitted.normalization()
+        normalize = state.normalization()
     with _draft_folder(data.cache.folder) as drafts, _uploader(location, present) as upload:
         packer = ExportPacker(samples, data.cache, drafts, upload)
         packer.pack(splits)
@@ -86,7 +89,7 @@ def export(builder: LoaderBuilder, preset: str, destination: Any, overwrite: boo
             kinds=dict(schema.declared),  # type: ignore[arg-type]
             aligned=schema.aligned,
             flip_pairs=list(schema.flip_pairs),
-            ignore_index=builder.data.ignore_index,
+            ignore_index=data.ignore_index,
             pipeline=pipeline,
             normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
             index=upload(write_index(samples.index, splits, packer.columns, data.split.group, drafts), ".index"),

@@ -11,13 +11,13 @@ import torch
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.predictions.files import PredictionFiles
 from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
 from lightning_lazydata.predictions.to_source import InverseTransform, as_array, check_planes
 from lightning_lazydata.samples.originals import image_ids, images_of
+from lightning_lazydata.state.module_state import ModuleState
 
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
 _ENTRIES = ("mask", "label", "logits", "out")
@@ -80,11 +80,11 @@ def _unusable(what: str) -> ConfigError:
 class PredictionConverter:
     """Makes a `Prediction` of what the model gave for a sample. Every rank has one."""
 
-    def __init__(self, builder: LoaderBuilder, loader: Loader) -> None:
+    def __init__(self, state: ModuleState, loader: Loader) -> None:
         collator, self._pipeline_number = loader.dataset.collator, loader.config.pipeline_number
-        self._builder, self._stage, self.grid = builder, collator.stage.name, builder.data.config.grid
-        self.index, self._classes = collator.samples.index, builder.data.classes
-        self._targets = builder.fitted.targets(self.index)
+        self._state, self._stage, self.grid = state, collator.stage.name, state.settings.grid
+        self.index, self._classes = collator.samples.index, state.classes
+        self._targets = state.trained.targets_of(self.index, state.settings.pipeline.schema)
         #: The classes of each of several named labels.
         self.labels: dict[str, list[str]] = self._targets.get("label_classes", {})
 
@@ -92,9 +92,9 @@ class PredictionConverter:
     def inverse(self) -> InverseTransform:
         if self._stage != "eval":
             raise ConfigError("PredictionWriter takes masks and boxes back through eval only. Give it that stage.")
-        if self._pipeline_number != self._builder.data.pipeline_number:
+        if self._pipeline_number != self._state.pipeline_number:
             raise ConfigError("The module's pipeline has changed since this loader was made. Make a new one.")
-        inverse = InverseTransform.of(self._builder)
+        inverse = InverseTransform.of(self._state)
         if not np.array_equal(inverse.index.hashes, self.index.hashes):
             raise ConfigError("The module's samples have changed since this loader was made. Make a new one.")
         return inverse
@@ -175,7 +175,7 @@ class PredictionConverter:
             "image_id": image_ids(self.index, np.array([row]))[0],
             "file_name": inverse.whole.keys[int(images_of(self.index, row))],
         }
-        results, category_ids = [], self._builder.fitted.category_ids()
+        results, category_ids = [], self._state.category_ids()
         for at, label in enumerate(given["labels"].astype(int).tolist()):
             result = image | {"category_name": _name(label, self._classes)}
             result["category_id"] = category_ids[label] if category_ids else label

@@ -17,7 +17,6 @@ from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample, mirror_keypoints
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
-from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.moves import Move
 from lightning_lazydata.pipeline.placement import Placement
 from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo, window_move
@@ -25,27 +24,28 @@ from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_o
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.decoding.formats import upright
 from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.storage.codecs import Codec
 
 _RESIZES = (A.Resize, A.LongestMaxSize, A.SmallestMaxSize, v2.Resize, transforms.Resize)
 # Not on the module, which has to stay picklable.
-_LAST: "weakref.WeakKeyDictionary[LoaderBuilder, InverseTransform]" = weakref.WeakKeyDictionary()
+_LAST: "weakref.WeakKeyDictionary[ModuleState, InverseTransform]" = weakref.WeakKeyDictionary()
 
 
 class InverseTransform:
     """The inverse of each evaluated sample's geometric steps, for a module's data and pipeline as they are now."""
 
-    def __init__(self, builder: LoaderBuilder) -> None:
-        data = builder.data
-        self._source, self._grid, self.seed = data.config.source, data.config.grid, builder.epochs.seed
-        self.pipeline, self._prepared = data.pipeline, data.prepared()
+    def __init__(self, state: ModuleState) -> None:
+        data = state.settings
+        self._source, self._grid, self.seed = data.source, data.grid, state.epochs.seed
+        self.pipeline, self._prepared = data.pipeline, state.prepared()
         self.index, self.whole = self._prepared.samples.index, self._prepared.whole.index
         fixed, live = data.pipeline.stage("fixed"), data.pipeline.stage("eval")
         self._fixed, self._eval = GeometryTracer(fixed), GeometryTracer(live)
         # With no steps, it never decodes at a reduced size.
         self._decoder = Preprocessor(self._source, fixed.with_steps(()), Codec())
         self._fetcher = Collator.of(
-            self._prepared.samples, np.arange(len(self.index)), live.with_steps(()), builder.fitted.feature_encoding()
+            self._prepared.samples, np.arange(len(self.index)), live.with_steps(()), state.feature_encoding()
         )
         #: What a mask has where the model saw nothing.
         self.fill = data.ignore_index or 0
@@ -53,12 +53,12 @@ class InverseTransform:
         self.of_image = functools.lru_cache(2)(self._of_image)
 
     @classmethod
-    def of(cls, builder: LoaderBuilder) -> "InverseTransform":
+    def of(cls, state: ModuleState) -> "InverseTransform":
         """The module's own, which is made again when its pipeline or its samples have changed."""
-        data, last = builder.data, _LAST.get(builder)
-        if not (last and last.pipeline is data.pipeline and last.index is data.prepared().samples.index):
-            last = _LAST[builder] = cls(builder)
-        last.seed = builder.epochs.seed
+        last = _LAST.get(state)
+        if not (last and last.pipeline is state.settings.pipeline and last.index is state.prepared().samples.index):
+            last = _LAST[state] = cls(state)
+        last.seed = state.epochs.seed
         return last
 
     def _of_image(self, image: int) -> Placement:

@@ -40,7 +40,7 @@ class PredictionWriter(Callback):
                     "loader of your own. Give trainer.predict a LazyDataModule, or dm.dataloader(split)."
                 )
             module: Any = loader.config.epochs.owner
-            converter = PredictionConverter(module.loader_builder, loader)
+            converter = PredictionConverter(module.module_state, loader)
             folder = self.folder / str(number) if len(loaders) > 1 else self.folder
             if trainer.is_global_zero:
                 try:

@@ -4,8 +4,9 @@ They are the samples of a second, ordinary cache. Its source is the result of `f
 seed comes from that result's content and the copy's number, so neither the run's seed nor the split changes a copy.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index, IndexMeta
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.samples.stored import Cache, Samples, ShardSamples, list_unreadable
+from lightning_lazydata.samples.cache import Cache, PendingSync
+from lightning_lazydata.samples.stored import Samples, ShardSamples, list_unreadable
 from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.base import Source
@@ -134,25 +136,28 @@ class Offline:
             )
         return ExportedCopies(samples.index, self.source, self.copies)
 
-    def prepare(self, samples: Samples, rows: Array, check: Callable[[dict[int, Sample]], None]) -> Samples:
-        """Builds the copies that the cache lacks. Before that, `check` gets a few of them by their samples' rows."""
+    @contextlib.contextmanager
+    def sync(self, samples: Samples, rows: Array) -> Iterator[PendingSync]:
+        """As `Cache.sync`, for the copies of these rows. Those that were `tried` are given by their samples' rows."""
         if not self.is_cached:
-            return self.unbuilt(samples, rows)
+            yield PendingSync(None, lambda: self.unbuilt(samples, rows))
+            return
         source = CopySource(self.source, samples, rows, self.copies)
         index, cache = source.scan(), dataclasses.replace(self.cache, skip_unreadable=True)
         with cache.sync(source, self.stage, index) as sync:
-            if sync.tried is not None:
-                check({int(index.columns["_sample"][row]): sample for row, sample in sync.tried.items()})
-            stored = sync.finish()
-        if stored.unreadable:
+            sync.tried = sync.tried and {int(index.columns["_sample"][row]): one for row, one in sync.tried.items()}
+            yield PendingSync(sync.tried, lambda: self._open_readable(samples, sync.finish().index, source))
+
+    def _open_readable(self, samples: Samples, index: Index, source: Source) -> Samples:
+        if index.meta.unreadable:
             raise UnreadableError(
-                f"{list_unreadable(stored, source)}\nThe other copies are cached. Mend data.pipeline.offline, or take "
+                f"{list_unreadable(index, source)}\nThe other copies are cached. Mend data.pipeline.offline, or take "
                 "these samples out of the train split."
             )
-        return self.open(samples, stored.index)
+        return self.open(samples, index)
 
     def open(self, samples: Samples, index: Index) -> Samples:
-        """The copies with this index, which `prepare` made in this process or another."""
+        """The copies with this index, which `sync` made in this process or another."""
         stored = self.cache.open(CopySource(self.source, samples, np.zeros(0, int), 0), self.stage, index)
         assert isinstance(stored, ShardSamples)
         return CachedCopies(samples.index, stored)

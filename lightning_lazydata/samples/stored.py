@@ -1,47 +1,25 @@
 """Access to samples after `fixed`: read from shards or, with no storage, preprocessed on demand."""
 
 import contextlib
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import platformdirs
 
-from lightning_lazydata import config
-from lightning_lazydata.cache.build.executors import BuildExecutor
-from lightning_lazydata.cache.build.trial import estimate_build
 from lightning_lazydata.cache.preprocess import FIELDS, Preprocessor, with_sample_key, with_scenes
-from lightning_lazydata.cache.sync import CacheSync, without_stamps
 from lightning_lazydata.errors import StepError, UnreadableError, counted
 from lightning_lazydata.fields.sample import Array, LazyImage, Sample, size_of
-from lightning_lazydata.files.arrayfile import mark_in_use
-from lightning_lazydata.files.cache_paths import CachePaths, StorePaths
-from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.madvise import will_need
-from lightning_lazydata.shards.reader import Prebuilt, ShardReader
+from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.storage.base import Record, Storage
+from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec, Jpeg, jpeg_shape
-from lightning_lazydata.storage.memmap import Memmap
 
-# With no storage, a smaller index is not worth a file.
-_WORTH_SHARING_BYTES = 1 << 20
-_MOST_LISTED, _MOST_TRIED = 50, 4096
+_MOST_LISTED = 50
 # The size of a source is estimated from so many samples, if it has at least so many.
 _WEIGHED, _WORTH_WEIGHING = 16, 1000
-
-
-def cache_folder(given: Any) -> Path:
-    """The `cache_dir` argument as an absolute path, or its default."""
-    default = os.environ.get("LAZYDATA_CACHE") or platformdirs.user_cache_dir("lightning-lazydata", appauthor=False)
-    return config.absolute(default if given is None else given, "data.cache_dir")
 
 
 class Samples(ABC):
@@ -232,102 +210,10 @@ class LiveSamples(Samples):
             raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
 
 
-@dataclass
-class PendingSync:
-    """A sync of the cache that has done only its quick part, so that the caller can check `tried` before a build."""
-
-    #: A few samples after `fixed`, by their rows; None if nothing is to be built.
-    tried: dict[int, Sample] | None
-    _build: Callable[[], Samples]
-
-    def finish(self) -> Samples:
-        """Builds what the cache lacks, and returns the samples. It drops `tried`, which may be large."""
-        self.tried = None
-        return self._build()
-
-
-@dataclass(frozen=True)
-class Cache:
-    """The DataModule's arguments that say where and how samples are cached."""
-
-    folder: Path
-    storage: Storage | None
-    codec: Codec
-    executor: BuildExecutor
-    skip_unreadable: bool
-
-    @property
-    def derived(self) -> DerivedFiles:
-        """The derived files that are kept beside the stores."""
-        return DerivedFiles(CachePaths(self.folder).derived)
-
-    @contextlib.contextmanager
-    def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:
-        """Starts to bring the cache up to date with a source's index. Call `finish` inside the block.
-
-        Another process that would build the same samples waits until then, or until the block is left.
-        """
-        if isinstance(source, Prebuilt):
-            yield PendingSync(None, lambda: self.open(source, fixed, index))
-        elif self.storage is None:
-            rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
-            preprocessor = Preprocessor(source, fixed, Codec(), keeps_pixels=False)
-            yield PendingSync(
-                estimate_build(preprocessor, index, rows).samples, lambda: self._finish_live(source, fixed, index)
-            )
-        else:
-            with contextlib.closing(
-                CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder)
-            ) as sync:
-                yield PendingSync(
-                    sync.begin(self.executor), lambda: self._open_readable(source, fixed, sync.finish(self.executor))
-                )
-
-    def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
-        if self.skip_unreadable and not source.in_place:
-            decoder = Preprocessor(source, fixed.with_steps(()), Codec(), keeps_pixels=False)
-            # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.
-            with contextlib.closing(CacheSync(decoder, Memmap(), index, self.folder)) as sync:
-                sync.begin(self.executor)
-                index = sync.finish(self.executor)
-        elif not (index.is_lazy or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
-            index = without_stamps(index).shared(CachePaths(self.folder).indexes)
-        return self._open_readable(source, fixed, index)
-
-    def _open_readable(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        """As `open`, but raises if a sample is unreadable and may not be skipped."""
-        samples = self.open(source, fixed, index)
-        if samples.unreadable and not self.skip_unreadable:
-            raise UnreadableError(
-                f"{list_unreadable(samples, source)}\n"
-                "The rest is cached. Mend or remove these, or set data.on_error=skip."
-            )
-        return samples
-
-    def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        """The samples of an index that `sync` made, in this process or another."""
-        if isinstance(source, Prebuilt):
-            return ShardSamples(index, *source.prebuilt_shards())
-        samples: Samples
-        if self.storage is None:
-            samples = LiveSamples(index, Preprocessor(source, fixed, self.codec))
-        else:
-            store = StorePaths(self.folder / str(index.meta.store))
-            reader = ShardReader(CacheLocator(store.shards, index.meta.shards, self.storage))
-            if source.reads_scenes:
-                samples = SceneSamples(index, reader, Preprocessor(source, fixed, self.codec))
-            else:
-                samples = ShardSamples(index, reader, self.codec)
-        if index.path:
-            mark_in_use(index.path, samples)
-        return samples
-
-
-def list_unreadable(samples: Samples, source: Source) -> str:
+def list_unreadable(index: Index, source: Source) -> str:
     """A message that lists the unreadable samples with their reasons."""
-    reasons = list(samples.unreadable.items())
-    lines = [f"  {samples.index.keys[row]}: {reason}" for row, reason in reasons[:_MOST_LISTED]]
+    reasons = list(index.meta.unreadable.items())
+    lines = [f"  {index.keys[row]}: {reason}" for row, reason in reasons[:_MOST_LISTED]]
     if len(reasons) > _MOST_LISTED:
         lines.append(f"  and {len(reasons) - _MOST_LISTED:,} more; with on_error=skip, dm.skipped has them all")
     return "\n".join([f"{counted(len(reasons), 'sample')} of {source.place()} cannot be read:", *lines])

@@ -14,17 +14,17 @@ from lightning_lazydata.cache.build.trial import TABLE_BYTES, TRIAL_SAMPLES, est
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.store import ABSENT, RecordLocations
 from lightning_lazydata.cache.sync import CacheSync, without_stamps
-from lightning_lazydata.data_state import DataState
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.cache_paths import StorePaths
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.prepared import DataConfig
+from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import CachedCopies, CopySource, Offline
-from lightning_lazydata.samples.stored import Cache, Samples
+from lightning_lazydata.samples.stored import LiveSamples, Samples
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import Prebuilt
+from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.base import Record, Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import name_of
@@ -107,22 +107,18 @@ class PrepareReport:
         return f"{_caches(self.cache, self.copies)}\nReady in {duration(self.seconds)}.{skipped}"
 
 
-def storage_of(data: DataState) -> Storage | None:
-    return data.config.cache.storage if data.has_index else None
-
-
 def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> float:
     """The disk space that a record takes in a large shard."""
     with tempfile.TemporaryDirectory(prefix="lazydata-") as folder:
         return record_bytes * try_storage(storage, like, Path(folder)) + TABLE_BYTES
 
 
-def no_cache(data: DataState) -> CacheState:
-    in_place = not data.has_index or data.config.given_cache.storage or isinstance(data.source, Prebuilt)
+def no_cache(data: Settings) -> CacheState:
+    in_place = not data.has_index or data.given_cache.storage or isinstance(data.source, Prebuilt)
     return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 
-def look(data: DataConfig, storage: Storage, index: Index) -> CacheState:
+def look(data: Settings, storage: Storage, index: Index) -> CacheState:
     """The cache's state. Nothing is written."""
     return _look(data.preprocessor(), storage, index, data.cache.folder)[0]
 
@@ -147,14 +143,16 @@ def _counted(state: CacheState, cached: int, to_build: int, unreadable: int) -> 
     return dataclasses.replace(state, state=name, cached=cached, to_build=to_build, unreadable=unreadable)
 
 
-def plan(data_state: DataState) -> BuildPlan:
-    offline = data_state.config.offline if data_state.has_index else None
-    if (storage := storage_of(data_state)) is None and not (offline and offline.is_cached):
-        return BuildPlan(no_cache(data_state))
-    data, (listing, splits) = data_state.config, data_state.scan()
-    index, missing = listing.index, np.zeros(0, int)
+def plan(module: ModuleState) -> BuildPlan:
+    """What `prepare` would do. Nothing is built."""
+    data = module.settings
+    offline, storage = data.offline, data.cache.storage
+    if storage is None and not (offline and offline.is_cached):
+        return BuildPlan(no_cache(data))
+    listing = module.list_anew()
+    index, splits, missing = listing.index, listing.splits, np.zeros(0, int)
     if storage is None:
-        result, unreadable = BuildPlan(no_cache(data_state)), list(listing.unreadable)
+        result, unreadable = BuildPlan(no_cache(data)), list(index.meta.unreadable)
     else:
         state, found, work = _look(data.preprocessor(), storage, index, data.cache.folder)
         result, missing, unreadable = BuildPlan(state), found.missing(), list(found.unreadable)
@@ -166,7 +164,8 @@ def plan(data_state: DataState) -> BuildPlan:
     if not (offline and offline.is_cached and len(rows)):
         return result
     cached = data.cache.open(data.source, data.pipeline.stage("fixed"), index)
-    return _with_copies(result, offline, listing, cached, rows, np.setdiff1d(rows, missing))
+    live = LiveSamples(listing.index, data.preprocessor())
+    return _with_copies(result, offline, live, cached, rows, np.setdiff1d(rows, missing))
 
 
 def _with_copies(
@@ -214,14 +213,14 @@ def _with_work(
     )
 
 
-def prepare(builder: LoaderBuilder) -> PrepareReport:
-    started, data = time.monotonic(), builder.data
-    builder.prepare()
-    state, skipped, copies = no_cache(data), data.skipped if data.is_prepared else {}, None
-    if storage_of(data):
-        state = _built(data.config.cache, data.prepared().whole.index)
-    if data.has_index and isinstance(made := data.copies(), CachedCopies):
-        copies = _built(data.config.given_cache, made.stored.index)
+def prepare(module: ModuleState) -> PrepareReport:
+    started, data = time.monotonic(), module.settings
+    module.prepare()
+    state, skipped, copies = no_cache(data), module.prepared().skipped if module.is_prepared else {}, None
+    if data.cache.storage:
+        state = _built(data.cache, module.prepared().whole.index)
+    if data.has_index and isinstance(made := module.copies(), CachedCopies):
+        copies = _built(data.given_cache, made.stored.index)
     return PrepareReport(state, time.monotonic() - started, skipped, copies)
 
 

@@ -16,7 +16,6 @@ from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.pipeline.normalize import IMAGENET
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.samples.partners import Partners
@@ -29,22 +28,24 @@ from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.single_images import ImageFiles, color_of, files_of
 from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.state import loaders
+from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.storage.codecs import Codec
 
 # The presets of sources whose images come with annotations, and are therefore never decoded at a reduced size.
 _ANNOTATED = ("segmentation", "detection", "keypoints")
 
 
-def transform(builder: LoaderBuilder, image: Any) -> Any:
+def transform(state: ModuleState, image: Any) -> Any:
     """Decodes an image as the source would, and puts it through `fixed`, the codec, `eval` and `normalize`."""
-    data = builder.data
-    if isinstance(data.source, Exported):
+    data = state.settings
+    if isinstance(data.indexed, Exported):
         raise ConfigError("An export does not hold its fixed steps. Call transform on a module with the originals.")
-    if data.has_index and data.config.grid:
+    if data.grid:
         raise ConfigError("With data.patches, an image is many samples. Give it as source={'predict': file}.")
-    source = data.source.parts[0][0] if isinstance(data.source, Joined) else data.source
+    source = data.indexed.parts[0][0] if isinstance(data.indexed, Joined) else data.any_source
     key = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
-    codec = data.config.cache.codec if data.has_index and data.config.cache.storage else Codec()
+    codec = data.cache.codec if data.cache.storage else Codec()
     preprocessor = Preprocessor(ImageFiles([]), data.pipeline.stage("fixed"), codec)
     with with_sample_key(key):
         given = _as_source_gives(image, source)
@@ -54,9 +55,9 @@ def transform(builder: LoaderBuilder, image: Any) -> Any:
     rows = np.arange(1)
     collator = Collator.of(InMemorySamples(Index([key]), [sample]), rows, data.pipeline.stage("eval"))
     if collator.partners:
-        samples, splits = data.listed()
+        samples, splits = state.listed()
         collator = dataclasses.replace(collator, partners=Partners(samples, splits["train"]))
-    return collator.items(BatchRequest.once(rows, builder.epochs.seed), builder.image_format())[0]["image"]
+    return collator.items(BatchRequest.once(rows, state.epochs.seed), loaders.image_format(state))[0]["image"]
 
 
 def _as_source_gives(image: Any, source: object) -> ImageFile | Array:
@@ -83,27 +84,27 @@ def _as_source_gives(image: Any, source: object) -> ImageFile | Array:
     return ImageFile(file.getvalue(), color)
 
 
-def statistics(builder: LoaderBuilder) -> tuple[tuple[float, ...], tuple[float, ...]] | tuple[None, None]:
+def statistics(state: ModuleState) -> tuple[tuple[float, ...], tuple[float, ...]] | tuple[None, None]:
     """The mean and standard deviation that images are normalized with."""
-    if (normalization := builder.fitted.normalization()) is None:
+    if (normalization := state.normalization()) is None:
         return None, None
     # ImageNet's have another form for grey images. The source's files are looked at only if its color does not tell.
-    color = color_of(builder.data.source) if normalization.mean == IMAGENET.mean else "rgb"
-    if color == "gray" or (color != "rgb" and _channels(builder) == 1):
+    color = color_of(state.settings.any_source) if normalization.mean == IMAGENET.mean else "rgb"
+    if color == "gray" or (color != "rgb" and _channels(state) == 1):
         mean, std = normalization.per_channel(1)
         return tuple(mean.tolist()), tuple(std.tolist())
     return normalization.mean, normalization.std
 
 
-def _channels(builder: LoaderBuilder) -> int | None:
-    fields = builder.fields()
+def _channels(state: ModuleState) -> int | None:
+    fields = loaders.fields(state)
     # The first image may have the user's name.
-    return next(fields[name] for name in ("image", *builder.data.pipeline.schema.images) if name in fields).shape[0]
+    return next(fields[name] for name in ("image", *state.settings.pipeline.schema.images) if name in fields).shape[0]
 
 
-def denormalize(builder: LoaderBuilder, images: Any) -> Any:
+def denormalize(state: ModuleState, images: Any) -> Any:
     """Undoes the mean and standard deviation, in a tensor or in each of a list."""
-    normalization = builder.fitted.normalization()
+    normalization = state.normalization()
 
     def undone(tensor: torch.Tensor) -> torch.Tensor:
         if normalization is None:

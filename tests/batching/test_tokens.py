@@ -13,10 +13,11 @@ from support.containers import Whole
 from support.texts import ALL, TOKENIZER, letters, lines, rows, tsv, write
 from support.training import SaveEverywhere, quiet_trainer
 
-from lightning_lazydata import Pipeline, Tokenize, prepared
+from lightning_lazydata import Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
 from lightning_lazydata.sampling.samplers import LengthGroupedSampler, Sampler
+from lightning_lazydata.state import listing
 from lightning_lazydata.storage.parse import STORAGES
 
 
@@ -138,7 +139,7 @@ def test_mistakes_are_named(path, photos, tmp_path, monkeypatch):
         lines(path, pipeline=cached(Tokenize(str.split))).prepare_data()
     with pytest.raises(ConfigError, match="group_by_length needs texts"):
         lines({"root": photos}, group_by_length=True).prepare_data()
-    monkeypatch.setattr(prepared, "usable_memory", lambda: 1000)
+    monkeypatch.setattr(listing, "usable_memory", lambda: 1000)
     with pytest.raises(ConfigError, match=r"for the 40 lines.*data/storage=none"):
         lines(path, pipeline=cached()).prepare_data()
 

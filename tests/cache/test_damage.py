@@ -131,7 +131,7 @@ def test_a_shard_truncated_after_prepare_data_is_an_error_and_no_sigbus(storage)
     def run():
         (dm := unsplit(noisy(4, 64), storage=storage)).prepare_data()
         # As a spawned worker gets them, with no shard mapped yet.
-        samples = pickle.loads(pickle.dumps(dm.loader_builder.data.prepared().samples))
+        samples = pickle.loads(pickle.dumps(dm.module_state.prepared().samples))
         for shard in shard_files():
             os.truncate(file_of(shard), 200)
         with pytest.raises(CacheError, match="removed or damaged while in use"):

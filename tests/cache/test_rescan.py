@@ -8,7 +8,7 @@ from support.annotated import write_table
 from support.caches import shard_files, tables
 from support.common import assert_same, draw_photos, epoch, module, ready
 
-from lightning_lazydata.samples import stored
+from lightning_lazydata.samples import cache as cache_module
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
 
 
@@ -19,7 +19,7 @@ def root(tmp_path):
 
 @pytest.mark.parametrize("storage", ["memmap", "none"])
 def test_frozen_data_is_not_listed_and_one_line_says_so(root, monkeypatch, caplog, storage):
-    monkeypatch.setattr(stored, "_WORTH_SHARING_BYTES", 0)
+    monkeypatch.setattr(cache_module, "_WORTH_SHARING_BYTES", 0)
     expected = epoch(root, storage=storage)
     monkeypatch.setattr("os.scandir", lambda *_: pytest.fail("the source was listed"))
     caplog.clear()

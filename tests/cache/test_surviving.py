@@ -29,7 +29,7 @@ from support.common import assert_same, draw_photos, noise, ready, save_image
 
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.samples.stored import Cache
+from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.storage import Codec, Memmap
 
 COUNT = 64

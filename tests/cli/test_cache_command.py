@@ -32,10 +32,10 @@ def pets(tmp_path):
 
 def build(root, **arguments):
     """Returns the store's folder. The module is gone afterwards, and with it its hold on the cache."""
-    data = (dm := module(root, **arguments)).loader_builder.data
+    data = (dm := module(root, **arguments)).module_state
     dm.prepare_data()
-    store = data.config.cache.folder / data.prepared().samples.index.meta.store
-    data.expire(keep_split=False)
+    store = data.settings.cache.folder / data.prepared().samples.index.meta.store
+    data.forget(keep_split=False)
     return store
 
 

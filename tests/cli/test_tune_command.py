@@ -44,7 +44,7 @@ def speeds(monkeypatch):
     table = {}
 
     def speed(bench, workers, batch_size, seconds):
-        cache = bench.builder.data.config.cache
+        cache = bench.state.settings.cache
         rate = table.get((workers, tuner.name_of(cache.storage), tuner.name_of(cache.codec)), 100)
         return trials.Speed(rate.pop(0) if isinstance(rate, list) else rate, 1e-6)
 
@@ -181,7 +181,9 @@ def test_it_keeps_to_its_time_however_large_or_slow_the_data(speeds, monkeypatch
     monkeypatch.setattr(tuner, "time", source)
     monkeypatch.setattr(tuner.timing, "time", source)
     monkeypatch.setattr(tuner.timing, "MOST_LIVE", 4)
-    report = tuner.tune(module(source, pipeline=Pipeline(), on_error="skip", batch_size=8).loader_builder, 45, ())
+    report = tuner.tune(
+        module(source, pipeline=Pipeline(), on_error="skip", batch_size=8).module_state.settings, 45, ()
+    )
     assert source.now <= 45
     assert len(report.trials) >= least_trials
     assert {trial.codec for trial in report.trials} <= {"raw"}

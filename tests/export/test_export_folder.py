@@ -17,6 +17,7 @@ from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline, Tokeni
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.export import pack
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.samples.stored import LiveSamples
 from lightning_lazydata.storage import Codec
 
 
@@ -69,10 +70,9 @@ def test_every_codec_is_exported_without_a_second_loss(few, tmp_path, codec, sto
     exported = assert_round_trip(few, tmp_path / "out", codec=codec, storage=storage)
     exported.export(tmp_path / "again")
     assert_equal(everything(from_export(tmp_path / "again")), everything(from_export(tmp_path / "out")))
-    data = exported.loader_builder.data
-    np.testing.assert_array_equal(
-        data.scan()[0].read(3)["image"], data.prepared().samples.read(3)["image"], strict=True
-    )
+    data = exported.module_state
+    live = LiveSamples(data.list_anew().index, data.settings.preprocessor())
+    np.testing.assert_array_equal(live.read(3)["image"], data.prepared().samples.read(3)["image"], strict=True)
 
 
 @pytest.mark.parametrize("codec", ["raw", "jpeg"])

@@ -57,7 +57,7 @@ def test_a_manifest_is_rewritten_while_it_is_in_use(tmp_path):
 def test_eviction_passes_over_a_shard_that_is_still_mapped(photos, tmp_path):
     (dm := module(photos)).export(url := f"memory://{tmp_path.name}")
     largest = max(map(len, (file.getvalue() for file in fsspec.filesystem("memory").store.values())))
-    small = from_export(url, {"cache_gb": 1.1 * largest / 1e9}).loader_builder.data.prepared().samples
+    small = from_export(url, {"cache_gb": 1.1 * largest / 1e9}).module_state.prepared().samples
     with quietly():
         held = [small.read(row) for row in range(60)]
     assert_equal([sample["image"].tobytes() for sample in held], [sample["image"].tobytes() for sample in cached(dm)])

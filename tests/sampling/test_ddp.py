@@ -207,7 +207,7 @@ def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_pat
 def test_a_node_with_other_samples_than_rank_0_is_an_error(photos, tmp_path, storage):
     copy = shutil.copytree(photos, tmp_path / "copy")
     (copy / "cat" / "cat_000.jpg").unlink()
-    leader = data(photos, storage=storage).loader_builder.data
-    follower = data(copy, storage=storage, cache_dir=tmp_path / "own").loader_builder.data
+    leader = data(photos, storage=storage).module_state
+    follower = data(copy, storage=storage, cache_dir=tmp_path / "own").module_state
     with pytest.raises(ConfigError, match="other samples or splits"):
-        follower.follow(leader.handle(), follower.prepare)
+        follower.follow(leader.handle())

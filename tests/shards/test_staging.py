@@ -181,7 +181,7 @@ def test_offline_copies_are_staged_first(photos, tmp_path, copies):
     copies.may_start.set()
     (dm := ready(photos, pipeline=pipeline, local_cache_dir=tmp_path / "local")).train_dataloader()
     finish_staging()
-    prepared = dm.loader_builder.data.prepared()
+    prepared = dm.module_state.prepared()
     stores = [samples.reader.locator.files() for samples in (prepared.copies, prepared.whole)]
     assert [file.parent for file in copies] == [file.parent for store in stores for shard in store for file in shard]
 

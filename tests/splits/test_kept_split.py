@@ -88,7 +88,7 @@ def test_a_stage_that_runs_again_takes_up_new_labels_which_move_no_sample(root, 
     ]
     assert (keys_by_split(dm), messages) == (before, [])
     assert keys_by_split(data(table, split=dm.save_split(tmp_path / "lists"))) == before
-    follower.loader_builder.data.follow(dm.loader_builder.data.handle(), pytest.fail)
+    follower.module_state.follow(dm.module_state.handle())
     assert (keys_by_split(follower), list(follower.labels())) == (before, list(dm.labels()))
 
 

@@ -150,7 +150,7 @@ def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeyp
         resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
         dm = unsplit(source, storage=STORAGES[name])
         dm.prepare_data()
-        samples = dm.loader_builder.data.prepared().samples
+        samples = dm.module_state.prepared().samples
         for row in range(count):
             assert np.array_equal(samples.read(row)["image"], source.samples[row]["image"])
         return psutil.Process().num_fds() - before, Path("/proc/self/maps").read_text().count(f"{cache_dir()}/")

@@ -67,7 +67,7 @@ def unsplit(source, fixed=(), **arguments):
 
 def cached(dm):
     """Every sample as the cache gives it back."""
-    samples = dm.loader_builder.data.prepared().samples
+    samples = dm.module_state.prepared().samples
     return [samples.read(row) for row in range(len(samples.index))]
 
 

@@ -29,7 +29,7 @@ def everything(dm):
     """Two epochs of training, and each other split's batches and keys."""
     dm.prepare_data()
     dm.setup("fit")
-    splits = list(dm.loader_builder.data.prepared().splits.rows)
+    splits = list(dm.module_state.prepared().splits.rows)
     found = {name: [list(dm.keys(name)), list(dm.dataloader(name))] for name in splits}
     return {**found, "epochs": [list(dm.train_dataloader()) for _ in range(2)], "classes": dm.classes}
 

@@ -77,7 +77,7 @@ def own_disks(folder, photos):
     dm = module(Counted(photos), as_dict=True, cache_dir=folder / f"node{node}", executor=2 * node)
     quiet_trainer(devices=2, num_nodes=2, strategy="ddp", max_epochs=1).fit(model := Recorder(), dm)
     keys = [sample.key for step in model.steps["train"] for sample in step]
-    return {"scans": len(os.environ["SCANS"]), "index": dm.loader_builder.data.handle()[0].name, "keys": keys}
+    return {"scans": len(os.environ["SCANS"]), "index": dm.module_state.handle().index.name, "keys": keys}
 
 
 def main(folder, photos, scenario, ranks):

@@ -17,7 +17,7 @@ from lightning_lazydata.tools.audit.run import audit
 
 
 def audited(source, limit=20, **arguments):
-    return audit(module(source, **({"executor": 0} | arguments)).loader_builder.data.config, limit)
+    return audit(module(source, **({"executor": 0} | arguments)).module_state, limit)
 
 
 def keys(groups):

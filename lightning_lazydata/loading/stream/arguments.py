@@ -8,35 +8,15 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dry_run import LOOKED_AT
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
-from lightning_lazydata.data_state import DataState
-from lightning_lazydata.errors import ConfigError, SourceError
+from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
+from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sources.datasets.stream import Stream
-from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.splits.names import stage_of
 
 _ENDLESS = 1 << 62
-
-
-def check_arguments(
-    data: DataState, split: SplitSpec, options: LoaderOptions, sampler: bool, patches: bool, skips: bool
-) -> None:
-    """Raises for an argument that needs an index where there is only a stream."""
-    carved = split.folds or any(share not in (0, "auto") for share in split.shares.values())
-    unusable = {
-        "split": carved and not data.has_index,
-        "sampler": sampler and "train" in data.streams,
-        "balance": options.balance and "train" in data.streams,
-        "group_by_length": options.group_by_length and "train" in data.streams,
-        "decode=device": options.decode == "device" and data.streams,
-        "patches": patches and data.streams,
-        "on_error=skip": skips and not data.has_index,
-    }
-    for name in (name for name, given in unusable.items() if given):
-        fix = "Give each split its own: source={'train': ..., 'val': ...}." if name == "split" else "Leave it out."
-        raise ConfigError(f"data.{name} needs a list of the samples, which a stream does not have. {fix}")
 
 
 def sharded_by(stream: Stream, split: str) -> str | None:
@@ -48,30 +28,33 @@ def sharded_by(stream: Stream, split: str) -> str | None:
 
 def workers(stream: Stream, split: str, options: LoaderOptions, ranks_on_node: int) -> int:
     count = options.workers(_ENDLESS, lambda: 0, ranks_on_node)
-    # Each further worker would read the whole stream again.
+    # Each extra worker would read the whole stream again.
     rereads = options.num_workers == "auto" and sharded_by(stream, split) not in ("workers", "both")
     return min(count, 1) if rereads else count
 
 
-def stream_config(data: DataState, split: str, stage: str, batch_size: int, options: LoaderOptions) -> StreamConfig:
+def stream_config(
+    stream: Stream, pipeline: Pipeline, split: str, stage: str, batch_size: int, options: LoaderOptions
+) -> StreamConfig:
     trains = split == stage == "train"
     return StreamConfig(
-        data.streams[split],
-        data.pipeline.stage("fixed"),
-        data.pipeline.stage(stage),
+        stream,
+        pipeline.stage("fixed"),
+        pipeline.stage(stage),
         batch_size,
-        Output(options.as_dict, options.collate_fn, schema=data.pipeline.schema),
+        Output(options.as_dict, options.collate_fn, schema=pipeline.schema),
         shuffle=trains and bool(options.shuffle),
         drop_last=trains and options.drop_last,
         limit=options.samples_per_epoch if trains else None,
     )
 
 
-def first_items(data: DataState, image_format: ImageFormat, seed: int) -> tuple[Collator, Array]:
-    """A collator that holds the first few items of the first stream, and their rows."""
-    split, stream = next(iter(data.streams.items()))
-    stages = data.pipeline.stage("fixed"), data.pipeline.stage(stage_of(split))
-    few = StreamConfig(stream, *stages, LOOKED_AT, Output(schema=data.pipeline.schema))
+def first_items(
+    stream: Stream, pipeline: Pipeline, split: str, image_format: ImageFormat, seed: int
+) -> tuple[Collator, Array]:
+    """A collator that holds the first few items of a stream, and their rows."""
+    stages = pipeline.stage("fixed"), pipeline.stage(stage_of(split))
+    few = StreamConfig(stream, *stages, LOOKED_AT, Output(schema=pipeline.schema))
     reader = StreamReader(few, ShardInfo(), seed, 0, image_format)
     reader.open()
     if not (part := reader.part()):

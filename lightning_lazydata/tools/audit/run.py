@@ -11,19 +11,19 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.splits import Splits
+from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools.audit.near_duplicates import families
 from lightning_lazydata.tools.audit.reading import DecodedSummary, read_all
 from lightning_lazydata.tools.audit.report import Audit, Findings, Group, Member, Unreadable
 from lightning_lazydata.tools.labels import label_text
 
 
-def audit(data: DataConfig, limit: int) -> Audit:
+def audit(state: ModuleState, limit: int) -> Audit:
     """Audits the data. `limit` is the most entries in any one list of the report."""
     limit = config.whole_number(limit, "limit")
-    listing, splits = data.scan()
-    index = listing.index
+    data, listing = state.settings, state.list_anew()
+    index, splits = listing.index, listing.splits
     summary = read_all(data.source, index, data.pipeline.schema, data.cache.executor)
     readable = np.ones(len(index), bool)
     readable[list(summary.unreadable)] = False

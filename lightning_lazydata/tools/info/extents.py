@@ -7,20 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.dry_run import Field
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.fields.scene import Scene, blocks_of
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
+from lightning_lazydata.state import loaders
+from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.subset import at_random, index_of
 
@@ -74,14 +75,13 @@ class ShapeSurvey:
             name: {point: Extent.of(seen) for point, seen in points.items()} for name, points in self.fields.items()
         }
 
-    def stream(self, builder: LoaderBuilder) -> None:
-        for name, field in builder.fields().items():
+    def stream(self, fields: dict[str, Field]) -> None:
+        for name, field in fields.items():
             shape = tuple(_VARIES if length is None else length for length in field.shape)
             dtype = "text" if field.dtype is str else str(field.dtype).removeprefix("torch.")
             self.fields[name] = {"batch": [(shape, dtype)]}
 
-    def listed(self, builder: LoaderBuilder, index: Index, splits: Splits) -> None:
-        data = builder.data.config
+    def listed(self, data: Settings, index: Index, splits: Splits) -> None:
         if not (kept := self._through_fixed(data, index)):
             return
         self.example = next(iter(kept.values()))
@@ -94,10 +94,10 @@ class ShapeSurvey:
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
         stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
         collator = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
-        for item in collator.items(BatchRequest.once(rows), builder.unmeasured_format()):
+        for item in collator.items(BatchRequest.once(rows), loaders.trial_format(data)):
             self._record("batch", item)
 
-    def _through_fixed(self, data: DataConfig, index: Index) -> dict[int, Sample]:
+    def _through_fixed(self, data: Settings, index: Index) -> dict[int, Sample]:
         """Runs random samples through `fixed` and records their shapes. Returns the first few results, by row."""
         source, deadline = data.source, time.monotonic() + _TIME_LIMIT_S
         # The decoder has no steps, since a leading resize would make it decode large JPEGs at a reduced size.

@@ -10,9 +10,10 @@ from lightning_lazydata.errors import counted, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks, rows_with
-from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.state import loaders
+from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools.info.extents import POINTS, Extent, ShapeSurvey
-from lightning_lazydata.tools.prepare import CacheState, look, no_cache, storage_of
+from lightning_lazydata.tools.prepare import CacheState, look, no_cache
 from lightning_lazydata.tools.text import table
 
 _MOST_CLASSES_SHOWN = 30
@@ -108,27 +109,27 @@ class Summary:
         return table(rows, "<" + ">" * len(splits)) + more * (len(names) > _MOST_CLASSES_SHOWN)
 
 
-def summarize(builder: LoaderBuilder) -> Summary:
-    data = builder.data
+def summarize(state: ModuleState) -> Summary:
+    data = state.settings
     splits = {name: Split(None, None) for name in data.streams}
     cache, survey = no_cache(data), ShapeSurvey()
     if not data.has_index:
-        classes = data.classes
-        survey.stream(builder)
+        classes = state.classes
+        survey.stream(loaders.fields(state))
     else:
-        listing, listed = data.scan()
-        index, classes = listing.index, listing.index.classes
-        survey.listed(builder, index, listed)
+        listing = state.list_anew()
+        index, listed, classes = listing.index, listing.splits, listing.index.classes
+        survey.listed(data, index, listed)
         for name, rows in listed.rows.items():
             counts = _pixel_counts(survey.pixels, classes, rows) if survey.pixels else _class_counts(index, rows)
             splits[name] = Split(len(rows), counts)
-        if storage := storage_of(data):
-            cache = look(data.config, storage, index)
+        if storage := data.cache.storage:
+            cache = look(data, storage, index)
     steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
     fixed_steps = ["decode"] * survey.decodes + steps.pop("fixed")
-    every_time = ([] if cache.folder else fixed_steps) + ["patches"] * bool(data.has_index and data.config.grid)
+    every_time = ([] if cache.folder else fixed_steps) + ["patches"] * bool(data.grid)
     if offline := steps.pop("offline", []):
-        if data.has_index and data.config.given_cache.storage:
+        if data.given_cache.storage:
             copies = [f"{data.pipeline.copies} offline copies ({', '.join(offline)})"]
             steps["train"] = copies + steps["train"]
         else:
@@ -140,7 +141,7 @@ def summarize(builder: LoaderBuilder) -> Summary:
         live["normalize"] = [str(data.pipeline.normalize)]
     stages = [data.pipeline.stage(name) for name in ("train", "eval") if "image" in survey.fields]
     return Summary(
-        data.source.place(),
+        data.any_source.place(),
         classes,
         splits,
         "pixels" if survey.pixels else "boxes" if "boxes" in survey.fields else "samples",

@@ -23,16 +23,18 @@ from lightning_lazydata.errors import ConfigError, UnreadableError, counted, som
 from lightning_lazydata.fields.kinds import IMAGE, MAP, Schema, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fields.scene import scenes_of
-from lightning_lazydata.index.index import Index, Texts, hash_texts, mix
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts, mix
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.prepared import DataConfig
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.samples.partners import Partners
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
-from lightning_lazydata.splits import Splits
+from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.labels import labels_text
 from lightning_lazydata.tools.preview.sheet import Cell, Row, cell, further_cells, further_rows, sheet
@@ -44,12 +46,11 @@ _CUT_FOR_PARTNERS = 8
 
 
 def preview(
-    data: DataConfig, seed: int, split: str | None, samples: int | Sequence[str], augmentations: int
+    data: Settings, listing: Listing, seed: int, split: str | None, samples: int | Sequence[str], augmentations: int
 ) -> Image.Image:
     """Draws the preview. `samples` is a count, or keys, which need not be in the split. Only train is augmented."""
     augmentations = config.whole_number(augmentations, "augmentations", 0, _MOST_AUGMENTATIONS)
-    listing, splits = data.scan()
-    index = listing.index
+    index, splits = listing.index, listing.splits
     split = split or next(iter(splits.rows))
     rows = splits[split]
     if isinstance(samples, Sequence):
@@ -59,7 +60,7 @@ def preview(
         count = config.whole_number(samples, "samples", 1, _MOST_SAMPLES)
         rows = _varied_rows(index, rows, seed)[: count + _MOST_SKIPPED]
     epochs = augmentations if split == "train" else 0
-    partners = _partners(data, listing, splits, split)
+    partners = _partners(data, listing, split)
     trace_sample = functools.partial(_trace_sample, data, Encoding.for_trial(index, splits), partners, seed, epochs)
     traces = _trace_readable(index, rows, count, trace_sample)
     for epoch in range(epochs if data.pipeline.batch else 0):
@@ -97,7 +98,7 @@ def _varied_rows(index: Index, rows: Array, seed: int) -> Array:
 class _AsCached(Samples):
     """The samples as the cache would hold them, made on demand."""
 
-    def __init__(self, index: Index, data: DataConfig) -> None:
+    def __init__(self, index: Index, data: Settings) -> None:
         super().__init__(index)
         self._make = Preprocessor(
             data.source, data.pipeline.stage("fixed"), data.cache.codec if data.cache.storage else Codec()
@@ -108,12 +109,12 @@ class _AsCached(Samples):
             return self._make.as_cached(self._make.read(self.index.row(row)))
 
 
-def _partners(data: DataConfig, listing: Samples, splits: Splits, split: str) -> dict[str, Partners]:
+def _partners(data: Settings, listing: Listing, split: str) -> dict[str, Partners]:
     """For each live stage that needs other samples, those that a loader would give it."""
     if not (stages := [name for name in ("train", "eval") if data.pipeline.stage(name).partners]):
         return {}
-    index, rows = listing.index, np.asarray(splits.rows.get("train", splits[split]))
-    rows = rows[~np.isin(rows, list(listing.unreadable))]
+    index, rows = listing.index, np.asarray(listing.splits.rows.get("train", listing.splits[split]))
+    rows = rows[~np.isin(rows, list(index.meta.unreadable))]
     if data.grid:
         index = index_of(index, rows[at_random(len(rows), _CUT_FOR_PARTNERS)].tolist())
         rows = np.arange(len(index))
@@ -164,7 +165,7 @@ def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callabl
 
 
 def _trace_sample(
-    data: DataConfig, encoding: Encoding | None, partners: dict[str, Partners], seed: int, epochs: int, index: Index
+    data: Settings, encoding: Encoding | None, partners: dict[str, Partners], seed: int, epochs: int, index: Index
 ) -> _Trace:
     """Runs the only sample of `index` through every stage."""
     no_steps = Stage((), "fixed", data.pipeline.schema)
@@ -215,7 +216,7 @@ def _run_stage(
         return next(collator.arrays(request))
 
 
-def _run_batch_stage(data: DataConfig, traces: list[_Trace], seed: int, epoch: int) -> None:
+def _run_batch_stage(data: Settings, traces: list[_Trace], seed: int, epoch: int) -> None:
     """Runs the `batch` stage with the preview's rows as one batch, so MixUp mixes each with the one above."""
     first = traces[0].index
     keys = Texts.of(trace.index.keys[0] for trace in traces)

@@ -7,20 +7,19 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.cache.build.executors import BuildExecutor
-from lightning_lazydata.data_state import DataState
 from lightning_lazydata.fields.sample import size_of
-from lightning_lazydata.loading.builder import LoaderBuilder
-from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.pipeline.pipeline import replaced
-from lightning_lazydata.prepared import DataConfig
-from lightning_lazydata.samples.stored import Cache, Samples, ShardSamples
+from lightning_lazydata.samples.cache import Cache
+from lightning_lazydata.samples.stored import Samples, ShardSamples
 from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.state import loaders
+from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.prepare import space_for_one
@@ -43,47 +42,38 @@ class Speed:
 class TrialRunner:
     """Builds caches of a subset, one at a time, and times loaders on them. The caller removes `folder`."""
 
-    def __init__(self, like: DataConfig, options: LoaderOptions, part: Part, stage: str, folder: Path) -> None:
-        self._options, self._folder = options, folder
+    def __init__(self, like: Settings, part: Part, stage: str, folder: Path) -> None:
+        self._options, self._folder = like.options, folder
         # The batch stage runs on the Trainer's device, where no setting of the loader changes its speed.
         steps = {**like.pipeline.steps, "train": like.pipeline.steps[stage]}
         # One copy loads as fast as many. An export's own copies load like its samples.
         copies = int(stage == "train" and "offline" in steps)
         pipeline = replaced(like.pipeline, steps=steps, batch_steps=(), copies=copies)
-        self._config = dataclasses.replace(
-            like, source=part, split=SplitSpec.parse({"val": 0, "test": 0}), pipeline=pipeline
+        options = dataclasses.replace(
+            like.options, shuffle=True, balance=None, samples_per_epoch=_ENDLESS, persistent_workers=False
         )
-        self._module = SimpleNamespace(trainer=None, batch_size=1, eval_batch_size=None)
-        self._builder: LoaderBuilder | None = None
-
-    @property
-    def builder(self) -> LoaderBuilder:
-        """The builder of loaders over the cache that is in use."""
-        assert self._builder is not None
-        return self._builder
+        split = SplitSpec.parse({"val": 0, "test": 0})
+        self._settings = dataclasses.replace(
+            like, indexed=part, streams={}, split=split, options=options, sampler=None, seed=0
+        ).with_pipeline(pipeline)
+        #: A module's state over the cache that is in use.
+        self.state = ModuleState(self._settings)
 
     def use(self, storage: Storage | None, codec: Codec) -> SplitDataset:
         """Switches to this storage and codec, building the cache if needed. Returns the training dataset."""
         cache = Cache(self._folder, storage, codec, BuildExecutor(0, None), skip_unreadable=False)
-        if self._builder is None or self._builder.data.config.given_cache != cache:
-            self._builder = None
+        if self.state.settings.given_cache != cache:
+            self.state = ModuleState(dataclasses.replace(self._settings, given_cache=cache))
             shutil.rmtree(self._folder, ignore_errors=True)
-            data = DataState(self._config.pipeline, dataclasses.replace(self._config, given_cache=cache), {})
-            data.prepare()
-            options = dataclasses.replace(
-                self._options, shuffle=True, balance=None, samples_per_epoch=_ENDLESS, persistent_workers=False
-            )
-            self._builder = LoaderBuilder(self._module, data, options, 0)
-        return self._builder.dataset("train")
+        return loaders.make_dataset(self.state, "train")
 
     def bytes_a_sample(self, copies: float) -> float:
         """The disk space of a sample and of so many offline copies."""
-        data = self.builder.data
-        return self._bytes_a_record(data.prepared().whole) + copies * self._bytes_a_record(data.copies())
+        return self._bytes_a_record(self.state.prepared().whole) + copies * self._bytes_a_record(self.state.copies())
 
     def _bytes_a_record(self, samples: Samples | None) -> float:
         """The disk space of a record in a full-size shard. These shards are so small that headers would skew it."""
-        storage = self.builder.data.config.given_cache.storage
+        storage = self.state.settings.given_cache.storage
         if not isinstance(samples, ShardSamples) or storage is None:
             return 0
         shards = samples.places(np.arange(len(samples.index)))[0].tolist()
@@ -93,16 +83,16 @@ class TrialRunner:
 
     def given_workers(self, scale: float, batch_size: int) -> int:
         """The number of workers that the user's settings give, on a split `scale` times the size of the subset."""
-        data, given, self._module.batch_size = self.builder.data, self._options, batch_size
-        epoch = given.samples_per_epoch or round(scale * len(data.prepared().splits["train"]))
-        options = dataclasses.replace(given, samples_per_epoch=epoch)
-        return LoaderBuilder(self._module, data, options, 0).workers("train")
+        epoch = self._options.samples_per_epoch or round(scale * len(self.state.prepared().splits["train"]))
+        options = dataclasses.replace(self._options, samples_per_epoch=epoch)
+        self.state.set_loading(batch_size=batch_size, options=options)
+        return loaders.workers(self.state, "train")
 
     def speed(self, workers: int, batch_size: int, seconds: float) -> Speed:
         """Measures the steady-state speed. Each worker's first batches, which pay for its start, are not timed."""
-        options, self._module.batch_size = self.builder.options, batch_size
-        options.num_workers, round_size = workers, max(1, workers)
-        loader = self.builder.loader("train", "train")
+        options, round_size = dataclasses.replace(self._settings.options, num_workers=workers), max(1, workers)
+        self.state.set_loading(batch_size=batch_size, options=options)
+        loader = loaders.make_loader(self.state, "train", "train")
         with contextlib.closing(iter(loader)) as batches:
             for _ in itertools.islice(batches, round_size * (options.prefetch_factor + 1)):
                 pass

@@ -20,8 +20,10 @@ from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.fields.sample import size_of
 from lightning_lazydata.fields.scene import scenes_of
-from lightning_lazydata.loading.builder import LoaderBuilder
 from lightning_lazydata.shards.format import TABLE, size_in
+from lightning_lazydata.state.listing import list_source
+from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
@@ -42,15 +44,15 @@ _CACHE_SHARE_OF_RAM = 0.8
 _NO_TIME = "for lack of time (raise --seconds)"
 
 
-def tune(builder: LoaderBuilder, seconds: float, listed: Collection[str]) -> TuneReport:
+def tune(settings: Settings, seconds: float, listed: Collection[str]) -> TuneReport:
     """Runs the trials, without touching the real cache. `listed` names the arguments in the user's config."""
-    if "train" in builder.data.streams or not builder.data.has_index:
+    if "train" in settings.streams or not settings.has_index:
         raise ConfigError(
             "tune draws a sample at random, which a stream does not allow. To see whether training waits for it, use "
             "the DataMonitor callback."
         )
     with tempfile.TemporaryDirectory(prefix="lazydata-tune-") as folder:
-        tuner = _Tuner(builder, seconds, Path(folder, "cache"))
+        tuner = _Tuner(settings, seconds, Path(folder, "cache"))
         log.info("measuring, for up to %g s", seconds)
         with _quiet():
             return tuner.run(listed)
@@ -72,9 +74,9 @@ def _quiet() -> Iterator[None]:
 class _Tuner:
     """One run of `tune`: picks a subset, times each step, then tries worker counts, storages and codecs."""
 
-    def __init__(self, builder: LoaderBuilder, seconds: float, folder: Path) -> None:
+    def __init__(self, settings: Settings, seconds: float, folder: Path) -> None:
         self._deadline, self._trial_seconds = time.monotonic() + seconds, seconds * TRIAL_SHARE
-        self._data, self._options, self._batch_size = builder.data.config, builder.options, builder.batch_size("train")
+        self._data, self._options, self._batch_size = settings, settings.options, settings.batch_size
         # Copies are cached even for a source that is read in place.
         self._cache = self._data.given_cache if self._data.pipeline.offline else self._data.cache
         self._left_out: dict[str, str] = {}
@@ -83,11 +85,11 @@ class _Tuner:
         self._longest_trial = 0.0
 
         data = self._data
-        listing, splits = data.scan()
+        listing = list_source(data, Trained())
         # Listing millions of files can use up the time limit, so keep at least half of it for measuring.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
         self._in_place = data.source.in_place and not (data.pipeline.fixed or data.pipeline.offline)
-        split, rows = next(iter(splits.rows.items()))
+        split, rows = next(iter(listing.splits.rows.items()))
         self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
         self._in_split, self._given_batch_size = len(rows), self._batch_size
         preprocessor, watch = Preprocessor(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
@@ -105,7 +107,7 @@ class _Tuner:
         self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
         self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
         self._preprocess_seconds = sum(step.microseconds for step in self._steps) / 1e6
-        self._runner = TrialRunner(data, self._options, Part(data.source, listing.index, taken), self._stage, folder)
+        self._runner = TrialRunner(data, Part(data.source, listing.index, taken), self._stage, folder)
 
     def run(self, listed: Collection[str]) -> TuneReport:
         trials: list[Trial] = []

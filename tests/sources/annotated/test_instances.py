@@ -285,7 +285,7 @@ def test_the_manual_s_page_runs_on_real_data(real_data, tmp_path, monkeypatch):
 
 
 def prepared_index(source, **arguments):
-    return unchanged(source, storage="memmap", **arguments).loader_builder.data.prepared().samples.index
+    return unchanged(source, storage="memmap", **arguments).module_state.prepared().samples.index
 
 
 def test_coco_s_own_ids_are_kept_through_the_cache_a_join_and_an_export(tmp_path):

@@ -14,16 +14,14 @@ from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata import config
-from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.errors import ConfigError, some, warn
-from lightning_lazydata.fitted import TARGETS
-from lightning_lazydata.loading.builder import LoaderBuilder
+from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline import presets
-from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.single_images import file_options, names_images
 from lightning_lazydata.splits.names import SPLITS
+from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.trained import Trained
 
 #: Format 2 is format 1 with a selection, which a release that cannot follow one must refuse.
 STATE_FORMAT = 2
@@ -88,29 +86,21 @@ def _read_as_trained(source: dict[str, Any], options: dict[str, Any]) -> dict[st
     return {split: one(given) for split, given in source.items()}
 
 
-def save_state(builder: LoaderBuilder, trainer: Trainer | None, preset: str) -> dict[str, Any]:
-    fitted, epochs, options = builder.fitted, builder.epochs, file_options(builder.data.source)
+def save_state(state: ModuleState, trainer: Trainer | None) -> dict[str, Any]:
+    """The module's `state_dict`."""
+    settings, epochs = state.settings, state.epochs
+    options = file_options(settings.any_source)
     return {
         "format": STATE_FORMAT if epochs.order.has_selection else 1,
-        "folders": list(builder.data.folders),
+        "folders": list(settings.folders),
         # An export's default is its own pipeline, and no preset.
-        "preset": None if isinstance(builder.data.source, Exported) else preset,
+        "preset": None if isinstance(settings.indexed, Exported) else settings.preset,
         "files": _plain(options | {"loader": _NOT_SAVED} if "loader" in options else options),
-        "classes": builder.data.known_classes,
-        **fitted.targets(builder.data.prepared().whole.index if builder.data.is_prepared else None),
-        "split": builder.data.trained_split,
-        "normalization": fitted.statistics and fitted.statistics.to_stored(),
-        "features": fitted.encoding and fitted.encoding.to_stored(),
-        "category_ids": fitted.category_ids() if builder.data.is_prepared else fitted.restored_category_ids,
+        **state.to_save().to_stored(),
         "cursor": epochs.resume.state(trainer),
         "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
     }
-
-
-def _label_classes(builder: LoaderBuilder) -> dict[str, list[str]]:
-    """The classes of each of several named labels, if the data has been prepared."""
-    return builder.data.prepared().whole.index.meta.label_classes if builder.data.is_prepared else {}
 
 
 def check_format(state: dict[str, Any], key: str, owner: str, newest: int) -> None:
@@ -123,31 +113,19 @@ def check_format(state: dict[str, Any], key: str, owner: str, newest: int) -> No
         raise ConfigError(f"This is not the state of a {owner}. Give what its state_dict() returned.")
 
 
-def load_state(builder: LoaderBuilder, state: dict[str, Any]) -> None:
-    check_format(state, "cursor", "LazyDataModule", STATE_FORMAT)
-    fitted, epochs = builder.fitted, builder.epochs
-    builder.data.expect_classes(state["classes"])
-    for name, classes in _label_classes(builder).items():
-        if classes and classes != (old := state.get("label_classes", {}).get(name) or classes):
-            raise ConfigError(
-                f"The classes of {name} are not those that the model was trained on: {some(old)}. Restore the data, "
-                f"or list them in that order as data.source.label.{name}."
-            )
-    builder.data.trained_split = state.get("split")
-    if state["normalization"]:
-        fitted.statistics = Normalization.of(**state["normalization"])
-    if state.get("features"):
-        fitted.encoding = Encoding.from_stored(state["features"])
-    fitted.restored_category_ids = state.get("category_ids", [])
-    fitted.restored_targets = {name: state[name] for name in TARGETS if name in state}
+def load_state(state: ModuleState, stored: dict[str, Any]) -> None:
+    """Restores what `save_state` returned."""
+    check_format(stored, "cursor", "LazyDataModule", STATE_FORMAT)
+    state.restore(Trained.from_stored(stored))
+    epochs = state.epochs
     # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
     if trainer := epochs.fitting:
-        epochs.resume.load(trainer, state["cursor"])
+        epochs.resume.load(trainer, stored["cursor"])
     if epochs.fitting or not epochs.trainer:
-        epochs.order.load(state.get("order"))
+        epochs.order.load(stored.get("order"))
     # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.
-    if not epochs.trainer or (epochs.fitting and "train" in builder.data.streams):
-        epochs.next_epoch["train"] = state["next_epoch"]
+    if not epochs.trainer or (epochs.fitting and "train" in state.settings.streams):
+        epochs.next_epoch["train"] = stored["next_epoch"]
 
 
 def storable(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +140,10 @@ def storable(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_arguments(module: LightningDataModule, arguments: dict[str, Any]) -> None:
-    """Called from `__init__` itself, Lightning would compare them with a subclass's, which fails for a DataFrame."""
+    """Saves the arguments as the module's hyperparameters.
+
+    Called from `__init__` itself, Lightning would compare them with a subclass's, which fails for a DataFrame.
+    """
     # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
     module.save_hyperparameters(storable(arguments), logger=False)
 

@@ -5,17 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_lazydata.accept import Accepted
-from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.files.cache_paths import StorePaths
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.samples.stored import Cache
 from lightning_lazydata.shards.format import TABLE, is_whole, load_table
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.arrays import Arrays
 from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.state.settings import Settings
 
 
 def _is_files(source: Source) -> bool:
@@ -28,15 +26,16 @@ def _is_files(source: Source) -> bool:
 class LastIndex:
     """A note in the cache of the latest index of one source and recipe. Data that lies in memory gets none."""
 
-    def __init__(self, cache: Cache, preprocessor: Preprocessor, accept: Accepted) -> None:
-        self._cache, self._notes, source = cache, cache.derived, preprocessor.source
+    def __init__(self, settings: Settings) -> None:
+        cache, source = settings.cache, settings.source
+        self._cache, self._notes = cache, cache.derived
         self._subject = None
         parts = source.parts if isinstance(source, Joined) else [(source, None)]
         if all(_is_files(part) for part, _ in parts):
-            recipe = cache.storage and recipe_of(preprocessor, cache.storage)
+            recipe = cache.storage and recipe_of(settings.preprocessor(), cache.storage)
             options = [Fingerprinter()(source.identity()), [split for _, split in parts], cache.skip_unreadable]
             # A listing that passed only with `accept` must not stand in for one without it.
-            options += sorted(map(str, accept))
+            options += sorted(map(str, settings.accept))
             self._subject = f"the last index of {source.place()} {hash_of([options, recipe])}"
 
     def _path(self) -> Path | None:

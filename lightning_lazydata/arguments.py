@@ -1,0 +1,140 @@
+"""Parses the arguments of `LazyDataModule` into `Settings`."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.accept import parse_accept
+from lightning_lazydata.cache.build.executors import BuildExecutor
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
+from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS
+from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.samples.cache import Cache, cache_folder
+from lightning_lazydata.samples.patches import Grid
+from lightning_lazydata.sampling.parse import parse_sampler
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.registry import parse_source
+from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.storage.parse import parse_storage
+
+_TAKEN = ("key", "index", "window", "features", "text", *BOX_FIELDS)
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    """Checks every argument, given by name as a plain value. No data is listed."""
+    options = LoaderOptions(**{field.name: given[field.name] for field in dataclasses.fields(LoaderOptions)})
+    cache = Cache(
+        cache_folder(given["cache_dir"]),
+        *parse_storage(given["storage"], given["codec"]),
+        BuildExecutor.parse(given["executor"], given["multiprocessing_context"]),
+        skip_unreadable=config.one_of(given["on_error"], ("raise", "skip"), "data.on_error") == "skip",
+    )
+    indexed, streams = parse_source(given["source"], cache.derived.folder)
+    grid = None if given["patches"] is None else Grid.parse(given["patches"])
+    # A source's preset shrinks whole images, which is what patches are there to avoid.
+    preset = "plain" if grid or streams or indexed is None else indexed.preset
+    split, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
+    schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed)
+    settings = Settings(
+        indexed=indexed,
+        streams=streams,
+        split=split,
+        pipeline=pipeline_for(indexed, given["pipeline"], preset).with_schema(schema),
+        preset=preset,
+        schema=schema,
+        given_cache=cache,
+        grid=grid,
+        rescan=config.flag(given["rescan"], "data.rescan"),
+        accept=parse_accept(given["accept"]),
+        options=options,
+        sampler=parse_sampler(given["sampler"], options),
+        seed=None if given["seed"] is None else config.whole_number(given["seed"], "data.seed", 0),
+        batch_size=parse_batch_size(given["batch_size"]),
+        eval_batch_size=parse_eval_batch_size(given["eval_batch_size"]),
+        folders=config.start_folders(),
+    )
+    _check_streams(settings)
+    return settings.with_pipeline(settings.pipeline)
+
+
+def parse_batch_size(given: Any) -> int:
+    return config.whole_number(given, "data.batch_size")
+
+
+def parse_eval_batch_size(given: Any) -> int | None:
+    return None if given is None else config.whole_number(given, "data.eval_batch_size")
+
+
+def _check_streams(settings: Settings) -> None:
+    """Raises for an argument that needs an index where there is only a stream."""
+    streams, split, options = settings.streams, settings.split, settings.options
+    if len({tuple(stream.classes) for stream in streams.values() if stream.classes}) > 1:
+        raise ConfigError("The streams in data.source have different classes. Give each the same list.")
+    carved = split.folds or any(share not in (0, "auto") for share in split.shares.values())
+    unusable = {
+        "split": carved and not settings.has_index,
+        "sampler": settings.sampler is not None and "train" in streams,
+        "balance": options.balance and "train" in streams,
+        "group_by_length": options.group_by_length and "train" in streams,
+        "decode=device": options.decode == "device" and streams,
+        "patches": settings.grid and streams,
+        "on_error=skip": settings.given_cache.skip_unreadable and not settings.has_index,
+    }
+    for name in (name for name, given in unusable.items() if given):
+        fix = "Give each split its own: source={'train': ..., 'val': ...}." if name == "split" else "Leave it out."
+        raise ConfigError(f"data.{name} needs a list of the samples, which a stream does not have. {fix}")
+
+
+def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | None) -> Schema:
+    """What the arguments and the source say of the fields. An export has its own defaults."""
+    stored = source.manifest if isinstance(source, Exported) else None
+    given = _kinds(kinds)
+    if str(flip_pairs) == "auto" and (flip_pairs := None if source is None else source.flip_pairs()) is None:
+        raise ConfigError(
+            "data.flip_pairs is auto, but the source names no left and right keypoints, as COCO's keypoint names or "
+            "YOLO's flip_idx do. Give the pairs, as in [[1, 2], [3, 4]]."
+        )
+    if flip_pairs is None and stored:
+        flip_pairs = stored.flip_pairs
+    if aligned is None:
+        aligned = stored.aligned if stored else True
+    return Schema(
+        declared={**(source.field_kinds if source is not None else {}), **given},
+        required=frozenset(given),
+        aligned=config.flag(aligned, "data.aligned"),
+        flip_pairs=_pairs(flip_pairs),
+    )
+
+
+def _kinds(given: Any) -> dict[str, str]:
+    if not isinstance(given, dict | None):
+        raise ConfigError(f"data.kinds cannot be {given!r}. Give a mapping, as in {{depth: map}}.")
+    kinds = {name: kind for name, kind in (given or {}).items() if kind is not None}
+    for name, kind in kinds.items():
+        config.one_of(kind, DECLARABLE, f"data.kinds.{name}")
+        if not isinstance(name, str) or name.startswith("_") or (name != kind and name in (*KINDS, *_TAKEN)):
+            raise ConfigError(
+                f"data.kinds cannot make {name!r} a {kind}, since that name has a meaning of its own. Give the field "
+                "another name; for a Dataset, data.source.fields does that."
+            )
+    if twice := [kind for kind, count in Counter(kinds.values()).items() if count > 1 and kind in BY_NAME]:
+        raise ConfigError(
+            f"data.kinds has two fields of {twice[0]}, and a sample can have one. Join them in one array."
+        )
+    return kinds
+
+
+def _pairs(given: Any) -> tuple[tuple[int, int], ...]:
+    pairs = () if given is None else given
+    if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
+        raise ConfigError(f"data.flip_pairs cannot be {given!r}. Give auto, or a list of pairs: [[1, 2], [3, 4]].")
+    numbers = [config.whole_number(number, "data.flip_pairs", 0) for pair in pairs for number in pair]
+    if twice := [number for number, count in Counter(numbers).items() if count > 1]:
+        raise ConfigError(f"data.flip_pairs has keypoint {twice[0]} twice. List each pair once.")
+    return tuple(zip(numbers[::2], numbers[1::2], strict=True))

@@ -1,0 +1,199 @@
+"""Makes a DataModule's collators, datasets and loaders from its state."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.batching import dry_run
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.dataset import SplitDataset
+from lightning_lazydata.batching.encoding import Encoding
+from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.loading.loader import Loader, LoaderConfig
+from lightning_lazydata.loading.stream import arguments
+from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
+from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.samples.partners import Partners
+from lightning_lazydata.samples.patches import Patches
+from lightning_lazydata.samples.stored import ShardSamples
+from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.epochs import SamplingConfig
+from lightning_lazydata.sampling.selection import positions_of
+from lightning_lazydata.sampling.training import TrainingSamplers
+from lightning_lazydata.shards.staging import StagedReader
+from lightning_lazydata.splits.names import split_of, stage_of
+from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.settings import Settings
+
+
+def image_format(state: ModuleState) -> ImageFormat:
+    """How images are normalized and laid out in a batch."""
+    return ImageFormat(state.normalization(), state.settings.options.channels_last)
+
+
+def trial_format(settings: Settings) -> ImageFormat:
+    """A format with the shapes and dtypes of the real one, for which no statistics have to be measured."""
+    setting = settings.pipeline.normalization
+    return ImageFormat(UNIT if isinstance(setting, str) else setting, settings.options.channels_last)
+
+
+def make_collator(state: ModuleState, split: str, stage: str) -> Collator:
+    """The collator of a split through a live stage. Only the training split's `train` stage reads offline copies."""
+    prepared, options, live = state.prepared(), state.settings.options, state.settings.pipeline.stage(stage)
+    samples, rows = prepared.samples, prepared.splits[split]
+    if split == stage == "train" and (copies := state.copies()) is not None:
+        samples = samples.of_copies(copies) if isinstance(samples, Patches) else copies
+    collator = Collator.of(samples, rows, live, state.feature_encoding(), options.as_dict, options.collate_fn)
+    output, partners = collator.output, collator.partners
+    if options.balance:
+        output = dataclasses.replace(output, internal=output.internal | {options.balance})
+    if partners and "train" in prepared.splits.rows:
+        partners = Partners(samples, prepared.splits["train"])
+    return dataclasses.replace(collator, output=output, partners=partners, original_sizes=prepared.original_sizes)
+
+
+def _trial_collator(state: ModuleState, split: str, stage: str, rows: Any, encoding: Encoding | None) -> Collator:
+    """A collator whose samples have the shapes of the real ones, for which nothing is built."""
+    settings, (samples, splits) = state.settings, state.listed()
+    if split == stage == "train" and (offline := settings.offline) and not settings.grid:
+        samples = (state.is_prepared and state.prepared().copies) or offline.unbuilt(samples, splits[split])
+    return Collator.of(samples, rows, settings.pipeline.stage(stage), encoding)
+
+
+def fields(state: ModuleState) -> dict[str, dry_run.Field]:
+    """The shape and dtype of each field, from a few samples of the first split."""
+    settings, form = state.settings, trial_format(state.settings)
+    if settings.streams:
+        split, stream = next(iter(settings.streams.items()))
+        collator, rows = arguments.first_items(stream, settings.pipeline, split, form, state.epochs.seed)
+        return dry_run.fields(collator, rows, form, len(state.classes))
+    split, rows = next(iter(state.listed()[1].rows.items()))
+    encoding = state.feature_encoding()
+    found = dry_run.fields(
+        _trial_collator(state, split, stage_of(split), rows, encoding), rows, form, len(state.classes)
+    )
+    # A live step may have made other features of them.
+    if encoding and "features" in found and found["features"].shape == (len(encoding.names),):
+        found["features"] = dataclasses.replace(found["features"], categories=encoding.code_counts)
+    return found
+
+
+def make_dataset(
+    state: ModuleState, split: str, stage: str | None = None, keys: Iterable[str] | None = None
+) -> SplitDataset:
+    """A split as a map-style Dataset. With `keys`, it has those samples in that order."""
+    state.settings.require_index(split)
+    collator = make_collator(state, split, config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
+    rows = state.prepared().splits[split]
+    if keys is not None:
+        rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
+    if split != "predict":
+        state.check_split()
+    return SplitDataset(collator, rows, image_format(state), state.epochs.seed)
+
+
+def workers(state: ModuleState, split: str, stage: str | None = None) -> int:
+    """The number of worker processes that a loader of this split gets."""
+    settings, trainer, stage = state.settings, state.epochs.trainer, stage or stage_of(split)
+    options, trains = settings.options, split == stage == "train"
+    if split in settings.streams:
+        return arguments.workers(settings.streams[split], split, options, distributed.ranks_on_node(trainer))
+    index, splits = state.prepared().samples.index, state.prepared().splits
+    rows, batch_size = splits[split], settings.batch_size_of("train" if trains else "eval")
+    bare = index.meta.features and settings.source.in_place and not settings.pipeline.stage(stage).steps
+    # Receiving a batch of features from a worker takes nearly as long as gathering it here.
+    if bare and options.num_workers == "auto" and options.collate_fn is None:
+        return 0
+
+    def batch_bytes() -> int:
+        encoding = state.trained.encoding or Encoding.for_trial(index, splits)
+        collator = _trial_collator(state, split, stage, rows[:1], encoding)
+        return batch_size * dry_run.sample_bytes(collator, rows, trial_format(settings))
+
+    size = (trains and options.samples_per_epoch) or len(rows)
+    steps = -(-size // (batch_size * distributed.rank_and_world(trainer)[1]))
+    return options.workers(steps, batch_bytes, distributed.ranks_on_node(trainer))
+
+
+def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] | None = None) -> Any:
+    """A `Loader`, or for a stream a `StreamLoader`. With `keys`, it serves those samples in that order.
+
+    Making the training loader is where training starts, for `ModuleState.trained`.
+    """
+    settings, epochs = state.settings, state.epochs
+    if split in settings.streams and keys is None:
+        return _stream_loader(state, split, config.one_of(stage, ("train", "eval"), "stage"))
+    if not settings.has_index and keys is None:
+        raise ConfigError(
+            f"There is no {split} split, and none can be carved from a stream. Give it a source: "
+            f"source={{'train': ..., '{split}': ...}}."
+        )
+    state.ensure_prepared()
+    dataset = make_dataset(state, split, stage, keys)
+    if split == stage == "train" and keys is None:
+        index = dataset.collator.samples.index
+        samplers = TrainingSamplers(index, dataset.rows, settings.options, settings.sampler, settings.batch_size)
+        sampling = SamplingConfig(split, stage, len(dataset), settings.batch_size, samplers)
+        # Its errors belong here, and not in the first call of `len`.
+        epochs.sampler(sampling)
+        state.start_training()
+    else:
+        # Under a name of their own, passes over some keys leave the split's count of epochs alone.
+        name = split if keys is None else f"the given keys of {split}"
+        sampling = SamplingConfig(name, stage, len(dataset), settings.batch_size_of("eval"))
+    start_staging(state)
+    count, number = workers(state, split, stage), state.pipeline_number
+    return Loader(dataset, LoaderConfig(sampling, epochs, settings.options, count, _batch_stage(state), number))
+
+
+def evaluation_loaders(state: ModuleState, split: str) -> Any:
+    """The loader of val, test or predict, or a list of them if the split has several sets."""
+    settings = state.settings
+    sets = [name for name in settings.streams if split_of(name) == split]
+    if settings.has_index:
+        state.ensure_prepared()
+        sets += state.prepared().splits.sets(split)
+    if not sets and split == "val" and state.epochs.fitting:
+        way = "give it a source: source={'train': ..., 'val': ...}" if settings.streams else "set data.split.val=0.1"
+        state.epochs.warn_once(f"There is no val split, so validation is skipped. To have one, {way}.")
+        return []
+    loaders = [make_loader(state, name, "eval") for name in sets or [split]]
+    return loaders if len(loaders) > 1 else loaders[0]
+
+
+def start_staging(state: ModuleState) -> None:
+    """With `local_cache_dir`, starts to copy the shards there, and has the samples read from each finished copy."""
+    if not (folder := state.settings.options.local_cache_dir):
+        return
+    stored = [s for s in (state.prepared().copies, state.prepared().whole) if isinstance(s, ShardSamples)]
+    if not (stored := [samples for samples in stored if samples.reader.locator.files()]):
+        state.epochs.warn_once(
+            "data.local_cache_dir is not used: it takes the shards of a cache, or of an export in a folder, and "
+            "this data has none. For an export at a URL, put data.cache_dir on the local disk."
+        )
+    # One after the other, so that what training reads comes first, and gets the room if there is too little.
+    copier = None
+    for samples in stored:
+        if not isinstance(samples.reader, StagedReader):
+            samples.reader = StagedReader(samples.reader.locator, folder)
+        copier = samples.reader.start(copier)
+
+
+def _stream_loader(state: ModuleState, split: str, stage: str) -> StreamLoader:
+    settings, trains = state.settings, split == stage == "train"
+    stream, options = settings.streams[split], settings.options
+    size = settings.batch_size_of("train" if trains else "eval")
+    recipe = arguments.stream_config(stream, settings.pipeline, split, stage, size, options)
+    batch_stage, sharded_by = _batch_stage(state) if trains else None, arguments.sharded_by(stream, split)
+    count = workers(state, split)
+    return StreamLoader(
+        StreamDataset(split, recipe, image_format(state), batch_stage, state.epochs, options, count, sharded_by)
+    )
+
+
+def _batch_stage(state: ModuleState) -> BatchStage | None:
+    pipeline = state.settings.pipeline
+    return BatchStage(pipeline.batch_steps, len(state.classes), pipeline.schema) if pipeline.batch_steps else None

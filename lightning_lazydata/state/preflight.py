@@ -1,0 +1,55 @@
+"""Checks that run before a cache is built, so that a mistake costs seconds and not a whole build."""
+
+from dataclasses import dataclass
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_lazydata.batching import device_decoding, dry_run
+from lightning_lazydata.errors import BatchError, StepError, warn
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.sampling.parse import Custom
+from lightning_lazydata.sampling.training import TrainingSamplers
+from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.storage.codecs import Jpeg
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """Raises early what the loaders would raise later. `trainer` is the one that is running, if any."""
+
+    settings: Settings
+    trainer: Trainer | None
+
+    @property
+    def _only_evaluates(self) -> bool:
+        return self.trainer is not None and self.trainer.state.fn != TrainerFn.FITTING
+
+    def check_decoding(self) -> None:
+        """Raises if `decode="device"` cannot run this codec or these stages."""
+        if self.settings.options.decode != "device":
+            return
+        if type(self.settings.given_cache.codec) is not Jpeg or self.settings.grid:
+            raise device_decoding.not_jpeg()
+        for stage in ("eval",) if self._only_evaluates else ("train", "eval"):
+            device_decoding.planner_of(self.settings.pipeline.stage(stage))
+
+    def check_samples(self, listing: Listing, tried: dict[int, Sample], stages: tuple[str, ...]) -> None:
+        """Makes the training sampler, and a batch of the `tried` samples through each of these live stages."""
+        settings, trainer, index, splits = self.settings, self.trainer, listing.index, listing.splits
+        # The user's function is called only for an epoch that is due, and with the samples that it will draw from.
+        if "train" in splits.rows and not isinstance(settings.sampler, Custom):
+            samplers = TrainingSamplers(index, splits["train"], settings.options, settings.sampler, settings.batch_size)
+            samplers.get(1, None, 0, 0)
+        if settings.grid:
+            return
+        for stage in ("eval",) if self._only_evaluates else stages:
+            stacked = settings.batch_size_of(stage) > 1 and settings.options.collate_fn is None
+            try:
+                dry_run.dry_run_batch(index, splits, tried, settings.pipeline.stage(stage), stacked)
+            except (BatchError, StepError) as error:
+                # Without a Trainer, there is no telling whether this stage will ever be batched.
+                if trainer and (stage == "train" or self._only_evaluates or trainer.enable_validation):
+                    raise
+                warn(f"Loaders with the {stage} stage will fail. {error}")

@@ -1,0 +1,100 @@
+"""`Prepared`: the samples that loaders read, and `build`, which brings the cache up to date for them."""
+
+import dataclasses
+import uuid
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_lazydata.errors import UnreadableError, warn
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
+from lightning_lazydata.samples.patches import Patches
+from lightning_lazydata.samples.stored import Samples, list_unreadable
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.state.preflight import Preflight
+from lightning_lazydata.state.settings import Settings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A listing whose samples can be read: they are in the cache, or need none."""
+
+    #: The listing, with the index of `whole`.
+    listing: Listing
+    #: The samples before they are cut into patches.
+    whole: Samples
+    #: What loaders serve: the patches, or else `whole`.
+    samples: Samples
+    #: The rows of `samples` in each split, less the unreadable ones.
+    splits: Splits
+    #: The fingerprint of `fixed` when the cache was opened. A global that a step uses may have changed since.
+    cached_with: str | None
+    #: For detection, each whole image's height and width in the source.
+    original_sizes: OriginalSizes | Array | None
+    #: The offline copies of the training samples in `whole`, once `with_copies` has made them.
+    copies: Samples | None = None
+
+    @property
+    def training_images(self) -> Array:
+        """The rows of `whole` that training reads."""
+        rows = np.asarray(self.listing.splits.rows.get("train", ()), np.int64)
+        return np.setdiff1d(rows, list(self.whole.unreadable))
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The keys that `on_error=skip` left out, each with its reason."""
+        return {self.whole.index.keys[row]: reason for row, reason in self.whole.unreadable.items()}
+
+
+def build(settings: Settings, listing: Listing, preflight: Preflight | None = None) -> Prepared:
+    """Builds what the cache lacks of a listing. If that is anything, `preflight` first tries a few samples."""
+    source, cache, index = settings.source, settings.cache, listing.index
+    if index.meta.unreadable and not cache.skip_unreadable:
+        raise UnreadableError(f"{list_unreadable(index, source)}\nMend or remove these, or set data.on_error=skip.")
+    with cache.sync(source, settings.pipeline.stage("fixed"), index) as sync:
+        if preflight and sync.tried is not None:
+            preflight.check_samples(listing, sync.tried, ("eval",) if settings.pipeline.copies else ("train", "eval"))
+        whole = sync.finish()
+    if whole.unreadable:
+        warn(f"Leaving out what cannot be read. {list_unreadable(whole.index, source)}")
+    return _prepared(settings, whole, listing.splits)
+
+
+def open_built(settings: Settings, listing: Listing) -> Prepared:
+    """Opens a listing whose index comes from `build`, in this process or another. The source is not looked at."""
+    whole = settings.cache.open(settings.source, settings.pipeline.stage("fixed"), listing.index)
+    return _prepared(settings, whole, listing.splits)
+
+
+def _prepared(settings: Settings, whole: Samples, assigned: Splits) -> Prepared:
+    samples, splits = whole, assigned.without(np.array(list(whole.unreadable))) if whole.unreadable else assigned
+    if settings.grid:
+        samples = patches = Patches(whole, settings.grid, settings.pipeline.schema)
+        patches.find_foreground(np.asarray(splits.rows.get("train", ()), np.int64))
+        splits = patches.divided(splits)
+    cached_with = fixed_fingerprint(settings.pipeline) if settings.cache.storage else None
+    sizes = original_sizes(settings.source, whole.index, settings.cache.derived)
+    return Prepared(Listing(whole.index, assigned), whole, samples, splits, cached_with, sizes)
+
+
+def with_copies(settings: Settings, prepared: Prepared, preflight: Preflight | None = None) -> Prepared:
+    """`prepared` with the offline copies of its training images, if the pipeline has any. Missing ones are built."""
+    if prepared.copies is not None or not (offline := settings.offline) or not len(rows := prepared.training_images):
+        return prepared
+    with offline.sync(prepared.whole, rows) as sync:
+        if preflight and sync.tried is not None:
+            preflight.check_samples(prepared.listing, sync.tried, ("train",))
+        return dataclasses.replace(prepared, copies=sync.finish())
+
+
+def fixed_fingerprint(pipeline: Pipeline) -> str:
+    """A hash of the `fixed` steps, with their code and the globals that they use."""
+    try:
+        return hash_of(Fingerprinter()(pipeline.steps["fixed"]))
+    except RecursionError:
+        # Equal to no other. Only a cache has to know such steps, and it refuses them by name.
+        return uuid.uuid4().hex

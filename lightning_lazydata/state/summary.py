@@ -1,0 +1,73 @@
+"""What a DataModule says of itself, in its log line and its `repr`."""
+
+from lightning_lazydata import system
+from lightning_lazydata.batching.compiled import kernel_report
+from lightning_lazydata.errors import byte_size, log
+from lightning_lazydata.pipeline.batch import erases_to_black
+from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.samples.stored import Samples
+from lightning_lazydata.state.loaders import workers
+from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.storage.parse import name_of
+
+
+def describe(state: ModuleState) -> str:
+    """The text of the module's `repr`. The source is not looked at."""
+    settings, classes = state.settings, state.known_classes
+    place = [settings.source.place()] if settings.has_index else []
+    counted = [f"{len(classes):,} classes"] if classes else []
+    return "; ".join([*place, *counted, _holdings(state), f"batch size {settings.batch_size}"])
+
+
+def announce(state: ModuleState) -> None:
+    """Logs the line of `setup`, with any advice, unless it is the one that was logged last."""
+    settings = state.settings
+    count = workers(state, next(iter(state.known_sizes or settings.streams)))
+    line = "; ".join([_holdings(state), *_kernel_reports(state), f"workers {count}"])
+    if line != state.announced:
+        state.announced = line
+        log.info("%s", line)
+        _explain_erasing(settings.pipeline)
+        if settings.has_index and settings.options.shuffle is True:
+            _suggest_shards(state.prepared().samples)
+
+
+def _holdings(state: ModuleState) -> str:
+    """The splits, the storage and the steps, as far as they are known without looking at the source."""
+    settings, cache = state.settings, state.settings.cache
+    splits = [f"{split} streams from {stream.place()}" for split, stream in settings.streams.items()]
+    if not settings.has_index:
+        return f"{', '.join(splits)}; {settings.pipeline}"
+    splits += [f"{split} {size:,}" for split, size in state.known_sizes.items()] or ["not listed yet"]
+    return f"{', '.join(splits)}; storage {name_of(cache.storage)} ({name_of(cache.codec)}); {settings.pipeline}"
+
+
+def _kernel_reports(state: ModuleState) -> list[str]:
+    """For each live stage that works on images, whether it is compiled."""
+    settings, sample, in_memory = state.settings, None, True
+    if settings.has_index:
+        samples, rows = state.prepared().samples, next(iter(state.prepared().splits.rows.values()))
+        sample = next(samples.fetch(rows[:1], [None])) if samples.lazy else None
+        in_memory = samples.lazy or (settings.source.in_place and not settings.cache.storage)
+    stages = [settings.pipeline.stage(name) for name in ("train", "eval")]
+    has_images = "image" in sample if sample else any(step.takes != "sample" for s in stages for step in s.steps)
+    return [kernel_report(stage, sample, in_memory) for stage in stages if has_images]
+
+
+def _explain_erasing(pipeline: Pipeline) -> None:
+    if pipeline.normalization not in (None, UNIT) and erases_to_black(pipeline.batch_steps):
+        log.info(
+            "RandomErasing in the batch stage comes before normalize, so it erases to black; torchvision's recipe "
+            "erases to the mean, which RandomErasing(value=dm.mean) gives"
+        )
+
+
+def _suggest_shards(samples: Samples) -> None:
+    if (size := samples.stored_bytes()) > (memory := system.usable_memory()):
+        log.info(
+            "the data takes about %s, more than the %s of RAM, so a global shuffle will wait for the disk; "
+            "data.shuffle=shards keeps reads close together",
+            byte_size(size),
+            byte_size(memory),
+        )
