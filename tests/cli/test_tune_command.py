@@ -83,6 +83,8 @@ def test_every_step_worker_count_storage_and_codec_is_measured(photos):
 )
 def test_a_slow_step_is_the_bottleneck_only_if_it_runs_every_epoch(photos, speeds, monkeypatch, stage, storage, blamed):
     monkeypatch.setattr(tuner, "MOST_SAMPLED", 2)
+    # Each storage that is tried would run the slow step twenty times.
+    monkeypatch.setattr(f"{tuner.__name__}._Tuner._try_formats", lambda *_: [])
     own = f"+data.pipeline.{stage}.own._target_={__name__}.slow"
     sentence = tune(photos, "data/pipeline=imagenet", own, f"data/storage={storage}", "--json").json["bottleneck"]
     assert sentence.startswith(f"The bottleneck is {stage}.own,") == blamed

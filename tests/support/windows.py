@@ -33,8 +33,9 @@ def refusing(function):
     def checked(*paths, **options):
         if called_by_package():
             start = os.readlink(f"/proc/self/fd/{options['dir_fd']}") if options.get("dir_fd") else ""
+            files = held_files()
             for path in (os.path.realpath(os.path.join(start, path)) for path in paths):
-                if any(held == path or held.startswith(f"{path}/") for held in held_files()):
+                if any(held == path or held.startswith(f"{path}/") for held in files):
                     raise PermissionError(errno.EACCES, "The file is being used by another process", path)
         return function(*paths, **options)
 
