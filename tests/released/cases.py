@@ -243,7 +243,7 @@ CACHES = {
     "tokens-by-a-function": case(TEXTS, Pipeline(fixed=[Tokenize(letters, 9)])),
 }
 #: A recipe holds a function's bytecode, a torch module's attributes and a tokenizer's JSON. With another release of
-#: what makes these, the cache is rightly built anew.
+#: what makes these, the cache may rightly be built anew.
 TIED_TO = {
     "function": ["python"],
     "torchvision": ["torch", "torchvision"],

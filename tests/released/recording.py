@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
+from .corrections import assert_only_corrected
+from .digests import APPROXIMATE
+
 DATA = Path(__file__).with_name("data")
 RECORDED = Path(__file__).with_name("recorded")
 
 LIBRARIES = ("albumentations", "cv2", "numpy", "PIL", "simplejpeg", "tokenizers", "torch", "torchvision")
-#: What decides the last bit of a pixel.
-PIXEL_MAKERS = ("machine", "cv2", "PIL", "simplejpeg", "torchvision")
 
 
 def environment():
@@ -54,27 +55,28 @@ def record(name, batches):
 
 
 def assert_as_recorded(name, batches):
-    """Structure, dtypes, shapes and whole numbers are equal, and floats within 1e-6.
-
-    Another release of an image library may round otherwise. Then, and only then, images need only be as close as
-    rounding leaves them, which a different draw is not.
-    """
+    """Structure, dtypes, shapes and whole numbers are equal, and floats within 1e-6."""
     content = lzma.decompress((RECORDED / f"{name}.pt.xz").read_bytes())
     expected, found = torch.load(io.BytesIO(content), weights_only=True), leaves(batches)
-    found = {path: leaf for path, leaf in found.items() if path in expected or not is_added(path, expected)}
-    assert forms(found) == forms(expected)
-    rounds_otherwise = changed(PIXEL_MAKERS)
-    for path, tensor in expected.items():
-        if not isinstance(tensor, torch.Tensor):
-            continue
-        if rounds_otherwise and is_image(path, tensor):
-            difference = (found[path].double() - tensor.double()).abs().mean()
-            assert difference <= 0.01 * (tensor.double().max() - tensor.double().min()), path
-        else:
-            tolerance = 1e-6 if tensor.is_floating_point() else 0
-            torch.testing.assert_close(
-                found[path], tensor, rtol=tolerance, atol=tolerance, msg=lambda text, path=path: f"{path}: {text}"
-            )
+    differences = {path: "is new" for path in found if path not in expected and not is_added(path, expected)}
+    differences |= {path: how for path in expected if (how := difference(path, found.get(path), expected[path]))}
+    assert_only_corrected(name, found, differences)
+
+
+def difference(path, found, expected):
+    """Says how a leaf differs from the recorded one, or gives None."""
+    if form(found) != form(expected):
+        return f"is {form(found)}, and was {form(expected)}"
+    if not torch.is_tensor(expected):
+        return None
+    off = (found.double() - expected.double()).abs()
+    if APPROXIMATE and is_image(path, expected):
+        close = off.mean() <= 0.01 * (expected.double().max() - expected.double().min())
+    elif expected.is_floating_point():
+        close = torch.allclose(found, expected, rtol=1e-6, atol=1e-6)
+    else:
+        close = torch.equal(found, expected)
+    return None if close else f"is off by up to {off.max():.3g}"
 
 
 def is_added(path, expected):
@@ -83,9 +85,9 @@ def is_added(path, expected):
     return key in ("image_id", "index", "original_size") and f"{parent}/boxes" in expected
 
 
-def forms(found):
-    return {path: (leaf.dtype, leaf.shape) if torch.is_tensor(leaf) else leaf for path, leaf in found.items()}
+def form(leaf):
+    return (leaf.dtype, leaf.shape) if torch.is_tensor(leaf) else leaf
 
 
 def is_image(path, tensor):
-    return tensor.ndim >= 3 and tensor.dtype != torch.int64 and "keypoints" not in path
+    return tensor.ndim >= 3 and tensor.numel() and tensor.dtype != torch.int64 and "keypoints" not in path

@@ -27,15 +27,19 @@ def trainer(**options):
     return lightning.Trainer(accelerator="cpu", devices=1, limit_val_batches=0, **quiet, **options)
 
 
-def stop_early(name, checkpoint):
+def stop_early(dm, checkpoint):
     stopped = trainer(max_steps=STOP)
-    stopped.fit(Recorder(), module(CHECKPOINTS[name]))
+    stopped.fit(Recorder(), dm)
     stopped.save_checkpoint(checkpoint)
 
 
 def resumed_batches(dm, checkpoint):
     trainer(max_epochs=3).fit(model := Recorder(), dm, ckpt_path=checkpoint)
     return model.batches
+
+
+def evaluated(dm):
+    return {"classes": dm.classes, "val": list(dm.val_dataloader())}
 
 
 def data_state(checkpoint):

@@ -49,19 +49,19 @@ def write_batches():
             record(f"batches/{name}", batches_of(module(arguments)))
 
 
-def write_caches():
-    for name, arguments in cases.CACHES.items():
+def write_caches(caches=cases.CACHES):
+    for name, arguments in caches.items():
         with in_a_copy_of_the_data() as cache:
             record(f"caches/{name}", batches_of(module(arguments)))
             shutil.copytree(cache, RECORDED / "caches" / name, ignore=shutil.ignore_patterns("work"))
 
 
-def write_exports():
-    for name, arguments in cases.EXPORTS.items():
+def write_exports(exports=cases.EXPORTS):
+    for name, arguments in exports.items():
         with in_a_copy_of_the_data():
             module(arguments).export("export")
             shutil.copytree("export", RECORDED / "exports" / name)
-            record(f"exports/{name}", batches_of(cases.exported("export")))
+            record(f"exports/{name}", batches_of(cases.exported("export", as_dict=arguments.get("as_dict", False))))
 
 
 def write_splits():
@@ -79,7 +79,7 @@ def write_checkpoints():
     (RECORDED / "checkpoints").mkdir()
     for name, arguments in cases.CHECKPOINTS.items():
         with in_a_copy_of_the_data():
-            training.stop_early(name, checkpoint := RECORDED / "checkpoints" / f"{name}.ckpt")
+            training.stop_early(module(arguments), checkpoint := RECORDED / "checkpoints" / f"{name}.ckpt")
             record(f"checkpoints/{name}", training.resumed_batches(module(arguments, seed=None), checkpoint))
             if name in cases.FITTED:
                 record(f"checkpoints/{name}-fitted", training.batches_with_fitted_state(name, checkpoint))

@@ -1,1 +1,1 @@
-"""What commit ab2bab0, the second release, gave and stored. Its recordings are in `recorded/second/`."""
+"""What commit ab2bab0, the second release, gave and stored."""
