@@ -7,6 +7,11 @@ UV ?= $(BIN)/uv
 ENVIRONMENTS ?= build/environments
 EXTRAS := coco dask kornia lmdb s3 table text tiff
 
+# tests/released holds batches to the bit. Image libraries round otherwise in other versions and on other systems, so
+# there it is asked to allow 1%.
+APPROXIMATE := LAZYDATA_TEST_APPROXIMATE=1
+PYTEST := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),,$(APPROXIMATE) )$(BIN)/python -m pytest -q
+
 KERNELS := $(wildcard lightning_lazydata/kernels/csrc/*.c)
 INCLUDE = -I$(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
@@ -14,33 +19,34 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 # Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration quick lint sanitize gpu windows lowest newest
+.PHONY: demo test integration quick lint sanitize gpu windows lowest newest constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q $(PARALLEL) -m "not integration"
+	$(PYTEST) $(PARALLEL) -m "not integration"
 
 # The wheel, an S3 server, a Dask cluster, and the examples' trainings.
 integration: .venv/installed
-	$(BIN)/python -m pytest -q $(PARALLEL) -m integration
+	$(PYTEST) $(PARALLEL) -m integration
 
 quick: .venv/installed
-	$(BIN)/python -m pytest -q $(PARALLEL) -m "not slow"
+	$(PYTEST) $(PARALLEL) -m "not slow"
 
 # Every test that needs a GPU has `cuda` in its name or its case. PHOTOS may name a folder of JPEGs.
 gpu: .venv/installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(BIN)/python -m pytest -q -k cuda --ignore tests/released
+	$(PYTEST) -k cuda --ignore tests/released
 	$(BIN)/python benchmarks/gpu.py $(PHOTOS)
 
 # The quick tests, where no open or mapped file can be deleted or replaced.
 windows: .venv/installed
-	$(BIN)/python -m pytest -q $(PARALLEL) -m "not slow" --like-windows
+	$(PYTEST) $(PARALLEL) -m "not slow" --like-windows
 
 # The quick tests on the lowest versions that pyproject.toml allows, and on Python 3.13. Each installs torch anew.
-# The versions are overrides, since the extra `dev` would raise some of them.
+# The versions are overrides, since the extra `dev` would raise some of them. constraints.txt does not apply.
+# transformers is taken out, since it refuses to be imported beside the lowest or the newest tokenizers.
 lowest: VERSION := --python 3.11
 lowest: RESOLUTION := lowest-direct
 # What only tests import, in releases that run on the lowest NumPy and pyarrow.
@@ -53,7 +59,15 @@ lowest newest: .venv/installed
 		pyproject.toml -o $(ENVIRONMENTS)/$@/versions.txt
 	printf '%s\n' $(ALSO) >> $(ENVIRONMENTS)/$@/versions.txt
 	$(UV) pip install --quiet --python $(ENVIRONMENTS)/$@ --override $(ENVIRONMENTS)/$@/versions.txt --editable ".[dev]"
-	$(ENVIRONMENTS)/$@/bin/python -m pytest -q $(PARALLEL) -m "not slow"
+	$(UV) pip uninstall --quiet --python $(ENVIRONMENTS)/$@ transformers
+	$(APPROXIMATE) $(ENVIRONMENTS)/$@/bin/python -m pytest -q $(PARALLEL) -m "not slow"
+
+# Writes constraints.txt for every system and Python. A version that is there stays while pyproject.toml allows it.
+# UPGRADE=--upgrade, or UPGRADE="--upgrade-package numpy", takes newer ones. torch stays at the release of our figures.
+constraints:
+	printf '%s\n' torch==2.14.1 torchvision==0.29.1 | $(UV) pip compile --quiet --constraints - $(UPGRADE) \
+		--universal --python-version 3.11 --fork-strategy fewest --extra dev --no-annotate \
+		--custom-compile-command "make constraints" pyproject.toml -o constraints.txt
 
 lint: .venv/installed
 	$(BIN)/ruff check .
