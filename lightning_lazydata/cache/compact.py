@@ -17,7 +17,7 @@ from lightning_lazydata.cache.build.shards import SHARD_BYTES, TASK_SAMPLES
 from lightning_lazydata.cache.inventory import SourceNote, StoreFiles
 from lightning_lazydata.cache.store import ABSENT, Store
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.arrayfile import read_json, write_json
+from lightning_lazydata.files.atomic import read_json, write_json
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.locators import CacheLocator, close_shards

@@ -15,10 +15,12 @@ from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, digest
-from lightning_lazydata.files.arrayfile import load_bundle, read_json, save_bundle, write_json
+from lightning_lazydata.files.arrayfile import load_bundle, save_bundle
+from lightning_lazydata.files.atomic import hash_of, read_json, write_json
 from lightning_lazydata.files.cache_paths import CachePaths
-from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
-from lightning_lazydata.index.index import Index, mix, nearest
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.index.hashing import mix, nearest
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.format import DIGEST
 
 _READERS, _ROWS_A_TASK = 4, 64

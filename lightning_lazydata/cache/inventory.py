@@ -14,8 +14,10 @@ from typing import Any
 
 from lightning_lazydata.cache.store import later_format, read_manifest
 from lightning_lazydata.files import cache_paths
-from lightning_lazydata.files.arrayfile import PARTIAL, load_bundle, read_json, remove_unless_in_use, write_json
+from lightning_lazydata.files.arrayfile import load_bundle
+from lightning_lazydata.files.atomic import PARTIAL, read_json, write_json
 from lightning_lazydata.files.cache_paths import CachePaths, FetchedPaths, StorePaths
+from lightning_lazydata.files.in_use import remove_unless_in_use
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.storage.parse import STORAGES
 

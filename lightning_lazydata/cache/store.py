@@ -20,10 +20,11 @@ from lightning_lazydata.cache.compare_records import cpu_fingerprint
 from lightning_lazydata.cache.recipe import CacheRecipe
 from lightning_lazydata.errors import CacheError, log
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.arrayfile import hash_of, mark_in_use, read_json, write_json
+from lightning_lazydata.files.atomic import hash_of, read_json, write_json
 from lightning_lazydata.files.cache_paths import SHARD_NAME, UNREADABLE, CachePaths, StorePaths
+from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.files.locks import locked
-from lightning_lazydata.index.index import nearest
+from lightning_lazydata.index.hashing import nearest
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.writer import Draft, write_failure
 from lightning_lazydata.storage.base import Storage

@@ -24,7 +24,8 @@ from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.fields.sample import Array, Sample, digest, same
-from lightning_lazydata.files.arrayfile import hash_of, mark_in_use
+from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.locators import CacheLocator

@@ -43,6 +43,11 @@ def hash_file(path: Path, start: int = 0, hasher: xxhash.xxh3_64 | None = None) 
     return hasher.hexdigest()
 
 
+def hash_text(text: str) -> str:
+    """A 64-bit hash of a text, as hex digits."""
+    return xxhash.xxh3_64_hexdigest(text.encode("utf-8", "surrogatepass"))
+
+
 def hash_of(value: Any) -> str:
     """A 64-bit hash of a JSON value, as hex digits."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())

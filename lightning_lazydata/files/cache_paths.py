@@ -7,9 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
-from lightning_lazydata.index.index import encode_text
+from lightning_lazydata.files.atomic import hash_text
 
 #: Suffixes of the derived files of sources.
 KEPT, LISTING, UNPACKED, LOCK = ".kept", ".listing", ".unpacked", ".lock"
@@ -65,7 +63,7 @@ class CachePaths:
 
     def digests(self, place: str) -> Path:
         """The stamps and digests of the source at this place."""
-        return self.derived / f"{xxhash.xxh3_64_hexdigest(encode_text(place))}.stamps"
+        return self.derived / f"{hash_text(place)}.stamps"
 
     def last_recipe(self, place: str) -> Path:
         return self.digests(place).with_suffix(".json")

@@ -12,7 +12,6 @@ One that fails its checksum is made again.
 
 import contextlib
 import functools
-import json
 import math
 import os
 import tempfile
@@ -26,18 +25,11 @@ from torch.utils.data import get_worker_info
 
 from lightning_lazydata.errors import CacheError, LazyDataError, OutOfMemoryError, SourceError, log
 from lightning_lazydata.fields.sample import Array, as_bytes
-from lightning_lazydata.files.arrayfile import (
-    CHECKED_AT_OPEN_BYTES,
-    atomic_write,
-    hash_file,
-    load_bundle,
-    mark_in_use,
-    remove_unless_in_use,
-    save_bundle,
-)
+from lightning_lazydata.files.arrayfile import CHECKED_AT_OPEN_BYTES, load_bundle, save_bundle
+from lightning_lazydata.files.atomic import atomic_write, hash_file, hash_of, hash_text
 from lightning_lazydata.files.cache_paths import CHECKSUM, KEPT, LISTING, LOCK, UNPACKED
+from lightning_lazydata.files.in_use import mark_in_use, remove_unless_in_use
 from lightning_lazydata.files.locks import locked
-from lightning_lazydata.index.index import encode_text
 
 FORMAT = 1
 #: How much of a file is read at once, to unpack or hash it.
@@ -102,8 +94,7 @@ class DerivedFiles:
         return self._folder or Path(_temporary_folder().name)
 
     def path(self, subject: str, suffix: str) -> Path:
-        name = xxhash.xxh3_64_hexdigest(encode_text(f"{FORMAT} {subject}"))
-        return self.folder / f"{name}{suffix}"
+        return self.folder / (hash_text(f"{FORMAT} {subject}") + suffix)
 
     def lock(self, subject: str) -> contextlib.AbstractContextManager[None]:
         """A lock between processes. It does nothing where the folder cannot be written."""
@@ -168,7 +159,7 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def _json_hash(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps([FORMAT, value]).encode())
+    return hash_of([FORMAT, value])
 
 
 def _versions(path: Path) -> list[Path]:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lightning_lazydata.files.arrayfile import hash_of
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.files.cache_paths import FETCHING, FetchedPaths
 from lightning_lazydata.files.locks import locked
 from lightning_lazydata.shards.format import files_of, remove

@@ -18,7 +18,8 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.arrayfile import hash_file, read_header
+from lightning_lazydata.files.arrayfile import read_header
+from lightning_lazydata.files.atomic import hash_file
 from lightning_lazydata.storage.base import Offsets, Record
 
 DIGEST = np.dtype("S16")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.errors import LazyDataError, counted, log
-from lightning_lazydata.files.arrayfile import hash_of
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.shards.copying import CopyThreads, checked_mark, copying
 from lightning_lazydata.shards.format import flush_to_disk, remove, size_of
 from lightning_lazydata.shards.locators import Locator

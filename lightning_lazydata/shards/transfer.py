@@ -15,7 +15,7 @@ import xxhash
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, ExportError, LazyDataError, MissingExtraError
-from lightning_lazydata.files.arrayfile import atomic_write
+from lightning_lazydata.files.atomic import atomic_write
 from lightning_lazydata.shards.format import size_in
 from lightning_lazydata.shards.manifest import MANIFEST, checksum_in
 

@@ -4,7 +4,6 @@ HDF5 and `.pt` shards hold each field as one flat array. Folders, tar files and 
 each record, which is an `.npy` file or an encoded file such as a JPEG.
 """
 
-import functools
 import io
 import math
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.npy import read_npy_header
 
 
 def flatten_field(arrays: Sequence[Array]) -> dict[str, Array]:
@@ -42,12 +42,5 @@ def parse_member(field: str, data: bytes) -> Array:
     """The array in a member's bytes, without a copy."""
     if "." in field:
         return np.frombuffer(data, np.uint8)
-    start = 10 + int.from_bytes(data[8:10], "little")
-    shape, _, dtype = _parse_npy_header(data[8:start])
-    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
-
-
-# NumPy parses a header as Python source, which takes longer than reading the record.
-@functools.lru_cache(maxsize=4096)
-def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    shape, _, dtype = read_npy_header(file := io.BytesIO(data))
+    return np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(shape)

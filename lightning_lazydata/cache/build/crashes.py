@@ -19,7 +19,8 @@ from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import WorkerError, log, some
 from lightning_lazydata.fields.sample import Array, digest
-from lightning_lazydata.index.index import Index, encode_text
+from lightning_lazydata.index.columns import encode_text
+from lightning_lazydata.index.index import Index
 
 T = TypeVar("T")
 

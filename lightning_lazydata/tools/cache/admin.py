@@ -19,7 +19,7 @@ from lightning_lazydata.cache.inventory import (
     total_size,
 )
 from lightning_lazydata.errors import byte_size, counted, some
-from lightning_lazydata.files.arrayfile import PARTIAL
+from lightning_lazydata.files.atomic import PARTIAL
 from lightning_lazydata.files.cache_paths import DIGESTS_NAME, CachePaths
 from lightning_lazydata.tools.text import duration, table
 

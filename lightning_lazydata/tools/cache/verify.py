@@ -21,7 +21,8 @@ from lightning_lazydata.cache.inventory import (
 from lightning_lazydata.cache.store import later_format, read_manifest, read_unreadable
 from lightning_lazydata.errors import byte_size, counted
 from lightning_lazydata.files import cache_paths
-from lightning_lazydata.files.arrayfile import check_bundle, load_bundle, read_json
+from lightning_lazydata.files.arrayfile import check_bundle, load_bundle
+from lightning_lazydata.files.atomic import read_json
 from lightning_lazydata.files.cache_paths import CachePaths, FetchedPaths
 from lightning_lazydata.files.derived import check_unpacked
 from lightning_lazydata.index.index import Index
