@@ -6,8 +6,7 @@ Other files and all links are never listed, so the cleaner cannot remove them.
 import contextlib
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from lightning_lazydata.files import cache_paths
 from lightning_lazydata.files.arrayfile import load_bundle
 from lightning_lazydata.files.atomic import PARTIAL, read_json, write_json
 from lightning_lazydata.files.cache_paths import CachePaths, FetchedPaths, StorePaths
-from lightning_lazydata.files.in_use import remove_unless_in_use
+from lightning_lazydata.files.in_use import lock_if_unused, remove_unless_in_use
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.storage.parse import STORAGES
 
@@ -52,36 +51,6 @@ def total_size(files: Iterable[Path]) -> int:
 def last_changed(paths: Iterable[Path]) -> float:
     """The latest modification time, or 0 if none of the paths exists."""
     return max((status.st_mtime for status in _statuses(paths)), default=0.0)
-
-
-@contextlib.contextmanager
-def lock_if_unused(files: Iterable[Path]) -> Iterator[bool]:
-    """Tries to lock all the files, and gives False if a run holds any. A run that starts meanwhile waits."""
-    with contextlib.ExitStack() as stack:
-        try:
-            for file in files:
-                with contextlib.suppress(FileNotFoundError):
-                    _lock(file, stack)
-        except OSError:
-            # Also where the file system has no locks, since then there is no telling.
-            free = False
-            stack.close()
-        else:
-            free = True
-        yield free
-
-
-def _lock(file: Path, stack: contextlib.ExitStack) -> None:
-    if sys.platform == "win32":
-        # Refused while the file is open.
-        os.rename(file, file)
-    else:
-        import fcntl
-
-        # NFS gives an exclusive lock only on a file that is open for writing.
-        descriptor = os.open(file, os.O_RDWR if os.access(file, os.W_OK) else os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @dataclass(frozen=True)
@@ -139,9 +108,14 @@ class StoreFiles:
             if {"place", "index"} <= note.keys()
         ]
 
-    def locks(self) -> list[Path]:
-        """The files that a run holds while it opens the store, reads it or builds it."""
-        return [self.paths.manifest, *self.indexes(), *list_matching(self.paths.work, cache_paths.JOB_LOCK_NAME)]
+    def locks(self) -> Iterator[Path]:
+        """The files that a run holds while it opens the store, builds it or reads it, in the order that it takes them.
+
+        Each group is listed only when the caller has locked the one before, so a run cannot slip from one to the next.
+        """
+        yield self.paths.manifest
+        yield from list_matching(self.paths.work, cache_paths.JOB_LOCK_NAME)
+        yield from self.indexes()
 
     def last_used(self) -> float:
         return last_changed([self.paths.manifest, *self.indexes(), *self._tables()])
@@ -190,7 +164,7 @@ class StoreFiles:
             *(file for name, data in self.shard_data().items() for file in self.shard_files(name, data)),
             *list_matching(self.paths.shards, cache_paths.UNREADABLE_NAME),
             *self.leftovers(),
-            *reversed(self.locks()),
+            *reversed(list(self.locks())),
         ]
 
     def folders(self) -> list[Path]:
@@ -216,13 +190,17 @@ class StoreFiles:
         ]
 
 
-def remove_files(files: Iterable[Path], folders: Iterable[Path]) -> None:
-    """Removes the files, and then those of the folders that are empty."""
-    for file in files:
-        file.unlink(missing_ok=True)
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+def remove_files(files: Sequence[Path], folders: Sequence[Path]) -> None:
+    """Removes the files, and those of the folders that are then empty.
+
+    The last file may be the lock that keeps new runs out, so it outlasts every folder that it is not in.
+    """
+    for part in (files[:-1], files[-1:]):
+        for file in part:
+            file.unlink(missing_ok=True)
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def remove_if_empty(paths: StorePaths) -> None:

@@ -164,6 +164,16 @@ class Store:
                 return np.asarray(table["digest"])
         return None
 
+    def hold(self, user: object) -> bool:
+        """Keeps cleaners away from the store while `user` lives. Returns False if there is no store, or no longer."""
+        if not mark_in_use(self.paths.manifest, user):
+            return False
+        with contextlib.suppress(OSError):
+            self.paths.work.mkdir(exist_ok=True)
+            self.paths.sync_lock.touch()
+        mark_in_use(self.paths.sync_lock, user)
+        return True
+
     @contextlib.contextmanager
     def building(self, job: str, user: object) -> Iterator[Path]:
         """Takes the lock of this job, waiting if another process has it, and gives a folder for drafts.
@@ -173,12 +183,10 @@ class Store:
         drafts = self.paths.work / job
         with contextlib.ExitStack() as stack:
             with _writing_in(self.paths.work):
-                self._create()
-                mark_in_use(self.paths.manifest, user)
-                # A build that gave up may have removed the store just before that.
-                if not self.paths.manifest.exists():
+                while not self.hold(user):
                     self._create()
-                    mark_in_use(self.paths.manifest, user)
+                # Cleaning removes empty folders.
+                self._create()
                 try:
                     stack.enter_context(locked(self.paths.job_lock(job), 0.5))
                 except TimeoutError:

@@ -148,7 +148,7 @@ class CacheSync:
     def _locate(self, hold: bool = False) -> RecordLocations:
         """Hashes the samples whose digests are not known, and looks all of them up in the store."""
         if hold:
-            mark_in_use(self._store.paths.manifest, self._user)
+            self._store.hold(self._user)
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)

@@ -4,6 +4,7 @@ The first release wrote no checksums, so a file that has none is accepted.
 """
 
 import contextlib
+import filecmp
 import json
 import os
 import sys
@@ -20,7 +21,10 @@ PARTIAL = r"\.[0-9a-f]{32}\.partial"
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a temporary file that replaces `path` once it is complete, so that no reader sees half of it."""
+    """Opens a temporary file that replaces `path` once it is complete, so that no reader sees half of it.
+
+    A file that has the same bytes already stays in place, since another run may hold its lock (see `in_use.py`).
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -28,7 +32,12 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        try:
+            os.link(partial, path)
+        # The file exists, or its file system has no hard links.
+        except OSError:
+            if not (path.exists() and filecmp.cmp(partial, path, shallow=False)):
+                os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -123,6 +123,11 @@ class StorePaths:
     def job_lock(self, job: str) -> Path:
         return self.work / f"{job}{LOCK}"
 
+    @property
+    def sync_lock(self) -> Path:
+        """Held by every run that is syncing the store. Unlike the manifest, it is never replaced."""
+        return self.job_lock("f" * 16)
+
 
 @dataclass(frozen=True)
 class FetchedPaths:

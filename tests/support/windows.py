@@ -9,7 +9,6 @@ import os
 import sys
 import types
 
-from lightning_lazydata.cache import inventory
 from lightning_lazydata.files import atomic, in_use
 
 
@@ -46,5 +45,5 @@ def imitate(monkeypatch):
     for name in ("unlink", "remove", "rename", "replace"):
         monkeypatch.setattr(os, name, refusing(getattr(os, name)))
     # These have branches of their own for Windows.
-    for module in (atomic, in_use, inventory):
+    for module in (atomic, in_use):
         monkeypatch.setattr(module, "sys", types.SimpleNamespace(platform="win32"))

@@ -2,7 +2,7 @@
 
 import datetime
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from lightning_lazydata.cache.inventory import (
     StoreFiles,
     last_changed,
     list_matching,
-    lock_if_unused,
     parts_of_side_file,
     remove_files,
     side_files,
@@ -21,6 +20,7 @@ from lightning_lazydata.cache.inventory import (
 from lightning_lazydata.errors import byte_size, counted, some
 from lightning_lazydata.files.atomic import PARTIAL
 from lightning_lazydata.files.cache_paths import DIGESTS_NAME, CachePaths
+from lightning_lazydata.files.in_use import lock_if_unused
 from lightning_lazydata.tools.text import duration, table
 
 _DAY_S = 86400
@@ -204,7 +204,7 @@ def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanR
     report, limit = CleanReport(folder, dry_run), time.time() - days * _DAY_S
     forgotten: set[Path] = set()
 
-    def remove(name: str, what: str, files: list[Path], folders: Iterable[Path]) -> None:
+    def remove(name: str, what: str, files: list[Path], folders: Sequence[Path]) -> None:
         if files:
             report.removed.append(Removal(name, what, total_size(files)))
             forgotten.update(files)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 from lightning_lazydata.cache.inventory import (
     StoreFiles,
     list_matching,
-    lock_if_unused,
     parts_of_side_file,
     remove_files,
     side_files,
@@ -25,12 +24,16 @@ from lightning_lazydata.files.arrayfile import check_bundle, load_bundle
 from lightning_lazydata.files.atomic import read_json
 from lightning_lazydata.files.cache_paths import CachePaths, FetchedPaths
 from lightning_lazydata.files.derived import check_unpacked
+from lightning_lazydata.files.in_use import lock_if_unused
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.manifest import NAME, checksum_in
 from lightning_lazydata.tools.cache.admin import skipped_stores, stores_of
 
 _FAILS = "it fails its checksum"
+
+#: Lists the files that a run holds, at the moment when they are to be locked.
+_Locks = Callable[[], Iterable[Path]]
 
 
 @dataclass
@@ -71,14 +74,14 @@ def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
     """Checks every file, or with `place` those of one source. `repair` removes the damaged ones that are not in use."""
     report, root = VerifyReport(folder, not_checked=skipped_stores(folder)), folder.resolve()
 
-    def damaged(path: Path, fault: str, files: list[Path], locks: list[Path]) -> None:
+    def damaged(path: Path, fault: str, files: list[Path], locks: _Locks) -> None:
         report.damaged[str(path)] = fault
-        with lock_if_unused(locks) if repair else contextlib.nullcontext(False) as free:
+        with lock_if_unused(locks()) if repair else contextlib.nullcontext(False) as free:
             if free:
                 remove_files(files, [path] if path.is_dir() else [])
                 report.removed.append(str(path))
 
-    def check(file: Path, checker: Callable[[Path], object], locks: list[Path]) -> None:
+    def check(file: Path, checker: Callable[[Path], object], locks: _Locks) -> None:
         try:
             if checker(file) is False:
                 report.not_checked[str(file)] = "it is from a release that wrote no checksum"
@@ -96,9 +99,9 @@ def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
     for paths in store_folders(root):
         if not (later_format(paths) or read_manifest(paths)):
             report.not_checked[str(paths.folder)] = "its manifest is damaged"
-            damaged(paths.manifest, _FAILS, [paths.manifest], StoreFiles(paths, {}, "").locks())
+            damaged(paths.manifest, _FAILS, [paths.manifest], StoreFiles(paths, {}, "").locks)
     for store in stores:
-        locks = store.locks()
+        locks = store.locks
         if store.paths.shards.is_symlink():
             report.not_checked[str(store.paths.shards)] = "it is a link"
         # A shard that has no table yet is being committed, or was never finished.
@@ -116,7 +119,7 @@ def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
         for file in list_matching(store.paths.shards, cache_paths.UNREADABLE_NAME):
             check(file, functools.partial(_check_json, read=read_unreadable), locks)
     for file, lock in _files_outside_stores(root, place):
-        check(file, _check_fetched if NAME.match(file.name) else _CHECKERS[file.suffix], [lock])
+        check(file, _check_fetched if NAME.match(file.name) else _CHECKERS[file.suffix], [lock].copy)
     return report
 
 
