@@ -162,7 +162,7 @@ class StoreFiles:
         return [
             *(note.file for note in self.notes()),
             *(file for name, data in self.shard_data().items() for file in self.shard_files(name, data)),
-            *list_matching(self.paths.shards, cache_paths.UNREADABLE_NAME),
+            *list_matching(self.paths.shards, cache_paths.LIST_NAME),
             *self.leftovers(),
             *reversed(list(self.locks())),
         ]

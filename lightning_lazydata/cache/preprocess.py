@@ -1,14 +1,18 @@
 """Preprocessing, which takes a sample from the source to a record of the cache: read, decode, `fixed`, encode."""
 
 import contextlib
+import dataclasses
 import errno
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
+from lightning_lazydata.cache.opened_files import UNWATCHED, FileWatcher, Versions, content_version, stamp_version
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
 from lightning_lazydata.fields.kinds import MAP, Schema, with_channel_axes, with_own_names
 from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels
@@ -63,11 +67,25 @@ class Preprocessor:
     codec: Codec
     #: False to make empty records, when the only aim is to find unreadable samples.
     keeps_pixels: bool = True
+    #: A sync sets these where the source or the steps run the user's code. Methods add what they see to `opened`.
+    source_watcher: FileWatcher = UNWATCHED
+    step_watcher: FileWatcher = UNWATCHED
 
-    def read(self, row: Mapping[str, Any]) -> Sample:
+    def watching(self, source_code: str, step_code: str, cache_dir: Path) -> Self:
+        """A copy that watches which files the source and the steps open, each if a name for its code is given."""
+        anchor = self.source.anchor
+        # Data may be kept inside the cache's folder.
+        ignored = () if anchor and anchor.is_relative_to(cache_dir) else (os.path.join(cache_dir, ""),)
+        return dataclasses.replace(
+            self,
+            source_watcher=FileWatcher(source_code, stamp_version, ignored),
+            step_watcher=FileWatcher(step_code, content_version, ignored),
+        )
+
+    def read(self, row: Mapping[str, Any], opened: Versions | None = None) -> Sample:
         """The sample as the source gives it, with its files not yet decoded."""
         try:
-            return self.source.read(row)
+            return self.source_watcher.run(self.source.read, row, opened)
         except UnreadableError:
             raise
         except OSError as error:
@@ -76,8 +94,11 @@ class Preprocessor:
             # As from `next(folder.glob(...))`. Let through, it would end the loop that asked, with samples left out.
             raise UnreadableError("cannot be read (the source raised StopIteration)") from error
 
-    def decode(self, raw: Sample) -> Sample:
+    def decode(self, raw: Sample, opened: Versions | None = None) -> Sample:
         """Decodes the sample's files into arrays."""
+        return self.step_watcher.run(self._decode, raw, opened)
+
+    def _decode(self, raw: Sample) -> Sample:
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
@@ -99,8 +120,11 @@ class Preprocessor:
             sample.setdefault("box_ids", np.arange(len(sample["boxes"])))
         return sample
 
-    def transform(self, decoded: Sample) -> Sample:
+    def transform(self, decoded: Sample, opened: Versions | None = None) -> Sample:
         """Runs the stage."""
+        return self.step_watcher.run(self._transform, decoded, opened)
+
+    def _transform(self, decoded: Sample) -> Sample:
         sample = dict(decoded)
         seed = int(sample.pop(SEED, 0))
         with self.stage.isolated():
@@ -124,9 +148,9 @@ class Preprocessor:
             sample = {**{name: sample[name] for name in sample if name not in scenes}, FIELDS: " ".join(sample)}
         return self.codec.to_record(sample) if self.keeps_pixels else {}
 
-    def record(self, raw: Sample) -> Record:
+    def record(self, raw: Sample, opened: Versions | None = None) -> Record:
         """Decodes, transforms and encodes what `read` returned."""
-        return self.encode(self.transform(self.decode(raw)))
+        return self.encode(self.transform(self.decode(raw, opened), opened))
 
     def as_cached(self, raw: Sample) -> Sample:
         """What the cache would give back for what `read` returned."""

@@ -36,8 +36,8 @@ _TAKES: dict[Takes, str] = {
 }
 
 
-def recipe_of(preprocessor: Preprocessor, storage: Storage) -> CacheRecipe:
-    describe = Fingerprinter()
+def recipe_of(preprocessor: Preprocessor, storage: Storage, fingerprinter: Fingerprinter | None = None) -> CacheRecipe:
+    describe = fingerprinter or Fingerprinter()
 
     def part(value: Any) -> dict[str, Any]:
         if (name := name_of(value)) in _OPTIONS and type(value) is (STORAGES | CODECS)[name]:

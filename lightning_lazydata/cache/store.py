@@ -48,8 +48,8 @@ def read_manifest(paths: StorePaths) -> dict[str, Any]:
     return manifest if is_sound and "suffix" in manifest else {}
 
 
-def read_unreadable(file: Path) -> dict[str, str]:
-    """A list of undecodable samples, which is named by its hash. An empty dict if it is damaged."""
+def read_list(file: Path) -> dict[str, Any]:
+    """A list of undecodable samples or of opened files, which is named by its hash. An empty dict if it is damaged."""
     listed = read_json(file)
     return listed if file.name.startswith(hash_of(listed)) else {}
 
@@ -80,7 +80,7 @@ class Store:
     cache_dir: Path
     recipe: CacheRecipe
     storage: Storage
-    #: Tells apart the stores of a recipe that has given several results, as one that reads a file may.
+    #: Tells apart the stores of a recipe that has given several results, as one that reads the environment may.
     generation: int
     #: For a new generation, the digest of a sample on which it differs from an earlier one.
     differs_at: bytes = b""
@@ -137,8 +137,7 @@ class Store:
             key, (keys, back) = np.asarray, np.unique(digests, return_inverse=True)
             wanted = keys
         found = RecordLocations(np.full(len(wanted), ABSENT, np.int32), np.zeros(len(wanted), np.int32))
-        listing = self._listing()
-        for name in (match[1] for match in map(_TABLE_NAME.fullmatch, listing) if match):
+        for name in (match[1] for match in map(_TABLE_NAME.fullmatch, self._listing()) if match):
             if (held := self._digests_in(name)) is None:
                 found.damaged.append(name)
                 continue
@@ -151,11 +150,15 @@ class Store:
                 found.names.append(name)
         found.shard, found.row = found.shard[back], found.row[back]
         if len(absent := found.missing()):
-            lists = (read_unreadable(self.shard_folder / file) for file in listing if file.endswith(UNREADABLE))
+            lists = self.lists(UNREADABLE)
             reasons = {bytes.fromhex(key).rstrip(b"\0"): reason for listed in lists for key, reason in listed.items()}
             known = absent[np.isin(digests[absent], np.array(list(reasons), shards.DIGEST))]
             found.unreadable = {row: reasons[digests[row]] for row in known.tolist()}
         return found
+
+    def lists(self, suffix: str) -> list[dict[str, Any]]:
+        """The content of each list that `commit_list` wrote with this suffix."""
+        return [read_list(self.shard_folder / file) for file in self._listing() if file.endswith(suffix)]
 
     def _digests_in(self, name: str) -> Array | None:
         """The digests in a shard's table, or None if the table is damaged."""
@@ -243,9 +246,11 @@ class Store:
 
     def commit_unreadable(self, reasons: Mapping[bytes, str]) -> None:
         """Records why these digests cannot be decoded, so that later runs need not try them all again."""
-        listed = {digest.hex(): reason for digest, reason in reasons.items()}
+        self.commit_list({digest.hex(): reason for digest, reason in reasons.items()}, UNREADABLE)
+
+    def commit_list(self, listed: Mapping[str, Any], suffix: str) -> None:
         with _writing_in(self.shard_folder):
-            write_json(self.shard_folder / f"{hash_of(listed)}{UNREADABLE}", listed, checksum=False)
+            write_json(self.shard_folder / f"{hash_of(listed)}{suffix}", listed, checksum=False)
 
     def discard(self, name: str) -> None:
         self._remove(self._table(name), self._data(name))
@@ -253,7 +258,7 @@ class Store:
     def forget_unreadable(self, is_obsolete: Callable[[bytes, str], bool]) -> None:
         """Removes each list of undecodable samples that has a digest and reason for which `is_obsolete` holds."""
         for file in list(self.shard_folder.glob(f"*{UNREADABLE}")):
-            if any(is_obsolete(bytes.fromhex(key).rstrip(b"\0"), why) for key, why in read_unreadable(file).items()):
+            if any(is_obsolete(bytes.fromhex(key).rstrip(b"\0"), why) for key, why in read_list(file).items()):
                 self._remove(file)
 
     def _remove(self, *paths: Path) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_lazydata.cache.build import crashes
 from lightning_lazydata.cache.build.executors import BuildExecutor
-from lightning_lazydata.cache.build.shards import BuildJob, build
+from lightning_lazydata.cache.build.shards import BuildJob, TaskResult, build
 from lightning_lazydata.cache.build.trial import (
     TRIAL_SAMPLES,
     BuildEstimate,
@@ -19,8 +19,11 @@ from lightning_lazydata.cache.build.trial import (
 from lightning_lazydata.cache.compare_records import TOLERANCE, agrees
 from lightning_lazydata.cache.digests import DigestCache, read_digests
 from lightning_lazydata.cache.inventory import note_index, remove_if_empty
+from lightning_lazydata.cache.opened_files import ABSENT as NO_FILE
+from lightning_lazydata.cache.opened_files import Versions
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.cache.recipe import differences, recipe_of
+from lightning_lazydata.cache.step_files import StepFiles
 from lightning_lazydata.cache.store import ABSENT, RecordLocations, Store
 from lightning_lazydata.errors import CacheError, UnreadableError, byte_size, counted, log, some
 from lightning_lazydata.fields.sample import Array, Sample, digest, same
@@ -54,15 +57,19 @@ class CacheSync:
     _found: RecordLocations
 
     def __init__(self, preprocessor: Preprocessor, storage: Storage, index: Index, cache_dir: Path) -> None:
-        self._preprocessor, self._index = preprocessor, index
-        self._stores = Store.generations(cache_dir, recipe_of(preprocessor, storage), storage)
+        self._index, self._digest_cache = index, DigestCache(cache_dir, preprocessor, index)
+        recipe = recipe_of(preprocessor, storage, describe := Fingerprinter())
+        self._preprocessor = preprocessor.watching(
+            self._digest_cache.code_to_watch, hash_of(recipe) if describe.has_unknown_code else "", cache_dir
+        )
+        self._step_files = StepFiles()
+        self._stores = Store.generations(cache_dir, recipe, storage)
         self._store, self._stage = self._stores[0], preprocessor.stage.name
         self._heading = "" if self._stage == "fixed" else "offline copies: "
         #: The rows on which a store was found to differ from what `fixed` gives now, by its generation.
         self._differing: dict[int, int] = {}
         #: The store's shards that were there for a spot check, or that this sync made.
         self._trusted: set[str] = set()
-        self._digest_cache = DigestCache(cache_dir, preprocessor, index)
         self._digests = self._digest_cache.digests()
         #: Which samples have yet to be hashed.
         self._unread = self._digests == b""
@@ -119,6 +126,7 @@ class CacheSync:
         with contextlib.suppress(OSError):
             self._store.mend_manifest()
         found = self._found
+        self._digest_cache.note_opened(None, self._preprocessor.source_watcher.kept)
         self._digest_cache.save(self._digests)
         self._digest_cache.save_recipe(self._store.recipe)
         placed = without_stamps(self._index, _shard=found.shard, _row=found.row).with_meta(
@@ -152,9 +160,11 @@ class CacheSync:
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)
-            self._digests[rows], self._unopened = read_digests(self._preprocessor, self._index, rows)
+            self._digests[rows], self._unopened = read_digests(
+                self._preprocessor, self._index, rows, self._digest_cache.note_opened
+            )
             self._unread[:] = False
-        found = self._store.locate(self._digests)
+        found = self._store.locate(self._step_files.record_digests(self._store, self._digests))
         found.unreadable |= self._unopened
         return found
 
@@ -199,7 +209,8 @@ class CacheSync:
         self._differing[self._store.generation], self._trusted = row, set()
         self._stores = Store.generations(self._store.cache_dir, self._store.recipe, self._store.storage)
         for store in self._stores:
-            if store.generation not in self._differing and store.locate(self._digests[[row]]).names:
+            filed_under = self._step_files.record_digests(store, self._digests[[row]])
+            if store.generation not in self._differing and store.locate(filed_under).names:
                 self._store = store
                 return
         # The latest may be one that another process has just begun, for the same reason.
@@ -228,11 +239,17 @@ class CacheSync:
                 self._stamps_failed = True
                 self._unread[:] = True
                 return True
+            opened: Versions = {}
             try:
-                fresh = self._preprocessor.record(raw)
+                fresh = self._preprocessor.record(raw, opened)
             except (UnreadableError, MemoryError):
                 # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
                 return False
+        used = self._step_files.used.get(self._digests[row], {})
+        if unknown := [path for path, version in opened.items() if version != NO_FILE and path not in used]:
+            self._reasons.append(f"{self._stage} reads {unknown[0]}, which the cache did not know")
+            self._leave_store(row)
+            return True
         try:
             stored = read_once(locator, int(found.shard[row]), int(found.row[row]))
             if same(fresh, stored, TOLERANCE):
@@ -271,14 +288,23 @@ class CacheSync:
         for name in found.damaged:
             self._store.discard(name)
         job = BuildJob(self._preprocessor, self._store.storage, drafts)
-        names, unreadable = build(job, self._store, self._index, missing, self._digests, estimate, executor)
-        self._trusted.update(names)
+        with contextlib.closing(build(job, self._store, self._index, missing, estimate, executor)) as results:
+            for rows, result in results:
+                self._take_in(rows, result)
         self._unread[:] = False
-        self._unopened |= unreadable
         found = self._locate()
         if len(found.missing()):
             raise CacheError(f"Shards were removed from {self._store.folder} during the build. Run again.")
         return found
+
+    def _take_in(self, rows: Array, result: TaskResult) -> None:
+        self._digests[rows] = result.digests
+        self._trusted.update(draft.name for draft in result.drafts)
+        self._unopened |= {int(rows[at]): why for at, why in result.unreadable.items()}
+        self._step_files.commit(self._store, result.step_files)
+        self._digest_cache.note_opened(None, result.kept_source_files)
+        for at, opened in result.source_files.items():
+            self._digest_cache.note_opened(int(rows[at]), opened)
 
     def _count_cached(self, found: RecordLocations) -> str:
         return counted(int((found.shard != ABSENT).sum()), "sample")
@@ -288,6 +314,9 @@ class CacheSync:
         reasons, seen_before = list(self._reasons), (self._digest_cache.previous != b"").any()
         if found.damaged:
             reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
+        if outdated := self._step_files.outdated:
+            paths = next((outdated[content] for content in self._digests[missing].tolist() if content in outdated), ())
+            reasons += [f"{' or '.join(paths[:3])} changed"] * bool(paths)
         # If this store has some of the data, the last recipe is of a pipeline that is used beside it: not a change.
         if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
             reasons += differences(last, self._store.recipe)

@@ -42,7 +42,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def hash_file(path: Path, start: int = 0, hasher: xxhash.xxh3_64 | None = None) -> str:
+def hash_file(path: str | Path, start: int = 0, hasher: xxhash.xxh3_64 | None = None) -> str:
     """XXH3-64 of a file from byte `start` on, after whatever `hasher` has been given."""
     hasher, buffer = hasher or xxhash.xxh3_64(), memoryview(bytearray(1 << 18))
     with open(path, "rb", buffering=0) as file:

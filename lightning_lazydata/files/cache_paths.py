@@ -21,6 +21,8 @@ FETCHING = ".partial"
 EXPORTING = ".exporting"
 #: The suffix of a list of undecodable samples, among a store's shards.
 UNREADABLE = ".unreadable.json"
+#: The suffix of a list there of the files that steps opened for samples.
+OPENED = ".opened.json"
 
 # Patterns of whole names.
 _HASH, _UUID = "[0-9a-f]{16}", "[0-9a-f]{32}"
@@ -29,7 +31,7 @@ STORE_NAME = rf"{_HASH}-\d+"
 SHARD_NAME = rf"{_HASH}-\d+-{_HASH}"
 #: A file in a shard that is a folder.
 MEMBER_NAME = r"\d{6,}\.\w+\.\w+"
-UNREADABLE_NAME = _HASH + re.escape(UNREADABLE)
+LIST_NAME = f"{_HASH}({re.escape(UNREADABLE)}|{re.escape(OPENED)})"
 INDEX_NAME = rf"{_UUID}\.index"
 NOTE_NAME = rf"{_HASH}\.json"
 JOB_NAME = _HASH

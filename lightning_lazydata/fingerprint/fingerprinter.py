@@ -44,6 +44,7 @@ from lightning_lazydata.fingerprint.generators import GENERATORS
 from lightning_lazydata.fingerprint.ownership import (
     OWN_PACKAGE,
     VERSIONED_LIBRARIES,
+    is_known,
     is_library,
     is_library_module,
     is_users_module,
@@ -74,6 +75,8 @@ class Fingerprinter:
 
     def __init__(self) -> None:
         self.libraries: dict[str, str] = {}
+        #: Whether they hold code that may open any file: the user's, or that of a library that we do not know.
+        self.has_unknown_code = False
         self._descriptions: dict[int, tuple[Any, Any]] = {}
         #: The strings that have been met, any of which may name a module if some code imports by name.
         self._texts: set[str] = set()
@@ -103,6 +106,7 @@ class Fingerprinter:
         if id(value) not in self._descriptions:
             # The value is kept beside its description, so that its id cannot be used again.
             self._descriptions[id(value)] = value, "(itself)"
+            self.has_unknown_code |= callable(value) and not is_known(module_name(value))
             description = self._describe(value)
             if (
                 type(description) in _MAX_JSON_LENGTH

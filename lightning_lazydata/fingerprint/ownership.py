@@ -45,6 +45,12 @@ def is_library(name: str) -> bool:
     return top in (OWN_PACKAGE, *VERSIONED_LIBRARIES) or top in sys.stdlib_module_names
 
 
+def is_known(name: str) -> bool:
+    """Whether a module is this package's, the standard library's, or of one of the `VERSIONED_LIBRARIES`."""
+    top = name.partition(".")[0]
+    return is_library(name) and (top in (OWN_PACKAGE, *VERSIONED_LIBRARIES) or top in sys.stdlib_module_names)
+
+
 def is_library_module(value: Any) -> bool:
     return isinstance(value, types.ModuleType) and is_library(value.__name__)
 

@@ -20,7 +20,7 @@ def clean():
 def test_a_job_that_writes_the_same_index_leaves_the_first_ones_lock(monkeypatch):
     samples = cached(running := unsplit(noisy(8)))
 
-    def not_there_yet(path):
+    def not_there_yet(index, path):
         raise FileNotFoundError(path)
 
     def second_job():

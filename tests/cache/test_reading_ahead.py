@@ -27,7 +27,7 @@ class Noted(Listed):
         return super().read(row)
 
     def ahead(self):
-        return read_ahead.read_ahead(Preprocessor(self, Stage((), "fixed"), Codec()), self.scan())
+        return read_ahead.read_ahead(Preprocessor(self, Stage((), "fixed"), Codec()), self.scan(), {})
 
 
 @pytest.mark.parametrize("thread_safe", [False, True])

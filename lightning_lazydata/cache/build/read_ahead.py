@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 
+from lightning_lazydata.cache.opened_files import Versions
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Sample, size_of
@@ -12,14 +13,23 @@ from lightning_lazydata.index.index import Index
 CHUNK_SAMPLES, CHUNK_BYTES = 64, 16 << 20
 
 
-def read_ahead(preprocessor: Preprocessor, index: Index) -> Generator[Sample | UnreadableError, None, None]:
-    """Yields each row's undecoded sample in order, or its error. A thread is used only if the source allows it."""
+def read_ahead(
+    preprocessor: Preprocessor, index: Index, opened: dict[int, Versions]
+) -> Generator[Sample | UnreadableError, None, None]:
+    """Yields each row's undecoded sample in order, or its error. A thread is used only if the source allows it.
+
+    `opened` gets the rows for which the user's code opened files.
+    """
 
     def read_row(row: int) -> Sample | UnreadableError:
+        files: Versions = {}
         try:
-            return preprocessor.read(index.row(row))
+            sample = preprocessor.read(index.row(row), files)
         except UnreadableError as error:
             return error
+        if files:
+            opened[row] = files
+        return sample
 
     def read_chunk(first: int, count: int) -> list[Sample | UnreadableError]:
         read, size = [], 0

@@ -5,7 +5,7 @@ import itertools
 import math
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,9 @@ from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.cache.build.read_ahead import read_ahead
 from lightning_lazydata.cache.build.trial import BuildEstimate
 from lightning_lazydata.cache.compare_records import agrees, cpu_fingerprint
+from lightning_lazydata.cache.opened_files import Versions
 from lightning_lazydata.cache.preprocess import Preprocessor, is_fault_of_content, with_sample_key
+from lightning_lazydata.cache.step_files import record_digest
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.fields.sample import Array, Sample, digest
@@ -49,6 +51,15 @@ class TaskResult:
     #: The unreadable samples whose content is at fault. Any other may be read next time.
     undecodable: list[int] = field(default_factory=list)
     cpu: str = field(default_factory=cpu_fingerprint)
+    #: The files that the user's code opened to read each sample, and those that it keeps for all of them.
+    source_files: dict[int, Versions] = field(default_factory=dict)
+    kept_source_files: Versions = field(default_factory=dict)
+    #: The files that the steps used, by the digest of each sample that has any.
+    step_files: dict[bytes, Versions] = field(default_factory=dict)
+
+    def filed_under(self, position: int) -> bytes:
+        """The digest of the sample's record."""
+        return record_digest(content := self.digests[position], self.step_files.get(content, {}))
 
 
 @dataclass(frozen=True)
@@ -60,23 +71,26 @@ class BuildJob(system.CloudPickleMixin):
     folder: Path
 
     def run(self, index: Index) -> TaskResult:
-        with contextlib.closing(read_ahead(self.preprocessor, index)) as read:
-            return self._write_shards(index, read)
-
-    def _write_shards(self, index: Index, read: Iterable[Sample | UnreadableError]) -> TaskResult:
         result = TaskResult()
+        with contextlib.closing(read_ahead(self.preprocessor, index, result.source_files)) as read:
+            self._write_shards(index, read, result)
+        result.kept_source_files = dict(self.preprocessor.source_watcher.kept)
+        return result
+
+    def _write_shards(self, index: Index, read: Iterable[Sample | UnreadableError], result: TaskResult) -> None:
         writer = ShardWriter[bytes](
             self.folder, self.storage, 2 * SHARD_BYTES, lambda draft, _: result.drafts.append(draft)
         )
         for position, raw in enumerate(read):
             result.digests.append(b"")
+            opened: Versions = {}
             with with_sample_key(index.keys[position]):
                 try:
                     if isinstance(raw, UnreadableError):
                         raise raw
                     # Filed under the bytes that were really decoded, even if the file has changed since it was listed.
                     result.digests[position] = digest(raw)
-                    record = self.preprocessor.record(raw)
+                    record = self.preprocessor.record(raw, opened)
                 except UnreadableError as error:
                     result.unreadable[position] = str(error)
                     if result.digests[position] and is_fault_of_content(error):
@@ -84,10 +98,11 @@ class BuildJob(system.CloudPickleMixin):
                     continue
             # A small view would keep its whole decoded image alive.
             record = {name: np.array(array) if _is_view_of_larger(array) else array for name, array in record.items()}
+            if opened := self.preprocessor.step_watcher.kept | opened:
+                result.step_files[result.digests[position]] = opened
             # Keyed by the digest, so that samples with the same content share a record.
-            writer.add(result.digests[position], record, result.digests[position])
+            writer.add(filed_under := result.filed_under(position), record, filed_under)
         writer.flush()
-        return result
 
 
 @dataclass(frozen=True)
@@ -135,18 +150,9 @@ def workers_for(executor: BuildExecutor, estimate: BuildEstimate, count: int) ->
 
 
 def build(
-    job: BuildJob,
-    store: Store,
-    index: Index,
-    rows: Array,
-    digests: Array,
-    estimate: BuildEstimate,
-    executor: BuildExecutor,
-) -> tuple[list[str], dict[int, str]]:
-    """Builds these rows of the index, and writes their digests into `digests`.
-
-    Returns the names of the new shards, and why any rows could not be read.
-    """
+    job: BuildJob, store: Store, index: Index, rows: Array, estimate: BuildEstimate, executor: BuildExecutor
+) -> Generator[tuple[Array, TaskResult], None, None]:
+    """Builds these rows of the index, and yields each task's rows and result once its shards are in the store."""
     workers = workers_for(executor, estimate, len(rows))
     share = min(
         len(index) / (TASKS_A_WORKER * max(1, workers)),
@@ -155,9 +161,7 @@ def build(
     size = math.ceil(
         min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     )
-    names: list[str] = []
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
-    unreadable: dict[int, str] = {}
     remote = _RemoteJob(job, store.recipe["libraries"]) if executor.is_external else None
     worker_check = _WorkerCheck(job, store, index) if workers and executor.reimports_modules else None
     finished = run_surviving(executor, (remote or job).run, job.preprocessor, index, tasks, workers)
@@ -165,17 +169,14 @@ def build(
         for task, result in finished:
             advance(len(task))
             if isinstance(result, Crash):
-                digests[task], unreadable[int(task[0])] = commit_crash(result, store), result.reason
+                yield task, TaskResult([commit_crash(result, store)], unreadable={0: result.reason})
                 continue
             if worker_check:
                 worker_check.check(task, result)
             _commit(result, store)
             if remote:
                 remote.check(index, task, result)
-            digests[task] = result.digests
-            unreadable |= {int(task[at]): why for at, why in result.unreadable.items()}
-            names += [draft.name for draft in result.drafts]
-    return names, unreadable
+            yield task, result
 
 
 class _WorkerCheck:
@@ -204,7 +205,7 @@ class _WorkerCheck:
     def _compare(self, task: Array, result: TaskResult) -> None:
         draft = result.drafts[0]
         first = map_arrays(draft.table)[0]["digest"][0]
-        at = np.flatnonzero(np.array(result.digests, DIGEST) == first)[0]
+        at = np.flatnonzero(np.array(list(map(result.filed_under, range(len(task)))), DIGEST) == first)[0]
         if not (made := self._made(int(task[at]), result.digests[at])):
             return
         if not agrees(self._job.preprocessor, *made, read_draft(draft, self._job.storage, 0), result.cpu):

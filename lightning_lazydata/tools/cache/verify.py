@@ -17,7 +17,7 @@ from lightning_lazydata.cache.inventory import (
     store_folders,
     total_size,
 )
-from lightning_lazydata.cache.store import later_format, read_manifest, read_unreadable
+from lightning_lazydata.cache.store import later_format, read_list, read_manifest
 from lightning_lazydata.errors import byte_size, counted
 from lightning_lazydata.files import cache_paths
 from lightning_lazydata.files.arrayfile import check_bundle, load_bundle
@@ -116,8 +116,8 @@ def verify(folder: Path, place: str | None, repair: bool) -> VerifyReport:
             check(file, Index.check_file, locks)
         for file in list_matching(store.paths.notes, cache_paths.NOTE_NAME):
             check(file, _check_json, locks)
-        for file in list_matching(store.paths.shards, cache_paths.UNREADABLE_NAME):
-            check(file, functools.partial(_check_json, read=read_unreadable), locks)
+        for file in list_matching(store.paths.shards, cache_paths.LIST_NAME):
+            check(file, functools.partial(_check_json, read=read_list), locks)
     for file, lock in _files_outside_stores(root, place):
         check(file, _check_fetched if NAME.match(file.name) else _CHECKERS[file.suffix], [lock].copy)
     return report
