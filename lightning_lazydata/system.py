@@ -177,6 +177,9 @@ def become_worker(stopped: Callable[[], bool] = lambda: False) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     # setNumThreads(1) hangs in a forked child whose parent has used OpenCV's thread pool; 0 does not.
     cv2.setNumThreads(0)
+    if frames := sys.modules.get("av.video.frame"):
+        # PyAV's converter waits for threads that a fork does not copy. It would when freed too, so it is kept.
+        frames.__dict__.update(_inherited=vars(frames).get("_thread_local"), _thread_local=threading.local())
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)
     parent, first_ppid = multiprocessing.parent_process(), os.getppid()

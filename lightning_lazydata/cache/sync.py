@@ -10,11 +10,8 @@ from lightning_lazydata.cache.build import crashes
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.shards import BuildJob, TaskResult, build
 from lightning_lazydata.cache.build.trial import (
-    TRIAL_SAMPLES,
     BuildEstimate,
     check_disk_space,
-    estimate_build,
-    evenly_spaced,
 )
 from lightning_lazydata.cache.compare_records import TOLERANCE, agrees
 from lightning_lazydata.cache.digests import DigestCache, read_digests
@@ -99,13 +96,12 @@ class CacheSync:
             drafts = self._build_lock.enter_context(self._store.building(job, self._user))
             # Whoever had the lock may have built it all, and with other results than this process would get.
             self._found = self._spot_check(self._locate())
-        trial = evenly_spaced(self._found.missing(), TRIAL_SAMPLES)
-        for row, crash in crashes.before_trial(executor, self._preprocessor, self._index, trial):
+        estimate, crashed = crashes.run_trial(executor, self._preprocessor, self._index, self._found.missing())
+        for row, crash in crashed.items():
             self._digests[row], self._found.unreadable[row] = crashes.commit_crash(crash, self._store), crash.reason
             self._unread[row] = False
-            trial = trial[trial != row]
         if len(self._found.missing()):
-            self._pending = drafts, estimate_build(self._preprocessor, self._index, trial)
+            self._pending = drafts, estimate
 
     def close(self) -> None:
         """Releases the build lock, if it is held, and removes the store if nothing came of the build."""

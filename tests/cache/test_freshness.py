@@ -212,15 +212,15 @@ def test_edited_code_is_rebuilt(root, no_net):
     assert max(sample["image"].max() for sample in cached(dm)) == 63
 
 
-def test_the_spot_check_catches_what_no_fingerprint_can_see(root, tmp_path):
-    (setting := tmp_path / "divisor").write_text("2")
+def test_the_spot_check_catches_what_no_fingerprint_can_see(root, monkeypatch):
+    monkeypatch.setenv("SETTING", "2")
 
     def divide(sample):
-        return {"image": sample["image"] // int(setting.read_text())}
+        return {"image": sample["image"] // int(os.environ["SETTING"])}
 
     reading = unsplit(root, [divide])
     account(reading)
-    setting.write_text("4")
+    monkeypatch.setenv("SETTING", "4")
     dm = unsplit(root, [divide])
     assert account(dm).startswith("rebuilding: fixed now gives another result for ")
     assert [max(sample["image"].max() for sample in cached(one)) for one in (reading, dm)] == [127, 63]
@@ -228,15 +228,15 @@ def test_the_spot_check_catches_what_no_fingerprint_can_see(root, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_spot_check_sees_a_change_in_faint_floats_and_tells_other_data_why(root, photos, tmp_path):
-    (setting := tmp_path / "setting").write_text("1e-7")
+def test_the_spot_check_sees_a_change_in_faint_floats_and_tells_other_data_why(root, photos, monkeypatch):
+    monkeypatch.setenv("SETTING", "1e-7")
 
     def scale(sample):
-        return {"image": sample["image"][:16, :16] * np.float32(setting.read_text())}
+        return {"image": sample["image"][:16, :16] * np.float32(os.environ["SETTING"])}
 
     for source in (root, photos):
         account(unsplit(source, [scale]))
-    setting.write_text("4e-7")
+    monkeypatch.setenv("SETTING", "4e-7")
     assert account(unsplit(root, [scale])).startswith("rebuilding: fixed now gives another result")
     assert account(unsplit(photos, [scale])).startswith("rebuilding: an earlier run found that fixed now gives")
 

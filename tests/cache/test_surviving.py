@@ -102,13 +102,14 @@ def test_a_kill_before_or_after_any_rename_is_survived(storage, tmp_path):
     source = noisy(2)
 
     def build_until(moment, cache):
-        moments, replace = iter(range(1000)), os.replace
+        moments, replace, link = iter(range(1000)), os.replace, os.link
 
         def pass_moment():
             if next(moments) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         os.replace = lambda *paths: (pass_moment(), replace(*paths), pass_moment())
+        os.link = lambda *paths: (pass_moment(), link(*paths), pass_moment())
         unsplit(source, storage=storage, cache_dir=cache).prepare_data()
 
     for moment in range(100):

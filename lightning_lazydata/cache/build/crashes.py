@@ -6,15 +6,17 @@ try it again in a worker of its own.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import cloudpickle
 import numpy as np
 
 from lightning_lazydata import system
 from lightning_lazydata.cache.build.cluster import WorkerDiedError
 from lightning_lazydata.cache.build.executors import BuildExecutor
+from lightning_lazydata.cache.build.trial import TRIAL_SAMPLES, BuildEstimate, estimate_build, evenly_spaced
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import WorkerError, log, some
@@ -28,6 +30,8 @@ T = TypeVar("T")
 _CRASHED = "it crashed the process that preprocessed it"
 # With so many crashes and fewer successes, the samples are not what is wrong.
 _MOST_CRASHES = 8
+# With only our own decoders and stock steps, fewer samples are built in less time than a trial's worker would take.
+_FEW = 100
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def commit_crash(crash: Crash, store: Store) -> bytes:
 
 @dataclass(frozen=True)
 class _Attempt(system.CloudPickleMixin):
-    """Work whose only purpose is to see whether a worker survives it. Its errors are for the build to report."""
+    """Work that is tried in a worker, in case it crashes. Its exceptions are left for the build to report."""
 
     preprocessor: Preprocessor
 
@@ -59,6 +63,12 @@ class _Attempt(system.CloudPickleMixin):
         for row in range(len(index)):
             with contextlib.suppress(Exception):
                 self.preprocessor.record(self.preprocessor.read(index.row(row)))
+
+    def estimate(self, index: Index) -> bytes | None:
+        with contextlib.suppress(Exception):
+            estimate = estimate_build(self.preprocessor, index, np.arange(len(index)))
+            return cloudpickle.dumps(estimate) if estimate.samples else None
+        return None
 
     def digest(self, index: Index) -> bytes | None:
         with contextlib.suppress(Exception):
@@ -136,14 +146,30 @@ def _crash(executor: BuildExecutor, preprocessor: Preprocessor, index: Index, ta
     return Crash(content or digest({"key": key}), f"{_CRASHED} ({how or 'cause unknown'}{hint})")
 
 
-def before_trial(
-    executor: BuildExecutor, preprocessor: Preprocessor, index: Index, rows: Array
-) -> Iterator[tuple[int, Crash]]:
-    """Tries rows in a worker before the main process does, if the user has asked for workers and they start fast."""
-    if len(rows) and isinstance(executor.backend, int) and executor.backend and not executor.reimports_modules:
-        for task, result in run_surviving(executor, _Attempt(preprocessor).preprocess, preprocessor, index, [rows], 1):
-            if isinstance(result, Crash):
-                yield int(task[0]), result
+def run_trial(
+    executor: BuildExecutor, preprocessor: Preprocessor, index: Index, missing: Array
+) -> tuple[BuildEstimate, dict[int, Crash]]:
+    """Runs the trial for a build of these rows, and returns its estimate with the rows that crash it.
+
+    Where the build may fork, the trial runs in a worker too: a library that starts threads at its first call, as video
+    decoders do, hangs in a process that is forked after that call.
+    """
+    rows = evenly_spaced(missing, TRIAL_SAMPLES)
+    is_stock = preprocessor.source.thread_safe and not preprocessor.step_watcher.name
+    if not (len(rows) and executor.may_fork) or (is_stock and executor.backend is None and len(missing) < _FEW):
+        return estimate_build(preprocessor, index, rows), {}
+    attempt, crashed = _Attempt(preprocessor), {}
+    for task, result in list(run_surviving(executor, attempt.estimate, preprocessor, index, [rows], 1)):
+        if isinstance(result, Crash):
+            crashed[int(task[0])] = result
+        elif len(task) == len(rows) and result:
+            estimate: BuildEstimate = cloudpickle.loads(result)
+            estimate.samples = {int(rows[at]): sample for at, sample in estimate.samples.items()}
+            return estimate, {}
+    if crashed:
+        return run_trial(executor, preprocessor, index, np.setdiff1d(rows, list(crashed)))[0], crashed
+    # It failed there, as CUDA does after a fork. Any other failure is raised here, with its traceback.
+    return estimate_build(preprocessor, index, rows), {}
 
 
 def crashes_again(executor: BuildExecutor, preprocessor: Preprocessor, index: Index, row: int) -> bool:

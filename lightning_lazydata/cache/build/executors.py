@@ -65,6 +65,10 @@ class BuildExecutor:
         """Whether workers may have other code or globals than this process, as those that it forks cannot."""
         return self.is_external or system.process_context(self.context).get_start_method() != "fork"
 
+    @property
+    def may_fork(self) -> bool:
+        return self.backend != 0 and not self.reimports_modules and system.can_start_workers()
+
     def size(self, seconds: float, task_bytes: float) -> int:
         """How many workers to use for a job that would take one process `seconds`; 0 to run it in this process."""
         if isinstance(self.backend, DaskCluster):
