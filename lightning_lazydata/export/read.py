@@ -11,7 +11,7 @@ from lightning_lazydata import config
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.errors import ConfigError, log, some
-from lightning_lazydata.fingerprint.fingerprinter import hash_of
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline, replaced

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata.cache.recipe import recipe_of
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.files.cache_paths import StorePaths
-from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.format import TABLE, is_whole, load_table
 from lightning_lazydata.sources.base import Source

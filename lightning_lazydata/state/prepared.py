@@ -8,7 +8,8 @@ import numpy as np
 
 from lightning_lazydata.errors import UnreadableError, warn
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches

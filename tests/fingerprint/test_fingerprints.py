@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from lightning_lazydata import Tokenize, storage
-from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 
 IMPORTS = """
 import argparse, collections, dataclasses, enum, functools, random, re, typing

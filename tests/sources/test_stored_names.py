@@ -8,7 +8,8 @@ from support.texts import write
 
 from lightning_lazydata import sources
 from lightning_lazydata.files.arrayfile import load_bundle
-from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
+from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 
 MASKS = {"mask_values": {255: 1}, "ignore_index": 9}
 OPTIONS = {
