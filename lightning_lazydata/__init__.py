@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
     from lightning_lazydata.pipeline.pipeline import Pipeline
-    from lightning_lazydata.pipeline.step import Views
     from lightning_lazydata.pipeline.tokenize import Tokenize
+    from lightning_lazydata.pipeline.views import Views
     from lightning_lazydata.predictions.writer import PredictionWriter
     from lightning_lazydata.tools.monitor import DataMonitor
 
@@ -41,7 +41,7 @@ _HOMES = {
     "Pipeline": "pipeline.pipeline",
     "PredictionWriter": "predictions.writer",
     "Tokenize": "pipeline.tokenize",
-    "Views": "pipeline.step",
+    "Views": "pipeline.views",
 }
 
 

@@ -84,3 +84,30 @@ def real_data():
     if not (folder / "flowers").is_dir():
         pytest.skip("LAZYDATA_TEST_DATA does not point at the real data sets")
     return folder.resolve()
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The batches that have been made whole, from one plan."""
+    from lightning_lazydata.batching.compiled import CompiledBatch
+
+    made, execute = [], CompiledBatch.execute
+    monkeypatch.setattr(CompiledBatch, "execute", lambda *given: made.append(True) or execute(*given))
+    return made
+
+
+@pytest.fixture
+def both_ways(monkeypatch, compiled):
+    """Checks that a module's batches are those of the libraries, and returns whether each was made whole."""
+    from support.common import assert_same
+
+    def check(make, stage="train"):
+        with monkeypatch.context() as patched:
+            patched.setenv("LAZYDATA_LIBRARIES_ONLY", "1")
+            expected = list(make().dataloader("train", stage))
+        loader = make().dataloader("train", stage)
+        compiled.clear()
+        assert_same(list(loader), expected)
+        return len(compiled) == len(expected)
+
+    return check

@@ -1,4 +1,4 @@
-"""The collator, which makes every batch in four moves: fetch, plan, execute and collate."""
+"""The collator, which makes every batch: it fetches the samples, runs the live stage on them, and collates."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -9,35 +9,33 @@ import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.batching.compiled import CompiledBatch, check_sample
-from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable, planner_of
+from lightning_lazydata.batching.compiled import CompiledBatch
+from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
+from lightning_lazydata.batching.route import Route, planner_for
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
 from lightning_lazydata.fields.kinds import VALUE, Mismatch, Schema, Tokens, columns_of, refuse_volumes, token_mask
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array, PartnerList, Sample
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
-from lightning_lazydata.pipeline.adapters import albu
-from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
+from lightning_lazydata.libraries.rules import Unsupported
 from lightning_lazydata.pipeline.checks import check_alignment
-from lightning_lazydata.pipeline.rng import globals_kept, sample_seeds, seed_globals
-from lightning_lazydata.pipeline.stage import Plan, Stage
+from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.originals import OriginalSizes, image_ids, images_of
-from lightning_lazydata.samples.partners import Drawn, Partners, label_boxes
+from lightning_lazydata.samples.partners import Partners, label_boxes
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.seeds import globals_kept, sample_seeds, seed_globals
 from lightning_lazydata.system import CloudPickleMixin
 
 #: Gives the `features` of some rows of an index, encoded as they were fitted on the training split.
 Encode = Callable[[Index, Array], Array]
 #: Each field's values, in the order of a batch's samples.
 Columns = dict[str, Any]
-#: A row of the index, its fetched sample, and the plan for it.
-_Planned = tuple[int, Sample, Plan]
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class Collator(CloudPickleMixin):
             ragged=frozenset(name for name in names if isinstance(index.columns[name], Ragged)),
             pad_id=pad_id_of(stage.steps) or index.meta.pad_id,
         )
-        for_steps = frozenset(name for step in stage.steps for name in albu.metadata_fields(step.transform))
+        for_steps = stage.metadata_fields
         output = Output(
             as_dict, collate_fn, tuple(names), for_steps, schema, index.meta.image_name, index.meta.label_fields
         )
@@ -138,23 +136,33 @@ class Collator(CloudPickleMixin):
 
     def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
         """The samples one by one, as dicts of tensors."""
-        items, allocator = [], Allocator()
+        rows, seeds, allocator, items = request.rows, self.seeds(request), Allocator(), []
+        read = self.samples.read_many(rows) if len(rows) > 1 else None
+        samples: Iterable[Sample] = self._fetched(request, seeds, read, self._index_columns(rows))
+        # Planning a batch costs more than running one sample through the stage.
+        is_held, made = len(rows) > 1 and (self.samples.lazy or read is not None), Sample()
+        if is_held and (compiled := self._compiled(samples := list(samples), seeds, on_device=False, stacked=False)):
+            made = compiled.execute(image_format, allocator)
+            columns = compiled.columns | made
+            samples = ({name: values[at] for name, values in columns.items()} for at in range(len(rows)))
+        else:
+            samples = self._staged(rows, seeds, samples, any_strides=True)
         with self.stage.isolated():
-            for sample, rows in zip(self.arrays(request), request.rows[:, None], strict=True):
-                item = {}
-                for name, value in sample.items():
+            for sample, row in zip(samples, rows[:, None], strict=True):
+                item = dict(sample)
+                for name in sample.keys() - made.keys():
                     kind = self.schema.named.get(name, VALUE)
                     own = image_format.for_kind(kind)
-                    item[name] = own.tensor(allocator, value) if own else kind.item(value, allocator.empty)
-                item |= {name: values[0] for name, values in self._origins(rows, item).items()}
-                items.append({**item, "index": int(self._numbers(rows)[0])})
+                    item[name] = own.tensor(allocator, item[name]) if own else kind.item(item[name], allocator.empty)
+                item |= {name: values[0] for name, values in self._origins(row, item).items()}
+                items.append({**item, "index": int(self._numbers(row)[0])})
         return items
 
     def arrays(self, request: BatchRequest) -> Iterator[Sample]:
         """The samples one by one, as the live stage leaves them. Iterate inside `stage.isolated()`."""
         rows, seeds = request.rows, self.seeds(request)
         fetched = self._fetched(request, seeds, None, self._index_columns(rows))
-        return self._executed(self._planned(rows, seeds, fetched))
+        return self._staged(rows, seeds, fetched)
 
     def _collate(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Sample:
         from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
@@ -172,19 +180,14 @@ class Collator(CloudPickleMixin):
         seeds = self.seeds(request)
         fetched: Iterable[Sample] = self._fetched(request, seeds, read, seen)
         on_device = isinstance(image_format, Undecoded)
-        if self.samples.lazy or read is not None or on_device:
-            if compiled := self._compiled(fetched := list(fetched), seeds, on_device):
-                made = compiled.execute(image_format, allocator)
-                return self._fields(made, compiled.columns | unseen, image_format, allocator)
-            # A resize pushes the interpreter out of the CPU's cache, and Python that runs between resizes costs
-            # several times more. So where fetched samples are at hand anyway, all draws come first.
-            planned: Iterable[_Planned] = list(self._planned(request.rows, seeds, fetched))
-        else:
-            planned = self._planned(request.rows, seeds, fetched)
+        is_held, stacked = self.samples.lazy or read is not None or on_device, not self.schema.detection
+        if is_held and (compiled := self._compiled(fetched := list(fetched), seeds, on_device, stacked)):
+            made = compiled.execute(image_format, allocator)
+            return self._fields(made, compiled.columns | unseen, image_format, allocator)
         images = self._images("image", image_format, allocator, len(request.rows))
         samples: list[Sample] = []
         with self.stage.isolated():
-            for sample in self._executed(planned, images):
+            for sample in self._staged(request.rows, seeds, fetched, any_strides=True):
                 if "image" in sample:
                     images.append(sample.pop("image"))
                 samples.append(sample)
@@ -198,21 +201,22 @@ class Collator(CloudPickleMixin):
             return ImageList(image_format, allocator)
         return ImageStack(name, image_format, allocator, count)
 
-    def is_compiled(self, rows: Array) -> bool:
-        """Whether the kernels make the batches of these rows, as far as the first of them tells."""
-        if self.output.collate_fn is not None or not self.samples.lazy:
-            return False
-        return self._compiled(list(self.samples.fetch(rows[:1], [None])), [0]) is not None
+    def route(self, rows: Array) -> Route:
+        """How the batches of these rows are made, as far as the first of them tells."""
+        if self.samples.lazy:
+            return Route.of(self.stage, next(self.samples.fetch(rows[:1], [None])))
+        read = self.samples.read_many(rows[:1])
+        return Route.of(self.stage, {name: read[name][0] for name in read} if read else None, is_held=read is not None)
 
-    def _compiled(self, samples: list[Sample], seeds: list[int], on_device: bool = False) -> CompiledBatch | None:
-        """The batch planned whole, or None. A sample's fault is left for the library's route to name."""
+    def _compiled(
+        self, samples: list[Sample], seeds: list[int], on_device: bool, stacked: bool
+    ) -> CompiledBatch | None:
+        """The batch planned whole, or None. A sample's fault is left for the stage to name."""
+        kind, planner_of = (DeviceBatch, check_decodable) if on_device else (CompiledBatch, planner_for)
         try:
-            if on_device:
-                check_decodable(stage := planner_of(self.stage), self.schema, samples[0])
-                return DeviceBatch(stage, self.schema, columns_of(samples), seeds)
-            check_sample(stage := self.stage.compiled(), self.schema, samples[0])
-            return CompiledBatch(stage, self.schema, columns_of(samples), seeds)
-        except (NoKernel, Mismatch, UnreadableError):
+            planner = planner_of(self.stage, samples[0])
+            return kind(planner, self.schema, columns_of(samples), seeds, stacked)
+        except (Unsupported, Mismatch, UnreadableError):
             return None
 
     def _index_columns(self, rows: Array) -> Columns:
@@ -256,19 +260,15 @@ class Collator(CloudPickleMixin):
             if absent := sorted(self.schema.required - {*names, *sample}):
                 raise ConfigError(f"data.kinds has {absent[0]!r}, but the samples' fields are {some(names, 10)}.")
 
-    def _planned(self, rows: Array, seeds: list[int], samples: Iterable[Sample]) -> Iterator[_Planned]:
-        plan = self.stage.plan
-        return (
-            (row, sample, plan(sample, seed)) for row, seed, sample in zip(rows.tolist(), seeds, samples, strict=True)
-        )
-
-    def _executed(self, planned: Iterable[_Planned], images: ImageList | ImageStack | None = None) -> Iterator[Sample]:
-        execute = self.stage.execute
-        for row, sample, plan in planned:
+    def _staged(
+        self, rows: Array, seeds: list[int], samples: Iterable[Sample], any_strides: bool = False
+    ) -> Iterator[Sample]:
+        """The samples after the stage, one by one."""
+        for row, seed, sample in zip(rows.tolist(), seeds, samples, strict=True):
             try:
-                made = execute(sample, plan, None if images is None else images.out)
+                made = self.stage(sample, seed, any_strides)
                 refuse_volumes(made, self.schema.named)
-                yield {name: v for name, v in made.items() if type(v) is not Drawn} if self.partners else made
+                yield {name: v for name, v in made.items() if type(v) is not PartnerList} if self.partners else made
             except (StepError, UnreadableError):
                 with with_sample_key(self.samples.index.keys[row]):
                     raise

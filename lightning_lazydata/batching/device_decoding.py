@@ -4,24 +4,21 @@ The plan is the one that the compiled kernels get, so crops and flips are drawn 
 since the decoder and the rounding are others. All other fields are moved in the worker.
 """
 
-import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.batching.compiled import CompiledBatch, stuck_fields
+from lightning_lazydata.batching.compiled import CompiledBatch
 from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.batching.route import planner_for
 from lightning_lazydata.errors import CacheError, ConfigError
-from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, LazyImage, Sample
 from lightning_lazydata.kernels.warp import Warps
-from lightning_lazydata.pipeline.adapters.batch_planners import NoKernel
-from lightning_lazydata.pipeline.batch_plan import CompiledStage
+from lightning_lazydata.libraries.rules import Unsupported
+from lightning_lazydata.pipeline.batch_plan import BatchPlanner
 from lightning_lazydata.pipeline.stage import Stage
-
-_planners: "weakref.WeakKeyDictionary[Stage, CompiledStage]" = weakref.WeakKeyDictionary()
 
 
 class Undecoded(ImageFormat):
@@ -32,11 +29,11 @@ def refusal(reason: str, fix: str) -> ConfigError:
     return ConfigError(f"data.decode=device {reason}. {fix}, or set data.decode=workers.")
 
 
-def planner_of(stage: Stage) -> CompiledStage:
+def planner_of(stage: Stage) -> BatchPlanner:
     """The stage as a batch plan. Raises, with the step's name, if the device cannot run it."""
     try:
-        return _planners.get(stage) or _planners.setdefault(stage, CompiledStage(stage.steps))
-    except NoKernel as reason:
+        return planner_for(stage, None)
+    except Unsupported as reason:
         raise refusal(
             f"cannot run data.pipeline.{stage.name}.{reason}",
             "It runs albumentations' crops, flips and constant pads, and one bilinear resize. Move other steps to "
@@ -48,27 +45,34 @@ def not_jpeg() -> ConfigError:
     return refusal("needs images that are stored as JPEG", "Set data.codec=jpeg, with a storage and no patches")
 
 
-def check_decodable(stage: CompiledStage, schema: Schema, sample: Sample) -> None:
-    """Raises unless the device can decode samples like this one, and all that moves with the image can follow it."""
+def check_decodable(stage: Stage, sample: Sample) -> BatchPlanner:
+    """The planner for samples like this one. Raises unless the device can decode them, and every field can follow."""
+    planner_of(stage)
     if type(sample.get("image")) is not LazyImage:
         raise not_jpeg()
-    if stuck := stuck_fields(stage, schema, sample):
-        raise refusal(
-            f"cannot move {' and '.join(stuck)} with these images",
-            "It moves up to 4 channels of uint8, 16 bits or float32, with no views or limits on boxes. Change those",
-        )
+    try:
+        return planner_for(stage, sample)
+    except Unsupported as reason:
+        fields = " and ".join(sorted(stage.schema.spatial & sample.keys()))
+        raise refusal(f"cannot move {fields} with these images ({reason})", "Change that") from None
 
 
 class EncodedImages:
     """A batch's JPEGs end to end, with the warps of each view: what a worker sends in place of the images."""
 
     def __init__(
-        self, jpegs: list[Array], views: list[Warps], stage: CompiledStage, stacked: bool, allocator: Allocator
+        self,
+        jpegs: list[Array],
+        views: list[Warps],
+        fill: tuple[int, ...],
+        has_views: bool,
+        stacked: bool,
+        allocator: Allocator,
     ) -> None:
         self._lengths = list(map(len, jpegs))
         self._data = torch.from_numpy(np.concatenate(jpegs, out=allocator.empty((sum(self._lengths),), np.uint8)))
         self._tables = [warps.tightened().table() for warps in views]
-        self._fill, self._has_views, self._stacked = stage.fill, stage.has_views, stacked
+        self._fill, self._has_views, self._stacked = fill, has_views, stacked
 
     def decode(self, device: torch.device) -> Any:
         """The batch's `image` as uint8 on the device, in the form that a worker would have given it."""
@@ -120,4 +124,5 @@ class DeviceBatch(CompiledBatch):
 
     def _image(self, image_format: ImageFormat, allocator: Allocator) -> Any:
         jpegs, views = [image.stored for image in self.columns["image"]], [view.warps for view in self._views]
-        return EncodedImages(jpegs, views, self._stage, self._stacked, allocator)
+        fill = tuple(map(int, self._border.fill(self._motions["image"])))
+        return EncodedImages(jpegs, views, fill, self._has_views, self._stacked, allocator)

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.errors import BatchError
-from lightning_lazydata.fields.kinds import IMAGE, MAP, Kind, Mismatch
+from lightning_lazydata.fields.kinds import IMAGE, Kind, Mismatch
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.pipeline.normalize import UNIT, Normalization, write_image
+from lightning_lazydata.kernels.store import Scaling, write_image
+from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,14 @@ class ImageFormat:
         return allocator.empty((count, channels, height, width), dtype)
 
     def write(self, image: Array, out: Array) -> None:
-        write_image(image, out, self.normalization_for(image.dtype))
+        write_image(image, out, self.scaling(image.dtype, image.shape[2]))
+
+    def scaling(self, dtype: Any, channels: int) -> Scaling | None:
+        """The numbers by which such an image is normalized as it is written. None if it is only copied."""
+        normalization = self.normalization_for(dtype)
+        if normalization is None or (dtype == np.float32 and normalization in (UNIT, _AS_FLOATS)):
+            return None
+        return normalization.scaling(dtype, channels)
 
     def normalization_for(self, dtype: Any) -> Normalization | None:
         """What is applied to an image of this dtype as it is written."""
@@ -42,7 +49,7 @@ class ImageFormat:
 
     def for_kind(self, kind: Kind) -> "ImageFormat | None":
         """The format of a field of this kind, or None if it is no image and no map."""
-        return self if kind == IMAGE else _MAP_FORMAT if kind == MAP else None
+        return self if kind == IMAGE else _MAP_FORMAT if kind.has_channels else None
 
     def tensor(self, allocator: Allocator, image: Array | list[Array]) -> Any:
         """One sample's image as a tensor, or its views as a list of tensors."""
@@ -60,14 +67,12 @@ class _MapFormat(ImageFormat):
         return UNIT if dtype == np.uint8 else self.normalization
 
 
-_MAP_FORMAT = _MapFormat(Normalization(scale=1.0), channels_last=False)
+_AS_FLOATS = Normalization(scale=1.0)
+_MAP_FORMAT = _MapFormat(_AS_FLOATS, channels_last=False)
 
 
 class ImageList:
     """Collects a batch's images as a list of tensors, which may differ in size."""
-
-    #: A buffer that the next image may be made in, to save a copy.
-    out: Array | None = None
 
     def __init__(self, image_format: ImageFormat, allocator: Allocator) -> None:
         self._image_format, self._allocator = image_format, allocator
@@ -89,9 +94,6 @@ class ImageStack:
     Each image is written as soon as it is made, while it is still in the CPU's cache.
     """
 
-    #: A buffer that the next image may be made in, to save a copy.
-    out: Array | None = None
-
     def __init__(self, name: str, image_format: ImageFormat, allocator: Allocator, count: int) -> None:
         self._name, self._image_format, self._allocator, self._count = name, image_format, allocator, count
         self._views: list[_View] = []
@@ -109,8 +111,7 @@ class ImageStack:
             raise Mismatch("number of views", position, len(self._views), len(views))
         for number, view in enumerate(views):
             self._views[number].write(self._name, position, view)
-        self._length = position = position + 1
-        self.out = self._views[0].buffers[position]
+        self._length = position + 1
 
     def result(self) -> Any:
         tensors = [torch.from_numpy(view.array) for view in self._views]
@@ -123,24 +124,11 @@ class _View:
     def __init__(self, image_format: ImageFormat, allocator: Allocator, count: int, first: Array) -> None:
         self._image_format, self._form = image_format, (first.shape, first.dtype)
         self.array = image_format.allocate(allocator, count, first.shape, first.dtype)
-        interleaved = self.array.transpose(0, 2, 3, 1)
-        self._direct = interleaved.flags.c_contiguous and interleaved.dtype == np.uint8 and first.shape[2] <= 4
-        #: Where each image may be made: its final place if OpenCV can write there, or else one scratch array.
-        self.buffers: list[Any] = [np.empty(first.shape, np.uint8)] * (count + 1)
-        if self._direct:
-            # Reshaped, because a grey image's view is contiguous with a channel stride that OpenCV refuses.
-            self.buffers[:count] = interleaved.reshape(-1).reshape(interleaved.shape)
 
     def write(self, name: str, position: int, image: Array) -> None:
-        if self._direct and image is self.buffers[position]:
-            return
         if (form := (image.shape, image.dtype)) != self._form:
             raise Mismatch(f"{name} size", position, _describe(*self._form), _describe(*form))
-        if self._direct:
-            # Twice as fast as NumPy, for a crop that is not in the CPU's cache.
-            cv2.copyTo(image, None, self.buffers[position])
-        else:
-            self._image_format.write(image, self.array[position])
+        self._image_format.write(image, self.array[position])
 
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> str:

@@ -14,11 +14,11 @@ import numpy as np
 
 from lightning_lazydata.cache.opened_files import UNWATCHED, FileWatcher, Versions, content_version, stamp_version
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
-from lightning_lazydata.fields.kinds import MAP, Schema, with_channel_axes, with_own_names
+from lightning_lazydata.fields.kinds import Schema, with_channel_axes, with_own_names
 from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels
 from lightning_lazydata.fields.scene import Scene, scenes_of
+from lightning_lazydata.ops.apply import Misfit
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.pipeline.moves import misfit
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.array_fields import as_instances
@@ -131,8 +131,8 @@ class Preprocessor:
             sample = self.stage(sample, seed)
         if self.keeps_pixels and isinstance(image := sample.get("image"), np.ndarray | Scene):
             for name in sample.keys() & set(self.stage.schema.followers):
-                if self.stage.schema.named[name] == MAP and not scale_of(sample[name], image.shape):
-                    raise UnreadableError(misfit(name, sample[name], image.shape))
+                if self.stage.schema.named[name].has_channels and not scale_of(sample[name], image.shape):
+                    raise UnreadableError(str(Misfit(name, sample[name], image.shape)))
         return sample
 
     def check_repeatable(self, decoded: Sample) -> None:

@@ -14,7 +14,7 @@ import torch
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.pipeline.step import Step, Takes
+from lightning_lazydata.libraries.step import Step, Takes
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of
 

@@ -1,13 +1,13 @@
 """Kinds of field, and the schema that gives each field of a sample its kind.
 
-A field's kind decides whether geometric steps move it, and what form it has in a batch. To add a kind, subclass `Kind`
-and name the fields that have it in `KINDS`, or the kind itself in `DECLARABLE`.
+A field's kind decides how it moves with the image, and what form it has in a batch. To add a kind, make a `Kind` and
+name it in `DECLARABLE`, or the fields that have it in `KINDS`. A new form in the batch takes a subclass.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -31,13 +31,35 @@ class Mismatch(Exception):
 
 
 @dataclass(frozen=True)
+class Motion:
+    """How a field that has a value for each pixel follows the image through its steps."""
+
+    #: Whether it is resampled with the image's filter. Otherwise it takes the nearest value, as a mask does.
+    interpolated: bool
+    #: Whose fill pads it.
+    fill: Literal["image", "mask", "zero"] = "zero"
+    #: Whether colour steps change it.
+    painted: bool = False
+    #: Whether it may be a whole multiple of the image's size.
+    scalable: bool = False
+    #: How many axes come before its height and width. All planes along them get the same ops.
+    leading_axes: int = 0
+    #: Gives its new values from the moved array, and the 2 x 2 matrix that the ops applied to a step of (y, x).
+    revalue: Callable[[Array, Array], Array] | None = None
+
+
+@dataclass(frozen=True)
 class Kind:
-    """The base of all kinds, and the kind of a plain value: numbers are stacked, and anything else makes a list."""
+    """How a field is moved and batched. By default, numbers are stacked and anything else makes a list."""
 
     #: Whether it has coordinates in the image, so that a crop or a flip has to move it too.
     spatial: bool = False
     #: Whether its integers are ids of classes or tokens, which torch takes as int64.
     ids: bool = False
+    #: For a field that has a value for each pixel.
+    motion: Motion | None = None
+    #: Whether it is height x width x channels in a sample, and NCHW in a batch.
+    has_channels: bool = False
     #: Whether the length of its first axis differs from sample to sample.
     ragged: ClassVar[bool] = False
 
@@ -101,17 +123,14 @@ class Tokens(Kind):
         return torch.from_numpy(padded)
 
 
-class Image(Kind):
-    """The pixels that steps work on. `normalize` applies to them, and the collator writes them as NCHW."""
-
-
-class Map(Kind):
-    """Values for each pixel, such as depth. They are interpolated, never recoloured, and written as NCHW floats."""
-
-
-IMAGE, MAP, MASK, VALUE = Image(spatial=True), Map(spatial=True), Kind(spatial=True, ids=True), Kind()
+#: The pixels that steps work on, and that `normalize` applies to.
+IMAGE = Kind(spatial=True, motion=Motion(interpolated=True, fill="image", painted=True), has_channels=True)
+#: Values for each pixel, such as a clean image or a heat map. They are interpolated, and never recoloured.
+MAP = Kind(spatial=True, motion=Motion(interpolated=True, scalable=True), has_channels=True)
+MASK = Kind(spatial=True, ids=True, motion=Motion(interpolated=False, fill="mask"))
 #: The kind of `masks` beside `boxes`: boxes x height x width, in uint8.
-INSTANCES = Listed(spatial=True)
+INSTANCES = Listed(spatial=True, motion=Motion(interpolated=False, leading_axes=1))
+VALUE = Kind()
 
 #: The kind of each field that the package knows by name. Any other field is a plain value.
 KINDS: dict[str, Kind] = {
@@ -159,7 +178,7 @@ class Schema:
         return {name: kind for name, word in self.declared.items() if (kind := DECLARABLE[word])} | KINDS
 
     @functools.cached_property
-    def further(self) -> dict[str, Kind]:
+    def extra(self) -> dict[str, Kind]:
         """The kind of each field that has one only because it was declared."""
         return {name: kind for name, kind in self.named.items() if name not in KINDS}
 
@@ -175,13 +194,24 @@ class Schema:
 
     @functools.cached_property
     def followers(self) -> tuple[str, ...]:
-        """The maps, and the masks besides `mask`. No library is given these."""
-        return tuple(name for name, kind in self.named.items() if kind in (MAP, MASK) and name != "mask")
+        """The fields with a value for each pixel that no library is given: all but images and `mask`."""
+        return tuple(name for name, kind in self.extra.items() if kind.motion and kind != IMAGE)
+
+    def motions(self, sample: Mapping[str, Any]) -> dict[str, Motion]:
+        """How each of the sample's fields that has a value for each pixel moves. The image comes first."""
+        motions = self._motions[("masks" in sample and "boxes" in sample)]
+        return {name: motion for name, motion in motions if name in sample}
+
+    @functools.cached_property
+    def _motions(self) -> list[list[tuple[str, Motion]]]:
+        """Without the masks of boxes, and with them."""
+        both = ({"image": IMAGE, **self.named}, {"image": IMAGE, **self.named, "masks": INSTANCES})
+        return [[(name, kind.motion) for name, kind in named.items() if kind.motion] for named in both]
 
     def kinds(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Kind]:
         """Each field's kind, given its values in some samples.
 
-        Two kinds go by the company that a field keeps, and a live step may add such a field. Beside `input_ids`, one
+        Two kinds depend on the other fields, and a live step may add those. Beside `input_ids`, one
         with a value for each token is `Tokens`. Beside `boxes`, those with a row for each box are `Listed`.
         """
         return {name: self._kind(name, columns) for name in columns}
@@ -191,11 +221,11 @@ class Schema:
         if "input_ids" in columns and _has_one_for_each_token(name, columns):
             return Tokens(ids=kind.ids, pad={"input_ids": self.pad_id, "labels": _IGNORE_INDEX}.get(name, 0))
         for_each_box = name in BOX_FIELDS and "boxes" in columns
-        if type(kind) is Kind and (for_each_box or name in self.ragged):
+        if type(kind) is not Kind or kind.has_channels:
+            return kind
+        if for_each_box or name in self.ragged:
             return Listed(kind.spatial, kind.ids)
-        if type(kind) is Kind and self.detection:
-            return _Unstacked(kind.spatial, kind.ids)
-        return kind
+        return _Unstacked(kind.spatial, kind.ids) if self.detection else kind
 
 
 class _Unstacked(Listed):
@@ -205,14 +235,15 @@ class _Unstacked(Listed):
 
 
 def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
-    """The sample, with each further image and each map as height x width x channels. It changes the dict."""
+    """The sample, with each extra image and each map as height x width x channels. It changes the dict."""
     # `image` and `mask` are refused only where they reach a library or a batch, since a function may yet slice them.
-    refuse_volumes(sample, schema.further)
+    refuse_volumes(sample, schema.extra)
     for name in schema.declared:
-        if name in sample and name != "image" and (kind := schema.named.get(name)) in (IMAGE, MAP):
+        if name in sample and name != "image" and (kind := schema.named.get(name, VALUE)).has_channels:
             array = with_channels(np.asarray(sample[name]))
             # OpenCV cannot interpolate other types.
-            sample[name] = array if kind == IMAGE or array.dtype in _MAP_DTYPES else array.astype(np.float32)
+            stays = kind == IMAGE or (kind == MAP and array.dtype in _MAP_DTYPES)
+            sample[name] = array if stays else array.astype(np.float32, copy=False)
     return sample
 
 
@@ -220,7 +251,7 @@ def refuse_volumes(sample: Sample, kinds: Mapping[str, Kind | None]) -> None:
     """Raises for a field with a fourth axis, and for a mask that shows an image's third to be depth or time."""
     image = getattr(sample.get("image"), "shape", ())
     for name, value in sample.items():
-        if (kind := kinds.get(name)) in (IMAGE, MAP, MASK):
+        if (kind := kinds.get(name)) and kind.motion:
             refuse_volume(name, shape := getattr(value, "shape", ()))
             if kind == MASK and shape == image and shape[2:] > (4,):
                 raise UnreadableError(f"its image and its {name} both have the shape {shape}; {NO_VOLUMES}")

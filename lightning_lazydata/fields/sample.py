@@ -1,4 +1,4 @@
-"""A sample is a dict of fields, and these are its helpers. `fields.py` gives each field a kind.
+"""A sample is a dict of fields, and these are its helpers. `kinds.py` gives each field a kind.
 
 `image` is height x width x channels, also when it is grey; `mask` is height x width. `boxes` are rows of
 x0, y0, x1, y1 in pixels, and `masks` has a plane for each. `keypoints` holds, for each box or for the whole image, rows
@@ -41,8 +41,12 @@ class Encoded(ABC):
         """Text that is hashed with the bytes, such as decoding options. Caches are keyed by it: never reword it."""
 
 
+class PartnerList(list[Any]):
+    """The other samples that the collator has added to a sample for a step such as Mosaic, and takes out again."""
+
+
 class LazyImage(NamedTuple):
-    """A cached image that is not decoded yet. Its shape and dtype are known, which is all that a plan needs."""
+    """A cached image that is not decoded yet. Its shape and dtype are known, which is all that drawing ops needs."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -127,17 +131,16 @@ def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
     return dtype if fits else np.dtype(np.int32)
 
 
-def move_keypoints(sample: Sample, points: Array) -> Array:
-    """The sample's keypoints, moved to `points`.
+def move_keypoints(keypoints: Array, points: Array, size: Any) -> Array:
+    """The keypoints with the x and y of `points`, in an image of this height and width.
 
     Those outside the image become (0, 0, 0), COCO's mark for absent. Without a visibility, they stay where they are.
     """
-    height, width = sample["image"].shape[:2]
-    keypoints = np.array(sample["keypoints"], np.float32)
+    keypoints = np.array(keypoints, np.float32)
     keypoints[..., :2] = points.reshape(keypoints[..., :2].shape)
     if keypoints.shape[-1] == 2:
         return keypoints
-    inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] < (width, height))).all(axis=-1)
+    inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] < np.asarray(size)[..., ::-1])).all(axis=-1)
     keypoints[..., :2] = keypoints[..., :2].clip(0)
     keypoints[~inside | (keypoints[..., 2] == 0)] = 0
     return keypoints

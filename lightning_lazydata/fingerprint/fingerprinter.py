@@ -38,7 +38,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata.fields.sample import as_bytes
-from lightning_lazydata.files.atomic import hash_of as hash_of
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint import bytecode, dynamic_code
 from lightning_lazydata.fingerprint.generators import GENERATORS
 from lightning_lazydata.fingerprint.ownership import (
@@ -50,7 +50,7 @@ from lightning_lazydata.fingerprint.ownership import (
     is_users_module,
     module_name,
 )
-from lightning_lazydata.pipeline.adapters import albu
+from lightning_lazydata.libraries.interface import state_without_bookkeeping
 
 _METHODS = (types.FunctionType, property, staticmethod, classmethod)
 _SCRIPTS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.ScriptMethod)
@@ -282,8 +282,7 @@ class Fingerprinter:
         """Describes an instance by its class and by the state that pickle would save."""
         state: Any
         opaque = None
-        if albu.is_transform(value):
-            state = {name: item for name, item in vars(value).items() if name not in albu.BOOKKEEPING}
+        if (state := state_without_bookkeeping(value)) is not None:
             # A Compose writes its seed on all that it holds, but a user's subclass may keep a parameter there.
             if "seed" in _names_in_user_methods(type(value)) and getattr(value, "seed", None) is not None:
                 state["seed"] = value.seed

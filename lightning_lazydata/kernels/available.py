@@ -29,6 +29,8 @@ except ImportError as error:
     )
 
 SWITCH = "LAZYDATA_KERNELS"
+#: Set to 1, this environment variable has every step called in its library, with no kernel and no rule.
+LIBRARIES_ONLY = "LAZYDATA_LIBRARIES_ONLY"
 NO_FILL = (0, 0, 0, 0)
 #: The channel counts that the kernels take.
 CHANNELS = (1, 3, 4)
@@ -36,8 +38,14 @@ CHANNELS = (1, 3, 4)
 _SOURCE, _TRIED_SIZES = (46, 62), ((64, 96), (41, 53), (33, 85), (23, 31), (9, 7))
 
 
+def libraries_only() -> bool:
+    return os.environ.get(LIBRARIES_ONLY) == "1"
+
+
 def why_absent() -> str | None:
     """The reason why no kernel can run, or None."""
+    if libraries_only():
+        return f"{LIBRARIES_ONLY}=1"
     return f"{SWITCH}=0" if os.environ.get(SWITCH) == "0" else _NOT_LOADED
 
 

@@ -1,4 +1,4 @@
-"""Warps: the one form to which a plan's crops, resize, pads and flips reduce, and which the kernels carry out.
+"""Warps: the one form to which a batch's crops, resize, pads and flips reduce, and which the kernels carry out.
 
 Along each axis, a window of the source is resized, a part of that is kept and perhaps reversed, and the part is put
 into an output whose rest is padding:
@@ -10,10 +10,8 @@ into an output whose rest is padding:
 A resize can therefore come only before any pad, flip or other resize. Crops, pads and flips can come in any order.
 """
 
-import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
@@ -61,16 +59,6 @@ class Warps(NamedTuple):
         """The same warps for arrays that are so many times as large as the images."""
         return Warps(*(numbers * scales[:, None] for numbers in self))._replace(flipped=self.flipped)
 
-    def apply(self, at: int, source: Array, out: Array, interpolation: int, fill: Any) -> None:
-        """Carries out one sample's warp with OpenCV, on an array of any dtype."""
-        start, length, scaled, first, kept, flipped, before, size = (numbers[at].tolist() for numbers in self)
-        part = source[_part(start, length)]
-        if scaled != length:
-            part = cv2.resize(part, scaled[::-1], interpolation=interpolation).reshape(*scaled, *source.shape[2:])
-        if kept != size:
-            out[...] = fill
-        out[_part(before, kept)] = np.flip(part[_part(first, kept)], tuple(itertools.compress((0, 1), flipped)))
-
     def tightened(self) -> "Warps":
         """The same warps, whose windows hold only the kept pixels where nothing is resized."""
         tight = (self.scaled == self.length).all(axis=1, keepdims=True) & (self.kept > 0)
@@ -81,10 +69,6 @@ class Warps(NamedTuple):
     def table(self) -> Array:
         """The warps as the kernels take them: samples x axes x fields."""
         return np.ascontiguousarray(np.array(self, np.int64).transpose(1, 2, 0))
-
-
-def _part(starts: list[int], lengths: list[int]) -> tuple[slice, ...]:
-    return tuple(slice(start, start + length) for start, length in zip(starts, lengths, strict=True))
 
 
 def resize_table(source: tuple[int, ...], size: tuple[int, ...]) -> Array:

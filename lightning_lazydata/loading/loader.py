@@ -166,7 +166,7 @@ class Loader(DataLoader[Any]):
         collator, rows, given = self.dataset.collator, self.dataset.rows, self.prefetch_factor or 1
         if given != DEFAULTS["prefetch_factor"] or isinstance(plan.image_format, Undecoded):
             return given
-        if not collator.is_compiled(rows):
+        if not collator.route(rows).is_compiled:
             return given
         size = self.config.sampling.batch_size * dry_run.sample_bytes(collator, rows, plan.image_format)
         return 1 if size >= LARGE_BATCH_BYTES else given

@@ -7,32 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, LazyDataError, StepError, suggest
+from lightning_lazydata.errors import ConfigError, LazyDataError, StepError
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.fingerprint.generators import held_generators
-from lightning_lazydata.index.index import LABEL_PREFIX
-from lightning_lazydata.pipeline.adapters import albu, vision
-from lightning_lazydata.pipeline.checks import check_alignment, moves_pixels
-from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
-from lightning_lazydata.pipeline.step import Step, Views
+from lightning_lazydata.libraries import on_batches
+from lightning_lazydata.libraries.step import Step
+from lightning_lazydata.pipeline.checks import check_alignment
+from lightning_lazydata.pipeline.views import Views
+from lightning_lazydata.seeds import globals_kept, seed_globals
 from lightning_lazydata.system import CloudPickleMixin
 
 WHERE = "data.pipeline.batch"
-_KNOWN_MODULES: tuple[str, ...] = ("torchvision.transforms.", "torch.nn.modules.container")
-_KNOWN_MODULES += ("kornia.augmentation.", "kornia.color.", "kornia.enhance.", "kornia.filters.")
-
-
-def transform_class(name: str, where: str) -> Any:
-    """The torchvision v2 transform class that a config key of this stage names."""
-    kinds = {key: kind for key, kind in vars(v2).items() if isinstance(kind, type) and issubclass(kind, v2.Transform)}
-    if name not in kinds:
-        raise ConfigError(f"{where} is not a transform of torchvision.transforms.v2. {suggest(name, kinds)}")
-    return kinds[name]
 
 
 def parse_batch(spec: Any) -> tuple[Step, ...]:
@@ -41,42 +29,16 @@ def parse_batch(spec: Any) -> tuple[Step, ...]:
     )
     for step in steps:
         where = f"{WHERE}.{step.name}"
-        if albu.is_transform(step.transform) or isinstance(step.transform, Views):
+        if isinstance(step.transform, Views):
             raise ConfigError(f"{where} works on one array at a time. Move it to data.pipeline.train.")
         if isinstance(step.transform, type) or not callable(step.transform):
             raise ConfigError(f"{where} cannot be {step.transform!r}. Give a module, or a function of the batch dict.")
-        if any(map(_normalizes, _parts(step.transform))):
-            raise ConfigError(f"{where} normalizes, which follows this stage anyway. Set data.pipeline.normalize.")
-        if any(type(part).__module__.startswith("kornia.augmentation._2d.mix") for part in _parts(step.transform)):
-            raise ConfigError(
-                f"{where} would mix images and not their labels. Use torchvision's v2.MixUp or v2.CutMix."
-            )
+        on_batches.check(step.transform, where)
     return steps
 
 
-def erases_to_black(steps: Sequence[Step]) -> bool:
-    """Whether there is a RandomErasing that fills with 0, which is the mean only after normalizing."""
-    erasers = (part for step in steps for part in _parts(step.transform) if vision.stock_name(part) == "RandomErasing")
-    return any(eraser.value in (0, [0]) for eraser in erasers)
-
-
-def _normalizes(part: Any) -> bool:
-    kind = type(part)
-    return kind.__name__ == "Normalize" and kind.__module__.startswith(("torchvision.", "kornia."))
-
-
-def _is_known(part: Any) -> bool:
-    """Whether `moves_pixels` can tell what a part of a step does."""
-    return type(part).__module__.startswith(_KNOWN_MODULES) and type(part).__name__ != "Lambda"
-
-
-def _mixes(transform: Any) -> bool:
-    return any(isinstance(part, v2.MixUp | v2.CutMix) for part in _parts(transform))
-
-
 def _named(spec: Any, where: str) -> Iterator[tuple[str, Any]]:
-    if vision.stock_name(spec) == "Compose":
-        spec = list(spec.transforms)
+    spec = on_batches.unpack(spec)
     if isinstance(spec, list | tuple):
         for item in spec:
             yield from _named({item: {}} if isinstance(item, str) else item, where)
@@ -95,14 +57,7 @@ def _from_entry(key: str, entry: Any, where: str) -> Any:
     options = dict(entry)
     if "transforms" in options:
         options["transforms"] = [inner for _, inner in _named(options["transforms"], f"{where}.transforms")]
-    return config.call(transform_class(key.rstrip("0123456789").rstrip("_"), where), options, where)
-
-
-def _parts(transform: Any) -> Iterator[Any]:
-    yield transform
-    inside = transform.children() if isinstance(transform, torch.nn.Module) else ()
-    for inner in getattr(transform, "transforms", inside):
-        yield from _parts(inner)
+    return config.call(on_batches.transform_class(key.rstrip("0123456789").rstrip("_"), where), options, where)
 
 
 class BatchStage(CloudPickleMixin):
@@ -111,7 +66,7 @@ class BatchStage(CloudPickleMixin):
     def __init__(self, steps: Sequence[Step], classes: int, schema: Schema) -> None:
         self._steps, self._classes, self._schema = copy.deepcopy(tuple(steps)), classes, schema
         self._held = held_generators(step.transform for step in self._steps)
-        self.mixes = any(_mixes(step.transform) for step in self._steps)
+        self.mixes = any(on_batches.mixes(step.transform) for step in self._steps)
         self._checked = False
 
     def __call__(self, batch: Sample, seeds: Sequence[int]) -> Sample:
@@ -136,18 +91,18 @@ class BatchStage(CloudPickleMixin):
     def _run(self, step: Step, batch: Sample, seeds: list[int]) -> Sample:
         """A function gets the whole batch. Any other step runs on each image, from the same seeds if aligned."""
 
-        def seeded(runner: Callable[[Sample, list[int]], Sample], batch: Sample, seeds: list[int]) -> Sample:
+        def seeded(runner: on_batches.BatchCall, batch: Sample, seeds: list[int]) -> Sample:
             seed_globals(seeds[0], self._held)
             if (device := batch["image"].device).type != "cpu":
                 torch.get_device_module(device).manual_seed(seeds[0])
             return runner(batch, seeds)
 
-        if not isinstance(step.transform, torch.nn.Module) and not vision.is_transform(step.transform):
+        if not on_batches.is_transform(step.transform):
             return seeded(functools.partial(_run_function, step.transform), batch, seeds)
         runner = self._runner(step, batch)
         result = seeded(runner, batch, seeds)
         # Mixed labels hold only if every image is mixed by the same share.
-        shared = self._schema.aligned or _mixes(step.transform)
+        shared = self._schema.aligned or on_batches.mixes(step.transform)
         for number, name in enumerate((name for name in self._schema.images if name in batch), 1):
             if shared and batch[name].shape[-2:] != batch["image"].shape[-2:]:
                 raise ValueError(f"{name!r} is not of the image's size, so they cannot share a draw")
@@ -155,9 +110,9 @@ class BatchStage(CloudPickleMixin):
             result[name] = seeded(runner, {**batch, "image": batch[name]}, own)["image"]
         return result
 
-    def _runner(self, step: Step, batch: Sample) -> Callable[[Sample, list[int]], Sample]:
+    def _runner(self, step: Step, batch: Sample) -> on_batches.BatchCall:
         transform = step.transform
-        recolours = all(map(_is_known, _parts(transform))) and not (moves_pixels(step) or _mixes(transform))
+        recolours = on_batches.only_recolours(step)
         for name in ("boxes", "keypoints", *(() if recolours else self._schema.followers)):
             if name in batch:
                 raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")
@@ -165,10 +120,7 @@ class BatchStage(CloudPickleMixin):
             raise TypeError("only a mask of height x width can follow its image; move it to data.pipeline.train")
         if isinstance(transform, torch.nn.Module):
             transform.to(batch["image"].device)
-        if _mixes(transform):
-            return functools.partial(_run_mixing, transform, self._classes)
-        in_torchvision = any(map(vision.is_transform, _parts(transform)))
-        return functools.partial(_run_per_sample if in_torchvision else _run_on_batch, transform)
+        return on_batches.call_of(transform, self._classes)
 
 
 def _generator_kept(device: torch.device) -> Any:
@@ -182,57 +134,3 @@ def _run_function(function: Callable[[Sample], Any], batch: Sample, seeds: list[
     if not isinstance(result, dict):
         raise TypeError(f"it returned {type(result).__name__}, but a function must return the batch dict")
     return result
-
-
-def _mask_error() -> TypeError:
-    return TypeError("it sees only images, so masks would not follow; use torchvision's v2, Kornia or a function")
-
-
-def _run_on_batch(module: Any, batch: Sample, seeds: list[int]) -> Sample:
-    """Calls a module once on the whole batch. Kornia draws separate parameters for each sample."""
-    if "mask" not in batch:
-        return {**batch, "image": module(batch["image"])}
-    if not type(module).__module__.startswith("kornia.augmentation"):
-        raise _mask_error()
-    sequential = config.extra("kornia.augmentation", "kornia").AugmentationSequential
-    sequential = module if isinstance(module, sequential) else sequential(module)
-    images, masks = sequential(batch["image"], batch["mask"][:, None].float(), data_keys=["input", "mask"])
-    return {**batch, "image": images, "mask": masks[:, 0].long()}
-
-
-def _run_per_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:
-    """Calls a transform on each sample, since torchvision draws its parameters once per call."""
-    if "mask" in batch and not isinstance(transform, v2.Transform):
-        raise _mask_error()
-    results = []
-    for position, seed in enumerate(seeds):
-        torch.default_generator.manual_seed(seed)
-        image = batch["image"][position]
-        results.append(
-            transform(image, tv_tensors.Mask(batch["mask"][position])) if "mask" in batch else [transform(image)]
-        )
-    return batch | {name: torch.stack(column) for name, column in zip(("image", "mask"), zip(*results), strict=False)}  # noqa: B905
-
-
-def _run_mixing(transform: Any, classes: int, batch: Sample, seeds: list[int]) -> Sample:
-    """Runs MixUp or CutMix on each sample and the one before it, with its own seed. Class ids become soft labels."""
-    if "label" not in batch or "mask" in batch:
-        raise TypeError("mixing needs a label for each image, and no mask")
-    if any(name.startswith(LABEL_PREFIX) for name in batch):
-        raise TypeError("only one of several labels would be mixed with the images; use a function")
-    if "features" in batch:
-        raise TypeError("features would not be mixed with their images and labels; use a function")
-    images, labels = batch["image"], batch["label"]
-    if labels.is_floating_point():
-        soft_labels = labels
-    else:
-        soft_labels = (labels if labels.ndim > 1 else torch.nn.functional.one_hot(labels, classes)).float()
-    rows = soft_labels.reshape(len(soft_labels), -1)
-    images, rows = torch.cat([images[-1:], images]), torch.cat([rows[-1:], rows])
-    mixed_images, mixed_rows = [], []
-    for position, seed in enumerate(seeds):
-        torch.default_generator.manual_seed(seed)
-        pair = transform(images[position : position + 2], rows[position : position + 2])
-        mixed_images.append(pair[0][1])
-        mixed_rows.append(pair[1][1])
-    return {**batch, "image": torch.stack(mixed_images), "label": torch.stack(mixed_rows).reshape(soft_labels.shape)}

@@ -1,113 +1,123 @@
-"""Plans a stage for a whole batch, in the form that the compiled kernels carry out."""
+"""Draws a stage's ops for a whole batch at once, and folds them into the form that the compiled kernels carry out."""
 
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.resizing import LINEAR
 from lightning_lazydata.kernels.warp import Warps
-from lightning_lazydata.pipeline.adapters.batch_planners import BatchPlanner, NoKernel, batch_planner
-from lightning_lazydata.pipeline.batch_ops import Applied
-from lightning_lazydata.pipeline.rng import Uniforms
-from lightning_lazydata.pipeline.step import Step, Views
+from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, Unsupported, require
+from lightning_lazydata.ops.annotations import StepEnd
+from lightning_lazydata.ops.geometry import Border, Crop, Filters, Pad, Resize
+from lightning_lazydata.pipeline.node import Node
+from lightning_lazydata.seeds import Uniforms
+
+# A size that any crop fits. A rule draws the same kinds of op for every size.
+_TRIAL_SIZE = np.array([[1 << 20, 1 << 20]])
 
 
 class ViewPlan(NamedTuple):
     """The plan of one view of every sample."""
 
     warps: Warps
-    #: What each step did, by which boxes and keypoints are moved.
-    steps: list[Applied]
+    #: The ops that the warps were folded from, by which boxes and keypoints are moved.
+    ops: list[BatchOp | StepEnd]
 
 
-class CompiledStage:
-    """A stage of which the kernels can run every step. For any other, the constructor raises NoKernel."""
+class _BatchStep(NamedTuple):
+    node: Node
+    rule: Rule
+    #: The ops that it drew for a trial.
+    ops: Sequence[BatchOp]
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        #: What images and masks are padded with, and the interpolation of masks if they are resized.
-        self.fill: tuple[int, ...] = available.NO_FILL
-        self.mask_fill: float = 0
-        self.mask_interpolation: int | None = None
-        self.limits_boxes = any(step.box_limits for step in steps)
-        self._fills: list[object] = []
-        at = next((at for at, step in enumerate(steps) if isinstance(step.transform, Views)), len(steps))
-        self.has_views = at < len(steps)
-        self._shared, self._later = self._planners(steps[:at], []), list[BatchPlanner]()
-        self._views: list[list[BatchPlanner]] = [[]]
-        if self.has_views:
-            views = steps[at].transform
-            branches = [self._planners(branch, self._shared) for branch in views.transforms]
-            self._views = [branch for branch, count in zip(branches, views.count, strict=True) for _ in range(count)]
-            self._later = self._planners(steps[at + 1 :], [p for branch in (self._shared, *branches) for p in branch])
-        every = self._shared + [planner for view in self._views for planner in view + self._later]
-        self._most_draws = sum(1 + planner.most_draws for planner in every)
 
-    def _planners(self, steps: Sequence[Step], earlier: list[BatchPlanner]) -> list[BatchPlanner]:
-        planners: list[BatchPlanner] = []
-        for step in steps:
+class BatchPlanner:
+    """Plans batches for a stage whose steps all fold into `Warps`. For any other, making one raises Unsupported."""
+
+    def __init__(self, nodes: Sequence[Node], form: Form) -> None:
+        self._form = form
+        #: How the stage resizes and pads. It has one way of each.
+        self.filters: Filters | None = None
+        self.border: Border | None = None
+        at = next((at for at, node in enumerate(nodes) if node.views), len(nodes))
+        self.has_views = at < len(nodes)
+        require(not (self.has_views and form.fields), "only the image can have views")
+        self._shared = self._steps(nodes[:at], [])
+        self._views = [self._steps(view, self._shared) for view in (nodes[at].views if self.has_views else [[]])]
+        self._later = self._steps(nodes[at + 1 :], [step for steps in (self._shared, *self._views) for step in steps])
+        every = self._shared + [step for view in self._views for step in view + self._later]
+        self._most_draws = sum(1 + step.rule.most_draws for step in every)
+
+    def _steps(self, nodes: Sequence[Node], earlier: list[_BatchStep]) -> list[_BatchStep]:
+        steps: list[_BatchStep] = []
+        for node in nodes:
             try:
-                planners.append(self._checked(batch_planner(step.transform), earlier + planners))
-            except NoKernel as reason:
-                raise NoKernel(f"{step.name}: {reason}") from None
-        return planners
+                steps.append(self._step(node, [op for step in earlier + steps for op in step.ops]))
+            except Unsupported as reason:
+                raise Unsupported(f"{node.step.name}: {reason}") from None
+        return steps
 
-    def _checked(self, planner: BatchPlanner, earlier: list[BatchPlanner]) -> BatchPlanner:
-        if planner.resizes is not None:
-            if any(other.resizes is not None or other.fills or other.flips for other in earlier):
-                raise NoKernel("a kernel resizes only before any flip, pad or other resize")
-            self.mask_interpolation = planner.resizes
-        if planner.fills:
-            fill, mask_fill = planner.fills
-            values = [fill] * 4 if np.ndim(fill) == 0 else [*fill, 0, 0, 0][: max(4, len(fill))]
-            if len(values) > 4 or any(value not in range(256) for value in values) or np.ndim(mask_fill):
-                raise NoKernel("a kernel pads only with whole numbers from 0 to 255")
-            if self._fills and self._fills != [values, mask_fill]:
-                raise NoKernel("a kernel pads with one value only")
-            self._fills, self.fill, self.mask_fill = [values, mask_fill], tuple(map(int, values)), mask_fill
-        return planner
+    def _step(self, node: Node, earlier: list[BatchOp]) -> _BatchStep:
+        rule = node.rule_for(self._form)
+        if not isinstance(rule, Rule) or rule.draw_many is None:
+            raise Unsupported(str(rule) if isinstance(rule, Unsupported) else "it has no kernel for whole batches")
+        ops = rule.draw_many(_TRIAL_SIZE, Uniforms(np.full((1, rule.most_draws), 0.5)), np.ones(1, bool))
+        for op in ops:
+            if isinstance(op, Resize):
+                require(op.filters.image == LINEAR, "only INTER_LINEAR has a kernel")
+                only_crops = all(isinstance(other, Crop) for other in earlier)
+                require(only_crops, "a kernel resizes only before any flip, pad or other resize")
+                self.filters = op.filters
+            elif isinstance(op, Pad):
+                require(op.border.mode == cv2.BORDER_CONSTANT, "only constant padding has a kernel")
+                are_levels = all(value in range(256) for value in np.ravel(op.border.image))
+                is_id = np.ndim(op.border.mask) == 0 and bool(np.mod(op.border.mask, 1) == 0)
+                require(are_levels and is_id, "a kernel pads only with whole numbers from 0 to 255")
+                require(self.border in (None, op.border), "a kernel pads with one value only")
+                self.border = op.border
+        return _BatchStep(node, rule, ops)
 
     def plan(self, sizes: Array, seeds: Sequence[int]) -> list[ViewPlan]:
         """Makes every random draw for images of these heights and widths. There is one plan unless it has `Views`."""
         uniforms = _uniforms(seeds, self._most_draws)
         shared = _after(ViewPlan(Warps.whole(sizes), []), self._shared, uniforms)
-        views = [_after(shared, planners, uniforms) for planners in self._views]
-        for planner in self._later:
-            views = [_after(view, [planner], uniforms) for view in views]
+        views = [_after(shared, steps, uniforms) for steps in self._views]
+        for step in self._later:
+            views = [_after(view, [step], uniforms) for view in views]
         return views
 
     def plan_apart(self, sizes: Sequence[Array], seeds: Sequence[int]) -> list[ViewPlan]:
         """A plan for each of a sample's images that are not aligned. Each step draws for one after the other."""
         uniforms = _uniforms(seeds, self._most_draws * len(sizes))
         plans = [ViewPlan(Warps.whole(size), []) for size in sizes]
-        for planner in self._shared:
-            plans = [_after(plan, [planner], uniforms) for plan in plans]
+        for step in self._shared:
+            plans = [_after(plan, [step], uniforms) for plan in plans]
         return plans
 
 
 def _uniforms(seeds: Sequence[int], count: int) -> Uniforms:
     numbers = np.empty((len(seeds), count))
-    if available.why_off():
-        # Decoding on the device needs the plan, but no kernel.
-        numbers[:] = [[rng.random() for _ in range(count)] for rng in map(random.Random, seeds)]
-    else:
+    if not available.why_off():
         available.native.uniforms(np.array(seeds, np.uint64), numbers)
+    elif count:
+        numbers[:] = [[rng.random() for _ in range(count)] for rng in map(random.Random, seeds)]
     return Uniforms(numbers)
 
 
-def _after(plan: ViewPlan, planners: list[BatchPlanner], uniforms: Uniforms) -> ViewPlan:
-    for planner in planners:
-        fired = np.full(len(plan.warps.size), planner.p >= 1)
-        if 0 < planner.p < 1:
-            fired = uniforms.take(1, True)[:, 0] < planner.p
-        warps, sizes = plan.warps, []
-        for op in (ops := planner.draw(warps.size, uniforms, fired)):
-            sizes.append(warps.size)
-            warps = op.warp(warps)
-        if planner.p < 1:
+def _after(plan: ViewPlan, steps: list[_BatchStep], uniforms: Uniforms) -> ViewPlan:
+    for node, rule, _ in steps:
+        assert rule.draw_many and node.end
+        p, warps = node.traits.p, plan.warps
+        fired = uniforms.take(1, True)[:, 0] < p if 0 < p < 1 else np.full(len(warps.size), p >= 1)
+        for op in (ops := rule.draw_many(warps.size, uniforms, fired)):
+            warps = op.fold(warps)
+        if p < 1:
             pairs = zip(warps, plan.warps, strict=True)
             warps = Warps(*(old if new is old else np.where(fired[:, None], new, old) for new, old in pairs))
-        plan = ViewPlan(warps, [*plan.steps, Applied(ops, [*sizes, warps.size], fired)])
+        plan = ViewPlan(warps, [*plan.ops, *ops, node.end._replace(fired=fired[:, None])])
     return plan

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from lightning_lazydata.errors import ConfigError, StepError, warn
-from lightning_lazydata.fields.kinds import IMAGE, MAP, Schema
+from lightning_lazydata.fields.kinds import VALUE, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array
-from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.libraries.interface import traits_of
+from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline.normalize import IMAGENET, UNIT, WHERE, Normalization, Setting, may_normalize
-from lightning_lazydata.pipeline.step import Step, every_step
+from lightning_lazydata.pipeline.views import every_step
 
 # Floats in 0-1 cannot reach these, with or without noise. Most normalized photos reach one.
 _NORMALIZED_MEAN, _NORMALIZED_STD = -0.1, 0.75
@@ -19,8 +19,6 @@ _NORMALIZED_MEAN, _NORMALIZED_STD = -0.1, 0.75
 _UNSCALED = 16
 _MOST_UNIT_STD = 0.5
 _PIXELS_LOOKED_AT = 32
-_KORNIA_MOVES = {"GeometricAugmentationBase2D", "RandomElasticTransform", "RandomFisheye", "RandomThinPlateSpline"}
-_KORNIA_PADS = {"RandomRotation", "RandomPerspective", "RandomAffine", "RandomShear", "RandomTranslate"}
 
 
 class RangeCheck:
@@ -35,7 +33,7 @@ class RangeCheck:
             (stage == "train" or bool(steps["train"])) and not may_normalize(steps[self._other])
         )
 
-    def __call__(self, step: str, given: Array, image: Array) -> None:
+    def __call__(self, step: str, given: Any, image: Array) -> None:
         """`given` is the image that the stage got, and `step` the last one that may have changed its range."""
         if self._setting is None or image.dtype.kind != "f":
             return
@@ -108,36 +106,16 @@ def warn_of_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Ite
             )
 
 
-def _kornia_parts(transform: Any, names: set[str]) -> list[Any]:
-    """The modules in a step that are of the Kornia classes with these names."""
-    parts = transform.modules() if isinstance(transform, torch.nn.Module) else ()
-    return [
-        part
-        for part in parts
-        if any(kind.__name__ in names and kind.__module__.startswith("kornia.") for kind in type(part).__mro__)
-    ]
-
-
-def _kornia_pads_with_zero(part: Any) -> bool:
-    return getattr(part.flags.get("padding_mode"), "name", "ZEROS") == "ZEROS"
-
-
-def moves_pixels(step: Step) -> bool:
-    """Whether a library's step is known to change the image's geometry."""
-    in_vision = step.takes != "sample" and vision.moves_pixels(step.transform)
-    return in_vision or albu.moves_pixels(step.transform) or bool(_kornia_parts(step.transform, _KORNIA_MOVES))
-
-
 def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any], schema: Schema) -> None:
     """Refuses a field that lacks its kind's form. Warns of one that the first step to move the image leaves behind."""
     for name, value in sample.items():
-        if name in schema.declared and schema.named.get(name) in (IMAGE, MAP) and getattr(value, "ndim", 3) == 2:
+        if name in schema.declared and schema.named.get(name, VALUE).has_channels and getattr(value, "ndim", 3) == 2:
             raise ConfigError(
                 f"The field {name!r} is {value.shape}, with no axis for channels, so it was stored without its kind. "
                 "Export the originals again with data.kinds. In a source of your own, add the axis."
             )
-    if step := next(filter(moves_pixels, every_step(steps)), None):
-        known = {*schema.named, *albu.further_fields(step.transform)}
+    if step := next((step for step in every_step(steps) if traits_of(step).moves), None):
+        known = {*schema.named, *traits_of(step).extra_fields}
         warn_of_fields_left_behind(sample, f"data.pipeline.{stage}.{step.name}", known)
 
 
@@ -145,15 +123,8 @@ def check_mask_padding(stages: Mapping[str, Sequence[Step]], ignore_index: int |
     """Warns of a step that pads masks with class 0, although the source has a value for pixels of no class."""
     for stage, steps in stages.items() if ignore_index else ():
         for step in every_step(steps):
-            if albu.pads_mask_with_zero(step.transform):
-                fix = f"fill_mask={ignore_index}"
-            elif vision.pads_mask_with_zero(step.transform):
-                fix = f"fill={{tv_tensors.Mask: {ignore_index}, 'others': 0}}, which is torchvision's fill_mask"
-            elif any(map(_kornia_pads_with_zero, _kornia_parts(step.transform, _KORNIA_PADS))):
-                fix = f"fill={{tv_tensors.Mask: {ignore_index}, 'others': 0}} in torchvision's v2 form of this step"
-            else:
-                continue
-            warn(
-                f"data.pipeline.{stage}.{step.name} pads masks with class 0, although data.source.ignore_index is "
-                f"{ignore_index}. To have the loss ignore the padding, set {fix}."
-            )
+            if advice := traits_of(step).mask_fill_advice:
+                warn(
+                    f"data.pipeline.{stage}.{step.name} pads masks with class 0, although data.source.ignore_index is "
+                    f"{ignore_index}. To have the loss ignore the padding, set {advice.format(ignore_index)}."
+                )

@@ -10,15 +10,13 @@ from lightning_lazydata.errors import ConfigError, LazyDataError, StepError
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.libraries.interface import traits_of
+from lightning_lazydata.libraries.parsing import box_filter, in_turn
+from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.pipeline.adapters import albu, planners
 from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, common, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.pipeline.step import Step
-
-# These leave every box in full view, so they can be cached whatever limits each Compose puts on boxes.
-_KEEP_BOXES = ("Resize", "SmallestMaxSize", "LongestMaxSize", "Pad", "PadIfNeeded")
 
 
 def divide(train: Any, eval: Any, first: Any = None) -> tuple[Stages, Setting]:
@@ -35,9 +33,9 @@ def divide(train: Any, eval: Any, first: Any = None) -> tuple[Stages, Setting]:
         live, setting = shorter, shared
     fixed = _fixed_prefix(*live)
     rest = {name: _rest(steps, fixed) for name, steps in zip(given, live, strict=True)}
-    if fixed and not leading and planners.resize_plan(fixed[0].transform):
+    if fixed and not leading and traits_of(fixed[0]).resize_plan:
         # Wrap a leading resize, or large JPEGs would be decoded at a reduced scale and differ from the Compose's.
-        fixed = (dataclasses.replace(fixed[0], transform=albu.in_turn([fixed[0].transform])), *fixed[1:])
+        fixed = (dataclasses.replace(fixed[0], transform=in_turn([fixed[0].transform])), *fixed[1:])
     return {"fixed": numbered(leading + fixed), **rest}, setting
 
 
@@ -68,10 +66,11 @@ def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step
     sample = _photo()
     prefix = []
     for pair in zip(train, eval, strict=False):
-        if pair[0].box_limits != pair[1].box_limits and albu.stock_name(pair[0].transform) in _KEEP_BOXES:
+        traits = traits_of(pair[0])
+        # A step that leaves every box in full view can be cached whatever limits each Compose puts on boxes.
+        if pair[0].box_limits != pair[1].box_limits and traits.keeps_boxes:
             pair = dataclasses.replace(pair[0], box_limits={}), dataclasses.replace(pair[1], box_limits={})
-        has_more_fields = albu.further_fields(pair[0].transform) or albu.declared_kinds(pair[0].transform)
-        if Fingerprinter()(pair[0]) != Fingerprinter()(pair[1]) or has_more_fields:
+        if Fingerprinter()(pair[0]) != Fingerprinter()(pair[1]) or traits.extra_fields or traits.declared_kinds:
             break
         try:
             probe.check_declared(pair[:1])
@@ -94,4 +93,4 @@ def _rest(steps: tuple[Step, ...], fixed: tuple[Step, ...]) -> tuple[Step, ...]:
         for name, limit in (dropped_limits[-1] if dropped_limits else {}).items()
         if name != "min_visibility"
     }
-    return numbered([Step("BboxParams", albu.box_filter(), "keywords", limits)] * bool(limits) + [*steps[len(fixed) :]])
+    return numbered([box_filter(limits)] * bool(limits) + [*steps[len(fixed) :]])

@@ -1,23 +1,21 @@
-"""The `normalize` setting, and `write_image`, which normalizes an image as it copies it into a batch."""
+"""The `normalize` setting, and how it relates to Normalize steps in the stages."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import cv2
 import numpy as np
 import torch
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels import available
-from lightning_lazydata.kernels.warp import resize_table
-from lightning_lazydata.pipeline.adapters import albu, vision
-from lightning_lazydata.pipeline.step import Step, Views, every_step
+from lightning_lazydata.kernels.store import Scaling
+from lightning_lazydata.libraries.interface import traits_of
+from lightning_lazydata.libraries.step import Step
+from lightning_lazydata.pipeline.views import Views, every_step
 
 WHERE = "data.pipeline.normalize"
 
@@ -92,8 +90,12 @@ class Normalization:
             )
         return self.per_channel(channels)
 
+    def scaling(self, dtype: Any, channels: int) -> Scaling:
+        """Its numbers for an image of this dtype and this many channels."""
+        return _scaling(self, np.dtype(dtype), channels)
+
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
-        """Normalizes uint8 images of shape (..., channels, height, width), with the arithmetic of `write_image`."""
+        """Normalizes uint8 images of shape (..., channels, height, width), with the arithmetic of `Scaling`."""
         mean, std = self.tensors(images, were_uint8=True)
         return images.float().div_(self.white(np.uint8)).sub_(mean).div_(std)
 
@@ -124,29 +126,14 @@ def parse_normalize(spec: Any) -> Setting:
 Stages = dict[str, tuple[Step, ...]]
 
 
-def _is_normalize(transform: Any) -> bool:
-    return "Normalize" in (albu.stock_name(transform), vision.stock_name(transform))
-
-
 def normalizes(steps: Iterable[Step]) -> bool:
     """Whether there is a Normalize among the steps, however deep."""
-    for step in every_step(list(steps)):
-        inside = (t for t, _ in albu.nested(step.transform, "")) if step.takes == "keywords" else None
-        if any(map(_is_normalize, inside or vision.nested(step.transform))):
-            return True
-    return False
+    return any(traits_of(step).normalizes for step in every_step(list(steps)))
 
 
 def may_normalize(steps: Iterable[Step]) -> bool:
     """Whether any of the steps normalizes, or is the user's own code and so might."""
-
-    def is_opaque(step: Step) -> bool:
-        if step.takes == "keywords":
-            return albu.runs_user_code(step.transform)
-        inside = () if isinstance(step.transform, Views) else vision.nested(step.transform)
-        return any(vision.is_users(inner) or vision.is_weights_preset(inner) for inner in inside)
-
-    return normalizes(steps := list(steps)) or any(map(is_opaque, every_step(steps)))
+    return any(traits_of(step).may_normalize for step in every_step(list(steps)) if type(step.transform) is not Views)
 
 
 def common(found: Iterable[Normalization | None]) -> Normalization | None:
@@ -155,14 +142,12 @@ def common(found: Iterable[Normalization | None]) -> Normalization | None:
     return first if first and all(map(first.is_close, others)) else None
 
 
-def _normalization(transform: Any, literally: bool) -> Normalization | None:
-    if vision.stock_name(transform) == "Normalize":
-        return Normalization.of(transform.mean, transform.std)
-    if albu.stock_name(transform) == "Normalize" and transform.normalization == "standard" and transform.p >= 1:
-        # The default max_pixel_value of 255 is read as "the dtype's maximum", so floats and uint16 scale correctly.
-        scale = None if transform.max_pixel_value == 255 and not literally else float(transform.max_pixel_value)
-        return Normalization.of(transform.mean, transform.std, scale)
-    return None
+def _normalization(step: Step, literally: bool) -> Normalization | None:
+    if (found := traits_of(step).normalization) is None:
+        return None
+    mean, std, white = found
+    # The default max_pixel_value of 255 is read as "the dtype's maximum", so floats and uint16 scale correctly.
+    return Normalization.of(mean, std, None if white == 255 and not literally else white)
 
 
 def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[tuple[Step, ...], Normalization | None]:
@@ -171,7 +156,7 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
     In a `Views`, it must be last in every view.
     """
     last = steps[-1].transform if steps else None
-    rest, found = steps[:-1], _normalization(last, literally)
+    rest, found = steps[:-1], _normalization(steps[-1], literally) if steps else None
     if isinstance(last, Views):
         branches, closing = zip(*(without_closing(branch, literally) for branch in last.transforms), strict=True)
         rest += (dataclasses.replace(steps[-1], transform=Views(branches, last.count)),)
@@ -182,9 +167,7 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
 def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
     """Moves a final Normalize out of the stages and into the setting. One that other steps follow stays a step."""
     fixed = stages["fixed"]
-    has_preset = any(
-        vision.is_weights_preset(step.transform) for steps in stages.values() for step in every_step(steps)
-    )
+    has_preset = any(traits_of(step).is_weights_preset for steps in stages.values() for step in every_step(steps))
     twice = ConfigError(f"data.pipeline has a Normalize step, and {WHERE} is set as well. Remove one of them.")
     if has_preset and isinstance(setting, Normalization) and setting != UNIT:
         raise ConfigError(f"{twice} The transforms() of torchvision's weights end with one.")
@@ -221,45 +204,6 @@ def _device_tensors(
 
 
 @functools.lru_cache(maxsize=16)
-def _tables(normalization: Normalization, channels: int) -> tuple[list[Array], Array]:
-    """Lookup tables from uint8 to normalized floats: one for each channel, and the same interleaved."""
-    mean, std = normalization.for_uint8(channels)
-    table = (np.arange(256, dtype=np.float32)[:, None] / np.float32(normalization.white(np.uint8)) - mean) / std
-    return list(np.ascontiguousarray(table.T)), table[None]
-
-
-@functools.lru_cache(maxsize=16)
-def kernel_constants(normalization: Normalization | None, channels: int) -> Any:
-    """A normalization of uint8 images as the kernels take it."""
-    if normalization is None:
-        return None
-    return normalization.white(np.uint8), *(np.resize(row, 4).tolist() for row in normalization.for_uint8(channels))
-
-
-def write_image(image: Array, out: Array, normalization: Normalization | None, streaming: bool = True) -> None:
-    """Writes an image into `out`, which is channels x height x width in either memory order.
-
-    `streaming` writes past the CPU's cache, which suits an image that no step will read.
-    """
-    channels, interleaved = image.shape[2], out.transpose(1, 2, 0)
-    if image.dtype == np.uint8 and channels in available.CHANNELS and image.size and not available.why_off():
-        constants, table = kernel_constants(normalization, channels), resize_table(image.shape, image.shape)
-        with contextlib.suppress(NotImplementedError):
-            available.native.warp_images([image], [out], table, available.NO_FILL, constants, streaming)
-            return
-    if image.dtype != np.uint8 or channels > 4:
-        if normalization is not None and not (normalization == UNIT and image.dtype == np.float32):
-            mean, std = normalization.per_channel(channels)
-            image = (image.astype(np.float32) / np.float32(normalization.white(image.dtype)) - mean) / std
-        interleaved[...] = image
-    elif interleaved.flags.c_contiguous:
-        if normalization is None:
-            interleaved[...] = image
-        else:
-            # With one channel, the view has a stride that OpenCV refuses.
-            cv2.LUT(image, _tables(normalization, channels)[1], interleaved.reshape(-1).reshape(image.shape))
-    elif normalization is None:
-        cv2.split(image, list(out))
-    else:
-        for plane, table, target in zip(cv2.split(image), _tables(normalization, channels)[0], out, strict=True):
-            cv2.LUT(plane, table, target)
+def _scaling(normalization: Normalization, dtype: np.dtype[Any], channels: int) -> Scaling:
+    mean, std = normalization.for_uint8(channels) if dtype == np.uint8 else normalization.per_channel(channels)
+    return Scaling(normalization.white(dtype), tuple(mean.tolist()), tuple(std.tolist()))

@@ -9,8 +9,9 @@ from typing import Any, Self, TypeVar
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, log, warn
 from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.libraries.interface import declared_kinds
+from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline import compose, presets, probe
-from lightning_lazydata.pipeline.adapters import albu
 from lightning_lazydata.pipeline.batch import parse_batch
 from lightning_lazydata.pipeline.checks import RangeCheck
 from lightning_lazydata.pipeline.describe import as_config, fingerprints
@@ -24,7 +25,7 @@ from lightning_lazydata.pipeline.normalize import (
 )
 from lightning_lazydata.pipeline.parsing import parse_with_form
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.pipeline.step import Step, every_step
+from lightning_lazydata.pipeline.views import every_step
 
 _P = TypeVar("_P", bound="Pipeline")
 _FROM_COMPOSE = "lightning_lazydata.Pipeline.from_compose"
@@ -77,8 +78,6 @@ class Pipeline:
             None to keep uint8. A Normalize or ToTensor step that ends the stages is taken as this setting.
     """
 
-    # For a pipeline that an earlier release pickled.
-    copies: int | None = None
     # What the DataModule that holds it knows of the fields.
     _given_schema = Schema()
     # The kinds that `additional_targets` gave, also on a Normalize that is no longer among the steps.
@@ -211,7 +210,7 @@ class Pipeline:
 
 
 def _kinds_of(transforms: Iterable[Any]) -> dict[str, str]:
-    return {name: kind for transform in transforms for name, kind in albu.declared_kinds(transform).items()}
+    return {name: kind for transform in transforms for name, kind in declared_kinds(transform).items()}
 
 
 def _parse_offline(spec: Any, copies: int | None) -> tuple[Step, ...]:

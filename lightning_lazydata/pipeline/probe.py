@@ -9,11 +9,12 @@ import numpy as np
 from lightning_lazydata.errors import ConfigError, RandomStepError, StepError
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, Sample, same
-from lightning_lazydata.pipeline.adapters import albu, vision
+from lightning_lazydata.libraries.interface import drawn_numbers, traits_of
+from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline.checks import check_alignment
-from lightning_lazydata.pipeline.rng import GLOBALS, Snapshot, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.pipeline.step import Step, Views
+from lightning_lazydata.pipeline.views import Views
+from lightning_lazydata.seeds import Snapshot
 
 _WHERE = "data.pipeline.fixed"
 # A step may fire rarely, so it is tried many times, within a time limit. Users' code that drew from no known
@@ -36,10 +37,8 @@ def check_declared(steps: Sequence[Step]) -> None:
         where = f"{_WHERE}.{step.name}"
         if isinstance(step.transform, Views):
             raise _refuse(where, "it draws several views", "remove it")
-        if step.takes == "keywords" and (found := albu.chance(step.transform, where)):
-            raise _refuse(found[0], f"p={found[1]:g}", "set p=1")
-        if (p := vision.chance(step.transform)) is not None:
-            raise _refuse(where, f"p={p:g}", "set p=1")
+        if chance := traits_of(step).chance:
+            raise _refuse(where + chance[0], f"p={chance[1]:g}", "set p=1")
 
 
 def check_by_running(steps: Sequence[Step], sample: Sample, schema: Schema) -> Sample:
@@ -50,7 +49,7 @@ def check_by_running(steps: Sequence[Step], sample: Sample, schema: Schema) -> S
         with stage.isolated():
             result = stage(sample, _SEED)
             _check_one_image(result, f"{_WHERE}.{step.name}")
-            drew, is_users = _has_drawn(stage), _is_users(step)
+            drew, is_users = _has_drawn(stage), traits_of(step).is_opaque
             if drew or is_users:
                 _compare_runs(stage, sample, _TIME_LIMIT_S if drew else _SHORT_TIME_LIMIT_S)
             if drew and not is_users and "image" in sample:
@@ -67,7 +66,9 @@ def check_seeded(steps: Sequence[Step], sample: Sample, seed: int, schema: Schem
         stage, where = Stage([step], "offline", schema), f"data.pipeline.offline.{step.name}"
         with stage.isolated():
             _check_one_image(result := stage(sample, seed), where)
-            if _is_users(step) and not all(same(result, stage(sample, seed), 1e-5) for _ in range(_FEW_TRIES)):
+            if traits_of(step).is_opaque and not all(
+                same(result, stage(sample, seed), 1e-5) for _ in range(_FEW_TRIES)
+            ):
                 raise RandomStepError(
                     f"{where} gives two results for one sample and seed, so its copies could not be checked or made "
                     "again. Let it draw from random, np.random, torch's CPU generator, or a generator that it keeps as "
@@ -83,12 +84,6 @@ def _check_one_image(sample: Sample, where: str) -> None:
         )
 
 
-def _is_users(step: Step) -> bool:
-    if step.takes == "keywords":
-        return albu.runs_user_code(step.transform)
-    return any(map(vision.is_users, vision.nested(step.transform)))
-
-
 def _larger_noise(image: Array) -> Array:
     """A larger image of noise to test with. A blank image hides a rotation, and a small one hides a random crop."""
     height, width = (max(side + 8, 256) for side in image.shape[:2])
@@ -98,23 +93,17 @@ def _larger_noise(image: Array) -> Array:
 
 def _compare_runs(stage: Stage, sample: Sample, time_limit: float) -> None:
     step, deadline = stage.steps[0], time.monotonic() + time_limit
-    first, numbers = stage(sample, _SEED), _numbers(step)
+    # CLAHE, for one, draws a strength that small images do not show.
+    first, numbers = stage(sample, _SEED), drawn_numbers(step)
     for attempt in range(_MANY_TRIES):
         if attempt >= _FEW_TRIES and time.monotonic() > deadline:
             return
-        if not same(first, stage(sample, (attempt + 2) * _SEED % 2**64), 1e-5) or _numbers(step) != numbers:
-            fix = "take the chance out of it" if _is_users(step) else "give each range one value"
+        if not same(first, stage(sample, (attempt + 2) * _SEED % 2**64), 1e-5) or drawn_numbers(step) != numbers:
+            fix = "take the chance out of it" if traits_of(step).is_opaque else "give each range one value"
             raise _refuse(f"{_WHERE}.{step.name}", "two runs on one sample differ", fix)
 
 
-def _numbers(step: Step) -> list[float]:
-    # CLAHE, for one, draws a strength that small images do not show.
-    return albu.drawn_numbers(step.transform) if step.takes == "keywords" else []
-
-
 def _has_drawn(stage: Stage) -> bool:
-    after = Snapshot([*GLOBALS, stage.rng.python, stage.rng.numpy, *stage.held])
-    stage.rng.reseed(_SEED, stage.uses_numpy)
-    if stage.uses_globals:
-        seed_globals(_SEED, stage.held)
+    after = Snapshot(stage.generators)
+    stage.seed(_SEED)
     return not after.is_current()

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.pipeline.step import Step
+from lightning_lazydata.libraries.step import Step
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")
 

@@ -12,7 +12,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.loading.loader import Loader
-from lightning_lazydata.pipeline.placement import Placement
+from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.predictions.files import PredictionFiles
 from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
 from lightning_lazydata.predictions.to_source import InverseTransform, as_array, check_planes

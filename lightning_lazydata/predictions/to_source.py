@@ -5,21 +5,19 @@ import operator
 import weakref
 from typing import Any
 
-import albumentations as A
-import cv2
 import numpy as np
 import torch
-from torchvision import transforms
-from torchvision.transforms import v2
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample, mirror_keypoints
-from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter, hash_of
-from lightning_lazydata.pipeline.moves import Move
-from lightning_lazydata.pipeline.placement import Placement
-from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo, window_move
+from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.libraries.describe import RESIZES, resize_made_by
+from lightning_lazydata.ops.geometry import Crop, orientation
+from lightning_lazydata.ops.placement import Placement
+from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo
 from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_of, read_original_size
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.decoding.formats import upright
@@ -27,7 +25,6 @@ from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.storage.codecs import Codec
 
-_RESIZES = (A.Resize, A.LongestMaxSize, A.SmallestMaxSize, v2.Resize, transforms.Resize)
 # Not on the module, which has to stay picklable.
 _LAST: "weakref.WeakKeyDictionary[ModuleState, InverseTransform]" = weakref.WeakKeyDictionary()
 
@@ -86,8 +83,7 @@ class InverseTransform:
                 "or if they have masks, maps, boxes or keypoints, export them again."
             )
         placement, size = _upright(original), self._prepared.whole.read(image)["image"].shape[:2]
-        move = window_move(placement.size, 0, 0, placement.size, size)
-        return placement.then(move, name, options.get("mask_interpolation", cv2.INTER_NEAREST))
+        return placement.then([resize_made_by(name, options, placement.size, size)])
 
     def placement(self, row: int, in_window: bool = False) -> Placement:
         """The placement of a sample after `eval`: in its source, or with `in_window` in the patch that was cut."""
@@ -98,8 +94,7 @@ class InverseTransform:
             else:
                 placement = self.of_image(int(images_of(self.index, row)))
                 if self._grid:
-                    top, left = self.index.columns["_window"][row].tolist()
-                    placement = placement.then(window_move(placement.size, top, left, self._grid.size))
+                    placement = placement.then([Crop(self.index.columns["_window"][row], self._grid.size)])
             sample = next(self._fetcher.arrays(request)) if self._eval.needs_sample else None
             return self._eval(placement, sample, self._fetcher.seeds(request)[0])
 
@@ -137,13 +132,12 @@ class InverseTransform:
 @functools.cache
 def _resize_names() -> dict[str, str]:
     """The classes that only resize, by the hash that an export holds. A step's own name is the user's choice."""
-    return {hash_of(Fingerprinter()(resize)): resize.__name__ for resize in _RESIZES}
+    return {hash_of(Fingerprinter()(resize)): resize.__name__ for resize in RESIZES}
 
 
 def _upright(original: OriginalSize) -> Placement:
-    size = original[:2]
-    turn = Move(size, size[::-1], lambda array, *_: upright(array, original.orientation))
-    return Placement.of(size).then(turn) if original.orientation > 4 else Placement.of(size)
+    turn = orientation(lambda corners: upright(corners, original.orientation)) if original.orientation > 4 else []
+    return Placement.of(original[:2]).then(turn)
 
 
 def check_planes(placement: Placement, name: str, values: Array) -> None:

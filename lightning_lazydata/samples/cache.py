@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, list_unreadable
+from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, is_lazy, list_unreadable
 from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.reader import Prebuilt, ShardReader
 from lightning_lazydata.sources.base import Source
@@ -69,6 +70,17 @@ class Cache:
     def derived(self) -> DerivedFiles:
         """The derived files that are kept beside the stores."""
         return DerivedFiles(CachePaths(self.folder).derived)
+
+    def holds_batches(self, source: Source) -> bool:
+        """Whether a batch of the source's samples will be cheap to hold, which is known before any is cached."""
+        if isinstance(source, Prebuilt):
+            reader, codec = source.prebuilt_shards()
+            return is_lazy(codec, reader.locator.is_mapped) and reader.locator.files_stay
+        if self.storage is None:
+            return source.in_place
+        with tempfile.TemporaryDirectory() as folder:
+            offsets = self.storage.write(Path(folder, "shard"), [{"image": np.zeros((1, 1, 3), np.uint8)}])
+        return is_lazy(self.codec, offsets is not None)
 
     @contextlib.contextmanager
     def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array, PartnerList, Sample
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline.adapters.albu import Drawn as Drawn
-from lightning_lazydata.pipeline.adapters.albu import Need
+from lightning_lazydata.libraries.step import PartnerNeed
 from lightning_lazydata.samples.stored import Samples
 
 # For each field of a box, the column of the index that has it.
@@ -30,7 +29,7 @@ class Partners(NamedTuple):
     samples: Samples
     rows: Array
 
-    def drawn(self, needs: Mapping[str, Need], seed: int) -> dict[str, Drawn]:
+    def drawn(self, needs: Mapping[str, PartnerNeed], seed: int) -> dict[str, PartnerList]:
         """The partners of the sample with this seed, by the field in which a step looks for them."""
         found = {}
         for number, (name, need) in enumerate(needs.items()):
@@ -41,5 +40,5 @@ class Partners(NamedTuple):
                 label_boxes(self.samples.read(copy, own), self.samples.index, row)
                 for row, copy, own in zip(rows.tolist(), read.tolist(), seeds.tolist(), strict=True)
             ]
-            found[name] = Drawn(samples if need.whole else [sample["image"] for sample in samples])
+            found[name] = PartnerList(samples if need.whole else [sample["image"] for sample in samples])
         return found

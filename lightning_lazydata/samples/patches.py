@@ -11,14 +11,16 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import ConfigError, warn
-from lightning_lazydata.fields.kinds import MAP, Schema
-from lightning_lazydata.fields.sample import Array, Sample, keep_boxes, move_keypoints, scale_of
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fields.scene import is_large, scenes_of
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.ops.annotations import StepEnd
+from lightning_lazydata.ops.apply import Misfit, apply
+from lightning_lazydata.ops.geometry import Crop
 from lightning_lazydata.pipeline.checks import warn_of_fields_left_behind
-from lightning_lazydata.pipeline.moves import misfit
 from lightning_lazydata.samples.foreground import Centres, Foreground
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.splits import Splits
@@ -165,20 +167,11 @@ class Patches(Samples):
             if centre := self._centres and self._centres.draw(image, sample, seed):
                 top = min(max(0, centre[0] - height // 2), shape[0] - height)
                 left = min(max(0, centre[1] - width // 2), shape[1] - width)
-        for name in self._pixels:
-            if name in sample:
-                scale = scale_of(sample[name], shape)
-                if scale != 1 and not (scale and self._schema.named[name] == MAP):
-                    raise ConfigError(
-                        f"data.patches cannot cut {self.index.keys[row]}: {misfit(name, sample[name], shape)}."
-                    )
-                window = sample[name][scale * top : scale * (top + height), scale * left : scale * (left + width)]
-                # A view would keep a whole decoded image alive.
-                sample[name] = window if self.lazy and not self._has_scenes else np.array(window)
-        if "keypoints" in sample:
-            sample["keypoints"] = move_keypoints(sample, sample["keypoints"][..., :2] - (left, top))
-        if "boxes" in sample:
-            if "masks" in sample:
-                sample["masks"] = sample["masks"][:, top : top + height, left : left + width]
-            sample = keep_boxes(sample, sample["boxes"] - (left, top, left, top), np.arange(len(sample["boxes"])))
+        try:
+            sample = apply([Crop((top, left), (height, width)), StepEnd()], sample, self._schema)
+        except Misfit as misfit:
+            raise ConfigError(f"data.patches cannot cut {self.index.keys[row]}: {misfit}.") from None
+        if self._has_scenes or not self.lazy:
+            # A view would keep a whole decoded image alive.
+            sample |= {name: np.array(sample[name]) for name in self._pixels if name in sample}
         return {**sample, "window": np.array([top, left])}

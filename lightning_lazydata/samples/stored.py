@@ -36,7 +36,7 @@ class Samples(ABC):
         """One sample. `seed` is given in training, for samples that are drawn at random, as patches are."""
 
     def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
-        """As `read` for each row, but an image may be a `LazyImage`, which is decoded when its plan is executed."""
+        """As `read` for each row, but an image may be a `LazyImage`, which is decoded when its pixels are needed."""
         return (self.read(row, seed) for row, seed in zip(rows.tolist(), seeds, strict=True))
 
     def copy_rows(self, rows: Array, turns: Array | int) -> Array:
@@ -94,9 +94,7 @@ class ShardSamples(Samples):
 
     @property
     def lazy(self) -> bool:
-        # A JPEG that a parser has copied out of its shard is small enough to hold.
-        cheap = type(self.codec) is Jpeg or (type(self.codec) is Codec and self._locator.is_mapped)
-        return cheap and self._locator.files_stay
+        return is_lazy(self.codec, self._locator.is_mapped) and self._locator.files_stay
 
     def stored_bytes(self) -> int:
         return self._locator.nbytes // self.copies
@@ -208,6 +206,11 @@ class LiveSamples(Samples):
                 )
         except UnreadableError as error:
             raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
+
+
+def is_lazy(codec: Codec, is_mapped: bool) -> bool:
+    """Whether fetching a record of this codec touches no pixels. A JPEG is small enough to hold even as a copy."""
+    return type(codec) is Jpeg or (type(codec) is Codec and is_mapped)
 
 
 def list_unreadable(index: Index, source: Source) -> str:

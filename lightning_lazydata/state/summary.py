@@ -1,9 +1,11 @@
 """What a DataModule says of itself, in its log line and its `repr`."""
 
 from lightning_lazydata import system
-from lightning_lazydata.batching.compiled import kernel_report
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.route import Route
 from lightning_lazydata.errors import byte_size, log
-from lightning_lazydata.pipeline.batch import erases_to_black
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.libraries.on_batches import erases_to_black
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.stored import Samples
@@ -24,7 +26,7 @@ def announce(state: ModuleState) -> None:
     """Logs the line of `setup`, with any advice, unless it is the one that was logged last."""
     settings = state.settings
     count = workers(state, next(iter(state.known_sizes or settings.streams)))
-    line = "; ".join([_holdings(state), *_kernel_reports(state), f"workers {count}"])
+    line = "; ".join([_holdings(state), *map(str, routes(state)), f"workers {count}"])
     if line != state.announced:
         state.announced = line
         log.info("%s", line)
@@ -43,16 +45,17 @@ def _holdings(state: ModuleState) -> str:
     return f"{', '.join(splits)}; storage {name_of(cache.storage)} ({name_of(cache.codec)}); {settings.pipeline}"
 
 
-def _kernel_reports(state: ModuleState) -> list[str]:
-    """For each live stage that works on images, whether it is compiled."""
-    settings, sample, in_memory = state.settings, None, True
-    if settings.has_index:
+def routes(state: ModuleState, example: Sample | None = None) -> list[Route]:
+    """The route of each live stage, if they work on images. Before the data is prepared, an `example` stands in."""
+    settings, stages = state.settings, [state.settings.pipeline.stage(name) for name in ("train", "eval")]
+    if not settings.has_index:
+        found = [Route.of(stage, example) for stage in stages]
+    elif state.is_prepared:
         samples, rows = state.prepared().samples, next(iter(state.prepared().splits.rows.values()))
-        sample = next(samples.fetch(rows[:1], [None])) if samples.lazy else None
-        in_memory = samples.lazy or (settings.source.in_place and not settings.cache.storage)
-    stages = [settings.pipeline.stage(name) for name in ("train", "eval")]
-    has_images = "image" in sample if sample else any(step.takes != "sample" for s in stages for step in s.steps)
-    return [kernel_report(stage, sample, in_memory) for stage in stages if has_images]
+        found = [Collator.of(samples, rows[:1], stage).route(rows) for stage in stages]
+    else:
+        found = [Route.of(stage, example, settings.cache.holds_batches(settings.source)) for stage in stages]
+    return found if any(route.has_images for route in found) else []
 
 
 def _explain_erasing(pipeline: Pipeline) -> None:

@@ -298,7 +298,7 @@ def test_a_map_follows_the_users_own_transform(step):
 
 
 def test_a_transform_whose_moves_cannot_be_recorded_is_refused():
-    with pytest.raises(LazyDataError, match="code of its own, which maps and further masks cannot follow"):
+    with pytest.raises(LazyDataError, match="code of its own, which maps and extra masks cannot follow"):
         items([enlarged(0, 1)], [Turned()], kinds={"target": "map"})
     pipeline = Pipeline(batch=[v2.RandomApply([Turned()])])
     with pytest.raises(LazyDataError, match="target would not follow"):

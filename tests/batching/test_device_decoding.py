@@ -153,7 +153,7 @@ def test_what_the_device_cannot_do_is_refused_by_name_before_the_build(scenes, t
 
 def test_a_mask_that_cannot_follow_is_refused(scenes):
     def add(sample):
-        return {**sample, "mask": np.zeros(sample["image"].shape[:2], np.int64)}
+        return {**sample, "mask": np.zeros(sample["image"].shape[:2], bool)}
 
     with pytest.raises(ConfigError, match="cannot move mask"):
         epoch(scenes, pipeline=Pipeline(fixed=[add], train=STEPS["imagenet"]), codec="jpeg", decode="device")

@@ -81,16 +81,10 @@ def test_a_local_export_takes_the_fast_path_of_a_cache(few, tmp_path, codec, mon
     expected = list(original.train_dataloader())
     original.export(tmp_path / "out")
     loader = from_export(tmp_path / "out").train_dataloader()
-    # The fast path plans a whole batch before it touches a pixel, and never calls albumentations.
-    # The compiled route has tests of its own.
     monkeypatch.setenv("LAZYDATA_KERNELS", "0")
-    calls = []
-    for name in ("plan", "execute"):
-        real = getattr(Stage, name)
-        monkeypatch.setattr(Stage, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
+    monkeypatch.delattr(Stage, "__call__")
     monkeypatch.delattr(A.BasicTransform, "__call__")
     assert_equal(list(loader), expected)
-    assert calls == [name for images, _ in expected for name in ("plan", "execute") for _ in images]
 
 
 def test_half_floats_and_records_of_several_dtypes_are_exported(tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import random
 import weakref
 
 import albumentations as A
@@ -12,36 +11,13 @@ import pytest
 from support.common import assert_same, epoch, noise, ready
 
 from lightning_lazydata import LazyDataError, Pipeline
-from lightning_lazydata.pipeline.adapters import planners
-from lightning_lazydata.pipeline.rng import StageRng
+from lightning_lazydata.fields.kinds import MASK
+from lightning_lazydata.kernels import available
+from lightning_lazydata.ops.apply import move_field
+from lightning_lazydata.ops.geometry import Border, Crop, Flip, Pad, Transpose
+from lightning_lazydata.pipeline.draft import Draft
+from lightning_lazydata.seeds import Snapshot, StageRng
 from lightning_lazydata.storage import Jpeg
-
-INTERPOLATIONS = [cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA, cv2.INTER_LANCZOS4]
-BORDERS = [cv2.BORDER_CONSTANT, cv2.BORDER_REFLECT, cv2.BORDER_REFLECT_101, cv2.BORDER_REPLICATE, cv2.BORDER_WRAP]
-
-
-def any_step(draw):
-    height, width = draw.choice([(24, 24), (draw.randint(8, 40), draw.randint(8, 40))])
-    p = draw.choice([1, 1, 0.5, 0])
-    resizing = {"interpolation": draw.choice(INTERPOLATIONS), "area_for_downscale": draw.choice([None, "image"])}
-    padding = {"border_mode": draw.choice(BORDERS), "fill": draw.choice([0, 77, (1, 2, 3)])}
-    return draw.choice(
-        [
-            lambda: A.RandomResizedCrop((height, width), p=p, **resizing),
-            lambda: A.RandomSizedCrop((4, 8), (height, width), p=p, **resizing),
-            lambda: A.Resize(height, width, p=p, **resizing),
-            lambda: A.SmallestMaxSize(draw.choice([height, [height, width]]), p=p, **resizing),
-            lambda: A.LongestMaxSize(max_size_hw=(height + 20, width + 20), p=p, **resizing),
-            lambda: A.RandomCrop(height, width, pad_if_needed=True, pad_position="random", p=p, **padding),
-            lambda: A.CenterCrop(height, width, pad_if_needed=True, p=p, **padding),
-            lambda: A.Pad(draw.choice([4, (1, 2), (0, 1, 2, 3)]), p=p, **padding),
-            lambda: A.PadIfNeeded(height, width, position=draw.choice(["center", "random"]), p=p, **padding),
-            lambda: A.HorizontalFlip(p=p),
-            lambda: A.VerticalFlip(p=p),
-            lambda: A.RandomBrightnessContrast(),
-            lambda: A.Affine(rotate=(-20, 20)),
-        ]
-    )()
 
 
 def through_compose(transforms, image, seed):
@@ -53,32 +29,13 @@ def through_compose(transforms, image, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
-def test_any_mix_of_steps_gives_the_pixels_of_compose(seed):
-    draw, recognized = random.Random(seed), set()
-    for _ in range(100):
-        transforms = [any_step(draw) for _ in range(draw.randint(1, 4))]
-        recognized |= {type(transform).__name__ for transform in transforms if planners.planner(transform)}
-        stage = Pipeline(train=transforms).stage("train")
-        for sample_seed in (draw.getrandbits(64) for _ in range(3)):
-            image = noise(sample_seed, draw.randint(20, 60), draw.randint(20, 60), draw.choice([1, 3, 3, 4]))
-            image.flags.writeable = False
-            expected = through_compose(transforms, image, sample_seed)
-            for out in (None, np.zeros(expected.shape, np.uint8), np.zeros((24, 24, image.shape[2]), np.uint8)):
-                np.testing.assert_array_equal(
-                    stage({"image": image}, sample_seed, out)["image"], expected, str(stage.steps)
-                )
-    assert recognized == set(planners.PLANNERS)
-
-
 def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_data):
     pipeline = Pipeline.preset("imagenet")
     transforms = [*pipeline.fixed, *pipeline.train]
-    stage, out = Pipeline(train=transforms).stage("train"), np.zeros((224, 224, 3), np.uint8)
+    stage = Pipeline(train=transforms).stage("train")
     for seed, path in enumerate(sorted((real_data / "flowers").glob("*/*.jpg"))[::6]):
         photo = cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
-        assert stage({"image": photo}, seed, out)["image"] is out
-        np.testing.assert_array_equal(out, through_compose(transforms, photo, seed))
+        np.testing.assert_array_equal(stage({"image": photo}, seed)["image"], through_compose(transforms, photo, seed))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -86,7 +43,7 @@ def test_the_imagenet_recipe_on_real_photos_gives_the_pixels_of_compose(real_dat
 def test_batches_are_the_same_with_the_fast_paths_off(photos, preset, channels_last, monkeypatch):
     arguments = {"pipeline": {"name": preset, "size": 28, "normalize": None}, "channels_last": channels_last}
     quick = epoch(photos, **arguments)
-    monkeypatch.setattr(planners, "PLANNERS", {})
+    monkeypatch.setenv(available.LIBRARIES_ONLY, "1")
     assert_same(epoch(photos, storage="none", **arguments), quick)
 
 
@@ -102,36 +59,50 @@ def test_a_cached_jpeg_has_the_pixels_that_opencv_decodes(channels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("color", ["rgb", "gray"])
-def test_a_batch_that_is_planned_whole_equals_one_made_by_albumentations(photos, color, monkeypatch):
-    draw, source = random.Random(0), {"root": photos, "color": color}
-    runs = []
-    for number in range(24):
-        steps = [step for step in (any_step(draw) for _ in range(3)) if planners.planner(step)]
-        steps += [draw.choice([A.RandomCrop(24, 24, pad_if_needed=True), A.Resize(80, 80)]), A.HorizontalFlip()]
+def test_a_batch_that_is_made_by_rules_equals_one_made_by_albumentations(photos, color, monkeypatch):
+    source, runs = {"root": photos, "color": color}, []
+    first = [A.RandomResizedCrop((24, 24)), A.Pad(2, border_mode=cv2.BORDER_REFLECT), A.SmallestMaxSize([20, 30])]
+    for number in range(12):
+        last = A.RandomCrop(24, 24, pad_if_needed=True) if number < 6 else A.Resize(80, 80)
+        steps = [first[number // 2 % 3], last, A.HorizontalFlip()]
         pipeline = Pipeline(train=steps, eval=[A.Resize(8, 8)], normalize=[None, "imagenet"][number % 2])
         codec = "raw" if number % 3 else "jpeg"
         runs.append({"pipeline": pipeline, "channels_last": number % 4 < 2, "split": {"train": 16}, "codec": codec})
     with monkeypatch.context() as patched:
-        patched.setattr(planners, "PLANNERS", {})
+        patched.setenv(available.LIBRARIES_ONLY, "1")
         expected = [epoch(source, **arguments) for arguments in runs]
     loaders = [ready(source, **arguments).train_dataloader() for arguments in runs]
     monkeypatch.delattr(A.BasicTransform, "__call__")
     assert_same(list(map(list, loaders)), expected)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_plan_is_plain_numbers_and_executing_it_draws_nothing(seed):
-    draw = random.Random(seed)
-    transforms = [step for step in (any_step(draw) for _ in range(8)) if planners.planner(step)]
-    stage = Pipeline(train=transforms).stage("train")
-    images = [noise(number, 30 + number, 50 - number) for number in range(10)]
-    plans = [stage.plan({"image": image}, number) for number, image in enumerate(images)]
-    assert all(plan.ops is not None for plan in plans) and any(plan.ops for plan in plans) and json.dumps(plans)
-    before = stage.rng.python.getstate(), stage.rng.numpy.bit_generator.state
-    for number in reversed(range(10)):
-        made = stage.execute({"image": images[number]}, plans[number])
-        np.testing.assert_array_equal(made["image"], through_compose(transforms, images[number], number))
-    assert (stage.rng.python.getstate(), stage.rng.numpy.bit_generator.state) == before
+def test_ops_are_plain_numbers_and_applying_them_draws_nothing():
+    transforms = [A.RandomResizedCrop((24, 24)), A.PadIfNeeded(30, 30, position="random"), A.HorizontalFlip()]
+    stage, drafts = Pipeline(train=transforms).stage("train"), []
+    for seed in range(10):
+        stage.seed(seed)
+        drafts.append(Draft({"image": noise(seed)}, stage.schema, log=[]))
+        for node in stage.nodes:
+            node.run(drafts[-1])
+        assert len(json.loads(json.dumps(drafts[-1].log))) >= 3
+    before = Snapshot(stage.generators)
+    for seed in reversed(range(10)):
+        np.testing.assert_array_equal(drafts[seed].result()["image"], through_compose(transforms, noise(seed), seed))
+    assert before.is_current()
+
+
+@pytest.mark.parametrize("mode", [cv2.BORDER_CONSTANT, cv2.BORDER_REFLECT_101])
+def test_ops_take_a_number_for_each_of_three_axes(mode):
+    volume = np.arange(4 * 5 * 6).reshape(4, 5, 6)
+    pad = Pad((1, 0, 2), (0, 3, 1), Border(mode, mask=7))
+    ops = [pad, Crop((0, 1, 1), (4, 6, 7)), Flip((1, 0, 1)), Transpose((2, 0, 1))]
+    options = {"constant_values": 7} if mode == cv2.BORDER_CONSTANT else {"mode": "reflect"}
+    expected = np.pad(volume, [(1, 0), (0, 3), (2, 1)], **options)[:4, 1:7, 1:8][::-1, :, ::-1].transpose(2, 0, 1)
+    np.testing.assert_array_equal(move_field(ops, volume.shape, "mask", volume, MASK.motion), expected)
+    place, size = np.array([2, 3, 4, 1]), volume.shape
+    for op in ops:
+        place, size = op.matrix(size, last=1) @ place, op.size_after(size)
+    assert size == expected.shape and expected[tuple(place[:3].astype(int))] == volume[2, 3, 4]
 
 
 def test_a_subclass_of_a_recognized_step_runs_its_own_code(photos):

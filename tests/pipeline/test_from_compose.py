@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import ConfigError, StepError
 from lightning_lazydata.index.hashing import hash_texts
-from lightning_lazydata.pipeline.rng import StageRng, globals_kept, sample_seeds, seed_globals
+from lightning_lazydata.seeds import StageRng, globals_kept, sample_seeds, seed_globals
 
 SEEDS = sample_seeds(hash_texts(f"{i:04d}" for i in range(16)), 0, 0)
 

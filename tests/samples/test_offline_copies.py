@@ -83,7 +83,7 @@ def test_copies_go_through_the_codec_and_reach_workers(few):
 
 def test_batches_of_copies_are_made_by_the_kernels(few, monkeypatch):
     pytest.importorskip("lightning_lazydata.kernels._native")
-    monkeypatch.delattr(Collator, "_executed")
+    monkeypatch.delattr(Collator, "_staged")
     dm = copying(few, {"train": {"RandomCrop": {"height": 8, "width": 8}}, "eval": {"HorizontalFlip": {}}})
     assert len(epochs(dm)) == 6
 

@@ -18,7 +18,7 @@ from lightning_lazydata.cache.build.cluster import DaskCluster, WorkerDiedError
 from lightning_lazydata.errors import ConfigError, StepError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline.rng import globals_kept
+from lightning_lazydata.seeds import globals_kept
 
 T = TypeVar("T")
 _Work = Callable[[Index], Any]

@@ -20,11 +20,11 @@ from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.fields.sample import digest
 from lightning_lazydata.index.index import Index, mix
 from lightning_lazydata.pipeline import probe
-from lightning_lazydata.pipeline.rng import globals_kept, seed_globals
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, EpochSteps
+from lightning_lazydata.seeds import globals_kept, seed_globals
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.system import CloudPickleMixin
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_lazydata.batching.compiled import kernel_report
 from lightning_lazydata.errors import counted, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks, rows_with
 from lightning_lazydata.state import loaders
 from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.summary import routes
 from lightning_lazydata.tools.info.extents import POINTS, Extent, ShapeSurvey
 from lightning_lazydata.tools.prepare import CacheState, look, no_cache
 from lightning_lazydata.tools.text import table
@@ -139,7 +139,6 @@ def summarize(state: ModuleState) -> Summary:
         live["batch"] = [step.name for step in data.pipeline.batch_steps]
     if "image" in survey.fields and data.pipeline.normalize is not None:
         live["normalize"] = [str(data.pipeline.normalize)]
-    stages = [data.pipeline.stage(name) for name in ("train", "eval") if "image" in survey.fields]
     return Summary(
         data.any_source.place(),
         classes,
@@ -150,7 +149,7 @@ def summarize(state: ModuleState) -> Summary:
         survey.extents(),
         fixed_steps if cache.folder else [],
         live,
-        [kernel_report(stage, survey.example) for stage in stages],
+        list(map(str, routes(state, survey.example))) if "image" in survey.fields else [],
         cache,
     )
 

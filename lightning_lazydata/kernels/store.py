@@ -1,0 +1,95 @@
+"""Copies images into their final arrays: in any orientation, in either memory order, and normalized on the way."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.warp import resize_table
+
+# OpenCV's code for reversing the rows, the columns or both.
+_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+_OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "int32", "float32")))
+
+
+class Scaling(NamedTuple):
+    """The numbers of `(x / white - mean) / std` in float32, with a mean and a std for each channel."""
+
+    white: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, pixels: Array) -> Array:
+        mean, std = np.array([self.mean, self.std], np.float32)
+        return np.asarray((pixels.astype(np.float32) / np.float32(self.white) - mean) / std)
+
+
+def with_dense_rows(array: Array) -> Array:
+    """The array if the pixels of its rows lie side by side, as in a crop, and else a contiguous copy."""
+    if array.flags.c_contiguous or (array.strides[0] > 0 and array[0].flags.c_contiguous):
+        return array
+    return copy_to(np.empty(array.shape, array.dtype), array)
+
+
+def copy_to(out: Array, array: Array) -> Array:
+    """Copies to a contiguous array. For a flipped or transposed view, OpenCV is ten times as fast as NumPy."""
+    is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
+    if not is_image or array.dtype not in _OPENCV_DTYPES or min(array.shape[:2]) < 2:
+        out[...] = array
+        return out
+    down, across = array.strides[:2]
+    unflipped = array[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+    if abs(down) < abs(across):
+        cv2.transpose(unflipped.swapaxes(0, 1), out)
+    else:
+        # Memory is read fastest in order, and a flip in place then costs little.
+        cv2.copyTo(unflipped, None, out)
+    if down < 0 or across < 0:
+        cv2.flip(out, _FLIP_CODES[down < 0, across < 0], out)
+    return out
+
+
+@functools.lru_cache(maxsize=16)
+def _tables(scaling: Scaling) -> tuple[list[Array], Array]:
+    """Lookup tables from uint8 to normalized floats: one for each channel, and the same interleaved."""
+    table = scaling(np.arange(256)[:, None])
+    return list(np.ascontiguousarray(table.T)), table[None]
+
+
+@functools.lru_cache(maxsize=16)
+def kernel_constants(scaling: Scaling | None) -> tuple[float, list[float], list[float]] | None:
+    """A scaling as the kernels take it, with four values for the mean and the std."""
+    return scaling and (scaling.white, np.resize(scaling.mean, 4).tolist(), np.resize(scaling.std, 4).tolist())
+
+
+def write_image(image: Array, out: Array, scaling: Scaling | None, streaming: bool = True) -> None:
+    """Writes an image into `out`, which is channels x height x width in either memory order.
+
+    `streaming` writes past the CPU's cache, which suits an image that no step will read.
+    """
+    channels, interleaved = image.shape[2], out.transpose(1, 2, 0)
+    if image.dtype == np.uint8 and channels in available.CHANNELS and image.size and not available.why_off():
+        constants, table = kernel_constants(scaling), resize_table(image.shape, image.shape)
+        with contextlib.suppress(NotImplementedError):
+            available.native.warp_images(
+                [with_dense_rows(image)], [out], table, available.NO_FILL, constants, streaming
+            )
+            return
+    if image.dtype != np.uint8 or channels > 4:
+        interleaved[...] = scaling(image) if scaling else image
+    elif interleaved.flags.c_contiguous:
+        # With one channel, the view has a stride that OpenCV refuses.
+        interleaved = interleaved.reshape(-1).reshape(image.shape)
+        if scaling:
+            cv2.LUT(with_dense_rows(image), _tables(scaling)[1], interleaved)
+        else:
+            copy_to(interleaved, image)
+    elif scaling:
+        for plane, table, target in zip(cv2.split(with_dense_rows(image)), _tables(scaling)[0], out, strict=True):
+            cv2.LUT(plane, table, target)
+    else:
+        cv2.split(with_dense_rows(image), list(out))

@@ -1,0 +1,77 @@
+"""What the rest of the package may ask about a step, whichever library it is from."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.libraries import kornia
+from lightning_lazydata.libraries.albumentations import record as albumentations_record
+from lightning_lazydata.libraries.albumentations import traits as albumentations
+from lightning_lazydata.libraries.albumentations.call import AlbumentationsCall
+from lightning_lazydata.libraries.functions import FunctionCall
+from lightning_lazydata.libraries.step import Call, Step, Traits
+from lightning_lazydata.libraries.torchvision import traits as torchvision
+from lightning_lazydata.libraries.torchvision.call import TorchvisionCall
+from lightning_lazydata.seeds import StageRng
+
+# Importing each enters its rules in the table.
+for _rules in (
+    *("albumentations.geometry_rules", "albumentations.colour_rules", "albumentations.container_rules"),
+    *("torchvision.geometry_rules", "torchvision.colour_rules", "torchvision.policy_rules"),
+    *("torchvision.container_rules", "torchvision.timm_rules"),
+):
+    importlib.import_module(f"{__package__}.{_rules}")
+
+
+def traits_of(step: Step) -> Traits:
+    parts = tuple(torchvision.nested(step.transform))
+    if step.takes == "keywords":
+        traits = albumentations.traits_of(step)
+    else:
+        traits = Traits(parts) if step.takes == "sample" else torchvision.traits_of(step)
+    return dataclasses.replace(
+        traits,
+        moves=traits.moves or kornia.moves(step.transform),
+        # Caches are identified by this, so it may not change for a step that it is wrong about.
+        mirrors=any(albumentations_record.may_mirror(part) or "Flip" in type(part).__name__ for part in parts),
+        mask_fill_advice=traits.mask_fill_advice or kornia.mask_fill_advice(step.transform),
+    )
+
+
+def call_of(step: Step, traits: Traits, schema: Schema, rng: StageRng, held: Sequence[Any] = ()) -> Call:
+    """The call of a step that has been given `rng` by `use_generators`. `held` has those that its code holds."""
+    if step.takes == "keywords":
+        return AlbumentationsCall(step, traits, rng, held)
+    return FunctionCall(step.transform, schema) if step.takes == "sample" else TorchvisionCall(step, traits, schema)
+
+
+def use_generators(step: Step, rng: StageRng) -> None:
+    """Has a step draw from these generators, if its library lets it."""
+    if step.takes == "keywords":
+        # Each transform gets the same two. Seeding each alike would tie their decisions together.
+        step.transform.set_random_state(rng.numpy, rng.python)
+
+
+def generators_replaced(steps: Iterable[Step], rng: StageRng) -> dict[int, Any]:
+    """A memo for `copy.deepcopy` that skips the generators which `use_generators` replaces. They are slow to copy."""
+    return {id(leaf.py_random): rng.python for step in steps for leaf in albumentations.leaves(step.transform)}
+
+
+def declared_kinds(transform: Any) -> dict[str, str]:
+    """The kinds of field that a transform or a Compose declares, as albumentations' `additional_targets` does."""
+    return albumentations.declared_kinds(transform)
+
+
+def drawn_numbers(step: Step) -> list[float]:
+    """The float parameters that a step drew in its last call, if its library keeps them."""
+    kept = [getattr(part, "params", {}) for part in albumentations.parts(step.transform)]
+    return [value for params in kept for value in params.values() if isinstance(value, float)]
+
+
+def state_without_bookkeeping(value: Any) -> dict[str, Any] | None:
+    """For an albumentations transform, the attributes that decide its result. For any other object, None."""
+    if not albumentations.is_transform(value):
+        return None
+    return {name: item for name, item in vars(value).items() if name not in albumentations.BOOKKEEPING}

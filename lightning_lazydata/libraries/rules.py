@@ -1,0 +1,108 @@
+"""The table of rules. A rule stands in for one class of transform, and gives the same pixels without calling it.
+
+It draws from the library's generator in the library's order, never sees a pixel, and returns ops. To add one:
+
+    @rule("albumentations.RandomRotate90", {})
+    def _rotate90(transform, form):
+        return Rule(lambda size: QUARTER_TURNS[transform.get_params()["factor"]])
+
+Masks, boxes, extra images and `to_source` then follow. The arguments after the name are examples. The first is compared
+with the library on first use, and a property test compares them all.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.libraries.step import Takes
+from lightning_lazydata.ops.apply import Op
+from lightning_lazydata.ops.geometry import Crop, Flip, Pad, Resize, Size
+from lightning_lazydata.seeds import Uniforms
+
+#: The ops that a batch can be drawn as.
+BatchOp = Crop | Pad | Flip | Resize
+
+
+class Unsupported(Exception):
+    """A fast way to run a step does not hold for this case, so a slower one is taken. The message says why."""
+
+
+def require(holds: object, why: str = "it has no rule for these arguments or fields") -> None:
+    if not holds:
+        raise Unsupported(why)
+
+
+class Form(NamedTuple):
+    """What a rule may know of the samples that it is made for."""
+
+    dtype: np.dtype[Any]
+    channels: int
+    #: What moves with the image: `mask` for any field that takes the nearest value, `map` for one that is
+    #: interpolated, `scaled` if one is larger than the image, `boxes` and `keypoints`.
+    fields: frozenset[str] = frozenset()
+    takes: Takes = "keywords"
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.dtype == np.uint8 and self.channels == 3
+
+    @property
+    def has_coordinates(self) -> bool:
+        return "boxes" in self.fields or "keypoints" in self.fields
+
+
+RGB = Form(np.dtype(np.uint8), 3)
+
+
+class Rule(NamedTuple):
+    """Draws one transform's ops."""
+
+    #: For one image of this size. Where the step has the trait `fires`, that has been drawn already.
+    draw: Callable[[Size], Sequence[Op]]
+    #: For a batch. It gets the images' sizes, each sample's random numbers, and which samples the step runs on.
+    draw_many: Callable[[Array, Uniforms, Array], Sequence[BatchOp]] | None = None
+    #: The most random numbers that `draw_many` takes for a sample.
+    most_draws: int = 0
+    #: Whether the ops change the image's dtype or its number of channels.
+    converts: bool = False
+
+
+class Choice(NamedTuple):
+    """The rule of a container, such as OneOf. It draws which of the container's `transforms` run, in which order."""
+
+    #: It takes `forced`, which is true inside a container that forces.
+    draw: Callable[[bool], Sequence[int]]
+    #: Whether they run whatever their `p`.
+    forces: bool = False
+
+
+#: Makes the rule of a transform for samples of one form, or raises Unsupported.
+MakeRule = Callable[[Any, Form], Rule | Choice]
+_M = TypeVar("_M", bound=MakeRule)
+#: The arguments for a class, or a function that takes the class and makes a transform.
+Example = dict[str, Any] | Callable[[Any], Any]
+
+
+class Entry(NamedTuple):
+    make: MakeRule
+    examples: tuple[Example, ...]
+
+    def example(self, kind: type, number: int = 0) -> Any:
+        example = self.examples[number]
+        return example(kind) if callable(example) else kind(**example)
+
+
+#: By the library's and the class's name. torchvision's v1 and v2 share an entry.
+RULES: dict[str, Entry] = {}
+
+
+def rule(name: str, *examples: Example) -> Callable[[_M], _M]:
+    """Enters a function in the table."""
+
+    def enter(make: _M) -> _M:
+        RULES[name] = Entry(make, examples)
+        return make
+
+    return enter

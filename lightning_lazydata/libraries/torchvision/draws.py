@@ -1,0 +1,79 @@
+"""What torchvision's rules share: numbers from torch's generator, and the reading of a transform's arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lazydata.kernels import available, pillow
+from lightning_lazydata.libraries.rules import Form, Rule, require
+from lightning_lazydata.libraries.torchvision.traits import is_v2
+from lightning_lazydata.ops.apply import Op
+
+_FILTERS = {"nearest": pillow.NEAREST, "bilinear": pillow.BILINEAR, "bicubic": pillow.BICUBIC}
+
+
+class Draws:
+    """Single numbers from torch's global generator, the same that a transform takes, but into a tensor that is kept."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False), torch.device("cpu"):
+            self._real, self._whole = torch.empty(1), torch.empty(1, dtype=torch.int64)
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        return self._real.uniform_(low, high).item()
+
+    def exp_of_uniform(self, low: float, high: float) -> float:
+        return self._real.uniform_(low, high).exp_().item()
+
+    def below(self, end: int) -> int:
+        return int(self._whole.random_(0, end).item())
+
+
+def coin(transform: Any) -> Callable[[], bool]:
+    """Draws whether a transform with a `p` runs. torch compares the draw with `p` in the draw's precision."""
+    uniform, threshold = Draws().uniform, float(torch.tensor(float(transform.p), device="cpu"))
+    if type(transform).__name__ == "RandomApply" and not is_v2(transform):
+        # It also runs for a draw that equals p.
+        threshold = math.nextafter(threshold, 2)
+    return lambda: uniform() < threshold
+
+
+def sometimes(transform: Any, *ops: Op) -> Rule:
+    """The rule that gives these ops with the transform's `p`."""
+    fires = coin(transform)
+    return Rule(lambda size: ops if fires() else ())
+
+
+def gets_pil(form: Form) -> bool:
+    """Whether the library would be given a PIL image. On tensors, torchvision has other arithmetic."""
+    return form.takes == "pil" and form.dtype == np.uint8 and form.channels in (1, 3)
+
+
+def require_pillow_kernels(form: Form) -> None:
+    require(gets_pil(form) and form.is_rgb and not available.why_absent())
+
+
+def require_unconverted(form: Form) -> None:
+    """Raises if the library's call would first make floats of the image."""
+    require(form.takes != "float" or form.dtype == np.float32)
+
+
+def pillow_filter(interpolation: Any, nearest_too: bool = False) -> int:
+    """Pillow's number for an interpolation in any of torchvision's forms."""
+    number = _FILTERS.get(getattr(interpolation, "value", interpolation), interpolation)
+    require(number in (pillow.BILINEAR, pillow.BICUBIC) or (nearest_too and number == pillow.NEAREST))
+    return int(number)
+
+
+def rgb_fill(fill: Any) -> tuple[int, ...]:
+    values = [fill or 0] if isinstance(fill, int | float | None) else fill
+    require(isinstance(values, list | tuple) and len(values) in (1, 3) and all(0 <= v <= 255 for v in values))
+    return tuple(map(int, values)) * (3 // len(values))
+
+
+def pair(size: Sequence[Any]) -> tuple[int, int]:
+    require(len(size) == 2 and all(type(side) is int and side > 0 for side in size))
+    return size[0], size[1]

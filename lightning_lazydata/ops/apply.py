@@ -1,0 +1,87 @@
+"""Carries out ops on a sample. Each field follows the image as its kind says."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightning_lazydata.fields.kinds import Motion, Schema
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample, scale_of
+from lightning_lazydata.ops.annotations import Annotations, StepEnd, move_annotations
+from lightning_lazydata.ops.geometry import Aligned, Resize, Size
+from lightning_lazydata.ops.paint import Paint
+from lightning_lazydata.ops.replay import Replay, linear_part
+
+Op = Aligned | Paint | Replay | StepEnd
+
+
+class Misfit(ValueError):
+    """A field's size does not let it stay aligned with the image."""
+
+    def __init__(self, name: str, array: Array, size: Sequence[int]) -> None:
+        super().__init__(
+            f"its {name} is {array.shape[0]}x{array.shape[1]} and its image {size[0]}x{size[1]}, so they cannot stay "
+            "aligned; only a map may be a whole multiple of the image's size, so resize both in data.pipeline.fixed"
+        )
+
+
+def apply(ops: Sequence[Op], sample: Sample, schema: Schema) -> Sample:
+    """The sample after the ops, in a new dict. Its arrays may be views of the given ones, which are never changed."""
+    size, moved = sample["image"].shape[:2], dict(sample)
+    has_coordinates = "boxes" in sample or "keypoints" in sample
+    if has_coordinates and (geometry := [op for op in ops if type(op) is not Paint]):
+        given = Annotations(sample.get("boxes"), sample.get("keypoints"))
+        boxes, keypoints, kept = move_annotations(geometry, np.array(size), given, schema.flip_pairs)
+        moved |= {name: rows for name, rows in (("boxes", boxes), ("keypoints", keypoints)) if rows is not None}
+        if not np.all(kept):
+            moved |= {name: moved[name][kept] for name in ("boxes", *BOX_FIELDS) if name in moved}
+    for name, motion in schema.motions(sample).items():
+        moved[name] = move_field(ops, size, name, moved[name], motion)
+    return moved
+
+
+def move_field(ops: Sequence[Op], size: Size, name: str, array: Array, motion: Motion) -> Array:
+    """One field that has a value for each pixel, after the ops. `size` is the image's before them."""
+    if motion.painted:
+        return _moved([op for op in ops if not isinstance(op, StepEnd)], size, name, array, motion)
+    geometry = [op for op in ops if not isinstance(op, Paint | StepEnd)]
+    if motion.leading_axes:
+        return _each_plane(geometry, size, name, array, motion)
+    array = _moved(geometry, size, name, array, motion)
+    if motion.revalue is None:
+        return array
+    if (linear := linear_part(geometry, size)) is None:
+        raise ValueError(f"it bends the image, so it is not known how the values of {name!r} change; leave it out")
+    return motion.revalue(array, linear)
+
+
+def _each_plane(ops: Sequence[Aligned | Replay], size: Size, name: str, array: Array, motion: Motion) -> Array:
+    leading, after = array.shape[: motion.leading_axes], size
+    for op in ops:
+        after = op.size_after(after)
+    moved = np.empty((*leading, *after, *array.shape[len(leading) + len(size) :]), array.dtype)
+    for at in np.ndindex(leading):
+        moved[at] = _moved(ops, size, name, array[at], motion)
+    return moved
+
+
+def _moved(ops: Sequence[Aligned | Replay | Paint], size: Size, name: str, given: Array, motion: Motion) -> Array:
+    array, axes = given, len(size)
+    for op in ops:
+        if isinstance(op, Paint):
+            is_own = array is not given and array.flags.carray and not np.may_share_memory(array, given)
+            array = op.kernel(array, array if is_own else None, *op.arguments)
+            continue
+        for own in (op,) if array.shape[:axes] == size else _for_another_size(op, size, name, array, motion):
+            array = own.apply(array, motion)
+        size = op.size_after(size)
+    return array
+
+
+def _for_another_size(op: Aligned | Replay, size: Size, name: str, array: Array, motion: Motion) -> Sequence[Aligned]:
+    """The op for an array that is not of the image's size: a whole multiple of it, or one that a resize makes fit."""
+    ops = op.ops if isinstance(op, Replay) else (op,)
+    if ops is not None and motion.scalable and (scale := scale_of(array, size)):
+        return [own.times(scale) for own in ops]
+    if ops is not None and all(type(own) is Resize for own in ops):
+        return ops
+    raise Misfit(name, array, size)

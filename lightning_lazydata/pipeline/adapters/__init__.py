@@ -1,1 +1,0 @@
-"""Adapters for the augmentation libraries, albumentations and torchvision."""

@@ -1,0 +1,167 @@
+"""`Node`: one step, ready to run. It draws ops by its rule if it has one for the sample, and else calls its library."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lazydata.fields.kinds import Schema, refuse_volumes
+from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.libraries.interface import call_of, traits_of
+from lightning_lazydata.libraries.rules import Choice, Form, MakeRule, Rule, Unsupported
+from lightning_lazydata.libraries.step import Call, Step, Traits, refuse_sliver
+from lightning_lazydata.ops.annotations import StepEnd
+from lightning_lazydata.ops.apply import Op
+from lightning_lazydata.pipeline.checks import channels_last
+from lightning_lazydata.pipeline.draft import Draft
+from lightning_lazydata.pipeline.extra_images import on_each_image
+from lightning_lazydata.pipeline.followers import call_with_followers
+from lightning_lazydata.pipeline.views import Views
+from lightning_lazydata.seeds import GLOBALS, StageRng
+
+
+class Context(NamedTuple):
+    """What the nodes of a stage share."""
+
+    schema: Schema
+    rng: StageRng
+    #: The generators that users' code holds.
+    held: Sequence[Any]
+    #: Gives the function that makes a step's rule, if it has one. Without this, every step is called in its library.
+    find_rule: Callable[[Step, Traits], MakeRule | None] | None
+
+
+class Node:
+    """Runs one step on drafts."""
+
+    def __init__(self, step: Step, context: Context) -> None:
+        self.step, self.traits, self._context = step, traits_of(step), context
+        #: What closes its ops, if it handles boxes and keypoints.
+        self.end = None if self.traits.leaves_annotations else StepEnd(step.takes == "keywords", step.box_limits)
+        #: For a `Views`, the nodes of each view.
+        self.views: list[list[Node]] = []
+        if isinstance(step.transform, Views):
+            branches = [[Node(inner, context) for inner in steps] for steps in step.transform.transforms]
+            self.views = [
+                nodes for nodes, count in zip(branches, step.transform.count, strict=True) for _ in range(count)
+            ]
+        self._make_rule = context.find_rule and context.find_rule(step, self.traits)
+        self._fires = context.find_rule and self.traits.fires
+        self._rules: dict[Form, Rule | Choice | Unsupported] = {}
+        inside = getattr(step.transform, "transforms", ()) if self._make_rule and len(self.traits.parts) > 1 else ()
+        #: For a container that has a rule, the nodes of its transforms.
+        self.children = [
+            Node(dataclasses.replace(step, name=type(inner).__name__, transform=inner), context)
+            for inner in inside
+            if any(inner is part for part in self.traits.parts)
+        ]
+
+    def rule_for(self, form: Form) -> Rule | Choice | Unsupported:
+        """Its rule for samples of this form, or the reason why it has none."""
+        if (found := self._rules.get(form)) is None:
+            found = Unsupported("it has no kernel")
+            if self._make_rule:
+                try:
+                    found = self._make_rule(self.step.transform, form._replace(takes=self.step.takes))
+                except Unsupported as reason:
+                    found = Unsupported(str(reason))
+            self._rules[form] = found
+        return found
+
+    def run(self, draft: Draft, forced: bool = False) -> None:
+        """`forced` makes it run whatever its `p`, as inside a OneOf."""
+        if (form := draft.form) is None:
+            return self._call(draft, forced)
+        if self.traits.shorter_side:
+            refuse_sliver(draft.size[0], draft.size[1], self.traits.shorter_side)
+        rule = self.rule_for(form)
+        # A step that a scaled map cannot follow is refused by its call, whether it fires or not.
+        if self._fires and not (self.traits.warping and "scaled" in form.fields):
+            if not self._fires(forced):
+                return draft.add(self.step.name, (), self.end)
+            forced = True
+        if isinstance(rule, Rule):
+            draft.add(self.step.name, rule.draw(draft.size), self.end)
+            if rule.converts:
+                draft.restart(draft.result())
+        elif isinstance(rule, Choice):
+            chosen = [self.children[at] for at in rule.draw(forced)]
+            for child in chosen:
+                child.run(draft, rule.forces)
+            if not any(child.end for child in chosen):
+                draft.add(self.step.name, (), self.end)
+        else:
+            self._call(draft, forced)
+
+    def _call(self, draft: Draft, forced: bool) -> None:
+        """Runs it on finished pixels. A sample with several images is taken apart, since a library takes one."""
+        draft.restart(sample := draft.result())
+        schema = self._context.schema
+
+        def alone(one: Sample, log: list[Op] | None = None) -> Sample:
+            self.run(own := Draft(one, schema, log), forced)
+            return own.result()
+
+        if type(sample.get("image")) is list:
+            results = [alone({**sample, "image": view}) for view in sample["image"]]
+            made = {**results[0], "image": [result["image"] for result in results]}
+        elif self.views:
+            made = self._make_views(sample)
+        elif self.step.takes != "sample" and any(name in sample for name in schema.images):
+            made = on_each_image(alone, self.traits, sample, schema, self._generators, draft.log)
+        else:
+            made = self._in_library(sample, forced, draft.log)
+        draft.restart(made)
+
+    def _make_views(self, sample: Sample) -> Sample:
+        if spatial := sorted(self._context.schema.spatial & sample.keys()):
+            raise TypeError(f"a mask or boxes cannot follow several views, nor can any field such as {spatial[0]!r}")
+        images = []
+        for nodes in self.views:
+            draft = Draft(sample, self._context.schema)
+            for node in nodes:
+                node.run(draft)
+            images.append(draft.result()["image"])
+        return {**sample, "image": images}
+
+    def _in_library(self, sample: Sample, forced: bool, log: list[Op] | None) -> Sample:
+        given, schema = sample.get("image"), self._context.schema
+        if self.step.takes != "sample":
+            refuse_volumes(sample, schema.named)
+        if isinstance(given, np.ndarray):
+            refuse_sliver(given.shape[0], given.shape[1], self.traits.shorter_side)
+        if self.step.takes == "sample" or self.traits.leaves_annotations:
+            made = self._library(sample, None, forced)
+        else:
+            made = call_with_followers(self._library, self.traits, sample, schema, forced, log)
+        if isinstance(given, np.ndarray) and "image" in made:
+            made["image"] = channels_last(given, made["image"])
+        return made
+
+    @functools.cached_property
+    def _library(self) -> Call:
+        schema, rng, held, _ = self._context
+        return call_of(self.step, self.traits, schema, rng, held)
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        _, rng, held, _ = self._context
+        return [rng.python, rng.numpy, *(() if self.traits.generators == "stage" else (*GLOBALS, *held))]
+
+
+def ways(nodes: Sequence[Node], form: Form | None) -> list[tuple[str, bool]]:
+    """The name of each transform in the nodes, and whether it runs by a rule for samples of this form."""
+    found: list[tuple[str, bool]] = []
+    for node in nodes:
+        rule = form and node.rule_for(form)
+        if node.views:
+            found += [way for view in node.views for way in ways(view, form)]
+        elif isinstance(rule, Choice):
+            found += ways(node.children, form)
+        else:
+            found.append((node.step.name, isinstance(rule, Rule)))
+        if form and isinstance(rule, Rule) and rule.converts:
+            form = form._replace(dtype=np.dtype(np.float32))
+    return found

@@ -1,0 +1,73 @@
+"""`Views`: a step that makes several views of an image."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.libraries.step import Step
+
+
+class Views:
+    """A step that turns the image into a list of independently drawn views, as SimCLR and multi-crop need.
+
+    `Views(steps)` runs one list of steps twice, or `count` times. `Views([weak, strong])` gives one view for each list
+    of steps, and `Views([large, small], count=[2, 6])` gives eight. Later steps run on each view.
+    """
+
+    def __init__(self, transforms: Any, count: int | Sequence[int] | None = None) -> None:
+        transforms = config.plain(transforms)
+        if not (isinstance(count, Sequence) and not isinstance(count, str)):
+            count = _counts_meant(transforms, count)
+        several = isinstance(count, Sequence) and not isinstance(count, str)
+        if not several:
+            transforms = [transforms]
+        elif not isinstance(transforms, list | tuple | dict):
+            raise ConfigError("Views has a list of counts for one transform. Give one count, or a list of transforms.")
+        # In a config the lists have names, so that Hydra can edit them.
+        self.transforms = list(transforms.values() if isinstance(transforms, dict) else transforms)
+        counts: Any = count if several else [count]
+        self.count = [config.whole_number(number, "Views.count") for number in counts]
+        if not self.count or len(self.count) != len(self.transforms):
+            raise ConfigError(
+                f"Views has {len(self.count)} counts for {len(self.transforms)} lists of steps. Give one each."
+            )
+
+    def __call__(self, sample: Any) -> Any:
+        raise TypeError("Views works only as a step of a Pipeline's train or eval stage.")
+
+
+def _counts_meant(transforms: Any, count: Any) -> Any:
+    """The `count` argument, or where it is left out, one view for each of several lists of steps, and else two."""
+    items = list(transforms.values()) if isinstance(transforms, dict) else transforms
+    if isinstance(items, list | tuple) and len(items) > 1:
+        names = list(map(str, transforms)) if isinstance(transforms, dict) else [""] * len(items)
+        lists = list(map(_is_list_of_steps, names, items))
+        composes = [type(item).__name__ == "Compose" for item in items]
+        # In a list, a mapping with one step may be a step or a list of steps, so it goes by the other items.
+        could_be = [isinstance(item, dict) and "_target_" not in item and not names[0] for item in items]
+        only_lists = all(map(any, zip(lists, composes, could_be, strict=True)))
+        if any(lists) or all(composes):
+            if count is None and any(lists) and only_lists:
+                return [1] * len(items)
+            warn(
+                "Views chains its steps and lists of steps, so every view gets them all. For one view from "
+                f"each, give count={[1] * len(items)}. To chain them without this warning, put their steps in one list."
+            )
+    return 2 if count is None else count
+
+
+def _is_list_of_steps(name: str, item: Any) -> bool:
+    """`name` is its key in a config, if it has one. A step's key is its class's name, unless it has a `_target_`."""
+    if isinstance(item, dict) and "_target_" not in item:
+        return name[:1].islower() if name else len(item) != 1
+    return isinstance(item, list | tuple)
+
+
+def every_step(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps, and those inside each `Views`."""
+    for step in steps:
+        yield step
+        if isinstance(step.transform, Views):
+            for branch in step.transform.transforms:
+                yield from every_step(branch)
