@@ -11,7 +11,6 @@ from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.cache.build.trial import evenly_spaced
-from lightning_lazydata.fields.kinds import MAP
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.index import LABEL_PREFIX, Index
 from lightning_lazydata.index.lazy_columns import rows_with
@@ -50,7 +49,7 @@ def fields(collator: Collator, rows: Array, image_format: ImageFormat, classes: 
         shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
         if kind.ragged and shape:
             shape[0] = None
-        categories = classes or None if name in ("label", "labels", "mask") and kind != MAP else None
+        categories = classes or None if name in ("label", "labels", "mask") and not kind.has_channels else None
         found[name] = Field(tuple(shape), values[0].dtype, categories)
     meta = collator.samples.index.meta
     for name, own in meta.label_fields.items():

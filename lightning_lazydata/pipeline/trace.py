@@ -79,9 +79,8 @@ class GeometryTracer:
                 raise refusal(f"{(*traits.warping, 'it')[0]} warps the image")
         if Placement.of(before).then(ops).size != after:
             raise refusal("it changes the image's size and does not tell how")
-        if not ops and (
-            _has_moved(*marked, draft.result()["image"]) if marked else traits.moves and not traits.records
-        ):
+        moves_unseen = traits.moves and not traits.records
+        if not ops and (_has_moved(*marked, draft.result()["image"]) if marked else moves_unseen):
             raise refusal("it moves pixels and does not tell where")
         return ops
 

@@ -20,7 +20,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
-from lightning_lazydata.fields.kinds import IMAGE, MAP, Schema, with_own_names
+from lightning_lazydata.fields.kinds import VALUE, Schema, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.index.columns import Texts
@@ -236,4 +236,4 @@ def _run_batch_stage(data: Settings, traces: list[_Trace], seed: int, epoch: int
         made = trace.trained[epoch] = {"image": [view[position].permute(1, 2, 0).numpy() for view in views]}
         for name in batch.keys() & {"label", *index.meta.label_fields.values(), *schema.spatial}:
             value = batch[name][position]
-            made[name] = (value.permute(1, 2, 0) if schema.named.get(name) in (IMAGE, MAP) else value).numpy()
+            made[name] = (value.permute(1, 2, 0) if schema.named.get(name, VALUE).has_channels else value).numpy()
