@@ -1,4 +1,4 @@
-"""Rules for albumentations' crops, resizes, pads and flips.
+"""Rules for albumentations' crops, resizes, pads, flips and right-angle turns.
 
 `draw` has the transform draw its own parameters. `draw_many` makes the same draws for a batch at once, on arrays, from
 each sample's own numbers in the same order.
@@ -16,7 +16,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.resizing import Filter
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, require, rule
 from lightning_lazydata.libraries.step import refuse_sliver
-from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Filters, Flip, Pad, Resize, Size
+from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Filters, Flip, Pad, Resize, Size, orientation
 from lightning_lazydata.seeds import Uniforms
 
 #: The classes that resize the whole image.
@@ -228,3 +228,11 @@ def _crop(transform: Any, form: Form) -> Rule:
 def _flip(transform: Any, form: Form) -> Rule:
     flip = Flip((0, 1) if type(transform).__name__ == "HorizontalFlip" else (1, 0))
     return Rule(lambda size: (flip,), lambda size, uniforms, fired: [Flip(_each(size, flip.axes))])
+
+
+QUARTER_TURNS = [orientation(functools.partial(np.rot90, k=turns)) for turns in range(4)]
+
+
+@rule("albumentations.RandomRotate90", {}, {"p": 0.5})
+def _rotate90(transform: Any, form: Form) -> Rule:
+    return Rule(lambda size: QUARTER_TURNS[transform.get_params()["factor"]])
