@@ -123,10 +123,18 @@ class Tokens(Kind):
         return torch.from_numpy(padded)
 
 
+def _turned_vectors(flow: Array, linear: Array) -> Array:
+    if flow.shape[2] != 2:
+        raise ValueError(f"a flow has two channels, x and y, and this one has {flow.shape[2]}")
+    return np.asarray(flow @ linear[::-1, ::-1].T.astype(np.float32))
+
+
 #: The pixels that steps work on, and that `normalize` applies to.
 IMAGE = Kind(spatial=True, motion=Motion(interpolated=True, fill="image", painted=True), has_channels=True)
 #: Values for each pixel, such as a clean image or a heat map. They are interpolated, and never recoloured.
 MAP = Kind(spatial=True, motion=Motion(interpolated=True, scalable=True), has_channels=True)
+#: Optical flow: for each pixel, a step of x and y in pixels. The steps turn and scale with the image.
+FLOW = Kind(spatial=True, motion=Motion(interpolated=True, revalue=_turned_vectors), has_channels=True)
 MASK = Kind(spatial=True, ids=True, motion=Motion(interpolated=False, fill="mask"))
 #: The kind of `masks` beside `boxes`: boxes x height x width, in uint8.
 INSTANCES = Listed(spatial=True, motion=Motion(interpolated=False, leading_axes=1))
@@ -145,7 +153,8 @@ KINDS: dict[str, Kind] = {
 #: The kinds of which a sample has one field at most. Inside the package, that field has the kind's name.
 BY_NAME = ("boxes", "keypoints", "masks")
 #: The kinds that the `kinds` argument takes.
-DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "mask": MASK, "value": VALUE} | dict.fromkeys(BY_NAME)
+DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "flow": FLOW, "mask": MASK, "value": VALUE}
+DECLARABLE |= dict.fromkeys(BY_NAME)
 
 
 def with_own_names(sample: Sample, declared: Mapping[str, str]) -> Sample:
