@@ -34,7 +34,7 @@ class MaskStitcher:
     It has the dtype of `fill`, the NumPy integer for pixels that no patch covers.
     """
 
-    def __init__(self, corners: Array, size: tuple[int, int], fill: Any, folder: Path) -> None:
+    def __init__(self, corners: Array, size: tuple[int, ...], fill: Any, folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             self.mask = np.asarray(np.memmap(file, fill.dtype, "w+", shape=size))
         # For each top and each left, that of the next patch.

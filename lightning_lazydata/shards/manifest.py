@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.fields.kinds import DECLARABLE
 
 #: The second is the first with any of `_LATER_KEYS`, which a release that would ignore them must refuse.
 FORMAT, LATEST_FORMAT = 1, 2
@@ -59,7 +58,7 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     copies: Annotated[int, msgspec.Meta(ge=0)] = 0
     offline: dict[str, dict[str, Any]] = {}
     #: As the DataModule's arguments of these names.
-    kinds: dict[str, Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(DECLARABLE)})$")]] = {}
+    kinds: dict[str, Literal["image", "map", "flow", "mask", "masks", "boxes", "keypoints", "value"]] = {}
     aligned: bool = True
     flip_pairs: list[tuple[int, int]] = []
     #: The source's. A release that does not know it still serves the same samples.
