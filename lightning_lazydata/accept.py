@@ -22,7 +22,15 @@ from lightning_lazydata.errors import ConfigError, LazyDataError, SourceError, l
 class Check(enum.StrEnum):
     """A check, by the name that `accept` takes. docs/configuration.md says what each finds."""
 
+    ABSENT_CLASS = "absent_class"
     HEADER_ROW = "header_row"
+    LARGE_GROUP = "large_group"
+    MISSING_LABELS = "missing_labels"
+    MISSING_SEGMENTATION = "missing_segmentation"
+    REPEATED_CLASS_NAME = "repeated_class_name"
+    TOTAL_ROW = "total_row"
+    UNLABELLED_VAL = "unlabelled_val"
+    UNUSED_SPLITS = "unused_splits"
 
     def refuse(self, finding: str, accept: "Accepted | None" = None, error: type[LazyDataError] = SourceError) -> None:
         """Raises `error`, unless the user accepts this check. Then it logs the finding, once in each process.

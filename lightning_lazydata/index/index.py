@@ -96,6 +96,8 @@ class IndexMeta:
     #: The cache's store that holds the records, and its shards, which the column `_shard` indexes.
     store: str | None = None
     shards: list[str] = field(default_factory=list)
+    #: A message on splits that the data seems to have, and the source does not use. It is not stored.
+    unused_splits: str | None = None
 
     @property
     def categories(self) -> list[tuple[str, CategoryId]]:

@@ -41,6 +41,8 @@ class Source(ABC):
     field_kinds: Mapping[str, str] = {}
     #: Whether `read` leaves large images, maps and masks in their files, to be decoded as a `Scene`.
     reads_scenes: bool = False
+    #: Set while it is listed as `val`, `test` or `predict`, which may lack labels or have only some of the classes.
+    held_out: bool = False
 
     @abstractmethod
     def scan(self) -> Index:
@@ -74,6 +76,14 @@ class Source(ABC):
     def for_trained(self, classes: Sequence[str]) -> Self:
         """The source as a model with these classes read it. It is `self`, unless an earlier release differed."""
         return self
+
+    def as_held_out(self) -> Self:
+        """The source, to be listed as `val`, `test` or `predict`."""
+        return self
+
+    def image_paths(self, index: Index) -> list[Iterable[str]]:
+        """Where rows may share image files, as in a table: for each image field, the absolute path in each row."""
+        return []
 
     def _set_options(self, **options: Any) -> None:
         """Sets attributes that have a default in the class, and leaves out those that equal it.

@@ -10,7 +10,8 @@ import numpy as np
 
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
+from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index, category_ids_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.concatenation import (
@@ -23,7 +24,7 @@ from lightning_lazydata.sources.concatenation import (
 )
 from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.labels.cells import is_missing
-from lightning_lazydata.sources.labels.classes import warn_if_val_lacks_targets, warn_of_spellings
+from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets, spelt_alike
 from lightning_lazydata.sources.labels.parse import BACKGROUND, TextLabelSource
 from lightning_lazydata.sources.table.features import joined_features
 
@@ -114,7 +115,8 @@ class Joined(Source):
         added to `words` and the earlier parts are scanned again.
         """
         indexes: list[Index] = []
-        for (source, _), where in zip(self.parts, self._keys, strict=True):
+        for (given, split), where in zip(self.parts, self._keys, strict=True):
+            source = given if split in (None, "train") else given.as_held_out()
             with errors_at(where):
                 index = (
                     source.with_class_words(words) if words and isinstance(source, TextLabelSource) else source
@@ -162,10 +164,31 @@ class Joined(Source):
         indexes = self._with_common_labels(self._numbered_alike(self._scanned()))
         index = self._joined(indexes)
         if any(split for _, split in self.parts):
-            warn_if_val_lacks_targets(index, self.place())
-        if all(index.classes != own.classes for own in indexes):
-            warn_of_spellings(index.classes, self.place())
-        return index
+            check_val_has_targets(index, self.place())
+        # Spellings that one part has are that part's to judge.
+        for group in spelt_alike(index.classes) if all(index.classes != own.classes for own in indexes) else ():
+            if not any(set(group) <= set(own.classes) for own in indexes):
+                check_spellings(group, self.place())
+        drawn = [part for part, (_, split) in enumerate(self.parts) if split in (None, "train")]
+        if (groups := self._shared_files(indexes, drawn)) is not None:
+            index.columns[DRAW_GROUP] = groups
+        unused = (indexes[part].meta.unused_splits for part in drawn)
+        return index.with_meta(unused_splits=next(filter(None, unused), None))
+
+    def _shared_files(self, indexes: list[Index], drawn: list[int]) -> Array | None:
+        """The groups of rows that share image files, if the parts that are `drawn` from have several tables."""
+        files = {part: fields for part in drawn if (fields := self.parts[part][0].image_paths(indexes[part]))}
+        if len(files) < 2:
+            return None
+        firsts = np.cumsum([0, *map(len, indexes)])
+        names, *links = np.zeros((2 + max(map(len, files.values())), firsts[-1]), np.uint64)
+        for part, index in enumerate(indexes):
+            rows = slice(firsts[part], firsts[part + 1])
+            names[rows] = hash_texts(index.columns["_image"]) if part in files else index.hashes
+            links[-1][rows] = 0 if part in files else index.columns.get(DRAW_GROUP, 0)
+            for link, paths in zip(links, files.get(part, ()), strict=False):
+                link[rows] = hash_texts(paths)
+        return shared_file_groups(names, links)
 
     def _joined(self, indexes: list[Index]) -> Index:
         splits = [
@@ -214,10 +237,10 @@ class Joined(Source):
     @staticmethod
     def _splits(index: Index, source: Source, split: str | None) -> list[str]:
         own: list[str] = index.meta.splits
-        if split and len(own) > 1:
+        if split not in (None, "predict") and len(own) > 1:
             raise SourceError(
                 f"data.source.{split} is {source.place()}, which has splits of its own ({', '.join(own)}). "
-                "Point it at one of them, or give it as the whole source."
+                "Point it at one of them, or give it as the whole source. For a table, split=false ignores its own."
             )
         return [split] if split else own or ["train"]
 

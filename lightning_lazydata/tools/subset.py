@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.groups import DRAW_GROUP
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
 
@@ -18,7 +19,7 @@ def at_random(among: int, count: int) -> Array:
 def index_of(index: Index, rows: Sequence[int]) -> Index:
     """An index of just these rows, which must be readable. It has no splits or groups."""
     taken = index.take(np.array(rows))
-    columns = {name: column for name, column in taken.columns.items() if name != "_group"}
+    columns = {name: column for name, column in taken.columns.items() if name not in ("_group", DRAW_GROUP)}
     return Index.of_columns(columns, taken.meta).with_meta(splits=[], unreadable={})
 
 

@@ -4,6 +4,7 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
+from support.annotated import logged
 from support.common import assert_same, module, noise, ready
 from support.pipelines import EVERYTHING_TRAINS, scene, serve
 from torch.utils.data import IterableDataset, Subset
@@ -70,6 +71,6 @@ def test_an_image_with_no_objects_gets_the_fields_of_the_others():
 )
 def test_masks_and_keypoints_of_another_form_are_left_out_of_a_target(other):
     (name,) = other
-    with pytest.warns(LazyDataWarning, match=f"has {name} that are not .*, so they are left out"):
+    with logged(f"has {name} that are not .*, so they are left out"):
         made = targets_of(BOXED | other, NO_BOXES | {name: []})
     assert [name in target for target in made] == [False, False]

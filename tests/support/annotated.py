@@ -1,12 +1,14 @@
 """Tiny data sets for the sources with annotations. Each `write_*` fills a folder and returns the source's config."""
 
 import ast
+import contextlib
 import json
 import re
+import unittest
 
 import numpy as np
 from PIL import ExifTags, Image
-from support.common import noise, ready, save_image
+from support.common import no_warning, noise, ready, save_image
 
 from lightning_lazydata import Pipeline
 
@@ -134,6 +136,16 @@ def stored(upright, orientation):
 def box_around(pixels):
     rows, columns = np.nonzero(pixels)
     return [int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1]
+
+
+@contextlib.contextmanager
+def logged(pattern):
+    """The block logs a line that matches, and gives no warning. Gives a list that then holds such lines."""
+    lines = []
+    with no_warning(), unittest.TestCase().assertLogs("lightning_lazydata") as log:
+        yield lines
+    lines += [line for line in log.output if re.search(pattern, line)]
+    assert lines, log.output
 
 
 def advice(message, option):

@@ -8,7 +8,7 @@ features: []              # columns of numbers or categories
 label: null               # a column, a list of columns, or {species: class, price: regression}
 key: null                 # the image's path, or else the row's place from 0
 group: null
-split: null
+split: null               # a column whose values are all split names; false for none
 extra: []
 categorical: []           # features whose numbers are really categories
 standardize: false

@@ -16,7 +16,8 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import MissingFileError, SourceError, UnreadableError, counted, some, warn
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import MissingFileError, SourceError, UnreadableError, counted, log, some
 from lightning_lazydata.fields.sample import Array, Sample, as_bytes
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index, category_ids_of
@@ -24,8 +25,10 @@ from lightning_lazydata.sources.annotated.instances import Place, Segmentations,
 from lightning_lazydata.sources.base import file_stamp, settle_classes
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import ImageSource, Loader
-from lightning_lazydata.sources.folders.file_lists import listed_splits, lists_option, warn_of_unused_splits
-from lightning_lazydata.sources.labels.classes import Classes, ClassSource, warn_if_val_lacks_targets, warn_of_spellings
+from lightning_lazydata.sources.folders.file_lists import listed_splits, lists_option
+from lightning_lazydata.sources.folders.own_splits import unused_splits_of_annotated
+from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets
+from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import BACKGROUND, class_ids, normalized_classes
 
 #: Given as an image's size, it says that the coordinates of its boxes are fractions of the image.
@@ -78,10 +81,10 @@ class DetectionSource(ImageSource, ClassSource):
             index = index.take(np.array(list(splits))).with_meta(splits=names)
             index.columns["_split"] = np.array(list(map(names.index, splits.values())), np.int16)
         elif self.lists is None and not index.meta.splits and not (self.images or self.root.suffix == ".json"):
-            warn_of_unused_splits(self.anchor, index.keys)
-        warn_if_val_lacks_targets(index, self.root)
+            index = index.with_meta(unused_splits=unused_splits_of_annotated(self.anchor, index.keys, True))
+        check_val_has_targets(index, self.root)
         if self.classes is None and not self.class_map:
-            warn_of_spellings(index.classes[1:], self.root)
+            check_spellings(index.classes[1:], self.root)
         return index
 
     def read(self, row: Mapping[str, Any]) -> Sample:
@@ -205,7 +208,7 @@ class BoxIndexBuilder:
         if not has_area.all():
             where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
             count = counted(int((~has_area).sum()), "annotation")
-            warn(f"{self._source.root}: dropped {count} with an empty box, in {where}.")
+            log.info("%s: dropped %s with an empty box, in %s", self._source.root, count, where)
         classes, renamed = self._classes(declared, np.array(splits)[owners])
         ids = class_ids([renamed[name] for name in self._names], classes)
         categories = zip(map(renamed.get, declared or ()), category_ids, strict=False)
@@ -253,14 +256,17 @@ class BoxIndexBuilder:
                 "segmentations, or leave masks out."
             )
         count, where = counted(int((~present).sum()), "annotation"), [keys[row] for row in np.unique(owners[~present])]
-        warn(f"{root}: an empty mask stands for the missing segmentation of {count}, in {some(where, 3)}.")
+        Check.MISSING_SEGMENTATION.refuse(
+            f"{root} has {count} with a box and no segmentation, in {some(where, 3)}, which would get an empty mask. "
+            "Draw or remove those."
+        )
 
     def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> tuple[list[str], dict[str, str | None]]:
         """The classes in id order, and the class of each name in the data, or None if it is left out."""
         source, names, codes = self._source, list(self._names), np.asarray(self._codes)
         if source.class_map:
             own = list(dict.fromkeys([*(declared or ()), *sorted(names)]))
-            classes, mapped = source.class_map.resolve(own, names, source.root)
+            classes, mapped = source.class_map.resolve(own, names, source)
             renamed = dict(zip(own, mapped, strict=True))
         else:
             found = {
@@ -295,10 +301,10 @@ def _hashes(column: Ragged) -> Array:
     return np.fromiter(hashes, np.uint64)
 
 
-def warn_of_repeated_names(names: Iterable[str], place: object) -> None:
-    """Warns if a format's own list of classes has a name twice."""
-    if twice := [repr(name) for name, count in Counter(names).items() if count > 1]:
-        warn(
-            f"{place} has the name {some(twice)} twice. Both are one class, so later classes get lower labels than "
-            "their place in that list. If they are two classes, rename one there."
+def check_repeated_names(used: Iterable[str], place: object) -> None:
+    """Refuses a name that two of a format's own class ids have. `used` has the name of each id that has boxes."""
+    if twice := [repr(name) for name, count in Counter(used).items() if count > 1]:
+        Check.REPEATED_CLASS_NAME.refuse(
+            f"{place} has the name {some(twice)} twice, so two ids would become one class. If they are two classes, "
+            "rename one there."
         )

@@ -13,11 +13,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError, LazyDataError, MissingFileError, SourceError, some, warn
+from lightning_lazydata.errors import ConfigError, LazyDataError, MissingFileError, SourceError, log, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource, warn_of_repeated_names
+from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource, check_repeated_names
 from lightning_lazydata.sources.annotated.flip_pairs import pairs_by_name
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
@@ -114,8 +114,8 @@ class Coco(DetectionSource):
             names = {str(category.id): normalize_class_name(str(category.name)) for category in categories}
             if len(names) < len(categories):
                 raise SourceError(f"{path} gives two categories the same id. Give each its own.")
-            if not classes:
-                warn_of_repeated_names(names.values(), path)
+            used = {str(annotation.category_id) for annotation in file.annotations or ()}
+            check_repeated_names((name for number, name in names.items() if number in used), path)
             classes += names.values()
             category_ids += [category.id for category in categories]
             image_ids += [image.id for image in file.images]
@@ -127,7 +127,7 @@ class Coco(DetectionSource):
         # Any source may have a field `image_id`. This column says that the ids are those of a COCO file.
         index.columns["_image_id"] = index.columns["image_id"]
         if self.classes is None and not self.class_map:
-            self._warn_of_unused_classes(index)
+            self._log_unused_classes(index)
         return self._finished(index)
 
     def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
@@ -142,18 +142,15 @@ class Coco(DetectionSource):
         """A file's path from the anchor."""
         return f"{paths.key_prefix(self.anchor, path.parent)}{path.name}"
 
-    def _warn_of_unused_classes(self, index: Index) -> None:
-        """Warns of categories that have no boxes and move later ones up, as Roboflow's parent category does."""
+    def _log_unused_classes(self, index: Index) -> None:
+        """Logs the categories that have no boxes and move later ones up, as Roboflow's parent category does."""
         classes, used = index.classes, set(np.unique(index.columns["_box_labels"].values).tolist())
         unused = [repr(classes[number]) for number in range(1, max(used, default=0)) if number not in used]
         # Many gaps mark a part of a larger set, which is meant to keep that set's labels.
         if unused and (1 not in used or len(unused) <= 3):
             kept = [classes[number] for number in sorted(used)]
             setting = f"data.source.classes={kept}" if len(kept) <= 25 else "data.source.classes to the others"
-            warn(
-                f"{self.root}: the category {some(unused)} has no boxes, but takes up a label, so later classes get "
-                f"higher ones. To drop it, set {setting}. To keep it, list it there too."
-            )
+            log.info("%s: %s has no boxes, but keeps its label. To drop it, set %s", self.root, some(unused), setting)
 
     def _files(self) -> dict[str, Path]:
         """Each split's JSON file. The split is "" if the data has none."""

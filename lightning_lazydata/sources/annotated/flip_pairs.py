@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from lightning_lazydata.errors import some, warn
+from lightning_lazydata.errors import ConfigError, some
 
 # A side as one letter, as in `l_eye`, `LEye`, `leye` and `eye.l`.
 _LETTER = re.compile(r"L|(?<![A-Za-z])l|l(?![a-z])")
@@ -20,9 +20,9 @@ def pairs_by_name(names: Sequence[str], place: object) -> list[tuple[int, int]]:
             first, second = sorted((free.pop(name.lower()), free.pop(other)))
             pairs.append((first, second))
     if pairs and (single := [repr(name) for name in names if name.lower() in free and _WORD.search(name)]):
-        warn(
-            f"{place}: the keypoint {some(single)} has no partner on the other side, so a flip leaves it its name. "
-            "If it has one, give the pairs as data.flip_pairs."
+        raise ConfigError(
+            f"{place}: the keypoint {some(single)} has no partner on the other side. Give the pairs as "
+            f"data.flip_pairs; those of the others are {sorted(map(list, pairs))}."
         )
     return sorted(pairs)
 

@@ -19,6 +19,8 @@ from lightning_lazydata.sources.decoding.formats import upright
 
 # pycocotools walks along a polygon's whole outline, so a point may lie only so many image sizes away.
 _FARTHEST = 10
+# It holds about 80 bytes for each pixel of an outline, counts them in 32 bits, and merges the parts one by one.
+_MOST_POINTS, _MOST_PARTS, _LONGEST_OUTLINE = 200_000, 10_000, 2_000_000
 # A number of a compressed RLE is some characters that say `more follows`, and one that does not.
 _COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])++")
 
@@ -80,6 +82,11 @@ class Segmentations(Encoded):
     def _of_polygons(self, parts: Sequence[Any]) -> Any:
         """The polygons as one compressed RLE, or None if none has three points."""
         parts = parts if any(isinstance(part, list) for part in parts) else [parts]
+        if len(parts) > _MOST_PARTS or sum(len(part) for part in parts if isinstance(part, list)) > 2 * _MOST_POINTS:
+            raise UnreadableError(
+                f"a segmentation is over the limit of {_MOST_POINTS:,} points or {_MOST_PARTS:,} polygons; simplify "
+                "it, or give it as an RLE"
+            )
         is_list_of_points = len(parts) > 2 and all(np.size(part) == 2 for part in parts)
         if is_list_of_points or any(np.size(part) % 2 for part in parts):
             raise UnreadableError("a segmentation's polygons are not lists of x, y, x, y, ...")
@@ -87,6 +94,10 @@ class Segmentations(Encoded):
         polygons = [(np.reshape(part, (-1, 2)) * scale).ravel() for part in parts if len(part) >= 6]
         if not all(np.abs(polygon).max() <= _FARTHEST * max(self.width, self.height) for polygon in polygons):
             raise UnreadableError(f"a polygon has a point far outside its image of {self.width}x{self.height}")
+        if sum(map(_outline_length, polygons)) > _LONGEST_OUTLINE:
+            raise UnreadableError(
+                f"a segmentation's outline is over the limit of {_LONGEST_OUTLINE:,} pixels; give it as an RLE"
+            )
         return mask_api().merge(mask_api().frPyObjects(polygons, self.height, self.width)) if polygons else None
 
     def _of_rle(self, given: _Rle) -> Any:
@@ -103,6 +114,12 @@ class Segmentations(Encoded):
         elif _COMPRESSED.fullmatch(given.counts) and _fits(given.counts, area) and not _fits(given.counts, area - 1):
             return rle
         raise UnreadableError(f"the counts of an RLE are damaged: they do not add up to {self.width}x{self.height}")
+
+
+def _outline_length(polygon: Array) -> float:
+    """How many pixels lie along a closed polygon of x, y, x, y, ..."""
+    points = polygon.reshape(-1, 2)
+    return float(np.abs(points - np.roll(points, 1, axis=0)).max(axis=1).sum())
 
 
 def _pixels(rle: Any) -> Array:

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import ARRAYS, ImageSource
-from lightning_lazydata.sources.folders.file_lists import listed_splits, warn_of_unused_splits
+from lightning_lazydata.sources.folders.file_lists import listed_splits
+from lightning_lazydata.sources.folders.own_splits import unused_splits_of_annotated
 from lightning_lazydata.sources.folders.walk import walk
+from lightning_lazydata.sources.labels.checks import check_val_has_targets
 
 USUAL_IMAGES = ("images/{split}", "{split}/images", "images")
 
@@ -54,9 +57,14 @@ class PairedFolders(ImageSource):
         if lists:
             rows = listed_splits(self.root, lists, keys)
             return [keys[row] for row in rows], [others[row] for row in rows], list(rows.values())
-        if lists is None and "" in words:
-            warn_of_unused_splits(self.root, () if self.images else keys)
         return keys, others, splits
+
+    def _finished(self, index: Index, lists: str | None) -> Index:
+        """The last step of `scan`: checks the splits. `lists` is what `_listed` got."""
+        check_val_has_targets(index, self.root)
+        if lists is not None or index.meta.splits:
+            return index
+        return index.with_meta(unused_splits=unused_splits_of_annotated(self.root, index.keys, not self.images))
 
     def _folders(self) -> tuple[str, str, dict[str, str]]:
         """The templates of the two folders, and each split's word for `{split}`."""

@@ -16,7 +16,6 @@ from lightning_lazydata.sources.decoding.extra_fields import field_file, target_
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import lists_option
-from lightning_lazydata.sources.labels.classes import warn_if_val_lacks_targets
 
 
 class Pairs(PairedFolders):
@@ -73,5 +72,4 @@ class Pairs(PairedFolders):
             stamps=paths.joint_stamps(paths.file_stamps(self.root, keys), paths.file_stamps(self.root, targets)),
             columns={"_target": Texts.of(targets), "_annotated": np.array(targets, object) != ""},
         )
-        warn_if_val_lacks_targets(index, self.root)
-        return index
+        return self._finished(index, self.lists)

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.errors import UnreadableError, log
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.groups import DRAW_GROUP
+from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.annotated.paired_folders import USUAL_IMAGES, Counterparts, PairedFolders
@@ -15,7 +17,6 @@ from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import find_lists, lists_option
-from lightning_lazydata.sources.labels.classes import warn_if_val_lacks_targets
 
 # The layout of Pascal VOC, which DAVIS and others follow. Each has its own folders for masks and lists.
 _VOC_IMAGES, _VOC_MASKS, _VOC_VOID = "JPEGImages", "SegmentationClass", 255
@@ -85,6 +86,10 @@ class Segmentation(PairedFolders):
             # This layout has masks for only some of its images.
             masks = [mask if (self.root / mask).is_file() else "" for mask in masks]
         classes, columns, stamps = self.meaning.list_files(self.root, Texts.of(masks), self.files, self.root)
+        if voc and len(videos := set(folders := [key.split("/")[-2] for key in keys])) > 1:
+            # DAVIS has a folder for each video, whose frames are nearly copies of each other.
+            columns[DRAW_GROUP] = hash_texts(folders)
+            log.info("%s: a random split keeps each of its %d folders of frames together", self.root, len(videos))
         index = Index(
             keys,
             classes=classes,
@@ -92,8 +97,7 @@ class Segmentation(PairedFolders):
             stamps=paths.joint_stamps(paths.file_stamps(self.root, keys), *stamps),
             columns=columns,
         )
-        warn_if_val_lacks_targets(index, self.root)
-        return index
+        return self._finished(index, lists)
 
     def _folders(self) -> tuple[str, str, dict[str, str]]:
         return (_VOC_IMAGES, masks, {"": ""}) if (masks := self._voc_masks()) else super()._folders()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, log, some
 from lightning_lazydata.files.user_files import read_whole
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
@@ -53,7 +53,9 @@ class Voc(DetectionSource):
                     )
                 if 0 < len(unannotated) < len(stems):
                     count = counted(len(unannotated), "image")
-                    warn(f"{annotations} has no XML file for {count}, left for predict: {some(unannotated, 3)}.")
+                    log.info(
+                        "%s has no XML file for %s, left for predict: %s", annotations, count, some(unannotated, 3)
+                    )
                 for stem in stems:
                     if stem in files:
                         _add(builder, prefix + photos[stem], split, files[stem])

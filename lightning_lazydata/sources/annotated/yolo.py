@@ -12,13 +12,13 @@ import msgspec
 import yaml
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, some, warn
+from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, log, some
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.boxes import (
     FRACTIONS,
     BoxIndexBuilder,
     DetectionSource,
-    warn_of_repeated_names,
+    check_repeated_names,
 )
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
@@ -97,16 +97,15 @@ class Yolo(DetectionSource):
     def scan(self) -> Index:
         path, settings = self._settings()
         names = self._names(path, settings)
-        warn_of_repeated_names(names or (), path or self.root)
         count = int(nc) if re.fullmatch(r"[0-9]{1,5}", nc := str(settings.get("nc"))) else 0
         if names and count not in (0, len(names)):
-            warn(f"{path} has nc: {count}, but there are {len(names)} names, which are used. Correct one of the two.")
+            log.info("%s has nc: %d, but its %d names are the classes", path, count, len(names))
         names = names or [str(number) for number in range(count)] or None
         form = "box" if "kpt_shape" in settings else self.line_format
         lines = _LabelLines(form, len(names or ()) or _MOST_CLASSES, self._pose_shape(path, settings))
         # Without names, the classes are named by their ids, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
-        builder, highest, folder = BoxIndexBuilder(self), 0, str(self.anchor)
+        builder, used, folder = BoxIndexBuilder(self), set[int](), str(self.anchor)
         files: list[str] = []
         for split, places in self._places(path, settings).items():
             pairs = [pair for place, word in places for pair in self._pairs(place, word)]
@@ -125,10 +124,11 @@ class Yolo(DetectionSource):
                 for line in lines.objects(f"{folder}/{labels}") if exists else ():
                     place = line.place() if self.masks else ()
                     builder.add_box((names or numbers)[line.kind], line.corners, points=line.points, place=place)
-                    highest = max(highest, line.kind)
+                    used.add(line.kind)
         lines.check_triangles()
+        check_repeated_names(((names or numbers)[kind] for kind in sorted(used)), path or self.root)
         columns = {"_segmentation_file": files} if self.masks else {}
-        return self._finished(builder.index(names or numbers[: highest + 1], columns))
+        return self._finished(builder.index(names or numbers[: max(used, default=0) + 1], columns))
 
     def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
         lines = dict(paths.read_lines(path))
@@ -188,11 +188,11 @@ class Yolo(DetectionSource):
                 # Roboflow names a test folder even where it exports none.
                 if split != "test" or len(given) == 1:
                     raise
-                warn(f"{error} Until then it is left out.")
+                log.info("%s Until then it is left out", error)
                 continue
             own = [(place, place.parent.name if place.name == "images" else place.stem) for place in named]
             if same := next((other for other in places if places[other] == own), None):
-                warn(f"{path} gives the same images for {same} and {split}. They count as {same} only.")
+                log.info("%s gives the same images for %s and %s, so they count as %s only", path, same, split, same)
             else:
                 places[split] = own
         return places
@@ -271,7 +271,7 @@ class _LabelLines:
     def __init__(self, form: str, classes: int, pose: Sequence[int] | None) -> None:
         self._form, self._classes, self._pose = form, classes, pose
         # Six numbers may be a triangle, or a box with its confidence and its track. Other lines tell which.
-        self._has_polygons, self._first_six, self._all_tracked = False, "", True
+        self._has_polygons, self._first_six = False, ""
 
     def objects(self, path: str) -> Iterator[_Object]:
         """The object on each line. A polygon's box is the one around it."""
@@ -284,13 +284,11 @@ class _LabelLines:
                 raise SourceError(f"{path}, line {number}: {line[:80]!r} {problem}.")
             if len(values) == 4:
                 x, y, width, height = values
-                self._all_tracked = False
                 points = self._keypoints(line, f"{path}, line {number}", *self._pose) if self._pose else ()
                 yield _Object(number, int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), points)
                 continue
             if len(values) == 6:
                 self._first_six = self._first_six or f"{path}, line {number}: {line[:80]!r}"
-                self._all_tracked &= values[4].is_integer() or values[5].is_integer()
             self._has_polygons |= len(values) > 6
             corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
             yield _Object(number, int(kind), corners, polygon=values)
@@ -309,12 +307,9 @@ class _LabelLines:
         )
 
     def check_triangles(self) -> None:
-        """Raises or warns if lines were read as triangles, and no line is surely a polygon."""
+        """Raises if lines were read as triangles, and no line is surely a polygon."""
         if self._form == "auto" and self._first_six and not self._has_polygons:
-            message = f"{self._first_six} may be a triangle, or a box with two extra columns. {_SAY_WHICH}"
-            if self._all_tracked:
-                raise SourceError(f"{message}.")
-            warn(f"{message}. It is read as a triangle.")
+            raise SourceError(f"{self._first_six} may be a triangle, or a box with two extra columns. {_SAY_WHICH}.")
 
     def _problem(self, kind: float, values: list[float]) -> str | None:
         """What is wrong with a line of a label file, if anything."""

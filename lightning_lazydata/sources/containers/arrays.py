@@ -20,7 +20,6 @@ from lightning_lazydata.sources.containers.array_files import ArrayLocation, arr
 from lightning_lazydata.sources.containers.large_rows import LargeRow
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
-from lightning_lazydata.sources.labels.parse import parse_label_array
 
 # The numbers of axes that the array of a field of each kind may have.
 _AXES = {**dict.fromkeys(("image", "map", "mask"), (3, 4)), "features": range(1, 33)}
@@ -121,7 +120,7 @@ class Arrays(DerivedFilesSource, ClassSource):
         whole = {field: np.asarray(self._rows(field)[:]) for field in self.arrays if field not in by_row}
         labels, classes = None, self.classes or []
         if "label" in whole:
-            labels, classes = parse_label_array(whole.pop("label"), self.classes, self._describe("label"))
+            labels, classes = self._parse_labels(whole.pop("label"), self._describe("label"))
         groups = array_fields.as_texts(whole.pop("group"), self._describe("group")) if "group" in whole else None
         columns: dict[str, Any] = {field: self._column(field, values) for field, values in whole.items()}
         if "mask" in self.arrays:

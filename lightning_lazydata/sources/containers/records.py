@@ -1,7 +1,7 @@
 """The base of the LMDB and WebDataset sources, which store one byte string for each field of a sample."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from lightning_lazydata.sources.decoding.images import take_bands
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.labels.classes import ClassSource
-from lightning_lazydata.sources.labels.parse import parse_label_array, typed_labels
+from lightning_lazydata.sources.labels.parse import typed_labels
 
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -94,16 +94,19 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
         stamps: Any,
         columns: Mapping[str, Any],
         mask_of: Callable[[int], bytes],
+        splits: Iterable[str] | None = None,
     ) -> Index:
         """Builds the index. `texts` has the fields that are not pixels, and `mask_of` reads the mask of a row."""
         columns = {**columns, **{name: column for name, column in texts.items() if name != "label"}}
         labels, classes = None, self.classes or []
         if "label" in texts:
-            labels, classes = parse_label_array(typed_labels(list(texts["label"])), self.classes, self.place())
+            labels, classes = self._parse_labels(typed_labels(list(texts["label"])), self.place())
         if self.masks:
             if not mask_of(0).startswith(NPY):
                 rows = {key: row for row, key in enumerate(keys)}
                 classes = self.masks.find_classes(keys, lambda key: mask_of(rows[key]), self.place())
             columns |= array_fields.mask_columns(len(keys), classes)
             stamps = np.where(stamps == 0, 0, mix(stamps, len(classes)))
-        return self._finished(Index(keys, labels=labels, classes=classes, stamps=stamps, columns=columns))
+        return self._finished(
+            Index(keys, labels=labels, classes=classes, splits=splits, stamps=stamps, columns=columns)
+        )

@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from tqdm.auto import tqdm
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, some, warn
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, log, some
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.user_files import MOST_LINE, open_file
 from lightning_lazydata.index.columns import Texts
@@ -27,6 +27,7 @@ from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.derived_files import file_version, pack_texts, unpack_texts
+from lightning_lazydata.sources.folders.own_splits import file_splits, names_several_splits
 from lightning_lazydata.sources.folders.walk import nearest_folder, walk
 from lightning_lazydata.sources.labels.classes import Classes
 
@@ -129,7 +130,8 @@ class WebDataset(RecordSource):
             for field in ("key", *self.fields)
             if field not in self._pixel_fields
         }
-        keys = self._prefix_repeated_keys(texts.pop("key"), shards, owners)
+        names = [Path(os.path.relpath(shard, self.anchor)).as_posix() for shard in shards]
+        keys = self._prefix_repeated_keys(texts.pop("key"), names, owners)
         if self.fields.get("label") == AUTO:
             lacking = np.diff(texts["label"].offsets) == 0
             if lacking.all():
@@ -150,21 +152,19 @@ class WebDataset(RecordSource):
                 return _pixels(tar, columns["_mask_span"][row], keys[row])
 
         if passed := [name for listing in listings for name in unpack_texts("_passed", listing)]:
-            warn(
-                f"{self.root}: skipping {counted(len(passed), 'image')} whose name up to its first dot is another "
-                f"sample's: {some(passed, 3)}. If they are samples, take that dot out of their names."
-            )
+            count = counted(len(passed), "image")
+            log.info("%s: skipping %s named as a member of another sample: %s", self.root, count, some(passed, 3))
         stamps, tiffs = stamps[owners], np.concatenate([listing["_tiff"] for listing in listings])
         stamps[tiffs & (stamps != 0)] += np.uint64(REDECODED)
-        return self._index(keys, texts, stamps, columns, mask_of)
+        splits = file_splits(names, self.root, shards=True) if names_several_splits(names) else []
+        return self._index(keys, texts, stamps, columns, mask_of, map(splits.__getitem__, owners) if splits else None)
 
-    def _prefix_repeated_keys(self, keys: Texts, shards: list[Path], owners: Array) -> Texts:
+    def _prefix_repeated_keys(self, keys: Texts, names: list[str], owners: Array) -> Texts:
         """Makes keys unique where shards number their samples alike: a repeated one gets its shard's name in front."""
         repeated = np.ones(len(keys), bool)
         repeated[np.unique(hash_texts(keys), return_index=True)[1]] = False
         if not repeated.any():
             return keys
-        names = [Path(os.path.relpath(shard, self.anchor)).as_posix() for shard in shards]
         rows = zip(keys, repeated, owners, strict=True)
         return Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, warn
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, log
 from lightning_lazydata.fields.kinds import DECLARABLE, KINDS, refuse_volumes, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.sources.containers import array_fields
@@ -32,6 +32,7 @@ class ItemForm:
         if not isinstance(self.fields, Mapping | None):
             raise ConfigError(f"data.source.fields cannot be {fields!r}. Give a mapping, as in {{image: 0, label: 2}}.")
         self.color = config.one_of(color, COLORS, "data.source.color")
+        self._left_out: set[str] = set()
         self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
 
     def with_kinds(self, kinds: Mapping[str, str]) -> Self:
@@ -64,8 +65,9 @@ class ItemForm:
                 return {name: array_fields.as_instances(array, count, sample["image"].shape[:2])}
             if name == "keypoints" and array.ndim == 3 and array.shape[::2] in ((count, 2), (count, 3)):
                 return {name: array}
-        if count:
-            warn(f"A target of {self.place} has {name} that are not {_OPTIONAL[name]}, so they are left out.")
+        if count and name not in self._left_out:
+            self._left_out.add(name)
+            log.info("a target of %s has %s that are not %s, so they are left out", self.place, name, _OPTIONAL[name])
         return {}
 
     def image_name(self, item: Any) -> str | None:

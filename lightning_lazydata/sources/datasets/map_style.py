@@ -11,9 +11,11 @@ import torch
 from tqdm.auto import tqdm
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError, UnreadableError, warn
+from lightning_lazydata.errors import ConfigError, OutOfMemoryError, SourceError, UnreadableError, log
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample, digest
 from lightning_lazydata.index.columns import Ragged, Texts
+from lightning_lazydata.index.groups import DRAW_GROUP
+from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.datasets import hugging_face
@@ -23,6 +25,7 @@ from lightning_lazydata.sources.decoding.formats import is_out_of_memory
 from lightning_lazydata.sources.derived_files import DerivedFilesSource, pack_texts, unpack_texts
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import BACKGROUND, parse_label_array
+from lightning_lazydata.splits.names import SPLIT_CELLS
 
 _PROBED, _REPEATS = 8, 4
 # Small values that go into the index, so that a change in them redoes no pixels.
@@ -81,6 +84,10 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
             source.form = self.form.with_kinds(kinds)
         return source
 
+    def as_held_out(self) -> "Dataset":
+        # A copy would instantiate the Dataset a second time.
+        return self
+
     def identity(self) -> object:
         # A stamp here is a hash of the item itself, so no option or code can make it stale.
         return None
@@ -135,6 +142,10 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         listed = {*_INDEXED, *["labels"] * ("boxes" in item)} - self.field_kinds.keys()
         return {name: value for name, value in item.items() if name not in listed and not isinstance(value, str)}
 
+    @staticmethod
+    def _group_field(item: Sample) -> set[str]:
+        return {"group"} if np.size(item.get("group", ())) == 1 else set()
+
     def scan(self) -> Index:
         self._made = None if self._config else self._made
         vars(self).pop("_empty_rows", None)
@@ -159,17 +170,18 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         failure = None
         for number in np.unique(np.linspace(0, count - 1, _PROBED).astype(int)).tolist():
             try:
-                seen = {digest(self._item(number)).hex() for _ in range(_REPEATS)}
+                items = [self._item(number) for _ in range(_REPEATS)]
             except UnreadableError as error:
                 failure = error
                 continue
-            if len(seen) > 1:
+            if len(seen := {digest(item).hex() for item in items}) > 1:
                 raise SourceError(
                     f"Item {number} of {self.place()} is different each time that it is read, so the cache would keep "
                     "one outcome for ever. Take the random transform off the Dataset, and put it in "
                     "data.pipeline.train, or give it to Pipeline.from_compose."
                 )
-            hashes += seen
+            # A listing that an earlier release saved lacks the groups.
+            hashes += [*seen, *self._group_field(items[0])]
         if not hashes:
             raise SourceError(f"No item of {self.place()} can be read: {failure}") from failure
         return hashes
@@ -191,17 +203,14 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
                     first_with_channels.setdefault(read["image"].shape[2], number)
                 stamps[number] = int.from_bytes(digest(read)[:8]) or 1
                 targets[number] = "mask" in item or "boxes" in item
-                for name in item.keys() - read.keys():
+                # A `group` that is a number is also a field of the cached sample.
+                for name in item.keys() - read.keys() | self._group_field(item):
                     if name not in values:
                         values[name] = [None] * count
                     values[name][number] = item[name]
         if len(first_with_channels) > 1:
             kinds = " and ".join(f"item {number} has {count}" for count, number in first_with_channels.items())
-            warn(
-                f"The images of {self.place()} differ in their channels: {kinds}. Unless a step makes them alike, no "
-                "batch can hold both. For PIL images, set data.source.color: "
-                "source={'name': 'dataset', 'dataset': ..., 'color': 'rgb'}."
-            )
+            log.info("the images of %s differ in their channels: %s. See data.source.color", self.place(), kinds)
         listing = {"stamps": stamps, "targets": targets}
         for name in sorted(values):
             listing |= self._packed(name, values[name])
@@ -223,6 +232,17 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         none = np.full(first.shape, np.nan if first.dtype.kind == "f" else 0 if first.size > 1 else NO_LABEL)
         return {name: np.stack([none.astype(first.dtype) if value is None else value for value in values])}
 
+    def _own_splits(self, columns: Mapping[str, Any], readable: Array) -> list[str] | None:
+        """Each item's split, if one of the items' texts is always a split's name, and not always the same."""
+        for name, column in columns.items():
+            if not isinstance(column, Texts) or column[int(readable.argmax())].lower() not in SPLIT_CELLS:
+                continue
+            splits = [SPLIT_CELLS.get(text.lower(), "") for text in column.take(np.flatnonzero(readable))]
+            if all(splits) and len(set(splits)) > 1:
+                log.info("%s: the items' %s gives the splits", self.place(), name)
+                return [SPLIT_CELLS.get(text.lower(), splits[0]) for text in column]
+        return None
+
     def _index(self, listing: dict[str, Array]) -> Index:
         texts = (name for name in listing if name.startswith("text ") and not name.endswith(":offsets"))
         columns: dict[str, Any] = {name.removeprefix("text "): unpack_texts(name, listing) for name in texts}
@@ -232,13 +252,17 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
             labels = np.array(list(columns.pop("label")), object)
         if labels is not None:
             names = hugging_face.label_names(self.dataset, self.form.fields) or _own_classes(self.dataset)
-            labels, classes = parse_label_array(labels, self.classes, self.place(), names)
+            labels, classes = self._parse_labels(labels, self.place(), names)
         if "labels" in listing:
             ids, classes = parse_label_array(listing["labels"], self.classes, self.place())
             classes = self.classes or [BACKGROUND, *classes[1:]]
             columns["_box_labels"] = Ragged.of_lengths(ids, listing["box_counts"])
+        if (groups := columns.get("group", listing.get("group"))) is not None:
+            columns[DRAW_GROUP] = hash_texts(map(str, groups))
+            log.info("%s: a random split keeps the items of each group together", self.place())
         index = Index(
             map(str, range(len(listing["stamps"]))),
+            splits=self._own_splits(columns, listing["stamps"] != 0),
             labels=labels,
             classes=classes,
             stamps=listing["stamps"],

@@ -4,11 +4,11 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.errors import MissingFileError, SourceError, counted, log, some, warn
+from lightning_lazydata.errors import MissingFileError, SourceError, counted, log, some
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.walk import walk
 from lightning_lazydata.splits import named
@@ -16,7 +16,6 @@ from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_W
 from lightning_lazydata.splits.path_ends import is_foreign, match_ends
 
 _LOOKED_FOR = 100
-_SPLIT_WITHIN = re.compile(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])")
 
 
 def moved_files(folder: Path, written: Sequence[str], extensions: tuple[str, ...], origin: object) -> dict[str, str]:
@@ -90,20 +89,3 @@ def listed_splits(root: Path, template: str, keys: Sequence[str]) -> dict[int, s
     if len(splits) < len(keys):
         log.info("%s: leaving out %s that no %s lists", root, counted(len(keys) - len(splits), "image"), template)
     return dict(sorted(splits.items()))
-
-
-def warn_of_unused_splits(root: Path, keys: Iterable[str]) -> None:
-    """For data that is read as having no splits: warns if its folders or list files are named for some."""
-    templates = defaultdict(set)
-    for folder in {key.rpartition("/")[0] for key in keys}:
-        if match := _SPLIT_WITHIN.search(folder):
-            template = f"{folder[: match.start()]}{paths.SPLIT}{folder[match.end() :].partition('/')[0]}"
-            templates[f"images={template!r}"].add(SPLIT_WORDS[match[1].lower()])
-    sets = [f"ImageSets/{folder.name}/" for folder in sorted(root.glob("ImageSets/*"))]
-    for template in (f"{folder}{name}{paths.SPLIT}.txt" for name in ("", "*_") for folder in ("", *sets)):
-        templates[f"lists={template!r}"] = set(find_lists(root, template))
-    if setting := next((setting for setting, splits in templates.items() if len(splits) > 1), None):
-        warn(
-            f"{root} seems to have splits of its own, but they are not used: its images are split by data.split. To "
-            f"use them, set data.source.{setting}. To go on without them, set data.source.lists=false."
-        )

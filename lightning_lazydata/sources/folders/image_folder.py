@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, some, warn
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, log, some
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require, settle_classes
 from lightning_lazydata.sources.folders.base import ImageSource, Loader
 from lightning_lazydata.sources.folders.listing import DiskTree, ZipTree, is_zip, read_member
+from lightning_lazydata.sources.folders.own_splits import unused_splits_of_classes
 from lightning_lazydata.sources.folders.paths import words_in
 from lightning_lazydata.sources.guess import is_export, suggest_source
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
@@ -82,20 +83,21 @@ class ImageFolder(ImageSource, ClassSource):
             ]
         else:
             runs = self._runs(tree, "the root", "", *top)
-        stamps = array.array("Q")
+        stamps, inner_folders = array.array("Q"), set[str]()
 
         def keys() -> Iterator[list[str]]:
             for run in runs:
                 for names, own in tree.files(run.prefix):
                     stamps.extend(own)
                     run.count += len(names)
+                    inner_folders.update(name.removeprefix(run.prefix).rpartition("/")[0] + "/" for name in names[:1])
                     yield names
 
         texts = Texts.of(itertools.chain.from_iterable(keys()))
         if self.label_pattern:
             runs = self._named_runs(self.label_pattern, runs, texts)
-        elif self._guesses and not any(run.name for run in runs) and (fix := suggest_source(self.root)):
-            warn(f"{self.root} is read without labels. {fix} If you want none, set data.source.classes=[].")
+        elif self._guesses and not self.held_out:
+            self._check_has_classes(tree, runs)
         found = {
             split: [run.name for run in runs if run.split == split and run.name] for split in {r.split for r in runs}
         }
@@ -110,7 +112,25 @@ class ImageFolder(ImageSource, ClassSource):
             splits=(split for run in runs for split in itertools.repeat(run.split, run.count)) if splits else None,
             stamps=stamps,
         )
+        if not splits:
+            index = index.with_meta(unused_splits=unused_splits_of_classes(self.root, texts, inner_folders))
         return self._finished(index)
+
+    def _check_has_classes(self, tree: DiskTree, runs: list[_ImageRun]) -> None:
+        """Refuses data with no class or one, if it looks like another format, or the classes seem to lie deeper."""
+        names = {run.name for run in runs if run.name}
+        if not names and (fix := suggest_source(self.root)):
+            raise SourceError(f"{self.root} would have no labels. {fix} If you want none, set data.source.classes=[].")
+        for run in runs if len(names) == 1 else ():
+            prefix, (loose, below) = run.prefix, tree.contents(run.prefix)
+            while len(below) == 1 and not loose:
+                loose, below = tree.contents(prefix := f"{prefix}{below[0]}/")
+            if run.name and len(below) > 1:
+                raise SourceError(
+                    f"{self.root} has the one class {run.name!r}, with the folders {some(below)} in it. If those are "
+                    f"the classes or splits, give {self.root / prefix} as data.source.root. If not, set "
+                    f"data.source.classes={[run.name]}, or [] for no labels."
+                )
 
     @property
     def _guesses(self) -> bool:
@@ -164,7 +184,7 @@ class ImageFolder(ImageSource, ClassSource):
         for name in named:
             if (first := splits.setdefault(SPLIT_FOLDERS[name.lower()], name)) != name:
                 raise SourceError(f"{self.root} has both {first} and {name}, which are one split. Merge them.")
-        self._warn_of_loose_images(loose, "")
+        self._log_loose_images(loose, "")
         return {split: splits[split] for split in LABELLED_SPLITS if split in splits}
 
     def _check_are_classes(self, tree: DiskTree, folders: list[str], named: list[str]) -> None:
@@ -191,17 +211,12 @@ class ImageFolder(ImageSource, ClassSource):
                 f"{self.root} does not look like a folder for each class: its classes would be {some(names)}. {fix} "
                 "If they are classes, list them in data.source.classes."
             )
-        self._warn_of_loose_images(loose, prefix)
-        if len(names) == 1 and self._guesses and len(below := tree.contents(f"{prefix}{names[0]}/")[1]) > 1:
-            warn(
-                f"{self.root / prefix} has the one class {names[0]!r}, with the folders {some(below)} in it. If those "
-                f"are the classes or splits, give {self.root / prefix / names[0]} as the root."
-            )
+        self._log_loose_images(loose, prefix)
         return [_ImageRun(split, name, f"{prefix}{name}/") for name in names]
 
-    def _warn_of_loose_images(self, loose: int, prefix: str) -> None:
+    def _log_loose_images(self, loose: int, prefix: str) -> None:
         if loose:
-            warn(f"Skipping {counted(loose, 'image')} beside the folders in {self.root / prefix}, in no class.")
+            log.info("skipping %s beside the folders in %s, in no class", counted(loose, "image"), self.root / prefix)
 
 
 def _pattern(label: Any) -> re.Pattern[str]:

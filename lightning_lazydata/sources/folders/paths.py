@@ -85,31 +85,6 @@ def words_in(name: str) -> set[str]:
     return set(re.findall("[a-z]+", name.lower()))
 
 
-def file_splits(names: list[str], root: Path, shards: bool = False) -> list[str]:
-    """Each file's split, where a folder has `train.txt` and `test.txt`, or `train/` and `test/`."""
-    if len(names) == 1:
-        return []
-    splits = [SPLIT_WORDS.get(name.partition("/")[0].partition(".")[0].lower(), "") for name in names]
-    # A word within a name, as in imdb_train.tsv or test-00000-of-00002.jsonl, counts only if every file has one.
-    # Among `shards`, whose names are no titles, it counts as soon as two splits are named.
-    within = [split or _split_within(name) for name, split in zip(names, splits, strict=True)]
-    if len(set(within) - {""}) > 1 and (shards or (all(within) and "train" in within)):
-        splits = within
-    if not any(splits):
-        return []
-    if not all(splits):
-        raise SourceError(
-            f"{root} has {names[splits.index('')]} beside files that are named for splits. Move it, or give "
-            "each split its source: source={'train': ..., 'val': ...}."
-        )
-    return splits
-
-
-def _split_within(name: str) -> str:
-    found = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
-    return found.pop() if len(found) == 1 else ""
-
-
 def stem(path: str) -> str:
     """The path without its extension, which it must have."""
     return path.rpartition(".")[0]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_lazydata.errors import SourceError, warn
+from lightning_lazydata.errors import SourceError, log
 from lightning_lazydata.files.cache_paths import STORE_NAME, StorePaths
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 
@@ -88,7 +88,7 @@ def by_folder(
             visits[real] += 1
             if visits[real] == 2 and not repeated:
                 repeated.append(real)
-                warn(f"Links lead to {real} more than once, so its files are listed again, as under {entry.path}.")
+                log.info("links lead to %s more than once, so its files are listed again, as in %s", real, entry.path)
             if visits[real] > MOST_VISITS:
                 raise SourceError(
                     f"{entry.path} is one of over {MOST_VISITS:,} ways to reach {real} through links. Remove the links."

@@ -18,6 +18,8 @@ TextCell = str | tuple[str, ...]
 # No leading zero: 010 is an identifier, such as a postcode, and stays text.
 WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 ANY_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+#: What a spreadsheet's row of sums starts with.
+TOTAL = r"(?i:(grand |sub ?)?totals?|sum):?"
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 

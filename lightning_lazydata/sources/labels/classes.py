@@ -1,36 +1,35 @@
-"""`classes` as a mapping that merges, renames or drops classes, and warnings about a source's classes and labels."""
+"""`classes` as a mapping that merges, renames or drops classes, and the base of the sources that take one."""
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, SourceError, some, suggest, warn
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, SourceError, some, suggest
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.sources.base import Source, class_names
 from lightning_lazydata.sources.labels.cells import is_missing
+from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets
 from lightning_lazydata.sources.labels.parse import (
     BACKGROUND,
     Labeller,
     MappedLabeller,
     class_ids,
     normalize_class_name,
+    parse_label_array,
 )
-from lightning_lazydata.splits.names import split_of
 
 #: The `classes` argument: names, a file of names, or a mapping.
 Classes = Sequence[str] | Mapping[Any, Any] | Path | None
 #: As a key of the mapping, every class that it does not name. As a value, the class's own name.
 OTHERS = "*"
-_MOST_COMPARED = 100_000
 
 
 @dataclass(frozen=True)
@@ -51,16 +50,20 @@ class ClassMap:
 
         return cls({name(old): None if new is None else name(new) for old, new in given.items()})
 
-    def resolve(self, own: Sequence[str], used: Collection[str], place: object) -> tuple[list[str], list[str | None]]:
+    def resolve(self, own: Sequence[str], used: Collection[str], source: Source) -> tuple[list[str], list[str | None]]:
         """The classes in id order, and the class of each of the data's `own` names. Those `used` must be mapped."""
-        spelt = {name: normalize_class_name(name) for name in own}
+        spelt, place = {name: normalize_class_name(name) for name in own}, source.place()
         if OTHERS not in self.names and (left := [name for name in used if spelt[name] not in self.names]):
             raise SourceError(
                 f"{place} has the class {some([repr(name) for name in left])}, which the mapping in "
                 "data.source.classes lacks. Add it, or add '*': '*' to keep all others, or '*': null to leave them out."
             )
-        if OTHERS in self.names and (absent := sorted(self.names.keys() - {OTHERS, *spelt.values()})):
-            warn(f"{place} has no class {absent[0]!r}, which data.source.classes maps. {suggest(absent[0], own)}")
+        # With `*`, the class that a misspelt name was meant for would be mapped as one of the others.
+        absent = sorted(self.names.keys() - {OTHERS, *spelt.values()})
+        if absent and OTHERS in self.names and not source.held_out:
+            Check.ABSENT_CLASS.refuse(
+                f"{place} has no class {absent[0]!r}, which data.source.classes maps. {suggest(absent[0], own)}"
+            )
 
         def new(old: str) -> str | None:
             target = self.names.get(spelt.get(old, old), self.names.get(OTHERS))
@@ -71,20 +74,20 @@ class ClassMap:
             raise SourceError(f"data.source.classes leaves no class of {place}. Map one to a name.")
         return classes, list(map(new, own))
 
-    def apply(self, index: Index, place: object) -> Index:
+    def apply(self, index: Index, source: Source) -> Index:
         """The index with its labels mapped, and without the samples whose class is left out."""
-        own, boxes, labels = index.classes, index.box_labels, index.columns.get("label")
+        own, boxes, labels, place = index.classes, index.box_labels, index.columns.get("label"), source.place()
         if "_mask_classes" in index.columns:
             raise ConfigError("data.source.classes cannot be a mapping for masks. Give it as data.source.mask_values.")
         if boxes is not None:
             own, labels = own[1:], boxes.values - 1
         if labels is None:
-            return index.with_meta(classes=self.resolve([], [], place)[0] if OTHERS not in self.names else [])
+            return index.with_meta(classes=self.resolve([], [], source)[0] if OTHERS not in self.names else [])
         if not own:
             raise SourceError(f"The labels of {place} are quantities, so data.source.classes cannot map them.")
         blocks = lazy_columns.blocks(len(labels))
         used = range(len(own)) if labels.ndim > 1 else {n for rows in blocks for n in np.unique(labels[rows]).tolist()}
-        classes, targets = self.resolve(own, [own[number] for number in sorted(used) if number >= 0], place)
+        classes, targets = self.resolve(own, [own[number] for number in sorted(used) if number >= 0], source)
         ids = class_ids([*targets, None], classes)
         dropped = [number for number in used if number >= 0 and ids[number] == NO_LABEL] if labels.ndim == 1 else []
         columns = dict(index.columns)
@@ -136,49 +139,26 @@ class ClassSource(Source):
             return MappedLabeller("class" if kind == "auto" else kind, separator, None, place, takes_tags, words)
         return Labeller(kind, separator, self.classes, place, takes_tags)
 
+    def as_held_out(self) -> Self:
+        return self._with_options(held_out=True)
+
+    def _parse_labels(self, values: Array, place: object, names: Sequence[str] = ()) -> tuple[Array, list[str]]:
+        """The labels and classes of stored values, as `parse_label_array` gives them."""
+        if values.dtype.kind == "i" and self.class_map and str(NO_LABEL) in self.class_map.names:
+            values = values.astype(str)
+        labels, classes = parse_label_array(values, self.classes, place, names)
+        if labels.dtype.kind == "i" and not (self.classes or names) and np.unique(labels).tolist() == [NO_LABEL, 1]:
+            raise SourceError(
+                f"{place}: the labels are -1 and 1, but -1 stands for no label. If it is a class, set "
+                "data.source.classes=[-1, 1]. If not, name the ids 0 and 1 there."
+            )
+        return labels, classes
+
     def _finished(self, index: Index) -> Index:
-        """The last step of `scan`."""
-        warn_if_val_lacks_targets(index, self.place())
+        """The last step of `scan`: checks the labels, and applies a mapping of classes."""
+        check_val_has_targets(index, self.place())
         if self.class_map:
-            return self.class_map.apply(index, self.place())
+            return self.class_map.apply(index, self)
         if self.classes is None:
-            warn_of_spellings(index.classes, self.place())
+            check_spellings(index.classes, self.place())
         return index
-
-
-def spelt_alike(names: Iterable[str]) -> list[list[str]]:
-    """The groups of names that differ only in letter case, spacing or a closing mark. `a` and `A` are left apart."""
-    groups = defaultdict(list)
-    for name in names:
-        if len(folded := " ".join(name.split()).strip(" '\"").rstrip(".,;:").casefold()) > 1:
-            groups[folded].append(name)
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def warn_of_spellings(classes: Sequence[str], place: object) -> None:
-    if len(classes) > _MOST_COMPARED or not (groups := spelt_alike(classes)):
-        return
-    plainest = functools.partial(min, key=lambda name: (len(name), not name.islower()))
-    merged = {name: plainest(group) for group in groups[:10] for name in group if name != plainest(group)}
-    warn(
-        f"{place}: {some([' and '.join(map(repr, group)) for group in groups], 3)} may be spellings of one class, but "
-        f"each has its own id. To merge them, set data.source.classes={ {**merged, OTHERS: OTHERS} }. To keep them "
-        "apart, list every class there."
-    )
-
-
-def warn_if_val_lacks_targets(index: Index, place: object) -> None:
-    """Warns if `train` has labels, masks or boxes, and a validation set has none."""
-    splits = index.meta.splits
-    if "train" not in splits or "val" not in map(split_of, splits) or len(index) > lazy_columns.MOST_IN_MEMORY:
-        return
-    having: set[str] = set()
-    for rows in lazy_columns.blocks(len(index)):
-        targets = index.columns["_annotated"][rows] if "_annotated" in index.columns else index.labelled(rows)
-        having.update(splits[code] for code in np.unique(index.columns["_split"][rows][targets]))
-    if "train" in having and (bare := [name for name in splits if split_of(name) == "val" and name not in having]):
-        warn(
-            f"{place}: {bare[0]} has no labels, though train has, so validation gets inputs with no targets. Label it, "
-            "as with a folder for each class or a table of its own: source={'train': ..., 'val': ...}. Or give it as "
-            "predict, and val is split off from train."
-        )

@@ -19,9 +19,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from lightning_lazydata.errors import SourceError, some, warn
+from lightning_lazydata.errors import SourceError, log, some
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import NO_LABEL
+from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.sources.base import class_names, settle_classes
 from lightning_lazydata.sources.containers.array_fields import as_texts
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
@@ -33,6 +33,7 @@ from lightning_lazydata.sources.labels.cells import (
     cell_items,
     is_missing,
 )
+from lightning_lazydata.sources.labels.checks import check_not_quantities
 
 LABEL_TYPES = ("auto", "class", "regression")
 #: The name of class 0 of boxes, which detectors keep for "no object".
@@ -100,8 +101,6 @@ class Labeller:
             return self._of_tags(column, splits)
         texts = self._without_blanks(column, list(map(normalize_class_name, column.texts())))
         classes = self._classes([[text] if text else [] for text in texts], column, splits)
-        if self.kind == "auto" and self.classes is None and all(map(WHOLE_NUMBER.fullmatch, classes)):
-            self._warn_if_numbers_skip(column.name, classes)
         return class_ids(texts, classes)[column.codes], classes
 
     def _is_regression(self, column: TextColumn) -> bool:
@@ -130,19 +129,14 @@ class Labeller:
             return texts
         blanks = set(filter(self._is_blank, texts)) - {""}
         if blanks and self.kind == "auto" and self.classes is None:
-            warn(
-                f"{self.place}: {column.name} has {some(sorted(map(repr, blanks)))} among numbers, which is taken as "
-                "no label. Set data.source.label_type to class to confirm that, or list it in data.source.classes."
-            )
+            if nones := [cell for cell in column.texts() if cell.lower() == "none" and cell in blanks]:
+                column.refuse(
+                    nones[0],
+                    "Among numbers, that may be a class or no label. For a class, list it in data.source.classes; for "
+                    "no label, set data.source.label_type=class.",
+                )
+            log.info("%s: %s in %s is taken as no label", self.place, some(sorted(map(repr, blanks))), column.name)
         return ["" if text in blanks else text for text in texts]
-
-    def _warn_if_numbers_skip(self, name: str, classes: list[str]) -> None:
-        """Warns if classes that are whole numbers are not consecutive, since they may be quantities."""
-        if len(classes) > 2 and int(classes[-1]) - int(classes[0]) >= len(classes):
-            warn(
-                f"{self.place}: {name} has the numbers {some(classes)}, taken as {len(classes):,} classes with the ids "
-                f"0 to {len(classes) - 1}. Set data.source.label_type to class to confirm that, or to regression."
-            )
 
     def _classes(self, names: Sequence[Sequence[str]], column: TextColumn, splits: Array) -> list[str]:
         """The classes in id order, with numbers in numeric order. `names` has those of each distinct cell."""
@@ -230,6 +224,12 @@ class TextLabelSource(DerivedFilesSource):
         twin.labeller = dataclasses.replace(self.labeller, words=tuple(sorted(words)))
         return twin
 
+    def _check_numbers(self, index: Index, what: str) -> None:
+        """Refuses classes that look like quantities, unless an argument says what they are."""
+        guessed = self.labeller.kind == "auto" and self.labeller.classes is None
+        if guessed and index.class_ids is not None and not self.held_out:
+            check_not_quantities(index.classes, what)
+
 
 def _are_flags(rows: list[list[str]]) -> bool:
     """Whether the rows are flags such as `0 1 0`, and not lists of the classes named 0 and 1.
@@ -267,11 +267,6 @@ def parse_label_array(
         return values.astype(np.float32), []
     if given and str(NO_LABEL) in given and (values == np.rint(values)).all():
         return parse_label_array(values.astype(np.int64).astype(str), given, place)
-    if np.unique(values).tolist() == [NO_LABEL, 1]:
-        warn(
-            f"{place}: the labels are -1 and 1, and -1 is taken for no label. If it is a class, set "
-            "data.source.classes=[-1, 1]."
-        )
     return _parse_ids(values, given, list(names), place)
 
 

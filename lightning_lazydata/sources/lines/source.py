@@ -1,8 +1,10 @@
 """The `lines` source: text files with one sample on each line. They are read in place, however large they are."""
 
+import contextlib
 import glob
 import itertools
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,14 +14,15 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError, warn
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.base import require
-from lightning_lazydata.sources.folders.paths import file_splits
+from lightning_lazydata.sources.folders.own_splits import file_splits, names_several_splits
 from lightning_lazydata.sources.folders.walk import nearest_folder, walk
-from lightning_lazydata.sources.labels.cells import TextColumn
+from lightning_lazydata.sources.labels.cells import ANY_NUMBER, TOTAL, TextColumn, is_missing
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import LABEL_TYPES, TextLabelSource, normalized_classes
 from lightning_lazydata.sources.lines.formats import FORMATS, LineFormat, line_encoding
@@ -29,7 +32,7 @@ from lightning_lazydata.sources.lines.scan import MOST_LINE_BYTES, SIZE_BITS, fa
 AUTO = "auto"
 _EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _NOT_DATA = ("readme", "license", "licence")
-_FEW_LINES, _LOOKED_AT = 100, 20
+_FEW_LINES, _LOOKED_AT, _COMMON = 100, 20, 3
 
 
 class Lines(TextLabelSource, ClassSource):
@@ -38,7 +41,8 @@ class Lines(TextLabelSource, ClassSource):
     `root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.
 
     Args:
-        format: plain, tsv (`label<TAB>text`) or jsonl. By default it follows the extension, or else is plain.
+        format: plain, tsv (`label<TAB>text`) or jsonl. By default it follows the extension, or else the first
+            lines.
         text: the JSON key of the text.
         label: the JSON key of the label. None, in any format, for no labels.
         label_type: class or regression. By default it is told from the labels, as in a table.
@@ -70,6 +74,8 @@ class Lines(TextLabelSource, ClassSource):
         self._guesses_format = format == AUTO
         if format == AUTO and self.root.suffix.lower() in _EXTENSIONS and not self.root.is_dir():
             format = _EXTENSIONS[self.root.suffix.lower()]
+        elif format == AUTO and self.root.is_file() and _starts_with_labels(self.root):
+            format = "tsv"
         self.format = config.one_of(format, (AUTO, *FORMATS), "data.source.format")
         self.label_type = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
         self.header = config.one_of(header, (None, True, False), "data.source.header")
@@ -126,15 +132,15 @@ class Lines(TextLabelSource, ClassSource):
         elif self.labeller.has_labels(listing.names):
             values, classes = self._label_values(listing.names, listing.count)
             columns["label"] = listing.labels(values)
-            if classes and form.format == "tsv" and self.header is None and listing.count >= _FEW_LINES:
-                self._warn_if_header(listing)
+            if classes and form.format == "tsv":
+                self._check_ends(listing)
         if (
             "label" not in columns
             and self.label not in (None, "label")
             and not (listing.names or len(listing.malformed))
         ):
             raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
-        splits = file_splits(names, self.root) if self.root.is_dir() else []
+        splits = file_splits(names, self.root) if self.root.is_dir() or names_several_splits(names) else []
         if distinct := list(dict.fromkeys(splits)):
             sizes = np.diff(listing.firsts, append=listing.count)
             if empty := set(splits) - set(itertools.compress(splits, sizes)):
@@ -143,29 +149,39 @@ class Lines(TextLabelSource, ClassSource):
         faults = {row: fault_message(int(columns["_span"][row]), form) for row in listing.malformed.tolist()}
         index = Index.of_columns(columns, IndexMeta(classes, distinct, faults, names))
         if form.format == "plain" and self._guesses_format:
-            self._warn_if_tabs(index, listing.malformed)
+            self._check_tabs(index, listing.malformed)
+        self._check_numbers(index, str(self.root))
         return self._finished(index)
 
-    def _warn_if_tabs(self, index: Index, malformed: Array) -> None:
+    def _check_tabs(self, index: Index, malformed: Array) -> None:
         rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), malformed)
-        if len(rows) and all("\t" in text.strip() for text in self.read_many(index, rows)["text"]):
-            warn(
-                f"{self.root} is read as plain text with no labels, but its lines have tabs. For label<TAB>text, set "
+        if len(rows) > 1 and all("\t" in text.strip() for text in self.read_many(index, rows)["text"]):
+            raise SourceError(
+                f"{self.root} would be plain text with no labels, but its lines have tabs. For label<TAB>text, set "
                 "data.source.format=tsv; if the tabs are part of the text, plain."
             )
 
-    def _warn_if_header(self, listing: LineIndex) -> None:
-        """Warns if the first line's label occurs only on first lines, which suggests a header."""
-        codes = listing.stored("labels")
-        if (first := codes[0]) == NO_LABEL:
+    def _check_ends(self, listing: LineIndex) -> None:
+        """Refuses a tsv's first line if it looks like a header, and its last if it looks like a total."""
+        codes, names = listing.stored("labels"), listing.names
+        first, last = codes[0], codes[-1]
+        if last != NO_LABEL and re.fullmatch(TOTAL, names[last]) and _counts(listing)[last] == 1 < listing.count:
+            Check.TOTAL_ROW.refuse(f"{self.root}: only its last line has the label {names[last]!r}. Remove that line.")
+        is_named = first != NO_LABEL and not is_missing(names[first])
+        # A file of one line has no header.
+        if self.header is not None or not is_named or len(names) < 3 or 1 in listing.firsts:
             return
         for block in blocks(listing.count):
             if not np.isin(block.start + np.flatnonzero(codes[block] == first), listing.firsts).all():
                 return
-        warn(
-            f"{self.root}: only a file's first line has the label {listing.names[first]!r}, which is now a class. If "
-            "that line is a header, set data.source.header=true; if it is data, false."
-        )
+        # A class of one sample is no sign where others are as rare.
+        others = np.delete(np.arange(len(names)), first)
+        only_word = not ANY_NUMBER.fullmatch(names[first]) and all(ANY_NUMBER.fullmatch(names[n]) for n in others)
+        if only_word or _counts(listing)[others].min() >= _COMMON:
+            raise SourceError(
+                f"{self.root}: only a file's first line has the label {names[first]!r}. If that line is a header, set "
+                "data.source.header=true; if it is data, false."
+            )
 
     def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
         """The label for each code of `LabelCodes`, with a last one for no label, and the classes."""
@@ -213,6 +229,20 @@ class Lines(TextLabelSource, ClassSource):
         except FileNotFoundError:
             pass
         raise SourceError(f"{path} has changed since its lines were indexed. Run again, and it is indexed anew.")
+
+
+def _counts(listing: LineIndex) -> Array:
+    """How many lines have each of the listing's labels."""
+    codes, count = listing.stored("labels"), len(listing.names) + 1
+    return np.asarray(sum(np.bincount(codes[block] + 1, minlength=count) for block in blocks(listing.count)))[1:]
+
+
+def _starts_with_labels(path: Path) -> bool:
+    """Whether each of a file's first lines has a tab, and the texts before those repeat, as labels do."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        lines = [line.partition(b"\t") for line in file.read(1 << 16).splitlines()[:_LOOKED_AT] if line.strip()]
+        return all(tab for _, tab, _ in lines) and 0 < 2 * len({label for label, _, _ in lines}) <= len(lines)
+    return False
 
 
 if sys.platform == "linux":

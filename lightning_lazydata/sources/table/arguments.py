@@ -40,6 +40,8 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
     #: The files of the fields besides `image` and `mask`.
     extra_files: Mapping[str, Template] = MappingProxyType({})
     image_name: str | None = None
+    #: Whether to look for a column of splits, if `split` names none.
+    seeks_split = True
     target_color: str | None = None
     #: For several named labels, each one's labeller. The one that `label` and `labeller` describe has None.
     labellers: Mapping[str, Labeller | None] = MappingProxyType({})
@@ -56,7 +58,7 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         label: str | Sequence[str] | Mapping[str, Any] | None = None,
         key: str | None = None,
         group: str | None = None,
-        split: str | None = None,
+        split: str | bool | None = None,
         extra: Sequence[str] = (),
         categorical: Sequence[str] = (),
         standardize: bool = False,
@@ -92,8 +94,9 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         self.key, self.group, self.split = (
             _column_name(key, "key"),
             _column_name(group, "group"),
-            _column_name(split, "split"),
+            _column_name(None if split is False else split, "split"),
         )
+        self._set_options(seeks_split=split is not False)
         self.text, self.extra = _column_name(text, "text"), _column_names(extra, "extra")
         self.features = FeatureOptions(
             _column_names(features, "features"), _column_names(categorical, "categorical"), standardize, missing

@@ -1,4 +1,4 @@
-"""Looks over a table's index for missing labels, flags that are not 0 or 1, and categories that may be one."""
+"""Checks a table's index for missing labels, flags that are not 0 or 1, and two spellings of one category."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, counted, log, some, warn
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, SourceError, counted, log
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
-from lightning_lazydata.sources.labels.classes import spelt_alike
+from lightning_lazydata.sources.labels.checks import describe_spellings, spelt_alike
 
 BLANK = "blank"
 _LOOKED_AT = 200_000
@@ -44,21 +45,22 @@ def with_flags(index: Index, values: Mapping[float | str, float], classes: Seque
         if not (index.classes or np.isin(flags[~np.isnan(flags)], (-1, 0, 1, *values.values())).all()):
             return index
         blanks, unsure = blanks + int(np.isnan(flags).sum()), unsure + int((flags == -1).sum())
+    unmapped: dict[int | str, str] = {}
     if blanks and BLANK not in values and not any(map(math.isnan, values.values())):
-        warn(
-            f"{place}: the label columns have {counted(blanks, 'blank cell')}, which batches have as NaN. If a blank "
-            f"means no, set data.source.flag_values={{{BLANK!r}: 0}}. To keep NaN, map it to null."
-        )
+        unmapped[BLANK] = counted(blanks, "blank cell")
     if unsure and -1 not in values:
-        warn(
-            f"{place}: the label columns have -1 in {counted(unsure, 'cell')} among 0 and 1, which batches keep. Say "
-            "what it means, as in data.source.flag_values={-1: 0}. For quantities, set label_type=regression."
+        unmapped[-1] = f"-1 in {counted(unsure, 'cell')}"
+    if unmapped:
+        raise SourceError(
+            f"{place}: the label columns have {' and '.join(unmapped.values())} among their flags. If that means no, "
+            f"set data.source.flag_values={dict.fromkeys(unmapped, 0)}; there, null gives NaN, for a loss that skips "
+            "it. For quantities, set data.source.label_type=regression."
         )
     return index if index.classes else index.with_meta(classes=list(classes))
 
 
-def warn_of_categories(index: Index, confirmed: Sequence[str], place: object) -> None:
-    """Warns of a feature's categories that are spelt alike. Of a large table, evenly spaced rows are looked at."""
+def check_categories(index: Index, confirmed: Sequence[str], place: object) -> None:
+    """Refuses a feature's categories that are spelt alike. Of a large table, evenly spaced rows are looked at."""
     step = -(-len(index) // _LOOKED_AT)
     for name in index.meta.features["names"] if index.meta.features else ():
         if name in confirmed or (texts := index.columns.get(f"_category:{name}")) is None:
@@ -67,27 +69,26 @@ def warn_of_categories(index: Index, confirmed: Sequence[str], place: object) ->
         for rows in blocks(len(hashes)):
             found.update(texts.take((rows.start + np.unique(hashes[rows], return_index=True)[1]) * step))
         if groups := spelt_alike(sorted(found)):
-            warn(
-                f"{place}: {name} has {some([' and '.join(map(repr, group)) for group in groups], 3)}, which may be "
-                "spellings of one category, but each gets its own code. Write them alike, or to keep them apart, "
-                "list the column in data.source.categorical."
+            raise SourceError(
+                f"{place}: {name} has {describe_spellings(groups)}, which may be spellings of one category. Write them "
+                "alike, or to keep them apart, list the column in data.source.categorical."
             )
 
 
-def warn_of_named_labels(index: Index, listed: Collection[str], place: object) -> None:
-    """Warns of rows that lack some of several labels, and of classes that are spelt alike and were not `listed`."""
+def check_named_labels(index: Index, listed: Collection[str], place: object) -> None:
+    """Refuses rows that lack some of several labels, and classes that are spelt alike and were not `listed`."""
     for name, field in index.meta.label_fields.items():
         if name not in listed and (groups := spelt_alike(index.meta.labels[name] or ())):
-            warn(
-                f"{place}: {name} has {' and '.join(map(repr, groups[0]))}, which may be spellings of one class. Write "
+            raise SourceError(
+                f"{place}: {name} has {describe_spellings(groups)}, which may be spellings of one class. Write "
                 f"them alike, or to keep them apart, list every class as data.source.label.{name}."
             )
         if count := sum(
             int((index.labelled(rows) & ~index.labelled(rows, field)).sum()) for rows in blocks(len(index))
         ):
-            warn(
-                f"{place}: {name} is empty in {counted(count, 'row')} with another label. Batches have -1 for a "
-                "missing class and NaN for a missing number, so have the loss ignore those."
+            Check.MISSING_LABELS.refuse(
+                f"{place}: {name} is empty in {counted(count, 'row')} with another label. Fill it in, or have the loss "
+                "skip -1 for a missing class and NaN for a missing number."
             )
 
 
@@ -103,4 +104,4 @@ def log_unlabelled(index: Index, what: str, place: object) -> None:
     if count and any_annotated:
         what = f"{counted(count, 'row')} with no {what}"
         more = f" and {count - len(first):,} more" if count > len(first) else ""
-        log.warning("%s: %s, left for predict: %s%s", place, what, ", ".join(map(str, first)), more)
+        log.info("%s: %s, left for predict: %s%s", place, what, ", ".join(map(str, first)), more)

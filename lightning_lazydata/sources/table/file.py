@@ -7,23 +7,27 @@ import functools
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import SourceError, byte_size, some, suggest, warn
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import SourceError, byte_size, some, suggest
 from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
-from lightning_lazydata.sources.labels.cells import TextCell, TextColumn
+from lightning_lazydata.sources.labels.cells import TOTAL, TextCell, TextColumn
 
 #: The columns of a list that has no header.
 LIST_COLUMNS = ("path", "label")
 
 _DELIMITERS = ",;\t|"
 _CELL_SEPARATOR = "\x1f"
-_HEADER_WITHIN = 50
+#: How near to the top of a table its header is looked for, and how near to the end a row of totals.
+_HEADER_WITHIN, _TOTAL_WITHIN = 50, 6
+_TOTAL_ROW = f"^{_CELL_SEPARATOR}*{TOTAL}({_CELL_SEPARATOR}|$)"
 #: The size of a chunk: in rows for JSONL, Parquet and lists, and in bytes for CSV.
 CHUNK_ROWS, CHUNK_BYTES = 16384, 1 << 22
 # Numbers stay as they are written, as in a CSV; Arrow would turn a text that looks like a date into one.
@@ -57,6 +61,8 @@ class TableFile:
         self.path, self._encoding, self._long_cells = path, encoding, long_cells
         self.delimiter, self._header_row = "", 0
         self.columns: list[str] = []
+        #: The rows that seem to be no samples, as far as the file has been read.
+        self.findings: dict[Check, str] = {}
         suffix = path.suffix.lower()
         self.kind = {".json": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl"}.get(suffix, "csv")
         if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
@@ -90,6 +96,12 @@ class TableFile:
 
     def has_column(self, name: str) -> bool:
         return _folded(name) in map(_folded, self.columns)
+
+    def short_text_columns(self) -> list[str]:
+        """The columns that may hold short texts, less any whose name is there twice."""
+        first = next(self._records())[1] if self.kind == "jsonl" else dict.fromkeys(self.columns, "")
+        counts = Counter(self.columns)
+        return [name for name in self.columns if counts[name] == 1 and isinstance(first.get(name), str)]
 
     def chunks(self, names: Iterable[str]) -> Iterator[TableChunk]:
         """Reads these columns, a chunk at a time. Blank rows are left out."""
@@ -166,6 +178,11 @@ class TableFile:
         bare = self.path.suffix.lower() not in (".csv", ".tsv") or _IMAGE_FIRST.fullmatch(top[0][1].strip())
         if not fit(best)[0] and names <= set(LIST_COLUMNS) and bare:
             self.kind, self.columns = "list", list(LIST_COLUMNS)
+            are_paths = [bool(_IMAGE_FIRST.fullmatch(line.strip())) or line[0] == "#" for _, line in top]
+            if are_paths[1:] and not are_paths[0] and all(are_paths[1:]):
+                self.findings[Check.HEADER_ROW] = (
+                    f"{self.path}, row {top[0][0]} names no image, so it looks like a header. Remove it."
+                )
 
     def _chunk_bytes(self) -> int:
         """The size of a CSV's chunks. A row must fit in one, but Arrow reads 32 ahead, so they are kept small."""
@@ -200,6 +217,7 @@ class TableFile:
         dropped = list(self._rows_without_data())
         no_data = arrow.array([_CELL_SEPARATOR.join(cells) for cells in dropped])
         last, seeks_header = "", self.columns not in dropped
+        totals, final_rows = list[int](), list[int]()
         with reader.open_csv(str(self.path), **options) as batches:
             for batch in batches:
                 self._check_cell_counts(uneven.values())
@@ -210,14 +228,16 @@ class TableFile:
                 joined = compute.binary_join_element_wise(*columns, _CELL_SEPARATOR)
                 filled = compute.invert(compute.is_in(joined, no_data))
                 rows = list(itertools.compress(itertools.islice(numbers, len(batch)), filled.to_pylist()))
-                if (
-                    seeks_header
-                    and (at := joined.filter(filled).index(_CELL_SEPARATOR.join(self.columns)).as_py()) >= 0
-                ):
-                    seeks_header = False
-                    warn(f"{self.path}, row {rows[at]} is the same as the header. If it is no sample, remove it.")
+                kept = joined.filter(filled)
+                if seeks_header and (at := kept.index(_CELL_SEPARATOR.join(self.columns)).as_py()) >= 0:
+                    self.findings[Check.HEADER_ROW] = f"{self.path}, row {rows[at]} repeats the header. Remove it."
+                totals += itertools.compress(rows, compute.match_substring_regex(kept, _TOTAL_ROW).to_pylist())
+                final_rows = (final_rows + rows)[-_TOTAL_WITHIN:]
                 yield rows, [columns[position].filter(filled).to_pylist() for position in positions]
         self._check_cell_counts(uneven.values())
+        # A word that starts several rows is a value, such as a class.
+        if len(totals) == 1 and totals[0] in final_rows[1:]:
+            self.findings[Check.TOTAL_ROW] = f"{self.path}, row {totals[0]} looks like a row of totals. Remove it."
         # Arrow lets a quote that is never closed swallow the rest of the file.
         if self.delimiter in last.partition("\n")[2] and self._open_quote():
             raise SourceError(f"{self.path}, row {rows[-1]}: a quote is never closed. Close it, or remove it.")

@@ -6,8 +6,9 @@ import glob
 import io
 import json
 import os
+import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ import numpy as np
 import xxhash
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import CacheError, ConfigError, MissingFileError, SourceError, UnreadableError
+from lightning_lazydata.errors import CacheError, ConfigError, MissingFileError, SourceError, UnreadableError, byte_size
 from lightning_lazydata.files.derived import Append, DiskArrays
 from lightning_lazydata.index.columns import ColumnWriter, Ragged
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.derived_files import file_version
-from lightning_lazydata.sources.folders.paths import file_splits
+from lightning_lazydata.sources.folders.own_splits import file_splits
 from lightning_lazydata.sources.folders.walk import nearest_folder, walk
 from lightning_lazydata.sources.labels.cells import TextCell
 from lightning_lazydata.sources.table.file import CHUNK_ROWS, TableFile
@@ -30,6 +31,9 @@ SUFFIXES = (".parquet", ".pq")
 SHARD_SPLIT = "(split)"
 # A row group is read whole for any one of its images. The images of a file with larger ones are unpacked instead.
 _GROUP_BYTES, _GROUP_ROWS, _UNPACKED_AT_ONCE = 32 << 20, 1024, 16
+# A cell is read whole, and only then is its size known. Before that, a giant one shows in how well it compressed.
+_MOST_CELL_BYTES, _MOST_COMPRESSION = 256_000_000, 1000
+_SHORT_BYTES = 32
 
 #: A Parquet file, or its content.
 Shard = Path | bytes
@@ -93,6 +97,7 @@ class ParquetTable(TableFile):
 
     def __init__(self, path: Path, shards: Mapping[str, Shard]) -> None:
         self.path, self.shards, self.kind, self.delimiter, self._encoding = path, shards, "parquet", "", "utf-8"
+        self.findings = {}
         self._splits = dict(zip(shards, file_splits(list(shards), path, shards=True), strict=False))
         with self._as_source_errors(), _opened(next(iter(shards.values()))) as file:
             self._schema, self._metadata = file.schema_arrow, file.metadata
@@ -106,6 +111,16 @@ class ParquetTable(TableFile):
         """The columns of bytes, or of the `{bytes, path}` that Hugging Face keeps an image as."""
         kinds = {field.name: str(field.type) for field in self._schema}
         return [name for name, kind in kinds.items() if kind.endswith("binary") or _has_bytes(self._schema, name)]
+
+    def short_text_columns(self) -> list[str]:
+        def is_short(name: str) -> bool:
+            chunks = _chunks(self._metadata, name)
+            return all(chunk.total_uncompressed_size <= _SHORT_BYTES * (chunk.num_values + 64) for chunk in chunks)
+
+        texts = {
+            field.name for field in self._schema if re.match(r"(dictionary<values=)?(large_)?string", str(field.type))
+        }
+        return [name for name in super().short_text_columns() if name in texts and is_short(name)]
 
     def is_embedded(self, name: str) -> bool:
         """False for a column of `{bytes, path}` that has only paths."""
@@ -135,6 +150,7 @@ class ParquetTable(TableFile):
             with _naming(self.path, shard), _opened(content) as file:
                 if lacking := set(names) - {*file.schema_arrow.names, SHARD_SPLIT}:
                     raise SourceError(f"{self.path}: {shard} has no column {min(lacking)!r}. Move that file away.")
+                _check_cell_sizes(file.metadata, names, self.path, first)
                 classes, start = self.class_names(file.schema_arrow), 0
                 for batch in file.iter_batches(CHUNK_ROWS, columns=list(stored.values()), use_threads=False):
                     rows, cells = range(start, start := start + len(batch)), []
@@ -152,6 +168,22 @@ class ParquetTable(TableFile):
                             values = [_name_of(value, own) for value in values]
                         cells.append(self._cells(values, name))
                     yield list(range(first, first := first + len(rows))), cells
+
+
+def _check_cell_sizes(metadata: Any, names: Collection[str], table: Path, first: int) -> None:
+    """Refuses a shard whose metadata shows a giant cell in these columns. `first` is the number of its first row."""
+    paths = (metadata.schema.column(at).path for at in range(metadata.num_columns))
+    wanted = [at for at, path in enumerate(paths) if path in names or path.partition(".")[0] in names]
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, wanted):
+            size, packed = chunk.total_uncompressed_size, chunk.total_compressed_size
+            if size > _MOST_CELL_BYTES and size > min(_MOST_CELL_BYTES * group.num_rows, _MOST_COMPRESSION * packed):
+                raise SourceError(
+                    f"{table}, rows {first} to {first + group.num_rows - 1}: {chunk.path_in_schema} unpacks from "
+                    f"{byte_size(packed)} to {byte_size(size)}, over the limit of {byte_size(_MOST_CELL_BYTES)} for a "
+                    "cell. Remove the largest cell, or if none is that large, save the table in smaller row groups."
+                )
+        first += group.num_rows
 
 
 def _name_of(value: Any, names: Sequence[str]) -> Any:
@@ -212,7 +244,12 @@ class _ImageColumn:
         write = ColumnWriter(append)
         with _opened(self._shard) as file:
             for batch in file.iter_batches(_UNPACKED_AT_ONCE, columns=[self._column], use_threads=False):
-                images = [image or b"" for image in _flat(batch.column(0)).to_pylist()]
+                cells = _flat(batch.column(0))
+                # A giant cell is left out, so that it makes only its own row unreadable.
+                images = [
+                    cell.as_py() if cell.is_valid and len(cell.as_buffer()) <= _MOST_CELL_BYTES else b""
+                    for cell in cells
+                ]
                 write("", Ragged.of_lengths(np.frombuffer(b"".join(images), np.uint8), list(map(len, images))))
         return {}
 
@@ -248,5 +285,5 @@ def read_embedded(shard: Shard, version: int, column: str, row: int, derived: Pa
         except (ValueError, LookupError) as error:
             raise UnreadableError(f"its {column} cannot be read ({error})") from error
     if not data:
-        raise UnreadableError(f"its {column} has no bytes")
+        raise UnreadableError(f"its {column} has no bytes, or is over the limit of {byte_size(_MOST_CELL_BYTES)}")
     return data

@@ -1,8 +1,8 @@
 """The `table` source: a CSV, TSV, JSONL or Parquet file with a row for each sample."""
 
 import copy
-import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_lazydata.errors import ConfigError, UnreadableError, some, warn
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, log, some
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.files.derived import DiskArrays
+from lightning_lazydata.files.derived import Append, DiskArrays
 from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.containers import array_fields
@@ -32,6 +34,7 @@ from lightning_lazydata.sources.table.arguments import TableArguments
 from lightning_lazydata.sources.table.file import LIST_COLUMNS, TableFile
 from lightning_lazydata.sources.table.parquet import ParquetTable
 from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
+from lightning_lazydata.sources.table.split_column import find_split_column
 from lightning_lazydata.sources.table.templates import PathResolver, Template
 
 #: The version of the format in which features and text are cached.
@@ -89,6 +92,14 @@ class Table(TableArguments):
                 sample[name] = field_file(self, name, data, path, self.target_color)
         return sample
 
+    def image_paths(self, index: Index) -> list[Iterable[str]]:
+        names = ["_image", *(f"_{_FILE_COLUMN}{name}" for name, kind in self.field_kinds.items() if kind == "image")]
+        folder = os.path.realpath(self.anchor)
+        columns = (
+            index.columns[name] for name in names if name in index.columns and f"{name}_column" not in index.columns
+        )
+        return [(os.path.normpath(os.path.join(folder, path)) for path in column) for column in columns]
+
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         return {"text": list(index.columns["_text"].take(rows))} if self.text else {}
 
@@ -120,24 +131,35 @@ class Table(TableArguments):
         return {field: one for field, one in {"image": image, "mask": self.mask, **extra_files}.items() if one}
 
     def _scan(self, file: TableFile) -> Index:
+        """Lists the table. It is called on a copy of the source, which it completes."""
         label = self._checked_label(file)
+        unused_splits = None
+        if self.seeks_split and not self.split and file.kind != "list":
+            taken = [*label, *self.labellers, *filter(None, [self.group])]
+            self.split, unused_splits = find_split_column(file, self._version(file), taken, self.derived)
+            if self.split:
+                log.info("%s: the column %r gives the splits", self.root, self.split)
         index = self._converted(file) if self.in_place else self._of_images(file, label)
+        for check, finding in file.findings.items():
+            check.refuse(finding)
         if self.key or not self.in_place:
             check_keys(index, self.root)
         if self.label and not index.columns.keys() & {"label", *index.meta.label_fields.values()}:
-            warn(
-                f"{self.root}: the column {some(list(self.labellers or self.label))} is empty in every row, so no "
-                "sample has a label. Name another in data.source.label, or for a table to predict on, none."
-            )
+            if not self.held_out:
+                raise SourceError(
+                    f"{self.root}: the column {some(list(self.labellers or self.label))} is empty in every row. Name "
+                    "another in data.source.label, or for a table to predict on, none."
+                )
         elif self.several_labels and self.label and self.labeller.kind != "regression":
             index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
-        checks.warn_of_categories(index, self.features.categorical, self.root)
-        checks.warn_of_named_labels(
+        self._check_numbers(index, f"{self.root}: {some(label)}")
+        checks.check_categories(index, self.features.categorical, self.root)
+        checks.check_named_labels(
             index, [name for name, own in self.labellers.items() if own and own.classes], self.root
         )
         targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(label)
         checks.log_unlabelled(index, " or ".join(targets), self.root)
-        return self._finished(index)
+        return self._finished(index.with_meta(unused_splits=unused_splits) if unused_splits else index)
 
     def _dense_fields(self) -> list[str]:
         """The extra maps and masks."""
@@ -193,11 +215,15 @@ class Table(TableArguments):
         options = xxhash.xxh3_64_hexdigest(
             f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
         )
-        fill = functools.partial(scanner.to_disk, file, folder)
         version = self._version(file)
+
+        def fill(append: Append) -> dict[str, Any]:
+            return {**scanner.to_disk(file, folder, append), "findings": file.findings}
+
         # DataFrames of one length have one name, and must not replace each other's files.
         subject = f"the columns ({options}) of {self.root}{f' {version}' if self.frame else ''}"
         kept = DiskArrays.of(folder, subject, version, fill)
+        file.findings |= {Check(name): finding for name, finding in kept.meta.get("findings", {}).items()}
         return Index.load(kept.path)
 
     def _of_images(self, file: TableFile, label: list[str]) -> Index:
@@ -221,6 +247,9 @@ class Table(TableArguments):
         if (moved or others) and not self.key:
             keys = _keys(columns["_image"], others)
             columns |= {"key": keys, "_hash": hash_texts(keys)}
+        images = [hash_texts(column) for column in (columns["_image"], *others)] if self.key or others else []
+        if images and (groups := shared_file_groups(images[0], images)) is not None:
+            columns[DRAW_GROUP] = groups
         stamps += [paths.file_stamps(folder, columns[name]) for name in on_disk if name != "_mask"]
         masks = columns.pop("_mask", None)
         if self.text or self.features.columns:

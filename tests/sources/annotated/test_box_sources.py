@@ -11,6 +11,7 @@ from PIL import Image
 from support.annotated import (
     box_around,
     by_key,
+    logged,
     save_turned,
     stored,
     unchanged,
@@ -64,7 +65,7 @@ def test_boxes_keep_fractions_are_clipped_and_empty_ones_are_dropped_and_counted
         save_image(tmp_path / f"images/{name}.png", noise(0))
     rows = [("ant", 5, 5, 5, 9), ("bee", 1.5, 2.25, 20.5, 30), ("ant", 50, 0, 60, 9), ("cow", -4, 30, 55, 44)]
     source = describe(tmp_path, kind, {"a.png": (48, 40, rows), "b.png": (48, 40, [])})
-    with pytest.warns(errors.LazyDataWarning, match=r"dropped 2 annotations with an empty box, in images/a\.png"):
+    with logged(r"dropped 2 annotations with an empty box, in images/a\.png"):
         dm = whole(source, storage="memmap")
     assert dm.classes == ["background", "ant", "bee", "cow"]
     assert_objects(dm, by_key(dm)["images/a.png"], [rows[1], ("cow", 0, 30, 48, 40)])
@@ -273,7 +274,7 @@ def test_coco_as_roboflow_exports_it_with_a_crowd_and_a_test_set_without_annotat
 
 def test_real_voc_is_what_its_xml_says(real_data):
     root = real_data / "blood-cells-voc"
-    with pytest.warns(errors.LazyDataWarning, match="dropped 2 annotations"):
+    with logged("dropped 2 annotations"):
         dm = unchanged({"name": "voc", "root": root})
     assert dm.classes == ["background", "Platelets", "RBC", "WBC"]
     pattern = r"(?s)<name>(\w+)<.*?<xmin>(\d+).*?<ymin>(\d+).*?<xmax>(\d+).*?<ymax>(\d+)"
@@ -306,7 +307,7 @@ def test_voc_files_may_lie_beside_their_images_and_a_photo_without_one_is_for_pr
     part = "<part><name>hand</name><bndbox><xmin>3</xmin><ymin>3</ymin><xmax>4</xmax><ymax>4</ymax></bndbox></part>"
     xml = voc_xml(48, 40, [("élan", 1, 2, 9, 9)]).replace("<bndbox>", f"<difficult>1</difficult>{part}<bndbox>")
     write(tmp_path / "a.xml", f'<?xml version="1.0" encoding="iso-8859-1"?>{xml}'.encode("latin-1"))
-    with pytest.warns(errors.LazyDataWarning, match=r"no XML file for 1 image, left for predict: b\.png"):
+    with logged(r"no XML file for 1 image, left for predict: b\.png"):
         dm = whole({"name": "voc", "root": tmp_path})
     (sample,) = by_key(dm).values()
     assert_objects(dm, sample, [("élan", 1, 2, 9, 9)])
@@ -350,7 +351,7 @@ def test_real_yolo_is_what_its_text_files_say(real_data):
 )
 def test_yolo_is_found_as_each_tool_lays_it_out_and_a_polygon_gives_its_box(tmp_path, image, labels, files, options):
     save_image(tmp_path / image / "p.png", noise(0))
-    write(tmp_path / labels / "p.txt", "1 0.5 0.5 0.5 0.5\n0 0.25 0 0.5 0.25 0 0.5\n")
+    write(tmp_path / labels / "p.txt", "1 0.5 0.5 0.5 0.5\n0 0.25 0 0.5 0.25 0 0.5 0 0\n")
     for name, content in files.items():
         write(tmp_path / name, content)
     dm = whole({"name": "yolo", "root": tmp_path, **options})
@@ -360,7 +361,7 @@ def test_yolo_is_found_as_each_tool_lays_it_out_and_a_polygon_gives_its_box(tmp_
 def test_yolo_never_validates_on_its_training_images(tmp_path):
     source = write_yolo(tmp_path)
     write(tmp_path / "data.yaml", "train: images\nval: images\n")
-    with pytest.warns(errors.LazyDataWarning, match="the same images for train and val"):
+    with logged("the same images for train and val"):
         dm = unchanged(source | {"root": tmp_path / "data.yaml"})
     assert (len(dm.keys("train")), len(dm.keys("val"))) == (18, 2)
     assert dm.classes == ["background", "0", "1", "2"]

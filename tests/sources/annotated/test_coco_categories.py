@@ -2,11 +2,9 @@
 
 import json
 
-import pytest
-from support.annotated import advice, whole, write, write_coco
+from support.annotated import advice, logged, whole, write, write_coco
 from support.common import no_warning
 
-from lightning_lazydata.errors import LazyDataWarning
 from lightning_lazydata.sources import Coco, Lines
 
 
@@ -16,10 +14,10 @@ def test_a_coco_category_with_no_boxes_is_named_and_nan_in_unused_fields_is_read
     content["categories"] = [{"id": 0, "name": 'a", NaN, b'}, *content["categories"]]
     content["annotations"][0] |= {"area": float("nan"), "score": [-float("inf"), -1]}
     write(path, json.dumps(content))
-    with pytest.warns(LazyDataWarning, match="NaN, b' has no boxes") as caught:
+    with logged("NaN, b' has no boxes") as caught:
         assert Coco(tmp_path).scan().classes[1:3] == ['a", NaN, b', "cat"]
     with no_warning():
-        assert Coco(tmp_path, **advice(caught[0].message, "classes")).scan().classes[1] == "cat"
+        assert Coco(tmp_path, **advice(caught[0], "classes")).scan().classes[1] == "cat"
     lines = write(tmp_path / "a.jsonl", '{"text": "NaN", "score": NaN}\n')
     assert whole(Lines(lines)).dataset("train")[0]["text"] == "NaN"
 

@@ -16,6 +16,7 @@ from support.common import assert_same, code_blocks, module, noise, save_image
 from support.configs import from_hydra
 
 from lightning_lazydata import Pipeline, errors
+from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources import Coco, Yolo, base
 from lightning_lazydata.sources.registry import parse_source
 
@@ -95,13 +96,13 @@ def test_every_form_of_a_segmentation_gives_its_mask(tmp_path, dumps):
     assert empty.shape == (0, 40, 48)
 
 
-@pytest.mark.filterwarnings("ignore:.*dropped 1 annotation")
 def test_masks_stay_with_their_boxes_when_others_are_dropped_or_have_none(tmp_path):
     other, bare = [[0, 0, 9, 0, 9, 9]], {"category_id": 7, "bbox": [1, 1, 5, 5]}
     things = [thing(other, (1, 1, 0, 5)), bare, thing(other, category_id=2), thing([[]]), thing(None), thing([OUTLINE])]
     source = coco(tmp_path, {"a.png": things}, [{"id": 2, "name": "left out"}, {"id": 7, "name": "ell"}])
-    with pytest.warns(errors.LazyDataWarning, match=r"missing segmentation of 3 annotations, in images/a\.png"):
-        (masks,) = masks_of(whole(source | {"classes": {"ell": "ell", "*": None}}))
+    with pytest.raises(SourceError, match=r"3 annotations with a box and no segmentation, in images/a\.png"):
+        whole(source := source | {"classes": {"ell": "ell", "*": None}})
+    (masks,) = masks_of(whole(source, accept="missing_segmentation"))
     assert np.array_equal(masks, [0 * SHAPE] * 3 + [SHAPE])
 
 
@@ -204,10 +205,21 @@ def test_masks_are_cut_into_patches_and_exported(tmp_path, monkeypatch):
     assert_same(list(exported.train_dataloader()), batches)
 
 
+@pytest.mark.parametrize(
+    "polygons",
+    [[[1, 1, 40, 30] * 100_001], [[-400, 1, 400, 30] * 2000], [[1, 1, 9, 1, 9, 9]] * 10_001],
+    ids=["points", "outline", "parts"],
+)
+def test_a_segmentation_that_would_exhaust_pycocotools_is_refused(tmp_path, polygons):
+    with pytest.raises(errors.UnreadableError, match=r"a\.png.*over the limit"):
+        masks_of(whole(coco(tmp_path, {"a.png": [thing(polygons)]})))
+
+
 def test_yolo_polygons_give_masks_and_its_boxes_empty_ones(tmp_path):
     lines = {"a": f"# two\r\n1 .5 .5 .2 .2\r\n\r\n{yolo_polygon(OUTLINE)}", "b": ""}
-    with pytest.warns(errors.LazyDataWarning, match="missing segmentation of 1 annotation"):
-        full, empty = masks_of(whole(yolo(tmp_path, lines) | {"masks": True}))
+    with pytest.raises(SourceError, match="1 annotation with a box and no segmentation"):
+        whole(source := yolo(tmp_path, lines) | {"masks": True})
+    full, empty = masks_of(whole(source, accept="missing_segmentation"))
     assert np.array_equal(full, [0 * SHAPE, SHAPE]) and empty.shape == (0, 40, 48)
 
 
@@ -263,8 +275,8 @@ def test_left_and_right_keypoints_are_found_by_name(tmp_path, pair):
 
 def test_keypoint_names_that_leave_doubt_are_reported(tmp_path):
     assert with_keypoint_names(tmp_path, ["nose", 1, 2]).flip_pairs() is None
-    with pytest.warns(errors.LazyDataWarning, match="'left_ear' has no partner"):
-        assert with_keypoint_names(tmp_path, ["l_eye", "r_eye", "left_ear", "rigth_ear"]).flip_pairs() == [(0, 1)]
+    with pytest.raises(errors.ConfigError, match=r"'left_ear' has no partner.*flip_pairs.*\[\[0, 1\]\]"):
+        with_keypoint_names(tmp_path, ["l_eye", "r_eye", "left_ear", "rigth_ear"]).flip_pairs()
     with pytest.raises(errors.ConfigError, match="different positions"):
         with_keypoint_names(tmp_path, ["l", "r", "nose"], ["nose", "l", "r"]).flip_pairs()
     parts = [with_keypoint_names(tmp_path / name, list(name)) for name in ("abc", "lrn", "nlr")]

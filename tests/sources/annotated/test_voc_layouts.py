@@ -5,7 +5,7 @@ import pytest
 from support.annotated import advice, save_images, splits_of, unchanged, voc_xml, write, write_voc
 from support.common import module, save_image
 
-from lightning_lazydata.errors import LazyDataWarning, SourceError
+from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources import Segmentation, Voc
 
 
@@ -19,9 +19,7 @@ def test_vocs_lists_for_each_class_are_pointed_out(tmp_path):
     }
     for name, text in lists.items():
         write(tmp_path / f"ImageSets/Main/{name}.txt", text)
-    with pytest.warns(LazyDataWarning, match="splits of its own") as caught:
-        assert not Voc(tmp_path).scan().meta.splits
-    dm = unchanged(Voc(tmp_path, **advice(caught[0].message, "lists")))
+    dm = unchanged(Voc(tmp_path, **advice(Voc(tmp_path).scan().meta.unused_splits, "lists")))
     assert (len(dm.keys("train")), list(dm.keys("val"))) == (2, ["JPEGImages/002.png"])
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.annotated import advice, save_images, splits_of, whole, write, write_yolo
-from support.common import no_warning, save_image
+from support.annotated import advice, logged, save_images, splits_of, whole, write, write_yolo
+from support.common import module, no_warning, save_image
 
-from lightning_lazydata.errors import LazyDataError, LazyDataWarning, SourceError
+from lightning_lazydata.errors import LazyDataError, SourceError
 from lightning_lazydata.sources.annotated.yolo import Yolo
 
 IDS = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
@@ -21,7 +21,7 @@ def test_yolo_columns_after_the_box_are_no_polygon(tmp_path, further):
 
 def test_a_yolo_triangle_needs_other_polygons_or_the_setting(tmp_path):
     labels = write(save_images(tmp_path, "images/a.png") / "labels/a.txt", "0 0.5 0.5 0.5 0.2 0.9 0.7\n")
-    with pytest.warns(LazyDataWarning, match="read as a triangle"):
+    with pytest.raises(SourceError, match="may be a triangle"):
         Yolo(tmp_path).scan()
     with no_warning():
         Yolo(tmp_path, line_format="polygon").scan()
@@ -32,8 +32,11 @@ def test_a_yolo_triangle_needs_other_polygons_or_the_setting(tmp_path):
 def test_yolo_names_that_repeat_or_are_only_counted(tmp_path):
     write_yolo(tmp_path, 4)
     write(tmp_path / "data.yaml", "names: [a, a, b]")
-    with pytest.warns(LazyDataWarning, match="'a' twice.*later classes"):
-        assert Yolo(tmp_path).scan().classes == ["background", "a", "b"]
+    with pytest.raises(SourceError, match="'a' twice"):
+        Yolo(tmp_path).scan()
+    assert module(Yolo(tmp_path), accept="repeated_class_name").classes == ["background", "a", "b"]
+    write(tmp_path / "data.yaml", "names: [a, b, c, a]")
+    assert Yolo(tmp_path).scan().classes == ["background", "a", "b", "c"]
     write(tmp_path / "data.yaml", "nc: 5")
     assert Yolo(tmp_path).scan().classes == ["background", *"01234"]
     write(tmp_path / "data.yaml", "nc: 2")
@@ -49,11 +52,9 @@ def test_darknets_own_splits_are_pointed_out(tmp_path, keys, option):
     for key, name in zip(keys, ("train", "Validation"), strict=True):
         write(save_images(tmp_path, key) / key.replace(".png", ".txt"), "0 0.5 0.5 0.5 0.5")
         write(tmp_path / f"{name}.txt", f"data/{key}\n")
-    with pytest.warns(LazyDataWarning, match="splits of its own") as caught:
-        assert not Yolo(tmp_path).scan().meta.splits
     with no_warning():
-        index = Yolo(tmp_path, **advice(caught[0].message, option)).scan()
-        assert not Yolo(tmp_path, lists=False).scan().meta.splits
+        index = Yolo(tmp_path, **advice(Yolo(tmp_path).scan().meta.unused_splits, option)).scan()
+        assert not Yolo(tmp_path, lists=False).scan().meta.unused_splits
     assert splits_of(index) == dict(zip(keys, ("train", "val"), strict=True))
 
 
@@ -64,7 +65,7 @@ def test_roboflow_s_yaml_may_name_another_machine_and_a_test_folder_that_is_not_
         write(tmp_path / split / "labels/a.txt", "0 0.5 0.5 0.5 0.5")
     places = f"train: {start}/train/images\nval: {start}/valid/images\ntest: ../test/images\n"
     write(tmp_path / "data.yaml", f"{places}names: [car]")
-    with pytest.warns(UserWarning, match="for test.*left out"):
+    with logged("for test.*left out"):
         assert list(Yolo(tmp_path).scan().keys) == ["train/images/a.png", "valid/images/a.png"]
 
 

@@ -6,11 +6,11 @@ import tarfile
 
 import numpy as np
 import pytest
-from support.annotated import by_key, whole, write
+from support.annotated import by_key, logged, whole, write
 from support.common import no_warning, noise, save_image
 from support.containers import encoded, save_tar
 
-from lightning_lazydata.errors import LazyDataError, LazyDataWarning
+from lightning_lazydata.errors import LazyDataError
 from lightning_lazydata.sources import WebDataset
 
 IDS = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
@@ -32,7 +32,7 @@ def test_tar_members_with_dots_are_samples_and_metadata_is_not(tmp_path):
     with no_warning():
         assert sorted(whole(WebDataset(tmp_path / "a.tar")).keys()) == sorted(names)
     save_tar(tmp_path / "b.tar", dict.fromkeys(["a.png", "a.1.png", "b.png", "c.5.png"], image))
-    with pytest.warns(LazyDataWarning, match=r"skipping 1 image.*a\.1\.png"):
+    with logged(r"skipping 1 image.*a\.1\.png"):
         assert list(WebDataset(tmp_path / "b.tar").scan().keys) == ["a", "b", "c.5"]
     save_tar(tmp_path / "c.tar", dict.fromkeys(["a.png", "a.depth.png", "b.png", "b.depth.png"], image))
     with no_warning():

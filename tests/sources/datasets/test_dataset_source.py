@@ -10,6 +10,7 @@ import scipy.io
 import torch
 import torchvision
 from PIL import Image
+from support.annotated import logged
 from support.common import REPOSITORY, module, noise, ready
 from support.containers import column, pixels, served
 from support.training import our_warnings
@@ -207,7 +208,7 @@ def test_a_dataset_that_does_not_fit_names_the_cause(dataset, error, message):
 def test_one_grey_photo_in_a_dataset_advises_color():
     items = [(Image.fromarray(noise(number)).convert("L" if number == 2 else "RGB"), 0) for number in range(4)]
     source = {"name": "dataset", "dataset": torch.utils.data.Subset(items, range(4))}
-    with pytest.warns(UserWarning, match=r"item 0 has 3 and item 2 has 1\..*data\.source\.color"):
+    with logged(r"item 0 has 3 and item 2 has 1\..*data\.source\.color"):
         module(source).keys()
     with our_warnings() as messages:
         assert next(iter(module(source | {"color": "rgb"}).train_dataloader()))[0].shape == (2, 3, 28, 28)

@@ -5,9 +5,10 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from support.annotated import logged
 from support.common import draw_photos, module, noise, ready, save_image
 
-from lightning_lazydata import LazyDataWarning, Pipeline
+from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.sources import ImageFolder, base
 
@@ -63,14 +64,16 @@ def test_strays_hidden_files_and_litter_are_passed_over(tmp_path):
     assert listing(tmp_path) == {"train/a/1.jpg": ("train", "a"), "train/b/1.jpg": ("train", "b")}
 
 
-def test_images_beside_the_classes_are_passed_over_with_a_warning(tmp_path):
-    with pytest.warns(LazyDataWarning, match="Skipping 1 image beside the folders"):
+def test_images_beside_the_classes_are_skipped_and_logged(tmp_path):
+    with logged("skipping 1 image beside the folders"):
         assert list(listing(tree(tmp_path, "a/1.jpg", "b/1.jpg", "preview.png"))) == ["a/1.jpg", "b/1.jpg"]
 
 
-def test_a_root_one_level_too_high_gives_a_warning(tmp_path):
-    with pytest.warns(LazyDataWarning, match=f"the one class 'photos'.* give {tmp_path}/photos as the root"):
-        listing(tree(tmp_path, "photos/cat/1.jpg", "photos/dog/1.jpg"))
+@pytest.mark.parametrize("inner", ["photos", "photos/photos"])
+def test_a_root_that_is_too_high_is_refused(tmp_path, inner):
+    with pytest.raises(SourceError, match=f"the one class 'photos'.* give {tmp_path}/{inner} as data.source.root"):
+        listing(tree(tmp_path, f"{inner}/cat/1.jpg", f"{inner}/dog/1.jpg"))
+    assert len(listing(tmp_path, classes=["photos"])) == 2
 
 
 @pytest.mark.parametrize(
@@ -94,11 +97,12 @@ def test_a_path_to_another_kind_of_data_is_an_error_that_names_its_source(tmp_pa
         listing(tree(tmp_path, *keys) / root)
 
 
-def test_unlabelled_images_beside_annotations_give_a_warning_unless_no_classes_are_asked_for(tmp_path):
+def test_unlabelled_images_beside_annotations_are_refused_unless_no_classes_are_asked_for(tmp_path):
     tree(tmp_path, "train/1.jpg", "train/_annotations.coco.json")
-    with pytest.warns(LazyDataWarning, match="without labels.* try data/source=coco "):
+    with pytest.raises(SourceError, match=r"no labels.* try data/source=coco "):
         listing(tmp_path)
     assert listing(tmp_path, classes=[]) == {"train/1.jpg": ("train", None)}
+    assert len(module({"predict": tmp_path}).keys("predict")) == 1
 
 
 @pytest.mark.parametrize("keys", [["2024/may/1.jpg", "2025/2.jpg", "3.jpg"], ["1.jpg", "test/2.jpg"]])
@@ -228,11 +232,11 @@ def test_a_folders_stamps_are_those_of_its_files(tmp_path, monkeypatch, names, s
     assert stamps == [base.file_stamp(tmp_path / name) for name in names] and bool(stamps[0]) != bool(settled_ns)
 
 
-def test_a_file_that_links_list_twice_gives_a_warning(tmp_path):
+def test_a_file_that_links_list_twice_is_logged(tmp_path):
     save_image(tmp_path / "data/cat/indoors/a.png", noise(0))
     save_image(tmp_path / "data/dog/b.png", noise(1))
     (tmp_path / "data/cat/again").symlink_to(tmp_path / "data/cat/indoors")
-    with pytest.warns(LazyDataWarning, match="indoors/ more than once"):
+    with logged("indoors/ more than once"):
         assert len(module(tmp_path / "data", split={"val": 0, "test": 0}).keys("train")) == 3
 
 

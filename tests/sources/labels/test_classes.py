@@ -6,22 +6,32 @@ from support import annotated
 from support.annotated import advice, by_key, save_images, whole, write
 from support.common import module, no_warning
 
-from lightning_lazydata.errors import ConfigError, LazyDataWarning, SourceError
+from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.sources import Arrays, ImageFolder, Lines, Table
 
 
-def test_classes_spelt_alike_keep_their_ids_until_the_advice_merges_them(tmp_path):
+def test_classes_spelt_alike_are_refused_until_they_are_merged_or_kept_apart(tmp_path):
     names = ["cat", "CAT", "cat.", "dog"]
     save_images(tmp_path / "d", *(f"{name}/0.png" for name in names))
     table = write(tmp_path / "t.csv", "x,y\n" + "".join(f"1,{name}\n" for name in names))
     lines = write(tmp_path / "t.tsv", "".join(f"{name}\ttext\n" for name in names))
     sources = [{"name": "table", "root": table, "features": ["x"], "label": "y"}, {"name": "lines", "root": lines}]
     for source in ({"root": tmp_path / "d"}, *sources):
-        with pytest.warns(LazyDataWarning, match=r"'CAT' and 'cat' and 'cat\.' may be") as caught:
-            assert module(source, pipeline=None).classes == sorted(names)
+        with pytest.raises(SourceError, match=r"'CAT' and 'cat' and 'cat\.' may be") as caught:
+            module(source, pipeline=None).keys()
+        assert module(source | {"classes": {"*": "*"}}, pipeline=None).classes == sorted(names)
         with no_warning():
-            dm = whole(source | advice(caught[0].message, "classes"))
+            dm = whole(source | advice(caught.value, "classes"))
         assert (dm.classes, sorted(dm.labels("train"))) == (["cat", "dog"], [0, 0, 0, 1])
+
+
+@pytest.mark.parametrize("names", [["cat", "ｃａｔ"], ["ＣＡＴ", "cat"], ["A", "Ａ"]])
+def test_full_width_letters_are_another_spelling(names):
+    parts = [Arrays(features=np.ones((1, 1)), label=[name]) for name in names]
+    for source in (Arrays(features=np.eye(2), label=names), parts):
+        with pytest.raises(SourceError, match="spellings of one class"):
+            module(source).keys()
+    assert Arrays(features=np.eye(4), label=["a", "A", ".", ","]).scan().classes == [",", ".", "A", "a"]
 
 
 def test_classes_may_be_a_file_of_names(tmp_path, photos):
@@ -39,7 +49,7 @@ def test_a_mapping_merges_renames_and_selects_classes(tmp_path, photos):
     assert index.classes == ["dog"] and {key[:3] for key in index.keys} == {"dog"}
     with pytest.raises(SourceError, match=r"'cat', 'dog', which the mapping.*'\*': null"):
         ImageFolder(photos, classes={"fox": "wild"}).scan()
-    with pytest.warns(LazyDataWarning, match="no class 'fax'.*Did you mean 'fox'"):
+    with pytest.raises(SourceError, match=r"no class 'fax'.*Did you mean 'fox'"):
         ImageFolder(photos, classes={"fax": None, "*": "*"}).scan()
     index = Arrays(features=np.ones((3, 1)), label=[2, 1, 5], classes={5: "a", 1: None, 2: "b"}).scan()
     assert (list(index.keys), index.columns["label"].tolist()) == (["0", "2"], [1, 0])

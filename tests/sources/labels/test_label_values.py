@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from support.annotated import save_images, write
+from support.annotated import advice, save_images, write
 from support.common import module, no_warning, noise, save_image
 
-from lightning_lazydata.errors import LazyDataError, LazyDataWarning
+from lightning_lazydata.errors import LazyDataError, SourceError
 from lightning_lazydata.sources.containers.arrays import Arrays
 from lightning_lazydata.sources.labels.parse import typed_labels
 from lightning_lazydata.sources.table.source import Table
@@ -25,27 +25,29 @@ def test_blank_and_uncertain_flags_are_counted_and_can_be_filled(tmp_path, optio
     rows = "path,x,a,b,split\n0.png,1,1.0,,train\n1.png,2,-1,0,train\n2.png,3,,,train\n3.png,4,,,test\n"
     path = write(save_images(tmp_path, "0.png") / "t.csv", rows)
     options = {**options, "label": ["a", "b"], "split": "split"}
-    with pytest.warns(LazyDataWarning) as caught:
-        assert Table(path, **options).scan().classes == ["a", "b"]
-    assert "1 blank cell" in str(caught[0].message) and "-1 in 1 cell" in str(caught[1].message)
+    with pytest.raises(SourceError, match="1 blank cell and -1 in 1 cell") as caught:
+        Table(path, **options).scan()
+    assert Table(path, **options, **advice(caught.value, "flag_values")).scan().classes == ["a", "b"]
+    assert np.isnan(Table(path, **options, flag_values={"blank": None, -1: 0}).scan().columns["label"][0, 1])
     with no_warning():
         index = Table(path, **options, flag_values={"blank": 0, -1: 1}).scan()
         assert Table(path, **options, label_type="regression").scan().classes == []
     np.testing.assert_array_equal(index.columns["label"], [[1, 0], [1, 0], [0, 0], [np.nan] * 2])
 
 
-def test_an_empty_label_column_gives_a_warning(tmp_path):
-    with pytest.warns(LazyDataWarning, match="the column y is empty in every row"):
+def test_an_empty_label_column_is_refused(tmp_path):
+    with pytest.raises(SourceError, match="the column y is empty in every row"):
         Table(write(tmp_path / "t.csv", "x,y\n1,\n2,NA\n"), features=["x"], label="y").scan()
 
 
-def test_a_val_split_without_labels_gives_a_warning(tmp_path):
+def test_a_val_split_without_labels_is_refused(tmp_path):
     root = save_images(tmp_path / "d", "train/a/0.png", "train/b/0.png", "val/0.png")
     table = write(root / "t.csv", "p,y,s\ntrain/a/0.png,a,train\nval/0.png,,val")
     by_split = {"train": root / "train", "val": root / "val"}
     for source in (root, by_split, Table(table, image="p", label="y", split="s")):
-        with pytest.warns(LazyDataWarning, match="val has no labels, though train has"):
-            assert "a" in module(source).classes
+        with pytest.raises(SourceError, match="val has no labels, though train has"):
+            module(source).keys()
+        assert "a" in module(source, accept="unlabelled_val").classes
 
 
 @pytest.mark.parametrize("rows", [[[0, 1, 0], [1, 0, 1]], [[0, 1], [1, 0]]])
@@ -69,11 +71,27 @@ def test_lists_as_pandas_writes_them_give_their_names(tmp_path):
     assert found == ([[1, 1], [0, 1]], ["haze", "road"])
 
 
-def test_labels_of_minus_one_and_one_get_a_warning_whose_advice_works():
+def test_labels_of_minus_one_and_one_are_refused_with_advice_that_works():
     arrays = {"features": np.eye(3), "label": np.array([1, -1, 1])}
-    with pytest.warns(UserWarning, match=r"classes=\[-1, 1\]"):
+    with pytest.raises(SourceError, match=r"classes=\[-1, 1\]"):
         Arrays(**arrays).scan()
     assert Arrays(**arrays, classes=[-1, 1]).scan().columns["label"].tolist() == [1, 0, 1]
+    assert Arrays(**arrays, classes={-1: "no", 1: "yes"}).scan().columns["label"].tolist() == [1, 0, 1]
+    assert Arrays(**arrays, classes=["no", "yes"]).scan().columns["label"].tolist() == [1, -1, 1]
+
+
+@pytest.mark.parametrize("form", [{"name": "table", "text": "text", "label": "label"}, {"name": "lines"}])
+def test_many_whole_numbers_are_classes_only_if_they_count_up(tmp_path, form):
+    def source(numbers):
+        rows = "".join(f"{number}\ta text\n" for number in numbers)
+        return form | {"root": write(tmp_path / f"{numbers}.tsv", f"label\ttext\n{rows}")}
+
+    for ages in (range(18, 29), range(0, 44, 4)):
+        with pytest.raises(SourceError, match=r"11 numbers.*label_type to class or regression"):
+            module(source(ages)).keys()
+        assert module(source(ages) | {"label_type": "class"}).num_classes == 11
+    assert module(source(range(18, 28))).num_classes == 10
+    assert module({"train": source(range(1, 31)), "val": source(range(2, 30, 2))}).num_classes == 30
 
 
 def test_the_kind_of_text_labels_does_not_depend_on_the_order_of_a_set():

@@ -4,9 +4,9 @@ import os
 import re
 
 import pytest
+from support.annotated import logged
 from support.configs import from_hydra
 from support.texts import ALL, content, lines, rows, tsv, write
-from support.training import our_warnings
 
 from lightning_lazydata import system
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
@@ -137,33 +137,30 @@ def test_labels_as_pandas_and_r_write_them_make_no_stray_classes(tmp_path):
 
 def test_a_stray_cell_among_numbers_is_no_class(tmp_path):
     path = write(tmp_path / "a.tsv", tsv(zip(["1", "10", "NA", "2"], "abcd", strict=True)))
-    with our_warnings() as messages:
+    with logged("'NA' in a label is taken as no label"):
         dm = lines(path, split=ALL)
         assert (dm.classes, content(dm, "predict")) == (["1", "2", "10"], [(None, "c")])
-    assert all(any(words in message for message in messages) for words in ("'NA' among numbers", "or to regression"))
     with pytest.raises(SourceError, match=r"a label is '\?'.*label_type=class\.$"):
         lines(write(path, tsv(zip(["1.5", "2.5", "10.1", "?"], "abcd", strict=True)))).prepare_data()
 
 
-@pytest.mark.parametrize(
-    ("first", "header", "warned"), [("mood\treview\n", None, 1), ("mood\treview\n", False, 0), ("", None, 0)]
-)
-def test_a_header_with_other_names_does_not_become_a_class_in_silence(tmp_path, first, header, warned):
+@pytest.mark.parametrize("count", [9, 60])
+def test_a_header_with_other_names_or_a_total_does_not_become_a_class(tmp_path, count):
     for name in "ab":
-        write(tmp_path / f"data/{name}.tsv", first + tsv(rows(60)))
-    with our_warnings() as messages:
-        assert ("mood" in lines(tmp_path / "data", {"header": header}).classes) == bool(first)
-    assert ["'mood'" in message and "header=true" in message for message in messages] == [True] * warned
+        write(tmp_path / f"data/{name}.tsv", "mood\treview\n" + tsv(rows(count)))
+    with pytest.raises(SourceError, match=r"'mood'.*header=true"):
+        lines(tmp_path / "data").keys()
+    assert ["mood" in lines(tmp_path / "data", {"header": header}).classes for header in (True, False)] == [False, True]
+    with pytest.raises(SourceError, match=r"'Total'.*total_row"):
+        lines(write(tmp_path / "t.tsv", tsv(rows(count)) + "Total\t60\n")).keys()
 
 
-def test_labels_are_not_taken_for_text_in_silence(tmp_path):
-    def warnings(name, text, **options):
-        with our_warnings() as messages:
-            assert lines(write(tmp_path / name, text), options).classes == []
-        return ["format=tsv" in message for message in messages]
-
-    assert warnings("sms", tsv(rows())) == warnings("sms.txt", tsv(rows())) == [True]
-    assert warnings("sms", tsv(rows()), format="plain") == warnings("a.txt", "a\tb\n\tindented\n") == []
+def test_labels_are_not_taken_for_text(tmp_path):
+    assert lines(write(tmp_path / "sms", tsv(rows()))).classes == ["eggs", "ham", "spam"]
+    with pytest.raises(SourceError, match="format=tsv"):
+        lines(write(tmp_path / "sms.txt", tsv(rows()))).keys()
+    assert lines(tmp_path / "sms", {"format": "plain"}).classes == []
+    assert lines(write(tmp_path / "a.txt", "a\tb\n\tindented\n")).classes == []
 
 
 def test_labels_that_differ_in_one_byte_are_told_apart_at_any_width(tmp_path, any_blocks):

@@ -12,7 +12,7 @@ from support.common import assert_same, epoch, noise, ready, save_image
 from support.containers import encoded
 from support.hugging_face import NAMES, flowers, reviews
 
-from lightning_lazydata.errors import SourceError
+from lightning_lazydata.errors import SourceError, UnreadableError
 from lightning_lazydata.sources import Table
 from lightning_lazydata.sources.table import parquet
 
@@ -101,6 +101,24 @@ def test_parquet_shards_of_several_splits_are_never_pooled(tmp_path):
     with pytest.raises(SourceError, match=r"unsupervised-0\.parquet beside files that are named for splits"):
         Table(tmp_path).scan()
     assert Table(tmp_path / "[tv][ea]*.parquet").scan().meta.splits == ["test", "val"]
+
+
+@pytest.mark.parametrize("option", ["image", "text"])
+def test_a_giant_cell_is_refused_before_it_is_read(tmp_path, monkeypatch, option):
+    monkeypatch.setattr(parquet, "_MOST_CELL_BYTES", 1_000_000)
+    cells = pyarrow.array(["a", "b", "c", "d" * 4_000_000], pyarrow.binary() if option == "image" else None)
+    pyarrow.parquet.write_table(pyarrow.table({"x": cells}), tmp_path / "t.parquet", 2, compression="zstd")
+    with pytest.raises(SourceError, match=r"rows 3 to 4: x unpacks from .* to 4 MB, over the limit"):
+        Table(tmp_path / "t.parquet", **{option: "x"}).scan()
+
+
+def test_a_giant_image_that_is_found_only_by_reading_spoils_no_other_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_MOST_CELL_BYTES", 1_000_000)
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 100_000)
+    cells = [encoded(noise(0)), encoded(noise(1, 700, 700)), encoded(noise(2))]
+    pyarrow.parquet.write_table(pyarrow.table({"x": cells}), tmp_path / "t.parquet")
+    with pytest.raises(UnreadableError, match=r"(?s)^1 sample .*t\.parquet:1: .*over the limit of 1 MB"):
+        whole(Table(tmp_path / "t.parquet"), storage="memmap")
 
 
 def test_a_damaged_shard_is_named(tmp_path):

@@ -10,6 +10,7 @@ from support.training import SaveEverywhere, quiet_trainer
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline
+from lightning_lazydata.errors import SourceError
 
 LABELS = {"price": "regression", "species": "class", "size": "class"}
 SPECIES, SIZES = ["cat"] * 3 + ["dog"], "SML"
@@ -60,15 +61,16 @@ def test_the_first_label_with_classes_is_the_one_that_splits_and_samplers_go_by(
 
 def test_a_row_with_some_labels_trains_and_one_with_none_is_left_for_predict(table):
     write(table["root"], "path,x,price,species,size\n0.png,0,1,cat,S\n1.png,1,2,,S\n2.png,2,,,\n")
-    with pytest.warns(UserWarning, match="species is empty in 1 row"):
-        dm = served(table)
+    with pytest.raises(SourceError, match="species is empty in 1 row"):
+        served(table)
+    dm = served(table, accept="missing_labels")
     assert [item["label"]["species"] for item in dm.dataset("train")] == [0, -1]
     assert [[name for name in item if "label" in name] for item in dm.dataset("predict")] == [[]]
 
 
-def test_the_classes_of_any_label_that_are_spelt_alike_give_a_warning(table):
+def test_the_classes_of_any_label_that_are_spelt_alike_are_refused(table):
     write(table["root"], "path,x,price,species,size\n0.png,0,1,cat,big\n1.png,1,2,dog,Big\n")
-    with pytest.warns(UserWarning, match="size has 'Big' and 'big'"):
+    with pytest.raises(SourceError, match="size has 'Big' and 'big'"):
         served(table)
 
 

@@ -16,7 +16,7 @@ from support.training import our_warnings, quiet_trainer
 
 from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.batching import encoding
-from lightning_lazydata.errors import ConfigError, LazyDataWarning, SourceError
+from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.sources import Table
 from lightning_lazydata.sources.table import file, scanner
@@ -326,9 +326,9 @@ def test_the_example_learns_the_penguins(real_data, monkeypatch, capsys):
     assert float(capsys.readouterr().out.rpartition("accuracy ")[2].strip("%\n")) > 90
 
 
-def test_categories_spelt_alike_give_a_warning(tmp_path):
+def test_categories_spelt_alike_are_refused(tmp_path):
     path = write(tmp_path / "t.csv", "sex,blood\nMale,A+\nmale,A-\nmale.,a\nfemale,A\n")
-    with pytest.warns(LazyDataWarning, match=r"sex has 'Male' and 'male' and 'male\.'"):
+    with pytest.raises(SourceError, match=r"sex has 'Male' and 'male' and 'male\.'"):
         Table(path, features=["sex"]).scan()
     with no_warning():
         Table(path, features=["sex", "blood"], categorical=["sex"]).scan()

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from support.annotated import by_key, unchanged, whole, write, write_table
+from support.annotated import by_key, logged, unchanged, whole, write, write_table
 from support.common import module, noise, ready, save_image
 from support.training import our_warnings
 
 from lightning_lazydata import errors
+from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources.table import file as table_file
 
 
@@ -188,7 +189,7 @@ def test_a_list_of_bare_paths_is_unlabelled(table):
 def test_whole_numbers_are_classes_in_numeric_order_and_gaps_are_pointed_out(labelled):
     dm = whole(labelled([2, 0, 1, 0]))
     assert (dm.classes, list(dm.labels("train"))) == (["0", "1", "2"], [2, 0, 1, 0])
-    with pytest.warns(errors.LazyDataWarning, match="label_type"):
+    with logged("2, 10, 33 are the classes 0 to 2"):
         dm = whole(labelled([10, 2, 33]))
     assert (dm.classes, list(dm.labels("train"))) == (["2", "10", "33"], [1, 0, 2])
 
@@ -298,10 +299,10 @@ def test_real_photos_listed_in_a_table_are_those_of_their_rows(real_data, tmp_pa
         assert np.array_equal(sample["image"].permute(1, 2, 0), Image.open(file).convert("RGB"))
 
 
-@pytest.mark.parametrize("blank", ["NA", "nan", "None", "#N/A"])
+@pytest.mark.parametrize("blank", ["NA", "nan", "#N/A"])
 def test_a_word_for_no_value_among_whole_numbers_is_no_class(labelled, blank):
     cells = ["1", "0", blank, "1"]
-    with pytest.warns(errors.LazyDataWarning, match=f"y has '{blank}' among numbers"):
+    with logged(f"'{blank}' in y is taken as no label"):
         dm = whole(labelled(cells))
     assert (dm.classes, list(dm.labels("train")), list(dm.keys("predict"))) == (["0", "1"], [1, 0, 1], ["c"])
     with our_warnings() as messages:
@@ -312,9 +313,14 @@ def test_a_word_for_no_value_among_whole_numbers_is_no_class(labelled, blank):
 
 
 def test_a_missing_quantity_does_not_hide_that_the_classes_have_gaps(labelled):
-    with our_warnings() as messages:
+    with logged("950, 3750, 3800 are the classes"):
         assert whole(labelled([3750, "NA", 3800, 950])).classes == ["950", "3750", "3800"]
-    assert any("or to regression" in message for message in messages)
+
+
+def test_none_among_numbers_may_be_a_class_and_is_refused(labelled):
+    with pytest.raises(SourceError, match=r"row 3: y is 'None'.*classes.*label_type"):
+        whole(labelled(["1", "None", "2"]))
+    assert list(whole(labelled(["1", "None", "2"], label_type="class")).keys("predict")) == ["b"]
 
 
 def test_classes_that_are_all_numbers_are_in_numeric_order(labelled):
@@ -336,11 +342,27 @@ def test_a_repeated_header_is_no_sample_however_it_is_written(table, header):
 
 
 @pytest.mark.parametrize(("header", "row"), [("0,1", "0,1"), ("a,b", "a,b"), ("size,y", "si,zey")])
-def test_a_row_that_only_looks_like_the_header_is_kept(table, header, row):
+def test_a_repeated_header_that_could_be_data_is_refused(table, header, row):
     first, second = header.split(",")
-    with our_warnings() as messages:
-        assert len(whole(table(f"{header}\n{row}\nc,d\n", text=first, label=second)).keys("train")) == 2
-    assert any("row 2 is the same as the header" in message for message in messages) == (header == row)
+    source = table(f"{header}\n{row}\nc,d\n", text=first, label=second)
+    assert len(whole(source, accept="header_row" if header == row else None).keys("train")) == 2
+    if header == row:
+        with pytest.raises(SourceError, match="row 2 repeats the header"):
+            whole(source)
+
+
+def test_a_header_above_a_list_of_paths_is_refused(table):
+    with pytest.raises(SourceError, match="row 1 names no image"):
+        whole(table("file kind\nimages/a.png cat\nimages/b.png dog\n", "t.txt"), on_error="skip")
+
+
+@pytest.mark.parametrize("end", ["Total,9,", ",Grand total:,\n\nFrom the survey,,", "SUM,9,"])
+def test_a_row_of_totals_is_refused_in_every_run(table, end):
+    source = table(f"id,size,y\na,4,cat\nb,5,dog\n{end}\n", text="size", label="y")
+    assert whole(source, accept="total_row").classes == ["cat", "dog"]
+    with pytest.raises(SourceError, match="row 4 looks like a row of totals"):
+        whole(source)
+    assert whole(table("y,x\nShell,1\nTotal,2\nTotal,3\n", features=["x"], label="y")).classes == ["Shell", "Total"]
 
 
 @pytest.fixture(params=["images", "text", "lines"])
@@ -361,8 +383,7 @@ def test_a_word_that_is_a_class_of_one_joined_source_is_a_class_of_all(with_labe
         dm = module({"train": named, "val": with_labels("val", ["none"]), "test": numbered})
         assert [dm.classes[label] for label in (*dm.labels("val"), *dm.labels("test"))] == ["none", "none", "1", "2"]
     assert [message for message in messages if not message.startswith("Both ")] == []
-    with our_warnings():
-        assert len(whole([numbered, named]).keys("train")) == 7
+    assert len(whole([numbered | {"label_type": "class"}, named]).keys("train")) == 7
 
 
 @pytest.mark.parametrize("train", [["0", "1"], ["cat", "dog"], ["0.5", "2.5"]])
