@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.index.groups import DRAW_GROUP, merge_groups
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, rows_with, without_rows
@@ -94,7 +96,9 @@ def assign(
     """
     # The options that need every key in memory.
     by_key = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
-    by_key += ["group"] * bool(spec.group or "_group" in index.columns)
+    if index.meta.unused_splits and not by_key:
+        Check.UNUSED_SPLITS.refuse(index.meta.unused_splits)
+    by_key += ["group"] * bool(spec.group or index.columns.keys() & {"_group", DRAW_GROUP})
     if by_key:
         fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
         index = _load_whole(index, f"data.split.{by_key[0]}", fix)
@@ -103,11 +107,13 @@ def assign(
     groups = groups_of(index, spec.group, partition.rows("predict")) if by_key else None
     shares = resolve_shares(spec, from_source, partition.pool_size) if partition.pool_size else {}
     partition = _take_named(partition, shares, folder)
+    is_drawn = spec.folds or any(isinstance(shares.get(name), int | float) and shares[name] for name in HELD_OUT_SPLITS)
+    units = _with_found_groups(partition, groups, place) if is_drawn and DRAW_GROUP in index.columns else groups
 
     def row_blocks(pool: SplitPool[Any]) -> Iterator[tuple[str, Array]]:
         """Draws from the pool, and yields the rows of every split, a block at a time."""
         chosen = (
-            draw_shares(pool, shares, spec, "samples" if groups is None else "groups") if partition.pool_size else {}
+            draw_shares(pool, shares, spec, "samples" if units is None else "groups") if partition.pool_size else {}
         )
         check_requested(spec, [*chosen, *(name for name in partition.names if name != "train")], from_source)
         for name, rows in itertools.chain(partition.decided_blocks(), pool.row_blocks(chosen)):
@@ -126,7 +132,7 @@ def assign(
             kept = DiskArrays.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
             return Splits(_in_split_order(kept.arrays), from_source, kept)
     parts = defaultdict(list)
-    for name, rows in row_blocks(InMemoryPool(partition, spec.seed, groups)):
+    for name, rows in row_blocks(InMemoryPool(partition, spec.seed, units)):
         parts[name].append(rows)
     splits = {name: np.concatenate(rows) for name, rows in parts.items()}
     if groups is not None:
@@ -190,6 +196,22 @@ def groups_of(index: Index, pattern: re.Pattern[str] | None, exempt: Array | Non
     grouped = np.ones(len(index), bool)
     grouped[[] if exempt is None else exempt] = False
     return hash_texts(group(key) if wanted else key for key, wanted in zip(index.keys, grouped, strict=True))
+
+
+def _with_found_groups(partition: Partition, groups: Array | None, place: str) -> Array | None:
+    """The groups that a draw keeps together: the user's, merged with those that the source found."""
+    index, pool = partition.index, partition.rows("train")
+    found = index.columns[DRAW_GROUP]
+    names, sizes = np.unique(found[pool][found[pool] != 0], return_counts=True)
+    if 2 * sizes.max(initial=0) > len(pool) > 1:
+        first, second = index.keys.take(pool[found[pool] == names[sizes.argmax()]][:2])
+        Check.LARGE_GROUP.refuse(
+            f"{place}: {sizes.max():,} of {len(pool):,} samples, such as {first!r} and {second!r}, share files, a "
+            "video or a `group`, so no random split can keep them together. Give each split its own samples, by lists "
+            "or sources, or have them split without these groups."
+        )
+        return groups
+    return np.where(found == 0, index.hashes, found) if groups is None else merge_groups(groups, [found])
 
 
 def _check_groups(index: Index, groups: Array, rows: dict[str, Array]) -> None:

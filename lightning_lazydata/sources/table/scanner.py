@@ -294,6 +294,5 @@ def check_keys(index: Index, table: Path) -> None:
             first, second = index.columns["_line"][rows[:2]]
             raise SourceError(
                 f"{table}, rows {first} and {second}: both are {index.keys[rows[0]]!r}. Keep one row for each sample, "
-                "or set data.source.key to a column that tells them apart. If they share an image, also set "
-                "data.source.group to its column, so that no image is in two splits."
+                "or set data.source.key to a column that tells them apart."
             )
