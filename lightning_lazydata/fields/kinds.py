@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 
+from lightning_lazydata.accept import Accepted
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import BOX_FIELDS, NO_VOLUMES, Array, Sample, refuse_volume, with_channels
 
@@ -135,6 +136,8 @@ IMAGE = Kind(spatial=True, motion=Motion(interpolated=True, fill="image", painte
 MAP = Kind(spatial=True, motion=Motion(interpolated=True, scalable=True), has_channels=True)
 #: Optical flow: for each pixel, a step of x and y in pixels. The steps turn and scale with the image.
 FLOW = Kind(spatial=True, motion=Motion(interpolated=True, revalue=_turned_vectors), has_channels=True)
+#: Depth or disparity, in float32. It takes the nearest value, since a blend with a hole or across an edge is no depth.
+DEPTH = Kind(spatial=True, motion=Motion(interpolated=False, scalable=True), has_channels=True)
 MASK = Kind(spatial=True, ids=True, motion=Motion(interpolated=False, fill="mask"))
 #: The kind of `masks` beside `boxes`: boxes x height x width, in uint8.
 INSTANCES = Listed(spatial=True, motion=Motion(interpolated=False, leading_axes=1))
@@ -153,8 +156,8 @@ KINDS: dict[str, Kind] = {
 #: The kinds of which a sample has one field at most. Inside the package, that field has the kind's name.
 BY_NAME = ("boxes", "keypoints", "masks")
 #: The kinds that the `kinds` argument takes.
-DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "flow": FLOW, "mask": MASK, "value": VALUE}
-DECLARABLE |= dict.fromkeys(BY_NAME)
+DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "depth": DEPTH, "flow": FLOW, "mask": MASK}
+DECLARABLE |= {"value": VALUE, **dict.fromkeys(BY_NAME)}
 
 
 def with_own_names(sample: Sample, declared: Mapping[str, str]) -> Sample:
@@ -180,6 +183,10 @@ class Schema:
     aligned: bool = True
     #: The keypoints that change places when the image is mirrored.
     flip_pairs: tuple[tuple[int, int], ...] = ()
+    #: The id for pixels of no class, which masks are padded with.
+    ignore_index: int | None = None
+    #: The checks that the user passes on purpose.
+    accept: Accepted = frozenset()
 
     @functools.cached_property
     def named(self) -> dict[str, Kind]:
