@@ -12,8 +12,9 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
 from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS
+from lightning_lazydata.files.cache_paths import cache_folder
 from lightning_lazydata.loading.options import LoaderOptions
-from lightning_lazydata.samples.cache import Cache, cache_folder
+from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.patches import Grid
 from lightning_lazydata.sampling.parse import parse_sampler
 from lightning_lazydata.sources.base import Source

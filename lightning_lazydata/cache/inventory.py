@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.cache.store import later_format, read_manifest
+from lightning_lazydata.cache.manifest import later_format, read_manifest
 from lightning_lazydata.files import cache_paths
 from lightning_lazydata.files.arrayfile import load_bundle
 from lightning_lazydata.files.atomic import PARTIAL, read_json, write_json

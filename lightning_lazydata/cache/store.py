@@ -17,6 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from lightning_lazydata.cache.compare_records import cpu_fingerprint
+from lightning_lazydata.cache.manifest import FORMAT, later_format, read_manifest
 from lightning_lazydata.cache.recipe import CacheRecipe
 from lightning_lazydata.errors import CacheError, log
 from lightning_lazydata.fields.sample import Array
@@ -29,23 +30,9 @@ from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.writer import Draft, write_failure
 from lightning_lazydata.storage.base import Storage
 
-FORMAT = 1
 ABSENT = -1
 _WRITERS = ("lightning-lazydata", "numpy", "torch", "h5py", "lmdb")
 _TABLE_NAME = re.compile(f"({SHARD_NAME}){re.escape(shards.TABLE)}")
-
-
-def later_format(paths: StorePaths) -> int | None:
-    """The store's format, if it is from a later release."""
-    written_in = read_json(paths.manifest, check=False).get("format")
-    return written_in if isinstance(written_in, int) and written_in > FORMAT else None
-
-
-def read_manifest(paths: StorePaths) -> dict[str, Any]:
-    """A store's manifest, or an empty dict if it is absent or damaged."""
-    manifest = read_json(paths.manifest)
-    is_sound = manifest.get("format") == FORMAT and hash_of(manifest.get("recipe")) == paths.recipe_hash
-    return manifest if is_sound and "suffix" in manifest else {}
 
 
 def read_list(file: Path) -> dict[str, Any]:

@@ -314,11 +314,12 @@ class CacheSync:
             paths = next((outdated[content] for content in self._digests[missing].tolist() if content in outdated), ())
             reasons += [f"{' or '.join(paths[:3])} changed"] * bool(paths)
         # If this store has some of the data, the last recipe is of a pipeline that is used beside it: not a change.
-        if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
-            reasons += differences(last, self._store.recipe)
-            if not reasons and self._store.generation and seen_before:
-                reasons.append(f"an earlier run found that {self._stage} now gives other results")
         work = counted(len(missing), "sample")
+        if not reasons and not found.names and (last := self._digest_cache.last_recipe()):
+            if changes := list(differences(last, self._store.recipe)):
+                return f"{self._heading}building {work} in a new cache ({some(changes, 3)})"
+            if self._store.generation and seen_before:
+                reasons.append(f"an earlier run found that {self._stage} now gives other results")
         previous = self._digest_cache.previous[missing]
         new, changed = (
             int((previous == b"").sum()),

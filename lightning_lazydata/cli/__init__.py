@@ -28,7 +28,7 @@ COMMANDS = {
     "audit": "Find unreadable files, duplicates and missing classes.",
     "tune": "Time each step of loading, and find faster settings.",
     "export": "Write a self-contained copy to train from elsewhere.",
-    "cache": "List, verify or clean the caches.",
+    "cache": "List, verify, clean or remove caches.",
 }
 _FOUND_FAULTS, _ERROR, _INTERRUPTED = 1, 2, 130
 

@@ -3,10 +3,15 @@
 Writers take their paths from here. The cleaner takes the patterns, and touches nothing that does not match one.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import platformdirs
+
+from lightning_lazydata import config
 from lightning_lazydata.files.atomic import hash_text
 
 #: Suffixes of the derived files of sources.
@@ -45,6 +50,12 @@ UNPACKED_NAME = f"{_HASH}-{_HASH}{re.escape(UNPACKED)}"
 FETCHED_NAME = _HASH + re.escape(FETCHED)
 #: Every file in such a folder but its note.
 FETCHED_FILE_NAME = rf"{_HASH}-\d+\.[\w.]+|{INDEX_NAME}|([0-9a-f]{{2}}|room)\.lock|used"
+
+
+def cache_folder(given: Any) -> Path:
+    """The `cache_dir` argument as an absolute path, or its default."""
+    default = os.environ.get("LAZYDATA_CACHE") or platformdirs.user_cache_dir("lightning-lazydata", appauthor=False)
+    return config.absolute(default if given is None else given, "data.cache_dir")
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,13 @@
 """`Cache`: the arguments that say where and how samples are cached. It opens a source's samples through them."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import platformdirs
 
-from lightning_lazydata import config
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.trial import estimate_build
 from lightning_lazydata.cache.preprocess import Preprocessor
@@ -34,12 +30,6 @@ from lightning_lazydata.storage.memmap import Memmap
 # With no storage, a smaller index is not worth a file.
 _WORTH_SHARING_BYTES = 1 << 20
 _MOST_TRIED = 4096
-
-
-def cache_folder(given: Any) -> Path:
-    """The `cache_dir` argument as an absolute path, or its default."""
-    default = os.environ.get("LAZYDATA_CACHE") or platformdirs.user_cache_dir("lightning-lazydata", appauthor=False)
-    return config.absolute(default if given is None else given, "data.cache_dir")
 
 
 @dataclass

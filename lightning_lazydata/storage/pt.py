@@ -5,8 +5,6 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from lightning_lazydata.storage.base import Offsets, Record, Storage
 from lightning_lazydata.storage.layouts import flatten_field
 
@@ -15,6 +13,9 @@ class Pt(Storage):
     suffix = ".pt"
 
     def write(self, path: Path, records: Sequence[Record]) -> Offsets:
+        # Only here, so that `lazydata cache list` need not wait for it.
+        import torch
+
         fields = {field: flatten_field([record[field] for record in records]) for field in records[0]}
         with open(path, "wb") as file:
             torch.save({f: {k: torch.from_numpy(a) for k, a in arrays.items()} for f, arrays in fields.items()}, file)

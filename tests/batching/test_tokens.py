@@ -107,7 +107,7 @@ def test_cached_tokens_are_redone_for_an_edited_line_or_a_new_vocabulary(path, t
     assert first_ids("?", "word", "<pad>") == [[1, 2, 2], [0, 1, 1]]
     assert "reusing 39 samples; 1 changed" in caplog.text
     assert first_ids("?", "<pad>", "word") == [[2, 1, 1], [0, 2, 2]]
-    assert "rebuilding: fixed.Tokenize" in caplog.text
+    assert "new cache (fixed.Tokenize" in caplog.text
 
 
 def test_malformed_lines_are_skipped_when_tokens_are_cached_too(tmp_path):

@@ -20,14 +20,14 @@ from support.caches import (
 from support.common import code_blocks, draw_photos
 from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 
-from lightning_lazydata.cache import store, sync
+from lightning_lazydata.cache import manifest, store, sync
 from lightning_lazydata.shards import format as shards
 
 RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/cache.md"))
 
 
 def test_todays_format_has_a_fixture_of_each_storage_and_codec():
-    assert {folder.name for folder in (FOLDER / str(store.FORMAT)).iterdir()} >= {*BUILT_IN, *CASES}
+    assert {folder.name for folder in (FOLDER / str(manifest.FORMAT)).iterdir()} >= {*BUILT_IN, *CASES}
 
 
 @pytest.mark.parametrize("folder", sorted(FOLDER.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}")

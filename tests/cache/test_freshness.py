@@ -25,6 +25,8 @@ from lightning_lazydata.sources import ImageFolder
 SPOT_CHECKS = 3
 DIVISOR = 2
 
+NEW_CACHE = "building 12 samples in a new cache ("
+
 
 @pytest.fixture(autouse=True)
 def trusted_stamps(monkeypatch):
@@ -166,7 +168,7 @@ def test_labels_split_seed_and_live_stages_redo_nothing(root):
 def test_two_pipelines_live_side_by_side(root):
     account(unsplit(root, [A.SmallestMaxSize(256)]))
     line = account(unsplit(root, [A.SmallestMaxSize(320)]))
-    assert line.startswith("rebuilding: fixed.SmallestMaxSize.max_size 256 -> 320; 12 samples, about 3.69 MB in ")
+    assert line.startswith(NEW_CACHE + "fixed.SmallestMaxSize.max_size 256 -> 320), about 3.69 MB in ")
     for size in (256, 320):
         dm = unsplit(root, [A.SmallestMaxSize(size)])
         assert account(dm) == "reusing 12 samples"
@@ -189,20 +191,20 @@ def test_the_line_names_what_changed(root, arguments, reason):
     account(unsplit(root))
     arguments = dict(arguments)
     source = ImageFolder(root, color=arguments.pop("color", "rgb"))
-    assert account(unsplit(source, **arguments)).startswith(f"rebuilding: {reason}; 12 samples")
+    assert account(unsplit(source, **arguments)).startswith(f"{NEW_CACHE}{reason})")
 
 
 def test_reordered_steps_are_rebuilt(root):
     steps = [A.Resize(8, 8), A.Transpose(p=1)]
     account(unsplit(root, steps))
-    assert account(unsplit(root, steps[::-1])).startswith("rebuilding: fixed reordered")
+    assert account(unsplit(root, steps[::-1])).startswith(NEW_CACHE + "fixed reordered")
 
 
 def test_a_new_library_version_is_rebuilt(root, monkeypatch):
     account(unsplit(root))
     old = cv2.__version__
     monkeypatch.setattr(cv2, "__version__", "99.0")
-    assert account(unsplit(root)).startswith(f"rebuilding: libraries.cv2 {old} -> 99.0")
+    assert account(unsplit(root)).startswith(f"{NEW_CACHE}libraries.cv2 {old} -> 99.0")
 
 
 def test_edited_code_is_rebuilt(root, no_net):
@@ -307,7 +309,7 @@ def test_a_step_that_reaches_too_deep_is_named(root):
 def test_a_torchvision_step_is_rebuilt_for_a_new_torch(root, monkeypatch):
     account(unsplit(root, [v2.Resize((8, 8))]))
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.0.0"))
-    assert account(unsplit(root, [v2.Resize((8, 8))])).startswith("rebuilding: libraries.torch ")
+    assert account(unsplit(root, [v2.Resize((8, 8))])).startswith(NEW_CACHE + "libraries.torch ")
 
 
 def test_a_cache_among_the_data_is_no_part_of_it(root):
@@ -320,7 +322,7 @@ def test_a_cache_among_the_data_is_no_part_of_it(root):
 def test_a_run_with_no_storage_leaves_the_account_of_changes_alone(root):
     account(unsplit(root, [A.Resize(8, 8)]))
     assert account(unsplit(root, [A.Resize(8, 8)], storage="none", on_error="skip")).startswith("building 12")
-    assert account(unsplit(root, [A.Resize(9, 8)])).startswith("rebuilding: fixed.Resize.height 8 -> 9")
+    assert account(unsplit(root, [A.Resize(9, 8)])).startswith(NEW_CACHE + "fixed.Resize.height 8 -> 9")
 
 
 @pytest.mark.filterwarnings("ignore:Leaving out")

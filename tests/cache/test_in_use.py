@@ -11,10 +11,11 @@ from lightning_lazydata.files import in_use
 from lightning_lazydata.files.atomic import write_json
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.tools.cache import admin
+from lightning_lazydata.tools.cache.clean import clean as clean_caches
 
 
 def clean():
-    return admin.clean(cache_dir(), None, 0, dry_run=False)
+    return clean_caches(cache_dir(), None, 0, dry_run=False)
 
 
 def test_a_job_that_writes_the_same_index_leaves_the_first_ones_lock(monkeypatch):
@@ -60,7 +61,7 @@ def test_a_job_that_starts_just_before_the_cleaner_locks_is_seen(monkeypatch):
 
     folder = cache_dir()
     monkeypatch.setattr(admin, "lock_if_unused", late)
-    assert admin.clean(folder, None, 0, dry_run=False).in_use
+    assert clean(folder, None, 0, dry_run=False).in_use
     assert_samples(cached(running), noisy(9).samples)
 
 

@@ -12,7 +12,7 @@ from support.caches import Child, Listed, Tally, account, cache_dir, cached, uns
 from lightning_lazydata import Pipeline
 from lightning_lazydata.cache import opened_files, sync
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.tools.cache import admin
+from lightning_lazydata.tools.cache.clean import clean
 
 COUNT = 8
 pytestmark = pytest.mark.usefixtures("settled")
@@ -170,7 +170,7 @@ def test_code_the_cache_and_files_that_a_step_writes_do_not_count(tmp_path):
 def test_cleaning_removes_the_lists_of_files_with_their_store(root):
     Child(lambda: run(maker(root, "step", "own"))).result()
     assert list(cache_dir().glob("*/shards/*.opened.json"))
-    admin.clean(cache_dir(), None, 0, dry_run=False)
+    clean(cache_dir(), None, 0, dry_run=False)
     assert not list(cache_dir().glob("*-0"))
 
 

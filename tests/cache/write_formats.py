@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from support.caches import BUILT_IN, STORAGES, Listed, unsplit, with_masks
 
-from lightning_lazydata.cache import store
+from lightning_lazydata.cache import manifest
 from lightning_lazydata.cache.build import shards
 
 FOLDER = Path(__file__).with_name("formats")
@@ -41,7 +41,7 @@ def module_of(case, cache):
 
 if __name__ == "__main__":
     shards.TASKS_A_WORKER = 1
-    (target := FOLDER / str(store.FORMAT)).mkdir(parents=True, exist_ok=True)
+    (target := FOLDER / str(manifest.FORMAT)).mkdir(parents=True, exist_ok=True)
     for case in CASES:
         if not (target / case).exists():
             module_of(case, target / case).prepare_data()

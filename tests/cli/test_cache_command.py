@@ -3,6 +3,8 @@ import json
 import multiprocessing
 import os
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -272,3 +274,32 @@ def test_a_cache_that_another_process_is_building_or_opening_is_spared(pets, bui
 def test_a_misplaced_option_is_refused(pets, words):
     store = build(pets)
     assert (lazydata("cache", *words).status, store.exists()) == (2, True)
+
+
+def test_stores_are_told_apart_by_their_sizes_and_removed_by_name(pets):
+    small, large = (build(pets, pipeline={"size": size}) for size in (14, 28))
+    rows = {line.split()[0]: line for line in lazydata("cache", "list").out.splitlines() if line}
+    assert "SmallestMaxSize(max_size=16)" in rows[small.name]
+    assert "SmallestMaxSize(max_size=32)" in rows[large.name]
+    assert lazydata("cache", "remove", small.name, "--dry-run").out.splitlines()[-1].startswith("Would free")
+    assert "no cache 'other'" in lazydata("cache", "remove", small.name, "other").err
+    assert "needs a cache's name" in lazydata("cache", "remove").err
+    running = ready(pets, pipeline={"size": 28})
+    assert "in use" in lazydata("cache", "remove", small.name, large.name).err
+    assert small.exists()
+    assert lazydata("cache", "remove", small.name).status == 0
+    assert (small.exists(), [one["name"] for one in caches()]) == (False, [large.name])
+    assert len(list(running.train_dataloader())) == 1
+
+
+@pytest.mark.slow
+def test_list_and_remove_do_not_import_torch(pets):
+    script = f"""if True:
+        import sys
+        from lightning_lazydata.cli import main
+        assert main(["cache", "list", {str(pets)!r}]) == main(["cache", "remove", {build(pets).name!r}]) == 0
+        assert "torch" not in sys.modules
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, caches()) == (0, []), done.stderr
+    assert "max_size=32" in done.stdout

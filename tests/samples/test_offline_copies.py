@@ -120,7 +120,7 @@ def test_only_missing_copies_are_built_and_fixed_is_not_run_again(few, tmp_path)
 def test_a_changed_step_and_a_damaged_shard_are_noticed(few, caplog):
     first = epochs(copying(few))
     assert epochs(copying(few, {"offline": {"Rotate": {"limit": [10, 80], "p": 1}}})) != first
-    assert "offline copies: rebuilding: offline.Rotate.limit" in caplog.text
+    assert "new cache (offline.Rotate.limit" in caplog.text
     for shard in cache_dir().glob("*/shards/*[0-9a-f].npy"):
         shard.write_bytes(shard.read_bytes()[:-5])
     assert epochs(copying(few)) == first

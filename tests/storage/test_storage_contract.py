@@ -188,4 +188,4 @@ def test_a_users_storage_is_named_by_target_and_its_attributes_count():
     assert account(unsplit(source, storage=Npz())) == "reusing 3 samples"
     tuned = Npz()
     tuned.level = 2
-    assert account(unsplit(source, storage=tuned)).startswith("rebuilding: storage.level added")
+    assert "new cache (storage.level added" in account(unsplit(source, storage=tuned))

@@ -1,31 +1,28 @@
-"""Lists and cleans the caches in a folder. `place` limits each to the caches of one source."""
+"""Lists the caches in a folder, and removes them by name. Nothing here imports torch, which takes seconds."""
 
+import contextlib
 import datetime
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from lightning_lazydata.cache.compact import Compaction
 from lightning_lazydata.cache.inventory import (
     StoreFiles,
     last_changed,
-    list_matching,
     parts_of_side_file,
     remove_files,
     side_files,
     stores_of_later_releases,
     total_size,
 )
-from lightning_lazydata.errors import byte_size, counted, some
-from lightning_lazydata.files.atomic import PARTIAL
-from lightning_lazydata.files.cache_paths import DIGESTS_NAME, CachePaths
+from lightning_lazydata.errors import CacheError, ConfigError, byte_size, some, suggest
 from lightning_lazydata.files.in_use import lock_if_unused
 from lightning_lazydata.tools.text import duration, table
 
-_DAY_S = 86400
-# A partial file outside the stores has no lock, so it counts as abandoned at this age.
-_ABANDONED_S = 3600
+_SIZE = re.compile("size|height|width|length")
 _LATER = "it is from a later release; upgrade this package"
 
 
@@ -40,6 +37,8 @@ class StoreInfo:
     fixed: list[str]
     #: The steps that made it, if it holds offline copies.
     offline: list[str]
+    #: The sizes of each of those steps, such as `{"SmallestMaxSize": {"max_size": 256}}`.
+    sizes: dict[str, dict[str, Any]]
     bytes: int
     #: The part of `bytes` that no source needs any more.
     dead_bytes: int
@@ -52,11 +51,18 @@ class StoreInfo:
         "codec",
         "fixed",
         "offline",
+        "sizes",
         "bytes",
         "dead_bytes",
         "last_used",
         "in_use",
     )
+
+    def steps(self) -> str:
+        """Its steps with their sizes, such as `SmallestMaxSize(max_size=256)`."""
+        sizes = {step: ", ".join(f"{key}={size}" for key, size in own.items()) for step, own in self.sizes.items()}
+        shown = ", ".join(f"{step}({own})" if own else step for step, own in sizes.items())
+        return f"offline: {shown}" if self.offline else shown
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class CacheListing:
                 byte_size(entry.dead_bytes) if entry.dead_bytes else "",
                 _last_use(entry),
                 f"{entry.storage}, {entry.codec}",
-                f"offline: {', '.join(entry.offline)}" if entry.offline else ", ".join(entry.fixed),
+                entry.steps(),
                 some(entry.sources, 3) or "(unfinished)",
             )
             for entry in self.caches
@@ -118,7 +124,7 @@ def _date(timestamp: float) -> datetime.datetime:
 
 @dataclass(frozen=True)
 class Removal:
-    """A group of files that `lazydata cache clean` removed."""
+    """A group of files that `lazydata cache clean` or `remove` removed."""
 
     name: str
     what: str
@@ -128,7 +134,7 @@ class Removal:
 
 @dataclass
 class CleanReport:
-    """The report of `lazydata cache clean`."""
+    """The report of `lazydata cache clean` and `remove`."""
 
     folder: Path
     dry_run: bool
@@ -169,6 +175,7 @@ def list_caches(folder: Path, place: str | None) -> CacheListing:
                 store.recipe["codec"]["name"],
                 list(store.recipe["fixed"]),
                 list(store.recipe.get("offline", ())),
+                _sizes(store.recipe.get("offline") or store.recipe["fixed"]),
                 total_size(files),
                 0 if in_use else total_size(store.dead(notes)),
                 _date(store.last_used()),
@@ -181,7 +188,7 @@ def list_caches(folder: Path, place: str | None) -> CacheListing:
         with lock_if_unused([file]) as free:
             beside.append(
                 SideFileInfo(
-                    _short_name(file),
+                    short_name(file),
                     what,
                     total_size(parts_of_side_file(file)[0]),
                     _date(last_changed([file])),
@@ -191,65 +198,36 @@ def list_caches(folder: Path, place: str | None) -> CacheListing:
     return CacheListing(folder, place, found, beside, skipped_stores(folder))
 
 
+def _sizes(steps: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {
+        step: {key: value for key, value in options.items() if _SIZE.search(key) and isinstance(value, int | list)}
+        for step, options in steps.items()
+    }
+
+
 def skipped_stores(folder: Path) -> dict[str, str]:
     return dict.fromkeys(map(str, stores_of_later_releases(folder.resolve())), _LATER)
 
 
-def _short_name(file: Path) -> str:
+def short_name(file: Path) -> str:
     return f"{file.parent.name}/{file.name}"
 
 
-def clean(folder: Path, place: str | None, days: float, dry_run: bool) -> CleanReport:
-    """Removes dead shards and what has not been used for so many days, and compacts the shards that are left."""
-    report, limit = CleanReport(folder, dry_run), time.time() - days * _DAY_S
-    forgotten: set[Path] = set()
-
-    def remove(name: str, what: str, files: list[Path], folders: Sequence[Path]) -> None:
-        if files:
-            report.removed.append(Removal(name, what, total_size(files)))
-            forgotten.update(files)
+def remove(folder: Path, names: Sequence[str], dry_run: bool) -> CleanReport:
+    """Removes the caches of these names. Raises if one is unknown or in use, before any is removed."""
+    stores, report = {store.name: store for store in stores_of(folder, None)}, CleanReport(folder, dry_run)
+    with contextlib.ExitStack() as locks:
+        for name in (names := list(dict.fromkeys(names))):
+            if name not in stores:
+                hint = suggest(name, stores) if stores else "It has none."
+                raise ConfigError(f"There is no cache {name!r} in {folder}. {hint}")
+            if not locks.enter_context(lock_if_unused(stores[name].locks())):
+                raise CacheError(f"The cache {name} is in use. Remove it when its runs have ended.")
+        for store in (stores[name] for name in names):
+            files, sources = store.files(), some(sorted({note.place for note in store.notes()}), 3)
+            report.removed.append(
+                Removal(store.name, f"the whole cache of {sources or 'no source'}", total_size(files))
+            )
             if not dry_run:
-                remove_files(files, folders)
-
-    def is_old(changed: float) -> bool:
-        return not days or changed < limit
-
-    for store in stores_of(folder, place):
-        with lock_if_unused(store.locks()) as free:
-            if not free:
-                report.in_use.append(store.name)
-                continue
-            notes = store.notes()
-            old = [note for note in notes if note.is_of(place) and is_old(last_changed([note.index]))]
-            names = some(sorted({note.place for note in old}), 3)
-            if len(old) == len(notes) and is_old(store.last_used()):
-                remove(store.name, f"the whole cache of {names or 'no source'}", store.files(), store.folders())
-            else:
-                current = [note for note in notes if note not in old]
-                files = [*store.dead(current), *(note.file for note in old)]
-                what = f"the shards of {names}, and dead ones" if old else "dead shards and leftovers"
-                remove(store.name, what, files, store.folders()[:-1])
-                if (compaction := Compaction(store, current)).shards:
-                    what = f"{counted(compaction.shards, 'shard')}, small or partly dead"
-                    report.compacted.append(Removal(store.name, what, compaction.dead_bytes))
-                    if not dry_run:
-                        compaction.run()
-                        remove_files(store.dead(store.notes()), store.folders()[:-1])
-
-    paths = CachePaths(root := folder.resolve())
-    for file, what in side_files(root, place):
-        with lock_if_unused([file]) as free:
-            if not free:
-                report.in_use.append(_short_name(file))
-            elif is_old(last_changed([file])):
-                remove(_short_name(file), what, *parts_of_side_file(file))
-    if place is None:
-        partial = (file for part in (paths.indexes, paths.derived) for file in list_matching(part, PARTIAL))
-        abandoned = [file for file in partial if last_changed([file]) < time.time() - _ABANDONED_S]
-        remove(paths.derived.name, "leftovers", abandoned, ())
-    notes = [note for store in StoreFiles.all_in(root) for note in store.notes() if note.file not in forgotten]
-    wanted = {file for note in notes for file in (paths.digests(note.place), paths.last_recipe(note.place))}
-    unwanted = [f for f in list_matching(paths.derived, DIGESTS_NAME) if f not in wanted and is_old(last_changed([f]))]
-    if not report.in_use:
-        remove(paths.derived.name, "stamps of sources with no cache", unwanted, ())
+                remove_files(files, store.folders())
     return report

@@ -17,7 +17,8 @@ from lightning_lazydata.cache.inventory import (
     store_folders,
     total_size,
 )
-from lightning_lazydata.cache.store import later_format, read_list, read_manifest
+from lightning_lazydata.cache.manifest import later_format, read_manifest
+from lightning_lazydata.cache.store import read_list
 from lightning_lazydata.errors import byte_size, counted
 from lightning_lazydata.files import cache_paths
 from lightning_lazydata.files.arrayfile import check_bundle, load_bundle

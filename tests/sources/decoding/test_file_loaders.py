@@ -35,7 +35,7 @@ def test_a_loader_reads_each_file_once_until_it_or_the_file_changes(tmp_path, ca
     assert np.array_equal(
         pixels_of(whole({**source, "loader": halved}, storage="memmap").dataset("train")[0]), noise(0) // 2
     )
-    assert "rebuilding: source.loader" in caplog.text
+    assert "new cache (source.loader" in caplog.text
     write(tmp_path / "d/a/03.RAW", b"short")
     with pytest.raises(UnreadableError, match=r"a/03\.RAW.*loader raised ValueError"):
         whole(source, storage="memmap")
