@@ -61,7 +61,7 @@ def test_a_job_that_starts_just_before_the_cleaner_locks_is_seen(monkeypatch):
 
     folder = cache_dir()
     monkeypatch.setattr(admin, "lock_if_unused", late)
-    assert clean(folder, None, 0, dry_run=False).in_use
+    assert clean_caches(folder, None, 0, dry_run=False).in_use
     assert_samples(cached(running), noisy(9).samples)
 
 
