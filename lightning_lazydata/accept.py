@@ -31,6 +31,7 @@ class Check(enum.StrEnum):
     TOTAL_ROW = "total_row"
     UNLABELLED_VAL = "unlabelled_val"
     UNUSED_SPLITS = "unused_splits"
+    UNEVEN_RANKS = "uneven_ranks"
 
     def refuse(self, finding: str, accept: "Accepted | None" = None, error: type[LazyDataError] = SourceError) -> None:
         """Raises `error`, unless the user accepts this check. Then it logs the finding, once in each process.

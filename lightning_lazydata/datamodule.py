@@ -24,6 +24,7 @@ from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.presets import PresetName
 from lightning_lazydata.predictions.to_source import InverseTransform
 from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.fit_progress import ExactResume
 from lightning_lazydata.state import checkpoint, loaders, measure, summary
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools import single_images
@@ -195,6 +196,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Gives every rank the seed and the data of rank 0, and logs a summary."""
         self.module_state.setup()
+        # A stream has no position to go back to.
+        if (trainer := self.module_state.epochs.fitting) and "train" not in self.module_state.settings.streams:
+            ExactResume.of(trainer).begin_fit()
         if distributed.rank_and_world(self.trainer)[0] == 0:
             summary.announce(self.module_state)
 

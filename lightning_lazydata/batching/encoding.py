@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.errors import ConfigError, SourceError, some
@@ -73,6 +74,16 @@ class Encoding:
                 )
             if kind == CATEGORY and name not in self.categories:
                 raise SourceError(f"{name} held numbers in training, but categories here. Write plain numbers in it.")
+
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        """Raises if features that are cast to this dtype would merge categories."""
+        exact = round(2 / torch.finfo(dtype).eps)
+        for name, known in self.categories.items():
+            if len(known) > exact:
+                raise ConfigError(
+                    f"{name} has {len(known):,} categories, but the Trainer's precision casts features to {dtype}, "
+                    f"which holds codes only up to {exact:,}. Use a mixed precision, such as precision=bf16-mixed."
+                )
 
     @functools.cached_property
     def _terms(self) -> tuple[Array, Array, Array]:

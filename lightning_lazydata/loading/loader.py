@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lazydata.batching import dry_run
@@ -14,8 +15,8 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.device_decoding import Undecoded
+from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.config import DEFAULTS
-from lightning_lazydata.errors import warn
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.worker_pool import EpochPlan, WorkerPool
 from lightning_lazydata.pipeline.batch import BatchStage
@@ -60,6 +61,9 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         """The least epoch of the next pass. Fabric calls this with a count of its own, which a choice overrules."""
         self.epoch = 0 if self._ever_chosen else epoch
         self.config.epochs.before_epoch(self.config.sampling)
+
+    def steps_left(self) -> int | None:
+        return self.config.epochs.steps_left(self.config.sampling)
 
     def batches(self) -> Iterator[list[int]]:
         """The latest pass, as places in the loader's dataset."""
@@ -113,12 +117,6 @@ class Loader(DataLoader[Any]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """See `state_dict`."""
-        if self.config.sampling.trains and self.config.epochs.trainer is None:
-            warn(
-                "A training loader is being resumed without its LazyDataModule, which holds its position, so it "
-                "starts a pass from the beginning. Give the Trainer the module itself, or for several, "
-                "Combined(labelled=dm1, unlabelled=dm2)."
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_iterator": None, "worker_init_fn": None}
@@ -129,11 +127,14 @@ class Loader(DataLoader[Any]):
         epochs, sampling, collator = self.config.epochs, self.config.sampling, self.dataset.collator
         batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
         self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
+        if isinstance(collator.encode, Encoding) and (trainer := epochs.any_trainer):
+            # A precision such as bf16-true casts every float in a batch.
+            collator.encode.check_dtype(trainer.precision_plugin.convert_input(torch.zeros(1)).dtype)
         device = distributed.accelerator(epochs.trainer)
         pins, decodes = self.config.options.pins(device), self.config.options.decode == "device"
         if device and (hook := distributed.transfer_hook(epochs.trainer)):
             if decodes:
-                epochs.warn_once(f"data.decode=device is passed over, since {hook} has to get batches on the CPU.")
+                epochs.warn_once(f"data.decode=device is not used, since {hook} has to get batches on the CPU.")
             device, decodes = None, False
         stage = self.config.batch_stage if sampling.trains else None
         prefetcher = DevicePrefetcher(collator.output, self.dataset.image_format, stage, device, pins, decodes)

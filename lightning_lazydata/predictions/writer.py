@@ -23,6 +23,9 @@ class PredictionWriter(Callback):
         folder: where the files go. With several loaders, each has a folder in it that is named by its number.
     """
 
+    #: Tells the loaders to give every rank a batch at every step, even if that repeats a sample.
+    drops_repeats = True
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = config.absolute(folder, "PredictionWriter.folder")
         self._loaders: list[tuple[Loader, PredictionConverter, PredictionCollector]] = []

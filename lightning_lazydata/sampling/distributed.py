@@ -24,13 +24,19 @@ def running(trainer: Trainer | None) -> Trainer | None:
     return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
 
 
-def fit_epoch() -> int:
-    """The epoch of the fit that is calling this code, or 0. A module that a model holds is attached to no Trainer."""
+def calling_trainer() -> Trainer | None:
+    """The Trainer whose run is calling this code. A module is not attached to one that was given only its loaders."""
     for frame, _ in traceback.walk_stack(None):
         owner = frame.f_locals.get("self") if frame.f_globals.get("__name__") == Trainer.__module__ else None
         if isinstance(owner, Trainer):
-            return owner.current_epoch if owner.state.fn == TrainerFn.FITTING else 0
-    return 0
+            return owner
+    return None
+
+
+def fit_epoch() -> int:
+    """The epoch of the fit that is calling this code, or 0."""
+    trainer = calling_trainer()
+    return trainer.current_epoch if trainer and trainer.state.fn == TrainerFn.FITTING else 0
 
 
 def _in_group() -> bool:

@@ -10,16 +10,15 @@ import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_lazydata.errors import ConfigError, counted, warn
+from lightning_lazydata.accept import Accepted, Check
+from lightning_lazydata.errors import ConfigError, counted, log, warn
 from lightning_lazydata.index.hashing import mix
-from lightning_lazydata.sampling import distributed, resume
+from lightning_lazydata.sampling import distributed, evaluation, fit_progress, resume
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
 from lightning_lazydata.sampling.order import OrderState
 from lightning_lazydata.sampling.parse import Custom
-from lightning_lazydata.sampling.samplers import Sampler, SamplerLike
+from lightning_lazydata.sampling.samplers import Sampler, SamplerLike, SubsetSampler
 from lightning_lazydata.sampling.training import TrainingSamplers
-
-_NOTABLE_BIAS = 0.001
 
 
 class HasTrainer(Protocol):
@@ -55,12 +54,13 @@ class EpochTracker:
     Inside `trainer.fit`, the position comes from `resume`. Elsewhere, each training pass counts as an epoch.
     """
 
-    def __init__(self, owner: HasTrainer, seed: int | None) -> None:
-        self.owner, self._given_seed = owner, seed
+    def __init__(self, owner: HasTrainer, seed: int | None, accept: Accepted = frozenset()) -> None:
+        self.owner, self._given_seed, self.accept = owner, seed, accept
         self._agreed_seed: int | None = None
+        self._restored_seed: int | None = None
         #: For each split, the epoch of its next pass through the `train` stage outside a fit.
         self.next_epoch: Counter[str] = Counter()
-        self._warned: set[str] = set()
+        self._said: set[str] = set()
         self.resume, self.order = resume.ResumeTracker(), OrderState()
 
     @property
@@ -73,8 +73,19 @@ class EpochTracker:
         """The module's Trainer, while it is inside `fit`."""
         return trainer if (trainer := self.trainer) and trainer.state.fn == TrainerFn.FITTING else None
 
+    @property
+    def any_trainer(self) -> Trainer | None:
+        """The module's Trainer, or else one that is running a loader of the module without it."""
+        return self.trainer or distributed.calling_trainer()
+
     def _own_seed(self) -> int:
-        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._given_seed is None else self._given_seed
+        seeds = self._given_seed, self._restored_seed, int(os.environ.get("PL_GLOBAL_SEED", 0))
+        return next(seed for seed in seeds if seed is not None)
+
+    def restore_seed(self, seed: int | None) -> None:
+        """Takes a checkpoint's seed where no position is resumed. It holds unless the module has its own."""
+        if seed is not None and self._given_seed is None:
+            self._restored_seed, self._agreed_seed = seed, None
 
     def agree_on_seed(self) -> None:
         """Makes every rank use the seed of rank 0. Every rank must call this."""
@@ -106,6 +117,21 @@ class EpochTracker:
         return sampling.samplers.get(world, order.selected, self._seed_of(sampling), epoch)
 
     def batch_sampler(self, sampling: SamplingConfig) -> BatchSampler:
+        """This rank's batch sampler for the current pass."""
+        padded = self._equal_steps(sampling)
+        if sampling.trains or not padded.borrowed() or not self._takes_uneven_steps(sampling.count, padded.world):
+            return padded
+        # Only with a batch size of 1.
+        own = np.arange(padded.rank, sampling.count, padded.world)
+        return BatchSampler(SubsetSampler(Sampler(len(own), len(own)), own), EpochSteps(len(own), 1), padded.seed, 0, 1)
+
+    def _takes_uneven_steps(self, count: int, world: int) -> bool:
+        """Where evaluation's samples do not go round the ranks: whether some take a step less, and none a repeat."""
+        trainer = self.any_trainer
+        may = count >= world and Check.UNEVEN_RANKS not in self.accept and evaluation.allows_uneven_steps(trainer)
+        return may and not evaluation.ignores_repeats(trainer)
+
+    def _equal_steps(self, sampling: SamplingConfig) -> BatchSampler:
         sampler, (rank, world) = self.sampler(sampling)[0], distributed.rank_and_world(self.trainer)
         epoch_steps = EpochSteps(sampler.size, sampling.batch_size * world, sampling.drop_last)
         if not epoch_steps.steps:
@@ -127,8 +153,21 @@ class EpochTracker:
 
     def before_epoch(self, sampling: SamplingConfig) -> None:
         """Settles the length of the Trainer's next epoch early, so that `on_train_epoch_start` and its bar know it."""
-        if self._varies(sampling) and (trainer := self.fitting) and not resume.is_restarting(trainer):
+        if self._varies(sampling) and (trainer := self.fitting) and not fit_progress.resumes_epoch(trainer):
             self._position(trainer, sampling, starts_epoch=True)
+
+    def steps_left(self, sampling: SamplingConfig) -> int | None:
+        """If the data or the batch size has changed since the checkpoint, how many steps its pass now has left."""
+        if not (trainer := self.fitting):
+            return None
+        position, steps = (
+            self._position(trainer, sampling, starts_epoch=False),
+            self.batch_sampler(sampling).epoch_steps,
+        )
+        if not self.resume.has_changed:
+            return None
+        left = steps.rest(position.consumed).steps if position.consumed else 0
+        return left if steps.limit is None else min(left, steps.limit - position.step)
 
     def _position(self, trainer: Trainer, sampling: SamplingConfig, starts_epoch: bool) -> Position:
         """The position of the Trainer's next batch. Where the sampler is due to change, it changes here."""
@@ -141,7 +180,7 @@ class EpochTracker:
         # Made first, since an error from inside `len(loader)` may be taken for a loader with no length.
         fingerprint = self.sampler(sampling)[1]
         if not sampling.part:
-            resume.reread_epoch_length(trainer)
+            fit_progress.reread_epoch_length(trainer)
         steps = self.batch_sampler(sampling).epoch_steps
         self.resume.go_on(position := steps.settled(position), steps, fingerprint)
         return position
@@ -156,6 +195,10 @@ class EpochTracker:
         self.next_epoch[sampling.split] = epoch + 1
         if sampling.trains:
             self.order.epoch = epoch
+            if (trainer := distributed.calling_trainer()) and trainer.training:
+                # The Trainer was given this loader without its module, so its own count is all there is.
+                steps = self.batch_sampler(sampling).epoch_steps
+                return steps.after(Position(epoch), fit_progress.batches_before_resume(trainer))
         return Position(epoch)
 
     def begin(self, sampling: SamplingConfig, chosen: int | None, at_least: int) -> tuple[BatchSampler, Position, int]:
@@ -166,20 +209,35 @@ class EpochTracker:
         if sampling.trains and not self.trainer:
             self.agree_on_seed()
         if trainer := self.fitting if sampling.trains else None:
-            position = self._position(trainer, sampling, resume.at_first_batch(trainer))
+            position = self._position(trainer, sampling, fit_progress.at_first_batch(trainer))
         else:
             position = self._free_position(sampling, chosen, at_least) if sampling.stage == "train" else Position()
         batch_sampler = self.batch_sampler(sampling)
-        self._warn_of_unevenness(sampling, batch_sampler)
-        if not batch_sampler.borrowed() and (repeats := batch_sampler.borrowed(position.consumed)):
-            self.warn_once(
-                f"What is left of the resumed pass does not go round {batch_sampler.world} ranks, so it repeats "
-                f"{counted(repeats, 'sample')}. Later passes repeat none."
-            )
-        if sampling.part:
-            return batch_sampler, position, batch_sampler.epoch_steps.rest(position.consumed).steps
-        over = trainer and not position.consumed and resume.overruns_epoch(trainer)
-        return batch_sampler, position, 0 if over else batch_sampler.epoch_steps.steps
+        self._check_repeats(sampling, batch_sampler, position)
+        world = distributed.rank_and_world(self.trainer)[1]
+        if (one_pass := self.begin_pass()) and batch_sampler.world < world:
+            one_pass.shared_steps = sampling.count // world
+        steps = batch_sampler.epoch_steps
+        return batch_sampler, position, (steps.rest(position.consumed) if sampling.part else steps).steps
+
+    def _check_repeats(self, sampling: SamplingConfig, batch_sampler: BatchSampler, position: Position) -> None:
+        """Where ranks repeat samples to take equal steps, logs it for training, and refuses it for evaluation."""
+        if not (repeats := batch_sampler.borrowed(position.consumed)):
+            return
+        world, samples = batch_sampler.world, counted(repeats, "sample")
+        reason = f"so that all {world} ranks have one at every step"
+        if sampling.trains:
+            which = "the rest of the resumed pass" if position.consumed else "each pass"
+            self.log_once(f"{which} over {sampling.split} repeats {samples}, {reason}")
+        elif not evaluation.ignores_repeats(self.any_trainer):
+            remedy = "fewer ranks" if sampling.count < world else "a data.eval_batch_size above 1"
+            finding = f"A pass over {sampling.split} would count {samples} twice, {reason}. Use {remedy}."
+            Check.UNEVEN_RANKS.refuse(finding, self.accept, ConfigError)
+
+    def begin_pass(self) -> evaluation.Pass | None:
+        """Tells a Trainer with several ranks that a pass begins. None if there is no such Trainer."""
+        trainer = self.any_trainer if distributed.processes(self.trainer) > 1 else None
+        return evaluation.ExactMetrics.of(trainer).begin_pass() if trainer else None
 
     def count_batch(self, sampling: SamplingConfig, reached: Position) -> None:
         """Notes how far a later part of a `Combined` has come. Inside a fit, the Trainer counts."""
@@ -187,25 +245,15 @@ class EpochTracker:
             self.order.cycled = reached
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warned and distributed.rank_and_world(self.trainer)[0] == 0:
-            self._warned.add(message)
+        if self._is_news(message):
             warn(message)
 
-    def _warn_of_unevenness(self, sampling: SamplingConfig, batch_sampler: BatchSampler) -> None:
-        size, world = batch_sampler.epoch_steps.size, batch_sampler.world
-        if repeats := batch_sampler.borrowed():
-            self.warn_once(
-                f"Each pass over {sampling.split} repeats {counted(repeats, 'sample')}, so that all {world} "
-                "ranks have one at every step. To avoid it, use "
-                f"{'fewer ranks' if size < world else 'a batch size above 1'}."
-            )
-        elif (
-            self.trainer
-            and sampling.split.startswith(("val", "test"))
-            and (bias := size / (size - size % world) - 1) > _NOTABLE_BIAS
-        ):
-            self.warn_once(
-                f"{world} ranks hold unequal shares of the {size:,} {sampling.split} samples, so Lightning's mean of a "
-                f"value logged with sync_dist=True comes out {bias:.1%} too high. Log a torchmetrics metric, which "
-                "is exact."
-            )
+    def log_once(self, message: str) -> None:
+        if self._is_news(message):
+            log.info("%s", message)
+
+    def _is_news(self, message: str) -> bool:
+        """True on the first rank, the first time that it is asked about this message."""
+        is_new = message not in self._said and distributed.rank_and_world(self.trainer)[0] == 0
+        self._said.add(message)
+        return is_new

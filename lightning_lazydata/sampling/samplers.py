@@ -1,7 +1,7 @@
 """Samplers, which say which sample stands at each place of an epoch.
 
 A sampler is a pure function of the seed, the epoch and the place, so any step can be worked out without the earlier
-ones. To add one, write a class with `size` and `at`, name it in `choice.py`, and make it in `training.py`.
+ones. To add one, write a class with `size` and `at`, name it in `parse.py`, and make it in `training.py`.
 """
 
 import functools

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from lightning_lazydata.errors import ConfigError, counted, warn
+from lightning_lazydata.errors import ConfigError, counted, log
 from lightning_lazydata.fields.sample import Array, as_bytes
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
@@ -62,7 +62,7 @@ class Selected:
         if not len(order) or (weights is not None and not weights.any()):
             raise ConfigError("None of the selected samples is in the training split any more. Call dm.select again.")
         if missing:
-            warn(f"The training split has lost {counted(missing, 'sample')} of those selected. The rest are used.")
+            log.info("the training split has lost %s of those selected; using the rest", counted(missing, "sample"))
         return positions[order].astype(rows.dtype), weights
 
     def to_stored(self) -> dict[str, torch.Tensor | None]:

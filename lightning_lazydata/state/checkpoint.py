@@ -89,7 +89,7 @@ def _read_as_trained(source: dict[str, Any], options: dict[str, Any]) -> dict[st
 def save_state(state: ModuleState, trainer: Trainer | None) -> dict[str, Any]:
     """The module's `state_dict`."""
     settings, epochs = state.settings, state.epochs
-    options = file_options(settings.any_source)
+    options, cursor = file_options(settings.any_source), epochs.resume.state(trainer)
     return {
         "format": STATE_FORMAT if epochs.order.has_selection else 1,
         "folders": list(settings.folders),
@@ -97,7 +97,8 @@ def save_state(state: ModuleState, trainer: Trainer | None) -> dict[str, Any]:
         "preset": None if isinstance(settings.indexed, Exported) else settings.preset,
         "files": _plain(options | {"loader": _NOT_SAVED} if "loader" in options else options),
         **state.to_save().to_stored(),
-        "cursor": epochs.resume.state(trainer),
+        "cursor": cursor,
+        "seed": cursor["seed"] if cursor else epochs.seed,
         "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
     }
@@ -121,6 +122,8 @@ def load_state(state: ModuleState, stored: dict[str, Any]) -> None:
     # `validate(ckpt_path=...)` loads the state too, and must not move the next fit.
     if trainer := epochs.fitting:
         epochs.resume.load(trainer, stored["cursor"])
+    if not epochs.trainer or (epochs.fitting and not stored["cursor"]):
+        epochs.restore_seed((stored["cursor"] or stored).get("seed"))
     if epochs.fitting or not epochs.trainer:
         epochs.order.load(stored.get("order"))
     # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.

@@ -52,7 +52,7 @@ class ModuleState:
 
     def __init__(self, settings: Settings, module: HasTrainer | None = None, trained: Trained | None = None) -> None:
         self.settings, self.trained = settings, trained or Trained(settings.stream_classes)
-        self.epochs = EpochTracker(module or SimpleNamespace(trainer=None), settings.seed)
+        self.epochs = EpochTracker(module or SimpleNamespace(trainer=None), settings.seed, settings.accept)
         #: How often the pipeline has been replaced.
         self.pipeline_number = 0
         #: The line that `setup` logged last.

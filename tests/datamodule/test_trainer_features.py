@@ -8,6 +8,7 @@ from collections import Counter
 
 import lightning
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, LearningRateFinder
@@ -23,6 +24,7 @@ from support.training import (
     data,
     fit,
     keys_of,
+    our_log,
     our_warnings,
     quiet_trainer,
 )
@@ -30,8 +32,6 @@ from support.training import (
 from lightning_lazydata import LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
 
 
 @pytest.fixture
@@ -98,18 +98,6 @@ def test_any_split_can_be_predicted_with_its_loader(photos):
 def test_predict_without_a_source_says_how_to_give_one(photos):
     with pytest.raises(ConfigError, match="no predict split"):
         quiet_trainer().predict(Recorder(), data(photos))
-
-
-@pytest.mark.parametrize(
-    ("size", "world", "warned"), [(999, 2, True), (1003, 2, False), (1001, 3, True), (9, 3, False)]
-)
-def test_the_bias_of_sync_dist_is_reported_only_past_a_thousandth(monkeypatch, size, world, warned):
-    """Real ranks confirm the figure itself, in the DDP tests."""
-    monkeypatch.setattr(distributed, "rank_and_world", lambda trainer: (0, world))
-    monkeypatch.setattr(EpochTracker, "trainer", quiet_trainer())
-    with our_warnings() as messages:
-        EpochTracker(None, 0).begin(SamplingConfig("val", "eval", size, 4), None, 0)
-    assert ["too high" in message for message in messages] == [True] * warned
 
 
 @pytest.mark.slow
@@ -208,11 +196,8 @@ def test_progressive_resizing_keeps_the_order_and_resumes_exactly(photos, tmp_pa
     with our_warnings() as messages:
         quiet_trainer(callbacks=[SaveEverywhere(tmp_path)], **settings).fit(model, growing())
     steps = model.steps["train"]
-    for name, done in (("batch-1", 1), ("epoch-2", 2), ("batch-4", 4), ("epoch-6", 6), ("batch-7", 7)):
+    for name, done in (("batch-1", 1), ("batch-2", 2), ("epoch-2", 2), ("batch-4", 4), ("epoch-6", 6), ("batch-7", 7)):
         assert fit(growing(), tmp_path / f"{name}.ckpt", **settings) == steps[done:], name
-    # From an epoch's last batch, Lightning cuts the next epoch short if that is a longer one.
-    short = keys_of(fit(growing(), tmp_path / "batch-2.ckpt", **settings))
-    assert short == keys_of(steps[2:])[:22]
     assert [step[0].pixels[:2] for step in steps] == ["16"] * 2 + ["24"] * 4 + ["32"] * 7
     assert [step[0].pixels[:2] for step in model.steps["val"]] == ["16"] + ["24"] * 2 + ["32"] * 3
     assert keys_of(steps) == keys_of(whole)
@@ -249,8 +234,9 @@ def test_a_field_of_weights_sets_how_often_samples_are_drawn(photos, tmp_path):
     assert Counter(Counter(keys_of(steps[:5])).values()) == {3: 5, 1: 5}
     assert Counter(key[:3] for key in keys_of(steps[5:])) == {"cat": 15, "dog": 5}
     assert_resumes(steps, tmp_path / "batch-3.ckpt", weighted(3.0, 1.0, 0.0), max_epochs=2)
-    with pytest.warns(UserWarning, match="how it is drawn, changed"):
+    with our_log("how it is drawn, changed") as lines:
         fit(weighted(1.0, 1.0, 2.0), tmp_path / "batch-3.ckpt", max_steps=4)
+    assert lines
     with pytest.raises(ConfigError, match=r"dog/dog_\d+.jpg has the weight nan"):
         fit(weighted(1.0, np.nan, 1.0), max_steps=1)
 
@@ -296,3 +282,23 @@ def test_lightning_cli_can_size_the_model_from_the_data(photos, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["main.py"])
     flags = [f"--data.source.root={photos}", "--data.source.name=image_folder", "--trainer.logger=false"]
     assert Linked(Sized, LazyDataModule, args=flags, run=False).model.classes == 3
+
+
+@pytest.mark.parametrize(
+    ("precision", "count", "fits"),
+    [("bf16-true", 256, True), ("bf16-true", 257, False), ("16-true", 2049, False), ("bf16-mixed", 2049, True)],
+)
+def test_category_codes_arrive_exactly_or_are_refused(precision, count, fits):
+    class Codes(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch[0].long().flatten().tolist()
+
+    table = pd.DataFrame({"shop": [f"s{number}" for number in range(count)], "sold": 1.5})
+    source = {"name": "table", "root": table, "features": ["shop"], "label": "sold"}
+    dm = LazyDataModule(source, split={"val": 0, "test": 0}, batch_size=count, num_workers=0)
+    predict = functools.partial(quiet_trainer(precision=precision).predict, Codes(), dm.dataloader("train"))
+    if fits:
+        assert sorted(predict()[0]) == list(range(1, count + 1))
+    else:
+        with pytest.raises(ConfigError, match=f"shop has {count:,} categories.*bf16-mixed"):
+            predict()

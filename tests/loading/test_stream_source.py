@@ -215,7 +215,7 @@ def test_a_stream_has_no_keys_no_dataset_and_no_carved_split():
 
 
 @pytest.mark.slow
-def test_real_ranks_take_equal_steps_with_no_duplicate(tmp_path):
+def test_real_ranks_train_in_equal_steps_and_evaluate_each_sample_once(tmp_path):
     launch(streams.__file__, tmp_path)
     reports = {
         name: [json.loads((tmp_path / f"{name}-{rank}.json").read_text()) for rank in range(RANKS)]
@@ -231,18 +231,19 @@ def test_real_ranks_take_equal_steps_with_no_duplicate(tmp_path):
     used = {
         "plain": (25, 25, 25),
         "by_worker_unsaid": (25, 25, 0),
-        "lone_samples": (9, 9, 10),
+        "lone_samples": (9, 10, 10),
         "workers": (24, 25, 0),
         "workers_without_any": (24, 25, 25),
-        "ranks": (24, 24, 25),
+        "ranks": (24, 25, 25),
         "both": (24, 24, 0),
     }
     for name, own in reports.items():
         assert [report["error"] for report in own] == [None] * RANKS
         for stage, count in zip(("train", "val", "predict"), used[name], strict=True):
             assert len(seen(name, stage)) == len(set(seen(name, stage))) == count, (name, stage)
-            assert stage == "predict" or len({len(report[stage]) for report in own}) == 1
-        warned = any("ran out of train samples" in message for message in own[0]["warnings"])
-        assert warned == (used[name][0] < SCENARIOS[name][0]["dataset"].count), name
+            assert stage != "train" or len({len(report[stage]) for report in own}) == 1
+        logged = any("ran out of train samples" in message for message in own[0]["log"])
+        assert own[0]["mean"] == pytest.approx((used[name][1] - 1) / 2), name
+        assert logged == (used[name][0] < SCENARIOS[name][0]["dataset"].count), name
     steps = [sorted(flat(step)) for step in zip(*(report["train"] for report in reports["plain"]), strict=True)]
     assert steps == [sorted(step) for step in labels(stream(Counting(25)), batch_size=2 * RANKS)]

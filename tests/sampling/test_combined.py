@@ -119,7 +119,7 @@ def test_training_on_what_the_first_part_holds_out_gives_a_warning(photos):
     ]
 
 
-def test_resuming_a_module_that_is_nested_by_hand_points_to_combined(photos, tmp_path):
+def test_a_module_that_is_nested_by_hand_resumes_inside_its_epoch(photos, tmp_path):
     class Nested(lightning.LightningDataModule):
         def __init__(self):
             super().__init__()
@@ -127,9 +127,8 @@ def test_resuming_a_module_that_is_nested_by_hand_points_to_combined(photos, tmp
             self.keys, self.train_dataloader = self.inner.keys, self.inner.train_dataloader
 
     settings = {"max_epochs": 1, "limit_val_batches": 0}
-    fit(Nested(), callbacks=[SaveEverywhere(tmp_path, ["batch"])], **settings)
-    with pytest.warns(UserWarning, match=r"without its LazyDataModule.*Combined\("):
-        fit(Nested(), tmp_path / "batch-2.ckpt", **settings)
+    whole = fit(Nested(), callbacks=[SaveEverywhere(tmp_path, ["batch"])], **settings)
+    assert fit(Nested(), tmp_path / "batch-2.ckpt", **settings) == whole[2:]
 
 
 def test_parts_must_be_several_different_modules(photos):

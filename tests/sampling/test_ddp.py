@@ -51,7 +51,7 @@ class Checks:
         built, read = self.ranks[0]["reads"]
         assert built == read >= 60
         assert all(report["reads"] == [0, 0] for report in self.ranks[1:])
-        assert len(self.warnings) == 1
+        assert (self.ranks[0]["metrics"]["one"], self.warnings) == (1, [])
         for name, done in (("batch-2", 2), ("batch-4", 4), ("epoch-4", 4)):
             with our_warnings() as messages:
                 assert fit(ranked(self.photos, 1), self.folder / f"{name}.ckpt", max_epochs=2) == self.whole[done:]
@@ -75,7 +75,9 @@ class Checks:
         assert self.whole[3][-1] in last
         assert len(last) == self.world
         assert others == [sorted(step) for step in self.whole[4:]]
-        assert sum(f"so it repeats {self.world - 1} sample" in message for message in self.warnings) == 1
+        assert (
+            sum(f"resumed pass over train repeats {self.world - 1} sample" in message for message in self.warnings) == 1
+        )
 
     def check_grow(self):
         alone = self.single("fit", {"callbacks": [Grow()], "reload_dataloaders_every_n_epochs": 1})
@@ -110,8 +112,7 @@ class Checks:
         alone, metrics = self.single("validate"), self.ranks[0]["metrics"]
         self.assert_steps("val", alone["val"])
         assert metrics["brightness"] == pytest.approx(alone["metrics"]["brightness"].item(), abs=1e-6)
-        (warning,) = self.warnings
-        assert metrics["one"] == pytest.approx(1 + float(re.search(r"([\d.]+)% too high", warning)[1]) / 100, abs=1e-3)
+        assert (metrics["one"], self.warnings) == (1, [])
 
     def check_test(self):
         self.assert_steps("test", self.single("test")["test"])
@@ -129,8 +130,13 @@ class Checks:
         train, repeats = keys_of(self.steps("train")), -7 % self.world
         assert (len(train), len(set(train))) == (7 + repeats, 7)
         assert len(keys_of(self.steps("val"))) == self.world
-        said = sorted(re.match(r"Each pass over (\w+) repeats (\d)", message).groups() for message in self.warnings)
-        assert said == [("train", str(repeats)), ("val", str(self.world - 1))]
+        assert [re.match(r"each pass over train repeats (\d)", line)[1] for line in self.warnings] == [str(repeats)]
+
+    def check_one_by_one(self):
+        alone = self.single("fit", eval_batch_size=1) | {"predict": self.single("predict")["predict"]}
+        for stage in ("val", "predict"):
+            found = [Seen(*sample) for report in self.ranks for step in report[stage] for sample in step]
+            assert sorted(found) == sorted(sample for step in alone[stage] for sample in step)
 
     def check_nodes(self):
         self.assert_steps("train", self.whole)
@@ -151,11 +157,16 @@ def run_and_check(photos, folder, plans):
 def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
     names = ["fit", "resume", "resume_from_2_ranks", "resume_with_larger_steps", "balance", "resume_balance", "overfit"]
     names += ["validate", "test", "predict", "tiny", "nodes", "fabric", "grow", "resume_with_one_sample_left"]
-    names += ["sigterm"]
+    names += ["one_by_one", "sigterm"]
     fit(ranked(photos, 1, batch_size=1), max_steps=18, callbacks=[SaveEverywhere(tmp_path, ["batch"])])
     # Lightning starts the 2 ranks, each a Python with its own hash seed. The 3 ranks are forked, which is faster.
     for strategy, world in (("ddp", 2), ("cluster", 3)):
         run_and_check(photos, tmp_path, [(strategy, world, name) for name in names])
+
+
+def test_a_collective_in_a_step_that_some_ranks_lack_is_an_error_and_no_hang(photos, tmp_path):
+    launch(ddp.__file__, tmp_path, photos, "cluster:2:one_by_one_with_a_collective")
+    assert "only some take this step" in (tmp_path / "2" / "refusal").read_text()
 
 
 def test_samplers_select_and_combined_on_2_ranks_have_the_samples_of_one_process(photos, tmp_path):

@@ -24,7 +24,7 @@ from support.training import (
     fit,
     growing,
     keys_of,
-    our_warnings,
+    our_log,
     quiet_trainer,
 )
 
@@ -70,7 +70,7 @@ def stopped(dm, folder, batch, how, checkpoint=None, **settings):
 def run(photos, tmp_path_factory):
     """Four uninterrupted epochs, and the folder of their checkpoints."""
     folder = tmp_path_factory.mktemp("run")
-    saver = SaveEverywhere(folder, ("start", "batch", "epoch"))
+    saver = SaveEverywhere(folder, ("batch", "epoch"))
     return fit(data(photos, seed=0, cache_dir=folder), max_epochs=4, callbacks=[saver]), folder
 
 
@@ -196,32 +196,6 @@ def test_checkpoints_of_a_resumed_run_resume_exactly(photos, tmp_path, run, firs
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("settings", "totals"),
-    [({"max_epochs": 3}, [8, 10, 14, 8, 13]), ({"max_steps": 12}, [12] * 5)],
-    ids=["max_epochs", "max_steps"],
-)
-def test_the_order_holds_where_lightning_miscounts_steps(photos, tmp_path, run, settings, totals):
-    """These are the rows of the table in docs/resume-and-ddp.md."""
-    trainer = quiet_trainer(max_steps=6)
-    trainer.fit(Recorder(), data(photos))
-    trainer.save_checkpoint(tmp_path / "by_hand.ckpt")
-    fit(data(photos), run[1] / "batch-4.ckpt", callbacks=[SaveEverywhere(tmp_path, ("batch", "epoch"))], **settings)
-    crashed = stopped(data(photos), tmp_path / "1", 2, "exception", **settings)[1]
-    fit(data(photos), crashed, callbacks=[SaveEverywhere(tmp_path / "2", ("batch",))], **settings)
-    cases = [
-        (run[1] / "start-4.ckpt", 4),
-        (tmp_path / "by_hand.ckpt", 6),
-        (tmp_path / "batch-2.ckpt", 6),
-        (tmp_path / "epoch-4.ckpt", 8),
-        (tmp_path / "2" / "batch-1.ckpt", 2),
-    ]
-    resumed = [(done, fit(data(photos), checkpoint, **settings)) for checkpoint, done in cases]
-    assert all(rest == run[0][done : done + len(rest)] for done, rest in resumed)
-    assert [done + len(rest) for done, rest in resumed] == totals
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"num_workers": 2}, {"num_workers": 1, "storage": "hdf5"}, {"storage": "memmap"}])
 def test_workers_and_storage_may_change(photos, run, change):
     assert_resumes(run[0], run[1] / "batch-6.ckpt", data(photos, **change), max_epochs=4)
@@ -236,7 +210,7 @@ def test_workers_that_run_ahead_do_not_move_the_checkpoint(photos, tmp_path, run
 
 @pytest.mark.parametrize("size", [2, 3, 7])
 def test_changed_batch_size_goes_on_at_the_next_unseen_sample(photos, run, size):
-    with our_warnings() as messages:
+    with our_log("since training stopped") as messages:
         rest = fit(data(photos, batch_size=size), run[1] / "batch-5.ckpt", max_steps=10)
     samples = [sample for step in run[0][:5] + rest for sample in step]
     assert len(samples) >= 28
@@ -255,7 +229,7 @@ def test_a_peek_before_the_fit_loop_does_not_lose_the_place(photos, tmp_path):
 @pytest.mark.parametrize("checkpoint", ["batch-5", "epoch-8"])
 def test_changed_data_opens_a_new_pass(photos, run, checkpoint):
     dm, path = data(photos, split={"train": 16, "val": 5, "test": 7}), run[1] / f"{checkpoint}.ckpt"
-    with our_warnings() as messages:
+    with our_log("since training stopped") as messages:
         rest = fit(dm, path, max_steps=batches_before(path) + 8)
     assert sorted(keys_of(rest[:4])) == sorted(keys_of(rest[4:])) == sorted(dm.keys("train"))
     assert len(messages) == 1
@@ -267,8 +241,9 @@ def test_a_renamed_file_is_changed_data_but_a_moved_folder_is_not(photos, tmp_pa
     assert_resumes(run[0], run[1] / "batch-6.ckpt", data(Watched(moved)), max_epochs=4)
     key = data(moved).keys("train")[0]
     (moved / key).rename(moved / key.replace(".jpg", "b.jpg"))
-    with pytest.warns(UserWarning, match="a new pass"):
+    with our_log("a new pass") as lines:
         fit(data(moved), run[1] / "batch-6.ckpt", max_steps=7)
+    assert lines
 
 
 def test_changed_classes_are_an_error(photos, tmp_path, run):
@@ -284,9 +259,20 @@ def test_changed_classes_are_an_error(photos, tmp_path, run):
 def test_the_checkpoints_seed_holds_unless_the_module_is_given_another(photos, run):
     lightning.seed_everything(5, verbose=False)
     assert_resumes(run[0], run[1] / "batch-6.ckpt", data(Watched(photos)), max_epochs=4)
-    with pytest.warns(UserWarning, match=r"seed changed \(0 -> 5\)"):
+    with our_log("seed changed (0 -> 5)") as lines:
         rest = fit(data(photos, seed=5), run[1] / "batch-6.ckpt", max_steps=10)
-    assert rest == fit(data(photos), max_epochs=3)[8:]
+    assert lines and rest == fit(data(photos), max_epochs=3)[8:]
+
+
+@pytest.mark.parametrize("checkpoint", ["start-0", "batch-6"])
+def test_a_module_that_is_made_from_a_checkpoint_has_its_seed(photos, tmp_path, checkpoint):
+    lightning.seed_everything(5, verbose=False)
+    whole = fit(data(photos), max_epochs=2, callbacks=[SaveEverywhere(tmp_path, ("start", "batch"))])
+    lightning.seed_everything(6, verbose=False)
+    path = tmp_path / f"{checkpoint}.ckpt"
+    assert fit(data(photos), path, max_epochs=2) == whole[batches_before(path) :]
+    assert fit(LazyDataModule.load_from_checkpoint(path), max_epochs=2) == whole
+    assert fit(LazyDataModule.load_from_checkpoint(path, seed=6), max_epochs=2) == fit(data(photos), max_epochs=2)
 
 
 def test_a_new_trainer_starts_at_epoch_0(photos, run):
@@ -319,7 +305,7 @@ def test_a_module_of_another_class_name_resumes_without_its_state(photos, run):
 
 
 def test_lightnings_private_counter_is_the_batches_trained_on_and_checkpoints_restore_it(photos, tmp_path):
-    """If this fails after an upgrade of Lightning, sampling/resume.py must follow."""
+    """If this fails after an upgrade of Lightning, sampling/fit_progress.py must follow."""
     counts = []
 
     class Counting(Recorder):

@@ -115,12 +115,11 @@ def test_a_checkpoints_selection_replaces_the_modules_unless_it_has_none(photos,
     assert set(drawn(dm)) == set(keys[4:])
 
 
-def test_selected_samples_that_have_gone_are_left_out_with_a_warning(photos, tmp_path):
+def test_selected_samples_that_have_gone_are_left_out_and_logged(photos, tmp_path, caplog):
     root = shutil.copytree(photos, tmp_path / "data")
     (dm := data(root, split={"val": 0, "test": 0})).select(["cat/cat_000.jpg", "dog/dog_000.jpg"], [1, 2])
     (root / "cat/cat_000.jpg").unlink()
-    with pytest.warns(UserWarning, match="lost 1 sample of those selected"):
-        assert drawn(dm) == {"dog/dog_000.jpg": 1}
+    assert drawn(dm) == {"dog/dog_000.jpg": 1} and "lost 1 sample of those selected" in caplog.text
 
 
 def test_lines_are_selected_by_their_keys(tmp_path):

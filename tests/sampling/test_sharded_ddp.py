@@ -31,11 +31,11 @@ def test_tensor_parallel_peers_under_fabric_get_the_same_batches(photos, tmp_pat
     assert sorted(first["stream"] + second["stream"]) == list(range(16))
 
 
-def test_a_sharded_model_predicts_all_of_a_stream_with_uneven_shards(photos, tmp_path):
+def test_a_sharded_model_predicts_a_stream_with_uneven_shards_only_if_repeats_are_accepted(photos, tmp_path):
     short, long = reports(tmp_path, photos, "sharded_prediction", 2)
     assert long["predictions"] == [[10, 11], [12, 13], [14, 15]]
     assert short["predictions"] == [[0, 1], [12, 13], [12, 13]]
-    assert len(short["said"]) == 1 and "repeats another rank's batch" in short["said"][0]
+    assert "would repeat another rank's batch" in short["said"]
 
 
 def test_nodes_with_their_own_caches_list_the_source_once_each(photos, tmp_path):

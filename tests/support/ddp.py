@@ -5,6 +5,7 @@ Each rank of each scenario leaves what it saw in `FOLDER/<ranks>/<scenario>-<ran
 
 import contextlib
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ from unittest import mock
 
 import lightning
 import psutil
+import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
@@ -24,7 +26,7 @@ from support.training import READS, Recorder, SaveEverywhere, Selecting, Watched
 from torchmetrics import MeanMetric
 
 from lightning_lazydata import Combined, LazyDataModule
-from lightning_lazydata.errors import LazyDataWarning
+from lightning_lazydata.errors import ConfigError, LazyDataWarning
 
 #: The batch size times ranks. An epoch of the 19 training samples is 6 + 6 + 4 + 3.
 STEP = 6
@@ -116,6 +118,8 @@ def drawing(photos, world, combined=False, **arguments):
 class Reporter(Recorder):
     """Has a collective in every step, which hangs unless all ranks take it."""
 
+    gathers = True
+
     def __init__(self, stem=None):
         super().__init__()
         self.stem, self.warnings, self.indices, self.brightness = stem, [], [], MeanMetric()
@@ -124,10 +128,15 @@ class Reporter(Recorder):
         if self.stem:
             warnings.simplefilter("always", LazyDataWarning)
             warnings.showwarning = lambda message, kind, *_: kind is LazyDataWarning and self.warnings.append(message)
+            # And the log's lines on how the order is changed.
+            handler = logging.Handler()
+            handler.emit = lambda line: line.module in ("epochs", "resume") and self.warnings.append(line.getMessage())
+            logging.getLogger("lightning_lazydata").handlers[1:] = [handler]
 
     def record(self, stage, batch):
         super().record(stage, batch)
-        self.all_gather(torch.ones(()))
+        if self.gathers:
+            self.all_gather(torch.ones(()))
         if stage in ("val", "test"):
             self.brightness(batch["image"].mean((1, 2, 3)))
             self.log("brightness", self.brightness, batch_size=len(batch["index"]))
@@ -235,7 +244,25 @@ class Scenarios:
         self.run("predict", callbacks=[Indices()])
 
     def tiny(self):
-        self.run(data={"batch_size": 1, "split": {"train": 7, "val": 1, "test": 0}}, max_epochs=1)
+        data = {"batch_size": 1, "split": {"train": 7, "val": 1, "test": 0}}
+        with pytest.raises(ConfigError, match=r"would count \d samples? twice.*fewer ranks.*uneven_ranks"):
+            self.run(data=data)
+        self.run(data=data | {"accept": ["uneven_ranks"]}, max_epochs=1)
+
+    def one_by_one(self):
+        self.model.gathers = False
+        self.run(data={"eval_batch_size": 1})
+        self.run("predict", data={"eval_batch_size": 1})
+
+    def one_by_one_with_a_collective(self):
+        """The last scenario, since the ranks do not end it together."""
+        try:
+            self.run("validate", data={"eval_batch_size": 1})
+        except ConfigError as error:
+            (self.folder / "refusal").write_text(str(error))
+            os._exit(0)
+        except RuntimeError:
+            os._exit(0)
 
     def nodes(self):
         """Each process is a node with a disk of its own."""

@@ -3,22 +3,25 @@
 Each rank leaves what it saw in `FOLDER/<rank>.json`.
 """
 
+import functools
 import json
 import os
 import sys
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.strategies import ModelParallelStrategy as FabricMesh
 from lightning.pytorch.strategies import ModelParallelStrategy
 from support.common import module
 from support.ddp import run_on_forked_ranks
-from support.training import Recorder, our_warnings, quiet_trainer, seen
+from support.training import Recorder, quiet_trainer, seen
 from torch.utils.data import IterableDataset
 
 from lightning_lazydata import LazyDataModule
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
 
 
@@ -59,9 +62,11 @@ def sharded_prediction(folder, photos):
     own = Numbers(range(2) if os.environ["LOCAL_RANK"] == "0" else range(10, 16))
     source = {"predict": {"name": "stream", "dataset": own, "sharded_by": "ranks"}}
     trainer = quiet_trainer(devices=2, strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1))
-    with our_warnings() as said:
-        found = trainer.predict(Gathering(), LazyDataModule(source, batch_size=2, num_workers=0, as_dict=True))
-    return {"predictions": found, "said": said}
+    module_of = functools.partial(LazyDataModule, source, batch_size=2, num_workers=0, as_dict=True)
+    found = trainer.predict(Gathering(), module_of(accept=["uneven_ranks"]))
+    with pytest.raises(ConfigError) as refusal:
+        trainer.predict(Gathering(), module_of())
+    return {"predictions": found, "said": str(refusal.value)}
 
 
 class Counted(ImageFolder):

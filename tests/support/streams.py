@@ -10,7 +10,7 @@ import lightning
 import numpy as np
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from support.training import our_warnings, quiet_trainer
+from support.training import our_log, quiet_trainer
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_lazydata import LazyDataModule
@@ -39,7 +39,7 @@ def stream(dataset, **options):
 
 
 class Notes(lightning.LightningModule):
-    """Keeps each step's labels. Every step but prediction's has a collective, which hangs unless all ranks take it."""
+    """Keeps each step's labels. Every training step has a collective, which hangs unless all ranks take it."""
 
     def __init__(self):
         super().__init__()
@@ -52,8 +52,10 @@ class Notes(lightning.LightningModule):
     def note(self, stage, batch):
         if not self.trainer.sanity_checking:
             self.steps[stage].append(batch[1].tolist())
-        if stage != "predict":
+        if stage == "train":
             self.all_gather(torch.ones(()))
+        if stage == "val":
+            self.log("mean", batch[1].float().mean(), batch_size=len(batch[1]), sync_dist=True)
         return self.weight * batch[0].sum()
 
     def training_step(self, batch):
@@ -89,15 +91,16 @@ def run_scenarios(folder, rank):
         splits = dict.fromkeys(("train", "val", "predict"), source)
         dm, model = LazyDataModule(splits, batch_size=batch_size, num_workers=workers), Notes()
         trainer = quiet_trainer(devices=RANKS, strategy="ddp", max_epochs=1, num_sanity_val_steps=not workers)
-        error = None
-        with our_warnings() as messages:
+        error = mean = None
+        with our_log("ran out") as messages:
             try:
                 trainer.fit(model, dm)
+                mean = trainer.callback_metrics["mean"].item()
                 if not workers:
                     trainer.predict(model, dm)
             except SourceError as raised:
                 error = str(raised)
-        report = {**model.steps, "error": error, "warnings": messages}
+        report = {**model.steps, "error": error, "log": messages, "mean": mean}
         (folder / f"{name}-{trainer.global_rank}.json").write_text(json.dumps(report))
 
 

@@ -164,6 +164,18 @@ def our_warnings():
     messages += [str(warning.message) for warning in caught if warning.category is LazyDataWarning]
 
 
+@contextlib.contextmanager
+def our_log(word=""):
+    """A list that gets the lines with this word that the package logs."""
+    lines, logger, handler = [], logging.getLogger("lightning_lazydata"), logging.Handler()
+    handler.emit = lambda record: word in record.getMessage() and lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+
+
 class _ForgetReads(lightning.Callback):
     def setup(self, trainer, model, stage):
         READS.clear()
@@ -172,10 +184,10 @@ class _ForgetReads(lightning.Callback):
 def assert_resumes(whole, checkpoint, dm, done=None, callbacks=(), **settings):
     """The resumed run has the rest of `whole`, pixels included, without a warning or a sample read in vain."""
     done = batches_before(checkpoint) if done is None else done
-    with our_warnings() as messages:
+    with our_warnings() as messages, our_log("since training stopped") as changes:
         rest = fit(dm, checkpoint, callbacks=[_ForgetReads(), *callbacks], **settings)
     assert rest == whole[done:], checkpoint.name
-    assert messages == []
+    assert messages == changes == []
     if dm.hparams.storage == "none" and dm.hparams.num_workers == 0:
         training = set(dm.keys("train"))
         assert [key for key in READS if key in training] == keys_of(rest)

@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_lazydata.accept import Check
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.images import ImageFormat
@@ -24,6 +24,7 @@ from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, St
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker
+from lightning_lazydata.sampling.evaluation import allows_uneven_steps
 
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -151,20 +152,29 @@ class StreamDataset(IterableDataset[Any]):
             )
 
     def _in_step(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
-        """Yields batches for as long as every rank has one."""
-        trainer = self.epochs.trainer
-        # Prediction leaves no sample out. With a whole model on each rank, none has to wait for another either.
-        if trainer and trainer.state.fn == TrainerFn.PREDICTING:
+        """Yields this rank's batches while every rank has one. Then training ends, and evaluation goes on alone."""
+        one_pass, trainer, steps = self.epochs.begin_pass(), self.epochs.any_trainer, 0
+        if trainer and trainer.predicting:
             yield from self._filled(batches, ranks) if distributed.shards_model(trainer) else batches
             return
         while (share := ranks.share((made := next(batches, None)) is not None)) == 1:
             assert made is not None
             yield made
-        if share:
-            remedy = "Give the ranks equal shards" if self.sharded_by else "Use a batch size above 1"
-            self.epochs.warn_once(
-                f"A rank ran out of {self.split} samples before the others, so the pass ends there for all, and what "
-                f"they had left is not used. {remedy} to use it all."
+            steps += 1
+        if not share:
+            return
+        ran_out = f"rank ran out of {self.split} samples before the others"
+        if self.split == self.config.stage.name == "train":
+            self.epochs.log_once(f"a {ran_out}, so the pass ends there for all")
+        elif one_pass and steps and allows_uneven_steps(trainer) and Check.UNEVEN_RANKS not in self.epochs.accept:
+            one_pass.shared_steps = steps
+            yield from itertools.chain([made], batches) if made else ()
+        else:
+            remedy = "Give the ranks equal shards" if self.sharded_by else "Use a data.eval_batch_size above 1"
+            Check.UNEVEN_RANKS.refuse(
+                f"A {ran_out}, so what they have left would not be counted. {remedy if steps else 'Use fewer ranks'}.",
+                self.epochs.accept,
+                ConfigError,
             )
 
     def _filled(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
@@ -173,10 +183,11 @@ class StreamDataset(IterableDataset[Any]):
         while share := ranks.share((made := next(batches, None)) is not None):
             if share < 1 and filler is None:
                 filler = next(filter(None, ranks.gather(made)))
-                self.epochs.warn_once(
+                Check.UNEVEN_RANKS.refuse(
                     f"A rank ran out of {self.split} samples before the others. A sharded model needs every rank at "
-                    "every step, so it repeats another rank's batch: drop repeated predictions, or give the ranks "
-                    "equal shards."
+                    "every step, so it would repeat another rank's batch. Give the ranks equal shards.",
+                    self.epochs.accept,
+                    ConfigError,
                 )
             yield made or copy.deepcopy(cast(Collated, filler))
 

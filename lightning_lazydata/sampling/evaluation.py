@@ -1,0 +1,88 @@
+"""Makes metrics count each sample once when the ranks cannot have equal shares."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.sampling import distributed
+from lightning_lazydata.sampling.run_callback import RunCallback
+
+
+def allows_uneven_steps(trainer: Trainer | None) -> bool:
+    """Whether some ranks may take more steps than others: the Trainer is evaluating, with a whole model on each."""
+    return trainer is not None and not trainer.training and not distributed.shards_model(trainer)
+
+
+def ignores_repeats(trainer: Trainer | None) -> bool:
+    """Whether samples that are repeated at the end of this pass cannot count.
+
+    A `limit_*_batches` below 1.0 ends the pass before them, and a `PredictionWriter` leaves them out.
+    """
+    if trainer is None or trainer.training or (stage := trainer.state.stage) is None:
+        return False
+    settings = vars(trainer)
+    has_writer = trainer.predicting and any(getattr(one, "drops_repeats", False) for one in settings["callbacks"])
+    return bool(has_writer or settings[f"limit_{stage.dataloader_prefix}_batches"] < 1)
+
+
+@dataclass
+class Pass:
+    """A pass of an evaluation loader."""
+
+    #: How many steps every rank takes. Some ranks take any later ones alone.
+    shared_steps: float = math.inf
+
+
+class _NoCollectives(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Raises in place of an operation between ranks, which would wait for ever for those that have no batch."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in function.namespace:
+            raise ConfigError(
+                "The samples do not divide among the ranks, so only some take this step. But it needs them all, as "
+                "all_gather does, or self.log with on_step=True and sync_dist=True. Do that at the epoch's end, or use "
+                "a data.eval_batch_size above 1. To have equal steps by repeating or dropping samples, set "
+                f"data.accept=[{Check.UNEVEN_RANKS}]."
+            )
+        return function(*args, **(kwargs or {}))
+
+
+class ExactMetrics(RunCallback):
+    """Corrects the mean of `self.log(..., sync_dist=True)`, and keeps a step that some ranks lack from hanging."""
+
+    def __init__(self) -> None:
+        self._coming: Pass | None = None
+        self._current: Pass | None = None
+        self._guard = contextlib.ExitStack()
+
+    def begin_pass(self) -> Pass:
+        """For a loader to call before its first batch."""
+        self._coming = Pass()
+        return self._coming
+
+    def _before_step(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int, *_: Any) -> None:
+        if batch_idx == 0:
+            self._current, self._coming = self._coming, None
+        if self._current and batch_idx >= self._current.shared_steps:
+            self._guard.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
+
+    def _after_step(self, trainer: Trainer, *_: Any) -> None:
+        self._guard.close()
+        # Lightning averages its count of samples over the ranks as an integer, which rounds it down.
+        for metric in (trainer._results or {}).values():
+            if hasattr(metric, "cumulated_batch_size"):
+                metric.cumulated_batch_size = metric.cumulated_batch_size.float()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_step  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _after_step  # type: ignore[assignment]
+    on_train_batch_end = _after_step  # type: ignore[assignment]
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._guard.close()
+        super().on_exception(trainer, pl_module, exception)
