@@ -23,8 +23,10 @@ class Check(enum.StrEnum):
     """A check, by the name that `accept` takes. docs/configuration.md says what each finds."""
 
     ABSENT_CLASS = "absent_class"
+    ALPHA_DRAWINGS = "alpha_drawings"
     HEADER_ROW = "header_row"
     LARGE_GROUP = "large_group"
+    LOW_BIT_DEPTH = "low_bit_depth"
     MISSING_LABELS = "missing_labels"
     MISSING_SEGMENTATION = "missing_segmentation"
     REPEATED_CLASS_NAME = "repeated_class_name"

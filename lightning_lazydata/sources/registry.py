@@ -21,7 +21,6 @@ from lightning_lazydata.sources.containers.webdataset import WebDataset
 from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
 from lightning_lazydata.sources.datasets.stream import Stream
-from lightning_lazydata.sources.decoding import images
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
@@ -56,7 +55,6 @@ def parse_source(spec: Any, derived: Path | None = None) -> tuple[Source | None,
 
     If every split is a stream, the source is None. `derived` is the folder for derived files.
     """
-    images.warned.clear()
     parts, keys, streams = list[tuple[Source, str | None]](), [], dict[str, Stream]()
     for split, given, where in _by_split(hugging_face.by_split(spec, _WHERE)):
         if split == "predict":

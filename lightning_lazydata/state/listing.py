@@ -11,6 +11,7 @@ from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.sources.folders.overlap import warn_of_shared_files
 from lightning_lazydata.splits import Splits, assign, changes
 from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.state.survey import survey
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.system import usable_memory
 
@@ -39,7 +40,7 @@ def list_source(settings: Settings, trained: Trained, earlier: Listing | None = 
     """
     source = settings.source
     with starting_from(settings.folders), accepting(settings.accept):
-        index = source.scan()
+        index = survey(settings, source.scan())
     trained.check_classes(index.classes)
     if not len(index):
         raise ConfigError(f"{source.place()} has no samples. Check data.source.")

@@ -66,7 +66,7 @@ def _as_source_gives(image: Any, source: object) -> ImageFile | Array:
     if isinstance(image, str | os.PathLike):
         path = require(config.absolute(image, "image"), "image")
         files = files_of(source)
-        return SourceImage(files.read(path.parent, path.name), color or form.color, files.bands, str(path))
+        return SourceImage(files.read(path.parent, path.name), color or form.color, files.bands)
     if not isinstance(image, Image.Image | np.ndarray | torch.Tensor):
         raise ConfigError(f"transform cannot take a {type(image).__name__}. Give a path, a PIL image or an array.")
     if color is None or (color == "unchanged" and not isinstance(image, Image.Image)):

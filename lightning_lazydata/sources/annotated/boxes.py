@@ -89,7 +89,7 @@ class DetectionSource(ImageSource, ClassSource):
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         photo = self.files.read(self.anchor, row["key"])
-        sample: Sample = {"image": self._image(photo, row["key"])}
+        sample: Sample = {"image": self._image(photo, row)}
         if not row["_annotated"]:
             return sample
         header, size = paths.ImageHeader.of(photo), tuple(row["_size"].tolist())

@@ -19,6 +19,7 @@ from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.sources.decoding.formats import (
+    JPEG,
     decoder_mark,
     exif_orientation,
     has_deep_channels,
@@ -26,9 +27,10 @@ from lightning_lazydata.sources.decoding.formats import (
     opened,
     tiff_header,
     tiff_pixels,
+    unscaled,
     upright,
 )
-from lightning_lazydata.sources.decoding.images import ImageFile
+from lightning_lazydata.sources.decoding.images import ImageFile, refuse_pages
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import ImageHeader, file_stamps
@@ -38,6 +40,7 @@ _MOST_CLASSES = 65536
 _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.
 _STRIP_PIXELS = 1 << 16
+_ONE_PAGE = "save the one with its class ids as a file of its own"
 _UNMAPPED = -(2**31)
 # A soft edge has shades from this one up, and at most this share of its pixels equal their neighbours.
 _FAINT, _MOST_EVEN = 64, 0.2
@@ -63,6 +66,7 @@ class MaskFile(Encoded):
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
         if isinstance(self.data, LargeTiff):
+            refuse_pages(self.data.drops_pages, _ONE_PAGE)
             return self.data.scene(replace(self, photo=None))
         pixels, orientation = self._pixels()
         if self.photo and orientation == 1:
@@ -90,10 +94,12 @@ class MaskFile(Encoded):
         try:
             if self.data.startswith(NPY):
                 return self._of_bands(npy_array(self.data), False), 1
-            if (tiff := tiff_header(self.data)) and not tiff.suits_pillow(unchanged=True):
+            if tiff := tiff_header(self.data):
+                refuse_pages(tiff.drops_pages, _ONE_PAGE)
+            if tiff and not tiff.suits_pillow(unchanged=True):
                 return self._of_bands(tiff_pixels(tiff, True), tiff.is_picture), tiff.orientation
             # OpenCV would replace a palette's ids by their colours.
-            with opened(self.data) as image:
+            with opened(unscaled(self.data)) as image:
                 image.load()
                 orientation = exif_orientation(image)
                 if not self.by_color and has_deep_channels(image, self.data):
@@ -177,7 +183,7 @@ class MaskFile(Encoded):
         if not invalid.any():
             return ids
         found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[invalid])])
-        if self.data.startswith(b"\xff\xd8"):
+        if self.data.startswith(JPEG):
             raise UnreadableError(f"its mask is a JPEG, which blurs class ids into such as {found}; save masks as PNG")
         if advice := self.soft_edges():
             raise UnreadableError(f"its mask {advice}")

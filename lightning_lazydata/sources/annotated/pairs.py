@@ -53,7 +53,7 @@ class Pairs(PairedFolders):
         return Counterparts("target", self.targets, self.target_suffix)
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        sample: Sample = {"image": self._image(self.files.read(self.root, row["key"]), row["key"])}
+        sample: Sample = {"image": self._image(self.files.read(self.root, row["key"]), row)}
         if path := row["_target"]:
             try:
                 data = self.files.read(self.root, path, mask=True)
@@ -61,7 +61,7 @@ class Pairs(PairedFolders):
                 raise UnreadableError(f"its target {path} does not exist") from error
             except UnreadableError as error:
                 raise UnreadableError(f"its target {path}: {error}".replace(".mask_", ".target_")) from error
-            sample["target"] = field_file(self, "target", data, path, self.target_color)
+            sample["target"] = field_file(self, "target", data, path, row, self.target_color)
         return sample
 
     def scan(self) -> Index:

@@ -68,7 +68,7 @@ class Segmentation(PairedFolders):
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         photo = self.files.read(self.root, row["key"])
-        sample: Sample = {"image": self._image(photo, row["key"])}
+        sample: Sample = {"image": self._image(photo, row)}
         if row["_mask"]:
             try:
                 data = self.files.read(self.root, row["_mask"], mask=True)

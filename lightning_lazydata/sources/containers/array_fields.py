@@ -7,23 +7,19 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.fields.kinds import DECLARABLE
 from lightning_lazydata.fields.sample import NO_VOLUMES, Array, refuse_volume, with_channels
+from lightning_lazydata.sources.decoding.channels import channel_place
 
-CHANNELS = ("auto", "first", "last")
+
+def has_channels(kind: str | None) -> bool:
+    """Whether a field of this declared kind is height x width x channels."""
+    return bool((known := DECLARABLE.get(kind or "")) and known.has_channels)
 
 
-def channel_place(shape: Sequence[int]) -> str | None:
-    """Whether an image's channels come `first` or `last`, or None if its shape does not tell.
-
-    Two equal axes are taken for height and width. Failing that, an axis of at most 4 is taken for the channels.
-    """
-    if len(shape) == 2:
-        return "last"
-    first, middle, last = shape
-    for is_first, is_last in ((middle == last, middle == first), (first <= 4, last <= 4)):
-        if is_first != is_last:
-            return "first" if is_first else "last"
-    return None
+def has_pixels(kind: str | None) -> bool:
+    """Whether a field of this declared kind has a value for each pixel, so that an image file can hold it."""
+    return bool((known := DECLARABLE.get(kind or "")) and known.motion)
 
 
 def as_image(array: Array, channels: str) -> Array:
@@ -96,9 +92,9 @@ def to_numpy(value: Any) -> Array:
 
 def as_field(name: str, array: Array, channels: str, kind: str | None = None) -> Array:
     """The array converted as a field of this name, or of this declared kind, needs."""
-    if name in ("image", "mask") or kind in ("image", "map", "mask"):
+    if name in ("image", "mask") or has_pixels(kind):
         refuse_volume(name, array.shape)
-    if name == "image" or kind in ("image", "map"):
+    if name == "image" or has_channels(kind):
         return as_image(array, channels)
     # `additional_targets` calls a mask whatever is not to be interpolated, such as sparse depth.
     if name == "mask" or (kind == "mask" and array.dtype.kind != "f" and (array.ndim == 2 or 1 in array.shape)):

@@ -18,11 +18,12 @@ from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
 from lightning_lazydata.sources.containers.large_rows import LargeRow
+from lightning_lazydata.sources.decoding.channels import (
+    CHANNELS,
+    channel_place,
+)
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
-
-# The numbers of axes that the array of a field of each kind may have.
-_AXES = {**dict.fromkeys(("image", "map", "mask"), (3, 4)), "features": range(1, 33)}
 
 
 class Arrays(DerivedFilesSource, ClassSource):
@@ -51,7 +52,7 @@ class Arrays(DerivedFilesSource, ClassSource):
     ) -> None:
         self.root = None if root is None else config.absolute(root, "data.source.root")
         self._set_classes(classes)
-        self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
+        self.channels = config.one_of(channels, CHANNELS, "data.source.channels")
         if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
             image = self.root
         given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}
@@ -161,14 +162,14 @@ class Arrays(DerivedFilesSource, ClassSource):
             if isinstance(array, ArrayLocation) and require(array.path, f"data.source.{field}").is_dir():
                 raise SourceError(f"{self._describe(field)} is a folder. Name an npy file.")
             rows, kind = self._rows(field), kinds.get(field, "")
-            if not rows.shape or (
-                kind in _AXES and (len(rows.shape) not in _AXES[kind] or rows.dtype.kind not in "biuf")
-            ):
+            has_pixels = array_fields.has_pixels(kind)
+            lacks_numbers = (has_pixels or kind == "features") and rows.dtype.kind not in "biuf"
+            if not rows.shape or lacks_numbers or (has_pixels and len(rows.shape) not in (3, 4)):
                 raise SourceError(
                     f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one "
                     f"{kind or field} for each sample along its first axis{f'; {NO_VOLUMES}' * (len(rows.shape) > 4)}."
                 )
-            if kind in ("image", "map") and self.channels == "auto" and not array_fields.channel_place(rows.shape[1:]):
+            if array_fields.has_channels(kind) and self.channels == "auto" and not channel_place(rows.shape[1:]):
                 raise SourceError(
                     f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. "
                     "Set data.source.channels to first or last."

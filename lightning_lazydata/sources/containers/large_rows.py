@@ -12,6 +12,9 @@ from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, close_open_arrays
+from lightning_lazydata.sources.decoding.channels import (
+    channel_place,
+)
 from lightning_lazydata.sources.decoding.formats import decoding
 
 
@@ -34,12 +37,12 @@ class LargeRow(Encoded):
         """The row as a `LargeRow`, or None if it is small or cannot be read by window."""
         rows = location.rows(derived)
         shape = tuple(rows.shape[1:])
-        if kind not in ("image", "map", "mask") or len(shape) not in (2, 3):
+        if not array_fields.has_pixels(kind) or len(shape) not in (2, 3):
             return None
         if kind == "mask" and len(shape) == 3:
             place = "last" if shape[2] == 1 else "first" if shape[0] == 1 else None
         else:
-            place = array_fields.channel_place(shape) if channels == "auto" or len(shape) == 2 else channels
+            place = channel_place(shape) if channels == "auto" or len(shape) == 2 else channels
         if place is None or not scene.is_large((*shape[1:], shape[0]) if place == "first" else shape, rows.dtype):
             return None
         if getattr(rows, "packed_bytes", 0) > scene.LARGE_BYTES:

@@ -14,7 +14,6 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
-from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
@@ -112,11 +111,10 @@ class LMDB(RecordSource):
             fix = "Close it there first." if "already open" in str(error) else "Check data.source.root."
             raise SourceError(f"{file} cannot be read as an LMDB ({error}). {fix}") from error
 
-    def read(self, row: Mapping[str, Any]) -> Sample:
+    def _contents(self, row: Mapping[str, Any]) -> dict[str, bytes]:
         value = self._patterns["image"].value(row["key"].encode(errors="surrogateescape"))
         with self._transaction() as transaction:
-            contents = {field: self._get(transaction, field, value) for field in self._pixel_fields}
-        return self._sample(contents, row)
+            return {field: self._get(transaction, field, value) for field in self._pixel_fields}
 
     def _get(self, transaction: Any, field: str, value: Any) -> bytes:
         key = self._patterns[field].key(value)

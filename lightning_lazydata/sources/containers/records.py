@@ -1,6 +1,7 @@
 """The base of the LMDB and WebDataset sources, which store one byte string for each field of a sample."""
 
 import io
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,12 @@ from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
-from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file
-from lightning_lazydata.sources.decoding.images import take_bands
+from lightning_lazydata.sources.decoding.channels import (
+    CHANNELS,
+    channels_of,
+)
+from lightning_lazydata.sources.decoding.extra_fields import field_file
+from lightning_lazydata.sources.decoding.images import SourceImage, take_bands
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.labels.classes import ClassSource
@@ -48,7 +53,7 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
         self.fields = {name: place for name, place in {**fields, **more}.items() if place is not None}
         self._set_classes(classes)
         self._set_files(color, bands)
-        self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
+        self.channels = config.one_of(channels, CHANNELS, "data.source.channels")
         mask_values, ignore_index = masks
         self.masks = MaskOptions(mask_values, ignore_index, self.classes) if "mask" in self.fields else None
         self.preset = "segmentation" if self.masks else "imagenet"
@@ -59,8 +64,20 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
         own = [field for field in ("image", "mask") if field in self.fields]
         return own + array_fields.declared_arrays(self.fields, self.field_kinds)
 
-    def _sample(self, contents: Mapping[str, bytes], row: Mapping[str, Any]) -> Sample:
-        """A sample from the bytes of its `_pixel_fields`, each an image file or an npy array."""
+    @abstractmethod
+    def _contents(self, row: Mapping[str, Any]) -> dict[str, bytes]:
+        """The bytes of each of a sample's `_pixel_fields`: an image file or an npy array."""
+
+    def images_of(self, row: Mapping[str, Any]) -> dict[str, SourceImage]:
+        contents, kinds = self._contents(row), {"image": "image", **self.field_kinds}
+        if not (arrays := [field for field, data in contents.items() if data.startswith(NPY)]):
+            return super().images_of(row)
+        # Arrays keep their values whatever `color` says, so only their shapes are of interest.
+        with_channels = (field for field in arrays if array_fields.has_channels(kinds.get(field)))
+        return {field: SourceImage(contents[field], "unchanged") for field in with_channels}
+
+    def read(self, row: Mapping[str, Any]) -> Sample:
+        contents = self._contents(row)
         sample: Sample = {}
         for field, data in contents.items():
             kind = field if field in ("image", "mask") else self.field_kinds[field]
@@ -73,16 +90,17 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
                     array = np.load(io.BytesIO(data), allow_pickle=False)
                 except (ValueError, EOFError) as error:
                     raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
-                sample[field] = array_fields.as_field(field, array, self.channels, kind)
+                channels = channels_of(row, field) if self.channels == "auto" else self.channels
+                sample[field] = array_fields.as_field(field, array, channels, kind)
                 if kind == "image" and self.files.bands:
                     sample[field] = take_bands(sample[field], self.files.bands)
             elif field == "mask" and self.masks:
                 photo = None if contents["image"].startswith(NPY) else contents["image"]
                 sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo)
             elif field == "image":
-                sample[field] = self._image(data, row["key"])
-            elif kind in FILE_KINDS:
-                sample[field] = field_file(self, field, data, f"({self.fields[field]})")
+                sample[field] = self._image(data, row)
+            elif array_fields.has_pixels(kind):
+                sample[field] = field_file(self, field, data, f"({self.fields[field]})", row)
             else:
                 raise UnreadableError(f"its {field} is not an npy array, as {kind} must be")
         return sample

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, log, some
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import MOST_LINE, open_file
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
@@ -79,10 +79,9 @@ class WebDataset(RecordSource):
     def anchor(self) -> Path:
         return nearest_folder(self.root)
 
-    def read(self, row: Mapping[str, Any]) -> Sample:
+    def _contents(self, row: Mapping[str, Any]) -> dict[str, bytes]:
         with self._open(Path(row["_tar"]), int(row["_tar_version"])) as tar:
-            contents = {field: _pixels(tar, row[f"_{field}_span"], row["key"]) for field in self._pixel_fields}
-        return self._sample(contents, row)
+            return {field: _pixels(tar, row[f"_{field}_span"], row["key"]) for field in self._pixel_fields}
 
     def _open(self, shard: Path, version: int) -> IO[bytes]:
         """Opens a shard, or its unpacked copy if it is compressed.

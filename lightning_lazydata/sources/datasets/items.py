@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +17,11 @@ from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError,
 from lightning_lazydata.fields.kinds import DECLARABLE, KINDS, refuse_volumes, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.channels import (
+    CHANNELS,
+    common_place,
+    place_in_items,
+)
 from lightning_lazydata.sources.decoding.images import COLORS
 
 # What a pair's target may have besides its boxes and labels, and in what form.
@@ -26,6 +33,8 @@ class ItemForm:
 
     #: The declared kinds of fields.
     kinds: Mapping[str, str] = {}
+    #: What `decide_channels` found, by a field's name and the usual place for its type.
+    places: Mapping[tuple[str, str], str] | None = None
 
     def __init__(self, place: str, fields: Any, color: str, channels: str) -> None:
         self.place, self.fields = place, config.plain(fields)
@@ -33,17 +42,36 @@ class ItemForm:
             raise ConfigError(f"data.source.fields cannot be {fields!r}. Give a mapping, as in {{image: 0, label: 2}}.")
         self.color = config.one_of(color, COLORS, "data.source.color")
         self._left_out: set[str] = set()
-        self.channels = config.one_of(channels, array_fields.CHANNELS, "data.source.channels")
+        self.channels = config.one_of(channels, CHANNELS, "data.source.channels")
 
     def with_kinds(self, kinds: Mapping[str, str]) -> Self:
         form = copy.copy(self)
-        form.kinds = {**self.kinds, **kinds}
+        form.kinds, form.places = {**self.kinds, **kinds}, None
         return form
 
-    def sample(self, item: Any, number: int) -> Sample:
+    def decide_channels(self, items: Iterable[Any]) -> None:
+        """Decides from some of the dataset's items where the channels of each field are, for all of them."""
+        shapes = defaultdict(list)
+        for name, value in (entry for item in items for entry in self._values(item).items()):
+            if len(shape := getattr(value, "shape", ())) == 3:
+                shapes[name, _usual_place(value)].append(tuple(shape))
+        self.places = {
+            (name, usual): common_place(own, functools.partial(place_in_items, usual=usual))
+            for (name, usual), own in shapes.items()
+        }
+
+    def _channel_place(self, name: str, usual: str, shape: Sequence[int]) -> str:
+        decided = (self.places or {}).get((name, usual), "auto")
+        return place_in_items(shape, usual=usual) if decided == "auto" else decided
+
+    def _values(self, item: Any) -> dict[str, Any]:
+        """The item's values under the names that their fields have in a sample."""
         named = with_own_names(self._named(item), self.kinds)
         first = self._first_image(named)
-        sample = {"image" if name == first else name: value for name, value in named.items()}
+        return {"image" if name == first else name: value for name, value in named.items()}
+
+    def sample(self, item: Any, number: int) -> Sample:
+        sample = self._values(item)
         is_pair = not (self.fields or isinstance(item, Mapping))
         optional = {name: sample.pop(name) for name in _OPTIONAL if is_pair and "boxes" in sample and name in sample}
         sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
@@ -80,7 +108,8 @@ class ItemForm:
 
     def image(self, value: Any) -> Array:
         """A PIL image, tensor or array, as an item's image is converted."""
-        return np.asarray(self._field("image", value, 0))
+        # Its layout may differ from that of the dataset's items.
+        return np.asarray(ItemForm(self.place, None, self.color, self.channels)._field("image", value, 0))  # noqa: SLF001
 
     def _named(self, item: Any) -> dict[str, Any]:
         """The item's values by field name: as `fields` says, or else by the usual forms of an item."""
@@ -146,13 +175,8 @@ class ItemForm:
             return array.astype(np.float32).reshape(-1, 4)
         if name == "masks" and has_boxes:
             return array
-        if kind in ("image", "map", "mask") and channels == "auto" and array.ndim == 3:
-            usual = "first" if isinstance(value, torch.Tensor) else "last"
-            channels = (
-                usual
-                if array.shape[0 if usual == "first" else 2] <= 4
-                else array_fields.channel_place(array.shape) or usual
-            )
+        if array_fields.has_pixels(kind) and channels == "auto" and array.ndim == 3:
+            channels = self._channel_place(name, _usual_place(value), array.shape)
         return array_fields.as_field(name, array, channels, kind)
 
     def _in_color(self, image: Image.Image) -> Image.Image:
@@ -177,6 +201,10 @@ def image_id_of(item: Any) -> Sample:
 def parts_of(item: Any) -> Sequence[Any]:
     """The values of a tuple or list item. Any other item is one value."""
     return item if isinstance(item, tuple | list) else (item,)
+
+
+def _usual_place(value: Any) -> str:
+    return "first" if isinstance(value, torch.Tensor) else "last"
 
 
 def _axes(value: Any) -> int:

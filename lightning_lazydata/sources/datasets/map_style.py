@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,8 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         return self._without_indexed(self._item(int(row["key"])))
 
     def _item(self, number: int) -> Sample:
+        if self.form.places is None:
+            self.form.decide_channels(self._probed_items())
         item = self.form.sample(raw := self._raw_item(number), number)
         item |= image_id_of(raw) if "boxes" in item else {}
         if "boxes" not in item or "image" not in item or len(item["boxes"]) or not self._empty_rows:
@@ -125,6 +127,11 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
                 if len((item := self.form.sample(self._raw_item(number), number)).get("boxes", ())):
                     return {name: np.atleast_1d(item[name])[:0].copy() for name in BOX_FIELDS if name in item}
         return {}
+
+    def _probed_items(self) -> Iterator[Any]:
+        for number in _evenly_spaced(len(self.dataset)):
+            with contextlib.suppress(UnreadableError):
+                yield self._raw_item(number)
 
     def _raw_item(self, number: int) -> Any:
         dataset = self.dataset
@@ -148,6 +155,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
 
     def scan(self) -> Index:
         self._made = None if self._config else self._made
+        self.form.places = None
         vars(self).pop("_empty_rows", None)
         count = len(self.dataset)
         if not count:
@@ -168,7 +176,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         """Hashes a few items, to tell apart Datasets of one class. Raises if an item changes between reads."""
         hashes: list[str] = []
         failure = None
-        for number in np.unique(np.linspace(0, count - 1, _PROBED).astype(int)).tolist():
+        for number in _evenly_spaced(count):
             try:
                 items = [self._item(number) for _ in range(_REPEATS)]
             except UnreadableError as error:
@@ -274,6 +282,11 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
             # An unreadable item counts as annotated if the others are, so that it keeps its place in the splits.
             index.columns["_annotated"] = np.where(readable, known, known.any())
         return index
+
+
+def _evenly_spaced(count: int) -> list[int]:
+    """The numbers of the items that are probed."""
+    return list(dict.fromkeys(np.linspace(0, count - 1, _PROBED).astype(int).tolist()))
 
 
 def _own_classes(dataset: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """An IterableDataset: samples that can be read only in order, so that there is no index and no cache."""
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -83,6 +84,20 @@ class Stream(DatasetWrapper):
 
 class _StreamForm(ItemForm):
     """Converts a stream's items, which may also be text: `{"text": ...}`, a string, or `(text, label)`."""
+
+    @functools.cached_property
+    def _first_places(self) -> dict[tuple[str, str], str]:
+        return {}
+
+    def _channel_place(self, name: str, usual: str, shape: Sequence[int]) -> str:
+        # A stream cannot be looked at beforehand, so its items must all agree with the first.
+        place = super()._channel_place(name, usual, shape)
+        if self._first_places.setdefault((name, usual), place) != place:
+            raise SourceError(
+                f"An item of {self.place} has the {name} {tuple(shape)}, whose channels seem to come {place}, unlike "
+                "those of an earlier one. Set data.source.channels to first or last."
+            )
+        return place
 
     def _named(self, item: Any) -> dict[str, Any]:
         if not self.fields and isinstance(item, Mapping) and ("text" in item or "input_ids" in item):

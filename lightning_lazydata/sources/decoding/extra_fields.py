@@ -1,5 +1,6 @@
 """The files that a sample has besides its image and its mask. Each is decoded as its field's kind needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,13 +11,12 @@ from lightning_lazydata.fields.scene import Scene
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.decoding.formats import has_deep_channels, opened, tiff_header
 from lightning_lazydata.sources.decoding.images import COLORS, SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.folders.base import ImageSource
 
-#: The kinds of field that an image file can hold.
-FILE_KINDS = ("image", "map", "mask")
 _ANY_ID = 2**16
 
 
@@ -50,7 +50,9 @@ def target_color_option(color: Any) -> str | None:
     return checked
 
 
-def field_file(source: ImageSource, field: str, data: bytes, name: str, map_color: str | None = None) -> FieldFile:
+def field_file(
+    source: ImageSource, field: str, data: bytes, name: str, row: Mapping[str, Any], map_color: str | None = None
+) -> FieldFile:
     """An extra field, from the bytes of its file. `name` is the file's name, for errors.
 
     An image is decoded as the source's images are, and a mask keeps its ids. Without a `map_color`, a map keeps its
@@ -58,11 +60,11 @@ def field_file(source: ImageSource, field: str, data: bytes, name: str, map_colo
     """
     kind, what = source.field_kinds[field], f"its {field} {name}"
     if kind == "image":
-        return FieldFile(data, SourceImage(data, source.color, source.files.bands, name), what)
+        return FieldFile(data, SourceImage(data, source.color, source.files.bands, channels_of(row, field)), what)
     if kind == "mask":
         return FieldFile(data, MaskOptions(None, None, None).file(data, _ANY_ID), what, is_mask=True)
     color = map_color or (source.color if _is_colour_photo(data) else "unchanged")
-    return FieldFile(data, SourceImage(data, color, None, name), what)
+    return FieldFile(data, SourceImage(data, color, None, channels_of(row, field)), what)
 
 
 def _is_colour_photo(data: bytes) -> bool:

@@ -19,7 +19,7 @@ from lightning_lazydata.errors import LazyDataError, OutOfMemoryError, Unreadabl
 from lightning_lazydata.fields.sample import NO_VOLUMES, Array, ResizePlan, with_channels
 from lightning_lazydata.files.npy import NPY, read_npy_header
 from lightning_lazydata.files.user_files import parsing
-from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.channels import place_in_files
 from lightning_lazydata.sources.decoding.tiff import Tiff
 
 # HEIC is listed so that such photos are reported as unreadable, and not skipped in silence.
@@ -33,8 +33,10 @@ _BY_WINDOW = (
     "an upright, tiled TIFF of any size is read by window if data.patches is set and data.pipeline has no fixed or "
     "offline steps"
 )
-#: How a TIFF file may start.
-TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+#: How the files of these formats start.
+JPEG, TIFF = b"\xff\xd8", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# The groups are all before the highest value, and that value. Comments may stand between the numbers.
+_PNM_HEADER = re.compile(rb"(P[2356](?:(?:\s|#[^\r\n]*+)++\d++){2}(?:\s|#[^\r\n]*+)++)(\d{1,5})(?!\d)")
 # A file larger than the first is read only if a header within the second describes an image to match.
 _CHECKED_FROM, _HEADER_BYTES = 256_000_000, 1 << 22
 # About the most that a pixel takes, in a file or in a decoder's memory.
@@ -47,16 +49,31 @@ _REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4
 _PNG_DEPTH, _TIFF_DEPTHS, _PNG_COLOR_TYPE, _GREY_WITH_ALPHA = 24, 258, 25, 4
 
 
-def npy_array(data: bytes) -> Array:
-    """A view of the image or mask in an npy file, as height x width x channels."""
+def stored_npy(data: bytes) -> Array:
+    """A view of the image or mask in an npy file, as it is stored."""
     with decoding(0, 0):
         shape, order, dtype = read_npy_header(file := io.BytesIO(data))
         if len(shape) not in (2, 3) or dtype.kind not in "biuf" or 0 in shape:
             many = f"; {NO_VOLUMES}" * (len(shape) > 3)
             raise UnreadableError(f"{dtype} of shape {shape} is not one image; for many, use data/source=arrays{many}")
-        array = np.ndarray(shape, dtype, data, file.tell(), order=order)
-    place = array_fields.channel_place(shape) or ("first" if shape[0] < min(shape[1:]) else "last")
+        return np.ndarray(shape, dtype, data, file.tell(), order=order)
+
+
+def npy_array(data: bytes, channels: str = "auto") -> Array:
+    """The same view, as height x width x channels. `channels` says where they are stored."""
+    array = stored_npy(data)
+    place = place_in_files(array.shape) if channels == "auto" or array.ndim == 2 else channels
     return array.transpose(1, 2, 0) if place == "first" else with_channels(array)
+
+
+def unscaled(data: bytes) -> bytes:
+    """A PGM or PPM file whose header claims the full range of its type, since Pillow would stretch its values to that.
+
+    Any other file is returned as it is.
+    """
+    if not (header := _PNM_HEADER.match(data)) or int(header[2]) in (255, 65535):
+        return data
+    return b"%b%d%b" % (header[1], 255 if int(header[2]) < 256 else 65535, data[header.end() :])
 
 
 def tiff_header(data: bytes, pages_are_bands: bool = False) -> Tiff | None:
@@ -87,6 +104,8 @@ def decoder_mark(data: bytes, unchanged: bool) -> str:
     """A suffix for a file's signature, so that records which an earlier release decoded wrongly are not reused."""
     if data.startswith(NPY):
         return " npy"
+    if unchanged and (header := _PNM_HEADER.match(data)):
+        return "" if int(header[2]) == 255 or (int(header[2]) == 65535 and data[:2] in (b"P2", b"P5")) else " unscaled"
     return " tifffile" if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged) else ""
 
 
@@ -240,6 +259,8 @@ def has_deep_channels(image: Image.Image, data: bytes) -> bool:
     """Whether it has several channels of 16 bits, of which Pillow keeps only the high bytes."""
     if len(image.getbands()) == 1:
         return False
+    if header := _PNM_HEADER.match(data):
+        return int(header[2]) > 255
     return data[_PNG_DEPTH] == 16 if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(_TIFF_DEPTHS, ())
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from lightning_lazydata.errors import UnreadableError, warn
+from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan, with_channels
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.containers import array_fields
@@ -18,10 +18,12 @@ from lightning_lazydata.sources.decoding.formats import (
     pillow_pixels,
     tiff_header,
     tiff_pixels,
+    unscaled,
 )
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 
 COLORS = ("rgb", "gray", "unchanged")
+_PAGES_AS_BANDS = "to read them as its bands, list them, as in data.source.bands=[0, 1, 2], or [0] for only the first"
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,23 @@ class ImageFile(Encoded):
 
 @dataclass(frozen=True)
 class SourceImage(ImageFile):
-    """An `ImageFile` from a built-in source: with the `bands` to take from it, and its `name` for warnings."""
+    """An `ImageFile` from a built-in source: with the `bands` to take, and for an array, where its `channels` are."""
 
     bands: tuple[int, ...] | None = None
-    name: str = "An image"
+    channels: str = "auto"
 
     def signature(self) -> str:
-        return ImageFile(self.data, self.color).signature() + (f" bands {list(self.bands)}" if self.bands else "")
+        text = ImageFile(self.data, self.color).signature() + (f" bands {list(self.bands)}" if self.bands else "")
+        # Only where the source's decision differs from the file's own shape, so that other records stay valid.
+        if self.channels != "auto" and self.data.startswith(NPY):
+            text += f" {self.channels}" * (npy_array(self.data).strides != npy_array(self.data, self.channels).strides)
+        return text
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
         if isinstance(self.data, LargeTiff):
-            self._warn_of_pages(self.data.drops_pages)
+            refuse_pages(self.data.drops_pages and not self.bands, _PAGES_AS_BANDS)
             return self.data.scene(self)
-        pixels, is_picture, has_alpha = self._stored(resize)
+        pixels, is_picture = self._stored(resize)
         with decoding(pixels.shape[1], pixels.shape[0]):
             if self.bands:
                 pixels = take_bands(pixels, self.bands)
@@ -63,57 +69,29 @@ class SourceImage(ImageFile):
                     f"it has {pixels.shape[2]} bands; set data.source.color=unchanged to keep them all, or choose "
                     "some, as in data.source.bands=[2, 1, 0]"
                 )
-            image = _in_color(pixels, self.color)
-        if has_alpha and not self.bands and self.color != "unchanged" and _varies_only_in_alpha(pixels):
-            _warn_once(
-                "alpha",
-                f"{self.name} is blank without its transparency, which data.source.color={self.color} drops. Other "
-                f"images may be too. Set data.source.bands=[{pixels.shape[2] - 1}] to take the drawing from it, or "
-                "data.source.color=unchanged to keep it.",
-            )
-        return image
+            return _in_color(pixels, self.color)
 
-    def _stored(self, resize: ResizePlan | None) -> tuple[Array, bool, bool]:
-        """The upright pixels; whether the format says which bands are the picture; whether the last is alpha."""
+    def _stored(self, resize: ResizePlan | None) -> tuple[Array, bool]:
+        """The upright pixels, and whether the format says which bands are the picture."""
         if self.data.startswith(NPY):
-            return array_fields.as_image(npy_array(self.data), "last"), False, False
+            return array_fields.as_image(npy_array(self.data, self.channels), "last"), False
         unchanged = self.color == "unchanged" or bool(self.bands)
         if tiff := tiff_header(self.data, bool(self.bands)):
-            self._warn_of_pages(tiff.drops_pages)
+            refuse_pages(tiff.drops_pages and not self.bands, _PAGES_AS_BANDS)
         if tiff and not tiff.suits_pillow(unchanged):
-            return tiff_pixels(tiff, self.color == "unchanged"), tiff.is_picture, tiff.has_alpha
-        with opened(self.data) as image:
+            return tiff_pixels(tiff, self.color == "unchanged"), tiff.is_picture
+        data = unscaled(self.data) if self.color == "unchanged" else self.data
+        with opened(data) as image:
             if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-                pixels = with_channels(jpeg_pixels(self.data, image, resize))
+                pixels = with_channels(jpeg_pixels(data, image, resize))
             else:
-                pixels = with_channels(pillow_pixels(self.data, image, keep_depth=self.color == "unchanged"))
-        return pixels, True, pixels.shape[2] in (2, 4)
-
-    def _warn_of_pages(self, dropped: bool) -> None:
-        if dropped:
-            _warn_once(
-                "pages",
-                f"{self.name} has several pages, of which only the first is read. If they are its bands, list them, "
-                "as in data.source.bands=[0, 1, 2].",
-            )
+                pixels = with_channels(pillow_pixels(data, image, keep_depth=self.color == "unchanged"))
+        return pixels, True
 
 
-#: The kinds of warning that decoding has given. Each is given for one file, until this is cleared for other data.
-warned: set[str] = set()
-
-
-def _warn_once(kind: str, message: str) -> None:
-    if kind not in warned:
-        warned.add(kind)
-        warn(message)
-
-
-def _varies_only_in_alpha(pixels: Array) -> bool:
-    def is_even(part: Array) -> bool:
-        return bool((part == part[0, 0]).all())
-
-    # A few pixels settle it for nearly every image.
-    return is_even(pixels[::16, ::16, :-1]) and is_even(pixels[:, :, :-1]) and not is_even(pixels[:, :, -1])
+def refuse_pages(drops_pages: bool, fix: str) -> None:
+    if drops_pages:
+        raise UnreadableError(f"it has several pages; {fix}")
 
 
 def take_bands(pixels: Array, bands: tuple[int, ...]) -> Array:

@@ -11,7 +11,7 @@ from lightning_lazydata.fields.sample import Array, with_channels
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
-_ALPHAS, _STRAIGHT_ALPHA = (1, 2), 2
+_STRAIGHT_ALPHA = 2
 # Compressions: none, LZW, two of deflate and PackBits; then fax, JPEG, LZMA and Zstandard.
 _OPENCV_READS = (1, 5, 8, 32946, 32773)
 _PILLOW_READS = (*_OPENCV_READS, 2, 3, 4, 32771, 6, 7, 34925, 50000)
@@ -45,7 +45,6 @@ class Tiff:
         self.drops_pages = not self._whole and len(shape) > len(page.shape)
         #: Whether the file says which bands make the picture: RGB, or grey and one more.
         self.is_picture = not self._whole and (page.photometric == _RGB or self.bands == 2)
-        self.has_alpha = len(page.extrasamples) == 1 and page.extrasamples[0] in _ALPHAS
         orientation = page.tags.valueof(_ORIENTATION, 1)
         self.orientation = int(orientation) if orientation in range(1, 9) else 1
 

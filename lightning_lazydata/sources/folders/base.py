@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
@@ -16,6 +16,7 @@ from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding import formats, images
+from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.folders.walk import walk
 
@@ -102,8 +103,13 @@ class ImageSource(Source):
         options = {"bands": self.files.bands, "loader": self.files.loader, "mask_loader": self.files.mask_loader}
         return {"color": self.color, **{name: value for name, value in options.items() if value is not None}}
 
-    def _image(self, data: bytes, name: str) -> images.ImageFile:
-        return images.SourceImage(data, self.color, self.files.bands, name)
+    def images_of(self, row: Mapping[str, Any]) -> dict[str, images.SourceImage]:
+        """A sample's images and maps, not yet decoded."""
+        files = {field: getattr(value, "file", value) for field, value in self.read(row).items()}
+        return {field: file for field, file in files.items() if isinstance(file, images.SourceImage)}
+
+    def _image(self, data: bytes, row: Mapping[str, Any]) -> images.ImageFile:
+        return images.SourceImage(data, self.color, self.files.bands, channels_of(row, "image"))
 
 
 def _bands(bands: Any, color: str) -> tuple[int, ...] | None:

@@ -71,7 +71,7 @@ class ImageFolder(ImageSource, ClassSource):
     def read(self, row: Mapping[str, Any]) -> Sample:
         key = row["key"]
         data = read_member(self.root, key, self.files) if is_zip(self.root) else self.files.read(self.root, key)
-        return {"image": self._image(data, key)}
+        return {"image": self._image(data, row)}
 
     def scan(self) -> Index:
         tree, top = self._tree()

@@ -35,7 +35,7 @@ class ImageFiles(ImageSource):
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         file = self._files[row["_number"]]
-        return {"image": self._image(self.files.read(file.parent, file.name), row["key"])}
+        return {"image": self._image(self.files.read(file.parent, file.name), row)}
 
 
 def names_images(paths: Sequence[Any], options: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.containers import array_fields
-from lightning_lazydata.sources.decoding.extra_fields import FILE_KINDS, field_file
+from lightning_lazydata.sources.decoding.extra_fields import field_file
 from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.file_lists import moved_files
@@ -82,14 +82,14 @@ class Table(TableArguments):
         if self.in_place:
             return sample
         photo = self._content(row["_image"], row, "image", is_image=True)
-        sample["image"] = self._image(photo, row["_image"])
+        sample["image"] = self._image(photo, row)
         if self.mask and row["_mask"]:
             mask = self._content(row["_mask"], row, "mask")
             sample["mask"] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
         for name, kind in self.field_kinds.items():
             if path := row.get(f"_{_FILE_COLUMN}{name}"):
                 data = self._content(path, row, _FILE_COLUMN + name, kind == "image")
-                sample[name] = field_file(self, name, data, path, self.target_color)
+                sample[name] = field_file(self, name, data, path, row, self.target_color)
         return sample
 
     def image_paths(self, index: Index) -> list[Iterable[str]]:
@@ -116,7 +116,7 @@ class Table(TableArguments):
         for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
             if name in (*extra_files, self.image_name) or not file.has_column(name):
                 continue
-            if (kind := self.field_kinds[name]) not in FILE_KINDS:
+            if not array_fields.has_pixels(kind := self.field_kinds[name]):
                 raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
             if kind == "image" and self.image and self.image.columns == [name]:
                 twin.image_name = name

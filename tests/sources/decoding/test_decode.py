@@ -11,12 +11,12 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from support.annotated import advice, by_key, whole
-from support.common import draw_photos, noise, ready
+from support.common import noise, ready
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.errors import LazyDataWarning, UnreadableError
+from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.sources import ImageFile
+from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.decoding import formats
 
 
@@ -281,16 +281,17 @@ def test_pillows_switch_for_truncated_files_changes_nothing_and_is_kept(monkeypa
     assert formats.pillow_files.LOAD_TRUNCATED_IMAGES is True
 
 
-@pytest.mark.parametrize("mode", ["RGBA", "LA"])
-def test_a_drawing_that_is_only_in_its_transparency_gives_one_warning(tmp_path, mode):
-    root = draw_photos(tmp_path / "d", {"a": 1})
-    for seed in range(3):
-        drawing = Image.new(mode, (55, 40))
-        drawing.putalpha(Image.fromarray(noise(seed, 40, 55)[:, :, 0]))
-        drawing.save(root / "a" / f"{seed}.png")
-    with pytest.warns(LazyDataWarning, match=r"a/\d\.png is blank without its transparency") as caught:
-        whole(root, storage="memmap")
-    assert len(caught) == 1
-    (root / "a" / "a_000.jpg").unlink()
-    image = by_key(whole({"root": root, **advice(caught[0].message, "bands")}))["a/2.png"]["image"]
-    assert np.array_equal(image[1], noise(2, 40, 55)[:, :, 0])
+@pytest.mark.parametrize("most", [3, 100, 255, 4095, 65535])
+@pytest.mark.parametrize("magic", ["P2", "P3", "P5", "P6"])
+def test_a_pnm_keeps_its_values_as_a_map_or_mask_and_is_scaled_as_a_picture(magic, most):
+    ids = np.array([[0, 1], [most // 4, most]])
+    values = ids[:, :, None].repeat(3 if magic in ("P3", "P6") else 1, axis=2)
+    body = (
+        " ".join(map(str, values.flat)).encode()
+        if magic < "P4"
+        else values.astype(">u2" if most > 255 else "u1").tobytes()
+    )
+    data = f"{magic}\n# 7 bits\n2 2\n{most}\n".encode() + body + b"\n" * (magic < "P4")
+    assert np.array_equal(ImageFile(data, "unchanged").decode(), values)
+    assert np.array_equal(MaskOptions(None, None, None).file(data, 65536).decode(), ids)
+    assert ImageFile(data).decode()[1, 1].tolist() == [255] * 3

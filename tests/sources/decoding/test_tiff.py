@@ -15,7 +15,7 @@ from support.common import noise, ready, save_image
 from support.containers import save_tar
 
 from lightning_lazydata import Pipeline
-from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, UnreadableError
+from lightning_lazydata.errors import ConfigError, MissingExtraError, UnreadableError
 from lightning_lazydata.sources import ImageFile, base, file_stamp
 from lightning_lazydata.sources.containers import webdataset
 from lightning_lazydata.sources.decoding import formats, images
@@ -106,7 +106,7 @@ def test_bands_are_chosen_in_their_order(tmp_path):
         whole({**source, "bands": [13]}, storage="memmap")
     with pytest.raises(ConfigError, match="color=unchanged"):
         whole({**source, "bands": [0, 1]})
-    with pytest.warns(LazyDataWarning, match=r"a/1\.tif has several pages"):
+    with pytest.raises(UnreadableError, match=r"a/1\.tif: it has several pages.*bands="):
         whole({"root": tmp_path / "d", "color": "unchanged"}).dataset("train")[1]
 
 

@@ -1,0 +1,78 @@
+"""Judges a source's images once, by a few of them, since one image can be dark or blank by chance.
+
+`look` gives plain facts about one image, so that they can be kept in the cache. `judge` refuses what they show.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from lightning_lazydata.accept import Check
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.npy import NPY
+from lightning_lazydata.sources.decoding.channels import common_place, place_in_files
+from lightning_lazydata.sources.decoding.formats import JPEG, stored_npy
+from lightning_lazydata.sources.decoding.images import SourceImage
+from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+
+# Scaled to 8 bits, values of 14 bits or fewer stay below this.
+_DARK = 64
+_WINDOW = 512
+
+
+class Facts(TypedDict, total=False):
+    """What one image shows. Each fact is there only where it applies."""
+
+    key: str
+    #: The shape of an array with three axes, as it is stored.
+    shape: list[int]
+    #: For 16 bits that `color` scales to 8: the highest value before that, and after.
+    peaks: list[int]
+    #: For a drawing that is only in the transparency which `color` drops: that band.
+    drawn_in: int
+
+
+def look(image: SourceImage, key: str) -> Facts:
+    """The facts about one image. Raises UnreadableError if it is damaged."""
+    facts: Facts = {"key": key}
+    if isinstance(large := image.data, LargeTiff):
+        middle = (slice(max(0, side // 2 - _WINDOW), min(side, side // 2 + _WINDOW)) for side in large.shape[:2])
+        image = dataclasses.replace(image, data=large.window(*middle))
+    if image.data.startswith(NPY) and len(shape := stored_npy(image.data).shape) == 3:
+        facts["shape"] = list(shape)
+    if image.color == "unchanged" or image.data.startswith(JPEG):
+        return facts
+    stored = dataclasses.replace(image, color="unchanged").decode()
+    if stored.dtype == np.uint16:
+        facts["peaks"] = [int(stored[:, :, : 3 if stored.shape[2] > 2 else 1].max()), int(image.decode().max())]
+    if stored.shape[2] in (2, 4) and _is_even(stored[:, :, :-1]) and not _is_even(stored[:, :, -1]):
+        facts["drawn_in"] = stored.shape[2] - 1
+    return facts
+
+
+def judge(seen: Sequence[Facts], place: str, field: str) -> str:
+    """Refuses a field whose images lose their content in decoding. Returns the `common_place` of its channels."""
+    option = "data.source.target_color" if field == "target" else "data.source.color"
+    peaks = [facts["peaks"] for facts in seen if facts.get("peaks", [0])[0]]
+    before, after = np.max(peaks, axis=0) if peaks else (0, 0)
+    if len(peaks) > 1 and after < _DARK:
+        Check.LOW_BIT_DEPTH.refuse(
+            f"{place}: the files have 16 bits, but {len(peaks)} that were looked at reach only {before:,}, as from a "
+            f"sensor of {int(before).bit_length()} bits. In 8 bits they would be 0 to {after}. Set {option}=unchanged, "
+            "with data.pipeline.normalize=dataset."
+        )
+    drawings = [facts for facts in seen if "drawn_in" in facts]
+    if len(drawings) > 1 and 4 * len(drawings) >= len(seen):
+        Check.ALPHA_DRAWINGS.refuse(
+            f"{place}: {len(drawings)} of {len(seen)} images that were looked at, such as {drawings[0]['key']}, are "
+            f"blank without their transparency. Set data.source.bands=[{drawings[0]['drawn_in']}] to take the drawing "
+            f"from it, or {option}=unchanged to keep it."
+        )
+    shapes = [facts["shape"] for facts in seen if "shape" in facts]
+    return common_place(shapes, place_in_files) if shapes else "auto"
+
+
+def _is_even(pixels: Array) -> bool:
+    return bool((pixels == pixels[0, 0]).all())
