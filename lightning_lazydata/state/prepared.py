@@ -18,6 +18,7 @@ from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.preflight import Preflight
 from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.state.survey import save_surveys
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
         if preflight and sync.tried is not None:
             preflight.check_samples(listing, sync.tried, ("eval",) if settings.pipeline.copies else ("train", "eval"))
         whole = sync.finish()
+    if cache.folder.is_dir():
+        save_surveys(settings)
     if whole.unreadable:
         warn(f"Leaving out what cannot be read. {list_unreadable(whole.index, source)}")
     return _prepared(settings, whole, listing.splits)

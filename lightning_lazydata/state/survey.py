@@ -5,7 +5,9 @@ What was seen is kept in the cache, so a warm start reads no file for this.
 
 import contextlib
 import json
+from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -26,6 +28,8 @@ from lightning_lazydata.state.settings import Settings
 _FORMAT = 1
 # So many samples are looked at, or as few as the second number once their files are this large together.
 _SAMPLES, _FEWEST, _MOST_BYTES = 16, 3, 128 << 20
+
+_unsaved: dict[Path, dict[str, tuple[str, dict[str, Array]]]] = defaultdict(dict)
 
 
 def survey(settings: Settings, index: Index) -> Index:
@@ -68,8 +72,15 @@ def _seen(settings: Settings, part: ImageSource, few: Index) -> list[dict[str, F
         results = run_surviving(executor, work, settings.preprocessor(), few, [np.arange(len(few))], 1)
         seen = [sample for _, result in results if not isinstance(result, Crash) for sample in result]
     if stamps.all() and seen:
-        derived.save_listing(subject, version, {"facts": np.frombuffer(json.dumps(seen).encode(), np.uint8)})
+        _unsaved[derived.folder][subject] = version, {"facts": np.frombuffer(json.dumps(seen).encode(), np.uint8)}
     return seen
+
+
+def save_surveys(settings: Settings) -> None:
+    """Writes what `survey` has seen to the cache. It waits for a build, since listing alone must make no cache."""
+    derived = settings.cache.derived
+    for subject, (version, arrays) in _unsaved.pop(derived.folder, {}).items():
+        derived.save_listing(subject, version, arrays)
 
 
 @dataclass(frozen=True)
