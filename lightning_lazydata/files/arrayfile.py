@@ -17,28 +17,8 @@ from typing import IO, Any
 import numpy as np
 
 from lightning_lazydata.errors import CacheError
-from lightning_lazydata.files.atomic import PARTIAL, atomic_write, hash_file, hash_of, read_json, write_json
-from lightning_lazydata.files.in_use import mark_in_use, remove_unless_in_use
+from lightning_lazydata.files.atomic import atomic_write, hash_file
 from lightning_lazydata.files.npy import read_npy_header
-
-__all__ = [
-    "CHECKED_AT_OPEN_BYTES",
-    "PARTIAL",
-    "atomic_write",
-    "check_bundle",
-    "hash_file",
-    "hash_of",
-    "load_bundle",
-    "map_arrays",
-    "map_file",
-    "mark_in_use",
-    "read_header",
-    "read_json",
-    "remove_unless_in_use",
-    "save_bundle",
-    "write_array",
-    "write_json",
-]
 
 _ALIGNMENT = 64
 #: A larger file would slow each start down, so only `lazydata cache verify` reads all of it.

@@ -17,33 +17,12 @@ from lightning_lazydata.index.columns import (
     Column,
     ColumnWriter,
     Ragged,
-    Selection,
     Texts,
     as_column,
-    encode_text,
     packed,
 )
-from lightning_lazydata.index.hashing import hash_texts, mix, nearest
+from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.lazy_columns import LazyColumn
-
-__all__ = [
-    "LABEL_PREFIX",
-    "NO_LABEL",
-    "CategoryId",
-    "Column",
-    "ColumnWriter",
-    "FeatureColumns",
-    "Index",
-    "IndexMeta",
-    "Ragged",
-    "Selection",
-    "Texts",
-    "category_ids_of",
-    "encode_text",
-    "hash_texts",
-    "mix",
-    "nearest",
-]
 
 FORMAT = 1
 NO_LABEL = -1

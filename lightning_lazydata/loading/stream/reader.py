@@ -18,7 +18,8 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.fields.sample import digest
-from lightning_lazydata.index.index import Index, mix
+from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
