@@ -61,6 +61,7 @@ def test_a_column_of_split_names_gives_the_splits(tmp_path, monkeypatch, name):
     [
         {"usage": ["Training"] * 16 + ["PublicTest", "PrivateTest"] * 2},
         {"usage": ["train"] * 16 + ["test", "restval", "", "test"]},
+        {"usage": ["learn"] * 16 + ["test"] * 4},
         {"usage": ["train", "test"] * 10, "other": ["val", "train"] * 10},
     ],
 )
@@ -72,7 +73,7 @@ def test_a_column_that_is_not_plainly_the_split_is_refused(tmp_path, columns):
 
 
 def test_other_columns_with_such_words_are_no_split(tmp_path):
-    source = texts(tmp_path / "t.csv", vehicle=["train", "bus"] * 10, event=["festival", "train ride"] * 10)
+    source = texts(tmp_path / "t.csv", vehicle=["train", "bus"] * 10, arm=["control", "test"] * 10)
     assert len(module(source).keys("train")) == 16
 
 

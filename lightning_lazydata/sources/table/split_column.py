@@ -13,6 +13,7 @@ from lightning_lazydata.splits.names import SPLIT_CELLS
 
 _MOST_VALUES = 8
 _SPLIT_OF = {**SPLIT_CELLS, "eval": "val", "holdout": "test"}
+_SPLIT_HEADERS = ("split", "subset", "set", "partition", "usage")
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 
 
@@ -44,7 +45,7 @@ def find_split_column(
 
 
 def _candidates(file: TableFile) -> dict[str, set[str]]:
-    """The distinct values of each column that has only a few, among which are the words for two splits."""
+    """The distinct values of each column that seems to hold splits."""
     values: dict[str, set[str]] = {name: set() for name in file.short_text_columns()}
     # The scan that follows reports what is wrong with the table.
     with contextlib.suppress(SourceError):
@@ -53,7 +54,12 @@ def _candidates(file: TableFile) -> dict[str, set[str]]:
         for chunk in file.chunks(values) if values else ():
             for name, seen in values.items():
                 seen.update(map(str, chunk.cells[name]) if len(seen) <= _MOST_VALUES else ())
-    return {name: seen for name, seen in values.items() if _may_be_splits(seen) and len(_roles(seen)) > 1}
+    return {name: seen for name, seen in values.items() if len(seen) > 1 and _are_splits(name, seen)}
+
+
+def _are_splits(name: str, values: set[str]) -> bool:
+    """Whether the values name two splits, or one under a header such as `split`. `control` and `test` alone do not."""
+    return _may_be_splits(values) and (len(_roles(values)) > 1 or name.lower() in _SPLIT_HEADERS)
 
 
 def _may_be_splits(values: set[str]) -> bool:
