@@ -169,3 +169,4 @@ def test_davis_without_lists_keeps_each_video_in_one_split(tmp_path):
         save_image(tmp_path / f"Annotations/480p/{video}/{frame}.png", np.ones((20, 40), np.uint8))
     dm = module(Segmentation(tmp_path))
     assert [len({key.split("/")[2] for key in dm.keys(split)}) for split in ("train", "val", "test")] == [8, 1, 1]
+    assert len({key.split("/")[2] for key in module(Segmentation(tmp_path, lists=False)).keys("train")}) == 10

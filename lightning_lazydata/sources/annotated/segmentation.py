@@ -86,7 +86,7 @@ class Segmentation(PairedFolders):
             # This layout has masks for only some of its images.
             masks = [mask if (self.root / mask).is_file() else "" for mask in masks]
         classes, columns, stamps = self.meaning.list_files(self.root, Texts.of(masks), self.files, self.root)
-        if voc and len(videos := set(folders := [key.split("/")[-2] for key in keys])) > 1:
+        if voc and lists != "" and len(videos := set(folders := [key.split("/")[-2] for key in keys])) > 1:
             # DAVIS has a folder for each video, whose frames are nearly copies of each other.
             columns[DRAW_GROUP] = hash_texts(folders)
             log.info("%s: a random split keeps each of its %d folders of frames together", self.root, len(videos))

@@ -5,6 +5,7 @@ which would train on the data's own test set, is refused.
 """
 
 import contextlib
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -100,7 +101,9 @@ def _finding(root: Path, settings: str) -> str:
 def _held_out_lists(root: Path, keys: Texts) -> dict[str, dict[str, list[Path]]]:
     """The `find_lists` of each usual template under which a list for val or test names some of the keys."""
     folders = (*_LIST_FOLDERS, *(f"ImageSets/{folder.name}/" for folder in sorted(root.glob("ImageSets/*"))))
-    found = {folder + name: find_lists(root, folder + name) for name in _LIST_NAMES for folder in folders}
+    # The root may hold a million images, so it is listed only once unless it has text files.
+    with_texts = [folder for folder in folders if glob.glob(f"{glob.escape(folder)}*.txt", root_dir=root)]
+    found = {folder + name: find_lists(root, folder + name) for name in _LIST_NAMES for folder in with_texts}
     return {
         template: lists
         for template, lists in found.items()

@@ -89,6 +89,8 @@ def test_one_parquet_file_gives_its_class_names_unless_its_ids_are_asked_for(tmp
     table = functools.partial(Table, tmp_path / "t.parquet", text="text", label="label")
     for source in (table(classes=[1, 2]), table().for_trained(["1", "2"])):
         assert (source.scan().classes, source.scan().columns["label"].tolist()) == (["1", "2"], [1, 0])
+    (dm := whole(table())).load_state_dict(whole(table(classes=[1, 2])).state_dict())
+    assert (dm.classes, list(dm.labels("train"))) == (["1", "2"], [1, 0])
     assert table().for_trained(NAMES).scan().classes == NAMES
     for root, classes in (("t.parquet", None), ("t.parquet", NAMES), ("t.parquet", {"tulip": "tulip", "*": "*"})):
         index = Table(tmp_path / root, text="text", label="label", classes=classes).scan()
