@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.datamodule import LazyDataModule
-from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.loading.combined import CombinedLoader
-from lightning_lazydata.splits.names import HELD_OUT_SPLITS, split_of
-from lightning_lazydata.state import checkpoint
+from lightning_lazydata.state import checkpoint, guards
 
 
 class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
     """Several training sets, as in `Combined(labelled=dm1, unlabelled=dm2)`. A batch is a dict with one of each.
 
     The first part sets the length of an epoch, and gives validation, test and prediction. The others go through whole
-    passes, one after another, wherever an epoch ends. A part is a `LazyDataModule`, or a mapping of its arguments.
+    passes, one after another, wherever an epoch ends. None trains on what the first holds out. A part is a
+    `LazyDataModule`, or a mapping of its arguments.
     """
 
     def __init__(self, **parts: LazyDataModule | dict[str, Any]) -> None:
@@ -27,6 +26,9 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
         if len(set(map(id, self.parts.values()))) < max(2, len(parts)):
             raise ConfigError("Combined takes two or more different modules: Combined(labelled=dm1, unlabelled=dm2).")
         self._first, *self._others = self.parts.values()
+        for part in self._others:
+            part.module_state.scored = self._first.module_state
+            part.module_state.split_again()
         self._folders = config.start_folders()
         super().__init__()
 
@@ -71,16 +73,23 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
             part.teardown(stage)
 
     def train_dataloader(self) -> CombinedLoader:
-        loader = CombinedLoader({name: part.train_dataloader() for name, part in self.parts.items()})
-        for name in list(self.parts)[1:]:
-            _warn_of_leak(self._first, self.parts[name], name)
-        return loader
+        return CombinedLoader({name: part.train_dataloader() for name, part in self.parts.items()})
 
     def val_dataloader(self) -> Any:
+        self._check_untrained("val")
         return self._first.val_dataloader()
 
     def test_dataloader(self) -> Any:
+        self._check_untrained("test")
         return self._first.test_dataloader()
+
+    def _check_untrained(self, split: str) -> None:
+        """Raises if another part has trained on samples that the first now has in this split."""
+        scored = self._first.module_state
+        for trained in (part.module_state.trained for part in self._others):
+            if trained.held_out and scored.is_prepared and (listing := scored.listing()).contents is not None:
+                for name in listing.splits.sets(split):
+                    guards.check_untrained(scored.settings, listing, name, trained)
 
     def predict_dataloader(self) -> Any:
         return self._first.predict_dataloader()
@@ -112,19 +121,3 @@ def _parse_part(part: Any, name: str) -> LazyDataModule:
             "with random access."
         )
     return part
-
-
-def _warn_of_leak(first: LazyDataModule, other: LazyDataModule, name: str) -> None:
-    """Warns if another part trains on what the first holds out, as when they split one source differently."""
-    scored, trained = (part.module_state for part in (first, other))
-    ours, theirs = scored.prepared().listing, trained.prepared().listing
-    if scored.settings.source.place() != trained.settings.source.place() or theirs.index.is_lazy:
-        return
-    training = theirs.index.hashes[theirs.splits["train"]]
-    for split, rows in ours.splits.rows.items():
-        drawn = split_of(split) in HELD_OUT_SPLITS and split_of(split) not in ours.splits.from_source
-        if drawn and (shared := int(np.isin(ours.index.hashes[rows], training).sum())):
-            first.module_state.epochs.warn_once(
-                f"Combined's {name} trains on {counted(shared, 'sample')} of the first part's {split} split. Give both "
-                "parts the same val, test and seed in their `split`."
-            )

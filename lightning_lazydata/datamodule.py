@@ -1,6 +1,5 @@
 """`LazyDataModule`: the public arguments, Lightning's hooks and the user's methods. `state/` does their work."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -26,6 +25,7 @@ from lightning_lazydata.predictions.to_source import InverseTransform
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.fit_progress import ExactResume
 from lightning_lazydata.state import checkpoint, loaders, measure, summary
+from lightning_lazydata.state.listing import save_split
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools import single_images
 from lightning_lazydata.tools.info.summary import Summary, summarize
@@ -261,7 +261,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     @property
     def label_classes(self) -> dict[str, list[str]]:
         """The classes of each of several named labels. A regression label has none."""
-        return self.module_state.listing().index.meta.label_classes
+        return self.module_state.index().meta.label_classes
 
     @property
     def class_weights(self) -> torch.Tensor:
@@ -333,11 +333,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
 
         `overwrite` replaces the lists of another split that are there.
         """
-        state, folder = self.module_state, config.absolute(folder, "folder")
+        state = self.module_state
         listing = state.prepared().listing if state.is_prepared else state.list_anew()
-        # Otherwise a rank could remove, as old, the lists that another has just written.
-        with state.settings.cache.derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
-            return listing.splits.save(listing.index, folder, overwrite)
+        return save_split(state.settings, listing, config.absolute(folder, "folder"), overwrite)
 
     def export(self, destination: str | Path, *, overwrite: bool = False) -> ExportReport:
         """Writes the samples after `fixed`, with their labels, splits and pipeline, to a folder or an fsspec URL.

@@ -12,10 +12,10 @@ from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.files.derived import Append, DiskArrays
-from lightning_lazydata.index.columns import ColumnWriter, Ragged, Texts
-from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.columns import Column, ColumnWriter, Ragged, Texts
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.samples.cache import Cache
+from lightning_lazydata.samples.contents import CONTENT
 from lightning_lazydata.samples.stored import Samples, ShardSamples
 from lightning_lazydata.sampling.samplers import RUN
 from lightning_lazydata.shards.format import TABLE
@@ -23,6 +23,7 @@ from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS, ROW, SHAR
 from lightning_lazydata.shards.writer import Draft, ShardWriter
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.assign import groups_of
+from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.storage import HDF5, LMDB, Codec, Files, Memmap, Pt, Storage, WebDataset
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.parse import CODECS, name_of
@@ -36,6 +37,7 @@ _WRITTEN_AS: dict[type, Callable[[], Storage]] = {
     Pt: Pt,
     **dict.fromkeys((WebDataset, LMDB, Files), WebDataset),
 }
+_PLACES = (SHARD, ROW, COPY_SHARDS, COPY_ROWS)
 # The other private columns lead to the original files or to the cache, or hold text that goes into the shards.
 _EXPORTED_COLUMNS = re.compile(
     r"[^_]|_(hash|group|draw_group|annotated|length|mask_classes|box_labels|box_iscrowd|image_id)$|_category"
@@ -120,12 +122,16 @@ def _column_on_disk(folder: Path, shape: int | tuple[int, int], dtype: Any) -> A
 
 
 def write_index(
-    index: Index, splits: Splits, places: Mapping[str, Array], group: re.Pattern[str] | None, folder: Path
+    listing: Listing, splits: Splits, places: Mapping[str, Array], group: re.Pattern[str] | None, folder: Path
 ) -> Path:
-    """Writes the export's index, with the splits as the source's own, and `places` as further columns.
+    """Writes the export's index, with the splits as the source's own, and `places` as extra columns.
 
-    Rows that are in no split stay, so that a batch's `index` keeps its meaning.
+    A row that is in no split stays, so that a batch's `index` keeps its meaning, but it is blank: no key, no values.
     """
+    index, blank = listing.index, _column_on_disk(folder, len(listing.index), np.int8)
+    for rows in listing.splits.rows.values():
+        for block in blocks(len(rows)):
+            blank[rows[block]] = 0
     # Samples with no label are found again for predict, and may be in another split too.
     names = [name for name in splits.rows if name != "predict" or name in splits.from_source]
     codes = _column_on_disk(folder, len(index), np.int16)
@@ -133,6 +139,7 @@ def write_index(
         for block in blocks(len(splits.rows[name])):
             codes[splits.rows[name][block]] = code
     columns = {name: column for name, column in index.columns.items() if _EXPORTED_COLUMNS.match(name)}
+    columns[CONTENT] = listing.contents
     if group is not None:
         columns["_group"] = groups_of(index, group, splits.rows.get("predict"))
     meta = index.with_meta(splits=names, store=None, shards=[]).meta
@@ -140,16 +147,26 @@ def write_index(
     def fill(append: Append) -> dict[str, Any]:
         write = ColumnWriter(append)
         for name, column in {**columns, "_split": codes, **places}.items():
-            _write_column(name, column, write)
+            # Without these, a blank row would be taken for a sample of train, or one to predict.
+            _write_column(name, column, write, None if name in ("_split", "_annotated", *_PLACES) else blank)
         return meta.to_stored()
 
     return DiskArrays.of(folder, "export", 1, fill).path
 
 
-def _write_column(name: str, column: Any, write: ColumnWriter) -> None:
+def _write_column(name: str, column: Any, write: ColumnWriter, blank: Array | None) -> None:
     """Writes a column a block at a time, since it may be computed on demand and too large for memory."""
     for block in blocks(len(column)):
         part = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]
         if not isinstance(part, Ragged) and part.dtype.hasobject:
             part = Texts.of(part)
-        write(name, part)
+        write(name, part if blank is None else _blanked(part, blank[block] != 0))
+
+
+def _blanked(column: Column, blank: Array) -> Column:
+    """The column with zeros, or for rows of varying length nothing, in the rows that `blank` marks."""
+    if isinstance(column, Ragged):
+        return column.of_lengths(column.take(np.flatnonzero(~blank)).values, np.diff(column.offsets) * ~blank)
+    column = np.array(column)
+    column[blank] = 0
+    return column

@@ -5,6 +5,7 @@ The cache's own shards cannot simply be copied: they also hold deleted samples, 
 """
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import re
@@ -58,8 +59,10 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
     if isinstance(data.source, Exported) and data.source.place() == location.url:
         raise ExportError(f"{location.url} is the source itself. Export to another place.")
     present = _check_destination(location, overwrite)
-    whole = state.without_patches()
-    whole.check_split()
+    # The source stays as it is, so that it still reads scenes.
+    whole = ModuleState(dataclasses.replace(data, grid=None), trained=state.trained)
+    for name in whole.prepared().splits.held_out:
+        whole.check_serving(name)
     prepared = with_copies(whole.settings, whole.prepared())
     samples, splits, copies = prepared.samples, prepared.splits, prepared.copies
     earlier = data.source.manifest if isinstance(data.source, Exported) else None
@@ -92,7 +95,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
             ignore_index=data.ignore_index,
             pipeline=pipeline,
             normalize=normalize if normalize in ("dataset", None) else normalize.to_stored(),
-            index=upload(write_index(samples.index, splits, packer.columns, data.split.group, drafts), ".index"),
+            index=upload(write_index(prepared.listing, splits, packer.columns, data.split.group, drafts), ".index"),
             shards=packer.names,
         )
     _commit(location, manifest)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, some, suggest
 from lightning_lazydata.fields.sample import Array, Sample
@@ -43,6 +45,8 @@ class Source(ABC):
     reads_scenes: bool = False
     #: Set while it is listed as `val`, `test` or `predict`, which may lack labels or have only some of the classes.
     held_out: bool = False
+    #: Whether its keys are row or line numbers, which name other samples once a row is added, deleted or moved.
+    positional_keys: bool = False
 
     @abstractmethod
     def scan(self) -> Index:
@@ -59,6 +63,14 @@ class Source(ABC):
         """For a source that is read in place: each field of these rows. Override it if that can be done faster."""
         samples = [self.read(index.row(row)) for row in rows.tolist()]
         return {name: [sample[name] for sample in samples] for name in samples[0]}
+
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        """The path of each of the sample's input images, by field, if all are plain files. They are hashed cheaply."""
+        return {}
+
+    def keys_are_positions(self, index: Index) -> Array:
+        """For each row of the index, whether its key is positional."""
+        return np.broadcast_to(self.positional_keys, len(index))
 
     def with_kinds(self, kinds: Mapping[str, str]) -> Self:
         """The source, told the kinds that the user declared, so that it decodes a mask as a mask, for example."""

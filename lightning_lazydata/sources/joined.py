@@ -95,7 +95,14 @@ class Joined(Source):
         return merged
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        return self.parts[int(row["_part"])][0].read({**row, "key": row.get("_own_key") or row["key"]})
+        return self.parts[int(row["_part"])][0].read(_own_row(row))
+
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        return self.parts[int(row["_part"])][0].image_files(_own_row(row))
+
+    def keys_are_positions(self, index: Index) -> Array:
+        flags = np.array([source.keys_are_positions(index)[0] for source, _ in self.parts])
+        return np.broadcast_to(flags[0], len(index)) if len(set(flags)) == 1 else flags[index.columns["_part"]]
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         parts = index.columns["_part"][rows]
@@ -273,6 +280,11 @@ class Joined(Source):
                     "`classes`, and `mask_values` where the masks differ."
                 )
         return known
+
+
+def _own_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row with the key that its own source gave it."""
+    return {**row, "key": row.get("_own_key") or row["key"]}
 
 
 def _sorted(names: set[str]) -> list[str]:

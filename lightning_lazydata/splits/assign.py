@@ -24,7 +24,7 @@ from lightning_lazydata.splits.draw import InMemoryPool
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, LABELLED_SPLITS, SPLITS, split_of
 from lightning_lazydata.splits.partition import Partition
 from lightning_lazydata.splits.shares import SplitPool, check_requested, draw_shares, resolve_shares
-from lightning_lazydata.splits.spec import AUTO, Share, SplitSpec
+from lightning_lazydata.splits.spec import Share, SplitSpec
 from lightning_lazydata.splits.streamed import BlockwisePool
 
 #: The largest index that is split by sorting, at about 150 bytes a sample. A larger one is split in blocks.
@@ -46,6 +46,15 @@ class Splits:
     def sets(self, kind: str) -> list[str]:
         """The names of a split's sets: `["val"]`, `["val/a", "val/b"]`, or none."""
         return [name for name in self.rows if split_of(name) == kind]
+
+    @property
+    def held_out(self) -> list[str]:
+        """The names of the val and test sets."""
+        return [name for name in self.rows if split_of(name) in HELD_OUT_SPLITS]
+
+    def drawn(self, spec: SplitSpec) -> list[str]:
+        """The val and test sets that were drawn at random, and not given by the source, a pattern or a list."""
+        return [name for name in self.held_out if split_of(name) not in (*self.from_source, *spec.by_key)]
 
     def __getitem__(self, name: str) -> Array:
         if name in self.rows:
@@ -95,7 +104,7 @@ def assign(
         place: where the data is, which tells its stored split from those of other data.
     """
     # The options that need every key in memory.
-    by_key = [name for name, share in spec.shares.items() if isinstance(share, str | tuple) and share != AUTO]
+    by_key = spec.by_key
     if index.meta.unused_splits and not by_key:
         Check.UNUSED_SPLITS.refuse(index.meta.unused_splits)
     by_key += ["group"] * bool(spec.group or index.columns.keys() & {"_group", DRAW_GROUP})

@@ -80,6 +80,11 @@ class SplitSpec:
         check_fractions(spec.shares)
         return spec
 
+    @property
+    def by_key(self) -> list[str]:
+        """The splits that are given as a pattern or a list."""
+        return [name for name, share in self.shares.items() if isinstance(share, str | tuple) and share != AUTO]
+
     def to_stored(self) -> str:
         """The text by whose hash a stored split is named. Any change to it makes every such split be drawn again."""
         return (

@@ -37,7 +37,7 @@ class LastIndex:
             options = [Fingerprinter()(source.identity()), [split for _, split in parts], cache.skip_unreadable]
             # A listing that passed only with `accept` must not stand in for one without it.
             options += sorted(map(str, settings.accept))
-            self._subject = f"the last index of {source.place()} {hash_of([options, recipe])}"
+            self._subject = f"the last index, with contents, of {source.place()} {hash_of([options, recipe])}"
 
     def _path(self) -> Path | None:
         note = self._notes.load_listing(self._subject, None) if self._subject else None

@@ -1,15 +1,26 @@
 """`Listing`: a source's samples and their splits, which are found without building a cache."""
 
+import contextlib
+import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from lightning_lazydata.accept import accepting
+import numpy as np
+
+from lightning_lazydata.accept import Check, accepting
 from lightning_lazydata.config import starting_from
 from lightning_lazydata.errors import ConfigError, byte_size
+from lightning_lazydata.index.groups import DRAW_GROUP
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.lazy_columns import LazyColumn
 from lightning_lazydata.pipeline.tokenize import pad_id_of
-from lightning_lazydata.sources.folders.overlap import warn_of_shared_files
+from lightning_lazydata.samples.contents import CONTENT, contents_of
 from lightning_lazydata.splits import Splits, assign, changes
+from lightning_lazydata.splits.contents import SampleSet, without_copies
+from lightning_lazydata.splits.named import find_list
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.survey import survey
 from lightning_lazydata.state.trained import Trained
@@ -24,22 +35,35 @@ class Listing:
     """A source's index and the rows of each split. Samples are whole, not patches, and unreadable ones are included."""
 
     index: Index
+    #: A hash of each sample's inputs. None under `fast_dev_run`, which goes without all that depends on them.
+    contents: Any
     splits: Splits
+    #: How many copies of held-out samples have left `train`.
+    copies: int = 0
+    #: Whether the split is not today's, but the one that an earlier release gave a checkpoint's model.
+    is_legacy: bool = False
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
         """A hash of each set's keys."""
-        drawn_as = self.splits.drawn_as if isinstance(self.splits, changes.KeptSplits) else {}
-        return {**changes.fingerprints(self.index, self.splits), **drawn_as}
+        return changes.fingerprints(self.index, self.splits)
+
+    def samples_of(self, name: str | None) -> SampleSet:
+        """The samples of a set, or for None those of the whole index."""
+        rows: Any = LazyColumn(len(self.index), np.asarray) if name is None else self.splits[name]
+        return SampleSet(self.index, self.contents, rows)
 
 
-def list_source(settings: Settings, trained: Trained, earlier: Listing | None = None) -> Listing:
-    """Lists the source as it is now, and splits it.
-
-    With `earlier`, its split is kept, and only the sets that the source defines take up new samples.
-    """
-    source = settings.source
+@contextlib.contextmanager
+def _as_user_gave(settings: Settings) -> Iterator[None]:
     with starting_from(settings.folders), accepting(settings.accept):
+        yield
+
+
+def scan_source(settings: Settings, trained: Trained) -> Index:
+    """The source's index as it is now. Nothing is hashed or split."""
+    source = settings.source
+    with _as_user_gave(settings):
         index = survey(settings, source.scan())
     trained.check_classes(index.classes)
     if not len(index):
@@ -55,16 +79,83 @@ def list_source(settings: Settings, trained: Trained, earlier: Listing | None = 
     # The padding token goes into the index, so that it goes wherever the tokens go.
     if (pad_id := pad_id_of(settings.pipeline.steps["fixed"])) not in (0, index.meta.pad_id):
         index = index.with_meta(pad_id=pad_id)
-    listing = split_index(settings, index, earlier)
-    warn_of_shared_files(source, listing.index, listing.splits.rows)
-    return listing
+    return index
 
 
-def split_index(settings: Settings, index: Index, earlier: Listing | None = None) -> Listing:
-    """Splits an index as `list_source` does, without looking at the source."""
-    source = settings.source
-    with starting_from(settings.folders), accepting(settings.accept):
-        splits = assign(index, settings.split, source.anchor, settings.cache.derived.folder, source.place())
-    if earlier is None:
-        return Listing(index, splits)
-    return Listing(*changes.carried_over(index, splits, earlier.index, earlier.splits, earlier.fingerprints))
+def list_index(settings: Settings, index: Index, trained: Trained, scored: Listing | None, saves: bool) -> Listing:
+    """Hashes and splits an index. One that comes from the cache has its contents already.
+
+    The split is drawn as `split` asks. Then the model's held-out samples go back to their sets, and copies of held-out
+    samples leave `train`. `scored` is another module's listing whose val and test count as held out too.
+    """
+    with _as_user_gave(settings):
+        contents = contents_of(settings.preprocessor(), index, settings.cache, saves)
+        # As a column they reach the cache, and so other ranks and later runs. An index that is a file stays one.
+        if CONTENT not in index.columns and (settings.cache.storage or not (index.path or index.is_lazy)):
+            columns = {name: column for name, column in index.columns.items() if name != "_inputs"}
+            index = Index.of_columns(columns | {CONTENT: np.asarray(contents)}, index.meta)
+        listing = _final(settings, Listing(index, contents, _draw(settings, index, contents)), trained, scored)
+        is_older = trained.split and not trained.held_out and Check.CHANGED_SPLIT not in settings.accept
+        if is_older and not changes.is_recorded(listing.fingerprints, trained.split or {}):
+            return _as_released(settings, listing, trained.split or {}) or listing
+        return listing
+
+
+def list_unhashed(settings: Settings, index: Index) -> Listing:
+    """Splits an index by its keys alone."""
+    with _as_user_gave(settings):
+        return Listing(index, None, _draw(settings, index, None))
+
+
+def _draw(settings: Settings, index: Index, contents: Any) -> Splits:
+    """The splits that `split` asks for. Without `contents`, positional keys are taken as if they were names."""
+    source, spec = settings.source, settings.split
+    positions, drawn_by = source.keys_are_positions(index), index
+    if spec.stable and contents is not None and positions.any():
+        hashes: Any = LazyColumn(len(index), lambda rows: np.where(positions[rows], contents[rows], index.hashes[rows]))
+        drawn_by = Index.of_columns(index.columns | {"_hash": hashes}, index.meta)
+    splits = assign(drawn_by, spec, source.anchor, settings.cache.derived.folder, source.place())
+    for name in splits.rows.keys() & spec.by_key if contents is not None else ():
+        if isinstance(share := spec.shares[name], str) and (path := find_list(share, source.anchor, "data.split")):
+            changes.check_rows(path, SampleSet(index, contents, splits[name]))
+    return splits
+
+
+def _final(settings: Settings, drawn: Listing, trained: Trained, scored: Listing | None) -> Listing:
+    index, splits, place = drawn.index, drawn.splits, settings.source.place()
+    if trained.held_out and Check.CHANGED_SPLIT not in settings.accept:
+        positions = settings.source.keys_are_positions(index)
+        splits = trained.held_out.keep(drawn.samples_of(None), positions, splits, settings.split, place)
+    if Check.COPIES in settings.accept:
+        return dataclasses.replace(drawn, splits=splits)
+    elsewhere = [scored.samples_of(name) for name in scored.splits.held_out] if scored else []
+    left = without_copies(index, drawn.contents, splits, elsewhere, place)
+    copies = len(splits.rows.get("train", ())) - len(left.rows.get("train", ()))
+    return dataclasses.replace(drawn, splits=left, copies=copies)
+
+
+def _as_released(settings: Settings, listing: Listing, record: dict[str, str]) -> Listing | None:
+    """The listing with the split of an earlier release's checkpoint, or None if that cannot be made again.
+
+    Those releases drew by keys alone and kept copies, and they used fewer of the data's own groups and splits.
+    """
+    index = listing.index
+    columns = {name: column for name, column in index.columns.items() if name != DRAW_GROUP}
+    ungrouped = Index.of_columns(columns, index.meta).with_meta(unused_splits=None)
+    for variant in (ungrouped, ungrouped.with_meta(splits=[])):
+        with contextlib.suppress(ConfigError):
+            old = Listing(index, listing.contents, _draw(settings, variant, None), is_legacy=True)
+            if changes.is_recorded(old.fingerprints, record):
+                return old
+    return None
+
+
+def save_split(settings: Settings, listing: Listing, folder: Path, overwrite: bool) -> dict[str, Any]:
+    """Writes a list file for each split, and returns the `split` argument that reads them."""
+    # Otherwise a rank could remove, as old, the lists that another has just written.
+    with settings.cache.derived.lock(str(folder)) if overwrite else contextlib.nullcontext():
+        split = listing.splits.save(listing.index, folder, overwrite)
+        if listing.contents is not None and settings.source.keys_are_positions(listing.index).any():
+            for name in split.keys() & listing.splits.rows.keys():
+                changes.note_rows(Path(split[name]), listing.samples_of(name))
+    return split

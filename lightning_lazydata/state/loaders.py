@@ -90,8 +90,7 @@ def make_dataset(
     rows = state.prepared().splits[split]
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
-    if split != "predict":
-        state.check_split()
+    state.check_serving(split)
     return SplitDataset(collator, rows, image_format(state), state.epochs.seed)
 
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.errors import ConfigError, counted, log, warn
-from lightning_lazydata.index.index import CategoryId
+from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.stored import LiveSamples, Samples
@@ -19,11 +19,12 @@ from lightning_lazydata.sampling.epochs import EpochTracker, HasTrainer
 from lightning_lazydata.sampling.parse import PK, Custom, contradiction
 from lightning_lazydata.sampling.selection import Selected
 from lightning_lazydata.splits import Splits, changes
-from lightning_lazydata.state import measure, ranks
+from lightning_lazydata.splits.held_out import HeldOut
+from lightning_lazydata.state import guards, measure, notes, ranks
 from lightning_lazydata.state.last_index import LastIndex
-from lightning_lazydata.state.listing import Listing, list_source, split_index
+from lightning_lazydata.state.listing import Listing, list_index, list_unhashed, scan_source
 from lightning_lazydata.state.preflight import Preflight
-from lightning_lazydata.state.prepared import Prepared, build, fixed_fingerprint, open_built, with_copies
+from lightning_lazydata.state.prepared import Prepared, build, fixed_fingerprint, of_samples, open_built, with_copies
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.system import CloudPickleMixin
@@ -33,10 +34,15 @@ from lightning_lazydata.system import CloudPickleMixin
 class _Found:
     """What has been worked out from the source so far. It is all dropped at once, when the source is listed again."""
 
+    index: Index | None = None
+    #: Whether `index` comes from the cache, which has all of its samples.
+    is_built: bool = False
     listing: Listing | None = None
     prepared: Prepared | None = None
     statistics: Normalization | None = None
     encoding: Encoding | None = None
+    #: Whether `trained` has taken in this listing.
+    is_trained_on: bool = False
 
 
 class _Pickled(CloudPickleMixin):
@@ -53,90 +59,110 @@ class ModuleState:
     def __init__(self, settings: Settings, module: HasTrainer | None = None, trained: Trained | None = None) -> None:
         self.settings, self.trained = settings, trained or Trained(settings.stream_classes)
         self.epochs = EpochTracker(module or SimpleNamespace(trainer=None), settings.seed, settings.accept)
+        #: For a later part of a `Combined`, the first part's state, whose held-out samples it may not train on.
+        self.scored: ModuleState | None = None
         #: How often the pipeline has been replaced.
         self.pipeline_number = 0
-        #: The line that `setup` logged last.
-        self.announced = ""
         self._found = _Found()
-        #: A listing whose split the next one keeps.
-        self._earlier: Listing | None = None
-        self._reopened = False
         #: The Trainer's stages that have yet to run after the last fit.
         self._after_fit: set[TrainerFn | None] = set()
 
-    def __getstate__(self) -> tuple[EpochTracker, _Pickled]:
-        # `epochs` refers back to the module, so it has to be in the same pickle as that.
-        rest = _Pickled()
-        vars(rest).update(vars(self), epochs=None)
-        return self.epochs, rest
+    def __getstate__(self) -> tuple[dict[str, Any], _Pickled]:
+        # These refer back to modules, so they have to be in the same pickle as those.
+        links, rest = {"epochs": self.epochs, "scored": self.scored}, _Pickled()
+        vars(rest).update({name: value for name, value in vars(self).items() if name not in links})
+        return links, rest
 
-    def __setstate__(self, state: tuple[EpochTracker, _Pickled]) -> None:
-        vars(self).update(vars(state[1]), epochs=state[0])
+    def __setstate__(self, state: tuple[dict[str, Any], _Pickled]) -> None:
+        vars(self).update(vars(state[1]) | state[0])
 
     # The data
 
     @property
+    def _hashes(self) -> bool:
+        """Whether samples are known by their contents. `fast_dev_run` is to start at once, and scores nothing."""
+        return not getattr(self.epochs.trainer, "fast_dev_run", False)
+
+    @property
+    def _current(self) -> _Found:
+        """`_found`, unless that is from a `fast_dev_run` that is over."""
+        if self._found.listing and self._found.listing.contents is None and self._hashes:
+            self._found = _Found()
+        return self._found
+
+    @property
     def is_prepared(self) -> bool:
-        return self._found.prepared is not None
+        return self._current.prepared is not None
 
-    def without_patches(self) -> "ModuleState":
-        """A state of its own for the whole samples as they are now, which keeps the split of a trained model."""
-        # The source stays as it is, so that it still reads scenes.
-        other = ModuleState(dataclasses.replace(self.settings, grid=None), trained=self.trained)
-        if self.trained.split:
-            other._earlier = self.prepared().listing if self.is_prepared else self._earlier
-        return other
-
-    def list_anew(self) -> Listing:
-        """The source as it is now. The module's own listing stays as it is."""
-        return list_source(self.settings, self.trained, self._earlier)
+    def index(self) -> Index:
+        """The index of whole samples, for which nothing is hashed, split or built."""
+        found = self._found
+        if found.index is None:
+            found.index = self._last_index() or scan_source(self.settings, self.trained)
+        return found.index
 
     def listing(self) -> Listing:
         """The index and the splits, for which no cache is built."""
-        found = self._found
-        if found.prepared or (found.listing is None and self._reopen()):
-            return self.prepared().listing
-        found.listing = found.listing or self.list_anew()
+        found = self._current
+        found.listing = found.listing or self._list(self.index())
         return found.listing
+
+    def list_anew(self) -> Listing:
+        """The source as it is now, for reports. The module's own listing stays as it is, and so does the cache."""
+        return self._list(scan_source(self.settings, self.trained), saves=False)
+
+    def _list(self, index: Index, saves: bool = True) -> Listing:
+        if not self._hashes:
+            return list_unhashed(self.settings, index)
+        scored = self.scored.listing() if self.scored and self.scored.settings.has_index else None
+        listing = list_index(self.settings, index, self.trained, scored, saves)
+        if listing.copies:
+            count, place = counted(listing.copies, "sample"), self.settings.source.place()
+            self.epochs.log_once(f"leaving {count} of {place} out of train, since val or test has the same inputs")
+        return listing
+
+    def _last_index(self) -> Index | None:
+        """With `rescan=False`, the index as it was last prepared, if the cache still has all of its samples."""
+        if self.settings.rescan or (index := LastIndex(self.settings).load()) is None:
+            return None
+        self.trained.check_classes(index.classes)
+        count, place = counted(len(index) - len(index.meta.unreadable), "sample"), self.settings.source.place()
+        self.epochs.log_once(f"reusing {count} without looking at {place}, since data.rescan is false")
+        self._found.is_built = True
+        return index
 
     def listed(self) -> tuple[Samples, Splits]:
         """The samples and splits that loaders serve. A cache is built only if they depend on it."""
         settings = self.settings
-        if not (settings.cache.skip_unreadable or settings.grid):
+        if not (self.is_prepared or settings.cache.skip_unreadable or settings.grid):
             listing = self.listing()
-            if not self.is_prepared:
+            if not self._found.is_built:
                 return LiveSamples(listing.index, settings.preprocessor()), listing.splits
         return self.prepared().samples, self.prepared().splits
 
     def prepared(self, preflight: Preflight | None = None) -> Prepared:
         """The data with its cache up to date. A build first passes `preflight`."""
-        if prepared := self._found.prepared or self._reopen():
+        if prepared := self._current.prepared:
             return prepared
-        prepared = build(self.settings, self.list_anew(), preflight)
-        if self._earlier is None:
+        if not self._found.is_built:
+            # The files may have changed since they were listed.
+            self._found = _Found()
+        listing = self.listing()
+        if self._found.is_built:
+            return self._hold(open_built(self.settings, listing))
+        prepared = build(self.settings, listing, preflight)
+        if self._hashes:
             LastIndex(self.settings).save(prepared.whole.index)
         return self._hold(prepared)
 
     def copies(self) -> Samples | None:
         """The offline copies of the training images, which are built on first use. None if the pipeline has none."""
-        self._found.prepared = with_copies(self.settings, self.prepared(), self._preflight())
-        return self._found.prepared.copies
+        self._found.prepared = prepared = with_copies(self.settings, self.prepared(), self._preflight())
+        return prepared.copies
 
     def _hold(self, prepared: Prepared) -> Prepared:
-        self._found, self._earlier = _Found(prepared=prepared), None
+        self._found = _Found(prepared.listing.index, True, prepared.listing, prepared)
         return prepared
-
-    def _reopen(self) -> Prepared | None:
-        """With `rescan=False`, the data as it was last prepared, if the cache still has all of it."""
-        settings = self.settings
-        if settings.rescan or self._earlier or (index := LastIndex(settings).load()) is None:
-            return None
-        self.trained.check_classes(index.classes)
-        if not self._reopened:
-            count = counted(len(index) - len(index.meta.unreadable), "sample")
-            log.info("reusing %s without looking at %s, since data.rescan is false", count, settings.source.place())
-        self._reopened = True
-        return self._hold(open_built(settings, split_index(settings, index)))
 
     def _preflight(self) -> Preflight:
         return Preflight(self.settings, self.epochs.trainer)
@@ -149,8 +175,7 @@ class ModuleState:
     @property
     def known_classes(self) -> list[str]:
         """The classes, as far as they are known without looking at the source."""
-        listing = self._found.prepared.listing if self._found.prepared else self._found.listing
-        return (listing.index.classes if listing else []) or list(self.trained.classes)
+        return ([] if self._found.index is None else self._found.index.classes) or list(self.trained.classes)
 
     @property
     def known_sizes(self) -> dict[str, int]:
@@ -162,13 +187,13 @@ class ModuleState:
     def classes(self) -> list[str]:
         if self.settings.stream_classes or not self.settings.has_index:
             return self.settings.stream_classes or self.known_classes
-        return self.listing().index.classes or list(self.trained.classes)
+        return self.index().classes or list(self.trained.classes)
 
     # What a model's inputs and outputs depend on: the model's own values, or else those of the data.
 
     def category_ids(self) -> list[CategoryId]:
         """Each class's id in the source's COCO files, or else in those that the model was trained on. May be empty."""
-        own = self.listing().index.meta.category_ids if self.settings.has_index else ()
+        own = self.index().meta.category_ids if self.settings.has_index else ()
         return list(own or self.trained.category_ids)
 
     def normalization(self) -> Normalization | None:
@@ -191,11 +216,6 @@ class ModuleState:
             return encoding
         if self._found.encoding is None and samples.index.meta.features:
             self._found.encoding = measure.feature_encoding(samples.index, splits)
-            if self.epochs.trainer and not self.epochs.fitting and not samples.index.labelled(splits["train"]).any():
-                warn(
-                    "Features are being fitted on rows without labels, so their codes and statistics may not be those "
-                    "that the model was trained with. Pass the checkpoint as ckpt_path."
-                )
         return self._found.encoding
 
     def to_save(self) -> Trained:
@@ -211,30 +231,30 @@ class ModuleState:
             targets=trained.targets_of(index, self.settings.pipeline.schema),
         )
 
-    def check_split(self) -> None:
-        """Warns if the split is not the one that the model was trained with."""
-        if not self.trained.split:
+    def check_serving(self, name: str) -> None:
+        """Raises if the model cannot rightly be given this set: it trained on some of it, or on other features."""
+        settings, trained, listing = self.settings, self.trained, self.prepared().listing
+        if listing.contents is None:
             return
-        listing = self.prepared().listing
-        now = listing.index, listing.splits, listing.fingerprints, self.settings.split
-        if changed := changes.changed_sets(*now, self.trained.split):
-            self.epochs.warn_once(
-                f"The split has changed since the model was trained, so {' and '.join(changed)} may hold samples that "
-                "it was trained on. Restore the files and data.split. To keep a split as files come and go, use "
-                "dm.save_split."
-            )
+        evaluates = self.epochs.trainer is not None and not self.epochs.fitting
+        if evaluates and trained.encoding is None:
+            guards.check_refit(settings, listing)
+        if name in listing.splits.held_out:
+            guards.check_untrained(settings, listing, name, trained)
+            if evaluates and not trained.split:
+                guards.check_notes(settings, listing, name)
 
     # Changes
 
     def prepare(self) -> None:
         """The hook `prepare_data`: lists the source again if that is due, and updates the cache."""
-        trainer, prepared = self.epochs.trainer, self._found.prepared
+        trainer, prepared = self.epochs.trainer, self._current.prepared
         evaluates = trainer is not None and not self.epochs.fitting
         if evaluates:
             # A model that was fitted on this module is about to be scored on it.
             self.trained = dataclasses.replace(self.trained, classes=self.known_classes)
         if lists_again(self.settings, prepared, trainer.state.fn if trainer else None, self._after_fit):
-            self.forget(keep_split=evaluates)
+            self.forget()
         self.ensure_prepared()
         if self.settings.has_index and not evaluates:
             self.copies()
@@ -249,10 +269,8 @@ class ModuleState:
         if self.settings.has_index:
             self.prepared(preflight)
 
-    def forget(self, keep_split: bool) -> None:
+    def forget(self) -> None:
         """Has the source listed again on next use."""
-        prepared = self._found.prepared
-        self._earlier = (prepared.listing if prepared else self._earlier) if keep_split else None
         self._found = _Found()
 
     def setup(self) -> None:
@@ -283,10 +301,10 @@ class ModuleState:
         """Takes another rank's data: by mapping its index or, where this node has no such file, by preparing it."""
         if handle.index and self.is_prepared and self.handle() == handle:
             return
-        earlier = self.prepared().listing if self.is_prepared else self._earlier
-        if (prepared := ranks.open_handle(self.settings, handle, earlier)) is None:
+        if (index := ranks.load_index(self.settings, handle.index)) is None:
             self.prepare()
-        self._hold(ranks.matched(self.settings, prepared or self.prepared(), handle))
+        prepared = self.prepared() if index is None else open_built(self.settings, self._list(index))
+        self._hold(ranks.matched(self.settings, prepared, handle))
 
     def set_pipeline(self, pipeline: Pipeline) -> None:
         """What has been prepared is kept, unless the cached samples change. Offline copies are looked up again."""
@@ -294,7 +312,7 @@ class ModuleState:
         cached_with = (prepared and prepared.cached_with) or fixed_fingerprint(old.pipeline)
         reading = [(one.pipeline.schema, one.has_index and one.source.reads_scenes) for one in (old, new)]
         if fixed_fingerprint(pipeline) != cached_with or reading[0] != reading[1]:
-            self.forget(keep_split=True)
+            self.forget()
         else:
             self._found.prepared = prepared and dataclasses.replace(prepared, copies=None)
         self.settings, self.pipeline_number, self._found.statistics = new, self.pipeline_number + 1, None
@@ -309,14 +327,22 @@ class ModuleState:
     def start_training(self) -> None:
         """Notes that the model now trains on this data, so that it keeps its split, statistics and feature codes."""
         self.normalization()
-        listing = self.prepared().listing
-        split = changes.record(listing.index, listing.splits, listing.fingerprints, self.settings.split)
-        self.trained = dataclasses.replace(
-            self.trained,
-            split=split,
-            statistics=self.trained.statistics or self._found.statistics,
-            encoding=self.feature_encoding(),
+        settings, listing, old = self.settings, self.prepared().listing, self.trained
+        new = dataclasses.replace(
+            old, statistics=old.statistics or self._found.statistics, encoding=self.feature_encoding()
         )
+        if listing.contents is not None and not self._found.is_trained_on:
+            guards.check_older_split(settings, listing, old, listing.splits.held_out)
+            split = changes.record(listing.index, listing.splits, listing.fingerprints, settings.split)
+            new = dataclasses.replace(new, split=split)
+            # With only the hashes, later checkpoints of the run get the earlier release's split too.
+            if not listing.is_legacy:
+                data, place = listing.samples_of(None), settings.source.place()
+                held_out = HeldOut.of(data, listing.splits, settings.split, place, old.held_out)
+                new = dataclasses.replace(new, held_out=held_out)
+            if self.epochs.fitting:
+                notes.note_fit(settings, listing, fits_features=old.encoding is None)
+        self.trained, self._found.is_trained_on = new, True
 
     def restore(self, trained: Trained) -> None:
         """Takes what a checkpoint's model was trained with. Raises if the data's classes are others."""
@@ -327,6 +353,18 @@ class ModuleState:
         if self.is_prepared:
             trained.check_label_classes(self.prepared().whole.index)
         self.trained = trained
+        self.split_again()
+
+    def split_again(self) -> None:
+        """Splits the same index again, since the model or `scored` has changed. The cache has every sample already."""
+        old, self._found.is_trained_on = self._found, False
+        if old.listing is None:
+            return
+        listing = self._list(old.listing.index)
+        if (listing.fingerprints, listing.is_legacy) != (old.listing.fingerprints, old.listing.is_legacy):
+            self._found = _Found(listing.index, old.is_built, listing)
+            if old.prepared:
+                self._hold(of_samples(self.settings, listing, old.prepared.whole))
 
     def select(self, keys: Iterable[str] | None, weights: Any) -> None:
         """Has training draw from these samples from the next epoch on. Every rank must call it, and rank 0's holds."""

@@ -11,6 +11,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.samples.contents import CONTENT
 from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
@@ -65,24 +66,30 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
         save_surveys(settings)
     if whole.unreadable:
         warn(f"Leaving out what cannot be read. {list_unreadable(whole.index, source)}")
-    return _prepared(settings, whole, listing.splits)
+    return of_samples(settings, listing, whole)
 
 
 def open_built(settings: Settings, listing: Listing) -> Prepared:
     """Opens a listing whose index comes from `build`, in this process or another. The source is not looked at."""
     whole = settings.cache.open(settings.source, settings.pipeline.stage("fixed"), listing.index)
-    return _prepared(settings, whole, listing.splits)
+    return of_samples(settings, listing, whole)
 
 
-def _prepared(settings: Settings, whole: Samples, assigned: Splits) -> Prepared:
-    samples, splits = whole, assigned.without(np.array(list(whole.unreadable))) if whole.unreadable else assigned
+def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared:
+    """The listing with samples that are already open."""
+    samples, splits = whole, listing.splits
+    if whole.unreadable:
+        splits = splits.without(np.array(list(whole.unreadable)))
     if settings.grid:
         samples = patches = Patches(whole, settings.grid, settings.pipeline.schema)
         patches.find_foreground(np.asarray(splits.rows.get("train", ()), np.int64))
         splits = patches.divided(splits)
     cached_with = fixed_fingerprint(settings.pipeline) if settings.cache.storage else None
     sizes = original_sizes(settings.source, whole.index, settings.cache.derived)
-    return Prepared(Listing(whole.index, assigned), whole, samples, splits, cached_with, sizes)
+    # The cache's index is mapped from a file, so the listing's own arrays can go.
+    contents = None if listing.contents is None else whole.index.columns.get(CONTENT, listing.contents)
+    listing = dataclasses.replace(listing, index=whole.index, contents=contents)
+    return Prepared(listing, whole, samples, splits, cached_with, sizes)
 
 
 def with_copies(settings: Settings, prepared: Prepared, preflight: Preflight | None = None) -> Prepared:

@@ -13,8 +13,7 @@ from lightning_lazydata.index.index import Index
 from lightning_lazydata.samples.copies import CachedCopies
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.splits import changes
-from lightning_lazydata.state.listing import Listing, split_index
-from lightning_lazydata.state.prepared import Prepared, open_built
+from lightning_lazydata.state.prepared import Prepared
 from lightning_lazydata.state.settings import Settings
 
 
@@ -47,17 +46,6 @@ def exchange(trainer: Trainer, settings: Settings, own: Handle | None) -> Handle
     return local if local and local.splits == first.splits and not shared else first
 
 
-def open_handle(settings: Settings, handle: Handle, earlier: Listing | None) -> Prepared | None:
-    """Maps the handle's index, or returns None if this node has no such file."""
-    if (index := _load_index(settings, handle.index)) is None:
-        return None
-    prepared = open_built(settings, split_index(settings, index))
-    if earlier and Handle.of(settings, prepared).splits != handle.splits:
-        # Rank 0 has kept its split.
-        return open_built(settings, split_index(settings, index, earlier))
-    return prepared
-
-
 def matched(settings: Settings, prepared: Prepared, handle: Handle) -> Prepared:
     """`prepared` with the handle's offline copies. Raises unless it has the handle's splits."""
     if Handle.of(settings, prepared).splits != handle.splits:
@@ -65,12 +53,13 @@ def matched(settings: Settings, prepared: Prepared, handle: Handle) -> Prepared:
             f"This rank finds other samples or splits in {settings.source.place()} than rank 0 does. Give every node "
             "the same data, and every rank the same data.split."
         )
-    if (offline := settings.offline) and (index := _load_index(settings, handle.copies)) is not None:
+    if (offline := settings.offline) and (index := load_index(settings, handle.copies)) is not None:
         return dataclasses.replace(prepared, copies=offline.open(prepared.whole, index))
     return prepared
 
 
-def _load_index(settings: Settings, file: Path | None) -> Index | None:
+def load_index(settings: Settings, file: Path | None) -> Index | None:
+    """Maps one of a handle's indexes, or returns None if this node has no such file."""
     with contextlib.suppress(OSError, ValueError):
         return Index.load(settings.cache.folder / file) if file else None
     return None

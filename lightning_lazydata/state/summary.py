@@ -1,14 +1,14 @@
 """What a DataModule says of itself, in its log line and its `repr`."""
 
+from collections.abc import Iterator
+
 from lightning_lazydata import system
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.route import Route
-from lightning_lazydata.errors import byte_size, log
+from lightning_lazydata.errors import byte_size
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.libraries.on_batches import erases_to_black
 from lightning_lazydata.pipeline.normalize import UNIT
-from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.state.loaders import workers
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.storage.parse import name_of
@@ -23,16 +23,12 @@ def describe(state: ModuleState) -> str:
 
 
 def announce(state: ModuleState) -> None:
-    """Logs the line of `setup`, with any advice, unless it is the one that was logged last."""
+    """Logs the line of `setup`, with any advice, unless the module has logged it before."""
     settings = state.settings
     count = workers(state, next(iter(state.known_sizes or settings.streams)))
     line = "; ".join([_holdings(state), *map(str, routes(state)), f"workers {count}"])
-    if line != state.announced:
-        state.announced = line
-        log.info("%s", line)
-        _explain_erasing(settings.pipeline)
-        if settings.has_index and settings.options.shuffle is True:
-            _suggest_shards(state.prepared().samples)
+    for text in (line, *_advice(state)):
+        state.epochs.log_once(text)
 
 
 def _holdings(state: ModuleState) -> str:
@@ -58,19 +54,16 @@ def routes(state: ModuleState, example: Sample | None = None) -> list[Route]:
     return found if any(route.has_images for route in found) else []
 
 
-def _explain_erasing(pipeline: Pipeline) -> None:
+def _advice(state: ModuleState) -> Iterator[str]:
+    settings, pipeline = state.settings, state.settings.pipeline
     if pipeline.normalization not in (None, UNIT) and erases_to_black(pipeline.batch_steps):
-        log.info(
+        yield (
             "RandomErasing in the batch stage comes before normalize, so it erases to black; torchvision's recipe "
             "erases to the mean, which RandomErasing(value=dm.mean) gives"
         )
-
-
-def _suggest_shards(samples: Samples) -> None:
-    if (size := samples.stored_bytes()) > (memory := system.usable_memory()):
-        log.info(
-            "the data takes about %s, more than the %s of RAM, so a global shuffle will wait for the disk; "
-            "data.shuffle=shards keeps reads close together",
-            byte_size(size),
-            byte_size(memory),
+    size = state.prepared().samples.stored_bytes() if settings.has_index and settings.options.shuffle is True else 0
+    if size > (memory := system.usable_memory()):
+        yield (
+            f"the data takes about {byte_size(size)}, more than the {byte_size(memory)} of RAM, so a global shuffle "
+            "will wait for the disk; data.shuffle=shards keeps reads close together"
         )

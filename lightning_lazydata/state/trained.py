@@ -8,6 +8,7 @@ from lightning_lazydata.errors import ConfigError, some
 from lightning_lazydata.fields.kinds import MAP, Schema
 from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
+from lightning_lazydata.splits.held_out import HeldOut
 
 #: The classes of each of several named labels, the labels that have a row of values, and the fields that are maps.
 _TARGETS = ("label_classes", "row_labels", "maps")
@@ -18,7 +19,9 @@ class Trained:
     """What a model was trained with, on this module or in a restored checkpoint. It is empty before either."""
 
     classes: list[str] = field(default_factory=list)
-    #: A record of the split.
+    #: The samples that it was trained on, and those that were held out.
+    held_out: HeldOut | None = None
+    #: Hashes of its split, which is all that the checkpoints of earlier releases have.
     split: dict[str, str] | None = None
     #: For `normalize: dataset`.
     statistics: Normalization | None = None
@@ -69,6 +72,7 @@ class Trained:
             "classes": self.classes,
             **self.targets,
             "split": self.split,
+            "held_out": self.held_out and self.held_out.to_stored(),
             "normalization": self.statistics and self.statistics.to_stored(),
             "features": self.encoding and self.encoding.to_stored(),
             "category_ids": self.category_ids,
@@ -78,6 +82,7 @@ class Trained:
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         return cls(
             classes=list(stored["classes"]),
+            held_out=HeldOut.from_stored(stored["held_out"]) if stored.get("held_out") else None,
             split=stored.get("split"),
             statistics=Normalization.of(**stored["normalization"]) if stored["normalization"] else None,
             encoding=Encoding.from_stored(stored["features"]) if stored.get("features") else None,

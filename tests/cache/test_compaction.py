@@ -31,7 +31,7 @@ def prepared(source, **arguments):
     """The log's line and the samples. Nothing holds the cache afterwards."""
     dm = unsplit(source, **arguments)
     line, samples = account(dm), [{name: array.copy() for name, array in sample.items()} for sample in cached(dm)]
-    dm.module_state.forget(keep_split=False)
+    dm.module_state.forget()
     return line, samples
 
 

@@ -37,7 +37,7 @@ def build(root, **arguments):
     data = (dm := module(root, **arguments)).module_state
     dm.prepare_data()
     store = data.settings.cache.folder / data.prepared().samples.index.meta.store
-    data.forget(keep_split=False)
+    data.forget()
     return store
 
 

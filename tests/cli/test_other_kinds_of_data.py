@@ -24,7 +24,7 @@ STREAM = "data/source=stream", f"data.source.dataset={{_target_:{__name__}.Ticks
 def text(tmp_path):
     file = tmp_path / "messages.tsv"
     file.write_text("".join(f"{'spam' if i % 4 == 0 else 'ham'}\t{'x' * (1 + i % 9)}\n" for i in range(200)))
-    return file, "data/source=lines"
+    return file, "data/source=lines", "data.accept=[copies]"
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_tune_refuses_a_stream():
 
 @pytest.mark.slow
 def test_the_offsets_of_lines_are_listed_spared_in_use_and_then_cleaned(text, tmp_path):
-    dm = LazyDataModule({"name": "lines", "root": text[0]})
+    dm = LazyDataModule({"name": "lines", "root": text[0]}, accept="copies")
     dm.prepare_data()
     assert lazydata("cache", "clean", "--older-than", 0, "--json").json["removed"] == []
     del dm

@@ -99,8 +99,8 @@ def test_a_saved_split_holds_when_data_is_added_and_moved(tmp_path, split):
 
 
 def test_a_saved_split_freezes_what_was_carved_from_the_sources_train(tmp_path):
-    for split in ("train", "test"):
-        draw_photos(tmp_path / "data" / split, {"cat": 10, "dog": 10})
+    for seed, split in enumerate(("train", "test")):
+        draw_photos(tmp_path / "data" / split, {"cat": 10, "dog": 10}, seed)
     dm = module(tmp_path / "data", split={"seed": 3})
     assert keys_by_split(module(tmp_path / "data", split=dm.save_split(tmp_path / "lists"))) == keys_by_split(dm)
 
@@ -199,12 +199,15 @@ def test_ranks_that_overwrite_together_each_find_the_new_lists(photos, tmp_path)
 
 def test_printing_the_module_says_what_it_holds_and_neither_lists_nor_builds(photos, tmp_path):
     assert "not listed yet" in str(module(tmp_path / "absent"))
-    assert (dm := module(photos)).classes
-    assert str(dm) == repr(dm)
+    dm = module(photos)
+    assert dm.classes
+    assert "3 classes" in str(dm) == repr(dm)
+    assert not (tmp_path / "cache").exists()
+    dm.keys()
     assert str(dm).startswith(
         f"LazyDataModule({photos}; 3 classes; train 48, val 6, test 6; storage memmap (raw); Pipe"
     )
-    assert not (tmp_path / "cache").exists()
+    assert not list(tmp_path.glob("cache/*/shards"))
 
 
 def test_editing_a_pipelines_list_of_steps_warns_that_it_is_a_copy(photos):

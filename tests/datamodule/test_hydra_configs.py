@@ -168,7 +168,7 @@ data:
     val: {near: data/more_flowers, far: {root: data/flowers}}
     predict: [data/more_flowers/a, data/more_flowers/b]
 """
-    dm = app("data/source=splits", yaml=OPT_IN + sources)
+    dm = app("data/source=splits", "data.accept=[copies]", yaml=OPT_IN + sources)
     assert [len(dm.keys(split)) for split in ("train", "val/near", "val/far", "predict")] == [30, 6, 30, 4]
 
 

@@ -52,6 +52,7 @@ def numbers(count, **arguments):
 def test_a_sample_costs_at_most_64_bytes_beyond_its_key(monkeypatch, balance):
     # The order is worked out a block at a time. A small block lets a small dataset show what really grows.
     monkeypatch.setattr("lightning_lazydata.sampling.samplers.BLOCK", 256)
+    monkeypatch.setattr("lightning_lazydata.splits.held_out.MOST_KEPT", 256)
 
     def cost(count):
         numbers(count)

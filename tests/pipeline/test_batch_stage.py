@@ -218,7 +218,7 @@ class Constant(Source):
 @pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 100), (np.uint16, 4095), (np.float32, 4095)])
 def test_an_idle_stage_changes_nothing_where_white_is_given(dtype, white):
     source, train = Constant(image=np.full((16, 16, 1), 90, dtype)), [A.Normalize(0.5, 0.25, max_pixel_value=white)]
-    images = joined(source, with_batch(torch.nn.Identity(), train=train), storage="none")[0]
+    images = joined(source, with_batch(torch.nn.Identity(), train=train), storage="none", accept="copies")[0]
     torch.testing.assert_close(images, torch.full_like(images, (90 / white - 0.5) / 0.25))
 
 
@@ -235,7 +235,12 @@ def test_an_idle_stage_changes_nothing_where_white_is_given(dtype, white):
 )
 def test_what_would_come_out_wrong_is_refused(fields, pipeline, message):
     with pytest.raises(LazyDataError, match=message):
-        epoch(Constant(image=np.zeros((16, 16, 3), np.uint8), **fields), pipeline=pipeline, storage="none")
+        epoch(
+            Constant(image=np.zeros((16, 16, 3), np.uint8), **fields),
+            pipeline=pipeline,
+            storage="none",
+            accept="copies",
+        )
 
 
 def test_a_stage_is_not_passed_over_where_there_are_no_images():

@@ -85,7 +85,7 @@ def test_split_lists_give_their_split(name):
 @pytest.mark.parametrize("name", cases.SPLITS)
 def test_the_same_split_is_drawn_and_saved_in_the_same_bytes(name, tmp_path):
     cases.module(cases.SPLITS[name]).save_split(tmp_path / "lists")
-    assert contents(tmp_path / "lists", "*") == contents(RECORDED / "splits" / name, "*")
+    assert contents(tmp_path / "lists", "*.txt") == contents(RECORDED / "splits" / name, "*")
 
 
 def checkpoint(name):

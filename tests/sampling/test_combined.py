@@ -110,15 +110,6 @@ def test_hydra_builds_it_and_a_checkpoint_makes_it_again(photos, tmp_path):
         fit(Combined(a=data(photos), b=data(photos)), tmp_path / "epoch-1.ckpt", max_epochs=3)
 
 
-def test_training_on_what_the_first_part_holds_out_gives_a_warning(photos):
-    with our_warnings() as messages:
-        combined(photos, split={"val": 0, "test": 0}).train_dataloader()
-    assert [message.partition(". ")[0] for message in messages] == [
-        "Combined's other trains on 5 samples of the first part's val split",
-        "Combined's other trains on 7 samples of the first part's test split",
-    ]
-
-
 def test_a_module_that_is_nested_by_hand_resumes_inside_its_epoch(photos, tmp_path):
     class Nested(lightning.LightningDataModule):
         def __init__(self):

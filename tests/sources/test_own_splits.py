@@ -165,7 +165,7 @@ def test_merged_groups_are_the_connected_ones_in_any_order(seed):
 
 def test_davis_without_lists_keeps_each_video_in_one_split(tmp_path):
     for video, frame in itertools.product(range(10), range(3)):
-        save_images(tmp_path, f"JPEGImages/480p/{video}/{frame}.jpg")
+        save_image(tmp_path / f"JPEGImages/480p/{video}/{frame}.jpg", noise([video, frame], 20, 40))
         save_image(tmp_path / f"Annotations/480p/{video}/{frame}.png", np.ones((20, 40), np.uint8))
     dm = module(Segmentation(tmp_path))
     assert [len({key.split("/")[2] for key in dm.keys(split)}) for split in ("train", "val", "test")] == [8, 1, 1]

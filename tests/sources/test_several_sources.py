@@ -68,7 +68,7 @@ def test_multi_label_rows_and_boxes_are_matched_by_name(tmp_path):
 
 
 def test_val_with_fewer_classes_takes_the_ids_of_train_and_a_missing_test_is_not_carved():
-    dm = served({"train": arrays(list("abcabc")), "val": arrays(["c"])}, split=None)
+    dm = served({"train": arrays(list("abcabc")), "val": arrays(["c"])}, split=None, accept="copies")
     assert (dm.labels("val"), len(dm.keys("train"))) == ([2], 6)
     with pytest.raises(ConfigError, match="There is no test split"):
         dm.test_dataloader()
@@ -76,7 +76,7 @@ def test_val_with_fewer_classes_takes_the_ids_of_train_and_a_missing_test_is_not
 
 def test_groups_in_one_part_do_not_tie_the_equal_keys_of_others():
     grouped = arrays([0, 1], group=np.array([5, 6]))
-    dm = served({"train": [grouped, arrays([0, 1])], "val": arrays([1, 0])}, split=None)
+    dm = served({"train": [grouped, arrays([0, 1])], "val": arrays([1, 0])}, split=None, accept="copies")
     assert dm.labels("val") == [1, 0]
 
 

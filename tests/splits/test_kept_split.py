@@ -1,4 +1,4 @@
-"""A model is never scored on samples that it was trained on without a word."""
+"""A trained model keeps its held-out samples, and is never scored on one that it was trained on."""
 
 import copy
 import shutil
@@ -6,14 +6,17 @@ from unittest import mock
 
 import lightning
 import pytest
+import torch
 from support.common import draw_photos, noise, save_image
 from support.training import Recorder, data, fit, keys_of, our_warnings, quiet_trainer
 
-from lightning_lazydata import LazyDataWarning, Pipeline
-from lightning_lazydata.errors import SourceError
+from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources import ImageFolder
+from lightning_lazydata.splits import held_out
 
 SHARES = {"val": 0.25, "test": 0.25}
+NEW = [f"cat/new_{number}.jpg" for number in range(12)]
 
 
 @pytest.fixture
@@ -55,16 +58,17 @@ def test_validate_and_test_keep_the_split_of_fit_and_list_nothing(root, change, 
 
 @pytest.mark.parametrize("storage", ["none", "memmap"])
 def test_a_stage_that_runs_again_takes_up_the_sources_own_new_samples_and_keeps_the_rest(root, tmp_path, storage):
-    own = draw_photos(tmp_path / "own", {"cat": 2, "dog": 2})
+    own = draw_photos(tmp_path / "own", {"cat": 2, "dog": 2}, seed=1)
     trainer, model = fitted(dm := data({"train": root, "test": own}, split={"val": 0.25}, storage=storage))
     before = keys_by_split(dm)
     trainer.test(model, dm, verbose=False)
     add(root)
-    save_image(own / "dog" / "new.jpg", noise(0))
+    save_image(own / "dog" / "new.jpg", noise(99))
     with our_warnings() as messages:
         trainer.test(model := Recorder(), dm, verbose=False)
     assert keys_of(model.steps["test"]) == [*before["test"], "dog/new.jpg"]
-    assert (keys_by_split(dm) | {"test": before["test"]}, len(dm.keys()), messages) == (before, 29, [])
+    assert (list(dm.keys("train")), list(dm.keys("val"))) == (sorted(before["train"] + NEW), before["val"])
+    assert messages == []
 
 
 def write_table(root, labels):
@@ -100,17 +104,17 @@ def test_a_file_that_has_gone_leaves_a_kept_split_and_moves_no_other(root):
     with our_warnings() as messages:
         trainer.test(model, dm, verbose=False)
     assert keys_by_split(dm) == before
-    assert [message[:27] for message in messages] == ["The split has lost 1 sample"]
+    assert messages == []
 
 
 def test_an_export_has_the_split_that_the_module_trained_with(root, tmp_path):
     fitted(dm := data(root, split=SHARES, storage="memmap"))
+    expected = keys_by_split(dm) | {"train": sorted([*dm.keys("train"), *NEW])}
     add(root)
-    dm.export(tmp_path / "export")
-    assert keys_by_split(data({"name": "exported", "root": tmp_path / "export"}, split=None)) == keys_by_split(dm)
     (restored := data(root, split=SHARES, storage="memmap")).load_state_dict(dm.state_dict())
-    with pytest.warns(LazyDataWarning, match="The split has changed"):
-        restored.export(tmp_path / "other")
+    for module, folder in ((dm, tmp_path / "export"), (restored, tmp_path / "other")):
+        module.export(folder)
+        assert keys_by_split(data({"name": "exported", "root": folder}, split=None)) == expected
 
 
 def test_predict_takes_up_new_files_of_its_own_and_moves_no_other(root, tmp_path):
@@ -121,7 +125,7 @@ def test_predict_takes_up_new_files_of_its_own_and_moves_no_other(root, tmp_path
     (new / "0.jpg").rename(new / "1.jpg")
     trainer.predict(model, dm)
     assert keys_of(model.steps["predict"]) == ["1.jpg"]
-    assert keys_by_split(dm) == before
+    assert keys_by_split(dm) == before | {"train": sorted(before["train"] + NEW)}
 
 
 def test_a_new_fixed_stage_in_the_middle_of_a_fit_keeps_the_split(root):
@@ -131,7 +135,7 @@ def test_a_new_fixed_stage_in_the_middle_of_a_fit_keeps_the_split(root):
             trainer.datamodule.pipeline = Pipeline.preset("imagenet", size=32)
 
     steps = fit(data(root, split=SHARES), max_epochs=2, callbacks=[Grow()], reload_dataloaders_every_n_epochs=1)
-    assert sorted(keys_of(steps[:3])) == sorted(keys_of(steps[3:]))
+    assert sorted(keys_of(steps[:3]) + NEW) == sorted(keys_of(steps[3:]))
     assert steps[3][0].pixels.startswith("32:")
 
 
@@ -144,104 +148,152 @@ def test_a_cache_that_was_deleted_after_fit_is_built_again_for_the_same_split(ro
     assert keys_of(model.steps["test"]) == before
 
 
-@pytest.mark.parametrize(
-    "again", [fitted, lambda dm: (dm.prepare_data(), dm.test_dataloader())], ids=["fit", "by hand"]
-)
-def test_another_fit_or_prepare_data_takes_up_new_files_with_a_warning(root, again):
+@pytest.mark.parametrize("again", [fitted, LazyDataModule.prepare_data], ids=["fit", "by hand"])
+def test_another_fit_or_prepare_data_gives_new_files_to_train(root, again):
     fitted(dm := data(root, split=SHARES))
+    before = keys_by_split(dm)
     add(root)
-    with our_warnings() as messages:
-        again(dm)
-    assert len(dm.keys()) == 36
-    assert [message[:21] for message in messages] == ["The split has changed"]
+    again(dm)
+    assert keys_by_split(dm) == before | {"train": sorted(before["train"] + NEW)}
+
+
+@pytest.fixture
+def checkpoint(root, tmp_path):
+    fitted(data(root, split=SHARES))[0].save_checkpoint(tmp_path / "saved.ckpt")
+    return tmp_path / "saved.ckpt"
+
+
+def scored(source, checkpoint=None, **arguments):
+    dm = data(source, **({"split": SHARES} | arguments))
+    quiet_trainer().test(model := Recorder(), dm, ckpt_path=checkpoint, verbose=False)
+    return keys_of(model.steps["test"])
+
+
+@pytest.mark.parametrize("storage", ["none", "memmap"])
+def test_held_out_files_stay_in_their_sets_when_renamed_or_edited(root, checkpoint, storage):
+    edited, *others = scored(root)
+    add(root)
+    save_image(root / edited, noise(99))
+    for key in others:
+        (root / key).rename(root / f"{key}.jpg")
+    save_image(root / others[0], noise(98))
+    assert scored(root, checkpoint, storage=storage) == [edited, *(f"{key}.jpg" for key in others)]
+    assert LazyDataModule.load_from_checkpoint(checkpoint, source=root, pipeline="auto").keys("test")[0] == edited
+
+
+def test_files_that_were_all_encoded_again_are_known_by_their_names(root, checkpoint):
+    before = scored(root)
+    for number, file in enumerate(sorted(root.glob("*/*"))):
+        save_image(file, noise([9, number]))
+    add(root)
+    assert scored(root, checkpoint) == before
+    for key in before:
+        (root / key).unlink()
+    with pytest.raises(ConfigError, match="ckpt_path"):
+        scored(root)
+
+
+def test_a_subset_stays_a_subset_and_a_held_out_group_takes_no_new_sample_to_train(root):
+    split = SHARES | {"train": 0.25, "group": r"_(\d+)"}
+    (dm := data(root, split=split)).train_dataloader()
+    mate = save_image((root / dm.keys("test")[0]).with_suffix(".png"), noise(0))
+    for number in range(100, 124):
+        save_image(root / "dog" / f"dog_{number}.jpg", noise(number))
+    (restored := data(root, split=split)).load_state_dict(dm.state_dict())
+    assert (restored.keys("val"), restored.keys("test")) == (dm.keys("val"), dm.keys("test"))
+    assert 0 < len(restored.keys("train")) <= 12
+    assert mate.relative_to(root).as_posix() not in restored.keys("train")
+
+
+def test_other_data_with_the_same_names_is_split_as_asked(root, checkpoint, tmp_path):
+    other = draw_photos(tmp_path / "other", {"cat": 20, "dog": 20}, seed=1)
+    assert scored(other, checkpoint) == list(data(other, split=SHARES).keys("test"))
+    assert len(scored(other, checkpoint, split={"test": 1.0, "val": 0})) == 40
+    assert len(scored({"test": other}, checkpoint, split=None)) == 40
+    assert scored(root, checkpoint, patches=32, pipeline=Pipeline())
+
+
+@pytest.mark.parametrize("split", [SHARES | {"seed": 1}, {"test": 1.0, "val": 0}])
+def test_another_split_that_scores_trained_samples_is_refused(root, checkpoint, split):
+    rename(root)
+    with pytest.raises(ConfigError, match=r"was trained on \d+ samples of test.*accept=\[trained_samples\]"):
+        scored(root, checkpoint, split=split)
+    assert scored(root, checkpoint, split=split, accept="trained_samples")
+
+
+def test_a_trained_file_in_the_sources_own_test_set_is_refused(root, checkpoint, tmp_path):
+    own = draw_photos(tmp_path / "own", {"cat": 2, "dog": 2}, seed=1)
+    shutil.copy(root / data(root, split=SHARES).keys("train")[0], own / "dog" / "slipped.jpg")
+    with pytest.raises(ConfigError, match=r"1 sample of test, such as 'dog/slipped\.jpg'"):
+        scored({"test": own}, checkpoint, split=None)
+
+
+def test_the_split_is_drawn_anew_on_purpose(root, checkpoint):
+    add(root)
+    accept = ["changed_split", "trained_samples"]
+    assert scored(root, checkpoint, accept=accept) == list(data(root, split=SHARES).keys("test"))
+
+
+def test_of_very_many_samples_a_checkpoint_holds_a_sample(root, monkeypatch):
+    monkeypatch.setattr(held_out, "MOST_KEPT", 5)
+    (dm := data(root, split=SHARES)).train_dataloader()
+    record = dm.module_state.trained.held_out
+    assert max(len(record.trained), *map(len, record.members.values())) < 8
+    (same := data(root, split=SHARES)).load_state_dict(dm.state_dict())
+    assert keys_by_split(same) == keys_by_split(dm)
+    add(root)
+    same.prepare_data()
+    assert set() < set(same.keys("test")) <= set(dm.keys("test"))
+
+
+def test_without_checkpoint_state_the_cache_refuses_a_draw_that_no_fit_had(root, checkpoint, tmp_path):
+    before = scored(root)
+    for number in range(40):
+        save_image(root / "dog" / f"more_{number}.jpg", noise(number))
+    rename(root)
+    with pytest.raises(ConfigError, match=r"changed since the last fit.*ckpt_path.*accept=\[changed_split\]"):
+        scored(root)
+    assert scored(root, accept="changed_split") == scored(root, cache_dir=tmp_path / "no notes") != before
+    assert scored(root, split=SHARES | {"seed": 1})
+    fitted(data(root, split=SHARES))
+    assert scored(root)
+
+
+def test_a_stable_split_that_has_only_grown_needs_no_checkpoint(root):
+    fitted(data(root, split=SHARES | {"stable": True}))
+    before = scored(root, split=SHARES | {"stable": True})
+    add(root)
+    assert set(scored(root, split=SHARES | {"stable": True})) > set(before)
+
+
+def as_released(checkpoint):
+    contents = torch.load(checkpoint, weights_only=True)
+    del contents["LazyDataModule"]["held_out"]
+    torch.save(contents, checkpoint)
 
 
 @pytest.mark.parametrize("stage", ["test", "validate", "fit"])
-@pytest.mark.parametrize("change", [add, rename])
-def test_a_split_that_changed_since_the_checkpoint_gives_a_warning(root, tmp_path, stage, change):
-    def warnings():
-        with our_warnings() as messages:
-            getattr(quiet_trainer(max_epochs=2), stage)(Recorder(), data(root, split=SHARES), ckpt_path=checkpoint)
-        return [message for message in messages if "val and test may hold samples that it was trained on" in message]
+def test_an_older_checkpoint_is_refused_if_its_split_cannot_be_made_again(root, checkpoint, tmp_path, stage):
+    def run(**arguments):
+        trainer = quiet_trainer(max_epochs=2, limit_val_batches=1.0 * (stage != "fit"))
+        getattr(trainer, stage)(Recorder(), data(root, split=SHARES, **arguments), ckpt_path=checkpoint)
 
-    fitted(data(root, split=SHARES))[0].save_checkpoint(checkpoint := tmp_path / "saved.ckpt")
-    assert warnings() == []
-    change(root)
-    assert len(warnings()) == 1
-
-
-def test_other_test_data_or_patches_are_no_changed_split(root, photos, tmp_path):
-    fitted(data(root, split=SHARES))[0].save_checkpoint(checkpoint := tmp_path / "saved.ckpt")
-    other = draw_photos(tmp_path / "other", {"cat": 2, "dog": 2})
-    with our_warnings() as messages:
-        for dm in (data({"test": other}, split=None), data(root, split=SHARES, patches=32, pipeline=Pipeline())):
-            quiet_trainer().test(Recorder(), dm, ckpt_path=checkpoint, verbose=False)
-    assert messages == []
-
-
-def warns_of_change(checkpoint, source, split):
-    with our_warnings() as messages:
-        quiet_trainer().test(Recorder(), data(source, split=split), ckpt_path=checkpoint, verbose=False)
-    return any(message.startswith("The split has changed") for message in messages)
-
-
-def test_a_stable_split_has_changed_only_if_it_may_have_moved_a_sample(root, tmp_path):
-    stable = SHARES | {"stable": True}
-    fitted(data(root, split=stable))[0].save_checkpoint(checkpoint := tmp_path / "saved.ckpt")
+    as_released(checkpoint)
+    run()
+    assert scored({"test": draw_photos(tmp_path / "other", {"cat": 2, "dog": 2}, 1)}, checkpoint, split=None)
     add(root)
-    assert not warns_of_change(checkpoint, root, stable)
-    assert warns_of_change(checkpoint, root, stable | {"seed": 1})
-    rename(root)
-    assert warns_of_change(checkpoint, root, stable)
+    with pytest.raises(ConfigError, match="from an earlier release"):
+        run()
+    run(accept=["changed_split"])
 
 
-def test_testing_on_all_of_a_folder_gives_a_warning_only_if_the_model_trained_on_it(root, tmp_path):
-    fitted(data(root, split=SHARES))[0].save_checkpoint(checkpoint := tmp_path / "saved.ckpt")
-    other, whole = draw_photos(tmp_path / "other", {"cat": 2, "dog": 2}), {"test": 1.0, "val": 0}
-    assert not warns_of_change(checkpoint, other, whole)
-    add(root)
-    assert warns_of_change(checkpoint, root, whole)
-
-
-def shared_file_warnings(source, **arguments):
-    with our_warnings() as messages:
-        data(source, **({"split": SHARES} | arguments)).keys("train")
-    return [message for message in messages if "group" in message]
-
-
-def test_an_image_with_several_rows_leads_to_group(root):
-    files = sorted(file.relative_to(root) for file in root.glob("*/*"))
-    rows = [f"{number}-{copy},{file},{file.parent}\n" for number, file in enumerate(files) for copy in range(5)]
-    (root / "rows.csv").write_text("id,file,kind\n" + "".join(rows))
-    table = {"name": "table", "root": root / "rows.csv", "image": "file", "label": "kind"}
-    with pytest.raises(SourceError, match=r"data\.source\.key.*data\.source\.group"):
-        data(table).keys()
-    messages = shared_file_warnings(table | {"key": "id"})
-    assert messages[0].startswith("Both train and val have")
-    assert "data.source.group" in messages[0]
-    assert shared_file_warnings(table | {"key": "id", "group": "file"}) == []
-
-
-def test_a_file_that_two_sources_have_gives_a_warning(root, tmp_path):
-    (tmp_path / "link").symlink_to(root)
-    (tmp_path / "list.csv").write_text("file,kind\ndata/dog/../cat/cat_003.jpg,cat\n")
-    table = {"name": "table", "root": tmp_path / "list.csv", "image": "file", "label": "kind"}
-    assert "have 24 files" in shared_file_warnings({"train": root, "val": tmp_path / "link"}, split=None)[0]
-    assert "have 1 file, such as" in shared_file_warnings({"train": root, "val": table}, split=None)[0]
-    assert "data.split.group" in shared_file_warnings([root, root])[0]
-    assert shared_file_warnings([root, root], split={"group": r"\w+\.jpg"}) == []
-    assert shared_file_warnings({"train": root, "predict": root / "cat"}) == []
-    assert shared_file_warnings({"train": root, "val": shutil.copytree(root, tmp_path / "copy")}, split=None) == []
-
-
-def test_a_file_that_is_linked_into_two_splits_gives_a_warning(root, tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_lazydata.sources.base.SETTLED_NS", 0)
-    files, links = sorted(root.glob("*/*")), tmp_path / "links"
-    for split, own in (("train", files[::2]), ("test", files[1::2])):
-        for file in own:
-            (links / split / file.parent.name).mkdir(parents=True, exist_ok=True)
-            (links / split / file.relative_to(root)).symlink_to(file)
-    assert shared_file_warnings(links, split={"val": 0}) == []
-    (links / "test/cat/again.jpg").symlink_to(files[0])
-    for source in (links, {"train": links / "train", "test": links / "test"}):
-        assert shared_file_warnings(source, split={"val": 0})[0].startswith("Both train and test have 1 file")
+def test_an_older_checkpoint_resumes_with_the_copies_that_it_had_in_train(root, tmp_path):
+    for file in list(root.glob("*/*")):
+        shutil.copy(file, file.with_stem(f"{file.stem}_again"))
+    whole = fit(data(root, split=None, accept="copies"), max_epochs=3)
+    (trainer := quiet_trainer(max_epochs=1)).fit(Recorder(), data(root, split=None, accept="copies"))
+    trainer.save_checkpoint(saved := tmp_path / "saved.ckpt")
+    as_released(saved)
+    (trainer := quiet_trainer(max_epochs=2)).fit(model := Recorder(), data(root, split=None), ckpt_path=saved)
+    trainer.save_checkpoint(saved)
+    assert model.steps["train"] + fit(data(root, split=None), saved, max_epochs=3) == whole[len(whole) // 3 :]

@@ -95,7 +95,7 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
     assert content(lines(root, split=by_key[0]), "val") == rows(12)
     assert len({key[-1] for key in lines(root, split=by_key[1]).keys("val")}) == 1
     assert content(lines(root, split=lines(root).save_split(tmp_path))) == content(lines(root))
-    assert len(lines(root, balance="classes").train_dataloader()) == 5
+    assert len(lines(root, balance="classes", accept="copies").train_dataloader()) == 5
     for module in (assigning, training):
         monkeypatch.setattr(module, "MOST_IN_MEMORY", 20)
     for split in by_key:
@@ -120,10 +120,15 @@ def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
 
 
 @pytest.mark.slow
-def test_memory_does_not_follow_the_line_count(tmp_path):
+def test_memory_does_not_follow_the_line_count(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_lazydata.splits.held_out.MOST_KEPT", 10_000)
+
     def peak(count):
-        block = "".join(f"{row % 3}\t{'x' * (row % 30 + 1)}\n" for row in range(1000))
-        train, test = (write(tmp_path / f"{count}-{n}.tsv", block * (n // 1000)) for n in (count, 1000))
+        block = "".join(f"{row % 3}\t{'x' * (row % 30)}{row} #\n" for row in range(1000))
+        train, test = (
+            write(tmp_path / f"{count}-{n}.tsv", "".join(block.replace("#", str(part)) for part in range(n // 1000)))
+            for n in (count, 1000)
+        )
         source = {"train": {"name": "lines", "root": train}, "test": {"name": "lines", "root": test}}
         tracemalloc.start()
         try:
@@ -136,5 +141,5 @@ def test_memory_does_not_follow_the_line_count(tmp_path):
         finally:
             tracemalloc.stop()
 
-    # Four bytes for each further line would be 4 MB.
-    assert peak(1_300_000) < peak(300_000) + 2e6
+    # Four bytes for each extra line would be 1.2 MB.
+    assert peak(600_000) < peak(300_000) + 6e5

@@ -189,7 +189,9 @@ def test_images_without_contrast_or_finite_values_are_drawn(value):
 
 def test_labels_in_any_script_are_drawn_and_stay_distinct():
     names = ["роза", "猫", "犬", "ورد", "🌹", "a\nb", "\udcff", "\0", "x" * 5000]
-    dm = module({"name": "arrays", "image": np.stack([noise(0)] * 9), "label": np.arange(9), "classes": names})
+    dm = module(
+        {"name": "arrays", "image": np.stack([noise(0)] * 9), "label": np.arange(9), "classes": names}, accept="copies"
+    )
     labels = {dm.preview(None, str(row), 0).crop((0, 26, 48, 46)).tobytes() for row in range(9)}
     assert len(labels) == len({lettering(name, 13, 100)[0] for name in names}) == 9
 

@@ -87,6 +87,9 @@ class DetectionSource(ImageSource, ClassSource):
             check_spellings(index.classes[1:], self.root)
         return index
 
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        return {"image": self.anchor / row["key"]}
+
     def read(self, row: Mapping[str, Any]) -> Sample:
         photo = self.files.read(self.anchor, row["key"])
         sample: Sample = {"image": self._image(photo, row)}

@@ -2,9 +2,9 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.index.index import Index
@@ -44,6 +44,9 @@ class PairedFolders(ImageSource):
         what, folder, _ = self._counterparts
         if self.images and folder and paths.SPLIT in folder and paths.SPLIT not in self.images:
             raise ConfigError(f"data.source.{what}s has {{split}}, but data.source.images has not. Put it in both.")
+
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        return {"image": self.root / row["key"]}
 
     def _listed(self, lists: str | None) -> tuple[list[str], list[str], list[str]]:
         """The path of each image, that of its counterpart, and its split, which may come from `lists`."""

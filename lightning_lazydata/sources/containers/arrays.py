@@ -34,7 +34,7 @@ class Arrays(DerivedFilesSource, ClassSource):
     that do not tell.
     """
 
-    thread_safe = True
+    thread_safe = positional_keys = True
 
     def __init__(
         self,

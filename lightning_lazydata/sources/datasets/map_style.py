@@ -17,6 +17,7 @@ from lightning_lazydata.index.columns import Ragged, Texts
 from lightning_lazydata.index.groups import DRAW_GROUP
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import NO_LABEL, Index
+from lightning_lazydata.sources import inputs
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.datasets import hugging_face
 from lightning_lazydata.sources.datasets.items import ItemForm, image_id_of
@@ -47,6 +48,8 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
             version changes.
         fields: each field's key or position in an item, where items are not in a usual form.
     """
+
+    positional_keys = True
 
     def __init__(
         self,
@@ -195,8 +198,9 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         return hashes
 
     def _list(self, count: int) -> dict[str, Array]:
-        """Reads every item, for its stamp and for the fields that go into the index."""
-        stamps, targets = np.zeros(count, np.uint64), np.ones(count, bool)
+        """Reads every item, for its stamp, the hash of its inputs, and the fields that go into the index."""
+        (stamps, contents), targets = np.zeros((2, count), np.uint64), np.ones(count, bool)
+        images = [name for name, kind in self.field_kinds.items() if kind == "image"]
         values: dict[str, list[Any]] = {}
         first_with_channels: dict[int, int] = {}
         with tqdm(range(count), desc="listing", unit="sample", delay=2, leave=False) as numbers:
@@ -210,6 +214,8 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
                 if "image" in read:
                     first_with_channels.setdefault(read["image"].shape[2], number)
                 stamps[number] = int.from_bytes(digest(read)[:8]) or 1
+                own = {name: read[name] for name in inputs.input_names(item, images) if name in read}
+                contents[number] = inputs.hash_fields(own, images)[0]
                 targets[number] = "mask" in item or "boxes" in item
                 # A `group` that is a number is also a field of the cached sample.
                 for name in item.keys() - read.keys() | self._group_field(item):
@@ -219,7 +225,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         if len(first_with_channels) > 1:
             kinds = " and ".join(f"item {number} has {count}" for count, number in first_with_channels.items())
             log.info("the images of %s differ in their channels: %s. See data.source.color", self.place(), kinds)
-        listing = {"stamps": stamps, "targets": targets}
+        listing = {"stamps": stamps, "targets": targets, "_inputs": contents}
         for name in sorted(values):
             listing |= self._packed(name, values[name])
         return listing
@@ -254,7 +260,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
     def _index(self, listing: dict[str, Array]) -> Index:
         texts = (name for name in listing if name.startswith("text ") and not name.endswith(":offsets"))
         columns: dict[str, Any] = {name.removeprefix("text "): unpack_texts(name, listing) for name in texts}
-        columns |= {"_image_id": listing["_image_id"]} if "_image_id" in listing else {}
+        columns |= {name: listing[name] for name in ("_image_id", "_inputs") if name in listing}
         labels, classes = listing.get("label"), self.classes or []
         if "label" in columns:
             labels = np.array(list(columns.pop("label")), object)

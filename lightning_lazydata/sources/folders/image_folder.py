@@ -68,6 +68,9 @@ class ImageFolder(ImageSource, ClassSource):
         self._set_files(color, bands, extensions, loader)
         self._set_options(label_pattern=None if label is None else _pattern(label))
 
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        return {} if is_zip(self.root) else {"image": self.root / row["key"]}
+
     def read(self, row: Mapping[str, Any]) -> Sample:
         key = row["key"]
         data = read_member(self.root, key, self.files) if is_zip(self.root) else self.files.read(self.root, key)

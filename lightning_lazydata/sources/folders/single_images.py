@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_lazydata import config
@@ -32,6 +33,9 @@ class ImageFiles(ImageSource):
     def scan(self) -> Index:
         stamps = [file_stamp(require(file, "data.source.predict")) for file in self._files]
         return Index(self._keys, stamps=stamps, columns={"_number": range(len(self._keys))})
+
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        return {"image": self._files[row["_number"]]}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         file = self._files[row["_number"]]

@@ -17,6 +17,7 @@ from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.base import require
@@ -49,7 +50,7 @@ class Lines(TextLabelSource, ClassSource):
         header: whether each file's first line is skipped. By default, if it is a tsv's and names `label`.
     """
 
-    in_place = thread_safe = True
+    in_place = thread_safe = positional_keys = True
 
     def __init__(
         self,
@@ -200,7 +201,8 @@ class Lines(TextLabelSource, ClassSource):
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         columns, folder = index.columns, self.anchor
-        names, states, spans = (columns[name][rows].tolist() for name in ("_file", "_state", "_span"))
+        names = list(files.take(rows) if isinstance(files := columns["_file"], Texts) else files[rows])
+        states, spans = (columns[name][rows].tolist() for name in ("_state", "_span"))
         if names.count(names[0]) == len(names):
             return {"text": self._texts(folder, names[0], states[0], spans)}
         places, texts = defaultdict(list), [""] * len(names)

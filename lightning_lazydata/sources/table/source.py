@@ -77,6 +77,15 @@ class Table(TableArguments):
         except FileNotFoundError as error:
             raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
 
+    def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
+        if self.in_place or row.get("_shard_version"):
+            return {}
+        paths = {name: row.get(f"_{_FILE_COLUMN}{name}") for name, kind in self.field_kinds.items() if kind == "image"}
+        return {name: self.anchor / path for name, path in (paths | {"image": row["_image"]}).items() if path}
+
+    def keys_are_positions(self, index: Index) -> Array:
+        return np.broadcast_to(not self.key and (self.in_place or "_image_column" in index.columns), len(index))
+
     def read(self, row: Mapping[str, Any]) -> Sample:
         sample: Sample = {"text": row["_text"]} if self.text else {}
         if self.in_place:

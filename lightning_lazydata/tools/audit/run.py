@@ -3,12 +3,14 @@
 It reads the source directly, so the pipeline and the cache play no part.
 """
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from lightning_lazydata import config
+from lightning_lazydata.accept import Check
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.splits import Splits
@@ -22,7 +24,9 @@ from lightning_lazydata.tools.labels import label_text
 def audit(state: ModuleState, limit: int) -> Audit:
     """Audits the data. `limit` is the most entries in any one list of the report."""
     limit = config.whole_number(limit, "limit")
-    data, listing = state.settings, state.list_anew()
+    # Copies stay in train, to be reported.
+    data = dataclasses.replace(state.settings, accept=state.settings.accept | {Check.COPIES})
+    listing = ModuleState(data).list_anew()
     index, splits = listing.index, listing.splits
     summary = read_all(data.source, index, data.pipeline.schema, data.cache.executor)
     readable = np.ones(len(index), bool)

@@ -21,7 +21,7 @@ from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtra
 from lightning_lazydata.fields.sample import size_of
 from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.shards.format import TABLE, size_in
-from lightning_lazydata.state.listing import list_source
+from lightning_lazydata.state.listing import list_unhashed, scan_source
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.storage.base import Storage
@@ -85,7 +85,7 @@ class _Tuner:
         self._longest_trial = 0.0
 
         data = self._data
-        listing = list_source(data, Trained())
+        listing = list_unhashed(data, scan_source(data, Trained()))
         # Listing millions of files can use up the time limit, so keep at least half of it for measuring.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
         self._in_place = data.source.in_place and not (data.pipeline.fixed or data.pipeline.offline)

@@ -261,8 +261,8 @@ def test_coco_as_roboflow_exports_it_with_a_crowd_and_a_test_set_without_annotat
     categories = [{"id": 10, "name": "late"}, {"id": 0, "name": "background"}, {"id": 2, "name": "early"}]
     image = {"id": 0, "file_name": "a.png", "width": 48.0, "height": "40"}
     crowd = {"image_id": 0, "category_id": 10, "bbox": [1, 2, 3, 4], "iscrowd": 1, "segmentation": {"counts": "x"}}
-    for folder in ("train", "valid", "test"):
-        save_image(tmp_path / folder / "a.png", noise(0))
+    for seed, folder in enumerate(("train", "valid", "test")):
+        save_image(tmp_path / folder / "a.png", noise(seed))
         content = {"images": [image], "categories": categories} | ({} if folder == "test" else {"annotations": [crowd]})
         write(tmp_path / folder / "_annotations.coco.json", json.dumps(content))
     dm = unchanged({"name": "coco", "root": tmp_path})

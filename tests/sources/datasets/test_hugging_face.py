@@ -26,7 +26,7 @@ def test_a_hugging_face_dataset_gives_its_class_names_and_splits():
 
 
 def test_beside_numbered_classes_a_hugging_face_dataset_matches_by_its_ids():
-    other = torch.utils.data.Subset([(noise(seed), 2 - seed) for seed in range(3)], range(3))
+    other = torch.utils.data.Subset([(noise(9 + seed), 2 - seed) for seed in range(3)], range(3))
     dm = unchanged({"train": flowers(range(3)), "val": other})
     assert (dm.classes, list(dm.labels("train")), list(dm.labels("val"))) == (["0", "1", "2"], [0, 1, 2], [2, 1, 0])
     assert whole([flowers(range(2)), other]).classes == ["0", "1", "2"]

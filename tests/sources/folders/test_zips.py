@@ -26,8 +26,8 @@ def test_a_zip_reads_as_its_folder_does(tmp_path, photos, top):
 
 
 def test_a_zip_keeps_its_splits_and_names_a_damaged_member(tmp_path):
-    for name in ("train/a/0.png", "train/é/0.png", "val/a/0.png"):
-        save_image(tmp_path / "d" / name, noise(0))
+    for seed, name in enumerate(("train/a/0.png", "train/é/0.png", "val/a/0.png")):
+        save_image(tmp_path / "d" / name, noise(seed))
     path = Path(shutil.make_archive(tmp_path / "d", "zip", tmp_path, "d"))
     dm = unchanged(path)
     assert (dm.classes, list(dm.keys("val"))) == (["a", "é"], ["val/a/0.png"])

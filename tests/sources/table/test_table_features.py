@@ -183,9 +183,8 @@ def test_a_checkpoint_scores_other_rows_with_the_training_codes(tmp_path):
         scored("colour,size\n12,7")
     with pytest.raises(SourceError, match="size held numbers in training"):
         scored("colour,size\nred,big")
-    with our_warnings() as messages:
+    with pytest.raises(ConfigError, match="No fit is known"):
         scored("colour,size\nred,7", None)
-    assert any("Pass the checkpoint" in message for message in messages)
     other = source(tmp_path, "colour,size\nred,7", "new.csv", label=None, split=None)
     with pytest.raises(ConfigError, match="fitted on the training split, and there is none"):
         LazyDataModule({"predict": other}).predict_dataloader()

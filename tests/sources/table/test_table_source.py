@@ -380,9 +380,9 @@ def with_labels(request, table, tmp_path):
 def test_a_word_that_is_a_class_of_one_joined_source_is_a_class_of_all(with_labels):
     named, numbered = with_labels("named", ["none", "1", "2", "3+"]), with_labels("numbered", ["none", "1", "2"])
     with our_warnings() as messages:
-        dm = module({"train": named, "val": with_labels("val", ["none"]), "test": numbered})
+        dm = module({"train": named, "val": with_labels("val", ["none"]), "test": numbered}, accept="copies")
         assert [dm.classes[label] for label in (*dm.labels("val"), *dm.labels("test"))] == ["none", "none", "1", "2"]
-    assert [message for message in messages if not message.startswith("Both ")] == []
+    assert messages == []
     assert len(whole([numbered | {"label_type": "class"}, named]).keys("train")) == 7
 
 

@@ -1,0 +1,65 @@
+"""Refuses to score a model on samples that it was trained on, or with features that are encoded in another way."""
+
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.splits import changes
+from lightning_lazydata.state import notes
+from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.state.trained import Trained
+
+
+def check_untrained(settings: Settings, listing: Listing, name: str, trained: Trained) -> None:
+    """Raises if a val or test set has samples that the model was trained on, by what its checkpoint says."""
+    if trained.held_out is None:
+        check_older_split(settings, listing, trained, [name])
+    elif len(rows := trained.held_out.trained_rows(listing.samples_of(None), name, listing.splits, settings.split)):
+        Check.TRAINED_SAMPLES.refuse(
+            f"The model was trained on {counted(len(rows), 'sample')} of {name}, such as "
+            f"{listing.index.keys[int(rows[0])]!r}, so its scores would be too good. Use the data.split that it was "
+            f"trained with, or take those samples out of {name}. For a new model, make a new LazyDataModule.",
+            settings.accept,
+            ConfigError,
+        )
+
+
+def check_older_split(settings: Settings, listing: Listing, trained: Trained, names: list[str]) -> None:
+    """For a checkpoint that has only hashes of its split, raises if one of these sets is no longer what it was."""
+    if trained.held_out or not trained.split:
+        return
+    changed = changes.changed_sets(listing.index, listing.splits, listing.fingerprints, trained.split)
+    if changed := [name for name in changed if name in names]:
+        Check.CHANGED_SPLIT.refuse(
+            f"The split has changed since the model was trained, so {' and '.join(changed)} may hold samples that it "
+            "was trained on. Its checkpoint is from an earlier release, which did not keep the held-out samples. "
+            "Restore the files and data.split.",
+            settings.accept,
+            ConfigError,
+        )
+
+
+def check_notes(settings: Settings, listing: Listing, name: str) -> None:
+    """For a model with no checkpoint state, raises if the cache's notes say that it may have trained on this set."""
+    if notes.contradicts_notes(settings, listing, name):
+        Check.CHANGED_SPLIT.refuse(
+            f"{settings.source.place()} has changed since the last fit on it, and {name} now has samples that were "
+            "trained on. Pass the model's checkpoint as ckpt_path, which keeps its held-out samples, or restore the "
+            "files.",
+            settings.accept,
+            ConfigError,
+        )
+
+
+def check_refit(settings: Settings, listing: Listing) -> None:
+    """For a model with no checkpoint state, raises unless its features were fitted on these same training rows."""
+    if (
+        listing.index.meta.features
+        and "train" in listing.splits.rows
+        and not notes.has_fitted_features(settings, listing)
+    ):
+        Check.NEW_FEATURES.refuse(
+            f"No fit is known on the training rows of {settings.source.place()}, so the codes and means of its "
+            "features may not be those that the model learned. Pass the model's checkpoint as ckpt_path.",
+            settings.accept,
+            ConfigError,
+        )
