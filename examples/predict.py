@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path, help="a checkpoint that train.py wrote")
     parser.add_argument("photos", type=Path, help="a folder with photos at any depth")
     parser.add_argument("output", type=Path, help="the folder to write classes.csv in")
+    parser.add_argument("--overwrite", action="store_true", help="replace the predictions for other photos")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--accelerator", default="auto")
     parser.add_argument("--strategy", default="auto")
@@ -43,7 +44,7 @@ def main() -> None:
         accelerator=args.accelerator,
         devices=args.devices,
         strategy=args.strategy,
-        callbacks=[PredictionWriter(args.output)],
+        callbacks=[PredictionWriter(args.output, overwrite=args.overwrite)],
         logger=False,
     )
     trainer.predict(model, dm, return_predictions=False)

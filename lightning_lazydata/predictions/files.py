@@ -4,43 +4,39 @@ import contextlib
 import csv
 import json
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 
-CLASSES, MASKS, RESULTS = "classes.csv", "masks.csv", "results.json"
-_MASK_FOLDER, _PARTIAL, _LONGEST_NAME = "masks", ".partial", 200
-#: How each file begins, which tells it from one of the user's own.
-_STARTS: dict[str, Any] = {CLASSES: b'"key",', MASKS: b'"key","file"', RESULTS: (b'[\n{"image_id"', b"[\n]")}
+CLASSES, MASKS, RESULTS, SEGMENTATIONS = "classes.csv", "masks.csv", "results.json", "segmentations.json"
+MASK_FOLDER = "masks"
+_LONGEST_NAME = 200
 # What some file system refuses or gives a meaning: signs, a closing dot or space (so `..` too), and Windows' devices.
 _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).', re.IGNORECASE
 )
+# In a folder's name, this would clash with the mask of another key.
+_MASK_SUFFIX = re.compile(r"\.(?=png$)", re.IGNORECASE)
 
 
 class PredictionFiles:
-    """The files in one folder. Each is started when it is first needed, and gets its name in `finish`."""
+    """Writes one run's files into an empty folder. `check` gets each file's name before it is started."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._stack = folder, contextlib.ExitStack()
+    def __init__(self, folder: Path, check: Callable[[str], None]) -> None:
+        self.folder, self._check, self._stack = folder, check, contextlib.ExitStack()
         self._files: dict[str, IO[str]] = {}
-        self._mask_names: set[str] = set()
-        self._results = 0
+        self._mask_names: Counter[str] = Counter()
+        self._results: Counter[str] = Counter()
 
     def _file(self, name: str, head: str) -> IO[str]:
         if name not in self._files:
-            path, old = self.folder / f"{name}{_PARTIAL}", self.folder / name
-            if old.exists():
-                with old.open("rb") as earlier:
-                    if not earlier.read(100).startswith(_STARTS[name]):
-                        raise ConfigError(f"{old} is a file that no PredictionWriter wrote. Give it another folder.")
-            file = self._stack.enter_context(path.open("w", newline="", encoding="utf-8", errors="backslashreplace"))
-            self._files[name] = file
-            # It would pass for this run's, and list masks that are about to be replaced.
-            old.unlink(missing_ok=True)
+            self._check(name)
+            file = (self.folder / name).open("w", newline="", encoding="utf-8", errors="backslashreplace")
+            self._files[name] = self._stack.enter_context(file)
             file.write(head)
         return self._files[name]
 
@@ -50,41 +46,45 @@ class PredictionFiles:
         writer.writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
 
     def add_results(self, results: Iterable[dict[str, Any]]) -> None:
-        file = self._file(RESULTS, "[")
+        """Masks go into a file of their own, since pycocotools takes a result's area from its box if it has one."""
+        self._file(RESULTS, "[")
         for result in results:
-            file.write(f"{',' if self._results else ''}\n{json.dumps(result)}")
-            self._results += 1
+            self._add_result(RESULTS, result, without=("segmentation",))
+            if "segmentation" in result:
+                self._add_result(SEGMENTATIONS, result, without=("bbox", "keypoints"))
+
+    def _add_result(self, name: str, result: dict[str, Any], without: tuple[str, ...]) -> None:
+        text = json.dumps({key: value for key, value in result.items() if key not in without})
+        self._file(name, "[").write(f"{',' if self._results[name] else ''}\n{text}")
+        self._results[name] += 1
 
     def add_mask(self, key: str, png: bytes) -> None:
-        masks, lists = self.folder / _MASK_FOLDER, (self.folder / MASKS, self.folder / f"{MASKS}{_PARTIAL}")
-        if not self._mask_names and any(masks.glob("*")) and not any(map(Path.exists, lists)):
-            raise ConfigError(f"{masks} holds files that no PredictionWriter wrote. Give it another folder.")
-        stem, number = _file_stem(key), 1
-        name = f"{stem}.png"
-        # Some file systems do not tell cases apart.
-        while name.casefold() in self._mask_names:
-            name = f"{stem}~{(number := number + 1)}.png"
-        self._mask_names.add(name.casefold())
-        self.add_row(["key", "file"], [key, f"{_MASK_FOLDER}/{name}"], MASKS)
-        (masks / name).parent.mkdir(parents=True, exist_ok=True)
-        (masks / name).write_bytes(png)
+        name = stem = _file_stem(key)
+        while self._mask_names[_folded(name)]:
+            self._mask_names[_folded(stem)] += 1
+            name = f"{stem}~{self._mask_names[_folded(stem)]}"
+        self._mask_names[_folded(name)] = 1
+        self.add_row(["key", "file"], [key, file := f"{MASK_FOLDER}/{name}.png"], MASKS)
+        (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / file).write_bytes(png)
 
-    def finish(self) -> list[str]:
+    def close(self) -> list[str]:
         """Completes the files, and returns their names."""
-        if RESULTS in self._files:
-            self._files[RESULTS].write("\n]\n")
-        self.close()
-        for name in self._files:
-            (self.folder / f"{name}{_PARTIAL}").replace(self.folder / name)
-        return list(self._files)
-
-    def close(self) -> None:
-        self._stack.close()
+        with self._stack:
+            for name in self._files.keys() & {RESULTS, SEGMENTATIONS}:
+                self._files[name].write("\n]\n")
+        names, self._files = list(self._files), {}
+        return names
 
 
 def _as_text(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running a name as a formula. To undo it, drop a leading apostrophe."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
+
+
+def _folded(name: str) -> str:
+    """Some file systems do not tell letter cases apart, nor the two ways to write an accent."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _file_stem(key: str) -> str:
@@ -95,4 +95,5 @@ def _file_stem(key: str) -> str:
 
     stem = key.rpartition(".")[0] if key.lower().endswith((*EXTENSIONS, ".npy")) else key
     parts = (_UNSAFE.sub(escaped, part) for part in stem.split("/") if part not in ("", "."))
-    return "/".join(part.encode()[:_LONGEST_NAME].decode(errors="ignore") for part in parts) or "_"
+    *folders, name = [part.encode()[:_LONGEST_NAME].decode(errors="ignore") for part in parts] or ["_"]
+    return "/".join([*(_MASK_SUFFIX.sub(escaped, folder) for folder in folders), name])

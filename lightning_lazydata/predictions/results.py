@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.ops.placement import Placement
@@ -23,6 +23,7 @@ from lightning_lazydata.state.module_state import ModuleState
 _ENTRIES = ("mask", "label", "logits", "out")
 _OF_BOXES = ("boxes", "labels", "scores", "masks", "keypoints")
 _DIGITS, _MOST_SCORE = 3, 1e25
+_ALL_PATCHES = "To be stitched, an image needs all of its patches, in the order of dm.keys."
 
 
 class Prediction(NamedTuple):
@@ -50,6 +51,8 @@ def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[A
     given = _entry(outputs)
     if not isinstance(given, list | tuple | np.ndarray | torch.Tensor) or getattr(given, "ndim", 1) == 0:
         raise _unusable(f"a {type(outputs).__name__}")
+    if isinstance(given, list | tuple) and _are_several_outputs(given):
+        raise _unusable(f"a {type(given).__name__} of several outputs")
     if len(given) != count:
         raise _unusable(f"a {type(given).__name__} of {len(given)} for a batch of {count}")
     return [
@@ -58,6 +61,14 @@ def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[A
         else as_array(_entry(one))
         for one in (as_array(given) if isinstance(given, torch.Tensor) else given)
     ]
+
+
+def _are_several_outputs(given: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether this is as from `return ids, scores`, which for a batch of two has the length of a value for each."""
+    batched = [one for one in given if isinstance(one, list | tuple) or getattr(one, "ndim", 0) > 0]
+    if isinstance(given, tuple):
+        return bool(batched) or any(isinstance(one, Mapping) and "boxes" not in one for one in given)
+    return len({(one.dtype, one.ndim) for one in batched if hasattr(one, "ndim")}) > 1
 
 
 def _entry(value: Any) -> Any:
@@ -182,7 +193,7 @@ class PredictionConverter:
             result["bbox"] = boxes[at].round(_DIGITS).tolist()
             result["score"] = float(given["scores"][at]) if "scores" in given else 1.0
             if "masks" in given:
-                result["segmentation"] = self._run_lengths(placement, given["masks"][at])
+                result["segmentation"] = self._segmentation(placement, given["masks"][at])
             if "keypoints" in given:
                 points = inverse.undone(placement, "keypoints", given["keypoints"][at]).round(_DIGITS)
                 points = np.pad(points, [(0, 0), (0, 3 - points.shape[1])], constant_values=1)
@@ -190,15 +201,23 @@ class PredictionConverter:
             results.append(result)
         return results
 
-    def _run_lengths(self, placement: Placement, mask: Array) -> dict[str, Any]:
+    def _segmentation(self, placement: Placement, mask: Array) -> dict[str, Any]:
         # Interpolated before the threshold, which gives an enlarged mask a smooth outline.
         plane = mask.astype(np.float32) if mask.dtype.kind == "f" else (mask > 0).astype(np.float32)
         check_planes(placement, "masks", plane := plane[0] if plane.ndim == 3 and len(plane) == 1 else plane)
-        # Zeros that are never written take no memory, so a patch of a scene costs little more than its own pixels.
-        whole = np.zeros(placement.source, np.uint8, order="F")
-        whole[placement.region] = placement.in_region(plane, as_ids=True) > 0.5
-        encoded = config.extra("pycocotools.mask", "coco").encode(whole)
-        return {"size": list(placement.source), "counts": encoded["counts"].decode()}
+        counts = _run_lengths(placement.in_region(plane, as_ids=True) > 0.5, placement.region, placement.source)
+        size = list(placement.source)
+        encoded = config.extra("pycocotools.mask", "coco").frPyObjects({"size": size, "counts": counts}, *size)
+        return {"size": size, "counts": encoded["counts"].decode()}
+
+
+def _run_lengths(part: Array, region: tuple[slice, slice], size: tuple[int, int]) -> list[int]:
+    """COCO's runs for an image's mask that is empty outside `region`. The work grows only with that region."""
+    columns, rows = np.nonzero(np.diff(np.pad(part.T, [(0, 0), (1, 1)])))
+    changes, times = np.unique((region[1].start + columns) * size[0] + region[0].start + rows, return_counts=True)
+    # A run that goes on from the bottom of one column into the next has ended and begun at the same place.
+    runs = np.diff([0, *changes[times == 1], size[0] * size[1]])
+    return list((runs if runs[-1] else runs[:-1]).tolist())
 
 
 def png(ids: Array) -> bytes:
@@ -213,9 +232,12 @@ class PredictionCollector:
         self._stitcher: MaskStitcher | BoxStitcher | None = None
         #: The rows of the patches that the current image still lacks.
         self._due = range(0)
+        #: How many samples have been added.
+        self.count = 0
 
     def add(self, prediction: Prediction) -> None:
         row, cells, mask, patch, results = prediction
+        self.count += 1
         if cells is not None:
             headings, values = zip(("key", self._index.keys[row]), *cells, strict=True)
             self.files.add_row(headings, values)
@@ -237,8 +259,8 @@ class PredictionCollector:
                 self._stitcher = MaskStitcher(corners[self._due], inverse.of_image(image).size, fill, self.files.folder)
         if row != self._due[0]:
             raise ConfigError(
-                f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. To be "
-                "stitched, an image needs all of its patches, in the order of dm.keys."
+                f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. "
+                f"{_ALL_PATCHES}"
             )
         self._stitcher.add(*corners[row].tolist(), *patch)
         self._due = self._due[1:]
@@ -252,8 +274,7 @@ class PredictionCollector:
                 inverse.whole.keys[image], png(inverse.of_image(image).pixels(stitcher.mask, stitcher.fill))
             )
 
-    def finish(self) -> list[str]:
-        """Completes the files, and returns their names."""
+    def check_whole(self) -> None:
+        """Raises if the last image lacks patches."""
         if self._due:
-            warn(f"Prediction ended before {self._index.keys[self._due[0]]}, so its image is not written.")
-        return self.files.finish()
+            raise ConfigError(f"PredictionWriter did not get {self._index.keys[self._due[0]]}. {_ALL_PATCHES}")

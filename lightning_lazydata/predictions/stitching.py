@@ -1,6 +1,7 @@
 """Joins what was predicted for the patches of one image. The patches come in the order of their grid."""
 
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,26 +93,46 @@ def _blended(parts: list[_Patch], fill: int) -> Array:
 
 
 class BoxStitcher:
-    """Collects the COCO results of an image's patches. Of two that show one object, the lower score is dropped."""
+    """Collects the COCO results of an image's patches. Of two that show one object, the lower score is dropped.
+
+    A patch's boxes are paired one to one with earlier ones, so two that a patch keeps apart are never merged.
+    """
 
     def __init__(self, size: tuple[int, int]) -> None:
         self._size = size
-        self._patches: dict[tuple[int, int], list[dict[str, Any]]] = {}
+        self._kept: list[dict[str, Any]] = []
+        #: The places in `_kept` of the results of the patches whose corners are in each cell, of a patch's size.
+        self._cells: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
 
     def add(self, top: int, left: int, new: list[dict[str, Any]]) -> None:
-        for (y, x), old in self._patches.items():
-            if old and new and abs(top - y) < self._size[0] and abs(left - x) < self._size[1]:
-                same = (box_iou(_boxes(old), _boxes(new)) > _SAME_OBJECT_IOU).nonzero().tolist()
-                pairs = [(old[i], new[j]) for i, j in same if old[i]["category_name"] == new[j]["category_name"]]
-                lost = {id(one if one["score"] < other["score"] else other) for one, other in pairs}
-                old[:], new = ([result for result in results if id(result) not in lost] for results in (old, new))
-        if new:
-            self._patches[top, left] = new
+        row, column = top // self._size[0], left // self._size[1]
+        cells = (self._cells.get((row + down, column + across), ()) for down in (-1, 0) for across in (-1, 0, 1))
+        near = sorted(set[int]().union(*cells))
+        paired = _paired(new, [self._kept[place] for place in near])
+        for at, result in enumerate(new):
+            place = near[paired[at]] if at in paired else len(self._kept)
+            if at not in paired:
+                self._kept.append(result)
+            elif result["score"] > self._kept[place]["score"]:
+                self._kept[place] = result
+            self._cells[row, column].add(place)
 
     def results(self) -> list[dict[str, Any]]:
-        return [result for results in self._patches.values() for result in results]
+        return self._kept
+
+
+def _paired(new: list[dict[str, Any]], old: list[dict[str, Any]]) -> dict[int, int]:
+    """For each new result that shows an old one's object, that one's position. The closest pairs are taken first."""
+    pairs: dict[int, int] = {}
+    if new and old:
+        overlaps, taken = box_iou(_boxes(new), _boxes(old)).numpy(), set()
+        for one, other in sorted(np.argwhere(overlaps > _SAME_OBJECT_IOU).tolist(), key=lambda at: -overlaps[*at]):
+            if one not in pairs and other not in taken and new[one]["category_name"] == old[other]["category_name"]:
+                pairs[one] = other
+                taken.add(other)
+    return pairs
 
 
 def _boxes(results: list[dict[str, Any]]) -> torch.Tensor:
-    boxes = torch.tensor([result["bbox"] for result in results])
+    boxes = torch.tensor([result["bbox"] for result in results], dtype=torch.float64)
     return torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], dim=1)

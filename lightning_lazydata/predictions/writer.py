@@ -1,16 +1,21 @@
 """A callback that writes predictions to files, from one device or several."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
+import xxhash
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, log
+from lightning_lazydata.errors import ConfigError, LazyDataError
 from lightning_lazydata.loading.loader import Loader
-from lightning_lazydata.predictions.files import PredictionFiles
+from lightning_lazydata.predictions.folder import OutputFolder
 from lightning_lazydata.predictions.results import Prediction, PredictionCollector, PredictionConverter, per_sample
+from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import Position
 
 
@@ -21,14 +26,18 @@ class PredictionWriter(Callback):
 
     Args:
         folder: where the files go. With several loaders, each has a folder in it that is named by its number.
+        overwrite: whether to replace the predictions for other samples. Only a complete run replaces any file.
     """
 
     #: Tells the loaders to give every rank a batch at every step, even if that repeats a sample.
     drops_repeats = True
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, *, overwrite: bool = False) -> None:
         self.folder = config.absolute(folder, "PredictionWriter.folder")
-        self._loaders: list[tuple[Loader, PredictionConverter, PredictionCollector]] = []
+        self.overwrite = config.flag(overwrite, "PredictionWriter.overwrite")
+        self._loaders: list[tuple[Loader, PredictionConverter]] = []
+        #: On the first rank, each loader's folder, and what writes into it.
+        self._outputs: list[tuple[OutputFolder, PredictionCollector]] = []
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         given = trainer.predict_dataloaders
@@ -36,21 +45,27 @@ class PredictionWriter(Callback):
             given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given]
         )
         self._loaders = []
-        for number, loader in enumerate(loaders):
+        for loader in loaders:
             if not isinstance(loader, Loader) or loader.config.sampling.trains:
                 raise ConfigError(
                     "PredictionWriter needs to know each sample's key, so it takes no stream, training loader or "
                     "loader of your own. Give trainer.predict a LazyDataModule, or dm.dataloader(split)."
                 )
             module: Any = loader.config.epochs.owner
-            converter = PredictionConverter(module.module_state, loader)
-            folder = self.folder / str(number) if len(loaders) > 1 else self.folder
-            if trainer.is_global_zero:
-                try:
-                    folder.mkdir(parents=True, exist_ok=True)
-                except OSError as error:
-                    raise ConfigError(f"PredictionWriter cannot make the folder {folder} ({error}).") from error
-            self._loaders.append((loader, converter, PredictionCollector(converter, PredictionFiles(folder))))
+            self._loaders.append((loader, PredictionConverter(module.module_state, loader)))
+        refusal = None
+        try:
+            for number, (loader, converter) in enumerate(self._loaders) if trainer.is_global_zero else ():
+                path = self.folder / str(number) if len(loaders) > 1 else self.folder
+                keys = xxhash.xxh3_128_hexdigest(np.sort(converter.index.hashes[loader.dataset.rows[:]]).tobytes())
+                with self._writing():
+                    folder = OutputFolder(path, keys, self.overwrite)
+                self._outputs.append((folder, PredictionCollector(converter, folder.files)))
+        except ConfigError as error:
+            refusal = error
+        # Raised on one rank alone, it would leave the others waiting.
+        if refusal := distributed.from_rank_zero(trainer, refusal):
+            raise refusal
 
     def on_predict_batch_end(
         self,
@@ -61,7 +76,7 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        loader, converter, collector = self._loaders[dataloader_idx]
+        loader, converter = self._loaders[dataloader_idx]
         sampler = loader.config.epochs.batch_sampler(loader.config.sampling)
         places, repeats = sampler.samples(sampler.epoch_steps.after(Position(), batch_idx))
         predicted = per_sample(outputs, len(places), converter.labels)
@@ -71,21 +86,36 @@ class PredictionWriter(Callback):
             for place, repeat, given in zip(places.tolist(), repeats, predicted, strict=True)
             if not repeat
         }
-        for _, prediction in sorted(_gathered(trainer, own).items()):
-            collector.add(prediction)
+        with self._writing():
+            for _, prediction in sorted(_gathered(trainer, own).items()):
+                self._outputs[dataloader_idx][1].add(prediction)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for _, _, collector in self._loaders:
-            if names := collector.finish():
-                log.info("wrote %s in %s", " and ".join(names), collector.files.folder)
-        self._loaders = []
+        with self._writing():
+            for (loader, _), (folder, collector) in zip(self._loaders, self._outputs, strict=False):
+                if collector.count == len(loader.dataset) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                    collector.check_whole()
+                    folder.publish()
+        self._close()
         # So that any rank may read the files once `predict` returns.
         trainer.strategy.barrier()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        for _, _, collector in self._loaders:
-            collector.files.close()
-        self._loaders = []
+        self._close()
+
+    def _close(self) -> None:
+        for folder, _ in self._outputs:
+            folder.close()
+        self._loaders, self._outputs = [], []
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, LazyDataError):
+                raise
+            raise ConfigError(f"PredictionWriter cannot write in {self.folder} ({error}).") from error
 
 
 def _gathered(trainer: Trainer, own: dict[int, Prediction]) -> dict[int, Prediction]:

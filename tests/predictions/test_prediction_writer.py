@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from support import annotated, dense, predicting
@@ -17,9 +18,10 @@ from support.common import code_blocks, module, noise, save_image
 from support.ddp import launch
 from support.predicting import Oracle, write
 
-from lightning_lazydata import LazyDataWarning, Pipeline
+from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.predictions.stitching import MaskStitcher
+from lightning_lazydata.predictions import results
+from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
 
 WHOLE = {"val": 0, "test": 0}
 
@@ -38,7 +40,9 @@ def pixels(file):
 
 
 def contents(folder):
-    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    """The predictions in a folder, without its note and what an unfinished run has left."""
+    files = (file for file in folder.rglob("[!.]*") if ".partial" not in str(file))
+    return {file.relative_to(folder): file.read_bytes() for file in files if file.is_file()}
 
 
 def scored(target):
@@ -46,9 +50,9 @@ def scored(target):
     return target | {"scores": target["keypoints"].any(dim=(1, 2))} if "keypoints" in target else target
 
 
-def average_precision(truth, results, kind):
+def average_precision(truth, file, kind):
     coco = COCO(str(truth))
-    scorer = COCOeval(coco, coco.loadRes(str(results)), kind)
+    scorer = COCOeval(coco, coco.loadRes(str(file)), kind)
     scorer.evaluate(), scorer.accumulate(), scorer.summarize()
     return scorer.stats[0]
 
@@ -65,7 +69,7 @@ def test_ground_truth_scores_a_full_ap_against_the_original_file(real_data, tmp_
     dm = module(source, pipeline=steps, split={"test": 0}, flip_pairs=pairs, storage="none")
     write(tmp_path, dm.val_dataloader(), lambda batch: list(map(scored, batch[1])))
     truth = real_data / f"coco/annotations/{file}_val2017.json"
-    assert average_precision(truth, tmp_path / "results.json", kind) > 0.99
+    assert average_precision(truth, tmp_path / f"{'segmentations' if kind == 'segm' else 'results'}.json", kind) > 0.99
 
 
 def test_stitched_patches_equal_the_source_masks(real_data, tmp_path):
@@ -135,23 +139,35 @@ def test_the_masks_of_boxes_in_patches_are_those_of_the_whole_image(tmp_path):
     assert contents(write(tmp_path / "cut", patches)) == contents(write(tmp_path / "whole", loader(source)))
 
 
-def test_an_image_that_lacks_patches_is_not_written(tmp_path):
+def test_an_image_that_lacks_patches_is_refused(tmp_path):
     dm = module(annotated.write_segmentation(tmp_path / "data", 2), split=WHOLE, pipeline="plain", patches=32)
-    with pytest.warns(LazyDataWarning, match="ended before images/001.png@9,0"):
+    with pytest.raises(ConfigError, match=r"did not get images/001\.png@9,0"):
         write(tmp_path / "out", dm.dataloader("train", keys=dm.keys("train")[:6]))
-    assert rows(tmp_path / "out/masks.csv")[1:] == [["images/000.png", "masks/images/000.png"]]
+    assert not contents(tmp_path / "out")
     with pytest.raises(ConfigError, match="needs all of its patches"):
         write(tmp_path / "out", dm.dataloader("train", keys=dm.keys("train")[::2]))
 
 
 @pytest.mark.slow
 def test_keys_stay_text_and_inside_the_folder(tmp_path):
-    keys = ["../../up", "/abs.jpg", "=1+1", "a.jpg", "A.png", "nul", "c:\\d?", "é" * 300, "007"]
+    keys = ["../../up", "/abs.jpg", "=1+1", "a.jpg", "A.png", "nul", "c:\\d?", "é" * 300, "007", "a~2", "007.png/b"]
     save_image(tmp_path / "a.png", noise(0))
     (tmp_path / "t.csv").write_text("id,path,kind\n" + "".join(f"{key},a.png,@x\n" for key in keys), encoding="utf-8")
     source = {"name": "table", "root": tmp_path / "t.csv", "key": "id", "image": "path", "label": "kind"}
     out = write(tmp_path / "deep/out", loader(source), lambda batch: batch[0][:, 0] > 0.5)
-    names = [".%2E/.%2E/up", "abs", "=1+1", "a", "A~2", "%6Eul", "c%3A%5Cd%3F", "é" * 100, "007"]
+    names = [
+        ".%2E/.%2E/up",
+        "abs",
+        "=1+1",
+        "a",
+        "A~2",
+        "%6Eul",
+        "c%3A%5Cd%3F",
+        "é" * 100,
+        "007",
+        "a~2~2",
+        "007%2Epng/b",
+    ]
     assert [file for _, file in rows(out / "masks.csv")[1:]] == [f"masks/{name}.png" for name in names]
     assert len(list(out.rglob("*.png"))) == len(list((tmp_path / "deep").rglob("*.png"))) == len(keys)
     assert rows(write(out, loader(source)) / "classes.csv")[1:] == [[key.replace("=", "'="), "'@x"] for key in keys]
@@ -177,6 +193,9 @@ def test_each_loader_has_a_table(tmp_path, answer, expected):
     ("answer", "message"),
     [
         (lambda batch: batch[1][:1], "Tensor of 1 for a batch of 2"),
+        (lambda batch: (torch.tensor([0, 1]), torch.tensor([0.5, 0.7])), "tuple of several outputs"),
+        (lambda batch: (torch.tensor([0, 1]), torch.tensor([1, 1])), "tuple of several outputs"),
+        (lambda batch: [torch.tensor([0, 1]), torch.tensor([0.5, 0.7])], "list of several outputs"),
         (lambda batch: batch[1].float(), r"float32 of shape \(32, 32\)"),
         (lambda batch: batch[1][:, :8], "planes of 32x32"),
         (lambda batch: {"depth": batch[1]}, "cannot write a dict"),
@@ -212,11 +231,75 @@ def test_only_a_writers_own_files_are_replaced(tmp_path, name, answer):
         write(tmp_path / "data", samples, answer)
     assert contents(tmp_path / "data") == before
 
-    once = iter([answer])
-    write(tmp_path / "out", samples, answer)
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda number: torch.full((1, 41, 48), number),
+        lambda number: [number],
+        lambda number: [{"boxes": [[0, 0, 5, 5]], "labels": [number], "masks": np.ones((1, 41, 48))}],
+    ],
+    ids=["masks", "classes", "boxes"],
+)
+def test_only_a_complete_run_over_the_same_keys_replaces_files(tmp_path, answer):
+    steps = Pipeline(eval=[A.Resize(41, 48)])
+    dm = module(annotated.write_segmentation(tmp_path / "data", 3), split=WHOLE, pipeline=steps, batch_size=1)
+    first, second = (dm.dataloader("train", keys=dm.keys("train")[start : start + 2]) for start in (0, 1))
+    good = contents(out := write(tmp_path / "out", first, lambda _: answer(1)))
+
+    once = [answer(2)]
     with pytest.raises(IndexError):
-        write(tmp_path / "out", samples, lambda batch: next(once, lambda _: [][0])(batch))
-    assert [file.name for file in (tmp_path / "out").glob("*.*")] == [f"{name}.partial"]
+        write(out, first, lambda _: once.pop())
+    for limit in ({"fast_dev_run": True}, {"fast_dev_run": 2}, {"limit_predict_batches": 1}):
+        write(out, first, lambda _: answer(2), **limit)
+    assert len(list(out.glob("*.partial"))) == 1
+    with pytest.raises(ConfigError, match=r"other samples.*overwrite=True"):
+        write(out, second, lambda _: 1 / 0)
+    assert contents(out) == good
+
+    assert good != contents(write(out, first, lambda _: answer(2))) and not list(out.glob("*.partial"))
+    write(out, second, lambda _: answer(2), overwrite=True)
+    assert contents(out) == contents(write(tmp_path / "fresh", second, lambda _: answer(2)))
+
+
+def test_a_second_writer_on_one_folder_is_refused(tmp_path):
+    samples = loader(annotated.write_segmentation(tmp_path / "data", 1))
+
+    def meanwhile(batch):
+        with pytest.raises(ConfigError, match="Another PredictionWriter is writing"):
+            write(tmp_path / "out", samples, lambda _: [2])
+        return [1]
+
+    assert len(rows(write(tmp_path / "out", samples, meanwhile) / "classes.csv")) == 2
+
+
+def test_boxes_that_a_patch_keeps_apart_are_not_merged():
+    def seen(*boxes):
+        return [{"bbox": [left, 0, 10, 10], "score": score, "category_name": "cat"} for left, score in boxes]
+
+    stitcher = BoxStitcher((32, 32))
+    stitcher.add(0, 0, seen((20, 0.9), (21, 0.5)))
+    stitcher.add(0, 8, seen((21, 0.6), (20, 0.8)))
+    stitcher.add(0, 16, seen((21, 0.95)))
+    assert stitcher.results() == seen((20, 0.9), (21, 0.95))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_runs_of_a_region_are_those_of_the_whole_mask(seed):
+    rng, whole = np.random.default_rng(seed), np.zeros((3, 4), np.uint8, order="F")
+    region = (slice(rng.integers(2), rng.integers(2, 4)), slice(rng.integers(2), rng.integers(3, 5)))
+    whole[region] = rng.random(whole[region].shape) < rng.choice([0, 0.7, 1])
+    runs = {"size": [3, 4], "counts": results._run_lengths(whole[region] > 0, region, (3, 4))}  # noqa: SLF001
+    assert coco_mask.frPyObjects(runs, 3, 4) == coco_mask.encode(whole)
+
+
+def test_the_masks_of_boxes_have_their_own_area_for_pycocotools(tmp_path):
+    write(tmp_path / "out", loader(annotated.write_coco_masks(tmp_path / "data", 3)))
+    (truth := COCO()).dataset = json.loads((tmp_path / "data/annotations.json").read_text()) | {"annotations": []}
+    truth.createIndex()
+    found = truth.loadRes(str(tmp_path / "out/segmentations.json")).anns
+    assert found and all(one["area"] == coco_mask.area(one["segmentation"]) for one in found.values())
+    assert "segmentation" not in (tmp_path / "out/results.json").read_text()
 
 
 def test_several_labels_have_a_column_each(tmp_path):
@@ -234,7 +317,7 @@ def test_a_checkpoint_tells_what_the_model_predicts_for_new_photos(tmp_path):
         )
         trained.prepare_data()
         dm.load_state_dict(trained.state_dict())
-        return rows(write(tmp_path / "out", dm, lambda batch: output) / "classes.csv")
+        return rows(write(tmp_path / "out", dm, lambda batch: output, overwrite=True) / "classes.csv")
 
     table = annotated.write_table(tmp_path, 1) | {"extra": None}
     (tmp_path / "train.csv").write_text("id,a,b,kind\n000,1,1,cat\n")
@@ -270,7 +353,7 @@ def test_a_loader_serves_until_the_samples_change(tmp_path):
         write(tmp_path / "out", early)
     early, dm.pipeline = dm.dataloader("train"), {"size": 8}
     with pytest.raises(ConfigError, match="pipeline has changed"):
-        write(tmp_path / "out", early)
+        write(tmp_path / "other", early)
 
 
 def test_a_checkpoint_brings_the_category_ids_to_new_photos(tmp_path):

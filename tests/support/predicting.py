@@ -24,8 +24,10 @@ class Oracle(lightning.LightningModule):
         return self.answer(batch)
 
 
-def write(folder, loaders, *answer, **settings):
-    quiet_trainer(callbacks=[PredictionWriter(folder)], **settings).predict(Oracle(*answer), loaders)
+def write(folder, loaders, *answer, overwrite=False, **settings):
+    quiet_trainer(callbacks=[PredictionWriter(folder, overwrite=overwrite)], **settings).predict(
+        Oracle(*answer), loaders
+    )
     return folder
 
 
