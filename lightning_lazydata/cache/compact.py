@@ -1,7 +1,7 @@
-"""Merges a store's small shards, and rewrites those that are partly dead, with no sample processed again.
+"""Compacts a store: merges small shards, and rewrites those with records that no source needs (*dead* ones).
 
-It adds shards and indexes, and points the sources' notes at them. The old ones are then dead, like any others, so a
-compaction that is killed loses nothing. The caller must hold the store's locks.
+Records are copied, and no sample is processed again. New shards and indexes are added before the old ones are removed,
+so a compaction that is killed loses nothing. The caller must hold the store's locks.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
-"""Tells whether two records of one sample are the same result, even if different CPUs made them.
+"""Compares two records of one sample, so that rounding differences between CPUs do not rebuild the cache.
 
 OpenCV's cubic resize, for one, rounds a few pixels in a hundred the other way on another kind of CPU. Later steps and
-the codec may scale that or spread it, so what it amounts to is measured: by changing the input by one level.
+the codec may enlarge that. So the allowance is measured: it is how much the record changes when half of the input's
+values go up by one level.
 """
 
 import platform
@@ -31,7 +32,7 @@ def cpu_fingerprint() -> str:
 
 
 def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record, their_cpu: str | None) -> bool:
-    """Whether our record of `raw` is theirs, but for rounding if their kind of CPU is another or is not known."""
+    """Whether two records of `raw` are equal. Rounding may differ, unless `their_cpu` is this kind of CPU."""
     # Decoded, since the same pixels can be encoded in other bytes, as a JPEG with and without tiles is.
     here, there = (preprocessor.codec.to_sample(dict(record)) for record in (ours, theirs))
     if same(here, there, TOLERANCE):

@@ -213,9 +213,10 @@ def remove_if_empty(paths: StorePaths) -> None:
 
 
 def note_index(paths: StorePaths, source_hash: str, place: str, index: Path) -> None:
-    """Records a source's current index, and removes its previous one if that is of no more use.
+    """Records a source's current index, and removes its previous one.
 
-    The previous one stays while it alone names some shard, since that is how the cleaner knows the shard to be dead.
+    The previous one stays if it lists a shard that the new one does not. That is how the cleaner later knows the shard
+    to be obsolete, and not from a build that was stopped.
     """
     note = {"format": 1, "place": place, "index": index.name}
     if (before := read_json(paths.note(source_hash))) != note:

@@ -136,7 +136,7 @@ class Preprocessor:
         return sample
 
     def check_repeatable(self, decoded: Sample) -> None:
-        """Refuses a step whose result the cache could not make again."""
+        """Raises if a step is random, or for offline copies if its result depends on more than the seed."""
         if SEED in (sample := dict(decoded)):
             seed = int(sample.pop(SEED))
             probe.check_seeded(self.stage.steps, sample, seed, self.stage.schema)

@@ -193,7 +193,7 @@ class Store:
         self.mend_manifest()
 
     def mend_manifest(self) -> None:
-        """Writes the manifest, unless there is a sound one."""
+        """Writes the manifest if it is missing or damaged."""
         if not self.manifest():
             manifest = {"format": FORMAT, "suffix": self.storage.suffix, "recipe": self.recipe}
             cpu = cpu_fingerprint() if self.is_empty() else None
@@ -203,7 +203,7 @@ class Store:
             )
 
     def note_cpu(self, cpu: str) -> None:
-        """Call it before adding records. The manifest names a kind of CPU only while that kind made them all."""
+        """Notes the kind of CPU that is about to add records. A store that several kinds have filled names none."""
         if (manifest := self.manifest()).get("cpu") not in (cpu, None):
             with _writing_in(self.folder):
                 write_json(self.paths.manifest, manifest | {"cpu": None})

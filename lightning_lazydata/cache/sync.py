@@ -42,7 +42,7 @@ def _random_rows(rows: Array) -> list[int]:
 
 
 def without_stamps(index: Index, **columns: Array) -> Index:
-    """The index with these further columns, and without the stamps, which only a sync needs."""
+    """The index with these extra columns, and without the files' stamps, which only a sync needs."""
     kept = {name: column for name, column in index.columns.items() if name != "_stamp"}
     return Index.of_columns(kept | columns, index.meta)
 
@@ -185,7 +185,7 @@ class CacheSync:
     def _spot_check(self, found: RecordLocations) -> RecordLocations:
         """Makes a few cached samples again, to catch a change that the recipe and the stamps have missed.
 
-        Samples that have told the recipe's stores apart come first, since the change may affect few others.
+        A sample that has shown such a change before is always checked, since the change may affect few others.
         """
         # The last entry stands for ABSENT.
         unchecked = np.array([*(name not in self._trusted for name in found.names), False])[found.shard]
@@ -201,7 +201,10 @@ class CacheSync:
         return found
 
     def _leave_store(self, row: int) -> None:
-        """Moves on from a store that differs at this row: to another that has the sample, or else to a new one."""
+        """Switches to another store of the recipe, since this one's record of the row is not what `fixed` gives now.
+
+        It takes a store that has the sample and has not been ruled out, or else starts a new one.
+        """
         self._differing[self._store.generation], self._trusted = row, set()
         self._stores = Store.generations(self._store.cache_dir, self._store.recipe, self._store.storage)
         for store in self._stores:
@@ -216,10 +219,10 @@ class CacheSync:
         self._store = latest
 
     def _invalidate_if_stale(self, row: int, locator: CacheLocator, found: RecordLocations) -> bool:
-        """Compares a cached record with a fresh one. If they differ, invalidates what is to blame and returns True.
+        """Compares a cached record with a fresh one. If they differ, drops what is out of date and returns True.
 
-        To blame are the stamps if the content has changed, the shard if it fails its checksum, and otherwise `fixed`,
-        in which case the sync moves to another store of the recipe.
+        If the file has changed unnoticed, all files are hashed again. If the shard fails its checksum, it is removed.
+        Otherwise `fixed` gives other results than it did, and the sync switches to another store.
         """
         key, name = self._index.keys[row], found.names[found.shard[row]]
         with with_sample_key(key):

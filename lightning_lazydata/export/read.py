@@ -48,7 +48,7 @@ def apply_export_defaults(source: Source | None, split: SplitSpec, cache: Cache)
 
 
 def cached_steps(source: Source, pipeline: Pipeline, stage: str) -> dict[str, dict[str, Any]]:
-    """A description of `fixed` or `offline`, to compare with another.
+    """A description of `fixed` or `offline`, to tell whether an export was made with the same steps.
 
     Everything but numbers is hashed, since a function may refer to a password.
     """
@@ -71,7 +71,7 @@ def pipeline_for(source: object, spec: Any, preset: str) -> Pipeline:
 
 
 def _with_exported_copies(source: Exported, pipeline: Pipeline, preset: str) -> Pipeline:
-    """The pipeline with no `offline` steps, which stands for the export's copies, unless it asks for other ones."""
+    """The pipeline that uses the export's offline copies, unless it asks for others. It has no `offline` steps."""
     held = source.manifest.copies
     if not pipeline.offline:
         if (pipeline.copies or 0) > held:

@@ -1,13 +1,8 @@
-"""The cache of derived files: what is worked out once from the user's data, and can be worked out again.
+"""Derived files: results that are computed once from the user's data and kept, such as a text's line offsets.
 
-They lie in `sources/` in the cache's folder. Each is about a `subject`, a text that says what it holds, and is valid
-for one `version` of that subject. There are three kinds:
-
-- `.kept`: arrays that may be too large for memory, such as the offsets of a text's lines. See `DiskArrays`.
-- `.listing`: small arrays, such as a tar's list of members. Where they cannot be saved, they are made each time.
-- `.unpacked`: a decompressed copy of an archive, with its checksum in a file beside it.
-
-One that fails its checksum is made again.
+They are in `sources/` in the cache's folder, and are made again if they are missing or fail their checksum. Each has a
+`subject`, a text that says what it holds, and is valid for one `version` of that. A `.kept` file has arrays that may be
+too large for memory (`DiskArrays`), a `.listing` has small ones, and an `.unpacked` file is a decompressed archive.
 """
 
 import contextlib

@@ -1,8 +1,8 @@
-"""What counts in a fingerprint where the user's code cannot be followed name by name.
+"""Finds what a step may depend on where its bytecode does not name it, so that its fingerprint can include that.
 
-- A module that is passed on, or read through `globals()`: all of its `members`.
-- An import by a computed name: each of the user's `modules_named` by a string in the step.
-- An object that does not show its state: the user's `code_in` it.
+For `shrink(sample, config)` or `globals()`, that is all `members` of the module. For `import_module(name)`, it is the
+user's `modules_named` by a string in the step. For an object that hides its state, such as `np.frompyfunc(f)`, it is
+the user's `code_in` it.
 """
 
 import ast
@@ -31,7 +31,7 @@ _DEPTH = 3
 
 
 def members(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's globals, without those that say where it lies or how far a run has got."""
+    """A module's globals, without those that differ between runs, such as `__file__` or a Trainer."""
     return {
         name: value
         for name, value in sorted(namespace.items())

@@ -88,11 +88,11 @@ class Fingerprinter:
         return self._with(description, "imports", named)
 
     def _with(self, description: Any, label: str, more: Any) -> Any:
-        """Adds to a description only if there is something to add, so that other stored fingerprints stay valid."""
+        """The description with `more` under `label`. If that is empty it is unchanged, so stored caches stay valid."""
         return {"value": description, label: self._of(more)} if more else description
 
     def _with_code_in(self, description: Any, *holders: Any) -> Any:
-        """Adds the user's code that these objects hold, unless it counts already."""
+        """The description with any of the user's code that these objects hold, and that has not been described."""
         hidden = [code for code in dynamic_code.code_in(*holders) if id(code) not in self._descriptions]
         return self._with(description, "holds", hidden)
 

@@ -1,4 +1,4 @@
-"""Tells the user's own code, which counts by what it does, from libraries, which count by their versions."""
+"""Tells the user's own code from libraries. A fingerprint has the bytecode of the first, and the others' versions."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ def module_name(value: Any) -> str:
 
 @functools.cache
 def is_installed(file: str) -> bool:
-    # On clusters, environment modules put further site-packages folders on the path.
+    # On clusters, environment modules put extra site-packages folders on the path.
     return os.path.realpath(file).startswith(_INSTALL_FOLDERS) or "site-packages" in Path(file).parts
 
 

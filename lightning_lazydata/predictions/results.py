@@ -27,7 +27,7 @@ _ALL_PATCHES = "To be stitched, an image needs all of its patches, in the order 
 
 
 class Prediction(NamedTuple):
-    """One sample's prediction, ready to be written or stitched. Beside `row`, one field is set."""
+    """One sample's prediction, ready to be written or stitched. Of the fields after `row`, only one is set."""
 
     row: int
     #: The cells of a table's row, with their headings.
@@ -89,7 +89,7 @@ def _unusable(what: str) -> ConfigError:
 
 
 class PredictionConverter:
-    """Makes a `Prediction` of what the model gave for a sample. Every rank has one."""
+    """Converts the model's output for one sample into a `Prediction`. Every rank has one."""
 
     def __init__(self, state: ModuleState, loader: Loader) -> None:
         collator, self._pipeline_number = loader.dataset.collator, loader.config.pipeline_number
@@ -142,7 +142,7 @@ class PredictionConverter:
         return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=png(ids))
 
     def _scores(self, row: int, scores: Array) -> Array:
-        """Scores that can be compared and blended. Infinite ones, as for a class that is ruled out, become finite."""
+        """The scores with infinities clipped, so that they can be blended. NaN is an error."""
         if np.isfinite(scores).all():
             return scores
         if np.isnan(scores).any():
@@ -157,7 +157,7 @@ class PredictionConverter:
         return np.where(ids < 0, dtype(np.iinfo(dtype).max), ids.astype(dtype))
 
     def _cells(self, row: int, given: Array, name: str | None = None) -> list[tuple[str, Any]]:
-        """The headings and values for the label, or for the one of several that has this name."""
+        """The CSV's headings and values for one label. `name` says which, if the data has several."""
         classes = self.labels[name] if name else self._classes
         values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
         has_flags = (name or "label") in self._targets.get("row_labels", ())

@@ -74,13 +74,16 @@ class MaskStitcher:
 
 
 def _weights(length: int, seen: slice) -> Array:
-    """Weights that fall towards the edges of what the model has seen, where it knows the least around a pixel."""
+    """A patch's weights along one axis. They fall towards its edges, where the model has the least context."""
     places = np.arange(length, dtype=np.float32)
     return np.asarray(np.minimum(places - seen.start + 1, seen.stop - places).clip(0))
 
 
 def _blended(parts: list[_Patch], fill: int) -> Array:
-    """The class with the highest weighted score, or vote, at each pixel. Parts share a corner; the last covers all."""
+    """The class with the highest weighted score, or vote, at each pixel of a cell.
+
+    All parts start at the cell's corner, and the last one covers all of it.
+    """
     last = parts[-1].values
     votes = last.ndim == 2
     ids = np.unique(np.concatenate([np.unique(part.values) for part in parts])) if votes else np.arange(len(last))

@@ -58,7 +58,10 @@ class CopySource(Source):
         return Index.of_columns(columns, IndexMeta())
 
     def _stamps(self) -> Array:
-        """A shard never changes, so a record's place vouches for it. A sample that is read in place has no stamp."""
+        """A number for each sample that changes when its record does, or 0 if it is read from the source.
+
+        Shards never change, so the shard's name and the row in it are enough.
+        """
         if not isinstance(self._samples, ShardSamples) or not self._samples.has_records:
             return np.zeros(len(self._rows), np.uint64)
         shards, rows = self._samples.places(self._rows)
@@ -124,7 +127,7 @@ class Offline:
         return bool(self.stage.steps and self.cache.storage)
 
     def unbuilt(self, samples: Samples, rows: Array) -> Samples:
-        """The copies of these rows without a build: those of an export, or else made on demand."""
+        """The copies of these rows, with no cache built: an export's own, or else ones that are made when read."""
         if self.stage.steps:
             preprocessor = Preprocessor(self.source, self.stage, self.cache.codec)
             return LiveCopies(samples, preprocessor, self.copies, self.is_cached)

@@ -21,7 +21,7 @@ _FORMAT, _SALT, _MOST_KEPT = 1, 0xF06E, 1 << 14
 
 @dataclass(frozen=True)
 class Foreground:
-    """The share of training windows to centre on labelled pixels, and what it takes to find those."""
+    """The share of training patches that are centred on a labelled pixel, and the settings for finding one."""
 
     share: float
     ignore_index: int | None = None

@@ -40,7 +40,7 @@ class Samples(ABC):
         return (self.read(row, seed) for row, seed in zip(rows.tolist(), seeds, strict=True))
 
     def copy_rows(self, rows: Array, turns: Array | int) -> Array:
-        """The rows to read for these draws. With each further turn, a sample gives its next copy."""
+        """The rows to read for these samples' offline copies. `turns`, such as the epoch, chooses the copy."""
         return rows if self.copies == 1 else rows + np.asarray(turns, np.int64) % self.copies * len(self.index)
 
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
@@ -55,12 +55,12 @@ class Samples(ABC):
         """A hint that these rows are about to be read."""
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
-        """Given the rows of a pass's batches, downloads their shards in time. Take an item before each batch."""
+        """Downloads shards ahead of these batches of rows. Call `next` on it before each batch."""
         yield from ()
 
     @property
     def lazy(self) -> bool:
-        """Whether `fetch` touches no pixels, so that a whole batch's samples may be held at no cost."""
+        """Whether `fetch` decodes and copies no pixels, so that holding a whole batch's samples takes little memory."""
         return False
 
     @property
@@ -85,7 +85,7 @@ class ShardSamples(Samples):
         self.has_records = self._shard_column in index.columns
 
     def places(self, rows: Any) -> tuple[Any, Any]:
-        """The shard and the row in it, of one row or of an array of them."""
+        """The shard that has each row's record, and the record's number in it. `rows` is one row or an array."""
         return self.index.columns[self._shard_column][rows], self.index.columns[self._row_column][rows]
 
     @property
@@ -137,7 +137,7 @@ class ShardSamples(Samples):
         return self.reader.read(int(shard), int(row))
 
     def is_whole(self, row: int) -> bool:
-        """Whether the row's record holds all of its sample."""
+        """Whether the row's record has all of the sample's fields. A scene's pixels stay in the source."""
         return True
 
 

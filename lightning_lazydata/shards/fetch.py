@@ -110,7 +110,7 @@ class ExportFiles:
             time.sleep(0.02)
 
     def _claim(self, size: int) -> bool:
-        """Adds `size` to the count of used bytes, evicting if need be. Returns False if there is no room yet."""
+        """Reserves `size` bytes of the limit, evicting files if need be. Returns False if there is no room yet."""
         # The count is never too low: what a killed process or a user removes is found at the next eviction.
         counter = self._paths.bytes_used
         try:

@@ -70,7 +70,7 @@ def record_at(placement: Placement, data: Array, row: int) -> Record:
 
 
 def stacked_records(placement: Placement, data: Array) -> list[tuple[str, Array]] | None:
-    """Each field of all records as one view of the mapped data file, if they have one shape and lie evenly apart."""
+    """Each field of all records as one array on the mapped file. None unless they have one shape and spacing."""
     stacks = []
     for field, dtype, shapes, offsets in placement:
         gaps = np.diff(offsets)
@@ -88,7 +88,7 @@ def table_hash(table: ShardTable) -> str:
 
 
 def load_table(path: Path, name: str) -> ShardTable | None:
-    """Reads a cached shard's table into memory. None if it is not the table that the shard's name vouches for."""
+    """Reads a cached shard's table into memory. None if it is damaged: its hash must be the one in `name`."""
     try:
         with open(path, "rb") as file:
             shape, dtype = read_header(file)

@@ -85,18 +85,18 @@ class Locator(ABC):
 
     @abstractmethod
     def files(self) -> list[tuple[Path, Path]]:
-        """Each shard's data and table, which lie in one folder. None of an export at a URL."""
+        """The paths of each shard's data and table, all in one folder. An export at a URL has none."""
 
     @abstractmethod
     def moved_to(self, folder: Path) -> "Locator":
-        """The locator of copies of those files in this folder."""
+        """A locator for copies of the `files` in another folder."""
 
     @abstractmethod
     def is_intact(self, copy: Path, name: str) -> bool:
         """Whether a copy of the file with this name passes its checksum. This reads all of it."""
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
-        """Given each coming sample's shard, batch by batch, fetches files in time. Take an item before each batch."""
+        """Downloads shards ahead of the batches, which give each sample's shard. Call `next` before each batch."""
         yield from ()
 
 

@@ -33,7 +33,7 @@ def checksum_in(name: str) -> str:
 
 
 def is_manifest(content: bytes) -> bool:
-    """Whether this is an export's manifest, even one of another format or one that is cut short."""
+    """Whether a file was written as an export's manifest. It may be of a later format, or cut short."""
     return _KIND.encode() in content[:100]
 
 

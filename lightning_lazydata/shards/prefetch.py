@@ -59,7 +59,7 @@ def _fetch(files: ExportFiles, name: str) -> None:
 def prefetch_shards(
     files: ExportFiles, manifest: ExportManifest, nbytes: int, batches: Iterator[Array]
 ) -> Generator[None, None, None]:
-    """Keeps the shards of a window of coming batches fetched. Take one item before each batch is used.
+    """Downloads the shards that the next batches need. Call `next` on it before each batch is used.
 
     `batches` gives the shard of each sample, batch by batch, and `nbytes` is the size of all the shards. It warns once
     if the cache is so small that shards are fetched many times over.

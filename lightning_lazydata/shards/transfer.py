@@ -21,7 +21,7 @@ from lightning_lazydata.shards.manifest import MANIFEST, checksum_in
 
 T = TypeVar("T")
 
-#: The pause before each further attempt.
+#: The pause before each retry.
 PAUSES_S = (0.25, 1.0, 3.0, 9.0)
 #: How much of a file one request fetches.
 PIECE_BYTES = 32 << 20

@@ -25,8 +25,8 @@ class Shard(Protocol):
 class Storage(ABC):
     """The file format of the cache's shards. It knows nothing of sources or transforms.
 
-    The cache names shards, checks them, and keeps a bounded number open in each process. A storage's attributes are
-    part of the cache's identity.
+    The cache names shards, checks them, and keeps a bounded number open in each process. Changing one of a storage's
+    attributes builds another cache.
     """
 
     #: The extension of a shard's file or folder.

@@ -1,4 +1,4 @@
-"""Codecs, which encode a sample's image for a shard. The masks of boxes are stored as runs, and all else as it is."""
+"""Codecs, which encode a sample's image for a shard. Instance masks are run-length encoded, and the rest is raw."""
 
 from typing import ClassVar
 
@@ -54,7 +54,7 @@ class Codec:
         return record
 
     def to_sample(self, record: Record) -> Sample:
-        """The inverse of `to_record`. It changes `record` in place and returns it."""
+        """The inverse of `to_record`. It changes `record` in place, and returns it."""
         if self.field in record:
             record["image"] = self.decode(record.pop(self.field))
             if len(record) == 1:
@@ -158,7 +158,7 @@ def jpeg_shape(stored: Array) -> tuple[int, int, int]:
 
 
 class Float16(Codec):
-    """Stores float images as float16. Integer images stay as they are: it could only make them larger or worse."""
+    """Stores float images as float16, and integer images unchanged."""
 
     lossy = True
 

@@ -171,7 +171,7 @@ def plan(module: ModuleState) -> BuildPlan:
 def _with_copies(
     plan: BuildPlan, offline: Offline, listing: Samples, cached: Samples, rows: Array, held: Array
 ) -> BuildPlan:
-    """Adds the work for the copies of `rows`. Those of a sample that is not `held` in the cache count as missing."""
+    """Adds to the plan the offline copies of `rows`. All copies of a sample that is not `held` are missing."""
     cache, count = offline.cache, len(rows) * offline.copies
     assert cache.storage
 
@@ -195,7 +195,7 @@ def _with_copies(
 def _with_work(
     plan: BuildPlan, cache: Cache, preprocessor: Preprocessor, index: Index, like: Array, count: int, work: str
 ) -> BuildPlan:
-    """Adds the building of `count` samples, as estimated from a few of the rows `like`."""
+    """Adds to the plan the size and time of `count` samples, estimated from a few of the rows in `like`."""
     if not count:
         return plan
     assert cache.storage

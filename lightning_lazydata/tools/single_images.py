@@ -1,4 +1,4 @@
-"""Single images outside any loader: to what evaluation would make of one, and back from a batch to pixels."""
+"""`dm.transform` and `dm.denormalize`: preprocess one image as evaluation does, and undo the normalization."""
 
 import dataclasses
 import io

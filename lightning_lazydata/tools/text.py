@@ -6,7 +6,7 @@ from lightning_lazydata.errors import printable
 
 
 def table(rows: Iterable[Sequence[object]], align: str = "") -> str:
-    """Rows as columns. `align` has a `<` or `>` for each column; those that it leaves out go to the left."""
+    """Lays rows out in columns. `align` has a `<` or `>` for each column, and the default is `<`."""
     cells = [list(map(_cell, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(align.ljust(len(widths), "<"), widths, strict=False)]

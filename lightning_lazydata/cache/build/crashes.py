@@ -36,7 +36,7 @@ _FEW = 100
 
 @dataclass(frozen=True)
 class Crash:
-    """A sample that ended a worker which had nothing else to do."""
+    """A sample that crashed a worker even when it ran alone."""
 
     #: The digest of its content, or of its key if reading it is what crashes.
     digest: bytes
@@ -48,7 +48,7 @@ def is_crash(reason: str) -> bool:
 
 
 def commit_crash(crash: Crash, store: Store) -> bytes:
-    """Has the store remember the sample, and returns its digest."""
+    """Lists the sample in the store as unreadable, and returns its digest."""
     store.commit_unreadable({crash.digest: crash.reason})
     return crash.digest
 

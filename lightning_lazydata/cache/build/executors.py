@@ -34,7 +34,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @dataclass(frozen=True)
 class BuildExecutor:
-    """Runs the tasks of a build. It holds the `backend` argument, and the start method of local processes."""
+    """Runs the tasks of a build. `backend` is the `executor` argument, and `context` starts local processes."""
 
     backend: Executor | DaskCluster | int | None
     context: Any
@@ -62,7 +62,7 @@ class BuildExecutor:
 
     @property
     def reimports_modules(self) -> bool:
-        """Whether workers may have other code or globals than this process, as those that it forks cannot."""
+        """Whether workers import the user's modules again, and so may have other code or globals. Forks do not."""
         return self.is_external or system.process_context(self.context).get_start_method() != "fork"
 
     @property

@@ -86,14 +86,14 @@ def _sketches(shades: Array) -> Array:
 
 
 def _whitened(sketches: Array) -> Array:
-    """Partly whitens the sketches, or what varies most in the whole set, such as the sky, would decide every hash."""
+    """Partly whitens the sketches. Otherwise what varies most in the set, such as the sky, decides every hash."""
     centred = sketches - sketches.mean(axis=0)
     variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
     return np.asarray(centred @ (axes / (variances + 1) ** 0.25), np.float32)
 
 
 def are_alike(pairs: Array, sketches: Array, thumbnails: Array, rows: Array) -> Array:
-    """The pairs that are copies. 8x8 sketches never differ more than thumbnails, so they rule most out cheaply."""
+    """Which of these pairs are near-duplicates. Their 8x8 sketches are compared first, which rules most out."""
     pairs = pairs[np.square(sketches[pairs[:, 0]] - sketches[pairs[:, 1]]).mean(axis=1) <= _MEAN_GAP**2]
     one, other = thumbnails[rows[pairs[:, 0]]], thumbnails[rows[pairs[:, 1]]]
     shades, colours = (np.abs(one[name].astype(np.int16) - other[name]) for name in ("shades", "colours"))

@@ -59,12 +59,12 @@ class _SampleDecoder(CloudPickleMixin):
 
     def run(self, index: Index) -> DecodedSummary:
         summary, classes = DecodedSummary.empty(index, self.has_masks), len(index.classes)
-        further = self.preprocessor.stage.schema.images
+        extra = self.preprocessor.stage.schema.images
         for position in range(len(index)):
             row = index.row(position)
             try:
                 raw = self.preprocessor.read(row)
-                inputs = _inputs({**row, **raw}, further)
+                inputs = _inputs({**row, **raw}, extra)
                 if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
                     # Large JPEGs can then be decoded at an eighth of their size.
                     raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
@@ -79,13 +79,13 @@ class _SampleDecoder(CloudPickleMixin):
                 summary.unreadable[position] = str(error)
                 continue
             if "image" in sample:
-                images = [sample[name] for name in ("image", *further) if name in sample]
+                images = [sample[name] for name in ("image", *extra) if name in sample]
                 summary.put_thumbnails(position, thumbnail(*images))
         return summary
 
 
-def _inputs(fields: Sample, further_images: tuple[str, ...]) -> Sample:
-    names = [name for name in (*_INPUTS, *further_images) if name in fields]
+def _inputs(fields: Sample, extra_images: tuple[str, ...]) -> Sample:
+    names = [name for name in (*_INPUTS, *extra_images) if name in fields]
     names = names or [name for name in fields if name not in ("key", "label") and not name.startswith("_")]
     return {n: np.frombuffer(encode_text(v), np.uint8) if isinstance(v := fields[n], str) else v for n in names}
 

@@ -91,7 +91,7 @@ def _group(members: list[Member], exact: bool, splits: list[str], limit: int) ->
 
 
 def _label(index: Index, summary: DecodedSummary, row: int) -> str:
-    """A row's label as text, or "" for none. For masks and boxes it is their classes, which resizing keeps."""
+    """A row's label as text, or an empty one. For masks and boxes it lists their classes, which a resize keeps."""
     columns, classes = index.columns, index.meta.classes
     if "_annotated" in columns and not columns["_annotated"][row]:
         return ""

@@ -75,7 +75,10 @@ def _range(image: Array) -> tuple[float, float]:
 
 
 def _screen_pixels(image: Array, size: tuple[int, int]) -> Array:
-    """The image as RGB in 0-255, from its first three channels or its first. Dtypes other than uint8 are stretched."""
+    """The image as RGB in 0-255, from its first three channels, or its first if it has fewer.
+
+    The values of any dtype but uint8 are stretched over that range.
+    """
     stride = max(1, image.shape[1] // (8 * size[0]))
     pixels = image[::stride, ::stride, : 3 if image.shape[2] >= 3 else 1].astype(np.float32)
     if image.dtype != np.uint8:

@@ -37,7 +37,7 @@ from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.tools.labels import labels_text
-from lightning_lazydata.tools.preview.sheet import Cell, Row, cell, further_cells, further_rows, sheet
+from lightning_lazydata.tools.preview.sheet import Cell, Row, cell, extra_cells, extra_rows, sheet
 from lightning_lazydata.tools.subset import at_random, index_of
 
 _MOST_SAMPLES, _MOST_AUGMENTATIONS, _MOST_SKIPPED = 100, 16, 50
@@ -131,8 +131,8 @@ class _Trace:
     """One sample at each stage. The source and cached images may be huge, so only their small pictures are kept."""
 
     start: Row
-    #: The cells of the further fields, in the source and as cached.
-    further: list[dict[str, Cell]]
+    #: The cells of the extra fields, in the source and as cached.
+    extra: list[dict[str, Cell]]
     #: The one row that `train` and `eval` ran on. With patches, it is one patch.
     index: Index
     trained: list[Sample]
@@ -143,8 +143,8 @@ class _Trace:
         for sample in (*self.trained, self.evaluated):
             label = labels_text(sample, self.index.meta)
             cells.append(cell(sample, self.index.classes, "" if label == self.start.label else label))
-        further = self.further + [further_cells(sample, schema) for sample in (*self.trained, self.evaluated)]
-        return [Row(self.start.key, self.start.label, cells), *further_rows(further)]
+        extra = self.extra + [extra_cells(sample, schema) for sample in (*self.trained, self.evaluated)]
+        return [Row(self.start.key, self.start.label, cells), *extra_rows(extra)]
 
 
 def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callable[[Index], _Trace]) -> list[_Trace]:
@@ -194,7 +194,7 @@ def _trace_sample(
     train, evaluate = data.pipeline.stage("train"), data.pipeline.stage("eval")
     return _Trace(
         Row(key, labels_text(source, index.meta), cells),
-        [further_cells(sample, no_steps.schema) for sample in (source, cached)],
+        [extra_cells(sample, no_steps.schema) for sample in (source, cached)],
         samples.index.take(np.array([row])),
         [_run_stage(trained, row, train, encoding, partners.get("train"), seed, epoch) for epoch in range(epochs)],
         _run_stage(samples, row, evaluate, encoding, partners.get("eval"), seed),

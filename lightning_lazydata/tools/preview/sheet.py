@@ -16,7 +16,7 @@ _CELL_SIZE, _LEAST_WIDTH, _GAP, _VIEW_GAP, _LINE = (256, 176), 96, 8, 2, 18
 _CELL_SIZE_WITH_BOXES = 288, 240
 _GREY, _RULE = (105, 105, 105), (220, 220, 220)
 _MOST_IN_LEGEND = 60
-# A further mask's values need not be the legend's classes, and 255 may be one. All but 0 get a colour.
+# An extra mask's values need not be the legend's classes, and 255 may be one. All but 0 get a colour.
 _ANY_CLASSES = ("0",) * 2**16
 
 
@@ -32,7 +32,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
-    """A row of the grid, with a cell for each stage. One with no key shows a further field of the sample above."""
+    """A row of the grid, with a cell for each stage. One with no key shows an extra field of the sample above."""
 
     key: str
     label: str
@@ -40,7 +40,7 @@ class Row:
 
 
 def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
-    """Draws a sample's cell, with its views side by side. Of more than two, the smaller are halved and stacked."""
+    """Draws a sample's cell, with its views side by side. With more than two, small views are drawn at half size."""
     views = sample["image"] if isinstance(sample["image"], list) else [sample["image"]]
     caption = caption or ", ".join(dict.fromkeys(map(describe, views)))
     caption += ", with eval's patch" if "_outline" in sample else ""
@@ -64,8 +64,8 @@ def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
     return Cell(whole, caption, drawn)
 
 
-def further_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
-    """A cell for each further image, map and mask. A mask of integers is drawn on the image, and the others alone."""
+def extra_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
+    """A cell for each extra image, map and mask. A mask of integers is drawn on the image, and the others alone."""
     cells, room = {}, {"boxes": np.zeros((0, 4))} if "boxes" in sample else {}
     for name in (name for name in (*schema.images, *schema.followers) if name in sample):
         value = sample[name]
@@ -79,7 +79,7 @@ def further_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
     return cells
 
 
-def further_rows(stages: Sequence[Mapping[str, Cell]]) -> list[Row]:
+def extra_rows(stages: Sequence[Mapping[str, Cell]]) -> list[Row]:
     """A row for each field that any stage has a cell of."""
     blank = Cell(Image.new("RGB", (1, 1), WHITE), "", set())
     names = dict.fromkeys(name for cells in stages for name in cells)

@@ -72,7 +72,7 @@ class TrialRunner:
         return self._bytes_a_record(self.state.prepared().whole) + copies * self._bytes_a_record(self.state.copies())
 
     def _bytes_a_record(self, samples: Samples | None) -> float:
-        """The disk space of a record in a full-size shard. These shards are so small that headers would skew it."""
+        """The disk space of one record in a full-size shard, without the headers that dominate a trial's small ones."""
         storage = self.state.settings.given_cache.storage
         if not isinstance(samples, ShardSamples) or storage is None:
             return 0

@@ -122,7 +122,7 @@ def bottleneck(steps: Sequence[StepTime], can_be_cached: bool) -> str:
 
 
 def better(trials: Sequence[Trial], than: Trial) -> Trial:
-    """The fastest trial without an obstacle, if it is clearly better than `than`; else that one."""
+    """The fastest usable trial if it is clearly faster than `than`, and otherwise `than`."""
     allowed = [trial for trial in trials if trial.obstacle is None]
     if than.obstacle == TOO_LARGE_FOR_DISK:
         allowed = allowed or [trial for trial in trials if trial.obstacle != TOO_LARGE_FOR_DISK]
@@ -147,7 +147,7 @@ def with_best_workers(trials: Sequence[Trial], hand_over_seconds: float) -> Tria
 
 
 def choices(base: Trial, formats: Sequence[Trial]) -> list[Trial]:
-    """The best trial that keeps the pixels, and then the best of all if it is another."""
+    """The best trial with a lossless codec and, if another is better still, that one too."""
     exact = better([trial for trial in formats if not trial.changes_pixels], base)
     return list(dict.fromkeys([exact, better([trial for trial in formats if trial.changes_pixels], exact)]))
 
