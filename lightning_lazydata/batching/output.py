@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_lazydata.errors import some, warn
+from lightning_lazydata.errors import log, some
 from lightning_lazydata.fields.kinds import BY_NAME, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Sample
 
@@ -45,7 +45,7 @@ class Output:
         if "input_ids" in fields:
             # As Hugging Face models take them: `model(**batch)`.
             extras = set() if self.as_dict else {"index", *self.index_fields} - {"label", "features", "input_ids"}
-            self._warn_of_dropped(fields, fields.keys() - extras)
+            self._log_dropped(fields, fields.keys() - extras)
             names = {} if "labels" in fields else {"label": "labels"}
             return {names.get(name, name): value for name, value in fields.items() if name not in extras}
         inputs = [name for name in ("image", *self.schema.images) if name in fields]
@@ -57,17 +57,17 @@ class Output:
             target = {name: fields[name] for name in ("boxes", *BOX_FIELDS) if name in fields}
             if "original_size" in fields:
                 target |= {name: fields[name] for name in _ORIGIN if name in fields}
-            self._warn_of_dropped(fields, [*inputs, *target])
+            self._log_dropped(fields, [*inputs, *target])
             if isinstance(fields["boxes"], list):
                 return given, [dict(zip(target, values, strict=True)) for values in zip(*target.values(), strict=True)]
             return given, {name: torch.tensor(v) if type(v) is int else v for name, v in target.items()}
         declared = [*self.schema.followers, *({"keypoints"} & set(self.schema.declared.values()))]
         preferred = ("mask", *({"target"} & set(declared)), "label", *declared)
         targets = [name for name in preferred if name in fields][:1]
-        self._warn_of_dropped(fields, inputs + targets)
+        self._log_dropped(fields, inputs + targets)
         return (given, fields[targets[0]]) if targets else given
 
-    def _warn_of_dropped(self, fields: Sample, kept: Iterable[str]) -> None:
+    def _log_dropped(self, fields: Sample, kept: Iterable[str]) -> None:
         if dropped := fields.keys() - kept - self.internal - self._reported:
             self._reported.update(dropped)
-            warn(f"Batches leave out {some(sorted(map(repr, dropped)))}. To get every field, set data.as_dict=true.")
+            log.info("batches leave out %s; data.as_dict=true gives every field", some(sorted(map(repr, dropped))))

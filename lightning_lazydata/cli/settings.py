@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingFileError, suggest, warn
+from lightning_lazydata.errors import ConfigError, MissingFileError, suggest
 
 if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
@@ -71,7 +71,9 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError("The config has no `data` node. Add `- data: lazy` to its defaults, or pass +data=lazy.")
         if args.config_dir is None and args.config_name is None:
             for key in composed.keys() - {"data", "hydra"}:
-                warn(f"{key!s} is not under `data`, so it has no effect.{_prefix_hint(str(key))}")
+                if not any(f"${{{key!s}" in word for word in overrides):
+                    hint = _prefix_hint(str(key)) or " Leave it out, or give your config with --config-name."
+                    raise ConfigError(f"{key!s} is not under `data`, so it would have no effect.{hint}")
         if paths:
             _set_root(composed, paths[0])
         return _resolved(composed)

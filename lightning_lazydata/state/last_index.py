@@ -8,6 +8,7 @@ import numpy as np
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.files.cache_paths import StorePaths
+from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.format import TABLE, is_whole, load_table
@@ -54,6 +55,9 @@ class LastIndex:
             with contextlib.suppress(OSError, ValueError):
                 index, storage = Index.load(path), self._cache.storage
                 store = StorePaths(self._cache.folder / str(index.meta.store))
+                # Held first, so that no cleaner can take the shards between this check and their use.
+                if not mark_in_use(path, index):
+                    return None
                 if storage is None or all(
                     is_whole(store.shard(name, storage.suffix), name)
                     and load_table(store.shard(name, TABLE), name) is not None

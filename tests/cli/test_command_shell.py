@@ -95,6 +95,7 @@ def test_a_name_that_is_not_utf8_is_printed(tmp_path, capfd):
         (["data.batch_size=0"], "data.batch_size cannot be 0"),
         (["data.pipeline.sise=3"], "no data.pipeline.sise. Did you mean 'size'?"),
         (["batch_size=3"], "Did you mean data.batch_size?"),
+        (["+seed=3"], "no effect. Did you mean data.seed?"),
         (["size=3"], "Did you mean data.pipeline.size?"),
         (["trainer.max_epochs=1"], "give your own config"),
         (["data.codec.quality=80"], "data.codec={name:jpeg,quality:"),
@@ -121,9 +122,9 @@ def test_a_mistake_is_a_message_and_status_2(photos, words, said):
     assert "search path" not in outcome.err
 
 
-def test_a_key_outside_data_is_said_to_have_no_effect(photos):
-    outcome = lazydata("info", photos / "cat", SMALL, "+seed=3")
-    assert "no effect. Did you mean data.seed?" in outcome.err and "enlarges it" not in outcome.out
+def test_a_key_outside_data_may_serve_an_interpolation(photos):
+    outcome = lazydata("info", photos / "cat", "+side=28", "data.pipeline.size=${side}")
+    assert outcome.status == 0 and "enlarges it" not in outcome.out
 
 
 def test_info_says_when_small_images_are_cached_enlarged(photos):

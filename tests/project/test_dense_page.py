@@ -10,8 +10,6 @@ from support.common import code_blocks, draw_photos, module, noise, save_image
 from support.configs import from_hydra
 from torch.utils.data import Subset
 
-pytestmark = pytest.mark.filterwarnings("ignore:Batches leave out")
-
 DEPTH, FILES, DENOISING, MOSAIC = code_blocks("docs/dense.md")
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
-from lightning_lazydata.errors import ConfigError, LazyDataWarning, UnreadableError
+from lightning_lazydata.errors import ConfigError, UnreadableError
 from lightning_lazydata.tools.preview import run as preview
 from lightning_lazydata.tools.preview.picture import colour_of, describe, lettering, picture
 
@@ -113,12 +113,11 @@ def test_data_without_images_gets_a_message():
         module({"name": "arrays", "features": np.ones((9, 2), np.float32)}, pipeline="plain").preview()
 
 
-def test_unreadable_samples_are_passed_over_with_a_warning(tmp_path, shown):
+def test_unreadable_samples_are_skipped_and_logged(tmp_path, shown, caplog):
     root = draw_photos(tmp_path / "data", {"cat": 3})
     (root / "cat/cat_001.jpg").write_bytes(b"")
     dm = module(root, split={"val": 0, "test": 0})
-    with pytest.warns(LazyDataWarning, match="cat/cat_001.jpg: the file is empty"):
-        assert len(shown(dm)[1]) == 2
+    assert len(shown(dm)[1]) == 2 and "cat/cat_001.jpg: the file is empty" in caplog.text
     with pytest.raises(UnreadableError, match=r"cat/cat_001\.jpg"):
         dm.preview(samples="cat/cat_001.jpg")
 

@@ -19,7 +19,7 @@ from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
-from lightning_lazydata.errors import ConfigError, UnreadableError, counted, some, warn
+from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some
 from lightning_lazydata.fields.kinds import VALUE, Schema, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fields.scene import scenes_of
@@ -160,7 +160,7 @@ def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callabl
     if not traces:
         raise UnreadableError(f"No sample that was tried can be read: {some(skipped, 3)}. Mend them.")
     if skipped:
-        warn(f"The preview leaves out {counted(len(skipped), 'unreadable sample')}: {some(skipped, 3)}.")
+        log.info("the preview leaves out %s: %s", counted(len(skipped), "unreadable sample"), some(skipped, 3))
     return traces
 
 
