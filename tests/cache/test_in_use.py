@@ -10,7 +10,6 @@ from lightning_lazydata.cache.store import Store
 from lightning_lazydata.files import in_use
 from lightning_lazydata.files.atomic import write_json
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.tools.cache import admin
 from lightning_lazydata.tools.cache.clean import clean as clean_caches
 
 
@@ -60,7 +59,7 @@ def test_a_job_that_starts_just_before_the_cleaner_locks_is_seen(monkeypatch):
         return in_use.lock_if_unused(files)
 
     folder = cache_dir()
-    monkeypatch.setattr(admin, "lock_if_unused", late)
+    monkeypatch.setattr("lightning_lazydata.tools.cache.clean.lock_if_unused", late)
     assert clean_caches(folder, None, 0, dry_run=False).in_use
     assert_samples(cached(running), noisy(9).samples)
 
