@@ -10,6 +10,8 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.loading.combined import CombinedLoader
 from lightning_lazydata.state import checkpoint, guards
 
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
 
 class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
     """Several training sets, as in `Combined(labelled=dm1, unlabelled=dm2)`. A batch is a dict with one of each.
@@ -25,6 +27,12 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
         self.parts = {name: _parse_part(config.plain(part), name) for name, part in parts.items()}
         if len(set(map(id, self.parts.values()))) < max(2, len(parts)):
             raise ConfigError("Combined takes two or more different modules: Combined(labelled=dm1, unlabelled=dm2).")
+        for name, part in self.parts.items():
+            for hook in (hook for hook in _TRANSFER_HOOKS if _overrides(part, hook) and not _overrides(self, hook)):
+                raise ConfigError(
+                    f"Combined's {name} has its own {hook}, which Lightning would never call. Move it to the model, "
+                    f"or to a subclass of Combined, where it gets the batches of all parts."
+                )
         self._first, *self._others = self.parts.values()
         for part in self._others:
             part.module_state.scored = self._first.module_state
@@ -107,6 +115,11 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
             )
         for name, part in self.parts.items():
             part.load_state_dict(saved[name])
+
+
+def _overrides(module: LightningDataModule, hook: str) -> bool:
+    base = Combined if isinstance(module, Combined) else LazyDataModule
+    return getattr(getattr(module, hook), "__func__", None) is not getattr(base, hook)
 
 
 def _parse_part(part: Any, name: str) -> LazyDataModule:

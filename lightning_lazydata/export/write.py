@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some, warn
+from lightning_lazydata.errors import ConfigError, ExportError, byte_size, log, some
 from lightning_lazydata.export.pack import ExportPacker, write_index
 from lightning_lazydata.export.read import cached_steps, untrusted_part
 from lightning_lazydata.files.atomic import PARTIAL
@@ -101,7 +101,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
     _commit(location, manifest)
     if pipeline is None or untrusted_part(pipeline):
         cause = "has Python objects" if pipeline is None else f"has a {untrusted_part(pipeline)}"
-        warn(f"The pipeline {cause}, so whoever trains from {location.url} must give it again as data.pipeline.")
+        log.info("the pipeline %s, so whoever trains from %s must give it again as data.pipeline", cause, location.url)
     size = sum(map(size_in, (manifest.index, *manifest.shard_files())))
     return ExportReport(location.url, manifest.splits, len(manifest.shards), size)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Protocol, TypeVar
 
-from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS
 from lightning_lazydata.splits.spec import AUTO, DEFAULT_FRACTION, TOLERANCE, Share, SplitSpec, check_fractions
@@ -59,7 +59,7 @@ def resolve_shares(spec: SplitSpec, from_source: tuple[str, ...], pool_size: int
     shares = dict(spec.shares)
     for name in HELD_OUT_SPLITS:
         if name in from_source and shares[name] != AUTO:
-            warn(f"data.split.{name}={shares[name]!r} is not used, because the source has its own {name} split.")
+            log.info("data.split.%s=%r is not used, because the source has its own %s split", name, shares[name], name)
         if name in from_source:
             shares[name] = 0
         elif shares[name] == AUTO:

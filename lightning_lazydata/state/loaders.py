@@ -157,7 +157,7 @@ def evaluation_loaders(state: ModuleState, split: str) -> Any:
         sets += state.prepared().splits.sets(split)
     if not sets and split == "val" and state.epochs.fitting:
         way = "give it a source: source={'train': ..., 'val': ...}" if settings.streams else "set data.split.val=0.1"
-        state.epochs.warn_once(f"There is no val split, so validation is skipped. To have one, {way}.")
+        state.epochs.log_once(f"there is no val split, so validation is skipped. To have one, {way}.")
         return []
     loaders = [make_loader(state, name, "eval") for name in sets or [split]]
     return loaders if len(loaders) > 1 else loaders[0]

@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata.batching import device_decoding, dry_run
-from lightning_lazydata.errors import BatchError, StepError, warn
+from lightning_lazydata.errors import BatchError, StepError, log
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.training import TrainingSamplers
@@ -52,4 +52,4 @@ class Preflight:
                 # Without a Trainer, there is no telling whether this stage will ever be batched.
                 if trainer and (stage == "train" or self._only_evaluates or trainer.enable_validation):
                     raise
-                warn(f"Loaders with the {stage} stage will fail. {error}")
+                log.info("loaders with the %s stage will fail. %s", stage, error)

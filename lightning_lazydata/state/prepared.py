@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_lazydata.errors import UnreadableError, warn
+from lightning_lazydata.errors import UnreadableError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
@@ -65,7 +65,7 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
     if cache.folder.is_dir():
         save_surveys(settings)
     if whole.unreadable:
-        warn(f"Leaving out what cannot be read. {list_unreadable(whole.index, source)}")
+        log.info("leaving out what cannot be read. %s", list_unreadable(whole.index, source))
     return of_samples(settings, listing, whole)
 
 

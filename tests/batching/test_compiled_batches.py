@@ -29,7 +29,6 @@ CROP_AND_FLIP = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip()]
         {"pipeline": Pipeline(train=[Views([CROP_AND_FLIP, [A.RandomCrop(8, 8)]], [2, 6])]), "codec": "jpeg"},
     ],
 )
-@pytest.mark.filterwarnings("ignore:Loaders with the eval")
 def test_storages_jpegs_patches_and_views_take_the_kernels(photos, arguments, both_ways):
     assert both_ways(lambda: ready(photos, **arguments))
 
@@ -73,7 +72,6 @@ def test_other_images_go_to_the_library(odd, both_ways):
     assert not both_ways(lambda: serve([odd] * 4, Pipeline(train=CROP_AND_FLIP), storage="memmap"))
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the")
 @pytest.mark.parametrize(
     ("steps", "message"), [([A.RandomCrop(30, 30)], "0001: .*RandomCrop failed"), ([], "different image size")]
 )

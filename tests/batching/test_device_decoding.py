@@ -5,7 +5,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support.annotated import write_coco, write_segmentation
+from support.annotated import logged, write_coco, write_segmentation
 from support.common import assert_same, epoch, module, noise, save_image
 from support.exports import from_export
 from support.training import Recorder, our_warnings, quiet_trainer
@@ -167,5 +167,5 @@ def test_a_table_of_features_is_refused(tmp_path):
 
 
 def test_images_that_end_up_unlike_are_named(scenes):
-    with pytest.warns(match="will fail"), pytest.raises(BatchError, match=r"image size: class\d/\d+\.png"):
+    with logged("will fail"), pytest.raises(BatchError, match=r"image size: class\d/\d+\.png"):
         epoch(scenes, pipeline=Pipeline(), codec="jpeg", decode="device")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from support.annotated import logged
 from support.common import REPOSITORY, assert_same, noise, save_image
 from support.configs import from_hydra
 from support.containers import Whole
@@ -112,7 +113,7 @@ def test_cached_tokens_are_redone_for_an_edited_line_or_a_new_vocabulary(path, t
 
 def test_malformed_lines_are_skipped_when_tokens_are_cached_too(tmp_path):
     dm = lines(write(tmp_path / "a.tsv", "x\ta\n\nbad\ny\tb\n"), pipeline=cached(), split=ALL, on_error="skip")
-    with pytest.warns(match=r"a\.tsv:2: line 3 has no tab"):
+    with logged(r"a\.tsv:2: line 3 has no tab"):
         assert [batch["input_ids"].tolist() for batch in dm.dataloader("train")] == [[[97], [98]]]
 
 

@@ -15,8 +15,6 @@ from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards import format as shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:Leaving out")
-
 
 def flip(file, at, bit=0):
     content = bytearray(file.read_bytes())

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import albumentations as A
 import pytest
+from support.annotated import logged
 from support.caches import (
     BUILT_IN,
     Child,
@@ -176,7 +177,6 @@ def public_folder():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Leaving out")
 @every_storage
 def test_a_finished_cache_works_read_only(storage, public_folder):
     root, cache = draw_photos(public_folder / "photos", {"cat": 4}), public_folder / "cache"
@@ -276,13 +276,13 @@ def test_unreadable_images_are_listed_after_the_rest_is_built(workers, tmp_path)
         make().prepare_data()
     assert str(second.value) == str(first.value)
     assert tally.images() <= 3
-    with pytest.warns(LazyDataWarning, match=r"b_cut\.jpg"):
+    with logged(r"b_cut\.jpg"):
         dm = make(on_error="skip")
         assert account(dm) == "reusing 10 samples"
     assert snapshot() == before
     assert (len(dm.skipped), len(dm.keys("train"))) == (5, 10)
     save_image(root / "cat/b_cut.jpg", noise(1))
-    with pytest.warns(LazyDataWarning):
+    with logged("leaving out"):
         assert "1 changed" in account(make(on_error="skip"))
 
 

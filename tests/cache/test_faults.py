@@ -12,8 +12,6 @@ from support.caches import Child, Listed, account, assert_samples, cache_dir, ca
 
 from lightning_lazydata.errors import LazyDataError, UnreadableError, WorkerError
 
-pytestmark = pytest.mark.filterwarnings("ignore:Leaving out")
-
 
 def numbered(count):
     return Listed([{"image": np.full((4, 4, 3), number, np.uint8)} for number in range(count)])

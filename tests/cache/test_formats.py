@@ -64,7 +64,6 @@ def test_the_documented_lines_read_each_format(case, written):
         np.testing.assert_array_equal(np.asarray(names["image"]), sample["image"], strict=True)
 
 
-@pytest.mark.filterwarnings("ignore:Leaving out")
 def test_the_documented_lines_find_no_shard_for_an_unreadable_sample(tmp_path):
     (draw_photos(tmp_path / "data", {"cat": 3}) / "cat" / "cat_001.jpg").write_bytes(b"")
     unsplit(tmp_path / "data", on_error="skip", batch_size=1).prepare_data()

@@ -325,7 +325,6 @@ def test_a_run_with_no_storage_leaves_the_account_of_changes_alone(root):
     assert account(unsplit(root, [A.Resize(9, 8)])).startswith(NEW_CACHE + "fixed.Resize.height 8 -> 9")
 
 
-@pytest.mark.filterwarnings("ignore:Leaving out")
 def test_samples_that_a_step_finds_unreadable_are_not_redone(root):
     def picky(sample):
         if sample["image"][0, 0, 0] % 2:

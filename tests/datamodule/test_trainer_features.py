@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, LearningRateFinder
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
+from support.annotated import logged
 from support.common import draw_photos
 from support.training import (
     FEW,
@@ -59,10 +60,9 @@ def test_several_validation_sets_get_a_loader_each(photos, tmp_path):
 
 
 def test_fit_without_a_val_split_says_so_once_and_trains(photos):
-    with our_warnings() as messages:
+    with logged("validation is skipped") as lines:
         assert len(fit(data(photos, split={"train": 14, "val": 0}), max_epochs=2)) == 8
-    assert len(messages) == 1
-    assert "validation is skipped" in messages[0]
+    assert len(lines) == 1
 
 
 @pytest.mark.parametrize("workers", [0, 2])

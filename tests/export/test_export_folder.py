@@ -7,13 +7,14 @@ import albumentations as A
 import numpy as np
 import pytest
 from support import annotated
+from support.annotated import logged
 from support.caches import STORAGES, Listed
 from support.command import files_in, lazydata
 from support.common import draw_photos, module, noise
 from support.exports import PLAIN, Noise, assert_equal, everything, from_export, manifest, quietly
 from torch.utils.data import ChainDataset
 
-from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline, Tokenize
+from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.export import pack
 from lightning_lazydata.pipeline.stage import Stage
@@ -215,7 +216,7 @@ class TestPipeline:
         return Pipeline(fixed=[A.Resize(size, size), halve], train=[A.RandomCrop(28, 28)], eval=[A.CenterCrop(28, 28)])
 
     def test_python_objects_are_given_again_and_fixed_does_not_run_twice(self, few, tmp_path):
-        with pytest.warns(LazyDataWarning, match="has Python objects, so whoever trains"):
+        with logged("has Python objects, so whoever trains"):
             exported = assert_round_trip(few, tmp_path / "out", {"pipeline": self.objects()}, pipeline=self.objects())
         assert exported.pipeline.fixed == []
         exported.pipeline = self.objects()

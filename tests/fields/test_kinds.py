@@ -49,13 +49,11 @@ def test_a_new_kind_is_a_class_and_a_line_in_the_table(storage, num_workers, mon
     assert dm.dataset("train")[2]["points"].shape == (3, 3)
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the")
 def test_a_field_of_no_known_kind_is_stacked():
     with pytest.raises(LazyDataError, match=r"different shape of points: 0 has \(1, 3\) and 1 has \(2, 3\)"):
         epoch(Scans(), **ARGUMENTS)
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the")
 def test_a_batch_in_which_only_some_samples_have_an_image_is_refused():
     def drop_one(sample):
         return {"size": 1} if len(sample["points"]) == 1 else {"size": 1, "image": sample["image"]}

@@ -77,7 +77,6 @@ def test_the_next_batch_is_pinned_in_another_thread_while_this_one_is_used(photo
     assert len(threads) == 6 and threading.current_thread() not in threads
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the train stage will fail")
 def test_a_batch_that_is_made_ahead_raises_only_when_it_is_asked_for(monkeypatch):
     def picky(sample):
         assert not sample["image"].any(), "not this one"

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from support import streams
+from support.annotated import logged
 from support.common import assert_same, noise
 from support.ddp import launch
 from support.streams import RANKS, SCENARIOS, Counting, Notes, stream
-from support.training import our_warnings, quiet_trainer
+from support.training import quiet_trainer
 from torch.utils.data import IterableDataset, get_worker_info
 from torchvision.transforms import v2
 
@@ -147,9 +148,8 @@ def test_a_resumed_run_goes_on_with_the_next_pass(tmp_path):
     def fit(epochs, checkpoint=None):
         config = {"_target_": "support.streams.Counting", "count": 12}
         model, trainer = Notes(), quiet_trainer(max_epochs=epochs)
-        with our_warnings() as messages:
+        with logged("validation is skipped"):
             trainer.fit(model, LazyDataModule(config, batch_size=4, num_workers=0), ckpt_path=checkpoint)
-        assert any("validation is skipped" in message for message in messages)
         trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
         return model.steps["train"]
 

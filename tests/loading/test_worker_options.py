@@ -175,7 +175,6 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_not_a_wait(photos):
         epoch(photos, num_workers=1, collate_fn=lambda items: threading.Lock())
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_images_of_different_sizes_name_two_and_the_stage(photos, workers):
     with pytest.raises(BatchError, match=r"\.jpg has \d+x\d+.* and .*\.jpg has \d+x\d+.*data\.pipeline\.train"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ImageFont
+from support.annotated import logged
 from support.common import assert_same, noise
 from support.pipelines import CLASSES, chw, noises, runner, scene, serve, through, transform_classes
 
@@ -118,7 +119,7 @@ def test_an_argument_that_albumentations_would_ignore_is_an_error(make, message)
 
 def test_a_failing_step_is_named_with_the_sample():
     with (
-        pytest.warns(match="will fail"),
+        logged("will fail"),
         pytest.raises(StepError, match=r"0000: data\.pipeline\.train\.ISONoise failed on a uint8 image of shape"),
     ):
         through(noises(2, channels=1), Pipeline(train=[A.ISONoise(p=1)]))

@@ -170,7 +170,6 @@ def test_a_mask_is_padded_with_any_ignore_value(ignore, stage):
         assert (item["image"][0, 0, 0], item["mask"][0, 0]) == (7, ignore)
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with")
 @pytest.mark.parametrize("step", [T.RandomHorizontalFlip(), T.RandomApply([T.RandomCrop(8)]), T.RandAugment()])
 def test_a_transform_that_would_leave_annotations_behind_is_refused(step):
     with pytest.raises(StepError, match=r"would not follow; use torchvision\.transforms\.v2"):

@@ -206,7 +206,6 @@ def test_policies_mix_with_albumentations_and_functions(library, name):
     assert len(expected.unique(dim=0)) > 4
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with")
 @pytest.mark.parametrize(
     ("step", "error", "message"),
     [

@@ -69,7 +69,6 @@ def test_bad_views_are_named_with_their_fix(make, message):
         Pipeline(train=[make()])
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with")
 def test_views_refuse_samples_with_masks_or_boxes():
     with pytest.raises(StepError, match="cannot follow several views"):
         first_batch([scene(0)], Pipeline(train=[Views([])]))

@@ -62,7 +62,6 @@ def batch(dm):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Loaders with the eval stage will fail")
 def test_the_pipelines_page():
     first, function, edited, composes, views = code_blocks("docs/pipelines.md")
     whole, crops = (OmegaConf.to_container(OmegaConf.create(text)) for text in code_blocks("docs/pipelines.md", "yaml"))

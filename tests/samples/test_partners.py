@@ -11,8 +11,6 @@ from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, Pipeline
 
-pytestmark = pytest.mark.filterwarnings("ignore:Loaders with the train stage will fail")
-
 MOSAIC = A.Mosaic(target_size=(96, 96), cell_shape=(64, 80), p=1)
 
 

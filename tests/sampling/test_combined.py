@@ -21,7 +21,7 @@ from support.training import (
     seen,
 )
 
-from lightning_lazydata import Combined, Pipeline
+from lightning_lazydata import Combined, LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
 
 
@@ -129,3 +129,17 @@ def test_parts_must_be_several_different_modules(photos):
             Combined(**parts)
     with pytest.raises(ConfigError, match="b cannot be a Loader"):
         Combined(a=dm, b=dm.train_dataloader())
+
+
+def test_a_parts_transfer_hook_is_refused_unless_combined_has_its_own(photos):
+    class Shifted(LazyDataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    class Forwarding(Combined):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return {name: self.parts[name].on_after_batch_transfer(batch[name], dataloader_idx) for name in batch}
+
+    with pytest.raises(ConfigError, match="other has its own on_after_batch_transfer"):
+        Combined(labelled=data(photos), other=Shifted(photos))
+    assert list(Forwarding(labelled=data(photos), other=Shifted(photos)).parts) == ["labelled", "other"]

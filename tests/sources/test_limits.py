@@ -8,14 +8,13 @@ import tarfile
 import numpy as np
 import psutil
 import pytest
-from support.annotated import write, write_coco, write_voc, write_yolo
+from support.annotated import logged, write, write_coco, write_voc, write_yolo
 from support.command import lazydata
 from support.common import draw_photos, module, noise, ready, save_image
 from support.programs import run_python
 
 from lightning_lazydata.errors import (
     LazyDataError,
-    LazyDataWarning,
     OutOfMemoryError,
     SourceError,
     UnreadableError,
@@ -86,7 +85,7 @@ def test_a_pipe_among_images_is_an_unreadable_sample(tmp_path):
     os.mkfifo(root / "a" / "p.png")
     with pytest.raises(UnreadableError, match=r"a/p\.png.*pipe"):
         ready(root)
-    with pytest.warns(LazyDataWarning, match="pipe"):
+    with logged("pipe"):
         assert list(ready(root, on_error="skip").skipped) == ["a/p.png"]
 
 
@@ -214,10 +213,10 @@ def test_control_codes_in_names_reach_no_terminal(tmp_path, caplog):
         texts.append(outcome.out + outcome.err)
     with pytest.raises(UnreadableError) as error:
         ready(root)
-    with pytest.warns(LazyDataWarning) as warned:
+    with logged("leaving out") as lines:
         assert ready(root, on_error="skip", split={"val": 0, "test": 0}).classes == [name, "b"]
     log.info("%s", name)
-    for text in (*texts, str(error.value), str(warned[-1].message), caplog.messages[-1]):
+    for text in (*texts, str(error.value), *lines, caplog.messages[-1]):
         assert r"a\x1b[2J\x9b\r" in text
         assert text.replace("\n", "").isprintable()
 

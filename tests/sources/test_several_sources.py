@@ -21,7 +21,6 @@ def names(dm, split=None):
     return [dm.classes[label] for label in dm.labels(split)]
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the")
 def test_a_list_is_joined_end_to_end_with_classes_matched_by_name(tmp_path):
     folder = draw_photos(tmp_path / "a", {"dog": 2, "fox": 1})
     dm = served([folder, arrays([0, 1, 0], classes=["fox", "cat"])], storage="memmap")

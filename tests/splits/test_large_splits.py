@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support.annotated import logged
 from support.texts import ALL, content, lines, rows, tsv, write
 
 from lightning_lazydata.errors import ConfigError
@@ -82,7 +83,7 @@ def test_the_split_is_stored_and_follows_a_changed_label(small_limits, tmp_path,
 def test_malformed_lines_are_left_out_of_a_stored_split(small_limits, tmp_path):
     text = "bad\n" + tsv(rows(900)[:750]) + "bad\nbad\n" + tsv(rows(900)[750:]) + "bad"
     dm = lines(write(tmp_path / "a.tsv", text), on_error="skip", split=ALL)
-    with pytest.warns(match="4 samples"):
+    with logged("4 samples"):
         assert content(dm) == rows(900)
     assert sorted(text for batch in dm.train_dataloader() for text in batch["text"]) == sorted(t for _, t in rows(900))
     assert (dm.class_weights.tolist(), dm.fields["text"].dtype) == ([1, 1, 1], str)

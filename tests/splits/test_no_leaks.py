@@ -150,7 +150,6 @@ def assert_no_leak(history, seen, held_out):
     assert set(seen[1]["train"]) == present[1] - held_out
 
 
-@pytest.mark.filterwarnings("ignore:The training data")
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("form", FORMS)
 def test_no_tested_input_was_trained_on(tmp_path, form, seed):

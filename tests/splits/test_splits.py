@@ -6,8 +6,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support.annotated import logged
 
-from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingFileError
+from lightning_lazydata.errors import ConfigError, MissingFileError
 from lightning_lazydata.sources import Index
 from lightning_lazydata.splits import SplitSpec, assign
 
@@ -250,7 +251,7 @@ def test_the_sources_own_splits_win(own, spec, expected):
 
 
 def test_a_share_that_the_source_overrules_is_reported():
-    with pytest.warns(LazyDataWarning, match="data.split.val=0.5 is not used"):
+    with logged("data.split.val=0.5 is not used"):
         assert sizes(split(**own_splits(train=40, val=6), val=0.5)) == {"train": 40, "val": 6}
 
 

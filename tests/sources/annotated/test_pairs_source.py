@@ -115,7 +115,6 @@ def test_images_and_targets_may_share_a_folder(tmp_path):
     assert_doubled(list(ready(source, pipeline="plain", split=EVERYTHING_TRAINS).train_dataloader()))
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the train stage")
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

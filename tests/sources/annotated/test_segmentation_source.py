@@ -8,6 +8,7 @@ from PIL import Image
 from support.annotated import (
     advice,
     by_key,
+    logged,
     save_images,
     save_turned,
     stored,
@@ -145,7 +146,7 @@ def test_a_missing_or_damaged_mask_is_named_and_can_be_skipped(tmp_path):
     message = r"(?s)images/002\.png: its mask masks/002\.png does not exist.*003\.png: its mask: not in an image"
     with pytest.raises(errors.UnreadableError, match=message):
         whole(source, storage="memmap")
-    with pytest.warns(errors.LazyDataWarning):
+    with logged("leaving out"):
         assert len(whole(source, on_error="skip").keys("train")) == 3
 
 

@@ -35,7 +35,6 @@ def pairs(numbers):
     return {f"{n:02d}.{kind}": data for n in numbers for kind, data in (("png", PNGS[n]), ("cls", b"%d\n" % (n % 3)))}
 
 
-@pytest.mark.filterwarnings("ignore:Loaders with the")
 def test_the_real_lmdb_gives_its_words(real_data):
     root = real_data / "containers" / "words.lmdb"
     source = {"name": "lmdb", "root": root, "image": "image-{index:09d}", "extra": {"word": "label-{index:09d}"}}

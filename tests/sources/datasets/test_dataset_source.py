@@ -17,7 +17,7 @@ from support.training import our_warnings
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 from torchvision import transforms
 
-from lightning_lazydata.errors import ConfigError, LazyDataWarning, SourceError, UnreadableError
+from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.sources.datasets.map_style import Dataset
 
 IDS = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
@@ -178,7 +178,7 @@ def test_an_item_that_raises_is_named_or_skipped():
     dataset.items[5] = KeyError("lost")
     with pytest.raises(UnreadableError, match="5: the Dataset raised KeyError"):
         ready(dataset)
-    with pytest.warns(LazyDataWarning, match="Leaving out"):
+    with logged("leaving out"):
         dm = ready(dataset, on_error="skip")
     assert list(dm.skipped) == ["5"]
     assert sum(len(dm.keys(split)) for split in ("train", "val", "test")) == 39

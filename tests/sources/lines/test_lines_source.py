@@ -79,7 +79,7 @@ def test_a_malformed_line_is_named_by_file_and_number_or_skipped(name, bad, caus
     with pytest.raises(UnreadableError, match=f"{name}:31: line 33 {cause}.*\n.*on_error=skip"):
         lines(path).prepare_data()
     dm = lines(path, on_error="skip", split=ALL)
-    with pytest.warns(match="line 33"):
+    with logged("line 33"):
         assert [text for _, text in content(dm)] == [text for _, text in rows()]
     assert list(dm.skipped) == [f"{name}:31"]
     assert dm.classes == ([] if name == "a.txt" else ["eggs", "ham", "spam"])
@@ -227,7 +227,7 @@ def test_joined_sources_match_classes_by_name_and_keep_keys_apart(tmp_path):
         for name, text in {"1/a.tsv": "x\t1\nz\t2\n", "2/a.tsv": "y\t3\n?\n", "v.tsv": "z\t4\n", "p.txt": "5"}.items()
     )
     dm = lines({"train": [first, second], "val": val, "predict": bare}, on_error="skip")
-    with pytest.warns(match=r"1:a.tsv:2: line 2 has no tab"):
+    with logged(r"1:a.tsv:2: line 2 has no tab"):
         assert content(dm) == [("x", "1"), ("z", "2"), ("y", "3")]
     assert (content(dm, "val"), content(dm, "predict")) == ([("z", "4")], [(None, "5")])
     assert list(dm.keys("train")) == ["a.tsv:1", "a.tsv:2", "1:a.tsv:1"]

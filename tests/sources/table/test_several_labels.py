@@ -85,7 +85,7 @@ def test_joined_tables_match_the_classes_of_every_label_by_name(table, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:There is no val split", "ignore:Total length")
+@pytest.mark.filterwarnings("ignore:Total length")
 @pytest.mark.parametrize("table", ["features"], indirect=True)
 def test_a_run_resumes_unless_the_classes_of_a_label_have_changed(table, tmp_path):
     def fit(**options):
