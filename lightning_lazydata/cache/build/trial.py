@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,29 +45,65 @@ def evenly_spaced(rows: Array, count: int) -> Array:
     return np.take(rows, np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))
 
 
+@dataclass(frozen=True)
+class Tried:
+    """One sample on its way through `fixed`."""
+
+    row: int
+    #: As the source read it, after decoding, and after the stage.
+    raw: Sample
+    decoded: Sample
+    sample: Sample
+    #: The time that each of those three took.
+    seconds: tuple[float, ...]
+
+
+def try_samples(
+    preprocessor: Preprocessor,
+    index: Index,
+    rows: Array,
+    unreadable: dict[int, str],
+    transform: Callable[[Sample], Sample] | None = None,
+) -> Iterator[Tried]:
+    """Reads, decodes and transforms these rows one by one, for as long as the caller goes on.
+
+    A row that cannot be read is skipped, and its error goes into `unreadable`. `transform` replaces the stage.
+    """
+    for row in rows.tolist():
+        try:
+            with with_sample_key(index.keys[row]):
+                forms, clock = [index.row(row)], [time.perf_counter()]
+                for step in (preprocessor.read, preprocessor.decode, transform or preprocessor.transform):
+                    forms.append(step(forms[-1]))
+                    clock.append(time.perf_counter())
+        except UnreadableError as error:
+            unreadable[row] = str(error)
+        else:
+            yield Tried(row, forms[1], forms[2], forms[3], tuple(np.diff(clock).tolist()))
+
+
 def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> BuildEstimate:
     """Preprocesses a few of the rows and measures them. Raises if a step of `fixed` turns out to be random."""
     estimate = BuildEstimate()
     seconds: list[float] = []
     sizes: list[int] = []
-    for row in evenly_spaced(rows, TRIAL_SAMPLES).tolist():
-        if len(sizes) >= _PROBED and (sum(seconds) > _PATIENCE_S or sum(sizes) > _MOST_KEPT_BYTES):
-            break
-        with with_sample_key(index.keys[row]), contextlib.suppress(UnreadableError):
+    for tried in try_samples(preprocessor, index, evenly_spaced(rows, TRIAL_SAMPLES), {}):
+        estimate.samples[tried.row] = tried.sample
+        with with_sample_key(index.keys[tried.row]), contextlib.suppress(UnreadableError):
             started = time.perf_counter()
-            decoded = preprocessor.decode(preprocessor.read(index.row(row)))
-            sample = estimate.samples[row] = preprocessor.transform(decoded)
-            record = preprocessor.encode(sample)
-            seconds.append(time.perf_counter() - started)
+            record = preprocessor.encode(tried.sample)
+            seconds.append(sum(tried.seconds) + time.perf_counter() - started)
             sizes.append(sum(array.nbytes for array in record.values()))
             if not estimate.records or (
                 sum(sizes) < _MOST_WRITTEN_BYTES and schema(record) == schema(estimate.records[0])
             ):
                 estimate.records.append(record)
-            held = sum(np.asarray(value).nbytes for value in decoded.values() if not isinstance(value, Scene))
+            held = sum(np.asarray(value).nbytes for value in tried.decoded.values() if not isinstance(value, Scene))
             estimate.decoded_bytes = max(estimate.decoded_bytes, held)
             if len(sizes) <= _PROBED:
-                preprocessor.check_repeatable(decoded)
+                preprocessor.check_repeatable(tried.decoded)
+        if len(sizes) >= _PROBED and (sum(seconds) > _PATIENCE_S or sum(sizes) > _MOST_KEPT_BYTES):
+            break
     if sizes:
         estimate.seconds, estimate.record_bytes = float(np.median(seconds)), float(np.mean(sizes))
     return estimate

@@ -9,8 +9,8 @@ import numpy as np
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.dry_run import Field
 from lightning_lazydata.batching.encoding import Encoding
-from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
-from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.cache.build.trial import try_samples
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.fields.scene import Scene, blocks_of
 from lightning_lazydata.index.index import Index
@@ -104,24 +104,19 @@ class ShapeSurvey:
         stage = data.pipeline.stage("fixed")
         decoder, preprocessor = (Preprocessor(source, steps, Codec()) for steps in (stage.with_steps(()), stage))
         kept: dict[int, Sample] = {}
-        for row in at_random(len(index), _MOST_LOOKED_AT).tolist():
-            try:
-                with with_sample_key(index.keys[row]):
-                    raw = decoder.read(index.row(row))
-                    fixed = preprocessor.transform(decoded := decoder.decode(raw))
-            except UnreadableError:
-                self.unreadable.append(index.keys[row])
-                continue
+        rows, unreadable = at_random(len(index), _MOST_LOOKED_AT), dict[int, str]()
+        for tried in try_samples(decoder, index, rows, unreadable, preprocessor.transform):
             self.count += 1
-            self.decodes |= any(isinstance(value, Encoded) for value in raw.values())
-            if "mask" in decoded and index.classes and not {"label", "_box_labels"} & index.columns.keys():
-                self._count_pixels(row, decoded["mask"], len(index.classes))
-            self._record("source", decoded)
-            self._record("fixed", fixed)
+            self.decodes |= any(isinstance(value, Encoded) for value in tried.raw.values())
+            if "mask" in tried.decoded and index.classes and not {"label", "_box_labels"} & index.columns.keys():
+                self._count_pixels(tried.row, tried.decoded["mask"], len(index.classes))
+            self._record("source", tried.decoded)
+            self._record("fixed", tried.sample)
             if len(kept) < (1 if data.grid else _MOST_BATCHED):
-                kept[row] = fixed
+                kept[tried.row] = tried.sample
             if time.monotonic() > deadline:
                 break
+        self.unreadable += [index.keys[row] for row in unreadable]
         return kept
 
     def _count_pixels(self, row: int, mask: Array, classes: int) -> None:

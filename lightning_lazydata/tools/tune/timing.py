@@ -12,6 +12,7 @@ import numpy as np
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.cache.build.trial import try_samples
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample
@@ -50,8 +51,11 @@ class Stopwatch:
     def time(self, step: str, function: Callable[..., T], *arguments: Any, samples: int = 1) -> T:
         started = time.perf_counter()
         result = function(*arguments)
-        self._seconds[step].append((time.perf_counter() - started) / samples)
+        self.add(step, (time.perf_counter() - started) / samples)
         return result
+
+    def add(self, step: str, seconds: float) -> None:
+        self._seconds[step].append(seconds)
 
     def through(self, stages: Sequence[Stage], sample: Sample, seed: int) -> Sample:
         for number, stage in enumerate(stages):
@@ -61,7 +65,8 @@ class Stopwatch:
 
     def times(self, when: str) -> list[StepTime]:
         """Each step's mean time. Its first call is left out, since it pays for imports and lookup tables."""
-        return [StepTime(step, when, 1e6 * float(np.mean(all_[1:] or all_))) for step, all_ in self._seconds.items()]
+        steps = sorted(self._seconds.items(), key=lambda item: item[0] not in (READ, DECODE))
+        return [StepTime(step, when, 1e6 * float(np.mean(all_[1:] or all_))) for step, all_ in steps]
 
 
 def _stage_per_step(stage: Stage, name: str) -> list[Stage]:
@@ -72,21 +77,16 @@ def through_fixed(
     preprocessor: Preprocessor, offline: Stage, index: Index, rows: Array, watch: Stopwatch
 ) -> Iterator[tuple[int, Sample, Sample]]:
     """Each readable row, with what the source read and the sample after `fixed`. It also times `offline`."""
-    offline_stages = _stage_per_step(offline, "offline")
-    stages, failure, any_read = _stage_per_step(preprocessor.stage, "fixed"), None, False
-    for row in rows.tolist():
-        try:
-            with with_sample_key(index.keys[row]):
-                raw = watch.time(READ, preprocessor.read, index.row(row))
-                sample = watch.through(stages, watch.time(DECODE, preprocessor.decode, raw), 0)
-                watch.through(offline_stages, sample, row)
-        except UnreadableError as error:
-            failure = error
-        else:
-            any_read = True
-            yield row, raw, sample
-    if not any_read:
-        raise UnreadableError(f"None of the samples that were tried can be read. {failure}")
+    stages, offline_stages = _stage_per_step(preprocessor.stage, "fixed"), _stage_per_step(offline, "offline")
+    unreadable: dict[int, str] = {}
+    for tried in try_samples(preprocessor, index, rows, unreadable, lambda sample: watch.through(stages, sample, 0)):
+        watch.add(READ, tried.seconds[0])
+        watch.add(DECODE, tried.seconds[1])
+        with with_sample_key(index.keys[tried.row]):
+            watch.through(offline_stages, tried.sample, tried.row)
+        yield tried.row, tried.raw, tried.sample
+    if len(unreadable) == len(rows):
+        raise UnreadableError(f"None of the samples that were tried can be read. {unreadable.popitem()[1]}")
 
 
 def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size: int, seconds: float) -> list[StepTime]:
