@@ -16,13 +16,23 @@ _pools = threading.local()
 def with_a_thread_pool(sample):
     """Like a video decoder, it starts a thread at its first call, which a forked process would wait for in vain."""
     pool = vars(_pools).setdefault("pool", ThreadPoolExecutor(1))
-    return pool.submit(dict, sample).result(timeout=5)
+    return pool.submit(dict, sample).result()
 
 
 def test_a_library_that_starts_threads_does_not_hang_the_build(monkeypatch):
     monkeypatch.setattr("lightning_lazydata.cache.build.executors._WORTH_WORKERS_S", {"fork": 0})
     dm = unsplit(noisy(16), [with_a_thread_pool], executor=None)
     assert_samples(Child(lambda: cached(dm)).result(), noisy(16).samples)
+
+
+@pytest.mark.slow
+def test_nor_does_one_whose_threads_this_process_has_started(monkeypatch):
+    def update():
+        cached(unsplit(noisy(4), [with_a_thread_pool]))
+        return cached(unsplit(noisy(16), [with_a_thread_pool], executor=2))
+
+    monkeypatch.setattr("lightning_lazydata.cache.build.crashes.STALL_S", 0.3)
+    assert_samples(Child(update).result(), noisy(16).samples)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_lazydata import system
 from lightning_lazydata.cache.build.cluster import WorkerDiedError
-from lightning_lazydata.cache.build.executors import BuildExecutor
+from lightning_lazydata.cache.build.executors import BuildExecutor, WorkersStalledError
 from lightning_lazydata.cache.build.trial import TRIAL_SAMPLES, BuildEstimate, estimate_build, evenly_spaced
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.store import Store
@@ -32,6 +32,8 @@ _CRASHED = "it crashed the process that preprocessed it"
 _MOST_CRASHES = 8
 # With only our own decoders and stock steps, fewer samples are built in less time than a trial's worker would take.
 _FEW = 100
+#: How long the trial's worker may use no CPU before it counts as hung.
+STALL_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -152,14 +154,21 @@ def run_trial(
     """Runs the trial for a build of these rows, and returns its estimate with the rows that crash it.
 
     Where the build may fork, the trial runs in a worker too: a library that starts threads at its first call, as video
-    decoders do, hangs in a process that is forked after that call.
+    decoders do, hangs in a process that is forked after that call. If that call has been made already, the
+    trial's worker hangs, and the build runs in this process.
     """
     rows = evenly_spaced(missing, TRIAL_SAMPLES)
     is_stock = preprocessor.source.thread_safe and not preprocessor.step_watcher.name
     if not (len(rows) and executor.may_fork) or (is_stock and executor.backend is None and len(missing) < _FEW):
         return estimate_build(preprocessor, index, rows), {}
     attempt, crashed = _Attempt(preprocessor), {}
-    for task, result in list(run_surviving(executor, attempt.estimate, preprocessor, index, [rows], 1)):
+    try:
+        watched = dataclasses.replace(executor, patience_s=STALL_S)
+        results = list(run_surviving(watched, attempt.estimate, preprocessor, index, [rows], 1))
+    except WorkersStalledError:
+        log.info("a forked worker hangs, as it does if this process has started a library's threads; building here")
+        return dataclasses.replace(estimate_build(preprocessor, index, rows), survives_fork=False), {}
+    for task, result in results:
         if isinstance(result, Crash):
             crashed[int(task[0])] = result
         elif len(task) == len(rows) and result:

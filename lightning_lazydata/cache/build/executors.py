@@ -6,16 +6,18 @@ import itertools
 import multiprocessing
 import signal
 import sys
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import cloudpickle
+import psutil
 
 from lightning_lazydata import config, system
 from lightning_lazydata.cache.build.cluster import DaskCluster, WorkerDiedError
-from lightning_lazydata.errors import ConfigError, StepError, log
+from lightning_lazydata.errors import ConfigError, StepError, WorkerError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.seeds import globals_kept
@@ -29,7 +31,13 @@ _Check = Callable[[], object]
 # Shorter jobs run in this process: a spawned worker needs seconds to import torch.
 _WORTH_WORKERS_S = {"fork": 0.3, "forkserver": 15.0, "spawn": 15.0}
 _CHECK_EVERY_S = 0.5
+# An idle worker uses less than this while it is watched.
+_IDLE_CPU_S = 0.1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class WorkersStalledError(WorkerError):
+    """Workers that have tasks are using no CPU, as when they wait for a thread that the fork did not copy."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class BuildExecutor:
 
     backend: Executor | DaskCluster | int | None
     context: Any
+    #: If set, `run` raises `WorkersStalledError` once local workers have been idle with a task for so many seconds.
+    patience_s: float | None = None
 
     @classmethod
     def parse(cls, backend: Any, context: Any) -> "BuildExecutor":
@@ -142,8 +152,8 @@ class BuildExecutor:
                 with globals_kept():
                     yield lambda index: backend.submit(_run_packed, packed, index), _nothing
             elif workers:
-                with _local_pool(work, system.process_context(self.context), workers) as submit:
-                    yield submit, _nothing
+                with _local_pool(work, system.process_context(self.context), workers) as (submit, processes):
+                    yield submit, _stall_check(processes, self.patience_s) if self.patience_s else _nothing
             else:
                 yield lambda index: _finished(work(index)), _nothing
         except BrokenExecutor as error:
@@ -159,12 +169,32 @@ def _nothing() -> None:
     """The health check of a pool, which needs none: it reports its own death through its futures."""
 
 
+def _stall_check(processes: set[Any], patience_s: float) -> _Check:
+    """A health check that kills the workers, and raises, once they have used next to no CPU for so long."""
+    since, used = time.monotonic(), 0.0
+
+    def check() -> None:
+        nonlocal since, used
+        # A worker's death is reported through its future.
+        with contextlib.suppress(psutil.Error):
+            workers = [psutil.Process(process.pid) for process in processes]
+            family = [member for worker in workers for member in (worker, *worker.children(recursive=True))]
+            if (now := sum(sum(member.cpu_times()[:4]) for member in family)) > used + _IDLE_CPU_S:
+                since, used = time.monotonic(), now
+            elif time.monotonic() - since > patience_s:
+                for worker in workers:
+                    worker.kill()
+                raise WorkersStalledError
+
+    return check
+
+
 def _failed(future: Future[Any]) -> bool:
     return future.cancelled() or future.exception() is not None
 
 
 @contextlib.contextmanager
-def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
+def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[tuple[_Submit, set[Any]]]:
     """Starts worker processes, each of which gets `work` once. An error in the block stops them at once."""
     stop = context.RawValue("b", 0)
     others, ours = set(multiprocessing.active_children()), set()
@@ -174,7 +204,7 @@ def _local_pool(work: _Work, context: Any, workers: int) -> Iterator[_Submit]:
                 with system.starting_workers(context):
                     pool.submit(int)
                 ours = set(multiprocessing.active_children()) - others
-                yield lambda index: pool.submit(_run_in_worker, index)
+                yield lambda index: pool.submit(_run_in_worker, index), ours
             except BaseException:
                 stop.value = 1
                 raise

@@ -146,6 +146,8 @@ def _is_view_of_larger(array: Array) -> bool:
 
 def workers_for(executor: BuildExecutor, estimate: BuildEstimate, count: int) -> int:
     """How many workers should build `count` samples; 0 to build them in this process."""
+    if not estimate.survives_fork:
+        return 0
     return executor.size(estimate.seconds * count, 3 * SHARD_BYTES + 4 * estimate.decoded_bytes)
 
 

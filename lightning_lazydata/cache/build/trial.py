@@ -34,6 +34,8 @@ class BuildEstimate:
     seconds: float = 1e-3
     record_bytes: float = 0
     decoded_bytes: float = 0
+    #: False if the trial hung in a forked worker.
+    survives_fork: bool = True
     #: The samples that were tried, after `fixed`, by their row in the index.
     samples: dict[int, Sample] = field(default_factory=dict)
     #: A few of their records that agree in fields and dtypes, so that they can be written as one shard.
