@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.allocator import Allocator, ReusingAllocator
 from lightning_lazydata.batching.compiled import CompiledBatch
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
@@ -16,11 +16,21 @@ from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.route import Route, planner_for
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
-from lightning_lazydata.fields.kinds import VALUE, Mismatch, Schema, Tokens, columns_of, refuse_volumes, token_mask
+from lightning_lazydata.fields.kinds import (
+    MASK,
+    VALUE,
+    Mismatch,
+    Schema,
+    Tokens,
+    columns_of,
+    refuse_volumes,
+    token_mask,
+)
 from lightning_lazydata.fields.sample import Array, PartnerList, Sample
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
+from lightning_lazydata.kernels.store import are_plain_masks, widened
 from lightning_lazydata.libraries.rules import Unsupported
 from lightning_lazydata.pipeline.checks import check_alignment
 from lightning_lazydata.pipeline.stage import Stage
@@ -53,6 +63,8 @@ class Collator(CloudPickleMixin):
     partners: Partners | None = None
     #: For detection, a row for each whole image that starts with its height and width in the source.
     original_sizes: OriginalSizes | Array | None = None
+    #: Where its items are allocated, and its batches if they are made in this process.
+    allocator: Allocator = field(default_factory=ReusingAllocator, repr=False)
     _checked: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
@@ -136,7 +148,7 @@ class Collator(CloudPickleMixin):
 
     def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
         """The samples one by one, as dicts of tensors."""
-        rows, seeds, allocator, items = request.rows, self.seeds(request), Allocator(), []
+        rows, seeds, allocator, items = request.rows, self.seeds(request), self.allocator, []
         read = self.samples.read_many(rows) if len(rows) > 1 else None
         samples: Iterable[Sample] = self._fetched(request, seeds, read, self._index_columns(rows))
         # Planning a batch costs more than running one sample through the stage.
@@ -285,6 +297,8 @@ class Collator(CloudPickleMixin):
                 for image in columns[name]:
                     images.append(image)
                 collated[name] = images.result()
+            elif kind == MASK and are_plain_masks(columns[name]):
+                collated[name] = torch.from_numpy(widened(columns[name], allocator.empty))
             else:
                 collated[name] = kind.collate(name, columns[name], allocator.empty)
         first: Sample = {"image": made["image"]} if "image" in made else {}

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lazydata.batching import dry_run
-from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.device_decoding import Undecoded
@@ -158,7 +157,7 @@ class Loader(DataLoader[Any]):
 
     def _from_here(self, plan: EpochPlan, position: Position) -> Generator[Any, None, None]:
         return (
-            self.dataset.collator.batch(request, plan.image_format, Allocator())
+            self.dataset.collator.batch(request, plan.image_format, self.dataset.collator.allocator)
             for request in self._requests(plan, position)
         )
 

@@ -109,7 +109,7 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
         if time.monotonic() > deadline:
             break
     in_memory: Samples = InMemorySamples(reader.samples.index, transformed)
-    request, allocator = _request(np.array(list(transformed)), batch_size), _ReusingAllocator()
+    request = _request(np.array(list(transformed)), batch_size)
     bulk = reader.samples.read_many(request.rows)
     if bulk is not None and not stages and reader.output.collate_fn is None:
         in_memory = _BulkSamples(reader.samples.index, bulk)
@@ -117,7 +117,7 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     for _ in range(4):
         if bulk is not None:
             watch.time(READ, reader.samples.read_many, request.rows, samples=batch_size)
-        watch.time(COLLATE, collator.batch, request, dataset.image_format, allocator, samples=batch_size)
+        watch.time(COLLATE, collator.batch, request, dataset.image_format, collator.allocator, samples=batch_size)
         if time.monotonic() > deadline + seconds:
             break
     return sorted(watch.times(EACH_EPOCH), key=lambda step: step.step != READ)
@@ -150,15 +150,3 @@ class _BulkSamples(InMemorySamples):
 
     def read_many(self, rows: Array) -> dict[str, list[Any]]:
         return self._fields
-
-
-class _ReusingAllocator(Allocator):
-    """An allocator that reuses its arrays, as a worker does. Fresh memory would cost more than the writes to it."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[Any, Array] = {}
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        if (form := (shape, np.dtype(dtype))) not in self._arrays:
-            self._arrays[form] = np.empty(shape, dtype)
-        return self._arrays[form]
