@@ -41,7 +41,10 @@ class StageRng:
 
 
 class Uniforms:
-    """Each sample's random numbers in 0-1, drawn beforehand. Samples take them at their own pace."""
+    """Each sample's random numbers, drawn beforehand: Python's in 0-1, or torch's of 32 bits.
+
+    Samples take them at their own pace.
+    """
 
     def __init__(self, numbers: Array) -> None:
         self._numbers, self._next = numbers.reshape(-1), np.arange(len(numbers)) * numbers.shape[1]

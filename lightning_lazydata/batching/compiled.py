@@ -15,6 +15,8 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.fields.kinds import Motion, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample
 from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.jpeg import decode_around
+from lightning_lazydata.kernels.resizing import mask_kernel
 from lightning_lazydata.kernels.store import kernel_constants, with_dense_rows
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.libraries.rules import require
@@ -34,7 +36,7 @@ class CompiledBatch:
     ) -> None:
         self._schema, self.columns, self._stacked, self._has_views = schema, columns, stacked, planner.has_views
         self._filters, self._border = planner.filters or Filters(), planner.border or Border()
-        self._resizes, self._motions = planner.filters is not None, schema.motions(columns)
+        self._motions = schema.motions(columns)
         sizes = {}
         for name, motion in self._motions.items():
             first = motion.leading_axes
@@ -100,7 +102,8 @@ class CompiledBatch:
     def _by_ops(self, name: str, views: list[Warps], outs: list[list[Array]], write: Callable[..., None]) -> None:
         motion, plans = self._motions[name], [unfolded(warps, self._filters, self._border) for warps in views]
         for at, source in enumerate(self.columns[name]):
-            source = source.decode(source.stored) if type(source) is LazyImage else source
+            if len(views) > 1 and type(source) is LazyImage:
+                source = source.decode(source.stored)
             size = source.shape[motion.leading_axes :][:2]
             for ops, own in zip(plans, outs, strict=True):
                 write(move_field(ops[at], size, name, source, motion), own[at])
@@ -118,26 +121,25 @@ class CompiledBatch:
         # One image at a time, so that each is still in the CPU's cache. Only the part that some view needs is decoded.
         tables = np.stack([warps.tightened().table() for warps in views], axis=1)
         starts, lengths = tables[..., 0], tables[..., 1]
-        boxes = np.stack([starts.min(axis=1), (starts + lengths).max(axis=1)], axis=2).reshape(-1, 4).tolist()
-        for at, (image, box) in enumerate(zip(images, boxes, strict=True)):
+        corners = starts.min(axis=1)
+        windows = zip(images, corners.tolist(), ((starts + lengths).max(axis=1) - corners).tolist(), strict=True)
+        for at, (image, corner, size) in enumerate(windows):
             if type(image) is LazyImage:
-                cut = available.native.cut_jpeg(image.stored, *box)
-                if cut:
-                    starts[at] -= cut[1:]
-                image = image.decode(cut[0] if cut else image.stored)
+                image, *decoded_from = decode_around(image, corner, size)
+                starts[at] -= decoded_from
             own = [view[at] for view in outs]
             available.native.warp_images([image] * len(own), own, tables[at], fill, constants, True)
 
     def _masks(self, name: str, warps: Warps, allocator: Allocator) -> Any:
-        sources, motion, filter = self.columns[name], self._motions[name], self._filters.mask
+        sources, motion = self.columns[name], self._motions[name]
         first = sources[0]
         dtype = first.dtype if first.dtype.kind == "f" else np.int64
         field, outs = self._allocate(
             warps, lambda count, size: allocator.empty((count, *size, *first.shape[2:]), dtype)
         )
-        if _has_kernel(first, motion) and first.ndim == 2 and (not self._resizes or available.masks_match(filter.mode)):
+        if _has_kernel(first, motion) and first.ndim == 2 and (nearest := mask_kernel(self._filters.mask)) is not None:
             fill = int(self._border.fill(motion)[0])
-            _with_dense_rows(available.native.warp_masks, sources, outs, warps.table(), fill, not filter.takes_corners)
+            _with_dense_rows(available.native.warp_masks, sources, outs, warps.table(), fill, nearest)
         else:
             self._by_ops(name, [warps], [outs], _copy)
         return field

@@ -19,40 +19,67 @@ def warp_images(
     `streaming` writes past the CPU's cache, which is done anyway if the outputs are large.
     """
 
-def warp_masks(sources: list[Array], outs: list[Array], warps: Array, fill: int, centred: bool, /) -> None:
-    """Writes each uint8 mask through its warp to an int64 output. `centred` is OpenCV's INTER_NEAREST_EXACT."""
+def warp_masks(sources: list[Array], outs: list[Array], warps: Array, fill: int, nearest: int, /) -> None:
+    """Writes each uint8 mask through its warp to a uint8 or int64 output.
 
-def uniforms(seeds: Array, out: Array, /) -> None:
-    """Fills each row of the float64 `out` with what `random.Random(seed).random()` gives for its uint64 seed."""
+    `nearest` is 0 for OpenCV's INTER_NEAREST, 1 for its INTER_NEAREST_EXACT, and 2 for torch's nearest.
+    """
+
+def store_floats(image: Array, out: Array, white: float, means_and_stds: Array, streaming: bool, /) -> None:
+    """Writes `(image / white - mean) / std` as float32. Both are channels x height x width, with any strides."""
+
+def uniforms(seeds: Array, out: Array, torch: bool = False, /) -> None:
+    """Fills each row of the float64 `out` with what `random.Random(seed).random()` gives for its uint64 seed.
+
+    With `torch`, they are the 32-bit numbers of torch's generator.
+    """
 
 def cut_jpeg(jpeg: Array, top: int, bottom: int, left: int, right: int, /) -> tuple[bytes, int, int] | None:
     """A smaller JPEG that has the same pixels in this box, with its top and left. None if it has no tiles."""
 
 # The rest take contiguous height x width x 3 uint8 images. `out` has the image's size, and may be the image itself.
-# `filter` is one of Pillow's, and `opencv` chooses OpenCV's arithmetic over Pillow's.
+# The first four take one
+# channel too. `filter` is one of Pillow's, and `library` says whose arithmetic, as `available.PILLOW` does.
 
-def resample(image: Array, out: Array, filter: int, vertical_first: bool, /) -> None:
-    """Pillow's resize to the size of `out`, which must be another array. The image may be a crop."""
+def resample(
+    image: Array,
+    out: Array,
+    size: Sequence[int],
+    corner: Sequence[int],
+    filter: int,
+    library: int,
+    vertical_first: bool,
+    /,
+) -> None:
+    """Pillow's or torch's resize to `size`. `out`, which must be another array, gets the part from `corner` on."""
 
-def affine(image: Array, out: Array, matrix: Sequence[float], filter: int, fill: Sequence[int], /) -> None:
-    """Pillow's affine transform."""
+def resize_by_area(image: Array, out: Array, /) -> None:
+    """OpenCV's INTER_AREA to the size of `out`, which must be another array."""
 
-def sharpen(image: Array, out: Array, factor: float, /) -> None:
-    """Pillow's `ImageEnhance.Sharpness`."""
+def affine(
+    image: Array, out: Array, matrix: Sequence[float], filter: int, library: int, fill: Sequence[int], /
+) -> None:
+    """Pillow's affine transform, or torch's nearest."""
+
+def sharpen(image: Array, out: Array, factor: float, library: int, /) -> None:
+    """Blends the image with a smoothed copy."""
 
 def convolve(padded: Array, out: Array, estimates: Array, down: Array, across: Array, /) -> None:
     """torch's convolution of a padded image, given the float32 result of filtering one axis after the other."""
 
 def look_up(image: Array, out: Array, tables: bytes, /) -> None:
-    """Replaces each level by its entry in a table of 256. There is one table, or one for each channel."""
+    """Replaces each level by its entry in a table of 256. Each channel has its own."""
 
-def saturate(image: Array, out: Array, factor: float, opencv: bool, /) -> None:
+def saturate(image: Array, out: Array, factor: float, library: int, /) -> None:
     """Blends the image with its grey."""
 
-def shift_hue(image: Array, out: Array, shift: int, group: int, /) -> None:
-    """Goes to 8-bit HSV, adds to the hue, and goes back: as OpenCV does in groups of pixels, or with 0, as Pillow."""
+def shift_hsv(image: Array, out: Array, turns: float, shifts: Sequence[int], library: int, group: int, /) -> None:
+    """Goes to HSV and back. torch adds `turns` to the hue, and the others `shifts` to 8-bit hue, saturation and value.
 
-def sum_grey(image: Array, opencv: bool, /) -> int:
+    OpenCV works in groups of so many pixels.
+    """
+
+def sum_grey(image: Array, library: int, /) -> int:
     """The sum of the pixels' grey levels."""
 
 def count_levels(image: Array, /) -> bytes:

@@ -1,7 +1,7 @@
 """Whether the compiled kernels can be used here.
 
-They copy the arithmetic of OpenCV, libjpeg and Python's `random`, which a new version could change. So on first use
-they are compared with those, which takes a few milliseconds, and turned off if anything differs.
+They copy the arithmetic of OpenCV, libjpeg and of Python's and torch's random numbers, which a new version could
+change. So on first use they are compared with those, which takes a few milliseconds, and turned off if they differ.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any
 import cv2
 import numpy as np
 import simplejpeg
+import torch
 
 from lightning_lazydata.errors import warn
 from lightning_lazydata.fields.sample import Array
@@ -31,6 +32,10 @@ except ImportError as error:
 SWITCH = "LAZYDATA_KERNELS"
 #: Set to 1, this environment variable has every step called in its library, with no kernel and no rule.
 LIBRARIES_ONLY = "LAZYDATA_LIBRARIES_ONLY"
+#: The numbers by which a kernel is told whose arithmetic to follow.
+PILLOW, OPENCV, TORCH, TORCH_FUSED = range(4)
+#: No kernel for one image takes a longer side.
+MOST_SIDE = 1 << 14
 NO_FILL = (0, 0, 0, 0)
 #: The channel counts that the kernels take.
 CHANNELS = (1, 3, 4)
@@ -54,18 +59,18 @@ def why_off() -> str | None:
     return why_absent() or ((library := library_that_differs()) and f"the kernels differ from {library}")
 
 
-def resize(image: Array, out: Array) -> None:
-    """Resizes a uint8 image bilinearly into `out`. Both are height x width x channels."""
-    native.warp_images([image], [out.transpose(2, 0, 1)], resize_table(image.shape, out.shape), NO_FILL, None, False)
-
-
 def _noise(channels: int) -> Array:
     return np.random.default_rng(0).integers(0, 256, (*_SOURCE, channels), np.uint8)
 
 
 @functools.cache
 def library_that_differs() -> str | None:
-    comparisons = {"OpenCV's resize": _resizes_match, "Python's random": _draws_match, "simplejpeg": _tiles_match}
+    comparisons = {
+        "OpenCV's resize": _resizes_match,
+        "Python's random": _draws_match,
+        "torch's random": _torch_draws_match,
+        "simplejpeg": _tiles_match,
+    }
     for library, matches in comparisons.items():
         if not matches():
             warn(f"The compiled kernels differ from {library} here, so they are off. Batches are right, but slower.")
@@ -76,7 +81,8 @@ def library_that_differs() -> str | None:
 def _resizes_match() -> bool:
     for image in map(_noise, CHANNELS):
         for height, width in _TRIED_SIZES:
-            resize(image, out := np.empty((height, width, image.shape[2]), np.uint8))
+            out, table = np.empty((height, width, image.shape[2]), np.uint8), resize_table(image.shape, (height, width))
+            native.warp_images([image], [out.transpose(2, 0, 1)], table, NO_FILL, None, False)
             if not np.array_equal(out, np.atleast_3d(cv2.resize(image, (width, height)))):
                 return False
     return True
@@ -98,6 +104,12 @@ def _draws_match() -> bool:
     seeds, out = [7, 2**63 + 7], np.empty((2, 3))
     native.uniforms(np.array(seeds, np.uint64), out)
     return bool(out.tolist() == [[rng.random() for _ in range(3)] for rng in map(random.Random, seeds)])
+
+
+def _torch_draws_match() -> bool:
+    native.uniforms(np.array([seed := 2**63 + 7], np.uint64), out := np.empty((1, 3)), True)
+    drawn = torch.randint(1000, (3,), generator=torch.Generator().manual_seed(seed), device="cpu")
+    return bool((out[0] % 1000).tolist() == drawn.tolist())
 
 
 def _tiles_match() -> bool:

@@ -7,10 +7,12 @@ import cv2
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels.available import native
-from lightning_lazydata.kernels.operation import LEVELS, Operation
+from lightning_lazydata.kernels.available import OPENCV, native
+from lightning_lazydata.kernels.operation import Operation
+from lightning_lazydata.kernels.store import with_dense_rows
+from lightning_lazydata.kernels.tables import LEVELS, look_up
 
-_HUES = 180
+HUES = 180
 _FLOAT_LEVELS = LEVELS.astype(np.float32)
 
 
@@ -18,25 +20,17 @@ def _grey(image: Array) -> Array:
     return np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
 
 
-def _scaled_levels(factor: float, offset: float = 0.0) -> Array:
+def scaled_levels(factor: float, offset: float = 0.0) -> Array:
     return np.asarray(np.minimum(np.maximum(_FLOAT_LEVELS * factor + offset, 0), 255), np.uint8)
 
 
 def _contrast_levels(mean: float, factor: float) -> Array:
     # With a Python float the table's sum stays float32, as the library's does.
-    return _scaled_levels(factor, float(mean) * (1 - factor) if factor else int(mean + 0.5))
-
-
-brightness = Operation(
-    "OpenCV's lookup",
-    lambda image, factor: cv2.LUT(image, _scaled_levels(factor)),
-    lambda image, out, factor: native.look_up(image, out, _scaled_levels(factor).tobytes()),
-    [(1.3,)],
-)
+    return scaled_levels(factor, float(mean) * (1 - factor) if factor else int(mean + 0.5))
 
 
 def _contrast(image: Array, out: Array, factor: float) -> None:
-    native.look_up(image, out, _contrast_levels(native.sum_grey(image, True) / (image.size // 3), factor).tobytes())
+    look_up(image, out, _contrast_levels(native.sum_grey(image, OPENCV) / (image.size // 3), factor))
 
 
 contrast = Operation(
@@ -49,15 +43,16 @@ contrast = Operation(
 saturation = Operation(
     "OpenCV's addWeighted",
     lambda image, factor: cv2.addWeighted(image, factor, cv2.merge([_grey(image)] * 3), 1 - factor, 0),
-    lambda image, out, factor: native.saturate(image, out, factor, True),
+    lambda image, out, factor: native.saturate(image, out, factor, OPENCV),
     [(0.0,), (0.7,), (1.1,)],
 )
 
 
-def _hue_shifted(image: Array, turns: float) -> Array:
-    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV)
-    hsv[..., 0] = cv2.LUT(hsv[..., 0], np.mod(LEVELS + _HUES * turns, _HUES).astype(np.uint8))
-    return np.asarray(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
+def _hsv_shifted(image: Array, hue: float, saturation: int, value: int) -> Array:
+    # Grey pixels stay grey.
+    tables = np.mod(LEVELS + hue, HUES), (LEVELS + saturation) * (LEVELS > 0), LEVELS + value
+    hsv = cv2.cvtColor(with_dense_rows(image), cv2.COLOR_RGB2HSV)
+    return np.asarray(cv2.cvtColor(look_up(hsv, hsv, np.clip(tables, 0, 255).astype(np.uint8)), cv2.COLOR_HSV2RGB))
 
 
 @functools.cache
@@ -68,12 +63,13 @@ def _hsv_group() -> int:
     return min(int((row == row[-1]).all(axis=1).sum()) + 1, 255)
 
 
-def _hue(image: Array, out: Array, turns: float) -> None:
-    shift = _HUES * turns
-    if shift + 2 * _HUES == math.ceil(shift) + 2 * _HUES and shift % 1:
-        # So nearly whole that adding some hues rounds it up, and adding others does not.
+def _shift_hsv(image: Array, out: Array, hue: float, saturation: int, value: int) -> None:
+    # So nearly whole that adding some hues rounds it up, and adding others does not.
+    is_doubtful = hue + 2 * HUES == math.ceil(hue) + 2 * HUES and hue % 1
+    if is_doubtful or max(abs(saturation), abs(value)) > 255:
         raise NotImplementedError
-    native.shift_hue(image, out, math.floor(shift) % _HUES, _hsv_group())
+    native.shift_hsv(image, out, 0, (math.floor(hue) % HUES, saturation, value), OPENCV, _hsv_group())
 
 
-hue = Operation("OpenCV's HSV", _hue_shifted, _hue, [(0.07,), (-0.31,), (0.44,)])
+#: Adds to the 8-bit hue, saturation and value. OpenCV's rounding depends on a pixel's place in its row.
+shift_hsv = Operation("OpenCV's HSV", _hsv_shifted, _shift_hsv, [(12.6, 0, 0), (-55.8, 30, -20), (79.2, -41, 17)])

@@ -1,7 +1,4 @@
-"""`Operation`: something that a library does to an RGB image, and the kernel that does the same.
-
-Call one only where the kernels are present: see `available.why_absent`.
-"""
+"""`Operation`: something that a library does to an image, and the kernel that does the same."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,29 +7,30 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.errors import warn
-from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.fields.sample import Array, with_channels
+from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.store import copy_to, with_dense_rows
 
 #: The operations whose kernel was found to differ from their library in this process, by name.
 DIFFERING: list[str] = []
-#: Every level of a channel, from which lookup tables are computed.
-LEVELS = np.arange(256)
 # Its rows end within a vector, where libraries may use other code.
 _TRIAL_SHAPE = (64, 107, 3)
 
 
 class Operation:
-    """Called with a uint8 RGB image, an optional output buffer and its own arguments, it returns the library's result.
+    """Called with an image, an optional output buffer and its own arguments, it returns the library's result.
 
-    The buffer may be the image itself, or be ignored. `by_kernel(image, out, *arguments)` fills `out`, or raises
-    NotImplementedError for a case that it cannot match. Then `by_library(image, *arguments)` is used, as it always is
-    if the two differ for any of the `trials`, which are arguments to compare them with on first use.
+    The buffer may be the image itself, or be ignored. `by_kernel(image, out, *arguments)` fills `out` or returns
+    another array, or raises NotImplementedError for a case that it cannot match. Then `by_library(image, *arguments)`
+    is used. That is always so without the kernels, for other dtypes than uint8, and if the two differ for any of the
+    `trials`, which are arguments to compare them with on first use.
     """
 
     def __init__(
         self,
         name: str,
         by_library: Callable[..., Any],
-        by_kernel: Callable[..., None],
+        by_kernel: Callable[..., Array | None],
         trials: Sequence[tuple[Any, ...]],
         resizes: bool = False,
     ) -> None:
@@ -41,22 +39,24 @@ class Operation:
         self._resizes = resizes
 
     def __call__(self, image: Array, out: Array | None, *arguments: Any) -> Array:
-        if self.matches:
+        if image.dtype == np.uint8 and not available.why_absent() and self.matches:
             try:
                 return self.by_kernel(image, out, *arguments)
             except NotImplementedError:
                 pass
-        return np.asarray(self.by_library(image, *arguments))
+        return with_channels(np.asarray(self.by_library(image, *arguments)))
 
     def by_kernel(self, image: Array, out: Array | None, *arguments: Any) -> Array:
-        shape = (*arguments[0], 3) if self._resizes else image.shape
-        if not self._resizes or image.strides[1:] != (3, 1):
-            image = np.ascontiguousarray(image)
-        overlaps = (self._resizes or image is not out) and np.may_share_memory(image, out)
+        shape = (*arguments[0], image.shape[2]) if self._resizes else image.shape
+        if self._resizes:
+            image = with_dense_rows(image)
+        elif not image.flags.c_contiguous:
+            image = out = copy_to(np.empty(shape, np.uint8), image)
+        overlaps = out is not None and (self._resizes or image is not out) and np.may_share_memory(image, out)
         if out is None or out.shape != shape or overlaps:
             out = np.empty(shape, np.uint8)
-        self._by_kernel(image, out, *arguments)
-        return out
+        made = self._by_kernel(image, out, *arguments)
+        return out if made is None else made
 
     @functools.cached_property
     def matches(self) -> bool:

@@ -1,19 +1,21 @@
 """Resizes an array with the arithmetic of OpenCV, Pillow or torch. Each rounds in its own way."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
+import torch
 
 from lightning_lazydata.fields.sample import Array, with_channels
 from lightning_lazydata.kernels import available, pillow
+from lightning_lazydata.kernels.operation import Operation
 from lightning_lazydata.kernels.store import with_dense_rows
+from lightning_lazydata.kernels.warp import resize_table
 
 
 class Filter(NamedTuple):
-    """An interpolation, and whose it is. Pillow's modes are its own numbers, and the others' are OpenCV's."""
+    """An interpolation, and whose it is. torch's nearest modes have OpenCV's numbers, and its others Pillow's."""
 
     library: Literal["opencv", "pillow", "torch"]
     mode: int
@@ -25,21 +27,45 @@ class Filter(NamedTuple):
 
 
 LINEAR, NEAREST = Filter("opencv", cv2.INTER_LINEAR), Filter("opencv", cv2.INTER_NEAREST)
+AREA = Filter("opencv", cv2.INTER_AREA)
+_NEAREST_MODES = (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT)
+# The kernel's number for each way to resize a mask.
+_MASK_KERNELS = {NEAREST: 0, Filter("opencv", cv2.INTER_NEAREST_EXACT): 1, Filter("torch", cv2.INTER_NEAREST): 2}
 
 
-def resize(array: Array, size: Sequence[int], filter: Filter) -> Array:
-    """The array, which is height x width with or without channels, at another height and width."""
-    if filter.library == "torch":
-        return _torch_nearest(array, size, filter)
-    array = with_dense_rows(array)
+def resize(array: Array, size: Sequence[int], filter: Filter, part: Sequence[Sequence[int]] | None = None) -> Array:
+    """The array, which is height x width with or without channels, at another height and width.
+
+    `part` is the corner and the size of what is wanted of that. The kernels make no more.
+    """
+    corner, kept = part or ((0, 0), size)
     if filter.library == "pillow":
-        return pillow.resize(array, None, size, filter.mode)
-    has_kernel = filter == LINEAR and array.dtype == np.uint8 and array.ndim == 3 and min(size) > 0
-    if has_kernel and array.shape[2] in available.CHANNELS and not available.why_off():
-        with contextlib.suppress(NotImplementedError):
-            available.resize(array, out := np.empty((*size, array.shape[2]), np.uint8))
+        return pillow.resize(array, None, kept, corner, size, filter.mode)
+    if filter.library == "torch" and filter.mode not in _NEAREST_MODES:
+        return torch_resize(array, None, kept, corner, size, filter.mode)
+    array = with_dense_rows(array)
+    if array.dtype == np.uint8 and min(size) > 0 and not available.why_off():
+        out, table = np.empty((*kept, *array.shape[2:]), np.uint8), resize_table(array.shape, size, part)
+        if array.ndim == 2 and (number := mask_kernel(filter)) is not None:
+            available.native.warp_masks([array], [out], table, 0, number)
             return out
-    return by_opencv(array, lambda part: cv2.resize(part, size[::-1], interpolation=filter.mode))
+        if array.ndim == 3 and array.shape[2] in available.CHANNELS and filter == LINEAR:
+            available.native.warp_images([array], [out.transpose(2, 0, 1)], table, available.NO_FILL, None, False)
+            return out
+    if filter == AREA and array.ndim == 3 and min(size) > 0:
+        return _part(area_resize(array, None, size), corner, kept)
+    if filter.library == "torch":
+        return _part(_torch_nearest(array, size, filter), corner, kept)
+    return _part(by_opencv(array, lambda some: cv2.resize(some, size[::-1], interpolation=filter.mode)), corner, kept)
+
+
+def mask_kernel(filter: Filter) -> int | None:
+    """The number by which the kernel for masks knows this filter, if it matches the library's."""
+    return _MASK_KERNELS.get(filter) if filter.library == "torch" or available.masks_match(filter.mode) else None
+
+
+def _part(array: Array, corner: Sequence[int], size: Sequence[int]) -> Array:
+    return array[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
 
 
 def by_opencv(array: Array, function: Callable[[Array], Array]) -> Array:
@@ -60,3 +86,28 @@ def _torch_nearest(array: Array, size: Sequence[int], filter: Filter) -> Array:
         places = np.arange(new, dtype=np.float32) + (0 if filter.takes_corners else 0.5)
         array = array.take((places * (np.float32(old) / np.float32(new))).astype(np.intp), axis, mode="clip")
     return array
+
+
+def _interpolated(image: Array, kept: Sequence[int], corner: Sequence[int], size: Sequence[int], filter: int) -> Array:
+    planes = torch.from_numpy(np.array(with_dense_rows(image)))[None].permute(0, 3, 1, 2)
+    mode = "bilinear" if filter == pillow.BILINEAR else "bicubic"
+    made = torch.nn.functional.interpolate(planes, tuple(size), mode=mode, antialias=True)
+    return _part(made[0].permute(1, 2, 0).numpy(), corner, kept)
+
+
+def _resample(image: Array, out: Array, kept: Any, corner: Sequence[int], size: Sequence[int], filter: int) -> None:
+    available.native.resample(image, out, size, corner, filter, available.TORCH, False)
+
+
+#: torch's resize with antialiasing. Its arguments are those of `pillow.resize`.
+torch_resize = Operation("torch's resize", _interpolated, _resample, pillow.RESIZE_TRIALS, resizes=True)
+
+
+area_resize = Operation(
+    "OpenCV's INTER_AREA",
+    lambda image, size: by_opencv(image, lambda some: cv2.resize(some, size[::-1], interpolation=cv2.INTER_AREA)),
+    lambda image, out, size: available.native.resize_by_area(image, out),
+    # In the last two, many means are halves, which show the order of the roundings.
+    [((41, 53),), ((32, 100),), ((48, 107),)],
+    resizes=True,
+)

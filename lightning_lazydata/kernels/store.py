@@ -1,18 +1,19 @@
 """Copies images into their final arrays: in any orientation, in either memory order, and normalized on the way."""
 
-import contextlib
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import available
-from lightning_lazydata.kernels.warp import resize_table
+from lightning_lazydata.kernels.warp import whole_table
 
 # OpenCV's code for reversing the rows, the columns or both.
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+_FLOAT_SOURCES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "int32", "float32")))
 
 
@@ -41,6 +42,10 @@ def copy_to(out: Array, array: Array) -> Array:
     if not is_image or array.dtype not in _OPENCV_DTYPES or min(array.shape[:2]) < 2:
         out[...] = array
         return out
+    if array.ndim == 3 and array.shape[2] > 1 and array.strides[2] != array.itemsize:
+        # Its channels lie apart, as a tensor's do.
+        cv2.merge(list(map(with_dense_rows, array.transpose(2, 0, 1))), out)
+        return out
     down, across = array.strides[:2]
     unflipped = array[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
     if abs(down) < abs(across):
@@ -51,6 +56,13 @@ def copy_to(out: Array, array: Array) -> Array:
     if down < 0 or across < 0:
         cv2.flip(out, _FLIP_CODES[down < 0, across < 0], out)
     return out
+
+
+def with_channels_in(image: Array, out: Array | None, order: Sequence[int]) -> Array:
+    """The image with these of its channels, in this order."""
+    made = np.empty((*image.shape[:2], len(order)), image.dtype)
+    cv2.mixChannels([with_dense_rows(image)], [made], [at for new, old in enumerate(order) for at in (old, new)])
+    return made
 
 
 @functools.lru_cache(maxsize=16)
@@ -72,13 +84,13 @@ def write_image(image: Array, out: Array, scaling: Scaling | None, streaming: bo
     `streaming` writes past the CPU's cache, which suits an image that no step will read.
     """
     channels, interleaved = image.shape[2], out.transpose(1, 2, 0)
-    if image.dtype == np.uint8 and channels in available.CHANNELS and image.size and not available.why_off():
-        constants, table = kernel_constants(scaling), resize_table(image.shape, image.shape)
-        with contextlib.suppress(NotImplementedError):
-            available.native.warp_images(
-                [with_dense_rows(image)], [out], table, available.NO_FILL, constants, streaming
-            )
-            return
+    if image.size and max(image.shape) <= available.MOST_SIDE and not available.why_off():
+        if image.dtype == np.uint8 and channels in available.CHANNELS:
+            return _write_bytes(image, out, scaling, streaming)
+        if image.dtype in _FLOAT_SOURCES and out.dtype == np.float32 and image.flags.aligned:
+            white, *numbers = scaling or (1, [0] * channels, [1] * channels)
+            planes, terms = image.transpose(2, 0, 1), np.array(numbers, np.float32)
+            return available.native.store_floats(planes, out, white, terms, streaming)  # type: ignore[no-any-return]
     if image.dtype != np.uint8 or channels > 4:
         interleaved[...] = scaling(image) if scaling else image
     elif interleaved.flags.c_contiguous:
@@ -93,3 +105,27 @@ def write_image(image: Array, out: Array, scaling: Scaling | None, streaming: bo
             cv2.LUT(plane, table, target)
     else:
         cv2.split(with_dense_rows(image), list(out))
+
+
+def _write_bytes(image: Array, out: Array, scaling: Scaling | None, streaming: bool) -> None:
+    """The kernel reverses rows as it stores them, so only a transposed image is copied first."""
+    is_flipped = image.strides[1] < 0
+    if not (source := image[:, ::-1] if is_flipped else image)[0].flags.c_contiguous:
+        source, is_flipped = with_dense_rows(image), False
+    table = whole_table(image.shape[:2], is_flipped)
+    available.native.warp_images([source], [out], table, available.NO_FILL, kernel_constants(scaling), streaming)
+
+
+def are_plain_masks(masks: Sequence[Any]) -> bool:
+    """Whether the kernel can widen these: contiguous uint8 of one height and width."""
+    forms = {(mask.shape, mask.dtype, mask.flags.c_contiguous) if type(mask) is np.ndarray else None for mask in masks}
+    if len(forms) != 1 or (form := forms.pop()) is None or available.why_off():
+        return False
+    return len(form[0]) == 2 and all(form[0]) and form[1:] == (np.uint8, True)
+
+
+def widened(masks: Sequence[Array], empty: Callable[[tuple[int, ...], Any], Array]) -> Array:
+    """Plain masks as one array of int64, which is written past the CPU's cache."""
+    out = empty((len(masks), *masks[0].shape), np.int64)
+    available.native.warp_masks(list(masks), list(out), whole_table(out.shape[1:], False).repeat(len(masks), 0), 0, 0)
+    return out

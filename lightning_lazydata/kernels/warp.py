@@ -10,6 +10,8 @@ into an output whose rest is padding:
 A resize can therefore come only before any pad, flip or other resize. Crops, pads and flips can come in any order.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +73,13 @@ class Warps(NamedTuple):
         return np.ascontiguousarray(np.array(self, np.int64).transpose(1, 2, 0))
 
 
-def resize_table(source: tuple[int, ...], size: tuple[int, ...]) -> Array:
-    """The table of one warp that only resizes."""
-    return np.array([(0, old, new, 0, new, 0, 0, new) for old, new in zip(source[:2], size[:2], strict=True)], np.int64)
+def resize_table(source: Sequence[int], size: Sequence[int], part: Sequence[Sequence[int]] | None = None) -> Array:
+    """The table of one warp that resizes, and keeps all of the result or the `part` with this corner and size."""
+    axes = zip(source, size[:2], *(part or ((0, 0), size)), strict=False)
+    return np.array([[(0, old, new, first, kept, 0, 0, kept) for old, new, first, kept in axes]], np.int64)
+
+
+@functools.lru_cache(64)
+def whole_table(size: tuple[int, ...], is_flipped: bool) -> Array:
+    """The table of one warp that keeps the whole image, and perhaps swaps left and right."""
+    return Warps.whole(np.array([size])).flip(np.array([[0, is_flipped]])).table()

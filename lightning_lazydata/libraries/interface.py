@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.fields.kinds import Schema
@@ -17,12 +18,8 @@ from lightning_lazydata.libraries.torchvision.call import TorchvisionCall
 from lightning_lazydata.seeds import StageRng
 
 # Importing each enters its rules in the table.
-for _rules in (
-    *("albumentations.geometry_rules", "albumentations.colour_rules", "albumentations.container_rules"),
-    *("torchvision.geometry_rules", "torchvision.colour_rules", "torchvision.policy_rules"),
-    *("torchvision.container_rules", "torchvision.timm_rules"),
-):
-    importlib.import_module(f"{__package__}.{_rules}")
+for _file in sorted(Path(__file__).parent.glob("*/*_rules.py")):
+    importlib.import_module(f"{__package__}.{_file.parent.name}.{_file.stem}")
 
 
 def traits_of(step: Step) -> Traits:

@@ -17,8 +17,8 @@ import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.libraries.step import Takes
-from lightning_lazydata.ops.apply import Op
 from lightning_lazydata.ops.geometry import Crop, Flip, Pad, Resize, Size
+from lightning_lazydata.ops.simplify import PixelOp
 from lightning_lazydata.seeds import Uniforms
 
 #: The ops that a batch can be drawn as.
@@ -60,13 +60,13 @@ class Rule(NamedTuple):
     """Draws one transform's ops."""
 
     #: For one image of this size. Where the step has the trait `fires`, that has been drawn already.
-    draw: Callable[[Size], Sequence[Op]]
+    draw: Callable[[Size], Sequence[PixelOp]]
     #: For a batch. It gets the images' sizes, each sample's random numbers, and which samples the step runs on.
     draw_many: Callable[[Array, Uniforms, Array], Sequence[BatchOp]] | None = None
     #: The most random numbers that `draw_many` takes for a sample.
     most_draws: int = 0
-    #: Whether the ops change the image's dtype or its number of channels.
-    converts: bool = False
+    #: The form after the ops, if they change the image's dtype or its number of channels.
+    gives: Form | None = None
 
 
 class Choice(NamedTuple):

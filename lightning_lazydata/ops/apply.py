@@ -5,13 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_lazydata.fields.kinds import Motion, Schema
-from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample, scale_of
+from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample, scale_of
+from lightning_lazydata.kernels.jpeg import decode_around
+from lightning_lazydata.kernels.store import copy_to
+from lightning_lazydata.ops.affine import Affine
 from lightning_lazydata.ops.annotations import Annotations, StepEnd, move_annotations
-from lightning_lazydata.ops.geometry import Aligned, Resize, Size
+from lightning_lazydata.ops.geometry import Aligned, Crop, Resize, Size
 from lightning_lazydata.ops.paint import Paint
 from lightning_lazydata.ops.replay import Replay, linear_part
+from lightning_lazydata.ops.simplify import PixelOp, simplify, size_after
 
-Op = Aligned | Paint | Replay | StepEnd
+Op = PixelOp | StepEnd
 
 
 class Misfit(ValueError):
@@ -34,16 +38,21 @@ def apply(ops: Sequence[Op], sample: Sample, schema: Schema) -> Sample:
         moved |= {name: rows for name, rows in (("boxes", boxes), ("keypoints", keypoints)) if rows is not None}
         if not np.all(kept):
             moved |= {name: moved[name][kept] for name in ("boxes", *BOX_FIELDS) if name in moved}
+    simple = simplify((op for op in ops if not isinstance(op, StepEnd)), size)
     for name, motion in schema.motions(sample).items():
-        moved[name] = move_field(ops, size, name, moved[name], motion)
+        moved[name] = move_field(simple, size, name, moved[name], motion)
     return moved
 
 
-def move_field(ops: Sequence[Op], size: Size, name: str, array: Array, motion: Motion) -> Array:
+def move_field(ops: Sequence[PixelOp], size: Size, name: str, array: Array | LazyImage, motion: Motion) -> Array:
     """One field that has a value for each pixel, after the ops. `size` is the image's before them."""
+    if isinstance(array, LazyImage):
+        crop, ops = (ops[0], ops[1:]) if ops and isinstance(ops[0], Crop) else (Crop((0, 0), size), ops)
+        decoded, top, left = decode_around(array, *crop)
+        array, size = Crop((crop.corner[0] - top, crop.corner[1] - left), crop.size).apply(decoded, motion), crop.size
     if motion.painted:
-        return _moved([op for op in ops if not isinstance(op, StepEnd)], size, name, array, motion)
-    geometry = [op for op in ops if not isinstance(op, Paint | StepEnd)]
+        return _moved(ops, size, name, array, motion)
+    geometry = [op for op in ops if not isinstance(op, Paint)]
     if motion.leading_axes:
         return _each_plane(geometry, size, name, array, motion)
     array = _moved(geometry, size, name, array, motion)
@@ -54,17 +63,15 @@ def move_field(ops: Sequence[Op], size: Size, name: str, array: Array, motion: M
     return motion.revalue(array, linear)
 
 
-def _each_plane(ops: Sequence[Aligned | Replay], size: Size, name: str, array: Array, motion: Motion) -> Array:
-    leading, after = array.shape[: motion.leading_axes], size
-    for op in ops:
-        after = op.size_after(after)
-    moved = np.empty((*leading, *after, *array.shape[len(leading) + len(size) :]), array.dtype)
+def _each_plane(ops: Sequence[PixelOp], size: Size, name: str, array: Array, motion: Motion) -> Array:
+    leading = array.shape[: motion.leading_axes]
+    moved = np.empty((*leading, *size_after(ops, size), *array.shape[len(leading) + len(size) :]), array.dtype)
     for at in np.ndindex(leading):
-        moved[at] = _moved(ops, size, name, array[at], motion)
+        copy_to(moved[at], _moved(ops, size, name, array[at], motion))
     return moved
 
 
-def _moved(ops: Sequence[Aligned | Replay | Paint], size: Size, name: str, given: Array, motion: Motion) -> Array:
+def _moved(ops: Sequence[PixelOp], size: Size, name: str, given: Array, motion: Motion) -> Array:
     array, axes = given, len(size)
     for op in ops:
         if isinstance(op, Paint):
@@ -77,9 +84,11 @@ def _moved(ops: Sequence[Aligned | Replay | Paint], size: Size, name: str, given
     return array
 
 
-def _for_another_size(op: Aligned | Replay, size: Size, name: str, array: Array, motion: Motion) -> Sequence[Aligned]:
+def _for_another_size(
+    op: Aligned | Affine | Replay, size: Size, name: str, array: Array, motion: Motion
+) -> Sequence[Aligned]:
     """The op for an array that is not of the image's size: a whole multiple of it, or one that a resize makes fit."""
-    ops = op.ops if isinstance(op, Replay) else (op,)
+    ops = op.ops if isinstance(op, Replay) else None if isinstance(op, Affine) else (op,)
     if ops is not None and motion.scalable and (scale := scale_of(array, size)):
         return [own.times(scale) for own in ops]
     if ops is not None and all(type(own) is Resize for own in ops):

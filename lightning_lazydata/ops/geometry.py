@@ -230,18 +230,20 @@ class Resize(NamedTuple):
     filters: Filters = Filters()
     #: The factor for keypoints, where the library does not round it to the image's whole pixels.
     scale: Numbers = None
+    #: The part of the result that is wanted, if not all. Only `simplify` sets it.
+    part: Crop | None = None
 
     @property
     def mirrors(self) -> bool:
         return False
 
     def size_after(self, size: Numbers) -> Numbers:
-        return self.size
+        return self.part.size if self.part else self.size
 
     def apply(self, array: Array, motion: Motion) -> Array:
         if array.shape[: len(self.size)] == self.size:
-            return array
-        return resize(array, self.size, self.filters.of(motion))
+            return self.part.apply(array, motion) if self.part else array
+        return resize(array, self.size, self.filters.of(motion), self.part)
 
     def _factors(self, size: Numbers, last: int) -> Any:
         return self.scale if last and self.scale is not None else np.divide(self.size, size)
@@ -256,7 +258,7 @@ class Resize(NamedTuple):
         return boxes
 
     def times(self, scale: int) -> "Resize":
-        return self._replace(size=_times(self.size, scale))
+        return self._replace(size=_times(self.size, scale), part=self.part and self.part.times(scale))
 
     def fold(self, warps: Warps) -> Warps:
         return warps.resize(self.size)

@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.ops.affine import Affine
 from lightning_lazydata.ops.geometry import Aligned, Size
 
 
@@ -31,7 +32,7 @@ class Replay(NamedTuple):
         return self.call(array, motion, self.partners)
 
 
-def linear_part(ops: Sequence[Aligned | Replay], size: Size) -> Array | None:
+def linear_part(ops: Sequence[Aligned | Affine | Replay], size: Size) -> Array | None:
     """The matrix that the ops apply to a step from one place to another. None if that differs across the image."""
     total = np.eye(len(size))
     for op in ops:

@@ -51,6 +51,11 @@ class BatchPlanner:
         self._views = [self._steps(view, self._shared) for view in (nodes[at].views if self.has_views else [[]])]
         self._later = self._steps(nodes[at + 1 :], [step for steps in (self._shared, *self._views) for step in steps])
         every = self._shared + [step for view in self._views for step in view + self._later]
+        sources = {step.node.traits.generators for step in every}
+        #: Whether the steps draw from torch's generator, and not from Python's.
+        self._from_torch = "torch" in sources
+        require(len(sources) < 2, "its steps draw from two generators")
+        require(not (self._from_torch and available.why_off()), "only a kernel draws torch's numbers for a batch")
         self._most_draws = sum(1 + step.rule.most_draws for step in every)
 
     def _steps(self, nodes: Sequence[Node], earlier: list[_BatchStep]) -> list[_BatchStep]:
@@ -84,7 +89,7 @@ class BatchPlanner:
 
     def plan(self, sizes: Array, seeds: Sequence[int]) -> list[ViewPlan]:
         """Makes every random draw for images of these heights and widths. There is one plan unless it has `Views`."""
-        uniforms = _uniforms(seeds, self._most_draws)
+        uniforms = _uniforms(seeds, self._most_draws, self._from_torch)
         shared = _after(ViewPlan(Warps.whole(sizes), []), self._shared, uniforms)
         views = [_after(shared, steps, uniforms) for steps in self._views]
         for step in self._later:
@@ -93,17 +98,17 @@ class BatchPlanner:
 
     def plan_apart(self, sizes: Sequence[Array], seeds: Sequence[int]) -> list[ViewPlan]:
         """A plan for each of a sample's images that are not aligned. Each step draws for one after the other."""
-        uniforms = _uniforms(seeds, self._most_draws * len(sizes))
+        uniforms = _uniforms(seeds, self._most_draws * len(sizes), self._from_torch)
         plans = [ViewPlan(Warps.whole(size), []) for size in sizes]
         for step in self._shared:
             plans = [_after(plan, [step], uniforms) for plan in plans]
         return plans
 
 
-def _uniforms(seeds: Sequence[int], count: int) -> Uniforms:
+def _uniforms(seeds: Sequence[int], count: int, from_torch: bool) -> Uniforms:
     numbers = np.empty((len(seeds), count))
     if not available.why_off():
-        available.native.uniforms(np.array(seeds, np.uint64), numbers)
+        available.native.uniforms(np.array(seeds, np.uint64), numbers, from_torch)
     elif count:
         numbers[:] = [[rng.random() for _ in range(count)] for rng in map(random.Random, seeds)]
     return Uniforms(numbers)

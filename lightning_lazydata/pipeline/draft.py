@@ -12,7 +12,7 @@ from lightning_lazydata.libraries.rules import Form
 from lightning_lazydata.ops.annotations import StepEnd
 from lightning_lazydata.ops.apply import Op, apply
 from lightning_lazydata.ops.geometry import Size
-from lightning_lazydata.ops.paint import Paint
+from lightning_lazydata.ops.simplify import PixelOp
 
 _DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 
@@ -62,12 +62,11 @@ class Draft:
         self._ops: list[Op] = []
         self._steps: list[str] = []
 
-    def add(self, step: str, ops: Sequence[Op], end: StepEnd | None) -> None:
+    def add(self, step: str, ops: Sequence[PixelOp], end: StepEnd | None) -> None:
         """Adds what a step drew. `end` says how it treats boxes and keypoints, unless it leaves them alone."""
         if ops:
             for op in ops:
-                if not isinstance(op, Paint | StepEnd):
-                    self.size = op.size_after(self.size)
+                self.size = op.size_after(self.size)
             self._ops += ops
             self._steps.append(step)
             if self.log is not None:
@@ -78,11 +77,10 @@ class Draft:
     def result(self, any_strides: bool = False) -> Sample:
         """The sample after the pending ops. With `any_strides`, its image may be a flipped or transposed view."""
         sample = self.sample
-        if type(image := sample.get("image")) is LazyImage:
-            # In a new dict, since the caller may keep the given one for a whole batch.
-            sample = {**sample, "image": image.decode(image.stored)}
         if not self._ops:
-            return sample
+            # In a new dict, since the caller may keep the given one for a whole batch.
+            image = sample.get("image")
+            return {**sample, "image": image.decode(image.stored)} if type(image) is LazyImage else sample
         self.running = self._steps
         made = apply(self._ops, sample, self._schema)
         self.running = ()

@@ -84,7 +84,7 @@ class Node:
             forced = True
         if isinstance(rule, Rule):
             draft.add(self.step.name, rule.draw(draft.size), self.end)
-            if rule.converts:
+            if rule.gives:
                 draft.restart(draft.result())
         elif isinstance(rule, Choice):
             chosen = [self.children[at] for at in rule.draw(forced)]
@@ -162,6 +162,6 @@ def ways(nodes: Sequence[Node], form: Form | None) -> list[tuple[str, bool]]:
             found += ways(node.children, form)
         else:
             found.append((node.step.name, isinstance(rule, Rule)))
-        if form and isinstance(rule, Rule) and rule.converts:
-            form = form._replace(dtype=np.dtype(np.float32))
+        if isinstance(rule, Rule) and rule.gives:
+            form = rule.gives
     return found

@@ -33,7 +33,7 @@ FIELDS = ["", "", "", "mask", "mask depth parts", "after", "large", "boxes", "ma
 WHITE = {np.uint8: 255.0, np.uint16: 65535.0, np.float32: 1.0}
 CATCHING = ast.ExceptHandler, ast.withitem
 # Steps that have no rule, so that ops meet a library's call.
-WITHOUT_RULES = {"albumentations": A.Sharpen, "v1": v1.RandomErasing, "v2": v2.RandomChannelPermutation}
+WITHOUT_RULES = {"albumentations": A.Sharpen, "v1": v1.RandomPerspective, "v2": v2.RandomChannelPermutation}
 WITHOUT_RULES["timm"] = lambda: timm.ResizeKeepRatio(30)
 
 
@@ -48,6 +48,10 @@ def examples(home):
         if key != name
         for number in range(len(entry.examples))
     ]
+
+
+def stage_of(transforms, schema=None, fast=True):
+    return Stage(parse_stage(transforms, "data.pipeline.train"), "train", schema, fast)
 
 
 def any_sample(draw, fields, form):
@@ -106,11 +110,10 @@ def test_any_mix_of_rules_gives_what_the_library_gives(home, kernels, monkeypatc
                 [{"min_visibility": 0.4}, {"min_area": 150, "min_width": 9}, {"max_accept_ratio": 1.5}]
             )
             transforms = A.Compose(transforms, bbox_params=A.BboxParams("pascal_voc", **limits))
-        if turn and home in ("v1", "v2") and draw.random() < 0.3:
-            transforms = [v2.ToImage(), *transforms]
-        steps = parse_stage(transforms, "data.pipeline.train")
+        if turn and home in ("v1", "v2") and draw.random() < 0.5:
+            transforms = [draw.choice([v2.ToImage()] * 4 + [v1.ToTensor()]), *transforms]
         schema = Schema(declared=KINDS, flip_pairs=((0, 1),))
-        fast, slow = (Stage(steps, "train", schema, fast) for fast in (True, False))
+        fast, slow = (stage_of(transforms, schema, fast) for fast in (True, False))
         for _ in range(4):
             fields = draw.choice(FIELDS).split() if turn and home in ("albumentations", "v2") else []
             sample = any_sample(draw, fields, draw.choice(forms) if turn else forms[0])
@@ -118,7 +121,7 @@ def test_any_mix_of_rules_gives_what_the_library_gives(home, kernels, monkeypatc
             why = f"{transforms} on {form_of(sample, schema)} with the seed {seed}"
             assert_equal(outcome(fast, sample, seed), outcome(slow, sample, seed), why)
             by_rule |= {name} if ways(fast.nodes, form_of(sample, schema))[0] != (name, False) and not turn else set()
-    assert kernels == "0" or by_rule == {name for name, _ in every}
+    assert by_rule == {name for name, _ in every}
 
 
 @pytest.mark.parametrize("kernels", ["1", "0"])
@@ -127,10 +130,16 @@ def test_any_mix_of_rules_gives_what_the_library_gives(home, kernels, monkeypatc
 )
 def test_any_mix_that_is_drawn_for_a_whole_batch_gives_the_librarys_batches(fields, kernels, both_ways, monkeypatch):
     monkeypatch.setenv(available.SWITCH, kernels)
-    draw, every, whole = random.Random(fields + kernels), examples("albumentations"), 0
+    draw, whole, every = random.Random(fields + kernels), 0, {}
+    for home in ["albumentations"] + (["v2"] + ["v1"] * (not fields)) * (kernels == "1"):
+        made = [make() for _, make in examples(home)]
+        every[home] = [step for step in made if not Route.of(stage_of([step]), None).obstacle]
     while whole < 12:
-        steps = [draw.choice(every)[1]() for _ in range(draw.randint(1, 4))]
-        steps += [A.RandomCrop(24, 28, pad_if_needed=True, fill=77, fill_mask=255)] * ("boxes" not in fields)
+        home = draw.choice(list(every))
+        steps = draw.choices(every[home], k=draw.randint(1, 4))
+        if "boxes" not in fields:
+            last = A.RandomCrop(24, 28, pad_if_needed=True, fill=77, fill_mask=255)
+            steps.append(last if home == "albumentations" else HOMES[home][0].RandomCrop((9, 12)))
         pipeline = Pipeline(train=steps, normalize=draw.choice([None, "unit", {"mean": 0.4, "std": 0.3}]))
         form = np.uint8, draw.choice([3, 3, 3, 1, 4])
         samples = [any_sample(draw, fields.split(), form) for _ in range(6)]

@@ -52,7 +52,7 @@ def reference_recipe():
 def test_steps_after_a_normalize_get_the_floats_of_the_compose(recipe):
     train, evaluate = recipe()
     stage = Pipeline.from_compose(train, evaluate).stage("train")
-    assert called(stage) == ["RandomErasing"]
+    assert called(stage) == (["RandomErasing"] if recipe is timm_recipe else [])
     for seed in range(20):
         made = stage({"image": noise(seed)}, seed)["image"]
         seed_globals(seed)

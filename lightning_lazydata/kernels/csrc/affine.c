@@ -2,25 +2,53 @@
  *
  * NEAREST steps through the source in 16.16 fixed point. The other filters work in doubles, along x and then along y,
  * repeat the pixels at the edge, and truncate. A point outside the source gives the fill.
+ *
+ * torch's nearest is here too. Its matrix takes a pixel's place from the centre to a point from -1 to 1, in float32.
  */
 #include "rgb.h"
 
-enum { FRACTION_BITS = 16 };
+enum { FRACTION_BITS = 16, MOVED = 4 /* The bytes that a pixel is loaded and stored as. */ };
+
+static inline const uint8_t *pixel_at(Picture image, int64_t row, int64_t column) {
+    return image.pixels + row * image.row_stride + column * image.channels;
+}
 
 static inline int64_t fixed(double value) { return (int64_t)floor(value * (1 << FRACTION_BITS) + 0.5); }
 
-AVX2 static void nearest_row(Rgb image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
+AVX2 static void nearest_row(Picture image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
     const int64_t x_step = fixed(m[0]), y_step = fixed(m[3]);
     int64_t x_at = fixed(m[2] + m[0] * 0.5 + m[1] * 0.5) + y * fixed(m[1]);
     int64_t y_at = fixed(m[5] + m[3] * 0.5 + m[4] * 0.5) + y * fixed(m[4]);
     for (int64_t x = 0; x < image.width; x++, x_at += x_step, y_at += y_step) {
         const int64_t column = x_at >> FRACTION_BITS, row = y_at >> FRACTION_BITS;
         const bool inside = (uint64_t)column < (uint64_t)image.width && (uint64_t)row < (uint64_t)image.height;
-        memcpy(out + x * RGB, inside ? image.pixels + row * image.row_stride + column * RGB : fill, RGB + 1);
+        memcpy(out + x * image.channels, inside ? pixel_at(image, row, column) : fill, MOVED);
     }
 }
 
-/* A pixel's channels, and a fourth value that is ignored. */
+/* One coordinate of eight pixels, as a matrix product and `grid_sample` work it out. */
+INLINE Ints grid_places(Floats across, float down, const double *m, int64_t side, bool fused) {
+    const Floats first = across * (float)m[0], weight = _mm256_set1_ps((float)m[1]);
+    const Floats sum = fused ? (Floats)_mm256_fmadd_ps(_mm256_set1_ps(down), weight, first) : first + down * weight;
+    return rounded(_mm256_fmsub_ps(sum + (float)m[2] + 1, _mm256_set1_ps((float)side / 2), _mm256_set1_ps(0.5f)));
+}
+
+AVX2 static void grid_row(Picture image, const double *m, int64_t y, bool fused, const uint8_t *fill, uint8_t *out) {
+    const float down = (float)y + (float)(1 - image.height) / 2;
+    Floats across = (Floats){0, 1, 2, 3, 4, 5, 6, 7} + (float)(1 - image.width) / 2;
+    for (int64_t x = 0; x < image.width; x += FLOATS, across += (float)FLOATS) {
+        const Ints columns = grid_places(across, down, m, image.width, fused);
+        const Ints rows = grid_places(across, down, m + 3, image.height, fused);
+        const Ints inside = (columns >= 0) & (columns < (int)image.width) & (rows >= 0) & (rows < (int)image.height);
+        const Ints offsets = (rows & inside) * (int)image.row_stride + (columns & inside) * image.channels;
+        const Ints found = (Ints)_mm256_i32gather_epi32((const int *)(const void *)image.pixels, (__m256i)offsets, 1);
+        const Ints words = where(inside, found, (Ints){0} + (fill[0] | fill[1] << 8 | fill[2] << 16));
+        if (image.channels == 1) store_grey(out + x, words & WHITE);
+        else store_pixels(out + x * RGB, words);
+    }
+}
+
+/* A pixel's channels, and further values that are ignored. */
 INLINE __m256d load_pixel(const uint8_t *pixel) { return _mm256_cvtepi32_pd(_mm_cvtepu8_epi32(_mm_loadu_si32(pixel))); }
 
 /* The value at `t`, which is 0 at `b` and 1 at `c`. */
@@ -30,45 +58,48 @@ INLINE __m256d interpolated(Filter filter, __m256d a, __m256d b, __m256d c, __m2
 }
 
 /* A shear or a shift lands on whole pixels along one axis, where there is then nothing to interpolate. */
-INLINE __m256d along_row(Filter filter, const uint8_t *row, int64_t x, double t, int64_t last) {
-    const __m256d b = load_pixel(row + most(x, 0) * RGB);
+INLINE __m256d along_row(Filter filter, Picture image, int64_t y, int64_t x, double t) {
+    const int64_t row = clamped(y, 0, image.height - 1), last = image.width - 1;
+    const __m256d b = load_pixel(pixel_at(image, row, most(x, 0)));
     if (t == 0) return b;
-    const __m256d a = load_pixel(row + most(x - 1, 0) * RGB), c = load_pixel(row + least(x + 1, last) * RGB);
-    return interpolated(filter, a, b, c, load_pixel(row + least(x + 2, last) * RGB), t);
+    const __m256d a = load_pixel(pixel_at(image, row, most(x - 1, 0)));
+    const __m256d c = load_pixel(pixel_at(image, row, least(x + 1, last)));
+    return interpolated(filter, a, b, c, load_pixel(pixel_at(image, row, least(x + 2, last))), t);
 }
 
-INLINE void filtered_row(Filter filter, Rgb image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
+INLINE void filtered_row(Filter filter, Picture image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
     const double x_by_y = m[1] * ((double)y + 0.5), y_by_y = m[4] * ((double)y + 0.5);
     double centre = 0.5;
     for (int64_t x = 0; x < image.width; x++, centre++) {
         const double x_at = m[0] * centre + x_by_y + m[2], y_at = m[3] * centre + y_by_y + m[5];
         if (!(x_at >= 0 && x_at < (double)image.width && y_at >= 0 && y_at < (double)image.height)) {
-            memcpy(out + x * RGB, fill, RGB + 1);
+            memcpy(out + x * image.channels, fill, MOVED);
             continue;
         }
         const double left = floor(x_at - 0.5), top = floor(y_at - 0.5), across = x_at - 0.5 - left,
                      down = y_at - 0.5 - top;
-#define ROW(offset) \
-    along_row( \
-        filter, image.pixels + clamped((int64_t)top + offset, 0, image.height - 1) * image.row_stride, (int64_t)left, \
-        across, image.width - 1 \
-    )
+#define ROW(offset) along_row(filter, image, (int64_t)top + offset, (int64_t)left, across)
         const __m256d value = down == 0 ? ROW(0) : interpolated(filter, ROW(-1), ROW(0), ROW(1), ROW(2), down);
         const __m128i whole = _mm256_cvttpd_epi32(value), shorts = _mm_packs_epi32(whole, whole);
-        _mm_storeu_si32(out + x * RGB, _mm_packus_epi16(shorts, shorts));
+        _mm_storeu_si32(out + x * image.channels, _mm_packus_epi16(shorts, shorts));
     }
 }
 
-AVX2 bool affine(const Rgb *image, const Rgb *out, const double matrix[6], Filter filter, const uint8_t fill[RGB]) {
-    /* Pixels move as four bytes, so the source and a row of the output are copies with one to spare. */
-    const size_t row_bytes = (size_t)image->width * RGB, bytes = (size_t)image->height * row_bytes;
+AVX2 bool affine(
+    const Picture *image, const Picture *out, const double matrix[6], Filter filter, Library library,
+    const uint8_t fill[RGB]
+) {
+    /* Pixels move as four bytes, so the source and a row of the output are copies with room to spare. */
+    const size_t row_bytes = (size_t)(image->width * image->channels), bytes = (size_t)image->height * row_bytes;
     const uint8_t wide_fill[] = {fill[0], fill[1], fill[2], 0};
-    const Rgb copy = {malloc(bytes + row_bytes + 1), image->height, image->width, image->width * RGB};
+    Picture copy = *image;
+    copy.pixels = malloc(bytes + row_bytes + FLOATS * MOVED);
     if (!copy.pixels) return false;
     memcpy(copy.pixels, image->pixels, bytes);
     uint8_t *row = copy.pixels + bytes;
     for (int64_t y = 0; y < image->height; y++) {
-        if (filter == NEAREST) nearest_row(copy, matrix, y, wide_fill, row);
+        if (library != PILLOW) grid_row(copy, matrix, y, library == TORCH_FUSED, wide_fill, row);
+        else if (filter == NEAREST) nearest_row(copy, matrix, y, wide_fill, row);
         else if (filter == BILINEAR) filtered_row(BILINEAR, copy, matrix, y, wide_fill, row);
         else filtered_row(BICUBIC, copy, matrix, y, wide_fill, row);
         memcpy(out->pixels + (size_t)y * row_bytes, row, row_bytes);

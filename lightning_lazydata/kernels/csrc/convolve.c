@@ -20,7 +20,7 @@ AVX2 static Floats exact_sums(const uint8_t *corner, ptrdiff_t row_stride, Taps 
     return sums;
 }
 
-AVX2 void convolve(const Rgb *padded, const Rgb *out, const float *estimates, Taps down, Taps across) {
+AVX2 void convolve(const Picture *padded, const Picture *out, const float *estimates, Taps down, Taps across) {
     /* torch rounds once for each tap. The estimate rounds up to twice for each weight. */
     const float doubt = (float)(down.count * across.count + 2 * (down.count + across.count + 1)) * ROUNDING_ERROR;
     const int64_t bytes = out->width * RGB;

@@ -13,6 +13,7 @@
 
 /* Only marked functions use these instructions, so the module loads on any x86-64 and can ask the CPU first. */
 #define AVX2 __attribute__((target("avx2,fma")))
+#define INLINE AVX2 static inline __attribute__((always_inline))
 
 enum {
     LANE = 16,   /* Bytes in half a vector, within which a shuffle can move them. */
@@ -23,7 +24,7 @@ enum {
     PHASES = 3, /* So many vectors, of bytes or of floats, hold whole pixels of 1, 3 or 4 channels. */
 };
 
-/* How one axis of the output comes from the source. kernels/warp.py draws this, and builds it from a plan's ops. */
+/* How one axis of the output comes from the source. kernels/warp.py draws this, and builds it from ops. */
 typedef struct {
     int64_t start, length; /* The window in the source, */
     int64_t scaled;        /* which is resized to this length, */
@@ -70,6 +71,26 @@ typedef struct {
     bool streaming; /* Whether to write past the CPU's cache, which a large batch would only flush. */
 } Target;
 
+/* An image with any strides. `format` is the letter of its dtype. */
+typedef struct {
+    char *values, format;
+    int64_t channels, height, width;
+    ptrdiff_t apart, down, across; /* The bytes from one channel, row and column to the next. */
+} Planes;
+
+/* Which source pixel a resized mask takes. mask.c explains them. */
+typedef enum { OPENCV_CORNER, OPENCV_CENTRE, TORCH_CORNER } Nearest;
+
+/* Where a mask goes: as uint8, or as int64. */
+typedef struct {
+    void *ids;
+    bool wide, streaming;
+} MaskTarget;
+
+static inline char *row_of(const Planes *image, int64_t channel, int64_t y) {
+    return image->values + channel * image->apart + y * image->down;
+}
+
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
@@ -115,10 +136,18 @@ void store_row(const uint8_t *row, int64_t pixels, const Target *target, int64_t
 
 /* image.c and mask.c return false if there is no memory. */
 bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Flip *flip, const Target *target);
-bool warp_mask(const Window *window, const Warp *warp, bool centred, int64_t fill, int64_t *out, bool streaming);
+bool warp_mask(const Window *window, const Warp *warp, Nearest nearest, int64_t fill, MaskTarget target);
+
+/* floats.c. It writes `(x / white - mean) / std`, with a mean and a std for each channel. */
+typedef struct {
+    float white;
+    const float *mean, *std;
+    bool streaming;
+} Scaling;
+void store_floats(const Planes *image, const Planes *out, Scaling scaling);
 
 /* uniforms.c */
-void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, double *out);
+void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, bool torch, double *out);
 
 /* jpeg.c. `box` is top, bottom, left, right. It returns the size of the JPEG in `out`, or 0 if it cannot make one. */
 size_t cut_jpeg(const uint8_t *jpeg, size_t size, int64_t box[4], uint8_t *out);

@@ -7,7 +7,7 @@
 #include "kernels.h"
 
 enum {
-    MOST_SIDE = 1 << 24,         /* Keeps every offset in a row within 32 bits, and every coordinate exact in a float. */
+    MOST_SIDE = 1 << 24, /* Keeps every offset in a row within 32 bits, and every coordinate exact in a float. */
     LEAST_STREAMED_BYTES = 4 << 20, /* A smaller batch may still be in the CPU's cache when it is used. */
 };
 
@@ -29,7 +29,8 @@ static bool refuse(PyObject *kind, const char *why) {
 }
 
 static bool is_sound(const Axis *axis, Py_ssize_t source_size, Py_ssize_t out_size) {
-    const int64_t numbers[] = {axis->start, axis->length, axis->scaled, axis->first, axis->kept, axis->before, out_size};
+    const int64_t numbers[] = {axis->start, axis->length, axis->scaled, axis->first,
+                               axis->kept,  axis->before, out_size};
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
         if (numbers[i] < 0 || numbers[i] > MOST_SIDE) return false;
     }
@@ -49,7 +50,8 @@ static bool has_format(const Py_buffer *array, const char *letters, Py_ssize_t s
 
 /* An image is height x width x channels and goes to channels x height x width. A mask has two axes on both sides. */
 static bool open_job(Job *job, PyObject *source, PyObject *out, int axes) {
-    if (PyObject_GetBuffer(source, &job->source, PyBUF_RECORDS_RO) || PyObject_GetBuffer(out, &job->out, PyBUF_RECORDS)) {
+    if (PyObject_GetBuffer(source, &job->source, PyBUF_RECORDS_RO) ||
+        PyObject_GetBuffer(out, &job->out, PyBUF_RECORDS)) {
         return false;
     }
     const Py_buffer *from = &job->source, *to = &job->out;
@@ -102,7 +104,8 @@ static bool check_images(const Batch *batch, bool as_floats) {
         const Py_buffer *out = &batch->jobs[i].out;
         Py_ssize_t size = as_floats ? sizeof(float) : 1;
         bool aligned = out->strides[0] % size == 0 && out->strides[1] % size == 0;
-        bool dense = is_planar(out) ? out->strides[0] && has_stride(out, 2, size) : has_stride(out, 2, size * out->shape[0]);
+        bool dense =
+            is_planar(out) ? out->strides[0] && has_stride(out, 2, size) : has_stride(out, 2, size * out->shape[0]);
         if (!has_format(out, as_floats ? "f" : "B", size) || !aligned || !dense ||
             out->shape[0] != batch->jobs[0].out.shape[0]) {
             return refuse(PyExc_ValueError, "the outputs are not dense rows of one dtype and number of channels");
@@ -119,7 +122,8 @@ static bool run_images(const Batch *batch, const uint8_t *fill, Normalization *n
     if (normalization) normalization_prepare(normalization, batch->jobs[0].window.channels);
     for (const Job *job = batch->jobs; done && job < batch->jobs + batch->count; job++) {
         ptrdiff_t plane_stride = is_planar(&job->out) ? job->out.strides[0] : 0;
-        Target target = {job->out.buf, job->out.strides[1], plane_stride, job->window.channels, normalization, streaming};
+        Target target = {job->out.buf,         job->out.strides[1], plane_stride,
+                         job->window.channels, normalization,       streaming};
         done = warp_image(&job->window, &job->warp, fill, &flip, &target);
     }
     _mm_sfence();
@@ -164,33 +168,79 @@ static PyObject *py_warp_masks(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *sources, *outs;
     Py_buffer warps;
     long long fill;
-    int centred;
-    if (!PyArg_ParseTuple(arguments, "O!O!y*Lp", &PyList_Type, &sources, &PyList_Type, &outs, &warps, &fill, &centred)) {
+    int nearest;
+    if (!PyArg_ParseTuple(
+            arguments, "O!O!y*Li", &PyList_Type, &sources, &PyList_Type, &outs, &warps, &fill, &nearest
+        )) {
         return NULL;
     }
     Batch batch = {0};
     bool done = open_batch(&batch, sources, outs, &warps, 2), streaming = batch.out_bytes >= LEAST_STREAMED_BYTES;
     for (Py_ssize_t i = 0; done && i < batch.count; i++) {
         const Py_buffer *out = &batch.jobs[i].out;
-        if (!has_format(out, "lq", sizeof(int64_t)) || !PyBuffer_IsContiguous(out, 'C')) {
-            done = refuse(PyExc_ValueError, "a mask's output is not contiguous int64");
+        if (!(has_format(out, "lq", sizeof(int64_t)) || has_format(out, "B", 1)) || !PyBuffer_IsContiguous(out, 'C')) {
+            done = refuse(PyExc_ValueError, "a mask's output is not contiguous uint8 or int64");
         }
     }
     Py_BEGIN_ALLOW_THREADS
     for (const Job *job = batch.jobs; done && job < batch.jobs + batch.count; job++) {
-        done = warp_mask(&job->window, &job->warp, centred, fill, job->out.buf, streaming);
+        MaskTarget target = {job->out.buf, job->out.itemsize > 1, streaming};
+        done = warp_mask(&job->window, &job->warp, (Nearest)nearest, fill, target);
     }
     _mm_sfence();
     Py_END_ALLOW_THREADS
     return finish(&batch, &warps, done);
 }
 
+/* The array must be channels x height x width. Its buffer must be released, whatever this returns. */
+static bool open_planes(PyObject *array, Py_buffer *buffer, int flags, Planes *planes) {
+    if (PyObject_GetBuffer(array, buffer, flags)) return false;
+    const Py_ssize_t *shape = buffer->shape, *strides = buffer->strides, size = buffer->itemsize;
+    bool fits = buffer->ndim == 3 && buffer->len > 0 &&
+                has_format(
+                    buffer,
+                    size == 1   ? "B"
+                    : size == 2 ? "Hh"
+                                : "f",
+                    size
+                );
+    for (int axis = 0; fits && axis < 3; axis++) fits = strides[axis] % size == 0;
+    if (!fits) return refuse(PyExc_NotImplementedError, "the array is not planes of uint8, 16 bits or float32");
+    *planes =
+        (Planes){buffer->buf, buffer->format[0], shape[0], shape[1], shape[2], strides[0], strides[1], strides[2]};
+    return true;
+}
+
+static PyObject *py_store_floats(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *source, *target;
+    Py_buffer numbers, from = {0}, to = {0};
+    Planes image, out;
+    float white;
+    int streaming;
+    if (!PyArg_ParseTuple(arguments, "OOfy*p", &source, &target, &white, &numbers, &streaming)) return NULL;
+    bool done = open_planes(source, &from, PyBUF_RECORDS_RO, &image) && open_planes(target, &to, PyBUF_RECORDS, &out);
+    if (done &&
+        (out.format != 'f' || memcmp(from.shape, to.shape, 3 * sizeof *from.shape) ||
+         numbers.len != 2 * image.channels * (Py_ssize_t)sizeof(float) || (uintptr_t)numbers.buf % sizeof(float))) {
+        done = refuse(PyExc_ValueError, "the output or the means and stds do not fit the image");
+    }
+    if (done) {
+        const float *mean = numbers.buf;
+        Py_BEGIN_ALLOW_THREADS
+        store_floats(&image, &out, (Scaling){white, mean, mean + image.channels, streaming});
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&numbers), PyBuffer_Release(&from), PyBuffer_Release(&to);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *py_uniforms(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer seeds, out;
-    if (!PyArg_ParseTuple(arguments, "y*w*", &seeds, &out)) return NULL;
+    int torch = false;
+    if (!PyArg_ParseTuple(arguments, "y*w*|p", &seeds, &out, &torch)) return NULL;
     Py_ssize_t samples = seeds.len / (Py_ssize_t)sizeof(uint64_t), values = out.len / (Py_ssize_t)sizeof(double);
     bool sound = ((uintptr_t)seeds.buf | (uintptr_t)out.buf) % sizeof(double) == 0;
-    if (sound && samples) draw_uniforms(seeds.buf, samples, values / samples, out.buf);
+    if (sound && samples) draw_uniforms(seeds.buf, samples, values / samples, torch, out.buf);
     PyBuffer_Release(&seeds);
     PyBuffer_Release(&out);
     return sound ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays are not aligned");
@@ -203,18 +253,17 @@ static PyObject *py_cut_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int64_t box[] = {top, bottom, left, right};
     uint8_t *cut = PyMem_Malloc((size_t)jpeg.len);
     Py_ssize_t size = cut ? (Py_ssize_t)cut_jpeg(jpeg.buf, (size_t)jpeg.len, box, cut) : 0;
-    PyObject *result = size ? Py_BuildValue("y#LL", cut, size, (long long)box[0], (long long)box[2]) : Py_NewRef(Py_None);
+    PyObject *result =
+        size ? Py_BuildValue("y#LL", cut, size, (long long)box[0], (long long)box[2]) : Py_NewRef(Py_None);
     PyMem_Free(cut);
     PyBuffer_Release(&jpeg);
     return result;
 }
 
 static PyMethodDef FUNCTIONS[] = {
-    {"warp_images", py_warp_images, METH_VARARGS, NULL},
-    {"warp_masks", py_warp_masks, METH_VARARGS, NULL},
-    {"uniforms", py_uniforms, METH_VARARGS, NULL},
-    {"cut_jpeg", py_cut_jpeg, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"warp_images", py_warp_images, METH_VARARGS, NULL},   {"warp_masks", py_warp_masks, METH_VARARGS, NULL},
+    {"store_floats", py_store_floats, METH_VARARGS, NULL}, {"uniforms", py_uniforms, METH_VARARGS, NULL},
+    {"cut_jpeg", py_cut_jpeg, METH_VARARGS, NULL},         {NULL, NULL, 0, NULL},
 };
 
 extern PyMethodDef RGB_FUNCTIONS[]; /* rgb_module.c */

@@ -1,14 +1,14 @@
-/* Pillow's bilinear and bicubic resize, which antialiases.
+/* Pillow's bilinear and bicubic resize, which antialiases, and torch's for uint8. It makes only the part that is kept.
  *
  * It makes one pass along each axis, and rounds to bytes after each. An output is a weighted sum of the neighbours
  * (taps) under the filter, which is stretched when the image shrinks. Weights are worked out in doubles, scaled to add
- * up to 1, and rounded to fixed point. The sums are of integers, so their order is free.
+ * up to 1, and rounded to fixed point. The sums are of integers, so their order is free. torch differs only in
+ * its fixed point, which is the finest in which an axis's largest weight fits 16 bits.
  */
 #include "rgb.h"
 
 enum {
     FRACTION_BITS = 22,
-    HALF = 1 << (FRACTION_BITS - 1),
     GROUP = 8, /* Pixels that the horizontal pass makes at once: in each of four vectors, one for each lane. */
 };
 
@@ -16,6 +16,8 @@ enum {
 typedef struct {
     int64_t taps;
     int32_t *first, *weights;
+    int bits;           /* After the point. */
+    int64_t start, end; /* The part of the source that is read. `first` counts from its start. */
 } Weights;
 
 static inline double filter_at(Filter filter, double x) {
@@ -25,51 +27,83 @@ static inline double filter_at(Filter filter, double x) {
     return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
-/* The caller frees `first`, which is NULL if there is no memory. There is room for whole groups. */
-AVX2 static Weights weigh(int64_t from, int64_t to, Filter filter) {
-    const double scale = (double)from / (double)to, stretch = scale < 1 ? 1 : scale, shrink = 1 / stretch;
-    const double reach = (filter == BILINEAR ? 1 : 2) * stretch;
-    Weights axis = {0};
-    for (int64_t at = 0; at < to; at++) {
-        double centre = ((double)at + 0.5) * scale;
-        axis.taps = most(axis.taps, (int64_t)(centre + reach + 0.5) - most((int64_t)(centre - reach + 0.5), 0));
+/* Writes one output's weights, and returns how many they are. */
+static inline int64_t weigh_one(const Axis *axis, int64_t at, Filter filter, int64_t *first, double *exact) {
+    const double scale = (double)axis->length / (double)axis->scaled, stretch = scale < 1 ? 1 : scale;
+    const double centre = ((double)at + 0.5) * scale, reach = (filter == BILINEAR ? 1 : 2) * stretch;
+    *first = most((int64_t)(centre - reach + 0.5), 0);
+    const int64_t taps = least((int64_t)(centre + reach + 0.5), axis->length) - *first;
+    double total = 0;
+    for (int64_t tap = 0; exact && tap < taps; tap++) {
+        total += exact[tap] = filter_at(filter, ((double)(*first + tap) - centre + 0.5) * (1 / stretch));
     }
-    double *exact = malloc((size_t)axis.taps * sizeof(double));
-    axis.first = exact ? calloc((size_t)((to + GROUP) * (1 + axis.taps)), sizeof(int32_t)) : NULL;
-    if (axis.first) axis.weights = axis.first + to + GROUP;
-    for (int64_t at = 0; axis.first && at < to; at++) {
-        double centre = ((double)at + 0.5) * scale, total = 0;
-        int64_t first = most((int64_t)(centre - reach + 0.5), 0);
-        int64_t taps = least((int64_t)(centre + reach + 0.5), from) - first;
-        for (int64_t tap = 0; tap < taps; tap++) {
-            total += exact[tap] = filter_at(filter, ((double)(first + tap) - centre + 0.5) * shrink);
+    for (int64_t tap = 0; exact && tap < taps; tap++) exact[tap] /= total;
+    return taps;
+}
+
+AVX2 static int torch_bits(const Axis *axis, Filter filter, double *exact) {
+    double largest = 0;
+    for (int64_t at = 0, first; at < axis->scaled; at++) {
+        for (int64_t tap = weigh_one(axis, at, filter, &first, exact); tap--;) {
+            if (exact[tap] > largest) largest = exact[tap];
         }
+    }
+    int bits = 0;
+    while (bits < FRACTION_BITS && (int)(0.5 + largest * (2 << bits)) <= INT16_MAX) bits++;
+    return bits;
+}
+
+/* The caller frees `first`, which is NULL if there is no memory. There is room for whole groups. */
+AVX2 static Weights weigh(const Axis *axis, Filter filter, Library library) {
+    Weights made = {.bits = FRACTION_BITS};
+    int64_t first;
+    for (int64_t at = 0; at < axis->scaled; at++)
+        made.taps = most(made.taps, weigh_one(axis, at, filter, &first, NULL));
+    double *exact = malloc((size_t)made.taps * sizeof(double));
+    made.first = exact ? calloc((size_t)((axis->kept + GROUP) * (1 + made.taps)), sizeof(int32_t)) : NULL;
+    if (made.first) made.weights = made.first + axis->kept + GROUP;
+    if (made.first && library == TORCH) made.bits = torch_bits(axis, filter, exact);
+    for (int64_t at = 0; made.first && at < axis->kept; at++) {
+        const int64_t taps = weigh_one(axis, axis->first + at, filter, &first, exact);
         for (int64_t tap = 0; tap < taps; tap++) {
-            double weight = exact[tap] / total * (1 << FRACTION_BITS);
-            axis.weights[at * axis.taps + tap] = (int32_t)(weight + copysign(0.5, weight));
+            const double weight = exact[tap] * (1 << made.bits);
+            made.weights[at * made.taps + tap] = (int32_t)(weight + copysign(0.5, weight));
         }
-        axis.first[at] = (int32_t)first;
+        if (!at) made.start = first;
+        made.first[at] = (int32_t)(first - made.start);
+        made.end = first + taps;
     }
     free(exact);
-    return axis;
+    return made;
+}
+
+/* The plain sum for one output. Its taps are `step` bytes apart. */
+static inline uint8_t mixed(const uint8_t *values, ptrdiff_t step, const int32_t *weights, int64_t taps, int bits) {
+    int32_t sum = 1 << (bits - 1);
+    for (int64_t tap = 0; tap < taps; tap++) sum += values[tap * step] * weights[tap];
+    return (uint8_t)clamped(sum >> bits, 0, WHITE);
 }
 
 /* `spread` has the weights in the order of their use. It loads and stores past the ends of both rows. */
 INLINE void resample_row(
-    const uint8_t *row, const int32_t *first, const __m256i *spread, int64_t taps, int64_t width, uint8_t *out
+    const uint8_t *row, int channels, Weights axis, const __m256i *spread, int64_t taps, int64_t width, uint8_t *out
 ) {
+    const int32_t *first = axis.first;
     const __m256i first_pixel = (__m256i)((Ints){0, 1, 2, ZEROED, 0, 1, 2, ZEROED} | UPPER_BYTES_ZEROED);
     const __m128i close_up = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, ZEROED, ZEROED, ZEROED, ZEROED);
-    for (int64_t x = 0; x < width; x += GROUP) {
+    for (int64_t x = 0; channels == 1 && x < width; x++) {
+        out[x] = mixed(row + first[x], 1, axis.weights + x * taps, taps, axis.bits);
+    }
+    for (int64_t x = 0; channels == RGB && x < width; x += GROUP) {
         Ints sums[GROUP / 2];
         for (int i = 0; i < GROUP / 2; i++) {
             const uint8_t *low = row + first[x + i] * RGB, *high = row + first[x + i + GROUP / 2] * RGB;
-            Ints sum = (Ints){0} + HALF;
+            Ints sum = (Ints){0} + (1 << (axis.bits - 1));
             for (int64_t tap = 0; tap < taps; tap++) {
                 __m256i pixels = _mm256_shuffle_epi8(load_lanes(low + tap * RGB, high + tap * RGB), first_pixel);
                 sum += (Ints)pixels * (Ints)*spread++;
             }
-            sums[i] = sum >> FRACTION_BITS;
+            sums[i] = sum >> axis.bits;
         }
         __m256i bytes =
             _mm256_shuffle_epi8(packed(sums[0], sums[1], sums[2], sums[3]), _mm256_set_m128i(close_up, close_up));
@@ -78,14 +112,13 @@ INLINE void resample_row(
     }
 }
 
-AVX2 static bool horizontal_pass(const Rgb *image, const Rgb *out, Filter filter) {
+AVX2 static bool horizontal_pass(const Picture *image, const Picture *out, Weights axis) {
     enum { ROWS_AHEAD = 4 };
-    const Weights axis = weigh(image->width, out->width, filter);
     const int64_t row_bytes = (image->width + axis.taps) * RGB + LANE, padded_width = out->width + GROUP;
     __m256i *spread = aligned_alloc(VECTOR, (size_t)(padded_width / 2 * axis.taps) * VECTOR), *next = spread;
     /* Copies of a row of each image, with room to go past the end. */
     uint8_t *row = calloc((size_t)(row_bytes + padded_width * RGB + LANE), 1);
-    const bool done = axis.first && spread && row;
+    const bool done = spread && row;
     for (int64_t x = 0; done && x < out->width; x += GROUP) {
         for (int64_t at = x * axis.taps; at < (x + GROUP / 2) * axis.taps; at++) {
             *next++ = _mm256_set_m128i(
@@ -95,44 +128,41 @@ AVX2 static bool horizontal_pass(const Rgb *image, const Rgb *out, Filter filter
     }
     for (int64_t y = 0; done && y < image->height; y++) {
         uint8_t *made = row + row_bytes;
-        prefetch_row(image->pixels + least(y + ROWS_AHEAD, image->height - 1) * image->row_stride, image->width * RGB);
-        memcpy(row, image->pixels + y * image->row_stride, (size_t)image->width * RGB);
+        const int64_t bytes = image->width * image->channels;
+        prefetch_row(image->pixels + least(y + ROWS_AHEAD, image->height - 1) * image->row_stride, bytes);
+        memcpy(row, image->pixels + y * image->row_stride, (size_t)bytes);
         /* The compiler unrolls the usual numbers of taps. */
         switch (axis.taps) {
-        case 2: resample_row(row, axis.first, spread, 2, out->width, made); break;
-        case 3: resample_row(row, axis.first, spread, 3, out->width, made); break;
-        case 4: resample_row(row, axis.first, spread, 4, out->width, made); break;
-        case 5: resample_row(row, axis.first, spread, 5, out->width, made); break;
-        default: resample_row(row, axis.first, spread, axis.taps, out->width, made);
+        case 2: resample_row(row, image->channels, axis, spread, 2, out->width, made); break;
+        case 3: resample_row(row, image->channels, axis, spread, 3, out->width, made); break;
+        case 4: resample_row(row, image->channels, axis, spread, 4, out->width, made); break;
+        case 5: resample_row(row, image->channels, axis, spread, 5, out->width, made); break;
+        default: resample_row(row, image->channels, axis, spread, axis.taps, out->width, made);
         }
-        memcpy(out->pixels + y * out->row_stride, made, (size_t)out->width * RGB);
+        memcpy(out->pixels + y * out->row_stride, made, (size_t)(out->width * out->channels));
     }
-    free(axis.first), free(spread), free(row);
+    free(spread), free(row);
     return done;
 }
 
-INLINE void
-mix_rows(const uint8_t *rows, ptrdiff_t stride, const int32_t *weights, int64_t taps, int64_t bytes, uint8_t *out) {
+INLINE void mix_rows(
+    const uint8_t *rows, ptrdiff_t stride, const int32_t *weights, int64_t taps, int bits, int64_t bytes, uint8_t *out
+) {
     for (int64_t next = 0; bytes >= VECTOR && next < bytes; next += VECTOR) {
         const int64_t at = least(next, bytes - VECTOR); /* The last vector overlaps the one before. */
         Ints sums[4];
-        for (int i = 0; i < 4; i++) sums[i] = (Ints){0} + HALF;
+        for (int i = 0; i < 4; i++) sums[i] = (Ints){0} + (1 << (bits - 1));
         for (int64_t tap = 0; tap < taps; tap++) {
             for (int i = 0; i < 4; i++) sums[i] += widened(rows + tap * stride + at + i * FLOATS) * weights[tap];
         }
-        for (int i = 0; i < 4; i++) sums[i] >>= FRACTION_BITS;
+        for (int i = 0; i < 4; i++) sums[i] >>= bits;
         store_bytes(out + at, sums);
     }
-    for (int64_t at = 0; bytes < VECTOR && at < bytes; at++) {
-        int32_t sum = HALF;
-        for (int64_t tap = 0; tap < taps; tap++) sum += rows[tap * stride + at] * weights[tap];
-        out[at] = (uint8_t)clamped(sum >> FRACTION_BITS, 0, WHITE);
-    }
+    for (int64_t at = 0; bytes < VECTOR && at < bytes; at++) out[at] = mixed(rows + at, stride, weights, taps, bits);
 }
 
-AVX2 static bool vertical_pass(const Rgb *image, const Rgb *out, Filter filter) {
-    const Weights axis = weigh(image->height, out->height, filter);
-    if (!axis.first) return false;
+AVX2 static bool vertical_pass(const Picture *image, const Picture *out, Weights axis) {
+    const int64_t bytes = out->width * out->channels;
     for (int64_t y = 0; y < out->height; y++) {
         const uint8_t *rows = image->pixels + axis.first[y] * image->row_stride;
         const int32_t *weights = axis.weights + y * axis.taps;
@@ -140,23 +170,28 @@ AVX2 static bool vertical_pass(const Rgb *image, const Rgb *out, Filter filter) 
         while (taps > 1 && !weights[taps - 1]) taps--; /* Which also keeps them within the image. */
         uint8_t *made = out->pixels + y * out->row_stride;
         switch (taps) {
-        case 2: mix_rows(rows, image->row_stride, weights, 2, out->width * RGB, made); break;
-        case 4: mix_rows(rows, image->row_stride, weights, 4, out->width * RGB, made); break;
-        default: mix_rows(rows, image->row_stride, weights, taps, out->width * RGB, made);
+        case 2: mix_rows(rows, image->row_stride, weights, 2, axis.bits, bytes, made); break;
+        case 4: mix_rows(rows, image->row_stride, weights, 4, axis.bits, bytes, made); break;
+        default: mix_rows(rows, image->row_stride, weights, taps, axis.bits, bytes, made);
         }
     }
-    free(axis.first);
     return true;
 }
 
-bool resample(const Rgb *image, const Rgb *out, Filter filter, bool vertical_first) {
-    if (image->width == out->width) return vertical_pass(image, out, filter);
-    if (image->height == out->height) return horizontal_pass(image, out, filter);
-    Rgb between = {.height = (vertical_first ? out : image)->height, .width = (vertical_first ? image : out)->width};
-    between.row_stride = between.width * RGB;
-    between.pixels = malloc((size_t)(between.height * between.row_stride));
-    bool done = between.pixels && (vertical_first ? vertical_pass : horizontal_pass)(image, &between, filter) &&
-                (vertical_first ? horizontal_pass : vertical_pass)(&between, out, filter);
-    free(between.pixels);
+bool resample(
+    const Picture *image, const Picture *out, const Warp *part, Filter filter, Library library, bool vertical_first
+) {
+    const Weights y = weigh(&part->y, filter, library), x = weigh(&part->x, filter, library);
+    Picture read = *image, between = *out;
+    read.pixels += y.start * read.row_stride + x.start * read.channels;
+    read.height = y.end - y.start, read.width = x.end - x.start;
+    if (vertical_first) between.width = read.width;
+    else between.height = read.height;
+    between.row_stride = between.width * between.channels;
+    between.pixels = y.first && x.first ? malloc((size_t)(between.height * between.row_stride)) : NULL;
+    const bool done =
+        between.pixels && (vertical_first ? vertical_pass(&read, &between, y) && horizontal_pass(&between, out, x)
+                                          : horizontal_pass(&read, &between, x) && vertical_pass(&between, out, y));
+    free(between.pixels), free(y.first), free(x.first);
     return done;
 }

@@ -1,12 +1,11 @@
-/* What the kernels that work on one RGB image share. rgb_module.c checks every argument before one of them runs. */
+/* What the kernels that work on one RGB or grey image share. rgb_module.c checks every argument before one of them
+ * runs. */
 #pragma once
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "kernels.h"
-
-#define INLINE AVX2 static inline __attribute__((always_inline))
 
 enum {
     RGB = 3,
@@ -21,7 +20,11 @@ typedef struct {
     uint8_t *pixels;
     int64_t height, width;
     ptrdiff_t row_stride;
-} Rgb;
+    int channels; /* 3, or for `resample`, `affine` and `sharpen` also 1. */
+} Picture;
+
+/* Whose roundings a kernel follows. */
+typedef enum { PILLOW, OPENCV, TORCH, TORCH_FUSED /* Where its matrix product fuses steps. */ } Library;
 
 /* Pillow's numbers for its filters. */
 typedef enum { NEAREST = 0, BILINEAR = 2, BICUBIC = 3 } Filter;
@@ -46,6 +49,35 @@ INLINE void store_bytes(uint8_t *out, const Ints *four) {
     store_vector(out, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)), false);
 }
 
+INLINE Ints where(Ints holds, Ints yes, Ints no) {
+    return (Ints)_mm256_blendv_epi8((__m256i)no, (__m256i)yes, (__m256i)holds);
+}
+
+/* Eight pixels. */
+typedef struct {
+    Ints red, green, blue;
+} Pixels;
+
+/* Each pixel as a word, whose first three bytes are its channels, clamped. */
+INLINE Ints joined(Pixels pixels) {
+    const Ints interleave = (Ints){0, 1, 2, 3, 0, 1, 2, 3} * 0x010101 + 0x080400;
+    return (Ints)_mm256_shuffle_epi8(packed(pixels.red, pixels.green, pixels.blue, pixels.blue), (__m256i)interleave);
+}
+
+/* Stores eight such words as 24 bytes. */
+INLINE void store_pixels(uint8_t *to, Ints words) {
+    const __m128i close_up = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, ZEROED, ZEROED, ZEROED, ZEROED);
+    __m256i bytes = _mm256_shuffle_epi8((__m256i)words, _mm256_set_m128i(close_up, close_up));
+    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 3, 7));
+    _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(bytes));
+    _mm_storeu_si64(to + LANE, _mm256_extracti128_si256(bytes, 1));
+}
+
+INLINE void store_grey(uint8_t *to, Ints levels) {
+    const __m256i bytes = packed(levels, levels, levels, levels);
+    _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+}
+
 static inline int64_t clamped(int64_t value, int64_t low, int64_t high) { return least(most(value, low), high); }
 
 /* Pillow's blend: from `base` at a factor of 0 to `value` at 1 and beyond, in float32, and truncated. */
@@ -53,24 +85,39 @@ INLINE Ints blended(Ints base, Ints value, float factor) {
     return truncated(to_floats(base) + factor * to_floats(value - base));
 }
 
-/* Those that return a bool return false if there is no memory. Except in `resample`, `out` has the image's size and
+/* torch's blend: `value` times `own`, and `base` times `other` added in one fused step, truncated. */
+INLINE Ints torch_blended(Floats base, Floats value, float own, float other) {
+    return truncated(_mm256_fmadd_ps(base, _mm256_set1_ps(other), value * own));
+}
+
+/* Those that return a bool return false if there is no memory. Except in a resize, `out` has the image's size and
  * may be the image itself. */
-bool resample(const Rgb *image, const Rgb *out, Filter filter, bool vertical_first);
-bool affine(const Rgb *image, const Rgb *out, const double matrix[6], Filter filter, const uint8_t fill[RGB]);
-bool sharpen(const Rgb *image, const Rgb *out, float factor);
+bool resample(
+    const Picture *image, const Picture *out, const Warp *part, Filter filter, Library library, bool vertical_first
+);
+bool affine(
+    const Picture *image, const Picture *out, const double matrix[6], Filter filter, Library library,
+    const uint8_t fill[RGB]
+);
+bool resize_by_area(const Picture *image, const Picture *out);
+bool sharpen(const Picture *image, const Picture *out, double factor, Library library);
 
 /* convolve.c. `padded` has the margins that the taps need, and a row of `out` has at least a vector's bytes. */
 typedef struct {
     const float *weights;
     int64_t count;
 } Taps;
-void convolve(const Rgb *padded, const Rgb *out, const float *estimates, Taps down, Taps across);
+void convolve(const Picture *padded, const Picture *out, const float *estimates, Taps down, Taps across);
 
 /* tables.c */
-void look_up(const Rgb *image, const Rgb *out, const uint8_t *tables, bool one_for_all);
-void count_levels(const Rgb *image, int64_t counts[RGB][LEVELS]);
+void look_up(const Picture *image, const Picture *out, const uint8_t tables[RGB][LEVELS]);
+void count_levels(const Picture *image, int64_t counts[RGB][LEVELS]);
 
-/* colour.c. Each follows OpenCV's arithmetic, or else Pillow's. */
-int64_t sum_grey(const Rgb *image, bool opencv);
-void saturate(const Rgb *image, const Rgb *out, double factor, bool opencv);
-void shift_hue(const Rgb *image, const Rgb *out, int shift, int group);
+/* colour.c */
+typedef struct {
+    double factor;          /* Of saturation, or for torch the turns of hue. */
+    int hue, colour, light; /* What Pillow or OpenCV adds to 8-bit hue, saturation and value. */
+} Change;
+int64_t sum_grey(const Picture *image, Library library);
+void saturate(const Picture *image, const Picture *out, Change change, Library library);
+void shift_hsv(const Picture *image, const Picture *out, Change change, Library library, int group);

@@ -1,4 +1,5 @@
-/* The functions of `_native` that work on one RGB image. Each checks its arguments, and then runs without the GIL.
+/* The functions of `_native` that work on one RGB or grey image. Each checks its arguments, and then runs without the
+ * GIL.
  * `_native.pyi` describes them. */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
@@ -11,10 +12,13 @@ enum {
     MOST_NUMBER = 1 << 14, /* Of a factor or a matrix. A blend then stays within 32 bits. */
 };
 
+/* What a function allows besides RGB images of one size. The source of a resize may also have gaps between its rows. */
+enum { GREY = 1, RESIZING = 2 };
+
 /* A source and its output, once they are checked. */
 typedef struct {
     Py_buffer buffers[2];
-    Rgb image, out;
+    Picture image, out;
 } Pair;
 
 static bool require(bool holds, PyObject *kind, const char *why) {
@@ -22,23 +26,29 @@ static bool require(bool holds, PyObject *kind, const char *why) {
     return holds;
 }
 
-static bool open_rgb(PyObject *array, Py_buffer *buffer, Rgb *image, int flags, bool may_have_gaps) {
+static bool open_picture(PyObject *array, Py_buffer *buffer, Picture *image, int flags, int allowed) {
     if (PyObject_GetBuffer(array, buffer, flags)) return false;
+    const bool may_have_gaps = allowed & RESIZING;
     const Py_ssize_t *shape = buffer->shape, *strides = buffer->strides;
-    bool fits =
-        buffer->ndim == 3 && !strcmp(buffer->format, "B") && shape[2] == RGB && buffer->len > 0 &&
-        shape[0] <= MOST_SIDE && shape[1] <= MOST_SIDE &&
-        (may_have_gaps ? strides[2] == 1 && (strides[1] == RGB || shape[1] == 1) : PyBuffer_IsContiguous(buffer, 'C'));
-    if (fits) *image = (Rgb){buffer->buf, shape[0], shape[1], may_have_gaps ? strides[0] : shape[1] * RGB};
+    bool fits = buffer->ndim == 3 && !strcmp(buffer->format, "B") &&
+                (shape[2] == RGB || (shape[2] == 1 && allowed & GREY)) && buffer->len > 0 && shape[0] <= MOST_SIDE &&
+                shape[1] <= MOST_SIDE &&
+                (may_have_gaps ? (strides[2] == 1 || shape[2] == 1) && (strides[1] == shape[2] || shape[1] == 1)
+                               : PyBuffer_IsContiguous(buffer, 'C'));
+    if (fits)
+        *image =
+            (Picture){buffer->buf, shape[0], shape[1], may_have_gaps ? strides[0] : shape[1] * shape[2], (int)shape[2]};
     return require(fits, PyExc_NotImplementedError, "an image is not dense rows of uint8 RGB pixels, or is too large");
 }
 
 /* The pair must be closed, whatever this returns. */
-static bool open_pair(Pair *pair, PyObject *image, PyObject *out, bool resizing) {
-    return open_rgb(image, pair->buffers, &pair->image, PyBUF_RECORDS_RO, resizing) &&
-           open_rgb(out, pair->buffers + 1, &pair->out, PyBUF_RECORDS, false) &&
+static bool open_pair(Pair *pair, PyObject *image, PyObject *out, int allowed) {
+    const Picture *from = &pair->image, *to = &pair->out;
+    return open_picture(image, pair->buffers, &pair->image, PyBUF_RECORDS_RO, allowed) &&
+           open_picture(out, pair->buffers + 1, &pair->out, PyBUF_RECORDS, allowed & GREY) &&
            require(
-               resizing || (pair->image.height == pair->out.height && pair->image.width == pair->out.width),
+               from->channels == to->channels &&
+                   (allowed & RESIZING || (from->height == to->height && from->width == to->width)),
                PyExc_ValueError, "the output has another size than the image"
            );
 }
@@ -64,13 +74,43 @@ static bool is_filter(int filter, bool nearest_too) {
     statement; \
     Py_END_ALLOW_THREADS
 
+/* Fills in the rest of an axis that has `scaled` and `first`. */
+static bool is_part(Axis *axis, int64_t length, int64_t kept) {
+    axis->length = length, axis->kept = kept;
+    bool fits =
+        axis->scaled <= MOST_SIDE && axis->first >= 0 && axis->first <= MOST_SIDE && axis->first + kept <= axis->scaled;
+    return require(fits, PyExc_NotImplementedError, "the output is no part of a resized image that has a kernel");
+}
+
 static PyObject *py_resample(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
-    int filter, vertical_first;
-    bool done = PyArg_ParseTuple(arguments, "OOip", &image, &out, &filter, &vertical_first) &&
-                is_filter(filter, false) && open_pair(&pair, image, out, true);
-    if (done) WITHOUT_GIL(done = resample(&pair.image, &pair.out, (Filter)filter, vertical_first))
+    int height, width, top, left, filter, library, vertical_first;
+    if (!PyArg_ParseTuple(
+            arguments, "OO(ii)(ii)iip", &image, &out, &height, &width, &top, &left, &filter, &library, &vertical_first
+        )) {
+        return NULL;
+    }
+    Warp part = {{.scaled = height, .first = top}, {.scaled = width, .first = left}};
+    bool done = is_filter(filter, false) && open_pair(&pair, image, out, GREY | RESIZING) &&
+                is_part(&part.y, pair.image.height, pair.out.height) &&
+                is_part(&part.x, pair.image.width, pair.out.width);
+    if (done)
+        WITHOUT_GIL(done = resample(&pair.image, &pair.out, &part, (Filter)filter, (Library)library, vertical_first))
+    return close_pair(&pair, done);
+}
+
+static PyObject *py_resize_by_area(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *image, *out;
+    Pair pair = {0};
+    const Picture *from = &pair.image, *to = &pair.out;
+    bool done = PyArg_ParseTuple(arguments, "OO", &image, &out) && open_pair(&pair, image, out, GREY | RESIZING) &&
+                require(
+                    to->height <= from->height && to->width <= from->width &&
+                        (from->height % to->height || from->width % to->width),
+                    PyExc_NotImplementedError, "OpenCV enlarges, and shrinks by whole factors, in other ways"
+                );
+    if (done) WITHOUT_GIL(done = resize_by_area(from, to))
     return close_pair(&pair, done);
 }
 
@@ -79,14 +119,14 @@ static PyObject *py_affine(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Pair pair = {0};
     double m[6];
     uint8_t fill[RGB];
-    int filter;
+    int filter, library;
     bool done = PyArg_ParseTuple(
-                    arguments, "OO(dddddd)i(bbb)", &image, &out, m, m + 1, m + 2, m + 3, m + 4, m + 5, &filter, fill,
-                    fill + 1, fill + 2
+                    arguments, "OO(dddddd)ii(bbb)", &image, &out, m, m + 1, m + 2, m + 3, m + 4, m + 5, &filter,
+                    &library, fill, fill + 1, fill + 2
                 ) &&
-                is_filter(filter, true) && open_pair(&pair, image, out, false);
+                is_filter(filter, true) && open_pair(&pair, image, out, GREY);
     for (int i = 0; done && i < 6; i++) done = is_moderate(m[i]);
-    if (done) WITHOUT_GIL(done = affine(&pair.image, &pair.out, m, (Filter)filter, fill))
+    if (done) WITHOUT_GIL(done = affine(&pair.image, &pair.out, m, (Filter)filter, (Library)library, fill))
     return close_pair(&pair, done);
 }
 
@@ -94,9 +134,10 @@ static PyObject *py_sharpen(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
     double factor;
-    bool done = PyArg_ParseTuple(arguments, "OOd", &image, &out, &factor) && is_moderate(factor) &&
-                open_pair(&pair, image, out, false);
-    if (done) WITHOUT_GIL(done = sharpen(&pair.image, &pair.out, (float)factor))
+    int library;
+    bool done = PyArg_ParseTuple(arguments, "OOdi", &image, &out, &factor, &library) && is_moderate(factor) &&
+                open_pair(&pair, image, out, GREY);
+    if (done) WITHOUT_GIL(done = sharpen(&pair.image, &pair.out, factor, (Library)library))
     return close_pair(&pair, done);
 }
 
@@ -111,7 +152,7 @@ static PyObject *py_convolve(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer estimates, down, across;
     if (!PyArg_ParseTuple(arguments, "OOy*y*y*", &padded, &out, &estimates, &down, &across)) return NULL;
     Pair pair = {0};
-    bool done = open_pair(&pair, padded, out, true);
+    bool done = open_pair(&pair, padded, out, RESIZING);
     const Taps rows = {down.buf, pair.image.height - pair.out.height + 1};
     const Taps columns = {across.buf, pair.image.width - pair.out.width + 1};
     done = done && holds_floats(&estimates, pair.out.height * pair.out.width * RGB) &&
@@ -127,10 +168,9 @@ static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Pair pair = {0};
     const char *tables;
     Py_ssize_t size;
-    bool done = PyArg_ParseTuple(arguments, "OOy#", &image, &out, &tables, &size) &&
-                open_pair(&pair, image, out, false) &&
-                require(size == LEVELS || size == RGB * LEVELS, PyExc_ValueError, "there are not 1 or 3 tables");
-    if (done) WITHOUT_GIL(look_up(&pair.image, &pair.out, (const uint8_t *)tables, size == LEVELS))
+    bool done = PyArg_ParseTuple(arguments, "OOy#", &image, &out, &tables, &size) && open_pair(&pair, image, out, 0) &&
+                require(size == RGB * LEVELS, PyExc_ValueError, "there are not 3 tables");
+    if (done) WITHOUT_GIL(look_up(&pair.image, &pair.out, (const uint8_t (*)[LEVELS])tables))
     return close_pair(&pair, done);
 }
 
@@ -138,50 +178,61 @@ static PyObject *py_saturate(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
     double factor;
-    int opencv;
-    bool done = PyArg_ParseTuple(arguments, "OOdp", &image, &out, &factor, &opencv) && is_moderate(factor) &&
-                open_pair(&pair, image, out, false);
-    if (done) WITHOUT_GIL(saturate(&pair.image, &pair.out, factor, opencv))
+    int library;
+    bool done = PyArg_ParseTuple(arguments, "OOdi", &image, &out, &factor, &library) && is_moderate(factor) &&
+                open_pair(&pair, image, out, 0);
+    if (done) WITHOUT_GIL(saturate(&pair.image, &pair.out, (Change){.factor = factor}, (Library)library))
     return close_pair(&pair, done);
 }
 
-static PyObject *py_shift_hue(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *py_shift_hsv(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
-    uint8_t shift, group;
+    double turns;
+    short colour, light;
+    uint8_t hue, group;
+    int library;
     bool done =
-        PyArg_ParseTuple(arguments, "OObb", &image, &out, &shift, &group) && open_pair(&pair, image, out, false);
-    if (done) WITHOUT_GIL(shift_hue(&pair.image, &pair.out, shift, group))
+        PyArg_ParseTuple(arguments, "OOd(bhh)ib", &image, &out, &turns, &hue, &colour, &light, &library, &group) &&
+        is_moderate(turns) && open_pair(&pair, image, out, 0);
+    if (done)
+        WITHOUT_GIL(shift_hsv(&pair.image, &pair.out, (Change){turns, hue, colour, light}, (Library)library, group))
     return close_pair(&pair, done);
 }
 
 static PyObject *py_sum_grey(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *array;
     Py_buffer buffer = {0};
-    Rgb image;
-    int opencv;
+    Picture image;
+    int library;
     long long sum = 0;
-    bool done =
-        PyArg_ParseTuple(arguments, "Op", &array, &opencv) && open_rgb(array, &buffer, &image, PyBUF_RECORDS_RO, false);
-    if (done) WITHOUT_GIL(sum = sum_grey(&image, opencv))
+    bool done = PyArg_ParseTuple(arguments, "Oi", &array, &library) &&
+                open_picture(array, &buffer, &image, PyBUF_RECORDS_RO, 0);
+    if (done) WITHOUT_GIL(sum = sum_grey(&image, (Library)library))
     PyBuffer_Release(&buffer);
     return done ? PyLong_FromLongLong(sum) : NULL;
 }
 
 static PyObject *py_count_levels(PyObject *Py_UNUSED(module), PyObject *array) {
     Py_buffer buffer = {0};
-    Rgb image;
+    Picture image;
     int64_t counts[RGB][LEVELS];
-    bool done = open_rgb(array, &buffer, &image, PyBUF_RECORDS_RO, false);
+    bool done = open_picture(array, &buffer, &image, PyBUF_RECORDS_RO, 0);
     if (done) WITHOUT_GIL(count_levels(&image, counts))
     PyBuffer_Release(&buffer);
     return done ? PyBytes_FromStringAndSize((const char *)counts, sizeof counts) : NULL;
 }
 
 PyMethodDef RGB_FUNCTIONS[] = {
-    {"resample", py_resample, METH_VARARGS, NULL},   {"affine", py_affine, METH_VARARGS, NULL},
-    {"sharpen", py_sharpen, METH_VARARGS, NULL},     {"convolve", py_convolve, METH_VARARGS, NULL},
-    {"look_up", py_look_up, METH_VARARGS, NULL},     {"saturate", py_saturate, METH_VARARGS, NULL},
-    {"shift_hue", py_shift_hue, METH_VARARGS, NULL}, {"sum_grey", py_sum_grey, METH_VARARGS, NULL},
-    {"count_levels", py_count_levels, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    {"resample", py_resample, METH_VARARGS, NULL},
+    {"affine", py_affine, METH_VARARGS, NULL},
+    {"sharpen", py_sharpen, METH_VARARGS, NULL},
+    {"convolve", py_convolve, METH_VARARGS, NULL},
+    {"look_up", py_look_up, METH_VARARGS, NULL},
+    {"saturate", py_saturate, METH_VARARGS, NULL},
+    {"shift_hsv", py_shift_hsv, METH_VARARGS, NULL},
+    {"sum_grey", py_sum_grey, METH_VARARGS, NULL},
+    {"count_levels", py_count_levels, METH_O, NULL},
+    {"resize_by_area", py_resize_by_area, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };

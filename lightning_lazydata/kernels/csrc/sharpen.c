@@ -1,4 +1,5 @@
-/* Pillow's sharpness: a blend of the image with a smoothed copy. The outermost pixels stay as they are.
+/* Pillow's and torchvision's sharpness: a blend of the image with a smoothed copy. The outermost pixels stay as they
+ * are.
  *
  * Smoothing weighs a pixel by 5 and its eight neighbours by 1, and divides by 13. That never gives a half, so it rounds
  * the same way however it is computed.
@@ -7,9 +8,11 @@
 
 enum { CENTRE_WEIGHT = 5, TOTAL_WEIGHT = 13 };
 
-AVX2 bool sharpen(const Rgb *image, const Rgb *out, float factor) {
+AVX2 bool sharpen(const Picture *image, const Picture *out, double factor, Library library) {
+    const int channels = image->channels;
     /* Copies of the source and of a row of the output, each with room to go past its end. */
-    const int64_t row_bytes = image->width * RGB, bytes = image->height * row_bytes, inner = row_bytes - 2 * RGB;
+    const int64_t row_bytes = image->width * channels, bytes = image->height * row_bytes,
+                  inner = row_bytes - 2 * channels;
     uint8_t *copy = malloc((size_t)(bytes + row_bytes + 2 * VECTOR));
     if (!copy) return false;
     uint8_t *made = copy + bytes + VECTOR;
@@ -19,17 +22,20 @@ AVX2 bool sharpen(const Rgb *image, const Rgb *out, float factor) {
         for (int64_t at = 0; at < inner; at += VECTOR) {
             Ints results[4];
             for (int i = 0; i < 4; i++) {
-                const uint8_t *centre = copy + y * row_bytes + RGB + at + i * FLOATS;
+                const uint8_t *centre = copy + y * row_bytes + channels + at + i * FLOATS;
                 Ints sum = widened(centre) * (CENTRE_WEIGHT - 1);
                 for (int down = -1; down <= 1; down++) {
                     for (int across = -1; across <= 1; across++)
-                        sum += widened(centre + down * row_bytes + across * RGB);
+                        sum += widened(centre + down * row_bytes + across * channels);
                 }
-                results[i] = blended(rounded(to_floats(sum) * (1.0f / TOTAL_WEIGHT)), widened(centre), factor);
+                const Ints smooth = rounded(to_floats(sum) * (1.0f / TOTAL_WEIGHT)), own = widened(centre);
+                results[i] = library == TORCH
+                                 ? torch_blended(to_floats(smooth - own), to_floats(own), 1, (float)(1 - factor))
+                                 : blended(smooth, own, (float)factor);
             }
             store_bytes(made + at, results);
         }
-        memcpy(out->pixels + y * row_bytes + RGB, made, (size_t)inner);
+        memcpy(out->pixels + y * row_bytes + channels, made, (size_t)inner);
     }
     free(copy);
     return true;

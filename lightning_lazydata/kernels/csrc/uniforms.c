@@ -1,4 +1,4 @@
-/* The numbers that Python's `random.Random(seed).random()` gives, for many seeds at once.
+/* The numbers that Python's `random.Random(seed).random()` gives, or torch's generator, for many seeds at once.
  *
  * Python uses the Mersenne Twister, whose seeding is a chain of 1,247 multiplications that each wait for the last.
  * That takes longer than the pixels of a small image. Here the chains of several seeds run side by side.
@@ -31,6 +31,13 @@ AVX2 static void seed_states(const uint64_t *seeds, int64_t count, Words *state)
     state[0] = (Words){0} + TOP_BIT;
 }
 
+/* torch seeds the same generator in the older way, from a seed's lower half. */
+AVX2 static void seed_torch_states(const uint64_t *seeds, int64_t count, Words *state) {
+    state[0] = (Words){0};
+    for (int i = 0; i < count; i++) state[0][i] = (uint32_t)seeds[i];
+    for (uint32_t at = 1; at < WORDS; at++) state[at] = 1812433253 * (state[at - 1] ^ state[at - 1] >> 30) + at;
+}
+
 /* Makes the generators' `number`th 32 bits. Numbers must be asked for in order. */
 AVX2 static inline void next_bits(Words *state, int64_t number, Words *out) {
     Words joined = (state[number % WORDS] & TOP_BIT) | (state[(number + 1) % WORDS] & ~TOP_BIT);
@@ -42,13 +49,17 @@ AVX2 static inline void next_bits(Words *state, int64_t number, Words *out) {
     *out = bits ^ bits >> 18;
 }
 
-/* `out` has a row of `draws` for each seed. */
-AVX2 void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, double *out) {
+/* `out` has a row of `draws` for each seed. torch's are its 32 bits as they come. */
+AVX2 void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, bool torch, double *out) {
     Words state[WORDS], upper, lower;
     for (int64_t first = 0; first < samples; first += SIDE_BY_SIDE) {
         int64_t count = least(SIDE_BY_SIDE, samples - first);
-        seed_states(seeds + first, count, state);
-        for (int64_t draw = 0; draw < draws; draw++) {
+        (torch ? seed_torch_states : seed_states)(seeds + first, count, state);
+        for (int64_t draw = 0; torch && draw < draws; draw++) {
+            next_bits(state, draw, &upper);
+            for (int i = 0; i < count; i++) out[(first + i) * draws + draw] = upper[i];
+        }
+        for (int64_t draw = 0; !torch && draw < draws; draw++) {
             next_bits(state, 2 * draw, &upper);
             next_bits(state, 2 * draw + 1, &lower);
             /* A double's 53 bits are 27 of one number and 26 of the next. */

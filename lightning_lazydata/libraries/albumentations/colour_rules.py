@@ -1,4 +1,4 @@
-"""Rules for albumentations' colour, blur and dropout transforms. Each has its transform draw the parameters."""
+"""Rules for albumentations' colour, noise, blur and dropout transforms. Each has its transform draw the parameters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,21 +6,48 @@ from typing import Any
 import cv2
 import numpy as np
 
+from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels import available, opencv
-from lightning_lazydata.kernels.store import with_dense_rows
+from lightning_lazydata.kernels import opencv
+from lightning_lazydata.kernels.resizing import by_opencv
+from lightning_lazydata.kernels.store import copy_to, with_channels_in, with_dense_rows
+from lightning_lazydata.kernels.tables import LEVELS
 from lightning_lazydata.libraries.albumentations.geometry_rules import drawn
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
-from lightning_lazydata.ops.geometry import Size
+from lightning_lazydata.ops.geometry import Border, Size
 from lightning_lazydata.ops.paint import Paint
+from lightning_lazydata.ops.replay import Replay
+from lightning_lazydata.ops.simplify import PixelOp
 
-# Each operation of a ColorJitter, with the amount for which it is left out.
-_JITTER = (
-    ("brightness", opencv.brightness, 1),
-    ("contrast", opencv.contrast, 1),
-    ("saturation", opencv.saturation, 1),
-    ("hue", opencv.hue, 0),
-)
+
+@rule("albumentations.NoOp", {})
+def _nothing(transform: Any, form: Form) -> Rule:
+    return Rule(lambda size: ())
+
+
+@rule("albumentations.RandomBrightnessContrast", {}, {"ensure_safe_range": True, "p": 1}, {"brightness_by_max": False})
+@rule("albumentations.RandomGamma", {})
+@rule("albumentations.InvertImg", {})
+@rule("albumentations.Solarize", {"threshold_range": (0.2, 0.8)})
+@rule("albumentations.Posterize", {"num_bits": (2, 6)})
+@rule("albumentations.RGBShift", {})
+@rule("albumentations.RandomToneCurve", {}, {"per_channel": True})
+@rule("albumentations.MultiplicativeNoise", {}, {"per_channel": True}, {"elementwise": True})
+def _table(transform: Any, form: Form) -> Rule:
+    """For a transform that changes each value by itself. Running it on the 256 levels gives its table."""
+    require(form.dtype == np.uint8 and form.channels in (1, 3))
+    require(getattr(transform, "brightness_by_max", True) and not getattr(transform, "elementwise", False))
+    by_channel = getattr(transform, "per_channel", False) or isinstance(getattr(transform, "num_bits", 0), list)
+    channels = form.channels if by_channel or type(transform).__name__ == "RGBShift" else 1
+    # Two rows, since the library takes an image's shape for that of a parameter if they are equal.
+    levels = np.ascontiguousarray(np.broadcast_to(LEVELS.astype(np.uint8).reshape(2, -1, 1), (2, 128, channels)))
+
+    def draw(size: Size) -> list[Paint]:
+        params = transform.get_params()
+        params |= transform.get_params_dependent_on_data(params, {"image": levels})
+        return [Paint.table(transform.apply(levels.copy(), **params).reshape(len(LEVELS), -1).T)]
+
+    return Rule(draw)
 
 
 @rule(
@@ -30,43 +57,116 @@ _JITTER = (
     {"brightness": (0, 0), "contrast": (0, 0), "saturation": (0, 0), "hue": (0.35, 0.35), "p": 0.1},
 )
 def _colour_jitter(transform: Any, form: Form) -> Rule:
-    require(form.is_rgb and not available.why_absent())
+    require(form.is_rgb)
 
     def draw(size: Size) -> list[Paint]:
         params = transform.get_params()
-        in_order = (_JITTER[at] for at in params["order"])
-        return [Paint(kernel, (params[name],)) for name, kernel, neutral in in_order if params[name] != neutral]
+        brightness, contrast, saturation, hue = map(params.get, ("brightness", "contrast", "saturation", "hue"))
+        # An amount that changes nothing leaves its operation out.
+        ops = (
+            brightness != 1 and Paint.table(opencv.scaled_levels(brightness)),
+            contrast != 1 and Paint(opencv.contrast, (contrast,)),
+            saturation != 1 and Paint(opencv.saturation, (saturation,), is_pointwise=True),
+            hue != 0 and Paint(opencv.shift_hsv, (opencv.HUES * hue, 0, 0)),
+        )
+        return [op for at in params["order"] if (op := ops[at])]
+
+    return Rule(draw)
+
+
+@rule("albumentations.HueSaturationValue", {}, {"hue_shift_limit": 0, "val_shift_limit": 0.2, "p": 1})
+def _hue_saturation_value(transform: Any, form: Form) -> Rule:
+    require(form.is_rgb)
+
+    def draw(size: Size) -> list[Paint]:
+        hue, saturation, value = shifts = tuple(transform.get_params().values())
+        return [Paint(opencv.shift_hsv, (hue, int(saturation), int(value)))] if any(shifts) else []
 
     return Rule(draw)
 
 
 @rule("albumentations.ToGray", {}, {"method": "max"})
 def _to_grey(transform: Any, form: Form) -> Rule:
-    require(form.is_rgb and not available.why_absent())
-    require(transform.method == "weighted_average" and transform.num_output_channels == 3)
-    return Rule(lambda size: [Paint(opencv.saturation, (0.0,))])
+    require(form.is_rgb and transform.method == "weighted_average" and transform.num_output_channels == 3)
+    return Rule(lambda size: [Paint(opencv.saturation, (0.0,), is_pointwise=True)])
+
+
+@rule("albumentations.ChannelShuffle", {})
+def _channel_shuffle(transform: Any, form: Form) -> Rule:
+    def draw(size: Size) -> list[Paint]:
+        order = drawn(transform, (*size, form.channels))["channels_shuffled"]
+        return [Paint(with_channels_in, (order,), is_pointwise=True)]
+
+    require(form.dtype == np.uint8 and form.channels > 1)
+    return Rule(draw)
+
+
+def _noisy(image: Array, out: Array | None, seed: int, mean: float, std: float, planes: int) -> Array:
+    # Without a mean, OpenCV's float32 rounds as the library's float64 does once that is cast.
+    noise = np.empty((*image.shape[:2], planes), np.float64 if mean else np.float32)
+    cv2.setRNGSeed(seed)
+    cv2.randn(noise, np.full(planes, mean, np.float32), np.full(planes, std, np.float32))
+    noise = noise.astype(np.float32, copy=False)
+    steps = np.multiply(noise, np.float32(255), noise).astype(np.int16)
+    steps = steps if planes == image.shape[2] else cv2.merge([steps] * image.shape[2])
+    return np.asarray(cv2.add(with_dense_rows(image), steps, dtype=cv2.CV_8U)).reshape(image.shape)
+
+
+@rule("albumentations.GaussNoise", {}, {"mean_range": (-0.1, 0.1), "std_range": (0, 0.1)}, {"per_channel": False})
+def _gauss_noise(transform: Any, form: Form) -> Rule:
+    require(form.dtype == np.uint8 and form.channels in (1, 3) and transform.noise_scale_factor == 1)
+    planes = form.channels if transform.per_channel else 1
+
+    def draw(size: Size) -> list[Paint]:
+        std, mean = (transform.py_random.uniform(*limits) for limits in (transform.std_range, transform.mean_range))
+        return [Paint(_noisy, (int(transform.random_generator.integers(0, 2**16)), mean, std, planes))]
+
+    return Rule(draw)
 
 
 def _filtered(image: Array, out: Array | None, weights: Array) -> Array:
     # OpenCV's own filter is as fast as a kernel with the same roundings can be.
-    return np.asarray(cv2.sepFilter2D(with_dense_rows(image), -1, weights, weights))
+    return by_opencv(with_dense_rows(image), lambda part: cv2.sepFilter2D(part, -1, weights, weights))
 
 
 @rule("albumentations.GaussianBlur", {}, {"blur_limit": (3, 7), "p": 1})
 def _gaussian_blur(transform: Any, form: Form) -> Rule:
-    require(form.is_rgb)
+    require(form.dtype == np.uint8)
     return Rule(lambda size: [Paint(_filtered, (drawn(transform, size)["kernel"],))])
 
 
-def _with_holes(image: Array, out: Array | None, holes: Sequence[Sequence[int]], fill: float) -> Array:
-    image = image if image is out else with_dense_rows(image).copy()
+def _with_holes(array: Array, out: Array | None, holes: Sequence[Sequence[int]], fill: Any) -> Array:
+    array = array if array is out else copy_to(np.empty(array.shape, array.dtype), array)
     for left, top, right, bottom in holes:
-        image[top:bottom, left:right] = fill
-    return image
+        array[top:bottom, left:right] = fill
+    return array
 
 
-@rule("albumentations.CoarseDropout", {}, {"num_holes_range": (1, 3), "fill": 9, "p": 1}, {"fill": "random"})
-def _coarse_dropout(transform: Any, form: Form) -> Rule:
-    require(transform.fill in range(256) and "boxes" not in form.fields)
-    require(transform.fill_mask is None or "mask" not in form.fields)
-    return Rule(lambda size: [Paint(_with_holes, (drawn(transform, size)["holes"].tolist(), transform.fill))])
+@rule(
+    "albumentations.CoarseDropout",
+    {},
+    {"num_holes_range": (1, 3), "fill": 9, "fill_mask": 255, "p": 1},
+    {"fill": (1, 2, 3)},
+    {"fill": "random"},
+)
+@rule("albumentations.GridDropout", {}, {"random_offset": False, "fill_mask": -100})
+@rule("albumentations.Erasing", {})
+def _dropout(transform: Any, form: Form) -> Rule:
+    fill: Any = transform.fill
+    mask_fill: Any = transform.fill_mask if "mask" in form.fields else None
+    require(np.size(fill) in (1, form.channels) and all(value in range(256) for value in np.ravel(fill)))
+    require(
+        "boxes" not in form.fields and (mask_fill is None or (np.ndim(mask_fill) == 0 and "map" not in form.fields))
+    )
+
+    def draw(size: Size) -> list[PixelOp]:
+        holes = drawn(transform, size)["holes"].tolist()
+
+        def in_masks(array: Array, motion: Motion, partners: Sequence[Array]) -> Array:
+            if motion.fill != "mask":
+                return array
+            return _with_holes(Border(mask=mask_fill).widened(array, motion), None, holes, mask_fill)
+
+        return [Paint(_with_holes, (holes, fill)), *[Replay(in_masks, size, ops=())] * (mask_fill is not None)]
+
+    return Rule(draw)

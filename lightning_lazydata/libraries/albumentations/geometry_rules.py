@@ -11,12 +11,25 @@ from typing import Any
 
 import cv2
 import numpy as np
+from albumentations.augmentations.geometric.functional import d4
+from albumentations.core.type_definitions import d4_group_elements
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.resizing import Filter
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, require, rule
 from lightning_lazydata.libraries.step import refuse_sliver
-from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Filters, Flip, Pad, Resize, Size, orientation
+from lightning_lazydata.ops.geometry import (
+    Aligned,
+    Border,
+    Crop,
+    Filters,
+    Flip,
+    Pad,
+    Resize,
+    Size,
+    Transpose,
+    orientation,
+)
 from lightning_lazydata.seeds import Uniforms
 
 #: The classes that resize the whole image.
@@ -166,6 +179,22 @@ def _resize(transform: Any, form: Form) -> Rule:
     return Rule(lambda size: [resize_op(transform, size)], draw_many if in_batches else None)
 
 
+@rule("albumentations.RandomScale", {"scale_limit": (-0.5, 1), "p": 0.8}, {"area_for_downscale": "image"})
+def _random_scale(transform: Any, form: Form) -> Rule:
+    least, most = transform.scale_limit
+
+    def draw(size: Size) -> list[Resize]:
+        scale = transform.get_params()["scale"]
+        return [Resize((int(size[0] * scale), int(size[1] * scale)), filters_of(transform, scale < 1), (scale, scale))]
+
+    def draw_many(size: Array, uniforms: Uniforms, fired: Array) -> list[BatchOp]:
+        scale = least + (most - least) * uniforms.take(1, fired) + 1.0
+        require(((made := (size * scale).astype(np.int64)) > 0).all(), "it leaves no pixel")
+        return [Resize(made, filters_of(transform), scale)]
+
+    return Rule(draw, draw_many if _can_resize(transform, form) else None, 1)
+
+
 @rule(
     "albumentations.Pad",
     {"padding": (0, 1, 2, 3), **_FILLS},
@@ -236,3 +265,15 @@ QUARTER_TURNS = [orientation(functools.partial(np.rot90, k=turns)) for turns in 
 @rule("albumentations.RandomRotate90", {}, {"p": 0.5})
 def _rotate90(transform: Any, form: Form) -> Rule:
     return Rule(lambda size: QUARTER_TURNS[transform.get_params()["factor"]])
+
+
+@rule("albumentations.Transpose", {})
+def _transpose(transform: Any, form: Form) -> Rule:
+    return Rule(lambda size: [Transpose()])
+
+
+@rule("albumentations.D4", {})
+@rule("albumentations.SquareSymmetry", {"p": 0.5})
+def _symmetry(transform: Any, form: Form) -> Rule:
+    turns = [orientation(functools.partial(d4, group_member=element)) for element in d4_group_elements]
+    return Rule(lambda size: turns[transform.random_generator.integers(len(turns))])

@@ -1,8 +1,10 @@
 """Rules for torchvision's containers. Each draws which of its transforms run, and those take their own way."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -36,3 +38,32 @@ def _random_apply(container: Any, form: Form) -> Choice:
     _check(container, form, runs_one=len(container.transforms) == 1)
     fires, every = draws.coin(container), range(len(container.transforms))
     return Choice(lambda forced: every if fires() else ())
+
+
+@rule("torchvision.RandomChoice", _holding("RandomInvert", "RandomVerticalFlip", "RandomGrayscale", p=[1, 2, 3]))
+def _random_choice(container: Any, form: Form) -> Choice:
+    _check(container, form, runs_one=True)
+    if not traits.is_v2(container):
+        every = range(len(container.transforms))
+        return Choice(lambda forced: random.choices(every, container.p))
+    weights = torch.tensor(container.p, device="cpu")
+    return Choice(lambda forced: torch.multinomial(weights, 1).tolist())
+
+
+@rule("torchvision.RandomOrder", _holding("RandomInvert", "RandomHorizontalFlip", "RandomAutocontrast"))
+def _random_order(container: Any, form: Form) -> Choice:
+    _check(container, form, runs_one=False)
+
+    def shuffled(forced: bool) -> list[int]:
+        random.shuffle(order := list(range(len(container.transforms))))
+        return order
+
+    in_v2 = traits.is_v2(container)
+    return Choice((lambda forced: torch.randperm(len(container.transforms)).tolist()) if in_v2 else shuffled)
+
+
+@rule("torchvision.Compose", _holding("RandomInvert", "RandomVerticalFlip"))
+def _compose(container: Any, form: Form) -> Choice:
+    """A Compose is a step only inside another container."""
+    _check(container, form, runs_one=False)
+    return Choice(lambda forced: range(len(container.transforms)))

@@ -11,12 +11,15 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode as Mode
 
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.kernels import pillow
 from lightning_lazydata.kernels.resizing import Filter
-from lightning_lazydata.libraries.rules import Form, Rule, require, rule
+from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, require, rule
 from lightning_lazydata.libraries.torchvision import draws
 from lightning_lazydata.libraries.torchvision.record import BORDERS, nearest_mode
 from lightning_lazydata.libraries.torchvision.traits import is_v2
 from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Filters, Flip, Pad, Resize, Size, window
+from lightning_lazydata.seeds import Uniforms
 
 _ATTEMPTS = 10
 
@@ -47,10 +50,15 @@ def _border(transform: Any, form: Form) -> Border:
 
 
 def _filters(transform: Any, form: Form) -> Filters:
-    draws.require_pillow_kernels(form)
+    check_fields(transform, form)
     require("map" not in form.fields)
-    image = Filter("pillow", draws.pillow_filter(transform.interpolation))
-    return Filters(image, Filter("torch", nearest_mode(transform.interpolation)))
+    nearest = Filter("torch", nearest_mode(transform.interpolation))
+    if draws.gets_pil(form):
+        return Filters(Filter("pillow", draws.pillow_filter(transform.interpolation, nearest_too=True)), nearest)
+    # v1 resizes a uint8 tensor as floats.
+    require(is_v2(transform) and transform.antialias and form.channels <= 4)
+    mode = draws.pillow_filter(transform.interpolation, nearest_too=True)
+    return Filters(nearest if mode == pillow.NEAREST else Filter("torch", mode), nearest)
 
 
 @rule(
@@ -60,7 +68,6 @@ def _filters(transform: Any, form: Form) -> Filters:
     {"size": (24, 44), "scale": (0.9, 1), "ratio": (2, 3), "interpolation": Mode.NEAREST},
 )
 def _resized_crop(transform: Any, form: Form) -> Rule:
-    check_fields(transform, form)
     numbers, resize = draws.Draws(), Resize(draws.pair(transform.size), _filters(transform, form))
     scale, ratio, log_ratio = transform.scale, transform.ratio, torch.tensor(transform.ratio).log().tolist()
 
@@ -93,11 +100,23 @@ def _by_shorter_side(size: Size, side: int, most: int | None = None) -> Size:
     {"size": [30], "max_size": 36},
 )
 def _resize(transform: Any, form: Form) -> Rule:
-    check_fields(transform, form)
     filters, given, most = _filters(transform, form), np.ravel(transform.size).tolist(), transform.max_size
     made = draws.pair(given * 2 if len(given) == 1 else given)
     require(most is None or (len(given) == 1 and most > made[0]))
     return Rule(lambda size: [Resize(made if len(given) == 2 else _by_shorter_side(size, made[0], most), filters)])
+
+
+@rule("torchvision.RandomResize", {"min_size": 20, "max_size": 90})
+@rule("torchvision.RandomShortestSize", {"min_size": [20, 50, 90], "max_size": 80})
+@rule("torchvision.ScaleJitter", {"target_size": (40, 50), "scale_range": (0.5, 2)})
+def _random_resize(transform: Any, form: Form) -> Rule:
+    filters = _filters(transform, form)
+
+    def draw(size: Size) -> list[Resize]:
+        made = transform.make_params([draws.stand_in(size)])["size"]
+        return [Resize(tuple(made) if len(made) == 2 else _by_shorter_side(size, *made), filters)]
+
+    return Rule(draw)
 
 
 @rule("torchvision.CenterCrop", {"size": (13, 43)}, {"size": 30})
@@ -119,6 +138,28 @@ def _margins(padding: Any) -> tuple[Size, Size]:
     left, top, right, bottom = np.resize(padding or 0, 4).tolist()
     require(min(left, top, right, bottom) >= 0)
     return (top, left), (bottom, right)
+
+
+def _for_batch(pad: Pad, size: Array) -> Pad:
+    return Pad(np.full_like(size, pad.before), np.full_like(size, pad.after), pad.border)
+
+
+@rule("torchvision.Pad", {"padding": (1, 2, 3, 4), "fill": 77}, {"padding": 4, "padding_mode": "symmetric"})
+def _pad(transform: Any, form: Form) -> Rule:
+    check_fields(transform, form)
+    pad = Pad(*_margins(transform.padding), _border(transform, form))
+    return Rule(lambda size: [pad], lambda size, words, fired: [_for_batch(pad, size)])
+
+
+@rule("torchvision.RandomZoomOut", {"side_range": (1, 2)}, {"fill": (1, 2, 3), "side_range": (1, 1.5), "p": 1})
+def _zoom_out(transform: Any, form: Form) -> Rule:
+    check_fields(transform, form)
+    fires, border = draws.coin(transform), Border(cv2.BORDER_CONSTANT, *fills_of(transform, form))
+
+    def draw(size: Size) -> list[Pad]:
+        return [Pad(*_margins(transform.make_params([draws.stand_in(size)])["padding"]), border)] if fires() else []
+
+    return Rule(draw)
 
 
 @rule(
@@ -151,11 +192,21 @@ def _random_crop(transform: Any, form: Form) -> Rule:
         top, left = (numbers.below(room + 1) if (room if in_v2 else any(spare)) else 0 for room in spare)
         return [*ops, Crop((top, left), made)]
 
-    return Rule(draw)
+    def draw_many(size: Array, words: Uniforms, fired: Array) -> list[BatchOp]:
+        pad = _for_batch(margin, size)
+        spare = pad.size_after(size) - made
+        require((spare >= 0).all(), "the crop does not fit the image")
+        drawn = spare > 0 if in_v2 else spare.any(axis=1, keepdims=True) | (spare > 0)
+        corner = np.hstack([words.take(1, drawn[:, axis]) for axis in range(2)]).astype(np.int64) % (spare + 1)
+        return [*[pad] * (margin != no_pad), Crop(corner, np.full_like(size, made))]
+
+    return Rule(draw, None if transform.pad_if_needed else draw_many, 2)
 
 
 @rule("torchvision.RandomHorizontalFlip", {}, {"p": 1}, {"p": 0})
 @rule("torchvision.RandomVerticalFlip", {}, {"p": 0.8})
 def _flip(transform: Any, form: Form) -> Rule:
     check_fields(transform, form)
-    return draws.sometimes(transform, Flip((0, 1) if "Horizontal" in type(transform).__name__ else (1, 0)))
+    flip = Flip((0, 1) if "Horizontal" in type(transform).__name__ else (1, 0))
+    draw = draws.sometimes(transform, flip).draw
+    return Rule(draw, lambda size, words, fired: [Flip(draws.coins(transform, words) * np.array(flip.axes))], 1)

@@ -3,91 +3,116 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torchvision.transforms import AutoAugmentPolicy
 from torchvision.transforms import InterpolationMode as Mode
 
-from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels import pillow
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
 from lightning_lazydata.libraries.torchvision import draws
+from lightning_lazydata.libraries.torchvision.colour_rules import Painter
 from lightning_lazydata.libraries.torchvision.traits import is_v2
-from lightning_lazydata.ops.apply import Op
+from lightning_lazydata.libraries.torchvision.warp_rules import Warper
 from lightning_lazydata.ops.geometry import Size
-from lightning_lazydata.ops.paint import Paint
-from lightning_lazydata.ops.replay import Replay
+from lightning_lazydata.ops.simplify import PixelOp
 
-# The op for an amount, by the operation's name.
-_PAINTS: dict[str, Callable[[float], Paint]] = {
-    "Brightness": lambda amount: Paint(pillow.brightness, (1.0 + amount,)),
-    "Contrast": lambda amount: Paint(pillow.contrast, (1.0 + amount,)),
-    "Color": lambda amount: Paint(pillow.saturation, (1.0 + amount,)),
-    "Sharpness": lambda amount: Paint(pillow.sharpness, (1.0 + amount,)),
-    "Posterize": lambda amount: Paint(pillow.posterize, (int(amount),)),
-    "Solarize": lambda amount: Paint(pillow.solarize, (amount,)),
-    "AutoContrast": lambda amount: Paint(pillow.autocontrast),
-    "Equalize": lambda amount: Paint(pillow.equalize),
-}
+# How many magnitudes AutoAugment's policies choose from.
+_BINS = 10
 
 
-def warp(kernel: Callable[..., Array], size: Size, *arguments: Any) -> Replay:
-    """The op for a kernel that warps an image, in a step that refuses every field but images."""
-    return Replay(lambda image, motion, partners: kernel(image, None, *arguments), size)
+class _Choice(NamedTuple):
+    """One of the operations that a policy chooses from."""
+
+    #: Gives its ops for an amount.
+    ops: Callable[[float], list[PixelOp]]
+    #: Its amount for each magnitude, if it has any.
+    amounts: list[float]
+    #: Whether an amount may be negated.
+    is_signed: bool
 
 
-def _ops(name: str, amount: float, size: Size, filter: int, fill: Any) -> list[Op]:
-    """One of the operations that the policies choose from."""
-    if name == "Identity":
-        return []
-    if name in _PAINTS:
-        return [_PAINTS[name](amount)]
-    if name == "Rotate":
-        return [warp(pillow.rotate, size, amount, filter, fill)]
-    # torchvision takes a shear through degrees and back, which may change its last bit.
-    angle = math.radians(math.degrees(math.atan(amount)))
-    matrices = {
-        "ShearX": (1, math.tan(angle), 0, 0, 1, 0),
-        "ShearY": (1, 0, 0, math.sin(angle) / math.cos(angle), 1, 0),
-        "TranslateX": (1, 0, -int(amount), 0, 1, 0),
-        "TranslateY": (1, 0, 0, 0, 1, -int(amount)),
-    }
-    return [warp(pillow.affine, size, matrices[name], filter, fill)]
+def _choices(transform: Any, form: Form, bins: int) -> Callable[[Size], dict[str, _Choice]]:
+    """Gives a policy's operations by their names, for an image's size."""
+    require(not form.fields)
+    paint, warp = Painter(transform, form), Warper(transform, form)
+
+    def ops(name: str, size: Size, amount: float) -> list[PixelOp]:
+        match name:
+            case "Brightness" | "Contrast" | "Color" | "Sharpness":
+                return [paint.enhance(name, 1.0 + amount)]
+            case "ShearX" | "ShearY":
+                shear = [math.degrees(math.atan(amount)), 0.0]
+                return [warp.affine(size, 0.0, (0, 0), 1.0, shear if name == "ShearX" else shear[::-1], (0, 0))]
+            case "TranslateX" | "TranslateY":
+                return [warp.affine(size, 0.0, (int(amount), 0) if name[-1] == "X" else (0, int(amount)), 1.0, (0, 0))]
+            case "Rotate":
+                return [warp.rotate(size, amount)]
+            case "Posterize":
+                return [paint.posterize(int(amount))]
+            case "Solarize":
+                return [paint.solarize(255 * amount if is_v2(transform) else amount)]
+        return [] if name == "Identity" else [getattr(paint, name.lower())]
+
+    @functools.lru_cache(64)
+    def choices(size: Size) -> dict[str, _Choice]:
+        if is_v2(transform):
+            space = {name: (of(bins, *size), signed) for name, (of, signed) in transform._AUGMENTATION_SPACE.items()}  # noqa: SLF001
+        else:
+            space = transform._augmentation_space(bins, *[size] * ("Trivial" not in type(transform).__name__))  # noqa: SLF001
+        return {
+            name: _Choice(functools.partial(ops, name, size), amounts.tolist() if np.ndim(amounts) else [], signed)
+            for name, (amounts, signed) in space.items()
+        }
+
+    return choices
 
 
 @rule(
     "torchvision.RandAugment",
     {"num_ops": 8},
     {"num_ops": 3, "magnitude": 30, "interpolation": Mode.BICUBIC, "fill": (1, 2, 3)},
-    {"magnitude": 0, "interpolation": Mode.BILINEAR, "fill": 77},
+    {"num_ops": 4, "magnitude": 0, "interpolation": Mode.BILINEAR, "fill": 77},
+    {"num_ops": 6, "magnitude": 24, "fill": 128},
 )
 @rule("torchvision.TrivialAugmentWide", {}, {"interpolation": Mode.BILINEAR, "fill": 77})
-def _policy(transform: Any, form: Form) -> Rule:
+def _rand_augment(transform: Any, form: Form) -> Rule:
     """RandAugment, or TrivialAugmentWide, which takes one operation and draws its magnitude."""
-    draws.require_pillow_kernels(form)
-    require(not form.fields)
     numbers, in_v2, bins = draws.Draws(), is_v2(transform), transform.num_magnitude_bins
-    filter, fill = draws.pillow_filter(transform.interpolation, nearest_too=True), draws.rgb_fill(transform.fill)
+    choices = _choices(transform, form, bins)
     count, magnitude = getattr(transform, "num_ops", 1), getattr(transform, "magnitude", None)
 
-    @functools.lru_cache(64)
-    def choices(size: Size) -> list[tuple[str, list[float], bool]]:
-        """Each operation's name, its amounts if it has any, and whether they may be negated."""
-        if in_v2:
-            space = {name: (of(bins, *size), signed) for name, (of, signed) in transform._AUGMENTATION_SPACE.items()}  # noqa: SLF001
-            space["Solarize"] = space["Solarize"][0].double() * 255, False
-        else:
-            space = transform._augmentation_space(bins, *[size] * (magnitude is not None))  # noqa: SLF001
-        return [(name, all_.tolist() if np.ndim(all_) else [], signed) for name, (all_, signed) in space.items()]
-
-    def draw(size: Size) -> list[Op]:
-        known, ops = choices(size), []
+    def draw(size: Size) -> list[PixelOp]:
+        known, ops = list(choices(size).values()), []
         for _ in range(count):
-            name, amounts, signed = known[numbers.below(len(known))]
+            make, amounts, is_signed = known[numbers.below(len(known))]
             amount = amounts[numbers.below(bins) if magnitude is None else magnitude] if amounts else 0.0
-            if signed and (numbers.uniform() <= 0.5 if in_v2 else numbers.below(2)):
-                amount = -amount
-            ops += _ops(name, amount, size, filter, fill)
+            ops += make(-amount if is_signed and (numbers.uniform() <= 0.5 if in_v2 else numbers.below(2)) else amount)
+        return ops
+
+    return Rule(draw)
+
+
+@rule(
+    "torchvision.AutoAugment",
+    {},
+    {"policy": AutoAugmentPolicy.CIFAR10, "fill": 128},
+    {"policy": AutoAugmentPolicy.SVHN, "interpolation": Mode.BILINEAR},
+)
+def _auto_augment(transform: Any, form: Form) -> Rule:
+    numbers, in_v2, choices = draws.Draws(), is_v2(transform), _choices(transform, form, _BINS)
+    policies = transform._policies if in_v2 else transform.policies  # noqa: SLF001
+
+    def draw(size: Size) -> list[PixelOp]:
+        policy, ops = policies[numbers.below(len(policies))], []
+        # v1 draws both chances and both signs beforehand, and v2 each as it needs it.
+        chances, signs = ((), ()) if in_v2 else (torch.rand(2).tolist(), torch.randint(2, (2,)).tolist())
+        for at, (name, p, magnitude) in enumerate(policy):
+            if (numbers.uniform() if in_v2 else chances[at]) <= float(np.float32(p)):
+                make, amounts, is_signed = choices(size)[name]
+                amount = amounts[magnitude] if amounts else 0.0
+                ops += make(-amount if is_signed and (numbers.uniform() <= 0.5 if in_v2 else not signs[at]) else amount)
         return ops
 
     return Rule(draw)

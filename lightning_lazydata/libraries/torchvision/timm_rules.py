@@ -11,18 +11,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import pillow
-from lightning_lazydata.kernels.operation import LEVELS
 from lightning_lazydata.kernels.resizing import Filter
+from lightning_lazydata.kernels.tables import LEVELS
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
-from lightning_lazydata.libraries.torchvision.draws import gets_pil, pillow_filter, require_pillow_kernels, rgb_fill
-from lightning_lazydata.libraries.torchvision.policy_rules import warp
-from lightning_lazydata.ops.apply import Op
+from lightning_lazydata.libraries.torchvision.draws import gets_pil, pillow_filter, rgb_fill, stand_in
 from lightning_lazydata.ops.geometry import Filters, Resize, Size, window
 from lightning_lazydata.ops.paint import Paint
+from lightning_lazydata.ops.replay import Replay
+from lightning_lazydata.ops.simplify import PixelOp
 
 _TOP_MAGNITUDE = 10.0
 
@@ -41,14 +40,11 @@ def _filter_draw(given: Any, nearest_too: bool = False) -> Callable[[], int]:
     {"size": 24, "interpolation": "bicubic"},
 )
 def _resized_crop(transform: Any, form: Form) -> Rule:
-    require_pillow_kernels(form)
-    require(not form.fields)
+    require(gets_pil(form) and not form.fields)
     filter = _filter_draw(transform.interpolation)
-    # `get_params` wants an image, but only for its size.
-    stand_in = functools.lru_cache(64)(lambda height, width: torch.empty(0, height, width))
 
-    def draw(size: Size) -> list[Op]:
-        top, left, down, across = transform.get_params(stand_in(*size), transform.scale, transform.ratio)
+    def draw(size: Size) -> list[PixelOp]:
+        top, left, down, across = transform.get_params(stand_in(size), transform.scale, transform.ratio)
         resize = Resize(tuple(transform.size), Filters(Filter("pillow", filter())))
         return [*window(size, (top, left), (down, across)), resize]
 
@@ -61,22 +57,22 @@ def _to_tensor(transform: Any, form: Form) -> Rule:
     return Rule(lambda size: ())
 
 
-def _solarize_add(image: Array, out: Array | None, added: int) -> Array:
-    return pillow.look_up(image, out, np.where(LEVELS < 128, np.minimum(LEVELS + added, 255), LEVELS).astype(np.uint8))
+def _calling(kernel: Callable[..., Array]) -> Callable[..., Paint]:
+    return lambda *amounts: Paint(kernel, amounts)
 
 
-# By the name of timm's function.
-_COLOURS: dict[str, Callable[..., Array]] = {
-    "auto_contrast": pillow.autocontrast,
-    "equalize": pillow.equalize,
-    "invert": pillow.invert,
-    "solarize": pillow.solarize,
-    "solarize_add": _solarize_add,
-    "posterize": pillow.posterize,
-    "contrast": pillow.contrast,
-    "color": pillow.saturation,
-    "brightness": pillow.brightness,
-    "sharpness": pillow.sharpness,
+# The op for some amounts, by the name of timm's function.
+_COLOURS: dict[str, Callable[..., Paint]] = {
+    "auto_contrast": _calling(pillow.autocontrast),
+    "equalize": _calling(pillow.equalize),
+    "invert": lambda: Paint.table(pillow.solarizing(0)),
+    "solarize": lambda threshold: Paint.table(pillow.solarizing(threshold)),
+    "solarize_add": lambda added: Paint.table(np.minimum(LEVELS + added * (LEVELS < 128), 255).astype(np.uint8)),
+    "posterize": lambda bits: Paint.table(pillow.posterizing(bits)),
+    "contrast": _calling(pillow.contrast),
+    "color": _calling(pillow.saturation),
+    "brightness": _calling(pillow.brightness),
+    "sharpness": _calling(pillow.sharpness),
 }
 # The matrix for an amount, and an image's height and width.
 _MATRICES: dict[str, Callable[[float, int, int], tuple[float, ...]]] = {
@@ -89,14 +85,19 @@ _MATRICES: dict[str, Callable[[float, int, int], tuple[float, ...]]] = {
 }
 
 
-def _operation(op: Any) -> Callable[[Size], list[Op]]:
+def _warp(kernel: Callable[..., Array], size: Size, *arguments: Any) -> Replay:
+    return Replay(lambda image, motion, partners: kernel(image, None, *arguments), size)
+
+
+def _operation(op: Any, form: Form) -> Callable[[Size], list[PixelOp]]:
     """Draws the op of one `AugmentOp`."""
+    require(gets_pil(form) and form.is_rgb and not form.fields)
     name = getattr(getattr(op, "aug_fn", None), "__name__", "")
     is_stock = name in (*_COLOURS, *_MATRICES, "rotate") and op.aug_fn.__module__ == type(op).__module__
     require(is_stock and type(op).__module__.startswith("timm.") and np.shape(op.kwargs["fillcolor"]) == (3,))
     filter, fill = _filter_draw(op.kwargs["resample"], nearest_too=True), rgb_fill(op.kwargs["fillcolor"])
 
-    def draw(size: Size) -> list[Op]:
+    def draw(size: Size) -> list[PixelOp]:
         if op.prob < 1 and random.random() > op.prob:
             return []
         magnitude = op.magnitude
@@ -107,10 +108,10 @@ def _operation(op: Any) -> Callable[[Size], list[Op]]:
         magnitude = max(0.0, min(magnitude, op.magnitude_max or _TOP_MAGNITUDE))
         amounts: Any = op.level_fn(magnitude, op.hparams) if op.level_fn else ()
         if name in _COLOURS:
-            return [Paint(_COLOURS[name], tuple(amounts))]
+            return [_COLOURS[name](*amounts)]
         if name == "rotate":
-            return [warp(pillow.rotate, size, amounts[0], filter(), fill)]
-        return [warp(pillow.affine, size, _MATRICES[name](amounts[0], *size), filter(), fill)]
+            return [_warp(pillow.rotate, size, amounts[0], filter(), fill)]
+        return [_warp(pillow.affine, size, _MATRICES[name](amounts[0], *size), filter(), fill)]
 
     return draw
 
@@ -127,12 +128,22 @@ def _policy(config: str, **hparams: Any) -> Callable[[Any], Any]:
     *map(_policy, ["rand-m9-mstd0.5", "rand-m14-mmax15-p1", "rand-tweights", "rand-t3a"]),
 )
 def _rand_augment(transform: Any, form: Form) -> Rule:
-    require_pillow_kernels(form)
-    require(not form.fields)
-    operations, weights = list(map(_operation, transform.ops)), transform.choice_weights
+    operations, weights = [_operation(op, form) for op in transform.ops], transform.choice_weights
 
-    def draw(size: Size) -> list[Op]:
+    def draw(size: Size) -> list[PixelOp]:
         chosen = np.random.choice(len(operations), transform.num_layers, weights is None, weights).tolist()
         return [op for at in chosen for op in operations[at](size)]
 
     return Rule(draw)
+
+
+@rule(
+    "timm.AutoAugment",
+    *(
+        lambda kind, name=name: sys.modules[kind.__module__].auto_augment_transform(name, {"translate_const": 9})
+        for name in ("original-mstd0.5", "v0")
+    ),
+)
+def _auto_augment(transform: Any, form: Form) -> Rule:
+    policies = [[_operation(op, form) for op in policy] for policy in transform.policy]
+    return Rule(lambda size: [op for operation in random.choice(policies) for op in operation(size)])

@@ -1,0 +1,14 @@
+"""Decodes only the part of a cached JPEG that is needed."""
+
+from collections.abc import Sequence
+
+from lightning_lazydata.fields.sample import Array, LazyImage
+from lightning_lazydata.kernels import available
+
+
+def decode_around(image: LazyImage, corner: Sequence[int], size: Sequence[int]) -> tuple[Array, int, int]:
+    """At least the pixels of a window, and the top and left of what was decoded."""
+    box = corner[0], corner[0] + size[0], corner[1], corner[1] + size[1]
+    cut = None if available.why_off() else available.native.cut_jpeg(image.stored, *box)
+    data, top, left = cut or (image.stored, 0, 0)
+    return image.decode(data), top, left

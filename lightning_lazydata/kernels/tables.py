@@ -1,0 +1,30 @@
+"""Replaces each level of a uint8 image by its entry in a table."""
+
+import cv2
+import numpy as np
+import stringzilla
+
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.store import copy_to
+
+#: Every level of a channel, from which tables are computed.
+LEVELS = np.arange(256)
+
+
+def look_up(image: Array, out: Array | None, table: Array) -> Array:
+    """`table` has 256 uint8 entries, or a row of them for each channel. `out` may be the image itself."""
+    if out is not image:
+        out = copy_to(np.empty(image.shape, np.uint8) if out is None else out, image)
+    if table.size == len(LEVELS):
+        stringzilla.translate(out.reshape(-1).data, table.tobytes(), inplace=True)
+    elif len(table) == 3 and max(image.shape) <= available.MOST_SIDE and not available.why_absent():
+        available.native.look_up(out, out, table.tobytes())
+    else:
+        cv2.LUT(out, np.ascontiguousarray(table.T[None]), out)
+    return out
+
+
+def after(second: Array, first: Array) -> Array:
+    """The table that does what two do in turn."""
+    return np.take_along_axis(np.atleast_2d(second), np.atleast_2d(first), axis=1)
