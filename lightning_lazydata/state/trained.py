@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, some
-from lightning_lazydata.fields.kinds import MAP, Schema
+from lightning_lazydata.fields.kinds import IMAGE, Schema
 from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.splits.held_out import HeldOut
@@ -34,7 +34,8 @@ class Trained:
 
     def targets_of(self, index: Index | None, schema: Schema) -> dict[str, Any]:
         """`targets`, with whatever this data says of its own in their place."""
-        own: dict[str, Any] = {"maps": [name for name, kind in schema.named.items() if kind == MAP]}
+        maps = [name for name, kind in schema.named.items() if kind.has_channels and kind != IMAGE]
+        own: dict[str, Any] = {"maps": maps}
         if index is not None:
             fields = index.meta.label_fields or {"label": "label"}
             own["row_labels"] = [name for name in fields if getattr(index.columns.get(fields[name]), "ndim", 1) > 1]

@@ -131,7 +131,7 @@ def test_a_transfer_hook_leaves_decoding_to_the_workers(scenes, monkeypatch):
     with our_warnings() as said:
         quiet_trainer().test(model := Hooked(), module(scenes, codec="jpeg", decode="device", as_dict=True))
     assert_same(model.steps["test"], expected)
-    assert said == ["data.decode=device is passed over, since on_before_batch_transfer has to get batches on the CPU."]
+    assert said == ["data.decode=device is not used, since on_before_batch_transfer has to get batches on the CPU."]
 
 
 @pytest.mark.parametrize(

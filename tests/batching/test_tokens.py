@@ -210,5 +210,5 @@ def test_grouped_batches_resume_exactly_and_another_batch_size_opens_a_new_pass(
     assert len(whole) == 16
     for done in (3, 8, 13):
         assert fit(tmp_path / f"batch-{done}.ckpt") == whole[done:]
-    with pytest.warns(match="a new pass over the data opens"):
+    with logged("a new pass"):
         fit(tmp_path / "batch-3.ckpt", batch_size=2)
