@@ -46,9 +46,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         indexed=indexed,
         streams=streams,
         split=split,
-        pipeline=pipeline_for(indexed, given["pipeline"], preset).with_schema(schema),
+        pipeline=pipeline_for(indexed, given["pipeline"], preset),
         preset=preset,
         schema=schema,
+        infers_flip_pairs=given["flip_pairs"] is None,
         given_cache=cache,
         grid=grid,
         rescan=config.flag(given["rescan"], "data.rescan"),
@@ -101,13 +102,12 @@ def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | Non
             "data.flip_pairs is auto, but the source names no left and right keypoints, as COCO's keypoint names or "
             "YOLO's flip_idx do. Give the pairs, as in [[1, 2], [3, 4]]."
         )
-    if flip_pairs is None and stored:
-        flip_pairs = stored.flip_pairs
     if aligned is None:
         aligned = stored.aligned if stored else True
     return Schema(
         declared={**(source.field_kinds if source is not None else {}), **given},
         required=frozenset(given),
+        assumed=frozenset(() if source is None or stored else source.field_kinds.keys() - given.keys()),
         aligned=config.flag(aligned, "data.aligned"),
         flip_pairs=_pairs(flip_pairs),
     )

@@ -79,7 +79,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         patches: a window size, or `{size, stride, foreground}`, to train on random windows and evaluate on a grid.
         kinds: the kinds of extra fields, so that they move with the image: `{"after": "image", "depth": "map"}`.
         aligned: False gives each of a sample's images its own random draws. By default they share them.
-        flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions, or auto for the source's.
+        flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions. By default, the source's.
         as_dict: gives dict batches, with every field and `index`.
         channels_last: the memory order of images. Their shape is NCHW either way.
         on_error: raise, or skip to leave unreadable samples out.
@@ -185,8 +185,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
     @pipeline.setter
     def pipeline(self, pipeline: Any) -> None:
         settings, given = self.module_state.settings, config.plain(pipeline)
-        steps = pipeline_for(settings.indexed, given, settings.preset).with_schema(settings.schema)
-        self.module_state.set_pipeline(steps)
+        self.module_state.set_pipeline(pipeline_for(settings.indexed, given, settings.preset))
         self.hparams.update(checkpoint.storable({"pipeline": given}))
 
     def prepare_data(self) -> None:

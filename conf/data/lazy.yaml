@@ -37,7 +37,7 @@ sampler: null             # {name: repeated, times: 3}, {name: pk, per_class: 4}
 patches: null             # a window's size, or {size: [h, w], stride: [h, w], foreground: 0.5}
 kinds: null               # further fields that move with the image: {after: image, depth: map}
 aligned: null             # false gives each image of a sample its own draws
-flip_pairs: null          # auto, or the keypoints that a mirror swaps: [[1, 2], [3, 4]]
+flip_pairs: null          # the keypoints that a mirror swaps: [[1, 2], [3, 4]]; by default, the source's
 as_dict: false
 channels_last: false
 on_error: raise           # or skip

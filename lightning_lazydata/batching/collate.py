@@ -144,7 +144,8 @@ class Collator(CloudPickleMixin):
         if mismatch.what.endswith(" size") and first[:2] == other[:2] and first[2:] != other[2:]:
             option = "target_color" if mismatch.what == "target size" else "color"
             return f"Their channel counts differ: set data.source.{option} to rgb or gray."
-        return f"Make them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
+        alone = "Set data.eval_batch_size=1, or make" if self.stage.name == "eval" else "Make"
+        return f"{alone} them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
 
     def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
         """The samples one by one, as dicts of tensors."""
@@ -170,11 +171,13 @@ class Collator(CloudPickleMixin):
                 items.append({**item, "index": int(self._numbers(row)[0])})
         return items
 
+    def inputs(self, request: BatchRequest) -> Iterator[Sample]:
+        """The samples one by one, as the live stage gets them."""
+        return self._fetched(request, self.seeds(request), None, self._index_columns(request.rows))
+
     def arrays(self, request: BatchRequest) -> Iterator[Sample]:
         """The samples one by one, as the live stage leaves them. Iterate inside `stage.isolated()`."""
-        rows, seeds = request.rows, self.seeds(request)
-        fetched = self._fetched(request, seeds, None, self._index_columns(rows))
-        return self._staged(rows, seeds, fetched)
+        return self._staged(request.rows, self.seeds(request), self.inputs(request))
 
     def _collate(self, request: BatchRequest, image_format: ImageFormat, allocator: Allocator) -> Sample:
         from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
@@ -250,18 +253,18 @@ class Collator(CloudPickleMixin):
         """Fetches each sample, unless the batch was `read` at once, and adds the `extra` fields."""
         given = (*(read or {}).items(), *extra.items())
         samples: Iterable[Sample] = ({} for _ in seeds)
+        trains = self.stage.name == "train"
         if read is None:
-            trains = self.stage.name == "train"
             samples = self.samples.fetch(self.rows_to_read(request), seeds if trains else [None] * len(seeds))
         for at, (row, sample) in enumerate(zip(request.rows.tolist(), samples, strict=True)):
             for name, values in given:
                 sample[name] = values[at]
             if "box_ids" in sample:
-                label_boxes(sample, self.samples.index, row)
+                label_boxes(sample, self.samples.index, row, trains)
             if not self._checked:
                 self._check({name: self.samples.index.columns[name][row] for name in self.output.index_fields} | sample)
                 self._checked.append(True)
-            yield self.partners.drawn(self.stage.partners, seeds[at]) | sample if self.partners else sample
+            yield self.partners.drawn(self.stage.partners, seeds[at], trains) | sample if self.partners else sample
 
     def _check(self, sample: Sample) -> None:
         """Checks the first sample's fields against their kinds."""

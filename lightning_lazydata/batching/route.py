@@ -29,6 +29,7 @@ def planner_for(stage: Stage, sample: Sample | None) -> BatchPlanner:
     ]:
         raise Unsupported(f"kernels cannot move {odd[0]}")
     require("boxes" in sample or np.ndim(sample.get("keypoints", [[]])) == 2, "kernels cannot move these keypoints")
+    require(not (stage.cuts and "masks" in sample), "boxes follow their masks after each crop")
     return stage.planner(form._replace(fields=form.fields | {"map"}) if images else form)
 
 

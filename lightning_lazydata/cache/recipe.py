@@ -72,6 +72,8 @@ def recipe_of(preprocessor: Preprocessor, storage: Storage, fingerprinter: Finge
     recipe |= {"aligned": False} if schema.images and not schema.aligned else {}
     if schema.flip_pairs and preprocessor.stage.may_mirror:
         recipe["flip_pairs"] = list(map(list, schema.flip_pairs))
+    if schema.has_instances and preprocessor.stage.cuts:
+        recipe["boxes"] = "follow their masks"
     libraries = {"cv2": cv2.__version__, "PIL": PIL.__version__, **describe.libraries}
     if "torchvision" in libraries:
         libraries["torch"] = torch.__version__

@@ -11,6 +11,7 @@ from lightning_lazydata import config
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import differences, recipe_of
 from lightning_lazydata.errors import ConfigError, log, some
+from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.normalize import Normalization
@@ -48,11 +49,11 @@ def apply_export_defaults(source: Source | None, split: SplitSpec, cache: Cache)
 
 
 def cached_steps(source: Source, pipeline: Pipeline, stage: str) -> dict[str, dict[str, Any]]:
-    """A description of `fixed` or `offline`, to tell whether an export was made with the same steps.
+    """A description of `fixed` or `offline` as given, to tell whether an export was made with the same steps.
 
     Everything but numbers is hashed, since a function may refer to a password.
     """
-    steps = recipe_of(Preprocessor(source, pipeline.stage(stage), Codec()), Memmap())[stage]
+    steps = recipe_of(Preprocessor(source, pipeline.with_schema(Schema()).stage(stage), Codec()), Memmap())[stage]
     return {
         name: {key: v if isinstance(v, int | float | None) else {"hash": hash_of(v)} for key, v in options.items()}
         for name, options in steps.items()

@@ -179,6 +179,10 @@ class Schema:
     declared: Mapping[str, str] = field(default_factory=dict)
     #: The fields that the `kinds` argument names, which training samples must have.
     required: frozenset[str] = frozenset()
+    #: The fields whose kind is only the source's default, as `map` is for a target.
+    assumed: frozenset[str] = frozenset()
+    #: Whether the source is known to give each box a mask.
+    has_instances: bool = False
     #: Whether a sample's images share their random draws.
     aligned: bool = True
     #: The keypoints that change places when the image is mirrored.

@@ -113,12 +113,26 @@ def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
 BOX_FIELDS = ("labels", "box_ids", "iscrowd", "keypoints", "masks")
 
 
+# Where a crop ends at a box's edge, rounding may leave less of the box than this many pixels.
+_THINNEST_BOX = 2**-7
+
+
+def has_area(sides: Array) -> Array:
+    """Which boxes are more than slivers, given a row with the lengths of the sides of each."""
+    return np.asarray((sides > _THINNEST_BOX).all(axis=1))
+
+
+def box_rows(sample: Sample, rows: Array) -> Sample:
+    """The sample with only these of its boxes, and their rows of the other fields."""
+    return sample | {name: sample[name][rows] for name in ("boxes", *BOX_FIELDS) if name in sample}
+
+
 def keep_boxes(sample: Sample, boxes: Array, rows: Array) -> Sample:
     """The sample with new boxes, clipped to the image, less empty ones. `rows` gives each one's old position."""
     height, width = sample["image"].shape[:2]
     boxes = np.clip(boxes, 0, [width, height, width, height]).astype(np.float32)
-    has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return {**sample, "boxes": boxes[has_area], **{f: sample[f][rows[has_area]] for f in BOX_FIELDS if f in sample}}
+    kept = has_area(boxes[:, 2:] - boxes[:, :2])
+    return box_rows(sample, rows[kept]) | {"boxes": boxes[kept]}
 
 
 def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
@@ -131,19 +145,27 @@ def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
     return dtype if fits else np.dtype(np.int32)
 
 
-def move_keypoints(keypoints: Array, points: Array, size: Any) -> Array:
-    """The keypoints with the x and y of `points`, in an image of this height and width.
+# A keypoint that is so near to the image's far edge, as a share of its size, counts as lying on it.
+_EDGE_SHARE = 0.005
+
+
+def move_keypoints(keypoints: Array, points: Array, before: Any, after: Any) -> Array:
+    """The keypoints with the x and y of `points`. `before` and `after` are the image's height and width.
 
     Those outside the image become (0, 0, 0), COCO's mark for absent. Without a visibility, they stay where they are.
     """
-    keypoints = np.array(keypoints, np.float32)
-    keypoints[..., :2] = points.reshape(keypoints[..., :2].shape)
-    if keypoints.shape[-1] == 2:
-        return keypoints
-    inside = ((keypoints[..., :2] > -1) & (keypoints[..., :2] < np.asarray(size)[..., ::-1])).all(axis=-1)
-    keypoints[..., :2] = keypoints[..., :2].clip(0)
-    keypoints[~inside | (keypoints[..., 2] == 0)] = 0
-    return keypoints
+    moved = np.array(keypoints, np.float32)
+    moved[..., :2] = points.reshape(moved[..., :2].shape)
+    if moved.shape[-1] == 2:
+        return moved
+    old, new, before, after = keypoints[..., :2], moved[..., :2], np.flip(before, -1), np.flip(after, -1)
+    inside = ((new > -1) & (new < after)).all(axis=-1)
+    # A flip takes a point on the far edge to -1, and a resize that rounds the image's size up to half a pixel past it.
+    was_on_edge = (before - old <= _EDGE_SHARE * before).any(axis=-1)
+    inside |= was_on_edge & ((new >= -1) & (new <= after + 0.5)).all(axis=-1)
+    moved[..., :2] = new.clip(0, after)
+    moved[~inside | (moved[..., 2] == 0)] = 0
+    return moved
 
 
 def mirror_keypoints(keypoints: Array, pairs: Sequence[tuple[int, int]]) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.libraries import kornia
+from lightning_lazydata.libraries.albumentations import dtypes
 from lightning_lazydata.libraries.albumentations import record as albumentations_record
 from lightning_lazydata.libraries.albumentations import traits as albumentations
 from lightning_lazydata.libraries.albumentations.call import AlbumentationsCall
@@ -33,7 +34,6 @@ def traits_of(step: Step) -> Traits:
         moves=traits.moves or kornia.moves(step.transform),
         # Caches are identified by this, so it may not change for a step that it is wrong about.
         mirrors=any(albumentations_record.may_mirror(part) or "Flip" in type(part).__name__ for part in parts),
-        mask_fill_advice=traits.mask_fill_advice or kornia.mask_fill_advice(step.transform),
     )
 
 
@@ -49,6 +49,23 @@ def use_generators(step: Step, rng: StageRng) -> None:
     if step.takes == "keywords":
         # Each transform gets the same two. Seeding each alike would tie their decisions together.
         step.transform.set_random_state(rng.numpy, rng.python)
+
+
+def pad_masks_with(step: Step, ignore_index: int | None) -> None:
+    """Edits a private copy of a step to pad masks with `ignore_index`, unless the user gave them a fill.
+
+    Rules, calls and the cache's recipe all read the fill from the transform, so they agree. One that cannot pad is left
+    as it is, and keeps its cache.
+    """
+    if ignore_index is not None and step.takes != "sample":
+        (albumentations if step.takes == "keywords" else torchvision).pad_masks_with(step.transform, ignore_index)
+
+
+def clipping_part(step: Step, channels: int) -> str | None:
+    """The name of a transform in the step that clips floats to 0-1, if it has one."""
+    found = [part for part in albumentations.colour_steps(step.transform) if dtypes.clips(part, channels)]
+    found += [*filter(torchvision.clips, torchvision.nested(step.transform)), *kornia.clipping(step.transform)]
+    return type(found[0]).__name__ if found else None
 
 
 def generators_replaced(steps: Iterable[Step], rng: StageRng) -> dict[int, Any]:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 _MOVING = {"GeometricAugmentationBase2D", "RandomElasticTransform", "RandomFisheye", "RandomThinPlateSpline"}
-_PADDING = {"RandomRotation", "RandomPerspective", "RandomAffine", "RandomShear", "RandomTranslate"}
+_CLIPPING = {"ColorJiggle", "ColorJitter", "RandomBrightness", "RandomContrast", "RandomGamma", "RandomSharpness"}
+_CLIPPING |= {"RandomSolarize", "RandomPosterize", "RandomEqualize", "RandomAutoContrast", "RandomRGBShift"}
 
 
 def _parts(transform: Any, names: set[str]) -> list[Any]:
@@ -18,11 +19,10 @@ def _parts(transform: Any, names: set[str]) -> list[Any]:
     ]
 
 
+def clipping(transform: Any) -> list[Any]:
+    """The modules in a step that cut floats down to 0-1."""
+    return _parts(transform, _CLIPPING)
+
+
 def moves(transform: Any) -> bool:
     return bool(_parts(transform, _MOVING))
-
-
-def mask_fill_advice(transform: Any) -> str | None:
-    modes = (getattr(part.flags.get("padding_mode"), "name", "ZEROS") for part in _parts(transform, _PADDING))
-    advice = "fill={{tv_tensors.Mask: {}, 'others': 0}} in torchvision's v2 form of this step"
-    return advice if "ZEROS" in modes else None

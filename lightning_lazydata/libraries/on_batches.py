@@ -16,12 +16,15 @@ from lightning_lazydata.libraries.albumentations import traits as albu
 from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.libraries.torchvision import traits as vision
+from lightning_lazydata.libraries.torchvision.record import with_mask_fills
 
 #: Runs a step on a batch, given each sample's seed.
 BatchCall = Callable[[Sample, list[int]], Sample]
 
 _KNOWN_MODULES: tuple[str, ...] = ("torchvision.transforms.", "torch.nn.modules.container")
 _KNOWN_MODULES += ("kornia.augmentation.", "kornia.color.", "kornia.enhance.", "kornia.filters.")
+# Kornia pads masks as it pads images, with 0 or a colour. Class ids are raised by this, so that padding stands out.
+_ABOVE_COLOURS = 256
 
 
 def transform_class(name: str, where: str) -> Any:
@@ -56,11 +59,12 @@ def only_recolours(step: Step) -> bool:
     return all(map(_is_known, _parts(step.transform))) and not (traits_of(step).moves or mixes(step.transform))
 
 
-def call_of(transform: Any, classes: int) -> BatchCall:
+def call_of(transform: Any, classes: int, ignore_index: int | None) -> BatchCall:
     if mixes(transform):
         return functools.partial(_run_mixing, transform, classes)
-    in_torchvision = any(map(vision.is_transform, _parts(transform)))
-    return functools.partial(_run_per_sample if in_torchvision else _run_on_batch, transform)
+    if any(map(vision.is_transform, _parts(transform))):
+        return functools.partial(_run_per_sample, with_mask_fills(transform))
+    return functools.partial(_run_on_batch, transform, ignore_index)
 
 
 def erases_to_black(steps: Sequence[Step]) -> bool:
@@ -94,7 +98,7 @@ def _mask_error() -> TypeError:
     return TypeError("it sees only images, so masks would not follow; use torchvision's v2, Kornia or a function")
 
 
-def _run_on_batch(module: Any, batch: Sample, seeds: list[int]) -> Sample:
+def _run_on_batch(module: Any, ignore_index: int | None, batch: Sample, seeds: list[int]) -> Sample:
     """Calls a module once on the whole batch. Kornia draws separate parameters for each sample."""
     if "mask" not in batch:
         return {**batch, "image": module(batch["image"])}
@@ -102,8 +106,14 @@ def _run_on_batch(module: Any, batch: Sample, seeds: list[int]) -> Sample:
         raise _mask_error()
     sequential = config.extra("kornia.augmentation", "kornia").AugmentationSequential
     sequential = module if isinstance(module, sequential) else sequential(module)
-    images, masks = sequential(batch["image"], batch["mask"][:, None].float(), data_keys=["input", "mask"])
-    return {**batch, "image": images, "mask": masks[:, 0].long()}
+    masks = batch["mask"][:, None]
+    if ignore_index is not None:
+        masks = torch.where(masks == ignore_index, 0, masks + _ABOVE_COLOURS)
+    images, masks = sequential(batch["image"], masks.float(), data_keys=["input", "mask"])
+    masks = masks[:, 0].long()
+    if ignore_index is not None:
+        masks = torch.where(masks < _ABOVE_COLOURS, ignore_index, masks - _ABOVE_COLOURS)
+    return {**batch, "image": images, "mask": masks}
 
 
 def _run_per_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:

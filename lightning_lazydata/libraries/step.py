@@ -25,6 +25,11 @@ class Step:
     #: The limits below which a box is dropped, from the albumentations Compose that the step was in.
     box_limits: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def is_function(self) -> bool:
+        """Whether it is a function of the sample dict."""
+        return self.takes == "sample" and not hasattr(self.transform, "transforms")
+
 
 class Call(Protocol):
     """Runs a step in its library, on a sample with one image.
@@ -66,6 +71,12 @@ class Traits:
     moves: bool = False
     #: The parts that do more than crop, pad, flip, turn by right angles or resize.
     warping: tuple[str, ...] = ()
+    #: Whether it may cut off a part of the image, or warp it.
+    cuts: bool = False
+    #: Whether its border shows copies of objects, to which its library gives no boxes.
+    repeats_unboxed: bool = False
+    #: Whether it may interpolate between pixels.
+    blends: bool = False
     #: Whether it may swap left and right.
     mirrors: bool = False
     #: Whether its call can record what it did.
@@ -80,11 +91,11 @@ class Traits:
     resize_plan: ResizePlan | None = None
     #: The length that it scales an image's shorter side to, or 0.
     shorter_side: int = 0
-    #: If it pads masks with 0, how to write another value: a format for that value.
-    mask_fill_advice: str | None = None
 
     #: Whether there is a Normalize among its parts.
     normalizes: bool = False
+    #: Whether one of its parts converts the image to another dtype.
+    converts: bool = False
     #: If it is a plain Normalize, its mean, its std, and the level that it takes for white, if it names one.
     normalization: tuple[Any, Any, float | None] | None = None
     #: Whether it is what `weights.transforms()` gives, which resizes, crops and normalizes in one.
@@ -106,6 +117,10 @@ class Traits:
     @property
     def may_normalize(self) -> bool:
         return self.normalizes or self.is_weights_preset or self.is_opaque
+
+    @property
+    def may_rescale(self) -> bool:
+        return self.may_normalize or self.converts
 
 
 def refuse_sliver(height: int, width: int, shorter_side: float) -> None:

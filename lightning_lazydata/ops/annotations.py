@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.fields.sample import Array, mirror_keypoints, move_keypoints
+from lightning_lazydata.fields.sample import Array, Sample, has_area, keep_boxes, mirror_keypoints, move_keypoints
 
 # What albumentations adds to an area that it divides by, and allows a limit to be missed by.
 _EPSILON = 1e-7
+# A box that has been clipped ends so near to the image's edge, in pixels.
+_AT_EDGE = 0.01
 
 
 class StepEnd(NamedTuple):
@@ -53,17 +55,35 @@ def move_annotations(ops: Sequence[Any], size: Array, given: Annotations, flip_p
         size = sizes[-1] = np.where(end.fired, sizes[-1], size)
         if corners is not None:
             moved, stay = (_in_fractions if end.in_fractions else _in_pixels)(corners, step, sizes, end)
-            corners, kept = moved, kept & stay & _has_area(corners) & _has_area(moved)
+            was_box = (corners[:, 1] > corners[:, 0]).all(axis=1)
+            corners, kept = moved, kept & stay & was_box & has_area(moved[:, 1] - moved[:, 0])
         if keypoints is not None:
             moved = points = keypoints[..., axes - 1 :: -1].astype(np.float32)
             for op, before in zip(step, sizes, strict=False):
                 moved = op.move_points(moved, before, 1)
                 mirrored = mirrored ^ (np.ravel(op.mirrors) & np.ravel(end.fired))
-            keypoints = move_keypoints(keypoints, np.where(end.fired, moved, points)[..., ::-1], size)
+            keypoints = move_keypoints(keypoints, np.where(end.fired, moved, points)[..., ::-1], sizes[0], size)
     if keypoints is not None and flip_pairs and mirrored.any():
         rows = mirrored.reshape(-1, *[1] * (keypoints.ndim - 1))
         keypoints = np.where(rows, mirror_keypoints(keypoints, flip_pairs), keypoints)
     return Annotations(None if corners is None else corners[..., ::-1].reshape(-1, 2 * axes), keypoints, kept)
+
+
+def fit_boxes_to_masks(given: Sample, made: Sample, warped: bool) -> Sample:
+    """What a step `made` of a sample, with each box that it cut or warped drawn around the box's mask.
+
+    A box whose mask is empty goes. The other boxes keep their annotated corners, which are finer than pixels.
+    """
+    if not ("masks" in made and "boxes" in made):
+        return made
+    boxes, masks = np.array(made["boxes"], np.float32), made["masks"]
+    if np.shape(given["masks"]) == masks.shape and np.allclose(given["boxes"], boxes, 0, _AT_EDGE):
+        return made
+    at_edge = ((boxes[:, :2] < _AT_EDGE) | (boxes[:, 2:] > np.subtract(masks.shape[:0:-1], _AT_EDGE))).any(axis=1)
+    for row in np.flatnonzero(at_edge | warped):
+        down, across = (np.flatnonzero(masks[row].any(axis=axis)) for axis in (1, 0))
+        boxes[row] = (across[0], down[0], across[-1] + 1, down[-1] + 1) if len(down) else 0
+    return keep_boxes(made, boxes, np.arange(len(boxes)))
 
 
 def _steps(ops: Sequence[Any]) -> Iterator[tuple[Sequence[Any], StepEnd]]:
@@ -72,10 +92,6 @@ def _steps(ops: Sequence[Any]) -> Iterator[tuple[Sequence[Any], StepEnd]]:
         if type(op) is StepEnd:
             yield ops[start:at], op
             start = at + 1
-
-
-def _has_area(corners: Array) -> Array:
-    return np.asarray((corners[:, 1] > corners[:, 0]).all(axis=1))
 
 
 def _in_pixels(corners: Array, step: Sequence[Any], sizes: list[Array], end: StepEnd) -> tuple[Array, Any]:

@@ -14,8 +14,9 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.fingerprint.generators import held_generators
 from lightning_lazydata.libraries import on_batches
+from lightning_lazydata.libraries.interface import pad_masks_with
 from lightning_lazydata.libraries.step import Step
-from lightning_lazydata.pipeline.checks import check_alignment
+from lightning_lazydata.pipeline.checks import check_alignment, check_mask_sizes
 from lightning_lazydata.pipeline.views import Views
 from lightning_lazydata.seeds import globals_kept, seed_globals
 from lightning_lazydata.system import CloudPickleMixin
@@ -65,18 +66,18 @@ class BatchStage(CloudPickleMixin):
 
     def __init__(self, steps: Sequence[Step], classes: int, schema: Schema) -> None:
         self._steps, self._classes, self._schema = copy.deepcopy(tuple(steps)), classes, schema
+        for step in self._steps:
+            pad_masks_with(step, schema.ignore_index)
         self._held = held_generators(step.transform for step in self._steps)
         self.mixes = any(on_batches.mixes(step.transform) for step in self._steps)
         self._checked = False
 
     def __call__(self, batch: Sample, seeds: Sequence[int]) -> Sample:
         device = batch["image"].device
-        if not self._checked:
-            self._checked, first = True, {name: value[0] for name, value in batch.items() if torch.is_tensor(value)}
-            check_alignment(self._steps, "batch", first | {"image": first["image"].movedim(0, -1)}, self._schema)
         with torch.no_grad(), globals_kept(self._held), _generator_kept(device):
             for number, step in enumerate(self._steps):
                 step_seeds = [(seed * (2 * number + 3) + 1) % 2**64 for seed in seeds]
+                given = batch
                 try:
                     batch = self._run(step, batch, step_seeds)
                 except (LazyDataError, torch.OutOfMemoryError):
@@ -86,7 +87,17 @@ class BatchStage(CloudPickleMixin):
                         f"{WHERE}.{step.name} failed on images of shape {tuple(batch['image'].shape)}: "
                         f"{type(error).__name__}: {error}. Change the step."
                     ) from error
+                if not self._checked:
+                    check_alignment([step], "batch", self._first(given), self._schema)
+                    check_mask_sizes(self._first(given), self._first(batch), f"{WHERE}.{step.name}", self._schema)
+        self._checked = True
         return batch
+
+    def _first(self, batch: Sample) -> Sample:
+        """The batch's first sample, with the channels of its images and maps last."""
+        first = {name: value[0] for name, value in batch.items() if torch.is_tensor(value) and value.ndim}
+        named = (name for name, kind in self._schema.named.items() if kind.has_channels and name in first)
+        return first | {name: first[name].movedim(0, -1) for name in named}
 
     def _run(self, step: Step, batch: Sample, seeds: list[int]) -> Sample:
         """A function gets the whole batch. Any other step runs on each image, from the same seeds if aligned."""
@@ -120,7 +131,7 @@ class BatchStage(CloudPickleMixin):
             raise TypeError("only a mask of height x width can follow its image; move it to data.pipeline.train")
         if isinstance(transform, torch.nn.Module):
             transform.to(batch["image"].device)
-        return on_batches.call_of(transform, self._classes)
+        return on_batches.call_of(transform, self._classes, self._schema.ignore_index)
 
 
 def _generator_kept(device: torch.device) -> Any:

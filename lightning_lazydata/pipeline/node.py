@@ -13,7 +13,7 @@ from lightning_lazydata.libraries.interface import call_of, traits_of
 from lightning_lazydata.libraries.rules import Choice, Form, MakeRule, Rule, Unsupported
 from lightning_lazydata.libraries.step import Call, Step, Traits, refuse_sliver
 from lightning_lazydata.ops.annotations import StepEnd
-from lightning_lazydata.ops.apply import Op
+from lightning_lazydata.ops.apply import Misfit, Op
 from lightning_lazydata.pipeline.checks import channels_last
 from lightning_lazydata.pipeline.draft import Draft
 from lightning_lazydata.pipeline.extra_images import on_each_image
@@ -132,11 +132,14 @@ class Node:
             refuse_volumes(sample, schema.named)
         if isinstance(given, np.ndarray):
             refuse_sliver(given.shape[0], given.shape[1], self.traits.shorter_side)
+            needs_fit = self.traits.moves and not self.traits.only_resizes
+            if needs_fit and "mask" in sample and sample["mask"].shape[:2] != given.shape[:2]:
+                raise Misfit("mask", sample["mask"], given.shape)
         if self.step.takes == "sample" or self.traits.leaves_annotations:
             made = self._library(sample, None, forced)
         else:
             made = call_with_followers(self._library, self.traits, sample, schema, forced, log)
-        if isinstance(given, np.ndarray) and "image" in made:
+        if self.traits.is_opaque and isinstance(given, np.ndarray) and "image" in made:
             made["image"] = channels_last(given, made["image"])
         return made
 

@@ -4,16 +4,15 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, log, warn
+from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.libraries.interface import declared_kinds
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline import compose, presets, probe
 from lightning_lazydata.pipeline.batch import parse_batch
-from lightning_lazydata.pipeline.checks import RangeCheck
 from lightning_lazydata.pipeline.describe import as_config, fingerprints
 from lightning_lazydata.pipeline.normalize import (
     IMAGENET,
@@ -32,23 +31,22 @@ _FROM_COMPOSE = "lightning_lazydata.Pipeline.from_compose"
 MOST_COPIES = 1000
 
 
-def _warns(method: str) -> Any:
-    def edit(self: "_Transforms", *arguments: Any) -> Any:
-        warn(
-            "This edits only a copy of the pipeline's steps. To change them, make a new one, as in dm.pipeline = "
-            "Pipeline(fixed=old.fixed, train=[*old.train, step], eval=old.eval, normalize=old.normalize)."
-        )
-        return getattr(list, method)(self, *arguments)
-
-    return edit
+def _unchangeable(edit: str) -> ConfigError:
+    return ConfigError(
+        f"{edit} would change nothing, since a Pipeline is fixed once it is made. Assign a new one, as in "
+        "dm.pipeline = Pipeline.preset(name, size=48), or Pipeline(fixed=old.fixed, train=[*old.train, step], "
+        "eval=old.eval, normalize=old.normalize)."
+    )
 
 
 class _Transforms(list[Any]):
-    """A list of a stage's transforms. It is a copy, so editing it gives a warning."""
+    """A list of a stage's transforms. It is a copy, so it refuses edits."""
 
-    append, extend, insert, remove, pop, clear, __setitem__, __delitem__ = map(
-        _warns, ("append", "extend", "insert", "remove", "pop", "clear", "__setitem__", "__delitem__")
-    )
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise _unchangeable("Editing this list of steps")
+
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
 
     @classmethod
     def of(cls, steps: Iterable[Step]) -> Self:
@@ -113,6 +111,12 @@ class Pipeline:
         self.spec: dict[str, Any] | None = None
         self._described = as_config({**given, "batch": batch, "normalize": normalize})
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `_described` is the last that the constructor sets. A subclass may have attributes of its own.
+        if "_described" in vars(self) and (type(self) is Pipeline or name in (*presets.STAGES, *presets.OPTIONS)):
+            raise _unchangeable(f"Setting pipeline.{name}")
+        super().__setattr__(name, value)
+
     @classmethod
     def preset(cls, name: presets.PresetName | str, **options: Any) -> Self:
         """A shipped pipeline.
@@ -161,8 +165,7 @@ class Pipeline:
 
     def stage(self, name: str) -> Stage:
         """Internal: the steps of `fixed`, `offline`, `train` or `eval`, ready to run."""
-        steps = {"offline": (), **self.steps}
-        return Stage(steps[name], name, self.schema, range_check=RangeCheck(steps, name, self.normalization))
+        return Stage({"offline": (), **self.steps}[name], name, self.schema)
 
     @property
     def schema(self) -> Schema:

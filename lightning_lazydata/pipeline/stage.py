@@ -14,11 +14,12 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import LazyImage, Sample
 from lightning_lazydata.fingerprint.generators import held_generators
 from lightning_lazydata.kernels import available
-from lightning_lazydata.libraries.interface import generators_replaced, traits_of, use_generators
+from lightning_lazydata.libraries.interface import generators_replaced, pad_masks_with, traits_of, use_generators
 from lightning_lazydata.libraries.rules import Form, Unsupported
 from lightning_lazydata.libraries.step import Step
+from lightning_lazydata.ops.annotations import fit_boxes_to_masks
 from lightning_lazydata.pipeline.batch_plan import BatchPlanner
-from lightning_lazydata.pipeline.checks import RangeCheck
+from lightning_lazydata.pipeline.checks import check_mask_sizes, first_mover, refuse_fields_left_behind
 from lightning_lazydata.pipeline.draft import Draft
 from lightning_lazydata.pipeline.node import Context, Node
 from lightning_lazydata.pipeline.rule_check import checked_rule
@@ -33,20 +34,14 @@ class Stage:
     With `fast=False`, every step is run by its library.
     """
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        name: str,
-        schema: Schema | None = None,
-        fast: bool = True,
-        range_check: RangeCheck | None = None,
-    ) -> None:
-        self.rng, self._range_check = StageRng(), range_check
+    def __init__(self, steps: Sequence[Step], name: str, schema: Schema | None = None, fast: bool = True) -> None:
+        self.rng = StageRng()
         self.steps = copy.deepcopy(tuple(steps), generators_replaced(every_step(steps), self.rng))
         self.name, self._fast, self.schema = name, fast, dataclasses.replace(schema or Schema())
         inner = [(step, traits_of(step)) for step in every_step(self.steps) if not isinstance(step.transform, Views)]
         for step, _ in inner:
             use_generators(step, self.rng)
+            pad_masks_with(step, self.schema.ignore_index)
         users = [step.transform for step, traits in inner if traits.generators != "stage" and not _draws_nothing(step)]
         self._uses_globals = bool(users)
         # Seeding every generator takes as long as a resize.
@@ -65,12 +60,17 @@ class Stage:
         #: Whether a step may swap left and right.
         self.may_mirror = any(node.traits.mirrors for node in self.nodes)
         self.resize_plan = self.nodes[0].traits.resize_plan if self.nodes else None
-        converting = [node for node in self.nodes if node.traits.may_normalize and not node.views]
-        converting = converting or [node for node in self.nodes if not node.traits.moves] or self.nodes
-        self._last_to_convert = converting[-1].step.name if converting else ""
+        #: Whether a step may cut or warp objects, after which their boxes follow their masks.
+        self.cuts = any(node.traits.cuts for node in self.nodes)
+        # For each function, the step that moves the image next, and for which it may have added a field.
+        self._next_mover = {
+            step.name: first_mover(self.steps[at + 1 :], name, self.schema)
+            for at, step in enumerate(self.steps)
+            if step.is_function
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stage, (self.steps, self.name, self.schema, self._fast, self._range_check)
+        return Stage, (self.steps, self.name, self.schema, self._fast)
 
     def with_steps(self, steps: Sequence[Step]) -> "Stage":
         """A stage for the same fields that runs other steps."""
@@ -116,16 +116,30 @@ class Stage:
         try:
             for node in self.nodes:
                 step = node.step.name
-                node.run(draft)
-            made = draft.result(any_strides)
+                self._run(node, draft)
+            return draft.result(any_strides)
         except (LazyDataError, MemoryError):
             raise
         except Exception as error:
             raise self._failure(step, draft, error) from error
-        if self._range_check and self.nodes and isinstance(given := sample.get("image"), np.ndarray | LazyImage):
-            for image in views if type(views := made.get("image", [])) is list else [views]:
-                self._range_check(self._last_to_convert, given, image)
-        return made
+
+    def _run(self, node: Node, draft: Draft) -> None:
+        """Runs a step, and keeps or checks what it may break: that the fields line up."""
+        traits, fits_boxes = node.traits, node.traits.cuts and "masks" in draft.sample and "boxes" in draft.sample
+        if not (fits_boxes or traits.is_opaque):
+            return node.run(draft)
+        if fits_boxes and traits.repeats_unboxed:
+            raise ValueError(
+                "its border repeats objects in their masks and gives the copies no boxes; set border_mode=0, or "
+                "reflect with Pad or Affine"
+            )
+        draft.restart(given := draft.result())
+        node.run(draft)
+        made = draft.result()
+        check_mask_sizes(given, made, f"data.pipeline.{self.name}.{node.step.name}", self.schema)
+        if mover := self._next_mover.get(node.step.name):
+            refuse_fields_left_behind(made, *mover)
+        draft.restart(fit_boxes_to_masks(given, made, bool(traits.warping)) if fits_boxes else made)
 
     def _failure(self, step: str, draft: Draft, error: Exception) -> StepError:
         image, given = draft.sample.get("image"), "a sample"

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.libraries.step import Step
+
+MOST_VIEWS = 1000
 
 
 class Views:
@@ -28,6 +30,10 @@ class Views:
         self.transforms = list(transforms.values() if isinstance(transforms, dict) else transforms)
         counts: Any = count if several else [count]
         self.count = [config.whole_number(number, "Views.count") for number in counts]
+        if sum(self.count) > MOST_VIEWS:
+            raise ConfigError(
+                f"Views.count asks for {sum(self.count):,} views of each image. Give {MOST_VIEWS:,} at most."
+            )
         if not self.count or len(self.count) != len(self.transforms):
             raise ConfigError(
                 f"Views has {len(self.count)} counts for {len(self.transforms)} lists of steps. Give one each."
@@ -50,9 +56,9 @@ def _counts_meant(transforms: Any, count: Any) -> Any:
         if any(lists) or all(composes):
             if count is None and any(lists) and only_lists:
                 return [1] * len(items)
-            warn(
-                "Views chains its steps and lists of steps, so every view gets them all. For one view from "
-                f"each, give count={[1] * len(items)}. To chain them without this warning, put their steps in one list."
+            raise ConfigError(
+                "Views has several lists of steps, which could be chained or give a view each. For one view from each, "
+                f"give count={[1] * len(items)}. To chain them, put their steps in one list."
             )
     return 2 if count is None else count
 

@@ -256,7 +256,8 @@ class PredictionCollector:
             self._stitcher = BoxStitcher(size)
             if isinstance(values := patch[0], np.ndarray):
                 fill = self._converter.storable(np.array([inverse.fill, len(values) - 1 if values.ndim == 3 else 0]))[0]
-                self._stitcher = MaskStitcher(corners[self._due], inverse.of_image(image).size, fill, self.files.folder)
+                whole, is_ignored = inverse.of_image(image).size, inverse.pipeline.schema.ignore_index is not None
+                self._stitcher = MaskStitcher(corners[self._due], whole, fill, self.files.folder, is_ignored)
         if row != self._due[0]:
             raise ConfigError(
                 f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. "

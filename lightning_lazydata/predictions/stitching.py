@@ -32,10 +32,13 @@ class MaskStitcher:
     """Blends patches of class ids (height x width) or scores (classes x height x width) into a mask.
 
     Only the parts that a later patch overlaps are held. The mask itself is mapped from a temporary file in `folder`.
-    It has the dtype of `fill`, the NumPy integer for pixels that no patch covers.
+    It has the dtype of `fill`, the NumPy integer for pixels that no patch covers. If that `is_ignored`, it is also
+    what targets have where they repeat a neighbour, so it never outvotes a class.
     """
 
-    def __init__(self, corners: Array, size: tuple[int, ...], fill: Any, folder: Path) -> None:
+    def __init__(
+        self, corners: Array, size: tuple[int, ...], fill: Any, folder: Path, is_ignored: bool = False
+    ) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             self.mask = np.asarray(np.memmap(file, fill.dtype, "w+", shape=size))
         # For each top and each left, that of the next patch.
@@ -43,7 +46,7 @@ class MaskStitcher:
             dict(zip(starts, [*starts[1:], side], strict=True))
             for starts, side in zip((np.unique(axis).tolist() for axis in corners.T), size, strict=True)
         ]
-        self.fill = fill
+        self.fill, self._is_ignored = fill, is_ignored
         self._held: list[_Patch] = []
 
     def add(self, top: int, left: int, values: Array, seen: tuple[slice, slice]) -> None:
@@ -70,7 +73,7 @@ class MaskStitcher:
         cell = self.mask[top:next_top, left:next_left]
         # A stride above the size leaves gaps.
         cell[...] = self.fill
-        cell[:height, :width] = _blended(parts, self.fill)
+        cell[:height, :width] = _blended(parts, self.fill, self._is_ignored)
 
 
 def _weights(length: int, seen: slice) -> Array:
@@ -79,7 +82,7 @@ def _weights(length: int, seen: slice) -> Array:
     return np.asarray(np.minimum(places - seen.start + 1, seen.stop - places).clip(0))
 
 
-def _blended(parts: list[_Patch], fill: int) -> Array:
+def _blended(parts: list[_Patch], fill: int, is_ignored: bool) -> Array:
     """The class with the highest weighted score, or vote, at each pixel of a cell.
 
     All parts start at the cell's corner, and the last one covers all of it.
@@ -89,7 +92,7 @@ def _blended(parts: list[_Patch], fill: int) -> Array:
     ids = np.unique(np.concatenate([np.unique(part.values) for part in parts])) if votes else np.arange(len(last))
     total, seen = np.zeros((len(ids), *last.shape[-2:]), np.float32), np.zeros(last.shape[-2:], bool)
     for _, _, values, down, across in parts:
-        weights = np.outer(down, across)
+        weights = np.outer(down, across) * (values != fill if votes and is_ignored else 1)
         total[:, : len(down), : len(across)] += (values == ids[:, None, None] if votes else values) * weights
         seen[: len(down), : len(across)] |= weights > 0
     return np.where(seen, ids[total.argmax(axis=0)], fill)

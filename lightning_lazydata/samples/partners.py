@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.fields.sample import Array, PartnerList, Sample
+from lightning_lazydata.fields.sample import Array, PartnerList, Sample, box_rows
 from lightning_lazydata.index.hashing import mix
-from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.libraries.step import PartnerNeed
 from lightning_lazydata.samples.stored import Samples
 
@@ -15,12 +15,22 @@ from lightning_lazydata.samples.stored import Samples
 _BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
 
 
-def label_boxes(sample: Sample, index: Index, row: int) -> Sample:
-    """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes."""
+def label_boxes(sample: Sample, index: Index, row: int, trains: bool = False) -> Sample:
+    """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes.
+
+    For the `train` stage, COCO's crowds go: a box around many objects is no object, and models do not read `iscrowd`.
+    """
     if "box_ids" in sample:
         ids, columns = sample.pop("box_ids"), index.columns
         sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
+        if trains and "iscrowd" in sample and sample["iscrowd"].any() and _is_from_coco(index, row):
+            sample |= box_rows(sample, sample["iscrowd"] == 0)
     return sample
+
+
+def _is_from_coco(index: Index, row: int) -> bool:
+    """VOC's `difficult` objects are marked as crowds too, but are single objects. Only COCO gives its images ids."""
+    return "_image_id" in index.columns and bool(index.columns["_image_id"][row] != NO_LABEL)
 
 
 class Partners(NamedTuple):
@@ -29,7 +39,7 @@ class Partners(NamedTuple):
     samples: Samples
     rows: Array
 
-    def drawn(self, needs: Mapping[str, PartnerNeed], seed: int) -> dict[str, PartnerList]:
+    def drawn(self, needs: Mapping[str, PartnerNeed], seed: int, trains: bool) -> dict[str, PartnerList]:
         """The partners of the sample with this seed, by the field in which a step looks for them."""
         found = {}
         for number, (name, need) in enumerate(needs.items()):
@@ -37,7 +47,7 @@ class Partners(NamedTuple):
             rows = self.rows[(mix(seeds, 1) % np.uint64(len(self.rows))).astype(np.int64)]
             read = self.samples.copy_rows(rows, mix(seeds, 2) % np.uint64(self.samples.copies))
             samples = [
-                label_boxes(self.samples.read(copy, own), self.samples.index, row)
+                label_boxes(self.samples.read(copy, own), self.samples.index, row, trains)
                 for row, copy, own in zip(rows.tolist(), read.tolist(), seeds.tolist(), strict=True)
             ]
             found[name] = PartnerList(samples if need.whole else [sample["image"] for sample in samples])

@@ -11,16 +11,16 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import ConfigError, warn
-from lightning_lazydata.fields.kinds import Schema
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.kinds import MASK, Schema
+from lightning_lazydata.fields.sample import Array, Sample, mask_dtype
 from lightning_lazydata.fields.scene import is_large, scenes_of
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.ops.annotations import StepEnd
+from lightning_lazydata.ops.annotations import StepEnd, fit_boxes_to_masks
 from lightning_lazydata.ops.apply import Misfit, apply
 from lightning_lazydata.ops.geometry import Crop
-from lightning_lazydata.pipeline.checks import warn_of_fields_left_behind
+from lightning_lazydata.pipeline.checks import refuse_fields_left_behind
 from lightning_lazydata.samples.foreground import Centres, Foreground
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.splits import Splits
@@ -59,6 +59,11 @@ class Grid:
         tops, lefts = ([*range(0, length - size, stride), length - size] for length, size, stride in axes)
         return np.array([(top, left) for top in tops for left in lefts], np.int32)
 
+    def repeated(self, corner: tuple[int, int]) -> list[int]:
+        """How many rows of the window at this corner the one above it has too, and columns the one to its left."""
+        axes = zip(corner, self.size, self.stride, strict=True)
+        return [max(0, size - 1 - (start - 1) % stride) if start else 0 for start, size, stride in axes]
+
 
 def _shape(sample: Sample) -> tuple[int, ...]:
     if "image" not in sample:
@@ -68,6 +73,9 @@ def _shape(sample: Sample) -> tuple[int, ...]:
 
 class Patches(Samples):
     """The windows of some images, as samples. A key is like `slide.tif@512,1024`, and `window` is its top and left."""
+
+    #: The id that replaces the part of a mask which an earlier window has too, if any.
+    _repeats_as: int | None = None
 
     def __init__(self, whole: Samples, grid: Grid, schema: Schema) -> None:
         self._whole, self._grid, self._schema = whole, grid, schema
@@ -90,7 +98,7 @@ class Patches(Samples):
                 self._large_masks.append(row)
             del sample, mask
         first = int(readable[0])
-        warn_of_fields_left_behind({**whole.index.row(first), **whole.read(first)}, "data.patches", schema.named)
+        refuse_fields_left_behind({**whole.index.row(first), **whole.read(first)}, "data.patches", schema.named)
         if not whole.maps_images and most_of_one_array >= _WORTH_A_WARNING:
             warn(
                 "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "
@@ -133,6 +141,12 @@ class Patches(Samples):
         vars(patches).update(_centres=self._new_centres())
         return patches
 
+    def for_scoring(self) -> Self:
+        """The same windows, with masks that count each pixel of an image once: its repeats get `ignore_index`."""
+        patches = copy.copy(self)
+        vars(patches).update(_repeats_as=self._schema.ignore_index)
+        return patches
+
     def _images(self, rows: Any) -> Any:
         copies, rows = divmod(rows, len(self.index))
         return self.index.columns["_image"][rows] + copies * len(self._whole.index)
@@ -168,9 +182,15 @@ class Patches(Samples):
                 top = min(max(0, centre[0] - height // 2), shape[0] - height)
                 left = min(max(0, centre[1] - width // 2), shape[1] - width)
         try:
-            sample = apply([Crop((top, left), (height, width)), StepEnd()], sample, self._schema)
+            cut = apply([Crop((top, left), (height, width)), StepEnd()], sample, self._schema)
         except Misfit as misfit:
             raise ConfigError(f"data.patches cannot cut {self.index.keys[row]}: {misfit}.") from None
+        sample = fit_boxes_to_masks(sample, cut, warped=False)
+        if self._repeats_as is not None:
+            rows, columns = self._grid.repeated((top, left))
+            for name in (name for name in sample if self._schema.named.get(name) is MASK):
+                mask = sample[name] = sample[name].astype(mask_dtype(sample[name].dtype, [self._repeats_as]))
+                mask[:rows] = mask[:, :columns] = self._repeats_as
         if self._has_scenes or not self.lazy:
             # A view would keep a whole decoded image alive.
             sample |= {name: np.array(sample[name]) for name in self._pixels if name in sample}

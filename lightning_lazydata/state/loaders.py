@@ -46,6 +46,8 @@ def make_collator(state: ModuleState, split: str, stage: str) -> Collator:
     samples, rows = prepared.samples, prepared.splits[split]
     if split == stage == "train" and (copies := state.copies()) is not None:
         samples = samples.of_copies(copies) if isinstance(samples, Patches) else copies
+    if isinstance(samples, Patches) and stage == "eval" and split_of(split) in ("val", "test"):
+        samples = samples.for_scoring()
     collator = Collator.of(samples, rows, live, state.feature_encoding(), options.as_dict, options.collate_fn)
     output, partners = collator.output, collator.partners
     if options.balance:
@@ -87,7 +89,7 @@ def make_dataset(
     """A split as a map-style Dataset. With `keys`, it has those samples in that order."""
     state.settings.require_index(split)
     collator = make_collator(state, split, config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
-    rows = state.prepared().splits[split]
+    state.check_values(collator, rows := state.prepared().splits[split])
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
     state.check_serving(split)

@@ -8,8 +8,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
@@ -43,6 +45,8 @@ class _Found:
     encoding: Encoding | None = None
     #: Whether `trained` has taken in this listing.
     is_trained_on: bool = False
+    #: The live stages whose values have been checked, each with its pipeline's number.
+    checked: set[tuple[int, str]] = dataclasses.field(default_factory=set)
 
 
 class _Pickled(CloudPickleMixin):
@@ -217,6 +221,12 @@ class ModuleState:
         if self._found.encoding is None and samples.index.meta.features:
             self._found.encoding = measure.feature_encoding(samples.index, splits)
         return self._found.encoding
+
+    def check_values(self, collator: Collator, rows: Array) -> None:
+        """Raises if the collator's stage or `normalize` does not suit the values of a few of these rows."""
+        if (checked := (self.pipeline_number, collator.stage.name)) not in self._found.checked:
+            self._preflight().check_values(collator, rows, self.prepared().splits)
+            self._found.checked.add(checked)
 
     def to_save(self) -> Trained:
         """`trained`, completed with what is known of the data. Nothing is listed or measured for it."""

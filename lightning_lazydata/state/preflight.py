@@ -1,4 +1,4 @@
-"""Checks that run before a cache is built, so that a mistake costs seconds and not a whole build."""
+"""Checks that run before a cache is built or a loader is made, so that a mistake costs seconds and not a whole run."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata.batching import device_decoding, dry_run
+from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.errors import BatchError, StepError, log
-from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.pipeline import values
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.training import TrainingSamplers
+from lightning_lazydata.shards.reader import Prebuilt
+from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.codecs import Jpeg
@@ -34,6 +40,16 @@ class Preflight:
             raise device_decoding.not_jpeg()
         for stage in ("eval",) if self._only_evaluates else ("train", "eval"):
             device_decoding.planner_of(self.settings.pipeline.stage(stage))
+
+    def check_values(self, collator: Collator, rows: Array, splits: Splits) -> None:
+        """Runs a few of the rows through the collator's stage, and through the other live one if that is in use."""
+        pipeline, stage = self.settings.pipeline, collator.stage.name
+        # A module that only predicts has no use for a train stage, nor one that only trains for eval.
+        in_use = {"train": bool(pipeline.steps["train"]), "eval": bool(pipeline.steps["eval"]) or bool(splits.held_out)}
+        # Rows of an export that lie far apart would each download a shard.
+        among = rows[: values.JUDGED_SAMPLES] if isinstance(self.settings.source, Prebuilt) else rows
+        samples = collator.inputs(BatchRequest.once(evenly_spaced(among, values.JUDGED_SAMPLES)))
+        values.check_live_stages(pipeline, [name for name in in_use if in_use[name] or name == stage], samples)
 
     def check_samples(self, listing: Listing, tried: dict[int, Sample], stages: tuple[str, ...]) -> None:
         """Makes the training sampler, and a batch of the `tried` samples through each of these live stages."""

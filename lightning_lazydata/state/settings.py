@@ -7,10 +7,10 @@ from typing import Self
 
 from lightning_lazydata.accept import Accepted
 from lightning_lazydata.cache.preprocess import Preprocessor
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, LazyDataError
 from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.loading.options import LoaderOptions
-from lightning_lazydata.pipeline.checks import check_mask_padding
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import Offline
@@ -41,6 +41,8 @@ class Settings:
     preset: str
     #: What the arguments and the source say of the fields. A pipeline may add to it.
     schema: Schema
+    #: Whether `flip_pairs` was left out, so that the source's apply.
+    infers_flip_pairs: bool
     given_cache: Cache
     grid: Grid | None
     rescan: bool
@@ -55,7 +57,15 @@ class Settings:
 
     def with_pipeline(self, pipeline: Pipeline) -> Self:
         """These settings with a pipeline, whose kinds of fields tell the sources how to read them."""
-        check_mask_padding({**pipeline.steps, "batch": pipeline.batch_steps}, self.ignore_index)
+        pipeline = pipeline.with_schema(
+            dataclasses.replace(
+                self.schema,
+                flip_pairs=self._source_flip_pairs(pipeline) if self.infers_flip_pairs else self.schema.flip_pairs,
+                has_instances=any(getattr(part, "masks", None) is True for part in self._parts),
+                ignore_index=self.ignore_index,
+                accept=self.accept,
+            )
+        )
         if pipeline.copies and "train" in self.streams:
             raise ConfigError(
                 "data.pipeline.offline needs a list of the samples, which a stream does not have. Move its steps to "
@@ -71,6 +81,23 @@ class Settings:
             foreground = Foreground(grid.foreground.share, self.ignore_index, self.given_cache.derived)
             grid = dataclasses.replace(grid, foreground=foreground)
         return dataclasses.replace(self, indexed=source, streams=streams, pipeline=pipeline, grid=grid)
+
+    def _source_flip_pairs(self, pipeline: Pipeline) -> tuple[tuple[int, int], ...]:
+        """What is wrong with the source's left and right keypoints is an error only if a step would swap them."""
+        source = self.indexed
+        # Looking costs a pass over a COCO file.
+        has_points = isinstance(source, Exported) or any(getattr(p, "preset", "") == "keypoints" for p in self._parts)
+        try:
+            return tuple(source.flip_pairs() or ()) if source is not None and has_points else ()
+        except LazyDataError:
+            if any(traits_of(step).mirrors for steps in pipeline.steps.values() for step in steps):
+                raise
+            return ()
+
+    @property
+    def _parts(self) -> list[Source | Stream]:
+        source = self.any_source
+        return [part for part, _ in source.parts] if isinstance(source, Joined) else [source]
 
     @property
     def has_index(self) -> bool:
@@ -103,7 +130,7 @@ class Settings:
     def ignore_index(self) -> int | None:
         if isinstance(source := self.any_source, Exported):
             return source.manifest.ignore_index
-        return ignore_index_of([part for part, _ in source.parts] if isinstance(source, Joined) else [source])
+        return ignore_index_of(self._parts)
 
     @property
     def cache(self) -> Cache:

@@ -67,7 +67,7 @@ def test_with_a_collate_fn_the_set_up_line_says_how_samples_really_go(photos, bo
     assert ("train is compiled;" in caplog.text) == whole != ("train is compiled step by step" in caplog.text)
 
 
-@pytest.mark.parametrize("odd", [noise(1).astype(np.float32), noise(1, channels=2)])
+@pytest.mark.parametrize("odd", [noise(1) / np.float32(255), noise(1, channels=2)])
 def test_other_images_go_to_the_library(odd, both_ways):
     assert not both_ways(lambda: serve([odd] * 4, Pipeline(train=CROP_AND_FLIP), storage="memmap"))
 

@@ -210,11 +210,11 @@ def test_printing_the_module_says_what_it_holds_and_neither_lists_nor_builds(pho
     assert not list(tmp_path.glob("cache/*/shards"))
 
 
-def test_editing_a_pipelines_list_of_steps_warns_that_it_is_a_copy(photos):
-    steps = (dm := module(photos)).pipeline.train
-    with our_warnings() as messages:
-        steps.append(A.Blur())
-        del dm.pipeline.eval[0]
-        longer = Pipeline(train=steps)
-    assert [message[:23] for message in messages] == ["This edits only a copy "] * 2
-    assert (len(longer.train), len(dm.pipeline.train), len(dm.pipeline.eval)) == (3, 2, 1)
+def test_an_edit_of_a_pipeline_that_would_do_nothing_is_refused(photos):
+    pipeline = module(photos).pipeline
+    edits = [lambda: pipeline.train.append(A.Blur()), lambda: pipeline.eval.pop(), pipeline.train.reverse]
+    for edit in [*edits, lambda: setattr(pipeline, "size", 48), lambda: setattr(pipeline, "train", [])]:
+        with pytest.raises(ConfigError, match=r"would change nothing.* dm\.pipeline = "):
+            edit()
+    longer = Pipeline(train=[*pipeline.train, A.Blur()])
+    assert (len(longer.train), len(pipeline.train), len(pipeline.eval)) == (3, 2, 1)

@@ -1,16 +1,14 @@
-"""Fields stay aligned with the image. An array that stays behind, or a mask padded with a class, gives a warning."""
+"""Fields stay aligned with the image. An array that would stay behind, or a mask of another size, is refused."""
 
 import random
 
 import albumentations as A
-import cv2
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
-from support.common import epoch, no_warning, noise, ready, save_image
-from support.pipelines import CLASSES, MEAN, STD, scene, serve, standardize
-from torchvision import tv_tensors
+from support.common import epoch, no_warning, noise
+from support.pipelines import CLASSES, MEAN, STD, scene, serve, standardize, through
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataError, LazyDataWarning, Pipeline
@@ -50,16 +48,16 @@ def any_step(draw):
         ({"pipeline": Pipeline(), "patches": 16}, "data.patches"),
     ],
 )
-def test_an_array_that_stays_behind_while_the_image_moves_gives_a_warning(name, arguments, mover):
+def test_an_array_that_stays_behind_while_the_image_moves_is_refused(name, arguments, mover):
     items = [{"image": noise(0), name: np.full((2, 40, 48) if name == "masks" else (40, 48), 0.5, "f4")}] * 4
     options = {"split": {"val": 0, "test": 0}, "as_dict": True, "storage": "none"}
-    with pytest.warns(LazyDataWarning, match=f"'{name}' has the image's height and width, but .*{mover} moves"):
+    with pytest.raises(LazyDataError, match=f"'{name}' has the image's height and width, but .*{mover} moves"):
         epoch(torch.utils.data.Subset(items, range(4)), **options, **arguments)
 
 
-def test_an_array_that_fixed_leaves_behind_gives_a_warning_and_one_that_follows_gives_none():
+def test_an_array_that_fixed_leaves_behind_is_refused_and_one_that_follows_is_not():
     samples = [{"image": noise(0), "depth": noise(1, channels=1)}]
-    with pytest.warns(LazyDataWarning, match="fixed.VerticalFlip moves only"):
+    with pytest.raises(LazyDataError, match=r"fixed.VerticalFlip moves only"):
         serve(samples, Pipeline(fixed=[A.VerticalFlip(p=1)]), as_dict=True)
     both = A.Compose([A.HorizontalFlip(p=1)], additional_targets={"depth": "image"})
     with no_warning():
@@ -68,53 +66,55 @@ def test_an_array_that_fixed_leaves_behind_gives_a_warning_and_one_that_follows_
 
 
 @pytest.mark.parametrize("library", ["torchvision.transforms.v2", "kornia.augmentation"])
-def test_an_array_that_a_batch_step_leaves_behind_gives_a_warning(library):
+def test_an_array_that_a_batch_step_leaves_behind_is_refused(library):
     steps, samples = pytest.importorskip(library), [{"image": noise(0), "depth": noise(1, channels=1)}]
-    with pytest.warns(LazyDataWarning, match="'depth' .* data.pipeline.batch.RandomVerticalFlip moves only"):
+    with pytest.raises(LazyDataError, match=r"'depth' .* data.pipeline.batch.RandomVerticalFlip moves only"):
         list(serve(samples, Pipeline(batch=[steps.RandomVerticalFlip()]), as_dict=True).train_dataloader())
     with no_warning():
         list(serve(samples, Pipeline(batch=[steps.RandomGrayscale()]), as_dict=True).train_dataloader())
 
 
+def test_an_array_may_stay_behind_as_a_value_or_be_used_up_by_a_function_first():
+    def as_channel(sample):
+        return {"image": np.dstack([sample["image"], sample["depth"]])}
+
+    def adds_depth(sample):
+        return sample | {"depth": sample["image"][:, :, 0]}
+
+    samples, flip = [{"image": noise(0), "depth": noise(1, channels=1)}], A.HorizontalFlip(p=1)
+    [batch] = serve(samples, Pipeline(train=[flip]), kinds={"depth": "value"}, as_dict=True).train_dataloader()
+    assert np.array_equal(batch["depth"][0], samples[0]["depth"])
+    assert through(samples, Pipeline(train=[as_channel, flip])).shape == (1, 4, 40, 48)
+    with pytest.raises(LazyDataError, match=r"'depth' .*train.HorizontalFlip moves only"):
+        through([noise(0)], Pipeline(train=[adds_depth, flip]))
+
+
+def trim(sample):
+    return sample | {"image": sample["image"][4:]}
+
+
 @pytest.mark.parametrize(
-    ("step", "pads"),
+    "stages",
     [
-        (A.Rotate(), True),
-        (A.OneOf([A.Blur(), A.Affine(rotate=9)]), True),
-        (A.PadIfNeeded(64, 64), True),
-        (A.RandomCrop(8, 8, pad_if_needed=True), True),
-        (v2.RandomRotation(9), True),
-        (v2.RandomCrop(8, padding=2), True),
-        (A.Rotate(fill_mask=255), False),
-        (A.Rotate(border_mode=cv2.BORDER_REFLECT), False),
-        (A.RandomCrop(8, 8), False),
-        (A.CoarseDropout(), False),
-        (v2.RandomCrop(8), False),
-        (v2.RandomRotation(9, fill={tv_tensors.Mask: 255, "others": 0}), False),
+        {"fixed": [trim, A.Resize(9, 9)]},
+        {"train": [trim, A.RandomCrop(9, 9)]},
+        {"train": [trim]},
+        {"train": [A.Lambda(image=lambda image, **_: image[4:])]},
+        {"batch": [lambda batch: batch | {"image": batch["image"][:, :, 4:]}]},
     ],
 )
-def test_padding_a_mask_with_class_0_beside_an_ignore_index_gives_a_warning(step, pads, tmp_path):
-    save_image(tmp_path / "data/images/a.png", noise(0))
-    save_image(tmp_path / "data/masks/a.png", noise(0)[:, :, 0] % 2)
-    source = {"name": "segmentation", "root": tmp_path / "data", "classes": ["sky", "road"]}
-    arguments = {"pipeline": Pipeline(train=[step]), "split": {"val": 0, "test": 0}, "storage": "none"}
-    with pytest.warns(LazyDataWarning, match="class 0.*fill_mask") if pads else no_warning():
-        ready(source | {"ignore_index": 255}, **arguments)
-    with no_warning():
-        ready(source, **arguments)
+def test_a_step_that_leaves_a_mask_with_another_size_is_refused(stages):
+    with pytest.raises(LazyDataError, match=r"leaves 'mask' with another size .*accept=\[mask_size\]"):
+        list(serve([{"image": noise(0), "mask": noise(0)[:, :, 0]}], Pipeline(**stages)).train_dataloader())
 
 
-def test_padding_with_class_0_gives_a_warning_in_a_later_pipeline_and_in_the_batch_stage(tmp_path):
-    kornia = pytest.importorskip("kornia.augmentation")
-    save_image(tmp_path / "data/images/a.png", noise(0))
-    save_image(tmp_path / "data/masks/a.png", noise(0)[:, :, 0] % 2)
-    source = {"name": "segmentation", "root": tmp_path / "data", "classes": ["sky", "road"], "ignore_index": 255}
-    dm = ready(source, pipeline=Pipeline(), split={"val": 0, "test": 0}, storage="none")
-    for stage, step in (("train", A.Rotate()), ("batch", v2.RandomRotation(9)), ("batch", kornia.RandomAffine(9))):
-        with pytest.warns(LazyDataWarning, match=f"pipeline.{stage}.* pads masks with class 0"):
-            dm.pipeline = Pipeline(**{stage: [step]})
-    with no_warning():
-        dm.pipeline = Pipeline(batch=[kornia.RandomAffine(9, padding_mode="reflection"), kornia.RandomVerticalFlip()])
+@pytest.mark.parametrize("crop", [A.RandomCrop(9, 9), v2.RandomCrop(9)])
+def test_an_accepted_mask_of_another_size_is_served_but_never_cropped(crop):
+    samples = [{"image": noise(0), "mask": noise(0)[:, :, 0]}]
+    [(images, masks)] = serve(samples, Pipeline(train=[trim]), accept="mask_size").train_dataloader()
+    assert (images.shape[2:], masks.shape[1:]) == ((36, 48), (40, 48))
+    with pytest.raises(LazyDataError, match="its mask is 40x48 and its image 36x48"):
+        list(serve(samples, Pipeline(train=[trim, crop]), accept="mask_size").train_dataloader())
 
 
 @pytest.mark.slow

@@ -1,15 +1,18 @@
+import warnings
+
 import albumentations as A
 import cv2
 import hydra
 import pytest
 import torch
 from omegaconf import OmegaConf
-from support.common import assert_same, noise
+from support.common import assert_same, module, noise
+from support.dense import write_pairs
 from support.pipelines import chw, serve, through
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataModule, Pipeline
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import BatchError, ConfigError
 
 
 def names(steps):
@@ -139,3 +142,14 @@ def test_a_yaml_stage_takes_sizes_functions_and_torchvision(target):
           mirror: {{_target_: torchvision.transforms.v2.RandomHorizontalFlip, p: 1}}
     """)
     assert_same(through([noise(0)], config)[0], chw(noise(0)[:10, 9::-1] // 2))
+
+
+@pytest.mark.parametrize("libraries_only", ["0", "1"])
+def test_pairs_evaluates_small_images_without_padding(libraries_only, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYDATA_LIBRARIES_ONLY", libraries_only)
+    source, arguments = write_pairs(tmp_path / "data", 4), {"pipeline": {"size": 44}, "split": {"val": 0, "test": 0}}
+    batches = list(module(source, eval_batch_size=1, **arguments).dataloader("train", "eval"))
+    assert [images.shape[2:] for images, _ in batches] == [(40, 44), (41, 44), (42, 44), (43, 44)]
+    assert all(torch.equal(targets[..., ::2, ::2], images) for images, targets in batches)
+    with pytest.raises(BatchError, match="eval_batch_size=1"), warnings.catch_warnings(action="ignore"):
+        list(module(source, **arguments).dataloader("train", "eval"))

@@ -41,6 +41,14 @@ def test_a_sliver_is_not_enlarged_into_a_huge_record(pipeline, tmp_path):
         assert list(module(tmp_path / "data", on_error="skip", **arguments).keys("train")) == ["a/photo.png"]
 
 
+@pytest.mark.parametrize("libraries_only", ["0", "1"])
+@pytest.mark.parametrize("crop", [A.CenterCrop(32, 64), T.CenterCrop((32, 64)), lambda s: {"image": s["image"][16:48]}])
+def test_a_crop_of_a_cube_of_bands_is_not_taken_for_channels_first(crop, libraries_only, monkeypatch):
+    monkeypatch.setenv("LAZYDATA_LIBRARIES_ONLY", libraries_only)
+    [cube] = noises(1, 64, 64, 64)
+    assert_same(through([cube], Pipeline(train=[crop], normalize=None))[0], chw(cube[16:48]))
+
+
 def test_more_planes_are_turned_back_and_a_small_image_of_many_channels_is_not():
     doubled = Pipeline(train=[lambda s: {"image": np.dstack([s["image"]] * 2).transpose(2, 0, 1)}])
     folded = Pipeline(train=[lambda s: {"image": s["image"].reshape(4, 4, 48)}])

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from support.common import assert_same, epoch, no_warning, noise
 from support.pipelines import chw, noises, scene, serve
 
-from lightning_lazydata import LazyDataWarning, Pipeline, Views
+from lightning_lazydata import LazyDataError, Pipeline, Views
 from lightning_lazydata.errors import ConfigError, StepError
 
 FLIP, INVERT = {"HorizontalFlip": {"p": 1}}, {"InvertImg": {"p": 1}}
@@ -97,7 +97,12 @@ def test_one_list_of_steps_gives_two_views(transforms):
     assert_same(batch, [chw(255 - noise(0)[:, ::-1])[None]] * 2)
 
 
-def test_views_that_may_mean_either_are_chained_with_a_warning():
+def test_views_that_may_mean_either_are_refused():
     for arguments in ([[A.Compose([]), T.Compose([])]], [[[], []], 2], [[A.NoOp(), [A.NoOp()]]]):
-        with pytest.warns(LazyDataWarning, match=r"give count=\[1, 1\]"):
-            assert Views(*arguments).count == [2]
+        with pytest.raises(LazyDataError, match=r"give count=\[1, 1\]"):
+            Views(*arguments)
+
+
+def test_a_count_beyond_any_use_is_refused_at_once():
+    with pytest.raises(LazyDataError, match="10,000,000 views"):
+        Views([A.NoOp()], count=10**7)

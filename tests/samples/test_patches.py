@@ -1,10 +1,13 @@
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support.common import module, noise, ready
+from PIL import Image
+from support.common import module, noise, ready, save_image
 from support.containers import as_plain, served
+from support.predicting import write
 from support.training import SaveEverywhere, fit
 
 from lightning_lazydata.errors import ConfigError, LazyDataWarning
@@ -35,6 +38,23 @@ def test_evaluation_walks_a_grid_whose_last_window_ends_at_the_edge():
     assert windows(dm, dm.dataloader("train", "eval")) == grid
     assert dm.keys() == [f"{number}@{top},{left}" for number, top, left in grid]
     assert dm.fields["image"].shape == (3, 20, 32)
+
+
+@pytest.mark.parametrize("ignored", [255, -100])
+@pytest.mark.parametrize("patches", [32, {"size": [20, 32], "stride": [7, 30]}])
+def test_val_and_test_count_each_pixel_once_and_stitch_back_to_the_truth(patches, ignored, tmp_path):
+    for number in range(4):
+        save_image(tmp_path / f"data/images/{number}.png", IMAGES[number])
+        save_image(tmp_path / f"data/masks/{number}.png", MASKS[number])
+    source = {"name": "segmentation", "root": tmp_path / "data", "ignore_index": ignored}
+    dm = ready(source, pipeline="plain", patches=patches, split={"val": 0.25, "test": 0.25})
+    for split in ("val", "test"):
+        name = dm.keys(split)[0].partition("@")[0]
+        truth, masks = MASKS[int(Path(name).stem)], torch.cat([masks for _, masks in dm.dataloader(split)])
+        assert masks[masks != ignored].bincount().tolist() == np.bincount(truth.ravel()).tolist()
+        [stitched] = write(tmp_path / split, dm.dataloader(split)).rglob("*.png")
+        assert np.array_equal(Image.open(stitched), truth)
+    assert all((masks != ignored).all() for stage in ("train", "eval") for _, masks in dm.dataloader("train", stage))
 
 
 def test_any_grid_covers_its_image_with_no_window_twice():

@@ -1,4 +1,4 @@
-# As detection, but with no flip, which without flip_pairs would leave left and right keypoints under each other's names.
+# As detection, but with no flip, since not every source says which of its keypoints are left and right.
 defaults:
   - detection
   - _self_

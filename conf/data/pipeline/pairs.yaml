@@ -5,5 +5,5 @@ train:
   RandomCrop: {height: $size, width: $size, pad_if_needed: true}
   HorizontalFlip: {p: 0.5}
 eval:
-  CenterCrop: {height: $size, width: $size, pad_if_needed: true}
+  CenterCrop: {height: $size, width: $size, at_most: true}    # padding would count as perfectly restored pixels
 normalize: unit

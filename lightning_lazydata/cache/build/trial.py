@@ -15,6 +15,7 @@ from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, 
 from lightning_lazydata.fields.sample import Array, Sample, same
 from lightning_lazydata.fields.scene import Scene, scenes_of
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.pipeline import values
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import read_draft
 from lightning_lazydata.shards.writer import write_draft
@@ -85,8 +86,8 @@ def try_samples(
 
 
 def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> BuildEstimate:
-    """Preprocesses a few of the rows and measures them. Raises if a step of `fixed` turns out to be random."""
-    estimate = BuildEstimate()
+    """Preprocesses a few of the rows and measures them. Raises if a step is random or does not suit their values."""
+    estimate, findings = BuildEstimate(), []
     seconds: list[float] = []
     sizes: list[int] = []
     for tried in try_samples(preprocessor, index, evenly_spaced(rows, TRIAL_SAMPLES), {}):
@@ -104,8 +105,12 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
             estimate.decoded_bytes = max(estimate.decoded_bytes, held)
             if len(sizes) <= _PROBED:
                 preprocessor.check_repeatable(tried.decoded)
+        findings.append(values.cached_findings(preprocessor.stage, tried.decoded))
         if len(sizes) >= _PROBED and (sum(seconds) > _PATIENCE_S or sum(sizes) > _MOST_KEPT_BYTES):
             break
+    # A file or two that join a cache do not speak for the data.
+    if len(rows) >= min(3, len(index)):
+        values.refuse_common(findings, preprocessor.stage.schema.accept)
     if sizes:
         estimate.seconds, estimate.record_bytes = float(np.median(seconds)), float(np.mean(sizes))
     return estimate

@@ -9,7 +9,6 @@ from typing import Any
 import albumentations as A
 import numpy as np
 
-from lightning_lazydata.errors import warn
 from lightning_lazydata.fields.sample import (
     BOX_FIELDS,
     Array,
@@ -21,12 +20,10 @@ from lightning_lazydata.fields.sample import (
     with_channels,
 )
 from lightning_lazydata.libraries.albumentations import dtypes, record
-from lightning_lazydata.libraries.albumentations.traits import leaves, moves_pixels, stock_name
+from lightning_lazydata.libraries.albumentations.traits import colour_steps, leaves, moves_pixels
 from lightning_lazydata.libraries.step import Step, Traits
 from lightning_lazydata.ops.replay import Replay
 from lightning_lazydata.seeds import StageRng
-
-_CONVERSIONS = (None, "Lambda", "ToFloat", "FromFloat", "Normalize")
 
 
 class _Forced(A.BaseCompose):  # type: ignore[misc]
@@ -44,14 +41,10 @@ class AlbumentationsCall:
         self._composed: dict[tuple[bool, bool], Any] = {}
         self._fields = ("image", "mask", *sorted(traits.extra_fields))
         self._mask_fills = [getattr(inner, "fill_mask", None) for inner in traits.parts]
-        firing = leaves(step.transform)
-        # These change the dtype on purpose, or may.
-        converts = any(stock_name(inner) in _CONVERSIONS for inner in firing)
-        self._colour_steps = [inner for inner in firing if isinstance(inner, A.ImageOnlyTransform) and not converts]
+        firing, self._colour_steps = leaves(step.transform), colour_steps(step.transform)
         self._needs, self._mosaic_field = traits.partners, traits.mosaic_field
         # On other dtypes it gives a white or a black image.
         self._needs_uint8 = any(isinstance(inner, A.PixelDistributionAdaptation) for inner in firing)
-        self._warned = False
         self._needs_floats: dict[tuple[Any, int], bool] = {}
 
     def __call__(self, sample: Sample, replays: list[Replay] | None = None, forced: bool = False) -> Sample:
@@ -68,17 +61,8 @@ class AlbumentationsCall:
                 _check_partners(image, sample[name])
                 if self._needs_uint8 and image.dtype != np.uint8:
                     raise TypeError("PixelDistributionAdaptation gives right values only for uint8")
-        if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype == np.uint8:
+        if not self._colour_steps or not isinstance(image, np.ndarray) or image.dtype in (np.uint8, np.float32):
             return self._run(sample, replays, forced)
-        if image.dtype == np.float32:
-            result = self._run(sample, replays, forced)
-            if not self._warned and dtypes.was_clipped(image, result["image"]):
-                self._warned = True
-                warn(
-                    f"{self._step.name} clips floats to 0-1, and it got an image of {image.min():.4g} to "
-                    f"{image.max():.4g}. Scale the image to 0-1 in a step before it."
-                )
-            return result
         if (form := (image.dtype, image.shape[2])) not in self._needs_floats:
             self._needs_floats[form] = any(dtypes.needs_floats(inner, *form) for inner in self._colour_steps)
         if not self._needs_floats[form]:
@@ -119,7 +103,10 @@ class AlbumentationsCall:
             moved = keep_boxes(moved, boxes[:, :4], boxes[:, 4].astype(int))
         if with_points:
             points = _find_points(moved, np.asarray(result["keypoints"], np.float32).reshape(-1, 3))
-            moved["keypoints"] = move_keypoints(rows[moved["keypoints"]], points, moved["image"].shape[:2])
+            # Points that have no visibility cannot be marked as absent.
+            points = np.nan_to_num(points, nan=-1) if rows.shape[-1] == 2 else points
+            sizes = (one["image"].shape[:2] for one in (sample, moved))
+            moved["keypoints"] = move_keypoints(rows[moved["keypoints"]], points, *sizes)
         return moved
 
     def _with_pixels(self, sample: Sample, given: Sample, result: dict[str, Any]) -> Sample:
@@ -205,7 +192,7 @@ def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list
 
 
 def _find_points(sample: Sample, found: Array) -> Array:
-    """Each numbered keypoint's new position, looked up in `found` (rows of x, y, number), or (-1, -1) if it is gone."""
+    """Each numbered keypoint's new position, looked up in `found` (rows of x, y, number), or NaN if it is gone."""
     numbers = sample["keypoints"]
     height, width = sample["image"].shape[:2]
     bounds = np.array([0, 0, width, height])
@@ -216,7 +203,7 @@ def _find_points(sample: Sample, found: Array) -> Array:
         repeated = np.bincount(numbers[:, 0])[numbers[:, :1]] > 1
     found = np.concatenate([found[np.argsort(found[:, 2])], [[-1, -1, -1]]])
     first, end = np.searchsorted(found[:-1, 2], [numbers, numbers + 1])
-    points = np.full((*numbers.shape, 2), -1, np.float32)
+    points = np.full((*numbers.shape, 2), np.nan, np.float32)
     least = np.broadcast_to(np.where(repeated, 1.0, np.inf), numbers.shape).copy()
     for nth in range(int((end - first).max(initial=0))):
         copies = found[np.minimum(first + nth, end), :2]

@@ -10,6 +10,7 @@ import cv2
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.libraries.albumentations.crop_at_most import CenterCropAtMost
 from lightning_lazydata.libraries.albumentations.traits import BASES, nested
 
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -23,8 +24,13 @@ def classes() -> dict[str, Any]:
 def make(name: str, options: dict[str, Any], where: str) -> Any:
     """The transform that a config names."""
     kind = classes()[name]
+    if name == "CenterCrop" and options.pop("at_most", False) and not options.get("pad_if_needed"):
+        kind = CenterCropAtMost
     _check_arguments(kind, options, where)
-    return config.call(kind, options, where)
+    transform = config.call(kind, options, where)
+    if "fill_mask" in options:
+        transform.has_own_mask_fill = True
+    return transform
 
 
 def _check_arguments(kind: Any, given: Iterable[str], where: str) -> None:

@@ -4,6 +4,7 @@ The library is written for those two. On others, many of its steps give wrong va
 Such a step is found by trying it, and then gets the image as float32 in 0-1.
 """
 
+import contextlib
 import copy
 import warnings
 from typing import Any
@@ -12,8 +13,6 @@ import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 
-# Noise or a sharp resize takes floats in 0-1 no further than this from the middle.
-_FAR_OUTSIDE = 1.5
 _TRIED_SIDE, _TOLERANCE = 64, 0.02
 
 
@@ -32,24 +31,28 @@ def from_floats(image: Array, dtype: np.dtype[Any]) -> Array:
     return scaled.astype(dtype)
 
 
-def was_clipped(given: Array, made: Array) -> bool:
-    """Whether a step has cut floats that lay far outside 0-1, such as a CT scan's, down to that range."""
-    return bool(np.abs(given[::4, ::4] - 0.5).max() > _FAR_OUTSIDE and 0 <= made.min() <= made.max() <= 1)
+def _ramp(channels: int) -> Array:
+    return np.linspace(0, 1, _TRIED_SIDE**2 * channels, dtype=np.float32).reshape(_TRIED_SIDE, _TRIED_SIDE, channels)
+
+
+def _tried(transform: Any, image: Array) -> Array | None:
+    """What the transform makes of an image, or None if it fails. The real call will say what is wrong then."""
+    twin = copy.deepcopy(transform)
+    twin.set_random_seed(0)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        return np.asarray(twin(image=image, force_apply=True)["image"])
+    return None
+
+
+def clips(transform: Any, channels: int) -> bool:
+    """Whether the transform cuts floats that lie far outside 0-1, such as a CT scan's, down to that range."""
+    made = _tried(transform, 100 * _ramp(channels) - 50)
+    return made is not None and bool(0 <= made.min() <= made.max() <= 1)
 
 
 def needs_floats(transform: Any, dtype: np.dtype[Any], channels: int) -> bool:
     """Whether the transform runs on this dtype, but gives another result than it does on the same image as floats."""
-    ramp = np.linspace(0, 1, _TRIED_SIDE**2 * channels, dtype=np.float32).reshape(_TRIED_SIDE, _TRIED_SIDE, channels)
-
-    def run(image: Array) -> Array:
-        twin = copy.deepcopy(transform)
-        twin.set_random_seed(0)
-        with warnings.catch_warnings(action="ignore"):
-            return np.asarray(twin(image=image, force_apply=True)["image"])
-
-    try:
-        own, expected = run(from_floats(ramp, dtype)), run(ramp.copy())
-    except Exception:
-        # The real call will say what is wrong, if anything is.
+    own, expected = (_tried(transform, image) for image in (from_floats(_ramp(channels), dtype), _ramp(channels)))
+    if own is None or expected is None:
         return False
     return own.dtype != dtype or bool(np.abs(own / _white(dtype) - expected).mean() > _TOLERANCE)

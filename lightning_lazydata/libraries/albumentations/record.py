@@ -21,7 +21,8 @@ LOG = "lazydata_log"
 
 _FLIPS = (A.HorizontalFlip, A.VerticalFlip, A.Transpose)
 _TURNS = (*_FLIPS, A.RandomRotate90, A.D4)
-_WINDOWS = (A.Resize, A.RandomScale, A.SmallestMaxSize, A.LongestMaxSize, A.Pad, A.PadIfNeeded, A.Crop, A.CenterCrop)
+_RESIZES = (A.Resize, A.RandomScale, A.SmallestMaxSize, A.LongestMaxSize)
+_WINDOWS = (*_RESIZES, A.Pad, A.PadIfNeeded, A.Crop, A.CenterCrop)
 _CROPS = (A.RandomCrop, A.RandomResizedCrop, A.RandomSizedCrop, A.RandomCropFromBorders, A.CropNonEmptyMaskIfExists)
 _BOX_CROPS = (A.BBoxSafeRandomCrop, A.AtLeastOneBBoxRandomCrop, A.RandomCropNearBBox)
 
@@ -33,6 +34,13 @@ class Log(NamedTuple):
 def is_aligned(transform: Any) -> bool:
     """Whether the transform only crops, pads, flips, turns by right angles or resizes."""
     return isinstance(transform, (*_TURNS, *_WINDOWS, *_CROPS, *_BOX_CROPS))
+
+
+def may_cut(transform: Any) -> bool:
+    """Whether the transform may cut objects or warp them. A reflecting border cuts the copies that it makes."""
+    if isinstance(transform, A.Pad):
+        return bool(transform.border_mode != cv2.BORDER_CONSTANT)
+    return not isinstance(transform, (*_TURNS, *_RESIZES))
 
 
 def may_mirror(transform: Any) -> bool:

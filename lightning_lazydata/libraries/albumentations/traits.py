@@ -11,15 +11,18 @@ from albumentations.augmentations.pixel.functional import noop
 
 from lightning_lazydata.fields.sample import ResizePlan
 from lightning_lazydata.libraries.albumentations import record
+from lightning_lazydata.libraries.albumentations.crop_at_most import CenterCropAtMost
 from lightning_lazydata.libraries.albumentations.geometry_rules import RESIZES, resize_op
 from lightning_lazydata.libraries.step import PartnerNeed, Step, Traits
 
 BASES = (A.BasicTransform, A.BaseCompose)
+_CONVERSIONS = (None, "Lambda", "ToFloat", "FromFloat", "Normalize")
+_NEAREST = (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT)
 
 #: A transform's internal attributes, which do not affect its result. Fingerprints leave them out.
 BOOKKEEPING = frozenset(
     {"params", "processors", "seed", "random_generator", "py_random", "invalid_args", "_key2func", "_available_keys"}
-    | {"_strict", "replay_mode", "save_applied_params", "_images_was_list", "_masks_was_list"}
+    | {"_strict", "replay_mode", "save_applied_params", "_images_was_list", "_masks_was_list", "has_own_mask_fill"}
 )
 
 
@@ -30,7 +33,7 @@ def is_transform(value: Any) -> bool:
 def stock_name(transform: Any) -> str | None:
     """The class's name, if it is one of the library's own and not a subclass."""
     kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("albumentations.") else None
+    return kind.__name__ if kind.__module__.startswith("albumentations.") or kind is CenterCropAtMost else None
 
 
 def nested(transform: Any, where: str) -> Iterator[tuple[Any, str]]:
@@ -76,20 +79,30 @@ def traits_of(step: Step) -> Traits:
         chance=_chance(transform, ""),
         moves=bool(movers),
         warping=tuple(type(inner).__name__ for inner in movers if not record.is_aligned(inner)),
+        cuts=any(map(record.may_cut, movers)),
+        repeats_unboxed=any(map(_repeats_without_boxes, movers)),
+        blends=any(getattr(inner, "interpolation", cv2.INTER_NEAREST) not in _NEAREST for inner in movers),
         records=True,
         leaves_annotations=isinstance(transform, A.ImageOnlyTransform) and not step.box_limits,
         keeps_boxes=name in (*RESIZES, "Pad", "PadIfNeeded"),
         only_resizes=plan is not None,
         resize_plan=plan,
         shorter_side=int(max(map(np.max, sides), default=0)),
-        mask_fill_advice="fill_mask={}" if any(map(_pads_mask_with_zero, firing)) else None,
         normalizes="Normalize" in map(stock_name, every),
+        converts=any(isinstance(inner, A.ToFloat | A.FromFloat) for inner in firing),
         normalization=(transform.mean, transform.std, float(transform.max_pixel_value)) if is_plain_normalize else None,
         partners=partners,
         extra_fields=extra,
         metadata_fields=extra & {key for inner in firing for key in inner.targets_as_params},
         declared_kinds=declared_kinds(transform),
     )
+
+
+def colour_steps(transform: Any) -> list[Any]:
+    """The transforms in it that change only the image. It has none if a part may convert the image on purpose."""
+    firing = leaves(transform)
+    converts = any(stock_name(inner) in _CONVERSIONS for inner in firing)
+    return [inner for inner in firing if isinstance(inner, A.ImageOnlyTransform) and not converts]
 
 
 def _partners(firing: list[Any]) -> dict[str, PartnerNeed]:
@@ -111,13 +124,19 @@ def moves_pixels(leaf: Any) -> bool:
     return isinstance(leaf, A.DualTransform) and not stays
 
 
-def _pads_mask_with_zero(leaf: Any) -> bool:
-    return bool(
-        getattr(leaf, "fill_mask", None) == 0
-        and getattr(leaf, "border_mode", None) == cv2.BORDER_CONSTANT
-        and getattr(leaf, "pad_if_needed", True)
-        and not getattr(leaf, "crop_border", False)
-    )
+def pad_masks_with(transform: Any, ignore_index: int) -> None:
+    for leaf in filter(moves_pixels, leaves(transform)):
+        # The library keeps no trace of whether a 0 was given or is the default. `configs.make` does.
+        is_default = getattr(leaf, "fill_mask", None) == 0 and not hasattr(leaf, "has_own_mask_fill")
+        pads = getattr(leaf, "pad_if_needed", True) and not getattr(leaf, "crop_border", False)
+        if ignore_index and is_default and pads and getattr(leaf, "border_mode", 0) == cv2.BORDER_CONSTANT:
+            leaf.fill_mask = float(ignore_index)
+
+
+def _repeats_without_boxes(leaf: Any) -> bool:
+    reflects = (mode := getattr(leaf, "border_mode", None)) in (cv2.BORDER_REFLECT, cv2.BORDER_REFLECT_101)
+    repeats = mode == cv2.BORDER_WRAP or (reflects and isinstance(leaf, A.CropAndPad | A.Perspective))
+    return repeats and getattr(leaf, "pad_if_needed", True)
 
 
 def _chance(transform: Any, where: str) -> tuple[str, float] | None:
@@ -133,7 +152,7 @@ def _chance(transform: Any, where: str) -> tuple[str, float] | None:
 def _resize_plan(transform: Any) -> ResizePlan | None:
     if stock_name(transform) not in RESIZES or transform.p < 1:
         return None
-    if not transform.area_for_downscale and transform.interpolation in (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
+    if not transform.area_for_downscale and transform.interpolation in _NEAREST:
         return None
     return functools.partial(_resized, transform) if isinstance(getattr(transform, "max_size", 0), int) else None
 

@@ -22,6 +22,7 @@ class TorchvisionCall:
         self._step, self._traits, self._spatial = step, traits, schema.spatial
         self._takes_all = descends_from(step.transform, "torchvision.transforms.v2")
         self._is_processor = is_processor(step.transform)
+        self._for_annotations = record.with_mask_fills(step.transform)
         self._mask_fills = [fill for _, fill in fills(step.transform)]
 
     def __call__(self, sample: Sample, replays: list[Replay] | None = None, forced: bool = False) -> Sample:
@@ -71,7 +72,7 @@ class TorchvisionCall:
             data["points"] = tv_tensors.KeyPoints(sample["keypoints"][..., :2].copy(), canvas_size=canvas)
         if replays is not None:
             data["witness"] = record.witness(canvas, replays, record.mask_fill(self._traits.parts))
-        result = self._step.transform(data)
+        result = self._for_annotations(data)
         if replays is not None and getattr(result["witness"], "replays", None) is not replays:
             raise TypeError(
                 "it changes masks by code of its own, which maps and extra masks cannot follow; call v2.functional "
@@ -81,7 +82,8 @@ class TorchvisionCall:
         if "mask" in sample:
             moved["mask"] = result["mask"].numpy().astype(mask_dtype(sample["mask"].dtype, self._mask_fills))
         if "keypoints" in sample:
-            moved["keypoints"] = move_keypoints(sample["keypoints"], result["points"].numpy(), moved["image"].shape[:2])
+            points = result["points"].numpy()
+            moved["keypoints"] = move_keypoints(sample["keypoints"], points, canvas, moved["image"].shape[:2])
         return (
             keep_boxes(moved, result["boxes"].numpy(), np.arange(len(sample["boxes"]))) if "boxes" in sample else moved
         )

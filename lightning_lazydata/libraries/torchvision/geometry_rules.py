@@ -16,7 +16,7 @@ from lightning_lazydata.kernels import pillow
 from lightning_lazydata.kernels.resizing import Filter
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, require, rule
 from lightning_lazydata.libraries.torchvision import draws
-from lightning_lazydata.libraries.torchvision.record import BORDERS, nearest_mode
+from lightning_lazydata.libraries.torchvision.record import BORDERS, mask_fill, nearest_mode
 from lightning_lazydata.libraries.torchvision.traits import is_v2
 from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Filters, Flip, Pad, Resize, Size, window
 from lightning_lazydata.seeds import Uniforms
@@ -123,12 +123,13 @@ def _random_resize(transform: Any, form: Form) -> Rule:
 def _centre_crop(transform: Any, form: Form) -> Rule:
     check_fields(transform, form)
     require(not form.has_coordinates, "where it pads, the library moves coordinates by other numbers than pixels")
-    made = draws.pair(transform.size)
+    made, border = draws.pair(transform.size), Border(mask=float(mask_fill([transform])))
 
     def draw(size: Size) -> Sequence[Aligned]:
         # Where it has to pad, the odd pixel goes after the image.
         sides = zip(size, made, strict=True)
-        return window(size, [round((old - new) / 2) if old >= new else -((new - old) // 2) for old, new in sides], made)
+        corner = [round((old - new) / 2) if old >= new else -((new - old) // 2) for old, new in sides]
+        return window(size, corner, made, border)
 
     return Rule(draw)
 

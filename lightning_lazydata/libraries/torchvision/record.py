@@ -1,19 +1,22 @@
 """Records what torchvision's v2 transforms do as `Replay` ops, through a blank mask that has kernels of its own."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array, mask_dtype, with_channels
 from lightning_lazydata.kernels.resizing import Filter
+from lightning_lazydata.libraries.torchvision.traits import nested
 from lightning_lazydata.ops.geometry import Aligned, Border, Filters, Flip, Resize, Size, window
 from lightning_lazydata.ops.replay import Replay
 
@@ -43,6 +46,24 @@ def mask_fill(transforms: Sequence[Any]) -> Any:
     """What the first of the transforms that pads would pad a mask with."""
     fills = [t.fill if isinstance(t.fill, dict) else {"others": t.fill} for t in transforms if hasattr(t, "fill")]
     return next((fill.get(tv_tensors.Mask, fill.get("others")) or 0 for fill in fills), 0)
+
+
+def with_mask_fills(transform: Any) -> Any:
+    """The transform, or if a CenterCrop in it has been given a fill for masks, a copy that pads them with that."""
+    if not any(isinstance(part, v2.CenterCrop) and mask_fill([part]) for part in nested(transform)):
+        return transform
+    for part in nested(transform := copy.deepcopy(transform)):
+        if isinstance(part, v2.CenterCrop):
+            part.transform = functools.partial(_centre_crop, part.transform, mask_fill([part]))
+    return transform
+
+
+def _centre_crop(crop: Callable[[Any, Any], Any], fill: Any, given: Any, params: Any) -> Any:
+    """Calls a crop that can pad only with 0. A mask gets `fill` there."""
+    made = crop(given, params)
+    if type(given) is not tv_tensors.Mask or not fill:
+        return made
+    return tv_tensors.Mask(made.masked_fill(crop(tv_tensors.Mask(torch.ones_like(given)), params) == 0, fill))
 
 
 def _record(functional: Any, blank: Witness, *args: Any, **kwargs: Any) -> Witness:
@@ -102,7 +123,11 @@ def _replay(
     # torch has few kernels for other integers.
     planes = with_channels(array).transpose(2, 0, 1).astype(np.uint8 if dtype == np.uint8 else np.float32, order="C")
     given = (tv_tensors.Image if motion.interpolated else tv_tensors.Mask)(torch.from_numpy(planes))
-    made = functional(given, **options | ({"fill": fill} if "fill" in options else {})).numpy().transpose(1, 2, 0)
+    if functional is F.center_crop:
+        moved = _centre_crop(functional, fill, given, options["output_size"])
+    else:
+        moved = functional(given, **options | ({"fill": fill} if "fill" in options else {}))
+    made = moved.numpy().transpose(1, 2, 0)
     if made.dtype != dtype and dtype.kind != "f":
         made = np.rint(made).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.ascontiguousarray(made if array.ndim == 3 else made[:, :, 0], dtype)

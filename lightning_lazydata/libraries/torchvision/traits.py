@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchvision import tv_tensors
 
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.libraries.rules import RULES
@@ -18,10 +19,14 @@ _PIXELS_ONLY |= {"RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast"
 _PIXELS_ONLY |= {"Compose", "RandomChoice", "RandomOrder", "RandomErasing", "Normalize", "ToPILImage"}
 _PIXELS_ONLY |= {"ConvertImageDtype", "ToDtype"}
 _V2_PIXELS_ONLY = {"GaussianNoise", "JPEG", "RGB", "RandomPhotometricDistort", "RandomChannelPermutation", "Identity"}
+_CLIPPING = {"ColorJitter", "RandomPhotometricDistort", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"}
+_CLIPPING |= {"RandomPosterize", "RandomSolarize", "AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"}
 _WARPING = {"RandomAffine", "RandomRotation", "RandomPerspective", "ElasticTransform"}
 # In v1, these draw from Python's generator.
 _CHOOSING = {"RandomChoice", "RandomOrder"}
-_MASK_FILL_ADVICE = "fill={{tv_tensors.Mask: {}, 'others': 0}}, which is torchvision's fill_mask"
+_KEEPS_ALL = {"Resize", "RandomResize", "RandomShortestSize", "ScaleJitter", "Pad", "RandomZoomOut"}
+_KEEPS_ALL |= {"RandomHorizontalFlip", "RandomVerticalFlip", "SanitizeBoundingBoxes", "ClampBoundingBoxes"}
+_PADDING = {"Pad", "RandomZoomOut", "RandomCrop", "CenterCrop", *_WARPING}
 _TIMM_KEEPS_FORM = {"RandomResizedCropAndInterpolation", "RandAugment", "AutoAugment", "RandomErasing"}
 
 
@@ -147,27 +152,33 @@ def leaves_annotations(transform: Any) -> bool:
     return all(stock_name(inner) in _PIXELS_ONLY for inner in nested(transform))
 
 
+def clips(part: Any) -> bool:
+    """Whether a transform takes floats to be in 0-1, and cuts them down to that."""
+    return stock_name(part) in _CLIPPING or (stock_name(part) == "GaussianNoise" and part.clip)
+
+
 def traits_of(step: Step) -> Traits:
     transform, parts = step.transform, tuple(nested(step.transform))
     names, p = list(map(stock_name, parts)), getattr(transform, "p", None)
     has_rules = all(_rule_name(part) in RULES and stock_name(part) for part in parts)
     resizes = (part for part in parts if stock_name(part) == "Resize" and not part.max_size)
+    movers = [part for part in parts if stock_name(part) not in (None, "Lambda", *_PIXELS_ONLY, *_V2_PIXELS_ONLY)]
     return Traits(
         parts,
         rule_name=_rule_name(transform),
         is_opaque=any(map(is_users, parts)),
         generators="torch" if has_rules and _CHOOSING.isdisjoint(names) else "any",
         chance=("", p) if names[0] and isinstance(p, float) and 0 < p < 1 else None,
-        moves=any(name not in (None, "Lambda", *_PIXELS_ONLY, *_V2_PIXELS_ONLY) for name in names),
+        moves=bool(movers),
+        cuts=any(stock_name(part) not in _KEEPS_ALL for part in movers),
+        blends=any("nearest" not in str(getattr(part, "interpolation", "nearest")).lower() for part in movers),
         warping=tuple(name for name in names if name in _WARPING),
         records=is_v2(transform),
         leaves_annotations=leaves_annotations(transform),
         only_resizes=names[0] == "Resize",
         shorter_side=max((int(np.max(part.size)) for part in resizes if np.size(part.size) == 1), default=0),
-        mask_fill_advice=_MASK_FILL_ADVICE
-        if is_transform(transform) and any(map(_pads_mask_with_zero, parts))
-        else None,
         normalizes="Normalize" in names,
+        converts=not {"ToDtype", "ConvertImageDtype", "LinearTransformation"}.isdisjoint(names),
         normalization=(transform.mean, transform.std, None) if names[0] == "Normalize" else None,
         is_weights_preset=any(map(_is_weights_preset, parts)),
     )
@@ -179,12 +190,20 @@ def _rule_name(transform: Any) -> str | None:
     return None if is_hooked else f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
-def _pads_mask_with_zero(part: Any) -> bool:
-    if not hasattr(part, "fill") or getattr(part, "padding_mode", "constant") != "constant":
+def pad_masks_with(transform: Any, ignore_index: int) -> None:
+    """A fill that is not given for `Mask` by name is the image's, which the library would write into masks too."""
+    for part in filter(_pads, nested(transform)):
+        # CenterCrop takes no fill. Its call and its rule read this one.
+        given = getattr(part, "_fill", {"others": 0})
+        if tv_tensors.Mask not in given and given.get("others") != ignore_index:
+            part.fill = part._fill = {**given, tv_tensors.Mask: ignore_index}  # noqa: SLF001
+
+
+def _pads(part: Any) -> bool:
+    if not any(kind.__name__ in _PADDING and ".transforms.v2." in kind.__module__ for kind in type(part).__mro__):
         return False
-    given = part.fill if isinstance(part.fill, dict) else {"others": part.fill}
-    fill = next((v for kind, v in given.items() if getattr(kind, "__name__", "") == "Mask"), given.get("others"))
-    return not fill and bool(stock_name(part) != "RandomCrop" or part.padding or part.pad_if_needed)
+    may_pad = getattr(part, "padding", None) or getattr(part, "pad_if_needed", True)
+    return bool(may_pad) and getattr(part, "padding_mode", "constant") == "constant"
 
 
 def _is_weights_preset(transform: Any) -> bool:

@@ -46,6 +46,7 @@ def stream_config(
         shuffle=trains and bool(options.shuffle),
         drop_last=trains and options.drop_last,
         limit=options.samples_per_epoch if trains else None,
+        pipeline=pipeline,
     )
 
 

@@ -20,7 +20,8 @@ from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.fields.sample import digest
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline import probe, values
+from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.in_memory import InMemorySamples
@@ -72,6 +73,18 @@ class StreamConfig(CloudPickleMixin):
     shuffle: bool = False
     drop_last: bool = False
     limit: int | None = None
+    #: If given, the values of the first items are checked against it in the first epoch.
+    pipeline: Pipeline | None = None
+
+    def check_values(self, head: list[Numbered]) -> None:
+        """Raises if the steps or `normalize` do not suit the values of these items."""
+        if not (head and self.pipeline):
+            return
+        findings = [values.cached_findings(self.fixed, self.stream.sample(item, number)) for number, item in head]
+        values.refuse_common(findings, self.fixed.schema.accept)
+        stages = [name for name in ("train", "eval") if self.pipeline.steps[name] or name == self.stage.name]
+        samples = self.collator(head).inputs(BatchRequest.once(np.arange(len(head))))
+        values.check_live_stages(self.pipeline, stages, samples)
 
     def collator(self, part: list[Numbered], shard: int = 0) -> Collator:
         """A collator over these items after `fixed`. They are the rows of a small index of their own."""
@@ -148,6 +161,8 @@ class StreamReader:
         if samples and config.fixed.steps:
             with with_sample_key("item 0"):
                 probe.check_by_running(config.fixed.steps, samples[0], config.fixed.schema)
+        if not (self._epoch or shard):
+            config.check_values(head)
         return shard, b"".join(map(digest, samples))
 
     def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:

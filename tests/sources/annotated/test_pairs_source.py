@@ -37,10 +37,10 @@ def test_the_config_lists_each_argument_with_its_default():
 
 @pytest.mark.parametrize("size", [16, 44])
 def test_the_default_preset_keeps_a_pair_aligned_and_at_its_scale_and_is_compiled(tmp_path, size, caplog):
-    dm = ready(write_pairs(tmp_path), pipeline={"size": size})
-    batches = [*dm.train_dataloader(), *dm.val_dataloader()]
+    dm = ready(write_pairs(tmp_path), pipeline={"size": size}, eval_batch_size=1)
+    batches = list(dm.train_dataloader())
     assert {images.shape[1:] for images, _ in batches} == {(3, size, size)}
-    assert_doubled(batches)
+    assert_doubled([*batches, *dm.val_dataloader()])
     assert available.why_off() or "train is compiled; eval is compiled;" in caplog.text
 
 

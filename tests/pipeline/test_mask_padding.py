@@ -1,0 +1,96 @@
+"""Masks are padded with the source's `ignore_index`, in every library and on every route."""
+
+import albumentations as A
+import cv2
+import numpy as np
+import pytest
+import torch
+from support.annotated import logged
+from support.common import noise, ready, save_image
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from lightning_lazydata import Pipeline
+
+PADDING = [
+    A.PadIfNeeded(64, 64, fill=114),
+    A.Pad(3),
+    A.RandomCrop(50, 50, pad_if_needed=True),
+    A.CropAndPad(px=4),
+    A.Rotate((30, 40), p=1),
+    A.OneOf([A.Affine(rotate=(30, 40))], p=1),
+    A.Perspective((0.2, 0.3), fit_output=True, p=1),
+    A.OpticalDistortion((0.4, 0.5), p=1),
+    A.Mosaic(target_size=(64, 96), cell_shape=(64, 64), fit_mode="contain", p=1),
+    v2.Pad(4, fill=114),
+    v2.Pad(4, fill=(1, 2, 3)),
+    v2.RandomCrop(44, padding=4, fill={tv_tensors.Image: 9, "others": 0}),
+    v2.CenterCrop(51),
+    v2.RandomApply([v2.CenterCrop(51)], 1),
+    v2.RandomRotation((30, 40)),
+    v2.RandomAffine(0, scale=(0.5, 0.6), fill=114),
+    v2.RandomPerspective(p=1),
+    v2.RandomZoomOut(side_range=(2, 2), p=1),
+]
+
+
+@pytest.fixture
+def roads(tmp_path):
+    """Images in which every pixel is of class 1."""
+    for number in range(3):
+        save_image(tmp_path / f"data/images/{number}.png", noise(number))
+        save_image(tmp_path / f"data/masks/{number}.png", np.ones((40, 48), np.uint8))
+    return {"name": "segmentation", "root": tmp_path / "data", "classes": ["sky", "road"], "ignore_index": 255}
+
+
+def ids_after(source, pipeline, field="mask", **arguments):
+    dm = ready(source, pipeline=pipeline, split={"val": 0, "test": 0}, as_dict=True, executor=0, **arguments)
+    return set(torch.cat([batch[field] for batch in dm.train_dataloader()]).unique().tolist())
+
+
+@pytest.mark.parametrize(("libraries_only", "ignored"), [("0", 255), ("1", 255), ("0", -100), ("1", -100)])
+def test_every_step_that_pads_gives_masks_the_ignored_id(roads, libraries_only, ignored, monkeypatch):
+    monkeypatch.setenv("LAZYDATA_LIBRARIES_ONLY", libraries_only)
+    for step in PADDING:
+        assert ids_after(roads | {"ignore_index": ignored}, Pipeline(train=[step])) == {1, ignored}, step
+
+
+@pytest.mark.parametrize("libraries_only", ["0", "1"])
+@pytest.mark.parametrize("step", [A.Rotate((30, 40), p=1), v2.Pad(4, fill=114), v2.CenterCrop(51)])
+def test_an_extra_mask_is_padded_as_the_mask_is(roads, step, libraries_only, monkeypatch):
+    monkeypatch.setenv("LAZYDATA_LIBRARIES_ONLY", libraries_only)
+    pipeline = Pipeline(train=[lambda sample: sample | {"parts": sample["mask"]}, step])
+    assert ids_after(roads, pipeline, "parts", kinds={"parts": "mask"}) == {1, 255}
+
+
+@pytest.mark.parametrize("ignored", [255, -100])
+def test_the_batch_stage_gives_masks_the_ignored_id(roads, ignored):
+    kornia = pytest.importorskip("kornia.augmentation")
+    steps = [v2.RandomRotation((30, 40), fill=0.5), v2.CenterCrop(51), kornia.RandomRotation((30, 40), p=1)]
+    steps += [kornia.RandomCrop((44, 50), padding=4, fill=1), kornia.PadTo((50, 50), pad_value=1)]
+    for step in [*steps, kornia.AugmentationSequential(kornia.RandomPerspective(p=1))]:
+        assert ids_after(roads | {"ignore_index": ignored}, Pipeline(batch=[step])) == {1, ignored}, step
+
+
+@pytest.mark.parametrize(
+    ("step", "ids"),
+    [
+        (A.Pad(3, fill_mask=7), {1, 7}),
+        (A.Pad(3, fill_mask=(0,)), {0, 1}),
+        ({"Pad": {"padding": 3, "fill_mask": 0}}, {0, 1}),
+        (v2.Pad(3, fill={tv_tensors.Mask: 0, "others": 114}), {0, 1}),
+        (A.Pad(3, border_mode=cv2.BORDER_REFLECT), {1}),
+        (A.CoarseDropout(fill_mask=0, p=1), {0, 1}),
+    ],
+)
+def test_a_fill_that_the_user_gave_masks_stays(roads, step, ids):
+    assert ids_after(roads, Pipeline(train=[step])) == ids
+
+
+def test_only_a_cached_step_that_can_pad_is_edited(roads):
+    whole = [A.Resize(32, 32), A.CenterCrop(30, 30), A.Pad(2, fill_mask=7), v2.Resize(28), v2.RandomCrop(28)]
+    stored = ready(roads, pipeline=Pipeline(fixed=whole)).pipeline
+    assert repr(stored.stage("fixed").steps) == repr(stored.steps["fixed"])
+    assert ids_after(roads, Pipeline(fixed=[A.Pad(2, fill_mask=(0,))])) == {0, 1}
+    with logged("fixed.Pad.fill_mask"):
+        assert ids_after(roads, Pipeline(fixed=[A.Pad(2)])) == {1, 255}
