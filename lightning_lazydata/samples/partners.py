@@ -16,10 +16,7 @@ _BOX_COLUMNS = {"labels": "_box_labels", "iscrowd": "_box_iscrowd"}
 
 
 def label_boxes(sample: Sample, index: Index, row: int, trains: bool = False) -> Sample:
-    """Replaces `box_ids`, the boxes that came through `fixed`, by what the index holds for those boxes.
-
-    For the `train` stage, COCO's crowds go: a box around many objects is no object, and models do not read `iscrowd`.
-    """
+    """Gives the boxes that are left after `fixed` their labels and other columns from the index, by `box_ids`."""
     if "box_ids" in sample:
         ids, columns = sample.pop("box_ids"), index.columns
         sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
