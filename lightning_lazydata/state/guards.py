@@ -1,7 +1,12 @@
 """Refuses to score a model on samples that it was trained on, or with features that are encoded in another way."""
 
+import numpy as np
+
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.lazy_columns import blocks
+from lightning_lazydata.sources.table.features import CATEGORY
 from lightning_lazydata.splits import changes
 from lightning_lazydata.state import notes
 from lightning_lazydata.state.listing import Listing
@@ -53,8 +58,8 @@ def check_notes(settings: Settings, listing: Listing, name: str) -> None:
 def check_refit(settings: Settings, listing: Listing) -> None:
     """For a model with no checkpoint state, raises unless its features were fitted on these same training rows."""
     if (
-        listing.index.meta.features
-        and "train" in listing.splits.rows
+        "train" in listing.splits.rows
+        and _needs_fit(listing.index)
         and not notes.has_fitted_features(settings, listing)
     ):
         Check.NEW_FEATURES.refuse(
@@ -63,3 +68,13 @@ def check_refit(settings: Settings, listing: Listing) -> None:
             settings.accept,
             ConfigError,
         )
+
+
+def _needs_fit(index: Index) -> bool:
+    """Whether its features depend on the training split, as plain numbers with none missing do not."""
+    if not (meta := index.meta.features):
+        return False
+    if meta["standardize"] or CATEGORY in meta["kinds"]:
+        return True
+    values = index.columns["features"]
+    return meta["missing"] == "mean" and any(np.isnan(values[block]).any() for block in blocks(len(values)))

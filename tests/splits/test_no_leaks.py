@@ -207,8 +207,8 @@ def test_a_model_with_only_its_weights_is_refused_a_draw_that_has_moved(tmp_path
 
 
 def test_features_are_fitted_outside_a_fit_only_on_a_table_that_a_fit_had(tmp_path):
-    def score(rows, checkpoint=None, **arguments):
-        dm = module(as_features(tmp_path, rows), **arguments)
+    def score(rows, checkpoint=None, standardize=True, **arguments):
+        dm = module(as_features(tmp_path, rows) | {"standardize": standardize}, **arguments)
         quiet_trainer().test(Seeing(), dm, ckpt_path=checkpoint, verbose=False)
 
     run_stage(0, module(as_features(tmp_path, start())), tmp_path / "last.ckpt")
@@ -217,6 +217,7 @@ def test_features_are_fitted_outside_a_fit_only_on_a_table_that_a_fit_had(tmp_pa
     with pytest.raises(ConfigError, match=r"No fit is known.*ckpt_path.*accept=\[new_features\]"):
         score(start(90)[50:])
     score(start(90)[50:], accept="new_features")
+    score(start(90)[50:], standardize=False)
 
 
 @pytest.mark.parametrize("kinds", [4, 30, 1000])
