@@ -14,6 +14,7 @@ from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS
 from lightning_lazydata.files.cache_paths import cache_folder
 from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.pipeline.schedule import parse_schedule
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.patches import Grid
 from lightning_lazydata.sampling.parse import parse_sampler
@@ -21,6 +22,7 @@ from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.registry import parse_source
 from lightning_lazydata.splits import SplitSpec
+from lightning_lazydata.splits.exclude import parse_exclude
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.parse import parse_storage
 
@@ -46,7 +48,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         indexed=indexed,
         streams=streams,
         split=split,
+        exclude=parse_exclude(given["exclude"]),
         pipeline=pipeline_for(indexed, given["pipeline"], preset),
+        schedule=parse_schedule(given["schedule"]),
         preset=preset,
         schema=schema,
         infers_flip_pairs=given["flip_pairs"] is None,
@@ -81,6 +85,7 @@ def _check_streams(settings: Settings) -> None:
     carved = split.folds or any(share not in (0, "auto") for share in split.shares.values())
     unusable = {
         "split": carved and not settings.has_index,
+        "exclude": settings.exclude and not settings.has_index,
         "sampler": settings.sampler is not None and "train" in streams,
         "balance": options.balance and "train" in streams,
         "group_by_length": options.group_by_length and "train" in streams,

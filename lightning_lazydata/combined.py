@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.datamodule import LazyDataModule
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.frameworks import DataModule
 from lightning_lazydata.loading.combined import CombinedLoader
 from lightning_lazydata.state import checkpoint, guards
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
+class Combined(checkpoint.RestoredAnywhere, DataModule):
     """Several training sets, as in `Combined(labelled=dm1, unlabelled=dm2)`. A batch is a dict with one of each.
 
     The first part sets the length of an epoch, and gives validation, test and prediction. The others go through whole
@@ -39,6 +40,7 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
             part.module_state.split_again()
         self._folders = config.start_folders()
         super().__init__()
+        self._log_hyperparams = True
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={part!r}' for name, part in self.parts.items())})"
@@ -63,6 +65,15 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
             name: dict(part.hparams) if type(part) is LazyDataModule else part for name, part in self.parts.items()
         }
         return checkpoint.storable(parts)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get: each part's settings, under names such as `data/labelled.batch_size`."""
+        return dict(super().hparams_initial) | {
+            key.replace("data/", f"data/{name}.", 1): value
+            for name, part in self.parts.items()
+            for key, value in part.hparams_initial.items()
+        }
 
     def _in_use(self) -> list[LazyDataModule]:
         epochs = self._first.module_state.epochs
@@ -117,7 +128,7 @@ class Combined(checkpoint.RestoredAnywhere, LightningDataModule):
             part.load_state_dict(saved[name])
 
 
-def _overrides(module: LightningDataModule, hook: str) -> bool:
+def _overrides(module: DataModule, hook: str) -> bool:
     base = Combined if isinstance(module, Combined) else LazyDataModule
     return getattr(getattr(module, hook), "__func__", None) is not getattr(base, hook)
 

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, cast
 
 import torch
-from lightning.pytorch import LightningDataModule
 from PIL import Image
 
-from lightning_lazydata import arguments, config
+from lightning_lazydata import arguments, config, overrides
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import pipeline_for
 from lightning_lazydata.export.write import ExportReport, export
+from lightning_lazydata.frameworks import DataModule
 from lightning_lazydata.index.columns import Selection
 from lightning_lazydata.index.index import CategoryId
 from lightning_lazydata.loading.loader import Loader
@@ -24,7 +24,7 @@ from lightning_lazydata.pipeline.presets import PresetName
 from lightning_lazydata.predictions.to_source import InverseTransform
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.fit_progress import ExactResume
-from lightning_lazydata.state import checkpoint, loaders, measure, summary
+from lightning_lazydata.state import checkpoint, loaders, logged, measure, replay, summary
 from lightning_lazydata.state.listing import save_split
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools import single_images
@@ -48,7 +48,7 @@ class _Replaceable(functools.cached_property[tuple[float, ...] | None]):
         return self if module is None else self.func(module)
 
 
-class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
+class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
     """Train, validation, test and prediction loaders from a source, through a cache.
 
     A source, storage or codec is a name, `{name: ..., options}`, `{_target_: ...}` or an object.
@@ -58,7 +58,10 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
             IterableDataset; or a mapping of them under train, val, test and predict.
         split: `train`, `val` and `test` as fractions, counts, key patterns or list files; and `seed`, `stratify`,
             `group`, `stable`, `folds`, `fold`. By default a tenth each is held out for val and test.
+        exclude: keys, key patterns or list files of samples to leave out. No other sample changes its split.
         pipeline: a preset's name, a Pipeline, or its config. By default, the source's preset.
+        schedule: edits of the pipeline's config, or Pipelines, by the epoch from which training uses each:
+            `{0: {"size": 128}, 10: {"size": 224}}`.
         storage: memmap, hdf5, lmdb, pt, webdataset, files, or none for no cache.
         codec: raw, png, jpeg or float16.
         cache_dir: by default $LAZYDATA_CACHE, else the user's cache folder.
@@ -101,7 +104,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         source: _Spec,
         *,
         split: dict[str, Any] | None = None,
+        exclude: str | Path | Sequence[str | int] | None = DEFAULTS["exclude"],
         pipeline: Literal["auto"] | PresetName | _Spec = _GROUPS["pipeline"],
+        schedule: dict[Any, Any] | None = DEFAULTS["schedule"],
         storage: _StorageName | _Spec = _GROUPS["storage"],
         codec: _CodecName | _Spec = DEFAULTS["codec"],
         cache_dir: str | Path | None = DEFAULTS["cache_dir"],
@@ -136,11 +141,13 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         worker_init_fn: Callable[[int], None] | None = DEFAULTS["worker_init_fn"],
     ) -> None:
         given = {name: config.plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
+        overrides.check_running_app()
         super().__init__()
         checkpoint.check_restored(given)
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
         settings = arguments.parse_settings(given)
         checkpoint.save_arguments(self, given)
+        self._logged = logged.LoggedSettings(given)
         #: Internal, and free to change in any release.
         self.module_state = ModuleState(settings, self)
 
@@ -154,6 +161,14 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
 
     # Lightning's own makes every loader, which builds the cache.
     __str__ = __repr__
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What the Trainer's loggers get: the data's settings, and any hyperparameters that a subclass has saved."""
+        # Not under their own names: one that the model has too, such as `seed`, would make Lightning raise.
+        saved = super().hparams_initial
+        others = {name: saved[name] for name in saved if name not in self._arguments and not name.startswith("_")}
+        return others | self._logged.of(self.module_state)
 
     @property
     def batch_size(self) -> int:
@@ -179,14 +194,17 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
 
     @property
     def pipeline(self) -> Pipeline:
-        """The steps that samples go through. Setting it, or `batch_size`, holds from the next loader on."""
+        """The steps that samples go through. Setting it holds at once in a fit, and else from the next loader on."""
         return self.module_state.settings.pipeline
 
     @pipeline.setter
     def pipeline(self, pipeline: Any) -> None:
         settings, given = self.module_state.settings, config.plain(pipeline)
-        self.module_state.set_pipeline(pipeline_for(settings.indexed, given, settings.preset))
-        self.hparams.update(checkpoint.storable({"pipeline": given}))
+        steps = pipeline_for(settings.indexed, given, settings.preset)
+        state, saved = self.module_state, checkpoint.storable({"pipeline": given})
+        state.set_pipeline(steps)
+        state.set_in_fit = {"config": saved["pipeline"], "steps": repr(steps)} if state.epochs.fitting else None
+        self.hparams.update(saved)
 
     def prepare_data(self) -> None:
         """Lists the source, and builds what the cache lacks."""
@@ -218,6 +236,10 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.load_state(self.module_state, state_dict)
+        if self.module_state.epochs.fitting:
+            if (pipeline := checkpoint.pipeline_set_in_fit(state_dict)) is not None:
+                self.pipeline = pipeline
+            self.module_state.set_in_fit = state_dict.get("set_in_fit")
 
     def dataloader(self, split: str, stage: str = "eval", *, keys: Iterable[str] | None = None) -> Loader:
         """Any split through either live stage. All but the training loader keep the order of `keys(split)`.
@@ -233,6 +255,16 @@ class LazyDataModule(checkpoint.RestoredAnywhere, LightningDataModule):
         back to the whole split. Under DDP every rank must call it, and rank 0's arguments hold.
         """
         self.module_state.select(keys, weights)
+
+    def batch_at(
+        self, epoch: int, batch_idx: int, *, rank: int | None = None, world_size: int | None = None
+    ) -> dict[str, Any]:
+        """The training batch of this step, with the run's very pixels: a dict of every field, and the samples' `key`.
+
+        `rank` is by default this process's. `world_size` is for a module that has neither trained nor loaded a
+        checkpoint.
+        """
+        return replay.batch_at(self.module_state, epoch, batch_idx, rank, world_size)
 
     def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
         """The split as a map-style Dataset, by default through its own stage."""

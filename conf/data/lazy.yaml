@@ -19,6 +19,8 @@ split:                    # train, val, test: a fraction, a count, a key pattern
   folds: null
   fold: 0
 
+exclude: null             # keys, patterns or list files of samples to leave out
+schedule: null            # edits of the pipeline, each from an epoch on: {0: {size: 128}, 10: {size: 224}}
 codec: raw                # raw, png, jpeg, float16, or {name: jpeg, quality: 90}
 cache_dir: null           # $LAZYDATA_CACHE, else the user's cache folder
 local_cache_dir: null     # a folder on the node's own disk, to which shards are copied in the background

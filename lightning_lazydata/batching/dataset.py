@@ -2,6 +2,7 @@
 
 import mmap
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import Dataset
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 
@@ -25,8 +27,10 @@ class SplitDataset(Dataset[Any]):
     Trainer's epoch. After `set_epoch`, every read has those of that epoch.
     """
 
-    def __init__(self, collator: Collator, rows: Array, image_format: ImageFormat, seed: int) -> None:
-        self.collator, self.rows, self.image_format, self._seed = collator, rows, image_format, seed
+    def __init__(self, collators: Mapping[int, Collator], rows: Array, image_format: ImageFormat, seed: int) -> None:
+        """`collators` has the one to use from each epoch on. Without a schedule, that is only the one of epoch 0."""
+        self.collators, self.collator = collators, (collator := collators[0])
+        self.rows, self.image_format, self._seed = rows, image_format, seed
         self._trains, self._rank = collator.stage.name == "train", distributed.rank_and_world(None)[0]
         #: Whether an epoch is chosen, that epoch or else the first, and then how often each item has been read.
         self._state = _shared_with_workers(2 + min(len(rows), _MOST_COUNTERS) * self._trains)
@@ -53,7 +57,8 @@ class SplitDataset(Dataset[Any]):
             epoch = request.epoch + int(state[counter])
             request = BatchRequest(request.rows, request.repeats + self._rank, self._seed, epoch)
             state[counter] += 1
-        return self.collator.output.format(self.collator.items(request, self.image_format)[0])
+        collator = self.collators[in_force(self.collators, request.epoch)]
+        return collator.output.format(collator.items(request, self.image_format)[0])
 
 
 def _shared_with_workers(count: int) -> torch.Tensor:

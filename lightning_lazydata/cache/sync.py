@@ -134,6 +134,10 @@ class CacheSync:
             self._note_current_index(index.path)
         return index
 
+    def has_all(self) -> bool:
+        """Whether the store is known to have every sample. No sample is read, and nothing is written."""
+        return not self._unread.any() and not len(self._locate().missing())
+
     def dry_run(self) -> tuple[Store, RecordLocations, str]:
         """A dry run: the store, what it holds of the source, and a description of the work. Nothing is written."""
         found = self._locate()

@@ -18,6 +18,7 @@ from yaml import YAMLError
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, suggest
+from lightning_lazydata.overrides import check_choices
 
 if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
@@ -76,7 +77,8 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
                     raise ConfigError(f"{key!s} is not under `data`, so it would have no effect.{hint}")
         if paths:
             _set_root(composed, paths[0])
-        return _resolved(composed)
+        check_choices(data := _resolved(composed), overrides)
+        return data
     except OverrideParseException as error:
         key, _, value = error.override.partition("=")
         quoted = shlex.quote(key + '="' + value.replace('"', r"\"") + '"')

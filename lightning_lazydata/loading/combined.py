@@ -16,7 +16,9 @@ class CombinedLoader(DataLoader[Any]):
     def __init__(self, loaders: Mapping[str, Loader]) -> None:
         self.loaders = {name: _as_part(loader, number) for number, (name, loader) in enumerate(loaders.items())}
         first = next(iter(self.loaders.values()))
-        super().__init__(first.dataset, batch_sampler=first.batch_sampler, num_workers=first.num_workers)
+        super().__init__(
+            first.dataset, batch_sampler=first.batch_sampler, num_workers=first.num_workers, collate_fn=first.collate_fn
+        )
         self.__dict__.update(sampler=first.sampler, batch_size=first.batch_size, drop_last=first.drop_last)
         self.set_epoch = first.set_epoch
 

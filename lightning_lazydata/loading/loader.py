@@ -1,11 +1,12 @@
 """The loader of a split that has an index: a DataLoader, in a form that Lightning and Fabric do not rebuild."""
 
 import contextlib
+import dataclasses
 import itertools
 import operator
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
@@ -17,13 +18,27 @@ from lightning_lazydata.batching.device_decoding import Undecoded
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.loading.rebuilt import refuse_rebuilt
 from lightning_lazydata.loading.worker_pool import EpochPlan, WorkerPool
 from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
 
 LARGE_BATCH_BYTES = 64 << 20
+
+
+class LoaderMaker(Protocol):
+    """Makes a loader again when its module's pipeline is replaced during a fit."""
+
+    @property
+    def pipeline_number(self) -> int:
+        """The module's `pipeline_number` when the loader was made."""
+
+    def is_current(self) -> bool: ...
+
+    def make(self) -> "Loader": ...
 
 
 @dataclass(frozen=True)
@@ -34,9 +49,9 @@ class LoaderConfig:
     epochs: EpochTracker
     options: LoaderOptions
     workers: int
-    batch_stage: BatchStage | None = None
-    #: The module's `pipeline_number` when the loader was made.
-    pipeline_number: int = 0
+    #: The `batch` stage that goes with each of the dataset's collators that has one.
+    batch_stages: Mapping[int, BatchStage]
+    maker: LoaderMaker
 
 
 class _SamplerView(DistributedSampler[int], SequentialSampler):
@@ -101,7 +116,12 @@ class Loader(DataLoader[Any]):
         batch_sampler: Any = from_lightning.get("batch_sampler")
         if batch_sampler is None:
             batch_sampler = _BatchSamplerView(_SamplerView(config), sampling.batch_size, sampling.drop_last)
-        super().__init__(dataset, batch_sampler=batch_sampler, **options.for_dataloader(config.workers))
+        super().__init__(
+            dataset, batch_sampler=batch_sampler, collate_fn=refuse_rebuilt, **options.for_dataloader(config.workers)
+        )
+        if sampling.trains:
+            # Only a DataLoader calls this.
+            vars(dataset)["__getitems__"] = refuse_rebuilt
         # DataLoader refuses to have these set, and takes none of them beside a batch sampler.
         self.__dict__.update(
             sampler=batch_sampler.sampler, batch_size=sampling.batch_size, drop_last=sampling.drop_last
@@ -123,9 +143,25 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls iter() before
         # it has restored its progress.
-        epochs, sampling, collator = self.config.epochs, self.config.sampling, self.dataset.collator
+        is_over = False
+        while not is_over:
+            if not self.config.maker.is_current():
+                self._become(self.config.maker.make())
+            is_over = yield from self._one_pass()
+
+    def _become(self, other: "Loader") -> None:
+        """Takes another loader's data and steps, since the Trainer keeps the loader that it has. Idle workers end."""
+        sampling = dataclasses.replace(other.config.sampling, part=self.config.sampling.part)
+        self.config = self.sampler.config = dataclasses.replace(other.config, sampling=sampling)
+        self.__dict__.update(dataset=other.dataset, _iterator=None)
+
+    def _one_pass(self) -> Generator[Any, None, bool]:
+        """Yields a pass's batches from where the Trainer stands. Returns False if a new pipeline cuts it short."""
+        epochs, sampling = self.config.epochs, self.config.sampling
         batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
         self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
+        since = in_force(self.dataset.collators, epochs.number(position.epoch))
+        collator, stage = self.dataset.collators[since], self.config.batch_stages.get(since)
         if isinstance(collator.encode, Encoding) and (trainer := epochs.any_trainer):
             # A precision such as bf16-true casts every float in a batch.
             collator.encode.check_dtype(trainer.precision_plugin.convert_input(torch.zeros(1)).dtype)
@@ -135,9 +171,8 @@ class Loader(DataLoader[Any]):
             if decodes:
                 epochs.warn_once(f"data.decode=device is not used, since {hook} has to get batches on the CPU.")
             device, decodes = None, False
-        stage = self.config.batch_stage if sampling.trains else None
         prefetcher = DevicePrefetcher(collator.output, self.dataset.image_format, stage, device, pins, decodes)
-        plan = EpochPlan(batch_sampler, prefetcher.image_format)
+        plan = EpochPlan(batch_sampler, prefetcher.image_format, since)
         recorded = None if isinstance(self.batch_sampler, _BatchSamplerView) else iter(self.batch_sampler or ())
         made = (self._from_workers if self.num_workers else self._from_here)(plan, position)
         downloads = collator.samples.prefetch(map(collator.rows_to_read, self._requests(plan, position)))
@@ -146,24 +181,27 @@ class Loader(DataLoader[Any]):
             batches = prefetcher(map(Collated, made, seeds))
             reached = position
             for _ in range(steps):
+                if sampling.trains and not self.config.maker.is_current():
+                    return False
                 next(downloads, None)
                 if recorded is not None:
                     next(recorded)
                 epochs.count_batch(sampling, reached := batch_sampler.epoch_steps.after(reached))
                 yield next(batches)
+        return True
 
     def _requests(self, plan: EpochPlan, position: Position) -> Iterator[BatchRequest]:
         return (plan.request(self.dataset.rows, step) for step in plan.batch_sampler.epoch_steps.positions(position))
 
     def _from_here(self, plan: EpochPlan, position: Position) -> Generator[Any, None, None]:
         return (
-            self.dataset.collator.batch(request, plan.image_format, self.dataset.collator.allocator)
+            self.dataset.collators[plan.since].batch(request, plan.image_format, self.dataset.collator.allocator)
             for request in self._requests(plan, position)
         )
 
     def _prefetch(self, plan: EpochPlan) -> int:
         """The tasks that each worker gets ahead. Kernels are so quick and steady that a second hides no wait."""
-        collator, rows, given = self.dataset.collator, self.dataset.rows, self.prefetch_factor or 1
+        collator, rows, given = self.dataset.collators[plan.since], self.dataset.rows, self.prefetch_factor or 1
         if given != DEFAULTS["prefetch_factor"] or isinstance(plan.image_format, Undecoded):
             return given
         if not collator.route(rows).is_compiled:
@@ -176,7 +214,7 @@ class Loader(DataLoader[Any]):
         idle = self._iterator
         epochs, steps = self.config.epochs, plan.batch_sampler.epoch_steps.steps
         pool = idle or WorkerPool(
-            self.dataset.collator,
+            self.dataset.collators,
             self.dataset.rows,
             self,
             self._prefetch(plan),

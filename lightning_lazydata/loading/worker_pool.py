@@ -6,7 +6,7 @@ pass left in flight is simply received and dropped: no buffer is reused while a 
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,18 +25,24 @@ _TASK_SECONDS, _TASK_BYTES, MOST_BATCHES_A_TASK = 0.02, 4 << 20, 32
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """What decides the batches of a pass: the batch sampler, and the format of their images."""
+    """What decides the batches of a pass: the batch sampler, the format of their images, and the collator."""
 
     batch_sampler: BatchSampler
     image_format: ImageFormat
+    #: The collator's key: the epoch from which the schedule has it.
+    since: int = 0
 
     def request(self, rows: Array, position: Position) -> BatchRequest:
         samples, repeats = self.batch_sampler.samples(position)
         return BatchRequest(rows[samples], repeats, self.batch_sampler.seed, position.epoch)
 
 
-def _make_batch(collator: Collator, item: tuple[BatchRequest, ImageFormat], allocator: Allocator) -> Any:
-    return collator.batch(*item, allocator)
+_Item = tuple[int, BatchRequest, ImageFormat]
+
+
+def _make_batch(collators: Mapping[int, Collator], item: _Item, allocator: Allocator) -> Any:
+    since, request, image_format = item
+    return collators[since].batch(request, image_format, allocator)
 
 
 class _Tasks:
@@ -49,11 +55,11 @@ class _Tasks:
         self.issued = self.until = 0
         self.batches_a_task = 1
 
-    def __iter__(self) -> Iterator[list[tuple[BatchRequest, ImageFormat]]]:
+    def __iter__(self) -> Iterator[list[_Item]]:
         while True:
-            task: list[tuple[BatchRequest, ImageFormat]] = []
+            task: list[_Item] = []
             while self.plan and self.issued < self.until and len(task) < self.batches_a_task:
-                task.append((self.plan.request(self._rows, self.position), self.plan.image_format))
+                task.append((self.plan.since, self.plan.request(self._rows, self.position), self.plan.image_format))
                 self.position = self.plan.batch_sampler.epoch_steps.after(self.position)
                 self.issued += 1
             yield task
@@ -64,7 +70,7 @@ class WorkerPool:
 
     def __init__(
         self,
-        collator: Collator,
+        collators: Mapping[int, Collator],
         rows: Array,
         like: DataLoader[Any],
         prefetch: int,
@@ -75,7 +81,7 @@ class WorkerPool:
         self._tasks = _Tasks(rows)
         self._start = functools.partial(
             WorkerProcesses,
-            Work(like.worker_init_fn, functools.partial(_make_batch, collator)),
+            Work(like.worker_init_fn, functools.partial(_make_batch, collators)),
             self._tasks,
             ranks,
             warn,

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self, TypeVar
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.libraries.interface import declared_kinds
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline import compose, presets, probe
@@ -109,6 +110,8 @@ class Pipeline:
         given |= {} if copies is None else {"offline": offline, "copies": copies}
         # The config that makes this pipeline again, if it was made from one.
         self.spec: dict[str, Any] | None = None
+        #: That config merged over its preset, with `$size` not yet filled in. A schedule edits it.
+        self.template: dict[str, Any] | None = None
         self._described = as_config({**given, "batch": batch, "normalize": normalize})
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -127,7 +130,7 @@ class Pipeline:
         config.check_keys(options, presets.OPTIONS, "data.pipeline")
         presets.preset_config(name)
         spec = {"name": name, **config.plain(options)}
-        return replaced(cls(**presets.arguments(spec, "plain")), spec=spec)
+        return replaced(cls(**presets.arguments(spec, "plain")), spec=spec, template=presets.expanded(spec, "plain"))
 
     @classmethod
     def from_compose(cls, train: Any, eval: Any, *, fixed: Any = None) -> Self:
@@ -162,6 +165,24 @@ class Pipeline:
             # A constructor may refuse its own attributes in any way.
             return None
         return spec if (old, self.normalization) == (new, again.normalization) else None
+
+    def summary(self) -> dict[str, Any]:
+        """Internal: its settings by name, to show and compare. A step of the user's own has only its name."""
+        if self.template is not None:
+            return self.template
+        stages = {
+            stage: {step.name: (as_config({"": step.transform}) or {}).get("", {}) for step in steps}
+            for stage, steps in {**self.steps, "batch": self.batch_steps}.items()
+        }
+        return {**stages, "copies": self.copies, "normalize": self.normalize}
+
+    def fingerprint(self) -> str:
+        """Internal: a text that differs if the results may, but for `eval`. It is the same in another process."""
+        stages = {**self.steps, "eval": (), "batch": self.batch_steps}
+        try:
+            return hash_of([repr(part) for part in (*fingerprints(stages), self.normalize, self.copies)])
+        except RecursionError:
+            return repr(self)
 
     def stage(self, name: str) -> Stage:
         """Internal: the steps of `fixed`, `offline`, `train` or `eval`, ready to run."""
@@ -245,11 +266,14 @@ def parse_pipeline(spec: Any, source_preset: str) -> Pipeline:
         # Hydra merges a user's `_target_` into the group `auto`, whose keys then stay behind.
         spec = presets.without_unset(spec)
         if config.locate(spec["_target_"], "data.pipeline") is Pipeline:
-            spec = {"fixed": None} | {key: value for key, value in spec.items() if not key.startswith("_")}
+            given = {key: value for key, value in spec.items() if not key.startswith("_")}
+            spec = {"fixed": None, "normalize": "unit"} | given
         else:
             spec = config.instantiate(spec, "data.pipeline")
     if isinstance(spec, dict):
-        return replaced(Pipeline(**presets.arguments(spec, source_preset)), spec=spec)
+        template = presets.expanded(spec, source_preset)
+        presets.check_is_whole(spec, source_preset)
+        return replaced(Pipeline(**presets.arguments(spec, source_preset)), spec=spec, template=template)
     if not isinstance(spec, Pipeline):
         raise ConfigError(
             f"data.pipeline cannot be a {type(spec).__name__}. Give a preset's name, "

@@ -42,7 +42,7 @@ def preset_config(name: str) -> dict[str, Any]:
     names = [known for known in config.shipped_names("pipeline") if known != AUTO]
     own = config.shipped(f"pipeline/{config.one_of(name, names, 'data.pipeline')}")
     bases = [preset_config(base) for base in own.pop("defaults", []) if base != "_self_"]
-    return functools.reduce(_merged, [*bases, own])
+    return functools.reduce(merged, [*bases, own])
 
 
 def without_unset(spec: dict[str, Any]) -> dict[str, Any]:
@@ -54,31 +54,55 @@ def without_unset(spec: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _merged(base: Any, edit: Any) -> Any:
+def merged(base: Any, edit: Any) -> Any:
     """Merges two configs as Hydra does: mappings merge, all else replaces. Unlike OmegaConf, it takes any object."""
     if not (isinstance(base, dict) and isinstance(edit, dict)) or "_target_" in edit:
         return edit
-    return base | {key: _merged(base.get(key), value) for key, value in edit.items()}
+    return base | {key: merged(base.get(key), value) for key, value in edit.items()}
+
+
+def is_unnamed_with_steps(spec: Any) -> bool:
+    """Whether this is a config with stages that names no preset and no class."""
+    keys = without_unset(spec).keys() if isinstance(spec, dict) else set()
+    return bool(keys & set(STAGES)) and not keys & {"name", "_target_"}
+
+
+def check_is_whole(spec: dict[str, Any], source_preset: str) -> None:
+    """Refuses stages that may be meant as an edit of the source's preset, or as its replacement."""
+    if source_preset != "plain" and is_unnamed_with_steps(spec) and "normalize" not in without_unset(spec):
+        stage = next(stage for stage in STAGES if stage in spec)
+        raise ConfigError(
+            f"data.pipeline.{stage} has steps, but it is not clear whether they edit this source's preset, "
+            f"{source_preset}, or replace it. Add one of these lines:\n"
+            f"  data/pipeline={source_preset}  to edit the preset (in Python or YAML, name: {source_preset})\n"
+            "  data.pipeline.normalize=unit  to run only your steps (or another normalize, such as imagenet)"
+        )
+
+
+def expanded(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
+    """A config merged over the preset that it names, or if it has no steps, the source's. `$size` stays in it."""
+    config.check_keys(spec, (*STAGES, *OPTIONS, "name"), "data.pipeline")
+    spec = without_unset(spec)
+    return spec if is_unnamed_with_steps(spec) else merged(preset_config(spec.pop("name", source_preset)), spec)
+
+
+def sizes_of(spec: dict[str, Any]) -> dict[str, int]:
+    """The `size` and `stored_size` of an expanded config, as far as it has them."""
+    given = {key: config.whole_number(spec[key], f"data.pipeline.{key}") for key in _SIZES if spec.get(key) is not None}
+    return {"stored_size": round(given["size"] * 256 / 224), **given} if "size" in given else given
 
 
 def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
-    """`Pipeline`'s arguments for a config, merged over the preset it names, or if it has no steps, the source's."""
-    config.check_keys(spec, (*STAGES, *OPTIONS, "name"), "data.pipeline")
-    spec = without_unset(spec)
-    if "name" in spec or not any(stage in spec for stage in STAGES):
-        spec = _merged(preset_config(spec.pop("name", source_preset)), spec)
-    given = {
-        key: config.whole_number(size, f"data.pipeline.{key}")
-        for key in _SIZES
-        if (size := spec.pop(key, None)) is not None
-    }
-    sizes = {"stored_size": round(given["size"] * 256 / 224), **given} if "size" in given else given
+    """`Pipeline`'s arguments for a config."""
+    spec = expanded(spec, source_preset)
+    sizes = sizes_of(spec)
+    given = {key: size for key in _SIZES if (size := spec.pop(key, None)) is not None}
     if sizes.get("stored_size", 0) < sizes.get("size", 0):
         raise ConfigError(f"data.pipeline.stored_size={sizes['stored_size']} is below size={sizes['size']}. Raise it.")
     if (interpolation := spec.pop("interpolation", None)) is not None:
         spec |= _with_interpolation({stage: spec.get(stage) for stage in ("train", "eval")}, interpolation)
     seen: set[Any] = set()
-    filled: dict[str, Any] = _fill(spec, sizes, seen)
+    filled: dict[str, Any] = fill(spec, sizes, seen)
     for key, size in given.items():
         # A size may also have come in through Hydra's own interpolation.
         if not seen & {f"${key}", size} and not (key == "size" and "$stored_size" in seen):
@@ -111,11 +135,12 @@ def _with_interpolation(stages: dict[str, Any], name: Any) -> dict[str, Any]:
     return stages
 
 
-def _fill(value: Any, sizes: dict[str, int], seen: set[Any]) -> Any:
+def fill(value: Any, sizes: dict[str, int], seen: set[Any]) -> Any:
+    """The value with numbers for `$size` and `$stored_size`. Each text and whole number in it is added to `seen`."""
     if isinstance(value, dict):
-        return {key: _fill(item, sizes, seen) for key, item in value.items()}
+        return {key: fill(item, sizes, seen) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_fill(item, sizes, seen) for item in value]
+        return [fill(item, sizes, seen) for item in value]
     if isinstance(value, str | int):
         seen.add(value)
     if isinstance(value, str) and value in ("$size", "$stored_size"):

@@ -92,7 +92,7 @@ class PredictionConverter:
     """Converts the model's output for one sample into a `Prediction`. Every rank has one."""
 
     def __init__(self, state: ModuleState, loader: Loader) -> None:
-        collator, self._pipeline_number = loader.dataset.collator, loader.config.pipeline_number
+        collator, self._pipeline_number = loader.dataset.collator, loader.config.maker.pipeline_number
         self._state, self._stage, self.grid = state, collator.stage.name, state.settings.grid
         self.index, self._classes = collator.samples.index, state.classes
         self._targets = state.trained.targets_of(self.index, state.settings.pipeline.schema)

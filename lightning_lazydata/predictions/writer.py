@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 import xxhash
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, LazyDataError
+from lightning_lazydata.frameworks import Callback
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.predictions.folder import OutputFolder
 from lightning_lazydata.predictions.results import Prediction, PredictionCollector, PredictionConverter, per_sample

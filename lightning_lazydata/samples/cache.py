@@ -12,14 +12,13 @@ from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.trial import estimate_build
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.sync import CacheSync, without_stamps
-from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.files.cache_paths import CachePaths, StorePaths
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, is_lazy, list_unreadable
+from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, is_lazy
 from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.reader import Prebuilt, ShardReader
 from lightning_lazydata.sources.base import Source
@@ -72,6 +71,12 @@ class Cache:
             offsets = self.storage.write(Path(folder, "shard"), [{"image": np.zeros((1, 1, 3), np.uint8)}])
         return is_lazy(self.codec, offsets is not None)
 
+    def has_all(self, source: Source, fixed: Stage, index: Index) -> bool:
+        """Whether a sync would have nothing to build, as far as is known without reading a sample."""
+        if self.storage is None:
+            return True
+        return CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder).has_all()
+
     @contextlib.contextmanager
     def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:
         """Starts to bring the cache up to date with a source's index. Call `finish` inside the block.
@@ -91,7 +96,7 @@ class Cache:
                 CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder)
             ) as sync:
                 yield PendingSync(
-                    sync.begin(self.executor), lambda: self._open_readable(source, fixed, sync.finish(self.executor))
+                    sync.begin(self.executor), lambda: self.open(source, fixed, sync.finish(self.executor))
                 )
 
     def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
@@ -104,24 +109,14 @@ class Cache:
                 index = sync.finish(self.executor)
         elif not (index.is_lazy or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
             index = without_stamps(index).shared(CachePaths(self.folder).indexes)
-        return self._open_readable(source, fixed, index)
-
-    def _open_readable(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        """As `open`, but raises if a sample is unreadable and may not be skipped."""
-        samples = self.open(source, fixed, index)
-        if samples.unreadable and not self.skip_unreadable:
-            raise UnreadableError(
-                f"{list_unreadable(index, source)}\n"
-                "The rest is cached. Mend or remove these, or set data.on_error=skip."
-            )
-        return samples
+        return self.open(source, fixed, index)
 
     def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """The samples of an index that `sync` made, in this process or another."""
         if isinstance(source, Prebuilt):
             return ShardSamples(index, *source.prebuilt_shards())
         samples: Samples
-        if self.storage is None:
+        if self.storage is None or not index.meta.store:
             samples = LiveSamples(index, Preprocessor(source, fixed, self.codec))
         else:
             store = StorePaths(self.folder / str(index.meta.store))

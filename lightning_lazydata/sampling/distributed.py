@@ -9,14 +9,15 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_lazydata import frameworks
 
 T = TypeVar("T")
 
 # Lightning promises these hooks a batch on the CPU.
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+_TRAINER_MODULES = {trainer.__module__ for trainer in frameworks.TRAINERS}
 
 
 def running(trainer: Trainer | None) -> Trainer | None:
@@ -27,9 +28,9 @@ def running(trainer: Trainer | None) -> Trainer | None:
 def calling_trainer() -> Trainer | None:
     """The Trainer whose run is calling this code. A module is not attached to one that was given only its loaders."""
     for frame, _ in traceback.walk_stack(None):
-        owner = frame.f_locals.get("self") if frame.f_globals.get("__name__") == Trainer.__module__ else None
-        if isinstance(owner, Trainer):
-            return owner
+        owner = frame.f_locals.get("self") if frame.f_globals.get("__name__") in _TRAINER_MODULES else None
+        if isinstance(owner, frameworks.TRAINERS):
+            return cast(Trainer, owner)
     return None
 
 
@@ -65,7 +66,7 @@ def processes(trainer: Trainer | None) -> int:
 
 def shards_model(trainer: Trainer) -> bool:
     """Whether each rank holds a part of the model, so that every forward pass needs all of them."""
-    return isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
+    return isinstance(trainer.strategy, frameworks.SHARDING_STRATEGIES)
 
 
 def ranks_on_node(trainer: Trainer | None) -> int:
@@ -107,4 +108,4 @@ def accelerator(trainer: Trainer | None) -> torch.device | None:
 def transfer_hook(trainer: Trainer | None) -> str | None:
     """The name of a hook, of the model or the DataModule, that has to get each batch on the CPU."""
     owners = (trainer.lightning_module, getattr(trainer, "datamodule", None)) if trainer else ()
-    return next((hook for hook in _TRANSFER_HOOKS for owner in owners if is_overridden(hook, owner)), None)
+    return next((hook for hook in _TRANSFER_HOOKS for owner in owners if frameworks.overrides(owner, hook)), None)

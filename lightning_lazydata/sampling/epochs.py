@@ -15,8 +15,8 @@ from lightning_lazydata.errors import ConfigError, counted, log, warn
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.sampling import distributed, evaluation, fit_progress, resume
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
+from lightning_lazydata.sampling.history import Conditions, History
 from lightning_lazydata.sampling.order import OrderState
-from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.samplers import Sampler, SamplerLike, SubsetSampler
 from lightning_lazydata.sampling.training import TrainingSamplers
 
@@ -38,6 +38,8 @@ class SamplingConfig:
     samplers: TrainingSamplers | None = None
     #: The loader's number in a `Combined`. Those after the first go through their passes wherever an epoch ends.
     part: int = 0
+    #: A hash of the training loader's steps.
+    steps: str | None = None
 
     @property
     def trains(self) -> bool:
@@ -62,6 +64,8 @@ class EpochTracker:
         self.next_epoch: Counter[str] = Counter()
         self._said: set[str] = set()
         self.resume, self.order = resume.ResumeTracker(), OrderState()
+        #: None until training has begun.
+        self.history: History | None = None
 
     @property
     def trainer(self) -> Trainer | None:
@@ -147,9 +151,7 @@ class EpochTracker:
 
     def _varies(self, sampling: SamplingConfig) -> bool:
         """Whether one epoch may have another sampler, and another length, than the last."""
-        return sampling.samplers is not None and (
-            self.order.has_selection or isinstance(sampling.samplers.choice, Custom)
-        )
+        return sampling.samplers is not None and (self.order.has_selection or sampling.samplers.is_function)
 
     def before_epoch(self, sampling: SamplingConfig) -> None:
         """Settles the length of the Trainer's next epoch early, so that `on_train_epoch_start` and its bar know it."""
@@ -214,11 +216,36 @@ class EpochTracker:
             position = self._free_position(sampling, chosen, at_least) if sampling.stage == "train" else Position()
         batch_sampler = self.batch_sampler(sampling)
         self._check_repeats(sampling, batch_sampler, position)
+        self._note_pass(sampling, batch_sampler, position)
         world = distributed.rank_and_world(self.trainer)[1]
         if (one_pass := self.begin_pass()) and batch_sampler.world < world:
             one_pass.shared_steps = sampling.count // world
         steps = batch_sampler.epoch_steps
         return batch_sampler, position, (steps.rest(position.consumed) if sampling.part else steps).steps
+
+    def number(self, data_epoch: int) -> int:
+        """The epoch as the user counts it, and so a schedule: inside a fit, that is the Trainer's."""
+        return self.fitting.current_epoch if self.fitting else data_epoch
+
+    def _note_pass(self, sampling: SamplingConfig, batch_sampler: BatchSampler, position: Position) -> None:
+        """Adds a training pass to `history`, unless it is only a hook's look at a batch between two epochs."""
+        progress = fit_progress.batch_progress(self.fitting) if self.fitting else None
+        if sampling.samplers is None or (progress and (progress.is_last_batch or self.resume.awaits_counter())):
+            return
+        steps, world, is_function = batch_sampler.epoch_steps, batch_sampler.world, sampling.samplers.is_function
+        conditions = Conditions(
+            batch_sampler.seed,
+            world,
+            sampling.batch_size,
+            None if is_function else steps.limit,
+            batch_sampler.same_samples,
+            sampling.part,
+            sampling.samplers.lasting_fingerprint(world, self.order.selected),
+            sampling.steps,
+        )
+        epoch, batch_idx = self.number(position.epoch), progress.current.processed if progress else position.step
+        new = History(conditions, epoch, batch_idx, position, epoch, is_fit=progress is not None)
+        self.history = self.history.followed_by(new, steps) if self.history else new
 
     def _check_repeats(self, sampling: SamplingConfig, batch_sampler: BatchSampler, position: Position) -> None:
         """Where ranks repeat samples to take equal steps, logs it for training, and refuses it for evaluation."""

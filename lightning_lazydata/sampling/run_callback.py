@@ -2,7 +2,9 @@
 
 from typing import Self
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_lazydata.frameworks import Callback
 
 
 class RunCallback(Callback):

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.accept import Check
-from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, log, suggest
+from lightning_lazydata.errors import CacheError, ConfigError, log, suggest
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import Append, DiskArrays
 from lightning_lazydata.index.groups import DRAW_GROUP, merge_groups
@@ -66,18 +66,18 @@ class Splits:
         carve = f"Set data.split.{name} to a fraction such as 0.1, or give" if name in HELD_OUT_SPLITS else "Give"
         raise ConfigError(f"There is no {name} split. {carve} it a source: source={{'train': ..., '{name}': ...}}.")
 
-    def without(self, dropped: Array) -> "Splits":
-        """These splits less the rows in `dropped`, which are those of unreadable samples."""
+    def without(self, dropped: Array, if_empty: Callable[[str], Exception]) -> "Splits":
+        """These splits less the rows in `dropped`. `if_empty` gives the error for a split that has no other."""
         rows: dict[str, Any] = {name: without_rows(rows, rows_with(dropped, rows)) for name, rows in self.rows.items()}
         rows = rows if self.kept else {name: np.asarray(left) for name, left in rows.items()}
         for name in rows:
             if not len(rows[name]):
-                raise UnreadableError(f"No sample of the {name} split can be read. Mend them, or change data.split.")
+                raise if_empty(name)
         return Splits(rows, self.from_source, self.kept)
 
     def save(self, index: Index, folder: Path, overwrite: bool) -> dict[str, Any]:
         """Writes a list file for each split, and returns the `split` argument that reads them."""
-        index = _load_whole(index, "save_split", "The same files and data.split always give the same split.")
+        index = load_whole(index, "save_split", "The same files and data.split always give the same split.")
         if folder.is_file():
             raise ConfigError(f"save_split: {folder} is a file. Give a folder for the lists.")
         files = {name: folder / f"{name}.txt" for name in LABELLED_SPLITS}
@@ -110,7 +110,7 @@ def assign(
     by_key += ["group"] * bool(spec.group or index.columns.keys() & {"_group", DRAW_GROUP})
     if by_key:
         fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
-        index = _load_whole(index, f"data.split.{by_key[0]}", fix)
+        index = load_whole(index, f"data.split.{by_key[0]}", fix)
     from_source = tuple(name for name in SPLITS if name in map(split_of, index.meta.splits))
     partition = Partition.of_source(index, spec.stratify)
     groups = groups_of(index, spec.group, partition.rows("predict")) if by_key else None
@@ -149,7 +149,7 @@ def assign(
     return Splits(_in_split_order(splits), from_source)
 
 
-def _load_whole(index: Index, what: str, fix: str) -> Index:
+def load_whole(index: Index, what: str, fix: str) -> Index:
     """The index with all its columns in memory, for the option `what`. An index too large for that is refused."""
     if index.is_lazy and len(index) > MOST_IN_MEMORY:
         raise ConfigError(

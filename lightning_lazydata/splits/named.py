@@ -36,13 +36,17 @@ def find_list(share: str, folder: Path | None, where: str) -> Path | None:
     return found[0] if found else None
 
 
+def has_wildcard(text: str) -> bool:
+    return any(wildcard in text for wildcard in "*?[")
+
+
 def match_pattern(keys: Texts, pattern: str, where: str) -> Array:
     """A mask of the keys that match an `fnmatch` pattern. At least one must."""
     matches = re.compile(fnmatch.translate(_normalize(pattern))).match
     chosen = np.fromiter((matches(_normalize(key)) is not None for key in keys), bool)
     if chosen.any():
         return chosen
-    if not any(wildcard in pattern for wildcard in "*?["):
+    if not has_wildcard(pattern):
         raise MissingFileError(
             f"{where}={pattern!r} is not a file, in the working folder or at the root. "
             "Give a list file, a pattern such as 'dog/*', or a number such as 0.1."

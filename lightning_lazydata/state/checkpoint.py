@@ -17,6 +17,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, warn
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.sampling.batch_sampler import Position
+from lightning_lazydata.sampling.history import Conditions, History
+from lightning_lazydata.sampling.resume import ResumeState
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.single_images import file_options, names_images
 from lightning_lazydata.splits.names import SPLITS
@@ -41,6 +44,7 @@ class RestoredAnywhere:
         """
         weights_only = args[2] if len(args) > 2 else kwargs.get("weights_only")
         saved, state = _read_ahead(checkpoint_path, weights_only, cls.__qualname__)
+        kwargs = _with_whole_pipelines(saved) | kwargs
         source = config.plain(kwargs.get("source"))
         if isinstance(source, dict) and source.keys() <= set(SPLITS) - {"train"}:
             source = _read_as_trained(source, state.get("files", {}))
@@ -58,10 +62,19 @@ def _read_ahead(file: Any, weights_only: bool | None, name: str) -> tuple[dict[s
     return contents.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}), contents.get(name, {})
 
 
+def _with_whole_pipelines(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What must replace a saved pipeline with stages and no `normalize`, which earlier releases took as whole."""
+    spec = arguments.get("pipeline")
+    if presets.is_unnamed_with_steps(spec) and "source" in arguments:
+        return {"pipeline": {"normalize": "unit"} | presets.without_unset(arguments["pipeline"])}
+    parts = {name: part for name, part in arguments.items() if isinstance(part, dict) and "source" in part}
+    return {name: part | _with_whole_pipelines(part) for name, part in parts.items()}
+
+
 def _without_training(arguments: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     """What must replace the saved arguments when the training source is left out."""
     # There is nothing to divide, and `auto` has to stay the preset that the model was trained with.
-    changed: dict[str, Any] = {"split": None} if "split" in arguments else {}
+    changed: dict[str, Any] = dict.fromkeys(arguments.keys() & {"split", "exclude", "schedule"})
     if "pipeline" in arguments and state.get("preset"):
         spec = {} if arguments["pipeline"] in (None, presets.AUTO) else arguments["pipeline"]
         if isinstance(spec, dict) and not presets.without_unset(spec).keys() & {"name", "_target_", *presets.STAGES}:
@@ -101,6 +114,8 @@ def save_state(state: ModuleState, trainer: Trainer | None) -> dict[str, Any]:
         "seed": cursor["seed"] if cursor else epochs.seed,
         "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
+        "history": epochs.history and epochs.history.to_stored(),
+        "set_in_fit": state.set_in_fit,
     }
 
 
@@ -126,9 +141,29 @@ def load_state(state: ModuleState, stored: dict[str, Any]) -> None:
         epochs.restore_seed((stored["cursor"] or stored).get("seed"))
     if epochs.fitting or not epochs.trainer:
         epochs.order.load(stored.get("order"))
+        epochs.history = _history(stored, state.settings.batch_size)
     # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.
     if not epochs.trainer or (epochs.fitting and "train" in state.settings.streams):
         epochs.next_epoch["train"] = stored["next_epoch"]
+
+
+def _history(stored: dict[str, Any], batch_size: int) -> History | None:
+    """The run's history. An earlier release kept only the position, which tells of the epochs since any selection."""
+    if stored.get("history"):
+        return History.from_stored(stored["history"])
+    if not stored["cursor"] or "history" in stored:
+        return None
+    saved = ResumeState.from_stored(stored["cursor"])
+    steps, latest = saved.epoch_steps, saved.position.epoch
+    first = latest if stored["format"] > 1 else 0
+    conditions = Conditions(saved.seed, max(1, steps.batch // batch_size), batch_size, steps.limit)
+    return History(conditions, first, 0, Position(first), latest, is_fit=True)
+
+
+def pipeline_set_in_fit(stored: dict[str, Any]) -> Any:
+    """The config of a pipeline that was set during the checkpoint's fit. None if there is none, or it was an object."""
+    spec = (stored.get("set_in_fit") or {}).get("config")
+    return None if spec == _NOT_SAVED else spec
 
 
 def storable(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -147,8 +182,7 @@ def save_arguments(module: LightningDataModule, arguments: dict[str, Any]) -> No
 
     Called from `__init__` itself, Lightning would compare them with a subclass's, which fails for a DataFrame.
     """
-    # Not for the logger: a name that the model has too, such as `seed`, would make Lightning raise.
-    module.save_hyperparameters(storable(arguments), logger=False)
+    module.save_hyperparameters(storable(arguments))
 
 
 def check_restored(arguments: dict[str, Any]) -> None:

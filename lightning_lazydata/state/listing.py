@@ -20,6 +20,7 @@ from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.contents import CONTENT, contents_of
 from lightning_lazydata.splits import Splits, assign, changes
 from lightning_lazydata.splits.contents import SampleSet, without_copies
+from lightning_lazydata.splits.exclude import excluded_rows
 from lightning_lazydata.splits.named import find_list
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.survey import survey
@@ -42,6 +43,13 @@ class Listing:
     copies: int = 0
     #: Whether the split is not today's, but the one that an earlier release gave a checkpoint's model.
     is_legacy: bool = False
+    #: The rows that `exclude` has taken out of the splits.
+    excluded: frozenset[int] = frozenset()
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it is for a `fast_dev_run`."""
+        return self.contents is None
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -97,14 +105,24 @@ def list_index(settings: Settings, index: Index, trained: Trained, scored: Listi
         listing = _final(settings, Listing(index, contents, _draw(settings, index, contents)), trained, scored)
         is_older = trained.split and not trained.held_out and Check.CHANGED_SPLIT not in settings.accept
         if is_older and not changes.is_recorded(listing.fingerprints, trained.split or {}):
-            return _as_released(settings, listing, trained.split or {}) or listing
-        return listing
+            listing = _as_released(settings, listing, trained.split or {}) or listing
+        return _without_excluded(settings, listing)
 
 
 def list_unhashed(settings: Settings, index: Index) -> Listing:
     """Splits an index by its keys alone."""
     with _as_user_gave(settings):
-        return Listing(index, None, _draw(settings, index, None))
+        return _without_excluded(settings, Listing(index, None, _draw(settings, index, None)))
+
+
+def _without_excluded(settings: Settings, listing: Listing) -> Listing:
+    if not settings.exclude:
+        return listing
+    rows = excluded_rows(listing.index, settings.exclude, settings.source.anchor)
+    splits = listing.splits.without(
+        rows, lambda split: ConfigError(f"data.exclude leaves {split} empty. Exclude fewer, or change data.split.")
+    )
+    return dataclasses.replace(listing, splits=splits, excluded=frozenset(rows.tolist()))
 
 
 def _draw(settings: Settings, index: Index, contents: Any) -> Splits:

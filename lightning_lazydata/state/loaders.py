@@ -1,7 +1,8 @@
 """Makes a DataModule's collators, datasets and loaders from its state."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_lazydata import config
@@ -14,8 +15,11 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.loading.loader import Loader, LoaderConfig
 from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
+from lightning_lazydata.loading.stream.reader import StreamConfig
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.samples.partners import Partners
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import ShardSamples
@@ -40,9 +44,9 @@ def trial_format(settings: Settings) -> ImageFormat:
     return ImageFormat(UNIT if isinstance(setting, str) else setting, settings.options.channels_last)
 
 
-def make_collator(state: ModuleState, split: str, stage: str) -> Collator:
+def make_collator(state: ModuleState, split: str, stage: str, pipeline: Pipeline) -> Collator:
     """The collator of a split through a live stage. Only the training split's `train` stage reads offline copies."""
-    prepared, options, live = state.prepared(), state.settings.options, state.settings.pipeline.stage(stage)
+    prepared, options, live = state.prepared(), state.settings.options, pipeline.stage(stage)
     samples, rows = prepared.samples, prepared.splits[split]
     if split == stage == "train" and (copies := state.copies()) is not None:
         samples = samples.of_copies(copies) if isinstance(samples, Patches) else copies
@@ -83,17 +87,24 @@ def fields(state: ModuleState) -> dict[str, dry_run.Field]:
     return found
 
 
+def _pipelines(state: ModuleState, split: str, stage: str) -> Mapping[int, Pipeline]:
+    """The pipeline from each epoch on. Only training follows the schedule."""
+    return state.settings.training if split == stage == "train" else {0: state.settings.pipeline}
+
+
 def make_dataset(
     state: ModuleState, split: str, stage: str | None = None, keys: Iterable[str] | None = None
 ) -> SplitDataset:
     """A split as a map-style Dataset. With `keys`, it has those samples in that order."""
     state.settings.require_index(split)
-    collator = make_collator(state, split, config.one_of(stage or stage_of(split), ("train", "eval"), "stage"))
-    state.check_values(collator, rows := state.prepared().splits[split])
+    stage = config.one_of(stage or stage_of(split), ("train", "eval"), "stage")
+    pipelines = _pipelines(state, split, stage).items()
+    collators = {epoch: make_collator(state, split, stage, pipeline) for epoch, pipeline in pipelines}
+    state.check_values(collators[0], rows := state.prepared().splits[split])
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
     state.check_serving(split)
-    return SplitDataset(collator, rows, image_format(state), state.epochs.seed)
+    return SplitDataset(collators, rows, image_format(state), state.epochs.seed)
 
 
 def workers(state: ModuleState, split: str, stage: str | None = None) -> int:
@@ -133,11 +144,15 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
             f"source={{'train': ..., '{split}': ...}}."
         )
     state.ensure_prepared()
-    dataset = make_dataset(state, split, stage, keys)
+    keys = keys if keys is None or isinstance(keys, str) else list(keys)
+    dataset, stages = make_dataset(state, split, stage, keys), {}
     if split == stage == "train" and keys is None:
         index = dataset.collator.samples.index
         samplers = TrainingSamplers(index, dataset.rows, settings.options, settings.sampler, settings.batch_size)
-        sampling = SamplingConfig(split, stage, len(dataset), settings.batch_size, samplers)
+        sampling = SamplingConfig(
+            split, stage, len(dataset), settings.batch_size, samplers, 0, settings.training_fingerprint
+        )
+        stages = {epoch: own for epoch, one in settings.training.items() if (own := batch_stage(state, one))}
         # Its errors belong here, and not in the first call of `len`.
         epochs.sampler(sampling)
         state.start_training()
@@ -146,8 +161,34 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
         name = split if keys is None else f"the given keys of {split}"
         sampling = SamplingConfig(name, stage, len(dataset), settings.batch_size_of("eval"))
     start_staging(state)
-    count, number = workers(state, split, stage), state.pipeline_number
-    return Loader(dataset, LoaderConfig(sampling, epochs, settings.options, count, _batch_stage(state), number))
+    maker = _Maker(state, state.pipeline_number, split, stage, keys)
+    return Loader(
+        dataset, LoaderConfig(sampling, epochs, settings.options, workers(state, split, stage), stages, maker)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Maker:
+    """The arguments of `make_loader`, with which a loader follows `dm.pipeline = ...` during a fit."""
+
+    state: ModuleState
+    pipeline_number: int
+    split: str
+    stage: str
+    keys: Iterable[str] | None
+
+    def is_current(self) -> bool:
+        state = self.state
+        wanted = state.set_in_fit and state.set_in_fit["steps"]
+        if wanted and wanted != repr(state.settings.pipeline) and state.epochs.fitting:
+            raise ConfigError(
+                "The resumed run had set dm.pipeline to steps that a checkpoint cannot hold, such as functions. Set it "
+                "again in on_train_start, or give them as data.schedule."
+            )
+        return state.pipeline_number == self.pipeline_number or not state.epochs.fitting
+
+    def make(self) -> Any:
+        return make_loader(self.state, self.split, self.stage, self.keys)
 
 
 def evaluation_loaders(state: ModuleState, split: str) -> Any:
@@ -184,17 +225,22 @@ def start_staging(state: ModuleState) -> None:
 
 
 def _stream_loader(state: ModuleState, split: str, stage: str) -> StreamLoader:
-    settings, trains = state.settings, split == stage == "train"
-    stream, options = settings.streams[split], settings.options
-    size = settings.batch_size_of("train" if trains else "eval")
-    recipe = arguments.stream_config(stream, settings.pipeline, split, stage, size, options)
-    batch_stage, sharded_by = _batch_stage(state) if trains else None, arguments.sharded_by(stream, split)
-    count = workers(state, split)
+    settings, size = state.settings, state.settings.batch_size_of("train" if split == stage == "train" else "eval")
+    steps_in = functools.partial(_stream_steps, state, split, stage, size)
+    count, sharded_by = workers(state, split), arguments.sharded_by(settings.streams[split], split)
     return StreamLoader(
-        StreamDataset(split, recipe, image_format(state), batch_stage, state.epochs, options, count, sharded_by)
+        StreamDataset(split, steps_in(0)[0], steps_in, state.epochs, settings.options, count, sharded_by)
     )
 
 
-def _batch_stage(state: ModuleState) -> BatchStage | None:
-    pipeline = state.settings.pipeline
+def _stream_steps(
+    state: ModuleState, split: str, stage: str, batch_size: int, epoch: int
+) -> tuple[StreamConfig, ImageFormat, BatchStage | None]:
+    settings, pipelines = state.settings, _pipelines(state, split, stage)
+    pipeline = pipelines[in_force(pipelines, epoch)]
+    recipe = arguments.stream_config(settings.streams[split], pipeline, split, stage, batch_size, settings.options)
+    return recipe, image_format(state), batch_stage(state, pipeline) if split == stage == "train" else None
+
+
+def batch_stage(state: ModuleState, pipeline: Pipeline) -> BatchStage | None:
     return BatchStage(pipeline.batch_steps, len(state.classes), pipeline.schema) if pipeline.batch_steps else None

@@ -67,6 +67,8 @@ class ModuleState:
         self.scored: ModuleState | None = None
         #: How often the pipeline has been replaced.
         self.pipeline_number = 0
+        #: The config and `repr` of a pipeline that was set during a fit. A resumed fit goes on with it.
+        self.set_in_fit: dict[str, Any] | None = None
         self._found = _Found()
         #: The Trainer's stages that have yet to run after the last fit.
         self._after_fit: set[TrainerFn | None] = set()

@@ -1,5 +1,6 @@
 """Checks that run before a cache is built or a loader is made, so that a mistake costs seconds and not a whole run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
@@ -11,6 +12,7 @@ from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.errors import BatchError, StepError, log
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.pipeline import values
+from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.training import TrainingSamplers
@@ -38,8 +40,14 @@ class Preflight:
             return
         if type(self.settings.given_cache.codec) is not Jpeg or self.settings.grid:
             raise device_decoding.not_jpeg()
-        for stage in ("eval",) if self._only_evaluates else ("train", "eval"):
-            device_decoding.planner_of(self.settings.pipeline.stage(stage))
+        for stage in self._stages(("train", "eval")):
+            device_decoding.planner_of(stage)
+
+    def _stages(self, names: tuple[str, ...]) -> Iterator[Stage]:
+        """Those of these live stages that will run, with each `train` of the schedule."""
+        for name in ("eval",) if self._only_evaluates else names:
+            pipelines = self.settings.training.values() if name == "train" else [self.settings.pipeline]
+            yield from (pipeline.stage(name) for pipeline in pipelines)
 
     def check_values(self, collator: Collator, rows: Array, splits: Splits) -> None:
         """Runs a few of the rows through the collator's stage, and through the other live one if that is in use."""
@@ -60,12 +68,12 @@ class Preflight:
             samplers.get(1, None, 0, 0)
         if settings.grid:
             return
-        for stage in ("eval",) if self._only_evaluates else stages:
-            stacked = settings.batch_size_of(stage) > 1 and settings.options.collate_fn is None
+        for stage in self._stages(stages):
+            stacked = settings.batch_size_of(stage.name) > 1 and settings.options.collate_fn is None
             try:
-                dry_run.dry_run_batch(index, splits, tried, settings.pipeline.stage(stage), stacked)
+                dry_run.dry_run_batch(index, splits, tried, stage, stacked)
             except (BatchError, StepError) as error:
                 # Without a Trainer, there is no telling whether this stage will ever be batched.
-                if trainer and (stage == "train" or self._only_evaluates or trainer.enable_validation):
+                if trainer and (stage.name == "train" or self._only_evaluates or trainer.enable_validation):
                     raise
-                log.info("loaders with the %s stage will fail. %s", stage, error)
+                log.info("loaders with the %s stage will fail. %s", stage.name, error)

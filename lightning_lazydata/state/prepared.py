@@ -10,6 +10,7 @@ from lightning_lazydata.errors import UnreadableError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.contents import CONTENT
 from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
@@ -56,17 +57,34 @@ class Prepared:
 def build(settings: Settings, listing: Listing, preflight: Preflight | None = None) -> Prepared:
     """Builds what the cache lacks of a listing. If that is anything, `preflight` first tries a few samples."""
     source, cache, index = settings.source, settings.cache, listing.index
-    if index.meta.unreadable and not cache.skip_unreadable:
-        raise UnreadableError(f"{list_unreadable(index, source)}\nMend or remove these, or set data.on_error=skip.")
-    with cache.sync(source, settings.pipeline.stage("fixed"), index) as sync:
+    fixed = settings.pipeline.stage("fixed")
+    if listing.is_quick and _can_wait(settings) and not cache.has_all(source, fixed, index):
+        log.info("fast_dev_run reads from the source, and builds no cache")
+        cache = dataclasses.replace(cache, storage=None)
+    _check_readable(settings, listing, index, "")
+    with cache.sync(source, fixed, index) as sync:
         if preflight and sync.tried is not None:
             preflight.check_samples(listing, sync.tried, ("eval",) if settings.pipeline.copies else ("train", "eval"))
         whole = sync.finish()
+    _check_readable(settings, listing, whole.index, "The rest is cached. ")
     if cache.folder.is_dir():
         save_surveys(settings)
     if whole.unreadable:
         log.info("leaving out what cannot be read. %s", list_unreadable(whole.index, source))
     return of_samples(settings, listing, whole)
+
+
+def _can_wait(settings: Settings) -> bool:
+    """Whether a few batches can be made without the cache: some settings have to decode every sample first."""
+    return not (settings.cache.skip_unreadable or settings.grid or settings.options.decode == "device")
+
+
+def _check_readable(settings: Settings, listing: Listing, index: Index, progress: str) -> None:
+    """Raises if a sample cannot be read, unless it is to be skipped or excluded."""
+    wanted = {row: why for row, why in index.meta.unreadable.items() if row not in listing.excluded}
+    if wanted and not settings.cache.skip_unreadable:
+        found = list_unreadable(index.with_meta(unreadable=wanted), settings.source)
+        raise UnreadableError(f"{found}\n{progress}Mend or remove these, or set data.on_error=skip.")
 
 
 def open_built(settings: Settings, listing: Listing) -> Prepared:
@@ -79,7 +97,7 @@ def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared
     """The listing with samples that are already open."""
     samples, splits = whole, listing.splits
     if whole.unreadable:
-        splits = splits.without(np.array(list(whole.unreadable)))
+        splits = splits.without(np.array(list(whole.unreadable)), _all_unreadable)
     if settings.grid:
         samples = patches = Patches(whole, settings.grid, settings.pipeline.schema)
         patches.find_foreground(np.asarray(splits.rows.get("train", ()), np.int64))
@@ -92,10 +110,16 @@ def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared
     return Prepared(listing, whole, samples, splits, cached_with, sizes)
 
 
+def _all_unreadable(split: str) -> UnreadableError:
+    return UnreadableError(f"No sample of the {split} split can be read. Mend them, or change data.split.")
+
+
 def with_copies(settings: Settings, prepared: Prepared, preflight: Preflight | None = None) -> Prepared:
     """`prepared` with the offline copies of its training images, if the pipeline has any. Missing ones are built."""
     if prepared.copies is not None or not (offline := settings.offline) or not len(rows := prepared.training_images):
         return prepared
+    if prepared.listing.is_quick and settings.options.decode != "device":
+        return dataclasses.replace(prepared, copies=offline.unbuilt(prepared.whole, rows))
     with offline.sync(prepared.whole, rows) as sync:
         if preflight and sync.tried is not None:
             preflight.check_samples(prepared.listing, sync.tried, ("train",))

@@ -1,6 +1,7 @@
 """`Settings`: a DataModule's arguments, parsed and checked."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -9,9 +10,11 @@ from lightning_lazydata.accept import Accepted
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import ConfigError, LazyDataError
 from lightning_lazydata.fields.kinds import Schema
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.schedule import Schedule, training_pipelines
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import Offline
 from lightning_lazydata.samples.foreground import Foreground
@@ -36,7 +39,9 @@ class Settings:
     #: The splits that are streams, by name.
     streams: Mapping[str, Stream]
     split: SplitSpec
+    exclude: tuple[str, ...]
     pipeline: Pipeline
+    schedule: Schedule
     #: The preset that `pipeline="auto"` stands for.
     preset: str
     #: What the arguments and the source say of the fields. A pipeline may add to it.
@@ -54,6 +59,8 @@ class Settings:
     eval_batch_size: int | None
     #: Where the relative paths that are opened late, such as those of split lists, may start.
     folders: tuple[str, ...]
+    #: The pipeline that training uses from each epoch on, which `with_pipeline` works out from `schedule`.
+    training: Mapping[int, Pipeline] = dataclasses.field(default_factory=dict)
 
     def with_pipeline(self, pipeline: Pipeline) -> Self:
         """These settings with a pipeline, whose kinds of fields tell the sources how to read them."""
@@ -80,7 +87,15 @@ class Settings:
         if grid and grid.foreground:
             foreground = Foreground(grid.foreground.share, self.ignore_index, self.given_cache.derived)
             grid = dataclasses.replace(grid, foreground=foreground)
-        return dataclasses.replace(self, indexed=source, streams=streams, pipeline=pipeline, grid=grid)
+        training = training_pipelines(pipeline, self.schedule)
+        return dataclasses.replace(
+            self, indexed=source, streams=streams, pipeline=pipeline, grid=grid, training=training
+        )
+
+    @functools.cached_property
+    def training_fingerprint(self) -> str:
+        """A hash of the steps that a training batch goes through in each epoch, as they were at the first use."""
+        return hash_of([[epoch, pipeline.fingerprint()] for epoch, pipeline in self.training.items()])
 
     def _source_flip_pairs(self, pipeline: Pipeline) -> tuple[tuple[int, int], ...]:
         """What is wrong with the source's left and right keypoints is an error only if a step would swap them."""

@@ -6,10 +6,11 @@ from collections import deque
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.frameworks import Callback
 
 # Lightning's profiler action around each fetch. Timing between batch hooks would also count checkpoints and loggers.
 _FETCH = "train_dataloader_next"

@@ -5,12 +5,14 @@ import shlex
 import typing
 
 import pytest
+import torch
 from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
+from support.command import lazydata
 from support.common import assert_same, code_blocks, module, noise, page_text, save_image
 from support.configs import OPT_IN, fit_and_test, from_hydra
 
-from lightning_lazydata import LazyDataError, LazyDataModule, config
+from lightning_lazydata import Combined, LazyDataError, LazyDataModule, config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sampling.parse import SAMPLERS
 from lightning_lazydata.storage.parse import CODECS, STORAGES
@@ -123,14 +125,48 @@ def test_a_users_yaml_replaces_the_pipeline_whole_and_chooses_the_storage(app, c
     assert "storage hdf5" in set_up_line(app("data/storage=hdf5", yaml=own), caplog)
 
 
-def test_a_users_pipeline_inherits_neither_stages_nor_normalization(app):
-    pipeline = app(yaml=OPT_IN + "data: {pipeline: {train: {VerticalFlip: {}}}}").pipeline
-    assert (pipeline.fixed, names(pipeline.train), pipeline.eval, pipeline.normalize) == (
+def test_steps_alone_are_refused_with_two_lines_that_both_work(app):
+    step = "+data.pipeline.train.ColorJitter.p=0.8"
+    with pytest.raises(InstantiationException) as raised:
+        app(step)
+    edits, replaces = (app(step, line.split()[0]).pipeline for line in str(raised.value.__cause__).splitlines()[1:])
+    assert (names(edits.train), edits.normalize) == (["RandomResizedCrop", "HorizontalFlip", "ColorJitter"], "imagenet")
+    assert (replaces.fixed, names(replaces.train), replaces.eval, replaces.normalize) == (
         [],
-        ["VerticalFlip"],
+        ["ColorJitter"],
         [],
         "unit",
     )
+    with pytest.raises(ConfigError, match="name: imagenet"):
+        LazyDataModule("data/flowers", pipeline={"train": {"ColorJitter": {}}})
+    assert names(app(step, "data.patches=16").pipeline.train) == ["ColorJitter"]
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_an_earlier_releases_checkpoint_keeps_its_steps_as_the_whole_pipeline(tmp_path, combined):
+    saved = {"source": "data/flowers", "pipeline": {"size": None, "normalize": "auto", "train": {"Blur": {}}}}
+    arguments = {"first": saved, "second": saved} if combined else saved
+    torch.save({"datamodule_hyper_parameters": arguments, "pytorch-lightning_version": "2.6.6"}, tmp_path / "old.ckpt")
+    dm = (Combined if combined else LazyDataModule).load_from_checkpoint(tmp_path / "old.ckpt")
+    pipeline = (dm.parts["second"] if combined else dm).pipeline
+    assert (pipeline.fixed, names(pipeline.train), pipeline.normalize) == ([], ["Blur"], "unit")
+
+
+@pytest.mark.parametrize(
+    ("data", "overrides", "message"),
+    [
+        ("{storage: lmdb}", "data/storage=hdf5", "`- override data/storage: lmdb` in the defaults"),
+        ("{pipeline: {name: cifar}}", "data/pipeline=whole", "`- override data/pipeline: cifar` in the defaults"),
+        ("{source: data/flowers}", "data/source=coco", "write data.source.root=data/flowers"),
+        ("{}", "data.pipeline=cifar +data.pipeline.size=28", "Write data/pipeline=cifar, with a slash"),
+        ("{storage: lmdb}", "data.storage=hdf5 data/pipeline=cifar data.pipeline.size=28", None),
+    ],
+)
+def test_a_choice_that_the_config_loses_is_refused(tmp_path, data, overrides, message):
+    (tmp_path / "app.yaml").write_text(f"{OPT_IN}data: {data}")
+    line = [*overrides.split(), *["data.source.root=data/flowers"] * ("source" not in data)]
+    command = lazydata("cache", "list", "-cd", tmp_path, "-cn", "app", *line)
+    assert message in command.err if message else command.status == 0
 
 
 @pytest.mark.slow

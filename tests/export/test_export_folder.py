@@ -104,7 +104,7 @@ def test_extra_columns_masks_and_boxes_are_exported(tmp_path, kind):
     source = getattr(annotated, f"write_{kind}")(tmp_path / "data")
     # The crop drops some boxes, whose labels must go with them.
     crop = {"fixed": {"Crop": {"x_min": 21, "y_min": 0, "x_max": 48, "y_max": 40}}, "train": {"HorizontalFlip": {}}}
-    assert_round_trip(source, tmp_path / "out", pipeline=crop)
+    assert_round_trip(source, tmp_path / "out", pipeline=crop | {"normalize": "unit"})
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_a_config_without_steps_edits_the_sources_preset(composed):
 
 
 def test_a_config_with_steps_replaces_the_sources_preset(composed):
-    pipeline = composed("+data.pipeline.train.Blur.p=1")
+    pipeline = composed("+data.pipeline.train.Blur.p=1", "data.pipeline.normalize=unit")
     assert (pipeline.fixed, names(pipeline.train), pipeline.eval, pipeline.normalize) == ([], ["Blur"], [], "unit")
 
 

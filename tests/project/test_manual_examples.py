@@ -227,7 +227,7 @@ class Echo(Recorder):
 
 @pytest.mark.slow
 def test_the_resume_page():
-    resume, restore, growing, fabric = code_blocks("docs/resume-and-ddp.md")
+    resume, restore, fabric = code_blocks("docs/resume-and-ddp.md")
     draw_photos(Path(), {"new_photos": 3})
     (first := quiet_trainer(max_epochs=1)).fit(Echo(), module("data/flowers"))
     first.save_checkpoint("last.ckpt")
@@ -236,12 +236,19 @@ def test_the_resume_page():
     exec(restore, names := {"LazyDataModule": LazyDataModule})
     assert (names["dm"].classes, len(names["dm"].keys("predict"))) == (["daisy", "rose"], 3)
 
-    exec(growing, names := {"LazyDataModule": LazyDataModule, "Pipeline": Pipeline, "Trainer": quiet_trainer})
-    names["trainer"].fit(model := Echo(), names["Growing"]("data/flowers", num_workers=0))
-    assert [shape[-1] for shape in model.steps["train"]] == [128] * 10 + [224] * 5
-
     names = run(fabric, fabric=lightning.Fabric(accelerator="cpu"), dm=module("data/flowers"))
     assert names["images"].shape == (2, 3, 224, 224)
+
+
+@pytest.mark.slow
+def test_the_experiments_page():
+    draw_photos(Path("data/flowers"), {"daisy": 15, "rose": 15})
+    names = {"trainer": quiet_trainer(max_epochs=11, limit_val_batches=0), "model": (model := Echo())}
+    for block in code_blocks("docs/experiments.md"):
+        exec(block, names)
+    assert [shape[-1] for shape in model.steps["train"]] == [128] * 10 + [224]
+    assert names["batch"]["image"].shape[-1] == 128
+    assert names["batch"]["key"][0] not in names["dm"].keys("train")
 
 
 def test_the_features_page():

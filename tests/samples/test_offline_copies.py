@@ -242,7 +242,7 @@ class Endless(torch.utils.data.IterableDataset):
         ({"offline": {"Normalize": {}}}, ConfigError, "evaluation would not get"),
         ({"offline": {"Views": {"transforms": ROTATE}}}, ConfigError, "offline.Views makes several images"),
         ({"offline": [unseeded]}, RandomStepError, "offline.unseeded gives two results for one sample and seed"),
-        ({"fixed": {"Blur": {}}}, RandomStepError, "data.pipeline.offline caches several"),
+        ({"fixed": {"Blur": {}}, "normalize": "unit"}, RandomStepError, "data.pipeline.offline caches several"),
     ],
 )
 def test_a_mistake_is_named(pipeline, error, message):

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from support.common import noise, save_image
 from support.training import (
+    SCHEDULE,
     STEPS,
     Estimating,
     Recorder,
@@ -92,6 +93,8 @@ GRID = {
     "pk": ({"max_steps": 7}, {"sampler": {"name": "pk", "per_class": 2}}, 7),
     "function": ({"max_epochs": 3}, {"sampler": growing}, 9),
     "function_and_max_steps": ({"max_steps": 8, "limit_val_batches": 0}, {"sampler": growing}, 8),
+    "schedule": ({"max_epochs": 3}, {"schedule": SCHEDULE}, 12),
+    "schedule_and_limit": ({"max_steps": 8, "limit_train_batches": 3}, {"schedule": SCHEDULE}, 8),
     "select": ({"max_epochs": 4, "callbacks": [Selecting()]}, {}, 11),
     "select_and_reload": (
         {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "callbacks": [Selecting()]},

@@ -22,7 +22,18 @@ import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from support.programs import run_python
-from support.training import READS, Recorder, SaveEverywhere, Selecting, Watched, growing, quiet_trainer, seen
+from support.training import (
+    READS,
+    SCHEDULE,
+    Recorder,
+    Replaying,
+    SaveEverywhere,
+    Selecting,
+    Watched,
+    growing,
+    quiet_trainer,
+    seen,
+)
 from torchmetrics import MeanMetric
 
 from lightning_lazydata import Combined, LazyDataModule
@@ -101,6 +112,7 @@ DRAWS = {
     "pk": ({"sampler": {"name": "pk", "per_class": 3}}, []),
     "function": ({"sampler": growing}, []),
     "offline": ({"pipeline": {"size": 28, "offline": {"Rotate": {"p": 1}}, "copies": 2}}, []),
+    "schedule": ({"schedule": SCHEDULE}, [Replaying()]),
     "select": ({}, [Selecting(weighted=True)]),
     "combined": ({"combined": True}, [Selecting(part="other")]),
 }

@@ -19,6 +19,7 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 #: Of the 60 photos, 14 train: at a batch size of 4, an epoch is 4 + 4 + 4 + 2.
 FEW = {"train": 14, "val": 5, "test": 7}
 STEPS = 4
+SCHEDULE = {0: {"size": 12}, 1: {"size": 20}, 2: {"train": {"HorizontalFlip": None}}}
 READS = []
 
 
@@ -131,6 +132,14 @@ class Selecting(lightning.Callback):
         # Only rank 0's arguments count.
         size = (6, 13, 3, 9)[(trainer.current_epoch + trainer.global_rank) % 4]
         dm.select(dm.keys("train")[:size], range(size) if self.weighted else None)
+
+
+class Replaying(lightning.Callback):
+    """Checks that `batch_at` gives each batch of the run."""
+
+    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        dm = trainer.datamodule
+        assert seen(dm.batch_at(trainer.current_epoch, batch_idx), dm) == seen(batch, dm)
 
 
 def batches_before(checkpoint):

@@ -1,6 +1,7 @@
 """Makes albumentations' transforms from configs, and prepares our copies of a user's own."""
 
 import functools
+import importlib.metadata
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -9,10 +10,11 @@ import albumentations as A
 import cv2
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.errors import ConfigError, MissingExtraError
 from lightning_lazydata.libraries.albumentations.crop_at_most import CenterCropAtMost
 from lightning_lazydata.libraries.albumentations.traits import BASES, nested
 
+_RELEASE = "2.0.8"
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 
 
@@ -21,8 +23,19 @@ def classes() -> dict[str, Any]:
     return {name: kind for name, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, BASES)}
 
 
+def check_installed() -> None:
+    """Raises if `import albumentations` gave its successor, whose transforms draw and are called in other ways."""
+    if A.__version__ != _RELEASE and any(importlib.metadata.distributions(name="albumentationsx")):
+        raise MissingExtraError(
+            f"AlbumentationsX {A.__version__} is installed under the import name albumentations, and this package "
+            f"needs albumentations {_RELEASE}. Run: pip uninstall albumentationsx, and then: pip install "
+            f"--force-reinstall albumentations=={_RELEASE}"
+        )
+
+
 def make(name: str, options: dict[str, Any], where: str) -> Any:
     """The transform that a config names."""
+    check_installed()
     kind = classes()[name]
     if name == "CenterCrop" and options.pop("at_most", False) and not options.get("pad_if_needed"):
         kind = CenterCropAtMost
@@ -52,6 +65,7 @@ def box_limits(transform: Any) -> dict[str, float]:
 
 def adopt(transform: Any, where: str) -> None:
     """Checks our copy of a user's transform and edits it: masks are not interpolated, and box settings are cleared."""
+    check_installed()
     for inner, place in nested(transform, where):
         if isinstance(inner, A.Transform3D):
             raise ConfigError(f"{place} works on volumes, and would leave an image as it is. Remove it.")

@@ -20,6 +20,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.processes import Work, WorkerProcesses
+from lightning_lazydata.loading.rebuilt import refuse_rebuilt
 from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
@@ -77,12 +78,13 @@ class _Readers:
 
 @dataclass(eq=False)
 class StreamDataset(IterableDataset[Any]):
-    """A stream as an IterableDataset of finished batches. Each iteration is one pass."""
+    """The dataset of a stream's loader, which makes its finished batches."""
 
     split: str
+    #: That of the latest pass.
     config: StreamConfig
-    image_format: ImageFormat
-    batch_stage: BatchStage | None
+    #: Gives the steps of an epoch, as the module's pipeline and schedule have them at the time.
+    steps_in: Callable[[int], tuple[StreamConfig, ImageFormat, BatchStage | None]]
     epochs: EpochTracker
     options: LoaderOptions
     workers: int
@@ -100,12 +102,16 @@ class StreamDataset(IterableDataset[Any]):
         return epoch
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_rebuilt()
+
+    def one_pass(self) -> Iterator[Any]:
         rank, world = distributed.rank_and_world(self.epochs.trainer)
         ranks = _RankGroup(distributed.processes(self.epochs.trainer))
         seed, epoch, workers = ranks.gather((self.epochs.seed, self._epoch(), self.workers))[0]
+        self.config, image_format, batch_stage = self.steps_in(self.epochs.number(epoch))
         device = distributed.accelerator(self.epochs.trainer)
         pins, device = self.options.pins(device), None if distributed.transfer_hook(self.epochs.trainer) else device
-        prefetcher = DevicePrefetcher(self.config.output, self.image_format, self.batch_stage, device, pins)
+        prefetcher = DevicePrefetcher(self.config.output, image_format, batch_stage, device, pins)
         shard_infos = [ShardInfo(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
         overfits = (trainer := self.epochs.fitting) and vars(trainer)["overfit_batches"] > 0
         config = replace(self.config, shuffle=False) if overfits else self.config
@@ -218,4 +224,4 @@ class StreamLoader(DataLoader[Any]):
         self.set_epoch = dataset.choose
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return iter(self.dataset)
+        return self.dataset.one_pass()

@@ -1,0 +1,99 @@
+"""The data's settings as the Trainer's loggers get them, under flat names such as `data/split.fold`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+from lightning.pytorch import Trainer
+
+from lightning_lazydata import config
+from lightning_lazydata.errors import some
+from lightning_lazydata.fields.sample import as_bytes
+from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.index.columns import Ragged
+from lightning_lazydata.index.lazy_columns import blocks
+from lightning_lazydata.pipeline import presets
+from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.state.module_state import ModuleState
+
+_SECRET = re.compile(r"storage_options|secret|passw|credential|headers|auth|(^|_)token$|_key$", re.IGNORECASE)
+_USER_IN_URL, _QUERY = re.compile(r"(?<=://).*@", re.DOTALL), re.compile(r"(://[^?#]*)[?#].*", re.DOTALL)
+
+
+def _flattened(arguments: Mapping[Any, Any], prefix: str = "data/") -> dict[str, Any]:
+    """Nested settings by their dotted names, as numbers and text, without credentials."""
+    return dict(_leaves(arguments, prefix))
+
+
+def _leaves(settings: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, given in settings.items():
+        # Loggers such as MLflow's refuse other characters in a name.
+        name = prefix + re.sub(r"[^\w.-]", "_", str(key))
+        value = given.summary() if isinstance(given, Pipeline) else given
+        if _SECRET.search(str(key)):
+            continue
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{name}.")
+        else:
+            yield name, _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, np.generic):
+        return _scalar(value.item())
+    if isinstance(value, str | os.PathLike):
+        return _QUERY.sub(r"\1", _USER_IN_URL.sub("", os.fspath(value)))
+    if isinstance(value, list | tuple):
+        return f"[{some([str(_scalar(item)) for item in value], 8)}]"
+    if isinstance(value, dict):
+        return str(_flattened(value, ""))
+    return getattr(value, "__name__", type(value).__name__)
+
+
+class LoggedSettings:
+    """A module's arguments, with their defaults and what has been set since, the splits' sizes and a fingerprint."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        given = {name: value for name, value in arguments.items() if name not in ("pipeline", "split")}
+        self._given = _flattened(given | {"split": config.DEFAULTS["split"] | (arguments["split"] or {})})
+        self._trainer: Trainer | None = None
+        self._latest: dict[str, Any] = {}
+
+    def of(self, state: ModuleState) -> dict[str, Any]:
+        """A Trainer logs them at each stage. After its fit they stay, since MLflow refuses a value that changes."""
+        trainer = state.epochs.trainer
+        if trainer is None or state.epochs.fitting or trainer is not self._trainer:
+            self._trainer, self._latest = trainer, self._given | _current(state)
+        return self._latest
+
+
+def _current(state: ModuleState) -> dict[str, Any]:
+    settings, summary = state.settings, state.settings.pipeline.summary()
+    sizes, listing = presets.sizes_of(summary), state.listing() if state.is_prepared else None
+    return _flattened(
+        {
+            "source": settings.any_source.place(),
+            "pipeline": presets.fill(summary, sizes, set()) | sizes,
+            "batch_size": settings.batch_size,
+            "eval_batch_size": settings.batch_size_of("eval"),
+            "seed": state.epochs.seed,
+            "samples": state.known_sizes or None,
+            "fingerprint": _fingerprint(listing) if listing and not listing.is_quick else None,
+        }
+    )
+
+
+def _fingerprint(listing: Listing) -> str:
+    """A hash of each split's keys, inputs and labels, whatever the storage and the pipeline."""
+    index, labels = listing.index, xxhash.xxh3_64()
+    for name in sorted(index.columns.keys() & {"label", "_box_labels", "_boxes", *index.meta.label_fields.values()}):
+        values = column.values if isinstance(column := index.columns[name], Ragged) else column
+        for block in blocks(len(values)):
+            labels.update(as_bytes(np.asarray(values[block])).data)
+    return hash_of([labels.hexdigest(), {name: listing.samples_of(name).fingerprint() for name in listing.splits.rows}])
