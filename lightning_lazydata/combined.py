@@ -104,11 +104,9 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
 
     def _check_untrained(self, split: str) -> None:
         """Raises if another part has trained on samples that the first now has in this split."""
-        scored = self._first.module_state
-        for trained in (part.module_state.trained for part in self._others):
-            if trained.held_out and scored.is_prepared and (listing := scored.listing()).contents is not None:
-                for name in listing.splits.sets(split):
-                    guards.check_untrained(scored.settings, listing, name, trained)
+        if (scored := self._first.module_state).is_prepared:
+            for part in self._others:
+                guards.check_other_part(scored.settings, scored.listing(), split, part.module_state.trained)
 
     def predict_dataloader(self) -> Any:
         return self._first.predict_dataloader()

@@ -152,9 +152,8 @@ class Preprocessor:
         """Decodes, transforms and encodes what `read` returned."""
         return self.encode(self.transform(self.decode(raw, opened), opened))
 
-    def as_cached(self, raw: Sample) -> Sample:
-        """What the cache would give back for what `read` returned."""
-        sample = self.transform(self.decode(raw))
+    def as_cached(self, sample: Sample) -> Sample:
+        """What the cache would give back for a sample that has been through the stage."""
         return with_scenes(self.codec.to_sample(self.encode(sample)), scenes_of(sample))
 
 

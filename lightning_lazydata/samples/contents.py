@@ -146,9 +146,11 @@ def _of_read_inputs(preprocessor: Preprocessor, index: Index, cache: Cache, save
 
     new = np.flatnonzero(~known)
     hashes[:, new], known[new] = _read(_Hasher(preprocessor, whole=False), index, new, cache.executor)
-    ordered = np.sort(hashes[0][known])
-    alike = np.flatnonzero(known & np.isin(hashes[0], ordered[1:][ordered[1:] == ordered[:-1]]))
-    unsure = alike[(hashes[1][alike] == 0) & (hashes[0][alike] != 0)]
+    # Files that were read in part, and look like another, are read whole.
+    partial = np.flatnonzero(known & (hashes[0] != hashes[1]))
+    ordered = np.sort(hashes[0][partial])
+    alike = partial[np.isin(hashes[0][partial], ordered[1:][ordered[1:] == ordered[:-1]])]
+    unsure = alike[hashes[1][alike] == 0]
     whole, known[unsure] = _read(_Hasher(preprocessor, whole=True), index, unsure, cache.executor)
     hashes[1][unsure] = whole[1]
     if saves and (states * known)[np.concatenate([new, unsure])].any():

@@ -8,6 +8,7 @@ from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.table.features import CATEGORY
 from lightning_lazydata.splits import changes
+from lightning_lazydata.splits.contents import is_copyable
 from lightning_lazydata.state import notes
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
@@ -26,6 +27,14 @@ def check_untrained(settings: Settings, listing: Listing, name: str, trained: Tr
             settings.accept,
             ConfigError,
         )
+
+
+def check_other_part(settings: Settings, listing: Listing, split: str, trained: Trained) -> None:
+    """As `check_untrained` for each set of a split, against what another part of a `Combined` has trained on."""
+    # Rows of features may repeat, and the other part does not know which were held out.
+    if trained.held_out and listing.contents is not None and is_copyable(listing.contents[:1]).all():
+        for name in listing.splits.sets(split):
+            check_untrained(settings, listing, name, trained)
 
 
 def check_older_split(settings: Settings, listing: Listing, trained: Trained, names: list[str]) -> None:

@@ -7,12 +7,12 @@ import signal
 import numpy as np
 import pytest
 import xxhash
+from support.annotated import logged
 from support.caches import Child
 from support.command import files_in
 from support.common import module
 from support.exports import PLAIN, Noise, assert_equal, edit_manifest, everything, from_export, manifest
 
-from lightning_lazydata import LazyDataWarning
 from lightning_lazydata.errors import ConfigError, ExportError, MissingFileError, SourceError
 from lightning_lazydata.shards.transfer import ExportLocation
 
@@ -138,7 +138,7 @@ def test_a_target_in_an_export_is_not_run(out, tmp_path):
 
 def test_the_exporter_is_told_that_a_target_will_not_be_run(tmp_path):
     pipeline = {"train": {"Flip": {"_target_": "torchvision.transforms.v2.RandomHorizontalFlip"}}}
-    with pytest.warns(LazyDataWarning, match="has a _target_, so whoever trains"):
+    with logged("has a _target_, so whoever trains"):
         module(Noise(9), pipeline=pipeline).export(tmp_path / "out")
 
 

@@ -120,8 +120,21 @@ def test_two_parts_that_split_one_table_of_features_differently_share_no_held_ou
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{n % 3},{'ab'[n % 2]}\n" for n in range(30)))
     table = {"name": "table", "root": tmp_path / "t.csv", "features": ["x"], "label": "y"}
     first, other = (data(table, split=split, pipeline="plain") for split in (SHARES, {"val": 0, "test": 0}))
-    Combined(first=first, other=other)
+    (dm := Combined(first=first, other=other)).train_dataloader()
     assert other.keys("train") == first.keys("train")
+    assert len(dm.test_dataloader().dataset) == 6
+
+
+def test_a_sample_that_another_part_trained_on_is_not_scored(root, tmp_path):
+    extra, own = (draw_photos(tmp_path / str(seed), {"cat": 2, "dog": 2}, seed) for seed in (1, 2))
+    dm = Combined(
+        labelled=data({"train": root, "test": own}, split=None), rest=data(extra, split={"val": 0, "test": 0})
+    )
+    dm.train_dataloader()
+    shutil.copy(extra / "cat/cat_000.jpg", own / "cat/slipped.jpg")
+    dm.prepare_data()
+    with pytest.raises(ConfigError, match="trained on 1 sample of test"):
+        dm.test_dataloader()
 
 
 @pytest.fixture

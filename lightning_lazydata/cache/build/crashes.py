@@ -61,11 +61,6 @@ class _Attempt(system.CloudPickleMixin):
 
     preprocessor: Preprocessor
 
-    def preprocess(self, index: Index) -> None:
-        for row in range(len(index)):
-            with contextlib.suppress(Exception):
-                self.preprocessor.record(self.preprocessor.read(index.row(row)))
-
     def estimate(self, index: Index) -> bytes | None:
         with contextlib.suppress(Exception):
             estimate = estimate_build(self.preprocessor, index, np.arange(len(index)))
@@ -186,6 +181,6 @@ def crashes_again(executor: BuildExecutor, preprocessor: Preprocessor, index: In
     if system.can_start_workers():
         with contextlib.suppress(WorkerDiedError):
             local = dataclasses.replace(executor, backend=1)
-            list(local.run(_Attempt(preprocessor).preprocess, index, [np.array([row])], 1))
+            list(local.run(_Attempt(preprocessor).estimate, index, [np.array([row])], 1))
             return False
     return True

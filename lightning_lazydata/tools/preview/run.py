@@ -5,6 +5,7 @@ They are computed with the loader's own code and seeds, so no cache is needed, a
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
+from lightning_lazydata.cache.build.trial import Tried, try_samples
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some
 from lightning_lazydata.fields.kinds import VALUE, Schema, with_own_names
@@ -62,7 +64,7 @@ def preview(
     epochs = augmentations if split == "train" else 0
     partners = _partners(data, listing, split)
     trace_sample = functools.partial(_trace_sample, data, Encoding.for_trial(index, splits), partners, seed, epochs)
-    traces = _trace_readable(index, rows, count, trace_sample)
+    traces = _trace_readable(data, index, rows, count, trace_sample)
     for epoch in range(epochs if data.pipeline.batch else 0):
         _run_batch_stage(data, traces, seed, epoch)
     titles = ["source", "cached" if data.cache.storage else "after fixed"]
@@ -106,7 +108,8 @@ class _AsCached(Samples):
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         with with_sample_key(self.index.keys[row]):
-            return self._make.as_cached(self._make.read(self.index.row(row)))
+            make = self._make
+            return make.as_cached(make.transform(make.decode(make.read(self.index.row(row)))))
 
 
 def _partners(data: Settings, listing: Listing, split: str) -> dict[str, Partners]:
@@ -147,16 +150,13 @@ class _Trace:
         return [Row(self.start.key, self.start.label, cells), *extra_rows(extra)]
 
 
-def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callable[[Index], _Trace]) -> list[_Trace]:
-    traces: list[_Trace] = []
-    skipped: list[str] = []
-    for row in rows:
-        try:
-            traces.append(trace_sample(index.take(row[None])))
-        except UnreadableError as error:
-            skipped.append(str(error))
-        if len(traces) == count:
-            break
+def _trace_readable(
+    data: Settings, index: Index, rows: Array, count: int, trace_sample: Callable[[Index, Tried], _Trace]
+) -> list[_Trace]:
+    unreadable: dict[int, str] = {}
+    readable = itertools.islice(try_samples(data.preprocessor(), index, rows, unreadable), count)
+    traces = [trace_sample(index.take(np.array([tried.row])), tried) for tried in readable]
+    skipped = list(unreadable.values())
     if not traces:
         raise UnreadableError(f"No sample that was tried can be read: {some(skipped, 3)}. Mend them.")
     if skipped:
@@ -165,21 +165,27 @@ def _trace_readable(index: Index, rows: Array, count: int, trace_sample: Callabl
 
 
 def _trace_sample(
-    data: Settings, encoding: Encoding | None, partners: dict[str, Partners], seed: int, epochs: int, index: Index
+    data: Settings,
+    encoding: Encoding | None,
+    partners: dict[str, Partners],
+    seed: int,
+    epochs: int,
+    index: Index,
+    tried: Tried,
 ) -> _Trace:
     """Runs the only sample of `index` through every stage."""
     no_steps = Stage((), "fixed", data.pipeline.schema)
     codec, key = data.cache.codec if data.cache.storage else Codec(), index.keys[0]
     plain = Preprocessor(data.source, no_steps, codec)
     with with_sample_key(key):
-        raw = plain.read(index.row(0))
-        source = _run_stage(InMemorySamples(index, {0: plain.decode(raw)}), 0, no_steps)
+        # Decoded again, since a leading resize may have had it decoded at a reduced size.
+        source = _run_stage(InMemorySamples(index, {0: plain.decode(tried.raw)}), 0, no_steps)
         if "image" not in source:
             raise ConfigError(
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
                 "print dm.dataset('train')[0]."
             )
-        fixed = Preprocessor(data.source, data.pipeline.stage("fixed"), codec).as_cached(raw)
+        fixed = plain.as_cached(tried.sample)
         # The same scenes, so that their files are gone through once.
         samples: Samples = InMemorySamples(index, {0: fixed | scenes_of(source)})
     cached, row = _run_stage(samples, 0, no_steps), 0
