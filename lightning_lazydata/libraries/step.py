@@ -25,11 +25,6 @@ class Step:
     #: The limits below which a box is dropped, from the albumentations Compose that the step was in.
     box_limits: Mapping[str, float] = field(default_factory=dict)
 
-    @property
-    def is_function(self) -> bool:
-        """Whether it is a function of the sample dict."""
-        return self.takes == "sample" and not hasattr(self.transform, "transforms")
-
 
 class Call(Protocol):
     """Runs a step in its library, on a sample with one image.

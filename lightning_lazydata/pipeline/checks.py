@@ -12,7 +12,7 @@ from lightning_lazydata.fields.kinds import VALUE, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, Sample
 from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.libraries.step import Step
-from lightning_lazydata.pipeline.views import every_step
+from lightning_lazydata.pipeline.views import every_step, is_function
 
 
 def channels_last(given: Array, image: Any) -> Any:
@@ -46,7 +46,7 @@ def refuse_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Iter
 
 def first_mover(steps: Sequence[Step], stage: str, schema: Schema) -> tuple[str, set[str]] | None:
     """The first step to move the image, and the fields that it knows. None if a function may change them before."""
-    for step in itertools.takewhile(lambda step: not step.is_function, every_step(steps)):
+    for step in itertools.takewhile(lambda step: not is_function(step), every_step(steps)):
         if (traits := traits_of(step)).moves:
             return f"data.pipeline.{stage}.{step.name}", {*schema.named, *traits.extra_fields}
     return None

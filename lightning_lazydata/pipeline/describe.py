@@ -50,6 +50,9 @@ def _described(value: Any) -> Any:
         return {_described(key): _described(item) for key, item in value.items()}
     if isinstance(value, torch.dtype):
         return {"_target_": "hydra.utils.get_object", "path": str(value)}
+    if type(value).__module__.startswith("lightning_lazydata.libraries"):
+        # A transform that we add to a library has no public path, but a config can name it.
+        return {type(value).__name__: _described(arguments_of(value))}
     target = {"_target_": "lightning_lazydata.Views" if type(value) is Views else public_path(type(value))}
     if isinstance(value, enum.Enum):
         return target | {"_args_": [value.value]}

@@ -24,7 +24,7 @@ from lightning_lazydata.pipeline.draft import Draft
 from lightning_lazydata.pipeline.node import Context, Node
 from lightning_lazydata.pipeline.rule_check import checked_rule
 from lightning_lazydata.pipeline.tokenize import Tokenize
-from lightning_lazydata.pipeline.views import Views, every_step
+from lightning_lazydata.pipeline.views import Views, every_step, is_function
 from lightning_lazydata.seeds import GLOBALS, StageRng, globals_kept, seed_globals
 
 
@@ -66,7 +66,7 @@ class Stage:
         self._next_mover = {
             step.name: first_mover(self.steps[at + 1 :], name, self.schema)
             for at, step in enumerate(self.steps)
-            if step.is_function
+            if is_function(step)
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -126,7 +126,10 @@ class Stage:
     def _run(self, node: Node, draft: Draft) -> None:
         """Runs a step, and keeps or checks what it may break: that the fields line up."""
         traits, fits_boxes = node.traits, node.traits.cuts and "masks" in draft.sample and "boxes" in draft.sample
-        if not (fits_boxes or traits.is_opaque):
+        may_misalign = traits.is_opaque and (
+            node.step.name in self._next_mover or not self.schema.spatial.isdisjoint(draft.sample)
+        )
+        if not (fits_boxes or may_misalign):
             return node.run(draft)
         if fits_boxes and traits.repeats_unboxed:
             raise ValueError(

@@ -24,7 +24,7 @@ from lightning_lazydata.pipeline.node import Node
 from lightning_lazydata.pipeline.normalize import UNIT, WHERE, Normalization, may_normalize
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.stage import Stage
-from lightning_lazydata.pipeline.views import Views, every_step
+from lightning_lazydata.pipeline.views import Views, every_step, is_function
 
 #: How many samples are run.
 JUDGED_SAMPLES = 8
@@ -166,7 +166,7 @@ def cached_findings(stage: Stage, sample: Sample) -> list[Finding]:
     suspects = [
         at
         for at, node in enumerate(stage.nodes)
-        if not node.step.is_function and (stage.schema.assumed or not node.traits.moves or len(node.traits.parts) > 1)
+        if not is_function(node.step) and (stage.schema.assumed or not node.traits.moves or len(node.traits.parts) > 1)
     ]
     if suspects and _may_be_wrong(stage.steps[: suspects[-1]], sample, stage.schema):
         _through(stage, stage.nodes[: suspects[-1] + 1], sample, findings)

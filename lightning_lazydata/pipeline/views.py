@@ -70,6 +70,11 @@ def _is_list_of_steps(name: str, item: Any) -> bool:
     return isinstance(item, list | tuple)
 
 
+def is_function(step: Step) -> bool:
+    """Whether the step is a function of the sample dict."""
+    return step.takes == "sample" and not isinstance(step.transform, Views)
+
+
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:
     """The steps, and those inside each `Views`."""
     for step in steps:

@@ -27,7 +27,8 @@ def label_boxes(sample: Sample, index: Index, row: int, trains: bool = False) ->
 
 def _is_from_coco(index: Index, row: int) -> bool:
     """VOC's `difficult` objects are marked as crowds too, but are single objects. Only COCO gives its images ids."""
-    return "_image_id" in index.columns and bool(index.columns["_image_id"][row] != NO_LABEL)
+    ids = index.columns.get("_image_id", index.columns.get("image_id"))
+    return "_box_iscrowd" in index.columns and ids is not None and bool(ids[row] != NO_LABEL)
 
 
 class Partners(NamedTuple):

@@ -153,3 +153,7 @@ def test_pairs_evaluates_small_images_without_padding(libraries_only, tmp_path, 
     assert all(torch.equal(targets[..., ::2, ::2], images) for images, targets in batches)
     with pytest.raises(BatchError, match="eval_batch_size=1"), warnings.catch_warnings(action="ignore"):
         list(module(source, **arguments).dataloader("train", "eval"))
+
+
+def test_a_pipeline_made_of_the_steps_of_pairs_has_a_config():
+    assert Pipeline(eval=Pipeline.preset("pairs").eval).to_config()

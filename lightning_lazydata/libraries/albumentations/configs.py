@@ -20,7 +20,8 @@ _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_acc
 
 @functools.cache
 def classes() -> dict[str, Any]:
-    return {name: kind for name, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, BASES)}
+    named = vars(A) | {"CenterCropAtMost": CenterCropAtMost}
+    return {name: kind for name, kind in named.items() if isinstance(kind, type) and issubclass(kind, BASES)}
 
 
 def check_installed() -> None:
