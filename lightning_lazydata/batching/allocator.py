@@ -1,7 +1,9 @@
 """Where the arrays of a batch are allocated."""
 
+import contextlib
 import math
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ class ReusingAllocator(Allocator):
     """
 
     def __init__(self) -> None:
-        self._free: list[Array] = []
+        self._free: deque[Array] = deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReusingAllocator, ()
@@ -43,9 +45,11 @@ class ReusingAllocator(Allocator):
         return np.ndarray(shape, dtype, lent)
 
     def _take(self, size: int) -> Array:
-        # Another thread may append at any time, which moves no earlier buffer.
-        for at in reversed(range(len(self._free))):
-            if size <= len(self._free[at]) <= 2 * size:
-                return self._free.pop(at)
-        del self._free[:1]
+        # A buffer is taken out before it is looked at, so that threads need no lock.
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._free)):
+                if size <= len(buffer := self._free.pop()) <= 2 * size:
+                    return buffer
+                self._free.appendleft(buffer)
+            self._free.popleft()
         return np.empty(size, np.uint8)

@@ -300,6 +300,8 @@ class Collator(CloudPickleMixin):
                 for image in columns[name]:
                     images.append(image)
                 collated[name] = images.result()
+            elif kind == MASK and image_format.finish_later and _are_bytes(columns[name]):
+                collated[name] = VALUE.collate(name, columns[name], allocator.empty)
             elif kind == MASK and are_plain_masks(columns[name]):
                 collated[name] = torch.from_numpy(widened(columns[name], allocator.empty))
             else:
@@ -312,3 +314,7 @@ class Collator(CloudPickleMixin):
 
     def _numbers(self, rows: Array) -> Array:
         return rows if self.numbers is None else self.numbers[rows]
+
+
+def _are_bytes(masks: Iterable[Any]) -> bool:
+    return all(type(mask) is np.ndarray and mask.dtype == np.uint8 for mask in masks)

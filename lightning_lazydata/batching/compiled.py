@@ -72,7 +72,7 @@ class CompiledBatch:
                 fields[name], outs = self._allocate_images(name, warps, own_format, allocator)
                 self._write_images(name, [warps], [outs], own_format)
             else:
-                fields[name] = self._masks(name, warps, allocator)
+                fields[name] = self._masks(name, warps, allocator, image_format.finish_later)
         return fields
 
     def _image(self, image_format: ImageFormat, allocator: Allocator) -> Any:
@@ -130,16 +130,16 @@ class CompiledBatch:
             own = [view[at] for view in outs]
             available.native.warp_images([image] * len(own), own, tables[at], fill, constants, True)
 
-    def _masks(self, name: str, warps: Warps, allocator: Allocator) -> Any:
+    def _masks(self, name: str, warps: Warps, allocator: Allocator, narrow: bool) -> Any:
         sources, motion = self.columns[name], self._motions[name]
-        first = sources[0]
-        dtype = first.dtype if first.dtype.kind == "f" else np.int64
+        first, fill = sources[0], self._border.fill(motion)[0]
+        stays = first.dtype.kind == "f" or (narrow and first.dtype == _UINT8 and fill in range(256))
+        dtype = first.dtype if stays else np.int64
         field, outs = self._allocate(
             warps, lambda count, size: allocator.empty((count, *size, *first.shape[2:]), dtype)
         )
         if _has_kernel(first, motion) and first.ndim == 2 and (nearest := mask_kernel(self._filters.mask)) is not None:
-            fill = int(self._border.fill(motion)[0])
-            _with_dense_rows(available.native.warp_masks, sources, outs, warps.table(), fill, nearest)
+            _with_dense_rows(available.native.warp_masks, sources, outs, warps.table(), int(fill), nearest)
         else:
             self._by_ops(name, [warps], [outs], _copy)
         return field

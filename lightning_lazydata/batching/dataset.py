@@ -2,9 +2,10 @@
 
 import mmap
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -49,16 +50,30 @@ class SplitDataset(Dataset[Any]):
         return len(self.rows)
 
     def __getitem__(self, position: int) -> Any:
-        position, state = range(len(self))[operator.index(position)], self._state.numpy()
-        request = BatchRequest.once(self.rows[[position]], self._seed, int(state[1]) * self._trains)
-        if self._trains and not state[0]:
-            counter = 2 + position % _MOST_COUNTERS
-            # Each rank counts its own reads, so the rank keeps their draws apart.
-            epoch = request.epoch + int(state[counter])
-            request = BatchRequest(request.rows, request.repeats + self._rank, self._seed, epoch)
-            state[counter] += 1
-        collator = self.collators[in_force(self.collators, request.epoch)]
-        return collator.output.format(collator.items(request, self.image_format)[0])
+        return self.__getitems__([position])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Any]:
+        """The items at these positions, made together. A DataLoader calls it for each batch."""
+        places = np.array([range(len(self))[operator.index(position)] for position in positions], np.intp)
+        epochs = np.array([self._next_epoch(place) for place in places.tolist()])
+        items: dict[int, Any] = {}
+        # Each rank counts its own reads, so the rank keeps their draws apart.
+        repeat = self._rank if self._trains and not self._state[0] else 0
+        for epoch in set(epochs.tolist()):
+            chosen, collator = np.flatnonzero(epochs == epoch), self.collators[in_force(self.collators, epoch)]
+            request = BatchRequest(self.rows[places[chosen]], np.full(len(chosen), repeat), self._seed, epoch)
+            made = collator.items(request, self.image_format)
+            items.update(zip(chosen.tolist(), map(collator.output.format, made), strict=True))
+        return [items[at] for at in range(len(places))]
+
+    def _next_epoch(self, position: int) -> int:
+        """The epoch whose draws this read of an item gets."""
+        state = self._state.numpy()
+        if not self._trains or state[0]:
+            return int(state[1]) * self._trains
+        counter = 2 + position % _MOST_COUNTERS
+        state[counter] += 1
+        return int(state[1] + state[counter]) - 1
 
 
 def _shared_with_workers(count: int) -> torch.Tensor:

@@ -15,6 +15,7 @@ from lightning_lazydata.batching.device_decoding import EncodedImages, Undecoded
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.kinds import MASK
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.pipeline.batch import WHERE, BatchStage
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
@@ -124,6 +125,8 @@ class DevicePrefetcher:
             working.wait_event(arrived)
             # Or the allocator would hand this memory to the next copy while the step still reads it.
             apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.is_cuda and tensor.record_stream(working))
+        for name in (name for name in batch if self._output.schema.named.get(name) == MASK):
+            batch[name] = apply_to_collection(batch[name], torch.Tensor, _widened)
         if self._stage:
             batch = self._through_stage(batch, self._stage, seeds)
         elif self.image_format.finish_later and "image" in batch:
@@ -165,6 +168,10 @@ class DevicePrefetcher:
         mean, std = normalization.tensors(floats, were_uint8)
         floats = floats * (white / normalization.scale) if were_uint8 and normalization.scale else floats
         return (floats - mean).div_(std)
+
+
+def _widened(masks: torch.Tensor) -> torch.Tensor:
+    return masks.long() if masks.dtype == torch.uint8 else masks
 
 
 def _white(dtype: torch.dtype) -> float:

@@ -20,7 +20,7 @@ class ImageFormat:
 
     normalization: Normalization | None
     channels_last: bool
-    #: Whether uint8 images are left as they are, to be normalized on the device.
+    #: Whether uint8 images and masks are left as they are, to be normalized and widened on the device.
     finish_later: bool = False
 
     def allocate(self, allocator: Allocator, count: int, shape: tuple[int, ...], dtype: Any) -> Array:

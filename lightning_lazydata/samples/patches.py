@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from lightning_lazydata.ops.geometry import Crop
 from lightning_lazydata.pipeline.checks import refuse_fields_left_behind
 from lightning_lazydata.samples.foreground import Centres, Foreground
 from lightning_lazydata.samples.stored import Samples
+from lightning_lazydata.shards.madvise import will_need
 from lightning_lazydata.splits import Splits
 
 _WORTH_A_WARNING = 16
@@ -102,7 +103,7 @@ class Patches(Samples):
         if not whole.maps_images and most_of_one_array >= _WORTH_A_WARNING:
             warn(
                 "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "
-                "with the storage memmap, pt, webdataset or uncompressed hdf5."
+                "with the storage memmap, lmdb, pt, webdataset or uncompressed hdf5."
             )
         images, windows = np.repeat(readable, list(map(len, corners))), np.concatenate(corners)
         taken = whole.index.take(images)
@@ -153,6 +154,14 @@ class Patches(Samples):
 
     def prefetch(self, batches: Iterator[Array]) -> Generator[None, None, None]:
         return self._whole.prefetch(map(self._images, batches))
+
+    def fetch(self, rows: Array, seeds: Iterable[int | None]) -> Iterator[Sample]:
+        if self._has_scenes or not self.lazy:
+            return super().fetch(rows, seeds)
+        # Which rows of an image are needed is known only once its window is drawn.
+        windows = list(super().fetch(rows, seeds))
+        will_need(window[name] for window in windows for name in self._pixels if name in window)
+        return iter(windows)
 
     @functools.cached_property
     def lazy(self) -> bool:

@@ -8,6 +8,8 @@ import mmap
 import sys
 from collections.abc import Iterable
 
+from numpy.lib.array_utils import byte_bounds
+
 from lightning_lazydata.fields.sample import Array
 
 # Larger arrays are left to page faults, since a crop may need only a small part of one.
@@ -35,6 +37,7 @@ else:
         if before == _disk_reads[0]:
             return
         for array in arrays:
-            if array.nbytes <= _MOST_BYTES:
-                into_page = array.ctypes.data % mmap.PAGESIZE
-                _madvise(array.ctypes.data - into_page, array.nbytes + into_page, mmap.MADV_WILLNEED)
+            start, end = byte_bounds(array)
+            if end - start <= _MOST_BYTES:
+                start -= start % mmap.PAGESIZE
+                _madvise(start, end - start, mmap.MADV_WILLNEED)

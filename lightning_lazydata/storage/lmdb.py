@@ -1,10 +1,14 @@
 """The `lmdb` storage: a shard is a one-file LMDB with a key for each field of each sample."""
 
+import ctypes
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.storage.base import Record, Shard, Storage
+from lightning_lazydata.storage.base import Offsets, Record, Shard, Storage
 from lightning_lazydata.storage.layouts import member_header, member_name, parse_member
 
 # A value that does not fit beside its key takes whole pages, of up to 16 kB.
@@ -17,19 +21,37 @@ class LMDB(Storage):
     def __init__(self) -> None:
         config.extra("lmdb", "lmdb")
 
-    def write(self, path: Path, records: Sequence[Record]) -> None:
+    def write(self, path: Path, records: Sequence[Record]) -> Offsets:
         size = sum(array.nbytes + _MAX_OVERHEAD_BYTES for record in records for array in record.values()) + 2**20
         lmdb = config.extra("lmdb", "lmdb")
-        with (
-            lmdb.open(str(path), map_size=size, subdir=False, lock=False, sync=False, mode=0o666) as environment,
-            environment.begin(write=True) as transaction,
-        ):
-            for row, record in enumerate(records):
-                for field, array in record.items():
-                    transaction.put(member_name(row, field).encode(), member_header(field, array) + array.tobytes())
+        with lmdb.open(str(path), map_size=size, subdir=False, lock=False, sync=False, mode=0o666) as environment:
+            with environment.begin(write=True) as transaction:
+                for row, record in enumerate(records):
+                    for field, array in record.items():
+                        transaction.put(member_name(row, field).encode(), member_header(field, array) + array.tobytes())
+            return _offsets(environment, records) if records[0] else {}
 
     def open(self, path: Path) -> Shard:
+        """Opens a shard whose table has no offsets, as an earlier release wrote them."""
         return _LmdbShard(path)
+
+
+def _offsets(environment: Any, records: Sequence[Record]) -> Offsets:
+    """Where each array lies in the file. LMDB keeps a value in one piece, and hands it out as a view of its map."""
+    page_size, offsets = environment.stat()["psize"], {}
+    with environment.begin(buffers=True) as transaction:
+        # Every page starts with its own number, which tells where the map starts.
+        page = _address(next(transaction.cursor().iternext(values=False))) // page_size * page_size
+        start = page - ctypes.c_size_t.from_address(page).value * page_size
+        for field in records[0]:
+            values = [transaction.get(member_name(row, field).encode()) for row in range(len(records))]
+            ends = np.array([_address(value) + len(value) - start if value else 0 for value in values])
+            offsets[field] = ends - [record[field].nbytes for record in records]
+    return dict(offsets)
+
+
+def _address(view: memoryview) -> int:
+    return int(np.frombuffer(view, np.uint8).ctypes.data)
 
 
 class _LmdbShard:

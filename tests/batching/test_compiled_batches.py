@@ -4,13 +4,17 @@ import albumentations as A
 import cv2
 import numpy as np
 import pytest
+import torch
 from support.common import assert_same, epoch, noise, ready
 from support.pipelines import Samples, serve
 
 from lightning_lazydata import LazyDataError, LazyDataWarning, Pipeline, Views
+from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.route import Route
 from lightning_lazydata.kernels import available
 from lightning_lazydata.loading import worker_pool
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.storage import Jpeg
 
 CROP_AND_FLIP = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip()]
@@ -21,6 +25,7 @@ CROP_AND_FLIP = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip()]
     [
         {},
         {"storage": "pt"},
+        {"storage": "lmdb"},
         {"codec": "jpeg"},
         {"pipeline": "cifar"},
         {"pipeline": Pipeline(fixed=[A.Resize(96, 160)], train=[A.RandomCrop(20, 20)]), "codec": "jpeg"},
@@ -114,3 +119,19 @@ def test_workers_get_one_large_compiled_batch_ahead_unless_more_are_asked_for(ph
     pipeline = Pipeline(train=[A.Resize(side, side)], eval=[A.Resize(8, 8)])
     assert len(epoch(photos, pipeline=pipeline, num_workers=1, prefetch_factor=given)) == 6
     assert [options["prefetch_factor"] for options in started] == [used]
+
+
+@pytest.mark.parametrize("storage", ["memmap", "none"])
+@pytest.mark.parametrize(("fill", "sent"), [(255, torch.uint8), (-100, torch.int64)])
+def test_masks_travel_as_bytes_where_they_fit_and_arrive_as_int64(storage, fill, sent):
+    samples = [{"image": noise(n), "mask": noise(n)[:, :, 0] % 5} for n in range(4)]
+    pipeline = Pipeline(train=[A.PadIfNeeded(64, 64, fill_mask=fill), A.RandomCrop(56, 56)])
+    dm = serve(samples, pipeline, storage=storage, batch_size=4, as_dict=True)
+    dataset, [expected] = dm.dataset("train"), dm.train_dataloader()
+    prefetcher = DevicePrefetcher(dataset.collator.output, dataset.image_format, None, torch.device("cpu"), False)
+    made = dataset.collator.batch(BatchRequest.once(dataset.rows, 0), prefetcher.image_format, Allocator())
+    assert made["mask"].dtype == sent
+    [arrived] = prefetcher([Collated(made, [])])
+    assert arrived["mask"].dtype == torch.int64
+    assert torch.equal(arrived["mask"], expected["mask"])
+    assert fill in arrived["mask"]

@@ -82,7 +82,7 @@ def test_training_draws_new_windows_each_epoch_from_every_place():
 
 @pytest.mark.slow
 def test_windows_do_not_depend_on_storage_or_workers():
-    ways = [{}, {"storage": "lmdb"}, {"storage": "memmap", "num_workers": 2, "multiprocessing_context": "fork"}]
+    ways = [{}, {"storage": "files"}, {"storage": "memmap", "num_workers": 2, "multiprocessing_context": "fork"}]
     first, *others = (as_plain(list(served(SOURCE, patches=32, **way).train_dataloader())) for way in ways)
     assert others == [first, first]
 
@@ -124,7 +124,7 @@ def test_only_the_window_is_copied_out_of_the_cache(storage):
     assert peak < image.nbytes / 5
 
 
-@pytest.mark.parametrize("way", [{"storage": "none"}, {"storage": "lmdb"}, {"storage": "memmap", "codec": "png"}])
+@pytest.mark.parametrize("way", [{"storage": "none"}, {"storage": "files"}, {"storage": "memmap", "codec": "png"}])
 def test_a_cache_that_reads_whole_images_gets_a_warning(way):
     with pytest.warns(LazyDataWarning, match="each patch reads its whole image"):
         served(SOURCE, patches=10, **way)

@@ -1,31 +1,45 @@
+"""A batch from a cold cache reads its own pixels from the disk, and not their neighbours."""
+
 import os
 import sys
 
 import numpy as np
 import psutil
 import pytest
-from support.common import noise, ready, save_image
+from support.pipelines import noises, serve
+
+from lightning_lazydata import Pipeline
+from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.sampling.batch_sampler import BatchRequest
+
+
+def bytes_read():
+    return psutil.Process().io_counters().read_bytes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="evicts pages as only Linux can")
-def test_a_cold_batch_reads_its_own_records_and_not_their_neighbours(tmp_path):
-    for number in range(400):
-        save_image(tmp_path / "photos" / "a" / f"{number}.bmp", noise(number, 96, 96))
-    dm = ready(tmp_path / "photos", pipeline="plain", executor=0)
-    shards = [path for path in (tmp_path / "cache").glob("*/shards/*.npy") if not path.name.endswith(".rows.npy")]
-    loader = dm.train_dataloader()
-    samples = loader.dataset.collator.samples
-    rows = np.arange(0, 400, 50)
+@pytest.mark.parametrize(
+    ("count", "side", "arguments", "most"),
+    [
+        (400, 96, {"storage": "memmap"}, 1.5),
+        (400, 96, {"storage": "lmdb"}, 1.5),
+        # The rows of a window are read whole, and it has a quarter of their width.
+        (25, 384, {"storage": "memmap", "patches": 96}, 4.5),
+    ],
+)
+def test_a_cold_batch_reads_little_more_than_it_uses(tmp_path, count, side, arguments, most):
+    dm = serve(noises(count, side, side), Pipeline(normalize=None), **arguments)
+    dataset, rows = dm.dataset("train"), np.arange(0, 400, 50)
+    samples = dataset.collator.samples
     for row in rows:
         samples.read(int(row))
-    for path in shards:
+    for path in (tmp_path / "cache").glob("*/shards/*"):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    before = psutil.Process().io_counters().read_bytes
+    before = bytes_read()
     # One record that comes from the disk shows that the cache is cold.
     samples.read(399)["image"].sum()
-    if (cold := psutil.Process().io_counters().read_bytes) == before:
+    if (cold := bytes_read()) == before:
         pytest.skip("this file system keeps its files in memory")
-    samples.expect(rows)
-    wanted = sum(samples.read(int(row))["image"].copy().nbytes for row in rows)
-    assert 0 < psutil.Process().io_counters().read_bytes - cold < 1.5 * wanted
+    batch = dataset.collator.batch(BatchRequest.once(rows), dataset.image_format, Allocator())
+    assert 0 < bytes_read() - cold < most * batch["image"].numel()

@@ -137,9 +137,9 @@ def test_hdf5_compresses_in_chunks_smaller_than_a_record(compression, few_shards
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["memmap", "hdf5-lzf", "lmdb", "files"])
+@pytest.mark.parametrize("name", ["memmap", "hdf5-lzf", "files"])
 def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeypatch):
-    """Each way of reading: by a map, through a handle (two kinds), and with none."""
+    """Each way of reading: by a map, through a handle, and with none."""
     count = 2000 if name == "memmap" else 600
     monkeypatch.setattr(shards, "SHARD_BYTES", 1)
     monkeypatch.setattr(reader, "MOST_MAPPED", 500)

@@ -1,12 +1,13 @@
 """Reads arrays in HDF5, npy and npz files a row at a time. No file stays open or locked between reads."""
 
 import contextlib
+import copy
 import functools
 import math
 import os
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +26,9 @@ from lightning_lazydata.sources.derived_files import file_version
 _MOST_BLOCK_BYTES, _READ_AHEAD_BYTES = 64 << 20, 1 << 20
 _MOST_OPEN, _MOST_VIRTUAL_DEPTH = 16, 16
 _ZIP_HEADER = struct.Struct("<26xHH")
+
+#: Opens an array whose header has been read. It holds no file open itself.
+Opener = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,16 @@ class ArrayLocation:
 
     def rows(self, derived: DerivedFiles) -> Any:
         """Opens the array, as an object with a shape and a dtype that can be indexed by row."""
-        status = os.stat(self.path)
-        # A changed file is opened again: reading an old map of one that has shrunk would kill the process.
-        return _opened(self, derived, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return _opened(self, derived, self._state())
 
     def open(self, derived: DerivedFiles) -> Any:
-        """As `rows`, but not cached, so the file is closed when the result is freed."""
-        return _opened.__wrapped__(self, derived, ())
+        """As `rows`, but only its place in the file is remembered, so the file is closed when the result is freed."""
+        return _found(self, derived, self._state())()
+
+    def _state(self) -> tuple[int, ...]:
+        """A changed file is opened again: reading an old map of one that has shrunk would kill the process."""
+        status = os.stat(self.path)
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def stamp(self, derived: DerivedFiles) -> int:
         rows, stamp = self.rows(derived), file_stamp(self.path)
@@ -62,8 +69,13 @@ class ArrayLocation:
 
 @functools.lru_cache(maxsize=_MOST_OPEN)
 def _opened(location: ArrayLocation, derived: DerivedFiles, state: tuple[int, ...]) -> Any:
+    return _found(location, derived, state)()
+
+
+@functools.lru_cache(maxsize=_MOST_OPEN)
+def _found(location: ArrayLocation, derived: DerivedFiles, state: tuple[int, ...]) -> Opener:
     if location.layout:
-        return _mapped(location.path, location, *location.layout)
+        return functools.partial(_mapped, location.path, location, *location.layout)
     if location.name is None:
         return _npy(location.path, 0, location)
     if h5py.is_hdf5(location.path):
@@ -78,16 +90,17 @@ def _opened(location: ArrayLocation, derived: DerivedFiles, state: tuple[int, ..
 
 def close_open_arrays() -> None:
     _opened.cache_clear()
+    _found.cache_clear()
 
 
 def _mapped(path: Path, location: ArrayLocation, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if offset + size > os.path.getsize(path):
         raise SourceError(f"{location} is cut short. Fetch or save it again.")
-    return np.asarray(np.memmap(path, dtype, "r", offset, shape, order)) if size else np.empty(shape, dtype)
+    return np.asarray(np.memmap(str(path), dtype, "r", offset, shape, order)) if size else np.empty(shape, dtype)
 
 
-def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
+def _npy(path: Path, start: int, location: ArrayLocation) -> Opener:
     with open(path, "rb") as file:
         file.seek(start)
         try:
@@ -100,14 +113,14 @@ def _npy(path: Path, start: int, location: ArrayLocation) -> Array:
         offset = file.tell()
     if dtype.hasobject:
         raise SourceError(f"{location} holds pickled objects, which are never loaded. Save it as numbers or as str.")
-    return _mapped(path, location, dtype, offset, shape, order)
+    return functools.partial(_mapped, path, location, dtype, offset, shape, order)
 
 
 def _no_such_array(location: ArrayLocation, names: list[str]) -> SourceError:
     return SourceError(f"{location.path} has no array {location.name!r}. {suggest(location.name, names)}")
 
 
-def _npz(location: ArrayLocation, derived: DerivedFiles) -> Array:
+def _npz(location: ArrayLocation, derived: DerivedFiles) -> Opener:
     with zipfile.ZipFile(location.path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         if location.name not in members:
@@ -154,7 +167,7 @@ def array_names(path: Path) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
-def _hdf5(location: ArrayLocation) -> Any:
+def _hdf5(location: ArrayLocation) -> Opener:
     with _hdf5_file(location.path) as file:
         dataset = file.get(location.name)
         if not isinstance(dataset, h5py.Dataset):
@@ -164,8 +177,8 @@ def _hdf5(location: ArrayLocation) -> Any:
         mappable = not external_data and dataset.dtype.kind in "biuf" and not _is_converted(dataset)
         offset = dataset.id.get_offset() if mappable else None
         if offset is not None and not file.userblock_size:
-            return _mapped(location.path, location, dataset.dtype, offset, dataset.shape, "C")
-        return _ChunkedArray(location, dataset, external_data)
+            return functools.partial(_mapped, location.path, location, dataset.dtype, offset, dataset.shape, "C")
+        return functools.partial(copy.copy, _ChunkedArray(location, dataset, external_data))
 
 
 def _is_converted(dataset: Any) -> bool:
