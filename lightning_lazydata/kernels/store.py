@@ -89,7 +89,9 @@ def write_image(image: Array, out: Array, scaling: Scaling | None, streaming: bo
             return _write_bytes(image, out, scaling, streaming)
         if image.dtype in _FLOAT_SOURCES and out.dtype == np.float32 and image.flags.aligned:
             white, *numbers = scaling or (1, [0] * channels, [1] * channels)
-            planes, terms = image.transpose(2, 0, 1), np.array(numbers, np.float32)
+            # h5py's dtypes spell out the machine's byte order, which the kernel takes for another.
+            planes, out = image.view(image.dtype.type).transpose(2, 0, 1), out.view(np.float32)
+            terms = np.array(numbers, np.float32)
             return available.native.store_floats(planes, out, white, terms, streaming)  # type: ignore[no-any-return]
     if image.dtype != np.uint8 or channels > 4:
         interleaved[...] = scaling(image) if scaling else image
