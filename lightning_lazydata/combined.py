@@ -9,7 +9,8 @@ from lightning_lazydata.datamodule import LazyDataModule
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.frameworks import DataModule
 from lightning_lazydata.loading.combined import CombinedLoader
-from lightning_lazydata.state import checkpoint, guards
+from lightning_lazydata.state import checkpoint
+from lightning_lazydata.state.checks import guards
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 

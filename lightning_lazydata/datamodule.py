@@ -1,6 +1,7 @@
 """`LazyDataModule`: the public arguments, Lightning's hooks and the user's methods. `state/` does their work."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, cast
@@ -152,8 +153,14 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
         self.module_state = ModuleState(settings, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, "module_state") and not hasattr(type(self), name):
-            checkpoint.warn_if_reassigned(self._arguments, name, value)
+        if hasattr(self, "module_state") and name in self._arguments and not hasattr(type(self), name):
+            # A subclass may keep a value of its own under an argument's name, which it sets in one of its methods.
+            in_method = sys._getframe(1).f_locals.get("self") is self  # noqa: SLF001
+            is_own = in_method or (name in vars(self) and type(self) is not LazyDataModule)
+            if not is_own and checkpoint.comparable(value) != self._arguments[name]:
+                raise ConfigError(
+                    f"Setting dm.{name} would change nothing, since the module is made. Pass {name} to LazyDataModule."
+                )
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:

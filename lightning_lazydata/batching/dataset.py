@@ -1,5 +1,6 @@
 """What `dm.dataset(split)` returns."""
 
+import dataclasses
 import mmap
 import operator
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.sampling.selection import Selected
 
 # Items of a larger split share counters, which only makes them skip some epochs' draws.
 _MOST_COUNTERS = 1 << 24
@@ -32,6 +34,7 @@ class SplitDataset(Dataset[Any]):
         """`collators` has the one to use from each epoch on. Without a schedule, that is only the one of epoch 0."""
         self.collators, self.collator = collators, (collator := collators[0])
         self.rows, self.image_format, self._seed = rows, image_format, seed
+        self._selection = Selected().digest
         self._trains, self._rank = collator.stage.name == "train", distributed.rank_and_world(None)[0]
         #: Whether an epoch is chosen, that epoch or else the first, and then how often each item has been read.
         self._state = _shared_with_workers(2 + min(len(rows), _MOST_COUNTERS) * self._trains)
@@ -45,6 +48,15 @@ class SplitDataset(Dataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch whose augmentation the `train` stage draws. Evaluation always draws as epoch 0."""
         self._state.numpy()[:2] = True, operator.index(epoch)
+
+    def follow_selection(self, selected: Selected) -> bool:
+        """Has steps such as Mosaic take their partners from these samples alone. Returns whether that is a change."""
+        if selected.digest == self._selection or not any(one.partners for one in self.collators.values()):
+            return False
+        self._selection = selected.digest
+        self.collators = {epoch: with_partners_of(one, selected, self.rows) for epoch, one in self.collators.items()}
+        self.collator = self.collators[0]
+        return True
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -74,6 +86,15 @@ class SplitDataset(Dataset[Any]):
         counter = 2 + position % _MOST_COUNTERS
         state[counter] += 1
         return int(state[1] + state[counter]) - 1
+
+
+def with_partners_of(collator: Collator, selected: Selected, rows: Array) -> Collator:
+    """The collator, with any partners drawn from what is selected of these training rows."""
+    if not (partners := collator.partners):
+        return collator
+    return dataclasses.replace(
+        collator, partners=partners._replace(rows=selected.drawn_rows(partners.samples.index, rows))
+    )
 
 
 def _shared_with_workers(count: int) -> torch.Tensor:

@@ -30,6 +30,7 @@ from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, i
 from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.state import checkpoint
+from lightning_lazydata.state.checks import guards
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.state.prepared import with_copies
 
@@ -62,7 +63,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
     # The source stays as it is, so that it still reads scenes.
     whole = ModuleState(dataclasses.replace(data, grid=None), trained=state.trained)
     for name in whole.prepared().splits.held_out:
-        whole.check_serving(name)
+        guards.check_serving(data, whole.prepared().listing, name, state.trained, evaluates=False)
     prepared = with_copies(whole.settings, whole.prepared())
     samples, splits, copies = prepared.samples, prepared.splits, prepared.copies
     earlier = data.source.manifest if isinstance(data.source, Exported) else None

@@ -25,6 +25,7 @@ from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, Position
 from lightning_lazydata.sampling.epochs import EpochTracker, SamplingConfig
+from lightning_lazydata.sampling.selection import Selected
 
 LARGE_BATCH_BYTES = 64 << 20
 
@@ -160,6 +161,9 @@ class Loader(DataLoader[Any]):
         epochs, sampling = self.config.epochs, self.config.sampling
         batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
         self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
+        if sampling.trains and self.dataset.follow_selection(epochs.order.selected or Selected()):
+            # Idle workers have the old partners.
+            self.__dict__["_iterator"] = None
         since = in_force(self.dataset.collators, epochs.number(position.epoch))
         collator, stage = self.dataset.collators[since], self.config.batch_stages.get(since)
         if isinstance(collator.encode, Encoding) and (trainer := epochs.any_trainer):

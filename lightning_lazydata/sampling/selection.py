@@ -65,6 +65,13 @@ class Selected:
             log.info("the training split has lost %s of those selected; using the rest", counted(missing, "sample"))
         return positions[order].astype(rows.dtype), weights
 
+    def drawn_rows(self, index: Index, rows: Array) -> Array:
+        """The rows of the training split that can be drawn: those selected, less any with a weight of 0."""
+        positions, weights = self.within(index, rows)
+        if positions is None:
+            return rows
+        return np.asarray(rows[positions if weights is None else positions[weights > 0]])
+
     def to_stored(self) -> dict[str, torch.Tensor | None]:
         """Its form in checkpoints, which hold tensors but no arrays."""
         return {

@@ -4,7 +4,6 @@ Both are plain values only, so that checkpoints load with `weights_only=True`.
 """
 
 import os
-from collections.abc import Mapping
 from typing import Any, Self, cast
 
 import numpy as np
@@ -14,7 +13,7 @@ from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sampling.batch_sampler import Position
@@ -199,12 +198,6 @@ def comparable(value: Any) -> Any:
         return _plain(config.plain(value))
     except (TypeError, OmegaConfBaseException):
         return type(value).__name__, id(value)
-
-
-def warn_if_reassigned(given: Mapping[str, Any], name: str, value: Any) -> None:
-    """Warns of `dm.<argument> = ...`. It is no error, since a subclass may keep its own value under that name."""
-    if name in given and comparable(value) != given[name]:
-        warn(f"Setting dm.{name} changes nothing once the module is made. Pass it to LazyDataModule.")
 
 
 def _plain(value: Any) -> Any:

@@ -21,6 +21,7 @@ from lightning_lazydata.samples.contents import CONTENT, contents_of
 from lightning_lazydata.splits import Splits, assign, changes
 from lightning_lazydata.splits.contents import SampleSet, without_copies
 from lightning_lazydata.splits.exclude import excluded_rows
+from lightning_lazydata.splits.held_out import HeldOut
 from lightning_lazydata.splits.named import find_list
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.survey import survey
@@ -97,12 +98,17 @@ def list_index(settings: Settings, index: Index, trained: Trained, scored: Listi
     samples leave `train`. `scored` is another module's listing whose val and test count as held out too.
     """
     with _as_user_gave(settings):
+        by_content = settings.split.stable and settings.source.keys_are_positions(index).any()
+        # First if it can be, so that a mistake in `split` shows before any sample is read.
+        splits = None if by_content else _draw(settings, index)
         contents = contents_of(settings.preprocessor(), index, settings.cache, saves)
         # As a column they reach the cache, and so other ranks and later runs. An index that is a file stays one.
         if CONTENT not in index.columns and (settings.cache.storage or not (index.path or index.is_lazy)):
             columns = {name: column for name, column in index.columns.items() if name != "_inputs"}
             index = Index.of_columns(columns | {CONTENT: np.asarray(contents)}, index.meta)
-        listing = _final(settings, Listing(index, contents, _draw(settings, index, contents)), trained, scored)
+        drawn = Listing(index, contents, splits or _draw(settings, _keyed_by_content(settings, index, contents)))
+        _check_lists(settings, drawn)
+        listing = _final(settings, drawn, trained, scored)
         is_older = trained.split and not trained.held_out and Check.CHANGED_SPLIT not in settings.accept
         if is_older and not changes.is_recorded(listing.fingerprints, trained.split or {}):
             listing = _as_released(settings, listing, trained.split or {}) or listing
@@ -112,7 +118,7 @@ def list_index(settings: Settings, index: Index, trained: Trained, scored: Listi
 def list_unhashed(settings: Settings, index: Index) -> Listing:
     """Splits an index by its keys alone."""
     with _as_user_gave(settings):
-        return _without_excluded(settings, Listing(index, None, _draw(settings, index, None)))
+        return _without_excluded(settings, Listing(index, None, _draw(settings, index)))
 
 
 def _without_excluded(settings: Settings, listing: Listing) -> Listing:
@@ -125,21 +131,28 @@ def _without_excluded(settings: Settings, listing: Listing) -> Listing:
     return dataclasses.replace(listing, splits=splits, excluded=frozenset(rows.tolist()))
 
 
-def _draw(settings: Settings, index: Index, contents: Any) -> Splits:
-    """The splits that `split` asks for. Without `contents`, positional keys are taken as if they were names."""
-    source, spec = settings.source, settings.split
-    positions, drawn_by = source.keys_are_positions(index), index
-    if spec.stable and contents is not None and positions.any():
-        hashes: Any = LazyColumn(len(index), lambda rows: np.where(positions[rows], contents[rows], index.hashes[rows]))
-        drawn_by = Index.of_columns(index.columns | {"_hash": hashes}, index.meta)
-    splits = assign(drawn_by, spec, source.anchor, settings.cache.derived.folder, source.place())
-    for name in splits.rows.keys() & spec.by_key if contents is not None else ():
-        if isinstance(share := spec.shares[name], str) and (path := find_list(share, source.anchor, "data.split")):
-            changes.check_rows(path, SampleSet(index, contents, splits[name]))
-    return splits
+def _draw(settings: Settings, index: Index) -> Splits:
+    """The splits that `split` asks for."""
+    return assign(index, settings.split, settings.source.anchor, settings.cache.derived.folder, settings.source.place())
+
+
+def _keyed_by_content(settings: Settings, index: Index, contents: Any) -> Index:
+    """The index with a sample's content in place of its key's hash, where the key is a position."""
+    positions = settings.source.keys_are_positions(index)
+    hashes: Any = LazyColumn(len(index), lambda rows: np.where(positions[rows], contents[rows], index.hashes[rows]))
+    return Index.of_columns(index.columns | {"_hash": hashes}, index.meta)
+
+
+def _check_lists(settings: Settings, drawn: Listing) -> None:
+    """Raises if a split is a saved list of positions, and other samples are in those now."""
+    for name in drawn.splits.rows.keys() & settings.split.by_key:
+        share = settings.split.shares[name]
+        if isinstance(share, str) and (path := find_list(share, settings.source.anchor, f"data.split.{name}")):
+            changes.check_rows(path, drawn.samples_of(name))
 
 
 def _final(settings: Settings, drawn: Listing, trained: Trained, scored: Listing | None) -> Listing:
+    """The drawn listing with the model's held-out samples in their sets, and their copies out of `train`."""
     index, splits, place = drawn.index, drawn.splits, settings.source.place()
     if trained.held_out and Check.CHANGED_SPLIT not in settings.accept:
         positions = settings.source.keys_are_positions(index)
@@ -162,10 +175,21 @@ def _as_released(settings: Settings, listing: Listing, record: dict[str, str]) -
     ungrouped = Index.of_columns(columns, index.meta).with_meta(unused_splits=None)
     for variant in (ungrouped, ungrouped.with_meta(splits=[])):
         with contextlib.suppress(ConfigError):
-            old = Listing(index, listing.contents, _draw(settings, variant, None), is_legacy=True)
+            old = Listing(index, listing.contents, _draw(settings, variant), is_legacy=True)
             if changes.is_recorded(old.fingerprints, record):
                 return old
     return None
+
+
+def with_split(settings: Settings, listing: Listing, trained: Trained) -> Trained:
+    """`trained`, for a model that goes on to train with this listing."""
+    split = changes.record(listing.index, listing.splits, listing.fingerprints, settings.split)
+    if listing.is_legacy:
+        # With only the hashes, later checkpoints of the run get the earlier release's split too.
+        return dataclasses.replace(trained, split=split)
+    data, place = listing.samples_of(None), settings.source.place()
+    held_out = HeldOut.of(data, listing.splits, settings.split, place, trained.held_out)
+    return dataclasses.replace(trained, split=split, held_out=held_out)
 
 
 def save_split(settings: Settings, listing: Listing, folder: Path, overwrite: bool) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from lightning_lazydata.sampling.selection import positions_of
 from lightning_lazydata.sampling.training import TrainingSamplers
 from lightning_lazydata.shards.staging import StagedReader
 from lightning_lazydata.splits.names import split_of, stage_of
+from lightning_lazydata.state.checks import guards
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.state.settings import Settings
 
@@ -103,7 +104,8 @@ def make_dataset(
     state.check_values(collators[0], rows := state.prepared().splits[split])
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
-    state.check_serving(split)
+    evaluates = state.epochs.trainer is not None and not state.epochs.fitting
+    guards.check_serving(state.settings, state.prepared().listing, split, state.trained, evaluates)
     return SplitDataset(collators, rows, image_format(state), state.epochs.seed)
 
 

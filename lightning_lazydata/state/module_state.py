@@ -1,7 +1,7 @@
 """`ModuleState`, the one owner of what a DataModule holds. It decides when the data is listed and prepared."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,13 +20,21 @@ from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker, HasTrainer
 from lightning_lazydata.sampling.parse import PK, Custom, contradiction
 from lightning_lazydata.sampling.selection import Selected
-from lightning_lazydata.splits import Splits, changes
-from lightning_lazydata.splits.held_out import HeldOut
-from lightning_lazydata.state import guards, measure, notes, ranks
+from lightning_lazydata.splits import Splits
+from lightning_lazydata.state import measure, ranks
+from lightning_lazydata.state.checks import guards, notes
+from lightning_lazydata.state.checks.preflight import Preflight
 from lightning_lazydata.state.last_index import LastIndex
-from lightning_lazydata.state.listing import Listing, list_index, list_unhashed, scan_source
-from lightning_lazydata.state.preflight import Preflight
-from lightning_lazydata.state.prepared import Prepared, build, fixed_fingerprint, of_samples, open_built, with_copies
+from lightning_lazydata.state.listing import Listing, list_index, list_unhashed, scan_source, with_split
+from lightning_lazydata.state.prepared import (
+    Prepared,
+    build,
+    fixed_fingerprint,
+    lists_again,
+    of_samples,
+    open_built,
+    with_copies,
+)
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.system import CloudPickleMixin
@@ -243,19 +251,6 @@ class ModuleState:
             targets=trained.targets_of(index, self.settings.pipeline.schema),
         )
 
-    def check_serving(self, name: str) -> None:
-        """Raises if the model cannot rightly be given this set: it trained on some of it, or on other features."""
-        settings, trained, listing = self.settings, self.trained, self.prepared().listing
-        if listing.contents is None:
-            return
-        evaluates = self.epochs.trainer is not None and not self.epochs.fitting
-        if evaluates and trained.encoding is None:
-            guards.check_refit(settings, listing)
-        if name in listing.splits.held_out:
-            guards.check_untrained(settings, listing, name, trained)
-            if evaluates and not trained.split:
-                guards.check_notes(settings, listing, name)
-
     # Changes
 
     def prepare(self) -> None:
@@ -345,13 +340,7 @@ class ModuleState:
         )
         if listing.contents is not None and not self._found.is_trained_on:
             guards.check_older_split(settings, listing, old, listing.splits.held_out)
-            split = changes.record(listing.index, listing.splits, listing.fingerprints, settings.split)
-            new = dataclasses.replace(new, split=split)
-            # With only the hashes, later checkpoints of the run get the earlier release's split too.
-            if not listing.is_legacy:
-                data, place = listing.samples_of(None), settings.source.place()
-                held_out = HeldOut.of(data, listing.splits, settings.split, place, old.held_out)
-                new = dataclasses.replace(new, held_out=held_out)
+            new = with_split(settings, listing, new)
             if self.epochs.fitting:
                 notes.note_fit(settings, listing, fits_features=old.encoding is None)
         self.trained, self._found.is_trained_on = new, True
@@ -393,24 +382,3 @@ class ModuleState:
         if isinstance(chosen := distributed.from_rank_zero(self.epochs.trainer, chosen), ConfigError):
             raise chosen
         self.epochs.order.pending = chosen
-        if keys is not None and any(need.whole for need in self.settings.pipeline.stage("train").partners.values()):
-            self.epochs.warn_once(
-                "Mosaic takes its partners from the whole training split, so the model also sees the annotations of "
-                "samples that select leaves out. To hide those, leave them out of data.split."
-            )
-
-
-def lists_again(
-    settings: Settings, prepared: Prepared | None, stage: TrainerFn | None, after_fit: Collection[TrainerFn | None]
-) -> bool:
-    """Whether `prepare_data` lists the source again, in this stage of a Trainer or, for None, outside one.
-
-    The first `validate` and `test` after a fit do not, nor does any evaluation with `rescan=False`, unless the cache
-    has been deleted. Files to predict on are always looked for.
-    """
-    if prepared is None or stage in (None, TrainerFn.FITTING):
-        return True
-    if (path := prepared.whole.index.path) is not None and not path.exists():
-        return True
-    predicts = stage == TrainerFn.PREDICTING and "predict" in prepared.splits.rows
-    return settings.rescan and (stage not in after_fit or predicts)

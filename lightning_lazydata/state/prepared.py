@@ -2,9 +2,11 @@
 
 import dataclasses
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata.errors import UnreadableError, log
 from lightning_lazydata.fields.sample import Array
@@ -17,8 +19,8 @@ from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
 from lightning_lazydata.splits import Splits
+from lightning_lazydata.state.checks.preflight import Preflight
 from lightning_lazydata.state.listing import Listing
-from lightning_lazydata.state.preflight import Preflight
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.survey import save_surveys
 
@@ -124,6 +126,22 @@ def with_copies(settings: Settings, prepared: Prepared, preflight: Preflight | N
         if preflight and sync.tried is not None:
             preflight.check_samples(prepared.listing, sync.tried, ("train",))
         return dataclasses.replace(prepared, copies=sync.finish())
+
+
+def lists_again(
+    settings: Settings, prepared: Prepared | None, stage: TrainerFn | None, after_fit: Collection[TrainerFn | None]
+) -> bool:
+    """Whether `prepare_data` lists the source again, in this stage of a Trainer or, for None, outside one.
+
+    The first `validate` and `test` after a fit do not, nor does any evaluation with `rescan=False`, unless the cache
+    has been deleted. Files to predict on are always looked for.
+    """
+    if prepared is None or stage in (None, TrainerFn.FITTING):
+        return True
+    if (path := prepared.whole.index.path) is not None and not path.exists():
+        return True
+    predicts = stage == TrainerFn.PREDICTING and "predict" in prepared.splits.rows
+    return settings.rescan and (stage not in after_fit or predicts)
 
 
 def fixed_fingerprint(pipeline: Pipeline) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_lazydata import config
 from lightning_lazydata.batching.allocator import Allocator
+from lightning_lazydata.batching.dataset import with_partners_of
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline.schedule import in_force
@@ -31,6 +32,9 @@ def batch_at(state: ModuleState, epoch: int, batch_idx: int, rank: int | None, w
     collator = loaders.make_collator(state, "train", "train", pipeline)
     output = dataclasses.replace(collator.output, as_dict=True, collate_fn=None)
     collator = dataclasses.replace(collator, output=output)
+    collator = with_partners_of(
+        collator, _selected(state, history, epoch) or Selected(), state.prepared().splits["train"]
+    )
     finish = DevicePrefetcher(output, loaders.image_format(state), loaders.batch_stage(state, pipeline), None, False)
     batch = next(finish([Collated(collator.batch(request, finish.image_format, Allocator()), collator.seeds(request))]))
     return {**batch, "key": [collator.samples.index.keys[row] for row in request.rows.tolist()]}
@@ -51,12 +55,17 @@ def _history(state: ModuleState, world: int | None) -> History:
     return history
 
 
+def _selected(state: ModuleState, history: History, epoch: int) -> Selected | None:
+    order = state.epochs.order
+    return order.selected if epoch <= history.latest else order.pending or order.selected
+
+
 def _request(state: ModuleState, history: History, epoch: int, batch_idx: int, rank: int) -> BatchRequest:
     settings, run, order = state.settings, history.conditions, state.epochs.order
     index, rows = state.prepared().samples.index, state.prepared().splits["train"]
     samplers = TrainingSamplers(index, rows, settings.options, settings.sampler, run.batch_size)
     has_run = epoch <= history.latest
-    selected = order.selected if has_run else order.pending or order.selected
+    selected = _selected(state, history, epoch)
     if epoch < history.latest and order.pending and order.pending.digest != (selected or Selected()).digest:
         raise _too_early(epoch, history.latest, 0)
     if (epoch, batch_idx) < (history.epoch, history.batch_idx):

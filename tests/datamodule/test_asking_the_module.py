@@ -7,10 +7,9 @@ import albumentations as A
 import pytest
 import torch
 from support.common import assert_same, draw_photos, module, ready
-from support.training import our_warnings
 from torch.utils.data import DataLoader
 
-from lightning_lazydata import Pipeline
+from lightning_lazydata import LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
 
 SPLITS = ("train", "val", "test")
@@ -154,23 +153,34 @@ def test_a_list_of_a_later_format_asks_for_an_upgrade(photos, tmp_path):
         module(photos, split={"val": str(file)}).keys("val")
 
 
-def test_setting_an_argument_that_cannot_change_gives_a_warning(photos):
+def test_setting_an_argument_that_cannot_change_is_refused(photos):
     dm = module(photos)
-    with our_warnings() as messages:
-        dm.batch_size, dm.num_workers, dm.note = 4, 0, "mine"
+    dm.batch_size, dm.num_workers, dm.note = 4, 0, "mine"
+    for name, value in (("num_workers", 2), ("split", {"val": 0.5})):
+        with pytest.raises(ConfigError, match=f"Setting dm.{name} would change nothing"):
+            setattr(dm, name, value)
+
+
+def test_a_subclass_may_own_the_name_of_an_argument(photos):
+    class Own(LazyDataModule):
+        def __init__(self):
+            super().__init__(photos)
+            self.split = "mine"
+
+    dm = Own()
+    dm.split = "still mine"
+    assert dm.split == "still mine"
+    with pytest.raises(ConfigError, match="would change nothing"):
         dm.num_workers = 2
-    assert [message.partition(" changes nothing")[0] for message in messages] == ["Setting dm.num_workers"]
 
 
 @pytest.mark.parametrize("name", ["source", "storage", "collate_fn", "worker_init_fn"])
-def test_setting_an_argument_that_is_an_object_warns_unless_it_is_the_one_given(photos, name):
+def test_setting_an_argument_that_is_an_object_is_refused_unless_it_is_the_one_given(photos, name):
     given = {"source": photos, "storage": "memmap", "collate_fn": lambda items: items, "worker_init_fn": print}
     dm = module(**given)
-    with our_warnings() as messages:
-        setattr(dm, name, given[name])
-        assert messages == []
+    setattr(dm, name, given[name])
+    with pytest.raises(ConfigError, match="would change nothing"):
         setattr(dm, name, lambda: None)
-    assert len(messages) == 1
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -6,10 +6,10 @@ import pytest
 import torch
 from support.annotated import logged
 from support.common import assert_same, module, noise, ready
-from support.pipelines import EVERYTHING_TRAINS, scene, serve
+from support.pipelines import EVERYTHING_TRAINS
 from torch.utils.data import IterableDataset, Subset
 
-from lightning_lazydata import LazyDataWarning, Pipeline
+from lightning_lazydata import Pipeline
 
 
 @pytest.mark.parametrize("kind", ["image", "mask"])
@@ -28,12 +28,6 @@ def test_a_stream_may_name_both_its_images():
     options = {"kinds": {"before": "image", "after": "image"}, "pipeline": Pipeline(train=[A.RandomCrop(8, 8)])}
     (((before, after), _),) = module(Changes(), **options).train_dataloader()
     assert_same(before, after)
-
-
-def test_select_warns_that_a_mosaic_shows_other_samples():
-    dm = serve([scene(0), scene(1)], Pipeline(train=[A.Mosaic()]))
-    with pytest.warns(LazyDataWarning, match="samples that select leaves out"):
-        dm.select(dm.keys("train")[:1])
 
 
 BOXED = {"boxes": [[2, 2, 9, 9]], "labels": [1]}

@@ -72,6 +72,19 @@ def test_partners_are_training_samples(split):
     assert len(partners) > 2 and partners <= training
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_partners_are_among_the_selected_samples(workers):
+    flat = [np.full((64, 80, 3), 10 * (n + 1), np.uint8) for n in range(12)]
+    dm = serve(flat, Pipeline(train=[MOSAIC], normalize=None), num_workers=workers, batch_size=4, as_dict=True)
+    loader, keys = dm.train_dataloader(), list(dm.keys("train"))
+    for chosen, weights, seen in ((keys[:4], None, keys[:4]), (keys[6:9], [1, 0, 1], keys[6:9:2]), (None, None, keys)):
+        dm.select(chosen, weights)
+        images = torch.cat([batch["image"] for batch in loader])
+        assert set(images.unique().tolist()) - {0} == {10 * (int(key) + 1) for key in seen}
+    dm.select(keys[:4])
+    assert_same(next(iter(loader))["image"], dm.batch_at(3, 0)["image"])
+
+
 def test_a_stage_that_has_no_partners_says_so():
     with pytest.raises(LazyDataError, match="needs other samples, which only train and eval are given"):
         list(serve([noise(0)], Pipeline(offline=[A.FDA(p=1)], copies=1)).train_dataloader())

@@ -9,13 +9,25 @@ from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.table.features import CATEGORY
 from lightning_lazydata.splits import changes
 from lightning_lazydata.splits.contents import is_copyable
-from lightning_lazydata.state import notes
+from lightning_lazydata.state.checks import notes
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 
 
-def check_untrained(settings: Settings, listing: Listing, name: str, trained: Trained) -> None:
+def check_serving(settings: Settings, listing: Listing, name: str, trained: Trained, evaluates: bool) -> None:
+    """Raises if a model cannot rightly be given this set. `evaluates` is for a Trainer's stages other than `fit`."""
+    if listing.contents is None:
+        return
+    if evaluates and trained.encoding is None:
+        _check_refit(settings, listing)
+    if name in listing.splits.held_out:
+        _check_untrained(settings, listing, name, trained)
+        if evaluates and not trained.split:
+            _check_notes(settings, listing, name)
+
+
+def _check_untrained(settings: Settings, listing: Listing, name: str, trained: Trained) -> None:
     """Raises if a val or test set has samples that the model was trained on, by what its checkpoint says."""
     if trained.held_out is None:
         check_older_split(settings, listing, trained, [name])
@@ -30,11 +42,11 @@ def check_untrained(settings: Settings, listing: Listing, name: str, trained: Tr
 
 
 def check_other_part(settings: Settings, listing: Listing, split: str, trained: Trained) -> None:
-    """As `check_untrained` for each set of a split, against what another part of a `Combined` has trained on."""
+    """As `check_serving` for each set of a split, against what another part of a `Combined` has trained on."""
     # Rows of features may repeat, and the other part does not know which were held out.
     if trained.held_out and listing.contents is not None and is_copyable(listing.contents[:1]).all():
         for name in listing.splits.sets(split):
-            check_untrained(settings, listing, name, trained)
+            _check_untrained(settings, listing, name, trained)
 
 
 def check_older_split(settings: Settings, listing: Listing, trained: Trained, names: list[str]) -> None:
@@ -52,7 +64,7 @@ def check_older_split(settings: Settings, listing: Listing, trained: Trained, na
         )
 
 
-def check_notes(settings: Settings, listing: Listing, name: str) -> None:
+def _check_notes(settings: Settings, listing: Listing, name: str) -> None:
     """For a model with no checkpoint state, raises if the cache's notes say that it may have trained on this set."""
     if notes.contradicts_notes(settings, listing, name):
         Check.CHANGED_SPLIT.refuse(
@@ -64,7 +76,7 @@ def check_notes(settings: Settings, listing: Listing, name: str) -> None:
         )
 
 
-def check_refit(settings: Settings, listing: Listing) -> None:
+def _check_refit(settings: Settings, listing: Listing) -> None:
     """For a model with no checkpoint state, raises unless its features were fitted on these same training rows."""
     if (
         "train" in listing.splits.rows
