@@ -15,7 +15,7 @@ import numpy as np
 from lightning_lazydata.cache.opened_files import UNWATCHED, FileWatcher, Versions, content_version, stamp_version
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
 from lightning_lazydata.fields.kinds import Schema, with_channel_axes, with_own_names
-from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels
+from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels, without_remainder
 from lightning_lazydata.fields.scene import Scene, scenes_of
 from lightning_lazydata.ops.apply import Misfit
 from lightning_lazydata.pipeline import probe
@@ -109,6 +109,10 @@ class Preprocessor:
         sample |= with_channel_axes({name: sample[name] for name in sample if name not in scenes}, self.stage.schema)
         if "image" in sample and "image" not in scenes:
             sample["image"] = with_channels(np.asarray(sample["image"]))
+        if "image" in sample:
+            motions = self.stage.schema.motions(sample)
+            scalable = (name for name, motion in motions.items() if motion.scalable and name not in scenes)
+            sample |= {name: without_remainder(sample[name], sample["image"].shape) for name in scalable}
         if "mask" in sample and "image" in sample and sample["mask"].shape[:2] != sample["image"].shape[:2]:
             raise UnreadableError(
                 f"its image is {sample['image'].shape[:2]} but its mask is {sample['mask'].shape[:2]}"

@@ -138,6 +138,10 @@ MAP = Kind(spatial=True, motion=Motion(interpolated=True, scalable=True), has_ch
 FLOW = Kind(spatial=True, motion=Motion(interpolated=True, revalue=_turned_vectors), has_channels=True)
 #: Depth or disparity, in float32. It takes the nearest value, since a blend with a hole or across an edge is no depth.
 DEPTH = Kind(spatial=True, motion=Motion(interpolated=False, scalable=True), has_channels=True)
+#: A plane of 0 and 1 for each class, for masks whose classes overlap. A batch has them as float32.
+PLANES = Kind(spatial=True, motion=Motion(interpolated=False), has_channels=True)
+#: What marks a class in a sample's planes. They are uint8, which a batch scales to 0-1.
+PLANE_ON = 255
 MASK = Kind(spatial=True, ids=True, motion=Motion(interpolated=False, fill="mask"))
 #: The kind of `masks` beside `boxes`: boxes x height x width, in uint8.
 INSTANCES = Listed(spatial=True, motion=Motion(interpolated=False, leading_axes=1))
@@ -157,7 +161,7 @@ KINDS: dict[str, Kind] = {
 BY_NAME = ("boxes", "keypoints", "masks")
 #: The kinds that the `kinds` argument takes.
 DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "depth": DEPTH, "flow": FLOW, "mask": MASK}
-DECLARABLE |= {"value": VALUE, **dict.fromkeys(BY_NAME)}
+DECLARABLE |= {"planes": PLANES, "value": VALUE, **dict.fromkeys(BY_NAME)}
 
 
 def with_own_names(sample: Sample, declared: Mapping[str, str]) -> Sample:
@@ -261,8 +265,9 @@ def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
     for name in schema.declared:
         if name in sample and name != "image" and (kind := schema.named.get(name, VALUE)).has_channels:
             array = with_channels(np.asarray(sample[name]))
+            array = (array > 0) * np.uint8(PLANE_ON) if kind == PLANES else array
             # OpenCV cannot interpolate other types.
-            stays = kind == IMAGE or (kind == MAP and array.dtype in _MAP_DTYPES)
+            stays = kind in (IMAGE, PLANES) or (kind == MAP and array.dtype in _MAP_DTYPES)
             sample[name] = array if stays else array.astype(np.float32, copy=False)
     return sample
 

@@ -70,6 +70,14 @@ def scale_of(array: Array, size: Sequence[int]) -> int:
     return int(scale) if array.shape[:2] == (scale * size[0], scale * size[1]) else 0
 
 
+def without_remainder(array: Array, size: Sequence[int]) -> Array:
+    """A map less its last rows and columns, if an image of this size is the map divided by a scale and rounded down."""
+    scale = array.shape[0] // size[0]
+    rows, columns = scale * size[0], scale * size[1]
+    is_over = 0 <= array.shape[0] - rows < scale and 0 <= array.shape[1] - columns < scale
+    return array[:rows, :columns] if is_over else array
+
+
 def digest(sample: Sample) -> bytes:
     """A 16-byte hash of a sample's content, which does not depend on where it was read from."""
     hasher = xxhash.xxh3_128()

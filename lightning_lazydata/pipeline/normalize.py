@@ -41,13 +41,17 @@ class Normalization:
         return cls(tuple(means.tolist()), tuple(stds.tolist()), scale)
 
     @classmethod
-    def measure(cls, images: Iterable[Array]) -> Self:
+    def measure(cls, images: Iterable[Array], blank: float | None = None) -> Self:
+        """The mean and deviation of each channel, without the pixels that are `blank` in all channels."""
         count, mean, squares = 0, np.zeros(1), np.zeros(1)
         for image in images:
             # Large images are thinned out to about a million pixels.
             stride = max(1, int((image.shape[0] * image.shape[1]) ** 0.5) // 1024)
             planes = np.ascontiguousarray(image[::stride, ::stride].transpose(2, 0, 1), np.float64)
-            pixels = planes.reshape(len(planes), -1) / cls().white(image.dtype)
+            pixels = planes.reshape(len(planes), -1)
+            pixels = (pixels if blank is None else pixels[:, (pixels != blank).any(axis=0)]) / cls().white(image.dtype)
+            if not pixels.size:
+                continue
             shift, size = pixels.mean(axis=1) - mean, pixels.shape[1]
             squares = squares + size * pixels.var(axis=1) + shift**2 * count * size / (count + size)
             count += size

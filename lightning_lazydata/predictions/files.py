@@ -13,7 +13,7 @@ from typing import IO, Any
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 
 CLASSES, MASKS, RESULTS, SEGMENTATIONS = "classes.csv", "masks.csv", "results.json", "segmentations.json"
-MASK_FOLDER = "masks"
+RUN_LENGTHS, MASK_FOLDER = "rle.csv", "masks"
 _LONGEST_NAME = 200
 # What some file system refuses or gives a meaning: signs, a closing dot or space (so `..` too), and Windows' devices.
 _UNSAFE = re.compile(
@@ -26,7 +26,8 @@ _MASK_SUFFIX = re.compile(r"\.(?=png$)", re.IGNORECASE)
 class PredictionFiles:
     """Writes one run's files into an empty folder. `check` gets each file's name before it is started."""
 
-    def __init__(self, folder: Path, check: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, check: Callable[[str], None], escape: bool) -> None:
+        self._escape = escape
         self.folder, self._check, self._stack = folder, check, contextlib.ExitStack()
         self._files: dict[str, IO[str]] = {}
         self._mask_names: Counter[str] = Counter()
@@ -43,7 +44,8 @@ class PredictionFiles:
     def add_row(self, header: Sequence[str], row: Sequence[Any], name: str = CLASSES) -> None:
         rows = [row] if name in self._files else [header, row]
         writer = csv.writer(self._file(name, ""), quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+        for cells in rows:
+            writer.writerow([_as_text(cell) if self._escape and isinstance(cell, str) else cell for cell in cells])
 
     def add_results(self, results: Iterable[dict[str, Any]]) -> None:
         """Masks go into a file of their own, since pycocotools takes a result's area from its box if it has one."""
@@ -58,7 +60,12 @@ class PredictionFiles:
         self._file(name, "[").write(f"{',' if self._results[name] else ''}\n{text}")
         self._results[name] += 1
 
-    def add_mask(self, key: str, png: bytes) -> None:
+    def add_mask(self, key: str, mask: bytes | dict[str, str]) -> None:
+        """Adds a PNG file, or the run lengths of each class."""
+        if isinstance(mask, dict):
+            for own in mask.items():
+                self.add_row(["key", "class", "rle"], [key, *own], RUN_LENGTHS)
+            return
         name = stem = _file_stem(key)
         while self._mask_names[_folded(name)]:
             self._mask_names[_folded(stem)] += 1
@@ -66,7 +73,7 @@ class PredictionFiles:
         self._mask_names[_folded(name)] = 1
         self.add_row(["key", "file"], [key, file := f"{MASK_FOLDER}/{name}.png"], MASKS)
         (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / file).write_bytes(png)
+        (self.folder / file).write_bytes(mask)
 
     def close(self) -> list[str]:
         """Completes the files, and returns their names."""

@@ -14,18 +14,27 @@ from pathlib import Path
 
 from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.files.atomic import read_json, write_json
-from lightning_lazydata.predictions.files import CLASSES, MASK_FOLDER, MASKS, RESULTS, SEGMENTATIONS, PredictionFiles
+from lightning_lazydata.predictions.files import (
+    CLASSES,
+    MASK_FOLDER,
+    MASKS,
+    RESULTS,
+    RUN_LENGTHS,
+    SEGMENTATIONS,
+    PredictionFiles,
+)
 
 _NOTE, _UNFINISHED = ".predictions.json", "unfinished-{}.partial"
 _JSON = (b'[\n{"image_id"', b"[\n]")
 #: How each file begins, which tells it from one of the user's own.
 _STARTS = {CLASSES: (b'"key",',), MASKS: (b'"key","file"',), RESULTS: _JSON, SEGMENTATIONS: _JSON}
+_STARTS[RUN_LENGTHS] = (b'"key","class","rle"',)
 
 
 class OutputFolder:
     """Holds the folder for one run, until `close`. `keys` is a hash of the keys of that run's samples."""
 
-    def __init__(self, path: Path, keys: str, overwrite: bool) -> None:
+    def __init__(self, path: Path, keys: str, overwrite: bool, escape: bool) -> None:
         self._path, self._keys, self._overwrite = path, keys, overwrite
         with contextlib.ExitStack() as stack:
             path.mkdir(parents=True, exist_ok=True)
@@ -34,7 +43,7 @@ class OutputFolder:
             for earlier in path.glob(_UNFINISHED.format("[0-9a-f]" * 8)) if is_alone else ():
                 shutil.rmtree(earlier, ignore_errors=True)
             (draft := path / _UNFINISHED.format(uuid.uuid4().hex[:8])).mkdir()
-            self.files, self._lock = PredictionFiles(draft, self._check_replaceable), stack.pop_all()
+            self.files, self._lock = PredictionFiles(draft, self._check_replaceable, escape), stack.pop_all()
 
     def _is_ours(self, name: str) -> bool:
         with contextlib.suppress(OSError), (self._path / name).open("rb") as file:

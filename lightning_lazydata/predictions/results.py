@@ -11,12 +11,14 @@ import torch
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import CategoryId
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.predictions.files import PredictionFiles
 from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
 from lightning_lazydata.predictions.to_source import InverseTransform, as_array, check_planes
 from lightning_lazydata.samples.originals import image_ids, images_of
+from lightning_lazydata.sources.annotated.class_masks import RunCode
 from lightning_lazydata.state.module_state import ModuleState
 
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
@@ -32,8 +34,8 @@ class Prediction(NamedTuple):
     row: int
     #: The cells of a table's row, with their headings.
     cells: list[tuple[str, Any]] | None = None
-    #: A PNG file.
-    mask: bytes | None = None
+    #: A PNG file, or the run lengths of each class.
+    mask: bytes | dict[str, str] | None = None
     #: A patch's class ids or scores, and the part of it that the model has seen.
     patch: tuple[Array, tuple[slice, slice]] | None = None
     results: list[dict[str, Any]] | None = None
@@ -89,9 +91,13 @@ def _unusable(what: str) -> ConfigError:
 
 
 class PredictionConverter:
-    """Converts the model's output for one sample into a `Prediction`. Every rank has one."""
+    """Converts the model's output for one sample into a `Prediction`. Every rank has one.
 
-    def __init__(self, state: ModuleState, loader: Loader) -> None:
+    `scores` is the writer's argument. With a `run_code`, masks become run lengths.
+    """
+
+    def __init__(self, state: ModuleState, loader: Loader, scores: bool, run_code: RunCode | None) -> None:
+        self._writes_scores, self._run_code = scores, run_code
         collator, self._pipeline_number = loader.dataset.collator, loader.config.maker.pipeline_number
         self._state, self._stage, self.grid = state, collator.stage.name, state.settings.grid
         self.index, self._classes = collator.samples.index, state.classes
@@ -117,6 +123,8 @@ class PredictionConverter:
             return Prediction(row, results=self._results(row, given))
         if given.ndim < 2 and given.dtype.kind in "biufU":
             return Prediction(row, cells=self._cells(row, given))
+        if "planes" in self._targets:
+            return Prediction(row, mask=self._planes(row, given))
         given = given[0] if given.ndim == 3 and len(given) == 1 else given
         if given.dtype.kind not in {2: "biu", 3: "f"}.get(given.ndim, ""):
             raise _unusable(f"{given.dtype} of shape {given.shape}")
@@ -139,7 +147,29 @@ class PredictionConverter:
                 np.copyto(seen, number, where=scores > best)
                 np.maximum(best, scores, out=best)
             ids = self.storable(ids)
-        return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=png(ids))
+        return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=self.encoded(ids))
+
+    def encoded(self, ids: Array) -> bytes | dict[str, str]:
+        """A mask of class ids as a PNG file, or as the run lengths of each class but the background."""
+        if self._run_code is None:
+            return bytes(cv2.imencode(".png", ids)[1])
+        numbers = range(1, len(self._classes) or max(2, int(ids.max()) + 1))
+        return {_name(number, self._classes): self._run_code.encode(ids == number) for number in numbers}
+
+    def _planes(self, row: int, given: Array) -> dict[str, str]:
+        """The run lengths of each class, for a model that was trained on a plane for each."""
+        if self._run_code is None or self.grid:
+            raise ConfigError(
+                "The classes may overlap, so PredictionWriter writes them only with masks='rle', and not from patches."
+            )
+        if given.shape[:-2] != (len(self._classes) or len(given),) or not ((given >= 0) & (given <= 1)).all():
+            raise ConfigError(
+                f"predict_step gave {given.dtype} of shape {given.shape} for {self.index.keys[row]}. Return a plane "
+                "for each class, of booleans or probabilities, as in `logits > 0`."
+            )
+        given = given if given.dtype.kind == "f" else given.astype(np.uint8)
+        planes = self.inverse.undone(self.inverse.placement(row), "masks", given) > 0.5
+        return {_name(number, self._classes): self._run_code.encode(plane) for number, plane in enumerate(planes)}
 
     def _scores(self, row: int, scores: Array) -> Array:
         """The scores with infinities clipped, so that they can be blended. NaN is an error."""
@@ -161,15 +191,20 @@ class PredictionConverter:
         classes = self.labels[name] if name else self._classes
         values, for_each_class = given.reshape(-1), given.size == len(classes) > 1
         has_flags = (name or "label") in self._targets.get("row_labels", ())
+        best = []
         if given.dtype.kind == "f" and for_each_class and not has_flags:
-            values = self._scores(row, values).argmax(axis=0, keepdims=True)
+            best = [(name or "class", classes[self._scores(row, values).argmax()])]
+            if not self._writes_scores:
+                return best
         if len(values) == 1 and values.dtype.kind != "f":
+            if self._writes_scores:
+                raise ConfigError("PredictionWriter has scores=True, but predict_step gave a class. Return its scores.")
             return [(name or "class", str(values[0]) if values.dtype.kind == "U" else _name(int(values[0]), classes))]
         word = name or "value"
         headings = [f"{word}_{at}" for at in range(len(values))] if len(values) > 1 else [word]
         if for_each_class:
             headings = [f"{name}_{one}" if name else one for one in classes]
-        return list(zip(headings, values.astype(int) if values.dtype == bool else values, strict=True))
+        return [*best, *zip(headings, values.astype(int) if values.dtype == bool else values, strict=True)]
 
     def _results(self, row: int, given: Sample) -> list[dict[str, Any]]:
         count = len(given["boxes"])
@@ -186,7 +221,7 @@ class PredictionConverter:
             "image_id": image_ids(self.index, np.array([row]))[0],
             "file_name": inverse.whole.keys[int(images_of(self.index, row))],
         }
-        results, category_ids = [], self._state.category_ids()
+        results, category_ids = [], self._category_ids(row)
         for at, label in enumerate(given["labels"].astype(int).tolist()):
             result = image | {"category_name": _name(label, self._classes)}
             result["category_id"] = category_ids[label] if category_ids else label
@@ -200,6 +235,17 @@ class PredictionConverter:
                 result["keypoints"] = points.reshape(-1).tolist()
             results.append(result)
         return results
+
+    def _category_ids(self, row: int) -> list[CategoryId]:
+        """Each class's id in the COCO file of this sample. One that the file lacks keeps its id, if that is free."""
+        usual, columns, meta = self._state.category_ids(), self.index.columns, self.index.meta
+        part = int(columns["_part"][row]) if "_part" in columns else 0
+        if not (
+            own := meta.own_category_ids.get(f"{part}:{meta.splits[columns['_split'][row]] if meta.splits else ''}")
+        ):
+            return usual
+        free = (None if number in own.values() else number for number in usual)
+        return list(map(own.get, self._classes, free))
 
     def _segmentation(self, placement: Placement, mask: Array) -> dict[str, Any]:
         # Interpolated before the threshold, which gives an enlarged mask a smooth outline.
@@ -218,10 +264,6 @@ def _run_lengths(part: Array, region: tuple[slice, slice], size: tuple[int, int]
     # A run that goes on from the bottom of one column into the next has ended and begun at the same place.
     runs = np.diff([0, *changes[times == 1], size[0] * size[1]])
     return list((runs if runs[-1] else runs[:-1]).tolist())
-
-
-def png(ids: Array) -> bytes:
-    return bytes(cv2.imencode(".png", ids)[1])
 
 
 class PredictionCollector:
@@ -271,9 +313,8 @@ class PredictionCollector:
         if isinstance(stitcher, BoxStitcher):
             self.files.add_results(stitcher.results())
         else:
-            self.files.add_mask(
-                inverse.whole.keys[image], png(inverse.of_image(image).pixels(stitcher.mask, stitcher.fill))
-            )
+            ids = inverse.of_image(image).pixels(stitcher.mask, stitcher.fill)
+            self.files.add_mask(inverse.whole.keys[image], self._converter.encoded(ids))
 
     def check_whole(self) -> None:
         """Raises if the last image lacks patches."""

@@ -136,7 +136,7 @@ def _resize_names() -> dict[str, str]:
 
 
 def _upright(original: OriginalSize) -> Placement:
-    turn = orientation(lambda corners: upright(corners, original.orientation)) if original.orientation > 4 else []
+    turn = orientation(lambda corners: upright(corners, original.orientation)) if original.orientation > 1 else []
     return Placement.of(original[:2]).then(turn)
 
 

@@ -18,6 +18,10 @@ from lightning_lazydata.predictions.folder import OutputFolder
 from lightning_lazydata.predictions.results import Prediction, PredictionCollector, PredictionConverter, per_sample
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import Position
+from lightning_lazydata.sources.annotated.class_masks import RunCode
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.sources.table.source import Table
 
 
 class PredictionWriter(Callback):
@@ -28,17 +32,45 @@ class PredictionWriter(Callback):
     Args:
         folder: where the files go. With several loaders, each has a folder in it that is named by its number.
         overwrite: whether to replace the predictions for other samples. Only a complete run replaces any file.
+        scores: whether to write every class's score, after the class with the highest.
+        masks: `png` for a file for each mask, or `rle` for a CSV of run lengths, with a row for each class.
+        rle_order: as a table's argument. It and `rle_start` default to the source's.
+        rle_start: likewise.
+        escape: whether an apostrophe goes before text that a spreadsheet would run, such as the key `-a.jpg`.
     """
 
     #: Tells the loaders to give every rank a batch at every step, even if that repeats a sample.
     drops_repeats = True
 
-    def __init__(self, folder: str | Path, *, overwrite: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        *,
+        overwrite: bool = False,
+        scores: bool = False,
+        masks: str = "png",
+        rle_order: str | None = None,
+        rle_start: int | str | None = None,
+        escape: bool = True,
+    ) -> None:
         self.folder = config.absolute(folder, "PredictionWriter.folder")
         self.overwrite = config.flag(overwrite, "PredictionWriter.overwrite")
+        self.scores = config.flag(scores, "PredictionWriter.scores")
+        self.masks = config.one_of(masks, ("png", "rle"), "PredictionWriter.masks")
+        self.rle_order, self.rle_start = rle_order, rle_start
+        self.escape = config.flag(escape, "PredictionWriter.escape")
+        self._run_code(None)
         self._loaders: list[tuple[Loader, PredictionConverter]] = []
         #: On the first rank, each loader's folder, and what writes into it.
         self._outputs: list[tuple[OutputFolder, PredictionCollector]] = []
+
+    def _run_code(self, source: Source | None) -> RunCode | None:
+        """How to count runs, or None for PNG files. What is not set is as in the source's tables of run lengths."""
+        parts = [part for part, _ in source.parts] if isinstance(source, Joined) else [source]
+        own = next((part.run_code for part in parts if isinstance(part, Table) and part.objects), RunCode())
+        start = own.start if self.rle_start is None else self.rle_start
+        code = RunCode.of(self.rle_order or own.order, start, "PredictionWriter")
+        return code if self.masks == "rle" else None
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         given = trainer.predict_dataloaders
@@ -53,14 +85,15 @@ class PredictionWriter(Callback):
                     "loader of your own. Give trainer.predict a LazyDataModule, or dm.dataloader(split)."
                 )
             module: Any = loader.config.epochs.owner
-            self._loaders.append((loader, PredictionConverter(module.module_state, loader)))
+            code = self._run_code(module.module_state.settings.source)
+            self._loaders.append((loader, PredictionConverter(module.module_state, loader, self.scores, code)))
         refusal = None
         try:
             for number, (loader, converter) in enumerate(self._loaders) if trainer.is_global_zero else ():
                 path = self.folder / str(number) if len(loaders) > 1 else self.folder
                 keys = xxhash.xxh3_128_hexdigest(np.sort(converter.index.hashes[loader.dataset.rows[:]]).tobytes())
                 with self._writing():
-                    folder = OutputFolder(path, keys, self.overwrite)
+                    folder = OutputFolder(path, keys, self.overwrite, self.escape)
                 self._outputs.append((folder, PredictionCollector(converter, folder.files)))
         except ConfigError as error:
             refusal = error

@@ -29,7 +29,7 @@ _FORMAT, _THREADS, _BLOCK = 1, 8, 256
 class OriginalSize(NamedTuple):
     """The size of a source's image, and the EXIF orientation that turns it into what the pipeline gets.
 
-    That is 1, unless the annotations were drawn on the stored pixels of a photo that lies on its side.
+    That is 1, unless the annotations were drawn on the stored pixels of a photo that has such an orientation.
     """
 
     height: int
@@ -51,11 +51,13 @@ def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
         pixels = image.decode() if isinstance(image, Encoded) else image
         return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[:2])
     width, height, orientation = ImageHeader.of(raw["image"].data)
-    drawn_on = tuple(row.get("_size", ()))
+    drawn_on: tuple[int, ...] = ()
     if orientation > 4 and isinstance(mask := raw.get("mask"), MaskFile):
         header = ImageHeader.of(mask.data)
         drawn_on = header[:2] if header.orientation == 1 else ()
-    sideways = orientation > 4 and drawn_on == (height, width) != (width, height)
+    sideways = orientation > 4 and (drawn_on == (height, width) != (width, height) or row.get("_on_stored"))
+    if 1 < orientation <= 4 and row.get("_on_stored"):
+        return OriginalSize(height, width, orientation)
     return OriginalSize(width, height, orientation) if sideways else OriginalSize(height, width)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_lazydata.fields.sample import Array, PartnerList, Sample, box_rows
 from lightning_lazydata.index.hashing import mix
-from lightning_lazydata.index.index import NO_LABEL, Index
+from lightning_lazydata.index.index import IGNORED_BOX, NO_LABEL, Index
 from lightning_lazydata.libraries.step import PartnerNeed
 from lightning_lazydata.samples.stored import Samples
 
@@ -20,8 +20,10 @@ def label_boxes(sample: Sample, index: Index, row: int, trains: bool = False) ->
     if "box_ids" in sample:
         ids, columns = sample.pop("box_ids"), index.columns
         sample |= {name: columns[column][row][ids] for name, column in _BOX_COLUMNS.items() if column in columns}
-        if trains and "iscrowd" in sample and sample["iscrowd"].any() and _is_from_coco(index, row):
-            sample |= box_rows(sample, sample["iscrowd"] == 0)
+        if "iscrowd" in sample and (flags := sample["iscrowd"]).any():
+            sample["iscrowd"] = np.minimum(flags, 1)
+            if trains:
+                sample |= box_rows(sample, flags == 0 if _is_from_coco(index, row) else flags != IGNORED_BOX)
     return sample
 
 

@@ -58,7 +58,9 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     copies: Annotated[int, msgspec.Meta(ge=0)] = 0
     offline: dict[str, dict[str, Any]] = {}
     #: As the DataModule's arguments of these names.
-    kinds: dict[str, Literal["image", "map", "depth", "flow", "mask", "masks", "boxes", "keypoints", "value"]] = {}
+    kinds: dict[
+        str, Literal["image", "map", "depth", "flow", "planes", "mask", "masks", "boxes", "keypoints", "value"]
+    ] = {}
     aligned: bool = True
     flip_pairs: list[tuple[int, int]] = []
     #: The source's. A release that does not know it still serves the same samples.

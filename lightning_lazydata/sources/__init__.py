@@ -2,6 +2,7 @@
 
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.coco import Coco
+from lightning_lazydata.sources.annotated.labelme import Labelme
 from lightning_lazydata.sources.annotated.pairs import Pairs
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
@@ -27,6 +28,7 @@ __all__ = [
     "ImageFile",
     "ImageFolder",
     "Index",
+    "Labelme",
     "Lines",
     "Pairs",
     "Segmentation",

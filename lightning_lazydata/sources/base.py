@@ -21,7 +21,7 @@ from lightning_lazydata.index.index import Index
 # Some file systems keep time to 2 s, so a file that young can change again and keep its stamp.
 SETTLED_NS = 2_000_000_000
 #: Mixed into the stamps of content that an earlier release may have misread, such as TIFF, so that it is hashed again.
-REDECODED = 2
+REDECODED = 3
 _MISREAD = (".tif", ".tiff", ".pgm", ".ppm", ".pnm")
 
 

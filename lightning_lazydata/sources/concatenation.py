@@ -12,18 +12,24 @@ from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.index.columns import Column, Ragged, Texts
 from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import LABEL_PREFIX, NO_LABEL, Index
+from lightning_lazydata.sources.folders.paths import joint_stamps
 from lightning_lazydata.sources.labels.parse import class_ids
 
 # Columns of class ids, which are renumbered so that classes match by name.
-_CLASS_COLUMNS = ("label", "_box_labels")
+_CLASS_COLUMNS = ("label", "_box_labels", "_shape_labels")
 
 
 def renumbered(index: Index, classes: list[str]) -> dict[str, Any]:
     """The index's columns, with each class id changed to that of the same name in `classes`."""
-    return {
+    columns = {
         name: renumbered_column(column, index.classes, classes) if name in _CLASS_COLUMNS else column
         for name, column in index.columns.items()
     }
+    if "_shape_labels" in columns and classes != index.classes:
+        # These ids are painted into the cached masks.
+        columns["_mask_classes"] = np.full(len(index), len(classes), np.int32)
+        columns["_stamp"] = joint_stamps(columns["_stamp"], hash_texts([repr(classes)]).repeat(len(index)))
+    return columns
 
 
 def renumbered_column(column: Column, own: list[str], classes: list[str]) -> Column:

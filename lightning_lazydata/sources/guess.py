@@ -1,6 +1,9 @@
 """Guesses which source a path needs, for hints in messages. A guess never decides how data is read."""
 
+import contextlib
 from pathlib import Path
+
+from lightning_lazydata.files.user_files import open_file
 
 _BY_ENDING = {
     "exported": ("export.json",),
@@ -19,7 +22,7 @@ _BY_CONTENT = {
     "coco": ("annotations/*.json", "*annotations*.json", "*/_annotations.coco.json"),
     "voc": ("[Aa]nnotations/*.xml", "*.xml", "train/*.xml"),
     "yolo": ("labels/*.txt", "labels/*/*.txt", "*/labels/*.txt"),
-    "segmentation": ("*masks", "train*annot", "train/masks", "JPEGImages"),
+    "segmentation": ("*masks", "train*annot", "train/masks", "JPEGImages", "annotations/*/*.png", "gtFine"),
     "table": ("*.csv", "*.parquet", "data/*.parquet"),
     "webdataset": ("*.tar",),
     "arrays": ("*.h5", "*.npz"),
@@ -31,11 +34,21 @@ def suggest_source(root: Path) -> str:
     if not root.is_dir():
         name = next((name for name, endings in _BY_ENDING.items() if root.name.lower().endswith(endings)), None)
         return f"For such a file, {_choose(name)}." if name else ""
+    if sign := _labelme_file(root):
+        return f"It has {sign.relative_to(root).as_posix()}, so {_choose('labelme')}."
     for name, patterns in _BY_CONTENT.items():
         for pattern in patterns:
             if sign := min(root.glob(pattern), default=None):
                 return f"It has {sign.relative_to(root).as_posix()}, so {_choose(name)}."
     return ""
+
+
+def _labelme_file(root: Path) -> Path | None:
+    for pattern in ("*.json", "*/*.json"):
+        if file := min(root.glob(pattern), default=None):
+            with contextlib.suppress(OSError), open_file(file) as opened:
+                return file if b'"shapes"' in opened.read(4096) else None
+    return None
 
 
 def is_export(root: Path) -> bool:

@@ -12,7 +12,7 @@ from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts, mix
-from lightning_lazydata.index.index import Index, category_ids_of
+from lightning_lazydata.index.index import Index, category_meta
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.concatenation import (
     concatenate_column,
@@ -207,12 +207,18 @@ class Joined(Source):
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
         decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
+        categories = {
+            (part, name): index.meta.categories_of(0, own)
+            for part, (index, (_, split)) in enumerate(zip(indexes, self.parts, strict=True))
+            for own in index.meta.splits or [""]
+            for name in [split or own or "train" * decided]
+        }
         meta = replace(
             indexes[0].meta,
             classes=classes,
             splits=names if decided else [],
             unreadable=joined_unreadable(indexes),
-            category_ids=category_ids_of(classes, (pair for index in indexes for pair in index.meta.categories)),
+            **category_meta(classes, categories),
         )
         if all(index.is_lazy for index in indexes):
             return Index.of_columns(concatenate_lazily(indexes, splits, names, classes), meta)
@@ -265,7 +271,8 @@ class Joined(Source):
         deciding = [index.classes for index, split in roles if split == "train" and index.classes]
         deciding = deciding or [index.classes for index in indexes]
         every = {name for classes in deciding for name in classes}
-        first = [BACKGROUND] if any("_box_labels" in index.columns for index in indexes) else []
+        of_objects = any(index.columns.keys() & {"_box_labels", "_shape_labels"} for index in indexes)
+        first = [BACKGROUND] if of_objects and BACKGROUND in every else []
         known = next((c for c in deciding if set(c) == every), None) or first + _sorted(every - set(first))
         for index, where in zip(indexes, self._keys, strict=True):
             if unknown := [repr(name) for name in index.classes if name not in every]:
@@ -273,8 +280,9 @@ class Joined(Source):
                     f"{where} has the class {some(unknown)}, which train lacks. Rename or remove it, or list every "
                     "class in the `classes` of train's source."
                 )
-            # A mask's pixels are class ids, which cannot be renumbered as labels are.
-            if "_mask_classes" in index.columns and index.classes != known[: len(index.classes)]:
+            # A mask file's pixels are class ids, which cannot be renumbered as labels are.
+            of_files = "_mask_classes" in index.columns and "_shape_labels" not in index.columns
+            if of_files and index.classes != known[: len(index.classes)]:
                 raise SourceError(
                     f"{where} numbers the classes of its masks differently from the other sources. Give each the same "
                     "`classes`, and `mask_values` where the masks differ."

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources.annotated.coco import Coco
+from lightning_lazydata.sources.annotated.labelme import Labelme
 from lightning_lazydata.sources.annotated.pairs import Pairs
 from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
@@ -39,6 +40,7 @@ SOURCES: dict[str, Callable[..., Source | Stream]] = {
     "coco": Coco,
     "voc": Voc,
     "yolo": Yolo,
+    "labelme": Labelme,
     "arrays": Arrays,
     "lmdb": LMDB,
     "webdataset": WebDataset,

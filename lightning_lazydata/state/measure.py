@@ -1,5 +1,6 @@
 """What is measured on the training split: image statistics, a table's feature encoding, and class weights."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,17 @@ from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.decoding.images import SourceImage
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.prepared import Prepared
 
-MEASURED_SAMPLES = 2048
+MEASURED_SAMPLES, _HEADERS_READ = 2048, 8
 
 
-def image_statistics(prepared: Prepared, pipeline: Pipeline, encoding: Encoding | None) -> Normalization:
+def image_statistics(
+    source: Source, prepared: Prepared, pipeline: Pipeline, encoding: Encoding | None
+) -> Normalization:
     """The mean and deviation of a fixed random sample of the training images, as `eval` gives them."""
     samples, splits = prepared.samples, prepared.splits
     if "train" not in splits.rows:
@@ -40,7 +45,20 @@ def image_statistics(prepared: Prepared, pipeline: Pipeline, encoding: Encoding 
     rows = np.sort(rows[np.argsort(samples.index.hashes[rows])[:MEASURED_SAMPLES]])
     with collator.stage.isolated():
         images = (sample["image"] for sample in collator.arrays(BatchRequest.once(rows)))
-        return Normalization.measure(image[0] if isinstance(image, list) else image for image in images)
+        firsts = (image[0] if isinstance(image, list) else image for image in images)
+        return Normalization.measure(firsts, _blank(source, samples.index, rows))
+
+
+def _blank(source: Source, index: Index, rows: Array) -> float | None:
+    """The value of pixels that have no data, if the files of some of these rows mark any, as a GeoTIFF may."""
+    for row in map(index.row, evenly_spaced(rows, _HEADERS_READ).tolist()):
+        # A cache can outlive its source.
+        with contextlib.suppress(OSError):
+            is_tiff = str(row.get("_image", row["key"])).lower().endswith((".tif", ".tiff"))
+            image = source.read(row).get("image") if is_tiff else None
+            if isinstance(image, SourceImage) and (blank := image.blank()) is not None:
+                return blank
+    return None
 
 
 def feature_encoding(index: Index, splits: Splits) -> Encoding:

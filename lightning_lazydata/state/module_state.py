@@ -218,7 +218,10 @@ class ModuleState:
             return statistics
         if "train" in self.settings.streams:
             raise ConfigError("data.pipeline.normalize=dataset cannot be measured on a stream. Give {mean, std}.")
-        statistics = measure.image_statistics(self.prepared(), self.settings.pipeline, self.feature_encoding())
+        settings = self.settings
+        statistics = measure.image_statistics(
+            settings.source, self.prepared(), settings.pipeline, self.feature_encoding()
+        )
         self._found.statistics = statistics
         return statistics
 

@@ -19,13 +19,13 @@ from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.decoding.channels import CHANNELS, channels_column
-from lightning_lazydata.sources.decoding.survey import Facts, judge, look
+from lightning_lazydata.sources.decoding.survey import Facts, judge, judge_together, look, number_type_column
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.state.settings import Settings
 
 # Raise this when `look` finds other facts.
-_FORMAT = 1
+_FORMAT = 2
 # So many samples are looked at, or as few as the second number once their files are this large together.
 _SAMPLES, _FEWEST, _MOST_BYTES = 16, 3, 128 << 20
 
@@ -36,18 +36,23 @@ def survey(settings: Settings, index: Index) -> Index:
     """Refuses a source whose images would be misread. Returns the index, with where its arrays have their channels."""
     source = settings.source
     parts = [part for part, _ in source.parts] if isinstance(source, Joined) else [source]
-    columns = dict(index.columns)
+    columns, of_field = dict(index.columns), defaultdict[str, list[Facts]](list)
     for number, part in enumerate(parts):
         if not isinstance(part, ImageSource) or part.in_place:
             continue
         rows = np.flatnonzero(columns["_part"] == number) if isinstance(source, Joined) else np.arange(len(index))
         seen = _seen(settings, part, index.take(_some(index, rows)))
         for field in {name: None for sample in seen for name in sample}:
-            if code := CHANNELS.index(judge([one[field] for one in seen if field in one], part.place(), field)):
+            of_field[field] += (facts := [one[field] for one in seen if field in one])
+            if code := CHANNELS.index(judge(facts, part.place(), field)):
                 columns.setdefault(channels_column(field), np.zeros(len(index), np.int8))[rows] = code
                 # Another decision reads other pixels from the same file.
                 stamps = columns["_stamp"] = np.array(columns["_stamp"])
                 stamps[rows] = np.where(stamps[rows] == 0, 0, mix(stamps[rows], code))
+    for field, facts in of_field.items():
+        # The files that were not looked at are compared with this as they are decoded.
+        if code := judge_together(facts, source.place(), field):
+            columns[number_type_column(field)] = np.full(len(index), code, np.int8)
     return index if len(columns) == len(index.columns) else Index.of_columns(columns, index.meta)
 
 

@@ -5,13 +5,13 @@ from typing import Any, Self
 
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, some
-from lightning_lazydata.fields.kinds import IMAGE, Schema
+from lightning_lazydata.fields.kinds import IMAGE, PLANES, Schema
 from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.splits.held_out import HeldOut
 
-#: The classes of each of several named labels, the labels that have a row of values, and the fields that are maps.
-_TARGETS = ("label_classes", "row_labels", "maps")
+#: The classes of each of several named labels, the labels that have a row of values, and the fields of maps and planes.
+_TARGETS = ("label_classes", "row_labels", "maps", "planes")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,9 @@ class Trained:
 
     def targets_of(self, index: Index | None, schema: Schema) -> dict[str, Any]:
         """`targets`, with whatever this data says of its own in their place."""
-        maps = [name for name, kind in schema.named.items() if kind.has_channels and kind != IMAGE]
-        own: dict[str, Any] = {"maps": maps}
+        dense = {name: kind for name, kind in schema.named.items() if kind.has_channels and kind != IMAGE}
+        own: dict[str, Any] = {"maps": [name for name, kind in dense.items() if kind != PLANES]}
+        own["planes"] = [name for name, kind in dense.items() if kind == PLANES]
         if index is not None:
             fields = index.meta.label_fields or {"label": "label"}
             own["row_labels"] = [name for name in fields if getattr(index.columns.get(fields[name]), "ndim", 1) > 1]

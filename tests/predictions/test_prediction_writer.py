@@ -17,8 +17,9 @@ from support import annotated, dense, predicting
 from support.common import code_blocks, module, noise, save_image
 from support.ddp import launch
 from support.predicting import Oracle, write
+from support.training import quiet_trainer
 
-from lightning_lazydata import Pipeline
+from lightning_lazydata import Pipeline, PredictionWriter
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.predictions import results
 from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
@@ -260,6 +261,19 @@ def test_only_a_complete_run_over_the_same_keys_replaces_files(tmp_path, answer)
     assert good != contents(write(out, first, lambda _: answer(2))) and not list(out.glob("*.partial"))
     write(out, second, lambda _: answer(2), overwrite=True)
     assert contents(out) == contents(write(tmp_path / "fresh", second, lambda _: answer(2)))
+
+
+@pytest.mark.parametrize(("escape", "key"), [(True, "'-a/0.png"), (False, "-a/0.png")])
+def test_every_score_is_written_on_request_and_a_submission_needs_no_apostrophe(tmp_path, escape, key):
+    for number, name in enumerate(("-a", "b")):
+        save_image(tmp_path / "data" / name / "0.png", noise(number))
+    trainer = quiet_trainer(callbacks=[PredictionWriter(tmp_path / "out", scores=True, escape=escape)])
+    trainer.predict(Oracle(lambda batch: torch.tensor([[0.25, 0.75], [2, -1]])), loader(tmp_path / "data"))
+    name = key.partition("/")[0]
+    expected = [["key", "class", name, "b"], [key, "b", "0.25", "0.75"], ["b/0.png", name, "2.0", "-1.0"]]
+    assert rows(tmp_path / "out/classes.csv") == expected
+    with pytest.raises(ConfigError, match="scores=True, but predict_step gave a class"):
+        trainer.predict(Oracle(), loader(tmp_path / "data"))
 
 
 def test_a_second_writer_on_one_folder_is_refused(tmp_path):

@@ -120,6 +120,49 @@ def test_the_sources_page():
     assert shapes == [(3, 128, 128), (1, 128, 128), (3, 256, 256)]
 
 
+def write_annotated_forms():
+    save_image(Path("images/a.jpg"), noise(0))
+    Path("val.txt").write_text("images/a.jpg cat 1 2\n")
+    Path("steel.csv").write_text("ImageId,ClassId,EncodedPixels\na.jpg,1,1 9\n")
+    for name in ("boxes", "wheat"):
+        Path(f"{name}.csv").write_text("filename,class,xmin,ymin,xmax,ymax,bbox\nimages/a.jpg,nut,1,1,9,9,1 1 8 8\n")
+    annotated.write_labelme(Path("annotated"), 2)
+    save_image(Path("nyu/images/a.png"), noise(0))
+    save_image(Path("nyu/depth/a.png"), np.ones((40, 48), np.uint16))
+    np.save("flow.npy", np.ones((40, 48, 2), np.float32))
+    Path("frames.csv").write_text("before,after,flow\nimages/a.jpg,nyu/images/a.png,flow.npy\n")
+
+
+@pytest.mark.slow
+def test_the_annotations_page():
+    tables, published, birds = code_blocks("docs/annotations.md")
+    write_annotated_forms()
+    assert [module(source).num_classes for source in each_line(tables)] == [2, 2, 2]
+    photos = [f"tiny-imagenet-200/{name}.JPEG" for name in ("train/n1/images/a", "train/n2/images/b", "val/images/c")]
+    photos += ["pets/images/Cat_1.jpg", "pets/images/Cat_2.jpg", "cityscapes/leftImg8bit/train/x/x_1_leftImg8bit.png"]
+    photos += ["ADEChallengeData2016/images/training/a.jpg", "mvtec/bottle/train/good/0.png"]
+    photos += ["mvtec/bottle/test/chip/0.png", "CUB_200_2011/images/001.a/a.jpg", "CUB_200_2011/images/001.a/b.jpg"]
+    for number, name in enumerate(photos):
+        save_image(Path(name), noise(number))
+    masks = {"cityscapes/gtFine/train/x/x_1_gtFine_labelIds": 26, "ADEChallengeData2016/annotations/training/a": 150}
+    for name, value in (masks | {"mvtec/bottle/ground_truth/chip/0_mask": 255}).items():
+        save_image(Path(f"{name}.png"), np.full((40, 48), value, np.uint8))
+    lists = {
+        "tiny-imagenet-200/val/val_annotations": "c.JPEG\tn2\t0\t0\t9\t9",
+        "pets/annotations/trainval": "Cat_1 1 1 1",
+        "pets/annotations/test": "Cat_2 1 1 1",
+        "CUB_200_2011/images": "1 001.a/a.jpg\n2 001.a/b.jpg",
+        "CUB_200_2011/train_test_split": "1 1\n2 0",
+    }
+    for name, text in lists.items():
+        annotated.write(Path(f"{name}.txt"), text)
+    exec(published + birds, names := {"Path": Path, "LazyDataModule": module})
+    expected = {"tiny_imagenet": ("val", 1), "oxford_pets": ("test", 0), "mvtec": ("test", 1)}
+    for name, (split, target) in (expected | {"cityscapes": ("train", 13), "ade20k": ("train", 149)}).items():
+        assert next(iter(module(names[name]).dataloader(split)))[1].unique().tolist() == [target], name
+    assert list(names["cub"].keys("test")) == ["001.a/b.jpg"]
+
+
 @pytest.mark.slow
 def test_each_row_of_the_sources_page_reads_what_it_describes():
     for folder in ("flowers", "fruit/Training", "fruit/Testing", "photos"):
@@ -154,10 +197,11 @@ def test_each_row_of_the_sources_page_reads_what_it_describes():
     annotated.write(Path("scans/a/0.dcm"), encoded(noise(0)))
     Path("data").mkdir(exist_ok=True)
     pandas.DataFrame({"image": [encoded(noise(0))]}).to_parquet("data/train-0.parquet")
+    write_annotated_forms()
     names = {"frame": pandas.read_csv("train.csv"), "read_dicom": Image.open}
 
     sources = re.findall(r'^\| [^|]+ \| `([{"].*?)` \|', page_text("docs/sources.md"), re.MULTILINE)
-    assert len(sources) == 36
+    assert len(sources) == 46
     assert [source for source in sources if not len(batch(module(eval(source, names))))] == []
 
 

@@ -27,6 +27,8 @@ WRITERS = {
     "coco-masks": annotated.write_coco_masks,
     "voc": annotated.write_voc,
     "yolo": annotated.write_yolo,
+    "labelme": annotated.write_labelme,
+    "table-rle": annotated.write_run_lengths,
     "arrays": containers.write_hdf5,
     "arrays-npz": containers.write_npz,
     "lmdb": containers.write_lmdb,

@@ -97,6 +97,25 @@ def write_yolo(root, count=20):
     return {"name": "yolo", "root": str(root)}
 
 
+def write_labelme(root, count=20):
+    for number in range(count):
+        _photo(root / f"{number:03d}.png", number)
+        shapes = [
+            {"label": NAMES[kind], "points": [[x0, y0], [x1, y0], [x0, y1]]}
+            for kind, x0, y0, x1, y1 in _objects(number)
+        ]
+        write(root / f"{number:03d}.json", json.dumps({"shapes": shapes}))
+    return {"name": "labelme", "root": str(root), "masks": True}
+
+
+def write_run_lengths(root, count=20):
+    for number in range(count):
+        _photo(root / f"{number:03d}.png", number)
+    rows = [f"{n:03d},{name},{1 + n + 300 * k} 200\n" for n in range(count) for k, name in enumerate(NAMES)]
+    columns = {"image": "id", "label": "class", "rle": "runs", "overlap": "planes"}
+    return {"name": "table", "root": str(write(root / "train.csv", "id,class,runs\n" + "".join(rows))), **columns}
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)

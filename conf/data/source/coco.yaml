@@ -3,7 +3,12 @@ root: ???
 images: null              # {split}, images/{split} or images
 annotations: null         # annotations/instances_{split}.json
 lists: null               # files that list the splits, such as "{split}.txt"
-masks: false              # also read each box's polygons or RLE
+box_format: null          # xywh, or what the file says
+masks: false              # true for each box's polygons or RLE; classes for one mask of them all
+overlap: null             # planes, for a plane for each class; needs masks: classes
+ignore_index: null        # likewise, the id of pixels with no class
+fractions: false          # whether coordinates are fractions of the image
+drawn_on: auto            # upright or stored, for photos with an EXIF orientation
 classes: null
 color: rgb
 bands: null               # which channels to take, from 0, such as [3, 2, 1]

@@ -7,6 +7,7 @@ target_suffix: ""
 lists: null               # files that list the splits, such as "{split}.txt"
 color: rgb
 target_color: null        # by default, color for a colour photo and unchanged for any other target
+target_kind: map          # depth or flow
 bands: null               # which channels of the image to take, from 0, such as [3, 2, 1]
 extensions: null          # the files to list, such as [.dcm]
 loader: null              # {_target_: a.function}, which reads the file at a path

@@ -6,6 +6,8 @@ image_suffix: ""
 mask_suffix: ""
 mask_values: null         # values or colours to classes, such as {255: 1}
 ignore_index: null
+overlap: null             # planes, for masks with a band for each class
+missing_masks: error      # empty, if an image with no object has no mask
 lists: null               # files that list the splits, such as "{split}.txt"
 classes: null
 color: rgb

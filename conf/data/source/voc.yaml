@@ -4,6 +4,8 @@ images: null              # JPEGImages
 annotations: null         # Annotations
 lists: null               # files that list the splits, such as "{split}.txt"
 masks: false              # VOC's XML has none
+fractions: false          # whether coordinates are fractions of the image
+drawn_on: auto            # upright or stored, for photos with an EXIF orientation
 classes: null
 color: rgb
 bands: null               # which channels to take, from 0, such as [3, 2, 1]

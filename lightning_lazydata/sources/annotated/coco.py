@@ -1,7 +1,6 @@
 """The `coco` source: boxes, keypoints if there are any, and masks if they are asked for, from COCO's JSON."""
 
 import codecs
-import contextlib
 import mmap
 import os
 import re
@@ -13,17 +12,30 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError, LazyDataError, MissingFileError, SourceError, log, some
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, log, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource, check_repeated_names
+from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder, check_repeated_names
+from lightning_lazydata.sources.annotated.boxes import DetectionSource
+from lightning_lazydata.sources.annotated.corners import (
+    BOX_FORMATS,
+    around_rotated,
+    box_format_option,
+    corners_of,
+    crowd_of,
+    is_set,
+)
 from lightning_lazydata.sources.annotated.flip_pairs import pairs_by_name
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
+from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.json_text import decode_json
+from lightning_lazydata.sources.labels.cells import ANY_NUMBER
+from lightning_lazydata.sources.labels.classes import Classes
 from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.splits.names import SPLIT_WORD
 
@@ -37,6 +49,16 @@ _Id = int | _Name
 _T = TypeVar("_T")
 # Tools write a missing segmentation as null, [], [[]] or {}, none of which has a digit.
 _DIGIT = re.compile(rb"\d")
+# detectron2's `BoxMode`, in the order of its numbers: the `box_format` of each, and whether it is in fractions.
+_BOX_MODES = {
+    "xyxy_abs": ("xyxy", False),
+    "xywh_abs": ("xywh", False),
+    "xyxy_rel": ("xyxy", True),
+    "xywh_rel": ("xywh", True),
+    "xywha_abs": ("cxcywha", False),
+}
+_MARKS = {**_BOX_MODES, **{str(number): mode for number, mode in enumerate(_BOX_MODES.values())}}
+_MARKS |= {name: (name, False) for name in BOX_FORMATS} | {"coco": ("xywh", False), "pascal_voc": ("xyxy", False)}
 
 
 # Only these fields are parsed. The polygons that make up most of a file stay text, which is not even copied.
@@ -50,7 +72,14 @@ class _CocoImage(msgspec.Struct, gc=False):
 class _Annotation(msgspec.Struct, gc=False):
     image_id: _Id
     category_id: _Id
-    bbox: tuple[float, float, float, float]
+    bbox: Annotated[tuple[float, ...], msgspec.Meta(min_length=4, max_length=5)]
+    bbox_mode: _Id | None = None
+    bbox_format: _Id | None = None
+    ignore: Any = None
+    rotation: Any = None
+    angle: Any = None
+    #: CVAT's, among which is a box's rotation.
+    attributes: Any = None
     iscrowd: bool | float | None = False
     keypoints: tuple[float, ...] | None = None
     segmentation: msgspec.Raw = msgspec.Raw()
@@ -65,6 +94,7 @@ class _CocoFile(msgspec.Struct):
     images: list[_CocoImage]
     annotations: list[_Annotation] | None = None
     categories: list[_Category] = []
+    bbox_format: _Id | None = None
 
 
 class _Skeleton(msgspec.Struct):
@@ -78,18 +108,51 @@ class _Skeletons(msgspec.Struct):
 class Coco(DetectionSource):
     """Images with boxes in COCO's format. `root` is a folder in COCO's layout, or one JSON file.
 
-    With `masks`, each box also has the mask of its `segmentation`.
+    With `masks`, each box also has the mask of its `segmentation`. `box_format` is for a file whose boxes are not x, y,
+    width and height, and that does not say so.
     """
 
-    @property
-    def preset(self) -> str:  # type: ignore[override]
-        """`keypoints` if the data has any, else `detection`, whose flip would turn a left eye into a right one."""
-        # `scan` reports what is wrong with the files.
-        with contextlib.suppress(LazyDataError, OSError, ValueError):
-            path = next(iter(self._files().values()))
-            if re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]]', _mapped(path)):
-                return "keypoints"
-        return "detection"
+    box_format: str | None = None
+
+    def __init__(
+        self,
+        root: str | Path,
+        *,
+        images: str | None = None,
+        annotations: str | None = None,
+        lists: str | bool | None = None,
+        box_format: str | None = None,
+        masks: bool | str = False,
+        overlap: str | None = None,
+        ignore_index: int | None = None,
+        fractions: bool = False,
+        drawn_on: str = "auto",
+        classes: Classes = None,
+        color: str = "rgb",
+        bands: Sequence[int] | None = None,
+        extensions: Sequence[str] | None = None,
+        loader: Loader | None = None,
+    ) -> None:
+        super().__init__(
+            root,
+            images=images,
+            annotations=annotations,
+            lists=lists,
+            masks=masks,
+            overlap=overlap,
+            ignore_index=ignore_index,
+            fractions=fractions,
+            drawn_on=drawn_on,
+            classes=classes,
+            color=color,
+            bands=bands,
+            extensions=extensions,
+            loader=loader,
+        )
+        self._set_options(box_format=box_format_option(box_format))
+
+    def _has_keypoints(self) -> bool:
+        return bool(re.search(rb'"keypoints"\s*:\s*\[\s*[^\s\]]', _mapped(next(iter(self._files().values())))))
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:
         path = next(iter(self._files().values()))
@@ -105,7 +168,7 @@ class Coco(DetectionSource):
     def scan(self) -> Index:
         builder = BoxIndexBuilder(self)
         classes: list[str] = []
-        category_ids: list[_Id] = []
+        category_ids: dict[str, list[tuple[str, _Id]]] = {}
         image_ids: list[_Id] = []
         files: list[str] = []
         for split, path in self._files().items():
@@ -117,7 +180,7 @@ class Coco(DetectionSource):
             used = {str(annotation.category_id) for annotation in file.annotations or ()}
             check_repeated_names((name for number, name in names.items() if number in used), path)
             classes += names.values()
-            category_ids += [category.id for category in categories]
+            category_ids[split] = [(names[str(category.id)], category.id) for category in categories]
             image_ids += [image.id for image in file.images]
             files += [self._name_of(path)] * len(file.images)
             self._add_file(file, path, split, names, builder)
@@ -126,7 +189,7 @@ class Coco(DetectionSource):
         index = builder.index(classes, columns | ({"_segmentation_file": files} if self.masks else {}), category_ids)
         # Any source may have a field `image_id`. This column says that the ids are those of a COCO file.
         index.columns["_image_id"] = index.columns["image_id"]
-        if self.classes is None and not self.class_map:
+        if self.classes is None and not self.class_map and index.box_labels is not None:
             self._log_unused_classes(index)
         return self._finished(index)
 
@@ -178,10 +241,10 @@ class Coco(DetectionSource):
         files = [paths.normalize_path(image.file_name) for image in file.images]
         prefix, files = self._located(path, files)
         annotated = bool(file.annotations) or (file.annotations is not None and split != "test")
+        builder.begin_file(path)
         for image, name in zip(file.images, files, strict=True):
-            known = 0 < (image.width or 0) < 2**31 and 0 < (image.height or 0) < 2**31
-            size = (image.width or 0, image.height or 0) if known else None
-            builder.add_image(name if name.startswith("/") else prefix + name, split, size, annotated)
+            key = name if name.startswith("/") else prefix + name
+            builder.add_image(key, split, (image.width, image.height), annotated)
             for number in of_image.get(str(image.id), ()):
                 annotation, place = annotations[number], () if places is None else places[number].tolist()
                 if (category := names.get(str(annotation.category_id))) is None:
@@ -192,8 +255,34 @@ class Coco(DetectionSource):
                     raise SourceError(
                         f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
                     )
-                x, y, width, height = annotation.bbox
-                builder.add_box(category, (x, y, x + width, y + height), bool(annotation.iscrowd), points, place)
+                corners = self._corners(annotation, image, file, path)
+                builder.add_box(category, corners, _is_crowd(annotation), points, place)
+
+    def _corners(self, annotation: _Annotation, image: _CocoImage, file: _CocoFile, path: Path) -> Sequence[float]:
+        """An annotation's box, with the fields that change its meaning applied."""
+        box_format, in_fractions, numbers = "xywh", False, annotation.bbox
+        mark = annotation.bbox_mode if annotation.bbox_mode is not None else annotation.bbox_format
+        if (mark := self.box_format or (file.bbox_format if mark is None else mark)) is not None:
+            box_format, in_fractions = _MARKS.get(str(mark).lower().removeprefix("boxmode."), ("", False))
+        if BOX_FORMATS.get(box_format) != len(numbers):
+            raise SourceError(
+                f"{path}: {image.file_name} has the bbox {list(numbers)}, in the format {mark or 'xywh'}. Set "
+                f"data.source.box_format to the one of {some(list(BOX_FORMATS))} that it is. The last starts "
+                "with the centre, and ends in degrees."
+            )
+        corners = corners_of(numbers, box_format)
+        if in_fractions and not self.fractions and image.width and image.height:
+            corners = np.multiply(corners, [image.width, image.height] * 2).tolist()
+        if annotation.rotation or annotation.angle:
+            Check.ROTATED_BOXES.refuse(
+                f"{path} gives boxes a rotation or an angle, whose unit and centre are unknown. Write them as cx, cy, "
+                "w, h, degrees, for data.source.box_format=cxcywha."
+            )
+        degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
+        # The box of a segmentation, such as a rotated ellipse's, already lies around its pixels.
+        if degrees and ANY_NUMBER.fullmatch(str(degrees)) and not _DIGIT.search(memoryview(annotation.segmentation)):
+            return around_rotated(corners, float(degrees))
+        return corners
 
     def _located(self, path: Path, files: list[str]) -> tuple[str, list[str]]:
         """Finds the folder of one JSON file's images. Returns it as the prefix of their keys, and their paths in it."""
@@ -222,6 +311,13 @@ class Coco(DetectionSource):
             f"{path} lists {files[0]}, which is not in {folders[0] if self.images else 'any of the usual folders'}. "
             "Set data.source.images to the folder where its file names start."
         )
+
+
+def _is_crowd(annotation: _Annotation) -> bool:
+    attributes = annotation.attributes
+    if isinstance(attributes, dict) and crowd_of(attributes.items()):
+        return True
+    return bool(annotation.iscrowd or (annotation.ignore and is_set(annotation.ignore)))
 
 
 def _mapped(path: Path) -> memoryview:

@@ -4,7 +4,7 @@ They make up most of an annotation file, so they stay there. The index has only 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -15,7 +15,7 @@ import xxhash
 from lightning_lazydata import config
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
-from lightning_lazydata.sources.decoding.formats import upright
+from lightning_lazydata.sources.decoding.formats import opened, upright
 
 # pycocotools walks along a polygon's whole outline, so a point may lie only so many image sizes away.
 _FARTHEST = 10
@@ -42,8 +42,31 @@ class _Rle(msgspec.Struct):
     counts: str | list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
+class Bitmap(msgspec.Struct):
+    """A part of a segmentation that is a small PNG, whose first pixel lies at x and y."""
+
+    x: int
+    y: int
+    png: bytes
+
+    def pixels(self) -> Array:
+        with opened(self.png) as image:
+            return np.asarray(image.convert("L")) > 0
+
+    def corners(self) -> Array:
+        """The x and y of the two corners of the box around its pixels."""
+        points = np.argwhere(self.pixels())[:, ::-1]
+        corners = [points.min(axis=0), points.max(axis=0) + 1] if len(points) else np.zeros((2, 2))
+        return np.asarray(np.add(corners, (self.x, self.y)))
+
+    def paint(self, plane: Array) -> None:
+        rows, columns = (np.argwhere(self.pixels()) + np.array([self.y, self.x])).T
+        inside = (rows >= 0) & (rows < plane.shape[0]) & (columns >= 0) & (columns < plane.shape[1])
+        plane[rows[inside], columns[inside]] = 1
+
+
 # Some tools write a single polygon without the list around it.
-_DECODER = msgspec.json.Decoder(list[_Rle | list[list[float] | float] | None], strict=False)
+_DECODER = msgspec.json.Decoder(list[_Rle | list[list[float] | float | Bitmap] | None], strict=False)
 
 
 def mask_api() -> Any:
@@ -65,19 +88,34 @@ class Segmentations(Encoded):
         return f"segmentations {self.width}x{self.height} {self.orientation} {self.fractions}"
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
-        try:
-            shapes = _DECODER.decode(self.data)
-        except msgspec.DecodeError as error:
-            raise UnreadableError(f"a segmentation is neither polygons nor an RLE ({error})") from error
+        shapes = self._parsed()
         size = (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
         masks = np.zeros((len(shapes), *size), np.uint8)
-        for mask, shape in zip(masks, shapes, strict=True):
-            if rle := shape and (self._of_rle(shape) if isinstance(shape, _Rle) else self._of_polygons(shape)):
-                plane = upright(_pixels(rle), self.orientation)
-                # Rows that are never written to take no memory.
-                rows = plane.any(axis=1)
-                mask[rows] = plane[rows]
+        for mask, plane in zip(masks, map(self._plane, shapes), strict=True):
+            # Rows that are never written to take no memory.
+            rows = plane.any(axis=1)
+            mask[rows] = plane[rows]
         return masks
+
+    def planes(self) -> Iterator[Array]:
+        """What `decode` gives, a plane at a time."""
+        return map(self._plane, self._parsed())
+
+    def _parsed(self) -> list[Any]:
+        try:
+            return _DECODER.decode(self.data)
+        except msgspec.DecodeError as error:
+            raise UnreadableError(f"a segmentation is neither polygons nor an RLE ({error})") from error
+
+    def _plane(self, shape: Any) -> Array:
+        parts = shape if isinstance(shape, list) else []
+        polygons = [part for part in parts if not isinstance(part, Bitmap)]
+        rle = self._of_rle(shape) if isinstance(shape, _Rle) else self._of_polygons(polygons)
+        plane = _pixels(rle) if rle else np.zeros((self.height, self.width), np.uint8)
+        for part in parts:
+            if isinstance(part, Bitmap):
+                part.paint(plane)
+        return upright(plane, self.orientation)
 
     def _of_polygons(self, parts: Sequence[Any]) -> Any:
         """The polygons as one compressed RLE, or None if none has three points."""

@@ -13,11 +13,13 @@ from PIL import Image, ImageOps
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, some, suggest
+from lightning_lazydata.fields.kinds import PLANE_ON
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.fields.scene import blocks_of
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.sources.annotated.class_masks import ClassMask, RunCode, RunLengths, id_dtype
 from lightning_lazydata.sources.decoding.formats import (
     JPEG,
     decoder_mark,
@@ -44,6 +46,9 @@ _ONE_PAGE = "save the one with its class ids as a file of its own"
 _UNMAPPED = -(2**31)
 # A soft edge has shades from this one up, and at most this share of its pixels equal their neighbours.
 _FAINT, _MOST_EVEN = 64, 0.2
+_LOSSY = "is a JPEG or in another lossy format, which changes class ids; save masks as PNG"
+# JPEG, and its old form, as a TIFF's compression.
+_TIFF_JPEGS = (6, 7)
 
 
 @dataclass(frozen=True)
@@ -69,12 +74,14 @@ class MaskFile(Encoded):
             refuse_pages(self.data.drops_pages, _ONE_PAGE)
             return self.data.scene(replace(self, photo=None))
         pixels, orientation = self._pixels()
+        # Any value in a lossy file may be a blur of others, so `mask_values` has to say what each one means.
+        if _is_lossy(self.data) and not (self.values and np.isin(self._values(pixels), [0, *dict(self.values)]).all()):
+            raise UnreadableError(f"its mask {_LOSSY}" + (f"; it {soft}" if (soft := self.soft_edges()) else ""))
+        pixels = self._with_nodata(pixels)
         if self.photo and orientation == 1:
             orientation = self.photo.annotation_orientation(pixels.shape[1], pixels.shape[0], "its mask is")
             pixels = upright(pixels, orientation)
-        least, most = min(0, self.ignore_index or 0), max(self.classes - 1, self.ignore_index or 0)
-        kinds = (np.uint8, np.int16, np.int32)
-        ids = np.empty(pixels.shape[:2], next(k for k in kinds if np.iinfo(k).min <= least and most <= np.iinfo(k).max))
+        ids = np.empty(pixels.shape[:2], id_dtype(self.classes, self.ignore_index))
         rows = max(1, _STRIP_PIXELS // pixels.shape[1])
         for top in range(0, len(pixels), rows):
             ids[top : top + rows] = self._ids(self._values(pixels[top : top + rows]))
@@ -85,9 +92,48 @@ class MaskFile(Encoded):
             self.photo and f"Frame(width={self.photo.width}, height={self.photo.height}, turn={self.photo.orientation})"
         )
         return (
-            f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
-            f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}{decoder_mark(self.data, True)}"
+            (
+                f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
+                f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}{decoder_mark(self.data, True)}"
+            )
+            + " lossy" * _is_lossy(self.data)
+            + " nodata" * (self._nodata() is not None)
         )
+
+    def palette(self) -> dict[str, int]:
+        """The class id of each colour that the mask uses, if its ids are places in a palette."""
+        if self.by_color or isinstance(self.data, LargeTiff) or self.data.startswith(NPY):
+            return {}
+        if (tiff := tiff_header(self.data)) and tiff.page.colormap is None:
+            return {}
+        with opened(self.data) as image:
+            if image.mode != "P":
+                return {}
+            used, colours = np.flatnonzero(image.histogram()), bytes(image.getpalette() or ()).ljust(768, b"\0")
+        names = [f"#{colours[3 * at : 3 * at + 3].hex()}" for at in used]
+        ids = self._mapped(used) if self.values else used
+        # Where several ids have one colour, as past the end of a short palette, it says nothing.
+        return {name: number for name, number in zip(names, ids.tolist(), strict=True) if names.count(name) == 1}
+
+    def _nodata(self) -> float | None:
+        """A GeoTIFF's value for no data, unless `mask_values` or `ignore_index` says what it is."""
+        nodata = tiff.nodata if (tiff := tiff_header(self.data)) and not self.by_color else None
+        # Tools that draw shapes into a raster mark its background so.
+        is_background = nodata == 0 and self.ignore_index is None
+        return None if is_background or nodata == self.ignore_index or nodata in dict(self.values) else nodata
+
+    def _with_nodata(self, pixels: Array) -> Array:
+        """The pixels with `ignore_index` where the file says that they have no data."""
+        if (nodata := self._nodata()) is None or not (blank := (pixels == nodata) | np.isnan(pixels)).any():
+            return pixels
+        if self.ignore_index is None:
+            raise UnreadableError(f"its mask marks {nodata:g} as no data; set data.source.ignore_index, as to 255")
+        if nodata == 0:
+            raise UnreadableError(
+                "its mask marks 0 as no data, which may be the background; set data.source.mask_values={0: 0} for "
+                f"that, or {{0: {self.ignore_index}}} to ignore it"
+            )
+        return np.where(blank, np.int32(self.ignore_index), pixels)
 
     def _pixels(self) -> tuple[Array, int]:
         """The mask's pixels, made upright by its own EXIF orientation, and that orientation."""
@@ -183,8 +229,6 @@ class MaskFile(Encoded):
         if not invalid.any():
             return ids
         found = some([f"#{value:06x}" if self.by_color else str(value) for value in np.unique(values[invalid])])
-        if self.data.startswith(JPEG):
-            raise UnreadableError(f"its mask is a JPEG, which blurs class ids into such as {found}; save masks as PNG")
         if advice := self.soft_edges():
             raise UnreadableError(f"its mask {advice}")
         if (ids[invalid] == _UNMAPPED).any():
@@ -195,10 +239,36 @@ class MaskFile(Encoded):
         )
 
 
-class MaskOptions:
-    """A source's `mask_values`, `ignore_index` and `classes`, checked: what the pixel values of its masks mean."""
+@dataclass(frozen=True)
+class PlanesFile(Encoded):
+    """The bytes of a file that has a band for each of so many classes, in which any value but 0 marks the class."""
 
-    def __init__(self, mask_values: Any, ignore_index: Any, classes: Sequence[str] | None) -> None:
+    classes: int
+
+    def signature(self) -> str:
+        return f"planes {self.classes}"
+
+    def decode(self, resize: ResizePlan | None = None) -> Array:
+        if _is_lossy(self.data):
+            raise UnreadableError(f"its mask {_LOSSY}")
+        bands = ImageFile(self.data, "unchanged").decode()
+        if self.classes not in (bands.shape[2], _MOST_CLASSES):
+            raise UnreadableError(f"its mask has {bands.shape[2]} bands, not one for each of {self.classes} classes")
+        if ((bands != 0) & (bands != 1) & (bands != PLANE_ON)).any():
+            raise UnreadableError("a band of its mask has values besides 0, 1 and 255, so it is not one class's plane")
+        return np.asarray((bands > 0) * np.uint8(PLANE_ON))
+
+
+class MaskOptions:
+    """A source's `mask_values`, `ignore_index`, `classes` and `overlap`, checked: what the pixels of its masks mean."""
+
+    overlap: str | None = None
+
+    def __init__(self, mask_values: Any, ignore_index: Any, classes: Sequence[str] | None, overlap: Any = None) -> None:
+        if config.one_of(overlap, (None, "last", "planes"), "data.source.overlap"):
+            self.overlap = overlap
+        if overlap == "planes" and (mask_values or ignore_index is not None):
+            raise ConfigError("Planes hold only 0 and 1. Leave out data.source.mask_values and ignore_index.")
         if ignore_index is not None:
             ignore_index = config.whole_number(ignore_index, "data.source.ignore_index", _UNMAPPED + 1, 2**31 - 1)
         given = config.plain(mask_values) or {}
@@ -229,7 +299,23 @@ class MaskOptions:
         count = len(self.classes) if self.classes else _MOST_CLASSES
         return config.whole_number(target, "A class id in data.source.mask_values", 0, count - 1)
 
-    def file(self, data: bytes, classes: int, photo: bytes | None = None) -> MaskFile:
+    @property
+    def field(self) -> str:
+        """The name of the field that the masks become."""
+        return "target" if self.overlap == "planes" else "mask"
+
+    @property
+    def field_kinds(self) -> dict[str, str]:
+        return {"target": "planes"} if self.overlap == "planes" else {}
+
+    def empty(self, classes: int, photo: bytes) -> ClassMask:
+        """A mask of this image's size in which every pixel is 0."""
+        nothing = RunLengths(b"", *ImageHeader.of(photo)[:2], 1, RunCode())
+        return ClassMask(b"", nothing, (), classes, self.overlap, self.ignore_index)
+
+    def file(self, data: bytes, classes: int, photo: bytes | None = None) -> MaskFile | PlanesFile:
+        if self.overlap == "planes":
+            return PlanesFile(data, classes)
         return MaskFile(
             data, self.values, self.by_color, classes, self.ignore_index, ImageHeader.of(photo) if photo else None
         )
@@ -257,6 +343,8 @@ class MaskOptions:
             try:
                 file = self.file(read(name), _MOST_CLASSES)
                 ids = file.decode()
+                if isinstance(file, PlanesFile):
+                    return [str(number) for number in range(ids.shape[2])]
                 blocks = (block for _, _, block in blocks_of(ids))
                 top = max(int(block.max(initial=0, where=_not_ignored(block, self.ignore_index))) for block in blocks)
             except OSError as error:
@@ -274,6 +362,13 @@ class MaskOptions:
         if failures and len(failures) == looked:
             raise SourceError(f"{place}: no mask can be used. {failures[0]}.")
         return [str(number) for number in range(highest + 1)]
+
+
+def _is_lossy(data: bytes) -> bool:
+    if tiff := tiff_header(data):
+        return tiff.page.compression in _TIFF_JPEGS
+    is_lossy_webp = data[8:12] == b"WEBP" and b"VP8L" not in data
+    return data.startswith(JPEG) or is_lossy_webp or data[4:12] == b"ftypavif"
 
 
 def _is_drawn_in_alpha(image: Image.Image) -> bool:

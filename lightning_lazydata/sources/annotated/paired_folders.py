@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
-from lightning_lazydata.sources.folders.base import ARRAYS, ImageSource
+from lightning_lazydata.sources.folders.base import ARRAYS, FLOAT_MAPS, ImageSource
 from lightning_lazydata.sources.folders.file_lists import listed_splits
 from lightning_lazydata.sources.folders.own_splits import unused_splits_of_annotated
 from lightning_lazydata.sources.folders.walk import walk
@@ -35,6 +35,8 @@ class PairedFolders(ImageSource):
     images: str | None
     image_suffix: str
     lists: str | None = None
+    #: Whether an image with no counterpart is sound, so that a whole split may have none.
+    may_lack = False
 
     @property
     @abstractmethod
@@ -51,12 +53,15 @@ class PairedFolders(ImageSource):
     def _listed(self, lists: str | None) -> tuple[list[str], list[str], list[str]]:
         """The path of each image, that of its counterpart, and its split, which may come from `lists`."""
         *folders, words = self._folders()
-        keys, others, splits = [], [], []
+        keys, others, splits, unpaired = list[str](), list[str](), list[str](), list[MissingFileError]()
         for split, word in words.items():
-            for key, other in self._pairs(split, *(paths.fill_path(self.root, folder, word) for folder in folders)):
-                keys.append(key)
-                others.append(other)
-                splits.append(split)
+            pairs, error = self._pairs(split, *(paths.fill_path(self.root, folder, word) for folder in folders))
+            keys += pairs
+            others += pairs.values()
+            splits += [split] * len(pairs)
+            unpaired += [error] if error else []
+        if unpaired and not (self.may_lack and any(others)):
+            raise unpaired[0]
         if lists:
             rows = listed_splits(self.root, lists, keys)
             return [keys[row] for row in rows], [others[row] for row in rows], list(rows.values())
@@ -79,67 +84,99 @@ class PairedFolders(ImageSource):
                 "to the two folders; {split} in them stands for train, val and test."
             )
         before, word, after = found[0].rpartition("images")
-        return found[0], folder or (f"{before}{what}s{after}" if word else f"{what}s"), found[1]
+        names = [f"{what}s", *["annotations"] * (what == "mask")]
+        defaults = [f"{before}{name}{after}" if word else name for name in names]
+        return found[0], folder or (paths.first_found(self.root, defaults) or defaults)[0], found[1]
 
-    def _pairs(self, split: str, images: Path, others: Path) -> Iterator[tuple[str, str]]:
-        """The paths of each image and its counterpart, which is "" in a test split with none, and may not exist."""
+    def _pairs(self, split: str, images: Path, others: Path) -> tuple[dict[str, str], MissingFileError | None]:
+        """Each image's path with that of its counterpart, which may not exist.
+
+        If no image has one, all are "". An error that says why comes with them, unless the split is `test`.
+        """
         what, _, suffix = self._counterparts
         if images == others and self.image_suffix == suffix:
             raise ConfigError(
-                f"Images and {what}s are both in {images}. Tell them apart with data.source.{what}_suffix."
+                f"Images and {what}s are both in {images}. Tell them apart with data.source.{what}_suffix, such as "
+                f"_{what} or .png."
             )
         image_prefix, prefix = paths.key_prefix(self.root, images), paths.key_prefix(self.root, others)
-        names = [name for name, _ in walk(str(others), "", self.files.any_extension)] if others.is_dir() else []
-        # Beside an image file of the same name, an npy file is something else.
-        pictures = {self.files.stem(name) for name in names if not name.lower().endswith(ARRAYS)}
-        names = [name for name in names if not (name.lower().endswith(ARRAYS) and self.files.stem(name) in pictures)]
+        names = self._counterpart_files(others)
         # In a folder that holds both, the longer suffix decides what a file is.
         images_first = images == others and len(self.image_suffix) > len(suffix)
         by_stem: dict[str, str] = {}
         for name in names:
-            stem = self.files.stem(name)
-            if not stem.endswith(suffix) or (images_first and stem.endswith(self.image_suffix)):
+            stem = self._less(name, suffix)
+            if stem is None or (images_first and self._less(name, self.image_suffix) is not None):
                 continue
-            if (other := by_stem.setdefault(stem.removesuffix(suffix), name)) != name:
-                raise SourceError(f"{others} has both {other} and {name}. Keep one {what} for each image.")
+            if (other := by_stem.setdefault(stem, name)) != name:
+                raise SourceError(
+                    f"{others} has both {other} and {name}. Keep one {what} for each image, or end "
+                    f"data.source.{what}_suffix with its extension."
+                )
         taken = {prefix + name for name in by_stem.values()}
         stems = {
-            image_prefix + name: self.files.stem(name).removesuffix(self.image_suffix)
+            image_prefix + name: stem
             for name in self.files.images_in(images)
-            if image_prefix + name not in taken and self.files.stem(name).endswith(self.image_suffix)
+            if image_prefix + name not in taken and (stem := self._less(name, self.image_suffix)) is not None
         }
         if not stems:
             ending = f" whose names end in {self.image_suffix}" if self.image_suffix else ""
             raise MissingFileError(f"{images} holds no images{ending}. Correct data.source.images.")
         if split == "test" and not (by_stem if images == others else names):
-            return ((key, "") for key in stems)
+            return dict.fromkeys(stems, ""), None
         if not any(stem in by_stem for stem in stems.values()):
+            return dict.fromkeys(stems, ""), self._unpaired(stems, images, others, names)
+        first_stem, first = next(iter(by_stem.items()))
+        return {key: prefix + by_stem.get(stem, stem + first[len(first_stem) :]) for key, stem in stems.items()}, None
+
+    def _less(self, name: str, suffix: str) -> str | None:
+        """A file's name less its extension and a suffix, which may include that. None if it has not the suffix."""
+        if suffix.lower().endswith(self.files.any_extension):
+            return name[: -len(suffix)] if name.lower().endswith(suffix.lower()) else None
+        return stem.removesuffix(suffix) if (stem := self.files.stem(name)).endswith(suffix) else None
+
+    def _counterpart_files(self, folder: Path) -> list[str]:
+        """The files that may be counterparts. Of a picture and an array with one name, only one is."""
+        names = [name for name, _ in walk(str(folder), "", self.files.any_extension)] if folder.is_dir() else []
+        if self._counterparts.suffix.lower().endswith(self.files.any_extension):
+            return names
+        # Beside an array of depth or flow, a picture is its preview. Beside any other, the array is something else.
+        wants_arrays = self.field_kinds.get("target") in ("depth", "flow")
+        preferred = {name for name in names if name.lower().endswith((*ARRAYS, *FLOAT_MAPS)) == wants_arrays}
+        stems = set(map(self.files.stem, preferred))
+        return [name for name in names if name in preferred or self.files.stem(name) not in stems]
+
+    def _unpaired(self, stems: Mapping[str, str], images: Path, others: Path, names: list[str]) -> MissingFileError:
+        """The error for images of which none has a counterpart among these names."""
+        what, _, suffix = self._counterparts
+        try:
             require(others, f"data.source.{what}s")
-            if not names:
-                raise MissingFileError(
-                    f"{others} has no images. For files such as .pfm or .exr, list the extensions of the images and "
-                    f"the {what}s in data.source.extensions, and if Pillow cannot read them, set data.source."
-                    f"{what}_loader."
-                )
-            whole = [stem + self.image_suffix for stem in stems.values()]
-            raise MissingFileError(
-                f"No image in {images} has a {what}: {next(iter(stems))} looks for {next(iter(stems.values()))}"
-                f"{suffix}.* in {others}, which has {names[0]}. Set "
-                f"data.source.{what}_suffix and data.source.image_suffix to the endings that the names do not share"
-                f"{_suffix_advice(whole, set(map(self.files.stem, names)) - set(whole), what)}."
+        except MissingFileError as error:
+            return error
+        if not names:
+            return MissingFileError(
+                f"{others} has no images. For files such as .exr, list the extensions of the images and the {what}s in "
+                f"data.source.extensions, and if Pillow cannot read them, set data.source.{what}_loader."
             )
-        extension = os.path.splitext(next(iter(by_stem.values())))[1]
-        return ((key, prefix + by_stem.get(stem, f"{stem}{suffix}{extension}")) for key, stem in stems.items())
+        whole = [self.files.stem(key).removeprefix(paths.key_prefix(self.root, images)) for key in stems]
+        files = {self.files.stem(name): name for name in names}
+        closest, advice = _suffix_advice(whole, files.keys() - set(whole), what)
+        return MissingFileError(
+            f"No image in {images} has a {what}: {next(iter(stems))} looks for {next(iter(stems.values()))}{suffix}.* "
+            f"in {others}, which has {files.get(closest, names[0])}. Set data.source.{what}_suffix and "
+            f"data.source.image_suffix to the endings that the names do not share{advice}."
+        )
 
 
-def _suffix_advice(images: list[str], others: Collection[str], what: str) -> str:
-    """Suggests suffixes that would pair most files, by comparing the first image's name with the closest other."""
+def _suffix_advice(images: list[str], others: Collection[str], what: str) -> tuple[str, str]:
+    """The other name that is closest to the first image's, and the suffixes that would pair most files as those two."""
 
     def shared(other: str) -> int:
         return len(os.path.commonprefix([images[0], other]))  # noqa: RUF071
 
-    nearest = max(sorted(others), key=shared, default="")
+    # Of Cityscapes' files for one image, `labelIds` has the classes, and `color` and `instanceIds` have not.
+    nearest = max(sorted(others), key=lambda other: (shared(other), "label" in other[shared(other) :]), default="")
     own, other = images[0][shared(nearest) :], nearest[shared(nearest) :]
     if 2 * sum(stem.endswith(own) and stem.removesuffix(own) + other in others for stem in images) > len(images):
-        return f": image_suffix={own!r} and {what}_suffix={other!r}"
-    return ". If they differ in another way, list the pairs in a CSV, for data/source=table"
+        return nearest, f": image_suffix={own!r} and {what}_suffix={other!r}"
+    return nearest, ". If they differ in another way, list the pairs in a CSV, for data/source=table"

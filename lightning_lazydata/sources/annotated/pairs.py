@@ -12,7 +12,7 @@ from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.paired_folders import Counterparts, PairedFolders
-from lightning_lazydata.sources.decoding.extra_fields import field_file, target_color_option
+from lightning_lazydata.sources.decoding.extra_fields import field_file, target_color_option, target_kind_option
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import lists_option
@@ -34,6 +34,7 @@ class Pairs(PairedFolders):
         lists: str | bool | None = None,
         color: str = "rgb",
         target_color: str | None = None,
+        target_kind: str = "map",
         bands: Sequence[int] | None = None,
         extensions: Sequence[str] | None = None,
         loader: Loader | None = None,
@@ -43,7 +44,7 @@ class Pairs(PairedFolders):
         self.images, self.targets = paths.path_option(images, "images"), paths.path_option(targets, "targets")
         self.image_suffix, self.target_suffix = str(image_suffix or ""), str(target_suffix or "")
         self.lists, self.target_color = lists_option(lists), target_color_option(target_color)
-        self.field_kinds = {"target": "map"}
+        self.field_kinds = {"target": target_kind_option(target_kind)}
         target_loader = config.function(config.plain(target_loader), "data.source.target_loader")
         self._set_files(color, bands, extensions, loader, mask_loader=target_loader)
         self._check_folders()

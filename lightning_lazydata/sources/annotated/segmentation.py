@@ -38,6 +38,8 @@ class Segmentation(PairedFolders):
         mask_suffix: str = "",
         mask_values: Mapping[Any, int | str] | None = None,
         ignore_index: int | None = None,
+        overlap: str | None = None,
+        missing_masks: str = "error",
         lists: str | bool | None = None,
         classes: Sequence[str] | Path | None = None,
         color: str = "rgb",
@@ -49,10 +51,12 @@ class Segmentation(PairedFolders):
         self.root = config.absolute(root, "data.source.root")
         self.images, self.masks = paths.path_option(images, "images"), paths.path_option(masks, "masks")
         self.image_suffix, self.mask_suffix = str(image_suffix or ""), str(mask_suffix or "")
-        self._set_options(lists=lists_option(lists))
+        missing_masks = config.one_of(missing_masks, ("error", "empty"), "data.source.missing_masks")
+        self._set_options(lists=lists_option(lists), may_lack=missing_masks == "empty")
         if ignore_index is None and not mask_values and self._voc_masks() == _VOC_MASKS:
             ignore_index = _VOC_VOID
-        self.meaning = MaskOptions(mask_values, ignore_index, class_names(classes))
+        self.meaning = MaskOptions(mask_values, ignore_index, class_names(classes), overlap)
+        self._set_options(field_kinds=self.meaning.field_kinds)
         self._set_files(color, bands, extensions, loader, mask_loader)
         self._check_folders()
 
@@ -69,12 +73,17 @@ class Segmentation(PairedFolders):
     def read(self, row: Mapping[str, Any]) -> Sample:
         photo = self.files.read(self.root, row["key"])
         sample: Sample = {"image": self._image(photo, row)}
-        if row["_mask"]:
+        if path := row["_mask"]:
+            classes = int(row["_mask_classes"])
             try:
-                data = self.files.read(self.root, row["_mask"], mask=True)
+                sample[self.meaning.field] = self.meaning.file(self.files.read(self.root, path, True), classes, photo)
             except FileNotFoundError as error:
-                raise UnreadableError(f"its mask {row['_mask']} does not exist") from error
-            sample["mask"] = self.meaning.file(data, int(row["_mask_classes"]), photo)
+                raise UnreadableError(
+                    f"its mask {path} does not exist; if images with no object have none, set "
+                    "data.source.missing_masks=empty"
+                ) from error
+        elif self.may_lack:
+            sample[self.meaning.field] = self.meaning.empty(int(row["_mask_classes"]), photo)
         return sample
 
     def scan(self) -> Index:
@@ -82,10 +91,11 @@ class Segmentation(PairedFolders):
         if voc and lists is None:
             lists = next((template for template in _VOC_LISTS if find_lists(self.root, template)), None)
         keys, masks, splits = self._listed(lists)
-        if voc:
-            # This layout has masks for only some of its images.
+        if voc or self.may_lack:
+            # VOC's layout has masks for only some of its images.
             masks = [mask if (self.root / mask).is_file() else "" for mask in masks]
         classes, columns, stamps = self.meaning.list_files(self.root, Texts.of(masks), self.files, self.root)
+        columns["_annotated"] |= self.may_lack
         if voc and lists != "" and len(videos := set(folders := [key.split("/")[-2] for key in keys])) > 1:
             # DAVIS has a folder for each video, whose frames are nearly copies of each other.
             columns[DRAW_GROUP] = hash_texts(folders)

@@ -8,7 +8,9 @@ from xml.etree import ElementTree
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, log, some
 from lightning_lazydata.files.user_files import read_whole
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.boxes import BoxIndexBuilder, DetectionSource
+from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
+from lightning_lazydata.sources.annotated.boxes import DetectionSource
+from lightning_lazydata.sources.annotated.corners import around_rotated, crowd_of, is_set
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import FileOptions
@@ -122,16 +124,23 @@ def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
             f"{path} starts with <{top.tag}>, where Pascal VOC has <annotation>. Export it in that format."
         )
     size = top.find("size")
-    # Some tools write no size, or 0 by 0.
-    width, height = (int(_number(size, side, path, "0")) for side in ("width", "height"))
-    builder.add_image(key, split, (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None)
+    builder.add_image(key, split, [int(_number(size, side, path, "0")) for side in ("width", "height")])
     # Only direct children: a person's <part>s have boxes of their own.
     for thing in top.findall("object"):
+        if is_set(thing.findtext("deleted")):
+            continue
         if not (name := normalize_class_name(thing.findtext("name") or "")):
             raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
-        box = thing.find("bndbox")
-        corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]
-        builder.add_box(name, corners, (thing.findtext("difficult") or "").strip().lower() in ("1", "true"))
+        if not (boxes := thing.findall("bndbox")):
+            raise SourceError(f"{path} has an <object> with no <bndbox>. Export upright boxes, or COCO's JSON.")
+        # CVAT writes what VOC has no tag for as attributes.
+        attributes = {one.findtext("name"): one for one in thing.findall("attributes/attribute")}
+        degrees = _number(attributes.get("rotation"), "value", path, "0")
+        flags = [(tag.tag, tag.text) for tag in thing]
+        flags += [(flag or "", one.findtext("value")) for flag, one in attributes.items()]
+        for box in boxes:
+            corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]
+            builder.add_box(name, around_rotated(corners, degrees) if degrees else corners, crowd_of(flags))
 
 
 def _number(parent: ElementTree.Element | None, tag: str, path: str, default: str = "") -> float:

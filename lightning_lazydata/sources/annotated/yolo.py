@@ -12,14 +12,10 @@ import msgspec
 import yaml
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import LazyDataError, MissingFileError, SourceError, log, some
+from lightning_lazydata.errors import MissingFileError, SourceError, log, some
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.boxes import (
-    FRACTIONS,
-    BoxIndexBuilder,
-    DetectionSource,
-    check_repeated_names,
-)
+from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder, check_repeated_names
+from lightning_lazydata.sources.annotated.boxes import DetectionSource
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
@@ -53,7 +49,10 @@ class Yolo(DetectionSource):
         annotations: str | None = None,
         lists: str | bool | None = None,
         line_format: str = "auto",
-        masks: bool = False,
+        masks: bool | str = False,
+        overlap: str | None = None,
+        ignore_index: int | None = None,
+        drawn_on: str = "auto",
         classes: Classes = None,
         color: str = "rgb",
         bands: Sequence[int] | None = None,
@@ -66,6 +65,9 @@ class Yolo(DetectionSource):
             annotations=annotations,
             lists=lists,
             masks=masks,
+            overlap=overlap,
+            ignore_index=ignore_index,
+            drawn_on=drawn_on,
             classes=classes,
             color=color,
             bands=bands,
@@ -74,13 +76,8 @@ class Yolo(DetectionSource):
         )
         self._set_options(line_format=config.one_of(line_format, ("auto", "box", "polygon"), "data.source.line_format"))
 
-    @property
-    def preset(self) -> str:  # type: ignore[override]
-        # `scan` reports what is wrong with the files.
-        with contextlib.suppress(LazyDataError, OSError):
-            if self._pose_shape(*self._settings()):
-                return "keypoints"
-        return "detection"
+    def _has_keypoints(self) -> bool:
+        return bool(self._pose_shape(*self._settings()))
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:
         path, settings = self._settings()
@@ -101,6 +98,8 @@ class Yolo(DetectionSource):
         if names and count not in (0, len(names)):
             log.info("%s has nc: %d, but its %d names are the classes", path, count, len(names))
         names = names or [str(number) for number in range(count)] or None
+        if path and not names and (not settings or "names" in settings):
+            raise SourceError(f"{path} names no classes. Give their names there, or in data.source.classes.")
         form = "box" if "kpt_shape" in settings else self.line_format
         lines = _LabelLines(form, len(names or ()) or _MOST_CLASSES, self._pose_shape(path, settings))
         # Without names, the classes are named by their ids, up to the highest that is used.
@@ -119,7 +118,7 @@ class Yolo(DetectionSource):
                 )
             annotated = any(present)
             for (key, labels), exists in zip(pairs, present, strict=True):
-                builder.add_image(key, split, FRACTIONS, annotated)
+                builder.add_image(key, split, None, annotated, fractions=True)
                 files.append(labels)
                 for line in lines.objects(f"{folder}/{labels}") if exists else ():
                     place = line.place() if self.masks else ()
@@ -153,6 +152,7 @@ class Yolo(DetectionSource):
                 f"{self.root} has {some([path.name for path, _ in fitting])}. Give one of them as data.source.root."
             )
         fitting = fitting or [(path, settings) for path, settings in files.items() if settings.keys() == {"nc"}]
+        fitting = fitting or [(path, {}) for path in files if path.stem in ("data", "dataset") and not files[path]]
         return fitting[0] if fitting else (None, {})
 
     def _names(self, path: Path | None, settings: dict[str, Any]) -> list[str] | None:

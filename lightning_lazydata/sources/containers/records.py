@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, UnreadableError
-from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.fields.sample import Encoded, Sample
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import mix
@@ -68,7 +68,7 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
     def _contents(self, row: Mapping[str, Any]) -> dict[str, bytes]:
         """The bytes of each of a sample's `_pixel_fields`: an image file or an npy array."""
 
-    def images_of(self, row: Mapping[str, Any]) -> dict[str, SourceImage]:
+    def images_of(self, row: Mapping[str, Any]) -> Mapping[str, Encoded]:
         contents, kinds = self._contents(row), {"image": "image", **self.field_kinds}
         if not (arrays := [field for field, data in contents.items() if data.startswith(NPY)]):
             return super().images_of(row)

@@ -9,15 +9,19 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.fields.scene import Scene
 from lightning_lazydata.files.npy import NPY
-from lightning_lazydata.sources.annotated.masks import MaskOptions
+from lightning_lazydata.sources.annotated.masks import MaskOptions, PlanesFile
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.channels import channels_of
+from lightning_lazydata.sources.decoding.dense_files import as_depth, as_flow
 from lightning_lazydata.sources.decoding.formats import has_deep_channels, opened, tiff_header
 from lightning_lazydata.sources.decoding.images import COLORS, SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.decoding.survey import MIXED_DEPTHS, NUMBER_TYPES, number_type, number_type_column
 from lightning_lazydata.sources.folders.base import ImageSource
 
 _ANY_ID = 2**16
+#: What makes a field of each kind from its file's pixels.
+_CONVERSIONS = {"mask": array_fields.as_mask, "depth": as_depth, "flow": as_flow}
 
 
 @dataclass(frozen=True)
@@ -26,27 +30,32 @@ class FieldFile(Encoded):
 
     file: Encoded
     what: str
-    is_mask: bool = False
+    kind: str
+    #: For a map, the position in `NUMBER_TYPES` of what the field's other files hold, if that is known.
+    expected: int = 0
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
         try:
             pixels = self.file.decode()
+            if self.expected and (own := number_type(pixels.dtype)) != NUMBER_TYPES[self.expected]:
+                raise UnreadableError(f"it has {own}, and others {NUMBER_TYPES[self.expected]}. {MIXED_DEPTHS}")
+            if not (convert := _CONVERSIONS.get(self.kind)):
+                return pixels
+            return cast(Array, pixels.then(convert)) if isinstance(pixels, Scene) else convert(pixels)
         except UnreadableError as error:
             raise UnreadableError(f"{self.what}: {str(error).removeprefix('its mask: ')}") from error
-        if not self.is_mask:
-            return pixels
-        return (
-            cast(Array, pixels.then(array_fields.as_mask))
-            if isinstance(pixels, Scene)
-            else array_fields.as_mask(pixels)
-        )
 
     def signature(self) -> str:
-        return self.file.signature()
+        return self.file.signature() + f" as {self.kind}" * (self.kind in ("depth", "flow"))
 
 
 def target_color_option(color: Any) -> str | None:
     checked: str | None = config.one_of(color, (None, *COLORS), "data.source.target_color")
+    return checked
+
+
+def target_kind_option(kind: Any) -> str:
+    checked: str = config.one_of(kind, ("map", "depth", "flow"), "data.source.target_kind")
     return checked
 
 
@@ -60,11 +69,14 @@ def field_file(
     """
     kind, what = source.field_kinds[field], f"its {field} {name}"
     if kind == "image":
-        return FieldFile(data, SourceImage(data, source.color, source.files.bands, channels_of(row, field)), what)
+        return FieldFile(data, SourceImage(data, source.color, source.files.bands, channels_of(row, field)), what, kind)
     if kind == "mask":
-        return FieldFile(data, MaskOptions(None, None, None).file(data, _ANY_ID), what, is_mask=True)
-    color = map_color or (source.color if _is_colour_photo(data) else "unchanged")
-    return FieldFile(data, SourceImage(data, color, None, channels_of(row, field)), what)
+        return FieldFile(data, MaskOptions(None, None, None).file(data, _ANY_ID), what, kind)
+    if kind == "planes":
+        return FieldFile(data, PlanesFile(data, _ANY_ID), what, kind)
+    color = map_color or (source.color if kind == "map" and _is_colour_photo(data) else "unchanged")
+    file = SourceImage(data, color, None, channels_of(row, field), role=kind)
+    return FieldFile(data, file, what, kind, int(row.get(number_type_column(field), 0)))
 
 
 def _is_colour_photo(data: bytes) -> bool:

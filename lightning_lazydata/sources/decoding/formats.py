@@ -25,7 +25,7 @@ from lightning_lazydata.sources.decoding.tiff import Tiff
 # HEIC is listed so that such photos are reported as unreadable, and not skipped in silence.
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".svs", ".heic", ".heif"),
 )
 MAX_PIXELS = 500_000_000
 _MOST_BAND_PIXELS = 4 * MAX_PIXELS

@@ -9,6 +9,7 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan, with_channels
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.containers import array_fields
+from lightning_lazydata.sources.decoding.dense_files import float_pixels, is_float_file
 from lightning_lazydata.sources.decoding.formats import (
     decoder_mark,
     decoding,
@@ -48,13 +49,27 @@ class SourceImage(ImageFile):
 
     bands: tuple[int, ...] | None = None
     channels: str = "auto"
+    #: The kind of its field. Only an image loses the value that marks no data, which a loss must see in a target.
+    role: str = "image"
 
     def signature(self) -> str:
         text = ImageFile(self.data, self.color).signature() + (f" bands {list(self.bands)}" if self.bands else "")
         # Only where the source's decision differs from the file's own shape, so that other records stay valid.
         if self.channels != "auto" and self.data.startswith(NPY):
             text += f" {self.channels}" * (npy_array(self.data).strides != npy_array(self.data, self.channels).strides)
-        return text
+        return text + " nodata" * (self._fills_nodata() is not None)
+
+    def _fills_nodata(self) -> float | None:
+        """A GeoTIFF's value for no data, if it becomes 0. Such as -9999 or NaN would swamp every other pixel."""
+        tiff = self.role == "image" and tiff_header(self.data)
+        return tiff.nodata if tiff and tiff.nodata and tiff.page.dtype != np.uint8 else None
+
+    def blank(self) -> float | None:
+        """The value that pixels with no data have once decoded, or None if the file marks none."""
+        data = self.data.window(slice(0, 1), slice(0, 1)) if isinstance(self.data, LargeTiff) else self.data
+        if not (tiff := tiff_header(data)) or tiff.nodata is None:
+            return None
+        return tiff.nodata if tiff.page.dtype == np.uint8 else 0
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
         if isinstance(self.data, LargeTiff):
@@ -75,9 +90,14 @@ class SourceImage(ImageFile):
         """The upright pixels, and whether the format says which bands are the picture."""
         if self.data.startswith(NPY):
             return array_fields.as_image(npy_array(self.data, self.channels), "last"), False
+        if is_float_file(self.data):
+            return float_pixels(self.data), False
         unchanged = self.color == "unchanged" or bool(self.bands)
         if tiff := tiff_header(self.data, bool(self.bands)):
             refuse_pages(tiff.drops_pages and not self.bands, _PAGES_AS_BANDS)
+        if tiff and (nodata := self._fills_nodata()) is not None:
+            pixels = tiff_pixels(tiff, True)
+            return np.where((pixels == nodata) | np.isnan(pixels), pixels.dtype.type(0), pixels), tiff.is_picture
         if tiff and not tiff.suits_pillow(unchanged):
             return tiff_pixels(tiff, self.color == "unchanged"), tiff.is_picture
         data = unscaled(self.data) if self.color == "unchanged" else self.data

@@ -21,7 +21,7 @@ from lightning_lazydata.fields.sample import Array, Encoded
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.sources.base import file_stamp
 from lightning_lazydata.sources.decoding import formats
-from lightning_lazydata.sources.decoding.tiff import Tiff
+from lightning_lazydata.sources.decoding.tiff import NODATA_TAG, Tiff
 
 _RGB, _YCBCR, _JPEGS = 2, 6, (6, 7, 34892, 33007)
 _MOST_HEADERS = 32
@@ -57,6 +57,7 @@ class _Tiles:
             "planarconfig": "contig" if tiff.bands > 1 else None,
             "extrasamples": page.extrasamples or None,
             "colormap": page.colormap,
+            "extratags": [] if tiff.nodata is None else [(NODATA_TAG, "s", 0, repr(tiff.nodata))],
         }
 
     def window(self, file: IO[bytes], rows: slice, columns: slice) -> bytes:

@@ -5,13 +5,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
 from lightning_lazydata.accept import Check
-from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.errors import SourceError
+from lightning_lazydata.fields.sample import Array, Encoded
 from lightning_lazydata.files.npy import NPY
+from lightning_lazydata.sources.annotated.masks import MaskFile
 from lightning_lazydata.sources.decoding.channels import common_place, place_in_files
 from lightning_lazydata.sources.decoding.formats import JPEG, stored_npy
 from lightning_lazydata.sources.decoding.images import SourceImage
@@ -20,6 +22,12 @@ from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 # Scaled to 8 bits, values of 14 bits or fewer stay below this.
 _DARK = 64
 _WINDOW = 512
+#: What a map's file may hold. Each comes in another unit, so a field has one of them. The first is for unknown.
+NUMBER_TYPES = ("", "8 bits", "16 bits or more", "floats")
+MIXED_DEPTHS = (
+    "One value would mean different things in them. Save all alike, or convert them to one unit with "
+    "data.source.target_loader (in a table, mask_loader). For photos, set data.source.target_color=rgb or gray"
+)
 
 
 class Facts(TypedDict, total=False):
@@ -32,16 +40,35 @@ class Facts(TypedDict, total=False):
     peaks: list[int]
     #: For a drawing that is only in the transparency which `color` drops: that band.
     drawn_in: int
+    #: For a map or depth: one of `NUMBER_TYPES`.
+    numbers: str
+    #: For a mask with a palette: the class id of each colour in it.
+    palette: dict[str, int]
 
 
-def look(image: SourceImage, key: str) -> Facts:
-    """The facts about one image. Raises UnreadableError if it is damaged."""
+def number_type(dtype: Any) -> str:
+    return NUMBER_TYPES[3 if dtype.kind == "f" else 1 if dtype.itemsize == 1 else 2]
+
+
+def number_type_column(field: str) -> str:
+    """The index's column with the position in `NUMBER_TYPES` of what a field's files hold."""
+    return f"_numbers:{field}"
+
+
+def look(image: Encoded, key: str) -> Facts:
+    """The facts about one image, map or mask. Raises UnreadableError if it is damaged."""
     facts: Facts = {"key": key}
+    if isinstance(image, MaskFile) and (palette := image.palette()):
+        facts["palette"] = palette
+    if not isinstance(image, SourceImage):
+        return facts
     if isinstance(large := image.data, LargeTiff):
         middle = (slice(max(0, side // 2 - _WINDOW), min(side, side // 2 + _WINDOW)) for side in large.shape[:2])
         image = dataclasses.replace(image, data=large.window(*middle))
     if image.data.startswith(NPY) and len(shape := stored_npy(image.data).shape) == 3:
         facts["shape"] = list(shape)
+    if image.role in ("map", "depth"):
+        facts["numbers"] = number_type(image.decode().dtype if image.color == "unchanged" else np.dtype(np.uint8))
     if image.color == "unchanged" or image.data.startswith(JPEG):
         return facts
     stored = dataclasses.replace(image, color="unchanged").decode()
@@ -72,6 +99,27 @@ def judge(seen: Sequence[Facts], place: str, field: str) -> str:
         )
     shapes = [facts["shape"] for facts in seen if "shape" in facts]
     return common_place(shapes, place_in_files) if shapes else "auto"
+
+
+def judge_together(seen: Sequence[Facts], place: str, field: str) -> int:
+    """Refuses a field whose files disagree, in any of a module's sources. Returns its place in `NUMBER_TYPES`."""
+    ids, colours = dict[str, tuple[int, str]](), dict[int, tuple[str, str]]()
+    for facts in seen:
+        for colour, number in facts.get("palette", {}).items():
+            other_id, one = ids.setdefault(colour, (number, facts["key"]))
+            other_colour, another = colours.setdefault(number, (colour, facts["key"]))
+            if (other_id, other_colour) != (number, colour):
+                every = sorted({name for own in seen for name in own.get("palette", ())})
+                Check.MASK_PALETTES.refuse(
+                    f"{place}: the palettes of the masks of {one if other_id != number else another} and "
+                    f"{facts['key']} disagree on {colour} or its id, {number}. If the colours are the classes, set "
+                    f"data.source.mask_values={ {name: at for at, name in enumerate(every)} }."
+                )
+    examples = {facts["numbers"]: facts["key"] for facts in seen if "numbers" in facts}
+    if len(examples) > 1:
+        depths = " and ".join(f"that of {key} has {numbers}" for numbers, key in sorted(examples.items()))
+        raise SourceError(f"{place}: the files of {field} differ in their bit depth: {depths}. {MIXED_DEPTHS}.")
+    return NUMBER_TYPES.index(next(iter(examples), ""))
 
 
 def _is_even(pixels: Array) -> bool:

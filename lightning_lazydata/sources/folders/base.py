@@ -12,6 +12,7 @@ from PIL import Image
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, OutOfMemoryError, UnreadableError
+from lightning_lazydata.fields.sample import Encoded
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers import array_fields
@@ -23,6 +24,8 @@ from lightning_lazydata.sources.folders.walk import walk
 #: A user's function that reads the file at a path, and returns an array, a tensor or a PIL image.
 Loader = Callable[[str], Any]
 ARRAYS = (".npy",)
+#: The files of depth and flow, which are never listed as images.
+FLOAT_MAPS = (".flo", ".pfm", ".dpt")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class FileOptions:
 
     @property
     def any_extension(self) -> tuple[str, ...]:
-        return (*(self.extensions or ()), *formats.EXTENSIONS, *ARRAYS)
+        return (*(self.extensions or ()), *formats.EXTENSIONS, *ARRAYS, *FLOAT_MAPS)
 
     def images_in(self, folder: Path) -> list[str]:
         """The paths of the images at any depth below a folder, relative to it."""
@@ -103,10 +106,10 @@ class ImageSource(Source):
         options = {"bands": self.files.bands, "loader": self.files.loader, "mask_loader": self.files.mask_loader}
         return {"color": self.color, **{name: value for name, value in options.items() if value is not None}}
 
-    def images_of(self, row: Mapping[str, Any]) -> dict[str, images.SourceImage]:
-        """A sample's images and maps, not yet decoded."""
+    def images_of(self, row: Mapping[str, Any]) -> Mapping[str, Encoded]:
+        """A sample's images, maps and masks, not yet decoded."""
         files = {field: getattr(value, "file", value) for field, value in self.read(row).items()}
-        return {field: file for field, file in files.items() if isinstance(file, images.SourceImage)}
+        return {field: file for field, file in files.items() if isinstance(file, Encoded)}
 
     def _image(self, data: bytes, row: Mapping[str, Any]) -> images.ImageFile:
         return images.SourceImage(data, self.color, self.files.bands, channels_of(row, "image"))

@@ -21,6 +21,7 @@ from lightning_lazydata.sources.folders.base import ImageSource, Loader
 from lightning_lazydata.sources.folders.listing import DiskTree, ZipTree, is_zip, read_member
 from lightning_lazydata.sources.folders.own_splits import unused_splits_of_classes
 from lightning_lazydata.sources.folders.paths import words_in
+from lightning_lazydata.sources.folders.stray_masks import check_no_masks
 from lightning_lazydata.sources.guess import is_export, suggest_source
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import class_ids
@@ -72,9 +73,10 @@ class ImageFolder(ImageSource, ClassSource):
         return {} if is_zip(self.root) else {"image": self.root / row["key"]}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        key = row["key"]
-        data = read_member(self.root, key, self.files) if is_zip(self.root) else self.files.read(self.root, key)
-        return {"image": self._image(data, row)}
+        return {"image": self._image(self._bytes(row["key"]), row)}
+
+    def _bytes(self, key: str) -> bytes:
+        return read_member(self.root, key, self.files) if is_zip(self.root) else self.files.read(self.root, key)
 
     def scan(self) -> Index:
         tree, top = self._tree()
@@ -115,6 +117,8 @@ class ImageFolder(ImageSource, ClassSource):
             splits=(split for run in runs for split in itertools.repeat(run.split, run.count)) if splits else None,
             stamps=stamps,
         )
+        if not self.files.loader:
+            check_no_masks(texts, self._bytes, self.root)
         if not splits:
             index = index.with_meta(unused_splits=unused_splits_of_classes(self.root, texts, inner_folders))
         return self._finished(index)

@@ -2,8 +2,10 @@
 
 import functools
 import os
+import struct
 import tempfile
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +18,7 @@ from lightning_lazydata.sources.folders.paths import normalize_path
 from lightning_lazydata.sources.folders.walk import MOST_DEPTH, SYSTEM_FOLDERS, by_folder, entries, holds_images
 from lightning_lazydata.splits.names import SPLIT_FOLDERS
 
-_UTF8_NAME = 0x800
+_UTF8_NAME, _UNICODE_PATH = 0x800, 0x7075
 _Members = dict[str, zipfile.ZipInfo]
 
 
@@ -101,9 +103,7 @@ def _opened(root: Path, extensions: tuple[str, ...], *state: int) -> tuple[zipfi
         raise SourceError(f"{root} is not a whole zip ({error}). Fetch or pack it again.") from error
     members: _Members = {}
     for member in archive.infolist():
-        # macOS and Linux write names in UTF-8 without saying so.
-        raw = member.filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
-        name = member.filename if "\ufffd" in (text := raw.decode(errors="replace")) else text
+        name = _name_of(member)
         # As unzip does, this takes off a start that leads out of the folder, as `zip -r a.zip ../photos` leaves.
         parts = normalize_path(f"/{name}").lstrip("/").split("/")
         if len(parts) > MOST_DEPTH:
@@ -113,6 +113,19 @@ def _opened(root: Path, extensions: tuple[str, ...], *state: int) -> tuple[zipfi
         if wanted and members.setdefault("/".join(parts), member).CRC != member.CRC:
             raise SourceError(f"{root} has two different files named {name}. Pack it again, with one.")
     return archive, _below_top(members)
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """A member's name. Python reads the Unicode path field only from 3.12 on, so this starts from the stored name."""
+    raw, fields = member.orig_filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437"), member.extra
+    while len(fields) >= 4:
+        kind, size = struct.unpack_from("<HH", fields)
+        # Its checksum of the stored name fails if a tool that does not know the field has renamed the file.
+        if kind == _UNICODE_PATH and size > 5 and fields[5:9] == zlib.crc32(raw).to_bytes(4, "little"):
+            return fields[9 : 4 + size].decode(errors="replace")
+        fields = fields[4 + size :]
+    # macOS and Linux write names in UTF-8 without saying so.
+    return member.orig_filename if "\ufffd" in (text := raw.decode(errors="replace")) else text
 
 
 def _below_top(members: _Members) -> _Members:

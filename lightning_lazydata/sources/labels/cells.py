@@ -73,7 +73,7 @@ class TextColumn:
 
     def refuse(self, cell: TextCell, fix: str) -> NoReturn:
         """Raises an error that names the first row with this cell, and ends with `fix`."""
-        value = f"is {cell if isinstance(cell, str) else list(cell)!r}" if cell != "" else "is empty"
+        value = f"is {cell[:200] if isinstance(cell, str) else list(cell[:20])!r}" if cell != "" else "is empty"
         raise SourceError(f"{self._place(self._codes.index(self._distinct[cell]))}: {self.name} {value}. {fix}")
 
     def number(self, text: str) -> float | None:

@@ -4,17 +4,19 @@ import codecs
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, counted
 from lightning_lazydata.fields.sample import BOX_FIELDS
+from lightning_lazydata.sources.annotated.boxes import BoxSource
+from lightning_lazydata.sources.annotated.class_masks import RunCode
+from lightning_lazydata.sources.annotated.corners import box_format_option
 from lightning_lazydata.sources.annotated.masks import MaskOptions
-from lightning_lazydata.sources.decoding.extra_fields import target_color_option
-from lightning_lazydata.sources.folders.base import ImageSource, Loader
-from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.decoding.extra_fields import target_color_option, target_kind_option
+from lightning_lazydata.sources.folders.base import Loader
+from lightning_lazydata.sources.labels.classes import Classes
 from lightning_lazydata.sources.labels.parse import (
     LABEL_TYPES,
     Labeller,
@@ -23,17 +25,22 @@ from lightning_lazydata.sources.labels.parse import (
 )
 from lightning_lazydata.sources.table import checks, parquet
 from lightning_lazydata.sources.table.features import FeatureOptions
-from lightning_lazydata.sources.table.file import LIST_COLUMNS
+from lightning_lazydata.sources.table.lists import LIST_COLUMNS
+from lightning_lazydata.sources.table.objects import ObjectColumns, box_format_of
 from lightning_lazydata.sources.table.templates import Template
 
 _RESERVED = ("image", "mask", "label", "key", "index", "text", "features", "boxes", *(set(BOX_FIELDS) - {"masks"}))
 _FIELD_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*")
 
 
-class TableArguments(TextLabelSource, ImageSource, ClassSource):
+class TableArguments(TextLabelSource, BoxSource):
     """The base of `Table`, which holds its checked arguments. It reads no file."""
 
-    root: Path
+    #: The columns of a file that has no header.
+    columns: Sequence[str] = ()
+    #: For a table with a row for each object.
+    objects: ObjectColumns | None = None
+    run_code = RunCode()
     #: A DataFrame, as Parquet.
     frame: bytes | None = None
     flag_values: Mapping[float | str, float] = MappingProxyType({})
@@ -53,6 +60,8 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         image: str | Sequence[str] | None = None,
         mask: str | None = None,
         target: str | None = None,
+        boxes: str | Sequence[str] | None = None,
+        rle: str | None = None,
         text: str | None = None,
         features: Sequence[str] = (),
         label: str | Sequence[str] | Mapping[str, Any] | None = None,
@@ -60,6 +69,7 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         group: str | None = None,
         split: str | bool | None = None,
         extra: Sequence[str] = (),
+        columns: Sequence[str] = (),
         categorical: Sequence[str] = (),
         standardize: bool = False,
         missing: str | float = "mean",
@@ -68,9 +78,17 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         flag_values: Mapping[Any, float | None] | None = None,
         mask_values: Mapping[Any, int | str] | None = None,
         ignore_index: int | None = None,
+        overlap: str | None = None,
+        box_format: str | None = None,
+        fractions: bool = False,
+        rle_order: str = "columns",
+        rle_start: int | str = 1,
+        image_size: Sequence[str] | bool | None = None,
+        drawn_on: str = "auto",
         classes: Classes = None,
         color: str = "rgb",
         target_color: str | None = None,
+        target_kind: str = "map",
         bands: Sequence[int] | None = None,
         extensions: Sequence[str] | None = None,
         loader: Loader | None = None,
@@ -81,8 +99,22 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
             # Its paths start at the working folder.
             self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
         self.root = config.absolute(root, "data.source.root")
-        self._set_templates(image, mask, target)
-        self._set_options(target_color=target_color_option(target_color))
+        self._set_templates(image, mask, target, target_kind_option(target_kind))
+        self._set_options(
+            target_color=target_color_option(target_color), columns=tuple(_column_names(columns, "columns"))
+        )
+        self._set_box_options("classes" if rle is not None else False, fractions, drawn_on)
+        if (box_columns := _column_names(boxes, "boxes")) or rle is not None:
+            if mask or target or (box_columns and rle is not None):
+                raise ConfigError("data.source has several of boxes, rle, mask and target. Keep one.")
+            self.objects = ObjectColumns(
+                _column_name(config.plain(label), "label"),
+                box_columns,
+                box_format_of(box_columns, box_format_option(box_format)) if box_columns else "",
+                _column_name(rle, "rle"),
+                _size_columns(image_size),
+            )
+            self.run_code, label = RunCode.of(rle_order, rle_start, "data.source"), None
         if isinstance(types := config.plain(label), Mapping):
             if (label_type, label_separator, flag_values) != ("auto", None, None):
                 raise ConfigError(
@@ -103,7 +135,9 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
         )
         if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
             raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
-        self.in_place = bool(self.text or self.features.columns) and not (self.image or self.mask or self.extra_files)
+        self.in_place = bool(self.text or self.features.columns) and not (
+            self.image or self.mask or self.extra_files or self.objects
+        )
         if taken := [name for name in self.extra if name in (*_RESERVED, *self.field_kinds) or name.startswith("_")]:
             raise ConfigError(
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
@@ -123,7 +157,10 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
             )
         labeller = self._labeller(kind, label_separator, self.root)
         self.labeller = replace(labeller, classes=None) if self.mask else labeller
-        self.meaning = MaskOptions(mask_values, ignore_index, self.classes)
+        self.meaning = MaskOptions(mask_values, ignore_index, self.classes, overlap)
+        if overlap and (target or not (self.mask or self.masks)):
+            raise ConfigError("data.source.overlap is for mask or rle, without a target. Leave it out.")
+        self._set_options(field_kinds={**self.field_kinds, **self.meaning.field_kinds})
         if self.mask and self.label:
             raise ConfigError("data.source has both mask and label. Move the label's column to data.source.extra.")
         self._set_files(color, bands, extensions, loader, mask_loader)
@@ -131,16 +168,18 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
             self.encoding = codecs.lookup(str(encoding)).name
         except LookupError as error:
             raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
-        dense = "segmentation" if self.mask else "pairs" if target else None
+        dense = (
+            "segmentation" if self.mask or self.masks else "detection" if self.objects else "pairs" if target else None
+        )
         self.preset = dense or ("plain" if self.in_place else "imagenet")
 
-    def _set_templates(self, image: Any, mask: Any, target: Any) -> None:
+    def _set_templates(self, image: Any, mask: Any, target: Any, target_kind: str) -> None:
         extra_files = _image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
         kinds = {name: "image" for name in extra_files if name != "image"}
         first = next(iter(extra_files), "image")
         self.image, self.mask = extra_files.pop(first, None), _file_template(mask, "mask")
         if template := _file_template(target, "target"):
-            extra_files["target"], kinds["target"] = template, "map"
+            extra_files["target"], kinds["target"] = template, target_kind
         if extra_files:
             self.extra_files, self.field_kinds, self.image_name = extra_files, kinds, first if first in kinds else None
 
@@ -170,6 +209,7 @@ class TableArguments(TextLabelSource, ImageSource, ClassSource):
             "label": list(self.labellers or self.label),
             **{option: [name] for option, name in single.items() if name},
             "extra": self.extra,
+            **(self.objects.options() if self.objects else {}),
         }
 
     def _wanted(self) -> Sequence[str]:
@@ -188,6 +228,16 @@ def _column_names(value: Any, option: str) -> list[str]:
     given = config.plain(value)
     names = [_column_name(name, option) for name in (given if isinstance(given, list | tuple) else [given])]
     return [name for name in names if name is not None]
+
+
+def _size_columns(value: Any) -> list[str] | None:
+    if value is None or value is False:
+        return None if value is None else []
+    if len(names := _column_names(value, "image_size")) != 2:
+        raise ConfigError(
+            f"data.source.image_size cannot be {value!r}. Give the columns of width and height, or false."
+        )
+    return names
 
 
 def _file_template(value: Any, option: str) -> Template | None:

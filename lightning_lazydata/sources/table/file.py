@@ -6,9 +6,8 @@ import csv
 import functools
 import itertools
 import json
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,9 @@ from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import SourceError, byte_size, some, suggest
 from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
-from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 from lightning_lazydata.sources.labels.cells import TOTAL, TextCell, TextColumn
-
-#: The columns of a list that has no header.
-LIST_COLUMNS = ("path", "label")
+from lightning_lazydata.sources.table import lists
+from lightning_lazydata.sources.table.lists import IMAGE_FIRST, LIST_COLUMNS
 
 _DELIMITERS = ",;\t|"
 _CELL_SEPARATOR = "\x1f"
@@ -32,9 +29,6 @@ _TOTAL_ROW = f"^{_CELL_SEPARATOR}*{TOTAL}({_CELL_SEPARATOR}|$)"
 CHUNK_ROWS, CHUNK_BYTES = 16384, 1 << 22
 # Numbers stay as they are written, as in a CSV; Arrow would turn a text that looks like a date into one.
 _decode_json: Callable[[str], Any] = json.JSONDecoder(parse_int=str, parse_float=str).decode
-_IMAGE_FIRST = re.compile(
-    rf'"?(.*?(?:{"|".join(map(re.escape, (*EXTENSIONS, ".npy")))}))"?(?:[\s,;]+(.*))?', re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -54,13 +48,20 @@ class TableFile:
     """A reader of CSV, TSV, JSONL, a JSON array of objects, or a `path label` list.
 
     A CSV's header and delimiter are those that give the most of the `wanted` columns. `long_cells` allows for longer
-    rows, at a cost in memory.
+    rows, at a cost in memory. `columns` names those of a file that has no header.
     """
 
-    def __init__(self, path: Path, wanted: Sequence[str], encoding: str, long_cells: bool = True) -> None:
+    #: Whether the file has no header, and whether it also seems to have more than a path and a label on each line.
+    is_list = has_extra_columns = False
+    #: The columns whose lists of lists are read as one list.
+    flattened: Collection[str] = ()
+
+    def __init__(
+        self, path: Path, wanted: Sequence[str], encoding: str, long_cells: bool = True, columns: Sequence[str] = ()
+    ) -> None:
         self.path, self._encoding, self._long_cells = path, encoding, long_cells
         self.delimiter, self._header_row = "", 0
-        self.columns: list[str] = []
+        self.columns, self._are_named = list(columns), bool(columns)
         #: The rows that seem to be no samples, as far as the file has been read.
         self.findings: dict[Check, str] = {}
         suffix = path.suffix.lower()
@@ -73,6 +74,8 @@ class TableFile:
                 raise SourceError(f"{path} is empty. Give a table with a row for each sample.")
             elif self.kind == "jsonl":
                 self._find_keys(wanted)
+            elif columns:
+                self._find_delimiter()
             else:
                 self._find_header(wanted)
 
@@ -175,14 +178,24 @@ class TableFile:
             return found, sum(map(bool, reading[2])) if not found else len(reading[2]) > 1
 
         self._header_row, self.delimiter, self.columns = best = max(readings, key=fit)
-        bare = self.path.suffix.lower() not in (".csv", ".tsv") or _IMAGE_FIRST.fullmatch(top[0][1].strip())
+        bare = self.path.suffix.lower() not in (".csv", ".tsv") or IMAGE_FIRST.fullmatch(top[0][1].strip())
         if not fit(best)[0] and names <= set(LIST_COLUMNS) and bare:
-            self.kind, self.columns = "list", list(LIST_COLUMNS)
-            are_paths = [bool(_IMAGE_FIRST.fullmatch(line.strip())) or line[0] == "#" for _, line in top]
+            self.kind, self.columns, self.is_list = "list", list(LIST_COLUMNS), True
+            self.has_extra_columns = lists.has_extra_columns([line.strip() for _, line in top if line[0] != "#"])
+            are_paths = [bool(IMAGE_FIRST.fullmatch(line.strip())) or line[0] == "#" for _, line in top]
             if are_paths[1:] and not are_paths[0] and all(are_paths[1:]):
                 self.findings[Check.HEADER_ROW] = (
                     f"{self.path}, row {top[0][0]} names no image, so it looks like a header. Remove it."
                 )
+
+    def _find_delimiter(self) -> None:
+        """For a file with no header: the delimiter that gives its first row a cell for each column, or white space."""
+        number, line = next(((number, line) for number, line in self._lines() if line[0] != "#"), (1, ""))
+        counts = {delimiter: len(next(csv.reader([line], delimiter=delimiter))) for delimiter in _DELIMITERS}
+        self.delimiter = next((one for one, count in counts.items() if count == len(self.columns) > 1), "")
+        # A file of tabs with another number of cells is refused for that, row by row.
+        self.delimiter = self.delimiter or "\t" * (counts["\t"] > len(self.columns))
+        self.kind, self.is_list, self._header_row = "csv" if self.delimiter else "list", True, number - 1
 
     def _chunk_bytes(self) -> int:
         """The size of a CSV's chunks. A row must fit in one, but Arrow reads 32 ahead, so they are kept small."""
@@ -262,8 +275,9 @@ class TableFile:
         for row in list(rows):
             if row.text.strip(f"{self.delimiter} \t\x1a"):
                 raise SourceError(
-                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {row.actual_columns} cells, where the "
-                    f"header has {row.expected_columns}. Give every row each cell, with quotes around any that holds "
+                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {row.actual_columns} cells, where "
+                    f"{'data.source.columns' if self._are_named else 'the header'} has {row.expected_columns}. "
+                    f"Give every row each cell, with quotes around any that holds "
                     f"{self.delimiter!r}."
                 )
 
@@ -298,11 +312,27 @@ class TableFile:
     def _list(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
         lines = ((number, line.strip()) for number, line in self._lines() if not line.startswith("#"))
         while part := list(itertools.islice(lines, CHUNK_ROWS)):
-            pairs = [_path_and_label(line) for _, line in part]
-            yield [number for number, _ in part], [[pair[position] for pair in pairs] for position in positions]
+            rows = [self._split(number, line) for number, line in part]
+            yield [number for number, _ in part], [[row[position] for row in rows] for position in positions]
+
+    def _split(self, number: int, line: str) -> list[str]:
+        if not self._are_named:
+            return lists.path_and_label(line)
+        if len(cells := lists.split_line(line, len(self.columns))) != len(self.columns):
+            raise SourceError(
+                f"{self.path}, row {number}: {line[:80]!r} has {len(cells)} cells, where data.source.columns has "
+                f"{len(self.columns)}. Name every column, and give every row each cell."
+            )
+        if cells == self.columns:
+            self.findings[Check.HEADER_ROW] = f"{self.path}, row {number} is a header. Remove it."
+        return cells
 
     def _cells(self, values: list[Any], name: str) -> list[TextCell]:
+        flattened = [self.columns[self.position(one)] for one in self.flattened]
+
         def text(value: Any) -> str:
+            if isinstance(value, list) and name in flattened:
+                return " ".join(map(text, value))
             if isinstance(value, dict | list | bytes):
                 raise SourceError(
                     f"{self.path}: the column {name!r} holds {type(value).__name__}. Give text or numbers."
@@ -329,11 +359,3 @@ def _value(record: dict[str, Any], name: str) -> Any:
 def _folded(name: str) -> str:
     """A column's name as it is compared: without regard to case, underscores or runs of spaces."""
     return " ".join(name.replace("_", " ").split()).casefold()
-
-
-def _path_and_label(line: str) -> tuple[str, str]:
-    """Splits a line of a list after the image's extension, or failing that, before the last word."""
-    if match := _IMAGE_FIRST.fullmatch(line):
-        return match[1], (match[2] or "").strip('"')
-    path, *label = line.rsplit(maxsplit=1)
-    return path, "".join(label)

@@ -110,7 +110,11 @@ class ParquetTable(TableFile):
     def image_columns(self) -> list[str]:
         """The columns of bytes, or of the `{bytes, path}` that Hugging Face keeps an image as."""
         kinds = {field.name: str(field.type) for field in self._schema}
-        return [name for name, kind in kinds.items() if kind.endswith("binary") or _has_bytes(self._schema, name)]
+        return [
+            name
+            for name, kind in kinds.items()
+            if kind.endswith(("binary", "binary_view")) or _has_bytes(self._schema, name)
+        ]
 
     def short_text_columns(self) -> list[str]:
         def is_short(name: str) -> bool:

@@ -294,5 +294,6 @@ def check_keys(index: Index, table: Path) -> None:
             first, second = index.columns["_line"][rows[:2]]
             raise SourceError(
                 f"{table}, rows {first} and {second}: both are {index.keys[rows[0]]!r}. Keep one row for each sample, "
-                "or set data.source.key to a column that tells them apart."
+                "or set data.source.key to a column that tells them apart. For a row for each object, set data.source."
+                "boxes or rle."
             )

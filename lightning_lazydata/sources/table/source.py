@@ -18,6 +18,9 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.sources.annotated.class_masks import RunLengths
+from lightning_lazydata.sources.annotated.instances import Segmentations
+from lightning_lazydata.sources.annotated.orientation import SAY_WHICH
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import field_file
 from lightning_lazydata.sources.derived_files import file_version
@@ -29,9 +32,10 @@ from lightning_lazydata.sources.labels.classes import OTHERS
 from lightning_lazydata.sources.labels.parse import (
     normalize_class_name,
 )
-from lightning_lazydata.sources.table import checks, parquet
+from lightning_lazydata.sources.table import checks, objects, parquet
 from lightning_lazydata.sources.table.arguments import TableArguments
-from lightning_lazydata.sources.table.file import LIST_COLUMNS, TableFile
+from lightning_lazydata.sources.table.file import TableFile
+from lightning_lazydata.sources.table.lists import LIST_COLUMNS, NAME_COLUMNS
 from lightning_lazydata.sources.table.parquet import ParquetTable
 from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
 from lightning_lazydata.sources.table.split_column import find_split_column
@@ -53,7 +57,7 @@ class Table(TableArguments):
     Most arguments name columns. `image`, `mask` and `target` may also be templates, such as `images/{id}.jpg`, and
     `image` a list. `label` may map several columns to `class` or `regression`. `features` are columns of numbers or
     categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and `categorical` lists the
-    columns whose numbers are really categories.
+    columns whose numbers are really categories. With `boxes` or `rle`, a row is an object, and an image a sample.
     """
 
     thread_safe = True
@@ -94,12 +98,26 @@ class Table(TableArguments):
         sample["image"] = self._image(photo, row)
         if self.mask and row["_mask"]:
             mask = self._content(row["_mask"], row, "mask")
-            sample["mask"] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
+            sample[self.meaning.field] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
+        if self.objects:
+            sample |= self._objects(row, photo)
         for name, kind in self.field_kinds.items():
             if path := row.get(f"_{_FILE_COLUMN}{name}"):
                 data = self._content(path, row, _FILE_COLUMN + name, kind == "image")
                 sample[name] = field_file(self, name, data, path, row, self.target_color)
         return sample
+
+    def _shapes(
+        self, row: Mapping[str, Any], header: paths.ImageHeader, width: int, height: int, orientation: int
+    ) -> Segmentations | RunLengths:
+        if header.orientation > 1 and row["_runs"] and self.drawn_on == "auto" and not row["_size"].any():
+            raise UnreadableError(
+                f"its photo has an EXIF orientation, so its run lengths can be read in two ways. {SAY_WHICH}"
+            )
+        lines = row["_runs"].encode().splitlines()
+        # `classes` may have left some out.
+        data = b"\n".join(lines[number] for number in row["_segmentations"][:, 0].tolist())
+        return RunLengths(data, width, height, orientation, self.run_code)
 
     def image_paths(self, index: Index) -> list[Iterable[str]]:
         names = ["_image", *(f"_{_FILE_COLUMN}{name}" for name, kind in self.field_kinds.items() if kind == "image")]
@@ -114,7 +132,8 @@ class Table(TableArguments):
 
     def scan(self) -> Index:
         if not (shards := {"DataFrame": self.frame} if self.frame else parquet.find_shards(self.root)):
-            file = TableFile(self.root, self._wanted(), self.encoding, bool(self.text) or not self.in_place)
+            long_cells = bool(self.text) or not self.in_place
+            file = TableFile(self.root, self._wanted(), self.encoding, long_cells, self.columns)
             return self._with_declared(file)._scan(file)  # noqa: SLF001
         file = ParquetTable(self.root, shards)
         return self._with_declared(file)._with_metadata(file)._scan(file)  # noqa: SLF001
@@ -123,14 +142,14 @@ class Table(TableArguments):
         """A copy of the source in which each of the table's columns that `kinds` names holds paths of files."""
         twin, extra_files = copy.copy(self), dict(self.extra_files)
         for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
-            if name in (*extra_files, self.image_name) or not file.has_column(name):
+            if name in (*extra_files, self.image_name, *self.meaning.field_kinds) or not file.has_column(name):
                 continue
             if not array_fields.has_pixels(kind := self.field_kinds[name]):
                 raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
             if kind == "image" and self.image and self.image.columns == [name]:
                 twin.image_name = name
             else:
-                extra_files[name] = Template(name, "target" if kind == "map" else kind)
+                extra_files[name] = Template(name, kind if kind in ("image", "mask") else "target")
         twin.extra_files, twin.extra = extra_files, [name for name in self.extra if name not in extra_files]
         return twin
 
@@ -143,16 +162,23 @@ class Table(TableArguments):
         """Lists the table. It is called on a copy of the source, which it completes."""
         label = self._checked_label(file)
         unused_splits = None
-        if self.seeks_split and not self.split and file.kind != "list":
-            taken = [*label, *self.labellers, *filter(None, [self.group])]
+        if self.seeks_split and not self.split and (self.columns or not file.is_list):
+            taken = [*label, *self.labellers, *filter(None, [self.group, self.objects.label if self.objects else None])]
             self.split, unused_splits = find_split_column(file, self._version(file), taken, self.derived)
             if self.split:
                 log.info("%s: the column %r gives the splits", self.root, self.split)
         index = self._converted(file) if self.in_place else self._of_images(file, label)
         for check, finding in file.findings.items():
             check.refuse(finding)
+        index = index.with_meta(unused_splits=unused_splits) if unused_splits else index
+        if self.objects:
+            is_embedded = "_image_column" in index.columns
+            photo = (lambda row: self._content(row["_image"], row, "image", True)) if is_embedded else None
+            index = objects.gather(self, self.objects, file, index, photo)
         if self.key or not self.in_place:
             check_keys(index, self.root)
+        if self.objects:
+            return index
         if self.label and not index.columns.keys() & {"label", *index.meta.label_fields.values()}:
             if not self.held_out:
                 raise SourceError(
@@ -168,7 +194,7 @@ class Table(TableArguments):
         )
         targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(label)
         checks.log_unlabelled(index, " or ".join(targets), self.root)
-        return self._finished(index.with_meta(unused_splits=unused_splits) if unused_splits else index)
+        return self._finished(index)
 
     def _dense_fields(self) -> list[str]:
         """The extra maps and masks."""
@@ -223,6 +249,7 @@ class Table(TableArguments):
         scanner, folder = self._scanner(), self.derived.folder
         options = xxhash.xxh3_64_hexdigest(
             f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
+            + "".join(map(ascii, self.columns)).encode()
         )
         version = self._version(file)
 
@@ -251,7 +278,7 @@ class Table(TableArguments):
         for name, template in on_disk.items():
             if moved:
                 columns[name] = Texts.of(moved.get(path, path) for path in columns[name])
-            template.check_any_exists(self.root, folder, columns[name], columns["_line"])
+            template.check_any_exists(file, folder, columns[name], columns["_line"])
         others = [columns[f"_{_FILE_COLUMN}{name}"] for name in self.extra_files if self.field_kinds[name] == "image"]
         if (moved or others) and not self.key:
             keys = _keys(columns["_image"], others)
@@ -304,9 +331,12 @@ class Table(TableArguments):
     def _checked_label(self, file: TableFile) -> list[str]:
         """Checks that the file has every column that is named, and returns those of the label."""
         options = self._options()
-        if file.kind == "list" and not self.in_place:
+        if file.has_extra_columns and not self.labeller.separator:
+            raise SourceError(f"{self.root} has no header, and over two columns. {NAME_COLUMNS}")
+        if file.is_list and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
-            options["label"] = options["label"] or ([] if self.mask or self.extra_files else [LIST_COLUMNS[1]])
+            has_label = file.has_column(LIST_COLUMNS[1]) and not (self.mask or self.extra_files)
+            options["label"] = options["label"] or [LIST_COLUMNS[1]] * has_label
         elif not self.image and not self.in_place:
             raise ConfigError(
                 f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
@@ -316,7 +346,7 @@ class Table(TableArguments):
         for option, names in options.items():
             for name in names:
                 file.position(name, f"data.source.{option}")
-        return self.label or options["label"]
+        return [] if self.objects else self.label or options["label"]
 
 
 def _keys(images: Texts, others: list[Texts]) -> Texts:

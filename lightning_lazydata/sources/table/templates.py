@@ -12,7 +12,8 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import normalize_path, stem
 from lightning_lazydata.sources.folders.walk import entries, walk
-from lightning_lazydata.sources.table.file import TableChunk
+from lightning_lazydata.sources.table.file import TableChunk, TableFile
+from lightning_lazydata.sources.table.lists import NAME_COLUMNS
 from lightning_lazydata.splits.named import without_decimal_zero
 
 # Not `str.format`, which would take a column named `file.name` for an attribute.
@@ -42,13 +43,20 @@ class Template:
         path, whole = resolve(self._filled(cells)), tuple(map(without_decimal_zero, cells))
         return path if whole == cells or resolve.exists(path) else resolve(self._filled(whole))
 
-    def check_any_exists(self, table: Path, folder: Path, paths: Texts, lines: Array) -> None:
+    def check_any_exists(self, table: TableFile, folder: Path, paths: Texts, lines: Array) -> None:
         """Raises if no row's file exists. A few missing ones are reported when they are read, and can be skipped."""
         if any(paths) and not any(os.path.isfile(os.path.join(folder, path)) for path in paths if path):
             row = next(row for row, path in enumerate(paths) if path)
+            advice = self._advice(folder, paths[row])
+            if re.fullmatch(r"[\d ]+ \d+", paths[row]) and not table.is_list:
+                advice = f"For run lengths, set data.source.rle={self.columns[-1]!r} in place of {self._option}."
+            elif table.is_list and len(paths[row].split()) > 1 and not advice.startswith("There is"):
+                advice = (
+                    f"The list has no header, and seems to have other columns than a path and a label. {NAME_COLUMNS}"
+                )
             raise MissingFileError(
-                f"{table}, row {lines[row]}: {folder / paths[row]} does not exist, nor does the {self._option} "
-                f"of any other row. {self._advice(folder, paths[row])}"
+                f"{table.path}, row {lines[row]}: {folder / paths[row]} does not exist, nor does the {self._option} "
+                f"of any other row. {advice}"
             )
 
     def _filled(self, cells: Iterable[str]) -> str:

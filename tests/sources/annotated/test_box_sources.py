@@ -120,8 +120,11 @@ def test_boxes_and_keypoints_agree_with_rotated_photos(tmp_path, kind):
                 height, width = stored(scene, drawn).shape
                 images[file] = (width, height, [("bar", *box_around(stored(scene, drawn)))])
                 points[file] = [*box_around(stored(dot, drawn))[:2], 2, 0, 0, 0]
+    # One box that fits only the stored pixels decides for the photos that have the stored size.
+    save_turned(tmp_path / "images/telling.png", noise(0, 80, 20), 6)
+    images["telling.png"], points["telling.png"] = (80, 20, [("bar", 60, 0, 70, 9)]), [0] * 6
     dm = whole(describe(tmp_path, kind, images, points))
-    for sample in by_key(dm).values():
+    for sample in (sample for key, sample in by_key(dm).items() if "telling" not in key):
         assert box_around(sample["image"][0].numpy() > 127) == [8, 4, 28, 12]
         assert_objects(dm, sample, [("bar", 8, 4, 28, 12)])
         assert kind != "coco" or sample["keypoints"].tolist() == [[[10, 5, 2], [0, 0, 0]]]
@@ -188,7 +191,7 @@ def test_the_default_batch_of_each_format_goes_straight_into_faster_rcnn(tmp_pat
         (write_coco, "annotations.json", '"dog"', '"background"', "boxes of the class 'background'"),
         (write_voc, "Annotations/001.xml", "</annotation>", "", r"001\.xml cannot be read as XML"),
         (write_voc, "Annotations/001.xml", "<xmin>2<", "<xmin>2,5<", r"001\.xml has <xmin>2,5</xmin>"),
-        (write_voc, "Annotations/001.xml", "bndbox", "polygon", "no <xmin> in its <bndbox>"),
+        (write_voc, "Annotations/001.xml", "bndbox", "polygon", "with no <bndbox>"),
         (write_voc, "Annotations/001.xml", "dog", "", "no <name>"),
         (write_yolo, "labels/001.txt", "\n2 ", "\n3 ", r"001\.txt, line 2.*not one of 0 to 2"),
         (write_yolo, "labels/001.txt", "\n2 ", "\n\nfox ", "line 3.*is not a class id and 4 numbers"),

@@ -144,12 +144,12 @@ def test_masks_that_cannot_be_had_are_refused(tmp_path, monkeypatch):
 def test_masks_agree_with_rotated_photos(tmp_path):
     things, sizes = {}, {}
     for orientation in range(1, 9):
-        for drawn in {1, orientation if orientation > 4 else 1}:
+        for drawn in {1, orientation} if orientation > 4 else [orientation]:
             save_turned(tmp_path / "images" / (file := f"{orientation}_{drawn}.jpg"), 255 * SHAPE, orientation)
             mask = stored(SHAPE, drawn)
             x0, y0, x1, y1 = box_around(mask)
             things[file], sizes[file] = [thing(compressed(mask), (x0, y0, x1 - x0, y1 - y0))], mask.shape
-    samples = by_key(whole(coco(tmp_path, things, sizes=sizes))).values()
+    samples = by_key(whole(coco(tmp_path, things, sizes=sizes) | {"drawn_on": "stored"})).values()
     assert len(samples) == 12
     assert all(np.array_equal(s["masks"], [SHAPE]) and np.array_equal(s["image"][0] > 127, SHAPE) for s in samples)
 
@@ -306,7 +306,7 @@ def test_coco_s_own_ids_are_kept_through_the_cache_a_join_and_an_export(tmp_path
     second = coco(tmp_path / "b", {"c.png": [thing([OUTLINE])]}, [ant, bee | {"id": 21}])
     index = prepared_index({"train": first, "val": second})
     assert index.columns["_image_id"].tolist() == [50, 51, 50]
-    assert dict(index.meta.categories) == {"background": None, "ant": 7, "cow": "c", "bee": None}
+    assert dict(index.meta.categories) == {"background": None, "ant": 7, "cow": "c", "bee": 20}
     assert prepared_index(first | {"classes": {"ant": "insect", "bee": "insect", "cow": "ox"}}).meta.category_ids == (
         (None, None, "c")
     )

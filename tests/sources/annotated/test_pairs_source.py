@@ -120,7 +120,7 @@ def test_images_and_targets_may_share_a_folder(tmp_path):
     [
         ("b.png", None, "its target targets/b.png does not exist"),
         ("b.png", b"not a picture", "its target targets/b.png: not in an image format"),
-        ("b.png", noise(0, 81, 96), "its target is 81x96 and its image 40x48"),
+        ("b.png", noise(0, 82, 96), "its target is 82x96 and its image 40x48"),
         ("b.png", noise(0)[..., 0], "set data.source.target_color"),
     ],
 )

@@ -53,7 +53,7 @@ def test_every_layout_gives_the_values_that_were_written(dtype):
         options = {"byteorder": order, "tile": tile, "compression": compression, "extrasamples": extra}
         data, case = tiff(pixels, planar, photometric=photometric, **options), (photometric, bands, planar, options)
         assert np.array_equal(ImageFile(data, "unchanged").decode(), pixels), case
-        if dtype in ("u1", "u2") and bands < 13 and extra != [1]:
+        if dtype in ("u1", "u2") and bands < 13 and extra != [1] and (bands, extra) != (2, [0]):
             picture = pixels[:, :, [0, 1, 2] if bands > 2 else [0, 0, 0]] >> 8 * (dtype == "u2")
             assert np.array_equal(ImageFile(data).decode(), picture), case
 

@@ -1,7 +1,9 @@
 """A zip file of images is read like its folder."""
 
 import shutil
+import struct
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -43,3 +45,16 @@ def test_a_zip_with_two_files_of_one_name_is_refused(tmp_path):
             archive.writestr(name, encoded(noise(seed)))
     with pytest.raises(SourceError, match=r"two different files named \./a/0\.png"):
         ImageFolder(tmp_path / "a.zip").scan()
+
+
+def test_a_name_in_the_unicode_path_field_is_the_one_that_counts(tmp_path):
+    name, stored = "猫/a.png".encode(), "猫/a.png".encode("gbk")
+    member = zipfile.ZipInfo("@@/a.png")
+    member.extra = struct.pack("<HHBL", 0x7075, 5 + len(name), 1, zlib.crc32(stored)) + name
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr(member, encoded(noise(0)))
+        archive.writestr("dog/b.png", encoded(noise(1)))
+    path.write_bytes(path.read_bytes().replace(b"@@/a.png", stored))
+    source = ImageFolder(path)
+    assert list(source.scan().keys) == ["dog/b.png", "猫/a.png"]
+    assert source.read({"key": "猫/a.png"})["image"].data == encoded(noise(0))

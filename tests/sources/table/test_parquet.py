@@ -127,3 +127,12 @@ def test_a_damaged_shard_is_named(tmp_path):
     write(shards(tmp_path) / "train-1.parquet", "no table")
     with pytest.raises(SourceError, match=r"train-1\.parquet cannot be read"):
         Table(tmp_path).scan()
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_a_column_of_binary_views_holds_images(tmp_path, in_file):
+    images = pyarrow.array([encoded(noise(0)), encoded(noise(1))], pyarrow.binary_view())
+    table = pyarrow.table({"image": images, "kind": pyarrow.array(["a", "b"], pyarrow.string_view())})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    dm = whole({"name": "table", "root": tmp_path / "a.parquet" if in_file else table, "label": "kind"})
+    assert np.array_equal([pixels_of(sample) for sample in by_key(dm).values()], [noise(0), noise(1)])

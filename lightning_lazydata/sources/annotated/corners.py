@@ -1,0 +1,49 @@
+"""Turns a box, as an annotation file writes it, into its corners x0, y0, x1, y1, and reads its flags."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lightning_lazydata import config
+from lightning_lazydata.index.index import IGNORED_BOX
+
+#: The values of `box_format`, in which each letter or pair stands for a number. `a` is an angle in degrees.
+BOX_FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5}
+#: The names of the flags that say that an object is neither to be found nor missed.
+CROWD_FLAGS = ("iscrowd", "is_crowd", "ignore", "difficult", "IsGroupOf")
+
+
+def box_format_option(value: Any) -> str | None:
+    checked: str | None = config.one_of(value, (None, *BOX_FORMATS), "data.source.box_format")
+    return checked
+
+
+def corners_of(numbers: Sequence[float], box_format: str) -> Sequence[float]:
+    if box_format == "xyxy":
+        return numbers
+    x, y, width, height = numbers[:4]
+    if box_format == "xywh":
+        return x, y, x + width, y + height
+    corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    return around_rotated(corners, numbers[4]) if box_format == "cxcywha" else corners
+
+
+def around_rotated(corners: Sequence[float], degrees: float) -> Sequence[float]:
+    """The upright box around one that is rotated about its centre, in either direction."""
+    left, top, right, bottom = corners
+    width, height = abs(right - left), abs(bottom - top)
+    # Rounded, so that a quarter turn is exact.
+    cos, sin = (round(abs(function(math.radians(degrees))), 12) for function in (math.cos, math.sin))
+    size = width * cos + height * sin, width * sin + height * cos
+    return corners_of(((left + right) / 2, (top + bottom) / 2, *size), "cxcywh")
+
+
+def crowd_of(flags: Iterable[tuple[str, object]]) -> int:
+    """A box's value in the column `_box_iscrowd`, from the names and values of its flags."""
+    on = {name for name, value in flags if name in CROWD_FLAGS and is_set(value)}
+    return IGNORED_BOX if on - {"difficult"} else len(on)
+
+
+def is_set(flag: object) -> bool:
+    """Whether a flag such as `difficult` is on, as a bool, a number or text."""
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")

@@ -1,0 +1,95 @@
+"""Finds masks among the images of an `image_folder`, where they would be trained on as photos.
+
+Names only choose the files to look at. A file counts as a mask if it is drawn in a few flat areas, and a photo of its
+size has its name, as `a_mask.png` and `masks/a.png` have that of `a.jpg`.
+"""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from lightning_lazydata.accept import Check
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.sources.decoding.formats import opened
+
+_MASK_WORD = re.compile(
+    r"(?<![a-z])(masks?|labels?|(train|val|test)?annot(ations?)?|gt(fine)?|ground.?truths?|segs?|segmentations?"
+    r"(class|object)?|trimaps?|manual\d?|mattes?)(?![a-z])",
+    re.IGNORECASE,
+)
+_IMAGE_WORD = re.compile(r"(?<![a-z])(images?|imgs?|sat|rgb)(?![a-z])", re.IGNORECASE)
+_UP_TO_NUMBER = re.compile(r"(.*(?<![a-z\d])\d+)(?![a-z\d])")
+_JPEGS = (".jpg", ".jpeg")
+_NAMES_LOOKED_AT, _FILES_LOOKED_AT, _MOST_PIXELS = 128, 6, 25_000_000
+# In a mask, at least this share of the pixels equal their neighbour, and it has at most so many colours.
+_FLAT, _MOST_COLOURS = 0.9, 256
+
+
+def check_no_masks(keys: Texts, read: Callable[[str], bytes], root: Path) -> None:
+    """Refuses a folder in which several files are the masks of others."""
+    rows = np.random.default_rng(0).choice(len(keys), min(len(keys), _NAMES_LOOKED_AT), replace=False)
+    names = [keys[row] for row in sorted(rows.tolist())]
+    suspects = [name for name in names if _MASK_WORD.search(name)]
+    if len(suspects) in (0, len(names)):
+        suspects = [name for name in names if not name.lower().endswith(_JPEGS)]
+    if len(suspects) == len(names):
+        return
+    masks = {name: pixels for name in suspects[:_FILES_LOOKED_AT] if _is_mask(pixels := _pixels(read, name), name)}
+    by_name = defaultdict(list)
+    for key in keys if len(masks) > 1 else ():
+        by_name[_bare_name(key)].append(key)
+    pairs = {}
+    for mask, pixels in masks.items():
+        # The photo is the one whose path is most like the mask's.
+        others = (key for key in by_name[_bare_name(mask)] if key != mask)
+        if photo := max(others, key=functools.partial(_closeness, mask), default=None):
+            own = _pixels(read, photo)
+            is_photo = _is_named_as_photo(photo, mask) or not _is_mask(own, photo)
+            if is_photo and own.shape == pixels.shape and np.abs(own - pixels).mean() > 8:
+                pairs[mask] = photo
+    if len(pairs) > 1:
+        mask, photo = next(iter(pairs.items()))
+        Check.MASKS_AS_IMAGES.refuse(
+            f"{root}: {mask} looks like the mask of {photo}, and would be trained on as a photo. To train on masks, "
+            "try data/source=segmentation. To classify, move the masks away, or leave them out by their type, as with "
+            "data.source.extensions=[.jpg]."
+        )
+
+
+def _bare_name(key: str) -> str:
+    """A file's name without what tells an image from its mask: such words, and all that follows its last number."""
+    stem = key.rpartition("/")[2].rpartition(".")[0].lower()
+    stem = " ".join(re.split(r"[\W_]+", _IMAGE_WORD.sub("", _MASK_WORD.sub("", stem)))).strip()
+    return match[1] if (match := _UP_TO_NUMBER.match(stem)) else stem
+
+
+def _is_named_as_photo(key: str, mask: str) -> bool:
+    return key.lower().endswith(_JPEGS) or len(_MASK_WORD.findall(key)) < len(_MASK_WORD.findall(mask))
+
+
+def _closeness(mask: str, key: str) -> tuple[bool, int, int]:
+    return _is_named_as_photo(key, mask), -len(_MASK_WORD.findall(key)), len(set(key.split("/")) & set(mask.split("/")))
+
+
+def _pixels(read: Callable[[str], bytes], key: str) -> Array:
+    """An image's colours, or none if it is unreadable or very large."""
+    with contextlib.suppress(OSError), opened(read(key)) as image:
+        if image.width * image.height <= _MOST_PIXELS:
+            return np.asarray(image.convert("RGB")).astype(np.int16)[:: max(1, image.height // 128)]
+    return np.zeros((0, 0, 3), np.int16)
+
+
+def _is_mask(pixels: Array, key: str) -> bool:
+    if pixels.shape[1] < 2:
+        return False
+    if key.lower().endswith(_JPEGS):
+        # JPEG blurs the edges, so only black and white is told from a photo.
+        return bool((np.minimum(pixels, 255 - pixels) < 16).mean() > _FLAT)
+    colours = pixels.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+    return bool((colours[:, 1:] == colours[:, :-1]).mean() > _FLAT and len(np.unique(colours)) <= _MOST_COLOURS)

@@ -1,0 +1,219 @@
+"""Tables with a row for each object: a box, or the run lengths of a mask. An image's rows become one sample."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_lazydata.accept import Check
+from lightning_lazydata.errors import ConfigError, SourceError, some
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
+from lightning_lazydata.sources.annotated.boxes import BoxSource
+from lightning_lazydata.sources.annotated.corners import BOX_FORMATS, CROWD_FLAGS, corners_of, crowd_of
+from lightning_lazydata.sources.annotated.instances import Place
+from lightning_lazydata.sources.folders.paths import ImageHeader
+from lightning_lazydata.sources.labels.cells import WHOLE_NUMBER, TextCell, TextColumn, cell_items, is_missing
+from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets
+from lightning_lazydata.sources.labels.parse import normalize_class_name
+from lightning_lazydata.sources.table.file import TableChunk, TableFile
+from lightning_lazydata.splits.named import without_decimal_zero
+
+_SIZE_COLUMNS = (("image_width", "image_height"), ("img_width", "img_height"), ("width", "height"))
+_ANGLE_COLUMNS = ("rotation", "angle", "theta")
+#: What competitions write for an image with no object, besides an empty cell and words such as NA.
+_NO_OBJECT = ("-1", "no_box")
+_BETWEEN = str.maketrans("[](),;", "      ")
+_RUNS = re.compile(r"(?:\d{1,12} \d{1,12}(?: |$))++", re.ASCII)
+#: The class of every object, in a table that has no label.
+_OBJECT = "object"
+_WHOLE_IMAGE = (0, 0, 1, 1)
+
+
+@dataclass(frozen=True)
+class ObjectColumns:
+    """The arguments of a table that say what its objects are. It has `boxes` or `rle`."""
+
+    label: str | None
+    boxes: Sequence[str]
+    box_format: str
+    rle: str | None
+    #: The columns of each image's width and height. None is to look for them.
+    image_size: Sequence[str] | None
+
+    def options(self) -> dict[str, list[str]]:
+        """The columns that each argument names."""
+        single = {"rle": self.rle, "label": self.label}
+        lists = {"boxes": list(self.boxes), "image_size": list(self.image_size or ())}
+        return lists | {option: [name] for option, name in single.items() if name}
+
+
+def box_format_of(columns: Sequence[str], given: str | None) -> str:
+    """The format of the boxes in these columns: the one given, or `xyxy` where their names do not say otherwise."""
+    names = [re.sub(r"box|max", "", name.lower()) for name in columns]
+    if given is None and (len(columns) == 1 or all(re.search(r"width|height|(\b|_)[wh]\b", n) for n in names[2:4])):
+        raise ConfigError(
+            f"data.source.boxes={list(columns)} needs data.source.box_format: xywh if a box starts with its top left "
+            "corner and then has its size, cxcywh if with its centre, or xyxy for two corners."
+        )
+    box_format = given or "xyxy"
+    if len(columns) not in (1, BOX_FORMATS[box_format]):
+        raise ConfigError(f"data.source.boxes has {len(columns)} columns. Give one, or one for each of {box_format}.")
+    axes = ["x" if re.search("x|left|right", n) else "y" if re.search("y|top|bottom", n) else "" for n in names]
+    if axes[:2] in (["y", "x"], ["x", "x"], ["y", "y"]):
+        raise ConfigError(f"data.source.boxes={list(columns)} is not in the order {box_format}. Start with x, then y.")
+    return box_format
+
+
+class _Row(NamedTuple):
+    """What one row says. `shapes` has the corners of each of its boxes, or its run lengths."""
+
+    shapes: list[Any]
+    names: list[str]
+    crowd: int
+    size: tuple[int, ...]
+
+
+def gather(
+    source: BoxSource, columns: ObjectColumns, file: TableFile, listed: Index, photo: Callable[[Any], bytes] | None
+) -> Index:
+    """The index of a table's images, from that of its rows. `photo` reads a row's image, if the table holds it."""
+    rows, of_image = list(_rows(columns, file)), defaultdict[str, list[int]](list)
+    for number, path in enumerate(listed.columns["_image"]):
+        of_image[path].append(number)
+    images = _first_rows(listed, list(of_image.values()), file)
+    splits = [images.meta.splits[code] for code in images.columns.get("_split", ())] or [""] * len(images)
+    owns = [[rows[number] for number in numbers] for numbers in of_image.values()]
+    having = {split for split, own in zip(splits, owns, strict=True) if any(row.shapes for row in own)}
+    if not having and not source.held_out:
+        raise SourceError(f"{file.path} has no object in any row. To predict on it, leave out boxes, rle and label.")
+    builder = BoxIndexBuilder(source, (lambda number: ImageHeader.of(photo(images.row(number)))) if photo else None)
+    has_sizes = columns.image_size is not None or _are_image_sizes(owns)
+    for path, split, own in zip(of_image, splits, owns, strict=True):
+        annotated = bool(having) and (split in having or split not in ("test", "predict"))
+        size = own[0].size if has_sizes else None
+        builder.add_image(path, split, size or None, annotated, fractions=bool(columns.rle) and not size)
+        objects = [(shape, name, row.crowd) for row in own for shape, name in zip(row.shapes, row.names, strict=False)]
+        for number, (shape, name, crowd) in enumerate(objects):
+            if columns.rle:
+                builder.add_box(name, _WHOLE_IMAGE, place=Place.of(number, shape.encode()))
+            else:
+                builder.add_box(name, shape, crowd)
+    # With a row for each class of each image, a class may have only empty cells.
+    counted = (row for own in owns for row in own if row.shapes or (columns.rle and len(own) > 1))
+    names = {name for row in counted for name in row.names}
+    declared = sorted(names, key=int) if all(map(WHOLE_NUMBER.fullmatch, names)) else sorted(names)
+    index = builder.index(declared, stamps=images.columns["_stamp"])
+    gathered = index.columns | images.columns | {name: index.columns[name] for name in ("_stamp", "_annotated")}
+    if columns.rle:
+        gathered["_runs"] = Texts.of("\n".join(runs for row in own for runs in row.shapes) for own in owns)
+    index = Index.of_columns(gathered, images.meta).with_meta(classes=index.classes)
+    check_val_has_targets(index, file.path)
+    if source.classes is None and not source.class_map:
+        check_spellings(index.classes, file.path)
+    return index
+
+
+def _first_rows(listed: Index, of_image: list[list[int]], file: TableFile) -> Index:
+    """The first row of each image. Raises if another differs from it in what is said of the whole image."""
+    first = np.zeros(len(listed), np.int64)
+    first[np.concatenate(of_image)] = np.repeat([rows[0] for rows in of_image], list(map(len, of_image)))
+    for name in sorted(listed.columns.keys() - {"_line", "_stamp", "_hash"}):
+        column = listed.columns[name]
+        values: Array = hash_texts(column) if isinstance(column, Texts) else column
+        differs = (values != values[first]) & ~(np.isnan(values) & np.isnan(values[first]))
+        if len(rows := np.nonzero(differs)[0]):
+            lines = listed.columns["_line"][[first[rows[0]], rows[0]]]
+            raise SourceError(
+                f"{file.path}, rows {lines[0]} and {lines[1]}: both are of {listed.columns['_image'][rows[0]]}, but "
+                f"they differ in {name.lstrip('_')}. Give all of an image's rows the same, or leave that column out."
+            )
+    return listed.take(np.array([rows[0] for rows in of_image]))
+
+
+def _are_image_sizes(images: Sequence[Sequence[_Row]]) -> bool:
+    """Whether columns such as `width` are about the image: they are the same in its rows, and not its boxes' sizes."""
+    boxes = [(row.size, box) for own in images for row in own for box in row.shapes if not isinstance(box, str)]
+    are_box_sizes = boxes and all(size and abs(box[2] - box[0] - size[0]) <= 1 for size, box in boxes)
+    return not are_box_sizes and all(row.size == own[0].size for own in images for row in own)
+
+
+def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
+    named = [name for names in columns.options().values() for name in names]
+    taken = {file.position(name) for name in named}
+
+    def others(names: Sequence[str]) -> list[str]:
+        return [name for name in names if file.has_column(name) and file.position(name) not in taken]
+
+    sizes = columns.image_size
+    if sizes is None:
+        sizes = next((pair for pair in _SIZE_COLUMNS if len(others(pair)) == len(pair)), ())
+    flags, angles = (others(CROWD_FLAGS), others(_ANGLE_COLUMNS)) if columns.boxes else ([], [])
+    file.flattened = set(columns.boxes)
+    for chunk in file.chunks([*named, *sizes, *flags, *angles]):
+        for column in map(chunk.column, angles):
+            if any(np.nan_to_num(column.number(str(cell)) or 0) for cell in column.cells):
+                Check.ROTATED_BOXES.refuse(
+                    f"{file.path} has the column {column.name!r}, so its boxes may be rotated. Write them as cx, cy, "
+                    "w, h, degrees, for data.source.box_format=cxcywha."
+                )
+        shapes: Sequence[list[Any]] = _runs(chunk.column(columns.rle)) if columns.rle else _boxes(chunk, columns)
+        labels = chunk.column(columns.label) if columns.label else None
+        sides = np.nan_to_num(
+            [chunk.column(name).numbers("Give pixels, or set data.source.image_size=false.") for name in sizes]
+        )
+        for at, own in enumerate(shapes):
+            names = _names(labels, chunk.cells[labels.name][at], len(own)) if labels else [_OBJECT] * len(own)
+            size = tuple(int(side[at]) for side in sides if side[at])
+            crowd = crowd_of((flag, chunk.cells[flag][at]) for flag in flags)
+            yield _Row(own, names, crowd, size if len(size) == len(sides) else ())
+
+
+def _names(labels: TextColumn, cell: TextCell, count: int) -> list[str]:
+    """The class of each of a row's `count` objects. For none, it is any class that the row names."""
+    names = [normalize_class_name(without_decimal_zero(text)) for text in cell_items(cell)]
+    if not count:
+        return [name for name in names if not is_missing(name)]
+    if len(names) not in (1, count) or not all(names):
+        labels.refuse(cell, "Give the class of the row's object, or a list with that of each.")
+    return names * (count // len(names))
+
+
+def _words(cell: TextCell) -> list[str]:
+    """What a cell lists, in any brackets. It is empty if the cell says that there is no object."""
+    words = " ".join(cell_items(cell)).translate(_BETWEEN).split()
+    return [] if len(words) == 1 and (is_missing(words[0]) or words[0] in _NO_OBJECT) else words
+
+
+def _runs(column: TextColumn) -> list[list[str]]:
+    texts = [" ".join(_words(cell)) for cell in column.cells]
+    for cell, text in zip(column.cells, texts, strict=True):
+        if text and not _RUNS.fullmatch(text):
+            column.refuse(cell, "Give pairs of a run's start and its length, or leave it empty.")
+    return [[texts[code]] if texts[code] else [] for code in column.codes.tolist()]
+
+
+def _boxes(chunk: TableChunk, columns: ObjectColumns) -> list[list[Sequence[float]]]:
+    """The corners of each row's boxes."""
+    count, (first, *others) = BOX_FORMATS[columns.box_format], map(chunk.column, columns.boxes)
+    if others:
+        fix = "Give a number, or leave all of the box's cells empty."
+        rows = np.column_stack([column.numbers(fix) for column in (first, *others)])
+        if (partial := np.isnan(rows).any(axis=1) & ~np.isnan(rows).all(axis=1)).any() or rows.shape[1] != count:
+            raise SourceError(
+                f"{chunk.file.path}, row {chunk.rows[partial.argmax()]}: {some(list(columns.boxes))}. {fix}"
+            )
+        return [[] if np.isnan(row[0]) else [corners_of(row, columns.box_format)] for row in rows.tolist()]
+    boxes = []
+    for cell in first.cells:
+        numbers = np.array([first.number(word) for word in _words(cell)], float)
+        if len(numbers) % count or np.isnan(numbers).any():
+            first.refuse(cell, f"Give {count} numbers for each box, as in [4, 4, 20, 20], or leave it empty.")
+        boxes.append([corners_of(box, columns.box_format) for box in numbers.reshape(-1, count).tolist()])
+    return [boxes[code] for code in first.codes.tolist()]

@@ -1,0 +1,151 @@
+"""The fields that change what a box means, and the photos that it may have been drawn on."""
+
+import json
+
+import pytest
+from support import predicting
+from support.annotated import by_key, save_turned, unchanged, voc_xml, whole, write, write_yolo
+from support.common import noise, save_image
+
+from lightning_lazydata import errors
+from lightning_lazydata.sources import Coco
+from lightning_lazydata.sources.folders.paths import ImageHeader
+
+
+def coco(path, images, size=(64, 48), categories=((1, "nut"),), **more):
+    """`images` maps a file's name to its annotations, or their boxes."""
+    content = {
+        "images": [{"id": name, "file_name": name, "width": size[0], "height": size[1]} for name in images],
+        "annotations": [
+            {"image_id": name, "category_id": 1, **(one if isinstance(one, dict) else {"bbox": one})}
+            for name, own in images.items()
+            for one in own
+        ],
+        "categories": [{"id": number, "name": name} for number, name in categories],
+    }
+    return {"name": "coco", "root": str(write(path, json.dumps(content | more)))}
+
+
+def one_image(root, *annotations, **more):
+    save_image(root / "a.png", noise(0, 48, 64))
+    return coco(root / "a.json", {"a.png": annotations}, **more)
+
+
+def boxes(source):
+    return {key: sample["boxes"].tolist() for key, sample in by_key(whole(source)).items()}
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        {"bbox": [24, 36, -8, -24]},
+        {"bbox": [16, 12, 24, 36], "bbox_mode": 0},
+        {"bbox": [16, 12, 24, 36], "bbox_mode": "BoxMode.XYXY_ABS"},
+        {"bbox": [16, 12, 24, 36], "bbox_format": "xyxy"},
+        {"bbox": [0.25, 0.25, 0.125, 0.5], "bbox_mode": 3},
+        {"bbox": [20, 24, 24, 8, -90], "bbox_mode": 4},
+        {"bbox": [8, 20, 24, 8], "segmentation": [], "attributes": {"occluded": False, "rotation": 270.0}},
+        {"bbox": [16, 12, 8, 24], "segmentation": [[16, 12, 24, 12, 24, 36]], "attributes": {"rotation": 30}},
+    ],
+)
+def test_a_coco_box_is_read_as_its_fields_say(tmp_path, annotation):
+    assert boxes(one_image(tmp_path, annotation)) == {"a.png": [[16, 12, 24, 36]]}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "message", "options"),
+    [
+        ([0.25, 0.25, 0.125, 0.5], "fractions=true", {"fractions": True}),
+        ([20, 24, 24, 8, 90], "box_format", {"box_format": "cxcywha"}),
+        ({"bbox": [16, 12, 24, 36], "bbox_mode": "corners"}, "box_format", {"box_format": "xyxy"}),
+    ],
+)
+def test_a_coco_box_of_unknown_meaning_is_refused_with_its_setting(tmp_path, annotation, message, options):
+    with pytest.raises(errors.SourceError, match=message):
+        whole(source := one_image(tmp_path, annotation))
+    assert boxes(source | options) == {"a.png": [[16, 12, 24, 36]]}
+
+
+def test_an_angle_of_unknown_unit_is_refused(tmp_path):
+    with pytest.raises(errors.SourceError, match="rotated_boxes"):
+        whole(one_image(tmp_path, {"bbox": [1, 1, 9, 9], "angle": 0.5}))
+
+
+def test_a_box_to_ignore_is_a_crowd(tmp_path):
+    flags = [{"ignore": 0}, {"ignore": "0"}, {"ignore": 1}, {"ignore": True}, {"attributes": {"ignore": "true"}}]
+    source = one_image(tmp_path, *({"bbox": [1, 1, 9, 9]} | flag for flag in flags))
+    assert by_key(whole(source))["a.png"]["iscrowd"].tolist() == [0, 0, 1, 1, 1]
+
+
+def test_voc_s_objects_keep_every_box_and_their_attributes(tmp_path):
+    save_image(tmp_path / "a.png", noise(0, 48, 64))
+    box = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>".format
+    turned = "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
+    things = [
+        box(2, 2, 12, 12) + box(34, 30, 20, 20),
+        box(8, 20, 32, 28) + turned,
+        box(1, 1, 5, 5) + "<deleted>1</deleted>",
+    ]
+    objects = "".join(f"<object><name>nut</name>{thing}</object>" for thing in things)
+    write(tmp_path / "a.xml", voc_xml(64, 48, []).replace("</annotation>", f"{objects}</annotation>"))
+    assert boxes({"name": "voc", "root": str(tmp_path)}) == {
+        "a.png": [[2, 2, 12, 12], [20, 20, 34, 30], [16, 12, 24, 36]]
+    }
+
+
+def on_their_side(root, second):
+    """Photos of 48x80 that are stored as 80x48, and one that is stored upside down."""
+    save_turned(root / "a.jpg", noise(0, 80, 48), 6)
+    save_turned(root / "b.jpg", noise(1, 80, 48), 6)
+    save_turned(root / "c.jpg", noise(2, 48, 80), 3)
+    return coco(root / "a.json", {"a.jpg": [[4, 6, 16, 24]], "b.jpg": second, "c.jpg": [[0, 0, 8, 8]]}, (80, 48))
+
+
+UPRIGHT = {"a.jpg": [[4, 6, 20, 30]], "c.jpg": [[0, 0, 8, 8]]}
+STORED = {"a.jpg": [[18, 4, 42, 20]], "c.jpg": [[72, 40, 80, 48]]}
+
+
+def test_one_box_that_fits_only_one_way_decides_for_its_file(tmp_path):
+    assert boxes(on_their_side(tmp_path, [[6, 56, 16, 20]])) == UPRIGHT | {"b.jpg": [[6, 56, 22, 76]]}
+    assert boxes(on_their_side(tmp_path, [[56, 6, 20, 16]])) == STORED | {"b.jpg": [[26, 56, 42, 76]]}
+
+
+def test_boxes_that_fit_both_ways_need_drawn_on_and_come_back_as_they_were_drawn(tmp_path):
+    with pytest.raises(errors.SourceError, match=r"a\.jpg .* either way.*drawn_on=upright"):
+        whole(source := on_their_side(tmp_path / "data", []))
+    for drawn_on, expected in (("upright", UPRIGHT), ("stored", STORED)):
+        assert boxes(source | {"drawn_on": drawn_on}) == expected | {"b.jpg": []}
+        loader = whole(source | {"drawn_on": drawn_on}, as_dict=False).dataloader("train", "eval")
+        results = json.loads((predicting.write(tmp_path / drawn_on, loader) / "results.json").read_text())
+        assert [result["bbox"] for result in results] == [[4, 6, 16, 24], [0, 0, 8, 8]]
+
+
+def test_a_second_listing_opens_no_image(tmp_path, settled, monkeypatch):
+    source = Coco(on_their_side(tmp_path / "data", [[6, 56, 16, 20]])["root"]).keeping_files_in(tmp_path)
+    sizes = source.scan().columns["_size"].tolist()
+    monkeypatch.setattr(ImageHeader, "of", None)
+    assert source.scan().columns["_size"].tolist() == sizes
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_results_have_the_category_ids_of_their_own_file(tmp_path, joined):
+    sources = {}
+    for number, (split, names) in enumerate({"train": ["bolt", "nut"], "val": ["nut", "bolt"]}.items()):
+        save_image(tmp_path / f"data/{split}.png", noise(number, 48, 64))
+        annotations = [{"bbox": [1, 1, 9, 9], "category_id": at} for at in (1, 2)]
+        sources[split] = coco(
+            tmp_path / f"data/{split}.json", {f"{split}.png": annotations}, categories=enumerate(names, 1)
+        )
+    dm = unchanged(sources if joined else {"name": "coco", "root": str(tmp_path / "data")}, as_dict=False)
+    results = json.loads((predicting.write(tmp_path / "out", dm.dataloader("val")) / "results.json").read_text())
+    assert [(result["category_name"], result["category_id"]) for result in results] == [("nut", 1), ("bolt", 2)]
+    assert dm.category_ids == [None, 1, 2]
+
+
+@pytest.mark.parametrize("text", ["", "# nothing yet\n", "names: []\n"])
+def test_an_empty_yaml_file_invents_no_classes(tmp_path, text):
+    source = write_yolo(tmp_path, 3)
+    write(tmp_path / "data.yaml", text)
+    with pytest.raises(errors.SourceError, match=r"data\.yaml names no classes"):
+        whole(source)
+    assert whole(source | {"classes": list("abc")}).classes == ["background", *"abc"]
