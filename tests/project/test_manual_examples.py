@@ -202,7 +202,7 @@ def test_each_row_of_the_sources_page_reads_what_it_describes():
 
     sources = re.findall(r'^\| [^|]+ \| `([{"].*?)` \|', page_text("docs/sources.md"), re.MULTILINE)
     assert len(sources) == 46
-    assert [source for source in sources if not len(batch(module(eval(source, names))))] == []
+    assert [source for source in sources if not len(batch(module(eval(source, names), accept=["copies"])))] == []
 
 
 def test_the_arrays_of_the_arrays_and_datasets_page():
