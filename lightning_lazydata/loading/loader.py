@@ -73,7 +73,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         self.chosen, self._ever_chosen = operator.index(epoch), True
 
     def set_epoch(self, epoch: int) -> None:
-        """The least epoch of the next pass. Fabric calls this with a count of its own, which a choice overrules."""
+        """Has the next pass be of this epoch or a later one. Fabric calls this, and `choose` overrules it."""
         self.epoch = 0 if self._ever_chosen else epoch
         self.config.epochs.before_epoch(self.config.sampling)
 
@@ -81,7 +81,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         return self.config.epochs.steps_left(self.config.sampling)
 
     def batches(self) -> Iterator[list[int]]:
-        """The latest pass, as places in the loader's dataset."""
+        """The batches of the latest pass, as lists of positions in the loader's dataset."""
         batch_sampler, position = self.last_pass or (self.config.epochs.batch_sampler(self.config.sampling), Position())
         return (batch_sampler.samples(step)[0].tolist() for step in batch_sampler.epoch_steps.positions(position))
 
@@ -204,7 +204,7 @@ class Loader(DataLoader[Any]):
         )
 
     def _prefetch(self, plan: EpochPlan) -> int:
-        """The tasks that each worker gets ahead. Kernels are so quick and steady that a second hides no wait."""
+        """How many tasks each worker gets ahead. With large compiled batches it is one: a second only takes memory."""
         collator, rows, given = self.dataset.collators[plan.since], self.dataset.rows, self.prefetch_factor or 1
         if given != DEFAULTS["prefetch_factor"] or isinstance(plan.image_format, Undecoded):
             return given

@@ -1,4 +1,4 @@
-"""The arguments that shape loading, checked, and the choice of a worker count."""
+"""The DataModule's arguments for its loaders, and the number of workers that `auto` gives."""
 
 import numbers
 from collections.abc import Callable

@@ -57,7 +57,7 @@ class _PickledBuffer:
 
 @dataclass(frozen=True)
 class Loan:
-    """The buffers that a task wrote into."""
+    """The shared buffers that a worker's task wrote into, and lends to the main process."""
 
     slots: list[int]
     #: Those that the receiver has not seen yet.
@@ -237,7 +237,7 @@ class SharedSlots:
         return SharedAllocator(self._lent, range(worker * self._each, (worker + 1) * self._each), self._most_bytes)
 
     def lease(self, loan: Loan, seen: dict[int, Array], warn: Callable[[str], None]) -> Lease:
-        """`seen` has the buffers that the receiver has mapped, and gains the loan's fresh ones."""
+        """Takes a hold on a loan's buffers. `seen` has those that are mapped already, and gains the new ones."""
         if loan.trouble:
             warn(loan.trouble)
         seen |= {slot: _adopt(tensor) for slot, tensor in loan.fresh.items()}

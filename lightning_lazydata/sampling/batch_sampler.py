@@ -83,7 +83,7 @@ class BatchRequest:
 
     @classmethod
     def once(cls, rows: Array, seed: int = 0, epoch: int = 0) -> "BatchRequest":
-        """A request for the first draw of each row."""
+        """A request for these rows, each as the first time that it is drawn in the epoch."""
         return cls(rows, np.zeros(len(rows), np.int64), seed, epoch)
 
 
@@ -110,6 +110,6 @@ class BatchSampler:
         return samples, repeats + (places >= position.consumed + taken) * (places + 1) * self.epoch_steps.size
 
     def borrowed(self, consumed: int = 0) -> int:
-        """How many repeats the rest of an epoch has, made so that every rank has a sample at every step."""
+        """How many samples are repeated in the rest of an epoch, so that every rank has one at every step."""
         rest = self.epoch_steps.rest(consumed)
         return 0 if self.epoch_steps.drop_last else max(0, self.world * rest.steps - rest.size)

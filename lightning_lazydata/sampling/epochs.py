@@ -130,7 +130,7 @@ class EpochTracker:
         return BatchSampler(SubsetSampler(Sampler(len(own), len(own)), own), EpochSteps(len(own), 1), padded.seed, 0, 1)
 
     def _takes_uneven_steps(self, count: int, world: int) -> bool:
-        """Where evaluation's samples do not go round the ranks: whether some take a step less, and none a repeat."""
+        """Whether a rank with no sample left for evaluation takes one step fewer, instead of repeating a sample."""
         trainer = self.any_trainer
         may = count >= world and Check.UNEVEN_RANKS not in self.accept and evaluation.allows_uneven_steps(trainer)
         return may and not evaluation.ignores_repeats(trainer)
@@ -280,7 +280,7 @@ class EpochTracker:
             log.info("%s", message)
 
     def _is_news(self, message: str) -> bool:
-        """True on the first rank, the first time that it is asked about this message."""
+        """Whether to print this message: only on rank 0, and only once."""
         is_new = message not in self._said and distributed.rank_and_world(self.trainer)[0] == 0
         self._said.add(message)
         return is_new

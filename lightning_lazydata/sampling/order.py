@@ -40,7 +40,7 @@ class OrderState:
         }
 
     def load(self, stored: dict[str, Any] | None) -> None:
-        """Takes a checkpoint's state. The module's own selection holds, from the next epoch, only if that has none."""
+        """Restores a checkpoint's state. If that has no selection, the module's own holds from the next epoch."""
         own, stored = self.pending or self.selected, stored or OrderState().to_stored()
         self.selected, self.pending = (stored[key] and Selected.from_stored(stored[key]) for key in _SELECTIONS)
         self.epoch, self.cycled = stored["epoch"], Position(**stored["cycled"])

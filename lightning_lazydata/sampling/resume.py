@@ -79,7 +79,7 @@ class ResumeTracker:
         return self._saved_for(trainer) is not None
 
     def go_on(self, position: Position, epoch_steps: EpochSteps, fingerprint: str) -> None:
-        """Right after `start`, notes that the pass has another sampler on purpose."""
+        """Call after `start` when the sampler changes on purpose, as by `select`, so that the pass goes on."""
         assert self._saved is not None
         self._saved = dataclasses.replace(
             self._saved, position=position, epoch_steps=epoch_steps, fingerprint=fingerprint

@@ -65,7 +65,7 @@ class SamplerLike(Protocol):
         """The number of places in an epoch."""
 
     def at(self, seed: int, epoch: int, places: Array) -> tuple[Array, Array]:
-        """The samples at these places, and for each, which of that sample's draws in the epoch this is."""
+        """The samples at these places, and how many times each has been drawn before in the epoch."""
 
 
 class _Blocks:

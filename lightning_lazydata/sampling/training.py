@@ -31,7 +31,7 @@ _Made = tuple[SamplerLike, str, list[Array]]
 
 @dataclass
 class TrainingSamplers:
-    """Gives a training loader its sampler, which is another whenever the selection or the ranks have changed."""
+    """Makes a training loader's sampler, and makes it again when the selection or the ranks change."""
 
     index: Index
     #: The training split.
@@ -150,7 +150,7 @@ class TrainingSamplers:
 
 
 def _balanced(index: Index, rows: Array, balance: str, given: Array | None) -> tuple[Array, Array | None]:
-    """The weights and strata that `balance` asks for. `given` weights multiply a field's, or share out a class's."""
+    """The weights and strata for `balance`. `select`'s `given` weights scale a field's, or divide a class's share."""
     if balance == "classes":
         if (ids := index.class_ids) is None:
             raise ConfigError(

@@ -19,7 +19,7 @@ from lightning_lazydata.state.settings import Settings
 
 
 def _is_files(source: Source) -> bool:
-    """Whether the source's options and its files alone decide its listing, and its `identity` has those options."""
+    """Whether the source is files on disk, whose last listing can be found again by its options."""
     if source.in_place or isinstance(source, Arrays) or getattr(source, "frame", None) is not None:
         return False
     return source.anchor is not None and source.identity() is not None

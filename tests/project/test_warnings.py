@@ -21,8 +21,6 @@ WARNINGS = [
     ("shards/staging.py", "Speed: a shard whose local copy is damaged is read where it lies."),
     ("shards/staging.py", "Speed: shards that cannot be copied to the local disk are read where they lie."),
     ("sources/containers/large_rows.py", "Memory: an array in huge compressed chunks is read whole."),
-    ("state/checkpoint.py", "An argument that is set on a module which is already made stays as it was."),
-    ("state/module_state.py", "A mosaic takes its partners from the whole training split."),
     ("state/loaders.py", "Speed: there are no shards to copy to the local disk."),
     ("tools/monitor.py", "Speed: training waits for data."),
 ]

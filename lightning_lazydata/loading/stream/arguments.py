@@ -20,7 +20,7 @@ _ENDLESS = 1 << 62
 
 
 def sharded_by(stream: Stream, split: str) -> str | None:
-    """What the stream is left to divide itself among."""
+    """Whether the user's dataset is trusted to shard itself among `ranks`, `workers` or `both`. None for neither."""
     # Uneven shards lose their ends under DDP. A score must not, so evaluation divides the whole where it can.
     given = stream.sharded_by
     return given if split == "train" else {"workers": None, "both": "ranks"}.get(given or "", given)

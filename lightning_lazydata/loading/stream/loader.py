@@ -60,7 +60,7 @@ class _RankGroup:
 
 @dataclass(frozen=True)
 class _Readers:
-    """A pass's readers, which take turns. Each one's first turn opens it, and each later one makes a batch."""
+    """The stream's readers for one pass, called in turn. A reader's first call opens it, and later ones batch."""
 
     readers: list[StreamReader]
     worker_init_fn: Callable[[int], None] | None
