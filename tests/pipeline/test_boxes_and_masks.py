@@ -74,3 +74,13 @@ def test_a_crop_that_ends_at_a_boxs_edge_leaves_no_sliver(libraries_only, monkey
     boxes = np.float32([[x, x, x + 9, x + 9] for x in range(40)])
     made = np.concatenate([run({"image": noise(0, 51, 57), "boxes": boxes}, seed)["boxes"] for seed in range(40)])
     assert (made[:, 2:] - made[:, :2]).min() > 1
+
+
+@pytest.mark.parametrize("kernels", ["1", "0"])
+def test_every_route_keeps_the_same_boxes_and_points_on_whole_pixels(kernels, both_ways, monkeypatch):
+    monkeypatch.setenv("LAZYDATA_KERNELS", kernels)
+    boxes = np.float32([[x, x, x + 12, x + 12] for x in range(40)])
+    keypoints = np.dstack([boxes.reshape(-1, 2, 2), np.ones((40, 2), np.float32)])
+    samples = [{"image": noise(seed, 51, 51), "boxes": boxes, "keypoints": keypoints} for seed in range(12)]
+    pipeline = Pipeline(train=[A.RandomResizedCrop((96, 96), (0.2, 1)), A.HorizontalFlip(), A.RandomCrop(80, 80)])
+    assert both_ways(lambda: serve(samples, pipeline, storage="memmap", as_dict=True, seed=0))
