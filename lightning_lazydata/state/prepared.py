@@ -19,7 +19,7 @@ from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
 from lightning_lazydata.splits import Splits
-from lightning_lazydata.state.checks.preflight import Preflight
+from lightning_lazydata.state.checks.preflight import Preflight, check_index_fields
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.survey import save_surveys
@@ -64,6 +64,7 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
         log.info("fast_dev_run reads from the source, and builds no cache")
         cache = dataclasses.replace(cache, storage=None)
     _check_readable(settings, listing, index, "")
+    check_index_fields(settings, index)
     with cache.sync(source, fixed, index) as sync:
         if preflight and sync.tried is not None:
             preflight.check_samples(listing, sync.tried, ("eval",) if settings.pipeline.copies else ("train", "eval"))

@@ -74,6 +74,15 @@ def test_an_array_that_a_batch_step_leaves_behind_is_refused(library):
         list(serve(samples, Pipeline(batch=[steps.RandomGrayscale()]), as_dict=True).train_dataloader())
 
 
+@pytest.mark.parametrize("stages", [{"fixed": [A.Resize(9, 9)]}, {"offline": [A.Resize(9, 9)], "copies": 1}])
+def test_an_array_in_the_index_that_a_cached_stage_leaves_behind_is_refused_also_with_a_warm_cache(stages):
+    images = np.stack([noise(seed) for seed in range(3)])
+    source, options = {"name": "arrays", "image": images}, {"pipeline": Pipeline(**stages), "as_dict": True}
+    assert epoch(source, **options)
+    with pytest.raises(LazyDataError, match=r"'depth' .*Resize moves only"):
+        epoch(source | {"extra": {"depth": images[..., 0]}}, **options)
+
+
 def test_an_array_may_stay_behind_as_a_value_or_be_used_up_by_a_function_first():
     def as_channel(sample):
         return {"image": np.dstack([sample["image"], sample["depth"]])}

@@ -1,5 +1,6 @@
 """Checks that run before a cache is built or a loader is made, so that a mistake costs seconds and not a whole run."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,10 +10,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_lazydata.batching import device_decoding, dry_run
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.cache.build.trial import evenly_spaced
-from lightning_lazydata.errors import BatchError, StepError, log
+from lightning_lazydata.cache.preprocess import Preprocessor
+from lightning_lazydata.errors import BatchError, StepError, UnreadableError, log
 from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline import values
+from lightning_lazydata.pipeline.checks import first_mover, refuse_fields_left_behind
 from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.views import is_function
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.training import TrainingSamplers
@@ -20,7 +25,20 @@ from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
-from lightning_lazydata.storage.codecs import Jpeg
+from lightning_lazydata.storage.codecs import Codec, Jpeg
+
+
+def check_index_fields(settings: Settings, index: Index) -> None:
+    """Refuses an array of the image's size that the index holds, where no step of a cached stage can move it."""
+    planes = [name for name, column in index.columns.items() if len(getattr(column, "shape", ())) > 2]
+    schema = settings.pipeline.schema
+    for stage in ("fixed", "offline") if planes else ():
+        steps = [step for step in settings.pipeline.steps.get(stage, ()) if not is_function(step)]
+        if mover := first_mover(steps, stage, schema):
+            reader, row = Preprocessor(settings.source, Stage((), stage, schema), Codec()), index.row(0)
+            with contextlib.suppress(UnreadableError):
+                sample = {"image": reader.decode(reader.read(row)).get("image")}
+                refuse_fields_left_behind(sample | {name: row[name] for name in planes}, *mover)
 
 
 @dataclass(frozen=True)
