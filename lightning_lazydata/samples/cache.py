@@ -33,7 +33,7 @@ _MOST_TRIED = 4096
 
 @dataclass
 class PendingSync:
-    """A sync of the cache that has done only its quick part, so that the caller can check `tried` before a build."""
+    """A cache that has been checked but not yet built. The caller can look at `tried` first, then call `finish`."""
 
     #: A few samples after `fixed`, by their rows; None if nothing is to be built.
     tried: dict[int, Sample] | None
@@ -61,7 +61,7 @@ class Cache:
         return DerivedFiles(CachePaths(self.folder).derived)
 
     def holds_batches(self, source: Source) -> bool:
-        """Whether a batch of the source's samples will be cheap to hold, which is known before any is cached."""
+        """Whether these samples will be `lazy` once they are cached. It needs no cache to tell."""
         if isinstance(source, Prebuilt):
             reader, codec = source.prebuilt_shards()
             return is_lazy(codec, reader.locator.is_mapped) and reader.locator.files_stay
@@ -100,7 +100,7 @@ class Cache:
                 )
 
     def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
-        """With no storage, all there is to do is to find unreadable samples, or to share a large index."""
+        """Finishes a sync with no storage: finds the unreadable samples to skip, or maps a large index from a file."""
         if self.skip_unreadable and not source.in_place:
             decoder = Preprocessor(source, fixed.with_steps(()), Codec(), keeps_pixels=False)
             # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.

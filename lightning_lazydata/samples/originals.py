@@ -1,6 +1,6 @@
-"""What is known of a sample's image as the source has it: its id, and the size that its annotations are drawn in.
+"""The id and the size of each image in the source, which detection targets and predictions need.
 
-Records hold neither, so that they stay the same whoever asks.
+The cache's records hold neither, so that they depend on pixels alone.
 """
 
 import mmap
@@ -27,9 +27,10 @@ _FORMAT, _THREADS, _BLOCK = 1, 8, 256
 
 
 class OriginalSize(NamedTuple):
-    """The size of a source's image, and the EXIF orientation that turns it into what the pipeline gets.
+    """An image's height and width in the source, and the EXIF orientation that the decoder applies after that.
 
-    That is 1, unless the annotations were drawn on the stored pixels of a photo that has such an orientation.
+    The size is usually the upright one, with the orientation 1. It is the stored one if the annotations were drawn on a
+    photo's pixels before its EXIF rotation.
     """
 
     height: int
