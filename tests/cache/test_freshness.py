@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 import albumentations as A
@@ -50,8 +51,15 @@ def tally(tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
+    """The keys that the cache reads. The survey of a source's images reads a few of its own."""
     keys, read = [], ImageFolder.read
-    monkeypatch.setattr(ImageFolder, "read", lambda self, row: keys.append(row["key"]) or read(self, row))
+
+    def counted(self, row):
+        if not any(frame.f_globals["__name__"].endswith(".survey") for frame, _ in traceback.walk_stack(None)):
+            keys.append(row["key"])
+        return read(self, row)
+
+    monkeypatch.setattr(ImageFolder, "read", counted)
     return keys
 
 
@@ -210,7 +218,7 @@ def test_a_new_library_version_is_rebuilt(root, monkeypatch):
 def test_edited_code_is_rebuilt(root, no_net):
     account(unsplit(root, [lambda sample: {"image": sample["image"] // 2}]))
     dm = unsplit(root, [lambda sample: {"image": sample["image"] // 4}])
-    assert ".code changed; 12 samples" in account(dm)
+    assert "12 samples in a new cache (fixed.lambda.code changed)" in account(dm)
     assert max(sample["image"].max() for sample in cached(dm)) == 63
 
 
