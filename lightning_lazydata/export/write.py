@@ -90,7 +90,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
             fixed=earlier.fixed if earlier else cached_steps(data.source, data.pipeline, "fixed"),
             copies=copies.copies if copies else 0,
             offline=cached_steps(data.source, data.pipeline, "offline") or (earlier.offline if earlier else {}),
-            kinds=dict(schema.declared),  # type: ignore[arg-type]
+            kinds=dict(schema.declared),
             aligned=schema.aligned,
             flip_pairs=list(schema.flip_pairs),
             ignore_index=data.ignore_index,

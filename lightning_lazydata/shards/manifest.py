@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from lightning_lazydata.errors import SourceError
+from lightning_lazydata.fields.kinds import DECLARABLE
 
 #: The second is the first with any of `_LATER_KEYS`, which a release that would ignore them must refuse.
 FORMAT, LATEST_FORMAT = 1, 2
@@ -25,6 +26,7 @@ COPY_SHARDS, COPY_ROWS = "_export_copy_shards", "_export_copy_rows"
 _KIND = "lightning-lazydata export"
 NAME = re.compile(r"\A[0-9a-f]{16}-[0-9]{1,15}\.(index|rows\.npy|npy|h5|pt|tar)\Z")
 _Name = Annotated[str, msgspec.Meta(pattern=NAME.pattern)]
+_KindName = Annotated[str, msgspec.Meta(pattern=rf"\A({'|'.join(DECLARABLE)})\Z")]
 
 
 def checksum_in(name: str) -> str:
@@ -58,9 +60,7 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     copies: Annotated[int, msgspec.Meta(ge=0)] = 0
     offline: dict[str, dict[str, Any]] = {}
     #: As the DataModule's arguments of these names.
-    kinds: dict[
-        str, Literal["image", "map", "depth", "flow", "planes", "mask", "masks", "boxes", "keypoints", "value"]
-    ] = {}
+    kinds: dict[str, _KindName] = {}
     aligned: bool = True
     flip_pairs: list[tuple[int, int]] = []
     #: The source's. A release that does not know it still serves the same samples.
