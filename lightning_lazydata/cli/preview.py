@@ -1,10 +1,13 @@
-"""`lazydata preview`: writes a picture of samples, as they are cached and augmented."""
+"""`lazydata preview`: writes a picture of samples, as they are cached and augmented, or of one batch of a run."""
 
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lightning_lazydata.errors import ConfigError
+
+_OF_A_BATCH = ("batch_idx", "epoch", "rank", "world_size", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--key", dest="samples", action="append", metavar="KEY", help="show this sample; may be repeated"
     )
     parser.add_argument("--augmentations", type=int, metavar="N", help="how many epochs of train to show (default: 3)")
+    batch = parser.add_argument_group("one training batch, in place of samples")
+    batch.add_argument("--batch-idx", type=int, metavar="N", help="its number in its epoch (default: 0)")
+    batch.add_argument("--epoch", type=int, metavar="N", help="default: 0")
+    batch.add_argument("--rank", type=int, metavar="N", help="default: 0")
+    batch.add_argument("--world-size", type=int, metavar="N", help="the run's ranks (default: the checkpoint's, or 1)")
+    batch.add_argument("--checkpoint", metavar="FILE", help="the run's; without overrides, it gives the data too")
 
 
 def run(args: argparse.Namespace) -> Written:
@@ -39,7 +48,22 @@ def run(args: argparse.Namespace) -> Written:
     if path.suffix.lower() != ".png":
         raise ConfigError(f"--output cannot be {args.output}. Give a file name that ends in .png.")
     given = {name: value for name in ("samples", "augmentations") if (value := getattr(args, name)) is not None}
-    image = datamodule(args).preview(args.split, **given)
+    if all(getattr(args, name) is None for name in _OF_A_BATCH):
+        image = datamodule(args).preview(args.split, **given)
+    elif given or args.split:
+        raise ConfigError("A batch has its own samples. Leave out --split, --samples, --key and --augmentations.")
+    else:
+        image = _batch(args)
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)
     return Written(path, *image.size)
+
+
+def _batch(args: argparse.Namespace) -> Any:
+    from lightning_lazydata.cli import settings
+    from lightning_lazydata.tools.preview.batch import draw_batch
+
+    module = settings.restored(args) if args.checkpoint else settings.datamodule(args)
+    epoch, batch_idx = args.epoch or 0, args.batch_idx or 0
+    batch = module.batch_at(epoch, batch_idx, rank=args.rank, world_size=args.world_size)
+    return draw_batch(module.module_state, batch, f"epoch {epoch}, batch {batch_idx}")

@@ -34,6 +34,23 @@ def datamodule(args: argparse.Namespace) -> "LazyDataModule":
     return build(compose(args))
 
 
+def restored(args: argparse.Namespace) -> "LazyDataModule":
+    """The DataModule with the state in `--checkpoint`. Without overrides or a config, its arguments are from there."""
+    import torch
+
+    from lightning_lazydata.datamodule import LazyDataModule
+
+    path = config.absolute(args.checkpoint, "--checkpoint")
+    # Lightning files the state under the name of the module's class, which may be a subclass.
+    saved = torch.load(path, "cpu", weights_only=True)
+    if not (states := [state for state in saved.values() if isinstance(state, dict) and "cursor" in state]):
+        raise ConfigError(f"{path} holds no state of a LazyDataModule. Give a checkpoint that a fit on one saved.")
+    is_given = args.overrides or args.config_dir or args.config_name
+    module = datamodule(args) if is_given else LazyDataModule.load_from_checkpoint(path)
+    module.load_state_dict(states[0])
+    return module
+
+
 def names_data(data: dict[str, Any]) -> bool:
     source = data.get("source")
     return not (source == config.MISSING or (isinstance(source, dict) and source.get("root") == config.MISSING))

@@ -223,6 +223,8 @@ def settle_classes(
             continue
         lacking = "train" if given is None else "data.source.classes"
         hint = suggest(unknown[0], known)
+        if given is not None and unknown[0].isdecimal() and unknown[0].startswith("0"):
+            hint = f"YAML reads {unknown[0]} as a number: did you mean '{unknown[0]}', in quotes?"
         raise SourceError(
             f"{place}: {split} has the class {some([repr(name) for name in unknown])}, which {lacking} lacks. "
             f"{hint + ' ' if hint.endswith('?') else ''}Rename or remove it, or list every class in "

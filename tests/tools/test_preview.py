@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import annotated
 from support.annotated import write_coco, write_segmentation
 from support.command import lazydata
 from support.common import REPOSITORY, draw_photos, module, noise, ready, save_image
 from support.pipelines import EVERYTHING_TRAINS, serve
+from support.training import SaveEverywhere, data, fit
 from torch.utils.data import Subset
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
 from lightning_lazydata.errors import ConfigError, UnreadableError
+from lightning_lazydata.tools.preview import batch as batch_preview
 from lightning_lazydata.tools.preview import run as preview
+from lightning_lazydata.tools.preview import sheet
 from lightning_lazydata.tools.preview.picture import colour_of, describe, lettering, picture
 
 CROPS = {"fixed": [A.Resize(44, 44)], "train": [A.RandomCrop(22, 22)], "eval": [A.CenterCrop(22, 22)]}
@@ -299,3 +303,28 @@ def test_every_named_label_is_shown(tmp_path, shown):
     source["label"] = {"price": "regression", "kind": "class"}
     (row,) = shown(module(source, pipeline=Pipeline(batch=[v2.RandomInvert()])))[1]
     assert row.label == "price: 3.5, kind: wren" and {cell.caption for cell in row.cells} == {"48×40"}
+
+
+def test_the_command_draws_a_runs_batch(photos, tmp_path, monkeypatch):
+    drawn, draw = [], sheet.cell
+    monkeypatch.setattr(batch_preview, "cell", lambda *given: drawn.append(given) or draw(*given))
+    fit(dm := data(photos, seed=3, batch_size=5), max_epochs=2, callbacks=[SaveEverywhere(tmp_path, ["epoch"])])
+    words = ("preview", "--epoch", 1, "--batch-idx", 1, "-o", tmp_path / "batch.png")
+    assert lazydata(*words, "--checkpoint", tmp_path / "epoch-6.ckpt").status == 0
+    batch = dm.batch_at(1, 1)
+    assert [key for _, _, key in drawn] == batch["key"]
+    expected = (dm.denormalize(batch["image"]) * 255).round().permute(0, 2, 3, 1)
+    assert np.array_equal([sample["image"][0] for sample, _, _ in drawn], expected)
+    assert "Leave out --split" in lazydata(*words, photos, "--samples", 2).err
+
+
+@pytest.mark.parametrize("kind", ["coco", "segmentation", "views"])
+def test_the_command_draws_batches_of_boxes_masks_and_views(photos, tmp_path, kind):
+    line = [photos, "data/pipeline=simclr"]
+    if kind != "views":
+        source = getattr(annotated, f"write_{kind}")(tmp_path / "data")
+        line = [source["root"], f"data/source={kind}"]
+    outcome = lazydata(
+        "preview", *line, "data.pipeline.size=32", "data.batch_size=5", "--epoch", 0, "-o", tmp_path / "b.png"
+    )
+    assert outcome.status == 0, outcome.err
