@@ -210,7 +210,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
         steps = pipeline_for(settings.indexed, given, settings.preset)
         state, saved = self.module_state, checkpoint.storable({"pipeline": given})
         state.set_pipeline(steps)
-        state.set_in_fit = {"config": saved["pipeline"], "steps": repr(steps)} if state.epochs.fitting else None
+        # One that is set before the fit has its loader, as in `setup`, is set again by a resumed run.
+        is_under_way = (trainer := state.epochs.fitting) is not None and trainer.train_dataloader is not None
+        state.set_in_fit = {"config": saved["pipeline"], "steps": repr(steps)} if is_under_way else None
         self.hparams.update(saved)
 
     def prepare_data(self) -> None:

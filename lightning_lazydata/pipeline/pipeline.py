@@ -9,7 +9,6 @@ from typing import Any, NoReturn, Self, TypeVar
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.fields.kinds import Schema
-from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.libraries.interface import declared_kinds
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.pipeline import compose, presets, probe
@@ -175,14 +174,6 @@ class Pipeline:
             for stage, steps in {**self.steps, "batch": self.batch_steps}.items()
         }
         return {**stages, "copies": self.copies, "normalize": self.normalize}
-
-    def fingerprint(self) -> str:
-        """Internal: a text that differs if the results may, but for `eval`. It is the same in another process."""
-        stages = {**self.steps, "eval": (), "batch": self.batch_steps}
-        try:
-            return hash_of([repr(part) for part in (*fingerprints(stages), self.normalize, self.copies)])
-        except RecursionError:
-            return repr(self)
 
     def stage(self, name: str) -> Stage:
         """Internal: the steps of `fixed`, `offline`, `train` or `eval`, ready to run."""

@@ -29,12 +29,17 @@ def parse_schedule(given: Any) -> Schedule:
         # Hydra's command line gives keys as text.
         epoch = int(key) if isinstance(key, str) and key.isdecimal() else key
         config.whole_number(epoch, "An epoch in data.schedule", 0)
-        if isinstance(entry, str) or (isinstance(entry, dict) and entry.keys() & {"name", "_target_"}):
+        if isinstance(entry, str) or (isinstance(entry, dict) and _is_whole(entry)):
             entry = parse_pipeline(entry, "plain")
         if not isinstance(entry, dict | Pipeline | None):
             raise ConfigError(f"data.schedule.{key} cannot be {entry!r}. Give an edit such as {{size: 224}}.")
         entries.append((int(epoch), entry or {}))
     return tuple(sorted(entries, key=lambda entry: entry[0]))
+
+
+def _is_whole(entry: dict[str, Any]) -> bool:
+    """Whether a config is a pipeline and not an edit, by the same rule as for the module's own."""
+    return bool(entry.keys() & {"name", "_target_"}) or (presets.is_unnamed_with_steps(entry) and "normalize" in entry)
 
 
 def in_force(by_first_epoch: Mapping[int, T], epoch: int) -> int:

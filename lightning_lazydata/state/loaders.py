@@ -12,11 +12,13 @@ from lightning_lazydata.batching.dataset import SplitDataset
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.loading.loader import Loader, LoaderConfig
 from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
 from lightning_lazydata.loading.stream.reader import StreamConfig
 from lightning_lazydata.pipeline.batch import BatchStage
+from lightning_lazydata.pipeline.describe import as_config, fingerprints
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.schedule import in_force
@@ -152,7 +154,7 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
         index = dataset.collator.samples.index
         samplers = TrainingSamplers(index, dataset.rows, settings.options, settings.sampler, settings.batch_size)
         sampling = SamplingConfig(
-            split, stage, len(dataset), settings.batch_size, samplers, 0, settings.training_fingerprint
+            split, stage, len(dataset), settings.batch_size, samplers, 0, steps_fingerprint(state)
         )
         stages = {epoch: own for epoch, one in settings.training.items() if (own := batch_stage(state, one))}
         # Its errors belong here, and not in the first call of `len`.
@@ -242,6 +244,21 @@ def _stream_steps(
     pipeline = pipelines[in_force(pipelines, epoch)]
     recipe = arguments.stream_config(settings.streams[split], pipeline, split, stage, batch_size, settings.options)
     return recipe, image_format(state), batch_stage(state, pipeline) if split == stage == "train" else None
+
+
+def steps_fingerprint(state: ModuleState) -> str:
+    """A hash of the steps that training batches go through in each epoch. It is the same in another process.
+
+    The user's own steps may hold anything, such as a model, so they count by their names and by `pipeline_number`.
+    """
+    parts: list[Any] = []
+    for epoch, pipeline in state.settings.training.items():
+        parts.append((epoch, pipeline.normalize, pipeline.copies))
+        for stage, steps in {**pipeline.steps, "eval": (), "batch": pipeline.batch_steps}.items():
+            for step in steps:
+                is_stock = as_config({"": step.transform}) is not None
+                parts += fingerprints({stage: [step]}) if is_stock else [(stage, step.name, state.pipeline_number)]
+    return hash_of(list(map(repr, parts)))
 
 
 def batch_stage(state: ModuleState, pipeline: Pipeline) -> BatchStage | None:

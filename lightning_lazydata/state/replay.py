@@ -8,7 +8,6 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import with_partners_of
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, EpochSteps
 from lightning_lazydata.sampling.history import Conditions, History
@@ -28,7 +27,7 @@ def batch_at(state: ModuleState, epoch: int, batch_idx: int, rank: int | None, w
     rank = config.whole_number(own_rank if rank is None else rank, "rank", 0, history.conditions.world - 1)
     request = _request(state, history, epoch, batch_idx, rank)
 
-    pipeline = settings.training[in_force(settings.training, epoch)]
+    pipeline = settings.pipeline_in(epoch)
     collator = loaders.make_collator(state, "train", "train", pipeline)
     output = dataclasses.replace(collator.output, as_dict=True, collate_fn=None)
     collator = dataclasses.replace(collator, output=output)
@@ -72,7 +71,7 @@ def _request(state: ModuleState, history: History, epoch: int, batch_idx: int, r
         raise _too_early(epoch, history.epoch, history.batch_idx)
     if has_run and run.samples not in (None, samplers.lasting_fingerprint(run.world, selected)):
         raise _changed(epoch, "the training samples, their sampler or what select chose")
-    if has_run and run.steps not in (None, settings.training_fingerprint):
+    if has_run and run.steps not in (None, loaders.steps_fingerprint(state)):
         raise _changed(epoch, "the pipeline or its schedule")
 
     sampler = samplers.get(run.world, selected, run.seed, 0 if run.overfits else history.data_epoch(epoch))[0]

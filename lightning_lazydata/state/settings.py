@@ -1,7 +1,6 @@
 """`Settings`: a DataModule's arguments, parsed and checked."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -10,11 +9,10 @@ from lightning_lazydata.accept import Accepted
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import ConfigError, LazyDataError
 from lightning_lazydata.fields.kinds import Schema
-from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.pipeline.schedule import Schedule, training_pipelines
+from lightning_lazydata.pipeline.schedule import Schedule, in_force, training_pipelines
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import Offline
 from lightning_lazydata.samples.foreground import Foreground
@@ -92,10 +90,9 @@ class Settings:
             self, indexed=source, streams=streams, pipeline=pipeline, grid=grid, training=training
         )
 
-    @functools.cached_property
-    def training_fingerprint(self) -> str:
-        """A hash of the steps that a training batch goes through in each epoch, as they were at the first use."""
-        return hash_of([[epoch, pipeline.fingerprint()] for epoch, pipeline in self.training.items()])
+    def pipeline_in(self, epoch: int) -> Pipeline:
+        """The pipeline that training uses in this epoch."""
+        return self.training[in_force(self.training, epoch)]
 
     def _source_flip_pairs(self, pipeline: Pipeline) -> tuple[tuple[int, int], ...]:
         """What is wrong with the source's left and right keypoints is an error only if a step would swap them."""

@@ -134,3 +134,14 @@ def test_streams_later_parts_and_steps_that_never_were_are_refused(photos):
     ):
         with pytest.raises(ConfigError, match=message):
             ask()
+
+
+def test_an_earlier_releases_checkpoint_gives_its_seed_and_ranks(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    _, batches = run(dm := data(photos))
+    monkeypatch.delenv("PL_GLOBAL_SEED")
+    state = {key: value for key, value in dm.state_dict().items() if key not in ("history", "set_in_fit", "seed")}
+    (restored := data(photos)).load_state_dict(state)
+    assert_replays(restored, batches)
+    (halved := data(photos, batch_size=2)).load_state_dict(state)
+    assert halved.batch_at(2, 0, rank=1)["key"] == restored.batch_at(2, 0)["key"][1::2]

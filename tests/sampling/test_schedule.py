@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.common import assert_same, module, noise
 from support.configs import from_hydra
-from support.training import STEPS, Recorder, SaveEverywhere, batches_before, data, fit, quiet_trainer
+from support.training import STEPS, Recorder, SaveEverywhere, batches_before, data, fit, quiet_trainer, seen
 
 from lightning_lazydata import Combined, LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
@@ -147,3 +147,12 @@ def test_a_subclass_may_set_the_pipeline_when_its_loader_is_reloaded(photos):
 
     steps = fit(Growing(photos, as_dict=True, num_workers=0), max_epochs=2, reload_dataloaders_every_n_epochs=1)
     assert sizes(steps) == [12, 16]
+
+
+def test_a_checkpoint_holds_a_schedule_of_pipelines(photos, tmp_path):
+    schedule = {1: Pipeline(train=[A.RandomCrop(9, 9)], normalize="imagenet"), 2: Pipeline.preset("imagenet", size=12)}
+    whole = fit(data(photos, schedule=schedule), max_epochs=3, callbacks=[SaveEverywhere(tmp_path, ["epoch"])])
+    assert sizes(whole[::STEPS]) == [28, 9, 12]
+    restored = LazyDataModule.load_from_checkpoint(tmp_path / "epoch-4.ckpt")
+    assert fit(restored, tmp_path / "epoch-4.ckpt", max_epochs=3) == whole[STEPS:]
+    assert seen(restored.batch_at(0, 1), restored) == whole[1]

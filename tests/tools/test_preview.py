@@ -328,3 +328,12 @@ def test_the_command_draws_batches_of_boxes_masks_and_views(photos, tmp_path, ki
         "preview", *line, "data.pipeline.size=32", "data.batch_size=5", "--epoch", 0, "-o", tmp_path / "b.png"
     )
     assert outcome.status == 0, outcome.err
+
+
+def test_the_epochs_of_a_preview_follow_the_schedule(photos, monkeypatch):
+    drawn, draw = [], preview.cell
+    monkeypatch.setattr(
+        preview, "cell", lambda sample, *rest: drawn.append(len(sample["image"])) or draw(sample, *rest)
+    )
+    module(photos, schedule={1: {"size": 12}}).preview(samples=1, augmentations=2)
+    assert drawn[2:] == [28, 12, 28]

@@ -65,8 +65,9 @@ def preview(
     partners = _partners(data, listing, split)
     trace_sample = functools.partial(_trace_sample, data, Encoding.for_trial(index, splits), partners, seed, epochs)
     traces = _trace_readable(data, index, rows, count, trace_sample)
-    for epoch in range(epochs if data.pipeline.batch else 0):
-        _run_batch_stage(data, traces, seed, epoch)
+    for epoch in range(epochs):
+        if data.pipeline_in(epoch).batch_steps:
+            _run_batch_stage(data, traces, seed, epoch)
     titles = ["source", "cached" if data.cache.storage else "after fixed"]
     copies = data.pipeline.copies
     titles += [
@@ -114,7 +115,8 @@ class _AsCached(Samples):
 
 def _partners(data: Settings, listing: Listing, split: str) -> dict[str, Partners]:
     """For each live stage that needs other samples, those that a loader would give it."""
-    if not (stages := [name for name in ("train", "eval") if data.pipeline.stage(name).partners]):
+    pipelines = {"train": data.training.values(), "eval": [data.pipeline]}
+    if not (stages := [name for name in pipelines if any(one.stage(name).partners for one in pipelines[name])]):
         return {}
     index, rows = listing.index, np.asarray(listing.splits.rows.get("train", listing.splits[split]))
     rows = rows[~np.isin(rows, list(index.meta.unreadable))]
@@ -197,12 +199,15 @@ def _trace_sample(
         top, left = samples.index.columns["_window"][row].tolist()
         cached["_outline"] = left, top, left + data.grid.size[1], top + data.grid.size[0]
     cells = [cell(source, index.classes), cell(cached, index.classes)]
-    train, evaluate = data.pipeline.stage("train"), data.pipeline.stage("eval")
+    train, evaluate = [data.pipeline_in(epoch).stage("train") for epoch in range(epochs)], data.pipeline.stage("eval")
     return _Trace(
         Row(key, labels_text(source, index.meta), cells),
         [extra_cells(sample, no_steps.schema) for sample in (source, cached)],
         samples.index.take(np.array([row])),
-        [_run_stage(trained, row, train, encoding, partners.get("train"), seed, epoch) for epoch in range(epochs)],
+        [
+            _run_stage(trained, row, train[epoch], encoding, partners.get("train"), seed, epoch)
+            for epoch in range(epochs)
+        ],
         _run_stage(samples, row, evaluate, encoding, partners.get("eval"), seed),
     )
 
@@ -230,7 +235,7 @@ def _run_batch_stage(data: Settings, traces: list[_Trace], seed: int, epoch: int
     samples = InMemorySamples(index, [trace.trained[epoch] for trace in traces])
     schema = dataclasses.replace(data.pipeline.schema, detection=index.box_labels is not None)
     collator = Collator(samples, Stage((), "batch", schema), schema, Output(schema=schema))
-    stage = BatchStage(data.pipeline.batch_steps, len(index.classes), schema)
+    stage = BatchStage(data.pipeline_in(epoch).batch_steps, len(index.classes), schema)
     prefetcher = DevicePrefetcher(collator.output, ImageFormat(None, False), stage, None, False)
     request = BatchRequest.once(np.arange(len(traces)), seed, epoch)
     batch = next(
