@@ -138,6 +138,14 @@ class Collator(CloudPickleMixin):
             origins["original_size"] = self.original_sizes[images_of(index, rows)][:, :2]
         return {name: torch.from_numpy(np.array(values, np.int64)) for name, values in origins.items()}
 
+    def _areas(self, row: int, box_ids: Array) -> Sample:
+        """The areas of a sample's objects in its source's pixels, by which mAP is divided. Partners would lack them."""
+        index = self.samples.index
+        if "_box_area" not in index.columns or self.original_sizes is None or self.partners:
+            return {}
+        height, width = self.original_sizes[images_of(index, np.array([row]))][0, :2].tolist()
+        return {"box_area": (index.columns["_box_area"][row][box_ids] * height * width).astype(np.float32)}
+
     def _remedy(self, mismatch: Mismatch) -> str:
         # An image is described as `24x32x3 uint8`.
         first, other = (str(form).partition(" ")[0].split("x") for form in (mismatch.first, mismatch.other))
@@ -260,6 +268,7 @@ class Collator(CloudPickleMixin):
             for name, values in given:
                 sample[name] = values[at]
             if "box_ids" in sample:
+                sample |= {} if trains else self._areas(row, sample["box_ids"])
                 label_boxes(sample, self.samples.index, row, trains)
             if not self._checked:
                 self._check({name: self.samples.index.columns[name][row] for name in self.output.index_fields} | sample)

@@ -35,6 +35,8 @@ class Output:
         """The fields under the names that the user gave them."""
         names = {kind: name for name, kind in self.schema.declared.items() if kind in BY_NAME}
         names |= {"image": self.image_name} if self.image_name else {}
+        # Among the steps it has another name, since `area` may be a field of the user's.
+        names |= {"box_area": "area"} if "box_area" in fields and "area" not in fields else {}
         return {names.get(name, name): value for name, value in fields.items()} if names else fields
 
     def format(self, fields: Sample) -> Any:
@@ -58,6 +60,7 @@ class Output:
             if "original_size" in fields:
                 target |= {name: fields[name] for name in _ORIGIN if name in fields}
             self._log_dropped(fields, [*inputs, *target])
+            target = {"area" if name == "box_area" else name: value for name, value in target.items()}
             if isinstance(fields["boxes"], list):
                 return given, [dict(zip(target, values, strict=True)) for values in zip(*target.values(), strict=True)]
             return given, {name: torch.tensor(v) if type(v) is int else v for name, v in target.items()}

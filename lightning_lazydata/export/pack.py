@@ -40,7 +40,7 @@ _WRITTEN_AS: dict[type, Callable[[], Storage]] = {
 _PLACES = (SHARD, ROW, COPY_SHARDS, COPY_ROWS)
 # The other private columns lead to the original files or to the cache, or hold text that goes into the shards.
 _EXPORTED_COLUMNS = re.compile(
-    r"[^_]|_(hash|group|draw_group|annotated|length|mask_classes|box_labels|box_iscrowd|image_id)$|_category"
+    r"[^_]|_(hash|group|draw_group|annotated|length|mask_classes|box_labels|box_iscrowd|box_area|image_id)$|_category"
 )
 
 

@@ -118,7 +118,7 @@ def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
 
 
 #: Fields that have a row for each of the sample's `boxes`, and follow them through crops.
-BOX_FIELDS = ("labels", "box_ids", "iscrowd", "keypoints", "masks")
+BOX_FIELDS = ("labels", "box_ids", "iscrowd", "box_area", "keypoints", "masks")
 
 
 # Where a crop ends at a box's edge, rounding may leave less of the box than this many pixels.

@@ -152,7 +152,10 @@ def test_a_config_names_torchvision_transforms(photos):
         "blur": {"_target_": "kornia.augmentation.RandomBoxBlur"},
     }
     objects = v2.RandomErasing(0.7), v2.RandomChoice([v2.MixUp(alpha=0.2), v2.CutMix()]), K.RandomBoxBlur()
-    assert_same(epoch(photos, pipeline={"fixed": FIXED, "batch": steps}), epoch(photos, pipeline=with_batch(*objects)))
+    assert_same(
+        epoch(photos, pipeline={"fixed": FIXED, "batch": steps, "normalize": "unit"}),
+        epoch(photos, pipeline=with_batch(*objects)),
+    )
 
 
 @pytest.mark.parametrize(

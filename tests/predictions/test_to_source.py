@@ -181,7 +181,7 @@ def test_targets_say_where_they_come_from_on_every_route(tmp_path, name, storage
 
 
 def export_of(folder, source, fixed):
-    module(source, pipeline={"fixed": fixed}, split=WHOLE, executor=0).export(folder)
+    module(source, pipeline={"fixed": fixed, "normalize": "unit"}, split=WHOLE, executor=0).export(folder)
     return module({"name": "exported", "root": folder}, pipeline="auto")
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import platform
+import re
 from pathlib import Path
 
 import torch
@@ -81,8 +82,8 @@ def difference(path, found, expected):
 
 def is_added(path, expected):
     """Whether it is one of the keys that later releases put beside the boxes of a target or a dict batch."""
-    parent, _, key = path.rpartition("/")
-    return key in ("image_id", "index", "original_size") and f"{parent}/boxes" in expected
+    parent, _, key = re.sub(r"(/area)/\d+$", r"\1", path).rpartition("/")
+    return key in ("image_id", "index", "original_size", "area") and f"{parent}/boxes" in expected
 
 
 def form(leaf):

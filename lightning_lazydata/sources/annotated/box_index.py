@@ -41,7 +41,7 @@ class BoxIndexBuilder:
         self._sizes, self._counts = array.array("i"), array.array("q")
         self._corners, self._codes, self._crowds = array.array("f"), array.array("q"), array.array("B")
         self._points, self._point_boxes, self._point_counts = array.array("f"), array.array("q"), array.array("q")
-        self._places = array.array("Q")
+        self._places, self._areas = array.array("Q"), array.array("d")
 
     def begin_file(self, path: object) -> None:
         """Says that the next images are those of another annotation file, which another tool may have written."""
@@ -70,10 +70,12 @@ class BoxIndexBuilder:
         crowd: int = 0,
         points: Sequence[float] = (),
         place: Sequence[int] = (),
+        area: float = 0,
     ) -> None:
         """Adds a box to the image that was added last.
 
         `points` has x, y and visibility for each keypoint. With `masks`, `place` is the `Place` of its segmentation.
+        `area` is the object's in pixels, if the annotation has one.
         """
         self._places.extend(place)
         if points:
@@ -83,6 +85,7 @@ class BoxIndexBuilder:
         self._corners.extend(corners)
         self._codes.append(self._names.setdefault(name, len(self._names)))
         self._crowds.append(crowd)
+        self._areas.append(0 if self._in_fractions[-1] else area)
         self._counts[-1] += 1
 
     def index(
@@ -126,6 +129,9 @@ class BoxIndexBuilder:
             geometry["_segmentations"] = Ragged.of_lengths(places, counts)
             # Not their places, which an edit earlier in the file moves.
             hashed.append(Ragged.of_lengths(places[:, 2], counts))
+        given = np.asarray(self._areas)
+        # As shares of their images, whose sizes are not known yet where boxes are fractions.
+        areas = np.where(given > 0, given, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / limits.prod(axis=1)
         annotated = np.asarray(self._annotated, bool)
         # The size tells how a photo on its side was annotated, but not one that is square or upside down.
         stamps = paths.joint_stamps(stamps, *map(_hashes, hashed), *(sizes.T + 1), annotated + 1 + 2 * on_stored)
@@ -140,6 +146,7 @@ class BoxIndexBuilder:
                 "_annotated": annotated,
                 "_box_labels": Ragged.of_lengths(ids[has_area], counts),
                 "_box_iscrowd": Ragged.of_lengths(np.asarray(self._crowds, np.int64)[has_area], counts),
+                "_box_area": Ragged.of_lengths(areas[has_area], counts),
                 **({"_on_stored": on_stored} if on_stored.any() else {}),
                 **(columns or {}),
             },
@@ -233,6 +240,7 @@ def _of_class_masks(index: Index, planes: bool) -> Index:
     """An index of boxes as one of masks, in which `_shape_labels` has what each segmentation is painted with."""
     columns = dict(index.columns)
     labels, crowds = columns.pop("_box_labels"), columns.pop("_box_iscrowd")
+    del columns["_box_area"]
     # The background has no plane. A shape to ignore comes as a crowd of the background.
     ids = labels.values - 1 if planes else np.where((labels.values == 0) & (crowds.values > 0), NO_LABEL, labels.values)
     classes = index.classes[1:] if planes else index.classes

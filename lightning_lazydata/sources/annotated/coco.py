@@ -81,6 +81,7 @@ class _Annotation(msgspec.Struct, gc=False):
     #: CVAT's, among which is a box's rotation.
     attributes: Any = None
     iscrowd: bool | float | None = False
+    area: Any = None
     keypoints: tuple[float, ...] | None = None
     segmentation: msgspec.Raw = msgspec.Raw()
 
@@ -256,7 +257,7 @@ class Coco(DetectionSource):
                         f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
                     )
                 corners = self._corners(annotation, image, file, path)
-                builder.add_box(category, corners, _is_crowd(annotation), points, place)
+                builder.add_box(category, corners, _is_crowd(annotation), points, place, _area(annotation))
 
     def _corners(self, annotation: _Annotation, image: _CocoImage, file: _CocoFile, path: Path) -> Sequence[float]:
         """An annotation's box, with the fields that change its meaning applied."""
@@ -311,6 +312,11 @@ class Coco(DetectionSource):
             f"{path} lists {files[0]}, which is not in {folders[0] if self.images else 'any of the usual folders'}. "
             "Set data.source.images to the folder where its file names start."
         )
+
+
+def _area(annotation: _Annotation) -> float:
+    """0 where a tool has written no number, since training does not need one."""
+    return annotation.area if type(annotation.area) in (int, float) else 0
 
 
 def _is_crowd(annotation: _Annotation) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import annotated
 from support.annotated import (
     box_around,
     by_key,
@@ -24,6 +25,7 @@ from support.annotated import (
 )
 from support.common import module, noise, ready, save_image
 from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+from torchvision.ops import box_area
 
 from lightning_lazydata import Pipeline, errors
 from lightning_lazydata.sources import base
@@ -380,3 +382,15 @@ def test_joined_formats_match_their_classes_by_name(tmp_path):
     for sample, own in zip(by_key(dm).values(), rows, strict=True):
         assert_objects(dm, sample, own)
         assert sample["keypoints"].shape == (len(own), 1, 3)
+
+
+@pytest.mark.parametrize("kind", ["coco", "voc", "yolo"])
+def test_evaluation_has_each_objects_area_in_the_source_also_from_an_export(tmp_path, kind):
+    source = getattr(annotated, f"write_{kind}")(tmp_path / "data")
+    whole = module(source, pipeline="plain").dataset("val")
+    dm = module(source, pipeline={"name": "detection", "size": 20})
+    dm.export(tmp_path / "out")
+    for one in (dm, module({"name": "exported", "root": tmp_path / "out"}, pipeline="auto")):
+        assert "area" not in next(iter(one.train_dataloader()))[1][0]
+        for target, (_, original) in zip(next(iter(one.val_dataloader()))[1], whole, strict=True):
+            torch.testing.assert_close(target["area"], box_area(original["boxes"]), rtol=1e-3, atol=0)
