@@ -54,21 +54,6 @@ def category_ids_of(
     return tuple(map(found.get, classes)) if found else ()
 
 
-def category_meta(
-    classes: Sequence[str], files: Mapping[tuple[int, str], Iterable[tuple[str | None, CategoryId]]]
-) -> dict[str, Any]:
-    """The two fields of `IndexMeta` for category ids. `files` has the classes and ids of each part and split."""
-    tables = {key: dict(zip(classes, category_ids_of(classes, pairs), strict=False)) for key, pairs in files.items()}
-    tables = {key: {name: id_ for name, id_ in table.items() if id_ is not None} for key, table in tables.items()}
-    # Where they differ, a class has the id that the first training file gives it.
-    ranked = sorted(tables, key=lambda key: key[1] != "train")
-    usual = {name: id_ for key in reversed(ranked) for name, id_ in tables[key].items()}
-    return {
-        "category_ids": tuple(map(usual.get, classes)) if any(files.values()) else (),
-        "own_category_ids": {f"{p}:{s}": own for (p, s), own in tables.items() if not own.items() <= usual.items()},
-    }
-
-
 @dataclass(frozen=True)
 class IndexMeta:
     """An index's metadata: everything that is not a column."""
@@ -87,8 +72,8 @@ class IndexMeta:
     image_name: str | None = None
     #: For a COCO source, the id that its files give each of `classes`: None where they give none, or several.
     category_ids: tuple[CategoryId, ...] = ()
-    #: The id of each class in a file that numbers them otherwise, by that file's `<part>:<split>`.
-    own_category_ids: dict[str, dict[str, CategoryId]] = field(default_factory=dict)
+    #: The id of each class in the files that number them otherwise. See `categories.py`.
+    own_category_ids: list[dict[str, CategoryId]] = field(default_factory=list)
     #: For several named labels, the classes of each. The main one has None, since its own are `classes`.
     labels: dict[str, list[str] | None] = field(default_factory=dict)
     #: The cache's store that holds the records, and its shards, which the column `_shard` indexes.
@@ -101,11 +86,6 @@ class IndexMeta:
     def categories(self) -> list[tuple[str, CategoryId]]:
         """Each class with its category id, if there are any."""
         return list(zip(self.classes, self.category_ids, strict=False))
-
-    def categories_of(self, part: int, split: str) -> list[tuple[str, CategoryId]]:
-        """As `categories`, with the ids that the file of this part and split gives."""
-        own = self.own_category_ids.get(f"{part}:{split}")
-        return self.categories if own is None else list(own.items())
 
     @property
     def label_fields(self) -> dict[str, str]:
@@ -144,7 +124,7 @@ class IndexMeta:
             pad_id=stored.get("pad_id", 0),
             image_name=stored.get("image_name"),
             category_ids=tuple(stored.get("category_ids", ())),
-            own_category_ids=stored.get("own_category_ids", {}),
+            own_category_ids=stored.get("own_category_ids", []),
             labels=dict(stored.get("labels", ())),
             store=stored.get("store"),
             shards=stored.get("shards", []),

@@ -11,7 +11,7 @@ import torch
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.index.index import CategoryId
+from lightning_lazydata.index.categories import category_ids_in_row
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.predictions.files import PredictionFiles
@@ -221,7 +221,7 @@ class PredictionConverter:
             "image_id": image_ids(self.index, np.array([row]))[0],
             "file_name": inverse.whole.keys[int(images_of(self.index, row))],
         }
-        results, category_ids = [], self._category_ids(row)
+        results, category_ids = [], category_ids_in_row(self.index, row, self._classes, self._state.category_ids())
         for at, label in enumerate(given["labels"].astype(int).tolist()):
             result = image | {"category_name": _name(label, self._classes)}
             result["category_id"] = category_ids[label] if category_ids else label
@@ -235,17 +235,6 @@ class PredictionConverter:
                 result["keypoints"] = points.reshape(-1).tolist()
             results.append(result)
         return results
-
-    def _category_ids(self, row: int) -> list[CategoryId]:
-        """Each class's id in the COCO file of this sample. One that the file lacks keeps its id, if that is free."""
-        usual, columns, meta = self._state.category_ids(), self.index.columns, self.index.meta
-        part = int(columns["_part"][row]) if "_part" in columns else 0
-        if not (
-            own := meta.own_category_ids.get(f"{part}:{meta.splits[columns['_split'][row]] if meta.splits else ''}")
-        ):
-            return usual
-        free = (None if number in own.values() else number for number in usual)
-        return list(map(own.get, self._classes, free))
 
     def _segmentation(self, placement: Placement, mask: Array) -> dict[str, Any]:
         # Interpolated before the threshold, which gives an enlarged mask a smooth outline.

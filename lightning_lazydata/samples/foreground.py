@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields import scene
-from lightning_lazydata.fields.kinds import MASK, Schema
+from lightning_lazydata.fields.kinds import MASK, PLANES, Schema
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.hashing import mix
@@ -40,7 +40,7 @@ class Centres:
 
     def __init__(self, foreground: Foreground, schema: Schema, classes: int) -> None:
         self._foreground, self._classes = foreground, classes
-        self._masks = ["mask", *(name for name in schema.followers if schema.named[name] == MASK)]
+        self._masks = ["mask", *(name for name in schema.followers if schema.named[name] in (MASK, PLANES))]
         self._totals: dict[int, Array] = {}
 
     def mask_of(self, sample: Sample) -> Any:

@@ -10,9 +10,10 @@ import numpy as np
 
 from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.index.categories import numberings_of, with_numberings
 from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts, mix
-from lightning_lazydata.index.index import Index, category_meta
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.concatenation import (
     concatenate_column,
@@ -169,7 +170,7 @@ class Joined(Source):
 
     def scan(self) -> Index:
         indexes = self._with_common_labels(self._numbered_alike(self._scanned()))
-        index = self._joined(indexes)
+        index = self._with_categories(self._joined(indexes), indexes)
         if any(split for _, split in self.parts):
             check_val_has_targets(index, self.place())
         # Spellings that one part has are that part's to judge.
@@ -181,6 +182,14 @@ class Joined(Source):
             index.columns[DRAW_GROUP] = groups
         unused = (indexes[part].meta.unused_splits for part in drawn)
         return index.with_meta(unused_splits=next(filter(None, unused), None))
+
+    def _with_categories(self, joined: Index, indexes: list[Index]) -> Index:
+        """The joined index with its parts' category ids, among which those of training come first."""
+        if not any(index.meta.category_ids for index in indexes):
+            return joined
+        firsts = np.cumsum([0, *map(len, indexes)]).tolist()
+        parts = sorted(range(len(indexes)), key=lambda part: self.parts[part][1] not in (None, "train"))
+        return with_numberings(joined, [own for part in parts for own in numberings_of(indexes[part], firsts[part])])
 
     def _shared_files(self, indexes: list[Index], drawn: list[int]) -> Array | None:
         """The groups of rows that share image files, if the parts that are `drawn` from have several tables."""
@@ -207,18 +216,11 @@ class Joined(Source):
         classes = self._classes(indexes)
         names = list({name: None for own in splits for name in own})
         decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
-        categories = {
-            (part, name): index.meta.categories_of(0, own)
-            for part, (index, (_, split)) in enumerate(zip(indexes, self.parts, strict=True))
-            for own in index.meta.splits or [""]
-            for name in [split or own or "train" * decided]
-        }
         meta = replace(
             indexes[0].meta,
             classes=classes,
             splits=names if decided else [],
             unreadable=joined_unreadable(indexes),
-            **category_meta(classes, categories),
         )
         if all(index.is_lazy for index in indexes):
             return Index.of_columns(concatenate_lazily(indexes, splits, names, classes), meta)

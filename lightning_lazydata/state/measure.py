@@ -84,6 +84,9 @@ def class_weights(samples: Samples, rows: Array, classes: int) -> torch.Tensor:
     elif classes and "mask" in samples.read(int(rows[0])):
         masks = (samples.read(row)["mask"].ravel() for row in evenly_spaced(rows, MEASURED_SAMPLES).tolist())
         counts = sum(np.bincount(mask[(mask >= 0) & (mask < classes)], minlength=classes) for mask in masks)
+    elif "_mask_classes" in index.columns and "target" in samples.read(int(rows[0])):
+        planes = (samples.read(row)["target"] for row in evenly_spaced(rows, MEASURED_SAMPLES).tolist())
+        counts = sum(np.count_nonzero(own, axis=(0, 1)) for own in planes)
     else:
         raise ConfigError("This data has no classes, so it has no class weights. Give the source labels.")
     weights = np.divide(counts.sum() / np.count_nonzero(counts), counts, out=np.zeros(classes), where=counts > 0)

@@ -116,7 +116,7 @@ def test_results_are_in_the_frame_that_the_annotations_are_in(tmp_path, orientat
     shutil.copytree(tmp_path / "images", tmp_path / "JPEGImages")
     dm = annotated.whole({"name": "segmentation", "root": tmp_path})
     np.testing.assert_array_equal(dm.to_source(0, mask=dm.dataset("train")[0]["mask"])["mask"], mask)
-    dm = annotated.whole({"name": "voc", "root": tmp_path})
+    dm = annotated.whole({"name": "voc", "root": tmp_path, "drawn_on": "stored" if sideways else "auto"})
     item = dm.dataset("train")[0]
     assert dm.to_source(0, boxes=item["boxes"])["boxes"].tolist() == [[5, 2, 20, 9]]
     assert tuple(item["original_size"]) == mask.shape

@@ -14,8 +14,9 @@ from lightning_lazydata.errors import MissingFileError, SourceError, counted, lo
 from lightning_lazydata.fields.sample import Array, as_bytes
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.index.categories import Numbering, with_numberings
 from lightning_lazydata.index.columns import Ragged
-from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index, category_meta
+from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index
 from lightning_lazydata.sources.annotated import orientation
 from lightning_lazydata.sources.annotated.boxes import FRACTIONS, BoxSource
 from lightning_lazydata.sources.base import settle_classes
@@ -153,8 +154,11 @@ class BoxIndexBuilder:
         )
         if self._source.masks == "classes":
             return _of_class_masks(index, self._source.overlap == "planes")
-        files = {(0, split): [(renamed[n], id_) for n, id_ in own] for split, own in (categories or {}).items()}
-        return index.with_meta(**category_meta(classes, files))
+        numberings = [
+            Numbering(np.flatnonzero(np.array(splits) == split), [(renamed[name], id_) for name, id_ in own])
+            for split, own in (categories or {}).items()
+        ]
+        return with_numberings(index, numberings)
 
     def _drawn_in(self, keys: list[str], stamps: Array, boxes: Array, owners: Array) -> tuple[Array, Array]:
         """The size that each image was annotated in, and whether on its stored pixels and not the upright photo."""
@@ -231,6 +235,12 @@ class BoxIndexBuilder:
         points = np.zeros((len(sizes), counts.max(), 3), np.float32)
         places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         points[np.repeat(self._point_boxes, counts), places] = np.asarray(self._points).reshape(-1, 3)
+        seen = points[points[..., 2] > 0, :2]
+        if (seen % 1).any() and (seen.max() <= _MOST_FRACTION) != (sizes.max() == 1):
+            raise SourceError(
+                f"{self._source.root} has its boxes in pixels and its keypoints in fractions of the image, or the "
+                "reverse. Write both alike."
+            )
         inside = ((points[..., :2] >= 0) & (points[..., :2] <= sizes[:, None])).all(axis=-1)
         points[~inside | (points[..., 2] <= 0)] = 0
         return points

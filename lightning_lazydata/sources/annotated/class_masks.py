@@ -117,7 +117,7 @@ class ClassMask(Encoded):
                     "two of its classes overlap; set data.source.overlap=planes for a plane for each class, or "
                     "data.source.overlap=last to let the later row win"
                 )
-            mask[plane] = self.ignore_index if label == NO_LABEL else label
+            mask[plane] = (self.ignore_index or 0) if label == NO_LABEL else label
         return mask
 
 

@@ -12,11 +12,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, log, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import open_file
-from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.index import IGNORED_BOX, Index
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder, check_repeated_names
 from lightning_lazydata.sources.annotated.boxes import DetectionSource
 from lightning_lazydata.sources.annotated.corners import (
@@ -26,6 +25,7 @@ from lightning_lazydata.sources.annotated.corners import (
     corners_of,
     crowd_of,
     is_set,
+    refuse_rotation,
 )
 from lightning_lazydata.sources.annotated.flip_pairs import pairs_by_name
 from lightning_lazydata.sources.annotated.instances import Place
@@ -78,6 +78,7 @@ class _Annotation(msgspec.Struct, gc=False):
     ignore: Any = None
     rotation: Any = None
     angle: Any = None
+    theta: Any = None
     #: CVAT's, among which is a box's rotation.
     attributes: Any = None
     iscrowd: bool | float | None = False
@@ -96,6 +97,7 @@ class _CocoFile(msgspec.Struct):
     annotations: list[_Annotation] | None = None
     categories: list[_Category] = []
     bbox_format: _Id | None = None
+    info: Any = None
 
 
 class _Skeleton(msgspec.Struct):
@@ -243,6 +245,12 @@ class Coco(DetectionSource):
         prefix, files = self._located(path, files)
         annotated = bool(file.annotations) or (file.annotations is not None and split != "test")
         builder.begin_file(path)
+        box_format = file.bbox_format or (file.info.get("bbox_format") if isinstance(file.info, dict) else None)
+        if not (self.box_format or box_format) and _look_like_corners(file):
+            raise SourceError(
+                f"{path}: many boxes overrun their images as x, y, width and height, and all fit as two corners. Set "
+                "data.source.box_format to xyxy, or to xywh."
+            )
         for image, name in zip(file.images, files, strict=True):
             key = name if name.startswith("/") else prefix + name
             builder.add_image(key, split, (image.width, image.height), annotated)
@@ -256,14 +264,14 @@ class Coco(DetectionSource):
                     raise SourceError(
                         f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
                     )
-                corners = self._corners(annotation, image, file, path)
+                corners = self._corners(annotation, image, box_format, path)
                 builder.add_box(category, corners, _is_crowd(annotation), points, place, _area(annotation))
 
-    def _corners(self, annotation: _Annotation, image: _CocoImage, file: _CocoFile, path: Path) -> Sequence[float]:
-        """An annotation's box, with the fields that change its meaning applied."""
+    def _corners(self, annotation: _Annotation, image: _CocoImage, usual: Any, path: Path) -> Sequence[float]:
+        """An annotation's box, with the fields that change its meaning applied. `usual` is its file's format."""
         box_format, in_fractions, numbers = "xywh", False, annotation.bbox
         mark = annotation.bbox_mode if annotation.bbox_mode is not None else annotation.bbox_format
-        if (mark := self.box_format or (file.bbox_format if mark is None else mark)) is not None:
+        if (mark := self.box_format or (usual if mark is None else mark)) is not None:
             box_format, in_fractions = _MARKS.get(str(mark).lower().removeprefix("boxmode."), ("", False))
         if BOX_FORMATS.get(box_format) != len(numbers):
             raise SourceError(
@@ -274,11 +282,8 @@ class Coco(DetectionSource):
         corners = corners_of(numbers, box_format)
         if in_fractions and not self.fractions and image.width and image.height:
             corners = np.multiply(corners, [image.width, image.height] * 2).tolist()
-        if annotation.rotation or annotation.angle:
-            Check.ROTATED_BOXES.refuse(
-                f"{path} gives boxes a rotation or an angle, whose unit and centre are unknown. Write them as cx, cy, "
-                "w, h, degrees, for data.source.box_format=cxcywha."
-            )
+        if annotation.rotation or annotation.angle or annotation.theta:
+            refuse_rotation(path, "a rotation or an angle")
         degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
         # The box of a segmentation, such as a rotated ellipse's, already lies around its pixels.
         if degrees and ANY_NUMBER.fullmatch(str(degrees)) and not _DIGIT.search(memoryview(annotation.segmentation)):
@@ -319,9 +324,22 @@ def _area(annotation: _Annotation) -> float:
     return annotation.area if type(annotation.area) in (int, float) else 0
 
 
+def _look_like_corners(file: _CocoFile) -> bool:
+    """Whether boxes that are marked with no format are x0, y0, x1, y1."""
+    images, overruns = {str(image.id): image for image in file.images}, 0
+    for annotation in file.annotations or ():
+        (left, top, right, bottom, *_), image = annotation.bbox, images[str(annotation.image_id)]
+        width, height = image.width or 0, image.height or 0
+        is_marked = annotation.bbox_mode is not None or annotation.bbox_format is not None
+        if is_marked or not (left < right <= width and top < bottom <= height):
+            return False
+        overruns += left + right > 1.1 * width or top + bottom > 1.1 * height
+    return overruns > max(1, len(file.annotations or ()) / 10)
+
+
 def _is_crowd(annotation: _Annotation) -> bool:
     attributes = annotation.attributes
-    if isinstance(attributes, dict) and crowd_of(attributes.items()):
+    if isinstance(attributes, dict) and crowd_of(attributes.items()) == IGNORED_BOX:
         return True
     return bool(annotation.iscrowd or (annotation.ignore and is_set(annotation.ignore)))
 

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightning_lazydata import config
+from lightning_lazydata.accept import Check
 from lightning_lazydata.index.index import IGNORED_BOX
 
 #: The values of `box_format`, in which each letter or pair stands for a number. `a` is an angle in degrees.
 BOX_FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5}
 #: The names of the flags that say that an object is neither to be found nor missed.
 CROWD_FLAGS = ("iscrowd", "is_crowd", "ignore", "difficult", "IsGroupOf")
+#: The names of the fields that may rotate a box.
+ANGLES = ("rotation", "angle", "theta")
 
 
 def box_format_option(value: Any) -> str | None:
@@ -36,6 +39,14 @@ def around_rotated(corners: Sequence[float], degrees: float) -> Sequence[float]:
     cos, sin = (round(abs(function(math.radians(degrees))), 12) for function in (math.cos, math.sin))
     size = width * cos + height * sin, width * sin + height * cos
     return corners_of(((left + right) / 2, (top + bottom) / 2, *size), "cxcywh")
+
+
+def refuse_rotation(place: object, field: str) -> None:
+    """For a field that may rotate boxes, and that no known tool writes."""
+    Check.ROTATED_BOXES.refuse(
+        f"{place} has {field}, so its boxes may be rotated, by an unknown unit and about an unknown point. Write them "
+        "as cx, cy, w, h, degrees in a table or a COCO file, for data.source.box_format=cxcywha."
+    )
 
 
 def crowd_of(flags: Iterable[tuple[str, object]]) -> int:

@@ -132,6 +132,10 @@ class Segmentations(Encoded):
         polygons = [(np.reshape(part, (-1, 2)) * scale).ravel() for part in parts if len(part) >= 6]
         if not all(np.abs(polygon).max() <= _FARTHEST * max(self.width, self.height) for polygon in polygons):
             raise UnreadableError(f"a polygon has a point far outside its image of {self.width}x{self.height}")
+        if polygons and not self.fractions and all(polygon.max() <= 1 and (polygon % 1).any() for polygon in polygons):
+            raise UnreadableError(
+                "a segmentation is in fractions of the image, and its box in pixels; write both alike"
+            )
         if sum(map(_outline_length, polygons)) > _LONGEST_OUTLINE:
             raise UnreadableError(
                 f"a segmentation's outline is over the limit of {_LONGEST_OUTLINE:,} pixels; give it as an RLE"

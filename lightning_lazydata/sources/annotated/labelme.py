@@ -24,7 +24,7 @@ from lightning_lazydata.sources.json_text import decode_json
 from lightning_lazydata.sources.labels.parse import BACKGROUND, normalize_class_name
 from lightning_lazydata.splits.path_ends import is_foreign
 
-_USUAL_IMAGES = ("images/{split}", "{split}/images", "{split}", ".")
+_USUAL_IMAGES = ("images/{split}", "{split}/images", "{split}")
 # The two labels that labelme keeps for itself.
 _BACKGROUND, _IGNORE = "_background_", "__ignore__"
 _POLYGONS = (None, "polygon", "oriented_rectangle", "rotation", "quadrilateral")
@@ -80,7 +80,9 @@ class Labelme(DetectionSource):
     def scan(self) -> Index:
         if not require(self.root).is_dir():
             raise SourceError(f"data.source.root: {self.root} is a file. Give the folder of labelme's JSON files.")
-        if not (found := paths.first_found(self.root, [self.images] if self.images else _USUAL_IMAGES)):
+        # A lone folder such as `test`, beside others, is not all of the data.
+        usual = [place for place in _USUAL_IMAGES if "train" in paths.find_splits(self.root, place)]
+        if not (found := paths.first_found(self.root, [self.images] if self.images else [*usual, "."])):
             raise MissingFileError(f"{self.root} has no folder {self.images}. Correct data.source.images.")
         builder, files, skipped = BoxIndexBuilder(self), list[str](), 0
         for split, word in found[1].items():

@@ -328,6 +328,10 @@ class MaskOptions:
         classes = self.find_classes(masks, functools.partial(files.read, folder, mask=True), place)
         counts = np.full(len(masks), len(classes), np.int32)
         columns = {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
+        # Earlier releases cached what a JPEG had made of its ids.
+        stamps = stamps + np.array([name.lower().endswith((".jpg", ".jpeg", ".webp")) for name in masks]) * (
+            stamps != 0
+        )
         return classes, columns, [stamps, counts]
 
     def find_classes(self, masks: Texts, read: Callable[[str], bytes], place: object) -> list[str]:

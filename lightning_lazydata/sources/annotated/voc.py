@@ -1,6 +1,8 @@
 """The `voc` source: Pascal VOC, with an XML file for each image, and lists of names for the splits."""
 
+import itertools
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,7 +12,7 @@ from lightning_lazydata.files.user_files import read_whole
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
 from lightning_lazydata.sources.annotated.boxes import DetectionSource
-from lightning_lazydata.sources.annotated.corners import around_rotated, crowd_of, is_set
+from lightning_lazydata.sources.annotated.corners import ANGLES, around_rotated, crowd_of, is_set, refuse_rotation
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import FileOptions
@@ -133,6 +135,9 @@ def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
             raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
         if not (boxes := thing.findall("bndbox")):
             raise SourceError(f"{path} has an <object> with no <bndbox>. Export upright boxes, or COCO's JSON.")
+        for parent, tag in itertools.product([thing, *boxes], ANGLES):
+            if re.search("[1-9]", parent.findtext(tag) or ""):
+                refuse_rotation(path, f"a <{tag}>")
         # CVAT writes what VOC has no tag for as attributes.
         attributes = {one.findtext("name"): one for one in thing.findall("attributes/attribute")}
         degrees = _number(attributes.get("rotation"), "value", path, "0")

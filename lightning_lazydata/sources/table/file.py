@@ -192,6 +192,9 @@ class TableFile:
         """For a file with no header: the delimiter that gives its first row a cell for each column, or white space."""
         number, line = next(((number, line) for number, line in self._lines() if line[0] != "#"), (1, ""))
         counts = {delimiter: len(next(csv.reader([line], delimiter=delimiter))) for delimiter in _DELIMITERS}
+        if counts.get(line[-1:]) == len(self.columns) + 1:
+            # Each row ends with its delimiter.
+            self.columns.append("")
         self.delimiter = next((one for one, count in counts.items() if count == len(self.columns) > 1), "")
         # A file of tabs with another number of cells is refused for that, row by row.
         self.delimiter = self.delimiter or "\t" * (counts["\t"] > len(self.columns))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.columns import Texts
@@ -16,7 +15,14 @@ from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
 from lightning_lazydata.sources.annotated.boxes import BoxSource
-from lightning_lazydata.sources.annotated.corners import BOX_FORMATS, CROWD_FLAGS, corners_of, crowd_of
+from lightning_lazydata.sources.annotated.corners import (
+    ANGLES,
+    BOX_FORMATS,
+    CROWD_FLAGS,
+    corners_of,
+    crowd_of,
+    refuse_rotation,
+)
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.folders.paths import ImageHeader
 from lightning_lazydata.sources.labels.cells import WHOLE_NUMBER, TextCell, TextColumn, cell_items, is_missing
@@ -26,7 +32,6 @@ from lightning_lazydata.sources.table.file import TableChunk, TableFile
 from lightning_lazydata.splits.named import without_decimal_zero
 
 _SIZE_COLUMNS = (("image_width", "image_height"), ("img_width", "img_height"), ("width", "height"))
-_ANGLE_COLUMNS = ("rotation", "angle", "theta")
 #: What competitions write for an image with no object, besides an empty cell and words such as NA.
 _NO_OBJECT = ("-1", "no_box")
 _BETWEEN = str.maketrans("[](),;", "      ")
@@ -154,23 +159,21 @@ def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
     sizes = columns.image_size
     if sizes is None:
         sizes = next((pair for pair in _SIZE_COLUMNS if len(others(pair)) == len(pair)), ())
-    flags, angles = (others(CROWD_FLAGS), others(_ANGLE_COLUMNS)) if columns.boxes else ([], [])
+    flags, angles = (others(CROWD_FLAGS), others(ANGLES)) if columns.boxes else ([], [])
     file.flattened = set(columns.boxes)
     for chunk in file.chunks([*named, *sizes, *flags, *angles]):
         for column in map(chunk.column, angles):
             if any(np.nan_to_num(column.number(str(cell)) or 0) for cell in column.cells):
-                Check.ROTATED_BOXES.refuse(
-                    f"{file.path} has the column {column.name!r}, so its boxes may be rotated. Write them as cx, cy, "
-                    "w, h, degrees, for data.source.box_format=cxcywha."
-                )
+                refuse_rotation(file.path, f"the column {column.name!r}")
         shapes: Sequence[list[Any]] = _runs(chunk.column(columns.rle)) if columns.rle else _boxes(chunk, columns)
         labels = chunk.column(columns.label) if columns.label else None
-        sides = np.nan_to_num(
+        numbers = np.nan_to_num(
             [chunk.column(name).numbers("Give pixels, or set data.source.image_size=false.") for name in sizes]
         )
+        sides = np.asarray(numbers, np.int64).tolist()
         for at, own in enumerate(shapes):
             names = _names(labels, chunk.cells[labels.name][at], len(own)) if labels else [_OBJECT] * len(own)
-            size = tuple(int(side[at]) for side in sides if side[at])
+            size = tuple(side[at] for side in sides if side[at])
             crowd = crowd_of((flag, chunk.cells[flag][at]) for flag in flags)
             yield _Row(own, names, crowd, size if len(size) == len(sides) else ())
 

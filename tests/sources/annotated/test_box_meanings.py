@@ -69,6 +69,22 @@ def test_a_coco_box_of_unknown_meaning_is_refused_with_its_setting(tmp_path, ann
 def test_an_angle_of_unknown_unit_is_refused(tmp_path):
     with pytest.raises(errors.SourceError, match="rotated_boxes"):
         whole(one_image(tmp_path, {"bbox": [1, 1, 9, 9], "angle": 0.5}))
+    write(tmp_path / "a.xml", voc_xml(64, 48, [("nut", 1, 1, 9, 9)]).replace("</name>", "</name><angle>0.5</angle>"))
+    with pytest.raises(errors.SourceError, match="rotated_boxes"):
+        whole({"name": "voc", "root": str(tmp_path)})
+
+
+def test_corners_that_are_not_marked_as_such_are_refused(tmp_path):
+    corners = [[40, 8, 60, 40], [30, 30, 50, 44], [2, 2, 9, 9]]
+    with pytest.raises(errors.SourceError, match="all fit as two corners"):
+        whole(one_image(tmp_path, *corners))
+    assert boxes(one_image(tmp_path, *corners, info={"bbox_format": "xyxy"})) == {"a.png": corners}
+
+
+@pytest.mark.parametrize("field", [{"keypoints": [0.1, 0.1, 2]}, {"segmentation": [[0.1, 0.1, 0.5, 0.1, 0.5, 0.5]]}])
+def test_points_in_fractions_beside_a_box_in_pixels_are_refused(tmp_path, field):
+    with pytest.raises(errors.LazyDataError, match="rite both alike"):
+        boxes(one_image(tmp_path, {"bbox": [1, 1, 9, 9]} | field) | {"masks": "segmentation" in field})
 
 
 def test_a_box_to_ignore_is_a_crowd(tmp_path):
@@ -136,10 +152,16 @@ def test_results_have_the_category_ids_of_their_own_file(tmp_path, joined):
         sources[split] = coco(
             tmp_path / f"data/{split}.json", {f"{split}.png": annotations}, categories=enumerate(names, 1)
         )
-    dm = unchanged(sources if joined else {"name": "coco", "root": str(tmp_path / "data")}, as_dict=False)
-    results = json.loads((predicting.write(tmp_path / "out", dm.dataloader("val")) / "results.json").read_text())
-    assert [(result["category_name"], result["category_id"]) for result in results] == [("nut", 1), ("bolt", 2)]
-    assert dm.category_ids == [None, 1, 2]
+    dm = unchanged(
+        sources if joined else {"name": "coco", "root": str(tmp_path / "data")}, as_dict=False, storage="memmap"
+    )
+    dm.export(tmp_path / "export")
+    for module in (dm, unchanged({"name": "exported", "root": tmp_path / "export"}, as_dict=False, pipeline="auto")):
+        results = json.loads(
+            (predicting.write(tmp_path / "out", module.dataloader("val")) / "results.json").read_text()
+        )
+        assert [(result["category_name"], result["category_id"]) for result in results] == [("nut", 1), ("bolt", 2)]
+        assert module.category_ids == [None, 1, 2]
 
 
 @pytest.mark.parametrize("text", ["", "# nothing yet\n", "names: []\n"])

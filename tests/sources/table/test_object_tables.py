@@ -153,6 +153,14 @@ def test_classes_that_overlap_get_a_plane_each_which_moves_with_the_image(tmp_pa
     assert last[:5, 0].tolist() == [1, 1, 2, 2, 0]
 
 
+def test_planes_give_class_weights_patches_and_a_preview(tmp_path):
+    source = table(tmp_path, OVERLAPPING.replace("9 1", "9 7"), rle="r", label="c", overlap="planes")
+    assert whole(source).class_weights.tolist() == pytest.approx([12 / 2 / 3, 12 / 2 / 9])
+    patches = whole(source, patches={"size": 2, "foreground": 1}).dataset("train")
+    assert all(patches[number]["target"].any() for number in range(len(patches)))
+    assert whole(source).preview().width
+
+
 def test_groups_splits_and_mappings_of_classes_work_as_for_any_table(tmp_path):
     text = "file,c,r,split,site\na.png,x,1 1,train,7\na.png,y,2 1,train,7\nb.png,y,1 1,val,8\nc.png,,,test,9\n"
     source = table(tmp_path, text, rle="r", label="c", group="site", extra=["site"], classes={"x": None, "y": "z"})
@@ -225,6 +233,11 @@ def test_a_list_with_over_two_columns_takes_their_names(tmp_path, gap):
     assert [(dm.classes[one["label"]], one["y"]) for one in by_key(dm).values()] == [("n1", 9), ("n2", 8)]
     with pytest.raises(errors.SourceError, match=r"has \d cells, where data\.source\.columns has 3"):
         whole(source | {"columns": ["path", "label", "x"]})
+
+
+def test_each_row_of_a_list_may_end_with_its_delimiter(tmp_path):
+    source = table(tmp_path, "a.png\tx\t1\t\nb.png\ty\t2\t\n", "list.txt", columns=["file", "label", "size"])
+    assert whole(source).classes == ["x", "y"]
 
 
 def test_a_list_of_names_without_extensions_is_refused_by_its_columns(tmp_path):
