@@ -5,7 +5,7 @@ PARALLEL ?= -n 2 --dist worksteal
 # For `lowest` and `newest`.
 UV ?= $(BIN)/uv
 ENVIRONMENTS ?= build/environments
-EXTRAS := coco dask kornia lmdb s3 table text tiff
+EXTRAS := coco dask kornia lmdb nifti s3 table text tiff video
 
 # tests/released holds batches to the bit. Image libraries round otherwise in other versions and on other systems, so
 # there it is asked to allow 1%.

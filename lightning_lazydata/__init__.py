@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_lazydata.combined import Combined
     from lightning_lazydata.datamodule import LazyDataModule
     from lightning_lazydata.errors import LazyDataError, LazyDataWarning
+    from lightning_lazydata.libraries.volume_steps import IntensityWindow, Resample
     from lightning_lazydata.pipeline.pipeline import Pipeline
     from lightning_lazydata.pipeline.tokenize import Tokenize
     from lightning_lazydata.pipeline.views import Views
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Combined",
     "DataMonitor",
+    "IntensityWindow",
     "LazyDataError",
     "LazyDataModule",
     "LazyDataWarning",
     "Pipeline",
     "PredictionWriter",
+    "Resample",
     "Tokenize",
     "Views",
 ]
@@ -35,11 +38,13 @@ __all__ = [
 _HOMES = {
     "Combined": "combined",
     "DataMonitor": "tools.monitor",
+    "IntensityWindow": "libraries.volume_steps",
     "LazyDataError": "errors",
     "LazyDataModule": "datamodule",
     "LazyDataWarning": "errors",
     "Pipeline": "pipeline.pipeline",
     "PredictionWriter": "predictions.writer",
+    "Resample": "libraries.volume_steps",
     "Tokenize": "pipeline.tokenize",
     "Views": "pipeline.views",
 }

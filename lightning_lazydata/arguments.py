@@ -10,17 +10,20 @@ from lightning_lazydata.accept import parse_accept
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.export.read import apply_export_defaults, pipeline_for
-from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, Schema
+from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, STACKS, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS
 from lightning_lazydata.files.cache_paths import cache_folder
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.pipeline.schedule import parse_schedule
 from lightning_lazydata.samples.cache import Cache
+from lightning_lazydata.samples.clips import Clip
 from lightning_lazydata.samples.patches import Grid
 from lightning_lazydata.sampling.parse import parse_sampler
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.registry import parse_source
+from lightning_lazydata.sources.scans import holds_scans
+from lightning_lazydata.sources.videos import VideoFolder, as_videos
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.splits.exclude import parse_exclude
 from lightning_lazydata.state.settings import Settings
@@ -39,11 +42,13 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         skip_unreadable=config.one_of(given["on_error"], ("raise", "skip"), "data.on_error") == "skip",
     )
     indexed, streams = parse_source(given["source"], cache.derived.folder)
-    grid = None if given["patches"] is None else Grid.parse(given["patches"])
+    schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed, given["clip"] is not None)
+    grid = _grid(given["patches"], given["clip"], schema, indexed)
+    indexed = as_videos(indexed) if indexed is not None and schema.image_kind == "clip" else indexed
     # A source's preset shrinks whole images, which is what patches are there to avoid.
-    preset = "plain" if grid or streams or indexed is None else indexed.preset
+    preset = "plain" if given["patches"] is not None or streams or indexed is None else indexed.preset
+    preset = "volume" if schema.image_kind == "volume" else preset
     split, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
-    schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed)
     settings = Settings(
         indexed=indexed,
         streams=streams,
@@ -69,6 +74,17 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     return settings.with_pipeline(settings.pipeline)
 
 
+def _grid(patches: Any, clip: Any, schema: Schema, source: Source | None) -> Grid | None:
+    """The windows that samples are cut into: patches, or the clips of videos."""
+    if clip is None and not (patches is None and isinstance(source, VideoFolder)):
+        return None if patches is None else Grid.parse(patches, schema.axes)
+    if patches is not None:
+        raise ConfigError("data.clip and data.patches are both set. For a part of each frame, use a crop as a step.")
+    if schema.image_kind != "clip":
+        raise ConfigError(f"data.clip is set, but the images are of the kind {schema.image_kind}. Leave it out.")
+    return Clip.parse(clip)
+
+
 def parse_batch_size(given: Any) -> int:
     return config.whole_number(given, "data.batch_size")
 
@@ -90,7 +106,7 @@ def _check_streams(settings: Settings) -> None:
         "balance": options.balance and "train" in streams,
         "group_by_length": options.group_by_length and "train" in streams,
         "decode=device": options.decode == "device" and streams,
-        "patches": settings.grid and streams,
+        (settings.grid or Grid).argument: settings.grid and streams,
         "on_error=skip": settings.given_cache.skip_unreadable and not settings.has_index,
     }
     for name in (name for name, given in unusable.items() if given):
@@ -98,7 +114,7 @@ def _check_streams(settings: Settings) -> None:
         raise ConfigError(f"data.{name} needs a list of the samples, which a stream does not have. {fix}")
 
 
-def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | None) -> Schema:
+def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | None, cuts_clips: bool = False) -> Schema:
     """What the arguments and the source say of the fields. An export has its own defaults."""
     stored = source.manifest if isinstance(source, Exported) else None
     given = _kinds(kinds)
@@ -110,12 +126,26 @@ def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | Non
     if aligned is None:
         aligned = stored.aligned if stored else True
     return Schema(
-        declared={**(source.field_kinds if source is not None else {}), **given},
+        declared=_with_image_kind({**(source.field_kinds if source is not None else {}), **given}, source, cuts_clips),
         required=frozenset(given),
         assumed=frozenset(() if source is None or stored else source.field_kinds.keys() - given.keys()),
         aligned=config.flag(aligned, "data.aligned"),
         flip_pairs=_pairs(flip_pairs),
     )
+
+
+def _with_image_kind(declared: dict[str, str], source: Source | None, cuts_clips: bool) -> dict[str, str]:
+    """The kinds, with `volume` or `clip` as that of `image` if they or the files say so. Extra images follow it."""
+    stacks = {kind for kind in declared.values() if kind in STACKS}
+    if not stacks and "image" not in declared:
+        stacks = {"clip"} if cuts_clips else {"volume"} if source is not None and holds_scans(source) else set()
+    if not stacks:
+        return declared
+    if odd := [
+        name for name, kind in declared.items() if kind in ("flow", *BY_NAME) or kind in {*STACKS} - {max(stacks)}
+    ]:
+        raise ConfigError(f"data.kinds.{odd[0]} is {declared[odd[0]]}, which cannot move with a {max(stacks)}.")
+    return {name: "image" if kind in STACKS else kind for name, kind in declared.items()} | {"image": max(stacks)}
 
 
 def _kinds(given: Any) -> dict[str, str]:
@@ -124,7 +154,8 @@ def _kinds(given: Any) -> dict[str, str]:
     kinds = {name: kind for name, kind in (given or {}).items() if kind is not None}
     for name, kind in kinds.items():
         config.one_of(kind, DECLARABLE, f"data.kinds.{name}")
-        if not isinstance(name, str) or name.startswith("_") or (name != kind and name in (*KINDS, *_TAKEN)):
+        is_own = name == kind or (name == "image" and kind in STACKS)
+        if not isinstance(name, str) or name.startswith("_") or (not is_own and name in (*KINDS, *_TAKEN)):
             raise ConfigError(
                 f"data.kinds cannot make {name!r} a {kind}, since that name has a meaning of its own. Give the field "
                 "another name; for a Dataset, data.source.fields does that."

@@ -81,6 +81,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
         sampler: `{name: repeated, times: 3}`, `{name: pk, per_class: 4}`, or a function `(labels, epoch, rng)` that
             returns an epoch's order as positions in `labels`.
         patches: a window size, or `{size, stride, foreground}`, to train on random windows and evaluate on a grid.
+        clip: a number of frames, or `{frames, stride, eval_clips}`, to cut videos or folders of frames into clips.
         kinds: the kinds of extra fields, so that they move with the image: `{"after": "image", "depth": "map"}`.
         aligned: False gives each of a sample's images its own random draws. By default they share them.
         flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions. By default, the source's.
@@ -125,6 +126,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
         samples_per_epoch: int | None = DEFAULTS["samples_per_epoch"],
         sampler: Literal["repeated", "pk"] | _Spec = DEFAULTS["sampler"],
         patches: _Spec = DEFAULTS["patches"],
+        clip: _Spec = DEFAULTS["clip"],
         kinds: dict[str, Any] | None = DEFAULTS["kinds"],
         aligned: bool | None = DEFAULTS["aligned"],
         flip_pairs: Literal["auto"] | Sequence[Sequence[int]] | None = DEFAULTS["flip_pairs"],

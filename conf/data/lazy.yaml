@@ -37,6 +37,7 @@ balance: null             # classes, or a field of weights
 samples_per_epoch: null
 sampler: null             # {name: repeated, times: 3}, {name: pk, per_class: 4}, or a function's _target_
 patches: null             # a window's size, or {size: [h, w], stride: [h, w], foreground: 0.5}
+clip: null                # a number of frames, or {frames: 16, stride: 2, eval_clips: 3}
 kinds: null               # further fields that move with the image: {after: image, depth: map}
 aligned: null             # false gives each image of a sample its own draws
 flip_pairs: null          # the keypoints that a mirror swaps: [[1, 2], [3, 4]]; by default, the source's

@@ -9,21 +9,22 @@ import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator, ReusingAllocator
-from lightning_lazydata.batching.compiled import CompiledBatch
+from lightning_lazydata.batching.compiled import CompiledBatch, CompiledClips
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.route import Route, planner_for
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
+from lightning_lazydata.fields.frames import is_stack
 from lightning_lazydata.fields.kinds import (
     MASK,
     VALUE,
     Mismatch,
     Schema,
     Tokens,
+    check_axes,
     columns_of,
-    refuse_volumes,
     token_mask,
 )
 from lightning_lazydata.fields.sample import Array, PartnerList, Sample
@@ -149,7 +150,7 @@ class Collator(CloudPickleMixin):
     def _remedy(self, mismatch: Mismatch) -> str:
         # An image is described as `24x32x3 uint8`.
         first, other = (str(form).partition(" ")[0].split("x") for form in (mismatch.first, mismatch.other))
-        if mismatch.what.endswith(" size") and first[:2] == other[:2] and first[2:] != other[2:]:
+        if mismatch.what.endswith(" size") and first[:-1] == other[:-1] and first[-1] != other[-1]:
             option = "target_color" if mismatch.what == "target size" else "color"
             return f"Their channel counts differ: set data.source.{option} to rgb or gray."
         alone = "Set data.eval_batch_size=1, or make" if self.stage.name == "eval" else "Make"
@@ -236,6 +237,7 @@ class Collator(CloudPickleMixin):
     ) -> CompiledBatch | None:
         """The batch planned whole, or None. A sample's fault is left for the stage to name."""
         kind, planner_of = (DeviceBatch, check_decodable) if on_device else (CompiledBatch, planner_for)
+        kind = CompiledClips if is_stack(samples[0]) else kind
         try:
             planner = planner_of(self.stage, samples[0])
             return kind(planner, self.schema, columns_of(samples), seeds, stacked)
@@ -291,7 +293,7 @@ class Collator(CloudPickleMixin):
         for row, seed, sample in zip(rows.tolist(), seeds, samples, strict=True):
             try:
                 made = self.stage(sample, seed, any_strides)
-                refuse_volumes(made, self.schema.named)
+                check_axes(made, self.schema.named, self.schema.axes)
                 yield {name: v for name, v in made.items() if type(v) is not PartnerList} if self.partners else made
             except (StepError, UnreadableError):
                 with with_sample_key(self.samples.index.keys[row]):

@@ -4,7 +4,7 @@ The compiled kernels write uint8 images and masks. Any other array, and any at a
 plan as ops.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.fields.frames import Frames
 from lightning_lazydata.fields.kinds import Motion, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample
 from lightning_lazydata.kernels import available
@@ -24,6 +25,7 @@ from lightning_lazydata.ops.annotations import Annotations, for_each_box, move_a
 from lightning_lazydata.ops.apply import move_field
 from lightning_lazydata.ops.geometry import Border, Filters, unfolded
 from lightning_lazydata.pipeline.batch_plan import BatchPlanner
+from lightning_lazydata.storage.codecs import Jpeg
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -88,11 +90,13 @@ class CompiledBatch:
     ) -> tuple[Any, list[Array]]:
         channels, dtype = self.columns[name][0].shape[2], self.columns[name][0].dtype
         return self._allocate(
-            warps, lambda count, size: image_format.allocate(allocator, count, (*size, channels), dtype)
+            warps, lambda count, size: image_format.allocate(allocator, count, (*size, channels), dtype), first_axis=1
         )
 
-    def _allocate(self, warps: Warps, allocate: Callable[[int, list[int]], Array]) -> tuple[Any, list[Array]]:
-        """The field as the batch has it, and each sample's array in it."""
+    def _allocate(
+        self, warps: Warps, allocate: Callable[[int, list[int]], Array], first_axis: int = 0
+    ) -> tuple[Any, list[Array]]:
+        """The field as the batch has it, and each sample's array in it, whose size starts at `first_axis`."""
         if self._stacked:
             array = allocate(len(warps.size), warps.size[0].tolist())
             return torch.from_numpy(array), list(array)
@@ -166,6 +170,35 @@ class CompiledBatch:
             for name in ("boxes", *BOX_FIELDS) if not kept.all() else ():
                 if name in columns:
                     columns[name] = [rows[own] for rows, own in zip(columns[name], np.split(kept, ends), strict=True)]
+
+
+class CompiledClips(CompiledBatch):
+    """A batch of clips, planned as a batch of all their frames, in which those of a clip have its seed."""
+
+    def __init__(
+        self, planner: BatchPlanner, schema: Schema, columns: dict[str, list[Any]], seeds: list[int], stacked: bool
+    ) -> None:
+        self._clips, self._length, names = columns, len(columns["image"][0]), schema.motions(columns)
+        require(stacked and all(len(clip) == self._length for name in names for clip in columns[name]))
+        frames = {name: [frame for clip in columns[name] for frame in _frames_of(clip)] for name in names}
+        super().__init__(planner, schema, frames, [seed for seed in seeds for _ in range(self._length)], stacked)
+
+    def execute(self, image_format: ImageFormat, allocator: Allocator) -> Sample:
+        fields, self.columns = super().execute(image_format, allocator), self._clips
+        return fields
+
+    def _allocate(
+        self, warps: Warps, allocate: Callable[[int, list[int]], Array], first_axis: int = 0
+    ) -> tuple[Any, list[Array]]:
+        array = allocate(len(warps.size) // self._length, [self._length, *warps.size[0].tolist()])
+        return torch.from_numpy(array), [frame for clip in array for frame in clip.swapaxes(0, first_axis)]
+
+
+def _frames_of(clip: Array | Frames) -> Iterable[Any]:
+    if not isinstance(clip, Frames):
+        return clip
+    require(type(clip.codec) is Jpeg, "only raw and JPEG frames are decoded for a whole batch")
+    return (LazyImage(clip.shape[1:], clip.dtype, stored, clip.codec.decode) for stored in clip.encoded())
 
 
 def _has_kernel(array: Array, motion: Motion) -> bool:

@@ -57,6 +57,7 @@ class DevicePrefetcher:
         if stage and output.collate_fn is not None:
             raise _not_stacked()
         self._output, self._final, self._stage, self._pin = output, image_format, stage, pin
+        self._axes = output.schema.axes
         self._device = device if output.collate_fn is None else None
         on_cuda = self._device is not None and self._device.type == "cuda"
         self._copies: Any = _copy_stream(self._device) if on_cuda else None
@@ -137,17 +138,18 @@ class DevicePrefetcher:
     def _in_order(self, images: torch.Tensor) -> torch.Tensor:
         if not self._final.channels_last:
             return images.contiguous()
-        return images.movedim(-3, -1).contiguous().movedim(-1, -3)
+        channels = -1 - self._axes
+        return images.movedim(channels, -1).contiguous().movedim(-1, channels)
 
     def _normalized(self, images: torch.Tensor) -> torch.Tensor:
         images, normalization = self._in_order(images), self._final.normalization
-        return normalization.on_device(images) if normalization and images.dtype == torch.uint8 else images
+        return normalization.on_device(images, self._axes) if normalization and images.dtype == torch.uint8 else images
 
     def _through_stage(self, batch: Sample, stage: BatchStage, seeds: list[int]) -> Sample:
         if "image" not in batch:
             raise ConfigError(f"{WHERE} works on images, and this data has no image. Use data.pipeline.train.")
         has_views = isinstance(batch["image"], list)
-        if has_views and getattr(batch["image"][0], "ndim", 3) == 3:
+        if has_views and getattr(batch["image"][0], "ndim", 3) <= 1 + self._axes:
             raise _not_stacked()
         if has_views and stage.mixes:
             raise ConfigError(f"{WHERE} would mix several views by different shares, under one label. Use one view.")
@@ -165,7 +167,7 @@ class DevicePrefetcher:
         if not (normalization := self._final.normalization):
             return (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(dtype)
         were_uint8 = dtype == torch.uint8
-        mean, std = normalization.tensors(floats, were_uint8)
+        mean, std = normalization.tensors(floats, were_uint8, self._axes)
         floats = floats * (white / normalization.scale) if were_uint8 and normalization.scale else floats
         return (floats - mean).div_(std)
 

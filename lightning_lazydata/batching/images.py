@@ -10,7 +10,7 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.errors import BatchError
 from lightning_lazydata.fields.kinds import IMAGE, Kind, Mismatch
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels.store import Scaling, write_image
+from lightning_lazydata.kernels.store import Scaling, planes_to_copy, write_image
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 
 
@@ -24,17 +24,20 @@ class ImageFormat:
     finish_later: bool = False
 
     def allocate(self, allocator: Allocator, count: int, shape: tuple[int, ...], dtype: Any) -> Array:
-        """An array of (count, channels, height, width), for images that have this shape and dtype now."""
-        if len(shape) != 3:
+        """An array of (count, channels, *size), for images, volumes or clips that have this shape and dtype now."""
+        if len(shape) not in (3, 4):
             raise BatchError(f"An image has the shape {shape}. Leave it as height x width x channels.")
-        height, width, channels = shape
         dtype = np.float32 if self.normalization_for(dtype) else dtype
         if self.channels_last or (self.finish_later and dtype == np.uint8):
-            return allocator.empty((count, height, width, channels), dtype).transpose(0, 3, 1, 2)
-        return allocator.empty((count, channels, height, width), dtype)
+            return allocator.empty((count, *shape), dtype).transpose(0, -1, *range(1, len(shape)))
+        return allocator.empty((count, shape[-1], *shape[:-1]), dtype)
 
     def write(self, image: Array, out: Array) -> None:
-        write_image(image, out, self.scaling(image.dtype, image.shape[2]))
+        scaling = self.scaling(image.dtype, image.shape[-1])
+        if image.ndim == 3:
+            return write_image(image, out, scaling)
+        for plane, own in planes_to_copy(image, np.moveaxis(out, 0, -1)):
+            write_image(plane, own.transpose(2, 0, 1), scaling)
 
     def scaling(self, dtype: Any, channels: int) -> Scaling | None:
         """The numbers by which such an image is normalized as it is written. None if it is only copied."""

@@ -12,6 +12,8 @@ from lightning_lazydata.fields.sample import BOX_FIELDS, Sample
 
 #: What a detection target says of its whole sample.
 _ORIGIN = ("image_id", "index", "original_size")
+#: Fields that the package adds, so that a model will not miss them.
+_UNASKED = ("index", "window", "box_ids", "affine")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Output:
     image_name: str | None = None
     #: The field of each of several named labels.
     labels: dict[str, str] = field(default_factory=dict)
-    _reported: set[str] = field(default_factory=lambda: {"index", "window", "box_ids"}, compare=False, repr=False)
+    _reported: set[str] = field(default_factory=lambda: set(_UNASKED), compare=False, repr=False)
 
     def named(self, fields: Sample) -> Sample:
         """The fields under the names that the user gave them."""

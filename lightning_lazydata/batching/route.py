@@ -18,6 +18,7 @@ from lightning_lazydata.pipeline.stage import Stage
 def planner_for(stage: Stage, sample: Sample | None) -> BatchPlanner:
     """What plans whole batches of samples like this one, or by default of RGB images. Raises Unsupported if none."""
     require(not available.libraries_only(), "every step is to run in its library")
+    require(stage.schema.image_kind != "volume", "volumes are made one by one")
     if sample is None:
         return stage.planner(RGB)
     images = [name for name in stage.schema.images if name in sample]
@@ -25,7 +26,7 @@ def planner_for(stage: Stage, sample: Sample | None) -> BatchPlanner:
     if form is None or form.dtype != np.uint8 or form.channels not in available.CHANNELS:
         raise Unsupported("kernels take uint8 images of 1, 3 or 4 channels, and fields that fit them")
     if odd := [
-        name for name in images if not form_of({"image": sample[name]}, stage.schema) or sample[name].shape[2] > 4
+        name for name in images if not form_of({"image": sample[name]}, stage.schema) or sample[name].shape[-1] > 4
     ]:
         raise Unsupported(f"kernels cannot move {odd[0]}")
     require("boxes" in sample or np.ndim(sample.get("keypoints", [[]])) == 2, "kernels cannot move these keypoints")

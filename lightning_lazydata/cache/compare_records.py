@@ -40,7 +40,7 @@ def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record
     if their_cpu == cpu_fingerprint() or ours.keys() != theirs.keys():
         return False
     decoded = preprocessor.decode(raw)
-    if "image" not in decoded or decoded["image"].dtype.kind not in "iu":
+    if not hasattr(decoded.get("image"), "dtype") or decoded["image"].dtype.kind not in "iu":
         return False
     image = decoded["image"]
     raised = np.random.default_rng(0).integers(0, 2, image.shape, bool)

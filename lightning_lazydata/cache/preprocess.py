@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import functools
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 from lightning_lazydata.cache.opened_files import UNWATCHED, FileWatcher, Versions, content_version, stamp_version
 from lightning_lazydata.errors import OutOfMemoryError, StepError, UnreadableError
+from lightning_lazydata.fields.frames import StackWriter, Video, planes_of, stacked
 from lightning_lazydata.fields.kinds import Schema, with_channel_axes, with_own_names
 from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels, without_remainder
 from lightning_lazydata.fields.scene import Scene, scenes_of
@@ -22,6 +24,7 @@ from lightning_lazydata.pipeline import probe
 from lightning_lazydata.pipeline.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.array_fields import as_instances
+from lightning_lazydata.sources.decoding.volumes import affine_of
 from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import Codec
 
@@ -70,6 +73,8 @@ class Preprocessor:
     #: A sync sets these where the source or the steps run the user's code. Methods add what they see to `opened`.
     source_watcher: FileWatcher = UNWATCHED
     step_watcher: FileWatcher = UNWATCHED
+    #: Where the frames of a video are collected, if not in the system's temporary folder.
+    folder: Path | None = None
 
     def watching(self, source_code: str, step_code: str, cache_dir: Path) -> Self:
         """A copy that watches which files the source and the steps open, each if a name for its code is given."""
@@ -78,6 +83,7 @@ class Preprocessor:
         ignored = () if anchor and anchor.is_relative_to(cache_dir) else (os.path.join(cache_dir, ""),)
         return dataclasses.replace(
             self,
+            folder=cache_dir,
             source_watcher=FileWatcher(source_code, stamp_version, ignored),
             step_watcher=FileWatcher(step_code, content_version, ignored),
         )
@@ -95,10 +101,16 @@ class Preprocessor:
             raise UnreadableError("cannot be read (the source raised StopIteration)") from error
 
     def decode(self, raw: Sample, opened: Versions | None = None) -> Sample:
-        """Decodes the sample's files into arrays."""
-        return self.step_watcher.run(self._decode, raw, opened)
+        """Decodes the sample's files into arrays. A `Video` stays one, whose frames are decoded as they are read."""
+        if not isinstance(video := raw.get("image"), Video):
+            return self.step_watcher.run(functools.partial(self._decode, self.stage.schema.axes), raw, opened)
 
-    def _decode(self, raw: Sample) -> Sample:
+        def frames() -> Iterator[Sample]:
+            return (self.step_watcher.run(functools.partial(self._decode, 2), one, opened) for one in video.frames())
+
+        return {"image": Video(video.data, frames)}
+
+    def _decode(self, axes: int, raw: Sample) -> Sample:
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
@@ -106,16 +118,20 @@ class Preprocessor:
         scenes = scenes_of(sample)
         for name in scenes.keys() & self.stage.schema.declared.keys():
             sample[name] = scenes[name].then(functools.partial(_as_declared, self.stage.schema, name))
-        sample |= with_channel_axes({name: sample[name] for name in sample if name not in scenes}, self.stage.schema)
+        sample |= with_channel_axes(
+            {name: sample[name] for name in sample if name not in scenes}, self.stage.schema, axes
+        )
         if "image" in sample and "image" not in scenes:
-            sample["image"] = with_channels(np.asarray(sample["image"]))
-        if "image" in sample:
+            sample["image"] = with_channels(np.asarray(sample["image"]), axes)
+        if "image" in sample and axes == 2:
             motions = self.stage.schema.motions(sample)
             scalable = (name for name, motion in motions.items() if motion.scalable and name not in scenes)
             sample |= {name: without_remainder(sample[name], sample["image"].shape) for name in scalable}
-        if "mask" in sample and "image" in sample and sample["mask"].shape[:2] != sample["image"].shape[:2]:
+        if self.stage.schema.image_kind == "volume":
+            sample["affine"] = affine_of(raw)
+        if "mask" in sample and "image" in sample and sample["mask"].shape[:axes] != sample["image"].shape[:axes]:
             raise UnreadableError(
-                f"its image is {sample['image'].shape[:2]} but its mask is {sample['mask'].shape[:2]}"
+                f"its image is {sample['image'].shape[:axes]} but its mask is {sample['mask'].shape[:axes]}"
             )
         if "boxes" in sample and "masks" in sample and "image" in sample:
             sample["masks"] = as_instances(sample["masks"], len(sample["boxes"]), sample["image"].shape[:2])
@@ -125,8 +141,20 @@ class Preprocessor:
         return sample
 
     def transform(self, decoded: Sample, opened: Versions | None = None) -> Sample:
-        """Runs the stage."""
-        return self.step_watcher.run(self._transform, decoded, opened)
+        """Runs the stage. `fixed` takes a clip a frame at a time, and the codec each as soon as it is made."""
+        if not self._takes_frames:
+            return self.step_watcher.run(self._transform, decoded, opened)
+        made = (self.step_watcher.run(self._transform, frame, opened) for frame in self._frames(decoded))
+        codec, folder = None if type(self.codec) is Codec else self.codec, self.folder or Path(tempfile.gettempdir())
+        return stacked(made, self.stage.schema, lambda name: StackWriter(codec if name == "image" else None, folder))
+
+    def _frames(self, decoded: Sample) -> Iterator[Sample]:
+        video = decoded["image"]
+        return video.frames() if isinstance(video, Video) else planes_of(decoded, self.stage.schema)
+
+    @property
+    def _takes_frames(self) -> bool:
+        return self.stage.name == "fixed" and self.stage.schema.image_kind == "clip"
 
     def _transform(self, decoded: Sample) -> Sample:
         sample = dict(decoded)
@@ -136,7 +164,7 @@ class Preprocessor:
         if self.keeps_pixels and isinstance(image := sample.get("image"), np.ndarray | Scene):
             for name in sample.keys() & set(self.stage.schema.followers):
                 if self.stage.schema.named[name].has_channels and not scale_of(sample[name], image.shape):
-                    raise UnreadableError(str(Misfit(name, sample[name], image.shape)))
+                    raise UnreadableError(str(Misfit(name, sample[name], image.shape[:-1])))
         return sample
 
     def check_repeatable(self, decoded: Sample) -> None:
@@ -145,6 +173,7 @@ class Preprocessor:
             seed = int(sample.pop(SEED))
             probe.check_seeded(self.stage.steps, sample, seed, self.stage.schema)
         else:
+            sample = next(self._frames(sample)) if self._takes_frames else sample
             probe.check_by_running(self.stage.steps, sample, self.stage.schema)
 
     def encode(self, sample: Sample) -> Record:

@@ -92,7 +92,7 @@ def _with_exported_copies(source: Exported, pipeline: Pipeline, preset: str) -> 
 
 def _without_fixed(source: Exported, spec: Any, preset: str) -> Pipeline:
     edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
-    if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES}:
+    if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES, *presets.FOR_SCANS}:
         return _stored_pipeline(source, edits)
     pipeline = parse_pipeline(spec, preset)
     if not pipeline.fixed:

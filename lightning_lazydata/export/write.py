@@ -78,7 +78,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
         if copies:
             packer.pack_copies(copies, splits["train"])
         first = samples.read(int(next(iter(splits.rows.values()))[0])) if packer.names else {}
-        if (
+        if schema.axes == 2 and (
             samples.index.columns.keys() & {"_box_labels", "_mask_classes", ORIGINAL_SIZE}
             or schema.spatial & first.keys()
         ):

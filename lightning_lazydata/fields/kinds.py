@@ -14,7 +14,7 @@ import torch
 
 from lightning_lazydata.accept import Accepted
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.fields.sample import BOX_FIELDS, NO_VOLUMES, Array, Sample, refuse_volume, with_channels
+from lightning_lazydata.fields.sample import BOX_FIELDS, DECLARE_STACK, Array, Sample, with_channels
 
 #: Allocates an array of a batch from its shape and dtype, as `np.empty` does. In a worker, it gives shared memory.
 Empty = Callable[[tuple[int, ...], Any], Array]
@@ -159,14 +159,20 @@ KINDS: dict[str, Kind] = {
 }
 #: The kinds of which a sample has one field at most. Inside the package, that field has the kind's name.
 BY_NAME = ("boxes", "keypoints", "masks")
+#: The kinds of image that have depth or time before their height and width, as all fields beside them then do.
+STACKS = ("volume", "clip")
 #: The kinds that the `kinds` argument takes.
 DECLARABLE: dict[str, Kind | None] = {"image": IMAGE, "map": MAP, "depth": DEPTH, "flow": FLOW, "mask": MASK}
-DECLARABLE |= {"planes": PLANES, "value": VALUE, **dict.fromkeys(BY_NAME)}
+DECLARABLE |= {"planes": PLANES, "value": VALUE, **dict.fromkeys(BY_NAME), **dict.fromkeys(STACKS, IMAGE)}
 
 
 def with_own_names(sample: Sample, declared: Mapping[str, str]) -> Sample:
     """The sample, with a field that is declared as boxes, keypoints or masks under that name."""
     return {declared[name] if declared.get(name) in BY_NAME else name: value for name, value in sample.items()}
+
+
+def spatial_axes(declared: Mapping[str, str]) -> int:
+    return 3 if declared.get("image") in STACKS else 2
 
 
 @dataclass(frozen=True)
@@ -195,6 +201,16 @@ class Schema:
     ignore_index: int | None = None
     #: The checks that the user passes on purpose.
     accept: Accepted = frozenset()
+
+    @property
+    def image_kind(self) -> str:
+        """`image`, `volume` or `clip`."""
+        return self.declared.get("image", "image")
+
+    @functools.cached_property
+    def axes(self) -> int:
+        """How many axes the image has besides its channels."""
+        return spatial_axes(self.declared)
 
     @functools.cached_property
     def named(self) -> dict[str, Kind]:
@@ -258,13 +274,13 @@ class _Unstacked(Listed):
     ragged = False
 
 
-def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
+def with_channel_axes(sample: Sample, schema: Schema, axes: int = 2) -> Sample:
     """The sample, with each extra image and each map as height x width x channels. It changes the dict."""
     # `image` and `mask` are refused only where they reach a library or a batch, since a function may yet slice them.
-    refuse_volumes(sample, schema.extra)
+    check_axes(sample, schema.extra, schema.axes)
     for name in schema.declared:
         if name in sample and name != "image" and (kind := schema.named.get(name, VALUE)).has_channels:
-            array = with_channels(np.asarray(sample[name]))
+            array = with_channels(np.asarray(sample[name]), axes)
             array = (array > 0) * np.uint8(PLANE_ON) if kind == PLANES else array
             # OpenCV cannot interpolate other types.
             stays = kind in (IMAGE, PLANES) or (kind == MAP and array.dtype in _MAP_DTYPES)
@@ -272,14 +288,11 @@ def with_channel_axes(sample: Sample, schema: Schema) -> Sample:
     return sample
 
 
-def refuse_volumes(sample: Sample, kinds: Mapping[str, Kind | None]) -> None:
-    """Raises for a field with a fourth axis, and for a mask that shows an image's third to be depth or time."""
-    image = getattr(sample.get("image"), "shape", ())
+def check_axes(sample: Sample, kinds: Mapping[str, Kind], axes: int) -> None:
+    """Raises for a field that has more than these spatial axes and channels."""
     for name, value in sample.items():
-        if (kind := kinds.get(name)) and kind.motion:
-            refuse_volume(name, shape := getattr(value, "shape", ()))
-            if kind == MASK and shape == image and shape[2:] > (4,):
-                raise UnreadableError(f"its image and its {name} both have the shape {shape}; {NO_VOLUMES}")
+        if len(shape := getattr(value, "shape", ())) > axes + 1 and (kind := kinds.get(name)) and kind.motion:
+            raise UnreadableError(f"its {name} has the shape {tuple(shape)}" + f"; {DECLARE_STACK}" * (axes == 2))
 
 
 def columns_of(samples: Sequence[Sample]) -> dict[str, list[Any]]:

@@ -2,7 +2,7 @@
 
 `image` is height x width x channels, also when it is grey; `mask` is height x width. `boxes` are rows of
 x0, y0, x1, y1 in pixels, and `masks` has a plane for each. `keypoints` holds, for each box or for the whole image, rows
-of x, y and perhaps visibility.
+of x, y and perhaps visibility. A volume or a clip has one more axis in front: see `frames.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -14,13 +14,13 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from lightning_lazydata.errors import ConfigError, UnreadableError
+from lightning_lazydata.errors import ConfigError
 
 Array = npt.NDArray[Any]
 Sample = dict[str, Any]
 
-#: What an error about an array with too many axes ends with.
-NO_VOLUMES = "volumes and clips are not supported, so give each slice or frame as a sample"
+#: What an error about an array with too many axes for an image ends with.
+DECLARE_STACK = "for a scan or a video, set data.kinds={image: volume} or {image: clip}"
 
 # Maps an image's height and width to the height, width and interpolation of the resize that comes next.
 ResizePlan = Callable[[int, int], tuple[int, int, int]]
@@ -54,14 +54,9 @@ class LazyImage(NamedTuple):
     decode: Callable[[Array], Array]
 
 
-def with_channels(image: Array) -> Array:
-    return image[:, :, None] if image.ndim == 2 else image
-
-
-def refuse_volume(name: str, shape: Sequence[int]) -> None:
-    """Raises if an image, map or mask has more axes than height, width and channels."""
-    if len(shape) > 3:
-        raise UnreadableError(f"its {name} has the shape {tuple(shape)}; {NO_VOLUMES}")
+def with_channels(image: Array, axes: int = 2) -> Array:
+    """The array with a last axis for channels, if it has only its spatial `axes`."""
+    return image[..., None] if image.ndim == axes else image
 
 
 def scale_of(array: Array, size: Sequence[int]) -> int:

@@ -15,7 +15,7 @@ from lightning_lazydata.fingerprint import bytecode
 _OWN_PREFIX = "lightning_lazydata."
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # These libraries' code is not searched: it draws only from the global generators and from the objects that it is given.
-_LIBRARIES = frozenset({"albumentations", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"})
+_LIBRARIES = frozenset({"albumentations", "cv2", "monai", "numpy", "PIL", "scipy", "torch", "torchvision"})
 # The search stops at this depth and skips longer containers: those hold data or other packages, not augmentations.
 _MAX_DEPTH, _MAX_ITEMS = 12, 200
 

@@ -1,7 +1,7 @@
 """Copies images into their final arrays: in any orientation, in either memory order, and normalized on the way."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -15,6 +15,8 @@ from lightning_lazydata.kernels.warp import whole_table
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 _FLOAT_SOURCES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "int32", "float32")))
+# A smaller volume is copied faster at once than plane by plane.
+_FEW_VOXELS = 1 << 16
 
 
 class Scaling(NamedTuple):
@@ -38,6 +40,10 @@ def with_dense_rows(array: Array) -> Array:
 
 def copy_to(out: Array, array: Array) -> Array:
     """Copies to a contiguous array. For a flipped or transposed view, OpenCV is ten times as fast as NumPy."""
+    if array.ndim == 3 and array.shape[2] > 4 and array.strides[2] != array.itemsize and array.size > _FEW_VOXELS:
+        for plane, own in planes_to_copy(array, out):
+            copy_to(own, plane)
+        return out
     is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
     if not is_image or array.dtype not in _OPENCV_DTYPES or min(array.shape[:2]) < 2:
         out[...] = array
@@ -56,6 +62,12 @@ def copy_to(out: Array, array: Array) -> Array:
     if down < 0 or across < 0:
         cv2.flip(out, _FLIP_CODES[down < 0, across < 0], out)
     return out
+
+
+def planes_to_copy(stack: Array, out: Array) -> Iterator[tuple[Array, Array]]:
+    """Matching planes of a view of a volume and of its target. Each holds the axes along which the two lie in order."""
+    axis = int(abs(stack.strides[0]) < min(map(abs, stack.strides[1:3])))
+    return zip(stack.swapaxes(0, axis), out.swapaxes(0, axis), strict=True)
 
 
 def with_channels_in(image: Array, out: Array | None, order: Sequence[int]) -> Array:
@@ -119,15 +131,19 @@ def _write_bytes(image: Array, out: Array, scaling: Scaling | None, streaming: b
 
 
 def are_plain_masks(masks: Sequence[Any]) -> bool:
-    """Whether the kernel can widen these: contiguous uint8 of one height and width."""
+    """Whether the kernel can widen these: contiguous uint8 of one size, an image's or a volume's."""
     forms = {(mask.shape, mask.dtype, mask.flags.c_contiguous) if type(mask) is np.ndarray else None for mask in masks}
     if len(forms) != 1 or (form := forms.pop()) is None or available.why_off():
         return False
-    return len(form[0]) == 2 and all(form[0]) and form[1:] == (np.uint8, True)
+    return len(form[0]) in (2, 3) and all(form[0]) and form[1:] == (np.uint8, True)
 
 
 def widened(masks: Sequence[Array], empty: Callable[[tuple[int, ...], Any], Array]) -> Array:
     """Plain masks as one array of int64, which is written past the CPU's cache."""
     out = empty((len(masks), *masks[0].shape), np.int64)
-    available.native.warp_masks(list(masks), list(out), whole_table(out.shape[1:], False).repeat(len(masks), 0), 0, 0)
+    sources, planes = (
+        [plane for mask in masks for plane in mask.reshape(-1, *out.shape[-2:])],
+        out.reshape(-1, *out.shape[-2:]),
+    )
+    available.native.warp_masks(sources, list(planes), whole_table(out.shape[-2:], False).repeat(len(planes), 0), 0, 0)
     return out

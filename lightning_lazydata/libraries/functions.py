@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_lazydata.fields.frames import is_stack
 from lightning_lazydata.fields.kinds import Schema, with_channel_axes
 from lightning_lazydata.fields.sample import BOX_FIELDS, Sample, with_channels
 from lightning_lazydata.ops.replay import Replay
@@ -23,12 +24,15 @@ class FunctionCall(NamedTuple):
         )
         if not isinstance(result, dict):
             raise TypeError(f"it returned {type(result).__name__}, but a function must return the sample dict")
-        image = result.get("image")
+        # In `fixed`, a clip comes a frame at a time.
+        image, axes = result.get("image"), self.schema.axes if is_stack(sample) else 2
         if isinstance(image, list | tuple):
-            result["image"] = [with_channels(np.asarray(view)) for view in image]
+            result["image"] = [with_channels(np.asarray(view), axes) for view in image]
         elif image is not None:
-            result["image"] = with_channels(np.asarray(image))
-        result = with_channel_axes(result, self.schema)
+            result["image"] = with_channels(np.asarray(image), axes)
+        if "affine" in sample and self.schema.image_kind == "volume":
+            result["affine"] = np.asarray(result.get("affine", sample["affine"]), np.float64)
+        result = with_channel_axes(result, self.schema, axes)
         if uneven := [
             f for f in BOX_FIELDS if "boxes" in result and f in result and len(result[f]) != len(result["boxes"])
         ]:

@@ -1,13 +1,14 @@
 """What the rest of the package may ask about a step, whichever library it is from."""
 
 import dataclasses
+import functools
 import importlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_lazydata.fields.kinds import Schema
-from lightning_lazydata.libraries import kornia
+from lightning_lazydata.libraries import kornia, monai
 from lightning_lazydata.libraries.albumentations import dtypes
 from lightning_lazydata.libraries.albumentations import record as albumentations_record
 from lightning_lazydata.libraries.albumentations import traits as albumentations
@@ -16,6 +17,7 @@ from lightning_lazydata.libraries.functions import FunctionCall
 from lightning_lazydata.libraries.step import Call, Step, Traits
 from lightning_lazydata.libraries.torchvision import traits as torchvision
 from lightning_lazydata.libraries.torchvision.call import TorchvisionCall
+from lightning_lazydata.libraries.volume_steps import IntensityWindow, Resample
 from lightning_lazydata.seeds import StageRng
 
 # Importing each enters its rules in the table.
@@ -27,6 +29,9 @@ def traits_of(step: Step) -> Traits:
     parts = tuple(torchvision.nested(step.transform))
     if step.takes == "keywords":
         traits = albumentations.traits_of(step)
+    elif isinstance(step.transform, Resample | IntensityWindow):
+        resamples = isinstance(step.transform, Resample)
+        traits = Traits(parts, is_opaque=False, generators="stage", moves=resamples, converts=not resamples)
     else:
         traits = Traits(parts) if step.takes == "sample" else torchvision.traits_of(step)
     return dataclasses.replace(
@@ -41,7 +46,12 @@ def call_of(step: Step, traits: Traits, schema: Schema, rng: StageRng, held: Seq
     """The call of a step that has been given `rng` by `use_generators`. `held` has those that its code holds."""
     if step.takes == "keywords":
         return AlbumentationsCall(step, traits, rng, held)
-    return FunctionCall(step.transform, schema) if step.takes == "sample" else TorchvisionCall(step, traits, schema)
+    if step.takes != "sample":
+        return TorchvisionCall(step, traits, schema)
+    function: Any = step.transform
+    if isinstance(function, Resample | IntensityWindow):
+        function = functools.partial(function, schema=schema)
+    return FunctionCall(monai.MonaiFunction(function, schema) if monai.is_transform(function) else function, schema)
 
 
 def use_generators(step: Step, rng: StageRng) -> None:

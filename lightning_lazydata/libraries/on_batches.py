@@ -67,6 +67,18 @@ def call_of(transform: Any, classes: int, ignore_index: int | None) -> BatchCall
     return functools.partial(_run_on_batch, transform, ignore_index)
 
 
+def on_stacks(transform: Any, call: BatchCall, batch: Sample, seeds: list[int]) -> Sample:
+    """Makes the call on volumes or clips, which have their channels before their planes, as torchvision does not."""
+    stacks = batch["image"]
+    if mixes(transform):
+        made = call({**batch, "image": stacks.flatten(1, 2)}, seeds)
+        return {**made, "image": made["image"].view(stacks.shape)}
+    if not any(map(vision.is_transform, _parts(transform))):
+        return call(batch, seeds)
+    made = call({**batch, "image": stacks.transpose(1, 2)}, seeds)
+    return {**made, "image": made["image"].transpose(1, 2)}
+
+
 def erases_to_black(steps: Sequence[Step]) -> bool:
     """Whether there is a RandomErasing that fills with 0, which is the mean only after normalizing."""
     erasers = (part for step in steps for part in _parts(step.transform) if vision.stock_name(part) == "RandomErasing")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.libraries.step import Takes
+from lightning_lazydata.libraries.step import Step, Takes, Traits
 from lightning_lazydata.ops.geometry import Crop, Flip, Pad, Resize, Size
 from lightning_lazydata.ops.simplify import PixelOp
 from lightning_lazydata.seeds import Uniforms
@@ -43,6 +43,8 @@ class Form(NamedTuple):
     #: interpolated, `scaled` if one is larger than the image, `boxes` and `keypoints`.
     fields: frozenset[str] = frozenset()
     takes: Takes = "keywords"
+    #: 3 for a volume or a clip.
+    axes: int = 2
 
     @property
     def is_rgb(self) -> bool:
@@ -96,6 +98,11 @@ class Entry(NamedTuple):
 
 #: By the library's and the class's name. torchvision's v1 and v2 share an entry.
 RULES: dict[str, Entry] = {}
+
+
+def rule_of(step: Step, traits: Traits) -> MakeRule | None:
+    """The function that makes a step's rule, if its class has one."""
+    return RULES[traits.rule_name].make if traits.rule_name in RULES else None
 
 
 def rule(name: str, *examples: Example) -> Callable[[_M], _M]:

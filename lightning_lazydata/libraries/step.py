@@ -62,6 +62,8 @@ class Traits:
     #: The first of its parts that runs only sometimes, as a suffix for the step's config key, and its `p`.
     chance: tuple[str, float] | None = None
 
+    #: Whether one of its parts works on all three axes of a volume.
+    is_3d: bool = False
     #: Whether it is known to change the image's geometry.
     moves: bool = False
     #: The parts that do more than crop, pad, flip, turn by right angles or resize.

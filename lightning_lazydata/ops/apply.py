@@ -14,6 +14,7 @@ from lightning_lazydata.ops.geometry import Aligned, Crop, Resize, Size
 from lightning_lazydata.ops.paint import Paint
 from lightning_lazydata.ops.replay import Replay, linear_part
 from lightning_lazydata.ops.simplify import PixelOp, simplify, size_after
+from lightning_lazydata.ops.voxel_grid import moved_affine
 
 Op = PixelOp | StepEnd
 
@@ -22,15 +23,16 @@ class Misfit(ValueError):
     """A field's size does not let it stay aligned with the image."""
 
     def __init__(self, name: str, array: Array, size: Sequence[int]) -> None:
+        own, images = ("x".join(map(str, sides)) for sides in (array.shape[: len(size)], size))
         super().__init__(
-            f"its {name} is {array.shape[0]}x{array.shape[1]} and its image {size[0]}x{size[1]}, so they cannot stay "
+            f"its {name} is {own} and its image {images}, so they cannot stay "
             "aligned; only a map may be a whole multiple of the image's size, so resize both in data.pipeline.fixed"
         )
 
 
 def apply(ops: Sequence[Op], sample: Sample, schema: Schema) -> Sample:
     """The sample after the ops, in a new dict. Its arrays may be views of the given ones, which are never changed."""
-    size, moved = sample["image"].shape[:2], dict(sample)
+    size, moved = sample["image"].shape[:-1], dict(sample)
     has_coordinates = "boxes" in sample or "keypoints" in sample
     if has_coordinates and (geometry := [op for op in ops if type(op) is not Paint]):
         given = Annotations(sample.get("boxes"), sample.get("keypoints"))
@@ -41,6 +43,8 @@ def apply(ops: Sequence[Op], sample: Sample, schema: Schema) -> Sample:
     simple = simplify((op for op in ops if not isinstance(op, StepEnd)), size)
     for name, motion in schema.motions(sample).items():
         moved[name] = move_field(simple, size, name, moved[name], motion)
+    if len(size) == 3 and "affine" in sample:
+        moved["affine"] = moved_affine(sample["affine"], ops, size)
     return moved
 
 

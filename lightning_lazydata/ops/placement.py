@@ -2,21 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.ops.geometry import Aligned, Resize, Size
-
-_SWAP = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 1]])
+from lightning_lazydata.ops.voxel_grid import Regrid
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A chain of crops, pads, resizes, flips and right-angle turns. Its matrices take the source's (y, x, 1) along."""
+    """A chain of crops, pads, resizes, flips and right-angle turns. Its matrices take the source's (y, x, 1) along.
 
-    source: tuple[int, int]
+    A volume's have one more axis.
+    """
+
+    source: Size
     size: Size
     #: For the edges between pixels, which is what boxes have.
     edges: Array
@@ -30,32 +32,32 @@ class Placement:
     mirrored: bool = False
 
     @classmethod
-    def of(cls, size: tuple[int, int]) -> Self:
+    def of(cls, size: Size) -> Self:
         """An image that nothing has been done to."""
-        return cls(size, size, np.eye(3), np.eye(3), np.eye(3), np.array([(0, 0), size], float))
+        same = np.eye(len(size) + 1)
+        return cls(size, size, same, same, same, _corners(size))
 
-    def then(self, ops: Iterable[Aligned]) -> Self:
+    def then(self, ops: Iterable[Aligned | Regrid]) -> Self:
         """The placement after more ops."""
         for op in ops:
             self = self._then(op)
         return self
 
-    def _then(self, op: Aligned) -> Self:
-        size, own, shift = op.size_after(self.size), op.matrix(self.size), np.eye(3)
+    def _then(self, op: Aligned | Regrid) -> Self:
+        size, own, shift = op.size_after(self.size), op.matrix(self.size), np.eye(len(self.edges))
         if isinstance(op, Resize) and op.filters.mask.takes_corners:
             # By a whole factor, it takes a pixel's own block, and so shifts nothing.
             common = np.gcd(size, self.size)
-            shift[:2, 2] = (common < np.minimum(size, self.size)) * (1 - common / self.size) / 2
+            shift[:-1, -1] = (common < np.minimum(size, self.size)) * (1 - common / self.size) / 2
         edges, points, ids = own @ self.edges, op.matrix(self.size, last=1) @ self.points, shift @ own @ self.ids
-        held = np.sort(_mapped(np.linalg.inv(edges), np.array([(0, 0), size])), axis=0)
+        held = np.sort(_mapped(np.linalg.inv(edges), _corners(size)), axis=0)
         seen = self.seen.clip(held[0], held[1])
         return type(self)(self.source, size, edges, points, ids, seen, self.mirrored != bool(op.mirrors))
 
     @property
-    def region(self) -> tuple[slice, slice]:
+    def region(self) -> tuple[slice, ...]:
         """The source's pixels whose centres are seen."""
-        (top, left), (bottom, right) = np.rint(self.seen).astype(int).tolist()
-        return slice(top, bottom), slice(left, right)
+        return tuple(map(slice, *np.rint(self.seen).astype(int).tolist()))
 
     def boxes(self, boxes: Array) -> Array:
         """Rows of x0, y0, x1, y1 in the source, clipped to the part that is seen."""
@@ -72,10 +74,12 @@ class Placement:
 
     def pixels(self, planes: Array, fill: float, as_ids: bool = True) -> Array:
         """The planes of `in_region` at the source's size. Where nothing is seen, they are `fill`."""
-        if (planes := self.in_region(planes, as_ids)).shape[-2:] == self.source:
+        planes, axes = self.in_region(planes, as_ids), len(self.source)
+        if planes.shape[-axes:] == self.source:
             return planes
-        whole = np.full((*planes.shape[:-2], *self.source), fill, planes.dtype)
-        whole[(..., *self.region)] = planes
+        whole = np.full((*planes.shape[:-axes], *self.source), fill, planes.dtype)
+        seen: Any = (..., *self.region)
+        whole[seen] = planes
         return whole
 
     def in_region(self, planes: Array, as_ids: bool) -> Array:
@@ -84,25 +88,31 @@ class Placement:
         Floats are interpolated, and anything else takes the nearest value. Without `as_ids`, they are taken to have
         been resized as the image was.
         """
-        to_planes = np.diag([*np.divide(planes.shape[-2:], self.size), 1])
-        if not self.edges[0, 0]:
-            to_planes, planes = _SWAP @ to_planes, planes.swapaxes(-1, -2)
+        axes = len(self.size)
+        # For each of the source's axes, the one that it has become.
+        order = np.abs(self.edges[:-1, :-1]).argmax(axis=0)
+        to_planes = np.diag([*np.divide(planes.shape[-axes:], self.size), 1])[[*order, axes]]
+        planes = np.moveaxis(planes, order - axes, range(-axes, 0))
         matrix = to_planes @ (self.ids if as_ids else self.edges)
         # Beyond the centres of these pixels lies padding.
         first, last = np.sort(_mapped(to_planes @ self.edges, self.seen), axis=0).round(6)
         first, last = np.floor(first) + 0.5, np.ceil(last) - 0.5
         for axis, part in enumerate(self.region):
-            centres = (np.arange(part.start, part.stop) + 0.5) * matrix[axis, axis] + matrix[axis, 2]
-            planes = _sampled(planes, centres.clip(first[axis], last[axis]), axis - 2)
+            centres = (np.arange(part.start, part.stop) + 0.5) * matrix[axis, axis] + matrix[axis, -1]
+            planes = _sampled(planes, centres.clip(first[axis], last[axis]), axis - axes)
         return planes
 
 
+def _corners(size: Size) -> Array:
+    return np.array([np.zeros(len(size)), size])
+
+
 def _mapped(matrix: Array, places: Array) -> Array:
-    return np.asarray(places @ matrix[:2, :2].T + matrix[:2, 2])
+    return np.asarray(places @ matrix[:-1, :-1].T + matrix[:-1, -1])
 
 
 def _sampled(planes: Array, places: Array, axis: int) -> Array:
-    """The values at these distances from the planes' first edge, along the axis -2 or -1."""
+    """The values at these distances from the planes' first edge, along an axis that counts from the last."""
     count = planes.shape[axis]
     if np.array_equal(places, np.arange(count) + 0.5):
         return planes

@@ -127,11 +127,12 @@ class BatchStage(CloudPickleMixin):
         for name in ("boxes", "keypoints", *(() if recolours else self._schema.followers)):
             if name in batch:
                 raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")
-        if "mask" in batch and batch["mask"].ndim != 3:
+        if "mask" in batch and batch["mask"].ndim != 1 + self._schema.axes:
             raise TypeError("only a mask of height x width can follow its image; move it to data.pipeline.train")
         if isinstance(transform, torch.nn.Module):
             transform.to(batch["image"].device)
-        return on_batches.call_of(transform, self._classes, self._schema.ignore_index)
+        call = on_batches.call_of(transform, self._classes, self._schema.ignore_index)
+        return call if self._schema.axes == 2 else functools.partial(on_batches.on_stacks, transform, call)
 
 
 def _generator_kept(device: torch.device) -> Any:

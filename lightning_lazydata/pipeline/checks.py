@@ -32,11 +32,11 @@ def channels_last(given: Array, image: Any) -> Any:
 
 def refuse_fields_left_behind(sample: Mapping[str, Any], mover: str, moved: Iterable[str]) -> None:
     """Refuses an array that has the image's height and width, and that `mover` will not move with the image."""
-    size = getattr(sample.get("image"), "shape", (1, 1))[:2]
+    size = getattr(sample.get("image"), "shape", (1, 1, 1))[:-1]
     known = {"image", *(BOX_FIELDS if "boxes" in sample else ()), *moved}
     for name, value in sample.items():
         shape = getattr(value, "shape", ())
-        if name not in known and min(size) > 1 and size in (shape[:2], shape[-2:]):
+        if name not in known and min(size) > 1 and size in (shape[: len(size)], shape[-len(size) :]):
             raise ConfigError(
                 f"The field {name!r} has the image's height and width, but {mover} moves only fields that have a kind, "
                 f"so it would no longer line up. Give it one, such as kinds={{{name!r}: 'map'}}, or to leave it as it "
@@ -66,11 +66,11 @@ def check_alignment(steps: Sequence[Step], stage: str, sample: Mapping[str, Any]
 
 def misfit_masks(sample: Sample, schema: Schema) -> dict[str, tuple[int, ...]]:
     """The height and width of each of the sample's masks that has another size than its image."""
-    if len(image := getattr(sample.get("image"), "shape", ())) != 3:
+    if len(image := getattr(sample.get("image"), "shape", ())) not in (3, schema.axes + 1):
         return {}
     masks = {name: motion for name, motion in schema.motions(sample).items() if not (motion.painted or motion.scalable)}
-    sizes = {name: np.shape(sample[name])[motion.leading_axes :][:2] for name, motion in masks.items()}
-    return {name: size for name, size in sizes.items() if len(size) == 2 and size != image[:2]}
+    sizes = {name: np.shape(sample[name])[motion.leading_axes :][: len(image) - 1] for name, motion in masks.items()}
+    return {name: size for name, size in sizes.items() if len(size) >= 2 and size != image[:-1]}
 
 
 def check_mask_sizes(given: Sample, made: Sample, step: str, schema: Schema) -> None:

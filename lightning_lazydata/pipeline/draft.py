@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_lazydata.fields.frames import Frames
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import LazyImage, Sample, scale_of
 from lightning_lazydata.kernels.store import with_dense_rows
@@ -20,10 +21,12 @@ _DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 def form_of(sample: Sample, schema: Schema) -> Form | None:
     """What rules need to know of the sample. None if only libraries can take it, to convert it or to refuse it."""
     image: Any = sample.get("image")
-    if type(image) not in (np.ndarray, LazyImage) or len(image.shape) != 3 or image.dtype not in _DTYPES:
+    if type(image) not in (np.ndarray, LazyImage, Frames) or image.dtype not in _DTYPES:
+        return None
+    if (axes := len(image.shape) - 1) not in (2, schema.axes):
         return None
     if schema.spatial.isdisjoint(sample):
-        return Form(image.dtype, image.shape[2])
+        return Form(image.dtype, image.shape[-1], axes=axes)
     fields: set[str] = {name for name in ("boxes", "keypoints") if name in sample}
     for name, motion in schema.motions(sample).items():
         array = sample[name]
@@ -32,15 +35,14 @@ def form_of(sample: Sample, schema: Schema) -> Form | None:
             if name != "image" and not (schema.aligned and (shape, array.dtype) == (image.shape, image.dtype)):
                 return None
             continue
-        may_be_volume = len(shape) > 3 or (shape == image.shape and shape[2] > 4)
-        if type(array) is not np.ndarray or array.dtype == np.bool_ or may_be_volume:
+        if type(array) is not np.ndarray or array.dtype == np.bool_ or len(shape) > axes + 1:
             return None
         fields.add("map" if motion.interpolated else "mask")
-        if shape[:2] != image.shape[:2]:
-            if not (motion.scalable and scale_of(array, image.shape)):
+        if shape[:axes] != image.shape[:axes]:
+            if not (axes == 2 and motion.scalable and scale_of(array, image.shape)):
                 return None
             fields.add("scaled")
-    return Form(image.dtype, image.shape[2], frozenset(fields))
+    return Form(image.dtype, image.shape[-1], frozenset(fields), axes=axes)
 
 
 class Draft:
@@ -52,13 +54,13 @@ class Draft:
         self.log = log
         #: While ops are carried out, the steps that drew them. An error names those.
         self.running: Sequence[str] = ()
-        self.restart(sample)
+        self.restart({**sample, "image": np.asarray(image)} if type(image := sample.get("image")) is Frames else sample)
 
     def restart(self, sample: Sample) -> None:
         """Goes on from this sample, with no op pending."""
         self.sample, self.form = sample, form_of(sample, self._schema)
         #: The image's size after the pending ops, if the sample has a form.
-        self.size: Size = sample["image"].shape[:2] if self.form else ()
+        self.size: Size = sample["image"].shape[:-1] if self.form else ()
         self._ops: list[Op] = []
         self._steps: list[str] = []
 
@@ -89,6 +91,6 @@ class Draft:
                 # A view would keep its whole array alive until the batch is done.
                 made[name] = np.ascontiguousarray(with_dense_rows(made[name]))
         # A step that makes floats leaves their channels apart, which the next one wants.
-        if not (any_strides or made["image"].transpose(2, 0, 1).flags.c_contiguous):
+        if not (any_strides or np.moveaxis(made["image"], -1, 0).flags.c_contiguous):
             made["image"] = with_dense_rows(made["image"])
         return made

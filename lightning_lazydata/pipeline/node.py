@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.fields.kinds import Schema, refuse_volumes
+from lightning_lazydata.fields.frames import is_stack
+from lightning_lazydata.fields.kinds import Schema, check_axes
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.libraries.interface import call_of, traits_of
-from lightning_lazydata.libraries.rules import Choice, Form, MakeRule, Rule, Unsupported
+from lightning_lazydata.libraries.rules import Choice, Form, MakeRule, Rule, Unsupported, rule_of
 from lightning_lazydata.libraries.step import Call, Step, Traits, refuse_sliver
 from lightning_lazydata.ops.annotations import StepEnd
 from lightning_lazydata.ops.apply import Misfit, Op
+from lightning_lazydata.ops.geometry import Size
+from lightning_lazydata.ops.planes import on_each_plane
+from lightning_lazydata.ops.simplify import PixelOp
 from lightning_lazydata.pipeline.checks import channels_last
 from lightning_lazydata.pipeline.draft import Draft
 from lightning_lazydata.pipeline.extra_images import on_each_image
 from lightning_lazydata.pipeline.followers import call_with_followers
+from lightning_lazydata.pipeline.planes import call_on_planes
 from lightning_lazydata.pipeline.views import Views
 from lightning_lazydata.seeds import GLOBALS, StageRng
 
@@ -47,8 +52,10 @@ class Node:
             self.views = [
                 nodes for nodes, count in zip(branches, step.transform.count, strict=True) for _ in range(count)
             ]
-        self._make_rule = context.find_rule and context.find_rule(step, self.traits)
-        self._fires = context.find_rule and self.traits.fires
+        # A 3-D step has no other way to run.
+        find_rule = rule_of if self.traits.is_3d else context.find_rule
+        self._make_rule = find_rule and find_rule(step, self.traits)
+        self._fires = find_rule and self.traits.fires
         self._rules: dict[Form, Rule | Choice | Unsupported] = {}
         inside = getattr(step.transform, "transforms", ()) if self._make_rule and len(self.traits.parts) > 1 else ()
         #: For a container that has a rule, the nodes of its transforms.
@@ -67,6 +74,8 @@ class Node:
                     found = self._make_rule(self.step.transform, form._replace(takes=self.step.takes))
                 except Unsupported as reason:
                     found = Unsupported(str(reason))
+            if isinstance(found, Rule) and form.axes == 3 and not self.traits.is_3d:
+                found = found._replace(draw=functools.partial(_drawn_for_planes, found))
             self._rules[form] = found
         return found
 
@@ -75,7 +84,7 @@ class Node:
         if (form := draft.form) is None:
             return self._call(draft, forced)
         if self.traits.shorter_side:
-            refuse_sliver(draft.size[0], draft.size[1], self.traits.shorter_side)
+            refuse_sliver(draft.size[-2], draft.size[-1], self.traits.shorter_side)
         rule = self.rule_for(form)
         # A step that a scaled map cannot follow is refused by its call, whether it fires or not.
         if self._fires and not (self.traits.warping and "scaled" in form.fields):
@@ -99,6 +108,9 @@ class Node:
         """Runs it on finished pixels. A sample with several images is taken apart, since a library takes one."""
         draft.restart(sample := draft.result())
         schema = self._context.schema
+        if self.traits.is_3d and type(sample.get("image")) is not list:
+            reason = self.rule_for(draft.form) if draft.form else "it takes uint8, uint16, int16 or float32"
+            raise TypeError(str(reason) if self._make_rule else "give each 3-D transform as a step of its own")
 
         def alone(one: Sample, log: list[Op] | None = None) -> Sample:
             self.run(own := Draft(one, schema, log), forced)
@@ -109,6 +121,8 @@ class Node:
             made = {**results[0], "image": [result["image"] for result in results]}
         elif self.views:
             made = self._make_views(sample)
+        elif self.step.takes != "sample" and schema.axes == 3 and is_stack(sample):
+            made = call_on_planes(alone, self.traits, sample, schema, self._generators, draft.log)
         elif self.step.takes != "sample" and any(name in sample for name in schema.images):
             made = on_each_image(alone, self.traits, sample, schema, self._generators, draft.log)
         else:
@@ -129,12 +143,12 @@ class Node:
     def _in_library(self, sample: Sample, forced: bool, log: list[Op] | None) -> Sample:
         given, schema = sample.get("image"), self._context.schema
         if self.step.takes != "sample":
-            refuse_volumes(sample, schema.named)
+            check_axes(sample, schema.named, 2)
         if isinstance(given, np.ndarray):
             refuse_sliver(given.shape[0], given.shape[1], self.traits.shorter_side)
             needs_fit = self.traits.moves and not self.traits.only_resizes
             if needs_fit and "mask" in sample and sample["mask"].shape[:2] != given.shape[:2]:
-                raise Misfit("mask", sample["mask"], given.shape)
+                raise Misfit("mask", sample["mask"], given.shape[:2])
         if self.step.takes == "sample" or self.traits.leaves_annotations:
             made = self._library(sample, None, forced)
         else:
@@ -152,6 +166,11 @@ class Node:
     def _generators(self) -> list[Any]:
         _, rng, held, _ = self._context
         return [rng.python, rng.numpy, *(() if self.traits.generators == "stage" else (*GLOBALS, *held))]
+
+
+def _drawn_for_planes(rule: Rule, size: Size) -> Sequence[PixelOp]:
+    """One draw of a rule for images, as ops for every slice or frame of a stack."""
+    return on_each_plane(rule.draw(size[1:]), size)
 
 
 def ways(nodes: Sequence[Node], form: Form | None) -> list[tuple[str, bool]]:

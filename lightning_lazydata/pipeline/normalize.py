@@ -45,6 +45,7 @@ class Normalization:
         """The mean and deviation of each channel, without the pixels that are `blank` in all channels."""
         count, mean, squares = 0, np.zeros(1), np.zeros(1)
         for image in images:
+            image = image.reshape(-1, *image.shape[-2:])
             # Large images are thinned out to about a million pixels.
             stride = max(1, int((image.shape[0] * image.shape[1]) ** 0.5) // 1024)
             planes = np.ascontiguousarray(image[::stride, ::stride].transpose(2, 0, 1), np.float64)
@@ -98,14 +99,14 @@ class Normalization:
         """Its numbers for an image of this dtype and this many channels."""
         return _scaling(self, np.dtype(dtype), channels)
 
-    def on_device(self, images: torch.Tensor) -> torch.Tensor:
+    def on_device(self, images: torch.Tensor, axes: int = 2) -> torch.Tensor:
         """Normalizes uint8 images of shape (..., channels, height, width), with the arithmetic of `Scaling`."""
-        mean, std = self.tensors(images, were_uint8=True)
+        mean, std = self.tensors(images, were_uint8=True, axes=axes)
         return images.float().div_(self.white(np.uint8)).sub_(mean).div_(std)
 
-    def tensors(self, images: torch.Tensor, were_uint8: bool) -> list[torch.Tensor]:
+    def tensors(self, images: torch.Tensor, were_uint8: bool, axes: int = 2) -> list[torch.Tensor]:
         """The mean and std on the images' device. They are cached, since each copy to a GPU would synchronize it."""
-        return _device_tensors(images.device, self, images.shape[-3], were_uint8)
+        return _device_tensors(images.device, self, images.shape[-1 - axes], were_uint8, axes)
 
 
 UNIT = Normalization()
@@ -200,11 +201,11 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
 
 @functools.lru_cache(maxsize=16)
 def _device_tensors(
-    device: torch.device, normalization: Normalization, channels: int, uint8: bool
+    device: torch.device, normalization: Normalization, channels: int, uint8: bool, axes: int
 ) -> list[torch.Tensor]:
     rows = normalization.for_uint8(channels) if uint8 else normalization.per_channel(channels)
     with torch.inference_mode(False):
-        return [torch.from_numpy(values)[:, None, None].to(device) for values in rows]
+        return [torch.from_numpy(values).view(-1, *[1] * axes).to(device) for values in rows]
 
 
 @functools.lru_cache(maxsize=16)

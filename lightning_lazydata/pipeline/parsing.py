@@ -10,6 +10,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.libraries.parsing import Named, StepParser, class_names, from_config
 from lightning_lazydata.libraries.step import Step, Takes
+from lightning_lazydata.libraries.volume_steps import VOLUME_STEPS
 from lightning_lazydata.pipeline.tokenize import Tokenize
 from lightning_lazydata.pipeline.views import Views
 
@@ -92,6 +93,8 @@ def _from_entry(name: str, entry: Any, where: str) -> Any:
     name, options = _class_name(name), dict(entry)
     if name == "Views":
         return config.call(Views, entry, where)
+    if name in VOLUME_STEPS:
+        return config.call(VOLUME_STEPS[name], entry, where)
     if name == "Tokenize":
         return config.call(Tokenize, config.instantiate(options, where), where)
     return from_config(name, options, where, _transforms)

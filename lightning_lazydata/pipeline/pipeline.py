@@ -124,7 +124,7 @@ class Pipeline:
         """A shipped pipeline.
 
         Its options are `size` (of crops), `stored_size` (follows `size`), `interpolation` (of the resizes in `train`
-        and `eval`), and the arguments `offline`, `copies`, `batch` and `normalize`.
+        and `eval`), a scan's `spacing` and `window`, and the arguments `offline`, `copies`, `batch` and `normalize`.
         """
         config.check_keys(options, presets.OPTIONS, "data.pipeline")
         presets.preset_config(name)

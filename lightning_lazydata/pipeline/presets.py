@@ -22,12 +22,16 @@ PresetName = Literal[
     "segmentation",
     "simclr",
     "text",
+    "volume",
     "whole",
 ]
 STAGES = ("fixed", "train", "eval")
 _SIZES = ("size", "stored_size")
+_WITHOUT_STEPS = ("plain", "volume")
+#: Each of these options puts a step at the start of `fixed`.
+FOR_SCANS = {"spacing": "Resample", "window": "IntensityWindow"}
 #: What a config may set besides its stages and the name of its preset.
-OPTIONS = (*_SIZES, "interpolation", "offline", "copies", "batch", "normalize")
+OPTIONS = (*_SIZES, "interpolation", *FOR_SCANS, "offline", "copies", "batch", "normalize")
 _RESIZES = ("Resize", "RandomResizedCrop", "SmallestMaxSize", "LongestMaxSize")
 _INTERPOLATIONS = {
     "nearest": cv2.INTER_NEAREST,
@@ -69,7 +73,7 @@ def is_unnamed_with_steps(spec: Any) -> bool:
 
 def check_is_whole(spec: dict[str, Any], source_preset: str) -> None:
     """Refuses stages that may be meant as an edit of the source's preset, or as its replacement."""
-    if source_preset != "plain" and is_unnamed_with_steps(spec) and "normalize" not in without_unset(spec):
+    if source_preset not in _WITHOUT_STEPS and is_unnamed_with_steps(spec) and "normalize" not in without_unset(spec):
         stage = next(stage for stage in STAGES if stage in spec)
         raise ConfigError(
             f"data.pipeline.{stage} has steps, but it is not clear whether they edit this source's preset, "
@@ -101,6 +105,8 @@ def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
         raise ConfigError(f"data.pipeline.stored_size={sizes['stored_size']} is below size={sizes['size']}. Raise it.")
     if (interpolation := spec.pop("interpolation", None)) is not None:
         spec |= _with_interpolation({stage: spec.get(stage) for stage in ("train", "eval")}, interpolation)
+    if first := {step: {key: value} for key, step in FOR_SCANS.items() if (value := spec.pop(key, None)) is not None}:
+        spec["fixed"] = [first, spec.get("fixed")]
     seen: set[Any] = set()
     filled: dict[str, Any] = fill(spec, sizes, seen)
     for key, size in given.items():

@@ -86,8 +86,9 @@ def _check_one_image(sample: Sample, where: str) -> None:
 
 def _larger_noise(image: Array) -> Array:
     """A larger image of noise to test with. A blank image hides a rotation, and a small one hides a random crop."""
-    height, width = (max(side + 8, 256) for side in image.shape[:2])
-    noise = np.random.default_rng(0).integers(0, 256, (height, width, image.shape[2]), np.uint8)
+    least = 256 if image.ndim == 3 else 16
+    size = [max(side + 8, least) for side in image.shape[:-1]]
+    noise = np.random.default_rng(0).integers(0, 256, (*size, image.shape[-1]), np.uint8)
     return (noise / 255 if image.dtype.kind == "f" else noise).astype(image.dtype)
 
 

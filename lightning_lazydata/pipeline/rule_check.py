@@ -16,7 +16,7 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.kernels import available
 from lightning_lazydata.libraries.interface import use_generators
-from lightning_lazydata.libraries.rules import RULES, MakeRule, Unsupported
+from lightning_lazydata.libraries.rules import RULES, MakeRule, Unsupported, rule_of
 from lightning_lazydata.libraries.step import Step, Takes, Traits
 from lightning_lazydata.pipeline.draft import Draft, form_of
 from lightning_lazydata.pipeline.node import Context, Node
@@ -36,10 +36,6 @@ def checked_rule(step: Step, traits: Traits) -> MakeRule | None:
     return RULES[name].make
 
 
-def _unchecked_rule(step: Step, traits: Traits) -> MakeRule | None:
-    return RULES[traits.rule_name].make if traits.rule_name in RULES else None
-
-
 @functools.cache
 def _agrees(name: str, kind: type, takes: Takes, without_kernels: str | None) -> bool:
     with globals_kept():
@@ -56,7 +52,7 @@ def _same_both_ways(step: Step) -> bool:
     """Whether the step gives the same pixels both ways, and leaves the same numbers for later steps."""
     rng, schema = StageRng(), Schema()
     use_generators(step, rng)
-    ruled, called = (Node(step, Context(schema, rng, (), find)) for find in (_unchecked_rule, None))
+    ruled, called = (Node(step, Context(schema, rng, (), find)) for find in (rule_of, None))
 
     def outcome(node: Node, sample: Sample, seed: int) -> tuple[Any, ...]:
         rng.reseed(seed)

@@ -147,7 +147,7 @@ class Stage:
     def _failure(self, step: str, draft: Draft, error: Exception) -> StepError:
         image, given = draft.sample.get("image"), "a sample"
         if isinstance(image, np.ndarray | LazyImage):
-            shape = (*draft.size, image.shape[2]) if draft.form and not draft.running else image.shape
+            shape = (*draft.size, image.shape[-1]) if draft.form and not draft.running else image.shape
             given = f"a {image.dtype} image of shape {shape}"
         fix = "Change the step, or the steps before it."
         if isinstance(error, KeyError) and self.name == "fixed":

@@ -1,5 +1,6 @@
 """Runs a stage with a log, to learn from its ops where the source's image ends up: its `Placement`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from lightning_lazydata.ops.geometry import Aligned, Resize
 from lightning_lazydata.ops.paint import Paint
 from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.ops.replay import Replay
+from lightning_lazydata.ops.voxel_grid import Regrid
 from lightning_lazydata.pipeline.draft import Draft
 from lightning_lazydata.pipeline.node import Node, ways
 from lightning_lazydata.pipeline.stage import Stage
@@ -35,9 +37,10 @@ class GeometryTracer:
         # Earlier steps that move nothing still run, since they draw from the same generators.
         self._stage = stage.with_steps(stage.steps[: max(moving, default=-1) + 1])
         draws_for_each_image = bool(self._stage.steps and stage.schema.images and not stage.schema.aligned)
+        form = _WITH_MASK._replace(axes=stage.schema.axes)
         #: Whether the steps may look at more than the image's size.
         self.needs_sample = draws_for_each_image or not all(
-            node.traits.moves and all(by_rule for _, by_rule in ways([node], _WITH_MASK)) for node in self._stage.nodes
+            node.traits.moves and all(by_rule for _, by_rule in ways([node], form)) for node in self._stage.nodes
         )
 
     def __call__(self, placement: Placement, sample: Sample | None, seed: int) -> Placement:
@@ -50,7 +53,7 @@ class GeometryTracer:
                 placement = placement.then(self._geometry(node, draft))
         return placement
 
-    def _geometry(self, node: Node, draft: Draft) -> list[Aligned]:
+    def _geometry(self, node: Node, draft: Draft) -> Sequence[Aligned | Regrid]:
         """Runs a step, and returns what it did to the image's geometry."""
         traits, before = node.traits, _size(draft)
 
@@ -60,6 +63,8 @@ class GeometryTracer:
         if node.views:
             raise refusal("it makes several views")
         marked = self._with_a_mark(node, draft) if traits.is_opaque else None
+        # A function says what it did to a volume by changing its affine.
+        affine = draft.result().get("affine") if node.step.takes == "sample" and len(before or ()) == 3 else None
         draft.log = log = list[Op]()
         # Only the rules that a mask could follow are taken, so that what can be undone is the same with and without.
         draft.form = draft.form and draft.form._replace(fields=draft.form.fields | {"mask"})
@@ -69,6 +74,10 @@ class GeometryTracer:
             raise refusal(f"a mask cannot follow it ({error})") from error
         if (after := _size(draft)) is None or before is None:
             raise refusal("it does not give one image")
+        if affine is not None and not np.allclose(affine, new := draft.sample["affine"]):
+            if (regrid := Regrid.between(affine, new, after)) is None:
+                raise refusal("it tilts the volume's grid")
+            return [regrid]
         ops: list[Aligned] = [Resize(after)] if traits.only_resizes and not log else []
         for op in log:
             if isinstance(op, Aligned):
@@ -79,17 +88,18 @@ class GeometryTracer:
                 raise refusal(f"{(*traits.warping, 'it')[0]} warps the image")
         if Placement.of(before).then(ops).size != after:
             raise refusal("it changes the image's size and does not tell how")
-        moves_unseen = traits.moves and not traits.records
+        moves_unseen = traits.moves and not traits.records and affine is None
         if not ops and (_has_moved(*marked, draft.result()["image"]) if marked else moves_unseen):
             raise refusal("it moves pixels and does not tell where")
         return ops
 
-    def _with_a_mark(self, node: Node, draft: Draft) -> tuple[tuple[int, int], object]:
+    def _with_a_mark(self, node: Node, draft: Draft) -> tuple[tuple[int, ...], object]:
         """Runs a step on a copy of the image in which one pixel stands out. Returns that pixel and the result."""
         sample, start = draft.result(), Snapshot(self._stage.generators)
         image = sample["image"].copy()
         # No flip or turn leaves this pixel in place.
-        spot, low, high = (image.shape[0] // 3, image.shape[1] // 5), np.nanmin(image), np.nanmax(image)
+        spot = tuple(side // share for side, share in zip(image.shape[:-1], (3, 5, 7), strict=False))
+        low, high = np.nanmin(image), np.nanmax(image)
         image[spot] = np.where(image[spot] > low / 2 + high / 2, low, high) if low < high else not low
         node.run(marked := Draft({**sample, "image": image}, self._stage.schema))
         start.restore()
@@ -98,12 +108,12 @@ class GeometryTracer:
 
 def _size(draft: Draft) -> Any:
     image = draft.sample.get("image")
-    return draft.size or (image.shape[:2] if isinstance(image, np.ndarray) else None)
+    return draft.size or (image.shape[:-1] if isinstance(image, np.ndarray) else None)
 
 
-def _has_moved(spot: tuple[int, int], of_marked: object, made: Array) -> bool:
+def _has_moved(spot: tuple[int, ...], of_marked: object, made: Array) -> bool:
     """Whether the marked pixel has changed the result mainly somewhere else."""
     if not isinstance(of_marked, np.ndarray) or made.shape != of_marked.shape:
         return True
-    change = np.nan_to_num(np.abs(made.astype(np.float32) - of_marked)).sum(axis=2)
+    change = np.nan_to_num(np.abs(made.astype(np.float32) - of_marked)).sum(axis=-1)
     return bool(change[spot] < change.max() / 2)

@@ -110,7 +110,7 @@ def _undeclared(sample: Sample, schema: Schema) -> dict[str, Array]:
 
 
 def _has_holes(depth: Array) -> bool:
-    plane = depth[:, :, 0]
+    plane = depth[..., 0]
     is_rim = (plane[:, 1:] == 0) != (plane[:, :-1] == 0)
     rim = np.maximum(plane[:, 1:], plane[:, :-1])[is_rim]
     return bool(rim.size and np.median(rim) >= max(_LEAST_RIM, np.median(plane[plane != 0]) / 4))
@@ -119,10 +119,10 @@ def _has_holes(depth: Array) -> bool:
 def _target_findings(traits: Traits, where: str, sample: Sample, schema: Schema) -> Iterator[Finding]:
     for name, array in _undeclared(sample, schema).items():
         fix = f"Say what it is: data.kinds={{{name}: %s}}, or {{{name}: map}} to move it as it is."
-        if traits.blends and array.dtype in (np.uint16, np.int16) and array.shape[2] == 1 and _has_holes(array):
+        if traits.blends and array.dtype in (np.uint16, np.int16) and array.shape[-1] == 1 and _has_holes(array):
             what = f"{name!r} has 16 bits and holes of 0, as depth does, and {where} would invent values around them."
             yield Finding(f"{name} holes", f"{what} {fix % 'depth'}")
-        if (traits.mirrors or traits.warping) and array.dtype.kind == "f" and array.shape[2] == 2:
+        if (traits.mirrors or traits.warping) and array.dtype.kind == "f" and array.shape[-1] == 2:
             what = f"{name!r} has two float channels, as optical flow does, and {where} would not turn its vectors."
             yield Finding(f"{name} vectors", f"{what} {fix % 'flow'}")
 
@@ -130,7 +130,7 @@ def _target_findings(traits: Traits, where: str, sample: Sample, schema: Schema)
 def _clipping_findings(step: Step, stage: str, image: Any) -> Iterator[Finding]:
     if (values := _Range.of(image)).is_nearly_unit or image.dtype.kind != "f":
         return
-    if part := clipping_part(step, image.shape[2]):
+    if part := clipping_part(step, image.shape[-1]):
         where = f"data.pipeline.{stage}.{step.name}"
         message = f"{where} gets floats of {values}, and {part} takes them for 0-1 and clips them."
         yield Finding(where, f"{message} Scale the image to 0-1 in a step before it, and normalize last.")
@@ -211,6 +211,9 @@ def _live_findings(pipeline: Pipeline, stages: Sequence[Stage], sample: Sample) 
 
 def _normalize_findings(pipeline: Pipeline, stage: str, values: _Range) -> Iterator[Finding]:
     if not isinstance(setting := pipeline.normalization, Normalization) or not values.std:
+        return
+    if setting == UNIT and pipeline.schema.image_kind == "volume":
+        # A scan's values are measurements, such as Hounsfield units, which stay as they are unless a step scales them.
         return
     ends = np.array([[values.low], [values.high]]) / setting.white(np.float32)
     where = f"After data.pipeline.{stage}, images"

@@ -8,9 +8,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
+from lightning_lazydata.sources.decoding.volumes import NIFTI
+from lightning_lazydata.sources.folders.base import FileOptions
 
 CLASSES, MASKS, RESULTS, SEGMENTATIONS = "classes.csv", "masks.csv", "results.json", "segmentations.json"
 RUN_LENGTHS, MASK_FOLDER = "rle.csv", "masks"
@@ -20,7 +22,14 @@ _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).', re.IGNORECASE
 )
 # In a folder's name, this would clash with the mask of another key.
-_MASK_SUFFIX = re.compile(r"\.(?=png$)", re.IGNORECASE)
+_MASK_SUFFIX = re.compile(r"\.(?=(png|nii\.gz)$)", re.IGNORECASE)
+
+
+class MaskImage(NamedTuple):
+    """The extension and the content of a mask's file."""
+
+    suffix: str
+    data: bytes
 
 
 class PredictionFiles:
@@ -60,8 +69,8 @@ class PredictionFiles:
         self._file(name, "[").write(f"{',' if self._results[name] else ''}\n{text}")
         self._results[name] += 1
 
-    def add_mask(self, key: str, mask: bytes | dict[str, str]) -> None:
-        """Adds a PNG file, or the run lengths of each class."""
+    def add_mask(self, key: str, mask: MaskImage | dict[str, str]) -> None:
+        """Adds a mask's file, or the run lengths of each class."""
         if isinstance(mask, dict):
             for own in mask.items():
                 self.add_row(["key", "class", "rle"], [key, *own], RUN_LENGTHS)
@@ -71,9 +80,9 @@ class PredictionFiles:
             self._mask_names[_folded(stem)] += 1
             name = f"{stem}~{self._mask_names[_folded(stem)]}"
         self._mask_names[_folded(name)] = 1
-        self.add_row(["key", "file"], [key, file := f"{MASK_FOLDER}/{name}.png"], MASKS)
+        self.add_row(["key", "file"], [key, file := f"{MASK_FOLDER}/{name}{mask.suffix}"], MASKS)
         (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / file).write_bytes(mask)
+        (self.folder / file).write_bytes(mask.data)
 
     def close(self) -> list[str]:
         """Completes the files, and returns their names."""
@@ -100,7 +109,7 @@ def _file_stem(key: str) -> str:
     def escaped(match: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass"))
 
-    stem = key.rpartition(".")[0] if key.lower().endswith((*EXTENSIONS, ".npy")) else key
+    stem = FileOptions().stem(key) if key.lower().endswith((*EXTENSIONS, ".npy", *NIFTI)) else key
     parts = (_UNSAFE.sub(escaped, part) for part in stem.split("/") if part not in ("", "."))
     *folders, name = [part.encode()[:_LONGEST_NAME].decode(errors="ignore") for part in parts] or ["_"]
     return "/".join([*(_MASK_SUFFIX.sub(escaped, folder) for folder in folders), name])

@@ -78,7 +78,7 @@ class OutputFolder:
             replaced.add(SEGMENTATIONS)
         if MASKS in replaced and self._is_ours(MASKS):
             self._remove_masks()
-        for mask in list(draft.glob(f"{MASK_FOLDER}/**/*.png")):
+        for mask in list(filter(Path.is_file, draft.glob(f"{MASK_FOLDER}/**/*"))):
             (target := self._path / mask.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
             mask.replace(target)
         for name in replaced:

@@ -14,11 +14,12 @@ from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.categories import category_ids_in_row
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.ops.placement import Placement
-from lightning_lazydata.predictions.files import PredictionFiles
+from lightning_lazydata.predictions.files import MaskImage, PredictionFiles
 from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
 from lightning_lazydata.predictions.to_source import InverseTransform, as_array, check_planes
 from lightning_lazydata.samples.originals import image_ids, images_of
 from lightning_lazydata.sources.annotated.class_masks import RunCode
+from lightning_lazydata.sources.decoding.volumes import nifti_bytes
 from lightning_lazydata.state.module_state import ModuleState
 
 #: The entries of a dict that may hold the prediction: a batch's own, Hugging Face's and torchvision's.
@@ -34,10 +35,10 @@ class Prediction(NamedTuple):
     row: int
     #: The cells of a table's row, with their headings.
     cells: list[tuple[str, Any]] | None = None
-    #: A PNG file, or the run lengths of each class.
-    mask: bytes | dict[str, str] | None = None
+    #: A mask's file, or the run lengths of each class.
+    mask: MaskImage | dict[str, str] | None = None
     #: A patch's class ids or scores, and the part of it that the model has seen.
-    patch: tuple[Array, tuple[slice, slice]] | None = None
+    patch: tuple[Array, tuple[slice, ...]] | None = None
     results: list[dict[str, Any]] | None = None
 
 
@@ -125,15 +126,16 @@ class PredictionConverter:
             return Prediction(row, cells=self._cells(row, given))
         if "planes" in self._targets:
             return Prediction(row, mask=self._planes(row, given))
-        given = given[0] if given.ndim == 3 and len(given) == 1 else given
-        if given.dtype.kind not in {2: "biu", 3: "f"}.get(given.ndim, ""):
+        axes = self._state.settings.schema.axes
+        given = given[0] if given.ndim == axes + 1 and len(given) == 1 else given
+        if given.dtype.kind not in {axes: "biu", axes + 1: "f"}.get(given.ndim, ""):
             raise _unusable(f"{given.dtype} of shape {given.shape}")
-        if given.ndim == 3 and not self._classes and "maps" in self._targets:
+        if given.ndim > axes and not self._classes and "maps" in self._targets:
             raise ConfigError("PredictionWriter writes no maps, only classes. Take each back with dm.to_source.")
-        given = self._scores(row, given) if given.ndim == 3 else given
+        given = self._scores(row, given) if given.ndim > axes else given
         placement = self.inverse.placement(row, in_window=True)
         undone = functools.partial(self.inverse.undone, placement, "mask")
-        if given.ndim == 2:
+        if given.ndim == axes:
             ids = self.storable(undone(given.astype(np.uint8) if given.dtype == bool else given))
         elif self.grid:
             # A copy, since the stitcher keeps it, and it may be a view of a whole batch.
@@ -147,12 +149,18 @@ class PredictionConverter:
                 np.copyto(seen, number, where=scores > best)
                 np.maximum(best, scores, out=best)
             ids = self.storable(ids)
-        return Prediction(row, patch=(ids, placement.region)) if self.grid else Prediction(row, mask=self.encoded(ids))
+        if self.grid:
+            return Prediction(row, patch=(ids, placement.region))
+        return Prediction(row, mask=self.encoded(ids, row))
 
-    def encoded(self, ids: Array) -> bytes | dict[str, str]:
-        """A mask of class ids as a PNG file, or as the run lengths of each class but the background."""
+    def encoded(self, ids: Array, image: int) -> MaskImage | dict[str, str]:
+        """A mask as a PNG file, as the run lengths of each class but the background, or for a volume as NIfTI."""
+        if ids.ndim == 3:
+            if self._run_code:
+                raise ConfigError("PredictionWriter writes the masks of volumes as NIfTI. Leave masks='rle' out.")
+            return MaskImage(".nii.gz", nifti_bytes(ids, self.inverse.scan(image)))
         if self._run_code is None:
-            return bytes(cv2.imencode(".png", ids)[1])
+            return MaskImage(".png", bytes(cv2.imencode(".png", ids)[1]))
         numbers = range(1, len(self._classes) or max(2, int(ids.max()) + 1))
         return {_name(number, self._classes): self._run_code.encode(ids == number) for number in numbers}
 
@@ -182,7 +190,7 @@ class PredictionConverter:
     def storable(self, ids: Array) -> Array:
         """Class ids in 8 bits, or if they need them 16. A negative `ignore_index` becomes the highest value."""
         if (most := max(ids.max(), len(self._classes) - 1)) > np.iinfo(np.uint16).max:
-            raise _unusable(f"the class id {most} into a PNG")
+            raise _unusable(f"the class id {most} into a mask's file")
         dtype = np.uint8 if most <= np.iinfo(np.uint8).max else np.uint16
         return np.where(ids < 0, dtype(np.iinfo(dtype).max), ids.astype(dtype))
 
@@ -246,7 +254,7 @@ class PredictionConverter:
         return {"size": size, "counts": encoded["counts"].decode()}
 
 
-def _run_lengths(part: Array, region: tuple[slice, slice], size: tuple[int, int]) -> list[int]:
+def _run_lengths(part: Array, region: tuple[slice, ...], size: tuple[int, ...]) -> list[int]:
     """COCO's runs for an image's mask that is empty outside `region`. The work grows only with that region."""
     columns, rows = np.nonzero(np.diff(np.pad(part.T, [(0, 0), (1, 1)])))
     changes, times = np.unique((region[1].start + columns) * size[0] + region[0].start + rows, return_counts=True)
@@ -279,14 +287,15 @@ class PredictionCollector:
         else:
             self.files.add_results(results or ())
 
-    def _add_patch(self, row: int, patch: tuple[Any, ...], size: tuple[int, int]) -> None:
+    def _add_patch(self, row: int, patch: tuple[Any, ...], size: tuple[int, ...]) -> None:
         images, corners = self._index.columns["_image"], self._index.columns["_window"]
         inverse, image = self._converter.inverse, int(images[row])
         if self._stitcher is None:
             self._due = range(*np.searchsorted(images, [image, image + 1]).tolist())
             self._stitcher = BoxStitcher(size)
             if isinstance(values := patch[0], np.ndarray):
-                fill = self._converter.storable(np.array([inverse.fill, len(values) - 1 if values.ndim == 3 else 0]))[0]
+                highest = len(values) - 1 if values.ndim > len(size) else 0
+                fill = self._converter.storable(np.array([inverse.fill, highest]))[0]
                 whole, is_ignored = inverse.of_image(image).size, inverse.pipeline.schema.ignore_index is not None
                 self._stitcher = MaskStitcher(corners[self._due], whole, fill, self.files.folder, is_ignored)
         if row != self._due[0]:
@@ -294,7 +303,7 @@ class PredictionCollector:
                 f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. "
                 f"{_ALL_PATCHES}"
             )
-        self._stitcher.add(*corners[row].tolist(), *patch)
+        self._stitcher.add(tuple(corners[row].tolist()), *patch)
         self._due = self._due[1:]
         if self._due:
             return
@@ -303,7 +312,7 @@ class PredictionCollector:
             self.files.add_results(stitcher.results())
         else:
             ids = inverse.of_image(image).pixels(stitcher.mask, stitcher.fill)
-            self.files.add_mask(inverse.whole.keys[image], self._converter.encoded(ids))
+            self.files.add_mask(inverse.whole.keys[image], self._converter.encoded(ids, image))
 
     def check_whole(self) -> None:
         """Raises if the last image lacks patches."""

@@ -1,5 +1,7 @@
 """Joins what was predicted for the patches of one image. The patches come in the order of their grid."""
 
+import functools
+import itertools
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -15,21 +17,16 @@ from lightning_lazydata.fields.sample import Array
 _SAME_OBJECT_IOU = 0.5
 
 
-class _Patch(NamedTuple):
-    top: int
-    left: int
-    values: Array
-    #: The weights of its rows and of its columns.
-    down: Array
-    across: Array
+class _Part(NamedTuple):
+    """The part of a patch that lies in one cell of the grid."""
 
-    def cut(self, top: int, bottom: int, left: int, right: int) -> "_Patch":
-        rows, columns = slice(top - self.top, bottom - self.top), slice(left - self.left, right - self.left)
-        return _Patch(top, left, self.values[..., rows, columns], self.down[rows], self.across[columns])
+    values: Array
+    #: Its weights along each axis.
+    weights: list[Array]
 
 
 class MaskStitcher:
-    """Blends patches of class ids (height x width) or scores (classes x height x width) into a mask.
+    """Blends patches of class ids (height x width) or scores (classes x height x width) into a mask, or a volume's.
 
     Only the parts that a later patch overlaps are held. The mask itself is mapped from a temporary file in `folder`.
     It has the dtype of `fill`, the NumPy integer for pixels that no patch covers. If that `is_ignored`, it is also
@@ -41,39 +38,35 @@ class MaskStitcher:
     ) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             self.mask = np.asarray(np.memmap(file, fill.dtype, "w+", shape=size))
-        # For each top and each left, that of the next patch.
-        self._next = [
+        # A cell reaches from a patch's corner to where the next patches start. These are its ends along each axis.
+        self._ends = [
             dict(zip(starts, [*starts[1:], side], strict=True))
             for starts, side in zip((np.unique(axis).tolist() for axis in corners.T), size, strict=True)
         ]
         self.fill, self._is_ignored = fill, is_ignored
-        self._held: list[_Patch] = []
+        self._held: defaultdict[tuple[int, ...], list[_Part]] = defaultdict(list)
 
-    def add(self, top: int, left: int, values: Array, seen: tuple[slice, slice]) -> None:
+    def add(self, corner: tuple[int, ...], values: Array, seen: tuple[slice, ...]) -> None:
         """Takes the next patch, of which the model has `seen` a part, and finishes the cell at its corner.
 
-        That cell ends where the next patches start, so none of those reaches it.
+        No later patch reaches that cell.
         """
-        height, width = values.shape[-2:]
-        self._held.append(_Patch(top, left, values, _weights(height, seen[0]), _weights(width, seen[1])))
-        next_top, next_left = self._next[0][top], self._next[1][left]
-        parts, held = [], []
-        for patch in self._held:
-            if patch.left <= left < patch.left + width:
-                parts.append(patch.cut(top, next_top, left, next_left))
-                if patch.left + width <= next_left:
-                    # This row of cells is past it, so only what lies below is still needed.
-                    below = patch.cut(next_top, top + height, patch.left, next_left)
-                    held += [below._replace(values=below.values.copy())] if len(below.down) else []
-                    continue
-            held.append(patch)
-        self._held = held
-        if values.ndim == 2 and values.itemsize > self.mask.itemsize:
+        extent = values.shape[-len(corner) :]
+        weights = list(map(_weights, extent, seen))
+        reached = [
+            {start: slice(start - first, end - first) for start, end in ends.items() if first <= start < first + length}
+            for ends, first, length in zip(self._ends, corner, extent, strict=True)
+        ]
+        for start in itertools.product(*reached):
+            part: list[Any] = [slices[at] for slices, at in zip(reached, start, strict=True)]
+            own = [along[where] for along, where in zip(weights, part, strict=True)]
+            self._held[start].append(_Part(values[..., *part].copy(), own))
+        if values.ndim == len(corner) and values.itemsize > self.mask.itemsize:
             self.mask = self.mask.astype(values.dtype)
-        cell = self.mask[top:next_top, left:next_left]
+        cell = self.mask[tuple(slice(at, ends[at]) for ends, at in zip(self._ends, corner, strict=True))]
         # A stride above the size leaves gaps.
         cell[...] = self.fill
-        cell[:height, :width] = _blended(parts, self.fill, self._is_ignored)
+        cell[tuple(map(slice, extent))] = _blended(self._held.pop(corner), self.fill, self._is_ignored)
 
 
 def _weights(length: int, seen: slice) -> Array:
@@ -82,19 +75,20 @@ def _weights(length: int, seen: slice) -> Array:
     return np.asarray(np.minimum(places - seen.start + 1, seen.stop - places).clip(0))
 
 
-def _blended(parts: list[_Patch], fill: int, is_ignored: bool) -> Array:
+def _blended(parts: list[_Part], fill: int, is_ignored: bool) -> Array:
     """The class with the highest weighted score, or vote, at each pixel of a cell.
 
     All parts start at the cell's corner, and the last one covers all of it.
     """
-    last = parts[-1].values
-    votes = last.ndim == 2
+    last, axes = parts[-1].values, len(parts[-1].weights)
+    votes, size = last.ndim == axes, last.shape[-axes:]
     ids = np.unique(np.concatenate([np.unique(part.values) for part in parts])) if votes else np.arange(len(last))
-    total, seen = np.zeros((len(ids), *last.shape[-2:]), np.float32), np.zeros(last.shape[-2:], bool)
-    for _, _, values, down, across in parts:
-        weights = np.outer(down, across) * (values != fill if votes and is_ignored else 1)
-        total[:, : len(down), : len(across)] += (values == ids[:, None, None] if votes else values) * weights
-        seen[: len(down), : len(across)] |= weights > 0
+    total, seen = np.zeros((len(ids), *size), np.float32), np.zeros(size, bool)
+    for values, along in parts:
+        weights = functools.reduce(np.multiply.outer, along) * (values != fill if votes and is_ignored else 1)
+        where = tuple(map(slice, weights.shape))
+        total[:, *where] += (np.equal.outer(ids, values) if votes else values) * weights
+        seen[where] |= weights > 0
     return np.where(seen, ids[total.argmax(axis=0)], fill)
 
 
@@ -104,14 +98,14 @@ class BoxStitcher:
     A patch's boxes are paired one to one with earlier ones, so two that a patch keeps apart are never merged.
     """
 
-    def __init__(self, size: tuple[int, int]) -> None:
+    def __init__(self, size: tuple[int, ...]) -> None:
         self._size = size
         self._kept: list[dict[str, Any]] = []
         #: The places in `_kept` of the results of the patches whose corners are in each cell, of a patch's size.
         self._cells: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
 
-    def add(self, top: int, left: int, new: list[dict[str, Any]]) -> None:
-        row, column = top // self._size[0], left // self._size[1]
+    def add(self, corner: tuple[int, ...], new: list[dict[str, Any]]) -> None:
+        row, column = corner[0] // self._size[0], corner[1] // self._size[1]
         cells = (self._cells.get((row + down, column + across), ()) for down in (-1, 0) for across in (-1, 0, 1))
         near = sorted(set[int]().union(*cells))
         paired = _paired(new, [self._kept[place] for place in near])

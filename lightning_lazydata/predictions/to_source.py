@@ -1,6 +1,7 @@
 """Takes what a model predicted for an evaluated sample back to the coordinates of the source's image."""
 
 import functools
+import itertools
 import operator
 import weakref
 from typing import Any
@@ -17,10 +18,12 @@ from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.libraries.describe import RESIZES, resize_made_by
 from lightning_lazydata.ops.geometry import Crop, orientation
 from lightning_lazydata.ops.placement import Placement
+from lightning_lazydata.ops.voxel_grid import Regrid
 from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo
 from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_of, read_original_size
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.decoding.formats import upright
+from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.storage.codecs import Codec
@@ -34,6 +37,8 @@ class InverseTransform:
 
     def __init__(self, state: ModuleState) -> None:
         data = state.settings
+        if data.schema.image_kind == "clip":
+            raise ConfigError("Masks that were predicted for clips cannot be taken back to their videos.")
         self._source, self._grid, self.seed = data.source, data.grid, state.epochs.seed
         self.pipeline, self._prepared = data.pipeline, state.prepared()
         self.index, self.whole = self._prepared.samples.index, self._prepared.whole.index
@@ -61,6 +66,8 @@ class InverseTransform:
     def _of_image(self, image: int) -> Placement:
         """The placement of a whole image after `fixed`."""
         row = self.whole.row(image)
+        if self.pipeline.schema.axes == 3:
+            return self._of_volume(image)
         if isinstance(self._source, Exported):
             return self._of_exported(self._source, image, read_original_size(self._source, row))
         try:
@@ -71,6 +78,24 @@ class InverseTransform:
             raise ConfigError(f"The samples of {self._source.place()} have no image to go back to.")
         sample = self._decoder.decode(self._decoder.read(row)) if self._fixed.needs_sample else None
         return self._fixed(_upright(original), sample, 0)
+
+    def scan(self, image: int) -> VolumeData | None:
+        """A volume's NIfTI file, if it has one."""
+        if isinstance(self._source, Exported):
+            raise ConfigError(f"{self._source.place()} does not hold the grids of its scans. Predict on the originals.")
+        data = getattr(self._decoder.read(self.whole.row(image))["image"], "data", None)
+        return data if isinstance(data, VolumeData) and data.is_nifti else None
+
+    def _of_volume(self, image: int) -> Placement:
+        scan, sample = self.scan(image), Sample()
+        if scan is None or self._fixed.needs_sample:
+            sample = self._decoder.decode(self._decoder.read(self.whole.row(image)))
+        if scan is None:
+            return self._fixed(Placement.of(sample["image"].shape[:3]), sample, 0)
+        stored, turned = scan.grids()
+        turn = Regrid.between(stored.affine, turned.affine, turned.size)
+        assert turn
+        return self._fixed(Placement.of(stored.size).then([turn]), sample or None, 0)
 
     def _of_exported(self, source: Exported, image: int, original: OriginalSize) -> Placement:
         name, options = None, dict[str, Any]()
@@ -141,10 +166,12 @@ def _upright(original: OriginalSize) -> Placement:
 
 
 def check_planes(placement: Placement, name: str, values: Array) -> None:
-    (height, width), sides = placement.size, values.shape[-2:]
-    # A network's stride may round either side.
-    fits = len(sides) == 2 and all(sides) and abs(sides[0] * width - sides[1] * height) < height + width
-    _check(name, values, fits, f"planes of {height}x{width}, as evaluation gave the image, or of those proportions")
+    size, sides = placement.size, values.shape[-len(placement.size) :]
+    pairs = itertools.combinations(zip(sides, size, strict=False), 2)
+    # A network's stride may round any side.
+    fits = len(sides) == len(size) and all(sides) and all(abs(a * d - c * b) < b + d for (a, b), (c, d) in pairs)
+    form = f"planes of {'x'.join(map(str, size))}, as evaluation gave the image, or of those proportions"
+    _check(name, values, fits, form)
 
 
 def _check(name: str, values: Array, fits: bool, form: str) -> None:

@@ -117,7 +117,7 @@ class Cache:
             return ShardSamples(index, *source.prebuilt_shards())
         samples: Samples
         if self.storage is None or not index.meta.store:
-            samples = LiveSamples(index, Preprocessor(source, fixed, self.codec))
+            samples = LiveSamples(index, Preprocessor(source, fixed, Codec()))
         else:
             store = StorePaths(self.folder / str(index.meta.store))
             reader = ShardReader(CacheLocator(store.shards, index.meta.shards, self.storage))

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields import scene
+from lightning_lazydata.fields.frames import is_stack
 from lightning_lazydata.fields.kinds import MASK, PLANES, Schema
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.derived import DerivedFiles
@@ -44,11 +45,12 @@ class Centres:
         self._totals: dict[int, Array] = {}
 
     def mask_of(self, sample: Sample) -> Any:
-        """The sample's `mask`, or else its first field of that kind, or None."""
-        return next((sample[name] for name in self._masks if name in sample), None)
+        """The sample's `mask`, or else its first field of that kind, or None. A volume's slices are joined as rows."""
+        mask = next((sample[name] for name in self._masks if name in sample), None)
+        return mask.reshape(-1, *mask.shape[2:]) if mask is not None and is_stack(sample) else mask
 
-    def draw(self, row: int, sample: Sample, seed: int) -> tuple[int, int] | None:
-        """The y and x of a labelled pixel. None if this seed's window may lie anywhere, or nothing is labelled."""
+    def draw(self, row: int, sample: Sample, seed: int) -> tuple[int, ...] | None:
+        """The place of a labelled pixel. None if this seed's window may lie anywhere, or nothing is labelled."""
         chance, which, down, across = (mix(np.arange(4), seed, _SALT) >> np.uint64(11)) / 2**53
         if chance >= self._foreground.share:
             return None
@@ -63,7 +65,10 @@ class Centres:
         top, left = (scene.CELL * number for number in divmod(cell, -(-mask.shape[1] // scene.CELL)))
         pixels = np.argwhere(self._labelled(mask[top : top + scene.CELL, left : left + scene.CELL]))
         # It is empty if the file has been edited since it was counted.
-        return tuple((pixels[int(down * len(pixels))] + (top, left)).tolist()) if len(pixels) else None
+        if not len(pixels):
+            return None
+        y, x = (pixels[int(down * len(pixels))] + (top, left)).tolist()
+        return (*divmod(y, sample["image"].shape[1]), x) if is_stack(sample) else (y, x)
 
     def totals(self, row: int, mask: Array | scene.Scene) -> Array:
         """The running total of labelled pixels over the mask's cells, row by row."""

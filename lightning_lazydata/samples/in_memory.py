@@ -19,6 +19,10 @@ class InMemorySamples(Samples):
         return True
 
     @property
+    def maps_records(self) -> bool:
+        return True
+
+    @property
     def lazy(self) -> bool:
         return True
 

@@ -1,16 +1,19 @@
-"""Cuts huge images into windows: a grid for evaluation, and as many at random places for training."""
+"""Cuts huge images and volumes into windows: a grid for evaluation, and as many at random places for training."""
 
 import copy
 import functools
+import itertools
+import operator
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import ConfigError, warn
+from lightning_lazydata.fields.frames import Frames
 from lightning_lazydata.fields.kinds import MASK, Schema
 from lightning_lazydata.fields.sample import Array, Sample, mask_dtype
 from lightning_lazydata.fields.scene import is_large, scenes_of
@@ -19,7 +22,7 @@ from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.ops.annotations import StepEnd, fit_boxes_to_masks
 from lightning_lazydata.ops.apply import Misfit, apply
-from lightning_lazydata.ops.geometry import Crop
+from lightning_lazydata.ops.geometry import Border, Crop, Pad, Size
 from lightning_lazydata.pipeline.checks import refuse_fields_left_behind
 from lightning_lazydata.samples.foreground import Centres, Foreground
 from lightning_lazydata.samples.stored import Samples
@@ -27,41 +30,63 @@ from lightning_lazydata.shards.madvise import will_need
 from lightning_lazydata.splits import Splits
 
 _WORTH_A_WARNING = 16
+_WHOLE = {"image": "image", "volume": "scan", "clip": "video"}
+# An odd number whose product with a seed has other high bits than the seed.
+_SCRAMBLE = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The `patches` argument: the size and stride of the windows, each as (height, width)."""
+    """The `patches` argument: the size and stride of the windows, each with a number for every axis that is cut."""
 
-    size: tuple[int, int]
-    stride: tuple[int, int]
+    size: Size
+    stride: Size
     foreground: Foreground | None = None
+    argument: ClassVar[str] = "patches"
+    #: Whether an epoch takes one window of a training sample, and not as many as its grid has.
+    trains_on_one: ClassVar[bool] = False
 
     @classmethod
-    def parse(cls, spec: Any) -> Self:
-        def pair(value: Any, where: str) -> tuple[int, int]:
-            height, width = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
-            return config.whole_number(height, where), config.whole_number(width, where)
+    def parse(cls, spec: Any, axes: int = 2) -> Self:
+        def sides(value: Any, where: str) -> Size:
+            if len(given := value if isinstance(value, list | tuple) else [value] * axes) != axes:
+                form = "[height, width]" if axes == 2 else "[depth, height, width]"
+                raise ConfigError(f"{where} cannot be {value!r} for these samples. Give a whole number or {form}.")
+            return tuple(config.whole_number(side, where) for side in given)
 
         spec = spec if isinstance(spec, dict) else {"size": spec}
         config.check_keys(spec, ("size", "stride", "foreground"), "data.patches")
-        size = pair(spec.get("size"), "data.patches.size")
-        stride = size if spec.get("stride") is None else pair(spec["stride"], "data.patches.stride")
+        size = sides(spec.get("size"), "data.patches.size")
+        stride = size if spec.get("stride") is None else sides(spec["stride"], "data.patches.stride")
         return cls(size, stride, Foreground.parse(spec.get("foreground")))
+
+    def last_corner(self, shape: tuple[int, ...]) -> Size:
+        """The furthest that a window may start along each axis."""
+        return tuple(max(0, length - size) for length, size in zip(shape, self.size, strict=False))
+
+    def is_too_small(self, shape: tuple[int, ...]) -> bool:
+        """Scans are often thinner than a patch, so only an image is."""
+        return len(self.size) == 2 and (shape[0] < self.size[0] or shape[1] < self.size[1])
 
     def corners(self, shape: tuple[int, ...], key: str) -> Array:
         """The top and left of each window. The last of a row or column moves in, to end at the image's edge."""
-        if shape[0] < self.size[0] or shape[1] < self.size[1]:
+        if self.is_too_small(shape):
             raise ConfigError(
                 f"{key} is {shape[0]}x{shape[1]}, smaller than data.patches. Lower the size, or add PadIfNeeded to "
                 "data.pipeline.fixed."
             )
-        axes = zip(shape[:2], self.size, self.stride, strict=True)
-        tops, lefts = ([*range(0, length - size, stride), length - size] for length, size, stride in axes)
-        return np.array([(top, left) for top in tops for left in lefts], np.int32)
+        axes = zip(self.last_corner(shape), self.stride, strict=True)
+        return np.array(list(itertools.product(*([*range(0, last, stride), last] for last, stride in axes))), np.int32)
 
-    def repeated(self, corner: tuple[int, int]) -> list[int]:
-        """How many rows of the window at this corner the one above it has too, and columns the one to its left."""
+    def cut(self, sample: Sample, corner: Size, schema: Schema) -> Sample:
+        """The window at this corner. Where it is larger than a volume, it is padded."""
+        kept = tuple(map(min, self.size, sample["image"].shape))
+        lacking, border = tuple(map(operator.sub, self.size, kept)), Border(mask=schema.ignore_index or 0)
+        pads = [Pad((0,) * len(kept), lacking, border)] if any(lacking) else []
+        return fit_boxes_to_masks(sample, apply([Crop(corner, kept), *pads, StepEnd()], sample, schema), warped=False)
+
+    def repeated(self, corner: Size) -> list[int]:
+        """How many rows of the window at this corner the one above it has too, and so on for each axis."""
         axes = zip(corner, self.size, self.stride, strict=True)
         return [max(0, size - 1 - (start - 1) % stride) if start else 0 for start, size, stride in axes]
 
@@ -100,14 +125,17 @@ class Patches(Samples):
             del sample, mask
         first = int(readable[0])
         refuse_fields_left_behind({**whole.index.row(first), **whole.read(first)}, "data.patches", schema.named)
-        if not whole.maps_images and most_of_one_array >= _WORTH_A_WARNING:
+        reads_whole = not whole.maps_images and most_of_one_array >= _WORTH_A_WARNING
+        if reads_whole if schema.axes == 2 else not whole.maps_records:
+            # A codec encodes each plane of a volume or a clip apart.
+            cause, codec = ("storage and codec", "codec=raw with ") if schema.axes == 2 else ("storage", "")
             warn(
-                "With this storage and codec, each patch reads its whole image. To read only the window, use codec=raw "
-                "with the storage memmap, lmdb, pt, webdataset or uncompressed hdf5."
+                f"With this {cause}, each patch reads its whole {_WHOLE[schema.image_kind]}. To read only the window, "
+                f"use {codec}the storage memmap, lmdb, pt, webdataset or uncompressed hdf5."
             )
         images, windows = np.repeat(readable, list(map(len, corners))), np.concatenate(corners)
         taken = whole.index.take(images)
-        keys = Texts.of(f"{key}@{top},{left}" for key, (top, left) in zip(taken.keys, windows.tolist(), strict=True))
+        keys = Texts.of(f"{key}@{','.join(map(str, at))}" for key, at in zip(taken.keys, windows.tolist(), strict=True))
         columns = {**taken.columns, "key": keys, "_hash": hash_texts(keys), "_image": images, "_window": windows}
         super().__init__(Index.of_columns(columns, taken.meta).with_meta(unreadable={}))
 
@@ -131,9 +159,10 @@ class Patches(Samples):
     def divided(self, splits: Splits) -> Splits:
         """The images' splits, as splits of their windows: no image has windows in two."""
         images = self.index.columns["_image"]
-        return Splits(
-            {name: np.flatnonzero(np.isin(images, rows)) for name, rows in splits.rows.items()}, splits.from_source
-        )
+        windows = {name: np.flatnonzero(np.isin(images, rows)) for name, rows in splits.rows.items()}
+        if self._grid.trains_on_one and "train" in windows:
+            windows["train"] = windows["train"][np.diff(images[windows["train"]], prepend=-1) > 0]
+        return Splits(windows, splits.from_source)
 
     def of_copies(self, copies: Samples) -> Self:
         """The same windows, cut from the images' offline copies."""
@@ -160,13 +189,14 @@ class Patches(Samples):
             return super().fetch(rows, seeds)
         # Which rows of an image are needed is known only once its window is drawn.
         windows = list(super().fetch(rows, seeds))
-        will_need(window[name] for window in windows for name in self._pixels if name in window)
+        fields = (window[name] for window in windows for name in self._pixels if name in window)
+        will_need(part for field in fields for part in (field.encoded() if isinstance(field, Frames) else [field]))
         return iter(windows)
 
     @functools.cached_property
     def lazy(self) -> bool:
         # A window of a scene has to be read, but is small enough to hold.
-        return self._has_scenes or (self._whole.lazy and self._whole.maps_images)
+        return self._has_scenes or (self._whole.lazy and (self._whole.maps_images or self._schema.axes == 3))
 
     def read(self, row: int, seed: int | None = None) -> Sample:
         image, row = int(self._images(row)), row % len(self.index)
@@ -178,29 +208,32 @@ class Patches(Samples):
 
     def _cut(self, sample: Sample, image: int, row: int, seed: int | None) -> Sample:
         """The window of the sample that `image` is the row of. With a seed, it is drawn anew."""
-        (height, width), shape = self._grid.size, sample["image"].shape
-        top, left = self.index.columns["_window"][row].tolist()
-        if shape[0] < height or shape[1] < width:
+        grid, shape, corner = self._grid, sample["image"].shape, tuple(self.index.columns["_window"][row].tolist())
+        if grid.is_too_small(shape):
             raise ConfigError(
                 f"data.pipeline.offline leaves the image of {self.index.keys[row]} {shape[0]}x{shape[1]}, smaller than "
                 "data.patches. Lower the size, or keep the image larger."
             )
         if seed is not None:
-            top, left = (seed >> 32) % (shape[0] - height + 1), (seed & 0xFFFFFFFF) % (shape[1] - width + 1)
-            if centre := self._centres and self._centres.draw(image, sample, seed):
-                top = min(max(0, centre[0] - height // 2), shape[0] - height)
-                left = min(max(0, centre[1] - width // 2), shape[1] - width)
+            corner = self._drawn_corner(sample, image, seed)
         try:
-            cut = apply([Crop((top, left), (height, width)), StepEnd()], sample, self._schema)
+            sample = grid.cut(sample, corner, self._schema)
         except Misfit as misfit:
             raise ConfigError(f"data.patches cannot cut {self.index.keys[row]}: {misfit}.") from None
-        sample = fit_boxes_to_masks(sample, cut, warped=False)
         if self._repeats_as is not None:
-            rows, columns = self._grid.repeated((top, left))
             for name in (name for name in sample if self._schema.named.get(name) is MASK):
                 mask = sample[name] = sample[name].astype(mask_dtype(sample[name].dtype, [self._repeats_as]))
-                mask[:rows] = mask[:, :columns] = self._repeats_as
+                for axis, count in enumerate(grid.repeated(corner)):
+                    mask.swapaxes(0, axis)[:count] = self._repeats_as
         if self._has_scenes or not self.lazy:
             # A view would keep a whole decoded image alive.
             sample |= {name: np.array(sample[name]) for name in self._pixels if name in sample}
-        return {**sample, "window": np.array([top, left])}
+        return {**sample, "window": np.array(corner)}
+
+    def _drawn_corner(self, sample: Sample, image: int, seed: int) -> Size:
+        last = self._grid.last_corner(sample["image"].shape)
+        if centre := self._centres and self._centres.draw(image, sample, seed):
+            axes = zip(centre, self._grid.size, last, strict=True)
+            return tuple(min(max(0, at - size // 2), most) for at, size, most in axes)
+        numbers = seed >> 32, seed & 0xFFFFFFFF, seed * _SCRAMBLE % 2**64 >> 32
+        return tuple(number % (most + 1) for number, most in zip(numbers, last, strict=False))

@@ -15,7 +15,7 @@ from lightning_lazydata.shards.madvise import will_need
 from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.base import Record
-from lightning_lazydata.storage.codecs import Codec, Jpeg, jpeg_shape
+from lightning_lazydata.storage.codecs import SPANS, Codec, Jpeg, jpeg_shape
 
 _MOST_LISTED = 50
 # The size of a source is estimated from so many samples, if it has at least so many.
@@ -69,6 +69,11 @@ class Samples(ABC):
         return False
 
     @property
+    def maps_records(self) -> bool:
+        """Whether a record is a view of its shard, so that only the planes of a stack that are used are ever read."""
+        return False
+
+    @property
     def unreadable(self) -> dict[int, str]:
         """Why samples cannot be read, by their rows."""
         return self.index.meta.unreadable
@@ -91,6 +96,10 @@ class ShardSamples(Samples):
     @property
     def maps_images(self) -> bool:
         return self.codec.field == "image" and not self.codec.lossy and self._locator.is_mapped
+
+    @property
+    def maps_records(self) -> bool:
+        return self._locator.is_mapped
 
     @property
     def lazy(self) -> bool:
@@ -121,7 +130,7 @@ class ShardSamples(Samples):
         return (to_sample(self.reader.read(shard, row)) for shard, row in zip(*places, strict=True))
 
     def _with_lazy_image(self, record: Record) -> Sample:
-        if Jpeg.field in record:
+        if Jpeg.field in record and SPANS not in record:
             # If its header is damaged, decoding it says so.
             with contextlib.suppress(ValueError):
                 shape = jpeg_shape(record[Jpeg.field])

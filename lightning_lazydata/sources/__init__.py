@@ -18,6 +18,7 @@ from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
 from lightning_lazydata.sources.lines.source import Lines
 from lightning_lazydata.sources.table.source import Table
+from lightning_lazydata.sources.videos import VideoFolder
 
 __all__ = [
     "LMDB",
@@ -35,6 +36,7 @@ __all__ = [
     "Source",
     "Stream",
     "Table",
+    "VideoFolder",
     "Voc",
     "WebDataset",
     "Yolo",

@@ -29,7 +29,7 @@ from lightning_lazydata.sources.base import class_names, require, settle_classes
 from lightning_lazydata.sources.concatenation import renumbered
 from lightning_lazydata.sources.decoding.images import ImageFile
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
-from lightning_lazydata.storage.codecs import Codec
+from lightning_lazydata.storage.codecs import SPANS, Codec
 from lightning_lazydata.storage.parse import CODECS
 
 
@@ -138,6 +138,6 @@ class Exported(DerivedFilesSource):
         reader, codec = self.prebuilt_shards()
         record = reader.read(int(row[SHARD]), int(row[ROW]))
         # As from any source, an image in a file format is left for the caller to decode, if it needs the pixels.
-        if "." in codec.field and codec.field in record:
+        if "." in codec.field and codec.field in record and SPANS not in record:
             return {"image": ImageFile(record.pop(codec.field).tobytes(), "unchanged"), **codec.to_sample(record)}
         return codec.to_sample(record)

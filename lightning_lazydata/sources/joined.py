@@ -1,7 +1,7 @@
 """Concatenates several sources into one, whether they are given as a list or one for each split."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,9 @@ class Joined(Source):
         return (
             Joined([(source.with_kinds(kinds), split) for source, split in self.parts], self._keys) if kinds else self
         )
+
+    def with_parts(self, change: Callable[[Source], Source]) -> "Joined":
+        return Joined([(change(source), split) for source, split in self.parts], self._keys)
 
     def with_scenes(self, wanted: bool) -> "Joined":
         parts = [(source.with_scenes(wanted), split) for source, split in self.parts]

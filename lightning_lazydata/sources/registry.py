@@ -30,10 +30,12 @@ from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines.source import Lines
 from lightning_lazydata.sources.table.parquet import is_frame
 from lightning_lazydata.sources.table.source import Table
+from lightning_lazydata.sources.videos import VideoFolder
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
 
 SOURCES: dict[str, Callable[..., Source | Stream]] = {
     "image_folder": ImageFolder,
+    "video": VideoFolder,
     "table": Table,
     "segmentation": Segmentation,
     "pairs": Pairs,

@@ -80,7 +80,7 @@ class Settings:
         streams = {split: stream.with_kinds(kinds) for split, stream in self.streams.items()}
         if source is not None:
             # Large images may stay in their files if only windows are wanted, and no step needs a whole image.
-            scenes = bool(grid and not pipeline.steps["fixed"] and not pipeline.copies)
+            scenes = bool(grid and pipeline.schema.axes == 2 and not pipeline.steps["fixed"] and not pipeline.copies)
             source = source.with_kinds(kinds).with_scenes(scenes)
         if grid and grid.foreground:
             foreground = Foreground(grid.foreground.share, self.ignore_index, self.given_cache.derived)

@@ -38,7 +38,7 @@ def survey(settings: Settings, index: Index) -> Index:
     parts = [part for part, _ in source.parts] if isinstance(source, Joined) else [source]
     columns, of_field = dict(index.columns), defaultdict[str, list[Facts]](list)
     for number, part in enumerate(parts):
-        if not isinstance(part, ImageSource) or part.in_place:
+        if not isinstance(part, ImageSource) or part.in_place or settings.schema.axes == 3:
             continue
         rows = np.flatnonzero(columns["_part"] == number) if isinstance(source, Joined) else np.arange(len(index))
         seen = _seen(settings, part, index.take(_some(index, rows)))

@@ -1,6 +1,6 @@
 """Codecs, which encode a sample's image for a shard. Instance masks are run-length encoded, and the rest is raw."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import cv2
 import numpy as np
@@ -8,6 +8,7 @@ import simplejpeg
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import CacheError, ConfigError
+from lightning_lazydata.fields.frames import Frames, StackWriter
 from lightning_lazydata.fields.sample import Array, Sample, with_channels
 from lightning_lazydata.storage.base import Record
 
@@ -15,6 +16,9 @@ from lightning_lazydata.storage.base import Record
 _TEXT = ".txt"
 # The masks of boxes are held as int32: their shape, each run's value, and each run's length.
 _RUNS = "masks_runs"
+#: The planes of a volume or a clip are encoded one by one, and joined. This field has where each starts and ends, and
+#: an empty array under the second name has their shape and dtype.
+SPANS, _EMPTY = "image_spans_1", "image_empty"
 # By the number of channels, the width of the units that OpenCV codes a JPEG in; and the usual width of a tile.
 _JPEG_UNIT, _JPEG_TILE = {1: 8, 3: 16}, 32
 
@@ -36,8 +40,12 @@ class Codec:
 
     def to_record(self, sample: Sample) -> Record:
         """The sample as a storage takes it, with the image encoded and text as bytes."""
-        record = {}
+        record: Record = {}
         for name, value in sample.items():
+            if name == "image" and type(self) is not Codec and getattr(value, "ndim", 0) == 4:
+                frames = self._frames(value)
+                record |= {self.field: frames.stored, SPANS: frames.spans, _EMPTY: frames.empty}
+                continue
             is_text = isinstance(value, str)
             array = np.frombuffer(value.encode("utf-8", "surrogatepass"), np.uint8) if is_text else np.asarray(value)
             if array.dtype.kind not in "biuf" or not (name.isascii() and name.isidentifier()):
@@ -53,13 +61,23 @@ class Codec:
             )
         return record
 
+    def _frames(self, stack: Array | Frames) -> Any:
+        if isinstance(stack, Frames) and stack.codec is self:
+            return stack
+        writer = StackWriter(self)
+        for plane in stack:
+            writer.add(plane)
+        return writer.finish()
+
     def to_sample(self, record: Record) -> Sample:
         """The inverse of `to_record`. It changes `record` in place, and returns it."""
-        if self.field in record:
+        sample: Sample = record
+        if SPANS in record:
+            sample["image"] = Frames(self, record.pop(self.field), record.pop(SPANS), record.pop(_EMPTY))
+        elif self.field in record:
             record["image"] = self.decode(record.pop(self.field))
             if len(record) == 1:
                 return record
-        sample: Sample = record
         if _RUNS in record:
             sample["masks"] = _from_runs(record.pop(_RUNS))
         for name in [name for name in record if name.endswith(_TEXT)]:

@@ -41,6 +41,8 @@ def transform(state: ModuleState, image: Any) -> Any:
     data = state.settings
     if isinstance(data.indexed, Exported):
         raise ConfigError("An export does not hold its fixed steps. Call transform on a module with the originals.")
+    if data.schema.axes == 3:
+        raise ConfigError(f"transform takes one image. Give a {data.schema.image_kind} as source={{'predict': file}}.")
     if data.grid:
         raise ConfigError("With data.patches, an image is many samples. Give it as source={'predict': file}.")
     source = data.indexed.parts[0][0] if isinstance(data.indexed, Joined) else data.any_source
@@ -109,7 +111,7 @@ def denormalize(state: ModuleState, images: Any) -> Any:
     def undone(tensor: torch.Tensor) -> torch.Tensor:
         if normalization is None:
             return tensor
-        mean, std = normalization.tensors(tensor, were_uint8=False)
+        mean, std = normalization.tensors(tensor, False, state.settings.schema.axes)
         return tensor * std + mean
 
     tensors = images if isinstance(images, list | tuple) else [images]

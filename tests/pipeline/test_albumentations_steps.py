@@ -92,7 +92,6 @@ def test_nested_containers_from_config_equal_those_from_python():
         ({"Blur": 0.5}, "train.Blur cannot be 0.5. Give its arguments as a mapping"),
         ({"HorizontalFlip": {}, "HorizontalFlp": None}, "turns off no step. Did you mean 'HorizontalFlip'"),
         ({"RandAugment": {}}, "add _target_: torchvision.transforms.v2.RandAugment"),
-        ({"CubicSymmetry": {}}, "works on volumes"),
         ([A.HorizontalFlip], r"is a class, not a transform. Call it: HorizontalFlip\("),
         ([3], "cannot be 3"),
     ],

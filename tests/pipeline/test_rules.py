@@ -45,7 +45,8 @@ def examples(home):
         for key, entry in RULES.items()
         for name in [key.removeprefix(f"{library}.")]
         for kind in [getattr(module, name) for module in HOMES[home] if hasattr(module, name)][:1]
-        if key != name
+        # test_stacks.py has the rules for volumes.
+        if key != name and not issubclass(kind, A.Transform3D)
         for number in range(len(entry.examples))
     ]
 

@@ -118,7 +118,7 @@ def test_patches_that_disagree_meet_half_way_and_only_their_overlaps_are_held(tm
     for top, left in corners.tolist():
         scores = np.zeros((50, 32, 32), np.float32)
         scores[1 + (left > 0)] = 1
-        stitcher.add(top, left, scores, (slice(0, 32), slice(0, 32)))
+        stitcher.add((top, left), scores, (slice(0, 32), slice(0, 32)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (stitcher.mask == [1] * 28 + [2] * 28).all()
@@ -292,9 +292,9 @@ def test_boxes_that_a_patch_keeps_apart_are_not_merged():
         return [{"bbox": [left, 0, 10, 10], "score": score, "category_name": "cat"} for left, score in boxes]
 
     stitcher = BoxStitcher((32, 32))
-    stitcher.add(0, 0, seen((20, 0.9), (21, 0.5)))
-    stitcher.add(0, 8, seen((21, 0.6), (20, 0.8)))
-    stitcher.add(0, 16, seen((21, 0.95)))
+    stitcher.add((0, 0), seen((20, 0.9), (21, 0.5)))
+    stitcher.add((0, 8), seen((21, 0.6), (20, 0.8)))
+    stitcher.add((0, 16), seen((21, 0.95)))
     assert stitcher.results() == seen((20, 0.9), (21, 0.95))
 
 

@@ -67,3 +67,13 @@ def test_a_value_map_can_be_given_on_the_command_line(tmp_path):
     overrides = ["data/source=segmentation", f"data.source.root={tmp_path}", "data.source.mask_values={255: 1}"]
     dm = from_hydra(tmp_path, *overrides, "data.pipeline.size=8")
     assert dm.dataset("train")[0][1].tolist() == [[1] * 8] * 8
+
+
+@pytest.mark.integration
+def test_the_volumes_example_learns_to_find_a_ball(run, tmp_path):
+    assert run("volumes.py", tmp_path / "balls") > 80
+
+
+@pytest.mark.integration
+def test_the_clips_example_learns_which_way_a_square_moves(run, tmp_path):
+    assert run("clips.py", tmp_path / "squares") > 70

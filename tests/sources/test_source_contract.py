@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import hydra
 import pytest
 from omegaconf import OmegaConf
-from support import annotated, containers, dense, texts
+from support import annotated, containers, dense, stacks, texts
 from support.common import noise, save_image
 from support.containers import Whole, as_plain, items_of, snapshot
 from support.training import SaveEverywhere, quiet_trainer
@@ -16,10 +16,11 @@ from lightning_lazydata.sources import Index, Source
 from lightning_lazydata.sources.registry import SOURCES
 from lightning_lazydata.storage.parse import STORAGES
 
-pytestmark = pytest.mark.usefixtures("settled")
+pytestmark = [pytest.mark.usefixtures("settled"), pytest.mark.filterwarnings("ignore:With this storage, each patch")]
 
 WRITERS = {
     "image_folder": containers.write_image_folder,
+    "video": stacks.write_videos,
     "table": annotated.write_table,
     "segmentation": annotated.write_segmentation,
     "pairs": dense.write_pairs,

@@ -26,6 +26,7 @@ from lightning_lazydata.storage.parse import name_of
 # A trial makes up to TRIAL_SAMPLES and probes the first _PROBED for randomness. It stops early at a time or a size.
 TRIAL_SAMPLES, _PROBED, _PATIENCE_S, _MOST_KEPT_BYTES = 12, 2, 2.0, 128 << 20
 TABLE_BYTES, _BLOCK_BYTES, _MOST_WRITTEN_BYTES = 100, 4096, 1 << 20
+_MOST_TRIED_BYTES = 4 << 20
 
 
 @dataclass
@@ -100,7 +101,7 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
             if not estimate.records or (
                 sum(sizes) < _MOST_WRITTEN_BYTES and schema(record) == schema(estimate.records[0])
             ):
-                estimate.records.append(record)
+                estimate.records.append({name: _start_of(array) for name, array in record.items()})
             held = sum(np.asarray(value).nbytes for value in tried.decoded.values() if not isinstance(value, Scene))
             estimate.decoded_bytes = max(estimate.decoded_bytes, held)
             if len(sizes) <= _PROBED:
@@ -114,6 +115,13 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
     if sizes:
         estimate.seconds, estimate.record_bytes = float(np.median(seconds)), float(np.mean(sizes))
     return estimate
+
+
+def _start_of(array: Array) -> Array:
+    """A large array's first rows, which try a storage as well as all of a scan or a video would."""
+    return (
+        array[: max(1, len(array) * _MOST_TRIED_BYTES // array.nbytes)] if array.nbytes > _MOST_TRIED_BYTES else array
+    )
 
 
 def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:

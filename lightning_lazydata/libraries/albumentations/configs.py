@@ -68,8 +68,6 @@ def adopt(transform: Any, where: str) -> None:
     """Checks our copy of a user's transform and edits it: masks are not interpolated, and box settings are cleared."""
     check_installed()
     for inner, place in nested(transform, where):
-        if isinstance(inner, A.Transform3D):
-            raise ConfigError(f"{place} works on volumes, and would leave an image as it is. Remove it.")
         # albumentations only warns of an unknown argument, and then runs at its default strength.
         if unknown := getattr(inner, "invalid_args", None):
             _check_arguments(type(inner), unknown, place)

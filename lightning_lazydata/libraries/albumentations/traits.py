@@ -77,6 +77,7 @@ def traits_of(step: Step) -> Traits:
         fires=transform.should_apply if name and isinstance(transform, A.BasicTransform) and not partners else None,
         p=transform.p,
         chance=_chance(transform, ""),
+        is_3d=any(isinstance(inner, A.Transform3D) for inner in every),
         moves=bool(movers),
         warping=tuple(type(inner).__name__ for inner in movers if not record.is_aligned(inner)),
         cuts=any(map(record.may_cut, movers)),
@@ -120,7 +121,7 @@ def moves_pixels(leaf: Any) -> bool:
         given = {name for name, function in leaf.custom_apply_fns.items() if function is not noop}
         return "image" in given and len(given) > 1
     drops = any(".dropout." in kind.__module__ for kind in type(leaf).__mro__)
-    stays = drops or isinstance(leaf, A.NoOp | A.Morphological | A.PixelDropout | A.OverlayElements)
+    stays = drops or isinstance(leaf, A.NoOp | A.Morphological | A.PixelDropout | A.OverlayElements | A.CoarseDropout3D)
     return isinstance(leaf, A.DualTransform) and not stays
 
 

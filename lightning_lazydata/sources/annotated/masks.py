@@ -34,6 +34,7 @@ from lightning_lazydata.sources.decoding.formats import (
 )
 from lightning_lazydata.sources.decoding.images import ImageFile, refuse_pages
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import ImageHeader, file_stamps
 
@@ -85,7 +86,7 @@ class MaskFile(Encoded):
         rows = max(1, _STRIP_PIXELS // pixels.shape[1])
         for top in range(0, len(pixels), rows):
             ids[top : top + rows] = self._ids(self._values(pixels[top : top + rows]))
-        return ids
+        return ids.reshape(self.data.size) if isinstance(self.data, VolumeData) else ids
 
     def signature(self) -> str:
         photo = (
@@ -138,6 +139,10 @@ class MaskFile(Encoded):
     def _pixels(self) -> tuple[Array, int]:
         """The mask's pixels, made upright by its own EXIF orientation, and that orientation."""
         try:
+            if isinstance(self.data, VolumeData):
+                # With its slices joined as rows, it is mapped and checked as an image's mask is.
+                voxels = self.data.voxels()
+                return self._of_bands(voxels.reshape(-1, *voxels.shape[2:]), False), 1
             if self.data.startswith(NPY):
                 return self._of_bands(npy_array(self.data), False), 1
             if tiff := tiff_header(self.data):
@@ -316,9 +321,8 @@ class MaskOptions:
     def file(self, data: bytes, classes: int, photo: bytes | None = None) -> MaskFile | PlanesFile:
         if self.overlap == "planes":
             return PlanesFile(data, classes)
-        return MaskFile(
-            data, self.values, self.by_color, classes, self.ignore_index, ImageHeader.of(photo) if photo else None
-        )
+        header = ImageHeader.of(photo) if photo and not isinstance(photo, VolumeData) else None
+        return MaskFile(data, self.values, self.by_color, classes, self.ignore_index, header)
 
     def list_files(
         self, folder: Path, masks: Texts, files: FileOptions, place: object

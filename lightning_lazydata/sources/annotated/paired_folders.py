@@ -42,6 +42,10 @@ class PairedFolders(ImageSource):
     @abstractmethod
     def _counterparts(self) -> Counterparts: ...
 
+    def some_paths(self) -> list[Path]:
+        images, _, words = self._folders()
+        return [paths.fill_path(self.root, images, word) for word in words.values()]
+
     def _check_folders(self) -> None:
         what, folder, _ = self._counterparts
         if self.images and folder and paths.SPLIT in folder and paths.SPLIT not in self.images:

@@ -17,6 +17,7 @@ from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import find_lists, lists_option
+from lightning_lazydata.sources.scans import decathlon_classes
 
 # The layout of Pascal VOC, which DAVIS and others follow. Each has its own folders for masks and lists.
 _VOC_IMAGES, _VOC_MASKS, _VOC_VOID = "JPEGImages", "SegmentationClass", 255
@@ -55,6 +56,8 @@ class Segmentation(PairedFolders):
         self._set_options(lists=lists_option(lists), may_lack=missing_masks == "empty")
         if ignore_index is None and not mask_values and self._voc_masks() == _VOC_MASKS:
             ignore_index = _VOC_VOID
+        if classes is None and not mask_values and not mask_loader:
+            classes = decathlon_classes(self.root)
         self.meaning = MaskOptions(mask_values, ignore_index, class_names(classes), overlap)
         self._set_options(field_kinds=self.meaning.field_kinds)
         self._set_files(color, bands, extensions, loader, mask_loader)

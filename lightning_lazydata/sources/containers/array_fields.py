@@ -8,7 +8,7 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
 from lightning_lazydata.fields.kinds import DECLARABLE
-from lightning_lazydata.fields.sample import NO_VOLUMES, Array, refuse_volume, with_channels
+from lightning_lazydata.fields.sample import DECLARE_STACK, Array, with_channels
 from lightning_lazydata.sources.decoding.channels import channel_place
 
 
@@ -41,7 +41,7 @@ def as_mask(array: Array) -> Array:
     if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
         array = array[:, :, 0] if array.shape[2] == 1 else array[0]
     if array.ndim != 2 or array.dtype.kind not in "biuf" or not array.size:
-        volume = f"; {NO_VOLUMES}" * (array.ndim > 2)
+        volume = f"; {DECLARE_STACK}" * (array.ndim > 2)
         raise UnreadableError(
             f"its mask is {array.dtype} of shape {array.shape}, not a class id for each pixel{volume}"
         )
@@ -90,10 +90,31 @@ def to_numpy(value: Any) -> Array:
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
-def as_field(name: str, array: Array, channels: str, kind: str | None = None) -> Array:
-    """The array converted as a field of this name, or of this declared kind, needs."""
-    if name in ("image", "mask") or has_pixels(kind):
-        refuse_volume(name, array.shape)
+def as_stack(array: Array, channels: str) -> Array:
+    """A volume or a clip as a view of depth (or time) x height x width x channels.
+
+    With `auto`, the channels are an axis of at most 4: the last, or else the first or, as in torchvision, the second.
+    """
+    if array.ndim not in (3, 4) or array.dtype.kind not in "biuf" or not array.size:
+        raise UnreadableError(f"{array.dtype} of shape {array.shape} is not a volume or a clip")
+    if array.ndim == 3 or channels == "last" or (channels == "auto" and array.shape[3] <= 4):
+        return with_channels(array, 3)
+    places = [0] if channels == "first" else [axis for axis in (0, 1) if array.shape[axis] <= 4]
+    if len(places) != 1:
+        raise UnreadableError(f"{array.shape} does not tell its channels; put them last, or set data.source.channels")
+    return np.moveaxis(array, places[0], 3)
+
+
+def as_field(name: str, array: Array, channels: str, kind: str | None = None, axes: int = 2) -> Array:
+    """The array converted as a field of this name, or of this declared kind, needs. A volume has 3 `axes`."""
+    if axes == 3 and (name in ("image", "mask") or has_pixels(kind)):
+        stack = as_stack(array, channels)
+        # With its planes joined as rows, it is converted as an image is.
+        rows = stack.reshape(-1, *stack.shape[2:])
+        field = as_field(name, rows[..., 0] if rows.shape[2] == 1 else rows, "last", kind)
+        return field.reshape(*stack.shape[:3], *field.shape[2:])
+    if array.ndim > 3 and (name in ("image", "mask") or has_pixels(kind)):
+        raise UnreadableError(f"its {name} has the shape {array.shape}; {DECLARE_STACK}")
     if name == "image" or has_channels(kind):
         return as_image(array, channels)
     # `additional_targets` calls a mask whatever is not to be interpolated, such as sparse depth.

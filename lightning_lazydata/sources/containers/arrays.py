@@ -11,7 +11,8 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, some
-from lightning_lazydata.fields.sample import NO_VOLUMES, Array, Sample
+from lightning_lazydata.fields.kinds import spatial_axes
+from lightning_lazydata.fields.sample import DECLARE_STACK, Array, Sample
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require
@@ -107,10 +108,10 @@ class Arrays(DerivedFilesSource, ClassSource):
         return {field: self._field(field, kind, int(row["key"])) for field, kind in self._read_by_row().items()}
 
     def _field(self, field: str, kind: str, number: int) -> Array | LargeRow:
-        array, large = self.arrays[field], None
+        array, large, axes = self.arrays[field], None, spatial_axes(self.field_kinds)
         if self.reads_scenes and isinstance(array, ArrayLocation):
             large = LargeRow.of(array, self.derived, number, field, kind, self.channels)
-        return large or array_fields.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind)
+        return large or array_fields.as_field(field, np.asarray(self._rows(field)[number]), self.channels, kind, axes)
 
     def with_scenes(self, wanted: bool) -> Self:
         return self if wanted == self.reads_scenes else self._with_options(reads_scenes=wanted)
@@ -157,19 +158,21 @@ class Arrays(DerivedFilesSource, ClassSource):
             names = array_names(self.root) if self.root else []
             hint = f" {self.root} has: {some(names, 25)}." if names else ""
             raise ConfigError(f"data.source.image or data.source.features must name an array.{hint}")
-        lengths, kinds = {}, self._read_by_row()
+        lengths, kinds, axes = {}, self._read_by_row(), spatial_axes(self.field_kinds)
         for field, array in self.arrays.items():
             if isinstance(array, ArrayLocation) and require(array.path, f"data.source.{field}").is_dir():
                 raise SourceError(f"{self._describe(field)} is a folder. Name an npy file.")
             rows, kind = self._rows(field), kinds.get(field, "")
             has_pixels = array_fields.has_pixels(kind)
             lacks_numbers = (has_pixels or kind == "features") and rows.dtype.kind not in "biuf"
-            if not rows.shape or lacks_numbers or (has_pixels and len(rows.shape) not in (3, 4)):
+            if not rows.shape or lacks_numbers or (has_pixels and len(rows.shape) not in (axes + 1, axes + 2)):
+                hint = f"; {DECLARE_STACK}" * (axes == 2 and len(rows.shape) > 4)
                 raise SourceError(
                     f"{self._describe(field)} is {rows.dtype} of shape {rows.shape}. Give an array with one "
-                    f"{kind or field} for each sample along its first axis{f'; {NO_VOLUMES}' * (len(rows.shape) > 4)}."
+                    f"{kind or field} for each sample along its first axis{hint}."
                 )
-            if array_fields.has_channels(kind) and self.channels == "auto" and not channel_place(rows.shape[1:]):
+            is_image = axes == 2 and array_fields.has_channels(kind)
+            if is_image and self.channels == "auto" and not channel_place(rows.shape[1:]):
                 raise SourceError(
                     f"{self._describe(field)} has the shape {rows.shape}, whose channels may come first or last. "
                     "Set data.source.channels to first or last."

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, UnreadableError
+from lightning_lazydata.fields.kinds import spatial_axes
 from lightning_lazydata.fields.sample import Encoded, Sample
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.index.columns import Texts
@@ -91,7 +92,7 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
                 except (ValueError, EOFError) as error:
                     raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
                 channels = channels_of(row, field) if self.channels == "auto" else self.channels
-                sample[field] = array_fields.as_field(field, array, channels, kind)
+                sample[field] = array_fields.as_field(field, array, channels, kind, spatial_axes(self.field_kinds))
                 if kind == "image" and self.files.bands:
                     sample[field] = take_bands(sample[field], self.files.bands)
             elif field == "mask" and self.masks:

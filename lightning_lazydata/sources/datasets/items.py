@@ -14,7 +14,7 @@ from PIL import Image
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, log
-from lightning_lazydata.fields.kinds import DECLARABLE, KINDS, refuse_volumes, with_own_names
+from lightning_lazydata.fields.kinds import spatial_axes, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.channels import (
@@ -75,7 +75,6 @@ class ItemForm:
         is_pair = not (self.fields or isinstance(item, Mapping))
         optional = {name: sample.pop(name) for name in _OPTIONAL if is_pair and "boxes" in sample and name in sample}
         sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
-        refuse_volumes(sample, {name: DECLARABLE[kind] for name, kind in self.kinds.items()} | KINDS)
         if "boxes" in sample and "masks" in sample and "image" in sample:
             sample["masks"] = array_fields.as_instances(
                 sample["masks"], len(sample["boxes"]), sample["image"].shape[:2]
@@ -142,10 +141,11 @@ class ItemForm:
 
     def _dense_name(self, target: Any) -> str:
         """The field name for the target of `(image, array)`: the only one in `kinds`, or else `mask`."""
-        name, kind = next(iter(self.kinds.items())) if len(self.kinds) == 1 else ("mask", "value")
+        declared = [(name, kind) for name, kind in self.kinds.items() if name != "image" or kind == "image"]
+        name, kind = declared[0] if len(declared) == 1 else ("mask", "value")
         # `additional_targets` may declare an image or a mask that the Dataset does not have.
         if kind in ("image", "mask") and (array := array_fields.to_numpy(target)).dtype.kind != "f":
-            return "mask" if array.squeeze().ndim <= 2 else name
+            return "mask" if array.squeeze().ndim <= spatial_axes(self.kinds) else name
         return name
 
     def _misfit(self, item: Any, why: str) -> SourceError:
@@ -177,7 +177,7 @@ class ItemForm:
             return array
         if array_fields.has_pixels(kind) and channels == "auto" and array.ndim == 3:
             channels = self._channel_place(name, _usual_place(value), array.shape)
-        return array_fields.as_field(name, array, channels, kind)
+        return array_fields.as_field(name, array, channels, kind, spatial_axes(self.kinds))
 
     def _in_color(self, image: Image.Image) -> Image.Image:
         plain = {"1": "L", "P": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(image.mode, image.mode)

@@ -212,7 +212,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
                     continue
                 read = self._without_indexed(item)
                 if "image" in read:
-                    first_with_channels.setdefault(read["image"].shape[2], number)
+                    first_with_channels.setdefault(read["image"].shape[-1], number)
                 stamps[number] = int.from_bytes(digest(read)[:8]) or 1
                 own = {name: read[name] for name in inputs.input_names(item, images) if name in read}
                 contents[number] = inputs.hash_fields(own, images)[0]

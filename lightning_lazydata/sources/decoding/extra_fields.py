@@ -17,6 +17,7 @@ from lightning_lazydata.sources.decoding.formats import has_deep_channels, opene
 from lightning_lazydata.sources.decoding.images import COLORS, SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.decoding.survey import MIXED_DEPTHS, NUMBER_TYPES, number_type, number_type_column
+from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.folders.base import ImageSource
 
 _ANY_ID = 2**16
@@ -39,7 +40,7 @@ class FieldFile(Encoded):
             pixels = self.file.decode()
             if self.expected and (own := number_type(pixels.dtype)) != NUMBER_TYPES[self.expected]:
                 raise UnreadableError(f"it has {own}, and others {NUMBER_TYPES[self.expected]}. {MIXED_DEPTHS}")
-            if not (convert := _CONVERSIONS.get(self.kind)):
+            if not (convert := _CONVERSIONS.get(self.kind)) or isinstance(self.data, VolumeData):
                 return pixels
             return cast(Array, pixels.then(convert)) if isinstance(pixels, Scene) else convert(pixels)
         except UnreadableError as error:

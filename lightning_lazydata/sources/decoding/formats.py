@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL import ImageFile as pillow_files
 
 from lightning_lazydata.errors import LazyDataError, OutOfMemoryError, UnreadableError, byte_size
-from lightning_lazydata.fields.sample import NO_VOLUMES, Array, ResizePlan, with_channels
+from lightning_lazydata.fields.sample import DECLARE_STACK, Array, ResizePlan, with_channels
 from lightning_lazydata.files.npy import NPY, read_npy_header
 from lightning_lazydata.files.user_files import parsing
 from lightning_lazydata.sources.decoding.channels import place_in_files
@@ -54,7 +54,7 @@ def stored_npy(data: bytes) -> Array:
     with decoding(0, 0):
         shape, order, dtype = read_npy_header(file := io.BytesIO(data))
         if len(shape) not in (2, 3) or dtype.kind not in "biuf" or 0 in shape:
-            many = f"; {NO_VOLUMES}" * (len(shape) > 3)
+            many = f"; {DECLARE_STACK}" * (len(shape) > 3)
             raise UnreadableError(f"{dtype} of shape {shape} is not one image; for many, use data/source=arrays{many}")
         return np.ndarray(shape, dtype, data, file.tell(), order=order)
 

@@ -22,6 +22,7 @@ from lightning_lazydata.sources.decoding.formats import (
     unscaled,
 )
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.decoding.volumes import VolumeData
 
 COLORS = ("rgb", "gray", "unchanged")
 _PAGES_AS_BANDS = "to read them as its bands, list them, as in data.source.bands=[0, 1, 2], or [0] for only the first"
@@ -75,6 +76,8 @@ class SourceImage(ImageFile):
         if isinstance(self.data, LargeTiff):
             refuse_pages(self.data.drops_pages and not self.bands, _PAGES_AS_BANDS)
             return self.data.scene(self)
+        if isinstance(self.data, VolumeData):
+            return take_bands(self.data.image(), self.bands) if self.bands else self.data.image()
         pixels, is_picture = self._stored(resize)
         with decoding(pixels.shape[1], pixels.shape[0]):
             if self.bands:
@@ -115,9 +118,9 @@ def refuse_pages(drops_pages: bool, fix: str) -> None:
 
 
 def take_bands(pixels: Array, bands: tuple[int, ...]) -> Array:
-    if max(bands) >= pixels.shape[2]:
-        raise UnreadableError(f"its bands are 0 to {pixels.shape[2] - 1}, but data.source.bands has {max(bands)}")
-    return pixels.take(bands, axis=2)
+    if max(bands) >= pixels.shape[-1]:
+        raise UnreadableError(f"its bands are 0 to {pixels.shape[-1] - 1}, but data.source.bands has {max(bands)}")
+    return pixels.take(bands, axis=-1)
 
 
 def _in_color(pixels: Array, color: str) -> Array:

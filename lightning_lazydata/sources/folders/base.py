@@ -1,11 +1,12 @@
 """The base of the sources of image files, and its options: which files are listed, and how they are read."""
 
 import io
+import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 from PIL import Image
@@ -13,12 +14,14 @@ from PIL import Image
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, OutOfMemoryError, UnreadableError
 from lightning_lazydata.fields.sample import Encoded
-from lightning_lazydata.files.user_files import open_file
+from lightning_lazydata.files.user_files import open_file, parsing
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding import formats, images
 from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.decoding.video import VIDEOS
+from lightning_lazydata.sources.decoding.volumes import NIFTI, STACKS, VolumeData
 from lightning_lazydata.sources.folders.walk import walk
 
 #: A user's function that reads the file at a path, and returns an array, a tensor or a PIL image.
@@ -36,15 +39,16 @@ class FileOptions:
     extensions: tuple[str, ...] | None = None
     loader: Loader | None = None
     mask_loader: Loader | None = None
+    usual: ClassVar[list[tuple[str, ...]]] = [formats.EXTENSIONS, ARRAYS]
 
     @property
     def listings(self) -> list[tuple[str, ...]]:
         """The sets of extensions to try in turn. npy files count as images only where there are no others."""
-        return [self.extensions] if self.extensions else [formats.EXTENSIONS, ARRAYS]
+        return [self.extensions] if self.extensions else self.usual
 
     @property
     def any_extension(self) -> tuple[str, ...]:
-        return (*(self.extensions or ()), *formats.EXTENSIONS, *ARRAYS, *FLOAT_MAPS)
+        return (*(self.extensions or ()), *itertools.chain(*self.usual), *FLOAT_MAPS)
 
     def images_in(self, folder: Path) -> list[str]:
         """The paths of the images at any depth below a folder, relative to it."""
@@ -53,7 +57,7 @@ class FileOptions:
 
     def stem(self, path: str) -> str:
         """The path without its extension, which may be one such as `.nii.gz`."""
-        given = [extension for extension in self.extensions or () if path.lower().endswith(extension)]
+        given = [extension for extension in (*(self.extensions or ()), *NIFTI) if path.lower().endswith(extension)]
         return path[: -max(map(len, given))] if given else path.rpartition(".")[0]
 
     def read(self, folder: Path, path: str, mask: bool = False) -> bytes:
@@ -76,6 +80,24 @@ class SceneFiles(FileOptions):
         return LargeTiff.of(opened, file, bool(self.bands) and not mask, mask)
 
 
+class VolumeFiles(FileOptions):
+    """The same options, for a source in which each file is a volume."""
+
+    usual: ClassVar[list[tuple[str, ...]]] = [NIFTI, STACKS]
+
+    def read(self, folder: Path, path: str, mask: bool = False) -> bytes:
+        if self.mask_loader if mask else self.loader:
+            return VolumeData(super().read(folder, path, mask))
+        with open_file(os.path.normpath(os.path.join(folder, path))) as opened, parsing(path):
+            return VolumeData(opened.read())
+
+
+class VideoFiles(FileOptions):
+    """The same options, for a source of videos. Images count as frames only where there are no video files."""
+
+    usual: ClassVar[list[tuple[str, ...]]] = [VIDEOS, *FileOptions.usual]
+
+
 class ImageSource(Source):
     """A source of encoded images."""
 
@@ -95,6 +117,15 @@ class ImageSource(Source):
         self._set_options(files=files)
         if files.loader or files.mask_loader:
             self.thread_safe = False
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> Self:
+        source = super().with_kinds(kinds)
+        files = {"volume": VolumeFiles, "clip": VideoFiles}.get(source.field_kinds.get("image", ""))
+        return source._with_options(files=files(**vars(self.files))) if files else source  # noqa: SLF001
+
+    def some_paths(self) -> Iterable[str | Path]:
+        """Some of its image files, or the folders that hold them, as far as they are known without a listing."""
+        return ()
 
     def with_scenes(self, wanted: bool) -> Self:
         if wanted == self.reads_scenes:

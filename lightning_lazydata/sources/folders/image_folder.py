@@ -78,6 +78,9 @@ class ImageFolder(ImageSource, ClassSource):
     def _bytes(self, key: str) -> bytes:
         return read_member(self.root, key, self.files) if is_zip(self.root) else self.files.read(self.root, key)
 
+    def some_paths(self) -> list[Path]:
+        return [self.root]
+
     def scan(self) -> Index:
         tree, top = self._tree()
         if splits := self._split_folders(tree, *top):

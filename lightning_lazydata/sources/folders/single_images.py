@@ -10,6 +10,8 @@ from lightning_lazydata.errors import some
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source, file_stamp, require
+from lightning_lazydata.sources.decoding.video import VIDEOS
+from lightning_lazydata.sources.decoding.volumes import NIFTI
 from lightning_lazydata.sources.folders.base import FileOptions, ImageSource, parse_extensions
 from lightning_lazydata.sources.joined import Joined
 
@@ -30,6 +32,9 @@ class ImageFiles(ImageSource):
     def place(self) -> str:
         return some([str(file) for file in self._files], 1)
 
+    def some_paths(self) -> list[Path]:
+        return self._files
+
     def scan(self) -> Index:
         stamps = [file_stamp(require(file, "data.source.predict")) for file in self._files]
         return Index(self._keys, stamps=stamps, columns={"_number": range(len(self._keys))})
@@ -44,7 +49,7 @@ class ImageFiles(ImageSource):
 
 def names_images(paths: Sequence[Any], options: Mapping[str, Any]) -> bool:
     """Whether these are all paths of image files, to go by their extensions and those in `options`."""
-    extensions = FileOptions(extensions=parse_extensions(options.get("extensions"))).any_extension
+    extensions = FileOptions(extensions=parse_extensions(options.get("extensions"))).any_extension + NIFTI + VIDEOS
     return bool(paths) and all(
         isinstance(path, str | os.PathLike)
         and os.fspath(path).lower().endswith(extensions)

@@ -5,16 +5,17 @@ import re
 from collections.abc import Sequence
 
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
+from lightning_lazydata.sources.decoding.video import VIDEOS
+from lightning_lazydata.sources.decoding.volumes import NIFTI
 from lightning_lazydata.sources.labels.cells import ANY_NUMBER
 from lightning_lazydata.splits.names import SPLIT_CELLS
 
 #: The columns of a list that has no header, unless the argument `columns` names others.
 LIST_COLUMNS = ("path", "label")
 NAME_COLUMNS = "Name each of its columns, as in data.source.columns=[path, label, x, y]."
+_ENDINGS = (*EXTENSIONS, ".npy", *NIFTI[::-1], *VIDEOS)
 #: A line that starts with an image's path. The groups are the path, what follows it at once, and the rest.
-IMAGE_FIRST = re.compile(
-    rf'"?(.*?(?:{"|".join(map(re.escape, (*EXTENSIONS, ".npy")))}))"?(?:([\s,;]+)(.*))?', re.IGNORECASE
-)
+IMAGE_FIRST = re.compile(rf'"?(.*?(?:{"|".join(map(re.escape, _ENDINGS))}))"?(?:([\s,;]+)(.*))?', re.IGNORECASE)
 
 
 def split_line(line: str, count: int) -> list[str]:

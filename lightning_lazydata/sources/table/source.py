@@ -14,6 +14,7 @@ from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, log, some
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts
@@ -129,6 +130,16 @@ class Table(TableArguments):
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         return {"text": list(index.columns["_text"].take(rows))} if self.text else {}
+
+    def some_paths(self) -> list[str]:
+        if not self.image or self.frame or not self.root.is_file():
+            return []
+        with open_file(self.root) as file:
+            # Other tables are spared being parsed twice.
+            if b".nii" not in (file.read(1 << 16) + self.image.ending.encode()).lower():
+                return []
+        chunk = next(TableFile(self.root, self._wanted(), self.encoding).chunks(self.image.columns), None)
+        return self.image.paths(chunk, PathResolver(self.anchor, self.files)) if chunk else []
 
     def scan(self) -> Index:
         if not (shards := {"DataFrame": self.frame} if self.frame else parquet.find_shards(self.root)):

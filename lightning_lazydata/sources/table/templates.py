@@ -33,6 +33,11 @@ class Template:
         self.columns: list[str] = [str(name) for name in pieces[1::3]]
         self._texts, self._widths = [str(piece) for piece in pieces[::3]], [int(width or 0) for width in pieces[2::3]]
 
+    @property
+    def ending(self) -> str:
+        """The text after its last column."""
+        return self._texts[-1]
+
     def paths(self, chunk: TableChunk, resolve: "PathResolver") -> list[str]:
         """Each row's file, relative to the table's folder. An empty cell gives "", or for an image an error."""
         optional = self._option != "image"

@@ -56,7 +56,7 @@ class Preflight:
         """Raises if `decode="device"` cannot run this codec or these stages."""
         if self.settings.options.decode != "device":
             return
-        if type(self.settings.given_cache.codec) is not Jpeg or self.settings.grid:
+        if type(self.settings.given_cache.codec) is not Jpeg or self.settings.grid or self.settings.schema.axes == 3:
             raise device_decoding.not_jpeg()
         for stage in self._stages(("train", "eval")):
             device_decoding.planner_of(stage)

@@ -12,6 +12,7 @@ from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.cache.build.trial import estimate_build
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import UnreadableError
+from lightning_lazydata.fields.frames import first_frame, is_stack
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, Encoded, Sample, digest
 from lightning_lazydata.fields.scene import blocks_of, scenes_of
@@ -59,16 +60,17 @@ class _SampleDecoder(CloudPickleMixin):
 
     def run(self, index: Index) -> DecodedSummary:
         summary, classes = DecodedSummary.empty(index, self.has_masks), len(index.classes)
-        extra = self.preprocessor.stage.schema.images
+        schema = self.preprocessor.stage.schema
+        extra = schema.images
         for position in range(len(index)):
             row = index.row(position)
             try:
                 raw = self.preprocessor.read(row)
                 inputs = _inputs({**row, **raw}, extra)
-                if raw.keys() == {"image"} and isinstance(raw["image"], Encoded):
+                if raw.keys() == {"image"} and isinstance(raw["image"], Encoded) and schema.axes == 2:
                     # Large JPEGs can then be decoded at an eighth of their size.
                     raw = {"image": raw["image"].decode(lambda height, width: (4 * SIDE, 4 * SIDE, cv2.INTER_AREA))}
-                sample = self.preprocessor.decode(raw)
+                sample = first_frame(self.preprocessor.decode(raw))
                 # A scene is known by its overview.
                 small = {name: one.overview(_OVERVIEW) for name, one in scenes_of(sample).items() if name in inputs}
                 summary.inputs[position], sample = digest(inputs | small), sample | small
@@ -80,6 +82,7 @@ class _SampleDecoder(CloudPickleMixin):
                 continue
             if "image" in sample:
                 images = [sample[name] for name in ("image", *extra) if name in sample]
+                images = [stack[len(stack) // 2] for stack in images] if is_stack(sample) else images
                 summary.put_thumbnails(position, thumbnail(*images))
         return summary
 

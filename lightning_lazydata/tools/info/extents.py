@@ -11,6 +11,7 @@ from lightning_lazydata.batching.dry_run import Field
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.cache.build.trial import try_samples
 from lightning_lazydata.cache.preprocess import Preprocessor
+from lightning_lazydata.fields.frames import first_frame, is_stack
 from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.fields.scene import Scene, blocks_of
 from lightning_lazydata.index.index import Index
@@ -108,9 +109,14 @@ class ShapeSurvey:
         for tried in try_samples(decoder, index, rows, unreadable, preprocessor.transform):
             self.count += 1
             self.decodes |= any(isinstance(value, Encoded) for value in tried.raw.values())
-            if "mask" in tried.decoded and index.classes and not {"label", "_box_labels"} & index.columns.keys():
-                self._count_pixels(tried.row, tried.decoded["mask"], len(index.classes))
-            self._record("source", tried.decoded)
+            if (
+                "mask" in (decoded := first_frame(tried.decoded))
+                and index.classes
+                and not {"label", "_box_labels"} & index.columns.keys()
+            ):
+                mask = decoded["mask"].reshape(-1, decoded["mask"].shape[2]) if is_stack(decoded) else decoded["mask"]
+                self._count_pixels(tried.row, mask, len(index.classes))
+            self._record("source", decoded)
             self._record("fixed", tried.sample)
             if len(kept) < (1 if data.grid else _MOST_BATCHED):
                 kept[tried.row] = tried.sample

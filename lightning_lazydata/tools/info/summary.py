@@ -127,7 +127,7 @@ def summarize(state: ModuleState) -> Summary:
             cache = look(data, storage, index)
     steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
     fixed_steps = ["decode"] * survey.decodes + steps.pop("fixed")
-    every_time = ([] if cache.folder else fixed_steps) + ["patches"] * bool(data.grid)
+    every_time = ([] if cache.folder else fixed_steps) + ([data.grid.argument] if data.grid else [])
     if offline := steps.pop("offline", []):
         if data.given_cache.storage:
             copies = [f"{data.pipeline.copies} offline copies ({', '.join(offline)})"]

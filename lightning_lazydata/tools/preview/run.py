@@ -22,6 +22,7 @@ from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.build.trial import Tried, try_samples
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError, counted, log, some
+from lightning_lazydata.fields.frames import first_frame
 from lightning_lazydata.fields.kinds import VALUE, Schema, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fields.scene import scenes_of
@@ -181,7 +182,7 @@ def _trace_sample(
     plain = Preprocessor(data.source, no_steps, codec)
     with with_sample_key(key):
         # Decoded again, since a leading resize may have had it decoded at a reduced size.
-        source = _run_stage(InMemorySamples(index, {0: plain.decode(tried.raw)}), 0, no_steps)
+        source = _run_stage(InMemorySamples(index, {0: first_frame(plain.decode(tried.raw))}), 0, no_steps)
         if "image" not in source:
             raise ConfigError(
                 f"{data.source.place()} has no images to preview: its samples hold {some(list(source))}. To see one, "
@@ -196,8 +197,9 @@ def _trace_sample(
         samples = Patches(samples, data.grid, data.pipeline.schema)
         trained = samples.of_copies(trained)
         row = len(samples.index) // 2
-        top, left = samples.index.columns["_window"][row].tolist()
-        cached["_outline"] = left, top, left + data.grid.size[1], top + data.grid.size[0]
+        if len(data.grid.size) > 1:
+            (top, left), (height, width) = samples.index.columns["_window"][row].tolist()[-2:], data.grid.size[-2:]
+            cached["_outline"] = left, top, left + width, top + height
     cells = [cell(source, index.classes), cell(cached, index.classes)]
     train, evaluate = [data.pipeline_in(epoch).stage("train") for epoch in range(epochs)], data.pipeline.stage("eval")
     return _Trace(
@@ -244,7 +246,7 @@ def _run_batch_stage(data: Settings, traces: list[_Trace], seed: int, epoch: int
     batch = with_own_names(batch, schema.declared)
     views = batch["image"] if isinstance(batch["image"], list) else [batch["image"]]
     for position, trace in enumerate(traces):
-        made = trace.trained[epoch] = {"image": [view[position].permute(1, 2, 0).numpy() for view in views]}
+        made = trace.trained[epoch] = {"image": [view[position].movedim(0, -1).numpy() for view in views]}
         for name in batch.keys() & {"label", *index.meta.label_fields.values(), *schema.spatial}:
             value = batch[name][position]
-            made[name] = (value.permute(1, 2, 0) if schema.named.get(name, VALUE).has_channels else value).numpy()
+            made[name] = (value.movedim(0, -1) if schema.named.get(name, VALUE).has_channels else value).numpy()

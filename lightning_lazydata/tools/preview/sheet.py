@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
+from lightning_lazydata.fields.frames import is_stack, plane_at
 from lightning_lazydata.fields.kinds import MASK, Schema
 from lightning_lazydata.fields.sample import Sample, with_channels
 from lightning_lazydata.tools.labels import name_of
@@ -42,6 +43,13 @@ class Row:
 def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
     """Draws a sample's cell, with its views side by side. With more than two, small views are drawn at half size."""
     views = sample["image"] if isinstance(sample["image"], list) else [sample["image"]]
+    if views[0].ndim == 4:
+        # Of a volume or a clip, it shows the plane with the most labelled pixels, or else the middle one.
+        labelled, count = [np.count_nonzero(plane) for plane in sample.get("mask", ())], len(views[0])
+        at = int(np.argmax(labelled)) if any(labelled) else count // 2
+        views = [plane_at(view, min(at, len(view) - 1)) for view in views]
+        sample = sample | {"mask": sample["mask"][at]} if labelled else sample
+        caption = caption or f"{describe(views[0])}, {at + 1} of {count}"
     caption = caption or ", ".join(dict.fromkeys(map(describe, views)))
     caption += ", with eval's patch" if "_outline" in sample else ""
     largest = max(len(view) for view in views)
@@ -71,11 +79,15 @@ def extra_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
         value = sample[name]
         if schema.named[name] == MASK and value.dtype.kind != "f":
             on_image = cell(
-                {"image": sample["image"], "mask": value, **room}, _ANY_CLASSES, describe(with_channels(value))
+                {"image": sample["image"], "mask": value, **room},
+                _ANY_CLASSES,
+                describe(with_channels(value[0] if is_stack(sample) else value)),
             )
             cells[name] = Cell(on_image.picture, on_image.caption, set())
         else:
-            cells[name] = cell({"image": value if isinstance(value, list) else with_channels(value), **room}, ())
+            cells[name] = cell(
+                {"image": value if isinstance(value, list) else with_channels(value, schema.axes), **room}, ()
+            )
     return cells
 
 

@@ -1,4 +1,4 @@
-"""Further images, maps and masks from tables, arrays, LMDB and tar shards; and volumes, which every source refuses."""
+"""Further images, maps and masks from tables, arrays, LMDB and tar shards; and volumes that are not declared."""
 
 import albumentations as A
 import numpy as np
@@ -203,15 +203,13 @@ class Items(IterableDataset):
     "sample",
     [
         {"image": CLIP},
-        {"image": VOLUME, "mask": VOLUME},
-        {"image": VOLUME, "edges": VOLUME},
         {"image": CLIP[0], "depth": CLIP},
         {"image": CLIP[0], "edges": CLIP},
     ],
 )
-def test_a_volume_or_a_clip_is_refused(wrap, sample):
+def test_an_undeclared_fourth_axis_is_refused(wrap, sample):
     kinds = {name: KINDS[name] for name in sample if name in KINDS}
-    with pytest.raises(LazyDataError, match="volumes and clips are not supported"):
+    with pytest.raises(LazyDataError, match=r"set data\.kinds=\{image: volume"):
         list(module(wrap([sample]), pipeline="plain", kinds=kinds, split=EVERYTHING_TRAINS).train_dataloader())
 
 
@@ -219,9 +217,9 @@ def test_a_volume_or_a_clip_is_refused(wrap, sample):
 @pytest.mark.parametrize(
     "step", [A.Resize(4, 4), A.HorizontalFlip(p=1), v2.Resize((4, 4))], ids=lambda s: type(s).__name__
 )
-@pytest.mark.parametrize("sample", [{"image": CLIP}, {"image": VOLUME, "mask": VOLUME}], ids=["clip", "volume"])
-def test_a_volume_or_a_clip_is_refused_whatever_a_library_makes_of_it(stage, step, sample):
-    with pytest.raises(LazyDataError, match="volumes and clips are not supported"):
+def test_an_undeclared_fourth_axis_is_refused_whatever_a_library_makes_of_it(stage, step):
+    sample = {"image": CLIP}
+    with pytest.raises(LazyDataError, match=r"set data\.kinds=\{image: volume"):
         list(
             module(Samples([sample]), pipeline=Pipeline(**{stage: [step]}), split=EVERYTHING_TRAINS).train_dataloader()
         )
@@ -243,7 +241,7 @@ def test_a_function_may_take_one_frame_of_a_clip(stages):
     assert_same(images[0], torch.from_numpy(clip[1]).permute(2, 0, 1))
 
 
-def test_volumes_and_clips_in_files_are_refused(tmp_path):
+def test_an_undeclared_fourth_axis_in_files_is_refused(tmp_path):
     (tmp_path / "clips/a").mkdir(parents=True)
     np.save(tmp_path / "clips/a/0.npy", CLIP)
     for source in (
@@ -253,5 +251,5 @@ def test_volumes_and_clips_in_files_are_refused(tmp_path):
         {"name": "arrays", "image": VOLUME[None], "mask": VOLUME[None], "channels": "first"},
         {"name": "webdataset", "root": save_tar(tmp_path / "a.tar", {"0.npy": encoded(CLIP, "npy")}), "image": "npy"},
     ):
-        with pytest.raises(LazyDataError, match="volumes and clips are not supported"):
+        with pytest.raises(LazyDataError, match=r"set data\.kinds=\{image: volume"):
             served(source, storage="memmap")

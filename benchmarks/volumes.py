@@ -1,0 +1,114 @@
+"""Labelled patches of scans a second, against MONAI's PersistentDataset and CacheDataset.
+
+python benchmarks/volumes.py
+
+All make 96-cubes from the same drawn scans, half of them centred on the organ, with a flip and a quarter turn. MONAI is
+set up as its guide to fast training advises: the labelled voxels are indexed before the cache, a load gives four
+patches, no metadata is tracked, and CacheDataset does not copy. Its labels stay uint8, and ours become int64.
+"""
+
+import argparse
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import albumentations as A
+import nibabel
+import numpy as np
+from harness import take_turns
+
+from lightning_lazydata import LazyDataModule
+
+SIDE, BATCH, PER_LOAD, WINDOW, PER_EPOCH = 96, 4, 4, (-57, 164), 128
+
+
+def draw_scans(root: Path, count: int, size: tuple[int, ...]) -> None:
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        organ = np.zeros(size, np.uint8)
+        organ[tuple(slice(start := rng.integers(0, side - 50), start + 50) for side in size)] = 1
+        for folder, voxels in (("images", rng.integers(-200, 300, size, np.int16)), ("masks", organ)):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), root / folder / f"{number}.nii")
+
+
+def ours(root: Path, workers: int) -> Any:
+    return LazyDataModule(
+        {"name": "segmentation", "root": root, "classes": ["background", "organ"]},
+        split={"val": 0, "test": 0},
+        pipeline={"name": "volume", "window": WINDOW, "train": [A.VerticalFlip(), A.RandomRotate90(p=0.5)]},
+        patches={"size": SIDE, "foreground": 0.5},
+        samples_per_epoch=PER_EPOCH,
+        cache_dir=root / "ours",
+        batch_size=BATCH,
+        num_workers=workers,
+    ).train_dataloader()
+
+
+class Pairs:
+    """A MONAI loader whose batches are (images, labels)."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Any:
+        return ((batch["image"], batch["label"]) for batch in self.loader)
+
+
+def monai_loader(root: Path, workers: int, in_memory: bool) -> Pairs:
+    from monai import data, transforms
+    from torch.utils.data import RandomSampler
+
+    keys, indices = ["image", "label"], {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
+    steps = transforms.Compose(
+        [
+            transforms.LoadImaged(keys, ensure_channel_first=True),
+            transforms.Orientationd(keys, "RAS", labels=None),
+            transforms.ScaleIntensityRanged("image", *WINDOW, 0, 1, clip=True),
+            transforms.FgBgToIndicesd("label"),
+            transforms.EnsureTyped(keys, dtype=[np.float32, np.uint8], track_meta=False),
+            transforms.RandCropByPosNegLabeld(keys, "label", [SIDE] * 3, num_samples=PER_LOAD, **indices),
+            transforms.RandFlipd(keys, 0.5, 1),
+            transforms.RandRotate90d(keys, 0.5, spatial_axes=(1, 2)),
+        ]
+    )
+    files = [{"image": path, "label": root / "masks" / path.name} for path in sorted((root / "images").iterdir())]
+    if in_memory:
+        dataset = data.CacheDataset(files, steps, copy_cache=False, progress=False)
+    else:
+        dataset = data.PersistentDataset(files, steps, root / "monai")
+        for number in range(len(files)):
+            dataset[number]
+    data.set_track_meta(False)
+    sampler = RandomSampler(dataset, num_samples=PER_EPOCH // PER_LOAD)
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    return Pairs(data.DataLoader(dataset, batch_size=BATCH // PER_LOAD, sampler=sampler, **options))
+
+
+def check(loader: Any) -> None:
+    images, masks = next(iter(loader))
+    assert images.shape == (BATCH, 1, SIDE, SIDE, SIDE) and masks.numel() == images.numel()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scans", type=int, default=4)
+    parser.add_argument("--size", type=int, nargs=3, default=(256, 256, 160))
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        draw_scans(root := Path(folder), args.scans, tuple(args.size))
+        loaders = {
+            "lazydata": functools.partial(ours, root, args.workers),
+            "PersistentDataset": functools.partial(monai_loader, root, args.workers, in_memory=False),
+            "CacheDataset": functools.partial(monai_loader, root, args.workers, in_memory=True),
+        }
+        results = take_turns(loaders, args.turns, 1.5, dict.fromkeys(loaders, check))
+    for name, result in results.items():
+        print(f"{name:<18} {result}  {results['lazydata'].rate / result.rate:.1f}x")
+
+
+if __name__ == "__main__":
+    main()

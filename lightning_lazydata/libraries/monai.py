@@ -1,0 +1,76 @@
+"""Calls MONAI's dictionary transforms. They are recognized by their classes' modules, so MONAI is not imported."""
+
+import copy
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_lazydata.fields.kinds import Motion, Schema
+from lightning_lazydata.fields.sample import Array, Sample, mask_dtype
+
+
+def is_transform(value: Any) -> bool:
+    return any(kind.__module__.startswith("monai.transforms.") for kind in type(value).__mro__)
+
+
+def _named_fields(transform: Any) -> Iterator[Any]:
+    yield from getattr(transform, "keys", ())
+    yield from (getattr(transform, option, None) for option in ("label_key", "source_key"))
+    for inner in getattr(transform, "transforms", ()):
+        yield from _named_fields(inner)
+
+
+class MonaiFunction:
+    """A MONAI transform as a function of the sample dict. It gets MetaTensors with their channels first."""
+
+    def __init__(self, transform: Any, schema: Schema) -> None:
+        # Seeding changes the transform's attributes, by which the step is known in caches.
+        self._transform, self._schema = copy.deepcopy(transform), schema
+        self._named = set(_named_fields(transform))
+        self._meta_tensor = importlib.import_module("monai.data").MetaTensor
+
+    def __call__(self, sample: Sample) -> Sample:
+        # MONAI's recipes call the mask `label`.
+        as_label = "label" in self._named and "mask" not in self._named and "label" not in sample
+        size, given = sample["image"].shape[:-1], dict(sample)
+        if as_label or "mask" in self._named:
+            # A sample to predict on has none.
+            given.setdefault("mask", np.zeros(size, np.uint8))
+        motions, affine = self._schema.motions(given), given.pop("affine", None)
+        for name in motions:
+            channels_first = np.moveaxis(given.pop(name).reshape(*size, -1), -1, 0)
+            tensor = torch.from_numpy(np.ascontiguousarray(channels_first))
+            given["label" if as_label and name == "mask" else name] = self._meta_tensor(tensor, affine)
+        made = self._seeded()(given)
+        if isinstance(made, list):
+            if len(made) != 1:
+                raise ValueError(f"it makes {len(made)} samples of one; set num_samples=1, or use data.patches")
+            made = made[0]
+        arrays = {name: made["label" if as_label and name == "mask" else name] for name in motions if name in sample}
+        if apart := [name for name, array in arrays.items() if array.shape[1:] != arrays["image"].shape[1:]]:
+            raise ValueError(f"it leaves {apart[0]!r} another size than the image; add that field to its keys")
+        moved = {name: _as_field(array, sample[name], motions[name]) for name, array in arrays.items()}
+        if affine is not None:
+            moved["affine"] = np.asarray(getattr(made["image"], "affine", affine), np.float64)
+        return sample | moved
+
+    def _seeded(self) -> Any:
+        if hasattr(self._transform, "set_random_state"):
+            # The stage has seeded NumPy for this sample.
+            self._transform.set_random_state(seed=int(np.random.randint(2**32 - 1, dtype=np.int64)))
+        return self._transform
+
+
+def _as_field(tensor: Any, before: Array, motion: Motion) -> Array:
+    array = np.moveaxis(np.asarray(tensor), 0, -1)
+    if motion.interpolated:
+        return array
+    array = array[..., 0] if array.shape[-1] == 1 and before.ndim < array.ndim else array
+    if before.dtype.kind == "f":
+        return array
+    if array.dtype.kind == "f" and (array != np.rint(array)).any():
+        raise ValueError("it interpolates the class ids of a mask; give that key the mode 'nearest'")
+    return array.astype(mask_dtype(before.dtype, [int(array.min()), int(array.max())]))

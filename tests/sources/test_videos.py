@@ -1,0 +1,102 @@
+"""Videos from files and from folders of frames."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.common import no_warning, save_image
+from support.stacks import draw_davis, draw_videos, frame_numbers, numbered_frames, save_video, stacks
+
+from lightning_lazydata import LazyDataError
+
+AS_THEY_ARE = {"name": "plain", "normalize": None}
+
+
+def clips(source, frames=4, **arguments):
+    return stacks(source, **({"clip": {"frames": frames}, "pipeline": AS_THEY_ARE} | arguments))
+
+
+def first_clip(dm):
+    return dm.dataset("train", stage="eval")[0]
+
+
+def test_a_table_lists_videos(tmp_path):
+    draw_videos(tmp_path)
+    (tmp_path / "t.csv").write_text("file,action\nclass0/0.mkv,run\nclass1/1.mkv,jump\n")
+    dm = clips({"name": "table", "root": tmp_path / "t.csv", "image": "file", "label": "action"})
+    clip, label = first_clip(dm)
+    np.testing.assert_array_equal(clip.movedim(0, -1), numbered_frames(20)[:4])
+    assert dm.classes[label] == "run"
+
+
+def test_a_folder_of_frames_is_a_video_in_the_order_of_its_numbers(tmp_path):
+    for seed, video in enumerate(("jump/a", "run/b")):
+        for number, frame in enumerate(numbered_frames(12, seed)):
+            save_image(tmp_path / video / f"frame{number}.png", frame)
+    dm = clips(tmp_path, 12)
+    assert list(dm.keys("train")) == ["jump/a@0", "run/b@0"] and dm.classes == ["jump", "run"]
+    assert frame_numbers(first_clip(dm)[0]) == list(range(12))
+    save_image(tmp_path / "jump/a/frame3.png", numbered_frames(1)[0])
+    assert frame_numbers(first_clip(clips(tmp_path, 12))[0])[:5] == [0, 1, 2, 0, 4]
+
+
+def test_davis_gives_clips_with_masks_in_its_own_splits(tmp_path):
+    with no_warning():
+        dm = clips(draw_davis(tmp_path), split=None)
+        images, masks = next(iter(dm.val_dataloader()))
+    assert list(dm.keys("val")) == ["JPEGImages/480p/swan@0", "JPEGImages/480p/swan@3"]
+    assert images.shape == (2, 3, 4, 32, 48) and masks.shape == (2, 4, 32, 48)
+    assert (images[:, 1] % 3 == masks).all()
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_rotation_tag_is_honoured(tmp_path, turns):
+    frames = numbered_frames(4)
+    save_video(tmp_path / "a/0.mov", frames, "png", rotation=90 * turns)
+    clip, _ = first_clip(clips({"name": "video", "root": tmp_path}))
+    np.testing.assert_array_equal(clip.movedim(0, -1), np.rot90(frames, turns, (1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("mp4", "libx264", {}),
+        ("mp4", "libx264", {"movflags": "faststart"}),
+        ("avi", "mpeg4", {}),
+        ("mkv", "libx264", {}),
+        ("webm", "libvpx", {}),
+    ],
+)
+def test_a_truncated_video_is_an_unreadable_sample(tmp_path, name, codec, options):
+    data = save_video(tmp_path / f"a/whole.{name}", numbered_frames(30), codec, **options).read_bytes()
+    (tmp_path / f"a/cut.{name}").write_bytes(data[: len(data) * 2 // 3])
+    (tmp_path / f"a/empty.{name}").touch()
+    dm = clips({"name": "video", "root": tmp_path}, 30, on_error="skip")
+    assert list(dm.skipped) == [f"a/cut.{name}", f"a/empty.{name}"]
+    assert np.abs(np.subtract(frame_numbers(first_clip(dm)[0]), range(30))).max() <= 2
+
+
+def test_a_playlist_opens_no_other_file(tmp_path):
+    save_video(tmp_path / "a/0.mkv", numbered_frames(4))
+    (tmp_path / "a/list.mp4").write_text("ffconcat version 1.0\nfile 0.mkv\n")
+    with pytest.raises(LazyDataError, match=r"1 sample .* cannot be read:\n  a/list\.mp4"):
+        clips({"name": "video", "root": tmp_path})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", ["raw", "jpeg"])
+def test_neither_a_build_nor_a_clip_holds_a_video_in_memory(tmp_path, monkeypatch, codec):
+    monkeypatch.setattr("lightning_lazydata.fields.frames._MOST_IN_MEMORY", 1 << 16)
+    monkeypatch.setattr("lightning_lazydata.cache.build.trial._MOST_TRIED_BYTES", 1 << 16)
+
+    def peak(length):
+        save_video(tmp_path / f"{length}/a/0.mkv", numbered_frames(length, size=(64, 96)))
+        tracemalloc.start()
+        try:
+            list(clips({"name": "video", "root": tmp_path / str(length)}, codec=codec).train_dataloader())
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(5)
+    assert peak(320) - peak(20) < 30 * 64 * 96 * 3
