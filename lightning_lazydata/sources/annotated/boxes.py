@@ -126,7 +126,12 @@ class BoxSource(DerivedFilesSource, ImageSource, ClassSource):
 
 
 class DetectionSource(BoxSource):
-    """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`."""
+    """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`.
+
+    `masks=True` adds each box's mask. `masks="classes"` gives one mask of class ids in place of boxes, or with
+    `overlap="planes"` a plane for each class. `fractions` says that coordinates are fractions of the image, and
+    `drawn_on` whether a photo with an EXIF orientation was annotated `upright` or as it is `stored`.
+    """
 
     thread_safe = True
     lists: str | None = None

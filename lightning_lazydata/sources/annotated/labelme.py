@@ -62,7 +62,8 @@ class _Instance(NamedTuple):
 class Labelme(DetectionSource):
     """Images with labelme's shapes, as boxes, as instance masks, or with `masks="classes"` as one mask of classes.
 
-    `root` has the images with their JSON files beside them, at any depth.
+    `root` has the images with their JSON files beside them, at any depth. Shapes of one label and `group_id` are one
+    instance. `overlap="planes"` gives a plane for each class, and `ignore_index` is the id of `__ignore__`.
     """
 
     def _parse_classes(self, classes: Any) -> list[str] | None:

@@ -19,7 +19,10 @@ from lightning_lazydata.sources.folders.file_lists import lists_option
 
 
 class Pairs(PairedFolders):
-    """Images with a map each, the field `target`. `images` and `targets` are folders, and may contain `{split}`."""
+    """Images with a map each, the field `target`. `images` and `targets` are folders, and may contain `{split}`.
+
+    `target_kind` is `map`, `depth`, which is never blended, or `flow`, whose vectors turn with the image.
+    """
 
     preset = "pairs"
 

@@ -25,7 +25,11 @@ _VOC_LISTS = tuple(f"ImageSets/{name}/{paths.SPLIT}.txt" for name in ("Segmentat
 
 
 class Segmentation(PairedFolders):
-    """Images with a mask of class ids each. `images` and `masks` are folders, and may contain `{split}`."""
+    """Images with a mask of class ids each. `images` and `masks` are folders, and may contain `{split}`.
+
+    `missing_masks="empty"` gives an image with no mask file a mask of zeros. `overlap="planes"` reads files that have a
+    band for each class.
+    """
 
     preset = "segmentation"
 

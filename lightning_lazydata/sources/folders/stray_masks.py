@@ -25,6 +25,7 @@ _MASK_WORD = re.compile(
 )
 _IMAGE_WORD = re.compile(r"(?<![a-z])(images?|imgs?|sat|rgb)(?![a-z])", re.IGNORECASE)
 _UP_TO_NUMBER = re.compile(r"(.*(?<![a-z\d])\d+)(?![a-z\d])")
+_ADDED_LETTERS = re.compile(r"[_ -]?[a-zA-Z]")
 _JPEGS = (".jpg", ".jpeg")
 _NAMES_LOOKED_AT, _FILES_LOOKED_AT, _MOST_PIXELS = 128, 6, 25_000_000
 # In a mask, at least this share of the pixels equal their neighbour, and it has at most so many colours.
@@ -34,12 +35,12 @@ _FLAT, _MOST_COLOURS = 0.9, 256
 def check_no_masks(keys: Texts, read: Callable[[str], bytes], root: Path) -> None:
     """Refuses a folder in which several files are the masks of others."""
     rows = np.random.default_rng(0).choice(len(keys), min(len(keys), _NAMES_LOOKED_AT), replace=False)
-    names = [keys[row] for row in sorted(rows.tolist())]
-    suspects = [name for name in names if _MASK_WORD.search(name)]
-    if len(suspects) in (0, len(names)):
-        suspects = [name for name in names if not name.lower().endswith(_JPEGS)]
-    if len(suspects) == len(names):
-        return
+    names = {row: keys[row] for row in sorted(rows.tolist())}
+    lossless = [name for name in names.values() if not name.lower().endswith(_JPEGS)]
+    with_word = [name for name in names.values() if _MASK_WORD.search(name)]
+    with_suffix = [name for row, name in names.items() if row and _extends(name, keys[row - 1])]
+    # A sign that every name has tells nothing.
+    suspects = next((own for own in (with_word, with_suffix, lossless) if 0 < len(own) < len(names)), [])
     masks = {name: pixels for name in suspects[:_FILES_LOOKED_AT] if _is_mask(pixels := _pixels(read, name), name)}
     by_name = defaultdict(list)
     for key in keys if len(masks) > 1 else ():
@@ -60,6 +61,12 @@ def check_no_masks(keys: Texts, read: Callable[[str], bytes], root: Path) -> Non
             "try data/source=segmentation. To classify, move the masks away, or leave them out by their type, as with "
             "data.source.extensions=[.jpg]."
         )
+
+
+def _extends(key: str, other: str) -> bool:
+    """Whether a name is another with letters added, as `1_L.png` is to `1.png`."""
+    stem = other.rpartition(".")[0]
+    return key.startswith(stem) and bool(_ADDED_LETTERS.match(key, len(stem)))
 
 
 def _bare_name(key: str) -> str:

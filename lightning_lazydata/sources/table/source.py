@@ -58,7 +58,11 @@ class Table(TableArguments):
     Most arguments name columns. `image`, `mask` and `target` may also be templates, such as `images/{id}.jpg`, and
     `image` a list. `label` may map several columns to `class` or `regression`. `features` are columns of numbers or
     categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and `categorical` lists the
-    columns whose numbers are really categories. With `boxes` or `rle`, a row is an object, and an image a sample.
+    columns whose numbers are really categories. `columns` names those of a file that has no header.
+
+    With `boxes` or `rle`, a row is an object, and an image's rows are one sample. `box_format`, `fractions`,
+    `rle_order` and `rle_start` say how the numbers are meant, and `image_size` names the columns of the size that each
+    image was annotated in. `overlap="planes"` gives a plane for each class.
     """
 
     thread_safe = True

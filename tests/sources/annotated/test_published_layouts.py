@@ -34,6 +34,7 @@ def sums(source, field="mask", split="train"):
     [
         ("dent/t{}.jpg", "dent/t{}.png"),
         ("benign/benign ({}).png", "benign/benign ({})_mask.png"),
+        ("street/006{}.png", "street/006{}_L.png"),
         ("covid/images/c-{}.png", "covid/masks/c-{}.png"),
         ("photos/img_{}.jpg", "ground_truth/mask_{}.jpg"),
         ("leftImg8bit/a_00{}_leftImg8bit.png", "gtFine/a_00{}_gtFine_color.png"),
