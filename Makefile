@@ -14,7 +14,8 @@ PYTEST := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),,$(APP
 
 KERNELS := $(wildcard lightning_lazydata/kernels/csrc/*.c)
 INCLUDE = -I$(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
+VECTORS := $(if $(filter x86_64,$(shell uname -m)),-mavx2 -mfma)
+WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wno-psabi -Werror
 
 # Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -74,19 +75,21 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(CC) -fsyntax-only $(WARNINGS) $(INCLUDE) $(KERNELS)
+	$(CC) -fsyntax-only $(VECTORS) $(WARNINGS) $(INCLUDE) $(KERNELS)
 
 # The kernels' tests, on a copy of the package whose kernels are built with AddressSanitizer and UBSan.
+sanitize: SANITIZED = -shared -fPIC -O1 -g -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all \
+	$(WARNINGS) $(INCLUDE) $(KERNELS)
 sanitize: .venv/installed
 	rm -rf build/sanitized && mkdir -p build/sanitized
 	cp -r lightning_lazydata tests/kernels/*.py build/sanitized
-	$(CC) -shared -fPIC -O2 -g -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all \
-		$(WARNINGS) $(INCLUDE) $(KERNELS) -o build/sanitized/lightning_lazydata/kernels/_native.abi3.so
+	$(CC) $(SANITIZED) $(VECTORS) -o build/sanitized/lightning_lazydata/kernels/_native.abi3.so & \
+		$(CC) $(SANITIZED) -DPLAIN -o build/sanitized/lightning_lazydata/kernels/_plain.abi3.so && wait $$!
 	cd build/sanitized && LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		$(abspath $(BIN))/python -m pytest -q -s -c /dev/null -p no:cacheprovider test_*.py
 
 # Installing also builds the kernels, in place.
-.venv/installed: pyproject.toml constraints.txt $(KERNELS) $(wildcard lightning_lazydata/kernels/csrc/*.h)
+.venv/installed: pyproject.toml constraints.txt $(KERNELS) setup.py $(shell find lightning_lazydata/kernels/csrc -name "*.h")
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -15,7 +15,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.fields.frames import Frames
 from lightning_lazydata.fields.kinds import Motion, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample
-from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.kernels.jpeg import decode_around
 from lightning_lazydata.kernels.resizing import mask_kernel
 from lightning_lazydata.kernels.store import kernel_constants, with_dense_rows
@@ -38,7 +38,7 @@ class CompiledBatch:
     ) -> None:
         self._schema, self.columns, self._stacked, self._has_views = schema, columns, stacked, planner.has_views
         self._filters, self._border = planner.filters or Filters(), planner.border or Border()
-        self._motions = schema.motions(columns)
+        self._motions, self._resizes = schema.motions(columns), planner.filters is not None
         sizes = {}
         for name, motion in self._motions.items():
             first = motion.leading_axes
@@ -114,7 +114,8 @@ class CompiledBatch:
 
     def _write_images(self, name: str, views: list[Warps], outs: list[list[Array]], image_format: ImageFormat) -> None:
         images, motion = self.columns[name], self._motions[name]
-        if not (_has_kernel(images[0], motion) and images[0].shape[2] in available.CHANNELS and motion.interpolated):
+        fits = _has_kernel(images[0], motion) and images[0].shape[2] in available.CHANNELS and motion.interpolated
+        if not fits or (self._resizes and not checks.LINEAR_RESIZE):
             return self._by_ops(name, views, outs, image_format.write)
         fill = tuple(map(int, self._border.fill(motion)))
         constants = kernel_constants(image_format.scaling(_UINT8, images[0].shape[2]))
@@ -202,7 +203,7 @@ def _frames_of(clip: Array | Frames) -> Iterable[Any]:
 
 
 def _has_kernel(array: Array, motion: Motion) -> bool:
-    return array.dtype == _UINT8 and not motion.revalue and not available.why_off()
+    return array.dtype == _UINT8 and not motion.revalue and not available.why_absent()
 
 
 def _copy(array: Array, out: Array) -> None:

@@ -6,8 +6,7 @@ from typing import Self
 import numpy as np
 
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.kernels import available
-from lightning_lazydata.kernels.operation import DIFFERING
+from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.libraries.rules import RGB, Unsupported, require
 from lightning_lazydata.pipeline.batch_plan import BatchPlanner
 from lightning_lazydata.pipeline.draft import form_of
@@ -51,7 +50,8 @@ class Route:
         """The route of samples like this one, or of RGB images. `is_held`: a batch of them is cheap to hold."""
         obstacle = None if is_held else "its samples are not in mapped files"
         try:
-            planner_for(stage, sample)
+            if planner_for(stage, sample).filters and not available.why_absent():
+                require(bool(checks.LINEAR_RESIZE), "OpenCV resizes in another way here")
         except Unsupported as reason:
             obstacle = str(reason)
         form = RGB if sample is None else form_of(sample, stage.schema)
@@ -61,12 +61,12 @@ class Route:
     @property
     def is_compiled(self) -> bool:
         """Whether the kernels make each batch in one pass."""
-        return self.obstacle is None and not available.why_off()
+        return self.obstacle is None and not available.why_absent()
 
     def __str__(self) -> str:
         if self.is_compiled:
             return f"{self.stage} is compiled"
         if available.why_absent() or not any(by_rule for _, by_rule in self.ways):
-            return f"{self.stage} is not compiled ({available.why_off() or self.obstacle})"
-        called = dict.fromkeys([name for name, by_rule in self.ways if not by_rule] + DIFFERING)
+            return f"{self.stage} is not compiled ({available.why_absent() or self.obstacle})"
+        called = dict.fromkeys([name for name, by_rule in self.ways if not by_rule] + checks.DIFFERING)
         return f"{self.stage} is compiled step by step" + (f" but for {', '.join(called)}" if called else "")

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from lightning_lazydata.fields.sample import Array
 
+#: "AVX2", "NEON" or "plain C".
+INSTRUCTIONS: str
+
 def warp_images(
     sources: list[Array],
     outs: list[Array],
@@ -38,8 +41,8 @@ def cut_jpeg(jpeg: Array, top: int, bottom: int, left: int, right: int, /) -> tu
     """A smaller JPEG that has the same pixels in this box, with its top and left. None if it has no tiles."""
 
 # The rest take contiguous height x width x 3 uint8 images. `out` has the image's size, and may be the image itself.
-# The first four take one
-# channel too. `filter` is one of Pillow's, and `library` says whose arithmetic, as `available.PILLOW` does.
+# The first four take one channel too. `filter` is one of Pillow's, and `library` says whose arithmetic, as
+# `available.PILLOW` does.
 
 def resample(
     image: Array,

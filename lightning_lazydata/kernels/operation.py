@@ -1,18 +1,14 @@
 """`Operation`: something that a library does to an image, and the kernel that does the same."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.errors import warn
 from lightning_lazydata.fields.sample import Array, with_channels
-from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels.checks import Check
 from lightning_lazydata.kernels.store import copy_to, with_dense_rows
 
-#: The operations whose kernel was found to differ from their library in this process, by name.
-DIFFERING: list[str] = []
 # Its rows end within a vector, where libraries may use other code.
 _TRIAL_SHAPE = (64, 107, 3)
 
@@ -37,9 +33,10 @@ class Operation:
         self.name, self.by_library, self._by_kernel, self._trials = name, by_library, by_kernel, trials
         #: If so, its first argument is the new height and width.
         self._resizes = resizes
+        self.check = Check(name, self._compare)
 
     def __call__(self, image: Array, out: Array | None, *arguments: Any) -> Array:
-        if image.dtype == np.uint8 and not available.why_absent() and self.matches:
+        if image.dtype == np.uint8 and self.check:
             try:
                 return self.by_kernel(image, out, *arguments)
             except NotImplementedError:
@@ -58,12 +55,9 @@ class Operation:
         made = self._by_kernel(image, out, *arguments)
         return out if made is None else made
 
-    @functools.cached_property
-    def matches(self) -> bool:
+    def _compare(self) -> bool:
         image = np.random.default_rng(0).integers(9, 240, _TRIAL_SHAPE, np.uint8)
-        for arguments in self._trials:
-            if not np.array_equal(self.by_kernel(image, None, *arguments), self.by_library(image, *arguments)):
-                warn(f"The kernel for {self.name} differs from its library here, so it is off. Batches are right.")
-                DIFFERING.append(self.name)
-                return False
-        return True
+        return all(
+            np.array_equal(self.by_kernel(image, None, *arguments), self.by_library(image, *arguments))
+            for arguments in self._trials
+        )

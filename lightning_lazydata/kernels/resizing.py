@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_lazydata.fields.sample import Array, with_channels
-from lightning_lazydata.kernels import available, pillow
+from lightning_lazydata.kernels import available, checks, pillow
 from lightning_lazydata.kernels.operation import Operation
 from lightning_lazydata.kernels.store import with_dense_rows
 from lightning_lazydata.kernels.warp import resize_table
@@ -29,8 +29,12 @@ class Filter(NamedTuple):
 LINEAR, NEAREST = Filter("opencv", cv2.INTER_LINEAR), Filter("opencv", cv2.INTER_NEAREST)
 AREA = Filter("opencv", cv2.INTER_AREA)
 _NEAREST_MODES = (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT)
-# The kernel's number for each way to resize a mask.
-_MASK_KERNELS = {NEAREST: 0, Filter("opencv", cv2.INTER_NEAREST_EXACT): 1, Filter("torch", cv2.INTER_NEAREST): 2}
+# For each way to resize a mask, the kernel's number and its check. torch's rule compares the last one.
+_MASK_KERNELS: dict[Filter, tuple[int, checks.Check | bool]] = {
+    NEAREST: (0, checks.NEAREST_RESIZE),
+    Filter("opencv", cv2.INTER_NEAREST_EXACT): (1, checks.EXACT_RESIZE),
+    Filter("torch", cv2.INTER_NEAREST): (2, True),
+}
 
 
 def resize(array: Array, size: Sequence[int], filter: Filter, part: Sequence[Sequence[int]] | None = None) -> Array:
@@ -44,12 +48,12 @@ def resize(array: Array, size: Sequence[int], filter: Filter, part: Sequence[Seq
     if filter.library == "torch" and filter.mode not in _NEAREST_MODES:
         return torch_resize(array, None, kept, corner, size, filter.mode)
     array = with_dense_rows(array)
-    if array.dtype == np.uint8 and min(size) > 0 and not available.why_off():
+    if array.dtype == np.uint8 and min(size) > 0 and not available.why_absent():
         out, table = np.empty((*kept, *array.shape[2:]), np.uint8), resize_table(array.shape, size, part)
         if array.ndim == 2 and (number := mask_kernel(filter)) is not None:
             available.native.warp_masks([array], [out], table, 0, number)
             return out
-        if array.ndim == 3 and array.shape[2] in available.CHANNELS and filter == LINEAR:
+        if array.ndim == 3 and array.shape[2] in available.CHANNELS and filter == LINEAR and checks.LINEAR_RESIZE:
             available.native.warp_images([array], [out.transpose(2, 0, 1)], table, available.NO_FILL, None, False)
             return out
     if filter == AREA and array.ndim == 3 and min(size) > 0:
@@ -61,7 +65,8 @@ def resize(array: Array, size: Sequence[int], filter: Filter, part: Sequence[Seq
 
 def mask_kernel(filter: Filter) -> int | None:
     """The number by which the kernel for masks knows this filter, if it matches the library's."""
-    return _MASK_KERNELS.get(filter) if filter.library == "torch" or available.masks_match(filter.mode) else None
+    number, matches = _MASK_KERNELS.get(filter, (None, False))
+    return number if matches else None
 
 
 def _part(array: Array, corner: Sequence[int], size: Sequence[int]) -> Array:

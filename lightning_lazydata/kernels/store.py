@@ -96,7 +96,7 @@ def write_image(image: Array, out: Array, scaling: Scaling | None, streaming: bo
     `streaming` writes past the CPU's cache, which suits an image that no step will read.
     """
     channels, interleaved = image.shape[2], out.transpose(1, 2, 0)
-    if image.size and max(image.shape) <= available.MOST_SIDE and not available.why_off():
+    if image.size and max(image.shape) <= available.MOST_SIDE and not available.why_absent():
         if image.dtype == np.uint8 and channels in available.CHANNELS:
             return _write_bytes(image, out, scaling, streaming)
         if image.dtype in _FLOAT_SOURCES and out.dtype == np.float32 and image.flags.aligned:
@@ -133,7 +133,7 @@ def _write_bytes(image: Array, out: Array, scaling: Scaling | None, streaming: b
 def are_plain_masks(masks: Sequence[Any]) -> bool:
     """Whether the kernel can widen these: contiguous uint8 of one size, an image's or a volume's."""
     forms = {(mask.shape, mask.dtype, mask.flags.c_contiguous) if type(mask) is np.ndarray else None for mask in masks}
-    if len(forms) != 1 or (form := forms.pop()) is None or available.why_off():
+    if len(forms) != 1 or (form := forms.pop()) is None or available.why_absent():
         return False
     return len(form[0]) in (2, 3) and all(form[0]) and form[1:] == (np.uint8, True)
 

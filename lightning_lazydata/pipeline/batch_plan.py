@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.kernels.resizing import LINEAR
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, Unsupported, require
@@ -55,7 +55,7 @@ class BatchPlanner:
         #: Whether the steps draw from torch's generator, and not from Python's.
         self._from_torch = "torch" in sources
         require(len(sources) < 2, "its steps draw from two generators")
-        require(not (self._from_torch and available.why_off()), "only a kernel draws torch's numbers for a batch")
+        require(not self._from_torch or bool(checks.TORCH_DRAWS), "only a kernel draws torch's numbers for a batch")
         self._most_draws = sum(1 + step.rule.most_draws for step in every)
 
     def _steps(self, nodes: Sequence[Node], earlier: list[_BatchStep]) -> list[_BatchStep]:
@@ -107,7 +107,7 @@ class BatchPlanner:
 
 def _uniforms(seeds: Sequence[int], count: int, from_torch: bool) -> Uniforms:
     numbers = np.empty((len(seeds), count))
-    if not available.why_off():
+    if from_torch or checks.PYTHON_DRAWS:
         available.native.uniforms(np.array(seeds, np.uint64), numbers, from_torch)
     elif count:
         numbers[:] = [[rng.random() for _ in range(count)] for rng in map(random.Random, seeds)]

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lazydata.errors import warn
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Sample
-from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.libraries.interface import use_generators
 from lightning_lazydata.libraries.rules import RULES, MakeRule, Unsupported, rule_of
 from lightning_lazydata.libraries.step import Step, Takes, Traits
@@ -44,7 +43,7 @@ def _agrees(name: str, kind: type, takes: Takes, without_kernels: str | None) ->
                 return True
         except _CHANGED_INTERFACE:
             pass
-    warn(f"This version of {kind.__module__}.{kind.__name__} differs from its kernel, which is off. Batches are right.")
+    checks.report_difference(f"{kind.__module__}.{kind.__name__}")
     return False
 
 

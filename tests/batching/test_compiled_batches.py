@@ -5,14 +5,14 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support.common import assert_same, epoch, noise, ready
+from support.common import epoch, noise, ready
 from support.pipelines import Samples, serve
 
-from lightning_lazydata import LazyDataError, LazyDataWarning, Pipeline, Views
+from lightning_lazydata import LazyDataError, Pipeline, Views
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.device import Collated, DevicePrefetcher
 from lightning_lazydata.batching.route import Route
-from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.loading import worker_pool
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.storage import Jpeg
@@ -85,19 +85,15 @@ def test_a_sample_that_does_not_fit_is_named(steps, message):
         list(serve([noise(0), noise(1, 20, 20)], Pipeline(train=steps), storage="memmap").train_dataloader())
 
 
-def test_kernels_that_differ_from_opencv_are_turned_off_with_a_warning(photos, monkeypatch):
-    expected, resize = epoch(photos), cv2.resize
-    available.library_that_differs.cache_clear()
-    try:
-        with monkeypatch.context() as patched, pytest.warns(LazyDataWarning, match="differ from OpenCV's resize"):
-            patched.setattr(
-                cv2, "resize", lambda image, size: resize(image, size, interpolation=cv2.INTER_LINEAR_EXACT)
-            )
-            assert available.why_off()
-        monkeypatch.delattr(available.native, "warp_images")
-        assert_same(epoch(photos), expected)
-    finally:
-        available.library_that_differs.cache_clear()
+def test_where_the_resize_differs_from_opencvs_the_other_kernels_stay(photos, monkeypatch, both_ways, caplog):
+    monkeypatch.setattr(checks, "DIFFERING", [])
+    monkeypatch.setattr(checks, "LINEAR_RESIZE", checks.Check("the resize", lambda: False, warns=False))
+    tables, warp = [], available.native.warp_images
+    monkeypatch.setattr(available.native, "warp_images", lambda *given: tables.append(given[2]) or warp(*given))
+    pipeline = {"train": [A.RandomResizedCrop((24, 24)), A.HorizontalFlip()], "eval": [A.CenterCrop(24, 24)]}
+    both_ways(lambda: ready(photos, pipeline=Pipeline(**pipeline)))
+    assert "train is compiled step by step but for the resize; eval is compiled;" in caplog.text
+    assert tables and all((table[..., 1] == table[..., 2]).all() for table in tables)
 
 
 @pytest.mark.parametrize("channels", [3, 1])

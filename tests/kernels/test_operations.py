@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from test_warps import any_side, guarded
+from test_warps import EACH_BUILD, IS_REFERENCE, any_side, each_build, guarded, use_build  # noqa: F401
 
 from lightning_lazydata.errors import LazyDataWarning
-from lightning_lazydata.kernels import convolution, opencv, operation, pillow, resizing, store, tables
+from lightning_lazydata.kernels import _plain, checks, convolution, opencv, pillow, resizing, store, tables
 from lightning_lazydata.kernels.available import native
 from lightning_lazydata.kernels.operation import Operation
 from lightning_lazydata.libraries.torchvision import tensor_kernels as tensors
@@ -70,13 +70,23 @@ def any_image(draw):
     return draw.choice([*kinds, kinds[0], kinds[0] // 128 * 255]).astype(np.uint8)
 
 
+def reference(tested, image, *arguments):
+    """The library's result. Where that has other arithmetic, and so is called, the result of the plain build."""
+    if tested.check:
+        return np.atleast_3d(tested.by_library(image, *arguments))
+    with pytest.MonkeyPatch.context() as patch:
+        use_build(patch, _plain)
+        return tested.by_kernel(image.copy(), None, *arguments)
+
+
 def test_every_operation_is_tested_and_on():
     modules = pillow, opencv, convolution, resizing, tensors
     found = {value for module in modules for value in vars(module).values() if type(value) is Operation}
-    assert found == set(ARGUMENTS) and all(each.matches for each in found)
+    assert found == set(ARGUMENTS) and (all(each.check for each in found) or not IS_REFERENCE)
 
 
 @pytest.mark.parametrize("tested", ARGUMENTS, ids=lambda tested: tested.name)
+@EACH_BUILD
 def test_a_kernel_gives_its_librarys_pixels_and_stays_inside_its_arrays(tested):
     draw, compared = random.Random(tested.name), 0
     for _ in range(120):
@@ -91,7 +101,7 @@ def test_a_kernel_gives_its_librarys_pixels_and_stays_inside_its_arrays(tested):
                 shape = tested.by_kernel(source, None, *arguments).shape
             except NotImplementedError:
                 continue
-            expected = np.atleast_3d(tested.by_library(image, *arguments))
+            expected = reference(tested, image, *arguments)
             out = guarded(np.zeros(shape, np.uint8), at_end)
             np.testing.assert_array_equal(
                 tested.by_kernel(source, out, *arguments), expected, str((image.shape, arguments))
@@ -110,14 +120,15 @@ def test_every_colours_hue_is_shifted_as_the_library_does(tested, shift):
     for red in range(0, 256, 32):
         colours = np.stack(np.meshgrid(np.arange(red, red + 32), *[np.arange(256)] * 2), axis=-1)
         image = colours.astype(np.uint8).reshape(-1, 256, 3)
-        assert np.array_equal(tested.by_kernel(image, None, *shift), tested.by_library(image, *shift))
+        assert np.array_equal(tested.by_kernel(image, None, *shift), reference(tested, image, *shift))
 
 
+@EACH_BUILD
 def test_torchs_contrast_has_its_mean_where_float32_cannot_add_exactly():
     image = np.random.default_rng(0).integers(99, 256, (400, 500, 3), np.uint8)
     for factor in np.linspace(0.1, 1.9, 9).tolist():
         assert np.array_equal(
-            tensors.contrast.by_kernel(image, None, factor), tensors.contrast.by_library(image, factor)
+            tensors.contrast.by_kernel(image, None, factor), reference(tensors.contrast, image, factor)
         )
 
 
@@ -127,6 +138,7 @@ def any_view(draw, array):
 
 
 @pytest.mark.parametrize("kernels", ["1", "0"])
+@EACH_BUILD
 def test_any_view_of_any_image_is_stored_and_looked_up_as_numpy_does_it(kernels, monkeypatch):
     monkeypatch.setenv("LAZYDATA_KERNELS", kernels)
     draw, rng = random.Random(0), np.random.default_rng(0)
@@ -161,12 +173,16 @@ def test_any_part_of_a_resized_mask_is_what_torch_gives():
             assert np.array_equal(made, whole[corner[0] : corner[0] + kept[0], corner[1] : corner[1] + kept[1]])
 
 
-def test_a_kernel_that_differs_is_turned_off_alone(monkeypatch):
-    monkeypatch.setattr(operation, "DIFFERING", [])
-    changed = Operation("a new invert", lambda image: 254 - image, lambda image, out: np.invert(image, out), [()])
-    with pytest.warns(LazyDataWarning, match="a new invert differs"):
-        assert (changed(np.zeros((2, 2, 3), np.uint8), None) == 254).all()
-    assert operation.DIFFERING == ["a new invert"] and pillow.resize.matches
+@pytest.mark.parametrize(("instructions", "warnings"), [("AVX2", 1), ("NEON", 0), ("plain C", 0)])
+def test_a_kernel_that_differs_is_turned_off_alone_and_silently_where_that_is_normal(
+    instructions, warnings, monkeypatch, recwarn
+):
+    monkeypatch.setattr(checks, "DIFFERING", [])
+    monkeypatch.setattr(native, "INSTRUCTIONS", instructions)
+    changed = Operation(instructions, lambda image: 254 - image, lambda image, out: np.invert(image, out), [()])
+    assert (changed(np.zeros((2, 2, 3), np.uint8), None) == 254).all()
+    assert [instructions] == checks.DIFFERING and pillow.resize.check
+    assert sum(one.category is LazyDataWarning for one in recwarn) == warnings
 
 
 def test_what_no_kernel_matches_goes_to_the_library():

@@ -1,26 +1,47 @@
-"""The compiled module against the libraries, and against arguments that would take it outside its arrays.
-
-Nothing here imports torch, so that `make sanitize` runs it quickly.
-"""
+"""The compiled module against the libraries, and against arguments that would take it outside its arrays."""
 
 import ctypes
 import mmap
 import random
+import sys
 
 import cv2
 import numpy as np
 import pytest
 import simplejpeg
 
-from lightning_lazydata.kernels import available
+from lightning_lazydata.kernels import _plain, available, checks
 from lightning_lazydata.kernels.available import NO_FILL, native
 from lightning_lazydata.kernels.warp import Warps, resize_table
 
-PROT_NONE = 0
+PROT_NONE, PAGE_NOACCESS = 0, 1
+#: Where the libraries have the arithmetic that the kernels copy. Elsewhere some checks fail, and that is normal.
+IS_REFERENCE = native.INSTRUCTIONS == "AVX2"
+EACH_BUILD = pytest.mark.usefixtures("each_build")
+
+
+def use_build(patch, module):
+    for name, function in vars(module).items():
+        if callable(function):
+            patch.setattr(native, name, function)
+
+
+@pytest.fixture(params=[native, _plain], ids=["vectors", "plain"])
+def each_build(request, monkeypatch):
+    use_build(monkeypatch, request.param)
 
 
 def test_the_kernels_are_built_and_on():
-    assert available.why_off() is None
+    assert available.why_absent() is None
+    assert checks.NEAREST_RESIZE and checks.PYTHON_DRAWS and checks.TORCH_DRAWS and checks.JPEG_TILES
+    assert checks.LINEAR_RESIZE or not IS_REFERENCE
+
+
+def forbid(address):
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(address, mmap.PAGESIZE, PAGE_NOACCESS, (ctypes.c_ulong * 1)())
+    else:
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, PROT_NONE) == 0
 
 
 def guarded(array, at_end):
@@ -28,8 +49,7 @@ def guarded(array, at_end):
     pages = -(-array.nbytes // mmap.PAGESIZE) + 2
     memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
     for page in (0, pages - 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, PROT_NONE) == 0
+        forbid(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE))
     start = len(memory) - mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
@@ -64,12 +84,21 @@ def any_ops(draw, size):
             yield name, draw.choice([(0, 1), (1, 0)])
 
 
+def resized(image, size, interpolation):
+    """OpenCV's resize. Where its linear one has other arithmetic, that of the plain build, which x86-64 has tested."""
+    if interpolation == cv2.INTER_LINEAR and not checks.LINEAR_RESIZE:
+        out, table = np.empty((*size, image.shape[2]), np.uint8), resize_table(image.shape, size)
+        _plain.warp_images([image], [out.transpose(2, 0, 1)], table, NO_FILL, None, False)
+        return out
+    return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=interpolation))
+
+
 def by_opencv(image, ops, interpolation, fill):
     for name, first, *second in ops:
         if name == "crop":
             image = image[first[0] :, first[1] :][: second[0][0], : second[0][1]]
         elif name == "resize":
-            image = np.atleast_3d(cv2.resize(image, [int(side) for side in first[::-1]], interpolation=interpolation))
+            image = resized(image, [int(side) for side in first], interpolation)
         elif name == "pad":
             sides = first[0], second[0][0], first[1], second[0][1]
             image = np.atleast_3d(cv2.copyMakeBorder(image, *sides, cv2.BORDER_CONSTANT, value=fill))
@@ -95,6 +124,7 @@ def any_image(draw, channels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("channels", [3, 1, 4])
+@EACH_BUILD
 def test_any_warp_of_an_image_gives_opencvs_pixels_in_every_format(channels):
     draw = random.Random(channels)
     for _ in range(1200):
@@ -118,6 +148,7 @@ def test_any_warp_of_an_image_gives_opencvs_pixels_in_every_format(channels):
         assert np.array_equal(out.transpose(1, 2, 0), expected), (image.shape, ops, constants)
 
 
+@EACH_BUILD
 def test_constants_that_vectors_cannot_divide_by_exactly_give_the_same_floats():
     image, std = np.arange(256, dtype=np.uint8).reshape(4, 64, 1), np.float32(3e38)
     out = np.empty((1, 4, 64), np.float32)
@@ -127,8 +158,10 @@ def test_constants_that_vectors_cannot_divide_by_exactly_give_the_same_floats():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("interpolation", [cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT])
+@EACH_BUILD
 def test_any_warp_of_a_mask_gives_opencvs_values(interpolation):
-    assert available.masks_match(interpolation)
+    if interpolation == cv2.INTER_NEAREST_EXACT and cv2.__version__ < "5":
+        pytest.skip("OpenCV 4 rounds in another way, so it is called")
     draw = random.Random(interpolation)
     for _ in range(1200):
         mask = any_image(draw, 1)
@@ -140,6 +173,7 @@ def test_any_warp_of_a_mask_gives_opencvs_values(interpolation):
         assert np.array_equal(out, expected), (mask.shape, ops)
 
 
+@EACH_BUILD
 def test_a_damaged_warp_is_refused_or_stays_inside_its_arrays():
     draw, refused = random.Random(0), 0
     image, out = guarded(np.ones((20, 30, 3), np.uint8), True), guarded(np.zeros((3, 16, 16), np.uint8), True)
@@ -182,6 +216,7 @@ def test_arrays_that_do_not_fit_are_refused(sources, outs, error):
         native.warp_images(sources, outs, resize_table((8, 8), (8, 8)), NO_FILL, None, False)
 
 
+@EACH_BUILD
 def test_uniforms_are_those_of_pythons_generator():
     draw = random.Random(0)
     seeds = [0, 1, 2**32 - 1, 2**32, 2**64 - 1, *(draw.getrandbits(draw.choice([20, 64])) for _ in range(30))]

@@ -25,7 +25,7 @@ from lightning_lazydata.pipeline.node import ways
 from lightning_lazydata.pipeline.parsing import parse_stage
 from lightning_lazydata.pipeline.stage import Stage
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*differs from its kernel")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*differs from its library")
 
 HOMES = {"albumentations": [A], "v1": [v1], "v2": [v2], "timm": [timm, timm_transforms]}
 KINDS = {"after": "image", "depth": "map", "large": "map", "parts": "mask"}

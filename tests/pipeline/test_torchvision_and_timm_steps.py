@@ -117,7 +117,7 @@ def test_a_class_that_draws_in_another_way_is_left_to_its_library():
             torch.rand(1)
             return super().forward(image)
 
-    with pytest.warns(LazyDataWarning, match="RandomGrayscale differs from its kernel"):
+    with pytest.warns(LazyDataWarning, match="RandomGrayscale differs from its library"):
         stage = Pipeline(train=[RandomGrayscale(), v2.ColorJitter(0.5)]).stage("train")
     assert called(stage) == ["RandomGrayscale"]
 

@@ -72,7 +72,7 @@ def git_url(tmp_path_factory):
     copy = tmp_path_factory.mktemp("checkout")
     for name in ("lightning_lazydata", "conf"):
         shutil.copytree(REPOSITORY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "README.md", ".gitignore"):
         shutil.copy(REPOSITORY / name, copy)
     git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
     for words in ("init", "add .", "commit -m copy"):
@@ -115,11 +115,12 @@ def test_a_wheel_with_kernels_and_an_install_without_a_compiler_give_the_same_ba
     expected |= {f"lightning_lazydata/{file.relative_to(REPOSITORY).as_posix()}" for file in shipped("conf")}
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert held == expected | {"lightning_lazydata/kernels/_native.abi3.so"}
+    assert held == expected | {f"lightning_lazydata/kernels/{name}.abi3.so" for name in ("_native", "_plain")}
 
     compiled, batches = train_an_app(wheel, tmp_path / "with", photos)
     plain, same_batches = train_an_app(git_url, tmp_path / "without", photos, env=os.environ | {"CC": "no-compiler"})
-    assert "train is compiled" in compiled and "train is not compiled (the kernels were not built" in plain
+    assert "train is compiled" in compiled
+    assert "train is not compiled (the kernels were not built: no C compiler was found as no-compiler)" in plain
     assert_same(batches, same_batches)
 
 

@@ -10,12 +10,10 @@ PACKAGE = Path(lightning_lazydata.__file__).parent
 #: The file of each warning, and why the batches are right all the same.
 WARNINGS = [
     ("cache/build/trial.py", "Memory: a cache that outgrows RAM is read from the disk."),
-    ("kernels/available.py", "Speed: kernels that differ from OpenCV or Pillow are off."),
-    ("kernels/operation.py", "Speed: one kernel that differs from its library is off."),
+    ("kernels/checks.py", "Speed: a kernel or a rule that differs from its library is off."),
     ("loading/loader.py", "Speed: beside a transfer hook, the workers decode and not the device."),
     ("loading/options.py", "Speed: where workers cannot start, this process makes the batches."),
     ("loading/shared_memory.py", "Speed: without room in /dev/shm, batches are copied through a pipe."),
-    ("pipeline/rule_check.py", "Speed: a step whose rule differs from its library is called there."),
     ("samples/patches.py", "Speed: each patch reads its whole image."),
     ("shards/prefetch.py", "Speed: a small cache fetches each shard many times."),
     ("shards/staging.py", "Speed: a shard whose local copy is damaged is read where it lies."),

@@ -15,7 +15,7 @@ static inline const uint8_t *pixel_at(Picture image, int64_t row, int64_t column
 
 static inline int64_t fixed(double value) { return (int64_t)floor(value * (1 << FRACTION_BITS) + 0.5); }
 
-AVX2 static void nearest_row(Picture image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
+static void nearest_row(Picture image, const double *m, int64_t y, const uint8_t *fill, uint8_t *out) {
     const int64_t x_step = fixed(m[0]), y_step = fixed(m[3]);
     int64_t x_at = fixed(m[2] + m[0] * 0.5 + m[1] * 0.5) + y * fixed(m[1]);
     int64_t y_at = fixed(m[5] + m[3] * 0.5 + m[4] * 0.5) + y * fixed(m[4]);
@@ -27,43 +27,43 @@ AVX2 static void nearest_row(Picture image, const double *m, int64_t y, const ui
 }
 
 /* One coordinate of eight pixels, as a matrix product and `grid_sample` work it out. */
-INLINE Ints grid_places(Floats across, float down, const double *m, int64_t side, bool fused) {
-    const Floats first = across * (float)m[0], weight = _mm256_set1_ps((float)m[1]);
-    const Floats sum = fused ? (Floats)_mm256_fmadd_ps(_mm256_set1_ps(down), weight, first) : first + down * weight;
-    return rounded(_mm256_fmsub_ps(sum + (float)m[2] + 1, _mm256_set1_ps((float)side / 2), _mm256_set1_ps(0.5f)));
+INLINE Ints grid_places(Floats across, float down, const double *m, int64_t side, bool is_fused) {
+    const Floats first = across * (float)m[0], weight = floats_of((float)m[1]);
+    const Floats sum = is_fused ? fused(floats_of(down), weight, first) : first + down * weight;
+    return rounded(fused(sum + (float)m[2] + 1, floats_of((float)side / 2), floats_of(-0.5f)));
 }
 
-AVX2 static void grid_row(Picture image, const double *m, int64_t y, bool fused, const uint8_t *fill, uint8_t *out) {
+static void grid_row(Picture image, const double *m, int64_t y, bool is_fused, const uint8_t *fill, uint8_t *out) {
     const float down = (float)y + (float)(1 - image.height) / 2;
+    const Ints fills = ints_of(fill[0] | fill[1] << 8 | fill[2] << 16);
     Floats across = (Floats){0, 1, 2, 3, 4, 5, 6, 7} + (float)(1 - image.width) / 2;
     for (int64_t x = 0; x < image.width; x += FLOATS, across += (float)FLOATS) {
-        const Ints columns = grid_places(across, down, m, image.width, fused);
-        const Ints rows = grid_places(across, down, m + 3, image.height, fused);
+        const Ints columns = grid_places(across, down, m, image.width, is_fused);
+        const Ints rows = grid_places(across, down, m + 3, image.height, is_fused);
         const Ints inside = (columns >= 0) & (columns < (int)image.width) & (rows >= 0) & (rows < (int)image.height);
         const Ints offsets = (rows & inside) * (int)image.row_stride + (columns & inside) * image.channels;
-        const Ints found = (Ints)_mm256_i32gather_epi32((const int *)(const void *)image.pixels, (__m256i)offsets, 1);
-        const Ints words = where(inside, found, (Ints){0} + (fill[0] | fill[1] << 8 | fill[2] << 16));
+        const Ints words = where(inside, words_at(image.pixels, offsets), fills);
         if (image.channels == 1) store_grey(out + x, words & WHITE);
         else store_pixels(out + x * RGB, words);
     }
 }
 
-/* A pixel's channels, and further values that are ignored. */
-INLINE __m256d load_pixel(const uint8_t *pixel) { return _mm256_cvtepi32_pd(_mm_cvtepu8_epi32(_mm_loadu_si32(pixel))); }
+/* A pixel's channels, and extra values that are ignored. */
+INLINE Doubles load_pixel(const uint8_t *pixel) { return to_doubles(lane_of((Bytes)widened(pixel), 0)); }
 
 /* The value at `t`, which is 0 at `b` and 1 at `c`. */
-INLINE __m256d interpolated(Filter filter, __m256d a, __m256d b, __m256d c, __m256d d, double t) {
+INLINE Doubles interpolated(Filter filter, Doubles a, Doubles b, Doubles c, Doubles d, double t) {
     if (filter == BILINEAR) return b + (c - b) * t;
     return b + t * (c - a + t * (2 * (a - b) + c - d + t * (b - a - c + d)));
 }
 
 /* A shear or a shift lands on whole pixels along one axis, where there is then nothing to interpolate. */
-INLINE __m256d along_row(Filter filter, Picture image, int64_t y, int64_t x, double t) {
+INLINE Doubles along_row(Filter filter, Picture image, int64_t y, int64_t x, double t) {
     const int64_t row = clamped(y, 0, image.height - 1), last = image.width - 1;
-    const __m256d b = load_pixel(pixel_at(image, row, most(x, 0)));
+    const Doubles b = load_pixel(pixel_at(image, row, most(x, 0)));
     if (t == 0) return b;
-    const __m256d a = load_pixel(pixel_at(image, row, most(x - 1, 0)));
-    const __m256d c = load_pixel(pixel_at(image, row, least(x + 1, last)));
+    const Doubles a = load_pixel(pixel_at(image, row, most(x - 1, 0)));
+    const Doubles c = load_pixel(pixel_at(image, row, least(x + 1, last)));
     return interpolated(filter, a, b, c, load_pixel(pixel_at(image, row, least(x + 2, last))), t);
 }
 
@@ -79,13 +79,14 @@ INLINE void filtered_row(Filter filter, Picture image, const double *m, int64_t 
         const double left = floor(x_at - 0.5), top = floor(y_at - 0.5), across = x_at - 0.5 - left,
                      down = y_at - 0.5 - top;
 #define ROW(offset) along_row(filter, image, (int64_t)top + offset, (int64_t)left, across)
-        const __m256d value = down == 0 ? ROW(0) : interpolated(filter, ROW(-1), ROW(0), ROW(1), ROW(2), down);
-        const __m128i whole = _mm256_cvttpd_epi32(value), shorts = _mm_packs_epi32(whole, whole);
-        _mm_storeu_si32(out + x * image.channels, _mm_packus_epi16(shorts, shorts));
+        const Doubles value = down == 0 ? ROW(0) : interpolated(filter, ROW(-1), ROW(0), ROW(1), ROW(2), down);
+        const Lane whole = __builtin_convertvector(value, Lane);
+        const Ints levels = (Ints)join_lanes(whole, (Lane){0});
+        store_part(out + x * image.channels, lane_of(packed(levels, levels, levels, levels), 0), MOVED);
     }
 }
 
-AVX2 bool affine(
+bool affine(
     const Picture *image, const Picture *out, const double matrix[6], Filter filter, Library library,
     const uint8_t fill[RGB]
 ) {

@@ -37,20 +37,20 @@ static Shares shares_of(int64_t from, int64_t to) {
 
 /* `spread` has the weights of two outputs in each vector, in the order of their use. */
 INLINE void sum_row(
-    const float *row, int channels, const int32_t *first, const __m256 *spread, int64_t taps, int64_t width, float *sums
+    const float *row, int channels, const int32_t *first, const Floats *spread, int64_t taps, int64_t width, float *sums
 ) {
     for (int64_t x = 0; x < width; x += 2) {
         const float *low = row + first[x] * channels, *high = row + first[x + 1] * channels;
         Floats sum = {0};
         for (int64_t tap = 0; tap < taps; tap++) {
-            sum += (Floats)load_lanes(low + tap * channels, high + tap * channels) * (Floats)*spread++;
+            sum += (Floats)load_lanes(low + tap * channels, high + tap * channels) * *spread++;
         }
-        _mm256_storeu_ps(sums + x * SLOT, sum);
+        store_vector(sums + x * SLOT, (Bytes)sum, false);
     }
 }
 
-AVX2 static void
-sum_along_x(const Picture *image, int64_t y, Shares x, const __m256 *spread, int64_t width, float *row, float *sums) {
+static void
+sum_along_x(const Picture *image, int64_t y, Shares x, const Floats *spread, int64_t width, float *row, float *sums) {
     const uint8_t *pixels = image->pixels + y * image->row_stride;
     for (int64_t at = 0, bytes = image->width * image->channels; at < bytes; at++) row[at] = pixels[at];
     /* The compiler unrolls the usual numbers of taps. */
@@ -62,32 +62,34 @@ sum_along_x(const Picture *image, int64_t y, Shares x, const __m256 *spread, int
 }
 
 /* Rounds a row of totals, and closes up its slots. It writes whole groups of pixels. */
-AVX2 static void round_row(const float *totals, int64_t width, int channels, uint8_t *out) {
+static void round_row(const float *totals, int64_t width, int channels, uint8_t *out) {
     for (int64_t x = 0; x < width; x += FLOATS) {
-        Ints four[4], words;
-        for (int i = 0; i < 4; i++) four[i] = rounded(_mm256_loadu_ps(totals + x * SLOT + i * FLOATS));
-        store_bytes((uint8_t *)&words, four);
+        Ints four[4];
+        for (int i = 0; i < 4; i++) four[i] = rounded((Floats)load_vector(totals + x * SLOT + i * FLOATS));
+        const Ints words = (Ints)as_bytes(four);
         if (channels == 1) store_grey(out + x, words & WHITE);
         else store_pixels(out + x * RGB, words);
     }
 }
 
-AVX2 bool resize_by_area(const Picture *image, const Picture *out) {
+bool resize_by_area(const Picture *image, const Picture *out) {
     const Shares y = shares_of(image->height, out->height), x = shares_of(image->width, out->width);
     const int64_t slots = (out->width + FLOATS) * SLOT, row_floats = (image->width + x.taps) * RGB + SLOT;
-    __m256 *spread = aligned_alloc(VECTOR, (size_t)((out->width + 1) / 2 * x.taps) * VECTOR), *next = spread;
+    void *memory = malloc((size_t)((out->width + 1) / 2 * x.taps) * VECTOR + CACHE_LINE);
+    Floats *spread = memory ? line_start(memory) : NULL, *next = spread;
     float *row = calloc((size_t)(row_floats + 3 * slots), sizeof(float));
     const bool done = y.first && x.first && spread && row;
     for (int64_t pair = 0; done && pair < out->width; pair += 2) {
         for (const float *low = x.weights + pair * x.taps, *end = low + x.taps; low < end; low++) {
-            *next++ = _mm256_set_m128(_mm_set1_ps(low[x.taps]), _mm_set1_ps(*low));
+            const float left = *low, right = low[x.taps];
+            *next++ = (Floats){left, left, left, left, right, right, right, right};
         }
     }
     for (int64_t at = 0, summed = -1; done && at < out->height; at++) {
         float *restrict sums = row + row_floats, *restrict totals = sums + slots;
         uint8_t *made = (uint8_t *)(totals + slots);
         memset(totals, 0, (size_t)slots * sizeof(float));
-        for (int64_t tap = 0; tap < y.taps && y.weights[at * y.taps + tap]; tap++) {
+        for (int64_t tap = 0; tap < y.taps && y.weights[at * y.taps + tap] != 0; tap++) {
             const float weight = y.weights[at * y.taps + tap];
             /* The last row under one output is often the first under the next. */
             if (summed != y.first[at] + tap)
@@ -97,6 +99,6 @@ AVX2 bool resize_by_area(const Picture *image, const Picture *out) {
         round_row(totals, out->width, out->channels, made);
         memcpy(out->pixels + at * out->row_stride, made, (size_t)(out->width * out->channels));
     }
-    free(y.first), free(x.first), free(spread), free(row);
+    free(y.first), free(x.first), free(memory), free(row);
     return done;
 }

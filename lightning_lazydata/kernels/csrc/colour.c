@@ -6,22 +6,23 @@
 
 enum {
     GROUP = 8,
+    MOST_SUMMED = 1 << 18, /* Bytes whose greys are added in 32 bits. */
     OPENCV_HUES = 180,
     OPENCV_HSV_BITS = 12,
 };
 
-#define DOUBLES(values) __builtin_convertvector(values, Doubles)
+#define DOUBLES(values) __builtin_convertvector(values, EightDoubles)
 #define AS(type, values) __builtin_convertvector(values, type)
-typedef double Doubles __attribute__((vector_size(2 * VECTOR)));
+typedef double EightDoubles __attribute__((vector_size(2 * VECTOR)));
 
 INLINE Pixels load_pixels(const uint8_t *from) {
     /* The second lane ends with the last pixel, so its first pixel is 4 bytes in. */
-    const __m256i bytes = load_lanes(from, from + GROUP * RGB - LANE);
+    const Bytes bytes = load_lanes(from, from + GROUP * RGB - LANE);
     const Ints reds = (Ints){0, 3, 6, 9, 4, 7, 10, 13} | UPPER_BYTES_ZEROED;
     return (Pixels){
-        (Ints)_mm256_shuffle_epi8(bytes, (__m256i)reds),
-        (Ints)_mm256_shuffle_epi8(bytes, (__m256i)(reds + 1)),
-        (Ints)_mm256_shuffle_epi8(bytes, (__m256i)(reds + 2)),
+        (Ints)shuffle(bytes, (Bytes)reds),
+        (Ints)shuffle(bytes, (Bytes)(reds + 1)),
+        (Ints)shuffle(bytes, (Bytes)(reds + 2)),
     };
 }
 
@@ -39,29 +40,30 @@ change_pixels(const uint8_t *from, uint8_t *to, int64_t count, Ints changed(Pixe
     }
 }
 
-INLINE Ints larger(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
-INLINE Ints smaller(Ints a, Ints b) { return (Ints)_mm256_min_epi32((__m256i)a, (__m256i)b); }
-INLINE Ints as_level(Ints value) { return smaller(larger(value, (Ints){0}), (Ints){0} + WHITE); }
-INLINE Floats nonzero(Ints divisor) { return to_floats(larger(divisor, (Ints){0} + 1)); }
+INLINE Ints as_level(Ints value) { return smaller(larger(value, ints_of(0)), ints_of(WHITE)); }
+INLINE Floats nonzero(Ints divisor) { return to_floats(larger(divisor, ints_of(1))); }
 
 /* ITU-R 601's 0.299, 0.587 and 0.114, in each library's fixed point, or in torch's floats. */
 INLINE Ints grey(Pixels p, Library library) {
     if (library == OPENCV) return (p.red * 9798 + p.green * 19235 + p.blue * 3735 + (1 << 14)) >> 15;
     if (library == PILLOW) return (p.red * 19595 + p.green * 38470 + p.blue * 7471 + (1 << 15)) >> 16;
-    const Floats two = _mm256_fmadd_ps(to_floats(p.green), _mm256_set1_ps(0.587f), to_floats(p.red) * 0.2989f);
+    const Floats two = fused(to_floats(p.green), floats_of(0.587f), to_floats(p.red) * 0.2989f);
     return torch_blended(to_floats(p.blue), two, 1, 0.114f);
 }
 
-AVX2 int64_t sum_grey(const Picture *image, Library library) {
+int64_t sum_grey(const Picture *image, Library library) {
     const int64_t bytes = image->height * image->width * RGB, whole = bytes - bytes % (GROUP * RGB);
     uint8_t rest[GROUP * RGB] = {0};
     memcpy(rest, image->pixels + whole, (size_t)(bytes - whole));
-    __m256i sums = _mm256_setzero_si256();
-    for (int64_t at = 0; at <= whole; at += GROUP * RGB) {
-        Ints levels = grey(load_pixels(at < whole ? image->pixels + at : rest), library);
-        sums += _mm256_sad_epu8((__m256i)levels, _mm256_setzero_si256()); /* Adds up bytes, into 64 bits. */
+    int64_t total = 0;
+    for (int64_t at = 0; at <= whole;) {
+        Ints sums = {0};
+        for (const int64_t end = least(at + MOST_SUMMED, whole); at <= end; at += GROUP * RGB) {
+            sums += grey(load_pixels(at < whole ? image->pixels + at : rest), library);
+        }
+        for (int i = 0; i < GROUP; i++) total += sums[i];
     }
-    return sums[0] + sums[1] + sums[2] + sums[3];
+    return total;
 }
 
 INLINE Ints pillow_saturated(Pixels p, Change change) {
@@ -85,15 +87,15 @@ INLINE Ints torch_saturated(Pixels p, Change change) {
 /* `addWeighted` of the image and its grey. */
 INLINE Ints opencv_saturated(Pixels p, Change change) {
     const double factor = change.factor;
-    const Floats base = to_floats(grey(p, OPENCV)) * (float)(1 - factor), weight = _mm256_set1_ps((float)factor);
+    const Floats base = to_floats(grey(p, OPENCV)) * (float)(1 - factor), weight = floats_of((float)factor);
     return joined((Pixels){
-        rounded(_mm256_fmadd_ps(to_floats(p.red), weight, base)),
-        rounded(_mm256_fmadd_ps(to_floats(p.green), weight, base)),
-        rounded(_mm256_fmadd_ps(to_floats(p.blue), weight, base)),
+        rounded(fused(to_floats(p.red), weight, base)),
+        rounded(fused(to_floats(p.green), weight, base)),
+        rounded(fused(to_floats(p.blue), weight, base)),
     });
 }
 
-AVX2 void saturate(const Picture *image, const Picture *out, Change change, Library library) {
+void saturate(const Picture *image, const Picture *out, Change change, Library library) {
     const int64_t count = image->height * image->width;
     if (library == OPENCV) change_pixels(image->pixels, out->pixels, count, opencv_saturated, change);
     else if (library == TORCH) change_pixels(image->pixels, out->pixels, count, torch_saturated, change);
@@ -105,8 +107,7 @@ INLINE Ints from_sector(Ints sector, Ints high, Ints middle, Ints low) {
     /* For each sector, the bytes say which of the three is red, green and blue. A full turn is the first again. */
     const Ints orders = {0x020100, 0x020001, 0x010002, 0x000102, 0x000201, 0x010200, 0x020100};
     const Ints starts = (Ints){0, 4, 8, 12, 0, 4, 8, 12} * 0x010101;
-    const Ints shuffle = (Ints)_mm256_permutevar8x32_epi32((__m256i)orders, (__m256i)sector) + starts;
-    return (Ints)_mm256_shuffle_epi8((__m256i)(high | middle << 8 | low << 16), (__m256i)shuffle);
+    return (Ints)shuffle((Bytes)(high | middle << 8 | low << 16), (Bytes)(permute(orders, sector) + starts));
 }
 
 /* Pillow's hue has 255 steps to the circle, and wraps as a byte. Its C mixes floats and doubles. */
@@ -146,7 +147,7 @@ INLINE Ints opencv_shifted(Pixels p, Change change, Ints to_level(Floats)) {
     const Ints sector = truncated(sixths);
     const Floats within = sixths - to_floats(sector);
     const Floats drop = (Floats)where((sector & 1) == 1, (Ints)within, (Ints)(1 - within));
-    const Floats middle = v * _mm256_fnmadd_ps(s, drop, _mm256_set1_ps(1));
+    const Floats middle = v * fused(-s, drop, floats_of(1));
     return from_sector(sector, to_level(v * WHITE), to_level(middle * WHITE), to_level(v * (1 - s) * WHITE));
 }
 
@@ -178,7 +179,7 @@ INLINE Ints torch_shifted(Pixels p, Change change) {
 
 /* `change.hue` is in the library's steps of hue, and is less than a turn. OpenCV truncates RGB in whole groups of a
  * row's pixels, and rounds it in the rest. */
-AVX2 void shift_hsv(const Picture *image, const Picture *out, Change change, Library library, int group) {
+void shift_hsv(const Picture *image, const Picture *out, Change change, Library library, int group) {
     const int64_t rest = group ? image->width % group : 0, grouped = image->width - rest;
     for (int64_t y = 0; y < image->height; y++) {
         const uint8_t *from = image->pixels + y * image->width * RGB;

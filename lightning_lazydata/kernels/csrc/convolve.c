@@ -9,18 +9,18 @@
 /* The most that one operation can be off, for a result below 256. */
 static const float ROUNDING_ERROR = 0x1p-17f;
 
-AVX2 static Floats exact_sums(const uint8_t *corner, ptrdiff_t row_stride, Taps down, Taps across) {
-    __m256 sums = _mm256_setzero_ps();
+static Floats exact_sums(const uint8_t *corner, ptrdiff_t row_stride, Taps down, Taps across) {
+    Floats sums = {0};
     for (int64_t y = 0; y < down.count; y++) {
         for (int64_t x = 0; x < across.count; x++) {
-            const __m256 weight = _mm256_set1_ps(down.weights[y] * across.weights[x]);
-            sums = _mm256_fmadd_ps(to_floats(widened(corner + y * row_stride + x * RGB)), weight, sums);
+            const Floats weight = floats_of(down.weights[y] * across.weights[x]);
+            sums = fused(to_floats(widened(corner + y * row_stride + x * RGB)), weight, sums);
         }
     }
     return sums;
 }
 
-AVX2 void convolve(const Picture *padded, const Picture *out, const float *estimates, Taps down, Taps across) {
+void convolve(const Picture *padded, const Picture *out, const float *estimates, Taps down, Taps across) {
     /* torch rounds once for each tap. The estimate rounds up to twice for each weight. */
     const float doubt = (float)(down.count * across.count + 2 * (down.count + across.count + 1)) * ROUNDING_ERROR;
     const int64_t bytes = out->width * RGB;
@@ -29,15 +29,15 @@ AVX2 void convolve(const Picture *padded, const Picture *out, const float *estim
             const int64_t start = least(next, bytes - VECTOR); /* The last vector overlaps the one before. */
             Ints levels[4];
             for (int64_t i = 0, at = start; i < 4; i++, at += FLOATS) {
-                const Floats estimate = _mm256_loadu_ps(estimates + y * bytes + at);
+                const Floats estimate = (Floats)load_vector(estimates + y * bytes + at);
                 const Floats off = estimate - to_floats(levels[i] = rounded(estimate));
-                if (_mm256_movemask_ps((__m256)((off > 0.5f - doubt) | (off < doubt - 0.5f)))) {
+                if (any((off > 0.5f - doubt) | (off < doubt - 0.5f))) {
                     levels[i] = rounded(
                         exact_sums(padded->pixels + y * padded->row_stride + at, padded->row_stride, down, across)
                     );
                 }
             }
-            store_bytes(out->pixels + y * bytes + start, levels);
+            store_vector(out->pixels + y * bytes + start, as_bytes(levels), false);
         }
     }
 }

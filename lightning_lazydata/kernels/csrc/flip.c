@@ -6,7 +6,7 @@
  */
 #include "kernels.h"
 
-enum { REACH = 2, ZERO_BYTE = 0x80 /* In a shuffle, this gives 0. */ };
+enum { REACH = 2 };
 
 static inline int early_by(int lane) { return lane == 2 * PHASES - 1 ? 0 : REACH; }
 static inline int late_by(int lane) { return lane == 0 ? 0 : REACH; }
@@ -17,27 +17,27 @@ void flip_prepare(Flip *flip, int channels) {
         /* Where the byte comes from, counted from the start of the lane's mirror image. */
         int place = (lane + 1) * LANE - (pixel + 1) * channels + at % channels;
         bool is_early = place + early_by(lane) < LANE;
-        flip->early[at] = is_early ? (uint8_t)(place + early_by(lane)) : ZERO_BYTE;
-        flip->late[at] = is_early ? ZERO_BYTE : (uint8_t)(place - late_by(lane));
+        flip->early[at] = is_early ? (uint8_t)(place + early_by(lane)) : ZEROED;
+        flip->late[at] = is_early ? ZEROED : (uint8_t)(place - late_by(lane));
     }
 }
 
-AVX2 static inline void flip_vectors(const Flip *flip, const uint8_t *end, uint8_t *out, bool streaming) {
+INLINE void flip_vectors(const Flip *flip, const uint8_t *end, uint8_t *out, bool streaming) {
     for (int phase = 0; phase < PHASES; phase++) {
         int lane = 2 * phase;
         const uint8_t *low = end - (lane + 1) * LANE, *high = low - LANE;
-        __m256i early = load_lanes(low - early_by(lane), high - early_by(lane + 1));
-        __m256i late = load_lanes(low + late_by(lane), high + late_by(lane + 1));
-        early = _mm256_shuffle_epi8(early, load_vector(flip->early + phase * VECTOR));
-        late = _mm256_shuffle_epi8(late, load_vector(flip->late + phase * VECTOR));
+        Bytes early = load_lanes(low - early_by(lane), high - early_by(lane + 1));
+        Bytes late = load_lanes(low + late_by(lane), high + late_by(lane + 1));
+        early = shuffle(early, load_vector(flip->early + phase * VECTOR));
+        late = shuffle(late, load_vector(flip->late + phase * VECTOR));
         store_vector(out + phase * VECTOR, early | late, streaming);
     }
 }
 
-AVX2 void flip_row(const Flip *flip, const uint8_t *row, int64_t pixels, int channels, uint8_t *out, bool streaming) {
+void flip_row(const Flip *flip, const uint8_t *row, int64_t pixels, int channels, uint8_t *out, bool streaming) {
     const int64_t bytes = pixels * channels, step = PHASES * VECTOR;
     int64_t at = 0;
-    for (; at + step <= bytes; at += step) flip_vectors(flip, row + bytes - at, out + at, streaming);
+    for (; HAS_SHUFFLES && at + step <= bytes; at += step) flip_vectors(flip, row + bytes - at, out + at, streaming);
     if (at && at < bytes) {
         /* The rest, with some of what is done already. */
         flip_vectors(flip, row + step, out + bytes - step, false);

@@ -14,13 +14,15 @@ INLINE float one_value(const char *at, char format) {
 }
 
 /* A block of channels of two pixels, one in each lane. */
-INLINE __m256 two_pixels(const char *low, const char *high, char format) {
-    if (format == 'f') return _mm256_castsi256_ps(load_lanes(low, high));
-    if (format == 'B') {
-        return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_unpacklo_epi32(_mm_loadu_si32(low), _mm_loadu_si32(high))));
-    }
-    const __m128i shorts = _mm_unpacklo_epi64(_mm_loadu_si64(low), _mm_loadu_si64(high));
-    return _mm256_cvtepi32_ps(format == 'H' ? _mm256_cvtepu16_epi32(shorts) : _mm256_cvtepi16_epi32(shorts));
+INLINE Floats two_pixels(const char *low, const char *high, char format) {
+    if (format == 'f') return (Floats)load_lanes(low, high);
+    const Ints channels = {0, 1, 2, 3, 0, 1, 2, 3};
+    const size_t bytes = format == 'B' ? BLOCK : 2 * BLOCK;
+    const Bytes both = join_lanes(load_part(low, bytes), load_part(high, bytes));
+    if (format == 'B') return to_floats((Ints)shuffle(both, (Bytes)(channels | UPPER_BYTES_ZEROED)));
+    /* Each value goes into both halves of a word. */
+    const Ints twice = (Ints)shuffle(both, (Bytes)(channels * 0x02020202 + 0x01000100));
+    return to_floats(format == 'H' ? twice & UINT16_MAX : twice >> 16);
 }
 
 /* Does as many pixels of a block of channels as whole vectors hold, and returns how many that was. */
@@ -31,19 +33,12 @@ store_block(const Planes *image, const Planes *out, char format, int64_t first, 
     const bool streaming = can_stream(scaling.streaming, row_of(out, first, y)) && out->apart % VECTOR == 0;
     int64_t x = 0;
     for (; x + FLOATS <= image->width; x += FLOATS, from += FLOATS * step) {
-        __m256 pixels[BLOCK];
+        Floats pixels[BLOCK];
         for (int i = 0; i < BLOCK; i++) pixels[i] = two_pixels(from + i * step, from + (i + BLOCK) * step, format);
-        const __m256 early[] = {_mm256_unpacklo_ps(pixels[0], pixels[1]), _mm256_unpacklo_ps(pixels[2], pixels[3])};
-        const __m256 late[] = {_mm256_unpackhi_ps(pixels[0], pixels[1]), _mm256_unpackhi_ps(pixels[2], pixels[3])};
-        const __m256 planes[BLOCK] = {
-            _mm256_shuffle_ps(early[0], early[1], 0x44),
-            _mm256_shuffle_ps(early[0], early[1], 0xEE),
-            _mm256_shuffle_ps(late[0], late[1], 0x44),
-            _mm256_shuffle_ps(late[0], late[1], 0xEE),
-        };
         for (int i = 0; i < BLOCK; i++) {
-            const __m256 made = (planes[i] / scaling.white - scaling.mean[first + i]) / scaling.std[first + i];
-            store_vector((float *)row_of(out, first + i, y) + x, _mm256_castps_si256(made), streaming);
+            const Floats plane = zip(zip(pixels[0], pixels[2], i / 2), zip(pixels[1], pixels[3], i / 2), i % 2);
+            const Floats made = (plane / scaling.white - scaling.mean[first + i]) / scaling.std[first + i];
+            store_vector((float *)row_of(out, first + i, y) + x, (Bytes)made, streaming);
         }
     }
     return x;
@@ -62,7 +57,8 @@ INLINE void store_rest(
 }
 
 INLINE void store_all(Planes image, Planes out, char format, ptrdiff_t size, Scaling scaling) {
-    const bool in_blocks = image.channels >= BLOCK && image.apart == size && out.across == sizeof(float);
+    const bool in_blocks =
+        HAS_SHUFFLES && image.channels >= BLOCK && image.apart == size && out.across == sizeof(float);
     for (int64_t y = 0; y < image.height; y++) {
         int64_t done = 0;
         for (int64_t first = 0; in_blocks && first < image.channels; first += BLOCK) {
@@ -75,7 +71,7 @@ INLINE void store_all(Planes image, Planes out, char format, ptrdiff_t size, Sca
     }
 }
 
-AVX2 void store_floats(const Planes *image, const Planes *out, Scaling scaling) {
+void store_floats(const Planes *image, const Planes *out, Scaling scaling) {
     /* Spelt out, so that the compiler makes a loop for each. */
     switch (image->format) {
     case 'B': store_all(*image, *out, 'B', sizeof(uint8_t), scaling); break;
@@ -83,5 +79,5 @@ AVX2 void store_floats(const Planes *image, const Planes *out, Scaling scaling) 
     case 'h': store_all(*image, *out, 'h', sizeof(int16_t), scaling); break;
     default: store_all(*image, *out, 'f', sizeof(float), scaling);
     }
-    _mm_sfence();
+    finish_streams();
 }

@@ -24,7 +24,7 @@ bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, con
         free(resizer);
         return false;
     }
-    uint8_t *line = padding + line_bytes + -(uintptr_t)(padding + line_bytes) % CACHE_LINE, *kept = line + left_bytes;
+    uint8_t *line = line_start(padding + line_bytes), *kept = line + left_bytes;
     for (int64_t at = 0; padded && at < line_bytes; at += channels) {
         for (int channel = 0; channel < channels; channel++) padding[at + channel] = line[at + channel] = fill[channel];
     }

@@ -1,26 +1,13 @@
 /* What the compiled kernels share. Only the two module files know Python, and they check every argument. */
 #pragma once
 
-#if !defined(__x86_64__) || !defined(__GNUC__)
-#error "The kernels need x86-64 and GCC or Clang. The package works without them."
-#endif
-
-#include <immintrin.h>
-#include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
-#include <string.h>
 
-/* Only marked functions use these instructions, so the module loads on any x86-64 and can ask the CPU first. */
-#define AVX2 __attribute__((target("avx2,fma")))
-#define INLINE AVX2 static inline __attribute__((always_inline))
+#include "simd/vectors.h"
 
 enum {
-    LANE = 16,   /* Bytes in half a vector, within which a shuffle can move them. */
-    VECTOR = 32, /* Bytes in a vector. */
     CACHE_LINE = 64,
     MOST_CHANNELS = 4,
-    FLOATS = VECTOR / sizeof(float),
     PHASES = 3, /* So many vectors, of bytes or of floats, hold whole pixels of 1, 3 or 4 channels. */
 };
 
@@ -46,12 +33,12 @@ typedef struct {
 
 /* 1 / d, to twice a float's precision. store.c explains it. */
 typedef struct {
-    __m256 high, low;
+    Floats high, low;
 } Divisor;
 
 typedef struct {
     Divisor white, std;
-    __m256 mean;
+    Floats mean;
 } Constants;
 
 /* `(x / white - mean) / std` in float32, for each channel. `normalization_prepare` works out the rest from those. */
@@ -106,17 +93,8 @@ static inline void prefetch_row(const uint8_t *row, int64_t bytes) {
     __builtin_prefetch(row + bytes - 1, 0, 0);
 }
 
-AVX2 static inline __m256i load_vector(const void *from) { return _mm256_loadu_si256(from); }
-
-AVX2 static inline __m256i load_lanes(const void *low, const void *high) { return _mm256_loadu2_m128i(high, low); }
-
-AVX2 static inline void store_vector(void *to, __m256i value, bool streaming) {
-    if (streaming) _mm256_stream_si256(to, value);
-    else _mm256_storeu_si256(to, value);
-}
-
-/* Streaming stores need an aligned address. */
-static inline bool can_stream(bool streaming, const void *to) { return streaming && (uintptr_t)to % VECTOR == 0; }
+/* The first address from here on at which a cache line starts. */
+static inline void *line_start(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
 
 /* resize.c. It gives the kept rows one by one, from the top, and returns NULL if there is no memory. */
 typedef struct Resizer Resizer;

@@ -28,13 +28,12 @@ static void fill_with(int64_t value, MaskTarget target, int64_t first, int64_t c
     for (int64_t at = first; target.wide && at < first + count; at++) ((int64_t *)target.ids)[at] = value;
 }
 
-AVX2 static void widen(const uint8_t *row, int64_t count, int64_t *out, bool streaming) {
+static void widen(const uint8_t *row, int64_t count, int64_t *out, bool streaming) {
     int64_t at = 0;
     streaming = can_stream(streaming, out);
-    for (; at + WIDE <= count; at += WIDE) {
-        int32_t four;
-        memcpy(&four, row + at, sizeof four);
-        store_vector(out + at, _mm256_cvtepu8_epi64(_mm_cvtsi32_si128(four)), streaming);
+    const Bytes places = (Bytes)((Longs){0, 1, 2, 3} | ~(uint64_t)0xFF);
+    for (; HAS_SHUFFLES && at + WIDE <= count; at += WIDE) {
+        store_vector(out + at, shuffle((Bytes)ints_of(load_part(row + at, WIDE)[0]), places), streaming);
     }
     for (; at < count; at++) out[at] = row[at];
 }

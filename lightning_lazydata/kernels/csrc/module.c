@@ -1,5 +1,5 @@
-/* The Python module `_native`. It checks each array and each warp, and then runs a batch without the GIL.
- * `_native.pyi` describes its functions. */
+/* The Python module. It checks each array and each warp, and then runs a batch without the GIL. `_native.pyi` describes
+ * its functions. It is built twice: as `_native` with the CPU's vector instructions, and as `_plain` without. */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -126,7 +126,7 @@ static bool run_images(const Batch *batch, const uint8_t *fill, Normalization *n
                          job->window.channels, normalization,       streaming};
         done = warp_image(&job->window, &job->warp, fill, &flip, &target);
     }
-    _mm_sfence();
+    finish_streams();
     return done;
 }
 
@@ -187,7 +187,7 @@ static PyObject *py_warp_masks(PyObject *Py_UNUSED(module), PyObject *arguments)
         MaskTarget target = {job->out.buf, job->out.itemsize > 1, streaming};
         done = warp_mask(&job->window, &job->warp, (Nearest)nearest, fill, target);
     }
-    _mm_sfence();
+    finish_streams();
     Py_END_ALLOW_THREADS
     return finish(&batch, &warps, done);
 }
@@ -268,13 +268,21 @@ static PyMethodDef FUNCTIONS[] = {
 
 extern PyMethodDef RGB_FUNCTIONS[]; /* rgb_module.c */
 
-static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = FUNCTIONS};
+#ifdef PLAIN
+#define NAME "_plain"
+#define INITIALIZE PyInit__plain
+#else
+#define NAME "_native"
+#define INITIALIZE PyInit__native
+#endif
 
-PyMODINIT_FUNC PyInit__native(void) {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
-        return PyErr_Format(PyExc_ImportError, "this CPU has no AVX2");
-    }
+static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = NAME, .m_methods = FUNCTIONS};
+
+PyMODINIT_FUNC INITIALIZE(void) {
     PyObject *module = PyModule_Create(&MODULE);
-    if (module && PyModule_AddFunctions(module, RGB_FUNCTIONS)) Py_CLEAR(module);
+    if (module && (PyModule_AddFunctions(module, RGB_FUNCTIONS) ||
+                   PyModule_AddStringConstant(module, "INSTRUCTIONS", INSTRUCTIONS))) {
+        Py_CLEAR(module);
+    }
     return module;
 }

@@ -41,7 +41,7 @@ static inline int64_t weigh_one(const Axis *axis, int64_t at, Filter filter, int
     return taps;
 }
 
-AVX2 static int torch_bits(const Axis *axis, Filter filter, double *exact) {
+static int torch_bits(const Axis *axis, Filter filter, double *exact) {
     double largest = 0;
     for (int64_t at = 0, first; at < axis->scaled; at++) {
         for (int64_t tap = weigh_one(axis, at, filter, &first, exact); tap--;) {
@@ -54,7 +54,7 @@ AVX2 static int torch_bits(const Axis *axis, Filter filter, double *exact) {
 }
 
 /* The caller frees `first`, which is NULL if there is no memory. There is room for whole groups. */
-AVX2 static Weights weigh(const Axis *axis, Filter filter, Library library) {
+static Weights weigh(const Axis *axis, Filter filter, Library library) {
     Weights made = {.bits = FRACTION_BITS};
     int64_t first;
     for (int64_t at = 0; at < axis->scaled; at++)
@@ -86,44 +86,45 @@ static inline uint8_t mixed(const uint8_t *values, ptrdiff_t step, const int32_t
 
 /* `spread` has the weights in the order of their use. It loads and stores past the ends of both rows. */
 INLINE void resample_row(
-    const uint8_t *row, int channels, Weights axis, const __m256i *spread, int64_t taps, int64_t width, uint8_t *out
+    const uint8_t *row, int channels, Weights axis, const Ints *spread, int64_t taps, int64_t width, uint8_t *out
 ) {
     const int32_t *first = axis.first;
-    const __m256i first_pixel = (__m256i)((Ints){0, 1, 2, ZEROED, 0, 1, 2, ZEROED} | UPPER_BYTES_ZEROED);
-    const __m128i close_up = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, ZEROED, ZEROED, ZEROED, ZEROED);
-    for (int64_t x = 0; channels == 1 && x < width; x++) {
-        out[x] = mixed(row + first[x], 1, axis.weights + x * taps, taps, axis.bits);
+    const Bytes first_pixel = (Bytes)((Ints){0, 1, 2, ZEROED, 0, 1, 2, ZEROED} | UPPER_BYTES_ZEROED);
+    const bool in_vectors = HAS_SHUFFLES && channels == RGB;
+    for (int64_t x = 0; !in_vectors && x < width; x++) {
+        for (int channel = 0; channel < channels; channel++) {
+            const uint8_t *values = row + first[x] * channels + channel;
+            *out++ = mixed(values, channels, axis.weights + x * taps, taps, axis.bits);
+        }
     }
-    for (int64_t x = 0; channels == RGB && x < width; x += GROUP) {
+    for (int64_t x = 0; in_vectors && x < width; x += GROUP) {
         Ints sums[GROUP / 2];
         for (int i = 0; i < GROUP / 2; i++) {
             const uint8_t *low = row + first[x + i] * RGB, *high = row + first[x + i + GROUP / 2] * RGB;
-            Ints sum = (Ints){0} + (1 << (axis.bits - 1));
+            Ints sum = ints_of(1 << (axis.bits - 1));
             for (int64_t tap = 0; tap < taps; tap++) {
-                __m256i pixels = _mm256_shuffle_epi8(load_lanes(low + tap * RGB, high + tap * RGB), first_pixel);
-                sum += (Ints)pixels * (Ints)*spread++;
+                sum += (Ints)shuffle(load_lanes(low + tap * RGB, high + tap * RGB), first_pixel) * *spread++;
             }
             sums[i] = sum >> axis.bits;
         }
-        __m256i bytes =
-            _mm256_shuffle_epi8(packed(sums[0], sums[1], sums[2], sums[3]), _mm256_set_m128i(close_up, close_up));
-        _mm_storeu_si128((__m128i *)(out + x * RGB), _mm256_castsi256_si128(bytes));
-        _mm_storeu_si128((__m128i *)(out + (x + GROUP / 2) * RGB), _mm256_extracti128_si256(bytes, 1));
+        const Bytes bytes = closed_up(packed(sums[0], sums[1], sums[2], sums[3]));
+        store_part(out + x * RGB, lane_of(bytes, 0), LANE);
+        store_part(out + (x + GROUP / 2) * RGB, lane_of(bytes, 1), LANE);
     }
 }
 
-AVX2 static bool horizontal_pass(const Picture *image, const Picture *out, Weights axis) {
+static bool horizontal_pass(const Picture *image, const Picture *out, Weights axis) {
     enum { ROWS_AHEAD = 4 };
     const int64_t row_bytes = (image->width + axis.taps) * RGB + LANE, padded_width = out->width + GROUP;
-    __m256i *spread = aligned_alloc(VECTOR, (size_t)(padded_width / 2 * axis.taps) * VECTOR), *next = spread;
+    void *memory = malloc((size_t)(padded_width / 2 * axis.taps) * VECTOR + CACHE_LINE);
+    Ints *spread = memory ? line_start(memory) : NULL, *next = spread;
     /* Copies of a row of each image, with room to go past the end. */
     uint8_t *row = calloc((size_t)(row_bytes + padded_width * RGB + LANE), 1);
     const bool done = spread && row;
     for (int64_t x = 0; done && x < out->width; x += GROUP) {
         for (int64_t at = x * axis.taps; at < (x + GROUP / 2) * axis.taps; at++) {
-            *next++ = _mm256_set_m128i(
-                _mm_set1_epi32(axis.weights[at + GROUP / 2 * axis.taps]), _mm_set1_epi32(axis.weights[at])
-            );
+            const int32_t low = axis.weights[at], high = axis.weights[at + GROUP / 2 * axis.taps];
+            *next++ = (Ints){low, low, low, low, high, high, high, high};
         }
     }
     for (int64_t y = 0; done && y < image->height; y++) {
@@ -141,7 +142,7 @@ AVX2 static bool horizontal_pass(const Picture *image, const Picture *out, Weigh
         }
         memcpy(out->pixels + y * out->row_stride, made, (size_t)(out->width * out->channels));
     }
-    free(spread), free(row);
+    free(memory), free(row);
     return done;
 }
 
@@ -151,17 +152,17 @@ INLINE void mix_rows(
     for (int64_t next = 0; bytes >= VECTOR && next < bytes; next += VECTOR) {
         const int64_t at = least(next, bytes - VECTOR); /* The last vector overlaps the one before. */
         Ints sums[4];
-        for (int i = 0; i < 4; i++) sums[i] = (Ints){0} + (1 << (bits - 1));
+        for (int i = 0; i < 4; i++) sums[i] = ints_of(1 << (bits - 1));
         for (int64_t tap = 0; tap < taps; tap++) {
             for (int i = 0; i < 4; i++) sums[i] += widened(rows + tap * stride + at + i * FLOATS) * weights[tap];
         }
         for (int i = 0; i < 4; i++) sums[i] >>= bits;
-        store_bytes(out + at, sums);
+        store_vector(out + at, as_bytes(sums), false);
     }
     for (int64_t at = 0; bytes < VECTOR && at < bytes; at++) out[at] = mixed(rows + at, stride, weights, taps, bits);
 }
 
-AVX2 static bool vertical_pass(const Picture *image, const Picture *out, Weights axis) {
+static bool vertical_pass(const Picture *image, const Picture *out, Weights axis) {
     const int64_t bytes = out->width * out->channels;
     for (int64_t y = 0; y < out->height; y++) {
         const uint8_t *rows = image->pixels + axis.first[y] * image->row_stride;

@@ -10,6 +10,7 @@
  * To keep the horizontal pass in 16 bits, each weight is split as a = 16 * high + low. Both parts fit a byte, and
  *     S = (p0 * high0 + p1 * high1) + ((p0 * low0 + p1 * low1) >> 4)
  */
+#include <math.h>
 #include <stdlib.h>
 
 #include "kernels.h"
@@ -22,6 +23,8 @@ enum {
     RING = 4,        /* The rows of sums that are kept: two in use, and two just made. */
     ROWS_AHEAD = 8,  /* How far ahead source rows are prefetched. */
 };
+
+static const uint64_t FOUR_TIMES = 0x0001000100010001; /* Times this, 16 bits are repeated. */
 
 typedef struct {
     int32_t tap[2];
@@ -49,7 +52,7 @@ struct Resizer {
     int16_t *sums[RING];
 };
 
-static inline int16_t weight_of(float share) { return (int16_t)_mm_cvtss_si32(_mm_set_ss(share * WEIGHT_ONE)); }
+static inline int16_t weight_of(float share) { return (int16_t)lrintf(share * WEIGHT_ONE); }
 
 static inline Taps taps_at(const Axis *axis, double scale, int64_t i, bool is_x) {
     float point = (float)(((double)i + 0.5) * scale - 0.5);
@@ -66,7 +69,7 @@ static double scale_of(const Axis *axis) { return 1 / ((double)axis->scaled / (d
 
 /* A horizontal flip costs nothing, as it only reverses these tables. Each pixel writes MOST_CHANNELS entries, of which
  * the next pixel overwrites those that it has too many. The last pixel is repeated to fill the last vector. */
-AVX2 static void plan_columns(Resizer *resizer, const Axis *x) {
+static void plan_columns(Resizer *resizer, const Axis *x) {
     const Resizer r = *resizer;
     const Axis axis = *x;
     int channels = r.window.channels;
@@ -74,15 +77,15 @@ AVX2 static void plan_columns(Resizer *resizer, const Axis *x) {
     for (int64_t pixel = 0, at = 0; at < r.values; pixel++, at += channels) {
         int64_t i = least(pixel, axis.kept - 1);
         Taps taps = taps_at(&axis, scale, axis.first + (axis.flipped ? axis.kept - 1 - i : i), true);
-        unsigned minus_high = 0, low = 0;
+        uint64_t minus_high = 0, low = 0;
         for (int side = 0; side < 2; side++) {
-            __m128i bytes = _mm_add_epi32(_mm_set1_epi32(taps.tap[side] * channels), _mm_setr_epi32(0, 1, 2, 3));
-            _mm_storeu_si128((void *)(r.taps[side] + at), bytes);
-            minus_high |= (unsigned)(-(taps.weight[side] >> SUM_SHIFT) & 0xFF) << 8 * side;
-            low |= (unsigned)(taps.weight[side] & ((1 << SUM_SHIFT) - 1)) << 8 * side;
+            store_part(r.taps[side] + at, taps.tap[side] * channels + (Lane){0, 1, 2, 3}, LANE);
+            minus_high |= (uint64_t)(-(taps.weight[side] >> SUM_SHIFT) & 0xFF) << 8 * side;
+            low |= (uint64_t)(taps.weight[side] & ((1 << SUM_SHIFT) - 1)) << 8 * side;
         }
-        _mm_storel_epi64((void *)(r.minus_high + at), _mm_set1_epi16((short)minus_high));
-        _mm_storel_epi64((void *)(r.low + at), _mm_set1_epi16((short)low));
+        minus_high *= FOUR_TIMES, low *= FOUR_TIMES;
+        memcpy(r.minus_high + at, &minus_high, sizeof minus_high);
+        memcpy(r.low + at, &low, sizeof low);
     }
 }
 
@@ -93,28 +96,26 @@ static inline int64_t swapped(int64_t value) {
 }
 
 /* False if some group's taps do not fit in so many loads. */
-AVX2 static bool plan_blocks(const Resizer *r, int loads) {
-    if (r->row_bytes < LANE) return false;
+INLINE bool plan_blocks(const Resizer *r, int loads) {
+    if (!HAS_SHUFFLES || r->row_bytes < LANE) return false;
     for (int64_t first = 0; first < r->values; first += GROUP) {
         Block *block = r->blocks + swapped(first) / BLOCK;
         int64_t place = swapped(first) % BLOCK;
-        __m256i near = load_vector(r->taps[0] + first), far = load_vector(r->taps[1] + first);
+        Ints near = (Ints)load_vector(r->taps[0] + first), far = (Ints)load_vector(r->taps[1] + first);
         /* A load starts at the least tap that it serves, or so much earlier that it ends within the window. */
-        __m256i start = _mm256_min_epi32(near, _mm256_set1_epi32((int)r->row_bytes - LANE));
-        start = _mm256_min_epi32(start, _mm256_shuffle_epi32(start, _MM_SHUFFLE(1, 0, 3, 2)));
-        start = _mm256_min_epi32(start, _mm256_shuffle_epi32(start, _MM_SHUFFLE(2, 3, 0, 1)));
-        if (loads == 1) start = _mm256_min_epi32(start, _mm256_permute2x128_si256(start, start, 1));
-        near = _mm256_sub_epi32(near, start), far = _mm256_sub_epi32(far, start);
-        if (_mm256_movemask_epi8(_mm256_cmpgt_epi32(far, _mm256_set1_epi32(LANE - 1)))) return false;
+        const Ints places = {0, 1, 2, 3, 4, 5, 6, 7};
+        Ints start = smaller(near, ints_of((int)r->row_bytes - LANE));
+        for (int apart = 1; apart < GROUP / loads; apart *= 2) start = smaller(start, permute(start, places ^ apart));
+        near -= start, far -= start;
+        if (any(far >= ints_of(LANE))) return false;
 
-        __m256i pairs = near | _mm256_slli_epi32(far, 8);
-        __m128i shuffle = _mm_packus_epi32(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
-        __m128i later_half = loads == 2 ? _mm_set_epi64x(-1, 0) : _mm_setzero_si128();
-        /* A byte with its top bit set shuffles in a 0. */
-        _mm_storeu_si128((void *)block->shuffle[0][place], shuffle | later_half);
-        _mm_storeu_si128((void *)block->shuffle[1][place], shuffle | ~later_half);
-        block->offset[0][place / GROUP] = _mm256_extract_epi32(start, 0);
-        block->offset[1][place / GROUP] = _mm256_extract_epi32(start, GROUP / 2);
+        const Ints pairs = near | far << 8;
+        const Ints closed = permute((Ints)pack_ints(pairs, pairs), (Ints){0, 1, 4, 5, 0, 1, 4, 5});
+        const Lane later_half = loads == 2 ? (Lane){0, 0, -1, -1} : (Lane){0};
+        store_part(block->shuffle[0][place], lane_of((Bytes)closed, 0) | later_half, LANE);
+        store_part(block->shuffle[1][place], lane_of((Bytes)closed, 0) | ~later_half, LANE);
+        block->offset[0][place / GROUP] = start[0];
+        block->offset[1][place / GROUP] = start[GROUP / 2];
         memcpy(block->minus_high + place, r->minus_high + first, LANE);
         memcpy(block->low + place, r->low + first, LANE);
     }
@@ -149,8 +150,7 @@ Resizer *resizer_new(const Window *window, const Warp *warp) {
     Resizer *resizer = malloc(sizeof(Resizer) + CACHE_LINE + RING * sums + blocks + columns + rows + needed);
     if (!resizer) return NULL;
     *resizer = (Resizer){.window = *window, .row_bytes = warp->x.length * window->channels, .values = padded};
-    char *memory = (char *)(resizer + 1);
-    memory += -(uintptr_t)memory % CACHE_LINE;
+    char *memory = line_start(resizer + 1);
     for (int i = 0; i < RING; i++, memory += sums) resizer->sums[i] = (int16_t *)memory;
     resizer->blocks = (Block *)memory;
     resizer->taps[0] = (int32_t *)(memory += blocks);
@@ -166,18 +166,18 @@ Resizer *resizer_new(const Window *window, const Warp *warp) {
     return resizer;
 }
 
-AVX2 static inline __m256i sum_block(const uint8_t *row, const Block *block, int loads) {
-    __m256i pairs = _mm256_setzero_si256();
+INLINE Shorts sum_block(const uint8_t *row, const Block *block, int loads) {
+    Bytes pairs = {0};
     for (int load = 0; load < loads; load++) {
-        __m256i lanes = load_lanes(row + block->offset[load][0], row + block->offset[load][1]);
-        pairs |= _mm256_shuffle_epi8(lanes, load_vector(block->shuffle[load]));
+        const Bytes lanes = load_lanes(row + block->offset[load][0], row + block->offset[load][1]);
+        pairs |= shuffle(lanes, load_vector(block->shuffle[load]));
     }
-    __m256i low = _mm256_srli_epi16(_mm256_maddubs_epi16(pairs, load_vector(block->low)), SUM_SHIFT);
-    return _mm256_sub_epi16(low, _mm256_maddubs_epi16(pairs, load_vector(block->minus_high)));
+    const Shorts low = weigh_pairs(pairs, load_vector(block->low)) >> SUM_SHIFT;
+    return low - weigh_pairs(pairs, load_vector(block->minus_high));
 }
 
 /* Two rows at a time, so that each block's tables are loaded once for both. */
-AVX2 static inline void sum_two_rows(Resizer *resizer, int loads) {
+INLINE void sum_two_rows(Resizer *resizer, int loads) {
     int64_t place = resizer->rows_summed, values = resizer->values;
     const uint8_t *upper = source_row(resizer, place), *lower = source_row(resizer, place + 1);
     int16_t *upper_sums = resizer->sums[place % RING], *lower_sums = resizer->sums[(place + 1) % RING];
@@ -185,9 +185,9 @@ AVX2 static inline void sum_two_rows(Resizer *resizer, int loads) {
     resizer->rows_summed += 2;
     const Block *block = resizer->blocks;
     for (int64_t at = 0; loads && at < values; at += BLOCK, block++) {
-        __m256i first = sum_block(upper, block, loads), second = sum_block(lower, block, loads);
-        store_vector(upper_sums + at, first, false);
-        store_vector(lower_sums + at, second, false);
+        Shorts first = sum_block(upper, block, loads), second = sum_block(lower, block, loads);
+        store_vector(upper_sums + at, (Bytes)first, false);
+        store_vector(lower_sums + at, (Bytes)second, false);
     }
     for (int64_t i = 0; !loads && i < values; i++) {
         int upper_sum = 0, lower_sum = 0;
@@ -201,27 +201,23 @@ AVX2 static inline void sum_two_rows(Resizer *resizer, int loads) {
     }
 }
 
-AVX2 static inline __m256i blend(const int16_t *upper, const int16_t *lower, __m256i above, __m256i below) {
-    __m256i sum = _mm256_add_epi16(
-        _mm256_mulhi_epi16(load_vector(upper), above), _mm256_mulhi_epi16(load_vector(lower), below)
-    );
-    /* (sum + 2) >> 2, as a rounding multiplication by a quarter. */
-    return _mm256_mulhrs_epi16(sum, _mm256_set1_epi16(1 << 13));
+INLINE Shorts blend(const int16_t *upper, const int16_t *lower, Shorts above, Shorts below) {
+    return quartered(high_product((Shorts)load_vector(upper), above) + high_product((Shorts)load_vector(lower), below));
 }
 
-AVX2 void resizer_row(Resizer *resizer, int64_t row, uint8_t *out, bool streaming) {
+void resizer_row(Resizer *resizer, int64_t row, uint8_t *out, bool streaming) {
     Taps taps = resizer->rows[row];
     while (resizer->rows_summed <= taps.tap[1]) {
         /* Spelt out, so that the compiler makes a loop for each. */
-        if (resizer->loads == 1) sum_two_rows(resizer, 1);
-        else if (resizer->loads == 2) sum_two_rows(resizer, 2);
-        else sum_two_rows(resizer, 0);
+        if (!HAS_SHUFFLES || !resizer->loads) sum_two_rows(resizer, 0);
+        else if (resizer->loads == 1) sum_two_rows(resizer, 1);
+        else sum_two_rows(resizer, 2);
     }
     const int16_t *upper = resizer->sums[taps.tap[0] % RING], *lower = resizer->sums[taps.tap[1] % RING];
-    __m256i above = _mm256_set1_epi16(taps.weight[0]), below = _mm256_set1_epi16(taps.weight[1]);
+    const Shorts above = (Shorts){0} + taps.weight[0], below = (Shorts){0} + taps.weight[1];
     for (int64_t at = 0, values = resizer->values; at < values; at += VECTOR) {
-        __m256i first = blend(upper + at, lower + at, above, below);
-        __m256i second = blend(upper + at + BLOCK, lower + at + BLOCK, above, below);
-        store_vector(out + at, _mm256_packus_epi16(first, second), streaming);
+        Shorts first = blend(upper + at, lower + at, above, below);
+        Shorts second = blend(upper + at + BLOCK, lower + at + BLOCK, above, below);
+        store_vector(out + at, pack_shorts(first, second), streaming);
     }
 }

@@ -8,7 +8,7 @@
 
 enum { CENTRE_WEIGHT = 5, TOTAL_WEIGHT = 13 };
 
-AVX2 bool sharpen(const Picture *image, const Picture *out, double factor, Library library) {
+bool sharpen(const Picture *image, const Picture *out, double factor, Library library) {
     const int channels = image->channels;
     /* Copies of the source and of a row of the output, each with room to go past its end. */
     const int64_t row_bytes = image->width * channels, bytes = image->height * row_bytes,
@@ -33,7 +33,7 @@ AVX2 bool sharpen(const Picture *image, const Picture *out, double factor, Libra
                                  ? torch_blended(to_floats(smooth - own), to_floats(own), 1, (float)(1 - factor))
                                  : blended(smooth, own, (float)factor);
             }
-            store_bytes(made + at, results);
+            store_vector(made + at, as_bytes(results), false);
         }
         memcpy(out->pixels + y * row_bytes + channels, made, (size_t)inner);
     }

@@ -12,7 +12,7 @@ static const uint32_t TOP_BIT = 0x80000000, TWIST = 0x9908b0df;
 /* One word of the state of each generator. */
 typedef uint32_t Words __attribute__((vector_size(VECTOR)));
 
-AVX2 static void seed_states(const uint64_t *seeds, int64_t count, Words *state) {
+static void seed_states(const uint64_t *seeds, int64_t count, Words *state) {
     /* What is added at even and at odd steps: a seed's two halves in turn, or its only one each time. */
     Words added[2] = {{0}, {0}};
     for (int i = 0; i < count; i++) {
@@ -32,14 +32,14 @@ AVX2 static void seed_states(const uint64_t *seeds, int64_t count, Words *state)
 }
 
 /* torch seeds the same generator in the older way, from a seed's lower half. */
-AVX2 static void seed_torch_states(const uint64_t *seeds, int64_t count, Words *state) {
+static void seed_torch_states(const uint64_t *seeds, int64_t count, Words *state) {
     state[0] = (Words){0};
     for (int i = 0; i < count; i++) state[0][i] = (uint32_t)seeds[i];
     for (uint32_t at = 1; at < WORDS; at++) state[at] = 1812433253 * (state[at - 1] ^ state[at - 1] >> 30) + at;
 }
 
 /* Makes the generators' `number`th 32 bits. Numbers must be asked for in order. */
-AVX2 static inline void next_bits(Words *state, int64_t number, Words *out) {
+INLINE void next_bits(Words *state, int64_t number, Words *out) {
     Words joined = (state[number % WORDS] & TOP_BIT) | (state[(number + 1) % WORDS] & ~TOP_BIT);
     Words bits = state[(number + TWIST_DISTANCE) % WORDS] ^ joined >> 1 ^ (-(joined & 1) & TWIST);
     state[number % WORDS] = bits;
@@ -50,7 +50,7 @@ AVX2 static inline void next_bits(Words *state, int64_t number, Words *out) {
 }
 
 /* `out` has a row of `draws` for each seed. torch's are its 32 bits as they come. */
-AVX2 void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, bool torch, double *out) {
+void draw_uniforms(const uint64_t *seeds, int64_t samples, int64_t draws, bool torch, double *out) {
     Words state[WORDS], upper, lower;
     for (int64_t first = 0; first < samples; first += SIDE_BY_SIDE) {
         int64_t count = least(SIDE_BY_SIDE, samples - first);

@@ -41,7 +41,7 @@ def test_the_default_preset_keeps_a_pair_aligned_and_at_its_scale_and_is_compile
     batches = list(dm.train_dataloader())
     assert {images.shape[1:] for images, _ in batches} == {(3, size, size)}
     assert_doubled([*batches, *dm.val_dataloader()])
-    assert available.why_off() or "train is compiled; eval is compiled;" in caplog.text
+    assert available.why_absent() or "train is compiled; eval is compiled;" in caplog.text
 
 
 def test_patches_and_an_export_keep_the_scale(tmp_path):

@@ -40,7 +40,7 @@ def test_a_tables_files_move_together_in_every_storage_and_an_export(tmp_path, c
     assert list(batch) == ["before", "mask", "after", "depth", "edges", "index"]
     assert_follow(batch, "before")
     assert_same(batch["mask"], batch["edges"] % 2)
-    assert available.why_off() or "train is compiled;" in caplog.text
+    assert available.why_absent() or "train is compiled;" in caplog.text
     for storage in (*STORAGES, "none"):
         assert_same(list(moved(source, storage=storage).train_dataloader()), [batch])
     dm.export(tmp_path / "out")
