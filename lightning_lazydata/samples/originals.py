@@ -15,9 +15,9 @@ from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.hashing import hash_texts, mix, nearest
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.masks import MaskFile
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage
+from lightning_lazydata.sources.decoding.mask_files import MaskFile
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.paths import ImageHeader
 

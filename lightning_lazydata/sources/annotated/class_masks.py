@@ -13,6 +13,7 @@ from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.index.index import NO_LABEL
 from lightning_lazydata.sources.annotated.instances import Segmentations
 from lightning_lazydata.sources.decoding.formats import upright
+from lightning_lazydata.sources.decoding.mask_files import id_dtype
 
 
 class RunCode(NamedTuple):
@@ -119,10 +120,3 @@ class ClassMask(Encoded):
                 )
             mask[plane] = (self.ignore_index or 0) if label == NO_LABEL else label
         return mask
-
-
-def id_dtype(classes: int, ignore_index: int | None) -> type[np.integer]:
-    """The smallest dtype for a mask of these ids."""
-    least, most = min(0, ignore_index or 0), max(classes - 1, ignore_index or 0)
-    kinds: tuple[type[np.integer], ...] = (np.uint8, np.int16, np.int32)
-    return next(kind for kind in kinds if np.iinfo(kind).min <= least and most <= np.iinfo(kind).max)

@@ -9,13 +9,14 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.fields.scene import Scene
 from lightning_lazydata.files.npy import NPY
-from lightning_lazydata.sources.annotated.masks import MaskOptions, PlanesFile
+from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.decoding.dense_files import as_depth, as_flow
 from lightning_lazydata.sources.decoding.formats import has_deep_channels, opened, tiff_header
 from lightning_lazydata.sources.decoding.images import COLORS, SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.decoding.mask_files import PlanesFile
 from lightning_lazydata.sources.decoding.survey import MIXED_DEPTHS, NUMBER_TYPES, number_type, number_type_column
 from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.folders.base import ImageSource

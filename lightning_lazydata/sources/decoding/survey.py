@@ -13,11 +13,11 @@ from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array, Encoded
 from lightning_lazydata.files.npy import NPY
-from lightning_lazydata.sources.annotated.masks import MaskFile
 from lightning_lazydata.sources.decoding.channels import common_place, place_in_files
 from lightning_lazydata.sources.decoding.formats import JPEG, stored_npy
 from lightning_lazydata.sources.decoding.images import SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
+from lightning_lazydata.sources.decoding.mask_files import MaskFile
 
 # Scaled to 8 bits, values of 14 bits or fewer stay below this.
 _DARK = 64
