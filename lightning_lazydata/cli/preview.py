@@ -1,6 +1,7 @@
 """`lazydata preview`: writes a picture of samples, as they are cached and augmented, or of one batch of a run."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,13 @@ class Written:
     path: Path
     width: int
     height: int
+    #: For a batch, the key of each numbered image.
+    keys: Sequence[str] = ()
     JSON_KEYS = ("path", "width", "height")
 
     def __str__(self) -> str:
-        return f"Wrote {self.path} ({self.width}x{self.height})."
+        lines = [f"{number}: {key}" for number, key in enumerate(self.keys)]
+        return "\n".join([*lines, f"Wrote {self.path} ({self.width}x{self.height})."])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,21 +53,22 @@ def run(args: argparse.Namespace) -> Written:
         raise ConfigError(f"--output cannot be {args.output}. Give a file name that ends in .png.")
     given = {name: value for name in ("samples", "augmentations") if (value := getattr(args, name)) is not None}
     if all(getattr(args, name) is None for name in _OF_A_BATCH):
-        image = datamodule(args).preview(args.split, **given)
+        image, keys = datamodule(args).preview(args.split, **given), []
     elif given or args.split:
         raise ConfigError("A batch has its own samples. Leave out --split, --samples, --key and --augmentations.")
     else:
-        image = _batch(args)
+        image, keys = _batch(args)
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)
-    return Written(path, *image.size)
+    return Written(path, image.width, image.height, keys)
 
 
-def _batch(args: argparse.Namespace) -> Any:
+def _batch(args: argparse.Namespace) -> tuple[Any, list[str]]:
+    """The picture of the batch that the options name, and its keys."""
     from lightning_lazydata.cli import settings
     from lightning_lazydata.tools.preview.batch import draw_batch
 
     module = settings.restored(args) if args.checkpoint else settings.datamodule(args)
     epoch, batch_idx = args.epoch or 0, args.batch_idx or 0
     batch = module.batch_at(epoch, batch_idx, rank=args.rank, world_size=args.world_size)
-    return draw_batch(module.module_state, batch, f"epoch {epoch}, batch {batch_idx}")
+    return draw_batch(module.module_state, batch, f"epoch {epoch}, batch {batch_idx}"), batch["key"]

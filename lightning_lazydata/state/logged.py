@@ -10,7 +10,6 @@ import xxhash
 from lightning.pytorch import Trainer
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import some
 from lightning_lazydata.fields.sample import as_bytes
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.index.columns import Ragged
@@ -20,6 +19,7 @@ from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.module_state import ModuleState
 
+_MOST_ITEMS = 16
 _SECRET = re.compile(r"storage_options|secret|passw|credential|headers|auth|(^|_)token$|_key$", re.IGNORECASE)
 _USER_IN_URL, _QUERY = re.compile(r"(?<=://).*@", re.DOTALL), re.compile(r"(://[^?#]*)[?#].*", re.DOTALL)
 
@@ -50,7 +50,8 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return _QUERY.sub(r"\1", _USER_IN_URL.sub("", os.fspath(value)))
     if isinstance(value, list | tuple):
-        return f"[{some([str(_scalar(item)) for item in value], 8)}]"
+        shown = [str(_scalar(item)) for item in value[:_MOST_ITEMS]]
+        return f"[{', '.join(shown)}]" + (f" and {len(value) - len(shown):,} more" if len(value) > len(shown) else "")
     if isinstance(value, dict):
         return str(_flattened(value, ""))
     return getattr(value, "__name__", type(value).__name__)

@@ -4,6 +4,7 @@ import json
 
 import albumentations as A
 import pytest
+import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger
 from support.common import draw_photos, noise, ready, save_image
@@ -92,3 +93,12 @@ def test_fast_dev_run_uses_a_warm_cache(photos, settled, caplog):
     ready(photos)
     fit(data(photos, storage="memmap"), fast_dev_run=True)
     assert "reusing 60 samples" in caplog.text
+
+
+def test_a_stream_logs_its_settings():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ((noise(number), 0) for number in range(3))
+
+    found = ready(Stream(), pipeline="simclr").hparams_initial
+    assert (found["data/pipeline.train.Views.count"], found["data/fingerprint"]) == (2, None)

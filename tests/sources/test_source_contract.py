@@ -1,5 +1,6 @@
 """What every source promises. A new source gets a line in WRITERS."""
 
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -186,3 +187,13 @@ def test_a_source_may_keep_a_folder_of_its_own_and_its_root_as_text(tmp_path):
 
     (tmp_path / "held.txt").write_text("b\n")
     assert list(containers.served(Own(tmp_path), split={"val": "held.txt", "test": 0}).keys("val")) == ["b"]
+
+
+def test_its_settings_can_be_logged_a_batch_seen_again_and_a_sample_excluded(case):
+    dm = case.ready(as_dict=True)
+    logged = json.loads(json.dumps(dm.hparams_initial))
+    assert (logged["data/samples.train"], len(logged["data/fingerprint"])) == (len(dm.keys("train")), 16)
+    batch, again = list(dm.train_dataloader())[1], dm.batch_at(0, 1)
+    keys = again.pop("key")
+    assert as_plain(again) == as_plain(batch)
+    assert set(case.module(exclude=keys).keys("train")) == set(dm.keys("train")) - set(keys)

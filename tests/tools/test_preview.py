@@ -310,9 +310,9 @@ def test_the_command_draws_a_runs_batch(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(batch_preview, "cell", lambda *given: drawn.append(given) or draw(*given))
     fit(dm := data(photos, seed=3, batch_size=5), max_epochs=2, callbacks=[SaveEverywhere(tmp_path, ["epoch"])])
     words = ("preview", "--epoch", 1, "--batch-idx", 1, "-o", tmp_path / "batch.png")
-    assert lazydata(*words, "--checkpoint", tmp_path / "epoch-6.ckpt").status == 0
+    lines = lazydata(*words, "--checkpoint", tmp_path / "epoch-6.ckpt").out.splitlines()
     batch = dm.batch_at(1, 1)
-    assert [key for _, _, key in drawn] == batch["key"]
+    assert lines[:-1] == [f"{number}: {key}" for number, key in enumerate(batch["key"])]
     expected = (dm.denormalize(batch["image"]) * 255).round().permute(0, 2, 3, 1)
     assert np.array_equal([sample["image"][0] for sample, _, _ in drawn], expected)
     assert "Leave out --split" in lazydata(*words, photos, "--samples", 2).err

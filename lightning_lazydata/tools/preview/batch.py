@@ -1,4 +1,4 @@
-"""Draws a batch from `batch_at`: its images in a grid, with their keys, labels, masks and boxes."""
+"""Draws a batch from `batch_at`: its images in a grid, numbered, with their labels, masks and boxes."""
 
 from typing import Any
 
@@ -40,8 +40,8 @@ def draw_batch(state: ModuleState, batch: dict[str, Any], title: str) -> Image.I
     rows, blank = [], Cell(Image.new("RGB", (1, 1), WHITE), "", set())
     for first in range(0, len(keys), _COLUMNS):
         places = range(first, min(first + _COLUMNS, len(keys)))
-        cells = [cell(sample(at), meta.classes, keys[at]) for at in places]
-        rows.append(Row("", " | ".join(filter(None, map(label, places))), cells + [blank] * (_COLUMNS - len(cells))))
+        cells = [cell(sample(at), meta.classes, f"{at}: {label(at) or keys[at]}") for at in places]
+        rows.append(Row("", "", cells + [blank] * (_COLUMNS - len(cells))))
     return sheet([title, *[""] * (_COLUMNS - 1)], rows, meta.classes)
 
 
