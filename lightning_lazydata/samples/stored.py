@@ -210,10 +210,9 @@ class LiveSamples(Samples):
     def read(self, row: int, seed: int | None = None) -> Sample:
         try:
             with with_sample_key(self.index.keys[row]):
-                raw = self._preprocessor.read(self.index.row(row))
-                if self._preprocessor.codec.lossy:
-                    return self._preprocessor.as_cached(raw)
-                return self._preprocessor.transform(self._preprocessor.decode(raw))
+                make = self._preprocessor
+                sample = make.transform(make.decode(make.read(self.index.row(row))))
+                return make.as_cached(sample) if make.codec.lossy else sample
         except UnreadableError as error:
             raise UnreadableError(f"{error}. Mend or remove it, or set data.on_error=skip.") from error.__cause__
 
