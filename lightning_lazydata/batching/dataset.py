@@ -62,10 +62,13 @@ class SplitDataset(Dataset[Any]):
         return len(self.rows)
 
     def __getitem__(self, position: int) -> Any:
-        return self.__getitems__([position])[0]
+        return self._items([position])[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         """The items at these positions, made together. A DataLoader calls it for each batch."""
+        return self._items(positions)
+
+    def _items(self, positions: Sequence[int]) -> list[Any]:
         places = np.array([range(len(self))[operator.index(position)] for position in positions], np.intp)
         epochs = np.array([self._next_epoch(place) for place in places.tolist()])
         items: dict[int, Any] = {}

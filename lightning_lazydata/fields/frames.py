@@ -9,13 +9,16 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan, Sample, as_bytes
+
+if TYPE_CHECKING:
+    # It imports torch, which `lazydata cache list` should not wait for.
+    from lightning_lazydata.fields.kinds import Schema
 
 # A stack of more bytes than this is collected in a temporary file.
 _MOST_IN_MEMORY = 4 << 20
@@ -121,7 +124,7 @@ def is_stack(sample: Sample) -> bool:
     return getattr(sample.get("image"), "ndim", 0) == 4
 
 
-def planes_of(sample: Sample, schema: Schema) -> Iterator[Sample]:
+def planes_of(sample: Sample, schema: "Schema") -> Iterator[Sample]:
     """Each slice or frame as a sample of its own, with the fields that belong to all of them."""
     names = list(schema.motions(sample))
     planes = zip(*(sample[name] for name in names), strict=True)
@@ -137,7 +140,7 @@ def first_frame(decoded: Sample) -> Sample:
     return next(video.frames()) if isinstance(video := decoded.get("image"), Video) else decoded
 
 
-def stacked(frames: Iterable[Sample], schema: Schema, writer: Callable[[str], StackWriter] | None = None) -> Sample:
+def stacked(frames: Iterable[Sample], schema: "Schema", writer: Callable[[str], StackWriter] | None = None) -> Sample:
     """The inverse of `planes_of`. `writer` makes what collects a field, by its name."""
     writers: dict[str, StackWriter] = {}
     for number, frame in enumerate(frames):

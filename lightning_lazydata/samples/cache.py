@@ -117,7 +117,9 @@ class Cache:
             return ShardSamples(index, *source.prebuilt_shards())
         samples: Samples
         if self.storage is None or not index.meta.store:
-            samples = LiveSamples(index, Preprocessor(source, fixed, Codec()))
+            # Under fast_dev_run, images lose what they would lose in the cache.
+            codec = self.codec if self.codec.lossy and not source.in_place else Codec()
+            samples = LiveSamples(index, Preprocessor(source, fixed, codec))
         else:
             store = StorePaths(self.folder / str(index.meta.store))
             reader = ShardReader(CacheLocator(store.shards, index.meta.shards, self.storage))
