@@ -52,8 +52,9 @@ def run(args: argparse.Namespace) -> Written:
     if path.suffix.lower() != ".png":
         raise ConfigError(f"--output cannot be {args.output}. Give a file name that ends in .png.")
     given = {name: value for name in ("samples", "augmentations") if (value := getattr(args, name)) is not None}
+    keys: list[str] = []
     if all(getattr(args, name) is None for name in _OF_A_BATCH):
-        image, keys = datamodule(args).preview(args.split, **given), []
+        image = datamodule(args).preview(args.split, **given)
     elif given or args.split:
         raise ConfigError("A batch has its own samples. Leave out --split, --samples, --key and --augmentations.")
     else:
