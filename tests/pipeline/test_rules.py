@@ -157,6 +157,17 @@ def test_any_mix_that_is_drawn_for_a_whole_batch_gives_the_librarys_batches(fiel
         whole += both_ways(lambda: serve(samples, pipeline, **options))  # noqa: B023
 
 
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("channels", [1, 3, 6])
+def test_each_channel_of_a_mask_moves_as_a_mask_without_channels_does(channels, fast):
+    image, mask = noise(0, 30, 36), noise(1, 30, 36, channels)
+    for step in v2.RandomHorizontalFlip(1), v2.Resize(20), v2.RandomRotation(40, fill=9), v2.RandomPerspective(p=1):
+        stage = stage_of([step], fast=fast)
+        planes = [outcome(stage, {"image": image, "mask": plane}, 0)["mask"] for plane in mask.transpose(2, 0, 1)]
+        made = outcome(stage, {"image": image, "mask": mask}, 0)["mask"]
+        np.testing.assert_array_equal(made, np.stack(planes, axis=-1), str(step))
+
+
 def test_no_fast_path_hides_an_error_behind_a_slower_one():
     package = Path(lightning_lazydata.__file__).parent
     files = [*package.glob("ops/*.py"), *package.glob("kernels/*.py"), *package.glob("libraries/*/*rules.py")]

@@ -63,9 +63,9 @@ class TorchvisionCall:
         canvas = sample["image"].shape[:2]
         data = {"image": tv_tensors.Image(image) if isinstance(image, torch.Tensor) else image}
         if "mask" in sample:
-            data["mask"] = tv_tensors.Mask(
-                sample["mask"].astype(np.float32 if sample["mask"].dtype.kind == "f" else np.int32)
-            )
+            # The library takes the last two axes for the height and the width.
+            planes = np.moveaxis(sample["mask"], (0, 1), (-2, -1))
+            data["mask"] = tv_tensors.Mask(planes.astype(np.float32 if planes.dtype.kind == "f" else np.int32, "C"))
         if "boxes" in sample:
             data["boxes"] = tv_tensors.BoundingBoxes(sample["boxes"].copy(), format="XYXY", canvas_size=canvas)
         if "keypoints" in sample:
@@ -80,7 +80,8 @@ class TorchvisionCall:
             )
         moved = {**sample, "image": _to_array(result["image"])}
         if "mask" in sample:
-            moved["mask"] = result["mask"].numpy().astype(mask_dtype(sample["mask"].dtype, self._mask_fills))
+            mask = np.moveaxis(result["mask"].numpy(), (-2, -1), (0, 1))
+            moved["mask"] = mask.astype(mask_dtype(sample["mask"].dtype, self._mask_fills), "C")
         if "keypoints" in sample:
             points = result["points"].numpy()
             moved["keypoints"] = move_keypoints(sample["keypoints"], points, canvas, moved["image"].shape[:2])

@@ -84,7 +84,7 @@ hue = Operation(
 def _sampled(image: torch.Tensor, matrix: Sequence[float], filter: int, fill: Sequence[float]) -> torch.Tensor:
     height, width = image.shape[1:]
     grid = _geometry._affine_grid(torch.tensor(matrix, dtype=torch.float32).reshape(1, 2, 3), *[width, height] * 2)  # noqa: SLF001
-    own = list(fill[: len(image)])
+    own = np.resize(fill, len(image)).tolist()
     made: torch.Tensor = _geometry._apply_grid_transform(image, grid, "nearest", own if any(own) else None)  # noqa: SLF001
     return made
 
