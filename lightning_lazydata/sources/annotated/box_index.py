@@ -27,6 +27,8 @@ from lightning_lazydata.sources.labels.parse import BACKGROUND, class_ids
 _LEAST_SIDE = 1e-6
 # No coordinate in fractions is greater, even if a centre was read as a corner.
 _MOST_FRACTION = 2
+# In sound data, a far smaller share of the boxes has its centre outside the image.
+_MOST_OUTSIDE = 0.2
 
 
 class BoxIndexBuilder:
@@ -110,6 +112,7 @@ class BoxIndexBuilder:
         boxes = np.sort(np.asarray(self._corners).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
         sizes, on_stored = self._drawn_in(keys, stamps, boxes, owners)
         limits = np.maximum(sizes, 1)[owners]
+        self._check_inside(boxes, limits, owners)
         boxes = np.clip(boxes, 0, np.tile(limits, 2))
         has_area = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
         if not has_area.all():
@@ -189,6 +192,17 @@ class BoxIndexBuilder:
                 sizes[own], headers[within], extents[own], source.drawn_on, [keys[row] for row in own], file
             )
         return sizes, on_stored
+
+    def _check_inside(self, boxes: Array, limits: Array, owners: Array) -> None:
+        """Refuses boxes of which many have their centres past their images. A few may, and are clipped or dropped."""
+        outside = (boxes[:, :2] + boxes[:, 2:] > 2 * limits).any(axis=1)
+        if len(np.unique(owners[outside])) > 1 and outside.mean() > _MOST_OUTSIDE:
+            key = list(self._keys)[owners[first := outside.argmax()]]
+            Check.OUTSIDE_BOXES.refuse(
+                f"{self._source.root}: {outside.sum():,} of {len(boxes):,} boxes lie outside their images, such as "
+                f"{boxes[first].tolist()} in {key}, which ends at {limits[first].tolist()}. If the images were "
+                "resized, give the originals, or scale the boxes. Otherwise check the boxes' format and unit."
+            )
 
     def _check_segmentations(self, present: Array, owners: Array) -> None:
         if present.all():

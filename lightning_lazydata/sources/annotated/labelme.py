@@ -42,6 +42,10 @@ class _Shape(msgspec.Struct):
     flags: dict[str, Any] | None = None
     difficult: Any = None
 
+    @property
+    def has_area(self) -> bool:
+        return self.shape_type not in _NO_AREA and len(self.points) > 2 * (self.shape_type in _POLYGONS)
+
 
 class _File(msgspec.Struct, rename="camel"):
     shapes: list[_Shape] | None = None
@@ -97,7 +101,7 @@ class Labelme(DetectionSource):
                     builder.add_image(photos.take(name, file), split, (file.image_width, file.image_height))
                     self._add_shapes(builder, file.shapes, self.root / name)
                     files.append(name)
-                    skipped += sum(shape.shape_type in _NO_AREA for shape in file.shapes)
+                    skipped += sum(not shape.has_area for shape in file.shapes)
             if len(files) == before and split != "test":
                 raise MissingFileError(
                     f"{folder} has no JSON file with labelme's shapes. Set data.source.annotations to their folder."
@@ -129,7 +133,7 @@ class Labelme(DetectionSource):
                 raise SourceError(f"{path} has a shape with no label. Give it its class.")
             # In a mask of classes, each shape keeps its turn to be painted.
             alone = shape.group_id is None or self.masks == "classes"
-            if shape.shape_type not in _NO_AREA and shape.points:
+            if shape.has_area:
                 groups[name, number if alone else str(shape.group_id)].append(shape)
         instances = []
         for (name, _), group in groups.items():

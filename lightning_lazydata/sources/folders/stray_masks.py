@@ -1,7 +1,7 @@
 """Finds masks among the images of an `image_folder`, where they would be trained on as photos.
 
-Names only choose the files to look at. A file counts as a mask if it is drawn in a few flat areas, and a photo of its
-size has its name, as `a_mask.png` and `masks/a.png` have that of `a.jpg`.
+Names only choose the files to look at. A file counts as a mask if it is drawn in a few flat areas, and a photo has
+its name, as `a_mask.png` and `masks/a.png` have that of `a.jpg`.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _MASK_WORD = re.compile(
     re.IGNORECASE,
 )
 _IMAGE_WORD = re.compile(r"(?<![a-z])(images?|imgs?|sat|rgb)(?![a-z])", re.IGNORECASE)
-_UP_TO_NUMBER = re.compile(r"(.*(?<![a-z\d])\d+)(?![a-z\d])")
+_UP_TO_NUMBER = re.compile(r"(.*(?<![a-z\d])\d+|[a-z]+\d+)(?![a-z\d])")
 _ADDED_LETTERS = re.compile(r"[_ -]?[a-zA-Z]")
 _JPEGS = (".jpg", ".jpeg")
 _NAMES_LOOKED_AT, _FILES_LOOKED_AT, _MOST_PIXELS = 128, 6, 25_000_000
@@ -52,7 +52,12 @@ def check_no_masks(keys: Texts, read: Callable[[str], bytes], root: Path) -> Non
         if photo := max(others, key=functools.partial(_closeness, mask), default=None):
             own = _pixels(read, photo)
             is_photo = _is_named_as_photo(photo, mask) or not _is_mask(own, photo)
-            if is_photo and own.shape == pixels.shape and np.abs(own - pixels).mean() > 8:
+            if own.shape == pixels.shape:
+                is_pair = is_photo and np.abs(own - pixels).mean() > 8
+            else:
+                # Some sets have masks of another size. Then both the names and the pixels must tell.
+                is_pair = _mask_words(photo) < _mask_words(mask) and not _is_mask(own, photo)
+            if is_pair:
                 pairs[mask] = photo
     if len(pairs) > 1:
         mask, photo = next(iter(pairs.items()))
@@ -76,12 +81,16 @@ def _bare_name(key: str) -> str:
     return match[1] if (match := _UP_TO_NUMBER.match(stem)) else stem
 
 
+def _mask_words(key: str) -> int:
+    return len(_MASK_WORD.findall(key))
+
+
 def _is_named_as_photo(key: str, mask: str) -> bool:
-    return key.lower().endswith(_JPEGS) or len(_MASK_WORD.findall(key)) < len(_MASK_WORD.findall(mask))
+    return key.lower().endswith(_JPEGS) or _mask_words(key) < _mask_words(mask)
 
 
 def _closeness(mask: str, key: str) -> tuple[bool, int, int]:
-    return _is_named_as_photo(key, mask), -len(_MASK_WORD.findall(key)), len(set(key.split("/")) & set(mask.split("/")))
+    return _is_named_as_photo(key, mask), -_mask_words(key), len(set(key.split("/")) & set(mask.split("/")))
 
 
 def _pixels(read: Callable[[str], bytes], key: str) -> Array:

@@ -113,3 +113,10 @@ class TextColumn:
 
 def cell_items(cell: TextCell) -> Sequence[str]:
     return (cell,) if isinstance(cell, str) else cell
+
+
+def written_items(cell: TextCell, separator: str) -> Sequence[str]:
+    """As `cell_items`, and also the items of a list that pandas wrote into a CSV, as `['a', 'b']`."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        return [piece.strip().strip("'\"") for piece in cell[1:-1].split(separator)]
+    return cell_items(cell)

@@ -32,6 +32,7 @@ from lightning_lazydata.sources.labels.cells import (
     TextColumn,
     cell_items,
     is_missing,
+    written_items,
 )
 from lightning_lazydata.sources.labels.checks import check_not_quantities
 
@@ -162,10 +163,7 @@ class Labeller:
         def pieces(cell: TextCell) -> Iterable[str]:
             if not isinstance(cell, str) or not self.separator:
                 return cell_items(cell)
-            # pandas writes a list into a CSV as ['a', 'b'].
-            if cell.startswith("[") and cell.endswith("]"):
-                return (piece.strip().strip("'\"") for piece in cell[1:-1].split(self.separator))
-            return cell.split(self.separator)
+            return (piece for item in written_items(cell, self.separator) for piece in item.split(self.separator))
 
         tags = [[tag for tag in map(normalize_class_name, pieces(cell)) if tag] for cell in column.cells]
         if _are_flags(tags):

@@ -43,7 +43,9 @@ def has_extra_columns(lines: Sequence[str]) -> bool:
         if second := IMAGE_FIRST.fullmatch(match[3]):
             return bool(second[3])
         rows.append(next(csv.reader([match[3]], delimiter=" ", skipinitialspace=True)))
-    if len(set(map(len, rows))) != 1 or len(rows[0]) < 2:
+    if max(map(len, rows), default=0) < 2:
         return False
+    if len(set(map(len, rows))) > 1:
+        return all(ANY_NUMBER.fullmatch(cell) for row in rows for cell in row)
     columns = zip(*rows, strict=True)
     return any(all(ANY_NUMBER.fullmatch(cell) or cell in SPLIT_CELLS for cell in column) for column in columns)

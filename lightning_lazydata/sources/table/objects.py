@@ -25,7 +25,14 @@ from lightning_lazydata.sources.annotated.corners import (
 )
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.folders.paths import ImageHeader
-from lightning_lazydata.sources.labels.cells import WHOLE_NUMBER, TextCell, TextColumn, cell_items, is_missing
+from lightning_lazydata.sources.labels.cells import (
+    WHOLE_NUMBER,
+    TextCell,
+    TextColumn,
+    cell_items,
+    is_missing,
+    written_items,
+)
 from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets
 from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.sources.table.file import TableChunk, TableFile
@@ -34,7 +41,9 @@ from lightning_lazydata.splits.named import without_decimal_zero
 _SIZE_COLUMNS = (("image_width", "image_height"), ("img_width", "img_height"), ("width", "height"))
 #: What competitions write for an image with no object, besides an empty cell and words such as NA.
 _NO_OBJECT = ("-1", "no_box")
-_BETWEEN = str.maketrans("[](),;", "      ")
+#: What stands between the numbers of a cell. pandas writes a list of NumPy's as [np.float64(4.0), ...].
+_BETWEEN = re.compile(r"""np\.\w+\(|[\[\](),;'"]""")
+_FAR_CORNER = re.compile(r"m(ax|in)|right|bottom|end|[xy]_?([12]|br|rb)|(br|rb)_?[xy]", re.IGNORECASE)
 _RUNS = re.compile(r"(?:\d{1,12} \d{1,12}(?: |$))++", re.ASCII)
 #: The class of every object, in a table that has no label.
 _OBJECT = "object"
@@ -60,9 +69,8 @@ class ObjectColumns:
 
 
 def box_format_of(columns: Sequence[str], given: str | None) -> str:
-    """The format of the boxes in these columns: the one given, or `xyxy` where their names do not say otherwise."""
-    names = [re.sub(r"box|max", "", name.lower()) for name in columns]
-    if given is None and (len(columns) == 1 or all(re.search(r"width|height|(\b|_)[wh]\b", n) for n in names[2:4])):
+    """The format of the boxes in these columns: the one given, or `xyxy` if their names say that."""
+    if given is None and (len(columns) == 1 or not all(map(_FAR_CORNER.search, columns[2:4]))):
         raise ConfigError(
             f"data.source.boxes={list(columns)} needs data.source.box_format: xywh if a box starts with its top left "
             "corner and then has its size, cxcywh if with its centre, or xyxy for two corners."
@@ -70,6 +78,7 @@ def box_format_of(columns: Sequence[str], given: str | None) -> str:
     box_format = given or "xyxy"
     if len(columns) not in (1, BOX_FORMATS[box_format]):
         raise ConfigError(f"data.source.boxes has {len(columns)} columns. Give one, or one for each of {box_format}.")
+    names = [re.sub(r"box|max|pi?x", "", name.lower()) for name in columns]
     axes = ["x" if re.search("x|left|right", n) else "y" if re.search("y|top|bottom", n) else "" for n in names]
     if axes[:2] in (["y", "x"], ["x", "x"], ["y", "y"]):
         raise ConfigError(f"data.source.boxes={list(columns)} is not in the order {box_format}. Start with x, then y.")
@@ -180,7 +189,7 @@ def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
 
 def _names(labels: TextColumn, cell: TextCell, count: int) -> list[str]:
     """The class of each of a row's `count` objects. For none, it is any class that the row names."""
-    names = [normalize_class_name(without_decimal_zero(text)) for text in cell_items(cell)]
+    names = [normalize_class_name(without_decimal_zero(text)) for text in written_items(cell, ",")]
     if not count:
         return [name for name in names if not is_missing(name)]
     if len(names) not in (1, count) or not all(names):
@@ -190,7 +199,7 @@ def _names(labels: TextColumn, cell: TextCell, count: int) -> list[str]:
 
 def _words(cell: TextCell) -> list[str]:
     """What a cell lists, in any brackets. It is empty if the cell says that there is no object."""
-    words = " ".join(cell_items(cell)).translate(_BETWEEN).split()
+    words = _BETWEEN.sub(" ", " ".join(cell_items(cell))).split()
     return [] if len(words) == 1 and (is_missing(words[0]) or words[0] in _NO_OBJECT) else words
 
 
@@ -212,11 +221,16 @@ def _boxes(chunk: TableChunk, columns: ObjectColumns) -> list[list[Sequence[floa
             raise SourceError(
                 f"{chunk.file.path}, row {chunk.rows[partial.argmax()]}: {some(list(columns.boxes))}. {fix}"
             )
-        return [[] if np.isnan(row[0]) else [corners_of(row, columns.box_format)] for row in rows.tolist()]
+        return [_corners([row], columns.box_format) for row in rows.tolist()]
     boxes = []
     for cell in first.cells:
         numbers = np.array([first.number(word) for word in _words(cell)], float)
         if len(numbers) % count or np.isnan(numbers).any():
             first.refuse(cell, f"Give {count} numbers for each box, as in [4, 4, 20, 20], or leave it empty.")
-        boxes.append([corners_of(box, columns.box_format) for box in numbers.reshape(-1, count).tolist()])
+        boxes.append(_corners(numbers.reshape(-1, count).tolist(), columns.box_format))
     return [boxes[code] for code in first.codes.tolist()]
+
+
+def _corners(boxes: list[list[float]], box_format: str) -> list[Sequence[float]]:
+    """The corners of these boxes, less those that only fill the cells of an image with no object: NaN, 0 or -1."""
+    return [corners_of(box, box_format) for box in boxes if max(box) > 0]

@@ -347,7 +347,10 @@ class Table(TableArguments):
         """Checks that the file has every column that is named, and returns those of the label."""
         options = self._options()
         if file.has_extra_columns and not self.labeller.separator:
-            raise SourceError(f"{self.root} has no header, and over two columns. {NAME_COLUMNS}")
+            raise SourceError(
+                f"{self.root} has no header, and over two columns. {NAME_COLUMNS} If all that follows a path is its "
+                "label, give [path, label]; if it is several labels, set data.source.label_separator."
+            )
         if file.is_list and not self.in_place:
             options["image"] = options["image"] or [LIST_COLUMNS[0]]
             has_label = file.has_column(LIST_COLUMNS[1]) and not (self.mask or self.extra_files)

@@ -35,6 +35,7 @@ SHAPES = [
     shape("nut", "circle", (50, 30), (53, 34), group_id=1),
     shape("bolt", "mask", (30, 12), (33, 14), group_id=1, mask=encoded(np.full((3, 4), 255, np.uint8))),
     shape("tip", "point", (5, 5)),
+    shape("nut", "polygon", (5, 5), (9, 9)),
     shape("edge", "linestrip", (5, 5), (9, 9), (1, 20)),
     shape("nut", "oriented_rectangle", (2, 30), (12, 30), (12, 40), (2, 40), flags={"difficult": True}),
 ]

@@ -35,6 +35,7 @@ def sums(source, field="mask", split="train"):
         ("dent/t{}.jpg", "dent/t{}.png"),
         ("benign/benign ({}).png", "benign/benign ({})_mask.png"),
         ("street/006{}.png", "street/006{}_L.png"),
+        ("street/t{}.png", "street/t{}_L.png"),
         ("covid/images/c-{}.png", "covid/masks/c-{}.png"),
         ("photos/img_{}.jpg", "ground_truth/mask_{}.jpg"),
         ("leftImg8bit/a_00{}_leftImg8bit.png", "gtFine/a_00{}_gtFine_color.png"),
@@ -45,6 +46,15 @@ def test_masks_among_class_folders_are_refused(tmp_path, photo, mask):
     assert len(whole(str(tmp_path)).keys()) == 4
     for number in range(3):
         save_image(tmp_path / mask.format(number), np.roll(square(), number))
+    with pytest.raises(errors.SourceError, match="data/source=segmentation"):
+        whole(str(tmp_path))
+
+
+def test_masks_of_another_size_than_their_photos_are_refused_too(tmp_path):
+    for number in range(3):
+        save_image(tmp_path / f"covid/images/{number}.png", noise(number, 50, 50))
+        save_image(tmp_path / f"covid/masks/{number}.png", np.roll(square(), number))
+    photos(tmp_path, "normal/images/9.png")
     with pytest.raises(errors.SourceError, match="data/source=segmentation"):
         whole(str(tmp_path))
 

@@ -44,6 +44,8 @@ FOUND = {"a.png": [("nut", 1, 2, 5, 6), ("bolt", 8, 1, 12, 7)], "b.png": [], "c.
     [
         ("xmin,ymin,xmax,ymax", ["1,2,5,6", ",,,", "2,2,4,4", "8,1,12,7"], {}),
         ("xmin,ymin,xmax,ymax", ["5,6,1,2", "NA,NA,NA,NA", "2,2,4,4", "12.0,1,8,7"], {}),
+        ("x1_px,y1_px,x2_px,y2_px", ["1,2,5,6", "-1,-1,-1,-1", "2,2,4,4", "8,1,12,7"], {}),
+        ("bbox", ["[np.int64(1) 2 5 6]", "0 0 0 0", "['2' '2' '4' '4']", "8 1 12 7"], {"box_format": "xyxy"}),
         ("x,y,width,height", ["1,2,4,4", ",,,", "2,2,2,2", "8,1,4,6"], {"box_format": "xywh"}),
         ("bbox", ['"[1, 2, 4, 4]"', "[]", '"(2.0,2,2,2)"', "8 1 4 6"], {"box_format": "xywh"}),
         ("bbox", ["3 4 4 4 0", "no_box", "3 3 2 2 0", "10 4 6 4 90"], {"box_format": "cxcywha"}),
@@ -66,6 +68,8 @@ def test_a_cell_may_have_several_boxes(tmp_path):
     rows = [{"file": key, "box": [box[1:] for box in own], "c": [box[0] for box in own]} for key, own in FOUND.items()]
     source = table(tmp_path, json.dumps(rows), "rows.json", boxes="box", box_format="xyxy", label="c")
     assert boxes_of(whole(source)) == FOUND
+    text = "file,box,c\n" + "".join('{file},"{box}","{c}"\n'.format(**row) for row in rows)
+    assert boxes_of(whole(table(tmp_path, text, boxes="box", box_format="xyxy", label="c"))) == FOUND
     source = table(tmp_path, "file,box\na.png,1 2 5 6;8 1 12 7\n", boxes="box", box_format="xyxy")
     assert boxes_of(whole(source)) == {"a.png": [("object", 1, 2, 5, 6), ("object", 8, 1, 12, 7)]}
 
@@ -91,10 +95,12 @@ def test_a_box_to_ignore_is_no_training_target(tmp_path):
     [
         ("file,b\na.png,1 2 3 4", {"boxes": "b"}, "needs data.source.box_format"),
         ("file,x,y,w,h\na.png,1,2,3,4", {"boxes": list("xywh")}, "needs data.source.box_format"),
+        ("file\na.png", {"boxes": ["x", "y", "dx", "dy"]}, "needs data.source.box_format"),
+        ("file,b\na.png,9 9 30 30\nb.png,20 1 40 5", {"boxes": "b", "box_format": "xyxy"}, "2 of 2 boxes lie outside"),
         ("file\na.png", {"boxes": ["XMin", "XMax", "YMin", "YMax"]}, "not in the order"),
-        ("file,a,b,c,d\na.png,1,,3,4", {"boxes": list("abcd")}, "row 2: .* all of the box's cells"),
-        ("file,a,b,c,d\na.png,.1,.2,.3,.4", {"boxes": list("abcd")}, "fractions=true"),
-        ("file,a,b,c,d,angle\na.png,1,2,3,4,30", {"boxes": list("abcd")}, "may be rotated"),
+        ("file,x0,y0,x1,y1\na.png,1,,3,4", {"boxes": ["x0", "y0", "x1", "y1"]}, "row 2: .* all of the box's cells"),
+        ("file,x0,y0,x1,y1\na.png,.1,.2,.3,.4", {"boxes": ["x0", "y0", "x1", "y1"]}, "fractions=true"),
+        ("file,x0,y0,x1,y1,angle\na.png,1,2,3,4,30", {"boxes": ["x0", "y0", "x1", "y1"]}, "may be rotated"),
         ("file,b\na.png,1 2 3", {"boxes": "b", "box_format": "xywh"}, "row 2: b is '1 2 3'. Give 4 numbers"),
         ("file,r,c\na.png,1 2,", {"rle": "r", "label": "c"}, "row 2: c is empty"),
         ("file,r\na.png,1 2 3", {"rle": "r"}, "row 2: r is '1 2 3'. Give pairs"),
@@ -233,6 +239,14 @@ def test_a_list_with_over_two_columns_takes_their_names(tmp_path, gap):
     assert [(dm.classes[one["label"]], one["y"]) for one in by_key(dm).values()] == [("n1", 9), ("n2", 8)]
     with pytest.raises(errors.SourceError, match=r"has \d cells, where data\.source\.columns has 3"):
         whole(source | {"columns": ["path", "label", "x"]})
+
+
+def test_a_list_of_several_numbers_is_refused_with_each_way_to_read_it(tmp_path):
+    source = table(tmp_path, "a.png 3 7\nb.png 2\n", "list.txt") | {"image": None}
+    with pytest.raises(errors.SourceError, match=r"\[path, label\].*label_separator"):
+        whole(source)
+    assert whole(source | {"label_separator": " "}).classes == ["2", "3", "7"]
+    assert whole(source | {"columns": ["path", "label"]}).classes == ["2", "3 7"]
 
 
 def test_each_row_of_a_list_may_end_with_its_delimiter(tmp_path):
