@@ -20,7 +20,7 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wno-psabi -Werror
 # Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration quick lint sanitize gpu windows lowest newest constraints
+.PHONY: demo test docs integration quick lint sanitize gpu windows lowest newest constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
@@ -34,6 +34,12 @@ integration: .venv/installed
 
 quick: .venv/installed
 	$(PYTEST) $(PARALLEL) -m "not slow"
+
+# The manual as a site, in build/site. A warning, such as a broken link, is an error.
+docs: .venv/installed
+	$(BIN)/python docs/make_api.py
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --nitpicky --conf-dir docs --doctree-dir build/doctrees . build/site
+	cp build/site/README.html build/site/index.html
 
 # Every test that needs a GPU has `cuda` in its name or its case. PHOTOS may name a folder of JPEGs.
 gpu: .venv/installed

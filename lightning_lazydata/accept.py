@@ -20,7 +20,7 @@ from lightning_lazydata.errors import ConfigError, LazyDataError, SourceError, l
 
 @enum.unique
 class Check(enum.StrEnum):
-    """A check, by the name that `accept` takes. docs/configuration.md says what each finds."""
+    """A check, by the name that `accept` takes. docs/troubleshooting.md says what each finds."""
 
     ABSENT_CLASS = "absent_class"
     ALPHA_DRAWINGS = "alpha_drawings"

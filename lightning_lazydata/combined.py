@@ -20,7 +20,7 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
 
     The first part sets the length of an epoch, and gives validation, test and prediction. The others go through whole
     passes, one after another, wherever an epoch ends. None trains on what the first holds out. A part is a
-    `LazyDataModule`, or a mapping of its arguments.
+    `LazyDataModule`, or a mapping of its arguments. `parts` has each by its name.
     """
 
     def __init__(self, **parts: LazyDataModule | dict[str, Any]) -> None:
@@ -50,6 +50,7 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
 
     @property
     def trainer(self) -> Trainer | None:
+        """The Trainer, which all parts share."""
         return self._first.trainer
 
     @trainer.setter

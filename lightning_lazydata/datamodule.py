@@ -73,8 +73,8 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
         eval_batch_size: by default, batch_size.
         num_workers: a count, or auto to suit this rank's CPUs and the memory.
         seed: for order and augmentation. By default seed_everything's, else 0.
-        shuffle: in training; `shards` keeps reads close together, for slow disks.
-        drop_last: in training.
+        shuffle: whether training is shuffled; `shards` keeps reads close together, for slow disks.
+        drop_last: whether training drops an incomplete last batch.
         group_by_length: in training, batches hold texts of like length, which cuts padding.
         balance: `classes`, or the name of a field of weights, to draw training samples by.
         samples_per_epoch: how many training samples an epoch draws.
@@ -181,6 +181,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
 
     @property
     def batch_size(self) -> int:
+        """The training batch size. Setting it holds from the next loader on."""
         return self.module_state.settings.batch_size
 
     @batch_size.setter
@@ -189,6 +190,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
 
     @property
     def eval_batch_size(self) -> int | None:
+        """The batch size of evaluation, which can be set too."""
         return self.module_state.settings.eval_batch_size
 
     @eval_batch_size.setter
@@ -253,9 +255,9 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
             self.module_state.set_in_fit = state_dict.get("set_in_fit")
 
     def dataloader(self, split: str, stage: str = "eval", *, keys: Iterable[str] | None = None) -> Loader:
-        """Any split through either live stage. All but the training loader keep the order of `keys(split)`.
+        """A loader of any split, through the pipeline's `train` or `eval` stage.
 
-        With `keys`, it serves only those samples of the split, in that order.
+        All but the training loader keep the order of `keys(split)`. With `keys`, it serves those samples in that order.
         """
         return cast(Loader, loaders.make_loader(self.module_state, split, stage, keys))
 
@@ -278,7 +280,10 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
         return replay.batch_at(self.module_state, epoch, batch_idx, rank, world_size)
 
     def dataset(self, split: str, stage: str | None = None) -> SplitDataset:
-        """The split as a map-style Dataset, by default through its own stage."""
+        """The split as a map-style Dataset, by default through its own stage.
+
+        Through `train`, each read of an item is augmented anew. After `set_epoch(n)`, reads have the pixels of epoch n.
+        """
         state = self.module_state
         dataset = loaders.make_dataset(state, split, stage)
         # In a fit, a subclass is making a loader of its own, which stands for ours.
@@ -289,10 +294,12 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
 
     @property
     def classes(self) -> list[str]:
+        """The class names, in id order. Like the other members, it needs no `setup`, so it can size a model."""
         return self.module_state.classes
 
     @property
     def num_classes(self) -> int:
+        """The number of `classes`."""
         return len(self.classes)
 
     @property

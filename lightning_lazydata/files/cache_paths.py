@@ -1,4 +1,4 @@
-"""The name of every folder and file under `cache_dir`. docs/cache.md draws the layout.
+"""The name of every folder and file under `cache_dir`. docs/formats.md draws the layout.
 
 Writers take their paths from here. The cleaner takes the patterns, and touches nothing that does not match one.
 """

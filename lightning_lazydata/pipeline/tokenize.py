@@ -36,7 +36,7 @@ class Tokenize:
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether the tokenizer is a function, and not a Hugging Face tokenizer or its name."""
+        """Internal: whether the tokenizer is a function, and not a Hugging Face tokenizer or its name."""
         return not (isinstance(self._tokenizer, str | os.PathLike | bytes) or _backend_tokenizer(self._tokenizer))
 
     @functools.cached_property

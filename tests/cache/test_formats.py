@@ -23,7 +23,7 @@ from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 from lightning_lazydata.cache import manifest, store, sync
 from lightning_lazydata.shards import format as shards
 
-RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/cache.md"))
+RECIPES = dict(block.removeprefix("# ").split("\n", 1) for block in code_blocks("docs/formats.md"))
 
 
 def test_todays_format_has_a_fixture_of_each_storage_and_codec():

@@ -20,12 +20,12 @@ def short_trials(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch, short_trials):
+def test_the_pages_commands_run(photos, tmp_path, monkeypatch, short_trials):
     for folder in ("data", "conf"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "data" / "flowers").symlink_to(photos)
+    (tmp_path / "data" / "shapes").symlink_to(photos)
     (tmp_path / "conf" / "train.yaml").write_text(
-        "defaults: [{data: lazy}, _self_]\ndata: {source: {root: data/flowers}}"
+        "defaults: [{data: lazy}, _self_]\ndata: {source: {root: data/shapes}}"
     )
     monkeypatch.chdir(tmp_path)
     commands = [shlex.split(line, comments=True) for block in code_blocks(PAGE, "sh") for line in block.splitlines()]
@@ -33,8 +33,6 @@ def test_the_pages_commands_and_code_run(photos, tmp_path, monkeypatch, short_tr
     for program, *words in commands:
         outcome = lazydata(*words)
         assert (program, outcome.status, bool(outcome.out)) == ("lazydata", 0, True), (words, outcome)
-    for block in code_blocks(PAGE, "python"):
-        exec(block, {})
 
 
 @pytest.mark.slow

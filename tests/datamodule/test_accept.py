@@ -2,7 +2,7 @@
 
 import pytest
 from support.caches import account
-from support.common import module, noise, page_text, save_image
+from support.common import module, noise, save_image
 
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, SourceError
@@ -25,8 +25,3 @@ def test_an_accepted_finding_is_refused_again_without_it_and_rebuilds_nothing(tm
 def test_what_names_no_check_is_refused(photos, given, hint):
     with pytest.raises(ConfigError, match=hint):
         module(photos, accept=given)
-
-
-@pytest.mark.parametrize("check", Check)
-def test_the_manual_lists_every_check(check):
-    assert f"| `{check}` |" in page_text("docs/configuration.md")

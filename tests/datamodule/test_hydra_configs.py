@@ -7,9 +7,8 @@ import typing
 import pytest
 import torch
 from hydra.errors import InstantiationException
-from omegaconf import OmegaConf
 from support.command import lazydata
-from support.common import assert_same, code_blocks, module, noise, page_text, save_image
+from support.common import assert_same, code_blocks, module, noise, save_image
 from support.configs import OPT_IN, fit_and_test, from_hydra
 
 from lightning_lazydata import Combined, LazyDataError, LazyDataModule, config
@@ -80,25 +79,9 @@ def test_the_yaml_lists_every_argument_with_pythons_default():
     assert all(parameters[name].default == value for name, value in in_yaml.items() if name != "split")
 
 
-def test_the_manual_has_every_argument_and_split_key_with_its_default():
-    def defaults(page, heading):
-        section = page_text(f"docs/{page}").split(f"## {heading}\n")[1].split("## ")[0]
-        rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE)
-        return {name: OmegaConf.create(f"value: {text.strip('`')}").value for name, text in rows}
-
-    documented, parameters = defaults("configuration.md", "Arguments"), inspect.signature(LazyDataModule).parameters
-    assert list(documented) == list(parameters)
-    assert all(documented[name] == parameters[name].default for name in list(parameters)[2:])
-    assert config.DEFAULTS["split"].items() <= defaults("splits.md", "Keys").items()
-
-
 @pytest.mark.slow
 def test_every_command_line_of_the_manual_does_what_it_says(app, caplog):
-    lines = [
-        shlex.split(line)[2:]
-        for line in code_blocks("docs/configuration.md", "sh")[0].splitlines()
-        if " -m " not in line
-    ]
+    lines = [shlex.split(line)[2:] for line in code_blocks("docs/hydra.md", "sh")[0].splitlines() if " -m " not in line]
     sized, splits, edited, turned_off, folded, coded = (app(*line) for line in lines)
     assert (sized.batch_size, next(iter(sized.train_dataloader()))[0].shape) == (128, (24, 3, 160, 160))
     assert re.match(r"train 24, val 3, test 3; storage hdf5 .*RandomResizedCrop.*workers 0", set_up_line(sized, caplog))
@@ -116,7 +99,7 @@ def test_every_command_line_of_the_manual_does_what_it_says(app, caplog):
 
 @pytest.mark.slow
 def test_a_users_yaml_replaces_the_pipeline_whole_and_chooses_the_storage(app, caplog):
-    opt_in, own = code_blocks("docs/configuration.md", "yaml")
+    opt_in, own, *_ = code_blocks("docs/hydra.md", "yaml")
     assert app(yaml=opt_in).pipeline.normalize == "imagenet"
     dm = app(yaml=own)
     assert names(dm.pipeline.train) == ["RandomCrop", "VerticalFlip"]

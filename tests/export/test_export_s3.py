@@ -329,7 +329,7 @@ def test_two_ranks_with_workers_train_from_s3_through_one_small_cache(url, proxy
 
 
 def test_the_commands_of_the_manual_train_from_s3(proxy, photos, tmp_path):
-    commands = code_blocks("docs/export.md", "sh")[0].replace("data/flowers", str(photos))
+    commands = code_blocks("docs/cluster.md", "sh")[2].replace("data/shapes", str(photos))
     export, train = map(shlex.split, commands.splitlines())
     assert lazydata(*export[1:]).status == 0
     dm = from_hydra(tmp_path, *train[2:], "data.num_workers=0")

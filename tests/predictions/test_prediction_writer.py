@@ -3,7 +3,6 @@
 import csv
 import json
 import tracemalloc
-from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -14,7 +13,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from support import annotated, dense, predicting
-from support.common import code_blocks, module, noise, save_image
+from support.common import module, noise, save_image
 from support.ddp import launch
 from support.predicting import Oracle, write
 from support.training import quiet_trainer
@@ -397,15 +396,3 @@ def test_two_ranks_write_the_files_of_one_process(tmp_path):
     launch(predicting.__file__, tmp_path)
     assert contents(tmp_path / "2") == contents(tmp_path / "1")
     assert len(contents(tmp_path / "2")) == 10 and len(rows(tmp_path / "2/classes/classes.csv")) == 6
-
-
-def test_the_predictions_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    annotated.write_coco(Path("data/coco"), 10)
-    first, one_sample = code_blocks("docs/predictions.md")
-    model = Oracle()
-    model.forward = lambda images: [{"boxes": torch.tensor([[0.0, 0, *images[0].shape[:0:-1]]])}]
-    exec(first, names := {"model": model})
-    assert isinstance(json.loads(Path("out/results.json").read_text()), list)
-    exec(one_sample, names)
-    assert names["boxes"].tolist() == [[0, 0, *names["targets"][0]["original_size"].flip(0).tolist()]]

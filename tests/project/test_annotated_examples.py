@@ -57,7 +57,8 @@ def test_the_manual_s_command_line_reads_a_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_image(tmp_path / "images/7.jpg", noise(0))
     write(tmp_path / "train.csv", "id,species\n7,wren\n")
-    dm = from_hydra(tmp_path, *shlex.split(code_blocks("docs/sources.md", "sh")[0])[2:])
+    root, *overrides = shlex.split(code_blocks("docs/sources.md", "sh")[0])[2:]
+    dm = from_hydra(tmp_path, f"data.source.root={root}", *overrides)
     assert (dm.classes, list(dm.keys())) == (["wren"], ["images/7.jpg"])
 
 

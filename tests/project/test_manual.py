@@ -1,154 +1,259 @@
-"""The manual's links lead somewhere, and the code on its general pages runs. Other pages have tests of their own."""
+"""Each page of the manual runs as it is printed, on small files of the names that it uses, and gives what it shows."""
 
 import re
+import shutil
+from pathlib import Path
 
+import h5py
 import hydra
-import lightning
+import numpy as np
+import pandas
 import pytest
 import torch
-from support.common import REPOSITORY, code_blocks, draw_photos
+import yaml
+from PIL import Image
+from support import annotated, stacks
+from support.annotated import write
+from support.common import REPOSITORY, code_blocks, draw_photos, noise, page_text, save_image
+from support.containers import encoded, save_lmdb, save_tar
+from support.manual import assert_shown, run_page, tutorial_names
+from support.training import quiet_trainer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from lightning_lazydata import Combined, LazyDataModule
+from lightning_lazydata import LazyDataModule
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-
-
-def prose(path):
-    return re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
-
-
-class Model(lightning.LightningModule):
-    def __init__(self, classes=3):
-        super().__init__()
-        self.head = torch.nn.Linear(3, classes)
-
-    def forward(self, images):
-        return self.head(images.mean((2, 3)))
-
-    def training_step(self, batch):
-        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
-
-    def validation_step(self, batch):
-        self.log("loss", self.training_step(batch))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def names(tmp_path, monkeypatch):
-    """What the pages take for granted, in a folder that has data/flowers."""
-    draw_photos(tmp_path / "data" / "flowers", {"daisy": 7, "rose": 7, "tulip": 7})
     monkeypatch.chdir(tmp_path)
-    trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
-    return {"trainer": trainer, "model": Model(), "make_model": Model, "backbone": Model(5)}
+    # Starting workers would take most of the time.
+    monkeypatch.setattr("lightning_lazydata.system.usable_cpus", lambda: 1)
+    return tutorial_names()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_to_a_file_and_a_heading(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target
+def batch(source, split="train", **arguments):
+    dm = LazyDataModule(source, num_workers=0, executor=0, **arguments)
+    return next(iter(dm.train_dataloader() if split == "train" else dm.dataloader(split)))
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+def test_output_that_a_page_does_not_give_is_noticed():
+    assert_shown("3 of ... in 0.5 s\nend", "start\n3 of 4 in 1.25 s\nend\n")
+    for shown in ("4 of ...", "3 of 4", "end\nstart"):
+        with pytest.raises(AssertionError):
+            assert_shown(shown, "start\n3 of 4 in 1.25 s\nend\n")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/configuration.md"])
-def test_the_first_example_trains(page, names):
-    exec(code_blocks(page, "python")[0], names)
-    assert names["trainer"].global_step == 1
+def test_every_page_with_code_has_a_test():
+    tests = "".join(file.read_text(encoding="utf-8") for file in (REPOSITORY / "tests").rglob("test_*.py"))
+    pages = [f"docs/{page.name}" for page in (REPOSITORY / "docs").glob("*.md")]
+    run = re.findall(r'(?:run_page|code_blocks)\("(.+?)"', tests)
+    assert [page for page in pages if code_blocks(page) and page not in run] == []
 
 
-def test_the_kernels_example_logs_what_it_says(names, caplog):
-    exec(example := code_blocks("docs/kernels.md", "python")[0], names)
-    assert example.partition("...; ")[2].partition("workers")[0] in caplog.text
+@pytest.mark.integration
+def test_the_readme():
+    shutil.move("data", "outputs")
+    assert run_page("README.md")["dm"].trainer.global_step == 4
 
 
-def test_the_batch_stage_example_mixes_labels(names):
-    exec(code_blocks("docs/batch-stage.md", "python")[0], names)
-    images, labels = next(iter(LazyDataModule("data/flowers", pipeline=names["pipeline"]).train_dataloader()))
-    assert images.shape == (17, 3, 224, 224) and labels.shape == (17, 3)
+def test_the_tutorial_learns_the_shapes():
+    left = run_page("docs/tutorial.md")
+    assert left["trainer"].global_step == 80
+    assert Path("predictions/classes.csv").read_text().count("square") >= 40
+    assert Image.open("preview.png").size == Image.open(REPOSITORY / "docs/tutorial.png").size
 
 
-@pytest.mark.slow
-def test_the_recipes_run(names):
-    folds, frozen, augmented = code_blocks("docs/recipes.md", "python")[:3]
-    exec(folds, names)
-    assert len({score["loss"] for score in names["scores"]}) == 5
-    exec(frozen, names)
-    assert names["features"].shape == (17, 5) and set(names["labels"].tolist()) == {0, 1, 2}
-    exec(augmented, names)
-    assert list(names["predictions"]) == list(names["dm"].keys("test"))
-    assert not torch.equal(*names["passes"][:2])
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
-@pytest.mark.parametrize(("block", "steps"), [(3, 2 * 2), (4, 1 + 2 + 3), (5, 2 * 3)], ids=["pk", "active", "fixmatch"])
-def test_the_recipes_for_sampling_train(names, block, steps):
-    exec(code_blocks("docs/recipes.md", "python")[block], names)
-    assert names["trainer"].global_step == steps
-    assert all(weights.isfinite().all() for weights in names["trainer"].model.parameters())
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
-@pytest.mark.parametrize(
-    ("mark", "sides", "called"),
-    [
-        ("create_transform", [224], " but for RandomErasing"),
-        ("TrivialAugmentWide", [176], " but for RandomErasing"),
-        ("RandomSolarize", [224] * 2 + [96] * 8, ""),
-        ("ViTImageProcessor", [224], " but for ViTImageProcessor"),
-    ],
-    ids=["timm", "torchvision", "dino", "processor"],
-)
-def test_the_recipes_for_augmentation_are_compiled(names, mark, sides, called, caplog):
-    if "Processor" in mark:
-        pytest.importorskip("transformers")
-    exec(next(block for block in code_blocks("docs/recipes.md", "python") if mark in block), names)
-    names["dm"].setup()
-    images = next(iter(names["dm"].train_dataloader()))[0]
-    views = images if isinstance(images, list) else [images]
-    assert [view.shape[1:] for view in views] == [(3, side, side) for side in sides]
-    assert all(-6 < view.min() < 0 < view.max() < 6 for view in views)
-    assert f"train is compiled step by step{called}; eval is compiled step by step" in caplog.text
-
-
-def test_the_sampling_page_runs(names, tmp_path):
-    samplers, selections, several = code_blocks("docs/sampling.md", "python")
-    modules = [eval(line, {"LazyDataModule": LazyDataModule}) for line in samplers.splitlines()]
-    assert [len(dm.train_dataloader().sampler) for dm in modules] == [17, 16, 17]
-    keys = (dm := modules[0]).keys("train")
-    names |= {"dm": dm, "labelled": keys[:5], "losses": [1] * 17, "hard": keys[:2], "hard_losses": [1, 2]}
-    exec(selections, names := names | {"pool": keys[5:], "Combined": Combined, "LazyDataModule": LazyDataModule})
-    assert len(names["loader"].dataset) == 12
-    draw_photos(tmp_path / "data" / "sketches", {"daisy": 3})
-    exec(several, names)
-    assert len(names["labels"]) == 17
-
-
-def test_a_project_laid_out_like_the_template_takes_the_configs_of_the_page(names, tmp_path):
-    search_path, flowers = code_blocks("docs/migrating.md", "yaml")
+def test_moving_a_project(tmp_path):
+    assert next(iter(run_page("docs/migrating.md")["dm"].train_dataloader()))[0].shape == (64, 3, 224, 224)
     primary = "defaults:\n  - _self_\n  - data: mnist\npaths: {data_dir: data}\n"
-    (tmp_path / "configs" / "data").mkdir(parents=True)
-    for name, text in {
+    configs = {
         "train": primary,
-        "kept": primary + search_path,
+        "kept": primary + "hydra: {searchpath: [pkg://lightning_lazydata.conf]}",
         "data/mnist": "a: 1",
-        "data/flowers": flowers,
-    }.items():
-        (tmp_path / "configs" / f"{name}.yaml").write_text(text)
+        "data/shapes": code_blocks("docs/migrating.md", "yaml")[0],
+    }
+    for name, text in configs.items():
+        write(tmp_path / f"configs/{name}.yaml", text)
     typed = [word.strip("'") for word in code_blocks("docs/migrating.md", "sh")[0].split()[2:]]
     with hydra.initialize_config_dir(str(tmp_path / "configs"), version_base="1.3"):
-        for cfg in (
-            hydra.compose("train", typed),
-            kept := hydra.compose("kept", ["data=flowers", "data/storage=hdf5"]),
-        ):
-            assert hydra.utils.instantiate(cfg.data).classes == ["daisy", "rose", "tulip"]
+        for cfg in (hydra.compose("train", typed), kept := hydra.compose("kept", ["data=shapes", "data/storage=hdf5"])):
+            assert hydra.utils.instantiate(cfg.data).classes == ["circle", "square", "triangle"]
     assert (kept.data.storage.name, kept.data.batch_size) == ("hdf5", 128)
+
+
+def write_every_form():
+    for seed, folder in enumerate(
+        ("flowers", "fruit/Training", "fruit/Testing", "photos", "2023", "2024", "studio", "field")
+    ):
+        draw_photos(Path(folder), {"daisy": 1, "rose": 1}, seed)
+    for image in ("images/a.jpg", "roads/images/a.jpg", "cars/images/a.jpg", "pets/pug_12.jpg", "nyu/images/a.png"):
+        save_image(Path(image), noise(0))
+    for image in ("sidd/noisy/a.png", "sidd/clean/a.png"):
+        save_image(Path(image), noise(1))
+    for mask, value in (("roads/masks/a.png", 1), ("cars/masks/a.png", 255)):
+        save_image(Path(mask), np.full((40, 48), value, np.uint8))
+    save_image(Path("nyu/depth/a.png"), np.ones((40, 48), np.uint16))
+    save_image(Path("scenes/a/0.tif"), noise(0, channels=4))
+    np.save("flow.npy", np.ones((40, 48, 2), np.float32))
+    files = {
+        "train.csv": "id,path,species,tags,age,mask,before,after,flow\n"
+        "a,images/a.jpg,wren,haze road,7,roads/masks/a.png,images/a.jpg,sidd/clean/a.png,flow.npy\n",
+        "list.txt": "images/a.jpg cat\n",
+        "val.txt": "images/a.jpg cat 1 2\n",
+        "steel.csv": "path,ClassId,EncodedPixels\nimages/a.jpg,1,1 9\n",
+        "boxes.csv": "path,class,xmin,ymin,xmax,ymax,bbox\nimages/a.jpg,nut,1,1,9,9,1 1 8 8\n",
+        "scans/a/0.dcm": encoded(noise(0)),
+    }
+    for name, content in files.items():
+        write(Path(name), content)
+    with h5py.File("cats.h5", "w") as file:
+        for name, array in (("x", noise(0)[None]), ("y", [0])):
+            file[name] = array
+            np.save(f"{name}.npy", array)
+    save_lmdb("words.lmdb", {"image-000000001": encoded(noise(0)), "label-000000001": b"stop"})
+    Path("shards").mkdir()
+    save_tar("shards/0.tar", {"0.png": encoded(noise(0)), "0.cls": b"0"})
+    for name in ("coco", "voc", "yolo"):
+        getattr(annotated, f"write_{name}")(Path(name), count=2)
+    annotated.write_labelme(Path("annotated"), 2)
+    shutil.make_archive("flowers", "zip", "flowers")
+    pandas.DataFrame({"image": [encoded(noise(0))]}).to_parquet("data/train-0.parquet")
+
+
+def test_each_row_of_i_have_this_reads_what_it_describes():
+    write_every_form()
+    left = run_page("docs/sources.md")
+    assert (len(left["dm"].keys("train")), len(left["studio"])) == (4, 2)
+    rows = re.findall(r"^\| (?!I have)[^|]+ \| (.*) \|$", page_text("docs/sources.md"), re.MULTILINE)
+    assert len(rows) > 30
+    assert [row for row in rows if not len(batch(eval(row.strip("`"), {"read_dicom": Image.open})))] == []
+
+
+@pytest.mark.integration
+def test_segmentation_trains_on_camvid(real_data):
+    Path("data/camvid").symlink_to(real_data / "camvid")
+    save_image(Path("slides/images/a.png"), noise(0, 256, 448))
+    save_image(Path("slides/masks/a.png"), np.ones((256, 448), np.uint8))
+    left = run_page("docs/segmentation.md")
+    assert [Image.open(mask).size for mask in Path("out/masks").rglob("*.png")] == [(480, 360)] * 4
+    assert left["windows"].shape == (2, 3, 256, 256)
+    assert not torch.equal(left["noisy"], left["clean"])
+
+
+@pytest.mark.integration
+def test_detection_trains_on_blood_cells(real_data):
+    for name in ("blood-cells-voc", "coco"):
+        Path("data", name).symlink_to(real_data / name)
+    left = run_page("docs/detection.md")
+    assert Path("out/results.json").read_text().startswith("[")
+    assert left["masks"].shape == (len(left["targets"][0]["boxes"]), *left["images"][0].shape[1:])
+    assert left["dm"].pipeline.schema.flip_pairs == tuple((side, side + 1) for side in range(1, 17, 2))
+    assert any(image.shape == (3, 640, 640) for images, _ in left["dm"].train_dataloader() for image in images)
+
+
+def test_volumes_and_clips():
+    for number in range(2):
+        for folder, voxels in zip(("imagesTr", "labelsTr"), stacks.anatomy(number), strict=True):
+            stacks.save_scan(Path(f"Task09_Spleen/{folder}/{number}.nii.gz"), voxels)
+    stacks.draw_videos(Path("ucf101"), (3, 4))
+    left = run_page("docs/volumes.md")
+    assert 0 <= left["scans"].min() < left["scans"].max() <= 1
+
+
+def test_tables_and_text():
+    rows = [f"{'ABC'[i % 3]},{3000 + i},{'fm'[i % 2]},{'xy'[i % 2]}\n" for i in range(20)]
+    write(Path("penguins.csv"), "island,body_mass_g,sex,species\n" + "".join(rows))
+    write(Path("reviews.tsv"), "good\ta b\nbad\tb\n")
+    tokenizer = Tokenizer(models.WordLevel({"[PAD]": 0, "a": 1, "b": 2}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    # A folder with a model's name stands in for the Hub.
+    write(Path("distilbert/distilbert-base-uncased/tokenizer.json"), tokenizer.to_str())
+    dm = run_page("docs/tables-and-text.md")["dm"]
+    assert next(iter(dm.train_dataloader()))["input_ids"].unique(dim=0).tolist() == [[1, 2], [2, 0]]
+
+
+def test_datasets_and_streams():
+    assert run_page("docs/datasets.md")["images"].shape == (64, 3, 32, 32)
+
+
+def test_splits():
+    dm = run_page("docs/splits.md")["dm"]
+    assert sum(len(dm.keys(split)) for split in ("train", "val", "test")) == 150 - 11
+
+
+def test_pipelines():
+    left = run_page("docs/pipelines.md")
+    config = yaml.safe_load(code_blocks("docs/pipelines.md", "yaml")[0])
+    draw_photos(Path("few"), {"a": 1, "b": 1})
+    assert batch("few", pipeline=config["pipeline"])[0].shape == (2, 3, 224, 224)
+    assert [view.shape[-1] for view in batch("few", pipeline=left["multi_crop"])[0]] == [224] * 2 + [96] * 6
+    assert batch("few", pipeline=left["slow"])[0].shape == (2, 3, 32, 32)
+    assert [left["dm"].batch_at(epoch, 0)["image"].shape[-1] for epoch in (9, 10)] == [128, 224]
+
+
+def test_the_cache():
+    run_page("docs/cache.md")["dm"].prepare_data()
+    assert list(Path("cache").rglob("*.h5"))
+
+
+def test_training(names):
+    left = run_page("docs/training.md", trainer=quiet_trainer(max_epochs=1), **names)
+    assert left["trainer"].global_step == 3
+
+
+def test_predictions(names):
+    left = run_page("docs/predictions.md", **names)
+    assert len(Path("out/classes.csv").read_text().splitlines()) == 1 + 50
+    assert left["scores"].shape == (1, 3)
+
+
+@pytest.mark.integration
+def test_clusters():
+    assert len(run_page("docs/cluster.md")["dm"].keys("train")) == 120
+    assert list(Path("shared/cache").rglob("*.rows.npy"))
+
+
+def write_well_known_sets():
+    photos = [f"tiny-imagenet-200/{name}.JPEG" for name in ("train/n1/images/a", "train/n2/images/b", "val/images/c")]
+    photos += ["pets/images/Cat_1.jpg", "pets/images/Cat_2.jpg", "cityscapes/leftImg8bit/train/x/x_1_leftImg8bit.png"]
+    photos += ["ADEChallengeData2016/images/training/a.jpg", "mvtec/bottle/train/good/0.png"]
+    photos += ["mvtec/bottle/test/chip/0.png", "CUB_200_2011/images/001.a/a.jpg", "CUB_200_2011/images/001.a/b.jpg"]
+    for number, name in enumerate(photos):
+        save_image(Path(name), noise(number))
+    masks = {"cityscapes/gtFine/train/x/x_1_gtFine_labelIds": 26, "ADEChallengeData2016/annotations/training/a": 150}
+    for name, value in (masks | {"mvtec/bottle/ground_truth/chip/0_mask": 255}).items():
+        save_image(Path(f"{name}.png"), np.full((40, 48), value, np.uint8))
+    lists = {
+        "tiny-imagenet-200/val/val_annotations": "c.JPEG\tn2\t0\t0\t9\t9",
+        "pets/annotations/trainval": "Cat_1 1 1 1",
+        "pets/annotations/test": "Cat_2 1 1 1",
+        "CUB_200_2011/images": "1 001.a/a.jpg\n2 001.a/b.jpg",
+        "CUB_200_2011/train_test_split": "1 1\n2 0",
+    }
+    for name, text in lists.items():
+        write(Path(f"{name}.txt"), text)
+
+
+@pytest.mark.integration
+def test_recipes(names):
+    pytest.importorskip("transformers")
+    write_well_known_sets()
+    left = run_page("docs/recipes.md", **names)
+    assert len(left["scores"]) == 3
+    assert next(iter(left["features"].train_dataloader()))[0].shape == (64, 3)
+    assert list(left["predictions"]) == list(left["dm"].keys("val")) and not torch.equal(*left["passes"][:2])
+    assert len(set(left["acquire"].labelled)) == 20
+    assert (len(left["images"]), len(left["weak"])) == (4, 28) and not torch.equal(left["weak"], left["strong"])
+
+    for name, sides in {"timm_recipe": [224], "vit": [224], "dino": [224] * 2 + [96] * 8}.items():
+        images = batch("tiny-imagenet-200/train", pipeline=left[name])[0]
+        views = images if isinstance(images, list) else [images]
+        assert [view.shape[1:] for view in views] == [(3, side, side) for side in sides]
+        assert all(-6 < view.min() < 0 < view.max() < 6 for view in views)
+
+    expected = {"tiny_imagenet": ("val", 1), "oxford_pets": ("test", 0), "mvtec": ("test", 1)}
+    for name, (split, target) in (expected | {"cityscapes": ("train", 13), "ade20k": ("train", 149)}).items():
+        assert batch(left[name], split)[1].unique().tolist() == [target], name
+    assert list(left["cub"].keys("test")) == ["001.a/b.jpg"]

@@ -97,7 +97,7 @@ def train_an_app(install, home, photos, **options):
         **options,
     )
     (home / "app.py").write_text(APP)
-    (home / "app.yaml").write_text(code_blocks("docs/configuration.md", "yaml")[0])
+    (home / "app.yaml").write_text(code_blocks("docs/hydra.md", "yaml")[0])
     output = run(python, "app.py", f"data.source.root={photos}", "data.pipeline.size=28", cwd=home)
     assert f"2 steps with {packages}/lightning_lazydata/conf/__init__.py" in output
     return output, torch.load(home / "batches.pt")

@@ -32,7 +32,7 @@ run_on_forked_ranks(2, rank)
 
 @pytest.fixture(autouse=True)
 def flowers(tmp_path, monkeypatch):
-    draw_photos(tmp_path / "data/flowers", {"daisy": 10, "rose": 10})
+    draw_photos(tmp_path / "data/shapes", {"daisy": 10, "rose": 10})
     monkeypatch.chdir(tmp_path)
 
 

@@ -12,8 +12,7 @@ import pytest
 import torch
 from support.caches import Listed, Tally, cache_dir, every_storage, noisy, records, snapshot
 from support.command import lazydata
-from support.common import assert_same, code_blocks, draw_photos, module, noise, save_image
-from support.configs import from_hydra
+from support.common import assert_same, draw_photos, module, noise, save_image
 from support.exports import from_export
 from support.training import STEPS, Recorder, SaveEverywhere, assert_resumes, data, fit, quiet_trainer
 
@@ -340,13 +339,3 @@ def test_a_preview_shows_the_loaders_copies(few, codec, monkeypatch):
     dm.preview(samples=[key := dm.keys("train")[0]])
     assert records() == 0
     assert [image.transpose(2, 0, 1).tobytes() for image in shown[2:5]] == epochs(dm)[key]
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    draw_photos(tmp_path / "data/flowers", {"daisy": 2, "rose": 1})
-    monkeypatch.chdir(tmp_path)
-    exec(code_blocks("docs/offline.md")[0].replace("copies=8", "copies=2"), names := {})
-    words = code_blocks("docs/offline.md", "sh")[0].replace("\\\n", "").replace("copies=8", "copies=2").split()[2:]
-    for dm in (names["dm"], from_hydra(tmp_path, *words, "data.source.root=data/flowers")):
-        assert (dm.pipeline.copies, dm.dataset("train")[0][0].shape) == (2, (3, 224, 224))

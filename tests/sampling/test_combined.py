@@ -97,7 +97,7 @@ def test_a_plain_loop_and_workers_give_the_trainers_batches_and_the_state_resume
 
 @pytest.mark.slow
 def test_hydra_builds_it_and_a_checkpoint_makes_it_again(photos, tmp_path):
-    (tmp_path / "train.yaml").write_text(code_blocks("docs/sampling.md", "yaml")[0])
+    (tmp_path / "train.yaml").write_text(code_blocks("docs/hydra.md", "yaml")[2])
     shared = [f"source.root={photos}", "pipeline.size=16", "num_workers=0", "as_dict=true", "storage=none"]
     overrides = [f"data.{part}.{setting}" for part in ("labelled", "other") for setting in shared]
     with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):

@@ -108,9 +108,7 @@ def test_the_documented_yaml_composes_with_the_empty_source_group(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     for seed, folder in enumerate(("2023", "2024", "studio", "field")):
         draw_photos(tmp_path / "data" / folder, {"cat": 2, "dog": 1}, seed)
-    (tmp_path / "main.yaml").write_text(
-        next(code for code in code_blocks("docs/sources.md", "yaml") if "splits" in code)
-    )
+    (tmp_path / "main.yaml").write_text(code_blocks("docs/hydra.md", "yaml")[3])
     with hydra.initialize_config_dir(str(tmp_path), version_base=None):
         dm = hydra.utils.instantiate(hydra.compose("main").data)
     assert [len(dm.keys(split)) for split in ("train", "val/studio", "val/field")] == [6, 3, 3]

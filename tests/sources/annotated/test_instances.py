@@ -1,9 +1,7 @@
 """The masks, poses and ids of COCO and YOLO."""
 
 import json
-import shlex
 import sys
-from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -12,8 +10,7 @@ import torch
 from pycocotools import mask as mask_api
 from pycocotools.coco import COCO
 from support.annotated import box_around, by_key, save_turned, stored, unchanged, whole, write, write_voc
-from support.common import assert_same, code_blocks, module, noise, save_image
-from support.configs import from_hydra
+from support.common import assert_same, module, noise, save_image
 
 from lightning_lazydata import Pipeline, errors
 from lightning_lazydata.errors import SourceError
@@ -283,17 +280,6 @@ def test_keypoint_names_that_leave_doubt_are_reported(tmp_path):
     assert parse_source(parts[:2])[0].flip_pairs() == [(0, 1)]
     with pytest.raises(errors.SourceError, match="differ in their left and right"):
         parse_source(parts)[0].flip_pairs()
-
-
-def test_the_manual_s_page_runs_on_real_data(real_data, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    masks, poses = (block.replace("data/coco", f"{real_data}/coco") for block in code_blocks("docs/instances.md"))
-    exec(masks, names := {})
-    assert names["masks"].shape == (len(names["targets"][0]["boxes"]), *names["images"][0].shape[1:])
-    typed = shlex.split(code_blocks("docs/instances.md", "sh")[0].replace("data/coco", f"{real_data}/coco"))[2:]
-    assert "masks" in from_hydra(Path.cwd(), *typed).dataset("train")[0][1]
-    exec(poses, names)
-    assert names["dm"].pipeline.schema.flip_pairs == tuple((left, left + 1) for left in range(1, 17, 2))
 
 
 def prepared_index(source, **arguments):
