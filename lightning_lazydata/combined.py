@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_lazydata import config
+from lightning_lazydata.accept import Check
 from lightning_lazydata.datamodule import LazyDataModule
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.frameworks import DataModule
@@ -107,8 +108,9 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
     def _check_untrained(self, split: str) -> None:
         """Raises if another part has trained on samples that the first now has in this split."""
         if (scored := self._first.module_state).is_prepared:
-            for part in self._others:
-                guards.check_other_part(scored.settings, scored.listing(), split, part.module_state.trained)
+            for state in (part.module_state for part in self._others):
+                if Check.COPIES not in state.settings.accept:
+                    guards.check_other_part(scored.settings, scored.listing(), split, state.trained)
 
     def predict_dataloader(self) -> Any:
         return self._first.predict_dataloader()

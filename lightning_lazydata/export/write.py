@@ -63,7 +63,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
     # The source stays as it is, so that it still reads scenes.
     whole = ModuleState(dataclasses.replace(data, grid=None), trained=state.trained)
     for name in whole.prepared().splits.held_out:
-        guards.check_serving(data, whole.prepared().listing, name, state.trained, evaluates=False)
+        guards.check_untrained(data, whole.prepared().listing, name, state.trained)
     prepared = with_copies(whole.settings, whole.prepared())
     samples, splits, copies = prepared.samples, prepared.splits, prepared.copies
     earlier = data.source.manifest if isinstance(data.source, Exported) else None

@@ -31,13 +31,17 @@ LARGE_BATCH_BYTES = 64 << 20
 
 
 class LoaderMaker(Protocol):
-    """Makes a loader again when its module's pipeline is replaced during a fit."""
+    """Hears of a loader's passes, and makes it again when its module's pipeline is replaced during a fit."""
 
     @property
     def pipeline_number(self) -> int:
         """The module's `pipeline_number` when the loader was made."""
 
     def is_current(self) -> bool: ...
+
+    def before_pass(self) -> None: ...
+
+    def after_pass(self) -> None: ...
 
     def make(self) -> "Loader": ...
 
@@ -144,11 +148,13 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls iter() before
         # it has restored its progress.
+        self.config.maker.before_pass()
         is_over = False
         while not is_over:
             if not self.config.maker.is_current():
                 self._become(self.config.maker.make())
             is_over = yield from self._one_pass()
+        self.config.maker.after_pass()
 
     def _become(self, other: "Loader") -> None:
         """Takes another loader's data and steps, since the Trainer keeps the loader that it has. Idle workers end."""

@@ -23,6 +23,10 @@ from lightning_lazydata.splits.spec import SplitSpec
 FORMAT = 1
 #: The most samples that are kept of `train`, and of each held-out set. Of a larger one, a random sample is kept.
 MOST_KEPT = 1 << 20
+#: Data that has less than this share of a held-out set is other data, which has those few samples by chance.
+_LEAST_SHARED = 0.1
+#: How many rows beyond twice the expected number may equal trained ones by chance.
+_CHANCE_MARGIN = 4
 #: A held-out sample: its content, and short hashes of its key and its label.
 _MEMBER = np.dtype([("content", "<u8"), ("key", "<u4"), ("label", "<u2")])
 
@@ -43,16 +47,18 @@ class HeldOut:
     trained: Array
 
     @classmethod
-    def of(cls, data: SampleSet, splits: Splits, spec: SplitSpec, place: str, before: "HeldOut | None") -> Self:
-        """The record for a model that now trains with these splits of `data`, and has trained with `before`."""
-        sets = {name: dataclasses.replace(data, rows=rows) for name, rows in splits.rows.items()}
-        trained = np.sort(data.contents[sets["train"].some_rows(MOST_KEPT)])
+    def of(
+        cls, data: SampleSet, train: SampleSet, splits: Splits, spec: SplitSpec, place: str, before: "HeldOut | None"
+    ) -> Self:
+        """The record for a model that now trains on `train`, with these splits of `data`, and has trained `before`."""
+        sets = {name: dataclasses.replace(data, rows=splits[name]) for name in splits.held_out}
+        trained = np.sort(data.contents[train.some_rows(MOST_KEPT)])
         if before:
             trained = np.sort(np.concatenate([trained, before.trained[~among(trained, before.trained)]]))
         return cls(
             spec.to_stored(),
             place,
-            {"": data.fingerprint()} | {name: sets[name].fingerprint() for name in splits.held_out},
+            {"": data.fingerprint()} | {name: one.fingerprint() for name, one in sets.items()},
             {name: _members(data, sets[name].some_rows(MOST_KEPT)) for name in splits.drawn(spec)},
             trained[np.linspace(0, len(trained) - 1, min(len(trained), MOST_KEPT)).round().astype(int)],
         )
@@ -60,8 +66,8 @@ class HeldOut:
     def keep(self, data: SampleSet, positions: Array, splits: Splits, spec: SplitSpec, place: str) -> Splits:
         """Today's `splits` with the model's held-out samples back in their sets, and no others in the drawn sets.
 
-        They are returned as they are for another `split`, or if a drawn set has none of its samples, as in other data.
-        `positions` says which rows' keys are positions, and not names.
+        They are returned as they are for another `split`, and for other data, where a drawn set would shrink to nearly
+        nothing. `positions` says which rows' keys are positions, and not names.
         """
         drawn = {name: dataclasses.replace(data, rows=splits[name]) for name in splits.drawn(spec)}
         if spec.to_stored() != self.spec or not drawn.keys() <= self.members.keys():
@@ -78,7 +84,7 @@ class HeldOut:
         found = self._find(members, data, chosen, positions, place)
         sets = np.split(found, np.cumsum([len(self.members[name]) for name in drawn])[:-1])
         rows = {name: np.sort(own[own >= 0]).astype(pool[0].dtype) for name, own in zip(drawn, sets, strict=True)}
-        if not all(map(len, rows.values())):
+        if any(len(rows[name]) < _LEAST_SHARED * min(len(self.members[name]), len(splits[name])) for name in drawn):
             return splits
         if "train" in splits.rows:
             chosen[:] = False
@@ -124,15 +130,18 @@ class HeldOut:
         rows = np.concatenate(mates)
         return np.asarray(rows[~among(self.trained, data.contents[rows])])
 
-    def trained_rows(self, data: SampleSet, name: str, splits: Splits, spec: SplitSpec) -> Array:
-        """The rows of a val or test set that the model was trained on."""
+    def trained_rows(self, data: SampleSet, name: str, splits: Splits, spec: SplitSpec, may_repeat: bool) -> Array:
+        """The rows of a val or test set that the model was trained on.
+
+        With `may_repeat`, images and texts are judged as rows of features are.
+        """
         scored = dataclasses.replace(data, rows=splits[name])
         rows = np.concatenate([rows[among(self.trained, contents)] for rows, contents, _ in scored.blocks()])
-        copyable = is_copyable(data.contents[rows])
+        copyable = is_copyable(data.contents[rows]) & (not may_repeat)
         if copyable.all() or scored.fingerprint() == self.fingerprints.get(name):
             return np.asarray(rows[copyable])
         # Rows of features may repeat, so those that were held out prove nothing, and neither do a few others.
-        features, is_drawn = _members(data, rows[~copyable]), name in splits.drawn(spec) and "train" in splits.rows
+        features = _members(data, rows[~copyable])
         held = np.concatenate([np.zeros(0, _MEMBER), *self.members.values()])
         fields = ("content",) if spec.to_stored() == self.spec else ("content", "key")
         suspect = ~np.isin(_numbered(features, fields), _numbered(held, fields))
@@ -141,7 +150,7 @@ class HeldOut:
             suspect &= among(contents[counts == 1], features["content"])
             # A fresh row repeats a row that training had once about as often as a trained row had one twin.
             chance = 2 * np.count_nonzero(counts == 2) / len(self.trained)
-            suspect &= suspect.sum() > max(2 * chance, 0 if is_drawn else 0.5) * len(scored.rows)
+            suspect &= suspect.sum() > 2 * chance * len(scored.rows) + min(_CHANCE_MARGIN, len(scored.rows) / 2)
         return np.concatenate([rows[copyable], rows[~copyable][suspect]])
 
     def to_stored(self) -> dict[str, Any]:

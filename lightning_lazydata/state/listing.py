@@ -46,6 +46,13 @@ class Listing:
     is_legacy: bool = False
     #: The rows that `exclude` has taken out of the splits.
     excluded: frozenset[int] = frozenset()
+    #: The splits before that, if it has taken any.
+    _before_exclude: Splits | None = None
+
+    @property
+    def splits_with_excluded(self) -> Splits:
+        """The splits as they are without `exclude`. An excluded sample that was held out still counts as held out."""
+        return self._before_exclude or self.splits
 
     @property
     def is_quick(self) -> bool:
@@ -128,7 +135,9 @@ def _without_excluded(settings: Settings, listing: Listing) -> Listing:
     splits = listing.splits.without(
         rows, lambda split: ConfigError(f"data.exclude leaves {split} empty. Exclude fewer, or change data.split.")
     )
-    return dataclasses.replace(listing, splits=splits, excluded=frozenset(rows.tolist()))
+    return dataclasses.replace(
+        listing, splits=splits, excluded=frozenset(rows.tolist()), _before_exclude=listing.splits
+    )
 
 
 def _draw(settings: Settings, index: Index) -> Splits:
@@ -188,7 +197,8 @@ def with_split(settings: Settings, listing: Listing, trained: Trained) -> Traine
         # With only the hashes, later checkpoints of the run get the earlier release's split too.
         return dataclasses.replace(trained, split=split)
     data, place = listing.samples_of(None), settings.source.place()
-    held_out = HeldOut.of(data, listing.splits, settings.split, place, trained.held_out)
+    splits = listing.splits_with_excluded
+    held_out = HeldOut.of(data, listing.samples_of("train"), splits, settings.split, place, trained.held_out)
     return dataclasses.replace(trained, split=split, held_out=held_out)
 
 

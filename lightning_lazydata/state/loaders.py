@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lightning.pytorch.trainer.states import TrainerFn
+
 from lightning_lazydata import config
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.collate import Collator
@@ -106,9 +108,15 @@ def make_dataset(
     state.check_values(collators[0], rows := state.prepared().splits[split])
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
-    evaluates = state.epochs.trainer is not None and not state.epochs.fitting
-    guards.check_serving(state.settings, state.prepared().listing, split, state.trained, evaluates)
+    guards.check_untrained(state.settings, state.prepared().listing, split, state.trained)
+    _check_notes(state, split)
     return SplitDataset(collators, rows, image_format(state), state.epochs.seed)
+
+
+def _check_notes(state: ModuleState, split: str) -> None:
+    """Where a Trainer evaluates a model that the module knows nothing of, has the cache's notes guard it."""
+    if not state.knows_model and (trainer := state.epochs.any_trainer) and trainer.state.fn != TrainerFn.FITTING:
+        guards.check_notes(state.settings, state.prepared().listing, split, state.feature_encoding())
 
 
 def workers(state: ModuleState, split: str, stage: str | None = None) -> int:
@@ -173,7 +181,7 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
 
 @dataclasses.dataclass(frozen=True)
 class _Maker:
-    """The arguments of `make_loader`, with which a loader follows `dm.pipeline = ...` during a fit."""
+    """A loader's link to its module: the arguments of `make_loader`, with which it follows `dm.pipeline = ...`."""
 
     state: ModuleState
     pipeline_number: int
@@ -190,6 +198,21 @@ class _Maker:
                 "again in on_train_start, or give them as data.schedule."
             )
         return state.pipeline_number == self.pipeline_number or not state.epochs.fitting
+
+    def before_pass(self) -> None:
+        """For a Trainer that was given the loader without its module, does what is otherwise done as it is made."""
+        if self.state.epochs.trainer or not (trainer := distributed.calling_trainer()):
+            return
+        _check_notes(self.state, self.split)
+        if trainer.state.fn == TrainerFn.FITTING and self._trains:
+            self.state.note_fit()
+
+    def after_pass(self) -> None:
+        self.state.knows_model |= self._trains
+
+    @property
+    def _trains(self) -> bool:
+        return self.split == self.stage == "train" and self.keys is None
 
     def make(self) -> Any:
         return make_loader(self.state, self.split, self.stage, self.keys)

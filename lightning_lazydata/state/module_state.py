@@ -73,6 +73,8 @@ class ModuleState:
         self.epochs = EpochTracker(module or SimpleNamespace(trainer=None), settings.seed, settings.accept)
         #: For a later part of a `Combined`, the first part's state, whose held-out samples it may not train on.
         self.scored: ModuleState | None = None
+        #: Whether `trained` is surely a model's. A training loader may have been made only to look at a batch.
+        self.knows_model = False
         #: How often the pipeline has been replaced.
         self.pipeline_number = 0
         #: The config and `repr` of a pipeline that was set during a fit. A resumed fit goes on with it.
@@ -341,12 +343,23 @@ class ModuleState:
         new = dataclasses.replace(
             old, statistics=old.statistics or self._found.statistics, encoding=self.feature_encoding()
         )
-        if listing.contents is not None and not self._found.is_trained_on:
+        if is_new := listing.contents is not None and not self._found.is_trained_on:
             guards.check_older_split(settings, listing, old, listing.splits.held_out)
             new = with_split(settings, listing, new)
-            if self.epochs.fitting:
-                notes.note_fit(settings, listing, fits_features=old.encoding is None)
         self.trained, self._found.is_trained_on = new, True
+        if is_new and self.epochs.fitting:
+            self.note_fit()
+
+    def note_fit(self) -> None:
+        """Notes in the cache what a Trainer fits a model on, for when that model comes back with only its weights."""
+        self.knows_model, listing = True, self.prepared().listing
+        if listing.contents is None:
+            return
+        if self.trained.encoding:
+            notes.note_encoding(self.settings, self.trained.encoding)
+        for state in (self, self.scored):
+            if state and state.settings.has_index:
+                notes.note_split(state.settings, state.listing(), self.settings, listing.samples_of("train"))
 
     def restore(self, trained: Trained) -> None:
         """Takes what a checkpoint's model was trained with. Raises if the data's classes are others."""
@@ -356,7 +369,7 @@ class ModuleState:
         trained.check_classes(self.known_classes)
         if self.is_prepared:
             trained.check_label_classes(self.prepared().whole.index)
-        self.trained = trained
+        self.trained, self.knows_model = trained, bool(trained.split or trained.encoding)
         self.split_again()
 
     def split_again(self) -> None:

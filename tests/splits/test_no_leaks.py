@@ -15,10 +15,11 @@ import pytest
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from support.common import save_image
+from support.containers import encoded, save_lmdb
 from support.ddp import launch, run_on_forked_ranks, store_on_loopback
 from support.training import quiet_trainer
 
-from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata import Combined, LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
 
 SHARES = {"val": 0.2, "test": 0.2}
@@ -68,10 +69,18 @@ def as_dataset(folder, rows):
     return {"name": "dataset", "dataset": torch.utils.data.Subset(items, range(len(items))), "channels": "last"}
 
 
+def as_lmdb(folder, rows):
+    shutil.rmtree(folder / "db", ignore_errors=True)
+    save_lmdb(folder / "db", {f"image-{at}": encoded(pixels(number)) for at, (_, number) in enumerate(rows)})
+    return {"name": "lmdb", "root": folder / "db", "image": "image-{index}"}
+
+
 FORMS = [as_folders, as_table_of_photos, as_texts, as_features, as_lines, as_arrays, as_dataset]
 
 
 def numbers_in(batch):
+    if "index" not in batch:
+        return [number for part in batch.values() for number in numbers_in(part)]
     if "text" in batch:
         return [int(text.split()[1]) for text in batch["text"]]
     values = batch["features"] if "features" in batch else batch["image"]
@@ -179,7 +188,7 @@ def test_no_tested_input_was_trained_on_by_either_of_two_ranks(tmp_path):
     assert_no_leak(history, seen, {number for _, number in history[0]} - set(seen[0]["train"]))
 
 
-@pytest.mark.parametrize("form", [as_texts, as_features, as_lines, as_arrays, as_dataset])
+@pytest.mark.parametrize("form", [as_texts, as_features, as_lines, as_arrays, as_dataset, as_lmdb])
 def test_a_stable_split_of_positions_goes_by_content(tmp_path, form):
     def tested(rows):
         dm = module(form(tmp_path, rows), split=SHARES | {"stable": True})
@@ -188,7 +197,7 @@ def test_a_stable_split_of_positions_goes_by_content(tmp_path, form):
     assert tested(start()[:0:-1]) == tested(start()) - {0} != set()
 
 
-@pytest.mark.parametrize("form", [as_texts, as_features, as_lines, as_arrays, as_dataset])
+@pytest.mark.parametrize("form", [as_texts, as_features, as_lines, as_arrays, as_dataset, as_lmdb])
 def test_saved_lists_of_positions_notice_that_their_rows_have_changed(tmp_path, form):
     keys = (dm := module(form(tmp_path, start()))).keys("test")
     lists = dm.save_split(tmp_path / "lists")
@@ -206,12 +215,90 @@ def test_a_model_with_only_its_weights_is_refused_a_draw_that_has_moved(tmp_path
         quiet_trainer().test(Seeing(), module(form(tmp_path, start()[2:])), verbose=False)
 
 
+def test_a_trainer_that_gets_only_loaders_notes_its_fit_and_is_guarded(tmp_path):
+    source = as_features(tmp_path, start()) | {"standardize": True}
+    quiet_trainer(max_epochs=1).fit(Seeing(), module(source).train_dataloader())
+    quiet_trainer().test(Seeing(), module(source), verbose=False)
+    as_features(tmp_path, start()[2:])
+    with pytest.raises(ConfigError, match="No fit is known"):
+        quiet_trainer().test(Seeing(), module(source).test_dataloader(), verbose=False)
+    with pytest.raises(ConfigError, match="changed since the last fit"):
+        quiet_trainer().test(Seeing(), module(source, accept="new_features").test_dataloader(), verbose=False)
+
+
+def test_a_look_at_a_training_batch_is_no_fit_but_a_whole_pass_is(tmp_path):
+    source = as_features(tmp_path, start()) | {"standardize": True}
+    next(iter((dm := module(source)).train_dataloader()))
+    with pytest.raises(ConfigError, match="No fit is known"):
+        quiet_trainer().test(Seeing(), dm, verbose=False)
+    list(dm.train_dataloader())
+    quiet_trainer().test(Seeing(), dm, verbose=False)
+    quiet_trainer(max_epochs=1).fit(Seeing(), dm)
+    quiet_trainer().test(Seeing(), module(source), verbose=False)
+
+
+def test_the_cache_notes_the_new_samples_of_a_resumed_fit(tmp_path):
+    for stage, count in enumerate([40, 80]):
+        dm = module(source := as_texts(tmp_path, start(count)), split=SHARES | {"stable": True})
+        run_stage(stage, dm, tmp_path / "last.ckpt")
+    with pytest.raises(ConfigError, match="changed since the last fit"):
+        quiet_trainer().test(Seeing(), module(source, split=SHARES | {"stable": True}), verbose=False)
+
+
+def test_the_cache_notes_what_every_part_of_a_combined_trains_on(tmp_path):
+    rest = module(as_lines(tmp_path, start(80)), split={"val": 0, "test": 0})
+    labelled = module(as_texts(tmp_path, start()), split=SHARES | {"stable": True})
+    quiet_trainer(max_epochs=1).fit(Seeing(), Combined(labelled=labelled, rest=rest))
+    grown = module(as_texts(tmp_path, start(80)), split=SHARES | {"stable": True})
+    with pytest.raises(ConfigError, match="changed since the last fit"):
+        quiet_trainer().test(Seeing(), grown, verbose=False)
+
+
+def test_an_excluded_sample_stays_held_out_and_its_copies_stay_out_of_train(tmp_path):
+    source, checkpoint = as_texts(tmp_path, start() * 2), tmp_path / "last.ckpt"
+    keys = list(module(source).keys("test"))
+    first, resumed = (run_stage(stage, module(source, exclude=keys[::2]), checkpoint) for stage in (0, 1))
+    tested = run_stage(2, module(source), checkpoint)["test"]
+    assert sorted(resumed["train"]) == sorted(first["train"])
+    assert len(tested) == len(keys)
+    assert not set(tested) & set(first["train"])
+
+
+def test_accepted_copies_are_trained_on_and_scored_but_another_split_is_refused(tmp_path):
+    source, checkpoint = as_texts(tmp_path, start(10) * 6), tmp_path / "last.ckpt"
+    seen = [run_stage(stage, module(source, accept="copies"), checkpoint) for stage in range(3)]
+    assert [len(seen[0]["train"]), len(seen[1]["train"]), len(seen[2]["test"])] == [36, 36, 12]
+    with pytest.raises(ConfigError, match="was trained on"):
+        run_stage(2, module(source, accept="copies", split=SHARES | {"seed": 1}), checkpoint)
+
+
+@pytest.mark.parametrize("form", [as_texts, as_features])
+def test_other_data_that_shares_a_few_samples_by_chance_is_split_as_asked(tmp_path, form):
+    dm, checkpoint = module(form(tmp_path, start(200))), tmp_path / "last.ckpt"
+    run_stage(0, dm, checkpoint)
+    shared = [("", int(dm.keys(split)[0])) for split in ("val", "test")]
+    seen = run_stage(2, module(form(tmp_path, shared + start(398)[200:])), checkpoint)
+    assert len(seen["val"]) == len(seen["test"]) == 40
+
+
+def test_a_table_to_test_on_may_repeat_a_few_trained_rows_but_not_many(tmp_path):
+    trained = run_stage(0, module(as_features(tmp_path, start())), tmp_path / "last.ckpt")["train"]
+
+    def score(repeats):
+        source = as_features(tmp_path, [("", number) for number in trained[:repeats]] + start(140)[40:])
+        quiet_trainer().test(Seeing(), module({"test": source}, split=None), tmp_path / "last.ckpt", verbose=False)
+
+    score(2)
+    with pytest.raises(ConfigError, match="trained on 20 samples of test"):
+        score(20)
+
+
 def test_features_are_fitted_outside_a_fit_only_on_a_table_that_a_fit_had(tmp_path):
     def score(rows, checkpoint=None, standardize=True, **arguments):
         dm = module(as_features(tmp_path, rows) | {"standardize": standardize}, **arguments)
         quiet_trainer().test(Seeing(), dm, ckpt_path=checkpoint, verbose=False)
 
-    run_stage(0, module(as_features(tmp_path, start())), tmp_path / "last.ckpt")
+    run_stage(0, module(as_features(tmp_path, start()) | {"standardize": True}), tmp_path / "last.ckpt")
     score(start())
     score(start(90)[50:], tmp_path / "last.ckpt")
     with pytest.raises(ConfigError, match=r"No fit is known.*ckpt_path.*accept=\[new_features\]"):

@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import REDECODED, file_stamp, require
@@ -91,6 +92,9 @@ class LMDB(RecordSource):
         self._patterns = {field: _Pattern(text, field) for field, text in {"image": image, **self.fields}.items()}
         if len({pattern.variable for pattern in self._patterns.values()}) > 1:
             raise ConfigError("data.source has key patterns with {index} and others with {key}. Use one of the two.")
+
+    def keys_are_positions(self, index: Index) -> Array:
+        return np.broadcast_to(self._patterns["image"].variable == "index", len(index))
 
     @property
     def _file(self) -> Path:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lightning_lazydata.accept import Check
+from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.errors import ConfigError, counted
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
@@ -15,23 +16,16 @@ from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 
 
-def check_serving(settings: Settings, listing: Listing, name: str, trained: Trained, evaluates: bool) -> None:
-    """Raises if a model cannot rightly be given this set. `evaluates` is for a Trainer's stages other than `fit`."""
-    if listing.contents is None:
+def check_untrained(settings: Settings, listing: Listing, name: str, trained: Trained) -> None:
+    """Raises if this is a val or test set with samples that the model was trained on, by what `trained` says."""
+    if listing.contents is None or name not in listing.splits.held_out:
         return
-    if evaluates and trained.encoding is None:
-        _check_refit(settings, listing)
-    if name in listing.splits.held_out:
-        _check_untrained(settings, listing, name, trained)
-        if evaluates and not trained.split:
-            _check_notes(settings, listing, name)
-
-
-def _check_untrained(settings: Settings, listing: Listing, name: str, trained: Trained) -> None:
-    """Raises if a val or test set has samples that the model was trained on, by what its checkpoint says."""
     if trained.held_out is None:
         check_older_split(settings, listing, trained, [name])
-    elif len(rows := trained.held_out.trained_rows(listing.samples_of(None), name, listing.splits, settings.split)):
+        return
+    data, may_repeat = listing.samples_of(None), Check.COPIES in settings.accept
+    rows = trained.held_out.trained_rows(data, name, listing.splits_with_excluded, settings.split, may_repeat)
+    if len(rows := rows[~np.isin(rows, list(listing.excluded))]):
         Check.TRAINED_SAMPLES.refuse(
             f"The model was trained on {counted(len(rows), 'sample')} of {name}, such as "
             f"{listing.index.keys[int(rows[0])]!r}, so its scores would be too good. Use the data.split that it was "
@@ -42,11 +36,11 @@ def _check_untrained(settings: Settings, listing: Listing, name: str, trained: T
 
 
 def check_other_part(settings: Settings, listing: Listing, split: str, trained: Trained) -> None:
-    """As `check_serving` for each set of a split, against what another part of a `Combined` has trained on."""
+    """As `check_untrained` for each set of a split, against what another part of a `Combined` has trained on."""
     # Rows of features may repeat, and the other part does not know which were held out.
     if trained.held_out and listing.contents is not None and is_copyable(listing.contents[:1]).all():
         for name in listing.splits.sets(split):
-            _check_untrained(settings, listing, name, trained)
+            check_untrained(settings, listing, name, trained)
 
 
 def check_older_split(settings: Settings, listing: Listing, trained: Trained, names: list[str]) -> None:
@@ -64,28 +58,25 @@ def check_older_split(settings: Settings, listing: Listing, trained: Trained, na
         )
 
 
-def _check_notes(settings: Settings, listing: Listing, name: str) -> None:
-    """For a model with no checkpoint state, raises if the cache's notes say that it may have trained on this set."""
-    if notes.contradicts_notes(settings, listing, name):
-        Check.CHANGED_SPLIT.refuse(
-            f"{settings.source.place()} has changed since the last fit on it, and {name} now has samples that were "
-            "trained on. Pass the model's checkpoint as ckpt_path, which keeps its held-out samples, or restore the "
-            "files.",
+def check_notes(settings: Settings, listing: Listing, name: str, encoding: Encoding | None) -> None:
+    """For a model with no checkpoint state, raises if the cache's notes speak against giving it this set.
+
+    They do if it may have trained on the set, or on features with another encoding.
+    """
+    if listing.contents is None:
+        return
+    if encoding and not notes.is_noted(settings, encoding) and _needs_fit(listing.index):
+        Check.NEW_FEATURES.refuse(
+            f"No fit is known on the training rows of {settings.source.place()}, so the codes and means of its "
+            "features may not be those that the model learned. Give the Trainer the module, and ckpt_path.",
             settings.accept,
             ConfigError,
         )
-
-
-def _check_refit(settings: Settings, listing: Listing) -> None:
-    """For a model with no checkpoint state, raises unless its features were fitted on these same training rows."""
-    if (
-        "train" in listing.splits.rows
-        and _needs_fit(listing.index)
-        and not notes.has_fitted_features(settings, listing)
-    ):
-        Check.NEW_FEATURES.refuse(
-            f"No fit is known on the training rows of {settings.source.place()}, so the codes and means of its "
-            "features may not be those that the model learned. Pass the model's checkpoint as ckpt_path.",
+    if notes.contradicts_notes(settings, listing, name):
+        Check.CHANGED_SPLIT.refuse(
+            f"{settings.source.place()} has changed since the last fit on it, and {name} now has samples that were "
+            "trained on. Give the Trainer the module and ckpt_path, since a checkpoint keeps the held-out samples, or "
+            "restore the files.",
             settings.accept,
             ConfigError,
         )

@@ -8,7 +8,9 @@ import os
 
 import numpy as np
 
+from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.splits.contents import SampleSet, among
 from lightning_lazydata.splits.held_out import MOST_KEPT
@@ -18,18 +20,16 @@ from lightning_lazydata.state.settings import Settings
 _FORMAT, _IN_MEMORY = 1, "data in memory"
 
 
-def note_fit(settings: Settings, listing: Listing, fits_features: bool) -> None:
-    """Notes the drawn sets of a fit, the samples that it trains on, and the table that its features are fitted on."""
-    derived, subject, train = settings.cache.derived, _subject(settings), listing.samples_of("train")
-    if fits_features and listing.index.meta.features and not has_fitted_features(settings, listing):
-        derived.save_listing(_features_subject(listing), _FORMAT, {"noted": np.ones(1, bool)})
+def note_split(settings: Settings, listing: Listing, part: Settings, train: SampleSet) -> None:
+    """Notes the drawn sets of a fit, and samples that it trains on. `part` has those: in a `Combined`, any part."""
     if not (drawn := listing.splits.drawn(settings.split)):
         return
-    sets = np.array([listing.samples_of(name).fingerprint() for name in drawn], np.uint64)
+    derived, subject = settings.cache.derived, _subject(settings)
+    sets = np.array([train.fingerprint(), *(_fingerprint(listing, name) for name in drawn)], np.uint64)
     with derived.lock(subject):
         old = derived.load_listing(subject, _FORMAT) or {"sets": sets[:0], "trained": sets[:0]}
         if not np.isin(sets, old["sets"]).all():
-            trained = np.union1d(old["trained"], _marks(settings, train, train.some_rows(MOST_KEPT)))
+            trained = np.union1d(old["trained"], _marks(part, train, train.some_rows(MOST_KEPT)))
             notes = {"sets": np.union1d(old["sets"], sets), "trained": trained[: 4 * MOST_KEPT]}
             derived.save_listing(subject, _FORMAT, notes)
 
@@ -39,14 +39,20 @@ def contradicts_notes(settings: Settings, listing: Listing, name: str) -> bool:
     if name not in listing.splits.drawn(settings.split):
         return False
     notes, scored = settings.cache.derived.load_listing(_subject(settings), _FORMAT), listing.samples_of(name)
-    if notes is None or np.uint64(scored.fingerprint()) in notes["sets"]:
+    if notes is None or np.uint64(_fingerprint(listing, name)) in notes["sets"]:
         return False
     return any(among(notes["trained"], _marks(settings, scored, rows)).any() for rows, _, _ in scored.blocks())
 
 
-def has_fitted_features(settings: Settings, listing: Listing) -> bool:
-    """Whether a noted fit had these very training rows, so that fitting features again gives the same."""
-    return settings.cache.derived.load_listing(_features_subject(listing), _FORMAT) is not None
+def note_encoding(settings: Settings, encoding: Encoding) -> None:
+    """Notes that a model trains on features with these codes and means."""
+    if not is_noted(settings, encoding):
+        settings.cache.derived.save_listing(_features_subject(encoding), _FORMAT, {"noted": np.ones(1, bool)})
+
+
+def is_noted(settings: Settings, encoding: Encoding) -> bool:
+    """Whether a noted fit had these very codes and means."""
+    return settings.cache.derived.load_listing(_features_subject(encoding), _FORMAT) is not None
 
 
 def place_of_pool(settings: Settings) -> str:
@@ -61,8 +67,14 @@ def _subject(settings: Settings) -> str:
     return f"the fits on {place_of_pool(settings)} ({settings.split.to_stored()})"
 
 
-def _features_subject(listing: Listing) -> str:
-    return f"a fit on the features {listing.samples_of('train').fingerprint(keys=False)}"
+def _features_subject(encoding: Encoding) -> str:
+    # Rounded, since the order of the rows changes the last digits of a sum.
+    mean, std = np.array([encoding.mean, encoding.std], np.float32).tolist()
+    return f"a fit on the features {hash_of(encoding.to_stored() | {'mean': mean, 'std': std})}"
+
+
+def _fingerprint(listing: Listing, name: str) -> int:
+    return SampleSet(listing.index, listing.contents, listing.splits_with_excluded[name]).fingerprint()
 
 
 def _marks(settings: Settings, samples: SampleSet, rows: Array) -> Array:
