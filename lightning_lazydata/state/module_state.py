@@ -347,14 +347,14 @@ class ModuleState:
             guards.check_older_split(settings, listing, old, listing.splits.held_out)
             new = with_split(settings, listing, new)
         self.trained, self._found.is_trained_on = new, True
-        if is_new and self.epochs.fitting:
+        if self.epochs.fitting and (is_new or not self.knows_model):
             self.note_fit()
 
     def note_fit(self) -> None:
         """Notes in the cache what a Trainer fits a model on, for when that model comes back with only its weights."""
-        self.knows_model, listing = True, self.prepared().listing
-        if listing.contents is None:
+        if (listing := self.prepared().listing).contents is None:
             return
+        self.knows_model = True
         if self.trained.encoding:
             notes.note_encoding(self.settings, self.trained.encoding)
         for state in (self, self.scored):
