@@ -14,7 +14,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 # This process started before that path was set.
 runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 # A "forkserver" worker unpickles its arguments and imports the package as a "spawn" worker does, but starts at once.
-multiprocessing.set_forkserver_preload(list(PRELOADED))
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(list(PRELOADED))
 
 
 def pytest_configure(config):

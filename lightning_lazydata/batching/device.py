@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -25,6 +26,12 @@ from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 def _copy_stream(device: torch.device) -> Any:
     """The CUDA stream for copies. All passes share it, since the allocator keeps freed memory apart by stream."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def _sender(gpu: int | None, process: int) -> ThreadPoolExecutor:
+    """The one thread that sends to a GPU. With one for each pass, a decode could overlap another pass's work."""
+    return ThreadPoolExecutor(1, "lazydata-send", _start_sender, (gpu,))
 
 
 def _start_sender(gpu: int | None) -> None:
@@ -69,6 +76,8 @@ class DevicePrefetcher:
         self.image_format = (Undecoded if decodes else ImageFormat)(
             normalization, image_format.channels_last, finish_later=bool(stage or self._device or decodes)
         )
+        # Finishing a batch on the CPU makes new tensors, and those are what Lightning copies.
+        self._pins_last = pin and self._device is None and self.image_format.finish_later
 
     def __call__(self, batches: Iterable[Collated]) -> Iterator[Any]:
         """Yields the finished batches, and keeps none that it has yielded."""
@@ -77,11 +86,10 @@ class DevicePrefetcher:
             yield from itertools.starmap(self._finish, itertools.starmap(self._send, batches))
             return
         # One batch ahead and in a thread, so that it is pinned and copied while the step before it runs.
-        gpu = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
-        sender = ThreadPoolExecutor(1, "lazydata-send", _start_sender, (gpu,))
+        sender = _sender(self._gpu(), os.getpid())
+        sent = map(lambda made: sender.submit(self._send, *made), batches)  # noqa: C417
+        waiting = list(itertools.islice(sent, 1))
         try:
-            sent = map(lambda made: sender.submit(self._send, *made), batches)  # noqa: C417
-            waiting = list(itertools.islice(sent, 1))
             while waiting:
                 try:
                     waiting.extend(itertools.islice(sent, 1))
@@ -91,11 +99,18 @@ class DevicePrefetcher:
                     waiting[-1].set_exception(error)
                 yield self._finish(*waiting.pop(0).result())
         finally:
-            sender.shutdown(wait=False, cancel_futures=True)
+            for future in waiting:
+                future.cancel()
+
+    def _gpu(self) -> int | None:
+        """This rank's GPU. A new thread starts on the first one."""
+        if self._copies is not None:
+            return int(self._copies.device_index)
+        return torch.cuda.current_device() if torch.cuda.is_available() else None
 
     def _send(self, batch: Any, seeds: list[int]) -> tuple[Any, list[int], Any]:
         """Starts the batch's copy to the device. The last item is the CUDA event of its arrival, if there is one."""
-        if self._pin:
+        if self._pin and not self._pins_last:
             batch = pin_memory(batch)  # type: ignore[no-untyped-call]
         if self._copies is None:
             return self._on_device(batch), seeds, None
@@ -133,7 +148,7 @@ class DevicePrefetcher:
         elif self.image_format.finish_later and "image" in batch:
             for name in batch.keys() & {"image", *self._output.schema.images}:
                 batch[name] = apply_to_collection(batch[name], torch.Tensor, self._normalized)
-        return self._output.format(batch)
+        return self._output.format(pin_memory(batch) if self._pins_last else batch)  # type: ignore[no-untyped-call]
 
     def _in_order(self, images: torch.Tensor) -> torch.Tensor:
         if not self._final.channels_last:

@@ -11,9 +11,10 @@ import torch
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch
+from lightning_lazydata.batching.device_jpeg import decode_jpegs
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.route import planner_for
-from lightning_lazydata.errors import CacheError, ConfigError
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array, LazyImage, Sample
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.libraries.rules import Unsupported
@@ -76,19 +77,7 @@ class EncodedImages:
 
     def decode(self, device: torch.device) -> Any:
         """The batch's `image` as uint8 on the device, in the form that a worker would have given it."""
-        from torchvision.io import decode_jpeg
-
-        # Of the accelerators, only CUDA has a decoder.
-        decoder = device if device.type == "cuda" else "cpu"
-        try:
-            images = decode_jpeg(list(torch.split(self._data, self._lengths)), device=decoder)
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise CacheError(
-                f"A batch's JPEGs cannot be decoded on {device}: {error}. Run `lazydata cache verify`, or set "
-                "data.decode=workers."
-            ) from error
+        images = decode_jpegs(list(torch.split(self._data, self._lengths)), device)
         views: list[Any] = [_warped(images, table, self._fill, device) for table in self._tables]
         if not self._stacked:
             sizes = (table[..., -1].tolist() for table in self._tables)
@@ -103,11 +92,12 @@ def _warped(images: list[torch.Tensor], table: Array, fill: tuple[int, ...], dev
     batch = images[0].new_zeros((len(images), channels, *table[..., 1].max(axis=0).tolist()))
     for out, image, ((top, height), (left, width)) in zip(batch, images, windows, strict=True):
         out[:, :height, :width] = image[:, top : top + height, left : left + width]
-    batch, numbers, padding = batch.to(device), torch.from_numpy(table).to(device), []
+    # Nothing here may use the default dtype, which Lightning changes for the whole process during a step.
+    batch, numbers, padding = batch.to(device), torch.from_numpy(table.astype(np.float32)).to(device), []
     for axis, size in enumerate(table[..., -1].max(axis=0).tolist()):
         # Each has a row for each sample, and is broadcast along the places of the output.
         _, length, scaled, first, kept, flipped, before, _ = numbers[:, axis, :, None].unbind(1)
-        place = torch.arange(size, device=device) - before
+        place = torch.arange(size, dtype=torch.float32, device=device) - before
         centre = first + torch.where(flipped > 0, kept - 1 - place, place) + 0.5
         source = (centre * (length / scaled) - 0.5).clamp_(min=0).minimum(length - 1)
         along = (len(images), 1, size, 1) if axis == 0 else (len(images), 1, 1, size)

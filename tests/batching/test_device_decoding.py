@@ -1,9 +1,12 @@
-"""decode="device" gives the default's batches within 2 grey levels. The CPU runs the same code as a GPU."""
+"""decode="device" gives the default's batches but for rounding and chroma. The CPU runs the same code as a GPU."""
+
+import collections
 
 import albumentations as A
 import cv2
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from support.annotated import logged, write_coco, write_segmentation
 from support.common import assert_same, epoch, module, noise, save_image
@@ -12,14 +15,17 @@ from support.training import Recorder, our_warnings, quiet_trainer
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
+from lightning_lazydata.batching import device_jpeg
 from lightning_lazydata.batching.device_decoding import EncodedImages
-from lightning_lazydata.errors import BatchError, ConfigError
+from lightning_lazydata.errors import BatchError, CacheError, ConfigError
 from lightning_lazydata.kernels import available
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.storage import Jpeg
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*TorchCodec:DeprecationWarning")
+pytest.importorskip("torchcodec")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+# nvJPEG repeats chroma where libjpeg interpolates it.
+LEVELS = {"cpu": 2, "cuda": 6}
 STEPS = {
     "imagenet": [A.RandomResizedCrop((24, 28)), A.HorizontalFlip()],
     "larger": [A.Resize(90, 70), A.VerticalFlip(), A.RandomCrop(61, 33), A.HorizontalFlip()],
@@ -117,8 +123,79 @@ def test_a_trainer_decodes_on_its_device_before_the_batch_stage(scenes, monkeypa
     expected, places, decode = [{k: v.cpu() for k, v in b.items()} for b in fit("workers")], [], EncodedImages.decode
     monkeypatch.setattr(EncodedImages, "decode", lambda self, place: places.append(place.type) or decode(self, place))
     monkeypatch.setattr(distributed, "accelerator", lambda trainer: trainer.strategy.root_device)
-    assert_alike(expected, fit("device"), levels=2 / 255)
+    assert_alike(expected, fit("device"), levels=LEVELS[device] / 255)
     assert set(places) == {device}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_the_default_dtype_changes_no_pixel(scenes, dtype):
+    pipeline = Pipeline(train=[A.Resize(300, 310)], normalize=None)
+    dm = module(scenes, pipeline=pipeline, codec="jpeg", decode="device")
+    expected, loader = list(dm.train_dataloader()), dm.train_dataloader()
+    loader.set_epoch(0)
+    torch.set_default_dtype(dtype)
+    try:
+        found = list(loader)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(found, expected)
+
+
+JPEG = torch.from_numpy(cv2.imencode(".jpg", noise(0, 32, 32) // 128 * 255)[1].reshape(-1))
+
+
+@pytest.fixture
+def decode_with(monkeypatch):
+    """Decodes a JPEG for a GPU, with a function that stands in for the device's decoder."""
+    monkeypatch.setattr(device_jpeg, "_decoded_batches", collections.Counter())
+
+    def decode(function, jpeg=JPEG):
+        monkeypatch.setattr(device_jpeg, "load_decoder", lambda: lambda jpegs, mode, device: [function(device)])
+        return device_jpeg.decode_jpegs([jpeg], torch.device("cuda", 1))
+
+    return decode
+
+
+def like_nvjpeg(device):
+    return torch.from_numpy(simplejpeg.decode_jpeg(JPEG.numpy(), fastupsample=True)).permute(2, 0, 1)
+
+
+@pytest.mark.parametrize("fault", [lambda i: i.flip(0), lambda i: i.roll(1, 2), lambda i: torch.full_like(i, 255)])
+def test_first_batches_may_differ_from_the_cpus_by_chroma_and_no_more(decode_with, fault):
+    [image] = decode_with(like_nvjpeg)
+    assert np.abs(image.permute(1, 2, 0).int().numpy() - simplejpeg.decode_jpeg(JPEG.numpy())).mean() > 2
+    with pytest.raises(ConfigError, match="grey levels from the CPU's"):
+        decode_with(lambda device: fault(like_nvjpeg(device)))
+
+
+def test_new_tensors_are_not_filled_while_the_decoder_runs(decode_with):
+    fills = []
+    decode_with(lambda device: fills.append(torch.utils.deterministic.fill_uninitialized_memory) or like_nvjpeg(device))
+    assert fills == [False] and torch.utils.deterministic.fill_uninitialized_memory
+
+
+@pytest.mark.parametrize(
+    ("raised", "jpeg", "expected", "message"),
+    [
+        (RuntimeError("nvjpeg status 5"), JPEG, ConfigError, "cuda:1 failed to decode JPEGs that are whole"),
+        (RuntimeError("nvjpeg status 3"), JPEG[:700], CacheError, "damaged"),
+        (torch.OutOfMemoryError("out of memory"), JPEG, torch.OutOfMemoryError, "out of memory"),
+    ],
+)
+def test_only_a_damaged_jpeg_is_blamed_on_the_cache(decode_with, raised, jpeg, expected, message):
+    def fail(device):
+        raise raised
+
+    with pytest.raises(expected, match=message):
+        decode_with(fail, jpeg)
+
+
+@pytest.mark.parametrize(("hip", "decoder"), [(None, "cuda:1"), ("7.0", "cpu")])
+def test_the_cpu_decodes_for_rocm(decode_with, monkeypatch, hip, decoder):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    asked = []
+    decode_with(lambda device: asked.append(str(device)) or like_nvjpeg(device))
+    assert asked == [decoder]
 
 
 def test_a_transfer_hook_leaves_decoding_to_the_workers(scenes, monkeypatch):

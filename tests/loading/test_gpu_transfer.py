@@ -1,7 +1,9 @@
 """A batch's way to an accelerator. The `meta` device and a slow stand-in for pinning imitate one."""
 
+import contextlib
 import os
 import threading
+import types
 
 import albumentations as A
 import lightning
@@ -12,6 +14,7 @@ from support.caches import cached, noisy, unsplit
 from support.common import assert_same, epoch, module, noise, save_image
 from support.pipelines import CLASSES, scene, serve
 from support.training import quiet_trainer
+from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataModule, Pipeline
 from lightning_lazydata.batching import device
@@ -77,6 +80,27 @@ def test_the_next_batch_is_pinned_in_another_thread_while_this_one_is_used(photo
     assert len(threads) == 6 and threading.current_thread() not in threads
 
 
+def test_all_passes_share_one_thread_which_starts_on_the_ranks_gpu_without_pinning(photos, monkeypatch):
+    threads, gpus = set(), []
+    stream = types.SimpleNamespace(device_index=3, record_event=lambda: threads.add(threading.current_thread()))
+    monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device("cuda", 3))
+    monkeypatch.setattr(device, "_copy_stream", lambda place: stream)
+    monkeypatch.setattr(device.DevicePrefetcher, "_moved", lambda self, tensor: tensor)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "set_device", gpus.append)
+    loaders = [module(photos, pin_memory=False).train_dataloader() for _ in range(2)]
+    assert len(list(zip(*loaders, strict=True))) == 6
+    assert len(threads) == 1 and gpus == [3]
+
+
+def test_what_a_batch_stage_makes_on_the_cpu_is_pinned(photos, monkeypatch):
+    pinned = []
+    monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
+    monkeypatch.setattr(device, "pin_memory", lambda batch: pinned.append(batch["image"]) or batch)
+    batches = epoch(photos, pipeline=Pipeline(fixed=[A.Resize(8, 8)], batch=[v2.RandomInvert(1)]))
+    assert [id(images) for images, _ in batches] == list(map(id, pinned))
+
+
 def test_a_batch_that_is_made_ahead_raises_only_when_it_is_asked_for(monkeypatch):
     def picky(sample):
         assert not sample["image"].any(), "not this one"
@@ -101,7 +125,6 @@ def every_kind(boxes):
     return [{name: value for name, value in sample.items() if name not in left_out} for sample in samples]
 
 
-@pytest.mark.filterwarnings("ignore:.*TorchCodec:DeprecationWarning")
 @pytest.mark.parametrize("decode", ["workers", "device"])
 @pytest.mark.parametrize("boxes", [False, True])
 @pytest.mark.parametrize("place", ["meta", "cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -118,7 +141,10 @@ def test_every_kind_of_field_arrives_on_the_device_as_it_is_on_the_cpu(monkeypat
         }
         return list(serve(every_kind(boxes), pipeline, kinds=kinds, **arguments).train_dataloader())
 
-    expected = batches()
+    if decode == "device":
+        pytest.importorskip("torchcodec")
+    # nvJPEG repeats chroma where libjpeg interpolates it, which costs up to this many grey levels.
+    expected, chroma = batches(), 6
     monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device(place))
     for wanted, found in zip(expected, batches(decode=decode), strict=True):
         assert list(wanted) == list(found)
@@ -126,7 +152,7 @@ def test_every_kind_of_field_arrives_on_the_device_as_it_is_on_the_cpu(monkeypat
             for one, other in zip(wanted[name], found[name], strict=True):
                 assert (other.device.type, other.shape, other.dtype) == (place, one.shape, one.dtype), name
                 if place != "meta" and (name, decode) == ("image", "device"):
-                    assert (one - other.cpu()).abs().mean() < 2 / 255 / 0.224
+                    assert (one - other.cpu()).abs().mean() < (chroma if place == "cuda" else 2) / 255 / 0.224
                 elif place != "meta":
                     torch.testing.assert_close(other.cpu(), one, rtol=0, atol=1e-6)
 

@@ -9,7 +9,6 @@ A test that is about a new interpreter (what gets imported, hash seeds, an insta
 
 import atexit
 import contextlib
-import fcntl
 import functools
 import importlib
 import json
@@ -22,6 +21,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+if sys.platform != "win32":
+    import fcntl
+
 PRELOADED = ("lightning", "torchvision", "albumentations", "hydra", "h5py", "s3fs")
 
 
@@ -30,6 +32,9 @@ def run_python(*arguments, env=None, cwd=None, seconds=280):
 
     It waits for the program and for all that the program started. After `seconds` it kills them and fails the test.
     """
+    if sys.platform == "win32":
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, env=env, cwd=cwd, timeout=seconds, capture_output=True, text=True)
     arguments, server = list(map(str, arguments)), running_server()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
         stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")

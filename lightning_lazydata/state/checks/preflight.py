@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_lazydata.batching import device_decoding, dry_run
+from lightning_lazydata.batching import device_decoding, device_jpeg, dry_run
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.cache.preprocess import Preprocessor
@@ -60,6 +60,7 @@ class Preflight:
             raise device_decoding.not_jpeg()
         for stage in self._stages(("train", "eval")):
             device_decoding.planner_of(stage)
+            device_jpeg.load_decoder()
 
     def _stages(self, names: tuple[str, ...]) -> Iterator[Stage]:
         """Those of these live stages that will run, with each `train` of the schedule."""
