@@ -1,10 +1,11 @@
+SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL ?= -n 2 --dist worksteal
 
-# For `lowest` and `newest`.
 UV ?= $(BIN)/uv
-ENVIRONMENTS ?= build/environments
+# Where `windows`, `arm`, `lowest` and `newest` install.
+export ENVIRONMENTS ?= build/environments
 EXTRAS := coco dask kornia lmdb nifti s3 table text tiff video
 
 # tests/released holds batches to the bit. Image libraries round otherwise in other versions and on other systems, so
@@ -20,7 +21,7 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wno-psabi -Werror
 # Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test docs integration quick lint sanitize gpu windows lowest newest constraints
+.PHONY: demo test docs integration quick lint sanitize gpu cross sdist wheels windows arm lowest newest constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
@@ -47,27 +48,56 @@ gpu: .venv/installed
 	$(PYTEST) -k cuda --ignore tests/released
 	$(BIN)/python benchmarks/gpu.py $(PHOTOS)
 
-# The quick tests, where no open or mapped file can be deleted or replaced.
-windows: .venv/installed
-	$(PYTEST) $(PARALLEL) -m "not slow" --like-windows
+# Compiles the kernels for the other systems, without warnings. The two files that include Python.h need Windows' own
+# headers, so only `make wheels` compiles them for it.
+cross: CLANG = $(BIN)/python -m ziglang cc -c -O0 -o build/cross.o $(WARNINGS) $(INCLUDE)
+cross: .venv/installed
+	mkdir -p build
+	for file in $(KERNELS); do $(CLANG) -target aarch64-linux-gnu $$file || exit; done
+	for file in $(filter-out %module.c,$(KERNELS)); do \
+		$(CLANG) -target x86_64-windows-gnu -mavx2 -mfma $$file && \
+		$(CLANG) -target x86_64-windows-gnu -DPLAIN $$file || exit; \
+	done
 
-# The quick tests on the lowest versions that pyproject.toml allows, and on Python 3.13. Each installs torch anew.
+sdist: .venv/installed
+	$(UV) build --quiet --python $(BIN)/python --no-build-isolation --sdist --out-dir dist
+
+wheel-%: sdist
+	platforms/wheel.sh $*
+
+wheels: wheel-linux wheel-arm wheel-windows
+
+# These two install what they need: Wine or QEMU from Debian, and that system's Python. TESTS is given to pytest.
+windows: TESTS = tests/kernels tests/storage tests/cache/test_{compaction,formats,in_use,rescan}.py \
+	tests/loading/test_{same_batches,like_windows}.py tests/sampling/test_resume.py \
+	tests/cli/test_{cache_command,info_and_prepare}.py -m "not slow or like_windows"
+windows: wheel-windows
+	platforms/windows.sh $(TESTS)
+
+arm: TESTS = tests/kernels tests/cache/test_other_cpu.py -k "not every_colours and not plain"
+arm: wheel-arm
+	platforms/arm.sh $(TESTS)
+
+# The quick tests on the lowest versions that pyproject.toml allows, and on Python 3.14. Each installs torch anew.
 # The versions are overrides, since the extra `dev` would raise some of them. constraints.txt does not apply.
 # transformers is taken out, since it refuses to be imported beside the lowest or the newest tokenizers.
 lowest: VERSION := --python 3.11
 lowest: RESOLUTION := lowest-direct
 # What only tests import, in releases that run on the lowest NumPy and pyarrow.
 lowest: ALSO := pandas==2.2.2 datasets==4.0.0
-newest: VERSION := --python 3.13
+# It needs a later torch.
+lowest: WITHOUT := torchcodec
+newest: VERSION := --python 3.14
 newest: RESOLUTION := highest
+lowest newest: TESTS = $(PARALLEL) -m "not slow"
 lowest newest: .venv/installed
 	$(UV) venv --quiet --clear $(VERSION) $(ENVIRONMENTS)/$@
 	$(UV) pip compile --quiet $(VERSION) --resolution $(RESOLUTION) $(EXTRAS:%=--extra %) --no-strip-extras \
 		pyproject.toml -o $(ENVIRONMENTS)/$@/versions.txt
 	printf '%s\n' $(ALSO) >> $(ENVIRONMENTS)/$@/versions.txt
 	$(UV) pip install --quiet --python $(ENVIRONMENTS)/$@ --override $(ENVIRONMENTS)/$@/versions.txt --editable ".[dev]"
-	$(UV) pip uninstall --quiet --python $(ENVIRONMENTS)/$@ transformers
-	$(APPROXIMATE) $(ENVIRONMENTS)/$@/bin/python -m pytest -q $(PARALLEL) -m "not slow"
+	$(UV) pip uninstall --quiet --python $(ENVIRONMENTS)/$@ transformers $(WITHOUT)
+	$(APPROXIMATE) $(ENVIRONMENTS)/$@/bin/python -m pytest -q $(TESTS)
 
 # Writes constraints.txt for every system and Python. A version that is there stays while pyproject.toml allows it.
 # UPGRADE=--upgrade, or UPGRADE="--upgrade-package numpy", takes newer ones. torch stays at the release of our figures.

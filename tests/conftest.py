@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,9 @@ def own_cache_and_seed(tmp_path, monkeypatch):
 def like_windows(request, monkeypatch):
     """With --like-windows, or for a test with that mark, files behave as they do there."""
     marks = {mark.name for mark in request.node.iter_markers()}
-    if "like_windows" in marks or (request.config.getoption("--like-windows") and "posix" not in marks):
+    if sys.platform != "win32" and (
+        "like_windows" in marks or (request.config.getoption("--like-windows") and "posix" not in marks)
+    ):
         from support.windows import imitate
 
         imitate(monkeypatch)

@@ -130,7 +130,9 @@ def every_kind(boxes):
 @pytest.mark.parametrize("place", ["meta", "cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_every_kind_of_field_arrives_on_the_device_as_it_is_on_the_cpu(monkeypatch, place, boxes, decode):
     def batches(**arguments):
-        pipeline = Pipeline(train=[A.RandomResizedCrop((40, 44)), A.HorizontalFlip()], normalize="imagenet")
+        # Boxes follow their masks after a crop, which only workers can do.
+        first = A.Resize(40, 44) if boxes else A.RandomResizedCrop((40, 44))
+        pipeline = Pipeline(train=[first, A.HorizontalFlip()], normalize="imagenet")
         kinds = {"after": "image", "deep": "image", "depth": "map", "edges": "mask"}
         arguments |= {
             "storage": "memmap",
