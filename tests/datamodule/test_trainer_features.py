@@ -295,7 +295,7 @@ def test_category_codes_arrive_exactly_or_are_refused(precision, count, fits):
 
     table = pd.DataFrame({"shop": [f"s{number}" for number in range(count)], "sold": 1.5})
     source = {"name": "table", "root": table, "features": ["shop"], "label": "sold"}
-    dm = LazyDataModule(source, split={"val": 0, "test": 0}, batch_size=count, num_workers=0)
+    dm = LazyDataModule(source, split={"val": 0, "test": 0}, batch_size=count, num_workers=0, accept="new_features")
     predict = functools.partial(quiet_trainer(precision=precision).predict, Codes(), dm.dataloader("train"))
     if fits:
         assert sorted(predict()[0]) == list(range(1, count + 1))
