@@ -57,6 +57,12 @@ def is_fault_of_content(error: BaseException | None) -> bool:
     return True
 
 
+def _native(value: Any) -> Any:
+    """An array in the machine's byte order, the only one that torch takes. Any other value as it is."""
+    is_swapped = isinstance(value, np.ndarray) and not value.dtype.isnative
+    return value.astype(value.dtype.newbyteorder("=")) if is_swapped else value
+
+
 def _as_declared(schema: Schema, name: str, window: Array) -> Array:
     return np.asarray(with_channel_axes({name: window}, schema)[name])
 
@@ -114,7 +120,7 @@ class Preprocessor:
         # With a mask or boxes beside it, the image has to keep its size until the step that resizes them all.
         resize = self.stage.resize_plan if len(raw) == 1 else None
         sample = {name: value.decode(resize) if isinstance(value, Encoded) else value for name, value in raw.items()}
-        sample = with_own_names(sample, self.stage.schema.declared)
+        sample = with_own_names({name: _native(value) for name, value in sample.items()}, self.stage.schema.declared)
         scenes = scenes_of(sample)
         for name in scenes.keys() & self.stage.schema.declared.keys():
             sample[name] = scenes[name].then(functools.partial(_as_declared, self.stage.schema, name))

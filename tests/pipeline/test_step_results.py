@@ -58,3 +58,10 @@ def test_more_planes_are_turned_back_and_a_small_image_of_many_channels_is_not()
         4,
         4,
     )
+
+
+@pytest.mark.parametrize(("stage", "storage"), [("fixed", "memmap"), ("train", "none")])
+def test_steps_take_a_big_endian_image(stage, storage):
+    image = noise(0) / np.float32(255)
+    pipeline = Pipeline(**{stage: [T.CenterCrop(20)]})
+    assert_same(*(through([one], pipeline, storage=storage) for one in (image.astype(">f4"), image)))
