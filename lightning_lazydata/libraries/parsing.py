@@ -110,6 +110,8 @@ class StepParser:
                 step = Step(f"{last.name}+{name}", vision.in_turn(last.transform, step.transform), last.takes)
             self.steps.append(step)
             self._last_was_untyped = vision.may_return_anything(step.transform)
+            if vision.timm_name(transform) == "MaybePILToTensor" and self.offered == "pil":
+                self.offered = "tensor"
 
     def _convert(self, name: str, transform: Any, converts_to: Takes) -> None:
         last = self.steps[-1] if self.steps else None

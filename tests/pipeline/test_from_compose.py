@@ -11,6 +11,7 @@ from albumentations.pytorch import ToTensorV2
 from PIL import Image
 from support.common import assert_same, noise, ready, save_image
 from support.pipelines import EVERYTHING_TRAINS, MEAN, STD, noises, scene, serve, through
+from timm.data import create_transform
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -80,6 +81,7 @@ with warnings.catch_warnings(action="ignore"):
         "the same random steps": (*both(T.Resize(28), T.RandomCrop(20), T.TrivialAugmentWide(), T.ToTensor()), 1),
         "resize after ToTensor": (*both(T.ToTensor(), T.Resize(28), T.Normalize(0.5, 0.5)), 0),
         "uint8": (*both(T.CenterCrop(20), T.PILToTensor()), 1),
+        "timm's uint8": (*both(*create_transform(20, normalize=False).transforms, T.RandomRotation(30)), 3),
         "unscaled floats": (*both(v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([120] * 3, [60] * 3)), 0),
         "grey": (*both(T.Grayscale(), T.ToTensor(), T.Normalize((0.13,), (0.31,))), 1),
         "lambdas": (
