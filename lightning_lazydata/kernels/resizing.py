@@ -83,7 +83,17 @@ def by_opencv(array: Array, function: Callable[[Array], Array]) -> Array:
         return made if array.ndim == 2 else with_channels(made)
     channels = array.shape[2]
     starts = [*range(4, channels, 4), *[channels - 1] * (channels % 4 == 2)]
-    return np.concatenate([by_opencv(part, function) for part in np.split(array, starts, axis=2)], axis=2)
+    parts = [np.array(_as_pixels(part)).view(array.dtype) for part in np.split(with_dense_rows(array), starts, axis=2)]
+    parts = [by_opencv(part, function) for part in parts]
+    made = np.empty((*parts[0].shape[:2], channels), array.dtype)
+    for out, part in zip(np.split(made, starts, axis=2), parts, strict=True):
+        _as_pixels(out)[...] = _as_pixels(part)
+    return made
+
+
+def _as_pixels(array: Array) -> Array:
+    """A view with one item for each pixel. NumPy copies those several times as fast as short rows of channels."""
+    return array.view(f"V{array.shape[2] * array.itemsize}")
 
 
 def _torch_nearest(array: Array, size: Sequence[int], filter: Filter) -> Array:

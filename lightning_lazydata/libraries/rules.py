@@ -69,6 +69,8 @@ class Rule(NamedTuple):
     most_draws: int = 0
     #: The form after the ops, if they change the image's dtype or its number of channels.
     gives: Form | None = None
+    #: If where it crops depends on the boxes, this is used in place of `draw`. It gets them as a sample has them.
+    draw_by_boxes: Callable[[Size, Array], Sequence[PixelOp]] | None = None
 
 
 class Choice(NamedTuple):

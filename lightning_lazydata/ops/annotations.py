@@ -100,9 +100,14 @@ def _in_pixels(corners: Array, step: Sequence[Any], sizes: list[Array], end: Ste
     return corners.clip(0, sizes[-1].astype(np.float32)), True
 
 
+def as_fractions(corners: Array, size: Array) -> tuple[Array, Array]:
+    """Corners as albumentations hands them to a transform, and which of the boxes it keeps."""
+    return _filtered((corners / size).astype(np.float32).clip(0, 1), size, {})
+
+
 def _in_fractions(corners: Array, step: Sequence[Any], sizes: list[Array], end: StepEnd) -> tuple[Array, Any]:
     """Filters as albumentations' Compose does: on the way in, after the transform, and on the way out."""
-    unit, on_the_way_in = _filtered((corners / sizes[0]).astype(np.float32).clip(0, 1), sizes[0], {})
+    unit, on_the_way_in = as_fractions(corners, sizes[0])
     moved = unit
     for op, before in zip(step, sizes, strict=False):
         moved = op.move_boxes(moved, before)

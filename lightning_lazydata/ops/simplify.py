@@ -45,6 +45,9 @@ def _with_crop(ops: list[PixelOp], start: Size, crop: Crop) -> list[PixelOp]:
         return _with_crop(earlier, start, _inside(last, crop))
     if isinstance(last, Resize):
         return [*earlier, last._replace(part=_inside(last.part, crop) if last.part else crop)]
+    if isinstance(last, Affine):
+        # Only the rows below the crop are left out. OpenCV's rounding depends on a row's length, and on the matrix.
+        return [*earlier, last._replace(size=(crop.corner[0] + crop.size[0], last.size[1])), crop]
     if isinstance(last, Paint) and last.is_pointwise:
         return [*_with_crop(earlier, start, crop), last]
     if isinstance(last, Transpose):

@@ -91,7 +91,10 @@ class Node:
             if not self._fires(forced):
                 return draft.add(self.step.name, (), self.end)
             forced = True
-        if isinstance(rule, Rule):
+        if isinstance(rule, Rule) and rule.draw_by_boxes:
+            draft.restart(draft.result())
+            draft.add(self.step.name, rule.draw_by_boxes(draft.size, draft.sample["boxes"]), self.end)
+        elif isinstance(rule, Rule):
             draft.add(self.step.name, rule.draw(draft.size), self.end)
             if rule.gives:
                 draft.restart(draft.result())

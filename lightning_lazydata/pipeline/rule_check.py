@@ -65,6 +65,6 @@ def _same_both_ways(step: Step) -> bool:
     samples += [{"image": image / np.float32(255)}] * (step.takes == "float")
     samples = [
         one for one in samples if (form := form_of(one, schema)) and type(ruled.rule_for(form)) is not Unsupported
-    ]
+    ] or [{"image": image, "boxes": np.array([[9, 6, 20, 14]], np.float32)}] * (step.takes == "keywords")
     trials = enumerate((samples * _TRIALS)[:_TRIALS])
     return all(outcome(ruled, sample, seed) == outcome(called, sample, seed) for seed, sample in trials)

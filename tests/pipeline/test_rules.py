@@ -117,6 +117,7 @@ def test_any_mix_of_rules_gives_what_the_library_gives(home, kernels, monkeypatc
         fast, slow = (stage_of(transforms, schema, fast) for fast in (True, False))
         for _ in range(4):
             fields = draw.choice(FIELDS).split() if turn and home in ("albumentations", "v2") else []
+            fields = fields or ["boxes"] * ("BBox" in name)
             sample = any_sample(draw, fields, draw.choice(forms) if turn else forms[0])
             seed = draw.getrandbits(64)
             why = f"{transforms} on {form_of(sample, schema)} with the seed {seed}"

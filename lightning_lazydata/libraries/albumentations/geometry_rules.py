@@ -18,6 +18,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.resizing import Filter
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, require, rule
 from lightning_lazydata.libraries.step import refuse_sliver
+from lightning_lazydata.ops.annotations import as_fractions
 from lightning_lazydata.ops.geometry import (
     Aligned,
     Border,
@@ -146,6 +147,22 @@ def _resized_crop(transform: Any, form: Form) -> Rule:
 
     for_batches = draw_many if _can_resize(transform, form) else None
     return Rule(_sized_crop(transform, form).draw, for_batches, 2 * _CROP_ATTEMPTS + 2)
+
+
+@rule("albumentations.BBoxSafeRandomCrop", {}, {"erosion_rate": 0.3, "p": 0.5})
+@rule("albumentations.RandomSizedBBoxSafeCrop", {"height": 24, "width": 30}, {"height": 70, "width": 41, "p": 0.5})
+def _crop_around_boxes(transform: Any, form: Form) -> Rule:
+    require("boxes" in form.fields and "scaled" not in form.fields, "it needs boxes")
+    resizes = (
+        [Resize((transform.height, transform.width), filters_of(transform))] if hasattr(transform, "width") else []
+    )
+
+    def draw_by_boxes(size: Size, boxes: Array) -> Sequence[Aligned]:
+        corners, kept = as_fractions(np.asarray(boxes, np.float32).reshape(-1, 2, 2), np.array(size[::-1]))
+        params = transform.get_params_dependent_on_data({"shape": size}, {"bboxes": corners[kept].reshape(-1, 4)})
+        return _crop_op(params, size), *resizes
+
+    return Rule(lambda size: draw_by_boxes(size, np.empty((0, 4))), draw_by_boxes=draw_by_boxes)
 
 
 def resize_op(transform: Any, size: Size) -> Resize:
