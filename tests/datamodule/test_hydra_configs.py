@@ -4,6 +4,7 @@ import re
 import shlex
 import typing
 
+import numpy as np
 import pytest
 import torch
 from hydra.errors import InstantiationException
@@ -255,3 +256,10 @@ def test_the_literal_types_list_every_name():
 def test_another_librarys_name_gets_the_real_answer(photos, arguments, answer):
     with pytest.raises(ConfigError, match=answer):
         module(photos, **arguments)
+
+
+def test_a_kind_is_declared_on_the_command_line(tmp_path):
+    np.savez(tmp_path / "a.npz", x=noise(0)[None], depth=np.ones((1, 40, 48), np.float32))
+    source = ["data/source=arrays", f"data.source.root={tmp_path}/a.npz", "data.source.image=x"]
+    dm = from_hydra(tmp_path, *source, "data.source.extra=[depth]", "+data.kinds.depth=map", "data.num_workers=0")
+    assert next(iter(dm.train_dataloader()))[1].shape == (1, 1, 40, 48)

@@ -247,7 +247,7 @@ def test_recipes(names):
     assert len(set(left["acquire"].labelled)) == 20
     assert (len(left["images"]), len(left["weak"])) == (4, 28) and not torch.equal(left["weak"], left["strong"])
 
-    for name, sides in {"timm_recipe": [224], "vit": [224], "dino": [224] * 2 + [96] * 8}.items():
+    for name, sides in {"timm_recipe": [224], "reference": [176], "vit": [224], "dino": [224] * 2 + [96] * 8}.items():
         images = batch("tiny-imagenet-200/train", pipeline=left[name])[0]
         views = images if isinstance(images, list) else [images]
         assert [view.shape[1:] for view in views] == [(3, side, side) for side in sides]

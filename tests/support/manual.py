@@ -38,7 +38,7 @@ def run_commands(block):
             print(outcome.out)
         elif "train.py " in line:
             dm = from_hydra(Path.cwd(), *shlex.split(line.partition("train.py ")[2]), "data.num_workers=0")
-            assert len(next(iter(dm.train_dataloader()))) == 2
+            assert len(next(iter(dm.train_dataloader()))) >= 2
 
 
 @contextlib.contextmanager
