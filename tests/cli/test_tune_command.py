@@ -182,6 +182,7 @@ def test_it_keeps_to_its_time_however_large_or_slow_the_data(speeds, monkeypatch
     monkeypatch.setattr(tuner, "MOST_SAMPLED", 2048)
     monkeypatch.setattr(tuner, "time", source)
     monkeypatch.setattr(tuner.timing, "time", source)
+    monkeypatch.setattr("lightning_lazydata.cache.build.trial.time", source)
     monkeypatch.setattr(tuner.timing, "MOST_LIVE", 4)
     report = tuner.tune(
         module(source, pipeline=Pipeline(), on_error="skip", batch_size=8).module_state.settings, 45, ()

@@ -95,13 +95,14 @@ def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size:
     reader = dataclasses.replace(dataset.collator, stage=Stage((), "train", dataset.collator.schema))
     stages, transformed = _stage_per_step(dataset.collator.stage, stage_name), {}
     request, needs = _request(dataset.rows, MOST_LIVE), dataset.collator.stage.partners
+    trains = stage_name == "train"
     for row, seed in zip(request.rows.tolist(), reader.seeds(request), strict=True):
         # The first read may open a shard, which a run does only once.
         sample = next(reader.arrays(BatchRequest.once(np.array([row]))))
         if cached:
             watch.time(READ_CACHE, reader.samples.read, row, seed)
         with with_sample_key(reader.samples.index.keys[row]):
-            drawn = watch.time(READ_PARTNERS, reader.partners.drawn, needs, seed) if reader.partners else {}
+            drawn = watch.time(READ_PARTNERS, reader.partners.drawn, needs, seed, trains) if reader.partners else {}
             made = watch.through(stages, drawn | sample, seed)
         transformed[row] = {name: value for name, value in made.items() if name not in drawn}
         if len(transformed) > batch_size:
