@@ -177,6 +177,7 @@ def project(tmp_path, monkeypatch):
           source: {root: "${home}/pets"}
           cache_dir: ${data.source.root}-cache
           pipeline:
+            normalize: unit
             train: {own: {_target_: steps_of_the_project.same}, Resize: {height: 8, width: 8}}
         """
     )

@@ -12,6 +12,7 @@ from lightning_lazydata.errors import ConfigError, StepError
 FLIP, INVERT = {"HorizontalFlip": {"p": 1}}, {"InvertImg": {"p": 1}}
 
 MULTI_CROP = """
+normalize: unit
 train:
   Views:
     count: [2, 3]

@@ -130,7 +130,10 @@ class Checks:
         train, repeats = keys_of(self.steps("train")), -7 % self.world
         assert (len(train), len(set(train))) == (7 + repeats, 7)
         assert len(keys_of(self.steps("val"))) == self.world
-        assert [re.match(r"each pass over train repeats (\d)", line)[1] for line in self.warnings] == [str(repeats)]
+        # The model is in its second run, so it also hears the module's set-up line.
+        set_up, repeated = self.warnings
+        assert set_up.startswith("train 7, val 1")
+        assert re.match(rf"each pass over train repeats {repeats} ", repeated)
 
     def check_one_by_one(self):
         alone = self.single("fit", eval_batch_size=1) | {"predict": self.single("predict")["predict"]}

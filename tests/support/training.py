@@ -198,5 +198,6 @@ def assert_resumes(whole, checkpoint, dm, done=None, callbacks=(), **settings):
     assert rest == whole[done:], checkpoint.name
     assert messages == changes == []
     if dm.hparams.storage == "none" and dm.hparams.num_workers == 0:
-        training = set(dm.keys("train"))
-        assert [key for key in READS if key in training] == keys_of(rest)
+        training = dm.keys("train")
+        # The first sample is read once beforehand, to check its values against the steps.
+        assert [key for key in READS if key in training] == [training[0], *keys_of(rest)]

@@ -97,8 +97,9 @@ def test_a_shape_that_does_not_tell_the_channel_order_asks_for_it():
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", ">u2", "i1", ">i2", "i4", "u4", "i8", "f2", "f4", ">f8", "?"])
 def test_any_numeric_dtype_reaches_the_batch_as_float32(tmp_path, dtype):
-    images = (IMAGES[..., 0] % 100).astype(dtype)
     white = {"u1": 255, "u2": 65535, ">u2": 65535}.get(dtype, 1)
+    # Other dtypes are not scaled, and are refused if they are far from 0-1.
+    images = (IMAGES[..., 0] % (100 if white > 1 else 10)).astype(dtype)
     dm = ready(saved(tmp_path, "hdf5", images), pipeline="auto", split={"val": 0, "test": 0}, shuffle=False)
     batch, _ = next(iter(dm.train_dataloader()))
     assert batch.dtype == torch.float32
