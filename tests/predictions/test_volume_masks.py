@@ -1,10 +1,14 @@
 """A ground-truth mask returns equal through patches and the writer, as NIfTI in its scan's own grid."""
 
+import json
+
 import albumentations as A
 import nibabel
 import numpy as np
 import pytest
 import torch
+from support import predicting
+from support.ddp import launch
 from support.predicting import write
 from support.stacks import SPACING, draw_scans, stacks
 
@@ -21,6 +25,14 @@ def monai_steps():
     keys = ["image", "label"]
     fixed = [transforms.Orientationd(keys, "LIP", labels=None), transforms.BorderPadd(keys, [1, 2, 3])]
     return Pipeline(fixed=[*fixed, transforms.NormalizeIntensityd("image")], eval=[transforms.Flipd(keys, 1)])
+
+
+def assert_holds_the_truth(folder, root):
+    for number in range(3):
+        made, truth = (nibabel.load(at / f"{number}.nii.gz") for at in (folder / "masks/imagesTr", root / "labelsTr"))
+        assert made.get_data_dtype() == np.uint8
+        np.testing.assert_array_equal(made.dataobj, truth.dataobj)
+        np.testing.assert_array_equal(made.affine, truth.affine)
 
 
 def scores(batch):
@@ -43,13 +55,16 @@ def scores(batch):
 def test_the_ground_truth_returns_equal(tmp_path, patches, pipeline, answer):
     dm = stacks(draw_scans(tmp_path, affine=OBLIQUE), patches=patches, pipeline=pipeline())
     folder = write(tmp_path / "out", dm.dataloader("train", stage="eval"), answer)
-    for number in range(3):
-        made, truth = (
-            nibabel.load(at / f"{number}.nii.gz") for at in (folder / "masks/imagesTr", tmp_path / "labelsTr")
-        )
-        assert made.get_data_dtype() == np.uint8
-        np.testing.assert_array_equal(made.dataobj, truth.dataobj)
-        np.testing.assert_array_equal(made.affine, truth.affine)
+    assert_holds_the_truth(folder, tmp_path)
+
+
+@pytest.mark.slow
+def test_two_ranks_return_it_too(tmp_path):
+    source = draw_scans(tmp_path, affine=OBLIQUE) | {"root": str(tmp_path)}
+    case = {"source": source, "pipeline": "auto", "patches": {"size": 7, "stride": 4}, "batch_size": 5}
+    (tmp_path / "cases.json").write_text(json.dumps({"scans": case}))
+    launch(predicting.__file__, tmp_path)
+    assert_holds_the_truth(tmp_path / "2/scans", tmp_path)
 
 
 def test_to_source_gives_the_file_s_own_order(tmp_path):
