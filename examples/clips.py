@@ -73,7 +73,7 @@ def main() -> None:
         {"name": "video", "root": args.root},
         clip={"frames": 8, "stride": 2},
         pipeline={"name": "imagenet", "size": args.size, "train": train},
-        # Raw frames take about ten times the room.
+        # Raw frames take many times the room.
         codec="jpeg",
         batch_size=8,
     )

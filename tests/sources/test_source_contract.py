@@ -196,4 +196,6 @@ def test_its_settings_can_be_logged_a_batch_seen_again_and_a_sample_excluded(cas
     batch, again = list(dm.train_dataloader())[1], dm.batch_at(0, 1)
     keys = again.pop("key")
     assert as_plain(again) == as_plain(batch)
-    assert set(case.module(exclude=keys).keys("train")) == set(dm.keys("train")) - set(keys)
+    # A clip's key ends in its first frame, and only whole videos are excluded.
+    whole = [key.partition("@")[0] for key in keys]
+    assert set(case.module(exclude=whole).keys("train")) == set(dm.keys("train")) - set(keys)
