@@ -91,6 +91,7 @@ class Draft:
                 # A view would keep its whole array alive until the batch is done.
                 made[name] = np.ascontiguousarray(with_dense_rows(made[name]))
         # A step that makes floats leaves their channels apart, which the next one wants.
-        if not (any_strides or np.moveaxis(made["image"], -1, 0).flags.c_contiguous):
-            made["image"] = with_dense_rows(made["image"])
+        image = made["image"]
+        if not (any_strides or (image.strides[-1] > image.itemsize and np.moveaxis(image, -1, 0).flags.c_contiguous)):
+            made["image"] = with_dense_rows(image)
         return made
