@@ -64,6 +64,12 @@ def ways_in(photos: Path, scratch: Path) -> dict[str, Iterable[Any]]:
     }
 
 
+def stored_bytes(photos: Path, cache: Path, codec: str) -> float:
+    """The size of a cached photo."""
+    count = len(module(photos, cache, codec=codec).keys("train"))
+    return sum(path.stat().st_size for path in cache.glob("*/shards/*")) / count
+
+
 def cold_bytes(photos: Path, cache: Path, **arguments: Any) -> float:
     """The bytes read from the disk for each that is used, by the first batches from a cold cache."""
     module(photos, cache, **arguments)
@@ -96,10 +102,12 @@ def main() -> None:
         photos = repeat_photos(options.folder, Path(scratch, "photos"), options.count, options.width)
         ways = ways_in(photos, Path(scratch))
         times = dict(zip(ways, cpu_a_sample(list(ways.values()), options.count, options.turns), strict=True))
+        sizes = {codec: stored_bytes(photos, Path(scratch, codec), codec) for codec in ("raw", "jpeg", "png")}
         cold = cold_reads(photos, Path(scratch))
     print("| Way in | CPU µs | Cost against the default | Lead on `ImageFolder` |\n|---|--:|--:|--:|")
     for name, cpu in times.items():
         print(f"| {name} | {cpu:,.0f} | {cpu / times[DEFAULT]:.1f} | {times[PEER] / cpu:.1f} |")
+    print("\nA cached photo takes", ", ".join(f"{size / 1e3:.0f} kB as {codec}" for codec, size in sizes.items()))
     print("\n| From a cold disk | Bytes read for each used |\n|---|--:|")
     for name, ratio in cold.items():
         print(f"| {name} | {ratio:.1f} |")
