@@ -1,6 +1,7 @@
 """Where the arrays of a batch are allocated."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections import deque
@@ -13,6 +14,17 @@ from lightning_lazydata.fields.sample import Array
 _ALIGNMENT = 64
 # The C library keeps smaller blocks for reuse by itself.
 _SMALL_BYTES = 128 << 10
+# Just under the largest block that glibc learns from.
+_LARGE_BYTES = (32 << 20) - (64 << 10)
+
+
+@functools.cache
+def reuse_large_blocks() -> None:
+    """Has glibc keep freed blocks of up to 32 MB, such as the batches that a user's `torch.stack` makes.
+
+    It keeps blocks up to the size of the largest that was freed so far. Others get fresh pages each time.
+    """
+    np.empty(_LARGE_BYTES, np.uint8)
 
 
 class Allocator:

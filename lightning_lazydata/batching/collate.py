@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lightning_lazydata.batching.allocator import Allocator, ReusingAllocator
+from lightning_lazydata.batching.allocator import Allocator, ReusingAllocator, reuse_large_blocks
 from lightning_lazydata.batching.compiled import CompiledBatch, CompiledClips
 from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
@@ -158,6 +158,7 @@ class Collator(CloudPickleMixin):
 
     def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
         """The samples one by one, as dicts of tensors."""
+        reuse_large_blocks()
         rows, seeds, allocator, items = request.rows, self.seeds(request), self.allocator, []
         read = self.samples.read_many(rows) if len(rows) > 1 else None
         samples: Iterable[Sample] = self._fetched(request, seeds, read, self._index_columns(rows))
