@@ -36,6 +36,7 @@ class Check(enum.StrEnum):
     MISSING_LABELS = "missing_labels"
     MISSING_SEGMENTATION = "missing_segmentation"
     NEW_FEATURES = "new_features"
+    NO_OBJECTS = "no_objects"
     OUTSIDE_BOXES = "outside_boxes"
     REPEATED_CLASS_NAME = "repeated_class_name"
     ROTATED_BOXES = "rotated_boxes"

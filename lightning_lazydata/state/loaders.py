@@ -34,6 +34,7 @@ from lightning_lazydata.sampling.training import TrainingSamplers
 from lightning_lazydata.shards.staging import StagedReader
 from lightning_lazydata.splits.names import split_of, stage_of
 from lightning_lazydata.state.checks import guards
+from lightning_lazydata.state.checks.preflight import check_objects
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.state.settings import Settings
 
@@ -106,6 +107,8 @@ def make_dataset(
     pipelines = _pipelines(state, split, stage).items()
     collators = {epoch: make_collator(state, split, stage, pipeline) for epoch, pipeline in pipelines}
     state.check_values(collators[0], rows := state.prepared().splits[split])
+    if split == stage == "train":
+        check_objects(state.settings, state.prepared().samples.index, rows)
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
     guards.check_untrained(state.settings, state.prepared().listing, split, state.trained)

@@ -85,7 +85,7 @@ class SourceImage(ImageFile):
             elif self.color != "unchanged" and not is_picture and pixels.shape[2] not in (1, 3):
                 raise UnreadableError(
                     f"it has {pixels.shape[2]} bands; set data.source.color=unchanged to keep them all, or choose "
-                    "some, as in data.source.bands=[2, 1, 0]"
+                    f"some, as in data.source.bands={[2, 1, 0] if pixels.shape[2] > 2 else [0]}"
                 )
             return _in_color(pixels, self.color)
 

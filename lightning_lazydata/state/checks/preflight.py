@@ -4,16 +4,19 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_lazydata.accept import Check
 from lightning_lazydata.batching import device_decoding, device_jpeg, dry_run
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.cache.preprocess import Preprocessor
-from lightning_lazydata.errors import BatchError, StepError, UnreadableError, log
+from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, log
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.pipeline import values
 from lightning_lazydata.pipeline.checks import first_mover, refuse_fields_left_behind
 from lightning_lazydata.pipeline.stage import Stage
@@ -39,6 +42,25 @@ def check_index_fields(settings: Settings, index: Index) -> None:
             with contextlib.suppress(UnreadableError):
                 sample = {"image": reader.decode(reader.read(row)).get("image")}
                 refuse_fields_left_behind(sample | {name: row[name] for name in planes}, *mover)
+
+
+def check_objects(settings: Settings, index: Index, rows: Array) -> None:
+    """Refuses to train on rows that have no object at all, or whose keypoints a flip would leave unswapped."""
+    objects = index.columns.get("_box_labels", index.columns.get("_shape_labels"))
+    if objects is not None and not np.diff(objects.offsets)[rows[:]].any():
+        Check.NO_OBJECTS.refuse(
+            f"{settings.source.place()}: no training image has an object with an area, as after an export that left "
+            "out the annotations. Export them again, or check data.source.classes.",
+            settings.accept,
+        )
+    pipeline = settings.pipeline
+    came_late = "_keypoints" in index.columns and settings.preset != "keypoints" and not pipeline.schema.flip_pairs
+    mirrors = came_late and any(traits_of(step).mirrors for step in pipeline.steps["train"])
+    if mirrors and (pairs := settings.with_pipeline(pipeline).pipeline.schema.flip_pairs):
+        raise ConfigError(
+            f"{settings.source.place()} names left and right keypoints, but its files came after the module was made. "
+            f"Set data.flip_pairs={list(map(list, pairs))}."
+        )
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import json
 
+import albumentations as A
 import pytest
 from support import predicting
 from support.annotated import by_key, save_turned, unchanged, voc_xml, whole, write, write_yolo
 from support.common import noise, save_image
 
-from lightning_lazydata import errors
+from lightning_lazydata import LazyDataModule, Pipeline, errors
 from lightning_lazydata.sources import Coco
 from lightning_lazydata.sources.folders.paths import ImageHeader
 
@@ -85,6 +86,26 @@ def test_corners_that_are_not_marked_as_such_are_refused(tmp_path):
 def test_points_in_fractions_beside_a_box_in_pixels_are_refused(tmp_path, field):
     with pytest.raises(errors.LazyDataError, match="rite both alike"):
         boxes(one_image(tmp_path, {"bbox": [1, 1, 9, 9]} | field) | {"masks": "segmentation" in field})
+
+
+def test_an_export_without_its_annotations_is_not_trained_on(tmp_path):
+    source = one_image(tmp_path)
+    assert boxes(source) == {"a.png": []}
+    with pytest.raises(errors.SourceError, match="no training image has an object"):
+        whole(source).train_dataloader()
+    assert len(whole(source, accept="no_objects").train_dataloader().dataset) == 1
+
+
+def test_keypoints_that_come_after_the_module_are_not_flipped_unswapped(tmp_path):
+    source, flip = {"name": "coco", "root": str(tmp_path / "data/a.json")}, Pipeline(train=[A.HorizontalFlip(p=1)])
+    options = {"pipeline": flip, "split": {"val": 0, "test": 0}, "storage": "none", "num_workers": 0}
+    late, told = LazyDataModule(source, **options), LazyDataModule(source, flip_pairs=[[0, 1]], **options)
+    one_image(tmp_path / "data", {"bbox": [4, 4, 16, 16], "keypoints": [5, 5, 2, 9, 9, 2]})
+    path, names = tmp_path / "data/a.json", '"name": "nut", "keypoints": ["left_eye", "right_eye"]'
+    write(path, path.read_text().replace('"name": "nut"', names))
+    with pytest.raises(errors.ConfigError, match=r"flip_pairs=\[\[0, 1\]\]"):
+        late.dataset("train")
+    assert told.dataset("train")[0][1]["keypoints"].tolist() == [[[54, 9, 2], [58, 5, 2]]]
 
 
 def test_a_box_to_ignore_is_a_crowd(tmp_path):
