@@ -1,7 +1,10 @@
 """Each page of the manual runs as it is printed, on small files of the names that it uses, and gives what it shows."""
 
+import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -137,7 +140,8 @@ def test_segmentation_trains_on_camvid(real_data):
     save_image(Path("slides/images/a.png"), noise(0, 256, 448))
     save_image(Path("slides/masks/a.png"), np.ones((256, 448), np.uint8))
     left = run_page("docs/segmentation.md")
-    assert [Image.open(mask).size for mask in Path("out/masks").rglob("*.png")] == [(480, 360)] * 4
+    for folder in ("test_masks/masks/test", "new_masks/masks"):
+        assert [Image.open(mask).size for mask in Path(folder).glob("*.png")] == [(480, 360)] * 4
     assert left["windows"].shape == (2, 3, 256, 256)
     assert not torch.equal(left["noisy"], left["clean"])
 
@@ -146,8 +150,12 @@ def test_segmentation_trains_on_camvid(real_data):
 def test_detection_trains_on_blood_cells(real_data):
     for name in ("blood-cells-voc", "coco"):
         Path("data", name).symlink_to(real_data / name)
+    torch.manual_seed(0)
+    draw_photos(Path(), {"new_photos": 2})
     left = run_page("docs/detection.md")
-    assert Path("out/results.json").read_text().startswith("[")
+    for folder in ("val_boxes", "new_boxes"):
+        (first, *_) = json.loads(Path(folder, "results.json").read_text())
+        assert set(first) == {"image_id", "file_name", "category_id", "category_name", "score", "bbox"}
     assert left["masks"].shape == (len(left["targets"][0]["boxes"]), *left["images"][0].shape[1:])
     assert left["dm"].pipeline.schema.flip_pairs == tuple((side, side + 1) for side in range(1, 17, 2))
     assert any(image.shape == (3, 640, 640) for images, _ in left["dm"].train_dataloader() for image in images)
@@ -213,6 +221,15 @@ def test_predictions(names):
 def test_clusters():
     assert len(run_page("docs/cluster.md")["dm"].keys("train")) == 120
     assert list(Path("shared/cache").rglob("*.rows.npy"))
+
+
+@pytest.mark.integration
+def test_the_hydra_script_reads_the_config_beside_it():
+    write(Path("train.yaml"), code_blocks("docs/hydra.md", "yaml")[0])
+    script = write(Path("train.py").absolute(), code_blocks("docs/hydra.md")[0])
+    assert "['circle', 'square', 'triangle']" in subprocess.check_output(
+        [sys.executable, script, "data.source.root=data/shapes"], text=True
+    )
 
 
 def write_well_known_sets():
