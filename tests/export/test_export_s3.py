@@ -36,6 +36,8 @@ pytestmark = pytest.mark.integration
 
 # A shard and its table take about 32 kB.
 SHARDS, SHARD_BYTES = 12, 32_100
+# The last row of the second shard. Making a dataset fetches the first, to check its values.
+UNFETCHED = 2 * samplers.RUN - 1
 
 
 @contextlib.contextmanager
@@ -231,7 +233,7 @@ def test_the_room_of_a_process_that_died_while_fetching_is_taken_back(url, proxy
         transfer.ExportLocation.fetch = lambda place, name, file: (
             fetch(place, name, file) if ".rows" in name else os.kill(os.getpid(), signal.SIGKILL)
         )
-        dataset[0]
+        dataset[UNFETCHED]
 
     assert Child(die).exit_code() == -signal.SIGKILL
     assert list(cache_dir().rglob("*.partial"))
@@ -249,20 +251,21 @@ def test_dropped_connections_and_changed_bytes_are_tried_again(url, proxy, about
 def test_a_large_file_goes_on_from_its_last_good_piece(url, proxy, monkeypatch):
     dataset = remote(url).dataset("train")
     monkeypatch.setattr(transfer, "PIECE_BYTES", 10_000)
-    proxy.about, proxy.faults = b"-24704.npy", [None, None, "cut"]
-    assert_equal(dataset[127], original().dataset("train")[127])
+    proxy.about, proxy.faults, proxy.requests = b"-24704.npy", [None, None, "cut"], []
+    assert_equal(dataset[UNFETCHED], original().dataset("train")[UNFETCHED])
     assert list(fetches(proxy).values()) == [4]
 
 
 def test_a_fault_that_lasts_is_an_error_and_leaves_nothing_in_the_cache(url, proxy):
     dataset = remote(url).dataset("train")
+    held = held_bytes()
     for fault, said in (("flip", "fails its checksum"), ("reset", "Check the connection")):
         proxy.about, proxy.faults = b".npy", [fault] * 100
         with pytest.raises(ExportError, match=rf"s3://bucket/noise/.*\.npy cannot be read: .*{said}"):
-            dataset[0]
-        assert held_bytes() == 0
+            dataset[UNFETCHED]
+        assert held_bytes() == held
     proxy.faults = []
-    assert_equal(dataset[0], original().dataset("train")[0])
+    assert_equal(dataset[UNFETCHED], original().dataset("train")[UNFETCHED])
 
 
 def test_an_upload_is_tried_again_and_one_that_fails_is_no_export(proxy):
