@@ -117,4 +117,5 @@ class Preflight:
                 # Without a Trainer, there is no telling whether this stage will ever be batched.
                 if trainer and (stage.name == "train" or self._only_evaluates or trainer.enable_validation):
                     raise
-                log.info("loaders with the %s stage will fail. %s", stage.name, error)
+                # As text: a handler that keeps the record would keep the error's frames, and their lock on the cache.
+                log.info("loaders with the %s stage will fail. %s", stage.name, str(error))
