@@ -1,4 +1,4 @@
-"""Prints the tables of the manual's page on performance, by running each of their benchmarks in turn."""
+"""Prints the main tables of speed, by running each of their benchmarks in turn."""
 
 import argparse
 import subprocess
@@ -13,7 +13,7 @@ def main() -> None:
     photos = [folder, "--width", "500", "--turns", "3"]
     for script, *arguments in (
         ["every_recipe.py", folder],
-        ["compare.py", *photos, "--count", "2560", "--match", "photos", "raw", "jpeg", "crop", "colour"],
+        ["compare.py", *photos, "--count", "2560", "--match", "photos", "raw", "jpeg", "colour"],
         ["ways_in.py", *photos],
         ["patches.py"],
         ["stitching.py", "6400", "25600"],
