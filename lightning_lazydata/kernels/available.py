@@ -32,7 +32,7 @@ SWITCH = "LAZYDATA_KERNELS"
 #: Set to 1, this environment variable has every step called in its library, with no kernel and no rule.
 LIBRARIES_ONLY = "LAZYDATA_LIBRARIES_ONLY"
 #: The numbers by which a kernel is told whose arithmetic to follow.
-PILLOW, OPENCV, TORCH, TORCH_FUSED = range(4)
+PILLOW, OPENCV, TORCH, TORCH_FUSED, PILLOW_FUSED = range(5)
 #: No kernel for one image takes a longer side.
 MOST_SIDE = 1 << 14
 NO_FILL = (0, 0, 0, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels.available import PILLOW, native
+from lightning_lazydata.kernels.available import PILLOW, PILLOW_FUSED, native
 from lightning_lazydata.kernels.operation import Operation
 from lightning_lazydata.kernels.store import with_dense_rows
 from lightning_lazydata.kernels.tables import LEVELS, look_up
@@ -114,8 +114,18 @@ def _enhancement(name: str, by_kernel: Any) -> Operation:
     return Operation(f"Pillow's {name}", by_library, by_kernel, _FACTORS)
 
 
+@functools.cache
+def _blend() -> int:
+    """Whose arithmetic Pillow's blend has here. On ARM its compiler fuses the product and the sum."""
+    # 200 - 1.1 * 180 is 2 only if the product is rounded first. Too few pixels show that for a trial to find it.
+    blended = Image.blend(Image.new("L", (1, 1), 200), Image.new("L", (1, 1), 20), 1.1)
+    return PILLOW if blended.getpixel((0, 0)) == 2 else PILLOW_FUSED
+
+
 def _blend_with_level(image: Array, out: Array, factor: float, level: int = 0) -> None:
-    table = (_FLOAT_LEVELS - level) * np.float32(factor) + level
+    # In doubles the product is exact, as in a fused step.
+    levels = _FLOAT_LEVELS if _blend() == PILLOW else LEVELS.astype(float)
+    table = ((levels - level) * np.float32(factor) + level).astype(np.float32, copy=False)
     look_up(image, out, np.minimum(np.maximum(table, 0), 255).astype(np.uint8))
 
 
@@ -126,8 +136,8 @@ def _contrast(image: Array, out: Array, factor: float) -> None:
 
 brightness = _enhancement("Brightness", _blend_with_level)
 contrast = _enhancement("Contrast", _contrast)
-saturation = _enhancement("Color", lambda image, out, factor: native.saturate(image, out, factor, PILLOW))
-sharpness = _enhancement("Sharpness", lambda image, out, factor: native.sharpen(image, out, factor, PILLOW))
+saturation = _enhancement("Color", lambda image, out, factor: native.saturate(image, out, factor, _blend()))
+sharpness = _enhancement("Sharpness", lambda image, out, factor: native.sharpen(image, out, factor, _blend()))
 
 
 def _hue_shifted(image: Array, turns: float) -> Image.Image:

@@ -111,6 +111,9 @@ def _interpolated(image: Array, kept: Sequence[int], corner: Sequence[int], size
 
 
 def _resample(image: Array, out: Array, kept: Any, corner: Sequence[int], size: Sequence[int], filter: int) -> None:
+    if size[1] == 1:
+        # On ARM, torch 2.9 makes a single column in another way.
+        raise NotImplementedError
     available.native.resample(image, out, size, corner, filter, available.TORCH, False)
 
 

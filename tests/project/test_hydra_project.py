@@ -5,9 +5,10 @@ import csv
 import pytest
 import yaml
 from support.common import REPOSITORY
+from support.configs import needs_hydra_main
 from support.programs import run_python
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, needs_hydra_main]
 SMALL = "model.architecture=shufflenet_v2_x0_5 data.num_workers=0 +trainer.enable_checkpointing=false"
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.common import REPOSITORY, assert_same, code_blocks
+from support.configs import needs_hydra_main
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +105,7 @@ def train_an_app(install, home, photos, **options):
 
 
 @pytest.mark.integration
+@needs_hydra_main
 def test_a_wheel_with_kernels_and_an_install_without_a_compiler_give_the_same_batches(git_url, tmp_path, photos):
     pip("wheel", git_url, "--no-build-isolation", "--wheel-dir", tmp_path)
     [wheel] = tmp_path.glob("*-cp311-abi3-*.whl")

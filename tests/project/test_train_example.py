@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from support.common import REPOSITORY
+from support.configs import needs_hydra_main
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, needs_hydra_main]
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Composing configs as a user's Hydra app does, and a model that records what it is fed."""
 
+import sys
+
 import hydra
 import lightning
+import pytest
 import torch
 from support.common import REPOSITORY
 
 OPT_IN = (REPOSITORY / "examples/train.yaml").read_text()
+needs_hydra_main = pytest.mark.skipif(sys.version_info >= (3, 14), reason="@hydra.main crashes on Python 3.14")
 
 
 def from_hydra(folder, *overrides, yaml=OPT_IN):

@@ -66,13 +66,18 @@ int64_t sum_grey(const Picture *image, Library library) {
     return total;
 }
 
-INLINE Ints pillow_saturated(Pixels p, Change change) {
+INLINE Ints blended_with_grey(Pixels p, Change change, Library library) {
     const Ints base = grey(p, PILLOW);
     const float factor = (float)change.factor;
-    return joined(
-        (Pixels){blended(base, p.red, factor), blended(base, p.green, factor), blended(base, p.blue, factor)}
-    );
+    return joined((Pixels){
+        blended(base, p.red, factor, library),
+        blended(base, p.green, factor, library),
+        blended(base, p.blue, factor, library),
+    });
 }
+
+INLINE Ints pillow_saturated(Pixels p, Change change) { return blended_with_grey(p, change, PILLOW); }
+INLINE Ints pillow_fused_saturated(Pixels p, Change change) { return blended_with_grey(p, change, PILLOW_FUSED); }
 
 INLINE Ints torch_saturated(Pixels p, Change change) {
     const Floats base = to_floats(grey(p, TORCH));
@@ -99,6 +104,7 @@ void saturate(const Picture *image, const Picture *out, Change change, Library l
     const int64_t count = image->height * image->width;
     if (library == OPENCV) change_pixels(image->pixels, out->pixels, count, opencv_saturated, change);
     else if (library == TORCH) change_pixels(image->pixels, out->pixels, count, torch_saturated, change);
+    else if (library == PILLOW_FUSED) change_pixels(image->pixels, out->pixels, count, pillow_fused_saturated, change);
     else change_pixels(image->pixels, out->pixels, count, pillow_saturated, change);
 }
 

@@ -21,8 +21,8 @@ typedef struct {
     int channels; /* 3, or for `resample`, `affine` and `sharpen` also 1. */
 } Picture;
 
-/* Whose roundings a kernel follows. */
-typedef enum { PILLOW, OPENCV, TORCH, TORCH_FUSED /* Where its matrix product fuses steps. */ } Library;
+/* Whose roundings a kernel follows. On some CPUs torch's matrix product and Pillow's blend fuse a product and a sum. */
+typedef enum { PILLOW, OPENCV, TORCH, TORCH_FUSED, PILLOW_FUSED } Library;
 
 /* Pillow's numbers for its filters. */
 typedef enum { NEAREST = 0, BILINEAR = 2, BICUBIC = 3 } Filter;
@@ -66,8 +66,9 @@ INLINE void store_grey(uint8_t *to, Ints levels) {
 static inline int64_t clamped(int64_t value, int64_t low, int64_t high) { return least(most(value, low), high); }
 
 /* Pillow's blend: from `base` at a factor of 0 to `value` at 1 and beyond, in float32, and truncated. */
-INLINE Ints blended(Ints base, Ints value, float factor) {
-    return truncated(to_floats(base) + factor * to_floats(value - base));
+INLINE Ints blended(Ints base, Ints value, float factor, Library library) {
+    const Floats from = to_floats(base), step = to_floats(value - base);
+    return truncated(library == PILLOW_FUSED ? fused(step, floats_of(factor), from) : from + factor * step);
 }
 
 /* torch's blend: `value` times `own`, and `base` times `other` added in one fused step, truncated. */

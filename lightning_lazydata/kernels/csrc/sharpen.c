@@ -31,7 +31,7 @@ bool sharpen(const Picture *image, const Picture *out, double factor, Library li
                 const Ints smooth = rounded(to_floats(sum) * (1.0f / TOTAL_WEIGHT)), own = widened(centre);
                 results[i] = library == TORCH
                                  ? torch_blended(to_floats(smooth - own), to_floats(own), 1, (float)(1 - factor))
-                                 : blended(smooth, own, (float)factor);
+                                 : blended(smooth, own, (float)factor, library);
             }
             store_vector(made + at, as_bytes(results), false);
         }
