@@ -69,8 +69,9 @@ wheels: wheel-linux wheel-arm wheel-windows
 
 # These two install what they need: Wine or QEMU from Debian, and that system's Python. TESTS is given to pytest.
 windows: TESTS = tests/kernels tests/storage tests/cache/test_{compaction,formats,in_use,rescan}.py \
-	tests/loading/test_{same_batches,like_windows}.py tests/sampling/test_resume.py \
-	tests/cli/test_{cache_command,info_and_prepare}.py -m "not slow or like_windows"
+	tests/loading/test_{same_batches,windows}.py tests/sampling/test_resume.py \
+	tests/cli/test_{cache_command,info_and_prepare}.py \
+	-k "not slow or vectors and not every_colours or test_windows or without_workers and channels_last"
 windows: wheel-windows
 	platforms/windows.sh $(TESTS)
 

@@ -142,10 +142,12 @@ def _parents_signals() -> list[int]:
     It may save a checkpoint and requeue itself, as Lightning does on SLURM's SIGUSR1, or be a notebook that goes on
     after Ctrl-C. A forked worker inherits its handlers, and would save its own old copy of the model.
     """
+    valid = signal.valid_signals()
     return [
         one
         for name, one in signal.Signals.__members__.items()
-        if name in _JOB_SIGNALS or (name not in _OWN_SIGNALS and callable(signal.getsignal(one)))
+        # Windows lists its console's events among them.
+        if one in valid and (name in _JOB_SIGNALS or (name not in _OWN_SIGNALS and callable(signal.getsignal(one))))
     ]
 
 

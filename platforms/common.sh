@@ -18,11 +18,11 @@ fetch_python() {
     micromamba create --quiet --yes --prefix "$ENVIRONMENTS/$1" --platform "$2" --channel conda-forge python=3.11
 }
 
-# install FOLDER UV-PLATFORM WHEEL: installs the wheel and pytest for another system.
+# install FOLDER UV-PLATFORM WHEEL OTHERS...: installs these and pytest for another system.
 # torch 2.9 is the last whose wheel for ARM comes without gigabytes of CUDA.
 install() {
     grep -vE '^(torch=|torchvision|triton|nvidia|cuda)' constraints.txt |
         "$BIN/uv" pip install --quiet --python "$BIN/python" --python-version 3.11 --python-platform "$2" \
             --target "$1" --constraints - --reinstall-package lightning-lazydata \
-            "$3" torch==2.9.1 torchvision==0.24.1 pytest
+            "${@:3}" torch==2.9.1 torchvision==0.24.1 pytest
 }

@@ -1,7 +1,6 @@
 import multiprocessing
 import os
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,12 +20,6 @@ if "forkserver" in multiprocessing.get_all_start_methods():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "integration: the wheel, S3, Dask and the examples' trainings")
-    config.addinivalue_line("markers", "like_windows: runs as with --like-windows")
-    config.addinivalue_line("markers", "posix: about what Windows does in another way, so --like-windows leaves it be")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--like-windows", action="store_true", help="refuse to delete or replace open and mapped files")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -53,18 +46,6 @@ def own_cache_and_seed(tmp_path, monkeypatch):
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(name, "0")
         monkeypatch.delenv(name)
-
-
-@pytest.fixture(autouse=True)
-def like_windows(request, monkeypatch):
-    """With --like-windows, or for a test with that mark, files behave as they do there."""
-    marks = {mark.name for mark in request.node.iter_markers()}
-    if sys.platform != "win32" and (
-        "like_windows" in marks or (request.config.getoption("--like-windows") and "posix" not in marks)
-    ):
-        from support.windows import imitate
-
-        imitate(monkeypatch)
 
 
 @pytest.fixture

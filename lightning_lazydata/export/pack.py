@@ -115,7 +115,8 @@ class ExportPacker:
 
 def _column_on_disk(folder: Path, shape: int | tuple[int, int], dtype: Any) -> Array:
     """A column of -1, mapped from a temporary file."""
-    with tempfile.TemporaryFile(dir=folder) as file:
+    # Beside the folder, since Windows removes none that holds a mapped file. The file goes with its last map.
+    with tempfile.TemporaryFile(dir=folder.parent) as file:
         column = np.asarray(np.memmap(file, dtype, "w+", shape=shape))
     column[:] = -1
     return column

@@ -1,11 +1,13 @@
 """Compares each kernel with its library on first use, which takes a few milliseconds.
 
-The kernels copy the arithmetic that the libraries have on x86-64 with AVX2. A new version could change it, and on other
-CPUs some operations round otherwise, such as OpenCV's linear resize on ARM. A kernel that differs is left out, alone.
+The kernels copy the arithmetic that the libraries have on Linux with AVX2. A new version could change it, and
+elsewhere some operations round otherwise: OpenCV's linear resize on ARM, and its HSV on Windows. A kernel that differs
+is left out, alone.
 """
 
 import functools
 import random
+import sys
 from collections.abc import Callable
 
 import cv2
@@ -25,8 +27,8 @@ _SOURCE, _TRIED_SIZES = (46, 62), ((64, 96), (41, 53), (33, 85), (23, 31), (9, 7
 
 
 def report_difference(name: str) -> None:
-    """Warns that the library does this operation, unless that is normal on this kind of CPU."""
-    if native and native.INSTRUCTIONS == "AVX2":
+    """Warns that the library does this operation, unless that is normal on this platform."""
+    if sys.platform == "linux" and native and native.INSTRUCTIONS == "AVX2":
         warn(f"The kernel for {name} differs from its library here, so it is off. Batches are right, but slower.")
 
 

@@ -1,5 +1,7 @@
 """A cache that is often updated stays small in files, and `cache clean` compacts it."""
 
+import os
+
 import pytest
 from support.caches import (
     BUILT_IN,
@@ -80,7 +82,8 @@ def test_clean_drops_the_dead_records_of_a_shard(tmp_path):
 
 def test_a_damaged_shard_is_not_merged_into_a_sound_one():
     prepared(Listed(with_masks(4)))
-    damaged = shard_files()[0]
-    damaged.write_bytes(damaged.read_bytes()[:-1] + b"\xff")
+    with (damaged := shard_files()[0]).open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"\xff")
     lazydata("cache", "clean")
     assert (len(tables()), list(lazydata("cache", "verify", "--json").json["damaged"])) == (2, [str(damaged)])

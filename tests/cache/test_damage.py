@@ -221,7 +221,6 @@ def test_new_files_follow_the_umask(storage, umask):
 
 
 @pytest.mark.slow
-@pytest.mark.posix
 def test_an_index_tells_when_it_was_last_used_and_whether_it_is_in_use():
     def is_in_use():
         with open(index) as file:

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import albumentations as A
 import numpy as np
 import pytest
-from support.caches import Child, Listed, account, assert_samples, cache_dir, cached, noisy, records, unsplit
+from support.caches import Child, Listed, account, assert_samples, cache_dir, cached, forking, noisy, records, unsplit
 
 from lightning_lazydata.errors import LazyDataError, UnreadableError, WorkerError
 
@@ -72,7 +72,11 @@ def test_a_step_that_always_crashes_is_not_blamed_on_the_samples(crashing):
 
 
 def test_a_users_executor_that_dies_names_the_unfinished_samples(crashing):
-    with ProcessPoolExecutor(1) as executor, pytest.raises(WorkerError, match=r"Unfinished were .*00001.*executor=1"):
+    # Forked, since a fork server has the environment of its own start.
+    with (
+        ProcessPoolExecutor(1, forking()) as executor,
+        pytest.raises(WorkerError, match=r"Unfinished were .*00001.*executor=1"),
+    ):
         unsplit(numbered(64), [crash_on(1)], executor=executor).prepare_data()
 
 

@@ -1,6 +1,5 @@
 import datetime
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
@@ -9,12 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+from support.caches import forking
 from support.command import files_in, lazydata
 from support.common import assert_same, draw_photos, module, noise, ready, save_image
 
 from lightning_lazydata.storage.memmap import Memmap
 
-FORK = multiprocessing.get_context("fork")
 ALL = "--older-than", 0
 
 
@@ -207,8 +206,8 @@ def test_a_later_releases_cache_is_left_alone(pets):
 
 def beside(target):
     """Starts a process with one end of a pipe, and waits for its first word."""
-    here, there = FORK.Pipe()
-    process = FORK.Process(target=target, args=(there,), daemon=True)
+    here, there = forking().Pipe()
+    process = forking().Process(target=target, args=(there,), daemon=True)
     process.start()
     there.close()
     assert here.poll(120)

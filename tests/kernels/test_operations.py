@@ -1,6 +1,7 @@
 """Each operation's kernel against its library, and against arguments that would take it outside its arrays."""
 
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def test_a_kernel_that_differs_is_turned_off_alone_and_silently_where_that_is_no
     changed = Operation(instructions, lambda image: 254 - image, lambda image, out: np.invert(image, out), [()])
     assert (changed(np.zeros((2, 2, 3), np.uint8), None) == 254).all()
     assert [instructions] == checks.DIFFERING and pillow.resize.check
-    assert sum(one.category is LazyDataWarning for one in recwarn) == warnings
+    assert sum(one.category is LazyDataWarning for one in recwarn) == warnings * (sys.platform == "linux")
 
 
 def test_what_no_kernel_matches_goes_to_the_library():

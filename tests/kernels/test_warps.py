@@ -16,7 +16,7 @@ from lightning_lazydata.kernels.warp import Warps, resize_table
 
 PROT_NONE, PAGE_NOACCESS = 0, 1
 #: Where the libraries have the arithmetic that the kernels copy. Elsewhere some checks fail, and that is normal.
-IS_REFERENCE = native.INSTRUCTIONS == "AVX2"
+IS_REFERENCE = sys.platform == "linux" and native.INSTRUCTIONS == "AVX2"
 EACH_BUILD = pytest.mark.usefixtures("each_build")
 
 

@@ -53,6 +53,10 @@ def test_worker_init_fn_runs_once_in_each_worker(photos):
     }
 
 
+# Only a fork hands a counter on in a closure.
+FORKED = {"multiprocessing_context": "fork"}
+
+
 @pytest.mark.parametrize("factor", [1, 4])
 def test_prefetch_factor_is_how_far_a_worker_runs_ahead(photos, factor):
     made = multiprocessing.Value("i", 0)
@@ -62,7 +66,9 @@ def test_prefetch_factor_is_how_far_a_worker_runs_ahead(photos, factor):
         made.value += 1
 
     batches = iter(
-        ready(photos, num_workers=1, batch_size=2, prefetch_factor=factor, collate_fn=count).train_dataloader()
+        ready(
+            photos, num_workers=1, batch_size=2, prefetch_factor=factor, collate_fn=count, **FORKED
+        ).train_dataloader()
     )
     next(batches)
     wait_until(lambda: made.value >= 1 + factor)
@@ -78,7 +84,7 @@ def test_the_next_epoch_is_begun_before_it_is_asked_for_and_that_work_is_kept(ph
         made.value += 1
         return made.value
 
-    loader = ready(photos, num_workers=1, collate_fn=number).train_dataloader()
+    loader = ready(photos, num_workers=1, collate_fn=number, **FORKED).train_dataloader()
     assert list(loader) == [1, 2, 3, 4, 5, 6]
     wait_until(lambda: made.value > 6)
     assert list(loader) == [7, 8, 9, 10, 11, 12]

@@ -50,6 +50,8 @@ class Stop(lightning.Callback):
         if len(model.steps["train"]) + 1 == self.batch:
             if self.how == "exception":
                 raise ZeroDivisionError
+            if os.name == "nt":
+                pytest.skip("Windows sends no SIGTERM")
             workers = [child.pid for child in set(multiprocessing.active_children()) - self.others]
             subprocess.run(["sh", "-c", 'kill -TERM "$@"', "sh", *map(str, [os.getpid(), *workers])], check=True)
 

@@ -1,7 +1,6 @@
 """What every storage must do, a user's own included."""
 
 import gc
-import resource
 from pathlib import Path
 
 import h5py
@@ -19,6 +18,7 @@ from support.caches import (
     cache_dir,
     cached,
     every_storage,
+    forking,
     noisy,
     shard_files,
     tables,
@@ -42,7 +42,7 @@ def few_shards(monkeypatch):
 @pytest.mark.slow
 @every_storage
 def test_forked_workers_of_two_modules_read_what_the_parent_has_open(photos, storage, few_shards):
-    check_loaders(photos, storage, "fork")
+    check_loaders(photos, storage, forking().get_start_method())
 
 
 @pytest.mark.slow
@@ -140,6 +140,7 @@ def test_hdf5_compresses_in_chunks_smaller_than_a_record(compression, few_shards
 @pytest.mark.parametrize("name", ["memmap", "hdf5-lzf", "files"])
 def test_open_files_stay_bounded_with_more_shards_than_descriptors(name, monkeypatch):
     """Each way of reading: by a map, through a handle, and with none."""
+    resource = pytest.importorskip("resource")
     count = 2000 if name == "memmap" else 600
     monkeypatch.setattr(shards, "SHARD_BYTES", 1)
     monkeypatch.setattr(reader, "MOST_MAPPED", 500)

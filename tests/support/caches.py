@@ -149,11 +149,18 @@ def is_running(process):
     return False
 
 
+def forking():
+    """multiprocessing's context that forks. Skips the test where there is none."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("this system cannot fork")
+    return multiprocessing.get_context("fork")
+
+
 class Child:
     """Runs a function in a forked process with its own process group, as a shell runs a command."""
 
     def __init__(self, function):
-        context = multiprocessing.get_context("fork")
+        context = forking()
         self._answer, theirs = context.Pipe(duplex=False)
 
         def run():

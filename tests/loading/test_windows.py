@@ -1,4 +1,4 @@
-"""What Windows refuses. `make windows` runs all the quick tests under the same rules."""
+"""What Windows refuses. These run everywhere, but it takes `make windows` for most of them to bite."""
 
 import os
 import types
@@ -12,21 +12,7 @@ from support.exports import assert_equal, from_export, quietly
 
 from lightning_lazydata import system
 from lightning_lazydata.cache.build import executors
-from lightning_lazydata.files import arrayfile, atomic, in_use
-from lightning_lazydata.shards.format import remove
-
-pytestmark = pytest.mark.like_windows
-
-
-@pytest.mark.slow
-def test_the_imitation_refuses_to_remove_a_mapped_file(tmp_path):
-    (path := tmp_path / "file").write_bytes(b"abc")
-    view = arrayfile.map_file(path)
-    with pytest.raises(PermissionError):
-        remove(path)
-    del view
-    remove(path)
-    assert not path.exists()
+from lightning_lazydata.files import atomic, in_use
 
 
 @pytest.mark.slow
