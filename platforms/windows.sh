@@ -5,7 +5,7 @@ home=$ENVIRONMENTS/windows
 
 need wine wine64
 fetch_python windows win-64
-install "$home/Lib/site-packages" x86_64-pc-windows-msvc "$(ls -t dist/*-win_amd64.whl | head -1)[lmdb,table]" pandas webdataset
+install "$home/Lib/site-packages" x86_64-pc-windows-msvc "$(ls -t dist/*-win_amd64.whl | head -1)[lmdb,table]" pandas
 
 # Wine's own C library lacks functions, so Python's copy of Microsoft's comes first. A crash must open no debugger.
 export WINEPREFIX=$ENVIRONMENTS/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d;mscoree,mshtml="

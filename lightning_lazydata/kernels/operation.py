@@ -19,7 +19,8 @@ class Operation:
     The buffer may be the image itself, or be ignored. `by_kernel(image, out, *arguments)` fills `out` or returns
     another array, or raises NotImplementedError for a case that it cannot match. Then `by_library(image, *arguments)`
     is used. That is always so without the kernels, for other dtypes than uint8, and if the two differ for any of the
-    `trials`, which are arguments to compare them with on first use.
+    `trials`, which are arguments to compare them with on first use. `needs` tests for a difference that is too rare
+    for trials to show.
     """
 
     def __init__(
@@ -29,11 +30,12 @@ class Operation:
         by_kernel: Callable[..., Array | None],
         trials: Sequence[tuple[Any, ...]],
         resizes: bool = False,
+        needs: Callable[[], bool] = lambda: True,
     ) -> None:
         self.name, self.by_library, self._by_kernel, self._trials = name, by_library, by_kernel, trials
         #: If so, its first argument is the new height and width.
         self._resizes = resizes
-        self.check = Check(name, self._compare)
+        self.check = Check(name, lambda: needs() and self._compare())
 
     def __call__(self, image: Array, out: Array | None, *arguments: Any) -> Array:
         if image.dtype == np.uint8 and self.check:

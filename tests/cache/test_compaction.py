@@ -1,7 +1,5 @@
 """A cache that is often updated stays small in files, and `cache clean` compacts it."""
 
-import os
-
 import pytest
 from support.caches import (
     BUILT_IN,
@@ -17,7 +15,7 @@ from support.caches import (
     with_masks,
 )
 from support.command import lazydata
-from support.common import noise, save_image
+from support.common import noise, not_on_windows, save_image
 
 
 def indexes():
@@ -80,10 +78,10 @@ def test_clean_drops_the_dead_records_of_a_shard(tmp_path):
     assert_samples(samples, expected)
 
 
+@not_on_windows("it changes files that this process has mapped")
 def test_a_damaged_shard_is_not_merged_into_a_sound_one():
     prepared(Listed(with_masks(4)))
-    with (damaged := shard_files()[0]).open("r+b") as file:
-        file.seek(-1, os.SEEK_END)
-        file.write(b"\xff")
+    damaged = shard_files()[0]
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"\xff")
     lazydata("cache", "clean")
     assert (len(tables()), list(lazydata("cache", "verify", "--json").json["damaged"])) == (2, [str(damaged)])

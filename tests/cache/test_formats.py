@@ -17,7 +17,7 @@ from support.caches import (
     tables,
     unsplit,
 )
-from support.common import code_blocks, draw_photos
+from support.common import code_blocks, draw_photos, not_on_windows
 from write_formats import CASES, FOLDER, SAMPLES, module_of, samples_of
 
 from lightning_lazydata.cache import manifest, store, sync
@@ -71,6 +71,7 @@ def test_the_documented_lines_find_no_shard_for_an_unreadable_sample(tmp_path):
         exec(RECIPES["index"], {"index_file": next(cache_dir().glob("*/indexes/*.index")), "i": 1})
 
 
+@not_on_windows("webdataset takes a drive letter for a protocol")
 def test_webdataset_decodes_png_members_in_rgb_order():
     import webdataset
 

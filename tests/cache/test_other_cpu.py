@@ -12,7 +12,7 @@ from lightning_lazydata import LazyDataModule
 X86_PYTHON = os.environ.get("LAZYDATA_TEST_X86_PYTHON")
 pytestmark = pytest.mark.skipif(not X86_PYTHON, reason="there is no other kind of CPU")
 
-# OpenCV's linear resize gives other bytes on each.
+# OpenCV's linear resize gives other bytes on each. Nothing forks, since QEMU 7 cannot start a thread after that.
 MAKE = """
 from lightning_lazydata import LazyDataModule
 
@@ -20,7 +20,7 @@ def make(photos, side):
     fixed = {"resize": {"_target_": "albumentations.Resize", "height": side, "width": side + 3}}
     train = {"crop": {"_target_": "albumentations.RandomCrop", "height": 24, "width": 24}}
     pipeline = {"fixed": fixed, "train": train, "normalize": "unit"}
-    return LazyDataModule(photos, pipeline=pipeline, batch_size=8, num_workers=0, executor=1)
+    return LazyDataModule(photos, pipeline=pipeline, batch_size=8, num_workers=0, executor=0)
 
 def from_export(root):
     return LazyDataModule({"name": "exported", "root": root}, batch_size=8, num_workers=0)
@@ -53,5 +53,7 @@ def test_each_cpu_trains_on_what_the_other_built(photos, tmp_path, caplog):
     assert "building" not in caplog.text and "train is compiled;" in caplog.text
 
     trainer = quiet_trainer(max_epochs=1)
-    trainer.fit(Recorder(), LazyDataModule(photos, pipeline={"size": 28}, batch_size=8, num_workers=1, as_dict=True))
+    trainer.fit(
+        Recorder(), LazyDataModule(photos, pipeline={"size": 28}, batch_size=8, num_workers=0, executor=0, as_dict=True)
+    )
     assert trainer.global_step == 6

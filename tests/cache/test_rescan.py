@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from support.annotated import write_table
 from support.caches import shard_files, tables
-from support.common import assert_same, draw_photos, epoch, module, ready
+from support.common import assert_same, draw_photos, epoch, module, not_on_windows, ready
 
 from lightning_lazydata.samples import cache as cache_module
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
@@ -64,12 +64,14 @@ def test_a_table_in_memory_is_always_listed(tmp_path):
 
 
 @pytest.mark.parametrize("lost", ["shard", "everything"])
+@not_on_windows("it changes files that this process has mapped")
 def test_a_cache_that_has_lost_files_is_mended(root, tmp_path, lost):
     expected = epoch(root)
     shard_files()[0].unlink() if lost == "shard" else shutil.rmtree(tmp_path / "cache")
     assert_same(epoch(root, rescan=False), expected)
 
 
+@not_on_windows("it changes files that this process has mapped")
 def test_a_damaged_table_is_made_again(root):
     expected = epoch(root)
     for table in tables():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.caches import forking
 from support.command import files_in, lazydata
-from support.common import assert_same, draw_photos, module, noise, ready, save_image
+from support.common import assert_same, draw_photos, module, noise, not_on_windows, ready, save_image
 
 from lightning_lazydata.storage.memmap import Memmap
 
@@ -184,6 +184,7 @@ def test_clean_removes_all_that_it_wrote_and_nothing_else(pets, cache, storage):
 
 
 @pytest.mark.parametrize("linked", ["", "shards", "indexes", "sources", "manifest.json", "shard", "../sources"])
+@not_on_windows("Wine makes no symbolic links")
 def test_clean_never_goes_through_a_link(pets, tmp_path, linked):
     store = build(pets, storage="files")
     link = shards_of(store)[0] if linked == "shard" else Path(os.path.normpath(store / linked))

@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import re
+import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -15,6 +17,10 @@ from lightning_lazydata import LazyDataModule, LazyDataWarning, Pipeline
 REPOSITORY = Path(__file__).resolve().parents[2]
 #: Copying it takes a tenth of the time of reading its config again, and tests make thousands of modules.
 SMALL_IMAGENET = Pipeline.preset("imagenet", size=28)
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(sys.platform == "win32", reason=reason)
 
 
 def page_text(name):

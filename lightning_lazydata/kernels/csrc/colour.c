@@ -146,10 +146,10 @@ INLINE Ints opencv_shifted(Pixels p, Change change, Ints to_level(Floats)) {
     hue += ((hue < 0) & OPENCV_HUES) + change.hue;
     hue -= (hue >= OPENCV_HUES) & OPENCV_HUES;
 
-    const Floats sixths = to_floats(hue) * (6.0f / OPENCV_HUES);
+    const Floats sixths = to_floats(hue) * (6 / (float)OPENCV_HUES);
     /* albumentations leaves grey pixels grey. */
-    const Floats s = to_floats(as_level(saturation + change.colour) & (saturation != 0)) * (1.0f / WHITE);
-    const Floats v = to_floats(as_level(high + change.light)) * (1.0f / WHITE);
+    const Floats s = to_floats(as_level(saturation + change.colour) & (saturation != 0)) * (1 / (float)WHITE);
+    const Floats v = to_floats(as_level(high + change.light)) * (1 / (float)WHITE);
     const Ints sector = truncated(sixths);
     const Floats within = sixths - to_floats(sector);
     const Floats drop = (Floats)where((sector & 1) == 1, (Ints)within, (Ints)(1 - within));
@@ -164,7 +164,7 @@ INLINE Floats ones_where(Ints holds) { return to_floats(holds & 1); }
 
 /* torchvision works in float32 from 0 to 1 throughout, and takes 1 to just below 256. */
 INLINE Ints torch_shifted(Pixels p, Change change) {
-    const float unit = (float)(1.0 / WHITE), top = (float)(LEVELS - 1e-3);
+    const float unit = (float)(1 / (double)WHITE), top = (float)((double)LEVELS - 1e-3);
     const Ints high = larger(p.red, larger(p.green, p.blue)), low = smaller(p.red, smaller(p.green, p.blue));
     const Ints is_red = p.red == high, is_green = p.green == high;
     const Floats v = to_floats(high) * unit, range = v - to_floats(low) * unit, if_grey = ones_where(high == low);

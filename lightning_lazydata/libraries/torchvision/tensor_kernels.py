@@ -34,6 +34,12 @@ def _as_table(values: Array) -> Array:
     return np.minimum(np.maximum(values, 0), 255).astype(np.uint8)
 
 
+def _always_fuses() -> bool:
+    """Whether torch's blend fuses its product and sum past a tensor's last whole vector. On Windows it does not."""
+    almost_one, one = 1 + 2**-12, torch.ones(1, dtype=torch.float32, device="cpu")
+    return (-one).add(one * almost_one, alpha=almost_one).item() != 2**-11
+
+
 def _brightness(image: Array, out: Array, factor: float) -> Array:
     return look_up(image, out, _as_table(_FLOAT_LEVELS * np.float32(factor)))
 
@@ -58,19 +64,21 @@ def _autocontrast(image: Array, out: Array) -> Array:
 
 
 brightness = Operation("torchvision's brightness", _on_tensor(F.adjust_brightness), _brightness, _FACTORS)
-contrast = Operation("torchvision's contrast", _on_tensor(F.adjust_contrast), _contrast, _FACTORS)
+contrast = Operation("torchvision's contrast", _on_tensor(F.adjust_contrast), _contrast, _FACTORS, needs=_always_fuses)
 autocontrast = Operation("torchvision's autocontrast", _on_tensor(F.autocontrast), _autocontrast, [()])
 saturation = Operation(
     "torchvision's saturation",
     _on_tensor(F.adjust_saturation),
     lambda image, out, factor: native.saturate(image, out, factor, TORCH),
     _FACTORS,
+    needs=_always_fuses,
 )
 sharpness = Operation(
     "torchvision's sharpness",
     _on_tensor(F.adjust_sharpness),
     lambda image, out, factor: native.sharpen(image, out, factor, TORCH),
     _FACTORS,
+    needs=_always_fuses,
 )
 #: Its argument is in turns.
 hue = Operation(
