@@ -63,8 +63,14 @@ class Splits:
             raise ConfigError(f"There are several {name} sets. Ask for one of: {', '.join(sets)}.")
         if name not in SPLITS:
             raise ConfigError(f"There is no split named {name!r}. {suggest(name, self.rows)}")
+        source = f"source={{'train': ..., '{name}': ...}}"
+        if name == "predict":
+            raise ConfigError(
+                f"There is no predict split. Give it a source: {source}, or after training, load_from_checkpoint(path, "
+                "source={'predict': ...}). To predict another split, pass the Trainer dm.dataloader('test')."
+            )
         carve = f"Set data.split.{name} to a fraction such as 0.1, or give" if name in HELD_OUT_SPLITS else "Give"
-        raise ConfigError(f"There is no {name} split. {carve} it a source: source={{'train': ..., '{name}': ...}}.")
+        raise ConfigError(f"There is no {name} split. {carve} it a source: {source}.")
 
     def without(self, dropped: Array, if_empty: Callable[[str], Exception]) -> "Splits":
         """These splits less the rows in `dropped`. `if_empty` gives the error for a split that has no other."""
