@@ -52,7 +52,7 @@ struct Resizer {
     int16_t *sums[RING];
 };
 
-static inline int16_t weight_of(float share) { return (int16_t)lrintf(share * WEIGHT_ONE); }
+static inline int16_t weight_of(float share) { return (int16_t)lrintf(share * (float)WEIGHT_ONE); }
 
 static inline Taps taps_at(const Axis *axis, double scale, int64_t i, bool is_x) {
     float point = (float)(((double)i + 0.5) * scale - 0.5);

@@ -61,7 +61,7 @@ static PyObject *close_pair(Pair *pair, bool done) {
 }
 
 static bool is_moderate(double number) {
-    return require(fabs(number) <= MOST_NUMBER, PyExc_NotImplementedError, "a number is too large");
+    return require(fabs(number) <= (double)MOST_NUMBER, PyExc_NotImplementedError, "a number is too large");
 }
 
 static bool is_filter(int filter, bool nearest_too) {

@@ -28,7 +28,7 @@ bool sharpen(const Picture *image, const Picture *out, double factor, Library li
                     for (int across = -1; across <= 1; across++)
                         sum += widened(centre + down * row_bytes + across * channels);
                 }
-                const Ints smooth = rounded(to_floats(sum) * (1.0f / TOTAL_WEIGHT)), own = widened(centre);
+                const Ints smooth = rounded(to_floats(sum) * (1 / (float)TOTAL_WEIGHT)), own = widened(centre);
                 results[i] = library == TORCH
                                  ? torch_blended(to_floats(smooth - own), to_floats(own), 1, (float)(1 - factor))
                                  : blended(smooth, own, (float)factor, library);
