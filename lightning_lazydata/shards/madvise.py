@@ -8,10 +8,12 @@ import mmap
 import sys
 from collections.abc import Iterable
 
-from numpy.lib.array_utils import byte_bounds
+import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 
+# NumPy 2 moved it.
+_byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 # Larger arrays are left to page faults, since a crop may need only a small part of one.
 _MOST_BYTES = 4 << 20
 
@@ -37,7 +39,7 @@ else:
         if before == _disk_reads[0]:
             return
         for array in arrays:
-            start, end = byte_bounds(array)
+            start, end = _byte_bounds(array)
             if end - start <= _MOST_BYTES:
                 start -= start % mmap.PAGESIZE
                 _madvise(start, end - start, mmap.MADV_WILLNEED)

@@ -16,14 +16,15 @@ pytestmark = pytest.mark.skipif(not X86_PYTHON, reason="there is no other kind o
 MAKE = """
 from lightning_lazydata import LazyDataModule
 
+CROP = {"_target_": "albumentations.RandomCrop", "height": 24, "width": 24}
+LIVE, ARGUMENTS = {"train": {"crop": CROP}, "normalize": "unit"}, {"batch_size": 8, "num_workers": 0, "executor": 0}
+
 def make(photos, side):
     fixed = {"resize": {"_target_": "albumentations.Resize", "height": side, "width": side + 3}}
-    train = {"crop": {"_target_": "albumentations.RandomCrop", "height": 24, "width": 24}}
-    pipeline = {"fixed": fixed, "train": train, "normalize": "unit"}
-    return LazyDataModule(photos, pipeline=pipeline, batch_size=8, num_workers=0, executor=0)
+    return LazyDataModule(photos, pipeline={"fixed": fixed, **LIVE}, **ARGUMENTS)
 
 def from_export(root):
-    return LazyDataModule({"name": "exported", "root": root}, batch_size=8, num_workers=0)
+    return LazyDataModule({"name": "exported", "root": root}, pipeline=LIVE, **ARGUMENTS)
 
 def first_epoch(dm):
     return [images for images, _ in dm.train_dataloader()]
