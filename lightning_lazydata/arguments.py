@@ -1,8 +1,9 @@
 """Parses the arguments of `LazyDataModule` into `Settings`."""
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_lazydata import config
@@ -26,6 +27,7 @@ from lightning_lazydata.sources.scans import holds_scans
 from lightning_lazydata.sources.videos import VideoFolder, as_videos
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.splits.exclude import parse_exclude
+from lightning_lazydata.state.last_index import held_scans
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.parse import parse_storage
 
@@ -42,7 +44,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         skip_unreadable=config.one_of(given["on_error"], ("raise", "skip"), "data.on_error") == "skip",
     )
     indexed, streams = parse_source(given["source"], cache.derived.folder)
-    schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed, given["clip"] is not None)
+    rescan, cuts_clips = config.flag(given["rescan"], "data.rescan"), given["clip"] is not None
+    has_scans = holds_scans if rescan else functools.partial(held_scans, notes=cache.derived)
+    schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed, cuts_clips, has_scans)
     grid = _grid(given["patches"], given["clip"], schema, indexed)
     indexed = as_videos(indexed) if indexed is not None and schema.image_kind == "clip" else indexed
     # A source's preset shrinks whole images, which is what patches are there to avoid.
@@ -51,6 +55,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     split, cache = apply_export_defaults(indexed, SplitSpec.parse(given["split"]), cache)
     settings = Settings(
         indexed=indexed,
+        given_source=indexed,
         streams=streams,
         split=split,
         exclude=parse_exclude(given["exclude"]),
@@ -61,7 +66,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         infers_flip_pairs=given["flip_pairs"] is None,
         given_cache=cache,
         grid=grid,
-        rescan=config.flag(given["rescan"], "data.rescan"),
+        rescan=rescan,
         accept=parse_accept(given["accept"]),
         options=options,
         sampler=parse_sampler(given["sampler"], options),
@@ -114,7 +119,14 @@ def _check_streams(settings: Settings) -> None:
         raise ConfigError(f"data.{name} needs a list of the samples, which a stream does not have. {fix}")
 
 
-def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | None, cuts_clips: bool = False) -> Schema:
+def parse_schema(
+    kinds: Any,
+    aligned: Any,
+    flip_pairs: Any,
+    source: Source | None,
+    cuts_clips: bool = False,
+    has_scans: Callable[[Source], bool] = holds_scans,
+) -> Schema:
     """What the arguments and the source say of the fields. An export has its own defaults."""
     stored = source.manifest if isinstance(source, Exported) else None
     given = _kinds(kinds)
@@ -125,8 +137,9 @@ def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | Non
         )
     if aligned is None:
         aligned = stored.aligned if stored else True
+    declared = {**(source.field_kinds if source is not None else {}), **given}
     return Schema(
-        declared=_with_image_kind({**(source.field_kinds if source is not None else {}), **given}, source, cuts_clips),
+        declared=_with_image_kind(declared, source, cuts_clips, has_scans),
         required=frozenset(given),
         assumed=frozenset(() if source is None or stored else source.field_kinds.keys() - given.keys()),
         aligned=config.flag(aligned, "data.aligned"),
@@ -134,11 +147,13 @@ def parse_schema(kinds: Any, aligned: Any, flip_pairs: Any, source: Source | Non
     )
 
 
-def _with_image_kind(declared: dict[str, str], source: Source | None, cuts_clips: bool) -> dict[str, str]:
+def _with_image_kind(
+    declared: dict[str, str], source: Source | None, cuts_clips: bool, has_scans: Callable[[Source], bool]
+) -> dict[str, str]:
     """The kinds, with `volume` or `clip` as that of `image` if they or the files say so. Extra images follow it."""
     stacks = {kind for kind in declared.values() if kind in STACKS}
     if not stacks and "image" not in declared:
-        stacks = {"clip"} if cuts_clips else {"volume"} if source is not None and holds_scans(source) else set()
+        stacks = {"clip"} if cuts_clips else {"volume"} if source is not None and has_scans(source) else set()
     if not stacks:
         return declared
     if odd := [

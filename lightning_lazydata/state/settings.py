@@ -34,6 +34,8 @@ class Settings:
 
     #: The source of the splits that have an index. None if every split is a stream.
     indexed: Source | None
+    #: That source before it was told the kinds of its fields.
+    given_source: Source | None
     #: The splits that are streams, by name.
     streams: Mapping[str, Stream]
     split: SplitSpec

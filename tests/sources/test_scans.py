@@ -31,6 +31,13 @@ def test_scans_come_in_one_orientation_however_they_are_stored(tmp_path):
         np.testing.assert_allclose(item["affine"], SPACING[:, [2, 1, 0, 3]])
 
 
+def test_scans_are_volumes_under_rescan_false_without_a_listing(tmp_path, monkeypatch):
+    source = draw_scans(tmp_path / "data")
+    expected = items(source)[0]["image"]
+    monkeypatch.setattr("lightning_lazydata.sources.scans._names_below", lambda _: pytest.fail("names were listed"))
+    assert torch.equal(items(source, rescan=False)[0]["image"], expected)
+
+
 def test_a_scan_s_fourth_axis_is_its_channels_and_its_header_scales_it(tmp_path):
     values = np.random.default_rng(0).normal(0, 100, (5, 6, 7, 2))
     (tmp_path / "a").mkdir()
