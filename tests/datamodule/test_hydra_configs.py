@@ -68,7 +68,7 @@ def test_every_storage_config_feeds_a_trainer_the_same_batches(app, caplog, stor
 @pytest.mark.parametrize("preset", sorted(set(config.shipped_names("pipeline")) - ANNOTATED - {"text", "simclr"}))
 def test_every_pipeline_config_feeds_a_trainer_what_python_does(app, preset):
     seen = fit_and_test(app(f"data/pipeline={preset}"))
-    size = {"plain": (40, 48), "cifar": (32, 32)}.get(preset, (224, 224))
+    size = {"plain": (40, 48), "volume": (40, 48), "cifar": (32, 32)}.get(preset, (224, 224))
     assert [batches[0][0].shape for batches in seen.values()] == [(count, 3, *size) for count in (24, 3, 3)]
     assert_same(seen, fit_and_test(LazyDataModule("data/flowers", pipeline=preset, num_workers=0)))
 
