@@ -51,10 +51,10 @@ def test_each_cpu_trains_on_what_the_other_built(photos, tmp_path, caplog):
     expected = torch.load(tmp_path / "batches.pt")
     torch.testing.assert_close([theirs, ours, ours], expected, rtol=0, atol=0)
     torch.testing.assert_close(first_epoch(from_export(tmp_path / "from x86")), theirs, rtol=0, atol=0)
-    assert "building" not in caplog.text and "train is compiled;" in caplog.text
+    assert "building" not in caplog.text
 
     trainer = quiet_trainer(max_epochs=1)
     trainer.fit(
         Recorder(), LazyDataModule(photos, pipeline={"size": 28}, batch_size=8, num_workers=0, executor=0, as_dict=True)
     )
-    assert trainer.global_step == 6
+    assert trainer.global_step == 6 and "eval is compiled;" in caplog.text
