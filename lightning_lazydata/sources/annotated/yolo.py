@@ -188,7 +188,7 @@ class Yolo(DetectionSource):
                 # Roboflow names a test folder even where it exports none.
                 if split != "test" or len(given) == 1:
                     raise
-                log.info("%s Until then it is left out", error)
+                log.info("%s Until then it is left out", str(error))
                 continue
             own = [(place, place.parent.name if place.name == "images" else place.stem) for place in named]
             if same := next((other for other in places if places[other] == own), None):
