@@ -42,7 +42,9 @@ def test_each_of_four_ranks_gets_its_share_of_the_jobs_cpus(photos, monkeypatch,
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(mask)))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(of_job or ""))
-    assert module(photos, num_workers="auto", executor=0, batch_size=1).train_dataloader().num_workers == workers
+    # Forked workers are small, so memory sets no lower limit.
+    dm = module(photos, num_workers="auto", executor=0, batch_size=1, multiprocessing_context="fork")
+    assert dm.train_dataloader().num_workers == workers
 
 
 V2 = {"job/memory.max": 7000, "job/step/memory.max": "max", "job/step/task/memory.max": 9000, "other/memory.max": 5}

@@ -23,7 +23,7 @@ def write_changes(root, count=6):
     for number in range(count):
         image = noise([12, number])
         red = image[..., 0]
-        for folder, pixels in zip(folders, (image, ~image, red % 2, red * np.uint16(200), red), strict=True):
+        for folder, pixels in zip(folders, (image, ~image, red % 2, red.astype(np.uint16) * 200, red), strict=True):
             save_image(root / folder / f"{number}.png", pixels)
     rows = [",".join([str(number), *(f"{folder}/{number}.png" for folder in folders)]) for number in range(count)]
     (root / "t.csv").write_text("\n".join([f"id,{','.join(folders)}", *rows]) + "\n")

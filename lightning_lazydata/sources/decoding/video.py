@@ -22,11 +22,9 @@ def video_frames(path: str, color: str) -> Iterator[Array]:
     av = config.extra("av", "video")
     # A playlist under a video's name would have FFmpeg open other files, or the network.
     options = {"protocol_whitelist": "none"}
-    with (
-        decoding(0, 0),
-        open_file(path) as file,
-        av.open(file, container_options=options, metadata_errors="ignore") as container,
-    ):
+    # Before version 19, PyAV refuses a title that is not UTF-8.
+    any_title = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    with decoding(0, 0), open_file(path) as file, av.open(file, container_options=options, **any_title) as container:
         # Builds run in many processes, and threads would not survive a fork.
         converter, size = av.video.reformatter.VideoReformatter(), None
         for frame in _decoded(container):

@@ -152,7 +152,7 @@ def test_an_extra_named_target_is_still_a_plain_value(tmp_path):
 
 
 def further(image):
-    return {"after": ~image, "depth": image[..., 0] * np.uint16(200), "edges": image[..., 0]}
+    return {"after": ~image, "depth": image[..., 0].astype(np.uint16) * 200, "edges": image[..., 0]}
 
 
 def test_extra_arrays_take_their_kinds_and_a_target_keeps_its_scale():

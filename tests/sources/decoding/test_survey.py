@@ -1,6 +1,7 @@
 """What is judged once for a source, by several of its images: their depth, their transparency and their channels."""
 
 import io
+import multiprocessing
 import os
 
 import numpy as np
@@ -39,7 +40,10 @@ def test_one_dark_image_or_a_declared_depth_is_no_fault(tmp_path):
     assert by_key(whole(tmp_path / "pgm"))["a/0.pgm"]["image"].max() == 255
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="a loader is kept out of the main process only where it forks")
+@pytest.mark.skipif(
+    multiprocessing.get_all_start_methods()[0] != "fork",
+    reason="a loader is kept out of the main process only where it forks",
+)
 def test_a_loaders_images_are_judged_outside_the_main_process(tmp_path):
     def loader(path, parent=os.getpid()):  # noqa: B008
         assert os.getpid() != parent

@@ -133,6 +133,8 @@ def test_a_damaged_shard_is_named(tmp_path):
 def test_a_column_of_binary_views_holds_images(tmp_path, in_file):
     images = pyarrow.array([encoded(noise(0)), encoded(noise(1))], pyarrow.binary_view())
     table = pyarrow.table({"image": images, "kind": pyarrow.array(["a", "b"], pyarrow.string_view())})
-    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    if in_file:
+        pytest.importorskip("pyarrow", "21", reason="earlier versions cannot write views to Parquet")
+        pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     dm = whole({"name": "table", "root": tmp_path / "a.parquet" if in_file else table, "label": "kind"})
     assert np.array_equal([pixels_of(sample) for sample in by_key(dm).values()], [noise(0), noise(1)])
