@@ -149,7 +149,7 @@ def test_a_huge_split_list_is_refused_when_read_or_replaced(tmp_path, photos):
 @pytest.mark.parametrize(("name", "file"), [("coco", "a.json"), ("table", "a.jsonl"), ("yolo", "a.yaml")])
 def test_text_nested_too_deeply_is_refused(tmp_path, name, file):
     with pytest.raises(SourceError, match=rf"{file} is nested too deeply"):
-        ready({"name": name, "root": write(tmp_path / file, '{"a":' * 150_000)})
+        ready({"name": name, "root": write(tmp_path / file, '{"a":' * 1_000_000)})
 
 
 @pytest.mark.slow

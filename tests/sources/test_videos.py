@@ -57,6 +57,14 @@ def test_a_rotation_tag_is_honoured(tmp_path, turns):
     np.testing.assert_array_equal(clip.movedim(0, -1), np.rot90(frames, turns, (1, 2)))
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = save_video(tmp_path / "a/0.avi", frames := numbered_frames(4))
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    clip, _ = first_clip(clips({"name": "video", "root": tmp_path}))
+    np.testing.assert_array_equal(clip.movedim(0, -1), frames)
+
+
 @pytest.mark.parametrize(
     ("name", "codec", "options"),
     [
