@@ -114,18 +114,18 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 	$(CC) -fsyntax-only $(VECTORS) $(WARNINGS) $(INCLUDE) $(KERNELS)
 
-# The kernels' tests, on a copy of the package whose kernels are built with AddressSanitizer and UBSan. C++'s
+# The tests of the kernels and the rules, on a copy of the package that is built with AddressSanitizer and UBSan. C++'s
 # library is loaded first too, or the sanitizer stops at the first exception inside torch.
 sanitize: SANITIZED = -shared -fPIC -O1 -g -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all \
 	$(WARNINGS) $(INCLUDE) $(KERNELS)
 sanitize: .venv/installed
 	rm -rf build/sanitized && mkdir -p build/sanitized
-	cp -r lightning_lazydata tests/kernels/*.py build/sanitized
+	cp -r lightning_lazydata tests/kernels/*.py tests/pipeline/test_rules.py tests/support build/sanitized
 	$(CC) $(SANITIZED) $(VECTORS) -o build/sanitized/lightning_lazydata/kernels/_native.abi3.so & \
 		$(CC) $(SANITIZED) -DPLAIN -o build/sanitized/lightning_lazydata/kernels/_plain.abi3.so && wait $$!
 	cd build/sanitized && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-		$(abspath $(BIN))/python -m pytest -q -s -c /dev/null -p no:cacheprovider test_*.py
+		$(abspath $(BIN))/python -m pytest -q -s -c /dev/null -p no:cacheprovider test_*.py -k "not drawn_for_a_whole_batch"
 
 # Installing also builds the kernels, in place.
 .venv/installed: pyproject.toml constraints.txt $(KERNELS) setup.py $(shell find lightning_lazydata/kernels/csrc -name "*.h")
