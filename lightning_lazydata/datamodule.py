@@ -25,10 +25,10 @@ from lightning_lazydata.pipeline.presets import PresetName
 from lightning_lazydata.predictions.to_source import InverseTransform
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.fit_progress import ExactResume
-from lightning_lazydata.state import checkpoint, loaders, logged, measure, replay, summary
+from lightning_lazydata.state import checkpoint, loaders, logged, measure, summary
 from lightning_lazydata.state.listing import save_split
 from lightning_lazydata.state.module_state import ModuleState
-from lightning_lazydata.tools import single_images
+from lightning_lazydata.tools import replay, single_images
 from lightning_lazydata.tools.info.summary import Summary, summarize
 from lightning_lazydata.tools.preview.run import preview
 

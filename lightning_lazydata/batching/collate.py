@@ -10,7 +10,7 @@ import torch
 
 from lightning_lazydata.batching.allocator import Allocator, ReusingAllocator, reuse_large_blocks
 from lightning_lazydata.batching.compiled import CompiledBatch, CompiledClips
-from lightning_lazydata.batching.device_decoding import DeviceBatch, Undecoded, check_decodable
+from lightning_lazydata.batching.device.decoding import DeviceBatch, Undecoded, check_decodable
 from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.route import Route, planner_for
@@ -33,8 +33,8 @@ from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
 from lightning_lazydata.kernels.store import are_plain_masks, widened
 from lightning_lazydata.libraries.rules import Unsupported
-from lightning_lazydata.pipeline.checks import check_alignment
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.checks.alignment import check_alignment
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.originals import OriginalSizes, image_ids, images_of
 from lightning_lazydata.samples.partners import Partners, label_boxes

@@ -24,7 +24,7 @@ from lightning_lazydata.libraries.rules import require
 from lightning_lazydata.ops.annotations import Annotations, for_each_box, move_annotations
 from lightning_lazydata.ops.apply import move_field
 from lightning_lazydata.ops.geometry import Border, Filters, unfolded
-from lightning_lazydata.pipeline.batch_plan import BatchPlanner
+from lightning_lazydata.pipeline.running.batch_plan import BatchPlanner
 from lightning_lazydata.storage.codecs import Jpeg
 
 _UINT8 = np.dtype(np.uint8)

@@ -15,7 +15,7 @@ from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.index import LABEL_PREFIX, Index
 from lightning_lazydata.index.lazy_columns import rows_with
 from lightning_lazydata.pipeline.normalize import UNIT
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits

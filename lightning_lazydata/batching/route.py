@@ -8,10 +8,10 @@ import numpy as np
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.libraries.rules import RGB, Unsupported, require
-from lightning_lazydata.pipeline.batch_plan import BatchPlanner
-from lightning_lazydata.pipeline.draft import form_of
-from lightning_lazydata.pipeline.node import ways
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.batch_plan import BatchPlanner
+from lightning_lazydata.pipeline.running.draft import form_of
+from lightning_lazydata.pipeline.running.node import ways
+from lightning_lazydata.pipeline.running.stage import Stage
 
 
 def planner_for(stage: Stage, sample: Sample | None) -> BatchPlanner:

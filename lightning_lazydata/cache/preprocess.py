@@ -20,8 +20,8 @@ from lightning_lazydata.fields.kinds import Schema, with_channel_axes, with_own_
 from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels, without_remainder
 from lightning_lazydata.fields.scene import Scene, scenes_of
 from lightning_lazydata.ops.apply import Misfit
-from lightning_lazydata.pipeline import probe
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.checks import randomness
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.array_fields import as_instances
 from lightning_lazydata.sources.decoding.volumes import affine_of
@@ -177,10 +177,10 @@ class Preprocessor:
         """Raises if a step is random, or for offline copies if its result depends on more than the seed."""
         if SEED in (sample := dict(decoded)):
             seed = int(sample.pop(SEED))
-            probe.check_seeded(self.stage.steps, sample, seed, self.stage.schema)
+            randomness.check_seeded(self.stage.steps, sample, seed, self.stage.schema)
         else:
             sample = next(self._frames(sample)) if self._takes_frames else sample
-            probe.check_by_running(self.stage.steps, sample, self.stage.schema)
+            randomness.check_by_running(self.stage.steps, sample, self.stage.schema)
 
     def encode(self, sample: Sample) -> Record:
         if scenes := scenes_of(sample):

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.batching.device import Collated, DevicePrefetcher
-from lightning_lazydata.batching.device_decoding import Undecoded
+from lightning_lazydata.batching.device.decoding import Undecoded
+from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.config import DEFAULTS
 from lightning_lazydata.loading.options import LoaderOptions

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightning_lazydata import config, system
-from lightning_lazydata.batching.device_decoding import refusal
+from lightning_lazydata.batching.device.decoding import refusal
 from lightning_lazydata.errors import ConfigError, warn
 
 _MOST_AUTO_WORKERS = 16

@@ -1,1 +1,1 @@
-"""The stages of a pipeline: parsing, seeding, fingerprints and fast paths."""
+"""What the user writes as a pipeline: its stages, presets, schedule and `normalize`."""

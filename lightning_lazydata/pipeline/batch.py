@@ -16,7 +16,7 @@ from lightning_lazydata.fingerprint.generators import held_generators
 from lightning_lazydata.libraries import on_batches
 from lightning_lazydata.libraries.interface import pad_masks_with
 from lightning_lazydata.libraries.step import Step
-from lightning_lazydata.pipeline.checks import check_alignment, check_mask_sizes
+from lightning_lazydata.pipeline.checks.alignment import check_alignment, check_mask_sizes
 from lightning_lazydata.pipeline.views import Views
 from lightning_lazydata.seeds import globals_kept, seed_globals
 from lightning_lazydata.system import CloudPickleMixin

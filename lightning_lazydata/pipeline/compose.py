@@ -13,16 +13,16 @@ from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.libraries.parsing import box_filter, in_turn
 from lightning_lazydata.libraries.step import Step
-from lightning_lazydata.pipeline import probe
+from lightning_lazydata.pipeline.checks import randomness
 from lightning_lazydata.pipeline.normalize import UNIT, Setting, Stages, common, without_closing
 from lightning_lazydata.pipeline.parsing import numbered, parse_with_form
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 
 
 def divide(train: Any, eval: Any, first: Any = None) -> tuple[Stages, Setting]:
     """The stages and their `normalize`. `first` has steps that `fixed` is to start with."""
     leading = parse_with_form(first, "data.pipeline.fixed", on_image=True)[0]
-    probe.check_declared(leading)
+    randomness.check_declared(leading)
     given = {"train": train, "eval": eval}
     parsed = [parse_with_form(compose, f"data.pipeline.{name}", on_image=True) for name, compose in given.items()]
     live, forms = zip(*parsed, strict=True)
@@ -73,8 +73,8 @@ def _fixed_prefix(train: tuple[Step, ...], eval: tuple[Step, ...]) -> tuple[Step
         if Fingerprinter()(pair[0]) != Fingerprinter()(pair[1]) or traits.extra_fields or traits.declared_kinds:
             break
         try:
-            probe.check_declared(pair[:1])
-            sample = probe.check_by_running(pair[:1], sample, Schema())
+            randomness.check_declared(pair[:1])
+            sample = randomness.check_by_running(pair[:1], sample, Schema())
         except (ConfigError, StepError):
             break
         if sample["image"].dtype != np.uint8:

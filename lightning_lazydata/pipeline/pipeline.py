@@ -11,8 +11,9 @@ from lightning_lazydata.errors import ConfigError, log
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.libraries.interface import declared_kinds
 from lightning_lazydata.libraries.step import Step
-from lightning_lazydata.pipeline import compose, presets, probe
+from lightning_lazydata.pipeline import compose, presets
 from lightning_lazydata.pipeline.batch import parse_batch
+from lightning_lazydata.pipeline.checks import randomness
 from lightning_lazydata.pipeline.describe import as_config, fingerprints
 from lightning_lazydata.pipeline.normalize import (
     IMAGENET,
@@ -23,7 +24,7 @@ from lightning_lazydata.pipeline.normalize import (
     take_closing,
 )
 from lightning_lazydata.pipeline.parsing import parse_with_form
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.views import every_step
 
 _P = TypeVar("_P", bound="Pipeline")
@@ -101,7 +102,7 @@ class Pipeline:
         # These attributes are the package's own. Users read the properties below.
         self.steps, self.normalization = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
         self._implied_kinds = _kinds_of(step.transform for steps, _ in parsed.values() for step in steps)
-        probe.check_declared(self.steps["fixed"])
+        randomness.check_declared(self.steps["fixed"])
         self.batch_steps = parse_batch(batch)
         self.copies = None if copies is None else config.whole_number(copies, "data.pipeline.copies", 0, MOST_COPIES)
         if steps := _parse_offline(offline, self.copies):

@@ -19,7 +19,7 @@ from lightning_lazydata.libraries.describe import RESIZES, resize_made_by
 from lightning_lazydata.ops.geometry import Crop, orientation
 from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.ops.voxel_grid import Regrid
-from lightning_lazydata.pipeline.trace import GeometryTracer, cannot_undo
+from lightning_lazydata.pipeline.running.trace import GeometryTracer, cannot_undo
 from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_of, read_original_size
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.decoding.formats import upright

@@ -17,7 +17,7 @@ from lightning_lazydata.files.cache_paths import CachePaths, StorePaths
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, is_lazy
 from lightning_lazydata.shards.locators import CacheLocator
 from lightning_lazydata.shards.reader import Prebuilt, ShardReader

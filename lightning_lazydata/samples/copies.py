@@ -18,7 +18,7 @@ from lightning_lazydata.fields.sample import Array, Sample, digest
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index, IndexMeta
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.cache import Cache, PendingSync
 from lightning_lazydata.samples.stored import Samples, ShardSamples, list_unreadable
 from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS

@@ -23,7 +23,7 @@ from lightning_lazydata.index.index import Index
 from lightning_lazydata.ops.annotations import StepEnd, fit_boxes_to_masks
 from lightning_lazydata.ops.apply import Misfit, apply
 from lightning_lazydata.ops.geometry import Border, Crop, Pad, Size
-from lightning_lazydata.pipeline.checks import refuse_fields_left_behind
+from lightning_lazydata.pipeline.checks.alignment import refuse_fields_left_behind
 from lightning_lazydata.samples.foreground import Centres, Foreground
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.shards.madvise import will_need

@@ -3,8 +3,6 @@
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.coco import Coco
 from lightning_lazydata.sources.annotated.labelme import Labelme
-from lightning_lazydata.sources.annotated.pairs import Pairs
-from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
 from lightning_lazydata.sources.annotated.yolo import Yolo
 from lightning_lazydata.sources.base import Source, file_stamp
@@ -17,6 +15,8 @@ from lightning_lazydata.sources.decoding.images import ImageFile
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
 from lightning_lazydata.sources.lines.source import Lines
+from lightning_lazydata.sources.paired.pairs import Pairs
+from lightning_lazydata.sources.paired.segmentation import Segmentation
 from lightning_lazydata.sources.table.source import Table
 from lightning_lazydata.sources.videos import VideoFolder
 

@@ -11,8 +11,6 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sources.annotated.coco import Coco
 from lightning_lazydata.sources.annotated.labelme import Labelme
-from lightning_lazydata.sources.annotated.pairs import Pairs
-from lightning_lazydata.sources.annotated.segmentation import Segmentation
 from lightning_lazydata.sources.annotated.voc import Voc
 from lightning_lazydata.sources.annotated.yolo import Yolo
 from lightning_lazydata.sources.base import Source
@@ -28,6 +26,8 @@ from lightning_lazydata.sources.folders.image_folder import ImageFolder
 from lightning_lazydata.sources.folders.single_images import FILE_OPTIONS, ImageFiles, file_options, names_images
 from lightning_lazydata.sources.joined import Joined, errors_at
 from lightning_lazydata.sources.lines.source import Lines
+from lightning_lazydata.sources.paired.pairs import Pairs
+from lightning_lazydata.sources.paired.segmentation import Segmentation
 from lightning_lazydata.sources.table.parquet import is_frame
 from lightning_lazydata.sources.table.source import Table
 from lightning_lazydata.sources.videos import VideoFolder

@@ -23,8 +23,8 @@ from lightning_lazydata.splits.contents import SampleSet, without_copies
 from lightning_lazydata.splits.exclude import excluded_rows
 from lightning_lazydata.splits.held_out import HeldOut
 from lightning_lazydata.splits.named import find_list
+from lightning_lazydata.state.checks.survey import survey
 from lightning_lazydata.state.settings import Settings
-from lightning_lazydata.state.survey import survey
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.system import usable_memory
 

@@ -20,9 +20,9 @@ from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.checks.preflight import Preflight, check_index_fields
+from lightning_lazydata.state.checks.survey import save_surveys
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
-from lightning_lazydata.state.survey import save_surveys
 
 
 @dataclass(frozen=True)

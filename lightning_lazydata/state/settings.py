@@ -19,11 +19,11 @@ from lightning_lazydata.samples.foreground import Foreground
 from lightning_lazydata.samples.patches import Grid
 from lightning_lazydata.sampling.parse import SamplerChoice
 from lightning_lazydata.shards.reader import Prebuilt
-from lightning_lazydata.sources.annotated.masks import ignore_index_of
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
+from lightning_lazydata.sources.paired.masks import ignore_index_of
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.codecs import Codec
 

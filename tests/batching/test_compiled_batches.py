@@ -10,7 +10,7 @@ from support.pipelines import Samples, serve
 
 from lightning_lazydata import LazyDataError, Pipeline, Views
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.batching.route import Route
 from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.loading import worker_pool

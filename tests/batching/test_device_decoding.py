@@ -15,8 +15,8 @@ from support.training import Recorder, our_warnings, quiet_trainer
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline, Views
-from lightning_lazydata.batching import device_jpeg
-from lightning_lazydata.batching.device_decoding import EncodedImages
+from lightning_lazydata.batching.device import jpeg as device_jpeg
+from lightning_lazydata.batching.device.decoding import EncodedImages
 from lightning_lazydata.errors import BatchError, CacheError, ConfigError
 from lightning_lazydata.kernels import available
 from lightning_lazydata.sampling import distributed

@@ -9,7 +9,7 @@ from support.caches import Listed, unsplit, wait_until
 from lightning_lazydata.cache.build import read_ahead
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.storage import Codec
 
 

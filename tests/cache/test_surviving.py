@@ -28,7 +28,7 @@ from support.caches import (
 from support.common import assert_same, draw_photos, noise, ready, save_image
 
 from lightning_lazydata.cache.build.executors import BuildExecutor
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.storage import Codec, Memmap
 

@@ -17,7 +17,7 @@ from torch.utils.data import ChainDataset
 from lightning_lazydata import LazyDataModule, Pipeline, Tokenize
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.export import pack
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.stored import LiveSamples
 from lightning_lazydata.storage import Codec
 

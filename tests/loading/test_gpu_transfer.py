@@ -17,7 +17,7 @@ from support.training import quiet_trainer
 from torchvision.transforms import v2
 
 from lightning_lazydata import LazyDataModule, Pipeline
-from lightning_lazydata.batching import device
+from lightning_lazydata.batching.device import transfer
 from lightning_lazydata.errors import BatchError, StepError
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.sampling import distributed
@@ -70,7 +70,7 @@ def test_the_next_batch_is_pinned_in_another_thread_while_this_one_is_used(photo
         return batch
 
     monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
-    monkeypatch.setattr(device, "pin_memory", pin)
+    monkeypatch.setattr(transfer, "pin_memory", pin)
     batches = []
     # A batch can be pinned only once the one before it has been handed over.
     for batch in module(photos).train_dataloader():
@@ -84,8 +84,8 @@ def test_all_passes_share_one_thread_which_starts_on_the_ranks_gpu_without_pinni
     threads, gpus = set(), []
     stream = types.SimpleNamespace(device_index=3, record_event=lambda: threads.add(threading.current_thread()))
     monkeypatch.setattr(distributed, "accelerator", lambda trainer: torch.device("cuda", 3))
-    monkeypatch.setattr(device, "_copy_stream", lambda place: stream)
-    monkeypatch.setattr(device.DevicePrefetcher, "_moved", lambda self, tensor: tensor)
+    monkeypatch.setattr(transfer, "_copy_stream", lambda place: stream)
+    monkeypatch.setattr(transfer.DevicePrefetcher, "_moved", lambda self, tensor: tensor)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "set_device", gpus.append)
     loaders = [module(photos, pin_memory=False).train_dataloader() for _ in range(2)]
@@ -96,7 +96,7 @@ def test_all_passes_share_one_thread_which_starts_on_the_ranks_gpu_without_pinni
 def test_what_a_batch_stage_makes_on_the_cpu_is_pinned(photos, monkeypatch):
     pinned = []
     monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
-    monkeypatch.setattr(device, "pin_memory", lambda batch: pinned.append(batch["image"]) or batch)
+    monkeypatch.setattr(transfer, "pin_memory", lambda batch: pinned.append(batch["image"]) or batch)
     batches = epoch(photos, pipeline=Pipeline(fixed=[A.Resize(8, 8)], batch=[v2.RandomInvert(1)]))
     assert [id(images) for images, _ in batches] == list(map(id, pinned))
 
@@ -107,7 +107,7 @@ def test_a_batch_that_is_made_ahead_raises_only_when_it_is_asked_for(monkeypatch
         return sample
 
     monkeypatch.setattr(LoaderOptions, "pins", lambda self, device: True)
-    monkeypatch.setattr(device, "pin_memory", lambda batch: batch)
+    monkeypatch.setattr(transfer, "pin_memory", lambda batch: batch)
     images = [np.full((4, 4, 3), number == 13, np.uint8) for number in range(30)]
     batches = iter(serve(images, Pipeline(train=[picky]), batch_size=13).train_dataloader())
     assert len(next(batches)) == 13

@@ -15,7 +15,7 @@ from lightning_lazydata.fields.kinds import MASK
 from lightning_lazydata.kernels import available
 from lightning_lazydata.ops.apply import move_field
 from lightning_lazydata.ops.geometry import Border, Crop, Flip, Pad, Transpose
-from lightning_lazydata.pipeline.draft import Draft
+from lightning_lazydata.pipeline.running.draft import Draft
 from lightning_lazydata.seeds import Snapshot, StageRng
 from lightning_lazydata.storage import Jpeg
 

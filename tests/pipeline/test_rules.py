@@ -20,10 +20,10 @@ from lightning_lazydata.batching.route import Route
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.kernels import available
 from lightning_lazydata.libraries.rules import RULES
-from lightning_lazydata.pipeline.draft import form_of
-from lightning_lazydata.pipeline.node import ways
 from lightning_lazydata.pipeline.parsing import parse_stage
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.draft import form_of
+from lightning_lazydata.pipeline.running.node import ways
+from lightning_lazydata.pipeline.running.stage import Stage
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*differs from its library")
 
@@ -172,7 +172,10 @@ def test_each_channel_of_a_mask_moves_as_a_mask_without_channels_does(channels, 
 def test_no_fast_path_hides_an_error_behind_a_slower_one():
     package = Path(lightning_lazydata.__file__).parent
     files = [*package.glob("ops/*.py"), *package.glob("kernels/*.py"), *package.glob("libraries/*/*rules.py")]
-    files += [package / name for name in ("pipeline/node.py", "pipeline/batch_plan.py", "batching/compiled.py")]
+    files += [
+        package / name
+        for name in ("pipeline/running/node.py", "pipeline/running/batch_plan.py", "batching/compiled.py")
+    ]
     handlers = [node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, CATCHING)]
     caught = {ast.unparse(getattr(node, "type", None) or node.context_expr) for node in handlers}
     assert "Unsupported" in caught and not [text for text in caught if "Exception" in text]

@@ -14,7 +14,7 @@ from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.libraries.rules import RULES
 from lightning_lazydata.pipeline.parsing import parse_stage
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 
 IN_3D = [name for name in RULES if name.startswith("albumentations") and name.endswith(("3D", "CubicSymmetry"))]
 NEAREST = {"interpolation": cv2.INTER_NEAREST}

@@ -17,8 +17,8 @@ from lightning_lazydata import Pipeline, Views
 from lightning_lazydata.batching.route import Route
 from lightning_lazydata.errors import LazyDataWarning
 from lightning_lazydata.kernels import available
-from lightning_lazydata.pipeline import rule_check
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.checks import rule_check
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.seeds import StageRng, seed_globals
 
 

@@ -15,7 +15,7 @@ from lightning_lazydata.errors import CacheError, ConfigError, UnreadableError, 
 from lightning_lazydata.fields.sample import Array, Sample, same
 from lightning_lazydata.fields.scene import Scene, scenes_of
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline import values
+from lightning_lazydata.pipeline.checks import values
 from lightning_lazydata.shards import format as shards
 from lightning_lazydata.shards.reader import read_draft
 from lightning_lazydata.shards.writer import write_draft

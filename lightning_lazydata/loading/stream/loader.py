@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_lazydata.accept import Check
 from lightning_lazydata.batching.allocator import Allocator
-from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading.options import LoaderOptions

@@ -13,16 +13,16 @@ from torch.utils.data._utils import worker as torch_worker
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
-from lightning_lazydata.batching.device import Collated
+from lightning_lazydata.batching.device.transfer import Collated
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.fields.sample import digest
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline import probe, values
+from lightning_lazydata.pipeline.checks import randomness, values
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, EpochSteps
@@ -160,7 +160,7 @@ class StreamReader:
         samples = [config.stream.sample(item, number) for number, item in head]
         if samples and config.fixed.steps:
             with with_sample_key("item 0"):
-                probe.check_by_running(config.fixed.steps, samples[0], config.fixed.schema)
+                randomness.check_by_running(config.fixed.steps, samples[0], config.fixed.schema)
         if not (self._epoch or shard):
             config.check_values(head)
         return shard, b"".join(map(digest, samples))

@@ -1,1 +1,1 @@
-"""Sources of images with boxes or masks."""
+"""Sources of images with annotated objects: boxes, and their masks and keypoints."""

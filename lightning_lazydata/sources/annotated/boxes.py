@@ -19,7 +19,6 @@ from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.class_masks import ClassMask, RunLengths
 from lightning_lazydata.sources.annotated.instances import Place, Segmentations, mask_api
-from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.annotated.orientation import DRAWN_ON
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders import paths
@@ -29,6 +28,7 @@ from lightning_lazydata.sources.folders.own_splits import unused_splits_of_annot
 from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import normalized_classes
+from lightning_lazydata.sources.paired.masks import MaskOptions
 
 #: As an image's size in the index, it says that the coordinates of its boxes are fractions of the image.
 FRACTIONS = (0, 0)

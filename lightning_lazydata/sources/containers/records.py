@@ -16,7 +16,6 @@ from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.channels import (
     CHANNELS,
@@ -28,6 +27,7 @@ from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.labels.classes import ClassSource
 from lightning_lazydata.sources.labels.parse import typed_labels
+from lightning_lazydata.sources.paired.masks import MaskOptions
 
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 

@@ -9,7 +9,6 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.fields.scene import Scene
 from lightning_lazydata.files.npy import NPY
-from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.decoding.dense_files import as_depth, as_flow
@@ -20,6 +19,7 @@ from lightning_lazydata.sources.decoding.mask_files import PlanesFile
 from lightning_lazydata.sources.decoding.survey import MIXED_DEPTHS, NUMBER_TYPES, number_type, number_type_column
 from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.folders.base import ImageSource
+from lightning_lazydata.sources.paired.masks import MaskOptions
 
 _ANY_ID = 2**16
 #: What makes a field of each kind from its file's pixels.

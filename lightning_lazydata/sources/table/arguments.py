@@ -13,7 +13,6 @@ from lightning_lazydata.fields.sample import BOX_FIELDS
 from lightning_lazydata.sources.annotated.boxes import BoxSource
 from lightning_lazydata.sources.annotated.class_masks import RunCode
 from lightning_lazydata.sources.annotated.corners import box_format_option
-from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.decoding.extra_fields import target_color_option, target_kind_option
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.labels.classes import Classes
@@ -23,6 +22,7 @@ from lightning_lazydata.sources.labels.parse import (
     TextLabelSource,
     normalized_classes,
 )
+from lightning_lazydata.sources.paired.masks import MaskOptions
 from lightning_lazydata.sources.table import checks, parquet
 from lightning_lazydata.sources.table.features import FeatureOptions
 from lightning_lazydata.sources.table.lists import LIST_COLUMNS

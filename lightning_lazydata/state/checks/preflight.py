@@ -9,17 +9,19 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lazydata.accept import Check
-from lightning_lazydata.batching import device_decoding, device_jpeg, dry_run
+from lightning_lazydata.batching import dry_run
 from lightning_lazydata.batching.collate import Collator
+from lightning_lazydata.batching.device import decoding
+from lightning_lazydata.batching.device.jpeg import load_decoder
 from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, log
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.libraries.interface import traits_of
-from lightning_lazydata.pipeline import values
-from lightning_lazydata.pipeline.checks import first_mover, refuse_fields_left_behind
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.checks import values
+from lightning_lazydata.pipeline.checks.alignment import first_mover, refuse_fields_left_behind
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.views import is_function
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.parse import Custom
@@ -79,10 +81,10 @@ class Preflight:
         if self.settings.options.decode != "device":
             return
         if type(self.settings.given_cache.codec) is not Jpeg or self.settings.grid or self.settings.schema.axes == 3:
-            raise device_decoding.not_jpeg()
+            raise decoding.not_jpeg()
         for stage in self._stages(("train", "eval")):
-            device_decoding.planner_of(stage)
-            device_jpeg.load_decoder()
+            decoding.planner_of(stage)
+            load_decoder()
 
     def _stages(self, names: tuple[str, ...]) -> Iterator[Stage]:
         """Those of these live stages that will run, with each `train` of the schedule."""

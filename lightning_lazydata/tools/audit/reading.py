@@ -18,7 +18,7 @@ from lightning_lazydata.fields.sample import Array, Encoded, Sample, digest
 from lightning_lazydata.fields.scene import blocks_of, scenes_of
 from lightning_lazydata.index.columns import encode_text
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.system import CloudPickleMixin

@@ -15,7 +15,7 @@ from PIL import Image
 from lightning_lazydata import config
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
-from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
@@ -30,7 +30,7 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.batch import BatchStage
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.samples.partners import Partners
 from lightning_lazydata.samples.patches import Patches

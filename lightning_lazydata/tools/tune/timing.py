@@ -11,14 +11,14 @@ import numpy as np
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import SplitDataset
-from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.cache.build.trial import try_samples
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.batch import BatchStage
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest

@@ -22,7 +22,7 @@ from support.common import module, noise, ready, save_image
 from lightning_lazydata import Pipeline, errors
 from lightning_lazydata.errors import LazyDataError, SourceError, UnreadableError
 from lightning_lazydata.sources import base
-from lightning_lazydata.sources.annotated.segmentation import Segmentation
+from lightning_lazydata.sources.paired.segmentation import Segmentation
 
 STRIPES = np.arange(48, dtype=np.uint8).reshape(6, 8) % 3
 

@@ -16,8 +16,8 @@ from support.common import noise, ready
 from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.sources import ImageFile
-from lightning_lazydata.sources.annotated.masks import MaskOptions
 from lightning_lazydata.sources.decoding import formats
+from lightning_lazydata.sources.paired.masks import MaskOptions
 
 
 def encoded(image, format, **options):

@@ -17,8 +17,8 @@ from lightning_lazydata.kernels import available, checks
 from lightning_lazydata.libraries.interface import use_generators
 from lightning_lazydata.libraries.rules import RULES, MakeRule, Unsupported, rule_of
 from lightning_lazydata.libraries.step import Step, Takes, Traits
-from lightning_lazydata.pipeline.draft import Draft, form_of
-from lightning_lazydata.pipeline.node import Context, Node
+from lightning_lazydata.pipeline.running.draft import Draft, form_of
+from lightning_lazydata.pipeline.running.node import Context, Node
 from lightning_lazydata.seeds import StageRng, globals_kept, seed_globals
 
 _TRIAL_SHAPE, _TRIALS = (24, 40, 3), 8

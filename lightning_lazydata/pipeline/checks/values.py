@@ -19,11 +19,11 @@ from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.libraries.interface import clipping_part, traits_of
 from lightning_lazydata.libraries.on_batches import is_transform
 from lightning_lazydata.libraries.step import Step, Traits
-from lightning_lazydata.pipeline.draft import Draft
-from lightning_lazydata.pipeline.node import Node
 from lightning_lazydata.pipeline.normalize import UNIT, WHERE, Normalization, may_normalize
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.draft import Draft
+from lightning_lazydata.pipeline.running.node import Node
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.views import Views, every_step, is_function
 
 #: How many samples are run.

@@ -11,8 +11,8 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, Sample, same
 from lightning_lazydata.libraries.interface import drawn_numbers, traits_of
 from lightning_lazydata.libraries.step import Step
-from lightning_lazydata.pipeline.checks import check_alignment
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.checks.alignment import check_alignment
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.views import Views
 from lightning_lazydata.seeds import Snapshot
 

@@ -11,11 +11,11 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.paired_folders import Counterparts, PairedFolders
 from lightning_lazydata.sources.decoding.extra_fields import field_file, target_color_option, target_kind_option
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import lists_option
+from lightning_lazydata.sources.paired.base import Counterparts, PairedFolders
 
 
 class Pairs(PairedFolders):

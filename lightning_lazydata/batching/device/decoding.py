@@ -11,15 +11,15 @@ import torch
 
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.compiled import CompiledBatch
-from lightning_lazydata.batching.device_jpeg import decode_jpegs
+from lightning_lazydata.batching.device.jpeg import decode_jpegs
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.route import planner_for
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array, LazyImage, Sample
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.libraries.rules import Unsupported
-from lightning_lazydata.pipeline.batch_plan import BatchPlanner
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.batch_plan import BatchPlanner
+from lightning_lazydata.pipeline.running.stage import Stage
 
 
 class Undecoded(ImageFormat):

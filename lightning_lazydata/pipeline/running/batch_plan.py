@@ -14,7 +14,7 @@ from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, Unsupported, require
 from lightning_lazydata.ops.annotations import StepEnd
 from lightning_lazydata.ops.geometry import Border, Crop, Filters, Pad, Resize
-from lightning_lazydata.pipeline.node import Node
+from lightning_lazydata.pipeline.running.node import Node
 from lightning_lazydata.seeds import Uniforms
 
 # A size that any crop fits. A rule draws the same kinds of op for every size.

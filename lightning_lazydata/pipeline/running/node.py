@@ -18,11 +18,11 @@ from lightning_lazydata.ops.apply import Misfit, Op
 from lightning_lazydata.ops.geometry import Size
 from lightning_lazydata.ops.planes import on_each_plane
 from lightning_lazydata.ops.simplify import PixelOp
-from lightning_lazydata.pipeline.checks import channels_last
-from lightning_lazydata.pipeline.draft import Draft
-from lightning_lazydata.pipeline.extra_images import on_each_image
-from lightning_lazydata.pipeline.followers import call_with_followers
-from lightning_lazydata.pipeline.planes import call_on_planes
+from lightning_lazydata.pipeline.checks.alignment import channels_last
+from lightning_lazydata.pipeline.running.draft import Draft
+from lightning_lazydata.pipeline.running.extra_images import on_each_image
+from lightning_lazydata.pipeline.running.followers import call_with_followers
+from lightning_lazydata.pipeline.running.planes import call_on_planes
 from lightning_lazydata.pipeline.views import Views
 from lightning_lazydata.seeds import GLOBALS, StageRng
 

@@ -14,9 +14,9 @@ from lightning_lazydata.ops.paint import Paint
 from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.ops.replay import Replay
 from lightning_lazydata.ops.voxel_grid import Regrid
-from lightning_lazydata.pipeline.draft import Draft
-from lightning_lazydata.pipeline.node import Node, ways
-from lightning_lazydata.pipeline.stage import Stage
+from lightning_lazydata.pipeline.running.draft import Draft
+from lightning_lazydata.pipeline.running.node import Node, ways
+from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.seeds import Snapshot
 
 _WITH_MASK = RGB._replace(fields=frozenset({"mask"}))

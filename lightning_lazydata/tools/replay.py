@@ -6,7 +6,7 @@ from typing import Any
 from lightning_lazydata import config
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.dataset import with_partners_of
-from lightning_lazydata.batching.device import Collated, DevicePrefetcher
+from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import BatchRequest, BatchSampler, EpochSteps

@@ -12,7 +12,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lightning_lazydata.batching.device_decoding import EncodedImages, Undecoded, not_jpeg
+from lightning_lazydata.batching.device.decoding import EncodedImages, Undecoded, not_jpeg
 from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.errors import ConfigError

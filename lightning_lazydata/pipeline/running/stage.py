@@ -18,11 +18,11 @@ from lightning_lazydata.libraries.interface import generators_replaced, pad_mask
 from lightning_lazydata.libraries.rules import Form, Unsupported
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.ops.annotations import fit_boxes_to_masks
-from lightning_lazydata.pipeline.batch_plan import BatchPlanner
-from lightning_lazydata.pipeline.checks import check_mask_sizes, first_mover, refuse_fields_left_behind
-from lightning_lazydata.pipeline.draft import Draft
-from lightning_lazydata.pipeline.node import Context, Node
-from lightning_lazydata.pipeline.rule_check import checked_rule
+from lightning_lazydata.pipeline.checks.alignment import check_mask_sizes, first_mover, refuse_fields_left_behind
+from lightning_lazydata.pipeline.checks.rule_check import checked_rule
+from lightning_lazydata.pipeline.running.batch_plan import BatchPlanner
+from lightning_lazydata.pipeline.running.draft import Draft
+from lightning_lazydata.pipeline.running.node import Context, Node
 from lightning_lazydata.pipeline.tokenize import Tokenize
 from lightning_lazydata.pipeline.views import Views, every_step, is_function
 from lightning_lazydata.seeds import GLOBALS, StageRng, globals_kept, seed_globals

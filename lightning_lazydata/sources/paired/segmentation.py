@@ -11,12 +11,12 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.groups import DRAW_GROUP
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.masks import MaskOptions
-from lightning_lazydata.sources.annotated.paired_folders import USUAL_IMAGES, Counterparts, PairedFolders
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import find_lists, lists_option
+from lightning_lazydata.sources.paired.base import USUAL_IMAGES, Counterparts, PairedFolders
+from lightning_lazydata.sources.paired.masks import MaskOptions
 from lightning_lazydata.sources.scans import decathlon_classes
 
 # The layout of Pascal VOC, which DAVIS and others follow. Each has its own folders for masks and lists.

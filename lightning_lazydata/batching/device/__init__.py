@@ -1,0 +1,1 @@
+"""What happens to a batch on the Trainer's device."""
