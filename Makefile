@@ -4,7 +4,7 @@ BIN := .venv/bin
 PARALLEL ?= -n 2 --dist worksteal
 
 UV ?= $(BIN)/uv
-# Where `windows`, `arm`, `lowest` and `newest` install.
+# Where `windows`, `arm`, `lowest`, `newest` and `figures` install.
 export ENVIRONMENTS ?= build/environments
 EXTRAS := coco dask kornia lmdb nifti s3 table text tiff video
 
@@ -21,7 +21,7 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Wno-psabi -Werror
 # Tests start dozens of Pythons, and with this set, each would compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test docs integration quick lint sanitize gpu cross sdist wheels windows arm lowest newest constraints
+.PHONY: demo test docs figures integration quick lint sanitize gpu cross sdist wheels windows arm lowest newest constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
@@ -41,6 +41,15 @@ docs: .venv/installed
 	$(BIN)/python docs/make_api.py
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --nitpicky --conf-dir docs --doctree-dir build/doctrees . build/site
 	cp build/site/README.html build/site/index.html
+
+# Measures every figure of the manual, and writes it into the pages. PHOTOS names a folder of JPEGs. TRIAL=--trial only
+# shows that it all runs. The other loaders stay out of .venv, in a folder of their own.
+figures: $(ENVIRONMENTS)/peers/installed
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/python benchmarks/figures.py $(PHOTOS) $(TRIAL)
+
+$(ENVIRONMENTS)/peers/installed: benchmarks/peers.txt | .venv/installed
+	$(UV) pip install --quiet --python $(BIN)/python --target $(@D) --no-deps --no-build-isolation --requirements $<
+	touch $@
 
 # Every test that needs a GPU has `cuda` in its name or its case. PHOTOS may name a folder of JPEGs.
 gpu: .venv/installed

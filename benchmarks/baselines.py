@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-CROP, STORED = Recipe.size, Recipe.stored
 _SHARD = 256
 
 
@@ -29,7 +28,7 @@ def data_loader(dataset: Dataset[Any], workers: int, shuffle: bool = True) -> Da
 def image_folder(root: Path, workers: int) -> DataLoader[Any]:
     """torchvision's standard recipe: contiguous, normalized float32."""
     steps = [
-        transforms.RandomResizedCrop(CROP),
+        transforms.RandomResizedCrop(Recipe.size),
         transforms.RandomHorizontalFlip(),
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -192,19 +191,6 @@ class Files(_Indexed):
 
     def read(self, row: int) -> np.ndarray:
         return np.load(self.folder / f"{row}.npy")
-
-
-class JpegFolder(Baseline):
-    """torchvision's ImageFolder on photos that were resized beforehand."""
-
-    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
-        for row, (image, label) in enumerate(zip(images, labels, strict=True)):
-            (folder / f"{label:03d}").mkdir(exist_ok=True)
-            (folder / f"{label:03d}" / f"{row}.jpg").write_bytes(jpeg(image))
-
-    def loader(self, folder: Path, workers: int) -> Iterable[Any]:
-        steps = [transforms.RandomResizedCrop(self.recipe.size), transforms.RandomHorizontalFlip(), np.array]
-        return data_loader(ImageFolder(folder, transforms.Compose(steps)), workers)
 
 
 class WebDataset(Baseline):

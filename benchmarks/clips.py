@@ -7,7 +7,6 @@ and converts only the frames that it keeps. All take 16 frames at a stride of 2,
 flip, as normalized floats.
 """
 
-import argparse
 import functools
 import itertools
 import random
@@ -20,8 +19,9 @@ import av
 import cv2
 import numpy as np
 import torch
-from harness import take_turns
+from harness import arguments, rates_table, take_turns
 from PIL import Image
+from tables import report
 
 from lightning_lazydata import LazyDataModule
 
@@ -86,12 +86,10 @@ def check(loader: Any) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, workers=True)
     parser.add_argument("folder", type=Path, help="any folder with JPEG photos below it")
     parser.add_argument("--videos", type=int, default=16)
     parser.add_argument("--size", type=int, nargs=2, default=(320, 240), help="width and height; UCF101's by default")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
@@ -100,9 +98,8 @@ def main() -> None:
             f"lazydata, {codec}": functools.partial(ours, root, args.workers, codec) for codec in ("jpeg", "raw")
         }
         loaders["PyAV Dataset"] = functools.partial(decoding, root, args.workers)
-        results = take_turns(loaders, args.turns, 1.5, dict.fromkeys(loaders, check))
-    for name, result in results.items():
-        print(f"{name:<15} {result}  {result.rate / results['PyAV Dataset'].rate:.1f}x")
+        results = take_turns(loaders, args.turns, args.seconds, dict.fromkeys(loaders, check))
+    report({"clips": rates_table(results)}, args.json)
 
 
 if __name__ == "__main__":

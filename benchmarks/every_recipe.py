@@ -4,7 +4,6 @@ Both sides run in this one process, on one thread, and give normalized float32 i
 each figure is the median of its turns in CPU microseconds a sample.
 """
 
-import argparse
 import logging
 import statistics
 import tempfile
@@ -14,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import harness  # noqa: F401
+from harness import arguments
 
 # isort: split
 import albumentations as A
@@ -23,6 +22,7 @@ import numpy as np
 import torch
 from PIL import Image
 from published import GROUPS, Published
+from tables import Table, report
 from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -50,14 +50,22 @@ def samples_for(recipe: Published, photos: list[Path]) -> list[dict[str, Any]]:
     return samples
 
 
-class WithAlbumentations(torch.utils.data.Dataset):
+class InMemory(torch.utils.data.Dataset):
+    def __init__(self, samples: list[dict[str, Any]]) -> None:
+        self.samples = samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, at: int) -> dict[str, Any]:
+        return self.samples[at]
+
+
+class WithAlbumentations(InMemory):
     def __init__(self, recipe: Published, samples: list[dict[str, Any]]) -> None:
         normalize = A.Normalize([MEAN] * recipe.channels, [STD] * recipe.channels, WHITE[recipe.dtype])
         boxes = A.BboxParams("pascal_voc", ["labels"]) if recipe.target == "boxes" else None
         self.samples, self.compose = samples, A.Compose([*recipe.steps(), normalize, A.ToTensorV2()], boxes)
-
-    def __len__(self) -> int:
-        return len(self.samples)
 
     def __getitem__(self, at: int) -> Any:
         sample = self.samples[at]
@@ -70,7 +78,7 @@ class WithAlbumentations(torch.utils.data.Dataset):
         return self.compose(image=sample["image"])["image"], sample["label"]
 
 
-class WithTorchvision(torch.utils.data.Dataset):
+class WithTorchvision(InMemory):
     def __init__(self, recipe: Published, samples: list[dict[str, Any]]) -> None:
         steps, numbers = recipe.steps(), ([MEAN] * recipe.channels, [STD] * recipe.channels)
         self.samples, self.takes_arrays = samples, isinstance(steps[0], v2.ToImage)
@@ -78,9 +86,6 @@ class WithTorchvision(torch.utils.data.Dataset):
             self.compose = v2.Compose([*steps, v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(*numbers)])
         else:
             self.compose = v1.Compose([*steps, v1.ToTensor(), v1.Normalize(*numbers)])
-
-    def __len__(self) -> int:
-        return len(self.samples)
 
     def __getitem__(self, at: int) -> Any:
         sample = self.samples[at]
@@ -100,12 +105,11 @@ def by_hand(recipe: Published, samples: list[dict[str, Any]]) -> Iterable[Any]:
     return DataLoader(kind(recipe, samples), BATCH, shuffle=True, collate_fn=collate)
 
 
-def ours(recipe: Published, samples: list[dict[str, Any]], cache: str, **arguments: Any) -> LazyDataModule:
+def ours(recipe: Published, samples: list[dict[str, Any]], cache: str) -> Iterable[Any]:
     pipeline = Pipeline(train=recipe.steps(), normalize={"mean": MEAN, "std": STD})
-    options = {"split": {"val": 0, "test": 0}, "batch_size": BATCH, "num_workers": 0, "storage": "memmap"} | arguments
-    dm = LazyDataModule(samples, pipeline=pipeline, cache_dir=cache, executor=0, **options)
-    dm.prepare_data()
-    return dm
+    options = {"split": {"val": 0, "test": 0}, "batch_size": BATCH, "num_workers": 0, "storage": "memmap"}
+    dm = LazyDataModule(InMemory(samples), pipeline=pipeline, cache_dir=cache, executor=0, **options)
+    return dm.train_dataloader()
 
 
 def cpu_a_sample(loaders: list[Iterable[Any]], count: int, turns: int) -> list[float]:
@@ -120,42 +124,31 @@ def cpu_a_sample(loaders: list[Iterable[Any]], count: int, turns: int) -> list[f
     return [statistics.median(own[1:]) for own in times]
 
 
+def timed(name: str, recipe: Published, photos: list[Path], turns: int) -> dict[str, Any]:
+    samples = samples_for(recipe, photos)
+    with tempfile.TemporaryDirectory() as cache:
+        own, other = cpu_a_sample([ours(recipe, samples, cache), by_hand(recipe, samples)], len(samples), turns)
+    times = {"Ours, CPU µs": round(own), "Hand-written": round(other), "Our lead": other / own}
+    return {"Recipe": name, "Stored size": recipe.stored, **times}
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("folder", type=Path, help="any folder with JPEG photos below it")
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--match", default="", help="only the recipes with this in their names")
     parser.add_argument("--count", type=int, default=128, help="samples in an epoch")
-    parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     photos = sorted(options.folder.rglob("*.jpg"))[: options.count]
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    print("| Recipe | Stored | Ours | Hand-written | Lead |\n|---|--:|--:|--:|--:|")
-    for group in options.groups:
-        leads = []
-        for name, recipe in ((name, recipe) for name, recipe in GROUPS[group].items() if options.match in name):
-            samples = samples_for(recipe, photos)
-            with tempfile.TemporaryDirectory() as cache:
-                loaders = [ours(recipe, _AsDataset(samples), cache).train_dataloader(), by_hand(recipe, samples)]
-                own, other = cpu_a_sample(loaders, len(samples), options.turns)
-            leads.append(other / own)
-            print(f"| {name} | {recipe.stored} | {own:,.0f} | {other:,.0f} | {other / own:.1f} |", flush=True)
-        if leads:
-            print(f"| **{group}: geometric mean** | | | | **{statistics.geometric_mean(leads):.1f}** |", flush=True)
-
-
-class _AsDataset(torch.utils.data.Dataset):
-    def __init__(self, samples: list[dict[str, Any]]) -> None:
-        self.samples = samples
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, at: int) -> dict[str, Any]:
-        return self.samples[at]
+    tables: dict[str, Table] = {}
+    for group, recipes in GROUPS.items():
+        for name, recipe in recipes.items():
+            if options.match in name:
+                tables.setdefault(group, []).append(timed(name, recipe, photos, options.turns))
+    report(tables, options.json)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 from PIL import Image
+from tables import Table
 
 MakeLoader = Callable[[], Iterable[Any]]
 Check = Callable[[Iterable[Any]], None]
@@ -25,7 +26,7 @@ CONTEXT.set_forkserver_preload(["albumentations", "torchvision", "lightning_lazy
 
 @dataclass
 class Result:
-    """One loader's measurements. For each turn: images a second, and CPU microseconds an image over all processes."""
+    """One loader's measurements. For each turn: samples a second, and CPU microseconds a sample over all processes."""
 
     rates: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
@@ -38,19 +39,40 @@ class Result:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
-    def __str__(self) -> str:
-        spread = f"({min(self.rates):,.0f}-{max(self.rates):,.0f})"
-        return f"{self.rate:>9,.0f} images/s {spread:<18} {statistics.median(self.cpu):>7,.0f} us CPU an image"
+
+def rates_table(results: Mapping[str, Result]) -> Table:
+    """A row for each loader. The first is ours, and each lead is its rate over the row's."""
+    ours = next(iter(results.values()))
+    return [
+        {
+            "Loader": name,
+            "Samples a second": round(result.rate),
+            "Range": f"{min(result.rates):,.0f}-{max(result.rates):,.0f}",
+            "Our lead": ours.rate / result.rate,
+            "CPU µs a sample": round(statistics.median(result.cpu)),
+            "First batch, s": result.first_batch,
+            "Memory, MB": round(result.memory / 1e6),
+        }
+        for name, result in results.items()
+    ]
 
 
-def photo_arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, *, workers: bool = False) -> argparse.ArgumentParser:
+    """The options that benchmarks share. `workers` adds those of `take_turns`."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("folder", type=Path, help="any folder with JPEG photos below it")
-    parser.add_argument("--count", type=int, default=2560, help="photos are repeated up to this many")
-    parser.add_argument("--width", type=int, help="use only photos of this width")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3, help="each figure is the median of this many")
+    parser.add_argument("--json", type=Path, help="also write the tables here")
+    if workers:
+        parser.add_argument("--workers", type=int, default=2)
+        parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
     return parser
+
+
+def add_photo_arguments(parser: argparse.ArgumentParser, count: int) -> None:
+    """The options of `repeat_photos`."""
+    parser.add_argument("folder", type=Path, help="any folder with JPEG photos below it")
+    parser.add_argument("--count", type=int, default=count, help="photos are repeated up to this many")
+    parser.add_argument("--width", type=int, help="use only photos of this width")
 
 
 def repeat_photos(folder: Path, target: Path, count: int, width: int | None) -> Path:
@@ -107,8 +129,8 @@ def _serve(make: MakeLoader, pipe: Connection, seconds: float, check: Check | No
 def take_turns(
     loaders: Mapping[str, MakeLoader | list[MakeLoader]],
     turns: int,
-    seconds: float = 2.0,
-    checks: Mapping[str, Check] | None = None,
+    seconds: float,
+    checks: Mapping[str, Check],
 ) -> dict[str, Result]:
     """Times whole warm epochs, for at least `seconds` a turn. Loaders in a list run at once, and their rates add up."""
     results = {name: Result() for name in loaders}
@@ -118,9 +140,7 @@ def take_turns(
         for name, makers in loaders.items():
             for make in makers if isinstance(makers, list) else [makers]:
                 parent_end, child_end = CONTEXT.Pipe()
-                processes.append(
-                    CONTEXT.Process(target=_serve, args=(make, child_end, seconds, (checks or {}).get(name)))
-                )
+                processes.append(CONTEXT.Process(target=_serve, args=(make, child_end, seconds, checks.get(name))))
                 processes[-1].start()
                 child_end.close()
                 pipes[name].append(parent_end)

@@ -36,20 +36,20 @@ def _turn(**options: Any) -> Any:
 
 #: The ten whose mean is the headline.
 HEADLINE = {
-    "Competition": Published(
+    "A competition's: turns, warp, hue, dropout": Published(
         256,
         lambda: [
             *(A.RandomResizedCrop((224, 224)), A.Transpose(), *_flips(), A.ShiftScaleRotate()),
             *(A.HueSaturationValue(), A.RandomBrightnessContrast(), A.CoarseDropout()),
         ],
     ),
-    "v1 with rotation and jitter": Published(
+    "torchvision v1 with rotation and jitter": Published(
         256,
         lambda: [*_crop_and_flip(v1), v1.RandomRotation(15), v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.RandomGrayscale()],
     ),
     "v1 with AutoAugment": Published(256, lambda: [*_crop_and_flip(v1), v1.AutoAugment()]),
     "v2 on tensors with RandAugment": Published(256, lambda: [v2.ToImage(), *_crop_and_flip(v2), v2.RandAugment()]),
-    "Grey X-rays": Published(
+    "Grey X-rays with Affine": Published(
         512,
         lambda: [A.RandomResizedCrop((448, 448), (0.8, 1)), _turn(), A.RandomBrightnessContrast(), A.RandomGamma()],
         channels=1,

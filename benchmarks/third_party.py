@@ -7,7 +7,7 @@ from typing import Any
 import albumentations as A
 import cv2
 import numpy as np
-from baselines import Baseline, JpegFolder, Memmap, decode, jpeg
+from baselines import Baseline, Memmap, decode, jpeg
 from recipes import BATCH
 
 
@@ -68,10 +68,15 @@ class LitData(Baseline):
         return StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers, persistent_workers=True)
 
 
-class DALI(JpegFolder):
+class DALI(Baseline):
     """DALI's CPU pipeline, which decodes only the part of a JPEG that the crop needs."""
 
     needs = "nvidia.dali"
+
+    def write(self, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+        for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+            (folder / f"{label:03d}").mkdir(exist_ok=True)
+            (folder / f"{label:03d}" / f"{row}.jpg").write_bytes(jpeg(image))
 
     def loader(self, folder: Path, workers: int) -> Iterable[Any]:
         from nvidia.dali import fn, pipeline_def

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import photo_arguments, repeat_photos
+from harness import add_photo_arguments, arguments, repeat_photos
 
 # isort: split
 import albumentations as A
@@ -22,17 +22,23 @@ import psutil
 import torch
 from every_recipe import BATCH, cpu_a_sample
 from lines import evict
+from tables import report
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_lazydata import LazyDataModule, Pipeline
 
 COLD_BATCHES = 4
-DEFAULT, PEER = "The default: `memmap`", "`ImageFolder`"
+DEFAULT, PEER = "The default: `memmap`, `raw`", "`ImageFolder`"
+CACHES = {
+    DEFAULT: {},
+    **{f"`storage={storage}`": {"storage": storage} for storage in ("hdf5", "pt", "webdataset", "lmdb", "files")},
+    **{f"`codec={codec}`": {"codec": codec} for codec in ("jpeg", "png")},
+}
 
 
-def module(photos: Path, cache: Path, **arguments: Any) -> LazyDataModule:
+def module(photos: Path, cache: Path, **settings: Any) -> LazyDataModule:
     options = {"split": {"val": 0, "test": 0}, "batch_size": BATCH, "num_workers": 0, "executor": 0}
-    dm = LazyDataModule(photos, cache_dir=cache, **{"pipeline": "imagenet"} | options | arguments)
+    dm = LazyDataModule(photos, cache_dir=cache, **{"pipeline": "imagenet"} | options | settings)
     dm.prepare_data()
     return dm
 
@@ -49,34 +55,29 @@ class FirstEpochs:
 
 
 def ways_in(photos: Path, scratch: Path) -> dict[str, Iterable[Any]]:
-    def loader(**arguments: Any) -> Iterable[Any]:
-        return module(photos, scratch / "cache", **arguments).train_dataloader()
-
+    """The loaders by name. Each of `CACHES` is built in a folder of that name."""
+    default = scratch / DEFAULT
     return {
-        DEFAULT: loader(),
-        **{f"`{storage}`": loader(storage=storage) for storage in ("hdf5", "pt", "webdataset", "lmdb", "files")},
-        **{f"`codec={codec}`": loader(codec=codec) for codec in ("jpeg", "png")},
-        "A `collate_fn`": loader(collate_fn=default_collate),
-        "`dm.dataset` in a `DataLoader`": DataLoader(module(photos, scratch / "cache").dataset("train"), BATCH, True),
-        "`storage=none`": loader(storage="none"),
+        **{name: module(photos, scratch / name, **settings).train_dataloader() for name, settings in CACHES.items()},
+        "A `collate_fn` that stacks": module(photos, default, collate_fn=default_collate).train_dataloader(),
+        "`dm.dataset` in a `DataLoader`": DataLoader(module(photos, default).dataset("train"), BATCH, shuffle=True),
+        "`storage=none`": module(photos, default, storage="none").train_dataloader(),
         "The first epoch, with its build": FirstEpochs(photos, scratch),
         PEER: DataLoader(baselines.image_folder(photos, 1).dataset, BATCH, shuffle=True),
     }
 
 
-def stored_bytes(photos: Path, cache: Path, codec: str) -> float:
-    """The size of a cached photo."""
-    count = len(module(photos, cache, codec=codec).keys("train"))
-    return sum(path.stat().st_size for path in cache.glob("*/shards/*")) / count
+def bytes_on_disk(folder: Path) -> int:
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
 
 
-def cold_bytes(photos: Path, cache: Path, **arguments: Any) -> float:
+def cold_bytes(photos: Path, cache: Path, **settings: Any) -> float:
     """The bytes read from the disk for each that is used, by the first batches from a cold cache."""
-    module(photos, cache, **arguments)
+    module(photos, cache, **settings)
     # Pages that are mapped cannot be evicted.
     gc.collect()
     evict(*(path for path in cache.glob("*/shards/**/*") if path.is_file()))
-    loader, process = module(photos, cache, **arguments).train_dataloader(), psutil.Process()
+    loader, process = module(photos, cache, **settings).train_dataloader(), psutil.Process()
     before = process.io_counters().read_bytes
     used = sum(images.numel() for images, _ in itertools.islice(loader, COLD_BATCHES))
     return (process.io_counters().read_bytes - before) / used
@@ -92,8 +93,8 @@ def cold_reads(photos: Path, scratch: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = photo_arguments(__doc__)
-    parser.set_defaults(count=640, turns=3)
+    parser = arguments(__doc__)
+    add_photo_arguments(parser, count=640)
     options = parser.parse_args()
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
@@ -102,15 +103,16 @@ def main() -> None:
         photos = repeat_photos(options.folder, Path(scratch, "photos"), options.count, options.width)
         ways = ways_in(photos, Path(scratch))
         times = dict(zip(ways, cpu_a_sample(list(ways.values()), options.count, options.turns), strict=True))
-        sizes = {codec: stored_bytes(photos, Path(scratch, codec), codec) for codec in ("raw", "jpeg", "png")}
+        rows = {
+            name: {"Way in": name, "CPU µs a photo": round(cpu), "Lead on `ImageFolder`": times[PEER] / cpu}
+            for name, cpu in times.items()
+        }
+        for name in (*CACHES, PEER):
+            folder = photos if name == PEER else Path(scratch, name)
+            rows[name]["kB a photo"] = round(bytes_on_disk(folder) / options.count / 1e3)
         cold = cold_reads(photos, Path(scratch))
-    print("| Way in | CPU µs | Cost against the default | Lead on `ImageFolder` |\n|---|--:|--:|--:|")
-    for name, cpu in times.items():
-        print(f"| {name} | {cpu:,.0f} | {cpu / times[DEFAULT]:.1f} | {times[PEER] / cpu:.1f} |")
-    print("\nA cached photo takes", ", ".join(f"{size / 1e3:.0f} kB as {codec}" for codec, size in sizes.items()))
-    print("\n| From a cold disk | Bytes read for each used |\n|---|--:|")
-    for name, ratio in cold.items():
-        print(f"| {name} | {ratio:.1f} |")
+    cold_rows = [{"From a cold disk": name, "Bytes read for each used": ratio} for name, ratio in cold.items()]
+    report({"ways": list(rows.values()), "cold": cold_rows}, options.json)
 
 
 if __name__ == "__main__":
