@@ -115,6 +115,10 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
     def predict_dataloader(self) -> Any:
         return self._first.predict_dataloader()
 
+    def batch_at(self, epoch: int, batch_idx: int, *, rank: int | None = None) -> dict[str, Any]:
+        """Each part's `batch_at`, for a step that a Trainer has run."""
+        return {name: part.batch_at(epoch, batch_idx, rank=rank) for name, part in self.parts.items()}
+
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         return {"format": 1, "folders": list(self._folders), "parts": parts}

@@ -15,7 +15,7 @@ from lightning_lazydata.errors import ConfigError, counted, log, warn
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.sampling import distributed, evaluation, fit_progress, resume
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
-from lightning_lazydata.sampling.history import Conditions, History
+from lightning_lazydata.sampling.history import Conditions, History, Span
 from lightning_lazydata.sampling.order import OrderState
 from lightning_lazydata.sampling.samplers import Sampler, SamplerLike, SubsetSampler
 from lightning_lazydata.sampling.training import TrainingSamplers
@@ -64,8 +64,7 @@ class EpochTracker:
         self.next_epoch: Counter[str] = Counter()
         self._said: set[str] = set()
         self.resume, self.order = resume.ResumeTracker(), OrderState()
-        #: None until training has begun.
-        self.history: History | None = None
+        self.history = History()
 
     @property
     def trainer(self) -> Trainer | None:
@@ -230,22 +229,13 @@ class EpochTracker:
     def _note_pass(self, sampling: SamplingConfig, batch_sampler: BatchSampler, position: Position) -> None:
         """Adds a training pass to `history`, unless it is only a hook's look at a batch between two epochs."""
         progress = fit_progress.batch_progress(self.fitting) if self.fitting else None
-        if sampling.samplers is None or (progress and (progress.is_last_batch or self.resume.awaits_counter())):
+        if not sampling.trains or (progress and (progress.is_last_batch or self.resume.awaits_counter())):
             return
-        steps, world, is_function = batch_sampler.epoch_steps, batch_sampler.world, sampling.samplers.is_function
-        conditions = Conditions(
-            batch_sampler.seed,
-            world,
-            sampling.batch_size,
-            None if is_function else steps.limit,
-            batch_sampler.same_samples,
-            sampling.part,
-            sampling.samplers.lasting_fingerprint(world, self.order.selected),
-            sampling.steps,
-        )
+        steps, samples = batch_sampler.epoch_steps, self.sampler(sampling)[1]
+        seed, world, overfits = batch_sampler.seed, batch_sampler.world, batch_sampler.same_samples
+        conditions = Conditions(seed, world, sampling.batch_size, steps.limit, overfits, samples, sampling.steps)
         epoch, batch_idx = self.number(position.epoch), progress.current.processed if progress else position.step
-        new = History(conditions, epoch, batch_idx, position, epoch, is_fit=progress is not None)
-        self.history = self.history.followed_by(new, steps) if self.history else new
+        self.history = self.history.with_pass(Span(conditions, epoch, batch_idx, position), steps, progress is not None)
 
     def _check_repeats(self, sampling: SamplingConfig, batch_sampler: BatchSampler, position: Position) -> None:
         """Where ranks repeat samples to take equal steps, logs it for training, and refuses it for evaluation."""

@@ -1,5 +1,6 @@
-"""What a run has to remember for any of its batches to be made again: a few numbers, whatever its length."""
+"""What a run has to remember for any of its batches to be made again: a few numbers for each change."""
 
+import bisect
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,53 +18,63 @@ class Conditions:
     #: The steps after which the Trainer ends each epoch, if that is before the data does.
     limit: int | None = None
     overfits: bool = False
-    #: The module's number in a `Combined`.
-    part: int = 0
     #: Hashes of the samples with their sampler, and of the steps. None if they are not known.
     samples: str | None = None
     steps: str | None = None
 
 
 @dataclass(frozen=True)
-class History:
-    """A run has had these conditions since the Trainer's step `(epoch, batch_idx)`, which was at `start` in the data.
+class Span:
+    """A part of a run with the same conditions, from the Trainer's `(epoch, batch_idx)`, which was `start` in the data.
 
-    The Trainer's epochs are those of the data, unless a change of the data has cut a pass short.
+    The Trainer's epochs are those of the data, but for a later part of a `Combined`, or after a pass was cut short.
     """
 
     conditions: Conditions
     epoch: int = 0
     batch_idx: int = 0
     start: Position = dataclasses.field(default_factory=Position)
+
+    def data_epoch(self, epoch: int) -> int:
+        return self.start.epoch + epoch - self.epoch
+
+    def position(self, epoch: int, batch_idx: int, steps: EpochSteps) -> Position:
+        """Where in the data this step of the Trainer starts."""
+        if epoch == self.epoch:
+            return steps.after(self.start, batch_idx - self.batch_idx)
+        return steps.after(Position(self.data_epoch(epoch)), batch_idx)
+
+
+@dataclass(frozen=True)
+class History:
+    """The spans of a run, in order. Each lasts until the next."""
+
+    spans: tuple[Span, ...] = ()
     #: The last epoch that has begun.
     latest: int = -1
     #: Whether the run is a fit, and not a loop of the user's.
     is_fit: bool = False
 
-    def data_epoch(self, epoch: int) -> int:
-        return self.start.epoch + epoch - self.epoch
+    def until(self, epoch: int, batch_idx: int) -> tuple[Span, ...]:
+        """The spans that have begun by this step, so that the last one holds it."""
+        return self.spans[: bisect.bisect(self.spans, (epoch, batch_idx), key=lambda one: (one.epoch, one.batch_idx))]
 
-    def position(self, epoch: int, batch_idx: int, steps: EpochSteps) -> Position | None:
-        """Where in the data this step of the Trainer starts. None if it was before the conditions held."""
-        if (epoch, batch_idx) < (self.epoch, self.batch_idx):
-            return None
-        if epoch == self.epoch:
-            return steps.after(self.start, batch_idx - self.batch_idx)
-        return steps.after(Position(self.data_epoch(epoch)), batch_idx)
-
-    def followed_by(self, new: "History", steps: EpochSteps) -> "History":
-        """The history once the pass `new` has begun. It reaches back as before if that pass was foreseen."""
-        if self.is_fit and not new.is_fit:
+    def with_pass(self, new: Span, steps: EpochSteps, is_fit: bool) -> "History":
+        """The history once a pass has begun. That starts a span only if the last one does not lead to it."""
+        if self.is_fit and not is_fit:
             # A look at a loader after training.
             return self
-        if self.conditions == new.conditions and self.position(new.epoch, new.batch_idx, steps) == new.start:
-            return dataclasses.replace(self, latest=new.latest, is_fit=new.is_fit)
-        return new
+        spans, step = self.until(new.epoch, new.batch_idx), (new.epoch, new.batch_idx)
+        goes_on = spans and spans[-1].conditions == new.conditions and spans[-1].position(*step, steps) == new.start
+        return History(spans if goes_on else (*spans, new), new.epoch, is_fit)
 
     def to_stored(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        conditions, start = Conditions(**stored["conditions"]), Position(**stored["start"])
-        return cls(conditions, stored["epoch"], stored["batch_idx"], start, stored["latest"], stored["is_fit"])
+        spans = (
+            Span(Conditions(**span["conditions"]), span["epoch"], span["batch_idx"], Position(**span["start"]))
+            for span in stored["spans"]
+        )
+        return cls(tuple(spans), stored["latest"], stored["is_fit"])

@@ -1,6 +1,5 @@
 """Makes the sampler of the training split from the DataModule's arguments and its selection."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,12 +44,6 @@ class TrainingSamplers:
     def is_function(self) -> bool:
         """Whether the order comes from the user's function, so that each epoch may have another length."""
         return isinstance(self.choice, Custom)
-
-    def lasting_fingerprint(self, world: int, selected: Selected | None) -> str:
-        """A fingerprint that is the same in every epoch. For a function, it is of the samples that it draws from."""
-        return (dataclasses.replace(self, choice=None, _latest={}) if self.is_function else self).get(
-            world, selected, 0, 0
-        )[1]
 
     def get(self, world: int, selected: Selected | None, seed: int, epoch: int) -> tuple[SamplerLike, str]:
         """The sampler, and its fingerprint: a hash of all that it depends on but the seed and the epoch.

@@ -17,7 +17,7 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.sampling.batch_sampler import Position
-from lightning_lazydata.sampling.history import Conditions, History
+from lightning_lazydata.sampling.history import Conditions, History, Span
 from lightning_lazydata.sampling.resume import ResumeState
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.single_images import file_options, names_images
@@ -113,7 +113,8 @@ def save_state(state: ModuleState, trainer: Trainer | None) -> dict[str, Any]:
         "seed": cursor["seed"] if cursor else epochs.seed,
         "order": epochs.order.to_stored(),
         "next_epoch": epochs.next_epoch["train"],
-        "history": epochs.history and epochs.history.to_stored(),
+        "history": epochs.history.to_stored(),
+        "pipelines": {steps: storable(arguments) for steps, arguments in state.pipelines.items()},
         "set_in_fit": state.set_in_fit,
     }
 
@@ -141,22 +142,24 @@ def load_state(state: ModuleState, stored: dict[str, Any]) -> None:
     if epochs.fitting or not epochs.trainer:
         epochs.order.load(stored.get("order"))
         epochs.history = _history(stored, state.settings.batch_size)
+        whole = {steps: one for steps, one in stored.get("pipelines", {}).items() if _NOT_SAVED not in one.values()}
+        state.pipelines = whole | state.pipelines
     # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.
     if not epochs.trainer or (epochs.fitting and "train" in state.settings.streams):
         epochs.next_epoch["train"] = stored["next_epoch"]
 
 
-def _history(stored: dict[str, Any], batch_size: int) -> History | None:
+def _history(stored: dict[str, Any], batch_size: int) -> History:
     """The run's history. An earlier release kept only the position, which tells of the epochs since any selection."""
-    if stored.get("history"):
+    if "history" in stored:
         return History.from_stored(stored["history"])
-    if not stored["cursor"] or "history" in stored:
-        return None
+    if not stored["cursor"]:
+        return History()
     saved = ResumeState.from_stored(stored["cursor"])
     steps, latest = saved.epoch_steps, saved.position.epoch
     first = latest if stored["format"] > 1 else 0
     conditions = Conditions(saved.seed, max(1, steps.batch // batch_size), batch_size, steps.limit)
-    return History(conditions, first, 0, Position(first), latest, is_fit=True)
+    return History((Span(conditions, first, 0, Position(first)),), latest, is_fit=True)
 
 
 def pipeline_set_in_fit(stored: dict[str, Any]) -> Any:

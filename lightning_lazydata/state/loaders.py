@@ -164,9 +164,9 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
     if split == stage == "train" and keys is None:
         index = dataset.collator.samples.index
         samplers = TrainingSamplers(index, dataset.rows, settings.options, settings.sampler, settings.batch_size)
-        sampling = SamplingConfig(
-            split, stage, len(dataset), settings.batch_size, samplers, 0, steps_fingerprint(state)
-        )
+        steps = steps_fingerprint(state)
+        state.pipelines[steps] = {"pipeline": settings.pipeline, "schedule": dict(settings.schedule)}
+        sampling = SamplingConfig(split, stage, len(dataset), settings.batch_size, samplers, 0, steps)
         stages = {epoch: own for epoch, one in settings.training.items() if (own := batch_stage(state, one))}
         # Its errors belong here, and not in the first call of `len`.
         epochs.sampler(sampling)
@@ -177,9 +177,10 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
         sampling = SamplingConfig(name, stage, len(dataset), settings.batch_size_of("eval"))
     start_staging(state)
     maker = _Maker(state, state.pipeline_number, split, stage, keys)
-    return Loader(
-        dataset, LoaderConfig(sampling, epochs, settings.options, workers(state, split, stage), stages, maker)
-    )
+    # A `fast_dev_run` may have no cached JPEG files for the device to decode.
+    is_live = state.prepared().listing.is_quick and not isinstance(dataset.collator.samples, ShardSamples)
+    options = dataclasses.replace(settings.options, decode="workers") if is_live else settings.options
+    return Loader(dataset, LoaderConfig(sampling, epochs, options, workers(state, split, stage), stages, maker))
 
 
 @dataclasses.dataclass(frozen=True)

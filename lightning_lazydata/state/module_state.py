@@ -1,5 +1,6 @@
 """`ModuleState`, the one owner of what a DataModule holds. It decides when the data is listed and prepared."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -15,11 +16,13 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.schedule import Schedule
 from lightning_lazydata.samples.stored import LiveSamples, Samples
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker, HasTrainer
 from lightning_lazydata.sampling.parse import PK, Custom, contradiction
 from lightning_lazydata.sampling.selection import Selected
+from lightning_lazydata.sampling.training import TrainingSamplers
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state import measure, ranks
 from lightning_lazydata.state.checks import guards, notes
@@ -55,6 +58,8 @@ class _Found:
     is_trained_on: bool = False
     #: The live stages whose values have been checked, each with its pipeline's number.
     checked: set[tuple[int, str]] = dataclasses.field(default_factory=set)
+    #: Those of `batch_at`, by batch size. Making one goes through all training samples.
+    samplers: dict[int, TrainingSamplers] = dataclasses.field(default_factory=dict)
 
 
 class _Pickled(CloudPickleMixin):
@@ -79,6 +84,8 @@ class ModuleState:
         self.pipeline_number = 0
         #: The config and `repr` of a pipeline that was set during a fit. A resumed fit goes on with it.
         self.set_in_fit: dict[str, Any] | None = None
+        #: Each `pipeline` and `schedule` that has had a training loader, by the hash of their steps.
+        self.pipelines: dict[str, dict[str, Any]] = {}
         self._found = _Found()
         #: The Trainer's stages that have yet to run after the last fit.
         self._after_fit: set[TrainerFn | None] = set()
@@ -175,6 +182,23 @@ class ModuleState:
         """The offline copies of the training images, which are built on first use. None if the pipeline has none."""
         self._found.prepared = prepared = with_copies(self.settings, self.prepared(), self._preflight())
         return prepared.copies
+
+    def samplers(self, batch_size: int) -> TrainingSamplers:
+        """Training samplers that no loader uses."""
+        settings, prepared = self.settings, self.prepared()
+        new = TrainingSamplers(
+            prepared.samples.index, prepared.splits["train"], settings.options, settings.sampler, batch_size
+        )
+        return self._found.samplers.setdefault(batch_size, new)
+
+    def with_steps(self, pipeline: Pipeline, schedule: Schedule) -> "ModuleState":
+        """A copy with another pipeline and schedule, for the same model."""
+        other = copy.copy(self)
+        vars(other).update(_found=copy.copy(self._found))
+        other.settings = dataclasses.replace(self.settings, schedule=schedule)
+        other.set_pipeline(pipeline)
+        other.trained = self.trained
+        return other
 
     def _hold(self, prepared: Prepared) -> Prepared:
         self._found = _Found(prepared.listing.index, True, prepared.listing, prepared)

@@ -2,13 +2,16 @@
 
 import dataclasses
 import uuid
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_lazydata.errors import UnreadableError, log
+from lightning_lazydata.cache.build.trial import try_samples
+from lightning_lazydata.errors import LazyDataWarning, UnreadableError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
@@ -18,6 +21,7 @@ from lightning_lazydata.samples.contents import CONTENT
 from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
+from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.checks.preflight import Preflight, check_index_fields
 from lightning_lazydata.state.checks.survey import save_surveys
@@ -60,9 +64,11 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
     """Builds what the cache lacks of a listing. If that is anything, `preflight` first tries a few samples."""
     source, cache, index = settings.source, settings.cache, listing.index
     fixed = settings.pipeline.stage("fixed")
-    if listing.is_quick and _can_wait(settings) and not cache.has_all(source, fixed, index):
+    if listing.is_quick and _would_read_all(settings, index):
         log.info("fast_dev_run reads from the source, and builds no cache")
-        cache = dataclasses.replace(cache, storage=None)
+        if cache.skip_unreadable or settings.grid:
+            listing = _first_batches(settings, listing, preflight.trainer if preflight else None)
+        cache, index = dataclasses.replace(cache, storage=None, skip_unreadable=False), listing.index
     _check_readable(settings, listing, index, "")
     check_index_fields(settings, index)
     with cache.sync(source, fixed, index) as sync:
@@ -77,9 +83,34 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
     return of_samples(settings, listing, whole)
 
 
-def _can_wait(settings: Settings) -> bool:
-    """Whether a few batches can be made without the cache: some settings have to decode every sample first."""
-    return not (settings.cache.skip_unreadable or settings.grid or settings.options.decode == "device")
+def _would_read_all(settings: Settings, index: Index) -> bool:
+    """Whether preparing reads every sample: to cache it, or with no storage, to skip it or count its windows."""
+    source, cache = settings.source, settings.cache
+    if cache.storage:
+        return not cache.has_all(source, settings.pipeline.stage("fixed"), index)
+    return bool(cache.skip_unreadable or settings.grid) and not (source.in_place or isinstance(source, Prebuilt))
+
+
+def _first_batches(settings: Settings, listing: Listing, trainer: Trainer | None) -> Listing:
+    """The listing cut down to as many readable samples of each split as the batches of a `fast_dev_run` take."""
+    batches = int(vars(trainer)["fast_dev_run"]) * trainer.world_size if trainer else 1
+    preprocessor, grid, kept = settings.preprocessor(), settings.grid, dict[str, list[int]]()
+    counts_windows = grid and not grid.trains_on_one and settings.sampler is None
+    for name, rows in listing.splits.rows.items():
+        kept[name], wanted, unreadable = [], batches * settings.batch_size_of(name), dict[int, str]()
+        shuffled = np.random.default_rng(0).permutation(np.asarray(rows))
+        for tried in try_samples(preprocessor, listing.index, shuffled, unreadable):
+            kept[name].append(tried.row)
+            image, key = tried.sample.get("image"), listing.index.keys[tried.row]
+            wanted -= len(grid.corners(image.shape, key)) if grid and counts_windows and image is not None else 1
+            if wanted <= 0:
+                break
+        _check_readable(settings, listing, listing.index.with_meta(unreadable=unreadable), "")
+        if not kept[name]:
+            raise _all_unreadable(name)
+    taken = np.unique(np.concatenate(list(kept.values())))
+    splits = Splits({name: taken.searchsorted(sorted(rows)) for name, rows in kept.items()}, listing.splits.from_source)
+    return Listing(listing.index.take(taken).with_meta(unreadable={}), None, splits)
 
 
 def _check_readable(settings: Settings, listing: Listing, index: Index, progress: str) -> None:
@@ -102,7 +133,9 @@ def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared
     if whole.unreadable:
         splits = splits.without(np.array(list(whole.unreadable)), _all_unreadable)
     if settings.grid:
-        samples = patches = Patches(whole, settings.grid, settings.pipeline.schema)
+        # Its warning is of the storage, which a `fast_dev_run` may go without.
+        with warnings.catch_warnings(action="ignore" if listing.is_quick else None, category=LazyDataWarning):
+            samples = patches = Patches(whole, settings.grid, settings.pipeline.schema)
         patches.find_foreground(np.asarray(splits.rows.get("train", ()), np.int64))
         splits = patches.divided(splits)
     cached_with = fixed_fingerprint(settings.pipeline) if settings.cache.storage else None
@@ -121,7 +154,7 @@ def with_copies(settings: Settings, prepared: Prepared, preflight: Preflight | N
     """`prepared` with the offline copies of its training images, if the pipeline has any. Missing ones are built."""
     if prepared.copies is not None or not (offline := settings.offline) or not len(rows := prepared.training_images):
         return prepared
-    if prepared.listing.is_quick and settings.options.decode != "device":
+    if prepared.listing.is_quick:
         return dataclasses.replace(prepared, copies=offline.unbuilt(prepared.whole, rows))
     with offline.sync(prepared.whole, rows) as sync:
         if preflight and sync.tried is not None:

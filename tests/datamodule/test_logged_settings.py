@@ -8,7 +8,7 @@ import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger
 from support.common import draw_photos, noise, ready, save_image
-from support.training import Recorder, Watched, data, fit, quiet_trainer
+from support.training import READS, Recorder, Watched, data, fit, quiet_trainer
 
 from lightning_lazydata import Combined, LazyDataModule, Pipeline
 
@@ -87,6 +87,27 @@ def test_fast_dev_run_reads_a_cold_caches_batch_from_the_source(photos, tmp_path
     assert not list((tmp_path / "cache").glob("*/shards/*"))
     assert quick == fit(dm, max_steps=1)
     assert list((tmp_path / "cache").glob("*/shards/*"))
+
+
+@pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"on_error": "skip"},
+        {"on_error": "skip", "storage": "none"},
+        {"on_error": "skip", "patches": 8, "pipeline": "plain"},
+        {"decode": "device", "codec": "jpeg", "exclude": "*_00?.jpg"},
+    ],
+)
+def test_fast_dev_run_reads_only_a_few_samples_whatever_the_settings(tmp_path, arguments):
+    root = draw_photos(tmp_path / "pets", {"cat": 150, "dog": 150})
+    for file in root.glob("*/*_00?.jpg"):
+        file.write_text(file.name)
+    READS.clear()
+    steps = fit(dm := data(Watched(root), **{"storage": "memmap", "split": None} | arguments), fast_dev_run=2)
+    assert [len(step) for step in steps] == [4, 4]
+    assert len(set(READS)) < 80 and not list((tmp_path / "cache").glob("*/shards/*"))
+    assert len(dm.keys("train")) > 200
 
 
 def test_fast_dev_run_uses_a_warm_cache(photos, settled, caplog):

@@ -1,6 +1,7 @@
 """`dm.batch_at` gives the very batch that a step of a run had."""
 
 import albumentations as A
+import lightning
 import pytest
 import torch
 from support.common import assert_same, module
@@ -91,24 +92,54 @@ def test_it_reads_one_batch_of_any_epoch_and_disturbs_no_run(photos):
     assert dm.batch_at(10**9, 1)["key"] == READS
 
 
-def test_it_reaches_back_through_a_resume_but_not_past_a_change(photos, tmp_path):
+def test_it_reaches_back_through_a_resume_with_other_settings(photos, tmp_path):
     _, whole = run(data(photos), callbacks=[SaveEverywhere(tmp_path)])
     run(dm := data(photos), tmp_path / "batch-5.ckpt")
     next(iter(dm.train_dataloader()))
     assert_replays(dm, whole)
-    _, rest = run(dm := data(photos, batch_size=3), tmp_path / "batch-5.ckpt")
-    assert_replays(dm, rest)
-    with pytest.raises(ConfigError, match="reaches back to epoch 1"):
-        dm.batch_at(0, 0)
-    for changed, what in (({"pipeline": {"size": 20}}, "pipeline"), ({"sampler": "repeated"}, "training samples")):
-        with pytest.raises(ConfigError, match=f"cannot be made again, since the {what}"):
-            LazyDataModule.load_from_checkpoint(tmp_path / "batch-5.ckpt", **changed).batch_at(0, 0)
+    _, rest = run(dm := data(photos, batch_size=3, pipeline={"size": 20}), tmp_path / "batch-5.ckpt")
+    assert_replays(dm, dict(list(whole.items())[:5]) | rest)
+    with pytest.raises(ConfigError, match="a change of the training samples or their sampler"):
+        LazyDataModule.load_from_checkpoint(tmp_path / "batch-5.ckpt", sampler="repeated").batch_at(0, 0)
+
+
+def test_it_reaches_back_past_pipelines_that_were_set(photos, tmp_path):
+    own = Pipeline(fixed=[A.Resize(8, 8)], train=[lambda sample: sample])
+
+    class Setting(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if pipeline := {2: own, 4: {"size": 12}, 9: {"size": 9}}.get(trainer.global_step):
+                trainer.datamodule.pipeline = pipeline
+
+    trainer, batches = run(dm := data(photos), callbacks=[Setting()])
+    assert_replays(dm, batches)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    restored = LazyDataModule.load_from_checkpoint(tmp_path / "last.ckpt")
+    assert_replays(restored, {step: batch for step, batch in batches.items() if step not in ((0, 2), (0, 3))})
+    with pytest.raises(ConfigError, match="Epoch 0 had other steps, which a checkpoint cannot hold"):
+        restored.batch_at(0, 2)
+
+
+@pytest.mark.parametrize("other", [{"batch_size": 5}, {"batch_size": 2}, {"sampler": growing}])
+def test_each_part_of_a_combined_is_replayed(photos, other):
+    _, batches = run(both := Combined(labelled=data(photos), other=data(photos, **other)))
+    for name, part in both.parts.items():
+        assert_replays(part, {step: batch[name] for step, batch in batches.items()})
+    assert both.batch_at(2, 1)["other"]["key"] == both.parts["other"].batch_at(2, 1)["key"]
+    with pytest.raises(ConfigError, match="batch_idx cannot be 4"):
+        both.parts["other"].batch_at(1, STEPS)
+
+
+def test_only_the_first_call_goes_through_the_training_samples(photos, monkeypatch):
+    (dm := data(photos)).batch_at(0, 0)
+    monkeypatch.setattr("lightning_lazydata.sampling.training.xxhash", None)
+    assert len(dm.batch_at(5, 1)["key"]) == 4
 
 
 def test_epochs_before_the_last_select_are_refused(photos):
     _, batches = run(dm := data(photos), callbacks=[Selecting("on_train_epoch_start", weighted=True)])
     assert_replays(dm, {step: batch for step, batch in batches.items() if step[0] == 2})
-    with pytest.raises(ConfigError, match="reaches back to epoch 2, batch 0: to the last select"):
+    with pytest.raises(ConfigError, match="Epoch 1 was before the last select"):
         dm.batch_at(1, 0)
     dm.select(dm.keys("train")[:2])
     assert sorted(dm.batch_at(3, 0)["key"]) == sorted(dm.keys("train")[:2])
@@ -120,7 +151,7 @@ def test_before_a_run_it_foretells_each_ranks_batch(photos):
     assert [share["key"] for share in shares] == [whole["key"][0::2], whole["key"][1::2]]
 
 
-def test_streams_later_parts_and_steps_that_never_were_are_refused(photos):
+def test_streams_and_steps_that_never_were_are_refused(photos):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter([(torch.zeros(2), 0)])
@@ -128,7 +159,7 @@ def test_streams_later_parts_and_steps_that_never_were_are_refused(photos):
     fit(Combined(labelled=data(photos), other=(other := data(photos))), max_steps=1)
     for ask, message in (
         (lambda: module(Stream(), pipeline="plain").batch_at(0, 0), "is a stream"),
-        (lambda: other.batch_at(0, 0), "later part of a Combined"),
+        (lambda: other.batch_at(1, 0), "later part of a Combined"),
         (lambda: data(photos).batch_at(0, STEPS), "batch_idx cannot be 4. Give a whole number from 0 to 3"),
         (lambda: data(photos).batch_at(0, 0, rank=1), "rank cannot be 1"),
     ):
