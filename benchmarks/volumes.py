@@ -2,12 +2,14 @@
 
 python benchmarks/volumes.py
 
-All make 96-cubes from the same drawn scans, half of them centred on the organ, with a flip and a quarter turn. MONAI is
-set up as its guide to fast training advises: the labelled voxels are indexed before the cache, a load gives four
-patches, no metadata is tracked, and CacheDataset does not copy. Its labels stay uint8, and ours become int64.
+All cut cubes from the same drawn scans, half of them centred on the organ, with a flip and a quarter turn. MONAI is set
+up as its guide to fast training advises: the labelled voxels are indexed before the cache, a load gives four patches,
+no metadata is tracked, and CacheDataset does not copy. Its labels stay uint8.
+
+For a Trainer on a GPU, our masks leave the workers as uint8 too, and are widened on the device. torch's `meta` device
+stands in for one, since no loader here is charged for the copy to it. For the CPU, our workers write int64.
 """
 
-import argparse
 import functools
 import tempfile
 from pathlib import Path
@@ -16,11 +18,14 @@ from typing import Any
 import albumentations as A
 import nibabel
 import numpy as np
-from harness import take_turns
+import torch
+from harness import arguments, rates_table, take_turns
+from tables import report
 
 from lightning_lazydata import LazyDataModule
+from lightning_lazydata.sampling import distributed
 
-SIDE, BATCH, PER_LOAD, WINDOW, PER_EPOCH = 96, 4, 4, (-57, 164), 128
+BATCH, PER_LOAD, WINDOW, PER_EPOCH = 4, 4, (-57, 164), 128
 
 
 def draw_scans(root: Path, count: int, size: tuple[int, ...]) -> None:
@@ -33,12 +38,14 @@ def draw_scans(root: Path, count: int, size: tuple[int, ...]) -> None:
             nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), root / folder / f"{number}.nii")
 
 
-def ours(root: Path, workers: int) -> Any:
+def ours(root: Path, workers: int, side: int, for_gpu: bool) -> Any:
+    if for_gpu:
+        distributed.accelerator = lambda trainer: torch.device("meta")
     return LazyDataModule(
         {"name": "segmentation", "root": root, "classes": ["background", "organ"]},
         split={"val": 0, "test": 0},
         pipeline={"name": "volume", "window": WINDOW, "train": [A.VerticalFlip(), A.RandomRotate90(p=0.5)]},
-        patches={"size": SIDE, "foreground": 0.5},
+        patches={"size": side, "foreground": 0.5},
         samples_per_epoch=PER_EPOCH,
         cache_dir=root / "ours",
         batch_size=BATCH,
@@ -56,7 +63,7 @@ class Pairs:
         return ((batch["image"], batch["label"]) for batch in self.loader)
 
 
-def monai_loader(root: Path, workers: int, in_memory: bool) -> Pairs:
+def monai_loader(root: Path, workers: int, side: int, in_memory: bool) -> Pairs:
     from monai import data, transforms
     from torch.utils.data import RandomSampler
 
@@ -68,7 +75,7 @@ def monai_loader(root: Path, workers: int, in_memory: bool) -> Pairs:
             transforms.ScaleIntensityRanged("image", *WINDOW, 0, 1, clip=True),
             transforms.FgBgToIndicesd("label"),
             transforms.EnsureTyped(keys, dtype=[np.float32, np.uint8], track_meta=False),
-            transforms.RandCropByPosNegLabeld(keys, "label", [SIDE] * 3, num_samples=PER_LOAD, **indices),
+            transforms.RandCropByPosNegLabeld(keys, "label", [side] * 3, num_samples=PER_LOAD, **indices),
             transforms.RandFlipd(keys, 0.5, 1),
             transforms.RandRotate90d(keys, 0.5, spatial_axes=(1, 2)),
         ]
@@ -88,26 +95,26 @@ def monai_loader(root: Path, workers: int, in_memory: bool) -> Pairs:
 
 def check(loader: Any) -> None:
     images, masks = next(iter(loader))
-    assert images.shape == (BATCH, 1, SIDE, SIDE, SIDE) and masks.numel() == images.numel()
+    assert images.shape == (BATCH, 1, *[masks.shape[-1]] * 3) and masks.numel() == images.numel()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__, workers=True)
     parser.add_argument("--scans", type=int, default=4)
     parser.add_argument("--size", type=int, nargs=3, default=(256, 256, 160))
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--side", type=int, default=96, help="of a patch")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         draw_scans(root := Path(folder), args.scans, tuple(args.size))
+        given = root, args.workers, args.side
         loaders = {
-            "lazydata": functools.partial(ours, root, args.workers),
-            "PersistentDataset": functools.partial(monai_loader, root, args.workers, in_memory=False),
-            "CacheDataset": functools.partial(monai_loader, root, args.workers, in_memory=True),
+            "lazydata, for a GPU": functools.partial(ours, *given, for_gpu=True),
+            "lazydata, for the CPU": functools.partial(ours, *given, for_gpu=False),
+            "MONAI PersistentDataset": functools.partial(monai_loader, *given, in_memory=False),
+            "MONAI CacheDataset": functools.partial(monai_loader, *given, in_memory=True),
         }
-        results = take_turns(loaders, args.turns, 1.5, dict.fromkeys(loaders, check))
-    for name, result in results.items():
-        print(f"{name:<18} {result}  {results['lazydata'].rate / result.rate:.1f}x")
+        results = take_turns(loaders, args.turns, args.seconds, dict.fromkeys(loaders, check))
+    report({"patches": rates_table(results)}, args.json)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from lightning_lazydata.fields.sample import Array, PartnerList, Sample
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
-from lightning_lazydata.kernels.store import are_plain_masks, widened
+from lightning_lazydata.kernels.store import stacked_masks
 from lightning_lazydata.libraries.rules import Unsupported
 from lightning_lazydata.pipeline.checks.alignment import check_alignment
 from lightning_lazydata.pipeline.running.stage import Stage
@@ -312,10 +312,9 @@ class Collator(CloudPickleMixin):
                 for image in columns[name]:
                     images.append(image)
                 collated[name] = images.result()
-            elif kind == MASK and image_format.finish_later and _are_bytes(columns[name]):
-                collated[name] = VALUE.collate(name, columns[name], allocator.empty)
-            elif kind == MASK and are_plain_masks(columns[name]):
-                collated[name] = torch.from_numpy(widened(columns[name], allocator.empty))
+            elif kind == MASK and _are_bytes_of_one_shape(columns[name]):
+                dtype = np.uint8 if image_format.finish_later else np.int64
+                collated[name] = torch.from_numpy(stacked_masks(columns[name], dtype, allocator.empty))
             else:
                 collated[name] = kind.collate(name, columns[name], allocator.empty)
         first: Sample = {"image": made["image"]} if "image" in made else {}
@@ -328,5 +327,5 @@ class Collator(CloudPickleMixin):
         return rows if self.numbers is None else self.numbers[rows]
 
 
-def _are_bytes(masks: Iterable[Any]) -> bool:
-    return all(type(mask) is np.ndarray and mask.dtype == np.uint8 for mask in masks)
+def _are_bytes_of_one_shape(masks: list[Any]) -> bool:
+    return all(type(mask) is np.ndarray and mask.dtype == np.uint8 and mask.shape == masks[0].shape for mask in masks)

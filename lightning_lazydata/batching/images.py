@@ -10,7 +10,7 @@ from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.errors import BatchError
 from lightning_lazydata.fields.kinds import IMAGE, Kind, Mismatch
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels.store import Scaling, copy_to, planes_to_copy, write_image
+from lightning_lazydata.kernels.store import Scaling, write_image, write_stack
 from lightning_lazydata.pipeline.normalize import UNIT, Normalization
 
 
@@ -33,14 +33,7 @@ class ImageFormat:
         return allocator.empty((count, shape[-1], *shape[:-1]), dtype)
 
     def write(self, image: Array, out: Array) -> None:
-        scaling = self.scaling(image.dtype, image.shape[-1])
-        if image.ndim == 3:
-            return write_image(image, out, scaling)
-        if scaling is None and image.shape[-1] == 1 and image.dtype == out.dtype:
-            copy_to(out[0], image[..., 0])
-            return
-        for plane, own in planes_to_copy(image, np.moveaxis(out, 0, -1)):
-            write_image(plane, own.transpose(2, 0, 1), scaling)
+        (write_image if image.ndim == 3 else write_stack)(image, out, self.scaling(image.dtype, image.shape[-1]))
 
     def scaling(self, dtype: Any, channels: int) -> Scaling | None:
         """The numbers by which such an image is normalized as it is written. None if it is only copied."""

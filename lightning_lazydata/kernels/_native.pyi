@@ -31,6 +31,12 @@ def warp_masks(sources: list[Array], outs: list[Array], warps: Array, fill: int,
 def store_floats(image: Array, out: Array, white: float, means_and_stds: Array, streaming: bool, /) -> None:
     """Writes `(image / white - mean) / std` as float32. Both are channels x height x width, with any strides."""
 
+def copy(source: Array, out: Array, streaming: bool, /) -> None:
+    """Copies an array of up to four axes, with any strides, to one whose last axis is dense. They must not overlap.
+
+    Values of 1, 2 or 4 bytes are copied bit for bit, and uint8 may be widened to int64.
+    """
+
 def uniforms(seeds: Array, out: Array, torch: bool = False, /) -> None:
     """Fills each row of the float64 `out` with what `random.Random(seed).random()` gives for its uint64 seed.
 

@@ -1,7 +1,7 @@
 """Copies images into their final arrays: in any orientation, in either memory order, and normalized on the way."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -15,8 +15,9 @@ from lightning_lazydata.kernels.warp import whole_table
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 _FLOAT_SOURCES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "int32", "float32")))
-# A smaller volume is copied faster at once than plane by plane.
-_FEW_VOXELS = 1 << 16
+# A smaller batch may still be in the CPU's cache when it is used.
+_LEAST_STREAMED_BYTES = 2 << 20
+_WIDENING = np.dtype(np.uint8), np.dtype(np.int64)
 
 
 class Scaling(NamedTuple):
@@ -38,14 +39,20 @@ def with_dense_rows(array: Array) -> Array:
     return copy_to(np.empty(array.shape, array.dtype), array)
 
 
-def copy_to(out: Array, array: Array) -> Array:
-    """Copies to a contiguous array. For a flipped or transposed view, OpenCV is ten times as fast as NumPy."""
-    if array.ndim == 3 and array.shape[2] > 4 and array.strides[2] != array.itemsize and array.size > _FEW_VOXELS:
-        for plane, own in planes_to_copy(array, out):
-            copy_to(own, plane)
+def copy_to(out: Array, array: Array, streaming: bool = False) -> Array:
+    """Copies a view in any orientation to a contiguous array. For a flipped or turned one, NumPy is ten times slower.
+
+    `streaming` writes past the CPU's cache, which suits an array that no step will read.
+    """
+    source, target = array.squeeze(), out.squeeze()
+    keeps_bits = array.dtype == out.dtype and array.itemsize <= 4
+    # The kernel works along the last axis, so colour pixels are left to OpenCV.
+    has_long_rows = 1 <= source.ndim <= 4 and source.shape[-1] > 4 and target.strides[-1] == target.itemsize
+    if has_long_rows and (keeps_bits or (array.dtype, out.dtype) == _WIDENING) and not available.why_absent():
+        available.native.copy(source, target, streaming)
         return out
     is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
-    if not is_image or array.dtype not in _OPENCV_DTYPES or min(array.shape[:2]) < 2:
+    if not (is_image and keeps_bits) or array.dtype not in _OPENCV_DTYPES or min(array.shape[:2]) < 2:
         out[...] = array
         return out
     if array.ndim == 3 and array.shape[2] > 1 and array.strides[2] != array.itemsize:
@@ -62,12 +69,6 @@ def copy_to(out: Array, array: Array) -> Array:
     if down < 0 or across < 0:
         cv2.flip(out, _FLIP_CODES[down < 0, across < 0], out)
     return out
-
-
-def planes_to_copy(stack: Array, out: Array) -> Iterator[tuple[Array, Array]]:
-    """Matching planes of a view of a volume and of its target. Each holds the axes along which the two lie in order."""
-    axis = int(abs(stack.strides[0]) < min(map(abs, stack.strides[1:3])))
-    return zip(stack.swapaxes(0, axis), out.swapaxes(0, axis), strict=True)
 
 
 def with_channels_in(image: Array, out: Array | None, order: Sequence[int]) -> Array:
@@ -121,6 +122,21 @@ def write_image(image: Array, out: Array, scaling: Scaling | None, streaming: bo
         cv2.split(with_dense_rows(image), list(out))
 
 
+def write_stack(stack: Array, out: Array, scaling: Scaling | None) -> None:
+    """As `write_image`, for a volume or a clip. `out` has its channels first, and then its depth or time."""
+    if stack.dtype == out.dtype and out.flags.c_contiguous and (stack.dtype != np.uint8 or len(out) == 1):
+        copy_to(out, stack.transpose(3, 0, 1, 2), streaming=scaling is None)
+        if scaling:
+            mean, std = np.array([scaling.mean, scaling.std], np.float32)[..., None, None, None]
+            out /= np.float32(scaling.white)
+            out -= mean
+            out /= std
+        return
+    # With one channel, a turned volume is put in order faster at once than plane by plane.
+    for plane, own in zip(with_dense_rows(stack) if len(out) == 1 else stack, out.swapaxes(0, 1), strict=True):
+        write_image(plane, own, scaling)
+
+
 def _write_bytes(image: Array, out: Array, scaling: Scaling | None, streaming: bool) -> None:
     """The kernel reverses rows as it stores them, so only a transposed image is copied first."""
     is_flipped = image.strides[1] < 0
@@ -130,20 +146,9 @@ def _write_bytes(image: Array, out: Array, scaling: Scaling | None, streaming: b
     available.native.warp_images([source], [out], table, available.NO_FILL, kernel_constants(scaling), streaming)
 
 
-def are_plain_masks(masks: Sequence[Any]) -> bool:
-    """Whether the kernel can widen these: contiguous uint8 of one size, an image's or a volume's."""
-    forms = {(mask.shape, mask.dtype, mask.flags.c_contiguous) if type(mask) is np.ndarray else None for mask in masks}
-    if len(forms) != 1 or (form := forms.pop()) is None or available.why_absent():
-        return False
-    return len(form[0]) in (2, 3) and all(form[0]) and form[1:] == (np.uint8, True)
-
-
-def widened(masks: Sequence[Array], empty: Callable[[tuple[int, ...], Any], Array]) -> Array:
-    """Plain masks as one array of int64, which is written past the CPU's cache."""
-    out = empty((len(masks), *masks[0].shape), np.int64)
-    sources, planes = (
-        [plane for mask in masks for plane in mask.reshape(-1, *out.shape[-2:])],
-        out.reshape(-1, *out.shape[-2:]),
-    )
-    available.native.warp_masks(sources, list(planes), whole_table(out.shape[-2:], False).repeat(len(planes), 0), 0, 0)
+def stacked_masks(masks: Sequence[Array], dtype: Any, empty: Callable[[tuple[int, ...], Any], Array]) -> Array:
+    """Masks of one shape, in any orientation, as one array."""
+    out = empty((len(masks), *masks[0].shape), dtype)
+    for own, mask in zip(out, masks, strict=True):
+        copy_to(own, mask, streaming=out.nbytes >= _LEAST_STREAMED_BYTES)
     return out

@@ -115,6 +115,22 @@ void store_row(const uint8_t *row, int64_t pixels, const Target *target, int64_t
 /* image.c and mask.c return false if there is no memory. */
 bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Flip *flip, const Target *target);
 bool warp_mask(const Window *window, const Warp *warp, Nearest nearest, int64_t fill, MaskTarget target);
+void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming);
+
+/* strided.c. The output's values lie side by side along the last axis. */
+enum { COPY_AXES = 4 };
+typedef struct {
+    int64_t length;
+    ptrdiff_t from, to; /* The bytes from one value to the next, in the source and in the output. */
+} Stride;
+typedef struct {
+    const char *from;
+    char *to;
+    Stride axes[COPY_AXES];
+    int size;               /* The bytes of a value in the source: 1, 2 or 4. */
+    bool widens, streaming; /* `widens` makes int64 of uint8. */
+} Copy;
+void copy_strided(Copy copy);
 
 /* floats.c. It writes `(x / white - mean) / std`, with a mean and a std for each channel. */
 typedef struct {

@@ -28,7 +28,7 @@ static void fill_with(int64_t value, MaskTarget target, int64_t first, int64_t c
     for (int64_t at = first; target.wide && at < first + count; at++) ((int64_t *)target.ids)[at] = value;
 }
 
-static void widen(const uint8_t *row, int64_t count, int64_t *out, bool streaming) {
+void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming) {
     int64_t at = 0;
     streaming = can_stream(streaming, out);
     const Bytes places = (Bytes)((Longs){0, 1, 2, 3} | ~(uint64_t)0xFF);
@@ -61,7 +61,7 @@ bool warp_mask(const Window *window, const Warp *warp, Nearest nearest, int64_t 
         const uint8_t *made = only_crops ? source + x.first : line;
         const int64_t start = (y.before + row) * x.size, kept = start + x.before;
         fill_with(fill, target, start, x.before);
-        if (target.wide) widen(made, x.kept, (int64_t *)target.ids + kept, target.streaming);
+        if (target.wide) widen_row(made, x.kept, (int64_t *)target.ids + kept, target.streaming);
         else memcpy((uint8_t *)target.ids + kept, made, (size_t)x.kept);
         fill_with(fill, target, kept + x.kept, x.size - x.before - x.kept);
     }

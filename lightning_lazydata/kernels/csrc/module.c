@@ -234,6 +234,41 @@ static PyObject *py_store_floats(PyObject *Py_UNUSED(module), PyObject *argument
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool open_copy(const Py_buffer *from, const Py_buffer *to, Copy *copy) {
+    const int axes = from->ndim;
+    if (axes != to->ndim || axes < 1 || axes > COPY_AXES ||
+        memcmp(from->shape, to->shape, (size_t)axes * sizeof *from->shape)) {
+        return refuse(PyExc_ValueError, "the arrays do not have one shape of 1 to 4 axes");
+    }
+    copy->from = from->buf, copy->to = to->buf, copy->size = (int)from->itemsize;
+    copy->widens = has_format(from, "B", 1) && has_format(to, "lq", sizeof(int64_t));
+    bool fits = copy->widens || (to->itemsize == copy->size && (copy->size == 1 || copy->size == 2 || copy->size == 4));
+    for (int axis = 0; axis < COPY_AXES; axis++) {
+        const int own = axis - COPY_AXES + axes;
+        copy->axes[axis] = own < 0 ? (Stride){1, 0, 0} : (Stride){to->shape[own], from->strides[own], to->strides[own]};
+        fits = fits && copy->axes[axis].to % to->itemsize == 0;
+    }
+    return (fits && has_stride(to, axes - 1, to->itemsize)) ||
+           refuse(PyExc_NotImplementedError, "the output is not dense rows of the source's 1, 2 or 4 bytes, or int64");
+}
+
+static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *source, *target;
+    Py_buffer from = {0}, to = {0};
+    int streaming;
+    if (!PyArg_ParseTuple(arguments, "OOp", &source, &target, &streaming)) return NULL;
+    Copy copy = {.streaming = streaming};
+    const bool done = !PyObject_GetBuffer(source, &from, PyBUF_RECORDS_RO) &&
+                      !PyObject_GetBuffer(target, &to, PyBUF_RECORDS) && open_copy(&from, &to, &copy);
+    if (done && to.len) {
+        Py_BEGIN_ALLOW_THREADS
+        copy_strided(copy);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&from), PyBuffer_Release(&to);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *py_uniforms(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer seeds, out;
     int torch = false;
@@ -263,7 +298,8 @@ static PyObject *py_cut_jpeg(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyMethodDef FUNCTIONS[] = {
     {"warp_images", py_warp_images, METH_VARARGS, NULL},   {"warp_masks", py_warp_masks, METH_VARARGS, NULL},
     {"store_floats", py_store_floats, METH_VARARGS, NULL}, {"uniforms", py_uniforms, METH_VARARGS, NULL},
-    {"cut_jpeg", py_cut_jpeg, METH_VARARGS, NULL},         {NULL, NULL, 0, NULL},
+    {"cut_jpeg", py_cut_jpeg, METH_VARARGS, NULL},         {"copy", py_copy, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 extern PyMethodDef RGB_FUNCTIONS[]; /* rgb_module.c */

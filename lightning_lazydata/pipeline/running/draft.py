@@ -77,7 +77,7 @@ class Draft:
             self._ops.append(end)
 
     def result(self, any_strides: bool = False) -> Sample:
-        """The sample after the pending ops. With `any_strides`, its image may be a flipped or transposed view."""
+        """The sample after the pending ops. With `any_strides`, its image and mask may be flipped or turned views."""
         sample = self.sample
         if not self._ops:
             # In a new dict, since the caller may keep the given one for a whole batch.
@@ -87,8 +87,9 @@ class Draft:
         made = apply(self._ops, sample, self._schema)
         self.running = ()
         for name in self._schema.motions(made):
-            if name != "image" and made[name] is not sample[name]:
-                # A view would keep its whole array alive until the batch is done.
+            is_turned_mask = any_strides and name == "mask" and made[name].size == sample[name].size
+            if name != "image" and made[name] is not sample[name] and not is_turned_mask:
+                # A view of a part would keep its whole array alive until the batch is done.
                 made[name] = np.ascontiguousarray(with_dense_rows(made[name]))
         # A step that makes floats leaves their channels apart, which the next one wants.
         image = made["image"]
