@@ -5,8 +5,6 @@ the other files that the user's code opened to read it. This is only a short cut
 """
 
 import contextlib
-import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -46,6 +44,7 @@ class DigestCache:
         identity = describe(preprocessor.source.identity()) if stamps.any() else None
         #: Identifies the code that reads samples, if that may open other files than the stamps are of.
         self.code_to_watch = hash_of([identity, "watched"]) if describe.has_unknown_code else ""
+        self.holders = describe.holders
         reading = int(self.code_to_watch or hash_of(identity), 16)
         self._stamps = np.where(stamps == 0, np.uint64(0), mix(stamps, reading))
         self._paths: dict[str, int] = {}
@@ -107,36 +106,26 @@ class DigestCache:
             with contextlib.suppress(OSError):
                 write_json(self._recipe_path, {"format": 1, "place": self._place, "recipe": recipe})
 
+    def read(self, preprocessor: Preprocessor, index: Index, rows: Array) -> tuple[Array, dict[int, str]]:
+        """Reads and hashes these samples. One that cannot be read gets an empty digest, and a reason under its row."""
+        reasons: dict[int, str] = {}
+        opened: dict[int, Versions] = {}
 
-def read_digests(
-    preprocessor: Preprocessor, index: Index, rows: Array, note_opened: Callable[[int, Versions], None]
-) -> tuple[Array, dict[int, str]]:
-    """Reads and hashes these samples. One that cannot be read gets an empty digest, and a reason under its row."""
-    reasons: dict[int, str] = {}
-    noting = threading.Lock()
+        def one(row: int) -> bytes:
+            if isinstance(sample := preprocessor.read_or_error(index, row, opened), UnreadableError):
+                reasons[row] = str(sample)
+                return b""
+            return digest(sample)
 
-    def one(row: int) -> bytes:
-        opened: Versions = {}
-        try:
-            content = digest(preprocessor.read(index.row(row), opened))
-        except UnreadableError as error:
-            reasons[row] = str(error)
-            return b""
-        with noting:
-            note_opened(row, opened)
-        return content
+        def several(first: int) -> Array:
+            return np.array([one(row) for row in rows[first : first + _ROWS_A_TASK].tolist()], DIGEST)
 
-    def several(first: int) -> Array:
-        return np.array([one(row) for row in rows[first : first + _ROWS_A_TASK].tolist()], DIGEST)
-
-    found = [np.zeros(0, DIGEST)]
-    threads = ThreadPoolExecutor(_READERS)
-    try:
-        with progress("checking", len(rows)) as advance:
+        found = [np.zeros(0, DIGEST)]
+        with ThreadPoolExecutor(_READERS) as threads, progress("checking", len(rows)) as advance:
             run = threads.map if preprocessor.source.thread_safe else map
             for part in run(several, range(0, len(rows), _ROWS_A_TASK)):
                 found.append(part)
                 advance(len(part))
-    finally:
-        threads.shutdown(cancel_futures=True)
-    return np.concatenate(found), reasons
+        for row, files in opened.items():
+            self.note_opened(row, files)
+        return np.concatenate(found), reasons

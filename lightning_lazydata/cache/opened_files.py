@@ -7,17 +7,20 @@ through Python, and not what a C library such as OpenCV opens by itself.
 import contextlib
 import copy
 import functools
+import gc
+import io
+import itertools
 import os
 import sys
 import threading
+import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, TypeVar
 
 from lightning_lazydata.files.atomic import hash_file
-from lightning_lazydata.fingerprint.ownership import OWN_PACKAGE, is_installed
+from lightning_lazydata.fingerprint.ownership import OWN_PACKAGE, is_installed, is_library
 from lightning_lazydata.sources.base import file_stamp
 
 T = TypeVar("T")
@@ -32,10 +35,12 @@ _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Code counts by its fingerprint.
 _CODE = (".py", ".pyc")
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
+_THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
 #: The hash of each file's content by its stamp, so that an unchanged file is read once.
 known_hashes: dict[int, int] = {}
-_watching = threading.local()
+#: What each watched call has opened so far, by the thread that it runs in. A file that does not count has no site.
+_watched_calls: dict[int, dict[str, _Site]] = {}
 
 
 def stamp_version(path: str) -> int:
@@ -62,6 +67,8 @@ class _Learned:
     #: Whether each place opens its file on every call. If not, it keeps what it read, as under `lru_cache`.
     reopens: dict[_Site, bool] = field(default_factory=dict)
     kept: Versions = field(default_factory=dict)
+    #: The `lru_cache` functions, each with a key of its cache, whose files are in `kept`.
+    repeated: set[tuple[Any, Any]] = field(default_factory=set)
 
 
 # For the process, since what the user's code keeps in a global outlives each copy of a watcher.
@@ -100,6 +107,23 @@ class FileWatcher:
             opened |= versions
         return result
 
+    def keep_files_of(self, holders: Iterable[Any]) -> None:
+        """Adds to `kept` the files behind a `Fingerprinter`'s holders, which may have been opened before any watch.
+
+        The calls that an `lru_cache` remembers are repeated beside it. Clearing it could lose the user's edits of
+        what it returned.
+        """
+        learned, paths = _learned[self.name], list[str]()
+        for holder in holders if self.name else ():
+            if not isinstance(holder, io.IOBase):
+                for key in [key for key in _cache_of(holder) if (holder, key) not in learned.repeated]:
+                    learned.repeated.add((holder, key))
+                    with contextlib.suppress(Exception):
+                        paths += _watched(functools.partial(_call_with_key, holder.__wrapped__), key)[1]
+            elif not (holder.closed or holder.writable()) and isinstance(name := getattr(holder, "name", None), str):
+                paths.append(name)
+        learned.kept |= {path: self.version(path) for path in paths if self._is_data(path) and path not in learned.kept}
+
     def _is_data(self, path: str) -> bool:
         whole = os.path.abspath(path)
         if whole.endswith(_CODE) or whole.startswith((*_SYSTEM, *self.ignored)) or os.path.isdir(whole):
@@ -110,15 +134,27 @@ class FileWatcher:
 UNWATCHED = FileWatcher()
 
 
+def _cache_of(function: Any) -> list[Any]:
+    """The keys in an `lru_cache`, which only the garbage collector shows. Their table comes after any results."""
+    tables = [one for one in gc.get_referents(function) if type(one) is dict and one is not vars(function)]
+    return list(tables[-1]) if tables else []
+
+
+def _call_with_key(function: Callable[..., Any], key: Any) -> None:
+    """Makes the call that an `lru_cache` has under `key`: its arguments, then a marker and pairs of name and value."""
+    parts = key if type(key) is tuple else (key,)
+    marker = next((at for at, part in enumerate(parts) if type(part) is object), len(parts))
+    function(*parts[:marker], **dict(zip(parts[marker + 1 :: 2], parts[marker + 2 :: 2], strict=True)))
+
+
 def _watched(function: Callable[[Any], T], argument: Any) -> tuple[T, dict[str, _Site]]:
     """The result, and the files that the call read. Those that it wrote, or that this package opened, are left out."""
     _install_hook()
-    opens: dict[str, _Site] = {}
-    outer, _watching.opens = getattr(_watching, "opens", None), opens
+    opens = _watched_calls[threading.get_ident()] = {}
     try:
-        return function(argument), {path: site for path, site in opens.items() if site}
+        return function(argument), {path: site for path, site in opens.copy().items() if site}
     finally:
-        _watching.opens = outer
+        _watched_calls.pop(threading.get_ident(), None)
 
 
 @functools.cache
@@ -127,21 +163,22 @@ def _install_hook() -> None:
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "sqlite3.connect") or (opens := getattr(_watching, "opens", None)) is None:
-        return
     # A descriptor has no path.
-    with contextlib.suppress(TypeError):
-        path, frame = os.fsdecode(arguments[0]), sys._getframe(1)  # noqa: SLF001
-        is_own = str(frame.f_globals.get("__name__")).startswith(f"{OWN_PACKAGE}.")
-        if is_own or (event == "open" and arguments[2] & _WRITING):
-            opens[path] = ()
+    if event not in ("open", "sqlite3.connect") or not _watched_calls or isinstance(arguments[0], int):
+        return
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001
+    frames = list(itertools.takewhile(lambda frame: frame.f_code is not _watched.__code__, stack))
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    is_ours = [name.startswith(f"{OWN_PACKAGE}.") for name in modules]
+    if (own := _watched_calls.get(threading.get_ident())) is not None:
+        calls = [own]
+    elif not any(is_ours) and any(name in _THREAD_POOLS or not is_library(name) for name in modules):
+        # A thread of the user's, which may be working for any of the calls.
+        calls = list(_watched_calls.values())
+    else:
+        return
+    for opens in calls:
+        if any(is_ours[:1]) or (event == "open" and arguments[2] & _WRITING):
+            opens[os.fsdecode(arguments[0])] = ()
         else:
-            opens.setdefault(path, _site(frame))
-
-
-def _site(frame: FrameType | None) -> _Site:
-    calls = []
-    while frame and frame.f_code is not _watched.__code__:
-        calls.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
-    return tuple(calls)
+            opens.setdefault(os.fsdecode(arguments[0]), tuple((one.f_code.co_filename, one.f_lineno) for one in frames))

@@ -19,6 +19,7 @@ from lightning_lazydata.fields.frames import StackWriter, Video, planes_of, stac
 from lightning_lazydata.fields.kinds import Schema, with_channel_axes, with_own_names
 from lightning_lazydata.fields.sample import Array, Encoded, Sample, scale_of, with_channels, without_remainder
 from lightning_lazydata.fields.scene import Scene, scenes_of
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.ops.apply import Misfit
 from lightning_lazydata.pipeline.checks import randomness
 from lightning_lazydata.pipeline.running.stage import Stage
@@ -105,6 +106,17 @@ class Preprocessor:
         except StopIteration as error:
             # As from `next(folder.glob(...))`. Let through, it would end the loop that asked, with samples left out.
             raise UnreadableError("cannot be read (the source raised StopIteration)") from error
+
+    def read_or_error(self, index: Index, row: int, opened: dict[int, Versions]) -> Sample | UnreadableError:
+        """As `read`, but an error is returned. If the user's code opens files, `opened` gets them under the row."""
+        files: Versions = {}
+        try:
+            sample = self.read(index.row(row), files)
+        except UnreadableError as error:
+            return error
+        if files:
+            opened[row] = files
+        return sample
 
     def decode(self, raw: Sample, opened: Versions | None = None) -> Sample:
         """Decodes the sample's files into arrays. A `Video` stays one, whose frames are decoded as they are read."""

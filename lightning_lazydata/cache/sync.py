@@ -9,12 +9,9 @@ import numpy as np
 from lightning_lazydata.cache.build import crashes
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.shards import BuildJob, TaskResult, build
-from lightning_lazydata.cache.build.trial import (
-    BuildEstimate,
-    check_disk_space,
-)
+from lightning_lazydata.cache.build.trial import BuildEstimate, check_disk_space
 from lightning_lazydata.cache.compare_records import TOLERANCE, agrees
-from lightning_lazydata.cache.digests import DigestCache, read_digests
+from lightning_lazydata.cache.digests import DigestCache
 from lightning_lazydata.cache.inventory import note_index, remove_if_empty
 from lightning_lazydata.cache.opened_files import ABSENT as NO_FILE
 from lightning_lazydata.cache.opened_files import Versions
@@ -59,6 +56,8 @@ class CacheSync:
         self._preprocessor = preprocessor.watching(
             self._digest_cache.code_to_watch, hash_of(recipe) if describe.has_unknown_code else "", cache_dir
         )
+        self._preprocessor.source_watcher.keep_files_of(self._digest_cache.holders)
+        self._preprocessor.step_watcher.keep_files_of(describe.holders)
         self._step_files = StepFiles()
         self._stores = Store.generations(cache_dir, recipe, storage)
         self._store, self._stage = self._stores[0], preprocessor.stage.name
@@ -160,9 +159,7 @@ class CacheSync:
         # An empty store has nothing to look up, so the build can hash each file as it reads it, and read it once.
         if self._unread.any() and not self._store.is_empty():
             rows = np.flatnonzero(self._unread)
-            self._digests[rows], self._unopened = read_digests(
-                self._preprocessor, self._index, rows, self._digest_cache.note_opened
-            )
+            self._digests[rows], self._unopened = self._digest_cache.read(self._preprocessor, self._index, rows)
             self._unread[:] = False
         found = self._store.locate(self._step_files.record_digests(self._store, self._digests))
         found.unreadable |= self._unopened
@@ -290,7 +287,7 @@ class CacheSync:
         self._digest_cache.save_recipe(self._store.recipe)
         for name in found.damaged:
             self._store.discard(name)
-        job = BuildJob(self._preprocessor, self._store.storage, drafts)
+        job = BuildJob(self._preprocessor, self._store.storage, drafts, dict(self._preprocessor.step_watcher.kept))
         with contextlib.closing(build(job, self._store, self._index, missing, estimate, executor)) as results:
             for rows, result in results:
                 self._take_in(rows, result)
@@ -328,10 +325,8 @@ class CacheSync:
             if self._store.generation and seen_before:
                 reasons.append(f"an earlier run found that {self._stage} now gives other results")
         previous = self._digest_cache.previous[missing]
-        new, changed = (
-            int((previous == b"").sum()),
-            int(((previous != b"") & (previous != self._digests[missing])).sum()),
-        )
+        new = int((previous == b"").sum())
+        changed = int(((previous != b"") & (previous != self._digests[missing])).sum())
         if self._differing and found.names:
             # It has gone back to a store that it agrees with.
             reasons = reasons[1:]

@@ -20,6 +20,7 @@ import copyreg
 import enum
 import functools
 import inspect
+import io
 import json
 import logging
 import math
@@ -77,6 +78,8 @@ class Fingerprinter:
         self.libraries: dict[str, str] = {}
         #: Whether they hold code that may open any file: the user's, or that of a library that we do not know.
         self.has_unknown_code = False
+        #: The open files and the `lru_cache` functions among them, whose contents no fingerprint describes.
+        self.holders: list[Any] = []
         self._descriptions: dict[int, tuple[Any, Any]] = {}
         #: The strings that have been met, any of which may name a module if some code imports by name.
         self._texts: set[str] = set()
@@ -107,11 +110,10 @@ class Fingerprinter:
             # The value is kept beside its description, so that its id cannot be used again.
             self._descriptions[id(value)] = value, "(itself)"
             self.has_unknown_code |= callable(value) and not is_known(module_name(value))
+            if isinstance(value, io.IOBase) or hasattr(type(value), "cache_info"):
+                self.holders.append(value)
             description = self._describe(value)
-            if (
-                type(description) in _MAX_JSON_LENGTH
-                and len(json.dumps(description)) > _MAX_JSON_LENGTH[type(description)]
-            ):
+            if (longest := _MAX_JSON_LENGTH.get(type(description))) and len(json.dumps(description)) > longest:
                 description = {"hash": hash_of(description)}
             self._descriptions[id(value)] = value, description
         return self._descriptions[id(value)][1]

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -86,6 +87,41 @@ def test_a_file_of_all_samples_redoes_them_all(root, where, kept):
     assert Child(lambda: run(make)).result()[1] == list(range(10, 10 + COUNT))
     os.utime(root / "all.json", (1, 1))
     assert Child(lambda: run(make)).result()[0] == "reusing 8 samples"
+
+
+def read_before_the_sync(root, how):
+    """A reader of the common file, which it has opened already."""
+    if how == "open file":
+        file = (root / "all.json").open()
+        return lambda _: int(os.pread(file.fileno(), 9, 0))
+    cached_offset = functools.lru_cache(None if how == "cache" else 2)(lambda path: {"offset": offset(path)})
+    read = cached_offset if how == "cache" else lambda path: cached_offset(path=path)
+    read(f"{root}/all.json")
+    return lambda path: read(path)["offset"]
+
+
+@pytest.mark.parametrize("how", ["cache", "lru_cache with a keyword", "open file"])
+@pytest.mark.parametrize("where", ["loader", "step"])
+def test_a_file_that_was_opened_before_the_sync_counts(root, where, how):
+    def one_run():
+        return run(maker(root, where, "all", read_before_the_sync(root, how)))
+
+    Child(one_run).result()
+    assert Child(one_run).result()[0] == "reusing 8 samples"
+    (root / "all.json").write_text("10")
+    assert Child(one_run).result()[1] == list(range(10, 10 + COUNT))
+
+
+@pytest.mark.parametrize("where", ["loader", "step"])
+def test_a_file_that_another_thread_reads_counts_for_its_sample(root, where):
+    def in_a_thread(path):
+        with ThreadPoolExecutor(1) as pool:
+            return int(pool.submit(np.loadtxt, path).result())
+
+    run(make := maker(root, where, "own", in_a_thread))
+    (root / "5.json").write_text("100")
+    line, values = run(make)
+    assert line.startswith("reusing 7 samples; ") and values[5] == 105
 
 
 @pytest.mark.parametrize("where", ["loader", "step"])

@@ -1,5 +1,6 @@
 """Reads a build task's samples in a thread while earlier ones are decoded, so that no CPU waits for the disk."""
 
+import functools
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,16 +21,7 @@ def read_ahead(
 
     `opened` gets the rows for which the user's code opened files.
     """
-
-    def read_row(row: int) -> Sample | UnreadableError:
-        files: Versions = {}
-        try:
-            sample = preprocessor.read(index.row(row), files)
-        except UnreadableError as error:
-            return error
-        if files:
-            opened[row] = files
-        return sample
+    read_row = functools.partial(preprocessor.read_or_error, index, opened=opened)
 
     def read_chunk(first: int, count: int) -> list[Sample | UnreadableError]:
         read, size = [], 0

@@ -69,6 +69,8 @@ class BuildJob(system.CloudPickleMixin):
     preprocessor: Preprocessor
     storage: Storage
     folder: Path
+    #: The files that the steps keep in the main process. A worker may have read them as it imported the user's code.
+    kept: Versions
 
     def run(self, index: Index) -> TaskResult:
         result = TaskResult()
@@ -98,7 +100,7 @@ class BuildJob(system.CloudPickleMixin):
                     continue
             # A small view would keep its whole decoded image alive.
             record = {name: np.array(array) if _is_view_of_larger(array) else array for name, array in record.items()}
-            if opened := self.preprocessor.step_watcher.kept | opened:
+            if opened := self.kept | self.preprocessor.step_watcher.kept | opened:
                 result.step_files[result.digests[position]] = opened
             # Keyed by the digest, so that samples with the same content share a record.
             writer.add(filed_under := result.filed_under(position), record, filed_under)
