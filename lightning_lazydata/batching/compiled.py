@@ -1,7 +1,6 @@
 """Makes a batch whole, from its plan: from the fetched records straight into the batch's arrays.
 
-The compiled kernels write uint8 images and masks. Any other array, and any at all without the kernels, takes the same
-plan as ops.
+uint8 images and masks are written in one pass. Any other array takes the same plan as ops.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,10 +14,10 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.fields.frames import Frames
 from lightning_lazydata.fields.kinds import Motion, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample
-from lightning_lazydata.kernels import available, checks
+from lightning_lazydata.kernels import available, checks, warp_images
 from lightning_lazydata.kernels.jpeg import decode_around
 from lightning_lazydata.kernels.resizing import mask_kernel
-from lightning_lazydata.kernels.store import kernel_constants, with_dense_rows
+from lightning_lazydata.kernels.store import with_dense_rows
 from lightning_lazydata.kernels.warp import Warps
 from lightning_lazydata.libraries.rules import require
 from lightning_lazydata.ops.annotations import Annotations, for_each_box, move_annotations
@@ -39,12 +38,7 @@ class CompiledBatch:
         self._schema, self.columns, self._stacked, self._has_views = schema, columns, stacked, planner.has_views
         self._filters, self._border = planner.filters or Filters(), planner.border or Border()
         self._motions, self._resizes = schema.motions(columns), planner.filters is not None
-        sizes = {}
-        for name, motion in self._motions.items():
-            first = motion.leading_axes
-            forms = {(array.dtype, array.shape[first + 2 :]) for array in columns[name]}
-            require(len(forms) == 1, f"the samples' {name} is not alike")
-            sizes[name] = np.array([array.shape[first : first + 2] for array in columns[name]])
+        sizes = {name: _sizes(name, columns[name], motion.leading_axes) for name, motion in self._motions.items()}
         kinds_of_points = {points.shape["boxes" in columns :] for points in columns.get("keypoints", ())}
         require(len(kinds_of_points) < 2, "the keypoints are not alike")
         self._sizes, apart = sizes["image"], [] if schema.aligned else [n for n in schema.images if n in columns]
@@ -114,14 +108,14 @@ class CompiledBatch:
 
     def _write_images(self, name: str, views: list[Warps], outs: list[list[Array]], image_format: ImageFormat) -> None:
         images, motion = self.columns[name], self._motions[name]
-        fits = _has_kernel(images[0], motion) and images[0].shape[2] in available.CHANNELS and motion.interpolated
-        if not fits or (self._resizes and not checks.LINEAR_RESIZE):
+        if not (_is_plain(images[0], motion) and images[0].shape[2] in available.CHANNELS and motion.interpolated):
             return self._by_ops(name, views, outs, image_format.write)
-        fill = tuple(map(int, self._border.fill(motion)))
-        constants = kernel_constants(image_format.scaling(_UINT8, images[0].shape[2]))
-        if not any(type(image) is LazyImage for image in images):
+        has_kernel = checks.LINEAR_RESIZE if self._resizes else not available.why_absent()
+        warp = warp_images.by_kernel if has_kernel else warp_images.by_opencv
+        fill, scaling = tuple(map(int, self._border.fill(motion))), image_format.scaling(_UINT8, images[0].shape[2])
+        if LazyImage not in map(type, images):
             for warps, own in zip(views, outs, strict=True):
-                _with_dense_rows(available.native.warp_images, images, own, warps.table(), fill, constants, False)
+                _with_dense_rows(warp, images, own, warps.table(), fill, scaling)
             return
         # One image at a time, so that each is still in the CPU's cache. Only the part that some view needs is decoded.
         tables = np.stack([warps.tightened().table() for warps in views], axis=1)
@@ -133,7 +127,7 @@ class CompiledBatch:
                 image, *decoded_from = decode_around(image, corner, size)
                 starts[at] -= decoded_from
             own = [view[at] for view in outs]
-            available.native.warp_images([image] * len(own), own, tables[at], fill, constants, True)
+            warp([image] * len(own), own, tables[at], fill, scaling, streaming=True)
 
     def _masks(self, name: str, warps: Warps, allocator: Allocator, narrow: bool) -> Any:
         sources, motion = self.columns[name], self._motions[name]
@@ -143,7 +137,8 @@ class CompiledBatch:
         field, outs = self._allocate(
             warps, lambda count, size: allocator.empty((count, *size, *first.shape[2:]), dtype)
         )
-        if _has_kernel(first, motion) and first.ndim == 2 and (nearest := mask_kernel(self._filters.mask)) is not None:
+        nearest = None if available.why_absent() else mask_kernel(self._filters.mask)
+        if _is_plain(first, motion) and first.ndim == 2 and nearest is not None:
             _with_dense_rows(available.native.warp_masks, sources, outs, warps.table(), int(fill), nearest)
         else:
             self._by_ops(name, [warps], [outs], _copy)
@@ -202,8 +197,19 @@ def _frames_of(clip: Array | Frames) -> Iterable[Any]:
     return (LazyImage(clip.shape[1:], clip.dtype, stored, clip.codec.decode) for stored in clip.encoded())
 
 
-def _has_kernel(array: Array, motion: Motion) -> bool:
-    return array.dtype == _UINT8 and not motion.revalue and not available.why_absent()
+def _sizes(name: str, arrays: list[Array], first_axis: int) -> Array:
+    """A row of height and width for each array. Raises Unsupported unless all have one dtype and the same channels."""
+    forms = {(array.dtype, array.shape[first_axis:]) for array in arrays}
+    require(len({(dtype, shape[2:]) for dtype, shape in forms}) == 1, f"the samples' {name} is not alike")
+    size = slice(first_axis, first_axis + 2)
+    if len(forms) == 1:
+        return np.full((len(arrays), 2), arrays[0].shape[size])
+    return np.array([array.shape[size] for array in arrays])
+
+
+def _is_plain(array: Array, motion: Motion) -> bool:
+    """Whether it holds bytes that are only moved."""
+    return array.dtype == _UINT8 and not motion.revalue
 
 
 def _copy(array: Array, out: Array) -> None:

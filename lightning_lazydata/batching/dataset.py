@@ -32,10 +32,9 @@ class SplitDataset(Dataset[Any]):
 
     def __init__(self, collators: Mapping[int, Collator], rows: Array, image_format: ImageFormat, seed: int) -> None:
         """`collators` has the one to use from each epoch on. Without a schedule, that is only the one of epoch 0."""
-        self.collators, self.collator = collators, (collator := collators[0])
-        self.rows, self.image_format, self._seed = rows, image_format, seed
+        self.collators, self.rows, self.image_format, self._seed = collators, rows, image_format, seed
         self._selection = Selected().digest
-        self._trains, self._rank = collator.stage.name == "train", distributed.rank_and_world(None)[0]
+        self._trains, self._rank = self.collator.stage.name == "train", distributed.rank_and_world(None)[0]
         #: Whether an epoch is chosen, that epoch or else the first, and then how often each item has been read.
         self._state = _shared_with_workers(2 + min(len(rows), _MOST_COUNTERS) * self._trains)
         self._state[1] = distributed.fit_epoch()
@@ -44,6 +43,11 @@ class SplitDataset(Dataset[Any]):
         vars(self).update(state)
         if not self._state.is_shared():  # type: ignore[no-untyped-call]
             self._state = _shared_with_workers(len(self._state)).copy_(self._state)
+
+    @property
+    def collator(self) -> Collator:
+        """The collator of epoch 0."""
+        return self.collators[0]
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch whose augmentation the `train` stage draws. Evaluation always draws as epoch 0."""
@@ -55,7 +59,6 @@ class SplitDataset(Dataset[Any]):
             return False
         self._selection = selected.digest
         self.collators = {epoch: with_partners_of(one, selected, self.rows) for epoch, one in self.collators.items()}
-        self.collator = self.collators[0]
         return True
 
     def __len__(self) -> int:

@@ -35,14 +35,20 @@ def _contrast(image: Array, out: Array, factor: float) -> None:
 
 contrast = Operation(
     "OpenCV's grey",
-    lambda image, factor: cv2.LUT(image, _contrast_levels(_grey(image).mean(), factor)),
+    lambda image, factor: look_up(image, None, _contrast_levels(_grey(with_dense_rows(image)).mean(), factor)),
     _contrast,
     [(0.3,), (1.7,)],
 )
 
+
+def _saturated(image: Array, factor: float) -> Array:
+    grey = cv2.cvtColor(_grey(image := with_dense_rows(image)), cv2.COLOR_GRAY2RGB)
+    return np.asarray(cv2.addWeighted(image, factor, grey, 1 - factor, 0) if factor else grey)
+
+
 saturation = Operation(
     "OpenCV's addWeighted",
-    lambda image, factor: cv2.addWeighted(image, factor, cv2.merge([_grey(image)] * 3), 1 - factor, 0),
+    _saturated,
     lambda image, out, factor: native.saturate(image, out, factor, OPENCV),
     [(0.0,), (0.7,), (1.1,)],
 )

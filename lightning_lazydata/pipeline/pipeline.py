@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NoReturn, Self, TypeVar
 
 from lightning_lazydata import config
@@ -77,11 +77,6 @@ class Pipeline:
             None to keep uint8. A Normalize or ToTensor step that ends the stages is taken as this setting.
     """
 
-    # What the DataModule that holds it knows of the fields.
-    _given_schema = Schema()
-    # The kinds that `additional_targets` gave, also on a Normalize that is no longer among the steps.
-    _implied_kinds: Mapping[str, str] = {}
-
     @config.suggests_arguments("data.pipeline")
     def __init__(
         self,
@@ -101,6 +96,9 @@ class Pipeline:
             setting = UNIT
         # These attributes are the package's own. Users read the properties below.
         self.steps, self.normalization = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
+        # What the DataModule that holds it knows of the fields.
+        self._given_schema = Schema()
+        # The kinds that `additional_targets` gave, also on a Normalize that is no longer among the steps.
         self._implied_kinds = _kinds_of(step.transform for steps, _ in parsed.values() for step in steps)
         randomness.check_declared(self.steps["fixed"])
         self.batch_steps = parse_batch(batch)

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import simplejpeg
 
-from lightning_lazydata.kernels import _plain, available, checks
+from lightning_lazydata.kernels import _plain, available, checks, warp_images
 from lightning_lazydata.kernels.available import NO_FILL, native
+from lightning_lazydata.kernels.store import Scaling
 from lightning_lazydata.kernels.warp import Warps, resize_table
 
 PROT_NONE, PAGE_NOACCESS = 0, 1
@@ -146,6 +147,20 @@ def test_any_warp_of_an_image_gives_opencvs_pixels_in_every_format(channels):
         warps = draw.choice([warps, warps.tightened()])
         native.warp_images([image], [out], warps.table(), fill, constants, draw.random() < 0.5)
         assert np.array_equal(out.transpose(1, 2, 0), expected), (image.shape, ops, constants)
+
+
+@pytest.mark.parametrize("channels", [3, 1, 4])
+def test_without_kernels_a_warp_gives_the_same_pixels(channels):
+    draw = random.Random(channels)
+    for _ in range(400):
+        image, fill = np.ascontiguousarray(any_image(draw, channels)), tuple(draw.randrange(256) for _ in range(4))
+        ops = list(any_ops(draw, image.shape[:2]))
+        scaling = draw.choice([None, Scaling(255, (0.4,) * channels, (0.3,) * channels)])
+        expected = by_opencv(image, ops, cv2.INTER_LINEAR, fill)
+        expected = (scaling(expected) if scaling else expected).transpose(2, 0, 1)
+        out = np.zeros_like(expected, order=draw.choice("CK"))
+        warp_images.by_opencv([image], [out], warps_of(image.shape[:2], ops).table(), fill, scaling)
+        assert np.array_equal(out, expected), (image.shape, ops, scaling)
 
 
 @EACH_BUILD

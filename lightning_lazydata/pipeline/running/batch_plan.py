@@ -110,7 +110,10 @@ def _uniforms(seeds: Sequence[int], count: int, from_torch: bool) -> Uniforms:
     if from_torch or checks.PYTHON_DRAWS:
         available.native.uniforms(np.array(seeds, np.uint64), numbers, from_torch)
     elif count:
-        numbers[:] = [[rng.random() for _ in range(count)] for rng in map(random.Random, seeds)]
+        # `random()` makes its 53 bits of the top 27 and 26 of two words. Asking for all words at once saves the calls.
+        drawn = b"".join([random.Random(seed).randbytes(8 * count) for seed in seeds])
+        words = np.frombuffer(drawn, "<u4").reshape(*numbers.shape, 2)
+        numbers[:] = ((words[..., 0] >> 5) * 2.0**26 + (words[..., 1] >> 6)) / 2**53
     return Uniforms(numbers)
 
 
