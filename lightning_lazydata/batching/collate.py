@@ -9,29 +9,20 @@ import numpy as np
 import torch
 
 from lightning_lazydata.batching.allocator import Allocator, ReusingAllocator, reuse_large_blocks
+from lightning_lazydata.batching.columns import Columns, collate_columns, image_collector
 from lightning_lazydata.batching.compiled import CompiledBatch, CompiledClips
 from lightning_lazydata.batching.device.decoding import DeviceBatch, Undecoded, check_decodable
-from lightning_lazydata.batching.images import ImageFormat, ImageList, ImageStack
+from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.batching.output import Output
 from lightning_lazydata.batching.route import Route, planner_for
 from lightning_lazydata.cache.preprocess import with_sample_key
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, UnreadableError, some
 from lightning_lazydata.fields.frames import is_stack
-from lightning_lazydata.fields.kinds import (
-    MASK,
-    VALUE,
-    Mismatch,
-    Schema,
-    Tokens,
-    check_axes,
-    columns_of,
-    token_mask,
-)
+from lightning_lazydata.fields.kinds import VALUE, Mismatch, Schema, check_axes, columns_of
 from lightning_lazydata.fields.sample import Array, PartnerList, Sample
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import LazyColumn, blocks
-from lightning_lazydata.kernels.store import stacked_masks
 from lightning_lazydata.libraries.rules import Unsupported
 from lightning_lazydata.pipeline.checks.alignment import check_alignment
 from lightning_lazydata.pipeline.running.stage import Stage
@@ -45,8 +36,6 @@ from lightning_lazydata.system import CloudPickleMixin
 
 #: Gives the `features` of some rows of an index, encoded as they were fitted on the training split.
 Encode = Callable[[Index, Array], Array]
-#: Each field's values, in the order of a batch's samples.
-Columns = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -121,23 +110,23 @@ class Collator(CloudPickleMixin):
             ) from None
         if self.output.as_dict or "boxes" in fields:
             fields["index"] = torch.tensor(self._numbers(request.rows), dtype=torch.int64)
-        return fields | self._origins(request.rows, fields)
+        return fields | self._image_id_and_size(request.rows, fields)
 
-    def _origins(self, rows: Array, fields: Sample) -> Sample:
+    def _image_id_and_size(self, rows: Array, fields: Sample) -> Sample:
         """For detection, the `image_id` and `original_size` of these rows, unless the fields have their own."""
         has_target = "boxes" in fields and "input_ids" not in fields
         if self.original_sizes is None or not (self.output.as_dict or has_target):
             return {}
-        index, origins = self.samples.index, {}
+        index, added = self.samples.index, {}
         own = fields.get("image_id")
         # A target has only tensors, so there the image's number stands in for an id that is text.
         is_text = isinstance(own[0] if isinstance(own, list) else own, str)
         if own is None or (not self.output.as_dict and (is_text or "image_id" in index.columns)):
             numbered = is_text or self.numbers is not None
-            origins["image_id"] = self._numbers(images_of(index, rows)) if numbered else image_ids(index, rows)
+            added["image_id"] = self._numbers(images_of(index, rows)) if numbered else image_ids(index, rows)
         if "original_size" not in fields:
-            origins["original_size"] = self.original_sizes[images_of(index, rows)][:, :2]
-        return {name: torch.from_numpy(np.array(values, np.int64)) for name, values in origins.items()}
+            added["original_size"] = self.original_sizes[images_of(index, rows)][:, :2]
+        return {name: torch.from_numpy(np.array(values, np.int64)) for name, values in added.items()}
 
     def _areas(self, row: int, box_ids: Array) -> Sample:
         """The areas of a sample's objects in its source's pixels, by which mAP is divided. Partners would lack them."""
@@ -177,7 +166,7 @@ class Collator(CloudPickleMixin):
                     kind = self.schema.named.get(name, VALUE)
                     own = image_format.for_kind(kind)
                     item[name] = own.tensor(allocator, item[name]) if own else kind.item(item[name], allocator.empty)
-                item |= {name: values[0] for name, values in self._origins(row, item).items()}
+                item |= {name: values[0] for name, values in self._image_id_and_size(row, item).items()}
                 items.append({**item, "index": int(self._numbers(row)[0])})
         return items
 
@@ -193,7 +182,7 @@ class Collator(CloudPickleMixin):
         from_index, read = self._index_columns(request.rows), self.samples.read_many(request.rows)
         if read is not None and not self.stage.steps and "image" not in read:
             # With no step to run and no image to write, nothing needs the samples one by one.
-            return self._fields({}, read | from_index, image_format, allocator)
+            return collate_columns(read | from_index, {}, self.schema, image_format, allocator)
         # Numbers that no step looks at go from the index to the batch as whole arrays.
         sees_all = self.stage.sees_every_field or self.schema.detection
         seen = {
@@ -208,8 +197,8 @@ class Collator(CloudPickleMixin):
         is_held, stacked = self.samples.lazy or read is not None or on_device, not self.schema.detection
         if is_held and (compiled := self._compiled(fetched := list(fetched), seeds, on_device, stacked)):
             made = compiled.execute(image_format, allocator)
-            return self._fields(made, compiled.columns | unseen, image_format, allocator)
-        images = self._images("image", image_format, allocator, len(request.rows))
+            return collate_columns(compiled.columns | unseen, made, self.schema, image_format, allocator)
+        images = image_collector("image", self.schema, image_format, allocator, len(request.rows))
         samples: list[Sample] = []
         with self.stage.isolated():
             for sample in self._staged(request.rows, seeds, fetched, any_strides=True):
@@ -219,12 +208,7 @@ class Collator(CloudPickleMixin):
         if len(images) not in (0, len(samples)):
             raise BatchError(f"data.pipeline.{self.stage.name} leaves only some samples an image. Leave each one.")
         made = {"image": images.result()} if images else {}
-        return self._fields(made, columns_of(samples) | unseen, image_format, allocator)
-
-    def _images(self, name: str, image_format: ImageFormat, allocator: Allocator, count: int) -> ImageList | ImageStack:
-        if self.schema.detection:
-            return ImageList(image_format, allocator)
-        return ImageStack(name, image_format, allocator, count)
+        return collate_columns(columns_of(samples) | unseen, made, self.schema, image_format, allocator)
 
     def route(self, rows: Array) -> Route:
         """How the batches of these rows are made, as far as the first of them tells."""
@@ -300,32 +284,5 @@ class Collator(CloudPickleMixin):
                 with with_sample_key(self.samples.index.keys[row]):
                     raise
 
-    def _fields(self, made: Sample, columns: Columns, image_format: ImageFormat, allocator: Allocator) -> Sample:
-        """Collates the columns that are not `made` yet. The image comes first, then tokens, then the rest."""
-        kinds = self.schema.kinds(columns)
-        collated = {}
-        for name, kind in kinds.items():
-            if name in made:
-                collated[name] = made[name]
-            elif own := image_format.for_kind(kind):
-                images = self._images(name, own, allocator, len(columns[name]))
-                for image in columns[name]:
-                    images.append(image)
-                collated[name] = images.result()
-            elif kind == MASK and _are_bytes_of_one_shape(columns[name]):
-                dtype = np.uint8 if image_format.finish_later else np.int64
-                collated[name] = torch.from_numpy(stacked_masks(columns[name], dtype, allocator.empty))
-            else:
-                collated[name] = kind.collate(name, columns[name], allocator.empty)
-        first: Sample = {"image": made["image"]} if "image" in made else {}
-        if "input_ids" in columns:
-            first |= {name: collated[name] for name, kind in kinds.items() if type(kind) is Tokens}
-            first["attention_mask"] = torch.from_numpy(token_mask(columns["input_ids"]).astype(np.int64))
-        return first | collated
-
     def _numbers(self, rows: Array) -> Array:
         return rows if self.numbers is None else self.numbers[rows]
-
-
-def _are_bytes_of_one_shape(masks: list[Any]) -> bool:
-    return all(type(mask) is np.ndarray and mask.dtype == np.uint8 and mask.shape == masks[0].shape for mask in masks)

@@ -11,8 +11,8 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import available
 from lightning_lazydata.kernels.warp import whole_table
 
-# OpenCV's code for reversing the rows, the columns or both.
-_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+#: OpenCV's code for reversing the rows, the columns or both.
+FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 _FLOAT_SOURCES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "int32", "float32")))
 # A smaller batch may still be in the CPU's cache when it is used.
@@ -67,7 +67,7 @@ def copy_to(out: Array, array: Array, streaming: bool = False) -> Array:
         # Memory is read fastest in order, and a flip in place then costs little.
         cv2.copyTo(unflipped, None, out)
     if down < 0 or across < 0:
-        cv2.flip(out, _FLIP_CODES[down < 0, across < 0], out)
+        cv2.flip(out, FLIP_CODES[down < 0, across < 0], out)
     return out
 
 

@@ -8,10 +8,7 @@ import numpy as np
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import available
 from lightning_lazydata.kernels.resizing import LINEAR, resize
-from lightning_lazydata.kernels.store import Scaling, kernel_constants, write_image
-
-# OpenCV's code for reversing the rows, the columns or both.
-_FLIP_CODES = {(1, 0): 0, (0, 1): 1, (1, 1): -1}
+from lightning_lazydata.kernels.store import FLIP_CODES, Scaling, kernel_constants, write_image
 
 
 def by_kernel(
@@ -54,6 +51,6 @@ def by_opencv(
         before, after = (after, before) if flips_columns else (before, after)
         cv2.copyMakeBorder(part, above, below, before, after, cv2.BORDER_CONSTANT, made, fill)
         if flips_rows or flips_columns:
-            cv2.flip(made, _FLIP_CODES[flips_rows, flips_columns], made)
+            cv2.flip(made, FLIP_CODES[flips_rows, flips_columns], made)
         if not is_direct:
             write_image(made, out, scaling, streaming)
