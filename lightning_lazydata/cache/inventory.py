@@ -63,7 +63,8 @@ class SourceNote:
 
     def is_of(self, place: str | None) -> bool:
         """Whether its source is at this place or inside this folder. None matches every source."""
-        if place is None or f"{self.place} + ".startswith(f"{place} + "):
+        # An array's place is its file and its name, as in `data.h5:images`.
+        if place is None or f"{self.place} + ".startswith((f"{place} + ", f"{place}:")):
             return True
         return any(Path(part).is_relative_to(place) for part in self.place.split(" + "))
 

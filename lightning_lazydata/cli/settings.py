@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra
@@ -27,39 +26,20 @@ _SHIPPED = "lightning_lazydata.conf"
 _ARGUMENTS = ["source", "storage", "pipeline", *(key for key in config.DEFAULTS if key[0] != "_" and key != "defaults")]
 # `key=value` with its prefixes, or `~key`. A home folder, `~/photos`, is neither.
 _OVERRIDE = re.compile(r"(\+{0,2}|~)[A-Za-z_][\w./@-]*=.*|~[A-Za-z_][\w./@-]*", re.ASCII | re.DOTALL)
-_STEP = re.compile(r"data\.pipeline\.(fixed|train|eval)\.")
 
 
-def datamodule(args: argparse.Namespace) -> "LazyDataModule":
-    return build(compose(args))
-
-
-def restored(args: argparse.Namespace) -> "LazyDataModule":
-    """The DataModule with the state in `--checkpoint`. Without overrides or a config, its arguments are from there."""
-    import torch
-
-    from lightning_lazydata.datamodule import LazyDataModule
-
-    path = config.absolute(args.checkpoint, "--checkpoint")
-    # Lightning files the state under the name of the module's class, which may be a subclass.
-    saved = torch.load(path, "cpu", weights_only=True)
-    if not (states := [state for state in saved.values() if isinstance(state, dict) and "cursor" in state]):
-        raise ConfigError(f"{path} holds no state of a LazyDataModule. Give a checkpoint that a fit on one saved.")
-    is_given = args.overrides or args.config_dir or args.config_name
-    module = datamodule(args) if is_given else LazyDataModule.load_from_checkpoint(path)
-    module.load_state_dict(states[0])
-    return module
-
-
-def names_data(data: dict[str, Any]) -> bool:
+def has_source(data: dict[str, Any]) -> bool:
     source = data.get("source")
     return not (source == config.MISSING or (isinstance(source, dict) and source.get("root") == config.MISSING))
 
 
+def require_source(data: dict[str, Any]) -> None:
+    if not has_source(data):
+        raise ConfigError("No data was named. Give its path, as in: lazydata info data/photos")
+
+
 def build(data: dict[str, Any]) -> "LazyDataModule":
     """The DataModule of a composed `data` node."""
-    if not names_data(data):
-        raise ConfigError("No data was named. Give its path, as in: lazydata info data/photos")
     # A project's `_target_`s are found from its folder, as they are by `python train.py`.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -120,13 +100,12 @@ def _compose(folder: str | None, name: str | None, overrides: list[str]) -> Dict
     place, name = config.absolute(folder or ".", "--config-dir"), (name or "config").removesuffix(".yaml")
     file = place / f"{name}.yaml"
     if not file.is_file():
-        there = sorted(path.stem for path in Path(place).glob("*.yaml"))
+        there = sorted(path.stem for path in place.glob("*.yaml"))
         hint = suggest(name, there) if there else "That folder has no .yaml file."
         raise MissingFileError(f"There is no config {file}. Check --config-dir and --config-name. {hint}")
-    # Make the shipped config groups available even if the project has no `hydra.searchpath`.
-    searched = [*OmegaConf.select(OmegaConf.load(file), "hydra.searchpath", default=[]), f"pkg://{_SHIPPED}"]
-    if len(searched) == 1 and not any(word.lstrip("+").startswith("hydra.searchpath=") for word in overrides):
-        overrides = [f"hydra.searchpath=[{searched[0]}]", *overrides]
+    # Make the shipped config groups available even if the project has no `hydra.searchpath`. A later override wins.
+    if not OmegaConf.select(OmegaConf.load(file), "hydra.searchpath"):
+        overrides = [f"hydra.searchpath=[pkg://{_SHIPPED}]", *overrides]
     with hydra.initialize_config_dir(str(place), version_base="1.3"):
         return hydra.compose(name, overrides, return_hydra_config=True)
 
@@ -187,8 +166,6 @@ def _prefix_hint(key: str) -> str:
 def _unknown_key_hint(key: str, args: argparse.Namespace, groups: list[str]) -> str:
     parent, _, name = key.rpartition(".")
     composed = _compose(args.config_dir, args.config_name, groups)
-    if _STEP.match(key) and OmegaConf.select(composed, "data.pipeline") == config.shipped("pipeline/auto"):
-        return " The default pipeline has no steps to edit. Name the preset too, as in data/pipeline=imagenet."
     if args.config_dir is None and args.config_name is None and not key.startswith("data."):
         return " Its keys start with `data.`; for others, give your own config with --config-name."
     if isinstance(node := OmegaConf.select(composed, parent), str) and parent == "data.codec":

@@ -4,7 +4,6 @@ An export's shards take the place of a cache, its splits are kept, and its `fixe
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 from lightning_lazydata import config
@@ -137,12 +136,4 @@ def _stored_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
 
 def untrusted_part(pipeline: dict[str, Any]) -> str | None:
     """The first word in a pipeline's config that makes it unsafe to take from an export, if there is one."""
-    return next((word for word in _words(pipeline) if word.startswith(_UNTRUSTED)), None)
-
-
-def _words(value: Any) -> Iterator[str]:
-    """Each key and string in a config."""
-    if isinstance(value, str):
-        yield value
-    for item in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _words(item)
+    return next((word for word in map(str, presets.leaves(pipeline)) if word.startswith(_UNTRUSTED)), None)

@@ -45,7 +45,6 @@ class ExportReport:
     splits: dict[str, int]
     shards: int
     bytes: int
-    JSON_KEYS = ("root", "splits", "shards", "bytes")
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())

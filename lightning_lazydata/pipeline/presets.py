@@ -1,6 +1,7 @@
 """Reads pipeline configs: loads the presets in `conf/data/pipeline`, and fills in `$size` and `$stored_size`."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import cv2
@@ -71,6 +72,11 @@ def is_unnamed_with_steps(spec: Any) -> bool:
     return bool(keys & set(STAGES)) and not keys & {"name", "_target_"}
 
 
+def name_in(spec: dict[str, Any], source_preset: str) -> str | None:
+    """The preset that a config edits: the one that it names, or if it has no steps, the source's."""
+    return None if is_unnamed_with_steps(spec) else str(without_unset(spec).get("name", source_preset))
+
+
 def check_is_whole(spec: dict[str, Any], source_preset: str) -> None:
     """Refuses stages that may be meant as an edit of the source's preset, or as its replacement."""
     if source_preset not in _WITHOUT_STEPS and is_unnamed_with_steps(spec) and "normalize" not in without_unset(spec):
@@ -84,10 +90,10 @@ def check_is_whole(spec: dict[str, Any], source_preset: str) -> None:
 
 
 def expanded(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
-    """A config merged over the preset that it names, or if it has no steps, the source's. `$size` stays in it."""
+    """A config merged over the preset that it edits. `$size` stays in it."""
     config.check_keys(spec, (*STAGES, *OPTIONS, "name"), "data.pipeline")
-    spec = without_unset(spec)
-    return spec if is_unnamed_with_steps(spec) else merged(preset_config(spec.pop("name", source_preset)), spec)
+    name, own = name_in(spec, source_preset), without_unset(spec | {"name": AUTO})
+    return own if name is None else merged(preset_config(name), own)
 
 
 def sizes_of(spec: dict[str, Any]) -> dict[str, int]:
@@ -107,13 +113,12 @@ def arguments(spec: dict[str, Any], source_preset: str) -> dict[str, Any]:
         spec |= _with_interpolation({stage: spec.get(stage) for stage in ("train", "eval")}, interpolation)
     if first := {step: {key: value} for key, step in FOR_SCANS.items() if (value := spec.pop(key, None)) is not None}:
         spec["fixed"] = [first, spec.get("fixed")]
-    seen: set[Any] = set()
-    filled: dict[str, Any] = fill(spec, sizes, seen)
+    seen = set(leaves(spec))
     for key, size in given.items():
         # A size may also have come in through Hydra's own interpolation.
         if not seen & {f"${key}", size} and not (key == "size" and "$stored_size" in seen):
             raise ConfigError(f"data.pipeline.{key}={size} is used by no step. Remove it, or write ${key} in a step.")
-    return filled
+    return dict(fill(spec, sizes))
 
 
 def _with_interpolation(stages: dict[str, Any], name: Any) -> dict[str, Any]:
@@ -141,14 +146,21 @@ def _with_interpolation(stages: dict[str, Any], name: Any) -> dict[str, Any]:
     return stages
 
 
-def fill(value: Any, sizes: dict[str, int], seen: set[Any]) -> Any:
-    """The value with numbers for `$size` and `$stored_size`. Each text and whole number in it is added to `seen`."""
-    if isinstance(value, dict):
-        return {key: fill(item, sizes, seen) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [fill(item, sizes, seen) for item in value]
+def leaves(value: Any) -> Iterator[str | int]:
+    """Each key, text and whole number in a config."""
     if isinstance(value, str | int):
-        seen.add(value)
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from leaves(item)
+
+
+def fill(value: Any, sizes: dict[str, int]) -> Any:
+    """The value with numbers for `$size` and `$stored_size`."""
+    if isinstance(value, dict):
+        return {key: fill(item, sizes) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [fill(item, sizes) for item in value]
     if isinstance(value, str) and value in ("$size", "$stored_size"):
         if value[1:] not in sizes:
             raise ConfigError(f"A step uses {value}, but data.pipeline.{value[1:]} is not set. Set it.")

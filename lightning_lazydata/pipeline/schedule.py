@@ -4,7 +4,7 @@ Only `train` and `batch` can change, so that one cache serves all epochs and eva
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
@@ -13,7 +13,6 @@ from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.describe import fingerprints
 from lightning_lazydata.pipeline.pipeline import Pipeline, parse_pipeline, replaced
 
-T = TypeVar("T")
 #: Each entry's first epoch, with an edit of the config or a pipeline to go on from. They are in the order of epochs.
 Schedule: TypeAlias = tuple[tuple[int, dict[str, Any] | Pipeline], ...]
 
@@ -42,7 +41,7 @@ def _is_whole(entry: dict[str, Any]) -> bool:
     return bool(entry.keys() & {"name", "_target_"}) or (presets.is_unnamed_with_steps(entry) and "normalize" in entry)
 
 
-def in_force(by_first_epoch: Mapping[int, T], epoch: int) -> int:
+def in_force(by_first_epoch: Mapping[int, Any], epoch: int) -> int:
     """The key of the entry that holds in this epoch. There must be one for epoch 0."""
     return max(first for first in by_first_epoch if first <= epoch)
 
@@ -107,19 +106,16 @@ def _replacement(pipeline: Pipeline, own: Pipeline) -> dict[str, Any]:
 def _with_training_steps(own: Pipeline, spec: dict[str, Any]) -> Pipeline:
     own_spec = _editable(own)
     own_sizes, sizes = presets.sizes_of(own_spec), presets.sizes_of(spec)
-    in_training: set[Any] = set()
-    in_cache: set[Any] = set()
-    live = {stage: presets.fill(spec.get(stage), sizes, in_training) for stage in _TRAINING_STAGES}
-    presets.fill(own_spec.get("fixed"), own_sizes, in_cache)
+    in_training = presets.leaves([spec.get(stage) for stage in _TRAINING_STAGES])
     if (size := sizes.get("size")) not in (None, own_sizes.get("size")) and "$size" not in in_training:
         raise ConfigError(f"size={size} changes only train, where no step has $size. Write $size in a step there.")
-    if size and "$stored_size" in in_cache and size > own_sizes["stored_size"]:
+    if size and "$stored_size" in presets.leaves(own_spec.get("fixed")) and size > own_sizes["stored_size"]:
         raise ConfigError(
             f"size={size} is above the cache's stored_size, {own_sizes['stored_size']}. Make data.pipeline.size the "
             "largest size, and start the schedule with the smaller one."
         )
-    rest = {key: presets.fill(spec[key], sizes, set()) for key in spec.keys() & {"eval", "interpolation", "normalize"}}
-    made = parse_pipeline(live | rest, "plain")
+    live = {"train": None} | {key: spec[key] for key in spec.keys() & {*_EDITABLE, "eval", "normalize"} - {"size"}}
+    made = parse_pipeline(presets.fill(live, sizes), "plain")
     if made.normalize != own.normalize:
         raise ConfigError(f"normalize is {made.normalize}, but evaluation has {own.normalize}. Give the same.")
     return replaced(own, steps=own.steps | {"train": made.steps["train"]}, batch_steps=made.batch_steps, template=spec)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import xxhash
 from lightning.pytorch import Trainer
 
 from lightning_lazydata import config
+from lightning_lazydata.cache.digests import DigestCache
 from lightning_lazydata.fields.sample import as_bytes
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.state.listing import scan_source
 from lightning_lazydata.state.module_state import ModuleState
 
 _MOST_ITEMS = 16
@@ -24,22 +26,16 @@ _SECRET = re.compile(r"storage_options|secret|passw|credential|headers|auth|(^|_
 _USER_IN_URL, _QUERY = re.compile(r"(?<=://).*@", re.DOTALL), re.compile(r"(://[^?#]*)[?#].*", re.DOTALL)
 
 
-def _flattened(arguments: Mapping[Any, Any], prefix: str = "data/") -> dict[str, Any]:
+def _flattened(settings: Mapping[Any, Any], prefix: str = "data/") -> dict[str, Any]:
     """Nested settings by their dotted names, as numbers and text, without credentials."""
-    return dict(_leaves(arguments, prefix))
-
-
-def _leaves(settings: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    flat: dict[str, Any] = {}
     for key, given in settings.items():
         # Loggers such as MLflow's refuse other characters in a name.
         name = prefix + re.sub(r"[^\w.-]", "_", str(key))
         value = given.summary() if isinstance(given, Pipeline) else given
-        if _SECRET.search(str(key)):
-            continue
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{name}.")
-        else:
-            yield name, _scalar(value)
+        if not _SECRET.search(str(key)):
+            flat |= _flattened(value, f"{name}.") if isinstance(value, dict) and value else {name: _scalar(value)}
+    return flat
 
 
 def _scalar(value: Any) -> Any:
@@ -76,25 +72,49 @@ class LoggedSettings:
 
 def _current(state: ModuleState) -> dict[str, Any]:
     settings, summary = state.settings, state.settings.pipeline.summary()
-    sizes, listing = presets.sizes_of(summary), state.listing() if state.is_prepared else None
+    sizes, spec = presets.sizes_of(summary), settings.pipeline.spec
     return _flattened(
         {
             "source": settings.any_source.place(),
-            "pipeline": presets.fill(summary, sizes, set()) | sizes,
+            "pipeline": presets.fill(summary, sizes) | sizes,
+            "pipeline.name": None if spec is None else presets.name_in(spec, settings.preset),
             "batch_size": settings.batch_size,
             "eval_batch_size": settings.batch_size_of("eval"),
             "seed": state.epochs.seed,
             "samples": state.known_sizes or None,
-            "fingerprint": _fingerprint(listing) if listing and not listing.is_quick else None,
+            "fingerprint": _fingerprint(state) if state.is_prepared and not state.listing().is_quick else None,
         }
     )
 
 
-def _fingerprint(listing: Listing) -> str:
-    """A hash of each split's keys, inputs and labels, whatever the storage and the pipeline."""
-    index, labels = listing.index, xxhash.xxh3_64()
+def _fingerprint(state: ModuleState) -> str:
+    """A hash of each split's keys and inputs, and of the labels and masks, whatever the storage and the pipeline."""
+    listing, targets = state.listing(), xxhash.xxh3_64(_stored_targets(state))
+    index = listing.index
     for name in sorted(index.columns.keys() & {"label", "_box_labels", "_boxes", *index.meta.label_fields.values()}):
         values = column.values if isinstance(column := index.columns[name], Ragged) else column
         for block in blocks(len(values)):
-            labels.update(as_bytes(np.asarray(values[block])).data)
-    return hash_of([labels.hexdigest(), {name: listing.samples_of(name).fingerprint() for name in listing.splits.rows}])
+            targets.update(as_bytes(np.asarray(values[block])).data)
+    splits = {name: listing.samples_of(name).fingerprint() for name in listing.splits.rows}
+    return hash_of([targets.hexdigest(), splits])
+
+
+def _stored_targets(state: ModuleState) -> bytes:
+    """What identifies masks, maps and keypoints, which the index lacks: digests of all that is read of each sample."""
+    settings, prepared = state.settings, state.prepared()
+    if isinstance(settings.source, Exported):
+        # Its shards are named by their checksums.
+        return repr(settings.source.manifest.shards).encode()
+    index, row = prepared.whole.index, next(iter(prepared.splits.rows.values()))[:1]
+    sample = prepared.samples.read(int(row[0]))
+    if not sample.keys() & {"mask", "masks", "keypoints", *settings.pipeline.schema.followers}:
+        return b""
+    if index.meta.store:
+        return DigestCache(settings.cache.folder, settings.preprocessor(), index).previous.tobytes()
+    # With no cache, the samples are read once for this, and then only when their files change.
+    index = scan_source(settings, state.trained)
+    known = DigestCache(settings.cache.folder, settings.preprocessor(), index)
+    new = np.flatnonzero((digests := known.digests()) == b"")
+    digests[new] = known.read(settings.preprocessor(), index, new)[0]
+    known.save(digests)
+    return digests.tobytes()

@@ -46,7 +46,6 @@ class CacheState:
     #: The size of the shards that hold this data.
     bytes: int = 0
     why_none: str | None = None
-    JSON_KEYS = ("storage", "codec", "folder", "state", "cached", "to_build", "unreadable", "bytes", "why_none")
 
     def __str__(self) -> str:
         if self.why_none:
@@ -66,15 +65,14 @@ class BuildPlan:
     """The report of `lazydata prepare --dry-run`: the work to do, and its estimated size and time."""
 
     cache: CacheState
+    #: The cache of offline copies, if there is one.
+    copies: CacheState | None = None
     work: str | None = None
     #: Estimates from a few samples.
     bytes: int = 0
     seconds: float = 0.0
     processes: int = 0
     free_bytes: int | None = None
-    #: The cache of offline copies, if there is one.
-    copies: CacheState | None = None
-    JSON_KEYS = ("cache", "copies", "work", "bytes", "seconds", "processes", "free_bytes")
 
     @property
     def failed(self) -> bool:
@@ -96,11 +94,10 @@ class PrepareReport:
     """The report of `lazydata prepare`."""
 
     cache: CacheState
+    copies: CacheState | None
     seconds: float
     #: The keys that `on_error=skip` left out, each with its reason.
     skipped: dict[str, str]
-    copies: CacheState | None
-    JSON_KEYS = ("cache", "copies", "seconds", "skipped")
 
     def __str__(self) -> str:
         skipped = f" Left out as unreadable: {some(list(self.skipped))}." if self.skipped else ""
@@ -221,7 +218,7 @@ def prepare(module: ModuleState) -> PrepareReport:
         state = _built(data.cache, module.prepared().whole.index)
     if data.has_index and isinstance(made := module.copies(), CachedCopies):
         copies = _built(data.given_cache, made.stored.index)
-    return PrepareReport(state, time.monotonic() - started, skipped, copies)
+    return PrepareReport(state, copies, time.monotonic() - started, skipped)
 
 
 def _built(cache: Cache, index: Index) -> CacheState:

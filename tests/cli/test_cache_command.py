@@ -297,6 +297,7 @@ def test_list_and_remove_do_not_import_torch(pets):
     script = f"""if True:
         import sys
         from lightning_lazydata.cli import main
+        assert main(["cache", "list", {str(pets)!r}, "data/source=coco"]) == 0
         assert main(["cache", "list", {str(pets)!r}]) == main(["cache", "remove", {build(pets).name!r}]) == 0
         assert "torch" not in sys.modules
     """

@@ -5,7 +5,8 @@ import pytest
 from support.command import lazydata
 from support.common import code_blocks, page_text
 
-from lightning_lazydata import cli, system
+from lightning_lazydata import system
+from lightning_lazydata.cli.options import COMMANDS
 from lightning_lazydata.tools.tune import tuner
 
 PAGE = "docs/cli.md"
@@ -29,7 +30,7 @@ def test_the_pages_commands_run(photos, tmp_path, monkeypatch, short_trials):
     )
     monkeypatch.chdir(tmp_path)
     commands = [shlex.split(line, comments=True) for block in code_blocks(PAGE, "sh") for line in block.splitlines()]
-    assert {words[1] for words in commands} == set(cli.COMMANDS)
+    assert {words[1] for words in commands} == set(COMMANDS)
     for program, *words in commands:
         outcome = lazydata(*words)
         assert (program, outcome.status, bool(outcome.out)) == ("lazydata", 0, True), (words, outcome)
@@ -39,14 +40,14 @@ def test_the_pages_commands_run(photos, tmp_path, monkeypatch, short_trials):
 def test_the_json_reports_have_the_keys_that_the_page_lists(photos, tmp_path, monkeypatch, short_trials):
     monkeypatch.chdir(tmp_path)
     rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", page_text(PAGE).split("\n## JSON\n")[1].split("\n## ")[0], re.M)
-    assert {command.split()[0] for command, _ in rows} == set(cli.COMMANDS)
+    assert {command.split()[0] for command, _ in rows} == set(COMMANDS)
     for command, keys in rows:
         more = ["--to", "out"] * (command == "export")
         report = lazydata(*command.split(), photos, "data.pipeline.size=28", "data.executor=0", *more, "--json").json
         assert list(report) == re.findall(r"\w+", keys)
 
 
-@pytest.mark.parametrize("name", cli.COMMANDS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_the_page_has_every_option(name):
     options = set(re.findall(r"--[\w-]+", lazydata(name, "--help").out)) - {"--help"}
     assert "--json" in options

@@ -8,7 +8,7 @@ import pytest
 from support.command import lazydata
 from support.common import REPOSITORY, draw_photos
 
-from lightning_lazydata.cli import COMMANDS
+from lightning_lazydata.cli.options import COMMANDS
 
 SMALL = "data.pipeline.size=28"
 
@@ -29,7 +29,8 @@ def broken_source():
 def test_help_and_bad_overrides_answer_without_importing_the_heavy_libraries():
     script = """if True:
         import contextlib, sys
-        from lightning_lazydata.cli import COMMANDS, main
+        from lightning_lazydata.cli import main
+        from lightning_lazydata.cli.options import COMMANDS
         for words in ([], ["--help"], *([name, "--help"] for name in COMMANDS)):
             with contextlib.suppress(SystemExit):
                 main(words)
@@ -93,7 +94,7 @@ def test_a_name_that_is_not_utf8_is_printed(tmp_path, capfd):
         (["data.size=3"], "Did you mean data.pipeline.size?"),
         (["data/storage=hdf"], "Could not find 'data/storage/hdf'"),
         (["data.batch_size=0"], "data.batch_size cannot be 0"),
-        (["data.pipeline.sise=3"], "no data.pipeline.sise. Did you mean 'size'?"),
+        (["data.pipeline.sise=3"], "data.pipeline.sise is not a known option. Did you mean 'size'?"),
         (["batch_size=3"], "Did you mean data.batch_size?"),
         (["+seed=3"], "no effect. Did you mean data.seed?"),
         (["size=3"], "Did you mean data.pipeline.size?"),
@@ -102,7 +103,7 @@ def test_a_name_that_is_not_utf8_is_printed(tmp_path, capfd):
         (["source=coco"], "Did you mean data/source?"),
         (["data.source=coco"], "Write data/source=coco"),
         (["data.source.features=x"], "data/source that has it: arrays, table."),
-        (["data.pipeline.train.HorizontalFlip.p=1"], "Name the preset too"),
+        (["data.pipeline.train.HorizontalFlip.p=1"], "data/pipeline=imagenet  to edit the preset"),
         (["data.split.group=(a"], """inner quotes: 'data.split.group="(a"'"""),
         (["data.seed=0,1"], "Ambiguous value"),
         (["data.seed=${nowhere}"], "nowhere"),

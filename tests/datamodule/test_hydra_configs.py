@@ -109,6 +109,14 @@ def test_a_users_yaml_replaces_the_pipeline_whole_and_chooses_the_storage(app, c
     assert "storage hdf5" in set_up_line(app("data/storage=hdf5", yaml=own), caplog)
 
 
+def test_an_edit_with_no_preset_gets_the_line_that_names_it(app):
+    edit = "data.pipeline.train.HorizontalFlip.p=0.2"
+    with pytest.raises(InstantiationException) as raised:
+        app(edit)
+    line = str(raised.value.__cause__).splitlines()[1].split()[0]
+    assert [step.p for step in app(edit, line).pipeline.train] == [1, 0.2]
+
+
 def test_steps_alone_are_refused_with_two_lines_that_both_work(app):
     step = "+data.pipeline.train.ColorJitter.p=0.8"
     with pytest.raises(InstantiationException) as raised:

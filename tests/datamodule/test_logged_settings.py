@@ -7,6 +7,8 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger
+from PIL import Image, ImageOps
+from support.annotated import write_segmentation
 from support.common import draw_photos, noise, ready, save_image
 from support.training import READS, Recorder, Watched, data, fit, quiet_trainer
 
@@ -34,6 +36,7 @@ def test_a_logger_gets_flat_settings_beside_the_models(photos, tmp_path):
         "data/seed": 3,
         "data/source": str(photos),
         "data/batch_size": 5,
+        "data/pipeline.name": "imagenet",
         "data/pipeline.size": 28,
         "data/pipeline.stored_size": 32,
         "data/pipeline.train.HorizontalFlip.p": 0.5,
@@ -69,6 +72,14 @@ def test_the_fingerprint_follows_pixels_labels_and_splits_and_nothing_else(tmp_p
     found += [fingerprint(split={"seed": 1}), fingerprint({"root": root, "classes": ["dog", "cat"]})]
     save_image(root / "cat/cat_000.jpg", noise(99))
     assert len({*found, fingerprint()}) == 4
+
+
+def test_the_fingerprint_follows_masks_with_a_cache_and_without(tmp_path):
+    source, found = write_segmentation(tmp_path / "data"), set()
+    for _ in range(2):
+        found |= {ready(source, storage=one).hparams_initial["data/fingerprint"] for one in ("none", "memmap", "none")}
+        ImageOps.mirror(Image.open(mask := min(tmp_path.glob("data/masks/*")))).save(mask)
+    assert len(found) == 2
 
 
 def test_no_credential_is_logged(photos):

@@ -1,6 +1,9 @@
 """The module under Lightning's other name, and loaders that another library rebuilds."""
 
-import albumentations
+import importlib
+import sys
+from types import SimpleNamespace
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -8,7 +11,7 @@ from support.common import module
 from support.training import Recorder, SaveEverywhere, data, fit, seen
 from torch.utils.data import DataLoader
 
-from lightning_lazydata import Combined, DataMonitor, LazyDataError, PredictionWriter
+from lightning_lazydata import Combined, DataMonitor, LazyDataError, PredictionWriter, libraries
 from lightning_lazydata.errors import ConfigError
 
 
@@ -91,10 +94,12 @@ def test_a_loader_on_the_training_loaders_parts_is_refused_and_one_on_the_datase
     assert next(iter(DataLoader(dm.dataset("train"), 5)))[0].shape[1:] == loader.dataset[0][0].shape
 
 
-def test_albumentationsx_is_named(photos, tmp_path, monkeypatch):
+@pytest.mark.parametrize("imports", [True, False])
+def test_albumentationsx_is_named(tmp_path, monkeypatch, imports):
     (installed := tmp_path / "albumentationsx-2.5.1.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: albumentationsx\nVersion: 2.5.1\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(albumentations, "__version__", "2.5.1")
+    importlib.reload(libraries)
+    monkeypatch.setitem(sys.modules, "albumentations", SimpleNamespace(__version__="2.5.1") if imports else None)
     with pytest.raises(LazyDataError, match=r"AlbumentationsX 2\.5\.1 is installed.*pip uninstall albumentationsx"):
-        module(photos, pipeline="auto")
+        importlib.reload(libraries)

@@ -1,7 +1,6 @@
 """Makes albumentations' transforms from configs, and prepares our copies of a user's own."""
 
 import functools
-import importlib.metadata
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -10,11 +9,10 @@ import albumentations as A
 import cv2
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingExtraError
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.libraries.albumentations.crop_at_most import CenterCropAtMost
 from lightning_lazydata.libraries.albumentations.traits import BASES, nested
 
-_RELEASE = "2.0.8"
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 
 
@@ -24,19 +22,8 @@ def classes() -> dict[str, Any]:
     return {name: kind for name, kind in named.items() if isinstance(kind, type) and issubclass(kind, BASES)}
 
 
-def check_installed() -> None:
-    """Raises if `import albumentations` gave its successor, whose transforms draw and are called in other ways."""
-    if A.__version__ != _RELEASE and any(importlib.metadata.distributions(name="albumentationsx")):
-        raise MissingExtraError(
-            f"AlbumentationsX {A.__version__} is installed under the import name albumentations, and this package "
-            f"needs albumentations {_RELEASE}. Run: pip uninstall albumentationsx, and then: pip install "
-            f"--force-reinstall albumentations=={_RELEASE}"
-        )
-
-
 def make(name: str, options: dict[str, Any], where: str) -> Any:
     """The transform that a config names."""
-    check_installed()
     kind = classes()[name]
     if name == "CenterCrop" and options.pop("at_most", False) and not options.get("pad_if_needed"):
         kind = CenterCropAtMost
@@ -66,7 +53,6 @@ def box_limits(transform: Any) -> dict[str, float]:
 
 def adopt(transform: Any, where: str) -> None:
     """Checks our copy of a user's transform and edits it: masks are not interpolated, and box settings are cleared."""
-    check_installed()
     for inner, place in nested(transform, where):
         # albumentations only warns of an unknown argument, and then runs at its default strength.
         if unknown := getattr(inner, "invalid_args", None):

@@ -17,7 +17,6 @@ class Findings(Generic[_Item]):
 
     count: int
     listed: list[_Item]
-    JSON_KEYS = ("count", "listed")
 
     def lines(self, show: Callable[[list[_Item]], str]) -> str:
         left_out = self.count - len(self.listed)
@@ -32,7 +31,6 @@ class Member:
     #: None for a sample that data.split leaves unused.
     split: str | None
     label: str
-    JSON_KEYS = ("key", "split", "label")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,6 @@ class Group:
     #: How many of the samples each split has.
     splits: dict[str, int]
     samples: Findings[Member]
-    JSON_KEYS = ("match", "splits", "samples")
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
@@ -58,7 +55,6 @@ class Unreadable:
 
     key: str
     reason: str
-    JSON_KEYS = ("key", "reason")
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,6 @@ class Audit:
     missing_classes: dict[str, Findings[str]]
     #: Groups of copies that agree in split and label. They skew no score, so they are only counted.
     other_duplicates: int
-    JSON_KEYS = ("samples", "unreadable", "across_splits", "conflicting_labels", "missing_classes", "other_duplicates")
 
     @property
     def failed(self) -> bool:

@@ -44,19 +44,6 @@ class StoreInfo:
     dead_bytes: int
     last_used: datetime.datetime
     in_use: bool
-    JSON_KEYS = (
-        "name",
-        "sources",
-        "storage",
-        "codec",
-        "fixed",
-        "offline",
-        "sizes",
-        "bytes",
-        "dead_bytes",
-        "last_used",
-        "in_use",
-    )
 
     def steps(self) -> str:
         """Its steps with their sizes, such as `SmallestMaxSize(max_size=256)`."""
@@ -74,7 +61,6 @@ class SideFileInfo:
     bytes: int
     last_used: datetime.datetime
     in_use: bool
-    JSON_KEYS = ("name", "what", "bytes", "last_used", "in_use")
 
 
 @dataclass(frozen=True)
@@ -87,7 +73,6 @@ class CacheListing:
     side_files: list[SideFileInfo]
     #: The reason for each cache that was left out, by its path.
     not_listed: dict[str, str]
-    JSON_KEYS = ("folder", "source", "caches", "side_files", "not_listed")
 
     def __str__(self) -> str:
         everything: list[StoreInfo | SideFileInfo] = [*self.caches, *self.side_files]
@@ -129,7 +114,6 @@ class Removal:
     name: str
     what: str
     bytes: int
-    JSON_KEYS = ("name", "what", "bytes")
 
 
 @dataclass
@@ -143,7 +127,6 @@ class CleanReport:
     in_use: list[str] = field(default_factory=list)
     #: The shards that were rewritten, with about how many bytes of dead records they held.
     compacted: list[Removal] = field(default_factory=list)
-    JSON_KEYS = ("folder", "dry_run", "removed", "in_use", "compacted")
 
     def __str__(self) -> str:
         lines = [table([(one.name, byte_size(one.bytes), one.what) for one in self.removed], "<>")] * bool(self.removed)

@@ -51,7 +51,6 @@ class VerifyReport:
     removed: list[str] = field(default_factory=list)
     #: The reason for each file or folder that was left out, by its path.
     not_checked: dict[str, str] = field(default_factory=dict)
-    JSON_KEYS = ("folder", "shards", "bytes", "other_files", "damaged", "removed", "not_checked")
 
     @property
     def failed(self) -> bool:

@@ -42,7 +42,6 @@ class Extent:
     median: list[int]
     most: list[int]
     dtype: str
-    JSON_KEYS = ("least", "median", "most", "dtype")
 
     @classmethod
     def of(cls, forms: Sequence[_ShapeAndDtype]) -> "Extent":

@@ -27,7 +27,6 @@ class Split:
     samples: int | None
     #: How many samples, boxes or pixels each class has.
     classes: dict[str, int] | None
-    JSON_KEYS = ("samples", "classes")
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,19 +47,6 @@ class Summary:
     #: For each live stage, whether the compiled kernels make its batches, or why not.
     kernels: list[str]
     cache: CacheState
-    JSON_KEYS = (
-        "source",
-        "classes",
-        "splits",
-        "counting",
-        "looked_at",
-        "unreadable",
-        "fields",
-        "cached_steps",
-        "live_steps",
-        "kernels",
-        "cache",
-    )
 
     def __str__(self) -> str:
         fields = [(name, *(extents.get(point, "") for point in POINTS)) for name, extents in self.fields.items()]

@@ -39,7 +39,6 @@ class StepTime:
     when: str
     #: For one sample, on one core.
     microseconds: float
-    JSON_KEYS = ("step", "when", "microseconds")
 
 
 class Stopwatch:

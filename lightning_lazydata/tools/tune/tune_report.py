@@ -41,7 +41,6 @@ class Trial:
     #: Why the full data would not load as fast as the subset did.
     obstacle: str | None
     changes_pixels: bool
-    JSON_KEYS = ("workers", "storage", "codec", "samples_per_second", "bytes", "obstacle", "changes_pixels")
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,6 @@ class Advice:
     overrides: list[str]
     changes_pixels: bool
     reason: str
-    JSON_KEYS = ("overrides", "changes_pixels", "reason")
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,6 @@ class TuneReport:
     #: Settings that were not measured, each with the reason.
     left_out: dict[str, str]
     advice: list[Advice]
-    JSON_KEYS = ("samples", "sampled", "batch_size", "steps", "bottleneck", "trials", "left_out", "advice")
 
     def __str__(self) -> str:
         steps = [(step.step, step.when, f"{step.microseconds:,.1f}") for step in self.steps]
