@@ -42,10 +42,10 @@ docs: .venv/installed
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --nitpicky --conf-dir docs --doctree-dir build/doctrees . build/site
 	cp build/site/README.html build/site/index.html
 
-# Measures every figure of the manual, and writes it into the pages. PHOTOS names a folder of JPEGs. TRIAL=--trial only
+# Measures every figure of the manual, and writes it into the pages. PHOTOS names a folder of JPEGs. ARGS=--trial only
 # shows that it all runs. The other loaders stay out of .venv, in a folder of their own.
 figures: $(ENVIRONMENTS)/peers/installed
-	PYTHONPATH=$(abspath $(<D)) $(BIN)/python benchmarks/figures.py $(PHOTOS) $(TRIAL)
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/python benchmarks/figures.py $(PHOTOS) $(ARGS)
 
 $(ENVIRONMENTS)/peers/installed: benchmarks/peers.txt | .venv/installed
 	$(UV) pip install --quiet --python $(BIN)/python --target $(@D) --no-deps --no-build-isolation --requirements $<

@@ -25,6 +25,7 @@ from tables import Table, markdown, number
 
 BENCHMARKS = Path(__file__).parent
 RESULTS = BENCHMARKS.parent / "build/figures"
+CORES = len(os.sched_getaffinity(0))
 #: Each script's arguments, and those that `--trial` adds to see quickly that everything runs.
 RUNS = {
     "every_recipe": ("{photos}", "--count 4 --turns 1"),
@@ -57,18 +58,16 @@ class Bar(NamedTuple):
     colour: str
 
 
-def measure(photos: Path, trial: bool) -> Results:
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    results = {}
+def measure(photos: Path, folder: Path, trial: bool) -> None:
+    """Runs each script in a process of its own, and leaves its tables in the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
     for script, (arguments, trial_arguments) in RUNS.items():
-        output, started = RESULTS / f"{script}.json", time.monotonic()
+        output, started = folder / f"{script}.json", time.monotonic()
         with tempfile.TemporaryDirectory() as scratch:
             words = arguments.split() + (trial_arguments.split() if trial else [])
             words = [word.format(photos=photos, scratch=scratch) for word in words]
             subprocess.run([sys.executable, BENCHMARKS / f"{script}.py", *words, "--json", output], check=True)
-        results[script] = json.loads(output.read_text())
         print(f"\n{script}.py took {time.monotonic() - started:.0f} s", flush=True)
-    return results
 
 
 def by_name(rows: Table) -> dict[str, dict[str, Any]]:
@@ -88,7 +87,7 @@ def machine() -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     versions = ", ".join(f"{name} {importlib.metadata.version(package)}" for name, package in PEERS.items())
     return paragraph(
-        f"All figures are from one run on {len(os.sched_getaffinity(0))} cores ({cpu[0]}) with "
+        f"All figures are from one run on {CORES} cores ({cpu[0]}) with "
         f"{psutil.virtual_memory().total / 2**30:.0f} GB, Linux, Python {platform.python_version()} and no GPU. "
         f"The versions are {versions}."
     )
@@ -100,10 +99,10 @@ def headline(results: Results) -> str:
     lead = {name: number(row["Our lead"]) for name, row in rows.items()}
     return paragraph(
         f"With your own transform objects and the same pixels, ten published recipes run {mean} times as fast as in a "
-        f"hand-written `Dataset`, as a geometric mean; the worst runs {worst} times as fast. A random resized crop and "
-        f"flip gives {lead['FFCV']} times FFCV's images a second, or {lead['FFCV, no flip']} times if FFCV leaves out "
-        f"its slow flip. It gives {lead['ImageFolder']} times those of torchvision's `ImageFolder`, which includes the "
-        "gain from the cache's smaller images."
+        f"hand-written `Dataset`, as a geometric mean; the worst runs {worst} times as fast. On {CORES} cores, a "
+        f"random resized crop and flip gives {lead['FFCV']} times FFCV's images a second, or {lead['FFCV, no flip']} "
+        f"times if FFCV leaves out its slow flip. It gives {lead['ImageFolder']} times those of torchvision's "
+        "`ImageFolder`, which includes the gain from the cache's smaller images."
     )
 
 
@@ -188,11 +187,16 @@ def write_pages(results: Results, root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder with JPEG photos below it, some of them 500 pixels wide")
-    parser.add_argument("--trial", action="store_true", help="measure at a tiny size, and write into build/figures")
+    parser.add_argument("--trial", action="store_true", help="measure at a tiny size, and leave the pages alone")
+    parser.add_argument("--redraw", action="store_true", help="write the last run's figures again, without measuring")
     options = parser.parse_args()
+    folder = RESULTS / "trial" if options.trial else RESULTS
     # A missing peer stops the run now, and not after the measurements.
     print(machine())
-    write_pages(measure(options.photos, options.trial), RESULTS if options.trial else BENCHMARKS.parent)
+    if not options.redraw:
+        measure(options.photos, folder, options.trial)
+    results = {script: json.loads((folder / f"{script}.json").read_text()) for script in RUNS}
+    write_pages(results, folder if options.trial else BENCHMARKS.parent)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,17 @@ HEAD = """\
 
 <!-- Made from the docstrings by `make docs`. Edit those, and not this page. -->
 
+```python
+from lightning_lazydata import LazyDataModule
+
+dm = LazyDataModule("data/shapes", batch_size=32)
+print(dm.num_classes, len(dm.keys("train")), dm.fields["image"].shape)
+```
+
+```text
+3 120 (3, 224, 224)
+```
+
 `Index` is imported from `lightning_lazydata.sources`, and the rest from `lightning_lazydata`. Defaults are in brackets.
 Lightning's own hooks are not listed. [Sources' options](source-reference.md) and [Splits](splits.md) have the keys of
 `source` and `split`."""

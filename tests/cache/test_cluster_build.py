@@ -20,7 +20,7 @@ from distributed import Client, LocalCluster
 from distributed.utils import get_mp_context
 from support.caches import cache_dir, tables
 from support.command import lazydata
-from support.common import assert_same, code_blocks, epoch, module
+from support.common import assert_same, code_block, epoch, module
 from support.programs import PRELOADED
 
 from lightning_lazydata import Pipeline
@@ -212,7 +212,7 @@ def test_threads_build_the_same_batches_and_leave_the_callers_random_state(photo
 
 @pytest.mark.integration
 def test_the_command_of_the_manual_builds_on_the_cluster(photos, address, tmp_path):
-    command = code_blocks("docs/cluster.md", "sh")[1].replace("tcp://host:8786", address)
+    command = code_block("docs/cluster.md", "tcp://", "sh").replace("tcp://host:8786", address)
     words = shlex.split(command.replace("/shared/flowers", str(photos)).replace("/shared", str(tmp_path)))
     assert lazydata(*words[1:]).status == 0
     assert tables()

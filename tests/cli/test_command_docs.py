@@ -1,9 +1,10 @@
 import re
-import shlex
 
 import pytest
+from support.annotated import write
 from support.command import lazydata
 from support.common import code_blocks, page_text
+from support.manual import run_page, tutorial_names
 
 from lightning_lazydata import system
 from lightning_lazydata.cli.options import COMMANDS
@@ -21,19 +22,13 @@ def short_trials(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_pages_commands_run(photos, tmp_path, monkeypatch, short_trials):
-    for folder in ("data", "conf"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "data" / "shapes").symlink_to(photos)
-    (tmp_path / "conf" / "train.yaml").write_text(
-        "defaults: [{data: lazy}, _self_]\ndata: {source: {root: data/shapes}}"
-    )
+def test_the_pages_commands_run_and_give_what_it_shows(tmp_path, monkeypatch, short_trials):
     monkeypatch.chdir(tmp_path)
-    commands = [shlex.split(line, comments=True) for block in code_blocks(PAGE, "sh") for line in block.splitlines()]
-    assert {words[1] for words in commands} == set(COMMANDS)
-    for program, *words in commands:
-        outcome = lazydata(*words)
-        assert (program, outcome.status, bool(outcome.out)) == ("lazydata", 0, True), (words, outcome)
+    tutorial_names()
+    write(tmp_path / "conf/train.yaml", "defaults: [{data: lazy}, _self_]\ndata: {source: {root: data/shapes}}")
+    commands = [line.split()[:2] for block in code_blocks(PAGE, "sh") for line in block.splitlines()]
+    assert {tuple(words) for words in commands} == {("lazydata", name) for name in COMMANDS}
+    run_page("docs/cli.md")
 
 
 @pytest.mark.slow

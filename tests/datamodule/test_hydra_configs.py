@@ -9,7 +9,7 @@ import pytest
 import torch
 from hydra.errors import InstantiationException
 from support.command import lazydata
-from support.common import assert_same, code_blocks, module, noise, save_image
+from support.common import assert_same, code_block, code_blocks, module, noise, save_image
 from support.configs import OPT_IN, fit_and_test, from_hydra
 
 from lightning_lazydata import Combined, LazyDataError, LazyDataModule, config
@@ -82,7 +82,8 @@ def test_the_yaml_lists_every_argument_with_pythons_default():
 
 @pytest.mark.slow
 def test_every_command_line_of_the_manual_does_what_it_says(app, caplog):
-    lines = [shlex.split(line)[2:] for line in code_blocks("docs/hydra.md", "sh")[0].splitlines() if " -m " not in line]
+    block = code_block("docs/hydra.md", " -m ", "sh")
+    lines = [shlex.split(line)[2:] for line in block.splitlines() if " -m " not in line]
     sized, splits, edited, turned_off, folded, coded = (app(*line) for line in lines)
     assert (sized.batch_size, next(iter(sized.train_dataloader()))[0].shape) == (128, (24, 3, 160, 160))
     assert re.match(r"train 24, val 3, test 3; storage hdf5 .*RandomResizedCrop.*workers 0", set_up_line(sized, caplog))

@@ -20,7 +20,7 @@ import requests
 from moto.server import ThreadedMotoServer
 from support.caches import Child, cache_dir, wait_until
 from support.command import lazydata
-from support.common import code_blocks, module
+from support.common import code_block, module
 from support.configs import from_hydra
 from support.ddp import launch
 from support.exports import PLAIN, Noise, Proxy, assert_equal, everything, from_export
@@ -332,7 +332,7 @@ def test_two_ranks_with_workers_train_from_s3_through_one_small_cache(url, proxy
 
 
 def test_the_commands_of_the_manual_train_from_s3(proxy, photos, tmp_path):
-    commands = code_blocks("docs/cluster.md", "sh")[2].replace("data/shapes", str(photos))
+    commands = code_block("docs/cluster.md", "s3://", "sh").replace("data/shapes", str(photos))
     export, train = map(shlex.split, commands.splitlines())
     assert lazydata(*export[1:]).status == 0
     dm = from_hydra(tmp_path, *train[2:], "data.num_workers=0")

@@ -19,7 +19,7 @@ from support import annotated, stacks
 from support.annotated import write
 from support.common import REPOSITORY, code_blocks, draw_photos, noise, page_text, save_image
 from support.containers import encoded, save_lmdb, save_tar
-from support.manual import assert_shown, run_page, tutorial_names
+from support.manual import BLOCK, assert_shown, run_page, tutorial_names
 from support.training import quiet_trainer
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -51,8 +51,26 @@ def test_output_that_a_page_does_not_give_is_noticed():
 def test_every_page_with_code_has_a_test():
     tests = "".join(file.read_text(encoding="utf-8") for file in (REPOSITORY / "tests").rglob("test_*.py"))
     pages = [f"docs/{page.name}" for page in (REPOSITORY / "docs").glob("*.md")]
-    run = re.findall(r'(?:run_page|code_blocks)\("(.+?)"', tests)
+    run = re.findall(r'(?:run_page|code_blocks?)\("(.+?)"', tests) + [f"docs/{page}.md" for page in FIRST_EXAMPLES]
     assert [page for page in pages if code_blocks(page) and page not in run] == []
+
+
+def test_every_page_for_users_starts_with_code_and_what_it_gives():
+    for page in (REPOSITORY / "docs").glob("*.md"):
+        start = "## ".join(page_text(page).split("\n## ")[: 3 if page.stem == "tutorial" else 2])
+        shows = any(shown for _, _, shown in BLOCK.findall(start)) or "\n![" in start
+        assert shows or page.stem == "design", page.name
+
+
+#: Other tests run what follows these headings.
+FIRST_EXAMPLES = {"trainers": "accelerate", "formats": "A cache", "extending": "A file type"}
+FIRST_EXAMPLES |= dict.fromkeys(("install", "troubleshooting", "source-reference", "api"))
+
+
+@pytest.mark.parametrize(("page", "until"), FIRST_EXAMPLES.items())
+def test_a_pages_first_example_gives_what_it_shows(page, until):
+    shutil.make_archive("photos", "zip", "data/shapes")
+    assert "LazyDataModule" in run_page(f"docs/{page}.md", until)
 
 
 @pytest.mark.integration
@@ -226,10 +244,9 @@ def test_clusters():
 @pytest.mark.integration
 def test_the_hydra_script_reads_the_config_beside_it():
     write(Path("train.yaml"), code_blocks("docs/hydra.md", "yaml")[0])
-    script = write(Path("train.py").absolute(), code_blocks("docs/hydra.md")[0])
-    assert "['circle', 'square', 'triangle']" in subprocess.check_output(
-        [sys.executable, script, "data.source.root=data/shapes"], text=True
-    )
+    write(Path("train.py"), code_blocks("docs/hydra.md")[0])
+    _, command, shown = BLOCK.findall(page_text("docs/hydra.md"))[1]
+    assert_shown(shown, subprocess.check_output([sys.executable, *command.split()[1:]], text=True))
 
 
 def write_well_known_sets():
@@ -261,6 +278,7 @@ def test_recipes(names):
     assert len(left["scores"]) == 3
     assert next(iter(left["features"].train_dataloader()))[0].shape == (64, 3)
     assert list(left["predictions"]) == list(left["dm"].keys("val")) and not torch.equal(*left["passes"][:2])
+    assert left["same"].sum(1).tolist() == [4] * 8 and left["loss"].isfinite()
     assert len(set(left["acquire"].labelled)) == 20
     assert (len(left["images"]), len(left["weak"])) == (4, 28) and not torch.equal(left["weak"], left["strong"])
 

@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from support import annotated
-from support.common import code_blocks, draw_photos
+from support.common import code_block, draw_photos
 from support.ddp import launch
 from support.training import quiet_trainer
 
 pytestmark = pytest.mark.integration
-ACCELERATE, HUGGING_FACE, DETR = code_blocks("docs/trainers.md")
+ACCELERATE, HUGGING_FACE, DETR = (
+    code_block("docs/trainers.md", name) for name in ("Accelerator", "TrainingArguments", "DetrImageProcessor")
+)
 
 ON_TWO_RANKS = """
 import json, os, sys, torch

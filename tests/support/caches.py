@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import xxhash
-from support.common import code_blocks, module, noise
+from support.common import code_block, module, noise
 
 from lightning_lazydata import Pipeline
 from lightning_lazydata.sources import Index, Source
@@ -23,7 +23,7 @@ PATIENCE_S = 120
 
 
 _documented = {"__name__": __name__}
-exec(code_blocks("docs/extending.md")[1], _documented)
+exec(code_block("docs/extending.md", "class Npz"), _documented)
 #: A user's own storage.
 Npz = _documented["Npz"]
 

@@ -31,6 +31,12 @@ def code_blocks(name, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page_text(name), re.DOTALL)
 
 
+def code_block(name, words, language="python"):
+    """The one block of a page that has these words."""
+    (block,) = [block for block in code_blocks(name, language) if words in block]
+    return block
+
+
 def noise(seed, height=40, width=48, channels=3):
     return np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
 

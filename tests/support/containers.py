@@ -10,7 +10,7 @@ import lmdb
 import numpy as np
 import torch
 from PIL import Image
-from support.common import code_blocks, noise, ready, save_image
+from support.common import code_block, noise, ready, save_image
 from support.training import Recorder
 
 from lightning_lazydata import Pipeline
@@ -104,7 +104,7 @@ def write_zip(root, edited=None):
 
 
 _documented = {"__name__": __name__}
-exec("\n".join(code_blocks("docs/extending.md")[:2]), _documented)
+exec("\n".join(code_block("docs/extending.md", f"class {name}") for name in ("ZippedPhotos", "Npz")), _documented)
 ZippedPhotos, Npz = _documented["ZippedPhotos"], _documented["Npz"]
 
 

@@ -15,9 +15,10 @@ from support.configs import from_hydra
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
-def run_page(page, **names):
-    """Runs the page's blocks in order, in the working folder. Returns the names that they leave."""
-    for language, code, shown in BLOCK.findall(page_text(page)):
+def run_page(page, until=None, **names):
+    """Runs the page's blocks in order, in the working folder, up to the heading `until`. Returns their names."""
+    text = page_text(page)
+    for language, code, shown in BLOCK.findall(text[: text.index(f"## {until}\n")] if until else text):
         with captured() as output:
             if language == "python":
                 exec(code, names)
@@ -34,7 +35,7 @@ def run_commands(block):
             continue
         if line.startswith("lazydata "):
             outcome = lazydata(*shlex.split(line)[1:])
-            assert outcome.status == 0, outcome
+            assert outcome.status == 0 and outcome.out, outcome
             print(outcome.out)
         elif "train.py " in line:
             dm = from_hydra(Path.cwd(), *shlex.split(line.partition("train.py ")[2]), "data.num_workers=0")
