@@ -22,7 +22,8 @@ from lightning_lazydata.index.index import Index
 SETTLED_NS = 2_000_000_000
 #: Mixed into the stamps of content that an earlier release may have misread, such as TIFF, so that it is hashed again.
 REDECODED = 3
-_MISREAD = (".tif", ".tiff", ".pgm", ".ppm", ".pnm")
+#: The extensions of such files.
+MISREAD = (".tif", ".tiff", ".pgm", ".ppm", ".pnm")
 
 
 class Source(ABC):
@@ -146,13 +147,13 @@ def file_stamp(file: str | os.PathLike[str]) -> int:
         return 0
     # ctime and the inode give away an edit that restores the size and mtime, as `cp -p` and rsync do.
     state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    return hash((*state, REDECODED) if str(file).lower().endswith(_MISREAD) else state) % 2**63 or 1
+    return hash((*state, REDECODED) if str(file).lower().endswith(MISREAD) else state) % 2**63 or 1
 
 
 def stamps_in_folder(folder: str, names: list[str]) -> list[int]:
     """The `file_stamp` of each of these files in a folder, in half the time: the folder is looked up only once."""
     joined = "/".join(names).lower()
-    if names and os.stat in os.supports_dir_fd and not any(extension in joined for extension in _MISREAD):
+    if names and os.stat in os.supports_dir_fd and not any(extension in joined for extension in MISREAD):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             now, statuses = time.time_ns(), (os.stat(name, dir_fd=descriptor) for name in names)

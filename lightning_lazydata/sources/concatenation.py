@@ -1,22 +1,24 @@
-"""Concatenates the columns of several indexes, for `Joined`: class ids are matched by name, and keys made unique."""
+"""Concatenates several indexes, for `Joined`: class ids are matched by name, and keys made unique."""
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.index.columns import Column, Ragged, Texts
 from lightning_lazydata.index.hashing import hash_texts, mix
-from lightning_lazydata.index.index import LABEL_PREFIX, NO_LABEL, Index
+from lightning_lazydata.index.index import LABEL_PREFIX, NO_LABEL, Index, IndexMeta
+from lightning_lazydata.index.lazy_columns import LazyColumn, by_part, lazy_concatenate, lazy_map
 from lightning_lazydata.sources.folders.paths import joint_stamps
 from lightning_lazydata.sources.labels.parse import class_ids
 
 # Columns of class ids, which are renumbered so that classes match by name.
 _CLASS_COLUMNS = ("label", "_box_labels", "_shape_labels")
+_Table = dict[str, Any]
 
 
 def renumbered(index: Index, classes: list[str]) -> dict[str, Any]:
@@ -32,11 +34,14 @@ def renumbered(index: Index, classes: list[str]) -> dict[str, Any]:
     return columns
 
 
-def renumbered_column(column: Column, own: list[str], classes: list[str]) -> Column:
+def renumbered_column(column: Any, own: list[str], classes: list[str]) -> Any:
+    """A column of ids of the classes `own`, or of flags for them, as one of `classes`."""
     if isinstance(column, Ragged):
         return Ragged(np.asarray(renumbered_column(column.values, own, classes)), column.offsets)
     if not own or own == classes:
         return column
+    if isinstance(column, LazyColumn):
+        return lazy_map(column, functools.partial(renumbered_column, own=own, classes=classes))
     new_ids = class_ids([*own, None], classes)
     if column.ndim == 1:
         return np.asarray(new_ids[column])
@@ -46,49 +51,70 @@ def renumbered_column(column: Column, own: list[str], classes: list[str]) -> Col
     return flags
 
 
-def joined_unreadable(indexes: Sequence[Index]) -> dict[int, str]:
-    """Why samples cannot be read, by their rows in the joined index."""
-    found, first = dict[int, str](), 0
-    for index in indexes:
-        found |= {first + row: reason for row, reason in index.meta.unreadable.items()}
+def concatenate(indexes: Sequence[Index], splits: Sequence[list[str]], meta: IndexMeta) -> Index:
+    """One index with the classes and splits of `meta`, which is lazy if all parts are. `splits` has each part's."""
+    is_lazy = all(index.is_lazy for index in indexes)
+    indexes = indexes if is_lazy else [index.whole() for index in indexes]
+    tables, unreadable, first = [], dict[int, str](), 0
+    for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
+        table = renumbered(index, meta.classes)
+        codes = np.array([(meta.splits or ["train"]).index(name) for name in own], np.int16)
+        table["_part"] = _constant(index, np.int16(part))
+        table["_split"] = lazy_map(table["_split"], codes.take) if len(own) > 1 else _constant(index, codes[0])
+        tables.append(table)
+        unreadable |= {first + row: reason for row, reason in index.meta.unreadable.items()}
         first += len(index)
-    return found
+    columns = _lazy_columns(indexes, splits, tables) if is_lazy else _packed_columns(indexes, tables)
+    return Index.of_columns(columns, replace(meta, unreadable=unreadable))
 
 
-def concatenate_lazily(
-    indexes: Sequence[Index], splits: list[list[str]], names: list[str], classes: list[str]
-) -> dict[str, Any]:
-    """Concatenates the columns of lazy indexes, lazily.
+def _constant(index: Index, value: np.generic) -> LazyColumn:
+    return by_part(len(index), np.zeros(1, np.int64), np.array([value]))
 
-    If a part has the same file name as an earlier one in the same split, its keys get the part's number in front.
-    """
-    labels = [index.columns["label"].dtype for index in indexes if "label" in index.columns]
+
+def _lazy_columns(indexes: Sequence[Index], splits: Sequence[list[str]], tables: list[_Table]) -> _Table:
+    """If a part has the same file name as an earlier one in the same split, its keys get the part's number in front."""
+    labels = [table["label"].dtype for table in tables if "label" in table]
     if len(set(labels)) > 1:
         raise SourceError("The sources differ in the kind or shape of 'label'. Join only sources that agree on it.")
-    tables, seen = [], set[tuple[str, str]]()
-    for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
-        table, codes = dict(index.columns), np.array([names.index(name) for name in own], np.int16)
-        constant = functools.partial(lazy_columns.by_part, len(index), np.zeros(1, np.int64))
-        table["_part"] = constant(np.array([part], np.int16))
-        table["_split"] = lazy_columns.lazy_map(table["_split"], codes.take) if len(own) > 1 else constant(codes)
-        if "label" in table:
-            renumber: Any = functools.partial(renumbered_column, own=index.classes, classes=classes)
-            table["label"] = lazy_columns.lazy_map(table["label"], renumber)
-        elif labels:
-            table["label"] = constant(np.array([np.nan if labels[0].kind == "f" else NO_LABEL], labels[0]))
+    seen = set[tuple[str, str]]()
+    for part, (index, own, table) in enumerate(zip(indexes, splits, tables, strict=True)):
+        if labels:
+            table.setdefault("label", _constant(index, labels[0].type(np.nan if labels[0].kind == "f" else NO_LABEL)))
         if seen & (files := {(split, file) for split in own for file in index.meta.files}):
-            table["key"] = lazy_columns.lazy_map(table["key"], functools.partial(np.add, np.array(f"{part}:", object)))
-            table["_hash"] = lazy_columns.lazy_map(table["_hash"], functools.partial(_salted, part))
+            table["key"] = lazy_map(table["key"], functools.partial(np.add, np.array(f"{part}:", object)))
+            table["_hash"] = lazy_map(table["_hash"], functools.partial(_salted, part))
         seen |= files
-        tables.append(table)
-    return {name: lazy_columns.lazy_concatenate([table[name] for table in tables]) for name in tables[0]}
+    return {name: lazy_concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 def _salted(salt: int, hashes: Array) -> Array:
     return mix(hashes, salt)
 
 
-def concatenate_column(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
+def _packed_columns(indexes: Sequence[Index], tables: list[_Table]) -> _Table:
+    names = {name for table in tables for name in table}
+    for part, (index, table) in enumerate(zip(indexes, tables, strict=True)):
+        if "_group" in names:
+            table.setdefault("_group", mix(index.hashes, part))
+        if "_annotated" in names:
+            table.setdefault("_annotated", index.labelled())
+    columns: _Table = {name: _column(name, tables) for name in {name: None for table in tables for name in table}}
+    ids, shown = columns.get("_image_id"), columns.get("image_id")
+    if isinstance(ids, np.ndarray) and isinstance(shown, np.ndarray):
+        # Dict batches show this column, so an image without an id gets its number there too.
+        lacks = np.repeat(["image_id" not in table for table in tables], list(map(len, indexes)))
+        columns["image_id"] = np.where(lacks, np.where(ids == -1, np.arange(len(ids)), ids), shown)
+    # A key that its split has already gets its part's number in front, as in `1:cat/a.jpg`.
+    if (repeated := repeats(np.rec.fromarrays([columns["_split"], columns["_hash"]]))).any():
+        rows = list(zip(columns["key"], repeated, columns["_part"], strict=True))
+        columns["_own_key"] = Texts.of(key if again else "" for key, again, _ in rows)
+        columns["key"] = Texts.of(f"{part}:{key}" if again else key for key, again, part in rows)
+        columns["_hash"] = hash_texts(columns["key"])
+    return columns
+
+
+def _column(name: str, tables: Sequence[Mapping[str, Column]]) -> Column:
     """Concatenates one column of all the parts. Parts that lack it get rows that are empty, or mean `no value`."""
 
     def form(column: Column) -> tuple[Any, ...]:
@@ -107,22 +133,13 @@ def concatenate_column(name: str, tables: Sequence[Mapping[str, Column]]) -> Col
         return model.of_lengths(values, np.concatenate(lengths))
     is_id = name in ("label", "_image_id") or name.startswith(LABEL_PREFIX)
     blank = np.nan if model.dtype.kind == "f" else NO_LABEL if is_id else 0
-    return np.concatenate(
-        [
-            np.asarray(t[name]) if name in t else np.full((len(t["key"]), *model.shape[1:]), blank, model.dtype)
-            for t in tables
-        ]
-    )
+    shapes = ((len(table["key"]), *model.shape[1:]) for table in tables)
+    blanks = (np.broadcast_to(np.array(blank, model.dtype), shape) for shape in shapes)
+    return np.concatenate([table.get(name, none) for table, none in zip(tables, blanks, strict=True)])
 
 
-def prefix_repeated_keys(columns: dict[str, Any]) -> None:
-    """Makes keys unique within a split: a repeated one gets its part's number in front, as in `1:cat/a.jpg`."""
-    pairs: Array = np.rec.fromarrays([columns["_split"], columns["_hash"]])
-    repeated = np.ones(len(pairs), bool)
-    repeated[np.unique(pairs, return_index=True)[1]] = False
-    if repeated.any():
-        own = columns["key"]
-        columns["_own_key"] = Texts.of(key if again else "" for key, again in zip(own, repeated, strict=True))
-        rows = zip(own, repeated, columns["_part"], strict=True)
-        columns["key"] = Texts.of(f"{part}:{key}" if again else key for key, again, part in rows)
-        columns["_hash"] = hash_texts(columns["key"])
+def repeats(values: Array) -> Array:
+    """Whether each value is one that came earlier too."""
+    repeated = np.ones(len(values), bool)
+    repeated[np.unique(values, return_index=True)[1]] = False
+    return repeated

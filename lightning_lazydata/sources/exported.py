@@ -7,13 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_lazydata.errors import (
-    ConfigError,
-    ExportError,
-    MissingFileError,
-    UnreadableError,
-    byte_size,
-)
+from lightning_lazydata.errors import ConfigError, ExportError, MissingFileError, UnreadableError, byte_size
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.files.atomic import write_json
 from lightning_lazydata.files.cache_paths import FETCHED, FetchedPaths

@@ -12,17 +12,10 @@ from lightning_lazydata.errors import LazyDataError, SourceError, some
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.categories import numberings_of, with_numberings
 from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
-from lightning_lazydata.index.hashing import hash_texts, mix
+from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.concatenation import (
-    concatenate_column,
-    concatenate_lazily,
-    joined_unreadable,
-    prefix_repeated_keys,
-    renumbered,
-    renumbered_column,
-)
+from lightning_lazydata.sources.concatenation import concatenate, renumbered_column
 from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.labels.cells import is_missing
 from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets, spelt_alike
@@ -51,47 +44,46 @@ class Joined(Source):
 
     def __init__(self, parts: Sequence[tuple[Source, str | None]], keys: Sequence[str]) -> None:
         self.parts, self._keys = list(parts), list(keys)
-        self.preset = self.parts[0][0].preset
-        self.thread_safe = all(source.thread_safe for source, _ in self.parts)
-        self.reads_scenes = any(source.reads_scenes for source, _ in self.parts)
-        self.in_place = all(source.in_place for source, _ in self.parts)
-        self.field_kinds = {name: kind for source, _ in self.parts for name, kind in source.field_kinds.items()}
-
-    def with_kinds(self, kinds: Mapping[str, str]) -> "Joined":
-        return (
-            Joined([(source.with_kinds(kinds), split) for source, split in self.parts], self._keys) if kinds else self
-        )
+        self.sources = sources = [source for source, _ in parts]
+        self.preset = sources[0].preset
+        self.thread_safe = all(source.thread_safe for source in sources)
+        self.reads_scenes = any(source.reads_scenes for source in sources)
+        self.in_place = all(source.in_place for source in sources)
+        self.field_kinds = {name: kind for source in sources for name, kind in source.field_kinds.items()}
 
     def with_parts(self, change: Callable[[Source], Source]) -> "Joined":
-        return Joined([(change(source), split) for source, split in self.parts], self._keys)
+        """The same join of each source's `change`. It is `self` if that leaves them all as they are."""
+        parts = [(change(source), split) for source, split in self.parts]
+        is_same = all(new is old for (new, _), old in zip(parts, self.sources, strict=True))
+        return self if is_same else Joined(parts, self._keys)
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> "Joined":
+        return self.with_parts(lambda source: source.with_kinds(kinds))
 
     def with_scenes(self, wanted: bool) -> "Joined":
-        parts = [(source.with_scenes(wanted), split) for source, split in self.parts]
-        return self if wanted == self.reads_scenes else Joined(parts, self._keys)
+        return self.with_parts(lambda source: source.with_scenes(wanted))
 
     def for_trained(self, classes: Sequence[str]) -> "Joined":
-        parts = [(source.for_trained(classes), split) for source, split in self.parts]
-        same = all(new is old for (new, _), (old, _) in zip(parts, self.parts, strict=True))
-        return self if same else Joined(parts, self._keys)
+        return self.with_parts(lambda source: source.for_trained(classes))
 
     def flip_pairs(self) -> list[tuple[int, int]] | None:
-        known = [pairs for source, _ in self.parts if (pairs := source.flip_pairs()) is not None]
+        known = [pairs for source in self.sources if (pairs := source.flip_pairs()) is not None]
         if any(pairs != known[0] for pairs in known):
             raise SourceError("The sources differ in their left and right keypoints. Join only sources that agree.")
         return known[0] if known else None
 
     def identity(self) -> Any:
-        return [source.identity() for source, _ in self.parts]
+        return [source.identity() for source in self.sources]
 
     @property
     def anchor(self) -> Path | None:
-        return self.parts[0][0].anchor
+        return self.sources[0].anchor
 
     def place(self) -> str:
-        return " + ".join(source.place() for source, _ in self.parts)
+        return " + ".join(source.place() for source in self.sources)
 
     def decoding(self) -> dict[str, Any]:
-        options = [source.decoding() for source, _ in self.parts]
+        options = [source.decoding() for source in self.sources]
         merged: dict[str, Any] = {}
         for name in {name: None for option in options for name in option}:
             values = [option[name] for option in options if name in option]
@@ -99,13 +91,13 @@ class Joined(Source):
         return merged
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        return self.parts[int(row["_part"])][0].read(_own_row(row))
+        return self.sources[int(row["_part"])].read(_own_row(row))
 
     def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
-        return self.parts[int(row["_part"])][0].image_files(_own_row(row))
+        return self.sources[int(row["_part"])].image_files(_own_row(row))
 
     def keys_are_positions(self, index: Index) -> Array:
-        flags = np.array([source.keys_are_positions(index)[0] for source, _ in self.parts])
+        flags = np.array([source.keys_are_positions(index)[0] for source in self.sources])
         return np.broadcast_to(flags[0], len(index)) if len(set(flags)) == 1 else flags[index.columns["_part"]]
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
@@ -113,7 +105,7 @@ class Joined(Source):
         fields: dict[str, list[Any]] = {}
         for part in np.unique(parts).tolist():
             places = np.flatnonzero(parts == part)
-            for name, values in self.parts[part][0].read_many(index, rows[places]).items():
+            for name, values in self.sources[part].read_many(index, rows[places]).items():
                 own = fields.setdefault(name, [None] * len(rows))
                 for place, value in zip(places.tolist(), values, strict=True):
                     own[place] = value
@@ -128,22 +120,22 @@ class Joined(Source):
         indexes: list[Index] = []
         for (given, split), where in zip(self.parts, self._keys, strict=True):
             source = given if split in (None, "train") else given.as_held_out()
+            if words and isinstance(source, TextLabelSource):
+                source = source.with_class_words(words)
             with errors_at(where):
-                index = (
-                    source.with_class_words(words) if words and isinstance(source, TextLabelSource) else source
-                ).scan()
+                index = source.scan()
             if not len(index):
                 raise SourceError(f"{where} ({source.place()}) has no samples. Correct it, or leave it out.")
             if new := set(filter(is_missing, index.classes)) - words:
                 words |= new
-                if any(isinstance(earlier, TextLabelSource) for earlier, _ in self.parts[: len(indexes)]):
+                if any(isinstance(earlier, TextLabelSource) for earlier in self.sources[: len(indexes)]):
                     return self._scanned(words)
             indexes.append(index)
         return indexes
 
     def _numbered_alike(self, indexes: list[Index]) -> list[Index]:
         """If one part's classes are numbers, names a Hugging Face Dataset's classes by their ids too, to match."""
-        named = [isinstance(source, Dataset) and source.has_label_names for source, _ in self.parts]
+        named = [isinstance(source, Dataset) and source.has_label_names for source in self.sources]
         if not any("".join(index.classes).isdecimal() for index, own in zip(indexes, named, strict=True) if not own):
             return indexes
         return [
@@ -196,7 +188,7 @@ class Joined(Source):
 
     def _shared_files(self, indexes: list[Index], drawn: list[int]) -> Array | None:
         """The groups of rows that share image files, if the parts that are `drawn` from have several tables."""
-        files = {part: fields for part in drawn if (fields := self.parts[part][0].image_paths(indexes[part]))}
+        files = {part: fields for part in drawn if (fields := self.sources[part].image_paths(indexes[part]))}
         if len(files) < 2:
             return None
         firsts = np.cumsum([0, *map(len, indexes)])
@@ -210,57 +202,25 @@ class Joined(Source):
         return shared_file_groups(names, links)
 
     def _joined(self, indexes: list[Index]) -> Index:
-        splits = [
-            self._splits(index, source, split) for index, (source, split) in zip(indexes, self.parts, strict=True)
-        ]
+        splits = []
+        for index, (source, split) in zip(indexes, self.parts, strict=True):
+            if split not in (None, "predict") and len(own := index.meta.splits) > 1:
+                raise SourceError(
+                    f"data.source.{split} is {source.place()}, which has splits of its own ({', '.join(own)}). "
+                    "Point it at one of them, or give it as the whole source. For a table, split=false ignores its own."
+                )
+            splits.append([split] if split else index.meta.splits or ["train"])
         self._check_masks(indexes, splits)
         if len({index.meta.image_name for index in indexes} - {None}) > 1:
             raise SourceError("The sources differ in the name of their first image. Give each the same one first.")
-        classes = self._classes(indexes)
-        names = list({name: None for own in splits for name in own})
-        decided = any(split or index.meta.splits for index, (_, split) in zip(indexes, self.parts, strict=True))
+        has_splits = any(split for _, split in self.parts) or any(index.meta.splits for index in indexes)
         meta = replace(
             indexes[0].meta,
-            classes=classes,
-            splits=names if decided else [],
-            unreadable=joined_unreadable(indexes),
+            classes=self._classes(indexes),
+            splits=list({name: None for own in splits for name in own}) if has_splits else [],
+            features=joined_features(index.meta.features for index in indexes),
         )
-        if all(index.is_lazy for index in indexes):
-            return Index.of_columns(concatenate_lazily(indexes, splits, names, classes), meta)
-        indexes = [index.whole() for index in indexes]
-        tables = []
-        for part, (index, own) in enumerate(zip(indexes, splits, strict=True)):
-            table = renumbered(index, classes)
-            table["_part"] = np.full(len(index), part, np.int16)
-            codes = np.array([names.index(name) for name in own], np.int16)
-            table["_split"] = codes[index.columns["_split"]] if len(own) > 1 else np.full(len(index), codes[0])
-            if any("_group" in other.columns for other in indexes):
-                table.setdefault("_group", mix(index.hashes, part))
-            if any("_annotated" in other.columns for other in indexes):
-                table.setdefault("_annotated", index.labelled())
-            tables.append(table)
-        columns = {
-            name: concatenate_column(name, tables) for name in {name: None for table in tables for name in table}
-        }
-        ids, shown = columns.get("_image_id"), columns.get("image_id")
-        if isinstance(ids, np.ndarray) and isinstance(shown, np.ndarray):
-            # Dict batches show this column, so an image without an id gets its number there too.
-            lacks = np.repeat(["image_id" not in table for table in tables], list(map(len, indexes)))
-            columns["image_id"] = np.where(lacks, np.where(ids == -1, np.arange(len(ids)), ids), shown)
-        prefix_repeated_keys(columns)
-        return Index.of_columns(
-            columns, replace(meta, features=joined_features(index.meta.features for index in indexes))
-        )
-
-    @staticmethod
-    def _splits(index: Index, source: Source, split: str | None) -> list[str]:
-        own: list[str] = index.meta.splits
-        if split not in (None, "predict") and len(own) > 1:
-            raise SourceError(
-                f"data.source.{split} is {source.place()}, which has splits of its own ({', '.join(own)}). "
-                "Point it at one of them, or give it as the whole source. For a table, split=false ignores its own."
-            )
-        return [split] if split else own or ["train"]
+        return concatenate(indexes, splits, meta)
 
     def _check_masks(self, indexes: Sequence[Index], splits: Sequence[list[str]]) -> None:
         """Refuses a split in which only some parts' boxes have masks."""

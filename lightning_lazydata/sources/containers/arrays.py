@@ -19,10 +19,7 @@ from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, array_names, close_open_arrays
 from lightning_lazydata.sources.containers.large_rows import LargeRow
-from lightning_lazydata.sources.decoding.channels import (
-    CHANNELS,
-    channel_place,
-)
+from lightning_lazydata.sources.decoding.channels import CHANNELS, channel_place
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 

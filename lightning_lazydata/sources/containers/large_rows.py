@@ -12,9 +12,7 @@ from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.containers.array_files import ArrayLocation, close_open_arrays
-from lightning_lazydata.sources.decoding.channels import (
-    channel_place,
-)
+from lightning_lazydata.sources.decoding.channels import channel_place
 from lightning_lazydata.sources.decoding.formats import decoding
 
 

@@ -17,10 +17,7 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.containers import array_fields
-from lightning_lazydata.sources.decoding.channels import (
-    CHANNELS,
-    channels_of,
-)
+from lightning_lazydata.sources.decoding.channels import CHANNELS, channels_of
 from lightning_lazydata.sources.decoding.extra_fields import field_file
 from lightning_lazydata.sources.decoding.images import SourceImage, take_bands
 from lightning_lazydata.sources.derived_files import DerivedFilesSource

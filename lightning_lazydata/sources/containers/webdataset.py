@@ -1,34 +1,32 @@
 """The `webdataset` source: tar shards, in which members that share a name up to its first dot are one sample."""
 
 import bz2
-import glob
 import gzip
 import json
 import lzma
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from braceexpand import braceexpand
 from tqdm.auto import tqdm
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, byte_size, counted, log, some
+from lightning_lazydata.errors import ConfigError, SourceError, byte_size, counted, log, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import MOST_LINE, open_file
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.base import REDECODED, file_stamp, require
+from lightning_lazydata.sources.base import REDECODED, file_stamp
+from lightning_lazydata.sources.concatenation import repeats
 from lightning_lazydata.sources.containers.records import RecordSource, as_text
 from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.derived_files import file_version, pack_texts, unpack_texts
 from lightning_lazydata.sources.folders.own_splits import file_splits, names_several_splits
-from lightning_lazydata.sources.folders.walk import nearest_folder, walk
+from lightning_lazydata.sources.folders.walk import files_at, nearest_folder
 from lightning_lazydata.sources.labels.classes import Classes
 
 AUTO = "auto"
@@ -95,28 +93,9 @@ class WebDataset(RecordSource):
                 return open(self.derived.unpacked(str(shard), version, lambda: opener(shard)), "rb")  # noqa: B023
         return open(shard, "rb")
 
-    def _shards(self) -> list[Path]:
-        if os.path.isdir(self.root):
-            found = [entry.path for _, entry in walk(str(self.root), extensions=_SHARDS)]
-        elif os.path.exists(self.root):
-            found = [str(self.root)]
-        else:
-            folder = self.anchor
-            try:
-                names = list(braceexpand(str(self.root.relative_to(folder)), escape=False))
-            except ValueError as error:
-                raise ConfigError(f"data.source.root: the braces in {self.root} do not pair. Mend them.") from error
-            found = [
-                str(require(folder / match))
-                for name in names
-                for match in sorted(glob.glob(name, root_dir=folder)) or [name]
-            ]
-        if not found:
-            raise MissingFileError(f"data.source.root: {self.root} holds no {', '.join(_SHARDS)} files. Correct it.")
-        return [Path(path) for path in dict.fromkeys(found)]
-
     def scan(self) -> Index:
-        shards = self._shards()
+        names = files_at(self.root, _SHARDS)
+        shards = list(map(self.anchor.joinpath, names))
         stamps = np.array([file_stamp(shard) for shard in shards], np.uint64)
         versions = [file_version(shard) for shard in shards]
         progress = tqdm(list(zip(shards, versions, strict=True)), desc="listing", unit="shard", delay=2, leave=False)
@@ -129,8 +108,10 @@ class WebDataset(RecordSource):
             for field in ("key", *self.fields)
             if field not in self._pixel_fields
         }
-        names = [Path(os.path.relpath(shard, self.anchor)).as_posix() for shard in shards]
-        keys = self._prefix_repeated_keys(texts.pop("key"), names, owners)
+        # Shards may number their samples alike.
+        if (repeated := repeats(hash_texts(keys := texts.pop("key")))).any():
+            rows = zip(keys, repeated, owners, strict=True)
+            keys = Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
         if self.fields.get("label") == AUTO:
             lacking = np.diff(texts["label"].offsets) == 0
             if lacking.all():
@@ -157,15 +138,6 @@ class WebDataset(RecordSource):
         stamps[tiffs & (stamps != 0)] += np.uint64(REDECODED)
         splits = file_splits(names, self.root, shards=True) if names_several_splits(names) else []
         return self._index(keys, texts, stamps, columns, mask_of, map(splits.__getitem__, owners) if splits else None)
-
-    def _prefix_repeated_keys(self, keys: Texts, names: list[str], owners: Array) -> Texts:
-        """Makes keys unique where shards number their samples alike: a repeated one gets its shard's name in front."""
-        repeated = np.ones(len(keys), bool)
-        repeated[np.unique(hash_texts(keys), return_index=True)[1]] = False
-        if not repeated.any():
-            return keys
-        rows = zip(keys, repeated, owners, strict=True)
-        return Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
 
     def _listing(self, shard: Path, version: int) -> dict[str, Array]:
         """A shard's keys, spans and texts. They are cached, since listing a tar takes a read for each member."""

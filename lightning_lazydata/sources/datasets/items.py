@@ -15,14 +15,11 @@ from PIL import Image
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError, log
 from lightning_lazydata.fields.kinds import spatial_axes, with_own_names
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array, Sample, with_channels
 from lightning_lazydata.sources.containers import array_fields
-from lightning_lazydata.sources.decoding.channels import (
-    CHANNELS,
-    common_place,
-    place_in_items,
-)
-from lightning_lazydata.sources.decoding.images import COLORS
+from lightning_lazydata.sources.decoding.channels import CHANNELS, common_place, place_in_items
+from lightning_lazydata.sources.decoding.images import COLORS, in_color
+from lightning_lazydata.sources.decoding.survey import judge, lost_in_color
 
 # What a pair's target may have besides its boxes and labels, and in what form.
 _OPTIONAL = {"masks": "0 and 1 in boxes x height x width", "keypoints": "boxes x keypoints x 2 or 3"}
@@ -59,6 +56,15 @@ class ItemForm:
             (name, usual): common_place(own, functools.partial(place_in_items, usual=usual))
             for (name, usual), own in shapes.items()
         }
+
+    def check_color(self, items: Mapping[int, Any]) -> None:
+        """Refuses PIL images that `color` would make dark or blank. It takes some items, by their numbers."""
+        seen = []
+        for number, item in items.items():
+            if self.color != "unchanged" and isinstance(image := self._values(item).get("image"), Image.Image):
+                stored = with_channels(np.asarray(image))
+                seen.append(lost_in_color(stored, functools.partial(self._in_color, image)) | {"key": f"item {number}"})
+        judge(seen, self.place, "image")
 
     def _channel_place(self, name: str, usual: str, shape: Sequence[int]) -> str:
         decided = (self.places or {}).get((name, usual), "auto")
@@ -179,10 +185,13 @@ class ItemForm:
             channels = self._channel_place(name, _usual_place(value), array.shape)
         return array_fields.as_field(name, array, channels, kind, spatial_axes(self.kinds))
 
-    def _in_color(self, image: Image.Image) -> Image.Image:
+    def _in_color(self, image: Image.Image) -> Array:
+        if image.mode.startswith("I;16"):
+            # Pillow's own conversion would cut every value down to 255.
+            return in_color(with_channels(np.asarray(image, np.uint16)), self.color)
         plain = {"1": "L", "P": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(image.mode, image.mode)
         mode = {"rgb": "RGB", "gray": "L"}.get(self.color, plain)
-        return image if mode == image.mode else image.convert(mode)
+        return np.asarray(image if mode == image.mode else image.convert(mode))
 
 
 def entries_of(item: Mapping[str, Any]) -> dict[str, Any]:

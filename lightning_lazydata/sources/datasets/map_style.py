@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -113,7 +113,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
 
     def _item(self, number: int) -> Sample:
         if self.form.places is None:
-            self.form.decide_channels(self._probed_items())
+            self.form.decide_channels(self._probed_items().values())
         item = self.form.sample(raw := self._raw_item(number), number)
         item |= image_id_of(raw) if "boxes" in item else {}
         if "boxes" not in item or "image" not in item or len(item["boxes"]) or not self._empty_rows:
@@ -131,10 +131,13 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
                     return {name: np.atleast_1d(item[name])[:0].copy() for name in BOX_FIELDS if name in item}
         return {}
 
-    def _probed_items(self) -> Iterator[Any]:
+    def _probed_items(self) -> dict[int, Any]:
+        """A few evenly spaced items by their numbers, less those that cannot be read."""
+        items = {}
         for number in _evenly_spaced(len(self.dataset)):
             with contextlib.suppress(UnreadableError):
-                yield self._raw_item(number)
+                items[number] = self._raw_item(number)
+        return items
 
     def _raw_item(self, number: int) -> Any:
         dataset = self.dataset
@@ -158,11 +161,12 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
 
     def scan(self) -> Index:
         self._made = None if self._config else self._made
-        self.form.places = None
         vars(self).pop("_empty_rows", None)
         count = len(self.dataset)
         if not count:
             return Index([])
+        self.form.decide_channels((probed := self._probed_items()).values())
+        self.form.check_color(probed)
         subject = f"{self.place()} {self._config} {self.form.fields} {count} {self._probe(count)}"
         subject += f" {self.field_kinds}" if self.field_kinds else ""
         listing = self.derived.load_listing(subject, self.version) if self.version else None

@@ -100,13 +100,21 @@ def tiff_pixels(tiff: Tiff, unchanged: bool) -> Array:
         return upright(tiff.pixels(unchanged), tiff.orientation)
 
 
-def decoder_mark(data: bytes, unchanged: bool) -> str:
+def decoder_mark(data: bytes, unchanged: bool, has_bands: bool = False) -> str:
     """A suffix for a file's signature, so that records which an earlier release decoded wrongly are not reused."""
     if data.startswith(NPY):
         return " npy"
     if unchanged and (header := _PNM_HEADER.match(data)):
         return "" if int(header[2]) == 255 or (int(header[2]) == 65535 and data[:2] in (b"P2", b"P5")) else " unscaled"
-    return " tifffile" if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged) else ""
+    if tiff := tiff_header(data):
+        return " tifffile" * (not tiff.suits_pillow(unchanged)) + " pages" * (tiff.drops_pages and not has_bands)
+    return ""
+
+
+def is_drawn_in_alpha(pixels: Array) -> bool:
+    """Whether an image is all one colour, and only its transparency varies."""
+    has_alpha = pixels.ndim == 3 and pixels.shape[2] in (2, 4)
+    return bool(has_alpha and np.ptp(pixels[:, :, -1]) and (pixels[:, :, :-1] == pixels[0, 0, :-1]).all())
 
 
 class _PillowSettings:

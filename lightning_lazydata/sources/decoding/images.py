@@ -54,7 +54,8 @@ class SourceImage(ImageFile):
     role: str = "image"
 
     def signature(self) -> str:
-        text = ImageFile(self.data, self.color).signature() + (f" bands {list(self.bands)}" if self.bands else "")
+        mark = decoder_mark(self.data, self.color == "unchanged", bool(self.bands))
+        text = f"ImageFile { {'color': self.color} }{mark}" + (f" bands {list(self.bands)}" if self.bands else "")
         # Only where the source's decision differs from the file's own shape, so that other records stay valid.
         if self.channels != "auto" and self.data.startswith(NPY):
             text += f" {self.channels}" * (npy_array(self.data).strides != npy_array(self.data, self.channels).strides)
@@ -87,7 +88,7 @@ class SourceImage(ImageFile):
                     f"it has {pixels.shape[2]} bands; set data.source.color=unchanged to keep them all, or choose "
                     f"some, as in data.source.bands={[2, 1, 0] if pixels.shape[2] > 2 else [0]}"
                 )
-            return _in_color(pixels, self.color)
+            return in_color(pixels, self.color)
 
     def _stored(self, resize: ResizePlan | None) -> tuple[Array, bool]:
         """The upright pixels, and whether the format says which bands are the picture."""
@@ -123,7 +124,8 @@ def take_bands(pixels: Array, bands: tuple[int, ...]) -> Array:
     return pixels.take(bands, axis=-1)
 
 
-def _in_color(pixels: Array, color: str) -> Array:
+def in_color(pixels: Array, color: str) -> Array:
+    """Pixels of height x width x channels in one of the `COLORS`."""
     if color == "unchanged":
         return np.ascontiguousarray(pixels)
     # Alpha is dropped, as torchvision's ImageFolder drops it.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
 from lightning_lazydata.errors import UnreadableError, some
 from lightning_lazydata.fields.kinds import PLANE_ON
@@ -15,6 +15,7 @@ from lightning_lazydata.sources.decoding.formats import (
     decoder_mark,
     exif_orientation,
     has_deep_channels,
+    is_drawn_in_alpha,
     npy_array,
     opened,
     tiff_header,
@@ -76,17 +77,11 @@ class MaskFile(Encoded):
         return ids.reshape(self.data.size) if isinstance(self.data, VolumeData) else ids
 
     def signature(self) -> str:
-        photo = (
-            self.photo and f"Frame(width={self.photo.width}, height={self.photo.height}, turn={self.photo.orientation})"
-        )
-        return (
-            (
-                f"MaskFile {{'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}, "
-                f"'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}{decoder_mark(self.data, True)}"
-            )
-            + " lossy" * _is_lossy(self.data)
-            + " nodata" * (self._nodata() is not None)
-        )
+        photo = self.photo and "Frame(width={}, height={}, turn={})".format(*self.photo)
+        options = f"'values': {self.values!r}, 'by_color': {self.by_color!r}, 'classes': {self.classes!r}"
+        text = f"MaskFile {{{options}, 'ignore_index': {self.ignore_index!r}, 'photo': {photo}}}"
+        marks = " lossy" * _is_lossy(self.data) + " nodata" * (self._nodata() is not None)
+        return text + decoder_mark(self.data, True) + marks
 
     def palette(self) -> dict[str, int]:
         """The class id of each colour that the mask uses, if its ids are places in a palette."""
@@ -143,7 +138,7 @@ class MaskFile(Encoded):
                 if not self.by_color and has_deep_channels(image, self.data):
                     deep = ImageFile(self.data, "unchanged").decode()
                     return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], orientation
-                if _is_drawn_in_alpha(image):
+                if image.mode in ("LA", "RGBA") and is_drawn_in_alpha(np.asarray(image)):
                     raise UnreadableError("it is one colour, and only its transparency varies; save that as grey")
                 image = ImageOps.exif_transpose(image) if orientation != 1 else image
                 if self.by_color or len(image.getbands()) > 2:
@@ -256,13 +251,6 @@ def _is_lossy(data: bytes) -> bool:
         return tiff.page.compression in _TIFF_JPEGS
     is_lossy_webp = data[8:12] == b"WEBP" and b"VP8L" not in data
     return data.startswith(JPEG) or is_lossy_webp or data[4:12] == b"ftypavif"
-
-
-def _is_drawn_in_alpha(image: Image.Image) -> bool:
-    if image.mode not in ("LA", "RGBA"):
-        return False
-    ranges: Any = image.getextrema()
-    return [low != high for low, high in ranges] == [False] * (len(ranges) - 1) + [True]
 
 
 def not_ignored(ids: Array, ignore_index: int | None) -> Any:

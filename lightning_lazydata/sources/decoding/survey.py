@@ -4,7 +4,7 @@
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -14,7 +14,7 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array, Encoded
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.decoding.channels import common_place, place_in_files
-from lightning_lazydata.sources.decoding.formats import JPEG, stored_npy
+from lightning_lazydata.sources.decoding.formats import JPEG, is_drawn_in_alpha, stored_npy
 from lightning_lazydata.sources.decoding.images import SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.decoding.mask_files import MaskFile
@@ -71,10 +71,15 @@ def look(image: Encoded, key: str) -> Facts:
         facts["numbers"] = number_type(image.decode().dtype if image.color == "unchanged" else np.dtype(np.uint8))
     if image.color == "unchanged" or image.data.startswith(JPEG):
         return facts
-    stored = dataclasses.replace(image, color="unchanged").decode()
+    return facts | lost_in_color(dataclasses.replace(image, color="unchanged").decode(), image.decode)
+
+
+def lost_in_color(stored: Array, in_color: Callable[[], Array]) -> Facts:
+    """The facts about what `color` takes from an image. `in_color` gives its pixels after that."""
+    facts: Facts = {}
     if stored.dtype == np.uint16:
-        facts["peaks"] = [int(stored[:, :, : 3 if stored.shape[2] > 2 else 1].max()), int(image.decode().max())]
-    if stored.shape[2] in (2, 4) and _is_even(stored[:, :, :-1]) and not _is_even(stored[:, :, -1]):
+        facts["peaks"] = [int(stored[:, :, : 3 if stored.shape[2] > 2 else 1].max()), int(in_color().max())]
+    if is_drawn_in_alpha(stored):
         facts["drawn_in"] = stored.shape[2] - 1
     return facts
 
@@ -94,8 +99,8 @@ def judge(seen: Sequence[Facts], place: str, field: str) -> str:
     if len(drawings) > 1 and 4 * len(drawings) >= len(seen):
         Check.ALPHA_DRAWINGS.refuse(
             f"{place}: {len(drawings)} of {len(seen)} images that were looked at, such as {drawings[0]['key']}, are "
-            f"blank without their transparency. Set data.source.bands=[{drawings[0]['drawn_in']}] to take the drawing "
-            f"from it, or {option}=unchanged to keep it."
+            f"blank without their transparency. Set {option}=unchanged to keep it, or for files "
+            f"data.source.bands=[{drawings[0]['drawn_in']}] to take the drawing from it."
         )
     shapes = [facts["shape"] for facts in seen if "shape" in facts]
     return common_place(shapes, place_in_files) if shapes else "auto"
@@ -120,7 +125,3 @@ def judge_together(seen: Sequence[Facts], place: str, field: str) -> int:
         depths = " and ".join(f"that of {key} has {numbers}" for numbers, key in sorted(examples.items()))
         raise SourceError(f"{place}: the files of {field} differ in their bit depth: {depths}. {MIXED_DEPTHS}.")
     return NUMBER_TYPES.index(next(iter(examples), ""))
-
-
-def _is_even(pixels: Array) -> bool:
-    return bool((pixels == pixels[0, 0]).all())

@@ -31,6 +31,9 @@ class Tiff:
 
     def __init__(self, content: IO[bytes], pages_are_bands: bool = False) -> None:
         file = tifffile.TiffFile(content)
+        if file.pages.is_multipage and file.is_shaped and file.series[0].shape in (s.shape for s in file.series[1:]):
+            # Pages that tifffile wrote one by one are each a series. Without its notes, they are a stack.
+            file = tifffile.TiffFile(content, offset=0, is_shaped=False)
         page: Any = file.pages.first
         stack: Any = file.series[0] if file.pages.is_multipage else page
         #: Whether the first page is only a thumbnail, so that another is read.

@@ -29,6 +29,8 @@ Loader = Callable[[str], Any]
 ARRAYS = (".npy",)
 #: The files of depth and flow, which are never listed as images.
 FLOAT_MAPS = (".flo", ".pfm", ".dpt")
+# What a loader's PIL images are converted to, since an array cannot say that it has alpha or a palette.
+_PLAIN_MODES = {"1": "L", "LA": "L", "P": "RGB", "RGBA": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}
 
 
 @dataclass(frozen=True)
@@ -171,9 +173,10 @@ def _loaded(loader: Loader, file: str, mask: bool) -> bytes:
     option = "data.source.mask_loader" if mask else "data.source.loader"
     try:
         value = loader(file)
-        if isinstance(value, Image.Image) and not mask and value.mode in ("1", "P", "LA", "RGBA", "CMYK", "YCbCr"):
-            value = value.convert("L" if value.mode in ("1", "LA") else "RGB")
         array = array_fields.to_numpy(value)
+        is_picture = isinstance(value, Image.Image) and not mask
+        if is_picture and value.mode in _PLAIN_MODES and not formats.is_drawn_in_alpha(array):
+            array = np.asarray(value.convert(_PLAIN_MODES[value.mode]))
     except ImportError:
         raise
     except Exception as error:

@@ -23,6 +23,7 @@ from lightning_lazydata.sources.folders.own_splits import unused_splits_of_class
 from lightning_lazydata.sources.folders.paths import words_in
 from lightning_lazydata.sources.folders.stray_masks import check_no_masks
 from lightning_lazydata.sources.guess import is_export, suggest_source
+from lightning_lazydata.sources.labels.checks import check_not_quantities
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import class_ids
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS, SPLIT_WORDS
@@ -112,6 +113,9 @@ class ImageFolder(ImageSource, ClassSource):
         classes = settle_classes(dict(sorted(found.items())), self.classes, self.root, bool(self.class_map))
         if self.label_pattern and self.classes is None and all(map(str.isdecimal, classes)):
             classes.sort(key=int)
+        if self.classes is None and not self.class_map and not self.held_out:
+            fix = "For classes, set data.source.classes={'*': '*'}. For quantities, list them in a table."
+            check_not_quantities(classes, str(self.root), fix)
         labels = np.repeat(class_ids((run.name for run in runs), classes), [run.count for run in runs])
         index = Index(
             texts,

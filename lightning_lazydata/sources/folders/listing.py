@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_lazydata.errors import LazyDataError, SourceError, UnreadableError
-from lightning_lazydata.sources.base import stamps_in_folder
+from lightning_lazydata.sources.base import MISREAD, REDECODED, stamps_in_folder
 from lightning_lazydata.sources.decoding.formats import image_bytes
 from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import normalize_path
@@ -66,10 +66,13 @@ class ZipTree(DiskTree):
         return len(self._files[prefix]), sorted(self._folders[prefix])
 
     def files(self, prefix: str) -> Iterator[tuple[list[str], list[int]]]:
-        members = map(self._members.__getitem__, self._files[prefix])
-        yield self._files[prefix], [(member.file_size % 2**31 + 1) << 32 | member.CRC for member in members]
+        yield self._files[prefix], [_stamp(self._members[key]) for key in self._files[prefix]]
         for name in sorted(self._folders[prefix]):
             yield from self.files(f"{prefix}{name}/")
+
+
+def _stamp(member: zipfile.ZipInfo) -> int:
+    return ((member.file_size % 2**31 + 1) << 32 | member.CRC) ^ REDECODED * member.filename.lower().endswith(MISREAD)
 
 
 def read_member(root: Path, key: str, files: FileOptions) -> bytes:

@@ -134,9 +134,10 @@ class ImageHeader(NamedTuple):
     orientation: int
 
     @classmethod
-    def of(cls, data: bytes) -> "ImageHeader":
+    def of(cls, data: bytes, channels: str = "auto") -> "ImageHeader":
+        """The header of a file's bytes. `channels` says where an npy array has them."""
         if isinstance(data, LargeTiff) or data.startswith(NPY):
-            height, width, _ = (data if isinstance(data, LargeTiff) else npy_array(data)).shape
+            height, width, _ = (data if isinstance(data, LargeTiff) else npy_array(data, channels)).shape
             return cls(width, height, 1)
         if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True):
             width, height = (tiff.height, tiff.width) if tiff.orientation > 4 else (tiff.width, tiff.height)

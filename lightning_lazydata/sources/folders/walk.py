@@ -1,6 +1,7 @@
 """Finds the files under a folder, in an order that does not depend on the file system."""
 
 import contextlib
+import glob
 import operator
 import os
 import re
@@ -8,8 +9,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_lazydata.errors import SourceError, log
+from braceexpand import braceexpand
+
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, log
 from lightning_lazydata.files.cache_paths import STORE_NAME, StorePaths
+from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 
 # Folders that archivers, file servers and Windows add to people's data.
@@ -105,6 +109,31 @@ def _real(folder: str | Path) -> str:
 def nearest_folder(path: Path) -> Path:
     """The path if it is a folder, or else the closest folder above it that exists. The path may be a pattern."""
     return next((folder for folder in (path, *path.parents) if os.path.isdir(folder)), Path(path.anchor))
+
+
+def files_at(root: Path, extensions: tuple[str, ...]) -> list[str]:
+    """The files that a source's `root` stands for, by their paths from its `nearest_folder`.
+
+    It is one file, a folder whose files with these extensions count, or a pattern such as `part-*` or `{00..99}.tar`.
+    """
+    folder = nearest_folder(root)
+    if root == folder:
+        names = [name for name, _ in walk(str(root), "", extensions)]
+    elif os.path.exists(root):
+        names = [require(root).name]
+    else:
+        try:
+            patterns = list(braceexpand(root.relative_to(folder).as_posix(), escape=False))
+        except ValueError as error:
+            raise ConfigError(f"data.source.root: the braces in {root} do not pair. Mend them.") from error
+        matches = (sorted(glob.glob(pattern, root_dir=folder, recursive=True)) or [pattern] for pattern in patterns)
+        names = [Path(name).as_posix() for own in matches for name in own if require(folder / name).is_file()]
+    if not names:
+        raise MissingFileError(
+            f"data.source.root: {root} holds no {', '.join(extensions)} files. For others, give one file, or a pattern "
+            "such as 'part-*'."
+        )
+    return list(dict.fromkeys(names))
 
 
 def holds_images(folder: str, extensions: tuple[str, ...]) -> bool:

@@ -20,14 +20,14 @@ _FEW_NUMBERS = 10
 
 
 def spelt_alike(names: Iterable[str]) -> list[list[str]]:
-    """The groups of names that differ only in letter case, letter width, spacing or a closing mark.
+    """The groups of names that differ only in letter case or width, spacing, unseen characters or a closing mark.
 
     Single characters keep their case, since `a` and `A` are two classes of handwriting.
     """
     groups = defaultdict(list)
     for name in names:
         narrow = " ".join(unicodedata.normalize("NFKC", name).split())
-        folded = narrow.strip(" '\"").rstrip(".,;:").casefold()
+        folded = "".join(filter(str.isprintable, narrow)).strip(" '\"").rstrip(".,;:").casefold()
         groups[folded if len(folded) > 1 else narrow].append(name)
     return [group for group in groups.values() if len(group) > 1]
 
@@ -48,16 +48,15 @@ def check_spellings(classes: Sequence[str], place: object) -> None:
     )
 
 
-def check_not_quantities(classes: Sequence[str], what: str) -> None:
+def check_not_quantities(classes: Sequence[str], what: str, fix: str) -> None:
     """Refuses many classes that are whole numbers and do not count up from 0 or 1, as ages or prices are."""
     if not classes or not all(map(WHOLE_NUMBER.fullmatch, classes)):
         return
-    if (first := int(classes[0])) in (0, 1) and int(classes[-1]) - first < len(classes):
+    if (first := min(map(int, classes))) in (0, 1) and max(map(int, classes)) - first < len(classes):
         return
     if len(classes) > _FEW_NUMBERS:
         raise SourceError(
-            f"{what} has the {len(classes):,} numbers {some(list(classes))}, which may be classes or quantities. Set "
-            "data.source.label_type to class or regression."
+            f"{what} has the {len(classes):,} numbers {some(list(classes))}, which may be classes or quantities. {fix}"
         )
     log.info("%s: the labels %s are the classes 0 to %d", what, some(list(classes), _FEW_NUMBERS), len(classes) - 1)
 

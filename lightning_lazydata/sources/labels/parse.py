@@ -42,6 +42,7 @@ BACKGROUND = "background"
 MOST_CLASSES = 10_000_000
 
 _FRACTION = re.compile(r"[\W\d]*[.,]\d[\W\d]*|[-+\d.,]+[eE][-+]\d+")
+_FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 def normalize_class_name(text: str) -> str:
@@ -141,9 +142,11 @@ class Labeller:
 
     def _classes(self, names: Sequence[Sequence[str]], column: TextColumn, splits: Array) -> list[str]:
         """The classes in id order, with numbers in numeric order. `names` has those of each distinct cell."""
-        for cell in column.cells:
+        for cell, own in zip(column.cells, names, strict=True):
             if any("\n" in text for text in cell_items(cell)):
                 column.refuse(cell, "Close the quote that was left open, or keep the label on one line.")
+            if self.classes is None and not self.mapped and _FORMULA_ERRORS.intersection(own):
+                column.refuse(cell, "That is a spreadsheet's error. Mend the cell, or for no label, empty it.")
         found = {
             str(split) or "the table": {
                 name for code in np.unique(column.codes[splits == split]) for name in names[code]
@@ -226,7 +229,7 @@ class TextLabelSource(DerivedFilesSource):
         """Refuses classes that look like quantities, unless an argument says what they are."""
         guessed = self.labeller.kind == "auto" and self.labeller.classes is None
         if guessed and index.class_ids is not None and not self.held_out:
-            check_not_quantities(index.classes, what)
+            check_not_quantities(index.classes, what, "Set data.source.label_type to class or regression.")
 
 
 def _are_flags(rows: list[list[str]]) -> bool:
@@ -300,21 +303,9 @@ def typed_labels(texts: Sequence[str]) -> Array:
 
     A number with a leading zero, such as `010`, is a name.
     """
-    distinct: set[Any] = set(texts)
-    try:
-        # A list, so that each text is tried, whatever the set's order.
-        if all([text == str(int(text)) for text in distinct]):  # noqa: C419
-            return np.array(texts, object).astype(np.int64)
-    except OverflowError:
-        pass
-    except ValueError:
-        if all(_is_float(text) and not re.fullmatch("0[0-9]+", text) for text in distinct):
-            return np.array(texts, object).astype(np.float32)
-    return np.array(texts, object)
-
-
-def _is_float(text: str) -> bool:
-    try:
-        return bool(np.isfinite(float(text))) and "_" not in text
-    except ValueError:
-        return False
+    distinct, labels = set(texts), np.array(texts, object)
+    if all(map(WHOLE_NUMBER.fullmatch, distinct)):
+        return labels.astype(np.int64)
+    are_numbers = all(ANY_NUMBER.fullmatch(text) and not re.fullmatch("0[0-9]+", text) for text in distinct)
+    are_whole = all(text.lstrip("+-").isdecimal() for text in distinct)
+    return labels.astype(np.float32) if are_numbers and not are_whole else labels

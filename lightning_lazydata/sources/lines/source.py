@@ -1,7 +1,6 @@
 """The `lines` source: text files with one sample on each line. They are read in place, however large they are."""
 
 import contextlib
-import glob
 import itertools
 import os
 import re
@@ -20,9 +19,8 @@ from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import NO_LABEL, Index, IndexMeta
 from lightning_lazydata.index.lazy_columns import blocks
-from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders.own_splits import file_splits, names_several_splits
-from lightning_lazydata.sources.folders.walk import nearest_folder, walk
+from lightning_lazydata.sources.folders.walk import files_at, nearest_folder
 from lightning_lazydata.sources.labels.cells import ANY_NUMBER, TOTAL, TextColumn, is_missing
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import LABEL_TYPES, TextLabelSource, normalized_classes
@@ -33,7 +31,17 @@ from lightning_lazydata.sources.lines.scan import MOST_LINE_BYTES, SIZE_BITS, fa
 AUTO = "auto"
 _EXTENSIONS = {".txt": "plain", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _NOT_DATA = ("readme", "license", "licence")
-_FEW_LINES, _LOOKED_AT, _COMMON = 100, 20, 3
+# By format, the rest of the error for texts that all have a tab.
+_TABS = {
+    "plain": "would be plain text with no labels, but its lines have tabs. For label<TAB>text, set "
+    "data.source.format=tsv; if the tabs are part of the text, plain.",
+    "tsv": "has over two columns, but a tsv of lines is label<TAB>text. Read it with data/source=table; if the tabs "
+    "are part of the text, set data.source.format=tsv.",
+}
+#: How many of the first lines tell a file's format.
+_LOOKED_AT = 20
+# Below the first number of lines, each may well have a class of its own. A class with the second is not a rare one.
+_FEW_LINES, _COMMON = 5, 3
 
 
 class Lines(TextLabelSource, ClassSource):
@@ -97,19 +105,9 @@ class Lines(TextLabelSource, ClassSource):
 
     def _names(self) -> list[str]:
         """The files' paths, relative to `anchor`."""
-        if self.root.is_dir():
-            found = [name for name, _ in walk(str(self.root), extensions=(*_EXTENSIONS,))]
-            found = [name for name in found if Path(name).stem.lower() not in _NOT_DATA]
-        elif self.root.exists() or not glob.has_magic(str(self.root)):
-            found = [require(self.root).name]
-        else:
-            paths = self.anchor.glob(str(self.root.relative_to(self.anchor)))
-            found = sorted(p.relative_to(self.anchor).as_posix() for p in paths if p.is_file() and p.name[0] != ".")
-        if not found:
-            raise MissingFileError(
-                f"data.source.root: {self.root} has no files of lines. A folder's must end in "
-                f"{', '.join(_EXTENSIONS)}; for others, give one file, or a pattern such as 'part-*'."
-            )
+        found = files_at(self.root, tuple(_EXTENSIONS))
+        if self.root.is_dir() and not (found := [name for name in found if Path(name).stem.lower() not in _NOT_DATA]):
+            raise MissingFileError(f"data.source.root: {self.root} has only a README or a licence. Correct it.")
         if other := [name for name in found if self._format_of(name) != self._format_of(found[0])]:
             raise SourceError(
                 f"{self.root} has files of two formats, {found[0]} and {other[0]}. Give a pattern that matches one "
@@ -131,15 +129,10 @@ class Lines(TextLabelSource, ClassSource):
             if not all(np.isnan(numbers[block]).all() for block in blocks(listing.count)):
                 columns["label"], classes = listing.labels(None), []
         elif self.labeller.has_labels(listing.names):
-            values, classes = self._label_values(listing.names, listing.count)
+            values, classes = self._label_values(listing.names)
             columns["label"] = listing.labels(values)
-            if classes and form.format == "tsv":
-                self._check_ends(listing)
-        if (
-            "label" not in columns
-            and self.label not in (None, "label")
-            and not (listing.names or len(listing.malformed))
-        ):
+        lacks_key = "label" not in columns and not (listing.names or len(listing.malformed))
+        if lacks_key and self.label not in (None, "label"):
             raise SourceError(f"No line of {self.root} has a label under {self.label!r}. Correct data.source.label.")
         splits = file_splits(names, self.root) if self.root.is_dir() or names_several_splits(names) else []
         if distinct := list(dict.fromkeys(splits)):
@@ -149,20 +142,26 @@ class Lines(TextLabelSource, ClassSource):
             columns["_split"] = listing.per_file([distinct.index(split) for split in splits], np.int16)
         faults = {row: fault_message(int(columns["_span"][row]), form) for row in listing.malformed.tolist()}
         index = Index.of_columns(columns, IndexMeta(classes, distinct, faults, names))
-        if form.format == "plain" and self._guesses_format:
-            self._check_tabs(index, listing.malformed)
         self._check_numbers(index, str(self.root))
+        self._check_layout(index, listing, form.format)
         return self._finished(index)
 
-    def _check_tabs(self, index: Index, malformed: Array) -> None:
-        rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), malformed)
-        if len(rows) > 1 and all("\t" in text.strip() for text in self.read_many(index, rows)["text"]):
+    def _check_layout(self, index: Index, listing: LineIndex, format: str) -> None:
+        """Refuses lines that seem to have other columns than their format, or to be no samples."""
+        guessed = self.label_type == AUTO and self.classes is None and not (self.held_out or self.class_map)
+        if guessed and listing.count >= _FEW_LINES and len(index.classes) > 0.9 * listing.count:
             raise SourceError(
-                f"{self.root} would be plain text with no labels, but its lines have tabs. For label<TAB>text, set "
-                "data.source.format=tsv; if the tabs are part of the text, plain."
+                f"{self.root}: nearly every line has a label of its own, such as {min(listing.names)!r}. For text "
+                "before the label, use the table source; else set data.source.label_type to class or regression."
             )
+        rows = np.setdiff1d(np.arange(min(len(index), _LOOKED_AT)), listing.malformed)
+        texts = self.read_many(index, rows)["text"] if len(rows) and format != "jsonl" else []
+        if self._guesses_format and len(texts) > 1 and all("\t" in text.strip() for text in texts):
+            raise SourceError(f"{self.root} {_TABS[format]}")
+        if format == "tsv" and index.class_ids is not None:
+            self._check_ends(listing, starts_with_title=texts[:1] == [""])
 
-    def _check_ends(self, listing: LineIndex) -> None:
+    def _check_ends(self, listing: LineIndex, starts_with_title: bool) -> None:
         """Refuses a tsv's first line if it looks like a header, and its last if it looks like a total."""
         codes, names = listing.stored("labels"), listing.names
         first, last = codes[0], codes[-1]
@@ -178,23 +177,17 @@ class Lines(TextLabelSource, ClassSource):
         # A class of one sample is no sign where others are as rare.
         others = np.delete(np.arange(len(names)), first)
         only_word = not ANY_NUMBER.fullmatch(names[first]) and all(ANY_NUMBER.fullmatch(names[n]) for n in others)
-        if only_word or _counts(listing)[others].min() >= _COMMON:
+        if starts_with_title or only_word or _counts(listing)[others].min() >= _COMMON:
             raise SourceError(
                 f"{self.root}: only a file's first line has the label {names[first]!r}. If that line is a header, set "
                 "data.source.header=true; if it is data, false."
             )
 
-    def _label_values(self, names: list[str], count: int) -> tuple[Array, list[str]]:
+    def _label_values(self, names: list[str]) -> tuple[Array, list[str]]:
         """The label for each code of `LabelCodes`, with a last one for no label, and the classes."""
         column = TextColumn("a label", lambda row: str(self.root), decimal_comma=False)
         column.extend([*names, ""])
-        values, classes = self.labeller([column], False, np.full(len(names) + 1, "the data"))
-        if self.label_type == AUTO and self.classes is None and count >= _FEW_LINES and len(classes) > 0.9 * count:
-            raise SourceError(
-                f"{self.root}: nearly every line has a label of its own, such as {min(names)!r}. For text before "
-                "the label, use the table source; else set data.source.label_type to class or regression."
-            )
-        return values, classes
+        return self.labeller([column], False, np.full(len(names) + 1, "the data"))
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         return {"text": self._texts(self.anchor, row["_file"], int(row["_state"]), [int(row["_span"])])[0]}
@@ -215,11 +208,8 @@ class Lines(TextLabelSource, ClassSource):
 
     def _texts(self, folder: Path, name: str, state: int, spans: list[int]) -> list[str]:
         """Reads the texts at these spans of one file. Raises if the file has changed since it was indexed."""
-        path, form, sizes = (
-            os.path.join(folder, name),
-            self._line_format(name),
-            [span & MOST_LINE_BYTES for span in spans],
-        )
+        path, form = os.path.join(folder, name), self._line_format(name)
+        sizes = [span & MOST_LINE_BYTES for span in spans]
         if 0 in sizes:
             raise UnreadableError(fault_message(spans[sizes.index(0)], form))
         try:

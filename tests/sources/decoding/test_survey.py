@@ -70,6 +70,32 @@ def test_drawings_in_transparency_are_refused_but_not_one_among_photos(tmp_path,
     assert len(whole(draw(draw_photos(tmp_path / "photos", {"a": 2}), 1)).keys()) == 3
 
 
+def drawing(seed):
+    return Image.merge("LA", [Image.new("L", (48, 40)), Image.fromarray(noise(seed)[:, :, 0])])
+
+
+def test_a_loaders_drawings_in_transparency_are_refused_with_advice_that_works(tmp_path):
+    for seed in range(2):
+        drawing(seed).save(write(tmp_path / f"d/a/{seed}.png", b""))
+    source = {"root": tmp_path / "d", "loader": Image.open}
+    with pytest.raises(SourceError, match="blank without their") as caught:
+        whole(source, executor=0)
+    image = by_key(whole(source | advice(caught.value, "bands"), executor=0))["a/1.png"]["image"]
+    assert np.array_equal(image[0], noise(1)[:, :, 0])
+
+
+def test_a_datasets_pil_images_are_converted_and_judged_as_files_are():
+    def in_rgb(*images):
+        return whole({"name": "dataset", "dataset": torch.utils.data.Subset(images, range(2)), "color": "rgb"})
+
+    deep = [noise(seed)[:, :, 0].astype(np.uint16) << 8 for seed in range(2)]
+    assert np.array_equal(by_key(in_rgb(*map(Image.fromarray, deep)))["1"]["image"][2], noise(1)[:, :, 0])
+    with pytest.raises(SourceError, match=r"12 bits.*color=unchanged"):
+        in_rgb(*(Image.fromarray(pixels >> 4) for pixels in deep))
+    with pytest.raises(SourceError, match=r"item 0, are blank.*color=unchanged"):
+        in_rgb(drawing(0), drawing(1))
+
+
 def npy(array):
     np.save(file := io.BytesIO(), array)
     return file.getvalue()

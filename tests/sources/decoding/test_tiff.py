@@ -110,6 +110,16 @@ def test_bands_are_chosen_in_their_order(tmp_path):
         whole({"root": tmp_path / "d", "color": "unchanged"}).dataset("train")[1]
 
 
+def test_pages_that_were_written_one_by_one_are_a_stack(tmp_path):
+    with tifffile.TiffWriter(write(tmp_path / "d/a/0.tif", b"")) as file:
+        for page in (pixels := values("u1", 3)).transpose(2, 0, 1):
+            file.write(page)
+    with pytest.raises(UnreadableError, match="several pages"):
+        whole(tmp_path / "d").dataset("train")[0]
+    image = whole({"root": tmp_path / "d", "bands": [0, 1, 2]}).dataset("train")[0]["image"]
+    assert np.array_equal(image.permute(1, 2, 0), pixels)
+
+
 def test_many_bands_go_with_masks_and_boxes(tmp_path):
     ids = (values("u1", 1) % 3).astype(np.int16)
     write(tmp_path / "images/a.tif", tiff(values("u2", 6)))

@@ -94,6 +94,23 @@ def test_many_whole_numbers_are_classes_only_if_they_count_up(tmp_path, form):
     assert module({"train": source(range(1, 31)), "val": source(range(2, 30, 2))}).num_classes == 30
 
 
+def test_ages_in_the_names_of_folders_or_files_are_refused_with_advice_that_works(tmp_path):
+    root = save_images(tmp_path / "d", *(f"{age}/{age}_1.png" for age in range(5, 16)))
+    for source in ({"root": root}, {"root": root, "label": r"(\d+)_"}):
+        with pytest.raises(SourceError, match="11 numbers") as caught:
+            module(source).keys()
+        assert module(source | advice(caught.value, "classes")).num_classes == 11
+    assert module(save_images(root, *(f"{number}/0.png" for number in range(1, 5)))).num_classes == 15
+
+
+@pytest.mark.parametrize("cells", [["1", "#DIV/0!"], ["cat", "#N/A"]])
+def test_a_spreadsheets_error_is_no_class(tmp_path, cells):
+    content, options = "id,y\na,{}\nb,{}\n".format(*cells), {"image": "id", "label": "y"}
+    with pytest.raises(SourceError, match=r"row 3: y is '#.*spreadsheet's error"):
+        labels_of(tmp_path, "t.csv", content, **options)
+    assert labels_of(tmp_path, "t.csv", content, **options, classes=cells) == ([0, 1], cells)
+
+
 def test_the_kind_of_text_labels_does_not_depend_on_the_order_of_a_set():
     for number in range(1, 30):
         assert typed_labels([f"0{number}", f"{number}.5"]).tolist() == [f"0{number}", f"{number}.5"]

@@ -163,6 +163,21 @@ def test_labels_are_not_taken_for_text(tmp_path):
     assert lines(write(tmp_path / "a.txt", "a\tb\n\tindented\n")).classes == []
 
 
+@pytest.mark.parametrize(
+    ("text", "error", "option"),
+    [
+        ("Report\t\n" + tsv(rows(7)), "'Report'.*header=true", {"header": True}),
+        (tsv(rows(7)).replace("\n", "\tnote\n"), "over two columns.*format=tsv", {"format": "tsv"}),
+        (tsv((text, label) for label, text in rows(7)), "a label of its own", {"label_type": "class"}),
+    ],
+    ids=["a title", "a third column", "text first"],
+)
+def test_a_small_tsv_in_another_layout_is_refused(tmp_path, text, error, option):
+    with pytest.raises(SourceError, match=error):
+        lines(write(tmp_path / "a.tsv", text)).keys()
+    assert len(lines(tmp_path / "a.tsv", option, split=ALL).keys()) == 7
+
+
 def test_labels_that_differ_in_one_byte_are_told_apart_at_any_width(tmp_path, any_blocks):
     names = ["a" * width + last for width in (0, 6, 7, 8, 15, 16, 254) for last in "ab"]
     pairs = [(names[row * 5 % len(names)], str(row)) for row in range(60)]
@@ -183,13 +198,13 @@ def test_many_files_are_read_from_a_folder_or_a_pattern(tmp_path):
     write(root / "a/part-0.tsv", tsv(rows()[:25]))
     write(root / "a/part-9.tsv", "")
     write(root / "README.txt", "About")
-    for given in (root, root / "*/part-*"):
+    for given in (root, root / "*/part-*", root / "{a,b}/part-*"):
         dm = lines(given, split=ALL, as_dict=True)
         assert content(dm) == rows()
         assert dm.keys()[25] == "b/part-1.tsv:1"
         for batch in dm.train_dataloader():
             assert batch["text"] == [rows()[row][1] for row in batch["index"]]
-    with pytest.raises(MissingFileError, match="no files of lines"):
+    with pytest.raises(MissingFileError, match=r"\*\.jsonl does not exist"):
         lines(root / "*.jsonl").prepare_data()
     write(root / "c.jsonl", "{}")
     with pytest.raises(SourceError, match="two formats"):
