@@ -40,8 +40,9 @@ _TABS = {
 }
 #: How many of the first lines tell a file's format.
 _LOOKED_AT = 20
-# Below the first number of lines, each may well have a class of its own. A class with the second is not a rare one.
-_FEW_LINES, _COMMON = 5, 3
+_MANY_LINES = 100
+#: A class with so many lines is not a rare one.
+_COMMON = 3
 
 
 class Lines(TextLabelSource, ClassSource):
@@ -148,8 +149,10 @@ class Lines(TextLabelSource, ClassSource):
 
     def _check_layout(self, index: Index, listing: LineIndex, format: str) -> None:
         """Refuses lines that seem to have other columns than their format, or to be no samples."""
-        guessed = self.label_type == AUTO and self.classes is None and not (self.held_out or self.class_map)
-        if guessed and listing.count >= _FEW_LINES and len(index.classes) > 0.9 * listing.count:
+        guessed = self.label_type == AUTO and self.classes is None
+        # In a few lines, each may well have a class of its own, but hardly one of several words.
+        are_phrases = listing.count > _COMMON and not self.held_out and all(" " in name for name in index.classes)
+        if guessed and (are_phrases or listing.count >= _MANY_LINES) and len(index.classes) > 0.9 * listing.count:
             raise SourceError(
                 f"{self.root}: nearly every line has a label of its own, such as {min(listing.names)!r}. For text "
                 "before the label, use the table source; else set data.source.label_type to class or regression."
