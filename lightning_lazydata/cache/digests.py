@@ -23,6 +23,7 @@ from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.hashing import mix, nearest
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.shards.format import DIGEST
+from lightning_lazydata.sources.inputs import DEPTHS
 
 _READERS, _ROWS_A_TASK = 4, 64
 # A file that was opened for a sample: the sample's name, the number of the file's path, and the file's stamp then.
@@ -52,6 +53,8 @@ class DigestCache:
         self._newly_opened: list[tuple[int, int, int]] = []
         #: Each sample's digest when it was last seen, or empty if its key is new.
         self.previous: Array = np.zeros(len(index), DIGEST)
+        #: The hashes of each sample's inputs if it has been read for its digest, and else zeros.
+        self.inputs = np.zeros((len(index), len(DEPTHS)), np.uint64)
         self._unchanged = np.zeros(len(index), bool)
         self._count = 0
         with contextlib.suppress(OSError, ValueError):
@@ -115,6 +118,7 @@ class DigestCache:
             if isinstance(sample := preprocessor.read_or_error(index, row, opened), UnreadableError):
                 reasons[row] = str(sample)
                 return b""
+            self.inputs[row] = preprocessor.hash_inputs(index.row(row), sample)
             return digest(sample)
 
         def several(first: int) -> Array:

@@ -23,6 +23,7 @@ from lightning_lazydata.index.index import Index
 from lightning_lazydata.ops.apply import Misfit
 from lightning_lazydata.pipeline.checks import randomness
 from lightning_lazydata.pipeline.running.stage import Stage
+from lightning_lazydata.sources import inputs
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.containers.array_fields import as_instances
 from lightning_lazydata.sources.decoding.volumes import affine_of
@@ -117,6 +118,13 @@ class Preprocessor:
         if files:
             opened[row] = files
         return sample
+
+    def hash_inputs(self, row: Mapping[str, Any], raw: Sample | None, depth: int = inputs.PIECES) -> list[int]:
+        """`inputs.hash_sample`, or zeros if a file cannot be read. Data that is read in place is hashed elsewhere."""
+        with contextlib.suppress(UnreadableError, OSError):
+            if not self.source.in_place:
+                return inputs.hash_sample(self.source, row, raw, self.stage.schema.images, depth)
+        return [0] * len(inputs.DEPTHS)
 
     def decode(self, raw: Sample, opened: Versions | None = None) -> Sample:
         """Decodes the sample's files into arrays. A `Video` stays one, whose frames are decoded as they are read."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ from lightning_lazydata.storage.base import Storage
 
 #: How many cached samples each sync makes again, and how many undecodable ones it tries again.
 SPOT_CHECKS = 3
+#: Adds the samples' contents to an index, given `DigestCache.inputs`.
+AddContents = Callable[[Index, Array], Index]
 
 
 def _random_rows(rows: Array) -> list[int]:
@@ -109,7 +112,7 @@ class CacheSync:
             self._user = contextlib.ExitStack()
             remove_if_empty(self._store.paths)
 
-    def finish(self, executor: BuildExecutor) -> Index:
+    def finish(self, executor: BuildExecutor, add_contents: AddContents | None = None) -> Index:
         """Builds what is missing, and returns the index with the place of each sample's record."""
         if not self._pending:
             log.info("%sreusing %s", self._heading, self._count_cached(self._found))
@@ -124,7 +127,8 @@ class CacheSync:
         self._digest_cache.note_opened(None, self._preprocessor.source_watcher.kept)
         self._digest_cache.save(self._digests)
         self._digest_cache.save_recipe(self._store.recipe)
-        placed = without_stamps(self._index, _shard=found.shard, _row=found.row).with_meta(
+        index = add_contents(self._index, self._digest_cache.inputs) if add_contents else self._index
+        placed = without_stamps(index, _shard=found.shard, _row=found.row).with_meta(
             store=self._store.folder.name, shards=found.names, unreadable=dict(sorted(found.unreadable.items()))
         )
         index = placed.shared(self._store.paths.indexes)
@@ -299,6 +303,8 @@ class CacheSync:
 
     def _take_in(self, rows: Array, result: TaskResult) -> None:
         self._digests[rows] = result.digests
+        for at, hashes in result.inputs.items():
+            self._digest_cache.inputs[rows[at]] = hashes
         self._trusted.update(draft.name for draft in result.drafts)
         self._unopened |= {int(rows[at]): why for at, why in result.unreadable.items()}
         self._step_files.commit(self._store, result.step_files)

@@ -13,9 +13,9 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.files.derived import Append, DiskArrays
 from lightning_lazydata.index.columns import Column, ColumnWriter, Ragged, Texts
+from lightning_lazydata.index.index import CONTENT
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.samples.cache import Cache
-from lightning_lazydata.samples.contents import CONTENT
 from lightning_lazydata.samples.stored import Samples, ShardSamples
 from lightning_lazydata.sampling.samplers import RUN
 from lightning_lazydata.shards.format import TABLE

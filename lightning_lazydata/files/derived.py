@@ -10,7 +10,7 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -68,6 +68,17 @@ class DiskArrays:
             for other in _versions(path):
                 remove_unless_in_use(other)
             return made
+
+    @classmethod
+    def of_blocks(cls, folder: Path, subject: str, version: object, blocks: Iterable[tuple[str, Array]]) -> Self:
+        """As `of`, for a file with no `meta`. Only if it has to be made are the named `blocks` gone through."""
+
+        def fill(append: Append) -> Mapping[str, Any]:
+            for name, block in blocks:
+                append(name, block)
+            return {}
+
+        return cls.of(folder, subject, version, fill)
 
     @classmethod
     def latest(cls, folder: Path, subject: str) -> Self | None:

@@ -55,9 +55,9 @@ def read_whole(path: str | Path) -> bytes:
         return file.read()
 
 
-def text_lines(path: str | Path, encoding: str = "utf-8-sig") -> Iterator[str]:
-    """The lines of a text file, each with its line end as `\\n`."""
-    with open(path, encoding=encoding, opener=_regular) as file, parsing(path):
+def text_lines(path: str | Path, encoding: str = "utf-8-sig", newline: str | None = None) -> Iterator[str]:
+    """The lines of a text file, each with its line end. That is `\\n` unless `newline` is given, as for `open`."""
+    with open(path, encoding=encoding, newline=newline, opener=_regular) as file, parsing(path):
         for number, line in enumerate(iter(functools.partial(file.readline, MOST_LINE + 1), ""), 1):
             if len(line) > MOST_LINE:
                 raise SourceError(

@@ -1,12 +1,14 @@
 """64-bit hashes of whole columns. Splits, orders and seeds are drawn from them, so their values may never change."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.columns import Texts, encode_text
+from lightning_lazydata.fields.sample import Array, as_bytes
+from lightning_lazydata.index.columns import Ragged, Texts, encode_text
+from lightning_lazydata.index.lazy_columns import blocks
 
 
 def hash_texts(texts: Iterable[str]) -> Array:
@@ -24,6 +26,20 @@ def mix(values: Array, *salts: int | Array) -> Array:
         mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         mixed = mixed ^ (mixed >> np.uint64(31))
     return mixed
+
+
+def checksum(column: Any) -> str:
+    """One hash of all of a column, which is read a block at a time."""
+    hasher = xxhash.xxh3_64()
+    for array in (column.values, column.offsets) if isinstance(column, Ragged) else (column,):
+        for block in blocks(len(array)):
+            hasher.update(as_bytes(array[block]).data)
+    return hasher.hexdigest()
+
+
+def among(ordered: Array, values: Array) -> Array:
+    """Which of the values a sorted array has."""
+    return np.asarray(ordered[nearest(ordered, values)] == values) if len(ordered) else np.zeros(len(values), bool)
 
 
 def nearest(ordered: Array, values: Array) -> Array:

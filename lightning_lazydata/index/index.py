@@ -30,6 +30,8 @@ NO_LABEL = -1
 IGNORED_BOX = 2
 #: With several named labels, the main one is the column `label`, and the others are `label.<name>`.
 LABEL_PREFIX = "label."
+#: The column with a hash of each sample's inputs, which an index in the cache or in an export has.
+CONTENT = "_content"
 
 CategoryId = int | str | None
 

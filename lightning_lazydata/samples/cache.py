@@ -11,12 +11,12 @@ import numpy as np
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.trial import estimate_build
 from lightning_lazydata.cache.preprocess import Preprocessor
-from lightning_lazydata.cache.sync import CacheSync, without_stamps
+from lightning_lazydata.cache.sync import AddContents, CacheSync, without_stamps
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.files.cache_paths import CachePaths, StorePaths
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.files.in_use import mark_in_use
-from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, is_lazy
 from lightning_lazydata.shards.locators import CacheLocator
@@ -78,7 +78,9 @@ class Cache:
         return CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder).has_all()
 
     @contextlib.contextmanager
-    def sync(self, source: Source, fixed: Stage, index: Index) -> Iterator[PendingSync]:
+    def sync(
+        self, source: Source, fixed: Stage, index: Index, add_contents: AddContents | None = None
+    ) -> Iterator[PendingSync]:
         """Starts to bring the cache up to date with a source's index. Call `finish` inside the block.
 
         Another process that would build the same samples waits until then, or until the block is left.
@@ -89,26 +91,30 @@ class Cache:
             rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
             preprocessor = Preprocessor(source, fixed, Codec(), keeps_pixels=False)
             yield PendingSync(
-                estimate_build(preprocessor, index, rows).samples, lambda: self._finish_live(source, fixed, index)
+                estimate_build(preprocessor, index, rows).samples,
+                lambda: self._finish_live(source, fixed, index, add_contents),
             )
         else:
             with contextlib.closing(
                 CacheSync(Preprocessor(source, fixed, self.codec), self.storage, index, self.folder)
             ) as sync:
                 yield PendingSync(
-                    sync.begin(self.executor), lambda: self.open(source, fixed, sync.finish(self.executor))
+                    sync.begin(self.executor),
+                    lambda: self.open(source, fixed, sync.finish(self.executor, add_contents)),
                 )
 
-    def _finish_live(self, source: Source, fixed: Stage, index: Index) -> Samples:
+    def _finish_live(self, source: Source, fixed: Stage, index: Index, add_contents: AddContents | None) -> Samples:
         """Finishes a sync with no storage: finds the unreadable samples to skip, or maps a large index from a file."""
         if self.skip_unreadable and not source.in_place:
             decoder = Preprocessor(source, fixed.with_steps(()), Codec(), keeps_pixels=False)
             # `sync` lives until we return, so its hold on the store lasts until the samples hold their index.
             with contextlib.closing(CacheSync(decoder, Memmap(), index, self.folder)) as sync:
                 sync.begin(self.executor)
-                index = sync.finish(self.executor)
+                index = sync.finish(self.executor, add_contents)
         elif not (index.is_lazy or index.path) and index.nbytes > _WORTH_SHARING_BYTES:
-            index = without_stamps(index).shared(CachePaths(self.folder).indexes)
+            # Until its contents have been read, an index needs its stamps to find the saved ones.
+            index = without_stamps(index) if CONTENT in index.columns else index
+            index = index.shared(CachePaths(self.folder).indexes)
         return self.open(source, fixed, index)
 
     def open(self, source: Source, fixed: Stage, index: Index) -> Samples:

@@ -1,48 +1,49 @@
 """Finds the content of each sample of an index: the hash of its inputs that `sources/inputs.py` defines.
 
-Each sample is read once, and its hash is then trusted while its stamp is unchanged. Of an image file, only three small
-pieces are read, unless another file has the same length and the same pieces.
+Each sample is read at most once, and its hash is then trusted while its stamp is unchanged. A cache hands over the
+hashes of the samples that it reads anyway. Otherwise a file is read only as deep as it takes to tell it from others.
 """
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from lightning_lazydata.cache.build.crashes import Crash, run_surviving
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.progress import progress
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import CacheError, UnreadableError
-from lightning_lazydata.fields.sample import Array, as_bytes
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
-from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.files.derived import DiskArrays
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.index.columns import Ragged
-from lightning_lazydata.index.hashing import mix, nearest
-from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.columns import Ragged, Texts
+from lightning_lazydata.index.hashing import among, checksum, mix, nearest
+from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.index.lazy_columns import BLOCK, LazyColumn, blocks
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources import inputs
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.inputs import DEPTHS, PIECES, SIZE, WHOLE
 from lightning_lazydata.system import CloudPickleMixin
 
-#: The index's column of contents, which an index in the cache or in an export has.
-CONTENT = "_content"
-_FORMAT, _THREADS, _ROWS_A_TASK = 1, 4, 256
+_FORMAT, _THREADS, _ROWS_A_TASK = 2, 4, 256
 # A guess at the time and the memory that a user's `read` takes, by which to choose a number of processes.
 _READ_SECONDS, _READ_BYTES = 1e-3, 64 << 20
 _EVEN = ~np.uint64(1)
+# A sentence, unlike an id, a name or a date, has a lower-case word before another, or a run of Asian script.
+_SENTENCE = re.compile(r"\b[^\W\dA-Z]+\W? \w|[\u0e00-\u9fff]{5}")
 
 
 def contents_of(preprocessor: Preprocessor, index: Index, cache: Cache, saves: bool) -> Any:
-    """Each sample's content, as an array or a lazy column. With `saves`, what is read of files is kept in the cache."""
+    """A column with each sample's content. With `saves`, what is read of files is kept in the cache."""
     source = preprocessor.source
     if CONTENT in index.columns:
         return index.columns[CONTENT]
@@ -51,18 +52,36 @@ def contents_of(preprocessor: Preprocessor, index: Index, cache: Cache, saves: b
         return mix(index.hashes, index.columns["_split"]) & _EVEN
     if source.in_place:
         return _of_data_in_place(source, index, cache)
-    read = _of_read_inputs(preprocessor, index, cache, saves)
-    return inputs.joined(read, _of_indexed_inputs(index, slice(0, len(index)), ["image"] * bool((read & ~_EVEN).any())))
+    return ContentReader(preprocessor, index, cache, saves)
+
+
+def with_contents(index: Index, contents: Any) -> Index:
+    """The index with the column `CONTENT`, by which contents reach other ranks and later runs."""
+    columns = {name: column for name, column in index.columns.items() if name != "_inputs"}
+    return Index.of_columns(columns | {CONTENT: np.asarray(contents[:])}, index.meta)
+
+
+def _indexed_inputs(index: Index, read: Collection[str]) -> dict[str, Any]:
+    """The index's columns that hold inputs. `read` names the fields that the source reads."""
+    columns = {"text" if name == "_text" else name: column for name, column in index.columns.items()}
+    names = inputs.input_names([*columns, *read], ())
+    if "text" in names and "image" not in names:
+        # A second text, such as the hypothesis for a premise.
+        texts = [name for name, column in columns.items() if isinstance(column, Texts) and name != "text"]
+        names += inputs.input_names(texts, ())
+    names += [name for name in columns if name.startswith("_category_hash:")]
+    return {name: columns[name] for name in names if name not in read}
 
 
 def _of_indexed_inputs(index: Index, block: slice, read: Collection[str]) -> Array:
-    """The hash of the inputs that the index itself holds. `read` names the fields that the source reads."""
-    columns = {"text" if name == "_text" else name: column for name, column in index.columns.items()}
-    names = [name for name in inputs.input_names([*columns, *read], ()) if name not in read]
-    total, rows = np.zeros(block.stop - block.start, np.uint64), np.arange(block.start, block.stop)
-    for name in names + [name for name in columns if name.startswith("_category_hash:")]:
-        values = columns[name].take(rows) if isinstance(columns[name], Ragged) else columns[name][block]
-        total = inputs.joined(total, inputs.hash_column(name, values))
+    """The hash of the inputs that the index itself holds. Beside `text`, other texts count if they are sentences."""
+    total, columns = np.zeros(block.stop - block.start, np.uint64), _indexed_inputs(index, read)
+    for name, column in columns.items():
+        values = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]
+        hashes = inputs.hash_column(name, values)
+        if isinstance(values, Texts) and name != "text" and "text" in (*columns, *read):
+            hashes *= np.fromiter(map(bool, map(_SENTENCE.search, values)), bool)
+        total = inputs.joined(total, hashes)
     return total
 
 
@@ -75,22 +94,18 @@ def _reading(source: Source) -> int:
 
 
 def _of_data_in_place(source: Source, index: Index, cache: Cache) -> Any:
-    def each_block() -> Iterator[Array]:
+    def each_block() -> Iterator[tuple[str, Array]]:
         with progress("hashing", len(index)) as advance:
             for block in blocks(len(index)):
-                yield _of_block(source, index, block)
+                yield CONTENT, _of_block(source, index, block)
                 advance(block.stop - block.start)
-
-    def fill(append: Append) -> dict[str, Any]:
-        for block in each_block():
-            append(CONTENT, block)
-        return {}
 
     if len(index) > BLOCK and (version := _version(source, index)):
         with contextlib.suppress(CacheError):
-            kept = DiskArrays.of(cache.derived.folder, f"the contents of {source.place()}", [_FORMAT, version], fill)
+            subject = f"the contents of {source.place()}"
+            kept = DiskArrays.of_blocks(cache.derived.folder, subject, [_FORMAT, version], each_block())
             return LazyColumn(len(index), functools.partial(_stored, kept))
-    return np.concatenate(list(each_block()))
+    return np.concatenate([block for _, block in each_block()])
 
 
 def _stored(kept: DiskArrays, rows: Array) -> Array:
@@ -111,99 +126,133 @@ def _of_block(source: Source, index: Index, block: slice) -> Array:
     return np.where(readable, total, index.hashes[block] & _EVEN)
 
 
-def _version(source: Source, index: Index) -> str | None:
-    """A text that changes whenever a sample's inputs may have, or None if the index cannot tell."""
+def _version(source: Source, index: Index) -> Any:
+    """A value that changes whenever a sample's inputs may have, or None if the index cannot tell."""
     if index.path:
         return index.path.name
-    hasher = xxhash.xxh3_64()
-    for block in blocks(len(index)):
-        if "_stamp" not in index.columns or not (stamps := index.columns["_stamp"][block]).all():
-            return None
-        hasher.update(as_bytes(stamps).data)
-        # A table's stamps are of its texts alone.
-        hasher.update(as_bytes(_of_indexed_inputs(index, block, ["text"])).data)
-    return f"{hasher.hexdigest()} {_reading(source)}"
+    stamps = index.columns.get("_stamp")
+    if stamps is None or not all(stamps[block].all() for block in blocks(len(index))):
+        return None
+    # A table's stamps are of its texts alone.
+    return [_reading(source), *map(checksum, (stamps, *_indexed_inputs(index, ["text"]).values()))]
 
 
 # Data that is read sample by sample.
 
 
-def _of_read_inputs(preprocessor: Preprocessor, index: Index, cache: Cache, saves: bool) -> Array:
-    """The hash of the inputs that the source reads. A sample that cannot be read gets one of its key."""
-    source, count = preprocessor.source, len(index)
-    subject, stamps = f"the contents of {source.place()}", index.columns.get("_stamp", np.zeros(count, np.uint64))
-    states = mix(index.hashes ^ stamps, _reading(source)) * (stamps != 0) if stamps.any() else stamps
-    # For each sample: its quick hash, and its whole one or 0. A Dataset has hashed its items as it listed them.
-    hashes = np.stack([index.columns.get("_inputs", np.zeros(count, np.uint64))] * 2)
-    known = hashes[0] != 0
-    if not known.all() and (saved := cache.derived.load_listing(subject, _FORMAT)):
-        at: Any = slice(None)
-        if not np.array_equal(saved["states"], states):
-            order = np.argsort(saved["states"])
-            at = order[nearest(saved["states"][order], states)]
-        unchanged = (saved["states"][at] == states) & (states != 0)
-        hashes, known = np.where(unchanged, saved["hashes"][:, at], hashes), known | unchanged
+class ContentReader:
+    """The column of contents of samples that have to be read. They are read when it is first indexed.
 
-    new = np.flatnonzero(~known)
-    hashes[:, new], known[new] = _read(_Hasher(preprocessor, whole=False), index, new, cache.executor)
-    # Files that were read in part, and look like another, are read whole.
-    partial = np.flatnonzero(known & (hashes[0] != hashes[1]))
-    ordered = np.sort(hashes[0][partial])
-    alike = partial[np.isin(hashes[0][partial], ordered[1:][ordered[1:] == ordered[:-1]])]
-    unsure = alike[hashes[1][alike] == 0]
-    whole, known[unsure] = _read(_Hasher(preprocessor, whole=True), index, unsure, cache.executor)
-    hashes[1][unsure] = whole[1]
-    if saves and (states * known)[np.concatenate([new, unsure])].any():
-        cache.derived.save_listing(subject, _FORMAT, {"states": states * known, "hashes": hashes})
+    A file's content is its hash at the depth `PIECES`, unless a file that differs from it has the same pieces.
+    """
 
-    # Copies keep their quick hash, so that a file's content is the same with its copy there and without.
-    quick, kinds = np.unique(np.unique(hashes[:, alike], axis=1)[0], return_counts=True)
-    differing = alike[np.isin(hashes[0][alike], quick[kinds > 1])]
-    hashes[0][differing] = hashes[1][differing]
-    return np.where(known, hashes[0], index.hashes & _EVEN)
+    def __init__(self, preprocessor: Preprocessor, index: Index, cache: Cache, saves: bool) -> None:
+        self._preprocessor, self._index, self._cache, self._saves = preprocessor, index, cache, saves
+        source, zeros = preprocessor.source, np.zeros(len(index), np.uint64)
+        self._subject, stamps = f"the contents of {source.place()}", index.columns.get("_stamp", zeros)
+        #: A hash of each sample's key and stamp, under which its hashes are saved. 0 if they are not to be.
+        self._states = mix(index.hashes ^ stamps, _reading(source)) * (stamps != 0) if stamps.any() else zeros
+        #: A row for each of the `DEPTHS`, with 0 where it is not known. A Dataset hashes its items as it lists them.
+        self._hashes = np.stack([index.columns.get("_inputs", zeros)] * len(DEPTHS))
+        self._is_saved = True
+        if not self.is_read and (saved := cache.derived.load_listing(self._subject, _FORMAT)):
+            if not np.array_equal(saved["states"], self._states):
+                order = np.argsort(saved["states"])
+                at = order[nearest(saved["states"][order], self._states)]
+                saved = {"states": saved["states"][at], "hashes": saved["hashes"][:, at]}
+            np.copyto(self._hashes, saved["hashes"], where=(saved["states"] == self._states) & (self._states != 0))
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, rows: Any) -> Any:
+        return self._column[rows]
+
+    @property
+    def is_read(self) -> bool:
+        """Whether every sample's pieces have been hashed."""
+        return bool(self._hashes[PIECES].all())
+
+    @functools.cached_property
+    def _column(self) -> Array:
+        return self._contents(np.arange(len(self)))
+
+    def to_compare(self, first: Array, second: Array) -> Array:
+        """A column that tells the copies between two sets of rows. A file whose size only one set has is not read."""
+        if self.is_read:
+            return self._column
+        self._deepen(SIZE, np.concatenate([first, second]))
+        sizes = self._hashes[SIZE]
+        return self._contents(np.flatnonzero(among(np.intersect1d(sizes[first], sizes[second]), sizes)))
+
+    def add_to(self, index: Index, hashes: Array) -> Index:
+        """`with_contents`, given what a cache has read: `inputs.hash_sample` in the rows of those samples, else 0."""
+        rows = np.flatnonzero((hashes[:, SIZE] != 0) & (index.columns.get("_inputs", 0) == 0))
+        self._take_in(rows, hashes[rows])
+        return with_contents(index, self)
+
+    def _contents(self, rows: Array) -> Array:
+        """The column, in which all but these rows have only the hash of their size."""
+        self._deepen(PIECES, rows)
+        contents, (_, pieces, whole) = self._hashes[SIZE].copy(), self._hashes
+        contents[rows] = pieces[rows]
+        ordered = np.sort(pieces[rows := rows[pieces[rows] != whole[rows]]])
+        alike = rows[np.isin(pieces[rows], ordered[1:][ordered[1:] == ordered[:-1]])]
+        self._deepen(WHOLE, alike)
+        # Copies keep the hash of their pieces, so that a file's content is the same with its copy there and without.
+        shared, kinds = np.unique(np.unique(self._hashes[PIECES:, alike], axis=1)[0], return_counts=True)
+        differing = alike[np.isin(pieces[alike], shared[kinds > 1])]
+        contents[differing] = whole[differing]
+        if self._saves and not self._is_saved:
+            self._cache.derived.save_listing(self._subject, _FORMAT, {"states": self._states, "hashes": self._hashes})
+            self._is_saved = True
+        contents[contents == inputs.NO_INPUTS] = 0
+        read = ["image"] * bool((contents & ~_EVEN).any())
+        return inputs.joined(contents, _of_indexed_inputs(self._index, slice(0, len(self)), read))
+
+    def _deepen(self, depth: int, rows: Array) -> None:
+        """Hashes those of the rows that lack a hash at this depth. One that cannot be read gets that of its key."""
+        rows = rows[self._hashes[depth][rows] == 0]
+        for task, hashes in _read(_Hasher(self._preprocessor, depth), self._index, rows, self._cache.executor):
+            failed = task if isinstance(hashes, Crash) else task[hashes[:, SIZE] == 0]
+            if not isinstance(hashes, Crash):
+                self._take_in(task, hashes)
+            self._hashes[:, failed], self._states[failed] = self._index.hashes[failed] & _EVEN, 0
+
+    def _take_in(self, rows: Array, hashes: Array) -> None:
+        self._is_saved &= not self._states[rows][(self._hashes[:, rows] != hashes.T).any(axis=0)].any()
+        self._hashes[:, rows] = hashes.T
 
 
 @dataclass
 class _Hasher(CloudPickleMixin):
     preprocessor: Preprocessor
-    whole: bool
+    depth: int
 
-    @functools.cached_property
-    def _has_loader(self) -> bool:
-        return "loader" in self.preprocessor.source.decoding()
+    def calls_source(self, row: dict[str, Any]) -> bool:
+        """Whether the source has to read the sample, since its image files, if it has any, do not tell enough."""
+        source = self.preprocessor.source
+        return not source.image_files(row) or (self.depth == WHOLE and "loader" in source.decoding())
 
-    def files(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The sample's image files, if they can be hashed without calling the source's `read`."""
-        # A loader may get the pixels from elsewhere, as for a header with the data beside it.
-        return {} if self.whole and self._has_loader else self.preprocessor.source.image_files(row)
-
-    def run(self, index: Index) -> tuple[Array, Array]:
-        """For each sample: its hash, then that again if it is of all the bytes and else 0; and whether it was read."""
-        hashes, read = np.zeros((2, len(index)), np.uint64), np.zeros(len(index), bool)
-        images = self.preprocessor.stage.schema.images
-        for number in range(len(index)):
-            row = index.row(number)
+    def run(self, index: Index) -> Array:
+        """A row of `inputs.hash_sample` for each sample, or of zeros if it cannot be read."""
+        hashes = np.zeros((len(index), len(DEPTHS)), np.uint64)
+        for number, row in enumerate(map(index.row, range(len(index)))):
             # The build reports what cannot be read.
-            with contextlib.suppress(UnreadableError, OSError, MemoryError):
-                fields = files = self.files(row)
-                if not files:
-                    raw = self.preprocessor.read(row)
-                    fields = {name: raw[name] for name in inputs.input_names([*row, *raw], images) if name in raw}
-                value, complete = inputs.hash_fields(fields, images, self.whole)
-                complete &= not (files and self._has_loader)
-                hashes[0, number], hashes[1, number], read[number] = value, value * complete, True
-        return hashes, read
+            with contextlib.suppress(UnreadableError, MemoryError):
+                raw = self.preprocessor.read(row) if self.calls_source(row) else None
+                hashes[number] = self.preprocessor.hash_inputs(row, raw, self.depth)
+        return hashes
 
 
-def _read(hasher: _Hasher, index: Index, rows: Array, executor: BuildExecutor) -> tuple[Array, Array]:
-    """What `hasher.run` gives for these rows, from several threads or processes."""
-    hashes, read = np.zeros((2, len(rows)), np.uint64), np.zeros(len(rows), bool)
+def _read(hasher: _Hasher, index: Index, rows: Array, executor: BuildExecutor) -> Iterator[tuple[Array, Array | Crash]]:
+    """The rows, some at a time, with what `hasher.run` gives for them in one of several threads or processes."""
     if not len(rows):
-        return hashes, read
+        return
     source, tasks = hasher.preprocessor.source, np.array_split(rows, -(-len(rows) // _ROWS_A_TASK))
     with contextlib.ExitStack() as stack:
         done: Iterator[tuple[Array, Any]]
-        if source.thread_safe or hasher.files(index.row(int(rows[0]))):
+        if source.thread_safe or not hasher.calls_source(index.row(int(rows[0]))):
             threads = ThreadPoolExecutor(_THREADS if source.thread_safe else 1)
             stack.callback(threads.shutdown, cancel_futures=True)
             done = zip(tasks, threads.map(lambda task: hasher.run(index.take(task)), tasks), strict=True)
@@ -214,8 +263,5 @@ def _read(hasher: _Hasher, index: Index, rows: Array, executor: BuildExecutor) -
             done = stack.enter_context(contextlib.closing(results))
         advance = stack.enter_context(progress("hashing", len(rows)))
         for task, result in done:
-            if not isinstance(result, Crash):
-                places = np.searchsorted(rows, task)
-                hashes[:, places], read[places] = result
+            yield task, result
             advance(len(task))
-    return hashes, read

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ import numpy as np
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import CacheError, ConfigError, log, suggest
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.derived import Append, DiskArrays
+from lightning_lazydata.files.derived import DiskArrays
 from lightning_lazydata.index.groups import DRAW_GROUP, merge_groups
-from lightning_lazydata.index.hashing import hash_texts
+from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, rows_with, without_rows
+from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks, rows_with, without_rows
 from lightning_lazydata.splits import named
 from lightning_lazydata.splits.draw import InMemoryPool
-from lightning_lazydata.splits.names import HELD_OUT_SPLITS, LABELLED_SPLITS, SPLITS, split_of
+from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS, split_of
 from lightning_lazydata.splits.partition import Partition
 from lightning_lazydata.splits.shares import SplitPool, check_requested, draw_shares, resolve_shares
 from lightning_lazydata.splits.spec import Share, SplitSpec
@@ -56,6 +56,13 @@ class Splits:
         """The val and test sets that were drawn at random, and not given by the source, a pattern or a list."""
         return [name for name in self.held_out if split_of(name) not in (*self.from_source, *spec.by_key)]
 
+    def fingerprints(self, index: Index) -> dict[str, str]:
+        """For each set, a hash of its keys that does not depend on their order."""
+        return {
+            name: f"{sum(int(mix(index.hashes[rows[block]], 0).sum()) for block in blocks(len(rows))) % 2**64:016x}"
+            for name, rows in self.rows.items()
+        }
+
     def __getitem__(self, name: str) -> Array:
         if name in self.rows:
             return self.rows[name]
@@ -72,31 +79,15 @@ class Splits:
         carve = f"Set data.split.{name} to a fraction such as 0.1, or give" if name in HELD_OUT_SPLITS else "Give"
         raise ConfigError(f"There is no {name} split. {carve} it a source: {source}.")
 
-    def without(self, dropped: Array, if_empty: Callable[[str], Exception]) -> "Splits":
+    def without(self, dropped: Collection[int], if_empty: Callable[[str], Exception]) -> "Splits":
         """These splits less the rows in `dropped`. `if_empty` gives the error for a split that has no other."""
-        rows: dict[str, Any] = {name: without_rows(rows, rows_with(dropped, rows)) for name, rows in self.rows.items()}
+        gone = np.fromiter(dropped, np.int64)
+        rows: dict[str, Any] = {name: without_rows(rows, rows_with(gone, rows)) for name, rows in self.rows.items()}
         rows = rows if self.kept else {name: np.asarray(left) for name, left in rows.items()}
         for name in rows:
             if not len(rows[name]):
                 raise if_empty(name)
         return Splits(rows, self.from_source, self.kept)
-
-    def save(self, index: Index, folder: Path, overwrite: bool) -> dict[str, Any]:
-        """Writes a list file for each split, and returns the `split` argument that reads them."""
-        index = load_whole(index, "save_split", "The same files and data.split always give the same split.")
-        if folder.is_file():
-            raise ConfigError(f"save_split: {folder} is a file. Give a folder for the lists.")
-        files = {name: folder / f"{name}.txt" for name in LABELLED_SPLITS}
-        lists = {file: index.keys.take(self.rows[name]) if name in self.rows else None for name, file in files.items()}
-        try:
-            named.save_lists(lists, index.keys, overwrite)
-        except OSError as error:
-            raise ConfigError(f"save_split: {folder} cannot be written ({error}). Choose another folder.") from error
-        return {
-            name: str(file) if name in self.rows else 0
-            for name, file in files.items()
-            if name == "train" or name not in self.from_source
-        }
 
 
 def assign(
@@ -134,17 +125,16 @@ def assign(
         for name, rows in itertools.chain(partition.decided_blocks(), pool.row_blocks(chosen)):
             yield name, rows.astype(np.int32 if len(index) < 2**31 else np.int64)
 
-    def write(append: Append) -> Mapping[str, Any]:
+    def in_blocks() -> Iterator[tuple[str, Array]]:
         log.info("splitting %s samples", f"{len(index):,}")
-        for name, rows in row_blocks(BlockwisePool(partition, spec.seed)):
-            append(name, rows)
-        return {}
+        yield from row_blocks(BlockwisePool(partition, spec.seed))
 
     if scratch and not by_key and len(index) > MAX_SORTED_SAMPLES:
         # Where the cache cannot be written, an index that is in memory can be split there too.
         with contextlib.suppress(*(() if index.is_lazy else (CacheError,))):
             subject = f"the split of {place} ({spec.to_stored()})"
-            kept = DiskArrays.of(scratch, subject, [_DRAW_VERSION, partition.digest, partition.names], write)
+            version = [_DRAW_VERSION, partition.digest, partition.names]
+            kept = DiskArrays.of_blocks(scratch, subject, version, in_blocks())
             return Splits(_in_split_order(kept.arrays), from_source, kept)
     parts = defaultdict(list)
     for name, rows in row_blocks(InMemoryPool(partition, spec.seed, units)):

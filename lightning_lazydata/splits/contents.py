@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import CacheError, ConfigError
-from lightning_lazydata.fields.sample import Array, as_bytes
-from lightning_lazydata.files.derived import Append, DiskArrays
-from lightning_lazydata.index.hashing import mix, nearest
+from lightning_lazydata.fields.sample import Array
+from lightning_lazydata.files.derived import DiskArrays
+from lightning_lazydata.index.hashing import among, checksum, mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.splits.assign import Splits
@@ -27,11 +26,6 @@ from lightning_lazydata.splits.assign import Splits
 def is_copyable(contents: Array) -> Array:
     """Which contents are of images or texts."""
     return np.asarray(contents & np.uint64(1) == 1)
-
-
-def among(ordered: Array, values: Array) -> Array:
-    """Which of the values a sorted array has."""
-    return np.asarray(ordered[nearest(ordered, values)] == values) if len(ordered) else np.zeros(len(values), bool)
 
 
 @dataclass(frozen=True)
@@ -76,22 +70,16 @@ def without_copies(index: Index, contents: Any, splits: Splits, elsewhere: Seque
         place: where the data is, which tells what is stored for it from that of other data.
     """
     own = [SampleSet(index, contents, splits.rows[name]) for name in splits.held_out]
-    if "train" not in splits.rows or not (own or elsewhere):
-        return splits
     train, left = SampleSet(index, contents, splits["train"]), None
-
-    def fill(append: Append) -> dict[str, Any]:
-        for rows in _originals(train, own, elsewhere, splits):
-            append("train", rows)
-        return {}
 
     if splits.kept:
         # The name of the splits' file is a hash of the data's place and `split`, and then one of the keys.
         drawn, folder = splits.kept.path.name, splits.kept.path.parent
-        version = [drawn, *map(_digest, (contents, *splits.rows.values())), *(one.fingerprint() for one in elsewhere)]
+        version = [drawn, *map(checksum, (contents, *splits.rows.values())), *(one.fingerprint() for one in elsewhere)]
         with contextlib.suppress(CacheError):
             subject = f"the training samples of {place} ({drawn.partition('-')[0]})"
-            left = DiskArrays.of(folder, subject, version, fill).arrays["train"]
+            originals = (("train", rows) for rows in _originals(train, own, elsewhere, splits))
+            left = DiskArrays.of_blocks(folder, subject, version, originals).arrays["train"]
     if left is None:
         left = np.concatenate(list(_originals(train, own, elsewhere, splits)))
     if 2 * len(left) < len(train.rows):
@@ -121,10 +109,3 @@ def _originals(
     held[:count].sort()
     for rows, contents, hashes in train.blocks():
         yield rows[~among(held[:count], marks(contents, hashes))]
-
-
-def _digest(column: Any) -> str:
-    hasher = xxhash.xxh3_64()
-    for block in blocks(len(column)):
-        hasher.update(as_bytes(column[block]).data)
-    return hasher.hexdigest()

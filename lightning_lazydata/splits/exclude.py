@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.splits import named
 from lightning_lazydata.splits.assign import load_whole
@@ -26,8 +25,10 @@ def parse_exclude(given: Any) -> tuple[str, ...]:
     return tuple(map(str, entries))
 
 
-def excluded_rows(index: Index, entries: tuple[str, ...], folder: Path | None) -> Array:
-    """The rows that the entries name, in order. Each entry must name some, but for a list file that is empty."""
+def excluded_rows(index: Index, entries: tuple[str, ...], folder: Path | None) -> frozenset[int]:
+    """The rows that the entries name. Each entry must name some, but for a list file that is empty."""
+    if not entries:
+        return frozenset()
     keys = load_whole(index, WHERE, "Remove the lines from the file, or leave them out with dm.select.").keys
     chosen = np.zeros(len(keys), bool)
     for entry, row in zip(entries, named.find_rows(keys, entries, folder), strict=True):
@@ -42,4 +43,4 @@ def excluded_rows(index: Index, entries: tuple[str, ...], folder: Path | None) -
             chosen |= named.match_pattern(keys, entry, WHERE)
         else:
             raise ConfigError(f"{WHERE} has {entry!r}, which is no sample and no file. Give keys such as {keys[0]!r}.")
-    return np.flatnonzero(chosen)
+    return frozenset(np.flatnonzero(chosen).tolist())

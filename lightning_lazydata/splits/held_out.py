@@ -14,10 +14,10 @@ import numpy as np
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.groups import DRAW_GROUP
-from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.index.hashing import among, mix
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.splits.assign import Splits, groups_of
-from lightning_lazydata.splits.contents import SampleSet, among, is_copyable, scratch_array
+from lightning_lazydata.splits.contents import SampleSet, is_copyable, scratch_array
 from lightning_lazydata.splits.spec import SplitSpec
 
 FORMAT = 1

@@ -1,4 +1,4 @@
-"""Splits that are given by their samples' keys: matches key patterns, and reads and writes list files."""
+"""Splits that are given by their samples' keys: matches key patterns, and reads list files."""
 
 import fnmatch
 import functools
@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.atomic import atomic_write
 from lightning_lazydata.files.user_files import text_lines
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.splits.path_ends import match_ends
@@ -65,43 +64,6 @@ def read_list(path: Path, where: str) -> list[str]:
             raise ConfigError(f"{where}: {path} is in format {header[1]}, from a later release. Upgrade this package.")
         lines[0] = ""
     return lines
-
-
-def save_lists(lists: Mapping[Path, Texts | None], known: Texts, overwrite: bool) -> None:
-    """Writes each file with its keys. For None it removes the file, as an old list would overlap the new ones.
-
-    `known` is every key of the data. A file that lists none of them is never replaced.
-    """
-    wanted = {path: None if keys is None else _list_content(keys) for path, keys in lists.items()}
-    # Each file is read only once, since other ranks may be saving the same split.
-    existing = {path: _read_if_present(path) for path in wanted}
-    changed = {path: content for path, content in wanted.items() if content != existing[path]}
-    replaced = {path: content for path in changed if (content := existing[path]) is not None}
-    for path, content in replaced.items():
-        # The data itself is often called train.txt.
-        lines = set(content.decode("utf-8-sig", "replace").split("\n")) - {""}
-        if lines and lines.isdisjoint(known):
-            raise ConfigError(f"{path} lists no key of this data, so it is never replaced. Choose another folder.")
-    if replaced and not overwrite:
-        raise ConfigError(f"{next(iter(replaced))} holds another split. Choose another folder, or pass overwrite=True.")
-    # All old lists are removed before any is written, so that a crash leaves no mix of two splits.
-    for path in replaced:
-        path.unlink(missing_ok=True)
-    for path, content in changed.items():
-        if content is not None:
-            with atomic_write(path) as file:
-                file.write(content)
-
-
-def _list_content(keys: Texts) -> bytes:
-    if broken := next((key for key in keys if "\n" in key or "\r" in key), None):
-        raise ConfigError(f"The key {broken!r} has a line break, so a list file cannot hold it. Rename the sample.")
-    return "".join(f"{key}\n" for key in keys).encode("utf-8", "backslashreplace")
-
-
-def _read_if_present(path: Path) -> bytes | None:
-    # Read as lines, since Git on Windows changes their ends.
-    return "".join(text_lines(path, "latin-1")).encode("latin-1") if path.exists() else None
 
 
 def find_rows(keys: Texts | Sequence[str], lines: Sequence[str], folder: Path | None) -> list[int | None]:

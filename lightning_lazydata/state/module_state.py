@@ -17,6 +17,7 @@ from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.schedule import Schedule
+from lightning_lazydata.samples.contents import contents_of
 from lightning_lazydata.samples.stored import LiveSamples, Samples
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker, HasTrainer
@@ -28,7 +29,7 @@ from lightning_lazydata.state import measure, ranks
 from lightning_lazydata.state.checks import guards, notes
 from lightning_lazydata.state.checks.preflight import Preflight
 from lightning_lazydata.state.last_index import LastIndex
-from lightning_lazydata.state.listing import Listing, list_index, list_unhashed, scan_source, with_split
+from lightning_lazydata.state.listing import Listing, final_listing, list_unhashed, scan_source, with_split
 from lightning_lazydata.state.prepared import (
     Prepared,
     build,
@@ -127,18 +128,27 @@ class ModuleState:
     def listing(self) -> Listing:
         """The index and the splits, for which no cache is built."""
         found = self._current
-        found.listing = found.listing or self._list(self.index())
+        found.listing = found.listing or self._list(self._draft(self.index()))
         return found.listing
 
     def list_anew(self) -> Listing:
         """The source as it is now, for reports. The module's own listing stays as it is, and so does the cache."""
-        return self._list(scan_source(self.settings, self.trained), saves=False)
+        return self._list(self._draft(scan_source(self.settings, self.trained), saves=False))
 
-    def _list(self, index: Index, saves: bool = True) -> Listing:
-        if not self._hashes:
-            return list_unhashed(self.settings, index)
-        scored = self.scored.listing() if self.scored and self.scored.settings.has_index else None
-        listing = list_index(self.settings, index, self.trained, scored, saves)
+    def _draft(self, index: Index, contents: Any = None, saves: bool = True) -> Listing:
+        # The draw comes first, so that a mistake in `split` shows before any sample is read.
+        settings, draft = self.settings, list_unhashed(self.settings, index)
+        if contents is None and self._hashes:
+            contents = contents_of(settings.preprocessor(), index, settings.cache, saves)
+        return dataclasses.replace(draft, contents=contents)
+
+    def _list(self, draft: Listing) -> Listing:
+        return self._logged(final_listing(self.settings, draft, self.trained, self._scored_listing()))
+
+    def _scored_listing(self) -> Listing | None:
+        return self.scored.listing() if self.scored and self.scored.settings.has_index else None
+
+    def _logged(self, listing: Listing) -> Listing:
         if listing.copies:
             count, place = counted(listing.copies, "sample"), self.settings.source.place()
             self.epochs.log_once(f"leaving {count} of {place} out of train, since val or test has the same inputs")
@@ -170,10 +180,10 @@ class ModuleState:
         if not self._found.is_built:
             # The files may have changed since they were listed.
             self._found = _Found()
-        listing = self.listing()
+        index = self.index()
         if self._found.is_built:
-            return self._hold(open_built(self.settings, listing))
-        prepared = build(self.settings, listing, preflight)
+            return self._hold(open_built(self.settings, self.listing()))
+        prepared = build(self.settings, self._draft(index), self.trained, self._scored_listing(), preflight)
         if self._hashes:
             LastIndex(self.settings).save(prepared.whole.index)
         return self._hold(prepared)
@@ -201,7 +211,7 @@ class ModuleState:
         return other
 
     def _hold(self, prepared: Prepared) -> Prepared:
-        self._found = _Found(prepared.listing.index, True, prepared.listing, prepared)
+        self._found = _Found(prepared.listing.index, True, self._logged(prepared.listing), prepared)
         return prepared
 
     def _preflight(self) -> Preflight:
@@ -339,7 +349,7 @@ class ModuleState:
             return
         if (index := ranks.load_index(self.settings, handle.index)) is None:
             self.prepare()
-        prepared = self.prepared() if index is None else open_built(self.settings, self._list(index))
+        prepared = self.prepared() if index is None else open_built(self.settings, self._list(self._draft(index)))
         self._hold(ranks.matched(self.settings, prepared, handle))
 
     def set_pipeline(self, pipeline: Pipeline) -> None:
@@ -401,8 +411,9 @@ class ModuleState:
         old, self._found.is_trained_on = self._found, False
         if old.listing is None:
             return
-        listing = self._list(old.listing.index)
-        if (listing.fingerprints, listing.is_legacy) != (old.listing.fingerprints, old.listing.is_legacy):
+        listing = self._list(self._draft(old.listing.index, old.listing.contents))
+        now, before = ((one.splits.fingerprints(one.index), one.is_legacy) for one in (listing, old.listing))
+        if now != before:
             self._found = _Found(listing.index, old.is_built, listing)
             if old.prepared:
                 self._hold(of_samples(self.settings, listing, old.prepared.whole))

@@ -15,9 +15,9 @@ from lightning_lazydata.errors import LazyDataWarning, UnreadableError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.samples.contents import CONTENT
+from lightning_lazydata.samples.contents import ContentReader, with_contents
 from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
@@ -25,8 +25,9 @@ from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.checks.preflight import Preflight, check_index_fields
 from lightning_lazydata.state.checks.survey import save_surveys
-from lightning_lazydata.state.listing import Listing
+from lightning_lazydata.state.listing import Listing, final_listing
 from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.state.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,13 @@ class Prepared:
         return {self.whole.index.keys[row]: reason for row, reason in self.whole.unreadable.items()}
 
 
-def build(settings: Settings, listing: Listing, preflight: Preflight | None = None) -> Prepared:
-    """Builds what the cache lacks of a listing. If that is anything, `preflight` first tries a few samples."""
+def build(
+    settings: Settings, listing: Listing, trained: Trained, scored: Listing | None, preflight: Preflight | None = None
+) -> Prepared:
+    """Builds what the cache lacks of a draft listing. If that is anything, `preflight` first tries a few samples.
+
+    The splits are made final afterwards, since the cache hashes the inputs of the samples that it reads.
+    """
     source, cache, index = settings.source, settings.cache, listing.index
     fixed = settings.pipeline.stage("fixed")
     if listing.is_quick and _would_read_all(settings, index):
@@ -71,7 +77,10 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
         cache, index = dataclasses.replace(cache, storage=None, skip_unreadable=False), listing.index
     _check_readable(settings, listing, index, "")
     check_index_fields(settings, index)
-    with cache.sync(source, fixed, index) as sync:
+    reader = listing.contents if isinstance(listing.contents, ContentReader) else None
+    if _shares_contents(settings, listing, preflight.trainer if preflight else None):
+        index = with_contents(index, listing.contents)
+    with cache.sync(source, fixed, index, reader.add_to if reader else None) as sync:
         if preflight and sync.tried is not None:
             preflight.check_samples(listing, sync.tried, ("eval",) if settings.pipeline.copies else ("train", "eval"))
         whole = sync.finish()
@@ -80,7 +89,20 @@ def build(settings: Settings, listing: Listing, preflight: Preflight | None = No
         save_surveys(settings)
     if whole.unreadable:
         log.info("leaving out what cannot be read. %s", list_unreadable(whole.index, source))
-    return of_samples(settings, listing, whole)
+    return of_samples(settings, final_listing(settings, listing.on(whole.index), trained, scored), whole)
+
+
+def _shares_contents(settings: Settings, listing: Listing, trainer: Trainer | None) -> bool:
+    """Whether to put the contents into the index before a sync that will not work them out."""
+    cache, index = settings.cache, listing.index
+    if listing.is_quick or CONTENT in index.columns:
+        return False
+    if not isinstance(listing.contents, ContentReader):
+        # An index that is a file stays one.
+        return bool(cache.storage) or not (index.path or index.is_lazy)
+    # A checkpoint needs them all, and other ranks are not to read them again.
+    are_needed = trainer is not None and (trainer.state.fn == TrainerFn.FITTING or trainer.world_size > 1)
+    return not (cache.storage or cache.skip_unreadable) and (are_needed or listing.contents.is_read)
 
 
 def _would_read_all(settings: Settings, index: Index) -> bool:
@@ -131,7 +153,7 @@ def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared
     """The listing with samples that are already open."""
     samples, splits = whole, listing.splits
     if whole.unreadable:
-        splits = splits.without(np.array(list(whole.unreadable)), _all_unreadable)
+        splits = splits.without(whole.unreadable, _all_unreadable)
     if settings.grid:
         # Its warning is of the storage, which a `fast_dev_run` may go without.
         with warnings.catch_warnings(action="ignore" if listing.is_quick else None, category=LazyDataWarning):
@@ -140,10 +162,7 @@ def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared
         splits = patches.divided(splits)
     cached_with = fixed_fingerprint(settings.pipeline) if settings.cache.storage else None
     sizes = original_sizes(settings.source, whole.index, settings.cache.derived)
-    # The cache's index is mapped from a file, so the listing's own arrays can go.
-    contents = None if listing.contents is None else whole.index.columns.get(CONTENT, listing.contents)
-    listing = dataclasses.replace(listing, index=whole.index, contents=contents)
-    return Prepared(listing, whole, samples, splits, cached_with, sizes)
+    return Prepared(listing.on(whole.index), whole, samples, splits, cached_with, sizes)
 
 
 def _all_unreadable(split: str) -> UnreadableError:

@@ -12,7 +12,6 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.samples.copies import CachedCopies
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.splits import changes
 from lightning_lazydata.state.prepared import Prepared
 from lightning_lazydata.state.settings import Settings
 
@@ -32,7 +31,7 @@ class Handle:
     def of(cls, settings: Settings, prepared: Prepared) -> Self:
         folder, index = settings.cache.folder, prepared.whole.index.path
         copies = prepared.copies.stored.index.path if isinstance(prepared.copies, CachedCopies) else None
-        hashes = changes.fingerprints(prepared.samples.index, prepared.splits)
+        hashes = prepared.splits.fingerprints(prepared.samples.index)
         return cls(index and index.relative_to(folder), hashes, copies and copies.relative_to(folder))
 
 

@@ -3,6 +3,7 @@
 import io
 import logging
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from support.common import draw_photos, noise, save_image
 from support.containers import save_tar
 from support.training import Recorder, data, quiet_trainer
 
-from lightning_lazydata import Combined
+from lightning_lazydata import Combined, LazyDataModule
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sources import inputs
+from lightning_lazydata.sources import Index, Source, inputs
 from lightning_lazydata.tools.audit.run import audit
 
 SHARES = {"val": 0.2, "test": 0.2}
@@ -150,23 +152,101 @@ def bytes_read(monkeypatch):
     return counts
 
 
-def test_a_few_pieces_of_each_file_are_read_once(tmp_path, bytes_read, settled):
-    for number in range(10):
-        save_image(tmp_path / "data" / "a" / f"{number}.bmp", noise(number, 200, 200))
+def save_wide(folder, name, width, seed=0):
+    return save_image(folder / "a" / f"{name}.bmp", noise([seed, width], 60, width))
+
+
+def test_without_a_cache_only_files_of_a_held_out_size_are_read_and_only_once(tmp_path, bytes_read, settled):
+    for width in range(60, 100, 4):
+        save_wide(tmp_path / "data/train", width, width)
+    save_wide(tmp_path / "data/val", "own size", 200)
+
+    def bytes_for(use):
+        bytes_read.clear()
+        use(data(tmp_path / "data", split=None))
+        return sum(bytes_read)
+
+    def start(dm):
+        dm.prepare_data()
+        dm.keys("train")
+        quiet_trainer().validate(Recorder(), data(tmp_path / "data", split=None, batch_size=1), verbose=False)
+
+    assert bytes_for(start) == 0
+    save_wide(tmp_path / "data/val", "same size", 60, seed=1)
+    assert [bytes_for(start), bytes_for(start)] == [2 * 3 * inputs.PIECE, 0]
+    copy = save_wide(tmp_path / "data/val", "copy", 64)
+    assert [bytes_for(start), bytes_for(start)] == [2 * (6 * inputs.PIECE + copy.stat().st_size), 0]
+    assert "train/a/64.bmp" not in data(tmp_path / "data", split=None).keys("train")
+    # A checkpoint is to know the trained files under any name.
+    train = LazyDataModule.train_dataloader
+    assert [bytes_for(train), bytes_for(train)] == [9 * 3 * inputs.PIECE, 0]
+
+
+def test_a_cache_hashes_files_as_it_reads_them_and_as_they_are_hashed_without_one(tmp_path, bytes_read, settled):
+    for width in (4, 60, 64, 68):
+        save_wide(tmp_path / "data/train", width, width)
+    save_wide(tmp_path / "data/val", "copy", 64)
+    for added in (72, 76):
+        (cached := data(tmp_path / "data", split=None, storage="memmap", executor=0)).train_dataloader()
+        save_wide(tmp_path / "data/train", added, added)
+    assert not bytes_read
+    (tmp_path / "data/train/a/76.bmp").unlink()
+    (live := data(tmp_path / "data", split=None, cache_dir=tmp_path / "other")).train_dataloader()
+    assert cached.state_dict()["held_out"] == live.state_dict()["held_out"]
+    assert len(live.keys("train")) == 4
+
+
+class Unstamped(Source):
+    def scan(self):
+        return Index(map(str, range(200)))
+
+    def read(self, row):
+        return {"image": noise(int(row["key"]) % 190, 4, 4)}
+
+
+@pytest.mark.parametrize("storage", ["memmap", "none"])
+def test_a_start_reads_each_sample_of_an_unstamped_source_once(storage, monkeypatch):
+    monkeypatch.setattr(
+        Preprocessor, "read", read := mock.create_autospec(Preprocessor.read, side_effect=Preprocessor.read)
+    )
     for _ in range(2):
-        data(tmp_path / "data", split=SHARES).prepare_data()
-    save_image(tmp_path / "data" / "a" / "00.bmp", noise(10, 200, 200))
-    data(tmp_path / "data", split=SHARES).prepare_data()
-    assert sum(bytes_read) == 11 * 3 * inputs.PIECE
+        read.reset_mock()
+        (dm := data(Unstamped(), split=SHARES, storage=storage, executor=0, pipeline="plain")).train_dataloader()
+        # A few are tried or checked besides.
+        assert 200 < read.call_count < 250
+        assert len(dm.keys("train")) < 120
 
 
-def test_classes_and_fast_dev_run_hash_nothing(root, bytes_read):
-    dm = data(root, split=SHARES)
+@pytest.mark.parametrize("storage", ["memmap", "none"])
+def test_classes_and_fast_dev_run_hash_nothing(root, monkeypatch, storage):
+    monkeypatch.setattr(inputs, "hash_fields", hashing := mock.Mock(wraps=inputs.hash_fields))
+    dm = data(root, split=SHARES, storage=storage)
     assert dm.classes == ["cat", "dog"]
     quiet_trainer(fast_dev_run=True).fit(Recorder(), dm)
-    assert not bytes_read
+    assert not hashing.called
     dm.keys("train")
-    assert len(bytes_read) == 20
+    assert hashing.call_count >= 20
+
+
+def test_a_second_sentence_is_an_input_and_an_id_a_name_or_a_date_is_not(tmp_path):
+    rows = {
+        "train": [
+            "A dog runs.,An animal is outside.",
+            "A dog runs.,A cat sleeps.",
+            "狗在跑,一只动物在外面",
+            "Rain.,It is wet.",
+        ],
+        "val": ["A dog runs.,A cat sleeps.", "狗在跑,一只猫在睡觉"],
+    }
+    source = {}
+    for split, pairs in rows.items():
+        lines = (
+            f"{pair},{split}-{n},Ann {split.title()},Mon Apr 0{len(split)} 22:19,a\n" for n, pair in enumerate(pairs)
+        )
+        (tmp_path / f"{split}.csv").write_text("premise,hypothesis,id,by,when,y\n" + "".join(lines), "utf-8")
+        source[split] = {"name": "table", "root": tmp_path / f"{split}.csv", "text": "premise", "label": "y"}
+        source[split]["extra"] = ["hypothesis", "id", "by", "when"]
+    assert data(source, split=None, pipeline="plain").keys("train") == ["0", "2", "3"]
 
 
 def test_an_export_holds_nothing_of_the_rows_that_are_in_no_split(tmp_path):

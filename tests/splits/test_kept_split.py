@@ -259,6 +259,35 @@ def test_without_checkpoint_state_the_cache_refuses_a_draw_that_no_fit_had(root,
     assert scored(root)
 
 
+@pytest.mark.parametrize("elsewhere", ["moved", "in a list", "exported"])
+def test_the_notes_of_a_fit_follow_its_data_to_another_place(root, tmp_path, elsewhere):
+    def exported(name):
+        data(root, split=SHARES, storage="memmap").export(tmp_path / name)
+        return {"name": "exported", "root": tmp_path / name}
+
+    split = None if elsewhere == "exported" else SHARES
+    fitted(data(root if split else exported("first"), split=split))
+    assert scored(shutil.copytree(root, tmp_path / "same") if split else exported("same"), split=split)
+    for file in list(root.glob("*/*")):
+        file.rename(file.with_stem(f"{file.stem}_old"))
+    if elsewhere == "in a list":
+        source = [root, draw_photos(tmp_path / "more", {"cat": 3, "dog": 3}, seed=1)]
+        for file in list(source[1].glob("*/*")):
+            file.rename(file.with_stem(f"more_{file.stem}"))
+    else:
+        add(root)
+        source = root.rename(tmp_path / "moved") if split else exported("second")
+    with pytest.raises(ConfigError, match="changed since the last fit"):
+        scored(source, split=split)
+
+
+def test_a_fit_on_a_small_part_of_the_data_or_on_other_data_leaves_a_pretrained_model_alone(root, tmp_path):
+    small = shutil.copytree(root, tmp_path / "small", ignore=shutil.ignore_patterns("*_00[4-9].jpg", "*_01?.jpg"))
+    for other in (small, draw_photos(tmp_path / "other", {"cat": 13, "dog": 13}, seed=1)):
+        fitted(data(other, split=SHARES))
+    assert scored(root)
+
+
 def test_a_stable_split_that_has_only_grown_needs_no_checkpoint(root):
     fitted(data(root, split=SHARES | {"stable": True}))
     before = scored(root, split=SHARES | {"stable": True})

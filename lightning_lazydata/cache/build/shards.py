@@ -46,6 +46,8 @@ class TaskResult:
 
     #: Empty for a sample that could not be opened.
     digests: list[bytes] = field(default_factory=list)
+    #: The hashes of the inputs of each sample that could be opened.
+    inputs: dict[int, list[int]] = field(default_factory=dict)
     drafts: list[Draft] = field(default_factory=list)
     unreadable: dict[int, str] = field(default_factory=dict)
     #: The unreadable samples whose content is at fault. Any other may be read next time.
@@ -92,6 +94,7 @@ class BuildJob(system.CloudPickleMixin):
                         raise raw
                     # Filed under the bytes that were really decoded, even if the file has changed since it was listed.
                     result.digests[position] = digest(raw)
+                    result.inputs[position] = self.preprocessor.hash_inputs(index.row(position), raw)
                     record = self.preprocessor.record(raw, opened)
                 except UnreadableError as error:
                     result.unreadable[position] = str(error)

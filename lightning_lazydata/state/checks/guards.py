@@ -8,7 +8,7 @@ from lightning_lazydata.errors import ConfigError, counted
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.table.features import CATEGORY
-from lightning_lazydata.splits import changes
+from lightning_lazydata.splits import legacy
 from lightning_lazydata.splits.contents import is_copyable
 from lightning_lazydata.state.checks import notes
 from lightning_lazydata.state.listing import Listing
@@ -24,7 +24,7 @@ def check_untrained(settings: Settings, listing: Listing, name: str, trained: Tr
         check_older_split(settings, listing, trained, [name])
         return
     data, may_repeat = listing.samples_of(None), Check.COPIES in settings.accept
-    rows = trained.held_out.trained_rows(data, name, listing.splits_with_excluded, settings.split, may_repeat)
+    rows = trained.held_out.trained_rows(data, name, listing.with_excluded, settings.split, may_repeat)
     if len(rows := rows[~np.isin(rows, list(listing.excluded))]):
         Check.TRAINED_SAMPLES.refuse(
             f"The model was trained on {counted(len(rows), 'sample')} of {name}, such as "
@@ -47,7 +47,7 @@ def check_older_split(settings: Settings, listing: Listing, trained: Trained, na
     """For a checkpoint that has only hashes of its split, raises if one of these sets is no longer what it was."""
     if trained.held_out or not trained.split:
         return
-    changed = changes.changed_sets(listing.index, listing.splits, listing.fingerprints, trained.split)
+    changed = legacy.changed_sets(listing.index, listing.splits, trained.split)
     if changed := [name for name in changed if name in names]:
         Check.CHANGED_SPLIT.refuse(
             f"The split has changed since the model was trained, so {' and '.join(changed)} may hold samples that it "

@@ -1,47 +1,56 @@
 """The cache's notes of each fit, which guard a model that comes with no checkpoint state.
 
-That is so under `ddp_spawn`, and when only the weights are loaded. Notes never change a split. Where the cache cannot
-be written there are none.
+That is so under `ddp_spawn`, and when only the weights are loaded. A source's notes are those of its place, and of any
+other place that had mostly the same samples, as before a move. Notes never change a split. Where the cache cannot be
+written there are none.
 """
 
 import os
+from collections.abc import Iterator
 
 import numpy as np
 
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.index.hashing import among
+from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.joined import Joined
-from lightning_lazydata.splits.contents import SampleSet, among
+from lightning_lazydata.splits.contents import SampleSet
 from lightning_lazydata.splits.held_out import MOST_KEPT
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
 
-_FORMAT, _IN_MEMORY = 1, "data in memory"
+_FORMAT, _IN_MEMORY = 2, "data in memory"
+#: How many of a source's contents are noted to estimate what it shares with another.
+_SKETCH = 1024
 
 
 def note_split(settings: Settings, listing: Listing, part: Settings, train: SampleSet) -> None:
     """Notes the drawn sets of a fit, and samples that it trains on. `part` has those: in a `Combined`, any part."""
-    if not (drawn := listing.splits.drawn(settings.split)):
+    if not (drawn := _drawn(settings, listing)):
         return
-    derived, subject = settings.cache.derived, _subject(settings)
+    derived, fits, place = settings.cache.derived, _subject(settings), hash_of(_place(settings))
     sets = np.array([train.fingerprint(), *(_fingerprint(listing, name) for name in drawn)], np.uint64)
-    with derived.lock(subject):
-        old = derived.load_listing(subject, _FORMAT) or {"sets": sets[:0], "trained": sets[:0]}
+    with derived.lock(fits):
+        old = derived.load_listing(f"{fits} at {place}", _FORMAT) or {"sets": sets[:0], "trained": sets[:0]}
         if not np.isin(sets, old["sets"]).all():
             trained = np.union1d(old["trained"], _marks(part, train, train.some_rows(MOST_KEPT)))
-            notes = {"sets": np.union1d(old["sets"], sets), "trained": trained[: 4 * MOST_KEPT]}
-            derived.save_listing(subject, _FORMAT, notes)
+            new = {"sets": np.union1d(old["sets"], sets), "trained": trained[: 4 * MOST_KEPT]}
+            derived.save_listing(f"{fits} at {place}", _FORMAT, new | {"sketch": _sketch(listing)})
+            sizes = derived.load_listing(fits, _FORMAT) or {}
+            derived.save_listing(fits, _FORMAT, sizes | {place: np.array([len(listing.index)])})
 
 
 def contradicts_notes(settings: Settings, listing: Listing, name: str) -> bool:
     """Whether a drawn set is one that no noted fit had, and has samples that one of them trained on."""
-    if name not in listing.splits.drawn(settings.split):
+    if name not in _drawn(settings, listing) or not (notes := list(_notes_of(settings, listing))):
         return False
-    notes, scored = settings.cache.derived.load_listing(_subject(settings), _FORMAT), listing.samples_of(name)
-    if notes is None or np.uint64(_fingerprint(listing, name)) in notes["sets"]:
+    fingerprint, scored = np.uint64(_fingerprint(listing, name)), listing.samples_of(name)
+    if any(fingerprint in note["sets"] for note in notes):
         return False
-    return any(among(notes["trained"], _marks(settings, scored, rows)).any() for rows, _, _ in scored.blocks())
+    marks = (_marks(settings, scored, rows) for rows, _, _ in scored.blocks())
+    return any(among(note["trained"], block).any() for block in marks for note in notes)
 
 
 def note_encoding(settings: Settings, encoding: Encoding) -> None:
@@ -55,16 +64,49 @@ def is_noted(settings: Settings, encoding: Encoding) -> bool:
     return settings.cache.derived.load_listing(_features_subject(encoding), _FORMAT) is not None
 
 
-def place_of_pool(settings: Settings) -> str:
+def _notes_of(settings: Settings, listing: Listing) -> Iterator[dict[str, Array]]:
+    """The notes of the fits on this source and `split`, one for each place."""
+    derived, fits, here = settings.cache.derived, _subject(settings), hash_of(_place(settings))
+    sizes, count = derived.load_listing(fits, _FORMAT) or {}, len(listing.index)
+    for place in {here, *(place for place, size in sizes.items() if count / 2 <= size[0] <= 2 * count)}:
+        note = derived.load_listing(f"{fits} at {place}", _FORMAT)
+        if note and (place == here or _are_mostly_shared(note["sketch"], _sketch(listing))):
+            yield note
+
+
+def _sketch(listing: Listing) -> Array:
+    """The lowest contents of a source: a random sample that has the same ones in every source that has them."""
+    lowest = np.zeros(0, np.uint64)
+    # An export's rows that are in no split have 0.
+    for _, contents, _ in listing.samples_of(None).blocks():
+        lowest = np.sort(np.concatenate([lowest, contents[contents != 0]]))[:_SKETCH]
+    return lowest
+
+
+def _are_mostly_shared(*sketches: Array) -> bool:
+    """Whether each of two sources has at least half of the other's samples."""
+    limit = min((sketch[-1] for sketch in sketches if len(sketch) == _SKETCH), default=np.iinfo(np.uint64).max)
+    first, second = (sketch[sketch <= limit] for sketch in sketches)
+    return 2 * len(np.intersect1d(first, second)) >= max(len(first), len(second))
+
+
+def _drawn(settings: Settings, listing: Listing) -> list[str]:
+    """The sets that come from a draw. Those of an export were drawn when it was written."""
+    return listing.splits.held_out if isinstance(settings.source, Prebuilt) else listing.splits.drawn(settings.split)
+
+
+def _place(settings: Settings) -> str:
     """Where the data is that splits are drawn from. Data in memory has no name that lasts while it grows."""
     parts = settings.source.parts if isinstance(settings.source, Joined) else [(settings.source, None)]
     pool = [part for part, split in parts if split in (None, "train")]
-    on_disk = pool and all(part.root and os.path.exists(part.root) for part in pool)
+    on_disk = pool and all(isinstance(part, Prebuilt) or (part.root and os.path.exists(part.root)) for part in pool)
     return " + ".join(part.place() for part in pool) if on_disk else _IN_MEMORY
 
 
 def _subject(settings: Settings) -> str:
-    return f"the fits on {place_of_pool(settings)} ({settings.split.to_stored()})"
+    return (
+        "the fits on exports" if isinstance(settings.source, Prebuilt) else f"the fits ({settings.split.to_stored()})"
+    )
 
 
 def _features_subject(encoding: Encoding) -> str:
@@ -74,10 +116,10 @@ def _features_subject(encoding: Encoding) -> str:
 
 
 def _fingerprint(listing: Listing, name: str) -> int:
-    return SampleSet(listing.index, listing.contents, listing.splits_with_excluded[name]).fingerprint()
+    return SampleSet(listing.index, listing.contents, listing.with_excluded[name]).fingerprint()
 
 
 def _marks(settings: Settings, samples: SampleSet, rows: Array) -> Array:
     """What these rows are known by: their contents and, since a file may be edited, their names."""
-    named = ~settings.source.keys_are_positions(samples.index)[rows] & (place_of_pool(settings) != _IN_MEMORY)
+    named = ~settings.source.keys_are_positions(samples.index)[rows] & (_place(settings) != _IN_MEMORY)
     return np.concatenate([samples.contents[rows], samples.index.hashes[rows[named]]])
