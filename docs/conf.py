@@ -8,7 +8,7 @@ extensions = ["myst_parser"]
 root_doc = "README"
 include_patterns = ["*.md", "docs/*.md"]
 myst_heading_anchors = 3
-highlight_language = "text"
+highlight_language = "none"
 smartquotes = False
 
 html_theme = "furo"
