@@ -1,10 +1,20 @@
-"""The benchmark of `make gpu`, small enough for a CPU."""
+"""The benchmarks are run by hand, so these tests keep them from breaking unnoticed."""
 
 import re
 
 import pytest
 from support.common import REPOSITORY
 from support.programs import run_python
+
+
+@pytest.mark.integration
+def test_every_benchmark_finds_what_it_imports():
+    # figures.py needs matplotlib, which only `make figures` installs.
+    scripts = {file.stem for file in (REPOSITORY / "benchmarks").glob("*.py")} - {"figures"}
+    done = run_python(
+        "-c", f"import sys; sys.path.insert(0, '.'); import {', '.join(scripts)}", cwd=REPOSITORY / "benchmarks"
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow
