@@ -28,6 +28,7 @@ class Check(enum.StrEnum):
     COPIES = "copies"
     FLOAT_RANGE = "float_range"
     HEADER_ROW = "header_row"
+    LARGE_CODES = "large_codes"
     LARGE_GROUP = "large_group"
     LOW_BIT_DEPTH = "low_bit_depth"
     MASK_SIZE = "mask_size"

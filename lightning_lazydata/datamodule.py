@@ -24,7 +24,6 @@ from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.presets import PresetName
 from lightning_lazydata.predictions.to_source import InverseTransform
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.fit_progress import ExactResume
 from lightning_lazydata.state import checkpoint, loaders, logged, measure, summary
 from lightning_lazydata.state.listing import save_split
 from lightning_lazydata.state.module_state import ModuleState
@@ -226,9 +225,7 @@ class LazyDataModule(checkpoint.RestoredAnywhere, DataModule):
     def setup(self, stage: str | None = None) -> None:
         """Gives every rank the seed and the data of rank 0, and logs a summary."""
         self.module_state.setup()
-        # A stream has no position to go back to.
-        if (trainer := self.module_state.epochs.fitting) and "train" not in self.module_state.settings.streams:
-            ExactResume.of(trainer).begin_fit()
+        self.module_state.epochs.begin_fit()
         if distributed.rank_and_world(self.trainer)[0] == 0:
             summary.announce(self.module_state)
 

@@ -5,12 +5,15 @@ These are two copies of the same code, which are installed together. Each Traine
 
 from typing import TYPE_CHECKING
 
+import lightning.fabric
 import lightning.pytorch
+import lightning_fabric
 import pytorch_lightning
 from lightning_utilities.core.overrides import is_overridden
 
 _COPIES = (lightning.pytorch, pytorch_lightning)
 TRAINERS = tuple(copy.Trainer for copy in _COPIES)
+FABRICS = (lightning.fabric.Fabric, lightning_fabric.Fabric)
 #: The strategies under which each rank holds a part of the model.
 SHARDING_STRATEGIES = tuple(
     getattr(copy.strategies, name)
@@ -33,5 +36,5 @@ else:
 
 
 def overrides(owner: object, hook: str) -> bool:
-    """Whether a model or a DataModule has its own version of one of the data hooks that both have."""
+    """Whether a model or a DataModule has its own version of a hook that a LightningModule has."""
     return owner is not None and all(is_overridden(hook, owner, copy.LightningModule) for copy in _COPIES)

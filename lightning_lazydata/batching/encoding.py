@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lightning_lazydata.accept import Accepted, Check
 from lightning_lazydata.cache.build.trial import evenly_spaced
 from lightning_lazydata.errors import ConfigError, SourceError, some
 from lightning_lazydata.fields.sample import Array
@@ -75,14 +76,17 @@ class Encoding:
             if kind == CATEGORY and name not in self.categories:
                 raise SourceError(f"{name} held numbers in training, but categories here. Write plain numbers in it.")
 
-    def check_dtype(self, dtype: torch.dtype) -> None:
+    def check_dtype(self, dtype: torch.dtype, accept: Accepted) -> None:
         """Raises if features that are cast to this dtype would merge categories."""
         exact = round(2 / torch.finfo(dtype).eps)
         for name, known in self.categories.items():
             if len(known) > exact:
-                raise ConfigError(
-                    f"{name} has {len(known):,} categories, but the Trainer's precision casts features to {dtype}, "
-                    f"which holds codes only up to {exact:,}. Use a mixed precision, such as precision=bf16-mixed."
+                Check.LARGE_CODES.refuse(
+                    f"{name} has {len(known):,} categories, but the precision casts a model's inputs to {dtype}, "
+                    f"which holds codes only up to {exact:,}. With a Trainer, use a mixed one, such as bf16-mixed. "
+                    "Fabric casts under those too, so take the codes as integers before you call the model.",
+                    accept,
+                    ConfigError,
                 )
 
     @functools.cached_property

@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lazydata.batching import dry_run
@@ -82,6 +81,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         self.config.epochs.before_epoch(self.config.sampling)
 
     def steps_left(self) -> int | None:
+        """For a resumed Trainer: the steps that are left of its epoch, if the data or the batch size has changed."""
         return self.config.epochs.steps_left(self.config.sampling)
 
     def batches(self) -> Iterator[list[int]]:
@@ -172,9 +172,8 @@ class Loader(DataLoader[Any]):
             self.__dict__["_iterator"] = None
         since = in_force(self.dataset.collators, epochs.number(position.epoch))
         collator, stage = self.dataset.collators[since], self.config.batch_stages.get(since)
-        if isinstance(collator.encode, Encoding) and (trainer := epochs.any_trainer):
-            # A precision such as bf16-true casts every float in a batch.
-            collator.encode.check_dtype(trainer.precision_plugin.convert_input(torch.zeros(1)).dtype)
+        if isinstance(collator.encode, Encoding) and collator.encode.categories:
+            collator.encode.check_dtype(distributed.input_dtype(epochs.any_trainer), epochs.accept)
         device = distributed.accelerator(epochs.trainer)
         pins, decodes = self.config.options.pins(device), self.config.options.decode == "device"
         if device and (hook := distributed.transfer_hook(epochs.trainer)):

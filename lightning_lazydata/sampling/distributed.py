@@ -34,6 +34,17 @@ def calling_trainer() -> Trainer | None:
     return None
 
 
+def input_dtype(trainer: Trainer | None) -> torch.dtype:
+    """What a batch's floats are cast to, as under `bf16-true`: by the Trainer, or by a Fabric of the calling code."""
+    variables = (value for frame, _ in traceback.walk_stack(None) for value in list(frame.f_locals.values()))
+    fabrics = (value for value in variables if issubclass(type(value), frameworks.FABRICS))
+    runner, floats = trainer or next(fabrics, None), torch.zeros(1)
+    if runner is None:
+        return floats.dtype
+    precision = trainer.precision_plugin if trainer else cast(Any, runner.strategy).precision
+    return cast(torch.dtype, precision.convert_input(floats).dtype)
+
+
 def fit_epoch() -> int:
     """The epoch of the fit that is calling this code, or 0."""
     trainer = calling_trainer()

@@ -13,11 +13,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_lazydata.accept import Accepted, Check
 from lightning_lazydata.errors import ConfigError, counted, log, warn
 from lightning_lazydata.index.hashing import mix
-from lightning_lazydata.sampling import distributed, evaluation, fit_progress, resume
+from lightning_lazydata.sampling import distributed, resume
 from lightning_lazydata.sampling.batch_sampler import BatchSampler, EpochSteps, Position
 from lightning_lazydata.sampling.history import Conditions, History, Span
-from lightning_lazydata.sampling.order import OrderState
 from lightning_lazydata.sampling.samplers import Sampler, SamplerLike, SubsetSampler
+from lightning_lazydata.sampling.selection import OrderState
+from lightning_lazydata.sampling.trainer import evaluation
+from lightning_lazydata.sampling.trainer.progress import batch_progress, batches_before_resume, reread_epoch_length
+from lightning_lazydata.sampling.trainer.restart import ExactResume, resumed_epoch
 from lightning_lazydata.sampling.training import TrainingSamplers
 
 
@@ -65,6 +68,8 @@ class EpochTracker:
         self._said: set[str] = set()
         self.resume, self.order = resume.ResumeTracker(), OrderState()
         self.history = History()
+        #: The count of batches of the Trainer that fitted last, by which it is known again.
+        self._last_fit: object = None
 
     @property
     def trainer(self) -> Trainer | None:
@@ -80,6 +85,12 @@ class EpochTracker:
     def any_trainer(self) -> Trainer | None:
         """The module's Trainer, or else one that is running a loader of the module without it."""
         return self.trainer or distributed.calling_trainer()
+
+    def begin_fit(self) -> None:
+        """Has a Trainer that is about to fit go on exactly where it, or its checkpoint, stopped."""
+        if trainer := self.fitting:
+            ExactResume.of(trainer).begin_fit(trainer, goes_on=self._last_fit is batch_progress(trainer))
+            self._last_fit = batch_progress(trainer)
 
     def _own_seed(self) -> int:
         seeds = self._given_seed, self._restored_seed, int(os.environ.get("PL_GLOBAL_SEED", 0))
@@ -105,7 +116,7 @@ class EpochTracker:
         return int(mix(np.array([self.seed], np.uint64), sampling.part)[0]) >> 1 if sampling.part else self.seed
 
     @property
-    def _overfits(self) -> bool:
+    def overfits(self) -> bool:
         return self.fitting is not None and vars(self.fitting)["overfit_batches"] > 0
 
     def sampler(self, sampling: SamplingConfig) -> tuple[SamplerLike, str]:
@@ -116,23 +127,27 @@ class EpochTracker:
         if not self.resume.follows(self.fitting):
             # No epoch is under way, so a selection need not wait.
             order.cycled, order.epoch = order.take_up(order.cycled), 0 if self.fitting else order.epoch
-        epoch = 0 if self._overfits else order.epoch
+        epoch = 0 if self.overfits else order.epoch
         return sampling.samplers.get(world, order.selected, self._seed_of(sampling), epoch)
 
     def batch_sampler(self, sampling: SamplingConfig) -> BatchSampler:
         """This rank's batch sampler for the current pass."""
         padded = self._equal_steps(sampling)
-        if sampling.trains or not padded.borrowed() or not self._takes_uneven_steps(sampling.count, padded.world):
+        if sampling.trains or not padded.borrowed() or sampling.count < padded.world:
             return padded
-        # Only with a batch size of 1.
+        if not self.allows_uneven_steps or evaluation.ignores_repeats(self.any_trainer):
+            return padded
+        # Only with a batch size of 1. A rank with no sample left takes one step fewer, and repeats none.
         own = np.arange(padded.rank, sampling.count, padded.world)
         return BatchSampler(SubsetSampler(Sampler(len(own), len(own)), own), EpochSteps(len(own), 1), padded.seed, 0, 1)
 
-    def _takes_uneven_steps(self, count: int, world: int) -> bool:
-        """Whether a rank with no sample left for evaluation takes one step fewer, instead of repeating a sample."""
+    @property
+    def allows_uneven_steps(self) -> bool:
+        """Whether some ranks may take more steps than others: the Trainer is evaluating, with a whole model on each."""
         trainer = self.any_trainer
-        may = count >= world and Check.UNEVEN_RANKS not in self.accept and evaluation.allows_uneven_steps(trainer)
-        return may and not evaluation.ignores_repeats(trainer)
+        if trainer is None or trainer.training or Check.UNEVEN_RANKS in self.accept:
+            return False
+        return not distributed.shards_model(trainer)
 
     def _equal_steps(self, sampling: SamplingConfig) -> BatchSampler:
         sampler, (rank, world) = self.sampler(sampling)[0], distributed.rank_and_world(self.trainer)
@@ -142,7 +157,7 @@ class EpochTracker:
                 f"data.drop_last drops all {counted(epoch_steps.size, 'training sample')}, since a step takes "
                 f"{epoch_steps.batch}. Lower data.batch_size, or turn drop_last off."
             )
-        overfits = sampling.trains and self._overfits
+        overfits = sampling.trains and self.overfits
         if sampling.trains and self.fitting and (overfits or not sampling.part):
             limit = self.fitting.num_training_batches
             epoch_steps = dataclasses.replace(epoch_steps, limit=int(limit) if 0 < limit < epoch_steps.steps else None)
@@ -154,19 +169,17 @@ class EpochTracker:
 
     def before_epoch(self, sampling: SamplingConfig) -> None:
         """Settles the length of the Trainer's next epoch early, so that `on_train_epoch_start` and its bar know it."""
-        if self._varies(sampling) and (trainer := self.fitting) and not fit_progress.resumes_epoch(trainer):
+        if self._varies(sampling) and (trainer := self.fitting) and not resumed_epoch(trainer):
             self._position(trainer, sampling, starts_epoch=True)
 
     def steps_left(self, sampling: SamplingConfig) -> int | None:
         """If the data or the batch size has changed since the checkpoint, how many steps its pass now has left."""
         if not (trainer := self.fitting):
             return None
-        position, steps = (
-            self._position(trainer, sampling, starts_epoch=False),
-            self.batch_sampler(sampling).epoch_steps,
-        )
+        position = self._position(trainer, sampling, starts_epoch=False)
         if not self.resume.has_changed:
             return None
+        steps = self.batch_sampler(sampling).epoch_steps
         left = steps.rest(position.consumed).steps if position.consumed else 0
         return left if steps.limit is None else min(left, steps.limit - position.step)
 
@@ -181,7 +194,7 @@ class EpochTracker:
         # Made first, since an error from inside `len(loader)` may be taken for a loader with no length.
         fingerprint = self.sampler(sampling)[1]
         if not sampling.part:
-            fit_progress.reread_epoch_length(trainer)
+            reread_epoch_length(trainer)
         steps = self.batch_sampler(sampling).epoch_steps
         self.resume.go_on(position := steps.settled(position), steps, fingerprint)
         return position
@@ -199,7 +212,7 @@ class EpochTracker:
             if (trainer := distributed.calling_trainer()) and trainer.training:
                 # The Trainer was given this loader without its module, so its own count is all there is.
                 steps = self.batch_sampler(sampling).epoch_steps
-                return steps.after(Position(epoch), fit_progress.batches_before_resume(trainer))
+                return steps.after(Position(epoch), batches_before_resume(trainer))
         return Position(epoch)
 
     def begin(self, sampling: SamplingConfig, chosen: int | None, at_least: int) -> tuple[BatchSampler, Position, int]:
@@ -210,7 +223,10 @@ class EpochTracker:
         if sampling.trains and not self.trainer:
             self.agree_on_seed()
         if trainer := self.fitting if sampling.trains else None:
-            position = self._position(trainer, sampling, fit_progress.at_first_batch(trainer))
+            has_fetched = batch_progress(trainer).current.ready or (
+                (stop := resumed_epoch(trainer)) and stop.has_fetched
+            )
+            position = self._position(trainer, sampling, starts_epoch=not has_fetched)
         else:
             position = self._free_position(sampling, chosen, at_least) if sampling.stage == "train" else Position()
         batch_sampler = self.batch_sampler(sampling)
@@ -228,7 +244,7 @@ class EpochTracker:
 
     def _note_pass(self, sampling: SamplingConfig, batch_sampler: BatchSampler, position: Position) -> None:
         """Adds a training pass to `history`, unless it is only a hook's look at a batch between two epochs."""
-        progress = fit_progress.batch_progress(self.fitting) if self.fitting else None
+        progress = batch_progress(self.fitting) if self.fitting else None
         if not sampling.trains or (progress and (progress.is_last_batch or self.resume.awaits_counter())):
             return
         steps, samples = batch_sampler.epoch_steps, self.sampler(sampling)[1]
@@ -254,7 +270,7 @@ class EpochTracker:
     def begin_pass(self) -> evaluation.Pass | None:
         """Tells a Trainer with several ranks that a pass begins. None if there is no such Trainer."""
         trainer = self.any_trainer if distributed.processes(self.trainer) > 1 else None
-        return evaluation.ExactMetrics.of(trainer).begin_pass() if trainer else None
+        return evaluation.ExactMetrics.of(trainer).begin_pass(trainer) if trainer else None
 
     def count_batch(self, sampling: SamplingConfig, reached: Position) -> None:
         """Notes how far a later part of a `Combined` has come. Inside a fit, the Trainer counts."""

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 
 from lightning_lazydata.errors import log
 from lightning_lazydata.sampling.batch_sampler import EpochSteps, Position
-from lightning_lazydata.sampling.fit_progress import batch_progress
+from lightning_lazydata.sampling.trainer.progress import batch_progress
 
 
 @dataclass(frozen=True)
@@ -29,31 +29,22 @@ class ResumeState:
 
     def advanced(self, processed: int) -> "ResumeState":
         # The Tuner sets the counter back after its trials.
-        start, steps = (
-            (Position(), processed) if processed < self.processed else (self.position, processed - self.processed)
-        )
-        return dataclasses.replace(self, position=self.epoch_steps.after(start, steps), processed=processed)
+        start, since = (Position(), 0) if processed < self.processed else (self.position, self.processed)
+        return dataclasses.replace(self, position=self.epoch_steps.after(start, processed - since), processed=processed)
 
     def to_stored(self) -> dict[str, Any]:
         """Its form in checkpoints."""
-        position, epoch_steps = self.position, self.epoch_steps
         return {
-            "position": {"epoch": position.epoch, "consumed": position.consumed, "step": position.step},
+            "position": dataclasses.asdict(self.position),
             "processed": self.processed,
-            "pace": {
-                "size": epoch_steps.size,
-                "batch": epoch_steps.batch,
-                "drop_last": epoch_steps.drop_last,
-                "limit": epoch_steps.limit,
-            },
+            "pace": dataclasses.asdict(self.epoch_steps),
             "seed": self.seed,
             "data": self.fingerprint,
         }
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "ResumeState":
-        position = Position(*(stored["position"][key] for key in ("epoch", "consumed", "step")))
-        epoch_steps = EpochSteps(*(stored["pace"][key] for key in ("size", "batch", "drop_last", "limit")))
+        position, epoch_steps = Position(**stored["position"]), EpochSteps(**stored["pace"])
         return cls(position, stored["processed"], epoch_steps, stored["seed"], stored["data"])
 
 
@@ -97,9 +88,8 @@ class ResumeTracker:
         if (old := self._saved_for(trainer)) and self.awaits_counter():
             return epoch_steps.settled(old.position)
         if old:
-            position = self._carried_over(
-                old.advanced(processed), epoch_steps, seed, fingerprint, trainer.is_global_zero
-            )
+            old = old.advanced(processed)
+            position = self._carried_over(old, epoch_steps, seed, fingerprint, trainer.is_global_zero)
         else:
             # Either a fresh run, or a checkpoint without our state, as one from a DataModule of another class name.
             position = epoch_steps.after(Position(), processed)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks
+from lightning_lazydata.sampling.batch_sampler import Position
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,49 @@ class Selected:
             None if hashes is None else hashes.cpu().numpy().view(np.uint64),
             None if weights is None else weights.cpu().numpy(),
         )
+
+
+@dataclass
+class OrderState:
+    """What the training sampler is made from, besides the module's arguments. A checkpoint holds it."""
+
+    #: What the current pass draws from. None if `select` has never been called.
+    selected: Selected | None = None
+    #: What `select` has chosen for the next epoch.
+    pending: Selected | None = None
+    #: The epoch of the current pass, for which a sampler that is a function was called.
+    epoch: int = 0
+    #: Outside a fit, the next batch of a module that is a later part of a `Combined`.
+    cycled: Position = field(default_factory=Position)
+
+    @property
+    def has_selection(self) -> bool:
+        return bool(self.selected or self.pending)
+
+    def take_up(self, position: Position) -> Position:
+        """Puts the pending selection in force. Returns where to go on: a pass over other samples starts anew."""
+        old, self.selected, self.pending = self.selected or Selected(), self.pending or self.selected, None
+        changed = self.selected is not None and self.selected.digest != old.digest
+        return Position(position.epoch + 1) if changed and position.consumed else position
+
+    def to_stored(self) -> dict[str, Any]:
+        return {
+            "selected": self.selected and self.selected.to_stored(),
+            "pending": self.pending and self.pending.to_stored(),
+            "epoch": self.epoch,
+            "cycled": asdict(self.cycled),
+        }
+
+    def load(self, stored: dict[str, Any] | None) -> None:
+        """Restores a checkpoint's state. If that has no selection, the module's own holds from the next epoch."""
+        own, stored = self.pending or self.selected, stored or OrderState().to_stored()
+        self.selected = stored["selected"] and Selected.from_stored(stored["selected"])
+        self.pending = stored["pending"] and Selected.from_stored(stored["pending"])
+        self.epoch, self.cycled = stored["epoch"], Position(**stored["cycled"])
+        if (restored := self.pending or self.selected) is None:
+            self.pending = own
+        elif own and own.digest != restored.digest:
+            log.info("the checkpoint's selection replaces the module's; to change it, call select in on_train_start")
 
 
 def positions_of(keys: Iterable[str], index: Index, rows: Array, split: str) -> Array:

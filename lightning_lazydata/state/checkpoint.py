@@ -144,8 +144,7 @@ def load_state(state: ModuleState, stored: dict[str, Any]) -> None:
         epochs.history = _history(stored, state.settings.batch_size)
         whole = {steps: one for steps, one in stored.get("pipelines", {}).items() if _NOT_SAVED not in one.values()}
         state.pipelines = whole | state.pipelines
-    # A stream has no position to go back to, so a resumed run opens the pass after the one that it left.
-    if not epochs.trainer or (epochs.fitting and "train" in state.settings.streams):
+    if not epochs.trainer:
         epochs.next_epoch["train"] = stored["next_epoch"]
 
 

@@ -302,3 +302,17 @@ def test_category_codes_arrive_exactly_or_are_refused(precision, count, fits):
     else:
         with pytest.raises(ConfigError, match=f"shop has {count:,} categories.*bf16-mixed"):
             predict()
+
+
+def test_category_codes_that_fabrics_precision_cannot_hold_are_refused():
+    table = pd.DataFrame({"shop": [f"s{number}" for number in range(257)], "sold": 1.5})
+    source = {"name": "table", "root": table, "features": ["shop"], "label": "sold"}
+
+    def first_batch(precision, accept=None):
+        dm = LazyDataModule(source, split={"val": 0, "test": 0}, batch_size=257, num_workers=0, accept=accept)
+        fabric = lightning.Fabric(accelerator="cpu", precision=precision)
+        return next(iter(fabric.setup_dataloaders(dm.train_dataloader())))[0]
+
+    assert len(first_batch("32-true").unique()) == len(first_batch("bf16-mixed", "large_codes").unique()) == 257
+    with pytest.raises(ConfigError, match=r"shop has 257 categories.*large_codes"):
+        first_batch("bf16-mixed")

@@ -156,6 +156,23 @@ def test_a_resumed_run_goes_on_with_the_next_pass(tmp_path):
     assert fit(1) + fit(3, tmp_path / "1.ckpt") == fit(3)
 
 
+@pytest.mark.parametrize("steps", [3, 5])
+def test_a_run_resumes_inside_a_pass_whose_workers_end_unevenly(tmp_path, steps):
+    class Estimating(Notes):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    def fit(steps, checkpoint=None):
+        source = stream(Counting(9, by_worker=True), sharded_by="workers")
+        model, trainer = Estimating(), quiet_trainer(max_steps=steps)
+        trainer.fit(model, LazyDataModule(source, batch_size=2, num_workers=2), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return model.steps["train"]
+
+    assert fit(steps) + fit(7, tmp_path / f"{steps}.ckpt") == fit(7)
+
+
 def test_overfitting_repeats_the_first_batch():
     model = Notes()
     dm = LazyDataModule({"train": Counting(12), "val": Counting(3)}, batch_size=4, num_workers=0)

@@ -167,8 +167,19 @@ def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
         run_and_check(photos, tmp_path, [(strategy, world, name) for name in names])
 
 
-def test_a_collective_in_a_step_that_some_ranks_lack_is_an_error_and_no_hang(photos, tmp_path):
-    launch(ddp.__file__, tmp_path, photos, "cluster:2:one_by_one_with_a_collective")
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "on_validation_batch_end",
+        *(
+            pytest.param(hook, marks=pytest.mark.integration)
+            for hook in ("on_after_batch_transfer", "validation_step", "predict_step")
+        ),
+    ],
+)
+def test_a_collective_in_a_step_that_some_ranks_lack_is_an_error_and_no_hang(photos, tmp_path, hook):
+    """`predict_step` gets a stream."""
+    launch(ddp.__file__, tmp_path, photos, f"cluster:2:one_by_one_with_a_collective_in_{hook}")
     assert "only some take this step" in (tmp_path / "2" / "refusal").read_text()
 
 

@@ -213,6 +213,31 @@ def test_workers_that_run_ahead_do_not_move_the_checkpoint(photos, tmp_path, run
     assert_resumes(run[0], checkpoint, data(Watched(photos)), 6, max_epochs=4)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="SLURM's signal")
+def test_slurms_signal_to_the_whole_job_saves_and_requeues_once(photos, tmp_path, run, monkeypatch):
+    """A worker that handled it too would overwrite the checkpoint with the step at which it was forked."""
+    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/requests"\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    job = {"JOB_NAME": "train", "JOB_ID": "7", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    settings, others = {"max_epochs": 4, "default_root_dir": tmp_path}, set(multiprocessing.active_children())
+
+    class Scheduler(lightning.Callback):
+        def on_train_batch_start(self, trainer, model, *_):
+            if trainer.global_step == 6:
+                workers = set(multiprocessing.active_children()) - others
+                assert workers
+                for pid in (*(worker.pid for worker in workers), os.getpid()):
+                    os.kill(pid, signal.SIGUSR1)
+
+    assert fit(data(photos, num_workers=2), callbacks=[Scheduler()], **settings) == run[0]
+    assert (tmp_path / "requests").read_text() == "requeue 7\n"
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
+    assert fit(data(photos), **settings) == run[0][6:]
+
+
 @pytest.mark.parametrize("size", [2, 3, 7])
 def test_changed_batch_size_goes_on_at_the_next_unseen_sample(photos, run, size):
     with our_log("since training stopped") as messages:
@@ -310,7 +335,7 @@ def test_a_module_of_another_class_name_resumes_without_its_state(photos, run):
 
 
 def test_lightnings_private_counter_is_the_batches_trained_on_and_checkpoints_restore_it(photos, tmp_path):
-    """If this fails after an upgrade of Lightning, sampling/fit_progress.py must follow."""
+    """If this fails after an upgrade of Lightning, sampling/trainer/ must follow."""
     counts = []
 
     class Counting(Recorder):

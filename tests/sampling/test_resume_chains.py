@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, OnExceptionCheckpoint
+from support.streams import Counting, stream
 from support.training import growing, quiet_trainer
+from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
 from lightning_lazydata import Combined, LazyDataModule
 
@@ -17,8 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(fit.ckpt_path=|You have overr
 
 ROWS = {"name": "table", "root": pd.DataFrame({"x": range(20), "y": [0, 1] * 10}), "features": ["x"], "label": "y"}
 #: Each is a hook, and how the run ends there. `save` is a checkpoint from that hook, and then a kill.
+#: `callback` is the same from a callback's hook, which comes before the model's.
 STOPS = [
     *((hook, "save") for hook in ("epoch_start", "batch_start", "batch_end", "validation_end", "epoch_end")),
+    *((hook, "callback") for hook in ("batch_end", "validation_end", "epoch_end")),
     *((hook, "exception") for hook in ("epoch_start", "transfer", "batch_start", "validation_batch")),
     *((hook, "sigterm") for hook in ("epoch_start", "batch_start", "validation_batch", "epoch_end")),
 ]
@@ -38,19 +42,28 @@ class Model(lightning.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.1)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        # The metric never improves, so each step of these lowers the rate.
+        plateaus = [
+            {"scheduler": ReduceLROnPlateau(optimizer, factor=0.9, patience=0), "monitor": "flat", "interval": interval}
+            for interval in ("epoch", "step")
+        ]
+        return [optimizer], [ExponentialLR(optimizer, 0.5), *plateaus]
 
     def reach(self, hook):
         if hook == self.selects_at:
             dm = self.trainer.datamodule
             dm = dm.parts["first"] if isinstance(dm, Combined) else dm
             dm.select(dm.keys("train")[: (6, 13, 3, 9)[self.current_epoch % 4]])
+        if self.how != "callback":
+            self.stop(hook)
+
+    def stop(self, hook):
         self.count -= hook == self.stop_at
         if hook != self.stop_at or self.count:
             return
         if self.how == "sigterm":
             os.kill(os.getpid(), signal.SIGTERM)
-        elif self.how == "save":
+        elif self.how in ("save", "callback"):
             self.trainer.save_checkpoint(self.path)
             raise Killed
         else:
@@ -74,10 +87,12 @@ class Model(lightning.LightningModule):
     def training_step(self, batch, batch_idx):
         rows = [part["index"].tolist() for part in ([batch] if "index" in batch else batch.values())]
         logger_step = self.trainer.fit_loop.epoch_loop._batches_that_stepped  # noqa: SLF001
-        self.note("step", rows, batch_idx, logger_step, self.lr_schedulers().get_last_lr())
+        self.note("step", rows, batch_idx, logger_step, self.trainer.optimizers[0].param_groups[0]["lr"])
+        self.log("flat", 1.0, batch_size=1)
         return self.weight**2
 
     def on_train_batch_end(self, *_):
+        self.note("batch_end")
         self.reach("batch_end")
 
     def on_validation_start(self):
@@ -96,10 +111,25 @@ class Model(lightning.LightningModule):
         self.reach("epoch_end")
 
 
-def data(sampler=None, combined=False):
+class Saver(lightning.Callback):
+    def on_train_batch_end(self, trainer, model, *_):
+        model.stop("batch_end")
+
+    def on_validation_end(self, trainer, model):
+        model.stop("validation_end")
+
+    def on_train_epoch_end(self, trainer, model):
+        model.stop("epoch_end")
+
+
+def data(sampler=None, combined=False, streams=False):
     def one(**arguments):
         return LazyDataModule(ROWS, split={"val": 6, "test": 0}, as_dict=True, num_workers=0, **arguments)
 
+    if streams:
+        return LazyDataModule(
+            {"train": stream(Counting(14)), "val": Counting(6)}, batch_size=4, as_dict=True, num_workers=0
+        )
     first = one(batch_size=4, sampler=sampler)
     return Combined(first=first, second=one(batch_size=3)) if combined else first
 
@@ -107,7 +137,7 @@ def data(sampler=None, combined=False):
 def run(dm, settings, path, selects_at=None, stop=(None, None, 0), resumes=False):
     """The events of one run, and whether it was stopped."""
     model, handler = Model(selects_at, stop, path), signal.getsignal(signal.SIGTERM)
-    trainer = quiet_trainer(num_sanity_val_steps=0, **settings)
+    trainer = quiet_trainer(num_sanity_val_steps=0, callbacks=[Saver()] * (stop[1] == "callback"), **settings)
     if stop[1] in ("exception", "sigterm"):
         # Added late, since enable_checkpointing would add a ModelCheckpoint too.
         trainer.callbacks.append(OnExceptionCheckpoint(path.parent, path.stem))
@@ -126,7 +156,7 @@ def run(dm, settings, path, selects_at=None, stop=(None, None, 0), resumes=False
 def test_a_chain_of_stops_equals_the_uninterrupted_run(seed, tmp_path):
     draw, path = random.Random(seed), tmp_path / "last.ckpt"
     arguments = {"sampler": draw.choice([None, growing]), "combined": draw.random() < 0.2}
-    selects_at = draw.choice([None, "epoch_start", "batch_start", "batch_end", "epoch_end"])
+    selects_at = draw.choice([None, "epoch_start", "batch_start", "batch_end", "validation_end", "epoch_end"])
     settings = draw.choice([{"max_epochs": 4}, {"max_epochs": 4}, {"max_steps": 11}]) | draw.choice(
         [
             {},
@@ -140,6 +170,27 @@ def test_a_chain_of_stops_equals_the_uninterrupted_run(seed, tmp_path):
             {"reload_dataloaders_every_n_epochs": 1},
         ]
     )
+    assert_chain_is_exact(draw, arguments, settings, path, selects_at)
+
+
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.integration) for seed in range(40)]
+)
+def test_a_chain_of_stops_in_a_stream_equals_the_uninterrupted_run(seed, tmp_path):
+    draw = random.Random(seed)
+    settings = draw.choice([{"max_epochs": 3}, {"max_steps": 11}]) | draw.choice(
+        [
+            {},
+            {"val_check_interval": 3},
+            {"limit_train_batches": 3},
+            {"limit_train_batches": 9},
+            {"reload_dataloaders_every_n_epochs": 1},
+        ]
+    )
+    assert_chain_is_exact(draw, {"streams": True}, settings, tmp_path / "last.ckpt")
+
+
+def assert_chain_is_exact(draw, arguments, settings, path, selects_at=None):
     whole, chain, stops = run(data(**arguments), settings, path, selects_at)[0], [], []
     for leg in range(5):
         stops.append((*draw.choice(STOPS), draw.choice([1, 1, 2, 3, 4])) if leg < 4 else (None, None, 0))
@@ -147,11 +198,32 @@ def test_a_chain_of_stops_equals_the_uninterrupted_run(seed, tmp_path):
         chain += events
         if not stopped:
             break
-    if "max_steps" in settings:
-        # A checkpoint of the last step has nothing left to train, so Lightning does not start at all.
-        last = max(at for at, event in enumerate(whole) if event[0] == "step")
-        chain, whole = chain[: last + 1], whole[: last + 1]
     assert chain == whole, (arguments, selects_at, settings, stops)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"sampler": growing}, {"streams": True}], ids=["plain", "function", "stream"]
+)
+def test_a_second_fit_of_one_trainer_goes_on_where_the_first_was_stopped(arguments, tmp_path):
+    whole = run(data(**arguments), {"max_epochs": 3}, tmp_path)[0]
+    model, dm = Model(None, ("batch_start", "exception", 7), tmp_path), data(**arguments)
+    trainer = quiet_trainer(max_epochs=3, num_sanity_val_steps=0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, dm)
+    # Lightning makes the optimizers anew for each fit, so the rates are left out.
+    trainer.fit(model, dm)
+    assert [event[:4] for event in model.events] == [event[:4] for event in whole]
+
+
+def test_a_second_fit_goes_on_in_the_epoch_that_max_steps_ended(tmp_path):
+    model, dm, trainer = Model(None, (None, None, 0), tmp_path), data(), quiet_trainer(max_steps=6)
+    for max_steps in (6, 6, 12):
+        trainer.fit_loop.epoch_loop.max_steps = max_steps
+        trainer.fit(model, dm)
+    whole = run(data(), {"max_steps": 12}, tmp_path)[0]
+    steps = [[event[:4] for event in events if event[0] == "step"] for events in (model.events, whole)]
+    assert steps[0] == steps[1] and trainer.current_epoch == 3
+    assert not {"save_checkpoint", "_run_stage"} & vars(trainer).keys()
 
 
 @pytest.mark.parametrize("steps", [6, 10])
@@ -166,7 +238,7 @@ def test_a_fit_that_max_steps_ended_goes_on_in_its_epoch(steps, tmp_path):
 def test_an_epoch_that_ends_right_after_a_resume_has_its_metrics(tmp_path):
     class Logging(Model):
         def training_step(self, batch, batch_idx):
-            self.log("loss", 1.0, batch_size=1)
+            self.log("loss", 1.0, batch_size=1, on_step=False, on_epoch=True)
             return super().training_step(batch, batch_idx)
 
     path = tmp_path / "last.ckpt"
@@ -188,10 +260,15 @@ def test_a_new_batch_size_ends_the_epoch_with_its_pass(tmp_path):
 
 
 def test_a_loader_without_its_module_resumes_inside_its_epoch(tmp_path):
+    class Decaying(Model):
+        def configure_optimizers(self):
+            optimizers, schedulers = super().configure_optimizers()
+            return optimizers, schedulers[:1]
+
     path = tmp_path / "last.ckpt"
     with pytest.raises(Killed):
-        quiet_trainer(max_epochs=3).fit(Model(None, ("batch_end", "save", 6), path), data().train_dataloader())
-    models = [Model(None, (None, None, 0), path) for _ in range(2)]
+        quiet_trainer(max_epochs=3).fit(Decaying(None, ("batch_end", "save", 6), path), data().train_dataloader())
+    models = [Decaying(None, (None, None, 0), path) for _ in range(2)]
     for model, checkpoint in zip(models, (None, path), strict=True):
         quiet_trainer(max_epochs=3).fit(model, data().train_dataloader(), ckpt_path=checkpoint)
     whole, rest = ([event for event in model.events if event[0] == "step"] for model in models)

@@ -13,7 +13,7 @@ from support import sharded
 from support.ddp import launch
 
 from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.order import OrderState
+from lightning_lazydata.sampling.selection import OrderState
 
 pytestmark = pytest.mark.slow
 

@@ -4,6 +4,7 @@ Each rank of each scenario leaves what it saw in `FOLDER/<ranks>/<scenario>-<ran
 """
 
 import contextlib
+import functools
 import json
 import logging
 import multiprocessing
@@ -22,6 +23,7 @@ import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from support.programs import run_python
+from support.streams import Counting
 from support.training import (
     READS,
     SCHEDULE,
@@ -267,9 +269,22 @@ class Scenarios:
         self.run("predict", data={"eval_batch_size": 1})
 
     def one_by_one_with_a_collective(self):
-        """The last scenario, since the ranks do not end it together."""
+        """The last scenario, since the ranks do not end it together. The collective is in the hook that it names."""
+        self.model.gathers, hook = False, self.name.partition("_in_")[2]
+        usual = getattr(self.model, hook)
+
+        def gathering(*args, **kwargs):
+            self.model.all_gather(torch.ones(()))
+            return usual(*args, **kwargs)
+
+        setattr(self.model, hook, functools.wraps(usual)(gathering))
         try:
-            self.run("validate", data={"eval_batch_size": 1})
+            if hook == "predict_step":
+                dm = LazyDataModule({"predict": Counting(5)}, batch_size=1, num_workers=0, as_dict=True)
+                self.model.stem, self.model.record = None, lambda *_: None
+                quiet_trainer(devices=self.world, strategy=self.strategy).predict(self.model, dm)
+            else:
+                self.run("validate", data={"eval_batch_size": 1})
         except ConfigError as error:
             (self.folder / "refusal").write_text(str(error))
             os._exit(0)
@@ -301,9 +316,8 @@ class Scenarios:
 
 def main(folder, photos, *plans):
     def run(strategy, world, name):
-        getattr(
-            Scenarios(Path(folder), Path(photos), strategy, int(world), name), "draw" if "draw_" in name else name
-        )()
+        method = "draw" if "draw_" in name else name.partition("_in_")[0]
+        getattr(Scenarios(Path(folder), Path(photos), strategy, int(world), name), method)()
 
     plans = [plan.split(":") for plan in plans]
     strategy, world, _ = plans[0]

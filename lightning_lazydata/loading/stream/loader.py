@@ -25,7 +25,7 @@ from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, St
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.epochs import EpochTracker
-from lightning_lazydata.sampling.evaluation import allows_uneven_steps
+from lightning_lazydata.sampling.trainer.restart import resumed_epoch
 
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -94,12 +94,15 @@ class StreamDataset(IterableDataset[Any]):
     def choose(self, epoch: int) -> None:
         self.chosen = int(epoch)
 
-    def _epoch(self) -> int:
+    def _start(self) -> tuple[int, int]:
+        """The epoch of the next pass, and how many of its batches a fit had done before it was stopped."""
         if self.config.stage.name != "train":
-            return 0
-        epoch, self.chosen = self.epochs.next_epoch[self.split] if self.chosen is None else self.chosen, None
+            return 0, 0
+        trainer = self.epochs.fitting if self.split == "train" else None
+        epoch = trainer.current_epoch if trainer else self.epochs.next_epoch[self.split]
+        epoch, self.chosen = epoch if self.chosen is None else self.chosen, None
         self.epochs.next_epoch[self.split] = epoch + 1
-        return epoch
+        return epoch, stop.batches if trainer and (stop := resumed_epoch(trainer)) else 0
 
     def __iter__(self) -> Iterator[Any]:
         refuse_rebuilt()
@@ -107,19 +110,19 @@ class StreamDataset(IterableDataset[Any]):
     def one_pass(self) -> Iterator[Any]:
         rank, world = distributed.rank_and_world(self.epochs.trainer)
         ranks = _RankGroup(distributed.processes(self.epochs.trainer))
-        seed, epoch, workers = ranks.gather((self.epochs.seed, self._epoch(), self.workers))[0]
+        seed, (epoch, done), workers = ranks.gather((self.epochs.seed, self._start(), self.workers))[0]
         self.config, image_format, batch_stage = self.steps_in(self.epochs.number(epoch))
         device = distributed.accelerator(self.epochs.trainer)
         pins, device = self.options.pins(device), None if distributed.transfer_hook(self.epochs.trainer) else device
         prefetcher = DevicePrefetcher(self.config.output, image_format, batch_stage, device, pins)
         shard_infos = [ShardInfo(rank, world, number, workers or 1, self.sharded_by) for number in range(workers or 1)]
-        overfits = (trainer := self.epochs.fitting) and vars(trainer)["overfit_batches"] > 0
-        config = replace(self.config, shuffle=False) if overfits else self.config
-        readers = [StreamReader(config, shard_info, seed, epoch, prefetcher.image_format) for shard_info in shard_infos]
+        config = replace(self.config, shuffle=False) if self.epochs.overfits else self.config
+        readers = [StreamReader(config, info, seed, epoch, prefetcher.image_format, done) for info in shard_infos]
         with contextlib.closing(self._from_workers(readers) if workers else _from_here(readers[0])) as results:
             heads = ranks.gather(list(itertools.islice(results, len(readers))))
             self._check([head for of_rank in heads for head in of_rank])
-            yield from prefetcher(self._in_step(_until_all_end(results, len(readers)), ranks))
+            batches = itertools.islice(_until_all_end(results, len(readers)), done, None)
+            yield from prefetcher(self._in_step(batches, ranks))
 
     def _from_workers(self, readers: list[StreamReader]) -> Generator[Any, None, None]:
         options, work = self.options, _Readers(readers, self.options.worker_init_fn)
@@ -160,8 +163,9 @@ class StreamDataset(IterableDataset[Any]):
     def _in_step(self, batches: Iterator[Collated], ranks: _RankGroup) -> Iterator[Collated]:
         """Yields this rank's batches while every rank has one. Then training ends, and evaluation goes on alone."""
         one_pass, trainer, steps = self.epochs.begin_pass(), self.epochs.any_trainer, 0
-        if trainer and trainer.predicting:
-            yield from self._filled(batches, ranks) if distributed.shards_model(trainer) else batches
+        predicts = trainer is not None and trainer.predicting
+        if predicts and not self.epochs.allows_uneven_steps:
+            yield from self._filled(batches, ranks)
             return
         while (share := ranks.share((made := next(batches, None)) is not None)) == 1:
             assert made is not None
@@ -172,7 +176,7 @@ class StreamDataset(IterableDataset[Any]):
         ran_out = f"rank ran out of {self.split} samples before the others"
         if self.split == self.config.stage.name == "train":
             self.epochs.log_once(f"a {ran_out}, so the pass ends there for all")
-        elif one_pass and steps and allows_uneven_steps(trainer) and Check.UNEVEN_RANKS not in self.epochs.accept:
+        elif one_pass and (steps or predicts) and self.epochs.allows_uneven_steps:
             one_pass.shared_steps = steps
             yield from itertools.chain([made], batches) if made else ()
         else:

@@ -105,29 +105,30 @@ class StreamConfig(CloudPickleMixin):
         return Collator(held, self.stage, schema, self.output, numbers=numbers, original_sizes=original)
 
 
+@dataclass
 class StreamReader:
     """Reads one pass. Readers of one shard see the same items in the same order, so they divide it without talking."""
 
-    def __init__(
-        self, config: StreamConfig, shard_info: ShardInfo, seed: int, epoch: int, image_format: ImageFormat
-    ) -> None:
-        self._config, self._shard_info, self._seed, self._epoch, self._image_format = (
-            config,
-            shard_info,
-            seed,
-            epoch,
-            image_format,
-        )
+    config: StreamConfig
+    shard_info: ShardInfo
+    seed: int
+    epoch: int
+    image_format: ImageFormat
+    #: How many of its rank's batches a resumed run has had already. Their items are read, but no step is run on them.
+    done: int = 0
+
+    def __post_init__(self) -> None:
         self._parts: Iterator[list[Numbered]] = iter(())
+        self._to_skip = len(range(self.shard_info.worker, self.done, self.shard_info.workers))
 
     def _salted(self, *salts: int) -> int:
-        return int(mix(np.zeros(1), self._seed, self._epoch, *salts)[0])
+        return int(mix(np.zeros(1), self.seed, self.epoch, *salts)[0])
 
     @contextlib.contextmanager
     def dataset_context(self, block: int = -1) -> Iterator[None]:
         """A context for the user's dataset, with the worker info and random state that a shard's readers share."""
-        number, count = self._shard_info.worker_info
-        real, dataset = torch_worker._worker_info, self._config.stream.dataset  # noqa: SLF001
+        number, count = self.shard_info.worker_info
+        real, dataset = torch_worker._worker_info, self.config.stream.dataset  # noqa: SLF001
         info: Any = torch_worker.WorkerInfo
         torch_worker._worker_info = info(id=number, num_workers=count, seed=self._salted(number) >> 1, dataset=dataset)  # noqa: SLF001
         try:
@@ -138,7 +139,7 @@ class StreamReader:
             torch_worker._worker_info = real  # noqa: SLF001
 
     def _read(self) -> Iterator[Any]:
-        items = self._config.stream.items(self._epoch)
+        items = self.config.stream.items(self.epoch)
         for block in itertools.count():
             with self.dataset_context(block):
                 part = list(itertools.islice(items, _BLOCK))
@@ -148,7 +149,7 @@ class StreamReader:
 
     def open(self) -> tuple[int, bytes]:
         """Starts the pass. Returns its shard, and a hash of the first items, by which readers can be compared."""
-        config, (shard, shards) = self._config, self._shard_info.shard
+        config, (shard, shards) = self.config, self.shard_info.shard
         items: Iterator[Numbered] = enumerate(self._read())
         head = list(itertools.islice(items, _HEAD))
         items = itertools.chain(head, items)
@@ -161,17 +162,17 @@ class StreamReader:
         if samples and config.fixed.steps:
             with with_sample_key("item 0"):
                 randomness.check_by_running(config.fixed.steps, samples[0], config.fixed.schema)
-        if not (self._epoch or shard):
+        if not (self.epoch or shard):
             config.check_values(head)
         return shard, b"".join(map(digest, samples))
 
     def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:
-        shard_info = self._shard_info
+        shard_info = self.shard_info
         rank, world = (0, 1) if shard_info.sharded_by else (shard_info.rank, shard_info.world)
         worker, workers = (
             (0, 1) if shard_info.sharded_by in ("workers", "both") else (shard_info.worker, shard_info.workers)
         )
-        steps = _steps(items, self._config.batch_size, world, self._config.drop_last)
+        steps = _steps(items, self.config.batch_size, world, self.config.drop_last)
         return (step[rank::world] for step in itertools.islice(steps, worker, None, workers))
 
     def part(self) -> list[Numbered]:
@@ -181,9 +182,12 @@ class StreamReader:
     def next(self, allocator: Allocator) -> Collated | None:
         if not (part := self.part()):
             return None
-        collator = self._config.collator(part, self._shard_info.shard[0])
-        request = BatchRequest.once(np.arange(len(part)), self._seed, self._epoch)
-        return Collated(collator.batch(request, self._image_format, allocator), collator.seeds(request))
+        if self._to_skip:
+            self._to_skip -= 1
+            return Collated(None, [])
+        collator = self.config.collator(part, self.shard_info.shard[0])
+        request = BatchRequest.once(np.arange(len(part)), self.seed, self.epoch)
+        return Collated(collator.batch(request, self.image_format, allocator), collator.seeds(request))
 
 
 def _shuffled(items: Iterator[Numbered], size: int, draws: random.Random) -> Iterator[Numbered]:

@@ -1,7 +1,9 @@
 """Makes metrics count each sample once when the ranks cannot have equal shares."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sampling import distributed
-from lightning_lazydata.sampling.run_callback import RunCallback
-
-
-def allows_uneven_steps(trainer: Trainer | None) -> bool:
-    """Whether some ranks may take more steps than others: the Trainer is evaluating, with a whole model on each."""
-    return trainer is not None and not trainer.training and not distributed.shards_model(trainer)
+from lightning_lazydata.sampling.trainer.callback import RunCallback
 
 
 def ignores_repeats(trainer: Trainer | None) -> bool:
@@ -57,32 +53,34 @@ class ExactMetrics(RunCallback):
     """Corrects the mean of `self.log(..., sync_dist=True)`, and keeps a step that some ranks lack from hanging."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._coming: Pass | None = None
         self._current: Pass | None = None
-        self._guard = contextlib.ExitStack()
 
-    def begin_pass(self) -> Pass:
+    def begin_pass(self, trainer: Trainer) -> Pass:
         """For a loader to call before its first batch."""
+        if not trainer.training:
+            self.undo.close()
+            step = "_predict_step" if trainer.predicting else "_evaluation_step"
+            self.replace(trainer._active_loop, step, functools.partial(self._step, trainer))
         self._coming = Pass()
         return self._coming
 
-    def _before_step(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int, *_: Any) -> None:
+    def _step(self, trainer: Trainer, step: Callable[..., None], batch: Any, batch_idx: int, *args: Any) -> None:
+        """Takes a step with all of its hooks, from the batch's transfer to the logging of its metrics."""
         if batch_idx == 0:
             self._current, self._coming = self._coming, None
-        if self._current and batch_idx >= self._current.shared_steps:
-            self._guard.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
+        is_alone = self._current is not None and batch_idx >= self._current.shared_steps
+        with _NoCollectives() if is_alone else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+            step(batch, batch_idx, *args)
+        _count_in_floats(trainer)
 
-    def _after_step(self, trainer: Trainer, *_: Any) -> None:
-        self._guard.close()
-        # Lightning averages its count of samples over the ranks as an integer, which rounds it down.
-        for metric in (trainer._results or {}).values():
-            if hasattr(metric, "cumulated_batch_size"):
-                metric.cumulated_batch_size = metric.cumulated_batch_size.float()
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _count_in_floats(trainer)
 
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_step  # type: ignore[assignment]
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _after_step  # type: ignore[assignment]
-    on_train_batch_end = _after_step  # type: ignore[assignment]
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._guard.close()
-        super().on_exception(trainer, pl_module, exception)
+def _count_in_floats(trainer: Trainer) -> None:
+    """Lightning averages its count of samples over the ranks as an integer, which rounds it down."""
+    for metric in (trainer._results or {}).values():
+        if hasattr(metric, "cumulated_batch_size"):
+            metric.cumulated_batch_size = metric.cumulated_batch_size.float()
