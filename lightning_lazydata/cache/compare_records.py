@@ -14,6 +14,7 @@ import xxhash
 
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.fields.sample import Array, Sample, same
+from lightning_lazydata.index.index import Index
 from lightning_lazydata.storage.base import Record
 
 #: How far floats may differ when a record is made again for comparison.
@@ -29,6 +30,16 @@ def cpu_fingerprint() -> str:
     for image in (pattern, pattern.astype(np.uint8)):
         hasher.update(cv2.resize(image, (37, 29), interpolation=cv2.INTER_CUBIC).tobytes())
     return hasher.hexdigest()
+
+
+def row_at_edge(index: Index) -> list[int]:
+    """The row with the keypoint nearest to the right or bottom edge, if any. Older caches lack one that is on it."""
+    if (points := index.columns.get("_keypoints")) is None or not points.values.size:
+        return []
+    rows = np.repeat(np.arange(len(index)), np.diff(points.offsets))
+    # The size is 0 where the points are fractions already.
+    fractions = points.values[..., :2].max(axis=1) / np.maximum(index.columns["_size"][rows], 1)
+    return [int(rows[fractions.max(axis=1).argmax()])]
 
 
 def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record, their_cpu: str | None) -> bool:

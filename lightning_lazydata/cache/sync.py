@@ -10,8 +10,8 @@ import numpy as np
 from lightning_lazydata.cache.build import crashes
 from lightning_lazydata.cache.build.executors import BuildExecutor
 from lightning_lazydata.cache.build.shards import BuildJob, TaskResult, build
-from lightning_lazydata.cache.build.trial import BuildEstimate, check_disk_space
-from lightning_lazydata.cache.compare_records import TOLERANCE, agrees
+from lightning_lazydata.cache.build.trial import BuildEstimate, check_disk_space, check_values
+from lightning_lazydata.cache.compare_records import TOLERANCE, agrees, row_at_edge
 from lightning_lazydata.cache.digests import DigestCache
 from lightning_lazydata.cache.inventory import note_index, remove_if_empty
 from lightning_lazydata.cache.opened_files import ABSENT as NO_FILE
@@ -194,7 +194,7 @@ class CacheSync:
         """
         # The last entry stands for ABSENT.
         unchecked = np.array([*(name not in self._trusted for name in found.names), False])[found.shard]
-        telling = [*self._differing.values()]
+        telling = [*self._differing.values(), *row_at_edge(self._index)]
         for content in filter(None, (store.differs_at for store in reversed(self._stores))):
             telling += np.flatnonzero(self._digests == content)[:1].tolist()
         rows = [row for row in telling if unchecked[row]] + _random_rows(np.flatnonzero(unchecked))
@@ -245,10 +245,12 @@ class CacheSync:
                 return True
             opened: Versions = {}
             try:
-                fresh = self._preprocessor.record(raw, opened)
+                decoded = self._preprocessor.decode(raw, opened)
+                fresh = self._preprocessor.encode(self._preprocessor.transform(decoded, opened))
             except (UnreadableError, MemoryError):
                 # The same bytes were decoded once, perhaps by a plugin that this process has not loaded.
                 return False
+        check_values(self._preprocessor, self._index, decoded)
         used = self._step_files.used.get(self._digests[row], {})
         if unknown := [path for path, version in opened.items() if version != NO_FILE and path not in used]:
             self._reasons.append(f"{self._stage} reads {unknown[0]}, which the cache did not know")
@@ -265,7 +267,7 @@ class CacheSync:
             with with_sample_key(key):
                 if agrees(self._preprocessor, raw, fresh, stored, self._store.manifest().get("cpu")):
                     return False
-                self._preprocessor.check_repeatable(self._preprocessor.decode(raw))
+                self._preprocessor.check_repeatable(decoded)
             if not self._differing:
                 self._reasons.append(
                     f"{self._stage} now gives another result for {key}, through something outside its code and "

@@ -1,12 +1,14 @@
 """The spot check tells results of one recipe apart, whoever built them and on whatever CPU."""
 
 import contextlib
+import json
 import os
 
 import albumentations as A
 import cv2
 import numpy as np
 import pytest
+from support.annotated import write_coco
 from support.caches import (
     Child,
     Listed,
@@ -17,8 +19,10 @@ from support.caches import (
     noisy,
     unsplit,
 )
+from support.common import noise
 
 from lightning_lazydata.cache.store import Store
+from lightning_lazydata.errors import StepError
 
 
 def divide(sample):
@@ -75,6 +79,29 @@ def test_a_setting_that_changes_one_sample_is_never_missed_once_it_was_seen(monk
         monkeypatch.setenv("DIVISOR", divisor)
         assert_divided(unsplit(source, [divide]), source)
     assert stores() == 2
+
+
+def test_a_cache_that_lost_its_one_keypoint_on_the_far_edge_is_rebuilt(tmp_path, monkeypatch):
+    source = write_coco(tmp_path / "data", 40)
+    content = json.loads((path := tmp_path / "data/annotations.json").read_text())
+    for annotation in content["annotations"]:
+        annotation["keypoints"] = [5, 5, 2]
+    content["annotations"][0]["keypoints"] = [content["images"][0]["width"], 5, 2]
+    path.write_text(json.dumps(content))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("lightning_lazydata.fields.sample._EDGE_SHARE", -1)
+        assert not cached(unsplit(source, [A.Resize(40, 24)]))[0]["keypoints"].any()
+    assert cached(unsplit(source, [A.Resize(40, 24)]))[0]["keypoints"].tolist() == [[[24, 5, 2]]]
+
+
+def test_depth_that_was_blended_into_a_cache_is_refused_too(monkeypatch):
+    images = np.stack([noise(number) for number in range(4)])
+    source = {"name": "arrays", "image": images, "target": np.where(images[..., 0] < 50, 0, 3000).astype(np.uint16)}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("lightning_lazydata.pipeline.checks.values._has_holes", lambda depth: False)
+        cached(unsplit(source, [A.Resize(30, 31)]))
+    with pytest.raises(StepError, match="would invent values"):
+        cached(unsplit(source, [A.Resize(30, 31)]))
 
 
 @contextlib.contextmanager

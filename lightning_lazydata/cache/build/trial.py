@@ -117,6 +117,12 @@ def estimate_build(preprocessor: Preprocessor, index: Index, rows: Array) -> Bui
     return estimate
 
 
+def check_values(preprocessor: Preprocessor, index: Index, decoded: Sample) -> None:
+    """Judges data that is cached already, as a trial would, if this sample of it does not suit the steps."""
+    if values.cached_findings(preprocessor.stage, decoded):
+        estimate_build(preprocessor, index, np.arange(len(index)))
+
+
 def _start_of(array: Array) -> Array:
     """A large array's first rows, which try a storage as well as all of a scan or a video would."""
     return (
