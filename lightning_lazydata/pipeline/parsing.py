@@ -14,6 +14,8 @@ from lightning_lazydata.libraries.volume_steps import VOLUME_STEPS
 from lightning_lazydata.pipeline.tokenize import Tokenize
 from lightning_lazydata.pipeline.views import Views
 
+_ONE_VIEWS = "Use one, with a count for each list of steps."
+
 
 def parse_stage(spec: Any, where: str) -> tuple[Step, ...]:
     return parse_with_form(spec, where)[0]
@@ -26,6 +28,8 @@ def parse_with_form(spec: Any, where: str, on_image: bool = False) -> tuple[tupl
     """
     parser = StepParser(where, _views_step)
     parser.add_all(_transforms(config.plain(spec), where), on_image, {})
+    if sum(isinstance(step.transform, Views) for step in parser.steps) > 1:
+        raise ConfigError(f"{where} has a second Views, which would make views of views. {_ONE_VIEWS}")
     return numbered(parser.steps), parser.offered
 
 
@@ -34,7 +38,7 @@ def _views_step(name: str, transform: Any, where: str) -> Step | None:
         return None
     branches = [parse_stage(steps, where) for steps in transform.transforms]
     if any(isinstance(step.transform, Views) for steps in branches for step in steps):
-        raise ConfigError(f"{where} has a Views inside it. Use one, with a count for each list of steps.")
+        raise ConfigError(f"{where} has a Views inside it. {_ONE_VIEWS}")
     return Step(name, Views(branches, transform.count), "sample")
 
 

@@ -62,6 +62,7 @@ def test_steps_before_views_are_shared_and_those_after_run_on_each():
         (lambda: Views(A.Blur(), count=[1, 2]), "list of counts for one transform"),
         (lambda: Views([], count=0), r"Views\.count cannot be 0"),
         (lambda: Views([Views([])]), "has a Views inside it"),
+        (lambda: [Views([]), Views([])], "has a second Views"),
         (lambda: {"Views": {"transforms": {"Blurr": {}}}}, r"train\.Views\.Blurr .* Did you mean 'Blur'"),
     ],
 )
