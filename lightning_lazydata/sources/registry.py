@@ -7,49 +7,34 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lightning_lazydata import config
+from lightning_lazydata import config, sources
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.sources.annotated.coco import Coco
-from lightning_lazydata.sources.annotated.labelme import Labelme
-from lightning_lazydata.sources.annotated.voc import Voc
-from lightning_lazydata.sources.annotated.yolo import Yolo
-from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.containers.arrays import Arrays
-from lightning_lazydata.sources.containers.lmdb import LMDB
-from lightning_lazydata.sources.containers.webdataset import WebDataset
+from lightning_lazydata.sources import Dataset, Source, Stream
 from lightning_lazydata.sources.datasets import hugging_face
-from lightning_lazydata.sources.datasets.map_style import Dataset, is_dataset
-from lightning_lazydata.sources.datasets.stream import Stream
+from lightning_lazydata.sources.datasets.map_style import is_dataset
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
-from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.folders.image_folder import ImageFolder
 from lightning_lazydata.sources.folders.single_images import FILE_OPTIONS, ImageFiles, file_options, names_images
 from lightning_lazydata.sources.joined import Joined, errors_at
-from lightning_lazydata.sources.lines.source import Lines
-from lightning_lazydata.sources.paired.pairs import Pairs
-from lightning_lazydata.sources.paired.segmentation import Segmentation
 from lightning_lazydata.sources.table.parquet import is_frame
-from lightning_lazydata.sources.table.source import Table
-from lightning_lazydata.sources.videos import VideoFolder
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS
 
 SOURCES: dict[str, Callable[..., Source | Stream]] = {
-    "image_folder": ImageFolder,
-    "video": VideoFolder,
-    "table": Table,
-    "segmentation": Segmentation,
-    "pairs": Pairs,
-    "coco": Coco,
-    "voc": Voc,
-    "yolo": Yolo,
-    "labelme": Labelme,
-    "arrays": Arrays,
-    "lmdb": LMDB,
-    "webdataset": WebDataset,
-    "lines": Lines,
-    "dataset": Dataset,
-    "stream": Stream,
-    "exported": Exported,
+    "image_folder": sources.ImageFolder,
+    "video": sources.VideoFolder,
+    "table": sources.Table,
+    "segmentation": sources.Segmentation,
+    "pairs": sources.Pairs,
+    "coco": sources.Coco,
+    "voc": sources.Voc,
+    "yolo": sources.Yolo,
+    "labelme": sources.Labelme,
+    "arrays": sources.Arrays,
+    "lmdb": sources.LMDB,
+    "webdataset": sources.WebDataset,
+    "lines": sources.Lines,
+    "dataset": sources.Dataset,
+    "stream": sources.Stream,
+    "exported": sources.Exported,
 }
 _WHERE = "data.source"
 

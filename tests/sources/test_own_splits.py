@@ -116,6 +116,9 @@ def test_the_configs_of_a_repository_are_not_merged(tmp_path, kind, name, splits
         module(source | {"root": tmp_path / "repo"}).keys()
     assert len(module(source | {"root": tmp_path / "repo/en"}).keys()) == 5 * len(splits)
     assert len(module(source | {"root": str(caught.value).split()[-1][:-1]}).keys()) == 10 * len(splits)
+    (tmp_path / "repo/fr").rename(tmp_path / "repo/en/extra")
+    with pytest.raises(SourceError, match=r"several data sets.*\., extra"):
+        module(source | {"root": tmp_path / "repo/en"}).keys()
 
 
 def owners(dm, owner):

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import h5py
 import numpy as np
@@ -116,22 +116,20 @@ def _npy(path: Path, start: int, location: ArrayLocation) -> Opener:
     return functools.partial(_mapped, path, location, dtype, offset, shape, order)
 
 
-def _no_such_array(location: ArrayLocation, names: list[str]) -> SourceError:
-    return SourceError(f"{location.path} has no array {location.name!r}. {suggest(location.name, names)}")
+def _no_such_array(location: ArrayLocation) -> SourceError:
+    hint = suggest(location.name, array_names(location.path))
+    return SourceError(f"{location.path} has no array {location.name!r}. {hint}")
 
 
 def _npz(location: ArrayLocation, derived: DerivedFiles) -> Opener:
     with zipfile.ZipFile(location.path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         if location.name not in members:
-            raise _no_such_array(location, list(members))
+            raise _no_such_array(location)
         member = members[location.name]
         if member.compress_type != zipfile.ZIP_STORED:
-
-            def opener() -> IO[bytes]:
-                return archive.open(member)
-
-            return _npy(derived.unpacked(str(location), file_version(location.path), opener), 0, location)
+            unpacked = derived.unpacked(str(location), file_version(location.path), lambda: archive.open(member))
+            return _npy(unpacked, 0, location)
     with open(location.path, "rb") as file:
         file.seek(member.header_offset)
         lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
@@ -148,19 +146,14 @@ def _hdf5_file(path: Path) -> Iterator[Any]:
         yield file
 
 
-def _hdf5_names(file: Any) -> list[str]:
-    names: list[str] = []
-    file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-    return names
-
-
 def array_names(path: Path) -> list[str]:
     """The names of the arrays in an HDF5 or npz file, or in a folder of npy files."""
     if require(path).is_dir():
         return sorted(file.name for file in path.glob("*.npy"))
     if h5py.is_hdf5(path):
         with _hdf5_file(path) as file:
-            return _hdf5_names(file)
+            file.visit((names := list[str]()).append)
+            return [name for name in names if isinstance(file[name], h5py.Dataset)]
     if not zipfile.is_zipfile(path):
         return []
     with zipfile.ZipFile(path) as archive:
@@ -171,7 +164,7 @@ def _hdf5(location: ArrayLocation) -> Opener:
     with _hdf5_file(location.path) as file:
         dataset = file.get(location.name)
         if not isinstance(dataset, h5py.Dataset):
-            raise _no_such_array(location, _hdf5_names(file))
+            raise _no_such_array(location)
         external_data = bool(dataset.is_virtual or dataset.external or dataset.file != file)
         _check_virtual(dataset, location)
         mappable = not external_data and dataset.dtype.kind in "biuf" and not _is_converted(dataset)
@@ -216,7 +209,7 @@ class _ChunkedArray:
     """An HDF5 array that cannot be memory-mapped. Rows that share a chunk are read together, to inflate it once."""
 
     def __init__(self, location: ArrayLocation, dataset: Any, external_data: bool) -> None:
-        self._stored, self.shape, self.dtype = location, dataset.shape or (), dataset.dtype
+        self._location, self.shape, self.dtype = location, dataset.shape or (), dataset.dtype
         #: Whether the values lie in other files, whose changes this file's stamp does not show.
         self.external_data = external_data
         self.converted = _is_converted(dataset)
@@ -230,8 +223,8 @@ class _ChunkedArray:
 
     def __getitem__(self, row: int | slice | tuple[Any, ...]) -> Any:
         if isinstance(row, slice | tuple):
-            with _hdf5_file(self._stored.path) as file:
-                return file[self._stored.name][row]
+            with _hdf5_file(self._location.path) as file:
+                return file[self._location.name][row]
         first, block = self._block
         if not first <= row < first + len(block):
             count = self._ahead if row == first + len(block) else self._together

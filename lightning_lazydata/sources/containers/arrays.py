@@ -76,9 +76,7 @@ class Arrays(DerivedFilesSource, ClassSource):
         try:
             return array_fields.to_numpy(given)
         except ValueError as error:
-            raise ConfigError(
-                f"The rows of data.source.{field} differ in shape. Give such data as a Dataset."
-            ) from error
+            raise ConfigError(f"The rows of data.source.{field} differ in shape. Give them as a Dataset.") from error
 
     def place(self) -> str:
         first = next(iter(self.arrays.values()), self.root)
@@ -86,10 +84,9 @@ class Arrays(DerivedFilesSource, ClassSource):
 
     def _read_by_row(self) -> dict[str, str]:
         """The kind of each field that is read a row at a time. Others are read whole, into the index."""
-        declared = {
-            name: self.field_kinds[name] for name in array_fields.declared_arrays(self.arrays, self.field_kinds)
-        }
-        return {name: name for name in ("image", "mask", "features") if name in self.arrays} | declared
+        own = {name: name for name in ("image", "mask", "features") if name in self.arrays}
+        declared = array_fields.declared_arrays(self.arrays, self.field_kinds)
+        return own | {name: self.field_kinds[name] for name in declared}
 
     def _rows(self, field: str) -> Any:
         array = self.arrays[field]
@@ -97,9 +94,8 @@ class Arrays(DerivedFilesSource, ClassSource):
 
     def _describe(self, field: str) -> str:
         """A field's config key and file, for errors."""
-        return f"data.source.{field}" + (
-            f" ({array})" if isinstance(array := self.arrays[field], ArrayLocation) else ""
-        )
+        array = self.arrays[field]
+        return f"data.source.{field} ({array})" if isinstance(array, ArrayLocation) else f"data.source.{field}"
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         return {field: self._field(field, kind, int(row["key"])) for field, kind in self._read_by_row().items()}
@@ -129,15 +125,8 @@ class Arrays(DerivedFilesSource, ClassSource):
         read = [self.arrays[field] for field in by_row]
         stamps = tuple(array.stamp(self.derived) if isinstance(array, ArrayLocation) else 0 for array in read)
         stamp = hash(stamps) % 2**63 if all(stamps) else 0
-        index = Index(
-            map(str, range(count)),
-            labels=labels,
-            classes=classes,
-            groups=groups,
-            stamps=np.full(count, stamp, np.uint64),
-            columns=columns,
-        )
-        return self._finished(index)
+        keys, same = map(str, range(count)), np.full(count, stamp, np.uint64)
+        return self._finished(Index(keys, labels=labels, classes=classes, groups=groups, stamps=same, columns=columns))
 
     def identity(self) -> object:
         read = {field: self.arrays[field] for field in self._read_by_row()}

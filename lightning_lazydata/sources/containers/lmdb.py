@@ -24,18 +24,9 @@ from lightning_lazydata.sources.labels.classes import Classes
 
 # lmdb refuses a second open of a file, in a forked child too. So it is open for one read, in one thread, and never
 # across a fork.
-_lock = threading.RLock()
-
-
-def _replace_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
+_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_replace_lock
-    )
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _Pattern:
@@ -128,7 +119,6 @@ class LMDB(RecordSource):
         return data
 
     def scan(self) -> Index:
-        require(self.root)
         stamp, images = file_stamp(require(self._file)), self._patterns["image"]
         with self._transaction() as transaction:
             values = self._values(transaction)
@@ -142,9 +132,9 @@ class LMDB(RecordSource):
                     for field in self.fields
                     if field not in self._pixel_fields
                 }
-                # A writer that maps the file may leave its time stamps as they were.
                 first = [transaction.get(self._patterns[f].key(values[0]), b"") for f in self._pixel_fields]
                 stamp += REDECODED * bool(stamp and any(data.startswith(TIFF) for data in first))
+                # A writer that maps the file may leave its time stamps as they were.
                 stamps = np.full(len(keys), stamp and stamp ^ transaction.id(), np.uint64)
                 return self._index(keys, texts, stamps, {}, lambda row: self._get(transaction, "mask", values[row]))
             except UnreadableError as error:

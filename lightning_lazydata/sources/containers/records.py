@@ -123,6 +123,5 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
                 classes = self.masks.find_classes(keys, lambda key: mask_of(rows[key]), self.place())
             columns |= array_fields.mask_columns(len(keys), classes)
             stamps = np.where(stamps == 0, 0, mix(stamps, len(classes)))
-        return self._finished(
-            Index(keys, labels=labels, classes=classes, splits=splits, stamps=stamps, columns=columns)
-        )
+        index = Index(keys, labels=labels, classes=classes, splits=splits, stamps=stamps, columns=columns)
+        return self._finished(index)

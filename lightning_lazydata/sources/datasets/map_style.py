@@ -278,16 +278,10 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         if (groups := columns.get("group", listing.get("group"))) is not None:
             columns[DRAW_GROUP] = hash_texts(map(str, groups))
             log.info("%s: a random split keeps the items of each group together", self.place())
-        index = Index(
-            map(str, range(len(listing["stamps"]))),
-            splits=self._own_splits(columns, listing["stamps"] != 0),
-            labels=labels,
-            classes=classes,
-            stamps=listing["stamps"],
-            columns=columns,
-        )
+        stamps = listing["stamps"]
+        keys, splits = map(str, range(len(stamps))), self._own_splits(columns, readable := stamps != 0)
+        index = Index(keys, splits=splits, labels=labels, classes=classes, stamps=stamps, columns=columns)
         if listing["targets"].any():
-            readable = listing["stamps"] != 0
             known = index.labelled() | (listing["targets"] & readable)
             # An unreadable item counts as annotated if the others are, so that it keeps its place in the splits.
             index.columns["_annotated"] = np.where(readable, known, known.any())

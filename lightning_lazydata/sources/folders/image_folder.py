@@ -84,14 +84,10 @@ class ImageFolder(ImageSource, ClassSource):
 
     def scan(self) -> Index:
         tree, top = self._tree()
-        if splits := self._split_folders(tree, *top):
-            runs = [
-                run
-                for split, name in splits.items()
-                for run in self._runs(tree, split, f"{name}/", *tree.contents(f"{name}/"))
-            ]
-        else:
-            runs = self._runs(tree, "the root", "", *top)
+        splits = self._split_folders(tree, *top)
+        runs = [] if splits else self._runs("the root", "", *top)
+        for split, name in splits.items():
+            runs += self._runs(split, f"{name}/", *tree.contents(f"{name}/"))
         stamps, inner_folders = array.array("Q"), set[str]()
 
         def keys() -> Iterator[list[str]]:
@@ -107,10 +103,8 @@ class ImageFolder(ImageSource, ClassSource):
             runs = self._named_runs(self.label_pattern, runs, texts)
         elif self._guesses and not self.held_out:
             self._check_has_classes(tree, runs)
-        found = {
-            split: [run.name for run in runs if run.split == split and run.name] for split in {r.split for r in runs}
-        }
-        classes = settle_classes(dict(sorted(found.items())), self.classes, self.root, bool(self.class_map))
+        found = {own: [run.name for run in runs if run.split == own and run.name] for own in splits or ["the root"]}
+        classes = settle_classes(found, self.classes, self.root, bool(self.class_map))
         if self.label_pattern and self.classes is None and all(map(str.isdecimal, classes)):
             classes.sort(key=int)
         if self.classes is None and not self.class_map and not self.held_out:
@@ -136,9 +130,7 @@ class ImageFolder(ImageSource, ClassSource):
         if not names and (fix := suggest_source(self.root)):
             raise SourceError(f"{self.root} would have no labels. {fix} If you want none, set data.source.classes=[].")
         for run in runs if len(names) == 1 else ():
-            prefix, (loose, below) = run.prefix, tree.contents(run.prefix)
-            while len(below) == 1 and not loose:
-                loose, below = tree.contents(prefix := f"{prefix}{below[0]}/")
+            prefix, below = tree.first_fork(run.prefix)
             if run.name and len(below) > 1:
                 raise SourceError(
                     f"{self.root} has the one class {run.name!r}, with the folders {some(below)} in it. If those are "
@@ -205,11 +197,10 @@ class ImageFolder(ImageSource, ClassSource):
         """Raises if the folders look like splits with unusual names. `train` alone may be a class: the vehicle."""
         likely = len(named) > 1
         for train in (name for name in folders if "train" in map(SPLIT_WORDS.get, words_in(name))):
-            if len(classes := set(tree.contents(f"{train}/")[1])) > 1:
-                others = (name for name in folders if name != train)
-                likely |= any(
-                    _HELD_OUT_WORDS & words_in(n) or len(classes & {*tree.contents(n + "/")[1]}) > 1 for n in others
-                )
+            if len(classes := set(tree.first_fork(f"{train}/")[1])) > 1:
+                for other in set(folders) - {train}:
+                    shared = classes.intersection(tree.first_fork(f"{other}/")[1])
+                    likely |= len(shared) > 1 or not _HELD_OUT_WORDS.isdisjoint(words_in(other))
         if likely:
             raise SourceError(
                 f"The folders of {self.root} ({some(folders)}) look like splits, but are not only train, val and "
@@ -217,7 +208,8 @@ class ImageFolder(ImageSource, ClassSource):
                 f"If they are classes, list them in data.source.classes. {suggest_source(self.root)}".rstrip()
             )
 
-    def _runs(self, tree: DiskTree, split: str, prefix: str, loose: int, names: list[str]) -> list[_ImageRun]:
+    def _runs(self, split: str, prefix: str, loose: int, names: list[str]) -> list[_ImageRun]:
+        """A run for each class folder of a split, or one for all of it if its folders are no classes."""
         if not names or self.classes == [] or self.label_pattern:
             return [_ImageRun(split, None, prefix)]
         if self._guesses and any(map(_NO_CLASS.fullmatch, names)) and (fix := suggest_source(self.root)):

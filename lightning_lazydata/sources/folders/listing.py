@@ -40,6 +40,11 @@ class DiskTree:
         inside = (entry for entry in folders if not (entry.is_symlink() and here.is_relative_to(Path(entry).resolve())))
         return len(files), [entry.name for entry in inside if holds_images(entry.path, self.extensions)]
 
+    def first_fork(self, prefix: str) -> tuple[str, list[str]]:
+        """The first folder from this one down that holds more than a single folder, and its subfolders."""
+        loose, below = self.contents(prefix)
+        return self.first_fork(f"{prefix}{below[0]}/") if len(below) == 1 and not loose else (prefix, below)
+
     def files(self, prefix: str) -> Iterator[tuple[list[str], list[int]]]:
         """For the folder and each one below it, the keys and the stamps of its images."""
         for at, files in by_folder(os.path.join(self.root, prefix), prefix, self.extensions, self.root):

@@ -60,7 +60,7 @@ def _check_one_config(names: list[str], root: Path) -> None:
     """Refuses several folders that each have splits, as a Hugging Face repository has one for each config."""
     # A folder such as `year=2020` is a partition of one table.
     above = {name[: match.start()].rpartition("/")[0] for name in names if (match := _SPLIT_WITHIN.search(name))}
-    if len(configs := sorted(folder for folder in above if folder and "=" not in folder)) > 1:
+    if len(configs := sorted(folder or "." for folder in above if "=" not in folder)) > 1:
         pattern = re.sub(r"[^/]+(?=/|\.)", "*", names[0])
         raise SourceError(
             f"{root} has several data sets, each with its own splits: {some(configs)}. Set data.source.root to one of "

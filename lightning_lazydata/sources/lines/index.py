@@ -62,7 +62,7 @@ class LineIndex:
         self.count, self.firsts = sum(counts), np.cumsum(counts) - counts
         self.names: list[str] = self.kept.meta["labels"]
         self.malformed: Array = self.kept.arrays["malformed"]
-        self._files = files
+        self._files, self._name_hashes = files, hash_texts(file.name for file in files)
 
     def per_file(self, values: list[Any], dtype: Any) -> LazyColumn:
         """A lazy column that has each file's value in all of its rows."""
@@ -70,19 +70,18 @@ class LineIndex:
 
     def stored(self, name: str) -> LazyColumn:
         """A lazy column of one cached array."""
-        return LazyColumn(self.count, functools.partial(_stored, self.kept, name))
+        return LazyColumn(self.count, functools.partial(self._stored, name))
 
     def columns(self) -> dict[str, Any]:
-        files, names = self._files, [file.name for file in self._files]
-        sizes = LazyColumn(self.count, functools.partial(_sizes, self.kept))
+        files = self._files
         return {
-            "key": LazyColumn(self.count, functools.partial(_keys, self.firsts, names)),
-            "_hash": LazyColumn(self.count, functools.partial(_hashes, self.firsts, hash_texts(names))),
-            "_file": self.per_file(names, object),
+            "key": LazyColumn(self.count, self._keys),
+            "_hash": LazyColumn(self.count, self._hashes),
+            "_file": self.per_file([file.name for file in files], object),
             "_state": self.per_file([file_state(file.status) for file in files], np.int64),
             "_stamp": self.per_file([file.version for file in files], np.uint64),
             "_span": self.stored("spans"),
-            "_length": self.stored("lengths") if "lengths" in self.kept.arrays else sizes,
+            "_length": self.stored("lengths") if "lengths" in self.kept.arrays else LazyColumn(self.count, self._sizes),
         }
 
     def labels(self, values: Array | None) -> LazyColumn:
@@ -90,35 +89,30 @@ class LineIndex:
 
         `values` has the label for each code, and a last one for no label. It is None if the cache holds numbers.
         """
-        return LazyColumn(self.count, functools.partial(_labels, self.kept, values))
+        return LazyColumn(self.count, functools.partial(self._labels, values))
 
+    def _stored(self, name: str, rows: Array) -> Array:
+        return np.asarray(self.kept.arrays[name][rows])
 
-def _stored(kept: DiskArrays, name: str, rows: Array) -> Array:
-    return np.asarray(kept.arrays[name][rows])
+    def _sizes(self, rows: Array) -> Array:
+        return (self._stored("spans", rows) & np.uint64(MOST_LINE_BYTES)).astype(np.uint32)
 
+    def _labels(self, values: Array | None, rows: Array) -> Array:
+        labels = self._stored("labels", rows)
+        labels = labels if values is None else values[labels]
+        # A malformed line is left out after splitting. With no label, it would make a predict split of its own.
+        if len(self.malformed):
+            labels[self._sizes(rows) == 0] = 0
+        return labels
 
-def _sizes(kept: DiskArrays, rows: Array) -> Array:
-    return (_stored(kept, "spans", rows) & np.uint64(MOST_LINE_BYTES)).astype(np.uint32)
+    def _keys(self, rows: Array) -> Array:
+        parts = part_of(self.firsts, rows)
+        numbered = zip(parts.tolist(), (rows - self.firsts[parts] + 1).tolist(), strict=True)
+        return np.array([f"{self._files[part].name}:{number}" for part, number in numbered], object)
 
-
-def _labels(kept: DiskArrays, values: Array | None, rows: Array) -> Array:
-    labels = _stored(kept, "labels", rows)
-    labels = labels if values is None else values[labels]
-    # A malformed line is left out after splitting. With no label, it would make a predict split of its own.
-    if len(kept.arrays["malformed"]):
-        labels[_sizes(kept, rows) == 0] = 0
-    return labels
-
-
-def _keys(firsts: Array, names: list[str], rows: Array) -> Array:
-    parts = part_of(firsts, rows)
-    numbers = rows - firsts[parts] + 1
-    return np.array([f"{names[part]}:{n}" for part, n in zip(parts.tolist(), numbers.tolist(), strict=True)], object)
-
-
-def _hashes(firsts: Array, of_names: Array, rows: Array) -> Array:
-    parts = part_of(firsts, rows)
-    return mix(rows - firsts[parts], of_names[parts])
+    def _hashes(self, rows: Array) -> Array:
+        parts = part_of(self.firsts, rows)
+        return mix(rows - self.firsts[parts], self._name_hashes[parts])
 
 
 def _fill(append: Append, files: list[LineFile], form: LineFormat, old: DiskArrays | None) -> Mapping[str, Any]:
@@ -143,9 +137,7 @@ def _fill(append: Append, files: list[LineFile], form: LineFormat, old: DiskArra
                 append("malformed", total + bad)
                 malformed, example = malformed + len(bad), example or fault_message(int(block["spans"][bad[0]]), form)
             if malformed > MOST_MALFORMED:
-                raise SourceError(
-                    f"{file.path}, {example}, and over {MOST_MALFORMED:,} lines are malformed. Mend them."
-                )
+                raise SourceError(f"{file.path}, {example}; over {MOST_MALFORMED:,} lines are malformed. Mend them.")
             total += len(block["spans"])
         listed.append([file.name, file.version, total - first])
     return {"files": listed, "labels": list(labels.names)}

@@ -119,9 +119,8 @@ class Lines(TextLabelSource, ClassSource):
     def scan(self) -> Index:
         names, folder = self._names(), self.anchor
         form = self._line_format(names[0])
-        listing = LineIndex(
-            [LineFile.at(name, folder / name) for name in names], form, self.derived.folder, self.place()
-        )
+        files = [LineFile.at(name, folder / name) for name in names]
+        listing = LineIndex(files, form, self.derived.folder, self.place())
         if not listing.count:
             raise SourceError(f"{self.root} has no lines with text. Check data.source.root.")
         columns, classes = listing.columns(), list(self.classes or ())
@@ -151,7 +150,7 @@ class Lines(TextLabelSource, ClassSource):
         """Refuses lines that seem to have other columns than their format, or to be no samples."""
         guessed = self.label_type == AUTO and self.classes is None
         # In a few lines, each may well have a class of its own, but hardly one of several words.
-        are_phrases = listing.count > _COMMON and not self.held_out and all(" " in name for name in index.classes)
+        are_phrases = listing.count > _COMMON and not self.held_out and any(" " in name for name in index.classes)
         if guessed and (are_phrases or listing.count >= _MANY_LINES) and len(index.classes) > 0.9 * listing.count:
             raise SourceError(
                 f"{self.root}: nearly every line has a label of its own, such as {min(listing.names)!r}. For text "
