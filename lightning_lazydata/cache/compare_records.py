@@ -21,6 +21,8 @@ from lightning_lazydata.storage.base import Record
 TOLERANCE = 1e-3
 # Another CPU's mean and largest difference, as multiples of those from raising half of the input's values by a level.
 _MEAN, _LARGEST = 0.9, 4.0
+# A resize that rounds may take a keypoint that lies so far across its image to the edge.
+_AT_EDGE = 0.995
 
 
 def cpu_fingerprint() -> str:
@@ -33,13 +35,13 @@ def cpu_fingerprint() -> str:
 
 
 def row_at_edge(index: Index) -> list[int]:
-    """The row with the keypoint nearest to the right or bottom edge, if any. Older caches lack one that is on it."""
+    """The row with the keypoint nearest to the right or bottom edge, if one is on it. Older caches have lost it."""
     if (points := index.columns.get("_keypoints")) is None or not points.values.size:
         return []
     rows = np.repeat(np.arange(len(index)), np.diff(points.offsets))
     # The size is 0 where the points are fractions already.
     fractions = points.values[..., :2].max(axis=1) / np.maximum(index.columns["_size"][rows], 1)
-    return [int(rows[fractions.max(axis=1).argmax()])]
+    return [int(rows[fractions.max(axis=1).argmax()])] if fractions.max() > _AT_EDGE else []
 
 
 def agrees(preprocessor: Preprocessor, raw: Sample, ours: Record, theirs: Record, their_cpu: str | None) -> bool:
