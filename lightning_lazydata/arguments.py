@@ -26,7 +26,7 @@ from lightning_lazydata.sources.registry import parse_source
 from lightning_lazydata.sources.scans import holds_scans
 from lightning_lazydata.sources.videos import VideoFolder, as_videos
 from lightning_lazydata.splits import SplitSpec
-from lightning_lazydata.splits.exclude import parse_exclude
+from lightning_lazydata.splits.spec import parse_exclude
 from lightning_lazydata.state.last_index import held_scans
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.parse import parse_storage

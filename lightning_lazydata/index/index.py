@@ -13,14 +13,7 @@ import xxhash
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array, as_bytes
 from lightning_lazydata.files.arrayfile import check_bundle, load_bundle, save_bundle
-from lightning_lazydata.index.columns import (
-    Column,
-    ColumnWriter,
-    Ragged,
-    Texts,
-    as_column,
-    packed,
-)
+from lightning_lazydata.index.columns import Column, ColumnWriter, Ragged, Texts, as_column, packed
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.lazy_columns import LazyColumn
 
@@ -117,20 +110,10 @@ class IndexMeta:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(
-            classes=stored["classes"],
-            splits=stored["splits"],
-            unreadable=dict(stored.get("unreadable", ())),
-            files=stored.get("files", []),
-            features=stored.get("features"),
-            pad_id=stored.get("pad_id", 0),
-            image_name=stored.get("image_name"),
-            category_ids=tuple(stored.get("category_ids", ())),
-            own_category_ids=stored.get("own_category_ids", []),
-            labels=dict(stored.get("labels", ())),
-            store=stored.get("store"),
-            shards=stored.get("shards", []),
-        )
+        # JSON has neither tuples nor whole numbers as keys, so these are stored as lists.
+        forms: dict[str, Any] = {"unreadable": dict, "labels": dict, "category_ids": tuple}
+        names = stored.keys() & cls.__dataclass_fields__ | {"classes", "splits"}
+        return cls(**{name: forms[name](stored[name]) if name in forms else stored[name] for name in names})
 
 
 class Index:

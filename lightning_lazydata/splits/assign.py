@@ -18,14 +18,13 @@ from lightning_lazydata.files.derived import DiskArrays
 from lightning_lazydata.index.groups import DRAW_GROUP, merge_groups
 from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY, blocks, rows_with, without_rows
+from lightning_lazydata.index.lazy_columns import blocks, rows_with, without_rows
 from lightning_lazydata.splits import named
-from lightning_lazydata.splits.draw import InMemoryPool
 from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLITS, split_of
 from lightning_lazydata.splits.partition import Partition
+from lightning_lazydata.splits.pools import BlockwisePool, InMemoryPool
 from lightning_lazydata.splits.shares import SplitPool, check_requested, draw_shares, resolve_shares
 from lightning_lazydata.splits.spec import Share, SplitSpec
-from lightning_lazydata.splits.streamed import BlockwisePool
 
 #: The largest index that is split by sorting, at about 150 bytes a sample. A larger one is split in blocks.
 MAX_SORTED_SAMPLES = 1 << 17
@@ -107,7 +106,7 @@ def assign(
     by_key += ["group"] * bool(spec.group or index.columns.keys() & {"_group", DRAW_GROUP})
     if by_key:
         fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
-        index = load_whole(index, f"data.split.{by_key[0]}", fix)
+        index = named.load_whole(index, f"data.split.{by_key[0]}", fix)
     from_source = tuple(name for name in SPLITS if name in map(split_of, index.meta.splits))
     partition = Partition.of_source(index, spec.stratify)
     groups = groups_of(index, spec.group, partition.rows("predict")) if by_key else None
@@ -143,15 +142,6 @@ def assign(
     if groups is not None:
         _check_groups(index, groups, splits)
     return Splits(_in_split_order(splits), from_source)
-
-
-def load_whole(index: Index, what: str, fix: str) -> Index:
-    """The index with all its columns in memory, for the option `what`. An index too large for that is refused."""
-    if index.is_lazy and len(index) > MOST_IN_MEMORY:
-        raise ConfigError(
-            f"{what} holds every key in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not {len(index):,}. {fix}"
-        )
-    return index.whole()
 
 
 def _in_split_order(rows: dict[str, Array]) -> dict[str, Array]:

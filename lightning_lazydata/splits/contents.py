@@ -6,8 +6,9 @@ even for rows of features, which may repeat by chance. Everything here goes a bl
 
 import contextlib
 import dataclasses
+import itertools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,14 @@ def scratch_array(splits: Splits, length: int, dtype: Any) -> Array:
     return np.zeros(length, dtype)
 
 
+def gathered(splits: Splits, parts: Iterable[Array], most: int, dtype: Any) -> Array:
+    """The parts, which have at most so many values, one after another in a `scratch_array`."""
+    whole, count = scratch_array(splits, most, dtype), 0
+    for part in parts:
+        whole[count : count + len(part)], count = part, count + len(part)
+    return whole[:count]
+
+
 def without_copies(index: Index, contents: Any, splits: Splits, elsewhere: Sequence[SampleSet], place: str) -> Splits:
     """The splits with no image or text in `train` that val or test has too. Raises if that is most of `train`.
 
@@ -101,11 +110,9 @@ def _originals(
     def marks(contents: Array, hashes: Array) -> Array:
         return np.where(is_copyable(contents), contents, mix(contents, hashes))
 
-    held, count = scratch_array(splits, sum(len(one.rows) for one in (*own, *elsewhere)), np.uint64), 0
-    for number, one in enumerate((*own, *elsewhere)):
-        for _, contents, hashes in one.blocks():
-            new = contents[is_copyable(contents)] if number < len(own) else marks(contents, hashes)
-            held[count : count + len(new)], count = new, count + len(new)
-    held[:count].sort()
+    ours = (contents[is_copyable(contents)] for one in own for _, contents, _ in one.blocks())
+    theirs = (marks(contents, hashes) for one in elsewhere for _, contents, hashes in one.blocks())
+    held = gathered(splits, itertools.chain(ours, theirs), sum(len(one.rows) for one in (*own, *elsewhere)), np.uint64)
+    held.sort()
     for rows, contents, hashes in train.blocks():
-        yield rows[~among(held[:count], marks(contents, hashes))]
+        yield rows[~among(held, marks(contents, hashes))]

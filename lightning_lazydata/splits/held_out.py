@@ -17,7 +17,7 @@ from lightning_lazydata.index.groups import DRAW_GROUP
 from lightning_lazydata.index.hashing import among, mix
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.splits.assign import Splits, groups_of
-from lightning_lazydata.splits.contents import SampleSet, is_copyable, scratch_array
+from lightning_lazydata.splits.contents import SampleSet, gathered, is_copyable, scratch_array
 from lightning_lazydata.splits.spec import SplitSpec
 
 FORMAT = 1
@@ -89,12 +89,12 @@ class HeldOut:
         if "train" in splits.rows:
             chosen[:] = False
             # A `train` that is a subset stays one.
-            _mark(chosen, pool if _trains_on_rest(data, splits) else pool[:1], True)
+            takes_rest = sum(map(len, splits.rows.values())) >= len(data.rows)
+            _mark(chosen, pool if takes_rest else pool[:1], True)
             _mark(chosen, [*rows.values(), self._new_group_mates(data, spec, splits, found[found >= 0])], False)
-            if not len(train := _rows_of(chosen, splits, pool[0].dtype)):
-                return splits
-            rows["train"] = train
-        return dataclasses.replace(splits, rows=splits.rows | rows)
+            marked = (block.start + np.flatnonzero(chosen[block]) for block in blocks(len(chosen)))
+            rows["train"] = gathered(splits, marked, int(np.count_nonzero(chosen)), pool[0].dtype)
+        return dataclasses.replace(splits, rows=splits.rows | rows) if all(map(len, rows.values())) else splits
 
     def _find(self, members: Array, data: SampleSet, free: Array, positions: Array, place: str) -> Array:
         """The row that each member is in now, or -1."""
@@ -194,20 +194,7 @@ def _numbered(members: Array, fields: tuple[str, ...]) -> Array:
     return mix(marks, repeats)
 
 
-def _trains_on_rest(data: SampleSet, splits: Splits) -> bool:
-    """Whether `train` takes all that the other sets leave."""
-    return sum(map(len, splits.rows.values())) >= len(data.rows)
-
-
 def _mark(mask: Array, sets: list[Array], value: bool) -> None:
     for rows in sets:
         for block in blocks(len(rows)):
             mask[rows[block]] = value
-
-
-def _rows_of(mask: Array, splits: Splits, dtype: Any) -> Array:
-    rows, count = scratch_array(splits, int(np.count_nonzero(mask)), dtype), 0
-    for block in blocks(len(mask)):
-        new = block.start + np.flatnonzero(mask[block])
-        rows[count : count + len(new)], count = new, count + len(new)
-    return rows

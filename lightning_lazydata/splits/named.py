@@ -1,4 +1,4 @@
-"""Splits that are given by their samples' keys: matches key patterns, and reads list files."""
+"""Finds the samples that `split` and `exclude` name: by keys, key patterns and list files."""
 
 import fnmatch
 import functools
@@ -16,6 +16,8 @@ from lightning_lazydata.errors import ConfigError, MissingFileError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import text_lines
 from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.index import Index
+from lightning_lazydata.index.lazy_columns import MOST_IN_MEMORY
 from lightning_lazydata.splits.path_ends import match_ends
 
 #: The list files' format. Format 1 is bare keys, as people and other tools write them. Later ones start with a header.
@@ -24,6 +26,15 @@ _HEADER = re.compile(r"# lazydata split list, format (\d{1,9})\s*")
 AMBIGUOUS = -1
 _SEPARATOR, _EXTENSION, _NUMBERS = map(re.compile, (r"[\s,;]+", r"\.[A-Za-z]\w{1,4}$", r"[-+.\d\s,;]+"))
 _LONGEST_NAME = 4096
+
+
+def load_whole(index: Index, what: str, fix: str) -> Index:
+    """The index with all its columns in memory, for the option `what`. An index too large for that is refused."""
+    if index.is_lazy and len(index) > MOST_IN_MEMORY:
+        raise ConfigError(
+            f"{what} holds every key in memory, so it takes up to {MOST_IN_MEMORY:,} lines, not {len(index):,}. {fix}"
+        )
+    return index.whole()
 
 
 def find_list(share: str, folder: Path | None, where: str) -> Path | None:
@@ -136,6 +147,28 @@ def match_list(keys: Texts, lines: Iterable[str], folder: Path | None, origin: s
     if not chosen.any():
         raise ConfigError(f"{origin} lists no samples. Fill it, or set the split to 0.")
     return chosen
+
+
+def excluded_rows(index: Index, entries: tuple[str, ...], folder: Path | None) -> frozenset[int]:
+    """The rows that the entries name. Each entry must name some, but for a list file that is empty."""
+    if not entries:
+        return frozenset()
+    where = "data.exclude"
+    keys = load_whole(index, where, "Remove the lines from the file, or leave them out with dm.select.").keys
+    chosen = np.zeros(len(keys), bool)
+    for entry, row in zip(entries, find_rows(keys, entries, folder), strict=True):
+        if row == AMBIGUOUS:
+            raise ConfigError(f"{where}: several samples are named {entry!r}. Give the whole key.")
+        if row is not None:
+            chosen[row] = True
+        elif path := find_list(entry, folder, where):
+            if any(map(str.strip, lines := read_list(path, where))):
+                chosen |= match_list(keys, lines, folder, f"{where}: {path}")
+        elif has_wildcard(entry):
+            chosen |= match_pattern(keys, entry, where)
+        else:
+            raise ConfigError(f"{where} has {entry!r}, which is no sample and no file. Give keys such as {keys[0]!r}.")
+    return frozenset(np.flatnonzero(chosen).tolist())
 
 
 def _normalize(key: str) -> str:

@@ -11,9 +11,9 @@ from lightning_lazydata.files.atomic import atomic_write, read_json, write_json
 from lightning_lazydata.files.user_files import text_lines
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.splits.assign import Splits, load_whole
+from lightning_lazydata.splits.assign import Splits
 from lightning_lazydata.splits.contents import SampleSet
-from lightning_lazydata.splits.named import find_list
+from lightning_lazydata.splits.named import find_list, load_whole
 from lightning_lazydata.splits.names import LABELLED_SPLITS
 from lightning_lazydata.splits.spec import SplitSpec
 

@@ -1,4 +1,4 @@
-"""Parses and checks the `split` argument."""
+"""Parses and checks the arguments `split` and `exclude`."""
 
 import numbers
 import os
@@ -103,3 +103,15 @@ def check_fractions(shares: dict[str, Share], defaulted: Collection[str] = ()) -
             f"{name}={share:g}{' by default' * (name in defaulted)}" for name, share in fractions.items()
         )
         raise ConfigError(f"The fractions of data.split add up to {total:g} ({listed}). Lower one, or set it to 0.")
+
+
+def parse_exclude(given: Any) -> tuple[str, ...]:
+    """The `exclude` argument's keys, patterns and list files. YAML reads a table's keys as numbers, so those count."""
+    is_one = isinstance(given, str | os.PathLike | numbers.Integral) or not hasattr(given, "__iter__")
+    entries = () if given is None else [given] if is_one else list(given)
+    for entry in entries:
+        if isinstance(entry, bool) or not isinstance(entry, str | os.PathLike | numbers.Integral) or entry == "":
+            raise ConfigError(
+                f"data.exclude cannot hold {entry!r}. Give keys, patterns such as 'dog/*', or a list file."
+            )
+    return tuple(map(str, entries))

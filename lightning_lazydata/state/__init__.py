@@ -1,9 +1,9 @@
 """What a DataModule holds, cut by how long each thing lives.
 
     Settings   the parsed arguments
-    Listing    the source's index and its splits, from `list_index`
+    Listing    the source's index and its splits, from `list_unhashed` and `final_listing`
     Prepared   a listing with its cached samples, from `build`
     Trained    what a model depends on, which goes into checkpoints
 
-Each is a frozen value. `ModuleState` holds the current ones, and is the only thing that replaces them.
+Each is a frozen value. `ModuleData` holds the current ones, and only its subclass `ModuleState` replaces them.
 """

@@ -20,8 +20,8 @@ from lightning_lazydata.pipeline.tokenize import pad_id_of
 from lightning_lazydata.samples.contents import ContentReader
 from lightning_lazydata.splits import Splits, assign, legacy, saved
 from lightning_lazydata.splits.contents import SampleSet, without_copies
-from lightning_lazydata.splits.exclude import excluded_rows
 from lightning_lazydata.splits.held_out import HeldOut
+from lightning_lazydata.splits.named import excluded_rows
 from lightning_lazydata.state.checks.survey import survey
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained

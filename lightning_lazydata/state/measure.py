@@ -14,20 +14,18 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.pipeline.normalize import Normalization
-from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.decoding.images import SourceImage
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.prepared import Prepared
+from lightning_lazydata.state.settings import Settings
 
 MEASURED_SAMPLES, _HEADERS_READ = 2048, 8
 
 
-def image_statistics(
-    source: Source, prepared: Prepared, pipeline: Pipeline, encoding: Encoding | None
-) -> Normalization:
+def image_statistics(settings: Settings, prepared: Prepared, encoding: Encoding | None) -> Normalization:
     """The mean and deviation of a fixed random sample of the training images, as `eval` gives them."""
     samples, splits = prepared.samples, prepared.splits
     if "train" not in splits.rows:
@@ -41,12 +39,12 @@ def image_statistics(
             "data.pipeline.normalize=dataset measures images, and this data has none. Leave it out. For a "
             "table's features, set data.source.standardize=true."
         )
-    collator = Collator.of(samples, rows, pipeline.stage("eval"), encoding)
+    collator = Collator.of(samples, rows, settings.pipeline.stage("eval"), encoding)
     rows = np.sort(rows[np.argsort(samples.index.hashes[rows])[:MEASURED_SAMPLES]])
     with collator.stage.isolated():
         images = (sample["image"] for sample in collator.arrays(BatchRequest.once(rows)))
         firsts = (image[0] if isinstance(image, list) else image for image in images)
-        return Normalization.measure(firsts, _blank(source, samples.index, rows))
+        return Normalization.measure(firsts, _blank(settings.source, samples.index, rows))
 
 
 def _blank(source: Source, index: Index, rows: Array) -> float | None:

@@ -12,7 +12,7 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sampling import samplers, training
-from lightning_lazydata.splits import SplitSpec, assign, streamed
+from lightning_lazydata.splits import SplitSpec, assign, pools
 
 assigning = sys.modules["lightning_lazydata.splits.assign"]
 
@@ -21,8 +21,8 @@ assigning = sys.modules["lightning_lazydata.splits.assign"]
 def small_limits(monkeypatch):
     monkeypatch.setattr(assigning, "MAX_SORTED_SAMPLES", 10)
     monkeypatch.setattr(lazy_columns, "BLOCK", 700)
-    monkeypatch.setattr(streamed, "MAX_CANDIDATES", 40)
-    monkeypatch.setattr(streamed, "MAX_HISTOGRAM_CELLS", 64)
+    monkeypatch.setattr(pools, "MAX_CANDIDATES", 40)
+    monkeypatch.setattr(pools, "MAX_HISTOGRAM_CELLS", 64)
 
 
 SPECS = [
@@ -97,7 +97,7 @@ def test_what_needs_every_key_in_memory_works_up_to_a_limit(small_limits, tmp_pa
     assert len({key[-1] for key in lines(root, split=by_key[1]).keys("val")}) == 1
     assert content(lines(root, split=lines(root).save_split(tmp_path))) == content(lines(root))
     assert len(lines(root, balance="classes", accept="copies").train_dataloader()) == 5
-    for module in (assigning, training):
+    for module in (named, training):
         monkeypatch.setattr(module, "MOST_IN_MEMORY", 20)
     for split in by_key:
         with pytest.raises(ConfigError, match=r"up to 20 lines, not 42. Give fractions"):

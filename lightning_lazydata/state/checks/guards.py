@@ -18,7 +18,7 @@ from lightning_lazydata.state.trained import Trained
 
 def check_untrained(settings: Settings, listing: Listing, name: str, trained: Trained) -> None:
     """Raises if this is a val or test set with samples that the model was trained on, by what `trained` says."""
-    if listing.contents is None or name not in listing.splits.held_out:
+    if listing.is_quick or name not in listing.splits.held_out:
         return
     if trained.held_out is None:
         check_older_split(settings, listing, trained, [name])
@@ -38,7 +38,7 @@ def check_untrained(settings: Settings, listing: Listing, name: str, trained: Tr
 def check_other_part(settings: Settings, listing: Listing, split: str, trained: Trained) -> None:
     """As `check_untrained` for each set of a split, against what another part of a `Combined` has trained on."""
     # Rows of features may repeat, and the other part does not know which were held out.
-    if trained.held_out and listing.contents is not None and is_copyable(listing.contents[:1]).all():
+    if trained.held_out and not listing.is_quick and is_copyable(listing.contents[:1]).all():
         for name in listing.splits.sets(split):
             check_untrained(settings, listing, name, trained)
 
@@ -63,7 +63,7 @@ def check_notes(settings: Settings, listing: Listing, name: str, encoding: Encod
 
     They do if it may have trained on the set, or on features with another encoding.
     """
-    if listing.contents is None:
+    if listing.is_quick:
         return
     if encoding and not notes.is_noted(settings, encoding) and _needs_fit(listing.index):
         Check.NEW_FEATURES.refuse(
