@@ -12,7 +12,7 @@ from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sampling import samplers, training
-from lightning_lazydata.splits import SplitSpec, assign, pools
+from lightning_lazydata.splits import SplitSpec, assign, named, pools
 
 assigning = sys.modules["lightning_lazydata.splits.assign"]
 
