@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
@@ -53,7 +53,7 @@ class ModuleData:
         self.settings, self.trained = settings, trained or Trained(settings.stream_classes)
         self.epochs = EpochTracker(module or SimpleNamespace(trainer=None), settings.seed, settings.accept)
         #: For a later part of a `Combined`, the first part's data, whose held-out samples it may not train on.
-        self.scored: ModuleData | None = None
+        self.scored: Self | None = None
         #: How often the pipeline has been replaced.
         self.pipeline_number = 0
         self._found = Found()
