@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.images import ImageFormat
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.sampling import distributed
@@ -43,6 +44,11 @@ class SplitDataset(Dataset[Any]):
         vars(self).update(state)
         if not self._state.is_shared():  # type: ignore[no-untyped-call]
             self._state = _shared_with_workers(len(self._state)).copy_(self._state)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("transform", "transforms", "target_transform"):
+            raise ConfigError(f"Setting dataset.{name} would change nothing. Assign a new dm.pipeline.")
+        super().__setattr__(name, value)
 
     @property
     def collator(self) -> Collator:

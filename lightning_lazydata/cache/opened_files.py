@@ -39,7 +39,7 @@ _THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
 #: The hash of each file's content by its stamp, so that an unchanged file is read once.
 known_hashes: dict[int, int] = {}
-#: What each watched call has opened so far, by the thread that it runs in. A file that does not count has no site.
+#: What each watched call has opened so far, by the thread that it runs in.
 _watched_calls: dict[int, dict[str, _Site]] = {}
 
 
@@ -93,19 +93,23 @@ class FileWatcher:
         """Returns `function(argument)`, and adds the files that it opened to `opened`."""
         if not self.name:
             return function(argument)
-        learned = _learned[self.name]
-        result, sites = _watched(function, argument)
-        sites = {path: site for path, site in sites.items() if self._is_data(path)}
-        if unknown := [path for path, site in sites.items() if site not in learned.reopens]:
-            # A second call tells whether they are kept. It may write into what the first one returned.
-            result = copy.deepcopy(result)
-            again = _watched(function, argument)[1]
-            learned.reopens |= {sites[path]: path in again for path in unknown}
-        versions = {path: self.version(path) for path in sites}
-        learned.kept.update({path: versions[path] for path, site in sites.items() if not learned.reopens[site]})
-        if opened is not None:
-            opened |= versions
-        return result
+        learned, opens = _learned[self.name], dict[str, _Site]()
+        try:
+            result = _watched(function, argument, opens)
+            is_repeated = any(site not in learned.reopens for site in self._data_files(opens).values())
+            # A second call may write into what the first one returned.
+            return copy.deepcopy(result) if is_repeated else result
+        finally:
+            # Also after an error, since the next sample may use what this call has kept.
+            sites = self._data_files(opens)
+            if unknown := [path for path, site in sites.items() if site not in learned.reopens]:
+                # A second call tells whether they are kept.
+                again = _opened_by(function, argument)
+                learned.reopens |= {sites[path]: path in again for path in unknown}
+            versions = {path: self.version(path) for path in sites}
+            learned.kept.update({path: versions[path] for path, site in sites.items() if not learned.reopens[site]})
+            if opened is not None:
+                opened |= versions
 
     def keep_files_of(self, holders: Iterable[Any]) -> None:
         """Adds to `kept` the files behind a `Fingerprinter`'s holders, which may have been opened before any watch.
@@ -118,11 +122,13 @@ class FileWatcher:
             if not isinstance(holder, io.IOBase):
                 for key in [key for key in _cache_of(holder) if (holder, key) not in learned.repeated]:
                     learned.repeated.add((holder, key))
-                    with contextlib.suppress(Exception):
-                        paths += _watched(functools.partial(_call_with_key, holder.__wrapped__), key)[1]
+                    paths += self._data_files(_opened_by(functools.partial(_call_with_key, holder.__wrapped__), key))
             elif not (holder.closed or holder.writable()) and isinstance(name := getattr(holder, "name", None), str):
                 paths.append(name)
         learned.kept |= {path: self.version(path) for path in paths if self._is_data(path) and path not in learned.kept}
+
+    def _data_files(self, opens: dict[str, _Site]) -> dict[str, _Site]:
+        return {path: site for path, site in opens.copy().items() if site and self._is_data(path)}
 
     def _is_data(self, path: str) -> bool:
         whole = os.path.abspath(path)
@@ -147,14 +153,22 @@ def _call_with_key(function: Callable[..., Any], key: Any) -> None:
     function(*parts[:marker], **dict(zip(parts[marker + 1 :: 2], parts[marker + 2 :: 2], strict=True)))
 
 
-def _watched(function: Callable[[Any], T], argument: Any) -> tuple[T, dict[str, _Site]]:
-    """The result, and the files that the call read. Those that it wrote, or that this package opened, are left out."""
+def _watched(function: Callable[[Any], T], argument: Any, opens: dict[str, _Site]) -> T:
+    """Makes the call, and notes in `opens` what it opens. A file that it writes, or this package opens, has no site."""
     _install_hook()
-    opens = _watched_calls[threading.get_ident()] = {}
+    _watched_calls[threading.get_ident()] = opens
     try:
-        return function(argument), {path: site for path, site in opens.copy().items() if site}
+        return function(argument)
     finally:
         _watched_calls.pop(threading.get_ident(), None)
+
+
+def _opened_by(function: Callable[[Any], Any], argument: Any) -> dict[str, _Site]:
+    """What a call opens, whether or not it fails."""
+    opens: dict[str, _Site] = {}
+    with contextlib.suppress(Exception):
+        _watched(function, argument, opens)
+    return opens
 
 
 @functools.cache

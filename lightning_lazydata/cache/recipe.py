@@ -14,7 +14,7 @@ import torch
 from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.libraries.step import Step, Takes
+from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of
 
@@ -23,17 +23,9 @@ PIXELS_VERSION = 1
 
 CacheRecipe = dict[str, Any]
 
-# A store's folder is named by the hash of its recipe, so these words may never change.
+# A store's folder is named by the hash of its recipe, so these words may never change, nor those of `Step.takes`.
 #: What a recipe holds of each of this package's storages and codecs.
 _OPTIONS = {**dict.fromkeys(STORAGES | CODECS, ()), "hdf5": ("compression",), "jpeg": ("quality",)}
-#: How a recipe says what a step is called with.
-_TAKES: dict[Takes, str] = {
-    "keywords": "keywords",
-    "sample": "sample",
-    "pil": "pil",
-    "tensor": "tensor",
-    "float": "float",
-}
 
 
 def recipe_of(preprocessor: Preprocessor, storage: Storage, fingerprinter: Fingerprinter | None = None) -> CacheRecipe:
@@ -55,11 +47,8 @@ def recipe_of(preprocessor: Preprocessor, storage: Storage, fingerprinter: Finge
                 "changed. Install the libraries that it uses with pip into this environment, or set data/storage=none."
             ) from error
         options = description if isinstance(description, dict) else {"function": description}
-        return {
-            **options,
-            "takes": _TAKES[one.takes],
-            **({"box_limits": dict(one.box_limits)} if one.box_limits else {}),
-        }
+        limits = {"box_limits": dict(one.box_limits)} if one.box_limits else {}
+        return {**options, "takes": one.takes, **limits}
 
     recipe = {
         "storage": part(storage) if preprocessor.keeps_pixels else {"name": "none"},
@@ -86,11 +75,8 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
     """Each change between two recipes, such as `fixed.SmallestMaxSize.max_size 256 -> 320`."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         if old != new:
-            yield (
-                f"{path} changed"
-                if path.endswith((".code", ".hash")) or len(f"{old}{new}") > 80
-                else f"{path} {old} -> {new}"
-            )
+            is_long = path.endswith((".code", ".hash")) or len(f"{old}{new}") > 80
+            yield f"{path} changed" if is_long else f"{path} {old} -> {new}"
         return
     if path in ("storage", "codec") and old["name"] != new["name"]:
         yield f"{path} {old['name']} -> {new['name']}"

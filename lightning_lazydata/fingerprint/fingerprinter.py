@@ -224,18 +224,15 @@ class Fingerprinter:
         """Describes a library's module, class or function by its name, and records the library's version."""
         module = module_name(value)
         top = module.partition(".")[0]
-        name = (
-            module if isinstance(value, types.ModuleType) else f"{top}.{getattr(value, '__qualname__', value.__name__)}"
-        )
+        is_module = isinstance(value, types.ModuleType)
+        name = module if is_module else f"{top}.{getattr(value, '__qualname__', value.__name__)}"
         if top == OWN_PACKAGE or top in sys.stdlib_module_names or not is_library(module):
             return name
         self.libraries[top] = str(getattr(sys.modules.get(top), "__version__", "unknown"))
         file = getattr(sys.modules.get(module), "__file__", None) or ""
-        return (
-            f"{name} {self._of(Path(file).read_bytes())}"
-            if top not in VERSIONED_LIBRARIES and file.endswith(".py") and os.path.isfile(file)
-            else name
-        )
+        if top not in VERSIONED_LIBRARIES and file.endswith(".py") and os.path.isfile(file):
+            return f"{name} {self._of(Path(file).read_bytes())}"
+        return name
 
     def _function(self, function: types.FunctionType) -> Any:
         # A decorator copies `__module__` from what it wraps; the globals tell whose code this really is.

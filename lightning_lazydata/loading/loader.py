@@ -16,6 +16,7 @@ from lightning_lazydata.batching.device.decoding import Undecoded
 from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.config import DEFAULTS
+from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.rebuilt import refuse_rebuilt
 from lightning_lazydata.loading.worker_pool import EpochPlan, WorkerPool
@@ -148,6 +149,8 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls iter() before
         # it has restored its progress.
+        if self.collate_fn is not refuse_rebuilt:
+            raise ConfigError("Setting a loader's collate_fn would change nothing. Pass it to LazyDataModule.")
         self.config.maker.before_pass()
         is_over = False
         while not is_over:

@@ -139,6 +139,35 @@ def test_a_file_that_was_looked_for_in_vain_counts_once_it_is_there(root, where)
     assert run(make)[1][3] == 33
 
 
+def test_a_file_that_was_kept_by_a_call_that_failed_counts(root):
+    def one_run():
+        table = functools.cache(offset)
+
+        def loader(path):
+            shift = np.uint8(table(f"{root}/all.json"))
+            return np.load(path) + shift
+
+        dm = unsplit({"root": root.parent, "extensions": [".npy"], "loader": loader}, on_error="skip", executor=0)
+        dm.prepare_data()
+        return [int(sample["image"][0, 0, 0]) for sample in cached(dm)[1:]]
+
+    (root / "0.npy").write_text("damaged")
+    Child(one_run).result()
+    (root / "all.json").write_text("10")
+    assert Child(one_run).result() == list(range(11, 10 + COUNT))
+
+
+def test_files_that_pile_up_in_a_cache_are_listed_once_for_a_task(root):
+    for number in range(COUNT, 200):
+        np.save(root / f"{number}.npy", np.full((4, 4, 3), number, np.uint8))
+        (root / f"{number}.json").write_text("0")
+    make = maker(root, "step", "own", functools.cache(offset), executor=0)
+    Child(lambda: run(make)).result()
+    assert sum(file.read_text().count(".json") for file in cache_dir().glob("*/shards/*.opened.json")) < 200 * 15
+    (root / "5.json").write_text("50")
+    assert sorted(Child(lambda: run(make)).result()[1]) == sorted([*range(5), *range(6, 200), 55])
+
+
 def test_unchanged_files_are_not_read_again(root, tmp_path, monkeypatch):
     tally = Tally(tmp_path / "calls")
 

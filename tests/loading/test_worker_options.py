@@ -240,3 +240,12 @@ def test_workers_leave_a_jobs_signal_to_the_main_process(photos, tmp_path, name,
         assert (tmp_path / "saved").exists()
     finally:
         signal.signal(number, before)
+
+
+def test_an_edit_of_a_loader_that_would_do_nothing_is_refused(photos):
+    loader = ready(photos).train_dataloader()
+    with pytest.raises(ConfigError, match=r"Setting dataset\.transform would change nothing"):
+        loader.dataset.transform = A.Blur()
+    loader.collate_fn = len
+    with pytest.raises(ConfigError, match="collate_fn would change nothing"):
+        next(iter(loader))

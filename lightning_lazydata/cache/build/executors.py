@@ -25,7 +25,7 @@ from lightning_lazydata.seeds import globals_kept
 T = TypeVar("T")
 _Work = Callable[[Index], Any]
 _Submit = Callable[[Index], Future[Any]]
-# A health check, which raises if the running tasks will never finish.
+# A check that raises if the running tasks will never finish. A pool that dies needs none: its futures say so.
 _Check = Callable[[], object]
 
 # Shorter jobs run in this process: a spawned worker needs seconds to import torch.
@@ -116,7 +116,8 @@ class BuildExecutor:
                         if not running:
                             return
                         while not (done := wait(running, _CHECK_EVERY_S, FIRST_COMPLETED).done):
-                            check()
+                            if check:
+                                check()
                         # Successes come first, so that their shards are kept when a failure is raised.
                         for future in sorted(done, key=_failed):
                             yield running[future], future.result()
@@ -139,7 +140,7 @@ class BuildExecutor:
         yield from self.run(work, index, itertools.chain(map(running.pop, failed_first), unsent, waiting), 0)
 
     @contextlib.contextmanager
-    def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check]]:
+    def _submitter(self, work: _Work, workers: int) -> Iterator[tuple[_Submit, _Check | None]]:
         """Starts the workers, and gives the function that submits a task and the one that checks their health."""
         try:
             if isinstance(backend := self.backend, DaskCluster):
@@ -150,12 +151,12 @@ class BuildExecutor:
                 packed = cloudpickle.dumps(work)
                 # Threads would each restore a random state that another had seeded.
                 with globals_kept():
-                    yield lambda index: backend.submit(_run_packed, packed, index), _nothing
+                    yield lambda index: backend.submit(_run_packed, packed, index), None
             elif workers:
                 with _local_pool(work, system.process_context(self.context), workers) as (submit, processes):
-                    yield submit, _stall_check(processes, self.patience_s) if self.patience_s else _nothing
+                    yield submit, _stall_check(processes, self.patience_s) if self.patience_s else None
             else:
-                yield lambda index: _finished(work(index)), _nothing
+                yield lambda index: _finished(work(index)), None
         except BrokenExecutor as error:
             raise WorkerDiedError("A process of data.executor died while it was preprocessing samples.") from error
 
@@ -163,10 +164,6 @@ class BuildExecutor:
 def _scheduler_of(given: Any) -> str | None:
     """The scheduler's address if this is a Dask cluster or client, or else None."""
     return getattr(given, "scheduler_address", None) or getattr(getattr(given, "scheduler", None), "address", None)
-
-
-def _nothing() -> None:
-    """The health check of a pool, which needs none: it reports its own death through its futures."""
 
 
 def _stall_check(processes: set[Any], patience_s: float) -> _Check:

@@ -21,7 +21,7 @@ from lightning_lazydata.cache.build.trial import BuildEstimate
 from lightning_lazydata.cache.compare_records import agrees, cpu_fingerprint
 from lightning_lazydata.cache.opened_files import Versions
 from lightning_lazydata.cache.preprocess import Preprocessor, is_fault_of_content, with_sample_key
-from lightning_lazydata.cache.step_files import record_digest
+from lightning_lazydata.cache.step_files import TaskFiles
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import UnreadableError, WorkerError
 from lightning_lazydata.fields.sample import Array, Sample, digest
@@ -56,12 +56,7 @@ class TaskResult:
     #: The files that the user's code opened to read each sample, and those that it keeps for all of them.
     source_files: dict[int, Versions] = field(default_factory=dict)
     kept_source_files: Versions = field(default_factory=dict)
-    #: The files that the steps used, by the digest of each sample that has any.
-    step_files: dict[bytes, Versions] = field(default_factory=dict)
-
-    def filed_under(self, position: int) -> bytes:
-        """The digest of the sample's record."""
-        return record_digest(content := self.digests[position], self.step_files.get(content, {}))
+    step_files: TaskFiles = field(default_factory=TaskFiles)
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class BuildJob(system.CloudPickleMixin):
     kept: Versions
 
     def run(self, index: Index) -> TaskResult:
-        result = TaskResult()
+        result = TaskResult(step_files=TaskFiles(self.kept | self.preprocessor.step_watcher.kept))
         with contextlib.closing(read_ahead(self.preprocessor, index, result.source_files)) as read:
             self._write_shards(index, read, result)
         result.kept_source_files = dict(self.preprocessor.source_watcher.kept)
@@ -101,12 +96,12 @@ class BuildJob(system.CloudPickleMixin):
                     if result.digests[position] and is_fault_of_content(error):
                         result.undecodable.append(position)
                     continue
+                finally:
+                    result.step_files.add(result.digests[position], opened, self.preprocessor.step_watcher.kept)
             # A small view would keep its whole decoded image alive.
             record = {name: np.array(array) if _is_view_of_larger(array) else array for name, array in record.items()}
-            if opened := self.kept | self.preprocessor.step_watcher.kept | opened:
-                result.step_files[result.digests[position]] = opened
             # Keyed by the digest, so that samples with the same content share a record.
-            writer.add(filed_under := result.filed_under(position), record, filed_under)
+            writer.add(filed_under := result.step_files.record_digest(result.digests[position]), record, filed_under)
         writer.flush()
 
 
@@ -212,7 +207,7 @@ class _WorkerCheck:
     def _compare(self, task: Array, result: TaskResult) -> None:
         draft = result.drafts[0]
         first = map_arrays(draft.table)[0]["digest"][0]
-        at = np.flatnonzero(np.array(list(map(result.filed_under, range(len(task)))), DIGEST) == first)[0]
+        at = np.flatnonzero(np.array(list(map(result.step_files.record_digest, result.digests)), DIGEST) == first)[0]
         if not (made := self._made(int(task[at]), result.digests[at])):
             return
         if not agrees(self._job.preprocessor, *made, read_draft(draft, self._job.storage, 0), result.cpu):
