@@ -11,7 +11,7 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.errors import SourceError, UnreadableError
 from lightning_lazydata.fields.kinds import spatial_axes
-from lightning_lazydata.fields.sample import Encoded, Sample
+from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import mix
@@ -75,33 +75,34 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
         return {field: SourceImage(contents[field], "unchanged") for field in with_channels}
 
     def read(self, row: Mapping[str, Any]) -> Sample:
-        contents = self._contents(row)
+        contents, kinds = self._contents(row), {**self.field_kinds, "image": "image", "mask": "mask"}
         sample: Sample = {}
         for field, data in contents.items():
-            kind = field if field in ("image", "mask") else self.field_kinds[field]
             if data.startswith(_PICKLES):
                 raise UnreadableError(f"its {field} is a pickle, which is never loaded; read it in a Dataset instead")
             if data.startswith(NPY):
-                if field == "mask" and self.masks and self.masks.values:
-                    raise UnreadableError("its mask is an npy array, which data.source.mask_values cannot map")
-                try:
-                    array = np.load(io.BytesIO(data), allow_pickle=False)
-                except (ValueError, EOFError) as error:
-                    raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
-                channels = channels_of(row, field) if self.channels == "auto" else self.channels
-                sample[field] = array_fields.as_field(field, array, channels, kind, spatial_axes(self.field_kinds))
-                if kind == "image" and self.files.bands:
-                    sample[field] = take_bands(sample[field], self.files.bands)
+                sample[field] = self._array(field, kinds[field], data, row)
             elif field == "mask" and self.masks:
                 photo = None if contents["image"].startswith(NPY) else contents["image"]
                 sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo)
             elif field == "image":
                 sample[field] = self._image(data, row)
-            elif array_fields.has_pixels(kind):
+            elif array_fields.has_pixels(kinds[field]):
                 sample[field] = field_file(self, field, data, f"({self.fields[field]})", row)
             else:
-                raise UnreadableError(f"its {field} is not an npy array, as {kind} must be")
+                raise UnreadableError(f"its {field} is not an npy array, as {kinds[field]} must be")
         return sample
+
+    def _array(self, field: str, kind: str, data: bytes, row: Mapping[str, Any]) -> Array:
+        if field == "mask" and self.masks and self.masks.values:
+            raise UnreadableError("its mask is an npy array, which data.source.mask_values cannot map")
+        try:
+            array = np.load(io.BytesIO(data), allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise UnreadableError(f"its {field} is not a plain npy array ({error})") from error
+        channels = channels_of(row, field) if self.channels == "auto" else self.channels
+        array = array_fields.as_field(field, array, channels, kind, spatial_axes(self.field_kinds))
+        return take_bands(array, self.files.bands) if kind == "image" and self.files.bands else array
 
     def _index(
         self,

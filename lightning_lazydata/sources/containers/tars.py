@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO
 
 from lightning_lazydata.errors import SourceError
-from lightning_lazydata.sources.decoding.formats import TIFF
 
 #: Where a member's bytes start in its tar, and how many there are.
 Span = tuple[int, int]
@@ -48,11 +47,10 @@ def _members(file: IO[bytes], shard: Path) -> Iterator[tarfile.TarInfo]:
                 yield from tar
             # tarfile takes a damaged or missing header for the end, and says nothing.
             file.seek(tar.offset)
-            zeros = 0
-            while (block := file.read(1 << 20)) and not (rest := block.lstrip(b"\0")):
-                zeros += len(block)
-            zeros += len(block) - len(rest) if block else 0
-            if not zeros or (block and zeros < 2 * tarfile.BLOCKSIZE):
+            while (block := file.read(1 << 20)) and not block.lstrip(b"\0"):
+                pass
+            zeros = file.tell() - len(block.lstrip(b"\0")) - tar.offset
+            if zeros < (2 * tarfile.BLOCKSIZE if block else 1):
                 raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
             if not block:
                 return
@@ -84,8 +82,3 @@ def regroup(samples: dict[str, dict[str, Span]], wanted: Mapping[str, list[str]]
             elif 2 * counts[f"{name[len(key) + 1 :]}.{images[0]}".lower()] <= len(samples):
                 passed.append(f"{name}.{images[0]}")
     return passed
-
-
-def is_tiff(tar: IO[bytes], start: int) -> bool:
-    tar.seek(start)
-    return tar.read(4) in TIFF

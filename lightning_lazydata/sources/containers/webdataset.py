@@ -19,10 +19,10 @@ from lightning_lazydata.files.user_files import MOST_LINE, open_file
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.base import REDECODED, file_stamp
+from lightning_lazydata.sources.base import MISREAD, REDECODED, file_stamp
 from lightning_lazydata.sources.concatenation import repeats
 from lightning_lazydata.sources.containers.records import RecordSource, as_text
-from lightning_lazydata.sources.containers.tars import Span, is_tiff, list_samples, regroup
+from lightning_lazydata.sources.containers.tars import Span, list_samples, regroup
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS, image_bytes
 from lightning_lazydata.sources.derived_files import file_version, pack_texts, unpack_texts
 from lightning_lazydata.sources.folders.own_splits import file_splits, names_several_splits
@@ -112,15 +112,13 @@ class WebDataset(RecordSource):
         if (repeated := repeats(hash_texts(keys := texts.pop("key")))).any():
             rows = zip(keys, repeated, owners, strict=True)
             keys = Texts.of(f"{names[owner]}/{key}" if again else key for key, again, owner in rows)
-        if self.fields.get("label") == AUTO:
-            lacking = np.diff(texts["label"].offsets) == 0
-            if lacking.all():
-                del texts["label"]
-            elif lacking.any():
+        if self.fields.get("label") == AUTO and (lacking := np.diff(texts["label"].offsets) == 0).any():
+            if not lacking.all():
                 raise SourceError(
                     f"{shards[owners[lacking.argmax()]]}: {keys[int(lacking.argmax())]} has no cls member, as others "
                     "have. Add it, or set data.source.label=null."
                 )
+            del texts["label"]
         columns: dict[str, Any] = {
             "_tar": Texts.of(map(str, shards)).take(owners),
             "_tar_version": np.array(versions, np.uint64)[owners],
@@ -152,7 +150,7 @@ class WebDataset(RecordSource):
     def _list(self, tar: IO[bytes], shard: Path) -> dict[str, Array]:
         wanted = {field: _extensions(field, given) for field, given in self.fields.items()}
         columns: dict[str, list[Any]] = {field: [] for field in ("key", *self.fields)}
-        pixel_fields = self._pixel_fields
+        pixel_fields, misread = self._pixel_fields, []
         samples = list_samples(tar, shard)
         passed = regroup(samples, wanted)
         for key, members in sorted(samples.items()):
@@ -161,6 +159,7 @@ class WebDataset(RecordSource):
             if not any(found.values()):
                 continue
             columns["key"].append(key)
+            misread.append(any(f".{found[field]}".endswith(MISREAD) for field in pixel_fields))
             for field, extension in found.items():
                 if extension is None and (field, self.fields[field]) != ("label", AUTO):
                     raise self._no_member(f"{shard}: {key}", field, list(members))
@@ -175,8 +174,7 @@ class WebDataset(RecordSource):
         if samples and not columns["key"]:
             raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
         listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in pixel_fields}
-        starts = zip(*(spans[:, 0].tolist() for spans in listing.values()), strict=True)
-        listing["_tiff"] = np.array([any(is_tiff(tar, start) for start in own) for own in starts], bool)
+        listing["_tiff"] = np.array(misread, bool)
         for field, texts in {**columns, "_passed": passed}.items():
             listing |= pack_texts(field, Texts.of(texts))
         return listing

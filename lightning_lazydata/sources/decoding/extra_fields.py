@@ -1,5 +1,6 @@
 """The files that a sample has besides its image and its mask. Each is decoded as its field's kind needs."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -15,13 +16,12 @@ from lightning_lazydata.sources.decoding.dense_files import as_depth, as_flow
 from lightning_lazydata.sources.decoding.formats import has_deep_channels, opened, tiff_header
 from lightning_lazydata.sources.decoding.images import COLORS, SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
-from lightning_lazydata.sources.decoding.mask_files import PlanesFile
+from lightning_lazydata.sources.decoding.mask_files import MOST_CLASSES, PlanesFile
 from lightning_lazydata.sources.decoding.survey import MIXED_DEPTHS, NUMBER_TYPES, number_type, number_type_column
 from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.paired.masks import MaskOptions
 
-_ANY_ID = 2**16
 #: What makes a field of each kind from its file's pixels.
 _CONVERSIONS = {"mask": array_fields.as_mask, "depth": as_depth, "flow": as_flow}
 
@@ -51,14 +51,12 @@ class FieldFile(Encoded):
         return self.file.signature() + f" as {self.kind}" * (self.kind in ("depth", "flow"))
 
 
-def target_color_option(color: Any) -> str | None:
-    checked: str | None = config.one_of(color, (None, *COLORS), "data.source.target_color")
-    return checked
+def target_color_option(color: str | None) -> str | None:
+    return config.one_of(color, (None, *COLORS), "data.source.target_color")
 
 
-def target_kind_option(kind: Any) -> str:
-    checked: str = config.one_of(kind, ("map", "depth", "flow"), "data.source.target_kind")
-    return checked
+def target_kind_option(kind: str) -> str:
+    return config.one_of(kind, ("map", "depth", "flow"), "data.source.target_kind")
 
 
 def field_file(
@@ -73,9 +71,9 @@ def field_file(
     if kind == "image":
         return FieldFile(data, SourceImage(data, source.color, source.files.bands, channels_of(row, field)), what, kind)
     if kind == "mask":
-        return FieldFile(data, MaskOptions(None, None, None).file(data, _ANY_ID), what, kind)
+        return FieldFile(data, MaskOptions(None, None, None).file(data, MOST_CLASSES), what, kind)
     if kind == "planes":
-        return FieldFile(data, PlanesFile(data, _ANY_ID), what, kind)
+        return FieldFile(data, PlanesFile(data, MOST_CLASSES), what, kind)
     color = map_color or (source.color if kind == "map" and _is_colour_photo(data) else "unchanged")
     file = SourceImage(data, color, None, channels_of(row, field), role=kind)
     return FieldFile(data, file, what, kind, int(row.get(number_type_column(field), 0)))
@@ -87,9 +85,7 @@ def _is_colour_photo(data: bytes) -> bool:
         data = data.window(slice(0, 1), slice(0, 1))
     if data.startswith(NPY) or ((tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True)):
         return False
-    try:
-        with opened(data) as image:
-            return (image.mode == "P" or len(image.getbands()) > 2) and not has_deep_channels(image, data)
-    except UnreadableError:
-        # Decoding reports it.
-        return False
+    # Decoding reports a damaged file.
+    with contextlib.suppress(UnreadableError), opened(data) as image:
+        return (image.mode == "P" or len(image.getbands()) > 2) and not has_deep_channels(image, data)
+    return False

@@ -41,7 +41,7 @@ class ImageFile(Encoded):
         # A user's subclass counts by its own name, and by the attributes that it adds.
         name = "ImageFile" if type(self) is ImageFile else type(self).__name__
         added = {key: value for key, value in vars(self).items() if key not in ImageFile.__dataclass_fields__}
-        return f"{name} { {'color': self.color, **added} }{decoder_mark(self.data, self.color == 'unchanged')}"
+        return f"{name} { {'color': self.color, **added} }{SourceImage(self.data, self.color).marks()}"
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,12 @@ class SourceImage(ImageFile):
     role: str = "image"
 
     def signature(self) -> str:
-        mark = decoder_mark(self.data, self.color == "unchanged", bool(self.bands))
-        text = f"ImageFile { {'color': self.color} }{mark}" + (f" bands {list(self.bands)}" if self.bands else "")
+        return f"ImageFile { {'color': self.color} }{self.marks()}"
+
+    def marks(self) -> str:
+        """The end of a signature: what besides `color` decides the pixels."""
+        text = decoder_mark(self.data, self.color == "unchanged", bool(self.bands))
+        text += f" bands {list(self.bands)}" if self.bands else ""
         # Only where the source's decision differs from the file's own shape, so that other records stay valid.
         if self.channels != "auto" and self.data.startswith(NPY):
             text += f" {self.channels}" * (npy_array(self.data).strides != npy_array(self.data, self.channels).strides)
