@@ -35,12 +35,14 @@ Lightning's own hooks are not listed. [Sources' options](source-reference.md) an
 
 
 def members(cls: type) -> dict[str, Any]:
-    """The methods and properties that a class adds to its bases, except those whose docstring says "Internal"."""
+    """The methods and properties that this package gives a class, except those whose docstring says "Internal"."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("lightning_lazydata")]
     return {
         name: member
-        for name, member in vars(cls).items()
+        for base in ours
+        for name, member in vars(base).items()
         if not name.startswith("_")
-        and not any(hasattr(base, name) for base in cls.__bases__)
+        and not any(hasattr(other, name) for other in cls.__mro__ if other not in ours)
         and (inspect.isroutine(member) or isinstance(member, property | functools.cached_property))
         and not (member.__doc__ or "").startswith("Internal")
     }

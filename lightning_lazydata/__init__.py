@@ -11,29 +11,17 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 if TYPE_CHECKING:
-    from lightning_lazydata.combined import Combined
-    from lightning_lazydata.datamodule import LazyDataModule
-    from lightning_lazydata.errors import LazyDataError, LazyDataWarning
-    from lightning_lazydata.libraries.volume_steps import IntensityWindow, Resample
-    from lightning_lazydata.pipeline.pipeline import Pipeline
-    from lightning_lazydata.pipeline.tokenize import Tokenize
-    from lightning_lazydata.pipeline.views import Views
-    from lightning_lazydata.predictions.writer import PredictionWriter
-    from lightning_lazydata.tools.monitor import DataMonitor
-
-__all__ = [
-    "Combined",
-    "DataMonitor",
-    "IntensityWindow",
-    "LazyDataError",
-    "LazyDataModule",
-    "LazyDataWarning",
-    "Pipeline",
-    "PredictionWriter",
-    "Resample",
-    "Tokenize",
-    "Views",
-]
+    from lightning_lazydata.combined import Combined as Combined
+    from lightning_lazydata.datamodule import LazyDataModule as LazyDataModule
+    from lightning_lazydata.errors import LazyDataError as LazyDataError
+    from lightning_lazydata.errors import LazyDataWarning as LazyDataWarning
+    from lightning_lazydata.libraries.volume_steps import IntensityWindow as IntensityWindow
+    from lightning_lazydata.libraries.volume_steps import Resample as Resample
+    from lightning_lazydata.pipeline.pipeline import Pipeline as Pipeline
+    from lightning_lazydata.pipeline.tokenize import Tokenize as Tokenize
+    from lightning_lazydata.pipeline.views import Views as Views
+    from lightning_lazydata.predictions.writer import PredictionWriter as PredictionWriter
+    from lightning_lazydata.tools.monitor import DataMonitor as DataMonitor
 
 _HOMES = {
     "Combined": "combined",
@@ -48,6 +36,7 @@ _HOMES = {
     "Tokenize": "pipeline.tokenize",
     "Views": "pipeline.views",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.datamodule import LazyDataModule
 from lightning_lazydata.errors import ConfigError
-from lightning_lazydata.frameworks import DataModule
+from lightning_lazydata.frameworks import DataModule, overrides
 from lightning_lazydata.loading.combined import CombinedLoader
 from lightning_lazydata.state import checkpoint
 from lightning_lazydata.state.checks import guards
@@ -31,7 +31,7 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
         if len(set(map(id, self.parts.values()))) < max(2, len(parts)):
             raise ConfigError("Combined takes two or more different modules: Combined(labelled=dm1, unlabelled=dm2).")
         for name, part in self.parts.items():
-            for hook in (hook for hook in _TRANSFER_HOOKS if _overrides(part, hook) and not _overrides(self, hook)):
+            for hook in (hook for hook in _TRANSFER_HOOKS if overrides(part, hook) and not overrides(self, hook)):
                 raise ConfigError(
                     f"Combined's {name} has its own {hook}, which Lightning would never call. Move it to the model, "
                     f"or to a subclass of Combined, where it gets the batches of all parts."
@@ -132,11 +132,6 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
             )
         for name, part in self.parts.items():
             part.load_state_dict(saved[name])
-
-
-def _overrides(module: DataModule, hook: str) -> bool:
-    base = Combined if isinstance(module, Combined) else LazyDataModule
-    return getattr(getattr(module, hook), "__func__", None) is not getattr(base, hook)
 
 
 def _parse_part(part: Any, name: str) -> LazyDataModule:

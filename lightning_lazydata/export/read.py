@@ -28,6 +28,8 @@ from lightning_lazydata.storage.parse import CODECS
 
 # With these, a config runs code, or opens a file or a download of its own choosing.
 _UNTRUSTED = ("_target_", "font_path", "Tokenize", "RandomDissolving")
+# The name of an export's own pipeline, which stands in for a preset.
+_STORED = "exported"
 
 
 def apply_export_defaults(source: Source | None, split: SplitSpec, cache: Cache) -> tuple[SplitSpec, Cache]:
@@ -90,9 +92,15 @@ def _with_exported_copies(source: Exported, pipeline: Pipeline, preset: str) -> 
 
 
 def _without_fixed(source: Exported, spec: Any, preset: str) -> Pipeline:
-    edits = {} if spec in (None, presets.AUTO) else presets.without_unset(spec) if isinstance(spec, dict) else None
-    if edits is not None and not edits.keys() & {"name", "_target_", *presets.STAGES, *presets.FOR_SCANS}:
-        return _stored_pipeline(source, edits)
+    spec = {"name": spec or presets.AUTO} if isinstance(spec, str | None) else spec
+    # A config with cached steps is a whole pipeline, and so is any for an export that has no steps to edit.
+    if isinstance(spec, dict) and not any(
+        map(presets.without_unset(spec).get, ("_target_", "fixed", *presets.FOR_SCANS))
+    ):
+        if any((source.manifest.pipeline or {}).values()):
+            presets.check_is_whole(spec, _STORED)
+        if presets.name_in(spec, _STORED) == _STORED:
+            return _stored_pipeline(source, presets.without_unset(spec | {"name": presets.AUTO}))
     pipeline = parse_pipeline(spec, preset)
     if not pipeline.fixed:
         return pipeline
@@ -131,7 +139,7 @@ def _stored_pipeline(source: Exported, edits: dict[str, Any]) -> Pipeline:
     if isinstance(normalize, dict):
         normalize = config.call(Normalization.of, normalize, f"{place}: normalize")
     live = {stage: manifest.pipeline.get(stage) for stage in ("train", "eval", "batch")}
-    return parse_pipeline({**live, "normalize": normalize, **edits}, "plain")
+    return parse_pipeline(presets.merged(live, edits) | {"normalize": edits.get("normalize", normalize)}, "plain")
 
 
 def untrusted_part(pipeline: dict[str, Any]) -> str | None:

@@ -81,10 +81,11 @@ def check_is_whole(spec: dict[str, Any], source_preset: str) -> None:
     """Refuses stages that may be meant as an edit of the source's preset, or as its replacement."""
     if source_preset not in _WITHOUT_STEPS and is_unnamed_with_steps(spec) and "normalize" not in without_unset(spec):
         stage = next(stage for stage in STAGES if stage in spec)
+        key = "data/pipeline" if source_preset in config.shipped_names("pipeline") else "+data.pipeline.name"
         raise ConfigError(
             f"data.pipeline.{stage} has steps, but it is not clear whether they edit this source's preset, "
             f"{source_preset}, or replace it. Add one of these lines:\n"
-            f"  data/pipeline={source_preset}  to edit the preset (in Python or YAML, name: {source_preset})\n"
+            f"  {key}={source_preset}  to edit the preset (in Python or YAML, name: {source_preset})\n"
             "  data.pipeline.normalize=unit  to run only your steps (or another normalize, such as imagenet)"
         )
 

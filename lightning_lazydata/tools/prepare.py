@@ -26,7 +26,6 @@ from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.base import Record, Storage
-from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.parse import name_of
 from lightning_lazydata.tools.text import duration
 
@@ -110,83 +109,63 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
         return record_bytes * try_storage(storage, like, Path(folder)) + TABLE_BYTES
 
 
-def no_cache(data: Settings) -> CacheState:
-    in_place = not data.has_index or data.given_cache.storage or isinstance(data.source, Prebuilt)
+def no_cache(settings: Settings) -> CacheState:
+    in_place = not settings.has_index or settings.given_cache.storage or isinstance(settings.source, Prebuilt)
     return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 
-def look(data: Settings, storage: Storage, index: Index) -> CacheState:
-    """The cache's state. Nothing is written."""
-    return _look(data.preprocessor(), storage, index, data.cache.folder)[0]
-
-
-def _look(
-    preprocessor: Preprocessor, storage: Storage, index: Index, folder: Path
-) -> tuple[CacheState, RecordLocations, str]:
-    """The cache's state, where its records are, and why it lacks the others."""
-    store, found, work = CacheSync(preprocessor, storage, index, folder).dry_run()
-    state = _state(storage, preprocessor.codec, store.folder, found.names)
+def look(cache: Cache, preprocessor: Preprocessor, index: Index) -> tuple[CacheState, RecordLocations, str]:
+    """The cache's state, where its records are, and why it lacks the others. Nothing is written."""
+    assert cache.storage
+    store, found, work = CacheSync(preprocessor, cache.storage, index, cache.folder).dry_run()
     counts = int((found.shard != ABSENT).sum()), len(found.missing()), len(found.unreadable)
-    return _counted(state, *counts), found, work
+    return _state(cache, store.folder, found.names, *counts), found, work
 
 
-def _state(storage: Storage, codec: Codec, folder: Path, names: list[str]) -> CacheState:
-    files = (StorePaths(folder).shard(name, suffix) for name in names for suffix in (storage.suffix, shards.TABLE))
-    return CacheState(name_of(storage), name_of(codec), folder, bytes=sum(map(shards.size_of, files)))
-
-
-def _counted(state: CacheState, cached: int, to_build: int, unreadable: int) -> CacheState:
-    name = "complete" if not to_build else "partial" if cached else "not built"
-    return dataclasses.replace(state, state=name, cached=cached, to_build=to_build, unreadable=unreadable)
+def _state(cache: Cache, folder: Path, names: list[str], cached: int, to_build: int, unreadable: int) -> CacheState:
+    """The state of the store in this folder, of which the shards with these names are in use."""
+    assert cache.storage
+    files = (StorePaths(folder).shard(name, end) for name in names for end in (cache.storage.suffix, shards.TABLE))
+    state, size = "complete" if not to_build else "partial" if cached else "not built", sum(map(shards.size_of, files))
+    return CacheState(name_of(cache.storage), name_of(cache.codec), folder, state, cached, to_build, unreadable, size)
 
 
 def plan(module: ModuleState) -> BuildPlan:
     """What `prepare` would do. Nothing is built."""
-    data = module.settings
-    offline, storage = data.offline, data.cache.storage
-    if storage is None and not (offline and offline.is_cached):
-        return BuildPlan(no_cache(data))
-    listing = module.list_anew()
-    index, splits, missing = listing.index, listing.splits, np.zeros(0, int)
-    if storage is None:
-        result, unreadable = BuildPlan(no_cache(data)), list(index.meta.unreadable)
-    else:
-        state, found, work = _look(data.preprocessor(), storage, index, data.cache.folder)
-        result, missing, unreadable = BuildPlan(state), found.missing(), list(found.unreadable)
-        result = _with_work(result, data.cache, data.preprocessor(), index, missing, len(missing), work)
+    settings, cache, offline = module.settings, module.settings.cache, module.settings.offline
+    result, has_copies = BuildPlan(no_cache(settings)), offline and offline.is_cached
+    if not (cache.storage or has_copies):
+        return result
+    listing, preprocessor = module.list_anew(), settings.preprocessor()
+    index, missing, unreadable = listing.index, np.zeros(0, int), listing.index.meta.unreadable
+    if cache.storage:
+        state, found, work = look(cache, preprocessor, index)
+        missing, unreadable = found.missing(), found.unreadable
+        result = _with_work(BuildPlan(state), cache, preprocessor, index, missing, len(missing), work)
         assert state.folder
         index = without_stamps(index, _shard=found.shard, _row=found.row)
         index = index.with_meta(store=state.folder.name, shards=found.names)
-    rows = np.setdiff1d(np.asarray(splits.rows.get("train", ()), np.int64), unreadable)
-    if not (offline and offline.is_cached and len(rows)):
+    rows = np.setdiff1d(np.asarray(listing.splits.rows.get("train", ()), np.int64), list(unreadable))
+    if not (offline and has_copies and len(rows)):
         return result
-    cached = data.cache.open(data.source, data.pipeline.stage("fixed"), index)
-    live = LiveSamples(listing.index, data.preprocessor())
-    return _with_copies(result, offline, live, cached, rows, np.setdiff1d(rows, missing))
+    if len(cached := np.setdiff1d(rows, missing)):
+        return _with_copies(result, offline, cache.open(settings.source, preprocessor.stage, index), cached, len(rows))
+    tried = evenly_spaced(rows, TRIAL_SAMPLES)
+    return _with_copies(result, offline, LiveSamples(listing.index, preprocessor), tried, len(rows))
 
 
-def _with_copies(
-    plan: BuildPlan, offline: Offline, listing: Samples, cached: Samples, rows: Array, held: Array
-) -> BuildPlan:
-    """Adds to the plan the offline copies of `rows`. All copies of a sample that is not `held` are missing."""
-    cache, count = offline.cache, len(rows) * offline.copies
-    assert cache.storage
-
-    def copies_of(samples: Samples, rows: Array, copies: int) -> tuple[Preprocessor, Index]:
-        source = CopySource(offline.source, samples, rows, copies)
-        return Preprocessor(source, offline.stage, cache.codec), source.scan()
-
-    preprocessor, index = copies_of(cached if len(held) else listing, held if len(held) else rows[:1], offline.copies)
-    state, _, work = _look(preprocessor, cache.storage, index, cache.folder)
-    if len(held) < len(rows):
-        have = state.cached if len(held) else 0
-        state = _counted(state, have, count - have - state.unreadable, state.unreadable)
-        work = f"offline copies: building {counted(state.to_build, 'sample')}"
-    preprocessor, index = copies_of(
-        *((cached, held) if len(held) else (listing, evenly_spaced(rows, TRIAL_SAMPLES))), 1
-    )
+def _with_copies(plan: BuildPlan, offline: Offline, samples: Samples, rows: Array, count: int) -> BuildPlan:
+    """Adds to the plan the offline copies of `count` samples. Only those of `rows` are looked for in the cache."""
+    source = CopySource(offline.source, samples, rows, offline.copies)
+    preprocessor, index = Preprocessor(source, offline.stage, offline.cache.codec), source.scan()
+    state, found, work = look(offline.cache, preprocessor, index)
+    if len(rows) < count:
+        assert state.folder
+        to_build = count * offline.copies - state.cached - state.unreadable
+        state = _state(offline.cache, state.folder, found.names, state.cached, to_build, state.unreadable)
+        work = f"offline copies: building {counted(to_build, 'sample')}"
     plan = dataclasses.replace(plan, copies=state)
-    return _with_work(plan, cache, preprocessor, index, np.arange(len(index)), state.to_build, work)
+    return _with_work(plan, offline.cache, preprocessor, index, np.arange(len(index)), state.to_build, work)
 
 
 def _with_work(
@@ -211,17 +190,16 @@ def _with_work(
 
 
 def prepare(module: ModuleState) -> PrepareReport:
-    started, data = time.monotonic(), module.settings
+    started, settings = time.monotonic(), module.settings
     module.prepare()
-    state, skipped, copies = no_cache(data), module.prepared().skipped if module.is_prepared else {}, None
-    if data.cache.storage:
-        state = _built(data.cache, module.prepared().whole.index)
-    if data.has_index and isinstance(made := module.copies(), CachedCopies):
-        copies = _built(data.given_cache, made.stored.index)
+    state, skipped, copies = no_cache(settings), module.prepared().skipped if module.is_prepared else {}, None
+    if settings.cache.storage:
+        state = _built(settings.cache, module.prepared().whole.index)
+    if settings.has_index and isinstance(made := module.copies(), CachedCopies):
+        copies = _built(settings.given_cache, made.stored.index)
     return PrepareReport(state, copies, time.monotonic() - started, skipped)
 
 
 def _built(cache: Cache, index: Index) -> CacheState:
-    assert cache.storage
-    state = _state(cache.storage, cache.codec, cache.folder / str(index.meta.store), index.meta.shards)
-    return _counted(state, len(index) - len(index.meta.unreadable), 0, len(index.meta.unreadable))
+    meta, unreadable = index.meta, len(index.meta.unreadable)
+    return _state(cache, cache.folder / str(meta.store), meta.shards, len(index) - unreadable, 0, unreadable)

@@ -38,24 +38,26 @@ _ANNOTATED = ("segmentation", "detection", "keypoints")
 
 def transform(state: ModuleState, image: Any) -> Any:
     """Decodes an image as the source would, and puts it through `fixed`, the codec, `eval` and `normalize`."""
-    data = state.settings
-    if isinstance(data.indexed, Exported):
+    settings = state.settings
+    if isinstance(settings.indexed, Exported):
         raise ConfigError("An export does not hold its fixed steps. Call transform on a module with the originals.")
-    if data.schema.axes == 3:
-        raise ConfigError(f"transform takes one image. Give a {data.schema.image_kind} as source={{'predict': file}}.")
-    if data.grid:
+    if settings.schema.axes == 3:
+        raise ConfigError(
+            f"transform takes one image. Give a {settings.schema.image_kind} as source={{'predict': file}}."
+        )
+    if settings.grid:
         raise ConfigError("With data.patches, an image is many samples. Give it as source={'predict': file}.")
-    source = data.indexed.parts[0][0] if isinstance(data.indexed, Joined) else data.any_source
+    source = settings.indexed.parts[0][0] if isinstance(settings.indexed, Joined) else settings.any_source
     key = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
-    codec = data.cache.codec if data.cache.storage else Codec()
-    preprocessor = Preprocessor(ImageFiles([]), data.pipeline.stage("fixed"), codec)
+    codec = settings.cache.codec if settings.cache.storage else Codec()
+    preprocessor = Preprocessor(ImageFiles([]), settings.pipeline.stage("fixed"), codec)
     with with_sample_key(key):
         given = _as_source_gives(image, source)
         if isinstance(given, ImageFile) and getattr(source, "preset", None) in _ANNOTATED:
             given = given.decode()
         sample = codec.to_sample(preprocessor.record({"image": given}))
     rows = np.arange(1)
-    collator = Collator.of(InMemorySamples(Index([key]), [sample]), rows, data.pipeline.stage("eval"))
+    collator = Collator.of(InMemorySamples(Index([key]), [sample]), rows, settings.pipeline.stage("eval"))
     if collator.partners:
         samples, splits = state.listed()
         collator = dataclasses.replace(collator, partners=Partners(samples, splits["train"]))

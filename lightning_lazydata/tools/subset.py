@@ -8,7 +8,10 @@ import numpy as np
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.groups import DRAW_GROUP
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.samples.patches import Patches
+from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.state.settings import Settings
 
 
 def at_random(among: int, count: int) -> Array:
@@ -21,6 +24,15 @@ def index_of(index: Index, rows: Sequence[int]) -> Index:
     taken = index.take(np.array(rows))
     columns = {name: column for name, column in taken.columns.items() if name not in ("_group", DRAW_GROUP)}
     return Index.of_columns(columns, taken.meta).with_meta(splits=[], unreadable={})
+
+
+def as_served(settings: Settings, whole: Samples, rows: Array, with_copies: bool) -> tuple[Samples, Samples]:
+    """What `train` and `eval` get of these whole samples: any patches, and for `train`, offline copies of `rows`."""
+    copies = offline.unbuilt(whole, rows) if with_copies and (offline := settings.offline) else whole
+    if not settings.grid:
+        return copies, whole
+    patches = Patches(whole, settings.grid, settings.pipeline.schema)
+    return patches.of_copies(copies), patches
 
 
 class Part(Source):

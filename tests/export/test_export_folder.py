@@ -243,6 +243,15 @@ class TestPipeline:
         with pytest.raises(ConfigError, match="Name a preset too"):
             from_export(tmp_path / "out", pipeline={"size": 16})
 
+    def test_steps_alone_are_refused_and_with_its_name_edit_the_exports_own(self, few, tmp_path):
+        module(few).export(tmp_path / "out")
+        edit = {"train": {"HorizontalFlip": {"p": 1}, "Blur": {}}}
+        with pytest.raises(ConfigError, match=r"\+data\.pipeline\.name=exported  to edit"):
+            from_export(tmp_path / "out", pipeline=edit)
+        edited = from_export(tmp_path / "out", pipeline=edit | {"name": "exported"}).pipeline
+        assert ([step.p for step in edited.train], len(edited.eval), edited.normalize) == ([1, 1, 0.5], 1, "imagenet")
+        assert len(from_export(tmp_path / "out", pipeline=edit | {"normalize": "unit"}).pipeline.train) == 2
+
     def test_measured_statistics_and_the_batch_stage_are_kept(self, few, tmp_path):
         pipeline = {"name": "cifar", "size": 16, "batch": {"MixUp": {}}}
         exported = assert_round_trip(few, tmp_path / "out", pipeline=pipeline)

@@ -1,7 +1,6 @@
 """The report of an audit. Each list in it is cut to a limit, and keeps its full count."""
 
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -18,9 +17,13 @@ class Findings(Generic[_Item]):
     count: int
     listed: list[_Item]
 
-    def lines(self, show: Callable[[list[_Item]], str]) -> str:
-        left_out = self.count - len(self.listed)
-        return show(self.listed) + (f"\nand {left_out:,} more" if left_out else "")
+    @classmethod
+    def of(cls, found: list[_Item], limit: int) -> "Findings[_Item]":
+        return cls(len(found), found[:limit])
+
+    def more(self, start: str = "\n") -> str:
+        """The text that counts those which are not listed, if there are any."""
+        return f"{start}and {self.count - len(self.listed):,} more" if self.count > len(self.listed) else ""
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Group:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count:,}" for name, count in self.splits.items())
-        members = self.samples.lines(lambda listed: table((m.split or "unused", m.key, m.label) for m in listed))
-        return f"{self.match} copies ({counts or 'unused'})\n{_indented(members)}"
+        members = table((one.split or "unused", one.key, one.label) for one in self.samples.listed)
+        return f"{self.match} copies ({counts or 'unused'})\n{textwrap.indent(members + self.samples.more(), '  ')}"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ class Unreadable:
 
     key: str
     reason: str
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -76,39 +82,24 @@ class Audit:
         return bool(self.unreadable.count or self.across_splits.count or self.conflicting_labels.count)
 
     def __str__(self) -> str:
-        def groups(listed: list[Group]) -> str:
-            return "\n".join(map(str, listed))
-
-        unreadable = self.unreadable.lines(lambda listed: "\n".join(f"{one.key}: {one.reason}" for one in listed))
-        missing = "\n".join(
-            f"{split} lacks {names.lines(', '.join)}".replace("\n", " ")
-            for split, names in self.missing_classes.items()
-        )
-        sections = (
-            ("Unreadable", self.unreadable.count, "sample", unreadable),
-            ("Duplicates across splits", self.across_splits.count, "group", self.across_splits.lines(groups)),
-            (
-                "Duplicates with conflicting labels",
-                self.conflicting_labels.count,
-                "group",
-                self.conflicting_labels.lines(groups),
-            ),
-            ("Missing classes", len(self.missing_classes), "split", missing),
-        )
-        lines = [f"Read {counted(self.samples, 'sample')}."]
-        lines += [
-            f"{title}: {counted(count, noun)}\n{_indented(text)}" if count else f"{title}: none"
-            for title, count, noun, text in sections
+        unreadable, leaks, conflicts = self.unreadable, self.across_splits, self.conflicting_labels
+        missing = [f"{name} lacks {', '.join(one.listed)}{one.more(' ')}" for name, one in self.missing_classes.items()]
+        lines = [
+            f"Read {counted(self.samples, 'sample')}.",
+            _section("Unreadable", unreadable, "sample"),
+            _section("Duplicates across splits", leaks, "group"),
+            _section("Duplicates with conflicting labels", conflicts, "group"),
+            _section("Missing classes", Findings(len(missing), missing), "split"),
         ]
         if self.other_duplicates:
             lines.append(f"Duplicates with one split and label: {counted(self.other_duplicates, 'group')}, not listed")
-        listings: list[Findings[Any]] = [self.unreadable, self.across_splits, self.conflicting_labels]
-        listings += self.missing_classes.values()
-        listings += [group.samples for group in (*self.across_splits.listed, *self.conflicting_labels.listed)]
+        listings: list[Findings[Any]] = [unreadable, leaks, conflicts, *self.missing_classes.values()]
+        listings += [group.samples for group in (*leaks.listed, *conflicts.listed)]
         if any(listing.count > len(listing.listed) for listing in listings):
             lines.append("Some lists were cut short. Raise --limit to see more.")
         return "\n".join(lines)
 
 
-def _indented(text: str) -> str:
-    return textwrap.indent(text, "  ")
+def _section(title: str, found: Findings[Any], noun: str) -> str:
+    body = textwrap.indent("\n".join(map(str, found.listed)) + found.more(), "  ")
+    return f"{title}: {counted(found.count, noun)}\n{body}" if found.count else f"{title}: none"

@@ -18,17 +18,17 @@ from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.tools.audit.near_duplicates import families
 from lightning_lazydata.tools.audit.reading import DecodedSummary, read_all
 from lightning_lazydata.tools.audit.report import Audit, Findings, Group, Member, Unreadable
-from lightning_lazydata.tools.labels import label_text
+from lightning_lazydata.tools.text import label_text
 
 
 def audit(state: ModuleState, limit: int) -> Audit:
     """Audits the data. `limit` is the most entries in any one list of the report."""
     limit = config.whole_number(limit, "limit")
     # Copies stay in train, to be reported.
-    data = dataclasses.replace(state.settings, accept=state.settings.accept | {Check.COPIES})
-    listing = ModuleState(data).list_anew()
+    settings = dataclasses.replace(state.settings, accept=state.settings.accept | {Check.COPIES})
+    listing = ModuleState(settings).list_anew()
     index, splits = listing.index, listing.splits
-    summary = read_all(data.source, index, data.pipeline.schema, data.cache.executor)
+    summary = read_all(settings.source, index, settings.pipeline.schema, settings.cache.executor)
     readable = np.ones(len(index), bool)
     readable[list(summary.unreadable)] = False
     names: list[str | None] = [*splits.rows, None]
@@ -36,30 +36,27 @@ def audit(state: ModuleState, limit: int) -> Audit:
     # A sample without a label may be in predict as well as in test, which comes first.
     for code, rows in reversed(list(enumerate(splits.rows.values()))):
         split_of[rows] = code
-    leaks: list[Group] = []
-    conflicts: list[Group] = []
-    counts: Counter[str] = Counter()
+
+    def members(rows: Array) -> list[Member]:
+        return [Member(index.keys[row], names[split_of[row]], _label(index, summary, row)) for row in rows.tolist()]
+
+    def groups(found: list[Array]) -> Findings[Group]:
+        listed = [_group(members(rows), summary.inputs[rows], list(splits.rows), limit) for rows in found[:limit]]
+        return Findings(len(found), listed)
+
+    leaks, conflicts, others = [], [], 0
     for rows in _copies(summary, np.flatnonzero(readable)):
-        members = [Member(index.keys[row], names[split_of[row]], _label(index, summary, row)) for row in rows.tolist()]
-        leak = len({member.split for member in members} - {None}) > 1
-        conflict = len({member.label for member in members} - {""}) > 1
-        counts.update(leaks=leak, conflicts=conflict, others=not (leak or conflict))
-        for found, listed in ((leak, leaks), (conflict, conflicts)):
-            if found and len(listed) < limit:
-                listed.append(_group(members, len(np.unique(summary.inputs[rows])) == 1, list(splits.rows), limit))
-    unreadable = [Unreadable(index.keys[row], reason) for row, reason in sorted(summary.unreadable.items())[:limit]]
-    return Audit(
-        len(index),
-        Findings(len(summary.unreadable), unreadable),
-        Findings(int(counts["leaks"]), leaks),
-        Findings(int(counts["conflicts"]), conflicts),
-        {
-            name: Findings(len(lacks), lacks[:limit])
-            for name, lacks in _missing_classes(index, splits, summary, readable)
-            if lacks
-        },
-        int(counts["others"]),
-    )
+        copies = members(rows)
+        if is_leak := len({member.split for member in copies} - {None}) > 1:
+            leaks.append(rows)
+        if len({member.label for member in copies} - {""}) > 1:
+            conflicts.append(rows)
+        elif not is_leak:
+            others += 1
+    unreadable = [Unreadable(index.keys[row], reason) for row, reason in sorted(summary.unreadable.items())]
+    lacking = _missing_classes(index, splits, summary, readable)
+    missing = {name: Findings.of(classes, limit) for name, classes in lacking if classes}
+    return Audit(len(index), Findings.of(unreadable, limit), groups(leaks), groups(conflicts), missing, others)
 
 
 def _copies(summary: DecodedSummary, rows: Array) -> Iterator[Array]:
@@ -74,7 +71,8 @@ def _copies(summary: DecodedSummary, rows: Array) -> Iterator[Array]:
         yield by_family[ends[number] - sizes[number] : ends[number]]
 
 
-def _group(members: list[Member], exact: bool, splits: list[str], limit: int) -> Group:
+def _group(members: list[Member], inputs: Array, splits: list[str], limit: int) -> Group:
+    """The report of these copies, whose hashes are `inputs`. It lists first the members with a new split or label."""
     seen: Counter[tuple[str, str | None]] = Counter()
 
     def rank(member: Member) -> tuple[int, int]:
@@ -85,9 +83,8 @@ def _group(members: list[Member], exact: bool, splits: list[str], limit: int) ->
 
     counts = Counter(member.split for member in members)
     shown = sorted(sorted(members, key=rank)[:limit], key=lambda member: [*splits, None].index(member.split))
-    return Group(
-        "exact" if exact else "near", {s: counts[s] for s in splits if counts[s]}, Findings(len(members), shown)
-    )
+    match = "exact" if len(np.unique(inputs)) == 1 else "near"
+    return Group(match, {split: counts[split] for split in splits if counts[split]}, Findings(len(members), shown))
 
 
 def _label(index: Index, summary: DecodedSummary, row: int) -> str:

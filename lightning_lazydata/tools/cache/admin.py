@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -78,25 +78,18 @@ class CacheListing:
         everything: list[StoreInfo | SideFileInfo] = [*self.caches, *self.side_files]
         if not (everything or self.not_listed):
             return f"There is no cache{f' of {self.source}' if self.source else ''} in {self.folder}."
-        caches = [
-            (
-                entry.name,
-                byte_size(entry.bytes),
-                byte_size(entry.dead_bytes) if entry.dead_bytes else "",
-                _last_use(entry),
-                f"{entry.storage}, {entry.codec}",
-                entry.steps(),
-                some(entry.sources, 3) or "(unfinished)",
-            )
-            for entry in self.caches
-        ]
-        files = [(file.name, byte_size(file.bytes), _last_use(file), file.what) for file in self.side_files]
-        parts = [table([("cache", "size", "dead", "last used", "format", "fixed", "sources"), *caches], "<>>")] * bool(
-            caches
-        )
-        parts += [table([("file", "size", "last used", "holds"), *files], "<>")] * bool(files)
+        caches = [("cache", "size", "dead", "last used", "format", "fixed", "sources"), *map(_row, self.caches)]
+        files = [("file", "size", "last used", "holds")]
+        files += [(file.name, byte_size(file.bytes), _last_use(file), file.what) for file in self.side_files]
+        parts = [table(rows, align) for rows, align in ((caches, "<>>"), (files, "<>")) if len(rows) > 1]
         parts += [f"{path}: not listed, as {why}" for path, why in self.not_listed.items()]
         return "\n\n".join([*parts, f"{byte_size(sum(one.bytes for one in everything))} in {self.folder}"])
+
+
+def _row(store: StoreInfo) -> tuple[str, ...]:
+    sizes = byte_size(store.bytes), byte_size(store.dead_bytes) if store.dead_bytes else ""
+    sources = some(store.sources, 3) or "(unfinished)"
+    return store.name, *sizes, _last_use(store), f"{store.storage}, {store.codec}", store.steps(), sources
 
 
 def _last_use(one: StoreInfo | SideFileInfo) -> str:
@@ -128,6 +121,17 @@ class CleanReport:
     #: The shards that were rewritten, with about how many bytes of dead records they held.
     compacted: list[Removal] = field(default_factory=list)
 
+    def remove(self, name: str, what: str, files: list[Path], folders: Sequence[Path] = ()) -> None:
+        """Adds these files to the report, and unless it is a dry run, removes them."""
+        if files:
+            self.removed.append(Removal(name, what, total_size(files)))
+            if not self.dry_run:
+                remove_files(files, folders)
+
+    def remove_store(self, store: StoreFiles) -> None:
+        sources = some(sorted({note.place for note in store.notes()}), 3)
+        self.remove(store.name, f"the whole cache of {sources or 'no source'}", store.files(), store.folders())
+
     def __str__(self) -> str:
         lines = [table([(one.name, byte_size(one.bytes), one.what) for one in self.removed], "<>")] * bool(self.removed)
         verb = "Would compact" if self.dry_run else "Compacted"
@@ -145,40 +149,37 @@ def stores_of(folder: Path, place: str | None) -> Iterator[StoreFiles]:
 
 
 def list_caches(folder: Path, place: str | None) -> CacheListing:
-    found = []
-    for store in stores_of(folder, place):
-        with lock_if_unused(store.locks()) as free:
-            in_use = not free
-        notes, files = store.notes(), store.files()
-        found.append(
-            StoreInfo(
-                store.name,
-                sorted({note.place for note in notes}),
-                store.recipe["storage"]["name"],
-                store.recipe["codec"]["name"],
-                list(store.recipe["fixed"]),
-                list(store.recipe.get("offline", ())),
-                _sizes(store.recipe.get("offline") or store.recipe["fixed"]),
-                total_size(files),
-                0 if in_use else total_size(store.dead(notes)),
-                _date(store.last_used()),
-                in_use,
-            )
-        )
-    found.sort(key=lambda entry: (entry.in_use, entry.last_used), reverse=True)
-    beside = []
-    for file, what in side_files(folder.resolve(), place):
-        with lock_if_unused([file]) as free:
-            beside.append(
-                SideFileInfo(
-                    short_name(file),
-                    what,
-                    total_size(parts_of_side_file(file)[0]),
-                    _date(last_changed([file])),
-                    not free,
-                )
-            )
-    return CacheListing(folder, place, found, beside, skipped_stores(folder))
+    stores = [_store_info(store) for store in stores_of(folder, place)]
+    stores.sort(key=lambda store: (store.in_use, store.last_used), reverse=True)
+    files = [_side_file_info(file, what) for file, what in side_files(folder.resolve(), place)]
+    return CacheListing(folder, place, stores, files, skipped_stores(folder))
+
+
+def _store_info(store: StoreFiles) -> StoreInfo:
+    notes, recipe, in_use = store.notes(), store.recipe, _is_in_use(store.locks())
+    return StoreInfo(
+        store.name,
+        sorted({note.place for note in notes}),
+        recipe["storage"]["name"],
+        recipe["codec"]["name"],
+        list(recipe["fixed"]),
+        list(recipe.get("offline", ())),
+        _sizes(recipe.get("offline") or recipe["fixed"]),
+        total_size(store.files()),
+        0 if in_use else total_size(store.dead(notes)),
+        _date(store.last_used()),
+        in_use,
+    )
+
+
+def _side_file_info(file: Path, what: str) -> SideFileInfo:
+    size = total_size(parts_of_side_file(file)[0])
+    return SideFileInfo(short_name(file), what, size, _date(last_changed([file])), _is_in_use([file]))
+
+
+def _is_in_use(locks: Iterable[Path]) -> bool:
+    with lock_if_unused(locks) as free:
+        return not free
 
 
 def _sizes(steps: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -206,11 +207,6 @@ def remove(folder: Path, names: Sequence[str], dry_run: bool) -> CleanReport:
                 raise ConfigError(f"There is no cache {name!r} in {folder}. {hint}")
             if not locks.enter_context(lock_if_unused(stores[name].locks())):
                 raise CacheError(f"The cache {name} is in use. Remove it when its runs have ended.")
-        for store in (stores[name] for name in names):
-            files, sources = store.files(), some(sorted({note.place for note in store.notes()}), 3)
-            report.removed.append(
-                Removal(store.name, f"the whole cache of {sources or 'no source'}", total_size(files))
-            )
-            if not dry_run:
-                remove_files(files, store.folders())
+        for name in names:
+            report.remove_store(stores[name])
     return report

@@ -16,15 +16,13 @@ from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.fields.scene import Scene, blocks_of
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.samples.in_memory import InMemorySamples
-from lightning_lazydata.samples.patches import Patches
-from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.splits.names import stage_of
 from lightning_lazydata.state import loaders
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.codecs import Codec
-from lightning_lazydata.tools.subset import at_random, index_of
+from lightning_lazydata.tools.subset import as_served, at_random, index_of
 
 POINTS = ("source", "fixed", "batch")
 _MOST_LOOKED_AT, _TIME_LIMIT_S, _MOST_BATCHED = 200, 3.0, 8
@@ -81,43 +79,37 @@ class ShapeSurvey:
             dtype = "text" if field.dtype is str else str(field.dtype).removeprefix("torch.")
             self.fields[name] = {"batch": [(shape, dtype)]}
 
-    def listed(self, data: Settings, index: Index, splits: Splits) -> None:
-        if not (kept := self._through_fixed(data, index)):
+    def listed(self, settings: Settings, index: Index, splits: Splits) -> None:
+        if not (kept := self._through_fixed(settings, index)):
             return
-        self.example = next(iter(kept.values()))
-        samples: Samples = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
-        if data.grid:
-            samples = Patches(samples, data.grid, data.pipeline.schema)
-            self.example = samples.read(0)
-        elif (offline := data.offline) and offline.stage.steps and "train" in splits.rows:
-            samples = offline.unbuilt(samples, np.arange(len(kept)))
+        whole = InMemorySamples(index_of(index, list(kept)), list(kept.values()))
+        with_copies = bool(settings.pipeline.offline) and "train" in splits.rows and not settings.grid
+        samples, evaluated = as_served(settings, whole, np.arange(len(kept)), with_copies)
+        self.example = evaluated.read(0)
         rows = np.arange(min(len(samples.index), _MOST_BATCHED))
-        stage = data.pipeline.stage(stage_of(next(iter(splits.rows))))
+        stage = settings.pipeline.stage(stage_of(next(iter(splits.rows))))
         collator = Collator.of(samples, rows, stage, Encoding.for_trial(index, splits))
-        for item in collator.items(BatchRequest.once(rows), loaders.trial_format(data)):
+        for item in collator.items(BatchRequest.once(rows), loaders.trial_format(settings)):
             self._record("batch", item)
 
-    def _through_fixed(self, data: Settings, index: Index) -> dict[int, Sample]:
+    def _through_fixed(self, settings: Settings, index: Index) -> dict[int, Sample]:
         """Runs random samples through `fixed` and records their shapes. Returns the first few results, by row."""
-        source, deadline = data.source, time.monotonic() + _TIME_LIMIT_S
+        source, deadline = settings.source, time.monotonic() + _TIME_LIMIT_S
         # The decoder has no steps, since a leading resize would make it decode large JPEGs at a reduced size.
-        stage = data.pipeline.stage("fixed")
+        stage = settings.pipeline.stage("fixed")
         decoder, preprocessor = (Preprocessor(source, steps, Codec()) for steps in (stage.with_steps(()), stage))
         kept: dict[int, Sample] = {}
         rows, unreadable = at_random(len(index), _MOST_LOOKED_AT), dict[int, str]()
         for tried in try_samples(decoder, index, rows, unreadable, preprocessor.transform):
             self.count += 1
             self.decodes |= any(isinstance(value, Encoded) for value in tried.raw.values())
-            if (
-                "mask" in (decoded := first_frame(tried.decoded))
-                and index.classes
-                and not {"label", "_box_labels"} & index.columns.keys()
-            ):
+            decoded = first_frame(tried.decoded)
+            if "mask" in decoded and index.classes and not {"label", "_box_labels"} & index.columns.keys():
                 mask = decoded["mask"].reshape(-1, decoded["mask"].shape[2]) if is_stack(decoded) else decoded["mask"]
                 self._count_pixels(tried.row, mask, len(index.classes))
             self._record("source", decoded)
             self._record("fixed", tried.sample)
-            if len(kept) < (1 if data.grid else _MOST_BATCHED):
+            if len(kept) < (1 if settings.grid else _MOST_BATCHED):
                 kept[tried.row] = tried.sample
             if time.monotonic() > deadline:
                 break

@@ -50,9 +50,9 @@ class Summary:
 
     def __str__(self) -> str:
         fields = [(name, *(extents.get(point, "") for point in POINTS)) for name, extents in self.fields.items()]
-        notes = [f"Sizes are those of {counted(self.looked_at, 'sample')}; in a batch, of a few."] * bool(
-            self.looked_at
-        )
+        notes = []
+        if self.looked_at:
+            notes.append(f"Sizes are those of {counted(self.looked_at, 'sample')}; in a batch, of a few.")
         if image := self.fields.get("image", {}).get("source"):
             notes.append(f"The median image is {image.median[0]} high and {image.median[1]} wide.")
             if (fixed := self.fields["image"].get("fixed")) and fixed.median[0] >= 2 * image.median[0]:
@@ -73,60 +73,51 @@ class Summary:
     __repr__ = __str__
 
     def _counts(self) -> str:
-        splits = self.splits.values()
-        rows: list[Sequence[object]] = [
-            ("", *self.splits),
-            ("samples", *("a stream" if split.samples is None else split.samples for split in splits)),
-        ]
-        if not any(split.classes for split in splits):
-            listed = f"\n{len(self.classes):,} classes: {some(self.classes, _MOST_CLASSES_SHOWN)}" * bool(self.classes)
-            return table(rows, "<" + ">" * len(splits)) + listed
-        counts = [split.classes or {} for split in splits]
-        names = list({name: None for split_counts in counts for name in split_counts})
-        if len(names) > _MOST_CLASSES_SHOWN:
-            names.sort(key=lambda name: -sum(split_counts.get(name, 0) for split_counts in counts))
-        heading = "classes" if self.counting == "samples" else f"classes, and their {self.counting}"
-        rows.append((heading, *(sum(map(bool, split_counts.values())) for split_counts in counts)))
-        rows += [
-            (f"  {name}", *(split_counts.get(name, "") for split_counts in counts))
-            for name in names[:_MOST_CLASSES_SHOWN]
-        ]
-        more = f"\n  and {len(names) - _MOST_CLASSES_SHOWN:,} rarer ones, which --json lists"
-        return table(rows, "<" + ">" * len(splits)) + more * (len(names) > _MOST_CLASSES_SHOWN)
+        """The table of each split's samples and classes. Of many classes, it has the most frequent."""
+        sizes = ("a stream" if split.samples is None else split.samples for split in self.splits.values())
+        rows: list[Sequence[object]] = [("", *self.splits), ("samples", *sizes)]
+        counts, footer = [split.classes or {} for split in self.splits.values()], ""
+        if names := list({name: None for own in counts for name in own}):
+            if (rarer := len(names) - _MOST_CLASSES_SHOWN) > 0:
+                names.sort(key=lambda name: -sum(own.get(name, 0) for own in counts))
+                footer = f"\n  and {rarer:,} rarer ones, which --json lists"
+            heading = "classes" if self.counting == "samples" else f"classes, and their {self.counting}"
+            rows.append((heading, *(sum(map(bool, own.values())) for own in counts)))
+            rows += [(f"  {name}", *(own.get(name, "") for own in counts)) for name in names[:_MOST_CLASSES_SHOWN]]
+        elif self.classes:
+            footer = f"\n{len(self.classes):,} classes: {some(self.classes, _MOST_CLASSES_SHOWN)}"
+        return table(rows, "<" + ">" * len(counts)) + footer
 
 
 def summarize(state: ModuleState) -> Summary:
-    data = state.settings
-    splits = {name: Split(None, None) for name in data.streams}
-    cache, survey = no_cache(data), ShapeSurvey()
-    if not data.has_index:
+    settings = state.settings
+    splits = {name: Split(None, None) for name in settings.streams}
+    cache, survey = no_cache(settings), ShapeSurvey()
+    if not settings.has_index:
         classes = state.classes
         survey.stream(loaders.fields(state))
     else:
         listing = state.list_anew()
         index, listed, classes = listing.index, listing.splits, listing.index.classes
-        survey.listed(data, index, listed)
+        survey.listed(settings, index, listed)
         for name, rows in listed.rows.items():
             counts = _pixel_counts(survey.pixels, classes, rows) if survey.pixels else _class_counts(index, rows)
             splits[name] = Split(len(rows), counts)
-        if storage := data.cache.storage:
-            cache = look(data, storage, index)
-    steps = {name: [step.name for step in steps] for name, steps in data.pipeline.steps.items()}
+        if settings.cache.storage:
+            cache = look(settings.cache, settings.preprocessor(), index)[0]
+    steps = {name: [step.name for step in steps] for name, steps in settings.pipeline.steps.items()}
     fixed_steps = ["decode"] * survey.decodes + steps.pop("fixed")
-    every_time = ([] if cache.folder else fixed_steps) + ([data.grid.argument] if data.grid else [])
-    if offline := steps.pop("offline", []):
-        if data.given_cache.storage:
-            copies = [f"{data.pipeline.copies} offline copies ({', '.join(offline)})"]
-            steps["train"] = copies + steps["train"]
-        else:
-            steps["train"] = offline + steps["train"]
+    every_time = ([] if cache.folder else fixed_steps) + ([settings.grid.argument] if settings.grid else [])
+    if (offline := steps.pop("offline", [])) and settings.given_cache.storage:
+        offline = [f"{settings.pipeline.copies} offline copies ({', '.join(offline)})"]
+    steps["train"] = offline + steps["train"]
     live = {name: every_time + names for name, names in steps.items()}
-    if data.pipeline.batch_steps:
-        live["batch"] = [step.name for step in data.pipeline.batch_steps]
-    if "image" in survey.fields and data.pipeline.normalize is not None:
-        live["normalize"] = [str(data.pipeline.normalize)]
+    if settings.pipeline.batch_steps:
+        live["batch"] = [step.name for step in settings.pipeline.batch_steps]
+    if "image" in survey.fields and settings.pipeline.normalize is not None:
+        live["normalize"] = [str(settings.pipeline.normalize)]
     return Summary(
-        data.any_source.place(),
+        settings.any_source.place(),
         classes,
         splits,
         "pixels" if survey.pixels else "boxes" if "boxes" in survey.fields else "samples",

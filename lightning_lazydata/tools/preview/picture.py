@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.tools.labels import name_of
+from lightning_lazydata.tools.text import name_of
 
 Colour = tuple[int, int, int]
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
@@ -48,9 +48,8 @@ def lettering(text: str, size: int, width: float, keep_end: bool = False) -> tup
 
 def colour_of(number: int) -> Colour:
     """The colour of a class id. Hues are a golden angle apart, so that close ids differ most."""
-    shades = colorsys.hsv_to_rgb(
-        (0.55 + number * 0.381966) % 1, (0.85, 0.6)[number // 8 % 2], (1, 0.85)[number // 5 % 2]
-    )
+    hue, saturation = (0.55 + number * 0.381966) % 1, (0.85, 0.6)[number // 8 % 2]
+    shades = colorsys.hsv_to_rgb(hue, saturation, (1, 0.85)[number // 5 % 2])
     return round(shades[0] * 255), round(shades[1] * 255), round(shades[2] * 255)
 
 
@@ -113,24 +112,19 @@ def picture(sample: Sample, classes: Sequence[str], room: tuple[int, int]) -> tu
     if "boxes" in sample:
         _draw_boxes(pen, np.asarray(sample["boxes"]) * scale, labels, classes, size)
         drawn |= set(labels)
-    for points in _figures(sample.get("keypoints")):
-        # A small figure gets smaller dots, which would otherwise hide it.
-        extent = np.ptp(points[points[:, 2] > 0, :2], axis=0).max() * scale if (points[:, 2] > 0).any() else 0
-        radius = 2 if 0 < extent < 60 else 3
-        for number, (x, y, seen) in enumerate(points):
-            if seen > 0:
-                pen.circle(
-                    ((x + 0.5) * scale, (y + 0.5) * scale), radius, colour_of(number), BLACK if radius > 2 else None
-                )
+    if np.size(sample.get("keypoints", ())):
+        _draw_keypoints(pen, sample["keypoints"], scale)
     return result, drawn
 
 
-def _figures(keypoints: Array | None) -> Array:
-    """The keypoints as figures x points x (x, y, visibility)."""
-    if keypoints is None or not np.size(keypoints):
-        return np.zeros((0, 0, 3))
-    figures = np.reshape(keypoints, (-1, *keypoints.shape[-2:]))
-    return np.dstack([figures, np.ones(figures.shape[:2])])[..., :3]
+def _draw_keypoints(pen: Any, keypoints: Array, scale: float) -> None:
+    """Draws the visible points of each figure. A small figure gets smaller dots, which would otherwise hide it."""
+    for points in np.reshape(keypoints, (-1, *keypoints.shape[-2:])):
+        seen = np.flatnonzero((points[:, 2:3] > 0).all(axis=1))
+        is_small = len(seen) and 0 < np.ptp(points[seen, :2], axis=0).max() * scale < 60
+        for number in seen.tolist():
+            centre = tuple((points[number, :2] + 0.5) * scale)
+            pen.circle(centre, 2 if is_small else 3, colour_of(number), None if is_small else BLACK)
 
 
 def _sampled(mask: Array, pixels: Array) -> Array:

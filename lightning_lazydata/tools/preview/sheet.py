@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from lightning_lazydata.fields.frames import is_stack, plane_at
 from lightning_lazydata.fields.kinds import MASK, Schema
 from lightning_lazydata.fields.sample import Sample, with_channels
-from lightning_lazydata.tools.labels import name_of
 from lightning_lazydata.tools.preview.picture import BLACK, WHITE, colour_of, describe, lettering, picture
+from lightning_lazydata.tools.text import name_of
 
 _CELL_SIZE, _LEAST_WIDTH, _GAP, _VIEW_GAP, _LINE = (256, 176), 96, 8, 2, 18
 # Boxes and keypoints are often small.
@@ -29,6 +29,9 @@ class Cell:
     caption: str
     #: The class ids drawn on the picture, for the legend.
     drawn: set[int]
+
+
+BLANK = Cell(Image.new("RGB", (1, 1), WHITE), "", set())
 
 
 @dataclass(frozen=True)
@@ -74,28 +77,24 @@ def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
 
 def extra_cells(sample: Sample, schema: Schema) -> dict[str, Cell]:
     """A cell for each extra image, map and mask. A mask of integers is drawn on the image, and the others alone."""
+    # Empty boxes give the cell the size of those with boxes.
     cells, room = {}, {"boxes": np.zeros((0, 4))} if "boxes" in sample else {}
     for name in (name for name in (*schema.images, *schema.followers) if name in sample):
         value = sample[name]
         if schema.named[name] == MASK and value.dtype.kind != "f":
-            on_image = cell(
-                {"image": sample["image"], "mask": value, **room},
-                _ANY_CLASSES,
-                describe(with_channels(value[0] if is_stack(sample) else value)),
-            )
-            cells[name] = Cell(on_image.picture, on_image.caption, set())
+            caption = describe(with_channels(value[0] if is_stack(sample) else value))
+            on_image = cell({"image": sample["image"], "mask": value, **room}, _ANY_CLASSES)
+            cells[name] = Cell(on_image.picture, caption, set())
         else:
-            cells[name] = cell(
-                {"image": value if isinstance(value, list) else with_channels(value, schema.axes), **room}, ()
-            )
+            image = value if isinstance(value, list) else with_channels(value, schema.axes)
+            cells[name] = cell({"image": image, **room}, ())
     return cells
 
 
 def extra_rows(stages: Sequence[Mapping[str, Cell]]) -> list[Row]:
     """A row for each field that any stage has a cell of."""
-    blank = Cell(Image.new("RGB", (1, 1), WHITE), "", set())
     names = dict.fromkeys(name for cells in stages for name in cells)
-    return [Row("", name, [cells.get(name, blank) for cells in stages]) for name in names]
+    return [Row("", name, [cells.get(name, BLANK) for cells in stages]) for name in names]
 
 
 def sheet(titles: Sequence[str], rows: Sequence[Row], classes: Sequence[str]) -> Image.Image:

@@ -3,9 +3,9 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,13 +15,16 @@ from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetch
 from lightning_lazydata.cache.build.trial import try_samples
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import UnreadableError
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.fields.sample import Array, Sample, size_of
+from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.in_memory import InMemorySamples
 from lightning_lazydata.samples.stored import Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
+from lightning_lazydata.state.settings import Settings
+from lightning_lazydata.storage.codecs import Codec
 
 T = TypeVar("T")
 
@@ -29,6 +32,8 @@ ONCE, EACH_EPOCH, WITH_WORKERS, ON_DEVICE = "once", "each epoch", "with workers"
 READ, DECODE, READ_CACHE, READ_PARTNERS = "read", "decode", "read the cache", "read partners"
 COLLATE, HAND_OVER = "normalize and collate", "hand-over"
 MOST_LIVE = 200
+# The subset takes at most this share of the time limit to preprocess, and so many bytes after `fixed`.
+_SUBSET_SHARE, _MOST_SUBSET_BYTES = 1 / 50, 128 << 20
 
 
 @dataclass(frozen=True)
@@ -72,20 +77,36 @@ def _stage_per_step(stage: Stage, name: str) -> list[Stage]:
     return [Stage((step,), name, stage.schema) for step in stage.steps]
 
 
-def through_fixed(
-    preprocessor: Preprocessor, offline: Stage, index: Index, rows: Array, watch: Stopwatch
-) -> Iterator[tuple[int, Sample, Sample]]:
-    """Each readable row, with what the source read and the sample after `fixed`. It also times `offline`."""
-    stages, offline_stages = _stage_per_step(preprocessor.stage, "fixed"), _stage_per_step(offline, "offline")
-    unreadable: dict[int, str] = {}
-    for tried in try_samples(preprocessor, index, rows, unreadable, lambda sample: watch.through(stages, sample, 0)):
+class Subset(NamedTuple):
+    """The readable rows that `tune` measures on, and what was seen of them on their way through the cached stages."""
+
+    rows: list[int]
+    watch: Stopwatch
+    #: The mean size of a sample as the source reads it.
+    source_bytes: float
+    image_dtype: np.dtype[Any] | None
+
+
+def time_subset(settings: Settings, index: Index, rows: Array, time_limit: float) -> Subset:
+    """Times reading, decoding and each step of `fixed` and `offline`, on as many rows as suit `tune`'s time limit."""
+    preprocessor, watch = Preprocessor(settings.source, settings.pipeline.stage("fixed"), Codec()), Stopwatch()
+    fixed, offline = (_stage_per_step(settings.pipeline.stage(name), name) for name in ("fixed", "offline"))
+    taken, read_bytes, fixed_bytes, unreadable = [], 0, 0, dict[int, str]()
+    deadline = time.monotonic() + time_limit * _SUBSET_SHARE
+    for tried in try_samples(preprocessor, index, rows, unreadable, lambda sample: watch.through(fixed, sample, 0)):
         watch.add(READ, tried.seconds[0])
         watch.add(DECODE, tried.seconds[1])
         with with_sample_key(index.keys[tried.row]):
-            watch.through(offline_stages, tried.sample, tried.row)
-        yield tried.row, tried.raw, tried.sample
-    if len(unreadable) == len(rows):
+            watch.through(offline, tried.sample, tried.row)
+        taken.append(tried.row)
+        sample = tried.sample | {name: scene[:1, :1] for name, scene in scenes_of(tried.sample).items()}
+        read_bytes, fixed_bytes = read_bytes + size_of(tried.raw), fixed_bytes + size_of(sample)
+        if time.monotonic() > deadline or fixed_bytes > _MOST_SUBSET_BYTES:
+            break
+    if not taken:
         raise UnreadableError(f"None of the samples that were tried can be read. {unreadable.popitem()[1]}")
+    dtype = np.asarray(sample["image"]).dtype if "image" in sample else None
+    return Subset(taken, watch, read_bytes / len(taken), dtype)
 
 
 def live_times(dataset: SplitDataset, stage_name: str, cached: bool, batch_size: int, seconds: float) -> list[StepTime]:

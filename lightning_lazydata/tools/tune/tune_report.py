@@ -12,15 +12,14 @@ from lightning_lazydata.tools.tune.timing import StepTime
 WORTH_CHANGING = 1.15
 TOO_LARGE_FOR_RAM, TOO_LARGE_FOR_DISK = "larger than RAM", "larger than the free disk"
 
+_CHEAPER = "use more workers or a cheaper step, or move it to fixed if it is not random"
 _REMEDIES = {
     timing.READ: "a storage would read the source only once",
     timing.DECODE: "a storage would decode only once",
     "fixed": "a storage would run it only once",
     "offline": "a storage would run it only once for each copy",
-    "train": (
-        "use more workers or a cheaper step, move it to fixed if it is not random, or to offline, which caches several "
-        "of its results"
-    ),
+    "train": f"{_CHEAPER}, or to offline, which caches several of its results",
+    "eval": _CHEAPER,
     timing.READ_CACHE: "memmap with the codec raw reads fastest",
     timing.READ_PARTNERS: "memmap with the codec raw reads fastest",
     timing.COLLATE: "under a Trainer on an accelerator, images are normalized there instead",
@@ -96,11 +95,7 @@ class TuneReport:
         return "\n\n".join(parts)
 
     def _remark(self, trial: Trial) -> str:
-        remarks = (
-            "yours" if trial is self.trials[0] else "",
-            trial.changes_pixels and "changes pixels",
-            trial.obstacle,
-        )
+        remarks = trial is self.trials[0] and "yours", trial.changes_pixels and "changes pixels", trial.obstacle
         return ", ".join(remark for remark in remarks if remark)
 
 
@@ -110,9 +105,7 @@ def bottleneck(steps: Sequence[StepTime], can_be_cached: bool) -> str:
     share = worst.microseconds / sum(step.microseconds for step in counting)
     if worst.when != timing.EACH_EPOCH:
         return f"The bottleneck of building the cache is {worst.step}, with {share:.0%} of a sample's time."
-    remedy = _REMEDIES.get(
-        worst.step.partition(".")[0], "use more workers or a cheaper step, or move it to fixed if it is not random"
-    )
+    remedy = _REMEDIES[worst.step.partition(".")[0]]
     if not can_be_cached and worst.step != timing.HAND_OVER:
         remedy = "more workers would share it"
     return f"The bottleneck is {worst.step}, with {share:.0%} of a sample's time in each epoch: {remedy}."
@@ -161,9 +154,8 @@ def advise(yours: Trial, chosen: Trial, samples: int, listed: Collection[str]) -
     if yours.obstacle and yours.obstacle != chosen.obstacle:
         reason = f"{byte_size(chosen.bytes)}, where your {byte_size(yours.bytes)} is {yours.obstacle}"
         if yours.obstacle == TOO_LARGE_FOR_RAM and chosen.samples_per_second < yours.samples_per_second:
-            reason += (
-                f"; a gain if the disk gives under {byte_size(chosen.samples_per_second * yours.bytes / samples)}/s"
-            )
+            break_even = chosen.samples_per_second * yours.bytes / samples
+            reason += f"; a gain if the disk gives under {byte_size(break_even)}/s"
     else:
         reason = f"{chosen.samples_per_second / yours.samples_per_second:.1f} times as fast"
     return Advice(overrides, chosen.changes_pixels, reason)

@@ -10,33 +10,28 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from lightning_lazydata import system
 from lightning_lazydata.batching import dry_run
-from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
-from lightning_lazydata.fields.sample import size_of
-from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.shards.format import TABLE, size_in
 from lightning_lazydata.state.listing import list_unhashed, scan_source
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
-from lightning_lazydata.storage.parse import CODECS, STORAGES, name_of, parse_storage
+from lightning_lazydata.storage.parse import STORAGES, name_of, parse_storage
 from lightning_lazydata.system import free_disk
 from lightning_lazydata.tools.subset import Part, at_random
 from lightning_lazydata.tools.tune import timing, tune_report
 from lightning_lazydata.tools.tune.timing import StepTime
 from lightning_lazydata.tools.tune.trials import TrialRunner
-from lightning_lazydata.tools.tune.tune_report import Trial, TuneReport
+from lightning_lazydata.tools.tune.tune_report import Trial, TuneReport, advise, bottleneck, choices, with_best_workers
 
-MOST_SAMPLED, MOST_SAMPLED_BYTES = 2048, 128 << 20
-# Shares of the time limit: for preprocessing the subset once, and for one trial.
-_SAMPLING_SHARE, TRIAL_SHARE = 1 / 50, 1 / 40
+MOST_SAMPLED = 2048
+#: The share of the time limit that one trial takes.
+TRIAL_SHARE = 1 / 40
 # A build preprocesses about this many extra samples, for its estimate and its check for randomness.
 _EXTRA_SAMPLES = 20
 # The rest of the RAM is for the model and the workers.
@@ -76,69 +71,46 @@ class _Tuner:
 
     def __init__(self, settings: Settings, seconds: float, folder: Path) -> None:
         self._deadline, self._trial_seconds = time.monotonic() + seconds, seconds * TRIAL_SHARE
-        self._data, self._options, self._batch_size = settings, settings.options, settings.batch_size
+        self._settings, self._batch_size = settings, settings.batch_size
         # Copies are cached even for a source that is read in place.
-        self._cache = self._data.given_cache if self._data.pipeline.offline else self._data.cache
+        self._cache = settings.given_cache if settings.pipeline.offline else settings.cache
+        self._in_place = settings.source.in_place and not (settings.pipeline.fixed or settings.pipeline.offline)
         self._left_out: dict[str, str] = {}
+        #: The storages and codecs that have been tried, by their names.
         self._formats: dict[tuple[str, str], tuple[Storage | None, Codec]] = {}
+        #: The CPU seconds that receiving a sample from a worker has taken.
         self._receiving: list[float] = []
         self._longest_trial = 0.0
 
-        data = self._data
-        listing = list_unhashed(data, scan_source(data, Trained()))
+        listing = list_unhashed(settings, scan_source(settings, Trained()))
         # Listing millions of files can use up the time limit, so keep at least half of it for measuring.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
-        self._in_place = data.source.in_place and not (data.pipeline.fixed or data.pipeline.offline)
-        split, rows = next(iter(listing.splits.rows.items()))
-        self._stage, self._count = "train" if split == "train" else "eval", len(listing.index)
-        self._in_split, self._given_batch_size = len(rows), self._batch_size
-        preprocessor, watch = Preprocessor(data.source, data.pipeline.stage("fixed"), Codec()), timing.Stopwatch()
-        taken, read_bytes, fixed_bytes = [], 0, 0
-        sampling_deadline = time.monotonic() + seconds * _SAMPLING_SHARE
-        for row, raw, sample in timing.through_fixed(
-            preprocessor, data.pipeline.stage("offline"), listing.index, rows[at_random(len(rows), MOST_SAMPLED)], watch
-        ):
-            taken.append(row)
-            sample = {**sample, **{name: scene[:1, :1] for name, scene in scenes_of(sample).items()}}
-            read_bytes, fixed_bytes = read_bytes + size_of(raw), fixed_bytes + size_of(sample)
-            self._image_dtype = np.asarray(sample["image"]).dtype if "image" in sample else None
-            if time.monotonic() > sampling_deadline or fixed_bytes > MOST_SAMPLED_BYTES:
-                break
-        self._sampled, self._source_bytes = len(taken), read_bytes / len(taken)
-        self._steps = watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
+        index, (split, rows) = listing.index, next(iter(listing.splits.rows.items()))
+        self._stage, self._count, self._in_split = "train" if split == "train" else "eval", len(index), len(rows)
+        self._subset = timing.time_subset(settings, index, rows[at_random(len(rows), MOST_SAMPLED)], seconds)
+        self._steps = self._subset.watch.times(timing.ONCE if self._cache.storage else timing.EACH_EPOCH)
         self._preprocess_seconds = sum(step.microseconds for step in self._steps) / 1e6
-        self._runner = TrialRunner(data, Part(data.source, listing.index, taken), self._stage, folder)
+        self._build_seconds = self._preprocess_seconds * (len(self._subset.rows) + _EXTRA_SAMPLES)
+        self._runner = TrialRunner(settings, Part(settings.source, index, self._subset.rows), self._stage, folder)
 
     def run(self, listed: Collection[str]) -> TuneReport:
         trials: list[Trial] = []
         chosen: list[Trial] = []
-        if self._has_time(self._preprocess_seconds * (self._sampled + _EXTRA_SAMPLES)):
+        if self._has_time(self._build_seconds):
             trials = self._try_workers(self._time_live_steps())
-            [base] = self._confirmed(
-                trials, 0, lambda: [tune_report.with_best_workers(trials, min(self._receiving, default=0))]
-            )
+            [base] = self._confirmed(trials, 0, lambda: [with_best_workers(trials, min(self._receiving, default=0))])
             at, first_format = trials.index(base), len(trials)
             trials += [] if self._in_place else self._try_formats(base.workers)
-            chosen = self._confirmed(trials, at, lambda: tune_report.choices(trials[at], trials[first_format:]))
+            chosen = self._confirmed(trials, at, lambda: choices(trials[at], trials[first_format:]))
         else:
             self._left_out["the loader"] = _NO_TIME
         if self._receiving:
             when = timing.EACH_EPOCH if trials[0].workers else timing.WITH_WORKERS
             self._steps.append(StepTime(timing.HAND_OVER, when, 1e6 * min(self._receiving)))
         steps = sorted(self._steps, key=lambda step: step.when == timing.ON_DEVICE)
-        advice = [
-            tune_report.advise(trials[0], trial, self._count, listed) for trial in chosen if trial is not trials[0]
-        ]
-        return TuneReport(
-            self._count,
-            self._sampled,
-            self._batch_size,
-            steps,
-            tune_report.bottleneck(steps, not self._in_place),
-            trials,
-            self._left_out,
-            advice,
-        )
+        advice = [advise(trials[0], trial, self._count, listed) for trial in chosen if trial is not trials[0]]
+        sizes = self._count, len(self._subset.rows), self._batch_size
+        return TuneReport(*sizes, steps, bottleneck(steps, not self._in_place), trials, self._left_out, advice)
 
     def _has_time(self, seconds: float) -> bool:
         return time.monotonic() + seconds < self._deadline
@@ -159,20 +131,18 @@ class _Tuner:
         # An in-place source is read a batch at a time and not decoded, so the earlier timings do not apply.
         self._steps = live if self._in_place else self._steps + live
         if self._stage == "train":
-            self._steps += timing.batch_times(dataset, self._data.pipeline.batch_steps, self._batch_size)
+            self._steps += timing.batch_times(dataset, self._settings.pipeline.batch_steps, self._batch_size)
         return batch_bytes
 
     def _try_workers(self, batch_bytes: int) -> list[Trial]:
-        options, cpus = self._options, system.usable_cpus()
-        yours = self._runner.given_workers(self._in_split / self._sampled, self._given_batch_size)
+        options, cpus = self._settings.options, system.usable_cpus()
+        yours = self._runner.given_workers(self._in_split / len(self._subset.rows), self._settings.batch_size)
         storage, codec = self._cache.storage, self._cache.codec
         trials = [self._trial(yours, storage, codec)]
         in_flight = (options.prefetch_factor + 2) * batch_bytes
         forked = system.process_context(options.multiprocessing_context).get_start_method() == "fork"
-        counts = (
-            sorted({0, cpus, *(2**power for power in range(cpus.bit_length()))}) if system.can_start_workers() else []
-        )
-        for count in (count for count in counts if count != yours):
+        counts = {0, cpus, *(2**power for power in range(cpus.bit_length()))} if system.can_start_workers() else set()
+        for count in sorted(counts - {yours}):
             name = f"workers {count}"
             if count * (in_flight + (0 if forked else system.SPAWNED_WORKER_BYTES)) > system.usable_memory() / 4:
                 self._left_out[name] = "as they would take over a quarter of the RAM"
@@ -186,7 +156,8 @@ class _Tuner:
 
     def _try_formats(self, workers: int) -> list[Trial]:
         """Tries storages and codecs. Those that differ most come first, in case the time runs out."""
-        codecs = [] if self._image_dtype is None else ["float16"] if self._image_dtype.kind == "f" else ["jpeg", "png"]
+        dtype = self._subset.image_dtype
+        codecs = [] if dtype is None else ["float16"] if dtype.kind == "f" else ["jpeg", "png"]
         lossy = name_of(self._cache.codec) if self._cache.codec.lossy else "raw"
         names = [("memmap", "raw"), *(("memmap", codec) for codec in codecs), ("none", "raw")]
         trials = []
@@ -194,18 +165,15 @@ class _Tuner:
             name = storage_name if codec_name == lossy else f"{storage_name} with {codec_name}"
             if (storage_name, codec_name) in self._formats:
                 continue
-            build_seconds = self._preprocess_seconds * (
-                self._sampled + _EXTRA_SAMPLES + (storage_name == "none") * 5 * self._batch_size
-            )
-            # Two more trials confirm the winner.
-            if not self._has_time(3 * self._longest_trial + build_seconds):
+            # With no storage, the trial's own batches are preprocessed too. Two more trials confirm the winner.
+            live_seconds = self._preprocess_seconds * 5 * self._batch_size if storage_name == "none" else 0
+            if not self._has_time(self._build_seconds + live_seconds + 3 * self._longest_trial):
                 self._left_out[name] = _NO_TIME
                 continue
+            # The user's codec keeps its options.
+            codec = self._cache.codec if codec_name == name_of(self._cache.codec) else codec_name
             try:
-                same_codec = codec_name == name_of(self._cache.codec) or codec_name not in CODECS
-                trials.append(
-                    self._trial(workers, *parse_storage(storage_name, self._cache.codec if same_codec else codec_name))
-                )
+                trials.append(self._trial(workers, *parse_storage(storage_name, codec)))
             except MissingExtraError:
                 self._left_out[name] = "as its package is not installed"
             except ConfigError:
@@ -225,7 +193,7 @@ class _Tuner:
 
     def _written(self, storage: Storage) -> int:
         """The bytes of the user's own cache that are on the disk already."""
-        recipe = recipe_of(self._data.preprocessor(), storage)
+        recipe = recipe_of(self._settings.preprocessor(), storage)
         shards = Store.generations(self._cache.folder, recipe, storage)[0].shard_folder
         return sum(size_in(table.name) for table in shards.glob(f"*-*-*{TABLE}"))
 
@@ -234,18 +202,17 @@ class _Tuner:
         self._runner.use(storage, codec)
         speed = self._runner.speed(workers, self._batch_size, self._trial_seconds)
         self._longest_trial = max(self._longest_trial, time.monotonic() - started)
-        self._formats[name_of(storage), name_of(codec)] = storage, codec
+        names = name_of(storage), name_of(codec)
+        self._formats[names] = storage, codec
         yours = self._cache
         if workers and storage is yours.storage:
             self._receiving.append(speed.receiving_seconds)
-        copies = (self._data.pipeline.copies or 0) * self._in_split / self._count
-        size = round(self._count * (self._runner.bytes_a_sample(copies) if storage else self._source_bytes))
+        copies = (self._settings.pipeline.copies or 0) * self._in_split / self._count
+        size = round(self._count * (self._runner.bytes_a_sample(copies) if storage else self._subset.source_bytes))
         obstacle = None
         if storage and size > free_disk(yours.folder) + (self._written(storage) if storage is yours.storage else 0):
             obstacle = tune_report.TOO_LARGE_FOR_DISK
         elif size > _CACHE_SHARE_OF_RAM * system.usable_memory():
             obstacle = tune_report.TOO_LARGE_FOR_RAM
         changes_pixels = codec is not yours.codec and (codec.lossy or yours.codec.lossy)
-        return Trial(
-            workers, name_of(storage), name_of(codec), speed.samples_per_second, size, obstacle, changes_pixels
-        )
+        return Trial(workers, *names, speed.samples_per_second, size, obstacle, changes_pixels)
