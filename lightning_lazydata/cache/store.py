@@ -208,6 +208,12 @@ class Store:
             with _writing_in(self.folder):
                 write_json(self.paths.manifest, manifest | {"cpu": None})
 
+    def note_cost(self, seconds: float) -> None:
+        """Notes how long a sample takes to build, which decides how many a later start makes again."""
+        if manifest := self.manifest():
+            with _writing_in(self.folder):
+                write_json(self.paths.manifest, manifest | {"seconds": seconds})
+
     def _sweep(self, job: str) -> None:
         """Removes the drafts of builds that died."""
         shards.remove(self.paths.work / job)

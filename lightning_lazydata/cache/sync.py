@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import itertools
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -32,13 +34,19 @@ from lightning_lazydata.storage.base import Storage
 
 #: How many cached samples each sync makes again, and how many undecodable ones it tries again.
 SPOT_CHECKS = 3
+#: The time for each of those two. A scan or a video may take longer by itself.
+SPOT_CHECK_S = 1.0
 #: Adds the samples' contents to an index, given `DigestCache.inputs`.
 AddContents = Callable[[Index, Array], Index]
 
 
-def _random_rows(rows: Array) -> list[int]:
-    """A few of the rows. They differ in each run, so that over time every sample is checked."""
-    return list(np.random.default_rng().choice(rows, min(len(rows), SPOT_CHECKS), replace=False).tolist())
+def _random_rows(rows: Array) -> Iterator[int]:
+    """A few of the rows, until the time is up. They differ in each run, so that over time every sample is checked."""
+    end = time.process_time() + SPOT_CHECK_S
+    for row in np.random.default_rng().choice(rows, min(len(rows), SPOT_CHECKS), replace=False).tolist():
+        yield row
+        if time.process_time() > end:
+            return
 
 
 def without_stamps(index: Index, **columns: Array) -> Index:
@@ -61,6 +69,7 @@ class CacheSync:
         )
         self._preprocessor.source_watcher.keep_files_of(self._digest_cache.holders)
         self._preprocessor.step_watcher.keep_files_of(describe.holders)
+        self._runs_user_code = describe.has_unknown_code or bool(self._digest_cache.code_to_watch)
         self._step_files = StepFiles()
         self._stores = Store.generations(cache_dir, recipe, storage)
         self._store, self._stage = self._stores[0], preprocessor.stage.name
@@ -197,9 +206,12 @@ class CacheSync:
         telling = [*self._differing.values(), *row_at_edge(self._index)]
         for content in filter(None, (store.differs_at for store in reversed(self._stores))):
             telling += np.flatnonzero(self._digests == content)[:1].tolist()
-        rows = [row for row in telling if unchecked[row]] + _random_rows(np.flatnonzero(unchecked))
+        telling = [row for row in dict.fromkeys(telling) if unchecked[row]]
+        # Only the user's code can depend on what the recipe does not see, so only that is worth a slow sample.
+        is_cheap = self._store.manifest().get("seconds", 0) <= SPOT_CHECK_S
+        drawn = _random_rows(np.flatnonzero(unchecked)) if is_cheap or self._runs_user_code else ()
         locator = CacheLocator(self._store.paths.shards, found.names, self._store.storage)
-        for row in dict.fromkeys(rows):
+        for row in itertools.chain(telling, (row for row in drawn if row not in telling)):
             if self._invalidate_if_stale(row, locator, found):
                 return self._spot_check(self._locate(hold=True))
         self._trusted.update(found.names)
@@ -297,6 +309,7 @@ class CacheSync:
         with contextlib.closing(build(job, self._store, self._index, missing, estimate, executor)) as results:
             for rows, result in results:
                 self._take_in(rows, result)
+        self._store.note_cost(estimate.seconds)
         self._unread[:] = False
         found = self._locate()
         if len(found.missing()):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from unittest import mock
 
 import albumentations as A
 import cv2
@@ -19,8 +20,9 @@ from support.caches import (
     noisy,
     unsplit,
 )
-from support.common import noise
+from support.common import noise, save_image
 
+from lightning_lazydata.cache.preprocess import Preprocessor
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import StepError
 
@@ -151,3 +153,15 @@ def test_a_store_that_two_kinds_of_cpu_filled_serves_both():
     with another_cpu():
         account(unsplit(noisy(8, 40), [CUBIC]))
     assert account(unsplit(noisy(8, 40), [CUBIC])) == "reusing 8 samples"
+
+
+@pytest.mark.parametrize(("steps", "checked"), [([A.Resize(4, 4)], 0), ([divide], 1)], ids=["library", "own code"])
+def test_a_slow_sample_is_made_again_only_for_the_user_s_code(tmp_path, monkeypatch, steps, checked):
+    monkeypatch.setenv("DIVISOR", "2")
+    monkeypatch.setattr("lightning_lazydata.cache.sync.SPOT_CHECK_S", -1)
+    for number in range(4):
+        save_image(tmp_path / f"photos/a/{number}.png", np.full((8, 8, 3), number, np.uint8))
+    unsplit(tmp_path / "photos", steps).prepare_data()
+    with mock.patch.object(Preprocessor, "decode", autospec=True, side_effect=Preprocessor.decode) as decode:
+        unsplit(tmp_path / "photos", steps).prepare_data()
+    assert decode.call_count == checked
