@@ -15,10 +15,10 @@ from lightning_lazydata.fields.kinds import BY_NAME, DECLARABLE, KINDS, STACKS, 
 from lightning_lazydata.fields.sample import BOX_FIELDS
 from lightning_lazydata.files.cache_paths import cache_folder
 from lightning_lazydata.loading.options import LoaderOptions
+from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.schedule import parse_schedule
 from lightning_lazydata.samples.cache import Cache
-from lightning_lazydata.samples.clips import Clip
-from lightning_lazydata.samples.patches import Grid
+from lightning_lazydata.samples.grids import Clip, Grid
 from lightning_lazydata.sampling.parse import parse_sampler
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.exported import Exported
@@ -45,9 +45,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     )
     indexed, streams = parse_source(given["source"], cache.derived.folder)
     rescan, cuts_clips = config.flag(given["rescan"], "data.rescan"), given["clip"] is not None
-    has_scans = holds_scans if rescan else functools.partial(held_scans, notes=cache.derived)
+    look = holds_scans if rescan else functools.partial(held_scans, notes=cache.derived)
+    # Until the files arrive, patches with a depth tell that they will be scans.
+    has_scans = functools.partial(look, default=Grid.has_depth(given["patches"]))
     schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed, cuts_clips, has_scans)
-    grid = _grid(given["patches"], given["clip"], schema, indexed)
+    grid = _grid(given["patches"], given["clip"], schema, indexed, cache)
     indexed = as_videos(indexed) if indexed is not None and schema.image_kind == "clip" else indexed
     # A source's preset shrinks whole images, which is what patches are there to avoid.
     preset = "plain" if given["patches"] is not None or streams or indexed is None else indexed.preset
@@ -74,20 +76,32 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         batch_size=parse_batch_size(given["batch_size"]),
         eval_batch_size=parse_eval_batch_size(given["eval_batch_size"]),
         folders=config.start_folders(),
+        as_scans=None
+        if "image" in schema.declared
+        else functools.partial(_as_scans, given["patches"], given["pipeline"]),
     )
     _check_streams(settings)
     return settings.with_pipeline(settings.pipeline)
 
 
-def _grid(patches: Any, clip: Any, schema: Schema, source: Source | None) -> Grid | None:
+def _as_scans(patches: Any, pipeline: Any, settings: Settings, own: Pipeline | None) -> Settings:
+    """The settings as they would be, had the source held scans at first. `own` is a pipeline that was set since."""
+    source, declared = settings.given_source, dict(settings.schema.declared)
+    schema = dataclasses.replace(settings.schema, declared=_with_image_kind(declared, source, False, lambda _: True))
+    grid = _grid(patches, None, schema, source, settings.given_cache)
+    settings = dataclasses.replace(settings, indexed=source, schema=schema, grid=grid, preset="volume", as_scans=None)
+    return settings.with_pipeline(own or pipeline_for(source, pipeline, "volume"))
+
+
+def _grid(patches: Any, clip: Any, schema: Schema, source: Source | None, cache: Cache) -> Grid | None:
     """The windows that samples are cut into: patches, or the clips of videos."""
     if clip is None and not (patches is None and isinstance(source, VideoFolder)):
-        return None if patches is None else Grid.parse(patches, schema.axes)
+        return None if patches is None else Grid.parse(patches, schema.axes, cache.derived)
     if patches is not None:
         raise ConfigError("data.clip and data.patches are both set. For a part of each frame, use a crop as a step.")
     if schema.image_kind != "clip":
         raise ConfigError(f"data.clip is set, but the images are of the kind {schema.image_kind}. Leave it out.")
-    return Clip.parse(clip)
+    return Clip.of(clip)
 
 
 def parse_batch_size(given: Any) -> int:

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     # It imports torch, which `lazydata cache list` should not wait for.
     from lightning_lazydata.fields.kinds import Schema
 
-# A stack of more bytes than this is collected in a temporary file.
-_MOST_IN_MEMORY = 4 << 20
+#: A stack of more bytes than this is collected in a temporary file.
+MOST_IN_MEMORY = 4 << 20
 
 
 class FrameCodec(Protocol):
@@ -91,7 +91,7 @@ class StackWriter:
     """Collects planes one by one. A `codec` encodes each. With a `folder`, memory does not grow with their number."""
 
     def __init__(self, codec: FrameCodec | None = None, folder: Path | None = None) -> None:
-        self._codec, self._most = codec, _MOST_IN_MEMORY if folder else sys.maxsize
+        self._codec, self._most = codec, MOST_IN_MEMORY if folder else sys.maxsize
         # The system's own temporary folder is the second choice, since it is often in RAM.
         place = str(folder) if folder and os.access(folder, os.W_OK) else None
         self._file = tempfile.SpooledTemporaryFile(self._most, dir=place)  # noqa: SIM115

@@ -54,6 +54,13 @@ class Placement:
         seen = self.seen.clip(held[0], held[1])
         return type(self)(self.source, size, edges, points, ids, seen, self.mirrored != bool(op.mirrors))
 
+    def stacked(self, count: int) -> Self:
+        """The placement of a clip, each of whose `count` frames has this one."""
+        edges, points, ids = (np.pad(matrix, (1, 0)) for matrix in (self.edges, self.points, self.ids))
+        edges[0, 0] = points[0, 0] = ids[0, 0] = 1
+        seen = np.column_stack([(0, count), self.seen])
+        return type(self)((count, *self.source), (count, *self.size), edges, points, ids, seen)
+
     @property
     def region(self) -> tuple[slice, ...]:
         """The source's pixels whose centres are seen."""

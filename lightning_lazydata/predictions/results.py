@@ -40,6 +40,8 @@ class Prediction(NamedTuple):
     #: A patch's class ids or scores, and the part of it that the model has seen.
     patch: tuple[Array, tuple[slice, ...]] | None = None
     results: list[dict[str, Any]] | None = None
+    #: For a clip, the `mask` of each frame by its key.
+    frames: dict[str, MaskImage | dict[str, str]] | None = None
 
 
 def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[Any]:
@@ -100,7 +102,9 @@ class PredictionConverter:
     def __init__(self, state: ModuleState, loader: Loader, scores: bool, run_code: RunCode | None) -> None:
         self._writes_scores, self._run_code = scores, run_code
         collator, self._pipeline_number = loader.dataset.collator, loader.config.maker.pipeline_number
-        self._state, self._stage, self.grid = state, collator.stage.name, state.settings.grid
+        self._state, self._stage, self._is_clip = state, collator.stage.name, state.settings.schema.image_kind == "clip"
+        #: The grid of the patches that have to be stitched. A clip's frames are whole images.
+        self.grid = None if self._is_clip else state.settings.grid
         self.index, self._classes = collator.samples.index, state.classes
         self._targets = state.trained.targets_of(self.index, state.settings.pipeline.schema)
         #: The classes of each of several named labels.
@@ -151,6 +155,9 @@ class PredictionConverter:
             ids = self.storable(ids)
         if self.grid:
             return Prediction(row, patch=(ids, placement.region))
+        if self._is_clip:
+            frames = zip(self.inverse.frames(row), ids, strict=True)
+            return Prediction(row, frames={key: self.encoded(frame, row) for key, frame in frames if key})
         return Prediction(row, mask=self.encoded(ids, row))
 
     def encoded(self, ids: Array, image: int) -> MaskImage | dict[str, str]:
@@ -166,7 +173,7 @@ class PredictionConverter:
 
     def _planes(self, row: int, given: Array) -> dict[str, str]:
         """The run lengths of each class, for a model that was trained on a plane for each."""
-        if self._run_code is None or self.grid:
+        if self._run_code is None or self._state.settings.grid:
             raise ConfigError(
                 "The classes may overlap, so PredictionWriter writes them only with masks='rle', and not from patches."
             )
@@ -275,13 +282,16 @@ class PredictionCollector:
         self.count = 0
 
     def add(self, prediction: Prediction) -> None:
-        row, cells, mask, patch, results = prediction
+        row, cells, mask, patch, results, frames = prediction
         self.count += 1
         if cells is not None:
             headings, values = zip(("key", self._index.keys[row]), *cells, strict=True)
             self.files.add_row(headings, values)
         elif mask is not None:
             self.files.add_mask(self._index.keys[row], mask)
+        elif frames is not None:
+            for key, frame in frames.items():
+                self.files.add_mask(key, frame)
         elif self._converter.grid:
             self._add_patch(row, patch or (results,), self._converter.grid.size)
         else:

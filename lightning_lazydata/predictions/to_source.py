@@ -12,19 +12,23 @@ import torch
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.cache.preprocess import Preprocessor, with_sample_key
 from lightning_lazydata.errors import ConfigError, UnreadableError
+from lightning_lazydata.fields.frames import first_frame, is_stack, planes_of
 from lightning_lazydata.fields.sample import Array, Sample, mirror_keypoints
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.libraries.describe import RESIZES, resize_made_by
-from lightning_lazydata.ops.geometry import Crop, orientation
+from lightning_lazydata.libraries.volume_steps import VOLUME_STEPS
+from lightning_lazydata.ops.geometry import Crop, Size, orientation
 from lightning_lazydata.ops.placement import Placement
 from lightning_lazydata.ops.voxel_grid import Regrid
 from lightning_lazydata.pipeline.running.trace import GeometryTracer, cannot_undo
-from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_of, read_original_size
+from lightning_lazydata.samples.grids import Clip
+from lightning_lazydata.samples.originals import UNKNOWN, OriginalSize, images_of, read_original_size, read_scan
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sources.decoding.formats import upright
 from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.exported import Exported
+from lightning_lazydata.sources.videos import frame_keys
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.storage.codecs import Codec
 
@@ -37,8 +41,6 @@ class InverseTransform:
 
     def __init__(self, state: ModuleState) -> None:
         data = state.settings
-        if data.schema.image_kind == "clip":
-            raise ConfigError("Masks that were predicted for clips cannot be taken back to their videos.")
         self._source, self._grid, self.seed = data.source, data.grid, state.epochs.seed
         self.pipeline, self._prepared = data.pipeline, state.prepared()
         self.index, self.whole = self._prepared.samples.index, self._prepared.whole.index
@@ -53,6 +55,7 @@ class InverseTransform:
         self.fill = data.ignore_index or 0
         # The patches of an image come one after another.
         self.of_image = functools.lru_cache(2)(self._of_image)
+        self._shape = functools.lru_cache(2)(self._shape_of)
 
     @classmethod
     def of(cls, state: ModuleState) -> "InverseTransform":
@@ -64,9 +67,9 @@ class InverseTransform:
         return last
 
     def _of_image(self, image: int) -> Placement:
-        """The placement of a whole image after `fixed`."""
+        """The placement of a whole image, or of a video's frames, after `fixed`."""
         row = self.whole.row(image)
-        if self.pipeline.schema.axes == 3:
+        if self.pipeline.schema.image_kind == "volume":
             return self._of_volume(image)
         if isinstance(self._source, Exported):
             return self._of_exported(self._source, image, read_original_size(self._source, row))
@@ -76,20 +79,26 @@ class InverseTransform:
             raise UnreadableError(f"its size is needed, and it cannot be read ({error})") from error
         if original == UNKNOWN:
             raise ConfigError(f"The samples of {self._source.place()} have no image to go back to.")
-        sample = self._decoder.decode(self._decoder.read(row)) if self._fixed.needs_sample else None
-        return self._fixed(_upright(original), sample, 0)
+        return self._fixed(_upright(original), self._decoded(image) if self._fixed.needs_sample else None, 0)
+
+    def _decoded(self, image: int) -> Sample:
+        """A sample as `fixed` gets it. Of a clip, that is one frame."""
+        raw, schema = self._decoder.read(self.whole.row(image)), self.pipeline.schema
+        sample = first_frame(self._decoder.decode(raw))
+        return next(planes_of(sample, schema)) if schema.image_kind == "clip" and is_stack(sample) else sample
+
+    def _shape_of(self, image: int) -> Size:
+        return tuple(self._prepared.whole.read(image)["image"].shape[:-1])
 
     def scan(self, image: int) -> VolumeData | None:
         """A volume's NIfTI file, if it has one."""
-        if isinstance(self._source, Exported):
-            raise ConfigError(f"{self._source.place()} does not hold the grids of its scans. Predict on the originals.")
-        data = getattr(self._decoder.read(self.whole.row(image))["image"], "data", None)
-        return data if isinstance(data, VolumeData) and data.is_nifti else None
+        return read_scan(self._source, self.whole.row(image))
 
     def _of_volume(self, image: int) -> Placement:
-        scan, sample = self.scan(image), Sample()
-        if scan is None or self._fixed.needs_sample:
-            sample = self._decoder.decode(self._decoder.read(self.whole.row(image)))
+        scan = self.scan(image)
+        if isinstance(self._source, Exported):
+            return self._of_exported_volume(self._source, image, scan)
+        sample = self._decoded(image) if scan is None or self._fixed.needs_sample else Sample()
         if scan is None:
             return self._fixed(Placement.of(sample["image"].shape[:3]), sample, 0)
         stored, turned = scan.grids()
@@ -97,24 +106,35 @@ class InverseTransform:
         assert turn
         return self._fixed(Placement.of(stored.size).then([turn]), sample or None, 0)
 
+    def _of_exported_volume(self, source: Exported, image: int, scan: VolumeData | None) -> Placement:
+        """The record's affine tells what `fixed` did, as long as its steps are known to keep it true."""
+        steps = _exported_steps(source, tuple(VOLUME_STEPS.values()), "Resample and IntensityWindow")
+        if scan is None:
+            if any(name == "Resample" for name, _ in steps):
+                raise ConfigError(f"{source.place()} does not hold the sizes of its volumes. Predict on the originals.")
+            return Placement.of(self._shape(image))
+        stored, affine = scan.grids()[0], self._prepared.whole.read(image)["affine"]
+        regrid = Regrid.between(scan.in_millimetres(stored.affine), affine, self._shape(image))
+        assert regrid
+        return Placement.of(stored.size).then([regrid])
+
     def _of_exported(self, source: Exported, image: int, original: OriginalSize) -> Placement:
-        name, options = None, dict[str, Any]()
-        for step, options in source.manifest.fixed.items():
-            if not (name := _resize_names().get(options.get("class", {}).get("hash"))):
-                raise cannot_undo("fixed", step, "an export does not hold its steps, and it is more than a resize")
+        name, options = [(None, {}), *_exported_steps(source, tuple(RESIZES), "a resize")][-1]
         if original == UNKNOWN:
             raise ConfigError(
                 f"{source.place()} does not hold the original sizes of its images. Use a module with the originals, "
                 "or if they have masks, maps, boxes or keypoints, export them again."
             )
-        placement, size = _upright(original), self._prepared.whole.read(image)["image"].shape[:2]
+        placement, size = _upright(original), self._shape(image)[-2:]
         return placement.then([resize_made_by(name, options, placement.size, size)])
 
     def placement(self, row: int, in_window: bool = False) -> Placement:
         """The placement of a sample after `eval`: in its source, or with `in_window` in the patch that was cut."""
         request = BatchRequest.once(np.array([row]), self.seed)
         with with_sample_key(self.index.keys[row]):
-            if self._grid and in_window:
+            if self.pipeline.schema.image_kind == "clip":
+                placement = self.of_image(int(images_of(self.index, row))).stacked(len(self.frames(row)))
+            elif self._grid and in_window:
                 placement = Placement.of(self._grid.size)
             else:
                 placement = self.of_image(int(images_of(self.index, row)))
@@ -122,6 +142,16 @@ class InverseTransform:
                     placement = placement.then([Crop(self.index.columns["_window"][row], self._grid.size)])
             sample = next(self._fetcher.arrays(request)) if self._eval.needs_sample else None
             return self._eval(placement, sample, self._fetcher.seeds(request)[0])
+
+    def frames(self, row: int) -> list[str | None]:
+        """A key for each frame of a clip, such as `bear/00007`. None for one that an earlier clip has, or a repeat."""
+        image = int(images_of(self.index, row))
+        names = frame_keys(self.whole.row(image), (shape := self._shape(image))[0])
+        if not isinstance(self._grid, Clip):
+            return list(names)
+        corner = self.index.columns["_window"][row]
+        frames = zip(self._grid.frames(corner[0], shape[0]), *self._grid.repeats(corner, shape), strict=True)
+        return [None if repeats else names[number] for number, repeats in frames]
 
     def __call__(self, index: Any, fields: Sample) -> Sample:
         """The fields of the sample with this `index`, each in the source's coordinates and of the type that it had."""
@@ -154,10 +184,20 @@ class InverseTransform:
         return placement.pixels(values if fits else values.astype(np.int32), self.fill)
 
 
+def _exported_steps(source: Exported, known: tuple[type, ...], what: str) -> list[tuple[str, dict[str, Any]]]:
+    """The class name and the options of each step of an export's `fixed`. Raises for a class that is not `known`."""
+    steps = []
+    for step, options in source.manifest.fixed.items():
+        if not (name := _names_by_hash(known).get(options.get("class", {}).get("hash"))):
+            raise cannot_undo("fixed", step, f"an export does not hold its steps, and it is more than {what}")
+        steps.append((name, options))
+    return steps
+
+
 @functools.cache
-def _resize_names() -> dict[str, str]:
-    """The classes that only resize, by the hash that an export holds. A step's own name is the user's choice."""
-    return {hash_of(Fingerprinter()(resize)): resize.__name__ for resize in RESIZES}
+def _names_by_hash(classes: tuple[type, ...]) -> dict[str, str]:
+    """An export holds the hash of each step's class. The step's own name is the user's choice."""
+    return {hash_of(Fingerprinter()(kind)): kind.__name__ for kind in classes}
 
 
 def _upright(original: OriginalSize) -> Placement:

@@ -65,9 +65,7 @@ class CopySource(Source):
         if not isinstance(self._samples, ShardSamples) or not self._samples.has_records:
             return np.zeros(len(self._rows), np.uint64)
         shards, rows = self._samples.places(self._rows)
-        # An export's shards have no names here, but the export is part of `identity`.
-        names = self._samples.index.meta.shards
-        return mix(hash_texts(names)[shards] if names else shards, rows)
+        return mix(hash_texts(self._samples.reader.locator.names)[shards], rows)
 
     def read(self, row: Mapping[str, Any]) -> Sample:
         return _seeded(self._samples.read(int(row["_sample"])), int(row["_copy"]))

@@ -4,43 +4,28 @@ Each mask is read once, to count its labelled pixels in cells. A draw then picks
 that cell.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.fields import scene
 from lightning_lazydata.fields.frames import is_stack
 from lightning_lazydata.fields.kinds import MASK, PLANES, Schema
 from lightning_lazydata.fields.sample import Array, Sample
-from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.hashing import mix
+from lightning_lazydata.samples.grids import Grid
+from lightning_lazydata.samples.stored import Samples
 
 _FORMAT, _SALT, _MOST_KEPT = 1, 0xF06E, 1 << 14
 
 
-@dataclass(frozen=True)
 class Foreground:
-    """The share of training patches that are centred on a labelled pixel, and the settings for finding one."""
+    """Finds labelled pixels in the masks or boxes of these samples."""
 
-    share: float
-    ignore_index: int | None = None
-    #: Where the counts of scenes are kept from run to run.
-    derived: DerivedFiles = field(default_factory=DerivedFiles)
-
-    @classmethod
-    def parse(cls, share: Any) -> Self | None:
-        if share is not None and (isinstance(share, bool) or not (isinstance(share, int | float) and 0 <= share <= 1)):
-            raise ConfigError(f"data.patches.foreground cannot be {share!r}. Give a share from 0 to 1, such as 0.5.")
-        return cls(float(share)) if share else None
-
-
-class Centres:
-    """Draws centres in the samples of one `Samples`. `classes` is how many the masks have, or 0 if that is unknown."""
-
-    def __init__(self, foreground: Foreground, schema: Schema, classes: int) -> None:
-        self._foreground, self._classes = foreground, classes
+    def __init__(self, samples: Samples, grid: Grid, schema: Schema) -> None:
+        self._samples, self._grid, self._ignore_index, index = samples, grid, schema.ignore_index, samples.index
+        # Beside labels or boxes, the classes are not those of the masks.
+        self._classes = 0 if {"label", "_box_labels"} & index.columns.keys() else len(index.classes)
         self._masks = ["mask", *(name for name in schema.followers if schema.named[name] in (MASK, PLANES))]
         self._totals: dict[int, Array] = {}
 
@@ -49,10 +34,10 @@ class Centres:
         mask = next((sample[name] for name in self._masks if name in sample), None)
         return mask.reshape(-1, *mask.shape[2:]) if mask is not None and is_stack(sample) else mask
 
-    def draw(self, row: int, sample: Sample, seed: int) -> tuple[int, ...] | None:
+    def centre(self, row: int, sample: Sample, seed: int) -> tuple[int, ...] | None:
         """The place of a labelled pixel. None if this seed's window may lie anywhere, or nothing is labelled."""
         chance, which, down, across = (mix(np.arange(4), seed, _SALT) >> np.uint64(11)) / 2**53
-        if chance >= self._foreground.share:
+        if chance >= self._grid.foreground:
             return None
         if (mask := self.mask_of(sample)) is None:
             if not len(boxes := sample.get("boxes", ())):
@@ -63,11 +48,12 @@ class Centres:
             return None
         cell = int(totals.searchsorted(int(which * totals[-1]), "right"))
         top, left = (scene.CELL * number for number in divmod(cell, -(-mask.shape[1] // scene.CELL)))
-        pixels = np.argwhere(self._labelled(mask[top : top + scene.CELL, left : left + scene.CELL]))
-        # It is empty if the file has been edited since it was counted.
-        if not len(pixels):
+        labelled = self._labelled(mask[top : top + scene.CELL, left : left + scene.CELL])
+        # There are none if the file has been edited since it was counted.
+        if not len(pixels := np.flatnonzero(labelled)):
             return None
-        y, x = (pixels[int(down * len(pixels))] + (top, left)).tolist()
+        y, x = divmod(int(pixels[int(down * len(pixels))]), labelled.shape[1])
+        y, x = top + y, left + x
         return (*divmod(y, sample["image"].shape[1]), x) if is_stack(sample) else (y, x)
 
     def totals(self, row: int, mask: Array | scene.Scene) -> Array:
@@ -75,14 +61,17 @@ class Centres:
         if (totals := self._totals.get(row)) is None:
             if len(self._totals) >= _MOST_KEPT:
                 self._totals.clear()
-            totals = self._totals[row] = self._stored(mask) if isinstance(mask, scene.Scene) else self._counted(mask)
+            totals = self._totals[row] = self._stored(row, mask)
         return totals
 
-    def _stored(self, mask: scene.Scene) -> Array:
-        if not (stamp := mask.stamp()):
+    def _stored(self, row: int, mask: Any) -> Array:
+        """The totals of a large mask are kept from run to run, so that a start need not read every one."""
+        is_scene = isinstance(mask, scene.Scene)
+        name, stamp = (mask.name, mask.stamp()) if is_scene else (self._samples.record_name(row), 1)
+        if not (name and stamp and (derived := self._grid.derived) and scene.is_large(mask.shape, mask.dtype)):
             return self._counted(mask)
-        derived, version = self._foreground.derived, [_FORMAT, scene.CELL, stamp]
-        subject = f"the labelled pixels of {mask.name} {self._classes} {self._foreground.ignore_index}"
+        version = [_FORMAT, scene.CELL, stamp]
+        subject = f"the labelled pixels of {name} {self._classes} {self._ignore_index}"
         with derived.lock(subject):
             if (listing := derived.load_listing(subject, version)) is None:
                 derived.save_listing(subject, version, listing := {"totals": self._counted(mask)})
@@ -99,8 +88,8 @@ class Centres:
 
     def _labelled(self, ids: Array) -> Array:
         labelled: Any = ids > 0
-        if self._foreground.ignore_index is not None:
-            labelled &= ids != self._foreground.ignore_index
+        if self._ignore_index is not None:
+            labelled &= ids != self._ignore_index
         if ids.ndim == 3:
             # A plane for each class.
             return np.asarray(labelled.any(axis=2))

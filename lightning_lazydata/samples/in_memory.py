@@ -10,20 +10,13 @@ from lightning_lazydata.samples.stored import Samples
 class InMemorySamples(Samples):
     """Samples after `fixed`, in a list or a mapping by their rows in the index."""
 
+    lazy = True
+
     def __init__(self, index: Index, samples: Mapping[int, Sample] | Sequence[Sample]) -> None:
         super().__init__(index)
         self._samples = samples
 
-    @property
-    def maps_images(self) -> bool:
-        return True
-
-    @property
-    def maps_records(self) -> bool:
-        return True
-
-    @property
-    def lazy(self) -> bool:
+    def maps_pixels(self, axes: int) -> bool:
         return True
 
     def read(self, row: int, seed: int | None = None) -> Sample:

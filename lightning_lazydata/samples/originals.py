@@ -3,6 +3,7 @@
 The cache's records hold neither, so that they depend on pixels alone.
 """
 
+import contextlib
 import mmap
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_lazydata.cache.build.progress import progress
+from lightning_lazydata.fields.frames import first_frame, is_stack
 from lightning_lazydata.fields.sample import Array, Encoded, Sample
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.hashing import hash_texts, mix, nearest
@@ -18,11 +20,12 @@ from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage
 from lightning_lazydata.sources.decoding.mask_files import MaskFile
+from lightning_lazydata.sources.decoding.volumes import HEADER_BYTES, VolumeData
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.folders.paths import ImageHeader
 
-#: The column in which an export's index has each sample's `OriginalSize`.
-ORIGINAL_SIZE = "_frame"
+#: The columns in which an export's index has each sample's `OriginalSize`, or each scan's NIfTI header.
+ORIGINAL_SIZE, SCAN_HEADER = "_frame", "_scan_header"
 _FORMAT, _THREADS, _BLOCK = 1, 8, 256
 
 
@@ -47,10 +50,10 @@ def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
         return OriginalSize(*row[ORIGINAL_SIZE].tolist())
     if isinstance(source, Exported) and source.manifest.fixed:
         return UNKNOWN
-    raw: Sample = source.read(row)
+    raw: Sample = first_frame(source.read(row))
     if type(image := raw.get("image")) not in (ImageFile, SourceImage):
         pixels = image.decode() if isinstance(image, Encoded) else image
-        return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[:2])
+        return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[is_stack(raw) :][:2])
     width, height, orientation = ImageHeader.of(raw["image"].data)
     drawn_on: tuple[int, ...] = ()
     if orientation > 4 and isinstance(mask := raw.get("mask"), MaskFile):
@@ -60,6 +63,25 @@ def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
     if 1 < orientation <= 4 and row.get("_on_stored"):
         return OriginalSize(height, width, orientation)
     return OriginalSize(width, height, orientation) if sideways else OriginalSize(height, width)
+
+
+def read_scan(source: Source, row: Mapping[str, Any]) -> VolumeData | None:
+    """A volume's NIfTI file, if it has one. An export has only its header."""
+    if isinstance(source, Exported):
+        return VolumeData(row[SCAN_HEADER]) if np.any(row.get(SCAN_HEADER)) else None
+    data = getattr(source.read(row)["image"], "data", None)
+    return data if isinstance(data, VolumeData) and data.is_nifti else None
+
+
+def scan_headers(source: Source, index: Index, rows: Array) -> Array:
+    """The column SCAN_HEADER, with the headers of these rows."""
+    headers = np.zeros((len(index), HEADER_BYTES), np.uint8)
+    for row in rows.tolist():
+        # A cache can outlive its source.
+        with contextlib.suppress(OSError):
+            if scan := read_scan(source, index.row(row)):
+                headers[row] = np.frombuffer(scan.grid_header(), np.uint8)
+    return headers
 
 
 class OriginalSizes:

@@ -1,6 +1,7 @@
 """Access to samples after `fixed`: read from shards or, with no storage, preprocessed on demand."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -27,6 +28,8 @@ class Samples(ABC):
 
     #: How many offline copies each sample has. Copy k of a row is read as the row `row + k * len(index)`.
     copies = 1
+    #: Whether `fetch` decodes and copies no pixels, so that holding a whole batch's samples takes little memory.
+    lazy = False
 
     def __init__(self, index: Index) -> None:
         self.index = index
@@ -58,20 +61,13 @@ class Samples(ABC):
         """Downloads shards ahead of these batches of rows. Call `next` on it before each batch."""
         yield from ()
 
-    @property
-    def lazy(self) -> bool:
-        """Whether `fetch` decodes and copies no pixels, so that holding a whole batch's samples takes little memory."""
+    def maps_pixels(self, axes: int) -> bool:
+        """Whether only the part of an image (2 `axes`) or a stack (3) that is used is ever read."""
         return False
 
-    @property
-    def maps_images(self) -> bool:
-        """Whether an image is a view of its shard, so that only the part that is used is ever read."""
-        return False
-
-    @property
-    def maps_records(self) -> bool:
-        """Whether a record is a view of its shard, so that only the planes of a stack that are used are ever read."""
-        return False
+    def record_name(self, row: int) -> str | None:
+        """A name for the row's cached pixels, which no other content ever has. None if they are not cached."""
+        return None
 
     @property
     def unreadable(self) -> dict[int, str]:
@@ -93,16 +89,16 @@ class ShardSamples(Samples):
         """The shard that has each row's record, and the record's number in it. `rows` is one row or an array."""
         return self.index.columns[self._shard_column][rows], self.index.columns[self._row_column][rows]
 
-    @property
-    def maps_images(self) -> bool:
-        return self.codec.field == "image" and not self.codec.lossy and self._locator.is_mapped
+    def maps_pixels(self, axes: int) -> bool:
+        # A codec encodes each plane of a volume or a clip apart.
+        return self._locator.maps_large_arrays and (axes == 3 or (self.codec.field == "image" and not self.codec.lossy))
 
-    @property
-    def maps_records(self) -> bool:
-        return self._locator.is_mapped
+    def record_name(self, row: int) -> str | None:
+        shard, row = self.places(row)
+        return f"{self._locator.names[shard]} {row}"
 
-    @property
-    def lazy(self) -> bool:
+    @functools.cached_property
+    def lazy(self) -> bool:  # type: ignore[override]
         return is_lazy(self.codec, self._locator.is_mapped) and self._locator.files_stay
 
     def stored_bytes(self) -> int:

@@ -26,6 +26,7 @@ from lightning_lazydata.shards.manifest import ROW, SHARD, ExportManifest, check
 from lightning_lazydata.shards.prefetch import prefetch_shards
 from lightning_lazydata.shards.transfer import ExportLocation
 from lightning_lazydata.storage.base import Record, Shard, Storage
+from lightning_lazydata.storage.files import Files
 
 #: Reads one shard's record by its row.
 RowReader = Callable[[int], Record]
@@ -52,6 +53,8 @@ class Locator(ABC):
 
     #: The columns of the index that hold each sample's shard, and its row there.
     columns: tuple[str, str]
+    #: Each shard's name, which has its checksum.
+    names: Sequence[str]
     #: The errors of a read that `damaged` explains.
     signs_of_damage: tuple[type[Exception], ...]
     #: False if a file may be evicted from the disk, in which case no map of it may be kept.
@@ -66,6 +69,10 @@ class Locator(ABC):
     @abstractmethod
     def is_mapped(self) -> bool:
         """Whether records are views of mapped files."""
+
+    @property
+    def maps_large_arrays(self) -> bool:
+        return self.is_mapped
 
     @abstractmethod
     def table(self, shard: int) -> ShardTable:
@@ -107,23 +114,27 @@ class CacheLocator(Locator):
     signs_of_damage = (OSError, ValueError, TypeError)
 
     def __init__(self, folder: Path, names: Sequence[str], storage: Storage, draft_stem: str | None = None) -> None:
-        self._folder, self._names, self._storage, self._draft_stem = folder, names, storage, draft_stem
+        self._folder, self.names, self._storage, self._draft_stem = folder, names, storage, draft_stem
 
     @property
     def nbytes(self) -> int:
-        return sum(map(size_in, self._names))
+        return sum(map(size_in, self.names))
 
     @functools.cached_property
     def is_mapped(self) -> bool:
-        return bool(self._names) and has_offsets(self.table(0))
+        return bool(self.names) and has_offsets(self.table(0))
+
+    @property
+    def maps_large_arrays(self) -> bool:
+        return self.is_mapped or isinstance(self._storage, Files)
 
     def _path(self, shard: int, suffix: str) -> Path:
-        return self._folder / f"{self._draft_stem or self._names[shard]}{suffix}"
+        return self._folder / f"{self._draft_stem or self.names[shard]}{suffix}"
 
     def _whole_data(self, shard: int) -> Path:
         path = self._path(shard, self._storage.suffix)
         # Reading a map past the end of its file would kill the process with SIGBUS.
-        if not (path.is_dir() or is_whole(path, self._names[shard])):
+        if not (path.is_dir() or is_whole(path, self.names[shard])):
             raise self.damaged(shard)
         return path
 
@@ -138,7 +149,7 @@ class CacheLocator(Locator):
 
     def parser(self, shard: int, fields: Sequence[str]) -> RowReader:
         status = self._whole_data(shard).stat()
-        identity = status.st_dev, status.st_ino, hash(self._names[shard])
+        identity = status.st_dev, status.st_ino, hash(self.names[shard])
 
         def read(row: int) -> Record:
             if identity not in _open:
@@ -154,10 +165,10 @@ class CacheLocator(Locator):
         return CacheError(f"The shard {path} was removed or damaged while in use. Run again, and it is rebuilt.")
 
     def files(self) -> list[tuple[Path, Path]]:
-        return [(self._path(at, self._storage.suffix), self._path(at, TABLE)) for at in range(len(self._names))]
+        return [(self._path(at, self._storage.suffix), self._path(at, TABLE)) for at in range(len(self.names))]
 
     def moved_to(self, folder: Path) -> Locator:
-        return CacheLocator(folder, self._names, self._storage)
+        return CacheLocator(folder, self.names, self._storage)
 
     def is_intact(self, copy: Path, name: str) -> bool:
         if name.endswith(TABLE):
@@ -176,7 +187,7 @@ class ExportLocator(Locator):
     is_mapped = True
 
     def __init__(self, files: ExportFiles, manifest: ExportManifest) -> None:
-        self._files, self._manifest = files, manifest
+        self._files, self._manifest, self.names = files, manifest, [data for data, _ in manifest.shards]
         self.files_stay = bool(files.location.folder) or self.nbytes <= files.limit
 
     @functools.cached_property
@@ -192,7 +203,7 @@ class ExportLocator(Locator):
         return table if self.files_stay else table.copy()
 
     def data(self, shard: int) -> Array:
-        return self._files.open_with(self._manifest.shards[shard][0], map_file)
+        return self._files.open_with(self.names[shard], map_file)
 
     def parser(self, shard: int, fields: Sequence[str]) -> RowReader:
         raise ValueError("its table has no offsets")

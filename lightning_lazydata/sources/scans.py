@@ -1,6 +1,7 @@
 """Finds out from a source's file names whether its samples are NIfTI scans, which are volumes without being declared.
 
-The kinds of fields are settled before the data is listed, so this looks at a few names only.
+The kinds of fields are settled before the data is listed, so this looks at a few names only. It looks again in
+`prepare_data`, where files may have been downloaded.
 """
 
 import contextlib
@@ -20,12 +21,12 @@ from lightning_lazydata.sources.joined import Joined
 _MOST_NAMES = 1000
 
 
-def holds_scans(source: Source) -> bool:
-    """Whether the source has NIfTI files, and no images that it would read in their place."""
+def holds_scans(source: Source, default: bool = False) -> bool:
+    """Whether the source has NIfTI files, and no images that it would read in their place. With neither, `default`."""
     first = source.parts[0][0] if isinstance(source, Joined) else source
     if not isinstance(first, ImageSource) or first.files.loader:
         return False
-    listed, found = first.files.listings[0], False
+    listed, found = first.files.listings[0], default
     # Listing the data reports what is wrong with it.
     with contextlib.suppress(OSError, LazyDataError):
         for name in map(str.lower, itertools.islice(_names_below(first.some_paths()), _MOST_NAMES)):

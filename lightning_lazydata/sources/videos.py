@@ -21,9 +21,12 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts, mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 from lightning_lazydata.sources.decoding.video import VIDEOS, video_frames
-from lightning_lazydata.sources.folders.base import ImageSource
+from lightning_lazydata.sources.decoding.volumes import VolumeData
+from lightning_lazydata.sources.folders.base import ARRAYS, ImageSource
 from lightning_lazydata.sources.folders.image_folder import ImageFolder
+from lightning_lazydata.sources.folders.paths import file_stamps
 from lightning_lazydata.sources.joined import Joined
 
 # For a folder of frames, this column has as JSON what its frames' rows hold, by column.
@@ -72,30 +75,48 @@ class Videos(Source):
 
     def scan(self) -> Index:
         index = self.inner.scan()
-        paths = list(index.columns.get("_image", index.keys))
-        if all(path.lower().endswith(VIDEOS) for path in paths):
+        if self._lists_images(paths := list(index.columns.get("_image", index.keys))):
+            return self._gathered(index, paths)
+        # A table may name each video's folder.
+        anchor, files = self.inner.anchor, self.inner.files
+        folders = {
+            row: sorted((f"{path}/{name}" for name in files.images_in(anchor / path)), key=_in_number_order)
+            for row, path in enumerate(paths)
+            if anchor and not path.lower().endswith(VIDEOS) and (anchor / path).is_dir()
+        }
+        if not (anchor and folders):
             return index
-        folders = defaultdict(list)
-        for row in sorted(range(len(paths)), key=lambda row: _in_number_order(paths[row])):
-            folders[paths[row].rpartition("/")[0] or "."].append(row)
-        return self._of_folders(index, {name: np.array(rows) for name, rows in folders.items()})
+        stamps, frames = np.array(index.columns["_stamp"]), [""] * len(index)
+        for row, names in folders.items():
+            stamps[row], frames[row] = _joint_stamp(file_stamps(anchor, names)), json.dumps({"_image": names})
+        return Index.of_columns(index.columns | {"_stamp": stamps, _FRAMES: Texts.of(frames)}, index.meta)
 
-    def _of_folders(self, frames: Index, folders: dict[str, Array]) -> Index:
+    def _lists_images(self, paths: list[str]) -> bool:
+        """Whether the files are single frames: images, or what a `loader` reads. A set of GIFs is a set of videos."""
+        files, names = self.inner.files, list(map(str.lower, paths))
+        frames = files.any_extension if files.loader else (*EXTENSIONS, *ARRAYS)
+        are_images = all(name.endswith(frames) and not name.endswith(VIDEOS) for name in names)
+        return are_images and not all(name.endswith(".gif") for name in names)
+
+    def _gathered(self, frames: Index, paths: list[str]) -> Index:
         """The index with a row for each folder, which has the label and the split of its frames."""
-        for name, rows in folders.items():
+        listed = defaultdict(list)
+        for row in sorted(range(len(paths)), key=lambda row: _in_number_order(paths[row])):
+            listed[paths[row].rpartition("/")[0] or "."].append(row)
+        folders = {name: frames.take(np.array(rows)) for name, rows in listed.items()}
+        for name, own in folders.items():
             for column, what in (("label", "label"), ("_split", "split")):
-                if column in frames.columns and len(np.unique(frames.columns[column][rows], axis=0)) > 1:
+                if column in own.columns and len(np.unique(own.columns[column], axis=0)) > 1:
                     raise SourceError(
                         f"{self.place()}: the images in {name} are the frames of one video, but differ in their "
                         f"{what}. Give each video a folder of its own, or leave data.clip out."
                     )
-        keys, index = Texts.of(folders), frames.take(np.array([rows[0] for rows in folders.values()]))
-        stamps = [frames.columns["_stamp"][rows] for rows in folders.values()]
+        keys, index = Texts.of(folders), frames.take(np.array([rows[0] for rows in listed.values()]))
         columns: dict[str, Any] = {
             "key": keys,
             "_hash": hash_texts(keys),
-            "_stamp": np.array([mix(own, np.arange(len(own))).sum() * own.all() for own in stamps], np.uint64),
-            _FRAMES: Texts.of(_as_json(frames.take(rows)) for rows in folders.values()),
+            "_stamp": np.array([_joint_stamp(own.columns["_stamp"]) for own in folders.values()], np.uint64),
+            _FRAMES: Texts.of(map(_as_json, folders.values())),
         }
         return Index.of_columns(index.columns | columns, index.meta)
 
@@ -108,6 +129,8 @@ class Videos(Source):
         else:
             if not (path := self.inner.image_files(row).get("image")):
                 raise UnreadableError("a video is read only from a file of its own; unpack it")
+            if self.inner.files.loader:
+                return {"image": VolumeData(self.inner.files.read(path.parent, path.name)).voxels()}
             frames = functools.partial(self._frames_in_file, path)
             with open_file(path) as file:
                 hashlib.file_digest(file, lambda: hasher)  # type: ignore[call-overload]
@@ -117,9 +140,22 @@ class Videos(Source):
         return ({"image": image} for image in video_frames(os.fspath(path), self.inner.color))
 
     def _frames_in_folder(self, row: Mapping[str, Any]) -> Iterator[Sample]:
-        columns = json.loads(row[_FRAMES])
+        if not all((columns := json.loads(row[_FRAMES])).values()):
+            raise UnreadableError("its folder has no frames")
         for values in zip(*columns.values(), strict=True):
             yield self.inner.read({**row, **dict(zip(columns, values, strict=True))})
+
+
+def frame_keys(row: Mapping[str, Any], length: int) -> list[str]:
+    """A key for each frame of a video: the video's own, and the frame's file name or number."""
+    columns = json.loads(row.get(_FRAMES) or "{}")
+    paths = columns.get("key") or columns.get("_image") or [f"{number:05d}" for number in range(length)]
+    return [f"{row['key']}/{path.rpartition('/')[2]}" for path in paths]
+
+
+def _joint_stamp(stamps: Array) -> Any:
+    """A stamp that changes with any frame's, and with their order. It is 0, for unknown, if one of them is."""
+    return mix(stamps, np.arange(len(stamps))).sum() * stamps.all()
 
 
 def _in_number_order(path: str) -> list[str | int]:

@@ -33,10 +33,10 @@ def _scans_subject(source: Source) -> str:
     return f"whether there are scans in {source.place()} {hash_of(Fingerprinter()(source.identity()))}"
 
 
-def held_scans(source: Source, notes: DerivedFiles) -> bool:
+def held_scans(source: Source, notes: DerivedFiles, default: bool) -> bool:
     """Whether the source held NIfTI scans when it was last prepared. It is looked at only if there is no note."""
     note = notes.load_listing(_scans_subject(source), None) if _is_files(source) else None
-    return bool(note["scans"][0]) if note else holds_scans(source)
+    return bool(note["scans"][0]) if note else holds_scans(source, default)
 
 
 class LastIndex:

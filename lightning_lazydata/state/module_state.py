@@ -72,6 +72,7 @@ class ModuleState(ModuleData):
 
     def ensure_prepared(self) -> None:
         """Does what loaders need, unless it has been done."""
+        self._look_for_scans()
         preflight = self._preflight()
         preflight.check_decoding()
         for stream in self.settings.streams.values():
@@ -80,12 +81,18 @@ class ModuleState(ModuleData):
         if self.settings.has_index:
             self.prepared(preflight)
 
+    def _look_for_scans(self) -> None:
+        """NIfTI files may have been downloaded since the module was made."""
+        if self._found.index is None:
+            self.settings = self.settings.with_arrived_scans(self.settings.pipeline if self.pipeline_number else None)
+
     def forget(self) -> None:
         """Has the source listed again on next use."""
         self._found = Found()
 
     def setup(self) -> None:
         """The hook `setup`: gives every rank the seed and the data of rank 0. Every rank must call it."""
+        self._look_for_scans()
         trainer, has_index = self.epochs.trainer, self.settings.has_index
         if has_index and (trainer is None or trainer.is_global_zero):
             self.ensure_prepared()

@@ -1,7 +1,7 @@
 """`Settings`: a DataModule's arguments, parsed and checked."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,8 +15,7 @@ from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.schedule import Schedule, in_force, training_pipelines
 from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import Offline
-from lightning_lazydata.samples.foreground import Foreground
-from lightning_lazydata.samples.patches import Grid
+from lightning_lazydata.samples.grids import Grid
 from lightning_lazydata.sampling.parse import SamplerChoice
 from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.base import Source
@@ -24,6 +23,7 @@ from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.sources.paired.masks import ignore_index_of
+from lightning_lazydata.sources.scans import holds_scans
 from lightning_lazydata.splits import SplitSpec
 from lightning_lazydata.storage.codecs import Codec
 
@@ -59,6 +59,8 @@ class Settings:
     eval_batch_size: int | None
     #: Where the relative paths that are opened late, such as those of split lists, may start.
     folders: tuple[str, ...]
+    #: Gives the settings for NIfTI files that arrive later. None if the images' kind is known.
+    as_scans: "Callable[[Settings, Pipeline | None], Settings] | None"
     #: The pipeline that training uses from each epoch on, which `with_pipeline` works out from `schedule`.
     training: Mapping[int, Pipeline] = dataclasses.field(default_factory=dict)
 
@@ -84,13 +86,13 @@ class Settings:
             # Large images may stay in their files if only windows are wanted, and no step needs a whole image.
             scenes = bool(grid and pipeline.schema.axes == 2 and not pipeline.steps["fixed"] and not pipeline.copies)
             source = source.with_kinds(kinds).with_scenes(scenes)
-        if grid and grid.foreground:
-            foreground = Foreground(grid.foreground.share, self.ignore_index, self.given_cache.derived)
-            grid = dataclasses.replace(grid, foreground=foreground)
         training = training_pipelines(pipeline, self.schedule)
-        return dataclasses.replace(
-            self, indexed=source, streams=streams, pipeline=pipeline, grid=grid, training=training
-        )
+        return dataclasses.replace(self, indexed=source, streams=streams, pipeline=pipeline, training=training)
+
+    def with_arrived_scans(self, own: Pipeline | None) -> "Settings":
+        """These settings, or those for volumes if NIfTI files have arrived since. `own` is a pipeline set since."""
+        has_arrived = self.as_scans and self.rescan and self.given_source and holds_scans(self.given_source)
+        return self.as_scans(self, own) if self.as_scans and has_arrived else self
 
     def pipeline_in(self, epoch: int) -> Pipeline:
         """The pipeline that training uses in this epoch."""

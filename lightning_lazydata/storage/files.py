@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_lazydata.fields.sample import as_bytes
+from lightning_lazydata.files.arrayfile import map_file
 from lightning_lazydata.storage.base import Record, Shard, Storage
 from lightning_lazydata.storage.layouts import member_header, member_name, parse_member
+
+# A larger file is mapped, so that a patch or a clip reads only its part.
+_MOST_READ_BYTES = 1 << 20
 
 
 class Files(Storage):
@@ -31,8 +35,9 @@ class _FolderShard:
     def read(self, row: int, fields: Sequence[str]) -> Record:
         record = {}
         for field in fields:
-            with open(self._prefix + member_name(row, field), "rb", buffering=0) as file:
-                record[field] = parse_member(field, file.readall())
+            with open(path := self._prefix + member_name(row, field), "rb", buffering=0) as file:
+                is_large = os.fstat(file.fileno()).st_size > _MOST_READ_BYTES
+                record[field] = parse_member(field, map_file(Path(path)).data if is_large else file.readall())
         return record
 
     def close(self) -> None:

@@ -24,17 +24,16 @@ class HDF5(Storage):
 
     def write(self, path: Path, records: Sequence[Record]) -> Offsets | None:
         offsets: Offsets = {}
-        # Built in memory, because HDF5 does not recover from a write that fails on a full disk.
-        image = io.BytesIO()
-        with h5py.File(image, "w", alignment_threshold=1, alignment_interval=16) as file:
+        with _Unfailing(path, "w+") as raw, h5py.File(raw, "w", alignment_threshold=1, alignment_interval=16) as file:
             for field in records[0]:
-                arrays = flatten_field([record[field] for record in records])
+                arrays = flatten_field([record[field] for record in records], path.parent)
                 data = arrays.pop("data")
                 group = file.create_group(field)
                 group.update(arrays)
                 dataset = group.create_dataset("data", data=data, **self._chunking(data, len(records)))
                 offsets[field] = (dataset.id.get_offset() or 0) + arrays["offsets"][:-1] * data.itemsize
-        path.write_bytes(image.getbuffer())
+        if raw.failure:
+            raise raw.failure
         return None if self.compression else offsets
 
     def _chunking(self, data: Array, count: int) -> dict[str, Any]:
@@ -46,6 +45,24 @@ class HDF5(Storage):
 
     def open(self, path: Path) -> Shard:
         return _CompressedShard(path)
+
+
+class _Unfailing(io.FileIO):
+    """A file that only notes a failed write, as on a full disk. HDF5 would not recover from one."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        return 0 if self.failure else super().truncate(size)
 
 
 class _CompressedShard:

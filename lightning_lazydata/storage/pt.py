@@ -16,7 +16,7 @@ class Pt(Storage):
         # Only here, so that `lazydata cache list` need not wait for it.
         import torch
 
-        fields = {field: flatten_field([record[field] for record in records]) for field in records[0]}
+        fields = {field: flatten_field([record[field] for record in records], path.parent) for field in records[0]}
         with open(path, "wb") as file:
             torch.save({f: {k: torch.from_numpy(a) for k, a in arrays.items()} for f, arrays in fields.items()}, file)
         # The file is an uncompressed zip whose members data/0, data/1, ... are the tensors in order.

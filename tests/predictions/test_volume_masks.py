@@ -7,10 +7,11 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import predicting
 from support.ddp import launch
 from support.predicting import write
-from support.stacks import SPACING, draw_scans, stacks
+from support.stacks import SPACING, draw_davis, draw_scans, numbered_frames, stacks
 
 from lightning_lazydata import LazyDataError, Pipeline, Resample
 
@@ -65,6 +66,26 @@ def test_two_ranks_return_it_too(tmp_path):
     (tmp_path / "cases.json").write_text(json.dumps({"scans": case}))
     launch(predicting.__file__, tmp_path)
     assert_holds_the_truth(tmp_path / "2/scans", tmp_path)
+
+
+@pytest.mark.parametrize("exported", [False])
+@pytest.mark.parametrize("answer", [lambda batch: batch[1], scores], ids=["ids", "scores"])
+@pytest.mark.parametrize("clip", [4, {"frames": 3, "stride": 2, "eval_clips": 9}, 13])
+def test_the_masks_of_clips_return_equal_with_a_file_for_each_frame(tmp_path, clip, answer, exported):
+    pipeline = {"fixed": {"Resize": {"height": 64, "width": 96}}, "eval": {"VerticalFlip": {"p": 1}}, "normalize": None}
+    dm = stacks(draw_davis(tmp_path), clip=clip, pipeline=pipeline, split=None)
+    if exported:
+        dm.export(tmp_path / "export")
+        dm = stacks({"name": "exported", "root": tmp_path / "export"}, clip=clip, split=None)
+    folder = write(tmp_path / "out", dm.val_dataloader(), answer) / "masks/JPEGImages/480p/swan"
+    made = {int(path.stem): np.asarray(Image.open(path)) for path in folder.iterdir()}
+    np.testing.assert_array_equal([made[number] for number in range(len(made))], numbered_frames(7, 1)[..., 1] % 3)
+
+
+def test_to_source_takes_a_clip_s_mask_back(tmp_path):
+    dm = stacks(draw_davis(tmp_path), clip=4, pipeline=Pipeline(fixed=[A.Transpose(p=1), A.Pad(3)]), split=None)
+    mask = dm.to_source(0, mask=dm.dataset("train", stage="eval")[0][1])["mask"]
+    np.testing.assert_array_equal(mask, numbered_frames(11)[:4, ..., 1] % 3)
 
 
 def test_to_source_gives_the_file_s_own_order(tmp_path):

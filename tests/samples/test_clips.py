@@ -33,6 +33,14 @@ def test_evaluation_takes_evenly_spaced_clips_and_a_short_video_repeats_its_last
     assert found == [*(list(range(start, start + 8, 2)) for start in starts), [0, 2, 2, 2]]
 
 
+@pytest.mark.parametrize("clip", [4, {"frames": 3, "stride": 2, "eval_clips": 4}, 9])
+def test_a_frame_that_several_clips_have_is_scored_once(tmp_path, clip):
+    dm = stacks(draw_davis(tmp_path) | {"ignore_index": 255}, clip=clip, pipeline=AS_THEY_ARE, split=None)
+    clips, masks = next(iter(dm.val_dataloader()))
+    numbers, scored = torch.tensor(list(map(frame_numbers, clips))), (masks != 255).any(-1).any(-1)
+    assert sorted(numbers[scored].tolist()) == list(range(7)) and (masks[scored] == clips[:, 1][scored] % 3).all()
+
+
 def test_no_video_is_in_two_splits(videos):
     dm = stacks(videos, clip=2, pipeline=AS_THEY_ARE, split={"val": 1, "test": 1, "stratify": False})
     of_split = [{key.partition("@")[0] for key in dm.keys(split)} for split in ("train", "val", "test")]

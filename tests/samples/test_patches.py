@@ -11,10 +11,11 @@ from support.predicting import write
 from support.training import SaveEverywhere, fit
 
 from lightning_lazydata.errors import ConfigError, LazyDataWarning
-from lightning_lazydata.samples.patches import Grid
+from lightning_lazydata.samples.grids import Grid
 
 IMAGES = np.stack([noise(seed, 50, 70) for seed in range(4)])
 MASKS = IMAGES[..., 1] % 5
+GZIP = {"name": "hdf5", "compression": "gzip"}
 SOURCE = {"name": "arrays", "image": IMAGES, "mask": MASKS}
 
 
@@ -62,9 +63,8 @@ def test_any_grid_covers_its_image_with_no_window_twice():
     for _ in range(200):
         shape = random.integers(1, 30, 2)
         size = random.integers(1, shape + 1)
-        corners = Grid.parse({"size": size.tolist(), "stride": random.integers(1, size + 1).tolist()}).corners(
-            shape, ""
-        )
+        grid = Grid.parse({"size": size.tolist(), "stride": random.integers(1, size + 1).tolist()})
+        corners = grid.corners(shape, "")
         covered = np.zeros(shape, bool)
         for top, left in corners:
             covered[top : top + size[0], left : left + size[1]] = True
@@ -124,7 +124,7 @@ def test_only_the_window_is_copied_out_of_the_cache(storage):
     assert peak < image.nbytes / 5
 
 
-@pytest.mark.parametrize("way", [{"storage": "none"}, {"storage": "files"}, {"storage": "memmap", "codec": "png"}])
+@pytest.mark.parametrize("way", [{"storage": "none"}, {"storage": GZIP}, {"storage": "memmap", "codec": "png"}])
 def test_a_cache_that_reads_whole_images_gets_a_warning(way):
     with pytest.warns(LazyDataWarning, match="each patch reads its whole image"):
         served(SOURCE, patches=10, **way)

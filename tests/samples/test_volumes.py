@@ -1,4 +1,8 @@
-"""Patches of volumes, and the promises that volumes and clips keep as images do."""
+"""Patches of volumes, and the promises that volumes and clips keep. As a script, it trains on two ranks."""
+
+import json
+import sys
+from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -6,11 +10,19 @@ import pytest
 import torch
 from support.common import assert_same, no_warning
 from support.configs import from_hydra
+from support.ddp import launch, run_on_forked_ranks
 from support.stacks import SPACING, anatomy, draw_scans, draw_videos, save_scan, stacks
-from support.training import SaveEverywhere, assert_resumes, data, fit
+from support.training import Recorder, SaveEverywhere, assert_resumes, data, fit, quiet_trainer
 
 from lightning_lazydata import LazyDataError, LazyDataModule, Pipeline
+from lightning_lazydata.fields import scene
 from lightning_lazydata.storage.codecs import Float16
+
+SCAN_STEPS = {"name": "volume", "window": [-200, 200], "train": {"CubicSymmetry": {}, "GaussNoise": {}}}
+WINDOWS = {
+    "volume": {"patches": {"size": 8, "foreground": 0.5}, "pipeline": SCAN_STEPS},
+    "clip": {"clip": 4, "pipeline": {"name": "imagenet", "size": 16}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +33,8 @@ def scans(tmp_path_factory):
 @pytest.fixture(scope="module", params=["volume", "clip"])
 def case(request, scans, tmp_path_factory):
     """A source, and the arguments that cut it into windows."""
-    if request.param == "volume":
-        pipeline = {"name": "volume", "window": [-200, 200], "train": {"CubicSymmetry": {}, "GaussNoise": {}}}
-        return scans, {"patches": {"size": 8, "foreground": 0.5}, "pipeline": pipeline}
-    return draw_videos(tmp_path_factory.mktemp("videos")), {"clip": 4, "pipeline": {"name": "imagenet", "size": 16}}
+    source = scans if request.param == "volume" else draw_videos(tmp_path_factory.mktemp("videos"))
+    return source, WINDOWS[request.param]
 
 
 def test_a_patch_is_its_window_of_the_scan(scans):
@@ -53,6 +63,20 @@ def test_a_share_of_the_patches_is_centred_on_labelled_voxels(tmp_path):
         save_scan(tmp_path / folder / "0.nii", mask)
     dm = stacks({"name": "segmentation", "root": tmp_path}, patches={"size": 5, "foreground": 0.5}, batch_size=192)
     assert 0.38 < next(iter(dm.train_dataloader()))[1][:, 2, 2, 2].float().mean() < 0.62
+
+
+def test_large_masks_are_counted_once_until_they_change(tmp_path, monkeypatch):
+    passes, blocks_of = [], scene.blocks_of
+    monkeypatch.setattr(scene, "blocks_of", lambda mask: passes.append(1) or blocks_of(mask))
+    monkeypatch.setattr(scene, "LARGE_BYTES", 1000)
+    for count, voxel in enumerate([(21, 7, 13), (4, 9, 30)], 1):
+        mask = np.zeros((30, 20, 40), np.uint8)
+        mask[voxel] = 1
+        for folder in ("images", "masks"):
+            save_scan(tmp_path / folder / "0.nii", mask)
+        for _ in range(2):
+            dm = stacks({"name": "segmentation", "root": tmp_path}, patches={"size": 5, "foreground": 1})
+            assert next(iter(dm.train_dataloader()))[1][:, 2, 2, 2].all() and len(passes) == count
 
 
 def test_a_patch_reads_only_its_window(scans, monkeypatch):
@@ -129,6 +153,24 @@ def test_a_run_resumes_in_the_middle_of_an_epoch(case, tmp_path):
     assert_resumes(whole, sorted(tmp_path.glob("*.ckpt"))[0], module(), max_epochs=2)
 
 
+def on_ranks(kind, source, ranks):
+    """The steps of this rank, in two epochs of training and validation."""
+    arguments = {"split": {"val": 1, "test": 0, "stratify": False}, "samples_per_epoch": 8, "seed": 3}
+    dm = data(source, **WINDOWS[kind], **arguments, storage="memmap", batch_size=4 // ranks)
+    quiet_trainer(max_epochs=2, devices=ranks, strategy="ddp" if ranks > 1 else "auto").fit(model := Recorder(), dm)
+    return json.loads(json.dumps(model.steps["train"] + model.steps["val"]))
+
+
+@pytest.mark.slow
+def test_two_ranks_train_on_the_windows_of_one(scans, tmp_path):
+    sources = {"volume": scans, "clip": draw_videos(tmp_path / "videos", (20, 13, 16, 15))}
+    launch(__file__, json.dumps(sources, default=str), cwd=tmp_path)
+    for kind, source in sources.items():
+        ranks = [json.loads(path.read_text()) for path in tmp_path.glob(f"{kind}-*.json")]
+        joined = [sorted(one + other) for one, other in zip(*ranks, strict=True)]
+        assert len(joined) >= 6 and joined == list(map(sorted, on_ranks(kind, source, 1)))
+
+
 @pytest.mark.slow
 def test_the_tools_take_them(case, tmp_path):
     source, arguments = case
@@ -149,3 +191,13 @@ def test_they_work_from_hydra(scans, tmp_path):
     options = ["data.clip={frames:3,stride:2}", "data.pipeline.size=16", "data.split.val=0", "data.split.test=0"]
     dm = from_hydra(tmp_path, "data/source=video", f"data.source.root={root}", *options)
     assert isinstance(dm, LazyDataModule) and dm.fields["image"].shape == (3, 3, 16, 16)
+
+
+def train_each_kind():
+    for kind, source in json.loads(sys.argv[1]).items():
+        steps = on_ranks(kind, source, 2)
+        Path(f"{kind}-{torch.distributed.get_rank()}.json").write_text(json.dumps(steps))
+
+
+if __name__ == "__main__":
+    run_on_forked_ranks(2, train_each_kind)

@@ -9,9 +9,9 @@ import pytest
 import tifffile
 import torch
 from support.common import no_warning, noise, save_image
-from support.stacks import SPACING, anatomy, draw_scans, save_scan, stacks
+from support.stacks import ONLY_TRAIN, SPACING, anatomy, draw_scans, save_scan, stacks
 
-from lightning_lazydata import LazyDataError
+from lightning_lazydata import LazyDataError, LazyDataModule
 
 VOLUME = {"image": "volume"}
 
@@ -153,3 +153,33 @@ def test_a_shape_alone_makes_no_volume():
     for item in ((scan[..., None], 0), (scan, mask)):
         with pytest.raises(LazyDataError, match=r"set data\.kinds=\{image: volume\}"):
             items(Items(item))
+
+
+def test_nan_becomes_0_and_a_header_s_unit_and_scaling_are_undone(tmp_path):
+    voxels, mask = anatomy(0)
+    scan = nibabel.Nifti1Image(np.where(mask, voxels, np.nan), np.diag([1000, 2000, 3000, 1]))
+    scan.header.set_xyzt_units("micron")
+    scaled = nibabel.Nifti1Image(mask.astype(float), scan.affine, dtype=np.int16)
+    for folder, made in (("images", scan), ("masks", scaled)):
+        (tmp_path / folder).mkdir()
+        nibabel.save(made, tmp_path / folder / "0.nii")
+    assert (nibabel.load(tmp_path / "masks/0.nii").get_fdata() % 1).any()
+    (item,) = items({"name": "segmentation", "root": tmp_path})
+    np.testing.assert_array_equal(item["image"][0], (voxels * (mask > 0)).T)
+    np.testing.assert_array_equal(item["mask"], mask.T)
+    np.testing.assert_allclose(item["affine"], SPACING[:, [2, 1, 0, 3]])
+
+
+@pytest.mark.parametrize("patches", [4, [4, 4, 4]])
+def test_scans_that_arrive_in_prepare_data_are_volumes(tmp_path, patches):
+    class Downloading(LazyDataModule):
+        def prepare_data(self):
+            draw_scans(tmp_path / "data")
+            super().prepare_data()
+
+    source = {"name": "segmentation", "root": tmp_path / "data", "images": "imagesTr", "masks": "labelsTr"}
+    arguments = {"split": ONLY_TRAIN, "pipeline": {"window": [0, 9]}, "num_workers": 0, "batch_size": 2}
+    dm = Downloading(source, patches=patches, **arguments)
+    dm.prepare_data()
+    images, masks = next(iter(dm.train_dataloader()))
+    assert images.shape == (2, 1, 4, 4, 4) and masks.shape == (2, 4, 4, 4) and images.max() == 1

@@ -4,10 +4,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.common import no_warning, save_image
 from support.stacks import draw_davis, draw_videos, frame_numbers, numbered_frames, save_video, stacks
 
 from lightning_lazydata import LazyDataError
+from lightning_lazydata.storage.parse import STORAGES
 
 AS_THEY_ARE = {"name": "plain", "normalize": None}
 
@@ -27,6 +29,39 @@ def test_a_table_lists_videos(tmp_path):
     clip, label = first_clip(dm)
     np.testing.assert_array_equal(clip.movedim(0, -1), numbered_frames(20)[:4])
     assert dm.classes[label] == "run"
+
+
+def test_a_table_names_folders_of_frames_beside_files(tmp_path):
+    save_video(tmp_path / "videos/3.mkv", numbered_frames(5))
+    (tmp_path / "videos/4").mkdir()
+    for seed in (1, 2):
+        for number, frame in enumerate(numbered_frames(12, seed)):
+            save_image(tmp_path / f"videos/{seed}/{number}.png", frame)
+    table = {"name": "table", "root": tmp_path / "t.csv", "image": "videos/{id}", "label": "action"}
+    (tmp_path / "t.csv").write_text("id,action\n1,run\n2,jump\n3,run\n4,run\n")
+    dm = clips(table, 12, on_error="skip")
+    assert list(dm.keys("train")) == ["videos/1@0", "videos/2@0", "videos/3.mkv@0"]
+    assert dm.skipped == {"videos/4": "its folder has no frames"}
+    np.testing.assert_array_equal(first_clip(dm)[0].movedim(0, -1), numbered_frames(12, 1))
+    (tmp_path / "t.csv").write_text("id,action\n1,run\n2,jump\n3,run\n")
+    save_image(tmp_path / "videos/1/1.png", numbered_frames(1)[0])
+    assert frame_numbers(first_clip(clips(table, 12))[0])[:3] == [0, 0, 2]
+
+
+def test_gifs_and_files_of_another_extension_are_videos_and_not_frames(tmp_path):
+    (tmp_path / "gifs/a").mkdir(parents=True)
+    for seed in range(2):
+        first, *rest = (Image.fromarray(frame[..., 0]) for frame in numbered_frames(6, seed))
+        first.save(tmp_path / f"gifs/a/{seed}.gif", save_all=True, append_images=rest)
+        save_video(tmp_path / f"others/a/{seed}.nut", numbered_frames(6, seed))
+    for options in ({"root": tmp_path / "gifs"}, {"root": tmp_path / "others", "extensions": [".nut"]}):
+        dm = clips({"name": "video", **options}, 6)
+        assert len(dm.keys("train")) == 2 and frame_numbers(first_clip(dm)[0]) == list(range(6))
+
+
+def test_a_loader_reads_a_whole_video(tmp_path):
+    source = draw_videos(tmp_path) | {"loader": lambda path: numbered_frames(9)[::-1]}
+    assert frame_numbers(first_clip(clips(source, 9))[0]) == list(range(9))[::-1]
 
 
 def test_a_folder_of_frames_is_a_video_in_the_order_of_its_numbers(tmp_path):
@@ -92,16 +127,17 @@ def test_a_playlist_opens_no_other_file(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("codec", ["raw", "jpeg"])
-def test_neither_a_build_nor_a_clip_holds_a_video_in_memory(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr("lightning_lazydata.fields.frames._MOST_IN_MEMORY", 1 << 16)
+@pytest.mark.parametrize(("codec", "storage"), [("jpeg", "memmap"), *(("raw", name) for name in STORAGES)])
+def test_neither_a_build_nor_a_clip_holds_a_video_in_memory(tmp_path, monkeypatch, codec, storage):
+    monkeypatch.setattr("lightning_lazydata.fields.frames.MOST_IN_MEMORY", 1 << 16)
     monkeypatch.setattr("lightning_lazydata.cache.build.trial._MOST_TRIED_BYTES", 1 << 16)
 
     def peak(length):
         save_video(tmp_path / f"{length}/a/0.mkv", numbered_frames(length, size=(64, 96)))
         tracemalloc.start()
         try:
-            list(clips({"name": "video", "root": tmp_path / str(length)}, codec=codec).train_dataloader())
+            dm = clips({"name": "video", "root": tmp_path / str(length)}, codec=codec, storage=storage)
+            assert np.diff(frame_numbers(next(iter(dm.train_dataloader()))[0][0])).max() == 1
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

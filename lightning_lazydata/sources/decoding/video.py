@@ -11,7 +11,10 @@ from lightning_lazydata.fields.sample import Array, with_channels
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.sources.decoding.formats import decoding
 
-VIDEOS = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".3gp", ".mts")
+VIDEOS = (
+    *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".3gp"),
+    *(".mts", ".m2ts", ".ts"),
+)
 # An intact file may end a little before its header says. One that lacks more than both of these is truncated.
 _MISSING_SHARE, _MISSING_FRAMES = 0.05, 3
 _MICROSECOND = 1e-6

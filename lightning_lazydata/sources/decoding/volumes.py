@@ -29,6 +29,9 @@ MOST_VALUES = 2_000_000_000
 _GZIP, _HDF5 = b"\x1f\x8b", b"\x89HDF"
 # In voxels. Programs round an affine when they save a mask.
 _MOST_OFFSET = 0.1
+#: The length of a NIfTI-2 header, the longer kind, with the flag that says it has no extensions.
+HEADER_BYTES = 544
+_MILLIMETRES = {"meter": 1000, "micron": 0.001}
 
 
 class VoxelGrid(NamedTuple):
@@ -51,7 +54,13 @@ class VolumeData(bytes):
         return self.grids()[1].size if self.is_nifti else self.voxels().shape[:3]
 
     def voxels(self) -> Array:
-        """Depth x height x width x channels, in the file's dtype."""
+        """Depth x height x width x channels, in the file's dtype. For a mask, that gives its class ids."""
+        voxels = self._voxels()
+        # nibabel saves float ids under a scan's int16 header with a slope, and they come back a little off.
+        is_scaled = self.is_nifti and voxels.dtype.kind == "f" and self.header().get_data_dtype().kind in "iu"
+        return whole if is_scaled and np.abs((whole := voxels.round()) - voxels).max() < 0.05 else voxels
+
+    def _voxels(self) -> Array:
         if not self.is_nifti:
             with pillow_settings, decoding(0, 0):
                 return as_stack(*self._array())
@@ -65,14 +74,30 @@ class VolumeData(bytes):
 
     def image(self) -> Array:
         """The voxels as steps take them. A scan's are float32, since their dtype says nothing of their range."""
-        voxels = self.voxels()
+        voxels = self._voxels()
         stays = not self.is_nifti and voxels.dtype.name in ("uint8", "uint16")
-        return np.array(voxels, voxels.dtype.name if stays else np.float32, order="C")
+        image = np.array(voxels, voxels.dtype.name if stays else np.float32, order="C")
+        if self.is_nifti:
+            # SPM and others write NaN where a scan has no data.
+            image[np.isnan(image)] = 0
+        return image
 
     def header(self) -> Any:
         """The header of a NIfTI file."""
         with self._nifti() as (scan, _):
             return scan.header
+
+    def grid_header(self) -> bytes:
+        """The start of a NIfTI file with the same grid. It has none of the text, which may name the patient."""
+        header = self.header()
+        for name in {"descrip", "aux_file", "db_name", "intent_name"}.intersection(header):
+            header[name] = b""
+        return bytes(header.binaryblock).ljust(HEADER_BYTES, b"\0")
+
+    def in_millimetres(self, affine: Array) -> Array:
+        """One of the file's affines, which are in the unit that its header names."""
+        unit = config.extra("nibabel", "nifti").nifti1.unit_codes.label.get(int(self.header()["xyzt_units"]) % 8)
+        return np.asarray(np.diag([*[_MILLIMETRES.get(unit, 1)] * 3, 1]) @ affine)
 
     def grids(self) -> tuple[VoxelGrid, VoxelGrid]:
         """The grid of a NIfTI file as it is stored, and that of its `voxels`."""
@@ -161,4 +186,4 @@ def affine_of(raw: Sample) -> Array:
                 f"the affine of its {name} differs from the scan's, by up to {offset:.3g} voxels; resample it to the "
                 "scan's grid, or if the voxels do match, save it with the scan's affine"
             )
-    return affine
+    return files["image"].in_millimetres(affine)
