@@ -5,6 +5,7 @@ import json
 import albumentations as A
 import numpy as np
 import pytest
+import torch
 from support.annotated import whole, write_coco, write_voc
 from support.common import noise, save_image
 from torchvision.transforms import v2
@@ -27,6 +28,24 @@ def test_crowds_are_dropped_in_the_train_stage_only_and_difficult_objects_stay(s
     assert set(marks(dm, "train")) == {0} and sorted(marks(dm, "eval")) == [0, 0, 1, 1, 1, 1]
     assert marks(whole(voc), "train") == [1] * 6
     assert sorted(marks(whole([coco, voc], accept="copies"), "train")) == [0, 0, *[1] * 6]
+
+
+class WithAreas(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, number):
+        boxes, areas = torch.tensor([[30.0, 30, 40, 38], [1, 1, 10, 10]]), torch.tensor([50, 60])
+        count = 2 * bool(number)
+        return noise(number), {"boxes": boxes[:count], "labels": torch.tensor([1, 2])[:count], "area": areas[:count]}
+
+
+@pytest.mark.parametrize("step", [A.Crop(0, 0, 20, 20), A.Mosaic(target_size=(64, 64), cell_shape=(40, 40), p=1)])
+def test_a_datasets_own_areas_stay_with_their_boxes(step):
+    dm = whole(WithAreas(), pipeline=Pipeline(fixed=[A.Resize(60, 72)], train=[step]))
+    for stage in ("train", "eval"):
+        batch = next(iter(dm.dataloader("train", stage)))
+        assert len(areas := torch.cat(batch["area"])) and torch.equal(areas, 40.0 + 10 * torch.cat(batch["labels"]))
 
 
 def poses(root, points, *skeletons):

@@ -22,7 +22,11 @@ from lightning_lazydata.sources.decoding.images import COLORS, in_color
 from lightning_lazydata.sources.decoding.survey import judge, lost_in_color
 
 # What a pair's target may have besides its boxes and labels, and in what form.
-_OPTIONAL = {"masks": "0 and 1 in boxes x height x width", "keypoints": "boxes x keypoints x 2 or 3"}
+_OPTIONAL = {
+    "masks": "0 and 1 in boxes x height x width",
+    "keypoints": "boxes x keypoints x 2 or 3",
+    "area": "one number for each box",
+}
 
 
 class ItemForm:
@@ -90,7 +94,7 @@ class ItemForm:
         return sample
 
     def _if_it_fits(self, name: str, value: Any, sample: Sample, number: int) -> Sample:
-        """The masks or keypoints of a pair's target. In another form, such as polygons, they are left out."""
+        """The masks, keypoints or areas of a pair's target. In another form, such as polygons, they are left out."""
         count = len(sample["boxes"])
         with contextlib.suppress(SourceError, UnreadableError):
             array = np.asarray(self._field(name, value, number, has_boxes=True))
@@ -98,6 +102,8 @@ class ItemForm:
                 return {name: array_fields.as_instances(array, count, sample["image"].shape[:2])}
             if name == "keypoints" and array.ndim == 3 and array.shape[::2] in ((count, 2), (count, 3)):
                 return {name: array}
+            if name == "area" and array.shape == (count,):
+                return {"box_area": array.astype(np.float32)}
         if count and name not in self._left_out:
             self._left_out.add(name)
             log.info("a target of %s has %s that are not %s, so they are left out", self.place, name, _OPTIONAL[name])
