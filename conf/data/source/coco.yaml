@@ -7,7 +7,7 @@ box_format: null          # xywh, or what the file says
 masks: false              # true for each box's polygons or RLE; classes for one mask of them all
 overlap: null             # planes, for a plane for each class; needs masks: classes
 ignore_index: null        # likewise, the id of pixels with no class
-fractions: false          # whether coordinates are fractions of the image
+unit: auto                # of coordinates: pixels, or fractions or percent of the image
 drawn_on: auto            # upright or stored, for photos with an EXIF orientation
 classes: null
 color: rgb

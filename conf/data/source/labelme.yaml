@@ -6,7 +6,7 @@ lists: null               # files that list the splits, such as "{split}.txt"
 masks: false              # true for each box's mask; classes for one mask of all shapes
 overlap: null             # planes, for a plane for each class; needs masks: classes
 ignore_index: null        # likewise, the id of pixels with no class
-fractions: false          # whether coordinates are fractions of the image
+unit: auto                # of coordinates: pixels, or fractions or percent of the image
 drawn_on: auto            # upright or stored, for photos with an EXIF orientation
 classes: null
 color: rgb

@@ -23,7 +23,7 @@ mask_values: null
 ignore_index: null
 overlap: null             # where the classes of masks overlap: planes or last
 box_format: null          # xyxy, xywh, cxcywh or cxcywha
-fractions: false          # whether coordinates are fractions of the image
+unit: auto                # of coordinates: pixels, or fractions or percent of the image
 rle_order: columns        # or rows
 rle_start: 1              # 0, or previous
 image_size: null          # the columns of each image's width and height; false for none

@@ -6,7 +6,7 @@ lists: null               # files that list the splits, such as "{split}.txt"
 masks: false              # VOC's XML has none
 overlap: null             # for a mask of classes, so not for VOC
 ignore_index: null        # likewise
-fractions: false          # whether coordinates are fractions of the image
+unit: auto                # of coordinates: pixels, or fractions or percent of the image
 drawn_on: auto            # upright or stored, for photos with an EXIF orientation
 classes: null
 color: rgb

@@ -18,7 +18,7 @@ from lightning_lazydata.index.categories import Numbering, with_numberings
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index
 from lightning_lazydata.sources.annotated import orientation
-from lightning_lazydata.sources.annotated.boxes import FRACTIONS, BoxSource
+from lightning_lazydata.sources.annotated.boxes import FAR_EDGES, FRACTIONS, BoxSource
 from lightning_lazydata.sources.base import settle_classes
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.labels.parse import BACKGROUND, class_ids
@@ -27,6 +27,8 @@ from lightning_lazydata.sources.labels.parse import BACKGROUND, class_ids
 _LEAST_SIDE = 1e-6
 # No coordinate in fractions is greater, even if a centre was read as a corner.
 _MOST_FRACTION = 2
+# On an image with a side this long, few boxes in pixels have only coordinates of up to 100.
+_LARGE_SIDE = 200
 # In sound data, a far smaller share of the boxes has its centre outside the image.
 _MOST_OUTSIDE = 0.2
 
@@ -59,7 +61,7 @@ class BoxIndexBuilder:
             raise SourceError(f"{self._source.root}: {key} is {where}. Keep one.")
         self._keys[key] = split
         self._annotated.append(annotated)
-        self._in_fractions.append(fractions or self._source.fractions)
+        self._in_fractions.append(fractions or self._source.unit in FAR_EDGES)
         width, height = (side or 0 for side in size or (0, 0))
         # Some tools write 0 by 0.
         known = 0 < width < 2**31 and 0 < height < 2**31 and not self._in_fractions[-1]
@@ -110,7 +112,10 @@ class BoxIndexBuilder:
         owners = np.repeat(np.arange(len(keys)), self._counts)
         # A box that was dragged up or to the left has its corners in reverse.
         boxes = np.sort(np.asarray(self._corners).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+        boxes /= FAR_EDGES.get(self._source.unit, 1)
         sizes, on_stored = self._drawn_in(keys, stamps, boxes, owners)
+        if self._source.unit == "auto":
+            self._check_pixels(boxes, sizes, owners)
         limits = np.maximum(sizes, 1)[owners]
         self._check_inside(boxes, limits, owners)
         boxes = np.clip(boxes, 0, np.tile(limits, 2))
@@ -137,6 +142,9 @@ class BoxIndexBuilder:
         # As shares of their images, whose sizes are not known yet where boxes are fractions.
         areas = np.where(given > 0, given, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / limits.prod(axis=1)
         annotated = np.asarray(self._annotated, bool)
+        if len(rest := np.flatnonzero(~annotated & np.isin(splits, np.unique(np.array(splits)[annotated])))):
+            count, where = counted(len(rest), "image"), some([keys[row] for row in rest], 3)
+            log.info("%s has no annotation file for %s, left for predict: %s", self._source.root, count, where)
         # The size tells how a photo on its side was annotated, but not one that is square or upside down.
         stamps = paths.joint_stamps(stamps, *map(_hashes, hashed), *(sizes.T + 1), annotated + 1 + 2 * on_stored)
         index = Index(
@@ -156,7 +164,7 @@ class BoxIndexBuilder:
             },
         )
         if self._source.masks == "classes":
-            return _of_class_masks(index, self._source.overlap == "planes")
+            return _of_class_masks(index, self._source.meaning.overlap == "planes")
         numberings = [
             Numbering(np.flatnonzero(np.array(splits) == split), [(renamed[name], id_) for name, id_ in own])
             for split, own in (categories or {}).items()
@@ -169,12 +177,6 @@ class BoxIndexBuilder:
         in_fractions, extents = np.asarray(self._in_fractions, bool), np.zeros((len(keys), 2), np.float32)
         np.maximum.at(extents, owners, boxes[:, 2:])
         in_pixels = np.asarray(self._annotated, bool) & ~in_fractions
-        tiny = (extents <= _MOST_FRACTION).all(axis=1) & (extents > 0).all(axis=1) & (extents % 1 > 0).any(axis=1)
-        if (suspects := in_pixels & tiny).any():
-            raise SourceError(
-                f"{source.root}: the boxes of {keys[suspects.argmax()]} lie within its first pixels. If coordinates "
-                "are fractions of the image, set data.source.fractions=true. If not, remove those boxes."
-            )
         # What a loader returns has no orientation, so it is called only for a size that is missing.
         rows = np.flatnonzero(in_pixels & (~sizes.any(axis=1) | (source.files.loader is None)))
         headers = orientation.image_headers(
@@ -192,6 +194,24 @@ class BoxIndexBuilder:
                 sizes[own], headers[within], extents[own], source.drawn_on, [keys[row] for row in own], file
             )
         return sizes, on_stored
+
+    def _check_pixels(self, boxes: Array, sizes: Array, owners: Array) -> None:
+        """Refuses boxes that are taken for pixels, and look like fractions or percent. Those are rarely whole."""
+        ends, has_decimals = boxes[:, 2:].max(axis=1), (boxes % 1).max(axis=1) > 0
+        keys, sides = list(self._keys), sizes.max(axis=1)[owners]
+        tiny = np.setdiff1d(owners[has_decimals & (sides > 0)], owners[ends > _MOST_FRACTION])
+        large = sides >= _LARGE_SIDE
+        has_enough = len(np.unique(boxes[large][:1000], axis=0)) > 2 and has_decimals[large].mean() > 0.5
+        if len(tiny):
+            finding, unit = f"the boxes of {keys[tiny[0]]} lie within its first pixels", "fractions"
+        elif has_enough and 50 < ends[large].max() <= 101:
+            finding, unit = "all boxes lie within the first 100 pixels of much larger images", "percent"
+        else:
+            return
+        raise SourceError(
+            f"{self._source.root}: {finding}. If coordinates are {unit} of the image, set data.source.unit={unit}. If "
+            "not, set it to pixels."
+        )
 
     def _check_inside(self, boxes: Array, limits: Array, owners: Array) -> None:
         """Refuses boxes of which many have their centres past their images. A few may, and are clipped or dropped."""
@@ -249,6 +269,7 @@ class BoxIndexBuilder:
         points = np.zeros((len(sizes), counts.max(), 3), np.float32)
         places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         points[np.repeat(self._point_boxes, counts), places] = np.asarray(self._points).reshape(-1, 3)
+        points[..., :2] /= FAR_EDGES.get(self._source.unit, 1)
         seen = points[points[..., 2] > 0, :2]
         if (seen % 1).any() and (seen.max() <= _MOST_FRACTION) != (sizes.max() == 1):
             raise SourceError(

@@ -13,13 +13,15 @@ import msgspec
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, LazyDataError, UnreadableError
-from lightning_lazydata.fields.sample import Array, Sample
+from lightning_lazydata.errors import ConfigError, LazyDataError, MissingFileError, UnreadableError
+from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.sources.annotated.class_masks import ClassMask, RunLengths
-from lightning_lazydata.sources.annotated.instances import Place, Segmentations, mask_api
-from lightning_lazydata.sources.annotated.orientation import DRAWN_ON
+from lightning_lazydata.sources.annotated.class_masks import ClassMask
+from lightning_lazydata.sources.annotated.instances import Place, Segmentations, Shapes, mask_api
+from lightning_lazydata.sources.annotated.orientation import DRAWN_ON, Canvas
+from lightning_lazydata.sources.base import require
+from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import ImageSource, Loader
@@ -32,6 +34,8 @@ from lightning_lazydata.sources.paired.masks import MaskOptions
 
 #: As an image's size in the index, it says that the coordinates of its boxes are fractions of the image.
 FRACTIONS = (0, 0)
+#: For each `unit` but pixels, the coordinate of an image's right and bottom edges.
+FAR_EDGES = {"fractions": 1, "percent": 100}
 # A JPEG's header is nearly always within this many bytes of its start.
 _JPEG_HEAD = 1 << 17
 
@@ -43,21 +47,17 @@ class BoxSource(DerivedFilesSource, ImageSource, ClassSource):
     masks: bool | str = False
     #: With `masks="classes"`, it holds `overlap` and `ignore_index`.
     meaning = MaskOptions(None, None, None)
-    fractions = False
+    unit = "auto"
     drawn_on = "auto"
 
     @property
     def anchor(self) -> Path:
         return self.root.parent if self.root.is_file() else self.root
 
-    @property
-    def overlap(self) -> str | None:
-        return self.meaning.overlap
-
-    def _set_box_options(self, masks: Any, fractions: Any, drawn_on: Any) -> None:
+    def _set_box_options(self, masks: Any, unit: Any, drawn_on: Any) -> None:
         self._set_options(
             masks=config.one_of(masks, (False, True, "classes"), "data.source.masks"),
-            fractions=config.flag(fractions, "data.source.fractions"),
+            unit=config.one_of(unit, ("auto", "pixels", *FAR_EDGES), "data.source.unit"),
             drawn_on=config.one_of(drawn_on, DRAWN_ON, "data.source.drawn_on"),
         )
 
@@ -75,39 +75,34 @@ class BoxSource(DerivedFilesSource, ImageSource, ClassSource):
         """The fields of a sample's objects, in the coordinates of the upright photo."""
         if not row["_annotated"]:
             return {}
-        header, size = paths.ImageHeader.of(photo), tuple(row["_size"].tolist())
+        header, size = paths.ImageHeader.of(photo, channels_of(row, "image")), tuple(row["_size"].tolist())
         orientation = header.orientation if row.get("_on_stored") else 1
-        width, height = (header.height, header.width) if orientation > 4 else header[:2]
-        if size not in (FRACTIONS, (width, height)):
+        canvas = Canvas(*(header[1::-1] if orientation > 4 else header[:2]), orientation)
+        if size not in (FRACTIONS, canvas[:2]):
             raise UnreadableError(
                 f"its image is {header.width}x{header.height}, but its annotations are for {size[0]}x{size[1]}"
             )
         if self.masks == "classes":
-            shapes, labels = self._shapes(row, header, width, height, orientation), row["_shape_labels"].tolist()
-            options = int(row["_mask_classes"]), self.overlap, self.meaning.ignore_index
-            return {self.meaning.field: ClassMask(shapes.data, shapes, tuple(labels), *options)}
-        scale = np.array((width, height) if size == FRACTIONS else 1, np.float32)
-        corners = np.array(row["_boxes"], np.float32).reshape(-1, 2, 2) * scale
-        corners = np.sort(_upright_points(corners, orientation, header.width, header.height), axis=1)
-        sample: Sample = {"boxes": corners.reshape(-1, 4)}
+            shapes, labels = self._shapes(row, header, canvas), tuple(row["_shape_labels"].tolist())
+            options = int(row["_mask_classes"]), self.meaning.overlap, self.meaning.ignore_index
+            return {self.meaning.field: ClassMask(shapes.data, shapes, labels, *options)}
+        scale = np.array(canvas[:2] if size == FRACTIONS else 1, np.float32)
+        corners = canvas.upright_points(np.array(row["_boxes"], np.float32).reshape(-1, 2, 2) * scale)
+        sample: Sample = {"boxes": np.sort(corners, axis=1).reshape(-1, 4)}
         if "_keypoints" in row:
             # A joined source has this column if any of its parts has.
-            points = np.zeros((len(corners), *row["_keypoints"].shape[1:]), np.float32)
+            points = sample["keypoints"] = np.zeros((len(corners), *row["_keypoints"].shape[1:]), np.float32)
             points[: len(row["_keypoints"])] = row["_keypoints"]
-            points[..., :2] *= scale
             seen = points[..., 2] > 0
-            # A keypoint is the index of a pixel, whereas a box's corner lies between pixels, hence the - 1.
-            points[seen, :2] = _upright_points(points[seen, :2], orientation, header.width - 1, header.height - 1)
-            sample["keypoints"] = points
+            # A keypoint is the index of a pixel, whereas a box's corner lies between pixels.
+            points[seen, :2] = canvas.upright_points(points[seen, :2] * scale, inset=1)
         if self.masks:
-            sample["masks"] = self._shapes(row, header, width, height, orientation)
+            sample["masks"] = self._shapes(row, header, canvas)
         return sample
 
-    def _shapes(
-        self, row: Mapping[str, Any], header: paths.ImageHeader, width: int, height: int, orientation: int
-    ) -> Segmentations | RunLengths:
+    def _shapes(self, row: Mapping[str, Any], header: paths.ImageHeader, canvas: Canvas) -> Shapes:
         """The pixels of each of the sample's objects, undecoded."""
-        return Segmentations(self._segmentations(row), width, height, orientation, not row["_size"].any())
+        return Segmentations(self._segmentations(row), canvas, 0 if row["_size"].any() else FAR_EDGES.get(self.unit, 1))
 
     def _segmentations(self, row: Mapping[str, Any]) -> bytes:
         """The segmentation of each of the sample's boxes, as a JSON list without white space."""
@@ -129,8 +124,8 @@ class DetectionSource(BoxSource):
     """Images with boxes. `images` and `annotations` default to the format's usual places, and may contain `{split}`.
 
     `masks=True` adds each box's mask. `masks="classes"` gives one mask of class ids in place of boxes, or with
-    `overlap="planes"` a plane for each class. `fractions` says that coordinates are fractions of the image, and
-    `drawn_on` whether a photo with an EXIF orientation was annotated `upright` or as it is `stored`.
+    `overlap="planes"` a plane for each class. `unit` is `pixels`, or `fractions` or `percent` of the image.
+    `drawn_on` says whether a photo with an EXIF orientation was annotated `upright` or as it is `stored`.
     """
 
     thread_safe = True
@@ -146,7 +141,7 @@ class DetectionSource(BoxSource):
         masks: bool | str = False,
         overlap: str | None = None,
         ignore_index: int | None = None,
-        fractions: bool = False,
+        unit: str = "auto",
         drawn_on: str = "auto",
         classes: Classes = None,
         color: str = "rgb",
@@ -154,13 +149,19 @@ class DetectionSource(BoxSource):
         extensions: Sequence[str] | None = None,
         loader: Loader | None = None,
     ) -> None:
+        self._set_paths(root, images, annotations, lists)
+        self._set_objects(classes, masks, overlap, ignore_index, unit, drawn_on)
+        self._set_files(color, bands, extensions, loader)
+
+    def _set_paths(self, root: Any, images: Any, annotations: Any, lists: Any) -> None:
         self.root = config.absolute(root, "data.source.root")
         self.images = paths.path_option(images, "images")
         self.annotations = paths.path_option(annotations, "annotations")
-        self._set_classes(classes, self._parse_classes)
-        self._set_files(color, bands, extensions, loader)
         self._set_options(lists=lists_option(lists))
-        self._set_box_options(masks, fractions, drawn_on)
+
+    def _set_objects(self, classes: Any, masks: Any, overlap: Any, ignore_index: Any, unit: Any, drawn_on: Any) -> None:
+        self._set_classes(classes, self._parse_classes)
+        self._set_box_options(masks, unit, drawn_on)
         if masks:
             mask_api()
         if masks == "classes":
@@ -186,6 +187,13 @@ class DetectionSource(BoxSource):
 
     def _has_keypoints(self) -> bool:
         return False
+
+    def _image_folders(self, usual: Sequence[str]) -> tuple[str, dict[str, str]]:
+        """`images`, or else the first of these that exists, and each split's word for `{split}` in it."""
+        require(self.root)
+        if not (found := paths.first_found(self.anchor, [self.images] if self.images else usual)):
+            raise MissingFileError(f"{self.anchor} has no folder {self.images}. Correct data.source.images.")
+        return found
 
     def identity(self) -> object:
         # An object, as in the releases whose caches are reused without hashing their images again.
@@ -214,11 +222,3 @@ class DetectionSource(BoxSource):
         photo = self._photo(row["key"])
         sample: Sample = {"image": self._image(photo, row)}
         return sample | self._objects(row, photo)
-
-
-def _upright_points(points: Array, orientation: int, right: int, bottom: int) -> Array:
-    """Moves points on a photo's stored pixels to where `formats.upright` puts those pixels."""
-    x, y = np.moveaxis(points[..., ::-1] if orientation > 4 else points, -1, 0)
-    return np.stack(
-        [right - x if orientation in (2, 3, 6, 7) else x, bottom - y if orientation in (3, 4, 7, 8) else y], axis=-1
-    )

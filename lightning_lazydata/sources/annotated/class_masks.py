@@ -1,6 +1,5 @@
-"""Paints an image's objects into one mask of class ids, or into a plane for each class."""
+"""Run lengths, and the painting of an image's objects into one mask of class ids or a plane for each class."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +10,7 @@ from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.kinds import PLANE_ON
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
 from lightning_lazydata.index.index import NO_LABEL
-from lightning_lazydata.sources.annotated.instances import Segmentations
-from lightning_lazydata.sources.decoding.formats import upright
+from lightning_lazydata.sources.annotated.instances import Shapes
 from lightning_lazydata.sources.decoding.mask_files import id_dtype
 
 
@@ -28,9 +26,8 @@ class RunCode(NamedTuple):
         return cls(order, config.one_of(start, (1, 0, "previous"), f"{where}.rle_start"))
 
     def encode(self, plane: Array) -> str:
-        edges = np.flatnonzero(
-            np.diff(plane.ravel("F" if self.order == "columns" else "C"), prepend=False, append=False)
-        )
+        flat = plane.ravel("F" if self.order == "columns" else "C")
+        edges = np.flatnonzero(np.diff(flat, prepend=False, append=False))
         numbers = np.diff(edges, prepend=0)
         if self.start != "previous":
             numbers[::2] = edges[::2] + int(self.start)
@@ -58,24 +55,19 @@ class RunCode(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RunLengths(Encoded):
+class RunLengths(Shapes):
     """A line of `start length start length ...` for each object, as Kaggle's tables have them."""
 
-    #: The size of the image on which they were drawn, and the EXIF orientation that makes that upright.
-    width: int
-    height: int
-    orientation: int
     code: RunCode
 
     def signature(self) -> str:
-        return f"runs {self.width}x{self.height} {self.orientation} {self.code.order} {self.code.start}"
+        return f"runs {self.canvas} {self.code.order} {self.code.start}"
 
-    def decode(self, resize: ResizePlan | None = None) -> Array:
-        return np.array(list(self.planes()), np.uint8)
+    def _parsed(self) -> list[bytes]:
+        return self.data.splitlines()
 
-    def planes(self) -> Iterator[Array]:
-        for line in self.data.splitlines():
-            yield upright(self.code.decode(line, self.width, self.height), self.orientation)
+    def _plane(self, shape: bytes) -> Array:
+        return self.code.decode(shape, *self.canvas[:2])
 
 
 @dataclass(frozen=True)
@@ -90,7 +82,7 @@ class ClassMask(Encoded):
         ignore_index: the id of pixels that have no class.
     """
 
-    shapes: Segmentations | RunLengths
+    shapes: Shapes
     labels: tuple[int, ...]
     classes: int
     overlap: str | None
@@ -100,9 +92,8 @@ class ClassMask(Encoded):
         return f"{self.shapes.signature()} as {list(self.labels)} of {self.classes} {self.overlap} {self.ignore_index}"
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
-        shapes = self.shapes
-        size = (shapes.width, shapes.height) if shapes.orientation > 4 else (shapes.height, shapes.width)
-        objects = ((label, plane.view(bool)) for label, plane in zip(self.labels, shapes.planes(), strict=True))
+        size = self.shapes.canvas.upright_shape
+        objects = ((label, plane.view(bool)) for label, plane in zip(self.labels, self.shapes.planes(), strict=True))
         if self.overlap == "planes":
             planes = np.zeros((*size, self.classes), np.uint8)
             for label, plane in objects:

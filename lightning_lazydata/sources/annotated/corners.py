@@ -1,12 +1,13 @@
 """Turns a box, as an annotation file writes it, into its corners x0, y0, x1, y1, and reads its flags."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.index.index import IGNORED_BOX
+from lightning_lazydata.sources.labels.cells import parse_number
 
 #: The values of `box_format`, in which each letter or pair stands for a number. `a` is an angle in degrees.
 BOX_FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5}
@@ -41,17 +42,29 @@ def around_rotated(corners: Sequence[float], degrees: float) -> Sequence[float]:
     return corners_of(((left + right) / 2, (top + bottom) / 2, *size), "cxcywh")
 
 
-def refuse_rotation(place: object, field: str) -> None:
-    """For a field that may rotate boxes, and that no known tool writes."""
-    Check.ROTATED_BOXES.refuse(
-        f"{place} has {field}, so its boxes may be rotated, by an unknown unit and about an unknown point. Write them "
-        "as cx, cy, w, h, degrees in a table or a COCO file, for data.source.box_format=cxcywha."
-    )
+def degrees_of(angle: object) -> float:
+    """An angle that is a number or text. Anything else, such as null or an empty cell, is 0."""
+    number = parse_number(str(angle).strip(), decimal_comma=True)
+    return number if number and math.isfinite(number) else 0
 
 
-def crowd_of(flags: Iterable[tuple[str, object]]) -> int:
-    """A box's value in the column `_box_iscrowd`, from the names and values of its flags."""
-    on = {name for name, value in flags if name in CROWD_FLAGS and is_set(value)}
+def read_flags(fields: Mapping[Any, object], place: object) -> int:
+    """A box's value in the column `_box_iscrowd`, from its other fields.
+
+    It refuses an angle among them, since no known tool writes one there. CVAT's is among a box's attributes.
+    """
+    for name in ANGLES:
+        if name in fields and degrees_of(fields[name]):
+            Check.ROTATED_BOXES.refuse(
+                f"{place} has the field {name!r}, so its boxes may be rotated, by an unknown unit and about an unknown "
+                "point. Write them as cx, cy, w, h, degrees in a table or a COCO file, for "
+                "data.source.box_format=cxcywha."
+            )
+    return crowd_of(fields)
+
+
+def crowd_of(flags: Mapping[Any, object]) -> int:
+    on = {name for name in CROWD_FLAGS if name in flags and is_set(flags[name])}
     return IGNORED_BOX if on - {"difficult"} else len(on)
 
 

@@ -4,6 +4,7 @@ They make up most of an annotation file, so they stay there. The index has only 
 """
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -15,6 +16,7 @@ import xxhash
 from lightning_lazydata import config
 from lightning_lazydata.errors import UnreadableError
 from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.sources.annotated.orientation import Canvas
 from lightning_lazydata.sources.decoding.formats import opened, upright
 
 # pycocotools walks along a polygon's whole outline, so a point may lie only so many image sizes away.
@@ -74,32 +76,40 @@ def mask_api() -> Any:
 
 
 @dataclass(frozen=True)
-class Segmentations(Encoded):
-    """A JSON list with the COCO `segmentation` of each box, or null. It decodes to boxes x height x width."""
+class Shapes(Encoded):
+    """The pixels of each of an image's objects. They decode to objects x height x width, for the upright photo."""
 
-    #: The size of the image on which they were drawn, and the EXIF orientation that makes that upright.
-    width: int
-    height: int
-    orientation: int
-    #: Whether coordinates are fractions of the image.
-    fractions: bool
-
-    def signature(self) -> str:
-        return f"segmentations {self.width}x{self.height} {self.orientation} {self.fractions}"
+    canvas: Canvas
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
         shapes = self._parsed()
-        size = (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
-        masks = np.zeros((len(shapes), *size), np.uint8)
-        for mask, plane in zip(masks, map(self._plane, shapes), strict=True):
+        masks = np.zeros((len(shapes), *self.canvas.upright_shape), np.uint8)
+        for mask, plane in zip(masks, self.planes(shapes), strict=True):
             # Rows that are never written to take no memory.
             rows = plane.any(axis=1)
             mask[rows] = plane[rows]
         return masks
 
-    def planes(self) -> Iterator[Array]:
+    def planes(self, shapes: list[Any] | None = None) -> Iterator[Array]:
         """What `decode` gives, a plane at a time."""
-        return map(self._plane, self._parsed())
+        return (upright(self._plane(shape), self.canvas.orientation) for shape in shapes or self._parsed())
+
+    @abstractmethod
+    def _parsed(self) -> list[Any]: ...
+
+    @abstractmethod
+    def _plane(self, shape: Any) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Segmentations(Shapes):
+    """A JSON list with the COCO `segmentation` of each box, or null."""
+
+    #: The coordinate of the image's right and bottom edges, such as 1 for fractions. It is 0 for pixels.
+    far_edge: int
+
+    def signature(self) -> str:
+        return f"segmentations {self.canvas} {bool(self.far_edge)}"
 
     def _parsed(self) -> list[Any]:
         try:
@@ -111,14 +121,15 @@ class Segmentations(Encoded):
         parts = shape if isinstance(shape, list) else []
         polygons = [part for part in parts if not isinstance(part, Bitmap)]
         rle = self._of_rle(shape) if isinstance(shape, _Rle) else self._of_polygons(polygons)
-        plane = _pixels(rle) if rle else np.zeros((self.height, self.width), np.uint8)
+        plane = _pixels(rle) if rle else np.zeros(self.canvas[1::-1], np.uint8)
         for part in parts:
             if isinstance(part, Bitmap):
                 part.paint(plane)
-        return upright(plane, self.orientation)
+        return plane
 
     def _of_polygons(self, parts: Sequence[Any]) -> Any:
         """The polygons as one compressed RLE, or None if none has three points."""
+        width, height, _ = self.canvas
         parts = parts if any(isinstance(part, list) for part in parts) else [parts]
         if len(parts) > _MOST_PARTS or sum(len(part) for part in parts if isinstance(part, list)) > 2 * _MOST_POINTS:
             raise UnreadableError(
@@ -128,11 +139,11 @@ class Segmentations(Encoded):
         is_list_of_points = len(parts) > 2 and all(np.size(part) == 2 for part in parts)
         if is_list_of_points or any(np.size(part) % 2 for part in parts):
             raise UnreadableError("a segmentation's polygons are not lists of x, y, x, y, ...")
-        scale = (self.width, self.height) if self.fractions else 1
+        scale = np.divide((width, height), self.far_edge) if self.far_edge else 1
         polygons = [(np.reshape(part, (-1, 2)) * scale).ravel() for part in parts if len(part) >= 6]
-        if not all(np.abs(polygon).max() <= _FARTHEST * max(self.width, self.height) for polygon in polygons):
-            raise UnreadableError(f"a polygon has a point far outside its image of {self.width}x{self.height}")
-        if polygons and not self.fractions and all(polygon.max() <= 1 and (polygon % 1).any() for polygon in polygons):
+        if not all(np.abs(polygon).max() <= _FARTHEST * max(width, height) for polygon in polygons):
+            raise UnreadableError(f"a polygon has a point far outside its image of {width}x{height}")
+        if polygons and not self.far_edge and all(polygon.max() <= 1 and (polygon % 1).any() for polygon in polygons):
             raise UnreadableError(
                 "a segmentation is in fractions of the image, and its box in pixels; write both alike"
             )
@@ -140,22 +151,22 @@ class Segmentations(Encoded):
             raise UnreadableError(
                 f"a segmentation's outline is over the limit of {_LONGEST_OUTLINE:,} pixels; give it as an RLE"
             )
-        return mask_api().merge(mask_api().frPyObjects(polygons, self.height, self.width)) if polygons else None
+        return mask_api().merge(mask_api().frPyObjects(polygons, height, width)) if polygons else None
 
     def _of_rle(self, given: _Rle) -> Any:
         """The RLE in compressed form. pycocotools would fill the rest of a short one with whatever is in memory."""
-        if given.size != (self.height, self.width):
+        width, height, _ = self.canvas
+        if given.size != (height, width):
             raise UnreadableError(
-                f"an RLE has the size {list(given.size)}, but its image's height and width are "
-                f"{[self.height, self.width]}"
+                f"an RLE has the size {list(given.size)}, but its image's height and width are {[height, width]}"
             )
-        rle, area = msgspec.structs.asdict(given), self.height * self.width
+        rle, area = msgspec.structs.asdict(given), height * width
         if isinstance(given.counts, list):
             if sum(given.counts) == area:
-                return mask_api().frPyObjects(rle, self.height, self.width)
+                return mask_api().frPyObjects(rle, height, width)
         elif _COMPRESSED.fullmatch(given.counts) and _fits(given.counts, area) and not _fits(given.counts, area - 1):
             return rle
-        raise UnreadableError(f"the counts of an RLE are damaged: they do not add up to {self.width}x{self.height}")
+        raise UnreadableError(f"the counts of an RLE are damaged: they do not add up to {width}x{height}")
 
 
 def _outline_length(polygon: Array) -> float:

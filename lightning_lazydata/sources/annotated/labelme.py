@@ -87,16 +87,13 @@ class Labelme(DetectionSource):
             raise SourceError(f"data.source.root: {self.root} is a file. Give the folder of labelme's JSON files.")
         # A lone folder such as `test`, beside others, is not all of the data.
         usual = [place for place in _USUAL_IMAGES if "train" in paths.find_splits(self.root, place)]
-        if not (found := paths.first_found(self.root, [self.images] if self.images else [*usual, "."])):
-            raise MissingFileError(f"{self.root} has no folder {self.images}. Correct data.source.images.")
+        template, words = self._image_folders([*usual, "."])
         builder, files, skipped = BoxIndexBuilder(self), list[str](), 0
-        for split, word in found[1].items():
-            images = paths.fill_path(self.root, found[0], word)
-            folder = paths.fill_path(self.root, self.annotations or found[0], word)
-            photos = _Photos(self, images)
-            names = [name for name, _ in walk(str(require(folder, "data.source.annotations")), "", (".json",))]
-            before = len(files)
-            for name in (paths.key_prefix(self.root, folder) + name for name in names):
+        for split, word in words.items():
+            folder = paths.fill_path(self.root, self.annotations or template, word)
+            photos = _Photos(self, paths.fill_path(self.root, template, word))
+            before, prefix = len(files), paths.key_prefix(self.root, folder)
+            for name, _ in walk(str(require(folder, "data.source.annotations")), prefix, (".json",)):
                 if (file := _parse(self.root / name)).shapes is not None:
                     builder.add_image(photos.take(name, file), split, (file.image_width, file.image_height))
                     self._add_shapes(builder, file.shapes, self.root / name)
@@ -106,9 +103,7 @@ class Labelme(DetectionSource):
                 raise MissingFileError(
                     f"{folder} has no JSON file with labelme's shapes. Set data.source.annotations to their folder."
                 )
-            if (rest := photos.rest()) and len(files) > before:
-                log.info("%s: no JSON for %s, left for predict: %s", images, counted(len(rest), "image"), some(rest, 3))
-            for key in rest:
+            for key in photos.untaken:
                 builder.add_image(key, split, None, annotated=False)
                 files.append("")
         if skipped:
@@ -139,9 +134,9 @@ class Labelme(DetectionSource):
         for (name, _), group in groups.items():
             outlines, parts = zip(*(_outline(shape, path) for shape in group), strict=True)
             points = np.concatenate(outlines)
-            flags = [flag for shape in group for flag in (("difficult", shape.difficult), *(shape.flags or {}).items())]
+            crowd = max(crowd_of({"difficult": shape.difficult} | (shape.flags or {})) for shape in group)
             corners = *points.min(axis=0), *points.max(axis=0)
-            instances.append(_Instance(name, corners, crowd_of(flags), msgspec.json.encode(parts)))
+            instances.append(_Instance(name, corners, crowd, msgspec.json.encode(parts)))
         return instances
 
     def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
@@ -154,9 +149,9 @@ class _Photos:
 
     def __init__(self, source: Labelme, folder: Path) -> None:
         self._root, prefix = source.root, paths.key_prefix(source.root, folder)
-        self._taken = dict.fromkeys((prefix + name for name in source.files.images_in(folder)), False)
+        self.untaken = dict.fromkeys(prefix + name for name in source.files.images_in(folder))
         self._by_stem = defaultdict[str, list[str]](list)
-        for key in self._taken:
+        for key in self.untaken:
             stem = source.files.stem(key)
             self._by_stem[stem].append(key)
             self._by_stem[f"*/{posixpath.basename(stem)}"].append(key)
@@ -165,7 +160,9 @@ class _Photos:
         """The key of a JSON file's image. Its own name counts before `imagePath`, which renaming leaves behind."""
         written, stem = paths.normalize_path(file.image_path or ""), paths.stem(name)
         named = paths.normalize_path(posixpath.join(posixpath.dirname(name), written))
-        stated = [named] * (not is_foreign(named) or named in self._taken) * (self._root / named).is_file()
+        stated = (
+            [named] * (not is_foreign(named) or paths.stem(named) in self._by_stem) * (self._root / named).is_file()
+        )
         found = self._by_stem.get(stem) or stated or self._by_stem.get(f"*/{posixpath.basename(stem)}", [])
         if len(found) > 1:
             found = [key for key in found if posixpath.basename(key) == posixpath.basename(written)] or found
@@ -176,11 +173,8 @@ class _Photos:
                 f"{self._root / name} is for {written}, which does not exist. Set data.source.images to the folder "
                 "of the images, or remove the JSON file."
             )
-        self._taken[key := found[0] if found else name] = True
+        self.untaken.pop(key := found[0] if found else name, None)
         return key
-
-    def rest(self) -> list[str]:
-        return [key for key, taken in self._taken.items() if not taken]
 
 
 def _is_json(key: str) -> bool:

@@ -5,6 +5,7 @@ The size that an annotation file gives is no proof: Label Studio shows the uprig
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,28 @@ SAY_WHICH = (
 UNREADABLE = ImageHeader(2**31 - 1, 2**31 - 1, 1)
 # A box may overrun its image by this share of a side, and still fit.
 _OVERRUN = 0.05
+
+
+class Canvas(NamedTuple):
+    """The size of the image on which annotations were drawn, and the EXIF orientation that makes that upright."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height} {self.orientation}"
+
+    @property
+    def upright_shape(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+    def upright_points(self, points: Array, inset: int = 0) -> Array:
+        """Moves points to where `formats.upright` puts the pixels under them. For pixels' indices, `inset` is 1."""
+        bottom, right = (side - inset for side in self.upright_shape)
+        x, y = np.moveaxis(points[..., ::-1] if self.orientation > 4 else points, -1, 0)
+        flips_x, flips_y = self.orientation in (2, 3, 6, 7), self.orientation in (3, 4, 7, 8)
+        return np.stack([right - x if flips_x else x, bottom - y if flips_y else y], axis=-1)
 
 
 def image_headers(

@@ -1,18 +1,17 @@
 """The `voc` source: Pascal VOC, with an XML file for each image, and lists of names for the splits."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, counted, log, some
+from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
 from lightning_lazydata.files.user_files import read_whole
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
 from lightning_lazydata.sources.annotated.boxes import DetectionSource
-from lightning_lazydata.sources.annotated.corners import ANGLES, around_rotated, crowd_of, is_set, refuse_rotation
+from lightning_lazydata.sources.annotated.corners import around_rotated, crowd_of, degrees_of, is_set, read_flags
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import FileOptions
@@ -33,32 +32,19 @@ class Voc(DetectionSource):
     def scan(self) -> Index:
         if self.masks:
             raise ConfigError("data.source.masks is set, but VOC's XML has none. Use data/source=segmentation.")
-        if not (found := paths.first_found(require(self.root), [self.images] if self.images else _USUAL_IMAGES)):
-            raise MissingFileError(f"{self.root} has no folder {self.images}. Correct data.source.images.")
-        template, words = found
-        builder = BoxIndexBuilder(self)
+        builder, (template, words) = BoxIndexBuilder(self), self._image_folders(_USUAL_IMAGES)
         for folder_split, word in words.items():
-            images = paths.fill_path(self.root, template, word)
-            annotations = self._annotation_folder(template, word)
-            photos, files = (
-                _by_stem(images, self.files),
-                {paths.stem(n): e.path for n, e in walk(str(annotations), "", (".xml",))},
-            )
-            parts = (
-                {folder_split: list(photos)} if folder_split or self.lists is not None else self._lists(photos, images)
-            )
+            images, annotations = paths.fill_path(self.root, template, word), self._annotation_folder(template, word)
+            photos = _by_stem(images, self.files)
+            files = {paths.stem(name): entry.path for name, entry in walk(str(annotations), "", (".xml",))}
+            is_split = folder_split or self.lists is not None
+            parts = {folder_split: list(photos)} if is_split else self._lists(photos, images)
             prefix = paths.key_prefix(self.root, images)
             for split, stems in parts.items():
-                unannotated = [photos[stem] for stem in stems if stem not in files]
-                if len(unannotated) == len(stems) and split != "test":
+                if files.keys().isdisjoint(stems) and split != "test":
                     raise MissingFileError(
                         f"{annotations} has no XML file with the name of {'a ' + split if split else 'an'} image in "
                         f"{images}. Set data.source.images and data.source.annotations to the two folders."
-                    )
-                if 0 < len(unannotated) < len(stems):
-                    count = counted(len(unannotated), "image")
-                    log.info(
-                        "%s has no XML file for %s, left for predict: %s", annotations, count, some(unannotated, 3)
                     )
                 for stem in stems:
                     if stem in files:
@@ -70,23 +56,20 @@ class Voc(DetectionSource):
     def _annotation_folder(self, images: str, word: str) -> Path:
         if self.annotations:
             return require(paths.fill_path(self.root, self.annotations, word), "data.source.annotations")
-        usual = [
-            images.replace("JPEGImages", "images").replace("images", name) for name in ("Annotations", "annotations")
-        ]
+        usual = [re.sub("JPEGImages|images", name, images) for name in ("Annotations", "annotations")]
         folders = (paths.fill_path(self.root, place, word) for place in (*usual, "Annotations") if place != images)
         return next((folder for folder in folders if folder.is_dir()), paths.fill_path(self.root, images, word))
 
     def _lists(self, photos: dict[str, str], images: Path) -> dict[str, list[str]]:
         """The names in each split, or all under "" if there are no lists."""
-        words = paths.find_splits(self.root, _LISTS)
-        lists = {
-            split: list(_listed(paths.fill_path(self.root, _LISTS, word), photos, images))
-            for split, word in words.items()
-        }
-        if not lists.get("train") and (both := paths.fill_path(self.root, _LISTS, "trainval")).is_file():
+
+        def listed(word: str) -> list[str]:
+            return list(_listed(paths.fill_path(self.root, _LISTS, word), photos, images))
+
+        lists = {split: listed(word) for split, word in paths.find_splits(self.root, _LISTS).items()}
+        if not lists.get("train") and paths.fill_path(self.root, _LISTS, "trainval").is_file():
             val = set(lists.pop("val", ()))
-            stems = list(_listed(both, photos, images))
-            lists = {**lists, "train": [stem for stem in stems if stem not in val], "val": sorted(val)}
+            lists |= {"train": [stem for stem in listed("trainval") if stem not in val], "val": sorted(val)}
         return {split: stems for split, stems in lists.items() if stems} or {"": list(photos)}
 
 
@@ -122,9 +105,7 @@ def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
     except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
         raise SourceError(f"{path} cannot be read as XML ({error}). Mend it, and save it as UTF-8.") from error
     if top.tag != "annotation":
-        raise SourceError(
-            f"{path} starts with <{top.tag}>, where Pascal VOC has <annotation>. Export it in that format."
-        )
+        raise SourceError(f"{path} starts with <{top.tag}>, where VOC has <annotation>. Export it as Pascal VOC.")
     size = top.find("size")
     builder.add_image(key, split, [int(_number(size, side, path, "0")) for side in ("width", "height")])
     # Only direct children: a person's <part>s have boxes of their own.
@@ -135,17 +116,13 @@ def _add(builder: BoxIndexBuilder, key: str, split: str, path: str) -> None:
             raise SourceError(f"{path} has an <object> with no <name>. Give it its class.")
         if not (boxes := thing.findall("bndbox")):
             raise SourceError(f"{path} has an <object> with no <bndbox>. Export upright boxes, or COCO's JSON.")
-        for parent, tag in itertools.product([thing, *boxes], ANGLES):
-            if re.search("[1-9]", parent.findtext(tag) or ""):
-                refuse_rotation(path, f"a <{tag}>")
         # CVAT writes what VOC has no tag for as attributes.
-        attributes = {one.findtext("name"): one for one in thing.findall("attributes/attribute")}
-        degrees = _number(attributes.get("rotation"), "value", path, "0")
-        flags = [(tag.tag, tag.text) for tag in thing]
-        flags += [(flag or "", one.findtext("value")) for flag, one in attributes.items()]
+        attributes = {one.findtext("name"): one.findtext("value") for one in thing.findall("attributes/attribute")}
+        degrees = degrees_of(attributes.get("rotation"))
         for box in boxes:
+            crowd = max(read_flags({tag.tag: tag.text for tag in (*thing, *box)}, path), crowd_of(attributes))
             corners = [_number(box, side, path) for side in ("xmin", "ymin", "xmax", "ymax")]
-            builder.add_box(name, around_rotated(corners, degrees) if degrees else corners, crowd_of(flags))
+            builder.add_box(name, around_rotated(corners, degrees) if degrees else corners, crowd)
 
 
 def _number(parent: ElementTree.Element | None, tag: str, path: str, default: str = "") -> float:

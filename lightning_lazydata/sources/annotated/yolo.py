@@ -1,6 +1,7 @@
 """The `yolo` source: a text file of boxes for each image, and a YAML file that names the classes and splits."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -16,6 +17,7 @@ from lightning_lazydata.errors import MissingFileError, SourceError, log, some
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder, check_repeated_names
 from lightning_lazydata.sources.annotated.boxes import DetectionSource
+from lightning_lazydata.sources.annotated.corners import corners_of
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
@@ -59,21 +61,9 @@ class Yolo(DetectionSource):
         extensions: Sequence[str] | None = None,
         loader: Loader | None = None,
     ) -> None:
-        super().__init__(
-            root,
-            images=images,
-            annotations=annotations,
-            lists=lists,
-            masks=masks,
-            overlap=overlap,
-            ignore_index=ignore_index,
-            drawn_on=drawn_on,
-            classes=classes,
-            color=color,
-            bands=bands,
-            extensions=extensions,
-            loader=loader,
-        )
+        self._set_paths(root, images, annotations, lists)
+        self._set_objects(classes, masks, overlap, ignore_index, "auto", drawn_on)
+        self._set_files(color, bands, extensions, loader)
         self._set_options(line_format=config.one_of(line_format, ("auto", "box", "polygon"), "data.source.line_format"))
 
     def _has_keypoints(self) -> bool:
@@ -104,23 +94,21 @@ class Yolo(DetectionSource):
         lines = _LabelLines(form, len(names or ()) or _MOST_CLASSES, self._pose_shape(path, settings))
         # Without names, the classes are named by their ids, up to the highest that is used.
         numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
-        builder, used, folder = BoxIndexBuilder(self), set[int](), str(self.anchor)
-        files: list[str] = []
+        builder, used, folder, files = BoxIndexBuilder(self), set[int](), str(self.anchor), list[str]()
         for split, places in self._places(path, settings).items():
             pairs = [pair for place, word in places for pair in self._pairs(place, word)]
             if not pairs:
                 raise MissingFileError(f"{places[0][0]} holds no images. Correct {path or 'data.source.images'}.")
-            present = [os.path.isfile(os.path.join(folder, labels)) for _, labels in pairs]
-            if not any(present) and split != "test":
+            found = [_label_file(folder, stem) for _, stem in pairs]
+            if not (annotated := any(found)) and split != "test":
                 raise MissingFileError(
                     f"{self.anchor}: no {split + ' ' if split else ''}image has a label file; {pairs[0][0]} looks for "
-                    f"{pairs[0][1]}. Set data.source.annotations to the folder that holds them."
+                    f"{pairs[0][1]}.txt. Set data.source.annotations to the folder that holds them."
                 )
-            annotated = any(present)
-            for (key, labels), exists in zip(pairs, present, strict=True):
+            files += found
+            for (key, _), labels in zip(pairs, found, strict=True):
                 builder.add_image(key, split, None, annotated, fractions=True)
-                files.append(labels)
-                for line in lines.objects(f"{folder}/{labels}") if exists else ():
+                for line in lines.objects(os.path.join(folder, labels)) if labels else ():
                     place = line.place() if self.masks else ()
                     builder.add_box((names or numbers)[line.kind], line.corners, points=line.points, place=place)
                     used.add(line.kind)
@@ -171,15 +159,11 @@ class Yolo(DetectionSource):
 
     def _places(self, path: Path | None, settings: dict[str, Any]) -> dict[str, list[tuple[Path, str]]]:
         """Each split's folders and list files, with the word that `{split}` stands for."""
-        given = {
-            split: settings[word]
-            for word, split in SPLIT_WORDS.items()
-            if settings.get(word, "") not in ("", "null", "~", [])
-        }
+        unset = ("", "null", "~", list[str]())
+        given = {split: settings[word] for word, split in SPLIT_WORDS.items() if settings.get(word, "") not in unset}
         if self.images or not given:
-            if not (found := paths.first_found(self.anchor, [self.images] if self.images else _USUAL_IMAGES)):
-                raise MissingFileError(f"{self.anchor} has no folder {self.images}. Correct data.source.images.")
-            return {split: [(paths.fill_path(self.anchor, found[0], word), word)] for split, word in found[1].items()}
+            template, words = self._image_folders(_USUAL_IMAGES)
+            return {split: [(paths.fill_path(self.anchor, template, word), word)] for split, word in words.items()}
         places: dict[str, list[tuple[Path, str]]] = {}
         for split, entry in given.items():
             try:
@@ -211,7 +195,7 @@ class Yolo(DetectionSource):
         raise MissingFileError(f"{path} gives {entry!r} for {split}, but {places[0]} does not exist. Correct it there.")
 
     def _pairs(self, place: Path, word: str) -> Iterator[tuple[str, str]]:
-        """The key of each image in a folder or list file, and the path of its labels from the root."""
+        """The key of each image in a folder or list file, and the path of its labels from the root, less `.txt`."""
         given = self.annotations and paths.key_prefix(self.anchor, paths.fill_path(self.anchor, self.annotations, word))
         if place.is_file():
             above = paths.key_prefix(self.anchor, place.parent)
@@ -222,14 +206,16 @@ class Yolo(DetectionSource):
         else:
             prefix = paths.key_prefix(self.anchor, place)
             named = [(prefix + name, name) for name in self.files.images_in(place)]
-        has_labels: dict[str, bool] = {}
+        is_folder = functools.cache(lambda path: (self.anchor / path).is_dir())
         for key, name in named:
             before, images, after = f"/{key}".rpartition("/images/")
-            labels = f"{before}/labels/"[1:]
-            if images and labels not in has_labels:
-                has_labels[labels] = (self.anchor / labels).is_dir()
-            usual = labels + after if images and has_labels[labels] else key
-            yield key, f"{self.files.stem(usual if given is None else given + name)}.txt"
+            usual = labels + after if images and is_folder(labels := f"{before}/labels/"[1:]) else key
+            yield key, self.files.stem(usual if given is None else given + name)
+
+
+def _label_file(folder: str, stem: str) -> str:
+    """The path of a label file from the folder, or "" if there is none."""
+    return next((path for path in (f"{stem}.txt", f"{stem}.TXT") if os.path.isfile(os.path.join(folder, path))), "")
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -283,9 +269,8 @@ class _LabelLines:
             if problem := self._problem(kind, values):
                 raise SourceError(f"{path}, line {number}: {line[:80]!r} {problem}.")
             if len(values) == 4:
-                x, y, width, height = values
                 points = self._keypoints(line, f"{path}, line {number}", *self._pose) if self._pose else ()
-                yield _Object(number, int(kind), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), points)
+                yield _Object(number, int(kind), corners_of(values, "cxcywh"), points)
                 continue
             if len(values) == 6:
                 self._first_six = self._first_six or f"{path}, line {number}: {line[:80]!r}"

@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_lazydata.accept import Check
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.columns import Texts
+from lightning_lazydata.index.columns import Texts, encode_text
 from lightning_lazydata.sources.decoding.formats import opened
 
 _MASK_WORD = re.compile(
@@ -27,21 +27,14 @@ _IMAGE_WORD = re.compile(r"(?<![a-z])(images?|imgs?|sat|rgb)(?![a-z])", re.IGNOR
 _UP_TO_NUMBER = re.compile(r"(.*(?<![a-z\d])\d+|[a-z]+\d+)(?![a-z\d])")
 _ADDED_LETTERS = re.compile(r"[_ -]?[a-zA-Z]")
 _JPEGS = (".jpg", ".jpeg")
-_NAMES_LOOKED_AT, _FILES_LOOKED_AT, _MOST_PIXELS = 128, 6, 25_000_000
+_NAMES_LOOKED_AT, _FILES_LOOKED_AT, _MOST_PIXELS = 128, 8, 25_000_000
 # In a mask, at least this share of the pixels equal their neighbour, and it has at most so many colours.
 _FLAT, _MOST_COLOURS = 0.9, 256
 
 
 def check_no_masks(keys: Texts, read: Callable[[str], bytes], root: Path) -> None:
     """Refuses a folder in which several files are the masks of others."""
-    rows = np.random.default_rng(0).choice(len(keys), min(len(keys), _NAMES_LOOKED_AT), replace=False)
-    names = {row: keys[row] for row in sorted(rows.tolist())}
-    lossless = [name for name in names.values() if not name.lower().endswith(_JPEGS)]
-    with_word = [name for name in names.values() if _MASK_WORD.search(name)]
-    with_suffix = [name for row, name in names.items() if row and _extends(name, keys[row - 1])]
-    # A sign that every name has tells nothing.
-    suspects = next((own for own in (with_word, with_suffix, lossless) if 0 < len(own) < len(names)), [])
-    masks = {name: pixels for name in suspects[:_FILES_LOOKED_AT] if _is_mask(pixels := _pixels(read, name), name)}
+    masks = _some_masks(keys, read)
     by_name = defaultdict(list)
     for key in keys if len(masks) > 1 else ():
         by_name[_bare_name(key)].append(key)
@@ -66,6 +59,22 @@ def check_no_masks(keys: Texts, read: Callable[[str], bytes], root: Path) -> Non
             "try data/source=segmentation. To classify, move the masks away, or leave them out by their type, as with "
             "data.source.extensions=[.jpg]."
         )
+
+
+def _some_masks(keys: Texts, read: Callable[[str], bytes]) -> dict[str, Array]:
+    """The pixels of the files that look like masks, among the few whose names suggest that most."""
+    rows = np.random.default_rng(0).choice(len(keys), min(len(keys), _NAMES_LOOKED_AT), replace=False)
+    names = {row: keys[row] for row in sorted(rows.tolist())}
+    lossless = [name for name in names.values() if not name.lower().endswith(_JPEGS)]
+    with_word = [name for name in names.values() if _MASK_WORD.search(name)]
+    with_suffix = [name for row, name in names.items() if row and _extends(name, keys[row - 1])]
+    # A sign that every name has tells nothing.
+    if suspects := next((own for own in (with_word, with_suffix, lossless) if 0 < len(own) < len(names)), None):
+        return {name: pixels for name in suspects[:_FILES_LOOKED_AT] if _is_mask(pixels := _pixels(read, name), name)}
+    # That leaves names that are in two folders, as in x/1.png and y/1.png. Many classes number their files so.
+    few, every = lossless[:: len(lossless) // _FILES_LOOKED_AT + 1], keys.values.tobytes() if lossless else b""
+    suspects = [name for name in few if every.count(encode_text(f"/{name.rpartition('/')[2]}")) > 1]
+    return {name: pixels for name in suspects if _is_surely_mask(pixels := _pixels(read, name))}
 
 
 def _extends(key: str, other: str) -> bool:
@@ -101,11 +110,16 @@ def _pixels(read: Callable[[str], bytes], key: str) -> Array:
     return np.zeros((0, 0, 3), np.int16)
 
 
-def _is_mask(pixels: Array, key: str) -> bool:
+def _is_mask(pixels: Array, key: str = "", flat: float = _FLAT, most_colours: int = _MOST_COLOURS) -> bool:
     if pixels.shape[1] < 2:
         return False
     if key.lower().endswith(_JPEGS):
         # JPEG blurs the edges, so only black and white is told from a photo.
-        return bool((np.minimum(pixels, 255 - pixels) < 16).mean() > _FLAT)
+        return bool((np.minimum(pixels, 255 - pixels) < 16).mean() > flat)
     colours = pixels.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
-    return bool((colours[:, 1:] == colours[:, :-1]).mean() > _FLAT and len(np.unique(colours)) <= _MOST_COLOURS)
+    return bool((colours[:, 1:] == colours[:, :-1]).mean() > flat and len(np.unique(colours)) <= most_colours)
+
+
+def _is_surely_mask(pixels: Array) -> bool:
+    """A stricter test, for a file whose name tells nothing. It passes no blank image and no handwritten digit."""
+    return _is_mask(pixels, flat=0.95, most_colours=16) and pixels.min() < min(pixels.max(), 2)

@@ -2,11 +2,12 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError
+from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.folders import paths
@@ -71,8 +72,12 @@ class PairedFolders(ImageSource):
             return [keys[row] for row in rows], [others[row] for row in rows], list(rows.values())
         return keys, others, splits
 
-    def _finished(self, index: Index, lists: str | None) -> Index:
-        """The last step of `scan`: checks the splits. `lists` is what `_listed` got."""
+    def _index(
+        self, keys: list[str], splits: list[str], stamps: Iterable[Array], columns: dict[str, Any], lists: str | None
+    ) -> Index:
+        """The index of what `_listed` gave for these `lists`. `stamps` and `columns` are those of the counterparts."""
+        joint = paths.joint_stamps(paths.file_stamps(self.root, keys), *stamps)
+        index = Index(keys, splits=splits if any(splits) else None, stamps=joint, columns=columns)
         check_val_has_targets(index, self.root)
         if lists is not None or index.meta.splits:
             return index

@@ -1,10 +1,10 @@
 """What the pixel values of a source's masks mean: its classes, `mask_values`, `ignore_index` and `overlap`."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from lightning_lazydata.fields.scene import blocks_of
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.sources.annotated.class_masks import ClassMask, RunCode, RunLengths
+from lightning_lazydata.sources.annotated.orientation import Canvas
+from lightning_lazydata.sources.decoding.channels import channels_of
 from lightning_lazydata.sources.decoding.mask_files import (
     FAINT,
     MOST_CLASSES,
@@ -25,7 +27,6 @@ from lightning_lazydata.sources.decoding.mask_files import (
     not_ignored,
 )
 from lightning_lazydata.sources.decoding.volumes import VolumeData
-from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import ImageHeader, file_stamps
 
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
@@ -81,30 +82,28 @@ class MaskOptions:
     def field_kinds(self) -> dict[str, str]:
         return {"target": "planes"} if self.overlap == "planes" else {}
 
-    def empty(self, classes: int, photo: bytes) -> ClassMask:
+    def empty(self, photo: bytes, row: Mapping[str, Any]) -> ClassMask:
         """A mask of this image's size in which every pixel is 0."""
-        nothing = RunLengths(b"", *ImageHeader.of(photo)[:2], 1, RunCode())
-        return ClassMask(b"", nothing, (), classes, self.overlap, self.ignore_index)
+        nothing = RunLengths(b"", Canvas(*ImageHeader.of(photo, channels_of(row, "image"))[:2]), RunCode())
+        return ClassMask(b"", nothing, (), int(row["_mask_classes"]), self.overlap, self.ignore_index)
 
-    def file(self, data: bytes, classes: int, photo: bytes | None = None) -> MaskFile | PlanesFile:
+    def file(
+        self, data: bytes, classes: int, photo: bytes | None = None, row: Mapping[str, Any] = MappingProxyType({})
+    ) -> MaskFile | PlanesFile:
+        """A mask's file, undecoded. It has to fit its `photo`, and what its `row` says of all of the source's files."""
         if self.overlap == "planes":
             return PlanesFile(data, classes)
-        header = ImageHeader.of(photo) if photo and not isinstance(photo, VolumeData) else None
+        channels = channels_of(row, "image")
+        header = ImageHeader.of(photo, channels) if photo and not isinstance(photo, VolumeData) else None
         return MaskFile(data, self.values, self.by_color, classes, self.ignore_index, header)
 
-    def list_files(
-        self, folder: Path, masks: Texts, files: FileOptions, place: object
-    ) -> tuple[list[str], dict[str, Any], list[Array]]:
-        """The classes, the index's columns and the stamps for masks at these paths. An empty path is no mask."""
-        stamps = file_stamps(folder, masks)
-        classes = self.find_classes(masks, functools.partial(files.read, folder, mask=True), place)
+    def index_columns(
+        self, masks: Texts, read: Callable[[str], bytes], place: object
+    ) -> tuple[list[str], dict[str, Any]]:
+        """The classes and the index's columns for masks at these paths. An empty path is no mask."""
+        classes = self.find_classes(masks, read, place)
         counts = np.full(len(masks), len(classes), np.int32)
-        columns = {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
-        # Earlier releases cached what a JPEG had made of its ids.
-        stamps = stamps + np.array([name.lower().endswith((".jpg", ".jpeg", ".webp")) for name in masks]) * (
-            stamps != 0
-        )
-        return classes, columns, [stamps, counts]
+        return classes, {"_mask": masks, "_mask_classes": counts, "_annotated": np.diff(masks.offsets) > 0}
 
     def find_classes(self, masks: Texts, read: Callable[[str], bytes], place: object) -> list[str]:
         """The classes that were named, or else the ids up to the highest that a sample of the masks holds."""
@@ -138,6 +137,12 @@ class MaskOptions:
         if failures and len(failures) == looked:
             raise SourceError(f"{place}: no mask can be used. {failures[0]}.")
         return [str(number) for number in range(highest + 1)]
+
+
+def mask_stamps(folder: Path, masks: Texts) -> Array:
+    """The stamps of mask files. Those of lossy ones are changed, since earlier releases cached their blurred ids."""
+    stamps, is_lossy = file_stamps(folder, masks), [name.lower().endswith((".jpg", ".jpeg", ".webp")) for name in masks]
+    return np.asarray(stamps + (np.array(is_lossy) & (stamps != 0)))
 
 
 def ignore_index_of(sources: Sequence[object]) -> int | None:

@@ -70,10 +70,5 @@ class Pairs(PairedFolders):
 
     def scan(self) -> Index:
         keys, targets, splits = self._listed(self.lists)
-        index = Index(
-            keys,
-            splits=splits if any(splits) else None,
-            stamps=paths.joint_stamps(paths.file_stamps(self.root, keys), paths.file_stamps(self.root, targets)),
-            columns={"_target": Texts.of(targets), "_annotated": np.array(targets, object) != ""},
-        )
-        return self._finished(index, self.lists)
+        columns = {"_target": Texts.of(targets), "_annotated": np.array(targets, object) != ""}
+        return self._index(keys, splits, [paths.file_stamps(self.root, targets)], columns, self.lists)

@@ -16,7 +16,7 @@ from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.folders.file_lists import find_lists, lists_option
 from lightning_lazydata.sources.paired.base import USUAL_IMAGES, Counterparts, PairedFolders
-from lightning_lazydata.sources.paired.masks import MaskOptions
+from lightning_lazydata.sources.paired.masks import MaskOptions, mask_stamps
 from lightning_lazydata.sources.scans import decathlon_classes
 
 # The layout of Pascal VOC, which DAVIS and others follow. Each has its own folders for masks and lists.
@@ -81,16 +81,16 @@ class Segmentation(PairedFolders):
         photo = self.files.read(self.root, row["key"])
         sample: Sample = {"image": self._image(photo, row)}
         if path := row["_mask"]:
-            classes = int(row["_mask_classes"])
             try:
-                sample[self.meaning.field] = self.meaning.file(self.files.read(self.root, path, True), classes, photo)
+                mask = self.files.read(self.root, path, mask=True)
             except FileNotFoundError as error:
                 raise UnreadableError(
                     f"its mask {path} does not exist; if images with no object have none, set "
                     "data.source.missing_masks=empty"
                 ) from error
+            sample[self.meaning.field] = self.meaning.file(mask, int(row["_mask_classes"]), photo, row)
         elif self.may_lack:
-            sample[self.meaning.field] = self.meaning.empty(int(row["_mask_classes"]), photo)
+            sample[self.meaning.field] = self.meaning.empty(photo, row)
         return sample
 
     def scan(self) -> Index:
@@ -101,20 +101,16 @@ class Segmentation(PairedFolders):
         if voc or self.may_lack:
             # VOC's layout has masks for only some of its images.
             masks = [mask if (self.root / mask).is_file() else "" for mask in masks]
-        classes, columns, stamps = self.meaning.list_files(self.root, Texts.of(masks), self.files, self.root)
+        classes, columns = self.meaning.index_columns(
+            Texts.of(masks), lambda path: self.files.read(self.root, path, mask=True), self.root
+        )
         columns["_annotated"] |= self.may_lack
         if voc and lists != "" and len(videos := set(folders := [key.split("/")[-2] for key in keys])) > 1:
             # DAVIS has a folder for each video, whose frames are nearly copies of each other.
             columns[DRAW_GROUP] = hash_texts(folders)
             log.info("%s: a random split keeps each of its %d folders of frames together", self.root, len(videos))
-        index = Index(
-            keys,
-            classes=classes,
-            splits=splits if any(splits) else None,
-            stamps=paths.joint_stamps(paths.file_stamps(self.root, keys), *stamps),
-            columns=columns,
-        )
-        return self._finished(index, lists)
+        stamps = mask_stamps(self.root, columns["_mask"]), columns["_mask_classes"]
+        return self._index(keys, splits, stamps, columns, lists).with_meta(classes=classes)
 
     def _folders(self) -> tuple[str, str, dict[str, str]]:
         return (_VOC_IMAGES, masks, {"": ""}) if (masks := self._voc_masks()) else super()._folders()

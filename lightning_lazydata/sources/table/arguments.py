@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -25,7 +26,6 @@ from lightning_lazydata.sources.labels.parse import (
 from lightning_lazydata.sources.paired.masks import MaskOptions
 from lightning_lazydata.sources.table import checks, parquet
 from lightning_lazydata.sources.table.features import FeatureOptions
-from lightning_lazydata.sources.table.lists import LIST_COLUMNS
 from lightning_lazydata.sources.table.objects import ObjectColumns, box_format_of
 from lightning_lazydata.sources.table.templates import Template
 
@@ -80,7 +80,7 @@ class TableArguments(TextLabelSource, BoxSource):
         ignore_index: int | None = None,
         overlap: str | None = None,
         box_format: str | None = None,
-        fractions: bool = False,
+        unit: str = "auto",
         rle_order: str = "columns",
         rle_start: int | str = 1,
         image_size: Sequence[str] | bool | None = None,
@@ -100,10 +100,9 @@ class TableArguments(TextLabelSource, BoxSource):
             self.frame, root = parquet.frame_as_parquet(root), f"DataFrame({counted(len(root), 'row')})"
         self.root = config.absolute(root, "data.source.root")
         self._set_templates(image, mask, target, target_kind_option(target_kind))
-        self._set_options(
-            target_color=target_color_option(target_color), columns=tuple(_column_names(columns, "columns"))
-        )
-        self._set_box_options("classes" if rle is not None else False, fractions, drawn_on)
+        self._set_options(target_color=target_color_option(target_color), seeks_split=split is not False)
+        self._set_options(columns=tuple(_column_names(columns, "columns")))
+        self._set_box_options("classes" if rle is not None else False, unit, drawn_on)
         if (box_columns := _column_names(boxes, "boxes")) or rle is not None:
             if mask or target or (box_columns and rle is not None):
                 raise ConfigError("data.source has several of boxes, rle, mask and target. Keep one.")
@@ -123,21 +122,16 @@ class TableArguments(TextLabelSource, BoxSource):
                 )
             label, label_type, classes = self._set_labellers(types, classes)
         self.label, self.several_labels = _column_names(label, "label"), isinstance(config.plain(label), list | tuple)
-        self.key, self.group, self.split = (
-            _column_name(key, "key"),
-            _column_name(group, "group"),
-            _column_name(None if split is False else split, "split"),
-        )
-        self._set_options(seeks_split=split is not False)
+        self.key, self.group = _column_name(key, "key"), _column_name(group, "group")
+        self.split = _column_name(None if split is False else split, "split")
         self.text, self.extra = _column_name(text, "text"), _column_names(extra, "extra")
         self.features = FeatureOptions(
             _column_names(features, "features"), _column_names(categorical, "categorical"), standardize, missing
         )
         if leaked := [name for name in (*self.label, *self.labellers) if name in self.features.columns]:
             raise ConfigError(f"data.source.features has {leaked[0]!r}, which is the label. Take it out of features.")
-        self.in_place = bool(self.text or self.features.columns) and not (
-            self.image or self.mask or self.extra_files or self.objects
-        )
+        has_files = self.image or self.mask or self.extra_files or self.objects
+        self.in_place = bool(self.text or self.features.columns) and not has_files
         if taken := [name for name in self.extra if name in (*_RESERVED, *self.field_kinds) or name.startswith("_")]:
             raise ConfigError(
                 f"data.source.extra cannot have {taken[0]!r}: that name is kept for another field. Write it in another "
@@ -149,9 +143,8 @@ class TableArguments(TextLabelSource, BoxSource):
                 raise ConfigError("data.source.flag_values is for flags in columns. Give data.source.label as a list.")
         self._set_classes(classes, normalized_classes)
         kind = config.one_of(label_type, LABEL_TYPES, "data.source.label_type")
-        if label_separator is not None and (
-            not isinstance(label_separator, str) or not label_separator or kind == "regression"
-        ):
+        may_separate = isinstance(label_separator, str) and label_separator and kind != "regression"
+        if label_separator is not None and not may_separate:
             raise ConfigError(
                 f"data.source.label_separator cannot be {label_separator!r} here. Give the text between classes."
             )
@@ -168,10 +161,13 @@ class TableArguments(TextLabelSource, BoxSource):
             self.encoding = codecs.lookup(str(encoding)).name
         except LookupError as error:
             raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
-        dense = (
-            "segmentation" if self.mask or self.masks else "detection" if self.objects else "pairs" if target else None
-        )
-        self.preset = dense or ("plain" if self.in_place else "imagenet")
+        uses = {
+            "segmentation": self.mask or self.masks,
+            "detection": self.objects,
+            "pairs": target,
+            "plain": self.in_place,
+        }
+        self.preset = next(filter(uses.get, uses), "imagenet")
 
     def _set_templates(self, image: Any, mask: Any, target: Any, target_kind: str) -> None:
         extra_files = _image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
@@ -197,25 +193,13 @@ class TableArguments(TextLabelSource, BoxSource):
 
     def _options(self) -> dict[str, list[str]]:
         """The columns that each argument names."""
-        target = (extra_files := dict(self.extra_files)).pop("target", None)
+        options = defaultdict[str, list[str]](list)
+        for template in filter(None, [self.image, self.mask, *self.extra_files.values()]):
+            options[template.option] += template.columns
+        options |= {"features": self.features.columns, "label": list(self.labellers or self.label), "extra": self.extra}
         single = {"text": self.text, "key": self.key, "group": self.group, "split": self.split}
-        return {
-            "image": [
-                name for template in (self.image, *extra_files.values()) if template for name in template.columns
-            ],
-            "target": target.columns if target else [],
-            "mask": self.mask.columns if self.mask else [],
-            "features": self.features.columns,
-            "label": list(self.labellers or self.label),
-            **{option: [name] for option, name in single.items() if name},
-            "extra": self.extra,
-            **(self.objects.options() if self.objects else {}),
-        }
-
-    def _wanted(self) -> Sequence[str]:
-        named = [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
-        # JSON's first records may leave out a key that `kinds` names.
-        return [*named, *self.field_kinds] if "json" in self.root.suffix.lower() else named
+        options |= {option: [name] for option, name in single.items() if name}
+        return options | (self.objects.options() if self.objects else {})
 
 
 def _column_name(value: Any, option: str) -> str | None:

@@ -3,6 +3,7 @@
 Nothing here depends on the split, or on the table's other rows. Codes and statistics are fitted later.
 """
 
+import functools
 import math
 import numbers
 import re
@@ -18,7 +19,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import FeatureColumns
-from lightning_lazydata.sources.labels.cells import TextCell, parse_number
+from lightning_lazydata.sources.labels.cells import TextColumn, parse_number
 from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.sources.table.file import TableChunk
 
@@ -55,6 +56,9 @@ class FeatureOptions:
                 )
 
 
+NO_FEATURES = FeatureOptions([], [], False, "mean")
+
+
 class FeatureParser:
     """Parses the feature columns of one chunk after another.
 
@@ -83,15 +87,9 @@ class FeatureParser:
         parts = []
         for name in self._options.columns:
             texts, width = self._flat(name, chunk)
-
-            def refuse(text: str, fix: str, name: str = name, texts: list[str] = texts, width: int = width) -> NoReturn:
-                raise SourceError(
-                    f"{self._place}, row {chunk.rows[texts.index(text) // width]}: {name} is {text!r}. {fix}"
-                )
-
-            values = self._numbers(name, texts, refuse)
-            if values is None:
-                columns[f"_category:{name}"], columns[f"_category_hash:{name}"] = self._categories(texts)
+            refuse = functools.partial(_refuse, chunk, name, texts)
+            if (values := self._numbers(name, texts, refuse)) is None:
+                columns[f"_category:{name}"], columns[f"_category_hash:{name}"] = _categories(chunk.column(name))
                 values = np.full(len(texts), np.nan)
             elif self._decimal_comma:
                 self._check_marks(name, texts, refuse)
@@ -108,13 +106,13 @@ class FeatureParser:
         if not width and tuple not in set(map(type, cells)):
             return cells, 1
         for row, cell in zip(chunk.rows, cells, strict=True):
-            if name in self._options.categorical or (cell and _width(cell) != width):
+            if name in self._options.categorical or (cell and (len(cell) if isinstance(cell, tuple) else 0) != width):
                 wanted = f"{width} numbers" if width and name not in self._options.categorical else "one value"
                 raise SourceError(f"{self._place}, row {row}: {name} is {cell!r:.60}. Give {wanted} in every row.")
         self._kinds[name] = NUMBER
-        return [
-            text for cell in cells for text in (cell if cell and width else [cell or ""] * (width or 1))
-        ], width or 1
+        if not width:
+            return [cell or "" for cell in cells], 1
+        return [text for cell in cells for text in cell or [""] * width], width
 
     def _numbers(self, name: str, texts: list[str], refuse: Callable[[str, str], NoReturn]) -> Array | None:
         """The texts as float64, or None if the column holds categories."""
@@ -147,16 +145,16 @@ class FeatureParser:
                     other = next(iter(self._marks.values()))
                     refuse(text, f"But {other}. Write one decimal mark throughout, and no mark between thousands.")
 
-    def _categories(self, texts: list[str]) -> tuple[Texts, Array]:
-        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-        names = Texts.of(map(_category, places))
-        hashes = np.where(np.diff(names.offsets) > 0, hash_texts(names), np.uint64(0))
-        codes = np.fromiter(map(places.__getitem__, texts), np.int64, len(texts))
-        return names.take(codes), hashes[codes]
+
+def _refuse(chunk: TableChunk, name: str, texts: list[str], text: str, fix: str) -> NoReturn:
+    """Raises an error that names the first row with this text. `texts` are the column's, with lists flattened."""
+    chunk.file.column(name, texts, np.repeat(chunk.rows, len(texts) // len(chunk.rows)).tolist()).refuse(text, fix)
 
 
-def _width(cell: TextCell) -> int:
-    return len(cell) if isinstance(cell, tuple) else 0
+def _categories(column: TextColumn) -> tuple[Texts, Array]:
+    names = Texts.of(map(_category, column.texts()))
+    hashes = np.where(np.diff(names.offsets) > 0, hash_texts(names), np.uint64(0))
+    return names.take(column.codes), hashes[column.codes]
 
 
 def _category(text: str) -> str:

@@ -1,5 +1,7 @@
 """Tables with a row for each object: a box, or the run lengths of a mask. An image's rows become one sample."""
 
+import ast
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,14 +17,7 @@ from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
 from lightning_lazydata.sources.annotated.boxes import BoxSource
-from lightning_lazydata.sources.annotated.corners import (
-    ANGLES,
-    BOX_FORMATS,
-    CROWD_FLAGS,
-    corners_of,
-    crowd_of,
-    refuse_rotation,
-)
+from lightning_lazydata.sources.annotated.corners import ANGLES, BOX_FORMATS, CROWD_FLAGS, corners_of, read_flags
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.folders.paths import ImageHeader
 from lightning_lazydata.sources.labels.cells import (
@@ -43,6 +38,11 @@ _SIZE_COLUMNS = (("image_width", "image_height"), ("img_width", "img_height"), (
 _NO_OBJECT = ("-1", "no_box")
 #: What stands between the numbers of a cell. pandas writes a list of NumPy's as [np.float64(4.0), ...].
 _BETWEEN = re.compile(r"""np\.\w+\(|[\[\](),;'"]""")
+#: What stands between the boxes of a cell that marks where each ends.
+_NEXT_BOX = re.compile(r"[\])][\s,]*[\[(]")
+#: The keys of a box that is a dict, for the format `xyxy` and for the others.
+_CORNER_KEYS = (("xmin", "ymin", "xmax", "ymax"), ("x_min", "y_min", "x_max", "y_max"), ("x1", "y1", "x2", "y2"))
+_SIZE_KEYS = (("x", "y", "width", "height"), ("x", "y", "w", "h"), ("left", "top", "width", "height"))
 _FAR_CORNER = re.compile(r"m(ax|in)|right|bottom|end|[xy]_?([12]|br|rb)|(br|rb)_?[xy]", re.IGNORECASE)
 _RUNS = re.compile(r"(?:\d{1,12} \d{1,12}(?: |$))++", re.ASCII)
 #: The class of every object, in a table that has no label.
@@ -85,19 +85,24 @@ def box_format_of(columns: Sequence[str], given: str | None) -> str:
     return box_format
 
 
-class _Row(NamedTuple):
-    """What one row says. `shapes` has the corners of each of its boxes, or its run lengths."""
+class _Shape(NamedTuple):
+    """An object's corners or its run lengths, and its value for `_box_iscrowd`."""
 
-    shapes: list[Any]
+    value: Any
+    crowd: int = 0
+
+
+class _Row(NamedTuple):
+    shapes: list[_Shape]
     names: list[str]
-    crowd: int
+    #: The image's width and height, or nothing.
     size: tuple[int, ...]
 
 
 def gather(
-    source: BoxSource, columns: ObjectColumns, file: TableFile, listed: Index, photo: Callable[[Any], bytes] | None
+    source: BoxSource, columns: ObjectColumns, file: TableFile, listed: Index, photo: Callable[[Any], bytes]
 ) -> Index:
-    """The index of a table's images, from that of its rows. `photo` reads a row's image, if the table holds it."""
+    """The index of a table's images, from that of its rows. `photo` reads a row's image."""
     rows, of_image = list(_rows(columns, file)), defaultdict[str, list[int]](list)
     for number, path in enumerate(listed.columns["_image"]):
         of_image[path].append(number)
@@ -107,18 +112,19 @@ def gather(
     having = {split for split, own in zip(splits, owns, strict=True) if any(row.shapes for row in own)}
     if not having and not source.held_out:
         raise SourceError(f"{file.path} has no object in any row. To predict on it, leave out boxes, rle and label.")
-    builder = BoxIndexBuilder(source, (lambda number: ImageHeader.of(photo(images.row(number)))) if photo else None)
-    has_sizes = columns.image_size is not None or _are_image_sizes(owns)
+    is_embedded = "_image_column" in images.columns
+    builder = BoxIndexBuilder(source, (lambda row: ImageHeader.of(photo(images.row(row)))) if is_embedded else None)
+    has_sizes = columns.image_size is not None or _are_image_sizes(owns, bool(columns.boxes))
     for path, split, own in zip(of_image, splits, owns, strict=True):
         annotated = bool(having) and (split in having or split not in ("test", "predict"))
         size = own[0].size if has_sizes else None
         builder.add_image(path, split, size or None, annotated, fractions=bool(columns.rle) and not size)
-        objects = [(shape, name, row.crowd) for row in own for shape, name in zip(row.shapes, row.names, strict=False)]
-        for number, (shape, name, crowd) in enumerate(objects):
+        objects = (pair for row in own for pair in zip(row.shapes, row.names, strict=False))
+        for number, (shape, name) in enumerate(objects):
             if columns.rle:
-                builder.add_box(name, _WHOLE_IMAGE, place=Place.of(number, shape.encode()))
+                builder.add_box(name, _WHOLE_IMAGE, place=Place.of(number, shape.value.encode()))
             else:
-                builder.add_box(name, shape, crowd)
+                builder.add_box(name, *shape)
     # With a row for each class of each image, a class may have only empty cells.
     counted = (row for own in owns for row in own if row.shapes or (columns.rle and len(own) > 1))
     names = {name for row in counted for name in row.names}
@@ -126,7 +132,7 @@ def gather(
     index = builder.index(declared, stamps=images.columns["_stamp"])
     gathered = index.columns | images.columns | {name: index.columns[name] for name in ("_stamp", "_annotated")}
     if columns.rle:
-        gathered["_runs"] = Texts.of("\n".join(runs for row in own for runs in row.shapes) for own in owns)
+        gathered["_runs"] = Texts.of("\n".join(one.value for row in own for one in row.shapes) for own in owns)
     index = Index.of_columns(gathered, images.meta).with_meta(classes=index.classes)
     check_val_has_targets(index, file.path)
     if source.classes is None and not source.class_map:
@@ -151,9 +157,9 @@ def _first_rows(listed: Index, of_image: list[list[int]], file: TableFile) -> In
     return listed.take(np.array([rows[0] for rows in of_image]))
 
 
-def _are_image_sizes(images: Sequence[Sequence[_Row]]) -> bool:
+def _are_image_sizes(images: Sequence[Sequence[_Row]], has_boxes: bool) -> bool:
     """Whether columns such as `width` are about the image: they are the same in its rows, and not its boxes' sizes."""
-    boxes = [(row.size, box) for own in images for row in own for box in row.shapes if not isinstance(box, str)]
+    boxes = [(row.size, one.value) for own in images for row in own for one in row.shapes if has_boxes]
     are_box_sizes = boxes and all(size and abs(box[2] - box[0] - size[0]) <= 1 for size, box in boxes)
     return not are_box_sizes and all(row.size == own[0].size for own in images for row in own)
 
@@ -168,23 +174,18 @@ def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
     sizes = columns.image_size
     if sizes is None:
         sizes = next((pair for pair in _SIZE_COLUMNS if len(others(pair)) == len(pair)), ())
-    flags, angles = (others(CROWD_FLAGS), others(ANGLES)) if columns.boxes else ([], [])
-    file.flattened = set(columns.boxes)
-    for chunk in file.chunks([*named, *sizes, *flags, *angles]):
-        for column in map(chunk.column, angles):
-            if any(np.nan_to_num(column.number(str(cell)) or 0) for cell in column.cells):
-                refuse_rotation(file.path, f"the column {column.name!r}")
-        shapes: Sequence[list[Any]] = _runs(chunk.column(columns.rle)) if columns.rle else _boxes(chunk, columns)
+    flags = others((*CROWD_FLAGS, *ANGLES)) if columns.boxes else []
+    file.nested = set(map(file.own_name, columns.boxes))
+    for chunk in file.chunks([*named, *sizes, *flags]):
+        shapes = _runs(chunk.column(columns.rle)) if columns.rle else _boxes(chunk, columns)
         labels = chunk.column(columns.label) if columns.label else None
-        numbers = np.nan_to_num(
-            [chunk.column(name).numbers("Give pixels, or set data.source.image_size=false.") for name in sizes]
-        )
-        sides = np.asarray(numbers, np.int64).tolist()
+        numbers = [chunk.column(name).numbers("Give pixels, or set data.source.image_size=false.") for name in sizes]
+        sides = np.nan_to_num(numbers).astype(np.int64).tolist()
         for at, own in enumerate(shapes):
             names = _names(labels, chunk.cells[labels.name][at], len(own)) if labels else [_OBJECT] * len(own)
-            size = tuple(side[at] for side in sides if side[at])
-            crowd = crowd_of((flag, chunk.cells[flag][at]) for flag in flags)
-            yield _Row(own, names, crowd, size if len(size) == len(sides) else ())
+            size = tuple(side[at] for side in sides)
+            crowd = read_flags({flag: chunk.cells[flag][at] for flag in flags}, file.path)
+            yield _Row([one._replace(crowd=crowd) for one in own] if crowd else own, names, size if all(size) else ())
 
 
 def _names(labels: TextColumn, cell: TextCell, count: int) -> list[str]:
@@ -203,34 +204,55 @@ def _words(cell: TextCell) -> list[str]:
     return [] if len(words) == 1 and (is_missing(words[0]) or words[0] in _NO_OBJECT) else words
 
 
-def _runs(column: TextColumn) -> list[list[str]]:
+def _runs(column: TextColumn) -> list[list[_Shape]]:
     texts = [" ".join(_words(cell)) for cell in column.cells]
     for cell, text in zip(column.cells, texts, strict=True):
         if text and not _RUNS.fullmatch(text):
             column.refuse(cell, "Give pairs of a run's start and its length, or leave it empty.")
-    return [[texts[code]] if texts[code] else [] for code in column.codes.tolist()]
+    return [[_Shape(texts[code])] if texts[code] else [] for code in column.codes.tolist()]
 
 
-def _boxes(chunk: TableChunk, columns: ObjectColumns) -> list[list[Sequence[float]]]:
-    """The corners of each row's boxes."""
-    count, (first, *others) = BOX_FORMATS[columns.box_format], map(chunk.column, columns.boxes)
-    if others:
-        fix = "Give a number, or leave all of the box's cells empty."
-        rows = np.column_stack([column.numbers(fix) for column in (first, *others)])
-        if (partial := np.isnan(rows).any(axis=1) & ~np.isnan(rows).all(axis=1)).any() or rows.shape[1] != count:
-            raise SourceError(
-                f"{chunk.file.path}, row {chunk.rows[partial.argmax()]}: {some(list(columns.boxes))}. {fix}"
-            )
-        return [_corners([row], columns.box_format) for row in rows.tolist()]
-    boxes = []
-    for cell in first.cells:
-        numbers = np.array([first.number(word) for word in _words(cell)], float)
+def _boxes(chunk: TableChunk, columns: ObjectColumns) -> list[list[_Shape]]:
+    """Each row's boxes."""
+    box_format, (first, *others) = columns.box_format, map(chunk.column, columns.boxes)
+    if not others:
+        cells = [_in_cell(first, cell, box_format, chunk.file.path) for cell in first.texts()]
+        return [cells[code] for code in first.codes.tolist()]
+    fix = "Give a number, or leave all of the box's cells empty."
+    rows = np.column_stack([column.numbers(fix) for column in (first, *others)])
+    if (partial := np.isnan(rows).any(axis=1) & ~np.isnan(rows).all(axis=1)).any():
+        raise SourceError(f"{chunk.file.path}, row {chunk.rows[partial.argmax()]}: {some(list(columns.boxes))}. {fix}")
+    return [_shapes([row], box_format) for row in rows.tolist()]
+
+
+def _in_cell(column: TextColumn, cell: str, box_format: str, table: object) -> list[_Shape]:
+    """The boxes of a cell such as `[4, 4, 20, 20]`, `1 2 5 6;8 1 9 7` or `[{'x': 4, 'y': 4, 'w': 20, 'h': 20}]`."""
+    count, shapes = BOX_FORMATS[box_format], list[_Shape]()
+    parts = _dicts(column, cell, box_format, table) if "{" in cell else [(part, 0) for part in _NEXT_BOX.split(cell)]
+    for text, crowd in parts:
+        numbers = np.array([column.number(word) for word in _words(text)], float)
         if len(numbers) % count or np.isnan(numbers).any():
-            first.refuse(cell, f"Give {count} numbers for each box, as in [4, 4, 20, 20], or leave it empty.")
-        boxes.append(_corners(numbers.reshape(-1, count).tolist(), columns.box_format))
-    return [boxes[code] for code in first.codes.tolist()]
+            column.refuse(cell, f"Give {count} numbers for each box, as in [4, 4, 20, 20], or leave it empty.")
+        shapes += _shapes(numbers.reshape(-1, count).tolist(), box_format, crowd)
+    return shapes
 
 
-def _corners(boxes: list[list[float]], box_format: str) -> list[Sequence[float]]:
-    """The corners of these boxes, less those that only fill the cells of an image with no object: NaN, 0 or -1."""
-    return [corners_of(box, box_format) for box in boxes if max(box) > 0]
+def _dicts(column: TextColumn, cell: str, box_format: str, table: object) -> Iterator[tuple[str, int]]:
+    """For a cell of dicts, in JSON or as pandas writes them: the numbers of each box as text, and its crowd value."""
+    forms = _CORNER_KEYS if box_format == "xyxy" else _SIZE_KEYS
+    try:
+        given = json.loads(cell) if '{"' in cell else ast.literal_eval(cell)
+        boxes = [dict(box) for box in (given if isinstance(given, list) else [given]) if box]
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        column.refuse(cell, "Give a dict for each box, in JSON.")
+    for box in boxes:
+        if "original_width" in box:
+            column.refuse(cell, "These are Label Studio's boxes, in percent and with their classes. Export COCO.")
+        if not (keys := next((keys for keys in forms if box.keys() >= set(keys)), None)):
+            column.refuse(cell, f"For box_format={box_format}, give each box the keys {', '.join(forms[0])}.")
+        yield " ".join(str(box[key]) for key in keys), read_flags(box, table)
+
+
+def _shapes(boxes: list[list[float]], box_format: str, crowd: int = 0) -> list[_Shape]:
+    """These boxes, less those that only fill the cells of an image with no object: NaN, 0 or -1."""
+    return [_Shape(corners_of(box, box_format), crowd) for box in boxes if max(box) > 0]

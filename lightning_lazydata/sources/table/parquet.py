@@ -1,8 +1,6 @@
 """Reads Parquet as a table: one file, the shards of a Hugging Face data set, or a DataFrame."""
 
-import contextlib
 import functools
-import glob
 import io
 import json
 import os
@@ -19,11 +17,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import CacheError, ConfigError, MissingFileError, SourceError, UnreadableError, byte_size
 from lightning_lazydata.files.derived import Append, DiskArrays
 from lightning_lazydata.index.columns import ColumnWriter, Ragged
-from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders.own_splits import file_splits
-from lightning_lazydata.sources.folders.walk import nearest_folder, walk
-from lightning_lazydata.sources.labels.cells import TextCell
+from lightning_lazydata.sources.folders.walk import files_at, nearest_folder
 from lightning_lazydata.sources.table.file import CHUNK_ROWS, TableFile
 
 SUFFIXES = (".parquet", ".pq")
@@ -34,6 +30,7 @@ _GROUP_BYTES, _GROUP_ROWS, _UNPACKED_AT_ONCE = 32 << 20, 1024, 16
 # A cell is read whole, and only then is its size known. Before that, a giant one shows in how well it compressed.
 _MOST_CELL_BYTES, _MOST_COMPRESSION = 256_000_000, 1000
 _SHORT_BYTES = 32
+_TEXT_TYPE = re.compile(r"(dictionary<values=)?(large_)?string")
 
 #: A Parquet file, or its content.
 Shard = Path | bytes
@@ -46,21 +43,12 @@ def _opened(shard: Shard) -> Any:
 
 def find_shards(root: Path) -> dict[str, Shard]:
     """The Parquet files by their paths from the root's folder, or none if the table is in another format."""
-    folder = nearest_folder(root)
-    if root.is_dir():
-        if not (names := [name for name, _ in walk(str(root), "", SUFFIXES)]):
-            raise SourceError(f"data.source.root: {root} is a folder. Give the table's file.")
-    elif not root.exists() and glob.has_magic(str(root)):
-        found = glob.glob(str(root.relative_to(folder)), root_dir=folder)
-        names = sorted(Path(name).as_posix() for name in found if name.lower().endswith(SUFFIXES))
-        if not names:
-            raise MissingFileError(
-                f"data.source.root: {root} matches no Parquet file. Correct it; for other formats, give a "
-                "list of sources."
-            )
-    else:
-        names = [root.name] * (require(root).suffix.lower() in SUFFIXES)
-    return {name: require(folder / name) for name in names}
+    folder, names = nearest_folder(root), [name for name in files_at(root, SUFFIXES) if name.lower().endswith(SUFFIXES)]
+    if not names and not root.is_file():
+        raise MissingFileError(
+            f"data.source.root: {root} matches no Parquet file. Correct it; for other formats, give a list of sources."
+        )
+    return {name: folder / name for name in names}
 
 
 def is_frame(value: Any) -> bool:
@@ -96,8 +84,8 @@ class ParquetTable(TableFile):
     """The rows of some Parquet files, one after another. `path` is their file, folder or pattern, for messages."""
 
     def __init__(self, path: Path, shards: Mapping[str, Shard]) -> None:
-        self.path, self.shards, self.kind, self.delimiter, self._encoding = path, shards, "parquet", "", "utf-8"
-        self.findings = {}
+        super().__init__(path)
+        self.shards = shards
         self._splits = dict(zip(shards, file_splits(list(shards), path, shards=True), strict=False))
         with self._as_source_errors(), _opened(next(iter(shards.values()))) as file:
             self._schema, self._metadata = file.schema_arrow, file.metadata
@@ -109,26 +97,17 @@ class ParquetTable(TableFile):
 
     def image_columns(self) -> list[str]:
         """The columns of bytes, or of the `{bytes, path}` that Hugging Face keeps an image as."""
-        kinds = {field.name: str(field.type) for field in self._schema}
-        return [
-            name
-            for name, kind in kinds.items()
-            if kind.endswith(("binary", "binary_view")) or _has_bytes(self._schema, name)
-        ]
+        binary = {field.name for field in self._schema if str(field.type).endswith(("binary", "binary_view"))}
+        return [name for name in self._schema.names if name in binary or _has_bytes(self._schema, name)]
 
     def short_text_columns(self) -> list[str]:
-        def is_short(name: str) -> bool:
-            chunks = _chunks(self._metadata, name)
-            return all(chunk.total_uncompressed_size <= _SHORT_BYTES * (chunk.num_values + 64) for chunk in chunks)
-
-        texts = {
-            field.name for field in self._schema if re.match(r"(dictionary<values=)?(large_)?string", str(field.type))
-        }
-        return [name for name in super().short_text_columns() if name in texts and is_short(name)]
+        texts = [field.name for field in self._schema if _TEXT_TYPE.match(str(field.type))]
+        chunks = {name: _column_chunks(self._metadata, name) for name in super().short_text_columns() if name in texts}
+        return [name for name, own in chunks.items() if all(map(_has_short_cells, own))]
 
     def is_embedded(self, name: str) -> bool:
         """False for a column of `{bytes, path}` that has only paths."""
-        chunks = _chunks(self._metadata, _bytes_of(self._schema, name))
+        chunks = _column_chunks(self._metadata, _bytes_of(self._schema, name))
         return not all(chunk.statistics and chunk.statistics.null_count == chunk.num_values for chunk in chunks)
 
     def class_names(self, schema: Any = None) -> dict[str, list[str]]:
@@ -144,34 +123,31 @@ class ParquetTable(TableFile):
         except (TypeError, LookupError, ValueError, AttributeError):
             return {}
 
-    def _read(self, positions: list[int]) -> Iterator[tuple[list[int], list[list[TextCell]]]]:
+    def _chunks(self, positions: list[int]) -> Iterator[list[list[Any]]]:
         names, first = [self.columns[position] for position in positions], 1
         embedded = set(filter(self.is_embedded, self.images))
-        stored = {
-            name: f"{name}.path" if name in self.images else name for name in set(names) - {*embedded, SHARD_SPLIT}
-        }
+        stored = [f"{name}.path" if name in self.images else name for name in set(names) - {*embedded, SHARD_SPLIT}]
         for shard, content in self.shards.items():
-            with _naming(self.path, shard), _opened(content) as file:
+            with self._as_source_errors(shard), _opened(content) as file:
                 if lacking := set(names) - {*file.schema_arrow.names, SHARD_SPLIT}:
                     raise SourceError(f"{self.path}: {shard} has no column {min(lacking)!r}. Move that file away.")
                 _check_cell_sizes(file.metadata, names, self.path, first)
-                classes, start = self.class_names(file.schema_arrow), 0
-                for batch in file.iter_batches(CHUNK_ROWS, columns=list(stored.values()), use_threads=False):
+                classes, start = self.class_names() | self.class_names(file.schema_arrow), 0
+                for batch in file.iter_batches(CHUNK_ROWS, columns=stored, use_threads=False):
                     rows, cells = range(start, start := start + len(batch)), []
                     for name in names:
                         if name in embedded:
                             values: list[Any] = [f"{shard}:{row}" for row in rows]
                         elif name == SHARD_SPLIT:
                             values = [self._splits[shard]] * len(rows)
+                        elif name in self.images:
+                            values = _flat(batch.column(name)).to_pylist()
                         else:
                             values = batch.column(name).to_pylist()
-                        if name in self.images - embedded:
-                            values = [value and value["path"] for value in values]
-                        elif name == self.named:
-                            own = classes.get(name) or self.class_names()[name]
-                            values = [_name_of(value, own) for value in values]
-                        cells.append(self._cells(values, name))
-                    yield list(range(first, first := first + len(rows))), cells
+                        if name == self.named:
+                            values = [_name_of(value, classes[name]) for value in values]
+                        cells.append([self._cell(value, name) for value in values])
+                    yield [list(range(first, first := first + len(rows))), *cells]
 
 
 def _check_cell_sizes(metadata: Any, names: Collection[str], table: Path, first: int) -> None:
@@ -199,15 +175,8 @@ def _name_of(value: Any, names: Sequence[str]) -> Any:
     return names[value] if value >= 0 else None
 
 
-@contextlib.contextmanager
-def _naming(table: Path, shard: str) -> Iterator[None]:
-    try:
-        yield
-    except (SourceError, CacheError):
-        raise
-    except (ValueError, OSError) as error:
-        place = table if table.name == shard else f"{table}: {shard}"
-        raise SourceError(f"{place} cannot be read as a table ({error}). Fetch or save it again.") from error
+def _has_short_cells(chunk: Any) -> bool:
+    return bool(chunk.total_uncompressed_size <= _SHORT_BYTES * (chunk.num_values + 64))
 
 
 def _has_bytes(schema: Any, name: str) -> bool:
@@ -220,7 +189,7 @@ def _bytes_of(schema: Any, name: str) -> str:
     return f"{name}.bytes" if _has_bytes(schema, name) else name
 
 
-def _chunks(metadata: Any, column: str) -> list[Any]:
+def _column_chunks(metadata: Any, column: str) -> list[Any]:
     """The metadata of a column's part in each row group."""
     at = [metadata.schema.column(at).path for at in range(metadata.num_columns)].index(column)
     return [metadata.row_group(group).column(at) for group in range(metadata.num_row_groups)]
@@ -238,7 +207,7 @@ class _ImageColumn:
         self._shard, self._name, self._unpacked = shard, name, None
         with _opened(shard) as file:
             self._column = _bytes_of(file.schema_arrow, name)
-            chunks = _chunks(file.metadata, self._column)
+            chunks = _column_chunks(file.metadata, self._column)
         self._firsts = np.cumsum([0, *(chunk.num_values for chunk in chunks)])
         if any(chunk.total_uncompressed_size > _GROUP_BYTES or chunk.num_values > _GROUP_ROWS for chunk in chunks):
             subject = f"the images ({name}) of {shard if isinstance(shard, Path) else version}"
@@ -269,6 +238,7 @@ class _ImageColumn:
 
 
 def _flat(column: Any) -> Any:
+    """The one field that was read of a column of `{bytes, path}`. Any other column stays as it is."""
     return column.flatten()[0] if str(column.type).startswith("struct<") else column
 
 

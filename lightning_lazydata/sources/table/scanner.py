@@ -1,8 +1,9 @@
-"""The table scanner: one skip a table's file, a chunk of rows at a time, that makes the columns of an index."""
+"""The table scanner: one pass over a table's file, a chunk of rows at a time, that makes the columns of an index."""
 
 import array
 import contextlib
 import dataclasses
+import io
 import re
 import tempfile
 from collections import defaultdict
@@ -71,23 +72,21 @@ class TableScanner:
     def to_memory(self, file: TableFile) -> Index:
         """Scans the table into an index in memory."""
         blocks: dict[str, list[Any]] = defaultdict(list)
-        meta = self._scan(file, lambda name, block: blocks[name].append(block), _MemoryLabels)
+        meta = self._scan(file, lambda name, block: blocks[name].append(block), io.BytesIO)
         return Index.of_columns({name: _concatenated(blocks.pop(name)) for name in list(blocks)}, meta)
 
     def to_disk(self, file: TableFile, folder: Path, append: Append) -> Mapping[str, Any]:
         """Scans the table into `DiskArrays`, in memory that does not grow with its rows, unless it has extras."""
-        write = ColumnWriter(append)
         with contextlib.ExitStack() as stack:
+            meta = self._scan(
+                file, ColumnWriter(append), lambda: stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            )
+        return meta.to_stored()
 
-            def spooled(file: TableFile, scanner: TableScanner) -> _SpooledLabels:
-                return _SpooledLabels(file, scanner, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
-
-            return self._scan(file, write, spooled).to_stored()
-
-    def _scan(self, file: TableFile, write: _Write, collector: Callable[[TableFile, "TableScanner"], Any]) -> IndexMeta:
-        labels = collector(file, self)
+    def _scan(self, file: TableFile, write: _Write, new_spool: Callable[[], IO[bytes]]) -> IndexMeta:
+        labels = _Labels(file, self, new_spool())
         others = {
-            name: collector(file, dataclasses.replace(self, label=[name], labeller=own))
+            name: _Labels(file, dataclasses.replace(self, label=[name], labeller=own), new_spool())
             for name, own in self.labellers.items()
             if own and self.listed
         }
@@ -162,31 +161,8 @@ class TableScanner:
         return columns
 
 
-class _MemoryLabels:
-    """Collects the label cells of all rows in memory, and parses them at the end, when the classes can be known."""
-
-    def __init__(self, file: TableFile, scanner: TableScanner) -> None:
-        self._scanner, self._lines, self._splits = scanner, array.array("q"), list[str]()
-        self._columns = [file.column(name, [], self._lines) for name in scanner.label]
-
-    def add(self, chunk: TableChunk, splits: list[str], write: _Write) -> None:
-        self._lines.extend(chunk.rows)
-        self._splits += splits
-        for column in self._columns:
-            column.extend(chunk.cells[column.name])
-
-    def finish(self, write: _Write) -> list[str]:
-        """Writes the labels, if there are any, and returns the classes."""
-        labeller = self._scanner.labeller
-        if not labeller.has_labels(cell for column in self._columns for cell in column.cells):
-            return list(labeller.classes or ())
-        labels, classes = labeller(self._columns, self._scanner.several_labels, np.array(self._splits))
-        write("label", labels)
-        return classes
-
-
-class _SpooledLabels:
-    """As `_MemoryLabels`, for a table that may not fit in memory.
+class _Labels:
+    """Collects the label cells of all rows, and parses them at the end, when the classes can be known.
 
     Memory holds only the distinct combinations of a split and label cells. Each row's code for its combination waits
     in the file `spool`.

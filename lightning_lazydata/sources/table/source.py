@@ -20,8 +20,7 @@ from lightning_lazydata.index.groups import DRAW_GROUP, shared_file_groups
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.class_masks import RunLengths
-from lightning_lazydata.sources.annotated.instances import Segmentations
-from lightning_lazydata.sources.annotated.orientation import SAY_WHICH
+from lightning_lazydata.sources.annotated.orientation import SAY_WHICH, Canvas
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import field_file
 from lightning_lazydata.sources.derived_files import file_version
@@ -30,13 +29,13 @@ from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.folders.walk import nearest_folder
 from lightning_lazydata.sources.labels.cells import WHOLE_NUMBER
 from lightning_lazydata.sources.labels.classes import OTHERS
-from lightning_lazydata.sources.labels.parse import (
-    normalize_class_name,
-)
+from lightning_lazydata.sources.labels.parse import normalize_class_name
+from lightning_lazydata.sources.paired.masks import mask_stamps
 from lightning_lazydata.sources.table import checks, objects, parquet
 from lightning_lazydata.sources.table.arguments import TableArguments
-from lightning_lazydata.sources.table.file import TableFile
-from lightning_lazydata.sources.table.lists import LIST_COLUMNS, NAME_COLUMNS
+from lightning_lazydata.sources.table.delimited import LIST_COLUMNS, NAME_COLUMNS, DelimitedTable
+from lightning_lazydata.sources.table.features import NO_FEATURES
+from lightning_lazydata.sources.table.file import JSON_SUFFIXES, JsonTable, TableFile
 from lightning_lazydata.sources.table.parquet import ParquetTable
 from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
 from lightning_lazydata.sources.table.split_column import find_split_column
@@ -47,7 +46,7 @@ _FORMAT = 1
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 #: The index holds the paths of an extra field's files in the column `_file:<field>`.
-_FILE_COLUMN = "file:"
+_FILE_COLUMN = "_file:"
 
 
 class Table(TableArguments):
@@ -60,7 +59,7 @@ class Table(TableArguments):
     categories. `standardize` and `missing` (mean, keep or a number) apply to the numbers, and `categorical` lists the
     columns whose numbers are really categories. `columns` names those of a file that has no header.
 
-    With `boxes` or `rle`, a row is an object, and an image's rows are one sample. `box_format`, `fractions`,
+    With `boxes` or `rle`, a row is an object, and an image's rows are one sample. `box_format`, `unit`,
     `rle_order` and `rle_start` say how the numbers are meant, and `image_size` names the columns of the size that each
     image was annotated in. `overlap="planes"` gives a plane for each class.
     """
@@ -75,22 +74,27 @@ class Table(TableArguments):
         # What a DataFrame holds is in the stamps, as what a file holds is.
         return type(self), {name: value for name, value in vars(self).items() if name not in ("derived", "frame")}
 
-    def _content(self, path: str, row: Mapping[str, Any], field: str, is_image: bool = False) -> bytes:
-        """The bytes of one of a row's files: those of a file, or those embedded at `shard:row`."""
-        if column := row.get(f"_{field}_column"):
+    def _content(self, row: Mapping[str, Any], column: str = "_image") -> bytes:
+        """The bytes of the row's file whose path is in this column. One that the table holds has `shard:row` there."""
+        path = row[column]
+        if embedded := row.get(f"{column}_column"):
             name, _, number = path.rpartition(":")
             shard, version = self.frame or self.anchor / name, int(row["_shard_version"])
-            return parquet.read_embedded(shard, version, column, int(number), self.derived.folder)
+            return parquet.read_embedded(shard, version, embedded, int(number), self.derived.folder)
         try:
-            return self.files.read(self.anchor, path, mask=not is_image)
+            return self.files.read(self.anchor, path, mask=column not in self._image_columns().values())
         except FileNotFoundError as error:
             raise UnreadableError(f"{self.root.name}, row {row['_line']}: {path} does not exist") from error
 
     def image_files(self, row: Mapping[str, Any]) -> dict[str, Path]:
         if self.in_place or row.get("_shard_version"):
             return {}
-        paths = {name: row.get(f"_{_FILE_COLUMN}{name}") for name, kind in self.field_kinds.items() if kind == "image"}
-        return {name: self.anchor / path for name, path in (paths | {"image": row["_image"]}).items() if path}
+        return {name: self.anchor / row[column] for name, column in self._image_columns().items() if row.get(column)}
+
+    def _image_columns(self) -> dict[str, str]:
+        """The index's column for the paths of each field that is an image."""
+        extra = {name: _FILE_COLUMN + name for name, kind in self.field_kinds.items() if kind == "image"}
+        return extra | {"image": "_image"}
 
     def keys_are_positions(self, index: Index) -> Array:
         return np.broadcast_to(not self.key and (self.in_place or "_image_column" in index.columns), len(index))
@@ -99,38 +103,31 @@ class Table(TableArguments):
         sample: Sample = {"text": row["_text"]} if self.text else {}
         if self.in_place:
             return sample
-        photo = self._content(row["_image"], row, "image", is_image=True)
+        photo = self._content(row)
         sample["image"] = self._image(photo, row)
         if self.mask and row["_mask"]:
-            mask = self._content(row["_mask"], row, "mask")
-            sample[self.meaning.field] = self.meaning.file(mask, int(row["_mask_classes"]), photo)
+            mask = self._content(row, "_mask")
+            sample[self.meaning.field] = self.meaning.file(mask, int(row["_mask_classes"]), photo, row)
         if self.objects:
             sample |= self._objects(row, photo)
-        for name, kind in self.field_kinds.items():
-            if path := row.get(f"_{_FILE_COLUMN}{name}"):
-                data = self._content(path, row, _FILE_COLUMN + name, kind == "image")
-                sample[name] = field_file(self, name, data, path, row, self.target_color)
+        for name in self.field_kinds:
+            if path := row.get(column := _FILE_COLUMN + name):
+                sample[name] = field_file(self, name, self._content(row, column), path, row, self.target_color)
         return sample
 
-    def _shapes(
-        self, row: Mapping[str, Any], header: paths.ImageHeader, width: int, height: int, orientation: int
-    ) -> Segmentations | RunLengths:
+    def _shapes(self, row: Mapping[str, Any], header: paths.ImageHeader, canvas: Canvas) -> RunLengths:
         if header.orientation > 1 and row["_runs"] and self.drawn_on == "auto" and not row["_size"].any():
             raise UnreadableError(
                 f"its photo has an EXIF orientation, so its run lengths can be read in two ways. {SAY_WHICH}"
             )
         lines = row["_runs"].encode().splitlines()
         # `classes` may have left some out.
-        data = b"\n".join(lines[number] for number in row["_segmentations"][:, 0].tolist())
-        return RunLengths(data, width, height, orientation, self.run_code)
+        return RunLengths(b"\n".join(lines[at] for at in row["_segmentations"][:, 0].tolist()), canvas, self.run_code)
 
     def image_paths(self, index: Index) -> list[Iterable[str]]:
-        names = ["_image", *(f"_{_FILE_COLUMN}{name}" for name, kind in self.field_kinds.items() if kind == "image")]
-        folder = os.path.realpath(self.anchor)
-        columns = (
-            index.columns[name] for name in names if name in index.columns and f"{name}_column" not in index.columns
-        )
-        return [(os.path.normpath(os.path.join(folder, path)) for path in column) for column in columns]
+        folder, columns = os.path.realpath(self.anchor), index.columns
+        names = [name for name in self._image_columns().values() if name in columns and f"{name}_column" not in columns]
+        return [(os.path.normpath(os.path.join(folder, path)) for path in columns[name]) for name in names]
 
     def read_many(self, index: Index, rows: Array) -> dict[str, list[Any]]:
         return {"text": list(index.columns["_text"].take(rows))} if self.text else {}
@@ -142,100 +139,120 @@ class Table(TableArguments):
             # Other tables are spared being parsed twice.
             if b".nii" not in (file.read(1 << 16) + self.image.ending.encode()).lower():
                 return []
-        chunk = next(TableFile(self.root, self._wanted(), self.encoding).chunks(self.image.columns), None)
+        chunk = next(self._open().chunks(self.image.columns), None)
         return self.image.paths(chunk, PathResolver(self.anchor, self.files)) if chunk else []
 
-    def scan(self) -> Index:
-        if not (shards := {"DataFrame": self.frame} if self.frame else parquet.find_shards(self.root)):
-            long_cells = bool(self.text) or not self.in_place
-            file = TableFile(self.root, self._wanted(), self.encoding, long_cells, self.columns)
-            return self._with_declared(file)._scan(file)  # noqa: SLF001
-        file = ParquetTable(self.root, shards)
-        return self._with_declared(file)._with_metadata(file)._scan(file)  # noqa: SLF001
+    def _open(self) -> TableFile:
+        if shards := {"DataFrame": self.frame} if self.frame else parquet.find_shards(self.root):
+            return ParquetTable(self.root, shards)
+        wanted = [name for names in self._options().values() for name in names] or LIST_COLUMNS[:1]
+        if self.root.suffix.lower() in JSON_SUFFIXES:
+            return JsonTable(self.root, [*wanted, *self.field_kinds], self.encoding)
+        return DelimitedTable(self.root, wanted, self.encoding, self.columns)
 
-    def _with_declared(self, file: TableFile) -> "Table":
-        """A copy of the source in which each of the table's columns that `kinds` names holds paths of files."""
-        twin, extra_files = copy.copy(self), dict(self.extra_files)
+    def scan(self) -> Index:
+        # The file completes the arguments, but the source itself has to stay as it was given.
+        return Table._scan(copy.copy(self), self._open())
+
+    def _add_declared_files(self, file: TableFile) -> None:
+        """Reads each of the table's columns that `kinds` names as the paths of files."""
         for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
-            if name in (*extra_files, self.image_name, *self.meaning.field_kinds) or not file.has_column(name):
+            if name in (*self.extra_files, self.image_name, *self.meaning.field_kinds) or not file.has_column(name):
                 continue
             if not array_fields.has_pixels(kind := self.field_kinds[name]):
                 raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
             if kind == "image" and self.image and self.image.columns == [name]:
-                twin.image_name = name
+                self.image_name = name
             else:
-                extra_files[name] = Template(name, kind if kind in ("image", "mask") else "target")
-        twin.extra_files, twin.extra = extra_files, [name for name in self.extra if name not in extra_files]
-        return twin
+                template = Template(name, kind if kind in ("image", "mask") else "target")
+                self.extra_files = {**self.extra_files, name: template}
+        self.extra = [name for name in self.extra if name not in self.extra_files]
 
-    def _templates(self, image: Template | None) -> dict[str, Template]:
-        """Where each of a row's files is. The index has its path under this name, after an underscore."""
+    def _add_metadata(self, file: ParquetTable) -> None:
+        """Takes image columns, class names and splits from Parquet's metadata, where no argument gives them."""
+        images, names = file.image_columns(), file.class_names()
+        if not (self.image or self.mask or self.in_place) and len(images) == 1:
+            self.image, self.label = Template(images[0], "image"), self.label or list(names) * (len(names) == 1)
+        named = (name for template in self._templates().values() for name in template.columns)
+        file.images = set(map(file.own_name, filter(file.has_column, named))).intersection(images)
+        if not self.split and parquet.SHARD_SPLIT in file.columns:
+            self.split = parquet.SHARD_SPLIT
+        if len(self.label) != 1 or self.several_labels or self.labeller.kind == "regression":
+            return
+        column = file.columns[file.position(self.label[0], "data.source.label")]
+        given = {*(self.classes or ()), *(self.class_map.names if self.class_map else ())} - {OTHERS}
+        # Numbers in `classes` ask for the ids themselves, unless they are the names.
+        by_id = given and all(map(WHOLE_NUMBER.fullmatch, given)) and not given <= set(names.get(column, ()))
+        if column in names and not by_id:
+            classes = self.classes or list(map(normalize_class_name, names[column]))
+            file.named, self.labeller = column, replace(self.labeller, classes=classes)
+
+    def _check_columns(self, file: TableFile) -> None:
+        """Checks that the file has every column that is named. A list's columns are its image and label by default."""
+        if file.has_extra_columns and not self.labeller.separator:
+            raise SourceError(
+                f"{self.root} has no header, and over two columns. {NAME_COLUMNS} If all that follows a path is its "
+                "label, give [path, label]; if it is several labels, set data.source.label_separator."
+            )
+        if file.is_list and not self.in_place:
+            has_label = file.has_column(LIST_COLUMNS[1]) and not (self.mask or self.extra_files or self.objects)
+            self.image = self.image or Template(LIST_COLUMNS[0], "image")
+            self.label = self.label or [LIST_COLUMNS[1]] * has_label
+        elif not self.image and not self.in_place:
+            raise ConfigError(
+                f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
+                "one with the images' paths, or to a template such as 'images/{id}.jpg'; or set data.source.features "
+                "or data.source.text."
+            )
+        for option, names in self._options().items():
+            for name in names:
+                file.position(name, f"data.source.{option}")
+
+    def _templates(self) -> dict[str, Template]:
+        """Where each of a row's files is, by the index's column for its path."""
         extra_files = {_FILE_COLUMN + name: template for name, template in self.extra_files.items()}
-        return {field: one for field, one in {"image": image, "mask": self.mask, **extra_files}.items() if one}
+        return {name: one for name, one in {"_image": self.image, "_mask": self.mask, **extra_files}.items() if one}
 
     def _scan(self, file: TableFile) -> Index:
-        """Lists the table. It is called on a copy of the source, which it completes."""
-        label = self._checked_label(file)
-        unused_splits = None
+        self._add_declared_files(file)
+        if isinstance(file, ParquetTable):
+            self._add_metadata(file)
+        needs_labels, unused_splits = self.label and not self.held_out, None
+        self._check_columns(file)
         if self.seeks_split and not self.split and (self.columns or not file.is_list):
-            taken = [*label, *self.labellers, *filter(None, [self.group, self.objects.label if self.objects else None])]
+            taken = [name for option in ("label", "group") for name in self._options().get(option, ())]
             self.split, unused_splits = find_split_column(file, self._version(file), taken, self.derived)
             if self.split:
                 log.info("%s: the column %r gives the splits", self.root, self.split)
-        index = self._converted(file) if self.in_place else self._of_images(file, label)
+        index = self._converted(file) if self.in_place else self._of_images(file)
         for check, finding in file.findings.items():
             check.refuse(finding)
         index = index.with_meta(unused_splits=unused_splits) if unused_splits else index
         if self.objects:
-            is_embedded = "_image_column" in index.columns
-            photo = (lambda row: self._content(row["_image"], row, "image", True)) if is_embedded else None
-            index = objects.gather(self, self.objects, file, index, photo)
+            index = objects.gather(self, self.objects, file, index, self._content)
         if self.key or not self.in_place:
             check_keys(index, self.root)
         if self.objects:
             return index
-        if self.label and not index.columns.keys() & {"label", *index.meta.label_fields.values()}:
-            if not self.held_out:
-                raise SourceError(
-                    f"{self.root}: the column {some(list(self.labellers or self.label))} is empty in every row. Name "
-                    "another in data.source.label, or for a table to predict on, none."
-                )
-        elif self.several_labels and self.label and self.labeller.kind != "regression":
+        has_labels = index.columns.keys() & {"label", *index.meta.label_fields.values()}
+        if needs_labels and not has_labels:
+            raise SourceError(
+                f"{self.root}: the column {some(list(self.labellers or self.label))} is empty in every row. Name "
+                "another in data.source.label, or for a table to predict on, none."
+            )
+        if has_labels and self.several_labels and self.labeller.kind != "regression":
             index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
-        self._check_numbers(index, f"{self.root}: {some(label)}")
+        self._check_numbers(index, f"{self.root}: {some(self.label)}")
         checks.check_categories(index, self.features.categorical, self.root)
-        checks.check_named_labels(
-            index, [name for name, own in self.labellers.items() if own and own.classes], self.root
-        )
-        targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(label)
+        listed = [name for name, own in self.labellers.items() if own and own.classes]
+        checks.check_named_labels(index, listed, self.root)
+        targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(self.label)
         checks.log_unlabelled(index, " or ".join(targets), self.root)
         return self._finished(index)
 
     def _dense_fields(self) -> list[str]:
         """The extra maps and masks."""
         return [name for name in self.extra_files if self.field_kinds[name] != "image"]
-
-    def _with_metadata(self, file: ParquetTable) -> "Table":
-        """A copy of the source, completed from Parquet's metadata: image columns, class names and splits."""
-        twin, images, names = copy.copy(self), file.image_columns(), file.class_names()
-        if not (self.image or self.mask or self.in_place) and len(images) == 1:
-            twin.image = Template(images[0], "image")
-            twin.label = self.label or list(names) * (len(names) == 1)
-        for template in self._templates(twin.image).values():
-            for name in filter(file.has_column, template.columns):
-                file.images |= {file.columns[file.position(name)]}.intersection(images)
-        if not self.split and parquet.SHARD_SPLIT in file.columns:
-            twin.split = parquet.SHARD_SPLIT
-        if len(twin.label) != 1 or self.several_labels or self.labeller.kind == "regression":
-            return twin
-        column = file.columns[file.position(twin.label[0], "data.source.label")]
-        given = {*(self.classes or ()), *(self.class_map.names if self.class_map else ())} - {OTHERS}
-        # Numbers in `classes` ask for the ids themselves, unless they are the names.
-        by_id = given and all(map(WHOLE_NUMBER.fullmatch, given)) and not given <= set(names.get(column, ()))
-        if column in names and not by_id:
-            classes = self.classes or list(map(normalize_class_name, names[column]))
-            file.named, twin.labeller = column, replace(self.labeller, classes=classes)
-        return twin
 
     def for_trained(self, classes: Sequence[str]) -> "Table":
         # Earlier releases took the ids of one file's ClassLabel for its classes, so their checkpoints have those.
@@ -277,16 +294,13 @@ class Table(TableArguments):
         file.findings |= {Check(name): finding for name, finding in kept.meta.get("findings", {}).items()}
         return Index.load(kept.path)
 
-    def _of_images(self, file: TableFile, label: list[str]) -> Index:
+    def _of_images(self, file: TableFile) -> Index:
         """The index of a table of images. It depends on the image files too, so only features and text are cached."""
-        image, folder = self.image or Template(LIST_COLUMNS[0], "image"), self.anchor
-        no_contents: dict[str, Any] = {"features": replace(self.features, columns=[], categorical=[]), "text": None}
-        templates = self._templates(image)
-        files = {f"_{field}": template for field, template in templates.items()}
-        scanner = replace(self._scanner(), **no_contents, listed=True, label=label, files=files)
+        folder, files = self.anchor, self._templates()
+        scanner = replace(self._scanner(), features=NO_FEATURES, text=None, listed=True, files=files)
         listed = replace(scanner, resolve=PathResolver(folder, self.files)).to_memory(file)
         columns, meta = listed.columns, replace(listed.meta, image_name=self.image_name)
-        stamps = self._embed(file, templates, columns) if isinstance(file, ParquetTable) else []
+        stamps = self._embed(file, columns) if isinstance(file, ParquetTable) else []
         on_disk = {name: template for name, template in files.items() if f"{name}_column" not in columns}
         written = [path for name in on_disk for path in columns[name]]
         moved = moved_files(folder, written, self.files.any_extension, self.root)
@@ -294,7 +308,7 @@ class Table(TableArguments):
             if moved:
                 columns[name] = Texts.of(moved.get(path, path) for path in columns[name])
             template.check_any_exists(file, folder, columns[name], columns["_line"])
-        others = [columns[f"_{_FILE_COLUMN}{name}"] for name in self.extra_files if self.field_kinds[name] == "image"]
+        others = [columns[_FILE_COLUMN + name] for name in self.extra_files if self.field_kinds[name] == "image"]
         if (moved or others) and not self.key:
             keys = _keys(columns["_image"], others)
             columns |= {"key": keys, "_hash": hash_texts(keys)}
@@ -302,69 +316,38 @@ class Table(TableArguments):
         if images and (groups := shared_file_groups(images[0], images)) is not None:
             columns[DRAW_GROUP] = groups
         stamps += [paths.file_stamps(folder, columns[name]) for name in on_disk if name != "_mask"]
-        masks = columns.pop("_mask", None)
         if self.text or self.features.columns:
             contents = self._converted(file)
             stamps.append(contents.columns.pop("_stamp"))
             columns, meta = columns | contents.columns, replace(meta, features=contents.meta.features)
         if self.mask:
-            if "_mask" in on_disk:
-                classes, mask_columns, mask_stamps = self.meaning.list_files(folder, masks, self.files, self.root)
-            else:
-                rows = {path: row for row, path in enumerate(masks)}
-                classes = self.meaning.find_classes(
-                    masks, lambda path: self._content(path, listed.row(rows[path]), "mask"), self.root
-                )
-                mask_columns = {"_mask": masks, **array_fields.mask_columns(len(masks), classes)}
-                mask_stamps = [mask_columns["_mask_classes"]]
+            rows = {path: row for row, path in enumerate(columns["_mask"])}
+            classes, mask_columns = self.meaning.index_columns(
+                columns["_mask"], lambda path: self._content(listed.row(rows[path]), "_mask"), self.root
+            )
+            masks = columns.pop("_mask")
             columns, meta = columns | mask_columns, replace(meta, classes=classes)
-            stamps += mask_stamps
-        if dense := [np.diff(columns[f"_{_FILE_COLUMN}{name}"].offsets) > 0 for name in self._dense_fields()]:
+            stamps += [*([mask_stamps(folder, masks)] if "_mask" in on_disk else ()), columns["_mask_classes"]]
+        if dense := [np.diff(columns[_FILE_COLUMN + name].offsets) > 0 for name in self._dense_fields()]:
             dense += [columns["_annotated"]] if self.mask else [listed.labelled()] if "label" in columns else []
             columns["_annotated"] = np.all(dense, axis=0)
         columns["_stamp"] = paths.joint_stamps(*stamps)
         return Index.of_columns({name: columns[name] for name in (*_FIRST_COLUMNS, *columns) if name in columns}, meta)
 
-    def _embed(self, file: ParquetTable, templates: Mapping[str, Template], columns: dict[str, Any]) -> list[Array]:
+    def _embed(self, file: ParquetTable, columns: dict[str, Any]) -> list[Array]:
         """Adds the index's columns for images and masks that the table holds itself, and returns their stamps."""
-        stamps = []
-        for field, template in templates.items():
-            name = file.columns[file.position(template.columns[0])]
-            if name not in file.images or not file.is_embedded(name):
+        stamps, version_of = [], {name: parquet.shard_version(shard) for name, shard in file.shards.items()}
+        for column, template in self._templates().items():
+            if (name := file.own_name(template.columns[0])) not in file.images or not file.is_embedded(name):
                 continue
-            own = field.removeprefix(_FILE_COLUMN)
-            if self.files.loader if self.field_kinds.get(own, own) == "image" else self.files.mask_loader:
-                raise ConfigError(f"A loader reads files, but {self.root} holds each {own} itself. Leave it out.")
-            numbers = {shard: number for number, shard in enumerate(file.shards)}
-            owners = np.fromiter((numbers[path.rpartition(":")[0]] for path in columns[f"_{field}"]), np.int64)
-            versions = np.array(list(map(parquet.shard_version, file.shards.values())), np.uint64)[owners]
-            columns |= {f"_{field}_column": Texts.of([name]).take(0 * owners), "_shard_version": versions}
+            field = column.removeprefix(_FILE_COLUMN).removeprefix("_")
+            if self.files.loader if self.field_kinds.get(field, field) == "image" else self.files.mask_loader:
+                raise ConfigError(f"A loader reads files, but {self.root} holds each {field} itself. Leave it out.")
+            versions = np.fromiter((version_of[path.rpartition(":")[0]] for path in columns[column]), np.uint64)
+            columns |= {f"{column}_column": Texts.of([name] * len(versions)), "_shard_version": versions}
             # With `key`, a row keeps its name when it moves, so its place counts too.
-            stamps += [versions, hash_texts(columns[f"_{field}"]) | np.uint64(1)]
+            stamps += [versions, hash_texts(columns[column]) | np.uint64(1)]
         return stamps
-
-    def _checked_label(self, file: TableFile) -> list[str]:
-        """Checks that the file has every column that is named, and returns those of the label."""
-        options = self._options()
-        if file.has_extra_columns and not self.labeller.separator:
-            raise SourceError(
-                f"{self.root} has no header, and over two columns. {NAME_COLUMNS} If all that follows a path is its "
-                "label, give [path, label]; if it is several labels, set data.source.label_separator."
-            )
-        if file.is_list and not self.in_place:
-            options["image"] = options["image"] or [LIST_COLUMNS[0]]
-            has_label = file.has_column(LIST_COLUMNS[1]) and not (self.mask or self.extra_files)
-            options["label"] = options["label"] or [LIST_COLUMNS[1]] * has_label
-        elif not self.image and not self.in_place:
-            raise ConfigError(
-                f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
-                "one with the images' paths, or to a template such as 'images/{id}.jpg'; or set data.source.features "
-                "or data.source.text."
-            )
-        for option, names in options.items():
-            for name in names:
-                file.position(name, f"data.source.{option}")
-        return [] if self.objects else self.label or options["label"]
 
 
 def _keys(images: Texts, others: list[Texts]) -> Texts:

@@ -14,6 +14,8 @@ from lightning_lazydata.splits.names import SPLIT_CELLS
 _MOST_VALUES = 8
 _SPLIT_OF = {**SPLIT_CELLS, "eval": "val", "holdout": "test"}
 _SPLIT_HEADERS = ("split", "subset", "set", "partition", "usage")
+# fastai's tables mark a split with flags.
+_FLAG_HEADER = re.compile("is[ _]?(train|val|valid|validation|test)", re.IGNORECASE)
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 
 
@@ -30,7 +32,7 @@ def find_split_column(
         for name, values in _candidates(file).items():
             listing |= pack_texts(name, Texts.of(sorted(values)))
         derived.save_listing(subject, version, listing)
-    others = set(file.columns) - {file.columns[file.position(name)] for name in taken}
+    others = set(file.columns) - set(map(file.own_name, taken))
     found = {name: list(unpack_texts(name, listing)) for name in file.columns if name in listing and name in others}
     plain = [name for name, values in found.items() if all(value.lower() in SPLIT_CELLS for value in values)]
     if len(plain) == 1 or not found:
@@ -50,7 +52,7 @@ def _candidates(file: TableFile) -> dict[str, set[str]]:
     # The scan that follows reports what is wrong with the table.
     with contextlib.suppress(SourceError):
         first = next(file.chunks(values), None)
-        values = {name: set() for name in values if first and _may_be_splits(set(map(str, first.cells[name])))}
+        values = {name: set() for name in values if first and _may_be_splits(name, set(map(str, first.cells[name])))}
         for chunk in file.chunks(values) if values else ():
             for name, seen in values.items():
                 seen.update(map(str, chunk.cells[name]) if len(seen) <= _MOST_VALUES else ())
@@ -58,12 +60,13 @@ def _candidates(file: TableFile) -> dict[str, set[str]]:
 
 
 def _are_splits(name: str, values: set[str]) -> bool:
-    """Whether the values name two splits, or one under a header such as `split`. `control` and `test` alone do not."""
-    return _may_be_splits(values) and (len(_roles(values)) > 1 or name.lower() in _SPLIT_HEADERS)
+    """Whether the values name two splits, or their header says so. `control` and `test` alone do not."""
+    is_named = name.lower() in _SPLIT_HEADERS or _FLAG_HEADER.fullmatch(name)
+    return _may_be_splits(name, values) and bool(is_named or len(_roles(values)) > 1)
 
 
-def _may_be_splits(values: set[str]) -> bool:
-    return len(values) <= _MOST_VALUES and bool(_roles(values))
+def _may_be_splits(name: str, values: set[str]) -> bool:
+    return len(values) <= _MOST_VALUES and bool(_roles(values) or _FLAG_HEADER.fullmatch(name))
 
 
 def _roles(values: set[str]) -> set[str]:

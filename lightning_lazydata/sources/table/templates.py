@@ -12,8 +12,8 @@ from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.sources.folders.base import FileOptions
 from lightning_lazydata.sources.folders.paths import normalize_path, stem
 from lightning_lazydata.sources.folders.walk import entries, walk
+from lightning_lazydata.sources.table.delimited import NAME_COLUMNS
 from lightning_lazydata.sources.table.file import TableChunk, TableFile
-from lightning_lazydata.sources.table.lists import NAME_COLUMNS
 from lightning_lazydata.splits.named import without_decimal_zero
 
 # Not `str.format`, which would take a column named `file.name` for an attribute.
@@ -34,6 +34,10 @@ class Template:
         self._texts, self._widths = [str(piece) for piece in pieces[::3]], [int(width or 0) for width in pieces[2::3]]
 
     @property
+    def option(self) -> str:
+        return self._option
+
+    @property
     def ending(self) -> str:
         """The text after its last column."""
         return self._texts[-1]
@@ -50,7 +54,7 @@ class Template:
 
     def check_any_exists(self, table: TableFile, folder: Path, paths: Texts, lines: Array) -> None:
         """Raises if no row's file exists. A few missing ones are reported when they are read, and can be skipped."""
-        if any(paths) and not any(os.path.isfile(os.path.join(folder, path)) for path in paths if path):
+        if any(paths) and not any(os.path.exists(os.path.join(folder, path)) for path in paths if path):
             row = next(row for row, path in enumerate(paths) if path)
             advice = self._advice(folder, paths[row])
             if re.fullmatch(r"[\d ]+ \d+", paths[row]) and not table.is_list:

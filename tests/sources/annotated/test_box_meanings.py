@@ -40,6 +40,7 @@ def boxes(source):
     "annotation",
     [
         {"bbox": [24, 36, -8, -24]},
+        {"bbox": [16, 12, 8, 24], "rotation": "0", "angle": "", "theta": "0.0e-3"},
         {"bbox": [16, 12, 24, 36], "bbox_mode": 0},
         {"bbox": [16, 12, 24, 36], "bbox_mode": "BoxMode.XYXY_ABS"},
         {"bbox": [16, 12, 24, 36], "bbox_format": "xyxy"},
@@ -56,7 +57,7 @@ def test_a_coco_box_is_read_as_its_fields_say(tmp_path, annotation):
 @pytest.mark.parametrize(
     ("annotation", "message", "options"),
     [
-        ([0.25, 0.25, 0.125, 0.5], "fractions=true", {"fractions": True}),
+        ([0.25, 0.25, 0.125, 0.5], "unit=fractions", {"unit": "fractions"}),
         ([20, 24, 24, 8, 90], "box_format", {"box_format": "cxcywha"}),
         ({"bbox": [16, 12, 24, 36], "bbox_mode": "corners"}, "box_format", {"box_format": "xyxy"}),
     ],
@@ -89,11 +90,41 @@ def test_points_in_fractions_beside_a_box_in_pixels_are_refused(tmp_path, field)
 
 
 def test_an_export_without_its_annotations_is_not_trained_on(tmp_path):
-    source = one_image(tmp_path)
-    assert boxes(source) == {"a.png": []}
+    with pytest.raises(errors.SourceError, match="images and no annotations"):
+        whole(source := one_image(tmp_path))
+    assert by_key(dm := whole(source, accept="no_objects"))["a.png"]["boxes"].tolist() == []
+    assert len(dm.train_dataloader().dataset) == 1
+    assert list(unchanged({"predict": source}).keys("predict")) == ["a.png"]
     with pytest.raises(errors.SourceError, match="no training image has an object"):
-        whole(source).train_dataloader()
-    assert len(whole(source, accept="no_objects").train_dataloader().dataset) == 1
+        whole(one_image(tmp_path, [5, 5, 0, 0])).train_dataloader()
+
+
+def test_a_mask_that_was_painted_in_cvat_is_no_crowd(tmp_path):
+    mask = {"bbox": [0, 0, 1, 5], "iscrowd": 1, "segmentation": {"counts": [0, 5, 64 * 48 - 5], "size": [48, 64]}}
+    source = one_image(tmp_path, mask | {"attributes": {"occluded": False}}, mask) | {"masks": True}
+    assert by_key(dm := whole(source))["a.png"]["iscrowd"].tolist() == [0, 1]
+    assert dm.dataset("train")[0]["masks"].sum((1, 2)).tolist() == [5]
+
+
+def test_a_segmentation_without_its_box_and_a_class_without_a_name_are_refused(tmp_path):
+    with pytest.raises(errors.SourceError, match="bbox is all 0"):
+        whole(one_image(tmp_path, {"bbox": [0, 0, 0, 0], "segmentation": [[1, 1, 9, 1, 9, 9]]}))
+    with pytest.raises(errors.SourceError, match="category with no name"):
+        whole(one_image(tmp_path, [1, 1, 9, 9], categories=[(1, " ")]))
+
+
+def test_boxes_in_percent_are_refused_until_their_unit_is_given(tmp_path):
+    save_image(tmp_path / "a.png", noise(0, 200, 400))
+    triangle = {"segmentation": [[0, 0, 50, 0, 0, 50]], "keypoints": [12.5, 50, 2]}
+    written = [[12.5, 25, 25, 50], [50, 62.5, 50, 25], [0, 0, 6.25, 12.5]]
+    source = coco(tmp_path / "a.json", {"a.png": [{"bbox": box} | triangle for box in written]}, (400, 200))
+    with pytest.raises(errors.SourceError, match="unit=percent"):
+        whole(source)
+    assert boxes(source | {"unit": "pixels"})["a.png"][0] == [12.5, 25, 37.5, 75]
+    sample = by_key(whole(source | {"unit": "percent", "masks": True}))["a.png"]
+    assert sample["boxes"].tolist() == [[50, 50, 150, 150], [200, 125, 400, 175], [0, 0, 25, 25]]
+    assert sample["keypoints"][0].tolist() == [[50, 100, 2]]
+    assert sample["masks"][0].sum() == pytest.approx(200 * 100 / 2, rel=0.01)
 
 
 def test_keypoints_that_come_after_the_module_are_not_flipped_unswapped(tmp_path):

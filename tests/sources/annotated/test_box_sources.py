@@ -312,7 +312,7 @@ def test_voc_files_may_lie_beside_their_images_and_a_photo_without_one_is_for_pr
     part = "<part><name>hand</name><bndbox><xmin>3</xmin><ymin>3</ymin><xmax>4</xmax><ymax>4</ymax></bndbox></part>"
     xml = voc_xml(48, 40, [("élan", 1, 2, 9, 9)]).replace("<bndbox>", f"<difficult>1</difficult>{part}<bndbox>")
     write(tmp_path / "a.xml", f'<?xml version="1.0" encoding="iso-8859-1"?>{xml}'.encode("latin-1"))
-    with logged(r"no XML file for 1 image, left for predict: b\.png"):
+    with logged(r"no annotation file for 1 image, left for predict: b\.png"):
         dm = whole({"name": "voc", "root": tmp_path})
     (sample,) = by_key(dm).values()
     assert_objects(dm, sample, [("élan", 1, 2, 9, 9)])

@@ -50,6 +50,18 @@ def test_masks_among_class_folders_are_refused(tmp_path, photo, mask):
         whole(str(tmp_path))
 
 
+@pytest.mark.parametrize("extension", ["png", "tif"])
+def test_masks_are_found_by_their_pixels_where_no_name_tells(tmp_path, extension):
+    photos(tmp_path, *(f"x/{number}.{extension}" for number in range(20)))
+    for number in range(20):
+        save_image(tmp_path / f"y/{number}.{extension}", square(0) + np.uint8(number))
+    assert whole(str(tmp_path)).classes == ["x", "y"]
+    for number in range(20):
+        save_image(tmp_path / f"y/{number}.{extension}", np.roll(square(1), number))
+    with pytest.raises(errors.SourceError, match=rf"y/(\d+)\.{extension} looks like the mask of x/\1\."):
+        whole(str(tmp_path))
+
+
 def test_masks_of_another_size_than_their_photos_are_refused_too(tmp_path):
     for number in range(3):
         save_image(tmp_path / f"covid/images/{number}.png", noise(number, 50, 50))

@@ -74,3 +74,9 @@ def test_a_pose_is_not_taken_for_a_polygon(tmp_path):
     write(tmp_path / "labels/a.txt", "0 0.5 0.5 0.2 0.2 0.45 0.45 2 0.55 0.55 2")
     with pytest.raises(LazyDataError, match=r"line 1.*kpt_shape"):
         Yolo(tmp_path).scan()
+
+
+def test_a_label_file_may_end_in_capitals(tmp_path):
+    source = write_yolo(tmp_path, 2)
+    (tmp_path / "labels/001.txt").rename(tmp_path / "labels/001.TXT")
+    assert [len(boxes) for boxes in Yolo(source["root"]).scan().box_labels] == [1, 2]

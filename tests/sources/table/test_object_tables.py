@@ -5,6 +5,7 @@ import json
 
 import albumentations as A
 import numpy as np
+import pandas
 import pytest
 from support.annotated import by_key, save_turned, unchanged, whole, write
 from support.common import noise, save_image
@@ -52,7 +53,7 @@ FOUND = {"a.png": [("nut", 1, 2, 5, 6), ("bolt", 8, 1, 12, 7)], "b.png": [], "c.
         (
             "bbox",
             [".1875 .5 .25 .5", "", ".1875 .375 .125 .25", ".625 .5 .25 .75"],
-            {"box_format": "cxcywh", "fractions": True},
+            {"box_format": "cxcywh", "unit": "fractions"},
         ),
     ],
 )
@@ -72,6 +73,25 @@ def test_a_cell_may_have_several_boxes(tmp_path):
     assert boxes_of(whole(table(tmp_path, text, boxes="box", box_format="xyxy", label="c"))) == FOUND
     source = table(tmp_path, "file,box\na.png,1 2 5 6;8 1 12 7\n", boxes="box", box_format="xyxy")
     assert boxes_of(whole(source)) == {"a.png": [("object", 1, 2, 5, 6), ("object", 8, 1, 12, 7)]}
+
+
+@pytest.mark.parametrize("name", ["pandas.csv", "json.csv", "rows.json", "rows.parquet"])
+def test_a_box_may_be_a_dict(tmp_path, name):
+    boxes = [{"width": 4, "height": 4, "x": 1, "y": 2, "ignore": False}, {"x": 8, "y": 1, "width": 4, "height": 6}]
+    frame = pandas.DataFrame({"file": ["a.png", "b.png"], "box": [[boxes[0], boxes[1] | {"ignore": True}], []]})
+    source = table(tmp_path, frame.to_json(orient="records"), name, boxes="box", box_format="xywh")
+    if name.endswith(".csv"):
+        frame.assign(box=frame["box"].map(json.dumps if name == "json.csv" else str)).to_csv(tmp_path / name)
+    elif name.endswith(".parquet"):
+        frame.to_parquet(tmp_path / name)
+    assert boxes_of(dm := whole(source)) == {"a.png": [("object", 1, 2, 5, 6), ("object", 8, 1, 12, 7)], "b.png": []}
+    assert by_key(dm)["a.png"]["iscrowd"].tolist() == [0, 1]
+
+
+def test_a_cell_of_run_lengths_may_be_long(tmp_path):
+    save_image(tmp_path / "large.png", noise(0, 300, 300))
+    source = table(tmp_path, "file,r\nlarge.png," + " ".join(f"{start} 1" for start in range(1, 90_000, 2)), rle="r")
+    assert by_key(whole(source))["large.png"]["mask"].sum() == 45_000
 
 
 def test_columns_that_change_what_a_box_means_are_honoured(tmp_path):
@@ -99,9 +119,15 @@ def test_a_box_to_ignore_is_no_training_target(tmp_path):
         ("file,b\na.png,9 9 30 30\nb.png,20 1 40 5", {"boxes": "b", "box_format": "xyxy"}, "2 of 2 boxes lie outside"),
         ("file\na.png", {"boxes": ["XMin", "XMax", "YMin", "YMax"]}, "not in the order"),
         ("file,x0,y0,x1,y1\na.png,1,,3,4", {"boxes": ["x0", "y0", "x1", "y1"]}, "row 2: .* all of the box's cells"),
-        ("file,x0,y0,x1,y1\na.png,.1,.2,.3,.4", {"boxes": ["x0", "y0", "x1", "y1"]}, "fractions=true"),
+        ("file,x0,y0,x1,y1\na.png,.1,.2,.3,.4", {"boxes": ["x0", "y0", "x1", "y1"]}, "unit=fractions"),
         ("file,x0,y0,x1,y1,angle\na.png,1,2,3,4,30", {"boxes": ["x0", "y0", "x1", "y1"]}, "may be rotated"),
         ("file,b\na.png,1 2 3", {"boxes": "b", "box_format": "xywh"}, "row 2: b is '1 2 3'. Give 4 numbers"),
+        ("file,b\na.png," + "[1 2 3 4 1]" * 4, {"boxes": "b", "box_format": "xyxy"}, "Give 4 numbers"),
+        ("file;b\na.png;{'x': 1, 'y': 1, 'w': 2, 'h': 2}", {"boxes": "b", "box_format": "xyxy"}, "the keys xmin"),
+        ("file;b\na.png;{'x':1,'y':1,'w':2,'h':2,'angle':9}", {"boxes": "b", "box_format": "xywh"}, "may be rotated"),
+        ("file;b\na.png;{'x': 1, 'original_width': 16}", {"boxes": "b", "box_format": "xywh"}, "Label Studio"),
+        ("file;b\na.png;{x: 1", {"boxes": "b", "box_format": "xywh"}, "a dict for each box"),
+        ("a.png,1,2,5,6", {"boxes": CORNERS}, "if it has no header, set data.source.columns"),
         ("file,r,c\na.png,1 2,", {"rle": "r", "label": "c"}, "row 2: c is empty"),
         ("file,r\na.png,1 2 3", {"rle": "r"}, "row 2: r is '1 2 3'. Give pairs"),
         ("file,r\na.png,", {"rle": "r"}, "has no object"),
@@ -252,6 +278,15 @@ def test_a_list_of_several_numbers_is_refused_with_each_way_to_read_it(tmp_path)
 def test_each_row_of_a_list_may_end_with_its_delimiter(tmp_path):
     source = table(tmp_path, "a.png\tx\t1\t\nb.png\ty\t2\t\n", "list.txt", columns=["file", "label", "size"])
     assert whole(source).classes == ["x", "y"]
+
+
+@pytest.mark.parametrize("columns", [[], ["path", "label"]])
+def test_a_list_may_have_empty_cells_from_a_spreadsheet_but_no_title(tmp_path, columns):
+    source = table(tmp_path, lines := "a.png,x,\n,,\nb.png,y,\n", "list.txt", columns=columns) | {"image": None}
+    assert (list((dm := whole(source)).keys()), dm.classes) == (["a.png", "b.png"], ["x", "y"])
+    write(tmp_path / "list.txt", f"My photos\nMay 2024\n{lines}")
+    with pytest.raises(errors.SourceError, match="row 1 names no image"):
+        whole(source)
 
 
 def test_a_list_of_names_without_extensions_is_refused_by_its_columns(tmp_path):

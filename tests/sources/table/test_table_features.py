@@ -46,7 +46,6 @@ def features(dm, split):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(file, "CHUNK_BYTES", 4096)
     monkeypatch.setattr(file, "CHUNK_ROWS", 100)
     monkeypatch.setattr(lazy_columns, "BLOCK", 256)
     monkeypatch.setattr(scanner, "MOST_HASHES_SORTED", 512)
@@ -306,10 +305,9 @@ def test_each_of_many_categories_has_its_own_code(tmp_path):
     assert (features(dm, "train"), features(dm, "val")) == ([[n + 1] for n in range(3000)], [[0]] * 1000)
 
 
-@pytest.mark.usefixtures("small_chunks")
-def test_a_row_too_long_for_a_chunk_is_named_as_that(tmp_path):
-    with pytest.raises(SourceError, match=r"has a row of over 1\.28 kB"):
-        LazyDataModule(source(tmp_path, TABLE.replace("amber", "a" * 5000))).prepare_data()
+def test_a_row_of_any_length_is_read_whole(tmp_path):
+    dm = LazyDataModule(source(tmp_path, TABLE.replace("amber", "a" * 5_000_000)))
+    assert features(dm, "train") == features(LazyDataModule(source(tmp_path, TABLE)), "train")
 
 
 def test_a_column_of_ids_is_refused_as_categories(tmp_path, monkeypatch):

@@ -16,7 +16,9 @@ from support.training import our_warnings
 
 from lightning_lazydata import errors
 from lightning_lazydata.errors import SourceError
+from lightning_lazydata.sources import Table
 from lightning_lazydata.sources.table import file as table_file
+from lightning_lazydata.sources.table.delimited import DelimitedTable
 
 
 @pytest.fixture
@@ -138,10 +140,10 @@ def test_a_missing_file_or_mask_gives_its_row_and_can_be_skipped(table, tmp_path
 
 
 def test_rows_keep_their_numbers_across_chunks(table, monkeypatch):
-    monkeypatch.setattr(table_file, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(table_file, "CHUNK_ROWS", 64)
     rows = "".join(f"a,{number}\n" + " \n" * (number % 7 == 0) + "\n" * (number % 5 == 0) for number in range(300))
     lines = ["title", "id,y", *rows.split("\n")]
-    chunks = list(table_file.TableFile(Path(table("\n".join(lines))["root"]), ["y"], "utf-8").chunks(["y"]))
+    chunks = list(DelimitedTable(Path(table("\n".join(lines))["root"]), ["y"], "utf-8").chunks(["y"]))
     found = [(row, cell) for chunk in chunks for row, cell in zip(chunk.rows, chunk.cells["y"], strict=True)]
     assert len(chunks) > 3
     assert found == [(number, line[2:]) for number, line in enumerate(lines, 1) if line.startswith("a,")]
@@ -284,9 +286,21 @@ def test_a_changed_label_redoes_no_pixels(tmp_path, caplog):
 
 
 def test_a_missing_table_library_gives_the_install_command(table, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    assert len(whole(table(CLEAN, **COLUMNS)).keys()) == 4
     with pytest.raises(errors.MissingExtraError, match="pip install pyarrow"):
-        whole(table(CLEAN, **COLUMNS))
+        whole(table(CLEAN, name="t.parquet", **COLUMNS))
+
+
+def test_a_column_of_flags_for_validation_is_not_split_at_random(tmp_path):
+    root = write(tmp_path / "t.csv", "text,is_valid\n" + "".join(f"t{n},{n > 15}\n" for n in range(20)))
+    with pytest.raises(SourceError, match="splits of its own in the column 'is_valid'"):
+        module({"name": "table", "root": root, "text": "text"}).keys()
+
+
+def test_a_rule_of_dashes_is_no_row_and_quoted_text_stays_as_it_is(tmp_path):
+    (root := tmp_path / "t.csv").write_bytes(b'y,text\r\n---,-\r\na, "one,\r\ntwo"\r\n')
+    assert list(Table(root, text="text", label="y").scan().columns["_text"]) == ["one,\r\ntwo"]
 
 
 def test_real_photos_listed_in_a_table_are_those_of_their_rows(real_data, tmp_path):
