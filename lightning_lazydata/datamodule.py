@@ -1,5 +1,6 @@
 """`LazyDataModule`: the public arguments, Lightning's hooks and the loaders. `state/` does their work."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -128,6 +129,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
         settings = arguments.parse_settings(given)
         checkpoint.save_arguments(self, given)
+        self._saved = copy.deepcopy(dict(self.hparams))
         self._logged = logged.LoggedSettings(given)
         self.module_state = ModuleState(settings, self)
 
@@ -178,7 +180,11 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         # A subclass may set one before it calls `__init__`, whose argument then holds.
         if hasattr(self, "module_state"):
             self.module_state.set_loading(**sizes)
-            self.hparams.update(sizes)
+            self._save(sizes)
+
+    def _save(self, arguments: dict[str, Any]) -> None:
+        self.hparams.update(arguments)
+        self._saved |= copy.deepcopy(arguments)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -194,7 +200,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         # One that is set before the fit has its loader, as in `setup`, is set again by a resumed run.
         is_under_way = (trainer := state.epochs.fitting) is not None and trainer.train_dataloader is not None
         state.set_in_fit = {"config": saved["pipeline"], "steps": repr(steps)} if is_under_way else None
-        self.hparams.update(saved)
+        self._save(saved)
 
     def prepare_data(self) -> None:
         """Lists the source, and builds what the cache lacks."""
@@ -234,6 +240,10 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
 
         All but the training loader keep the order of `keys(split)`. With `keys`, it serves those samples in that order.
         """
+        # A subclass may keep values of its own there.
+        for name, saved in self._saved.items() if type(self) is LazyDataModule else ():
+            if self.hparams.get(name) != saved:
+                raise ConfigError(f"Editing dm.hparams.{name} would change nothing. Pass {name} to LazyDataModule.")
         return cast(Loader, loaders.make_loader(self.module_state, split, stage, keys))
 
     def select(self, keys: Iterable[str] | None = None, weights: Any = None) -> None:

@@ -33,7 +33,7 @@ class CombinedLoader(DataLoader[Any]):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        next(iter(self.loaders.values())).load_state_dict(state)
+        """See `Loader.state_dict`."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         first, *others = self.loaders.values()

@@ -65,18 +65,15 @@ class LoaderOptions(system.CloudPickleMixin):
         if not isinstance(self.timeout, numbers.Real) or self.timeout < 0:
             raise ConfigError(f"data.timeout cannot be {self.timeout!r}. Give seconds, or 0 for none.")
         if isinstance(self.multiprocessing_context, str):
-            config.one_of(
-                self.multiprocessing_context,
-                torch.multiprocessing.get_all_start_methods(),
-                "data.multiprocessing_context",
-            )
+            methods = torch.multiprocessing.get_all_start_methods()
+            config.one_of(self.multiprocessing_context, methods, "data.multiprocessing_context")
 
     def workers(self, steps: int, batch_bytes: Callable[[], int], ranks_on_node: int) -> int:
         """The number of workers for a pass of so many steps: the given one, or for `auto`, what the machine allows."""
         if isinstance(self.num_workers, int):
             if self.num_workers and not system.can_start_workers():
                 warn(
-                    f"data.num_workers={self.num_workers} is passed over: workers cannot start in a daemon process, "
+                    f"data.num_workers={self.num_workers} is not used: workers cannot start in a daemon process, "
                     "or on Linux without /dev/shm. Batches are the same, but made in this process."
                 )
                 return 0
@@ -84,9 +81,8 @@ class LoaderOptions(system.CloudPickleMixin):
         if steps < 2 or not system.can_start_workers():
             return 0
         forked = system.process_context(self.multiprocessing_context).get_start_method() == "fork"
-        each = (_FORKED_WORKER_BYTES if forked else system.SPAWNED_WORKER_BYTES) + (
-            self.prefetch_factor + 2
-        ) * batch_bytes()
+        idle = _FORKED_WORKER_BYTES if forked else system.SPAWNED_WORKER_BYTES
+        each = idle + (self.prefetch_factor + 2) * batch_bytes()
         # A quarter of the memory for each of the training and validation loaders leaves half for the model.
         affordable = system.usable_memory() // (4 * each * ranks_on_node)
         return max(1, min(system.cpus_for_each(ranks_on_node), affordable, steps, _MOST_AUTO_WORKERS))

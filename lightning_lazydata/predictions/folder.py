@@ -1,7 +1,7 @@
 """The folder of a `PredictionWriter`, where only a complete run replaces an earlier one's files.
 
-A run writes into a subfolder of its own, and moves its files up once it has predicted every sample. A note in the
-folder says which samples its files are of.
+A run writes into a subfolder of its own, and moves its files up once it has predicted every sample. If a move fails,
+the earlier files are put back. A note in the folder says which samples its files are of.
 """
 
 import contextlib
@@ -73,32 +73,33 @@ class OutputFolder:
         """Moves the run's files into the folder."""
         if not (names := self.files.close()):
             return
-        draft, replaced = self.files.folder, {*self._outdated(), *names}
+        draft, old = self.files.folder, {*self._outdated(), *filter(self._is_ours, names)}
         if RESULTS in names and self._is_ours(SEGMENTATIONS):
-            replaced.add(SEGMENTATIONS)
-        if MASKS in replaced and self._is_ours(MASKS):
-            self._remove_masks()
-        for mask in list(filter(Path.is_file, draft.glob(f"{MASK_FOLDER}/**/*"))):
-            (target := self._path / mask.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
-            mask.replace(target)
-        for name in replaced:
-            if name in names:
-                (draft / name).replace(self._path / name)
-            else:
-                (self._path / name).unlink()
-        write_json(self._path / _NOTE, {"format": 1, "keys": self._keys})
+            old.add(SEGMENTATIONS)
+        write_json(draft / _NOTE, {"format": 1, "keys": self._keys})
+        masks = [str(mask.relative_to(draft)) for mask in draft.glob(f"{MASK_FOLDER}/**/*") if mask.is_file()]
+        old_masks = self._listed_masks() if MASKS in old else []
+        with contextlib.ExitStack() as undo:
+            # `masks.csv` leaves first and arrives last, so that it never lists the masks of another run. Any other
+            # table stays until the new one takes its place, in one step.
+            for name in (*old, *old_masks):
+                stays = name in names and name != MASKS
+                _move(self._path / name, draft / "replaced" / name, undo, stays)
+            for new in (*masks, *names, _NOTE):
+                _move(draft / new, self._path / new, undo)
+            undo.pop_all()
         shutil.rmtree(draft)
+        for folder in {(self._path / mask).parent for mask in old_masks}:
+            with contextlib.suppress(OSError):
+                os.removedirs(folder)
         log.info("wrote %s in %s", " and ".join(names), self._path)
 
-    def _remove_masks(self) -> None:
-        """Removes the masks that `masks.csv` lists, and the folders that are then empty."""
+    def _listed_masks(self) -> list[str]:
+        """The files in the masks' folder that `masks.csv` lists."""
         with (self._path / MASKS).open(newline="", encoding="utf-8") as file:
             listed = {row[-1] for row in csv.reader(file) if row}
-        for path in sorted(self._path.glob(f"{MASK_FOLDER}/**/*"), reverse=True):
-            if path.relative_to(self._path).as_posix() in listed:
-                path.unlink()
-            elif path.is_dir() and not path.is_symlink() and not any(path.iterdir()):
-                path.rmdir()
+        present = (path.relative_to(self._path).as_posix() for path in self._path.glob(f"{MASK_FOLDER}/**/*"))
+        return [name for name in present if name in listed]
 
     def close(self) -> None:
         """Lets go of the folder. What has not been published stays in the run's subfolder, until the next run."""
@@ -106,6 +107,15 @@ class OutputFolder:
             if self.files.close():
                 log.info("not every sample was predicted, so the files stay in %s", self.files.folder)
             self.files.folder.rmdir()
+
+
+def _move(source: Path, target: Path, undo: contextlib.ExitStack, copies: bool = False) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if copies:
+        shutil.copy2(source, target)
+    else:
+        source.replace(target)
+    undo.callback(target.replace, source)
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:

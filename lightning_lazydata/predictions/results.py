@@ -35,13 +35,11 @@ class Prediction(NamedTuple):
     row: int
     #: The cells of a table's row, with their headings.
     cells: list[tuple[str, Any]] | None = None
-    #: A mask's file, or the run lengths of each class.
-    mask: MaskImage | dict[str, str] | None = None
+    #: By its key, the file or the run lengths of each mask. A clip has one for each frame.
+    masks: dict[str, MaskImage | dict[str, str]] | None = None
     #: A patch's class ids or scores, and the part of it that the model has seen.
     patch: tuple[Array, tuple[slice, ...]] | None = None
     results: list[dict[str, Any]] | None = None
-    #: For a clip, the `mask` of each frame by its key.
-    frames: dict[str, MaskImage | dict[str, str]] | None = None
 
 
 def per_sample(outputs: Any, count: int, labels: Collection[str] = ()) -> list[Any]:
@@ -129,7 +127,7 @@ class PredictionConverter:
         if given.ndim < 2 and given.dtype.kind in "biufU":
             return Prediction(row, cells=self._cells(row, given))
         if "planes" in self._targets:
-            return Prediction(row, mask=self._planes(row, given))
+            return Prediction(row, masks={self.index.keys[row]: self._planes(row, given)})
         axes = self._state.settings.schema.axes
         given = given[0] if given.ndim == axes + 1 and len(given) == 1 else given
         if given.dtype.kind not in {axes: "biu", axes + 1: "f"}.get(given.ndim, ""):
@@ -145,20 +143,21 @@ class PredictionConverter:
             # A copy, since the stitcher keeps it, and it may be a view of a whole batch.
             return Prediction(row, patch=(undone(given).copy(), placement.region))
         else:
-            ids = np.full(placement.source, self.inverse.fill, np.int32)
-            # A class at a time, since the scores of all at the source's size may not fit into memory.
-            best, seen = np.full(ids[placement.region].shape, -np.inf, given.dtype), ids[placement.region]
-            for number, plane in enumerate(given):
-                scores = undone(plane)[placement.region]
-                np.copyto(seen, number, where=scores > best)
-                np.maximum(best, scores, out=best)
-            ids = self.storable(ids)
+            ids = self.storable(self._highest(given, placement))
         if self.grid:
             return Prediction(row, patch=(ids, placement.region))
-        if self._is_clip:
-            frames = zip(self.inverse.frames(row), ids, strict=True)
-            return Prediction(row, frames={key: self.encoded(frame, row) for key, frame in frames if key})
-        return Prediction(row, mask=self.encoded(ids, row))
+        masks = zip(self.inverse.frames(row), ids, strict=True) if self._is_clip else [(self.index.keys[row], ids)]
+        return Prediction(row, masks={key: self.encoded(mask, row) for key, mask in masks if key is not None})
+
+    def _highest(self, scores: Array, placement: Placement) -> Array:
+        """The best class at each pixel of the source. A class at a time, since all may not fit into memory."""
+        ids = np.full(placement.source, self.inverse.fill, np.int32)
+        best, seen = np.full(ids[placement.region].shape, -np.inf, scores.dtype), ids[placement.region]
+        for number, plane in enumerate(scores):
+            undone = self.inverse.undone(placement, "mask", plane)[placement.region]
+            np.copyto(seen, number, where=undone > best)
+            np.maximum(best, undone, out=best)
+        return ids
 
     def encoded(self, ids: Array, image: int) -> MaskImage | dict[str, str]:
         """A mask as a PNG file, as the run lengths of each class but the background, or for a volume as NIfTI."""
@@ -282,16 +281,14 @@ class PredictionCollector:
         self.count = 0
 
     def add(self, prediction: Prediction) -> None:
-        row, cells, mask, patch, results, frames = prediction
+        row, cells, masks, patch, results = prediction
         self.count += 1
         if cells is not None:
             headings, values = zip(("key", self._index.keys[row]), *cells, strict=True)
             self.files.add_row(headings, values)
-        elif mask is not None:
-            self.files.add_mask(self._index.keys[row], mask)
-        elif frames is not None:
-            for key, frame in frames.items():
-                self.files.add_mask(key, frame)
+        elif masks is not None:
+            for key, mask in masks.items():
+                self.files.add_mask(key, mask)
         elif self._converter.grid:
             self._add_patch(row, patch or (results,), self._converter.grid.size)
         else:

@@ -159,6 +159,10 @@ def test_setting_an_argument_that_cannot_change_is_refused(photos):
     for name, value in (("num_workers", 2), ("split", {"val": 0.5})):
         with pytest.raises(ConfigError, match=f"Setting dm.{name} would change nothing"):
             setattr(dm, name, value)
+    assert dm.train_dataloader().batch_size == 4
+    dm.hparams.batch_size = 8
+    with pytest.raises(ConfigError, match=r"dm\.hparams\.batch_size would change nothing"):
+        dm.train_dataloader()
 
 
 def test_a_subclass_may_own_the_name_of_an_argument(photos):

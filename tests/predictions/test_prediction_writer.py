@@ -1,8 +1,11 @@
 """`PredictionWriter`, under a real Trainer and with a model that predicts the ground truth."""
 
 import csv
+import errno
 import json
 import tracemalloc
+from pathlib import Path
+from unittest import mock
 
 import albumentations as A
 import numpy as np
@@ -255,6 +258,15 @@ def test_only_a_complete_run_over_the_same_keys_replaces_files(tmp_path, answer)
     assert len(list(out.glob("*.partial"))) == 1
     with pytest.raises(ConfigError, match=r"other samples.*overwrite=True"):
         write(out, second, lambda _: 1 / 0)
+    assert contents(out) == good
+
+    def replace(file, target, replace=Path.replace):
+        if target == out / ".predictions.json":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(file, target)
+
+    with mock.patch.object(Path, "replace", replace), pytest.raises(ConfigError, match="No space left"):
+        write(out, second, lambda _: answer(2), overwrite=True)
     assert contents(out) == good
 
     assert good != contents(write(out, first, lambda _: answer(2))) and not list(out.glob("*.partial"))

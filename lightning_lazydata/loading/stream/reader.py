@@ -167,11 +167,9 @@ class StreamReader:
         return shard, b"".join(map(digest, samples))
 
     def _own(self, items: Iterator[Numbered]) -> Iterator[list[Numbered]]:
-        shard_info = self.shard_info
-        rank, world = (0, 1) if shard_info.sharded_by else (shard_info.rank, shard_info.world)
-        worker, workers = (
-            (0, 1) if shard_info.sharded_by in ("workers", "both") else (shard_info.worker, shard_info.workers)
-        )
+        info = self.shard_info
+        rank, world = (0, 1) if info.sharded_by else (info.rank, info.world)
+        worker, workers = (0, 1) if info.sharded_by in ("workers", "both") else (info.worker, info.workers)
         steps = _steps(items, self.config.batch_size, world, self.config.drop_last)
         return (step[rank::world] for step in itertools.islice(steps, worker, None, workers))
 

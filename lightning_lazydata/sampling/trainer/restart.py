@@ -121,7 +121,7 @@ class ExactResume(RunCallback):
                 self.stop = stop
                 self.replace(epoch, "reset", functools.partial(_go_on, trainer, stop, epoch.max_steps), once=True)
                 # After the last step, its validation and the epoch's end hooks are still due.
-                epoch.max_steps += at_limit
+                epoch.max_steps += trainer.max_steps == trainer.global_step
             if fetcher := trainer.fit_loop._data_fetcher:
                 # `estimated_stepping_batches` has begun a stream's pass before the counts were restored.
                 iter(fetcher)
