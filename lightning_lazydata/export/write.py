@@ -24,7 +24,7 @@ from lightning_lazydata.files.atomic import PARTIAL
 from lightning_lazydata.files.cache_paths import EXPORTING
 from lightning_lazydata.pipeline import presets
 from lightning_lazydata.pipeline.pipeline import Pipeline
-from lightning_lazydata.samples.originals import ORIGINAL_SIZE, OriginalSizes
+from lightning_lazydata.samples.originals import ORIGINAL_SIZE, SCAN_HEADER, OriginalSizes, scan_headers
 from lightning_lazydata.shards.format import checksum, size_in
 from lightning_lazydata.shards.manifest import MANIFEST, NAME, ExportManifest, is_manifest
 from lightning_lazydata.shards.transfer import ExportLocation
@@ -77,10 +77,10 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
         if copies:
             packer.pack_copies(copies, splits["train"])
         first = samples.read(int(next(iter(splits.rows.values()))[0])) if packer.names else {}
-        if schema.axes == 2 and (
-            samples.index.columns.keys() & {"_box_labels", "_mask_classes", ORIGINAL_SIZE}
-            or schema.spatial & first.keys()
-        ):
+        has_targets = samples.index.columns.keys() & {"_box_labels", "_mask_classes", ORIGINAL_SIZE}
+        if schema.image_kind == "volume":
+            packer.columns[SCAN_HEADER] = scan_headers(data.source, samples.index, splits.rows.values())
+        elif has_targets or schema.spatial & first.keys():
             packer.columns[ORIGINAL_SIZE] = OriginalSizes(data.source, samples.index).all(data.cache.derived)
         manifest = ExportManifest(
             written_by=importlib.metadata.version("lightning-lazydata"),

@@ -5,7 +5,7 @@ The cache's records hold neither, so that they depend on pixels alone.
 
 import contextlib
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -73,10 +73,10 @@ def read_scan(source: Source, row: Mapping[str, Any]) -> VolumeData | None:
     return data if isinstance(data, VolumeData) and data.is_nifti else None
 
 
-def scan_headers(source: Source, index: Index, rows: Array) -> Array:
-    """The column SCAN_HEADER, with the headers of these rows."""
+def scan_headers(source: Source, index: Index, splits: Iterable[Array]) -> Array:
+    """The column SCAN_HEADER, with the headers of the rows in these splits."""
     headers = np.zeros((len(index), HEADER_BYTES), np.uint8)
-    for row in rows.tolist():
+    for row in np.unique(np.concatenate(list(splits))).tolist():
         # A cache can outlive its source.
         with contextlib.suppress(OSError):
             if scan := read_scan(source, index.row(row)):

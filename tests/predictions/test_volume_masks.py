@@ -68,7 +68,14 @@ def test_two_ranks_return_it_too(tmp_path):
     assert_holds_the_truth(tmp_path / "2/scans", tmp_path)
 
 
-@pytest.mark.parametrize("exported", [False])
+@pytest.mark.parametrize("pipeline", ["auto", FINER])
+def test_an_export_keeps_the_grids_of_its_scans(tmp_path, pipeline):
+    stacks(draw_scans(tmp_path, affine=OBLIQUE), pipeline=pipeline).export(tmp_path / "export")
+    dm = stacks({"name": "exported", "root": tmp_path / "export"}, patches={"size": 16, "stride": 12}, split=None)
+    assert_holds_the_truth(write(tmp_path / "out", dm.dataloader("train", stage="eval"), scores), tmp_path)
+
+
+@pytest.mark.parametrize("exported", [False, True])
 @pytest.mark.parametrize("answer", [lambda batch: batch[1], scores], ids=["ids", "scores"])
 @pytest.mark.parametrize("clip", [4, {"frames": 3, "stride": 2, "eval_clips": 9}, 13])
 def test_the_masks_of_clips_return_equal_with_a_file_for_each_frame(tmp_path, clip, answer, exported):
