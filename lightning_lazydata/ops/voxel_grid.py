@@ -1,5 +1,6 @@
 """A volume's affine, the 4 x 4 matrix from a voxel's (depth, row, column, 1) to millimetres, as ops change it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.ops.annotations import StepEnd
-from lightning_lazydata.ops.geometry import Aligned, Size
+from lightning_lazydata.ops.geometry import Aligned, Crop, Size
 from lightning_lazydata.ops.paint import Paint
 from lightning_lazydata.ops.replay import Replay
 
@@ -23,9 +24,22 @@ def moved_affine(affine: Array, ops: Sequence[Any], size: Size) -> Array:
         if isinstance(op, Replay) and op.ops is not None:
             affine = moved_affine(affine, op.ops, size)
         elif isinstance(op, Aligned):
-            affine = affine @ _TO_CENTRES @ np.linalg.inv(op.matrix(size)) @ _TO_CORNERS
+            affine = affine @ (_shift(op.corner) if type(op) is Crop else _way_back(op, size))
         size = op.size_after(size)
     return affine
+
+
+def _shift(corner: Size) -> Array:
+    """`_way_back` for a crop, which is seldom the same twice."""
+    matrix = np.eye(4)
+    matrix[:3, 3] = corner
+    return matrix
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _way_back(op: Aligned, size: Size) -> Array:
+    """The matrix from a voxel's indices after the op to those before it."""
+    return np.asarray(_TO_CENTRES @ np.linalg.inv(op.matrix(size)) @ _TO_CORNERS)
 
 
 class Regrid(NamedTuple):

@@ -1,11 +1,11 @@
 /* Copies a view with any strides, such as a flipped or turned window of a mapped scan, into its place in a batch.
  *
  * The source is read once and the output written once, both along their rows. Where those rows do not run the same
- * way, a tile of the source is first put in order in a buffer that stays in the CPU's cache.
+ * way, a strip of the source is first put in order in a buffer that stays in the CPU's cache.
  */
 #include "kernels.h"
 
-enum { TILE = 128 /* Values along each side. */, MOST_BYTES = 4 /* Of a value. */ };
+enum { TILE = 128 /* Values along each side. A strip of a tile has a cache line of each column. */ };
 
 /* The shuffle that reverses the values of each lane, or that interleaves those of its words 0 and 1, and 2 and 3. */
 INLINE Bytes places_for(int size, bool reversing) {
@@ -18,7 +18,7 @@ INLINE Bytes places_for(int size, bool reversing) {
     return places;
 }
 
-/* Reads a lane from each of as many rows as a vector has values, and writes their columns as rows of the tile. */
+/* Reads a lane from each of as many rows as a vector has values, and writes their columns as rows of the strip. */
 INLINE void transpose_block(const char *from, ptrdiff_t step, char *to, int size, Bytes zipping) {
     const int count = LANE / size;
     Bytes rows[LANE], next[LANE];
@@ -39,7 +39,7 @@ INLINE void transpose_block(const char *from, ptrdiff_t step, char *to, int size
 }
 
 /* Puts a part of the source in order. Where blocks do not fill it, the last one overlaps the one before. */
-INLINE void gather(const char *from, Stride down, Stride across, char *tile, int size, Bytes places) {
+INLINE void gather(const char *from, Stride down, Stride across, char *strip, int size, Bytes places) {
     const int64_t tall = LANE / size, wide = VECTOR / size;
     const bool has_vectors = HAS_SHUFFLES && across.length >= wide;
     if (has_vectors && across.from == -size) {
@@ -48,21 +48,21 @@ INLINE void gather(const char *from, Stride down, Stride across, char *tile, int
                 const int64_t x = least(next, across.length - wide);
                 const char *end = from + y * down.from + (1 - x) * size;
                 const Bytes reversed = shuffle(load_lanes(end - LANE, end - VECTOR), places);
-                store_vector(tile + (y * TILE + x) * size, reversed, false);
+                store_vector(strip + (y * TILE + x) * size, reversed, false);
             }
         }
     } else if (has_vectors && down.from == size && down.length >= tall) {
         for (int64_t next = 0; next < across.length; next += wide) {
             for (int64_t below = 0; below < down.length; below += tall) {
                 const int64_t x = least(next, across.length - wide), y = least(below, down.length - tall);
-                char *to = tile + (y * TILE + x) * size;
+                char *to = strip + (y * TILE + x) * size;
                 transpose_block(from + x * across.from + y * size, across.from, to, size, places);
             }
         }
     } else {
         for (int64_t y = 0; y < down.length; y++) {
             for (int64_t x = 0; x < across.length; x++) {
-                memcpy(tile + (y * TILE + x) * size, from + y * down.from + x * across.from, (size_t)size);
+                memcpy(strip + (y * TILE + x) * size, from + y * down.from + x * across.from, (size_t)size);
             }
         }
     }
@@ -85,14 +85,18 @@ INLINE void put_row(const char *row, int64_t count, char *out, int size, const C
 INLINE void copy_tile(
     const char *from, char *to, Stride down, Stride across, ptrdiff_t ahead, int size, Bytes places, const Copy *copy
 ) {
-    _Alignas(CACHE_LINE) char tile[TILE * TILE * MOST_BYTES];
+    _Alignas(CACHE_LINE) char strip[CACHE_LINE * TILE];
+    const int64_t tall = CACHE_LINE / size;
     const bool is_in_order = across.from == size, is_turned = !is_in_order && across.from != -size;
-    if (!is_in_order) gather(from, down, across, tile, size, places);
     const Stride rows = is_turned ? across : down, row = is_turned ? down : across;
     const char *later = from + ahead + least(0, (row.length - 1) * row.from);
     for (int64_t y = 0; y < down.length; y++) {
         if (y < rows.length) prefetch_row((const uint8_t *)later + y * rows.from, row.length * size);
-        const char *made = is_in_order ? from + y * down.from : tile + y * TILE * size;
+        if (!is_in_order && y % tall == 0) {
+            const Stride part = {least(tall, down.length - y), down.from, 0};
+            gather(from + y * down.from, part, across, strip, size, places);
+        }
+        const char *made = is_in_order ? from + y * down.from : strip + y % tall * TILE * size;
         put_row(made, across.length, to + y * down.to, size, copy);
     }
 }
