@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.encoding import Encoding
@@ -18,7 +18,7 @@ from lightning_lazydata.splits import Splits
 from lightning_lazydata.state import measure
 from lightning_lazydata.state.checks.preflight import Preflight
 from lightning_lazydata.state.last_index import LastIndex
-from lightning_lazydata.state.listing import Listing, final_listing, list_unhashed, scan_source
+from lightning_lazydata.state.listing import Listing, draft_listing, final_listing, scan_source
 from lightning_lazydata.state.prepared import Prepared, build, open_built, with_copies
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
@@ -91,12 +91,10 @@ class ModuleData:
         """The source as it is now, for reports. The module's own listing stays as it is, and so does the cache."""
         return self._list(self._draft(scan_source(self.settings, self.trained), saves=False))
 
-    def _draft(self, index: Index, contents: Any = None, saves: bool = True) -> Listing:
-        # The draw comes first, so that a mistake in `split` shows before any sample is read.
-        settings, draft = self.settings, list_unhashed(self.settings, index)
-        if contents is None and self._hashes:
-            contents = contents_of(settings.preprocessor(), index, settings.cache, saves)
-        return dataclasses.replace(draft, contents=contents)
+    def _draft(self, index: Index, saves: bool = True) -> Listing:
+        settings = self.settings
+        contents = contents_of(settings.preprocessor(), index, settings.cache, saves) if self._hashes else None
+        return draft_listing(settings, index, contents)
 
     def _list(self, draft: Listing) -> Listing:
         return self._logged(final_listing(self.settings, draft, self.trained, self._scored_listing()))

@@ -13,7 +13,6 @@ import numpy as np
 from lightning_lazydata.accept import Check, accepting
 from lightning_lazydata.config import starting_from
 from lightning_lazydata.errors import ConfigError, byte_size
-from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.index.lazy_columns import LazyColumn
 from lightning_lazydata.pipeline.tokenize import pad_id_of
@@ -46,6 +45,8 @@ class Listing:
     copies: int = 0
     #: Whether the split is not today's, but the one that an earlier release gave a checkpoint's model.
     is_legacy: bool = False
+    #: Whether the split was drawn by keys, in place of one by contents that are yet to be read.
+    is_stand_in: bool = False
 
     @functools.cached_property
     def splits(self) -> Splits:
@@ -100,13 +101,17 @@ def scan_source(settings: Settings, trained: Trained) -> Index:
     return index
 
 
-def list_unhashed(settings: Settings, index: Index) -> Listing:
-    """Splits an index by its keys alone, and reads no sample. `final_listing` does what needs their contents."""
-    # A draw that is to go by content has only a stand-in here, which must leave no set empty by chance.
-    spec = dataclasses.replace(settings.split, stable=False) if _draws_by_content(settings, index) else settings.split
+def draft_listing(settings: Settings, index: Index, contents: Any = None) -> Listing:
+    """The index with the split that `split` asks for. No sample is read for it: `final_listing` does that."""
     with _as_user_gave(settings):
-        splits = _draw(dataclasses.replace(settings, split=spec), index)
-        return Listing(index, None, splits, excluded_rows(index, settings.exclude, settings.source.anchor))
+        excluded = excluded_rows(index, settings.exclude, settings.source.anchor)
+        if not _draws_by_content(settings, index):
+            return Listing(index, contents, _draw(settings, index), excluded)
+        if contents is not None and not isinstance(contents, ContentReader):
+            return Listing(index, contents, _draw_by_content(settings, index, contents), excluded)
+        # Unlike a stable draw, this one leaves no set empty by chance.
+        by_keys = dataclasses.replace(settings, split=dataclasses.replace(settings.split, stable=False))
+        return Listing(index, contents, _draw(by_keys, index), excluded, is_stand_in=True)
 
 
 def final_listing(settings: Settings, draft: Listing, trained: Trained, scored: Listing | None) -> Listing:
@@ -119,8 +124,8 @@ def final_listing(settings: Settings, draft: Listing, trained: Trained, scored: 
     index, splits, data = draft.index, draft.with_excluded, draft.samples_of(None)
     positions, place = settings.source.keys_are_positions(index), settings.source.place()
     with _as_user_gave(settings):
-        if _draws_by_content(settings, index):
-            splits = _draw(settings, _keyed_by_content(draft, positions))
+        if draft.is_stand_in:
+            splits = _draw_by_content(settings, index, draft.contents)
         saved.check_rows(data, splits, settings.split, settings.source.anchor)
         keeps = Check.CHANGED_SPLIT not in settings.accept
         if keeps and trained.held_out:
@@ -130,8 +135,8 @@ def final_listing(settings: Settings, draft: Listing, trained: Trained, scored: 
         if keeps and trained.split and not trained.held_out and not legacy.is_recorded(index, left, trained.split):
             released = legacy.recorded_splits(index, trained.split, functools.partial(_draw, settings))
             if released:
-                return dataclasses.replace(draft, with_excluded=released, is_legacy=True)
-    return dataclasses.replace(draft, with_excluded=left, copies=copies)
+                return Listing(index, draft.contents, released, draft.excluded, is_legacy=True)
+    return Listing(index, draft.contents, left, draft.excluded, copies)
 
 
 def _draws_by_content(settings: Settings, index: Index) -> bool:
@@ -143,11 +148,11 @@ def _draw(settings: Settings, index: Index) -> Splits:
     return assign(index, settings.split, settings.source.anchor, settings.cache.derived.folder, settings.source.place())
 
 
-def _keyed_by_content(draft: Listing, positions: Array) -> Index:
-    """The index with a sample's content in place of its key's hash, where the key is a position."""
-    index = draft.index
-    hashes: Any = LazyColumn(len(index), lambda at: np.where(positions[at], draft.contents[at], index.hashes[at]))
-    return Index.of_columns(index.columns | {"_hash": hashes}, index.meta)
+def _draw_by_content(settings: Settings, index: Index, contents: Any) -> Splits:
+    """`_draw`, with a sample's content in place of its key's hash where the key is a position."""
+    positions = settings.source.keys_are_positions(index)
+    hashes: Any = LazyColumn(len(index), lambda rows: np.where(positions[rows], contents[rows], index.hashes[rows]))
+    return _draw(settings, Index.of_columns(index.columns | {"_hash": hashes}, index.meta))
 
 
 def _without_copies(draft: Listing, splits: Splits, scored: Listing | None, place: str) -> Splits:

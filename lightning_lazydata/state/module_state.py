@@ -18,7 +18,7 @@ from lightning_lazydata.sampling.selection import Selected
 from lightning_lazydata.state import ranks
 from lightning_lazydata.state.checks import guards, notes
 from lightning_lazydata.state.data import Found, ModuleData
-from lightning_lazydata.state.listing import with_split
+from lightning_lazydata.state.listing import draft_listing, with_split
 from lightning_lazydata.state.prepared import (
     fixed_fingerprint,
     lists_again,
@@ -192,7 +192,7 @@ class ModuleState(ModuleData):
         old, self._found.is_trained_on = self._found, False
         if old.listing is None:
             return
-        listing = self._list(self._draft(old.listing.index, old.listing.contents))
+        listing = self._list(draft_listing(self.settings, old.listing.index, old.listing.contents))
         now, before = ((one.splits.fingerprints(one.index), one.is_legacy) for one in (listing, old.listing))
         if now != before:
             self._found = Found(listing.index, old.is_built, listing)

@@ -16,7 +16,7 @@ from lightning_lazydata.cache.recipe import recipe_of
 from lightning_lazydata.cache.store import Store
 from lightning_lazydata.errors import ConfigError, LazyDataWarning, MissingExtraError, log
 from lightning_lazydata.shards.format import TABLE, size_in
-from lightning_lazydata.state.listing import list_unhashed, scan_source
+from lightning_lazydata.state.listing import draft_listing, scan_source
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.state.trained import Trained
 from lightning_lazydata.storage.base import Storage
@@ -82,7 +82,7 @@ class _Tuner:
         self._receiving: list[float] = []
         self._longest_trial = 0.0
 
-        listing = list_unhashed(settings, scan_source(settings, Trained()))
+        listing = draft_listing(settings, scan_source(settings, Trained()))
         # Listing millions of files can use up the time limit, so keep at least half of it for measuring.
         self._deadline = max(self._deadline, time.monotonic() + seconds / 2)
         index, (split, rows) = listing.index, next(iter(listing.splits.rows.items()))
