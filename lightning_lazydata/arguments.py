@@ -44,11 +44,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         skip_unreadable=config.one_of(given["on_error"], ("raise", "skip"), "data.on_error") == "skip",
     )
     indexed, streams = parse_source(given["source"], cache.derived.folder)
-    rescan, cuts_clips = config.flag(given["rescan"], "data.rescan"), given["clip"] is not None
+    rescan = config.flag(given["rescan"], "data.rescan")
     look = holds_scans if rescan else functools.partial(held_scans, notes=cache.derived)
     # Until the files arrive, patches with a depth tell that they will be scans.
     has_scans = functools.partial(look, default=Grid.has_depth(given["patches"]))
-    schema = parse_schema(given["kinds"], given["aligned"], given["flip_pairs"], indexed, cuts_clips, has_scans)
+    schema = _schema(given, indexed, has_scans)
     grid = _grid(given["patches"], given["clip"], schema, indexed, cache)
     indexed = as_videos(indexed) if indexed is not None and schema.image_kind == "clip" else indexed
     # A source's preset shrinks whole images, which is what patches are there to avoid.
@@ -133,17 +133,10 @@ def _check_streams(settings: Settings) -> None:
         raise ConfigError(f"data.{name} needs a list of the samples, which a stream does not have. {fix}")
 
 
-def parse_schema(
-    kinds: Any,
-    aligned: Any,
-    flip_pairs: Any,
-    source: Source | None,
-    cuts_clips: bool = False,
-    has_scans: Callable[[Source], bool] = holds_scans,
-) -> Schema:
+def _schema(given: Mapping[str, Any], source: Source | None, has_scans: Callable[[Source], bool]) -> Schema:
     """What the arguments and the source say of the fields. An export has its own defaults."""
     stored = source.manifest if isinstance(source, Exported) else None
-    given = _kinds(kinds)
+    kinds, aligned, flip_pairs = _kinds(given["kinds"]), given["aligned"], given["flip_pairs"]
     if str(flip_pairs) == "auto" and (flip_pairs := None if source is None else source.flip_pairs()) is None:
         raise ConfigError(
             "data.flip_pairs is auto, but the source names no left and right keypoints, as COCO's keypoint names or "
@@ -151,11 +144,11 @@ def parse_schema(
         )
     if aligned is None:
         aligned = stored.aligned if stored else True
-    declared = {**(source.field_kinds if source is not None else {}), **given}
+    declared = {**(source.field_kinds if source is not None else {}), **kinds}
     return Schema(
-        declared=_with_image_kind(declared, source, cuts_clips, has_scans),
-        required=frozenset(given),
-        assumed=frozenset(() if source is None or stored else source.field_kinds.keys() - given.keys()),
+        declared=_with_image_kind(declared, source, given["clip"] is not None, has_scans),
+        required=frozenset(kinds),
+        assumed=frozenset(() if source is None or stored else source.field_kinds.keys() - kinds.keys()),
         aligned=config.flag(aligned, "data.aligned"),
         flip_pairs=_pairs(flip_pairs),
     )

@@ -64,7 +64,7 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
         )
     overrides = [word for word in args.overrides if word not in paths]
     try:
-        composed = _compose(args.config_dir, args.config_name, overrides)
+        composed = _compose(args, overrides)
         if not isinstance(composed.get("data"), DictConfig):
             raise ConfigError("The config has no `data` node. Add `- data: lazy` to its defaults, or pass +data=lazy.")
         if args.config_dir is None and args.config_name is None:
@@ -90,7 +90,8 @@ def _is_path(word: str) -> bool:
     return os.path.lexists(os.path.expanduser(word)) or not _OVERRIDE.fullmatch(word)
 
 
-def _compose(folder: str | None, name: str | None, overrides: list[str]) -> DictConfig:
+def _compose(args: argparse.Namespace, overrides: list[str]) -> DictConfig:
+    folder, name = args.config_dir, args.config_name
     if folder is None and name is None:
         ConfigStore.instance().store("lazydata", {"defaults": [{"data": "lazy"}, "_self_"]})
         with hydra.initialize_config_module(_SHIPPED, version_base="1.3"):
@@ -146,11 +147,10 @@ def _error_message(error: Exception, args: argparse.Namespace, overrides: list[s
         config.check_keys([unknown[1]], _ARGUMENTS, "data")
     if unknown := re.match(r"Could not override '([^']*/[^']*)'", message):
         return f"There is no config group {unknown[1]!r}, and no path that starts with '{unknown[1]}='. Correct it."
-    if unknown := re.match(r"Could not override '([\w.]+)'", message):
-        # Hydra's advice to add a `+` is of no use for a key that is misspelt, or that lacks its `data.`.
-        groups = [word for word in overrides if "/" in word.partition("=")[0]]
-        if hint := _prefix_hint(unknown[1]) or _unknown_key_hint(unknown[1], args, groups):
-            return f"The config has no {unknown[1]}.{hint}"
+    # Hydra's advice to add a `+` is of no use for a key that is misspelt, or that lacks its `data.`.
+    unknown = re.match(r"Could not override '([\w.]+)'", message)
+    if unknown and (hint := _prefix_hint(unknown[1]) or _unknown_key_hint(unknown[1], args, overrides)):
+        return f"The config has no {unknown[1]}.{hint}"
     return f"{message}\n{error.__cause__}" if message.startswith("Error merging") and error.__cause__ else message
 
 
@@ -163,11 +163,12 @@ def _prefix_hint(key: str) -> str:
     return f" Did you mean data.{key}?" if key.partition(".")[0] in _ARGUMENTS else ""
 
 
-def _unknown_key_hint(key: str, args: argparse.Namespace, groups: list[str]) -> str:
-    parent, _, name = key.rpartition(".")
-    composed = _compose(args.config_dir, args.config_name, groups)
+def _unknown_key_hint(key: str, args: argparse.Namespace, overrides: list[str]) -> str:
     if args.config_dir is None and args.config_name is None and not key.startswith("data."):
         return " Its keys start with `data.`; for others, give your own config with --config-name."
+    parent, _, name = key.rpartition(".")
+    # Only the choices of groups, since the mistake is among the other overrides.
+    composed = _compose(args, [word for word in overrides if "/" in word.partition("=")[0]])
     if isinstance(node := OmegaConf.select(composed, parent), str) and parent == "data.codec":
         return f" Give the codec whole, as in 'data.codec={{name:jpeg,{name}:...}}'."
     if not isinstance(node, DictConfig):

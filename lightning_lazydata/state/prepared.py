@@ -15,6 +15,7 @@ from lightning_lazydata.errors import LazyDataWarning, UnreadableError, log
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
+from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.samples.contents import ContentReader, with_contents
@@ -120,8 +121,9 @@ def _first_batches(settings: Settings, listing: Listing, trainer: Trainer | None
     counts_windows = grid and not grid.trains_on_one and settings.sampler is None
     for name, rows in listing.splits.rows.items():
         kept[name], wanted, unreadable = [], batches * settings.batch_size_of(name), dict[int, str]()
-        shuffled = np.random.default_rng(0).permutation(np.asarray(rows))
-        for tried in try_samples(preprocessor, listing.index, shuffled, unreadable):
+        for tried in try_samples(
+            preprocessor, listing.index, varied_rows(listing.index, np.asarray(rows), 0), unreadable
+        ):
             kept[name].append(tried.row)
             image, key = tried.sample.get("image"), listing.index.keys[tried.row]
             wanted -= len(grid.corners(image.shape, key)) if grid and counts_windows and image is not None else 1
@@ -133,6 +135,18 @@ def _first_batches(settings: Settings, listing: Listing, trainer: Trainer | None
     taken = np.unique(np.concatenate(list(kept.values())))
     splits = Splits({name: taken.searchsorted(sorted(rows)) for name, rows in kept.items()}, listing.splits.from_source)
     return Listing(listing.index.take(taken).with_meta(unreadable={}), None, splits)
+
+
+def varied_rows(index: Index, rows: Array, seed: int) -> Array:
+    """The rows shuffled, then interleaved by class, or for detection with the images that have boxes first."""
+    rows = rows[np.argsort(mix(index.hashes[rows], seed))]
+    ranks = np.zeros(len(rows), np.int64)
+    if index.box_labels is not None:
+        ranks[np.diff(index.box_labels.offsets)[rows] == 0] = 1
+    elif (ids := index.class_ids) is not None:
+        order = np.argsort(ids[rows], kind="stable")
+        ranks[order] = np.arange(len(rows)) - np.searchsorted(ids[rows][order], ids[rows][order])
+    return np.take(rows, np.argsort(ranks, kind="stable"))
 
 
 def _check_readable(settings: Settings, listing: Listing, index: Index, progress: str) -> None:

@@ -121,6 +121,12 @@ def test_fast_dev_run_reads_only_a_few_samples_whatever_the_settings(tmp_path, a
     assert len(dm.keys("train")) > 200
 
 
+def test_the_few_samples_of_a_fast_dev_run_have_rare_classes_too(tmp_path):
+    root = draw_photos(tmp_path / "pets", {"cat": 40, "dog": 2, "fox": 2, "owl": 2})
+    dm = data(root, on_error="skip", sampler={"name": "pk", "per_class": 1}, split={"val": 0, "test": 0})
+    assert sorted(sample.label for sample in fit(dm, fast_dev_run=True)[0]) == [0, 1, 2, 3]
+
+
 def test_fast_dev_run_uses_a_warm_cache(photos, settled, caplog):
     ready(photos)
     fit(data(photos, storage="memmap"), fast_dev_run=True)

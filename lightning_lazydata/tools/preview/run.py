@@ -25,7 +25,7 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.fields.scene import scenes_of
 from lightning_lazydata.index.columns import Texts
-from lightning_lazydata.index.hashing import hash_texts, mix
+from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.running.stage import Stage
@@ -35,6 +35,7 @@ from lightning_lazydata.samples.stored import LiveSamples, Samples
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.module_state import ModuleState
+from lightning_lazydata.state.prepared import varied_rows
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.tools.preview.batch import sample_in
 from lightning_lazydata.tools.preview.sheet import Cell, Row, cell, extra_cells, extra_rows, sheet
@@ -57,7 +58,7 @@ def preview(state: ModuleState, split: str | None, samples: int | Sequence[str],
         count = len(rows := _rows_of_keys(index, [samples] if isinstance(samples, str) else list(samples)))
     else:
         count = config.whole_number(samples, "samples", 1, _MOST_SAMPLES)
-        rows = _varied_rows(index, rows, state.epochs.seed)[: count + _MOST_SKIPPED]
+        rows = varied_rows(index, rows, state.epochs.seed)[: count + _MOST_SKIPPED]
 
     tracer, unreadable = _Tracer(settings, listing, split, state.epochs.seed), dict[int, str]()
     readable = itertools.islice(try_samples(settings.preprocessor(), index, rows, unreadable), count)
@@ -83,18 +84,6 @@ def _rows_of_keys(index: Index, keys: list[str]) -> Array:
     if absent := [repr(key) for key, rows in zip(keys, found, strict=True) if not len(rows)]:
         raise ConfigError(f"No sample has the key {some(absent)}. Give keys such as {index.keys[0]!r}.")
     return np.concatenate(found)[:_MOST_SAMPLES]
-
-
-def _varied_rows(index: Index, rows: Array, seed: int) -> Array:
-    """The rows shuffled, then interleaved by class, or for detection with the images that have boxes first."""
-    rows = rows[np.argsort(mix(index.hashes[rows], seed))]
-    ranks = np.zeros(len(rows), np.int64)
-    if index.box_labels is not None:
-        ranks[np.diff(index.box_labels.offsets)[rows] == 0] = 1
-    elif (ids := index.class_ids) is not None:
-        order = np.argsort(ids[rows], kind="stable")
-        ranks[order] = np.arange(len(rows)) - np.searchsorted(ids[rows][order], ids[rows][order])
-    return np.take(rows, np.argsort(ranks, kind="stable"))
 
 
 @dataclass(frozen=True)
