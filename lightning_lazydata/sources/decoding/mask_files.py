@@ -1,10 +1,12 @@
 """Decodes segmentation masks to arrays of class ids."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from lightning_lazydata.errors import UnreadableError, some
 from lightning_lazydata.fields.kinds import PLANE_ON
@@ -50,6 +52,7 @@ class MaskFile(Encoded):
         classes: the number of classes.
         ignore_index: the one id that is allowed outside the classes.
         photo: the header of its image, whose size and orientation the mask must fit.
+        usual_palette: the `palette` of the source's other masks, which its own must agree with.
     """
 
     values: tuple[tuple[int, int], ...]
@@ -57,6 +60,7 @@ class MaskFile(Encoded):
     classes: int
     ignore_index: int | None
     photo: ImageHeader | None
+    usual_palette: Mapping[int, int] | None = None
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
         if isinstance(self.data, LargeTiff):
@@ -83,20 +87,24 @@ class MaskFile(Encoded):
         marks = " lossy" * _is_lossy(self.data) + " nodata" * (self._nodata() is not None)
         return text + decoder_mark(self.data, True) + marks
 
-    def palette(self) -> dict[str, int]:
-        """The class id of each colour that the mask uses, if its ids are places in a palette."""
-        if self.by_color or isinstance(self.data, LargeTiff) or self.data.startswith(NPY):
+    def palette(self) -> dict[int, int]:
+        """The class id of each colour, as 0xRRGGBB, that the mask uses, if its ids are places in a palette."""
+        if isinstance(self.data, LargeTiff) or self.data.startswith(NPY):
             return {}
         if (tiff := tiff_header(self.data)) and tiff.page.colormap is None:
             return {}
         with opened(self.data) as image:
-            if image.mode != "P":
-                return {}
-            used, colours = np.flatnonzero(image.histogram()), bytes(image.getpalette() or ()).ljust(768, b"\0")
-        names = [f"#{colours[3 * at : 3 * at + 3].hex()}" for at in used]
-        ids = self._mapped(used) if self.values else used
-        # Where several ids have one colour, as past the end of a short palette, it says nothing.
-        return {name: number for name, number in zip(names, ids.tolist(), strict=True) if names.count(name) == 1}
+            return self._palette_of(image)
+
+    def _palette_of(self, image: Image.Image) -> dict[int, int]:
+        if image.mode != "P" or self.by_color:
+            return {}
+        used, table = np.flatnonzero(image.histogram()), bytes(image.getpalette() or ()).ljust(768, b"\0")
+        colours = [int.from_bytes(table[3 * at : 3 * at + 3]) for at in used]
+        ids = zip(colours, (self._mapped(used) if self.values else used).tolist(), strict=True)
+        # Nothing is told by a colour at several places, as past the end of a short palette, or an id that merges some.
+        targets = Counter([self.ignore_index, *dict(self.values).values()])
+        return {colour: number for colour, number in ids if colours.count(colour) == 1 and targets[number] < 2}
 
     def _nodata(self) -> float | None:
         """A GeoTIFF's value for no data, unless `mask_values` or `ignore_index` says what it is."""
@@ -134,6 +142,8 @@ class MaskFile(Encoded):
             # OpenCV would replace a palette's ids by their colours.
             with opened(unscaled(self.data)) as image:
                 image.load()
+                if self.usual_palette and (conflict := palette_conflict(self._palette_of(image), self.usual_palette)):
+                    raise UnreadableError(f"its palette and those of other masks {conflict}")
                 orientation = exif_orientation(image)
                 if not self.by_color and has_deep_channels(image, self.data):
                     deep = ImageFile(self.data, "unchanged").decode()
@@ -244,6 +254,18 @@ class PlanesFile(Encoded):
         if ((bands != 0) & (bands != 1) & (bands != PLANE_ON)).any():
             raise UnreadableError("a band of its mask has values besides 0, 1 and 255, so it is not one class's plane")
         return np.asarray((bands > 0) * np.uint8(PLANE_ON))
+
+
+def palette_conflict(own: Mapping[int, int], others: Mapping[int, int]) -> str | None:
+    """If two palettes give a colour two ids, or an id two colours, the end of a sentence that says so."""
+    for colour, number in own.items():
+        if others.get(colour) != number and (colour in others or number in others.values()):
+            values = {f"#{one:06x}": at for at, one in enumerate(sorted({*own, *others}))}
+            return (
+                f"disagree on #{colour:06x} or its id, {number}; if the colours are the classes, list each in "
+                f"data.source.mask_values={values}"
+            )
+    return None
 
 
 def _is_lossy(data: bytes) -> bool:

@@ -17,13 +17,15 @@ from lightning_lazydata.sources.decoding.channels import common_place, place_in_
 from lightning_lazydata.sources.decoding.formats import JPEG, is_drawn_in_alpha, stored_npy
 from lightning_lazydata.sources.decoding.images import SourceImage
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
-from lightning_lazydata.sources.decoding.mask_files import MaskFile
+from lightning_lazydata.sources.decoding.mask_files import MaskFile, palette_conflict
 
 # Scaled to 8 bits, values of 14 bits or fewer stay below this.
 _DARK = 64
 _WINDOW = 512
 #: What a map's file may hold. Each comes in another unit, so a field has one of them. The first is for unknown.
 NUMBER_TYPES = ("", "8 bits", "16 bits or more", "floats")
+#: The index's column with the colours of the `common_palette`, followed by their ids.
+PALETTE_COLUMN = "_palette"
 MIXED_DEPTHS = (
     "One value would mean different things in them. Save all alike, or convert them to one unit with "
     "data.source.target_loader (in a table, mask_loader). For photos, set data.source.target_color=rgb or gray"
@@ -42,8 +44,8 @@ class Facts(TypedDict, total=False):
     drawn_in: int
     #: For a map or depth: one of `NUMBER_TYPES`.
     numbers: str
-    #: For a mask with a palette: the class id of each colour in it.
-    palette: dict[str, int]
+    #: For a mask with a palette: each colour in it, with its class id.
+    palette: list[tuple[int, int]]
 
 
 def number_type(dtype: Any) -> str:
@@ -59,7 +61,7 @@ def look(image: Encoded, key: str) -> Facts:
     """The facts about one image, map or mask. Raises UnreadableError if it is damaged."""
     facts: Facts = {"key": key}
     if isinstance(image, MaskFile) and (palette := image.palette()):
-        facts["palette"] = palette
+        facts["palette"] = list(palette.items())
     if not isinstance(image, SourceImage):
         return facts
     if isinstance(large := image.data, LargeTiff):
@@ -106,20 +108,18 @@ def judge(seen: Sequence[Facts], place: str, field: str) -> str:
     return common_place(shapes, place_in_files) if shapes else "auto"
 
 
-def judge_together(seen: Sequence[Facts], place: str, field: str) -> int:
-    """Refuses a field whose files disagree, in any of a module's sources. Returns its place in `NUMBER_TYPES`."""
-    ids, colours = dict[str, tuple[int, str]](), dict[int, tuple[str, str]]()
+def common_palette(seen: Sequence[Facts], place: str) -> dict[int, int]:
+    """The class id of each colour in a field's masks. Refuses palettes that disagree."""
+    common: dict[int, int] = {}
     for facts in seen:
-        for colour, number in facts.get("palette", {}).items():
-            other_id, one = ids.setdefault(colour, (number, facts["key"]))
-            other_colour, another = colours.setdefault(number, (colour, facts["key"]))
-            if (other_id, other_colour) != (number, colour):
-                every = sorted({name for own in seen for name in own.get("palette", ())})
-                Check.MASK_PALETTES.refuse(
-                    f"{place}: the palettes of the masks of {one if other_id != number else another} and "
-                    f"{facts['key']} disagree on {colour} or its id, {number}. If the colours are the classes, set "
-                    f"data.source.mask_values={ {name: at for at, name in enumerate(every)} }."
-                )
+        if conflict := palette_conflict(own := dict(facts.get("palette", ())), common):
+            Check.MASK_PALETTES.refuse(f"{place}: the palettes of the masks of {facts['key']} and others {conflict}.")
+        common |= own
+    return common
+
+
+def common_number_type(seen: Sequence[Facts], place: str, field: str) -> int:
+    """The place in `NUMBER_TYPES` of what a field's files hold. Refuses files that disagree."""
     examples = {facts["numbers"]: facts["key"] for facts in seen if "numbers" in facts}
     if len(examples) > 1:
         depths = " and ".join(f"that of {key} has {numbers}" for numbers, key in sorted(examples.items()))

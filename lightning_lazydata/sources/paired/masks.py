@@ -26,6 +26,7 @@ from lightning_lazydata.sources.decoding.mask_files import (
     PlanesFile,
     not_ignored,
 )
+from lightning_lazydata.sources.decoding.survey import PALETTE_COLUMN
 from lightning_lazydata.sources.decoding.volumes import VolumeData
 from lightning_lazydata.sources.folders.paths import ImageHeader, file_stamps
 
@@ -95,7 +96,8 @@ class MaskOptions:
             return PlanesFile(data, classes)
         channels = channels_of(row, "image")
         header = ImageHeader.of(photo, channels) if photo and not isinstance(photo, VolumeData) else None
-        return MaskFile(data, self.values, self.by_color, classes, self.ignore_index, header)
+        palette = dict(np.reshape(row.get(PALETTE_COLUMN, ()), (2, -1)).T.tolist())
+        return MaskFile(data, self.values, self.by_color, classes, self.ignore_index, header, palette or None)
 
     def index_columns(
         self, masks: Texts, read: Callable[[str], bytes], place: object

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_lazydata import system
+from lightning_lazydata.accept import Check
 from lightning_lazydata.cache.build.crashes import Crash, run_surviving
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
@@ -19,13 +20,21 @@ from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.decoding.channels import CHANNELS, channels_column
-from lightning_lazydata.sources.decoding.survey import Facts, judge, judge_together, look, number_type_column
+from lightning_lazydata.sources.decoding.survey import (
+    PALETTE_COLUMN,
+    Facts,
+    common_number_type,
+    common_palette,
+    judge,
+    look,
+    number_type_column,
+)
 from lightning_lazydata.sources.folders.base import ImageSource
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.state.settings import Settings
 
 # Raise this when `look` finds other facts.
-_FORMAT = 2
+_FORMAT = 3
 # So many samples are looked at, or as few as the second number once their files are this large together.
 _SAMPLES, _FEWEST, _MOST_BYTES = 16, 3, 128 << 20
 
@@ -51,8 +60,11 @@ def survey(settings: Settings, index: Index) -> Index:
                 stamps[rows] = np.where(stamps[rows] == 0, 0, mix(stamps[rows], code))
     for field, facts in of_field.items():
         # The files that were not looked at are compared with this as they are decoded.
-        if code := judge_together(facts, source.place(), field):
+        if code := common_number_type(facts, source.place(), field):
             columns[number_type_column(field)] = np.full(len(index), code, np.int8)
+        palette = common_palette(facts, source.place())
+        if palette and field == "mask" and Check.MASK_PALETTES not in settings.accept:
+            columns[PALETTE_COLUMN] = np.tile(np.array([*palette, *palette.values()], np.int32), (len(index), 1))
     return index if len(columns) == len(index.columns) else Index.of_columns(columns, index.meta)
 
 

@@ -120,6 +120,28 @@ def test_masks_whose_palettes_disagree_are_refused_with_their_colours(tmp_path):
     assert list(sums(source | {"mask_values": {"#000000": 0, "#c80000": 1}}).values()) == [25, 25]
 
 
+def test_one_mask_among_many_with_another_palette_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_lazydata.state.checks.survey._SAMPLES", 3)
+    source = with_masks(tmp_path, 8)
+    for odd in range(8):
+        for number in range(8):
+            (mask := Image.fromarray(square(1))).putpalette(
+                [0, 0, 0, 0, 200, 0] if number == odd else [0, 0, 0, 200, 0, 0]
+            )
+            mask.save(tmp_path / f"masks/{number}.png")
+        with pytest.raises(errors.LazyDataError, match=r"palette.* disagree on #(00c800|c80000) or its id, 1"):
+            sums(source)
+    assert len(by_key(whole(source, accept="mask_palettes"))) == 8
+
+
+def test_two_colours_of_a_palette_may_be_merged_into_one_class(tmp_path):
+    source = with_masks(tmp_path, 2)
+    for number in range(2):
+        (mask := Image.fromarray(square(1 + number))).putpalette([0, 0, 0, 200, 0, 0, 0, 200, 0])
+        mask.save(tmp_path / f"masks/{number}.png")
+    assert list(sums(source | {"mask_values": {1: 1, 2: 1}}).values()) == [25, 25]
+
+
 @pytest.mark.parametrize("extension", ["jpg", "webp"])
 @pytest.mark.parametrize("classes", [None, list("abcdefgh")])
 def test_ids_in_a_lossy_format_are_refused(tmp_path, extension, classes):
