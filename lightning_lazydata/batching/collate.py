@@ -53,6 +53,8 @@ class Collator(CloudPickleMixin):
     partners: Partners | None = None
     #: For detection, a row for each whole image that starts with its height and width in the source.
     original_sizes: OriginalSizes | Array | None = None
+    #: Whether images that differ in size make a list and not an error, as for a detector's photos with no boxes.
+    may_list: bool = False
     #: Where its items are allocated, and its batches if they are made in this process.
     allocator: Allocator = field(default_factory=ReusingAllocator, repr=False)
     _checked: list[bool] = field(default_factory=list, repr=False)
@@ -103,6 +105,9 @@ class Collator(CloudPickleMixin):
         try:
             fields = self._collate(request, image_format, allocator)
         except Mismatch as mismatch:
+            if self.may_list and not self.schema.detection:
+                listing = dataclasses.replace(self, schema=dataclasses.replace(self.schema, detection=True))
+                return listing.batch(request, image_format, allocator)
             first, other = (self.samples.index.keys[request.rows[at]] for at in (0, mismatch.position))
             raise BatchError(
                 f"Samples reach the batch with a different {mismatch.what}: {first} has {mismatch.first} and {other} "

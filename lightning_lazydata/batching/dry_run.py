@@ -79,7 +79,8 @@ def dry_run_batch(index: Index, splits: Splits, tried: dict[int, Sample], stage:
     for pool in pools:
         if len(among := rows[np.isin(rows, [row for part in pool for row in part[rows_with(rows, part)]])]):
             collator = Collator.of(InMemorySamples(index, tried), among, stage, encoding)
-            if stacked:
+            # A detector takes photos of several sizes, and only a checkpoint that is restored later may tell of it.
+            if stacked and pool[0] is not splits.rows.get("predict"):
                 collator.batch(
                     BatchRequest.once(among), ImageFormat(UNIT, channels_last=True, finish_later=True), Allocator()
                 )

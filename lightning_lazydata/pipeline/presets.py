@@ -26,6 +26,7 @@ PresetName = Literal[
     "volume",
     "whole",
 ]
+BOX_PRESETS = ("detection", "keypoints")
 STAGES = ("fixed", "train", "eval")
 _SIZES = ("size", "stored_size")
 _WITHOUT_STEPS = ("plain", "volume")

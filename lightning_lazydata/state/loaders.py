@@ -23,6 +23,7 @@ from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.describe import as_config, fingerprints
 from lightning_lazydata.pipeline.normalize import UNIT
 from lightning_lazydata.pipeline.pipeline import Pipeline
+from lightning_lazydata.pipeline.presets import BOX_PRESETS
 from lightning_lazydata.pipeline.schedule import in_force
 from lightning_lazydata.samples.partners import Partners
 from lightning_lazydata.samples.patches import Patches
@@ -34,7 +35,7 @@ from lightning_lazydata.sampling.training import TrainingSamplers
 from lightning_lazydata.shards.staging import StagedReader
 from lightning_lazydata.splits.names import split_of, stage_of
 from lightning_lazydata.state.checks import guards
-from lightning_lazydata.state.checks.preflight import check_objects
+from lightning_lazydata.state.checks.preflight import check_flip_pairs, check_objects
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.state.settings import Settings
 
@@ -64,7 +65,9 @@ def make_collator(state: ModuleState, split: str, stage: str, pipeline: Pipeline
         output = dataclasses.replace(output, internal=output.internal | {options.balance})
     if partners and "train" in prepared.splits.rows:
         partners = Partners(samples, prepared.splits["train"])
-    return dataclasses.replace(collator, output=output, partners=partners, original_sizes=prepared.original_sizes)
+    is_detector = "boxes" in state.trained.targets or (pipeline.spec or {}).get("name") in BOX_PRESETS
+    may_list, sizes = is_detector and split_of(split) == "predict", prepared.original_sizes
+    return dataclasses.replace(collator, output=output, partners=partners, original_sizes=sizes, may_list=may_list)
 
 
 def _trial_collator(state: ModuleState, split: str, stage: str, rows: Any, encoding: Encoding | None) -> Collator:
@@ -108,7 +111,10 @@ def make_dataset(
     collators = {epoch: make_collator(state, split, stage, pipeline) for epoch, pipeline in pipelines}
     state.check_values(collators[0], rows := state.prepared().splits[split])
     if split == stage == "train":
-        check_objects(state.settings, state.prepared().samples.index, rows)
+        check_flip_pairs(state.settings, state.prepared().samples.index)
+    # A val that was split off at random may have no object by chance.
+    if split == stage == "train" or (split == "val" and split in state.prepared().splits.from_source):
+        check_objects(state.settings, state.prepared().samples.index, rows, split)
     if keys is not None:
         rows = rows[positions_of(keys, state.prepared().samples.index, rows, split)]
     guards.check_untrained(state.settings, state.prepared().listing, split, state.trained)

@@ -8,10 +8,12 @@ from lightning_lazydata.errors import ConfigError, some
 from lightning_lazydata.fields.kinds import IMAGE, PLANES, Schema
 from lightning_lazydata.index.index import CategoryId, Index
 from lightning_lazydata.pipeline.normalize import Normalization
+from lightning_lazydata.pipeline.presets import BOX_PRESETS
 from lightning_lazydata.splits.held_out import HeldOut
 
-#: The classes of each of several named labels, the labels that have a row of values, and the fields of maps and planes.
-_TARGETS = ("label_classes", "row_labels", "maps", "planes")
+#: The classes of each of several named labels, the labels that have a row of values, the fields of maps and planes,
+#: and whether there are boxes.
+_TARGETS = ("label_classes", "row_labels", "maps", "planes", "boxes")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Trained:
         if index is not None:
             fields = index.meta.label_fields or {"label": "label"}
             own["row_labels"] = [name for name in fields if getattr(index.columns.get(fields[name]), "ndim", 1) > 1]
-            own["label_classes"] = index.meta.label_classes
+            own["label_classes"], own["boxes"] = index.meta.label_classes, index.box_labels is not None
         return self.targets | {name: value for name, value in own.items() if value}
 
     def check_classes(self, classes: list[str]) -> None:
@@ -82,6 +84,8 @@ class Trained:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
+        # In the checkpoints of earlier releases, only the preset tells of boxes.
+        stored = {"boxes": True, **stored} if stored.get("preset") in BOX_PRESETS else stored
         return cls(
             classes=list(stored["classes"]),
             held_out=HeldOut.from_stored(stored["held_out"]) if stored.get("held_out") else None,

@@ -46,15 +46,21 @@ def check_index_fields(settings: Settings, index: Index) -> None:
                 refuse_fields_left_behind(sample | {name: row[name] for name in planes}, *mover)
 
 
-def check_objects(settings: Settings, index: Index, rows: Array) -> None:
-    """Refuses to train on rows that have no object at all, or whose keypoints a flip would leave unswapped."""
-    objects = index.columns.get("_box_labels", index.columns.get("_shape_labels"))
-    if objects is not None and not np.diff(objects.offsets)[rows[:]].any():
+def check_objects(settings: Settings, index: Index, rows: Array, split: str) -> None:
+    """Refuses a split whose images are annotated, and have no object at all."""
+    objects, rows = index.columns.get("_box_labels", index.columns.get("_shape_labels")), rows[:]
+    if objects is None or np.diff(objects.offsets)[rows].any():
+        return
+    if split == "train" or ("_annotated" in index.columns and index.columns["_annotated"][rows].any()):
         Check.NO_OBJECTS.refuse(
-            f"{settings.source.place()}: no training image has an object with an area, as after an export that left "
+            f"{settings.source.place()}: no image of {split} has an object with an area, as after an export that left "
             "out the annotations. Export them again, or check data.source.classes.",
             settings.accept,
         )
+
+
+def check_flip_pairs(settings: Settings, index: Index) -> None:
+    """Refuses to train on keypoints that a flip would leave unswapped."""
     pipeline = settings.pipeline
     came_late = "_keypoints" in index.columns and settings.preset != "keypoints" and not pipeline.schema.flip_pairs
     mirrors = came_late and any(traits_of(step).mirrors for step in pipeline.steps["train"])

@@ -95,8 +95,15 @@ def test_an_export_without_its_annotations_is_not_trained_on(tmp_path):
     assert by_key(dm := whole(source, accept="no_objects"))["a.png"]["boxes"].tolist() == []
     assert len(dm.train_dataloader().dataset) == 1
     assert list(unchanged({"predict": source}).keys("predict")) == ["a.png"]
-    with pytest.raises(errors.SourceError, match="no training image has an object"):
+    with pytest.raises(errors.SourceError, match="no image of train has an object"):
         whole(one_image(tmp_path, [5, 5, 0, 0])).train_dataloader()
+
+
+def test_an_export_without_its_annotations_is_not_validated_on(tmp_path):
+    save_image(tmp_path / "b.png", noise(1, 48, 64))
+    sources = {"train": one_image(tmp_path, [1, 1, 9, 9]), "val": coco(tmp_path / "b.json", {"b.png": []})}
+    with pytest.raises(errors.SourceError, match="no image of val has an object"):
+        unchanged(sources).val_dataloader()
 
 
 def test_a_mask_that_was_painted_in_cvat_is_no_crowd(tmp_path):

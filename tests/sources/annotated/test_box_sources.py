@@ -24,6 +24,8 @@ from support.annotated import (
     write_yolo,
 )
 from support.common import module, noise, ready, save_image
+from support.predicting import Oracle
+from support.training import quiet_trainer
 from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 from torchvision.ops import box_area
 
@@ -394,3 +396,21 @@ def test_evaluation_has_each_objects_area_in_the_source_also_from_an_export(tmp_
         assert "area" not in next(iter(one.train_dataloader()))[1][0]
         for target, (_, original) in zip(next(iter(one.val_dataloader()))[1], whole, strict=True):
             torch.testing.assert_close(target["area"], box_area(original["boxes"]), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("told_by", ["preset", "checkpoint", "earlier checkpoint"])
+def test_a_detector_gets_new_photos_of_several_sizes_as_a_list(tmp_path, told_by):
+    sizes = [(20, 32), (20, 32), (32, 24), (16, 32)]
+    for number, size in enumerate(sizes):
+        save_image(tmp_path / f"new/{number}.png", noise(number, *size))
+    pipeline = {"name": "detection", "size": 32} if told_by == "preset" else Pipeline(fixed=[A.LongestMaxSize(32)])
+    dm = module({"predict": str(tmp_path / "new")}, pipeline=pipeline, batch_size=2, num_workers=0)
+    if told_by != "preset":
+        with pytest.raises(errors.BatchError, match="eval_batch_size=1"):
+            list(dm.predict_dataloader())
+        (trained := whole(write_coco(tmp_path / "old", 4))).train_dataloader()
+        state = trained.state_dict()
+        dm.load_state_dict(state if told_by == "checkpoint" else {k: v for k, v in state.items() if k != "boxes"})
+    alike, unlike = quiet_trainer().predict(Oracle(lambda batch: batch), dm)
+    assert alike.shape == (2, 3, 20, 32)
+    assert [image.shape for image in unlike] == [(3, 32, 24), (3, 16, 32)]
