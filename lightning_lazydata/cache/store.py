@@ -9,7 +9,7 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -27,8 +27,10 @@ from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.files.locks import locked
 from lightning_lazydata.index.hashing import nearest
 from lightning_lazydata.shards import format as shards
+from lightning_lazydata.shards.locators import CacheLocator
+from lightning_lazydata.shards.reader import read_once
 from lightning_lazydata.shards.writer import Draft, write_failure
-from lightning_lazydata.storage.base import Storage
+from lightning_lazydata.storage.base import Record, Storage
 
 ABSENT = -1
 _WRITERS = ("lightning-lazydata", "numpy", "torch", "h5py", "lmdb")
@@ -143,6 +145,11 @@ class Store:
             found.unreadable = {row: reasons[digests[row]] for row in known.tolist()}
         return found
 
+    def read(self, found: RecordLocations, position: int) -> Record:
+        """One of the records that `locate` has found."""
+        locator = CacheLocator(self.shard_folder, found.names, self.storage)
+        return read_once(locator, int(found.shard[position]), int(found.row[position]))
+
     def lists(self, suffix: str) -> list[dict[str, Any]]:
         """The content of each list that `commit_list` wrote with this suffix."""
         return [read_list(self.shard_folder / file) for file in self._listing() if file.endswith(suffix)]
@@ -196,23 +203,19 @@ class Store:
         """Writes the manifest if it is missing or damaged."""
         if not self.manifest():
             manifest = {"format": FORMAT, "suffix": self.storage.suffix, "recipe": self.recipe}
-            cpu = cpu_fingerprint() if self.is_empty() else None
-            write_json(
-                self.paths.manifest,
-                manifest | {"written_by": _versions(), "cpu": cpu, "differs_at": self.differs_at.hex()},
-            )
+            manifest |= {"written_by": _versions(), "cpu": cpu_fingerprint() if self.is_empty() else None}
+            write_json(self.paths.manifest, manifest | {"differs_at": self.differs_at.hex()})
 
     def note_cpu(self, cpu: str) -> None:
         """Notes the kind of CPU that is about to add records. A store that several kinds have filled names none."""
-        if (manifest := self.manifest()).get("cpu") not in (cpu, None):
-            with _writing_in(self.folder):
-                write_json(self.paths.manifest, manifest | {"cpu": None})
+        if self.manifest().get("cpu") not in (cpu, None):
+            self.note(cpu=None)
 
-    def note_cost(self, seconds: float) -> None:
-        """Notes how long a sample takes to build, which decides how many a later start makes again."""
+    def note(self, **entries: Any) -> None:
+        """Sets entries of the manifest."""
         if manifest := self.manifest():
             with _writing_in(self.folder):
-                write_json(self.paths.manifest, manifest | {"seconds": seconds})
+                write_json(self.paths.manifest, manifest | entries)
 
     def _sweep(self, job: str) -> None:
         """Removes the drafts of builds that died."""
@@ -245,8 +248,10 @@ class Store:
         with _writing_in(self.shard_folder):
             write_json(self.shard_folder / f"{hash_of(listed)}{suffix}", listed, checksum=False)
 
-    def discard(self, name: str) -> None:
-        self._remove(self._table(name), self._data(name))
+    def discard(self, names: Iterable[str]) -> None:
+        """Removes these shards."""
+        for name in names:
+            self._remove(self._table(name), self._data(name))
 
     def forget_unreadable(self, is_obsolete: Callable[[bytes, str], bool]) -> None:
         """Removes each list of undecodable samples that has a digest and reason for which `is_obsolete` holds."""

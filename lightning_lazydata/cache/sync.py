@@ -28,8 +28,6 @@ from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.files.in_use import mark_in_use
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 from lightning_lazydata.index.index import Index
-from lightning_lazydata.shards.locators import CacheLocator
-from lightning_lazydata.shards.reader import read_once
 from lightning_lazydata.storage.base import Storage
 
 #: How many cached samples each sync makes again, and how many undecodable ones it tries again.
@@ -127,7 +125,7 @@ class CacheSync:
             log.info("%sreusing %s", self._heading, self._count_cached(self._found))
         while self._pending:
             # A build of overlapping data may have added records meanwhile.
-            self._found = self._spot_check(self._build(self._found, *self._pending, executor))
+            self._found = self._spot_check(self._build(*self._pending, executor))
             self._plan_build(executor)
         self._build_lock.close()
         with contextlib.suppress(OSError):
@@ -153,17 +151,15 @@ class CacheSync:
     def dry_run(self) -> tuple[Store, RecordLocations, str]:
         """A dry run: the store, what it holds of the source, and a description of the work. Nothing is written."""
         found = self._locate()
-        return self._store, found, self._describe_work(found, found.missing())
+        return self._store, found, self._describe_work(found)
 
     def _note_current_index(self, index: Path) -> None:
         """Records which index is this source's, so that the cleaner knows its earlier ones to be superseded."""
         source = self._preprocessor.source
         # Data in memory has no path to identify it, so each of its indexes gets its own note and is never superseded.
-        source_hash = (
-            hash_of([source.place(), Fingerprinter()(source.identity())]) if source.anchor else index.stem[:16]
-        )
+        name = hash_of([source.place(), Fingerprinter()(source.identity())]) if source.anchor else index.stem[:16]
         with contextlib.suppress(OSError):
-            note_index(self._store.paths, source_hash, source.place(), index)
+            note_index(self._store.paths, name, source.place(), index)
 
     def _locate(self, hold: bool = False) -> RecordLocations:
         """Hashes the samples whose digests are not known, and looks all of them up in the store."""
@@ -210,9 +206,8 @@ class CacheSync:
         # Only the user's code can depend on what the recipe does not see, so only that is worth a slow sample.
         is_cheap = self._store.manifest().get("seconds", 0) <= SPOT_CHECK_S
         drawn = _random_rows(np.flatnonzero(unchecked)) if is_cheap or self._runs_user_code else ()
-        locator = CacheLocator(self._store.paths.shards, found.names, self._store.storage)
         for row in itertools.chain(telling, (row for row in drawn if row not in telling)):
-            if self._invalidate_if_stale(row, locator, found):
+            if self._invalidate_if_stale(row, found):
                 return self._spot_check(self._locate(hold=True))
         self._trusted.update(found.names)
         return found
@@ -235,7 +230,7 @@ class CacheSync:
             latest = dataclasses.replace(latest, generation=max(self._differing) + 1, differs_at=self._digests[row])
         self._store = latest
 
-    def _invalidate_if_stale(self, row: int, locator: CacheLocator, found: RecordLocations) -> bool:
+    def _invalidate_if_stale(self, row: int, found: RecordLocations) -> bool:
         """Compares a cached record with a fresh one. If they differ, drops what is out of date and returns True.
 
         If the file has changed unnoticed, all files are hashed again. If the shard fails its checksum, it is removed.
@@ -269,47 +264,41 @@ class CacheSync:
             self._leave_store(row)
             return True
         try:
-            stored = read_once(locator, int(found.shard[row]), int(found.row[row]))
+            stored = self._store.read(found, row)
             if same(fresh, stored, TOLERANCE):
                 return False
         except Exception:
             if self._store.is_intact(name):
                 raise
-        if self._store.is_intact(name):
-            with with_sample_key(key):
-                if agrees(self._preprocessor, raw, fresh, stored, self._store.manifest().get("cpu")):
-                    return False
-                self._preprocessor.check_repeatable(decoded)
-            if not self._differing:
-                self._reasons.append(
-                    f"{self._stage} now gives another result for {key}, through something outside its code and "
-                    "arguments"
-                )
-            self._leave_store(row)
-        else:
+        if not self._store.is_intact(name):
             # If one shard is corrupt, others may be too.
-            corrupt = [other for other in found.names if not self._store.is_intact(other)]
-            for other in corrupt:
-                self._store.discard(other)
+            self._store.discard(corrupt := [other for other in found.names if not self._store.is_intact(other)])
             self._reasons.append(f"{counted(len(corrupt), 'shard')} failed the checksum")
+            return True
+        with with_sample_key(key):
+            if agrees(self._preprocessor, raw, fresh, stored, self._store.manifest().get("cpu")):
+                return False
+            self._preprocessor.check_repeatable(decoded)
+        if not self._differing:
+            outside = "through something outside its code and arguments"
+            self._reasons.append(f"{self._stage} now gives another result for {key}, {outside}")
+        self._leave_store(row)
         return True
 
-    def _build(
-        self, found: RecordLocations, drafts: Path, estimate: BuildEstimate, executor: BuildExecutor
-    ) -> RecordLocations:
+    def _build(self, drafts: Path, estimate: BuildEstimate, executor: BuildExecutor) -> RecordLocations:
         """Builds the missing records, and returns where all of them are."""
-        missing = found.missing()
+        missing = self._found.missing()
         size = check_disk_space(estimate, self._store.storage, len(missing), len(self._index), drafts)
         estimate.samples, estimate.records = {}, []
-        log.info("%s, about %s in %s", self._describe_work(found, missing), byte_size(size), self._store.folder)
+        log.info("%s, about %s in %s", self._describe_work(self._found), byte_size(size), self._store.folder)
         self._digest_cache.save_recipe(self._store.recipe)
-        for name in found.damaged:
-            self._store.discard(name)
+        self._store.discard(self._found.damaged)
         job = BuildJob(self._preprocessor, self._store.storage, drafts, dict(self._preprocessor.step_watcher.kept))
         with contextlib.closing(build(job, self._store, self._index, missing, estimate, executor)) as results:
             for rows, result in results:
                 self._take_in(rows, result)
-        self._store.note_cost(estimate.seconds)
+        # A sample's time decides how many a later start makes again.
+        self._store.note(seconds=estimate.seconds)
         self._unread[:] = False
         found = self._locate()
         if len(found.missing()):
@@ -330,14 +319,14 @@ class CacheSync:
     def _count_cached(self, found: RecordLocations) -> str:
         return counted(int((found.shard != ABSENT).sum()), "sample")
 
-    def _describe_work(self, found: RecordLocations, missing: Array) -> str:
+    def _describe_work(self, found: RecordLocations) -> str:
         """The log line of a build, such as `reusing 10 samples; 2 new, 1 changed`."""
-        reasons, seen_before = list(self._reasons), (self._digest_cache.previous != b"").any()
+        missing, reasons, seen_before = found.missing(), list(self._reasons), (self._digest_cache.previous != b"").any()
         if found.damaged:
             reasons.append(f"{counted(len(found.damaged), 'shard')} missing or truncated")
-        if outdated := self._step_files.outdated:
-            paths = next((outdated[content] for content in self._digests[missing].tolist() if content in outdated), ())
-            reasons += [f"{' or '.join(paths[:3])} changed"] * bool(paths)
+        outdated = (self._step_files.outdated.get(content) for content in self._digests[missing].tolist())
+        if paths := next(filter(None, outdated), None):
+            reasons.append(f"{' or '.join(paths[:3])} changed")
         # If this store has some of the data, the last recipe is of a pipeline that is used beside it: not a change.
         work = counted(len(missing), "sample")
         if not reasons and not found.names and (last := self._digest_cache.last_recipe()):

@@ -21,6 +21,7 @@ OWN_PACKAGE = __name__.partition(".")[0]
 # These libraries' code changes only with their version. Any other installed package may be the user's own, reinstalled
 # under the same version, so its source file is hashed too.
 VERSIONED_LIBRARIES = {"albumentations", "albucore", "cv2", "numpy", "PIL", "scipy", "torch", "torchvision"}
+_KNOWN = {OWN_PACKAGE, *VERSIONED_LIBRARIES}
 
 
 def module_name(value: Any) -> str:
@@ -40,15 +41,13 @@ def is_library(name: str) -> bool:
     if top in ("__main__", "__mp_main__"):
         return False
     file = getattr(sys.modules.get(name), "__file__", None)
-    if isinstance(file, str) and top not in (OWN_PACKAGE, *VERSIONED_LIBRARIES):
-        return is_installed(file)
-    return top in (OWN_PACKAGE, *VERSIONED_LIBRARIES) or top in sys.stdlib_module_names
+    return top in _KNOWN or (is_installed(file) if isinstance(file, str) else top in sys.stdlib_module_names)
 
 
 def is_known(name: str) -> bool:
     """Whether a module is this package's, the standard library's, or of one of the `VERSIONED_LIBRARIES`."""
     top = name.partition(".")[0]
-    return is_library(name) and (top in (OWN_PACKAGE, *VERSIONED_LIBRARIES) or top in sys.stdlib_module_names)
+    return is_library(name) and (top in _KNOWN or top in sys.stdlib_module_names)
 
 
 def is_library_module(value: Any) -> bool:

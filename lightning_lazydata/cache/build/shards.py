@@ -6,7 +6,7 @@ import math
 import socket
 import sys
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -68,13 +68,32 @@ class BuildJob(system.CloudPickleMixin):
     folder: Path
     #: The files that the steps keep in the main process. A worker may have read them as it imported the user's code.
     kept: Versions
+    #: For workers that may be on other machines, the versions that their libraries must have.
+    libraries: dict[str, Any] | None = None
 
     def run(self, index: Index) -> TaskResult:
+        if self.libraries is not None:
+            self._check_machine(self.libraries)
         result = TaskResult(step_files=TaskFiles(self.kept | self.preprocessor.step_watcher.kept))
         with contextlib.closing(read_ahead(self.preprocessor, index, result.source_files)) as read:
             self._write_shards(index, read, result)
         result.kept_source_files = dict(self.preprocessor.source_watcher.kept)
         return result
+
+    def _check_machine(self, libraries: dict[str, Any]) -> None:
+        worker = f"data.executor: the worker on {socket.gethostname()}"
+        if not self.folder.is_dir():
+            raise WorkerError(
+                f"{worker} cannot see the cache's folder {self.folder.parents[2]}. Set data.cache_dir to a folder "
+                "that every worker has at the same path."
+            )
+        for name, wanted in libraries.items():
+            found = str(getattr(sys.modules.get(name), "__version__", wanted)).partition("+")[0]
+            if found != str(wanted):
+                raise WorkerError(
+                    f"{worker} has {name} {found} and this machine has {wanted}, so their pixels may differ. Start "
+                    "the workers from the same environment."
+                )
 
     def _write_shards(self, index: Index, read: Iterable[Sample | UnreadableError], result: TaskResult) -> None:
         writer = ShardWriter[bytes](
@@ -105,41 +124,6 @@ class BuildJob(system.CloudPickleMixin):
         writer.flush()
 
 
-@dataclass(frozen=True)
-class _RemoteJob(system.CloudPickleMixin):
-    """A `BuildJob` for a worker that may be on another machine. It first checks the worker's files and libraries."""
-
-    job: BuildJob
-    libraries: dict[str, Any]
-
-    def run(self, index: Index) -> TaskResult:
-        worker = f"data.executor: the worker on {socket.gethostname()}"
-        if not self.job.folder.is_dir():
-            raise WorkerError(
-                f"{worker} cannot see the cache's folder {self.job.folder.parents[2]}. Set data.cache_dir to a folder "
-                "that every worker has at the same path."
-            )
-        for name, wanted in self.libraries.items():
-            found = str(getattr(sys.modules.get(name), "__version__", wanted)).partition("+")[0]
-            if found != str(wanted):
-                raise WorkerError(
-                    f"{worker} has {name} {found} and this machine has {wanted}, so their pixels may differ. Start "
-                    "the workers from the same environment."
-                )
-        return self.job.run(index)
-
-    def check(self, index: Index, task: Array, result: TaskResult) -> None:
-        """Raises if a file that the worker could not open can be read here, since on_error=skip must not drop it."""
-        for at in [at for at in result.unreadable if not result.digests[at]][:1]:
-            with contextlib.suppress(UnreadableError):
-                self.job.preprocessor.read(index.row(int(task[at])))
-                raise WorkerError(
-                    f"data.executor: this machine can read {index.keys[task[at]]}, but a worker cannot: "
-                    f"{result.unreadable[at]}. Give every worker {self.job.preprocessor.source.place()} at the same "
-                    "path."
-                )
-
-
 def _is_view_of_larger(array: Array) -> bool:
     return isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
 
@@ -164,9 +148,9 @@ def build(
         min(share, SHARD_BYTES / max(1, estimate.record_bytes), _TASK_SECONDS / estimate.seconds, TASK_SAMPLES)
     )
     tasks = (rows[first : first + size] for first in range(0, len(rows), size))
-    remote = _RemoteJob(job, store.recipe["libraries"]) if executor.is_external else None
+    job = replace(job, libraries=store.recipe["libraries"]) if executor.is_external else job
     worker_check = _WorkerCheck(job, store, index) if workers and executor.reimports_modules else None
-    finished = run_surviving(executor, (remote or job).run, job.preprocessor, index, tasks, workers)
+    finished = run_surviving(executor, job.run, job.preprocessor, index, tasks, workers)
     with contextlib.closing(finished), progress("caching", len(rows)) as advance:
         for task, result in finished:
             advance(len(task))
@@ -176,9 +160,20 @@ def build(
             if worker_check:
                 worker_check.check(task, result)
             _commit(result, store)
-            if remote:
-                remote.check(index, task, result)
+            if executor.is_external:
+                _check_unopened(job.preprocessor, index, task, result)
             yield task, result
+
+
+def _check_unopened(preprocessor: Preprocessor, index: Index, task: Array, result: TaskResult) -> None:
+    """Raises if a file that a remote worker could not open can be read here, since on_error=skip must not drop it."""
+    for at in [at for at in result.unreadable if not result.digests[at]][:1]:
+        with contextlib.suppress(UnreadableError):
+            preprocessor.read(index.row(int(task[at])))
+            raise WorkerError(
+                f"data.executor: this machine can read {index.keys[task[at]]}, but a worker cannot: "
+                f"{result.unreadable[at]}. Give every worker {preprocessor.source.place()} at the same path."
+            )
 
 
 class _WorkerCheck:
@@ -227,8 +222,7 @@ class _WorkerCheck:
 
     def _refuse(self, reason: str) -> NoReturn:
         # Only one sample of each earlier task was compared, so those shards cannot be trusted either.
-        for name in itertools.chain(*self._passed):
-            self._store.discard(name)
+        self._store.discard(itertools.chain(*self._passed))
         raise WorkerError(f"{reason}, or set data.executor=0.")
 
 

@@ -125,9 +125,9 @@ def check_values(preprocessor: Preprocessor, index: Index, decoded: Sample) -> N
 
 def _start_of(array: Array) -> Array:
     """A large array's first rows, which try a storage as well as all of a scan or a video would."""
-    return (
-        array[: max(1, len(array) * _MOST_TRIED_BYTES // array.nbytes)] if array.nbytes > _MOST_TRIED_BYTES else array
-    )
+    if array.nbytes <= _MOST_TRIED_BYTES:
+        return array
+    return array[: max(1, len(array) * _MOST_TRIED_BYTES // array.nbytes)]
 
 
 def try_storage(storage: Storage, records: list[Record], folder: Path) -> float:
@@ -180,8 +180,5 @@ def _jpeg_hint(estimate: BuildEstimate, count: int) -> str:
         size = np.mean([sum(a.nbytes for a in Jpeg().to_record(s).values()) for s in estimate.samples.values()])
     except ConfigError:
         return ""
-    return (
-        f" With data.codec=jpeg it would take about {byte_size(size * count)}."
-        if size < 0.8 * estimate.record_bytes
-        else ""
-    )
+    is_smaller = size < 0.8 * estimate.record_bytes
+    return f" With data.codec=jpeg it would take about {byte_size(size * count)}." if is_smaller else ""
