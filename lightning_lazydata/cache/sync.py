@@ -297,8 +297,8 @@ class CacheSync:
         with contextlib.closing(build(job, self._store, self._index, missing, estimate, executor)) as results:
             for rows, result in results:
                 self._take_in(rows, result)
-        # A sample's time decides how many a later start makes again.
-        self._store.note(seconds=estimate.seconds)
+        if estimate.seconds > SPOT_CHECK_S:
+            self._store.note(seconds=estimate.seconds)
         self._unread[:] = False
         found = self._locate()
         if len(found.missing()):
