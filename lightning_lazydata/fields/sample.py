@@ -138,9 +138,13 @@ def keep_boxes(sample: Sample, boxes: Array, rows: Array) -> Sample:
     return box_rows(sample, rows[kept]) | {"boxes": boxes[kept]}
 
 
+# The dtypes of masks that OpenCV cannot warp, and what they are widened to.
+_FOR_OPENCV = {np.bool_: np.uint8, np.uint32: np.int64, np.uint64: np.int64, np.float16: np.float32}
+
+
 def mask_dtype(dtype: Any, fills: Iterable[Any]) -> Any:
     """A dtype for a mask that also holds the values it may be padded with: in uint8, -100 would become a class."""
-    dtype = np.dtype(np.uint8 if dtype == np.bool_ else dtype)
+    dtype = np.dtype(_FOR_OPENCV.get(np.dtype(dtype).type, dtype))
     if dtype.kind == "f":
         return dtype
     limits = np.iinfo(dtype)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.annotated import logged
 from support.common import noise, ready, save_image
+from support.pipelines import serve
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -85,6 +86,24 @@ def test_the_batch_stage_gives_masks_the_ignored_id(roads, ignored):
 )
 def test_a_fill_that_the_user_gave_masks_stays(roads, step, ids):
     assert ids_after(roads, Pipeline(train=[step])) == ids
+
+
+def test_arrays_and_datasets_take_an_ignore_index_too():
+    images, masks = np.stack([noise(number) for number in range(3)]), np.ones((3, 40, 48), np.uint8)
+    dataset = torch.utils.data.Subset(list(zip(images, masks, strict=True)), range(3))
+    for source in ({"name": "arrays", "image": images, "mask": masks}, {"name": "dataset", "dataset": dataset}):
+        assert ids_after(source, Pipeline(fixed=[A.Pad(2)])) == {0, 1}
+        assert ids_after(source | {"ignore_index": -100}, Pipeline(fixed=[A.Pad(2)])) == {1, -100}
+
+
+@pytest.mark.parametrize("libraries_only", ["0", "1"])
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint32, 70_000), (np.uint64, 70_000), (np.float16, 0.5)])
+def test_masks_in_dtypes_that_opencv_lacks_are_warped(dtype, value, libraries_only, monkeypatch):
+    monkeypatch.setenv("LAZYDATA_LIBRARIES_ONLY", libraries_only)
+    mask, steps = np.full((40, 48), value, dtype), [A.Rotate((30, 40), p=1), A.ElasticTransform(p=1)]
+    samples = [{"image": noise(0), "mask": mask, "parts": mask}]
+    [batch] = serve(samples, Pipeline(train=steps), kinds={"parts": "mask"}, as_dict=True).train_dataloader()
+    assert batch["mask"].unique().tolist() == batch["parts"].unique().tolist() == [0, value]
 
 
 def test_only_a_cached_step_that_can_pad_is_edited(roads):

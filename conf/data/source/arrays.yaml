@@ -9,3 +9,4 @@ group: null
 extra: null               # {field: array}
 classes: null
 channels: auto            # first or last, where the shape does not tell
+ignore_index: null        # the id of a mask's pixels that have no class

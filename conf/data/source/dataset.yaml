@@ -5,3 +5,4 @@ fields: null              # {field: key or position in an item}
 classes: null
 color: unchanged
 channels: auto
+ignore_index: null        # the id of a mask's pixels that have no class

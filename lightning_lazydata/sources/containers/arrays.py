@@ -22,6 +22,7 @@ from lightning_lazydata.sources.containers.large_rows import LargeRow
 from lightning_lazydata.sources.decoding.channels import CHANNELS, channel_place
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
+from lightning_lazydata.sources.paired.masks import MaskOptions
 
 
 class Arrays(DerivedFilesSource, ClassSource):
@@ -29,7 +30,7 @@ class Arrays(DerivedFilesSource, ClassSource):
 
     Each field is an array's name in the HDF5 or npz file at `root`, the path of an npy file, or an array in memory.
     `target` is a map, and `extra` maps the names of extra fields to arrays. `channels` is first or last, for shapes
-    that do not tell.
+    that do not tell. `ignore_index` is the id of a mask's pixels that have no class.
     """
 
     thread_safe = positional_keys = True
@@ -47,10 +48,12 @@ class Arrays(DerivedFilesSource, ClassSource):
         extra: Mapping[str, Any] | Sequence[str] | None = None,
         classes: Classes = None,
         channels: str = "auto",
+        ignore_index: int | None = None,
     ) -> None:
         self.root = None if root is None else config.absolute(root, "data.source.root")
         self._set_classes(classes)
         self.channels = config.one_of(channels, CHANNELS, "data.source.channels")
+        self._mask_options = MaskOptions(None, ignore_index, None)
         if image is None and features is None and self.root is not None and self.root.suffix == ".npy":
             image = self.root
         given = {"image": image, "mask": mask, "features": features, "label": label, "group": group}

@@ -26,6 +26,7 @@ from lightning_lazydata.sources.decoding.formats import is_out_of_memory
 from lightning_lazydata.sources.derived_files import DerivedFilesSource, pack_texts, unpack_texts
 from lightning_lazydata.sources.labels.classes import Classes, ClassSource
 from lightning_lazydata.sources.labels.parse import BACKGROUND, parse_label_array
+from lightning_lazydata.sources.paired.masks import MaskOptions
 from lightning_lazydata.splits.names import SPLIT_CELLS
 
 _PROBED, _REPEATS = 8, 4
@@ -47,6 +48,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         version: without it, every run reads every item to see what has changed. With it, only a few are read, until the
             version changes.
         fields: each field's key or position in an item, where items are not in a usual form.
+        ignore_index: the id of a mask's pixels that have no class, which masks are padded with.
     """
 
     positional_keys = True
@@ -60,12 +62,14 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         classes: Classes = None,
         color: str = "unchanged",
         channels: str = "auto",
+        ignore_index: int | None = None,
     ) -> None:
         super().__init__(dataset, version)
         if self._config and isinstance(root := self._config.get("root"), str) and "://" not in root:
             # After Hydra's chdir, a relative root would be downloaded into each run's folder.
             self._config = {**self._config, "root": str(config.absolute(root, "data.source.dataset.root"))}
         self._set_classes(classes)
+        self._mask_options = MaskOptions(None, ignore_index, None)
         self.form = ItemForm(self.place(), fields, color, channels)
 
     def _checked(self, dataset: Any) -> Any:
