@@ -87,11 +87,11 @@ class Source(ABC):
         return self
 
     def for_trained(self, classes: Sequence[str]) -> Self:
-        """The source as a model with these classes read it. It is `self`, unless an earlier release differed."""
+        """The source to use for a model that was trained on these classes. An earlier release may have named others."""
         return self
 
     def as_held_out(self) -> Self:
-        """The source, to be listed as `val`, `test` or `predict`."""
+        """The source with `held_out` set, if it makes use of that."""
         return self
 
     def image_paths(self, index: Index) -> list[Iterable[str]]:

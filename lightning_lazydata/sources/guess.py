@@ -17,6 +17,7 @@ _BY_ENDING = {
 }
 # The first match wins, so the surer signs come first.
 _BY_CONTENT = {
+    "labelme": ("*.json", "*/*.json"),
     "exported": ("export.json",),
     "lmdb": ("data.mdb",),
     "coco": ("annotations/*.json", "*annotations*.json", "*/_annotations.coco.json"),
@@ -34,21 +35,17 @@ def suggest_source(root: Path) -> str:
     if not root.is_dir():
         name = next((name for name, endings in _BY_ENDING.items() if root.name.lower().endswith(endings)), None)
         return f"For such a file, {_choose(name)}." if name else ""
-    if sign := _labelme_file(root):
-        return f"It has {sign.relative_to(root).as_posix()}, so {_choose('labelme')}."
-    for name, patterns in _BY_CONTENT.items():
-        for pattern in patterns:
-            if sign := min(root.glob(pattern), default=None):
-                return f"It has {sign.relative_to(root).as_posix()}, so {_choose(name)}."
+    signs = ((name, root.glob(pattern)) for name, patterns in _BY_CONTENT.items() for pattern in patterns)
+    for name, found in signs:
+        if (sign := min(found, default=None)) and (name != "labelme" or _has_shapes(sign)):
+            return f"It has {sign.relative_to(root).as_posix()}, so {_choose(name)}."
     return ""
 
 
-def _labelme_file(root: Path) -> Path | None:
-    for pattern in ("*.json", "*/*.json"):
-        if file := min(root.glob(pattern), default=None):
-            with contextlib.suppress(OSError), open_file(file) as opened:
-                return file if b'"shapes"' in opened.read(4096) else None
-    return None
+def _has_shapes(file: Path) -> bool:
+    with contextlib.suppress(OSError), open_file(file) as opened:
+        return b'"shapes"' in opened.read(4096)
+    return False
 
 
 def is_export(root: Path) -> bool:

@@ -45,6 +45,8 @@ class Joined(Source):
     def __init__(self, parts: Sequence[tuple[Source, str | None]], keys: Sequence[str]) -> None:
         self.parts, self._keys = list(parts), list(keys)
         self.sources = sources = [source for source, _ in parts]
+        #: The numbers of the parts that `train` comes from.
+        self._training = [part for part, (_, split) in enumerate(parts) if split in (None, "train")]
         self.preset = sources[0].preset
         self.thread_safe = all(source.thread_safe for source in sources)
         self.reads_scenes = any(source.reads_scenes for source in sources)
@@ -133,7 +135,7 @@ class Joined(Source):
             indexes.append(index)
         return indexes
 
-    def _numbered_alike(self, indexes: list[Index]) -> list[Index]:
+    def _with_ids_as_names(self, indexes: list[Index]) -> list[Index]:
         """If one part's classes are numbers, names a Hugging Face Dataset's classes by their ids too, to match."""
         named = [isinstance(source, Dataset) and source.has_label_names for source in self.sources]
         if not any("".join(index.classes).isdecimal() for index, own in zip(indexes, named, strict=True) if not own):
@@ -147,9 +149,7 @@ class Joined(Source):
         """The indexes with the classes of each extra named label matched by name, as those of the main one are."""
         fields = [index.meta.label_fields for index in indexes if index.meta.labels or "label" in index.columns]
         if any(own != fields[0] for own in fields):
-            raise SourceError(
-                "The sources differ in their named labels. Give each the same data.source.label, or none."
-            )
+            raise SourceError("The sources differ in their named labels. Give all the same data.source.label, or none.")
         if not any(fields):
             return indexes
         labels: dict[str, list[str] | None] = dict.fromkeys(fields[0])
@@ -164,34 +164,28 @@ class Joined(Source):
         return [Index.of_columns(t, replace(i.meta, labels=labels)) for t, i in zip(tables, indexes, strict=True)]
 
     def scan(self) -> Index:
-        indexes = self._with_common_labels(self._numbered_alike(self._scanned()))
-        index = self._with_categories(self._joined(indexes), indexes)
+        indexes = self._with_common_labels(self._with_ids_as_names(self._scanned()))
+        index, firsts = self._joined(indexes), np.cumsum([0, *map(len, indexes)]).tolist()
         if any(split for _, split in self.parts):
             check_val_has_targets(index, self.place())
-        # Spellings that one part has are that part's to judge.
+        # Each part has checked its own classes, so only spellings that differ between parts are left.
         for group in spelt_alike(index.classes) if all(index.classes != own.classes for own in indexes) else ():
             if not any(set(group) <= set(own.classes) for own in indexes):
                 check_spellings(group, self.place())
-        drawn = [part for part, (_, split) in enumerate(self.parts) if split in (None, "train")]
-        if (groups := self._shared_files(indexes, drawn)) is not None:
+        if any(own.meta.category_ids for own in indexes):
+            # The category ids of the training parts come first.
+            parts = sorted(range(len(indexes)), key=lambda part: part not in self._training)
+            index = with_numberings(index, [n for part in parts for n in numberings_of(indexes[part], firsts[part])])
+        if (groups := self._shared_files(indexes, firsts)) is not None:
             index.columns[DRAW_GROUP] = groups
-        unused = (indexes[part].meta.unused_splits for part in drawn)
+        unused = (indexes[part].meta.unused_splits for part in self._training)
         return index.with_meta(unused_splits=next(filter(None, unused), None))
 
-    def _with_categories(self, joined: Index, indexes: list[Index]) -> Index:
-        """The joined index with its parts' category ids, among which those of training come first."""
-        if not any(index.meta.category_ids for index in indexes):
-            return joined
-        firsts = np.cumsum([0, *map(len, indexes)]).tolist()
-        parts = sorted(range(len(indexes)), key=lambda part: self.parts[part][1] not in (None, "train"))
-        return with_numberings(joined, [own for part in parts for own in numberings_of(indexes[part], firsts[part])])
-
-    def _shared_files(self, indexes: list[Index], drawn: list[int]) -> Array | None:
-        """The groups of rows that share image files, if the parts that are `drawn` from have several tables."""
-        files = {part: fields for part in drawn if (fields := self.sources[part].image_paths(indexes[part]))}
+    def _shared_files(self, indexes: list[Index], firsts: list[int]) -> Array | None:
+        """The groups of rows that share image files, if several training parts are tables. Parts start at `firsts`."""
+        files = {part: fields for part in self._training if (fields := self.sources[part].image_paths(indexes[part]))}
         if len(files) < 2:
             return None
-        firsts = np.cumsum([0, *map(len, indexes)])
         names, *links = np.zeros((2 + max(map(len, files.values())), firsts[-1]), np.uint64)
         for part, index in enumerate(indexes):
             rows = slice(firsts[part], firsts[part + 1])
@@ -232,8 +226,7 @@ class Joined(Source):
 
     def _classes(self, indexes: Sequence[Index]) -> list[str]:
         """The classes of the training parts: in the order of a part that has them all, or else sorted."""
-        roles = [(index, split or "train") for index, (_, split) in zip(indexes, self.parts, strict=True)]
-        deciding = [index.classes for index, split in roles if split == "train" and index.classes]
+        deciding = [indexes[part].classes for part in self._training if indexes[part].classes]
         deciding = deciding or [index.classes for index in indexes]
         every = {name for classes in deciding for name in classes}
         of_objects = any(index.columns.keys() & {"_box_labels", "_shape_labels"} for index in indexes)

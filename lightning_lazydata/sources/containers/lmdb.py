@@ -112,11 +112,9 @@ class LMDB(RecordSource):
             return {field: self._get(transaction, field, value) for field in self._pixel_fields}
 
     def _get(self, transaction: Any, field: str, value: Any) -> bytes:
-        key = self._patterns[field].key(value)
-        data: bytes | None = transaction.get(key)
-        if data is None:
+        if (data := transaction.get(key := self._patterns[field].key(value))) is None:
             raise UnreadableError(f"{self.root} has no key {key!r} for data.source.{field}")
-        return data
+        return bytes(data)
 
     def scan(self) -> Index:
         stamp, images = file_stamp(require(self._file)), self._patterns["image"]

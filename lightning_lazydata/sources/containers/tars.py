@@ -66,7 +66,7 @@ def regroup(samples: dict[str, dict[str, Span]], wanted: Mapping[str, list[str]]
     Returns the names of such images where at most half of the samples have one, since they may be samples too.
     """
     extensions = sorted({extension for own in wanted.values() for extension in own}, key=len, reverse=True)
-    counts, passed = Counter(name.lower() for members in samples.values() for name in members), []
+    counts, skipped = Counter(name.lower() for members in samples.values() for name in members), []
     for key, members in list(samples.items()):
         dotted: dict[str, dict[str, Span]] = {}
         for name, span in members.items():
@@ -80,5 +80,5 @@ def regroup(samples: dict[str, dict[str, Span]], wanted: Mapping[str, list[str]]
             if not has_image or len(own) > len(images):
                 samples[name] = own
             elif 2 * counts[f"{name[len(key) + 1 :]}.{images[0]}".lower()] <= len(samples):
-                passed.append(f"{name}.{images[0]}")
-    return passed
+                skipped.append(f"{name}.{images[0]}")
+    return skipped

@@ -129,9 +129,9 @@ class WebDataset(RecordSource):
             with self._open(shards[owners[row]], versions[owners[row]]) as tar:
                 return _pixels(tar, columns["_mask_span"][row], keys[row])
 
-        if passed := [name for listing in listings for name in unpack_texts("_passed", listing)]:
-            count = counted(len(passed), "image")
-            log.info("%s: skipping %s named as a member of another sample: %s", self.root, count, some(passed, 3))
+        if skipped := [name for listing in listings for name in unpack_texts("_passed", listing)]:
+            count = counted(len(skipped), "image")
+            log.info("%s: skipping %s named as a member of another sample: %s", self.root, count, some(skipped, 3))
         stamps, tiffs = stamps[owners], np.concatenate([listing["_tiff"] for listing in listings])
         stamps[tiffs & (stamps != 0)] += np.uint64(REDECODED)
         splits = file_splits(names, self.root, shards=True) if names_several_splits(names) else []
@@ -152,7 +152,7 @@ class WebDataset(RecordSource):
         columns: dict[str, list[Any]] = {field: [] for field in ("key", *self.fields)}
         pixel_fields, misread = self._pixel_fields, []
         samples = list_samples(tar, shard)
-        passed = regroup(samples, wanted)
+        skipped = regroup(samples, wanted)
         for key, members in sorted(samples.items()):
             found = {field: next((e for e in choices if e in members), None) for field, choices in wanted.items()}
             # A README is not a sample.
@@ -175,7 +175,7 @@ class WebDataset(RecordSource):
             raise self._no_member(str(shard), "image", sorted({name for one in samples.values() for name in one}))
         listing = {field: np.array(columns.pop(field), np.int64).reshape(-1, 2) for field in pixel_fields}
         listing["_tiff"] = np.array(misread, bool)
-        for field, texts in {**columns, "_passed": passed}.items():
+        for field, texts in {**columns, "_passed": skipped}.items():
             listing |= pack_texts(field, Texts.of(texts))
         return listing
 

@@ -9,6 +9,7 @@ from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLIT_CELLS
 
 
 def _is(value: Any, name: str) -> bool:
+    """`isinstance` for the class of the `datasets` library that has this name."""
     return any(kind.__name__ == name and kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
 
 

@@ -86,14 +86,13 @@ class ItemForm:
         optional = {name: sample.pop(name) for name in _OPTIONAL if is_pair and "boxes" in sample and name in sample}
         sample = {name: self._field(name, value, number, "boxes" in sample) for name, value in sample.items()}
         if "boxes" in sample and "masks" in sample and "image" in sample:
-            sample["masks"] = array_fields.as_instances(
-                sample["masks"], len(sample["boxes"]), sample["image"].shape[:2]
-            )
+            count, size = len(sample["boxes"]), sample["image"].shape[:2]
+            sample["masks"] = array_fields.as_instances(sample["masks"], count, size)
         for name, value in optional.items():
-            sample |= self._if_it_fits(name, value, sample, number)
+            sample |= self._optional_field(name, value, sample, number)
         return sample
 
-    def _if_it_fits(self, name: str, value: Any, sample: Sample, number: int) -> Sample:
+    def _optional_field(self, name: str, value: Any, sample: Sample, number: int) -> Sample:
         """The masks, keypoints or areas of a pair's target. In another form, such as polygons, they are left out."""
         count = len(sample["boxes"])
         with contextlib.suppress(SourceError, UnreadableError):

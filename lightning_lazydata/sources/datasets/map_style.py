@@ -116,6 +116,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
         return self._without_indexed(self._item(int(row["key"])))
 
     def _item(self, number: int) -> Sample:
+        """The item as a sample, with the fields that go into the index too."""
         if self.form.places is None:
             self.form.decide_channels(self._probed_items().values())
         item = self.form.sample(raw := self._raw_item(number), number)
@@ -161,6 +162,7 @@ class Dataset(DatasetWrapper, DerivedFilesSource, ClassSource):
 
     @staticmethod
     def _group_field(item: Sample) -> set[str]:
+        """`{"group"}` if the item has one value under that name, and otherwise no name."""
         return {"group"} if np.size(item.get("group", ())) == 1 else set()
 
     def scan(self) -> Index:

@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 
 from lightning_lazydata import config
-from lightning_lazydata.fields.sample import Array, with_channels
+from lightning_lazydata.fields.sample import Array
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
@@ -52,14 +52,15 @@ class Tiff:
             and (shape[0] == shape[1] != shape[2] or shape[2] < min(*shape[:2], _MOST_PAGE_BANDS))
         )
         self._rows_are_pages = axes.startswith("YX") or looks_like_rows
+        #: Whether the image is made of all the pages, and not only of one.
         self._whole = self._rows_are_pages or axes.startswith(_BAND_AXES) or (stacked and pages_are_bands)
         self.height: int = shape[0] if self._rows_are_pages else page.imagelength
         self.width: int = shape[1] if self._rows_are_pages else page.imagewidth
         self.bands = shape[2 if self._rows_are_pages else 0] if self._whole else page.samplesperpixel
         #: Whether extra pages of the same image are skipped.
         self.drops_pages = not self._whole and len(shape) > len(page.shape)
-        #: Whether the file says which bands make the picture: RGB, or grey and alpha.
         is_grey_with_alpha = self.bands == 2 and tuple(page.extrasamples) in _ALPHAS
+        #: Whether the file says which bands make the picture: RGB, or grey and alpha.
         self.is_picture = not self._whole and (page.photometric == _RGB or is_grey_with_alpha)
         #: The value that marks pixels with no data, in a GeoTIFF.
         self.nodata: float | None = None
@@ -121,7 +122,7 @@ class Tiff:
         if not self._rows_are_pages:
             planes = (self.bands, -1, self.height, self.width, 1) if self._whole else page.shaped
             pixels = pixels.reshape(planes)[:, 0].transpose(1, 2, 0, 3).reshape(self.height, self.width, -1)
-        pixels = with_channels(pixels.astype(pixels.dtype.newbyteorder("="), copy=False))
+        pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
         if pixels.dtype == bool:
             pixels = pixels * np.uint8(255)
         elif pixels.dtype.kind == "u" and not unchanged and isinstance(page.bitspersample, int):

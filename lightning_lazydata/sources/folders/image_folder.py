@@ -101,7 +101,7 @@ class ImageFolder(ImageSource, ClassSource):
         texts = Texts.of(itertools.chain.from_iterable(keys()))
         if self.label_pattern:
             runs = self._named_runs(self.label_pattern, runs, texts)
-        elif self._guesses and not self.held_out:
+        elif self._has_default_classes and not self.held_out:
             self._check_has_classes(tree, runs)
         found = {own: [run.name for run in runs if run.split == own and run.name] for own in splits or ["the root"]}
         classes = settle_classes(found, self.classes, self.root, bool(self.class_map))
@@ -139,8 +139,8 @@ class ImageFolder(ImageSource, ClassSource):
                 )
 
     @property
-    def _guesses(self) -> bool:
-        """Whether nothing says what the classes are, so that the folders' names need checking."""
+    def _has_default_classes(self) -> bool:
+        """Whether neither `classes` nor `label` is given, so that the folders' names need checking."""
         return self.classes is None and not self.class_map and not self.label_pattern
 
     def _tree(self) -> tuple[DiskTree, tuple[int, list[str]]]:
@@ -212,7 +212,7 @@ class ImageFolder(ImageSource, ClassSource):
         """A run for each class folder of a split, or one for all of it if its folders are no classes."""
         if not names or self.classes == [] or self.label_pattern:
             return [_ImageRun(split, None, prefix)]
-        if self._guesses and any(map(_NO_CLASS.fullmatch, names)) and (fix := suggest_source(self.root)):
+        if self._has_default_classes and any(map(_NO_CLASS.fullmatch, names)) and (fix := suggest_source(self.root)):
             raise SourceError(
                 f"{self.root} does not look like a folder for each class: its classes would be {some(names)}. {fix} "
                 "If they are classes, list them in data.source.classes."

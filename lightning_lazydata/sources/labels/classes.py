@@ -51,7 +51,10 @@ class ClassMap:
         return cls({name(old): None if new is None else name(new) for old, new in given.items()})
 
     def resolve(self, own: Sequence[str], used: Collection[str], source: Source) -> tuple[list[str], list[str | None]]:
-        """The classes in id order, and the class of each of the data's `own` names. Those `used` must be mapped."""
+        """The classes in id order, and the class that each of the data's `own` names becomes.
+
+        Raises if the mapping lacks one of the `used` names, which are those that samples have.
+        """
         spelt, place = {name: normalize_class_name(name) for name in own}, source.place()
         if OTHERS not in self.names and (left := [name for name in used if spelt[name] not in self.names]):
             raise SourceError(
