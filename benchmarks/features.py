@@ -10,7 +10,6 @@ import argparse
 import multiprocessing
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +21,7 @@ import pyarrow
 import pyarrow.csv
 import torch
 from torch.utils.data import DataLoader, TensorDataset
+from usage import Peak
 
 from lightning_lazydata import LazyDataModule
 
@@ -48,25 +48,11 @@ def module(table: Path, **arguments: Any) -> LazyDataModule:
     return LazyDataModule(source, split={"val": 0, "test": 0}, batch_size=BATCH, cache_dir=table.parent, **arguments)
 
 
-def anonymous() -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
-
-
-def convert(table: Path) -> tuple[float, int]:
-    """The seconds that converting, splitting and fitting take, and the most anonymous memory that they add."""
-    readings, done = [anonymous()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            readings.append(anonymous())
-
-    threading.Thread(target=watch).start()
-    started = time.perf_counter()
-    try:
-        module(table).train_dataloader()
-    finally:
-        done.set()
-    return time.perf_counter() - started, max(readings) - readings[0]
+def convert(table: Path) -> tuple[float, float]:
+    """The seconds that converting, splitting and fitting take, and the most MB of anonymous memory that they add."""
+    peak, started = Peak(), time.perf_counter()
+    module(table).train_dataloader()
+    return time.perf_counter() - started, peak.rise
 
 
 def rate(loader: Iterable[Any], seconds: float) -> float:
@@ -88,9 +74,7 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
                 seconds, memory = fresh.submit(convert, table).result()
             size = table.stat().st_size / 1e6
-            print(
-                f"{int(table.stem):>9,} rows, {size:,.0f} MB: ready in {seconds:.1f} s, {memory / 1e6:.0f} MB of memory"
-            )
+            print(f"{int(table.stem):>9,} rows, {size:,.0f} MB: ready in {seconds:.1f} s, {memory:.0f} MB of memory")
 
         ours = module(tables[0]).train_dataloader()
         rows = TensorDataset(*(torch.cat(part) for part in zip(*ours, strict=True)))

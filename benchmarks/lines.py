@@ -8,14 +8,13 @@ import itertools
 import multiprocessing
 import os
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from memory import anonymous_mb
+from usage import Peak, evict, memory_mb
 
 CLASSES = 100
 
@@ -37,31 +36,10 @@ def write_lines(path: Path, count: int) -> Path:
     return path
 
 
-def evict(*paths: Path) -> None:
-    """Drops the files from the page cache, but for pages that a process has mapped."""
-    for path in paths:
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def warm(path: Path) -> None:
     with open(path, "rb", buffering=0) as file:
         while file.read(1 << 20):
             pass
-
-
-class Peak(threading.Thread):
-    """A thread that tracks this process's peak anonymous memory, sampled 20 times a second."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.most = anonymous_mb("self")
-        self.start()
-
-    def run(self) -> None:
-        while True:
-            self.most = max(self.most, anonymous_mb("self"))
-            time.sleep(0.05)
 
 
 def read(loader: Any, seconds: float) -> tuple[float, float]:
@@ -96,7 +74,7 @@ def measure(path: Path, cache: Path, options: argparse.Namespace, cold: bool) ->
     def index(folder: Path) -> float:
         return size / timed(Lines(path).keeping_files_in(folder / "sources").scan)
 
-    size, imports, peak = path.stat().st_size / 1e6, anonymous_mb("self"), Peak()
+    size, imports, peak = path.stat().st_size / 1e6, memory_mb(), Peak()
     warm(path)
     print(f"\n{size:,.0f} MB; imports take {imports:.0f} MB of anonymous memory")
     print(f"offset index, from the page cache: {index(cache):,.0f} MB/s")
@@ -104,10 +82,10 @@ def measure(path: Path, cache: Path, options: argparse.Namespace, cold: bool) ->
     workers = 0.0
     for batch_size in options.batch_sizes:
         speed, _ = read(running := loader(batch_size), options.seconds)
-        workers = max([workers, *(anonymous_mb(worker.pid) for worker in multiprocessing.active_children())])
+        workers = max([workers, *(memory_mb(process=worker.pid) for worker in multiprocessing.active_children())])
         print(f"global shuffle, from the page cache, batches of {batch_size}: {speed:,.0f} lines/s")
         del running
-    print(f"anonymous MB beyond imports: main at its peak {peak.most - imports:.0f}, a worker {workers - imports:.0f}")
+    print(f"anonymous MB beyond imports: main at its peak {peak.rise:.0f}, a worker {workers - imports:.0f}")
     for shuffle in (True, "shards") if cold else ():
         running = loader(batch_size := options.batch_sizes[-1], shuffle)
         evict(path, *cache.glob("sources/*.kept"))
@@ -128,14 +106,14 @@ def tokens(path: Path, cache: Path, options: argparse.Namespace) -> None:
 
     step = Tokenize(options.tokenizer)
     print(f"\n{options.token_lines:,} lines through {options.tokenizer} ({step.vocab_size:,} tokens)")
-    before, peak = anonymous_mb("self"), Peak()
+    peak = Peak()
     for storage in ("memmap", "none"):
         settings = {"storage": storage, "batch_size": options.batch_sizes[-1], "num_workers": options.workers}
         started = time.perf_counter()
         dm = LazyDataModule(Lines(path), pipeline=Pipeline(fixed=[step]), cache_dir=cache, **settings)
         loader = dm.train_dataloader()
         if storage != "none":
-            each = (peak.most - before) * 1e6 / options.token_lines
+            each = peak.rise * 1e6 / options.token_lines
             print(f"build: {time.perf_counter() - started:.0f} s, and {each:.0f} bytes of anonymous memory a line")
         print(f"storage={storage}: {read(loader, options.seconds)[0]:,.0f} lines/s", flush=True)
         del loader

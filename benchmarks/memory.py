@@ -13,6 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from usage import memory_mb
+
 CLASSES, BATCH = 1000, 256
 LOADERS = ("lazydata", "ImageFolder")
 
@@ -27,12 +29,6 @@ def draw_folder(root: Path, count: int) -> Path:
                     file.write(b"P6 4 4 255\n" + number.to_bytes(4) * 12)
         finished.touch()
     return root
-
-
-def anonymous_mb(pid: int | str | None) -> float:
-    """A process's anonymous memory. RSS and USS would also count mapped cache files, which the kernel can drop."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous:")) * 1024 / 1e6
 
 
 def loader_of(loader_name: str, root: Path, **options: Any) -> Iterable[Any]:
@@ -58,8 +54,8 @@ def measure(loader_name: str, root: Path, start: str, workers: int, epochs: int)
     for _ in range(epochs):
         for _ in loader:
             pass
-        after.append(max(anonymous_mb(worker.pid) for worker in multiprocessing.active_children()))
-    return after, anonymous_mb("self")
+        after.append(max(memory_mb(process=worker.pid) for worker in multiprocessing.active_children()))
+    return after, memory_mb()
 
 
 def main() -> None:

@@ -13,7 +13,6 @@ import itertools
 import json
 import logging
 import multiprocessing
-import re
 import subprocess
 import sys
 import tempfile
@@ -26,12 +25,13 @@ from typing import Any
 import h5py
 import numpy as np
 import tifffile
+from usage import memory_mb
 
 from lightning_lazydata import LazyDataModule
 
 BATCHES, BATCH_SIZE, TILE = 40, 8, 256
-#: The peak resident and anonymous bytes of the main process, and then of a worker.
-PEAKS = multiprocessing.get_context("fork").RawArray("q", 4)
+#: The peak resident and anonymous MB of the main process, and then of a worker.
+PEAKS = multiprocessing.get_context("fork").RawArray("d", 4)
 MEASURED = threading.Event()
 TIFF = {"name": "segmentation", "root": "tiff"}
 CHUNKED, CONTIGUOUS = (
@@ -46,10 +46,8 @@ CASES = {
 }
 
 
-def memory() -> tuple[int, int]:
-    status = Path("/proc/self/status").read_text()
-    resident, anonymous = (int(re.findall(rf"{name}:\s*(\d+)", status)[0]) << 10 for name in ("VmHWM", "RssAnon"))
-    return resident, anonymous
+def memory() -> tuple[float, float]:
+    return memory_mb("VmHWM"), memory_mb()
 
 
 def watch(worker: int = -1) -> None:
@@ -117,7 +115,7 @@ def measure(folder: Path, case: str) -> list[float]:
         # Watching the memory slows a worker, so speed has a pass of its own.
         MEASURED.set()
         speed = serve(dm.train_dataloader())
-    return [*(size / 1e6 for size in (*at_start, *PEAKS)), preparing, speed]
+    return [*at_start, *PEAKS, preparing, speed]
 
 
 def main() -> None:

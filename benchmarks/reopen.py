@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import arguments
 from PIL import Image
 from tables import report
+from usage import memory_mb
 
 from lightning_lazydata import LazyDataModule
 
@@ -34,20 +35,16 @@ def make_files(root: Path, count: int) -> None:
     time.sleep(SETTLE_S)
 
 
-def _memory(field: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
-
-def open_cache(root: Path, rescan: bool) -> tuple[float, int]:
-    """The seconds that opening takes, and the peak rise in resident memory."""
-    before, started = _memory("VmRSS"), time.perf_counter()
+def open_cache(root: Path, rescan: bool) -> tuple[float, float]:
+    """The seconds that opening takes, and the peak rise in resident memory, in MB."""
+    before, started = memory_mb("VmRSS"), time.perf_counter()
     dm = LazyDataModule(root, pipeline="plain", cache_dir=root.with_suffix(".cache"), rescan=rescan)
     dm.prepare_data()
     dm.setup("fit")
-    return time.perf_counter() - started, _memory("VmHWM") - before
+    return time.perf_counter() - started, memory_mb("VmHWM") - before
 
 
-def in_new_process(root: Path, rescan: bool) -> tuple[float, int]:
+def in_new_process(root: Path, rescan: bool) -> tuple[float, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(open_cache, root, rescan).result()
 
@@ -69,7 +66,7 @@ def main() -> None:
         for rescan, suffix in ((True, ""), (False, " with rescan=False")):
             times, rises = zip(*(in_new_process(root, rescan) for _ in range(options.turns)), strict=True)
             rows[-1][f"Seconds{suffix}"] = statistics.median(times)
-            rows[-1][f"Peak MB{suffix}"] = round(statistics.median(rises) / 1e6)
+            rows[-1][f"Peak MB{suffix}"] = round(statistics.median(rises))
     report({"warm start": rows}, options.json)
 
 

@@ -21,9 +21,9 @@ import cv2
 import psutil
 import torch
 from every_recipe import BATCH, cpu_a_sample
-from lines import evict
 from tables import report
 from torch.utils.data import DataLoader, default_collate
+from usage import evict
 
 from lightning_lazydata import LazyDataModule, Pipeline
 
