@@ -20,17 +20,16 @@ CLASSES = 100
 
 
 def write_lines(path: Path, count: int) -> Path:
-    """Writes the synthetic file, unless an earlier run finished it."""
+    """Writes the synthetic file, unless an earlier run finished it. Each line ends in numbers, so none is a copy."""
     if not path.exists():
         random, each = np.random.default_rng(0), count // CLASSES
         letters = random.choice(np.frombuffer(b"etaoin shrdlu ", np.uint8), 1 << 20).tobytes()
-        places = random.integers((0, 40), (len(letters) - 200, 151), (min(each, 10_000), 2)).tolist()
+        places = random.integers((0, 30), (len(letters) - 200, 141), (min(each, 10_000), 2)).tolist()
         texts = [letters[start : start + size] for start, size in places]
         with open(draft := path.with_suffix(".draft"), "wb") as file:
             for label in range(CLASSES):
-                lines = [b"c%02d\t%b\n" % (label, text) for text in texts]
-                file.writelines(itertools.repeat(b"".join(lines), each // len(lines)))
-                file.writelines(lines[: each % len(lines)])
+                numbered = zip(range(each), itertools.cycle(texts))
+                file.writelines(b"c%02d\t%b %d.%d\n" % (label, text, label, number) for number, text in numbered)
             os.fsync(file.fileno())
         draft.rename(path)
     return path
@@ -138,9 +137,7 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 fresh.submit(measure, path, Path(scratch, str(count)), options, count == options.lines).result()
         if options.tokenizer:
-            # Lines that are alike would share one record in the cache.
-            numbered = enumerate(write_lines(Path(scratch, "plain.tsv"), options.token_lines).read_bytes().splitlines())
-            (path := Path(scratch, "tokens.tsv")).write_bytes(b"".join(b"%b %d\n" % (line, n) for n, line in numbered))
+            path = write_lines(Path(scratch, "tokens.tsv"), options.token_lines)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 fresh.submit(tokens, path, Path(scratch, "tokens"), options).result()
 
