@@ -68,17 +68,25 @@ INLINE void gather(const char *from, Stride down, Stride across, char *strip, in
     }
 }
 
+INLINE void put_values(const char *from, int64_t count, char *out, int size, bool widens, bool streaming) {
+    if (widens) widen_row((const uint8_t *)from, count, (int64_t *)(void *)out, streaming);
+    else if (!streaming) memcpy(out, from, (size_t)(count * size));
+    else for (int64_t at = 0; at < count * size; at += VECTOR) stream(out + at, load_vector(from + at));
+}
+
+/* A cache line that is written in both ways is slow. Unless rows are whole vectors, only whole lines are streamed. */
 INLINE void put_row(const char *row, int64_t count, char *out, int size, const Copy *copy) {
-    if (copy->widens) {
-        widen_row((const uint8_t *)row, count, (int64_t *)(void *)out, copy->streaming);
+    const int64_t made = copy->widens ? (int64_t)sizeof(int64_t) : size, per_line = CACHE_LINE / made;
+    if (can_stream(copy->streaming, out) && count * made % VECTOR == 0) {
+        put_values(row, count, out, size, copy->widens, true);
         return;
     }
-    const int64_t bytes = count * size;
-    int64_t at = 0;
-    if (can_stream(copy->streaming, out)) {
-        for (; at + VECTOR <= bytes; at += VECTOR) stream(out + at, load_vector(row + at));
-    }
-    if (at < bytes) memcpy(out + at, row + at, (size_t)(bytes - at));
+    const bool streams = copy->streaming && (uintptr_t)out % (size_t)made == 0;
+    const int64_t first = streams ? least(count, ((char *)line_start(out) - out) / made) : count;
+    const int64_t end = count - (count - first) % per_line;
+    if (first) put_values(row, first, out, size, copy->widens, false);
+    put_values(row + first * size, end - first, out + first * made, size, copy->widens, true);
+    if (end < count) put_values(row + end * size, count - end, out + end * made, size, copy->widens, false);
 }
 
 /* Copies one tile. `ahead` is how far on the same tile of the next plane lies, which is asked for meanwhile. */
