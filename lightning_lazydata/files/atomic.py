@@ -5,6 +5,7 @@ The first release wrote no checksums, so a file that has none is accepted.
 
 import contextlib
 import filecmp
+import hashlib
 import json
 import os
 import sys
@@ -44,12 +45,9 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 def hash_file(path: str | Path, start: int = 0, hasher: xxhash.xxh3_64 | None = None) -> str:
     """XXH3-64 of a file from byte `start` on, after whatever `hasher` has been given."""
-    hasher, buffer = hasher or xxhash.xxh3_64(), memoryview(bytearray(1 << 18))
     with open(path, "rb", buffering=0) as file:
         file.seek(start)
-        while count := file.readinto(buffer):
-            hasher.update(buffer[:count])
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, lambda: hasher or xxhash.xxh3_64()).hexdigest()
 
 
 def hash_text(text: str) -> str:

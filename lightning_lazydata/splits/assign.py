@@ -90,20 +90,19 @@ class Splits:
 
 
 def assign(
-    index: Index, spec: SplitSpec, folder: Path | None = None, scratch: Path | None = None, place: str = ""
+    index: Index, spec: SplitSpec, folder: Path | None = None, store_in: Path | None = None, place: str = ""
 ) -> Splits:
     """Divides the index into the splits that `spec` asks for.
 
     Args:
         folder: where list files are looked for, besides the working folder.
-        scratch: the folder in which the split of a large index is stored. Without it, any index is split in memory.
+        store_in: the folder in which the split of a large index is stored. Without it, any index is split in memory.
         place: where the data is, which tells its stored split from those of other data.
     """
-    # The options that need every key in memory.
-    by_key = spec.by_key
-    if index.meta.unused_splits and not by_key:
+    if index.meta.unused_splits and not spec.by_key:
         Check.UNUSED_SPLITS.refuse(index.meta.unused_splits)
-    by_key += ["group"] * bool(spec.group or index.columns.keys() & {"_group", DRAW_GROUP})
+    # The options that need every key in memory.
+    by_key = spec.by_key + ["group"] * bool(spec.group or index.columns.keys() & {"_group", DRAW_GROUP})
     if by_key:
         fix = "Give fractions or counts, or give each split its own files: source={'train': ..., 'val': ...}."
         index = named.load_whole(index, f"data.split.{by_key[0]}", fix)
@@ -117,9 +116,7 @@ def assign(
 
     def row_blocks(pool: SplitPool[Any]) -> Iterator[tuple[str, Array]]:
         """Draws from the pool, and yields the rows of every split, a block at a time."""
-        chosen = (
-            draw_shares(pool, shares, spec, "samples" if units is None else "groups") if partition.pool_size else {}
-        )
+        chosen = draw_shares(pool, shares, spec, "samples" if units is None else "groups") if shares else {}
         check_requested(spec, [*chosen, *(name for name in partition.names if name != "train")], from_source)
         for name, rows in itertools.chain(partition.decided_blocks(), pool.row_blocks(chosen)):
             yield name, rows.astype(np.int32 if len(index) < 2**31 else np.int64)
@@ -128,12 +125,12 @@ def assign(
         log.info("splitting %s samples", f"{len(index):,}")
         yield from row_blocks(BlockwisePool(partition, spec.seed))
 
-    if scratch and not by_key and len(index) > MAX_SORTED_SAMPLES:
+    if store_in and not by_key and len(index) > MAX_SORTED_SAMPLES:
         # Where the cache cannot be written, an index that is in memory can be split there too.
         with contextlib.suppress(*(() if index.is_lazy else (CacheError,))):
             subject = f"the split of {place} ({spec.to_stored()})"
             version = [_DRAW_VERSION, partition.digest, partition.names]
-            kept = DiskArrays.of_blocks(scratch, subject, version, in_blocks())
+            kept = DiskArrays.of_blocks(store_in, subject, version, in_blocks())
             return Splits(_in_split_order(kept.arrays), from_source, kept)
     parts = defaultdict(list)
     for name, rows in row_blocks(InMemoryPool(partition, spec.seed, units)):

@@ -74,26 +74,23 @@ class HeldOut:
             return splits
         if all(one.fingerprint() == self.fingerprints[name] for name, one in drawn.items()):
             return splits
-        # First the rows that a drawn set may take, and then those of `train`.
-        chosen = scratch_array(splits, len(data.index), bool)
-        _mark(chosen, [data.rows], True)
-        _mark(chosen, [rows for name, rows in splits.rows.items() if name not in drawn], False)
         pool = [splits.rows.get("train", np.arange(0)), *(one.rows for one in drawn.values())]
-        _mark(chosen, pool, True)
+        # A held-out sample may be in the pool or in no split. Samples with no label may be in `predict` besides.
+        decided = [rows for name, rows in splits.rows.items() if name not in drawn]
+        free = _mask(splits, data, ([data.rows], True), (decided, False), (pool, True))
         members = np.concatenate([self.members[name] for name in drawn])
-        found = self._find(members, data, chosen, positions, place)
+        found = self._find(members, data, free, positions, place)
         sets = np.split(found, np.cumsum([len(self.members[name]) for name in drawn])[:-1])
         rows = {name: np.sort(own[own >= 0]).astype(pool[0].dtype) for name, own in zip(drawn, sets, strict=True)}
         if any(len(rows[name]) < _LEAST_SHARED * min(len(self.members[name]), len(splits[name])) for name in drawn):
             return splits
         if "train" in splits.rows:
-            chosen[:] = False
             # A `train` that is a subset stays one.
             takes_rest = sum(map(len, splits.rows.values())) >= len(data.rows)
-            _mark(chosen, pool if takes_rest else pool[:1], True)
-            _mark(chosen, [*rows.values(), self._new_group_mates(data, spec, splits, found[found >= 0])], False)
-            marked = (block.start + np.flatnonzero(chosen[block]) for block in blocks(len(chosen)))
-            rows["train"] = gathered(splits, marked, int(np.count_nonzero(chosen)), pool[0].dtype)
+            held = [*rows.values(), self._new_group_mates(data, spec, splits, found[found >= 0])]
+            trains = _mask(splits, data, (pool if takes_rest else pool[:1], True), (held, False))
+            marked = (block.start + np.flatnonzero(trains[block]) for block in blocks(len(trains)))
+            rows["train"] = gathered(splits, marked, int(np.count_nonzero(trains)), pool[0].dtype)
         return dataclasses.replace(splits, rows=splits.rows | rows) if all(map(len, rows.values())) else splits
 
     def _find(self, members: Array, data: SampleSet, free: Array, positions: Array, place: str) -> Array:
@@ -194,7 +191,11 @@ def _numbered(members: Array, fields: tuple[str, ...]) -> Array:
     return mix(marks, repeats)
 
 
-def _mark(mask: Array, sets: list[Array], value: bool) -> None:
-    for rows in sets:
-        for block in blocks(len(rows)):
-            mask[rows[block]] = value
+def _mask(splits: Splits, data: SampleSet, *marks: tuple[list[Array], bool]) -> Array:
+    """A mask of the data's rows, in which each of the `marks` in turn gives some sets of rows a value."""
+    mask = scratch_array(splits, len(data.index), bool)
+    for sets, value in marks:
+        for rows in sets:
+            for block in blocks(len(rows)):
+                mask[rows[block]] = value
+    return mask

@@ -62,7 +62,7 @@ class Listing:
         """Whether it is for a `fast_dev_run`."""
         return self.contents is None
 
-    def on(self, index: Index) -> "Listing":
+    def with_index(self, index: Index) -> "Listing":
         """The listing with the cache's index of the same samples. That is mapped from a file, so its own can go."""
         contents = None if self.is_quick else index.columns.get(CONTENT, self.contents)
         return dataclasses.replace(self, index=index, contents=contents)

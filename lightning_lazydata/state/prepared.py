@@ -90,7 +90,7 @@ def build(
         save_surveys(settings)
     if whole.unreadable:
         log.info("leaving out what cannot be read. %s", list_unreadable(whole.index, source))
-    return of_samples(settings, final_listing(settings, listing.on(whole.index), trained, scored), whole)
+    return of_samples(settings, final_listing(settings, listing.with_index(whole.index), trained, scored), whole)
 
 
 def _shares_contents(settings: Settings, listing: Listing, trainer: Trainer | None) -> bool:
@@ -176,7 +176,7 @@ def of_samples(settings: Settings, listing: Listing, whole: Samples) -> Prepared
         splits = patches.divided(splits)
     cached_with = fixed_fingerprint(settings.pipeline) if settings.cache.storage else None
     sizes = original_sizes(settings.source, whole.index, settings.cache.derived)
-    return Prepared(listing.on(whole.index), whole, samples, splits, cached_with, sizes)
+    return Prepared(listing.with_index(whole.index), whole, samples, splits, cached_with, sizes)
 
 
 def _all_unreadable(split: str) -> UnreadableError:

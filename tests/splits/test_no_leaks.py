@@ -75,7 +75,7 @@ def as_lmdb(folder, rows):
     return {"name": "lmdb", "root": folder / "db", "image": "image-{index}"}
 
 
-FORMS = [as_folders, as_table_of_photos, as_texts, as_features, as_lines, as_arrays, as_dataset]
+FORMS = [as_folders, as_table_of_photos, as_texts, as_features, as_lines, as_arrays, as_dataset, as_lmdb]
 
 
 def numbers_in(batch):
