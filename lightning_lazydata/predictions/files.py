@@ -22,7 +22,7 @@ _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).', re.IGNORECASE
 )
 # In a folder's name, this would clash with the mask of another key.
-_MASK_SUFFIX = re.compile(r"\.(?=(png|nii\.gz)$)", re.IGNORECASE)
+_MASK_SUFFIX = re.compile(r"\.(?=(png|tif|nii\.gz)$)", re.IGNORECASE)
 
 
 class MaskImage(NamedTuple):

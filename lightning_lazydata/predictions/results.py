@@ -1,21 +1,23 @@
 """Turns what `predict_step` returned for one loader into rows, masks and COCO results in the source's coordinates."""
 
 import functools
-from collections.abc import Collection, Mapping
+import io
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import tifffile
 import torch
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.fields.kinds import PLANE_ON
 from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.index.categories import category_ids_in_row
 from lightning_lazydata.loading.loader import Loader
 from lightning_lazydata.ops.placement import Placement
-from lightning_lazydata.predictions.files import MaskImage, PredictionFiles
-from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
+from lightning_lazydata.predictions.files import MaskImage
 from lightning_lazydata.predictions.to_source import InverseTransform, as_array, check_planes
 from lightning_lazydata.samples.originals import image_ids, images_of
 from lightning_lazydata.sources.annotated.class_masks import RunCode
@@ -26,7 +28,6 @@ from lightning_lazydata.state.module_state import ModuleState
 _ENTRIES = ("mask", "label", "logits", "out")
 _OF_BOXES = ("boxes", "labels", "scores", "masks", "keypoints")
 _DIGITS, _MOST_SCORE = 3, 1e25
-_ALL_PATCHES = "To be stitched, an image needs all of its patches, in the order of dm.keys."
 
 
 class Prediction(NamedTuple):
@@ -37,7 +38,7 @@ class Prediction(NamedTuple):
     cells: list[tuple[str, Any]] | None = None
     #: By its key, the file or the run lengths of each mask. A clip has one for each frame.
     masks: dict[str, MaskImage | dict[str, str]] | None = None
-    #: A patch's class ids or scores, and the part of it that the model has seen.
+    #: A patch's class ids, scores or planes, and the part of it that the model has seen.
     patch: tuple[Array, tuple[slice, ...]] | None = None
     results: list[dict[str, Any]] | None = None
 
@@ -105,6 +106,7 @@ class PredictionConverter:
         self.grid = None if self._is_clip else state.settings.grid
         self.index, self._classes = collator.samples.index, state.classes
         self._targets = state.trained.targets_of(self.index, state.settings.pipeline.schema)
+        self.has_planes = "planes" in self._targets
         #: The classes of each of several named labels.
         self.labels: dict[str, list[str]] = self._targets.get("label_classes", {})
 
@@ -126,8 +128,8 @@ class PredictionConverter:
             return Prediction(row, results=self._results(row, given))
         if given.ndim < 2 and given.dtype.kind in "biufU":
             return Prediction(row, cells=self._cells(row, given))
-        if "planes" in self._targets:
-            return Prediction(row, masks={self.index.keys[row]: self._planes(row, given)})
+        if self.has_planes:
+            return self._planes(row, given)
         axes = self._state.settings.schema.axes
         given = given[0] if given.ndim == axes + 1 and len(given) == 1 else given
         if given.dtype.kind not in {axes: "biu", axes + 1: "f"}.get(given.ndim, ""):
@@ -170,20 +172,27 @@ class PredictionConverter:
         numbers = range(1, len(self._classes) or max(2, int(ids.max()) + 1))
         return {_name(number, self._classes): self._run_code.encode(ids == number) for number in numbers}
 
-    def _planes(self, row: int, given: Array) -> dict[str, str]:
-        """The run lengths of each class, for a model that was trained on a plane for each."""
-        if self._run_code is None or self._state.settings.grid:
-            raise ConfigError(
-                "The classes may overlap, so PredictionWriter writes them only with masks='rle', and not from patches."
-            )
+    def encoded_planes(self, planes: Sequence[Array]) -> MaskImage | dict[str, str]:
+        """Classes that may overlap, as the run lengths of each, or as a TIFF file with a band for each."""
+        if self._run_code:
+            return {_name(at, self._classes): self._run_code.encode(plane > 0) for at, plane in enumerate(planes)}
+        bands, layout = np.stack(planes, axis=-1).astype(np.uint8) * PLANE_ON, "contig" if len(planes) > 1 else None
+        bands = bands if layout else bands[..., 0]
+        tifffile.imwrite(file := io.BytesIO(), bands, photometric="minisblack", planarconfig=layout, compression="zlib")
+        return MaskImage(".tif", file.getvalue())
+
+    def _planes(self, row: int, given: Array) -> Prediction:
+        """The prediction of a model that was trained on a plane for each class."""
         if given.shape[:-2] != (len(self._classes) or len(given),) or not ((given >= 0) & (given <= 1)).all():
             raise ConfigError(
                 f"predict_step gave {given.dtype} of shape {given.shape} for {self.index.keys[row]}. Return a plane "
                 "for each class, of booleans or probabilities, as in `logits > 0`."
             )
         given = given if given.dtype.kind == "f" else given.astype(np.uint8)
-        planes = self.inverse.undone(self.inverse.placement(row), "masks", given) > 0.5
-        return {_name(number, self._classes): self._run_code.encode(plane) for number, plane in enumerate(planes)}
+        planes = self.inverse.undone(placement := self.inverse.placement(row, in_window=True), "masks", given)
+        if self.grid:
+            return Prediction(row, patch=(planes.copy(), placement.region))
+        return Prediction(row, masks={self.index.keys[row]: self.encoded_planes(list(planes > 0.5))})
 
     def _scores(self, row: int, scores: Array) -> Array:
         """The scores with infinities clipped, so that they can be blended. NaN is an error."""
@@ -267,61 +276,3 @@ def _run_lengths(part: Array, region: tuple[slice, ...], size: tuple[int, ...]) 
     # A run that goes on from the bottom of one column into the next has ended and begun at the same place.
     runs = np.diff([0, *changes[times == 1], size[0] * size[1]])
     return list((runs if runs[-1] else runs[:-1]).tolist())
-
-
-class PredictionCollector:
-    """Writes the predictions of all ranks, in the loader's order. A patch waits for the rest of its image."""
-
-    def __init__(self, converter: PredictionConverter, files: PredictionFiles) -> None:
-        self._converter, self._index, self.files = converter, converter.index, files
-        self._stitcher: MaskStitcher | BoxStitcher | None = None
-        #: The rows of the patches that the current image still lacks.
-        self._due = range(0)
-        #: How many samples have been added.
-        self.count = 0
-
-    def add(self, prediction: Prediction) -> None:
-        row, cells, masks, patch, results = prediction
-        self.count += 1
-        if cells is not None:
-            headings, values = zip(("key", self._index.keys[row]), *cells, strict=True)
-            self.files.add_row(headings, values)
-        elif masks is not None:
-            for key, mask in masks.items():
-                self.files.add_mask(key, mask)
-        elif self._converter.grid:
-            self._add_patch(row, patch or (results,), self._converter.grid.size)
-        else:
-            self.files.add_results(results or ())
-
-    def _add_patch(self, row: int, patch: tuple[Any, ...], size: tuple[int, ...]) -> None:
-        images, corners = self._index.columns["_image"], self._index.columns["_window"]
-        inverse, image = self._converter.inverse, int(images[row])
-        if self._stitcher is None:
-            self._due = range(*np.searchsorted(images, [image, image + 1]).tolist())
-            self._stitcher = BoxStitcher(size)
-            if isinstance(values := patch[0], np.ndarray):
-                highest = len(values) - 1 if values.ndim > len(size) else 0
-                fill = self._converter.storable(np.array([inverse.fill, highest]))[0]
-                whole, is_ignored = inverse.of_image(image).size, inverse.pipeline.schema.ignore_index is not None
-                self._stitcher = MaskStitcher(corners[self._due], whole, fill, self.files.folder, is_ignored)
-        if row != self._due[0]:
-            raise ConfigError(
-                f"PredictionWriter got {self._index.keys[row]} in place of {self._index.keys[self._due[0]]}. "
-                f"{_ALL_PATCHES}"
-            )
-        self._stitcher.add(tuple(corners[row].tolist()), *patch)
-        self._due = self._due[1:]
-        if self._due:
-            return
-        stitcher, self._stitcher = self._stitcher, None
-        if isinstance(stitcher, BoxStitcher):
-            self.files.add_results(stitcher.results())
-        else:
-            ids = inverse.of_image(image).pixels(stitcher.mask, stitcher.fill)
-            self.files.add_mask(inverse.whole.keys[image], self._converter.encoded(ids, image))
-
-    def check_whole(self) -> None:
-        """Raises if the last image lacks patches."""
-        if self._due:
-            raise ConfigError(f"PredictionWriter did not get {self._index.keys[self._due[0]]}. {_ALL_PATCHES}")

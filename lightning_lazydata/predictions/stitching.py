@@ -69,6 +69,17 @@ class MaskStitcher:
         cell[tuple(map(slice, extent))] = _blended(self._held.pop(corner), self.fill, self._is_ignored)
 
 
+class PlaneStitcher:
+    """Blends patches with a probability for each class (classes x height x width) into a mask of 0 and 1 for each."""
+
+    def __init__(self, corners: Array, size: tuple[int, ...], classes: int, folder: Path) -> None:
+        self.planes = [MaskStitcher(corners, size, np.uint8(0), folder) for _ in range(classes)]
+
+    def add(self, corner: tuple[int, ...], values: Array, seen: tuple[slice, ...]) -> None:
+        for stitcher, plane in zip(self.planes, values, strict=True):
+            stitcher.add(corner, np.stack([1 - plane, plane]), seen)
+
+
 def _weights(length: int, seen: slice) -> Array:
     """A patch's weights along one axis. They fall towards its edges, where the model has the least context."""
     places = np.arange(length, dtype=np.float32)

@@ -14,8 +14,9 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, LazyDataError
 from lightning_lazydata.frameworks import Callback
 from lightning_lazydata.loading.loader import Loader
+from lightning_lazydata.predictions.collector import PredictionCollector
 from lightning_lazydata.predictions.folder import OutputFolder
-from lightning_lazydata.predictions.results import Prediction, PredictionCollector, PredictionConverter, per_sample
+from lightning_lazydata.predictions.results import Prediction, PredictionConverter, per_sample
 from lightning_lazydata.sampling import distributed
 from lightning_lazydata.sampling.batch_sampler import Position
 from lightning_lazydata.sources.annotated.class_masks import RunCode

@@ -25,6 +25,7 @@ from lightning_lazydata import Pipeline, PredictionWriter
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.predictions import results
 from lightning_lazydata.predictions.stitching import BoxStitcher, MaskStitcher
+from lightning_lazydata.sources.annotated.class_masks import RunCode
 
 WHOLE = {"val": 0, "test": 0}
 
@@ -103,6 +104,24 @@ def test_masks_come_back_through_fixed_and_eval(tmp_path, patches, answer):
     for key, file in listed[1:]:
         truth = pixels(tmp_path / "data" / key.replace("images", "masks"))
         np.testing.assert_array_equal(pixels(tmp_path / "out" / file), truth)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 3, 4])
+@pytest.mark.parametrize("patches", [None, {"size": 16, "stride": 12}])
+def test_planes_come_back_equal_as_files_that_a_source_reads_and_as_run_lengths(tmp_path, classes, patches):
+    planes = np.random.default_rng(classes).random((20, 48, classes)) < 0.5
+    save_image(tmp_path / "images/a.png", noise(0, 20, 48))
+    (tmp_path / "planes").mkdir()
+    np.save(tmp_path / "planes/a.npy", planes.astype(np.uint8))
+    source = {"name": "segmentation", "root": tmp_path, "masks": "planes", "overlap": "planes"}
+    dm = module(source, split=WHOLE, patches=patches, pipeline=Pipeline(eval=[A.HorizontalFlip(p=1)]))
+    write(tmp_path / "out", dm.dataloader("train", "eval"))
+    again = annotated.by_key(annotated.whole(source | {"masks": "out/masks/images"}))["images/a.png"]["target"]
+    assert np.array_equal(again.permute(1, 2, 0), planes)
+    writer = PredictionWriter(tmp_path / "runs", masks="rle")
+    quiet_trainer(callbacks=[writer]).predict(Oracle(lambda batch: batch[1] > 0), dm.dataloader("train", "eval"))
+    written = [RunCode().decode(runs.encode(), 48, 20) for _, _, runs in rows(tmp_path / "runs/rle.csv")[1:]]
+    assert np.array_equal(np.dstack(written), planes)
 
 
 def test_a_patch_counts_only_where_the_model_saw_it(tmp_path):
