@@ -54,7 +54,7 @@ def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
     if type(image := raw.get("image")) not in (ImageFile, SourceImage):
         pixels = image.decode() if isinstance(image, Encoded) else image
         return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[is_stack(raw) :][:2])
-    width, height, orientation = ImageHeader.of(raw["image"].data)
+    width, height, orientation = ImageHeader.of(raw["image"].data, getattr(raw["image"], "channels", "auto"))
     drawn_on: tuple[int, ...] = ()
     if orientation > 4 and isinstance(mask := raw.get("mask"), MaskFile):
         header = ImageHeader.of(mask.data)

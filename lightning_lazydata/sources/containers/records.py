@@ -84,7 +84,7 @@ class RecordSource(DerivedFilesSource, ImageSource, ClassSource):
                 sample[field] = self._array(field, kinds[field], data, row)
             elif field == "mask" and self.masks:
                 photo = None if contents["image"].startswith(NPY) else contents["image"]
-                sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo)
+                sample[field] = self.masks.file(data, int(row["_mask_classes"]), photo, row)
             elif field == "image":
                 sample[field] = self._image(data, row)
             elif array_fields.has_pixels(kinds[field]):

@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from lightning_lazydata.errors import UnreadableError, some
 from lightning_lazydata.fields.kinds import PLANE_ON
-from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan
+from lightning_lazydata.fields.sample import Array, Encoded, ResizePlan, with_channels
 from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.sources.decoding.formats import (
     JPEG,
     decoder_mark,
     exif_orientation,
-    has_deep_channels,
     is_drawn_in_alpha,
     npy_array,
     opened,
+    pillow_pixels,
     tiff_header,
     tiff_pixels,
     unscaled,
@@ -139,28 +139,20 @@ class MaskFile(Encoded):
                 refuse_pages(tiff.drops_pages, _ONE_PAGE)
             if tiff and not tiff.suits_pillow(unchanged=True):
                 return self._of_bands(tiff_pixels(tiff, True), tiff.is_picture), tiff.orientation
-            # OpenCV would replace a palette's ids by their colours.
-            with opened(unscaled(self.data)) as image:
+            with opened(data := unscaled(self.data)) as image:
                 image.load()
                 if self.usual_palette and (conflict := palette_conflict(self._palette_of(image), self.usual_palette)):
                     raise UnreadableError(f"its palette and those of other masks {conflict}")
                 orientation = exif_orientation(image)
-                if not self.by_color and has_deep_channels(image, self.data):
-                    deep = ImageFile(self.data, "unchanged").decode()
-                    return deep[:, :, :3] if deep.shape[2] > 2 else deep[:, :, 0], orientation
-                if image.mode in ("LA", "RGBA") and is_drawn_in_alpha(np.asarray(image)):
+                # A palette's places are the ids, and so are the 0 and 1 of single bits unless `mask_values` has 255.
+                has_ids = image.mode in ("P", "PA") or (image.mode == "1" and 255 not in dict(self.values))
+                if has_ids and not self.by_color:
+                    return upright(with_channels(np.asarray(image))[:, :, 0], orientation), orientation
+                if is_drawn_in_alpha(pixels := with_channels(pillow_pixels(data, image, not self.by_color))):
                     raise UnreadableError("it is one colour, and only its transparency varies; save that as grey")
-                image = ImageOps.exif_transpose(image) if orientation != 1 else image
-                if self.by_color or len(image.getbands()) > 2:
-                    image = image.convert("RGB")
-                elif len(image.getbands()) == 2:
-                    image = image.getchannel(0)
-                elif image.mode == "1" and 255 in dict(self.values):
-                    image = image.convert("L")
-                pixels = np.asarray(image)
+                return self._of_bands(pixels, True), orientation
         except UnreadableError as error:
             raise UnreadableError(f"its mask: {error}") from error
-        return pixels, orientation
 
     def _of_bands(self, pixels: Array, is_picture: bool) -> Array:
         """An array of any number of bands, as grey or as colours."""

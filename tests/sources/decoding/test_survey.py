@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 
+import albumentations as A
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support.annotated import advice, by_key, whole, write
 from support.common import draw_photos, module, noise, save_image
 from support.containers import save_tar
 
+from lightning_lazydata import Pipeline
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.sources import ImageFolder
 
@@ -117,6 +119,16 @@ def test_the_channel_axis_is_decided_once_for_a_source(tmp_path, form, first):
         source = torch.utils.data.Subset(list(map(torch.tensor, stored)) if form == "tensors" else stored, range(6))
     for sample, image in zip(by_key(whole(source, storage="memmap", batch_size=1)).values(), images, strict=True):
         assert np.array_equal(sample["image"].permute(1, 2, 0), image)
+
+
+def test_masks_and_predictions_go_by_the_sources_channel_axis(tmp_path):
+    for number, size in enumerate(sizes := [(64, 20), (30, 40), (3, 50)]):
+        write(tmp_path / f"d/images/{number}.npy", npy(noise(number, *size, 20)))
+        save_image(tmp_path / f"d/masks/{number}.png", np.ones(size, np.uint8))
+    source = {"name": "segmentation", "root": tmp_path / "d", "color": "unchanged"}
+    dm = whole(source, pipeline=Pipeline(fixed=[A.Resize(8, 8)]), storage="memmap")
+    [batch] = dm.dataloader("train")
+    assert [dm.to_source(row, mask=batch["mask"][0])["mask"].shape for row in range(3)] == sizes
 
 
 def test_a_cached_image_is_made_again_when_new_files_change_the_decision(tmp_path, settled):
