@@ -18,11 +18,10 @@ from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.hashing import hash_texts, mix, nearest
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.base import Source
-from lightning_lazydata.sources.decoding.images import ImageFile, SourceImage
+from lightning_lazydata.sources.decoding.images import ImageFile, ImageHeader, SourceImage
 from lightning_lazydata.sources.decoding.mask_files import MaskFile
 from lightning_lazydata.sources.decoding.volumes import HEADER_BYTES, VolumeData
 from lightning_lazydata.sources.exported import Exported
-from lightning_lazydata.sources.folders.paths import ImageHeader
 
 #: The columns in which an export's index has each sample's `OriginalSize`, or each scan's NIfTI header.
 ORIGINAL_SIZE, SCAN_HEADER = "_frame", "_scan_header"

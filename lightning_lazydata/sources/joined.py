@@ -19,7 +19,8 @@ from lightning_lazydata.sources.concatenation import concatenate, renumbered_col
 from lightning_lazydata.sources.datasets.map_style import Dataset
 from lightning_lazydata.sources.labels.cells import is_missing
 from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets, spelt_alike
-from lightning_lazydata.sources.labels.parse import BACKGROUND, TextLabelSource
+from lightning_lazydata.sources.labels.classes import TextLabelSource
+from lightning_lazydata.sources.labels.parse import BACKGROUND
 from lightning_lazydata.sources.table.features import joined_features
 
 

@@ -20,6 +20,7 @@ from lightning_lazydata.index.index import NO_LABEL, CategoryId, Index
 from lightning_lazydata.sources.annotated import orientation
 from lightning_lazydata.sources.annotated.boxes import FAR_EDGES, FRACTIONS, BoxSource
 from lightning_lazydata.sources.base import settle_classes
+from lightning_lazydata.sources.decoding.images import ImageHeader
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.labels.parse import BACKGROUND, class_ids
 
@@ -36,7 +37,7 @@ _MOST_OUTSIDE = 0.2
 class BoxIndexBuilder:
     """Collects images and their boxes, and builds their index. `read_header` takes an image's number."""
 
-    def __init__(self, source: BoxSource, read_header: Callable[[int], paths.ImageHeader] | None = None) -> None:
+    def __init__(self, source: BoxSource, read_header: Callable[[int], ImageHeader] | None = None) -> None:
         self._source, self._read_header = source, read_header
         self._keys: dict[str, str] = {}
         self._names: dict[str, int] = {}

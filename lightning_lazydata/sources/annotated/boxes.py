@@ -22,6 +22,7 @@ from lightning_lazydata.sources.annotated.instances import Place, Segmentations,
 from lightning_lazydata.sources.annotated.orientation import DRAWN_ON, Canvas
 from lightning_lazydata.sources.base import require
 from lightning_lazydata.sources.decoding.channels import channels_of
+from lightning_lazydata.sources.decoding.images import ImageHeader
 from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.base import ImageSource, Loader
@@ -64,18 +65,18 @@ class BoxSource(DerivedFilesSource, ImageSource, ClassSource):
     def _photo(self, key: str) -> bytes:
         return self.files.read(self.anchor, key)
 
-    def header(self, key: str) -> paths.ImageHeader:
+    def header(self, key: str) -> ImageHeader:
         """The header of an image, for which only the start of a JPEG is read."""
         if key.lower().endswith((".jpg", ".jpeg")) and not self.files.loader:
             with contextlib.suppress(UnreadableError), open_file(self.anchor / key) as file:
-                return paths.ImageHeader.of(file.read(_JPEG_HEAD))
-        return paths.ImageHeader.of(self._photo(key))
+                return ImageHeader.of(file.read(_JPEG_HEAD))
+        return ImageHeader.of(self._photo(key))
 
     def _objects(self, row: Mapping[str, Any], photo: bytes) -> Sample:
         """The fields of a sample's objects, in the coordinates of the upright photo."""
         if not row["_annotated"]:
             return {}
-        header, size = paths.ImageHeader.of(photo, channels_of(row, "image")), tuple(row["_size"].tolist())
+        header, size = ImageHeader.of(photo, channels_of(row, "image")), tuple(row["_size"].tolist())
         orientation = header.orientation if row.get("_on_stored") else 1
         canvas = Canvas(*(header[1::-1] if orientation > 4 else header[:2]), orientation)
         if size not in (FRACTIONS, canvas[:2]):
@@ -100,7 +101,7 @@ class BoxSource(DerivedFilesSource, ImageSource, ClassSource):
             sample["masks"] = self._shapes(row, header, canvas)
         return sample
 
-    def _shapes(self, row: Mapping[str, Any], header: paths.ImageHeader, canvas: Canvas) -> Shapes:
+    def _shapes(self, row: Mapping[str, Any], header: ImageHeader, canvas: Canvas) -> Shapes:
         """The pixels of each of the sample's objects, undecoded."""
         return Segmentations(self._segmentations(row), canvas, 0 if row["_size"].any() else FAR_EDGES.get(self.unit, 1))
 

@@ -93,7 +93,7 @@ class Labelme(DetectionSource):
             folder = paths.fill_path(self.root, self.annotations or template, word)
             photos = _Photos(self, paths.fill_path(self.root, template, word))
             before, prefix = len(files), paths.key_prefix(self.root, folder)
-            for name, _ in walk(str(require(folder, "data.source.annotations")), prefix, (".json",)):
+            for name in (prefix + own for own in walk(require(folder, "data.source.annotations"), (".json",))):
                 if (file := _parse(self.root / name)).shapes is not None:
                     builder.add_image(photos.take(name, file), split, (file.image_width, file.image_height))
                     self._add_shapes(builder, file.shapes, self.root / name)

@@ -13,7 +13,7 @@ from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.index.hashing import nearest
-from lightning_lazydata.sources.folders.paths import ImageHeader
+from lightning_lazydata.sources.decoding.images import ImageHeader
 
 DRAWN_ON = ("auto", "upright", "stored")
 SAY_WHICH = (

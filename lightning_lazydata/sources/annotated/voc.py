@@ -36,7 +36,7 @@ class Voc(DetectionSource):
         for folder_split, word in words.items():
             images, annotations = paths.fill_path(self.root, template, word), self._annotation_folder(template, word)
             photos = _by_stem(images, self.files)
-            files = {paths.stem(name): entry.path for name, entry in walk(str(annotations), "", (".xml",))}
+            files = {paths.stem(name): str(annotations / name) for name in walk(annotations, (".xml",))}
             is_split = folder_split or self.lists is not None
             parts = {folder_split: list(photos)} if is_split else self._lists(photos, images)
             prefix = paths.key_prefix(self.root, images)

@@ -1,6 +1,7 @@
 """An image file's bytes as a field of a sample: picks its decoder, and gives it the bands and colour asked for."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,6 +14,7 @@ from lightning_lazydata.sources.decoding.dense_files import float_pixels, is_flo
 from lightning_lazydata.sources.decoding.formats import (
     decoder_mark,
     decoding,
+    exif_orientation,
     jpeg_pixels,
     npy_array,
     opened,
@@ -115,6 +117,43 @@ class SourceImage(ImageFile):
             else:
                 pixels = with_channels(pillow_pixels(data, image, keep_depth=self.color == "unchanged"))
         return pixels, True
+
+
+class ImageHeader(NamedTuple):
+    """An image's width and height once it is upright, and the EXIF orientation that makes it so."""
+
+    width: int
+    height: int
+    orientation: int
+
+    @classmethod
+    def of(cls, data: bytes, channels: str = "auto") -> "ImageHeader":
+        """The header of a file's bytes. `channels` says where an npy array has them."""
+        if isinstance(data, LargeTiff) or data.startswith(NPY):
+            height, width, _ = (data if isinstance(data, LargeTiff) else npy_array(data, channels)).shape
+            return cls(width, height, 1)
+        if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True):
+            width, height = (tiff.height, tiff.width) if tiff.orientation > 4 else (tiff.width, tiff.height)
+            return cls(width, height, tiff.orientation)
+        with opened(data) as image:
+            # To look for EXIF in a PNG, Pillow decodes all of it.
+            plain = image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"exif", b"xmp"))
+            orientation = 1 if plain else exif_orientation(image)
+            # Only for TIFF does Pillow give the size as shown.
+            width, height = image.size[::-1] if orientation > 4 and image.format != "TIFF" else image.size
+        return cls(width, height, orientation)
+
+    def annotation_orientation(self, width: int, height: int, what: str) -> int:
+        """The EXIF orientation to apply to annotations that were drawn on an image of this size.
+
+        Tools that ignore EXIF annotate the stored pixels. That shows only if the photo is stored on its side, when the
+        width and height are swapped. `what` names the annotations in an error.
+        """
+        if (width, height) == (self.width, self.height):
+            return 1
+        if self.orientation > 4 and (height, width) == (self.width, self.height):
+            return self.orientation
+        raise UnreadableError(f"its image is {self.width}x{self.height}, but {what} {width}x{height}")
 
 
 def refuse_pages(drops_pages: bool, fix: str) -> None:

@@ -25,10 +25,9 @@ from lightning_lazydata.sources.decoding.formats import (
     unscaled,
     upright,
 )
-from lightning_lazydata.sources.decoding.images import ImageFile, refuse_pages
+from lightning_lazydata.sources.decoding.images import ImageFile, ImageHeader, refuse_pages
 from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.sources.decoding.volumes import VolumeData
-from lightning_lazydata.sources.folders.paths import ImageHeader
 
 MOST_CLASSES = 65536
 # Pixels are mapped in strips, since NumPy would widen all of a huge mask to 8 bytes a pixel.

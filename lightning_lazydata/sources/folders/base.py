@@ -54,7 +54,7 @@ class FileOptions:
 
     def images_in(self, folder: Path) -> list[str]:
         """The paths of the images at any depth below a folder, relative to it."""
-        found = ([name for name, _ in walk(str(folder), "", extensions)] for extensions in self.listings)
+        found = (list(walk(folder, extensions)) for extensions in self.listings)
         return next(filter(None, found), [])
 
     def stem(self, path: str) -> str:

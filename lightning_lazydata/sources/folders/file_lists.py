@@ -33,10 +33,9 @@ def moved_files(folder: Path, written: Sequence[str], extensions: tuple[str, ...
     suspects = (path for parent, files in by_parent.items() if parent not in here for path in files)
     if not (lost := [path for path in suspects if not os.path.isfile(os.path.join(folder, path))]):
         return {}
-    files = (name for name, _ in walk(str(folder), "", extensions))
     taken = [own[0] for parent in here if os.path.isfile(os.path.join(folder, (own := by_parent[parent])[0]))]
     named_by: dict[str, str] = {}
-    for path, (file, *others) in match_ends(lost, files, taken).items():
+    for path, (file, *others) in match_ends(lost, walk(folder, extensions), taken).items():
         if others:
             raise SourceError(
                 f"{origin} lists {path}, which is not on this machine. In {folder}, it could be "

@@ -1,4 +1,4 @@
-"""Helpers for sources that are folders of files: paths with `{split}` in them, reading, stamps and image headers."""
+"""Helpers for sources that are folders of files: paths with `{split}` in them, text files and stamps."""
 
 import contextlib
 import glob
@@ -7,19 +7,16 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, SourceError, UnreadableError
+from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.files.npy import NPY
 from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
 from lightning_lazydata.index.hashing import mix
 from lightning_lazydata.sources.base import file_stamp
-from lightning_lazydata.sources.decoding.formats import exif_orientation, npy_array, opened, tiff_header
-from lightning_lazydata.sources.decoding.large_tiff import LargeTiff
 from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 SPLIT = "{split}"
@@ -124,40 +121,3 @@ def joint_stamps(first: Any, *others: Any) -> Array:
     """Combines several stamps for each sample into one. It is 0, for unknown, where any of them is."""
     stamps = [np.asarray(part, np.uint64) for part in (first, *others)]
     return np.where(np.all(stamps, axis=0), mix(np.zeros_like(stamps[0]), *stamps), np.uint64(0))
-
-
-class ImageHeader(NamedTuple):
-    """An image's width and height once it is upright, and the EXIF orientation that makes it so."""
-
-    width: int
-    height: int
-    orientation: int
-
-    @classmethod
-    def of(cls, data: bytes, channels: str = "auto") -> "ImageHeader":
-        """The header of a file's bytes. `channels` says where an npy array has them."""
-        if isinstance(data, LargeTiff) or data.startswith(NPY):
-            height, width, _ = (data if isinstance(data, LargeTiff) else npy_array(data, channels)).shape
-            return cls(width, height, 1)
-        if (tiff := tiff_header(data)) and not tiff.suits_pillow(unchanged=True):
-            width, height = (tiff.height, tiff.width) if tiff.orientation > 4 else (tiff.width, tiff.height)
-            return cls(width, height, tiff.orientation)
-        with opened(data) as image:
-            # To look for EXIF in a PNG, Pillow decodes all of it.
-            plain = image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"exif", b"xmp"))
-            orientation = 1 if plain else exif_orientation(image)
-            # Only for TIFF does Pillow give the size as shown.
-            width, height = image.size[::-1] if orientation > 4 and image.format != "TIFF" else image.size
-        return cls(width, height, orientation)
-
-    def annotation_orientation(self, width: int, height: int, what: str) -> int:
-        """The EXIF orientation to apply to annotations that were drawn on an image of this size.
-
-        Tools that ignore EXIF annotate the stored pixels. That shows only if the photo is stored on its side, when the
-        width and height are swapped. `what` names the annotations in an error.
-        """
-        if (width, height) == (self.width, self.height):
-            return 1
-        if self.orientation > 4 and (height, width) == (self.width, self.height):
-            return self.orientation
-        raise UnreadableError(f"its image is {self.width}x{self.height}, but {what} {width}x{height}")

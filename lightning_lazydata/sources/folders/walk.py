@@ -31,9 +31,7 @@ MOST_DEPTH, MOST_VISITS = 100, 1000
 _NAME = operator.attrgetter("name")
 
 
-def entries(
-    folder: str, extensions: tuple[str, ...] = EXTENSIONS
-) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:
+def entries(folder: str, extensions: tuple[str, ...]) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:
     """The files with these extensions and the subfolders directly in a folder, each sorted by name.
 
     Hidden entries, system folders and caches are left out.
@@ -59,17 +57,15 @@ def _is_store(folder: os.DirEntry[str]) -> bool:
     return bool(re.fullmatch(STORE_NAME, folder.name)) and os.path.exists(StorePaths(Path(folder)).manifest)
 
 
-def walk(
-    folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS
-) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each file with these extensions at any depth below a folder: `prefix` plus its relative path, and its entry."""
-    return ((at + entry.name, entry) for at, files in by_folder(folder, prefix, extensions) for entry in files)
+def walk(folder: str | Path, extensions: tuple[str, ...] = EXTENSIONS) -> Iterator[str]:
+    """The path from a folder of each file with these extensions, at any depth below it."""
+    return (prefix + entry.name for prefix, files in by_folder(str(folder), "", extensions) for entry in files)
 
 
 def by_folder(
-    folder: str, prefix: str = "", extensions: tuple[str, ...] = EXTENSIONS, root: Path | None = None
+    folder: str, prefix: str, extensions: tuple[str, ...], root: Path | None = None
 ) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """As `walk`, but gives each folder's prefix and files together.
+    """For a folder and each one below it: `prefix` plus its relative path, and its files with these extensions.
 
     Links are followed, except those that lead back up: to a folder that holds the link, or the source's `root`.
     """
@@ -118,7 +114,7 @@ def files_at(root: Path, extensions: tuple[str, ...]) -> list[str]:
     """
     folder = nearest_folder(root)
     if root == folder:
-        names = [name for name, _ in walk(str(root), "", extensions)]
+        names = list(walk(root, extensions))
     elif os.path.exists(root):
         names = [require(root).name]
     else:
@@ -141,4 +137,4 @@ def holds_images(folder: str, extensions: tuple[str, ...]) -> bool:
     with contextlib.suppress(OSError), os.scandir(folder) as found:
         if any(e.name.lower().endswith(extensions) and not e.name.startswith(".") and e.is_file() for e in found):
             return True
-    return next(walk(folder, "", extensions), None) is not None
+    return any(walk(folder, extensions))

@@ -1,7 +1,8 @@
-"""`classes` as a mapping that merges, renames or drops classes, and the base of the sources that take one."""
+"""`classes` as a mapping that merges, renames or drops classes, and the bases of the sources that take one."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +16,9 @@ from lightning_lazydata.index import lazy_columns
 from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.index import NO_LABEL, Index
 from lightning_lazydata.sources.base import Source, class_names
+from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.cells import is_missing
-from lightning_lazydata.sources.labels.checks import check_spellings, check_val_has_targets
+from lightning_lazydata.sources.labels.checks import check_not_quantities, check_spellings, check_val_has_targets
 from lightning_lazydata.sources.labels.parse import (
     BACKGROUND,
     Labeller,
@@ -136,12 +138,6 @@ class ClassSource(Source):
         else:
             self.classes = parse(given)
 
-    def _labeller(self, kind: str, separator: str | None, place: object, takes_tags: bool = True) -> Labeller:
-        if self.class_map:
-            words = tuple(filter(is_missing, self.class_map.names))
-            return MappedLabeller("class" if kind == "auto" else kind, separator, None, place, takes_tags, words)
-        return Labeller(kind, separator, self.classes, place, takes_tags)
-
     def as_held_out(self) -> Self:
         return self._with_options(held_out=True)
 
@@ -165,3 +161,27 @@ class ClassSource(Source):
         if self.classes is None:
             check_spellings(index.classes, self.place())
         return index
+
+
+class TextLabelSource(DerivedFilesSource, ClassSource):
+    """A source whose labels are text that a `Labeller` parses."""
+
+    labeller: Labeller
+
+    def _labeller(self, kind: str, separator: str | None, place: object, takes_tags: bool = True) -> Labeller:
+        if self.class_map:
+            words = tuple(filter(is_missing, self.class_map.names))
+            return MappedLabeller("class" if kind == "auto" else kind, separator, None, place, takes_tags, words)
+        return Labeller(kind, separator, self.classes, place, takes_tags)
+
+    def with_class_words(self, words: Iterable[str]) -> Self:
+        """A copy of the source that reads these words, such as `none`, as classes and not as missing values."""
+        twin = copy.copy(self)
+        twin.labeller = replace(self.labeller, words=tuple(sorted(words)))
+        return twin
+
+    def _check_numbers(self, index: Index, what: str) -> None:
+        """Refuses classes that look like quantities, unless an argument says what they are."""
+        guessed = self.labeller.kind == "auto" and self.labeller.classes is None
+        if guessed and index.class_ids is not None and not self.held_out:
+            check_not_quantities(index.classes, what, "Set data.source.label_type to class or regression.")

@@ -8,23 +8,21 @@ Labels come in two forms, which differ in what a whole number means:
   a class id already, and -1 is no label.
 """
 
-import copy
 import dataclasses
 import itertools
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lightning_lazydata.errors import SourceError, log, some
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.index.index import NO_LABEL, Index
+from lightning_lazydata.index.index import NO_LABEL
 from lightning_lazydata.sources.base import class_names, settle_classes
 from lightning_lazydata.sources.containers.array_fields import as_texts
-from lightning_lazydata.sources.derived_files import DerivedFilesSource
 from lightning_lazydata.sources.labels.cells import (
     ANY_NUMBER,
     WHOLE_NUMBER,
@@ -34,7 +32,6 @@ from lightning_lazydata.sources.labels.cells import (
     is_missing,
     written_items,
 )
-from lightning_lazydata.sources.labels.checks import check_not_quantities
 
 LABEL_TYPES = ("auto", "class", "regression")
 #: The name of class 0 of boxes, which detectors keep for "no object".
@@ -212,24 +209,6 @@ class MappedLabeller(Labeller):
     """The labeller of a source whose `classes` is a mapping. It finds the names that are then mapped."""
 
     mapped = True
-
-
-class TextLabelSource(DerivedFilesSource):
-    """A source whose labels are text that a `Labeller` parses."""
-
-    labeller: Labeller
-
-    def with_class_words(self, words: Iterable[str]) -> Self:
-        """A copy of the source that reads these words, such as `none`, as classes and not as missing values."""
-        twin = copy.copy(self)
-        twin.labeller = dataclasses.replace(self.labeller, words=tuple(sorted(words)))
-        return twin
-
-    def _check_numbers(self, index: Index, what: str) -> None:
-        """Refuses classes that look like quantities, unless an argument says what they are."""
-        guessed = self.labeller.kind == "auto" and self.labeller.classes is None
-        if guessed and index.class_ids is not None and not self.held_out:
-            check_not_quantities(index.classes, what, "Set data.source.label_type to class or regression.")
 
 
 def _are_flags(rows: list[list[str]]) -> bool:

@@ -22,8 +22,8 @@ from lightning_lazydata.index.lazy_columns import blocks
 from lightning_lazydata.sources.folders.own_splits import file_splits, names_several_splits
 from lightning_lazydata.sources.folders.walk import files_at, nearest_folder
 from lightning_lazydata.sources.labels.cells import ANY_NUMBER, TOTAL, TextColumn, is_missing
-from lightning_lazydata.sources.labels.classes import Classes, ClassSource
-from lightning_lazydata.sources.labels.parse import LABEL_TYPES, TextLabelSource, normalized_classes
+from lightning_lazydata.sources.labels.classes import Classes, TextLabelSource
+from lightning_lazydata.sources.labels.parse import LABEL_TYPES, normalized_classes
 from lightning_lazydata.sources.lines.formats import FORMATS, LineFormat, line_encoding
 from lightning_lazydata.sources.lines.index import LineFile, LineIndex, file_state
 from lightning_lazydata.sources.lines.scan import MOST_LINE_BYTES, SIZE_BITS, fault_message
@@ -45,7 +45,7 @@ _MANY_LINES = 100
 _COMMON = 3
 
 
-class Lines(TextLabelSource, ClassSource):
+class Lines(TextLabelSource):
     """Samples that are the lines of text files.
 
     `root` is a file, a folder of them, or a pattern such as `part-*.jsonl`. A key is `file:number`.

@@ -146,7 +146,7 @@ class PairedFolders(ImageSource):
 
     def _counterpart_files(self, folder: Path) -> list[str]:
         """The files that may be counterparts. Of a picture and an array with one name, only one is."""
-        names = [name for name, _ in walk(str(folder), "", self.files.any_extension)] if folder.is_dir() else []
+        names = list(walk(folder, self.files.any_extension)) if folder.is_dir() else []
         if self._counterparts.suffix.lower().endswith(self.files.any_extension):
             return names
         # Beside an array of depth or flow, a picture is its preview. Beside any other, the array is something else.

@@ -18,6 +18,7 @@ from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.sources.annotated.class_masks import ClassMask, RunCode, RunLengths
 from lightning_lazydata.sources.annotated.orientation import Canvas
 from lightning_lazydata.sources.decoding.channels import channels_of
+from lightning_lazydata.sources.decoding.images import ImageHeader
 from lightning_lazydata.sources.decoding.mask_files import (
     FAINT,
     MOST_CLASSES,
@@ -28,7 +29,7 @@ from lightning_lazydata.sources.decoding.mask_files import (
 )
 from lightning_lazydata.sources.decoding.survey import PALETTE_COLUMN
 from lightning_lazydata.sources.decoding.volumes import VolumeData
-from lightning_lazydata.sources.folders.paths import ImageHeader, file_stamps
+from lightning_lazydata.sources.folders.paths import file_stamps
 
 # Without names for the classes, their number is taken from this many masks, or fewer if they are large.
 _LOOK_AT_MASKS, _LOOK_AT_PIXELS = 256, 100_000_000

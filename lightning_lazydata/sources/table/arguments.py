@@ -16,13 +16,8 @@ from lightning_lazydata.sources.annotated.class_masks import RunCode
 from lightning_lazydata.sources.annotated.corners import box_format_option
 from lightning_lazydata.sources.decoding.extra_fields import target_color_option, target_kind_option
 from lightning_lazydata.sources.folders.base import Loader
-from lightning_lazydata.sources.labels.classes import Classes
-from lightning_lazydata.sources.labels.parse import (
-    LABEL_TYPES,
-    Labeller,
-    TextLabelSource,
-    normalized_classes,
-)
+from lightning_lazydata.sources.labels.classes import Classes, TextLabelSource
+from lightning_lazydata.sources.labels.parse import LABEL_TYPES, Labeller, normalized_classes
 from lightning_lazydata.sources.paired.masks import MaskOptions
 from lightning_lazydata.sources.table import checks, parquet
 from lightning_lazydata.sources.table.features import FeatureOptions

@@ -19,7 +19,7 @@ from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
 from lightning_lazydata.sources.annotated.boxes import BoxSource
 from lightning_lazydata.sources.annotated.corners import ANGLES, BOX_FORMATS, CROWD_FLAGS, corners_of, read_flags
 from lightning_lazydata.sources.annotated.instances import Place
-from lightning_lazydata.sources.folders.paths import ImageHeader
+from lightning_lazydata.sources.decoding.images import ImageHeader
 from lightning_lazydata.sources.labels.cells import (
     WHOLE_NUMBER,
     TextCell,

@@ -23,6 +23,7 @@ from lightning_lazydata.sources.annotated.class_masks import RunLengths
 from lightning_lazydata.sources.annotated.orientation import SAY_WHICH, Canvas
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import field_file
+from lightning_lazydata.sources.decoding.images import ImageHeader
 from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.file_lists import moved_files
@@ -115,7 +116,7 @@ class Table(TableArguments):
                 sample[name] = field_file(self, name, self._content(row, column), path, row, self.target_color)
         return sample
 
-    def _shapes(self, row: Mapping[str, Any], header: paths.ImageHeader, canvas: Canvas) -> RunLengths:
+    def _shapes(self, row: Mapping[str, Any], header: ImageHeader, canvas: Canvas) -> RunLengths:
         if header.orientation > 1 and row["_runs"] and self.drawn_on == "auto" and not row["_size"].any():
             raise UnreadableError(
                 f"its photo has an EXIF orientation, so its run lengths can be read in two ways. {SAY_WHICH}"

@@ -77,9 +77,9 @@ class Template:
     def _advice(self, folder: Path, path: str) -> str:
         """Suggests a template, from where a file with this path's name is, if there is one."""
         name, fix = path.rpartition("/")[2], f"Set data.source.{self._option} to a template such as"
-        for key, entry in itertools.islice(walk(str(folder)), _SEARCHED_FILES):
-            if name in (entry.name, stem(entry.name)):
-                return f"There is {key}. {fix} '{key.removesuffix(entry.name)}{{{self.columns[-1]}}}'."
+        for key in itertools.islice(walk(folder), _SEARCHED_FILES):
+            if name in (own := key.rpartition("/")[2], stem(own)):
+                return f"There is {key}. {fix} '{key.removesuffix(own)}{{{self.columns[-1]}}}'."
         return f"Paths start at the table's folder. {fix} 'images/{{{self.columns[-1]}}}.jpg'."
 
 

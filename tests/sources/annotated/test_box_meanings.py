@@ -10,7 +10,7 @@ from support.common import noise, save_image
 
 from lightning_lazydata import LazyDataModule, Pipeline, errors
 from lightning_lazydata.sources import Coco
-from lightning_lazydata.sources.folders.paths import ImageHeader
+from lightning_lazydata.sources.decoding.images import ImageHeader
 
 
 def coco(path, images, size=(64, 48), categories=((1, "nut"),), **more):
