@@ -116,7 +116,8 @@ def assign(
 
     def row_blocks(pool: SplitPool[Any]) -> Iterator[tuple[str, Array]]:
         """Draws from the pool, and yields the rows of every split, a block at a time."""
-        chosen = draw_shares(pool, shares, spec, "samples" if units is None else "groups") if shares else {}
+        unit_name = "samples" if units is None else "groups"
+        chosen = draw_shares(pool, shares, spec, unit_name) if partition.pool_size else {}
         check_requested(spec, [*chosen, *(name for name in partition.names if name != "train")], from_source)
         for name, rows in itertools.chain(partition.decided_blocks(), pool.row_blocks(chosen)):
             yield name, rows.astype(np.int32 if len(index) < 2**31 else np.int64)
