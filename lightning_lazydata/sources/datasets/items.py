@@ -35,7 +35,7 @@ class ItemForm:
     #: The declared kinds of fields.
     kinds: Mapping[str, str] = {}
     #: What `decide_channels` found, by a field's name and the usual place for its type.
-    places: Mapping[tuple[str, str], str] | None = None
+    places: dict[tuple[str, str], str] | None = None
 
     def __init__(self, place: str, fields: Any, color: str, channels: str) -> None:
         self.place, self.fields = place, config.plain(fields)

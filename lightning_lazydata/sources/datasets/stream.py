@@ -1,7 +1,6 @@
 """An IterableDataset: samples that can be read only in order, so that there is no index and no cache."""
 
 import copy
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.sources.base import class_names
 from lightning_lazydata.sources.datasets.items import ItemForm, entries_of, parts_of
 from lightning_lazydata.sources.datasets.wrapper import DatasetWrapper
+from lightning_lazydata.sources.decoding.channels import place_in_items
 
 SHARDED_BY = (None, "workers", "ranks", "both")
 
@@ -85,14 +85,10 @@ class Stream(DatasetWrapper):
 class _StreamForm(ItemForm):
     """Converts a stream's items, which may also be text: `{"text": ...}`, a string, or `(text, label)`."""
 
-    @functools.cached_property
-    def _first_places(self) -> dict[tuple[str, str], str]:
-        return {}
-
     def _channel_place(self, name: str, usual: str, shape: Sequence[int]) -> str:
         # A stream cannot be looked at beforehand, so its items must all agree with the first.
-        place = super()._channel_place(name, usual, shape)
-        if self._first_places.setdefault((name, usual), place) != place:
+        place, self.places = place_in_items(shape, usual=usual), self.places or {}
+        if self.places.setdefault((name, usual), place) != place:
             raise SourceError(
                 f"An item of {self.place} has the {name} {tuple(shape)}, whose channels seem to come {place}, unlike "
                 "those of an earlier one. Set data.source.channels to first or last."

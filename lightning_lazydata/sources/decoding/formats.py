@@ -162,11 +162,8 @@ def image_bytes(file: IO[bytes], size: int, name: str) -> bytes:
                 if size > _CHECKED_FROM + _PIXEL_BYTES * image.width * image.height:
                     raise UnreadableError(f"{byte_size(size)} is too much for an image of {image.width}x{image.height}")
     with parsing(name):
-        # One read gives at most 2 GB.
-        parts = [file.read(size)]
-        while (size := size - len(parts[-1])) and parts[-1]:
-            parts.append(file.read(size))
-        return b"".join(parts)
+        # One read of an unbuffered file gives at most 2 GB.
+        return data if len(data := file.read(size)) == size else data + file.read()
 
 
 @contextlib.contextmanager

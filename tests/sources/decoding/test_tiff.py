@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -19,6 +20,7 @@ from lightning_lazydata.errors import ConfigError, MissingExtraError, Unreadable
 from lightning_lazydata.sources import ImageFile, base, file_stamp
 from lightning_lazydata.sources.containers import webdataset
 from lightning_lazydata.sources.decoding import formats, images
+from lightning_lazydata.sources.folders import listing
 
 FORMS = [("minisblack", 1, None), *(("minisblack", 2, [extra]) for extra in (0, 2)), ("minisblack", 3, None)]
 FORMS += [("minisblack", 13, None), ("rgb", 3, None), *(("rgb", 4, [extra]) for extra in (0, 1, 2)), ("rgb", 5, [0, 0])]
@@ -161,6 +163,22 @@ def test_only_records_that_were_misread_are_made_again(tmp_path, monkeypatch, ca
     dm = ready(source, split={"val": 0, "test": 0}, **options)
     assert "reusing 9 samples; 1 changed" in caplog.text
     assert np.array_equal(dm.dataset("train")[9][0], pixels[..., 0] >> 8)
+
+
+@pytest.mark.parametrize("root", ["d", "d.zip"])
+def test_a_stacks_first_page_in_an_older_cache_is_not_served(tmp_path, monkeypatch, settled, root):
+    for number in range(30):
+        pages = noise(number).transpose(2, 0, 1)
+        tifffile.imwrite(write(tmp_path / f"d/{number}.tif", b""), pages[: 1 if number else 3], photometric=1)
+    shutil.make_archive(tmp_path / "d", "zip", tmp_path / "d")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(images, "tiff_header", lambda *arguments: None)
+        earlier_release.setattr(formats, "tiff_header", lambda *arguments: None)
+        for module in (base, listing):
+            earlier_release.setattr(module, "REDECODED", 0)
+        assert len(whole(tmp_path / root, storage="memmap").keys()) == 30
+    with pytest.raises(UnreadableError, match=r"(?s)1 sample.*0\.tif: it has several pages"):
+        whole(tmp_path / root, storage="memmap")
 
 
 def test_the_stamps_of_other_files_stay_as_they_were(tmp_path, monkeypatch):
