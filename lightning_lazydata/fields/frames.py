@@ -25,6 +25,8 @@ MOST_IN_MEMORY = 4 << 20
 
 
 class FrameCodec(Protocol):
+    """What `storage.Codec` does for one plane."""
+
     def encode(self, image: Array) -> Array: ...
 
     def decode(self, stored: Array) -> Array: ...
@@ -45,7 +47,7 @@ class Video(Encoded):
 
 @dataclass(frozen=True)
 class Frames:
-    """Stands for a stack whose planes are each encoded by a codec. Only those that are asked for are decoded."""
+    """A volume or a clip whose planes are each encoded, as JPEG say. Only those that are asked for are decoded."""
 
     codec: FrameCodec
     #: The encoded planes, joined along their first axis.
@@ -74,7 +76,9 @@ class Frames:
         return map(self.codec.decode, self.encoded())
 
     def __getitem__(self, key: Any) -> Any:
-        """A slice or an array picks planes, which stay encoded. A tuple of slices gives the pixels of that window."""
+        """A number gives a plane, and a tuple of slices a window. A slice or an array picks planes, still encoded."""
+        if isinstance(key, int):
+            return self.codec.decode(self.stored[slice(*self.spans[key])])
         if not isinstance(key, tuple):
             return replace(self, spans=self.spans[key])
         planes = self[key[0]]
@@ -129,10 +133,6 @@ def planes_of(sample: Sample, schema: "Schema") -> Iterator[Sample]:
     names = list(schema.motions(sample))
     planes = zip(*(sample[name] for name in names), strict=True)
     return (sample | dict(zip(names, arrays, strict=True)) for arrays in planes)
-
-
-def plane_at(stack: Array | Frames, number: int) -> Array:
-    return np.asarray(np.asarray(stack[number : number + 1])[0])
 
 
 def first_frame(decoded: Sample) -> Sample:

@@ -239,14 +239,14 @@ class Schema:
 
     def motions(self, sample: Mapping[str, Any]) -> dict[str, Motion]:
         """How each of the sample's fields that has a value for each pixel moves. The image comes first."""
-        motions = self._motions[("masks" in sample and "boxes" in sample)]
-        return {name: motion for name, motion in motions if name in sample}
+        motions = {name: motion for name, motion in self._motions.items() if name in sample}
+        if "masks" in sample and "boxes" in sample and INSTANCES.motion:
+            motions["masks"] = INSTANCES.motion
+        return motions
 
     @functools.cached_property
-    def _motions(self) -> list[list[tuple[str, Motion]]]:
-        """Without the masks of boxes, and with them."""
-        both = ({"image": IMAGE, **self.named}, {"image": IMAGE, **self.named, "masks": INSTANCES})
-        return [[(name, kind.motion) for name, kind in named.items() if kind.motion] for named in both]
+    def _motions(self) -> dict[str, Motion]:
+        return {name: kind.motion for name, kind in ({"image": IMAGE} | self.named).items() if kind.motion}
 
     def kinds(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Kind]:
         """Each field's kind, given its values in some samples.
@@ -260,10 +260,9 @@ class Schema:
         kind = self.named.get(name, VALUE)
         if "input_ids" in columns and _has_one_for_each_token(name, columns):
             return Tokens(ids=kind.ids, pad={"input_ids": self.pad_id, "labels": _IGNORE_INDEX}.get(name, 0))
-        for_each_box = name in BOX_FIELDS and "boxes" in columns
         if type(kind) is not Kind or kind.has_channels:
             return kind
-        if for_each_box or name in self.ragged:
+        if name in self.ragged or (name in BOX_FIELDS and "boxes" in columns):
             return Listed(kind.spatial, kind.ids)
         return _Unstacked(kind.spatial, kind.ids) if self.detection else kind
 

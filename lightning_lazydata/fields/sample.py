@@ -22,6 +22,9 @@ Sample = dict[str, Any]
 #: What an error about an array with too many axes for an image ends with.
 DECLARE_STACK = "for a scan or a video, set data.kinds={image: volume} or {image: clip}"
 
+# Arrays are compared in parts of about so many values, since one may be a whole video.
+_COMPARED_AT_ONCE = 1 << 22
+
 # Maps an image's height and width to the height, width and interpolation of the resize that comes next.
 ResizePlan = Callable[[int, int], tuple[int, int, int]]
 
@@ -66,7 +69,7 @@ def scale_of(array: Array, size: Sequence[int]) -> int:
 
 
 def without_remainder(array: Array, size: Sequence[int]) -> Array:
-    """A map less its last rows and columns, if an image of this size is the map divided by a scale and rounded down."""
+    """A map cut to a whole multiple of the image's size, as 101 rows to 100 beside an image that was halved to 50."""
     scale = array.shape[0] // size[0]
     rows, columns = scale * size[0], scale * size[1]
     is_over = 0 <= array.shape[0] - rows < scale and 0 <= array.shape[1] - columns < scale
@@ -100,16 +103,20 @@ def as_bytes(array: Array) -> Array:
 
 def same(first: Sample, second: Sample, tolerance: float = 0.0) -> bool:
     """Whether two samples hold equal arrays. Floats may differ by `tolerance`, scaled down if all are below 1."""
+    return first.keys() == second.keys() and all(
+        _equal(np.asarray(first[name]), np.asarray(second[name]), tolerance) for name in first
+    )
 
-    def equal(one: Array, other: Array) -> bool:
-        if one.shape != other.shape or one.dtype != other.dtype:
-            return False
-        if one.dtype.kind == "f":
-            scale = min(1.0, float(np.abs(other).max(initial=0, where=np.isfinite(other))))
-            return bool(np.allclose(one, other, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
-        return bool(np.array_equal(one, other))
 
-    return first.keys() == second.keys() and all(equal(np.asarray(first[k]), np.asarray(second[k])) for k in first)
+def _equal(one: Array, other: Array, tolerance: float) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    parts = one.size // _COMPARED_AT_ONCE + 1
+    pairs = list(zip(*(np.array_split(np.atleast_1d(array), parts) for array in (one, other)), strict=True))
+    if one.dtype.kind != "f":
+        return all(np.array_equal(*pair) for pair in pairs)
+    scale = min(1.0, max(float(np.abs(part).max(initial=0, where=np.isfinite(part))) for _, part in pairs))
+    return all(np.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True) for a, b in pairs)
 
 
 #: Fields that have a row for each of the sample's `boxes`, and follow them through crops.

@@ -20,8 +20,9 @@ from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.stored import LiveSamples, Samples, SceneSamples, ShardSamples, is_lazy
 from lightning_lazydata.shards.locators import CacheLocator
-from lightning_lazydata.shards.reader import Prebuilt, ShardReader
+from lightning_lazydata.shards.reader import ShardReader
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.storage.base import Storage
 from lightning_lazydata.storage.codecs import Codec
 from lightning_lazydata.storage.memmap import Memmap
@@ -62,7 +63,7 @@ class Cache:
 
     def holds_batches(self, source: Source) -> bool:
         """Whether these samples will be `lazy` once they are cached. It needs no cache to tell."""
-        if isinstance(source, Prebuilt):
+        if isinstance(source, Exported):
             reader, codec = source.prebuilt_shards()
             return is_lazy(codec, reader.locator.is_mapped) and reader.locator.files_stay
         if self.storage is None:
@@ -85,7 +86,7 @@ class Cache:
 
         Another process that would build the same samples waits until then, or until the block is left.
         """
-        if isinstance(source, Prebuilt):
+        if isinstance(source, Exported):
             yield PendingSync(None, lambda: self.open(source, fixed, index))
         elif self.storage is None:
             rows = np.linspace(0, len(index) - 1, min(len(index), _MOST_TRIED)).astype(int)
@@ -119,7 +120,7 @@ class Cache:
 
     def open(self, source: Source, fixed: Stage, index: Index) -> Samples:
         """The samples of an index that `sync` made, in this process or another."""
-        if isinstance(source, Prebuilt):
+        if isinstance(source, Exported):
             return ShardSamples(index, *source.prebuilt_shards())
         samples: Samples
         if self.storage is None or not index.meta.store:

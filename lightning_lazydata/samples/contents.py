@@ -28,9 +28,9 @@ from lightning_lazydata.index.hashing import among, checksum, mix, nearest
 from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.index.lazy_columns import BLOCK, LazyColumn, blocks
 from lightning_lazydata.samples.cache import Cache
-from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources import inputs
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.inputs import DEPTHS, PIECES, SIZE, WHOLE
 from lightning_lazydata.system import CloudPickleMixin
 
@@ -47,7 +47,7 @@ def contents_of(preprocessor: Preprocessor, index: Index, cache: Cache, saves: b
     source = preprocessor.source
     if CONTENT in index.columns:
         return index.columns[CONTENT]
-    if isinstance(source, Prebuilt):
+    if isinstance(source, Exported):
         # An earlier release's export, which may be far away. Its keys stand in.
         return mix(index.hashes, index.columns["_split"]) & _EVEN
     if source.in_place:

@@ -22,8 +22,8 @@ from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.samples.cache import Cache, PendingSync
 from lightning_lazydata.samples.stored import Samples, ShardSamples, list_unreadable
 from lightning_lazydata.shards.manifest import COPY_ROWS, COPY_SHARDS
-from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.base import Source
+from lightning_lazydata.sources.exported import Exported
 
 
 def _seeded(sample: Sample, copy: int) -> Sample:
@@ -40,7 +40,7 @@ class CopySource(Source):
         self._samples, self._rows, self._copies = samples, np.sort(rows), copies
         self._place, self.root = f"{original.place()} + offline copies", original.anchor
         # Data in memory is told apart by its stamps alone, and describing it may be dear.
-        is_stored = original.anchor or isinstance(original, Prebuilt)
+        is_stored = original.anchor or isinstance(original, Exported)
         self._identity = original.identity() if is_stored else None, samples.index.meta.store
 
     def place(self) -> str:
@@ -88,7 +88,7 @@ class CachedCopies(ShardSamples):
 class ExportedCopies(ShardSamples):
     """The first `copies` of the copies in an export. Its index has their places, in a column for each copy."""
 
-    def __init__(self, index: Index, export: Prebuilt, copies: int) -> None:
+    def __init__(self, index: Index, export: Exported, copies: int) -> None:
         super().__init__(index, *export.prebuilt_shards())
         self.copies = copies
 
@@ -129,7 +129,7 @@ class Offline:
         if self.stage.steps:
             preprocessor = Preprocessor(self.source, self.stage, self.cache.codec)
             return LiveCopies(samples, preprocessor, self.copies, self.is_cached)
-        assert isinstance(self.source, Prebuilt)
+        assert isinstance(self.source, Exported)
         if len(lacking := rows[samples.index.columns[COPY_SHARDS][rows, 0] < 0]):
             raise ConfigError(
                 f"{self.source.place()} has no offline copies of {samples.index.keys[lacking[0]]}, which was not in "

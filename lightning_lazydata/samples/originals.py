@@ -54,14 +54,13 @@ def read_original_size(source: Source, row: Mapping[str, Any]) -> OriginalSize:
         pixels = image.decode() if isinstance(image, Encoded) else image
         return UNKNOWN if pixels is None else OriginalSize(*np.shape(pixels)[is_stack(raw) :][:2])
     width, height, orientation = ImageHeader.of(raw["image"].data, getattr(raw["image"], "channels", "auto"))
-    drawn_on: tuple[int, ...] = ()
-    if orientation > 4 and isinstance(mask := raw.get("mask"), MaskFile):
-        header = ImageHeader.of(mask.data)
-        drawn_on = header[:2] if header.orientation == 1 else ()
-    sideways = orientation > 4 and (drawn_on == (height, width) != (width, height) or row.get("_on_stored"))
-    if 1 < orientation <= 4 and row.get("_on_stored"):
-        return OriginalSize(height, width, orientation)
-    return OriginalSize(width, height, orientation) if sideways else OriginalSize(height, width)
+    is_sideways, is_drawn_on_stored = orientation > 4, bool(row.get("_on_stored"))
+    if is_sideways and width != height and isinstance(mask := raw.get("mask"), MaskFile):
+        # A mask that has the photo's stored size, and no orientation of its own, was drawn on the stored pixels.
+        is_drawn_on_stored |= ImageHeader.of(mask.data) == (height, width, 1)
+    if not is_drawn_on_stored:
+        return OriginalSize(height, width)
+    return OriginalSize(width, height, orientation) if is_sideways else OriginalSize(height, width, orientation)
 
 
 def read_scan(source: Source, row: Mapping[str, Any]) -> VolumeData | None:

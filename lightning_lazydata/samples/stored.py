@@ -19,7 +19,7 @@ from lightning_lazydata.storage.base import Record
 from lightning_lazydata.storage.codecs import SPANS, Codec, Jpeg, jpeg_shape
 
 _MOST_LISTED = 50
-# The size of a source is estimated from so many samples, if it has at least so many.
+# A source's size is estimated from 16 of its samples. One with fewer than 1,000 is taken to fit into memory.
 _WEIGHED, _WORTH_WEIGHING = 16, 1000
 
 
@@ -189,15 +189,11 @@ class LiveSamples(Samples):
     def read_many(self, rows: Array) -> dict[str, list[Any]] | None:
         if not self._preprocessor.source.in_place:
             return None
-        try:
+        # If a sample fails or differs from the rest, they are read one by one, which names it in the error.
+        with contextlib.suppress(StopIteration, StepError):
             read = self._preprocessor.source.read_many(self.index, rows)
-        except StopIteration:
-            # Let through, it would end the epoch. Reading one by one names the sample as unreadable.
-            return None
-        if not self._preprocessor.stage.steps:
-            return read
-        # If a sample fails or differs from the rest, fall back on reading one by one, which names it in the error.
-        with contextlib.suppress(StepError):
+            if not self._preprocessor.stage.steps:
+                return read
             made = [self._preprocessor.transform({name: read[name][at] for name in read}) for at in range(len(rows))]
             if all(sample.keys() == made[0].keys() for sample in made):
                 return {name: [sample[name] for sample in made] for name in made[0]}

@@ -59,19 +59,17 @@ class Locator(ABC):
     signs_of_damage: tuple[type[Exception], ...]
     #: False if a file may be evicted from the disk, in which case no map of it may be kept.
     files_stay: bool = True
+    #: Whether records are views of mapped files.
+    is_mapped: bool
 
-    @property
-    @abstractmethod
+    @functools.cached_property
     def nbytes(self) -> int:
         """The size of all the shards."""
-
-    @property
-    @abstractmethod
-    def is_mapped(self) -> bool:
-        """Whether records are views of mapped files."""
+        return sum(map(size_in, self.names))
 
     @property
     def maps_large_arrays(self) -> bool:
+        """Whether at least a scan or a video is mapped, so that a window of it can be read."""
         return self.is_mapped
 
     @abstractmethod
@@ -116,12 +114,8 @@ class CacheLocator(Locator):
     def __init__(self, folder: Path, names: Sequence[str], storage: Storage, draft_stem: str | None = None) -> None:
         self._folder, self.names, self._storage, self._draft_stem = folder, names, storage, draft_stem
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(size_in, self.names))
-
     @functools.cached_property
-    def is_mapped(self) -> bool:
+    def is_mapped(self) -> bool:  # type: ignore[override]
         return bool(self.names) and has_offsets(self.table(0))
 
     @property

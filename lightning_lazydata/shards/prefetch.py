@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections import Counter, deque
@@ -68,41 +69,41 @@ def prefetch_shards(
     fetchers, sample_bytes = CopyThreads(functools.partial(_fetch, files)), nbytes / sum(manifest.splits.values())
     # Half of the cache, so that what was fetched for a batch is not evicted for a later one.
     budget = nbytes if nbytes <= files.limit else files.limit // 2
-    window: deque[tuple[int, set[str]]] = deque()
+    # The batches ahead, each as its number of samples and its files; and how many of them need each file.
+    ahead: deque[tuple[int, set[str]]] = deque()
     needed: Counter[str] = Counter()
-    window_samples = window_bytes = 0
-    # The bytes fetched beyond that rate, less an allowance of two fills of the cache. None once it has warned.
-    excess: float | None = -2.0 * files.limit
+    samples_ahead = bytes_ahead = 0
+    # The bytes fetched beyond the wasteful rate, less an allowance of two fills of the cache.
+    excess = -2.0 * files.limit
     coming = ((len(batch), {name for n in set(batch.tolist()) for name in manifest.shards[n]}) for batch in batches)
     upcoming = next(coming, None)
     with contextlib.closing(fetchers):
-        while upcoming or window:
-            while upcoming and window_samples < _SAMPLES_AHEAD:
+        while upcoming or ahead:
+            while upcoming and samples_ahead < _SAMPLES_AHEAD:
                 count, names = upcoming
                 more = sum(size_in(name) for name in names if name not in needed)
-                if window and window_bytes + more > budget:
+                fits = bytes_ahead + more <= budget
+                if ahead and not fits:
                     break
                 absent = [name for name in names if not files.touch(name) and name not in needed]
-                for name in absent if window_bytes + more <= budget else ():
+                for name in absent if fits else ():
                     fetchers.request(name)
-                if excess is not None:
-                    excess += sum(map(size_in, absent)) - _WASTEFUL * count * sample_bytes
-                window.append(upcoming)
+                excess += sum(map(size_in, absent)) - _WASTEFUL * count * sample_bytes
+                ahead.append(upcoming)
                 needed.update(names)
-                window_samples, window_bytes, upcoming = window_samples + count, window_bytes + more, next(coming, None)
-            if excess is not None and excess > 0:
-                excess = None
+                samples_ahead, bytes_ahead, upcoming = samples_ahead + count, bytes_ahead + more, next(coming, None)
+            if excess > 0:
+                excess = -math.inf
                 warn(
                     f"{files.location.url} has {byte_size(nbytes)} of shards and the cache holds "
                     f"{byte_size(files.limit)}, so each is fetched many times an epoch. Raise data.source.cache_gb, "
                     "or set data.shuffle=shards."
                 )
             yield
-            count, names = window.popleft()
-            window_samples -= count
-            for name in names:
-                needed[name] -= 1
-                if not needed[name]:
-                    del needed[name]
-                    window_bytes -= size_in(name)
-                    fetchers.cancel(name)
+            count, names = ahead.popleft()
+            samples_ahead -= count
+            needed.subtract(names)
+            for name in (name for name in names if not needed[name]):
+                del needed[name]
+                bytes_ahead -= size_in(name)
+                fetchers.cancel(name)

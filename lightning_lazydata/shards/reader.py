@@ -1,14 +1,14 @@
 """Reads records from shards, wherever a locator finds them, with a bounded number of them mapped."""
 
 import functools
-from typing import Any, Protocol, runtime_checkable
+import os
+from typing import Any
 
 from lightning_lazydata.errors import LazyDataError
 from lightning_lazydata.shards.format import fields_in, has_offsets, placement_in, record_at, stacked_records
 from lightning_lazydata.shards.locators import CacheLocator, Locator, RowReader, close_shards
 from lightning_lazydata.shards.writer import Draft
 from lightning_lazydata.storage.base import Record, Storage
-from lightning_lazydata.storage.codecs import Codec
 
 #: Each mapped shard takes two of the 65,530 maps that Linux allows a process.
 MOST_MAPPED = 8192
@@ -54,22 +54,15 @@ def _row_reader(locator: Locator, shard: int) -> RowReader:
 
 
 def read_once(locator: Locator, shard: int, row: int) -> Record:
-    """A copy of one record. Its shard is then neither open nor mapped, so that Windows too can move or remove it."""
+    """One record, whose shard can then be moved or removed. Windows allows that only if it is not open or mapped."""
     try:
-        return {field: array.copy() for field, array in ShardReader(locator).read(shard, row).items()}
+        record = ShardReader(locator).read(shard, row)
+        return {field: array.copy() for field, array in record.items()} if os.name == "nt" else record
     finally:
         close_shards()
 
 
 def read_draft(draft: Draft, storage: Storage, row: int) -> Record:
-    """A copy of one record of a draft."""
+    """`read_once` for a draft."""
     stem = draft.data.name.removesuffix(storage.suffix)
     return read_once(CacheLocator(draft.data.parent, [draft.name], storage, stem), 0, row)
-
-
-@runtime_checkable
-class Prebuilt(Protocol):
-    """A source whose samples have been through `fixed` and lie in shards already, so that it needs no cache."""
-
-    def prebuilt_shards(self) -> tuple[ShardReader, Codec]:
-        """The reader of its shards, and the codec that their records were written with."""

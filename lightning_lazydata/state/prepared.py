@@ -22,7 +22,7 @@ from lightning_lazydata.samples.contents import ContentReader, with_contents
 from lightning_lazydata.samples.originals import OriginalSizes, original_sizes
 from lightning_lazydata.samples.patches import Patches
 from lightning_lazydata.samples.stored import Samples, list_unreadable
-from lightning_lazydata.shards.reader import Prebuilt
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.checks.preflight import Preflight, check_index_fields
 from lightning_lazydata.state.checks.survey import save_surveys
@@ -111,7 +111,7 @@ def _would_read_all(settings: Settings, index: Index) -> bool:
     source, cache = settings.source, settings.cache
     if cache.storage:
         return not cache.has_all(source, settings.pipeline.stage("fixed"), index)
-    return bool(cache.skip_unreadable or settings.grid) and not (source.in_place or isinstance(source, Prebuilt))
+    return bool(cache.skip_unreadable or settings.grid) and not (source.in_place or isinstance(source, Exported))
 
 
 def _first_batches(settings: Settings, listing: Listing, trainer: Trainer | None) -> Listing:

@@ -17,7 +17,6 @@ from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import Offline
 from lightning_lazydata.samples.grids import Grid
 from lightning_lazydata.sampling.parse import SamplerChoice
-from lightning_lazydata.shards.reader import Prebuilt
 from lightning_lazydata.sources.base import Source
 from lightning_lazydata.sources.datasets.stream import Stream
 from lightning_lazydata.sources.exported import Exported
@@ -151,7 +150,7 @@ class Settings:
     @property
     def cache(self) -> Cache:
         """The given cache, but with no storage where shards would only be a copy of the source."""
-        if self.indexed is None or isinstance(self.indexed, Prebuilt):
+        if self.indexed is None or isinstance(self.indexed, Exported):
             return dataclasses.replace(self.given_cache, storage=None, codec=Codec())
         unneeded = self.indexed.in_place and not self.pipeline.steps["fixed"]
         return dataclasses.replace(self.given_cache, storage=None) if unneeded else self.given_cache

@@ -22,7 +22,7 @@ from lightning_lazydata.samples.cache import Cache
 from lightning_lazydata.samples.copies import CachedCopies, CopySource, Offline
 from lightning_lazydata.samples.stored import LiveSamples, Samples
 from lightning_lazydata.shards import format as shards
-from lightning_lazydata.shards.reader import Prebuilt
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.state.module_state import ModuleState
 from lightning_lazydata.state.settings import Settings
 from lightning_lazydata.storage.base import Record, Storage
@@ -110,7 +110,7 @@ def space_for_one(storage: Storage, record_bytes: float, like: list[Record]) -> 
 
 
 def no_cache(settings: Settings) -> CacheState:
-    in_place = not settings.has_index or settings.given_cache.storage or isinstance(settings.source, Prebuilt)
+    in_place = not settings.has_index or settings.given_cache.storage or isinstance(settings.source, Exported)
     return CacheState(why_none="this source is read where it lies" if in_place else "the storage is none")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tracemalloc
 from pathlib import Path
 
 import albumentations as A
@@ -17,6 +18,7 @@ from support.training import Recorder, SaveEverywhere, assert_resumes, data, fit
 from lightning_lazydata import LazyDataError, LazyDataModule, Pipeline
 from lightning_lazydata.fields import scene
 from lightning_lazydata.storage.codecs import Float16
+from lightning_lazydata.storage.parse import STORAGES
 
 SCAN_STEPS = {"name": "volume", "window": [-200, 200], "train": {"CubicSymmetry": {}, "GaussNoise": {}}}
 WINDOWS = {
@@ -86,6 +88,19 @@ def test_a_patch_reads_only_its_window(scans, monkeypatch):
     monkeypatch.setattr(Float16, "decode", lambda _, plane: decoded.append(plane) or plane.astype(np.float32))
     image, mask = dataset[0]
     assert len(decoded) == 4 and (image[0] % 3 == mask).all()
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_no_storage_reads_a_whole_scan_for_a_patch(tmp_path, storage):
+    save_scan(tmp_path / "scans/a/0.nii", scan := np.ones((64, 64, 80), np.float32))
+    with no_warning():
+        dm = stacks(tmp_path / "scans", patches=8, storage=storage)
+    (dataset := dm.dataset("train"))[0]
+    tracemalloc.start()
+    dataset[1]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < scan.nbytes / 10
 
 
 def test_the_preset_resamples_and_windows_and_a_function_gets_the_affine(tmp_path):

@@ -43,7 +43,7 @@ def test_a_table_names_folders_of_frames_beside_files(tmp_path):
     assert list(dm.keys("train")) == ["videos/1@0", "videos/2@0", "videos/3.mkv@0"]
     assert dm.skipped == {"videos/4": "its folder has no frames"}
     np.testing.assert_array_equal(first_clip(dm)[0].movedim(0, -1), numbered_frames(12, 1))
-    (tmp_path / "t.csv").write_text("id,action\n1,run\n2,jump\n3,run\n")
+    (tmp_path / "t.csv").write_text("id,action\n1,run\n2,jump\n")
     save_image(tmp_path / "videos/1/1.png", numbered_frames(1)[0])
     assert frame_numbers(first_clip(clips(table, 12))[0])[:3] == [0, 0, 2]
 
@@ -128,8 +128,9 @@ def test_a_playlist_opens_no_other_file(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("codec", "storage"), [("jpeg", "memmap"), *(("raw", name) for name in STORAGES)])
-def test_neither_a_build_nor_a_clip_holds_a_video_in_memory(tmp_path, monkeypatch, codec, storage):
+def test_no_build_warm_start_or_clip_holds_a_video_in_memory(tmp_path, monkeypatch, codec, storage):
     monkeypatch.setattr("lightning_lazydata.fields.frames.MOST_IN_MEMORY", 1 << 16)
+    monkeypatch.setattr("lightning_lazydata.fields.sample._COMPARED_AT_ONCE", 1 << 16)
     monkeypatch.setattr("lightning_lazydata.cache.build.trial._MOST_TRIED_BYTES", 1 << 16)
 
     def peak(length):
@@ -137,6 +138,7 @@ def test_neither_a_build_nor_a_clip_holds_a_video_in_memory(tmp_path, monkeypatc
         tracemalloc.start()
         try:
             dm = clips({"name": "video", "root": tmp_path / str(length)}, codec=codec, storage=storage)
+            clips({"name": "video", "root": tmp_path / str(length)}, codec=codec, storage=storage)
             assert np.diff(frame_numbers(next(iter(dm.train_dataloader()))[0][0])).max() == 1
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -14,7 +14,7 @@ from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.index.hashing import among
-from lightning_lazydata.shards.reader import Prebuilt
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.sources.joined import Joined
 from lightning_lazydata.splits.contents import SampleSet
 from lightning_lazydata.splits.held_out import MOST_KEPT
@@ -92,20 +92,20 @@ def _are_mostly_shared(*sketches: Array) -> bool:
 
 def _drawn(settings: Settings, listing: Listing) -> list[str]:
     """The sets that come from a draw. Those of an export were drawn when it was written."""
-    return listing.splits.held_out if isinstance(settings.source, Prebuilt) else listing.splits.drawn(settings.split)
+    return listing.splits.held_out if isinstance(settings.source, Exported) else listing.splits.drawn(settings.split)
 
 
 def _place(settings: Settings) -> str:
     """Where the data is that splits are drawn from. Data in memory has no name that lasts while it grows."""
     parts = settings.source.parts if isinstance(settings.source, Joined) else [(settings.source, None)]
     pool = [part for part, split in parts if split in (None, "train")]
-    on_disk = pool and all(isinstance(part, Prebuilt) or (part.root and os.path.exists(part.root)) for part in pool)
+    on_disk = pool and all(isinstance(part, Exported) or (part.root and os.path.exists(part.root)) for part in pool)
     return " + ".join(part.place() for part in pool) if on_disk else _IN_MEMORY
 
 
 def _subject(settings: Settings) -> str:
     return (
-        "the fits on exports" if isinstance(settings.source, Prebuilt) else f"the fits ({settings.split.to_stored()})"
+        "the fits on exports" if isinstance(settings.source, Exported) else f"the fits ({settings.split.to_stored()})"
     )
 
 

@@ -26,7 +26,7 @@ from lightning_lazydata.pipeline.views import is_function
 from lightning_lazydata.sampling.batch_sampler import BatchRequest
 from lightning_lazydata.sampling.parse import Custom
 from lightning_lazydata.sampling.training import TrainingSamplers
-from lightning_lazydata.shards.reader import Prebuilt
+from lightning_lazydata.sources.exported import Exported
 from lightning_lazydata.splits import Splits
 from lightning_lazydata.state.listing import Listing
 from lightning_lazydata.state.settings import Settings
@@ -104,7 +104,7 @@ class Preflight:
         # A module that only predicts has no use for a train stage, nor one that only trains for eval.
         in_use = {"train": bool(pipeline.steps["train"]), "eval": bool(pipeline.steps["eval"]) or bool(splits.held_out)}
         # Rows of an export that lie far apart would each download a shard.
-        among = rows[: values.JUDGED_SAMPLES] if isinstance(self.settings.source, Prebuilt) else rows
+        among = rows[: values.JUDGED_SAMPLES] if isinstance(self.settings.source, Exported) else rows
         samples = collator.inputs(BatchRequest.once(evenly_spaced(among, values.JUDGED_SAMPLES)))
         values.check_live_stages(pipeline, [name for name in in_use if in_use[name] or name == stage], samples)
 

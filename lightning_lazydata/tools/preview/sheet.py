@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lightning_lazydata.fields.frames import is_stack, plane_at
+from lightning_lazydata.fields.frames import is_stack
 from lightning_lazydata.fields.kinds import MASK, Schema
 from lightning_lazydata.fields.sample import Sample, with_channels
 from lightning_lazydata.tools.preview.picture import BLACK, WHITE, colour_of, describe, lettering, picture
@@ -50,7 +50,7 @@ def cell(sample: Sample, classes: Sequence[str], caption: str = "") -> Cell:
         # Of a volume or a clip, it shows the plane with the most labelled pixels, or else the middle one.
         labelled, count = [np.count_nonzero(plane) for plane in sample.get("mask", ())], len(views[0])
         at = int(np.argmax(labelled)) if any(labelled) else count // 2
-        views = [plane_at(view, min(at, len(view) - 1)) for view in views]
+        views = [view[min(at, len(view) - 1)] for view in views]
         sample = sample | {"mask": sample["mask"][at]} if labelled else sample
         caption = caption or f"{describe(views[0])}, {at + 1} of {count}"
     caption = caption or ", ".join(dict.fromkeys(map(describe, views)))
