@@ -46,8 +46,9 @@ class BoxIndexBuilder:
         self._annotated, self._in_fractions = array.array("B"), array.array("B")
         self._sizes, self._counts = array.array("i"), array.array("q")
         self._corners, self._codes, self._crowds = array.array("f"), array.array("q"), array.array("B")
-        self._points, self._point_boxes, self._point_counts = array.array("f"), array.array("q"), array.array("q")
         self._places, self._areas = array.array("Q"), array.array("d")
+        #: The keypoints of each box that has any, by its number.
+        self._points: dict[int, Sequence[float]] = {}
 
     def begin_file(self, path: object) -> None:
         """Says that the next images are those of another annotation file, which another tool may have written."""
@@ -85,9 +86,7 @@ class BoxIndexBuilder:
         """
         self._places.extend(place)
         if points:
-            self._points.extend(points)
-            self._point_boxes.append(len(self._codes))
-            self._point_counts.append(len(points) // 3)
+            self._points[len(self._codes)] = array.array("f", points)
         self._corners.extend(corners)
         self._codes.append(self._names.setdefault(name, len(self._names)))
         self._crowds.append(crowd)
@@ -106,7 +105,7 @@ class BoxIndexBuilder:
         `declared` are the classes that the format lists, in its order, and `categories` their ids in each split.
         `stamps` are by default those of the images' files.
         """
-        keys, splits = list(self._keys), list(self._keys.values())
+        keys, splits = list(self._keys), np.array(list(self._keys.values()))
         if not keys:
             raise MissingFileError(f"{self._source.root} lists no images. Check data.source.images and annotations.")
         stamps = paths.file_stamps(self._source.anchor, keys) if stamps is None else stamps
@@ -122,10 +121,8 @@ class BoxIndexBuilder:
         boxes = np.clip(boxes, 0, np.tile(limits, 2))
         has_area = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE).all(axis=1)
         if not has_area.all():
-            where = some([keys[row] for row in np.unique(owners[~has_area])], 3)
-            count = counted(int((~has_area).sum()), "annotation")
-            log.info("%s: dropped %s with an empty box, in %s", self._source.root, count, where)
-        classes, renamed = self._classes(declared, np.array(splits)[owners])
+            log.info("%s: dropped %s", self._source.root, self._describe(owners[~has_area], "an empty box"))
+        classes, renamed = self._classes(declared, splits[owners])
         ids = class_ids([renamed[name] for name in self._names], classes)[np.asarray(self._codes)]
         has_area &= ids != NO_LABEL
         counts = np.bincount(owners[has_area], minlength=len(keys))
@@ -143,15 +140,15 @@ class BoxIndexBuilder:
         # As shares of their images, whose sizes are not known yet where boxes are fractions.
         areas = np.where(given > 0, given, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / limits.prod(axis=1)
         annotated = np.asarray(self._annotated, bool)
-        if len(rest := np.flatnonzero(~annotated & np.isin(splits, np.unique(np.array(splits)[annotated])))):
+        if len(rest := np.flatnonzero(~annotated & np.isin(splits, splits[annotated]))):
             count, where = counted(len(rest), "image"), some([keys[row] for row in rest], 3)
             log.info("%s has no annotation file for %s, left for predict: %s", self._source.root, count, where)
-        # The size tells how a photo on its side was annotated, but not one that is square or upside down.
+        # `on_stored` is in the stamp, since the size does not show it for a photo that is square or upside down.
         stamps = paths.joint_stamps(stamps, *map(_hashes, hashed), *(sizes.T + 1), annotated + 1 + 2 * on_stored)
         index = Index(
             keys,
             classes=classes,
-            splits=splits if any(splits) else None,
+            splits=splits.tolist() if any(splits) else None,
             stamps=stamps,
             columns={
                 **geometry,
@@ -167,7 +164,7 @@ class BoxIndexBuilder:
         if self._source.masks == "classes":
             return _of_class_masks(index, self._source.meaning.overlap == "planes")
         numberings = [
-            Numbering(np.flatnonzero(np.array(splits) == split), [(renamed[name], id_) for name, id_ in own])
+            Numbering(np.flatnonzero(splits == split), [(renamed[name], id_) for name, id_ in own])
             for split, own in (categories or {}).items()
         ]
         return with_numberings(index, numberings)
@@ -202,10 +199,10 @@ class BoxIndexBuilder:
         keys, sides = list(self._keys), sizes.max(axis=1)[owners]
         tiny = np.setdiff1d(owners[has_decimals & (sides > 0)], owners[ends > _MOST_FRACTION])
         large = sides >= _LARGE_SIDE
-        has_enough = len(np.unique(boxes[large][:1000], axis=0)) > 2 and has_decimals[large].mean() > 0.5
+        could_be_percent = len(np.unique(boxes[large][:1000], axis=0)) > 2 and has_decimals[large].mean() > 0.5
         if len(tiny):
             finding, unit = f"the boxes of {keys[tiny[0]]} lie within its first pixels", "fractions"
-        elif has_enough and 50 < ends[large].max() <= 101:
+        elif could_be_percent and 50 < ends[large].max() <= 101:
             finding, unit = "all boxes lie within the first 100 pixels of much larger images", "percent"
         else:
             return
@@ -226,19 +223,21 @@ class BoxIndexBuilder:
             )
 
     def _check_segmentations(self, present: Array, owners: Array) -> None:
-        if present.all():
-            return
-        root, keys = self._source.root, list(self._keys)
-        if not present.any():
+        if len(present) and not present.any():
             raise SourceError(
-                f"data.source.masks is set, but {root} has only boxes, with no polygons or RLE. Export it with its "
-                "segmentations, or leave masks out."
+                f"data.source.masks is set, but {self._source.root} has only boxes, with no polygons or RLE. Export it "
+                "with its segmentations, or leave masks out."
             )
-        count, where = counted(int((~present).sum()), "annotation"), [keys[row] for row in np.unique(owners[~present])]
-        Check.MISSING_SEGMENTATION.refuse(
-            f"{root} has {count} with a box and no segmentation, in {some(where, 3)}, which would get an empty mask. "
-            "Draw or remove those."
-        )
+        if not present.all():
+            Check.MISSING_SEGMENTATION.refuse(
+                f"{self._source.root} has {self._describe(owners[~present], 'a box and no segmentation')}, which would "
+                "get an empty mask. Draw or remove those."
+            )
+
+    def _describe(self, owners: Array, fault: str) -> str:
+        """Counts the annotations that have a fault, given the image of each, and names some of those images."""
+        keys = list(self._keys)
+        return f"{counted(len(owners), 'annotation')} with {fault}, in {some([keys[r] for r in np.unique(owners)], 3)}"
 
     def _classes(self, declared: Sequence[str] | None, box_splits: Array) -> tuple[list[str], dict[str, str | None]]:
         """The classes in id order, and the class of each name in the data, or None if it is left out."""
@@ -266,10 +265,9 @@ class BoxIndexBuilder:
 
     def _keypoints(self, sizes: Array) -> Array:
         """Each box's keypoints, padded to one count. Those that are absent or off the image are (0, 0, 0)."""
-        counts = np.asarray(self._point_counts)
-        points = np.zeros((len(sizes), counts.max(), 3), np.float32)
-        places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        points[np.repeat(self._point_boxes, counts), places] = np.asarray(self._points).reshape(-1, 3)
+        points = np.zeros((len(sizes), max(map(len, self._points.values())) // 3, 3), np.float32)
+        for box, own in self._points.items():
+            points[box].flat[: len(own)] = own
         points[..., :2] /= FAR_EDGES.get(self._source.unit, 1)
         seen = points[points[..., 2] > 0, :2]
         if (seen % 1).any() and (seen.max() <= _MOST_FRACTION) != (sizes.max() == 1):
@@ -284,13 +282,11 @@ class BoxIndexBuilder:
 
 def _of_class_masks(index: Index, planes: bool) -> Index:
     """An index of boxes as one of masks, in which `_shape_labels` has what each segmentation is painted with."""
-    columns = dict(index.columns)
-    labels, crowds = columns.pop("_box_labels"), columns.pop("_box_iscrowd")
-    del columns["_box_area"]
+    labels, crowds = index.columns["_box_labels"], index.columns["_box_iscrowd"]
     # The background has no plane. A shape to ignore comes as a crowd of the background.
     ids = labels.values - 1 if planes else np.where((labels.values == 0) & (crowds.values > 0), NO_LABEL, labels.values)
     classes = index.classes[1:] if planes else index.classes
-    columns = {name: column for name, column in columns.items() if name not in ("_boxes", "_keypoints")}
+    columns = {name: column for name, column in index.columns.items() if not name.startswith(("_box", "_keypoints"))}
     columns["_shape_labels"] = painted = Ragged(ids, labels.offsets)
     columns["_mask_classes"] = np.full(len(index), len(classes), np.int32)
     columns["_stamp"] = paths.joint_stamps(columns["_stamp"], _hashes(painted), columns["_mask_classes"])

@@ -37,6 +37,8 @@ _USUAL_ANNOTATIONS = (
     ),
 )
 _USUAL_IMAGES = ("{split}", "images/{split}", "{split}/images", "images", ".")
+# So many objects are not all crowds by chance.
+_MANY_OBJECTS = 10
 
 
 class Coco(DetectionSource):
@@ -155,6 +157,11 @@ class Coco(DetectionSource):
                 f"{path} has images and no annotations, as after an export that left them out, so every image would "
                 "count as background. Export it again, or give it as predict."
             )
+        if len(annotations) >= _MANY_OBJECTS and not self.held_out and all(one.is_crowd() for one in annotations):
+            Check.NO_OBJECTS.refuse(
+                f"{path} marks every object as a crowd, as some tools do with all masks, and training drops crowds. "
+                "Set iscrowd to 0 for single objects."
+            )
         if not self.box_format and file.looks_like_corners():
             raise SourceError(
                 f"{path}: many boxes overrun their images as x, y, width and height, and all fit as two corners. Set "
@@ -183,7 +190,7 @@ class Coco(DetectionSource):
     def _located(self, path: Path, files: list[str]) -> tuple[str, list[str]]:
         """Finds the folder of one JSON file's images. Returns it as the prefix of their keys, and their paths in it."""
         words = [match[0] for match in re.finditer(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])", self._name_of(path))]
-        near = [self.anchor, path.parent, *[path.parent.parent] * (path.parent.name == "annotations")]
+        near = [self.anchor, path.parent, path.parent.parent if path.parent.name == "annotations" else path.parent]
         places = [(self.anchor, self.images)] if self.images else [(top, one) for one in _USUAL_IMAGES for top in near]
         folders = list(dict.fromkeys(paths.fill_path(*place, words[-1] if words else "default") for place in places))
         usual = next((one for one in folders if not files or any(os.path.isfile(one / n) for n in files[:100])), None)

@@ -4,9 +4,9 @@ import base64
 import math
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -44,7 +44,7 @@ class _Shape(msgspec.Struct):
 
     @property
     def has_area(self) -> bool:
-        return self.shape_type not in _NO_AREA and len(self.points) > 2 * (self.shape_type in _POLYGONS)
+        return self.shape_type not in _NO_AREA and len(self.points) >= (3 if self.shape_type in _POLYGONS else 1)
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -53,14 +53,6 @@ class _File(msgspec.Struct, rename="camel"):
     image_data: str | None = None
     image_width: int | None = None
     image_height: int | None = None
-
-
-class _Instance(NamedTuple):
-    name: str
-    corners: Sequence[float]
-    crowd: int
-    #: Its parts, as the JSON that `Segmentations` reads.
-    segmentation: bytes
 
 
 class Labelme(DetectionSource):
@@ -120,8 +112,8 @@ class Labelme(DetectionSource):
                     raise SourceError(f"{path} has a shape to ignore. Set data.source.ignore_index, as to 255.")
                 builder.add_box(BACKGROUND, corners, name == _IGNORE, place=place)
 
-    def _instances(self, shapes: Sequence[_Shape], path: Path) -> list[_Instance]:
-        """The shapes that have an area. Those of one label and `group_id` are one instance."""
+    def _instances(self, shapes: Sequence[_Shape], path: Path) -> Iterator[tuple[str, Sequence[float], int, bytes]]:
+        """The class, corners, crowd value and segmentation of each instance: the shapes of a label and `group_id`."""
         groups = defaultdict(list)
         for number, shape in enumerate(shapes):
             if not (name := normalize_class_name(str(shape.label))):
@@ -130,18 +122,15 @@ class Labelme(DetectionSource):
             alone = shape.group_id is None or self.masks == "classes"
             if shape.has_area:
                 groups[name, number if alone else str(shape.group_id)].append(shape)
-        instances = []
         for (name, _), group in groups.items():
             outlines, parts = zip(*(_outline(shape, path) for shape in group), strict=True)
             points = np.concatenate(outlines)
             crowd = max(crowd_of({"difficult": shape.difficult} | (shape.flags or {})) for shape in group)
-            corners = *points.min(axis=0), *points.max(axis=0)
-            instances.append(_Instance(name, corners, crowd, msgspec.json.encode(parts)))
-        return instances
+            yield name, (*points.min(axis=0), *points.max(axis=0)), crowd, msgspec.json.encode(parts)
 
     def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
-        instances = dict(enumerate(self._instances(_parse(path).shapes or (), path)))
-        return [instances[place.start].segmentation for place in places if place.start in instances]
+        texts = [segmentation for *_, segmentation in self._instances(_parse(path).shapes or (), path)]
+        return [texts[place.start] for place in places if place.start < len(texts)]
 
 
 class _Photos:
@@ -160,10 +149,9 @@ class _Photos:
         """The key of a JSON file's image. Its own name counts before `imagePath`, which renaming leaves behind."""
         written, stem = paths.normalize_path(file.image_path or ""), paths.stem(name)
         named = paths.normalize_path(posixpath.join(posixpath.dirname(name), written))
-        stated = (
-            [named] * (not is_foreign(named) or paths.stem(named) in self._by_stem) * (self._root / named).is_file()
-        )
-        found = self._by_stem.get(stem) or stated or self._by_stem.get(f"*/{posixpath.basename(stem)}", [])
+        is_there = (not is_foreign(named) or paths.stem(named) in self._by_stem) and (self._root / named).is_file()
+        elsewhere = [named] if is_there else self._by_stem.get(f"*/{posixpath.basename(stem)}", [])
+        found = self._by_stem.get(stem, elsewhere)
         if len(found) > 1:
             found = [key for key in found if posixpath.basename(key) == posixpath.basename(written)] or found
         if len(found) > 1:

@@ -83,17 +83,11 @@ class Yolo(DetectionSource):
 
     def scan(self) -> Index:
         path, settings = self._settings()
-        names = self._names(path, settings)
-        count = int(nc) if re.fullmatch(r"[0-9]{1,5}", nc := str(settings.get("nc"))) else 0
-        if names and count not in (0, len(names)):
-            log.info("%s has nc: %d, but its %d names are the classes", path, count, len(names))
-        names = names or [str(number) for number in range(count)] or None
-        if path and not names and (not settings or "names" in settings):
-            raise SourceError(f"{path} names no classes. Give their names there, or in data.source.classes.")
-        form = "box" if "kpt_shape" in settings else self.line_format
-        lines = _LabelLines(form, len(names or ()) or _MOST_CLASSES, self._pose_shape(path, settings))
+        declared = self._declared_names(path, settings)
         # Without names, the classes are named by their ids, up to the highest that is used.
-        numbers = [str(number) for number in range(_MOST_CLASSES)] if names is None else []
+        names = declared or [str(number) for number in range(_MOST_CLASSES)]
+        form = "box" if "kpt_shape" in settings else self.line_format
+        lines = _LabelLines(form, len(names), self._pose_shape(path, settings))
         builder, used, folder, files = BoxIndexBuilder(self), set[int](), str(self.anchor), list[str]()
         for split, places in self._places(path, settings).items():
             pairs = [pair for place, word in places for pair in self._pairs(place, word)]
@@ -110,12 +104,12 @@ class Yolo(DetectionSource):
                 builder.add_image(key, split, None, annotated, fractions=True)
                 for line in lines.objects(os.path.join(folder, labels)) if labels else ():
                     place = line.place() if self.masks else ()
-                    builder.add_box((names or numbers)[line.kind], line.corners, points=line.points, place=place)
+                    builder.add_box(names[line.kind], line.corners, points=line.points, place=place)
                     used.add(line.kind)
         lines.check_triangles()
-        check_repeated_names(((names or numbers)[kind] for kind in sorted(used)), path or self.root)
+        check_repeated_names((names[kind] for kind in sorted(used)), path or self.root)
         columns = {"_segmentation_file": files} if self.masks else {}
-        return self._finished(builder.index(names or numbers[: max(used, default=0) + 1], columns))
+        return self._finished(builder.index(declared or names[: max(used, default=0) + 1], columns))
 
     def _read_segmentations(self, path: Path, places: Sequence[Place]) -> list[bytes]:
         lines = dict(paths.read_lines(path))
@@ -143,19 +137,22 @@ class Yolo(DetectionSource):
         fitting = fitting or [(path, {}) for path in files if path.stem in ("data", "dataset") and not files[path]]
         return fitting[0] if fitting else (None, {})
 
-    def _names(self, path: Path | None, settings: dict[str, Any]) -> list[str] | None:
-        """The name of each class id."""
-        names = settings.get("names")
-        if not names:
-            file = next((self.anchor / name for name in _NAME_FILES if (self.anchor / name).is_file()), None)
-            if file:
-                return list(map(normalize_class_name, filter(str.strip, paths.read_text(file).splitlines()))) or None
-            return [name for name in self.classes or () if name != BACKGROUND] or None
+    def _declared_names(self, path: Path | None, settings: dict[str, Any]) -> list[str]:
+        """The name of each class id, from the YAML file, a file of names, `classes`, or else the number `nc`."""
+        names, (count,) = settings.get("names"), _whole_numbers([settings.get("nc")]) or [0]
+        if not names and (file := next(filter(Path.is_file, (self.anchor / name for name in _NAME_FILES)), None)):
+            names = list(filter(str.strip, paths.read_text(file).splitlines()))
+        elif not names:
+            names = [name for name in self.classes or () if name != BACKGROUND]
         if isinstance(names, dict):
             names = [names.get(str(number)) for number in range(len(names))]
         if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
             raise SourceError(f"{path}: names must be a list of names, or give one for each id from 0 on. Correct it.")
-        return list(map(normalize_class_name, names))
+        if names and count not in (0, len(names)):
+            log.info("%s has nc: %d, but its %d names are the classes", path, count, len(names))
+        if path and not (names or count) and (not settings or "names" in settings):
+            raise SourceError(f"{path} names no classes. Give their names there, or in data.source.classes.")
+        return list(map(normalize_class_name, names)) or list(map(str, range(count)))
 
     def _places(self, path: Path | None, settings: dict[str, Any]) -> dict[str, list[tuple[Path, str]]]:
         """Each split's folders and list files, with the word that `{split}` stands for."""
@@ -299,7 +296,7 @@ class _LabelLines:
     def _problem(self, kind: float, values: list[float]) -> str | None:
         """What is wrong with a line of a label file, if anything."""
         if len(values) < 4 or len(values) % 2 or math.isnan(sum(values)):
-            more = f". {_SAY_WHICH}" * (len(values) > 4 and self._form == "auto")
+            more = f". {_SAY_WHICH}" if len(values) > 4 and self._form == "auto" else ""
             return f"is not a class id and 4 numbers. Write it as: 0 0.5 0.5 0.2 0.1{more}"
         if not (0 <= kind < self._classes and kind == int(kind)):
             return f"has a class id that is not one of 0 to {self._classes - 1}. Correct it, or name that class"

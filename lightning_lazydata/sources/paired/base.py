@@ -93,7 +93,7 @@ class PairedFolders(ImageSource):
                 "to the two folders; {split} in them stands for train, val and test."
             )
         before, word, after = found[0].rpartition("images")
-        names = [f"{what}s", *["annotations"] * (what == "mask")]
+        names = ["masks", "annotations"] if what == "mask" else ["targets"]
         defaults = [f"{before}{name}{after}" if word else name for name in names]
         return found[0], folder or (paths.first_found(self.root, defaults) or defaults)[0], found[1]
 
@@ -114,8 +114,8 @@ class PairedFolders(ImageSource):
         images_first = images == others and len(self.image_suffix) > len(suffix)
         by_stem: dict[str, str] = {}
         for name in names:
-            stem = self._less(name, suffix)
-            if stem is None or (images_first and self._less(name, self.image_suffix) is not None):
+            stem = self._stem_before(name, suffix)
+            if stem is None or (images_first and self._stem_before(name, self.image_suffix) is not None):
                 continue
             if (other := by_stem.setdefault(stem, name)) != name:
                 raise SourceError(
@@ -126,7 +126,7 @@ class PairedFolders(ImageSource):
         stems = {
             image_prefix + name: stem
             for name in self.files.images_in(images)
-            if image_prefix + name not in taken and (stem := self._less(name, self.image_suffix)) is not None
+            if image_prefix + name not in taken and (stem := self._stem_before(name, self.image_suffix)) is not None
         }
         if not stems:
             ending = f" whose names end in {self.image_suffix}" if self.image_suffix else ""
@@ -138,8 +138,8 @@ class PairedFolders(ImageSource):
         first_stem, first = next(iter(by_stem.items()))
         return {key: prefix + by_stem.get(stem, stem + first[len(first_stem) :]) for key, stem in stems.items()}, None
 
-    def _less(self, name: str, suffix: str) -> str | None:
-        """A file's name less its extension and a suffix, which may include that. None if it has not the suffix."""
+    def _stem_before(self, name: str, suffix: str) -> str | None:
+        """A file's name up to a suffix, which may include the extension. None if it does not end in that suffix."""
         if suffix.lower().endswith(self.files.any_extension):
             return name[: -len(suffix)] if name.lower().endswith(suffix.lower()) else None
         return stem.removesuffix(suffix) if (stem := self.files.stem(name)).endswith(suffix) else None

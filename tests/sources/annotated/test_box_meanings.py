@@ -113,6 +113,11 @@ def test_a_mask_that_was_painted_in_cvat_is_no_crowd(tmp_path):
     assert dm.dataset("train")[0]["masks"].sum((1, 2)).tolist() == [5]
 
 
+def test_a_file_of_nothing_but_crowds_is_refused(tmp_path):
+    with pytest.raises(errors.SourceError, match="marks every object as a crowd"):
+        whole(one_image(tmp_path, *[{"bbox": [1, 1, 9, 9], "iscrowd": 1}] * 10))
+
+
 def test_a_segmentation_without_its_box_and_a_class_without_a_name_are_refused(tmp_path):
     with pytest.raises(errors.SourceError, match="bbox is all 0"):
         whole(one_image(tmp_path, {"bbox": [0, 0, 0, 0], "segmentation": [[1, 1, 9, 1, 9, 9]]}))
