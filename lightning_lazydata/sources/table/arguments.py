@@ -1,4 +1,4 @@
-"""The arguments of the `table` source: checks them, and says which columns they name."""
+"""The arguments of the `table` source: checks them, and matches them with a file's columns."""
 
 import codecs
 import re
@@ -9,18 +9,21 @@ from types import MappingProxyType
 from typing import Any
 
 from lightning_lazydata import config
-from lightning_lazydata.errors import ConfigError, counted
+from lightning_lazydata.errors import ConfigError, SourceError, counted, some
 from lightning_lazydata.fields.sample import BOX_FIELDS
 from lightning_lazydata.sources.annotated.boxes import BoxSource
 from lightning_lazydata.sources.annotated.class_masks import RunCode
 from lightning_lazydata.sources.annotated.corners import box_format_option
+from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import target_color_option, target_kind_option
 from lightning_lazydata.sources.folders.base import Loader
 from lightning_lazydata.sources.labels.classes import Classes, TextLabelSource
 from lightning_lazydata.sources.labels.parse import LABEL_TYPES, Labeller, normalized_classes
 from lightning_lazydata.sources.paired.masks import MaskOptions
 from lightning_lazydata.sources.table import checks, parquet
+from lightning_lazydata.sources.table.delimited import LIST_COLUMNS, NAME_COLUMNS
 from lightning_lazydata.sources.table.features import FeatureOptions
+from lightning_lazydata.sources.table.file import TableFile
 from lightning_lazydata.sources.table.objects import ObjectColumns, box_format_of
 from lightning_lazydata.sources.table.templates import Template
 
@@ -29,7 +32,7 @@ _FIELD_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*")
 
 
 class TableArguments(TextLabelSource, BoxSource):
-    """The base of `Table`, which holds its checked arguments. It reads no file."""
+    """The base of `Table`, which holds its checked arguments."""
 
     #: The columns of a file that has no header.
     columns: Sequence[str] = ()
@@ -156,16 +159,14 @@ class TableArguments(TextLabelSource, BoxSource):
             self.encoding = codecs.lookup(str(encoding)).name
         except LookupError as error:
             raise ConfigError(f"data.source.encoding cannot be {encoding!r}. Give one such as cp1252.") from error
-        uses = {
-            "segmentation": self.mask or self.masks,
-            "detection": self.objects,
-            "pairs": target,
-            "plain": self.in_place,
-        }
-        self.preset = next(filter(uses.get, uses), "imagenet")
+        usual = "plain" if self.in_place else "imagenet"
+        if self.mask or self.masks:
+            self.preset = "segmentation"
+        else:
+            self.preset = "detection" if self.objects else "pairs" if target else usual
 
     def _set_templates(self, image: Any, mask: Any, target: Any, target_kind: str) -> None:
-        extra_files = _image_templates(image, (*_RESERVED, "window", "masks", *["target"] * bool(target)))
+        extra_files = _image_templates(image, (*_RESERVED, "window", "masks", "target" if target else ""))
         kinds = {name: "image" for name in extra_files if name != "image"}
         first = next(iter(extra_files), "image")
         self.image, self.mask = extra_files.pop(first, None), _file_template(mask, "mask")
@@ -185,6 +186,41 @@ class TableArguments(TextLabelSource, BoxSource):
             )
         self.labellers = {**own, main: None}
         return main, own[main].kind, own[main].classes or classes
+
+    def _add_declared_files(self, file: TableFile) -> None:
+        """Reads each of the table's columns that `kinds` names as the paths of files."""
+        for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
+            if name in (*self.extra_files, self.image_name, *self.meaning.field_kinds) or not file.has_column(name):
+                continue
+            if not array_fields.has_pixels(kind := self.field_kinds[name]):
+                raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
+            if kind == "image" and self.image and self.image.columns == [name]:
+                self.image_name = name
+            else:
+                template = Template(name, kind if kind in ("image", "mask") else "target")
+                self.extra_files = {**self.extra_files, name: template}
+        self.extra = [name for name in self.extra if name not in self.extra_files]
+
+    def _check_columns(self, file: TableFile) -> None:
+        """Checks that the file has every column that is named. A list's columns are its image and label by default."""
+        if file.has_extra_columns and not self.labeller.separator:
+            raise SourceError(
+                f"{self.root} has no header, and over two columns. {NAME_COLUMNS} If all that follows a path is its "
+                "label, give [path, label]; if it is several labels, set data.source.label_separator."
+            )
+        if file.is_list and not self.in_place:
+            has_label = file.has_column(LIST_COLUMNS[1]) and not (self.mask or self.extra_files or self.objects)
+            self.image = self.image or Template(LIST_COLUMNS[0], "image")
+            self.label = self.label or ([LIST_COLUMNS[1]] if has_label else [])
+        elif not self.image and not self.in_place:
+            raise ConfigError(
+                f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
+                "one with the images' paths, or to a template such as 'images/{id}.jpg'; or set data.source.features "
+                "or data.source.text."
+            )
+        for option, names in self._options().items():
+            for name in names:
+                file.position(name, f"data.source.{option}")
 
     def _options(self) -> dict[str, list[str]]:
         """The columns that each argument names."""

@@ -79,8 +79,9 @@ class DelimitedTable(TableFile):
     def _take_columns(self, columns: Sequence[str], number: int, line: str) -> None:
         """For a file with no header: takes the delimiter that gives its first row a cell for each column, if any."""
         counts = {delimiter: len(_cells(line, delimiter)) for delimiter in _DELIMITERS}
-        ends_in_delimiter = counts.get(line[-1]) == len(columns) + 1
-        self.columns, self.is_list, self._lines_above = [*columns, *[""] * ends_in_delimiter], True, number - 1
+        self.columns, self.is_list, self._lines_above = list(columns), True, number - 1
+        # Each row may end with its delimiter.
+        self.columns += [""] if counts.get(line[-1]) == len(columns) + 1 else []
         # A file of tabs with more cells is refused for that, row by row.
         otherwise = "\t" if counts["\t"] > len(self.columns) else ""
         self._delimiter = next((one for one, count in counts.items() if count == len(self.columns) > 1), otherwise)
@@ -146,7 +147,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _bare(line: str) -> str:
     """A line of a list without the empty cells that a spreadsheet adds."""
-    return line.strip().rstrip(",;")
+    line = line.strip()
+    is_delimiter = line[-1] in ",;" and (line[-1] in line[:-1] or len(line) == 1)
+    return line.rstrip(line[-1]) if is_delimiter else line
 
 
 def _split(line: str, count: int) -> list[str]:

@@ -65,8 +65,8 @@ class FeatureParser:
     A column's first values decide whether it holds numbers or categories, and the rest must agree.
     """
 
-    def __init__(self, options: FeatureOptions, place: object, decimal_comma: bool) -> None:
-        self._options, self._place, self._decimal_comma = options, place, decimal_comma
+    def __init__(self, options: FeatureOptions, decimal_comma: bool) -> None:
+        self._options, self._decimal_comma = options, decimal_comma
         self._kinds: dict[str, str] = dict.fromkeys(options.categorical, CATEGORY)
         #: For each column, the length of its lists, or 0 if its cells are single values.
         self._widths: dict[str, int] = {}
@@ -105,10 +105,10 @@ class FeatureParser:
         width = self._widths[name]
         if not width and tuple not in set(map(type, cells)):
             return cells, 1
-        for row, cell in zip(chunk.rows, cells, strict=True):
+        for cell in cells:
             if name in self._options.categorical or (cell and (len(cell) if isinstance(cell, tuple) else 0) != width):
                 wanted = f"{width} numbers" if width and name not in self._options.categorical else "one value"
-                raise SourceError(f"{self._place}, row {row}: {name} is {cell!r:.60}. Give {wanted} in every row.")
+                chunk.column(name).refuse(cell, f"Give {wanted} in every row.")
         self._kinds[name] = NUMBER
         if not width:
             return [cell or "" for cell in cells], 1

@@ -14,6 +14,7 @@ from typing import Any
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import SourceError, some, suggest
 from lightning_lazydata.files.user_files import parsing, read_whole, text_lines
+from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.labels.cells import TextCell, TextColumn
 
 #: A chunk has at most so many rows, and so many cells.
@@ -51,6 +52,10 @@ class TableFile:
         self.columns: list[str] = []
         #: The rows that seem to be no samples, as far as the file has been read.
         self.findings: dict[Check, str] = {}
+
+    def version(self) -> object:
+        """A value that changes with the table's content."""
+        return file_version(self.path)
 
     def position(self, name: str, where: str = "data.source") -> int:
         """The position of the column with this name, or else with one that differs only in case and spaces."""

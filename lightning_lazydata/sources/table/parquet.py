@@ -89,11 +89,15 @@ class ParquetTable(TableFile):
         self._splits = dict(zip(shards, file_splits(list(shards), path, shards=True), strict=False))
         with self._as_source_errors(), _opened(next(iter(shards.values()))) as file:
             self._schema, self._metadata = file.schema_arrow, file.metadata
-        self.columns = [*self._schema.names, *[SHARD_SPLIT] * bool(self._splits)]
+        self.columns = [*self._schema.names, SHARD_SPLIT] if self._splits else self._schema.names
         #: The columns to read as images. A cell is then `shard:row` if the image is embedded, and else its path.
         self.images: set[str] = set()
         #: The column whose class ids are read as their names.
         self.named: str | None = None
+
+    def version(self) -> object:
+        versions = [[name, shard_version(shard)] for name, shard in self.shards.items()]
+        return versions[0][1] if self.path.is_file() else versions
 
     def image_columns(self) -> list[str]:
         """The columns of bytes, or of the `{bytes, path}` that Hugging Face keeps an image as."""

@@ -7,7 +7,7 @@ import io
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -78,19 +78,20 @@ class TableScanner:
     def to_disk(self, file: TableFile, folder: Path, append: Append) -> Mapping[str, Any]:
         """Scans the table into `DiskArrays`, in memory that does not grow with its rows, unless it has extras."""
         with contextlib.ExitStack() as stack:
-            meta = self._scan(
-                file, ColumnWriter(append), lambda: stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            )
-        return meta.to_stored()
+
+            def new_spool() -> IO[bytes]:
+                return stack.enter_context(tempfile.TemporaryFile(dir=folder))
+
+            return self._scan(file, ColumnWriter(append), new_spool).to_stored()
 
     def _scan(self, file: TableFile, write: _Write, new_spool: Callable[[], IO[bytes]]) -> IndexMeta:
-        labels = _Labels(file, self, new_spool())
+        labels = _Labels(file, self, new_spool(), write)
         others = {
-            name: _Labels(file, dataclasses.replace(self, label=[name], labeller=own), new_spool())
+            name: _Labels(file, dataclasses.replace(self, label=[name], labeller=own), new_spool(), write, name)
             for name, own in self.labellers.items()
             if own and self.listed
         }
-        parser = FeatureParser(self.features, file.path, file.decimal_comma)
+        parser = FeatureParser(self.features, file.decimal_comma)
         count, lines, split_codes, begun = 0, array.array("q"), dict[str, int](), set[str]()
         # An extra's dtype depends on all of its rows.
         extras = {name: file.column(name, [], lines) for name in self.extra if self.listed}
@@ -102,11 +103,8 @@ class TableScanner:
                 if self.split:
                     codes = [split_codes.setdefault(name, len(split_codes)) for name in splits]
                     columns["_split"] = np.array(codes, np.int16)
-                if self.label:
-                    labels.add(chunk, splits, write)
-                for name, other in others.items():
-                    with _as_label(name, write) as own:
-                        other.add(chunk, splits, own)
+                for one in (labels, *others.values()) if self.label else ():
+                    one.add(chunk, splits)
                 lines.extend(chunk.rows if extras else ())
                 for name, values in extras.items():
                     values.extend(chunk.cells[name])
@@ -118,13 +116,10 @@ class TableScanner:
             count += len(chunk.rows)
         if not count:
             raise SourceError(f"{file.path} has no rows below its header. Give a row for each sample.")
-        classes = labels.finish(write)
+        classes = labels.finish()
         for name, values in extras.items():
             write(name, values.as_extra())
-        named: dict[str, list[str] | None] = dict.fromkeys(self.labellers if self.listed else ())
-        for name, other in others.items():
-            with _as_label(name, write) as own:
-                named[name] = other.finish(own)
+        named = {name: others[name].finish() if name in others else None for name in self.labellers if self.listed}
         features = parser.meta() if self.features.columns else None
         return IndexMeta(classes, list(split_codes), features=features, labels=named)
 
@@ -165,17 +160,17 @@ class _Labels:
     """Collects the label cells of all rows, and parses them at the end, when the classes can be known.
 
     Memory holds only the distinct combinations of a split and label cells. Each row's code for its combination waits
-    in the file `spool`.
+    in the file `spool`. `name` is for one of several named labels, other than the main one.
     """
 
-    def __init__(self, file: TableFile, scanner: TableScanner, spool: IO[bytes]) -> None:
-        self._file, self._scanner, self._spool = file, scanner, spool
+    def __init__(self, file: TableFile, scanner: TableScanner, spool: IO[bytes], write: _Write, name: str = "") -> None:
+        self._file, self._scanner, self._spool, self._write, self._name = file, scanner, spool, write, name
         self._labeller, self._most = scanner.labeller, lazy_columns.BLOCK
         self._distinct: dict[tuple[TextCell, ...], int] = {}
         self._lines: list[int] = []
         self._shape: tuple[int, ...] | None = None
 
-    def add(self, chunk: TableChunk, splits: list[str], write: _Write) -> None:
+    def add(self, chunk: TableChunk, splits: list[str]) -> None:
         codes = []
         combinations = zip(splits, *(chunk.cells[name] for name in self._scanner.label), strict=True)
         for line, cells in zip(chunk.rows, combinations, strict=True):
@@ -184,17 +179,17 @@ class _Labels:
                 self._lines.append(line)
         self._spool.write(np.array(codes, np.int64).data)
         if len(self._lines) > self._most:
-            self._flush_if_regression(write)
+            self._flush_if_regression()
 
-    def finish(self, write: _Write) -> list[str]:
+    def finish(self) -> list[str]:
         cells = (cell for own in self._distinct for cell in own[1:])
         if not self._lines or (self._shape is None and not self._labeller.has_labels(cells)):
             return list(self._labeller.classes or ())
         labels, classes = self._parse()
-        self._flush(labels, write)
+        self._flush(labels)
         return classes
 
-    def _flush_if_regression(self, write: _Write) -> None:
+    def _flush_if_regression(self) -> None:
         """Writes regression targets early: they are nearly all distinct, and do not depend on the other rows."""
         try:
             labels, classes = self._parse()
@@ -205,14 +200,20 @@ class _Labels:
             self._most *= 4
         else:
             self._labeller = dataclasses.replace(self._labeller, kind="regression")
-            self._flush(labels, write)
+            self._flush(labels)
 
     def _parse(self) -> tuple[Array, list[str]]:
         splits, *cells = zip(*self._distinct, strict=True)
         columns = [self._file.column(*own, self._lines) for own in zip(self._scanner.label, cells, strict=True)]
-        return self._labeller(columns, self._scanner.several_labels, np.array(splits))
+        try:
+            return self._labeller(columns, self._scanner.several_labels, np.array(splits))
+        except SourceError as error:
+            if not self._name:
+                raise
+            # A named label has its type and its classes in an argument of its own.
+            raise SourceError(_LABEL_ARGUMENT.sub(lambda _: f"data.source.label.{self._name}", str(error))) from error
 
-    def _flush(self, labels: Array, write: _Write) -> None:
+    def _flush(self, labels: Array) -> None:
         """Writes the label of each row in the spool, given that of each combination, and empties both."""
         self._shape = labels.shape[1:] if self._shape is None else self._shape
         if labels.shape[1:] != self._shape:
@@ -221,19 +222,10 @@ class _Labels:
             labels = np.full((len(labels), *self._shape), np.nan, np.float32)
         self._spool.seek(0)
         while block := self._spool.read(8 * max(1, lazy_columns.BLOCK // labels[0].size)):
-            write("label", labels[np.frombuffer(block, np.int64)])
+            self._write(LABEL_PREFIX + self._name if self._name else "label", labels[np.frombuffer(block, np.int64)])
         self._spool.seek(0)
         self._spool.truncate()
         self._distinct, self._lines = {}, []
-
-
-@contextlib.contextmanager
-def _as_label(name: str, write: _Write) -> Iterator[_Write]:
-    """Gives the `write` for a named label. Errors in the block name the argument that sets its type and classes."""
-    try:
-        yield lambda _, block: write(LABEL_PREFIX + name, block)
-    except SourceError as error:
-        raise SourceError(_LABEL_ARGUMENT.sub(lambda _: f"data.source.label.{name}", str(error))) from error
 
 
 def _split_names(column: TextColumn) -> list[str]:

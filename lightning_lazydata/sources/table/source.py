@@ -21,10 +21,8 @@ from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources.annotated.class_masks import RunLengths
 from lightning_lazydata.sources.annotated.orientation import SAY_WHICH, Canvas
-from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.extra_fields import field_file
 from lightning_lazydata.sources.decoding.images import ImageHeader
-from lightning_lazydata.sources.derived_files import file_version
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.file_lists import moved_files
 from lightning_lazydata.sources.folders.walk import nearest_folder
@@ -34,7 +32,7 @@ from lightning_lazydata.sources.labels.parse import normalize_class_name
 from lightning_lazydata.sources.paired.masks import mask_stamps
 from lightning_lazydata.sources.table import checks, objects, parquet
 from lightning_lazydata.sources.table.arguments import TableArguments
-from lightning_lazydata.sources.table.delimited import LIST_COLUMNS, NAME_COLUMNS, DelimitedTable
+from lightning_lazydata.sources.table.delimited import LIST_COLUMNS, DelimitedTable
 from lightning_lazydata.sources.table.features import NO_FEATURES
 from lightning_lazydata.sources.table.file import JSON_SUFFIXES, JsonTable, TableFile
 from lightning_lazydata.sources.table.parquet import ParquetTable
@@ -155,25 +153,14 @@ class Table(TableArguments):
         # The file completes the arguments, but the source itself has to stay as it was given.
         return Table._scan(copy.copy(self), self._open())
 
-    def _add_declared_files(self, file: TableFile) -> None:
-        """Reads each of the table's columns that `kinds` names as the paths of files."""
-        for name in array_fields.declared_arrays(self.field_kinds, self.field_kinds) if not self.in_place else ():
-            if name in (*self.extra_files, self.image_name, *self.meaning.field_kinds) or not file.has_column(name):
-                continue
-            if not array_fields.has_pixels(kind := self.field_kinds[name]):
-                raise ConfigError(f"data.kinds.{name} is {kind}, which a table cannot hold. Read it in a Dataset.")
-            if kind == "image" and self.image and self.image.columns == [name]:
-                self.image_name = name
-            else:
-                template = Template(name, kind if kind in ("image", "mask") else "target")
-                self.extra_files = {**self.extra_files, name: template}
-        self.extra = [name for name in self.extra if name not in self.extra_files]
-
     def _add_metadata(self, file: ParquetTable) -> None:
         """Takes image columns, class names and splits from Parquet's metadata, where no argument gives them."""
         images, names = file.image_columns(), file.class_names()
         if not (self.image or self.mask or self.in_place) and len(images) == 1:
-            self.image, self.label = Template(images[0], "image"), self.label or list(names) * (len(names) == 1)
+            self.image, self.label = (
+                Template(images[0], "image"),
+                self.label or (list(names) if len(names) == 1 else []),
+            )
         named = (name for template in self._templates().values() for name in template.columns)
         file.images = set(map(file.own_name, filter(file.has_column, named))).intersection(images)
         if not self.split and parquet.SHARD_SPLIT in file.columns:
@@ -188,27 +175,6 @@ class Table(TableArguments):
             classes = self.classes or list(map(normalize_class_name, names[column]))
             file.named, self.labeller = column, replace(self.labeller, classes=classes)
 
-    def _check_columns(self, file: TableFile) -> None:
-        """Checks that the file has every column that is named. A list's columns are its image and label by default."""
-        if file.has_extra_columns and not self.labeller.separator:
-            raise SourceError(
-                f"{self.root} has no header, and over two columns. {NAME_COLUMNS} If all that follows a path is its "
-                "label, give [path, label]; if it is several labels, set data.source.label_separator."
-            )
-        if file.is_list and not self.in_place:
-            has_label = file.has_column(LIST_COLUMNS[1]) and not (self.mask or self.extra_files or self.objects)
-            self.image = self.image or Template(LIST_COLUMNS[0], "image")
-            self.label = self.label or [LIST_COLUMNS[1]] * has_label
-        elif not self.image and not self.in_place:
-            raise ConfigError(
-                f"data.source.image is not set. {self.root} has the columns: {some(file.columns, 50)}. Set it to the "
-                "one with the images' paths, or to a template such as 'images/{id}.jpg'; or set data.source.features "
-                "or data.source.text."
-            )
-        for option, names in self._options().items():
-            for name in names:
-                file.position(name, f"data.source.{option}")
-
     def _templates(self) -> dict[str, Template]:
         """Where each of a row's files is, by the index's column for its path."""
         extra_files = {_FILE_COLUMN + name: template for name, template in self.extra_files.items()}
@@ -222,7 +188,7 @@ class Table(TableArguments):
         self._check_columns(file)
         if self.seeks_split and not self.split and (self.columns or not file.is_list):
             taken = [name for option in ("label", "group") for name in self._options().get(option, ())]
-            self.split, unused_splits = find_split_column(file, self._version(file), taken, self.derived)
+            self.split, unused_splits = find_split_column(file, taken, self.derived)
             if self.split:
                 log.info("%s: the column %r gives the splits", self.root, self.split)
         index = self._converted(file) if self.in_place else self._of_images(file)
@@ -247,8 +213,8 @@ class Table(TableArguments):
         checks.check_categories(index, self.features.categorical, self.root)
         listed = [name for name, own in self.labellers.items() if own and own.classes]
         checks.check_named_labels(index, listed, self.root)
-        targets = ["mask"] * bool(self.mask) + self._dense_fields() + ["label"] * bool(self.label)
-        checks.log_unlabelled(index, " or ".join(targets), self.root)
+        targets = ["mask" if self.mask else "", *self._dense_fields(), "label" if self.label else ""]
+        checks.log_unlabelled(index, " or ".join(filter(None, targets)), self.root)
         return self._finished(index)
 
     def _dense_fields(self) -> list[str]:
@@ -259,19 +225,12 @@ class Table(TableArguments):
         # Earlier releases took the ids of one file's ClassLabel for its classes, so their checkpoints have those.
         is_one_file = self.root.suffix.lower() in parquet.SUFFIXES and self.root.is_file()
         are_ids = classes and all(map(WHOLE_NUMBER.fullmatch, classes))
-        if not (is_one_file and are_ids) or self.classes or self.class_map:
-            return self
-        if not ParquetTable(self.root, parquet.find_shards(self.root)).class_names():
+        file = self._open() if is_one_file and are_ids and not (self.classes or self.class_map) else None
+        if not isinstance(file, ParquetTable) or not file.class_names():
             return self
         twin = copy.copy(self)
         twin.classes, twin.labeller = list(classes), replace(self.labeller, classes=list(classes))
         return twin
-
-    def _version(self, file: TableFile) -> object:
-        """A value that changes with the table's content."""
-        if not isinstance(file, ParquetTable) or self.root.is_file():
-            return file_version(self.root)
-        return [[name, parquet.shard_version(shard)] for name, shard in file.shards.items()]
 
     def _scanner(self) -> TableScanner:
         listing = (self.key, self.group, self.split, self.label, self.several_labels, self.extra, self.labeller)
@@ -284,7 +243,7 @@ class Table(TableArguments):
             f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
             + "".join(map(ascii, self.columns)).encode()
         )
-        version = self._version(file)
+        version = file.version()
 
         def fill(append: Append) -> dict[str, Any]:
             return {**scanner.to_disk(file, folder, append), "findings": file.findings}
@@ -328,7 +287,8 @@ class Table(TableArguments):
             )
             masks = columns.pop("_mask")
             columns, meta = columns | mask_columns, replace(meta, classes=classes)
-            stamps += [*([mask_stamps(folder, masks)] if "_mask" in on_disk else ()), columns["_mask_classes"]]
+            stamps += [mask_stamps(folder, masks)] if "_mask" in on_disk else []
+            stamps.append(columns["_mask_classes"])
         if dense := [np.diff(columns[_FILE_COLUMN + name].offsets) > 0 for name in self._dense_fields()]:
             dense += [columns["_annotated"]] if self.mask else [listed.labelled()] if "label" in columns else []
             columns["_annotated"] = np.all(dense, axis=0)

@@ -19,14 +19,12 @@ _FLAG_HEADER = re.compile("is[ _]?(train|val|valid|validation|test)", re.IGNOREC
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 
 
-def find_split_column(
-    file: TableFile, version: object, taken: Collection[str], derived: DerivedFiles
-) -> tuple[str | None, str | None]:
+def find_split_column(file: TableFile, taken: Collection[str], derived: DerivedFiles) -> tuple[str | None, str | None]:
     """The one column whose values are all split names, or else the `IndexMeta.unused_splits` of any that come close.
 
-    `taken` are the columns that cannot be it, such as the label. The table is read once for each `version`.
+    `taken` are the columns that cannot be it, such as the label. The table is read once for each version.
     """
-    subject = f"the split columns of {file.path} among {file.columns}"
+    subject, version = f"the split columns of {file.path} among {file.columns}", file.version()
     if (listing := derived.load_listing(subject, version)) is None:
         listing = {}
         for name, values in _candidates(file).items():

@@ -289,6 +289,10 @@ def test_a_list_may_have_empty_cells_from_a_spreadsheet_but_no_title(tmp_path, c
         whole(source)
 
 
+def test_a_label_in_a_list_may_end_with_a_mark_that_is_not_its_delimiter(tmp_path):
+    assert whole(table(tmp_path, "a.png,x;\nb.png,y\n", "list.txt") | {"image": None}).classes == ["x;", "y"]
+
+
 def test_a_list_of_names_without_extensions_is_refused_by_its_columns(tmp_path):
     source = table(tmp_path, "a 1 1 1\nb 2 2 1\n", "list.txt", image="{path}.png")
     with pytest.raises(errors.MissingFileError, match=r"data\.source\.columns="):

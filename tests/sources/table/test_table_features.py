@@ -79,7 +79,7 @@ def test_fields_size_a_model_and_batches_are_features_and_labels(tmp_path):
 
 def test_features_alone_need_no_shards_no_loop_over_rows_and_one_conversion(tmp_path, monkeypatch):
     given = source(tmp_path)
-    monkeypatch.setattr("lightning_lazydata.sources.table.source.file_version", lambda path: 1)
+    monkeypatch.setattr("lightning_lazydata.sources.table.file.file_version", lambda path: 1)
     LazyDataModule(given).prepare_data()
     monkeypatch.setattr(file.TableFile, "chunks", None)
     loader = LazyDataModule(given).val_dataloader()
