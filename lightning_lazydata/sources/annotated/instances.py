@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+import cv2
 import msgspec
 import numpy as np
 import xxhash
@@ -57,9 +58,8 @@ class Bitmap(msgspec.Struct):
 
     def corners(self) -> Array:
         """The x and y of the two corners of the box around its pixels."""
-        points = np.argwhere(self.pixels())[:, ::-1]
-        corners = [points.min(axis=0), points.max(axis=0) + 1] if len(points) else np.zeros((2, 2))
-        return np.asarray(np.add(corners, (self.x, self.y)))
+        left, top, width, height = cv2.boundingRect(self.pixels().astype(np.uint8))
+        return np.add([(left, top), (left + width, top + height)], (self.x, self.y))
 
     def paint(self, plane: Array) -> None:
         rows, columns = (np.argwhere(self.pixels()) + np.array([self.y, self.x])).T
@@ -82,17 +82,19 @@ class Shapes(Encoded):
     canvas: Canvas
 
     def decode(self, resize: ResizePlan | None = None) -> Array:
-        shapes = self._parsed()
-        masks = np.zeros((len(shapes), *self.canvas.upright_shape), np.uint8)
-        for mask, plane in zip(masks, self.planes(shapes), strict=True):
+        masks = np.zeros((len(shapes := self._parsed()), *self.canvas.upright_shape), np.uint8)
+        for mask, plane in zip(masks, map(self._upright_plane, shapes), strict=True):
             # Rows that are never written to take no memory.
             rows = plane.any(axis=1)
             mask[rows] = plane[rows]
         return masks
 
-    def planes(self, shapes: list[Any] | None = None) -> Iterator[Array]:
+    def planes(self) -> Iterator[Array]:
         """What `decode` gives, a plane at a time."""
-        return (upright(self._plane(shape), self.canvas.orientation) for shape in shapes or self._parsed())
+        return map(self._upright_plane, self._parsed())
+
+    def _upright_plane(self, shape: Any) -> Array:
+        return upright(self._plane(shape), self.canvas.orientation)
 
     @abstractmethod
     def _parsed(self) -> list[Any]: ...

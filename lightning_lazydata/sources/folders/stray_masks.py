@@ -69,12 +69,15 @@ def _some_masks(keys: Texts, read: Callable[[str], bytes]) -> dict[str, Array]:
     with_word = [name for name in names.values() if _MASK_WORD.search(name)]
     with_suffix = [name for row, name in names.items() if row and _extends(name, keys[row - 1])]
     # A sign that every name has tells nothing.
-    if suspects := next((own for own in (with_word, with_suffix, lossless) if 0 < len(own) < len(names)), None):
-        return {name: pixels for name in suspects[:_FILES_LOOKED_AT] if _is_mask(pixels := _pixels(read, name), name)}
-    # That leaves names that are in two folders, as in x/1.png and y/1.png. Many classes number their files so.
-    few, every = lossless[:: len(lossless) // _FILES_LOOKED_AT + 1], keys.values.tobytes() if lossless else b""
-    suspects = [name for name in few if every.count(encode_text(f"/{name.rpartition('/')[2]}")) > 1]
-    return {name: pixels for name in suspects if _is_surely_mask(pixels := _pixels(read, name))}
+    signed = next((own for own in (with_word, with_suffix, lossless) if 0 < len(own) < len(names)), [])
+    suspects = signed or lossless
+    few = suspects[:: len(suspects) // _FILES_LOOKED_AT + 1]
+    if signed:
+        return {name: pixels for name in few if _is_mask(pixels := _pixels(read, name), name)}
+    # That leaves names that are in two folders, as x/1.png and y/1.png are. But many classes number their files so.
+    every = keys.values.tobytes() if few else b""
+    twins = [name for name in few if every.count(encode_text(f"/{name.rpartition('/')[2]}")) > 1]
+    return {name: pixels for name in twins if _is_surely_mask(pixels := _pixels(read, name))}
 
 
 def _extends(key: str, other: str) -> bool:

@@ -126,8 +126,8 @@ def gather(
             else:
                 builder.add_box(name, *shape)
     # With a row for each class of each image, a class may have only empty cells.
-    counted = (row for own in owns for row in own if row.shapes or (columns.rle and len(own) > 1))
-    names = {name for row in counted for name in row.names}
+    naming = (row for own in owns for row in own if row.shapes or (columns.rle and len(own) > 1))
+    names = {name for row in naming for name in row.names}
     declared = sorted(names, key=int) if all(map(WHOLE_NUMBER.fullmatch, names)) else sorted(names)
     index = builder.index(declared, stamps=images.columns["_stamp"])
     gathered = index.columns | images.columns | {name: index.columns[name] for name in ("_stamp", "_annotated")}

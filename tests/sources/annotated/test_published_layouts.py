@@ -60,6 +60,9 @@ def test_masks_are_found_by_their_pixels_where_no_name_tells(tmp_path, extension
         save_image(tmp_path / f"y/{number}.{extension}", np.roll(square(1), number))
     with pytest.raises(errors.SourceError, match=rf"y/(\d+)\.{extension} looks like the mask of x/\1\."):
         whole(str(tmp_path))
+    photos(tmp_path, "x/preview.jpg")
+    with pytest.raises(errors.SourceError, match="looks like the mask of x/"):
+        whole(str(tmp_path))
 
 
 def test_masks_of_another_size_than_their_photos_are_refused_too(tmp_path):
