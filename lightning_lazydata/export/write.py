@@ -61,6 +61,7 @@ def export(state: ModuleState, destination: Any, overwrite: bool) -> ExportRepor
     present = _check_destination(location, overwrite)
     # The source stays as it is, so that it still reads scenes.
     whole = ModuleState(dataclasses.replace(data, grid=None), trained=state.trained)
+    whole.scored = state.scored
     for name in whole.prepared().splits.held_out:
         guards.check_untrained(data, whole.prepared().listing, name, state.trained)
     prepared = with_copies(whole.settings, whole.prepared())

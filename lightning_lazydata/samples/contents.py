@@ -6,7 +6,6 @@ hashes of the samples that it reads anyway. Otherwise a file is read only as dee
 
 import contextlib
 import functools
-import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.files.derived import DiskArrays
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
-from lightning_lazydata.index.columns import Ragged, Texts
+from lightning_lazydata.index.columns import Ragged
 from lightning_lazydata.index.hashing import among, checksum, mix, nearest
 from lightning_lazydata.index.index import CONTENT, Index
 from lightning_lazydata.index.lazy_columns import BLOCK, LazyColumn, blocks
@@ -38,8 +37,6 @@ _FORMAT, _THREADS, _ROWS_A_TASK = 2, 4, 256
 # A guess at the time and the memory that a user's `read` takes, by which to choose a number of processes.
 _READ_SECONDS, _READ_BYTES = 1e-3, 64 << 20
 _EVEN = ~np.uint64(1)
-# A sentence, unlike an id, a name or a date, has a lower-case word before another, or a run of Asian script.
-_SENTENCE = re.compile(r"\b[^\W\dA-Z]+\W? \w|[\u0e00-\u9fff]{5}")
 
 
 def contents_of(preprocessor: Preprocessor, index: Index, cache: Cache, saves: bool) -> Any:
@@ -65,23 +62,16 @@ def _indexed_inputs(index: Index, read: Collection[str]) -> dict[str, Any]:
     """The index's columns that hold inputs. `read` names the fields that the source reads."""
     columns = {"text" if name == "_text" else name: column for name, column in index.columns.items()}
     names = inputs.input_names([*columns, *read], ())
-    if "text" in names and "image" not in names:
-        # A second text, such as the hypothesis for a premise.
-        texts = [name for name, column in columns.items() if isinstance(column, Texts) and name != "text"]
-        names += inputs.input_names(texts, ())
     names += [name for name in columns if name.startswith("_category_hash:")]
     return {name: columns[name] for name in names if name not in read}
 
 
 def _of_indexed_inputs(index: Index, block: slice, read: Collection[str]) -> Array:
-    """The hash of the inputs that the index itself holds. Beside `text`, other texts count if they are sentences."""
-    total, columns = np.zeros(block.stop - block.start, np.uint64), _indexed_inputs(index, read)
-    for name, column in columns.items():
+    """The hash of the inputs that the index itself holds."""
+    total = np.zeros(block.stop - block.start, np.uint64)
+    for name, column in _indexed_inputs(index, read).items():
         values = column.take(np.arange(block.start, block.stop)) if isinstance(column, Ragged) else column[block]
-        hashes = inputs.hash_column(name, values)
-        if isinstance(values, Texts) and name != "text" and "text" in (*columns, *read):
-            hashes *= np.fromiter(map(bool, map(_SENTENCE.search, values)), bool)
-        total = inputs.joined(total, hashes)
+        total = inputs.joined(total, inputs.hash_column(name, values))
     return total
 
 

@@ -96,7 +96,7 @@ def without_copies(index: Index, contents: Any, splits: Splits, elsewhere: Seque
         Check.COPIES.refuse(
             f"{len(train.rows) - len(left):,} of the {len(train.rows):,} training samples of {place}, such as "
             f"{index.keys[int(example)]!r}, are copies of samples in val or test, so most of train would be left out. "
-            "Remove the copies, or hold out other samples.",
+            "Remove the copies, make each set of them a group, or hold out other samples.",
             error=ConfigError,
         )
     return splits if len(left) == len(train.rows) else dataclasses.replace(splits, rows=splits.rows | {"train": left})

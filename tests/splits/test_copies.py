@@ -118,6 +118,11 @@ def test_no_part_of_a_combined_trains_on_what_the_first_holds_out(root, tmp_path
     assert len(keys(dm, "rest", "train") - held_out) == len(keys(dm, "rest", "train")) == 32
 
 
+def test_the_export_of_a_later_part_has_its_final_train(root, tmp_path):
+    Combined(first=data(root, split=SHARES), rest=(rest := data(root, split={"val": 0, "test": 0}, storage="memmap")))
+    assert rest.export(tmp_path / "out").splits == {"train": len(rest.keys("train"))} == {"train": 12}
+
+
 def test_two_parts_that_split_one_table_of_features_differently_share_no_held_out_row(tmp_path):
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{n % 3},{'ab'[n % 2]}\n" for n in range(30)))
     table = {"name": "table", "root": tmp_path / "t.csv", "features": ["x"], "label": "y"}
@@ -228,25 +233,16 @@ def test_classes_and_fast_dev_run_hash_nothing(root, monkeypatch, storage):
     assert hashing.call_count >= 20
 
 
-def test_a_second_sentence_is_an_input_and_an_id_a_name_or_a_date_is_not(tmp_path):
-    rows = {
-        "train": [
-            "A dog runs.,An animal is outside.",
-            "A dog runs.,A cat sleeps.",
-            "狗在跑,一只动物在外面",
-            "Rain.,It is wet.",
-        ],
-        "val": ["A dog runs.,A cat sleeps.", "狗在跑,一只猫在睡觉"],
-    }
-    source = {}
-    for split, pairs in rows.items():
-        lines = (
-            f"{pair},{split}-{n},Ann {split.title()},Mon Apr 0{len(split)} 22:19,a\n" for n, pair in enumerate(pairs)
-        )
-        (tmp_path / f"{split}.csv").write_text("premise,hypothesis,id,by,when,y\n" + "".join(lines), "utf-8")
-        source[split] = {"name": "table", "root": tmp_path / f"{split}.csv", "text": "premise", "label": "y"}
-        source[split]["extra"] = ["hypothesis", "id", "by", "when"]
-    assert data(source, split=None, pipeline="plain").keys("train") == ["0", "2", "3"]
+def test_an_extra_column_is_no_input_and_a_group_keeps_the_rows_of_one_text_together(tmp_path):
+    rows = "".join(f"text {n // 2},seen by user {n},{'ab'[n % 2]}\n" for n in range(80))
+    (tmp_path / "t.csv").write_text(f"text,remark,y\n{rows}")
+    table = {"name": "table", "root": tmp_path / "t.csv", "text": "text", "label": "y"}
+    bare, with_extra, grouped = (
+        data(table | more, split=None, pipeline="plain")
+        for more in ({}, {"extra": ["remark"]}, {"extra": ["remark"], "group": "text"})
+    )
+    assert list(with_extra.keys("train")) == list(bare.keys("train"))
+    assert len(with_extra.keys("train")) < len(grouped.keys("train")) == 64
 
 
 def test_an_export_holds_nothing_of_the_rows_that_are_in_no_split(tmp_path):
