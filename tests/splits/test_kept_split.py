@@ -277,15 +277,25 @@ def test_the_notes_of_a_fit_follow_its_data_to_another_place(root, tmp_path, els
     else:
         add(root)
         source = root.rename(tmp_path / "moved") if split else exported("second")
+        shutil.rmtree(tmp_path / "first", ignore_errors=True)
     with pytest.raises(ConfigError, match="changed since the last fit"):
         scored(source, split=split)
 
 
-def test_a_fit_on_a_small_part_of_the_data_or_on_other_data_leaves_a_pretrained_model_alone(root, tmp_path):
+def test_a_fit_on_another_source_leaves_a_pretrained_model_alone(root, tmp_path):
     small = shutil.copytree(root, tmp_path / "small", ignore=shutil.ignore_patterns("*_00[4-9].jpg", "*_01?.jpg"))
-    for other in (small, draw_photos(tmp_path / "other", {"cat": 13, "dog": 13}, seed=1)):
+    rename(renamed := shutil.copytree(root, tmp_path / "renamed"))
+    for other in (small, renamed, draw_photos(tmp_path / "other", {"cat": 13, "dog": 13}, seed=1)):
         fitted(data(other, split=SHARES))
+    shutil.rmtree(small)
     assert scored(root)
+
+
+def test_a_fit_on_one_export_leaves_the_export_of_another_split_alone(root, tmp_path):
+    for seed in (0, 1):
+        data(root, split=SHARES | {"seed": seed}, storage="memmap").export(tmp_path / str(seed))
+    fitted(data({"name": "exported", "root": tmp_path / "0"}, split=None))
+    assert scored({"name": "exported", "root": tmp_path / "1"}, split=None)
 
 
 def test_a_stable_split_that_has_only_grown_needs_no_checkpoint(root):
