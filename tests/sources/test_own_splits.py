@@ -72,17 +72,26 @@ def test_a_column_that_is_not_plainly_the_split_is_refused(tmp_path, columns):
     assert len(module(source | {"split": False}).keys("train")) == 16
 
 
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet"])
+@pytest.mark.parametrize(("column", "values"), [("is_train", [1, 0]), ("is_valid", [False, True]), ("split", [0, 2])])
+def test_a_split_that_is_written_as_flags_or_numbers_is_refused(tmp_path, name, column, values):
+    source = texts(tmp_path / name, **{column: values * 10})
+    with pytest.raises(SourceError, match=f"split='{column}'.*split=false"):
+        module(source).keys()
+    assert len(module(source | {"split": False}).keys("train")) == 16
+
+
 def test_other_columns_with_such_words_are_no_split(tmp_path):
     source = texts(tmp_path / "t.csv", vehicle=["train", "bus"] * 10, arm=["control", "test"] * 10)
     assert len(module(source).keys("train")) == 16
 
 
-@pytest.mark.parametrize("form", ["test.txt", "meta/test.txt", "test_list.txt", "folders"])
+@pytest.mark.parametrize("form", ["test.txt", "meta/test.txt", "test_list.txt", "test/", "Testing/"])
 def test_class_folders_with_a_test_set_are_not_split_at_random(tmp_path, form):
-    folders = ["train/"] * 4 + ["test/"] if form == "folders" else [""] * 5
-    keys = [f"{name}/{folder}{name}_{n}.png" for name in ("cat", "dog") for n, folder in enumerate(folders)]
+    folders = ["train/"] * 4 + [form] if form.endswith("/") else [""] * 5
+    keys = [f"{name}/{folder}{name}_{n}.png" for name in ("cat", "protest") for n, folder in enumerate(folders)]
     root = save_images(tmp_path / "data", *keys)
-    if form != "folders":
+    if not form.endswith("/"):
         write(root / form, f"{keys[4]} 0\n{keys[9]} 1\n")
     with pytest.raises(SourceError, match="splits of its own") as caught:
         module(root).keys()
@@ -117,8 +126,13 @@ def test_the_configs_of_a_repository_are_not_merged(tmp_path, kind, name, splits
     assert len(module(source | {"root": tmp_path / "repo/en"}).keys()) == 5 * len(splits)
     assert len(module(source | {"root": str(caught.value).split()[-1][:-1]}).keys()) == 10 * len(splits)
     (tmp_path / "repo/fr").rename(tmp_path / "repo/en/extra")
-    with pytest.raises(SourceError, match=r"several data sets.*\., extra"):
+    with pytest.raises(SourceError, match=r"several data sets.*\., extra") as caught:
         module(source | {"root": tmp_path / "repo/en"}).keys()
+    one, merged = re.search(r"such as (.*), or to merge them, to (.*)\.", str(caught.value)).groups()
+    assert [len(module(source | {"root": root}).keys()) for root in (one, merged)] == [
+        5 * len(splits),
+        10 * len(splits),
+    ]
 
 
 def owners(dm, owner):

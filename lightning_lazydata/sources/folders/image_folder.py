@@ -95,7 +95,8 @@ class ImageFolder(ImageSource, ClassSource):
                 for names, own in tree.files(run.prefix):
                     stamps.extend(own)
                     run.count += len(names)
-                    inner_folders.update(name.removeprefix(run.prefix).rpartition("/")[0] + "/" for name in names[:1])
+                    inner = (name.replace(run.prefix, "*/", 1) if run.prefix else name for name in names[:1])
+                    inner_folders.update(name.rpartition("/")[0] + "/" for name in inner)
                     yield names
 
         texts = Texts.of(itertools.chain.from_iterable(keys()))

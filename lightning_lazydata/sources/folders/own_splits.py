@@ -15,7 +15,7 @@ from lightning_lazydata.errors import SourceError, some
 from lightning_lazydata.index.columns import Texts, encode_text
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.folders.file_lists import find_lists
-from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLIT_FOLDERS, SPLIT_WORD, SPLIT_WORDS
+from lightning_lazydata.splits.names import HELD_OUT_SPLITS, SPLIT_WORD, SPLIT_WORDS
 
 _SPLIT_WITHIN = re.compile(rf"(?<![a-zA-Z]){SPLIT_WORD}(?![a-zA-Z])")
 _LIST_NAMES = ("{split}.txt", "*_{split}.txt", "{split}_*.txt")
@@ -61,10 +61,10 @@ def _check_one_config(names: list[str], root: Path) -> None:
     # A folder such as `year=2020` is a partition of one table.
     above = {name[: match.start()].rpartition("/")[0] for name in names if (match := _SPLIT_WITHIN.search(name))}
     if len(configs := sorted(folder or "." for folder in above if "=" not in folder)) > 1:
-        pattern = re.sub(r"[^/]+(?=/|\.)", "*", names[0])
+        files = f"*{Path(names[0]).suffix}"
         raise SourceError(
-            f"{root} has several data sets, each with its own splits: {some(configs)}. Set data.source.root to one of "
-            f"those folders, or to merge them, to the pattern {root / pattern}."
+            f"{root} has several data sets, each with its own splits: {some(configs)}. Set data.source.root to the "
+            f"files of one, such as {root / configs[0] / files}, or to merge them, to {root / '**' / files}."
         )
 
 
@@ -81,12 +81,15 @@ def unused_splits_of_annotated(root: Path, keys: Texts, by_folders: bool) -> str
 
 
 def unused_splits_of_classes(root: Path, keys: Texts, inner_folders: Iterable[str]) -> str | None:
-    """For class folders: the splits that list files give, or folders inside the classes, such as `cat/test/`."""
+    """For class folders: the splits that list files give, or folders inside the classes, such as `cat/test/`.
+
+    `inner_folders` have `*` in place of their class's folder.
+    """
     shares = {
-        split: f"*{name}/*" if folder.startswith(f"{name}/") else f"*/{name}/*"
+        split: f"{name}/*" if folder.startswith(f"{name}/") else f"*/{name}/*"
         for folder in sorted(inner_folders)
         for name in folder.split("/")
-        if (split := SPLIT_FOLDERS.get(name.lower())) in HELD_OUT_SPLITS
+        if (split := SPLIT_WORDS.get(name.lower())) in HELD_OUT_SPLITS
     }
     for lists in _held_out_lists(root, keys).values() if root.is_dir() and not shares else ():
         shares |= {split: files[0].relative_to(root).as_posix() for split, files in lists.items() if split != "train"}

@@ -13,9 +13,9 @@ from lightning_lazydata.splits.names import SPLIT_CELLS
 
 _MOST_VALUES = 8
 _SPLIT_OF = {**SPLIT_CELLS, "eval": "val", "holdout": "test"}
-_SPLIT_HEADERS = ("split", "subset", "set", "partition", "usage")
-# fastai's tables mark a split with flags.
-_FLAG_HEADER = re.compile("is[ _]?(train|val|valid|validation|test)", re.IGNORECASE)
+_SPLIT_HEADERS = ("subset", "set", "partition", "usage")
+# These hold splits even as flags or numbers, as fastai's `is_valid` does.
+_FLAG_HEADER = re.compile("split|is[ _]?(train|val|valid|validation|test)", re.IGNORECASE)
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 
 
@@ -46,7 +46,8 @@ def find_split_column(file: TableFile, taken: Collection[str], derived: DerivedF
 
 def _candidates(file: TableFile) -> dict[str, set[str]]:
     """The distinct values of each column that seems to hold splits."""
-    values: dict[str, set[str]] = {name: set() for name in file.short_text_columns()}
+    names = [*file.short_text_columns(), *filter(_FLAG_HEADER.fullmatch, file.columns)]
+    values: dict[str, set[str]] = {name: set() for name in names}
     # The scan that follows reports what is wrong with the table.
     with contextlib.suppress(SourceError):
         first = next(file.chunks(values), None)
