@@ -27,6 +27,7 @@ class Check(enum.StrEnum):
     CHANGED_SPLIT = "changed_split"
     COPIES = "copies"
     FLOAT_RANGE = "float_range"
+    FORMATTED_NUMBERS = "formatted_numbers"
     HEADER_ROW = "header_row"
     LARGE_CODES = "large_codes"
     LARGE_GROUP = "large_group"

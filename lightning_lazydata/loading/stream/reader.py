@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data._utils import worker as torch_worker
 
+from lightning_lazydata.accept import accepting
 from lightning_lazydata.batching.allocator import Allocator
 from lightning_lazydata.batching.collate import Collator
 from lightning_lazydata.batching.device.transfer import Collated
@@ -77,9 +78,11 @@ class StreamConfig(CloudPickleMixin):
     pipeline: Pipeline | None = None
 
     def check_values(self, head: list[Numbered]) -> None:
-        """Raises if the steps or `normalize` do not suit the values of these items."""
+        """Raises if `color`, the steps or `normalize` do not suit the values of these items."""
         if not (head and self.pipeline):
             return
+        with accepting(self.fixed.schema.accept):
+            self.stream.form.check_color(dict(head))
         findings = [values.cached_findings(self.fixed, self.stream.sample(item, number)) for number, item in head]
         values.refuse_common(findings, self.fixed.schema.accept)
         stages = [name for name in ("train", "eval") if self.pipeline.steps[name] or name == self.stage.name]

@@ -1,6 +1,7 @@
 """Refuses labels that are likely to be misread: two spellings of a class, quantities as classes, a bare `val`."""
 
 import functools
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from lightning_lazydata.splits.names import split_of
 _MOST_COMPARED = 100_000
 # Up to this many whole numbers are taken for classes, whichever they are.
 _FEW_NUMBERS = 10
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def spelt_alike(names: Iterable[str]) -> list[list[str]]:
@@ -26,7 +28,7 @@ def spelt_alike(names: Iterable[str]) -> list[list[str]]:
     """
     groups = defaultdict(list)
     for name in names:
-        narrow = " ".join(unicodedata.normalize("NFKC", name).split())
+        narrow = " ".join(unicodedata.normalize("NFKC", _TERMINAL_COLOUR.sub("", name)).split())
         folded = "".join(filter(str.isprintable, narrow)).strip(" '\"").rstrip(".,;:").casefold()
         groups[folded if len(folded) > 1 else narrow].append(name)
     return [group for group in groups.values() if len(group) > 1]

@@ -1,6 +1,8 @@
-"""Checks a table's index for missing labels, flags that are not 0 or 1, and two spellings of one category."""
+"""Checks a table's index for missing labels, odd flags, two spellings of a category, and numbers read as text."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +11,16 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, SourceError, counted, log
+from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
+from lightning_lazydata.sources.labels.cells import parse_number
 from lightning_lazydata.sources.labels.checks import describe_spellings, spelt_alike
 
 BLANK = "blank"
-_LOOKED_AT = 200_000
+_LOOKED_AT, _EXTRAS_LOOKED_AT = 200_000, 5000
+# As in 1,234.5 or 1.234,5 or 1 234.
+_WITH_THOUSANDS = re.compile(r"[-+]?\d{1,3}([,. ])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
 
 def flag_values(given: Any) -> dict[float | str, float]:
@@ -72,6 +78,24 @@ def check_categories(index: Index, confirmed: Sequence[str], place: object) -> N
             raise SourceError(
                 f"{place}: {name} has {describe_spellings(groups)}, which may be spellings of one category. Write them "
                 "alike, or to keep them apart, list the column in data.source.categorical."
+            )
+
+
+def check_extras(index: Index, names: Sequence[str], decimal_comma: bool, place: object) -> None:
+    """Refuses an extra column that is text only because of marks between thousands, or full-width digits."""
+    rows = np.arange(0, len(index), -(-len(index) // _EXTRAS_LOOKED_AT))
+
+    def is_formatted(text: str) -> bool:
+        narrow = unicodedata.normalize("NFKC", text)
+        return bool(_WITH_THOUSANDS.fullmatch(narrow)) or parse_number(narrow, decimal_comma) is not None
+
+    for name in names:
+        if not isinstance(column := index.columns.get(name), Texts):
+            continue
+        words = (text for row in rows if parse_number(text := column[row], decimal_comma) is None)
+        if (first := next(words, None)) and is_formatted(first) and all(map(is_formatted, words)):
+            Check.FORMATTED_NUMBERS.refuse(
+                f"{place}: {name} has {first!r}, so its numbers would arrive as text. Write plain ones such as 1234.5."
             )
 
 

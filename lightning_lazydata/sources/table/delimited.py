@@ -25,6 +25,9 @@ _DELIMITERS = ",;\t|"
 # How near to the top of a table its header is looked for, and how near to the end a row of totals.
 _HEADER_WITHIN, _TOTAL_WITHIN = 50, 6
 _TOTAL = re.compile(TOTAL)
+# A number with a decimal comma, one with a point, and one whose point may stand between thousands.
+_WITH_COMMA, _WITH_POINT = re.compile(r"-?[\d.]+,\d+"), re.compile(r"-?\d+\.\d+")
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 # Dashes make a rule below a header, and Ctrl-Z ends a DOS file.
 _BLANK = "-\x1a"
 _ENDINGS = (*EXTENSIONS, ".npy", *NIFTI[::-1], *VIDEOS)
@@ -54,6 +57,8 @@ class DelimitedTable(TableFile):
             else:
                 self._find_header(top, set(map(folded, wanted)))
         self.decimal_comma = self._delimiter == ";"
+        if self.decimal_comma:
+            self._check_points([_cells(line, ";") for _, line in top], set(map(folded, wanted)))
         if self.is_list:
             lines = [bare for _, line in uncommented if (bare := _bare(line))]
             self.has_extra_columns = not columns and _has_extra_columns(lines)
@@ -61,6 +66,17 @@ class DelimitedTable(TableFile):
             if any(names_image) and not names_image[0] and all(names_image[names_image.index(True) :]):
                 self.findings[Check.HEADER_ROW] = (
                     f"{path}, row {uncommented[0][0]} names no image, so it looks like a header. Remove it."
+                )
+
+    def _check_points(self, rows: list[list[str]], wanted: set[str]) -> None:
+        """Finds a column with numbers such as 3.750 in a file that has decimal commas, where that likely means 3750."""
+        comma = next(filter(_WITH_COMMA.fullmatch, itertools.chain(*rows)), None)
+        for name, *cells in zip(self.columns, *(row for row in rows if len(row) == len(self.columns)), strict=True):
+            points = list(filter(_WITH_POINT.fullmatch, cells)) if folded(name) in wanted else []
+            if comma and points and all(map(_MAYBE_THOUSANDS.fullmatch, points)):
+                self.findings[Check.FORMATTED_NUMBERS] = (
+                    f"{self.path}: {name} has {points[0]!r}, whose point would be read as a decimal mark, though the "
+                    f"file also has {comma!r}. Write no mark between thousands."
                 )
 
     def _find_header(self, top: list[tuple[int, str]], wanted: set[str]) -> None:

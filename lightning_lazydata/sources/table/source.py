@@ -210,6 +210,7 @@ class Table(TableArguments):
         if has_labels and self.several_labels and self.labeller.kind != "regression":
             index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
         self._check_numbers(index, f"{self.root}: {some(self.label)}")
+        checks.check_extras(index, self.extra, file.decimal_comma, self.root)
         checks.check_categories(index, self.features.categorical, self.root)
         listed = [name for name, own in self.labellers.items() if own and own.classes]
         checks.check_named_labels(index, listed, self.root)

@@ -98,6 +98,25 @@ def test_a_datasets_pil_images_are_converted_and_judged_as_files_are():
         in_rgb(drawing(0), drawing(1))
 
 
+def test_a_streams_pil_images_are_judged_too():
+    class Items(torch.utils.data.IterableDataset):
+        def __init__(self, images):
+            self.images = images
+
+        def __iter__(self):
+            return iter(self.images)
+
+    def batches(images, **arguments):
+        source = {"name": "stream", "dataset": Items(images), "color": "rgb"}
+        return list(module(source, pipeline=None, **arguments).train_dataloader())
+
+    dark = [Image.fromarray(noise(seed)[:, :, 0].astype(np.uint16) << 4) for seed in range(2)]
+    for images, check in ((dark, "low_bit_depth"), ([drawing(0), drawing(1)], "alpha_drawings")):
+        with pytest.raises(SourceError, match=rf"color=unchanged.*{check}"):
+            batches(images)
+        assert batches(images, accept=[check])
+
+
 def npy(array):
     np.save(file := io.BytesIO(), array)
     return file.getvalue()

@@ -25,7 +25,9 @@ def test_classes_spelt_alike_are_refused_until_they_are_merged_or_kept_apart(tmp
         assert (dm.classes, sorted(dm.labels("train"))) == (["cat", "dog"], [0, 0, 0, 1])
 
 
-@pytest.mark.parametrize("names", [["cat", "ｃａｔ"], ["ＣＡＴ", "cat"], ["A", "Ａ"], ["cat", "cat\u200b"]])
+@pytest.mark.parametrize(
+    "names", [["cat", "ｃａｔ"], ["ＣＡＴ", "cat"], ["A", "Ａ"], ["cat", "cat\u200b"], ["cat", "\x1b[1;31mcat\x1b[0m"]]
+)
 def test_full_width_letters_and_unseen_characters_are_another_spelling(names):
     parts = [Arrays(features=np.ones((1, 1)), label=[name]) for name in names]
     for source in (Arrays(features=np.eye(2), label=names), parts):

@@ -256,6 +256,32 @@ def test_extra_columns_ride_along(table):
     assert (batch["zip"], batch["note"]) == (["01234", "99999"], ["NA", "hello"])
 
 
+@pytest.mark.parametrize("cell", ["1,401.5", "1,401", "1.401,5", "1\xa0401", "３．２５"])
+def test_an_extra_column_of_formatted_numbers_does_not_silently_become_text(table, cell):
+    source = table(f'id,weight\na,950\nb,"{cell}"\n', image="images/{id}", extra=["weight"])
+    with pytest.raises(SourceError, match=r"weight has .* would arrive as text.*accept=\[formatted_numbers\]"):
+        whole(source)
+    dm = whole(source, shuffle=False, accept=["formatted_numbers"])
+    assert next(iter(dm.train_dataloader()))["weight"] == ["950", cell]
+
+
+@pytest.mark.parametrize("cells", [["192.168.100.1", "10.200.100.20"], ["1.2", "1.2.3"], ["1,401", "B7"], ["007", "8"]])
+def test_an_extra_column_of_codes_stays_text(table, cells):
+    source = table('id,code\na,"{}"\nb,"{}"\n'.format(*cells), image="images/{id}", extra=["code"])
+    assert next(iter(whole(source, shuffle=False).train_dataloader()))["code"] == cells
+
+
+def test_points_between_thousands_are_refused_in_a_file_with_decimal_commas(table):
+    def prices(weight, *cells):
+        content = "id;weight;price\na;{};{}\nb;4;{}\n".format(weight, *cells)
+        return whole(table(content, image="images/{id}", label="price", label_type="regression")).labels("train")
+
+    with pytest.raises(SourceError, match=r"price has '1\.313'.*also has '3,25'"):
+        prices("3,25", "950", "1.313")
+    assert list(prices("3.25", "950", "1.313")) == pytest.approx([950, 1.313])
+    assert list(prices("3,25", "0.5", "1.313")) == pytest.approx([0.5, 1.313])
+
+
 def test_columns_give_splits_and_groups_and_rows_without_a_label_are_for_predict(table):
     content = "id,y,part\na,p,Train\nb,q,train\nc,,train\nd,p,valid\ne,,test\n"
     dm = unchanged(table(content, image="images/{id}", label="y", key="id", split="part"))
