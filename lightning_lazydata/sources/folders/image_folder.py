@@ -3,6 +3,7 @@
 import array
 import glob
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ from lightning_lazydata.splits.names import LABELLED_SPLITS, SPLIT_FOLDERS, SPLI
 _HELD_OUT_WORDS = {"eval", *(word for word, split in SPLIT_WORDS.items() if split != "train")}
 # Image folders of annotated data sets, such as `JPEGImages` and `train2017`, which are unlikely to be classes.
 _NO_CLASS = re.compile(r"(jpeg|train_|test_)?images|(train|val|test)\d{4}", re.IGNORECASE)
+# People sort photos into folders by age. Folders with higher numbers are classes, named by their ids or years.
+_HIGHEST_AGE = 120
 
 
 @dataclass
@@ -110,7 +113,7 @@ class ImageFolder(ImageSource, ClassSource):
             classes.sort(key=int)
         if self.classes is None and not self.class_map and not self.held_out:
             fix = "For classes, set data.source.classes={'*': '*'}. For quantities, list them in a table."
-            check_not_quantities(classes, str(self.root), fix)
+            check_not_quantities(classes, str(self.root), fix, math.inf if self.label_pattern else _HIGHEST_AGE)
         labels = np.repeat(class_ids((run.name for run in runs), classes), [run.count for run in runs])
         index = Index(
             texts,

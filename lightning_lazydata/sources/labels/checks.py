@@ -1,6 +1,7 @@
 """Refuses labels that are likely to be misread: two spellings of a class, quantities as classes, a bare `val`."""
 
 import functools
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -50,13 +51,13 @@ def check_spellings(classes: Sequence[str], place: object) -> None:
     )
 
 
-def check_not_quantities(classes: Sequence[str], what: str, fix: str) -> None:
-    """Refuses many classes that are whole numbers and do not count up from 0 or 1, as ages or prices are."""
+def check_not_quantities(classes: Sequence[str], what: str, fix: str, highest: float = math.inf) -> None:
+    """Refuses many classes that are whole numbers up to `highest` and do not count up from 0 or 1, such as ages."""
     if not classes or not all(map(WHOLE_NUMBER.fullmatch, classes)):
         return
     if (first := min(map(int, classes))) in (0, 1) and max(map(int, classes)) - first < len(classes):
         return
-    if len(classes) > _FEW_NUMBERS:
+    if len(classes) > _FEW_NUMBERS and max(map(int, classes)) <= highest:
         raise SourceError(
             f"{what} has the {len(classes):,} numbers {some(list(classes))}, which may be classes or quantities. {fix}"
         )

@@ -83,7 +83,7 @@ def check_categories(index: Index, confirmed: Sequence[str], place: object) -> N
 
 def check_extras(index: Index, names: Sequence[str], decimal_comma: bool, place: object) -> None:
     """Refuses an extra column that is text only because of marks between thousands, or full-width digits."""
-    rows = np.arange(0, len(index), -(-len(index) // _EXTRAS_LOOKED_AT))
+    rows = range(0, len(index), -(-len(index) // _EXTRAS_LOOKED_AT))
 
     def is_formatted(text: str) -> bool:
         narrow = unicodedata.normalize("NFKC", text)

@@ -103,6 +103,11 @@ def test_ages_in_the_names_of_folders_or_files_are_refused_with_advice_that_work
     assert module(save_images(root, *(f"{number}/0.png" for number in range(1, 5)))).num_classes == 15
 
 
+@pytest.mark.parametrize("names", [range(2005, 2020), range(7, 9000, 600)])
+def test_folders_that_are_named_by_years_or_ids_are_classes(tmp_path, names):
+    assert module(save_images(tmp_path / "d", *(f"{name}/0.png" for name in names))).classes == sorted(map(str, names))
+
+
 @pytest.mark.parametrize("cells", [["1", "#DIV/0!"], ["cat", "#N/A"]])
 def test_a_spreadsheets_error_is_no_class(tmp_path, cells):
     content, options = "id,y\na,{}\nb,{}\n".format(*cells), {"image": "id", "label": "y"}
