@@ -1,4 +1,4 @@
-"""The collator, which makes every batch: it fetches the samples, runs the live stage on them, and collates."""
+"""The collator, which makes every batch: it fetches the samples, runs `train` or `eval` on them, and collates."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -57,6 +57,7 @@ class Collator(CloudPickleMixin):
     may_list: bool = False
     #: Where its items are allocated, and its batches if they are made in this process.
     allocator: Allocator = field(default_factory=ReusingAllocator, repr=False)
+    # Empty until the first sample has been checked. It is a list since the class is frozen.
     _checked: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
@@ -157,8 +158,8 @@ class Collator(CloudPickleMixin):
         read = self.samples.read_many(rows) if len(rows) > 1 else None
         samples: Iterable[Sample] = self._fetched(request, seeds, read, self._index_columns(rows))
         # Planning a batch costs more than running one sample through the stage.
-        is_held, made = len(rows) > 1 and (self.samples.lazy or read is not None), Sample()
-        if is_held and (compiled := self._compiled(samples := list(samples), seeds, on_device=False, stacked=False)):
+        can_hold, made = len(rows) > 1 and (self.samples.lazy or read is not None), Sample()
+        if can_hold and (compiled := self._compiled(samples := list(samples), seeds, on_device=False, stacked=False)):
             made = compiled.execute(image_format, allocator)
             columns = compiled.columns | made
             samples = ({name: values[at] for name, values in columns.items()} for at in range(len(rows)))
@@ -199,8 +200,8 @@ class Collator(CloudPickleMixin):
         seeds = self.seeds(request)
         fetched: Iterable[Sample] = self._fetched(request, seeds, read, seen)
         on_device = isinstance(image_format, Undecoded)
-        is_held, stacked = self.samples.lazy or read is not None or on_device, not self.schema.detection
-        if is_held and (compiled := self._compiled(fetched := list(fetched), seeds, on_device, stacked)):
+        can_hold, stacked = self.samples.lazy or read is not None or on_device, not self.schema.detection
+        if can_hold and (compiled := self._compiled(fetched := list(fetched), seeds, on_device, stacked)):
             made = compiled.execute(image_format, allocator)
             return collate_columns(compiled.columns | unseen, made, self.schema, image_format, allocator)
         images = image_collector("image", self.schema, image_format, allocator, len(request.rows))
@@ -220,7 +221,7 @@ class Collator(CloudPickleMixin):
         if self.samples.lazy:
             return Route.of(self.stage, next(self.samples.fetch(rows[:1], [None])))
         read = self.samples.read_many(rows[:1])
-        return Route.of(self.stage, {name: read[name][0] for name in read} if read else None, is_held=read is not None)
+        return Route.of(self.stage, {name: read[name][0] for name in read} if read else None, read is not None)
 
     def _compiled(
         self, samples: list[Sample], seeds: list[int], on_device: bool, stacked: bool

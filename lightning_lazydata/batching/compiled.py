@@ -41,14 +41,15 @@ class CompiledBatch:
         sizes = {name: _sizes(name, columns[name], motion.leading_axes) for name, motion in self._motions.items()}
         kinds_of_points = {points.shape["boxes" in columns :] for points in columns.get("keypoints", ())}
         require(len(kinds_of_points) < 2, "the keypoints are not alike")
-        self._sizes, apart = sizes["image"], [] if schema.aligned else [n for n in schema.images if n in columns]
-        if apart:
-            plans = planner.plan_apart([sizes[name] for name in ("image", *apart)], seeds)
+        self._sizes = sizes["image"]
+        unaligned = [] if schema.aligned else [name for name in schema.images if name in columns]
+        if unaligned:
+            plans = planner.plan_unaligned([sizes[name] for name in ("image", *unaligned)], seeds)
             self._views = plans[:1]
-            self._warps = {name: plan.warps for name, plan in zip(apart, plans[1:], strict=True)}
+            self._warps = {name: plan.warps for name, plan in zip(unaligned, plans[1:], strict=True)}
         else:
             self._views, self._warps = planner.plan(self._sizes, seeds), {}
-        for name in (name for name in self._motions if name not in ("image", *apart)):
+        for name in (name for name in self._motions if name not in ("image", *unaligned)):
             scales = sizes[name][:, 0] // self._sizes[:, 0] if self._motions[name].scalable else np.ones(1, int)
             require((sizes[name] == self._sizes * scales[:, None]).all(), f"{name} does not fit the image")
             self._warps[name] = self._views[0].warps.times(scales)
@@ -63,7 +64,7 @@ class CompiledBatch:
         fields = {"image": self._image(image_format, allocator)}
         for name, warps in self._warps.items():
             if self._motions[name].leading_axes:
-                fields[name] = self._planes(name, warps, allocator)
+                fields[name] = self._instance_masks(name, warps, allocator)
             elif own_format := image_format.for_kind(self._schema.named[name]):
                 fields[name], outs = self._allocate_images(name, warps, own_format, allocator)
                 self._write_images(name, [warps], [outs], own_format)
@@ -108,14 +109,15 @@ class CompiledBatch:
 
     def _write_images(self, name: str, views: list[Warps], outs: list[list[Array]], image_format: ImageFormat) -> None:
         images, motion = self.columns[name], self._motions[name]
-        if not (_is_plain(images[0], motion) and images[0].shape[2] in available.CHANNELS and motion.interpolated):
+        has_channels = images[0].shape[2] in available.CHANNELS
+        if not (_kernel_can_move(images[0], motion) and has_channels and motion.interpolated):
             return self._by_ops(name, views, outs, image_format.write)
         has_kernel = checks.LINEAR_RESIZE if self._resizes else not available.why_absent()
         warp = warp_images.by_kernel if has_kernel else warp_images.by_opencv
         fill, scaling = tuple(map(int, self._border.fill(motion))), image_format.scaling(_UINT8, images[0].shape[2])
         if LazyImage not in map(type, images):
             for warps, own in zip(views, outs, strict=True):
-                _with_dense_rows(warp, images, own, warps.table(), fill, scaling)
+                _call_kernel(warp, images, own, warps.table(), fill, scaling)
             return
         # One image at a time, so that each is still in the CPU's cache. Only the part that some view needs is decoded.
         tables = np.stack([warps.tightened().table() for warps in views], axis=1)
@@ -138,13 +140,13 @@ class CompiledBatch:
             warps, lambda count, size: allocator.empty((count, *size, *first.shape[2:]), dtype)
         )
         nearest = None if available.why_absent() else mask_kernel(self._filters.mask)
-        if _is_plain(first, motion) and first.ndim == 2 and nearest is not None:
-            _with_dense_rows(available.native.warp_masks, sources, outs, warps.table(), int(fill), nearest)
+        if _kernel_can_move(first, motion) and first.ndim == 2 and nearest is not None:
+            _call_kernel(available.native.warp_masks, sources, outs, warps.table(), int(fill), nearest)
         else:
             self._by_ops(name, [warps], [outs], _copy)
         return field
 
-    def _planes(self, name: str, warps: Warps, allocator: Allocator) -> list[torch.Tensor]:
+    def _instance_masks(self, name: str, warps: Warps, allocator: Allocator) -> list[torch.Tensor]:
         sizes = zip(self.columns[name], warps.size.tolist(), strict=True)
         outs = [allocator.empty((len(planes), *size), np.uint8) for planes, size in sizes]
         self._by_ops(name, [warps], [outs], _copy)
@@ -207,8 +209,8 @@ def _sizes(name: str, arrays: list[Array], first_axis: int) -> Array:
     return np.array([array.shape[size] for array in arrays])
 
 
-def _is_plain(array: Array, motion: Motion) -> bool:
-    """Whether it holds bytes that are only moved."""
+def _kernel_can_move(array: Array, motion: Motion) -> bool:
+    """Whether it is uint8, and keeps its values when it moves, unlike optical flow."""
     return array.dtype == _UINT8 and not motion.revalue
 
 
@@ -216,9 +218,9 @@ def _copy(array: Array, out: Array) -> None:
     out[...] = array
 
 
-def _with_dense_rows(kernel: Any, sources: list[Array], *arguments: Any) -> None:
+def _call_kernel(kernel: Any, sources: list[Array], *arguments: Any) -> None:
     try:
         kernel(sources, *arguments)
     except NotImplementedError:
-        # Such as a view of a file that has its channels first.
+        # Kernels refuse a source whose pixels are not side by side, such as a view of a channels-first file.
         kernel(list(map(with_dense_rows, sources)), *arguments)

@@ -67,22 +67,22 @@ def sample_bytes(collator: Collator, rows: Array, image_format: ImageFormat) -> 
 def dry_run_batch(index: Index, splits: Splits, tried: dict[int, Sample], stage: Stage, stacked: bool) -> None:
     """Puts a few samples through a live stage and into a batch, to raise now what would be raised after the build."""
     rows = np.array(list(tried), np.int64)
-    names = [name for name in splits.rows if (name == "train") == (stage.name == "train")]
-    # Splits that were carved from one pool are alike, so any of its samples can stand in for them.
-    carved = [
-        splits.rows[name] for name in splits.rows if name == "train" or name.partition("/")[0] not in splits.from_source
-    ]
-    pools = [[splits.rows[name]] for name in names if name != "train" and name.partition("/")[0] in splits.from_source]
-    if len(pools) < len(names):
-        pools.append([part for part in carved if part is not splits.rows.get("predict")])
+    served = [name for name in splits.rows if (name == "train") == (stage.name == "train")]
+    from_source = [name for name in splits.rows if name != "train" and name.partition("/")[0] in splits.from_source]
+    pools = [[name] for name in served if name in from_source]
+    if len(pools) < len(served):
+        # Splits that were drawn from one pool are alike, so any of its samples can stand in for them.
+        pools.append([name for name in splits.rows if name not in (*from_source, "predict")])
     encoding = Encoding.for_trial(index, splits) if stage.steps else None
     for pool in pools:
-        if len(among := rows[np.isin(rows, [row for part in pool for row in part[rows_with(rows, part)]])]):
-            collator = Collator.of(InMemorySamples(index, tried), among, stage, encoding)
-            # A detector takes photos of several sizes, and only a checkpoint that is restored later may tell of it.
-            if stacked and pool[0] is not splits.rows.get("predict"):
-                collator.batch(
-                    BatchRequest.once(among), ImageFormat(UNIT, channels_last=True, finish_later=True), Allocator()
-                )
-            else:
-                collator.items(BatchRequest.once(among[:1]), ImageFormat(None, channels_last=True))
+        parts = (splits.rows[name] for name in pool)
+        among = rows[np.isin(rows, [row for part in parts for row in part[rows_with(rows, part)]])]
+        if not len(among):
+            continue
+        collator = Collator.of(InMemorySamples(index, tried), among, stage, encoding)
+        # A detector takes photos of several sizes, and only a checkpoint that is restored later may tell of it.
+        if stacked and pool != ["predict"]:
+            image_format = ImageFormat(UNIT, channels_last=True, finish_later=True)
+            collator.batch(BatchRequest.once(among), image_format, Allocator())
+        else:
+            collator.items(BatchRequest.once(among[:1]), ImageFormat(None, channels_last=True))

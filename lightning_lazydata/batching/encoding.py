@@ -20,6 +20,8 @@ from lightning_lazydata.splits import Splits
 MOST_CATEGORIES = 1_000_000
 CELLS_AT_ONCE = 1 << 20
 _TRIAL_ROWS = 4096
+# Checkpoints have these keys, so they may never change.
+_STORED_KEYS = ("names", "categories", "mean", "std", "standardize", "missing")
 
 
 @dataclass(frozen=True)
@@ -118,18 +120,11 @@ class Encoding:
 
     def to_stored(self) -> dict[str, Any]:
         """Its form in checkpoints."""
-        return {
-            "names": self.names,
-            "categories": self.categories,
-            "mean": self.mean,
-            "std": self.std,
-            "standardize": self.standardize,
-            "missing": self.missing,
-        }
+        return {key: getattr(self, key) for key in _STORED_KEYS}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        return cls(*(stored[key] for key in ("names", "categories", "mean", "std", "standardize", "missing")))
+        return cls(**{key: stored[key] for key in _STORED_KEYS})
 
 
 class _Codes:

@@ -95,7 +95,8 @@ class ImageStack:
 
     def __init__(self, name: str, image_format: ImageFormat, allocator: Allocator, count: int) -> None:
         self._name, self._image_format, self._allocator, self._count = name, image_format, allocator, count
-        self._views: list[_View] = []
+        #: For each view, the shape and dtype of the first sample's image, and the array for all of them.
+        self._views: list[tuple[Any, Array]] = []
         self._has_views, self._length = False, 0
 
     def __len__(self) -> int:
@@ -105,29 +106,19 @@ class ImageStack:
         position, views = self._length, image if type(image) is list else (image,)
         if not position:
             self._has_views = views is image
-            self._views = [_View(self._image_format, self._allocator, self._count, view) for view in views]
+            for form in ((view.shape, view.dtype) for view in views):
+                self._views.append((form, self._image_format.allocate(self._allocator, self._count, *form)))
         if len(views) != len(self._views):
             raise Mismatch("number of views", position, len(self._views), len(views))
-        for number, view in enumerate(views):
-            self._views[number].write(self._name, position, view)
+        for view, (first, array) in zip(views, self._views, strict=True):
+            if (form := (view.shape, view.dtype)) != first:
+                raise Mismatch(f"{self._name} size", position, _describe(*first), _describe(*form))
+            self._image_format.write(view, array[position])
         self._length = position + 1
 
     def result(self) -> Any:
-        tensors = [torch.from_numpy(view.array) for view in self._views]
+        tensors = [torch.from_numpy(array) for _, array in self._views]
         return tensors if self._has_views else tensors[0]
-
-
-class _View:
-    """The array that holds one view of every sample."""
-
-    def __init__(self, image_format: ImageFormat, allocator: Allocator, count: int, first: Array) -> None:
-        self._image_format, self._form = image_format, (first.shape, first.dtype)
-        self.array = image_format.allocate(allocator, count, first.shape, first.dtype)
-
-    def write(self, name: str, position: int, image: Array) -> None:
-        if (form := (image.shape, image.dtype)) != self._form:
-            raise Mismatch(f"{name} size", position, _describe(*self._form), _describe(*form))
-        self._image_format.write(image, self.array[position])
 
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> str:

@@ -10,10 +10,10 @@ from lightning_lazydata.errors import log, some
 from lightning_lazydata.fields.kinds import BY_NAME, Schema
 from lightning_lazydata.fields.sample import BOX_FIELDS, Sample
 
-#: What a detection target says of its whole sample.
-_ORIGIN = ("image_id", "index", "original_size")
-#: Fields that the package adds, so that a model will not miss them.
-_UNASKED = ("index", "window", "box_ids", "affine")
+#: The fields of a detection target that are about the whole image.
+_PER_IMAGE = ("image_id", "index", "original_size")
+#: Fields that the package adds. The log does not report it when a batch leaves them out.
+_ADDED = ("index", "window", "box_ids", "affine")
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Output:
     collate_fn: Callable[[list[Any]], Any] | None = None
     #: The columns of the index that become fields.
     index_fields: tuple[str, ...] = ()
-    #: Fields that are there for steps or the sampler, so that a model will not miss them.
+    #: Fields that only steps read. The log does not report it when a batch leaves them out.
     internal: frozenset[str] = frozenset()
     schema: Schema = field(default_factory=Schema)
     #: The user's name for `image`, if it is another.
     image_name: str | None = None
     #: The field of each of several named labels.
     labels: dict[str, str] = field(default_factory=dict)
-    _reported: set[str] = field(default_factory=lambda: set(_UNASKED), compare=False, repr=False)
+    _reported: set[str] = field(default_factory=lambda: set(_ADDED), compare=False, repr=False)
 
     def named(self, fields: Sample) -> Sample:
         """The fields under the names that the user gave them."""
@@ -60,7 +60,7 @@ class Output:
         if "boxes" in fields:
             target = {name: fields[name] for name in ("boxes", *BOX_FIELDS) if name in fields}
             if "original_size" in fields:
-                target |= {name: fields[name] for name in _ORIGIN if name in fields}
+                target |= {name: fields[name] for name in _PER_IMAGE if name in fields}
             self._log_dropped(fields, [*inputs, *target])
             target = {"area" if name == "box_area" else name: value for name, value in target.items()}
             if isinstance(fields["boxes"], list):

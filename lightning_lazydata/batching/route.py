@@ -1,4 +1,7 @@
-"""`Route`: how a stage's batches are made. The collator follows it, and the set-up line and `info` report it."""
+"""`Route`: how a stage's batches are made. The set-up line and `info` report it.
+
+The collator and `Route` both ask `planner_for`, so what is reported is what runs.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -24,10 +27,9 @@ def planner_for(stage: Stage, sample: Sample | None) -> BatchPlanner:
     form = form_of({name: sample[name] for name in sample if name not in images}, stage.schema)
     if form is None or form.dtype != np.uint8 or form.channels not in available.CHANNELS:
         raise Unsupported("kernels take uint8 images of 1, 3 or 4 channels, and fields that fit them")
-    if odd := [
-        name for name in images if not form_of({"image": sample[name]}, stage.schema) or sample[name].shape[-1] > 4
-    ]:
-        raise Unsupported(f"kernels cannot move {odd[0]}")
+    for name in images:
+        is_image = form_of({"image": sample[name]}, stage.schema)
+        require(is_image and sample[name].shape[-1] <= 4, f"kernels cannot move {name}")
     require("boxes" in sample or np.ndim(sample.get("keypoints", [[]])) == 2, "kernels cannot move these keypoints")
     require(not (stage.cuts and "masks" in sample), "boxes follow their masks after each crop")
     return stage.planner(form._replace(fields=form.fields | {"map"}) if images else form)
@@ -46,9 +48,9 @@ class Route:
     has_images: bool
 
     @classmethod
-    def of(cls, stage: Stage, sample: Sample | None, is_held: bool = True) -> Self:
-        """The route of samples like this one, or of RGB images. `is_held`: a batch of them is cheap to hold."""
-        obstacle = None if is_held else "its samples are not in mapped files"
+    def of(cls, stage: Stage, sample: Sample | None, holds_batches: bool = True) -> Self:
+        """The route of samples like this one, or of RGB images. Only mapped samples can be held for a whole batch."""
+        obstacle = None if holds_batches else "its samples are not in mapped files"
         try:
             if planner_for(stage, sample).filters and not available.why_absent():
                 require(bool(checks.LINEAR_RESIZE), "OpenCV resizes in another way here")

@@ -10,10 +10,9 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.available import OPENCV, native
 from lightning_lazydata.kernels.operation import Operation
 from lightning_lazydata.kernels.store import with_dense_rows
-from lightning_lazydata.kernels.tables import LEVELS, look_up
+from lightning_lazydata.kernels.tables import FLOAT_LEVELS, LEVELS, as_table, look_up
 
 HUES = 180
-_FLOAT_LEVELS = LEVELS.astype(np.float32)
 
 
 def _grey(image: Array) -> Array:
@@ -21,7 +20,7 @@ def _grey(image: Array) -> Array:
 
 
 def scaled_levels(factor: float, offset: float = 0.0) -> Array:
-    return np.asarray(np.minimum(np.maximum(_FLOAT_LEVELS * factor + offset, 0), 255), np.uint8)
+    return as_table(FLOAT_LEVELS * factor + offset)
 
 
 def _contrast_levels(mean: float, factor: float) -> Array:
@@ -58,7 +57,7 @@ def _hsv_shifted(image: Array, hue: float, saturation: int, value: int) -> Array
     # Grey pixels stay grey.
     tables = np.mod(LEVELS + hue, HUES), (LEVELS + saturation) * (LEVELS > 0), LEVELS + value
     hsv = cv2.cvtColor(with_dense_rows(image), cv2.COLOR_RGB2HSV)
-    return np.asarray(cv2.cvtColor(look_up(hsv, hsv, np.clip(tables, 0, 255).astype(np.uint8)), cv2.COLOR_HSV2RGB))
+    return np.asarray(cv2.cvtColor(look_up(hsv, hsv, as_table(tables)), cv2.COLOR_HSV2RGB))
 
 
 @functools.cache

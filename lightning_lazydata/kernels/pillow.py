@@ -13,27 +13,27 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels.available import PILLOW, PILLOW_FUSED, native
 from lightning_lazydata.kernels.operation import Operation
 from lightning_lazydata.kernels.store import with_dense_rows
-from lightning_lazydata.kernels.tables import LEVELS, look_up
+from lightning_lazydata.kernels.tables import FLOAT_LEVELS, LEVELS, as_table, look_up
 
 NEAREST, BILINEAR, BICUBIC = 0, 2, 3
-_FLOAT_LEVELS = LEVELS.astype(np.float32)
-_FACTORS = [(0.0,), (0.7,), (1.3,)]
+#: The factors with which brightness and the like are compared with their library.
+TRIAL_FACTORS = [(0.0,), (0.7,), (1.3,)]
 # Some versions resize an image that is this many times as high as wide in another order.
 _TALL = 100
 # Coordinates from here on do not fit Pillow's fixed point.
 _FIXED_POINT_END = 32768
 
 
-def _picture(image: Array) -> Image.Image:
+def _as_pil(image: Array) -> Image.Image:
     return Image.fromarray(with_dense_rows(image)[:, :, 0] if image.shape[2] == 1 else with_dense_rows(image))
 
 
-def _colour(image: Array, fill: Sequence[int]) -> Any:
+def _fill_colour(image: Array, fill: Sequence[int]) -> Any:
     return fill[0] if image.shape[2] == 1 else fill
 
 
 def _resized(image: Array, kept: Sequence[int], corner: Sequence[int], size: Sequence[int], filter: int) -> Array:
-    whole = np.asarray(_picture(image).resize((size[1], size[0]), filter))
+    whole = np.asarray(_as_pil(image).resize((size[1], size[0]), filter))
     return whole[corner[0] : corner[0] + kept[0], corner[1] : corner[1] + kept[1]]
 
 
@@ -59,8 +59,8 @@ resize = Operation("Pillow's resize", _resized, _resize, RESIZE_TRIALS, resizes=
 
 
 def _transformed(image: Array, matrix: Sequence[float], filter: Any, fill: Any) -> Image.Image:
-    picture = _picture(image)
-    return picture.transform(picture.size, Image.Transform.AFFINE, matrix, filter, fillcolor=_colour(image, fill))
+    picture = _as_pil(image)
+    return picture.transform(picture.size, Image.Transform.AFFINE, matrix, filter, fillcolor=_fill_colour(image, fill))
 
 
 def _affine(image: Array, out: Array, matrix: Sequence[float], filter: int, fill: Sequence[int]) -> None:
@@ -91,7 +91,7 @@ def _rotate(image: Array, out: Array, degrees: float, filter: int, fill: Sequenc
 
 rotate = Operation(
     "Pillow's rotation",
-    lambda image, degrees, filter, fill: _picture(image).rotate(degrees, filter, fillcolor=_colour(image, fill)),
+    lambda image, degrees, filter, fill: _as_pil(image).rotate(degrees, filter, fillcolor=_fill_colour(image, fill)),
     _rotate,
     [(-21.3, NEAREST, (1, 2, 3)), (9.0, BICUBIC, (0, 0, 0))],
 )
@@ -109,9 +109,9 @@ def posterizing(bits: int) -> Array:
 
 def _enhancement(name: str, by_kernel: Any) -> Operation:
     def by_library(image: Array, factor: float) -> Any:
-        return getattr(ImageEnhance, name)(_picture(image)).enhance(factor)
+        return getattr(ImageEnhance, name)(_as_pil(image)).enhance(factor)
 
-    return Operation(f"Pillow's {name}", by_library, by_kernel, _FACTORS)
+    return Operation(f"Pillow's {name}", by_library, by_kernel, TRIAL_FACTORS)
 
 
 @functools.cache
@@ -124,9 +124,9 @@ def _blend() -> int:
 
 def _blend_with_level(image: Array, out: Array, factor: float, level: int = 0) -> None:
     # In doubles the product is exact, as in a fused step.
-    levels = _FLOAT_LEVELS if _blend() == PILLOW else LEVELS.astype(float)
+    levels = FLOAT_LEVELS if _blend() == PILLOW else LEVELS.astype(float)
     table = ((levels - level) * np.float32(factor) + level).astype(np.float32, copy=False)
-    look_up(image, out, np.minimum(np.maximum(table, 0), 255).astype(np.uint8))
+    look_up(image, out, as_table(table))
 
 
 def _contrast(image: Array, out: Array, factor: float) -> None:
@@ -142,8 +142,8 @@ sharpness = _enhancement("Sharpness", lambda image, out, factor: native.sharpen(
 
 def _hue_shifted(image: Array, turns: float) -> Image.Image:
     if image.shape[2] == 1:
-        return _picture(image)
-    hue, *others = _picture(image).convert("HSV").split()
+        return _as_pil(image)
+    hue, *others = _as_pil(image).convert("HSV").split()
     return Image.merge("HSV", (hue.point(((LEVELS + int(turns * 255)) % 256).tolist()), *others)).convert("RGB")
 
 
@@ -167,7 +167,7 @@ def _autocontrast(image: Array, out: Array) -> None:
         low, high = int(used[0]), int(used[-1])
         scale = 255.0 / max(high - low, 1)
         tables.append(LEVELS * scale - low * scale if high > low else LEVELS)
-    look_up(image, out, np.clip(tables, 0, 255).astype(np.uint8))
+    look_up(image, out, as_table(tables))
 
 
 def _equalize(image: Array, out: Array) -> None:
@@ -175,10 +175,10 @@ def _equalize(image: Array, out: Array) -> None:
     for counts in histograms(image):
         step = (image.size // 3 - int(counts[counts.nonzero()[0][-1]])) // 255
         tables.append((counts.cumsum() - counts + step // 2) // step if step else LEVELS)
-    look_up(image, out, np.minimum(tables, 255).astype(np.uint8))
+    look_up(image, out, as_table(tables))
 
 
 autocontrast = Operation(
-    "Pillow's autocontrast", lambda image: ImageOps.autocontrast(_picture(image)), _autocontrast, [()]
+    "Pillow's autocontrast", lambda image: ImageOps.autocontrast(_as_pil(image)), _autocontrast, [()]
 )
-equalize = Operation("Pillow's equalize", lambda image: ImageOps.equalize(_picture(image)), _equalize, [()])
+equalize = Operation("Pillow's equalize", lambda image: ImageOps.equalize(_as_pil(image)), _equalize, [()])

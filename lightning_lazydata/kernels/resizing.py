@@ -29,7 +29,7 @@ class Filter(NamedTuple):
 LINEAR, NEAREST = Filter("opencv", cv2.INTER_LINEAR), Filter("opencv", cv2.INTER_NEAREST)
 AREA = Filter("opencv", cv2.INTER_AREA)
 _NEAREST_MODES = (cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT)
-# For each way to resize a mask, the kernel's number and its check. torch's rule compares the last one.
+# For each way to resize a mask, the kernel's number and its check. torch's way is checked with the rule that uses it.
 _MASK_KERNELS: dict[Filter, tuple[int, checks.Check | bool]] = {
     NEAREST: (0, checks.NEAREST_RESIZE),
     Filter("opencv", cv2.INTER_NEAREST_EXACT): (1, checks.EXACT_RESIZE),
@@ -58,9 +58,8 @@ def resize(array: Array, size: Sequence[int], filter: Filter, part: Sequence[Seq
             return out
     if filter == AREA and array.ndim == 3 and min(size) > 0:
         return _part(area_resize(array, None, size), corner, kept)
-    if filter.library == "torch":
-        return _part(_torch_nearest(array, size, filter), corner, kept)
-    return _part(by_opencv(array, lambda some: cv2.resize(some, size[::-1], interpolation=filter.mode)), corner, kept)
+    whole = _torch_nearest(array, size, filter) if filter.library == "torch" else _opencv_resize(array, size, filter)
+    return _part(whole, corner, kept)
 
 
 def mask_kernel(filter: Filter) -> int | None:
@@ -73,7 +72,7 @@ def _part(array: Array, corner: Sequence[int], size: Sequence[int]) -> Array:
     return array[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
 
 
-def by_opencv(array: Array, function: Callable[[Array], Array]) -> Array:
+def in_channel_groups(array: Array, function: Callable[[Array], Array]) -> Array:
     """Calls an OpenCV function on an array of any number of channels, and keeps its dtype and its axes.
 
     Channels go four at a time, and a last pair one by one, as in albumentations. OpenCV's rounding depends on that.
@@ -84,7 +83,7 @@ def by_opencv(array: Array, function: Callable[[Array], Array]) -> Array:
     channels = array.shape[2]
     starts = [*range(4, channels, 4), *[channels - 1] * (channels % 4 == 2)]
     parts = [np.array(_as_pixels(part)).view(array.dtype) for part in np.split(with_dense_rows(array), starts, axis=2)]
-    parts = [by_opencv(part, function) for part in parts]
+    parts = [in_channel_groups(part, function) for part in parts]
     made = np.empty((*parts[0].shape[:2], channels), array.dtype)
     for out, part in zip(np.split(made, starts, axis=2), parts, strict=True):
         _as_pixels(out)[...] = _as_pixels(part)
@@ -94,6 +93,10 @@ def by_opencv(array: Array, function: Callable[[Array], Array]) -> Array:
 def _as_pixels(array: Array) -> Array:
     """A view with one item for each pixel. NumPy copies those several times as fast as short rows of channels."""
     return array.view(f"V{array.shape[2] * array.itemsize}")
+
+
+def _opencv_resize(array: Array, size: Sequence[int], filter: Filter) -> Array:
+    return in_channel_groups(array, lambda some: cv2.resize(some, size[::-1], interpolation=filter.mode))
 
 
 def _torch_nearest(array: Array, size: Sequence[int], filter: Filter) -> Array:
@@ -123,7 +126,7 @@ torch_resize = Operation("torch's resize", _interpolated, _resample, pillow.RESI
 
 area_resize = Operation(
     "OpenCV's INTER_AREA",
-    lambda image, size: by_opencv(image, lambda some: cv2.resize(some, size[::-1], interpolation=cv2.INTER_AREA)),
+    lambda image, size: _opencv_resize(image, size, AREA),
     lambda image, out, size: available.native.resize_by_area(image, out),
     # In the last two, many means are halves, which show the order of the roundings.
     [((41, 53),), ((32, 100),), ((48, 107),)],

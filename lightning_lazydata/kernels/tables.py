@@ -1,5 +1,7 @@
 """Replaces each level of a uint8 image by its entry in a table."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 import stringzilla
@@ -10,6 +12,12 @@ from lightning_lazydata.kernels.store import copy_to
 
 #: Every level of a channel, from which tables are computed.
 LEVELS = np.arange(256)
+FLOAT_LEVELS = LEVELS.astype(np.float32)
+
+
+def as_table(values: Any) -> Array:
+    """New levels, clipped to 0-255 and rounded down. On so few values, `np.clip` is several times slower."""
+    return np.asarray(np.minimum(np.maximum(values, 0), 255), np.uint8)
 
 
 def look_up(image: Array, out: Array | None, table: Array) -> Array:
@@ -26,6 +34,6 @@ def look_up(image: Array, out: Array | None, table: Array) -> Array:
     return out
 
 
-def after(second: Array, first: Array) -> Array:
+def combined(first: Array, second: Array) -> Array:
     """The table that does what two do in turn."""
     return np.take_along_axis(np.atleast_2d(second), np.atleast_2d(first), axis=1)

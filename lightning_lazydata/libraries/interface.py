@@ -13,6 +13,7 @@ from lightning_lazydata.libraries.albumentations import dtypes
 from lightning_lazydata.libraries.albumentations import record as albumentations_record
 from lightning_lazydata.libraries.albumentations import traits as albumentations
 from lightning_lazydata.libraries.albumentations.call import AlbumentationsCall
+from lightning_lazydata.libraries.containers import nested
 from lightning_lazydata.libraries.functions import FunctionCall
 from lightning_lazydata.libraries.step import Call, Step, Traits
 from lightning_lazydata.libraries.torchvision import traits as torchvision
@@ -26,7 +27,7 @@ for _file in sorted(Path(__file__).parent.glob("*/*_rules.py")):
 
 
 def traits_of(step: Step) -> Traits:
-    parts = tuple(torchvision.nested(step.transform))
+    parts = tuple(nested(step.transform))
     if step.takes == "keywords":
         traits = albumentations.traits_of(step)
     elif isinstance(step.transform, Resample | IntensityWindow):
@@ -37,13 +38,13 @@ def traits_of(step: Step) -> Traits:
     return dataclasses.replace(
         traits,
         moves=traits.moves or kornia.moves(step.transform),
-        # Caches are identified by this, so it may not change for a step that it is wrong about.
+        # It is part of a cache's identity, so it must stay as it is, even where it errs on the safe side.
         mirrors=any(albumentations_record.may_mirror(part) or "Flip" in type(part).__name__ for part in parts),
     )
 
 
 def call_of(step: Step, traits: Traits, schema: Schema, rng: StageRng, held: Sequence[Any] = ()) -> Call:
-    """The call of a step that has been given `rng` by `use_generators`. `held` has those that its code holds."""
+    """What runs a step in its library. `rng` is the one from `use_generators`, and `held` the user's own generators."""
     if step.takes == "keywords":
         return AlbumentationsCall(step, traits, rng, held)
     if step.takes != "sample":
@@ -74,11 +75,11 @@ def pad_masks_with(step: Step, ignore_index: int | None) -> None:
 def clipping_part(step: Step, channels: int) -> str | None:
     """The name of a transform in the step that clips floats to 0-1, if it has one."""
     found = [part for part in albumentations.colour_steps(step.transform) if dtypes.clips(part, channels)]
-    found += [*filter(torchvision.clips, torchvision.nested(step.transform)), *kornia.clipping(step.transform)]
+    found += [*filter(torchvision.clips, nested(step.transform)), *kornia.clipping(step.transform)]
     return type(found[0]).__name__ if found else None
 
 
-def generators_replaced(steps: Iterable[Step], rng: StageRng) -> dict[int, Any]:
+def deepcopy_memo(steps: Iterable[Step], rng: StageRng) -> dict[int, Any]:
     """A memo for `copy.deepcopy` that skips the generators which `use_generators` replaces. They are slow to copy."""
     return {id(leaf.py_random): rng.python for step in steps for leaf in albumentations.leaves(step.transform)}
 

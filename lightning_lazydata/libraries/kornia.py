@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from lightning_lazydata.libraries.containers import nested
 
 _MOVING = {"GeometricAugmentationBase2D", "RandomElasticTransform", "RandomFisheye", "RandomThinPlateSpline"}
 _CLIPPING = {"ColorJiggle", "ColorJitter", "RandomBrightness", "RandomContrast", "RandomGamma", "RandomSharpness"}
@@ -11,10 +11,9 @@ _CLIPPING |= {"RandomSolarize", "RandomPosterize", "RandomEqualize", "RandomAuto
 
 def _parts(transform: Any, names: set[str]) -> list[Any]:
     """The modules in a step that are of the Kornia classes with these names."""
-    parts = transform.modules() if isinstance(transform, torch.nn.Module) else ()
     return [
         part
-        for part in parts
+        for part in nested(transform, submodules=True)
         if any(kind.__name__ in names and kind.__module__.startswith("kornia.") for kind in type(part).__mro__)
     ]
 

@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,17 +9,17 @@ import torch
 
 from lightning_lazydata.fields.kinds import Motion, Schema
 from lightning_lazydata.fields.sample import Array, Sample, mask_dtype
+from lightning_lazydata.libraries.containers import nested
 
 
 def is_transform(value: Any) -> bool:
     return any(kind.__module__.startswith("monai.transforms.") for kind in type(value).__mro__)
 
 
-def _named_fields(transform: Any) -> Iterator[Any]:
-    yield from getattr(transform, "keys", ())
-    yield from (getattr(transform, option, None) for option in ("label_key", "source_key"))
-    for inner in getattr(transform, "transforms", ()):
-        yield from _named_fields(inner)
+def _named_fields(transform: Any) -> set[Any]:
+    """The fields that a transform, or any inside it, is told to work on."""
+    names = {name for part in nested(transform) for name in getattr(part, "keys", ())}
+    return names | {getattr(part, key, None) for part in nested(transform) for key in ("label_key", "source_key")}
 
 
 class MonaiFunction:
@@ -29,7 +28,7 @@ class MonaiFunction:
     def __init__(self, transform: Any, schema: Schema) -> None:
         # Seeding changes the transform's attributes, by which the step is known in caches.
         self._transform, self._schema = copy.deepcopy(transform), schema
-        self._named = set(_named_fields(transform))
+        self._named = _named_fields(transform)
         self._meta_tensor = importlib.import_module("monai.data").MetaTensor
 
     def __call__(self, sample: Sample) -> Sample:

@@ -1,7 +1,7 @@
 """Calls torchvision's and Kornia's transforms on whole batches of tensors, for the `batch` stage."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lightning_lazydata.errors import ConfigError, suggest
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.index import LABEL_PREFIX
 from lightning_lazydata.libraries.albumentations import traits as albu
+from lightning_lazydata.libraries.containers import nested
 from lightning_lazydata.libraries.interface import traits_of
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.libraries.torchvision import traits as vision
@@ -56,24 +57,25 @@ def is_transform(value: Any) -> bool:
 
 
 def only_recolours(step: Step) -> bool:
+    """Whether the step is known to move no pixels, so that maps and extra masks need not follow it."""
     return all(map(_is_known, _parts(step.transform))) and not (traits_of(step).moves or mixes(step.transform))
 
 
 def call_of(transform: Any, classes: int, ignore_index: int | None) -> BatchCall:
     if mixes(transform):
         return functools.partial(_run_mixing, transform, classes)
-    if any(map(vision.is_transform, _parts(transform))):
+    if _has_torchvision(transform):
         return functools.partial(_run_per_sample, with_mask_fills(transform))
     return functools.partial(_run_on_batch, transform, ignore_index)
 
 
 def on_stacks(transform: Any, call: BatchCall, batch: Sample, seeds: list[int]) -> Sample:
-    """Makes the call on volumes or clips, which have their channels before their planes, as torchvision does not."""
+    """Runs `call` on volumes or clips. A batch has them as NCTHW, and torchvision wants NTCHW."""
     stacks = batch["image"]
     if mixes(transform):
         made = call({**batch, "image": stacks.flatten(1, 2)}, seeds)
         return {**made, "image": made["image"].view(stacks.shape)}
-    if not any(map(vision.is_transform, _parts(transform))):
+    if not _has_torchvision(transform):
         return call(batch, seeds)
     made = call({**batch, "image": stacks.transpose(1, 2)}, seeds)
     return {**made, "image": made["image"].transpose(1, 2)}
@@ -99,11 +101,12 @@ def mixes(transform: Any) -> bool:
     return any(isinstance(part, v2.MixUp | v2.CutMix) for part in _parts(transform))
 
 
-def _parts(transform: Any) -> Iterator[Any]:
-    yield transform
-    inside = transform.children() if isinstance(transform, torch.nn.Module) else ()
-    for inner in getattr(transform, "transforms", inside):
-        yield from _parts(inner)
+def _parts(transform: Any) -> list[Any]:
+    return list(nested(transform, submodules=True))
+
+
+def _has_torchvision(transform: Any) -> bool:
+    return any(map(vision.is_transform, _parts(transform)))
 
 
 def _mask_error() -> TypeError:

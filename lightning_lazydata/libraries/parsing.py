@@ -7,6 +7,7 @@ from typing import Any
 
 import albumentations as A
 import torch
+from torchvision.transforms import Compose, v2
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, suggest
@@ -29,7 +30,7 @@ def from_config(name: str, entry: Mapping[str, Any], where: str, parse: Callable
     options = dict(entry)
     if name not in class_names():
         fix = suggest(name, [*class_names(), "Views", "Tokenize"])
-        if vision.is_class_name(name):
+        if isinstance(getattr(v2, name, None), type):
             fix = f"For torchvision's, add _target_: torchvision.transforms.v2.{name}."
         raise ConfigError(f"{where} is not an albumentations transform. {fix}")
     for key in {"transforms", "first", "second"} & set(options):
@@ -38,11 +39,11 @@ def from_config(name: str, entry: Mapping[str, Any], where: str, parse: Callable
             raise ConfigError(
                 f"{where}.{key} holds only albumentations transforms. Move {_name(foreign[0])} out of it."
             )
-        options[key] = inner if key == "transforms" else inner[0] if len(inner) == 1 else in_turn(inner)
+        options[key] = inner if key == "transforms" else inner[0] if len(inner) == 1 else sequential(inner)
     return configs.make(name, config.instantiate(options, where), where)
 
 
-def in_turn(transforms: list[Any]) -> Any:
+def sequential(transforms: list[Any]) -> Any:
     """One albumentations transform that runs these."""
     return A.Sequential(transforms, p=1)
 
@@ -68,7 +69,7 @@ class StepParser:
         self.steps: list[Step] = []
         #: The image type that a torchvision Compose would have at this point.
         self.offered: Takes = "pil"
-        self._last_was_untyped = False
+        self._last_returns_anything = False
 
     def add_all(self, transforms: Iterable[Named], on_image: bool, box_limits: Mapping[str, float]) -> None:
         for key, transform in transforms:
@@ -82,7 +83,8 @@ class StepParser:
                 self._add(key or _name(transform), transform, on_image, box_limits)
 
     def _add(self, name: str, transform: Any, on_image: bool, box_limits: Mapping[str, float]) -> None:
-        where, follows_untyped, self._last_was_untyped = f"{self.where}.{name}", self._last_was_untyped, False
+        where = f"{self.where}.{name}"
+        follows_anything, self._last_returns_anything = self._last_returns_anything, False
         vision.check(transform, where)
         if isinstance(transform, Step):
             self.steps.append(transform)
@@ -102,14 +104,14 @@ class StepParser:
             self.steps.append(Step(name, copied, "keywords", limits))
         elif not (on_image or vision.is_transform(transform)):
             self.steps.append(Step(name, _copy(transform, where), "sample"))
-        elif not vision.does_nothing_here(transform):
-            step = Step(name, _copy(transform, where), vision.form(transform, self.offered))
-            if follows_untyped and on_image and vision.is_users(transform):
+        elif not vision.is_redundant(transform):
+            step = Step(name, _copy(transform, where), vision.input_type(transform, self.offered))
+            if follows_anything and on_image and vision.is_users(transform):
                 # It expects just what the step before it returns, which may be an array or a tuple of crops.
                 last = self.steps.pop()
-                step = Step(f"{last.name}+{name}", vision.in_turn(last.transform, step.transform), last.takes)
+                step = Step(f"{last.name}+{name}", Compose([last.transform, step.transform]), last.takes)
             self.steps.append(step)
-            self._last_was_untyped = vision.may_return_anything(step.transform)
+            self._last_returns_anything = vision.may_return_anything(step.transform)
             if vision.timm_name(transform) == "MaybePILToTensor" and self.offered == "pil":
                 self.offered = "tensor"
 

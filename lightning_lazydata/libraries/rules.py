@@ -69,16 +69,16 @@ class Rule(NamedTuple):
     most_draws: int = 0
     #: The form after the ops, if they change the image's dtype or its number of channels.
     gives: Form | None = None
-    #: If where it crops depends on the boxes, this is used in place of `draw`. It gets them as a sample has them.
+    #: Replaces `draw` for a crop whose place depends on the sample's boxes. It gets them as x0, y0, x1, y1.
     draw_by_boxes: Callable[[Size, Array], Sequence[PixelOp]] | None = None
 
 
 class Choice(NamedTuple):
     """The rule of a container, such as OneOf. It draws which of the container's `transforms` run, in which order."""
 
-    #: It takes `forced`, which is true inside a container that forces.
+    #: It takes `forced`, which tells the container to run whatever its own `p`.
     draw: Callable[[bool], Sequence[int]]
-    #: Whether they run whatever their `p`.
+    #: Whether the chosen transforms run whatever their `p`, as in a OneOf.
     forces: bool = False
 
 
@@ -103,7 +103,7 @@ RULES: dict[str, Entry] = {}
 
 
 def rule_of(step: Step, traits: Traits) -> MakeRule | None:
-    """The function that makes a step's rule, if its class has one."""
+    """The function that makes a step's rule, if its class has one. `checked_rule` also tests it first."""
     return RULES[traits.rule_name].make if traits.rule_name in RULES else None
 
 

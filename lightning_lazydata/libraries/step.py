@@ -55,11 +55,11 @@ class Traits:
     is_opaque: bool = True
     #: What it may draw from: the stage's own generators, torch's global one, or any that Python can reach.
     generators: Literal["stage", "torch", "any"] = "any"
-    #: If its library draws whether it runs before all else, the function that does so. It takes `forced`.
+    #: Draws whether the step runs on a sample, given `forced`. None unless that is the library's first draw.
     fires: Callable[[bool], bool] | None = None
     #: The chance with which `fires` says yes.
     p: float = 1
-    #: The first of its parts that runs only sometimes, as a suffix for the step's config key, and its `p`.
+    #: The first of its parts whose `p` is between 0 and 1: its path within the step, such as `.Blur`, and that `p`.
     chance: tuple[str, float] | None = None
 
     #: Whether one of its parts works on all three axes of a volume.
@@ -100,11 +100,9 @@ class Traits:
 
     #: The other samples that it needs, by the field in which it looks for them.
     partners: Mapping[str, PartnerNeed] = field(default_factory=dict)
-    #: The fields of no kind that it is called with, and those of them that it only reads.
+    #: The fields without a kind that it is called with. `metadata_fields` are those that it only reads.
     extra_fields: frozenset[str] = frozenset()
     metadata_fields: frozenset[str] = frozenset()
-    #: The kinds that its `additional_targets` give.
-    declared_kinds: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def mosaic_field(self) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels.resizing import by_opencv
+from lightning_lazydata.kernels.resizing import in_channel_groups
 from lightning_lazydata.kernels.store import with_dense_rows
 from lightning_lazydata.ops.geometry import Border, Filters, Numbers, Size
 
@@ -36,7 +36,7 @@ class Affine(NamedTuple):
         matrix, size, mode = self.of_pixels[:2], self.size[::-1], self.filters.of(motion).mode
         border, fill = self.border.mode, self.border.fill(motion)
         array = with_dense_rows(self.border.widened(array, motion))
-        return by_opencv(array, lambda part: cv2.warpAffine(part, matrix, size, None, mode, border, fill))
+        return in_channel_groups(array, lambda part: cv2.warpAffine(part, matrix, size, None, mode, border, fill))
 
     def matrix(self, size: Size, last: int = 0) -> Array:
         return (self.of_pixels if last else self.of_edges)[np.ix_((1, 0, 2), (1, 0, 2))]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_lazydata.fields.kinds import Motion, Schema
-from lightning_lazydata.fields.sample import BOX_FIELDS, Array, LazyImage, Sample, scale_of
+from lightning_lazydata.fields.sample import Array, LazyImage, Sample, box_rows, scale_of
 from lightning_lazydata.kernels.jpeg import decode_around
 from lightning_lazydata.kernels.store import copy_to
 from lightning_lazydata.ops.affine import Affine
@@ -39,7 +39,7 @@ def apply(ops: Sequence[Op], sample: Sample, schema: Schema) -> Sample:
         boxes, keypoints, kept = move_annotations(geometry, np.array(size), given, schema.flip_pairs)
         moved |= {name: rows for name, rows in (("boxes", boxes), ("keypoints", keypoints)) if rows is not None}
         if not np.all(kept):
-            moved |= {name: moved[name][kept] for name in ("boxes", *BOX_FIELDS) if name in moved}
+            moved = box_rows(moved, kept)
     simple = simplify((op for op in ops if not isinstance(op, StepEnd)), size)
     for name, motion in schema.motions(sample).items():
         moved[name] = move_field(simple, size, name, moved[name], motion)
@@ -55,11 +55,11 @@ def move_field(ops: Sequence[PixelOp], size: Size, name: str, array: Array | Laz
         decoded, top, left = decode_around(array, *crop)
         array, size = Crop((crop.corner[0] - top, crop.corner[1] - left), crop.size).apply(decoded, motion), crop.size
     if motion.painted:
-        return _moved(ops, size, name, array, motion)
+        return _run_ops(ops, size, name, array, motion)
     geometry = [op for op in ops if not isinstance(op, Paint)]
     if motion.leading_axes:
         return _each_plane(geometry, size, name, array, motion)
-    array = _moved(geometry, size, name, array, motion)
+    array = _run_ops(geometry, size, name, array, motion)
     if motion.revalue is None:
         return array
     if (linear := linear_part(geometry, size)) is None:
@@ -71,27 +71,27 @@ def _each_plane(ops: Sequence[PixelOp], size: Size, name: str, array: Array, mot
     leading = array.shape[: motion.leading_axes]
     moved = np.empty((*leading, *size_after(ops, size), *array.shape[len(leading) + len(size) :]), array.dtype)
     for at in np.ndindex(leading):
-        copy_to(moved[at], _moved(ops, size, name, array[at], motion))
+        copy_to(moved[at], _run_ops(ops, size, name, array[at], motion))
     return moved
 
 
-def _moved(ops: Sequence[PixelOp], size: Size, name: str, given: Array, motion: Motion) -> Array:
+def _run_ops(ops: Sequence[PixelOp], size: Size, name: str, given: Array, motion: Motion) -> Array:
     array, axes = given, len(size)
     for op in ops:
         if isinstance(op, Paint):
             is_own = array is not given and array.flags.carray and not np.may_share_memory(array, given)
             array = op.kernel(array, array if is_own else None, *op.arguments)
             continue
-        for own in (op,) if array.shape[:axes] == size else _for_another_size(op, size, name, array, motion):
+        for own in (op,) if array.shape[:axes] == size else _ops_for_own_size(op, size, name, array, motion):
             array = own.apply(array, motion)
         size = op.size_after(size)
     return array
 
 
-def _for_another_size(
+def _ops_for_own_size(
     op: Aligned | Affine | Replay, size: Size, name: str, array: Array, motion: Motion
 ) -> Sequence[Aligned]:
-    """The op for an array that is not of the image's size: a whole multiple of it, or one that a resize makes fit."""
+    """The op for an array whose size is not the image's. It must be a whole multiple, unless the op only resizes."""
     ops = op.ops if isinstance(op, Replay) else None if isinstance(op, Affine) else (op,)
     if ops is not None and motion.scalable and (scale := scale_of(array, size)):
         return [own.times(scale) for own in ops]

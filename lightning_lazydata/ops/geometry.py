@@ -23,7 +23,7 @@ import numpy as np
 
 from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array, mask_dtype
-from lightning_lazydata.kernels.resizing import LINEAR, NEAREST, Filter, by_opencv, resize
+from lightning_lazydata.kernels.resizing import LINEAR, NEAREST, Filter, in_channel_groups, resize
 from lightning_lazydata.kernels.store import with_dense_rows
 from lightning_lazydata.kernels.warp import Warps
 
@@ -131,7 +131,7 @@ class Pad(NamedTuple):
         mode, fill = self.border.mode, self.border.fill(motion)
         if len(sides) == 2 and array.size:
             rows, columns = sides
-            return by_opencv(
+            return in_channel_groups(
                 with_dense_rows(array), lambda part: cv2.copyMakeBorder(part, *rows, *columns, mode, None, fill)
             )
         channels = array.shape[len(sides) :]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ def on_each_plane(drawn: Sequence[Op], size: Size) -> Sequence[PixelOp]:
         # These give views, and so cost nothing.
         return lifted
     if not geometry:
-        return [Paint(_painted, (ops,), all(op.is_pointwise for op in ops if isinstance(op, Paint)))]
-    return [Replay(functools.partial(_moved, ops, size[1:]), (size[0], *size_after(ops, size[1:])), lifted)]
+        return [Paint(_painted_stack, (ops,), all(op.is_pointwise for op in ops if isinstance(op, Paint)))]
+    return [Replay(functools.partial(_moved_stack, ops, size[1:]), (size[0], *size_after(ops, size[1:])), lifted)]
 
 
 def _with_depth(ops: Sequence[PixelOp], depth: int) -> list[Aligned] | None:
@@ -50,7 +51,7 @@ def _with_depth(ops: Sequence[PixelOp], depth: int) -> list[Aligned] | None:
     return lifted
 
 
-def _moved(ops: Sequence[PixelOp], size: Size, stack: Array, motion: Motion, partners: Sequence[Array] = ()) -> Array:
+def _moved_stack(ops: Sequence[PixelOp], size: Size, stack: Array, motion: Motion, partners: Any = ()) -> Array:
     planes = (move_field(ops, size, "field", plane, motion) for plane in stack)
     first = next(planes)
     moved = np.empty((len(stack), *first.shape), first.dtype)
@@ -60,6 +61,6 @@ def _moved(ops: Sequence[PixelOp], size: Size, stack: Array, motion: Motion, par
     return moved
 
 
-def _painted(stack: Array, out: Array | None, ops: Sequence[PixelOp]) -> Array:
+def _painted_stack(stack: Array, out: Array | None, ops: Sequence[PixelOp]) -> Array:
     assert IMAGE.motion
-    return _moved(ops, stack.shape[1:3], stack, IMAGE.motion)
+    return _moved_stack(ops, stack.shape[1:3], stack, IMAGE.motion)

@@ -26,7 +26,7 @@ def simplify(ops: Iterable[PixelOp], size: Size) -> list[PixelOp]:
         if done and isinstance(op, Crop):
             done = _with_crop(done, size, op)
         elif done and _is_table(op) and _is_table(last := done[-1]):
-            done[-1] = Paint.table(tables.after(op.arguments[0], last.arguments[0]))  # type: ignore[union-attr]
+            done[-1] = Paint.table(tables.combined(last.arguments[0], op.arguments[0]))  # type: ignore[union-attr]
         else:
             done.append(op)
     return done

@@ -32,7 +32,7 @@ def fingerprints(stages: Mapping[str, Sequence[Step]]) -> Iterator[Any]:
     Each transform is taken by itself, since a long fingerprint is a hash, for which 0 is not 0.0.
     """
     for stage, steps in stages.items():
-        for step in every_step(steps):
+        for step in every_step(steps, with_views=True):
             yield stage, step.name, step.takes, step.box_limits
             for inner in traits_of(step).parts:
                 holds_others = hasattr(inner, "transforms")

@@ -74,27 +74,6 @@ class Normalization:
     def white(self, dtype: Any) -> float:
         return self.scale or {"uint8": 255.0, "uint16": 65535.0}.get(np.dtype(dtype).name, 1.0)
 
-    def per_channel(self, channels: int) -> tuple[Array, Array]:
-        effective = (
-            _IMAGENET_GREY if channels == 1 and IMAGENET.is_close(dataclasses.replace(self, scale=None)) else self
-        )
-        if len(effective.mean) not in (1, channels):
-            raise ConfigError(
-                f"{WHERE} has {len(effective.mean)} means, but the image has {channels} channels. "
-                "Give a mean and std for each, or use normalize=dataset."
-            )
-        return np.resize(np.array(effective.mean, np.float32), channels), np.resize(
-            np.array(effective.std, np.float32), channels
-        )
-
-    def for_uint8(self, channels: int) -> tuple[Array, Array]:
-        if self.white(np.uint8) == 255 and max(self.mean) > 1:
-            raise ConfigError(
-                f"{WHERE} has mean={list(self.mean)}, but uint8 images are scaled to 0-1 first. "
-                "Divide mean and std by 255."
-            )
-        return self.per_channel(channels)
-
     def scaling(self, dtype: Any, channels: int) -> Scaling:
         """Its numbers for an image of this dtype and this many channels."""
         return _scaling(self, np.dtype(dtype), channels)
@@ -106,7 +85,8 @@ class Normalization:
 
     def tensors(self, images: torch.Tensor, were_uint8: bool, axes: int = 2) -> list[torch.Tensor]:
         """The mean and std on the images' device. They are cached, since each copy to a GPU would synchronize it."""
-        return _device_tensors(images.device, self, images.shape[-1 - axes], were_uint8, axes)
+        scaling = self.scaling(np.uint8 if were_uint8 else np.float32, images.shape[-1 - axes])
+        return _device_tensors(scaling, images.device, axes)
 
 
 UNIT = Normalization()
@@ -133,12 +113,7 @@ Stages = dict[str, tuple[Step, ...]]
 
 def normalizes(steps: Iterable[Step]) -> bool:
     """Whether there is a Normalize among the steps, however deep."""
-    return any(traits_of(step).normalizes for step in every_step(list(steps)))
-
-
-def may_normalize(steps: Iterable[Step]) -> bool:
-    """Whether any of the steps normalizes, or is the user's own code and so might."""
-    return any(traits_of(step).may_normalize for step in every_step(list(steps)) if type(step.transform) is not Views)
+    return any(traits_of(step).normalizes for step in every_step(steps))
 
 
 def common(found: Iterable[Normalization | None]) -> Normalization | None:
@@ -155,7 +130,7 @@ def _normalization(step: Step, literally: bool) -> Normalization | None:
     return Normalization.of(mean, std, None if white == 255 and not literally else white)
 
 
-def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[tuple[Step, ...], Normalization | None]:
+def split_normalize(steps: tuple[Step, ...], literally: bool = False) -> tuple[tuple[Step, ...], Normalization | None]:
     """Splits off a final Normalize, if it is the only one: the other steps, and its Normalization or None.
 
     In a `Views`, it must be last in every view.
@@ -163,13 +138,13 @@ def without_closing(steps: tuple[Step, ...], literally: bool = False) -> tuple[t
     last = steps[-1].transform if steps else None
     rest, found = steps[:-1], _normalization(steps[-1], literally) if steps else None
     if isinstance(last, Views):
-        branches, closing = zip(*(without_closing(branch, literally) for branch in last.transforms), strict=True)
+        branches, finals = zip(*(split_normalize(branch, literally) for branch in last.transforms), strict=True)
         rest += (dataclasses.replace(steps[-1], transform=Views(branches, last.count)),)
-        found = common(closing)
+        found = common(finals)
     return (rest, found) if found and not normalizes(rest) else (steps, None)
 
 
-def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
+def move_normalize(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tuple[Stages, Setting]:
     """Moves a final Normalize out of the stages and into the setting. One that other steps follow stays a step."""
     fixed = stages["fixed"]
     has_preset = any(traits_of(step).is_weights_preset for steps in stages.values() for step in every_step(steps))
@@ -179,16 +154,16 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
     normalizing = {name: fixed + stages[name] for name in ("train", "eval") if normalizes(fixed + stages[name])}
     if not normalizing:
         return dict(stages), setting
-    closing = [without_closing(steps)[1] for steps in normalizing.values()]
-    shared = common(closing)
+    finals = [split_normalize(steps)[1] for steps in normalizing.values()]
+    shared = common(finals)
     if setting not in (UNIT, None) and not (shared and shared.is_close(setting)):
         raise twice
     if has_preset:
         return dict(stages), setting
-    if None not in closing:
+    if None not in finals:
         if shared is None:
             raise ConfigError("data.pipeline.train and eval close with different Normalize steps. Make them the same.")
-        taken = {name: without_closing(stages[name])[0] for name in ("fixed", "train", "eval")}
+        taken = {name: split_normalize(stages[name])[0] for name in ("fixed", "train", "eval")}
         return {**stages, **taken}, shared
     if len(normalizing) == 1:
         (has,), (lacks,) = normalizing, {"train", "eval"} - set(normalizing)
@@ -200,15 +175,26 @@ def take_closing(stages: Mapping[str, tuple[Step, ...]], setting: Setting) -> tu
 
 
 @functools.lru_cache(maxsize=16)
-def _device_tensors(
-    device: torch.device, normalization: Normalization, channels: int, uint8: bool, axes: int
-) -> list[torch.Tensor]:
-    rows = normalization.for_uint8(channels) if uint8 else normalization.per_channel(channels)
+def _device_tensors(scaling: Scaling, device: torch.device, axes: int) -> list[torch.Tensor]:
     with torch.inference_mode(False):
-        return [torch.from_numpy(values).view(-1, *[1] * axes).to(device) for values in rows]
+        rows = torch.tensor([scaling.mean, scaling.std], dtype=torch.float32, device=device)
+        return list(rows.view(2, -1, *[1] * axes))
 
 
 @functools.lru_cache(maxsize=16)
 def _scaling(normalization: Normalization, dtype: np.dtype[Any], channels: int) -> Scaling:
-    mean, std = normalization.for_uint8(channels) if dtype == np.uint8 else normalization.per_channel(channels)
-    return Scaling(normalization.white(dtype), tuple(mean.tolist()), tuple(std.tolist()))
+    white = normalization.white(dtype)
+    if dtype == np.uint8 and white == 255 and max(normalization.mean) > 1:
+        raise ConfigError(
+            f"{WHERE} has mean={list(normalization.mean)}, but uint8 images are scaled to 0-1 first. "
+            "Divide mean and std by 255."
+        )
+    if channels == 1 and IMAGENET.is_close(dataclasses.replace(normalization, scale=None)):
+        normalization = _IMAGENET_GREY
+    if len(normalization.mean) not in (1, channels):
+        raise ConfigError(
+            f"{WHERE} has {len(normalization.mean)} means, but the image has {channels} channels. "
+            "Give a mean and std for each, or use normalize=dataset."
+        )
+    mean, std = (np.resize(np.array(row, np.float32), channels) for row in (normalization.mean, normalization.std))
+    return Scaling(white, tuple(mean.tolist()), tuple(std.tolist()))

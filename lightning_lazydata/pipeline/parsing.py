@@ -17,11 +17,11 @@ from lightning_lazydata.pipeline.views import Views
 _ONE_VIEWS = "Use one, with a count for each list of steps."
 
 
-def parse_stage(spec: Any, where: str) -> tuple[Step, ...]:
-    return parse_with_form(spec, where)[0]
+def parse_stage(spec: Any, where: str, on_image: bool = False) -> tuple[Step, ...]:
+    return parse_with_output_type(spec, where, on_image)[0]
 
 
-def parse_with_form(spec: Any, where: str, on_image: bool = False) -> tuple[tuple[Step, ...], Takes]:
+def parse_with_output_type(spec: Any, where: str, on_image: bool = False) -> tuple[tuple[Step, ...], Takes]:
     """The steps, and the image type (PIL, tensor or float) that a Compose of them would return.
 
     With `on_image`, a function takes the image, as it does in a torchvision Compose.
@@ -94,11 +94,11 @@ def _from_entry(name: str, entry: Any, where: str) -> Any:
         )
     if "_target_" in entry:
         return config.function(entry, where)
-    name, options = _class_name(name), dict(entry)
+    name = _class_name(name)
     if name == "Views":
         return config.call(Views, entry, where)
     if name in VOLUME_STEPS:
         return config.call(VOLUME_STEPS[name], entry, where)
     if name == "Tokenize":
-        return config.call(Tokenize, config.instantiate(options, where), where)
-    return from_config(name, options, where, _transforms)
+        return config.call(Tokenize, config.instantiate(entry, where), where)
+    return from_config(name, entry, where, _transforms)

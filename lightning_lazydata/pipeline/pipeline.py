@@ -19,11 +19,11 @@ from lightning_lazydata.pipeline.normalize import (
     IMAGENET,
     UNIT,
     Normalization,
+    move_normalize,
     normalizes,
     parse_normalize,
-    take_closing,
 )
-from lightning_lazydata.pipeline.parsing import parse_with_form
+from lightning_lazydata.pipeline.parsing import parse_stage, parse_with_output_type
 from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.pipeline.views import every_step
 
@@ -90,12 +90,12 @@ class Pipeline:
         normalize: Any = "unit",
     ) -> None:
         given = {"fixed": fixed, "train": train, "eval": eval}
-        parsed = {name: parse_with_form(spec, f"data.pipeline.{name}") for name, spec in given.items()}
+        parsed = {name: parse_with_output_type(spec, f"data.pipeline.{name}") for name, spec in given.items()}
         setting = parse_normalize(normalize)
-        if setting is None and any(form == "float" for _, form in parsed.values()):
+        if setting is None and any(output == "float" for _, output in parsed.values()):
             setting = UNIT
         # These attributes are the package's own. Users read the properties below.
-        self.steps, self.normalization = take_closing({name: steps for name, (steps, _) in parsed.items()}, setting)
+        self.steps, self.normalization = move_normalize({name: steps for name, (steps, _) in parsed.items()}, setting)
         # What the DataModule that holds it knows of the fields.
         self._given_schema = Schema()
         # The kinds that `additional_targets` gave, also on a Normalize that is no longer among the steps.
@@ -138,13 +138,13 @@ class Pipeline:
         here takes the image. `fixed` has steps to run before both and to cache, such as a resize of large photos.
         """
         given = {"train": train, "eval": eval} | ({} if fixed is None else {"fixed": fixed})
-        pipeline = cls._divided(**given)
+        pipeline = cls._of_composes(**given)
         log.info("%s%s", pipeline, compose.size_advice(pipeline.steps) if fixed is None else "")
         return replaced(pipeline, _described=as_config({"_target_": _FROM_COMPOSE, **given}))
 
     @classmethod
-    def _divided(cls, train: Any, eval: Any, fixed: Any = None) -> Self:
-        steps, normalization = compose.divide(train, eval, fixed)
+    def _of_composes(cls, train: Any, eval: Any, fixed: Any = None) -> Self:
+        steps, normalization = compose.split_composes(train, eval, fixed)
         return replaced(cls(), steps=steps, normalization=normalization, _implied_kinds=_kinds_of([train, eval]))
 
     def to_config(self) -> dict[str, Any] | None:
@@ -155,7 +155,7 @@ class Pipeline:
             with warnings.catch_warnings(action="ignore"):
                 if "_target_" in spec:
                     composes = [spec.get(name) for name in ("train", "eval", "fixed")]
-                    again = Pipeline._divided(*config.instantiate(composes, "data.pipeline"))
+                    again = Pipeline._of_composes(*config.instantiate(composes, "data.pipeline"))
                 else:
                     again = parse_pipeline(spec, "plain")
             old, new = (list(fingerprints({**one.steps, "batch": one.batch_steps})) for one in (self, again))
@@ -228,7 +228,7 @@ def _kinds_of(transforms: Iterable[Any]) -> dict[str, str]:
 
 
 def _parse_offline(spec: Any, copies: int | None) -> tuple[Step, ...]:
-    steps = parse_with_form(spec, "data.pipeline.offline")[0]
+    steps = parse_stage(spec, "data.pipeline.offline")
     if steps and copies is None:
         raise ConfigError(
             "data.pipeline.offline has steps, but data.pipeline.copies is not set. Say how many results to cache for "

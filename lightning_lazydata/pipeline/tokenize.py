@@ -63,11 +63,11 @@ class Tokenize:
     def __call__(self, sample: Sample) -> Sample:
         if not isinstance(text := sample.get("text"), str):
             raise TypeError("the sample has no text, or has been tokenized already")
+        fields = {name: value for name, value in sample.items() if name != "text"}
         if not self.runs_user_code:
             ids = np.array(_encoder(self._definition, self.max_length).encode(text).ids, np.int32)
-            return {"input_ids": ids, **{name: value for name, value in sample.items() if name != "text"}}
+            return {"input_ids": ids, **fields}
         encoded = self._tokenizer(text)
-        fields = {name: value for name, value in sample.items() if name != "text"}
         for name, values in (encoded if isinstance(encoded, Mapping) else {"input_ids": encoded}).items():
             array = np.asarray(values)
             if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):

@@ -1,6 +1,6 @@
 """`Views`: a step that makes several views of an image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning_lazydata import config
@@ -19,16 +19,16 @@ class Views:
 
     def __init__(self, transforms: Any, count: int | Sequence[int] | None = None) -> None:
         transforms = config.plain(transforms)
-        if not (isinstance(count, Sequence) and not isinstance(count, str)):
-            count = _counts_meant(transforms, count)
-        several = isinstance(count, Sequence) and not isinstance(count, str)
-        if not several:
-            transforms = [transforms]
+        counts: Any = count
+        if isinstance(count, str) or not isinstance(count, Sequence):
+            if _has_several_lists(transforms, count):
+                counts = [1] * len(transforms)
+            else:
+                transforms, counts = [transforms], [2 if count is None else count]
         elif not isinstance(transforms, list | tuple | dict):
             raise ConfigError("Views has a list of counts for one transform. Give one count, or a list of transforms.")
         # In a config the lists have names, so that Hydra can edit them.
         self.transforms = list(transforms.values() if isinstance(transforms, dict) else transforms)
-        counts: Any = count if several else [count]
         self.count = [config.whole_number(number, "Views.count") for number in counts]
         if sum(self.count) > MOST_VIEWS:
             raise ConfigError(
@@ -43,24 +43,24 @@ class Views:
         raise TypeError("Views works only as a step of a Pipeline's train or eval stage.")
 
 
-def _counts_meant(transforms: Any, count: Any) -> Any:
-    """The `count` argument, or where it is left out, one view for each of several lists of steps, and else two."""
+def _has_several_lists(transforms: Any, count: Any) -> bool:
+    """Whether `transforms` is a list of steps for each view, and not one list of steps. Raises if that is unclear."""
     items = list(transforms.values()) if isinstance(transforms, dict) else transforms
-    if isinstance(items, list | tuple) and len(items) > 1:
-        names = list(map(str, transforms)) if isinstance(transforms, dict) else [""] * len(items)
-        lists = list(map(_is_list_of_steps, names, items))
-        composes = [type(item).__name__ == "Compose" for item in items]
-        # In a list, a mapping with one step may be a step or a list of steps, so it goes by the other items.
-        could_be = [isinstance(item, dict) and "_target_" not in item and not names[0] for item in items]
-        only_lists = all(map(any, zip(lists, composes, could_be, strict=True)))
-        if any(lists) or all(composes):
-            if count is None and any(lists) and only_lists:
-                return [1] * len(items)
-            raise ConfigError(
-                "Views has several lists of steps, which could be chained or give a view each. For one view from each, "
-                f"give count={[1] * len(items)}. To chain them, put their steps in one list."
-            )
-    return 2 if count is None else count
+    if not isinstance(items, list | tuple) or len(items) < 2:
+        return False
+    names = list(map(str, transforms)) if isinstance(transforms, dict) else [""] * len(items)
+    lists = list(map(_is_list_of_steps, names, items))
+    composes = [type(item).__name__ == "Compose" for item in items]
+    if not (any(lists) or all(composes)):
+        return False
+    # In a list, a mapping with one step may be a step or a list of steps, so it goes by the other items.
+    could_be = [isinstance(item, dict) and "_target_" not in item and not names[0] for item in items]
+    if count is None and any(lists) and all(map(any, zip(lists, composes, could_be, strict=True))):
+        return True
+    raise ConfigError(
+        "Views has several lists of steps, which could be chained or give a view each. For one view from each, "
+        f"give count={[1] * len(items)}. To chain them, put their steps in one list."
+    )
 
 
 def _is_list_of_steps(name: str, item: Any) -> bool:
@@ -75,10 +75,11 @@ def is_function(step: Step) -> bool:
     return step.takes == "sample" and not isinstance(step.transform, Views)
 
 
-def every_step(steps: Sequence[Step]) -> Iterator[Step]:
-    """The steps, and those inside each `Views`."""
+def every_step(steps: Iterable[Step], with_views: bool = False) -> Iterator[Step]:
+    """The steps, with those inside each `Views` in its place. `with_views` gives the `Views` itself too."""
     for step in steps:
-        yield step
-        if isinstance(step.transform, Views):
-            for branch in step.transform.transforms:
-                yield from every_step(branch)
+        is_views = isinstance(step.transform, Views)
+        if with_views or not is_views:
+            yield step
+        for branch in step.transform.transforms if is_views else ():
+            yield from every_step(branch)

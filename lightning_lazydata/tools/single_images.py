@@ -95,8 +95,8 @@ def statistics(state: ModuleState) -> tuple[tuple[float, ...], tuple[float, ...]
     # ImageNet's have another form for grey images. The source's files are looked at only if its color does not tell.
     color = color_of(state.settings.any_source) if normalization.mean == IMAGENET.mean else "rgb"
     if color == "gray" or (color != "rgb" and _channels(state) == 1):
-        mean, std = normalization.per_channel(1)
-        return tuple(mean.tolist()), tuple(std.tolist())
+        _, mean, std = normalization.scaling("float32", 1)
+        return mean, std
     return normalization.mean, normalization.std
 
 

@@ -4,6 +4,7 @@ import random
 
 import albumentations as A
 import cv2
+import kornia.augmentation as K
 import numpy as np
 import pytest
 import torch
@@ -255,8 +256,9 @@ def test_batch_steps_run_on_every_image_and_refuse_to_leave_a_map_behind():
     (batch,) = serve(samples, pipeline, kinds=kinds, as_dict=True).train_dataloader()
     assert_same(batch["after"], batch["image"])
     assert_same(batch["clean"][0], chw(noise(0)) / 255)
-    with pytest.raises(LazyDataError, match="clean would not follow"):
-        list(serve(samples, Pipeline(batch=[v2.RandomVerticalFlip()]), kinds=kinds, as_dict=True).train_dataloader())
+    for step in v2.RandomVerticalFlip(), v2.RandomApply([K.RandomVerticalFlip(p=1)], p=1):
+        with pytest.raises(LazyDataError, match="clean would not follow"):
+            list(serve(samples, Pipeline(batch=[step]), kinds=kinds, as_dict=True).train_dataloader())
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def test_any_view_of_any_image_is_stored_and_looked_up_as_numpy_does_it(kernels,
             first, second = (rng.integers(0, 256, (draw.choice([1, channels]), 256), np.uint8) for _ in range(2))
             twice = tables.look_up(tables.look_up(image, None, first), None, second)
             assert np.array_equal(tables.look_up(image, None, first), first[np.arange(channels) % len(first), image])
-            assert np.array_equal(tables.look_up(image, None, tables.after(second, first)), twice)
+            assert np.array_equal(tables.look_up(image, None, tables.combined(first, second)), twice)
 
 
 def test_any_part_of_a_resized_mask_is_what_torch_gives():

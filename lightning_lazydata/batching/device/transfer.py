@@ -150,14 +150,14 @@ class DevicePrefetcher:
                 batch[name] = apply_to_collection(batch[name], torch.Tensor, self._normalized)
         return self._output.format(pin_memory(batch) if self._pins_last else batch)  # type: ignore[no-untyped-call]
 
-    def _in_order(self, images: torch.Tensor) -> torch.Tensor:
+    def _in_memory_format(self, images: torch.Tensor) -> torch.Tensor:
         if not self._final.channels_last:
             return images.contiguous()
         channels = -1 - self._axes
         return images.movedim(channels, -1).contiguous().movedim(-1, channels)
 
     def _normalized(self, images: torch.Tensor) -> torch.Tensor:
-        images, normalization = self._in_order(images), self._final.normalization
+        images, normalization = self._in_memory_format(images), self._final.normalization
         return normalization.on_device(images, self._axes) if normalization and images.dtype == torch.uint8 else images
 
     def _through_stage(self, batch: Sample, stage: BatchStage, seeds: list[int]) -> Sample:
@@ -171,14 +171,14 @@ class DevicePrefetcher:
         results = []
         for number, images in enumerate(batch["image"] if has_views else [batch["image"]]):
             given = {"image": images} | {name: batch[name] for name in self._output.schema.images if name in batch}
-            floats = {name: self._in_order(one).float() / _white(one.dtype) for name, one in given.items()}
+            floats = {name: self._in_memory_format(one).float() / _white(one.dtype) for name, one in given.items()}
             result = stage(batch | floats, [s ^ number for s in seeds])
             results.append(result | {name: self._from_floats(result[name], one.dtype) for name, one in given.items()})
         return {**results[0], "image": [result["image"] for result in results]} if has_views else results[0]
 
     def _from_floats(self, floats: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Finishes images in 0-1 that came to the `batch` stage in this dtype."""
-        floats, white = self._in_order(floats), _white(dtype)
+        floats, white = self._in_memory_format(floats), _white(dtype)
         if not (normalization := self._final.normalization):
             return (floats if white == 1 else (floats * white).round_().clamp_(0, white)).to(dtype)
         were_uint8 = dtype == torch.uint8

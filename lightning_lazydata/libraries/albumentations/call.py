@@ -89,7 +89,7 @@ class AlbumentationsCall:
             return self._with_pixels(
                 sample, data, transform(**data, **log, **({"force_apply": True} if forced else {}))
             )
-        data |= _numbered_places(sample, 0)
+        data |= _numbered_coordinates(sample, 0)
         if self._mosaic_field and self._mosaic_field in sample:
             sample, data[self._mosaic_field] = _with_partners(sample, data[self._mosaic_field])
         result = self._compose(with_points, forced)(force_apply=True, **data, **log)
@@ -160,15 +160,15 @@ def _in_floats(given: Any) -> Any:
     return {**given, "image": dtypes.to_floats(given["image"])} if isinstance(given, dict) else dtypes.to_floats(given)
 
 
-def _numbered_places(sample: Sample, first: int) -> Sample:
+def _numbered_coordinates(sample: Sample, first: int) -> Sample:
     """Boxes and keypoints for the library. A last column of row numbers tells which of them come through."""
     boxes = np.reshape(sample.get("boxes", ()), (-1, 4))
-    places = {"bboxes": np.column_stack([boxes, first + np.arange(len(boxes))])}
+    found = {"bboxes": np.column_stack([boxes, first + np.arange(len(boxes))])}
     if "keypoints" in sample:
         points = sample["keypoints"][..., :2].reshape(-1, 2)
         numbers = first * sample["keypoints"].shape[-2] + np.arange(len(points))
-        places["keypoints"] = np.column_stack([points, numbers])
-    return {name: rows.astype(np.float32) for name, rows in places.items()}
+        found["keypoints"] = np.column_stack([points, numbers])
+    return {name: rows.astype(np.float32) for name, rows in found.items()}
 
 
 def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list[Sample]]:
@@ -186,7 +186,7 @@ def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list
                 raise ValueError(f"one of its partners has boxes but no {lacking[0]!r}; give each the sample's fields")
             own = {name: np.asarray(partner[name]) for name in names[1:]} | {"boxes": np.asarray(boxes)[:, :4]}
         pixels = {name: partner[name] for name in ("image", "mask") if name in partner}
-        given.append(pixels | _numbered_places(own, len(joined.get("boxes", ()))))
+        given.append(pixels | _numbered_coordinates(own, len(joined.get("boxes", ()))))
         joined = {name: np.concatenate([joined[name], own[name]]) for name in names}
     return sample | joined, given
 

@@ -6,17 +6,15 @@ from typing import Any
 import cv2
 import numpy as np
 
-from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import opencv
-from lightning_lazydata.kernels.resizing import by_opencv
-from lightning_lazydata.kernels.store import copy_to, with_channels_in, with_dense_rows
+from lightning_lazydata.kernels.resizing import in_channel_groups
+from lightning_lazydata.kernels.store import with_channels_in, with_dense_rows
 from lightning_lazydata.kernels.tables import LEVELS
 from lightning_lazydata.libraries.albumentations.geometry_rules import drawn
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
-from lightning_lazydata.ops.geometry import Border, Size
-from lightning_lazydata.ops.paint import Paint
-from lightning_lazydata.ops.replay import Replay
+from lightning_lazydata.ops.geometry import Size
+from lightning_lazydata.ops.paint import Paint, dropout
 from lightning_lazydata.ops.simplify import PixelOp
 
 
@@ -126,20 +124,13 @@ def _gauss_noise(transform: Any, form: Form) -> Rule:
 
 def _filtered(image: Array, out: Array | None, weights: Array) -> Array:
     # OpenCV's own filter is as fast as a kernel with the same roundings can be.
-    return by_opencv(with_dense_rows(image), lambda part: cv2.sepFilter2D(part, -1, weights, weights))
+    return in_channel_groups(with_dense_rows(image), lambda part: cv2.sepFilter2D(part, -1, weights, weights))
 
 
 @rule("albumentations.GaussianBlur", {}, {"blur_limit": (3, 7), "p": 1})
 def _gaussian_blur(transform: Any, form: Form) -> Rule:
     require(form.dtype == np.uint8)
     return Rule(lambda size: [Paint(_filtered, (drawn(transform, size)["kernel"],))])
-
-
-def _with_holes(array: Array, out: Array | None, holes: Sequence[Sequence[int]], fill: Any) -> Array:
-    array = array if array is out else copy_to(np.empty(array.shape, array.dtype), array)
-    for left, top, right, bottom in holes:
-        array[top:bottom, left:right] = fill
-    return array
 
 
 @rule(
@@ -159,14 +150,8 @@ def _dropout(transform: Any, form: Form) -> Rule:
         "boxes" not in form.fields and (mask_fill is None or (np.ndim(mask_fill) == 0 and "map" not in form.fields))
     )
 
-    def draw(size: Size) -> list[PixelOp]:
-        holes = drawn(transform, size)["holes"].tolist()
-
-        def in_masks(array: Array, motion: Motion, partners: Sequence[Array]) -> Array:
-            if motion.fill != "mask":
-                return array
-            return _with_holes(Border(mask=mask_fill).widened(array, motion), None, holes, mask_fill)
-
-        return [Paint(_with_holes, (holes, fill)), *[Replay(in_masks, size, ops=())] * (mask_fill is not None)]
+    def draw(size: Size) -> Sequence[PixelOp]:
+        rows = drawn(transform, size)["holes"].tolist()
+        return dropout(size, [np.s_[top:bottom, left:right] for left, top, right, bottom in rows], fill, mask_fill)
 
     return Rule(draw)

@@ -11,7 +11,7 @@ import cv2
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.libraries.albumentations.crop_at_most import CenterCropAtMost
-from lightning_lazydata.libraries.albumentations.traits import BASES, nested
+from lightning_lazydata.libraries.albumentations.traits import BASES
 
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
 
@@ -53,15 +53,16 @@ def box_limits(transform: Any) -> dict[str, float]:
 
 def adopt(transform: Any, where: str) -> None:
     """Checks our copy of a user's transform and edits it: masks are not interpolated, and box settings are cleared."""
-    for inner, place in nested(transform, where):
-        # albumentations only warns of an unknown argument, and then runs at its default strength.
-        if unknown := getattr(inner, "invalid_args", None):
-            _check_arguments(type(inner), unknown, place)
-        if getattr(inner, "mask_interpolation", None) not in (None, cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
-            inner.mask_interpolation = cv2.INTER_NEAREST
-        if getattr(inner, "area_for_downscale", None) == "image_mask":
-            inner.area_for_downscale = "image"
-        # Processors expect the box format of the user's old Dataset. AlbumentationsCall sets up its own.
-        inner.processors = {}
-        if isinstance(inner, A.BaseCompose):
-            inner.check_each_transform = ()
+    # albumentations only warns of an unknown argument, and then runs at its default strength.
+    if unknown := getattr(transform, "invalid_args", None):
+        _check_arguments(type(transform), unknown, where)
+    if getattr(transform, "mask_interpolation", None) not in (None, cv2.INTER_NEAREST, cv2.INTER_NEAREST_EXACT):
+        transform.mask_interpolation = cv2.INTER_NEAREST
+    if getattr(transform, "area_for_downscale", None) == "image_mask":
+        transform.area_for_downscale = "image"
+    # Processors expect the box format of the user's old Dataset. AlbumentationsCall sets up its own.
+    transform.processors = {}
+    if isinstance(transform, A.BaseCompose):
+        transform.check_each_transform = ()
+        for inner in transform.transforms:
+            adopt(inner, f"{where}.{type(inner).__name__}")

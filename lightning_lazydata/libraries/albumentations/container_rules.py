@@ -14,6 +14,7 @@ def _only_paints(container: Any) -> bool:
 
 
 def _check(container: Any, form: Form, runs_one: bool = True) -> None:
+    """Raises Unsupported if its transforms, run as steps of their own, would not give what they give inside it."""
     # The library rounds boxes and marks lost keypoints once for the whole container.
     require(runs_one or not form.has_coordinates or _only_paints(container))
     # On other dtypes, the library's call converts to floats once for the whole container.

@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_lazydata.fields.sample import Array
 
-_TRIED_SIDE, _TOLERANCE = 64, 0.02
+_TRIAL_SIDE, _TOLERANCE = 64, 0.02
 
 
 def _white(dtype: np.dtype[Any]) -> float:
@@ -32,10 +32,10 @@ def from_floats(image: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _ramp(channels: int) -> Array:
-    return np.linspace(0, 1, _TRIED_SIDE**2 * channels, dtype=np.float32).reshape(_TRIED_SIDE, _TRIED_SIDE, channels)
+    return np.linspace(0, 1, _TRIAL_SIDE**2 * channels, dtype=np.float32).reshape(_TRIAL_SIDE, _TRIAL_SIDE, channels)
 
 
-def _tried(transform: Any, image: Array) -> Array | None:
+def _result(transform: Any, image: Array) -> Array | None:
     """What the transform makes of an image, or None if it fails. The real call will say what is wrong then."""
     twin = copy.deepcopy(transform)
     twin.set_random_seed(0)
@@ -46,13 +46,13 @@ def _tried(transform: Any, image: Array) -> Array | None:
 
 def clips(transform: Any, channels: int) -> bool:
     """Whether the transform cuts floats that lie far outside 0-1, such as a CT scan's, down to that range."""
-    made = _tried(transform, 100 * _ramp(channels) - 50)
+    made = _result(transform, 100 * _ramp(channels) - 50)
     return made is not None and bool(0 <= made.min() <= made.max() <= 1)
 
 
 def needs_floats(transform: Any, dtype: np.dtype[Any], channels: int) -> bool:
     """Whether the transform runs on this dtype, but gives another result than it does on the same image as floats."""
-    own, expected = (_tried(transform, image) for image in (from_floats(_ramp(channels), dtype), _ramp(channels)))
+    own, expected = (_result(transform, image) for image in (from_floats(_ramp(channels), dtype), _ramp(channels)))
     if own is None or expected is None:
         return False
     return own.dtype != dtype or bool(np.abs(own / _white(dtype) - expected).mean() > _TOLERANCE)

@@ -62,23 +62,21 @@ def filters_of(transform: Any, shrinks: bool = False) -> Filters:
     return Filters(Filter("opencv", mode), Filter("opencv", transform.mask_interpolation))
 
 
-def _can_resize(transform: Any, form: Form) -> bool:
-    """Raises if a rule cannot resize such samples. Returns whether one filter serves every sample of a batch."""
-    require("scaled" not in form.fields or not transform.area_for_downscale)
-    return not transform.area_for_downscale
+def _resizing_rule(transform: Any, form: Form, made: Rule) -> Rule:
+    """With `area_for_downscale` the filter depends on each array's size, so batches and larger maps cannot share it."""
+    if not transform.area_for_downscale:
+        return made
+    require("scaled" not in form.fields)
+    return made._replace(draw_many=None)
 
 
-def _each(size: Array, pair: Any) -> Array:
-    return np.full_like(size, pair)
-
-
-def _by_size(numbers: Callable[[Size], Any]) -> Callable[[Array], Array]:
-    """Makes a function of one image's size into one of a batch's. Few sizes differ, so it remembers."""
+def _for_each_size(numbers: Callable[[Size], Any]) -> Callable[[Array], Array]:
+    """Turns a function of one image's size into a function of a batch's sizes. It is cached, since few differ."""
     known = functools.lru_cache(4096)(numbers)
     return lambda size: np.array([known((height, width)) for height, width in size.tolist()])
 
 
-def _corner(size: Array, window: Array, uniforms: Array) -> Array:
+def _random_corner(size: Array, window: Array, uniforms: Array) -> Array:
     return np.asarray(((size - window + 1) * uniforms).astype(np.int64))
 
 
@@ -94,13 +92,12 @@ def _pad_op(params: dict[str, int], border: Border) -> Pad:
 
 
 def _pads_for_batch(pad: Callable[[Size], Pad], border: Border) -> Callable[[Array], Pad]:
-    sides = _by_size(lambda size: pad(size)[:2])
+    sides = _for_each_size(lambda size: pad(size)[:2])
     return lambda size: Pad((found := sides(size))[:, 0], found[:, 1], border)
 
 
 @rule("albumentations.RandomSizedCrop", {"min_max_height": (4, 8), "size": (21, 30)})
 def _sized_crop(transform: Any, form: Form) -> Rule:
-    _can_resize(transform, form)
     made = tuple(transform.size)
     resizes = [Resize(made, filters_of(transform, shrinks)) for shrinks in (False, True)]
 
@@ -108,7 +105,7 @@ def _sized_crop(transform: Any, form: Form) -> Rule:
         crop = _crop_op(drawn(transform, size), size)
         return crop, resizes[crop.size[0] > made[0] or crop.size[1] > made[1]]
 
-    return Rule(draw)
+    return _resizing_rule(transform, form, Rule(draw))
 
 
 @rule(
@@ -121,8 +118,8 @@ def _sized_crop(transform: Any, form: Form) -> Rule:
 def _resized_crop(transform: Any, form: Form) -> Rule:
     (least, most), (thinnest, widest) = transform.scale, map(math.log, transform.ratio)
 
-    @_by_size
-    def last_resort(size: Size) -> Size:
+    @_for_each_size
+    def fallback_size(size: Size) -> Size:
         height, width = size
         if width / height < transform.ratio[0]:
             return round(width / transform.ratio[0]), width
@@ -138,15 +135,14 @@ def _resized_crop(transform: Any, form: Form) -> Rule:
         chosen = np.arange(len(size)), fits.argmax(axis=1)
         found, window = fits[chosen], np.array([heights[chosen], widths[chosen]], np.int64).T
         uniforms.skip(2 * np.where(found, chosen[1] + 1, _CROP_ATTEMPTS) * fired)
-        corner = _corner(size, window, uniforms.take(2, found & fired))
+        corner = _random_corner(size, window, uniforms.take(2, found & fired))
         if not found.all():
-            window[~found] = last_resort(size[~found])
+            window[~found] = fallback_size(size[~found])
             corner[~found] = (size - window)[~found] // 2
         require(((window > 0) & (window <= size)).all(), "the crop does not fit the image")
-        return [Crop(corner, window), Resize(_each(size, transform.size), filters_of(transform))]
+        return [Crop(corner, window), Resize(np.full_like(size, transform.size), filters_of(transform))]
 
-    for_batches = draw_many if _can_resize(transform, form) else None
-    return Rule(_sized_crop(transform, form).draw, for_batches, 2 * _CROP_ATTEMPTS + 2)
+    return _resizing_rule(transform, form, Rule(_sized_crop(transform, form).draw, draw_many, 2 * _CROP_ATTEMPTS + 2))
 
 
 @rule("albumentations.BBoxSafeRandomCrop", {}, {"erosion_rate": 0.3, "p": 0.5})
@@ -183,7 +179,7 @@ def resize_op(transform: Any, size: Size) -> Resize:
 @rule("albumentations.SmallestMaxSize", {"max_size": 29}, {"max_size": [20, 41], "area_for_downscale": "image"})
 @rule("albumentations.LongestMaxSize", {"max_size": 51}, {"max_size_hw": (40, 50), "p": 0.5})
 def _resize(transform: Any, form: Form) -> Rule:
-    @_by_size
+    @_for_each_size
     def numbers(size: Size) -> tuple[float, ...]:
         resize = resize_op(transform, size)
         return *resize.size, *resize.scale
@@ -192,8 +188,9 @@ def _resize(transform: Any, form: Form) -> Rule:
         found = numbers(size)
         return [Resize(found[:, :2].astype(np.int64), filters_of(transform), found[:, 2:])]
 
-    in_batches = _can_resize(transform, form) and not isinstance(getattr(transform, "max_size", 0), list | tuple)
-    return Rule(lambda size: [resize_op(transform, size)], draw_many if in_batches else None)
+    draws_a_size = isinstance(getattr(transform, "max_size", 0), list | tuple)
+    made = Rule(lambda size: [resize_op(transform, size)], None if draws_a_size else draw_many)
+    return _resizing_rule(transform, form, made)
 
 
 @rule("albumentations.RandomScale", {"scale_limit": (-0.5, 1), "p": 0.8}, {"area_for_downscale": "image"})
@@ -209,7 +206,7 @@ def _random_scale(transform: Any, form: Form) -> Rule:
         require(((made := (size * scale).astype(np.int64)) > 0).all(), "it leaves no pixel")
         return [Resize(made, filters_of(transform), scale)]
 
-    return Rule(draw, draw_many if _can_resize(transform, form) else None, 1)
+    return _resizing_rule(transform, form, Rule(draw, draw_many, 1))
 
 
 @rule(
@@ -258,11 +255,11 @@ def _crop(transform: Any, form: Form) -> Rule:
     pads = _pads_for_batch(lambda size: _pad_op(transform._get_pad_params(size, wanted) or _NO_PADDING, border), border)  # noqa: SLF001
 
     def draw_many(size: Array, uniforms: Uniforms, fired: Array) -> list[BatchOp]:
-        window, ops = _each(size, wanted), list[BatchOp]()
+        window, ops = np.full_like(size, wanted), list[BatchOp]()
         if transform.pad_if_needed:
             ops, size = [pads(size)], np.maximum(size, window)
         require((window <= size).all(), "the crop does not fit the image")
-        corner = _corner(size, window, uniforms.take(2, fired)) if at_random else (size - window) // 2
+        corner = _random_corner(size, window, uniforms.take(2, fired)) if at_random else (size - window) // 2
         return [*ops, Crop(corner, window)]
 
     pads_at_random = transform.pad_if_needed and transform.pad_position == "random"
@@ -273,7 +270,7 @@ def _crop(transform: Any, form: Form) -> Rule:
 @rule("albumentations.VerticalFlip", {})
 def _flip(transform: Any, form: Form) -> Rule:
     flip = Flip((0, 1) if type(transform).__name__ == "HorizontalFlip" else (1, 0))
-    return Rule(lambda size: (flip,), lambda size, uniforms, fired: [Flip(_each(size, flip.axes))])
+    return Rule(lambda size: (flip,), lambda size, uniforms, fired: [Flip(np.full_like(size, flip.axes))])
 
 
 QUARTER_TURNS = [orientation(functools.partial(np.rot90, k=turns)) for turns in range(4)]

@@ -1,7 +1,6 @@
 """Inspects albumentations' transforms."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import albumentations as A
@@ -36,17 +35,11 @@ def stock_name(transform: Any) -> str | None:
     return kind.__name__ if kind.__module__.startswith("albumentations.") or kind is CenterCropAtMost else None
 
 
-def nested(transform: Any, where: str) -> Iterator[tuple[Any, str]]:
-    """The transform and all those inside it, each with its config key."""
-    yield transform, where
-    if isinstance(transform, A.BaseCompose):
-        for inner in transform.transforms:
-            yield from nested(inner, f"{where}.{type(inner).__name__}")
-
-
 def parts(transform: Any) -> list[Any]:
-    """The transform and all those inside it. Anything that is not albumentations' has none."""
-    return [inner for inner, _ in nested(transform, "")] if is_transform(transform) else []
+    """The transform and all those in the library's containers. Anything that is not albumentations' has none."""
+    # ColorJitter has `transforms` too, which are functions.
+    inside = transform.transforms if isinstance(transform, A.BaseCompose) else ()
+    return [transform, *(part for inner in inside for part in parts(inner))] if is_transform(transform) else []
 
 
 def leaves(transform: Any) -> list[Any]:
@@ -95,7 +88,6 @@ def traits_of(step: Step) -> Traits:
         partners=partners,
         extra_fields=extra,
         metadata_fields=extra & {key for inner in firing for key in inner.targets_as_params},
-        declared_kinds=declared_kinds(transform),
     )
 
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from albumentations.augmentations.transforms3d.functional import transform_cube
 
-from lightning_lazydata.fields.kinds import Motion
-from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
 from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Flip, Pad, Size, Transpose
-from lightning_lazydata.ops.replay import Replay
+from lightning_lazydata.ops.paint import dropout
+from lightning_lazydata.ops.simplify import PixelOp
 
 _FILLS = {"fill": 77, "fill_mask": 255}
 _SIDES = ("pad_front", "pad_back", "pad_top", "pad_bottom", "pad_left", "pad_right")
@@ -76,19 +75,13 @@ def _cubic_symmetry(transform: Any, form: Form) -> Rule:
     return Rule(lambda size: _symmetry(_drawn(transform, size)["index"]))
 
 
-def _with_holes(transform: Any, holes: Array, array: Array, motion: Motion, partners: Sequence[Array]) -> Array:
-    # The library fills the holes of a mask with the image's value, whatever `fill_mask` says.
-    if (fill := {"image": transform.fill, "mask": transform.fill_mask}.get(motion.fill)) is None:
-        return array
-    array = np.array(Border(mask=fill).widened(array, motion), order="C")
-    for hole in holes.tolist():
-        array[tuple(map(slice, hole[:3], hole[3:]))] = fill
-    return array
-
-
 @rule("albumentations.CoarseDropout3D", {}, {"num_holes_range": (1, 3), "fill": 9, "fill_mask": 9, "p": 1})
 def _coarse_dropout(transform: Any, form: Form) -> Rule:
     _require_volume(form)
-    return Rule(
-        lambda size: [Replay(functools.partial(_with_holes, transform, _drawn(transform, size)["holes"]), size, ())]
-    )
+
+    def draw(size: Size) -> Sequence[PixelOp]:
+        holes = [tuple(map(slice, hole[:3], hole[3:])) for hole in _drawn(transform, size)["holes"].tolist()]
+        # The library itself would fill a mask's holes with the image's value, whatever `fill_mask` says.
+        return dropout(size, holes, transform.fill, transform.fill_mask)
+
+    return Rule(draw)

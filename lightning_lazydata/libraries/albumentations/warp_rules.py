@@ -17,13 +17,19 @@ _IDENTITY = np.eye(3)
 _NEGLIGIBLE = 1e-8 + 1e-5 * _IDENTITY
 
 
+def _without_warning(kind: Any) -> Any:
+    """Makes a transform whose constructor advises using another."""
+    with warnings.catch_warnings(action="ignore"):
+        return kind()
+
+
 @rule(
     "albumentations.Affine",
     {"scale": (0.7, 1.3), "rotate": (-40, 40), "shear": (-9, 9), "translate_percent": (-0.2, 0.2), "p": 0.8},
     {"scale": {"x": (-1, -1), "y": (1, 2)}, "fill": 77, "fill_mask": -100, "fit_output": True, "p": 1},
     {"translate_px": (-1, 1), "border_mode": cv2.BORDER_REFLECT_101, "interpolation": cv2.INTER_CUBIC},
 )
-@rule("albumentations.ShiftScaleRotate", lambda kind: _quietly(kind))
+@rule("albumentations.ShiftScaleRotate", _without_warning)
 @rule("albumentations.SafeRotate", {"limit": 40})
 @rule("albumentations.Rotate", {"fill": (1, 2, 3), "fill_mask": 255}, {"border_mode": cv2.BORDER_REPLICATE, "p": 1})
 def _affine(transform: Any, form: Form) -> Rule:
@@ -39,9 +45,3 @@ def _affine(transform: Any, form: Form) -> Rule:
         return [Affine(params["matrix"], params["bbox_matrix"], made, filters, border)]
 
     return Rule(draw)
-
-
-def _quietly(kind: Any) -> Any:
-    """Makes a transform whose constructor advises using another."""
-    with warnings.catch_warnings(action="ignore"):
-        return kind()

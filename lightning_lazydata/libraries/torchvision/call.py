@@ -11,7 +11,7 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import Array, Sample, keep_boxes, mask_dtype, move_keypoints, with_channels
 from lightning_lazydata.libraries.step import Step, Traits
 from lightning_lazydata.libraries.torchvision import record
-from lightning_lazydata.libraries.torchvision.traits import descends_from, fills, is_processor, stock_name
+from lightning_lazydata.libraries.torchvision.traits import descends_from, fill_for, fills, is_processor, stock_name
 from lightning_lazydata.ops.replay import Replay
 
 
@@ -23,12 +23,12 @@ class TorchvisionCall:
         self._takes_all = descends_from(step.transform, "torchvision.transforms.v2")
         self._is_processor = is_processor(step.transform)
         self._for_annotations = record.with_mask_fills(step.transform)
-        self._mask_fills = [fill for _, fill in fills(step.transform)]
+        self._mask_fills = [fill for part in traits.parts for fill in fills(part).values()]
 
     def __call__(self, sample: Sample, replays: list[Replay] | None = None, forced: bool = False) -> Sample:
         if stock_name(self._step.transform) == "SanitizeBoundingBoxes":
             return self._sanitized(sample) if "boxes" in sample else sample
-        image = self._offer(sample["image"])
+        image = self._as_input(sample["image"])
         annotated = not self._traits.leaves_annotations and (
             replays is not None or not self._spatial.isdisjoint(sample)
         )
@@ -51,7 +51,7 @@ class TorchvisionCall:
         rows = np.flatnonzero((sides >= limits.min_size).all(axis=1) & (sides.prod(axis=1) >= limits.min_area))
         return keep_boxes(sample, sample["boxes"][rows], rows)
 
-    def _offer(self, image: Array) -> Any:
+    def _as_input(self, image: Array) -> Any:
         if self._step.takes == "pil" and image.dtype == np.uint8 and image.shape[2] in (1, 3):
             return Image.fromarray(image[:, :, 0] if image.shape[2] == 1 else image)
         tensor = torch.from_numpy(image.transpose(2, 0, 1).copy())
@@ -71,9 +71,10 @@ class TorchvisionCall:
         if "keypoints" in sample:
             data["points"] = tv_tensors.KeyPoints(sample["keypoints"][..., :2].copy(), canvas_size=canvas)
         if replays is not None:
-            data["witness"] = record.witness(canvas, replays, record.mask_fill(self._traits.parts))
+            fill = next((fill_for(part, tv_tensors.Mask) for part in self._traits.parts if fills(part)), 0)
+            data["recorder"] = record.recording_mask(canvas, replays, fill)
         result = self._for_annotations(data)
-        if replays is not None and getattr(result["witness"], "replays", None) is not replays:
+        if replays is not None and getattr(result["recorder"], "replays", None) is not replays:
             raise TypeError(
                 "it changes masks by code of its own, which maps and extra masks cannot follow; call v2.functional "
                 "in it, let it skip all but images, or use a function of the sample dict"
@@ -85,9 +86,9 @@ class TorchvisionCall:
         if "keypoints" in sample:
             points = result["points"].numpy()
             moved["keypoints"] = move_keypoints(sample["keypoints"], points, canvas, moved["image"].shape[:2])
-        return (
-            keep_boxes(moved, result["boxes"].numpy(), np.arange(len(sample["boxes"]))) if "boxes" in sample else moved
-        )
+        if "boxes" in sample:
+            moved = keep_boxes(moved, result["boxes"].numpy(), np.arange(len(sample["boxes"])))
+        return moved
 
 
 def _to_array(image: Any, in_planes: bool = False) -> Any:

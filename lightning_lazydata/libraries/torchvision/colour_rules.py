@@ -144,7 +144,7 @@ def _erasing(transform: Any, form: Form) -> Rule:
     def draw(size: Size) -> list[Paint]:
         if not fires():
             return []
-        image = draws.stand_in(size, form.channels)
+        image = draws.blank_image(size, form.channels)
         top, left, down, across, values = transform.get_params(image, transform.scale, transform.ratio, value)
         return [] if values is image else [Paint(_erased, (np.s_[top : top + down, left : left + across], values))]
 

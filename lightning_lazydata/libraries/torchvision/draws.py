@@ -39,9 +39,9 @@ class Draws:
         return int(self._whole.random_(0, end).item())
 
 
-def coins(transform: Any, words: Uniforms) -> Array:
+def coins(transform: Any, uniforms: Uniforms) -> Array:
     """Draws for a batch what `coin` draws for one sample, from each sample's next 32 bits."""
-    drawn: Array = words.take(1, True) % _FLOAT_STEPS / _FLOAT_STEPS
+    drawn: Array = uniforms.take(1, True) % _FLOAT_STEPS / _FLOAT_STEPS
     return drawn < float(np.float32(transform.p))
 
 
@@ -74,7 +74,7 @@ def kernels_for(transform: Any, form: Form) -> ModuleType:
 
 
 @functools.lru_cache(64)
-def stand_in(size: tuple[int, ...], channels: int = 1) -> torch.Tensor:
+def blank_image(size: tuple[int, ...], channels: int = 1) -> torch.Tensor:
     """An image for a transform that draws its parameters from nothing but the size. It takes no memory."""
     return torch.zeros((), device="cpu").expand(channels, *size)
 
@@ -89,12 +89,6 @@ def pillow_filter(interpolation: Any, nearest_too: bool = False) -> int:
     number = _FILTERS.get(getattr(interpolation, "value", interpolation), interpolation)
     require(number in (pillow.BILINEAR, pillow.BICUBIC) or (nearest_too and number == pillow.NEAREST))
     return int(number)
-
-
-def rgb_fill(fill: Any) -> tuple[int, ...]:
-    values = [fill or 0] if isinstance(fill, int | float | None) else fill
-    require(isinstance(values, list | tuple) and len(values) in (1, 3) and all(0 <= v <= 255 for v in values))
-    return tuple(map(int, values)) * (3 // len(values))
 
 
 def pair(size: Sequence[Any]) -> tuple[int, int]:

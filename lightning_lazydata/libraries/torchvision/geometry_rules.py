@@ -16,8 +16,8 @@ from lightning_lazydata.kernels import pillow
 from lightning_lazydata.kernels.resizing import Filter
 from lightning_lazydata.libraries.rules import BatchOp, Form, Rule, require, rule
 from lightning_lazydata.libraries.torchvision import draws
-from lightning_lazydata.libraries.torchvision.record import BORDERS, mask_fill, nearest_mode
-from lightning_lazydata.libraries.torchvision.traits import is_v2
+from lightning_lazydata.libraries.torchvision.record import BORDERS, centre_corner, nearest_mode
+from lightning_lazydata.libraries.torchvision.traits import fill_for, fills, is_v2
 from lightning_lazydata.ops.geometry import Aligned, Border, Crop, Filters, Flip, Pad, Resize, Size, window
 from lightning_lazydata.seeds import Uniforms
 
@@ -30,12 +30,11 @@ def check_fields(transform: Any, form: Form) -> None:
     require(form.dtype in (np.uint8, np.float32) and (is_v2(transform) or not form.fields))
 
 
-def fills_of(transform: Any, form: Form) -> tuple[Any, float]:
-    """What the transform pads an image with, as one value or one for each channel, and what it pads a mask with."""
-    given = transform.fill if isinstance(transform.fill, dict) else {"others": transform.fill}
+def checked_fills(transform: Any, form: Form) -> tuple[Any, float]:
+    """The image's fill, as one value or one for each channel, and the mask's. Raises for those that no op can hold."""
     image_type = Image.Image if draws.gets_pil(form) else tv_tensors.Image if form.fields else torch.Tensor
-    require(all(kind in given or "others" in given for kind in (image_type, tv_tensors.Mask)))
-    image, mask = (np.ravel(given.get(kind, given.get("others")) or 0) for kind in (image_type, tv_tensors.Mask))
+    require("others" in fills(transform) or fills(transform).keys() >= {image_type, tv_tensors.Mask})
+    image, mask = (np.ravel(fill_for(transform, kind)) for kind in (image_type, tv_tensors.Mask))
     require(len(image) == 1 or len(image) == form.channels <= 4)
     require(form.dtype == np.float32 or all(value in range(256) for value in image))
     require("mask" not in form.fields or (len(mask) == 1 and mask[0] % 1 == 0))
@@ -46,7 +45,7 @@ def _border(transform: Any, form: Form) -> Border:
     mode = BORDERS.get(transform.padding_mode, cv2.BORDER_CONSTANT)
     # The library refuses to reflect boxes, and a tensor by more than its size.
     require(mode == cv2.BORDER_CONSTANT or (draws.gets_pil(form) and not form.fields))
-    return Border(mode, *fills_of(transform, form))
+    return Border(mode, *checked_fills(transform, form))
 
 
 def _filters(transform: Any, form: Form) -> Filters:
@@ -113,7 +112,7 @@ def _random_resize(transform: Any, form: Form) -> Rule:
     filters = _filters(transform, form)
 
     def draw(size: Size) -> list[Resize]:
-        made = transform.make_params([draws.stand_in(size)])["size"]
+        made = transform.make_params([draws.blank_image(size)])["size"]
         return [Resize(tuple(made) if len(made) == 2 else _by_shorter_side(size, *made), filters)]
 
     return Rule(draw)
@@ -123,15 +122,8 @@ def _random_resize(transform: Any, form: Form) -> Rule:
 def _centre_crop(transform: Any, form: Form) -> Rule:
     check_fields(transform, form)
     require(not form.has_coordinates, "where it pads, the library moves coordinates by other numbers than pixels")
-    made, border = draws.pair(transform.size), Border(mask=float(mask_fill([transform])))
-
-    def draw(size: Size) -> Sequence[Aligned]:
-        # Where it has to pad, the odd pixel goes after the image.
-        sides = zip(size, made, strict=True)
-        corner = [round((old - new) / 2) if old >= new else -((new - old) // 2) for old, new in sides]
-        return window(size, corner, made, border)
-
-    return Rule(draw)
+    made, border = draws.pair(transform.size), Border(mask=float(fill_for(transform, tv_tensors.Mask)))
+    return Rule(lambda size: window(size, centre_corner(size, made), made, border))
 
 
 def _margins(padding: Any) -> tuple[Size, Size]:
@@ -149,16 +141,16 @@ def _for_batch(pad: Pad, size: Array) -> Pad:
 def _pad(transform: Any, form: Form) -> Rule:
     check_fields(transform, form)
     pad = Pad(*_margins(transform.padding), _border(transform, form))
-    return Rule(lambda size: [pad], lambda size, words, fired: [_for_batch(pad, size)])
+    return Rule(lambda size: [pad], lambda size, uniforms, fired: [_for_batch(pad, size)])
 
 
 @rule("torchvision.RandomZoomOut", {"side_range": (1, 2)}, {"fill": (1, 2, 3), "side_range": (1, 1.5), "p": 1})
 def _zoom_out(transform: Any, form: Form) -> Rule:
     check_fields(transform, form)
-    fires, border = draws.coin(transform), Border(cv2.BORDER_CONSTANT, *fills_of(transform, form))
+    fires, border = draws.coin(transform), Border(cv2.BORDER_CONSTANT, *checked_fills(transform, form))
 
     def draw(size: Size) -> list[Pad]:
-        return [Pad(*_margins(transform.make_params([draws.stand_in(size)])["padding"]), border)] if fires() else []
+        return [Pad(*_margins(transform.make_params([draws.blank_image(size)])["padding"]), border)] if fires() else []
 
     return Rule(draw)
 
@@ -193,12 +185,12 @@ def _random_crop(transform: Any, form: Form) -> Rule:
         top, left = (numbers.below(room + 1) if (room if in_v2 else any(spare)) else 0 for room in spare)
         return [*ops, Crop((top, left), made)]
 
-    def draw_many(size: Array, words: Uniforms, fired: Array) -> list[BatchOp]:
+    def draw_many(size: Array, uniforms: Uniforms, fired: Array) -> list[BatchOp]:
         pad = _for_batch(margin, size)
         spare = pad.size_after(size) - made
         require((spare >= 0).all(), "the crop does not fit the image")
         drawn = spare > 0 if in_v2 else spare.any(axis=1, keepdims=True) | (spare > 0)
-        corner = np.hstack([words.take(1, drawn[:, axis]) for axis in range(2)]).astype(np.int64) % (spare + 1)
+        corner = np.hstack([uniforms.take(1, drawn[:, axis]) for axis in range(2)]).astype(np.int64) % (spare + 1)
         return [*[pad] * (margin != no_pad), Crop(corner, np.full_like(size, made))]
 
     return Rule(draw, None if transform.pad_if_needed else draw_many, 2)
@@ -210,4 +202,4 @@ def _flip(transform: Any, form: Form) -> Rule:
     check_fields(transform, form)
     flip = Flip((0, 1) if "Horizontal" in type(transform).__name__ else (1, 0))
     draw = draws.sometimes(transform, flip).draw
-    return Rule(draw, lambda size, words, fired: [Flip(draws.coins(transform, words) * np.array(flip.axes))], 1)
+    return Rule(draw, lambda size, uniforms, fired: [Flip(draws.coins(transform, uniforms) * np.array(flip.axes))], 1)

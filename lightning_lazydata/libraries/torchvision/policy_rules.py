@@ -22,7 +22,7 @@ from lightning_lazydata.ops.simplify import PixelOp
 _BINS = 10
 
 
-class _Choice(NamedTuple):
+class _PolicyOp(NamedTuple):
     """One of the operations that a policy chooses from."""
 
     #: Gives its ops for an amount.
@@ -33,7 +33,7 @@ class _Choice(NamedTuple):
     is_signed: bool
 
 
-def _choices(transform: Any, form: Form, bins: int) -> Callable[[Size], dict[str, _Choice]]:
+def _policy_ops(transform: Any, form: Form, bins: int) -> Callable[[Size], dict[str, _PolicyOp]]:
     """Gives a policy's operations by their names, for an image's size."""
     require(not form.fields)
     paint, warp = Painter(transform, form), Warper(transform, form)
@@ -56,17 +56,17 @@ def _choices(transform: Any, form: Form, bins: int) -> Callable[[Size], dict[str
         return [] if name == "Identity" else [getattr(paint, name.lower())]
 
     @functools.lru_cache(64)
-    def choices(size: Size) -> dict[str, _Choice]:
+    def by_name(size: Size) -> dict[str, _PolicyOp]:
         if is_v2(transform):
             space = {name: (of(bins, *size), signed) for name, (of, signed) in transform._AUGMENTATION_SPACE.items()}  # noqa: SLF001
         else:
             space = transform._augmentation_space(bins, *[size] * ("Trivial" not in type(transform).__name__))  # noqa: SLF001
         return {
-            name: _Choice(functools.partial(ops, name, size), amounts.tolist() if np.ndim(amounts) else [], signed)
+            name: _PolicyOp(functools.partial(ops, name, size), amounts.tolist() if np.ndim(amounts) else [], signed)
             for name, (amounts, signed) in space.items()
         }
 
-    return choices
+    return by_name
 
 
 @rule(
@@ -80,7 +80,7 @@ def _choices(transform: Any, form: Form, bins: int) -> Callable[[Size], dict[str
 def _rand_augment(transform: Any, form: Form) -> Rule:
     """RandAugment, or TrivialAugmentWide, which takes one operation and draws its magnitude."""
     numbers, in_v2, bins = draws.Draws(), is_v2(transform), transform.num_magnitude_bins
-    choices = _choices(transform, form, bins)
+    choices = _policy_ops(transform, form, bins)
     count, magnitude = getattr(transform, "num_ops", 1), getattr(transform, "magnitude", None)
 
     def draw(size: Size) -> list[PixelOp]:
@@ -101,7 +101,7 @@ def _rand_augment(transform: Any, form: Form) -> Rule:
     {"policy": AutoAugmentPolicy.SVHN, "interpolation": Mode.BILINEAR},
 )
 def _auto_augment(transform: Any, form: Form) -> Rule:
-    numbers, in_v2, choices = draws.Draws(), is_v2(transform), _choices(transform, form, _BINS)
+    numbers, in_v2, choices = draws.Draws(), is_v2(transform), _policy_ops(transform, form, _BINS)
     policies = transform._policies if in_v2 else transform.policies  # noqa: SLF001
 
     def draw(size: Size) -> list[PixelOp]:

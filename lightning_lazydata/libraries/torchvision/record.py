@@ -16,7 +16,8 @@ from torchvision.transforms.v2 import functional as F
 from lightning_lazydata.fields.kinds import Motion
 from lightning_lazydata.fields.sample import Array, mask_dtype, with_channels
 from lightning_lazydata.kernels.resizing import Filter
-from lightning_lazydata.libraries.torchvision.traits import nested
+from lightning_lazydata.libraries.containers import nested
+from lightning_lazydata.libraries.torchvision.traits import fill_for
 from lightning_lazydata.ops.geometry import Aligned, Border, Filters, Flip, Resize, Size, window
 from lightning_lazydata.ops.replay import Replay
 
@@ -28,7 +29,7 @@ _BENDING = (F.perspective, F.elastic)
 BORDERS = {"edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101, "symmetric": cv2.BORDER_REFLECT}
 
 
-class Witness(tv_tensors.Mask):  # type: ignore[misc]
+class RecordingMask(tv_tensors.Mask):  # type: ignore[misc]
     """A blank mask that keeps a list of what is done to it. A transform that refuses masks refuses it too."""
 
     replays: list[Replay]
@@ -36,25 +37,24 @@ class Witness(tv_tensors.Mask):  # type: ignore[misc]
     mask_fill: Any
 
 
-def witness(size: Sequence[int], replays: list[Replay], fill: Any) -> Witness:
-    made: Witness = torch.zeros(tuple(size), dtype=torch.uint8).as_subclass(Witness)
+def recording_mask(size: Sequence[int], replays: list[Replay], fill: Any) -> RecordingMask:
+    made: RecordingMask = torch.zeros(tuple(size), dtype=torch.uint8).as_subclass(RecordingMask)
     made.replays, made.mask_fill = replays, fill
     return made
 
 
-def mask_fill(transforms: Sequence[Any]) -> Any:
-    """What the first of the transforms that pads would pad a mask with."""
-    fills = [t.fill if isinstance(t.fill, dict) else {"others": t.fill} for t in transforms if hasattr(t, "fill")]
-    return next((fill.get(tv_tensors.Mask, fill.get("others")) or 0 for fill in fills), 0)
+def centre_corner(size: Size, crop: Size) -> list[int]:
+    """Where CenterCrop starts. On a side that it has to pad, that is negative, and an odd pixel goes at the end."""
+    return [round((old - new) / 2) if old >= new else -((new - old) // 2) for old, new in zip(size, crop, strict=True)]
 
 
 def with_mask_fills(transform: Any) -> Any:
     """The transform, or if a CenterCrop in it has been given a fill for masks, a copy that pads them with that."""
-    if not any(isinstance(part, v2.CenterCrop) and mask_fill([part]) for part in nested(transform)):
+    if not any(isinstance(part, v2.CenterCrop) and fill_for(part, tv_tensors.Mask) for part in nested(transform)):
         return transform
     for part in nested(transform := copy.deepcopy(transform)):
         if isinstance(part, v2.CenterCrop):
-            part.transform = functools.partial(_centre_crop, part.transform, mask_fill([part]))
+            part.transform = functools.partial(_centre_crop, part.transform, fill_for(part, tv_tensors.Mask))
     return transform
 
 
@@ -66,7 +66,7 @@ def _centre_crop(crop: Callable[[Any, Any], Any], fill: Any, given: Any, params:
     return tv_tensors.Mask(made.masked_fill(crop(tv_tensors.Mask(torch.ones_like(given)), params) == 0, fill))
 
 
-def _record(functional: Any, blank: Witness, *args: Any, **kwargs: Any) -> Witness:
+def _record(functional: Any, blank: RecordingMask, *args: Any, **kwargs: Any) -> RecordingMask:
     bound = inspect.signature(functional).bind(blank, *args, **kwargs).arguments
     options = dict(list(bound.items())[1:]) | ({"fill": 0} if "fill" in bound else {})
     before = blank.shape[-2], blank.shape[-1]
@@ -79,7 +79,7 @@ def _record(functional: Any, blank: Witness, *args: Any, **kwargs: Any) -> Witne
     elif functional in _AFFINE:
         replay = replay._replace(linear=functools.partial(_linear, functional, options, before))
     blank.replays.append(replay)
-    return witness(after, blank.replays, blank.mask_fill)
+    return recording_mask(after, blank.replays, blank.mask_fill)
 
 
 def _linear(functional: Any, options: dict[str, Any], size: Size) -> Array:
@@ -93,11 +93,7 @@ def _geometry(functional: Any, options: dict[str, Any], before: Size, after: Siz
     top, left = options.get("top", 0), options.get("left", 0)
     height, width = (options.get("height", before[0]), options.get("width", before[1]))
     if functional is F.center_crop:
-        # Where it has to pad, the odd pixel goes after the image.
-        top, left = (
-            round((old - new) / 2) if old >= new else -((new - old) // 2)
-            for old, new in zip(before, after, strict=True)
-        )
+        top, left = centre_corner(before, after)
     if functional is F.pad:
         left, top = (-int(side) for side in np.resize(options["padding"], 2))
     if functional in (F.center_crop, F.pad):
@@ -134,4 +130,4 @@ def _replay(
 
 
 for _functional in (*_FLIPS, *_WINDOWS, *_AFFINE, *_BENDING):
-    F.register_kernel(_functional, Witness)(functools.partial(_record, _functional))
+    F.register_kernel(_functional, RecordingMask)(functools.partial(_record, _functional))

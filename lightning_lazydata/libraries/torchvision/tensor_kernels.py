@@ -13,10 +13,8 @@ from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import pillow
 from lightning_lazydata.kernels.available import TORCH, TORCH_FUSED, native
 from lightning_lazydata.kernels.operation import Operation
-from lightning_lazydata.kernels.tables import LEVELS, look_up
+from lightning_lazydata.kernels.tables import FLOAT_LEVELS, as_table, look_up
 
-_FLOAT_LEVELS = LEVELS.astype(np.float32)
-_FACTORS = [(0.0,), (0.7,), (1.3,)]
 # Up to here, float32 adds whole numbers exactly, in any order.
 _EXACT_SUM = 2**24
 # On fewer pixels, torch multiplies matrices by other code.
@@ -30,10 +28,6 @@ def _on_tensor(function: Callable[..., torch.Tensor]) -> Callable[..., Array]:
     return call
 
 
-def _as_table(values: Array) -> Array:
-    return np.minimum(np.maximum(values, 0), 255).astype(np.uint8)
-
-
 def _always_fuses() -> bool:
     """Whether torch's blend fuses its product and sum past a tensor's last whole vector. On Windows it does not."""
     almost_one, one = 1 + 2**-12, torch.ones(1, dtype=torch.float32, device="cpu")
@@ -41,7 +35,7 @@ def _always_fuses() -> bool:
 
 
 def _brightness(image: Array, out: Array, factor: float) -> Array:
-    return look_up(image, out, _as_table(_FLOAT_LEVELS * np.float32(factor)))
+    return look_up(image, out, as_table(FLOAT_LEVELS * np.float32(factor)))
 
 
 def _contrast(image: Array, out: Array, factor: float) -> Array:
@@ -51,35 +45,28 @@ def _contrast(image: Array, out: Array, factor: float) -> Array:
         native.saturate(image, grey := np.empty_like(image), 0.0, TORCH)
         mean = torch.from_numpy(grey[None, :, :, 0].astype(np.float32)).mean(dim=(-3, -2, -1)).item()
     # The second product and the sum round once, together.
-    fused = (_FLOAT_LEVELS * np.float32(factor)).astype(float) + mean * float(np.float32(1 - factor))
-    return look_up(image, out, _as_table(fused.astype(np.float32)))
+    fused = (FLOAT_LEVELS * np.float32(factor)).astype(float) + mean * float(np.float32(1 - factor))
+    return look_up(image, out, as_table(fused.astype(np.float32)))
 
 
 def _autocontrast(image: Array, out: Array) -> Array:
     tables = []
     for counts in pillow.histograms(image):
         low, high = counts.nonzero()[0][[0, -1]].astype(np.float32)
-        tables.append((_FLOAT_LEVELS - low) / ((high - low) * np.float32(1 / 255)) if high > low else _FLOAT_LEVELS)
-    return look_up(image, out, _as_table(np.array(tables)))
+        tables.append((FLOAT_LEVELS - low) / ((high - low) * np.float32(1 / 255)) if high > low else FLOAT_LEVELS)
+    return look_up(image, out, as_table(tables))
 
 
-brightness = Operation("torchvision's brightness", _on_tensor(F.adjust_brightness), _brightness, _FACTORS)
-contrast = Operation("torchvision's contrast", _on_tensor(F.adjust_contrast), _contrast, _FACTORS, needs=_always_fuses)
+def _enhancement(name: str, by_kernel: Callable[..., Any], needs: Callable[[], bool] = _always_fuses) -> Operation:
+    by_library = _on_tensor(getattr(F, f"adjust_{name}"))
+    return Operation(f"torchvision's {name}", by_library, by_kernel, pillow.TRIAL_FACTORS, needs=needs)
+
+
+brightness = _enhancement("brightness", _brightness, needs=lambda: True)
+contrast = _enhancement("contrast", _contrast)
+saturation = _enhancement("saturation", lambda image, out, factor: native.saturate(image, out, factor, TORCH))
+sharpness = _enhancement("sharpness", lambda image, out, factor: native.sharpen(image, out, factor, TORCH))
 autocontrast = Operation("torchvision's autocontrast", _on_tensor(F.autocontrast), _autocontrast, [()])
-saturation = Operation(
-    "torchvision's saturation",
-    _on_tensor(F.adjust_saturation),
-    lambda image, out, factor: native.saturate(image, out, factor, TORCH),
-    _FACTORS,
-    needs=_always_fuses,
-)
-sharpness = Operation(
-    "torchvision's sharpness",
-    _on_tensor(F.adjust_sharpness),
-    lambda image, out, factor: native.sharpen(image, out, factor, TORCH),
-    _FACTORS,
-    needs=_always_fuses,
-)
 #: Its argument is in turns.
 hue = Operation(
     "torchvision's hue",
@@ -98,7 +85,7 @@ def _sampled(image: torch.Tensor, matrix: Sequence[float], filter: int, fill: Se
 
 
 @functools.cache
-def _product() -> int:
+def _matmul_arithmetic() -> int:
     """Whose arithmetic torch's matrix product has here. Its library fuses each product and sum on some CPUs only."""
     # Only a fused step keeps the square's last bits.
     almost_one, rows = 1 + 2**-12, torch.ones(1, 1024, 3, dtype=torch.float32, device="cpu")
@@ -111,7 +98,7 @@ def _affine(image: Array, out: Array, matrix: Sequence[float], filter: int, fill
     if height * width < _FEWEST_PIXELS:
         raise NotImplementedError
     halves = np.array([width / 2] * 3 + [height / 2] * 3, np.float32)
-    native.affine(image, out, (np.array(matrix, np.float32) / halves).tolist(), filter, _product(), fill)
+    native.affine(image, out, (np.array(matrix, np.float32) / halves).tolist(), filter, _matmul_arithmetic(), fill)
 
 
 # The last two land on halves, where the order of the roundings shows.

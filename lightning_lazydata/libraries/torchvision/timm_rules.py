@@ -15,9 +15,9 @@ import numpy as np
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.kernels import pillow
 from lightning_lazydata.kernels.resizing import Filter
-from lightning_lazydata.kernels.tables import LEVELS
+from lightning_lazydata.kernels.tables import LEVELS, as_table
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
-from lightning_lazydata.libraries.torchvision.draws import gets_pil, pillow_filter, rgb_fill, stand_in
+from lightning_lazydata.libraries.torchvision.draws import blank_image, gets_pil, pillow_filter
 from lightning_lazydata.ops.geometry import Filters, Resize, Size, window
 from lightning_lazydata.ops.paint import Paint
 from lightning_lazydata.ops.replay import Replay
@@ -44,7 +44,7 @@ def _resized_crop(transform: Any, form: Form) -> Rule:
     filter = _filter_draw(transform.interpolation)
 
     def draw(size: Size) -> list[PixelOp]:
-        top, left, down, across = transform.get_params(stand_in(size), transform.scale, transform.ratio)
+        top, left, down, across = transform.get_params(blank_image(size), transform.scale, transform.ratio)
         resize = Resize(tuple(transform.size), Filters(Filter("pillow", filter())))
         return [*window(size, (top, left), (down, across)), resize]
 
@@ -57,22 +57,22 @@ def _to_tensor(transform: Any, form: Form) -> Rule:
     return Rule(lambda size: ())
 
 
-def _calling(kernel: Callable[..., Array]) -> Callable[..., Paint]:
+def _paint_with(kernel: Callable[..., Array]) -> Callable[..., Paint]:
     return lambda *amounts: Paint(kernel, amounts)
 
 
 # The op for some amounts, by the name of timm's function.
 _COLOURS: dict[str, Callable[..., Paint]] = {
-    "auto_contrast": _calling(pillow.autocontrast),
-    "equalize": _calling(pillow.equalize),
+    "auto_contrast": _paint_with(pillow.autocontrast),
+    "equalize": _paint_with(pillow.equalize),
     "invert": lambda: Paint.table(pillow.solarizing(0)),
     "solarize": lambda threshold: Paint.table(pillow.solarizing(threshold)),
-    "solarize_add": lambda added: Paint.table(np.minimum(LEVELS + added * (LEVELS < 128), 255).astype(np.uint8)),
+    "solarize_add": lambda added: Paint.table(as_table(LEVELS + added * (LEVELS < 128))),
     "posterize": lambda bits: Paint.table(pillow.posterizing(bits)),
-    "contrast": _calling(pillow.contrast),
-    "color": _calling(pillow.saturation),
-    "brightness": _calling(pillow.brightness),
-    "sharpness": _calling(pillow.sharpness),
+    "contrast": _paint_with(pillow.contrast),
+    "color": _paint_with(pillow.saturation),
+    "brightness": _paint_with(pillow.brightness),
+    "sharpness": _paint_with(pillow.sharpness),
 }
 # The matrix for an amount, and an image's height and width.
 _MATRICES: dict[str, Callable[[float, int, int], tuple[float, ...]]] = {
@@ -94,8 +94,9 @@ def _operation(op: Any, form: Form) -> Callable[[Size], list[PixelOp]]:
     require(gets_pil(form) and form.is_rgb and not form.fields)
     name = getattr(getattr(op, "aug_fn", None), "__name__", "")
     is_stock = name in (*_COLOURS, *_MATRICES, "rotate") and op.aug_fn.__module__ == type(op).__module__
-    require(is_stock and type(op).__module__.startswith("timm.") and np.shape(op.kwargs["fillcolor"]) == (3,))
-    filter, fill = _filter_draw(op.kwargs["resample"], nearest_too=True), rgb_fill(op.kwargs["fillcolor"])
+    require(is_stock and type(op).__module__.startswith("timm."))
+    require(np.shape(colour := op.kwargs["fillcolor"]) == (3,) and all(0 <= level <= 255 for level in colour))
+    filter, fill = _filter_draw(op.kwargs["resample"], nearest_too=True), tuple(map(int, colour))
 
     def draw(size: Size) -> list[PixelOp]:
         if op.prob < 1 and random.random() > op.prob:

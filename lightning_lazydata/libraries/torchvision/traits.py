@@ -1,6 +1,5 @@
 """Inspects torchvision's transforms, and others that take the image alone."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torchvision import tv_tensors
 
 from lightning_lazydata.errors import ConfigError
+from lightning_lazydata.libraries.containers import children, nested
 from lightning_lazydata.libraries.rules import RULES
 from lightning_lazydata.libraries.step import Step, Takes, Traits
 
@@ -63,31 +63,9 @@ def is_processor(value: Any) -> bool:
     return is_one and _called_class(value).__module__.startswith("transformers")
 
 
-def is_class_name(name: str) -> bool:
-    from torchvision.transforms import v2
-
-    return isinstance(getattr(v2, name, None), type)
-
-
-def nested(transform: Any) -> Iterator[Any]:
-    """The transform and all those inside it."""
-    yield transform
-    inside = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
-    for inner in inside if isinstance(inside, list | tuple | torch.nn.ModuleList | torch.nn.Sequential) else ():
-        yield from nested(inner)
-
-
 def unpack(transform: Any) -> list[Any] | None:
-    """The transforms of a Compose."""
-    if type(transform) is torch.nn.Sequential:
-        return list(transform)
-    return list(transform.transforms) if stock_name(transform) == "Compose" else None
-
-
-def in_turn(first: Any, second: Any) -> Any:
-    from torchvision.transforms import Compose
-
-    return Compose([first, second])
+    """The transforms of a Compose or an `nn.Sequential`. None for anything else."""
+    return children(transform) if type(transform) is torch.nn.Sequential or stock_name(transform) == "Compose" else None
 
 
 def is_users(transform: Any) -> bool:
@@ -95,6 +73,7 @@ def is_users(transform: Any) -> bool:
 
 
 def may_return_anything(transform: Any) -> bool:
+    """Whether its result may be something other than one image of the type that it was given."""
     return any(
         (is_users(inner) and timm_name(inner) not in _TIMM_KEEPS_FORM) or stock_name(inner) in ("FiveCrop", "TenCrop")
         for inner in nested(transform)
@@ -125,27 +104,32 @@ def conversion(transform: Any) -> Takes | None:
     return "pil" if name == "ToPILImage" else None
 
 
-def does_nothing_here(transform: Any) -> bool:
-    """Whether a transform is redundant: batches are plain tensors, boxes are xyxy, and lost keypoints are marked."""
+def is_redundant(transform: Any) -> bool:
+    """Whether it would do nothing here: batches are plain tensors, boxes are xyxy, and lost keypoints are marked."""
     return stock_name(transform) in ("ToPureTensor", "SanitizeKeyPoints", "ConvertBoundingBoxFormat")
 
 
-def form(transform: Any, offered: Takes) -> Takes:
+def input_type(transform: Any, offered: Takes) -> Takes:
     """The image type to call the transform with, given the type that a Compose would have passed it."""
     names = {stock_name(inner) for inner in nested(transform)}
     if names & {"ToTensor", "ToImage", "PILToTensor"}:
         return offered
     # A fill that is given for tv_tensors.Image would not apply to a PIL image.
-    for_tensors = any(issubclass(kind, torch.Tensor) and kind.__name__ == "Image" for kind in _filled_types(transform))
+    for_tensors = any(tv_tensors.Image in fills(inner) for inner in nested(transform))
     if names & _NEEDS_FLOATS or (offered == "pil" and timm_name(transform) == "RandomErasing"):
         return "float"
     return "tensor" if offered == "pil" and (for_tensors or names & _NEEDS_TENSOR) else offered
 
 
-def fills(transform: Any) -> Iterator[tuple[Any, Any]]:
-    for inner in nested(transform):
-        fill = getattr(inner, "fill", None)
-        yield from fill.items() if isinstance(fill, dict) else [("others", fill)]
+def fills(transform: Any) -> dict[Any, Any]:
+    """A transform's `fill` in v2's form: by type of input, with the key "others" for any type that is not named."""
+    given = getattr(transform, "fill", {})
+    return given if isinstance(given, dict) else {"others": given}
+
+
+def fill_for(transform: Any, kind: type) -> Any:
+    """What a transform pads this type of input with."""
+    return fills(transform).get(kind, fills(transform).get("others")) or 0
 
 
 def leaves_annotations(transform: Any) -> bool:
@@ -191,9 +175,9 @@ def _rule_name(transform: Any) -> str | None:
 
 
 def pad_masks_with(transform: Any, ignore_index: int) -> None:
-    """A fill that is not given for `Mask` by name is the image's, which the library would write into masks too."""
+    """Gives masks a fill of their own, unless the user has. Otherwise the library pads them with the image's."""
     for part in filter(_pads, nested(transform)):
-        # CenterCrop takes no fill. Its call and its rule read this one.
+        # CenterCrop has no fill. It gets one here, which our call and our rule read.
         given = getattr(part, "_fill", {"others": 0})
         if tv_tensors.Mask not in given and given.get("others") != ignore_index:
             part.fill = part._fill = {**given, tv_tensors.Mask: ignore_index}  # noqa: SLF001
@@ -208,7 +192,3 @@ def _pads(part: Any) -> bool:
 
 def _is_weights_preset(transform: Any) -> bool:
     return type(transform).__module__ == "torchvision.transforms._presets" and hasattr(transform, "mean")
-
-
-def _filled_types(transform: Any) -> list[type]:
-    return [kind for kind, _ in fills(transform) if isinstance(kind, type)]

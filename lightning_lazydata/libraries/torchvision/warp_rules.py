@@ -13,7 +13,7 @@ from lightning_lazydata.fields.sample import Array, with_channels
 from lightning_lazydata.kernels import pillow
 from lightning_lazydata.libraries.rules import Form, Rule, require, rule
 from lightning_lazydata.libraries.torchvision import draws, tensor_kernels
-from lightning_lazydata.libraries.torchvision.geometry_rules import check_fields, fills_of
+from lightning_lazydata.libraries.torchvision.geometry_rules import check_fields, checked_fills
 from lightning_lazydata.libraries.torchvision.traits import is_v2
 from lightning_lazydata.ops.geometry import Border, Size
 from lightning_lazydata.ops.replay import Replay
@@ -31,7 +31,7 @@ class Warper:
         self._by_pillow = draws.kernels_for(transform, form) is pillow
         self._filter = draws.pillow_filter(transform.interpolation, nearest_too=True)
         require(self._by_pillow or self._filter == pillow.NEAREST)
-        fill, mask_fill = fills_of(transform, form)
+        fill, mask_fill = checked_fills(transform, form)
         self._fill, self._border = tuple(np.resize(fill, 3).astype(int).tolist()), Border(mask=mask_fill)
         self._inverse = (v2 if is_v2(transform) else v1)._get_inverse_affine_matrix  # noqa: SLF001
 

@@ -23,7 +23,7 @@ _FEW_TRIES, _MANY_TRIES, _TIME_LIMIT_S, _SHORT_TIME_LIMIT_S = 3, 300, 2.0, 0.25
 _SEED = 0x9E3779B97F4A7C15
 
 
-def _refuse(where: str, reason: str, fix: str) -> RandomStepError:
+def _random_step_error(where: str, reason: str, fix: str) -> RandomStepError:
     return RandomStepError(
         f"{where} is random ({reason}), so the cache would keep one outcome for ever. "
         f"Move it to data.pipeline.train, or {fix}. If it is too slow for every epoch, data.pipeline.offline caches "
@@ -36,9 +36,9 @@ def check_declared(steps: Sequence[Step]) -> None:
     for step in steps:
         where = f"{_WHERE}.{step.name}"
         if isinstance(step.transform, Views):
-            raise _refuse(where, "it draws several views", "remove it")
+            raise _random_step_error(where, "it draws several views", "remove it")
         if chance := traits_of(step).chance:
-            raise _refuse(where + chance[0], f"p={chance[1]:g}", "set p=1")
+            raise _random_step_error(where + chance[0], f"p={chance[1]:g}", "set p=1")
 
 
 def check_by_running(steps: Sequence[Step], sample: Sample, schema: Schema) -> Sample:
@@ -101,7 +101,7 @@ def _compare_runs(stage: Stage, sample: Sample, time_limit: float) -> None:
             return
         if not same(first, stage(sample, (attempt + 2) * _SEED % 2**64), 1e-5) or drawn_numbers(step) != numbers:
             fix = "take the chance out of it" if traits_of(step).is_opaque else "give each range one value"
-            raise _refuse(f"{_WHERE}.{step.name}", "two runs on one sample differ", fix)
+            raise _random_step_error(f"{_WHERE}.{step.name}", "two runs on one sample differ", fix)
 
 
 def _has_drawn(stage: Stage) -> bool:

@@ -6,7 +6,7 @@ that differs is left to its library.
 
 import functools
 import random
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,15 +28,13 @@ _CHANGED_INTERFACE = (AttributeError, LookupError, TypeError, ValueError)
 
 def checked_rule(step: Step, traits: Traits) -> MakeRule | None:
     """The function that makes the step's rule, if its class has one that agrees with the library."""
-    kind: type = type(step.transform)
-    name = traits.rule_name
-    if name is None or name not in RULES or not _agrees(name, kind, step.takes, available.why_absent()):
-        return None
-    return RULES[name].make
+    make, kind = rule_of(step, traits), cast(type, type(step.transform))
+    return make if make and _agrees(traits.rule_name, kind, step.takes, available.why_absent()) else None
 
 
 @functools.cache
 def _agrees(name: str, kind: type, takes: Takes, without_kernels: str | None) -> bool:
+    """`without_kernels` is only a key of the cache, since rules run other code then."""
     with globals_kept():
         try:
             if _same_both_ways(Step(name, RULES[name].example(kind), takes)):

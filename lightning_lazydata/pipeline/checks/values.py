@@ -19,12 +19,12 @@ from lightning_lazydata.fields.sample import Array, Sample
 from lightning_lazydata.libraries.interface import clipping_part, traits_of
 from lightning_lazydata.libraries.on_batches import is_transform
 from lightning_lazydata.libraries.step import Step, Traits
-from lightning_lazydata.pipeline.normalize import UNIT, WHERE, Normalization, may_normalize
+from lightning_lazydata.pipeline.normalize import UNIT, WHERE, Normalization
 from lightning_lazydata.pipeline.pipeline import Pipeline
 from lightning_lazydata.pipeline.running.draft import Draft
 from lightning_lazydata.pipeline.running.node import Node
 from lightning_lazydata.pipeline.running.stage import Stage
-from lightning_lazydata.pipeline.views import Views, every_step, is_function
+from lightning_lazydata.pipeline.views import every_step, is_function
 
 #: How many samples are run.
 JUDGED_SAMPLES = 8
@@ -100,11 +100,15 @@ def _may_be_wrong(steps: Sequence[Step], sample: Sample, schema: Schema) -> bool
 
 
 def _rescales(steps: Sequence[Step]) -> bool:
-    return any(traits_of(step).may_rescale for step in every_step(steps) if not isinstance(step.transform, Views))
+    return any(traits_of(step).may_rescale for step in every_step(steps))
+
+
+def _may_normalize(steps: Sequence[Step]) -> bool:
+    return any(traits_of(step).may_normalize for step in every_step(steps))
 
 
 def _undeclared(sample: Sample, schema: Schema) -> dict[str, Array]:
-    """The fields that are maps only because a source takes its targets for that."""
+    """The fields that count as maps only by the source's default. They may really be depth or flow."""
     names = (name for name in schema.assumed if schema.named.get(name) == MAP)
     return {name: sample[name] for name in names if isinstance(sample.get(name), np.ndarray)}
 
@@ -136,12 +140,12 @@ def _clipping_findings(step: Step, stage: str, image: Any) -> Iterator[Finding]:
         yield Finding(where, f"{message} Scale the image to 0-1 in a step before it, and normalize last.")
 
 
-def _run(nodes: Sequence[Node], stage: Stage, sample: Sample, findings: list[Finding]) -> Sample:
+def _run_steps(nodes: Sequence[Node], stage: Stage, sample: Sample, findings: list[Finding]) -> Sample:
     """Runs steps one by one, and adds what is wrong with the input of each. Of several views, the first goes on."""
     for node in nodes:
         if node.views:
             views = {id(view): view for view in node.views}.values()
-            sample = [_run(view, stage, sample, findings) for view in views][0]  # noqa: RUF015
+            sample = [_run_steps(view, stage, sample, findings) for view in views][0]  # noqa: RUF015
             continue
         findings += _clipping_findings(node.step, stage.name, sample.get("image"))
         findings += _target_findings(node.traits, f"data.pipeline.{stage.name}.{node.step.name}", sample, stage.schema)
@@ -151,11 +155,11 @@ def _run(nodes: Sequence[Node], stage: Stage, sample: Sample, findings: list[Fin
     return sample
 
 
-def _through(stage: Stage, nodes: Sequence[Node], sample: Sample, findings: list[Finding]) -> Sample | None:
+def _try_steps(stage: Stage, nodes: Sequence[Node], sample: Sample, findings: list[Finding]) -> Sample | None:
     """The sample after some of a stage's steps. None if a step fails, which the stage reports when it runs for real."""
     with stage.isolated(), contextlib.suppress(Exception):
         stage.seed(0)
-        return _run(nodes, stage, Draft(sample, stage.schema).result(), findings)
+        return _run_steps(nodes, stage, Draft(sample, stage.schema).result(), findings)
     return None
 
 
@@ -169,7 +173,7 @@ def cached_findings(stage: Stage, sample: Sample) -> list[Finding]:
         if not is_function(node.step) and (stage.schema.assumed or not node.traits.moves or len(node.traits.parts) > 1)
     ]
     if suspects and _may_be_wrong(stage.steps[: suspects[-1]], sample, stage.schema):
-        _through(stage, stage.nodes[: suspects[-1] + 1], sample, findings)
+        _try_steps(stage, stage.nodes[: suspects[-1] + 1], sample, findings)
     return findings
 
 
@@ -194,7 +198,7 @@ def _live_findings(pipeline: Pipeline, stages: Sequence[Stage], sample: Sample) 
     findings: list[Finding] = []
     made = {}
     for stage in stages:
-        if result := _through(stage, stage.nodes, sample, findings):
+        if result := _try_steps(stage, stage.nodes, sample, findings):
             # A fill is no part of the data's range.
             made[stage.name] = (result if _rescales(stage.steps) else sample).get("image")
     ranges = {name: _Range.of(image) for name, image in made.items()}
@@ -237,7 +241,7 @@ def _normalize_findings(pipeline: Pipeline, stage: str, values: _Range) -> Itera
 def _one_stage_findings(steps: Mapping[str, Sequence[Step]], ranges: dict[str, _Range]) -> Iterator[Finding]:
     for (name, own), (other, others) in zip(ranges.items(), reversed(ranges.items()), strict=True):
         is_plain = others.low >= _UNIT_MEANS[0] or others.high > _UNSCALED
-        if own.is_normalized and may_normalize(steps[name]) and is_plain:
+        if own.is_normalized and is_plain and _may_normalize(steps[name]):
             yield Finding(
                 "one stage",
                 f"data.pipeline.{name} normalizes images ({own}) and data.pipeline.{other} does not, so a model would "

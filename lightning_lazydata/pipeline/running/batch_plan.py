@@ -96,8 +96,8 @@ class BatchPlanner:
             views = [_after(view, [step], uniforms) for view in views]
         return views
 
-    def plan_apart(self, sizes: Sequence[Array], seeds: Sequence[int]) -> list[ViewPlan]:
-        """A plan for each of a sample's images that are not aligned. Each step draws for one after the other."""
+    def plan_unaligned(self, sizes: Sequence[Array], seeds: Sequence[int]) -> list[ViewPlan]:
+        """A plan for each image of a sample, where they do not share draws. Each step draws for them in turn."""
         uniforms = _uniforms(seeds, self._most_draws * len(sizes), self._from_torch)
         plans = [ViewPlan(Warps.whole(size), []) for size in sizes]
         for step in self._shared:
@@ -118,6 +118,7 @@ def _uniforms(seeds: Sequence[int], count: int, from_torch: bool) -> Uniforms:
 
 
 def _after(plan: ViewPlan, steps: list[_BatchStep], uniforms: Uniforms) -> ViewPlan:
+    """The plan after more steps. A sample on which a step does not fire keeps its warp."""
     for node, rule, _ in steps:
         assert rule.draw_many and node.end
         p, warps = node.traits.p, plan.warps

@@ -1,10 +1,9 @@
-"""Has the fields that no library moves follow a library's call: maps, extra masks and the masks of boxes.
+"""Moves maps, extra masks and instance masks as a library's call has moved the image.
 
 Libraries move an image, its mask, boxes and keypoints. Their call is recorded as `Replay` ops, which the other fields
 then take, in the same way for every library.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from lightning_lazydata.fields.kinds import INSTANCES, Motion, Schema
 from lightning_lazydata.fields.sample import Array, Sample, mirror_keypoints
 from lightning_lazydata.libraries.step import Call, Traits
 from lightning_lazydata.ops.apply import Op, move_field
+from lightning_lazydata.ops.geometry import Size
 from lightning_lazydata.ops.replay import Replay
 
 
@@ -27,7 +27,7 @@ def call_with_followers(
         return call(sample, None, forced)
     size, mosaic = sample["image"].shape[:2], traits.mosaic_field
     partners = list(sample.get(mosaic, ())) if mosaic else []
-    _check(traits, sample, motions, partners)
+    _check_followers(traits, sample, motions, partners)
     given = dict(sample)
     if has_instances:
         # Masks are replaced by their numbers until it is known which boxes survive.
@@ -44,9 +44,10 @@ def call_with_followers(
     if mosaic and partners:
         moved[mosaic] = sample[mosaic]
     for name, motion in motions.items():
-        moved[name] = move_field(_beside(replays, [one[name] for one in partners]), size, name, sample[name], motion)
+        moved[name] = _replayed(replays, size, name, [one[name] for one in (sample, *partners)], motion)
     if has_instances:
-        moved["masks"] = _instances(replays, [sample, *partners], [owners[number] for number in moved["masks"]], moved)
+        kept = [owners[number] for number in moved["masks"]]
+        moved["masks"] = _instance_masks(replays, [sample, *partners], kept, moved)
     if swaps and partners and any(replay.mirrors for replay in replays[:-1]):
         raise ValueError("it flips some parts of a mosaic only, so keypoints cannot swap; make the flip its own step")
     if swaps and sum(replay.mirrors for replay in replays) % 2:
@@ -54,7 +55,7 @@ def call_with_followers(
     return moved
 
 
-def _check(traits: Traits, sample: Sample, motions: dict[str, Motion], partners: list[Sample]) -> None:
+def _check_followers(traits: Traits, sample: Sample, motions: dict[str, Motion], partners: list[Sample]) -> None:
     size = sample["image"].shape[:2]
     if traits.warping and (scaled := [name for name in motions if sample[name].shape[:2] != size]):
         raise ValueError(
@@ -68,11 +69,12 @@ def _check(traits: Traits, sample: Sample, motions: dict[str, Motion], partners:
         raise ValueError(f"its partners' {unlike[0]!r} has another dtype; convert it in fixed, or after this step")
 
 
-def _beside(replays: list[Replay], partners: Sequence[Array]) -> list[Replay]:
-    return [replay._replace(partners=partners) for replay in replays]
+def _replayed(replays: list[Replay], size: Size, name: str, arrays: list[Array], motion: Motion) -> Array:
+    """A field after the recorded calls. `arrays` has the sample's own, and then that of each partner in a mosaic."""
+    return move_field([replay._replace(partners=arrays[1:]) for replay in replays], size, name, arrays[0], motion)
 
 
-def _instances(replays: list[Replay], group: list[Sample], kept: list[tuple[int, int]], moved: Sample) -> Array:
+def _instance_masks(replays: list[Replay], group: list[Sample], kept: list[tuple[int, int]], moved: Sample) -> Array:
     """The mask of each box that is left. `kept` says which sample of the group each came from, and from which row."""
     if not replays:
         return np.asarray(group[0]["masks"][[row for _, row in kept]], np.uint8)
@@ -81,7 +83,7 @@ def _instances(replays: list[Replay], group: list[Sample], kept: list[tuple[int,
     masks = np.zeros((len(kept), *moved["image"].shape[:2]), np.uint8)
     for out, box, (owner, row) in zip(masks, moved["boxes"], kept, strict=True):
         planes = [*blanks[:owner], np.asarray(group[owner]["masks"][row], np.uint8), *blanks[owner + 1 :]]
-        plane = move_field(_beside(replays, planes[1:]), blanks[0].shape, "masks", planes[0][None], INSTANCES.motion)[0]
+        plane = _replayed(replays, blanks[0].shape, "masks", [planes[0][None], *planes[1:]], INSTANCES.motion)[0]
         part: Any = np.s_[:, :]
         if kept.count((owner, row)) > 1:
             # A reflecting border repeats objects. Each copy of a box takes only the pixels that it holds.

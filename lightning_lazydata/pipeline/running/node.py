@@ -10,6 +10,7 @@ import numpy as np
 from lightning_lazydata.fields.frames import is_stack
 from lightning_lazydata.fields.kinds import Schema, check_axes
 from lightning_lazydata.fields.sample import Sample
+from lightning_lazydata.libraries.containers import children
 from lightning_lazydata.libraries.interface import call_of, traits_of
 from lightning_lazydata.libraries.rules import Choice, Form, MakeRule, Rule, Unsupported, rule_of
 from lightning_lazydata.libraries.step import Call, Step, Traits, refuse_sliver
@@ -20,9 +21,8 @@ from lightning_lazydata.ops.planes import on_each_plane
 from lightning_lazydata.ops.simplify import PixelOp
 from lightning_lazydata.pipeline.checks.alignment import channels_last
 from lightning_lazydata.pipeline.running.draft import Draft
-from lightning_lazydata.pipeline.running.extra_images import on_each_image
+from lightning_lazydata.pipeline.running.each_image import Repeater
 from lightning_lazydata.pipeline.running.followers import call_with_followers
-from lightning_lazydata.pipeline.running.planes import call_on_planes
 from lightning_lazydata.pipeline.views import Views
 from lightning_lazydata.seeds import GLOBALS, StageRng
 
@@ -34,7 +34,7 @@ class Context(NamedTuple):
     rng: StageRng
     #: The generators that users' code holds.
     held: Sequence[Any]
-    #: Gives the function that makes a step's rule, if it has one. Without this, every step is called in its library.
+    #: Looks up a step's rule. If it is None, every step is called in its library.
     find_rule: Callable[[Step, Traits], MakeRule | None] | None
 
 
@@ -43,7 +43,7 @@ class Node:
 
     def __init__(self, step: Step, context: Context) -> None:
         self.step, self.traits, self._context = step, traits_of(step), context
-        #: What closes its ops, if it handles boxes and keypoints.
+        #: The op that follows its others, at which boxes are clipped. None if it leaves boxes and keypoints alone.
         self.end = None if self.traits.leaves_annotations else StepEnd(step.takes == "keywords", step.box_limits)
         #: For a `Views`, the nodes of each view.
         self.views: list[list[Node]] = []
@@ -57,12 +57,11 @@ class Node:
         self._make_rule = find_rule and find_rule(step, self.traits)
         self._fires = find_rule and self.traits.fires
         self._rules: dict[Form, Rule | Choice | Unsupported] = {}
-        inside = getattr(step.transform, "transforms", ()) if self._make_rule and len(self.traits.parts) > 1 else ()
+        is_container = len(self.traits.parts) > 1
         #: For a container that has a rule, the nodes of its transforms.
         self.children = [
             Node(dataclasses.replace(step, name=type(inner).__name__, transform=inner), context)
-            for inner in inside
-            if any(inner is part for part in self.traits.parts)
+            for inner in (children(step.transform) if is_container and self._make_rule else ())
         ]
 
     def rule_for(self, form: Form) -> Rule | Choice | Unsupported:
@@ -86,7 +85,7 @@ class Node:
         if self.traits.shorter_side:
             refuse_sliver(draft.size[-2], draft.size[-1], self.traits.shorter_side)
         rule = self.rule_for(form)
-        # A step that a scaled map cannot follow is refused by its call, whether it fires or not.
+        # A warp beside a larger map goes on to its call, which refuses it, even if it would not fire this time.
         if self._fires and not (self.traits.warping and "scaled" in form.fields):
             if not self._fires(forced):
                 return draft.add(self.step.name, (), self.end)
@@ -125,9 +124,9 @@ class Node:
         elif self.views:
             made = self._make_views(sample)
         elif self.step.takes != "sample" and schema.axes == 3 and is_stack(sample):
-            made = call_on_planes(alone, self.traits, sample, schema, self._generators, draft.log)
+            made = Repeater(alone, self.traits, schema, self._generators).on_planes(sample, draft.log)
         elif self.step.takes != "sample" and any(name in sample for name in schema.images):
-            made = on_each_image(alone, self.traits, sample, schema, self._generators, draft.log)
+            made = Repeater(alone, self.traits, schema, self._generators).on_images(sample, draft.log)
         else:
             made = self._in_library(sample, forced, draft.log)
         draft.restart(made)

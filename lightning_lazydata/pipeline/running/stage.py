@@ -14,7 +14,7 @@ from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.fields.sample import LazyImage, Sample
 from lightning_lazydata.fingerprint.generators import held_generators
 from lightning_lazydata.kernels import available
-from lightning_lazydata.libraries.interface import generators_replaced, pad_masks_with, traits_of, use_generators
+from lightning_lazydata.libraries.interface import deepcopy_memo, pad_masks_with, traits_of, use_generators
 from lightning_lazydata.libraries.rules import Form, Unsupported
 from lightning_lazydata.libraries.step import Step
 from lightning_lazydata.ops.annotations import fit_boxes_to_masks
@@ -24,7 +24,7 @@ from lightning_lazydata.pipeline.running.batch_plan import BatchPlanner
 from lightning_lazydata.pipeline.running.draft import Draft
 from lightning_lazydata.pipeline.running.node import Context, Node
 from lightning_lazydata.pipeline.tokenize import Tokenize
-from lightning_lazydata.pipeline.views import Views, every_step, is_function
+from lightning_lazydata.pipeline.views import every_step, is_function
 from lightning_lazydata.seeds import GLOBALS, StageRng, globals_kept, seed_globals
 
 
@@ -36,9 +36,9 @@ class Stage:
 
     def __init__(self, steps: Sequence[Step], name: str, schema: Schema | None = None, fast: bool = True) -> None:
         self.rng = StageRng()
-        self.steps = copy.deepcopy(tuple(steps), generators_replaced(every_step(steps), self.rng))
+        self.steps = copy.deepcopy(tuple(steps), deepcopy_memo(every_step(steps), self.rng))
         self.name, self._fast, self.schema = name, fast, dataclasses.replace(schema or Schema())
-        inner = [(step, traits_of(step)) for step in every_step(self.steps) if not isinstance(step.transform, Views)]
+        inner = [(step, traits_of(step)) for step in every_step(self.steps)]
         for step, _ in inner:
             use_generators(step, self.rng)
             pad_masks_with(step, self.schema.ignore_index)
@@ -62,7 +62,7 @@ class Stage:
         self.resize_plan = self.nodes[0].traits.resize_plan if self.nodes else None
         #: Whether a step may cut or warp objects, after which their boxes follow their masks.
         self.cuts = any(node.traits.cuts for node in self.nodes)
-        # For each function, the step that moves the image next, and for which it may have added a field.
+        # For each function, the next step that moves the image. A field that the function adds has to follow that.
         self._next_mover = {
             step.name: first_mover(self.steps[at + 1 :], name, self.schema)
             for at, step in enumerate(self.steps)
@@ -124,7 +124,7 @@ class Stage:
             raise self._failure(step, draft, error) from error
 
     def _run(self, node: Node, draft: Draft) -> None:
-        """Runs a step, and keeps or checks what it may break: that the fields line up."""
+        """Runs a step. After the user's code it checks that fields line up, and after a cut it fits boxes to masks."""
         traits, fits_boxes = node.traits, node.traits.cuts and "masks" in draft.sample and "boxes" in draft.sample
         may_misalign = traits.is_opaque and (
             node.step.name in self._next_mover or not self.schema.spatial.isdisjoint(draft.sample)

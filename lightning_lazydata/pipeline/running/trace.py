@@ -19,8 +19,6 @@ from lightning_lazydata.pipeline.running.node import Node, ways
 from lightning_lazydata.pipeline.running.stage import Stage
 from lightning_lazydata.seeds import Snapshot
 
-_WITH_MASK = RGB._replace(fields=frozenset({"mask"}))
-
 
 def cannot_undo(stage: str, step: str, why: str) -> StepError:
     return StepError(
@@ -37,7 +35,7 @@ class GeometryTracer:
         # Earlier steps that move nothing still run, since they draw from the same generators.
         self._stage = stage.with_steps(stage.steps[: max(moving, default=-1) + 1])
         draws_for_each_image = bool(self._stage.steps and stage.schema.images and not stage.schema.aligned)
-        form = _WITH_MASK._replace(axes=stage.schema.axes)
+        form = RGB._replace(fields=frozenset({"mask"}), axes=stage.schema.axes)
         #: Whether the steps may look at more than the image's size.
         self.needs_sample = draws_for_each_image or not all(
             node.traits.moves and all(by_rule for _, by_rule in ways([node], form)) for node in self._stage.nodes
@@ -62,7 +60,7 @@ class GeometryTracer:
 
         if node.views:
             raise refusal("it makes several views")
-        marked = self._with_a_mark(node, draft) if traits.is_opaque else None
+        marked = self._run_with_marked_pixel(node, draft) if traits.is_opaque else None
         # A function says what it did to a volume by changing its affine.
         affine = draft.result().get("affine") if node.step.takes == "sample" and len(before or ()) == 3 else None
         draft.log = log = list[Op]()
@@ -93,7 +91,7 @@ class GeometryTracer:
             raise refusal("it moves pixels and does not tell where")
         return ops
 
-    def _with_a_mark(self, node: Node, draft: Draft) -> tuple[tuple[int, ...], object]:
+    def _run_with_marked_pixel(self, node: Node, draft: Draft) -> tuple[tuple[int, ...], object]:
         """Runs a step on a copy of the image in which one pixel stands out. Returns that pixel and the result."""
         sample, start = draft.result(), Snapshot(self._stage.generators)
         image = sample["image"].copy()
