@@ -124,10 +124,13 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
     ) -> None:
         given = {name: config.plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
         overrides.check_running_app()
+        overrides.check_pipeline_node(pipeline, split)
         super().__init__()
         checkpoint.check_restored(given)
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}
         settings = arguments.parse_settings(given)
+        # It may be a set or an array, which a checkpoint cannot hold.
+        given["exclude"] = list(settings.exclude) or None
         checkpoint.save_arguments(self, given)
         self._saved = copy.deepcopy(dict(self.hparams))
         self._logged = logged.LoggedSettings(given)

@@ -4,6 +4,7 @@ defaults:
   - storage: memmap
   - pipeline: auto
   - _self_
+  - optional /lazydata_flags@_here_: flagged
 
 _target_: lightning_lazydata.LazyDataModule
 _recursive_: false

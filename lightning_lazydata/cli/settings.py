@@ -17,7 +17,7 @@ from yaml import YAMLError
 
 from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, MissingFileError, suggest
-from lightning_lazydata.overrides import check_choices
+from lightning_lazydata.overrides import check_choices, check_pipeline_node
 
 if TYPE_CHECKING:
     from lightning_lazydata.datamodule import LazyDataModule
@@ -75,6 +75,7 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
         if paths:
             _set_root(composed, paths[0])
         check_choices(data := _resolved(composed), overrides)
+        check_pipeline_node(composed.data.get("pipeline"), composed.data.get("split"))
         return data
     except OverrideParseException as error:
         key, _, value = error.override.partition("=")

@@ -71,6 +71,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         self.chosen: int | None = None
         self._ever_chosen = False
         self.last_pass: tuple[BatchSampler, Position] | None = None
+        self._shown: tuple[BatchSampler, Position] | None = None
 
     def choose(self, epoch: int) -> None:
         """Chooses the epoch of the next training pass. Inside `trainer.fit`, the Trainer's progress decides."""
@@ -86,7 +87,16 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         return self.config.epochs.steps_left(self.config.sampling)
 
     def batches(self) -> Iterator[list[int]]:
-        """The batches of the latest pass, as lists of positions in the loader's dataset."""
+        """The batches of the latest pass, as lists of positions in the loader's dataset.
+
+        Training shows each pass once, since another loader that drew from here would have one order in every epoch.
+        """
+        if self.config.sampling.trains and self.last_pass is self._shown:
+            refuse_rebuilt()
+        self._shown = self.last_pass
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[int]]:
         batch_sampler, position = self.last_pass or (self.config.epochs.batch_sampler(self.config.sampling), Position())
         return (batch_sampler.samples(step)[0].tolist() for step in batch_sampler.epoch_steps.positions(position))
 
@@ -94,7 +104,7 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         return (place for batch in self.batches() for place in batch)
 
     def __len__(self) -> int:
-        return sum(map(len, self.batches()))
+        return sum(map(len, self._batches()))
 
 
 class _BatchSamplerView:

@@ -4,6 +4,7 @@ Both are plain values only, so that checkpoints load with `weights_only=True`.
 """
 
 import os
+import traceback
 from typing import Any, Self, cast
 
 import numpy as np
@@ -179,11 +180,10 @@ def storable(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_arguments(module: LightningDataModule, arguments: dict[str, Any]) -> None:
-    """Saves the arguments as the module's hyperparameters.
-
-    Called from `__init__` itself, Lightning would compare them with a subclass's, which fails for a DataFrame.
-    """
-    module.save_hyperparameters(storable(arguments))
+    """Saves the arguments as the module's hyperparameters."""
+    # Lightning compares them with each argument of an `__init__` above `frame`, which fails for an array.
+    *_, (outermost, _) = traceback.walk_stack(None)
+    module.save_hyperparameters(storable(arguments), frame=outermost)
 
 
 def check_restored(arguments: dict[str, Any]) -> None:

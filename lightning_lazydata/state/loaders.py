@@ -16,6 +16,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.files.atomic import hash_of
 from lightning_lazydata.loading.loader import Loader, LoaderConfig
+from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.stream import arguments
 from lightning_lazydata.loading.stream.loader import StreamDataset, StreamLoader
 from lightning_lazydata.loading.stream.reader import StreamConfig
@@ -170,7 +171,8 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
     if split == stage == "train" and keys is None:
         index = dataset.collator.samples.index
         samplers = TrainingSamplers(index, dataset.rows, settings.options, settings.sampler, settings.batch_size)
-        steps = steps_fingerprint(state)
+        check_unedited(state)
+        steps = state.first_steps[state.pipeline_number] = steps_fingerprint(state)
         state.pipelines[steps] = {"pipeline": settings.pipeline, "schedule": dict(settings.schedule)}
         sampling = SamplingConfig(split, stage, len(dataset), settings.batch_size, samplers, 0, steps)
         stages = {epoch: own for epoch, one in settings.training.items() if (own := batch_stage(state, one))}
@@ -183,10 +185,24 @@ def make_loader(state: ModuleState, split: str, stage: str, keys: Iterable[str] 
         sampling = SamplingConfig(name, stage, len(dataset), settings.batch_size_of("eval"))
     start_staging(state)
     maker = _Maker(state, state.pipeline_number, split, stage, keys)
-    # A `fast_dev_run` may have no cached JPEG files for the device to decode.
-    is_live = state.prepared().listing.is_quick and not isinstance(dataset.collator.samples, ShardSamples)
-    options = dataclasses.replace(settings.options, decode="workers") if is_live else settings.options
+    options = options_for(state, dataset.collator)
     return Loader(dataset, LoaderConfig(sampling, epochs, options, workers(state, split, stage), stages, maker))
+
+
+def options_for(state: ModuleState, collator: Collator) -> LoaderOptions:
+    """The module's options, except that a `fast_dev_run` may have no cached JPEG files for the device to decode."""
+    is_live = state.prepared().listing.is_quick and not isinstance(collator.samples, ShardSamples)
+    return dataclasses.replace(state.settings.options, decode="workers") if is_live else state.settings.options
+
+
+def check_unedited(state: ModuleState) -> None:
+    """Raises if a training step was edited in place since a loader first had it. Workers would not see the edit."""
+    first = state.first_steps.get(state.pipeline_number)
+    if first is not None and first != steps_fingerprint(state):
+        raise ConfigError(
+            "A step of dm.pipeline was edited in place, which loaders and checkpoints do not follow. Assign a new "
+            "pipeline to dm.pipeline, or give the edit as data.schedule: {10: {train: {HorizontalFlip: {p: 0}}}}."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +226,9 @@ class _Maker:
         return state.pipeline_number == self.pipeline_number or not state.epochs.fitting
 
     def before_pass(self) -> None:
-        """For a Trainer that was given the loader without its module, does what is otherwise done as it is made."""
+        if self._trains:
+            check_unedited(self.state)
+        # For a Trainer that was given the loader without its module, this is what is otherwise done as it is made.
         if self.state.epochs.trainer or not (trainer := distributed.calling_trainer()):
             return
         _check_notes(self.state, self.split)

@@ -45,6 +45,8 @@ class ModuleState(ModuleData):
         self.set_in_fit: dict[str, Any] | None = None
         #: Each `pipeline` and `schedule` that has had a training loader, by the hash of their steps.
         self.pipelines: dict[str, dict[str, Any]] = {}
+        #: The hash of the training steps as a loader first had them, by `pipeline_number`.
+        self.first_steps: dict[int, str] = {}
         #: The Trainer's stages that have yet to run after the last fit.
         self._after_fit: set[TrainerFn | None] = set()
 

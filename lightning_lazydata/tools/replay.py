@@ -25,6 +25,7 @@ def batch_at(state: ModuleState, epoch: int, batch_idx: int, rank: int | None, w
     """The batch as a dict, with `key`. No other batch is made, and the module's place in its run stays as it is."""
     state.settings.require_index("train")
     epoch, batch_idx = config.whole_number(epoch, "epoch", 0), config.whole_number(batch_idx, "batch_idx", 0)
+    loaders.check_unedited(state)
     span = _span(state, epoch, batch_idx, world)
     own_rank = distributed.rank_and_world(state.epochs.trainer)[0]
     rank = config.whole_number(own_rank if rank is None else rank, "rank", 0, span.conditions.world - 1)
@@ -35,13 +36,16 @@ def batch_at(state: ModuleState, epoch: int, batch_idx: int, rank: int | None, w
     collator = loaders.make_collator(state, "train", "train", pipeline)
     collator = dataclasses.replace(collator, output=dataclasses.replace(collator.output, as_dict=True, collate_fn=None))
     collator = with_partners_of(collator, _selected(state, epoch) or Selected(), state.prepared().splits["train"])
-    batch = finished_batch(collator, request, loaders.image_format(state), loaders.batch_stage(state, pipeline))
+    stage, decodes = loaders.batch_stage(state, pipeline), loaders.options_for(state, collator).decode == "device"
+    batch = finished_batch(collator, request, loaders.image_format(state), stage, decodes)
     return {**batch, "key": [collator.samples.index.keys[row] for row in request.rows.tolist()]}
 
 
-def finished_batch(collator: Collator, request: BatchRequest, form: ImageFormat, stage: BatchStage | None) -> Any:
+def finished_batch(
+    collator: Collator, request: BatchRequest, form: ImageFormat, stage: BatchStage | None, decodes: bool = False
+) -> Any:
     """One batch as a loader would give it, made in this process and on the CPU."""
-    finish = DevicePrefetcher(collator.output, form, stage, None, False)
+    finish = DevicePrefetcher(collator.output, form, stage, None, False, decodes)
     return next(finish([Collated(collator.batch(request, finish.image_format, Allocator()), collator.seeds(request))]))
 
 

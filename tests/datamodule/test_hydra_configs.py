@@ -152,6 +152,10 @@ def test_an_earlier_releases_checkpoint_keeps_its_steps_as_the_whole_pipeline(tm
         ("{pipeline: {name: cifar}}", "data/pipeline=whole", "`- override data/pipeline: cifar` in the defaults"),
         ("{source: data/flowers}", "data/source=coco", "write data.source.root=data/flowers"),
         ("{}", "data.pipeline=cifar +data.pipeline.size=28", "Write data/pipeline=cifar, with a slash"),
+        ("{}", "data.pipeline.size=28 data.pipeline=cifar", "Write data/pipeline=cifar, with a slash"),
+        ("{}", "data.clip=4 +data.clip.stride=2", "Write both as keys under data.clip"),
+        ("{pipeline: cifar}", "+data.pipeline.size=28", "add +data.pipeline.name=NAME"),
+        ("{}", "data.clip=null +data.clip.stride=2", None),
         ("{storage: lmdb}", "data.storage=hdf5 data/pipeline=cifar data.pipeline.size=28", None),
     ],
 )
@@ -160,6 +164,28 @@ def test_a_choice_that_the_config_loses_is_refused(tmp_path, data, overrides, me
     line = [*overrides.split(), *["data.source.root=data/flowers"] * ("source" not in data)]
     command = lazydata("cache", "list", "-cd", tmp_path, "-cn", "app", *line)
     assert message in command.err if message else command.status == 0
+
+
+@pytest.mark.parametrize(("data", "line"), [("{}", ["data.pipeline=cifar"]), ("{pipeline: cifar}", [])])
+def test_an_edit_that_replaces_a_presets_name_is_refused_with_no_running_app(app, data, line):
+    assert app(*line, yaml=f"{OPT_IN}data: {data}").pipeline.normalize == "dataset"
+    with pytest.raises(InstantiationException, match="data/pipeline=NAME, with a slash"):
+        app(*line, "+data.pipeline.size=28", yaml=f"{OPT_IN}data: {data}")
+
+
+@pytest.mark.parametrize(
+    ("yaml", "line"),
+    [
+        ("", "data/pipeline=mine"),
+        ("data: {pipeline: '${own}'}\nown: {name: auto, size: 28}", ""),
+        ("", "+data/pipeline@other=auto other.size=28 data.pipeline=${other}"),
+        ("data: {pipeline: cifar}", "+data.pipeline.name=imagenet +data.pipeline.size=28"),
+    ],
+)
+def test_a_size_that_replaces_no_name_edits_the_sources_preset(app, tmp_path, yaml, line):
+    (tmp_path / "data/pipeline").mkdir(parents=True)
+    (tmp_path / "data/pipeline/mine.yaml").write_text("size: 28")
+    assert app(*line.split(), yaml=OPT_IN + yaml).pipeline.eval[0].height == 28
 
 
 @pytest.mark.slow

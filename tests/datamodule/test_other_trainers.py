@@ -91,6 +91,10 @@ def test_a_loader_on_the_training_loaders_parts_is_refused_and_one_on_the_datase
     loader = (dm := module(photos)).train_dataloader()
     with pytest.raises(ConfigError, match=r"use dm\.dataset\(split\)"):
         next(iter(DataLoader(loader.dataset, batch_sampler=loader.batch_sampler)))
+    for part in ({"sampler": loader.sampler}, {"batch_sampler": loader.batch_sampler}):
+        with pytest.raises(ConfigError, match="would lose the shuffling"):
+            next(iter(DataLoader(dm.dataset("train"), **part)))
+    assert len(loader.sampler) == len(dm.keys("train"))
     assert next(iter(DataLoader(dm.dataset("train"), 5)))[0].shape[1:] == loader.dataset[0][0].shape
 
 

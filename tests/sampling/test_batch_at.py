@@ -36,6 +36,7 @@ WAYS = {
     "offline": ({"pipeline": {"size": 28, "offline": {"Rotate": {"p": 1}}, "copies": 2}}, {}),
     "patches": ({"patches": 32, "pipeline": "plain", "samples_per_epoch": 9}, {}),
     "schedule": ({"schedule": {1: {"size": 12}}}, {}),
+    "device": ({"storage": "memmap", "codec": "jpeg", "decode": "device", "pipeline": {"size": 28}}, {}),
     "limited": ({}, {"limit_train_batches": 3}),
     "overfit": ({}, {"overfit_batches": 2}),
 }
@@ -68,6 +69,8 @@ def assert_replays(dm, batches):
 @pytest.mark.parametrize("way", WAYS)
 def test_it_equals_the_recorded_batch_also_from_a_checkpoint(photos, tmp_path, monkeypatch, way):
     arguments, settings = WAYS[way]
+    if way == "device":
+        pytest.importorskip("torchcodec")
     monkeypatch.setenv("PL_GLOBAL_SEED", "7")
     trainer, batches = run(dm := data(photos, **arguments), **settings)
     trainer.save_checkpoint(tmp_path / "last.ckpt")

@@ -132,6 +132,19 @@ def test_a_pipeline_that_is_set_in_a_fit_holds_at_once_and_after_a_resume(photos
     assert LazyDataModule.load_from_checkpoint(tmp_path / "epoch-8.ckpt").pipeline.eval[0].height == 20
 
 
+@pytest.mark.parametrize("reloads", [0, 1])
+def test_a_step_that_is_edited_in_place_is_refused(photos, reloads):
+    class Editing(lightning.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.datamodule.pipeline.train[0].p = 0.25
+
+    dm = data(photos)
+    with pytest.raises(ConfigError, match="edited in place"):
+        fit(dm, max_epochs=2, callbacks=[Editing()], reload_dataloaders_every_n_epochs=reloads)
+    with pytest.raises(ConfigError, match="edited in place"):
+        dm.batch_at(0, 0)
+
+
 def test_a_resume_that_lacks_the_steps_that_were_set_is_refused(photos, tmp_path):
     own = Pipeline(fixed=[A.Resize(8, 8)], train=[lambda sample: sample])
     assert sizes(fit(data(photos), max_steps=5, callbacks=[Setting(own), SaveEverywhere(tmp_path)]))[-1] == 8

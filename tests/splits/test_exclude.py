@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support.common import draw_photos, module, ready
 from support.training import SaveEverywhere, data, fit, keys_of
@@ -25,6 +26,8 @@ def test_a_tables_rows_are_excluded_by_their_numbers(tmp_path):
     source = {"name": "table", "root": file, "features": ["x"], "label": "label"}
     keys = list(module(source, pipeline="auto").keys("train"))
     assert list(module(source, pipeline="auto", exclude=[int(keys[0])]).keys("train")) == keys[1:]
+    dm = module(source, pipeline="auto", exclude=np.array(keys[:2], int))
+    assert (list(dm.keys("train")), dm.hparams.exclude) == (keys[2:], keys[:2])
 
 
 def test_an_excluded_file_need_not_be_readable(tmp_path):
