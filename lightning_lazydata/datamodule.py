@@ -123,8 +123,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         worker_init_fn: Callable[[int], None] | None = DEFAULTS["worker_init_fn"],
     ) -> None:
         given = {name: config.plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
-        overrides.check_running_app()
-        overrides.check_pipeline_node(pipeline, split)
+        overrides.check_arguments(pipeline, split)
         super().__init__()
         checkpoint.check_restored(given)
         self._arguments = {name: checkpoint.comparable(value) for name, value in given.items()}

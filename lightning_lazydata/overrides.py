@@ -15,14 +15,25 @@ from lightning_lazydata.errors import ConfigError
 _GROUPS = ("source", "storage", "pipeline")
 
 
-def check_running_app() -> None:
-    """Checks the Hydra app that is running, if any. Its config is read back from where Hydra has saved it."""
+def check_arguments(pipeline: Any, split: Any) -> None:
+    """Checks the Hydra app that is running, if any, and these two arguments of a module, as they were given."""
+    if (data := _saved_data()) is not None:
+        check_choices(data, HydraConfig.get().overrides.task)
+        saved = data.get("pipeline")
+        if not (isinstance(saved, dict) and isinstance(pipeline, DictConfig) and saved.keys() == set(pipeline)):
+            # An interpolation or the app's own code has given this pipeline.
+            return
+    check_pipeline_node(pipeline, split)
+
+
+def _saved_data() -> dict[Any, Any] | None:
+    """The `data` of the running Hydra app, unresolved, read back from where Hydra has saved it."""
     app = HydraConfig.get() if HydraConfig.initialized() else None
-    if app and app.overrides.task and app.output_subdir and not OmegaConf.is_missing(app.runtime, "output_dir"):
-        file = Path(app.runtime.output_dir, app.output_subdir, "config.yaml")
-        saved = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else None
-        if isinstance(saved, dict) and isinstance(data := saved.get("data"), dict):
-            check_choices(data, app.overrides.task)
+    if not (app and app.output_subdir) or OmegaConf.is_missing(app.runtime, "output_dir"):
+        return None
+    file = Path(app.runtime.output_dir, app.output_subdir, "config.yaml")
+    saved = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else None
+    return data if isinstance(saved, dict) and isinstance(data := saved.get("data"), dict) else None
 
 
 def check_choices(data: Mapping[str, Any], overrides: Iterable[str]) -> None:
@@ -54,9 +65,9 @@ def check_pipeline_node(pipeline: Any, split: Any) -> None:
     """
     if not _has_flag(split) or _has_flag(pipeline) or not isinstance(pipeline, DictConfig):
         return
-    keys = set(pipeline)
-    has_steps = keys & {"fixed", "train", "eval"} and "normalize" in keys
-    if keys and not (keys & {"name", "_target_"} or has_steps or pipeline.get("normalize") == "auto"):
+    is_whole = set(pipeline) & {"name", "_target_", "fixed", "train", "eval"}
+    # A copy of the group `auto` has lost the flag too.
+    if pipeline and not is_whole and pipeline.get("normalize") != "auto":
         raise ConfigError(
             "data.pipeline names no preset, and has replaced another value. Hydra drops a name such as "
             "data.pipeline=cifar when a key is added under it. Write data/pipeline=NAME, with a slash, or add "

@@ -75,7 +75,8 @@ def compose(args: argparse.Namespace) -> dict[str, Any]:
         if paths:
             _set_root(composed, paths[0])
         check_choices(data := _resolved(composed), overrides)
-        check_pipeline_node(composed.data.get("pipeline"), composed.data.get("split"))
+        if "pipeline" in data and not OmegaConf.is_interpolation(composed.data, "pipeline"):
+            check_pipeline_node(composed.data.pipeline, composed.data.get("split"))
         return data
     except OverrideParseException as error:
         key, _, value = error.override.partition("=")

@@ -4,13 +4,15 @@ import re
 import shlex
 import typing
 
+import hydra
 import numpy as np
 import pytest
 import torch
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
 from support.command import lazydata
 from support.common import assert_same, code_block, code_blocks, module, noise, save_image
-from support.configs import OPT_IN, fit_and_test, from_hydra
+from support.configs import OPT_IN, fit_and_test, from_hydra, needs_hydra_main
 
 from lightning_lazydata import Combined, LazyDataError, LazyDataModule, config
 from lightning_lazydata.errors import ConfigError
@@ -155,6 +157,7 @@ def test_an_earlier_releases_checkpoint_keeps_its_steps_as_the_whole_pipeline(tm
         ("{}", "data.pipeline.size=28 data.pipeline=cifar", "Write data/pipeline=cifar, with a slash"),
         ("{}", "data.clip=4 +data.clip.stride=2", "Write both as keys under data.clip"),
         ("{pipeline: cifar}", "+data.pipeline.size=28", "add +data.pipeline.name=NAME"),
+        ("{pipeline: '${own}'}", "+own.size=28", None),
         ("{}", "data.clip=null +data.clip.stride=2", None),
         ("{storage: lmdb}", "data.storage=hdf5 data/pipeline=cifar data.pipeline.size=28", None),
     ],
@@ -186,6 +189,24 @@ def test_a_size_that_replaces_no_name_edits_the_sources_preset(app, tmp_path, ya
     (tmp_path / "data/pipeline").mkdir(parents=True)
     (tmp_path / "data/pipeline/mine.yaml").write_text("size: 28")
     assert app(*line.split(), yaml=OPT_IN + yaml).pipeline.eval[0].height == 28
+
+
+@needs_hydra_main
+def test_a_running_app_tells_a_lost_name_from_a_pipeline_that_its_code_assigns(tmp_path, monkeypatch):
+    (tmp_path / "app.yaml").write_text(OPT_IN + "data: {pipeline: cifar}")
+
+    @hydra.main(config_path=str(tmp_path), config_name="app", version_base="1.3")
+    def main(cfg):
+        with pytest.raises(InstantiationException, match="names no preset"):
+            hydra.utils.instantiate(cfg.data)
+        cfg.data.pipeline = {"size": 20}
+        sizes.append(hydra.utils.instantiate(cfg.data).pipeline.eval[0].height)
+
+    sizes, line = [], ["data.source.root=data/flowers", "+data.pipeline.stored_size=40", f"hydra.run.dir={tmp_path}"]
+    monkeypatch.setattr("sys.argv", ["app", *line, "hydra/job_logging=none", "hydra/hydra_logging=none"])
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    main()
+    assert sizes == [20]
 
 
 @pytest.mark.slow
