@@ -7,7 +7,6 @@ from omegaconf import OmegaConf
 # this node, which lets any key through to the DataModule and its better advice. YAML cannot say that.
 ConfigStore.instance().store("any", OmegaConf.create({}, flags={"struct": False}), group="lazydata_keys")
 
-#: A flag on the nodes `data.split` and `data.pipeline`. It outlasts edits and merges, but not a node's replacement.
-COMPOSED = "lazydata_composed"
-_flagged = {key: OmegaConf.create({}, flags={COMPOSED: True}) for key in ("split", "pipeline")}
+# This flag outlasts edits and merges of a node, but not its replacement. `overrides.py` finds a lost name by it.
+_flagged = {key: OmegaConf.create({}, flags={"lazydata_composed": True}) for key in ("split", "pipeline")}
 ConfigStore.instance().store("flagged", OmegaConf.create(_flagged), group="lazydata_flags")

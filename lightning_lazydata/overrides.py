@@ -9,7 +9,6 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_lazydata import config
-from lightning_lazydata.conf import COMPOSED
 from lightning_lazydata.errors import ConfigError
 
 _GROUPS = ("source", "storage", "pipeline")
@@ -76,4 +75,5 @@ def check_pipeline_node(pipeline: Any, split: Any) -> None:
 
 
 def _has_flag(node: Any) -> bool:
-    return isinstance(node, DictConfig) and bool(node._get_flag(COMPOSED))  # noqa: SLF001
+    """Whether this is still the node that `data: lazy` made. `conf/__init__.py` sets the flag."""
+    return isinstance(node, DictConfig) and bool(node._get_flag("lazydata_composed"))  # noqa: SLF001
