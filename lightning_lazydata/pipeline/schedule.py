@@ -23,17 +23,18 @@ _EDITABLE = ("size", "interpolation", *_TRAINING_STAGES)
 def parse_schedule(given: Any) -> Schedule:
     if not isinstance(given, dict | None):
         raise ConfigError(f"data.schedule cannot be {given!r}. Give edits by their first epoch: {{10: {{size: 224}}}}.")
-    entries = []
+    entries: dict[int, Any] = {}
     for key, entry in (given or {}).items():
-        # Hydra's command line gives keys as text.
-        epoch = int(key) if isinstance(key, str) and key.isdecimal() else key
-        config.whole_number(epoch, "An epoch in data.schedule", 0)
-        if isinstance(entry, str) or (isinstance(entry, dict) and _is_whole(entry)):
-            entry = parse_pipeline(entry, "plain")
-        if not isinstance(entry, dict | Pipeline | None):
+        # Hydra's command line gives keys as text, so an override comes beside the YAML's entry and not in it.
+        number = int(key) if isinstance(key, str) and key.isdecimal() else key
+        epoch = config.whole_number(number, "An epoch in data.schedule", 0)
+        if not isinstance(entry, str | dict | Pipeline | None):
             raise ConfigError(f"data.schedule.{key} cannot be {entry!r}. Give an edit such as {{size: 224}}.")
-        entries.append((int(epoch), entry or {}))
-    return tuple(sorted(entries, key=lambda entry: entry[0]))
+        entries[epoch] = presets.merged(entries.get(epoch), {"name": entry} if isinstance(entry, str) else entry) or {}
+    return tuple(
+        (epoch, parse_pipeline(entry, "plain") if isinstance(entry, dict) and _is_whole(entry) else entry)
+        for epoch, entry in sorted(entries.items())
+    )
 
 
 def _is_whole(entry: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ import lightning
 import pytest
 import torch
 from support.common import assert_same, module, noise
-from support.configs import from_hydra
+from support.configs import OPT_IN, from_hydra
 from support.training import STEPS, Recorder, SaveEverywhere, batches_before, data, fit, quiet_trainer, seen
 
 from lightning_lazydata import Combined, LazyDataModule, Pipeline
@@ -76,6 +76,10 @@ def test_hydra_gives_and_edits_a_schedule(photos, tmp_path):
     dm = from_hydra(tmp_path, *line, "+data.schedule={0:{size:12},2:{size:20}}", "+data.schedule.1.size=16")
     loader = dm.train_dataloader()
     assert [next(iter(loader))[0].shape[-1] for _ in range(3)] == [12, 16, 20]
+    yaml = OPT_IN + "data: {schedule: {0: {size: 12}, 1: {size: 16}, 2: imagenet_strong}}"
+    dm = from_hydra(tmp_path, *line, "+data.schedule.1=null", "+data.schedule.2.size=20", yaml=yaml)
+    loader = dm.train_dataloader()
+    assert [next(iter(loader))[0].shape[-1] for _ in range(3)] == [12, 12, 20]
 
 
 @pytest.mark.parametrize(
