@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_lazydata.fields.kinds import IMAGE, Motion
 from lightning_lazydata.fields.sample import Array
-from lightning_lazydata.kernels.store import copy_to
+from lightning_lazydata.kernels.store import copy_to, with_dense_rows
 from lightning_lazydata.ops.annotations import StepEnd
 from lightning_lazydata.ops.apply import Op, move_field
 from lightning_lazydata.ops.geometry import Aligned, Crop, Flip, Pad, Resize, Size, Transpose
@@ -63,4 +63,7 @@ def _moved_stack(ops: Sequence[PixelOp], size: Size, stack: Array, motion: Motio
 
 def _painted_stack(stack: Array, out: Array | None, ops: Sequence[PixelOp]) -> Array:
     assert IMAGE.motion
+    if stack.dtype == np.float32 and all(isinstance(op, Paint) and op.is_pointwise for op in ops):
+        rows = with_dense_rows(stack).reshape(-1, *stack.shape[2:])
+        return move_field(ops, rows.shape[:2], "field", rows, IMAGE.motion).reshape(*stack.shape[:3], -1)
     return _moved_stack(ops, stack.shape[1:3], stack, IMAGE.motion)

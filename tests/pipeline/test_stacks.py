@@ -14,6 +14,8 @@ from lightning_lazydata import LazyDataError, Pipeline
 from lightning_lazydata.fields.kinds import Schema
 from lightning_lazydata.libraries.rules import RULES
 from lightning_lazydata.pipeline.parsing import parse_stage
+from lightning_lazydata.pipeline.running.draft import form_of
+from lightning_lazydata.pipeline.running.node import ways
 from lightning_lazydata.pipeline.running.stage import Stage
 
 IN_3D = [name for name in RULES if name.startswith("albumentations") and name.endswith(("3D", "CubicSymmetry"))]
@@ -136,3 +138,14 @@ def test_monai_s_transforms_are_seeded_steps(tmp_path):
         epochs([transforms.RandAffined(keys, prob=1, rotate_range=1)])
     with pytest.raises(LazyDataError, match="is random"):
         stacks(source, pipeline=Pipeline(fixed=[transforms.RandFlipd(keys, 0.5)]))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+def test_brightness_and_gamma_paint_a_whole_scan_as_their_library_paints_each_slice(channels):
+    steps = [A.CubicSymmetry(), A.RandomBrightnessContrast(p=1), A.RandomGamma(), A.RandomCrop3D((3, 5, 4))]
+    steps.append(A.RandomBrightnessContrast(ensure_safe_range=True))
+    sample = {"image": np.random.default_rng(0).random((6, 13, 10, channels), np.float32)}
+    ruled, called = stage(steps), stage(steps, fast=False)
+    assert all(by_rule for _, by_rule in ways(ruled.nodes, form_of(sample, ruled.schema)))
+    for seed in range(10):
+        np.testing.assert_allclose(ruled(sample, seed)["image"], called(sample, seed)["image"], rtol=0, atol=1e-6)

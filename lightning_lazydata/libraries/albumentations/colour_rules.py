@@ -17,6 +17,8 @@ from lightning_lazydata.ops.geometry import Size
 from lightning_lazydata.ops.paint import Paint, dropout
 from lightning_lazydata.ops.simplify import PixelOp
 
+_FOR_SCANS = ("RandomBrightnessContrast", "RandomGamma")
+
 
 @rule("albumentations.NoOp", {})
 def _nothing(transform: Any, form: Form) -> Rule:
@@ -33,8 +35,10 @@ def _nothing(transform: Any, form: Form) -> Rule:
 @rule("albumentations.MultiplicativeNoise", {}, {"per_channel": True}, {"elementwise": True})
 def _table(transform: Any, form: Form) -> Rule:
     """For a transform that changes each value by itself. Running it on the 256 levels gives its table."""
-    require(form.dtype == np.uint8 and form.channels in (1, 3))
     require(getattr(transform, "brightness_by_max", True) and not getattr(transform, "elementwise", False))
+    if form.axes == 3 and form.dtype == np.float32 and type(transform).__name__ in _FOR_SCANS:
+        return _on_floats(transform)
+    require(form.dtype == np.uint8 and form.channels in (1, 3))
     by_channel = getattr(transform, "per_channel", False) or isinstance(getattr(transform, "num_bits", 0), list)
     channels = form.channels if by_channel or type(transform).__name__ == "RGBShift" else 1
     # Two rows, since the library takes an image's shape for that of a parameter if they are equal.
@@ -44,6 +48,20 @@ def _table(transform: Any, form: Form) -> Rule:
         params = transform.get_params()
         params |= transform.get_params_dependent_on_data(params, {"image": levels})
         return [Paint.table(transform.apply(levels.copy(), **params).reshape(len(LEVELS), -1).T)]
+
+    return Rule(draw)
+
+
+def _on_floats(transform: Any) -> Rule:
+    """Floats have no table, so the transform's own arithmetic is the kernel. A scan then needs one call in all."""
+
+    def kernel(image: Array, out: Array | None, params: dict[str, Any]) -> Array:
+        return np.asarray(transform.apply(with_dense_rows(image), **params)).reshape(image.shape)
+
+    def draw(size: Size) -> list[Paint]:
+        params = transform.get_params()
+        params |= transform.get_params_dependent_on_data(params, {"image": np.zeros((1, 1, 1), np.float32)})
+        return [Paint(kernel, (params,), is_pointwise=True)]
 
     return Rule(draw)
 
