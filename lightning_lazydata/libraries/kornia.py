@@ -23,5 +23,10 @@ def clipping(transform: Any) -> list[Any]:
     return _parts(transform, _CLIPPING)
 
 
+def augmentations(transform: Any) -> list[Any]:
+    """Kornia's random modules in a step."""
+    return _parts(transform, {"_BasicAugmentationBase"})
+
+
 def moves(transform: Any) -> bool:
     return bool(_parts(transform, _MOVING))

@@ -12,6 +12,7 @@ from lightning_lazydata import config
 from lightning_lazydata.errors import ConfigError, suggest
 from lightning_lazydata.fields.sample import Sample
 from lightning_lazydata.index.index import LABEL_PREFIX
+from lightning_lazydata.libraries import kornia
 from lightning_lazydata.libraries.albumentations import traits as albu
 from lightning_lazydata.libraries.containers import nested
 from lightning_lazydata.libraries.interface import traits_of
@@ -26,6 +27,7 @@ _KNOWN_MODULES: tuple[str, ...] = ("torchvision.transforms.", "torch.nn.modules.
 _KNOWN_MODULES += ("kornia.augmentation.", "kornia.color.", "kornia.enhance.", "kornia.filters.")
 # Kornia pads masks as it pads images, with 0 or a colour. Class ids are raised by this, so that padding stands out.
 _ABOVE_COLOURS = 256
+_MASKS_LEFT = "it sees only images, so masks would not follow; use torchvision's v2, Kornia alone, or a function"
 
 
 def transform_class(name: str, where: str) -> Any:
@@ -62,9 +64,13 @@ def only_recolours(step: Step) -> bool:
 
 
 def call_of(transform: Any, classes: int, ignore_index: int | None) -> BatchCall:
+    """What runs a transform on a batch. It may edit the transform, so give it a private copy."""
     if mixes(transform):
         return functools.partial(_run_mixing, transform, classes)
     if _has_torchvision(transform):
+        for part in kornia.augmentations(transform):
+            # Given one image, it would add an axis for the batch.
+            part.keepdim = True
         return functools.partial(_run_per_sample, with_mask_fills(transform))
     return functools.partial(_run_on_batch, transform, ignore_index)
 
@@ -109,16 +115,12 @@ def _has_torchvision(transform: Any) -> bool:
     return any(map(vision.is_transform, _parts(transform)))
 
 
-def _mask_error() -> TypeError:
-    return TypeError("it sees only images, so masks would not follow; use torchvision's v2, Kornia or a function")
-
-
 def _run_on_batch(module: Any, ignore_index: int | None, batch: Sample, seeds: list[int]) -> Sample:
     """Calls a module once on the whole batch. Kornia draws separate parameters for each sample."""
     if "mask" not in batch:
         return {**batch, "image": module(batch["image"])}
     if not type(module).__module__.startswith("kornia.augmentation"):
-        raise _mask_error()
+        raise TypeError(_MASKS_LEFT)
     sequential = config.extra("kornia.augmentation", "kornia").AugmentationSequential
     sequential = module if isinstance(module, sequential) else sequential(module)
     masks = batch["mask"][:, None]
@@ -133,8 +135,8 @@ def _run_on_batch(module: Any, ignore_index: int | None, batch: Sample, seeds: l
 
 def _run_per_sample(transform: Any, batch: Sample, seeds: list[int]) -> Sample:
     """Calls a transform on each sample, since torchvision draws its parameters once per call."""
-    if "mask" in batch and not isinstance(transform, v2.Transform):
-        raise _mask_error()
+    if "mask" in batch and (not isinstance(transform, v2.Transform) or kornia.augmentations(transform)):
+        raise TypeError(_MASKS_LEFT)
     results = []
     for position, seed in enumerate(seeds):
         torch.default_generator.manual_seed(seed)

@@ -175,6 +175,15 @@ def test_a_step_that_cannot_work_is_refused_at_once(steps, message):
         Pipeline(batch=steps)
 
 
+def test_kornia_beside_torchvision_in_a_container_keeps_the_shape_of_the_batch(photos):
+    images, _ = joined(photos, with_batch(v2.RandomInvert(1)))
+    flip = K.RandomVerticalFlip(p=1)
+    for step in torch.nn.Sequential(flip, v2.RandomInvert(1)), v2.RandomApply([flip, v2.RandomInvert(1)], p=1):
+        assert_same(joined(photos, with_batch(step))[0], images.flip(2))
+        with pytest.raises(LazyDataError, match="masks would not follow"):
+            epoch(Stripes(), pipeline=with_batch(step))
+
+
 def test_a_step_that_does_not_suit_the_batches_says_why(photos):
     with pytest.raises(LazyDataError, match="masks would not follow"):
         epoch(Stripes(), pipeline=with_batch(torch.nn.Identity()))
