@@ -129,6 +129,8 @@ class BatchStage(CloudPickleMixin):
                 raise TypeError(f"{name} would not follow the images; move it to data.pipeline.train")
         if "mask" in batch and batch["mask"].ndim != 1 + self._schema.axes:
             raise TypeError("only a mask of height x width can follow its image; move it to data.pipeline.train")
+        if "mask" in batch and not recolours and batch["mask"].shape[-2:] != batch["image"].shape[-2:]:
+            raise ValueError("the mask is not of the image's size, so they cannot stay aligned")
         if isinstance(transform, torch.nn.Module):
             transform.to(batch["image"].device)
         call = on_batches.call_of(transform, self._classes, self._schema.ignore_index)

@@ -124,6 +124,8 @@ def test_an_accepted_mask_of_another_size_is_served_but_never_cropped(crop):
     assert (images.shape[2:], masks.shape[1:]) == ((36, 48), (40, 48))
     with pytest.raises(LazyDataError, match="its mask is 40x48 and its image 36x48"):
         list(serve(samples, Pipeline(train=[trim, crop]), accept="mask_size").train_dataloader())
+    with pytest.raises(LazyDataError, match="the mask is not of the image's size"):
+        list(serve(samples, Pipeline(train=[trim], batch=[v2.CenterCrop(9)]), accept="mask_size").train_dataloader())
 
 
 @pytest.mark.slow

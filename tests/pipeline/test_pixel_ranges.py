@@ -141,8 +141,9 @@ def test_the_transforms_of_weights_are_refused_beside_normalize_whatever_the_pix
         {"batch": [v2.ColorJitter(0.4)]},
     ],
 )
-def test_a_step_that_would_clip_a_scan_to_0_to_1_is_refused(stages):
-    scans = [smooth("f4", seed) * 4000 - 1000 for seed in range(3)]
+@pytest.mark.parametrize(("low", "high"), [(-1000, 3000), (-1, 1)])
+def test_a_step_that_would_clip_a_scan_to_0_to_1_is_refused(stages, low, high):
+    scans = [smooth("f4", seed) * (high - low) + low for seed in range(3)]
     with pytest.raises(StepError, match=rf"pipeline\.{next(iter(stages))}.* takes them for 0-1 and clips them"):
         serve(scans, Pipeline(**stages, normalize="dataset")).train_dataloader()
 

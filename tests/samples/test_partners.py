@@ -46,6 +46,18 @@ def test_a_mosaic_keeps_its_partners_boxes_classes_masks_and_keypoints(step):
     assert max(counts) > 3
 
 
+def test_a_mosaic_keeps_keypoints_on_the_far_edge():
+    corner = {
+        "image": noise(0, 40, 40),
+        "boxes": np.float32([[0, 0, 40, 40]]),
+        "keypoints": np.float32([[[40, 40, 2]]]),
+    }
+    step = A.Mosaic(target_size=(80, 80), cell_shape=(40, 40), center_range=(0.5, 0.5), p=1)
+    item = serve([corner] * 4, Pipeline(train=[step]), as_dict=True).dataset("train")[0]
+    assert item["keypoints"][:, 0, 2].tolist() == [2] * 4
+    torch.testing.assert_close(item["keypoints"][:, 0, :2], item["boxes"][:, 2:], atol=0.05, rtol=0)
+
+
 def test_aligned_images_get_the_same_mosaic():
     kinds = {"after": "image", "clean": "map"}
     for item in serve(scenes(4), Pipeline(train=[MOSAIC]), kinds=kinds, as_dict=True).dataset("train"):

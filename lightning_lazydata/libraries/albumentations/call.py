@@ -91,7 +91,8 @@ class AlbumentationsCall:
             )
         data |= _numbered_coordinates(sample, 0)
         if self._mosaic_field and self._mosaic_field in sample:
-            sample, data[self._mosaic_field] = _with_partners(sample, data[self._mosaic_field])
+            sample, partners = _with_partners(sample, data[self._mosaic_field])
+            data = _off_far_edge(data) | {self._mosaic_field: list(map(_off_far_edge, partners))}
         result = self._compose(with_points, forced)(force_apply=True, **data, **log)
         moved = self._with_pixels(sample, data, result)
         if with_points:
@@ -169,6 +170,15 @@ def _numbered_coordinates(sample: Sample, first: int) -> Sample:
         numbers = first * sample["keypoints"].shape[-2] + np.arange(len(points))
         found["keypoints"] = np.column_stack([points, numbers])
     return {name: rows.astype(np.float32) for name, rows in found.items()}
+
+
+def _off_far_edge(data: Sample) -> Sample:
+    """The library's data with the keypoints on the image's far edge moved just inside, since a Mosaic refuses them."""
+    if "keypoints" not in data:
+        return data
+    points = data["keypoints"].copy()
+    points[:, :2] -= 0.01 * (points[:, :2] == data["image"].shape[1::-1])
+    return data | {"keypoints": points}
 
 
 def _with_partners(sample: Sample, partners: list[Sample]) -> tuple[Sample, list[Sample]]:

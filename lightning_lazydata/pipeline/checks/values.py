@@ -30,8 +30,8 @@ from lightning_lazydata.pipeline.views import every_step, is_function
 JUDGED_SAMPLES = 8
 # Normalized values stay below this, and so do floats that were scaled to about 0-1.
 _UNSCALED = 16
-# Noise or a sharp resize takes floats in 0-1 no further than this.
-_NEARLY_UNIT = -1, 2
+# Noise or a sharp resize takes floats in 0-1 no further than this. Photos in -1 to 1 go lower.
+_NEARLY_UNIT = -0.5, 2
 # Floats in 0-1 keep their mean within these and their deviation below this, also with noise. Few normalized photos do.
 _UNIT_MEANS, _MOST_UNIT_STD = (-0.1, 1.1), 0.75
 # Around a hole, depth drops to 0 from at least this level. A photo fades into black.
@@ -137,7 +137,8 @@ def _clipping_findings(step: Step, stage: str, image: Any) -> Iterator[Finding]:
     if part := clipping_part(step, image.shape[-1]):
         where = f"data.pipeline.{stage}.{step.name}"
         message = f"{where} gets floats of {values}, and {part} takes them for 0-1 and clips them."
-        yield Finding(where, f"{message} Scale the image to 0-1 in a step before it, and normalize last.")
+        fix = "Scale the image to 0-1 in a step before it, and normalize last."
+        yield Finding(where, f"{message} {fix}", Check.FLOAT_RANGE)
 
 
 def _run_steps(nodes: Sequence[Node], stage: Stage, sample: Sample, findings: list[Finding]) -> Sample:
