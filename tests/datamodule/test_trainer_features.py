@@ -1,17 +1,20 @@
 """The rest of Lightning: evaluation, prediction, debugging flags, the Tuner, the CLI and loaders that are reloaded."""
 
+import copy
 import functools
 import gc
 import multiprocessing
+import pickle
 import sys
 from collections import Counter
+from pathlib import Path
 
 import lightning
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import BasePredictionWriter, LearningRateFinder
+from lightning.pytorch.callbacks import BasePredictionWriter, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from support.annotated import logged
@@ -38,6 +41,43 @@ from lightning_lazydata.index.index import Index
 @pytest.fixture
 def whole(photos):
     return fit(data(photos), max_epochs=3)
+
+
+class Swapping(Recorder):
+    """Validates with other weights, as with a moving average, and notes whether the latest checkpoint is there."""
+
+    def on_train_start(self):
+        self.found = []
+
+    def on_validation_start(self):
+        self.kept, self.weight.data = self.weight.data, torch.tensor(-1.0)
+
+    def on_validation_end(self):
+        self.weight.data = self.kept
+        self.found.append(Path(self.trainer.checkpoint_callback.best_model_path).is_file())
+
+
+def test_checkpoints_and_callbacks_keep_the_order_that_lightning_gives_them(photos, tmp_path):
+    class First(lightning.Callback):
+        def on_train_start(self, trainer, model):
+            assert trainer.callbacks[0] is self and trainer.callbacks[-1] is checkpoints
+
+    model, checkpoints = Swapping(), ModelCheckpoint(tmp_path)
+    settings = {"max_epochs": 1, "val_check_interval": 2, "num_sanity_val_steps": 0, "enable_checkpointing": True}
+    quiet_trainer(callbacks=[First(), checkpoints], **settings).fit(model, data(photos))
+    assert model.found == [True, True]
+    assert torch.load(checkpoints.best_model_path, weights_only=True)["state_dict"]["weight"] == -1
+
+
+class Copying(Recorder):
+    def on_fit_start(self):
+        self.copies = [pickle.loads(pickle.dumps(self.trainer.datamodule)), copy.deepcopy(self.trainer.datamodule)]
+
+
+def test_a_module_can_be_pickled_and_copied_with_its_running_trainer(photos):
+    model, dm = Copying(), data(photos)
+    quiet_trainer(max_steps=1).fit(model, dm)
+    assert [one.keys("val") for one in model.copies] == [dm.keys("val")] * 2
 
 
 def test_validate_and_test_see_each_sample_once_in_key_order_with_the_same_pixels(photos):

@@ -52,6 +52,7 @@ class Checks:
         assert built == read >= 60
         assert all(report["reads"] == [0, 0] for report in self.ranks[1:])
         assert (self.ranks[0]["metrics"]["one"], self.warnings) == (1, [])
+        assert self.ranks[0]["metrics"]["one_in_training"] == 1
         for name, done in (("batch-2", 2), ("batch-4", 4), ("epoch-4", 4)):
             with our_warnings() as messages:
                 assert fit(ranked(self.photos, 1), self.folder / f"{name}.ckpt", max_epochs=2) == self.whole[done:]
@@ -104,6 +105,9 @@ class Checks:
 
     def check_select_before_the_ranks_meet(self):
         assert sorted(keys_of(self.steps("train"))) == sorted(ranked(self.photos, 1).keys("train")[::3])
+
+    def check_find_rate(self):
+        self.assert_steps("train", self.whole[:3] + self.whole)
 
     def check_overfit(self):
         assert [keys_of([step]) for step in self.steps("train")] == [sorted(keys_of([s])) for s in self.whole[:2]] * 2
@@ -160,7 +164,7 @@ def run_and_check(photos, folder, plans):
 def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
     names = ["fit", "resume", "resume_from_2_ranks", "resume_with_larger_steps", "balance", "resume_balance", "overfit"]
     names += ["validate", "test", "predict", "tiny", "nodes", "fabric", "grow", "resume_with_one_sample_left"]
-    names += ["one_by_one", "sigterm"]
+    names += ["one_by_one", "find_rate", "sigterm"]
     fit(ranked(photos, 1, batch_size=1), max_steps=18, callbacks=[SaveEverywhere(tmp_path, ["batch"])])
     # Lightning starts the 2 ranks, each a Python with its own hash seed. The 3 ranks are forked, which is faster.
     for strategy, world in (("ddp", 2), ("cluster", 3)):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(fit.ckpt_path=|You have overr
 
 ROWS = {"name": "table", "root": pd.DataFrame({"x": range(20), "y": [0, 1] * 10}), "features": ["x"], "label": "y"}
 #: Each is a hook, and how the run ends there. `save` is a checkpoint from that hook, and then a kill.
-#: `callback` is the same from a callback's hook, which comes before the model's.
+#: `callback` is the same from a callback's hook, which then does the work of the model's.
 STOPS = [
     *((hook, "save") for hook in ("epoch_start", "batch_start", "batch_end", "validation_end", "epoch_end")),
     *((hook, "callback") for hook in ("batch_end", "validation_end", "epoch_end")),
@@ -54,10 +54,6 @@ class Model(lightning.LightningModule):
             dm = self.trainer.datamodule
             dm = dm.parts["first"] if isinstance(dm, Combined) else dm
             dm.select(dm.keys("train")[: (6, 13, 3, 9)[self.current_epoch % 4]])
-        if self.how != "callback":
-            self.stop(hook)
-
-    def stop(self, hook):
         self.count -= hook == self.stop_at
         if hook != self.stop_at or self.count:
             return
@@ -71,6 +67,11 @@ class Model(lightning.LightningModule):
 
     def note(self, *event):
         self.events.append((*event, self.current_epoch, self.global_step))
+
+    def end(self, hook, in_callback=False):
+        if in_callback == (self.how == "callback"):
+            self.note(hook, self.validated if hook == "validation_end" else None)
+            self.reach(hook)
 
     def on_train_epoch_start(self):
         self.reach("epoch_start")
@@ -92,8 +93,7 @@ class Model(lightning.LightningModule):
         return self.weight**2
 
     def on_train_batch_end(self, *_):
-        self.note("batch_end")
-        self.reach("batch_end")
+        self.end("batch_end")
 
     def on_validation_start(self):
         self.validated = []
@@ -103,23 +103,21 @@ class Model(lightning.LightningModule):
         self.validated += batch["index"].tolist()
 
     def on_validation_end(self):
-        self.note("validation", self.validated)
-        self.reach("validation_end")
+        self.end("validation_end")
 
     def on_train_epoch_end(self):
-        self.note("epoch_end")
-        self.reach("epoch_end")
+        self.end("epoch_end")
 
 
 class Saver(lightning.Callback):
     def on_train_batch_end(self, trainer, model, *_):
-        model.stop("batch_end")
+        model.end("batch_end", in_callback=True)
 
     def on_validation_end(self, trainer, model):
-        model.stop("validation_end")
+        model.end("validation_end", in_callback=True)
 
     def on_train_epoch_end(self, trainer, model):
-        model.stop("epoch_end")
+        model.end("epoch_end", in_callback=True)
 
 
 def data(sampler=None, combined=False, streams=False):
@@ -223,7 +221,28 @@ def test_a_second_fit_goes_on_in_the_epoch_that_max_steps_ended(tmp_path):
     whole = run(data(), {"max_steps": 12}, tmp_path)[0]
     steps = [[event[:4] for event in events if event[0] == "step"] for events in (model.events, whole)]
     assert steps[0] == steps[1] and trainer.current_epoch == 3
-    assert not {"save_checkpoint", "_run_stage"} & vars(trainer).keys()
+    assert "_run_stage" not in vars(trainer) and "reset" not in vars(trainer.fit_loop.epoch_loop)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_trainer_whose_epoch_is_set_back_trains_every_epoch_again(epochs, tmp_path):
+    model, dm, trainer = Model(None, (None, None, 0), tmp_path), data(), quiet_trainer(max_epochs=epochs)
+    trainer.fit(model, dm)
+    trainer.fit_loop.epoch_progress.current.processed = trainer.fit_loop.epoch_progress.current.completed = 0
+    trainer.fit(model, dm)
+    assert trainer.global_step == 2 * 4 * epochs
+
+
+def test_a_fit_that_raised_leaves_nothing_to_a_fit_on_other_data(tmp_path):
+    class Noting(Model):
+        def on_train_start(self):
+            self.callbacks = self.trainer.callbacks
+
+    model, trainer = Noting(None, ("batch_start", "exception", 2), tmp_path), quiet_trainer(max_epochs=2)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, data())
+    trainer.fit(model, torch.utils.data.DataLoader([{"index": 0}] * 4))
+    assert model.callbacks == []
 
 
 @pytest.mark.parametrize("steps", [6, 10])
@@ -247,6 +266,17 @@ def test_an_epoch_that_ends_right_after_a_resume_has_its_metrics(tmp_path):
     trainer = quiet_trainer(max_epochs=2, callbacks=[stopper := EarlyStopping("loss")])
     trainer.fit(Logging(None, (None, None, 0), path), data(), ckpt_path=path)
     assert trainer.global_step == 8 and trainer.callbacks == [stopper]
+
+
+def test_a_resumed_fit_may_set_its_module_up_again(tmp_path):
+    class SettingUp(Model):
+        def on_train_start(self):
+            self.trainer.datamodule.setup("fit")
+
+    settings, path, model = {"max_epochs": 2}, tmp_path / "last.ckpt", SettingUp(None, (None, None, 0), tmp_path)
+    first = run(data(), settings, path, stop=("batch_end", "save", 2))[0]
+    quiet_trainer(**settings).fit(model, data(), ckpt_path=path)
+    assert first + model.events == run(data(), settings, path)[0]
 
 
 def test_a_new_batch_size_ends_the_epoch_with_its_pass(tmp_path):

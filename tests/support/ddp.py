@@ -20,7 +20,7 @@ import lightning
 import psutil
 import pytest
 import torch
-from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, LearningRateFinder, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from support.programs import run_python
 from support.streams import Counting
@@ -151,6 +151,9 @@ class Reporter(Recorder):
         super().record(stage, batch)
         if self.gathers:
             self.all_gather(torch.ones(()))
+        if stage == "train":
+            size = len(self.steps["train"][-1])
+            self.log("one_in_training", 1.0, on_step=False, on_epoch=True, sync_dist=True, batch_size=size)
         if stage in ("val", "test"):
             self.brightness(batch["image"].mean((1, 2, 3)))
             self.log("brightness", self.brightness, batch_size=len(batch["index"]))
@@ -244,6 +247,9 @@ class Scenarios:
         with mock.patch("torch.distributed.is_initialized", return_value=False):
             dm.select(dm.keys("train")[int(os.environ["LOCAL_RANK"]) :: 3])
         quiet_trainer(devices=self.world, strategy=self.strategy, max_epochs=1).fit(self.model, dm)
+
+    def find_rate(self):
+        self.run(callbacks=[LearningRateFinder(num_training_steps=3, update_attr=False)], default_root_dir=self.folder)
 
     def overfit(self):
         self.run(overfit_batches=2)

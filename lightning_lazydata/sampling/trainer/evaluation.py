@@ -1,13 +1,12 @@
 """Makes metrics count each sample once when the ranks cannot have equal shares."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lazydata.accept import Check
@@ -60,9 +59,9 @@ class ExactMetrics(RunCallback):
     def begin_pass(self, trainer: Trainer) -> Pass:
         """For a loader to call before its first batch."""
         if not trainer.training:
-            self.undo.close()
+            self.put_back()
             step = "_predict_step" if trainer.predicting else "_evaluation_step"
-            self.replace(trainer._active_loop, step, functools.partial(self._step, trainer))
+            self.replace(trainer._active_loop, step, self._step, trainer)
         self._coming = Pass()
         return self._coming
 
@@ -75,7 +74,8 @@ class ExactMetrics(RunCallback):
             step(batch, batch_idx, *args)
         _count_in_floats(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        # At the epoch's end, an earlier callback may have had the mean computed already.
         _count_in_floats(trainer)
 
 

@@ -6,8 +6,6 @@ several resumes. `ExactResume` therefore restarts Lightning in one of two plain 
 between two batches. How many batches that epoch has left comes from our own position in the data.
 """
 
-import functools
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,14 +13,11 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_lazydata import frameworks
 from lightning_lazydata.sampling.trainer.callback import RunCallback
 from lightning_lazydata.sampling.trainer.progress import batch_progress, epoch_progress
 
 #: The checkpoint's entry for the metrics that callbacks and schedulers could monitor when it was saved.
 _METRICS = "lazydata_metrics"
-#: The hooks that a resumed run does not come back to.
-_END_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
 @dataclass(frozen=True)
@@ -43,13 +38,15 @@ class Stop:
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
-        epochs, train = epoch_progress(trainer).current, batch_progress(trainer)
+        epochs, train = epoch_progress(trainer), batch_progress(trainer)
         val, done = trainer.fit_loop.epoch_loop.val_loop.batch_progress, train.current.processed
-        cut_short = epochs.started <= epochs.processed > 0 and done > 0 and not train.is_last_batch
-        in_epoch = cut_short or epochs.started > epochs.processed
+        # By the totals, since a program may set the current epoch back to train again.
+        is_open = epochs.total.started > epochs.total.processed
+        cut_short = not is_open and epochs.current.processed > 0 and done > 0 and not train.is_last_batch
+        in_epoch = is_open or cut_short
         val_is_over = val.is_last_batch and val.current.completed == val.current.ready
         return cls(
-            epochs=epochs.processed - cut_short,
+            epochs=epochs.current.processed - cut_short,
             in_epoch=in_epoch,
             has_fetched=in_epoch and train.current.ready > 0,
             cut_short=cut_short,
@@ -72,29 +69,22 @@ class ExactResume(RunCallback):
         #: Set until the end of an epoch that was stopped.
         self.stop: Stop | None = None
         self._metrics: dict[str, torch.Tensor] = {}
-        self._called_early: set[str] = set()
+        self._has_begun = False
 
     def begin_fit(self, trainer: Trainer, goes_on: bool) -> None:
         """Call in `setup`. `goes_on` says whether the Trainer's last fit was on the same data."""
-        self.undo.close()
-        self.stop, self._metrics, self._called_early = None, _monitored(trainer), set()
-        self.replace(trainer, "_run_stage", functools.partial(self._run, trainer, goes_on))
-        self.replace(trainer, "save_checkpoint", functools.partial(self._save, trainer.lightning_module))
+        # Lightning also sets up the DataModule of an earlier fit, when this one has been given loaders.
+        module = vars(trainer).get("datamodule")
+        has_other_data = module is not None and module is not trainer.fit_loop._data_source.instance
+        # A program may call `setup` again at any time, as from `train_dataloader`.
+        if not (has_other_data or self._has_begun):
+            self.stop, self._metrics, self._has_begun = None, _monitored(trainer), True
+            self.replace(trainer, "_run_stage", self._run, trainer, goes_on)
 
-    def _save(self, model: LightningModule, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Before a callback saves from an end hook, calls the model's hook, which Lightning would call afterwards.
-
-        Otherwise what that hook does, such as `select`, would be neither in the checkpoint nor done after a resume.
-        """
-        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_call_callback_hooks")
-        call = next((frame.f_locals for frame in frames), {})
-        # At an epoch's end, the monitoring callbacks come after the model already.
-        is_ahead = (hook := call.get("hook_name", "")) in _END_HOOKS and not call["monitoring_callbacks"]
-        if is_ahead and hook not in self._called_early and frameworks.overrides(model, hook):
-            self._called_early.add(hook)
-            getattr(model, hook)(*call["args"])
-            self.replace(model, hook, lambda *_: self._called_early.remove(hook), once=True)
-        save(*args, **kwargs)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # This run has other data. The callback may be left over from a fit that raised.
+        if not self._has_begun:
+            self.teardown(trainer, pl_module, stage)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_METRICS] = _monitored(trainer)
@@ -107,10 +97,12 @@ class ExactResume(RunCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """It stays on the Trainer, since a later callback may save a checkpoint."""
-        self.undo.close()
+        self.put_back()
+        self._has_begun = False
 
     def _run(self, trainer: Trainer, goes_on: bool, run: Callable[[], Any]) -> Any:
         """Runs the fit. Lightning has restored everything by now, and has decided nothing."""
+        self.put_back()
         stop, epoch = Stop.of(trainer), trainer.fit_loop.epoch_loop
         at_limit = 0 <= trainer.max_steps <= trainer.global_step
         if (goes_on or trainer.fit_loop.is_resuming) and not (at_limit and stop.cut_short):
@@ -119,13 +111,19 @@ class ExactResume(RunCallback):
             _set_counts(trainer, stop)
             if stop.in_epoch:
                 self.stop = stop
-                self.replace(epoch, "reset", functools.partial(_go_on, trainer, stop, epoch.max_steps), once=True)
+                self.replace(epoch, "reset", self._reset, trainer, stop, epoch.max_steps)
                 # After the last step, its validation and the epoch's end hooks are still due.
                 epoch.max_steps += trainer.max_steps == trainer.global_step
             if fetcher := trainer.fit_loop._data_fetcher:
                 # `estimated_stepping_batches` has begun a stream's pass before the counts were restored.
                 iter(fetcher)
         return run()
+
+    def _reset(self, trainer: Trainer, stop: Stop, max_steps: int, reset: Callable[[], None]) -> None:
+        """Runs once, in place of the reset with which Lightning begins an epoch."""
+        self.put_back()
+        trainer.fit_loop.epoch_loop.max_steps = max_steps
+        _go_on(trainer, stop)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning has skipped the sanity check, and noted that the epoch has started. Its other guesses are unwanted.
@@ -173,10 +171,9 @@ def _set_counts(trainer: Trainer, stop: Stop) -> None:
     fit.epoch_loop._restarting, fit._resuming_from_checkpoint = False, True
 
 
-def _go_on(trainer: Trainer, stop: Stop, max_steps: int, reset: Callable[[], None]) -> None:
-    """Replaces the reset that begins an epoch: lines the epoch up with our pass, and finishes its last step."""
+def _go_on(trainer: Trainer, stop: Stop) -> None:
+    """Lines the stopped epoch up with our pass, and finishes its last step."""
     epoch, fetcher, batches = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher, batch_progress(trainer)
-    epoch.max_steps = max_steps
     if not (stop.batches and fetcher):
         return
     sampler, steps = getattr(trainer.train_dataloader, "sampler", None), trainer.num_training_batches
