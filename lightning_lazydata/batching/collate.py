@@ -99,7 +99,7 @@ class Collator(CloudPickleMixin):
         """A batch as a dict of fields, which `output` has yet to format; or whatever the `collate_fn` makes."""
         self.samples.expect(self.rows_to_read(request))
         if self.output.collate_fn is not None:
-            items = [self.output.format(item) for item in self.items(request, image_format)]
+            items = [self.output.format(item) for item in self.items(request, image_format, is_batch=True)]
             with globals_kept():
                 seed_globals(self.seeds(request)[0] ^ 1)
                 return self.output.collate_fn(items)
@@ -151,14 +151,15 @@ class Collator(CloudPickleMixin):
         alone = "Set data.eval_batch_size=1, or make" if self.stage.name == "eval" else "Make"
         return f"{alone} them alike in data.pipeline.{self.stage.name}, as with a crop or a resize."
 
-    def items(self, request: BatchRequest, image_format: ImageFormat) -> list[Sample]:
-        """The samples one by one, as dicts of tensors."""
+    def items(self, request: BatchRequest, image_format: ImageFormat, is_batch: bool = False) -> list[Sample]:
+        """The samples one by one, as dicts of tensors. With `is_batch`, even a single one takes a batch's route."""
         reuse_large_blocks()
         rows, seeds, allocator, items = request.rows, self.seeds(request), self.allocator, []
-        read = self.samples.read_many(rows) if len(rows) > 1 else None
+        # Planning a batch costs more than running one item of a dataset through the stage.
+        is_batch = is_batch or len(rows) > 1
+        read = self.samples.read_many(rows) if is_batch else None
         samples: Iterable[Sample] = self._fetched(request, seeds, read, self._index_columns(rows))
-        # Planning a batch costs more than running one sample through the stage.
-        can_hold, made = len(rows) > 1 and (self.samples.lazy or read is not None), Sample()
+        can_hold, made = is_batch and (self.samples.lazy or read is not None), Sample()
         if can_hold and (compiled := self._compiled(samples := list(samples), seeds, on_device=False, stacked=False)):
             made = compiled.execute(image_format, allocator)
             columns = compiled.columns | made

@@ -67,8 +67,9 @@ def test_what_no_kernel_matches_goes_one_sample_at_a_time_and_the_route_says_why
     assert "train is not compiled (LAZYDATA_LIBRARIES_ONLY=1)" in caplog.text
 
 
-def test_with_a_collate_fn_the_set_up_line_says_how_samples_really_go(photos, both_ways, caplog):
-    whole = both_ways(lambda: ready(photos, collate_fn=list))
+@pytest.mark.parametrize("batch_size", [4, 1])
+def test_with_a_collate_fn_the_set_up_line_says_how_samples_really_go(photos, batch_size, both_ways, caplog):
+    whole = both_ways(lambda: ready(photos, collate_fn=list, batch_size=batch_size))
     assert ("train is compiled;" in caplog.text) == whole != ("train is compiled step by step" in caplog.text)
 
 
