@@ -1,6 +1,5 @@
 """`LazyDataModule`: the public arguments, Lightning's hooks and the loaders. `state/` does their work."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -131,7 +130,8 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         # It may be a set or an array, which a checkpoint cannot hold.
         given["exclude"] = list(settings.exclude) or None
         checkpoint.save_arguments(self, given)
-        self._saved = copy.deepcopy(dict(self.hparams))
+        # As text, since a NaN is unequal to its pickled copy.
+        self._saved = {name: repr(value) for name, value in self.hparams.items()}
         self._logged = logged.LoggedSettings(given)
         self.module_state = ModuleState(settings, self)
 
@@ -186,7 +186,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
 
     def _save(self, arguments: dict[str, Any]) -> None:
         self.hparams.update(arguments)
-        self._saved |= copy.deepcopy(arguments)
+        self._saved |= {name: repr(value) for name, value in arguments.items()}
 
     @property
     def pipeline(self) -> Pipeline:
@@ -244,7 +244,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         """
         # A subclass may keep values of its own there.
         for name, saved in self._saved.items() if type(self) is LazyDataModule else ():
-            if self.hparams.get(name) != saved:
+            if repr(self.hparams.get(name)) != saved:
                 raise ConfigError(f"Editing dm.hparams.{name} would change nothing. Pass {name} to LazyDataModule.")
         return cast(Loader, loaders.make_loader(self.module_state, split, stage, keys))
 

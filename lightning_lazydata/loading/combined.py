@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_lazydata.loading.loader import Loader
+from lightning_lazydata.loading.rebuilt import check_collate_fn
 
 
 class CombinedLoader(DataLoader[Any]):
@@ -36,6 +37,7 @@ class CombinedLoader(DataLoader[Any]):
         """See `Loader.state_dict`."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        check_collate_fn(self)
         first, *others = self.loaders.values()
         with contextlib.ExitStack() as stack:
             parts = [stack.enter_context(contextlib.closing(part)) for part in (iter(first), *map(_cycled, others))]

@@ -16,9 +16,8 @@ from lightning_lazydata.batching.device.decoding import Undecoded
 from lightning_lazydata.batching.device.transfer import Collated, DevicePrefetcher
 from lightning_lazydata.batching.encoding import Encoding
 from lightning_lazydata.config import DEFAULTS
-from lightning_lazydata.errors import ConfigError
 from lightning_lazydata.loading.options import LoaderOptions
-from lightning_lazydata.loading.rebuilt import refuse_rebuilt
+from lightning_lazydata.loading.rebuilt import check_collate_fn, refuse_rebuilt
 from lightning_lazydata.loading.worker_pool import EpochPlan, WorkerPool
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.pipeline.schedule import in_force
@@ -159,8 +158,7 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Generator[Any, None, None]:  # type: ignore[override]
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls iter() before
         # it has restored its progress.
-        if self.collate_fn is not refuse_rebuilt:
-            raise ConfigError("Setting a loader's collate_fn would change nothing. Pass it to LazyDataModule.")
+        check_collate_fn(self)
         self.config.maker.before_pass()
         is_over = False
         while not is_over:

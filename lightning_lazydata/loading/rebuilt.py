@@ -6,6 +6,8 @@ made from their `dataset`, `sampler` and `collate_fn`, as by accelerate's `prepa
 
 from typing import Any, NoReturn
 
+from torch.utils.data import DataLoader
+
 from lightning_lazydata.errors import ConfigError
 
 
@@ -16,3 +18,9 @@ def refuse_rebuilt(*_: Any) -> NoReturn:
         "itself, which gives each process its share, and move its batches to the device. For a loader of your own, "
         "use dm.dataset(split)."
     )
+
+
+def check_collate_fn(loader: DataLoader[Any]) -> None:
+    """Raises if the `collate_fn` of one of our loaders, which they never call, has been replaced."""
+    if loader.collate_fn is not refuse_rebuilt:
+        raise ConfigError("Setting a loader's collate_fn would change nothing. Pass it to LazyDataModule.")

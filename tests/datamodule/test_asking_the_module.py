@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -163,6 +164,13 @@ def test_setting_an_argument_that_cannot_change_is_refused(photos):
     dm.hparams.batch_size = 8
     with pytest.raises(ConfigError, match=r"dm\.hparams\.batch_size would change nothing"):
         dm.train_dataloader()
+
+
+def test_a_nan_among_the_arguments_is_no_edit_in_a_spawned_rank(tmp_path):
+    (tmp_path / "rows.csv").write_text("x,y\n1,a\n,b\n3,a\n4,b\n")
+    source = {"name": "table", "root": tmp_path / "rows.csv", "features": ["x"], "label": "y", "missing": float("nan")}
+    dm = pickle.loads(pickle.dumps(LazyDataModule(source, split={"val": 0, "test": 0}, num_workers=0)))
+    assert next(iter(dm.train_dataloader()))[0].isnan().sum() == 1
 
 
 def test_a_subclass_may_own_the_name_of_an_argument(photos):

@@ -11,10 +11,11 @@ import albumentations as A
 import pytest
 import torch
 from support.common import assert_same, epoch, module, ready
+from support.streams import Counting
 from support.workers import big, running, wait_until
 from torch.utils.data import get_worker_info
 
-from lightning_lazydata import Pipeline, system
+from lightning_lazydata import Combined, LazyDataModule, Pipeline, system
 from lightning_lazydata.errors import BatchError, ConfigError, StepError, WorkerError
 
 
@@ -246,6 +247,8 @@ def test_an_edit_of_a_loader_that_would_do_nothing_is_refused(photos):
     loader = ready(photos).train_dataloader()
     with pytest.raises(ConfigError, match=r"Setting dataset\.transform would change nothing"):
         loader.dataset.transform = A.Blur()
-    loader.collate_fn = len
-    with pytest.raises(ConfigError, match="collate_fn would change nothing"):
-        next(iter(loader))
+    for dm in (module(photos), Combined(one=module(photos), other=module(photos)), LazyDataModule(Counting(4))):
+        loader = dm.train_dataloader()
+        loader.collate_fn = len
+        with pytest.raises(ConfigError, match="collate_fn would change nothing"):
+            next(iter(loader))

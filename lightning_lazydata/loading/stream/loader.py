@@ -20,7 +20,7 @@ from lightning_lazydata.batching.images import ImageFormat
 from lightning_lazydata.errors import ConfigError, SourceError
 from lightning_lazydata.loading.options import LoaderOptions
 from lightning_lazydata.loading.processes import Work, WorkerProcesses
-from lightning_lazydata.loading.rebuilt import refuse_rebuilt
+from lightning_lazydata.loading.rebuilt import check_collate_fn, refuse_rebuilt
 from lightning_lazydata.loading.stream.reader import ShardInfo, StreamConfig, StreamReader
 from lightning_lazydata.pipeline.batch import BatchStage
 from lightning_lazydata.sampling import distributed
@@ -223,9 +223,12 @@ class StreamLoader(DataLoader[Any]):
     dataset: StreamDataset
 
     def __init__(self, dataset: StreamDataset, **from_lightning: Any) -> None:
-        super().__init__(dataset, batch_size=dataset.config.batch_size, num_workers=dataset.workers)
+        super().__init__(
+            dataset, batch_size=dataset.config.batch_size, num_workers=dataset.workers, collate_fn=refuse_rebuilt
+        )
         # An attribute, since Fabric's wrapper copies a loader's attributes but not its methods.
         self.set_epoch = dataset.choose
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        check_collate_fn(self)
         return self.dataset.one_pass()
