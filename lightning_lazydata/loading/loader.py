@@ -70,7 +70,8 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
         self.chosen: int | None = None
         self._ever_chosen = False
         self.last_pass: tuple[BatchSampler, Position] | None = None
-        self._shown: tuple[BatchSampler, Position] | None = None
+        #: Whether the order may be read. Another loader would also lose a `batch` stage, from its first epoch on.
+        self.may_show = not config.batch_stages
 
     def choose(self, epoch: int) -> None:
         """Chooses the epoch of the next training pass. Inside `trainer.fit`, the Trainer's progress decides."""
@@ -90,9 +91,9 @@ class _SamplerView(DistributedSampler[int], SequentialSampler):
 
         Training shows each pass once, since another loader that drew from here would have one order in every epoch.
         """
-        if self.config.sampling.trains and self.last_pass is self._shown:
+        if self.config.sampling.trains and not self.may_show:
             refuse_rebuilt()
-        self._shown = self.last_pass
+        self.may_show = False
         return self._batches()
 
     def _batches(self) -> Iterator[list[int]]:
@@ -177,7 +178,7 @@ class Loader(DataLoader[Any]):
         """Yields a pass's batches from where the Trainer stands. Returns False if a new pipeline cuts it short."""
         epochs, sampling = self.config.epochs, self.config.sampling
         batch_sampler, position, steps = epochs.begin(sampling, self.sampler.chosen, self.sampler.epoch)
-        self.sampler.last_pass, self.sampler.chosen = (batch_sampler, position), None
+        self.sampler.last_pass, self.sampler.chosen, self.sampler.may_show = (batch_sampler, position), None, True
         if sampling.trains and self.dataset.follow_selection(epochs.order.selected or Selected()):
             # Idle workers have the old partners.
             self.__dict__["_iterator"] = None

@@ -4,14 +4,16 @@ import importlib
 import sys
 from types import SimpleNamespace
 
+import albumentations as A
 import pytest
 import pytorch_lightning as pl
 import torch
 from support.common import module
 from support.training import Recorder, SaveEverywhere, data, fit, seen
 from torch.utils.data import DataLoader
+from torchvision.transforms import v2
 
-from lightning_lazydata import Combined, DataMonitor, LazyDataError, PredictionWriter, libraries
+from lightning_lazydata import Combined, DataMonitor, LazyDataError, Pipeline, PredictionWriter, libraries
 from lightning_lazydata.errors import ConfigError
 
 
@@ -91,9 +93,15 @@ def test_a_loader_on_the_training_loaders_parts_is_refused_and_one_on_the_datase
     loader = (dm := module(photos)).train_dataloader()
     with pytest.raises(ConfigError, match=r"use dm\.dataset\(split\)"):
         next(iter(DataLoader(loader.dataset, batch_sampler=loader.batch_sampler)))
-    for part in ({"sampler": loader.sampler}, {"batch_sampler": loader.batch_sampler}):
+    for part in ("sampler", "batch_sampler"):
+        rebuilt = DataLoader(dm.dataset("train"), **{part: getattr(dm.train_dataloader(), part)})
+        next(iter(rebuilt))
         with pytest.raises(ConfigError, match="would lose the shuffling"):
-            next(iter(DataLoader(dm.dataset("train"), **part)))
+            next(iter(rebuilt))
+    assert sorted(dm.train_dataloader().sampler) == list(range(len(dm.keys("train"))))
+    staged = module(photos, pipeline=Pipeline(fixed=[A.Resize(8, 8)], batch=[v2.RandomInvert(1)]))
+    with pytest.raises(ConfigError, match="and the batch stage"):
+        list(staged.train_dataloader().sampler)
     assert len(loader.sampler) == len(dm.keys("train"))
     assert next(iter(DataLoader(dm.dataset("train"), 5)))[0].shape[1:] == loader.dataset[0][0].shape
 
