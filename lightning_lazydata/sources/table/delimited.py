@@ -154,7 +154,8 @@ class DelimitedTable(TableFile):
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    # People type a space after a comma, but not after a tab. There, a quote that follows a space is text.
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -329,6 +329,11 @@ def test_a_rule_of_dashes_is_no_row_and_quoted_text_stays_as_it_is(tmp_path):
     assert list(Table(root, text="text", label="y").scan().columns["_text"]) == ["one,\r\ntwo"]
 
 
+def test_a_quote_after_a_tab_and_a_space_swallows_no_rows(tmp_path):
+    root = write(tmp_path / "t.tsv", 'y\ttext\na\t "one\nb\ttwo\na\t " three\n')
+    assert list(Table(root, text="text", label="y").scan().columns["_text"]) == ['"one', "two", '" three']
+
+
 def test_real_photos_listed_in_a_table_are_those_of_their_rows(real_data, tmp_path):
     files = sorted((real_data / "flowers").glob("*/*.jpg"))[::60]
     rows = "".join(f"{file.stem};{file.parent.name}\r\n" for file in files)
