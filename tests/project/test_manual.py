@@ -23,7 +23,7 @@ from support.manual import BLOCK, assert_shown, run_page, tutorial_names
 from support.training import quiet_trainer
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from lightning_lazydata import LazyDataModule
+from lightning_lazydata import LazyDataModule, Pipeline
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::lightning_lazydata.LazyDataWarning")]
 
@@ -268,6 +268,11 @@ def write_well_known_sets():
     }
     for name, text in lists.items():
         write(Path(f"{name}.txt"), text)
+    photo = save_image(Path("clouds/train_images/a_1.jpg"), noise(20))
+    write(Path("clouds/train.csv"), "Image_Label,EncodedPixels\na_1.jpg_Fish,\na_1.jpg_Sugar,1 200")
+    row = {"image": {"bytes": photo.read_bytes(), "path": None}, "objects": {"bbox": [[1, 2, 8, 8]], "category": [3]}}
+    Path("cppe-5").mkdir()
+    pandas.DataFrame([row]).to_parquet("cppe-5/train.parquet")
 
 
 @pytest.mark.integration
@@ -292,3 +297,5 @@ def test_recipes(names):
     for name, (split, target) in (expected | {"cityscapes": ("train", 13), "ade20k": ("train", 149)}).items():
         assert batch(left[name], split)[1].unique().tolist() == [target], name
     assert list(left["cub"].keys("test")) == ["001.a/b.jpg"]
+    assert batch(left["cppe5"], pipeline=Pipeline())[1][0]["boxes"].tolist() == [[1, 2, 9, 10]]
+    assert batch(left["clouds"], pipeline=Pipeline())[1].sum((0, 2, 3)).tolist() == [0, 200]

@@ -4,6 +4,7 @@ images: null              # {split}, images/{split} or images
 annotations: null         # annotations/instances_{split}.json
 lists: null               # files that list the splits, such as "{split}.txt"
 box_format: null          # xywh, or what the file says
+crowds: null              # false if iscrowd is set on single objects
 masks: false              # true for each box's polygons or RLE; classes for one mask of them all
 overlap: null             # planes, for a plane for each class; needs masks: classes
 ignore_index: null        # likewise, the id of pixels with no class

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, MissingFileError, SourceError, log, some
 from lightning_lazydata.files.user_files import open_file
@@ -45,10 +46,12 @@ class Coco(DetectionSource):
     """Images with boxes in COCO's format. `root` is a folder in COCO's layout, or one JSON file.
 
     With `masks`, each box also has the mask of its `segmentation`. `box_format` is for a file whose boxes are not x, y,
-    width and height, and that does not say so.
+    width and height, and that does not say so. `crowds` says whether `iscrowd` marks crowds, since some tools set it on
+    every mask.
     """
 
     box_format: str | None = None
+    crowds: bool | None = None
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Coco(DetectionSource):
         annotations: str | None = None,
         lists: str | bool | None = None,
         box_format: str | None = None,
+        crowds: bool | None = None,
         masks: bool | str = False,
         overlap: str | None = None,
         ignore_index: int | None = None,
@@ -73,6 +77,7 @@ class Coco(DetectionSource):
         self._set_objects(classes, masks, overlap, ignore_index, unit, drawn_on)
         self._set_files(color, bands, extensions, loader)
         self._set_options(box_format=box_format_option(box_format))
+        self._set_options(crowds=config.one_of(crowds, (None, True, False), "data.source.crowds"))
 
     def _has_keypoints(self) -> bool:
         return has_keypoints(next(iter(self._files().values())))
@@ -157,10 +162,12 @@ class Coco(DetectionSource):
                 f"{path} has images and no annotations, as after an export that left them out, so every image would "
                 "count as background. Export it again, or give it as predict."
             )
-        if len(annotations) >= _MANY_OBJECTS and not self.held_out and all(one.is_crowd() for one in annotations):
+        has_crowds = file.has_crowds(path) if self.crowds is None else self.crowds
+        crowds = [(has_crowds and bool(one.iscrowd)) or one.is_ignored for one in annotations]
+        if len(crowds) >= _MANY_OBJECTS and not self.held_out and all(crowds):
             Check.NO_OBJECTS.refuse(
                 f"{path} marks every object as a crowd, as some tools do with all masks, and training drops crowds. "
-                "Set iscrowd to 0 for single objects."
+                "If they are single objects, set data.source.crowds=false."
             )
         if not self.box_format and file.looks_like_corners():
             raise SourceError(
@@ -185,7 +192,7 @@ class Coco(DetectionSource):
                 mark = self.box_format or (usual if (own := annotation.marked_format) is None else own)
                 # Training needs no area, so anything but a number passes as none.
                 area = annotation.area if type(annotation.area) in (int, float) else 0
-                builder.add_box(category, annotation.box(mark, size, path), annotation.is_crowd(), points, place, area)
+                builder.add_box(category, annotation.box(mark, size, path), crowds[number], points, place, area)
 
     def _located(self, path: Path, files: list[str]) -> tuple[str, list[str]]:
         """Finds the folder of one JSON file's images. Returns it as the prefix of their keys, and their paths in it."""

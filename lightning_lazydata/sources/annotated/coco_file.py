@@ -10,12 +10,12 @@ from typing import Annotated, Any, Self, TypeVar
 import msgspec
 import numpy as np
 
-from lightning_lazydata.errors import SourceError, some
+from lightning_lazydata.errors import SourceError, UnreadableError, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.user_files import open_file
 from lightning_lazydata.index.index import IGNORED_BOX
 from lightning_lazydata.sources.annotated import corners
-from lightning_lazydata.sources.annotated.instances import Place
+from lightning_lazydata.sources.annotated.instances import Place, corners_around
 from lightning_lazydata.sources.folders import paths
 from lightning_lazydata.sources.json_text import decode_json
 
@@ -24,16 +24,6 @@ Id = int | _Name
 _T = TypeVar("_T")
 # Tools write a missing segmentation as null, [], [[]] or {}, none of which has a digit.
 _DIGIT = re.compile(rb"\d")
-# detectron2's `BoxMode`, in the order of its numbers: the `box_format` of each, and whether it is in fractions.
-_BOX_MODES = {
-    "xyxy_abs": ("xyxy", False),
-    "xywh_abs": ("xywh", False),
-    "xyxy_rel": ("xyxy", True),
-    "xywh_rel": ("xywh", True),
-    "xywha_abs": ("cxcywha", False),
-}
-_MARKS = {**_BOX_MODES, **{str(number): mode for number, mode in enumerate(_BOX_MODES.values())}}
-_MARKS |= {name: (name, False) for name in corners.BOX_FORMATS} | {"coco": _MARKS["1"], "pascal_voc": _MARKS["0"]}
 
 
 class Image(msgspec.Struct, gc=False):
@@ -54,7 +44,7 @@ class Annotation(msgspec.Struct, gc=False):
 
     image_id: Id
     category_id: Id
-    bbox: Annotated[tuple[float, ...], msgspec.Meta(min_length=4, max_length=5)]
+    bbox: Annotated[tuple[float, ...], msgspec.Meta(max_length=5)] | None = None
     bbox_mode: Id | None = None
     bbox_format: Id | None = None
     ignore: Any = None
@@ -76,27 +66,34 @@ class Annotation(msgspec.Struct, gc=False):
     def has_segmentation(self) -> bool:
         return bool(_DIGIT.search(memoryview(self.segmentation)))
 
-    def is_crowd(self) -> bool:
+    @property
+    def is_painted(self) -> bool:
+        """Whether it is a mask from CVAT, which gives every shape `occluded`, and every mask `iscrowd` and an RLE."""
+        is_from_cvat = isinstance(self.attributes, dict) and "occluded" in self.attributes
+        return bool(self.iscrowd) and is_from_cvat and b'"counts"' in bytes(self.segmentation)
+
+    @property
+    def is_ignored(self) -> bool:
+        """Whether a flag other than `iscrowd` says that it is no training target."""
         if self.ignore and corners.is_set(self.ignore):
             return True
-        if not isinstance(self.attributes, dict):
-            return bool(self.iscrowd)
-        # CVAT gives every shape `occluded`, and sets `iscrowd` on every mask that it writes as an RLE.
-        is_brushed = self.iscrowd and "occluded" in self.attributes and b'"counts"' in bytes(self.segmentation)
-        return bool(self.iscrowd and not is_brushed) or corners.crowd_of(self.attributes) == IGNORED_BOX
+        return isinstance(self.attributes, dict) and corners.crowd_of(self.attributes) == IGNORED_BOX
 
     def box(self, mark: Id | None, size: tuple[int, int], path: Path) -> Sequence[float]:
         """Its corners, given the format that it is marked with, and the size of its image, or zeros."""
-        box_format, in_fractions = _MARKS.get(str("xywh" if mark is None else mark).lower().split(".")[-1], ("", False))
+        if not any(self.bbox or ()) and self.has_segmentation:
+            try:
+                return corners_around(self.segmentation)
+            except UnreadableError as error:
+                raise SourceError(f"{path}: the image_id {self.image_id} has no bbox, and {error}. Mend it.") from error
+        if not self.bbox:
+            raise SourceError(f"{path}: the image_id {self.image_id} has an object with no bbox. Fill it in.")
+        box_format, in_fractions = corners.format_of_mark("xywh" if mark is None else mark) or ("", False)
         if corners.BOX_FORMATS.get(box_format) != len(self.bbox):
             raise SourceError(
                 f"{path}: the image_id {self.image_id} has the bbox {list(self.bbox)}, in the format {mark or 'xywh'}. "
                 f"Set data.source.box_format to the one of {some(list(corners.BOX_FORMATS))} that it is. The last "
                 "starts with the centre, and ends in degrees."
-            )
-        if not any(self.bbox) and self.has_segmentation:
-            raise SourceError(
-                f"{path}: the image_id {self.image_id} has a segmentation whose bbox is all 0. Fill it in."
             )
         box = corners.corners_of(self.bbox, box_format)
         if in_fractions and all(size):
@@ -127,12 +124,26 @@ class CocoFile(msgspec.Struct):
         """Whether boxes that are marked with no format are x0, y0, x1, y1."""
         images, overruns = {str(image.id): image for image in self.images}, 0
         for annotation in self.annotations or ():
-            (left, top, right, bottom, *_), image = annotation.bbox, images[str(annotation.image_id)]
+            if len(box := annotation.bbox or ()) < 4:
+                continue
+            (left, top, right, bottom, *_), image = box, images[str(annotation.image_id)]
             width, height = image.width or 0, image.height or 0
             if annotation.marked_format is not None or not (left < right <= width and top < bottom <= height):
                 return False
             overruns += left + right > 1.1 * width or top + bottom > 1.1 * height
         return self.marked_format is None and overruns > max(1, len(self.annotations or ()) / 10)
+
+    def has_crowds(self, path: Path) -> bool:
+        """Whether `iscrowd` marks crowds. It does not where CVAT has set it on every object of a class."""
+        annotations = self.annotations or ()
+        painted = {one.category_id for one in annotations if one.is_painted}
+        if painted and any(one.category_id in painted and not one.is_painted for one in annotations):
+            raise SourceError(
+                f"{path} has masks with iscrowd among other shapes of their class. CVAT writes that both for crowds "
+                "and for objects that were painted. If they are single objects, set data.source.crowds=false; if they "
+                "are crowds, which training drops, set it to true."
+            )
+        return not painted
 
     def places(self, path: Path) -> Array:
         """The `Place` of each annotation's segmentation, in bytes."""

@@ -15,11 +15,29 @@ BOX_FORMATS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5}
 CROWD_FLAGS = ("iscrowd", "is_crowd", "ignore", "difficult", "IsGroupOf")
 #: The names of the fields that may rotate a box.
 ANGLES = ("rotation", "angle", "theta")
+#: The names of the fields that may say which format a box has.
+FORMAT_FIELDS = ("bbox_mode", "bbox_format", "box_mode", "box_format")
+# detectron2's `BoxMode`, in the order of its numbers: the `box_format` of each, and whether it is in fractions.
+_BOX_MODES = {
+    "xyxy_abs": ("xyxy", False),
+    "xywh_abs": ("xywh", False),
+    "xyxy_rel": ("xyxy", True),
+    "xywh_rel": ("xywh", True),
+    "xywha_abs": ("cxcywha", False),
+}
+_MARKS = {**_BOX_MODES, **{str(number): mode for number, mode in enumerate(_BOX_MODES.values())}}
+_MARKS |= {name: (name, False) for name in BOX_FORMATS} | {"coco": _MARKS["1"], "pascal_voc": _MARKS["0"]}
+_MARKS["yolo"] = ("cxcywh", True)
 
 
 def box_format_option(value: Any) -> str | None:
     checked: str | None = config.one_of(value, (None, *BOX_FORMATS), "data.source.box_format")
     return checked
+
+
+def format_of_mark(mark: object) -> tuple[str, bool] | None:
+    """The `box_format` that a value such as `BoxMode.XYXY_ABS` stands for, and whether it is in fractions."""
+    return _MARKS.get(str(mark).lower().removesuffix(".0").rpartition(".")[2])
 
 
 def corners_of(numbers: Sequence[float], box_format: str) -> Sequence[float]:

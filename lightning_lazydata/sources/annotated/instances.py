@@ -26,6 +26,7 @@ _FARTHEST = 10
 _MOST_POINTS, _MOST_PARTS, _LONGEST_OUTLINE = 200_000, 10_000, 2_000_000
 # A number of a compressed RLE is some characters that say `more follows`, and one that does not.
 _COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])++")
+_Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class Place(NamedTuple):
@@ -41,7 +42,7 @@ class Place(NamedTuple):
 
 
 class _Rle(msgspec.Struct):
-    size: tuple[int, int]
+    size: tuple[_Side, _Side]
     counts: str | list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
@@ -114,15 +115,12 @@ class Segmentations(Shapes):
         return f"segmentations {self.canvas} {bool(self.far_edge)}"
 
     def _parsed(self) -> list[Any]:
-        try:
-            return _DECODER.decode(self.data)
-        except msgspec.DecodeError as error:
-            raise UnreadableError(f"a segmentation is neither polygons nor an RLE ({error})") from error
+        return _parse(self.data)
 
     def _plane(self, shape: Any) -> Array:
         parts = shape if isinstance(shape, list) else []
         polygons = [part for part in parts if not isinstance(part, Bitmap)]
-        rle = self._of_rle(shape) if isinstance(shape, _Rle) else self._of_polygons(polygons)
+        rle = _compressed(shape, *self.canvas[1::-1]) if isinstance(shape, _Rle) else self._of_polygons(polygons)
         plane = _pixels(rle) if rle else np.zeros(self.canvas[1::-1], np.uint8)
         for part in parts:
             if isinstance(part, Bitmap):
@@ -155,20 +153,39 @@ class Segmentations(Shapes):
             )
         return mask_api().merge(mask_api().frPyObjects(polygons, height, width)) if polygons else None
 
-    def _of_rle(self, given: _Rle) -> Any:
-        """The RLE in compressed form. pycocotools would fill the rest of a short one with whatever is in memory."""
-        width, height, _ = self.canvas
-        if given.size != (height, width):
-            raise UnreadableError(
-                f"an RLE has the size {list(given.size)}, but its image's height and width are {[height, width]}"
-            )
-        rle, area = msgspec.structs.asdict(given), height * width
-        if isinstance(given.counts, list):
-            if sum(given.counts) == area:
-                return mask_api().frPyObjects(rle, height, width)
-        elif _COMPRESSED.fullmatch(given.counts) and _fits(given.counts, area) and not _fits(given.counts, area - 1):
-            return rle
-        raise UnreadableError(f"the counts of an RLE are damaged: they do not add up to {width}x{height}")
+
+def corners_around(segmentation: Any) -> Sequence[float]:
+    """The box around one COCO `segmentation`, which is given as its JSON."""
+    (shape,) = _parse(b"[%b]" % bytes(segmentation))
+    if isinstance(shape, _Rle):
+        left, top, width, height = mask_api().toBbox(_compressed(shape, *shape.size)).tolist()
+        return left, top, left + width, top + height
+    if len(numbers := np.hstack(shape)) % 2 or numbers.dtype != float:
+        raise UnreadableError("a segmentation's polygons are not lists of x, y, x, y, ...")
+    points = numbers.reshape(-1, 2)
+    return *points.min(axis=0), *points.max(axis=0)
+
+
+def _parse(segmentations: bytes) -> list[Any]:
+    try:
+        return _DECODER.decode(segmentations)
+    except msgspec.DecodeError as error:
+        raise UnreadableError(f"a segmentation is neither polygons nor an RLE ({error})") from error
+
+
+def _compressed(given: _Rle, height: int, width: int) -> Any:
+    """The RLE in compressed form. pycocotools would fill the rest of a short one with whatever is in memory."""
+    if given.size != (height, width):
+        raise UnreadableError(
+            f"an RLE has the size {list(given.size)}, but its image's height and width are {[height, width]}"
+        )
+    rle, area = msgspec.structs.asdict(given), height * width
+    if isinstance(given.counts, list):
+        if sum(given.counts) == area:
+            return mask_api().frPyObjects(rle, height, width)
+    elif _COMPRESSED.fullmatch(given.counts) and _fits(given.counts, area) and not _fits(given.counts, area - 1):
+        return rle
+    raise UnreadableError(f"the counts of an RLE are damaged: they do not add up to {width}x{height}")
 
 
 def _outline_length(polygon: Array) -> float:

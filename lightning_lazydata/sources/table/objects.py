@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_lazydata.errors import ConfigError, SourceError, some
+from lightning_lazydata.errors import ConfigError, SourceError, counted, some
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import Index
+from lightning_lazydata.sources.annotated import corners
 from lightning_lazydata.sources.annotated.box_index import BoxIndexBuilder
 from lightning_lazydata.sources.annotated.boxes import BoxSource
-from lightning_lazydata.sources.annotated.corners import ANGLES, BOX_FORMATS, CROWD_FLAGS, corners_of, read_flags
+from lightning_lazydata.sources.annotated.corners import BOX_FORMATS, corners_of, read_flags
 from lightning_lazydata.sources.annotated.instances import Place
 from lightning_lazydata.sources.decoding.images import ImageHeader
 from lightning_lazydata.sources.labels.cells import (
@@ -103,7 +104,7 @@ def gather(
     source: BoxSource, columns: ObjectColumns, file: TableFile, listed: Index, photo: Callable[[Any], bytes]
 ) -> Index:
     """The index of a table's images, from that of its rows. `photo` reads a row's image."""
-    rows, of_image = list(_rows(columns, file)), defaultdict[str, list[int]](list)
+    rows, of_image = list(_rows(columns, file, source.unit)), defaultdict[str, list[int]](list)
     for number, path in enumerate(listed.columns["_image"]):
         of_image[path].append(number)
     images = _first_rows(listed, list(of_image.values()), file)
@@ -164,7 +165,7 @@ def _are_image_sizes(images: Sequence[Sequence[_Row]], has_boxes: bool) -> bool:
     return not are_box_sizes and all(row.size == own[0].size for own in images for row in own)
 
 
-def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
+def _rows(columns: ObjectColumns, file: TableFile, unit: str) -> Iterator[_Row]:
     named = [name for names in columns.options().values() for name in names]
     taken = {file.position(name) for name in named}
 
@@ -174,9 +175,18 @@ def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
     sizes = columns.image_size
     if sizes is None:
         sizes = next((pair for pair in _SIZE_COLUMNS if len(others(pair)) == len(pair)), ())
-    flags = others((*CROWD_FLAGS, *ANGLES)) if columns.boxes else []
+    flags, marks = dict[str, str](), list[str]()
+    if columns.boxes:
+        # Beside a column `objects.bbox`, the flags have names such as `objects.iscrowd`.
+        prefix = "".join(columns.boxes[0].rpartition(".")[:2])
+        names = (*corners.CROWD_FLAGS, *corners.ANGLES)
+        flags = {name: found for name in names for found in others([name, prefix + name])}
+        marks = others([start + name for name in corners.FORMAT_FIELDS for start in {"", prefix}])
     file.nested = set(map(file.own_name, columns.boxes))
-    for chunk in file.chunks([*named, *sizes, *flags]):
+    for chunk in file.chunks([*named, *sizes, *flags.values(), *marks]):
+        for name in marks:
+            _check_format(chunk.column(name), columns.box_format, unit)
+        flag_columns = {flag: chunk.column(name) for flag, name in flags.items()}
         shapes = _runs(chunk.column(columns.rle)) if columns.rle else _boxes(chunk, columns)
         labels = chunk.column(columns.label) if columns.label else None
         numbers = [chunk.column(name).numbers("Give pixels, or set data.source.image_size=false.") for name in sizes]
@@ -184,18 +194,36 @@ def _rows(columns: ObjectColumns, file: TableFile) -> Iterator[_Row]:
         for at, own in enumerate(shapes):
             names = _names(labels, chunk.cells[labels.name][at], len(own)) if labels else [_OBJECT] * len(own)
             size = tuple(side[at] for side in sides)
-            crowd = read_flags({flag: chunk.cells[flag][at] for flag in flags}, file.path)
-            yield _Row([one._replace(crowd=crowd) for one in own] if crowd else own, names, size if all(size) else ())
+            for flag, column in flag_columns.items() if own else ():
+                values = _for_each(column, chunk.cells[column.name][at], len(own))
+                crowds = (read_flags({flag: value}, file.path) for value in values)
+                own = [_Shape(one.value, max(one.crowd, crowd)) for one, crowd in zip(own, crowds, strict=True)]
+            yield _Row(own, names, size if all(size) else ())
+
+
+def _check_format(marks: TextColumn, box_format: str, unit: str) -> None:
+    """Refuses a column such as `bbox_mode` that names another format than the one in which the boxes are read."""
+    for cell in marks.cells:
+        for own, in_fractions in filter(None, map(corners.format_of_mark, written_items(cell, ","))):
+            if own != box_format or (in_fractions and unit != "fractions"):
+                setting = f"box_format={own}{' and unit=fractions' * in_fractions}"
+                marks.refuse(cell, f"Set data.source.{setting}, and if rows differ, write them all in one format.")
+
+
+def _for_each(column: TextColumn, cell: TextCell, count: int) -> list[str]:
+    """A cell's value for each of its row's `count` objects. It has one for them all, or lists that of each."""
+    if len(values := list(written_items(cell, ","))) not in (1, count):
+        column.refuse(cell, f"Give one value for the row's {counted(count, 'object')}, or a list with that of each.")
+    return values * (count // len(values))
 
 
 def _names(labels: TextColumn, cell: TextCell, count: int) -> list[str]:
     """The class of each of a row's `count` objects. For none, it is any class that the row names."""
-    names = [normalize_class_name(without_decimal_zero(text)) for text in written_items(cell, ",")]
-    if not count:
-        return [name for name in names if not is_missing(name)]
-    if len(names) not in (1, count) or not all(names):
-        labels.refuse(cell, "Give the class of the row's object, or a list with that of each.")
-    return names * (count // len(names))
+    texts = _for_each(labels, cell, count) if count else written_items(cell, ",")
+    names = [normalize_class_name(without_decimal_zero(text)) for text in texts]
+    if count and not all(names):
+        labels.refuse(cell, "Give the class of the row's object.")
+    return names if count else [name for name in names if not is_missing(name)]
 
 
 def _words(cell: TextCell) -> list[str]:

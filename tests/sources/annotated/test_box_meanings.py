@@ -106,21 +106,50 @@ def test_an_export_without_its_annotations_is_not_validated_on(tmp_path):
         unchanged(sources).val_dataloader()
 
 
-def test_a_mask_that_was_painted_in_cvat_is_no_crowd(tmp_path):
-    mask = {"bbox": [0, 0, 1, 5], "iscrowd": 1, "segmentation": {"counts": [0, 5, 64 * 48 - 5], "size": [48, 64]}}
-    source = one_image(tmp_path, mask | {"attributes": {"occluded": False}}, mask) | {"masks": True}
-    assert by_key(dm := whole(source))["a.png"]["iscrowd"].tolist() == [0, 1]
-    assert dm.dataset("train")[0]["masks"].sum((1, 2)).tolist() == [5]
+RLE = {"counts": [0, 5, 64 * 48 - 5], "size": [48, 64]}
+PAINTED = {"bbox": [0, 0, 1, 5], "iscrowd": 1, "segmentation": RLE, "attributes": {"occluded": False}}
+POLYGON = {"bbox": [1, 1, 8, 8], "segmentation": [[1, 1, 9, 1, 9, 9]], "attributes": {"occluded": False}}
+
+
+def crowds_and_targets(source):
+    dm = whole(source)
+    return by_key(dm)["a.png"]["iscrowd"].tolist(), len(dm.dataset("train")[0]["boxes"])
+
+
+def test_a_class_that_was_painted_in_cvat_has_no_crowds(tmp_path):
+    source = one_image(tmp_path, PAINTED, PAINTED, POLYGON | {"category_id": 2}, categories=[(1, "nut"), (2, "pin")])
+    assert crowds_and_targets(source) == ([0, 0, 0], 3)
+    assert whole(source | {"masks": True}).dataset("train")[0]["masks"][:2].sum((1, 2)).tolist() == [5, 5]
+
+
+def test_cvat_s_masks_among_polygons_may_be_crowds_or_not(tmp_path):
+    with pytest.raises(errors.SourceError, match="crowds=false"):
+        whole(source := one_image(tmp_path, PAINTED, POLYGON))
+    assert crowds_and_targets(source | {"crowds": True}) == ([1, 0], 1)
+    assert crowds_and_targets(source | {"crowds": False}) == ([0, 0], 2)
+    assert crowds_and_targets(one_image(tmp_path, PAINTED | {"attributes": {}}, POLYGON)) == ([1, 0], 1)
 
 
 def test_a_file_of_nothing_but_crowds_is_refused(tmp_path):
-    with pytest.raises(errors.SourceError, match="marks every object as a crowd"):
-        whole(one_image(tmp_path, *[{"bbox": [1, 1, 9, 9], "iscrowd": 1}] * 10))
+    with pytest.raises(errors.SourceError, match=r"marks every object as a crowd.*crowds=false"):
+        whole(source := one_image(tmp_path, *[{"bbox": [1, 1, 9, 9], "iscrowd": 1}] * 10))
+    assert crowds_and_targets(source | {"crowds": False}) == ([0] * 10, 10)
 
 
-def test_a_segmentation_without_its_box_and_a_class_without_a_name_are_refused(tmp_path):
-    with pytest.raises(errors.SourceError, match="bbox is all 0"):
-        whole(one_image(tmp_path, {"bbox": [0, 0, 0, 0], "segmentation": [[1, 1, 9, 1, 9, 9]]}))
+@pytest.mark.parametrize("given", [{}, {"bbox": None}, {"bbox": []}, {"bbox": [0, 0, 0, 0]}])
+def test_a_segmentation_without_its_box_gets_the_one_around_it(tmp_path, given):
+    shapes = [[[1, 2, 9, 2, 9, 7], [20, 20, 30, 20, 30, 24]], [4, 4, 8, 4, 8, 9], RLE]
+    source = one_image(tmp_path, *(given | {"segmentation": shape} for shape in shapes))
+    assert boxes(source) == {"a.png": [[1, 2, 30, 24], [4, 4, 8, 9], [0, 0, 1, 5]]}
+
+
+@pytest.mark.parametrize("shape", [[], [[1, 2, 3]], {"counts": [0, 0], "size": [0, 4]}, RLE | {"counts": "9"}, 5])
+def test_an_object_with_no_box_and_no_sound_segmentation_is_refused(tmp_path, shape):
+    with pytest.raises(errors.SourceError, match=r"a\.png has .*no bbox"):
+        whole(one_image(tmp_path, {"segmentation": shape}))
+
+
+def test_a_class_without_a_name_is_refused(tmp_path):
     with pytest.raises(errors.SourceError, match="category with no name"):
         whole(one_image(tmp_path, [1, 1, 9, 9], categories=[(1, " ")]))
 

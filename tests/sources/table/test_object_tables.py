@@ -104,6 +104,15 @@ def test_columns_that_change_what_a_box_means_are_honoured(tmp_path):
     assert len(by_key(whole(resized | {"image_size": False}))["a.png"]["boxes"]) == 2
 
 
+@pytest.mark.parametrize("prefix", ["", "objects."])
+def test_a_row_of_several_boxes_may_list_the_flag_of_each(tmp_path, prefix):
+    row = {"bbox": [[1, 2, 4, 4], [8, 1, 4, 6]], "iscrowd": [0, 1], "bbox_mode": [1, 1]}
+    frame = pandas.DataFrame([{"file": "a.png"} | {prefix + name: value for name, value in row.items()}])
+    for name, text in {"t.csv": frame.to_csv(), "t.json": frame.to_json(orient="records")}.items():
+        source = table(tmp_path, text, name, boxes=f"{prefix}bbox", box_format="xywh")
+        assert by_key(whole(source))["a.png"]["iscrowd"].tolist() == [0, 1]
+
+
 def test_a_box_to_ignore_is_no_training_target(tmp_path):
     text = "file,xmin,ymin,xmax,ymax,difficult,ignore\na.png,1,2,5,6,1,0\na.png,8,1,12,7,0,1\n"
     dm = whole(table(tmp_path, text, boxes=CORNERS))
@@ -121,6 +130,10 @@ def test_a_box_to_ignore_is_no_training_target(tmp_path):
         ("file,x0,y0,x1,y1\na.png,1,,3,4", {"boxes": ["x0", "y0", "x1", "y1"]}, "row 2: .* all of the box's cells"),
         ("file,x0,y0,x1,y1\na.png,.1,.2,.3,.4", {"boxes": ["x0", "y0", "x1", "y1"]}, "unit=fractions"),
         ("file,x0,y0,x1,y1,angle\na.png,1,2,3,4,30", {"boxes": ["x0", "y0", "x1", "y1"]}, "may be rotated"),
+        ("file;b;angle\na.png;[1 1 2 2] [3 3 2 2];[0, 9]", {"boxes": "b", "box_format": "xywh"}, "may be rotated"),
+        ("file;b;ignore\na.png;1 1 2 2;[0, 1]", {"boxes": "b", "box_format": "xywh"}, "for the row's 1 object"),
+        ("file,b,bbox_mode\na.png,1 2 3 4,0.0", {"boxes": "b", "box_format": "xywh"}, "row 2: .*box_format=xyxy"),
+        ("file,b,BBox_Format\na.png,0 0 1 1,XYWH_REL", {"boxes": "b", "box_format": "xywh"}, "unit=fractions"),
         ("file,b\na.png,1 2 3", {"boxes": "b", "box_format": "xywh"}, "row 2: b is '1 2 3'. Give 4 numbers"),
         ("file,b\na.png," + "[1 2 3 4 1]" * 4, {"boxes": "b", "box_format": "xyxy"}, "Give 4 numbers"),
         ("file;b\na.png;{'x': 1, 'y': 1, 'w': 2, 'h': 2}", {"boxes": "b", "box_format": "xyxy"}, "the keys xmin"),
