@@ -190,7 +190,7 @@ def test_the_default_batch_of_each_format_goes_straight_into_faster_rcnn(tmp_pat
         (write_coco, "annotations.json", '"image_id": 101', '"image_id": 9', "for the image_id 9"),
         (write_coco, "annotations.json", '"id": 101', '"id": 100', "two images the same id"),
         (write_coco, "annotations.json", "001.png", "000.png", r"000\.png is listed twice"),
-        (write_coco, "annotations.json", '"bbox"', '"box"', r"`bbox` - at `\$\.annotations\[0\]`"),
+        (write_coco, "annotations.json", '"bbox"', '"box"', "an object with no bbox"),
         (write_coco, "annotations.json", ".png", ".jpg", r"lists 000\.jpg.*data\.source\.images"),
         (write_coco, "annotations.json", '"dog"', '"background"', "boxes of the class 'background'"),
         (write_voc, "Annotations/001.xml", "</annotation>", "", r"001\.xml cannot be read as XML"),
