@@ -179,8 +179,8 @@ def _rows(columns: ObjectColumns, file: TableFile, unit: str) -> Iterator[_Row]:
     if columns.boxes:
         # Beside a column `objects.bbox`, the flags have names such as `objects.iscrowd`.
         prefix = "".join(columns.boxes[0].rpartition(".")[:2])
-        names = (*corners.CROWD_FLAGS, *corners.ANGLES)
-        flags = {name: found for name in names for found in others([name, prefix + name])}
+        known = (*corners.CROWD_FLAGS, *corners.ANGLES)
+        flags = {name: found for name in known for found in others([name, prefix + name])}
         marks = others([start + name for name in corners.FORMAT_FIELDS for start in {"", prefix}])
     file.nested = set(map(file.own_name, columns.boxes))
     for chunk in file.chunks([*named, *sizes, *flags.values(), *marks]):
