@@ -14,7 +14,7 @@ from lightning_lazydata.files.user_files import MOST_LINE, text_lines
 from lightning_lazydata.sources.decoding.formats import EXTENSIONS
 from lightning_lazydata.sources.decoding.video import VIDEOS
 from lightning_lazydata.sources.decoding.volumes import NIFTI
-from lightning_lazydata.sources.labels.cells import ANY_NUMBER, TOTAL
+from lightning_lazydata.sources.labels.cells import ANY_NUMBER, TOTAL, parse_number
 from lightning_lazydata.sources.table.file import TableFile, folded
 from lightning_lazydata.splits.names import SPLIT_CELLS
 
@@ -67,6 +67,12 @@ class DelimitedTable(TableFile):
                 self.findings[Check.HEADER_ROW] = (
                     f"{path}, row {uncommented[0][0]} names no image, so it looks like a header. Remove it."
                 )
+        rows = [_cells(line, self._delimiter) for _, line in uncommented] if columns and self._delimiter else []
+        if _starts_with_header(rows) and rows[0] != list(columns):
+            self.findings[Check.HEADER_ROW] = (
+                f"{path}, row {uncommented[0][0]} has words above numbers, so it looks like a header. Leave out "
+                "data.source.columns, or remove that row."
+            )
 
     def _check_points(self, rows: list[list[str]], wanted: set[str]) -> None:
         """Finds a column with numbers such as 3.750 in a file that has decimal commas, where that likely means 3750."""
@@ -181,6 +187,13 @@ def _path_and_label(line: str) -> list[str]:
     """Splits a line of a list after the image's extension, or failing that, before the last word."""
     cells = _split(line, len(LIST_COLUMNS)) if _IMAGE_FIRST.fullmatch(line) else line.rsplit(maxsplit=1)
     return [*cells, "", ""][: len(LIST_COLUMNS)]
+
+
+def _starts_with_header(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row is all words, though in the others some column has only numbers."""
+    if len(rows) < 3 or any(parse_number(cell, decimal_comma=True) is not None for cell in rows[0]):
+        return False
+    return any(all(map(ANY_NUMBER.fullmatch, column)) for column in zip(*rows[1:], strict=False))
 
 
 def _has_extra_columns(lines: Sequence[str]) -> bool:

@@ -282,6 +282,14 @@ def test_points_between_thousands_are_refused_in_a_file_with_decimal_commas(tabl
     assert list(prices("3,25", "0.5", "1.313")) == pytest.approx([0.5, 1.313])
 
 
+def test_a_header_is_no_sample_when_columns_gives_other_names(table):
+    options = {"columns": ["text", "label"], "text": "text", "label": "label"}
+    with pytest.raises(SourceError, match="row 1 has words above numbers"):
+        whole(table("review,stars\ngood,5\nbad,1\n", **options))
+    for first in ("text,label", "fine,5", "new,NA"):
+        assert whole(table(f"{first}\ngood,5\nbad,1\n", **options)).classes == ["1", "5"]
+
+
 def test_columns_give_splits_and_groups_and_rows_without_a_label_are_for_predict(table):
     content = "id,y,part\na,p,Train\nb,q,train\nc,,train\nd,p,valid\ne,,test\n"
     dm = unchanged(table(content, image="images/{id}", label="y", key="id", split="part"))
