@@ -41,19 +41,19 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         pipeline: a preset's name, a Pipeline, or its config. By default, the source's preset.
         schedule: edits of the pipeline's config, or Pipelines, by the epoch from which training uses each:
             `{0: {"size": 128}, 10: {"size": 224}}`.
-        storage: memmap, hdf5, lmdb, pt, webdataset, files, or none for no cache.
-        codec: raw, png, jpeg or float16.
-        cache_dir: by default $LAZYDATA_CACHE, else the user's cache folder.
+        storage: the cache's file format: memmap, hdf5, lmdb, pt, webdataset, files, or none for no cache.
+        codec: how the cache encodes images: raw, png, jpeg or float16.
+        cache_dir: the cache's folder. By default $LAZYDATA_CACHE, else the user's cache folder.
         local_cache_dir: a folder on the node's own disk, to which shards are copied in the background.
         rescan: False starts from the last listing of the source, for data that does not change.
         decode: `device` decodes, crops and flips a jpeg cache on the Trainer's device, and not in the workers.
-        batch_size: for each device.
-        eval_batch_size: by default, batch_size.
+        batch_size: the samples in a training batch, on each device.
+        eval_batch_size: the same for evaluation. By default, `batch_size`.
         num_workers: a count, or auto to suit this rank's CPUs and the memory.
         seed: for order and augmentation. By default seed_everything's, else 0.
         shuffle: whether training is shuffled; `shards` keeps reads close together, for slow disks.
         drop_last: whether training drops an incomplete last batch.
-        group_by_length: in training, batches hold texts of like length, which cuts padding.
+        group_by_length: in training, batches hold texts of similar length, which cuts padding.
         balance: `classes`, or the name of a field of weights, to draw training samples by.
         samples_per_epoch: how many training samples an epoch draws.
         sampler: `{name: repeated, times: 3}`, `{name: pk, per_class: 4}`, or a function `(labels, epoch, rng)` that
@@ -64,12 +64,12 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         aligned: False gives each of a sample's images its own random draws. By default they share them.
         flip_pairs: the keypoints that swap when an image is mirrored, as pairs of positions. By default, the source's.
         as_dict: gives dict batches, with every field and `index`.
-        channels_last: the memory order of images. Their shape is NCHW either way.
+        channels_last: whether images have torch's channels-last memory format. Their shape is NCHW either way.
         on_error: raise, or skip to leave unreadable samples out.
-        accept: the names of checks that are to let the data pass, as their errors give them.
+        accept: the checks to pass on purpose, by the names that their errors give.
         executor: where the cache is built: a number of local processes (0 for this one), an Executor, or the
             address of a Dask scheduler.
-        collate_fn: gets a list of the items that `dataset` gives, in the worker.
+        collate_fn: makes a batch, in the worker, from a list of items as `dataset` gives them.
         pin_memory: by default, on under a Trainer on CUDA.
         persistent_workers: as in DataLoader.
         prefetch_factor: as in DataLoader.
@@ -162,7 +162,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
 
     @property
     def batch_size(self) -> int:
-        """The training batch size. Setting it holds from the next loader on."""
+        """The training batch size. A new value applies from the next loader on."""
         return self.module_state.settings.batch_size
 
     @batch_size.setter
@@ -190,7 +190,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
 
     @property
     def pipeline(self) -> Pipeline:
-        """The steps that samples go through. Setting it holds at once in a fit, and else from the next loader on."""
+        """The steps that samples go through. A new one applies at once in a fit, else from the next loader on."""
         return self.module_state.settings.pipeline
 
     @pipeline.setter
@@ -259,7 +259,7 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
     def batch_at(
         self, epoch: int, batch_idx: int, *, rank: int | None = None, world_size: int | None = None
     ) -> dict[str, Any]:
-        """The training batch of this step, with the run's very pixels: a dict of every field, and the samples' `key`.
+        """The training batch of this step, with the run's exact pixels: a dict of every field, and the samples' `key`.
 
         `rank` is by default this process's. `world_size` is for a module that has neither trained nor loaded a
         checkpoint.
