@@ -104,6 +104,8 @@ class TableArguments(TextLabelSource, BoxSource):
         if (box_columns := _column_names(boxes, "boxes")) or rle is not None:
             if mask or target or (box_columns and rle is not None):
                 raise ConfigError("data.source has several of boxes, rle, mask and target. Keep one.")
+            if mask_values:
+                raise ConfigError("data.source.mask_values is for mask files. For rle or boxes, set classes instead.")
             self.objects = ObjectColumns(
                 _column_name(config.plain(label), "label"),
                 box_columns,

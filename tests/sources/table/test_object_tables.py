@@ -143,6 +143,7 @@ def test_a_box_to_ignore_is_no_training_target(tmp_path):
         ("a.png,1,2,5,6", {"boxes": CORNERS}, "if it has no header, set data.source.columns"),
         ("file,r,c\na.png,1 2,", {"rle": "r", "label": "c"}, "row 2: c is empty"),
         ("file,r\na.png,1 2 3", {"rle": "r"}, "row 2: r is '1 2 3'. Give pairs"),
+        ("file,r\na.png,1 2", {"rle": "r", "mask_values": {1: 2}}, "set classes instead"),
         ("file,r\na.png,", {"rle": "r"}, "has no object"),
         ("file,r\na.png,0 2", {"rle": "r"}, "rle_start=0"),
         ("file,r\na.png,9 5 4 9", {"rle": "r"}, "rle_start=previous"),
