@@ -70,6 +70,8 @@ class Traits:
     warping: tuple[str, ...] = ()
     #: Whether it may cut off a part of the image, or warp it.
     cuts: bool = False
+    #: Whether it may trim a box to the part that its holes do not cover, although instance masks stay whole.
+    trims_boxes: bool = False
     #: Whether its border shows copies of objects, to which its library gives no boxes.
     repeats_unboxed: bool = False
     #: Whether it may interpolate between pixels.

@@ -41,6 +41,12 @@ def test_a_box_that_is_cut_or_warped_follows_its_mask(stage, libraries_only, mon
     assert labels == [2] and len(masks) == 1
 
 
+def test_a_box_stays_around_its_mask_under_a_dropout_s_holes():
+    stripes = A.CoarseDropout((1, 1), (64, 64), (40, 40), p=1)
+    boxes, masks, _ = first(Pipeline(eval=[stripes]))
+    assert boxes[0].tolist() == box_around(masks[0]) == [14, 14, 50, 50]
+
+
 def test_a_patch_keeps_only_the_boxes_whose_masks_it_holds():
     dm = serve([rod()], Pipeline(), patches=32, as_dict=True)
     [batch] = dm.dataloader("train", "eval")

@@ -74,6 +74,7 @@ def traits_of(step: Step) -> Traits:
         moves=bool(movers),
         warping=tuple(type(inner).__name__ for inner in movers if not record.is_aligned(inner)),
         cuts=any(map(record.may_cut, movers)),
+        trims_boxes=any(map(_is_dropout, firing)),
         repeats_unboxed=any(map(_repeats_without_boxes, movers)),
         blends=any(getattr(inner, "interpolation", cv2.INTER_NEAREST) not in _NEAREST for inner in movers),
         records=True,
@@ -112,9 +113,12 @@ def moves_pixels(leaf: Any) -> bool:
     if isinstance(leaf, A.Lambda):
         given = {name for name, function in leaf.custom_apply_fns.items() if function is not noop}
         return "image" in given and len(given) > 1
-    drops = any(".dropout." in kind.__module__ for kind in type(leaf).__mro__)
-    stays = drops or isinstance(leaf, A.NoOp | A.Morphological | A.PixelDropout | A.OverlayElements | A.CoarseDropout3D)
-    return isinstance(leaf, A.DualTransform) and not stays
+    stays = isinstance(leaf, A.NoOp | A.Morphological | A.PixelDropout | A.OverlayElements | A.CoarseDropout3D)
+    return isinstance(leaf, A.DualTransform) and not (stays or _is_dropout(leaf))
+
+
+def _is_dropout(leaf: Any) -> bool:
+    return isinstance(leaf, A.DualTransform) and any(".dropout." in kind.__module__ for kind in type(leaf).__mro__)
 
 
 def pad_masks_with(transform: Any, ignore_index: int) -> None:

@@ -125,7 +125,8 @@ class Stage:
 
     def _run(self, node: Node, draft: Draft) -> None:
         """Runs a step. After the user's code it checks that fields line up, and after a cut it fits boxes to masks."""
-        traits, fits_boxes = node.traits, node.traits.cuts and "masks" in draft.sample and "boxes" in draft.sample
+        traits = node.traits
+        fits_boxes = (traits.cuts or traits.trims_boxes) and "masks" in draft.sample and "boxes" in draft.sample
         may_misalign = traits.is_opaque and (
             node.step.name in self._next_mover or not self.schema.spatial.isdisjoint(draft.sample)
         )
@@ -142,7 +143,8 @@ class Stage:
         check_mask_sizes(given, made, f"data.pipeline.{self.name}.{node.step.name}", self.schema)
         if mover := self._next_mover.get(node.step.name):
             refuse_fields_left_behind(made, *mover)
-        draft.restart(fit_boxes_to_masks(given, made, bool(traits.warping)) if fits_boxes else made)
+        fits_all = bool(traits.warping) or traits.trims_boxes
+        draft.restart(fit_boxes_to_masks(given, made, fits_all) if fits_boxes else made)
 
     def _failure(self, step: str, draft: Draft, error: Exception) -> StepError:
         image, given = draft.sample.get("image"), "a sample"
