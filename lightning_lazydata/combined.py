@@ -1,5 +1,6 @@
 """`Combined`, a DataModule that trains on several `LazyDataModule`s at once."""
 
+import inspect
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -43,6 +44,12 @@ class Combined(checkpoint.RestoredAnywhere, DataModule):
         self._folders = config.start_folders()
         super().__init__()
         self._log_hyperparams = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep values of its own under these names.
+        if type(self) is Combined and name in inspect.signature(LazyDataModule).parameters:
+            raise ConfigError(f"Setting {name} on a Combined would change nothing. Each of its `parts` has its own.")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={part!r}' for name, part in self.parts.items())})"

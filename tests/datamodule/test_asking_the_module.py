@@ -10,7 +10,7 @@ import torch
 from support.common import assert_same, draw_photos, module, ready
 from torch.utils.data import DataLoader
 
-from lightning_lazydata import LazyDataModule, Pipeline
+from lightning_lazydata import Combined, LazyDataModule, Pipeline
 from lightning_lazydata.errors import ConfigError
 
 SPLITS = ("train", "val", "test")
@@ -230,6 +230,12 @@ def test_printing_the_module_says_what_it_holds_and_neither_lists_nor_builds(pho
         f"LazyDataModule({photos}; 3 classes; train 48, val 6, test 6; storage memmap (raw); Pipe"
     )
     assert not list(tmp_path.glob("cache/*/shards"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("batch_size", 2), ("pipeline", "cifar"), ("split", {"val": 0.5})])
+def test_an_edit_of_a_combined_that_would_do_nothing_is_refused(photos, name, value):
+    with pytest.raises(ConfigError, match=f"Setting {name} on a Combined would change nothing"):
+        setattr(Combined(one=module(photos), other=module(photos)), name, value)
 
 
 def test_an_edit_of_a_pipeline_that_would_do_nothing_is_refused(photos):
