@@ -93,6 +93,12 @@ class BoxIndexBuilder:
         self._areas.append(0 if self._in_fractions[-1] else area)
         self._counts[-1] += 1
 
+    def add_shape_to_ignore(self, corners: Iterable[float], place: Sequence[int], file: object) -> None:
+        """For a mask of classes, adds a shape whose pixels get `ignore_index`."""
+        if self._source.meaning.ignore_index is None:
+            raise SourceError(f"{file} has a shape to ignore. Set data.source.ignore_index, as to 255.")
+        self.add_box(BACKGROUND, corners, crowd=1, place=place)
+
     def index(
         self,
         declared: Sequence[str] | None = None,

@@ -190,6 +190,9 @@ class Coco(DetectionSource):
                         f"{path}: {name} has keypoints of {len(points)} numbers. Give x, y and visibility for each."
                     )
                 mark = self.box_format or (usual if (own := annotation.marked_format) is None else own)
+                if self.masks == "classes" and annotation.is_ignored:
+                    builder.add_shape_to_ignore(annotation.box(mark, size, path), place, path)
+                    continue
                 # Training needs no area, so anything but a number passes as none.
                 area = annotation.area if type(annotation.area) in (int, float) else 0
                 builder.add_box(category, annotation.box(mark, size, path), crowds[number], points, place, area)

@@ -48,6 +48,7 @@ class Annotation(msgspec.Struct, gc=False):
     bbox_mode: Id | None = None
     bbox_format: Id | None = None
     ignore: Any = None
+    is_crowd: Any = None
     rotation: Any = None
     angle: Any = None
     theta: Any = None
@@ -75,7 +76,7 @@ class Annotation(msgspec.Struct, gc=False):
     @property
     def is_ignored(self) -> bool:
         """Whether a flag other than `iscrowd` says that it is no training target."""
-        if self.ignore and corners.is_set(self.ignore):
+        if (self.ignore or self.is_crowd) and any(map(corners.is_set, (self.ignore, self.is_crowd))):
             return True
         return isinstance(self.attributes, dict) and corners.crowd_of(self.attributes) == IGNORED_BOX
 

@@ -107,10 +107,10 @@ class Labelme(DetectionSource):
             place = Place.of(number, segmentation) if self.masks else ()
             if name not in (_BACKGROUND, _IGNORE):
                 builder.add_box(name, corners, crowd, place=place)
+            elif self.masks == "classes" and name == _IGNORE:
+                builder.add_shape_to_ignore(corners, place, path)
             elif self.masks == "classes":
-                if name == _IGNORE and self.meaning.ignore_index is None:
-                    raise SourceError(f"{path} has a shape to ignore. Set data.source.ignore_index, as to 255.")
-                builder.add_box(BACKGROUND, corners, name == _IGNORE, place=place)
+                builder.add_box(BACKGROUND, corners, place=place)
 
     def _instances(self, shapes: Sequence[_Shape], path: Path) -> Iterator[tuple[str, Sequence[float], int, bytes]]:
         """The class, corners, crowd value and segmentation of each instance: the shapes of a label and `group_id`."""

@@ -146,12 +146,14 @@ class DelimitedTable(TableFile):
 
     def _delimited(self) -> Iterator[tuple[int, list[str]]]:
         lines = itertools.islice(text_lines(self.path, self._codec, newline=""), self._lines_above, None)
-        # A blank line that is added at the end is a row of its own, unless a quote is still open.
-        rows = _reader(itertools.chain(lines, ["\n"]), self._delimiter)
+        # With a blank line at the end, a quote that stays open in the last row also takes in another line.
+        lines, again = itertools.tee(itertools.chain(lines, ["\n"]))
+        rows, lines_read = _reader(lines, self._delimiter), 0
         for number, cells in enumerate(rows, self._lines_above + 1):
+            own, lines_read = list(itertools.islice(again, rows.line_num - lines_read)), rows.line_num
+            if len(own) > 1 and not _is_well_quoted(own, self._delimiter):
+                raise SourceError(f"{self.path}, row {number}: a quote is never closed. Close it, or remove it.")
             yield number, cells
-        if cells:
-            raise SourceError(f"{self.path}, row {number}: a quote is never closed. Close it, or remove it.")
 
     def _listed(self) -> Iterator[tuple[int, list[str]]]:
         lines = ((number, _bare(line)) for number, line in self._lines() if line[0] != "#")
@@ -159,9 +161,18 @@ class DelimitedTable(TableFile):
             yield number, _split(line, len(self.columns)) if self._are_named else _path_and_label(line)
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     # People type a space after a comma, but not after a tab. There, a quote that follows a space is text.
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
+
+
+def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
+    """Whether each quoted cell of a row ends with its quote. A stray one swallows the rows up to any other quote."""
+    try:
+        next(_reader(lines, delimiter, strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -35,6 +35,7 @@ from lightning_lazydata.sources.table.file import TableChunk, TableFile
 from lightning_lazydata.splits.named import without_decimal_zero
 
 _SIZE_COLUMNS = (("image_width", "image_height"), ("img_width", "img_height"), ("width", "height"))
+_UNITS = ("", "_deg", "_degrees", "_rad", "_radians")
 #: What competitions write for an image with no object, besides an empty cell and words such as NA.
 _NO_OBJECT = ("-1", "no_box")
 #: What stands between the numbers of a cell. pandas writes a list of NumPy's as [np.float64(4.0), ...].
@@ -122,10 +123,12 @@ def gather(
         builder.add_image(path, split, size or None, annotated, fractions=bool(columns.rle) and not size)
         objects = (pair for row in own for pair in zip(row.shapes, row.names, strict=False))
         for number, (shape, name) in enumerate(objects):
-            if columns.rle:
-                builder.add_box(name, _WHOLE_IMAGE, place=Place.of(number, shape.value.encode()))
-            else:
+            if not columns.rle:
                 builder.add_box(name, *shape)
+            elif shape.crowd:
+                builder.add_shape_to_ignore(_WHOLE_IMAGE, Place.of(number, shape.value.encode()), file.path)
+            else:
+                builder.add_box(name, _WHOLE_IMAGE, place=Place.of(number, shape.value.encode()))
     # With a row for each class of each image, a class may have only empty cells.
     naming = (row for own in owns for row in own if row.shapes or (columns.rle and len(own) > 1))
     names = {name for row in naming for name in row.names}
@@ -175,12 +178,15 @@ def _rows(columns: ObjectColumns, file: TableFile, unit: str) -> Iterator[_Row]:
     sizes = columns.image_size
     if sizes is None:
         sizes = next((pair for pair in _SIZE_COLUMNS if len(others(pair)) == len(pair)), ())
-    flags, marks = dict[str, str](), list[str]()
+    # In a mask of classes, a crowd's pixels have its class, so only this flag matters.
+    flags, marks = {name: name for name in others(["ignore"])}, list[str]()
     if columns.boxes:
         # Beside a column `objects.bbox`, the flags have names such as `objects.iscrowd`.
         prefix = "".join(columns.boxes[0].rpartition(".")[:2])
-        known = (*corners.CROWD_FLAGS, *corners.ANGLES)
-        flags = {name: found for name in known for found in others([name, prefix + name])}
+        flags = {name: found for name in corners.CROWD_FLAGS for found in others([name, prefix + name])}
+        # An angle's name may end in its unit, as `rotation_deg` does.
+        angles = [(name, start + name + unit) for name in corners.ANGLES for start in {"", prefix} for unit in _UNITS]
+        flags |= {name: column for name, column in angles if others([column])}
         marks = others([start + name for name in corners.FORMAT_FIELDS for start in {"", prefix}])
     file.nested = set(map(file.own_name, columns.boxes))
     for chunk in file.chunks([*named, *sizes, *flags.values(), *marks]):

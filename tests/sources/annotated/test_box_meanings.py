@@ -182,8 +182,19 @@ def test_keypoints_that_come_after_the_module_are_not_flipped_unswapped(tmp_path
 
 def test_a_box_to_ignore_is_a_crowd(tmp_path):
     flags = [{"ignore": 0}, {"ignore": "0"}, {"ignore": 1}, {"ignore": True}, {"attributes": {"ignore": "true"}}]
+    flags += [{"is_crowd": 0}, {"is_crowd": 1}]
     source = one_image(tmp_path, *({"bbox": [1, 1, 9, 9]} | flag for flag in flags))
-    assert by_key(whole(source))["a.png"]["iscrowd"].tolist() == [0, 0, 1, 1, 1]
+    assert by_key(whole(source))["a.png"]["iscrowd"].tolist() == [0, 0, 1, 1, 1, 0, 1]
+
+
+def test_in_a_mask_of_classes_an_object_to_ignore_gets_the_ignore_index(tmp_path):
+    def square(left, **flag):
+        return {"bbox": [left, 0, 4, 4], "segmentation": [[left, 0, left + 4, 0, left + 4, 4, left, 4]], **flag}
+
+    source = one_image(tmp_path, square(0), square(8, ignore=1), square(16, iscrowd=1)) | {"masks": "classes"}
+    with pytest.raises(errors.SourceError, match=r"Set data\.source\.ignore_index"):
+        whole(source)
+    assert by_key(whole(source | {"ignore_index": 255}))["a.png"]["mask"][1, 1:20:4].tolist() == [1, 0, 255, 0, 1]
 
 
 def test_voc_s_objects_keep_every_box_and_their_attributes(tmp_path):

@@ -113,6 +113,12 @@ def test_a_row_of_several_boxes_may_list_the_flag_of_each(tmp_path, prefix):
         assert by_key(whole(source))["a.png"]["iscrowd"].tolist() == [0, 1]
 
 
+def test_runs_to_ignore_get_the_ignore_index(tmp_path):
+    text = "file,runs,ignore,iscrowd\na.png,1 2,0,1\na.png,3 1,1,0\n"
+    mask = by_key(whole(table(tmp_path, text, rle="runs", ignore_index=255)))["a.png"]["mask"]
+    assert pixels(mask) == {(0, 0): 1, (1, 0): 1, (2, 0): 255}
+
+
 def test_a_box_to_ignore_is_no_training_target(tmp_path):
     text = "file,xmin,ymin,xmax,ymax,difficult,ignore\na.png,1,2,5,6,1,0\na.png,8,1,12,7,0,1\n"
     dm = whole(table(tmp_path, text, boxes=CORNERS))
@@ -130,6 +136,8 @@ def test_a_box_to_ignore_is_no_training_target(tmp_path):
         ("file,x0,y0,x1,y1\na.png,1,,3,4", {"boxes": ["x0", "y0", "x1", "y1"]}, "row 2: .* all of the box's cells"),
         ("file,x0,y0,x1,y1\na.png,.1,.2,.3,.4", {"boxes": ["x0", "y0", "x1", "y1"]}, "unit=fractions"),
         ("file,x0,y0,x1,y1,angle\na.png,1,2,3,4,30", {"boxes": ["x0", "y0", "x1", "y1"]}, "may be rotated"),
+        ("file,x0,y0,x1,y1,Rotation_Deg\na.png,1,2,3,4,30", {"boxes": ["x0", "y0", "x1", "y1"]}, "may be rotated"),
+        ("file,runs,ignore\na.png,1 2,1", {"rle": "runs"}, "Set data.source.ignore_index"),
         ("file;b;angle\na.png;[1 1 2 2] [3 3 2 2];[0, 9]", {"boxes": "b", "box_format": "xywh"}, "may be rotated"),
         ("file;b;ignore\na.png;1 1 2 2;[0, 1]", {"boxes": "b", "box_format": "xywh"}, "for the row's 1 object"),
         ("file,b,bbox_mode\na.png,1 2 3 4,0.0", {"boxes": "b", "box_format": "xywh"}, "row 2: .*box_format=xyxy"),

@@ -108,6 +108,8 @@ def test_a_missing_column_lists_those_that_exist(table, delimiter, image):
         (CLEAN, {"image": None, "label": None}, "image is not set.*id, species, note"),
         (CLEAN + "\ne,cat,big,x\n", {}, "row 7: 'e,cat,big,x' has 4 cells"),
         (CLEAN + 'e,cat,"open\nf,dog,x\n', {}, "row 6: a quote is never closed"),
+        (CLEAN + 'e,cat,"open', {}, "row 6: a quote is never closed"),
+        (CLEAN + 'e,cat,"5 inch\nf,dog,x\ng,dog,7" nail\n', {}, "row 6: a quote is never closed"),
         (CLEAN + ",cat,x\n", {}, "row 6: id is empty"),
         (CLEAN + "a,cat,x\n", {}, "rows 2 and 6: both are 'images/a.png'"),
         (CLEAN, {"split": "note"}, "row 2: note is 'x'. Give train"),
