@@ -78,8 +78,8 @@ def normalize_path(path: str) -> str:
 
 
 def words_in(name: str) -> set[str]:
-    """The runs of letters in a file's or folder's name, in lower case, such as `imdb` and `train` in `IMDB_train2`."""
-    return set(re.findall("[a-z]+", name.lower()))
+    """The words in a file's or folder's name, in lower case, such as `imdb`, `train` and `set` in `IMDB_TrainSet2`."""
+    return set(map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)))
 
 
 def stem(path: str) -> str:

@@ -145,9 +145,9 @@ class DelimitedTable(TableFile):
         return True
 
     def _delimited(self) -> Iterator[tuple[int, list[str]]]:
-        lines = itertools.islice(text_lines(self.path, self._codec, newline=""), self._lines_above, None)
+        below = itertools.islice(text_lines(self.path, self._codec, newline=""), self._lines_above, None)
         # With a blank line at the end, a quote that stays open in the last row also takes in another line.
-        lines, again = itertools.tee(itertools.chain(lines, ["\n"]))
+        lines, again = itertools.tee(itertools.chain(below, ["\n"]))
         rows, lines_read = _reader(lines, self._delimiter), 0
         for number, cells in enumerate(rows, self._lines_above + 1):
             own, lines_read = list(itertools.islice(again, rows.line_num - lines_read)), rows.line_num

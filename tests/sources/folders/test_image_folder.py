@@ -133,6 +133,7 @@ def test_train_among_other_folders_is_a_class(tmp_path):
         ["train/a/1.jpg", "test/1.jpg", "sample/1.jpg"],
         ["train/a/1.jpg", "train/b/1.jpg", "test1/1.jpg"],
         ["Training/a/1.jpg", "Training/b/1.jpg", "Testing/a/1.jpg"],
+        ["TrainSet/a/1.jpg", "TrainSet/b/1.jpg", "TestSet/a/1.jpg"],
         ["seg_train/a/1.jpg", "seg_train/b/1.jpg", "holdout/a/1.jpg", "holdout/b/1.jpg"],
         [f"seg_{split}/seg_{split}/{name}/1.jpg" for split in ("train", "test") for name in "ab"],
     ],
