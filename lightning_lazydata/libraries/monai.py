@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,11 @@ import torch
 from lightning_lazydata.fields.kinds import Motion, Schema
 from lightning_lazydata.fields.sample import Array, Sample, mask_dtype
 from lightning_lazydata.libraries.containers import nested
+
+# The transforms of these modules move voxels.
+_MOVING = "monai.transforms.spatial.", "monai.transforms.croppad."
+#: The exceptions to that, by whether they do.
+_MOVES = {"RandSimulateLowResolutiond": False, "RandSmoothDeformd": True}
 
 
 def is_transform(value: Any) -> bool:
@@ -22,13 +28,22 @@ def _named_fields(transform: Any) -> set[Any]:
     return names | {getattr(part, key, None) for part in nested(transform) for key in ("label_key", "source_key")}
 
 
+def _moved_together(transform: Any) -> list[set[Any]]:
+    """The fields that each step moves along with the image. Steps that draw nothing may share that work."""
+    groups = defaultdict[Any, set[Any]](set)
+    for part in nested(transform):
+        if _MOVES.get(type(part).__name__, type(part).__module__.startswith(_MOVING)):
+            groups[id(part) if hasattr(part, "randomize") else type(part)].update(getattr(part, "keys", ()))
+    return [keys for keys in groups.values() if "image" in keys]
+
+
 class MonaiFunction:
     """A MONAI transform as a function of the sample dict. It gets MetaTensors with their channels first."""
 
     def __init__(self, transform: Any, schema: Schema) -> None:
         # Seeding changes the transform's attributes, by which the step is known in caches.
         self._transform, self._schema = copy.deepcopy(transform), schema
-        self._named = _named_fields(transform)
+        self._named, self._moved = _named_fields(transform), _moved_together(transform)
         self._meta_tensor = importlib.import_module("monai.data").MetaTensor
 
     def __call__(self, sample: Sample) -> Sample:
@@ -39,16 +54,19 @@ class MonaiFunction:
             # A sample to predict on has none.
             given.setdefault("mask", np.zeros(size, np.uint8))
         motions, affine = self._schema.motions(given), given.pop("affine", None)
-        for name in motions:
+        keys = {name: "label" if as_label and name == "mask" else name for name in motions}
+        for name, key in keys.items():
+            if any(key not in moved for moved in self._moved) and name in sample:
+                raise ValueError(f"it moves the image and leaves {name!r} behind; add that field to its keys")
             channels_first = np.moveaxis(given.pop(name).reshape(*size, -1), -1, 0)
             tensor = torch.from_numpy(np.ascontiguousarray(channels_first))
-            given["label" if as_label and name == "mask" else name] = self._meta_tensor(tensor, affine)
+            given[key] = self._meta_tensor(tensor, affine)
         made = self._seeded()(given)
         if isinstance(made, list):
             if len(made) != 1:
                 raise ValueError(f"it makes {len(made)} samples of one; set num_samples=1, or use data.patches")
             made = made[0]
-        arrays = {name: made["label" if as_label and name == "mask" else name] for name in motions if name in sample}
+        arrays = {name: made[key] for name, key in keys.items() if name in sample}
         if apart := [name for name, array in arrays.items() if array.shape[1:] != arrays["image"].shape[1:]]:
             raise ValueError(f"it leaves {apart[0]!r} another size than the image; add that field to its keys")
         moved = {name: _as_field(array, sample[name], motions[name]) for name, array in arrays.items()}

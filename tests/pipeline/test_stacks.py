@@ -140,6 +140,26 @@ def test_monai_s_transforms_are_seeded_steps(tmp_path):
         stacks(source, pipeline=Pipeline(fixed=[transforms.RandFlipd(keys, 0.5)]))
 
 
+@pytest.mark.slow
+def test_a_monai_transform_that_leaves_the_mask_behind_is_refused(tmp_path):
+    from monai import transforms
+
+    def batch(*steps):
+        return next(iter(stacks(source, pipeline=Pipeline(train=[transforms.Compose(steps)])).train_dataloader()))
+
+    source = draw_scans(tmp_path)
+    for steps in (
+        [transforms.Flipd("image", 0)],
+        [transforms.RandFlipd("image"), transforms.RandFlipd("label")],
+        [transforms.RandFlipd(["image", "mask"]), transforms.Rand3DElasticd("image", (5, 7), (50, 100))],
+    ):
+        with pytest.raises(LazyDataError, match="leaves 'mask' behind"):
+            batch(*steps)
+    blur = transforms.RandSimulateLowResolutiond("image", prob=0)
+    scans, masks = batch(transforms.Flipd("image", 0), transforms.Flipd("label", 0), blur)
+    assert (scans[:, 0] % 3 == masks).all()
+
+
 @pytest.mark.parametrize("channels", [1, 3, 5])
 def test_brightness_and_gamma_paint_a_whole_scan_as_their_library_paints_each_slice(channels):
     steps = [A.CubicSymmetry(), A.RandomBrightnessContrast(p=1), A.RandomGamma(), A.RandomCrop3D((3, 5, 4))]
