@@ -2,9 +2,10 @@
 
 python benchmarks/clips.py PHOTOS
 
-The videos pan across photos, in H.264 with the encoder's defaults. The Dataset seeks to the key frame before its clip,
-and converts only the frames that it keeps. All take 16 frames at a stride of 2, with a random resized crop to 112 and a
-flip, as normalized floats.
+The videos pan across photos, in H.264. The Dataset seeks to the key frame before its clip, and converts only the frames
+that it keeps. The encoder's default is a key frame in 250, so the Dataset also reads copies that have one in 12. All
+take 16 frames at a stride of 2, with a random resized crop to 112 and a flip, as normalized floats. Our lead includes
+the gain from the cache's smaller frames.
 """
 
 import functools
@@ -28,12 +29,12 @@ from lightning_lazydata import LazyDataModule
 FRAMES, STRIDE, SIZE, BATCH, LENGTH, RATE = 16, 2, 112, 8, 180, 25
 
 
-def draw_videos(root: Path, photos: list[Path], width: int, height: int) -> None:
+def draw_videos(root: Path, photos: list[Path], width: int, height: int, **encoding: int) -> None:
     for number, photo in enumerate(photos):
         picture = np.asarray(Image.open(photo).convert("RGB").resize((width + LENGTH, height + LENGTH)))
         (folder := root / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
         with av.open(folder / f"{number}.mp4", "w") as file:
-            stream = file.add_stream("libx264", RATE, width=width, height=height)
+            stream = file.add_stream("libx264", RATE, width=width, height=height, **encoding)
             for at in range(LENGTH):
                 pixels = np.ascontiguousarray(picture[at // 2 : at // 2 + height, at : at + width])
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
@@ -62,7 +63,7 @@ class Decoding(torch.utils.data.Dataset):
 
 
 def decoding(root: Path, workers: int) -> Any:
-    dataset = Decoding(root / "videos")
+    dataset = Decoding(root)
     sampler = torch.utils.data.RandomSampler(dataset, num_samples=8 * BATCH)
     return torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=workers, persistent_workers=True)
 
@@ -92,12 +93,14 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, default=(320, 240), help="width and height; UCF101's by default")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        draw_videos(root / "videos", sorted(args.folder.rglob("*.jpg"))[: args.videos], *args.size)
+        root, photos = Path(folder), sorted(args.folder.rglob("*.jpg"))[: args.videos]
+        draw_videos(root / "videos", photos, *args.size)
+        draw_videos(root / "seekable", photos, *args.size, gop_size=12)
         loaders = {
             f"lazydata, {codec}": functools.partial(ours, root, args.workers, codec) for codec in ("jpeg", "raw")
         }
-        loaders["PyAV Dataset"] = functools.partial(decoding, root, args.workers)
+        loaders["PyAV Dataset"] = functools.partial(decoding, root / "videos", args.workers)
+        loaders["PyAV Dataset, a key frame in 12"] = functools.partial(decoding, root / "seekable", args.workers)
         results = take_turns(loaders, args.turns, args.seconds, dict.fromkeys(loaders, check))
     report({"clips": rates_table(results)}, args.json)
 

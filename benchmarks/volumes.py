@@ -4,10 +4,11 @@ python benchmarks/volumes.py
 
 All cut cubes from the same drawn scans, half of them centred on the organ, with a flip and a quarter turn. MONAI is set
 up as its guide to fast training advises: the labelled voxels are indexed before the cache, a load gives four patches,
-no metadata is tracked, and CacheDataset does not copy. Its labels stay uint8.
+no metadata is tracked, and CacheDataset does not copy. Its labels stay uint8. CacheDataset also runs without workers,
+in ThreadDataLoader, which the guide advises since no batch then has to pass between processes.
 
 For a Trainer on a GPU, our masks leave the workers as uint8 too, and are widened on the device. torch's `meta` device
-stands in for one, since no loader here is charged for the copy to it. For the CPU, our workers write int64.
+stands in for one, so no loader here is charged for the copy or the widening. For the CPU, our workers write int64.
 """
 
 import functools
@@ -63,7 +64,7 @@ class Pairs:
         return ((batch["image"], batch["label"]) for batch in self.loader)
 
 
-def monai_loader(root: Path, workers: int, side: int, in_memory: bool) -> Pairs:
+def monai_loader(root: Path, workers: int, side: int, in_memory: bool, threaded: bool = False) -> Pairs:
     from monai import data, transforms
     from torch.utils.data import RandomSampler
 
@@ -77,7 +78,8 @@ def monai_loader(root: Path, workers: int, side: int, in_memory: bool) -> Pairs:
             transforms.EnsureTyped(keys, dtype=[np.float32, np.uint8], track_meta=False),
             transforms.RandCropByPosNegLabeld(keys, "label", [side] * 3, num_samples=PER_LOAD, **indices),
             transforms.RandFlipd(keys, 0.5, 1),
-            transforms.RandRotate90d(keys, 0.5, spatial_axes=(1, 2)),
+            # As often as albumentations' step, one of whose four draws is no turn.
+            transforms.RandRotate90d(keys, 0.375, spatial_axes=(1, 2)),
         ]
     )
     files = [{"image": path, "label": root / "masks" / path.name} for path in sorted((root / "images").iterdir())]
@@ -89,13 +91,17 @@ def monai_loader(root: Path, workers: int, side: int, in_memory: bool) -> Pairs:
             dataset[number]
     data.set_track_meta(False)
     sampler = RandomSampler(dataset, num_samples=PER_EPOCH // PER_LOAD)
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
-    return Pairs(data.DataLoader(dataset, batch_size=BATCH // PER_LOAD, sampler=sampler, **options))
+    options = {"batch_size": BATCH // PER_LOAD, "sampler": sampler}
+    if threaded:
+        return Pairs(data.ThreadDataLoader(dataset, **options))
+    return Pairs(data.DataLoader(dataset, num_workers=workers, persistent_workers=workers > 0, **options))
 
 
 def check(loader: Any) -> None:
     images, masks = next(iter(loader))
     assert images.shape == (BATCH, 1, *[masks.shape[-1]] * 3) and masks.numel() == images.numel()
+    assert images.dtype == torch.float32
+    assert images.is_meta or (images.min(), images.max()) == (0, 1)
 
 
 def main() -> None:
@@ -112,6 +118,7 @@ def main() -> None:
             "lazydata, for the CPU": functools.partial(ours, *given, for_gpu=False),
             "MONAI PersistentDataset": functools.partial(monai_loader, *given, in_memory=False),
             "MONAI CacheDataset": functools.partial(monai_loader, *given, in_memory=True),
+            "MONAI CacheDataset, in a thread": functools.partial(monai_loader, *given, in_memory=True, threaded=True),
         }
         results = take_turns(loaders, args.turns, args.seconds, dict.fromkeys(loaders, check))
     report({"patches": rates_table(results)}, args.json)
