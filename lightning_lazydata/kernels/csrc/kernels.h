@@ -117,7 +117,7 @@ bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, con
 bool warp_mask(const Window *window, const Warp *warp, Nearest nearest, int64_t fill, MaskTarget target);
 void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming);
 
-/* strided.c. The output's values lie side by side along the last axis. */
+/* strided.c. The output's values lie side by side along the last axis, and it must not overlap the source. */
 enum { COPY_AXES = 4 };
 typedef struct {
     int64_t length;
