@@ -1,5 +1,7 @@
 """Masks are padded with the source's `ignore_index`, in every library and on every route."""
 
+import inspect
+
 import albumentations as A
 import cv2
 import numpy as np
@@ -12,8 +14,11 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_lazydata import Pipeline
+from lightning_lazydata.errors import LazyDataError
 
+GRID = A.GridElasticDeform((4, 4), 9, p=1)
 PADDING = [
+    GRID,
     A.PadIfNeeded(64, 64, fill=114),
     A.Pad(3),
     A.RandomCrop(50, 50, pad_if_needed=True),
@@ -46,7 +51,7 @@ def roads(tmp_path):
 
 def ids_after(source, pipeline, field="mask", **arguments):
     dm = ready(source, pipeline=pipeline, split={"val": 0, "test": 0}, as_dict=True, executor=0, **arguments)
-    return set(torch.cat([batch[field] for batch in dm.train_dataloader()]).unique().tolist())
+    return set(torch.cat([batch[field].ravel() for batch in dm.train_dataloader()]).unique().tolist())
 
 
 @pytest.mark.parametrize(("libraries_only", "ignored"), [("0", 255), ("1", 255), ("0", -100), ("1", -100)])
@@ -56,8 +61,53 @@ def test_every_step_that_pads_gives_masks_the_ignored_id(roads, libraries_only, 
         assert ids_after(roads | {"ignore_index": ignored}, Pipeline(train=[step])) == {1, ignored}, step
 
 
+def every_transform():
+    """Each transform that takes masks in albumentations, and each geometric one in v2, set to reach past the image."""
+    larger = {"height": 50, "width": 60, "size": (50, 60), "pad_if_needed": True, "padding": 3, "px": 4, "p": 1}
+    larger |= {"x_max": 60, "y_max": 50, "min_height": 50, "min_width": 60, "min_max_height": (20, 30)}
+    larger |= {"degrees": (30, 40), "num_grid_xy": (4, 4), "magnitude": 9, "alpha": 300.0, "normalized": False}
+    own = {
+        A.Affine: {"rotate": (30, 40)},
+        A.Perspective: {"scale": (0.2, 0.3), "fit_output": True},
+        A.PiecewiseAffine: {"scale": (0.3, 0.4)},
+        A.CropNonEmptyMaskIfExists: {"height": 20, "width": 20},
+        A.AtLeastOneBBoxRandomCrop: {"height": 20, "width": 20},
+        A.LongestMaxSize: {"max_size": 60},
+        A.SmallestMaxSize: {"max_size": 60},
+        A.Mosaic: {"target_size": (64, 96), "cell_shape": (64, 64), "fit_mode": "contain"},
+        v2.ScaleJitter: {"target_size": (50, 60)},
+        v2.RandomShortestSize: {"min_size": 50},
+        v2.RandomResize: {"min_size": 50, "max_size": 60},
+    }
+    kinds = [kind for kind in vars(A).values() if inspect.isclass(kind) and issubclass(kind, A.DualTransform)]
+    kinds += [kind for kind in vars(v2).values() if inspect.isclass(kind) and kind.__module__.endswith("_geometry")]
+    kinds += [v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix]
+    # These three move nothing, and paint class 0 on purpose. Volumes have tests of their own.
+    left_out = (A.MaskDropout, A.TimeMasking, A.FrequencyMasking, A.Transform3D)
+    for kind in (kind for kind in kinds if not issubclass(kind, left_out)):
+        names = inspect.signature(kind.__init__).parameters
+        yield kind(**{name: larger[name] for name in names if name in larger} | own.get(kind, {}))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:albumentations")
+def test_no_transform_of_either_library_brings_in_class_0(roads):
+    refused, padding = set(), set()
+    for step in every_transform():
+        try:
+            ids = ids_after(roads, Pipeline(train=[step]), batch_size=1)
+        except LazyDataError:
+            refused.add(type(step).__name__)
+            continue
+        assert ids <= {1, 255}, step
+        padding |= {type(step).__name__} if 255 in ids else set()
+    assert padding >= {"GridElasticDeform", "GridDistortion", "ElasticTransform", "ThinPlateSpline", "Perspective"}
+    takes_no_mask = {"FiveCrop", "TenCrop", "AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"}
+    needs_boxes = {"BBoxSafeRandomCrop", "RandomSizedBBoxSafeCrop", "RandomCropNearBBox", "RandomIoUCrop"}
+    assert refused == {*takes_no_mask, *needs_boxes, "OverlayElements", "DualTransform"}
+
+
 @pytest.mark.parametrize("libraries_only", ["0", "1"])
-@pytest.mark.parametrize("step", [A.Rotate((30, 40), p=1), v2.Pad(4, fill=114), v2.CenterCrop(51)])
+@pytest.mark.parametrize("step", [A.Rotate((30, 40), p=1), GRID, v2.Pad(4, fill=114), v2.CenterCrop(51)])
 def test_an_extra_mask_is_padded_as_the_mask_is(roads, step, libraries_only, monkeypatch):
     monkeypatch.setenv("LAZYDATA_LIBRARIES_ONLY", libraries_only)
     pipeline = Pipeline(train=[lambda sample: sample | {"parts": sample["mask"]}, step])

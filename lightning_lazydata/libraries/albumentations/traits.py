@@ -12,6 +12,7 @@ from lightning_lazydata.fields.sample import ResizePlan
 from lightning_lazydata.libraries.albumentations import record
 from lightning_lazydata.libraries.albumentations.crop_at_most import CenterCropAtMost
 from lightning_lazydata.libraries.albumentations.geometry_rules import RESIZES, resize_op
+from lightning_lazydata.libraries.albumentations.grid_deform import GridElasticDeform
 from lightning_lazydata.libraries.step import PartnerNeed, Step, Traits
 
 BASES = (A.BasicTransform, A.BaseCompose)
@@ -32,7 +33,8 @@ def is_transform(value: Any) -> bool:
 def stock_name(transform: Any) -> str | None:
     """The class's name, if it is one of the library's own and not a subclass."""
     kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("albumentations.") or kind is CenterCropAtMost else None
+    is_stock = kind.__module__.startswith("albumentations.") or kind in (CenterCropAtMost, GridElasticDeform)
+    return kind.__name__ if is_stock else None
 
 
 def parts(transform: Any) -> list[Any]:
@@ -123,6 +125,8 @@ def _is_dropout(leaf: Any) -> bool:
 
 def pad_masks_with(transform: Any, ignore_index: int) -> None:
     for leaf in filter(moves_pixels, leaves(transform)):
+        if ignore_index and type(leaf) is A.GridElasticDeform:
+            GridElasticDeform.convert(leaf)
         # The library keeps no trace of whether a 0 was given or is the default. `configs.make` does.
         is_default = getattr(leaf, "fill_mask", None) == 0 and not hasattr(leaf, "has_own_mask_fill")
         pads = getattr(leaf, "pad_if_needed", True) and not getattr(leaf, "crop_border", False)
