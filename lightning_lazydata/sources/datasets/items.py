@@ -18,6 +18,7 @@ from lightning_lazydata.fields.kinds import spatial_axes, with_own_names
 from lightning_lazydata.fields.sample import Array, Sample, with_channels
 from lightning_lazydata.sources.containers import array_fields
 from lightning_lazydata.sources.decoding.channels import CHANNELS, common_place, place_in_items
+from lightning_lazydata.sources.decoding.formats import with_palette_alpha
 from lightning_lazydata.sources.decoding.images import COLORS, in_color
 from lightning_lazydata.sources.decoding.survey import judge, lost_in_color
 
@@ -65,8 +66,10 @@ class ItemForm:
         """Refuses PIL images that `color` would make dark or blank. It takes some items, by their numbers."""
         seen = []
         for number, item in items.items():
-            if self.color != "unchanged" and isinstance(image := self._values(item).get("image"), Image.Image):
-                stored = with_channels(np.asarray(image))
+            image = self._values(item).get("image")
+            # A palette becomes RGB even if `color` is unchanged.
+            if isinstance(image, Image.Image) and (self.color != "unchanged" or image.mode == "P"):
+                stored = with_channels(np.asarray(with_palette_alpha(image)))
                 seen.append(lost_in_color(stored, functools.partial(self._in_color, image)) | {"key": f"item {number}"})
         judge(seen, self.place, "image")
 

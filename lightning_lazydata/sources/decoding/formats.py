@@ -111,6 +111,11 @@ def decoder_mark(data: bytes, unchanged: bool, has_bands: bool = False) -> str:
     return ""
 
 
+def with_palette_alpha(image: Image.Image) -> Image.Image:
+    """A palette image that has transparency as RGBA, since an array of its indices would not show that."""
+    return image.convert("RGBA") if image.mode in ("P", "PA") and image.has_transparency_data else image
+
+
 def is_drawn_in_alpha(pixels: Array) -> bool:
     """Whether an image is all one colour, and only its transparency varies."""
     has_alpha = pixels.ndim == 3 and pixels.shape[2] in (2, 4)

@@ -101,8 +101,9 @@ def judge(seen: Sequence[Facts], place: str, field: str) -> str:
     if len(drawings) > 1 and 4 * len(drawings) >= len(seen):
         Check.ALPHA_DRAWINGS.refuse(
             f"{place}: {len(drawings)} of {len(seen)} images that were looked at, such as {drawings[0]['key']}, are "
-            f"blank without their transparency. Set {option}=unchanged to keep it, or for files "
-            f"data.source.bands=[{drawings[0]['drawn_in']}] to take the drawing from it."
+            f"blank without their transparency. Set {option}=unchanged to keep it (a Dataset must also convert "
+            f"palette images to RGBA), or for files data.source.bands=[{drawings[0]['drawn_in']}] to take the "
+            "drawing from it."
         )
     shapes = [facts["shape"] for facts in seen if "shape" in facts]
     return common_place(shapes, place_in_files) if shapes else "auto"

@@ -173,8 +173,9 @@ def _loaded(loader: Loader, file: str, mask: bool) -> bytes:
     option = "data.source.mask_loader" if mask else "data.source.loader"
     try:
         value = loader(file)
-        array = array_fields.to_numpy(value)
         is_picture = isinstance(value, Image.Image) and not mask
+        value = formats.with_palette_alpha(value) if is_picture else value
+        array = array_fields.to_numpy(value)
         if is_picture and value.mode in _PLAIN_MODES and not formats.is_drawn_in_alpha(array):
             array = np.asarray(value.convert(_PLAIN_MODES[value.mode]))
     except ImportError:

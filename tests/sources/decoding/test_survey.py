@@ -86,6 +86,28 @@ def test_a_loaders_drawings_in_transparency_are_refused_with_advice_that_works(t
     assert np.array_equal(image[0], noise(1)[:, :, 0])
 
 
+def test_drawings_in_a_palettes_transparency_are_refused_from_a_dataset_or_a_loader(tmp_path):
+    def opened(folder, colours):
+        for seed in range(2):
+            image = Image.fromarray(noise(seed)[:, :, 0] % 2)
+            image.putpalette(colours)
+            image.save(write(tmp_path / f"{folder}/a/{seed}.png", b""), transparency=0)
+        return [Image.open(path).copy() for path in sorted(tmp_path.glob(f"{folder}/a/*"))]
+
+    def first_image(images, **options):
+        dataset = torch.utils.data.Subset(images, range(2))
+        return by_key(whole({"name": "dataset", "dataset": dataset, **options}))["0"]["image"]
+
+    drawings = opened("black", [0] * 6)
+    for color in ("rgb", "unchanged"):
+        with pytest.raises(SourceError, match=r"blank without their.*RGBA"):
+            first_image(drawings, color=color)
+    with pytest.raises(SourceError, match="blank without their"):
+        whole({"root": tmp_path / "black", "loader": Image.open}, executor=0)
+    assert np.array_equal(first_image([one.convert("RGBA") for one in drawings])[3], noise(0)[:, :, 0] % 2 * 255)
+    assert len(first_image(opened("red", [0, 0, 0, 255, 0, 0]))) == 3
+
+
 def test_a_datasets_pil_images_are_converted_and_judged_as_files_are():
     def in_rgb(*images):
         return whole({"name": "dataset", "dataset": torch.utils.data.Subset(images, range(2)), "color": "rgb"})
