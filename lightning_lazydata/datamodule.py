@@ -136,10 +136,14 @@ class LazyDataModule(DataQueries, checkpoint.RestoredAnywhere, DataModule):
         self.module_state = ModuleState(settings, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, "module_state") and name in self._arguments and not hasattr(type(self), name):
-            # A subclass may keep a value of its own under an argument's name, which it sets in one of its methods.
+        is_transform = name.endswith(("transform", "transforms"))
+        if hasattr(self, "module_state") and (is_transform or name in self._arguments):
+            # A subclass may keep a value of its own under such a name: in its class, or set in one of its methods.
             in_method = sys._getframe(1).f_locals.get("self") is self  # noqa: SLF001
-            is_own = in_method or (name in vars(self) and type(self) is not LazyDataModule)
+            in_class = hasattr(type(self), name) and getattr(type(self), name) is not DataQueries.transform
+            is_own = in_method or in_class or (name in vars(self) and type(self) is not LazyDataModule)
+            if not is_own and is_transform:
+                raise ConfigError(f"Setting dm.{name} would change nothing. Assign a Pipeline to dm.pipeline.")
             if not is_own and checkpoint.comparable(value) != self._arguments[name]:
                 raise ConfigError(
                     f"Setting dm.{name} would change nothing, since the module is made. Pass {name} to LazyDataModule."

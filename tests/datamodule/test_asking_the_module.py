@@ -173,6 +173,19 @@ def test_a_nan_among_the_arguments_is_no_edit_in_a_spawned_rank(tmp_path):
     assert next(iter(dm.train_dataloader()))[0].isnan().sum() == 1
 
 
+@pytest.mark.parametrize("name", ["transform", "train_transforms", "target_transform"])
+def test_setting_a_transform_is_refused_unless_a_subclass_owns_the_name(photos, name):
+    class Own(LazyDataModule):
+        def __init__(self):
+            super().__init__(photos)
+            setattr(self, name, None)
+
+    with pytest.raises(ConfigError, match=rf"dm\.{name} would change nothing.*dm\.pipeline"):
+        setattr(module(photos), name, A.HorizontalFlip())
+    setattr(own := Own(), name, print)
+    assert getattr(own, name) is print
+
+
 def test_a_subclass_may_own_the_name_of_an_argument(photos):
     class Own(LazyDataModule):
         def __init__(self):
