@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
@@ -21,6 +22,9 @@ ANY_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 #: What a spreadsheet's row of sums starts with.
 TOTAL = r"(?i:(grand |sub ?)?totals?|sum):?"
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
+#: What a spreadsheet writes where a formula fails.
+FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 def is_missing(text: str) -> bool:
@@ -79,8 +83,8 @@ class TextColumn:
     def number(self, text: str) -> float | None:
         return parse_number(text, self._decimal_comma)
 
-    def numbers(self, fix: str) -> Array:
-        """Each row's number as float32, or its vector if the cells are lists."""
+    def numbers(self, fix: str, dtype: DTypeLike = np.float32) -> Array:
+        """Each row's number, or its vector if the cells are lists."""
 
         def parsed(text: str, cell: TextCell) -> float:
             if (number := self.number(text)) is None:
@@ -89,26 +93,37 @@ class TextColumn:
 
         rows = [[parsed(text, cell) for text in cell_items(cell)] for cell in self._distinct]
         if all(isinstance(cell, str) for cell in self._distinct):
-            return np.array(rows, np.float32).ravel()[self.codes]
+            return np.array(rows, dtype).ravel()[self.codes]
         width = max(map(len, rows))
         for cell, row in zip(self._distinct, rows, strict=True):
             if cell != "" and len(row) != width:
                 self.refuse(cell, f"Give {width} numbers, as other rows do.")
-        vectors = np.array([row if len(row) == width else row * width for row in rows], np.float32)
+        vectors = np.array([row if len(row) == width else row * width for row in rows], dtype)
         return vectors[self.codes]
 
     def as_extra(self) -> Column:
-        """The column as an extra field: int64, float32 or text, whichever first suits every row."""
+        """The column as an extra field: int64, float32, float64 or text, whichever first suits every row."""
         if any(isinstance(cell, tuple) for cell in self._distinct):
-            return self.numbers("A list in an extra column must hold numbers.")
+            return _narrowed(self.numbers("A list in an extra column must hold numbers.", np.float64))
         texts = self.texts()
         if all(WHOLE_NUMBER.fullmatch(text) for text in texts):
             return np.array(list(map(int, texts)), np.int64)[self.codes]
-        numbers = [self.number(text) for text in texts]
-        codes = any(text.isdigit() and not WHOLE_NUMBER.fullmatch(text) for text in texts)
-        if not codes and None not in numbers and any(number == number for number in numbers):
-            return np.array(numbers, np.float32)[self.codes]
+        numbers = [float(text) if _INFINITY.fullmatch(text) else self.number(text) for text in texts]
+        if None not in numbers and not any(map(is_code, texts)):
+            values = np.array(numbers, np.float64)
+            if np.isfinite(values).any():
+                return _narrowed(values)[self.codes]
         return Texts.of(texts).take(self.codes)
+
+
+def is_code(text: str) -> bool:
+    """Whether these are digits that a float would not keep: with a leading zero, or an id too long for float64."""
+    return text.isdigit() and not (WHOLE_NUMBER.fullmatch(text) and int(text) <= 2**53)
+
+
+def _narrowed(values: Array) -> Array:
+    """The values as float32, unless one is so large that float32 skips whole numbers, as for ids and Unix times."""
+    return values if (np.isfinite(values) & (np.abs(values) > 2**24)).any() else values.astype(np.float32)
 
 
 def cell_items(cell: TextCell) -> Sequence[str]:

@@ -25,6 +25,7 @@ from lightning_lazydata.sources.base import class_names, settle_classes
 from lightning_lazydata.sources.containers.array_fields import as_texts
 from lightning_lazydata.sources.labels.cells import (
     ANY_NUMBER,
+    FORMULA_ERRORS,
     WHOLE_NUMBER,
     TextCell,
     TextColumn,
@@ -39,7 +40,6 @@ BACKGROUND = "background"
 MOST_CLASSES = 10_000_000
 
 _FRACTION = re.compile(r"[\W\d]*[.,]\d[\W\d]*|[-+\d.,]+[eE][-+]\d+")
-_FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 def normalize_class_name(text: str) -> str:
@@ -142,7 +142,7 @@ class Labeller:
         for cell, own in zip(column.cells, names, strict=True):
             if any("\n" in text for text in cell_items(cell)):
                 column.refuse(cell, "Close the quote that was left open, or keep the label on one line.")
-            if self.classes is None and not self.mapped and _FORMULA_ERRORS.intersection(own):
+            if self.classes is None and not self.mapped and FORMULA_ERRORS.intersection(own):
                 column.refuse(cell, "That is a spreadsheet's error. Mend the cell, or for no label, empty it.")
         found = {
             str(split) or "the table": {

@@ -11,14 +11,13 @@ import numpy as np
 from lightning_lazydata import config
 from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import ConfigError, SourceError, counted, log
-from lightning_lazydata.index.columns import Texts
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.index.lazy_columns import blocks
-from lightning_lazydata.sources.labels.cells import parse_number
+from lightning_lazydata.sources.labels.cells import FORMULA_ERRORS, TextColumn, is_code, is_missing
 from lightning_lazydata.sources.labels.checks import describe_spellings, spelt_alike
 
 BLANK = "blank"
-_LOOKED_AT, _EXTRAS_LOOKED_AT = 200_000, 5000
+_LOOKED_AT = 200_000
 # As in 1,234.5 or 1.234,5 or 1 234.
 _WITH_THOUSANDS = re.compile(r"[-+]?\d{1,3}([,. ])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
@@ -81,22 +80,29 @@ def check_categories(index: Index, confirmed: Sequence[str], place: object) -> N
             )
 
 
-def check_extras(index: Index, names: Sequence[str], decimal_comma: bool, place: object) -> None:
-    """Refuses an extra column that is text only because of marks between thousands, or full-width digits."""
-    rows = range(0, len(index), -(-len(index) // _EXTRAS_LOOKED_AT))
+def stray_text(column: TextColumn) -> str | None:
+    """A cell that turns a column of numbers into text, or None if the column holds text or codes anyway.
 
-    def is_formatted(text: str) -> bool:
+    Such cells are numbers with marks between thousands or in full width, a spreadsheet's errors, and one word that
+    stands in for a number, such as `unknown`. Several words, or digits with letters as in `B7`, are categories.
+    """
+    strays, numbers, word = list[str](), list[int](), None
+    for code, text in enumerate(texts := column.texts()):
         narrow = unicodedata.normalize("NFKC", text)
-        return bool(_WITH_THOUSANDS.fullmatch(narrow)) or parse_number(narrow, decimal_comma) is not None
-
-    for name in names:
-        if not isinstance(column := index.columns.get(name), Texts):
-            continue
-        words = (text for row in rows if parse_number(text := column[row], decimal_comma) is None)
-        if (first := next(words, None)) and is_formatted(first) and all(map(is_formatted, words)):
-            Check.FORMATTED_NUMBERS.refuse(
-                f"{place}: {name} has {first!r}, so its numbers would arrive as text. Write plain ones such as 1234.5."
-            )
+        if text.isascii() and is_code(text):
+            return None
+        if column.number(text) is not None:
+            numbers += [] if is_missing(text) else [code]
+        elif text in FORMULA_ERRORS or _WITH_THOUSANDS.fullmatch(narrow) or column.number(narrow) is not None:
+            strays.append(text)
+        elif word is None and not any(map(str.isdigit, text)):
+            word = code
+        else:
+            return None
+    if word is not None:
+        rows = np.bincount(column.codes)
+        return texts[word] if rows[word] <= rows[numbers].sum() else None
+    return next((text for text in strays if numbers or text not in FORMULA_ERRORS), None)
 
 
 def check_named_labels(index: Index, listed: Collection[str], place: object) -> None:

@@ -68,7 +68,7 @@ class DelimitedTable(TableFile):
                     f"{path}, row {uncommented[0][0]} names no image, so it looks like a header. Remove it."
                 )
         rows = [_cells(line, self._delimiter) for _, line in uncommented] if columns and self._delimiter else []
-        if _starts_with_header(rows) and rows[0] != list(columns):
+        if _starts_with_header(rows) and not self._is_header(rows[0]):
             self.findings[Check.HEADER_ROW] = (
                 f"{path}, row {uncommented[0][0]} has words above numbers, so it looks like a header. Leave out "
                 "data.source.columns, or remove that row."
@@ -110,11 +110,13 @@ class DelimitedTable(TableFile):
 
     def _rows(self, positions: list[int]) -> Iterator[tuple[Any, ...]]:
         totals, last_rows = list[int](), collections.deque[int](maxlen=_TOTAL_WITHIN)
-        count, first_name = len(self.columns), next(filter(None, self.columns), "")
+        count, words = len(self.columns), re.findall(r"[^\s_]+", next(filter(None, self.columns), ""))
+        # As `folded` compares names, but quick to fail on a long text.
+        first_name = re.compile(r'[\s_"\ufeff]*'.join(["", *map(re.escape, words), ""]), re.IGNORECASE)
         for number, cells in self._delimited() if self._delimiter else self._listed():
             # The first cell that is filled tells most rows from those that are blank, a header or totals.
             first = next(filter(None, map(str.strip, cells)), "")
-            is_plain = len(cells) == count and first.strip('\ufeff"') != first_name and first.strip(_BLANK)
+            is_plain = len(cells) == count and not first_name.fullmatch(first) and first.strip(_BLANK)
             if not is_plain and not self._is_data(number, [cell.strip() for cell in cells]):
                 continue
             if _TOTAL.fullmatch(first):
@@ -135,7 +137,7 @@ class DelimitedTable(TableFile):
                 f"where {'data.source.columns' if self._are_named else 'the header'} has {len(self.columns)}. Give "
                 "every row each cell, with quotes around any that holds the delimiter."
             )
-        if [cells[0].strip('\ufeff"'), *cells[1:]] != self.columns:
+        if not self._is_header(cells):
             return True
         # A header such as 0,1,2 could also be data, unless it follows a BOM.
         has_words = len(cells) > 1 and any(len(name.encode()) > 1 and name[0].isalpha() for name in cells)
@@ -143,6 +145,10 @@ class DelimitedTable(TableFile):
             return False
         self.findings.setdefault(Check.HEADER_ROW, f"{self.path}, row {number} repeats the header. Remove it.")
         return True
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """Whether these cells are the names of the columns, in any letter case and spacing."""
+        return [folded(cell.strip('\ufeff"')) for cell in cells] == list(map(folded, self.columns))
 
     def _delimited(self) -> Iterator[tuple[int, list[str]]]:
         below = itertools.islice(text_lines(self.path, self._codec, newline=""), self._lines_above, None)

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from lightning_lazydata.accept import Check
 from lightning_lazydata.errors import SourceError
 from lightning_lazydata.fields.sample import Array
 from lightning_lazydata.files.derived import Append
@@ -22,6 +23,7 @@ from lightning_lazydata.index.hashing import hash_texts
 from lightning_lazydata.index.index import LABEL_PREFIX, Index, IndexMeta
 from lightning_lazydata.sources.labels.cells import TextCell, TextColumn
 from lightning_lazydata.sources.labels.parse import Labeller
+from lightning_lazydata.sources.table.checks import stray_text
 from lightning_lazydata.sources.table.features import FeatureOptions, FeatureParser
 from lightning_lazydata.sources.table.file import TableChunk, TableFile
 from lightning_lazydata.sources.table.templates import PathResolver, Template
@@ -118,7 +120,12 @@ class TableScanner:
             raise SourceError(f"{file.path} has no rows below its header. Give a row for each sample.")
         classes = labels.finish()
         for name, values in extras.items():
-            write(name, values.as_extra())
+            write(name, column := values.as_extra())
+            if isinstance(column, Texts) and (stray := stray_text(values)):
+                file.findings[Check.FORMATTED_NUMBERS] = (
+                    f"{file.path}: {name} has {stray[:200]!r}, so its numbers would arrive as text. Write plain ones "
+                    "such as 1234.5, or leave the cell empty."
+                )
         named = {name: others[name].finish() if name in others else None for name in self.labellers if self.listed}
         features = parser.meta() if self.features.columns else None
         return IndexMeta(classes, list(split_codes), features=features, labels=named)

@@ -41,7 +41,7 @@ from lightning_lazydata.sources.table.split_column import find_split_column
 from lightning_lazydata.sources.table.templates import PathResolver, Template
 
 #: The version of the format in which features and text are cached.
-_FORMAT = 1
+_FORMAT = 2
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
 #: The index holds the paths of an extra field's files in the column `_file:<field>`.
@@ -210,7 +210,6 @@ class Table(TableArguments):
         if has_labels and self.several_labels and self.labeller.kind != "regression":
             index = checks.with_flags(index, self.flag_values, self.classes or self.label, self.root)
         self._check_numbers(index, f"{self.root}: {some(self.label)}")
-        checks.check_extras(index, self.extra, file.decimal_comma, self.root)
         checks.check_categories(index, self.features.categorical, self.root)
         listed = [name for name, own in self.labellers.items() if own and own.classes]
         checks.check_named_labels(index, listed, self.root)

@@ -258,13 +258,45 @@ def test_extra_columns_ride_along(table):
     assert (batch["zip"], batch["note"]) == (["01234", "99999"], ["NA", "hello"])
 
 
-@pytest.mark.parametrize("cell", ["1,401.5", "1,401", "1.401,5", "1\xa0401", "３．２５"])
+@pytest.mark.parametrize("cell", ["1,401.5", "1,401", "1.401,5", "1\xa0401", "３．２５", "#DIV/0!", "unknown", "?"])
 def test_an_extra_column_of_formatted_numbers_does_not_silently_become_text(table, cell):
     source = table(f'id,weight\na,950\nb,"{cell}"\n', image="images/{id}", extra=["weight"])
     with pytest.raises(SourceError, match=r"weight has .* would arrive as text.*accept=\[formatted_numbers\]"):
         whole(source)
     dm = whole(source, shuffle=False, accept=["formatted_numbers"])
     assert next(iter(dm.train_dataloader()))["weight"] == ["950", cell]
+
+
+def test_one_word_is_found_in_any_row_of_a_long_extra_column(table):
+    rows = "".join(f"hi,{'lost' if row == 5001 else row}\n" for row in range(10_002))
+    source = table(f"text,weight\n{rows}", text="text", extra=["weight"])
+    for _ in ("scanned", "from the cache"):
+        with pytest.raises(SourceError, match="weight has 'lost'"):
+            whole(source)
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype"),
+    [
+        (["16777217", ""], torch.float64),
+        (["1700000000.25", "1700000001"], torch.float64),
+        (["0.1", "54321.12345"], torch.float32),
+        (["31", ""], torch.float32),
+        (["0.5", "-inf"], torch.float32),
+    ],
+)
+def test_an_extra_column_is_float64_only_for_numbers_as_large_as_ids_and_times(table, cells, dtype):
+    content = "id,at\na,{}\nb,{}\n".format(*cells)
+    expected = torch.tensor([float(cell or "nan") for cell in cells], dtype=dtype)
+    for options in ({"image": "images/{id}"}, {"features": ["id"]}):
+        batch = next(iter(whole(table(content, extra=["at"], **options), shuffle=False).train_dataloader()))
+        torch.testing.assert_close(batch["at"], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("cells", [["1", "X", "Y"], ["ok", "ok", "1"], ["007", "8", "lost"], [str(2**53 + 1), "", "1"]])
+def test_an_extra_column_of_categories_or_long_ids_with_blanks_stays_text(table, cells):
+    source = table("id,code\na,{}\nb,{}\nc,{}\n".format(*cells), image="images/{id}", extra=["code"])
+    assert next(iter(whole(source, shuffle=False).train_dataloader()))["code"] == cells
 
 
 @pytest.mark.parametrize("cells", [["192.168.100.1", "10.200.100.20"], ["1.2", "1.2.3"], ["1,401", "B7"], ["007", "8"]])
@@ -394,6 +426,12 @@ def test_a_repeated_header_is_no_sample_however_it_is_written(table, header):
     first, second = header.lstrip("\ufeff").replace('"', "").split(",")
     dm = whole(table(f"{header}\nhi,cat\nho,dog\n" * 2, text=first, label=second))
     assert (dm.classes, len(dm.keys("train"))) == (["cat", "dog"], 4)
+
+
+@pytest.mark.parametrize("again", ["MY TEXT,KIND", "my_text,kind", " My  Text , Kind", "\ufeffmy\xa0text,kind"])
+def test_a_header_that_is_repeated_in_another_case_or_spacing_is_no_sample(table, again):
+    dm = whole(table(f"My Text,Kind\nhi,cat\n{again}\nmy text,dog\n", text="My Text", label="Kind"))
+    assert (dm.classes, len(dm.keys("train"))) == (["cat", "dog"], 2)
 
 
 @pytest.mark.parametrize(("header", "row"), [("0,1", "0,1"), ("a,b", "a,b"), ("size,y", "si,zey")])
