@@ -1,9 +1,11 @@
 import dataclasses
+import itertools
 import shlex
 import shutil
 import signal
 import tempfile
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,9 @@ from lightning_lazydata import Pipeline, system
 from lightning_lazydata.errors import byte_size
 from lightning_lazydata.index.index import Index
 from lightning_lazydata.sources import Source
-from lightning_lazydata.tools.tune import trials, tune_report, tuner
+from lightning_lazydata.state.listing import scan_source
+from lightning_lazydata.state.trained import Trained
+from lightning_lazydata.tools.tune import timing, trials, tune_report, tuner
 from lightning_lazydata.tools.tune.tune_report import Trial
 
 SMALL = "data.pipeline.size=28", "data.batch_size=4"
@@ -75,6 +79,15 @@ def test_every_step_worker_count_storage_and_codec_is_measured(photos):
     assert {one["codec"]: one["changes_pixels"] for one in tried} == {"raw": False, "png": False, "jpeg": True}
     assert all(one["samples_per_second"] > 0 for one in tried)
     assert tried[0]["bytes"] == pytest.approx(60 * 32 * 36 * 3, rel=0.25)
+
+
+def test_a_slow_first_sample_is_not_taken_for_the_usual_one(photos, monkeypatch):
+    settings = module(photos).module_state.settings
+    # By this clock the first sample takes 30 seconds, and the others none.
+    readings = itertools.chain([0], itertools.repeat(30))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=readings.__next__, perf_counter=time.perf_counter))
+    subset = timing.time_subset(settings, scan_source(settings, Trained()), np.arange(6), 600)
+    assert subset.rows == list(range(6))
 
 
 @pytest.mark.slow

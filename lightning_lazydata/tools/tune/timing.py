@@ -92,12 +92,15 @@ def time_subset(settings: Settings, index: Index, rows: Array, time_limit: float
     preprocessor, watch = Preprocessor(settings.source, settings.pipeline.stage("fixed"), Codec()), Stopwatch()
     fixed, offline = (_stage_per_step(settings.pipeline.stage(name), name) for name in ("fixed", "offline"))
     taken, read_bytes, fixed_bytes, unreadable = [], 0, 0, dict[int, str]()
-    deadline = time.monotonic() + time_limit * _SUBSET_SHARE
+    deadline = time.monotonic() + time_limit / 2
     for tried in try_samples(preprocessor, index, rows, unreadable, lambda sample: watch.through(fixed, sample, 0)):
         watch.add(READ, tried.seconds[0])
         watch.add(DECODE, tried.seconds[1])
         with with_sample_key(index.keys[tried.row]):
             watch.through(offline, tried.sample, tried.row)
+        if not taken:
+            # The first sample may pay for imports, so the subset's share of the time starts after it.
+            deadline = min(deadline, time.monotonic() + time_limit * _SUBSET_SHARE)
         taken.append(tried.row)
         sample = tried.sample | {name: scene[:1, :1] for name, scene in scenes_of(tried.sample).items()}
         read_bytes, fixed_bytes = read_bytes + size_of(tried.raw), fixed_bytes + size_of(sample)
