@@ -171,6 +171,7 @@ def test_detection_trains_on_blood_cells(real_data):
     torch.manual_seed(0)
     draw_photos(Path(), {"new_photos": 2})
     left = run_page("docs/detection.md")
+    assert 0 <= left["trainer"].callback_metrics["mAP"] <= 1
     for folder in ("val_boxes", "new_boxes"):
         (first, *_) = json.loads(Path(folder, "results.json").read_text())
         assert set(first) == {"image_id", "file_name", "category_id", "category_name", "score", "bbox"}
