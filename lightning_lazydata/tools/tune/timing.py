@@ -91,7 +91,7 @@ def time_subset(settings: Settings, index: Index, rows: Array, time_limit: float
     """Times reading, decoding and each step of `fixed` and `offline`, on as many rows as suit `tune`'s time limit."""
     preprocessor, watch = Preprocessor(settings.source, settings.pipeline.stage("fixed"), Codec()), Stopwatch()
     fixed, offline = (_stage_per_step(settings.pipeline.stage(name), name) for name in ("fixed", "offline"))
-    taken, read_bytes, fixed_bytes, unreadable = [], 0, 0, dict[int, str]()
+    taken, read_bytes, fixed_bytes, unreadable = list[int](), 0, 0, dict[int, str]()
     deadline = time.monotonic() + time_limit / 2
     for tried in try_samples(preprocessor, index, rows, unreadable, lambda sample: watch.through(fixed, sample, 0)):
         watch.add(READ, tried.seconds[0])
