@@ -9,6 +9,7 @@ from support.texts import write
 from lightning_lazydata import sources
 from lightning_lazydata.files.arrayfile import load_bundle
 from lightning_lazydata.files.atomic import hash_of
+from lightning_lazydata.files.derived import DerivedFiles
 from lightning_lazydata.fingerprint.fingerprinter import Fingerprinter
 
 MASKS = {"mask_values": {255: 1}, "ignore_index": 9}
@@ -46,7 +47,7 @@ def test_a_source_keeps_its_identity_so_that_an_upgrade_reads_no_file_again(name
     assert hash_of(Fingerprinter()(source.identity())) == IDENTITIES[name]
 
 
-def test_a_converted_table_keeps_its_name_so_that_an_upgrade_converts_nothing_again(tmp_path):
+def test_a_converted_table_keeps_its_name_so_that_an_upgrade_leaves_no_second_copy(tmp_path):
     root = write(tmp_path / "t.csv", "größe,y\n1,a\n")
     index = sources.Table(root, features=["größe"], label="y", classes=["a"]).scan()
     options = (
@@ -57,3 +58,17 @@ def test_a_converted_table_keeps_its_name_so_that_an_upgrade_converts_nothing_ag
     )
     subject = f"the columns ({xxhash.xxh3_64_hexdigest(options.encode())}) of {root}"
     assert load_bundle(index.path)[0]["subject"] == subject
+
+
+def test_a_table_that_was_converted_in_another_format_is_converted_again_and_replaced(tmp_path, monkeypatch):
+    def convert():
+        source = sources.Table(tmp_path / "t.csv", features=["x"], label="y")
+        source.derived = DerivedFiles(tmp_path / "derived")
+        return source.scan().path
+
+    write(tmp_path / "t.csv", "x,y\n1,a\n")
+    with monkeypatch.context() as patched:
+        patched.setattr("lightning_lazydata.sources.table.source._FORMAT", 1)
+        old = convert()
+    assert convert().exists()
+    assert not old.exists()

@@ -40,7 +40,7 @@ from lightning_lazydata.sources.table.scanner import TableScanner, check_keys
 from lightning_lazydata.sources.table.split_column import find_split_column
 from lightning_lazydata.sources.table.templates import PathResolver, Template
 
-#: The version of the format in which features and text are cached.
+#: The version of the format in which features and text are cached. A file of another format is made again and replaced.
 _FORMAT = 2
 #: An index's file is named by a hash of its content, so the order of its columns may not change.
 _FIRST_COLUMNS = ("key", "_hash", "label", "_split", "_group", "_stamp")
@@ -240,7 +240,7 @@ class Table(TableArguments):
         """The features and text, mapped from a file in the cache. Without images, that is the whole index."""
         scanner, folder = self._scanner(), self.derived.folder
         options = xxhash.xxh3_64_hexdigest(
-            f"[{_FORMAT}, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
+            f"[1, {scanner.signature()}, {self.encoding!a}]{' mapped' * self.labeller.mapped}".encode()
             + "".join(map(ascii, self.columns)).encode()
         )
         version = file.version()
@@ -250,7 +250,7 @@ class Table(TableArguments):
 
         # DataFrames of one length have one name, and must not replace each other's files.
         subject = f"the columns ({options}) of {self.root}{f' {version}' if self.frame else ''}"
-        kept = DiskArrays.of(folder, subject, version, fill)
+        kept = DiskArrays.of(folder, subject, [_FORMAT, version], fill)
         file.findings |= {Check(name): finding for name, finding in kept.meta.get("findings", {}).items()}
         return Index.load(kept.path)
 
