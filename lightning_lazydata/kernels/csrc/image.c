@@ -42,7 +42,7 @@ bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, con
             if (padded) memcpy(kept + kept_bytes, padding, (size_t)(line_bytes - left_bytes - kept_bytes));
         } else {
             const uint8_t *source = window->pixels + (y->first + row) * window->row_stride + x->first * channels;
-            if (row + ROWS_AHEAD < kept_rows) prefetch_row(source + ROWS_AHEAD * window->row_stride, kept_bytes);
+            if (row + ROWS_AHEAD < kept_rows) prefetch_copied_row(source + ROWS_AHEAD * window->row_stride, kept_bytes);
             streaming = streaming && kept_bytes % (PHASES * VECTOR) == 0;
             if (x->flipped) flip_row(flip, source, x->kept, channels, out, streaming);
             else if (padded) memcpy(kept, source, (size_t)kept_bytes);

@@ -86,9 +86,15 @@ static inline int64_t place_of(const Axis *axis, int64_t i) {
     return axis->before + (axis->flipped ? axis->kept - 1 - i : i);
 }
 
-/* Asks for a row that is needed soon. Records lie all over a large file, so the CPU cannot foresee them. A row is
- * read once, so it is kept out of the outer caches, where it would push out the interpreter. */
+/* Asks for a row that is needed soon. Records lie all over a large file, so the CPU cannot foresee them. It goes
+ * into the second cache: a first one of 32 kB would drop a scan's plane, or a resize's rows, before they are used. */
 static inline void prefetch_row(const uint8_t *row, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
+    __builtin_prefetch(row + bytes - 1, 0, 2);
+}
+
+/* The same for a row that is only copied, a few rows later. It is kept out of the outer caches, which is faster. */
+static inline void prefetch_copied_row(const uint8_t *row, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 0);
     __builtin_prefetch(row + bytes - 1, 0, 0);
 }
@@ -111,11 +117,11 @@ void flip_row(const Flip *flip, const uint8_t *row, int64_t pixels, int channels
 /* store.c */
 void normalization_prepare(Normalization *normalization, int channels);
 void store_row(const uint8_t *row, int64_t pixels, const Target *target, int64_t y);
+void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming);
 
 /* image.c and mask.c return false if there is no memory. */
 bool warp_image(const Window *window, const Warp *warp, const uint8_t *fill, const Flip *flip, const Target *target);
 bool warp_mask(const Window *window, const Warp *warp, Nearest nearest, int64_t fill, MaskTarget target);
-void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming);
 
 /* strided.c. The output's values lie side by side along the last axis, and it must not overlap the source. */
 enum { COPY_AXES = 4 };

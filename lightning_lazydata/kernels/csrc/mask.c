@@ -8,7 +8,7 @@
 
 #include "kernels.h"
 
-enum { WIDE = VECTOR / sizeof(int64_t), ROWS_AHEAD = 8 };
+enum { ROWS_AHEAD = 8 };
 
 /* The source pixel of each kept one. */
 static void find_nearest(const Axis *axis, Nearest nearest, int32_t *found) {
@@ -26,16 +26,6 @@ static void find_nearest(const Axis *axis, Nearest nearest, int32_t *found) {
 static void fill_with(int64_t value, MaskTarget target, int64_t first, int64_t count) {
     if (!target.wide) memset((uint8_t *)target.ids + first, (uint8_t)value, (size_t)count);
     for (int64_t at = first; target.wide && at < first + count; at++) ((int64_t *)target.ids)[at] = value;
-}
-
-void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming) {
-    int64_t at = 0;
-    streaming = can_stream(streaming, out);
-    const Bytes places = (Bytes)((Longs){0, 1, 2, 3} | ~(uint64_t)0xFF);
-    for (; HAS_SHUFFLES && at + WIDE <= count; at += WIDE) {
-        store_vector(out + at, shuffle((Bytes)ints_of(load_part(row + at, WIDE)[0]), places), streaming);
-    }
-    for (; at < count; at++) out[at] = row[at];
 }
 
 bool warp_mask(const Window *window, const Warp *warp, Nearest nearest, int64_t fill, MaskTarget target) {

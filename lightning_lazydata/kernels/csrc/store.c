@@ -133,3 +133,14 @@ void store_row(const uint8_t *row, int64_t pixels, const Target *target, int64_t
         }
     }
 }
+
+void widen_row(const uint8_t *row, int64_t count, int64_t *out, bool streaming) {
+    enum { WIDE = VECTOR / sizeof(int64_t) };
+    int64_t at = 0;
+    streaming = can_stream(streaming, out);
+    const Bytes places = (Bytes)((Longs){0, 1, 2, 3} | ~(uint64_t)0xFF);
+    for (; HAS_SHUFFLES && at + WIDE <= count; at += WIDE) {
+        store_vector(out + at, shuffle((Bytes)ints_of(load_part(row + at, WIDE)[0]), places), streaming);
+    }
+    for (; at < count; at++) out[at] = row[at];
+}
