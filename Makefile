@@ -29,7 +29,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(PYTEST) $(PARALLEL) -m "not integration"
 
-# The wheel, an S3 server, a Dask cluster, and the examples' trainings.
+# The wheel, an S3 server, a Dask cluster, the examples' trainings, and the longest runs of several processes.
 integration: .venv/installed
 	$(PYTEST) $(PARALLEL) -m integration
 

@@ -19,7 +19,7 @@ if "forkserver" in multiprocessing.get_all_start_methods():
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "integration: the wheel, S3, Dask and the examples' trainings")
+    config.addinivalue_line("markers", "integration: the wheel, S3, Dask, whole trainings, and long runs of processes")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -63,7 +63,7 @@ def test_the_lowest_limit_of_the_cgroups_above_a_process_counts(cgroups, monkeyp
     assert (system.usable_cpus(), system.usable_memory()) == (3, 7000)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_file_larger_than_ram_and_ulimit_is_mapped_in_another_process(tmp_path):
     with open(tmp_path / "sparse", "wb") as file:
         file.truncate(size := 4 * system.usable_memory() + (16 << 30))

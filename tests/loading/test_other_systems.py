@@ -69,6 +69,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("start", ["spawn", "forkserver"])
 def test_a_notebook_builds_loads_resumes_maps_the_index_and_leaves_nothing_when_killed(photos, tmp_path, start):
     family = json.loads(run_cell(NOTEBOOK, photos, tmp_path, start, code_at_exit=-9).splitlines()[-1])

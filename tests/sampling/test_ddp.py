@@ -161,6 +161,7 @@ def run_and_check(photos, folder, plans):
         checks[world].check(name)
 
 
+@pytest.mark.integration
 def test_ddp_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
     names = ["fit", "resume", "resume_from_2_ranks", "resume_with_larger_steps", "balance", "resume_balance", "overfit"]
     names += ["validate", "test", "predict", "tiny", "nodes", "fabric", "grow", "resume_with_one_sample_left"]
@@ -192,6 +193,7 @@ def test_samplers_select_and_combined_on_2_ranks_have_the_samples_of_one_process
     run_and_check(photos, tmp_path, [("cluster", 2, name) for name in (*names, "select_before_the_ranks_meet")])
 
 
+@pytest.mark.integration
 def test_ddp_spawn_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_path):
     """A spawned rank takes seconds to start, so most come from a fork server, through the same launcher."""
     plans = [("ddp_spawn", 2, "fit")]
@@ -200,6 +202,7 @@ def test_ddp_spawn_on_2_and_3_ranks_has_the_samples_of_one_process(photos, tmp_p
     run_and_check(photos, tmp_path, plans)
 
 
+@pytest.mark.integration
 def test_the_predict_example_writes_each_key_once_with_its_class_as_text(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "examples")
     from train import Classifier

@@ -124,7 +124,7 @@ def test_forked_workers_that_read_the_source_give_the_same_batches(case):
     assert as_plain(list(built.train_dataloader())) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_new_process_builds_and_reads_the_same_samples(cases):
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as other:
         for name in WRITERS:

@@ -120,7 +120,7 @@ def test_an_epoch_of_another_size_draws_evenly_from_a_large_split(shuffle):
     assert np.bincount(repeats * count + samples).max() == 1
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_memory_does_not_follow_the_line_count(tmp_path, monkeypatch):
     monkeypatch.setattr("lightning_lazydata.splits.held_out.MOST_KEPT", 10_000)
 

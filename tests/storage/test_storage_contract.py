@@ -45,7 +45,7 @@ def test_forked_workers_of_two_modules_read_what_the_parent_has_open(photos, sto
     check_loaders(photos, storage, forking().get_start_method())
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_every_storage_works_under_forkserver_and_spawn(photos):
     script = Path(__file__).with_name("storages_under.py")
     done = run_python(script, photos)
