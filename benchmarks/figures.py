@@ -108,15 +108,12 @@ def headline(results: Results) -> str:
 
 def losses(results: Results) -> str:
     photos, raw = (by_name(results["compare"][name]) for name in ("photos", "raw"))
-    ways = by_name(results["ways_in"]["ways"])
     on_photos = photos["lazydata"], photos["ImageFolder"], "`ImageFolder`"
     on_raw = raw["lazydata"], raw["hand-written memmap"], "A hand-written `Dataset`"
-    first_epoch = ways["The first epoch, with its build"], ways["`ImageFolder`"], "`ImageFolder`"
     costs = [
         ("Memory with uint8 batches, MB", "Memory, MB", on_raw),
         ("Memory with float32 batches, MB", "Memory, MB", on_photos),
         ("Disk for a raw cache, MB", "Disk, MB", (*on_photos[:2], "The photos themselves")),
-        ("The first epoch, CPU µs a photo", "CPU µs a photo", first_epoch),
     ]
     return markdown(
         [
