@@ -85,21 +85,25 @@ def any_ops(draw, size):
             yield name, draw.choice([(0, 1), (1, 0)])
 
 
+def resized_here(image, size, interpolation):
+    return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=interpolation))
+
+
 def resized(image, size, interpolation):
     """OpenCV's resize. Where its linear one has other arithmetic, that of the plain build, which x86-64 has tested."""
     if interpolation == cv2.INTER_LINEAR and not checks.LINEAR_RESIZE:
         out, table = np.empty((*size, image.shape[2]), np.uint8), resize_table(image.shape, size)
         _plain.warp_images([image], [out.transpose(2, 0, 1)], table, NO_FILL, None, False)
         return out
-    return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=interpolation))
+    return resized_here(image, size, interpolation)
 
 
-def by_opencv(image, ops, interpolation, fill):
+def by_opencv(image, ops, interpolation, fill, resize=resized):
     for name, first, *second in ops:
         if name == "crop":
             image = image[first[0] :, first[1] :][: second[0][0], : second[0][1]]
         elif name == "resize":
-            image = resized(image, [int(side) for side in first], interpolation)
+            image = resize(image, [int(side) for side in first], interpolation)
         elif name == "pad":
             sides = first[0], second[0][0], first[1], second[0][1]
             image = np.atleast_3d(cv2.copyMakeBorder(image, *sides, cv2.BORDER_CONSTANT, value=fill))
@@ -156,7 +160,7 @@ def test_without_kernels_a_warp_gives_the_same_pixels(channels):
         image, fill = np.ascontiguousarray(any_image(draw, channels)), tuple(draw.randrange(256) for _ in range(4))
         ops = list(any_ops(draw, image.shape[:2]))
         scaling = draw.choice([None, Scaling(255, (0.4,) * channels, (0.3,) * channels)])
-        expected = by_opencv(image, ops, cv2.INTER_LINEAR, fill)
+        expected = by_opencv(image, ops, cv2.INTER_LINEAR, fill, resized_here)
         expected = (scaling(expected) if scaling else expected).transpose(2, 0, 1)
         out = np.zeros_like(expected, order=draw.choice("CK"))
         warp_images.by_opencv([image], [out], warps_of(image.shape[:2], ops).table(), fill, scaling)
