@@ -70,8 +70,8 @@ def affine(
 ) -> None:
     """Pillow's affine transform, or torch's nearest."""
 
-def sharpen(image: Array, out: Array, factor: float, library: int, /) -> None:
-    """Blends the image with a smoothed copy."""
+def sharpen(image: Array, out: Array, factor: float, library: int, rounds: bool = False, /) -> None:
+    """Blends the image with a smoothed copy. `rounds` is for a Pillow that rounds a blend, and does not truncate it."""
 
 def convolve(padded: Array, out: Array, estimates: Array, down: Array, across: Array, /) -> None:
     """torch's convolution of a padded image, given the float32 result of filtering one axis after the other."""
@@ -79,8 +79,8 @@ def convolve(padded: Array, out: Array, estimates: Array, down: Array, across: A
 def look_up(image: Array, out: Array, tables: bytes, /) -> None:
     """Replaces each level by its entry in a table of 256. Each channel has its own."""
 
-def saturate(image: Array, out: Array, factor: float, library: int, /) -> None:
-    """Blends the image with its grey."""
+def saturate(image: Array, out: Array, factor: float, library: int, rounds: bool = False, /) -> None:
+    """Blends the image with its grey. `rounds` is as for `sharpen`."""
 
 def shift_hsv(image: Array, out: Array, turns: float, shifts: Sequence[int], library: int, group: int, /) -> None:
     """Goes to HSV and back. torch adds `turns` to the hue, and the others `shifts` to 8-bit hue, saturation and value.

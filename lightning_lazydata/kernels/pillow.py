@@ -114,19 +114,28 @@ def _enhancement(name: str, by_kernel: Any) -> Operation:
     return Operation(f"Pillow's {name}", by_library, by_kernel, TRIAL_FACTORS)
 
 
+def _blended_level(base: int, value: int, factor: float) -> Any:
+    return Image.blend(Image.new("L", (1, 1), base), Image.new("L", (1, 1), value), factor).getpixel((0, 0))
+
+
 @functools.cache
-def _blend() -> int:
-    """Whose arithmetic Pillow's blend has here. On ARM its compiler fuses the product and the sum."""
-    # 200 - 1.1 * 180 is 2 only if the product is rounded first. Too few pixels show that for a trial to find it.
-    blended = Image.blend(Image.new("L", (1, 1), 200), Image.new("L", (1, 1), 20), 1.1)
-    return PILLOW if blended.getpixel((0, 0)) == 2 else PILLOW_FUSED
+def _blend() -> tuple[int, bool]:
+    """Whose arithmetic Pillow's blend has here, and whether it rounds, as from 13.1 on, or truncates.
+
+    On ARM its compiler fuses the product and the sum. Too few pixels show that for a trial to find it.
+    """
+    rounds = _blended_level(0, 1, 0.75) == 1
+    # 200 - 1.1 * 175 reaches 7.5, and 200 - 1.1 * 180 reaches 2, only if the product is rounded first.
+    value, unfused = (25, 8) if rounds else (20, 2)
+    return PILLOW if _blended_level(200, value, 1.1) == unfused else PILLOW_FUSED, rounds
 
 
 def _blend_with_level(image: Array, out: Array, factor: float, level: int = 0) -> None:
+    library, rounds = _blend()
     # In doubles the product is exact, as in a fused step.
-    levels = FLOAT_LEVELS if _blend() == PILLOW else LEVELS.astype(float)
+    levels = FLOAT_LEVELS if library == PILLOW else LEVELS.astype(float)
     table = ((levels - level) * np.float32(factor) + level).astype(np.float32, copy=False)
-    look_up(image, out, as_table(table))
+    look_up(image, out, as_table(table + np.float32(0.5) if rounds else table))
 
 
 def _contrast(image: Array, out: Array, factor: float) -> None:
@@ -136,8 +145,8 @@ def _contrast(image: Array, out: Array, factor: float) -> None:
 
 brightness = _enhancement("Brightness", _blend_with_level)
 contrast = _enhancement("Contrast", _contrast)
-saturation = _enhancement("Color", lambda image, out, factor: native.saturate(image, out, factor, _blend()))
-sharpness = _enhancement("Sharpness", lambda image, out, factor: native.sharpen(image, out, factor, _blend()))
+saturation = _enhancement("Color", lambda image, out, factor: native.saturate(image, out, factor, *_blend()))
+sharpness = _enhancement("Sharpness", lambda image, out, factor: native.sharpen(image, out, factor, *_blend()))
 
 
 def _hue_shifted(image: Array, turns: float) -> Image.Image:

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from test_warps import EACH_BUILD, IS_REFERENCE, any_side, each_build, guarded, use_build  # noqa: F401
 
 from lightning_lazydata.errors import LazyDataWarning
@@ -131,6 +132,23 @@ def test_torchs_contrast_has_its_mean_where_float32_cannot_add_exactly():
         assert np.array_equal(
             tensors.contrast.by_kernel(image, None, factor), reference(tensors.contrast, image, factor)
         )
+
+
+@pytest.mark.parametrize("offset", [0, 0.5], ids=["truncating", "rounding"])
+@pytest.mark.parametrize("precision", [np.float32, np.float64], ids=["unfused", "fused"])
+@EACH_BUILD
+def test_kernels_follow_the_blend_of_each_version_and_build_of_pillow(offset, precision, monkeypatch):
+    def blend(first, second, factor):
+        base, value = np.asarray(first, precision), np.asarray(second, precision)
+        blended = (base + np.float32(factor) * (value - base)).astype(np.float32) + np.float32(offset)
+        return Image.fromarray(blended.clip(0, 255).astype(np.uint8))
+
+    monkeypatch.setattr(Image, "blend", blend)
+    monkeypatch.setattr(pillow, "_blend", pillow._blend.__wrapped__)  # noqa: SLF001
+    image = np.random.default_rng(0).integers(0, 256, (90, 107, 3), np.uint8)
+    for tested in (pillow.brightness, pillow.contrast, pillow.saturation, pillow.sharpness):
+        for factor in (0.3, 0.5, 1.1, 1.9):
+            assert np.array_equal(tested.by_kernel(image, None, factor), tested.by_library(image, factor))
 
 
 def any_view(draw, array):

@@ -70,9 +70,9 @@ INLINE Ints blended_with_grey(Pixels p, Change change, Library library) {
     const Ints base = grey(p, PILLOW);
     const float factor = (float)change.factor;
     return joined((Pixels){
-        blended(base, p.red, factor, library),
-        blended(base, p.green, factor, library),
-        blended(base, p.blue, factor, library),
+        blended(base, p.red, factor, change.offset, library),
+        blended(base, p.green, factor, change.offset, library),
+        blended(base, p.blue, factor, change.offset, library),
     });
 }
 

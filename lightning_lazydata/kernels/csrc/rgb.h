@@ -65,10 +65,10 @@ INLINE void store_grey(uint8_t *to, Ints levels) {
 
 static inline int64_t clamped(int64_t value, int64_t low, int64_t high) { return least(most(value, low), high); }
 
-/* Pillow's blend: from `base` at a factor of 0 to `value` at 1 and beyond, in float32, and truncated. */
-INLINE Ints blended(Ints base, Ints value, float factor, Library library) {
+/* Pillow's blend: from `base` at a factor of 0 to `value` at 1 and beyond, in float32, plus `offset`, truncated. */
+INLINE Ints blended(Ints base, Ints value, float factor, float offset, Library library) {
     const Floats from = to_floats(base), step = to_floats(value - base);
-    return truncated(library == PILLOW_FUSED ? fused(step, floats_of(factor), from) : from + factor * step);
+    return truncated((library == PILLOW_FUSED ? fused(step, floats_of(factor), from) : from + factor * step) + offset);
 }
 
 /* torch's blend: `value` times `own`, and `base` times `other` added in one fused step, truncated. */
@@ -86,7 +86,7 @@ bool affine(
     const uint8_t fill[RGB]
 );
 bool resize_by_area(const Picture *image, const Picture *out);
-bool sharpen(const Picture *image, const Picture *out, double factor, Library library);
+bool sharpen(const Picture *image, const Picture *out, double factor, float offset, Library library);
 
 /* convolve.c. `padded` has the margins that the taps need, and a row of `out` has at least a vector's bytes. */
 typedef struct {
@@ -103,6 +103,7 @@ void count_levels(const Picture *image, int64_t counts[RGB][LEVELS]);
 typedef struct {
     double factor;          /* Of saturation, or for torch the turns of hue. */
     int hue, colour, light; /* What Pillow or OpenCV adds to 8-bit hue, saturation and value. */
+    float offset;           /* What Pillow's blend adds before it truncates. */
 } Change;
 int64_t sum_grey(const Picture *image, Library library);
 void saturate(const Picture *image, const Picture *out, Change change, Library library);

@@ -134,10 +134,10 @@ static PyObject *py_sharpen(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
     double factor;
-    int library;
-    bool done = PyArg_ParseTuple(arguments, "OOdi", &image, &out, &factor, &library) && is_moderate(factor) &&
-                open_pair(&pair, image, out, GREY);
-    if (done) WITHOUT_GIL(done = sharpen(&pair.image, &pair.out, factor, (Library)library))
+    int library, rounds = 0;
+    bool done = PyArg_ParseTuple(arguments, "OOdi|p", &image, &out, &factor, &library, &rounds) &&
+                is_moderate(factor) && open_pair(&pair, image, out, GREY);
+    if (done) WITHOUT_GIL(done = sharpen(&pair.image, &pair.out, factor, rounds ? 0.5f : 0, (Library)library))
     return close_pair(&pair, done);
 }
 
@@ -177,11 +177,12 @@ static PyObject *py_look_up(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyObject *py_saturate(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *image, *out;
     Pair pair = {0};
-    double factor;
-    int library;
-    bool done = PyArg_ParseTuple(arguments, "OOdi", &image, &out, &factor, &library) && is_moderate(factor) &&
-                open_pair(&pair, image, out, 0);
-    if (done) WITHOUT_GIL(saturate(&pair.image, &pair.out, (Change){.factor = factor}, (Library)library))
+    Change change = {0};
+    int library, rounds = 0;
+    bool done = PyArg_ParseTuple(arguments, "OOdi|p", &image, &out, &change.factor, &library, &rounds) &&
+                is_moderate(change.factor) && open_pair(&pair, image, out, 0);
+    change.offset = rounds ? 0.5f : 0;
+    if (done) WITHOUT_GIL(saturate(&pair.image, &pair.out, change, (Library)library))
     return close_pair(&pair, done);
 }
 
@@ -196,7 +197,7 @@ static PyObject *py_shift_hsv(PyObject *Py_UNUSED(module), PyObject *arguments) 
         PyArg_ParseTuple(arguments, "OOd(bhh)ib", &image, &out, &turns, &hue, &colour, &light, &library, &group) &&
         is_moderate(turns) && open_pair(&pair, image, out, 0);
     if (done)
-        WITHOUT_GIL(shift_hsv(&pair.image, &pair.out, (Change){turns, hue, colour, light}, (Library)library, group))
+        WITHOUT_GIL(shift_hsv(&pair.image, &pair.out, (Change){turns, hue, colour, light, 0}, (Library)library, group))
     return close_pair(&pair, done);
 }
 

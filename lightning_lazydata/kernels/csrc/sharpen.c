@@ -8,7 +8,7 @@
 
 enum { CENTRE_WEIGHT = 5, TOTAL_WEIGHT = 13 };
 
-bool sharpen(const Picture *image, const Picture *out, double factor, Library library) {
+bool sharpen(const Picture *image, const Picture *out, double factor, float offset, Library library) {
     const int channels = image->channels;
     /* Copies of the source and of a row of the output, each with room to go past its end. */
     const int64_t row_bytes = image->width * channels, bytes = image->height * row_bytes,
@@ -31,7 +31,7 @@ bool sharpen(const Picture *image, const Picture *out, double factor, Library li
                 const Ints smooth = rounded(to_floats(sum) * (1 / (float)TOTAL_WEIGHT)), own = widened(centre);
                 results[i] = library == TORCH
                                  ? torch_blended(to_floats(smooth - own), to_floats(own), 1, (float)(1 - factor))
-                                 : blended(smooth, own, (float)factor, library);
+                                 : blended(smooth, own, (float)factor, offset, library);
             }
             store_vector(made + at, as_bytes(results), false);
         }

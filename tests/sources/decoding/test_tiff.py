@@ -10,6 +10,7 @@ import numpy as np
 import PIL
 import pytest
 import tifffile
+from packaging.version import Version
 from PIL import Image
 from support.annotated import by_key, stored, whole, write
 from support.common import noise, ready, save_image
@@ -159,7 +160,9 @@ def test_only_records_that_were_misread_are_made_again(tmp_path, monkeypatch, ca
         first_release.setattr(images, "tiff_header", lambda *arguments: None)
         for module in (base, webdataset):
             first_release.setattr(module, "REDECODED", 0)
-        assert not np.array_equal(whole(source, storage="memmap").dataset("train")[9]["image"][0], pixels[..., 0] >> 8)
+        stored = whole(source, storage="memmap").dataset("train")[9]["image"][0]
+        # Later versions of Pillow read this file right.
+        assert not np.array_equal(stored, pixels[..., 0] >> 8) or Version(PIL.__version__) >= Version("13.1")
     dm = ready(source, split={"val": 0, "test": 0}, **options)
     assert "reusing 9 samples; 1 changed" in caplog.text
     assert np.array_equal(dm.dataset("train")[9][0], pixels[..., 0] >> 8)
