@@ -169,14 +169,16 @@ def histograms(image: Array) -> Array:
     return np.frombuffer(native.count_levels(image), np.int64).reshape(3, 256)
 
 
+@functools.lru_cache(maxsize=4096)
+def _stretching(low: int, high: int) -> Array:
+    """The table of autocontrast for this range of levels. Pillow makes it, since its versions round differently."""
+    ramp = Image.fromarray(LEVELS.clip(low, high).astype(np.uint8)[None])
+    return np.asarray(ImageOps.autocontrast(ramp)).ravel()
+
+
 def _autocontrast(image: Array, out: Array) -> None:
-    tables = []
-    for counts in histograms(image):
-        used = counts.nonzero()[0]
-        low, high = int(used[0]), int(used[-1])
-        scale = 255.0 / max(high - low, 1)
-        tables.append(LEVELS * scale - low * scale if high > low else LEVELS)
-    look_up(image, out, as_table(tables))
+    used = (counts.nonzero()[0] for counts in histograms(image))
+    look_up(image, out, np.array([_stretching(int(levels[0]), int(levels[-1])) for levels in used]))
 
 
 def _equalize(image: Array, out: Array) -> None:

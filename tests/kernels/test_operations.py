@@ -151,6 +151,13 @@ def test_kernels_follow_the_blend_of_each_version_and_build_of_pillow(offset, pr
             assert np.array_equal(tested.by_kernel(image, None, factor), tested.by_library(image, factor))
 
 
+def test_autocontrast_is_pillows_for_every_width_of_range():
+    for low in (0, 9, 100):
+        for high in range(low, 256):
+            image = np.arange(low, high + 1).astype(np.uint8).repeat(3).reshape(1, -1, 3)
+            assert np.array_equal(pillow.autocontrast.by_kernel(image, None), pillow.autocontrast.by_library(image))
+
+
 def any_view(draw, array):
     view = array[draw.randrange(len(array)) :, draw.randrange(array.shape[1]) :]
     return view[:: draw.choice([1, -1]), :: draw.choice([1, -1])].swapaxes(0, draw.choice([0, 1]))
