@@ -32,7 +32,7 @@ _CPU_LIMITS = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us"
 _MEMORY_LIMITS = {"": ("memory.max",), "memory": ("memory.limit_in_bytes",)}
 # Windows waits on at most 63 handles at once, and a pool needs two of its own.
 _MOST_ON_WINDOWS = 61
-_JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_JOB_SIGNALS = ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 # A process causes these itself, as a step with a time limit does.
 _OWN_SIGNALS = ("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGCHLD", "SIGCLD")
 

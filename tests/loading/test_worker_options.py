@@ -45,17 +45,15 @@ def test_persistent_workers_serve_every_epoch_and_end_with_the_loader(photos, pe
     assert not any(map(running, first | second))
 
 
+# Only a fork hands a list or a counter on in a closure.
+FORKED = {"multiprocessing_context": "fork"}
+
+
 @pytest.mark.slow
 def test_worker_init_fn_runs_once_in_each_worker(photos):
     called = []
-    assert set(epoch(photos, num_workers=2, worker_init_fn=called.append, collate_fn=lambda _: (*called,))) == {
-        (0,),
-        (1,),
-    }
-
-
-# Only a fork hands a counter on in a closure.
-FORKED = {"multiprocessing_context": "fork"}
+    functions = {"worker_init_fn": called.append, "collate_fn": lambda _: (*called,)}
+    assert set(epoch(photos, num_workers=2, **functions, **FORKED)) == {(0,), (1,)}
 
 
 @pytest.mark.parametrize("factor", [1, 4])
@@ -220,9 +218,11 @@ def test_workers_leave_a_signal_to_the_whole_job_to_their_parent(photos, sent):
     assert {*loader, *loader, *loader} == pids
 
 
-@pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP"])
+@pytest.mark.parametrize(
+    ("name", "start"), [("SIGUSR1", "fork"), ("SIGQUIT", "fork"), ("SIGHUP", "fork"), ("SIGHUP", "forkserver")]
+)
 @pytest.mark.parametrize("stage", ["fixed", "train"])
-def test_workers_leave_a_jobs_signal_to_the_main_process(photos, tmp_path, name, stage):
+def test_workers_leave_a_jobs_signal_to_the_main_process(photos, tmp_path, name, start, stage):
     """Lightning's handler of SLURM's requeue signal saves a checkpoint, which in a worker would be of step 0."""
     number, parent = getattr(signal, name), os.getpid()
 
@@ -235,7 +235,8 @@ def test_workers_leave_a_jobs_signal_to_the_main_process(photos, tmp_path, name,
     stages[stage].append(signalled)
     before = signal.signal(number, lambda *_: (tmp_path / "saved").touch())
     try:
-        assert len(epoch(photos, pipeline=Pipeline(**stages), num_workers=1, executor=1)) == 6
+        workers = {"num_workers": 1, "executor": 1, "multiprocessing_context": start}
+        assert len(epoch(photos, pipeline=Pipeline(**stages), **workers)) == 6
         assert not (tmp_path / "saved").exists()
         os.kill(parent, number)
         assert (tmp_path / "saved").exists()
