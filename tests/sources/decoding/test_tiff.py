@@ -10,7 +10,6 @@ import numpy as np
 import PIL
 import pytest
 import tifffile
-from packaging.version import Version
 from PIL import Image
 from support.annotated import by_key, stored, whole, write
 from support.common import noise, ready, save_image
@@ -22,6 +21,8 @@ from lightning_lazydata.sources import ImageFile, base, file_stamp
 from lightning_lazydata.sources.containers import webdataset
 from lightning_lazydata.sources.decoding import formats, images
 from lightning_lazydata.sources.folders import listing
+
+PILLOW_VERSION = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 FORMS = [("minisblack", 1, None), *(("minisblack", 2, [extra]) for extra in (0, 2)), ("minisblack", 3, None)]
 FORMS += [("minisblack", 13, None), ("rgb", 3, None), *(("rgb", 4, [extra]) for extra in (0, 1, 2)), ("rgb", 5, [0, 0])]
@@ -49,7 +50,7 @@ def tiff(pixels, planarconfig="contig", **options):
 def test_every_layout_gives_the_values_that_were_written(dtype):
     layouts = itertools.product("<>", ("contig", "separate"), (None, (16, 16)), (None, "zlib", "lzw", "zstd"))
     for (photometric, bands, extra), (order, planar, tile, compression) in itertools.product(FORMS, layouts):
-        if extra == [0] and dtype in ("u1", "u2") and int(PIL.__version__.partition(".")[0]) < 13:
+        if extra == [0] and dtype in ("u1", "u2") and PILLOW_VERSION < (13, 0):
             # Earlier releases of Pillow cannot read every layout with one extra band of no stated meaning.
             continue
         pixels = values(dtype, bands)
@@ -160,9 +161,9 @@ def test_only_records_that_were_misread_are_made_again(tmp_path, monkeypatch, ca
         first_release.setattr(images, "tiff_header", lambda *arguments: None)
         for module in (base, webdataset):
             first_release.setattr(module, "REDECODED", 0)
-        stored = whole(source, storage="memmap").dataset("train")[9]["image"][0]
+        misread = whole(source, storage="memmap").dataset("train")[9]["image"][0]
         # Later versions of Pillow read this file right.
-        assert not np.array_equal(stored, pixels[..., 0] >> 8) or Version(PIL.__version__) >= Version("13.1")
+        assert not np.array_equal(misread, pixels[..., 0] >> 8) or PILLOW_VERSION >= (13, 1)
     dm = ready(source, split={"val": 0, "test": 0}, **options)
     assert "reusing 9 samples; 1 changed" in caplog.text
     assert np.array_equal(dm.dataset("train")[9][0], pixels[..., 0] >> 8)
